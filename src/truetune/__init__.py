@@ -1,0 +1,32 @@
+"""Train causal language models: no silent mistakes, no wasted work, the same result on any layout."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from truetune.errors import InputError, Interrupted, RunError, TruetuneError
+
+if TYPE_CHECKING:
+    from truetune.api import evaluate, inspect, plan, tokenize, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "RunError",
+    "TruetuneError",
+    "evaluate",
+    "export",
+    "inspect",
+    "plan",
+    "tokenize",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts at once.
+    if name == "export":
+        return importlib.import_module("truetune.export")  # a package that can also be called
+    if name in __all__:
+        return getattr(importlib.import_module("truetune.api"), name)
+    raise AttributeError(f"module 'truetune' has no attribute {name!r}")

@@ -1,0 +1,212 @@
+"""Trees laid out for one forward pass: packed with no padding, or padded with one path a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truetune.tree import BRANCHES, TokenPath, Tree, depth_first, trie_size
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model wants its batches."""
+
+    packed: bool = True
+    # Examples share beginnings, and tokens that no target depends on are left out. Off where the model's result
+    # depends on each example's full set of tokens, as a balance loss does.
+    minimal: bool = True
+    # The width is rounded up to this, since some libraries build a kernel for each new shape.
+    multiple: int = 1
+    # An example with a longer path runs alone, since the model's positions follow the longest path in the batch.
+    alone_above: int | None = None
+
+    def inputs(self, path: TokenPath) -> Indices:
+        return path.context if self.minimal else path.tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Who attends to whom in a packed batch.
+
+    Segment s owns tokens `query_starts[s]:query_starts[s + 1]`. Its keys are the tokens
+    `key_index[key_starts[s]:key_starts[s + 1]]`: its ancestors from position 0, then its own tokens. So attention
+    is causal within a segment, aligned at the bottom right. Segments cover the batch, filler included.
+    """
+
+    query_starts: Indices
+    key_starts: Indices
+    key_index: Indices
+
+    def __len__(self) -> int:
+        return len(self.query_starts) - 1
+
+    def keys(self, segment: int) -> Indices:
+        return self.key_index[self.key_starts[segment] : self.key_starts[segment + 1]]
+
+    @property
+    def shares_keys(self) -> bool:
+        return len(self.key_index) > self.query_starts[-1]
+
+    @cached_property
+    def visible_until(self) -> Indices:
+        """Token i attends to token j exactly when `j <= i < visible_until[j]`."""
+        until = np.zeros(self.query_starts[-1], dtype=np.int64)
+        np.maximum.at(until, self.key_index, np.repeat(self.query_starts[1:], np.diff(self.key_starts)))
+        return until
+
+    @cached_property
+    def plans(self) -> dict[Any, Any]:
+        """Where a kernel keeps what it derives from these segments, to share among the layers."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Token tensors are `[rows, width]`, with one row when packed. Target tensors are flat."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    attention_mask: Tensor | None  # padded layout only
+    segments: Segments | None  # packed layout only
+    token_example: Tensor  # an example that each token belongs to, or -1 for filler
+    token_keys: Tensor  # a hash of the path up to each token, the same in any layout
+    target_index: Tensor  # the flat index of the token whose output predicts the target
+    target_tokens: Tensor
+    target_slot: Tensor  # example * BRANCHES + branch
+    target_counts: Tensor  # [examples, BRANCHES]
+    examples: tuple[int, ...]  # each example's place among the trees of its step
+
+    @property
+    def tokens(self) -> int:
+        return self.input_ids.numel()
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+        moved: dict[str, Any] = {
+            field.name: (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True)
+            for field in fields(self)
+            if isinstance(value := getattr(self, field.name), Tensor)
+        }
+        return replace(self, **moved)
+
+
+class _Placed(NamedTuple):
+    shape: tuple[int, int]
+    places: list[Indices]  # for each sequence, the flat index of each of its tokens
+    segments: Segments | None
+
+
+def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] | None = None) -> Batch:
+    """Lay out the trees that `examples` picks (default: all)."""
+    examples = range(len(trees)) if examples is None else examples
+    owned = [(at, path) for at, index in enumerate(examples) for path in trees[index].paths if len(path.targets)]
+    sequences = [layout.inputs(path) for _, path in owned]
+    if layout.packed:
+        groups = [0 if layout.minimal else owner for owner, _ in owned]
+        placed = _pack(sequences, groups, layout.multiple)
+    else:
+        placed = _pad(sequences)
+
+    size = placed.shape[0] * placed.shape[1]
+    ids, positions, keys, owners = np.zeros((4, size), dtype=np.int64)
+    owners -= 1
+    for (owner, _), tokens, place in zip(owned, sequences, placed.places, strict=True):
+        ids[place], positions[place], keys[place], owners[place] = tokens, np.arange(len(place)), _hash(tokens), owner
+    slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
+    predictors = [place[path.targets - 1] for (_, path), place in zip(owned, placed.places, strict=True)]
+
+    def grid(values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).view(placed.shape)
+
+    return Batch(
+        input_ids=grid(ids),
+        position_ids=grid(positions),
+        attention_mask=None if layout.packed else grid(owners >= 0).long(),
+        segments=placed.segments,
+        token_example=grid(owners),
+        token_keys=grid(keys),
+        target_index=torch.from_numpy(np.concatenate(predictors)),
+        target_tokens=torch.from_numpy(np.concatenate([path.tokens[path.targets] for _, path in owned])),
+        target_slot=torch.from_numpy(slots),
+        target_counts=torch.from_numpy(np.bincount(slots, minlength=len(examples) * BRANCHES)).view(-1, BRANCHES),
+        examples=tuple(examples),
+    )
+
+
+def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence[int] | None = None) -> list[list[int]]:
+    """Group examples into micro-batches of at most `budget` tokens. A longer example runs alone."""
+    examples = range(len(trees)) if examples is None else examples
+    inputs = {index: [layout.inputs(path) for path in trees[index].paths] for index in examples}
+    limit = layout.alone_above
+    groups = [[index] for index in examples if limit is not None and trees[index].longest > limit]
+    rest = [index for index in examples if limit is None or trees[index].longest <= limit]
+    if layout.packed:  # neighbours in this order share the longest beginnings
+        rest.sort(key=lambda index: inputs[index][0].tobytes())
+    else:
+        rest.sort(key=lambda index: -trees[index].longest)
+
+    group: list[int] = []
+    used = 0
+    for index in rest:
+        alone = trie_size(inputs[index]) if layout.packed else len(inputs[index]) * trees[index].longest
+        if not group:
+            extra = alone
+        elif not layout.packed:
+            extra = len(inputs[index]) * trees[group[0]].longest
+        elif layout.minimal:
+            extra = trie_size(inputs[group[-1]] + inputs[index]) - trie_size(inputs[group[-1]])
+        else:
+            extra = alone
+        if group and used + extra > budget:
+            groups.append(group)
+            group, used, extra = [], 0, alone
+        group.append(index)
+        used += extra
+    return [*groups, group] if group else groups
+
+
+def _pack(sequences: list[Indices], groups: list[int], multiple: int) -> _Placed:
+    """Lay the trie of each group of sequences end to end, depth first."""
+    places: list[Indices] = [np.empty(0, dtype=np.int64)] * len(sequences)
+    query_starts, keys = [0], []
+
+    def add_segment(ancestors: Indices, count: int) -> Indices:
+        place = np.concatenate([ancestors, np.arange(query_starts[-1], query_starts[-1] + count)])
+        if count:
+            query_starts.append(query_starts[-1] + count)
+            keys.append(place)
+        return place
+
+    members: dict[int, list[int]] = {}
+    for index, group in enumerate(groups):
+        members.setdefault(group, []).append(index)
+    previous = np.empty(0, dtype=np.int64)
+    for indices in members.values():
+        for at, shared in depth_first([sequences[index] for index in indices]):
+            previous = places[indices[at]] = add_segment(previous[:shared], len(sequences[indices[at]]) - shared)
+    add_segment(previous[:0], -query_starts[-1] % multiple)
+    key_starts = np.cumsum([0, *map(len, keys)])
+    return _Placed((1, query_starts[-1]), places, Segments(np.array(query_starts), key_starts, np.concatenate(keys)))
+
+
+def _pad(sequences: list[Indices]) -> _Placed:
+    width = max(map(len, sequences))
+    places = [row * width + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
+    return _Placed((len(sequences), width), places, None)
+
+
+def _hash(tokens: Indices) -> Indices:
+    mixed = (tokens.astype(np.uint64) + (np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32))) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (np.cumsum(mixed) >> np.uint64(33)).astype(np.int64)

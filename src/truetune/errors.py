@@ -1,0 +1,45 @@
+"""Errors that are shown to the user as a short message, with no traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class TruetuneError(Exception):
+    exit_status = 1
+
+
+class InputError(TruetuneError, ValueError):
+    """A setting, a file or a row is wrong. The message says where, why and what to do."""
+
+    exit_status = 2
+
+
+class RunError(TruetuneError, RuntimeError):
+    """A run started and could not go on."""
+
+
+class Interrupted(RunError):
+    """A signal stopped the run, after it saved a checkpoint."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the {module.partition('.')[0]} package ({error}). "
+            f'Install it from the truetune checkout with: pip install ".[{extra}]" (the truetune[{extra}] extra)'
+        ) from None
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for use inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def check_version(what: str, found: object, newest: int) -> None:
+    """Refuse a stored format that this release does not know."""
+    if type(found) is not int or not 1 <= found <= newest:
+        raise InputError(f"{what} has format version {found!r}; this truetune reads up to {newest}. Upgrade truetune.")

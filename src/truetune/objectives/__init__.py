@@ -1,0 +1,1 @@
+"""Pure functions from log-probabilities to a summed loss."""

@@ -1,0 +1,82 @@
+"""All settings, flat, and the rules that tie one to another."""
+
+from dataclasses import Field, dataclass, fields
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.settings.data import DataSettings
+from truetune.settings.layout import LayoutSettings
+from truetune.settings.model import AdapterSettings, ModelSettings
+from truetune.settings.output import OutputSettings
+from truetune.settings.training import EvaluationSettings, ObjectiveSettings, TrainingSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    OutputSettings,
+    LayoutSettings,
+    EvaluationSettings,
+    TrainingSettings,
+    ObjectiveSettings,
+    AdapterSettings,
+    DataSettings,
+    ModelSettings,
+):
+    """A run's settings. `None` stands for a default that depends on the model, the data or the machine."""
+
+    @property
+    def quantized(self) -> bool:
+        return self.load_in_4bit or self.load_in_8bit
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.max_steps or self.num_train_epochs)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` that are not at their default."""
+        return [name for name in names if getattr(self, name) != FIELDS[name].default]
+
+    def need(self, *names: str) -> None:
+        for name in names:
+            if not getattr(self, name):
+                raise InputError(f"--{name} is missing. {FIELDS[name].metadata['help']}")
+
+
+GROUPS: tuple[Any, ...] = tuple(reversed(Settings.__bases__))
+FIELDS: dict[str, Field[Any]] = {field.name: field for field in fields(Settings)}
+ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.metadata["aliases"]}
+
+# Settings that mean nothing without another one.
+_DEPENDENT = {
+    "lora_r": ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora"),
+    "from_scratch": ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
+    "load_in_4bit": ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+    "fsdp": ("fsdp_cpu_offload",),
+    "hub_model_id": ("push_to_hub",),
+    "sample_prompts": ("sample_steps",),
+}
+_EXCLUSIVE = (
+    ("load_in_4bit", "load_in_8bit"),
+    ("batch_size", "per_device_train_batch_size"),
+    ("batch_size", "gradient_accumulation_steps"),
+    ("eval_data", "eval_fraction"),
+    ("split", "eval_fraction"),
+    ("from_scratch", "lora_r"),
+    ("from_scratch", "load_in_4bit"),
+    ("from_scratch", "load_in_8bit"),
+)
+
+
+def check_consistent(settings: Settings) -> None:
+    """Refuse settings that would be ignored, or that contradict each other."""
+    for needed, dependents in _DEPENDENT.items():
+        if not getattr(settings, needed) and (given := settings.changed(*dependents)):
+            raise InputError(f"{given[0]} has no effect without {needed}. Set {needed}, or leave {given[0]} out.")
+    for first, second in _EXCLUSIVE:
+        if len(settings.changed(first, second)) == 2:
+            raise InputError(f"{first} and {second} cannot be used together. Leave one out.")
+    for name in ("warmup_steps", "decay_steps"):
+        if (steps := getattr(settings, name) or 0) > 1 and steps != int(steps):
+            raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
+    if settings.label_smoothing >= 0.5:
+        raise InputError("label_smoothing must be below 0.5: from there on, DPO learns nothing or the opposite.")

@@ -1,0 +1,85 @@
+"""The forms that `data` and `eval_data` can take."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from truetune.errors import InputError
+
+
+@dataclass(frozen=True)
+class Source:
+    """One place that rows come from: a `path` or Hub id, or `rows` that are already in memory."""
+
+    path: str = ""
+    weight: float | None = None
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: dict[str, str] | None = None
+    rows: Any = field(default=None, compare=False, repr=False)
+
+    def to_plain(self) -> str | dict[str, Any]:
+        given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
+        return given if len(given) > 1 else self.path
+
+
+_KEYS = [entry.name for entry in fields(Source) if entry.name != "rows"]
+
+
+def parse_sources(name: str, value: Any) -> tuple[Source, ...]:
+    """A path, a mapping with `path`, rows, a `Dataset`, a list of those, or Megatron's `WEIGHT PATH ...`."""
+    if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
+        return (_source(name, value),)
+    weights, paths = value[::2], value[1::2]
+    if len(weights) == len(paths) and all(map(_is_number, weights)) and not any(map(_is_number, paths)):
+        value = [{"path": path, "weight": weight} for weight, path in zip(weights, paths, strict=True)]
+    return tuple(_source(name, entry) for entry in value)
+
+
+def _source(name: str, value: Any) -> Source:
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, str | os.PathLike):
+        if not os.fspath(value):
+            raise InputError(f"{name} is empty. Name a file, a folder or a Hub dataset.")
+        return Source(os.fspath(value))
+    if isinstance(value, Mapping) and "path" in value:
+        return _described_source(name, dict(value))
+    if type(value) is dict or not hasattr(value, "__iter__"):
+        raise InputError(f"{name}: expected a path, a mapping with `path`, or a list of rows; got {value!r:.80}")
+    return Source(rows=value)
+
+
+def _described_source(name: str, entry: dict[str, Any]) -> Source:
+    if unknown := [key for key in entry if key not in _KEYS]:
+        raise InputError(f"{name}: a source has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
+    if (weight := entry.get("weight")) is not None:
+        if not _is_number(weight) or not 0 < float(weight) < math.inf:
+            raise InputError(f"{name}: the weight of {entry['path']!r:.80} must be above 0, not {weight!r}.")
+        entry["weight"] = float(weight)
+    if not isinstance(entry.get("columns") or {}, dict):
+        raise InputError(f"{name}: `columns` must be a mapping, as in {{prompt: q, completion: a}}.")
+    entry |= {key: str(entry[key]) for key in ("config", "split", "revision") if entry.get(key) is not None}
+    base = _source(name, entry.pop("path"))
+    return Source(base.path, rows=base.rows, **entry)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, Mapping) and not ("path" in value and _looks_like_source(value))
+
+
+def _looks_like_source(value: Mapping[str, Any]) -> bool:
+    # A row may have a `path` column of its own, but then it has its text in another one.
+    text_columns = {"text", "content", "messages", "conversations", "prompt", "instruction", "question", "chosen"}
+    return not text_columns & set(value)
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(value, bool)

@@ -1,0 +1,102 @@
+"""One example: token sequences that share their beginnings, and the tokens to predict in each.
+
+A tree is kept as its root-to-leaf paths. The trie over them is built when trees are packed into a batch, where
+paths of different examples can share a beginning too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+CHOSEN, REJECTED = 0, 1
+BRANCHES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class TokenPath:
+    """A sequence as the model would see it alone, from position 0."""
+
+    tokens: NDArray[np.int64]
+    trained: NDArray[np.bool_]
+    branch: int = CHOSEN
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, trained: ArrayLike | None = None, branch: int = CHOSEN) -> "TokenPath":
+        """`trained` marks the tokens to predict (default: all). The first has no context, so it never is."""
+        ids = np.asarray(tokens, dtype=np.int64)
+        marks = np.ones(len(ids), dtype=bool) if trained is None else np.array(trained, dtype=bool)
+        if marks.shape != ids.shape:
+            raise ValueError(f"{len(ids)} tokens but {len(marks)} marks")
+        marks[:1] = False
+        return cls(ids, marks, branch)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def targets(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.trained)
+
+    @property
+    def context(self) -> NDArray[np.int64]:
+        """The tokens that some target depends on. Nobody reads the model's output after them."""
+        return self.tokens[: self.targets[-1] if len(self.targets) else 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Paths in the order shown to users: chosen before rejected. `desirable` is an unpaired row's label."""
+
+    paths: tuple[TokenPath, ...]
+    desirable: bool | None = None
+
+    @cached_property
+    def size(self) -> int:
+        """Tokens in the tree, with each shared beginning counted once."""
+        return trie_size([path.tokens for path in self.paths])
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.paths), default=0)
+
+    @property
+    def target_count(self) -> int:
+        return sum(len(path.targets) for path in self.paths)
+
+
+class Examples(Protocol):
+    """A data set of trees, read by index."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Tree: ...
+
+    def origin(self, index: int) -> str:
+        """Where the example came from, as in "train.jsonl row 7"."""
+        ...
+
+
+def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    """How many tokens two sequences have in common at their start."""
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(first[:length] != second[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+def depth_first(sequences: Sequence[NDArray[np.int64]]) -> list[tuple[int, int]]:
+    """Walk the trie of `sequences`: each one's index, and the length that it shares with the one before it."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    return [
+        (index, shared_length(sequences[order[at - 1]], sequences[index]) if at else 0)
+        for at, index in enumerate(order)
+    ]
+
+
+def trie_size(sequences: Sequence[NDArray[np.int64]]) -> int:
+    if len(sequences) == 1:
+        return len(sequences[0])
+    return sum(len(sequences[index]) - shared for index, shared in depth_first(sequences))
