@@ -1,0 +1,59 @@
+"""Run one contender, or the scorer, in a process of its own."""
+
+import json
+import sys
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.measure import measure
+from benchmarks.workloads import Row
+
+# Models are downloaded beforehand, so that the network is in nobody's time. Both sides are held to the CPU.
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+_MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer*.json",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+def download(model: str) -> None:
+    snapshot_download(model, allow_patterns=_MODEL_FILES)
+
+
+def _write(path: Path, content: Row) -> Path:
+    path.write_text(json.dumps(content), encoding="utf-8")
+    return path
+
+
+def _train(arguments: list[str | Path], folder: Path) -> Row:
+    cost = measure([sys.executable, "-m", *arguments], log=folder / "train.log", env=_ENVIRONMENT)
+    lines = map(json.loads, (folder / "result" / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    steps = [line for line in lines if "loss" in line]
+    return vars(cost) | {"training_seconds": sum(step["seconds"] for step in steps), "steps": steps}
+
+
+def run_truetune(settings: Row, folder: Path) -> Row:
+    """Train through the command line, into `folder/result`. Returns the cost and each step's metrics."""
+    import yaml
+
+    run = folder / "run.yaml"
+    run.write_text(yaml.safe_dump(settings | {"device": "cpu", "output_dir": str(folder / "result")}), encoding="utf-8")
+    return _train(["truetune", "train", run], folder)
+
+
+def run_peer(settings: Row, tuning: Row, folder: Path) -> Row:
+    """The same as `run_truetune`, with the peer."""
+    job = {"settings": settings | {"output_dir": str(folder / "result")}, "tuning": tuning}
+    return _train(["benchmarks.peers", _write(folder / "job.json", job)], folder)
+
+
+def run_scorer(settings: Row, result: Path | None, rows: list[Row], folder: Path) -> Row:
+    """Score `result` on `rows`; without one, the model that training starts from."""
+    job = _write(folder / "scoring.json", {"settings": settings, "result": result and str(result), "rows": rows})
+    measure([sys.executable, "-m", "benchmarks.score", job], log=folder / "score.log", env=_ENVIRONMENT)
+    return json.loads((folder / "score.json").read_text(encoding="utf-8"))
