@@ -1,0 +1,94 @@
+"""Several data sets as one, in given proportions. A look-up takes O(log parts) steps and no index."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import accumulate
+
+import numpy as np
+
+from truetune.tree import Examples, Tree
+
+
+class Blend:
+    """An endless stream in which every stretch holds each part in proportion to its weight.
+
+    A part gives all its examples before it repeats one, in a new order on each pass (in its own order if `seed` is
+    None). An epoch is as long as the parts together. The next epoch reads on from index `len(blend)`, so that a part
+    with a small weight still gets to its end.
+    """
+
+    endless = True
+
+    def __init__(self, parts: Sequence[Examples], weights: Sequence[float], seed: int | None) -> None:
+        if len(parts) != len(weights) or not all(map(len, parts)) or min(weights) <= 0:
+            raise ValueError("each part of a blend needs examples and a weight above 0")
+        self.parts, self.seed = list(parts), seed
+        self._sums = [Fraction(0), *accumulate(map(Fraction, weights))]
+        self._length = sum(map(len, parts))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Tree]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Tree:
+        part, index = self.locate(index)
+        return self.parts[part][index]
+
+    def origin(self, index: int) -> str:
+        part, index = self.locate(index)
+        return self.parts[part].origin(index)
+
+    def passes(self) -> list[float]:
+        """How many times one epoch goes over each part."""
+        shares = [(self._sums[at + 1] - self._sums[at]) / self._sums[-1] for at in range(len(self.parts))]
+        return [float(share * len(self) / len(part)) for share, part in zip(shares, self.parts, strict=True)]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The part that gives example `index`, and the example's index in it."""
+        from truetune.data.plan import Permutation
+
+        part, drawn = self._draw(int(index))
+        lap, place = divmod(drawn, len(self.parts[part]))
+        if self.seed is None:
+            return part, place
+        seed = int(np.random.SeedSequence([self.seed, part, lap]).generate_state(1)[0])
+        return part, Permutation(len(self.parts[part]), seed)[place]
+
+    def _draw(self, position: int) -> tuple[int, int]:
+        """Halve the parts until one is left. Of the first n positions, the first half gets n times its share."""
+        low, high = 0, len(self.parts)
+        while high - low > 1:
+            middle = (low + high) // 2
+            share = (self._sums[middle] - self._sums[low]) / (self._sums[high] - self._sums[low])
+            before = int(position * share + Fraction(1, 2))
+            if int((position + 1) * share + Fraction(1, 2)) > before:
+                high, position = middle, before
+            else:
+                low, position = middle, position - before
+        return low, position
+
+
+class Chain:
+    """Data sets one after another, each example once."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts = list(parts)
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Tree:
+        part, index = self._locate(index)
+        return part[index]
+
+    def origin(self, index: int) -> str:
+        part, index = self._locate(index)
+        return part.origin(index)
+
+    def _locate(self, index: int) -> tuple[Examples, int]:
+        index = range(len(self))[index]
+        part = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self.parts[part], index - int(self._starts[part])
