@@ -1,0 +1,157 @@
+"""Target log-probabilities from hidden states, a chunk at a time, so that the logits are never held whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: a scale, then a soft cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+
+
+class HeadCall(NamedTuple):
+    targets: Tensor
+    transform: LogitTransform
+    # The loss weighs all targets alike, so the weight's gradient is known, up to a factor, in the forward pass.
+    uniform: bool
+
+
+# (raw logits [rows, vocabulary], targets, transform, wants slope) -> fp32 log-probs, and their derivative by the raw
+# logits in the logits' dtype. It may overwrite the logits.
+SoftmaxKernel = Callable[[Tensor, Tensor, LogitTransform, bool], tuple[Tensor, Tensor | None]]
+# (hidden [targets, width], weight, bias, call) -> fp32 log-probs
+HeadKernel = Callable[[Tensor, Tensor, Tensor | None, HeadCall], Tensor]
+
+
+def plain_softmax(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, wants_slope: bool
+) -> tuple[Tensor, Tensor | None]:
+    shaped = transform(logits.float())
+    all_log_probs = shaped.log_softmax(1)
+    log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
+    if not wants_slope:
+        return log_probs, None
+    slope = all_log_probs.exp_().neg_().scatter_add_(1, targets[:, None], torch.ones_like(log_probs)[:, None])
+    if transform.cap:
+        slope *= 1 - (shaped / transform.cap).square()
+    if transform.scale != 1:
+        slope *= transform.scale
+    return log_probs, slope.to(logits.dtype)
+
+
+def linear_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, softmax: SoftmaxKernel = plain_softmax
+) -> Tensor:
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    with torch.autocast(kind, enabled=False):
+        return _LinearHead.apply(hidden.to(dtype), weight, bias, call, softmax, torch.is_grad_enabled())
+
+
+def module_head(hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, call: HeadCall) -> Tensor:
+    """For a head that is more than a matrix, such as one with an adapter. Its logits are redone in the backward."""
+
+    def chunk(rows: Tensor, targets: Tensor) -> Tensor:
+        return pick(call.transform(head(rows).float()), targets)
+
+    size = chunk_rows(vocabulary, hidden.device)
+    pieces = zip(hidden.split(size), call.targets.split(size), strict=True)
+    return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
+
+
+def pick(logits: Tensor, targets: Tensor) -> Tensor:
+    return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    return max(64, _CHUNK_LOGITS.get(device.type, 1 << 26) // vocabulary // 64 * 64)
+
+
+class _LinearHead(torch.autograd.Function):
+    """A log-prob's gradient by its hidden state is formed while its logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        call: HeadCall,
+        softmax: SoftmaxKernel,
+        recording: bool,
+    ) -> Tensor:
+        trained = recording and any(ctx.needs_input_grad[1:3])
+        ctx.redo = trained and not call.uniform
+        if ctx.redo:
+            ctx.call, ctx.softmax = call, softmax
+            ctx.save_for_backward(hidden, weight, bias)
+        slopes_now = recording and not ctx.redo
+        log_probs, ctx.gradients = _sweep(hidden, weight, bias, call, softmax, slopes_now, slopes_now and trained)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.redo:
+            hidden, weight, bias = ctx.saved_tensors
+            _, (by_hidden, *by_head) = _sweep(hidden, weight, bias, ctx.call, ctx.softmax, True, True, upstream)
+        else:
+            by_hidden, *by_head = ctx.gradients
+            by_head = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in by_head]
+        ctx.gradients = None
+        assert by_hidden is not None
+        return (by_hidden * upstream[:, None]).to(by_hidden.dtype), *by_head, None, None, None
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: HeadCall,
+    softmax: SoftmaxKernel,
+    for_hidden: bool,
+    for_head: bool,
+    upstream: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """Log-probs; each one's gradient by its hidden state; and the head's gradients, weighted by `upstream`."""
+    matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    by_hidden = torch.empty_like(hidden) if for_hidden else None
+    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None
+    by_bias = torch.zeros_like(bias, dtype=torch.float32) if for_head and bias is not None else None
+    size = chunk_rows(len(weight), hidden.device)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = torch.nn.functional.linear(hidden[rows], matrix, offset)
+        log_probs[rows], slope = softmax(logits, call.targets[rows], call.transform, for_hidden)
+        if slope is None or by_hidden is None:
+            continue
+        by_hidden[rows] = slope @ matrix
+        if by_weight is not None:
+            if upstream is not None:
+                slope.mul_(upstream[rows, None])
+            _add_product(by_weight, slope.T, hidden[rows])
+            if by_bias is not None:
+                by_bias += slope.sum(0, dtype=torch.float32)
+    return log_probs, (by_hidden, by_weight, by_bias)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

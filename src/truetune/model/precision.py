@@ -1,0 +1,36 @@
+"""Which number format a device computes in."""
+
+import torch
+
+from truetune import console
+from truetune.errors import InputError
+from truetune.settings import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "neuron"
+
+
+def choose_precision(asked: str | None, device: torch.device) -> str:
+    """bf16 where the hardware has it. fp16 can overflow, so it is never chosen unasked."""
+    if asked is None:
+        return "bf16" if has_fast_bf16(device) else "fp32"
+    if asked == "bf16" and not has_fast_bf16(device):
+        if device.type == "cuda":
+            raise InputError("This GPU has no bf16. Use --precision fp16 or fp32.")
+        console.notice(f"This {device.type} has no bf16 instructions, so bf16 is slower here than fp32.")
+    if asked == "fp16" and device.type == "cpu":
+        console.notice("fp16 is slow on most CPUs. Leave precision unset for the fastest sound one.")
+    return asked
+
+
+def storage_dtype(settings: Settings) -> torch.dtype:
+    """Frozen weights are stored as they are computed. Trained ones stay in fp32, or small updates would be lost."""
+    frozen = settings.lora_r or not settings.trains
+    return DTYPES[settings.precision or "fp32"] if frozen else torch.float32

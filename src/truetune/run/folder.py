@@ -1,0 +1,142 @@
+"""A run's folder: its settings, state, metrics, checkpoints and lock. Nothing here imports torch."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from truetune import files
+from truetune.errors import InputError, check_version, first_line
+from truetune.settings import Settings, build_settings, dump_settings
+
+FORMAT_VERSION = 1
+METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"
+_LOCK = ".lock"
+# What a run writes. A folder that has one of these, and no run, is somebody's work.
+_OUTPUTS = (
+    *("run.yaml", METRICS, SAMPLES, SKIPPED, "checkpoints", "README.md", "report.html", "chat_template.jinja"),
+    *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
+)
+
+
+@dataclass
+class RunState:
+    status: Literal["running", "stopped", "failed", "finished"] = "running"
+    total_steps: int = 0
+    error: str | None = None
+    summary: list[tuple[str, str]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    data_fingerprint: str = ""
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    def exists(self) -> bool:
+        return (self.path / "state.json").is_file() and (self.path / "run.yaml").is_file()
+
+    def settings(self) -> Settings:
+        return build_settings(self.path / "run.yaml")
+
+    def state(self) -> RunState:
+        file = self.path / "state.json"
+        try:
+            values = json.loads(file.read_text(encoding="utf-8"))
+            check_version(str(file), values.pop("format_version", None), FORMAT_VERSION)
+            return RunState(**values | {"summary": [tuple(line) for line in values["summary"]]})
+        except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{file} is not a run's state: {first_line(error)}") from None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._lines(METRICS)
+
+    def samples(self) -> list[dict[str, Any]]:
+        return self._lines(SAMPLES)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def checkpoints(self) -> list[Path]:
+        return [self.checkpoint(step) for step in self.checkpoint_steps()]
+
+    def is_active(self) -> bool:
+        """Whether some process is training into this folder."""
+        if not (self.path / _LOCK).exists():
+            return False
+        try:
+            with FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other runs. If no run gets to start, leave no trace."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0.5)  # `is_active` holds it for a moment
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            self._refuse_foreign_files()
+            for pattern in (f"{files.PARTIAL_PREFIX}*", f"checkpoints/{files.PARTIAL_PREFIX}*"):
+                for leftover in list(self.path.glob(pattern)):
+                    files.remove(leftover)
+            yield
+        finally:
+            lock.release()
+            if not self.exists():
+                with suppress(OSError):
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
+
+    def write_settings(self, settings: Settings) -> None:
+        files.write_text(self.path / "run.yaml", dump_settings(settings))
+
+    def write_state(self, state: RunState) -> None:
+        values = {"format_version": FORMAT_VERSION} | asdict(state)
+        files.write_text(self.path / "state.json", json.dumps(values, indent=1) + "\n")
+
+    def write_lines(self, name: str, lines: list[dict[str, Any]]) -> None:
+        files.write_text(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def append(self, name: str, line: dict[str, Any]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, since those steps are about to run again."""
+        for name in (METRICS, SAMPLES):
+            if name == METRICS or (self.path / name).exists():
+                self.write_lines(name, [line for line in self._lines(name) if step and line["step"] <= step])
+
+    def _lines(self, name: str) -> list[dict[str, Any]]:
+        lines = []
+        with suppress(FileNotFoundError):
+            for text in (self.path / name).read_bytes().splitlines():
+                with suppress(ValueError):  # a kill can tear a line
+                    lines.append(json.loads(text))
+        return lines
+
+    def _refuse_foreign_files(self) -> None:
+        found = [path.name for pattern in _OUTPUTS for path in self.path.glob(pattern)]
+        if found and not self.exists():
+            raise InputError(
+                f"{self.path} holds {found[0]}, which this run would overwrite, and is not a run that can be resumed. "
+                "Choose another output_dir."
+            )
