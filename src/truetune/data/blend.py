@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from truetune.data.plan import Permutation
 from truetune.tree import Examples, Tree
 
 
@@ -47,8 +48,6 @@ class Blend:
 
     def locate(self, index: int) -> tuple[int, int]:
         """The part that gives example `index`, and the example's index in it."""
-        from truetune.data.plan import Permutation
-
         part, drawn = self._draw(int(index))
         lap, place = divmod(drawn, len(self.parts[part]))
         if self.seed is None:

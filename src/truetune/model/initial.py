@@ -69,7 +69,7 @@ class InitialValues:
         return value.fill_(0.0 if name.endswith("bias") else 1.0)
 
     def _scaled_for_depth(self, name: str, value: Tensor) -> Tensor:
-        """GPT-2's rule: 2 x layers terms add up in the residual stream, so each starts that much smaller in variance."""
+        """GPT-2's rule: the residual stream adds up 2 x layers terms, so each one's variance is divided by that."""
         if value.ndim < 2 or name.removesuffix(".weight").rpartition(".")[2] not in _RESIDUAL_OUTPUTS:
             return value
         has_own_rule = not 0.8 < float(value.std()) / self._spread < 1.25

@@ -1,6 +1,5 @@
 """The optimizer that the settings name, over the model's trained parameters."""
 
-import math
 from typing import Any
 
 import torch
@@ -63,8 +62,7 @@ def parameter_groups(model: nn.Module, weight_decay: float, muon: bool = False) 
 def _is_weight_matrix(name: str, parameter: nn.Parameter, owner: nn.Module) -> bool:
     """Some norms and the biases of stacked experts have two dimensions, so the shape alone does not tell."""
     shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO 3 leaves an empty tensor in a parameter's place
-    is_vector = not shape or math.prod(shape) == max(shape) and not isinstance(owner, nn.Linear) or len(shape) < 2
-    return not (is_vector or name.endswith(("bias", "A_log")) or "Norm" in type(owner).__name__)
+    return not (len(shape) < 2 or name.endswith(("bias", "A_log")) or "Norm" in type(owner).__name__)
 
 
 def _vocabulary_parameters(model: nn.Module) -> set[int]:
@@ -124,7 +122,9 @@ def _fails_on(kind: Any, device: torch.device) -> str | None:
 
 def _keep_embedding_state_exact(optimizer: Any, model: nn.Module) -> None:
     """Rare tokens' moments round to nothing in 8 bits, which makes training unstable."""
+    # The library's manager is global and keyed by position: it would carry these overrides into the next run.
+    optimizer.mng = object.__new__(type(optimizer.mng))
+    optimizer.mng.initialize()
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight.requires_grad:
-            optimizer.mng.override_config(module.weight, "optim_bits", 32)
             optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
