@@ -21,12 +21,14 @@ class DataSummary:
     largest: int  # the largest tree, which one forward pass must hold
     truncated: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
+    held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
 
     def lines(self) -> list[tuple[str, str]]:
         dropped = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
         rows = f"{self.kept:,} kept of {self.rows:,}, {sum(self.dropped.values()):,} dropped"
         rows += f" ({dropped})" if dropped else ""
         rows += f", {self.truncated:,} truncated" if self.truncated else ""
+        rows += f"; {self.held_out:,} examples held out for evaluation" if self.held_out else ""
         tokens = f"{self.tokens:,} in {self.examples:,} examples, {self.trained_tokens:,} trained"
         return [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
 
@@ -43,3 +45,4 @@ class Prepared:
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
     skipped: list[dict[str, Any]] = field(default_factory=list)  # malformed rows: file, line, cause
     sample_prompts: list[list[int]] = field(default_factory=list)  # a few prompts, ready for `generate`
+    template_date: str | None = None  # the day that the chat template printed, if it prints one; kept in `run.yaml`

@@ -1,7 +1,7 @@
 """Settings for the data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from truetune.settings.field import Fraction, Positive, Rate, setting
 from truetune.settings.sources import Source
@@ -23,7 +23,11 @@ class DataSettings:
     dataset_split: str | None = setting(None, "Split of a Hub dataset or `save_to_disk` folder.", shown="train")
     dataset_revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset.")
     columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
-    chat_template: str | None = setting(None, "A Jinja file, or `chatml`.", shown="the model's")
+    chat_template: str | None = setting(None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "The template's variables, as in `enable_thinking=true`."
+    )
+    template_date: str | None = setting(None, "The date that a chat template prints.", shown="the run's first day")
     train_on: Literal["answers", "last", "all"] = setting("answers", "All answers, the last answer, or every token.")
     max_length: Positive | None = setting(
         None,

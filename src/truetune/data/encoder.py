@@ -1,0 +1,139 @@
+"""Text to token ids, exactly as the tokenizer gives them, without tokenizing the same text twice."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.rows import BadRow
+
+# Put inside a special token that a message spells out, so that it passes through the template as text.
+BREAK = "9c1e70b4a5d2f386"
+_CACHED_PIECES = 512
+_LONGEST_CACHED_PIECE = 20_000
+_DOCUMENT_BLOCK = 100_000
+_WORD_GAP = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of `words`. It is a trie, since a tokenizer can have thousands of added tokens."""
+
+    def pattern(endings: list[str]) -> str:
+        groups: dict[str, list[str]] = {}
+        for ending in filter(None, endings):
+            groups.setdefault(ending[0], []).append(ending[1:])
+        choices = [
+            re.escape(first + rest[0]) if len(rest) == 1 else re.escape(first) + pattern(rest)
+            for first, rest in groups.items()
+        ]
+        return f"(?:{'|'.join(choices)}){'?' if '' in endings else ''}" if choices else ""
+
+    return re.compile(pattern(sorted(set(words))) or "(?!)")
+
+
+class Encoder:
+    """A tokenizer never merges across an added token. So text is cut before each, and the pieces are remembered."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self.marker_ids = {token.content: index for index, token in added.items()}
+        self.special = {token.content for token in added.values() if token.special} | {*tokenizer.all_special_tokens}
+        self.markers = any_of(self.marker_ids)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._cuts = set()
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = False
+            self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
+        self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
+        plain, framed = self._encode("a"), tokenizer.encode("a")
+        self.opening: list[int] = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
+
+    def encode(self, text: str) -> list[int]:
+        cuts = [found.start() for found in self.markers.finditer(text, 1) if found.group() in self._cuts]
+        ids: list[int] = []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            ids += (self._remembered if end - start < _LONGEST_CACHED_PIECE else self._piece)(text[start:end])
+        return ids
+
+    def extend(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
+        """The ids of prompt and answer. Where a token would span the two, the prompt keeps the ids that it has alone."""
+        ids = self.encode(prompt + answer)
+        if ids[: len(prompt_ids)] == prompt_ids:
+            return ids
+        marker = self.markers.search(answer)
+        cut = marker.start() if marker else len(answer)
+        return prompt_ids + self._as_text(answer[:cut], follows=True) + self.encode(answer[cut:])
+
+    def document(self, text: str) -> NDArray[np.int64]:
+        """A whole document, between the tokenizer's own opening tokens and one EOS."""
+        blocks, start = [], 0
+        while start < len(text):  # in blocks, since the tokenizer needs a hundred times the text's size
+            end = self._safe_cut(text, start + _DOCUMENT_BLOCK)
+            blocks.append(np.array((self._follow if start else self._encode)(text[start:end]), dtype=np.int64))
+            start = end
+        if blocks[0][: len(self.opening)].tolist() != self.opening:
+            blocks.insert(0, np.array(self.opening, dtype=np.int64))
+        if blocks[-1][-1:].tolist() != [self.tokenizer.eos_token_id]:
+            blocks.append(np.array([self.tokenizer.eos_token_id], dtype=np.int64))
+        return np.concatenate(blocks)
+
+    def _safe_cut(self, text: str, earliest: int) -> int:
+        for _, gap in zip(range(20), _WORD_GAP.finditer(text, earliest), strict=False):
+            before, after = text[gap.start() - 200 : gap.start()], text[gap.start() : gap.start() + 200]
+            if self._encode(before + after) == self._encode(before) + self._follow(after):
+                return gap.start()
+        return len(text)
+
+    def _piece(self, text: str) -> list[int]:
+        if BREAK not in text:
+            return self._encode(text)
+        ids, at = [], 0
+        for marker in self.markers.finditer(text):
+            ids += self._as_text(text[at : marker.start()], follows=at > 0) + [self.marker_ids[marker.group()]]
+            at = marker.end()
+        return ids + self._as_text(text[at:], follows=at > 0)
+
+    def _as_text(self, text: str, follows: bool) -> list[int]:
+        """Encode text whose only markers are broken ones, which must not come out as markers."""
+        encode = self._follow if follows else self._encode
+        if BREAK not in text:
+            return encode(text) if text else []
+        whole = text.replace(BREAK, "")
+        ids = encode(whole, split_special=True)
+        if {self.marker_ids[marker] for marker in self.markers.findall(whole)}.isdisjoint(ids):
+            return ids
+        first, *rest = text.split(BREAK)
+        return encode(first) + [token for piece in rest for token in self._follow(piece)]
+
+    def _follow(self, text: str, split_special: bool = False) -> list[int]:
+        """Encode text that goes on from other text, so without the space that some tokenizers put at a start."""
+        for anchor in ("\n", "0", "a", "\u00a7"):
+            before, ids = self._encode(anchor), self._encode(anchor + text, split_special)
+            if before and ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self._encode(text, split_special)
+
+    def _encode(self, text: str, split_special: bool = False) -> list[int]:
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise BadRow(
+                    f"it holds half of a surrogate pair, {text[error.start]!a}, which is no character"
+                ) from None
+        if self._backend is None:
+            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split_special)
+        if not split_special:
+            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        self._backend.encode_special_tokens = True
+        try:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        finally:
+            self._backend.encode_special_tokens = False

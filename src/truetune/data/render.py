@@ -1,0 +1,235 @@
+"""A row to the token paths of its tree."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from truetune.data.encoder import BREAK, Encoder, any_of
+from truetune.data.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens
+from truetune.data.template import Template
+from truetune.data.turns import END_THINK, THINK, Turns, split_reasoning
+from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that decide a row's tokens."""
+
+    max_length: int
+    too_long: str
+    train_on: str
+    chosen_only: bool  # SFT on preference data
+    vocabulary: int
+
+
+class TooLong(Exception):
+    """A row is over `max_length`, and `too_long` is `error`."""
+
+
+@dataclass
+class Rendered:
+    tree: Tree = Tree(())
+    truncated: bool = False
+    stops: set[int] = field(default_factory=set)
+    notes: set[str] = field(default_factory=set)  # each reads on from "In 3 rows,"
+
+
+class Renderer:
+    def __init__(self, encoder: Encoder, template: Template | None, options: Options) -> None:
+        self.encoder, self.options, self._template = encoder, options, template
+
+    @cached_property
+    def _turns(self) -> Turns:
+        assert self._template is not None
+        return Turns(self._template)
+
+    @cached_property
+    def _control(self) -> Any:
+        return any_of(self.encoder.special | (self._turns.template.role_markers - {THINK, END_THINK}))
+
+    def render(self, row: Row) -> Rendered:
+        made = Rendered()
+        if isinstance(row, Document):
+            made.tree = Tree((self._document(row, made),))
+        elif isinstance(row, Tokens):
+            made.tree = Tree(self._fit([self._tokens(row)], made))
+        elif isinstance(row, Pair) and not self.options.chosen_only:
+            made.tree = self._pair(row, made)
+        else:
+            chat = row.chosen if isinstance(row, Pair) else row
+            if self.options.chosen_only and chat.desirable is False:
+                raise Dropped("labelled undesirable, which SFT does not train on")
+            made.tree = Tree(self._chat(chat, CHOSEN, made), None if self.options.chosen_only else chat.desirable)
+        return made
+
+    def _document(self, row: Document, made: Rendered) -> TokenPath:
+        if not row.text.strip():
+            raise Dropped("with no text")
+        if not self.encoder.special.isdisjoint(self.encoder.markers.findall(row.text)):
+            made.notes.add("the text spells out a special token, which is trained as that token")
+        return TokenPath.of(self.encoder.document(row.text))
+
+    def _tokens(self, row: Tokens) -> TokenPath:
+        if row.ids and not (min(row.ids) >= 0 and max(row.ids) < self.options.vocabulary):
+            wrong = min(row.ids) if min(row.ids) < 0 else max(row.ids)
+            raise BadRow(
+                f"token id {wrong} is outside the vocabulary of {self.options.vocabulary:,}. "
+                "Was the data made with another tokenizer?"
+            )
+        path = TokenPath.of(row.ids, row.trained)
+        if not path.trained.any():
+            raise Dropped("with no token to train")
+        return path
+
+    def _pair(self, row: Pair, made: Rendered) -> Tree:
+        chosen, rejected = self._chat(row.chosen, CHOSEN, made), self._chat(row.rejected, REJECTED, made)
+        if [path.tokens.tobytes() for path in chosen] == [path.tokens.tobytes() for path in rejected]:
+            cut = " within max_length" if made.truncated else ""
+            raise Dropped(f"whose chosen and rejected answers are the same tokens{cut}")
+        return Tree(chosen + rejected)
+
+    def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
+        answers = self._answers(chat, made)
+        rendered = chat.bare_prompt and self._is_rendered(chat.messages[0]["content"])
+        if not rendered:
+            chat = self._as_text(chat, made)
+        paths: list[TokenPath] = []
+        for at in answers:
+            prompt, answer = (
+                self._rendered(chat, made) if rendered else self._turns.texts(chat.messages[: at + 1], chat.tools)
+            )
+            prompt_ids = self.encoder.encode(prompt)
+            ids = self.encoder.extend(prompt, prompt_ids, answer)
+            trained = np.arange(len(ids)) >= max(len(prompt_ids), 1)
+            _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch))
+            if ids[-1] in self._marker_ids:
+                made.stops.add(ids[-1])
+            if len(prompt_ids) >= self.options.max_length and chat.messages[at - 1]["role"] == "user":
+                break  # later prompts are longer still
+        return self._fit(paths, made, everything=self.options.train_on == "all")
+
+    @cached_property
+    def _marker_ids(self) -> set[int]:
+        return set(self.encoder.marker_ids.values())
+
+    def _answers(self, chat: Chat, made: Rendered) -> list[int]:
+        """The places of the messages to train."""
+        messages = chat.messages
+        answers = [at for at in range(chat.start, len(messages)) if messages[at]["role"] == "assistant"]
+        if not answers:
+            raise Dropped("with no answer")
+        if not (answers := [at for at in answers if "weight" not in messages[at]]):
+            raise Dropped("whose answers all have weight 0")
+        answers = answers[-1:] if self.options.train_on == "last" else answers
+        if not (spoken := [at for at in answers if _says_something(messages[at])]):
+            raise Dropped("with an empty answer")
+        if spoken == [0]:
+            raise Dropped("with no prompt")
+        if len(spoken) < len(answers):
+            made.notes.add("one answer of several is empty, and is not trained")
+        if spoken[0] == 0:
+            made.notes.add("the assistant speaks first; that message answers nothing, and is not trained")
+        if messages[-1]["role"] != "assistant":
+            made.notes.add("messages follow the last answer, and are left out")
+        return [at for at in spoken if at]
+
+    def _as_text(self, chat: Chat, made: Rendered) -> Chat:
+        """Keep special tokens that the row spells out from acting as such. An answer's `<think>` block does act."""
+        typed: Counter[str] = Counter()
+
+        def broken(found: Any) -> str:
+            typed[token := found.group()] += 1
+            return f"{token[0]}{BREAK}{token[1:]}"
+
+        def guard(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._control.sub(broken, value)
+            if isinstance(value, dict):
+                return {guard(key): guard(item) for key, item in value.items()}
+            return [guard(item) for item in value] if isinstance(value, list) else value
+
+        messages = []
+        for message in chat.messages:
+            if message["role"] != "assistant" or END_THINK not in message["content"]:
+                messages.append(
+                    guard(message) if len(message) > 2 else message | {"content": guard(message["content"])}
+                )
+                continue
+            if self._turns.template.shows_reasoning:
+                message = split_reasoning(message)
+            blocks = [THINK.join(guard(block.split(THINK))) for block in message["content"].split(END_THINK)]
+            messages.append(guard(message | {"content": ""}) | {"content": END_THINK.join(blocks)})
+        chat = replace(chat, messages=messages, tools=guard(chat.tools))
+        if typed:
+            made.notes.add(f"a special token ({min(typed)}) is typed inside a message; it stays text")
+        return chat
+
+    def _is_rendered(self, prompt: str) -> bool:
+        before, after = self._turns.template.frame
+        header = after.partition(THINK)[0].strip()
+        if not header or header not in prompt:
+            return False
+        opening = before.removeprefix(self.encoder.tokenizer.bos_token or "").strip()[:12]
+        return bool(self._control.match(prompt.lstrip()) or (opening and prompt.lstrip().startswith(opening)))
+
+    def _rendered(self, chat: Chat, made: Rendered) -> tuple[str, str]:
+        made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
+        template, bos = self._turns.template, self.encoder.tokenizer.bos_token
+        prompt, answer = (message["content"] for message in chat.messages)
+        if bos and template.frame[0].startswith(bos) and not prompt.startswith(bos):
+            prompt = bos + prompt
+        if (closing := template.closing.strip()) and closing in answer:
+            answer = (
+                answer[: answer.rindex(closing)]
+                if answer.removesuffix(template.ending.surplus).rstrip().endswith(closing)
+                else answer
+            )
+        answer = (
+            self._as_text(Chat([chat.messages[1] | {"content": answer}]), made).messages[0]["content"]
+            if END_THINK not in answer
+            else answer
+        )
+        return prompt, answer + template.closing
+
+    def _fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
+        limit, longest = self.options.max_length, max(map(len, paths))
+        if longest > limit:
+            if self.options.too_long == "error":
+                raise TooLong(f"it has at least {longest:,} tokens, and max_length is {limit:,}")
+            if self.options.too_long == "drop":
+                raise Dropped(f"longer than max_length {limit}: raise it, or set --too_long truncate")
+            made.truncated = True
+        if everything:
+            paths = _train_everything(paths)
+        if longest > limit:
+            paths = [TokenPath(p.tokens[:limit], p.trained[:limit], p.branch) for p in paths if p.trained[:limit].any()]
+        if not paths:
+            raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}: raise --max_length")
+        return tuple(paths)
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message
+
+
+def _add_path(paths: list[TokenPath], new: TokenPath) -> None:
+    """A turn joins the latest path that it goes on from. If the template has rewritten them all, it forks."""
+    for at in reversed(range(len(paths))):
+        old = paths[at]
+        if len(old) <= len(new) and np.array_equal(old.tokens, new.tokens[: len(old)]):
+            new.trained[: len(old)] |= old.trained
+            del paths[at]
+            break
+    paths.append(new)
+
+
+def _train_everything(paths: list[TokenPath]) -> list[TokenPath]:
+    """Mark every token of the tree once: in the first path that has it."""
+    marked = []
+    for at, path in enumerate(paths):
+        seen = max((shared_length(path.tokens, earlier.tokens) for earlier in paths[:at]), default=0)
+        marked.append(TokenPath.of(path.tokens, np.arange(len(path)) >= seen, path.branch))
+    return marked

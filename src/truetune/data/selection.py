@@ -1,0 +1,88 @@
+"""A source's examples, and which of them are trained on or held out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.loader import DEFAULT_MAX_LENGTH, Part
+from truetune.data.prepared import DataSummary
+from truetune.data.windows import Documents, Windows
+from truetune.errors import InputError
+from truetune.settings import Settings
+from truetune.tree import Examples, Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some of one source's examples, which are its kept rows, or the windows of its text."""
+
+    part: Part
+    examples: Examples
+    indices: NDArray[np.intp]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Tree:
+        return self.examples[int(self.indices[index])]
+
+    def origin(self, index: int) -> str:
+        return self.examples.origin(int(self.indices[index]))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """The `size`, `longest` or `trained` of each example, in tokens."""
+        if not isinstance(windows := self.examples, Windows):
+            return self.part.store.column(name)[self.indices]
+        lengths = np.minimum(windows.max_length, windows.token_count - self.indices * windows.max_length)
+        if name != "trained":
+            return lengths
+        starts = self.part.store.paths["start"] if windows.document_attention else np.empty(0, np.int64)
+        inner_starts = np.bincount(
+            starts[starts % windows.max_length > 0] // windows.max_length, minlength=len(windows)
+        )
+        return lengths - 1 - inner_starts[self.indices]
+
+
+def select(part: Part, settings: Settings, fraction: float = 0.0) -> tuple[Selection, Selection]:
+    """The examples to train on, and those held out. Which are held out depends on their count and the seed alone."""
+    examples: Examples = part.store
+    if part.kind == "text" and len(part.store):
+        documents = Documents(part.store.tokens, part.store.paths["start"], part.store.origin)
+        examples = Windows(documents, settings.max_length or DEFAULT_MAX_LENGTH, settings.document_attention)
+    count = len(examples)
+    if fraction and count == 1:
+        raise InputError(f"{part.name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")
+    held = np.zeros(count, dtype=bool)
+    if fraction and count:
+        # RandomState's stream is frozen, so a newer NumPy holds out the same rows.
+        order = np.random.RandomState(settings.seed % 2**32).permutation(count)
+        held[order[: min(max(round(count * fraction), 1), count - 1)]] = True
+    return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))
+
+
+def summarize(selections: Sequence[Selection]) -> DataSummary:
+    shapes: Counter[str] = Counter()
+    dropped: Counter[str] = Counter()
+    for selection in selections:
+        shapes.update(selection.part.store.facts["shapes"])
+        dropped.update({why.rsplit(": ", 1)[0]: count for why, (count, _) in selection.part.store.dropped().items()})
+    sizes, trained, longest = (
+        np.concatenate([s.column(name) for s in selections]) for name in ("size", "trained", "longest")
+    )
+    return DataSummary(
+        shape="; ".join(shape for shape, _ in shapes.most_common(3)) + ("; and others" if len(shapes) > 3 else ""),
+        rows=sum(len(s.part.store.rows) for s in selections),
+        kept=sum(len(s.part.store) for s in selections),
+        examples=len(sizes),
+        tokens=int(sizes.sum()),
+        trained_tokens=int(trained.sum()),
+        longest=int(longest.max(initial=0)),
+        largest=int(sizes.max(initial=0)),
+        truncated=sum(int(s.part.store.column("truncated").sum()) for s in selections),
+        dropped=dict(dropped),
+        held_out=sum(len(s.examples) - len(s) for s in selections),
+    )
