@@ -5,6 +5,7 @@ module and the step. That is also quicker than drawing new bits, and needs no ge
 """
 
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -23,11 +24,18 @@ class AttentionDropout(NamedTuple):
     offsets: Tensor  # int64 [heads, tokens]
 
 
+def plain_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
+    """Each row of `values` keeps what the pool says from the row's offset on."""
+    kept = pool.unfold(0, values.shape[-1], 1).index_select(0, offsets)
+    return values * kept.view(values.shape) * scale
+
+
 class KeyedDropout:
     def __init__(self, model: nn.Module, seed: int) -> None:
         self.seed = seed
         self.step = 0
         self.token_keys: Tensor | None = None  # of the batch in hand
+        self.kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor] = plain_drop
         self._pools: dict[tuple[float, torch.device], Tensor] = {}
         self._salts: dict[int, int] = {}
         for name, module in model.named_modules():
@@ -58,5 +66,4 @@ class KeyedDropout:
         width = values.shape[-1]
         if self.token_keys is None or values.numel() != self.token_keys.numel() * width:  # not one row a token
             return nn.functional.dropout(values, module.p)
-        kept = self.pool(module.p, values.device).unfold(0, width, 1).index_select(0, self.offsets(module)[0])
-        return values * kept.view(values.shape) * (1 / (1 - module.p))
+        return self.kernel(values, self.pool(module.p, values.device), self.offsets(module)[0], 1 / (1 - module.p))

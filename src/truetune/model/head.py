@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,8 @@ class HeadCall(NamedTuple):
 SoftmaxKernel = Callable[[Tensor, Tensor, LogitTransform, bool], tuple[Tensor, Tensor | None]]
 # (hidden [targets, width], weight, bias, call) -> fp32 log-probs
 HeadKernel = Callable[[Tensor, Tensor, Tensor | None, HeadCall], Tensor]
+# `_sweep`, without its softmax argument
+Sweep = Callable[..., tuple[Tensor, tuple[Tensor | None, ...]]]
 
 
 def plain_softmax(
@@ -57,10 +60,14 @@ def plain_softmax(
 def linear_head(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, softmax: SoftmaxKernel = plain_softmax
 ) -> Tensor:
+    return swept_head(hidden, weight, bias, call, partial(_sweep, softmax=softmax))
+
+
+def swept_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, sweep: Sweep) -> Tensor:
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with torch.autocast(kind, enabled=False):
-        return _LinearHead.apply(hidden.to(dtype), weight, bias, call, softmax, torch.is_grad_enabled())
+        return _LinearHead.apply(hidden.to(dtype), weight, bias, call, sweep, torch.is_grad_enabled())
 
 
 def module_head(hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, call: HeadCall) -> Tensor:
@@ -92,23 +99,23 @@ class _LinearHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         call: HeadCall,
-        softmax: SoftmaxKernel,
+        sweep: Sweep,
         recording: bool,
     ) -> Tensor:
         trained = recording and any(ctx.needs_input_grad[1:3])
         ctx.redo = trained and not call.uniform
         if ctx.redo:
-            ctx.call, ctx.softmax = call, softmax
+            ctx.call, ctx.sweep = call, sweep
             ctx.save_for_backward(hidden, weight, bias)
         slopes_now = recording and not ctx.redo
-        log_probs, ctx.gradients = _sweep(hidden, weight, bias, call, softmax, slopes_now, slopes_now and trained)
+        log_probs, ctx.gradients = sweep(hidden, weight, bias, call, slopes_now, slopes_now and trained)
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.redo:
             hidden, weight, bias = ctx.saved_tensors
-            _, (by_hidden, *by_head) = _sweep(hidden, weight, bias, ctx.call, ctx.softmax, True, True, upstream)
+            _, (by_hidden, *by_head) = ctx.sweep(hidden, weight, bias, ctx.call, True, True, upstream)
         else:
             by_hidden, *by_head = ctx.gradients
             by_head = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in by_head]
@@ -122,10 +129,11 @@ def _sweep(
     weight: Tensor,
     bias: Tensor | None,
     call: HeadCall,
-    softmax: SoftmaxKernel,
     for_hidden: bool,
     for_head: bool,
     upstream: Tensor | None = None,
+    *,
+    softmax: SoftmaxKernel,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """Log-probs; each one's gradient by its hidden state; and the head's gradients, weighted by `upstream`."""
     matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)

@@ -1,0 +1,41 @@
+"""Fast paths for CPUs. docs/cpu.md says what each does and when it applies."""
+
+from typing import TYPE_CHECKING, Any
+
+from truetune import console
+from truetune.model.fast import FastPath, Undo
+
+if TYPE_CHECKING:
+    from truetune.model.scorer import Scorer
+
+
+def fast_paths(scorer: "Scorer") -> list[FastPath]:
+    from truetune.model.cpu import allocator, attention, dropout, feed_forward, head, linear, native, norms, rotary
+
+    paths = [FastPath("memory reuse", lambda _: allocator.keep_freed_memory())] if allocator.is_glibc() else []
+    if scorer.dtype not in native.DTYPES:
+        return paths
+    try:
+        native.library()
+    except native.Unavailable as error:
+        console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
+        return paths
+    paths += [
+        FastPath("attention", lambda scorer: _assign(scorer, "attention", attention.native_attention)),
+        FastPath("the head", lambda scorer: _assign(scorer, "head_kernel", head.native_head)),
+        FastPath("dropout", lambda scorer: _assign(scorer.dropout, "kernel", dropout.native_drop)),
+        FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
+    ]
+    if not scorer.sharded:  # these hold on to weights between the two passes
+        paths += [
+            FastPath("linear layers", lambda scorer: linear.install(scorer.model)),
+            FastPath("feed-forward blocks", lambda scorer: feed_forward.install(scorer.model)),
+            FastPath("norms", lambda scorer: norms.install(scorer.model)),
+        ]
+    return paths
+
+
+def _assign(owner: object, name: str, value: Any) -> Undo:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    return lambda: setattr(owner, name, before)

@@ -1,0 +1,143 @@
+#include "tiles.h"
+
+// LANES words from one row.
+INLINE vec words_along(Matrix m, long row, long column, bool pairs) {
+#if HAS_PAIRS
+    if (pairs && !m.bf16) return (vec)_mm512_cvtne2ps_pbh(load(m, row, column + LANES), load(m, row, column));
+    if (pairs) return load_bytes(address(m, row, column), 2 * min(m.columns - column, 2 * LANES));
+#endif
+    return load(m, row, column);
+}
+
+// One word from each of LANES columns.
+INLINE vec words_across(Matrix m, long row, long column, bool pairs) {
+    vec first = load(m, row, column);
+    if (!pairs) return first;
+    vec second = row + 1 < m.rows ? load(m, row + 1, column) : splat(0);
+    if (!m.bf16) first = widen(narrow(first)), second = widen(narrow(second));
+    return (vec)((uvec)first >> 16 | (uvec)second);
+}
+
+#define ZIP_LOW(lane) lane / 2 + lane % 2 * LANES
+#define ZIP_HIGH(lane) LANES / 2 + ZIP_LOW(lane)
+
+INLINE void transpose(vec square[LANES]) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec zipped[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], ZIP_LOW);
+            zipped[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], ZIP_HIGH);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+    }
+}
+
+// Blocks are read in short runs, which the hardware's own prefetcher finds too late.
+INLINE void prefetch_rows(Matrix m, long first, long count) {
+    for (long row = first; row < min(first + count, m.rows); row++)
+        for (long byte = 0; byte < m.columns * element_size(m); byte += 64) __builtin_prefetch(address(m, row, 0) + byte);
+}
+
+// Sum over the rows of `m`: its columns go into panels of `width`.
+INLINE void pack_columns(Matrix m, bool pairs, long width, float *space) {
+    long words = ceil_div(m.rows, per_word(pairs));
+    for (long word = 0; word < words; word++) {
+        prefetch_rows(m, (word + 4) * per_word(pairs), per_word(pairs));
+        float *target = space + word * width;
+        for (long first = 0; first < m.columns; first += width, target += words * width)
+            for (long column = first; column < min(first + width, m.columns); column += LANES)
+                *at(target + column - first) = words_across(m, word * per_word(pairs), column, pairs);
+    }
+}
+
+// Sum over the columns of `m`: its rows go into panels.
+INLINE void pack_rows(Matrix m, bool pairs, long words, float *space) {
+    for (long row = 0; row < m.rows; row += LANES) {
+        float *target = space + row / PANEL * words * PANEL + row % PANEL;
+        for (long word = 0; word < words; word += LANES) {
+            vec square[LANES];
+            for (long i = 0; i < LANES; i++) {
+                square[i] = row + i < m.rows ? words_along(m, row + i, word * per_word(pairs), pairs) : splat(0);
+                if (row + i + LANES < m.rows) __builtin_prefetch(address(m, row + i + LANES, word * per_word(pairs)));
+            }
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++) *at(target + (word + i) * PANEL) = square[i];
+        }
+    }
+}
+
+Left left_operand(Matrix m, bool transposed, bool pairs, float *space) {
+    long words = ceil_div(transposed ? m.rows : m.columns, per_word(pairs));
+    if (transposed) {
+        pack_columns(m, pairs, GROUP, space);
+        return (Left){space, m.columns, words, GROUP * words, 1, GROUP};
+    }
+    bool ready = !m.index && (pairs ? m.bf16 && (m.columns | m.stride) % 2 == 0 : !m.bf16);
+    long step = ready ? m.stride / per_word(pairs) : round_up(words, LANES);
+    for (long row = 0; !ready && row < m.rows; row++)
+        for (long word = 0; word < words; word += LANES)
+            *at(space + row * step + word) = words_along(m, row, word * per_word(pairs), pairs);
+    return (Left){ready ? (float *)m.data : space, m.rows, words, GROUP * step, step, 1};
+}
+
+Right right_operand(Matrix m, bool transposed, bool pairs, float *space) {
+    if (!transposed) {
+        pack_columns(m, pairs, PANEL, space);
+        return (Right){space, m.columns, ceil_div(m.rows, per_word(pairs)) * PANEL};
+    }
+    long words = round_up(ceil_div(m.columns, per_word(pairs)), LANES);
+    pack_rows(m, pairs, words, space);
+    return (Right){space, m.rows, words * PANEL};
+}
+
+INLINE vec add_product(vec sum, vec a, vec b, bool pairs) {
+#if HAS_PAIRS
+    if (pairs) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+    return sum + a * b;
+}
+
+// `left` has at most TILE_ROWS rows. `vectors` and `pairs` are constants, so that the sums stay in registers.
+INLINE void tile(float *out, long stride, bool add, Left left, const float *right, int vectors, bool pairs) {
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    const float *rows[TILE_ROWS];
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+        long row = min(r, left.rows - 1);
+        rows[r] = left.data + row * left.row_step;
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add ? *at(out + row * stride + v * LANES) : splat(0);
+    }
+    for (long word = 0, end = left.words * left.word_step; word < end; word += left.word_step, right += PANEL) {
+        UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+            vec a = splat(rows[r][word]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = add_product(sums[r][v], a, *at(right + v * LANES), pairs);
+        }
+    }
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            if (r < left.rows) *at(out + r * stride + v * LANES) = sums[r][v];
+}
+
+INLINE void multiply_as(float *out, long stride, bool add, Left left, Right right, bool pairs) {
+    for (long row = 0; row < left.rows; row += TILE_ROWS) {
+        Left strip = left;
+        strip.data += row / GROUP * left.group_step + row % GROUP * left.row_step;
+        strip.rows = left.rows - row;
+        if (left.word_step == 1 && strip.rows >= 2 * TILE_ROWS)
+            prefetch_rows(floats((float *)strip.data, strip.rows, left.words, left.row_step), TILE_ROWS, TILE_ROWS);
+        for (long column = 0; column < right.columns; column += PANEL) {
+            const float *panel = right.data + column / PANEL * right.panel_step;
+            float *target = out + row * stride + column;
+            long vectors = ceil_div(right.columns - column, LANES);
+            if (vectors >= TILE_VECTORS) tile(target, stride, add, strip, panel, TILE_VECTORS, pairs);
+            else if (vectors == 1) tile(target, stride, add, strip, panel, 1, pairs);
+            else if (vectors == 2) tile(target, stride, add, strip, panel, 2, pairs);
+            else tile(target, stride, add, strip, panel, TILE_VECTORS - 1, pairs);
+        }
+    }
+}
+
+void multiply(float *out, long stride, bool add, Left left, Right right, bool pairs) {
+    if (HAS_PAIRS && pairs) multiply_as(out, stride, add, left, right, true);
+    else multiply_as(out, stride, add, left, right, false);
+}
