@@ -2,11 +2,16 @@
 
 import queue
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.data.encoder import BREAK, Encoder, any_of
+from truetune.data.rows import BadRow, Dropped
+from truetune.data.template import OTHER_TEMPLATE, Template
+from truetune.data.turns import END_THINK, THINK
 from truetune.errors import InputError, RunError, first_line
 from truetune.export.saved import find_saved, stop_token_ids
 
@@ -22,21 +27,30 @@ class Chat:
         with console.quiet_libraries():
             device, dtype = _placement(device)
             self.tokenizer = saved.tokenizer()
-            self.model = saved.load(self.tokenizer, dtype, device, as_trained=True)
+            self.model = saved.load(self.tokenizer, dtype, device)
         self.stop_token_ids = stop_token_ids(self.model.generation_config)
         self.context_length: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        self.has_template = bool(self.tokenizer.chat_template) and saved.settings.objective != "pretrain"
+        self.has_template = saved.is_chat(self.tokenizer)
+        self._encoder = Encoder(self.tokenizer)
+        self._template = Template(self._encoder, {}, datetime.now()) if self.has_template else None
+        markers = self._template.role_markers if self._template else set()
+        self._special = any_of((self._encoder.special | markers) - {THINK, END_THINK})
 
     def answer(self, messages: Messages, **options: Any) -> str:
         return "".join(self.stream(messages, **options))
 
     def stream(
-        self, messages: Messages, *, max_new_tokens: int = 512, temperature: float = 0.0, top_p: float = 1.0
-    ) -> Iterator[str]:
+        self,
+        messages: Messages,
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        notify: Callable[[str], None] = console.notice,
+    ) -> Generator[str, None, None]:
         """Yield the answer in new pieces. Temperature 0 is greedy. Closing the iterator stops the model."""
-        if max_new_tokens < 1 or not 0 <= temperature < float("inf") or not 0 < top_p <= 1:
-            raise InputError("max_new_tokens must be at least 1, temperature at least 0, and top_p in (0, 1].")
-        prompt = self._fitted_prompt(messages, max_new_tokens)
+        check_sampling(max_new_tokens, temperature, top_p)
+        prompt = self._fitted_prompt(messages, max_new_tokens, notify)
         limit = min(max_new_tokens, self.context_length - len(prompt)) if self.context_length else max_new_tokens
         sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
         options = (sampling if temperature else {"do_sample": False}) | {"max_new_tokens": limit}
@@ -52,21 +66,27 @@ class Chat:
                 yield piece
         else:
             reason = "max_new_tokens" if limit == max_new_tokens else "the end of the model's context"
-            console.notice(f"The answer was cut at {limit:,} tokens by {reason}.")
+            notify(f"The answer was cut at {limit:,} tokens by {reason}.")
         if rest := self._decode(tokens)[said:]:
             yield rest
 
     def encode(self, messages: Messages) -> list[int]:
-        """The prompt's tokens. A model with no template continues the last message."""
-        if not self.has_template:
-            return list(self.tokenizer(messages[-1]["content"])["input_ids"])
+        """The prompt's tokens, as training makes them. A model with no template continues the last message."""
         try:
-            text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"The model's chat template refuses this conversation: {first_line(error)}") from None
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+            if self._template is None:
+                return self._encoder.opening + self._encoder.encode(messages[-1]["content"])
+            turns = [{"role": message["role"], "content": self._as_text(message["content"])} for message in messages]
+            return self._encoder.encode(self._template.render(self._template.adapt(turns), prompt=True))
+        except (BadRow, Dropped) as fault:
+            raise InputError(
+                f"This conversation cannot be used: {str(fault).partition(f': {OTHER_TEMPLATE}')[0]}."
+            ) from None
 
-    def _fitted_prompt(self, messages: Messages, max_new_tokens: int) -> list[int]:
+    def _as_text(self, content: str) -> str:
+        """A special token that a message spells out stays text."""
+        return self._special.sub(lambda found: f"{found[0][0]}{BREAK}{found[0][1:]}", content)
+
+    def _fitted_prompt(self, messages: Messages, max_new_tokens: int, notify: Callable[[str], None]) -> list[int]:
         """Leave out the oldest exchanges until there is room to answer."""
         if not messages or not messages[-1]["content"]:
             raise InputError("The message is empty.")
@@ -82,7 +102,7 @@ class Chat:
         if len(prompt) >= self.context_length:
             raise InputError(f"The message has {len(prompt):,} tokens; the model's context is {self.context_length:,}.")
         if len(kept) < len(messages):
-            console.notice(f"The oldest {len(messages) - len(kept)} messages no longer fit in the model's context.")
+            notify(f"The oldest {len(messages) - len(kept)} messages no longer fit in the model's context.")
         return prompt
 
     def _decode(self, tokens: list[int]) -> str:
@@ -120,6 +140,15 @@ class Chat:
         finally:
             abandoned.set()
             worker.join()
+
+
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> None:
+    if max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1; got {max_new_tokens}.")
+    if not 0 <= temperature < float("inf"):
+        raise InputError(f"temperature must be 0 or more; got {temperature}.")
+    if not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1; got {top_p}.")
 
 
 def _placement(device: str | None) -> tuple[str, Any]:

@@ -1,50 +1,65 @@
 """Loading a run, a model folder or a Hub model for inference."""
 
-import json
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from truetune.errors import InputError, TruetuneError, first_line, require
-from truetune.settings import Settings, build_settings
+from truetune.run.folder import RunFolder
+from truetune.settings import Settings
+
+if TYPE_CHECKING:
+    from truetune.model.source import ModelSource
+
+BaseWeights = Literal["quantized", "dequantized", "original"]
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`name` is a whole model, or an adapter on `base`. `settings` are its run's, or the defaults."""
+    """A whole model, or an adapter on a base. `settings` are its run's, or the defaults."""
 
     name: str
-    base: str
-    is_adapter: bool
+    source: "ModelSource"
     settings: Settings
-    revision: str | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.source.adapter is not None
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        own = not self.is_adapter or _file(self.name, "tokenizer_config.json")
         with _loading(self.name):
-            return AutoTokenizer.from_pretrained(self.name if own else self.base, **self._trust)
+            tokenizer = AutoTokenizer.from_pretrained(self.source.tokenizer_source, **self._trust)
+        if tokenizer.chat_template and (variables := getattr(self.settings, "chat_template_kwargs", None)):
+            # Other programs know nothing of the run's settings, so the template itself gets them as defaults.
+            defaults = "".join(
+                f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+                for name, value in variables.items()
+                if name.isidentifier()
+            )
+            tokenizer.chat_template = defaults + tokenizer.get_chat_template().removeprefix(defaults)
+        return tokenizer
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
+    def is_chat(self, tokenizer: Any) -> bool:
+        return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"
 
-        with _loading(self.base):
-            config = AutoConfig.from_pretrained(self.base, revision=self.revision, **self._trust)
-        config.update(self.settings.model_config or {} if self.is_adapter else {})
-        return config
-
-    def load(self, tokenizer: Any, dtype: Any = "auto", device: str = "cpu", as_trained: bool = False) -> Any:
-        """The model, with its adapter unmerged. `as_trained` quantises the base if training did."""
+    def load(self, tokenizer: Any, dtype: Any, device: str = "cpu", weights: BaseWeights = "quantized") -> Any:
+        """The model, with its adapter unmerged. `weights` matters only if training quantised the base."""
         from transformers import AutoModelForCausalLM
 
-        options = {"config": self.config(), "revision": self.revision, "dtype": dtype, "device_map": {"": device}}
-        if as_trained and self.is_adapter and self.settings.quantized:
+        options = {"config": copy.deepcopy(self.source.config), "dtype": dtype, "device_map": {"": device}}
+        if weights != "original" and self.is_adapter and self.settings.quantized:
             options["quantization_config"] = _quantization(self.settings, dtype)
-        with _loading(self.base):
-            model = AutoModelForCausalLM.from_pretrained(self.base, **options, **self._trust)
+        with _loading(self.source.base):
+            model = AutoModelForCausalLM.from_pretrained(
+                self.source.base, revision=self.source.revision, **options, **self._trust
+            )
+            if weights == "dequantized":
+                model.dequantize(dtype)
         if self.is_adapter:
             model = self._with_adapter(model, tokenizer, device)
         _set_stop_tokens(model, tokenizer)
@@ -69,27 +84,15 @@ class SavedModel:
 
 def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
-    name = str(name)
-    run_file = Path(name) / "run.yaml"
-    settings = build_settings(run_file) if run_file.is_file() else Settings()
-    settings = replace(settings, trust_remote_code=trust_remote_code)
-    if adapter_file := _file(name, "adapter_config.json"):
-        with _loading(name):
-            adapter = json.loads(adapter_file.read_text(encoding="utf-8"))
-            base = adapter["base_model_name_or_path"]
-        revision = adapter.get("revision") or settings.model_revision
-        if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-            raise InputError(f"The base model of {name} is not at {base}. Put it back, or correct {adapter_file}.")
-        return SavedModel(name, base, True, settings, revision)
-    if _file(name, "config.json"):
-        return SavedModel(name, name, False, settings)
-    if run_file.is_file():
-        raise InputError(
-            f"The run in {name} has not finished, so it has no model. Resume it: truetune train {run_file}"
-        )
-    if Path(name).exists():
-        raise InputError(f"{name} is not a model's folder: it has neither config.json nor adapter_config.json.")
-    raise InputError(f"{name} is neither a folder nor a model that can be read on the Hub. Private ones need HF_TOKEN.")
+    from truetune.model.source import resolve_source
+
+    run = RunFolder(name)
+    settings = replace(run.settings() if run.exists() else Settings(), trust_remote_code=trust_remote_code)
+    if run.exists() and run.is_active() and run.state().status == "running":
+        raise InputError(f"The run in {name} is still training. Wait until it has finished.")
+    changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None
+    source = resolve_source(Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code))
+    return SavedModel(str(name), source, settings)
 
 
 def stop_token_ids(generation_config: Any) -> list[int]:
@@ -137,7 +140,7 @@ def _quantization(settings: Settings, dtype: Any) -> Any:
         load_in_4bit=True,
         bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
-        bnb_4bit_compute_dtype=None if dtype == "auto" else dtype,
+        bnb_4bit_compute_dtype=dtype,
     )
 
 

@@ -2,15 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
 from truetune import __version__, files
+from truetune.run.folder import RunFolder
 from truetune.settings import Settings
-
-if TYPE_CHECKING:
-    from truetune.run.folder import RunFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
@@ -22,11 +20,11 @@ _SHOWN = (
 )
 
 
-def write_card(folder: "RunFolder") -> None:
-    files.write_text(Path(folder.path) / "README.md", card_text(folder, Path(folder.path)))
+def write_card(folder: RunFolder) -> None:
+    files.write_text(folder.path / "README.md", card_text(folder, folder.path))
 
 
-def card_text(folder: "RunFolder", model_folder: Path, hub_model_id: str | None = None) -> str:
+def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = None) -> str:
     """The card of the model in `model_folder`, which is the run's own folder or an export of it."""
     settings = folder.settings()
     name = hub_model_id or settings.hub_model_id
@@ -36,7 +34,7 @@ def card_text(folder: "RunFolder", model_folder: Path, hub_model_id: str | None 
     chosen = [(key, value) for key in _SHOWN if (value := getattr(settings, key)) is not None and value is not False]
     sections = [
         f"---\n{header}---",
-        f"# {_code(name or Path(folder.path).resolve().name)}",
+        f"# {_code(name or folder.path.resolve().name)}",
         _origin(settings, adapter),
         "## Use",
         _gguf_usage(gguf) if gguf else _usage(name, adapter, (model_folder / "chat_template.jinja").is_file()),

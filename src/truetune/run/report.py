@@ -5,29 +5,26 @@ from collections import defaultdict
 from collections.abc import Iterable
 from html import escape
 from importlib.resources import files as package_files
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truetune import __version__, console, files
 from truetune.run.card import figure, final_figures
 from truetune.run.charts import line_chart
+from truetune.run.folder import RunFolder
 from truetune.settings import Settings, to_plain
-
-if TYPE_CHECKING:
-    from truetune.run.folder import RunFolder
 
 _NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows"}
 _TITLES = {"grad_norm": "Gradient norm"}
 _MOST_EARLIER_SAMPLES = 50
 
 
-def write_report(folder: "RunFolder") -> None:
-    files.write_text(Path(folder.path) / "report.html", _page(folder))
+def write_report(folder: RunFolder) -> None:
+    files.write_text(folder.path / "report.html", _page(folder))
 
 
-def _page(folder: "RunFolder") -> str:
+def _page(folder: RunFolder) -> str:
     settings, state, metrics = folder.settings(), folder.state(), folder.metrics()
-    name, status = _text(settings.run_name or Path(folder.path).resolve().name), _text(state.status)
+    name, status = _text(settings.run_name or folder.path.resolve().name), _text(state.status)
     notices = "".join(f"<li>{_text(notice)}</li>" for notice in state.notices)
     body = [
         f'<header><h1>{name}<span class="status {status}">{status}</span></h1>',

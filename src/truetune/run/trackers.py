@@ -4,14 +4,12 @@ import os
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 from truetune import console, files
 from truetune.errors import first_line, require
+from truetune.run.folder import RunFolder
 from truetune.settings import Settings, to_plain
-
-if TYPE_CHECKING:
-    from truetune.run.folder import RunFolder
 
 _WANDB_START_SECONDS = 30
 
@@ -54,8 +52,8 @@ class Trackers:
             console.notice(f"{name} is off for the rest of this run: {first_line(error)} (metrics.jsonl has it all)")
 
 
-def open_trackers(settings: Settings, folder: "RunFolder") -> Trackers:
-    return Trackers(settings, Path(folder.path))
+def open_trackers(settings: Settings, folder: RunFolder) -> Trackers:
+    return Trackers(settings, folder.path)
 
 
 def _scalars(line: Mapping[str, Any]) -> dict[str, float]:

@@ -1,0 +1,105 @@
+"""truetune chat: talk to a run or a model in the terminal."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+from truetune import console
+from truetune.cli.options import Parser
+from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from truetune.export.chat import Chat
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse(arguments)
+    from transformers import set_seed
+
+    from truetune.export.chat import Chat, check_sampling
+
+    sampling = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p")}
+    check_sampling(**sampling)
+    chat = Chat(options.model, device=options.device, trust_remote_code=options.trust_remote_code)
+    if not chat.has_template:
+        if options.system:
+            raise InputError(f"{options.model} is not a chat model, so it takes no --system.")
+        console.notice("This is not a chat model, so it continues each message as plain text.")
+    if options.seed is not None:
+        set_seed(options.seed % 2**32)
+    opening = [{"role": "system", "content": options.system}] if options.system else []
+    if options.prompt is None:
+        _converse(chat, opening, sampling)
+    else:
+        _answer(chat, [*opening, {"role": "user", "content": options.prompt}], sampling)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("chat", "Talk to a run or a model, with its trained template and stop tokens.")
+    parser.add_argument("model", metavar="RUN_DIR_OR_MODEL", help="a finished run, a model's folder or a Hub id")
+    parser.option("prompt", "answer this once, and exit", metavar="TEXT")
+    parser.option("system", "a system message", metavar="TEXT")
+    parser.option("max_new_tokens", "the longest answer (default: 512)", type=int, default=512, metavar="N")
+    parser.option("temperature", "0 (the default) takes the most likely token", type=float, default=0.0, metavar="T")
+    parser.option("top_p", "sample among the likeliest tokens up to this share", type=float, default=1.0, metavar="P")
+    parser.option("seed", "makes sampling repeatable", type=int, metavar="N")
+    parser.option("device", "cpu, cuda, cuda:N or mps (default: a GPU, else the CPU)")
+    parser.switch("trust_remote_code", "run code that comes with the model")
+    return parser
+
+
+def _converse(chat: "Chat", opening: list[dict[str, str]], sampling: dict[str, Any]) -> None:
+    history = opening
+    for line in _lines():
+        if line in ("/exit", "/quit"):
+            break
+        if line == "/clear":
+            history = opening
+            console.say("The conversation is forgotten.")
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _answer(chat, asked, sampling)}]
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                console.say(f"error: {error}")
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                console.say("Stopped. That exchange is forgotten.")
+
+
+def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and history)
+    console.say("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")
+
+
+def _answer(chat: "Chat", messages: list[dict[str, str]], sampling: dict[str, Any]) -> str:
+    """Print an answer as it comes. Notices wait for the end of its line."""
+    pieces: list[str] = []
+    notices: list[str] = []
+    try:
+        with closing(chat.stream(messages, notify=notices.append, **sampling)) as stream:
+            for piece in stream:
+                pieces.append(piece)
+                print(console.printable(piece), end="", flush=True)
+    except BaseException:
+        print(end="\n" if pieces else "", flush=True)
+        raise
+    print(flush=True)
+    for notice in notices:
+        console.notice(notice)
+    return "".join(pieces)

@@ -1,0 +1,27 @@
+"""truetune export: write a run as a plain model or as GGUF, or push it to the Hub."""
+
+from truetune import console
+from truetune.cli.options import Parser
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse(arguments)
+    from truetune.export.command import export_run
+
+    console.result(console.table(export_run(**vars(options)).lines()))
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("export", "Write a run as a plain model or as GGUF, or push it to the Hub.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, a model's or adapter's folder, or a Hub id")
+    parser.option("to", "a new or empty folder; without it, --push_to_hub pushes RUN_DIR as it is", metavar="DIR")
+    parser.option("format", "merged (the default) or gguf", default="merged")
+    parser.option("dtype", "merged: fp32, bf16 or fp16 (default: as trained); gguf: f16 (default) or q8_0")
+    parser.switch("dequantize", "merge a QLoRA adapter into the quantised values that it was trained on")
+    parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
+    parser.switch("push_to_hub", "upload the result")
+    parser.option("hub_model_id", "the Hub repository (default: the run's)", metavar="OWNER/NAME")
+    parser.switch("hub_private_repo", "false creates a public repository", default=True)
+    parser.switch("trust_remote_code", "run code that comes with the model")
+    return parser

@@ -1,0 +1,165 @@
+"""`truetune export`: check the request, write the new folder whole or not at all, and push it if asked."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from truetune import console, files
+from truetune.errors import InputError, RunError, first_line, require
+from truetune.export import hub
+from truetune.export.saved import SavedModel, find_saved
+from truetune.run.card import card_text
+from truetune.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from truetune.export.drift import Drift
+
+DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("f16", "q8_0")}
+_SPELLINGS = {
+    "merged": {"f32": "fp32", "float32": "fp32", "bfloat16": "bf16", "f16": "fp16", "float16": "fp16"},
+    "gguf": {"fp16": "f16", "float16": "f16"},
+}
+_NOTABLE_KL = 0.01
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    files: tuple[str, ...]
+    dtype: str | None = None
+    drift: "Drift | None" = None
+    url: str | None = None
+
+    def lines(self) -> list[tuple[str, str]]:
+        size = sum((self.path / name).stat().st_size for name in self.files)
+        rows = {"folder": self.path, "files": ", ".join(self.files), "size": f"{size / 2**20:,.1f} MiB"}
+        rows |= {"weights": self.dtype, "drift": self.drift, "pushed to": self.url}
+        return [(label, str(value)) for label, value in rows.items() if value is not None]
+
+
+def export_run(
+    run_dir: str | Path,
+    to: str | Path | None = None,
+    format: str = "merged",
+    *,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    converter: str | Path | None = None,
+    push_to_hub: bool = False,
+    hub_model_id: str | None = None,
+    hub_private_repo: bool = True,
+    trust_remote_code: bool = False,
+) -> ExportResult:
+    """Write a run as a plain model or as GGUF in the folder `to`. Without `to`, push the run as it is."""
+    format = str(format).lower()
+    dtype = _checked_dtype(format, dtype)
+    if hub_model_id and not push_to_hub:
+        raise InputError("hub_model_id has no effect without push_to_hub. Set push_to_hub, or leave hub_model_id out.")
+    if converter and format != "gguf":
+        raise InputError("converter has no effect without --format gguf.")
+    if not to and (not push_to_hub or format != "merged" or dtype or dequantize):
+        raise InputError("--to is missing. Name a new folder for the exported model.")
+    source = Path(run_dir).expanduser()
+    if push_to_hub and not hub_model_id:
+        hub_model_id = RunFolder(source).settings().hub_model_id if RunFolder(source).exists() else None
+        if not hub_model_id:
+            raise InputError("--hub_model_id is missing. Name the Hub repository, as owner/name.")
+    with console.quiet_libraries():
+        result = ExportResult(source, tuple(hub.shareable_files(source)))
+        if to:
+            _check_unused(target := Path(to).expanduser())
+            saved = find_saved(source, trust_remote_code)
+            if hub_model_id:
+                hub.open_repository(hub_model_id, hub_private_repo)
+            result = _write(saved, target, format, dtype, dequantize, converter, hub_model_id)
+        if hub_model_id:
+            result = replace(result, url=hub.push(result.path, hub_model_id, hub_private_repo))
+    return result
+
+
+def _write(
+    saved: SavedModel,
+    target: Path,
+    format: str,
+    dtype: str | None,
+    dequantize: bool,
+    converter: str | Path | None,
+    hub_model_id: str | None,
+) -> ExportResult:
+    from truetune.export import drift, merge
+
+    tokenizer, config = saved.tokenizer(), saved.source.config
+    run = RunFolder(saved.name)
+    if format == "gguf":
+        require("gguf", "gguf", "--format gguf")
+        from truetune.export.gguf_file import choose_writer
+
+        write, dtype = choose_writer(config, tokenizer, converter, saved.is_chat(tokenizer)), dtype or "f16"
+    else:
+        write, dtype = merge.save_safetensors, dtype or merge.trained_dtype(saved)
+    with _new_folder(target) as folder:
+        console.say(f"{'Merging' if saved.is_adapter else 'Loading'} {saved.name}")
+        probes = drift.probe_sequences(tokenizer, config, run.samples())
+        measured = write(merge.merge(saved, tokenizer, probes, dequantize), tokenizer, folder, dtype)
+        if run.exists():
+            (folder / "README.md").write_text(card_text(run, folder, hub_model_id), encoding="utf-8")
+    if saved.is_adapter and saved.settings.quantized and not dequantize:
+        console.notice(
+            "The adapter was trained on quantised weights and is merged into the original ones, which accounts for "
+            "the drift. --dequantize merges it into the very values that it was trained on."
+        )
+    elif not measured.kl < _NOTABLE_KL:
+        console.notice(f"The export predicts noticeably otherwise than the trained model. Its weights are {dtype}.")
+    names = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())
+    return ExportResult(target, tuple(names), dtype, measured)
+
+
+def _checked_dtype(format: str, dtype: str | None) -> str | None:
+    if format not in DTYPES:
+        raise InputError(f"format must be merged or gguf; got {format!r}.")
+    if dtype is None:
+        return None
+    if (name := _SPELLINGS[format].get(str(dtype).lower(), str(dtype).lower())) not in DTYPES[format]:
+        raise InputError(f"With format {format}, dtype must be one of {', '.join(DTYPES[format])}; got {dtype!r}.")
+    return name
+
+
+def _check_unused(target: Path) -> None:
+    try:
+        used = target.exists() and (not target.is_dir() or any(target.iterdir()))
+    except OSError as error:
+        raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
+    if used:
+        raise InputError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --to.")
+
+
+@contextmanager
+def _new_folder(target: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `target` on success. Unlike `files.staged`, it never replaces anything."""
+    from safetensors import SafetensorError
+
+    parent = target if target.is_dir() else target.parent  # an empty folder may be a mount point, which cannot move
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=files.PARTIAL_PREFIX, dir=parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
+    try:
+        (folder := scratch / "model").mkdir()
+        yield folder
+        files.flush_to_disk(folder)
+        if parent != target:
+            _check_unused(target)
+            folder.rename(target)
+        elif taken := [entry.name for entry in folder.iterdir() if (target / entry.name).exists()]:
+            raise InputError(f"{target / taken[0]} appeared during the export. Nothing is overwritten.")
+        else:
+            for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
+                entry.rename(target / entry.name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {target}: {first_line(error)}. The run is unchanged.") from None
+    finally:
+        files.remove(scratch)

@@ -1,0 +1,85 @@
+"""GGUF for llama.cpp, with an Ollama Modelfile beside it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from truetune import console
+from truetune.errors import InputError, RunError
+from truetune.export.drift import Drift
+from truetune.export.gguf_file import converter as llama_cpp
+from truetune.export.gguf_file.architecture import describe_architecture
+from truetune.export.gguf_file.ollama import modelfile
+from truetune.export.gguf_file.vocabulary import adds_bos, describe_stop_tokens, describe_vocabulary
+from truetune.export.gguf_file.weights import add_weights, round_like_gguf
+from truetune.export.merge import Merged
+from truetune.export.saved import stop_token_ids
+
+_FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
+
+
+def choose_writer(
+    config: Any, tokenizer: Any, converter: str | Path | None, chat: bool
+) -> Callable[[Merged, Any, Path, str], Drift]:
+    """llama.cpp's converter if it is installed, else our own writer. Refuses a model before its weights are read."""
+    script = llama_cpp.find(converter)
+    refusal = _refusal(config, tokenizer, chat)
+    if refusal and not script:
+        raise InputError(f"{refusal} llama.cpp's own converter may know it: clone llama.cpp, and pass --converter DIR.")
+
+    def write(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -> Drift:
+        file = folder / f"model-{dtype}.gguf"
+        stops = stop_token_ids(merged.model.generation_config)
+        if script and _converted(script, merged, tokenizer, file, dtype, must=bool(refusal or converter)):
+            round_like_gguf(merged.model, dtype)
+        else:
+            _write_file(merged.model, tokenizer, file, dtype, chat)
+        text = modelfile(
+            file.name, tokenizer, stops, chat, llama_cpp.adds_bos(file) if script else adds_bos(tokenizer, chat)
+        )
+        (folder / "Modelfile").write_text(text, encoding="utf-8")
+        return merged.drift()
+
+    return write
+
+
+def _refusal(config: Any, tokenizer: Any, chat: bool) -> str | None:
+    try:
+        describe_architecture(config)
+        describe_vocabulary(tokenizer, max(len(tokenizer), config.get_text_config().vocab_size), chat)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _converted(script: Path, merged: Merged, tokenizer: Any, file: Path, dtype: str, must: bool) -> bool:
+    try:
+        llama_cpp.convert(script, merged.model, tokenizer, file, dtype)
+    except RunError as error:
+        if must:
+            raise
+        console.notice(f"{error} Using truetune's own GGUF writer.")
+        return False
+    return True
+
+
+def _write_file(model: Any, tokenizer: Any, file: Path, dtype: str, chat: bool) -> None:
+    architecture = describe_architecture(model.config)
+    vocabulary = describe_vocabulary(tokenizer, model.get_input_embeddings().num_embeddings, chat)
+    for caveat in [*architecture.caveats, *vocabulary.caveats]:
+        console.notice(caveat)
+    stops = describe_stop_tokens(tokenizer, stop_token_ids(model.generation_config))
+    writer = gguf.GGUFWriter(file, architecture.name)
+    try:
+        writer.add_file_type(_FILE_TYPES[dtype])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in (architecture.values | vocabulary.values | stops).items():
+            getattr(writer, f"add_{key}")(value)
+        add_weights(writer, model, architecture, dtype)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()

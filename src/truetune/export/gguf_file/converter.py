@@ -1,0 +1,61 @@
+"""llama.cpp's own converter, a script that comes with its source."""
+
+import copy
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from truetune import console
+from truetune.errors import InputError, RunError
+from truetune.export.saved import stop_token_ids
+
+_SCRIPT = "convert_hf_to_gguf.py"
+
+
+def find(named: str | Path | None) -> Path | None:
+    """The script that is named, or the one in the folder that is named, or the one on PATH."""
+    if not named:
+        return Path(found) if (found := shutil.which(_SCRIPT)) else None
+    path = Path(named).expanduser()
+    if not (script := path / _SCRIPT if path.is_dir() else path).is_file():
+        raise InputError(f"converter: {script} does not exist. Name llama.cpp's folder, or its {_SCRIPT}.")
+    return script
+
+
+def convert(script: Path, model: Any, tokenizer: Any, file: Path, dtype: str) -> None:
+    console.say(f"Converting with {script}")
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        model.save_pretrained(folder)
+        _ending_turns_with_eos(tokenizer, stop_token_ids(model.generation_config)).save_pretrained(folder)
+        command = [sys.executable, str(script), folder, "--outfile", str(file), "--outtype", dtype]
+        done = subprocess.run([*command, "--model-name", "model"], capture_output=True, text=True, errors="replace")
+    if done.returncode or not file.is_file():
+        file.unlink(missing_ok=True)
+        cause = done.stderr.strip().rpartition("\n")[2][:300] or f"exit status {done.returncode}"
+        raise RunError(f"llama.cpp's converter failed: {cause.rstrip('.')}.")
+
+
+def adds_bos(file: Path) -> bool:
+    """Whether llama.cpp will put BOS before a prompt, as it does for SentencePiece unless the file says otherwise."""
+    fields = gguf.GGUFReader(file).fields
+    if stated := fields.get(gguf.Keys.Tokenizer.ADD_BOS):
+        return bool(stated.contents())
+    return bool(fields[gguf.Keys.Tokenizer.MODEL].contents() == "llama")
+
+
+def _ending_turns_with_eos(tokenizer: Any, stops: list[int]) -> Any:
+    """The converter keeps one stop token, the tokenizer's EOS, so that must be the one that ends an answer."""
+    if len(stops) < 2 or not tokenizer.chat_template or "eos_token" in tokenizer.get_chat_template():
+        return tokenizer
+    template = tokenizer.get_chat_template()
+    printed = [token for token in tokenizer.convert_ids_to_tokens(stops) if token in template]
+    if not printed or tokenizer.eos_token in printed:
+        return tokenizer
+    changed = copy.deepcopy(tokenizer)
+    changed.eos_token = printed[0]
+    return changed

@@ -1,0 +1,130 @@
+"""A tokenizer as GGUF metadata. It is recognised by what it does, not by its name, so a new one works too."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
+
+from truetune import console
+from truetune.errors import InputError
+
+_SPACE = "\u2581"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# llama.cpp has a fixed set of ways to cut text into words. These are the patterns of each, applied in turn.
+_SPLITTERS = {
+    "gpt-2": [_GPT2],
+    "smollm": [r"\p{N}", _GPT2],
+    "llama-bpe": [rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
+    "qwen2": [rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
+    "tekken": [
+        rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+    ],
+}
+_SPLITTER_PROBE = "He's I'LL camelCase 1234567 a1.5 (x)\n/y!\r\n\n  z \t\n w  Привет 漢字かな नमस्ते e\u0301 🙂🙂 $%  "
+
+
+@dataclass
+class Vocabulary:
+    """`values` are named as `GGUFWriter`'s `add_...` methods are."""
+
+    values: dict[str, Any]
+    caveats: list[str] = field(default_factory=list)
+
+
+def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
+    """`rows` is the embedding's size, which may exceed the tokenizer's."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = json.loads(backend.to_str())["model"] if backend else {}
+    if model.get("type") != "BPE":
+        raise InputError(
+            f"truetune writes GGUF for BPE tokenizers; this one is {model.get('type', 'of another kind')}."
+        )
+    by_id = {index: token for token, index in tokenizer.get_vocab().items()}
+    if max(by_id) >= rows:
+        raise InputError(f"The tokenizer has {max(by_id) + 1:,} tokens, but the model has only {rows:,}.")
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(rows)]
+    types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(rows)]
+    for index, added in tokenizer.added_tokens_decoder.items():
+        types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    if model.get("byte_fallback"):
+        vocabulary = _sentence_pieces(tokenizer, model["merges"], tokens, types, chat)
+    else:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        splitter = _splitter(backend, model.get("ignore_merges", False))
+        vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
+    vocabulary.values |= {"token_list": tokens, "token_types": types}
+    vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat), "add_eos_token": False}
+    ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "unk", "pad")}
+    if ids["bos_token_id"] is None:  # or llama.cpp takes a fixed id for it
+        ids["bos_token_id"] = tokenizer.eos_token_id
+    vocabulary.values |= {key: index for key, index in ids.items() if index is not None}
+    if tokenizer.chat_template:
+        vocabulary.values["chat_template"] = tokenizer.get_chat_template()
+    return vocabulary
+
+
+def describe_stop_tokens(tokenizer: Any, stops: list[int]) -> dict[str, int]:
+    """GGUF has three places for them. Templates print the first as `eos_token`."""
+    ordered = sorted(stops, key=lambda index: index != tokenizer.eos_token_id)
+    if left := tokenizer.convert_ids_to_tokens(ordered[3:]):
+        console.notice(f"GGUF holds three stop tokens. Give llama.cpp the rest as stop words: {' '.join(left)}")
+    return dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ordered, strict=False))
+
+
+def adds_bos(tokenizer: Any, chat: bool) -> bool:
+    """Whether every input starts with BOS: plain text, and a chat too."""
+    bos = [tokenizer.bos_token_id]
+    return tokenizer("a")["input_ids"][:1] == bos and (not chat or _chat_prompt(tokenizer)[:1] == bos)
+
+
+def _chat_prompt(tokenizer: Any) -> list[int]:
+    with suppress(Exception):  # a template may raise anything
+        return list(tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False))
+    return []
+
+
+def _splitter(backend: Any, whole_words_first: bool) -> str:
+    pieces = backend.pre_tokenizer.pre_tokenize_str(_SPLITTER_PROBE) if backend.pre_tokenizer else []
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    for name, patterns in _SPLITTERS.items():
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+        if pre_tokenizers.Sequence([*steps, as_bytes]).pre_tokenize_str(_SPLITTER_PROBE) == pieces:
+            # The same pattern as Llama 3's, but a word that is a token is still built by merges.
+            return "smaug-bpe" if name == "llama-bpe" and not whole_words_first else name
+    raise InputError("truetune does not know llama.cpp's name for the way that this tokenizer cuts text into words.")
+
+
+def _sentence_pieces(
+    tokenizer: Any, merges: list[list[str]], tokens: list[str], types: list[TokenType], chat: bool
+) -> Vocabulary:
+    # llama.cpp joins the pair whose result scores highest, so a token's score is its place among the merges.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    for index, token in enumerate(tokens):
+        if _BYTE.fullmatch(token):
+            types[index] = TokenType.BYTE
+        elif types[index] == TokenType.USER_DEFINED and _SPACE in token:  # runs of spaces, which merges make
+            types[index] = TokenType.NORMAL
+    at_start, after_special = (_gains_space(tokenizer, before) for before in ("", tokenizer.eos_token or ""))
+    starts_special = chat and any(types[index] == TokenType.CONTROL for index in _chat_prompt(tokenizer)[:1])
+    prefix = after_special if starts_special else at_start
+    vocabulary = Vocabulary({"tokenizer_model": "llama", "token_scores": scores, "add_space_prefix": prefix})
+    if at_start != after_special:
+        exact, other = ("a chat", "plain text") if starts_special else ("plain text", "text after a special token")
+        vocabulary.caveats.append(
+            f"This tokenizer adds a space at a text's start only, which llama.cpp cannot do. It gives {exact} the "
+            f"trained tokens; {other} may differ in its first one."
+        )
+    return vocabulary
+
+
+def _gains_space(tokenizer: Any, before: str) -> bool:
+    return _SPACE in "".join(tokenizer.tokenize(f"{before}a")).removeprefix(before)
