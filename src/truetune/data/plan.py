@@ -48,6 +48,7 @@ class StepPlan:
     shuffle: bool = False
     epochs: float = 1
     max_steps: int | None = None
+    endless: bool = False  # the examples are mixed already, and go on past `size` with the next epoch's
 
     @property
     def steps_per_epoch(self) -> int:
@@ -61,14 +62,22 @@ class StepPlan:
         """The examples of a step, which counts from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         places = range(within * self.batch_size, min((within + 1) * self.batch_size, self.size))
+        if self.endless:
+            return [epoch * self.size + place for place in places]
         if not self.shuffle:
             return list(places)
         order = Permutation(self.size, f"{self.seed}/{epoch}")
         return [order[place] for place in places]
 
-    def first_pass(self) -> range:
-        """The steps in which examples are seen for the first time."""
-        return range(1, min(self.total_steps, self.steps_per_epoch) + 1)
+    @property
+    def reach(self) -> int:
+        """One more than the highest index that a step can ask for."""
+        return self.size * math.ceil(self.total_steps / self.steps_per_epoch) if self.endless else self.size
+
+    def groups(self) -> list[list[int]]:
+        """The examples of each step, until they begin to repeat."""
+        last = self.total_steps if self.endless else min(self.total_steps, self.steps_per_epoch)
+        return [self.examples(step) for step in range(1, last + 1)]
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,10 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
+    def flush(self) -> None:
+        """Put the log on disk before a checkpoint that vouches for it."""
+        files.flush_to_disk(self.path / METRICS)
+
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since those steps are about to run again."""
         for name in (METRICS, SAMPLES):

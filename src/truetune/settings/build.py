@@ -22,9 +22,9 @@ _FREE_TEXT_LISTS = ("sample_prompts", "new_tokens")
 _SECRETS = {"token": "HF_TOKEN", "hub_token": "HF_TOKEN", "hf_token": "HF_TOKEN", "wandb_api_key": "WANDB_API_KEY"}
 
 
-def build_settings(file: str | Path | None = None, /, **overrides: Any) -> Settings:
-    """Settings from a YAML file, with `overrides` on top."""
-    values = _read_file(file) if file is not None else {}
+def build_settings(file: str | Path | Settings | None = None, /, **overrides: Any) -> Settings:
+    """Settings from a YAML file, or from other settings, with `overrides` on top."""
+    values = dict(vars(file)) if isinstance(file, Settings) else _read_file(file) if file is not None else {}
     on_top = _checked(overrides)
     for form, other in (_BATCH_FORMS, _BATCH_FORMS[::-1]):
         if form & on_top.keys():  # an override replaces the file's batch size, in whichever form that has it

@@ -1,0 +1,48 @@
+"""Picks the command, and turns errors into a message and an exit status."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from truetune import __version__, console
+from truetune.cli.help import COMMANDS, command_help, overview
+from truetune.errors import InputError, Interrupted, TruetuneError, first_line
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except TruetuneError as error:
+        console.say(str(error) if isinstance(error, Interrupted) else f"error: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        console.say("Interrupted.")
+        return 1
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if os.environ.get("TRUETUNE_DEBUG"):
+            raise
+        console.say(f"error: {type(error).__name__}: {first_line(error)}\nSet TRUETUNE_DEBUG=1 to see the traceback.")
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help", "help", "--version"):
+        console.result(f"truetune {__version__}" if name == "--version" else overview())
+        return 0
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        raise InputError(f"Unknown command {name!r}. {hint}")
+    command = COMMANDS[name]
+    if command.takes_settings and {"-h", "--help"} & set(rest):
+        console.result(command_help(name))
+        return 0
+    return int(importlib.import_module(f"truetune.cli.{command.module}").main(rest))

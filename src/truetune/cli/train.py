@@ -1,0 +1,18 @@
+"""truetune train"""
+
+import shlex
+
+from truetune import api, console
+from truetune.settings.flags import settings_from_flags
+
+
+def main(arguments: list[str]) -> int:
+    result = api.train(settings_from_flags(arguments))
+    figures = [f"last loss {result.loss:.4f}"] if result.loss is not None else []
+    figures += [f"eval_loss {result.eval['eval_loss']:.4f}"] if result.eval else []
+    folder = shlex.quote(str(result.output_dir))
+    console.result(f"Trained {result.steps:,} steps; {', '.join(figures)}.")
+    lines = [("result", str(result.output_dir)), ("report", str(result.output_dir / "report.html"))]
+    lines += [("on the Hub", result.hub_url)] if result.hub_url else []
+    console.result(console.table([*lines, ("try next", f"truetune chat {folder}")]))
+    return 0

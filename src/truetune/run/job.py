@@ -1,0 +1,72 @@
+"""All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truetune.data.plan import StepPlan
+from truetune.data.prepare import prepare
+from truetune.data.prepared import Prepared
+from truetune.data.tokenizer import load_tokenizer
+from truetune.errors import InputError
+from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source
+from truetune.objectives import OBJECTIVES, Objective
+from truetune.settings import Settings, defaults
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    source: ModelSource
+    tokenizer: Any
+    data: Prepared
+    plan: StepPlan
+
+    @property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.data.objective]
+
+    def eval_plan(self, size: int) -> StepPlan:
+        batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
+        return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
+
+
+def open_model(settings: Settings) -> tuple[Settings, ModelSource, Any]:
+    """The model's source and tokenizer, and the settings with `max_length` resolved."""
+    source = resolve_source(settings)
+    tokenizer = load_tokenizer(settings, source.tokenizer_source)
+    limit = source.position_limit
+    if limit and (settings.max_length or 0) > limit:
+        raise InputError(
+            f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. Lower it."
+        )
+    max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    return replace(settings, max_length=max_length), source, tokenizer
+
+
+def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> int:
+    return len(tokenizer) if settings.from_scratch else max(len(tokenizer), source.text_config.vocab_size)
+
+
+def open_job(settings: Settings, data_ranks: int = 1) -> Job:
+    settings.need("model", "data")
+    settings, source, tokenizer = open_model(settings)
+    data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
+    if settings.from_scratch:
+        from truetune.model.scratch import fit_to_tokenizer
+
+        fit_to_tokenizer(source.config, tokenizer, settings)
+    settings = defaults.for_objective(settings, data.objective, data_ranks)
+    needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")
+    if settings.trains and data.eval is None and needs_evaluation:
+        raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")
+    assert settings.batch_size is not None
+    plan = StepPlan(
+        size=len(data.train),
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        shuffle=settings.shuffle,
+        epochs=settings.num_train_epochs,
+        max_steps=settings.max_steps,
+        endless=getattr(data.train, "endless", False),
+    )
+    return Job(defaults.for_length(settings, plan.total_steps), source, tokenizer, data, plan)

@@ -1,0 +1,96 @@
+"""Defaults that depend on the objective, the adapter and the length of the run."""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.settings.build import to_plain
+from truetune.settings.schema import FIELDS, Settings
+from truetune.settings.training import ObjectiveName
+
+DEFAULT_BATCH_SIZE = 16
+_WARMUP_SHARE = 0.05
+_SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
+# With all weights trained, and with LoRA.
+_RATES = {"pretrain": (5e-5, 2e-4), "sft": (2e-5, 2e-4), "orpo": (8e-6, 1e-4), "other": (1e-6, 5e-5)}
+_USED_BY = {
+    "beta": ("dpo", "ipo", "simpo", "orpo", "kto"),
+    "label_smoothing": ("dpo",),
+    "sft_weight": ("dpo", "ipo", "simpo"),
+    "simpo_gamma": ("simpo",),
+    "desirable_weight": ("kto",),
+    "undesirable_weight": ("kto",),
+    "ref_model": ("dpo", "ipo", "kto"),
+}
+
+
+def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1) -> Settings:
+    for name in settings.changed(*_USED_BY):
+        if objective not in _USED_BY[name]:
+            raise InputError(
+                f"{name} is for {', '.join(_USED_BY[name])}, but this run's objective is {objective}. "
+                f"Check the data's shape with truetune inspect, or leave {name} out."
+            )
+    scratch = settings.from_scratch
+    optim = settings.optim or "adamw"
+    rate = _RATES.get(objective, _RATES["other"])[bool(settings.lora_r)]
+    batch_size = DEFAULT_BATCH_SIZE
+    if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
+        per_device = settings.per_device_train_batch_size or 8  # Hugging Face's default
+        batch_size = per_device * (settings.gradient_accumulation_steps or 1) * data_ranks
+    return _filled(
+        replace(settings, objective=objective, per_device_train_batch_size=None, gradient_accumulation_steps=None),
+        batch_size=batch_size,
+        optim=optim,
+        learning_rate=_SCRATCH_RATES.get(optim, _SCRATCH_RATES["other"]) if scratch else rate,
+        weight_decay=0.1 if scratch else 0.0,
+        adam_beta2=0.95 if scratch else 0.999,
+        lora_alpha=2.0 * settings.lora_r if settings.lora_r else None,
+        beta=(2.0 if objective == "simpo" else 0.1) if objective in _USED_BY["beta"] else None,
+    )
+
+
+def for_length(settings: Settings, total_steps: int) -> Settings:
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = 0 if settings.lr_scheduler_type == "constant" else math.floor(_WARMUP_SHARE * total_steps)
+    return replace(settings, warmup_steps=math.ceil(round(warmup * total_steps, 9)) if warmup < 1 else int(warmup))
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that run.yaml and the saved adapter work from any folder. Hub ids stay as they are."""
+    paths: dict[str, Any] = {
+        name: _absolute(value)
+        for name in ("model", "ref_model", "tokenizer", "chat_template", "deepspeed")
+        if (value := getattr(settings, name)) and not (name == "chat_template" and value == "chatml")
+    }
+    for name in ("data", "eval_data"):
+        paths[name] = tuple(replace(source, path=_absolute(source.path)) for source in getattr(settings, name))
+    return replace(settings, **paths)
+
+
+def default_output_dir(settings: Settings) -> str:
+    """The same settings give the same folder, so the same command resumes."""
+    plain = to_plain(with_absolute_paths(settings), only_changed=True)
+    fixed = {name: value for name, value in plain.items() if not FIELDS[name].metadata["free"]}
+    digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
+    words = Path(str(settings.model)).name, Path(settings.data[0].path).name.partition(".")[0]
+    return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))
+
+
+def _absolute(name: str) -> str:
+    if not name:
+        return name
+    path = Path(name).expanduser()
+    pattern = any(mark in name for mark in "*?[")
+    local = pattern or path.exists() or Path(f"{path}.idx").exists()
+    return str(path.absolute() if pattern else path.resolve()) if local else name
+
+
+def _filled(settings: Settings, **defaults: Any) -> Settings:
+    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
