@@ -48,7 +48,7 @@ def _batches(path: Path, parquet: bool) -> Iterator[Any]:
 
 
 def _cleaner(kind: Any) -> Callable[[Any], Any] | None:
-    """What restores a value of this type, if anything must. A struct gives each row every other row's keys, as nulls."""
+    """What restores a value of this type, if anything must. A struct gives a row the other rows' keys, as nulls."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return strict_json.parse
     if pa.types.is_struct(kind):

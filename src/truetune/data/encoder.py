@@ -1,7 +1,7 @@
 """Text to token ids, exactly as the tokenizer gives them, without tokenizing the same text twice."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.data.long_text import encode_in_pieces
 from truetune.data.rows import BadRow
 
 # Put inside a special token that a message spells out, so that it passes through the template as text.
 BREAK = "9c1e70b4a5d2f386"
 _CACHED_PIECES = 512
 _LONGEST_CACHED_PIECE = 20_000
-_DOCUMENT_BLOCK = 100_000
-_WORD_GAP = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -45,11 +45,10 @@ class Encoder:
         self.special = {token.content for token in added.values() if token.special} | {*tokenizer.all_special_tokens}
         self.markers = any_of(self.marker_ids)
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._cuts = set()
+        self._cuts: set[str] = set()
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._backend.encode_special_tokens = False
             self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
         self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
         plain, framed = self._encode("a"), tokenizer.encode("a")
@@ -63,7 +62,7 @@ class Encoder:
         return ids
 
     def extend(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
-        """The ids of prompt and answer. Where a token would span the two, the prompt keeps the ids that it has alone."""
+        """The ids of both. Where a token would span the two, the prompt keeps the ids that it has alone."""
         ids = self.encode(prompt + answer)
         if ids[: len(prompt_ids)] == prompt_ids:
             return ids
@@ -71,32 +70,24 @@ class Encoder:
         cut = marker.start() if marker else len(answer)
         return prompt_ids + self._as_text(answer[:cut], follows=True) + self.encode(answer[cut:])
 
-    def document(self, text: str) -> NDArray[np.int64]:
-        """A whole document, between the tokenizer's own opening tokens and one EOS."""
-        blocks, start = [], 0
-        while start < len(text):  # in blocks, since the tokenizer needs a hundred times the text's size
-            end = self._safe_cut(text, start + _DOCUMENT_BLOCK)
-            blocks.append(np.array((self._follow if start else self._encode)(text[start:end]), dtype=np.int64))
-            start = end
-        if blocks[0][: len(self.opening)].tolist() != self.opening:
-            blocks.insert(0, np.array(self.opening, dtype=np.int64))
-        if blocks[-1][-1:].tolist() != [self.tokenizer.eos_token_id]:
-            blocks.append(np.array([self.tokenizer.eos_token_id], dtype=np.int64))
-        return np.concatenate(blocks)
+    def documents(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        """Whole documents, each between the tokenizer's own opening tokens and one EOS."""
+        framed = []
+        for ids in encode_in_pieces(self._encode_many, texts):
+            opening = [] if ids[: len(self.opening)].tolist() == self.opening else self.opening
+            closing = [] if ids[-1:].tolist() == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
+            framed.append(np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)]))
+        return framed
 
-    def _safe_cut(self, text: str, earliest: int) -> int:
-        for _, gap in zip(range(20), _WORD_GAP.finditer(text, earliest), strict=False):
-            before, after = text[gap.start() - 200 : gap.start()], text[gap.start() : gap.start() + 200]
-            if self._encode(before + after) == self._encode(before) + self._follow(after):
-                return gap.start()
-        return len(text)
+    def document(self, text: str) -> NDArray[np.int64]:
+        return self.documents([text])[0]
 
     def _piece(self, text: str) -> list[int]:
         if BREAK not in text:
             return self._encode(text)
         ids, at = [], 0
         for marker in self.markers.finditer(text):
-            ids += self._as_text(text[at : marker.start()], follows=at > 0) + [self.marker_ids[marker.group()]]
+            ids += [*self._as_text(text[at : marker.start()], follows=at > 0), self.marker_ids[marker.group()]]
             at = marker.end()
         return ids + self._as_text(text[at:], follows=at > 0)
 
@@ -121,19 +112,18 @@ class Encoder:
         return self._encode(text, split_special)
 
     def _encode(self, text: str, split_special: bool = False) -> list[int]:
-        if not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise BadRow(
-                    f"it holds half of a surrogate pair, {text[error.start]!a}, which is no character"
-                ) from None
+        return self._encode_many([text], split_special)[0]
+
+    def _encode_many(self, texts: list[str], split_special: bool = False) -> list[list[int]]:
+        for text in texts:
+            if not text.isascii() and (half := _SURROGATE.search(text)):
+                raise BadRow(f"it holds half of a surrogate pair, {half.group()!a}, which is no character")
         if self._backend is None:
-            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split_special)
-        if not split_special:
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        self._backend.encode_special_tokens = True
+            return [
+                self.tokenizer.encode(t, add_special_tokens=False, split_special_tokens=split_special) for t in texts
+            ]
+        self._backend.encode_special_tokens = split_special
         try:
-            return self._backend.encode(text, add_special_tokens=False).ids
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         finally:
             self._backend.encode_special_tokens = False

@@ -36,7 +36,7 @@ def losses(part: Part) -> list[str]:
         )
     if len(cut := np.flatnonzero(store.column("truncated"))):
         found.append(
-            f"Truncated {rows(len(cut))} to max_length, so they do not teach how to stop. The first is {store.origin(cut[0])}."
+            f"Truncated {rows(len(cut))} to max_length, with no end token added. The first is {store.origin(cut[0])}."
         )
     return found + [f"In {rows(count)} of {part.name}, {note}." for note, count in store.facts["notes"].items()]
 

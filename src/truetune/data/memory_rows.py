@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.data.locate import pick_split
+from truetune.data.splits import pick_split
 from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
 from truetune.settings.sources import Source

@@ -8,6 +8,7 @@ from truetune.data.rows import BadRow, Message, describe
 from truetune.data.strict_json import embedded
 
 MAX_MESSAGES = 10_000
+NO_CONTENT = "no_content"  # marks a tool call that came with no `content`, which some templates tell from an empty one
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -90,6 +91,7 @@ def _full_message(role: str, content: Any, given: dict[str, Any]) -> Message:
     reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), "")
     if not isinstance(reasoning, str):
         raise BadRow(f"its reasoning is {describe(reasoning)}, not a string")
+    silent = content is None and bool(calls)
     if content is None and not (content := given.get("refusal", "")) and not (calls or reasoning):
         raise BadRow("it has no `content`")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
@@ -103,6 +105,7 @@ def _full_message(role: str, content: Any, given: dict[str, Any]) -> Message:
     if calls:
         calls = embedded(calls, "its tool call")
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message |= {NO_CONTENT: True} if silent else {}
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
     if (weight := given.get("weight", 1)) not in (0, 1):
         raise BadRow(f"its `weight` is {weight!r:.40}, not 0 or 1")

@@ -36,8 +36,8 @@ def with_files(settings: Settings) -> Settings:
 
 def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> Prepared:
     """May give `tokenizer` a chat template and new tokens. Several processes can call it at once."""
-    token_files = any(map(is_token_file, settings.data))
-    if settings.eval_data and token_files != any(map(is_token_file, settings.eval_data)):
+    token_files = uses_token_files(settings.data)
+    if settings.eval_data and token_files != uses_token_files(settings.eval_data):
         return _prepare_apart(settings, tokenizer, vocab_size)
     if token_files:
         return prepare_token_files(settings, tokenizer, vocab_size)
@@ -60,6 +60,10 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         sample_prompts=_sample_prompts((held_out or train)[0]),
         template_date=loaded.template_date,
     )
+
+
+def uses_token_files(sources: Sequence[Source]) -> bool:
+    return any(map(is_token_file, sources))
 
 
 def divide(loaded: Loaded, settings: Settings) -> tuple[list[Selection], list[Selection]]:

@@ -1,16 +1,16 @@
 """A row to the token paths of its tree."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from truetune.data.encoder import BREAK, Encoder, any_of
+from truetune.data.encoder import Encoder
+from truetune.data.guard import Guard
 from truetune.data.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens
 from truetune.data.template import Template
-from truetune.data.turns import END_THINK, THINK, Turns, split_reasoning
+from truetune.data.turns import THINK, Turns
 from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
 
 
@@ -34,6 +34,7 @@ class Rendered:
     tree: Tree = Tree(())
     truncated: bool = False
     stops: set[int] = field(default_factory=set)
+    typed: set[str] = field(default_factory=set)  # special tokens that its messages spell out
     notes: set[str] = field(default_factory=set)  # each reads on from "In 3 rows,"
 
 
@@ -47,8 +48,8 @@ class Renderer:
         return Turns(self._template)
 
     @cached_property
-    def _control(self) -> Any:
-        return any_of(self.encoder.special | (self._turns.template.role_markers - {THINK, END_THINK}))
+    def _guard(self) -> Guard:
+        return Guard(self._turns.template)
 
     def render(self, row: Row) -> Rendered:
         made = Rendered()
@@ -63,6 +64,8 @@ class Renderer:
             if self.options.chosen_only and chat.desirable is False:
                 raise Dropped("labelled undesirable, which SFT does not train on")
             made.tree = Tree(self._chat(chat, CHOSEN, made), None if self.options.chosen_only else chat.desirable)
+        if made.typed:
+            made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")
         return made
 
     def _document(self, row: Document, made: Rendered) -> TokenPath:
@@ -92,24 +95,30 @@ class Renderer:
         return Tree(chosen + rejected)
 
     def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
-        answers = self._answers(chat, made)
-        rendered = chat.bare_prompt and self._is_rendered(chat.messages[0]["content"])
-        if not rendered:
-            chat = self._as_text(chat, made)
         paths: list[TokenPath] = []
-        for at in answers:
-            prompt, answer = (
-                self._rendered(chat, made) if rendered else self._turns.texts(chat.messages[: at + 1], chat.tools)
-            )
+        for prompt, answer, after_user in self._turn_texts(chat, made):
             prompt_ids = self.encoder.encode(prompt)
             ids = self.encoder.extend(prompt, prompt_ids, answer)
-            trained = np.arange(len(ids)) >= max(len(prompt_ids), 1)
+            trained = np.zeros(len(ids), dtype=bool)
+            trained[max(len(prompt_ids), 1) :] = True
+            if not trained.any():
+                raise Dropped("with no token to train")
             _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch))
             if ids[-1] in self._marker_ids:
                 made.stops.add(ids[-1])
-            if len(prompt_ids) >= self.options.max_length and chat.messages[at - 1]["role"] == "user":
+            if len(prompt_ids) >= self.options.max_length and after_user:
                 break  # later prompts are longer still
         return self._fit(paths, made, everything=self.options.train_on == "all")
+
+    def _turn_texts(self, chat: Chat, made: Rendered) -> Iterator[tuple[str, str, bool]]:
+        """Of each answer to train: the prompt's text, its own, and whether it follows the user's message."""
+        answers = self._answers(chat, made)
+        if chat.bare_prompt and self._is_rendered(chat.messages[0]["content"]):
+            yield *self._rendered(chat, made), True
+            return
+        chat = self._guard.as_text(chat, made.typed)
+        for at in answers:
+            yield *self._turns.texts(chat.messages[: at + 1], chat.tools), chat.messages[at - 1]["role"] == "user"
 
     @cached_property
     def _marker_ids(self) -> set[int]:
@@ -136,44 +145,13 @@ class Renderer:
             made.notes.add("messages follow the last answer, and are left out")
         return [at for at in spoken if at]
 
-    def _as_text(self, chat: Chat, made: Rendered) -> Chat:
-        """Keep special tokens that the row spells out from acting as such. An answer's `<think>` block does act."""
-        typed: Counter[str] = Counter()
-
-        def broken(found: Any) -> str:
-            typed[token := found.group()] += 1
-            return f"{token[0]}{BREAK}{token[1:]}"
-
-        def guard(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._control.sub(broken, value)
-            if isinstance(value, dict):
-                return {guard(key): guard(item) for key, item in value.items()}
-            return [guard(item) for item in value] if isinstance(value, list) else value
-
-        messages = []
-        for message in chat.messages:
-            if message["role"] != "assistant" or END_THINK not in message["content"]:
-                messages.append(
-                    guard(message) if len(message) > 2 else message | {"content": guard(message["content"])}
-                )
-                continue
-            if self._turns.template.shows_reasoning:
-                message = split_reasoning(message)
-            blocks = [THINK.join(guard(block.split(THINK))) for block in message["content"].split(END_THINK)]
-            messages.append(guard(message | {"content": ""}) | {"content": END_THINK.join(blocks)})
-        chat = replace(chat, messages=messages, tools=guard(chat.tools))
-        if typed:
-            made.notes.add(f"a special token ({min(typed)}) is typed inside a message; it stays text")
-        return chat
-
     def _is_rendered(self, prompt: str) -> bool:
         before, after = self._turns.template.frame
         header = after.partition(THINK)[0].strip()
         if not header or header not in prompt:
             return False
         opening = before.removeprefix(self.encoder.tokenizer.bos_token or "").strip()[:12]
-        return bool(self._control.match(prompt.lstrip()) or (opening and prompt.lstrip().startswith(opening)))
+        return bool(self._guard.control.match(prompt.lstrip()) or (opening and prompt.lstrip().startswith(opening)))
 
     def _rendered(self, chat: Chat, made: Rendered) -> tuple[str, str]:
         made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
@@ -181,18 +159,11 @@ class Renderer:
         prompt, answer = (message["content"] for message in chat.messages)
         if bos and template.frame[0].startswith(bos) and not prompt.startswith(bos):
             prompt = bos + prompt
-        if (closing := template.closing.strip()) and closing in answer:
-            answer = (
-                answer[: answer.rindex(closing)]
-                if answer.removesuffix(template.ending.surplus).rstrip().endswith(closing)
-                else answer
-            )
-        answer = (
-            self._as_text(Chat([chat.messages[1] | {"content": answer}]), made).messages[0]["content"]
-            if END_THINK not in answer
-            else answer
-        )
-        return prompt, answer + template.closing
+        for closing in (template.closing + template.ending.surplus, template.closing):
+            if closing.strip() and answer.rstrip().endswith(closing.strip()):
+                answer = answer.rstrip().removesuffix(closing.strip())
+                break
+        return prompt, self._guard.answer(answer, made.typed) + template.closing
 
     def _fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
         limit, longest = self.options.max_length, max(map(len, paths))

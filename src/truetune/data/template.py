@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import product
@@ -13,7 +12,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from truetune.data.encoder import Encoder
-from truetune.data.messages import REASONING_KEYS, said
+from truetune.data.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.rows import Dropped, Message
 from truetune.errors import InputError, first_line
 
@@ -45,6 +44,8 @@ class CallStyle:
 
     text_arguments: bool = False
     ids: bool = False
+    no_content: str = "absent"  # what a call with no text has: "absent", "empty" or "null"
+    takes_empty: bool = True
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Template:
                 for m in messages
             ]
         if self._parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
         return messages
 
     @cached_property
@@ -147,11 +148,15 @@ class Template:
 
     @cached_property
     def _call_style(self) -> CallStyle:
-        for text_arguments, ids in product((False, True), repeat=2):
-            text = self._try(_TOOL_EXCHANGE, tools=True, style=CallStyle(text_arguments, ids))
-            if _VALUE in text and not re.search(rf"\{{'key': '{_VALUE}'\}}", text):  # Python's spelling is not JSON
-                return CallStyle(text_arguments, ids)
-        return CallStyle()
+        silent = [_TOOL_EXCHANGE[0], _TOOL_EXCHANGE[1] | {NO_CONTENT: True}, _TOOL_EXCHANGE[2]]
+        for choices in product((False, True), (False, True), ("absent", "empty", "null")):
+            if self._shows_call(silent, style := CallStyle(*choices)):
+                return replace(style, takes_empty=self._shows_call(_TOOL_EXCHANGE, style))
+        return CallStyle(no_content="empty")
+
+    def _shows_call(self, messages: list[Message], style: CallStyle) -> bool:
+        text = self._try(messages, tools=True, style=style)
+        return _VALUE in text and f"{{'key': '{_VALUE}'}}" not in text  # Python's spelling is not JSON
 
     def _try(
         self, messages: list[Message], prompt: bool = False, tools: bool = False, style: CallStyle | None = None
@@ -182,6 +187,9 @@ def _with_calls(messages: list[Message], style: CallStyle) -> list[Message]:
                     call = call | {"function": call["function"] | {"arguments": arguments}}
                 calls.append({"id": f"call{count:05}"} | call if style.ids else call)
             message, waiting = message | {"tool_calls": calls}, list(calls)
+            if (message.pop(NO_CONTENT, False) or not style.takes_empty) and not message["content"]:
+                del message["content"]
+                message |= {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}[style.no_content]
         elif message["role"] == "tool" and waiting and style.ids:
             message = {"tool_call_id": waiting.pop(0)["id"]} | message
         adapted.append(message)

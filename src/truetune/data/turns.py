@@ -50,10 +50,7 @@ class Turns:
         template, last = self.template, messages[-1]
         adapted = template.adapt(messages)
         prompt, whole = template.render(adapted[:-1], tools, prompt=True), template.render(adapted, tools)
-        if whole.startswith(prompt):
-            answer = whole[len(prompt) :]
-        else:
-            answer = self._diverging_answer(messages, tools)
+        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._diverging_answer(messages, tools)
         if prompt.rstrip().endswith(THINK) and END_THINK not in answer:
             # Inference opens a reasoning block, which this template prints for no finished answer.
             thought = split_reasoning(last).get("reasoning_content", "")

@@ -1,0 +1,112 @@
+"""`truetune inspect`: show what would be trained on."""
+
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from truetune import console
+from truetune.errors import InputError
+from truetune.settings.flags import settings_from_flags
+
+if TYPE_CHECKING:
+    from truetune.data.inspection import Inspection, Span
+
+OPTIONS = (
+    ("--json", "Print a JSON line for each input row, and nothing else."),
+    ("--examples N", "How many examples to show (default 3)."),
+)
+_GREEN, _DIM, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+_OPEN, _CLOSE = "[[", "]]"
+_LONGEST_SPAN = 1200
+_BAR_WIDTH = 40
+
+
+def main(arguments: list[str]) -> int:
+    as_json, count, rest = _own_options(arguments)
+    settings = settings_from_flags(rest)
+    from truetune import api
+
+    inspection = api.inspect(settings)
+    if as_json:
+        for problem in inspection.problems():
+            console.notice(problem)
+        sys.stdout.writelines(json.dumps(record) + "\n" for record in inspection.records())
+    else:
+        print(report(inspection, count, _wants_colour()))
+    if inspection.fault:
+        raise InputError(inspection.fault)
+    return 0
+
+
+def report(inspection: "Inspection", count: int, colour: bool) -> str:
+    """All that comes from the data goes through `printable`, so the only escapes are the colours."""
+    legend = f"{_GREEN}green{_RESET}" if colour else f"between {_OPEN} and {_CLOSE}"
+    examples = inspection.examples(count)
+    sections = [f"Trained tokens are {legend}."] if examples else []
+    for index, (origin, sequences) in enumerate(examples):
+        for title, spans in zip(_titles(inspection, index), sequences, strict=True):
+            sections.append(
+                f"--- {console.printable(origin)}{title}\n{''.join(_shown(span, colour) for span in spans)}"
+            )
+    summary = console.table([("objective", inspection.objective), *inspection.summary.lines()])
+    problems = "\n".join(f"  - {problem}" for problem in inspection.problems())
+    plain = [
+        *([f"Lengths, in tokens\n{_bars(inspection.histogram)}"] if inspection.histogram else []),
+        f"Summary\n{summary}",
+        f"To check\n{problems}" if problems else "No row is dropped or cut.",
+    ]
+    return "\n\n".join([*sections, *map(console.printable, plain)])
+
+
+def _titles(inspection: "Inspection", index: int) -> list[str]:
+    tree = inspection.train[index]
+    if any(path.branch for path in tree.paths):
+        return [", rejected" if path.branch else ", chosen" for path in tree.paths]
+    label = {None: "", True: ", desirable", False: ", undesirable"}[tree.desirable]
+    count = len(tree.paths)
+    return [label + (f", sequence {number} of {count}" if count > 1 else "") for number in range(1, count + 1)]
+
+
+def _shown(span: "Span", colour: bool) -> str:
+    text, trained = span
+    if (hidden := len(text) - _LONGEST_SPAN) > _LONGEST_SPAN // 4:
+        text = f"{text[: _LONGEST_SPAN // 2]} ... ({hidden:,} characters not shown) ... {text[-_LONGEST_SPAN // 2 :]}"
+    text = console.printable(text)
+    if colour:
+        return f"{_GREEN if trained else _DIM}{text}{_RESET}"
+    return f"{_OPEN}{text}{_CLOSE}" if trained else text
+
+
+def _bars(histogram: list[tuple[int, int, int]]) -> str:
+    most = max(count for _, _, count in histogram)
+    return console.table(
+        [
+            (
+                f"{low:,}-{high:,}" if low < high else f"{low:,}",
+                f"{'#' * -(-count * _BAR_WIDTH // most)} {count:,}".strip(),
+            )
+            for low, high, count in histogram
+        ]
+    )
+
+
+def _wants_colour() -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def _own_options(arguments: list[str]) -> tuple[bool, int, list[str]]:
+    as_json, count, rest, words = False, "3", [], iter(arguments)
+    for word in words:
+        key, equals, value = word.partition("=")
+        if word in ("--json", "--json=true", "json=true"):
+            as_json = True
+        elif key == "--examples" or (equals and key == "examples"):
+            count = value if equals else next(words, "")
+        else:
+            rest.append(word)
+    if not count.isdecimal():
+        raise InputError(f"--examples takes a whole number, not {count!r}.")
+    return as_json, int(count), rest

@@ -1,0 +1,78 @@
+"""Tell the splits of a folder or repository from its files' names, and choose one."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from truetune import console
+from truetune.errors import InputError
+from truetune.settings.sources import Source
+
+_SIDE_FILE = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|dataset_infos?\.json|[._].*", re.IGNORECASE)
+_SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
+_SPELLINGS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def is_side_file(name: str) -> bool:
+    return any(map(_SIDE_FILE.fullmatch, PurePath(name).parts))
+
+
+def in_number_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits.group().zfill(20), name))
+
+
+def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
+    """`evaluation` prefers the validation or test split, where the source names none."""
+    wanted = [source.split] if source.split else ["validation", "test"] if evaluation else ["train"]
+    found = [split for name in wanted for split in splits if re.fullmatch(_spellings(name), split)]
+    if not found and (source.split or len(splits) != 1):
+        setting = "`split` in its `eval_data` entry" if evaluation else "--dataset_split"
+        raise InputError(f"{source.path} has no split {wanted[0]!r}. Choose one with {setting}: {', '.join(splits)}.")
+    split = source.split if source.split in splits else (found or splits)[0]
+    if not source.split and len(splits) > 1:
+        console.notice(f"{source.path} has the splits {', '.join(splits)}. Using {split}.")
+    return split
+
+
+def files_of_split(names: list[str], source: Source, evaluation: bool) -> list[str]:
+    """A folder with train.jsonl and test.jsonl has splits, and the test rows must not be trained on."""
+    splits = _by_shard_name(names) or _by_word(names, source.split or "train")
+    if source.split or len(splits) > 1:
+        splits = splits or {"train": names}
+        chosen = splits[pick_split(source, list(splits), evaluation)]
+        if loose := set(names).difference(*splits.values()):
+            example = f"{len(loose):,} files, such as {min(loose)}"
+            console.notice(f"Not read in {source.path}, as no split is in their name: {example}.")
+        return chosen
+    if not evaluation and (held_out := splits.get("test") or splits.get("validation")):
+        console.notice(f"All files in {source.path} are trained on, and so is {held_out[0]}.")
+    return names
+
+
+def _by_shard_name(names: list[str]) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for name in names:
+        if not (shard := _SHARD.fullmatch(name)):
+            return {}
+        splits.setdefault(shard.group(1), []).append(name)
+    return splits if any("train" in split for split in splits) else {}
+
+
+def _by_word(names: list[str], asked: str) -> dict[str, list[str]]:
+    splits = {}
+    for split in dict.fromkeys([*_SPELLINGS, asked]):
+        word = re.compile(rf"(?<![a-z])({_spellings(split)})(?![a-z])", re.IGNORECASE)
+        if named := [name for name in names if word.search(name)]:
+            splits[split] = named
+    if asked == "train" and "train" in splits:  # training_set/test.jsonl is a test file
+        others = {name for split, named in splits.items() if split != "train" for name in named}
+        splits["train"] = [name for name in splits["train"] if name not in others] or splits["train"]
+    return splits
+
+
+def _spellings(split: str) -> str:
+    return _SPELLINGS.get(split, re.escape(split))
