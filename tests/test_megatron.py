@@ -142,6 +142,7 @@ def test_blends_follow_their_weights_and_evaluate_on_everything_once(tmp_path, t
     prepared = prepare(tokenizer, data=["3", first, "1", second], split="8,2")
     assert sum(7 in stream([tree]) for tree in prepared.train) == 0.75 * len(prepared.train)
     assert stream(prepared.eval).count(7) == stream(prepared.eval).count(8) == 100
+    assert {7, 8} <= {*stream([prepared.eval[0], prepared.eval[1]])}
     assert prepared.test is None
 
 

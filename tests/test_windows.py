@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune.data.blend import Blend, Chain
+from truetune.data.blend import Blend, Chain, interleaved
 from truetune.data.windows import Documents, Windows
 from truetune.errors import InputError
 
@@ -67,3 +67,9 @@ def test_a_part_is_used_up_before_it_repeats_even_across_epochs():
 
 def test_a_chain_has_each_example_once():
     assert [tree.paths[0].tokens[0] for tree in Chain(parts(2, 0, 1))] == [0, 2, 2000]
+
+
+@given(st.lists(st.integers(0, 9), max_size=6))
+def test_interleaving_has_each_example_once(sizes):
+    mixed, chained = interleaved(parts(*sizes)) or [], Chain(parts(*sizes))
+    assert sorted(tree.paths[0].tokens[0] for tree in mixed) == [tree.paths[0].tokens[0] for tree in chained]

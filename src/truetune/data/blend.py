@@ -69,6 +69,12 @@ class Blend:
         return low, position
 
 
+def interleaved(parts: Sequence[Examples]) -> Examples | None:
+    """Each example once, mixed so that an evaluation on the first few still covers every part."""
+    parts = [part for part in parts if len(part)]
+    return Blend(parts, [len(part) for part in parts], None) if parts else None
+
+
 class Chain:
     """Data sets one after another, each example once."""
 

@@ -11,7 +11,7 @@ Encode = Callable[[list[str]], Sequence[Sequence[int]]]
 
 PIECE_CHARACTERS = 1 << 15
 _CONTEXT_CHARACTERS = 128
-_PIECES_A_CALL = 1024
+_PIECES_A_CALL = 256
 _TRIES = 8
 _LIKELY_BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.console import notice
-from truetune.data.blend import Blend, Chain
+from truetune.data.blend import Blend, Chain, interleaved
 from truetune.data.megatron import MAGIC, OLD_MAGIC, Pair, open_pair
 from truetune.data.prepared import DataSummary, Prepared
 from truetune.data.windows import Documents, Windows
@@ -47,7 +47,7 @@ def prepare_token_files(settings: Settings, tokenizer: Any, vocab_size: int | No
     corpora = _open(settings.data, _shares(settings), settings, tokenizer, vocab_size)
     held_out = _open(settings.eval_data, (1, 0, 0), settings, tokenizer, vocab_size)
     train = _training_examples(corpora, settings)
-    validation = [c.examples(0) for c in held_out] or [c.examples(1) for c in corpora]
+    validation = [w for c in held_out for w in c.splits[0]] or [w for c in corpora for w in c.splits[1]]
     described = [(c.source.weight, [pair.digest for pair in c.pairs]) for c in corpora + held_out]
     identity = (described, len(corpora), _shares(settings), settings.max_length, settings.document_attention)
     return Prepared(
@@ -55,8 +55,8 @@ def prepare_token_files(settings: Settings, tokenizer: Any, vocab_size: int | No
         train=train,
         summary=_summary(corpora, len(train)),
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
-        eval=_chained(validation) or None,
-        test=_chained([corpus.examples(2) for corpus in corpora]) or None,
+        eval=interleaved(validation),
+        test=interleaved([windows for corpus in corpora for windows in corpus.splits[2]]),
     )
 
 
@@ -186,7 +186,8 @@ def _chained(parts: Sequence[Examples]) -> Examples:
 
 def _summary(corpora: list[_Corpus], examples: int) -> DataSummary:
     train = [windows for corpus in corpora for windows in corpus.splits[0]]
-    documents, longest = sum(len(w.documents.numbers) for w in train), max(w.longest for w in train)
+    documents = sum(len(pair.documents.numbers) for corpus in corpora for pair in corpus.pairs)
+    longest = max(windows.longest for windows in train)
     return DataSummary(
         shape="Megatron tokens",
         rows=documents,
@@ -196,4 +197,5 @@ def _summary(corpora: list[_Corpus], examples: int) -> DataSummary:
         trained_tokens=sum(windows.target_count for windows in train),
         longest=longest,
         largest=longest,
+        held_out=sum(len(corpus.examples(split)) for corpus in corpora for split in (1, 2)),
     )

@@ -1,0 +1,13 @@
+"""truetune tokenize: write text as a Megatron pair."""
+
+from truetune import console
+from truetune.settings.flags import settings_from_flags
+
+
+def main(arguments: list[str]) -> int:
+    settings = settings_from_flags(arguments)
+    settings.need("data", "output_prefix")
+    from truetune import api
+
+    console.result(console.table(api.tokenize(settings).lines()))
+    return 0
