@@ -5,7 +5,7 @@ import platform
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
@@ -72,12 +72,10 @@ def operand(rows, columns, kind):
 
 
 @both_precisions
-@settings(max_examples=40)
-@given(
-    sizes | st.just(700),
-    sizes | st.just(450),
-    st.lists(st.tuples(sizes | st.just(1101), operands, operands), min_size=1, max_size=2),
-)
+@settings(max_examples=30)
+@given(sizes, sizes, st.lists(st.tuples(sizes, operands, operands), min_size=1, max_size=5))
+@example(1201, 70, [(1701, (BF16, True, 1), (FP32, False, 0))])  # several tasks down, and several passes
+@example(50, 801, [(900, (BF16, False, 0), (BF16, True, 0)), (16, (FP32, False, 0), (FP32, True, 0))] * 2)  # slabs
 def test_products_of_any_shape_precision_and_orientation(dtype, rows, columns, parts):
     torch.manual_seed(0)
     terms = [(operand(rows, depth, left), operand(depth, columns, right)) for depth, left, right in parts]

@@ -35,7 +35,8 @@ INLINE void transpose(vec square[LANES]) {
 // Blocks are read in short runs, which the hardware's own prefetcher finds too late.
 INLINE void prefetch_rows(Matrix m, long first, long count) {
     for (long row = first; row < min(first + count, m.rows); row++)
-        for (long byte = 0; byte < m.columns * element_size(m); byte += 64) __builtin_prefetch(address(m, row, 0) + byte);
+        for (long byte = 0; byte < m.columns * element_size(m); byte += 64)
+            __builtin_prefetch(address(m, row, 0) + byte, 0, 2);
 }
 
 // Sum over the rows of `m`: its columns go into panels of `width`.
@@ -106,12 +107,16 @@ INLINE void tile(float *out, long stride, bool add, Left left, const float *righ
         rows[r] = left.data + row * left.row_step;
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add ? *at(out + row * stride + v * LANES) : splat(0);
     }
-    for (long word = 0, end = left.words * left.word_step; word < end; word += left.word_step, right += PANEL) {
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
-            vec a = splat(rows[r][word]);
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = add_product(sums[r][v], a, *at(right + v * LANES), pairs);
-        }
+    const float *ahead = left.data + TILE_ROWS * left.row_step;  // the next tile down, fetched a line at a time
+    for (long word = 0, end = left.words * left.word_step; word < end;) {
+        if (left.word_step == 1)
+            UNROLLED for (int r = 0; r < TILE_ROWS; r++) __builtin_prefetch(ahead + r * left.row_step + word, 0, 2);
+        for (long stop = min(end, word + 16 * left.word_step); word < stop; word += left.word_step, right += PANEL)
+            UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+                vec a = splat(rows[r][word]);
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[r][v] = add_product(sums[r][v], a, *at(right + v * LANES), pairs);
+            }
     }
     UNROLLED for (int r = 0; r < TILE_ROWS; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
@@ -120,11 +125,7 @@ INLINE void tile(float *out, long stride, bool add, Left left, const float *righ
 
 INLINE void multiply_as(float *out, long stride, bool add, Left left, Right right, bool pairs) {
     for (long row = 0; row < left.rows; row += TILE_ROWS) {
-        Left strip = left;
-        strip.data += row / GROUP * left.group_step + row % GROUP * left.row_step;
-        strip.rows = left.rows - row;
-        if (left.word_step == 1 && strip.rows >= 2 * TILE_ROWS)
-            prefetch_rows(floats((float *)strip.data, strip.rows, left.words, left.row_step), TILE_ROWS, TILE_ROWS);
+        Left strip = left_part(left, row, min(TILE_ROWS, left.rows - row));
         for (long column = 0; column < right.columns; column += PANEL) {
             const float *panel = right.data + column / PANEL * right.panel_step;
             float *target = out + row * stride + column;

@@ -42,3 +42,10 @@ void multiply(float *out, long stride, bool add, Left left, Right right, bool pa
 INLINE Right right_part(Right right, long word, long column, long columns) {
     return (Right){right.data + column / PANEL * right.panel_step + word * PANEL, columns, right.panel_step};
 }
+
+// One tile's rows. `row` is a multiple of TILE_ROWS.
+INLINE Left left_part(Left left, long row, long rows) {
+    left.data += row / GROUP * left.group_step + row % GROUP * left.row_step;
+    left.rows = rows;
+    return left;
+}
