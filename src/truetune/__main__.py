@@ -1,4 +1,4 @@
-from truetune.cli.main import main
+from truetune.cli.main import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

@@ -1,6 +1,7 @@
 """Picks the command, and turns errors into a message and an exit status."""
 
 import difflib
+import gc
 import importlib
 import os
 import sys
@@ -11,9 +12,17 @@ from truetune.cli.help import COMMANDS, command_help, overview
 from truetune.errors import InputError, Interrupted, TruetuneError, first_line
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def program() -> int:
+    """`main` as a process of its own, which need not scan the libraries' million objects at start-up and exit."""
+    gc.set_threshold(100_000, 50, 100)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def main(arguments: Sequence[str]) -> int:
     try:
-        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(list(arguments))
         sys.stdout.flush()
         return status
     except TruetuneError as error:

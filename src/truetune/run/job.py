@@ -55,6 +55,7 @@ def open_job(settings: Settings, data_ranks: int = 1) -> Job:
         from truetune.model.scratch import fit_to_tokenizer
 
         fit_to_tokenizer(source.config, tokenizer, settings)
+    settings = replace(settings, template_date=data.template_date)
     settings = defaults.for_objective(settings, data.objective, data_ranks)
     needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")
     if settings.trains and data.eval is None and needs_evaluation:
