@@ -19,7 +19,7 @@ from benchmarks.measure import CommandFailed
 from benchmarks.workloads import WORKLOADS, Row, write_rows
 
 CONTENDERS = ("default", "best", "truetune")
-FULL_TABLE = ("sft-128", "dpo-32", "short-dpo", "chats", "full-sft", "qlora", "gpt2")
+FULL_TABLE = ("sft-128", "dpo-32", "short-dpo-128", "chats", "full-sft", "qlora", "gpt2")
 
 
 @dataclass(frozen=True)

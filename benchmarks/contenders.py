@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks.measure import measure
@@ -30,11 +31,19 @@ def _write(path: Path, content: Row) -> Path:
     return path
 
 
+def _machine_cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
+
+
 def _train(arguments: list[str | Path], folder: Path) -> Row:
+    before = _machine_cpu_seconds()
     cost = measure([sys.executable, "-m", *arguments], log=folder / "train.log", env=_ENVIRONMENT)
+    others = max(0.0, _machine_cpu_seconds() - before - cost.cpu_seconds)
     lines = map(json.loads, (folder / "result" / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     steps = [line for line in lines if "loss" in line]
-    return vars(cost) | {"training_seconds": sum(step["seconds"] for step in steps), "steps": steps}
+    seconds = sum(step["seconds"] for step in steps)
+    return vars(cost) | {"training_seconds": seconds, "others_cpu_seconds": others, "steps": steps}
 
 
 def run_truetune(settings: Row, folder: Path) -> Row:

@@ -23,6 +23,7 @@ LEGEND = (
     "every example and a pair's prompt once; a prefix shared between examples can take the share past 100%."
 )
 REUSED_LEGEND = "† Reused from an earlier run, at the time shown."
+_DISTURBING_CORES = 0.1
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -44,6 +45,12 @@ def preference_figures(score: Row, reference: Row, beta: float) -> tuple[float, 
     margins = [beta * ((new[0] - old[0]) - (new[1] - old[1])) for new, old in pairs]
     losses = [max(-margin, 0) + math.log1p(math.exp(-abs(margin))) for margin in margins]
     return sum(losses) / len(losses), sum(margin > 0 for margin in margins) / len(margins)
+
+
+def disturbance(name: str, record: Row) -> list[str]:
+    """A warning if other processes used the CPU during this run, which makes its times too long."""
+    cores = record.get("others_cpu_seconds", 0) / record.get("wall_seconds", 1)
+    return [f"**Disturbed:** other processes used {cores:.1f} cores during {name}."] * (cores > _DISTURBING_CORES)
 
 
 def _quality(record: Row, untrained: Row | None) -> list[str]:
@@ -103,4 +110,8 @@ def workload_rows(description: str, records: dict[str, Row]) -> list[list[str]]:
 def comparison(by_workload: dict[str, dict[str, Row]]) -> str:
     rows = [row for description, records in by_workload.items() for row in workload_rows(description, records)]
     reused = any(record.get("reused") for records in by_workload.values() for record in records.values())
-    return "\n\n".join([markdown(HEADER, rows), LEGEND] + [REUSED_LEGEND] * reused)
+    notes = [LEGEND] + [REUSED_LEGEND] * reused
+    for description, records in by_workload.items():
+        for contender, record in records.items():
+            notes += disturbance(f"{description}: {_label(contender, record)}", record)
+    return "\n\n".join([markdown(HEADER, rows), *notes])

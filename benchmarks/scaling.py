@@ -41,7 +41,8 @@ def table(runs: list[Row]) -> str:
             report.gigabytes(1024 * (peak - shorter["peak_bytes"]) // (length - shorter["length"])) if shorter else ""
         )
         rows.append([f"{length:,}", f"{seconds:.1f}", f"{length / seconds:.0f}", report.gigabytes(peak), growth])
-    return report.markdown(HEADER, rows)
+    warnings = [line for run in runs for line in report.disturbance(f"the run of {run['length']} tokens", run)]
+    return "\n\n".join([report.markdown(HEADER, rows), *warnings])
 
 
 def main(arguments: list[str] | None = None) -> int:

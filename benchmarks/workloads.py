@@ -130,7 +130,7 @@ FULL_SFT = _COMMON | {"objective": "sft", "learning_rate": 5e-5}
 LORA_SFT = FULL_SFT | _LORA | {"learning_rate": 5e-4}
 LORA_DPO = _COMMON | _LORA | {"objective": "dpo", "learning_rate": 1e-4, "beta": 0.1}
 QLORA_SFT = LORA_SFT | {"load_in_4bit": True}
-CHAT_SFT = LORA_SFT | {"batch_size": 8, "max_length": 2048}
+CHAT_SFT = LORA_SFT | {"batch_size": 4, "max_length": 2048}
 
 
 def _gpt2(dropout: float) -> dict[str, Any]:
@@ -146,21 +146,28 @@ def _gpt2(dropout: float) -> dict[str, Any]:
     }
 
 
-def _best(micro_batch: int, **more: Any) -> dict[str, Any]:
-    return {"per_device_train_batch_size": micro_batch, "dtype": "bfloat16", "activation_checkpointing": False} | more
+def _best(attention: str, micro_batch: int = 1) -> dict[str, Any]:
+    """On a CPU, eager attention beats SDPA on short rows. On long ones it gains little and takes far more memory."""
+    return {
+        "dtype": "bfloat16",
+        "attn_implementation": attention,
+        "per_device_train_batch_size": micro_batch,
+        "activation_checkpointing": False,
+    }
 
 
 WORKLOADS = {
-    "sft-64": Workload("LoRA SFT, 64 Alpaca rows", alpaca_rows, 64, 16, LORA_SFT, _best(1)),
-    "dpo-16": Workload("LoRA DPO, 16 long pairs", long_pairs, 16, 8, LORA_DPO, _best(1)),
-    "short-dpo": Workload("LoRA DPO, 64 short pairs", short_pairs, 64, 32, LORA_DPO, _best(8)),
-    "sft-128": Workload("LoRA SFT, 128 Alpaca rows", alpaca_rows, 128, 16, LORA_SFT, _best(1)),
-    "dpo-32": Workload("LoRA DPO, 32 long pairs", long_pairs, 32, 8, LORA_DPO, _best(1)),
-    "chats": Workload("LoRA SFT, 16 chats with shared tools", tool_chats, 16, 4, CHAT_SFT, _best(1)),
-    "full-sft": Workload("Full SFT, 64 Alpaca rows", alpaca_rows, 64, 16, FULL_SFT, _best(1)),
-    "qlora": Workload("QLoRA SFT, 48 Alpaca rows", alpaca_rows, 48, 16, QLORA_SFT, _best(1)),
-    "gpt2": Workload("GPT-2 124M from scratch, no dropout", token_windows, 16, 2, _gpt2(0.0), _best(1)),
-    "gpt2-dropout": Workload("GPT-2 124M from scratch, dropout 0.1", token_windows, 10, 2, _gpt2(0.1), _best(1)),
+    "sft-64": Workload("LoRA SFT, 64 Alpaca rows", alpaca_rows, 64, 16, LORA_SFT, _best("eager")),
+    "dpo-16": Workload("LoRA DPO, 16 long pairs", long_pairs, 16, 8, LORA_DPO, _best("sdpa")),
+    "short-dpo": Workload("LoRA DPO, 64 short pairs", short_pairs, 64, 32, LORA_DPO, _best("eager", 2)),
+    "sft-128": Workload("LoRA SFT, 128 Alpaca rows", alpaca_rows, 128, 16, LORA_SFT, _best("eager")),
+    "dpo-32": Workload("LoRA DPO, 32 long pairs", long_pairs, 32, 8, LORA_DPO, _best("sdpa")),
+    "short-dpo-128": Workload("LoRA DPO, 128 short pairs", short_pairs, 128, 32, LORA_DPO, _best("eager", 2)),
+    "chats": Workload("LoRA SFT, 8 chats with shared tools", tool_chats, 8, 2, CHAT_SFT, _best("eager")),
+    "full-sft": Workload("Full SFT, 80 Alpaca rows", alpaca_rows, 80, 16, FULL_SFT, _best("eager")),
+    "qlora": Workload("QLoRA SFT, 80 Alpaca rows", alpaca_rows, 80, 16, QLORA_SFT, _best("eager")),
+    "gpt2": Workload("GPT-2 124M from scratch, no dropout", token_windows, 22, 2, _gpt2(0.0), _best("sdpa")),
+    "gpt2-dropout": Workload("GPT-2 124M from scratch, dropout 0.1", token_windows, 10, 2, _gpt2(0.1), _best("sdpa")),
 }
 
 

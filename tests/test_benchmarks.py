@@ -76,6 +76,11 @@ def test_scaling_shows_memory_for_each_further_1024_tokens():
     assert scaling.table(runs).splitlines()[-1] == "| 4,096 | 2.0 | 2048 | 2.50 | 0.50 |"
 
 
+def test_a_run_on_a_busy_machine_is_flagged():
+    assert report.disturbance("it", {"wall_seconds": 100, "others_cpu_seconds": 2}) == []
+    assert "0.6 cores" in report.disturbance("it", {"wall_seconds": 100, "others_cpu_seconds": 60})[0]
+
+
 @pytest.fixture
 def compare_with_stand_ins(monkeypatch, tmp_path, capsys):
     """Runs the command with trainers that cost nothing. Gives its status, its output and who was started."""
