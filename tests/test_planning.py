@@ -25,15 +25,15 @@ def large(tmp_path_factory):
 
 
 def test_a_plan_needs_no_weights_and_its_advice_fits(large, capsys):
-    assert main([*large, "--gpu", "RTX 4090"]) == 0
+    assert main([*large, "--gpu", "H100"]) == 0
     out = capsys.readouterr().out
     assert "6,738,415,616 trained of 6,738,415,616" in out
     assert re.search(r"memory: optimizer +50\.21 GiB", out)  # two fp32 moments
-    assert "does not fit on RTX 4090" in out
+    assert "does not fit on H100" in out
     changes = re.findall(r": (--.*) \(", out)
-    assert changes == ["--nproc 8 --fsdp true", "--lora_r 16"]
+    assert changes == ["--nproc 2 --fsdp true", "--lora_r 16"]
     for change in changes:
-        main([*large, "--gpu", "4090", *shlex.split(change)])
+        main([*large, "--gpu", "H100", *shlex.split(change)])
         assert re.search(r"verdict +fits", capsys.readouterr().out)
 
 
@@ -89,6 +89,7 @@ def test_a_containers_limit_is_found(tmp_path, membership, folder, names):
 
 
 def test_gpu_names():
+    assert gpu_bytes("RTX 4090") == gpu_bytes("4090")
     assert gpu_bytes("NVIDIA A100 80GB") == gpu_bytes("a100") > gpu_bytes("A100-40GB") > gpu_bytes("24gb") == 24 * GIB
     with pytest.raises(truetune.InputError, match="h100"):
         gpu_bytes("abacus")
