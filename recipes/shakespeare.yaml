@@ -1,4 +1,4 @@
-# A small Llama from scratch that writes like a play after ten minutes on two CPU cores.
+# A small Llama from scratch that writes like a play within ten minutes on two CPU cores.
 #   truetune train recipes/shakespeare.yaml --data tinyshakespeare.txt
 model: llama
 from_scratch: true
@@ -12,7 +12,7 @@ max_length: 128
 eval_fraction: 0.03
 
 batch_size: 16
-max_steps: 600
+max_steps: 800
 optim: muon
 learning_rate: 6e-3
 

@@ -4,6 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -154,6 +155,20 @@ def test_each_way_of_naming_pairs(tmp_path, tokenizer):
     (tmp_path / "text").mkdir()
     (tmp_path / "text" / "a.txt").write_text("red")
     assert not any(map(is_token_file, [str(tmp_path / "text"), str(tmp_path / "text" / "a.txt"), "owner/name", ""]))
+
+
+def test_more_shards_than_the_limit_on_open_files(tmp_path, tokenizer):
+    resource = pytest.importorskip("resource")
+    count = psutil.Process().num_fds() + 20
+    for shard in range(count):
+        np.array([7, END], "<u2").tofile(tmp_path / f"{shard}.bin")
+        write_index(tmp_path / str(shard), [2], [0, 1])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, limits[1]))
+    try:
+        assert prepare(tokenizer, data=tmp_path).summary.tokens == 2 * count
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_place(tmp_path, tokenizer):

@@ -29,6 +29,7 @@ def config_for(model, tokenizer=None, **settings):
         ("gemma2", {}),
         ("gpt_neox", {}),
         ("mixtral", {"num_local_experts": 2}),
+        ("deepseek_v3", {"q_lora_rank": 16, "kv_lora_rank": 16}),
     ],
 )
 def test_weights_are_the_familys_own_scaled_for_depth(family, options):

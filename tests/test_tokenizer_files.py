@@ -76,6 +76,7 @@ def test_a_lone_tokenizer_json_and_new_tokens(tmp_path):
         ({}, "", "holds no tokenizer"),
         ({"vocab.json": '{"a": 0}'}, "vocab.json", "needs its merges.txt"),
         ({"vocab.json": "[", "merges.txt": ""}, "vocab.json", "Cannot load a tokenizer"),
+        ({"vocab.json": '{"a": 0, "aa": 1}', "merges.txt": ""}, "vocab.json", "too few merges"),
         ({"a.model": "not a model"}, "a.model", "Cannot load a tokenizer"),
         ({"config.json": json.dumps({"model_type": "gpt2"})}, "", "tokenizer"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from truetune.data.windows import Documents
 from truetune.errors import InputError
@@ -66,7 +66,7 @@ def open_pair(prefix: str | Path, vocab_size: int | None, budget: int) -> Pair:
     try:
         dtype, sizes, pointers, first_sequences = _map_index(index)
         digest = hashlib.sha256(f"{dtype} {len(sizes)} {len(first_sequences)} {pointers[-1]}".encode())
-        _check_index(index, sizes, pointers, first_sequences, dtype.itemsize, budget // 256, digest)
+        _check_index(index, len(sizes), len(first_sequences), dtype.itemsize, budget // 256, digest)
         _check_length(data, index, int(pointers[-1]) + int(sizes[-1]) * dtype.itemsize)
         tokens = np.memmap(data, dtype, "r").view(np.ndarray)
         starts = _DocumentStarts(pointers, first_sequences, dtype.itemsize, len(tokens))
@@ -119,23 +119,23 @@ def _blocks(length: int, budget: int, block: int) -> list[tuple[int, int]]:
     return [(start, start + block) for start in ((length - block) * at // (count - 1) for at in range(count))]
 
 
-def _check_index(
-    index: Path,
-    sizes: NDArray[np.int32],
-    pointers: NDArray[np.int64],
-    first_sequences: NDArray[np.int64],
-    item_size: int,
-    budget: int,
-    digest: Any,
-) -> None:
-    sound = pointers[0] == 0 and first_sequences[0] == 0 and first_sequences[-1] <= len(sizes)
-    for start, stop in _blocks(len(sizes), budget, _BLOCK // 4):
-        lengths, gaps = sizes[start:stop].astype(np.int64), np.diff(pointers[start : stop + 1])
-        sound = sound and lengths.min() >= 0 and np.array_equal(gaps, lengths[: len(gaps)] * item_size)
-        digest.update(lengths.tobytes())
-    for start, stop in _blocks(len(first_sequences), budget, _BLOCK // 4):
-        sound = sound and (np.diff(first_sequences[start : stop + 1]) >= 0).all()
-        digest.update(first_sequences[start:stop].tobytes())
+def _read(file: Path, dtype: DTypeLike, base: int, start: int, stop: int) -> NDArray[Any]:
+    """Items of the array at byte `base`. Not through the map, whose pages would count as this process's memory."""
+    return np.fromfile(file, dtype, stop - start, offset=base + start * np.dtype(dtype).itemsize)
+
+
+def _check_index(index: Path, sequences: int, entries: int, item_size: int, budget: int, digest: Any) -> None:
+    sound = True
+    for start, stop in _blocks(sequences, budget, _BLOCK // 4):
+        sizes = _read(index, "<i4", _HEADER.size, start, stop).astype(np.int64)
+        pointers = _read(index, "<i8", _HEADER.size + 4 * sequences, start, min(stop + 1, sequences))
+        sound = sound and sizes.min() >= 0 and (start > 0 or pointers[0] == 0)
+        sound = sound and np.array_equal(np.diff(pointers), sizes[: len(pointers) - 1] * item_size)
+        digest.update(sizes.tobytes())
+    for start, stop in _blocks(entries, budget, _BLOCK // 4):
+        firsts = _read(index, "<i8", _HEADER.size + 12 * sequences, start, min(stop + 1, entries))
+        sound = sound and (start > 0 or firsts[0] == 0) and (np.diff(firsts, append=sequences) >= 0).all()
+        digest.update(firsts.tobytes())
     if not sound:
         raise InputError(f"{index} is damaged: its sizes, offsets and documents do not agree. {_AGAIN}")
 
@@ -151,12 +151,10 @@ def _check_length(data: Path, index: Path, expected: int) -> None:
 
 def _check_tokens(data: Path, documents: Documents, budget: int, digest: Any) -> int:
     blocks, dtype = _blocks(len(documents.tokens), budget, _BLOCK), documents.tokens.dtype
-    with data.open("rb") as file:  # not through the map, whose pages would count as this process's memory
-        for start, stop in blocks:
-            file.seek(start * dtype.itemsize)
-            raw = file.read((stop - start) * dtype.itemsize)
-            documents.check(np.frombuffer(raw, dtype), start)
-            digest.update(raw)
+    for start, stop in blocks:
+        tokens = _read(data, dtype, 0, start, stop)
+        documents.check(tokens, start)
+        digest.update(tokens.tobytes())
     return sum(stop - start for start, stop in blocks)
 
 

@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from truetune.settings import Settings, Source
 from truetune.tree import Examples, TokenPath
 
 CHECKED_TOKENS = 1 << 26  # read before training, over all pairs: a fraction of a second
+_ENDS_LOOKED_AT = 16
 _SUFFIXES = (".bin", ".idx")
 _SPLITS = ("train", "validation", "test")
 _ROW_SETTINGS = ("columns", "chat_template", "train_on", "too_long", "bad_rows", "dataset_config", "dataset_split")
@@ -124,7 +125,9 @@ def _open(
     sources: Sequence[Source], shares: Sequence[float], settings: Settings, tokenizer: Any, vocab_size: int | None
 ) -> list[_Corpus]:
     prefixes = [_prefixes(source.path) for source in sources]
-    budget = CHECKED_TOKENS // max(1, sum(map(len, prefixes)))
+    pair_count = sum(map(len, prefixes))
+    budget = CHECKED_TOKENS // max(1, pair_count)
+    _allow_open_files(2 * pair_count)
     corpora = []
     for source, names in zip(sources, prefixes, strict=True):
         pairs = [open_pair(name, max(vocab_size or 0, len(tokenizer)), budget) for name in names]
@@ -143,6 +146,18 @@ def _open(
     return corpora
 
 
+def _allow_open_files(count: int) -> None:
+    """Each map holds a file open, and a corpus can have more shards than the usual soft limit of 1,024 allows."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 4 * count:
+        wanted = soft + 2 * count
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+
+
 def _split(documents: Documents, shares: Sequence[float]) -> list[Documents]:
     """Runs of whole documents, in the file's order, as Megatron splits."""
     bounds = [0, *(round(len(documents.numbers) * upto / sum(shares)) for upto in accumulate(shares))]
@@ -157,7 +172,7 @@ def _describe(path: str, pairs: list[Pair], tokenizer: Any) -> None:
             "The rest are checked as they are read, before the model sees them."
         )
     documents = pairs[0].documents
-    ends = {documents.start(number + 1) for number in documents.numbers[:: math.ceil(len(documents.numbers) / 64)]}
+    ends = {documents.start(number + 1) for number in documents.numbers[:_ENDS_LOOKED_AT]}
     last = Counter(int(documents.tokens[end - 1]) for end in ends if end)
     if last and tokenizer.eos_token_id not in last:
         notice(

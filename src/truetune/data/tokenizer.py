@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from truetune.data.text_files import open_text
 from truetune.errors import InputError, first_line, require
 from truetune.settings import Settings
 
@@ -90,8 +91,13 @@ def _byte_pairs(vocabulary_file: Path, merges_file: Path) -> "PreTrainedTokenize
     from transformers import PreTrainedTokenizerFast
 
     vocabulary = json.loads(vocabulary_file.read_bytes())
-    lines = merges_file.read_text(encoding="utf-8-sig").split("\n")
-    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    with open_text(merges_file) as lines:
+        merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    if not all(type(index) is int for index in vocabulary.values()):
+        raise InputError(f"{vocabulary_file} must map each token to a whole number.")
+    # Without its merge a token is never produced, and nothing fails. Special tokens have none.
+    if len(merges) < sum(len(token) > 1 and not token.startswith(("<", "[")) for token in vocabulary) * 0.9:
+        raise InputError(f"{merges_file} has too few merges for {vocabulary_file.name}. Is it cut short?")
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from truetune.errors import InputError
 from truetune.tree import TokenPath, Tree
 
-_COUNTED_DOCUMENTS = 1 << 20
+_COUNTED_DOCUMENTS = 1 << 16
 
 
 class Starts(Protocol):
@@ -103,11 +103,11 @@ class Windows:
 
     @property
     def target_count(self) -> int:
-        """Tokens that are predicted. Past a million documents, an estimate from evenly spaced ones."""
+        """Tokens that are predicted. With very many documents, the first ones stand for all, to save reading them."""
         numbers = self.documents.numbers
         if not self.document_attention or not numbers:
             return self.token_count - len(self)
-        sample = np.arange(numbers.start, numbers.stop, -(-len(numbers) // _COUNTED_DOCUMENTS))
+        sample = np.asarray(numbers[:_COUNTED_DOCUMENTS])
         starts = np.unique(self.documents.starts[sample]).astype(np.int64)
         inside = np.count_nonzero((starts[starts < self._stop] - self._first) % self.max_length)
         return self.token_count - len(self) - round(inside * len(numbers) / len(sample))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -19,6 +19,7 @@ from truetune.settings import Settings
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 _OTHER_NAMES = {"intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size")}
+_MLP_WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
 _FAMILY_TOKENIZERS = {"gpt2": "openai-community/gpt2"}
@@ -100,17 +101,27 @@ def _base_config(settings: Settings) -> PretrainedConfig:
     if _is_family(model):
         return AutoConfig.for_model(model.lower(), **_FAMILY_SIZES.get(model.lower(), {}))
     try:
-        if Path(model).is_file() and "model_type" not in json.loads(Path(model).read_bytes()):
-            raise ValueError("it has no model_type")
-        config = AutoConfig.from_pretrained(
-            model, revision=settings.model_revision, trust_remote_code=settings.trust_remote_code
-        )
+        config = _read_config(model, settings)
     except Exception as error:  # the Hub, the JSON reader and each family raise their own kinds
         raise InputError(
             f"Cannot read a model config from {model}: {_gist(error)}\n"
             "With from_scratch, model is a Hub id, a folder, a config file, or a family such as gpt2 or llama."
         ) from None
     return copy.deepcopy(config.get_text_config())
+
+
+def _read_config(model: str, settings: Settings) -> PretrainedConfig:
+    if Path(model).is_file():
+        values = json.loads(Path(model).read_bytes())  # takes a BOM and UTF-16, which transformers does not
+        if "model_type" not in values:
+            raise ValueError("it has no model_type")
+        if "auto_map" not in values:
+            if values["model_type"] not in CONFIG_MAPPING:
+                raise ValueError(f"transformers knows no model_type {values['model_type']!r:.80}")
+            return AutoConfig.for_model(**values)
+    return AutoConfig.from_pretrained(
+        model, revision=settings.model_revision, trust_remote_code=settings.trust_remote_code
+    )
 
 
 def _key(config: PretrainedConfig, name: str) -> str | None:
@@ -144,8 +155,9 @@ def _implied(base: PretrainedConfig, given: dict[str, Any], max_length: int | No
             if isinstance(value, list) and len(value) == base.num_hidden_layers and "layer" in key:
                 implied[key] = list(islice(cycle(value), layers))
     width = wanted("hidden_size")
-    if width and (old := getattr(base, _key(base, "intermediate_size") or "", None)):
-        implied["intermediate_size"] = 32 * math.ceil(old * width / base.hidden_size / 32)
+    for name in _MLP_WIDTHS if width else ():
+        if isinstance(old := getattr(base, _key(base, name) or "", None), int):
+            implied[name] = 32 * math.ceil(old * width / base.hidden_size / 32)
     if (width or wanted("num_attention_heads")) and _key(base, "num_attention_heads"):
         sizes = map(wanted, ("num_attention_heads", "num_key_value_heads", "head_dim"))
         implied |= _attention_sizes(base, width or base.hidden_size, *sizes)
@@ -161,7 +173,9 @@ def _attention_sizes(
     base: PretrainedConfig, width: int, heads: int | None, groups: int | None, head_size: int | None
 ) -> dict[str, int]:
     old_heads = base.num_attention_heads
-    heads = heads or max(1, width // math.gcd(width, head_size or base.hidden_size // old_heads))
+    fitting = (size for size in range(2, (head_size or base.hidden_size // old_heads) + 1, 2) if width % size == 0)
+    heads = heads or width // max(fitting, default=width)
+    head_size = head_size or getattr(base, "qk_rope_head_dim", None)  # latent attention sizes its heads itself
     if width % heads and not head_size:
         raise InputError(f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads}).")
     head_size = head_size or width // heads
