@@ -1,0 +1,129 @@
+"""Settings from the page or its API, held to the page's folders. They are checked after every alias is resolved."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truetune.data.formats import BUILT_IN
+from truetune.errors import InputError
+from truetune.settings import Settings, Source, defaults
+from truetune.settings.build import kind
+from truetune.settings.schema import FIELDS
+from truetune.web.folders import Folders, read_json, strings
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WORD = re.compile(r"\w*")
+_PATH_KEY = re.compile(r".*(path|dir|file|folder|job_name)s?")
+_MOST_ADAPTERS = 8
+
+
+def confine(settings: Settings, folders: Folders) -> Settings:
+    """The settings with every local path absolute and `output_dir` chosen, or an error."""
+    settings.need("model", "data")
+    if settings.trust_remote_code:
+        raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
+    _check_model_config(settings.model_config)
+    paths: dict[str, Any] = {
+        name: tuple(_source(folders, name, source) for source in getattr(settings, name))
+        for name in ("data", "eval_data")
+    }
+    for name in settings.changed(*FIELDS):
+        if kind(name) is str:
+            paths[name] = _text(folders, name, getattr(settings, name), settings)
+    settings = replace(settings, **paths)
+    if settings.output_dir:
+        return settings
+    return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
+
+
+def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:
+    """A model's folder or Hub id. If it is an adapter, its base model is held to the same folders."""
+    found = _folder_or_hub_id(folders, what, name)
+    config = _adapter_config(found, revision)
+    if isinstance(config, dict) and (base := config.get("base_model_name_or_path")):
+        if depth == _MOST_ADAPTERS:
+            raise InputError(f"{what}: the adapters' base models go round in a circle.")
+        label = what if depth else f"{what}, the base model of {folders.short(name)}"
+        model(folders, label, str(base), config.get("revision"), depth + 1)
+    return found
+
+
+def _text(folders: Folders, name: str, value: str, settings: Settings) -> str:
+    if name == "output_dir":
+        return str(folders.writable(name, value))
+    if name in ("model", "ref_model"):
+        _check_word(folders, "model_revision", settings.model_revision)
+        if name == "model" and settings.from_scratch:  # a family's name, such as llama, is no repository
+            return _folder_or_hub_id(folders, name, value)
+        return model(folders, name, value, settings.model_revision if name == "model" else None)
+    if name == "tokenizer":
+        return _folder_or_hub_id(folders, name, value)
+    if name == "chat_template":
+        return value if value in BUILT_IN and not (folders.workspace / value).exists() else _file(folders, name, value)
+    if name == "deepspeed":
+        return _deepspeed(folders, value)
+    _check_word(folders, name, value)
+    return value
+
+
+def _check_word(folders: Folders, what: str, value: str | None) -> None:
+    """A revision, a split or a run's name becomes part of a path somewhere, and so may a setting yet to come."""
+    if value:
+        folders.place(what, value)
+        if ".." in Path(value).parts:
+            raise InputError(f"{what} cannot hold `..`.")
+
+
+def _source(folders: Folders, what: str, source: Source) -> Source:
+    if source.rows is not None:
+        raise InputError(f"{what}: the page takes a file, not rows. Upload the rows as a file, and name it.")
+    for value in (source.config, source.split, source.revision):
+        _check_word(folders, what, value)
+    return replace(source, path=folders.data(what, source.path))
+
+
+def _file(folders: Folders, what: str, name: str) -> str:
+    if not (path := folders.readable(what, name)).is_file():
+        raise InputError(f"{what}: there is no file {name}.")
+    return str(path)
+
+
+def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
+    path = folders.readable(what, name)
+    if path.is_file():
+        folders.check_beside(what, path)
+    if path.exists():
+        return str(path)
+    if not _HUB_ID.fullmatch(name):
+        raise InputError(f"{what}: {folders.short(name)} is neither a folder here nor a Hub id, as in owner/name.")
+    return name
+
+
+def _adapter_config(name: str, revision: str | None) -> Any:
+    if Path(name).is_absolute():
+        return read_json(Path(name) / "adapter_config.json")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return read_json(Path(hf_hub_download(name, "adapter_config.json", revision=revision)))
+    except Exception:  # no adapter, or no way to reach it: loading the model reports that
+        return None
+
+
+def _deepspeed(folders: Folders, name: str) -> str:
+    """DeepSpeed's config can name folders of its own, for offloading and for logs."""
+    file = _file(folders, "deepspeed", name)
+    if not isinstance(config := read_json(Path(file)), dict):
+        raise InputError(f"deepspeed: {name} is not a JSON object.")
+    for keys, value in strings(config):
+        if value and _PATH_KEY.fullmatch(keys[-1]):
+            folders.writable(f"deepspeed, {keys[-1]}", value)
+    return file
+
+
+def _check_model_config(config: dict[str, Any] | None) -> None:
+    """A string in a model's config can name a file, or a Hub repository of kernels to download and run."""
+    for keys, value in strings(config):
+        if not _WORD.fullmatch(value) or any("_implementation" in key for key in keys):
+            raise InputError(f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.")

@@ -1,0 +1,129 @@
+"""The folders that the page was given, and the checks that keep every path inside them."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+
+# Files that name other files, and the keys under which they do.
+_INDEXES = re.compile(r"state\.json|dataset_dict\.json|(tokenizer_)?config\.json|.*\.index\.json")
+_NAMING_KEYS = re.compile(r".*_files?|splits|weight_map|transformers_weights")
+_WILDCARD = re.compile(r"[*?\[]")
+_LARGEST_INDEX = 64 << 20
+
+
+class Folders:
+    """The workspace is read and written. The others are only read."""
+
+    def __init__(self, workspace: str | Path, others: Sequence[str | Path] = ()) -> None:
+        self.roots = [Path(name).expanduser().resolve() for name in (workspace, *others)]
+        self.workspace = self.roots[0]
+        self.runs = self.workspace / "runs"
+        self.private = self.workspace / ".truetune-ui"
+
+    def readable(self, what: str, name: str | Path) -> Path:
+        """The real path of `name`, which need not exist. What a folder links to or lists is checked too."""
+        path = self._inside(what, name, self.roots)
+        for entry in _contents(path) if path.is_dir() else [path]:
+            self._check_entry(what, entry)
+        return path
+
+    def writable(self, what: str, name: str | Path) -> Path:
+        path = self._inside(what, name, [self.workspace])
+        if path == self.workspace:
+            raise InputError(f"{what}: name a folder inside the workspace, not the workspace itself.")
+        for entry in _contents(path):
+            if entry.is_symlink():
+                self._inside(what, entry, [self.workspace])
+        return path
+
+    def place(self, what: str, name: str | Path) -> Path:
+        """The real path of `name`, with no look at what is in it."""
+        return self._inside(what, name, self.roots)
+
+    def check_beside(self, what: str, file: Path) -> None:
+        """For a file that is read together with its neighbours, as vocab.json is with merges.txt."""
+        for entry in file.parent.iterdir():
+            if entry.is_file() and not entry.name.startswith("."):
+                self._check_entry(what, entry)
+
+    def data(self, what: str, name: str) -> str:
+        """A file, folder, glob or Megatron prefix, made absolute. Any other name is left for the Hub."""
+        path = self.readable(what, name)
+        given = str(self.workspace / Path(name).expanduser())
+        pairs = [stem + end for stem in (given, given[:-4]) for end in (".bin", ".idx") if os.path.lexists(stem + end)]
+        for half in pairs:
+            self.readable(what, half)
+        if path.exists() or not _WILDCARD.search(name):
+            return str(path) if path.exists() else given if pairs else name
+        if ".." in Path(name).parts:
+            raise InputError(f"{what}: a pattern cannot hold `..`. Write {name} without it.")
+        pattern = str(Path(glob.escape(str(self.workspace))) / Path(name).expanduser())
+        for ending in ("", ".idx"):
+            for match in glob.iglob(pattern + ending, recursive=True):  # noqa: PTH207
+                self._inside(what, match, self.roots, said=name)
+                if Path(match).is_file():
+                    self.data(what, match)
+        return pattern
+
+    def short(self, text: str | Path) -> str:
+        """`text`, with paths in the workspace made relative to it."""
+        return str(text).replace(f"{self.workspace}{os.sep}", "")
+
+    def _check_entry(self, what: str, entry: Path) -> None:
+        if entry.is_symlink():
+            target = self._inside(what, entry, self.roots)
+            if target.is_dir():
+                raise InputError(f"{what}: {self.short(entry)} is a link to a folder. Name that folder itself.")
+        if _INDEXES.fullmatch(entry.name):
+            for keys, value in strings(read_json(entry)):
+                if any(map(_NAMING_KEYS.fullmatch, keys)) and os.path.lexists(entry.parent / value):
+                    self._inside(what, entry.parent / value, self.roots, said=f"a file that {self.short(entry)} names")
+
+    def _inside(self, what: str, name: str | Path, roots: Sequence[Path], said: str = "") -> Path:
+        try:
+            path = (self.workspace / Path(name).expanduser()).resolve()
+            path.exists()
+        except (OSError, RuntimeError, ValueError):
+            raise InputError(f"{what}: {str(name)!r:.200} cannot be used as a path.") from None
+        below = [path.relative_to(root).parts for root in roots if path.is_relative_to(root)]
+        if not below:
+            way_out = "Move it there, or start the page with: truetune ui --allow FOLDER"
+            way_out = way_out if roots is self.roots else "The page writes only in its workspace."
+            raise InputError(f"{what}: {said or self.short(name)} is outside the folders of this page. {way_out}")
+        if all(any(part.startswith(".") for part in parts) for parts in below):
+            raise InputError(f"{what}: {said or self.short(name)} is hidden, and the page leaves hidden files alone.")
+        return path
+
+
+def read_json(file: Path) -> Any:
+    """None for what is not a small JSON file: whatever reads it next says what is wrong with it."""
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() and file.stat().st_size < _LARGEST_INDEX else None
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def strings(value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each string in a JSON value, with the keys that lead to it."""
+    pending: list[tuple[tuple[str, ...], Any]] = [((), value)]
+    while pending:
+        keys, value = pending.pop()
+        if isinstance(value, str):
+            yield keys, value
+        elif isinstance(value, dict):
+            pending += [((*keys, str(key)), entry) for key, entry in value.items()]
+        elif isinstance(value, list | tuple):
+            pending += [(keys, entry) for entry in value]
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    """All in a folder but what is hidden, which no reader opens."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(parent, name) for name in (*folders, *files) if not name.startswith("."))

@@ -1,0 +1,121 @@
+"""The queue for the device. It is files and locks only, so it needs no server.
+
+Each job has a keeper: a detached process that waits its turn, runs `truetune train` and notes how that ended.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from truetune import files
+from truetune.errors import InputError, RunError, check_version, first_line
+
+FORMAT_VERSION = 1
+# -P: files in the workspace must not be imported in place of modules.
+PYTHON = (sys.executable, "-P", "-m")
+_DETACHED: dict[str, Any] = {"creationflags": 0x208} if sys.platform == "win32" else {"start_new_session": True}
+_LOG_TAIL = 16_000
+
+
+@dataclass(frozen=True)
+class Record:
+    output_dir: str  # relative to the workspace
+    ticket: int
+    started: bool = False
+    exit_status: int | None = None
+
+
+class Job:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file, self.log_file = path / "settings.yaml", path / "log.txt"
+        self.lock_file, self.stop_file = path / "keeper.lock", path / "stop"
+
+    def exists(self) -> bool:
+        return (self.path / "job.json").is_file()
+
+    def record(self) -> Record:
+        file = self.path / "job.json"
+        try:
+            values = json.loads(file.read_bytes())
+            check_version(str(file), values.pop("format_version", None), FORMAT_VERSION)
+            return Record(**values)
+        except (OSError, json.JSONDecodeError, TypeError, AttributeError) as error:
+            raise InputError(f"{file} is not a job's record: {first_line(error)}") from None
+
+    def write(self, record: Record) -> None:
+        files.write_text(self.path / "job.json", json.dumps({"format_version": FORMAT_VERSION} | asdict(record)))
+
+    def update(self, **changes: Any) -> None:
+        self.write(replace(self.record(), **changes))
+
+    def is_alive(self) -> bool:
+        if not self.exists() or self.record().exit_status is not None:
+            return False
+        try:
+            with FileLock(self.lock_file).acquire(timeout=0.02, poll_interval=0.005):  # another look holds it briefly
+                return False
+        except Timeout:
+            return True
+
+    def log(self) -> str:
+        """The end of what the run has printed."""
+        try:
+            with self.log_file.open("rb") as file:
+                file.seek(max(0, self.log_file.stat().st_size - _LOG_TAIL))
+                return file.read().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+class Queue:
+    def __init__(self, path: Path, workspace: Path) -> None:
+        self.path, self.workspace = path, workspace
+
+    def job(self, output_dir: str) -> Job:
+        return Job(self.path / hashlib.sha256(output_dir.encode(errors="replace")).hexdigest()[:16])
+
+    def records(self) -> list[tuple[Job, Record]]:
+        """The jobs in the order of their turns. One whose record cannot be read holds nobody up."""
+        found = []
+        for file in self.path.glob("*/job.json"):
+            try:
+                found.append((Job(file.parent), Job(file.parent).record()))
+            except InputError:
+                continue
+        return sorted(found, key=lambda entry: entry[1].ticket)
+
+    def ahead_of(self, ticket: int) -> int:
+        return sum(record.ticket < ticket and job.is_alive() for job, record in self.records())
+
+    def submit(self, output_dir: str, settings_yaml: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / "queue.lock"):
+            job = self.job(output_dir)
+            if job.is_alive():
+                raise InputError(f"{output_dir} is already training or waiting. Stop it first, or choose another name.")
+            ticket = max([time.time_ns(), *(record.ticket + 1 for _, record in self.records())])
+            files.write_text(job.settings_file, settings_yaml)
+            job.stop_file.unlink(missing_ok=True)
+            self._start_keeper(job, Record(output_dir, ticket))
+
+    def _start_keeper(self, job: Job, record: Record) -> None:
+        command = [*PYTHON, "truetune.web.keeper", str(job.path), json.dumps(asdict(record))]
+        with job.log_file.open("wb") as log:
+            keeper = subprocess.Popen(
+                command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, **_DETACHED
+            )
+        assert keeper.stdout is not None
+        with keeper.stdout:
+            in_line = keeper.stdout.readline()  # the next job must not look before this one holds its place
+        threading.Thread(target=keeper.wait, daemon=True).start()
+        if not in_line:
+            raise RunError(f"The run could not be started: {job.log().strip()[-300:]}")
