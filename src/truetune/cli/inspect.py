@@ -12,10 +12,6 @@ from truetune.settings.flags import settings_from_flags
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection, Span
 
-OPTIONS = (
-    ("--json", "Print a JSON line for each input row, and nothing else."),
-    ("--examples N", "How many examples to show (default 3)."),
-)
 _GREEN, _DIM, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_SPAN = 1200

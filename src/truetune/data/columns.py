@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from truetune.data.messages import read_messages
 from truetune.data.rows import BadRow, Row, describe
 from truetune.data.shapes import PARTS, SHAPES, Shape
 from truetune.errors import InputError
@@ -45,7 +46,7 @@ class ShapeFinder:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
                 raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}.")
         self._objective = objective
-        self.choices = self._mapped, objective and objective == "pretrain"  # all that decides how a row is read
+        self.choices = self._mapped, objective == "pretrain"  # all that decides how a row is read
         self._fits = lru_cache(1024)(self._find)
 
     def knows(self, name: str) -> bool:
@@ -57,6 +58,8 @@ class ShapeFinder:
             raise BadRow(f"it is {describe(value)}, not an object with columns")
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
             raise BadRow(f"it has `{media}`, and only text can be trained")
+        if _is_by_column(value):
+            raise BadRow('it holds a whole table, column by column. Save a row at a time (pandas: orient="records")')
         fits = self._fits(tuple(value))
         fit = fits[0] if len(fits) == 1 else _settle(fits, value)
         row = {part: value[name] for part, name in fit.columns.items() if value[name] is not None}
@@ -77,6 +80,8 @@ class ShapeFinder:
             if part not in parts and (other := next((other for other in others if other in parts), None)):
                 parts[part] = parts[other]
         parts = {part: name for part, name in parts.items() if part not in self._mapped}
+        if "rejected" in parts and not {"chosen"} & {*parts, *self._mapped}:  # then the plain answer is the chosen one
+            parts |= {"chosen": parts[answer] for answer in ("output", "response", "completion") if answer in parts}
         return parts | {part: found[name] for part, name in self._mapped.items() if name}
 
     def _find(self, names: tuple[str, ...]) -> list[Fit]:
@@ -96,6 +101,10 @@ class ShapeFinder:
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
 
 
+def _is_by_column(value: dict[str, Any]) -> bool:
+    return bool(value) and all(isinstance(cells, dict) and "0" in cells for cells in value.values())
+
+
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
     columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
     unused = [name for name in names if name not in columns.values()]
@@ -109,6 +118,7 @@ def _settle(fits: list[Fit], value: dict[str, Any]) -> Fit:
     fits = [fit for fit in fits if all(value[fit.columns[part]] not in (None, "") for part in fit.shape.needs)] or fits[
         :1
     ]
+    fits = [fit for fit in fits if not _prompt_is_answered(fit, value)] or fits
     others = [fit for fit in fits if fit.shape.title != "text"]
     if len(fits) == 1:
         return fits[0]
@@ -120,6 +130,14 @@ def _settle(fits: list[Fit], value: dict[str, Any]) -> Fit:
         f"`--columns {','.join(f'{part}={fit.columns[part]}' for part in fit.shape.needs)}`" for fit in fits
     )
     raise BadRow(f"more than one shape fits its columns: {_listed(tuple(value))}. Choose one with {choices}")
+
+
+def _prompt_is_answered(fit: Fit, value: dict[str, Any]) -> bool:
+    """Sets of pairs often repeat the chosen chat as `messages`, which is then no prompt."""
+    if fit.shape.needs != ("messages", "chosen", "rejected"):
+        return False
+    messages = read_messages(value[fit.columns["messages"]], "messages")
+    return bool(messages) and messages[-1]["role"] == "assistant"
 
 
 def _restates(text: Any, fit: Fit, value: dict[str, Any]) -> bool:

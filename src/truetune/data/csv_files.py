@@ -1,32 +1,47 @@
 """Read CSV and TSV as spreadsheets save them. Every cell stays the string that was written."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from truetune import console
 from truetune.data.rows import BadRow, Unreadable
 from truetune.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, check_decoded, open_text
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 30
+_LONGEST_HEADER = 100_000
+
+
+@dataclass(frozen=True)
+class _Layout:
+    header_line: int
+    delimiter: str
+    names: list[str]
+    spaced: bool = False  # written as `a, b, c`
+    quoted: bool = True
 
 
 def read_csv(path: Path, knows: Callable[[str], bool], tabs: bool) -> Iterator[tuple[int, Any]]:
     """Each row's first line, with its cells by column or its fault. `knows` tells the header from a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path) as stream:
-        skipped, delimiter, names = _find_header(list(islice(_lines(stream), _HEADER_WITHIN_LINES)), knows, tabs)
-    if twice := [name for name in set(names) if names.count(name) > 1 and knows(name)]:
-        raise Unreadable(skipped, f"the header has two columns named {twice[0]!r}. Rename one")
-    # Tab-separated files are often written with no quoting, and then a quote is only a character.
-    quoted = delimiter != "\t" or _quotes_are_sound(path, skipped)
-    for line, cells in _records(path, skipped, delimiter, quoted):
+        layout = _find_header(islice(_lines(stream), _HEADER_WITHIN_LINES), knows, tabs)
+    names = layout.names
+    if twice := [name for name, count in Counter(names).items() if count > 1 and knows(name)]:
+        raise Unreadable(layout.header_line, f"the header has two columns named {twice[0]!r}. Rename one")
+    if layout.delimiter == "\t" and (line := _first_bad_quote(path, layout)):
+        console.notice(f"The quotes in line {line} of {path.name} enclose no cell, so all its quotes are read as text.")
+        layout = replace(layout, quoted=False)
+    for line, cells in _records(path, layout):
         if isinstance(cells, BadRow):
             yield line, cells
         elif any(cell.strip() for cell in cells) and cells != names:
-            yield line, _row(names, cells, delimiter)
+            yield line, _row(names, cells, layout.delimiter)
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:
@@ -36,28 +51,40 @@ def _lines(stream: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _find_header(lines: list[str], knows: Callable[[str], bool], tabs: bool) -> tuple[int, str, list[str]]:
-    """The header's line, the delimiter and the names. A title or Excel's `sep=` line may come first."""
+def _find_header(lines: Iterable[str], knows: Callable[[str], bool], tabs: bool) -> _Layout:
+    """A title, or Excel's `sep=` line, may come before the header."""
+
+    def merit(layout: _Layout) -> tuple[int, int]:
+        return sum(map(knows, layout.names)), sum(bool(name.strip()) for name in layout.names)
+
     delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != ("\t" if tabs else ","))
-    candidates = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip(f"{_DELIMITERS} \n") or line.lower().startswith("sep="):
-            continue
-        splits = [(mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True))) for mark in delimiters]
-        delimiter, names = max(splits, key=lambda split: (sum(map(knows, split[1])), len(split[1])))
-        candidates.append((number, delimiter, names))
-    known = [entry for entry in candidates if any(map(knows, entry[2]))]
-    return (known or candidates or [(0, ",", [])])[0]
+    candidates = [
+        max((_as_header(number, line[:_LONGEST_HEADER], delimiter) for delimiter in delimiters), key=merit)
+        for number, line in enumerate(lines, 1)
+        if line.strip(f"{_DELIMITERS} \n") and not line.lower().startswith("sep=")
+    ]
+    if known := [layout for layout in candidates if merit(layout)[0]]:
+        return max(known[:2], key=lambda layout: merit(layout)[0])  # a title can be a column's name too
+    wide = [layout for layout in candidates if merit(layout)[1] > 1]
+    return (wide or candidates or [_Layout(0, ",", [])])[0]
 
 
-def _records(path: Path, skipped: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _as_header(number: int, line: str, delimiter: str) -> _Layout:
+    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return _Layout(number, delimiter, names, spaced=0 < line.count(f"{delimiter} ") == len(names) - 1)
+
+
+def _records(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str] | BadRow]]:
     with open_text(path) as stream:
-        lines = islice(_lines(stream), skipped, None)
         reader = csv.reader(
-            lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            islice(_lines(stream), layout.header_line, None),
+            delimiter=layout.delimiter,
+            skipinitialspace=layout.spaced,
+            quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+            strict=True,
         )
         while True:
-            line = skipped + reader.line_num + 1
+            line = layout.header_line + reader.line_num + 1
             try:
                 yield line, next(reader)
             except StopIteration:
@@ -65,17 +92,18 @@ def _records(path: Path, skipped: int, delimiter: str, quoted: bool) -> Iterator
             except csv.Error as error:
                 if "field limit" in str(error):
                     raise Unreadable(line, TOO_LARGE) from None
-                fault = BadRow(f'a quoted cell is not closed as it should be ({error}). Write a quote inside one as ""')
-                if skipped + reader.line_num > line:  # it has swallowed other rows, which could not be listed
+                fault = BadRow(f'a quoted cell is not closed properly ({error}). Write a quote inside one as ""')
+                if layout.header_line + reader.line_num > line:  # it swallowed other rows, which cannot be listed
                     raise Unreadable(line, fault) from None
                 yield line, fault
 
 
-def _quotes_are_sound(path: Path, skipped: int) -> bool:
+def _first_bad_quote(path: Path, layout: _Layout) -> int | None:
+    """Tab-separated files are often written with no quoting, and then a quote is only a character."""
     try:
-        return not any(isinstance(cells, BadRow) for _, cells in _records(path, skipped, "\t", quoted=True))
-    except Unreadable:
-        return False
+        return next((line for line, cells in _records(path, layout) if isinstance(cells, BadRow)), None)
+    except Unreadable as fault:
+        return fault.line
 
 
 def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
@@ -83,9 +111,9 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] |
         check_decoded("".join(cells))
     except BadRow as fault:
         return fault
-    if any(cell.strip() for cell in (*cells[len(names) :], *names[len(cells) :])):
-        advice = f". Put quotes around a cell that holds {delimiter!r}" if len(cells) > len(names) else ""
-        return BadRow(f"it has {len(cells)} cells, and the header has {len(names)}{advice}")
-    if names and not names[-1].strip() and len(cells) >= len(names) and cells[len(names) - 1].strip():
-        return BadRow(f"its last cell has no column name. Put quotes around a cell that holds {delimiter!r}")
+    named = max((at + 1 for at, name in enumerate(names) if name.strip()), default=0)
+    if len(cells) < named:
+        return BadRow(f"it has only {len(cells)} of the header's {named} cells, and begins {cells[0][:30]!r}")
+    if any(cell.strip() for cell in cells[named:]):
+        return BadRow(f"it has more cells than the header's {named}. Put quotes around a cell that holds {delimiter!r}")
     return {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}

@@ -1,7 +1,7 @@
 """Text to token ids, exactly as the tokenizer gives them, without tokenizing the same text twice."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -70,17 +70,12 @@ class Encoder:
         cut = marker.start() if marker else len(answer)
         return prompt_ids + self._as_text(answer[:cut], follows=True) + self.encode(answer[cut:])
 
-    def documents(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
-        """Whole documents, each between the tokenizer's own opening tokens and one EOS."""
-        framed = []
-        for ids in encode_in_pieces(self._encode_many, texts):
-            opening = [] if ids[: len(self.opening)].tolist() == self.opening else self.opening
-            closing = [] if ids[-1:].tolist() == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
-            framed.append(np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)]))
-        return framed
-
     def document(self, text: str) -> NDArray[np.int64]:
-        return self.documents([text])[0]
+        """A whole document, between the tokenizer's own opening tokens and one EOS."""
+        (ids,) = encode_in_pieces(self._encode_many, [text])
+        opening = [] if ids[: len(self.opening)].tolist() == self.opening else self.opening
+        closing = [] if ids[-1:].tolist() == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
+        return np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)])
 
     def _piece(self, text: str) -> list[int]:
         if BREAK not in text:

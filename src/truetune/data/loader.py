@@ -1,7 +1,7 @@
 """Take sources from their files to the token cache: shape, objective, template, and rendering."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import yaml
 from truetune import console
 from truetune.data.build import Job
 from truetune.data.cache import cached_store, tokenizer_digest
+from truetune.data.columns import ShapeFinder
 from truetune.data.encoder import Encoder
 from truetune.data.formats import install_template, need_eos
 from truetune.data.render import Options, Renderer
@@ -54,6 +55,8 @@ class Loaded:
 
 def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     settings.need("data")
+    if len({source.weight is None for source in settings.data}) > 1:
+        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
     train = [open_source(source, settings) for source in settings.data]
     held_out = [open_source(source, settings, evaluation=True) for source in settings.eval_data]
     objective = _objective(settings, train + held_out)
@@ -78,15 +81,16 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
         vocabulary=max(vocab_size or 0, len(tokenizer)),
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
-    parts = list(_parts(train + held_out, settings, renderer, choices))
+    parts = list(_parts(train + held_out, replace(settings, objective=objective), renderer, choices))
     return Loaded(objective, parts[: len(train)], parts[len(train) :], date)
 
 
 def _parts(sources: list[Opened], settings: Settings, renderer: Renderer, choices: list[Any]) -> Iterator[Part]:
     for opened in sources:
         kind, name = kind_of(opened.first), opened.source.path
-        job = Job(opened.files, opened.finder, kind, renderer, settings.bad_rows == "skip")
-        store = cached_store(job, Path(name).name, [*choices, opened.finder.choices])
+        finder = ShapeFinder(opened.source.columns, settings.objective)
+        job = Job(opened.files, finder, kind, renderer, settings.bad_rows == "skip")
+        store = cached_store(job, Path(name).name, [*choices, finder.choices])
         yield Part(name, opened.source.weight, kind, store)
 
 
@@ -114,8 +118,6 @@ def _check_settings(settings: Settings, objective: ObjectiveName, chats: bool) -
         raise InputError("split divides Megatron files only. Use --eval_fraction, or --dataset_split to pick a split.")
     if settings.train_on == "all" and objective not in ("sft", "pretrain"):
         raise InputError(f"train_on all cannot be used with {objective}, which compares answers only.")
-    if len({source.weight is None for source in settings.data}) > 1:
-        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
     if any(source.weight is not None for source in settings.eval_data):
         console.notice("The weights in eval_data are ignored: each of its rows is evaluated once.")
     for name in [] if chats else settings.changed("train_on", "chat_template_kwargs"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from truetune import console
 from truetune.data import findings
-from truetune.data.blend import Blend, Chain
+from truetune.data.blend import Blend, Chain, interleaved
 from truetune.data.loader import Loaded, load
 from truetune.data.memory_rows import with_file
 from truetune.data.prepared import Prepared
@@ -53,7 +53,7 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         train=_mixed(train, settings),
         summary=summarize(train),
         fingerprint=_fingerprint(train, held_out, settings),
-        eval=_chained(held_out) if held_out else None,
+        eval=interleaved(held_out) if held_out else None,
         stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
         skipped=[row for part in parts for row in part.store.skipped()],

@@ -21,6 +21,7 @@ class DataSummary:
     largest: int  # the largest tree, which one forward pass must hold
     truncated: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
+    typed_special: int = 0  # rows in which a message spells out a special token
     held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
 
     def lines(self) -> list[tuple[str, str]]:
@@ -30,7 +31,12 @@ class DataSummary:
         rows += f", {self.truncated:,} truncated" if self.truncated else ""
         rows += f"; {self.held_out:,} examples held out for evaluation" if self.held_out else ""
         tokens = f"{self.tokens:,} in {self.examples:,} examples, {self.trained_tokens:,} trained"
-        return [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
+        lines = [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
+        if count := self.typed_special:
+            lines.append(
+                ("special tokens", f"typed inside a message in {count:,} row{'s' * (count > 1)}, and kept as text")
+            )
+        return lines
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,23 @@
 """A row to the token paths of its tree."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from truetune.data.encoder import Encoder
 from truetune.data.guard import Guard
+from truetune.data.prerendered import Prerendered
 from truetune.data.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens
 from truetune.data.template import Template
-from truetune.data.turns import THINK, Turns
+from truetune.data.turns import Turns
 from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
+
+_SILENT_USER = {"role": "user", "content": ""}
+_SPARE_TOKENS = 256
+_CHARACTERS_A_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Rendered:
 class Renderer:
     def __init__(self, encoder: Encoder, template: Template | None, options: Options) -> None:
         self.encoder, self.options, self._template = encoder, options, template
+        self._variant = lru_cache(64)(self._with_variables)
 
     @cached_property
     def _turns(self) -> Turns:
@@ -50,6 +57,13 @@ class Renderer:
     @cached_property
     def _guard(self) -> Guard:
         return Guard(self._turns.template)
+
+    @cached_property
+    def _prerendered(self) -> Prerendered:
+        return Prerendered(self._turns.template)
+
+    def _with_variables(self, variables: str) -> "Renderer":
+        return Renderer(self.encoder, self._turns.template.with_variables(json.loads(variables)), self.options)
 
     def render(self, row: Row) -> Rendered:
         made = Rendered()
@@ -95,26 +109,42 @@ class Renderer:
         return Tree(chosen + rejected)
 
     def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
+        if chat.variables:
+            return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
         paths: list[TokenPath] = []
+        limit = self.options.max_length
         for prompt, answer, after_user in self._turn_texts(chat, made):
-            prompt_ids = self.encoder.encode(prompt)
-            ids = self.encoder.extend(prompt, prompt_ids, answer)
+            ids, start = self._encode(prompt, answer)
             trained = np.zeros(len(ids), dtype=bool)
-            trained[max(len(prompt_ids), 1) :] = True
-            if not trained.any():
-                raise Dropped("with no token to train")
+            trained[max(start, 1) :] = True
             _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch))
-            if ids[-1] in self._marker_ids:
+            if len(ids) <= limit and not trained.any():
+                raise Dropped("with no token to train")
+            if len(ids) <= limit and ids[-1] in self._marker_ids:
                 made.stops.add(ids[-1])
-            if len(prompt_ids) >= self.options.max_length and after_user:
-                break  # later prompts are longer still
+            if start >= (limit if after_user else 8 * limit):
+                break  # later prompts are longer still: a template shortens history only when the user speaks
         return self._fit(paths, made, everything=self.options.train_on == "all")
+
+    def _encode(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        """The ids, and where the answer starts. Text far past `max_length` is not worth tokenizing."""
+        enough = self.options.max_length + _SPARE_TOKENS
+        reach = enough * _CHARACTERS_A_TOKEN
+        while True:
+            head, tail = prompt[:reach], answer[: max(reach - len(prompt), 0)]
+            prompt_ids = self.encoder.encode(head)
+            ids = self.encoder.extend(head, prompt_ids, tail) if tail else prompt_ids
+            if reach >= len(prompt) + len(answer) or len(ids) > enough:
+                return ids, len(prompt_ids)
+            reach *= 4
 
     def _turn_texts(self, chat: Chat, made: Rendered) -> Iterator[tuple[str, str, bool]]:
         """Of each answer to train: the prompt's text, its own, and whether it follows the user's message."""
         answers = self._answers(chat, made)
-        if chat.bare_prompt and self._is_rendered(chat.messages[0]["content"]):
-            yield *self._rendered(chat, made), True
+        if chat.bare_prompt and (prompt := self._prerendered.prompt(chat.messages[0]["content"])):
+            made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
+            words = self._guard.answer(self._prerendered.words(chat.messages[1]["content"]), made.typed)
+            yield prompt, words + self._turns.template.closing, True
             return
         chat = self._guard.as_text(chat, made.typed)
         for at in answers:
@@ -143,27 +173,9 @@ class Renderer:
             made.notes.add("the assistant speaks first; that message answers nothing, and is not trained")
         if messages[-1]["role"] != "assistant":
             made.notes.add("messages follow the last answer, and are left out")
+        if any(messages[at - 1] == _SILENT_USER for at in spoken if at):
+            made.notes.add("an answer follows an empty prompt")
         return [at for at in spoken if at]
-
-    def _is_rendered(self, prompt: str) -> bool:
-        before, after = self._turns.template.frame
-        header = after.partition(THINK)[0].strip()
-        if not header or header not in prompt:
-            return False
-        opening = before.removeprefix(self.encoder.tokenizer.bos_token or "").strip()[:12]
-        return bool(self._guard.control.match(prompt.lstrip()) or (opening and prompt.lstrip().startswith(opening)))
-
-    def _rendered(self, chat: Chat, made: Rendered) -> tuple[str, str]:
-        made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
-        template, bos = self._turns.template, self.encoder.tokenizer.bos_token
-        prompt, answer = (message["content"] for message in chat.messages)
-        if bos and template.frame[0].startswith(bos) and not prompt.startswith(bos):
-            prompt = bos + prompt
-        for closing in (template.closing + template.ending.surplus, template.closing):
-            if closing.strip() and answer.rstrip().endswith(closing.strip()):
-                answer = answer.rstrip().removesuffix(closing.strip())
-                break
-        return prompt, self._guard.answer(answer, made.typed) + template.closing
 
     def _fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
         limit, longest = self.options.max_length, max(map(len, paths))

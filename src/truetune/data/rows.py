@@ -16,6 +16,7 @@ class Unreadable(Exception):
 
     def __init__(self, line: int, cause: object) -> None:
         super().__init__(f"line {line}: {cause}")
+        self.line = line
 
 
 class Dropped(Exception):
@@ -29,6 +30,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     desirable: bool | None = None
     bare_prompt: bool = False  # the prompt came as one string, which may have been rendered already
+    variables: str | None = None  # the row's own `chat_template_kwargs`, as JSON
 
 
 @dataclass(frozen=True)

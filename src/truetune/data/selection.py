@@ -15,6 +15,8 @@ from truetune.errors import InputError
 from truetune.settings import Settings
 from truetune.tree import Examples, Tree
 
+_NAMED_REASONS = 12
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
@@ -69,7 +71,9 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
     dropped: Counter[str] = Counter()
     for selection in selections:
         shapes.update(selection.part.store.facts["shapes"])
-        dropped.update({why.rsplit(": ", 1)[0]: count for why, (count, _) in selection.part.store.dropped().items()})
+        for reason, (count, _) in selection.part.store.dropped().items():
+            cause = reason.rsplit(": ", 1)[0]  # without the advice
+            dropped[cause if cause in dropped or len(dropped) < _NAMED_REASONS else "for other reasons"] += count
     sizes, trained, longest = (
         np.concatenate([s.column(name) for s in selections]) for name in ("size", "trained", "longest")
     )
@@ -84,5 +88,6 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
         largest=int(sizes.max(initial=0)),
         truncated=sum(int(s.part.store.column("truncated").sum()) for s in selections),
         dropped=dict(dropped),
+        typed_special=sum(int(s.part.store.column("typed_special").sum()) for s in selections),
         held_out=sum(len(s.examples) - len(s) for s in selections),
     )

@@ -1,5 +1,6 @@
 """The shapes that a row can have, and how each is read."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -92,7 +93,14 @@ def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_hist
     tools = read_tools(row.get("tools") or (nested.get("tools") if isinstance(nested, dict) else None))
     start = 0 if train_history else len(before) + len(prompt)
     bare = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in _PROMPTS)
-    return Chat([*before, *prompt, *answer], start, tools, bare_prompt=bare and len(answer) == 1)
+    bare = bare and [len(message) for message in answer] == [2]
+    return Chat([*before, *prompt, *answer], start, tools, bare_prompt=bare, variables=_variables(row))
+
+
+def _variables(row: Columns) -> str | None:
+    if not isinstance(given := embedded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`"), dict):
+        raise BadRow(f"`chat_template_kwargs` is {describe(given)}, not an object")
+    return json.dumps(given, default=str) if given else None
 
 
 def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
@@ -152,7 +160,7 @@ def _split_shared_messages(
     if not cut or chosen[cut]["role"] != "assistant" or rejected[cut]["role"] != "assistant":
         raise BadRow("`chosen` and `rejected` must share a prompt, and part at an assistant's message")
     prompt = chosen[:cut]
-    missing = [message for message in given if not any(message["content"].strip() in m["content"] for m in prompt)]
+    missing = [message for message in given if not any(message["content"].strip() in m["content"] for m in chosen)]
     if any(message["role"] != "system" for message in missing):
         raise BadRow("its prompt differs from the one inside `chosen` and `rejected`. Hide it with `--columns prompt=`")
     return [*missing, *prompt], [chosen[cut:], rejected[cut:]]
@@ -183,6 +191,7 @@ def _read_tokens(shape: Shape, row: Columns) -> Row:
     return Tokens(ids, [all(marks) for marks in zip(*given.values(), strict=True)] if given else None)
 
 
+_AROUND = ("system", "tools", "chat_template_kwargs")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "messages", "input")
 _ANSWERS = {
     "prompt": ("completion", "response", "answer", "output"),
@@ -198,11 +207,11 @@ _TITLES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Do
 
 def _context_of(prompt: str) -> tuple[str, ...]:
     extras = () if prompt in ("input", "messages") else ("input", "context")
-    return ("system", "tools", "history", *extras)
+    return (*_AROUND, "history", *extras)
 
 
 SHAPES = (
-    Shape("chat", ("messages",), ("system", "tools", "label"), _read_chat),
+    Shape("chat", ("messages",), (*_AROUND, "label"), _read_chat),
     *(
         Shape(
             _TITLES.get((prompt, answer), "prompt and answer"),
@@ -214,7 +223,7 @@ SHAPES = (
         for answer in answers
     ),
     *(Shape("preference pairs", (part, "chosen", "rejected"), _context_of(part), _read_pair, 2) for part in _PROMPTS),
-    Shape("preference pairs", ("chosen", "rejected"), ("system", "tools"), _read_pair, 1),
+    Shape("preference pairs", ("chosen", "rejected"), _AROUND, _read_pair, 1),
     Shape("text", ("text",), (), lambda _, row: Document(_text(row, "text"))),
     Shape(
         "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3

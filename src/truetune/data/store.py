@@ -30,6 +30,7 @@ _ROW = np.dtype(
         ("trained", "<i8"),
         ("longest", "<i8"),
         ("truncated", "?"),
+        ("typed_special", "?"),
         ("desirable", "i1"),  # -1: no label
         ("digest", "<u8"),
         ("prompt_digest", "<u8"),
@@ -69,16 +70,14 @@ class Block:
         prompt = trained.find(1) * self.dtype.itemsize
         digest = _digest(tokens + trained + bytes([label + 1]))
         prompt_digest = _digest(tokens[:prompt]) if prompt > self.dtype.itemsize else digest
-        sizes = tree.size, trained.count(1), tree.longest
-        self.rows.append(
-            (file, line, 0, first_path, len(tree.paths), *sizes, made.truncated, label, digest, prompt_digest)
-        )
+        sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
+        self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, digest, prompt_digest))
         self.reasons.append(KEPT)
         self.notes.update(made.notes)
         self.stops |= made.stops
 
     def drop(self, file: int, line: int, reason: str) -> None:
-        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, -1, 0, 0))
+        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0))
         self.reasons.append(reason)
 
 

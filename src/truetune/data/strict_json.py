@@ -7,6 +7,12 @@ from truetune.data.rows import BadRow, WrittenFloat
 
 MAX_DEPTH = 64
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+_SLIPS = {
+    "```": "it has a Markdown fence",
+    **dict.fromkeys(("//", "/*", "#"), "it has a comment"),
+    **dict.fromkeys(("'", "“"), 'a string must be in straight double quotes, "like this"'),
+    **dict.fromkeys(("True", "False", "None"), "it has Python's True, False or None, for true, false or null"),
+}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,8 +48,18 @@ def syntax_fault(error: Exception) -> BadRow:
     if isinstance(error, RecursionError):
         return BadRow(TOO_DEEP)
     if isinstance(error, json.JSONDecodeError):
-        return BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+        return BadRow(f"it is not valid JSON ({_cause(error)})")
     return error if isinstance(error, BadRow) else BadRow("it holds a number with too many digits")
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    here = error.doc[error.pos : error.pos + 20]
+    if slip := next((slip for start, slip in _SLIPS.items() if here.startswith(start)), None):
+        return slip
+    if here[:1] in ("}", "]") and error.doc[max(error.pos - 200, 0) : error.pos].rstrip().endswith(","):
+        return f"a comma comes just before {here[0]}"
+    where = f"column {error.colno}, before {here!r}" if here else "its end"
+    return f"{error.msg.removesuffix(' at')} at {where}"
 
 
 def parse(text: str) -> Any:

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from truetune.data.encoder import Encoder
 from truetune.data.messages import NO_CONTENT, REASONING_KEYS, said
-from truetune.data.rows import Dropped, Message
+from truetune.data.rows import BadRow, Dropped, Message
 from truetune.errors import InputError, first_line
 
 Tools = list[dict[str, Any]] | None
@@ -59,7 +59,7 @@ class Ending:
 
 class Template:
     def __init__(self, encoder: Encoder, variables: Mapping[str, Any], now: datetime) -> None:
-        self.encoder = encoder
+        self.encoder, self._now = encoder, now
         tokenizer = encoder.tokenizer
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
         try:
@@ -72,6 +72,12 @@ class Template:
         if _ANSWER not in self._try(_EXCHANGE[:2]):
             self._parts = False
             raise InputError(f"The chat template cannot be used: {self._why_unusable()}. Try --chat_template chatml.")
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        try:
+            return Template(self.encoder, {**self._variables, **variables}, self._now)
+        except InputError:
+            raise BadRow("the chat template fails with its `chat_template_kwargs`") from None
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """What `apply_chat_template` gives for messages that went through `adapt`."""

@@ -66,7 +66,7 @@ class Turns:
         prompt = self.template.render(adapted[:-1], tools, prompt=True).partition(_ANCHOR)[2]
         _, found, whole = self.template.render(adapted, tools).partition(_ANCHOR)
         if not found:
-            raise Dropped(_lost(f"a {previous['role']} message"))
+            raise Dropped(_lost(_a_message(previous["role"])))
         shared = 0
         for ours, theirs in zip(_ATOM.finditer(prompt), _ATOM.finditer(whole), strict=False):
             if ours.group() != theirs.group():
@@ -92,15 +92,19 @@ class Turns:
                 message["tool_calls"] = [probe_call("probe_tool", f"Probe{at}Value{call}x") for call in range(calls)]
             messages.append(message)
             last = at == len(outline) - 1
-            if has_text and (role != "assistant" or last):
-                wanted[message["content"]] = _lost("text beside a tool call" if calls else f"a {role} message")
-            if last:
-                wanted |= {f"Probe{at}Value{call}x": _lost("a tool call") for call in range(calls)}
-                wanted |= {f"Probe{at}Thought": _REASONING_OFF} if has_reasoning else {}
+            wanted |= {f"Probe{at}Value{call}x": _lost("a tool call") for call in range(calls)}
+            if has_text and (last or not calls):  # what went with an earlier call is reasoning, to some templates
+                wanted[message["content"]] = _lost("text beside a tool call" if calls else _a_message(role))
+            if has_reasoning and last:
+                wanted[message["reasoning_content"]] = _REASONING_OFF
         tools = [probe_tool("probe_tool"), probe_tool("probe_offer")] if has_tools else None
         wanted |= {"probe_offer": _lost("tools")} if has_tools else {}
         text = "".join(self._texts(messages, tools))
         return next((loss for word, loss in wanted.items() if word not in text), None)
+
+
+def _a_message(role: str) -> str:
+    return "an earlier answer" if role == "assistant" else f"a {role} message"
 
 
 def _lost(what: str) -> str:
