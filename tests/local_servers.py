@@ -21,8 +21,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def program(name):
-    search = os.pathsep.join([str(Path(__file__).resolve().parents[1] / ".tools" / "bin"), os.environ["PATH"]])
-    return shutil.which(name, path=search) or pytest.skip(f"needs {name} on PATH or in .tools/bin")
+    # Ollama has a folder of its own: beside llama.cpp it loads that one's ggml library, and crashes.
+    tools = Path(__file__).resolve().parents[1] / ".tools"
+    search = os.pathsep.join([str(tools / "bin"), str(tools / "ollama" / "bin"), os.environ["PATH"]])
+    return shutil.which(name, path=search) or pytest.skip(f"needs {name} on PATH or in .tools")
 
 
 def free_port():

@@ -1,5 +1,6 @@
 import io
 import threading
+import time
 
 import pytest
 import torch
@@ -36,13 +37,14 @@ def test_an_answer_streams_in_whole_characters(talker):
     assert "".join(pieces) == "a café bird" and "é" in pieces
 
 
-def test_closing_a_stream_stops_the_model(tiny_gpt2):
-    chat, threads = Chat(tiny_gpt2), threading.active_count()
-    stream = chat.stream(asks("the red"))
+def test_closing_a_stream_stops_the_model(talker):
+    chat, threads, passes = Chat(talker), threading.active_count(), []
+    chat.stop_token_ids, chat.model.generation_config.eos_token_id = [], None
+    chat.model.register_forward_hook(lambda *_: passes.append(time.sleep(0.1)))
+    stream = chat.stream(conversation(1), max_new_tokens=100)
     next(stream)
     stream.close()
-    assert threading.active_count() == threads
-    assert chat.answer(asks("the red"), max_new_tokens=3)
+    assert threading.active_count() == threads and len(passes) < 100
 
 
 def test_a_typed_special_token_stays_text(talker):

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from export_runs import EXCHANGES, TEMPLATE, conversation
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from tiny import make_model, make_tokenizer, save_model, sft_rows, write_jsonl
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from truetune import console
 from truetune.cli.export import main
 from truetune.export.drift import probe_sequences
+from truetune.run.folder import RunFolder
 
 pytest_plugins = ["export_runs"]
 
@@ -90,6 +92,21 @@ def test_a_small_update_is_not_rounded_away_by_a_bf16_base(tmp_path):
     assert {tensor.dtype for tensor in load_file(rounded.path / "model.safetensors").values()} == {torch.bfloat16}
 
 
+def with_rounded_weights(folder, bits):
+    """The values that quantised layers hold, in plain layers."""
+    from bitsandbytes import functional
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for weight in (weight.data for name, weight in model.named_parameters() if "proj" in name):
+        if bits == "load_in_4bit":
+            codes = functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+            weight.copy_(functional.dequantize_4bit(*codes))
+        else:
+            step = weight.abs().amax(1, keepdim=True) / 127
+            weight.copy_((weight / step).round() * step)
+    return model
+
+
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 def test_an_adapter_trained_on_quantised_weights(tmp_path, capsys, bits):
     pytest.importorskip("bitsandbytes")
@@ -101,17 +118,18 @@ def test_an_adapter_trained_on_quantised_weights(tmp_path, capsys, bits):
     on_original = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run)
     torch.testing.assert_close(logits(exported(result)), logits(on_original), atol=1e-4, rtol=0)
 
-    config = BitsAndBytesConfig(**{bits: True}, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, quantization_config=config), run)
-    probes = [torch.tensor([ids]) for ids in probe_sequences(make_tokenizer(), trained.config)]
+    trained = PeftModel.from_pretrained(with_rounded_weights(base, bits), run)
+    probes = [
+        torch.tensor([ids]) for ids in probe_sequences(make_tokenizer(), trained.config, RunFolder(run).samples())
+    ]
     before, after = (torch.cat([logits(m, ids)[0] for ids in probes]).log_softmax(-1) for m in (trained, on_original))
     kl = torch.nn.functional.kl_div(after, before, log_target=True, reduction="batchmean")
-    assert result.drift.kl == pytest.approx(float(kl), rel=0.05) and kl > 1e-5
+    assert result.drift.kl == pytest.approx(float(kl), rel=0.01) and kl > 1e-5
     assert any("--dequantize" in notice for notice in notices)
 
     assert main([str(run), "--to", str(tmp_path / "exact"), "--dequantize"]) == 0
     shown = float(capsys.readouterr().out.partition("KL ")[2].split()[0])
-    assert shown < result.drift.kl / (100 if bits == "load_in_4bit" else 1)  # 8-bit layers round their inputs too
+    assert shown < result.drift.kl / 100
 
 
 @pytest.mark.parametrize("merged", [False, True])
@@ -188,3 +206,12 @@ def test_what_every_run_imports_needs_no_torch():
         "assert callable(truetune.export) and not {'torch', 'transformers', 'wandb'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_template_variables_of_the_run_go_into_the_exported_template(talker, tmp_path):
+    run = RunFolder(shutil.copytree(talker, tmp_path / "run"))
+    (run.path / "chat_template.jinja").write_text("{{ mood }} {{ thinks }}" + TEMPLATE)
+    run.write_settings(replace(run.settings(), chat_template_kwargs={"mood": "it's", "thinks": False}))
+    tokenizer = AutoTokenizer.from_pretrained(truetune.export(run.path, to=tmp_path / "out").path)
+    assert tokenizer.apply_chat_template(conversation(1), tokenize=False).startswith("it's False<")
+    assert tokenizer.apply_chat_template(conversation(1), tokenize=False, thinks=True).startswith("it's True<")

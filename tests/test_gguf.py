@@ -232,7 +232,8 @@ def test_a_template_that_ollama_cannot_follow_is_said(template, said):
         ("qwen2", None, {"hidden_act": "relu"}, "no relu activation"),
         ("gpt2", None, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("qwen2", None, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
-        ("qwen2", r"\S+", {}, "cuts text into words"),
+        ("llama", r"\S+", {}, "cuts text into words"),
+        ("gemma3_text", None, {"layer_types": ["sliding_attention"] * 2}, "full-attention layers"),
         ("gemma", None, {"tie_word_embeddings": False}, "no head apart"),
     ],
 )
@@ -261,5 +262,23 @@ def test_a_converter_that_is_found_is_tried_first(talker, tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     with console.recorded_notices() as notices:
         result = truetune.export(talker, to=tmp_path / "out", format="gguf")
-    assert any("own GGUF writer" in notice for notice in notices)
+    assert any("built-in GGUF writer" in notice for notice in notices)
     assert result.files == ("Modelfile", "README.md", "model-f16.gguf")
+
+
+def test_a_converter_that_names_another_splitter_is_caught(talker, tmp_path, monkeypatch):
+    from truetune.export.gguf_file import converter
+
+    def convert(script, model, tokenizer, file, dtype):
+        writer = gguf.GGUFWriter(file, "llama")
+        writer.add_tokenizer_pre("smollm")
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+
+    monkeypatch.setattr(converter, "find", lambda named: tmp_path)
+    monkeypatch.setattr(converter, "convert", convert)
+    with console.recorded_notices() as notices:
+        result = truetune.export(talker, to=tmp_path / "out", format="gguf")
+    assert any("as smollm does" in notice for notice in notices)
+    assert gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.pre"].contents() == "gpt-2"

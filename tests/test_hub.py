@@ -56,6 +56,10 @@ def test_only_the_model_leaves_the_machine(hub, talker, tmp_path):
     assert repo["files"]["model.safetensors"] == (run / "model.safetensors").read_bytes()
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "copy").config.vocab_size == 384
     assert "truetune" in ModelCard(repo["files"]["README.md"].decode()).data.tags
+    assert b"'me/tuned'" in repo["files"]["README.md"]
+    (run / "README.md").write_text("My own card")
+    truetune.export(run, push_to_hub=True, hub_model_id="tuned")
+    assert repo["files"]["README.md"] == b"My own card"
 
 
 def test_a_failed_push_loses_nothing_and_its_command_repeats_it(hub, pushing, tiny_llama):

@@ -70,7 +70,7 @@ def test_text_stays_text(tmp_path):
     write_report(folder)
     page = Page((tmp_path / "report.html").read_text())
     assert not {"script", "img"} & {tag for tag, _ in page.tags}
-    assert page.texts.count(MARKUP) == 8
+    assert page.texts.count(MARKUP) == 9
 
 
 def test_a_run_with_no_steps_has_a_report_and_a_card(tmp_path):

@@ -17,7 +17,7 @@ def _parser() -> Parser:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, a model's or adapter's folder, or a Hub id")
     parser.option("to", "a new or empty folder; without it, --push_to_hub pushes RUN_DIR as it is", metavar="DIR")
     parser.option("format", "merged (the default) or gguf", default="merged")
-    parser.option("dtype", "merged: fp32, bf16 or fp16 (default: as trained); gguf: f16 (default) or q8_0")
+    parser.option("dtype", "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default) or q8_0")
     parser.switch("dequantize", "merge a QLoRA adapter into the quantised values that it was trained on")
     parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
     parser.switch("push_to_hub", "upload the result")

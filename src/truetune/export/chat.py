@@ -25,9 +25,9 @@ class Chat:
         saved = find_saved(model, trust_remote_code)
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():
-            device, dtype = _placement(device)
+            device, precision = _placement(device)
             self.tokenizer = saved.tokenizer()
-            self.model = saved.load(self.tokenizer, dtype, device)
+            self.model = saved.load(self.tokenizer, precision, device)
         self.stop_token_ids = stop_token_ids(self.model.generation_config)
         self.context_length: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         self.has_template = saved.is_chat(self.tokenizer)
@@ -151,12 +151,14 @@ def check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> Non
         raise InputError(f"top_p must be above 0 and at most 1; got {top_p}.")
 
 
-def _placement(device: str | None) -> tuple[str, Any]:
+def _placement(device: str | None) -> tuple[str, str]:
     import torch
+
+    from truetune.model.precision import choose_precision
 
     device = device or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
     try:
         torch.empty(0, device=device)
     except Exception as error:  # an AssertionError, where torch was built without that device
         raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
-    return device, torch.bfloat16 if device.startswith("cuda") and torch.cuda.is_bf16_supported() else torch.float32
+    return device, "fp32" if device == "cpu" else choose_precision(None, torch.device(device))

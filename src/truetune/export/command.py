@@ -99,7 +99,7 @@ def _write(
 
         write, dtype = choose_writer(config, tokenizer, converter, saved.is_chat(tokenizer)), dtype or "f16"
     else:
-        write, dtype = merge.save_safetensors, dtype or merge.trained_dtype(saved)
+        write, dtype = merge.save_safetensors, dtype or merge.default_dtype(saved)
     with _new_folder(target) as folder:
         console.say(f"{'Merging' if saved.is_adapter else 'Loading'} {saved.name}")
         probes = drift.probe_sequences(tokenizer, config, run.samples())
@@ -112,7 +112,7 @@ def _write(
             "the drift. --dequantize merges it into the very values that it was trained on."
         )
     elif not measured.kl < _NOTABLE_KL:
-        console.notice(f"The export predicts noticeably otherwise than the trained model. Its weights are {dtype}.")
+        console.notice(f"Rounding to {dtype} has changed the model noticeably. A wider --dtype keeps more of it.")
     names = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())
     return ExportResult(target, tuple(names), dtype, measured)
 

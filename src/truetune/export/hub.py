@@ -8,7 +8,8 @@ from typing import Any
 
 from truetune import console
 from truetune.errors import InputError, RunError, first_line
-from truetune.run.card import is_local, public_name
+from truetune.run.card import card_text, is_local, public_name
+from truetune.run.folder import RunFolder
 from truetune.settings import Settings
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0)\.gguf")
@@ -38,7 +39,7 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
         raise InputError(f"{folder} holds no model to push. If it is a run that has not finished, resume it first.")
     try:
         repository, present = open_repository(hub_model_id, private)
-        operations: list[Any] = [CommitOperationAdd(name, _content(folder / name)) for name in names]
+        operations: list[Any] = [CommitOperationAdd(name, _content(folder / name, repository)) for name in names]
         operations += map(CommitOperationDelete, _superseded(present, names))
         console.say(f"Pushing {len(names)} files to {repository}")
         HfApi().create_commit(repository, operations, commit_message="Upload a model trained with truetune")
@@ -104,8 +105,11 @@ def _superseded(present: list[str], pushed: list[str]) -> list[str]:
     return stale
 
 
-def _content(path: Path) -> Path | bytes:
-    """The file, but with no folder of this machine named in a config."""
+def _content(path: Path, repository: str) -> Path | bytes:
+    """The file, but with no folder of this machine named in a config, and the repository named in our own card."""
+    run = RunFolder(path.parent)
+    if path.name == "README.md" and run.exists() and path.read_bytes() == card_text(run, run.path).encode():
+        return card_text(run, run.path, repository).encode()
     if path.name not in _CONFIGS:
         return path
     config = json.loads(path.read_text(encoding="utf-8"))

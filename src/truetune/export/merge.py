@@ -14,8 +14,8 @@ from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.export.drift import Drift, measure_drift, predictions
 from truetune.export.saved import SavedModel
+from truetune.model.precision import DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARE_OF_MEMORY = 0.7
 
 
@@ -32,27 +32,29 @@ class Merged:
 
 
 def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:
-    dtype = _working_dtype(saved)
+    precision = _working_precision(saved)
     quantized_in_training = saved.is_adapter and saved.settings.quantized
     stored_quantized = getattr(saved.source.config, "quantization_config", None) is not None
     if dequantize and not (quantized_in_training or stored_quantized):
         raise InputError(f"dequantize has no effect: {saved.name} was not trained on quantised weights.")
     device = "cuda" if (quantized_in_training or stored_quantized) and torch.cuda.is_available() else "cpu"
-    model = saved.load(tokenizer, dtype, device, weights="quantized")
+    model = saved.load(tokenizer, precision, device, weights="quantized")
     trained = predictions(model, probes)
     if not trained.exp().isfinite().all():
         raise InputError(f"{saved.name} predicts values that are not finite, so its weights are broken.")
     if quantized_in_training or stored_quantized:
         del model
         gc.collect()
-        model = saved.load(tokenizer, dtype, weights="dequantized" if dequantize or stored_quantized else "original")
-    return Merged(_fold_adapter(model) if saved.is_adapter else model, probes, trained)
+        model = saved.load(
+            tokenizer, precision, weights="dequantized" if dequantize or stored_quantized else "original"
+        )
+    return Merged(_fold_adapter(model) if saved.is_adapter else model.cpu(), probes, trained)
 
 
-def trained_dtype(saved: SavedModel) -> str:
-    """The type that the frozen weights had in training, or else the type that the model is stored in."""
+def default_dtype(saved: SavedModel) -> str:
+    """The type that the model is stored in; fp32 if an adapter was trained in it, or small updates would be lost."""
     stored = next((name for name, dtype in DTYPES.items() if dtype == saved.source.config.dtype), "fp32")
-    return (saved.is_adapter and saved.settings.precision) or stored
+    return "fp32" if saved.is_adapter and saved.settings.precision == "fp32" else stored
 
 
 def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -> Drift:
@@ -103,15 +105,14 @@ def _fold_adapter(adapted: Any) -> Any:
 
 def _innermost(module: Any) -> Any:
     """The plain layer inside peft's wrappers."""
-    for name in ("original_module", "base_layer"):
-        if name in module._modules:
-            return _innermost(module._modules[name])
-    if "token_adapter" in module._modules:
-        return _innermost(module.token_adapter)
+    children = dict(module.named_children())
+    for name in ("token_adapter", "original_module", "base_layer"):
+        if name in children:
+            return _innermost(children[name])
     return module
 
 
-def _working_dtype(saved: SavedModel) -> torch.dtype:
+def _working_precision(saved: SavedModel) -> str:
     """fp32, so that weights are rounded once, unless the model is too large for that."""
     from transformers import AutoModelForCausalLM
 
@@ -121,6 +122,6 @@ def _working_dtype(saved: SavedModel) -> torch.dtype:
         )
     needed, free = 4 * shell.num_parameters(), psutil.virtual_memory().available
     if needed < free * _SHARE_OF_MEMORY:
-        return torch.float32
+        return "fp32"
     console.notice(f"Working in bf16: fp32 weights need {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} GiB are free.")
-    return torch.bfloat16
+    return "bf16"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from truetune.errors import InputError, TruetuneError, first_line, require
+from truetune.errors import InputError, TruetuneError, first_line
 from truetune.run.folder import RunFolder
 from truetune.settings import Settings
 
@@ -34,7 +34,7 @@ class SavedModel:
 
         with _loading(self.name):
             tokenizer = AutoTokenizer.from_pretrained(self.source.tokenizer_source, **self._trust)
-        if tokenizer.chat_template and (variables := getattr(self.settings, "chat_template_kwargs", None)):
+        if tokenizer.chat_template and (variables := self.settings.chat_template_kwargs):
             # Other programs know nothing of the run's settings, so the template itself gets them as defaults.
             defaults = "".join(
                 f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
@@ -47,23 +47,23 @@ class SavedModel:
     def is_chat(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"
 
-    def load(self, tokenizer: Any, dtype: Any, device: str = "cpu", weights: BaseWeights = "quantized") -> Any:
+    def load(self, tokenizer: Any, precision: Any, device: str = "cpu", weights: BaseWeights = "quantized") -> Any:
         """The model, with its adapter unmerged. `weights` matters only if training quantised the base."""
-        from transformers import AutoModelForCausalLM
+        import torch
 
-        options = {"config": copy.deepcopy(self.source.config), "dtype": dtype, "device_map": {"": device}}
-        if weights != "original" and self.is_adapter and self.settings.quantized:
-            options["quantization_config"] = _quantization(self.settings, dtype)
-        with _loading(self.source.base):
-            model = AutoModelForCausalLM.from_pretrained(
-                self.source.base, revision=self.source.revision, **options, **self._trust
-            )
-            if weights == "dequantized":
-                model.dequantize(dtype)
+        from truetune.model.loading import load_base
+
+        settings = replace(self.settings, precision=precision, from_scratch=False, num_train_epochs=0, max_steps=None)
+        if weights == "original" or not self.is_adapter:
+            settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
+        model = load_base(copy.deepcopy(self.source), settings, torch.device(device))
+        if weights == "dequantized" and getattr(model, "is_quantized", False):
+            with _loading(self.source.base):
+                model.dequantize(model.dtype)
         if self.is_adapter:
             model = self._with_adapter(model, tokenizer, device)
         _set_stop_tokens(model, tokenizer)
-        return model.eval()
+        return model.to(device).eval()
 
     def _with_adapter(self, model: Any, tokenizer: Any, device: str) -> Any:
         from peft import PeftModel
@@ -128,20 +128,6 @@ def _adapter_vocabulary(name: str) -> int | None:
             if module in tables and last == "weight":
                 return int(weights.get_slice(key).get_shape()[0])
     return None
-
-
-def _quantization(settings: Settings, dtype: Any) -> Any:
-    from transformers import BitsAndBytesConfig
-
-    require("bitsandbytes", "quantize", "An adapter trained on quantised weights")
-    if settings.load_in_8bit:
-        return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
-        bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
-        bnb_4bit_compute_dtype=dtype,
-    )
 
 
 @contextmanager

@@ -110,7 +110,7 @@ def _usage(name: str | None, adapter: bool, chat: bool) -> str:
             "from transformers import GenerationConfig, pipeline",
             "",
             f"name = {name or '.'!r}",
-            "model = AutoPeftModelForCausalLM.from_pretrained(name).merge_and_unload()",
+            "model = AutoPeftModelForCausalLM.from_pretrained(name)",
             "model.generation_config = GenerationConfig.from_pretrained(name)  # the stop tokens",
             'generate = pipeline("text-generation", model, tokenizer=name)',
         ]

@@ -32,13 +32,12 @@ def choose_writer(
     def write(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -> Drift:
         file = folder / f"model-{dtype}.gguf"
         stops = stop_token_ids(merged.model.generation_config)
-        if script and _converted(script, merged, tokenizer, file, dtype, must=bool(refusal or converter)):
+        if written := script and _converted(script, merged, tokenizer, file, dtype, must=bool(refusal or converter)):
             round_like_gguf(merged.model, dtype)
         else:
             _write_file(merged.model, tokenizer, file, dtype, chat)
-        text = modelfile(
-            file.name, tokenizer, stops, chat, llama_cpp.adds_bos(file) if script else adds_bos(tokenizer, chat)
-        )
+        bos_is_added = written["add_bos_token"] if written else adds_bos(tokenizer, chat)
+        text = modelfile(file.name, tokenizer, stops, chat, bos_is_added)
         (folder / "Modelfile").write_text(text, encoding="utf-8")
         return merged.drift()
 
@@ -54,15 +53,19 @@ def _refusal(config: Any, tokenizer: Any, chat: bool) -> str | None:
     return None
 
 
-def _converted(script: Path, merged: Merged, tokenizer: Any, file: Path, dtype: str, must: bool) -> bool:
+def _converted(script: Path, merged: Merged, tokenizer: Any, file: Path, dtype: str, must: bool) -> dict[str, Any]:
+    """The tokenizer's values in the converter's file. Empty if our own writer is to take over."""
     try:
         llama_cpp.convert(script, merged.model, tokenizer, file, dtype)
     except RunError as error:
         if must:
             raise
-        console.notice(f"{error} Using truetune's own GGUF writer.")
-        return False
-    return True
+        console.notice(f"{error} Using the built-in GGUF writer.")
+        return {}
+    written = llama_cpp.read_tokenizer(file)
+    if fault := llama_cpp.fault(written, tokenizer):
+        console.notice(f"{fault} {'Some text gets other tokens.' if must else 'Using the built-in GGUF writer.'}")
+    return written if must or not fault else {}
 
 
 def _write_file(model: Any, tokenizer: Any, file: Path, dtype: str, chat: bool) -> None:

@@ -111,9 +111,9 @@ def _experts(config: Any) -> dict[str, Any]:
 
 def _describe_gemma(architecture: Architecture, config: Any) -> None:
     windowed = [kind == "sliding_attention" for kind in config.layer_types]
-    period = windowed.index(False) + 1 if False in windowed else len(windowed) + 1
-    if windowed != [(layer + 1) % period != 0 for layer in range(len(windowed))]:
-        raise InputError("llama.cpp's Gemma needs its full-attention layers at even intervals.")
+    period = windowed.index(False) + 1 if False in windowed else 0
+    if not period or windowed != [(layer + 1) % period != 0 for layer in range(len(windowed))]:
+        raise InputError("llama.cpp's Gemma needs full-attention layers, at even intervals.")
     architecture.values |= {"sliding_window": config.sliding_window, "sliding_window_pattern": period}
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if cap := getattr(config, key, None):

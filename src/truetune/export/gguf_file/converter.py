@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import gguf
 
 from truetune import console
 from truetune.errors import InputError, RunError
+from truetune.export.gguf_file.vocabulary import SPLITTERS, splitter_name
 from truetune.export.saved import stop_token_ids
 
 _SCRIPT = "convert_hf_to_gguf.py"
+_TOKENIZER = "tokenizer.ggml."
 
 
 def find(named: str | Path | None) -> Path | None:
@@ -40,12 +43,20 @@ def convert(script: Path, model: Any, tokenizer: Any, file: Path, dtype: str) ->
         raise RunError(f"llama.cpp's converter failed: {cause.rstrip('.')}.")
 
 
-def adds_bos(file: Path) -> bool:
-    """Whether llama.cpp will put BOS before a prompt, as it does for SentencePiece unless the file says otherwise."""
-    fields = gguf.GGUFReader(file).fields
-    if stated := fields.get(gguf.Keys.Tokenizer.ADD_BOS):
-        return bool(stated.contents())
-    return bool(fields[gguf.Keys.Tokenizer.MODEL].contents() == "llama")
+def read_tokenizer(file: Path) -> dict[str, Any]:
+    """The single values under `tokenizer.ggml.` in a file."""
+    fields = gguf.GGUFReader(file).fields.items()
+    single = {key: field for key, field in fields if key.startswith(_TOKENIZER) and len(field.types) == 1}
+    values = {key.removeprefix(_TOKENIZER): field.contents() for key, field in single.items()}
+    return {"add_bos_token": values.get("model") == "llama"} | values  # llama.cpp's default for SentencePiece
+
+
+def fault(written: dict[str, Any], tokenizer: Any) -> str | None:
+    """The converter knows a tokenizer by a checksum of one text, which two different ones can share."""
+    with suppress(InputError):
+        if (named := written.get("pre")) in SPLITTERS and named != (actual := splitter_name(tokenizer)):
+            return f"llama.cpp's converter cuts text into words as {named} does, but the model was trained as {actual}."
+    return None
 
 
 def _ending_turns_with_eos(tokenizer: Any, stops: list[int]) -> Any:

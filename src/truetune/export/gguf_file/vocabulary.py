@@ -19,7 +19,7 @@ _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # llama.cpp has a fixed set of ways to cut text into words. These are the patterns of each, applied in turn.
-_SPLITTERS = {
+SPLITTERS = {
     "gpt-2": [_GPT2],
     "smollm": [r"\p{N}", _GPT2],
     "llama-bpe": [rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
@@ -58,7 +58,7 @@ def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
         vocabulary = _sentence_pieces(tokenizer, model["merges"], tokens, types, chat)
     else:
         merges = [" ".join(pair) for pair in model["merges"]]
-        splitter = _splitter(backend, model.get("ignore_merges", False))
+        splitter = splitter_name(tokenizer)
         vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
     vocabulary.values |= {"token_list": tokens, "token_types": types}
     vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat), "add_eos_token": False}
@@ -91,14 +91,15 @@ def _chat_prompt(tokenizer: Any) -> list[int]:
     return []
 
 
-def _splitter(backend: Any, whole_words_first: bool) -> str:
+def splitter_name(tokenizer: Any) -> str:
+    backend = tokenizer.backend_tokenizer
     pieces = backend.pre_tokenizer.pre_tokenize_str(_SPLITTER_PROBE) if backend.pre_tokenizer else []
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    for name, patterns in _SPLITTERS.items():
+    for name, patterns in SPLITTERS.items():
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         if pre_tokenizers.Sequence([*steps, as_bytes]).pre_tokenize_str(_SPLITTER_PROBE) == pieces:
             # The same pattern as Llama 3's, but a word that is a token is still built by merges.
-            return "smaug-bpe" if name == "llama-bpe" and not whole_words_first else name
+            return "smaug-bpe" if name == "llama-bpe" and not backend.model.ignore_merges else name
     raise InputError("truetune does not know llama.cpp's name for the way that this tokenizer cuts text into words.")
 
 
