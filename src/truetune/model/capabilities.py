@@ -1,20 +1,102 @@
 """What is known about a model before it runs."""
 
+import re
 from typing import Any
 
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
+from transformers.models.auto import modeling_auto
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech|vq")
+
+
+def model_class(config: PretrainedConfig) -> Any:
+    """The auto class that loads all of a checkpoint. For some multimodal ones, the causal-LM class loads a part."""
+    remote = getattr(config, "auto_map", None) or {}
+    if "AutoModelForCausalLM" in remote and type(config).__module__.startswith("transformers_modules"):
+        return AutoModelForCausalLM
+    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return AutoModelForImageTextToText
+    if config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return modeling_auto.AutoModelForMultimodalLM
+    return AutoModelForCausalLM
+
+
+def why_not_trainable(config: PretrainedConfig) -> str | None:
+    """What the config gives away. The start-up check finds the rest."""
+    text, kind = config.get_text_config(decoder=True), config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        return "it is an encoder-decoder model"
+    native = type(config).__module__.startswith("transformers.")
+    if (
+        native
+        and model_class(config) is AutoModelForCausalLM
+        and type(config) not in AutoModelForCausalLM._model_mapping
+    ):
+        return f"transformers has no causal language model of the type {kind}"
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and kind not in ("bart", "mbart", "mvp"):
+        flag = "causal" if hasattr(config, "causal") else "is_decoder"
+        if not getattr(config, flag, False):
+            return f"it is a masked language model, whose tokens see later ones (its config has {flag} off)"
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(text, "is_causal", True):
+        return "its config makes attention bidirectional, so tokens see later ones"
+    return None
+
+
+def uses_attention_interface(model: Any) -> bool:
+    inner = text_model(model)
+    return bool((inner if hasattr(inner, "_can_set_attn_implementation") else model)._can_set_attn_implementation())
 
 
 def why_not_packed(model: Any) -> str | None:
-    if not model._can_set_attn_implementation():
+    config = model.config.get_text_config(decoder=True)
+    if not uses_attention_interface(model):
         return "it does not use transformers' attention interface"
-    kinds = set(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if kinds:
-        return f"its {', '.join(sorted(kinds))} layers would carry state from one example into the next"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"its {', '.join(sorted(kinds))} layers cannot keep packed examples apart"
+    # The next two act only on sequences that are far longer than those of the start-up check.
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch, and not by its position"
+    if getattr(config, "index_topk", None):
+        return "its sparse attention picks keys from the whole batch"
+    if not any("attention" in type(module).__name__.lower() for module in model.modules()):
+        return "its recurrent layers cannot keep packed examples apart"
     return None
 
 
 def own_attention(model: Any) -> str:
     """The attention of the padded layout. SDPA would leave out a soft cap."""
-    capped = getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    return "eager" if capped else model.config._attn_implementation
+    config = model.config.get_text_config(decoder=True)
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+
+
+def rope_switch_length(config: PretrainedConfig) -> int | None:
+    """The length above which the model rescales all the positions of its batch."""
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    switching = [kind for kind in kinds if kind.get("rope_type") == "longrope" or "long_mscale" in kind]
+    return min((kind["original_max_position_embeddings"] for kind in switching), default=None)
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(
+        re.search("expert|router", f"{name} {type(part).__name__}", re.I) for name, part in model.named_modules()
+    )
+
+
+def text_model(model: Any) -> Any:
+    """The language model inside a multimodal one, or the model itself."""
+    return model if model.config.get_text_config(decoder=True) is model.config else model.get_decoder()
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """By name, the modules that text passes through: no vision or audio tower, and no projector."""
+    roots = text_model(model), model.get_input_embeddings(), model.get_output_embeddings()
+    kept = {module for root in roots if root is not None for module in root.modules()}
+    others = [getattr(model.config, key) for key in model.config.sub_configs if _OTHER_MODALITY.search(key)]
+    if kinds := {type(config) for config in others if config is not None}:
+        for module in model.modules():
+            if type(vars(module).get("config")) in kinds:
+                kept -= set(module.modules())
+    return {name: module for name, module in model.named_modules() if module in kept}

@@ -1,16 +1,20 @@
 """From a model source to a model that is ready to train."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.errors import InputError, first_line
+from truetune.model.capabilities import model_class, text_modules
 from truetune.model.precision import storage_dtype
-from truetune.model.quantize import check_quantization, make_steady, quantization_config, weight_count
+from truetune.model.quantize import check_quantization, is_quantized, make_steady, quantization_config, weight_count
 from truetune.model.source import ModelSource
+from truetune.model.targets import find_whole
+from truetune.model.vocabulary import grow_embeddings, untrained_tokens
 from truetune.settings import Settings
 
 
@@ -19,44 +23,107 @@ def load_model(
 ) -> Any:
     """The model, or a peft model around it. `vocab_size` is the tokenizer's."""
     torch.manual_seed(settings.seed)
-    model = load_base(source, settings, device)
-    if vocab_size > model.get_input_embeddings().num_embeddings:
-        console.notice(f"The embedding grows to {vocab_size:,} rows, for the tokenizer's new tokens.")
-        model.resize_token_embeddings(vocab_size)
+    return make_trainable(load_base(source, settings, device), source, settings, vocab_size, marker_token_ids).to(
+        device
+    )
+
+
+def make_trainable(
+    model: Any, source: ModelSource, settings: Settings, vocab_size: int, marker_token_ids: Sequence[int] = ()
+) -> Any:
+    """Make room for new tokens, attach the adapter, and freeze what is not trained."""
+    grow_embeddings(model, vocab_size)
     if source.adapter or settings.lora_r:
         from truetune.model.adapters import attach_adapter  # peft is slow to import
 
-        model = attach_adapter(model, source, settings)
-    return model.to(device)
+        adapts = settings.lora_r and settings.trains
+        tokens = untrained_tokens(model, source, settings, vocab_size, marker_token_ids) if adapts else []
+        model = attach_adapter(model, source, settings, tokens)
+    if not settings.lora_r and settings.trains:
+        _freeze_other_modalities(model)
+    return model
 
 
 def load_base(source: ModelSource, settings: Settings, device: torch.device) -> PreTrainedModel:
     if settings.from_scratch:
         from truetune.model.scratch import new_model
 
-        return new_model(source.config, settings.seed)
+        return new_model(source.config, settings.seed, settings.trust_remote_code)
     check_quantization(source.base, source.config, settings)
-    quantization = quantization_config(source.config, settings, storage_dtype(settings))
-    options = {} if quantization is None else {"quantization_config": quantization, "device_map": {"": device}}
+    dtype = storage_dtype(settings)
+    options = quantization_options(source, settings, dtype, device)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = model_class(source.config).from_pretrained(
             source.base,
-            config=source.config,
+            config=copy.deepcopy(source.config),
             revision=source.revision,
-            dtype=storage_dtype(settings),
+            dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             **options,
         )
     except Exception as error:  # transformers, safetensors and the Hub client raise many kinds
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{source.base} comes with code of its own. Read it, then pass --trust_remote_code."
+            ) from None
         raise InputError(f"Cannot load the weights of {source.base}: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source.base} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
-    make_steady(model, storage_dtype(settings))
+    if (unused := sorted(report["unexpected_keys"])) and settings.trains:
+        console.notice(f"{len(unused)} tensors of the checkpoint are not part of the model, such as {unused[0]}.")
+    if options:
+        _settle_quantized(model, source, settings, dtype)
     return model
+
+
+def quantization_options(
+    source: ModelSource, settings: Settings, dtype: torch.dtype, device: torch.device | str
+) -> dict[str, Any]:
+    """What `from_pretrained` needs to quantise the base as the run does. Modules that train whole are left out."""
+    skip = None
+    whole = [*settings.modules_to_save, *(source.adapter_config.get("modules_to_save") or ())]
+    if settings.quantized and whole:
+        from transformers.quantizers.base import get_keys_to_not_convert
+
+        shell = skeleton(source, settings)
+        skip = [*get_keys_to_not_convert(shell), *find_whole(shell, whole)]
+    if (config := quantization_config(source.config, settings, dtype, skip)) is not None:
+        return {"quantization_config": config, "device_map": {"": device}}
+    return {"device_map": {"": device}} if getattr(source.config, "quantization_config", None) else {}
+
+
+def skeleton(source: ModelSource, settings: Settings) -> PreTrainedModel:
+    """The model's modules, with no weights."""
+    with torch.device("meta"):
+        return model_class(source.config).from_config(
+            copy.deepcopy(source.config), dtype=storage_dtype(settings), trust_remote_code=settings.trust_remote_code
+        )
 
 
 def count_parameters(model: torch.nn.Module) -> tuple[int, int]:
     """Trained and all."""
     parameters = list(model.parameters())
-    return sum(weight_count(p) for p in parameters if p.requires_grad), sum(weight_count(p) for p in parameters)
+    return sum(weight_count(p) for p in parameters if p.requires_grad), sum(map(weight_count, parameters))
+
+
+def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype: torch.dtype) -> None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if settings.trains and quantizer is not None and not quantizer.is_trainable:
+        raise InputError(f"{source.base} is quantised in a format that has no backward pass. Name the original model.")
+    make_steady(model, dtype)
+    stacked = sum(p.numel() for name, p in model.named_parameters() if "expert" in name and not is_quantized(p))
+    if settings.quantized and stacked:
+        share = stacked / count_parameters(model)[1]
+        console.notice(
+            f"The experts, {share:.0%} of the weights, stay unquantised: bitsandbytes takes no stacked weights."
+        )
+
+
+def _freeze_other_modalities(model: Any) -> None:
+    used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
+    if unused := [parameter for parameter in model.parameters() if parameter not in used]:
+        for parameter in unused:
+            parameter.requires_grad_(False)
+        count = sum(map(weight_count, unused))
+        console.notice(f"The model trains on text. Its {count:,} weights for other inputs are saved as they are.")

@@ -1,13 +1,16 @@
 """What `model` names: a base model, perhaps an adapter on it, and their config. No weights are read."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
+from transformers.models.auto import modeling_auto
 
+from truetune import console
 from truetune.errors import InputError, first_line
+from truetune.model.capabilities import why_not_trainable
 from truetune.settings import Settings
 
 DEFAULT_MAX_LENGTH = 2048
@@ -20,6 +23,14 @@ class ModelSource:
     config: PretrainedConfig
     tokenizer_source: str | None
     revision: str | None = None
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+    adapter_revision: str | None = None
+
+    @property
+    def is_plain_causal_lm(self) -> bool:
+        """Whether `AutoModelForCausalLM` loads the whole checkpoint."""
+        whole = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(self.config.model_type)
+        return whole in (None, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.config.model_type))
 
     @property
     def text_config(self) -> PretrainedConfig:
@@ -46,8 +57,38 @@ def resolve_source(settings: Settings) -> ModelSource:
     base, revision = adapter_config.get("base_model_name_or_path"), adapter_config.get("revision")
     if not base:
         raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
-    has_tokenizer = _find_file(name, "tokenizer_config.json", settings.model_revision) is not None
-    return ModelSource(base, name, _config(base, revision, settings), name if has_tokenizer else base, revision)
+    has_tokenizer = find_file(name, "tokenizer_config.json", settings.model_revision) is not None
+    config, tokenizer = _config(base, revision, settings), name if has_tokenizer else base
+    return ModelSource(base, name, config, tokenizer, revision, adapter_config, settings.model_revision)
+
+
+def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
+    """A run that continues an adapter takes from it what the settings leave open."""
+    earlier = source.adapter_config
+    if not (settings.lora_r and settings.trains and earlier.get("peft_type") == "LORA"):
+        return settings
+    rank, targets = earlier.get("r", 8), earlier.get("target_modules") or []
+    if settings.lora_r < rank:
+        raise InputError(
+            f"{source.adapter} is an adapter of rank {rank}, which lora_r {settings.lora_r} cannot hold. Continue it "
+            f"with --lora_r {rank} or more, or merge it first: truetune export {source.adapter} --to DIR"
+        )
+    rslora = settings.use_rslora or bool(earlier.get("use_rslora"))
+    scale = earlier.get("lora_alpha", 8) / rank ** (0.5 if earlier.get("use_rslora") else 1)
+    # A pattern cannot be stated as names, so it leaves the default: all linear layers.
+    targets = [] if isinstance(targets, str) else [*targets, *(earlier.get("target_parameters") or ())]
+    continued = replace(
+        settings,
+        lora_alpha=settings.lora_alpha or round(scale * settings.lora_r ** (0.5 if rslora else 1), 9),
+        lora_target_modules=settings.lora_target_modules or tuple(sorted(set(targets))),
+        modules_to_save=settings.modules_to_save or tuple(sorted(earlier.get("modules_to_save") or ())),
+        use_dora=settings.use_dora or bool(earlier.get("use_dora")),
+        use_rslora=rslora,
+    )
+    names = ("lora_alpha", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora")
+    if taken := [name for name in names if getattr(continued, name) != getattr(settings, name)]:
+        console.notice(f"Taken from the adapter in {source.adapter}: {', '.join(taken)}.")
+    return continued
 
 
 def _check_local(name: str) -> None:
@@ -63,7 +104,7 @@ def _check_local(name: str) -> None:
         raise InputError(f"model: {name} holds no config.json or adapter_config.json.{way_out * unfinished}")
 
 
-def _find_file(name: str, filename: str, revision: str | None) -> Path | None:
+def find_file(name: str, filename: str, revision: str | None) -> Path | None:
     from transformers.utils import cached_file
 
     try:
@@ -74,7 +115,7 @@ def _find_file(name: str, filename: str, revision: str | None) -> Path | None:
 
 
 def _adapter_config(name: str, revision: str | None) -> dict[str, Any] | None:
-    if (path := _find_file(name, "adapter_config.json", revision)) is None:
+    if (path := find_file(name, "adapter_config.json", revision)) is None:
         return None
     try:
         return dict(json.loads(path.read_text(encoding="utf-8")))
@@ -94,5 +135,10 @@ def _config(name: str, revision: str | None, settings: Settings) -> PretrainedCo
         owner = config if hasattr(config, key) else config.get_text_config(decoder=True)
         if not hasattr(owner, key):
             raise InputError(f"model_config: the config of {name} has no {key!r}.")
-        setattr(owner, key, value)
+        try:
+            setattr(owner, key, value)
+        except Exception as error:  # the config's own validation
+            raise InputError(f"model_config: {key} cannot be {value!r}: {' '.join(str(error).split())}") from None
+    if reason := why_not_trainable(config):
+        raise InputError(f"{name} is not a causal language model: {reason}.")
     return config

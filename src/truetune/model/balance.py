@@ -1,0 +1,44 @@
+"""The load-balancing loss of a mixture of experts, for each example alone.
+
+transformers takes it over a whole forward pass, so it would change with the micro-batch. Here an example's value is
+what the model computes when it sees that example and no other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from truetune.batch import Batch
+
+
+@dataclass(frozen=True)
+class Balance:
+    coefficient: float
+    top_k: int
+
+    def __call__(self, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
+        """`[examples]`, from each layer's `[tokens, experts]`."""
+        experts = router_logits[0].shape[-1]
+        chosen = torch.zeros(batch.tokens, experts, device=batch.input_ids.device)
+        probability = torch.zeros_like(chosen)
+        for logits in router_logits:
+            routing = logits.reshape(batch.tokens, experts).softmax(1)
+            picks = routing.topk(self.top_k).indices
+            chosen.scatter_add_(1, picks, torch.ones_like(picks, dtype=chosen.dtype))
+            probability = probability + routing.float()
+        with torch.autocast(chosen.device.type, enabled=False):
+            shares = _shares(batch) / len(router_logits)
+            return self.coefficient * experts * ((shares @ chosen) * (shares @ probability)).sum(1)
+
+
+def _shares(batch: Batch) -> Tensor:
+    """`[examples, tokens]`: each token's weight in its example's mean."""
+    owners = batch.token_example
+    examples = torch.arange(len(batch.target_counts), device=owners.device)
+    weights = (owners.flatten() == examples[:, None]).float()
+    if batch.segments is None:  # padded rows repeat the beginning that their example's paths share
+        same = (batch.input_ids[:, None] == batch.input_ids) & (owners[:, None] == owners)
+        weights /= same.cumprod(2).sum(1).flatten()
+    return weights / weights.sum(1, keepdim=True).clamp(min=1)

@@ -1,0 +1,111 @@
+"""Which weights of a model get an adapter. Works on a model with no weights."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from truetune.errors import InputError
+from truetune.model.capabilities import text_modules
+
+ALL_LINEAR = "all-linear"
+FUSED = "gate_up_proj"
+# What an expert's matrices are called in checkpoints, and the stacked weight that holds them in transformers.
+_STACKED = {"gate_proj": FUSED, "up_proj": FUSED, "w1": FUSED, "w3": FUSED, "w2": "down_proj"}
+_PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "w1"}
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Full names."""
+
+    modules: frozenset[str] = frozenset()
+    experts: frozenset[str] = frozenset()  # parameters that stack a matrix for each expert
+
+    def __or__(self, other: "Targets") -> "Targets":
+        return Targets(self.modules | other.modules, self.experts | other.experts)
+
+
+def matching(names: Iterable[str], endings: Iterable[str]) -> set[str]:
+    suffixes = tuple(f".{ending}" for ending in endings)
+    return {name for name in names if f".{name}".endswith(suffixes)}
+
+
+def shortest(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
+    """Endings that pick `wanted` and nothing else, for adapter_config.json."""
+    wanted, among = set(wanted), list(among)
+    for parts in (1, 2):
+        endings = {".".join(name.split(".")[-parts:]) for name in wanted}
+        if matching(among, endings) == wanted:
+            return sorted(endings)
+    return sorted(wanted)
+
+
+def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] = ()) -> Targets:
+    """What `lora_target_modules` names in the text model, outside the modules in `trained_whole`."""
+    inside = tuple(f"{name}." for name in trained_whole)
+    modules = {name: module for name, module in text_modules(model).items() if not f"{name}.".startswith(inside)}
+    layers = {name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)}
+    stacks = {
+        f"{name}.{leaf}"
+        for name, module in modules.items()
+        for leaf, parameter in module.named_parameters(recurse=False)
+        if "Expert" in type(module).__name__ and len(getattr(parameter, "ds_shape", parameter.shape)) == 3
+    }
+    found = Targets()
+    for name in asked or [ALL_LINEAR]:
+        if name == ALL_LINEAR:
+            usual = {layer for layer in layers if _is_usual_target(model, layer)}
+            found |= Targets(frozenset(usual), frozenset(stacks))
+            continue
+        path, dot, leaf = name.rpartition(".")
+        stacked = matching(stacks, [name, f"{path}{dot}{_STACKED.get(leaf, leaf)}"])
+        named = Targets(frozenset(matching(layers, [name])), frozenset(stacked))
+        if named == Targets():
+            raise InputError(f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}")
+        partner = f"{path}{dot}{_PARTNERS.get(leaf)}"
+        if leaf in _PARTNERS and matching(stacked, [FUSED]) and {partner, ALL_LINEAR}.isdisjoint(asked):
+            raise InputError(f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.")
+        found |= named
+    return found
+
+
+def find_whole(model: Any, asked: Sequence[str]) -> set[str]:
+    """What `modules_to_save` names. Of a tied embedding and head, either stands for both."""
+    modules = {name: module for name, module in text_modules(model).items() if name and list(module.parameters())}
+    for name in asked:
+        if not matching(modules, [name]):
+            raise InputError(f"modules_to_save: {no_such(name, 'module', modules)}")
+    found, tables = matching(modules, asked), table_names(model)
+    return found | set(tables) if is_tied(model) and not found.isdisjoint(tables) else found
+
+
+def table_names(model: Any) -> list[str]:
+    """The embedding's name, and the head's."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table in names]
+
+
+def is_tied(model: Any) -> bool:
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
+def no_such(name: str, kind: str, known: Iterable[str]) -> str:
+    leaves = sorted({leaf for full in known if not (leaf := full.rpartition(".")[2]).isdigit()})
+    guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, leaves, 1))
+    return f"the model has no {kind} named {name!r} that can be used here.{guess} It has {', '.join(leaves)}."
+
+
+def _is_usual_target(model: Any, name: str) -> bool:
+    module = model.get_submodule(name)
+    path, _, leaf = name.rpartition(".")
+    parent = model.get_submodule(path)
+    if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
+        return False
+    if leaf in ("gate", "router", "wg") or any(word in type(parent).__name__ for word in ("Router", "Gating")):
+        return False
+    # Mamba's kernels read these layers' weights and never call them, so an adapter there would do nothing.
+    return not (leaf in ("out_proj", "dt_proj") and hasattr(parent, "A_log") and hasattr(parent, "D"))
