@@ -2,6 +2,7 @@
 
 Each contender runs alone in a process of its own, on the same rows in the same order, with the same hyperparameters.
 One scorer then rates each result on held-out rows, outside the timed process. Keep the machine otherwise idle.
+One difference remains: on prompt and answer rows, TRL also trains the line break after the end of the turn.
 
     python -m benchmarks.compare
     python -m benchmarks.compare --workloads sft-64 dpo-16 short-dpo --contenders default best truetune

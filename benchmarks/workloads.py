@@ -44,7 +44,10 @@ def alpaca_rows(data: Path) -> Iterator[Row]:
 
 
 def short_pairs(data: Path) -> Iterator[Row]:
+    """The pairs whose answers differ: TRL would keep the others and truetune drop them."""
     for row in _load(data / "instruction-data-with-preference.json"):
+        if row["chosen"] == row["rejected"]:
+            continue
         yield {"prompt": _instruction(row)} | {side: [_turn("assistant", row[side])] for side in ("chosen", "rejected")}
 
 

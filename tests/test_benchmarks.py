@@ -30,6 +30,11 @@ def test_held_out_rows_are_not_trained_on(name, shared_data):
     assert not [row for row in held_out if row in train]
 
 
+def test_no_pair_has_the_same_answer_twice(shared_data):
+    train, held_out = WORKLOADS["short-dpo-128"].split(shared_data)
+    assert all(pair["chosen"] != pair["rejected"] for pair in train + held_out)
+
+
 def test_every_workload_has_full_steps_that_the_peers_micro_batch_divides():
     for workload in WORKLOADS.values():
         assert workload.train_rows % workload.settings["batch_size"] == 0
