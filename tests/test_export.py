@@ -215,3 +215,11 @@ def test_template_variables_of_the_run_go_into_the_exported_template(talker, tmp
     tokenizer = AutoTokenizer.from_pretrained(truetune.export(run.path, to=tmp_path / "out").path)
     assert tokenizer.apply_chat_template(conversation(1), tokenize=False).startswith("it's False<")
     assert tokenizer.apply_chat_template(conversation(1), tokenize=False, thinks=True).startswith("it's True<")
+
+
+def test_generation_settings_that_transformers_will_not_save_are_kept(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false, "eos_token_id": 0}')
+    result = truetune.export(model, to=tmp_path / "out")
+    saved = json.loads((result.path / "generation_config.json").read_text())
+    assert (saved["temperature"], saved["eos_token_id"]) == (0.6, [0, 2])

@@ -282,3 +282,14 @@ def test_a_converter_that_names_another_splitter_is_caught(talker, tmp_path, mon
         result = truetune.export(talker, to=tmp_path / "out", format="gguf")
     assert any("as smollm does" in notice for notice in notices)
     assert gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.pre"].contents() == "gpt-2"
+
+
+def test_an_added_token_beyond_the_embedding_is_left_out_and_said(tmp_path):
+    tokenizer = byte_tokenizer(None)
+    rows = len(tokenizer)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    saved_family(tmp_path, "gemma", tokenizer, vocab_size=rows)
+    with console.recorded_notices() as notices:
+        result = truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")
+    assert any("<image>" in notice for notice in notices)
+    assert len(gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.tokens"].contents()) == rows

@@ -47,12 +47,13 @@ def probe_sequences(tokenizer: Any, config: Any, samples: Sequence[dict[str, Any
 @torch.no_grad()
 def predictions(model: Any, sequences: list[list[int]]) -> torch.Tensor:
     """Log-probabilities of the next token, a row for each position."""
-    logits = [model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0] for ids in sequences]
-    return torch.cat(logits).float().log_softmax(-1).cpu()
+    outputs = (model(input_ids=torch.tensor([ids], device=model.device), use_cache=False) for ids in sequences)
+    return torch.cat([output.logits[0].float().log_softmax(-1).cpu() for output in outputs])
 
 
 def measure_drift(trained: torch.Tensor, exported: torch.Tensor) -> Drift:
-    divergence = torch.where(trained.isneginf(), 0, trained.exp() * (trained - exported)).sum(-1)
+    rows = zip(trained, exported, strict=True)  # one at a time, since a vocabulary can be very large
+    divergence = torch.stack([torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum() for p, q in rows])
     agreement = (trained.argmax(-1) == exported.argmax(-1)).float().mean()
     return Drift(float(divergence.mean().clamp(min=0)), float(agreement), len(trained))
 

@@ -17,7 +17,7 @@ _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 _OTHERS = re.compile(
     r"README\.md|Modelfile|generation_config\.json|chat_template\.jinja|additional_chat_templates/\w+\.jinja"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken)\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model"
-    r"|(configuration|modeling|tokenization)_\w+\.py"
+    r"|(configuration|modeling|tokenization)_\w+\.py|((video_)?pre)?processor_config\.json"
 )
 _PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path", "tokenizer_file", "vocab_file")
 

@@ -1,20 +1,23 @@
 """An adapter folded into plain weights."""
 
-import copy
 import gc
-import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from transformers import GenerationConfig
 
 from truetune import console
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError
 from truetune.export.drift import Drift, measure_drift, predictions
-from truetune.export.saved import SavedModel
+from truetune.export.saved import SavedModel, stop_token_ids
+from truetune.model.loading import skeleton
 from truetune.model.precision import DTYPES
+from truetune.model.source import ModelSource
+from truetune.run.result import copy_processor
 
 _SHARE_OF_MEMORY = 0.7
 
@@ -24,6 +27,7 @@ class Merged:
     """A plain model, and what the model as trained predicted on the probe sequences."""
 
     model: Any
+    source: ModelSource
     probes: list[list[int]]
     trained: torch.Tensor
 
@@ -40,7 +44,7 @@ def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize
     device = "cuda" if (quantized_in_training or stored_quantized) and torch.cuda.is_available() else "cpu"
     model = saved.load(tokenizer, precision, device, weights="quantized")
     trained = predictions(model, probes)
-    if not trained.exp().isfinite().all():
+    if trained.isnan().any():
         raise InputError(f"{saved.name} predicts values that are not finite, so its weights are broken.")
     if quantized_in_training or stored_quantized:
         del model
@@ -48,7 +52,11 @@ def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize
         model = saved.load(
             tokenizer, precision, weights="dequantized" if dequantize or stored_quantized else "original"
         )
-    return Merged(_fold_adapter(model) if saved.is_adapter else model.cpu(), probes, trained)
+    if saved.is_adapter:
+        from truetune.model.earlier import merge_adapter  # peft is slow to import
+
+        model = merge_adapter(model)
+    return Merged(model.eval(), saved.source, probes, trained)
 
 
 def default_dtype(saved: SavedModel) -> str:
@@ -65,62 +73,29 @@ def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -
         if dtype == "fp16" and not parameter.isfinite().all():
             raise InputError(f"{name} has values beyond the range of fp16. Use --dtype bf16 or fp32.")
     drift = merged.drift()
-    model.to(DTYPES[dtype]).config.eos_token_id = model.generation_config.eos_token_id
-    model.save_pretrained(folder)
+    save_model(model.to(DTYPES[dtype]), folder)
     tokenizer.save_pretrained(folder)
-    _name_one_stop_token(folder / "config.json")
+    copy_processor(merged.source, folder)
     return drift
 
 
-def _name_one_stop_token(file: Path) -> None:
-    """Where there is one stop token, give it as a number: some readers of config.json take no list."""
-    config = json.loads(file.read_text(encoding="utf-8"))
-    if len(ids := config.get("eos_token_id") or ()) == 1:
-        file.write_text(json.dumps(config | {"eos_token_id": ids[0]}, indent=2) + "\n", encoding="utf-8")
-
-
-def _fold_adapter(adapted: Any) -> Any:
-    # With tied weights, what is merged into the head would reach the embedding too, and the other way round.
-    base = adapted.get_base_model()
-    head, embedding = _innermost(base.get_output_embeddings()), _innermost(base.get_input_embeddings())
-    tied = head.weight.data_ptr() == embedding.weight.data_ptr()
-    if tied:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-    configs = base.config, base.config.get_text_config()
-    declared_tied = tied or any(getattr(config, "tie_word_embeddings", False) for config in configs)
-    try:
-        model = adapted.merge_and_unload(safe_merge=True)
-    except (ValueError, AttributeError, NotImplementedError) as error:
-        raise InputError(f"This adapter cannot be merged: {first_line(error)}") from None
-    if declared_tied:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if equal := torch.equal(head.weight, embedding.weight):
-            head.weight = embedding.weight
-        else:
-            console.notice("The adapter changes the head and the embedding differently, so they are no longer tied.")
-        for config in configs:
-            config.tie_word_embeddings = equal
-    return model.eval()
-
-
-def _innermost(module: Any) -> Any:
-    """The plain layer inside peft's wrappers."""
-    children = dict(module.named_children())
-    for name in ("token_adapter", "original_module", "base_layer"):
-        if name in children:
-            return _innermost(children[name])
-    return module
+def save_model(model: Any, folder: Path) -> None:
+    """With the stop tokens in config.json as well, which is all that some programs read."""
+    generation, stops = model.generation_config, stop_token_ids(model.generation_config)
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if stops and hasattr(config, "eos_token_id"):
+            config.eos_token_id = stops[0]
+            with suppress(Exception):  # some configs take no list
+                config.eos_token_id = stops if len(stops) > 1 else stops[0]
+    model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
+    model.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+    model.generation_config = generation
 
 
 def _working_precision(saved: SavedModel) -> str:
     """fp32, so that weights are rounded once, unless the model is too large for that."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(
-            copy.deepcopy(saved.source.config), trust_remote_code=saved.settings.trust_remote_code
-        )
-    needed, free = 4 * shell.num_parameters(), psutil.virtual_memory().available
+    needed, free = 4 * skeleton(saved.source, saved.settings).num_parameters(), psutil.virtual_memory().available
     if needed < free * _SHARE_OF_MEMORY:
         return "fp32"
     console.notice(f"Working in bf16: fp32 weights need {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} GiB are free.")

@@ -1,8 +1,7 @@
 """Loading a run, a model folder or a Hub model for inference."""
 
-import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -33,7 +32,9 @@ class SavedModel:
         from transformers import AutoTokenizer
 
         with _loading(self.name):
-            tokenizer = AutoTokenizer.from_pretrained(self.source.tokenizer_source, **self._trust)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.source.tokenizer_source, trust_remote_code=self.settings.trust_remote_code
+            )
         if tokenizer.chat_template and (variables := self.settings.chat_template_kwargs):
             # Other programs know nothing of the run's settings, so the template itself gets them as defaults.
             defaults = "".join(
@@ -53,33 +54,34 @@ class SavedModel:
 
         from truetune.model.loading import load_base
 
-        settings = replace(self.settings, precision=precision, from_scratch=False, num_train_epochs=0, max_steps=None)
+        settings = replace(self.settings, precision=precision)
         if weights == "original" or not self.is_adapter:
             settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
-        model = load_base(copy.deepcopy(self.source), settings, torch.device(device))
+        model = load_base(self.source, settings, torch.device(device))
         if weights == "dequantized" and getattr(model, "is_quantized", False):
             with _loading(self.source.base):
                 model.dequantize(model.dtype)
         if self.is_adapter:
-            model = self._with_adapter(model, tokenizer, device)
+            model = self._with_adapter(model, tokenizer)
         _set_stop_tokens(model, tokenizer)
         return model.to(device).eval()
 
-    def _with_adapter(self, model: Any, tokenizer: Any, device: str) -> Any:
-        from peft import PeftModel
+    def _with_adapter(self, model: Any, tokenizer: Any) -> Any:
         from transformers import GenerationConfig
 
-        with _loading(self.name):
-            rows = _adapter_vocabulary(self.name) or max(len(tokenizer), model.get_input_embeddings().num_embeddings)
-            if rows != model.get_input_embeddings().num_embeddings:
-                model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter holds the new rows
-            if _file(self.name, "generation_config.json"):
-                model.generation_config = GenerationConfig.from_pretrained(self.name)
-            return PeftModel.from_pretrained(model, self.name, torch_device=device)
+        from truetune.model.earlier import load_adapter
+        from truetune.model.vocabulary import grow_embeddings
 
-    @property
-    def _trust(self) -> dict[str, bool]:
-        return {"trust_remote_code": self.settings.trust_remote_code}
+        with _loading(self.name):
+            grow_embeddings(model, _adapter_vocabulary(self._file("adapter_model.safetensors")) or len(tokenizer))
+            if self._file("generation_config.json"):
+                model.generation_config = GenerationConfig.from_pretrained(self.name)
+        return load_adapter(model, self.source)
+
+    def _file(self, name: str) -> Path | None:
+        from truetune.model.source import find_file
+
+        return find_file(self.name, name, None)
 
 
 def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
@@ -92,7 +94,7 @@ def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")
     changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None
     source = resolve_source(Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code))
-    return SavedModel(str(name), source, settings)
+    return SavedModel(str(name), source, replace(settings, from_scratch=False, num_train_epochs=0, max_steps=None))
 
 
 def stop_token_ids(generation_config: Any) -> list[int]:
@@ -105,21 +107,11 @@ def _set_stop_tokens(model: Any, tokenizer: Any) -> None:
     model.generation_config.eos_token_id = list(dict.fromkeys(id for id in ids if id is not None)) or None
 
 
-def _file(name: str, file: str) -> Path | None:
-    if Path(name).exists():
-        return Path(name) / file if (Path(name) / file).is_file() else None
-    from huggingface_hub import hf_hub_download
-
-    with suppress(Exception):  # absent, private, offline or not a Hub id: the caller says what that means
-        return Path(hf_hub_download(name, file))
-    return None
-
-
-def _adapter_vocabulary(name: str) -> int | None:
+def _adapter_vocabulary(file: Path | None) -> int | None:
     """The number of rows in the adapter's own copy of the embedding or head, if it has one."""
     from safetensors import safe_open
 
-    if not (file := _file(name, "adapter_model.safetensors")):
+    if file is None:
         return None
     tables = {"embed_tokens", "wte", "lm_head", "embed_in", "embed_out", "word_embeddings"}
     with safe_open(file, "pt") as weights:

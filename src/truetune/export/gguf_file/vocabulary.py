@@ -48,24 +48,27 @@ def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
             f"truetune writes GGUF for BPE tokenizers; this one is {model.get('type', 'of another kind')}."
         )
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
-    if max(by_id) >= rows:
-        raise InputError(f"The tokenizer has {max(by_id) + 1:,} tokens, but the model has only {rows:,}.")
+    if tokenizer.vocab_size > rows:  # added tokens may lie beyond it, as Gemma 3's image token does
+        raise InputError(f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model has only {rows:,}.")
     tokens = [by_id.get(index, f"[PAD{index}]") for index in range(rows)]
     types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(rows)]
     for index, added in tokenizer.added_tokens_decoder.items():
-        types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+        if index < rows:
+            types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     if model.get("byte_fallback"):
         vocabulary = _sentence_pieces(tokenizer, model["merges"], tokens, types, chat)
     else:
         merges = [" ".join(pair) for pair in model["merges"]]
         splitter = splitter_name(tokenizer)
         vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
+    if beyond := [token for index, token in by_id.items() if index >= rows]:
+        vocabulary.caveats.append(f"The model has no weights for {len(beyond)} of its tokens, such as {beyond[0]}.")
     vocabulary.values |= {"token_list": tokens, "token_types": types}
     vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat), "add_eos_token": False}
     ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "unk", "pad")}
     if ids["bos_token_id"] is None:  # or llama.cpp takes a fixed id for it
         ids["bos_token_id"] = tokenizer.eos_token_id
-    vocabulary.values |= {key: index for key, index in ids.items() if index is not None}
+    vocabulary.values |= {key: index for key, index in ids.items() if index is not None and index < rows}
     if tokenizer.chat_template:
         vocabulary.values["chat_template"] = tokenizer.get_chat_template()
     return vocabulary
