@@ -38,7 +38,7 @@ def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: f
         if balance is not None:
             scorer.layout = replace(scorer.layout, minimal=False)
         reason = why_not_packed(scorer.base) if settings.packing else "packing is off"
-        paths = [*token_rows.fast_paths(scorer), *fast_paths_for(scorer)] if settings.fast_paths else []
+        paths = (token_rows.fast_paths(scorer) if settings.fast_paths else []) + fast_paths_for(scorer, settings)
         padded = scorer.layout
         if reason is None:
             scorer.layout = replace(padded, packed=True, multiple=_WIDTH_MULTIPLE.get(scorer.device.type, 1))

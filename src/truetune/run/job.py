@@ -8,7 +8,8 @@ from truetune.data.prepare import prepare
 from truetune.data.prepared import Prepared
 from truetune.data.tokenizer import load_tokenizer
 from truetune.errors import InputError
-from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source
+from truetune.model.quantize import check_quantization
+from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
 from truetune.objectives import OBJECTIVES, Objective
 from truetune.settings import Settings, defaults
 
@@ -33,6 +34,7 @@ class Job:
 def open_model(settings: Settings) -> tuple[Settings, ModelSource, Any]:
     """The model's source and tokenizer, and the settings with `max_length` resolved."""
     source = resolve_source(settings)
+    settings = with_earlier_adapter(settings, source)
     tokenizer = load_tokenizer(settings, source.tokenizer_source)
     limit = source.position_limit
     if limit and (settings.max_length or 0) > limit:
@@ -50,6 +52,7 @@ def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> 
 def open_job(settings: Settings, data_ranks: int = 1) -> Job:
     settings.need("model", "data")
     settings, source, tokenizer = open_model(settings)
+    check_quantization(source.base, source.config, settings)
     data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
     if settings.from_scratch:
         from truetune.model.scratch import fit_to_tokenizer

@@ -22,6 +22,7 @@ from truetune.run.trainee import Trainee
 _SECONDS_BETWEEN_SAVES = 600
 _DEFAULT_CHECKPOINTS_KEPT = 2
 _ROWS_NAMED = 16
+_FEWEST_SAMPLE_TOKENS, _SECONDS_A_SAMPLE_TOKEN = 8, 3
 
 
 class Loop:
@@ -185,11 +186,16 @@ class Loop:
         """Continue the user's prompts, or else a few from the data, for the report."""
         job, scorer = self.trainee.job, self.engine.scorer
         asked = encode_prompts(job.tokenizer, self.settings.sample_prompts, chat=job.data.objective != "pretrain")
-        if scorer.sharded:
-            if asked:
-                console.notice("sample_prompts is ignored: no rank holds the whole model. Use truetune chat.")
-        elif self.world.is_main and (prompts := asked or job.data.sample_prompts[:2]):
-            length = self.settings.sample_max_new_tokens
+        if scorer.sharded and asked:
+            console.notice("sample_prompts is ignored: no rank holds the whole model. Use truetune chat.")
+        if scorer.sharded or not self.world.is_main:
+            return
+        prompts, length = asked, self.settings.sample_max_new_tokens
+        if not asked:  # generating is slow, so a short run gets a short sample
+            seconds = sum(line.get("seconds", 0) for line in self.folder.metrics())
+            tokens = max(_FEWEST_SAMPLE_TOKENS, int(seconds / _SECONDS_A_SAMPLE_TOKEN))
+            prompts, length = job.data.sample_prompts[: max(tokens // length, 1)], min(length, tokens)
+        if prompts:
             with scorer.plain_model() as model:
                 samples = write_samples(model, job.tokenizer, prompts, length, job.data.stop_token_ids)
             for sample in samples:

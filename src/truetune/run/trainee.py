@@ -8,6 +8,7 @@ from pathlib import Path
 from truetune import console
 from truetune.data.tokenizer import load_tokenizer
 from truetune.errors import InputError
+from truetune.model.cuda import allow_tf32
 from truetune.model.loading import count_parameters
 from truetune.model.precision import choose_precision
 from truetune.model.source import resolve_source
@@ -45,10 +46,15 @@ class Trainee:
                 self.references.want(split, job.eval_plan(len(split.examples)).groups())
         if stored is not None:
             self.references.load(stored)
+        on_gpu = world.device.type == "cuda"
+        if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
+            allow_tf32(False)
         if job.settings.ref_model and self.references.missing():
             self._consult(job.settings.ref_model)
         self.engine: Engine = build_engine(job.source, job.settings, world, len(job.tokenizer), data.marker_token_ids)
         self.stepper = Stepper(self.engine, job)
+        if on_gpu:
+            allow_tf32(job.settings.precision != "fp32" if job.settings.tf32 is None else job.settings.tf32)
 
     def complete_references(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         """Call this while the model is still as it started."""
@@ -64,7 +70,7 @@ class Trainee:
         method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
         method += f", {4 if settings.load_in_4bit else 8}-bit base" if settings.quantized else ""
         layout = f"{'packed' if scorer.layout.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
-        layout += ", activation checkpointing" if settings.gradient_checkpointing else ""
+        layout += ", activation checkpointing" if scorer.base.is_gradient_checkpointing else ""
         steps = f"{job.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "
         steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
         lines = [

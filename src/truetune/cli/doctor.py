@@ -1,0 +1,29 @@
+"""truetune doctor"""
+
+import argparse
+from itertools import groupby
+
+from truetune import console
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("truetune doctor", description="Check this machine's devices and fast paths.")
+    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps; default: a GPU, else the CPU")
+    parser.add_argument("--compile", action="store_true", help="check compiled blocks too, which takes minutes")
+    options = parser.parse_args(arguments)
+    with console.quiet_libraries(), console.recorded_notices():
+        from truetune.parallel.world import choose_device
+        from truetune.run import doctor
+
+        device = choose_device(options.device)
+        console.result(console.table(doctor.machine()))
+        console.result(f"\nOn {device}, beside the model's own forward, in log-probs and gradients:")
+        failures = 0
+        for trial, results in groupby(doctor.trials(device, options.compile), key=lambda result: result[0]):
+            faults = {path: fault for _, path, fault in results}
+            console.result(f"  {trial:<22} ok: {', '.join(path for path, fault in faults.items() if not fault)}")
+            for path in (path for path, fault in faults.items() if fault):
+                console.result(f"  {trial:<22} FAILED: {path}: {faults[path]}")
+                failures += 1
+    console.result(f"\n{failures} failed; a run would use their slower twins." if failures else "\nAll paths agree.")
+    return int(failures > 0)
