@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import peft
 import torch
 from torch import Tensor, nn
 
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model import earlier
-from truetune.model.peft_library import peft
 from truetune.model.source import ModelSource
 from truetune.model.targets import FUSED, Targets, find_targets, find_whole, is_tied, matching, shortest, table_names
 from truetune.settings import Settings
@@ -74,7 +74,7 @@ def _inject(
         use_rslora=settings.use_rslora,
     )
     try:
-        adapted = peft.get_peft_model(model, config, revision=source.revision)
+        adapted = earlier.with_config(model, config, source)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"Cannot put this adapter on {source.base}: {first_line(error)}") from None
     config = adapted.peft_config["default"]

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import peft
 import torch
+from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
 from truetune import console
 from truetune.errors import InputError, first_line
-from truetune.model.peft_library import peft
+from truetune.model.imports import unless_imported
 from truetune.model.source import ModelSource
 from truetune.model.targets import Targets, table_names
 
@@ -35,6 +37,11 @@ class Learned:
     rows: dict[str, dict[int, Tensor]] = field(default_factory=dict)
 
 
+def with_config(model: Any, config: Any, source: ModelSource) -> Any:
+    with unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"):
+        return peft.get_peft_model(model, config, revision=source.revision)
+
+
 def load_adapter(model: Any, source: ModelSource) -> Any:
     """The peft model, frozen. peft itself only warns of weights that do not fit."""
     try:
@@ -42,7 +49,7 @@ def load_adapter(model: Any, source: ModelSource) -> Any:
         if config.is_prompt_learning:
             raise ValueError("it is a learned prompt, and not a change to the weights")
         config.inference_mode, config.base_model_name_or_path = False, source.base
-        adapted = peft.get_peft_model(model, config, revision=source.revision)
+        adapted = with_config(model, config, source)
         keep_in_fp32(adapted)
         report = adapted.load_adapter(source.adapter, "default", torch_device="cpu", revision=source.adapter_revision)
     except Exception as error:  # peft, safetensors and the Hub client raise many kinds
@@ -174,7 +181,7 @@ def _factors(layer: Any) -> tuple[Tensor, Tensor]:
 
 def _lengths(layer: Any) -> Tensor:
     """The DoRA magnitudes that leave a LoRA layer as it is."""
-    weight = peft.utils.integrations.dequantize_module_weight(layer.get_base_layer()).float()
+    weight = dequantize_module_weight(layer.get_base_layer()).float()
     weight = weight + layer.get_delta_weight("default").to(weight)
     return weight.norm(dim=0 if layer.fan_in_fan_out or "default" in layer.lora_embedding_A else 1)
 

@@ -60,6 +60,7 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
             dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
+            use_kernels=False,  # they are downloaded code, and each switch of mode would undo the fast paths
             **options,
         )
     except Exception as error:  # transformers, safetensors and the Hub client raise many kinds

@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import accelerate.utils.other
 from transformers import GenerationConfig
 
 from truetune import files
 from truetune.errors import RunError, first_line
+from truetune.model.imports import unless_imported
 from truetune.model.source import ModelSource, find_file
 from truetune.parallel.engine import Engine
 from truetune.run.job import Job
@@ -28,7 +30,10 @@ def save_result(job: Job, engine: Engine, folder: Path) -> None:
         generation = _with_stop_tokens(job, base)
         # transformers refuses to save generation settings that it loads without complaint, so they are written apart.
         base.generation_config = GenerationConfig()
-        with engine.scorer.plain_model() as model:
+        with (
+            unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"),
+            engine.scorer.plain_model() as model,
+        ):
             options = {} if model is base else {"save_embedding_layers": _needs_whole_embeddings(job.source, base)}
             model.save_pretrained(partial, state_dict=weights, **options)
         base.generation_config = generation
