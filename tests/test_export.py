@@ -102,8 +102,8 @@ def with_rounded_weights(folder, bits):
             codes = functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
             weight.copy_(functional.dequantize_4bit(*codes))
         else:
-            step = weight.abs().amax(1, keepdim=True) / 127
-            weight.copy_((weight / step).round() * step)
+            codes, scales, _ = functional.int8_vectorwise_quant(weight.half())
+            weight.copy_(codes * scales[:, None] / 127)
     return model
 
 

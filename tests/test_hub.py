@@ -107,3 +107,13 @@ def test_access_is_checked_before_training(hub, pushing, monkeypatch, token, cha
 def test_a_repository_is_public_only_when_asked(hub, tiny_llama):
     main([tiny_llama, "--push-to-hub", "--hub_model_id=me/open", "--hub_private_repo", "false"])
     assert not hub.repos["me/open"]["private"] and "model.safetensors" in hub.repos["me/open"]["files"]
+
+
+def test_a_request_that_cannot_succeed_creates_and_writes_nothing(hub, tiny_llama, tmp_path, monkeypatch):
+    with pytest.raises(truetune.InputError, match="holds no model"):
+        truetune.export(tmp_path, push_to_hub=True, hub_model_id="me/tuned")
+    monkeypatch.setenv("HF_TOKEN", Hub.READER)
+    for to in (None, tmp_path / "out"):
+        with pytest.raises(truetune.InputError, match="may not write"):
+            truetune.export(tiny_llama, to=to, push_to_hub=True, hub_model_id="me/tuned")
+    assert not hub.repos and not list(tmp_path.iterdir())

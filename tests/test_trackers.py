@@ -1,5 +1,6 @@
 """The real tracker libraries, offline."""
 
+import errno
 import json
 import sys
 
@@ -9,8 +10,6 @@ from tiny import sft_rows, step_lines, write_jsonl
 import truetune
 from truetune import console
 from truetune.run.folder import RunFolder
-from truetune.run.trackers import open_trackers
-from truetune.settings import Settings
 
 
 @pytest.fixture
@@ -51,37 +50,30 @@ def wandb_history(file):
     return lines
 
 
-def attempts(folder, tracker):
-    """A run that is killed after step 3, and resumed from its checkpoint at step 1."""
-    with console.recorded_notices() as notices:
-        for steps, loss in (((1, 2, 3), 1.0), ((2, 3, 4), 2.0)):
-            with open_trackers(Settings(report_to=(tracker,)), RunFolder(folder)) as trackers:
-                for step in steps:
-                    trackers.log({"step": step, "loss": loss})
-    assert not notices
-
-
-def test_tensorboard_gets_what_metrics_jsonl_has(settings):
+def test_a_resumed_run_continues_in_both_trackers(wandb, settings, monkeypatch):
     pytest.importorskip("tensorboard")
-    truetune.train(**settings, report_to="tensorboard")
-    run = settings["output_dir"]
-    assert scalars(run, "train/loss") == [(line["step"], pytest.approx(line["loss"])) for line in step_lines(run)]
-    evaluations = [line for line in RunFolder(run).metrics() if "eval_loss" in line]
-    assert scalars(run, "eval/loss") == [(line["step"], pytest.approx(line["eval_loss"])) for line in evaluations]
+    append, run = RunFolder.append, settings["output_dir"]
+    settings |= {"max_steps": 5, "save_steps": 2, "eval_steps": 5, "report_to": "wandb,tensorboard"}
 
+    def fail_at_step_4(folder, name, line):
+        if line["step"] == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(folder, name, line)
 
-def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
-    pytest.importorskip("tensorboard")
-    attempts(tmp_path, "tensorboard")
-    assert scalars(tmp_path, "train/loss") == [(1, 1.0), (2, 2.0), (3, 2.0), (4, 2.0)]
+    with monkeypatch.context() as patch, pytest.raises(truetune.RunError):
+        patch.setattr(RunFolder, "append", fail_at_step_4)
+        truetune.train(**settings)
+    truetune.train(**settings)
 
-
-def test_a_resumed_run_continues_its_wandb_run(wandb, tmp_path):
-    attempts(tmp_path, "wandb")
-    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{(tmp_path / 'wandb' / 'run-id').read_text()}.wandb"}
-    logged = [(line["step"], line["train/loss"]) for file in files for line in wandb_history(file)]
-    assert logged == [(1, 1.0), (2, 1.0), (3, 1.0), (2, 2.0), (3, 2.0), (4, 2.0)]
+    losses = {line["step"]: pytest.approx(line["loss"]) for line in step_lines(run)}
+    assert scalars(run, "train/loss") == [(step, losses[step]) for step in (1, 2, 3, 4, 5)]
+    assert scalars(run, "eval/loss") == [(5, pytest.approx(RunFolder(run).metrics()[-1]["eval_loss"]))]
+    files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
+    logged = [
+        (line["step"], line["train/loss"]) for file in files for line in wandb_history(file) if "train/loss" in line
+    ]
+    assert logged == [(step, losses[step]) for step in (1, 2, 3, 3, 4, 5)]
 
 
 def test_a_failing_tracker_never_stops_training(settings, monkeypatch):

@@ -68,12 +68,14 @@ def export_run(
         if not hub_model_id:
             raise InputError("--hub_model_id is missing. Name the Hub repository, as owner/name.")
     with console.quiet_libraries():
-        result = ExportResult(source, tuple(hub.shareable_files(source)))
         if to:
             _check_unused(target := Path(to).expanduser())
             saved = find_saved(source, trust_remote_code)
-            if hub_model_id:
-                hub.open_repository(hub_model_id, hub_private_repo)
+        else:
+            result = ExportResult(source, tuple(hub.model_files(source)))
+        if hub_model_id:
+            hub.open_repository(hub_model_id, hub_private_repo)
+        if to:
             result = _write(saved, target, format, dtype, dequantize, converter, hub_model_id)
         if hub_model_id:
             result = replace(result, url=hub.push(result.path, hub_model_id, hub_private_repo))

@@ -34,9 +34,7 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     folder = Path(run_dir)
-    names = shareable_files(folder)
-    if not any(map(_WEIGHTS.fullmatch, names)):
-        raise InputError(f"{folder} holds no model to push. If it is a run that has not finished, resume it first.")
+    names = model_files(folder)
     try:
         repository, present = open_repository(hub_model_id, private)
         operations: list[Any] = [CommitOperationAdd(name, _content(folder / name, repository)) for name in names]
@@ -49,6 +47,12 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
         cause = str(error) if isinstance(error, InputError) else f"Cannot push to {hub_model_id}: {_cause(error)}"
         raise RunError(f"{cause}\nThe model is safe in {folder}. To push it: {shlex.join(again)}") from None
     return f"{HfApi().endpoint}/{repository}"
+
+
+def model_files(folder: Path) -> list[str]:
+    if not any(map(_WEIGHTS.fullmatch, names := shareable_files(folder))):
+        raise InputError(f"{folder} holds no model to push. If it is a run that has not finished, resume it first.")
+    return names
 
 
 def shareable_files(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """Loading a run, a model folder or a Hub model for inference."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from truetune.model.source import ModelSource
 
 BaseWeights = Literal["quantized", "dequantized", "original"]
+_TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head|word_embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,9 @@ def _adapter_vocabulary(file: Path | None) -> int | None:
 
     if file is None:
         return None
-    tables = {"embed_tokens", "wte", "lm_head", "embed_in", "embed_out", "word_embeddings"}
     with safe_open(file, "pt") as weights:
         for key in weights.keys():  # noqa: SIM118
-            *_, module, last = ["", *key.replace(".base_layer", "").replace(".token_adapter", "").split(".")]
-            if module in tables and last == "weight":
+            if _TABLE.search(key):
                 return int(weights.get_slice(key).get_shape()[0])
     return None
 

@@ -53,7 +53,7 @@ def final_figures(metrics: list[dict[str, Any]]) -> dict[str, Any]:
     if steps:
         figures = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
         figures["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
-    last = next((line for line in reversed(metrics) if "eval_loss" in line), {})
+    last: dict[str, Any] = next((line for line in reversed(metrics) if "eval_loss" in line), {})
     wanted = ("loss", "perplexity", "accuracy")
     return figures | {f"last {key.replace('_', ' ')}": value for key, value in last.items() if key.endswith(wanted)}
 
