@@ -31,7 +31,7 @@ class Conversation:
 class ChatTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.page, self.models = page, Models(page.runs)
-        html(markup.heading("", "Ask something like your data, and see what training changed."))
+        html(markup.hint("Ask something like your data, and see what training changed."))
         run = run_chooser("chat-run")
         with gr.Row(equal_height=True):
             names = zip(("before", "after"), Conversation().panes(), strict=True)
@@ -98,5 +98,5 @@ def _cleared() -> list[Any]:
 
 def _pane(title: str, messages: list[dict[str, str]], notes: list[str]) -> str:
     bubbles = "".join(f'<div class="bubble {turn["role"]}">{markup.text(turn["content"])}</div>' for turn in messages)
-    hints = "".join(f'<p class="hint">{markup.text(note)}</p>' for note in notes)
+    hints = "".join(map(markup.hint, notes))
     return markup.card(title, f'<div class="talk"><div>{bubbles}{hints}</div></div>')

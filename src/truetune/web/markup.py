@@ -30,8 +30,12 @@ def cause(error: Exception) -> str:
     return str(error) if isinstance(error, TruetuneError) else f"{type(error).__name__}: {first_line(error)}"
 
 
-def heading(title: str, hint: str = "") -> str:
-    return f'<h2 class="heading">{text(title)}</h2>' + (hint and f'<p class="hint">{text(hint)}</p>')
+def heading(title: str, below: str = "") -> str:
+    return f'<h2 class="heading">{text(title)}</h2>{hint(below)}'
+
+
+def hint(words: str) -> str:
+    return words and f'<p class="hint">{text(words)}</p>'
 
 
 def empty(title: str, hint: str) -> str:

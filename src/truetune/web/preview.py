@@ -43,8 +43,8 @@ def preview(settings: Settings, folders: Folders) -> str:
             markup.message("good", _LESSONS.get(inspection.objective, _PREFERENCE_LESSON)),
             markup.figures((label, f"{count:,}") for label, count in counts.items()),
             markup.message("warn", "Worth a look", *problems) if problems else "",
-            markup.card("What the model sees", "".join(_examples(inspection, folders))),
             plan,
+            markup.card("What the model sees", "".join(_examples(inspection, folders))),
         ]
     )
 
@@ -56,9 +56,9 @@ def _plan(settings: Settings, folders: Folders) -> str:
         return markup.message("bad", "This run cannot be planned", folders.short(markup.cause(error)))
     verdict = "It should fit in memory" if plan.fits else "It will probably not fit in memory"
     rows = [(label, folders.short(value)) for label, value in plan.lines()]
-    return markup.message("good" if plan.fits else "bad", verdict, *plan.advice) + markup.card(
-        "Plan", markup.table(rows)
-    )
+    gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in ("peak memory", "steps")]
+    summary = markup.message("good" if plan.fits else "bad", verdict, *gist, *plan.advice)
+    return summary + markup.folded("The plan in full", markup.table(rows))
 
 
 def _examples(inspection: "Inspection", folders: Folders) -> Iterator[str]:

@@ -35,18 +35,19 @@ class SetupTab:
         with gr.Row():
             with gr.Column(scale=2, min_width=340):
                 upload = self._steps()
-                with gr.Row():
+            with gr.Column(scale=3, min_width=340):
+                html(markup.heading("Check it, then train"))
+                with gr.Row(elem_classes="buttons"):
                     check, train = gr.Button("Check", size="lg"), gr.Button("Train", variant="primary", size="lg")
                 self.message = html(elem_id="setup-message")
-            with gr.Column(scale=3, min_width=340):
                 self.stale = html()
                 self.preview = html(_NO_PREVIEW, elem_id="preview")
         with gr.Accordion("All other settings", open=False):
             self._folded_fields()
         with gr.Accordion("The same run from a terminal", open=False):
             shown: dict[str, Any] = {"interactive": False, "buttons": ["copy"], "elem_classes": "code"}
-            command = gr.Textbox(label="Command", info="Run it in the workspace.", **shown)
-            yaml = gr.Textbox(label="YAML", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown)
+            command = gr.Textbox(label="Command", elem_id="command", info="Run it in the workspace.", **shown)
+            yaml = gr.Textbox(label="YAML", elem_id="yaml", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown)
 
         inputs = set(self.fields.values())
         upload.upload(self._upload, upload, [upload, self.fields["data"], self.message], **QUIET)
@@ -85,7 +86,7 @@ class SetupTab:
         return upload
 
     def _folded_fields(self) -> None:
-        html(markup.heading("", "A blank field keeps its default. What you set here wins over the choices above."))
+        html(markup.hint("A blank field keeps its default. What you set here wins over the choices above."))
         for group in GROUPS:
             names = [field.name for field in fields(group) if field.name in form.FOLDED]
             with gr.Accordion(group.__doc__, open=False), gr.Row(elem_classes="settings"):
@@ -134,11 +135,12 @@ def _what_is_checked(filled: dict[str, Any]) -> dict[str, Any]:
 def _field(name: str) -> Any:
     """A control made from the setting's own declaration."""
     field = FIELDS[name]
-    options = {"label": name, "info": field.metadata["help"], "min_width": 300}
+    options = {"label": name, "info": field.metadata["help"]}
     if isinstance(field.default, bool):
         return gr.Checkbox(field.default, **options)
     if choices := form.choices(name):
         return gr.Dropdown([(f"default: {default_text(field)}", ""), *choices], value="", filterable=False, **options)
     if name in form.ONE_A_LINE:
         return gr.Textbox(lines=2, placeholder="one a line", **options)
-    return gr.Textbox(placeholder=default_text(field), max_lines=1, **options)
+    chosen_above = name in ("lora_r", "eval_fraction", "output_dir")
+    return gr.Textbox(placeholder="as chosen above" if chosen_above else default_text(field), max_lines=1, **options)

@@ -1,0 +1,185 @@
+"""Nothing that the page or its API is given reaches outside the page's folders."""
+
+import json
+import os
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from truetune.errors import InputError
+from truetune.settings import build_settings
+from truetune.settings.build import kind
+from truetune.settings.schema import ALIASES, FIELDS
+from truetune.web import form
+from truetune.web.confine import confine
+from truetune.web.folders import Folders
+
+TEXT_SETTINGS = [name for name in FIELDS if kind(name) is str] + ["data", "eval_data"]
+
+
+def write(path, content="{}"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    """A workspace, a folder that may be read, and one whose name only starts as the workspace's does."""
+    for name in ("work/model/config.json", "work/rows.jsonl", "library/rows.jsonl", "work-other/secret.jsonl"):
+        write(tmp_path / name)
+    monkeypatch.setenv("HOME", str(tmp_path / "work-other"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: tmp_path / "hub" / name / file)
+    return Folders(tmp_path / "work", [tmp_path / "library"])
+
+
+@pytest.fixture
+def outside(folders):
+    return folders.workspace.with_name("work-other")
+
+
+def confined(folders, **settings):
+    names = {ALIASES.get(name, name) for name in settings}
+    usual = {name: value for name, value in {"model": "model", "data": "rows.jsonl"}.items() if name not in names}
+    return confine(build_settings(**usual | settings), folders)
+
+
+def refused(folders, match="outside the folders", **settings):
+    with pytest.raises(InputError, match=match):
+        confined(folders, **settings)
+
+
+def test_paths_inside_become_absolute_and_hub_ids_stay(folders):
+    library = folders.roots[1]
+    data = ["rows.jsonl", str(library / "*.jsonl"), "owner/set", {"path": "../library", "weight": 2}]
+    settings = confined(folders, data=data, tokenizer="owner/name", chat_template="chatml")
+    expected = [folders.workspace / "rows.jsonl", library / "*.jsonl", "owner/set", library]
+    assert [source.path for source in settings.data] == list(map(str, expected))
+    assert settings.model == str(folders.workspace / "model")
+    assert (settings.tokenizer, settings.chat_template) == ("owner/name", "chatml")
+    assert Path(settings.output_dir).parent == folders.runs
+
+
+@pytest.mark.parametrize("key", TEXT_SETTINGS + [alias for alias, name in ALIASES.items() if name in TEXT_SETTINGS])
+def test_no_spelling_of_any_text_setting_leads_outside(folders, outside, key):
+    (folders.workspace / "link").symlink_to(outside)
+    paths = outside / "secret.jsonl", outside / "absent", "../work-other", "~/secret.jsonl", "link/secret.jsonl"
+    for path in (*paths, "model/../../work-other"):
+        refused(folders, **{key: str(path)})
+
+
+@pytest.mark.parametrize("key", ["data", "eval_data"])
+def test_every_form_of_a_source_is_confined(folders, outside, key):
+    secret = str(outside / "secret.jsonl")
+    (folders.workspace / "link").symlink_to(outside)
+    for value in (
+        ["rows.jsonl", secret],
+        {"path": secret},
+        [{"path": {"path": secret}, "weight": 1}],
+        json.dumps([{"path": secret}]),
+        [0.5, "rows.jsonl", 0.5, secret],
+        {"path": "owner/set", "revision": "../../x"},
+        str(outside / "*.jsonl"),
+        str(outside.parent / "*" / "secret.jsonl"),
+        "*/secret.jsonl",
+        "l[i]nk",
+    ):
+        refused(folders, **{key: value})
+    refused(folders, "cannot hold `..`", **{key: "*/../secret.jsonl"})
+    refused(folders, "not rows", **{key: [{"text": "a"}]})
+
+
+def test_a_pattern_does_not_reveal_names_outside(folders, outside):
+    (folders.workspace / "link").symlink_to(outside)
+    with pytest.raises(InputError) as refusal:
+        confined(folders, data="*/*.jsonl")
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("link", "settings"),
+    [
+        ("set/deep/rows.jsonl", {"data": "set"}),
+        ("corpus.bin", {"data": "corpus"}),
+        ("corpus.bin", {"data": "corpus.idx"}),
+        ("corpus.bin", {"data": "corp*.idx"}),
+        ("corpus.bin", {"data": "c*s"}),
+        ("model/model.safetensors", {}),
+        ("words/merges.txt", {"tokenizer": "words/vocab.json"}),
+        ("runs/old/metrics.jsonl", {"output_dir": "runs/old"}),
+    ],
+)
+def test_files_that_are_read_along_with_the_named_one_are_confined(folders, outside, link, settings):
+    for name in ("corpus.idx", "words/vocab.json", link):
+        write(folders.workspace / name)
+    confined(folders, **settings)
+    (folders.workspace / link).unlink()
+    (folders.workspace / link).symlink_to(outside / "secret.jsonl")
+    refused(folders, **settings)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "key"),
+    [
+        ("state.json", {"_data_files": [{"filename": "PATH"}]}, "data"),
+        ("dataset_dict.json", {"splits": ["PATH"]}, "data"),
+        ("model.safetensors.index.json", {"weight_map": {"lm_head.weight": "PATH"}}, "model"),
+        ("tokenizer_config.json", {"tokenizer_file": "PATH"}, "tokenizer"),
+        ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "model"),
+        ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "ref_model"),
+    ],
+)
+def test_files_that_a_folder_names_are_confined(folders, outside, file, content, key):
+    write(folders.workspace / "thing" / file, json.dumps(content).replace("PATH", str(outside / "secret.jsonl")))
+    refused(folders, **{key: "thing"})
+
+
+def test_a_hub_adapter_and_a_chain_of_adapters_are_followed(folders, outside, tmp_path):
+    write(tmp_path / "hub/owner/adapter/adapter_config.json", {"base_model_name_or_path": str(outside)})
+    write(folders.workspace / "first/adapter_config.json", {"base_model_name_or_path": "owner/adapter"})
+    write(folders.workspace / "loop/adapter_config.json", {"base_model_name_or_path": "loop"})
+    refused(folders, model="owner/adapter")
+    refused(folders, model="first")
+    refused(folders, "circle", model="loop")
+
+
+def test_only_the_workspace_is_written(folders, outside):
+    refused(folders, "writes only in its workspace", output_dir=str(folders.roots[1] / "run"))
+    refused(folders, "not the workspace itself", output_dir=".")
+    config = {"zero_optimization": {"offload_param": {"device": "nvme", "nvme_path": str(outside)}}}
+    refused(folders, deepspeed=str(write(folders.workspace / "zero.json", config)))
+    folders.runs.symlink_to(outside)
+    refused(folders)
+
+
+def test_hidden_files_are_left_alone(folders):
+    write(folders.workspace / ".ssh" / "key.txt")
+    for data in (".ssh/key.txt", ".s*/*", ".ssh"):
+        refused(folders, "hidden", data=data)
+    refused(folders, "hidden", output_dir=".truetune-ui/jobs")
+
+
+def test_no_code_can_be_brought_in(folders):
+    for key in ("trust_remote_code", "Trust-Remote-Code"):
+        refused(folders, "cannot be turned on", **{key: "yes"})
+    for config in ({"_attn_implementation": "owner/kernel"}, {"auto_map": {"AutoConfig": "owner/x--a.B"}}):
+        refused(folders, "cannot be set", model_config=config)
+    assert confined(folders, model_config={"hidden_act": "gelu", "rope_theta": 1e4}).model_config["rope_theta"] == 1e4
+    assert not form.to_settings({"model": "m", "data": "d", "trust_remote_code": True}).trust_remote_code
+
+
+@pytest.mark.parametrize("name", ["a\0b", "x" * 5000, "https://example.invalid/model"], ids=["nul", "long", "url"])
+def test_a_name_that_is_no_path_is_bad_input(folders, name):
+    refused(folders, "model: ", model=name)
+
+
+def test_an_upload_never_replaces_other_content(folders, outside):
+    def upload(content):
+        return form.keep_upload(folders, str(write(folders.private / "incoming/1/my rows.jsonl", content)))
+
+    first, second = upload("one"), upload("two")
+    assert first == upload("one") == f"uploads{os.sep}my rows.jsonl"
+    assert [(folders.workspace / name).read_text() for name in (first, second)] == ["one", "two"]
+    with pytest.raises(InputError, match="not uploaded"):
+        form.keep_upload(folders, str(outside / "secret.jsonl"))
