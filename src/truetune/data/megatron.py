@@ -125,7 +125,7 @@ def _read(file: Path, dtype: DTypeLike, base: int, start: int, stop: int) -> NDA
 
 
 def _check_index(index: Path, sequences: int, entries: int, item_size: int, budget: int, digest: Any) -> None:
-    sound = True
+    sound: Any = True
     for start, stop in _blocks(sequences, budget, _BLOCK // 4):
         sizes = _read(index, "<i4", _HEADER.size, start, stop).astype(np.int64)
         pointers = _read(index, "<i8", _HEADER.size + 4 * sequences, start, min(stop + 1, sequences))

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from truetune.data.text_files import open_text
 from truetune.errors import InputError, first_line, require
@@ -92,7 +92,7 @@ def _byte_pairs(vocabulary_file: Path, merges_file: Path) -> "PreTrainedTokenize
 
     vocabulary = json.loads(vocabulary_file.read_bytes())
     with open_text(merges_file) as lines:
-        merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+        merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     if not all(type(index) is int for index in vocabulary.values()):
         raise InputError(f"{vocabulary_file} must map each token to a whole number.")
     # Without its merge a token is never produced, and nothing fails. Special tokens have none.

@@ -7,6 +7,7 @@ from torch import nn
 
 from truetune.console import notice
 from truetune.errors import InputError, first_line, require
+from truetune.model.precision import has_fast_bf16
 from truetune.parallel.muon import Muon
 from truetune.settings import Settings
 
@@ -34,7 +35,8 @@ def build_optimizer(model: nn.Module, settings: Settings, device: torch.device |
     if name == "muon":
         if settings.deepspeed:
             raise InputError("optim muon needs whole matrices, and DeepSpeed flattens them. Use fsdp, or optim adamw.")
-        return Muon(groups, **adam, dtype=_muon_dtype(settings, device), fused=fused)
+        dtype = torch.bfloat16 if settings.precision == "bf16" and has_fast_bf16(device) else torch.float32
+        return Muon(groups, **adam, dtype=dtype, fused=fused)
     if name in _BITSANDBYTES and (optimizer := _bitsandbytes(model, groups, adam, settings, device)):
         return optimizer
     return torch.optim.AdamW(groups, **adam, fused=fused)
@@ -71,16 +73,9 @@ def _vocabulary_parameters(model: nn.Module) -> set[int]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) or name.rpartition(".")[2] in _VOCABULARY_MODULES:
             found.update(map(id, module.parameters()))
-        elif hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
+        elif hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):
             found.update(map(id, head.parameters()))
     return found
-
-
-def _muon_dtype(settings: Settings, device: torch.device) -> torch.dtype:
-    if settings.precision != "bf16":
-        return torch.float32
-    native = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.bfloat16 if native else torch.float32
 
 
 def _bitsandbytes(
