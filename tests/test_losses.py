@@ -157,7 +157,7 @@ def test_pair_losses_equal_trl_on_the_same_tokens(tiny_llama, other_llama, tmp_p
 
 @pytest.mark.parametrize("layout", [{"batch_size": 3, "micro_batch_tokens": 1}, {"batch_size": 16}], ids=str)
 def test_evaluation_has_one_denominator(tiny_llama, layout):
-    line = truetune.evaluate(model=tiny_llama, data=UNEVEN, precision="fp32", **layout)
+    line = truetune.evaluate(model=tiny_llama, data=UNEVEN, **layout)
     expected = sft_loss(load(tiny_llama), sequences(tiny_llama, UNEVEN)).item()
     assert line["eval_loss"] == pytest.approx(expected, rel=1e-5)
     assert line["eval_perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)

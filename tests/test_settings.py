@@ -101,6 +101,15 @@ def test_batch_size_from_hugging_faces_names():
     assert defaults.for_objective(given, "sft", data_ranks=2).batch_size == 24
 
 
+@pytest.mark.parametrize(
+    ("settings", "optim"),
+    [({"batch_size": 12}, "muon"), ({"batch_size": 11}, "adamw"), ({"from_scratch": False}, "adamw")],
+)
+def test_muon_is_the_default_from_scratch_where_a_step_repays_it(settings, optim):
+    given = build_settings(**{"from_scratch": True, "max_length": 1024} | settings)
+    assert defaults.for_objective(given, "pretrain", width=768).optim == optim
+
+
 def test_a_preference_setting_on_other_data_is_refused():
     with pytest.raises(InputError, match="objective is sft"):
         defaults.for_objective(build_settings(beta=0.2), "sft")

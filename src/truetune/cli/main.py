@@ -3,6 +3,7 @@
 import difflib
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from truetune.errors import InputError, Interrupted, TruetuneError, first_line
 
 def program() -> int:
     """`main` as a process of its own, which need not scan the libraries' million objects at start-up and exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000, 50, 100)
     status = main(sys.argv[1:])
     gc.freeze()

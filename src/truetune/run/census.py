@@ -1,18 +1,16 @@
 """The sizes that decide a model's memory, counted on a copy that holds no weights."""
 
-import copy
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import why_not_packed
+from truetune.model.loading import skeleton
 from truetune.model.source import ModelSource
+from truetune.model.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.settings import Settings
 
 
@@ -33,9 +31,7 @@ class Census:
 
 def take_census(source: ModelSource, settings: Settings) -> Census:
     try:
-        with torch.device("meta"):
-            config = copy.deepcopy(source.config)
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+        model = skeleton(source, settings)
     except Exception as error:  # a config can fail in any way that its model's code does
         raise InputError(f"{settings.model} cannot be built as a causal language model: {first_line(error)}") from None
     text, embedding, head = source.text_config, model.get_input_embeddings(), model.get_output_embeddings()
@@ -45,19 +41,18 @@ def take_census(source: ModelSource, settings: Settings) -> Census:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
     }
-    experts = {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name}
     parameters = sum(weight.numel() for weight in model.parameters())
     heads = _size(text, "num_attention_heads") or 1
     head_size = _size(text, "head_dim", "qk_head_dim") or hidden // heads
     inner = _size(text, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
     if used := _size(text, "num_experts_per_tok"):
         inner = (_size(text, "moe_intermediate_size") or inner) * (used + _size(text, "n_shared_experts"))
-    gated = any("gate" in name for name in (*linear, *experts))
+    gated = any("gate" in name for name, _ in model.named_parameters())
     return Census(
         parameters=parameters,
         embedding=sum(weight.numel() for weight in {embedding.weight, getattr(head, "weight", embedding.weight)}),
         linear=sum(weight.numel() for weight in linear.values()),
-        trained=_adapter_size(model, linear | experts, settings) if settings.lora_r else parameters * settings.trains,
+        trained=_adapter_size(model, settings) if settings.lora_r else parameters * settings.trains,
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
         hidden=hidden,
         heads=heads,
@@ -68,20 +63,15 @@ def take_census(source: ModelSource, settings: Settings) -> Census:
     )
 
 
-def _adapter_size(model: nn.Module, weights: dict[str, Any], settings: Settings) -> int:
-    def named(name: str, endings: tuple[str, ...]) -> bool:
-        return any(re.search(rf"(^|\.){re.escape(ending)}($|\.)", name) for ending in endings)
-
-    targets = tuple(name for name in settings.lora_target_modules if name != "all-linear")
-    sides = sum(
-        weight.shape[:-2].numel() * sum(weight.shape[-2:])
-        for name, weight in weights.items()
-        if not targets or named(name, targets)
-    )
-    whole = model.named_parameters(remove_duplicate=False)
-    return sides * int(settings.lora_r or 0) + sum(
-        w.numel() for name, w in whole if named(name, settings.modules_to_save)
-    )
+def _adapter_size(model: Any, settings: Settings) -> int:
+    whole = find_whole(model, settings.modules_to_save)
+    targets = find_targets(model, settings.lora_target_modules or (ALL_LINEAR,), whole)
+    sides = sum(sum(model.get_submodule(name).weight.shape) for name in targets.modules)
+    for name in targets.experts:
+        count, *matrix = model.get_parameter(name).shape
+        sides += count * sum(matrix) * (2 if name.endswith(FUSED) else 1)  # two projections, so twice the rank
+    saved = {weight for name in whole for weight in model.get_submodule(name).parameters()}
+    return sides * int(settings.lora_r or 0) + sum(weight.numel() for weight in saved)
 
 
 def _size(config: Any, *names: str) -> int:

@@ -59,7 +59,8 @@ def open_job(settings: Settings, data_ranks: int = 1) -> Job:
 
         fit_to_tokenizer(source.config, tokenizer, settings)
     settings = replace(settings, template_date=data.template_date)
-    settings = defaults.for_objective(settings, data.objective, data_ranks)
+    width = getattr(source.text_config, "hidden_size", 0)
+    settings = defaults.for_objective(settings, data.objective, data_ranks, width)
     needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")
     if settings.trains and data.eval is None and needs_evaluation:
         raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")

@@ -8,6 +8,7 @@ import torch
 
 from truetune import console
 from truetune.model.head import chunk_rows
+from truetune.model.precision import choose_precision
 from truetune.parallel.world import World
 from truetune.run.census import Census, take_census
 from truetune.run.hardware import GIB, device_bytes
@@ -111,10 +112,15 @@ class Estimator:
 
 
 def fit_to_device(job: Job, world: World) -> Settings:
-    """Fill in `micro_batch_tokens` and `gradient_checkpointing`, the same on every rank."""
-    settings = job.settings
+    """Fill in `precision`, `micro_batch_tokens` and `gradient_checkpointing`, the same on every rank."""
+    settings = replace(job.settings, precision=choose_precision(job.settings.precision, world.device))
     estimator = Estimator.of(job, world.device.type, world.size)
     available = int(str(world.agree(str(device_bytes(world.device)))))
+    if not settings.trains and job.settings.precision is None:  # bf16 can move a perplexity by 1%
+        exact = estimator.fitted(replace(settings, precision="fp32"), available)
+        if estimator.peak(exact) <= HEADROOM * available:
+            return exact
+        console.notice(f"Evaluating in {settings.precision}, since fp32, which is more exact, may not fit.")
     fitted = estimator.fitted(settings, available)
     if fitted.gradient_checkpointing and settings.gradient_checkpointing is None:
         console.notice(f"Activation checkpointing is on, which is slower, to fit in {gibibytes(available)}.")

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from truetune.model.precision import choose_precision
+from truetune.parallel.rules import check_layout, process_count, why_refused
 from truetune.parallel.world import choose_device
 from truetune.run.hardware import device_bytes, gpu_bytes
 from truetune.run.job import Job, open_job
@@ -62,12 +61,12 @@ def make_plan(settings: Settings) -> Plan:
         kind, available, name = device.type, device_bytes(device), f"this machine's {device.type}"
         precision = choose_precision(settings.precision, device)
     model_ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    local_gpus = torch.cuda.device_count() if kind == "cuda" and not settings.gpu else 0
-    ranks = settings.nproc or max(model_ranks, local_gpus)
+    ranks = (settings.nproc or model_ranks) if settings.gpu else process_count(settings)
     if kind == "cpu":  # the workers share it
         available //= ranks
 
     job = open_job(replace(settings, precision=precision), max(ranks // model_ranks, 1))
+    check_layout(job.settings, ranks, job.source.config)
     estimator = Estimator.of(job, kind, ranks)
     fitted = estimator.fitted(job.settings, available)
     plan = Plan(
@@ -106,6 +105,8 @@ class _Adviser:
         given = self.job.settings
         settings = replace(given, **{"micro_batch_tokens": None, "gradient_checkpointing": None} | change)
         ranks = change.get("nproc", self.estimator.ranks)
+        if why_refused(settings, self.job.source.config, ranks):
+            return None
         estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
         if "lora_r" in change:
             estimator = Estimator.of(replace(self.job, settings=settings), estimator.kind, ranks)
@@ -117,18 +118,16 @@ class _Adviser:
         return f"{flags} ({gibibytes(peak)})"
 
     def _layouts(self) -> Iterator[dict[str, Any]]:
-        settings, config = self.job.settings, self.job.source.text_config
-        if self.estimator.kind == "cpu" or settings.deepspeed:
+        """Fewest devices first. FSDP2 alone is the simplest, so it is tried up to a whole machine before the rest."""
+        if self.estimator.kind == "cpu":
             return
         counts = [2**power for power in range(1, _MOST_DEVICES.bit_length())]
-        for count in counts[:3]:
-            yield {"nproc": count, "fsdp": True}
-        heads = getattr(config, "num_key_value_heads", None) or self.estimator.census.heads
-        splits = getattr(config, "base_model_tp_plan", None) and not settings.quantized
+        yield from ({"nproc": count, "fsdp": True} for count in counts[:2])
         for count in counts[2:]:
-            yield {"nproc": count, "fsdp": True}
-            for size in (size for size in (2, 4, 8) if splits and heads % size == 0):
-                yield {"nproc": count, "fsdp": True, "tensor_parallel_size": size}
+            sharded = {"nproc": count, "fsdp": True}
+            yield sharded
+            yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
+            yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
 
     def _adapters(self) -> Iterator[dict[str, Any]]:
         settings = self.job.settings

@@ -9,8 +9,6 @@ from truetune import console
 from truetune.data.tokenizer import load_tokenizer
 from truetune.errors import InputError
 from truetune.model.cuda import allow_tf32
-from truetune.model.loading import count_parameters
-from truetune.model.precision import choose_precision
 from truetune.model.source import resolve_source
 from truetune.parallel.build import build_engine
 from truetune.parallel.engine import Engine
@@ -25,7 +23,6 @@ from truetune.settings import Settings
 
 def on_device(job: Job, world: World) -> Job:
     """Settle the settings that depend on the machine."""
-    job = replace(job, settings=replace(job.settings, precision=choose_precision(job.settings.precision, world.device)))
     return replace(job, settings=fit_to_device(job, world))
 
 
@@ -66,7 +63,7 @@ class Trainee:
 
     def summary(self) -> list[tuple[str, str]]:
         job, settings, scorer = self.job, self.job.settings, self.engine.scorer
-        trained, total = count_parameters(scorer.model)
+        trained, total = self.engine.parameter_counts
         method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
         method += f", {4 if settings.load_in_4bit else 8}-bit base" if settings.quantized else ""
         layout = f"{'packed' if scorer.layout.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"

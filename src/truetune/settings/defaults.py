@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune import console
 from truetune.errors import InputError
 from truetune.settings.build import to_plain
 from truetune.settings.schema import FIELDS, Settings
@@ -15,6 +16,7 @@ from truetune.settings.training import ObjectiveName
 
 DEFAULT_BATCH_SIZE = 16
 _WARMUP_SHARE = 0.05
+_MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
 # With all weights trained, and with LoRA.
 _RATES = {"pretrain": (5e-5, 2e-4), "sft": (2e-5, 2e-4), "orpo": (8e-6, 1e-4), "other": (1e-6, 5e-5)}
@@ -29,7 +31,8 @@ _USED_BY = {
 }
 
 
-def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1) -> Settings:
+def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> Settings:
+    """`width` is the model's hidden size."""
     for name in settings.changed(*_USED_BY):
         if objective not in _USED_BY[name]:
             raise InputError(
@@ -37,12 +40,13 @@ def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int 
                 f"Check the data's shape with truetune inspect, or leave {name} out."
             )
     scratch = settings.from_scratch
-    optim = settings.optim or "adamw"
     rate = _RATES.get(objective, _RATES["other"])[bool(settings.lora_r)]
     batch_size = DEFAULT_BATCH_SIZE
     if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
         per_device = settings.per_device_train_batch_size or 8  # Hugging Face's default
         batch_size = per_device * (settings.gradient_accumulation_steps or 1) * data_ranks
+    step_tokens = (settings.batch_size or batch_size) * (settings.max_length or 0)
+    optim = settings.optim or _default_optimizer(settings, objective, step_tokens / max(width, 1))
     return _filled(
         replace(settings, objective=objective, per_device_train_batch_size=None, gradient_accumulation_steps=None),
         batch_size=batch_size,
@@ -81,6 +85,15 @@ def default_output_dir(settings: Settings) -> str:
     digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
     words = Path(str(settings.model)).name, Path(settings.data[0].path).name.partition(".")[0]
     return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))
+
+
+def _default_optimizer(settings: Settings, objective: ObjectiveName, tokens_by_width: float) -> str:
+    """Muon learns faster from scratch, but its update has a fixed cost that only a large enough step repays."""
+    if not (settings.from_scratch and objective == "pretrain" and tokens_by_width >= _MUON_TOKENS_BY_WIDTH):
+        return "adamw"
+    if settings.deepspeed:
+        console.notice("optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs.")
+    return "adamw" if settings.deepspeed else "muon"
 
 
 def _absolute(name: str) -> str:
