@@ -64,7 +64,9 @@ class TrainingSettings:
     )
     min_lr_ratio: Fraction = setting(0.0, "The schedule's floor, as a share of the peak.", aliases=("min_lr_rate",))
     decay_steps: Rate = setting(0.2, "Length of `warmup_stable_decay`'s last phase; below 1, a share of all steps.")
-    optim: OptimizerName | None = setting(None, "The optimizer.", shown="adamw", aliases=("optimizer",))
+    optim: OptimizerName | None = setting(
+        None, "The optimizer.", shown="adamw; muon to pre-train from scratch in large steps", aliases=("optimizer",)
+    )
     weight_decay: Rate | None = setting(None, "Not applied to norms and biases.", shown="0; 0.1 from scratch")
     adam_beta1: Fraction = setting(0.9, "Adam's first-moment decay.")
     adam_beta2: Fraction | None = setting(None, "Adam's second-moment decay.", shown="0.999; 0.95 from scratch")
