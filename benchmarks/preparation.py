@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import string
 import sys
 import tempfile
 import threading
@@ -24,6 +25,7 @@ from benchmarks.measure import measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 2048
+NEW_WORDS = 0.08
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Only `assistant_only_loss` finds the answers, as truetune does. Without it TRL has less to do.
 TRL_SETTINGS = {
@@ -33,16 +35,23 @@ TRL_SETTINGS = {
 }
 
 
+def vary(text: str, rng: random.Random) -> str:
+    words = text.split(" ")
+    for at in rng.sample(range(len(words)), max(round(len(words) * NEW_WORDS), 1)):
+        words[at] += "".join(rng.choices(string.ascii_lowercase, k=3))
+    return " ".join(words)
+
+
 def write_chats(data: Path, target: Path, count: int) -> None:
-    """Chats of one to three exchanges. Every message is made unique, so that no cache of texts can help."""
+    """Chats of one to three exchanges. Some words get random endings, so that caches miss as on new text."""
     pool = [(row["instruction"], row["output"]) for row in json.loads((data / "alpaca_en_demo.json").read_bytes())]
     sums = map(json.loads, (data / "gsm8k_train.jsonl").read_bytes().splitlines())
     pool += [(row["question"], row["answer"]) for row in sums]
     rng = random.Random(0)
     with target.open("w") as file:
-        for number in range(count):
+        for _ in range(count):
             messages = [
-                {"role": role, "content": f"{text} ({number})"}
+                {"role": role, "content": vary(text, rng)}
                 for exchange in rng.sample(pool, rng.choice((1, 1, 2, 3)))
                 for role, text in zip(("user", "assistant"), exchange, strict=True)
             ]
@@ -82,7 +91,7 @@ def watch_memory(peak: list[int]) -> None:
             peak[0] = max(peak[0], sum(getattr(info := p.memory_full_info(), "pss", info.uss) for p in family))
         except psutil.Error:
             pass  # a worker has just ended
-        time.sleep(1)
+        time.sleep(2)
 
 
 def work(contender: str, path: str, scratch: Path) -> None:

@@ -120,6 +120,13 @@ def test_parquet_and_arrow_give_the_same_rows(read):
         assert read(name) == list(enumerate(ROWS, 1))
 
 
+def test_a_cell_can_hold_a_chat_as_json_but_not_as_python_prints_it(read):
+    chat = [{"role": "user", "content": "a"}]
+    rows = [{"prompt": spell(chat), "completion": '[{"role": "admin"}]'} for spell in (json.dumps, repr)]
+    (_, first), (_, second) = read("a.csv", table(rows))
+    assert first == rows[0] | {"prompt": chat} and "double quotes" in str(second)
+
+
 def test_a_text_file_is_one_document(read):
     assert read("a.txt", "one\r\n\r\ntwo\r\n".encode("utf-16")) == [(1, {"text": "one\n\ntwo\n"})]
 

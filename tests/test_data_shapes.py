@@ -32,7 +32,7 @@ def shared(*turns):
         ({"conversations": shared(("human", "q"), ("gpt", "a")), "system": "s"}, [system("s"), Q, A]),
         ({"prompt": "q", "completion": "a"}, [Q, A]),
         ({"prompt": [Q], "completion": [A]}, [Q, A]),
-        ({"prompt": json.dumps([Q]), "completion": json.dumps([A])}, [Q, A]),
+        ({"prompt": "q", "completion": json.dumps([A])}, [Q, assistant(json.dumps([A]))]),
         ({"question": "q", "answer": 42}, [Q, assistant("42")]),
         ({"input": "q", "output": "a"}, [Q, A]),
         ({"instruction": "q", "content": "a"}, [Q, A]),

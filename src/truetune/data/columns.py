@@ -81,7 +81,8 @@ class ShapeFinder:
                 parts[part] = parts[other]
         parts = {part: name for part, name in parts.items() if part not in self._mapped}
         if "rejected" in parts and not {"chosen"} & {*parts, *self._mapped}:  # then the plain answer is the chosen one
-            parts |= {"chosen": parts[answer] for answer in ("output", "response", "completion") if answer in parts}
+            for answer in filter(parts.get, ("output", "response", "completion")):
+                parts["chosen"] = parts[answer]
         return parts | {part: found[name] for part, name in self._mapped.items() if name}
 
     def _find(self, names: tuple[str, ...]) -> list[Fit]:

@@ -1,6 +1,7 @@
-"""Read CSV and TSV as spreadsheets save them. Every cell stays the string that was written."""
+"""Read CSV and TSV as spreadsheets save them. A cell stays the string that was written, unless it holds a chat."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -10,9 +11,14 @@ from typing import IO, Any
 
 from truetune import console
 from truetune.data.rows import BadRow, Unreadable
+from truetune.data.strict_json import embedded
 from truetune.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, check_decoded, open_text
 
 _DELIMITERS = ",\t;|"
+# A table has no other way to hold a chat. Python's spelling is matched too, so that it is refused and not trained on.
+_MESSAGES = re.compile(
+    r"""\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["'])""", re.DOTALL
+)
 _HEADER_WITHIN_LINES = 30
 _LONGEST_HEADER = 100_000
 
@@ -41,7 +47,7 @@ def read_csv(path: Path, knows: Callable[[str], bool], tabs: bool) -> Iterator[t
         if isinstance(cells, BadRow):
             yield line, cells
         elif any(cell.strip() for cell in cells) and cells != names:
-            yield line, _row(names, cells, layout.delimiter)
+            yield line, _row(names, cells, layout.delimiter, knows)
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:
@@ -106,7 +112,7 @@ def _first_bad_quote(path: Path, layout: _Layout) -> int | None:
         return fault.line
 
 
-def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
+def _row(names: list[str], cells: list[str], delimiter: str, knows: Callable[[str], bool]) -> dict[str, Any] | BadRow:
     try:
         check_decoded("".join(cells))
     except BadRow as fault:
@@ -116,4 +122,10 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] |
         return BadRow(f"it has only {len(cells)} of the header's {named} cells, and begins {cells[0][:30]!r}")
     if any(cell.strip() for cell in cells[named:]):
         return BadRow(f"it has more cells than the header's {named}. Put quotes around a cell that holds {delimiter!r}")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+    row: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+    try:
+        return row | {
+            name: embedded(cell, f"`{name}`") for name, cell in row.items() if _MESSAGES.match(cell) and knows(name)
+        }
+    except BadRow as fault:
+        return fault

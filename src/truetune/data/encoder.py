@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
-from itertools import pairwise
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,11 @@ from numpy.typing import NDArray
 
 from truetune.data.long_text import encode_in_pieces
 from truetune.data.rows import BadRow
+from truetune.data.words import Words, word_encoder
 
 # Put inside a special token that a message spells out, so that it passes through the template as text.
 BREAK = "9c1e70b4a5d2f386"
+PIECES_BEFORE_WORDS = 1000  # checking a vocabulary for `Words` costs more than a small file does
 _CACHED_PIECES = 512
 _LONGEST_CACHED_PIECE = 20_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -42,6 +43,7 @@ class Encoder:
         self.tokenizer = tokenizer
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self.marker_ids = {token.content: index for index, token in added.items()}
+        self._added = {token.content: token for token in added.values()}
         self.special = {token.content for token in added.values() if token.special} | {*tokenizer.all_special_tokens}
         self.markers = any_of(self.marker_ids)
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -50,16 +52,26 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
+        self._pieces = 0
+        self._last: tuple[str, int, list[int]] = (
+            "",
+            0,
+            [],
+        )  # text through a marker, that marker's start, ids before it
         self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
         plain, framed = self._encode("a"), tokenizer.encode("a")
         self.opening: list[int] = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
 
     def encode(self, text: str) -> list[int]:
-        cuts = [found.start() for found in self.markers.finditer(text, 1) if found.group() in self._cuts]
-        ids: list[int] = []
-        for start, end in pairwise([0, *cuts, len(text)]):
-            ids += (self._remembered if end - start < _LONGEST_CACHED_PIECE else self._piece)(text[start:end])
-        return ids
+        """A chat's texts come one after another and grow, so the last one's ids serve up to its last cut."""
+        head, start, ids = self._last if text.startswith(self._last[0]) else ("", 0, [])
+        ids, end = ids.copy(), len(head)
+        for marker in self.markers.finditer(text, start):
+            if marker.start() > start and marker.group() in self._cuts:
+                ids += self._cached_piece(text[start : marker.start()])
+                start, end = marker.span()
+        self._last = text[:end], start, ids
+        return ids + self._cached_piece(text[start:])
 
     def extend(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
         """The ids of both. Where a token would span the two, the prompt keeps the ids that it has alone."""
@@ -77,13 +89,24 @@ class Encoder:
         closing = [] if ids[-1:].tolist() == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
         return np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)])
 
+    @cached_property
+    def _words(self) -> Words | None:
+        return word_encoder(self._backend, self._encode_many) if self._backend is not None else None
+
+    def _cached_piece(self, text: str) -> list[int]:
+        return self._remembered(text) if len(text) < _LONGEST_CACHED_PIECE else self._piece(text)
+
     def _piece(self, text: str) -> list[int]:
         if BREAK not in text:
-            return self._encode(text)
+            self._pieces += 1
+            words = self._words if self._pieces > PIECES_BEFORE_WORDS else None
+            return words.encode(text) if words else self._encode(text)
         ids, at = [], 0
         for marker in self.markers.finditer(text):
-            ids += [*self._as_text(text[at : marker.start()], follows=at > 0), self.marker_ids[marker.group()]]
-            at = marker.end()
+            before = text[at : marker.start()]
+            before = before.rstrip() if self._added[marker.group()].lstrip else before
+            ids += [*self._as_text(before, follows=at > 0), self.marker_ids[marker.group()]]
+            at = len(text) - len(text[marker.end() :].lstrip()) if self._added[marker.group()].rstrip else marker.end()
         return ids + self._as_text(text[at:], follows=at > 0)
 
     def _as_text(self, text: str, follows: bool) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from truetune.data.messages import read_messages, read_tools, read_transcript, said
 from truetune.data.rows import BadRow, Chat, Document, Message, Pair, Row, Tokens, WrittenFloat, describe
-from truetune.data.strict_json import embedded, parse
+from truetune.data.strict_json import embedded
 
 IGNORED_LABEL = -100
 Columns = Mapping[str, Any]
@@ -41,18 +41,7 @@ def _text(row: Columns, part: str) -> str:
 def _side(row: Columns, part: str, role: str) -> list[Message]:
     """A prompt or an answer, given as a string or as messages."""
     value = row[part]
-    if isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"')):
-        value = _messages_in_cell(value)
     return read_messages(value, part) if isinstance(value, list | dict) else [said(role, _text(row, part))]
-
-
-def _messages_in_cell(text: str) -> Any:
-    try:
-        value = parse(text)
-    except BadRow:
-        return text
-    spoken = all(isinstance(item, dict) and ({"role", "content"} <= {*item} or "value" in item) for item in value)
-    return value if spoken else text
 
 
 def _history(row: Columns) -> list[Message]:

@@ -9,9 +9,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from truetune.data.encoder import Encoder
+from truetune.data.jinja import compile_template
 from truetune.data.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.rows import BadRow, Dropped, Message
 from truetune.errors import InputError, first_line
@@ -63,8 +62,9 @@ class Template:
         tokenizer = encoder.tokenizer
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
         try:
-            self._plain = _compile_jinja_template(tokenizer.get_chat_template())
-            self._with_tools = _compile_jinja_template(tokenizer.get_chat_template(tools=[probe_tool("f")]))
+            plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])
+            self._plain = compile_template(plain, self._variables)
+            self._with_tools = self._plain if with_tools == plain else compile_template(with_tools, self._variables)
         except Exception as error:
             raise InputError(f"The chat template is not valid Jinja: {first_line(error)}.") from None
         self._parts = False
@@ -83,7 +83,7 @@ class Template:
         """What `apply_chat_template` gives for messages that went through `adapt`."""
         try:
             template = self._with_tools if tools else self._plain
-            return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+            return template(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Dropped(f"refused by the chat template ({first_line(error):.150}): {OTHER_TEMPLATE}") from None
 
@@ -174,7 +174,7 @@ class Template:
 
     def _why_unusable(self) -> str:
         try:
-            self._plain.render(self._variables, messages=_EXCHANGE[:2], tools=None, add_generation_prompt=False)
+            self._plain(messages=_EXCHANGE[:2], tools=None, add_generation_prompt=False)
         except Exception as error:
             return f"it fails on one question and one answer ({first_line(error)})"
         return "it does not print the assistant's answer"
