@@ -7,13 +7,15 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from tiny import make_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from truetune import console
 from truetune.batch import Layout, build_batch
-from truetune.model.cpu import fast_paths, native
+from truetune.model.cpu import allocator, fast_paths, native
 from truetune.model.head import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.tree import REJECTED, TokenPath, Tree
@@ -41,12 +43,12 @@ def make_scorer(model, dtype=FP32):
 
 
 @contextmanager
-def tuned(scorer):
+def tuned(scorer, own_products=True):
     """Yields the names of the kernels that have run."""
     called, call = set(), native.call
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "call", lambda name, *arguments: (called.add(name), call(name, *arguments)))
-        patch.setattr("truetune.model.cpu.product.beats_torch", lambda _: True)
+        patch.setattr("truetune.model.cpu.product.beats_torch", lambda _: own_products)
         for path in fast_paths(scorer):
             stack.callback(path.apply(scorer))
         yield called
@@ -61,9 +63,9 @@ def run(scorer, trees=TREES):
     }
 
 
-def assert_same_with_fast_paths(scorer):
+def assert_same_with_fast_paths(scorer, **options):
     expected = run(scorer)
-    with tuned(scorer) as called:
+    with tuned(scorer, **options) as called:
         found = run(scorer)
     for name, value in expected.items():
         assert (found[name] - value).norm() <= (1e-4 if scorer.dtype is FP32 else 0.08) * value.norm(), name
@@ -97,6 +99,11 @@ def test_other_kinds_of_adapter(options):
     assert_same_with_fast_paths(make_scorer(with_lora(make_model(), **options)))
 
 
+@pytest.mark.parametrize("make", [lambda: make_model("gpt2"), lambda: with_lora(make_model().to(BF16))])
+def test_with_torchs_products_as_on_amx_and_arm(make):
+    assert "product" not in assert_same_with_fast_paths(make_scorer(make(), BF16), own_products=False)
+
+
 def test_modules_that_only_look_like_llamas_are_left_alone():
     called = assert_same_with_fast_paths(make_scorer(make_model("gemma", head_dim=8, hidden_act="relu")))
     assert not called & {"norm", "activate"}
@@ -108,6 +115,13 @@ def test_a_hook_inside_a_block_still_runs():
     model = make_model()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _module, _inputs, output: output.mul_(3))
     assert_same_with_fast_paths(make_scorer(model))
+
+
+def test_a_loaded_model_keeps_its_fast_paths_through_a_change_of_mode(tiny_llama):
+    scorer = make_scorer(AutoModelForCausalLM.from_pretrained(tiny_llama))
+    with tuned(scorer) as called:
+        run(scorer.eval().train())
+    assert called >= KERNELS
 
 
 def test_four_bit_weights(tmp_path):
@@ -126,6 +140,39 @@ def test_repeats_and_checkpointing_give_the_same_bits(family):
         assert same_bits(first, run(scorer))
         scorer.checkpoint_activations()
         assert same_bits(first, run(scorer))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_micro_batches_add_up_and_hooks_see_each(family, monkeypatch):
+    monkeypatch.setattr(allocator, "_SMALLEST", 1)
+    scorer = make_scorer(make_model(family, pad_token_id=int(IDS[75])))
+    hooked, seen = [p for p in scorer.parameters() if p.dim() == 2][-1], []
+
+    def in_parts():
+        scorer.zero_grad()
+        for tree in TREES:
+            scorer(build_batch([tree], scorer.layout)).each.sum().backward()
+        return [parameter.grad for parameter in scorer.parameters()]
+
+    expected = in_parts()
+    hooked.register_hook(seen.append)
+    with tuned(scorer):
+        found = in_parts()
+        torch.testing.assert_close(sum(seen), hooked.grad)
+        torch.autograd.grad(scorer(build_batch(TREES, scorer.layout)).each.sum(), list(scorer.parameters()))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@given(st.lists(st.tuples(st.integers(1, 900), st.integers(0, 9)), max_size=40))
+def test_a_region_never_hands_out_live_memory_and_gets_it_all_back(requests):
+    region, live = allocator.Region(4096), {}
+    for mark, (size, slot) in enumerate(requests):
+        if (view := region.take(size)) is not None:
+            live[slot] = mark, torch.frombuffer(view, dtype=torch.uint8).fill_(mark)[:size]
+            del view
+        assert all((tensor == mark).all() for mark, tensor in live.values())
+    live.clear()
+    assert region.take(4096) is not None
 
 
 def test_log_probs_have_the_same_bits_in_any_batch_and_under_a_fresh_adapter():

@@ -1,18 +1,29 @@
 """Fast paths for CPUs. docs/cpu.md says what each does and when it applies."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from truetune import console
-from truetune.model.fast import FastPath, Undo
+from truetune.model.fast import FastPath, assign
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
 
 
 def fast_paths(scorer: "Scorer") -> list[FastPath]:
-    from truetune.model.cpu import allocator, attention, dropout, feed_forward, head, linear, native, norms, rotary
+    from truetune.model.cpu import (
+        allocator,
+        attention,
+        dropout,
+        embedding,
+        feed_forward,
+        head,
+        linear,
+        native,
+        norms,
+        rotary,
+    )
 
-    paths = [FastPath("memory reuse", lambda _: allocator.keep_freed_memory())] if allocator.is_glibc() else []
+    paths = [FastPath("memory reuse", allocator.reuse_memory)] if allocator.can_reuse_memory() else []
     if scorer.dtype not in native.DTYPES:
         return paths
     try:
@@ -21,21 +32,16 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
         console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
         return paths
     paths += [
-        FastPath("attention", lambda scorer: _assign(scorer, "attention", attention.native_attention)),
-        FastPath("the head", lambda scorer: _assign(scorer, "head_kernel", head.native_head)),
-        FastPath("dropout", lambda scorer: _assign(scorer.dropout, "kernel", dropout.native_drop)),
+        FastPath("attention", lambda scorer: assign(scorer, "attention", attention.native_attention)),
+        FastPath("the head", lambda scorer: assign(scorer, "head_kernel", head.native_head)),
+        FastPath("dropout", lambda scorer: assign(scorer.dropout, "kernel", dropout.native_drop)),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
     ]
     if not scorer.sharded:  # these hold on to weights between the two passes
         paths += [
             FastPath("linear layers", lambda scorer: linear.install(scorer.model)),
             FastPath("feed-forward blocks", lambda scorer: feed_forward.install(scorer.model)),
-            FastPath("norms", lambda scorer: norms.install(scorer.model)),
+            FastPath("embeddings", lambda scorer: embedding.install(scorer.model)),
+            FastPath("norms", lambda scorer: norms.install(scorer.base)),
         ]
     return paths
-
-
-def _assign(owner: object, name: str, value: Any) -> Undo:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    return lambda: setattr(owner, name, before)

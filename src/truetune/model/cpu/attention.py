@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truetune.model.attention import AttentionCall, plain_attention
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 
 _MOST_SHARES = 16  # each share of a key head's work has its own copy of the key and value gradients
 
@@ -88,7 +88,7 @@ def _run(name: str, ctx: Any, tensors: tuple[Any, ...], *more: object) -> None:
         problem.kept_scale = 1 / (1 - call.dropout.probability)
     size = ctypes.c_int64()
     native.call(f"{name}_space", ctypes.byref(problem), ctypes.byref(size))
-    space = torch.empty(torch.get_num_threads(), size.value, dtype=torch.float32)
+    space = allocator.empty((torch.get_num_threads(), size.value), torch.float32)
     problem.space, problem.space_step, problem.threads = space.data_ptr(), size.value, len(space)
     native.call(name, ctypes.byref(problem), *more)
 
@@ -101,7 +101,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Any, heads: int, key_heads: int
     ) -> Tensor:
         ctx.call, ctx.heads, ctx.key_heads = call, heads, key_heads
-        out = query.new_empty(len(query), value.shape[1] // key_heads * heads)
+        out = allocator.empty((len(query), value.shape[1] // key_heads * heads), query.dtype)
         tensors = query, key, value, out, torch.empty(heads, len(query), dtype=torch.float32), sinks
         _run("attention_forward", ctx, tensors)
         ctx.save_for_backward(*tensors)
@@ -110,9 +110,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = query, key, value, _, log_sums, sinks = ctx.saved_tensors
-        grad, grads = native.rows(grad), [x.new_empty(x.shape) for x in (query, key, value)]
+        grad, grads = native.rows(grad), [allocator.empty_like(x) for x in (query, key, value)]
         sink_grads = torch.empty_like(log_sums)
-        sums = log_sums.new_zeros(_shares(ctx.key_heads), len(key), key.shape[1] + value.shape[1])
+        sums = allocator.empty((_shares(ctx.key_heads), len(key), key.shape[1] + value.shape[1]), torch.float32).zero_()
         gradients = _Gradients(*map(native.matrix, (grad, *grads)), sink_grads.data_ptr(), sums.data_ptr())
         _run("attention_backward", ctx, tensors, ctypes.byref(gradients))
         return *grads, None if sinks is None else sink_grads.sum(1), None, None, None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 from truetune.model.cpu.patching import takes
 from truetune.model.dropout import plain_drop
 
@@ -18,7 +18,7 @@ def native_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> 
 
 
 def _dropped(values: Tensor, *mask: Any) -> Tensor:
-    out, rows = values.new_empty(values.shape), native.rows(values)
+    out, rows = allocator.empty_like(values), native.rows(values)
     native.call("drop", out.view(rows.shape), rows, *mask)
     return out
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 from truetune.model.cpu.patching import can_bypass, product_dtype, replace_forwards, same_code, takes
 from truetune.model.cpu.product import product
 from truetune.model.cpu.projection import TENSORS, Backward, Projection, project, read_inner
@@ -71,7 +71,7 @@ class _FeedForward(torch.autograd.Function):
         last, *first = _layers(tensors, rests)
         gate, gate_narrow = project(x, first[0])
         up, up_narrow = project(x, first[1]) if len(first) > 1 else (None, None)
-        hidden = torch.empty_like(gate)
+        hidden = allocator.empty_like(gate)
         native.call("activate", hidden, gate, up, *curve)
         out, last_narrow = project(hidden, last)
         ctx.save_for_backward(x, gate, up, last_narrow, gate_narrow, up_narrow, *tensors)
@@ -83,7 +83,7 @@ class _FeedForward(torch.autograd.Function):
         narrows, (last, *first) = saved[:3], _layers(saved[3:], ctx.rests)
         outer = Backward(last, native.rows(grad))
         grad_gate = product(outer.input_terms(), x.dtype)
-        grad_up, hidden = None if up is None else torch.empty_like(up), torch.empty_like(gate)
+        grad_up, hidden = None if up is None else allocator.empty_like(up), allocator.empty_like(gate)
         native.call("activate_backward", grad_gate, grad_up, hidden, gate, up, *ctx.curve)
         inner = [Backward(layer, g) for layer, g in zip(first, (grad_gate, grad_up), strict=False) if g is not None]
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 from truetune.model.cpu.patching import product_dtype
 from truetune.model.cpu.product import product
 from truetune.model.head import HeadCall, linear_head, swept_head
@@ -35,11 +35,12 @@ def _sweep(
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     hidden, targets, dtype = native.rows(hidden), call.targets.long().contiguous(), hidden.dtype
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
-    by_hidden = hidden.new_empty(hidden.shape) if for_hidden else None
+    by_hidden = allocator.empty_like(hidden) if for_hidden else None
     by_weight = by_bias = None
     most_rows = max(_FEWEST_ROWS, _CHUNK_BYTES // (len(weight) * dtype.itemsize))
     chunks = math.ceil(max(len(hidden), 1) / most_rows)
-    buffer = hidden.new_empty(math.ceil(max(len(hidden), 1) / chunks), (len(weight) // _ROW_GAP + 1 | 1) * _ROW_GAP)
+    row_length = (len(weight) // _ROW_GAP + 1 | 1) * _ROW_GAP
+    buffer = allocator.empty((math.ceil(max(len(hidden), 1) / chunks), row_length), dtype)
     scale, cap = float(call.transform.scale), float(call.transform.cap or 0)
 
     for start in range(0, len(hidden), len(buffer)):
@@ -56,5 +57,5 @@ def _sweep(
 
 
 def _add(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    out = torch.empty(len(a), b.shape[1], dtype=torch.float32) if total is None else total
+    out = allocator.empty((len(a), b.shape[1]), torch.float32) if total is None else total
     return product([(a, b)], b.dtype, out=out, start=total)

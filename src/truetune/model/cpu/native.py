@@ -67,11 +67,10 @@ def load(extra_flags: str) -> ctypes.CDLL:
 
 
 def _build(target: Path, flags: list[str]) -> None:
-    named = shlex.split(os.environ.get("CC", ""))
-    candidates = [named] if named else [["cc"], ["gcc"], ["clang"]]
-    compiler = next((command for command in candidates if shutil.which(command[0])), None)
-    if compiler is None:
-        raise Unavailable("no C compiler was found; install gcc, or name one in CC")
+    # GCC's OpenMP is the one that torch uses, so the two share their threads.
+    compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
+    if shutil.which(compiler[0]) is None:
+        raise Unavailable(f"no C compiler {compiler[0]} was found; install GCC, or name it in CC")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
 
         def run(*arguments: str | Path) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 from truetune.model.cpu.feed_forward import is_feed_forward
 from truetune.model.cpu.patching import product_dtype, replace_forwards, same_code, takes
 from truetune.model.fast import Undo
@@ -15,7 +15,9 @@ from truetune.model.fast import Undo
 _BEFORE_PROJECTIONS = ("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2")
 
 
-def install(model: nn.Module) -> Undo:
+def install(model: Any) -> Undo:
+    if getattr(model, "use_kernels", False):  # transformers would put its own forward back at each train() or eval()
+        model.use_kernels = False
     return replace_forwards(
         (module, partial(_forward, feeds_products=name in _BEFORE_PROJECTIONS and _is_ordinary_block(parent)))
         for parent in model.modules()
@@ -53,7 +55,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool, dtype: torch.dtype
     ) -> Tensor:
-        out, x = torch.empty(x.shape, dtype=dtype), native.rows(x)
+        out, x = allocator.empty(x.shape, dtype), native.rows(x)
         statistics = torch.empty(len(x), 2, dtype=torch.float32)
         native.call("norm", out.view(x.shape), statistics, x, weight, bias, epsilon, centred)
         ctx.save_for_backward(x, weight, statistics)
@@ -65,6 +67,6 @@ class _Norm(torch.autograd.Function):
         x, weight, statistics = ctx.saved_tensors
         runs = torch.get_num_threads()
         sums = [statistics.new_zeros(runs, len(weight)) if needed else None for needed in ctx.needs_input_grad[1:3]]
-        grad_x = x.new_empty(x.shape)
+        grad_x = allocator.empty_like(x)
         native.call("norm_backward", grad_x, *sums, native.rows(grad), statistics, x, weight, ctx.centred, runs)
         return grad_x.view(grad.shape), *(None if part is None else part.sum(0) for part in sums), None, None, None

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 
 Term = tuple[Tensor, Tensor]
 
@@ -21,7 +21,7 @@ def product(
 ) -> Tensor:
     """`start + scale * sum(a @ b for a, b in terms)`, multiplied in `dtype`. `start` may be one row, or `out`."""
     height, width = terms[0][0].shape[0], terms[0][1].shape[1]
-    out = torch.empty(height, width, dtype=dtype) if out is None else out
+    out = allocator.empty((height, width), dtype) if out is None else out
     if any((a.shape[0], b.shape[1]) != out.shape or a.shape[1] != b.shape[0] for a, b in terms):
         raise ValueError(f"cannot multiply {[(tuple(a.shape), tuple(b.shape)) for a, b in terms]}")
     start = None if start is None else start.expand(height, width)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.model.cpu import native
-from truetune.model.cpu.patching import can_bypass
+from truetune.model.cpu import allocator, native
+from truetune.model.cpu.patching import can_bypass, standing_gradient
 from truetune.model.cpu.product import Term, product
 
 _LORA_CLASSES = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
@@ -89,7 +89,7 @@ def dequantize(codes: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
         inner = state.state2
         spread = inner.absmax.repeat_interleave(inner.blocksize)[: len(scales)]
         scales = inner.code.index_select(0, scales.int()) * spread + state.offset
-    out = torch.empty(state.shape, dtype=dtype)
+    out = allocator.empty(state.shape, dtype)
     native.call("dequantize", out, codes, scales.float(), state.code.float(), state.blocksize)
     return out
 
@@ -120,8 +120,12 @@ class Backward:
         """The gradients of the projection's tensors. `x` and `narrow` are what `project` took and gave."""
         layer, grad = self.layer, self.grad
 
-        def like(parameter: Any, a: Tensor, b: Tensor) -> Tensor:
-            out = torch.empty(a.shape[0], b.shape[1], dtype=parameter.dtype)
+        def like(parameter: Any, a: Tensor, b: Tensor) -> Tensor | None:
+            if (standing := standing_gradient(parameter)) is not None:
+                standing = standing.view(len(a), -1)
+                product([(a, b)], grad.dtype, out=standing, start=standing)
+                return None
+            out = allocator.empty((len(a), b.shape[1]), parameter.dtype)
             return product([(a, b)], grad.dtype, out=out).view(parameter.shape)
 
         return [

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
 
-from truetune.model.cpu import native
+from truetune.model.cpu import allocator, native
 from truetune.model.cpu.patching import replace_forwards, same_code, takes
 from truetune.model.fast import Undo
 
@@ -52,7 +52,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     by_token = x.transpose(1, 2)
-    out = x.new_empty(by_token.shape)
+    out = allocator.empty_like(by_token)
     native.call("rotate", out.view(len(cos), -1), native.rows(by_token.flatten(2)), cos, sin, backward)
     return out.transpose(1, 2).detach()
 

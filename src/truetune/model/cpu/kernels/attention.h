@@ -57,11 +57,21 @@ INLINE long block_count(const Problem *p, long segment) {
 }
 
 // The first block of this segment that falls to `share`, when `dealt` blocks went before.
-INLINE long first_block(const Problem *p, long share, long dealt) { return (share + p->shares - dealt % p->shares) % p->shares; }
+INLINE long first_block(const Problem *p, long share, long dealt) {
+    return (share + p->shares - dealt % p->shares) % p->shares;
+}
 
 INLINE Queries query_block(const Problem *p, long segment, long block, long head) {
     long token = p->query_starts[segment] + block * QUERIES, left = p->query_starts[segment + 1] - token;
     return (Queries){head, token, p->key_starts[segment + 1] - p->key_starts[segment] - left, min(left, QUERIES)};
+}
+
+// The queries that a task takes up after `q`, if the segment goes on.
+INLINE Queries following(const Problem *p, Queries q) {
+    long group = p->heads / p->key_heads;
+    if (++q.head % group) return q;
+    q.head -= group, q.token += p->shares * QUERIES, q.count = min(QUERIES, p->query.rows - q.token);
+    return q;
 }
 
 INLINE long first_visible(const Problem *p, long position) {

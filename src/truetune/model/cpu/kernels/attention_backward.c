@@ -25,7 +25,8 @@ static Space lay_out(const Problem *p, Arena *arena) {
     s.key_sums = take(arena, keys), s.value_sums = take(arena, keys);
     s.queries_left = take(arena, queries), s.queries_right = take(arena, queries), s.query_sums = take(arena, queries);
     s.grads_left = take(arena, queries), s.grads_right = take(arena, queries);
-    s.weights = take(arena, QUERIES * KEYS), s.slopes = take(arena, QUERIES * KEYS), s.packed = take(arena, QUERIES * KEYS);
+    s.weights = take(arena, QUERIES * KEYS), s.slopes = take(arena, QUERIES * KEYS);
+    s.packed = take(arena, QUERIES * KEYS);
     return s;
 }
 
@@ -51,6 +52,13 @@ INLINE void differentiate(const Problem *p, float *weights, float *slopes, long 
     }
 }
 
+INLINE void prefetch_row(const Problem *p, const Gradients *g, Queries q, long row) {
+    prefetch_rows(head_rows(p->query, key_size(p), q), row, 1);
+    prefetch_rows(head_rows(g->query, key_size(p), q), row, 1);
+    prefetch_rows(head_rows(p->out, value_size(p), q), row, 1);
+    prefetch_rows(head_rows(g->out, value_size(p), q), row, 1);
+}
+
 static void attend_backward(const Problem *p, const Gradients *g, Space s, Queries q, Keys keys) {
     bool pairs = uses_pairs(p);
     long key_step = padded(key_size(p)), value_step = padded(value_size(p)), place = q.head * p->query.rows + q.token;
@@ -73,9 +81,11 @@ static void attend_backward(const Problem *p, const Gradients *g, Space s, Queri
         long count = min(KEYS, q.position + q.count - first);
         multiply(s.weights, KEYS, false, queries_left, right_part(keys.keys_across, 0, first, count), pairs);
         multiply(s.slopes, KEYS, false, grads_left, right_part(keys.values_across, 0, first, count), pairs);
-        for (long r = 0; r < q.count; r++)
+        for (long r = 0; r < q.count; r++) {
+            if (!started) prefetch_row(p, g, following(p, q), r);
             differentiate(p, s.weights + r * KEYS, s.slopes + r * KEYS, count, first_visible(p, q.position + r) - first,
                           q.position + r - first, kept_row(p, q, r, first), p->log_sums[place + r], mean_slopes[r]);
+        }
         Matrix weights = floats(s.weights, q.count, count, KEYS), slopes = floats(s.slopes, q.count, count, KEYS);
         Right keys_down = right_part(keys.keys_down, first / per_word(pairs), 0, key_size(p));
         multiply(s.query_sums, key_step, started, left_operand(slopes, false, pairs, s.packed), keys_down, pairs);
@@ -91,7 +101,8 @@ static void attend_backward(const Problem *p, const Gradients *g, Space s, Queri
 INLINE Matrix share_sums(const Problem *p, const Gradients *g, long share, bool of_values) {
     long tokens = p->key.rows, width = p->key.columns + p->value.columns;
     float *sums = g->sums + share * tokens * width;
-    return of_values ? floats(sums + p->key.columns, tokens, p->value.columns, width) : floats(sums, tokens, p->key.columns, width);
+    if (of_values) return floats(sums + p->key.columns, tokens, p->value.columns, width);
+    return floats(sums, tokens, p->key.columns, width);
 }
 
 static void add_rows(Matrix to, const float *from) {
@@ -99,7 +110,8 @@ static void add_rows(Matrix to, const float *from) {
         EACH_VECTOR(c, to) store(to, r, c, load(to, r, c) + *at(from + r * padded(to.columns) + c));
 }
 
-static void segment_backward(const Problem *p, const Gradients *g, Space s, long segment, long key_head, long share, long block) {
+static void segment_backward(const Problem *p, const Gradients *g, Space s, long segment, long key_head, long share,
+                             long block) {
     bool pairs = uses_pairs(p);
     long group = p->heads / p->key_heads;
     Matrix key = segment_rows(p, p->key, key_size(p), segment, key_head);

@@ -46,13 +46,20 @@ static void attend(const Problem *p, Space s, Queries q, Right keys, Right value
     for (long r = 0; r < q.count; r++) largest[r] = p->sinks ? p->sinks[q.head] : -1e30f, total[r] = p->sinks ? 1 : 0;
     memset(s.sums, 0, q.count * size * sizeof(float));
     Left queries = left_operand(head_rows(p->query, key_size(p), q), false, pairs, s.queries);
+    Queries next = following(p, q);
 
     EACH_KEY_BLOCK(first, p, q) {
         long count = min(KEYS, q.position + q.count - first);
+        bool last = first + KEYS >= q.position + q.count;
         multiply(s.scores, KEYS, false, queries, right_part(keys, 0, first, count), pairs);
         for (long r = 0; r < q.count; r++) {
+            if (last) {
+                prefetch_rows(head_rows(p->query, key_size(p), next), r, 1);
+                prefetch_rows(head_rows(p->out, value_size(p), q), r, 1);
+            }
             long from = first_visible(p, q.position + r) - first, to = q.position + r - first;
-            float earlier = weigh(p, s.scores + r * KEYS, count, from, to, kept_row(p, q, r, first), largest + r, total + r);
+            const uint8_t *kept = kept_row(p, q, r, first);
+            float earlier = weigh(p, s.scores + r * KEYS, count, from, to, kept, largest + r, total + r);
             for (long c = 0; c < size; c += LANES) *at(s.sums + r * size + c) *= earlier;
         }
         Left weights = left_operand(floats(s.scores, q.count, count, KEYS), false, pairs, s.weights);
@@ -76,8 +83,9 @@ void attention_forward(const Problem *p) {
         for (long segment = 0, dealt = 0; segment < p->segments; dealt += block_count(p, segment++)) {
             long block = first_block(p, task % p->shares, dealt);
             if (block >= block_count(p, segment)) continue;
-            Right keys = right_operand(segment_rows(p, p->key, key_size(p), segment, key_head), true, uses_pairs(p), s.keys);
+            Matrix key_rows = segment_rows(p, p->key, key_size(p), segment, key_head);
             Matrix value_rows = segment_rows(p, p->value, value_size(p), segment, key_head);
+            Right keys = right_operand(key_rows, true, uses_pairs(p), s.keys);
             Right values = right_operand(value_rows, false, uses_pairs(p), s.values);
             for (; block < block_count(p, segment); block += p->shares)
                 for (long head = key_head * group; head < (key_head + 1) * group; head++)

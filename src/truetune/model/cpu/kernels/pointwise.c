@@ -25,10 +25,11 @@ void rotate(Matrix out, Matrix x, Matrix cos, Matrix sin, long backward) {
     long half = cos.columns / 2;
     EACH_ROW(r, x) for (long head = 0; head < x.columns; head += 2 * half) {
         Matrix low = part(x, r, 1, head, half), high = part(x, r, 1, head + half, half);
+        Matrix low_out = part(out, r, 1, head, half), high_out = part(out, r, 1, head + half, half);
         EACH_VECTOR(c, low) {
             vec a = load(low, 0, c), b = load(high, 0, c), sin_a = load(sin, r, c), sin_b = load(sin, r, half + c);
-            store(part(out, r, 1, head, half), 0, c, a * load(cos, r, c) + b * (backward ? sin_b : -sin_a));
-            store(part(out, r, 1, head + half, half), 0, c, b * load(cos, r, half + c) + a * (backward ? -sin_a : sin_b));
+            store(low_out, 0, c, a * load(cos, r, c) + b * (backward ? sin_b : -sin_a));
+            store(high_out, 0, c, b * load(cos, r, half + c) + a * (backward ? -sin_a : sin_b));
         }
     }
 }

@@ -63,8 +63,8 @@ static void run_pass(Result result, const Pass *pass) {
             right[i] = right_operand(b, b.transposed, result.pairs, space);
             space += slab * round_up(left[i].words, LANES);
         }
-        for (long row = 0; row < height; row += TILE_ROWS) {
-            long rows = min(TILE_ROWS, height - row);
+        for (long row = 0; row < height; row += tile_rows(columns)) {
+            long rows = min(tile_rows(columns), height - row);
             float *sums = pass->first && pass->last ? all_sums : all_sums + row * TASK_COLUMNS + column;
             for (long i = 0; i < pass->pieces; i++)
                 multiply(sums, TASK_COLUMNS, i || !pass->first, left_part(left[i], row, rows), right[i], result.pairs);

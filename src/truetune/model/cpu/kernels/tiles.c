@@ -32,18 +32,11 @@ INLINE void transpose(vec square[LANES]) {
     }
 }
 
-// Blocks are read in short runs, which the hardware's own prefetcher finds too late.
-INLINE void prefetch_rows(Matrix m, long first, long count) {
-    for (long row = first; row < min(first + count, m.rows); row++)
-        for (long byte = 0; byte < m.columns * element_size(m); byte += 64)
-            __builtin_prefetch(address(m, row, 0) + byte, 0, 2);
-}
-
 // Sum over the rows of `m`: its columns go into panels of `width`.
 INLINE void pack_columns(Matrix m, bool pairs, long width, float *space) {
     long words = ceil_div(m.rows, per_word(pairs));
     for (long word = 0; word < words; word++) {
-        prefetch_rows(m, (word + 4) * per_word(pairs), per_word(pairs));
+        prefetch_rows(m, (word + 6) * per_word(pairs), per_word(pairs));
         float *target = space + word * width;
         for (long first = 0; first < m.columns; first += width, target += words * width)
             for (long column = first; column < min(first + width, m.columns); column += LANES)
@@ -98,47 +91,57 @@ INLINE vec add_product(vec sum, vec a, vec b, bool pairs) {
     return sum + a * b;
 }
 
-// `left` has at most TILE_ROWS rows. `vectors` and `pairs` are constants, so that the sums stay in registers.
-INLINE void tile(float *out, long stride, bool add, Left left, const float *right, int vectors, bool pairs) {
-    vec sums[TILE_ROWS][TILE_VECTORS];
-    const float *rows[TILE_ROWS];
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+// `left` has at most `height` rows. The last three arguments are constants, so that the sums stay in registers.
+INLINE void tile(float *out, long stride, bool add, Left left, const float *right, int height, int vectors,
+                 bool pairs) {
+    vec sums[TILE_ROWS * TILE_VECTORS];
+    const float *rows[2 * TILE_ROWS];
+    UNROLLED for (int r = 0; r < height; r++) {
         long row = min(r, left.rows - 1);
         rows[r] = left.data + row * left.row_step;
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add ? *at(out + row * stride + v * LANES) : splat(0);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r * vectors + v] = add ? *at(out + row * stride + v * LANES) : splat(0);
     }
-    const float *ahead = left.data + TILE_ROWS * left.row_step;  // the next tile down, fetched a line at a time
     for (long word = 0, end = left.words * left.word_step; word < end;) {
-        if (left.word_step == 1)
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++) __builtin_prefetch(ahead + r * left.row_step + word, 0, 2);
+        if (left.word_step == 1)  // fetch the next tile down, a line of each row at a time
+            UNROLLED for (int r = 0; r < height; r++)
+                __builtin_prefetch(left.data + (height + r) * left.row_step + word, 0, 2);
         for (long stop = min(end, word + 16 * left.word_step); word < stop; word += left.word_step, right += PANEL)
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+            UNROLLED for (int r = 0; r < height; r++) {
                 vec a = splat(rows[r][word]);
                 UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[r][v] = add_product(sums[r][v], a, *at(right + v * LANES), pairs);
+                    sums[r * vectors + v] = add_product(sums[r * vectors + v], a, *at(right + v * LANES), pairs);
             }
     }
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+    UNROLLED for (int r = 0; r < height; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
-            if (r < left.rows) *at(out + r * stride + v * LANES) = sums[r][v];
+            if (r < left.rows) *at(out + r * stride + v * LANES) = sums[r * vectors + v];
 }
 
-INLINE void multiply_as(float *out, long stride, bool add, Left left, Right right, bool pairs) {
-    for (long row = 0; row < left.rows; row += TILE_ROWS) {
-        Left strip = left_part(left, row, min(TILE_ROWS, left.rows - row));
-        for (long column = 0; column < right.columns; column += PANEL) {
-            const float *panel = right.data + column / PANEL * right.panel_step;
-            float *target = out + row * stride + column;
-            long vectors = ceil_div(right.columns - column, LANES);
-            if (vectors >= TILE_VECTORS) tile(target, stride, add, strip, panel, TILE_VECTORS, pairs);
-            else if (vectors == 1) tile(target, stride, add, strip, panel, 1, pairs);
-            else if (vectors == 2) tile(target, stride, add, strip, panel, 2, pairs);
-            else tile(target, stride, add, strip, panel, TILE_VECTORS - 1, pairs);
-        }
+// Each shape is a function of its own: merged into one, they leave the compiler short of registers.
+typedef void Tile(float *out, long stride, bool add, const Left *left, const float *right);
+#define TILE(name, ...) \
+    static void name(float *out, long stride, bool add, const Left *left, const float *right) { \
+        tile(out, stride, add, *left, right, __VA_ARGS__); \
     }
-}
+#define TILES(name, pairs) \
+    TILE(name##1, 2 * TILE_ROWS, 1, pairs) \
+    TILE(name##2, TILE_ROWS, 2, pairs) \
+    TILE(name##3, TILE_ROWS, TILE_VECTORS - 1, pairs) \
+    TILE(name##4, TILE_ROWS, TILE_VECTORS, pairs) \
+    static Tile *const name[] = {name##1, name##2, name##3, name##4};
+TILES(single_tiles, false)
+TILES(paired_tiles, true)
 
 void multiply(float *out, long stride, bool add, Left left, Right right, bool pairs) {
-    if (HAS_PAIRS && pairs) multiply_as(out, stride, add, left, right, true);
-    else multiply_as(out, stride, add, left, right, false);
+    Tile *const *tiles = HAS_PAIRS && pairs ? paired_tiles : single_tiles;
+    long height = tile_rows(right.columns);
+    for (long row = 0; row < left.rows; row += height) {
+        Left strip = left_part(left, row, min(height, left.rows - row));
+        for (long column = 0; column < right.columns; column += PANEL) {
+            const float *panel = right.data + column / PANEL * right.panel_step;
+            long vectors = min(TILE_VECTORS, ceil_div(right.columns - column, LANES));
+            tiles[vectors - 1](out + row * stride + column, stride, add, &strip, panel);
+        }
+    }
 }

@@ -30,6 +30,9 @@ typedef struct {
 
 INLINE long per_word(bool pairs) { return pairs ? 2 : 1; }
 
+// A result one vector wide, such as an adapter's, needs more rows at once to keep the multipliers busy.
+INLINE long tile_rows(long columns) { return columns <= LANES ? 2 * TILE_ROWS : TILE_ROWS; }
+
 // `space` takes round_up(rows, GROUP) * round_up(words, LANES) words for a left operand,
 // and round_up(columns, PANEL) * round_up(words, LANES) for a right one.
 Left left_operand(Matrix m, bool transposed, bool pairs, float *space);
@@ -43,7 +46,7 @@ INLINE Right right_part(Right right, long word, long column, long columns) {
     return (Right){right.data + column / PANEL * right.panel_step + word * PANEL, columns, right.panel_step};
 }
 
-// One tile's rows. `row` is a multiple of TILE_ROWS.
+// One tile's rows. `row` is a multiple of their number.
 INLINE Left left_part(Left left, long row, long rows) {
     left.data += row / GROUP * left.group_step + row % GROUP * left.row_step;
     left.rows = rows;

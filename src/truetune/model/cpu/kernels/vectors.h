@@ -7,7 +7,8 @@
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define LANES 16
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f) \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif defined(__AVX2__)
 #define LANES 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
@@ -18,11 +19,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#if defined(__clang__)
-#define SHUFFLE(a, b, pick) __builtin_shufflevector(a, b, EACH_LANE(pick))
-#else
 #define SHUFFLE(a, b, pick) __builtin_shuffle(a, b, (ivec){EACH_LANE(pick)})
-#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(2)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -186,3 +183,10 @@ INLINE ivec inside(Matrix m, long column) { return lane_numbers() < (int32_t)(m.
 #define EACH_VECTOR(column, m) for (long column = 0; column < (m).columns; column += LANES)
 #define EACH_ROW(row, m) \
     _Pragma("omp parallel for schedule(static)") for (long row = 0; row < (m).rows; row++)
+
+// Blocks are read in short runs, which the hardware's own prefetcher finds too late.
+INLINE void prefetch_rows(Matrix m, long first, long count) {
+    for (long row = first; row < min(first + count, m.rows); row++)
+        for (long byte = 0; byte < m.columns * element_size(m); byte += 64)
+            __builtin_prefetch(address(m, row, 0) + byte, 0, 2);
+}
