@@ -54,7 +54,9 @@ def load_adapter(model: Any, source: ModelSource) -> Any:
         report = adapted.load_adapter(source.adapter, "default", torch_device="cpu", revision=source.adapter_revision)
     except Exception as error:  # peft, safetensors and the Hub client raise many kinds
         raise InputError(f"Cannot load the adapter {source.adapter}: {first_line(error)}") from None
-    if unfit := [*report.missing_keys, *report.unexpected_keys]:
+    copies = (".modules_to_save.", ".original_module.", ".token_adapter.")  # peft may save these tables twice
+    unexpected = [key for key in report.unexpected_keys if not any(part in key for part in copies)]
+    if unfit := [*report.missing_keys, *unexpected]:
         raise InputError(f"The adapter {source.adapter} does not fit {source.base}: see its weight {unfit[0]}.")
     return adapted.requires_grad_(False)
 
