@@ -1,6 +1,6 @@
 """Trees laid out for one forward pass: packed with no padding, or padded with one path a row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,14 @@ from truetune.tree import BRANCHES, TokenPath, Tree, depth_first, trie_size
 Indices = NDArray[np.int64]
 
 
+class Fixed(NamedTuple):
+    """One shape for every batch. It has as many targets as tokens."""
+
+    rows: int
+    width: int
+    examples: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """How a model wants its batches."""
@@ -27,6 +35,8 @@ class Layout:
     multiple: int = 1
     # An example with a longer path runs alone, since the model's positions follow the longest path in the batch.
     alone_above: int | None = None
+    # Filler brings every tensor to this shape. An example too large for it gets a multiple of it.
+    fixed: Fixed | None = None
 
     def inputs(self, path: TokenPath) -> Indices:
         return path.context if self.minimal else path.tokens
@@ -81,7 +91,7 @@ class Batch:
     target_index: Tensor  # the flat index of the token whose output predicts the target
     target_tokens: Tensor
     target_slot: Tensor  # example * BRANCHES + branch
-    target_counts: Tensor  # [examples, BRANCHES]
+    target_counts: Tensor  # [examples, BRANCHES]; with fixed shapes, more rows follow, and filler goes to the last
     examples: tuple[int, ...]  # each example's place among the trees of its step
 
     @property
@@ -112,9 +122,10 @@ def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] |
     sequences = [layout.inputs(path) for _, path in owned]
     if layout.packed:
         groups = [0 if layout.minimal else owner for owner, _ in owned]
-        placed = _pack(sequences, groups, layout.multiple)
+        targets = sum(len(path.targets) for _, path in owned)
+        placed = _pack(sequences, groups, *((layout.fixed.width, targets) if layout.fixed else (layout.multiple, 0)))
     else:
-        placed = _pad(sequences)
+        placed = _pad(sequences, layout.fixed)
 
     size = placed.shape[0] * placed.shape[1]
     ids, positions, keys, owners = np.zeros((4, size), dtype=np.int64)
@@ -123,21 +134,29 @@ def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] |
         ids[place], positions[place], keys[place], owners[place] = tokens, np.arange(len(place)), _hash(tokens), owner
     slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
     predictors = [place[path.targets - 1] for (_, path), place in zip(owned, placed.places, strict=True)]
+    count_rows = max(len(examples), layout.fixed.examples) + 1 if layout.fixed else len(examples)
+    attended = owners >= 0
+    attended[:: placed.shape[1]] = True  # a row of filler must see something
 
     def grid(values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).view(placed.shape)
 
+    def flat(values: Indices, filler: int = 0) -> Tensor:
+        return torch.from_numpy(
+            np.pad(values, (0, size - len(values)), constant_values=filler) if layout.fixed else values
+        )
+
     return Batch(
         input_ids=grid(ids),
         position_ids=grid(positions),
-        attention_mask=None if layout.packed else grid(owners >= 0).long(),
+        attention_mask=None if layout.packed else grid(attended).long(),
         segments=placed.segments,
         token_example=grid(owners),
         token_keys=grid(keys),
-        target_index=torch.from_numpy(np.concatenate(predictors)),
-        target_tokens=torch.from_numpy(np.concatenate([path.tokens[path.targets] for _, path in owned])),
-        target_slot=torch.from_numpy(slots),
-        target_counts=torch.from_numpy(np.bincount(slots, minlength=len(examples) * BRANCHES)).view(-1, BRANCHES),
+        target_index=flat(np.concatenate(predictors)),
+        target_tokens=flat(np.concatenate([path.tokens[path.targets] for _, path in owned])),
+        target_slot=flat(slots, count_rows * BRANCHES - 1),
+        target_counts=torch.from_numpy(np.bincount(slots, minlength=count_rows * BRANCHES)).view(-1, BRANCHES),
         examples=tuple(examples),
     )
 
@@ -149,6 +168,8 @@ def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence
     limit = layout.alone_above
     groups = [[index] for index in examples if limit is not None and trees[index].longest > limit]
     rest = [index for index in examples if limit is None or trees[index].longest <= limit]
+    if layout.fixed:
+        return groups + _fill_fixed(((index, trees[index]) for index in rest), layout.packed, layout.fixed)
     if layout.packed:  # neighbours in this order share the longest beginnings
         rest.sort(key=lambda index: inputs[index][0].tobytes())
     else:
@@ -174,7 +195,28 @@ def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence
     return [*groups, group] if group else groups
 
 
-def _pack(sequences: list[Indices], groups: list[int], multiple: int) -> _Placed:
+def _fill_fixed(trees: Iterable[tuple[int, Tree]], packed: bool, fixed: Fixed) -> list[list[int]]:
+    """Each batch costs the same however full it is, so the largest examples go first, each to the first with room."""
+    capacity = fixed.width if packed else fixed.rows
+
+    def room_for(tree: Tree) -> int:
+        if packed:
+            return max(tree.size, tree.target_count)
+        return len(tree.paths) if tree.longest <= fixed.width else capacity
+
+    groups: list[list[int]] = []
+    free: list[int] = []
+    for need, index in sorted(((room_for(tree), index) for index, tree in trees), reverse=True):
+        open_groups = (at for at, group in enumerate(groups) if need <= free[at] and len(group) < fixed.examples)
+        if (at := next(open_groups, len(groups))) == len(groups):
+            groups.append([])
+            free.append(capacity)
+        groups[at].append(index)
+        free[at] -= need
+    return groups
+
+
+def _pack(sequences: list[Indices], groups: list[int], multiple: int, least: int) -> _Placed:
     """Lay the trie of each group of sequences end to end, depth first."""
     places: list[Indices] = [np.empty(0, dtype=np.int64)] * len(sequences)
     query_starts, keys = [0], []
@@ -193,15 +235,21 @@ def _pack(sequences: list[Indices], groups: list[int], multiple: int) -> _Placed
     for indices in members.values():
         for at, shared in depth_first([sequences[index] for index in indices]):
             previous = places[indices[at]] = add_segment(previous[:shared], len(sequences[indices[at]]) - shared)
-    add_segment(previous[:0], -query_starts[-1] % multiple)
+    add_segment(previous[:0], _round_up(max(query_starts[-1], least), multiple) - query_starts[-1])
     key_starts = np.cumsum([0, *map(len, keys)])
     return _Placed((1, query_starts[-1]), places, Segments(np.array(query_starts), key_starts, np.concatenate(keys)))
 
 
-def _pad(sequences: list[Indices]) -> _Placed:
-    width = max(map(len, sequences))
+def _pad(sequences: list[Indices], fixed: Fixed | None) -> _Placed:
+    rows, width = len(sequences), max(map(len, sequences))
+    if fixed:
+        rows, width = _round_up(rows, fixed.rows), _round_up(width, fixed.width)
     places = [row * width + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
-    return _Placed((len(sequences), width), places, None)
+    return _Placed((rows, width), places, None)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 def _hash(tokens: Indices) -> Indices:

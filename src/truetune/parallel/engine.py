@@ -7,46 +7,64 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch
+from truetune.batch import Batch, build_batch
+from truetune.errors import InputError
+from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
 from truetune.parallel.optimizers import build_optimizer
+from truetune.parallel.region import Held, Region, local
 from truetune.parallel.world import World
 from truetune.settings import Settings
+from truetune.tree import TokenPath, Tree
 
+ZERO_FOLDER = "deepspeed"  # within a checkpoint
 # A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.
 LossOf = Callable[[Batch, Scores], Tensor]
+Receive = Callable[[Batch, Scores], object]
 
 
 class Engine:
+    fewest_batches = 1  # that a step should be cut into, to keep every rank busy
+    lockstep = False  # each pass is a collective of the data ranks
+
     def __init__(self, scorer: Scorer, settings: Settings, world: World) -> None:
         self.scorer, self.settings, self.world = scorer, settings, world
+        self.parameter_counts = count_parameters(scorer.model)  # of the whole model
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self.scorer.model, self.settings, self.world.device)
 
-    def accumulate(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
-        """Leave the step's gradients, summed over all ranks. A rank may have no batches."""
-        self.scorer.train()
-        for batch in batches:
-            loss_of(batch, self.scorer(batch)).backward()
+    @cached_property
+    def held(self) -> list[Held]:
+        return [Held(name, p, Region.whole(p.shape)) for name, p in self.scorer.model.named_parameters()]
 
-    def score(self, batches: Sequence[Batch], receive: Callable[[Batch, Scores], object]) -> None:
+    @property
+    def trained(self) -> list[Held]:
+        return [held for held in self.held if held.parameter.requires_grad]
+
+    def accumulate(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        """Add up the gradients of this rank's batches. It may have none."""
+        self.scorer.train()
+        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else s.log_probs.sum() * 0)
+
+    def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
         self.scorer.eval()
         with torch.no_grad():
-            for batch in batches:
-                receive(batch, self.scorer(batch))
+            self._score(self._evened(batches), lambda batch, scores: batch in batches and receive(batch, scores))
+
+    def exchange_gradients(self) -> None:
+        """Sum them over all ranks, once a step."""
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(self._gradients()).to(self.world.device)
+        return torch.nn.utils.get_total_norm(gradients_of(self.trained)).to(self.world.device)
 
     def update(self, learning_rate: float, gradient_factor: float) -> None:
         """One optimizer step, on the gradients times `gradient_factor`."""
-        if gradient_factor != 1 and (gradients := self._gradients()):
+        if gradient_factor != 1 and (gradients := gradients_of(self.trained)):
             torch._foreach_mul_(gradients, gradient_factor)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * group.get("lr_scale", 1)
+        self._set_rate(learning_rate)
         self.optimizer.step()
         self.discard_gradients()
 
@@ -55,17 +73,44 @@ class Engine:
 
     def save(self, folder: Path) -> None:
         """Write the trained weights and the optimizer's state. Every rank calls this."""
-        weights = {name: p.detach() for name, p in self.scorer.model.named_parameters() if p.requires_grad}
-        torch.save({"weights": weights, "optimizer": self.optimizer.state_dict()}, folder / "state.pt")
+        from truetune.parallel.state import save_state
+
+        save_state(folder, self.trained, self.optimizer, self.world)
 
     def load(self, folder: Path) -> None:
-        state = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
-        self.scorer.model.load_state_dict(state["weights"], strict=False)
-        self.optimizer.load_state_dict(state["optimizer"])
+        from truetune.parallel.state import load_state
+
+        if (folder / ZERO_FOLDER).exists():
+            raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
+        load_state(folder, self.trained, self.optimizer, self.world)
 
     def whole_weights(self) -> dict[str, Tensor] | None:
-        """The state dict to save, gathered on the main rank; None where the model's own is whole already."""
+        """The state dict to save; None where the model's own is whole already. It ends training.
+
+        Every rank calls this. On the main one, `scorer.model` is then an ordinary model.
+        """
         return None
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.scorer.parameters() if parameter.grad is not None]
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        for batch in batches:
+            loss_of(batch, self.scorer(batch)).backward()
+
+    def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
+        for batch in batches:
+            receive(batch, self.scorer(batch))
+
+    def _set_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group.get("lr_scale", 1)
+
+    def _evened(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """With enough weightless fillers to make as many passes as the busiest rank."""
+        missing = self.world.most(len(batches)) - len(batches) if self.lockstep else 0
+        if not missing:
+            return batches
+        filler = build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.layout).to(self.world.device)
+        return [*batches, *[filler] * missing]
+
+
+def gradients_of(trained: Sequence[Held]) -> list[Tensor]:
+    return [local(held.parameter.grad) for held in trained if held.parameter.grad is not None]

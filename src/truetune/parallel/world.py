@@ -1,12 +1,15 @@
 """This process's place among the workers, and the few things that they tell each other."""
 
+import importlib
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from truetune.errors import InputError
-from truetune.settings import Settings
+from truetune.errors import InputError, first_line
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class World:
     size: int = 1
     data_rank: int = 0  # ranks with the same one see the same examples
     data_size: int = 1
+    control: Any = None  # the gloo group of all ranks
 
     @property
     def is_main(self) -> bool:
@@ -27,15 +31,26 @@ class World:
         """The sum over data ranks, on every rank."""
         return values
 
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value."""
+        return [value]
+
+    def most(self, count: int) -> int:
+        return count
+
     def any(self, flag: bool) -> bool:
-        return flag
+        return bool(self.most(int(flag)))
 
     def agree(self, fault: str | None) -> str | None:
         """The first fault that any rank found."""
-        return fault
+        return next(filter(None, self.gather(fault)), None) if self.any(bool(fault)) else None
 
     def barrier(self) -> None:
-        pass
+        self.most(0)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """What really went wrong, given what this rank met."""
+        return error
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -43,19 +58,32 @@ class World:
         return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
 
 
-def join_world(settings: Settings) -> World:
-    return World(choose_device(settings.device))
-
-
-def choose_device(asked: str | None) -> torch.device:
+def choose_device(asked: str | None, local_rank: int = 0) -> torch.device:
+    if str(asked).lower() == "neuron":
+        return _neuron_core(local_rank)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if asked in (None, "auto"):
         asked = next(kind for kind, present in available.items() if present)
     kind, _, index = str(asked).lower().partition(":")
-    if not available.get(kind) or (index and not (index.isdecimal() and int(index) < torch.cuda.device_count())):
+    count = torch.cuda.device_count()
+    if not available.get(kind) or (index and not (index.isdecimal() and int(index) < count)):
         present = ", ".join(kind for kind, present in available.items() if present)
         raise InputError(f"device: this machine has no {asked!r}. It has: {present}.")
-    if kind == "cuda":
-        torch.cuda.set_device(int(index or 0))
-        return torch.device(kind, int(index or 0))
-    return torch.device(kind)
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index) if index else local_rank * (count > 1)  # Slurm can show each task its own GPU alone
+    if number >= count:
+        raise InputError(f"Worker {local_rank} of this machine has no GPU: there are {count}. Start one for each GPU.")
+    torch.cuda.set_device(number)
+    return torch.device(kind, number)
+
+
+def _neuron_core(local_rank: int) -> torch.device:
+    try:
+        importlib.import_module("torch_neuronx")  # registers the device and its collectives
+        return torch.device("neuron", local_rank)
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"device: neuron needs AWS's native torch-neuronx package, on a Trainium machine ({first_line(error)}). "
+            "To try the same fixed shapes here, use --device cpu --fixed_shapes."
+        ) from None

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from truetune import files
 from truetune.errors import InputError, RunError, check_version, first_line
 from truetune.parallel.engine import Engine
+from truetune.parallel.faults import is_lost_contact
 from truetune.run.folder import RunFolder
 from truetune.run.loss_scale import LossScale
 
@@ -38,6 +39,8 @@ def save_checkpoint(folder: RunFolder, engine: Engine, progress: Progress) -> No
             files.flush_to_disk(partial)
             partial.rename(target)
     except (OSError, RuntimeError) as error:
+        if is_lost_contact(error):
+            raise
         if world.is_main:
             files.remove(partial)
         raise RunError(
@@ -62,6 +65,8 @@ def load_checkpoint(folder: RunFolder, engine: Engine, step: int) -> Progress:
     try:
         engine.load(folder.checkpoint(step))
     except (OSError, RuntimeError) as error:
+        if is_lost_contact(error):
+            raise
         raise _damaged(folder, step, error) from None
     return progress
 

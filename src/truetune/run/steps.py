@@ -1,14 +1,14 @@
 """One step's examples through the model: this rank's share of them, in micro-batches, over one denominator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.batch import Batch, build_batch, split
+from truetune.batch import Batch, Fixed, build_batch, split
 from truetune.data.plan import Mismatched
 from truetune.errors import RunError
 from truetune.model.scorer import Scores
@@ -18,6 +18,7 @@ from truetune.run.job import Job
 from truetune.tree import BRANCHES, CHOSEN, Examples, Tree
 
 Result = TypeVar("Result")
+_SMALLEST_PIPELINE_BATCH = 128  # tokens; below that, a pass costs more than the idle time that it saves
 
 
 @dataclass
@@ -54,6 +55,11 @@ class Stepper:
         self.settings, self.objective = job.settings, job.objective
         self.budget = int(job.settings.micro_batch_tokens or 0)
         self.recomputes = bool(job.settings.gradient_checkpointing)
+        # The loss's tensors follow the number of examples, so with fixed shapes they are kept off the device.
+        self.loss_device = torch.device("cpu") if job.settings.fixed_shapes else self.world.device
+        if job.settings.fixed_shapes:
+            scorer = engine.scorer
+            scorer.layout = replace(scorer.layout, fixed=_fixed_shape(job, scorer.layout.packed))
 
     def gather(self, split: Split, indices: list[int]) -> Work:
         return self._batched(Work(split, indices, [split.examples[index] for index in indices]))
@@ -65,6 +71,7 @@ class Stepper:
         """Leave the step's gradients, times `loss_scale`, in the model. Returns the step's figures."""
         count = max(self.count(work), 1)
         sums = self._run(work, self.engine.accumulate, loss_scale / count)
+        self.engine.exchange_gradients()
         norm = self.engine.gradient_norm()
         figures = {name: total / count for name, total in self._totals(sums).items()}
         return figures | {"grad_norm": float(norm) / loss_scale}
@@ -77,21 +84,23 @@ class Stepper:
         """`[examples, branches]`, for all the examples, on every rank."""
 
         def attempt() -> Tensor:
-            found = torch.zeros(len(work.trees), BRANCHES, device=self.world.device)
-            self.engine.score(work.batches, lambda batch, scores: _place(found, batch, scores.log_probs))
+            found = torch.zeros(len(work.trees), BRANCHES, device=self.loss_device)
+            self.engine.score(
+                work.batches, lambda batch, scores: _place(found, batch, self._real(batch, scores.log_probs))
+            )
             return found
 
         return self.world.total(self._within_memory(work, attempt)).cpu()
 
     def _run(self, work: Work, run: Callable[[Sequence[Batch], LossOf], None], weight: float) -> dict[str, Tensor]:
-        device, table = self.world.device, work.split.reference
+        device, table = self.loss_device, work.split.reference
         known = torch.zeros(len(work.trees), BRANCHES) if table is None else table[work.indices]
         # Before its first update a model is its own reference, so the first step needs no pass for that.
         own_reference = bool(known.isnan().any())
-        reference = known.nan_to_num().to(device)
-        desirable = torch.tensor([bool(tree.desirable) for tree in work.trees]).to(device)
-        counts = torch.tensor([self.objective.count(tree) for tree in work.trees]).to(device)
-        baseline = self._baseline(work).to(device)
+        reference = (torch.zeros_like(known) if own_reference else known).to(device, non_blocking=True)
+        desirable = torch.tensor([bool(tree.desirable) for tree in work.trees]).to(device, non_blocking=True)
+        counts = torch.tensor([self.objective.count(tree) for tree in work.trees]).to(device, non_blocking=True)
+        baseline = self._baseline(work).to(device, non_blocking=True)
         chosen = sum(len(path.targets) for tree in work.trees for path in tree.paths if path.branch == CHOSEN)
         places = {}
         sums: dict[str, Tensor] = {}
@@ -100,13 +109,13 @@ class Stepper:
             return Answers(log_probs, lengths, reference[at], desirable[at], baseline, chosen / len(work.trees) or 1)
 
         def loss_of(batch: Batch, scores: Scores) -> Tensor:
-            at = places[batch.examples]
+            at, log_probs = places[batch.examples], self._real(batch, scores.log_probs)
             if own_reference:
-                reference[at] = scores.log_probs.detach()
-            loss = self.objective.loss(answers(scores.log_probs, batch.target_counts, at), self.settings)
+                reference[at] = log_probs.detach()
+            loss = self.objective.loss(answers(log_probs, self._real(batch, batch.target_counts), at), self.settings)
             figures = {"loss": loss.total} | loss.figures
             if scores.balance is not None and torch.is_grad_enabled():
-                figures["balance_loss"] = (scores.balance * counts[at]).sum()
+                figures["balance_loss"] = (self._real(batch, scores.balance) * counts[at]).sum()
                 figures["loss"] = loss.total + figures["balance_loss"]
             for name, value in figures.items():
                 sums[name] = sums[name] + value.detach()
@@ -117,7 +126,8 @@ class Stepper:
             nothing = torch.zeros(0, BRANCHES, device=device)
             names = ["loss", *self.objective.loss(answers(nothing, nothing, counts[:0]), self.settings).figures]
             sums.update({name: torch.zeros((), device=device) for name in [*names, "balance_loss"]})
-            places.update({batch.examples: torch.tensor(batch.examples).to(device) for batch in work.batches})
+            for batch in work.batches:
+                places[batch.examples] = torch.tensor(batch.examples).to(device, non_blocking=True)
             run(work.batches, loss_of)
             return sums
 
@@ -125,6 +135,10 @@ class Stepper:
         if own_reference and table is not None:
             table[work.indices] = self.world.total(reference).cpu()
         return sums
+
+    def _real(self, batch: Batch, values: Tensor) -> Tensor:
+        """A batch's values by example, without the rows of filler."""
+        return values.to(self.loss_device)[: len(batch.examples)] if self.settings.fixed_shapes else values
 
     def _totals(self, sums: dict[str, Tensor]) -> dict[str, float]:
         totals = dict(zip(sums, self.world.total(torch.stack(list(sums.values()))).tolist(), strict=True))
@@ -139,8 +153,14 @@ class Stepper:
 
     def _batched(self, work: Work) -> Work:
         layout, work.budget = self.engine.scorer.layout, self.budget
-        groups = split(work.trees, layout, work.budget, self._share(work.trees))
+        mine, budget = self._share(work.trees), self.budget
+        if (fewest := self.engine.fewest_batches) > 1:
+            budget = min(budget, max(sum(work.trees[index].size for index in mine) // fewest, _SMALLEST_PIPELINE_BATCH))
+        groups = split(work.trees, layout, budget, mine)
         work.batches = [build_batch(work.trees, layout, group).to(self.world.device) for group in groups]
+        for batch in work.batches if layout.fixed else ():
+            if batch.input_ids.shape != layout.fixed[:2]:  # type: ignore[index]
+                console.notice("An example outgrows the fixed shape, so a larger one is compiled too.")
         return work
 
     def _share(self, trees: list[Tree]) -> list[int]:
@@ -164,14 +184,17 @@ class Stepper:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self.engine.discard_gradients()
             self._use_less_memory(work)
 
     def _use_less_memory(self, work: Work) -> None:
         divisible = [batch.tokens for batch in work.batches if len(batch.examples) > 1]
         scorer = self.engine.scorer
-        if scorer.sharded:  # the other ranks are waiting inside a collective
-            raise RunError(f"Out of memory. Run the same command with --micro_batch_tokens {self.budget // 2}.")
+        if scorer.sharded or scorer.layout.fixed:  # other ranks are waiting inside a collective, or the shape is set
+            raise RunError(
+                f"Out of memory. The same command resumes with --micro_batch_tokens {max(self.budget // 2, 1)}, "
+                "or with --gradient_checkpointing."
+            )
+        self.engine.discard_gradients()
         if divisible:
             self.budget = max(min(self.budget, max(divisible)) // 2, 1)
             console.notice(f"Out of memory: the step is done again with micro_batch_tokens {self.budget:,}.")
@@ -187,6 +210,17 @@ class Stepper:
             )
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _fixed_shape(job: Job, packed: bool) -> Fixed:
+    """As near `micro_batch_tokens` as the examples allow: room for the largest, and for no more than a step."""
+    summary, budget, examples = job.data.summary, int(job.settings.micro_batch_tokens or 0), job.plan.batch_size
+    if packed:
+        width = max(min(budget, examples * summary.largest), summary.largest)
+        return Fixed(1, width + -width % 128, examples)
+    paths = len(job.data.train[0].paths)
+    width = min(summary.longest + -summary.longest % 128, int(job.settings.max_length or 0))
+    return Fixed(max(min(budget // width, examples * paths), paths), width, examples)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,102 +1,60 @@
-"""A run from its settings to its saved model, as one worker sees it."""
+"""Where a run takes place: in this process, or in workers that it starts."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
-from truetune import console
-from truetune.errors import Interrupted, RunError, first_line
-from truetune.parallel.world import World, join_world
-from truetune.run import resume
-from truetune.run.card import write_card
-from truetune.run.folder import SKIPPED, RunFolder, RunState
-from truetune.run.job import Job, open_job
-from truetune.run.loop import Loop
-from truetune.run.report import write_report
-from truetune.run.result import save_result
-from truetune.run.signals import deferred_signals
-from truetune.run.trackers import open_trackers
-from truetune.run.trainee import Trainee, on_device
+import torch
+
+from truetune.errors import Interrupted, TruetuneError
+from truetune.parallel.cluster import find_place
+from truetune.parallel.launch import launch
+from truetune.parallel.rules import check_layout, check_machine, process_count
+from truetune.parallel.world import World
+from truetune.run.folder import RunFolder
 from truetune.settings import Settings
+
+_WORKER = "truetune.run.worker"  # a launcher never imports it, and so starts its workers sooner
 
 
 def run_training(settings: Settings) -> World:
-    world = join_world(settings)
-    folder = RunFolder(str(settings.output_dir))
-    with ExitStack() as stack:
-        notices = stack.enter_context(console.recorded_notices())
-        if world.is_main:
-            stack.enter_context(folder.claimed())
-        world.barrier()
-        resuming = folder.exists()
-        if resuming:
-            settings = resume.with_earlier_choices(settings, folder.settings())
-        job = on_device(open_job(settings, world.data_size), world)
-        if resuming:
-            resume.check_same_run(job, folder)
-            if folder.state().status == "finished":
-                console.say(f"{folder.path} holds this run, already finished.")
-                return world
-        trainee = Trainee(job, world, folder.path if resuming else None)
-        state = RunState("running", job.plan.total_steps, None, trainee.summary(), notices, job.data.fingerprint)
-        console.say(console.table([*state.summary, ("output", str(folder.path))]))
+    if (count := _workers_to_start(settings)) == 1:
+        from truetune.run.worker import train
 
-        stop = stack.enter_context(deferred_signals())
-        track: Any = None
-        world.barrier()  # every rank has read the folder as it was
-        if world.is_main:
-            stack.enter_context(_recorded(folder, job, state))
-            track = stack.enter_context(open_trackers(job.settings, folder)).log
-        Loop(trainee, folder, track, lambda: world.any(stop.is_set())).run()
-        save_result(job, trainee.engine, folder.path)
-    world.barrier()
-    return world
+        rank = train(settings)
+        return World(torch.device("cpu"), rank)
+    try:
+        launch(f"{_WORKER}:train", settings, count)
+    except TruetuneError as error:
+        _note_ending(RunFolder(str(settings.output_dir)), error)
+        raise
+    return World(torch.device("cpu"))
 
 
 def run_evaluation(settings: Settings) -> dict[str, Any]:
-    """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
-    folder = RunFolder(str(settings.model))
-    earlier = folder.settings() if folder.exists() else None
-    if earlier is not None and not settings.quantized:
-        settings = replace(settings, load_in_4bit=earlier.load_in_4bit, load_in_8bit=earlier.load_in_8bit)
-    world = join_world(settings)
-    job = open_job(settings, world.data_size)
-    if job.objective.needs_reference and settings.ref_model is None:
-        # What a run started from is what its rewards are measured against.
-        started_from = None if earlier is None or earlier.from_scratch else earlier.ref_model or earlier.model
-        reference = started_from or (job.source.base if job.source.adapter else None)
-        job = replace(job, settings=replace(job.settings, ref_model=reference))
-    trainee = Trainee(on_device(job, world), world)
-    if trainee.references.missing():
-        console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
-        trainee.references.assume_none()
-    console.say(console.table(trainee.summary()))
-    return {"step": 0} | trainee.evaluate()
+    if (count := _workers_to_start(settings)) == 1:
+        from truetune.run.worker import evaluate
+
+        return evaluate(settings)
+    return dict(launch(f"{_WORKER}:evaluate", settings, count))
 
 
-@contextmanager
-def _recorded(folder: RunFolder, job: Job, state: RunState) -> Iterator[None]:
-    """Start the run's folder, and note there how the run ends."""
-    folder.write_state(state)
-    folder.write_settings(replace(job.settings, output_dir=str(folder.path.resolve())))
-    if job.data.skipped:
-        folder.write_lines(SKIPPED, job.data.skipped)
-        console.notice(f"The {len(job.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
-    try:
-        yield
-        write_card(folder)
-    except BaseException as error:
-        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
-        state.status, state.error = ("stopped", None) if stopped else ("failed", str(error) or type(error).__name__)
-        with suppress(OSError):  # the disk may be what failed
-            folder.write_state(state)
-            write_report(folder)
-        if isinstance(error, OSError):
-            raise RunError(
-                f"Could not write to {folder.path}: {first_line(error)}. The same command resumes."
-            ) from None
-        raise
-    state.status = "finished"
-    folder.write_state(state)
-    write_report(folder)
+def _workers_to_start(settings: Settings) -> int:
+    """1 where this process does the work itself, alone or as the worker of another launcher."""
+    if find_place() is not None:
+        return 1
+    count = process_count(settings)
+    check_machine(settings, count)
+    check_layout(settings, count)
+    return count
+
+
+def _note_ending(folder: RunFolder, error: TruetuneError) -> None:
+    """The main worker does this, unless it was the one to die."""
+    with suppress(OSError, TruetuneError):
+        if error.exit_status == 1 and folder.exists() and not folder.is_active():
+            state = folder.state()
+            if state.status == "running":
+                state.status, state.error = (
+                    ("stopped", None) if isinstance(error, Interrupted) else ("failed", str(error))
+                )
+                folder.write_state(state)

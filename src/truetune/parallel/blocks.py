@@ -1,0 +1,41 @@
+"""Finding a model's repeated blocks, and the places where a module or parameter is kept."""
+
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_NUMBERED = re.compile(r"\.(\d+)\.(.+)")
+
+
+class InBlock(NamedTuple):
+    number: int
+    path: str  # within the block
+
+
+def in_block(name: str) -> InBlock | None:
+    found = _NUMBERED.search(name)
+    return found and InBlock(int(found[1]), found[2])
+
+
+def block_lists(model: nn.Module) -> list[nn.ModuleList]:
+    """The outermost lists of modules. A text model has one: its layers."""
+    lists = ((name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    return [module for name, module in lists if in_block(name) is None]
+
+
+def parameter_places(model: nn.Module) -> dict[nn.Parameter, list[tuple[Any, str]]]:
+    """Each parameter's module and attribute. A tied one has several."""
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[parameter].append((module, name))
+    return places
+
+
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if child is old:
+                setattr(parent, name, new)

@@ -1,0 +1,47 @@
+"""Where a launcher has put this process: ours, torchrun or Slurm. Nothing here imports torch."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from truetune.errors import InputError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    address: str = "127.0.0.1"  # where the workers meet
+    port: int = 0
+
+
+def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
+    """None for a process that nobody started as a worker."""
+
+    def number(name: str, default: int | None = None) -> int:
+        text = environment.get(name, "" if default is None else str(default))
+        if not text.isdecimal():
+            raise InputError(f"This process is one of several workers, but {name} is {text!r}. Set it to a number.")
+        return int(text)
+
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        if number("WORLD_SIZE") == 1 and "MASTER_PORT" not in environment:
+            return None
+        address = environment.get("MASTER_ADDR", "127.0.0.1")
+        return Place(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", 0), address, number("MASTER_PORT"))
+    if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun; a batch script alone is one process
+        address = environment.get("MASTER_ADDR") or first_host(environment.get("SLURM_STEP_NODELIST", ""))
+        port = 15000 + (number("SLURM_JOB_ID", 0) * 16 + number("SLURM_STEP_ID", 0)) % 15000
+        rank, size = number("SLURM_PROCID"), number("SLURM_STEP_NUM_TASKS")
+        return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port))
+    return None
+
+
+def first_host(hosts: str) -> str:
+    """The first name in a Slurm list such as `gpu[07-09,12],login1`."""
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+    if not first:
+        raise InputError("Slurm does not say which machines the job has. Set MASTER_ADDR to the first one's name.")
+    return first

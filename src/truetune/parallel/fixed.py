@@ -1,0 +1,40 @@
+"""Attention whose every tensor has a shape that follows from the batch's width, for ahead-of-time compilers."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.batch import Segments
+from truetune.model.attention import AttentionCall, visible
+
+
+def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    positions, until = _tables(call.segments, query.device)
+    places = torch.arange(len(until), device=query.device)
+    on_path = (places <= places[:, None]) & (places[:, None] < until)
+    seen = on_path & visible(positions[:, None], positions, call)
+    groups = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if call.softcap is None and call.sinks is None and call.dropout is None:
+        return nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=call.scale).transpose(1, 2)
+
+    logits = (query @ key.transpose(2, 3)).float() * call.scale
+    if call.softcap:
+        logits = call.softcap * torch.tanh(logits / call.softcap)
+    logits = logits.masked_fill(~seen, -torch.inf)
+    if call.sinks is not None:
+        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, len(places), 1)], dim=3)
+    weights = logits.softmax(3)[..., : len(places)]
+    if call.dropout:
+        probability, pool, offsets = call.dropout
+        weights = weights * pool[offsets[:, :, None] + positions] / (1 - probability)
+    return (weights.to(value.dtype) @ value).transpose(1, 2)
+
+
+def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each token's position on its path, and the end of the tokens that see it."""
+    if __name__ not in segments.plans:
+        ancestors = np.diff(segments.key_starts) - segments.query_starts[1:]
+        positions = np.arange(segments.query_starts[-1]) + np.repeat(ancestors, np.diff(segments.query_starts))
+        segments.plans[__name__] = tuple(torch.from_numpy(x).to(device) for x in (positions, segments.visible_until))
+    return segments.plans[__name__]

@@ -1,0 +1,119 @@
+"""A DeepSpeed config, read and held against the settings. Nothing here imports DeepSpeed."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError, first_line
+from truetune.settings import Settings
+
+# Values that are settings too, by their place in the config.
+_SETTINGS = {
+    "train_batch_size": "batch_size",
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
+}
+_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_OPTIMIZERS = {"adam": "adam", "adamw": "adam", "fusedadam": "adam", "sgd": "sgd"}  # a word in the setting's value
+_SECTIONS = ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "data_types")
+# Read here, and then carried out by the training loop.
+_OURS = ("optimizer", "scheduler", "train_batch_size", "fp16", "bf16", "bfloat16", "gradient_clipping")
+_OTHER_ENGINES = ("amp", "torch_autocast", "pipeline", "tensor_parallel", "elasticity", "autotuning", "hybrid_engine")
+
+
+def read_zero_config(path: str) -> dict[str, Any]:
+    try:
+        config = json.loads(Path(path).read_bytes().rstrip(b"\x1a"), object_pairs_hook=_each_key_once)
+    except OSError as error:
+        raise InputError(f"deepspeed: cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"deepspeed: {path} is not valid JSON: {first_line(error)}") from None
+    stage = _value(config, "zero_optimization.stage")
+    if type(stage) is not int or stage not in (1, 2, 3):
+        raise InputError(
+            f"{path}: zero_optimization.stage must be 1, 2 or 3, not {stage!r:.40}. Without ZeRO, use nproc alone."
+        )
+    for name in _SECTIONS:
+        if not isinstance(config.get(name, {}), dict):
+            raise InputError(f"{path}: {name} must be an object.")
+    for name in _OTHER_ENGINES:
+        if config.get(name) and _value(config, f"{name}.enabled") not in (False, "auto"):
+            raise InputError(f"{path}: {name} is not supported; deepspeed runs ZeRO alone. Remove it.")
+    return dict(config)
+
+
+def check_agrees(settings: Settings, processes: int) -> None:
+    """Refuse a value that contradicts a setting. Settings that are still open pass."""
+    config = read_zero_config(str(settings.deepspeed))
+
+    def compare(key: str, name: str, same: Any) -> None:
+        theirs, ours = _value(config, key), getattr(settings, name)
+        if theirs not in (None, "auto") and ours is not None and not same(theirs, ours):
+            raise InputError(
+                f"{settings.deepspeed} sets {key} to {json.dumps(theirs):.80}, but {name} is {ours}. "
+                f'Change {name}, or write "auto" there.'
+            )
+
+    for key, name in _SETTINGS.items():
+        if not (name == "warmup_steps" and 0 < (settings.warmup_steps or 0) < 1):  # still a share of the steps
+            compare(key, name, lambda theirs, ours: isinstance(theirs, int | float) and math.isclose(theirs, ours))
+    for key, kind in {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}.items():
+        compare(key, "precision", lambda theirs, ours, kind=kind: theirs == (ours == kind))
+    compare("optimizer.type", "optim", lambda theirs, ours: _OPTIMIZERS.get(str(theirs).lower(), "?") in ours)
+    compare("scheduler.type", "lr_scheduler_type", lambda theirs, ours: _SCHEDULES.get(str(theirs)) == ours)
+    compare("scheduler.params.warmup_min_lr", "lr_scheduler_type", lambda theirs, _: theirs == 0)
+    if type(steps := config.get("gradient_accumulation_steps")) is int:
+        compare("train_micro_batch_size_per_gpu", "batch_size", lambda each, all_: each * steps * processes == all_)
+
+
+def engine_config(settings: Settings, hidden_size: int) -> dict[str, Any]:
+    """What the engine is given. It sees each micro-batch as one example, and is told where a step ends."""
+    config = read_zero_config(str(settings.deepspeed))
+    sizes = {
+        "reduce_bucket_size": hidden_size**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+    zero = config["zero_optimization"]
+    zero.update({name: size for name, size in sizes.items() if zero.get(name) == "auto"})
+    kept = _without_auto({name: value for name, value in config.items() if name not in _OURS})
+    return kept | {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "bf16": {"enabled": settings.precision == "bf16"},
+        "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},
+        "data_types": {"grad_accum_dtype": "fp32"} | kept.get("data_types", {}),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _value(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = {str(at): item for at, item in enumerate(config)} if isinstance(config, list) else config
+        config = config.get(part) if isinstance(config, dict) else None
+    return config
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's own defaults stand for the rest."""
+    values = {name: value for name, value in section.items() if value != "auto"}
+    return {name: _without_auto(value) if isinstance(value, dict) else value for name, value in values.items()}
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError(f"{next(name for name in values if names.count(name) > 1)} is given twice")
+    return values

@@ -1,0 +1,147 @@
+"""A run from its settings to its saved model, as one worker sees it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from truetune import console
+from truetune.errors import InputError, Interrupted, RunError, first_line
+from truetune.parallel.mesh import joined
+from truetune.parallel.world import World
+from truetune.parallel.zero_config import check_agrees
+from truetune.run import resume
+from truetune.run.card import write_card
+from truetune.run.folder import SKIPPED, RunFolder, RunState
+from truetune.run.job import Job, open_job
+from truetune.run.loop import Loop
+from truetune.run.report import write_report
+from truetune.run.result import save_result
+from truetune.run.signals import deferred_signals
+from truetune.run.trackers import open_trackers
+from truetune.run.trainee import Trainee, on_device
+from truetune.settings import Settings, to_plain
+
+_SECONDS_TO_APPEAR = 10  # a network file system can lag
+_OWN_TO_A_MACHINE = ("data", "eval_data", "model", "tokenizer", "chat_template", "output_dir", "deepspeed", "nproc")
+
+
+def train(settings: Settings) -> int:
+    """Returns this worker's rank."""
+    with console.recorded_notices() as notices, joined(settings) as world:
+        _train(_for_world(settings, world), world, notices)
+    return world.rank
+
+
+def evaluate(settings: Settings) -> dict[str, Any]:
+    """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
+    with console.recorded_notices(), joined(settings) as world:
+        return _evaluate(_for_world(settings, world), world)
+
+
+def _train(settings: Settings, world: World, notices: list[str]) -> None:
+    folder = RunFolder(str(settings.output_dir))
+    with ExitStack() as stack:
+        if world.is_main:
+            stack.enter_context(folder.claimed())
+        _check_shared(folder, world)
+        resuming = folder.exists()
+        if resuming:
+            settings = resume.with_earlier_choices(settings, folder.settings())
+        job = on_device(open_job(settings, world.data_size), world)
+        _check_job(job, world)
+        if resuming:
+            resume.check_same_run(job, folder)
+            if folder.state().status == "finished":
+                console.say(f"{folder.path} holds this run, already finished.")
+                return
+        trainee = Trainee(job, world, folder.path if resuming else None)
+        state = RunState("running", job.plan.total_steps, None, trainee.summary(), notices, job.data.fingerprint)
+        console.say(console.table([*state.summary, ("output", str(folder.path))]))
+
+        stop = stack.enter_context(deferred_signals())
+        track: Any = None
+        world.barrier()  # every rank has read the folder as it was
+        if world.is_main:
+            stack.enter_context(_recorded(folder, job, state, world))
+            track = stack.enter_context(open_trackers(job.settings, folder)).log
+        Loop(trainee, folder, track, lambda: world.any(stop.is_set())).run()
+        save_result(job, trainee.engine, folder.path)
+
+
+def _evaluate(settings: Settings, world: World) -> dict[str, Any]:
+    folder = RunFolder(str(settings.model))
+    earlier = folder.settings() if folder.exists() else None
+    if earlier is not None and not settings.quantized:
+        settings = replace(settings, load_in_4bit=earlier.load_in_4bit, load_in_8bit=earlier.load_in_8bit)
+    job = open_job(settings, world.data_size)
+    if job.objective.needs_reference and settings.ref_model is None:
+        # What a run started from is what its rewards are measured against.
+        started_from = None if earlier is None or earlier.from_scratch else earlier.ref_model or earlier.model
+        reference = started_from or (job.source.base if job.source.adapter else None)
+        job = replace(job, settings=replace(job.settings, ref_model=reference))
+    trainee = Trainee(on_device(job, world), world)
+    if trainee.references.missing():
+        console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
+        trainee.references.assume_none()
+    console.say(console.table(trainee.summary()))
+    return {"step": 0} | trainee.evaluate()
+
+
+def _for_world(settings: Settings, world: World) -> Settings:
+    if settings.deepspeed:  # while the batch settings are as the user gave them
+        check_agrees(settings, world.size)
+    return replace(settings, fixed_shapes=True) if world.device.type == "neuron" else settings
+
+
+def _check_shared(folder: RunFolder, world: World) -> None:
+    """Each rank writes its part of a checkpoint, so all must see the folder that the main one has made."""
+    world.barrier()
+    for _ in range(_SECONDS_TO_APPEAR):
+        if not world.any(not folder.path.is_dir()):
+            return
+        time.sleep(1)
+    raise InputError(f"output_dir: not every machine sees {folder.path}. Choose a folder on a shared file system.")
+
+
+def _check_job(job: Job, world: World) -> None:
+    if job.settings.deepspeed:
+        check_agrees(replace(job.settings, max_steps=job.plan.total_steps or None), world.size)
+    ours = {name: value for name, value in to_plain(job.settings).items() if name not in _OWN_TO_A_MACHINE}
+    first, *others = world.gather(ours | {"the data": job.data.fingerprint})
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs[name] != first[name]]:
+            raise InputError(
+                f"Workers 0 and {rank} differ in {differing[0]}: {first[differing[0]]} and {theirs[differing[0]]}. "
+                "Start every machine with the same command and files."
+            )
+
+
+@contextmanager
+def _recorded(folder: RunFolder, job: Job, state: RunState, world: World) -> Iterator[None]:
+    """Start the run's folder, and note there how the run ends."""
+    folder.write_state(state)
+    folder.write_settings(replace(job.settings, output_dir=str(folder.path.resolve())))
+    if job.data.skipped:
+        folder.write_lines(SKIPPED, job.data.skipped)
+        console.notice(f"The {len(job.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
+    try:
+        yield
+        write_card(folder)
+    except BaseException as error:
+        cause = error
+        if isinstance(error, OSError):
+            cause = RunError(f"Could not write to {folder.path}: {first_line(error)}. The same command resumes.")
+        told = world.explain(cause)
+        stopped = isinstance(told, Interrupted | KeyboardInterrupt)
+        state.status, state.error = ("stopped", None) if stopped else ("failed", str(told) or type(told).__name__)
+        with suppress(OSError):  # the disk may be what failed
+            folder.write_state(state)
+            write_report(folder)
+        if cause is not error:
+            raise cause from None
+        raise
+    state.status = "finished"
+    folder.write_state(state)
+    write_report(folder)
