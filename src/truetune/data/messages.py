@@ -123,7 +123,8 @@ def _text_of(content: Any) -> tuple[str, str]:
         return content, ""
     if not isinstance(content, list):
         raise BadRow(f"its `content` is {describe(content)}, not a string or a list of parts")
-    text, thought = [], []
+    text: list[str] = []
+    thought: list[str] = []
     for part in content:
         part = {"text": part} if isinstance(part, str) else part
         if not isinstance(part, dict):

@@ -74,6 +74,8 @@ def _rows(files: list[DataFile], finder: ShapeFinder) -> Iterator[tuple[DataFile
     for file in files:
         for line, value in read_file(file, finder.knows):
             try:
-                yield file, line, *((value, "") if isinstance(value, BadRow) else finder.read(value))
+                if isinstance(value, BadRow):
+                    raise value
+                yield file, line, *finder.read(value)
             except BadRow as fault:
                 yield file, line, fault, ""

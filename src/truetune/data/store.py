@@ -98,7 +98,8 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
             rows["first_path"] += path_count
             paths["start"] += token_count
             path_count, token_count = path_count + len(paths), token_count + len(block.trained)
-            for file, data in zip(files, (rows.tobytes(), paths.tobytes(), block.tokens, block.trained), strict=True):
+            contents: list[bytes | bytearray] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained]
+            for file, data in zip(files, contents, strict=True):
                 file.write(data)
             fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
             tokens = np.frombuffer(block.tokens, dtype)

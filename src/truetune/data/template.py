@@ -18,6 +18,7 @@ from truetune.errors import InputError, first_line
 Tools = list[dict[str, Any]] | None
 OTHER_TEMPLATE = "take that out of the data, or use another --chat_template, such as chatml"
 _ASK, _ANSWER, _AGAIN, _THOUGHT, _VALUE = (f"Probe{word}7" for word in ("Ask", "Answer", "Again", "Thought", "Value"))
+_NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}
 
 
 def probe_tool(name: str) -> dict[str, Any]:
@@ -43,7 +44,7 @@ class CallStyle:
 
     text_arguments: bool = False
     ids: bool = False
-    no_content: str = "absent"  # what a call with no text has: "absent", "empty" or "null"
+    no_content: str = "absent"  # what a call with no text has: a key of `_NO_TEXT`
     takes_empty: bool = True
 
 
@@ -155,7 +156,7 @@ class Template:
     @cached_property
     def _call_style(self) -> CallStyle:
         silent = [_TOOL_EXCHANGE[0], _TOOL_EXCHANGE[1] | {NO_CONTENT: True}, _TOOL_EXCHANGE[2]]
-        for choices in product((False, True), (False, True), ("absent", "empty", "null")):
+        for choices in product((False, True), (False, True), _NO_TEXT):
             if self._shows_call(silent, style := CallStyle(*choices)):
                 return replace(style, takes_empty=self._shows_call(_TOOL_EXCHANGE, style))
         return CallStyle(no_content="empty")
@@ -195,7 +196,7 @@ def _with_calls(messages: list[Message], style: CallStyle) -> list[Message]:
             message, waiting = message | {"tool_calls": calls}, list(calls)
             if (message.pop(NO_CONTENT, False) or not style.takes_empty) and not message["content"]:
                 del message["content"]
-                message |= {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}[style.no_content]
+                message |= _NO_TEXT[style.no_content]
         elif message["role"] == "tool" and waiting and style.ids:
             message = {"tool_call_id": waiting.pop(0)["id"]} | message
         adapted.append(message)

@@ -83,7 +83,8 @@ class Turns:
 
     def _find_loss(self, outline: Outline, has_tools: bool) -> str | None:
         """Render a chat of this outline with a unique word in every place, and look for the words."""
-        messages, wanted = [], {}
+        messages = []
+        wanted: dict[str, str] = {}  # each word, and the reason to give if it is missing
         for at, (role, has_text, has_reasoning, calls) in enumerate(outline):
             message = said(role, f"Probe{at}Text" if has_text else "")
             if has_reasoning:
