@@ -126,6 +126,7 @@ def test_files_that_are_read_along_with_the_named_one_are_confined(folders, outs
         ("dataset_dict.json", {"splits": ["PATH"]}, "data"),
         ("model.safetensors.index.json", {"weight_map": {"lm_head.weight": "PATH"}}, "model"),
         ("tokenizer_config.json", {"tokenizer_file": "PATH"}, "tokenizer"),
+        ("tokenizer_config.json", {"init_inputs": ["PATH"]}, "tokenizer"),
         ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "model"),
         ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "ref_model"),
     ],
@@ -133,6 +134,14 @@ def test_files_that_are_read_along_with_the_named_one_are_confined(folders, outs
 def test_files_that_a_folder_names_are_confined(folders, outside, file, content, key):
     write(folders.workspace / "thing" / file, json.dumps(content).replace("PATH", str(outside / "secret.jsonl")))
     refused(folders, **{key: "thing"})
+
+
+def test_tokens_are_not_taken_for_paths_and_what_cannot_be_checked_is_refused(folders):
+    tokens = ["/", "..", "", "\0", "x" * 5000]
+    config = write(folders.workspace / "model/tokenizer_config.json", {"extra_special_tokens": tokens})
+    assert confined(folders).model == str(config.parent)
+    os.truncate(config, 65 << 20)
+    refused(folders, "too large")
 
 
 def test_a_hub_adapter_and_a_chain_of_adapters_are_followed(folders, outside, tmp_path):
@@ -151,6 +160,12 @@ def test_only_the_workspace_is_written(folders, outside):
     refused(folders, deepspeed=str(write(folders.workspace / "zero.json", config)))
     folders.runs.symlink_to(outside)
     refused(folders)
+
+
+def test_a_tracker_s_links_do_not_shut_out_its_run(folders, outside):
+    (write(folders.workspace / "model/wandb/logs/a.log").parent / "core.txt").symlink_to(outside / "secret.jsonl")
+    assert confined(folders, output_dir="model").model == str(folders.workspace / "model")
+    refused(folders, data="model")
 
 
 def test_hidden_files_are_left_alone(folders):

@@ -104,6 +104,7 @@ def test_the_server_refuses_strangers_and_keeps_its_files(site):
 def test_the_api_refuses_with_the_cause_and_reports_a_run(site):
     api, usual = client(site.address), {"model": "tiny", "data": "pairs.jsonl"}
     assert set(api.view_api(return_format="dict")["named_endpoints"]) == {"/train", "/status", "/stop", "/resume"}
+    before = [run.id for run in site.runs.all()]
     for wrong, cause in (
         ({"trust_remote_code": True}, "cannot be turned on"),
         ({"validation_file": str(site.workspace.parent / "rows.jsonl")}, "outside the folders"),
@@ -111,8 +112,11 @@ def test_the_api_refuses_with_the_cause_and_reports_a_run(site):
     ):
         with pytest.raises(Exception, match=cause):
             api.predict(usual | wrong, api_name="/train")
+    for endpoint in ("/status", "/stop", "/resume"):
+        with pytest.raises(Exception, match="no run named"):
+            api.predict("../pairs", api_name=endpoint)
     assert api.predict("pairs", api_name="/status")["status"] in ("starting", "training", "finished")
-    assert [run.name for run in site.runs.all()] == ["pairs"]
+    assert [run.id for run in site.runs.all()] == before
     api.close()
 
 

@@ -134,8 +134,10 @@ def test_progress_time_left_and_rewards(runs):
         run = runs.get("<b>")
     headline = run_views.headline(run, runs.folders)
     assert all(part in headline for part in ("&lt;b&gt;", "4 of 10", "time left<b>1:30", "<b>0.75"))
-    assert "step 4: 2<" in run_views.curves(run).partition("Reward margin")[2]
-    assert "Reward margin: &lt;b&gt;" in run_views.comparison([run])
+    assert "step 4: 2<" in run_views.curves(run, runs.folders).partition("Reward margin")[2]
+    plant(runs, "other", "stopped").write_lines(METRICS, [{"step": 1, "loss": 2.0}])
+    margins = run_views.comparison([runs.get("other"), run]).partition("Reward margin: &lt;b&gt;")[2]
+    assert "series-1" in margins and "series-0" not in margins
 
 
 def test_a_job_of_a_newer_version_is_refused(runs):
@@ -163,3 +165,9 @@ def test_the_queue_keeps_its_order_with_no_server(runs):
     assert (first.status, third.status) == ("failed", "failed") and "Unknown setting 'wrong_c'" in third.cause
     assert (first.job.path / "job.json").stat().st_mtime <= third.job.log_file.stat().st_mtime
     assert not second.job.record().started
+
+    runs.forget("b")
+    plant(runs, "a", "finished")  # as if from a terminal, after the failure
+    assert [(run.name, run.cause) for run in runs.all() if run.name in "ab"] == [("a", None)]
+    with pytest.raises(InputError, match="has results"):
+        runs.forget("terminal")

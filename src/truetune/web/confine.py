@@ -10,7 +10,7 @@ from truetune.errors import InputError
 from truetune.settings import Settings, Source, defaults
 from truetune.settings.build import kind
 from truetune.settings.schema import FIELDS
-from truetune.web.folders import Folders, read_json, strings
+from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WORD = re.compile(r"\w*")
@@ -90,7 +90,7 @@ def _file(folders: Folders, what: str, name: str) -> str:
 
 
 def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
-    path = folders.readable(what, name)
+    path = folders.readable(what, name, TRACKER_FOLDERS)
     if path.is_file():
         folders.check_beside(what, path)
     if path.exists():
@@ -106,9 +106,10 @@ def _adapter_config(name: str, revision: str | None) -> Any:
     from huggingface_hub import hf_hub_download
 
     try:
-        return read_json(Path(hf_hub_download(name, "adapter_config.json", revision=revision)))
+        file = hf_hub_download(name, "adapter_config.json", revision=revision)
     except Exception:  # no adapter, or no way to reach it: loading the model reports that
         return None
+    return read_json(Path(file))
 
 
 def _deepspeed(folders: Folders, name: str) -> str:

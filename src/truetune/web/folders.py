@@ -10,9 +10,10 @@ from typing import Any
 
 from truetune.errors import InputError
 
-# Files that name other files, and the keys under which they do.
-_INDEXES = re.compile(r"state\.json|dataset_dict\.json|(tokenizer_)?config\.json|.*\.index\.json")
-_NAMING_KEYS = re.compile(r".*_files?|splits|weight_map|transformers_weights")
+TRACKER_FOLDERS = ("wandb",)  # it links to its logs in the home folder, and no model is read from there
+# Files that name other files, and the keys under which they can name folders.
+_INDEXES = re.compile(r"(state|dataset_dict|special_tokens_map|(\w+_)?config|.*\.index)\.json")
+_FOLDER_KEYS = re.compile(r".*_files?|splits")
 _WILDCARD = re.compile(r"[*?\[]")
 _LARGEST_INDEX = 64 << 20
 
@@ -26,10 +27,10 @@ class Folders:
         self.runs = self.workspace / "runs"
         self.private = self.workspace / ".truetune-ui"
 
-    def readable(self, what: str, name: str | Path) -> Path:
+    def readable(self, what: str, name: str | Path, unread: Sequence[str] = ()) -> Path:
         """The real path of `name`, which need not exist. What a folder links to or lists is checked too."""
         path = self._inside(what, name, self.roots)
-        for entry in _contents(path) if path.is_dir() else [path]:
+        for entry in _contents(path, unread) if path.is_dir() else [path]:
             self._check_entry(what, entry)
         return path
 
@@ -37,7 +38,7 @@ class Folders:
         path = self._inside(what, name, [self.workspace])
         if path == self.workspace:
             raise InputError(f"{what}: name a folder inside the workspace, not the workspace itself.")
-        for entry in _contents(path):
+        for entry in _contents(path, TRACKER_FOLDERS):
             if entry.is_symlink():
                 self._inside(what, entry, [self.workspace])
         return path
@@ -81,9 +82,15 @@ class Folders:
             if target.is_dir():
                 raise InputError(f"{what}: {self.short(entry)} is a link to a folder. Name that folder itself.")
         if _INDEXES.fullmatch(entry.name):
-            for keys, value in strings(read_json(entry)):
-                if any(map(_NAMING_KEYS.fullmatch, keys)) and os.path.lexists(entry.parent / value):
-                    self._inside(what, entry.parent / value, self.roots, said=f"a file that {self.short(entry)} names")
+            self._check_named_files(what, entry)
+
+    def _check_named_files(self, what: str, index: Path) -> None:
+        """Any string may be taken for a file. Only some are taken for folders, which is as well: `/` is a token."""
+        named = {(value, any(map(_FOLDER_KEYS.fullmatch, keys))) for keys, value in strings(read_json(index))}
+        for value, may_be_folder in named:
+            for path in (index.parent / value, self.workspace / value):
+                if os.path.isfile(path) or (may_be_folder and os.path.isdir(path)):  # noqa: PTH112, PTH113
+                    self._inside(what, path, self.roots, said=f"a file that {self.short(index)} names")
 
     def _inside(self, what: str, name: str | Path, roots: Sequence[Path], said: str = "") -> Path:
         try:
@@ -102,11 +109,17 @@ class Folders:
 
 
 def read_json(file: Path) -> Any:
-    """None for what is not a small JSON file: whatever reads it next says what is wrong with it."""
+    """None for what is not JSON: whatever reads it next says what is wrong with it."""
     try:
-        return json.loads(file.read_bytes()) if file.is_file() and file.stat().st_size < _LARGEST_INDEX else None
-    except (OSError, ValueError, RecursionError):
+        if not file.is_file():
+            return None
+        if file.stat().st_size <= _LARGEST_INDEX:
+            return json.loads(file.read_bytes())
+    except (OSError, ValueError):
         return None
+    except RecursionError:
+        pass
+    raise InputError(f"{file} is too large, or too deeply nested, for the page to check the files that it names.")
 
 
 def strings(value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -122,8 +135,9 @@ def strings(value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
             pending += [(keys, entry) for entry in value]
 
 
-def _contents(folder: Path) -> Iterator[Path]:
-    """All in a folder but what is hidden, which no reader opens."""
+def _contents(folder: Path, unread: Sequence[str]) -> Iterator[Path]:
+    """All in a folder but what is hidden, which no reader opens, and what is in its `unread` folders."""
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from (Path(parent, name) for name in (*folders, *files) if not name.startswith("."))
+        folders[:] = [name for name in folders if name not in unread]

@@ -35,15 +35,15 @@ class Record:
 
 class Job:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.record_file = path, path / "job.json"
         self.settings_file, self.log_file = path / "settings.yaml", path / "log.txt"
         self.lock_file, self.stop_file = path / "keeper.lock", path / "stop"
 
     def exists(self) -> bool:
-        return (self.path / "job.json").is_file()
+        return self.record_file.is_file()
 
     def record(self) -> Record:
-        file = self.path / "job.json"
+        file = self.record_file
         try:
             values = json.loads(file.read_bytes())
             check_version(str(file), values.pop("format_version", None), FORMAT_VERSION)
@@ -52,7 +52,7 @@ class Job:
             raise InputError(f"{file} is not a job's record: {first_line(error)}") from None
 
     def write(self, record: Record) -> None:
-        files.write_text(self.path / "job.json", json.dumps({"format_version": FORMAT_VERSION} | asdict(record)))
+        files.write_text(self.record_file, json.dumps({"format_version": FORMAT_VERSION} | asdict(record)))
 
     def update(self, **changes: Any) -> None:
         self.write(replace(self.record(), **changes))

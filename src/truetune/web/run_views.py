@@ -1,5 +1,7 @@
 """Runs as HTML: the list, one run in full, and several runs' curves together."""
 
+import math
+import re
 from collections.abc import Sequence
 
 from truetune import console
@@ -10,6 +12,7 @@ from truetune.web.folders import Folders
 from truetune.web.markup import text
 from truetune.web.runs import Run
 
+DETAILS = "Sample answers", "More curves", "Summary", "Log"
 MOST_COMPARED = 4  # the charts have that many colours
 _CHARTS = {
     "Loss (lower is better)": {"training": "loss", "held-back data": "eval_loss"},
@@ -24,6 +27,7 @@ _COMPARED = {
     "Reward margin": "reward_margin",
     "Accuracy": "accuracy",
 }
+_WIDE, _NARROW = (860, 260), (420, 200)
 _LOG_LINES = 30
 
 
@@ -42,42 +46,39 @@ def headline(run: Run, folders: Folders) -> str:
     return title + _state(run, folders) + bar + markup.figures(_figures(run))
 
 
-def curves(run: Run) -> str:
-    loss, *others = (
-        _chart(title, {name: _points(run, key) for name, key in keys.items()}, wide=not index)
-        for index, (title, keys) in enumerate(_CHARTS.items())
-    )
-    return loss + _grid(others)
+def curves(run: Run, folders: Folders) -> str:
+    """And the run's notices, which are never folded away."""
+    loss, *others = _charts(run, _CHARTS)
+    notices = [folders.short(notice) for notice in run.state.notices]
+    return loss + _grid(others) + (markup.message("warn", "Worth a look", *notices) if notices else "")
 
 
-def details(run: Run, folders: Folders) -> str:
+def details(run: Run, folders: Folders) -> list[str]:
+    """One for each of `DETAILS`."""
     samples = run.folder.samples()
     latest = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
     answers = (f'<div class="tokens">{text(one["prompt"])}<mark>{text(one["answer"])}</mark></div>' for one in latest)
-    notices = [folders.short(notice) for notice in run.state.notices]
-    more = [
-        _chart(title, {name: _points(run, key) for name, key in keys.items()})
-        for title, keys in _DETAILED_CHARTS.items()
-    ]
     log = folders.short("\n".join(run.job.log().splitlines()[-_LOG_LINES:]))
-    return "".join(
-        [
-            markup.message("warn", "Worth a look", *notices) if notices else "",
-            markup.folded("Sample answers", "".join(answers)),
-            markup.folded("More curves", _grid(more)),
-            markup.folded("Summary", markup.table((name, folders.short(value)) for name, value in run.state.summary)),
-            markup.folded("Log", log and f'<div class="tokens">{text(log)}</div>'),
-        ]
+    parts = (
+        "".join(answers),
+        _grid(_charts(run, _DETAILED_CHARTS)),
+        markup.table((label, folders.short(value)) for label, value in run.state.summary),
+        log and f'<div class="tokens">{text(log)}</div>',
     )
+    return [part or markup.hint("Nothing yet.") for part in parts]
 
 
 def comparison(runs: Sequence[Run]) -> str:
-    """A run keeps its colour from chart to chart only if it is in each, so each chart names its lines."""
-    charts = []
-    for title, key in _COMPARED.items():
-        series = {run.name: points for run in runs if (points := _points(run, key))}
-        charts.append(_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, wide=True))
+    charts = (_compared(runs, title, key) for title, key in _COMPARED.items())
     return "".join(charts) or markup.empty("Nothing to compare yet", "Choose runs that have taken a step.")
+
+
+def _compared(runs: Sequence[Run], title: str, key: str) -> str:
+    """A run keeps its colour in every chart, whichever others have that figure."""
+    having = {place: run for place, run in enumerate(runs) if any(math.isfinite(y) for _, y in _points(run, key))}
+    series = {run.name: _points(run, key) for run in having.values()}
+    chart = line_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, 1180, 280)
+    return re.sub(r'(?<=series-)\d(?=")', lambda number: str(list(having)[int(number[0])]), chart)
 
 
 def _state(run: Run, folders: Folders) -> str:
@@ -111,8 +112,12 @@ def _points(run: Run, key: str) -> list[tuple[float, float]]:
     return [(line["step"], line[key]) for line in run.metrics() if isinstance(line.get(key), int | float)]
 
 
-def _chart(title: str, series: dict[str, list[tuple[float, float]]], wide: bool = False) -> str:
-    return line_chart(title, series, *((860, 260) if wide else (420, 200)))
+def _charts(run: Run, charts: dict[str, dict[str, str]]) -> list[str]:
+    drawn = []
+    for title, keys in charts.items():
+        series = {name: _points(run, key) for name, key in keys.items()}
+        drawn.append(line_chart(title, series, *(_WIDE if "loss" in keys.values() else _NARROW)))
+    return drawn
 
 
 def _grid(charts: Sequence[str]) -> str:

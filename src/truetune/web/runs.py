@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from truetune import files
 from truetune.errors import InputError
 from truetune.run.folder import METRICS, RunFolder, RunState
 from truetune.settings import Settings, build_settings, dump_settings
@@ -39,6 +40,11 @@ class Run:
     @property
     def can_resume(self) -> bool:
         return self.status in ("stopped", "failed")
+
+    @property
+    def can_forget(self) -> bool:
+        """It never got as far as making its folder, so nothing is lost."""
+        return self.can_resume and not self.folder.exists()
 
     def metrics(self) -> list[dict[str, Any]]:
         try:
@@ -101,6 +107,11 @@ class Runs:
         elif run.is_busy:
             raise InputError(f"{run.name} was not started from this page. Stop it where it was started.")
 
+    def forget(self, id: str | None) -> None:
+        if not (run := self.get(id)).can_forget:
+            raise InputError(f"{run.name} has results. To remove it, delete its folder.")
+        files.remove(run.job.path)
+
     def _submit(self, settings: Settings) -> str:
         id = self._id(Path(str(settings.output_dir)))
         self.queue.submit(id, dump_settings(settings, only_changed=True))
@@ -121,7 +132,7 @@ class Runs:
             state = folder.state() if folder.exists() else None
             if state is None and (not job.exists() or job.record().exit_status == 0):
                 return None  # its folder was deleted
-            status, cause = (_live_status(job, state, active), None) if alive else _status(job, state, active)
+            status, cause = (_live_status(job, state, active), None) if alive else _status(job, folder, state, active)
             ahead = self.queue.ahead_of(job.record().ticket) if status == "waiting" else 0
         except (InputError, OSError) as error:
             return Run(id, folder, job, "failed", RunState(), str(error))
@@ -138,12 +149,14 @@ def _live_status(job: Job, state: RunState | None, active: bool) -> Status:
     )
 
 
-def _status(job: Job, state: RunState | None, active: bool) -> tuple[Status, str | None]:
+def _status(job: Job, folder: RunFolder, state: RunState | None, active: bool) -> tuple[Status, str | None]:
     """Of a run that has no keeper, or none any more."""
     if state and state.status == "running" and active:
         return "training", None
     record = job.record() if job.exists() else None
-    asked_to_stop = job.stop_file.exists()
+    if record and state and record.exit_status is not None and _is_newer(folder.path / "state.json", job.record_file):
+        record = None  # the run has been taken up from a terminal since
+    asked_to_stop = record is not None and job.stop_file.exists()
     _, failed, message = f"\n{job.log()}".rpartition("\nerror: ")
     cause = message.strip() if record and record.exit_status and failed and not asked_to_stop else None
     if state and state.status == "finished":
@@ -152,7 +165,12 @@ def _status(job: Job, state: RunState | None, active: bool) -> tuple[Status, str
         return "failed", cause or (state and state.error) or None
     if (state and state.status == "stopped") or asked_to_stop or (record and not record.started):
         return "stopped", None
-    return "failed", _KILLED
+    crashed = record and (record.exit_status or 0) > 0  # a signal gives a status below 0
+    return "failed", job.log().strip().rpartition("\n")[2] if crashed else _KILLED
+
+
+def _is_newer(file: Path, other: Path) -> bool:
+    return file.stat().st_mtime_ns > other.stat().st_mtime_ns
 
 
 def _metrics(path: Path, version: tuple[int, int]) -> list[dict[str, Any]]:

@@ -47,7 +47,9 @@ class SetupTab:
         with gr.Accordion("The same run from a terminal", open=False):
             shown: dict[str, Any] = {"interactive": False, "buttons": ["copy"], "elem_classes": "code"}
             command = gr.Textbox(label="Command", elem_id="command", info="Run it in the workspace.", **shown)
-            yaml = gr.Textbox(label="YAML", elem_id="yaml", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown)
+            yaml = gr.Textbox(
+                label="YAML", elem_id="yaml", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown
+            )
 
         inputs = set(self.fields.values())
         upload.upload(self._upload, upload, [upload, self.fields["data"], self.message], **QUIET)

@@ -28,29 +28,34 @@ class WatchTab:
                     stop = gr.Button("Stop and save", variant="stop", visible=False)
                     resume = gr.Button("Resume", variant="primary", visible=False)
                     chat = gr.Button("Chat with it", variant="primary", visible=False)
-                message, curves, details = html(), html(elem_id="curves"), html(elem_id="details")
+                    forget = gr.Button("Remove from the list", visible=False)
+                message, curves, details = html(), html(elem_id="curves"), []
+                for title in run_views.DETAILS:
+                    with gr.Accordion(title, open=False):
+                        details.append(html())
         sent = gr.State()  # what this browser tab shows already
         showing = gr.State()  # the run that it shows, which is the newest until one is chosen
-        self.views = [listing, headline, curves, details, stop, resume, chat]
-        refresh = self._refresh, [page.selected, sent], [sent, showing, *self.views]
+        views = [listing, headline, curves, *details, stop, resume, chat, forget]
+        refresh = self._refresh, [page.selected, sent], [sent, showing, *views]
         live: dict[str, Any] = QUIET | {"concurrency_id": "watch"}
 
         gr.on([gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, page.selected.change], *refresh, **live)
         gr.on([tab.select, page.blocks.load], lambda id: self._refresh(id, None), page.selected, refresh[2], **live)
         listing.click(_clicked, None, [page.selected, message], **QUIET)
-        stop.click(self._action(self.runs.stop), showing, message, **QUIET).then(*refresh, **live)
-        resume.click(self._action(self.runs.resume), showing, message, **QUIET).then(*refresh, **live)
+        for button, act in ((stop, self.runs.stop), (resume, self.runs.resume), (forget, self.runs.forget)):
+            button.click(self._action(act), showing, message, **QUIET).then(*refresh, **live)
         chat.click(lambda id: (id, gr.Tabs(selected="chat")), showing, [page.selected, page.tabs], **QUIET)
 
     def _refresh(self, selected: str | None, sent: list[Any] | None) -> list[Any]:
         """Only what has changed is sent, so that the page keeps still."""
         runs, folders = self.runs.all(), self.runs.folders
         run = next((run for run in runs if run.id == selected), runs[0] if runs else None)
-        views: list[Any] = ["", _NO_RUNS, "", "", False, False, False]
+        views: list[Any] = ["", _NO_RUNS, "", *[""] * len(run_views.DETAILS), *[False] * 4]
         if run is not None:
             views = [run_views.run_list(runs, run.id), run_views.headline(run, folders)]
-            views += [run_views.curves(run), run_views.details(run, folders)]
+            views += [run_views.curves(run, folders), *run_views.details(run, folders)]
             views += [run.is_busy and run.status != "stopping", run.can_resume, run.status == "finished"]
+            views += [run.can_forget]
         updates = [gr.update(visible=view) if isinstance(view, bool) else view for view in views]
         changes = [gr.skip() if sent and sent[at] == views[at] else update for at, update in enumerate(updates)]
         return [views, run and run.id, *changes]
