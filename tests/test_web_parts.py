@@ -1,12 +1,14 @@
 """The page's parts that need no browser: access, the form, the states of a run, and the queue."""
 
 import base64
+import os
 import shlex
 import socket
 import subprocess
 import sys
 import time
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -55,6 +57,13 @@ def test_any_address_but_loopback_needs_a_password(flags, monkeypatch, capsys, t
     assert main(["ui", "--workspace", str(tmp_path), *flags.split()]) == 2
     assert f"Set {PASSWORD_VARIABLE}" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_taken_port_is_bad_input(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ), socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["ui", "--port", str(taken.getsockname()[1])]) == 2
+    assert "already in use. Choose another --port" in capsys.readouterr().err
 
 
 def test_hosts_and_passwords():

@@ -26,8 +26,7 @@ def preview(settings: Settings, folders: Folders) -> str:
     with console.recorded_notices() as notices:
         inspection = api.inspect(settings)
         if inspection.fault:
-            problems = map(folders.short, inspection.problems())
-            return markup.message("bad", folders.short(inspection.fault), *problems)
+            return markup.message("bad", *map(folders.short, [inspection.fault, *inspection.problems()]))
         plan = _plan(settings, folders)
     summary = inspection.summary
     counts = {

@@ -57,7 +57,7 @@ def _listen(host: str, port: int | None) -> socket.socket:
         try:
             return socket.create_server((host, number), family=family)
         except (OSError, OverflowError) as error:
-            cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+            cause = str(error).partition(" (while")[0]
     raise InputError(f"Cannot listen on {host}, port {number}: {cause}. Choose another --port or --host.")
 
 
