@@ -19,7 +19,7 @@ _PRELOADED = [
         "truetune.parallel.state",
         "truetune.parallel.fsdp",
     ),
-    *("truetune.model.adapters", "truetune.model.cpu.attention", "truetune.model.cpu.norms"),
+    *("truetune.model.adapters", "truetune.model.cpu.attention", "truetune.model.cpu.norms", "torch._dynamo"),
     *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
     *("transformers.models.auto.tokenization_auto", "truetune.data.build", "pytest", "deepspeed"),
 ]
@@ -44,8 +44,8 @@ def _work(environment, pipe, function, arguments):
         os._exit(0)
 
 
-def on_workers(count, function, *arguments, timeout=300):
-    """Each rank's result, or the error that it ended with, or its exit status if it sent neither."""
+def on_workers(count, function, *arguments, awaited=None, timeout=300):
+    """Each rank's result, or the error that it ended with, or its exit status. Only the first `awaited` are waited for."""
     _store, port = open_store()
     shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "LOCAL_WORLD_SIZE": count}
@@ -59,7 +59,7 @@ def on_workers(count, function, *arguments, timeout=300):
         workers.append((process, receiving))
     deadline, outcomes = time.monotonic() + timeout, []
     try:
-        for process, receiving in workers:
+        for process, receiving in workers[:awaited]:
             assert receiving.poll(max(deadline - time.monotonic(), 0)), "a worker hangs"
             try:
                 outcomes.append(receiving.recv())

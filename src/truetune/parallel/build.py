@@ -31,7 +31,8 @@ def build_engine(
 ) -> Engine:
     if settings.deepspeed and not settings.trains:  # DeepSpeed's engine is for updates; FSDP2 shards the same weights
         settings = replace(settings, deepspeed=None, fsdp=_zero_stage(settings) == 3)
-    check_layout(settings, world.size, source.config)
+    dora = settings.use_dora or bool(source.adapter_config.get("use_dora"))
+    check_layout(replace(settings, use_dora=dora), world.size, source.config)
     if settings.fixed_shapes:  # the tuned kernels work through each batch's own segments
         settings = replace(settings, fast_paths=False)
     if not isinstance(world, Mesh):

@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +29,7 @@ from truetune.settings import Settings
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 RegionOf = Callable[[str, torch.Size], Region | None]
 _HOST = torch.device("cpu")
+_NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' threads read on, up to the whole model
 
 
 class Hollow:
@@ -79,8 +79,9 @@ class Hollow:
                 self._hollow_out(parameter, region_of(name, parameter.shape))
 
         with ExitStack() as stack:
-            # Otherwise threads read ahead, up to the whole model.
-            stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+            if _NO_READ_AHEAD not in os.environ:
+                os.environ[_NO_READ_AHEAD] = "1"
+                stack.callback(os.environ.pop, _NO_READ_AHEAD)
             stack.enter_context(module_hooks.register_module_module_registration_hook(note_parent))
             stack.enter_context(module_hooks.register_module_parameter_registration_hook(set_aside))
             yield

@@ -18,6 +18,7 @@ from typing import IO, Any, NoReturn
 from truetune import console
 from truetune.errors import Interrupted, RunError, TruetuneError
 from truetune.parallel import faults
+from truetune.parallel.cluster import LOOPBACK
 from truetune.settings import Settings
 
 _GRACE_SECONDS = 20.0  # from the first failure until the rest are killed
@@ -35,7 +36,7 @@ def launch(function: str, settings: Settings, count: int) -> Any:
         for rank, letter in enumerate(letters):
             _write(letter, (function, settings))
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({letter.fileno()})"]
-            environment = _environment(rank, count, port)
+            environment = worker_environment(rank, count, port)
             worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[letter.fileno()])
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
@@ -86,13 +87,13 @@ def open_store() -> tuple[Any, int]:
     return distributed.PrefixStore(faults.store_prefix(0), store), port
 
 
-def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
     import torch
 
     defaults = {
         "OMP_NUM_THREADS": max(1, torch.get_num_threads() // count),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
         "TORCH_CPP_LOG_LEVEL": "WARNING" if os.environ.get("TRUETUNE_DEBUG") else "ERROR",
     }
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}

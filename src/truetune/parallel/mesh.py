@@ -18,7 +18,7 @@ from torch import Tensor, distributed
 from truetune import console
 from truetune.errors import Interrupted, RunError, first_line
 from truetune.parallel import faults
-from truetune.parallel.cluster import Place, find_place
+from truetune.parallel.cluster import LOOPBACK, Place, find_place
 from truetune.parallel.rules import check_layout
 from truetune.parallel.world import Value, World, choose_device
 from truetune.settings import Settings
@@ -106,7 +106,8 @@ def joined(settings: Settings) -> Iterator[World]:
     """This process among its peers. An error inside the block ends them all, and each raises its first cause."""
     place = find_place()
     check_layout(settings, place.size if place else 1)
-    if (place is None or place.size == 1) and not (settings.deepspeed or settings.fsdp_cpu_offload):
+    needs_group = settings.deepspeed or settings.fsdp_cpu_offload or (place and (place.size > 1 or settings.fsdp))
+    if not needs_group:
         if settings.fsdp:
             console.notice("fsdp has nothing to shard over with one process. Set nproc, or fsdp_cpu_offload.")
         yield World(choose_device(settings.device))
@@ -118,7 +119,11 @@ def joined(settings: Settings) -> Iterator[World]:
     try:
         with stdout_hidden():
             mesh = _lay_out(settings, place, store, watch)
-        yield mesh
+        try:
+            yield mesh
+        except Interrupted:  # all ranks stop together, and the main one may have more to write
+            mesh.barrier()
+            raise
         mesh.barrier()
     except BaseException as error:
         if watch is None or isinstance(error, Interrupted) or (cause := watch.blame(error)) is error:
@@ -131,6 +136,7 @@ def joined(settings: Settings) -> Iterator[World]:
 
 def _open_store(place: Place) -> Any:
     if place.size == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         return distributed.HashStore()
     prefix = faults.store_prefix(next(_calls), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     return distributed.PrefixStore(prefix, _meet(place))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
+from transformers.pytorch_utils import Conv1D
 
 from truetune.model.dropout import KeyedDropout
 from truetune.parallel.blocks import block_lists, in_block
@@ -129,6 +130,9 @@ class TensorParallel:
     def _connect_layer(self, module: nn.Module, style: Style, entry: "_Entry") -> None:
         axis = self.axis
         if style.divides == _OUTPUTS:
+            for layer in module.modules():
+                if isinstance(layer, Conv1D):  # it shapes its output by this
+                    layer.nf //= axis.size
             module.register_forward_pre_hook(lambda _, inputs: (entry(inputs[0]), *inputs[1:]))
             if style.whole_outside:
                 module.register_forward_hook(lambda _, __, output: _Collective.apply(output, _join, _part, axis))

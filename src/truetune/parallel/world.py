@@ -60,7 +60,7 @@ class World:
 
 def choose_device(asked: str | None, local_rank: int = 0) -> torch.device:
     if str(asked).lower() == "neuron":
-        return _neuron_core(local_rank)
+        return _neuron_core()
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if asked in (None, "auto"):
         asked = next(kind for kind, present in available.items() if present)
@@ -78,10 +78,10 @@ def choose_device(asked: str | None, local_rank: int = 0) -> torch.device:
     return torch.device(kind, number)
 
 
-def _neuron_core(local_rank: int) -> torch.device:
+def _neuron_core() -> torch.device:
     try:
         importlib.import_module("torch_neuronx")  # registers the device and its collectives
-        return torch.device("neuron", local_rank)
+        return torch.device("neuron")  # the core that the runtime gives this rank
     except (ImportError, RuntimeError) as error:
         raise InputError(
             f"device: neuron needs AWS's native torch-neuronx package, on a Trainium machine ({first_line(error)}). "

@@ -49,7 +49,7 @@ def _train(settings: Settings, world: World, notices: list[str]) -> None:
         resuming = folder.exists()
         if resuming:
             settings = resume.with_earlier_choices(settings, folder.settings())
-        job = on_device(open_job(settings, world.data_size), world)
+        job = on_device(_open_job(settings, world), world)
         _check_job(job, world)
         if resuming:
             resume.check_same_run(job, folder)
@@ -75,7 +75,7 @@ def _evaluate(settings: Settings, world: World) -> dict[str, Any]:
     earlier = folder.settings() if folder.exists() else None
     if earlier is not None and not settings.quantized:
         settings = replace(settings, load_in_4bit=earlier.load_in_4bit, load_in_8bit=earlier.load_in_8bit)
-    job = open_job(settings, world.data_size)
+    job = _open_job(settings, world)
     if job.objective.needs_reference and settings.ref_model is None:
         # What a run started from is what its rewards are measured against.
         started_from = None if earlier is None or earlier.from_scratch else earlier.ref_model or earlier.model
@@ -96,13 +96,23 @@ def _for_world(settings: Settings, world: World) -> Settings:
 
 
 def _check_shared(folder: RunFolder, world: World) -> None:
-    """Each rank writes its part of a checkpoint, so all must see the folder that the main one has made."""
+    """Each rank writes its part of a checkpoint, so all must see the lock that the main one has made."""
     world.barrier()
     for _ in range(_SECONDS_TO_APPEAR):
-        if not world.any(not folder.path.is_dir()):
+        if not world.any(not any(folder.path.glob("*"))):
             return
         time.sleep(1)
     raise InputError(f"output_dir: not every machine sees {folder.path}. Choose a folder on a shared file system.")
+
+
+def _open_job(settings: Settings, world: World) -> Job:
+    """The main rank goes first, since it shows the progress. The others find its downloads and tokens cached."""
+    if not world.is_main:
+        world.barrier()
+    job = open_job(settings, world.data_size)
+    if world.is_main:
+        world.barrier()
+    return job
 
 
 def _check_job(job: Job, world: World) -> None:
