@@ -5,6 +5,7 @@ import torch
 from truetune import console
 from truetune.errors import InputError
 from truetune.settings import Settings
+from truetune.settings.training import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -17,7 +18,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "neuron"
 
 
-def choose_precision(asked: str | None, device: torch.device) -> str:
+def choose_precision(asked: Precision | None, device: torch.device) -> Precision:
     """bf16 where the hardware has it. fp16 can overflow, so it is never chosen unasked."""
     if asked is None:
         return "bf16" if has_fast_bf16(device) else "fp32"

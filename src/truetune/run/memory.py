@@ -72,7 +72,7 @@ class Estimator:
                 return 0
             return size * held / (data_ranks if stage >= from_stage else 1)
 
-        frozen = census.parameters * element if census.trained != census.parameters else 0
+        frozen: float = census.parameters * element if census.trained != census.parameters else 0
         if settings.quantized:
             frozen -= census.linear * (element - (0.52 if settings.load_in_4bit else 1))
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * census.trained

@@ -103,7 +103,7 @@ class _Adviser:
 
     def _if_it_fits(self, change: dict[str, Any]) -> str | None:
         given = self.job.settings
-        settings = replace(given, **{"micro_batch_tokens": None, "gradient_checkpointing": None} | change)
+        settings = replace(given, micro_batch_tokens=None, gradient_checkpointing=None, **change)
         ranks = change.get("nproc", self.estimator.ranks)
         if why_refused(settings, self.job.source.config, ranks):
             return None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from truetune.settings.field import Fraction, Natural, Positive, PositiveRate, Rate, setting
 
+Precision = Literal["fp32", "bf16", "fp16"]
 ObjectiveName = Literal["pretrain", "sft", "dpo", "ipo", "simpo", "orpo", "kto"]
 OptimizerName = Literal[
     "adamw",
@@ -72,7 +73,7 @@ class TrainingSettings:
     adam_beta2: Fraction | None = setting(None, "Adam's second-moment decay.", shown="0.999; 0.95 from scratch")
     adam_epsilon: PositiveRate = setting(1e-8, "Adam's epsilon.")
     max_grad_norm: Rate = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
-    precision: Literal["fp32", "bf16", "fp16"] | None = setting(
+    precision: Precision | None = setting(
         None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="the fastest sound one"
     )
 
