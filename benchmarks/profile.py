@@ -51,18 +51,18 @@ class Profile:
         if self.open:
             self.seconds[self.open[-1]] -= elapsed
 
-    def kernels(self, call: Callable[..., None]) -> Callable[..., None]:
-        def timed(name: str, *arguments: Any) -> None:
+    def kernels(self, run: Callable[..., None]) -> Callable[..., None]:
+        def timed(name: str, arguments: Any, converted: Any) -> None:
             if not self.open:  # the start-up check
-                return call(name, *arguments)
+                return run(name, arguments, converted)
             part = self._product(*arguments[:2]) if name == "product" else _PARTS.get(name.split("_")[0], name)
             with self.timing(part):
-                return call(name, *arguments)
+                return run(name, arguments, converted)
 
         return timed
 
     def _product(self, out: Any, operands: Any) -> str:
-        depths = [left.rows if left.transposed else left.columns for left in operands[::2]]
+        depths = [left.shape[1] for left in operands[::2]]
         sides = [*out.shape, depths[0]]
         kind = "head" if max(sides) > _VOCABULARY else "adapters and biases" if min(sides) < _NARROW else "layers"
         self.operations[f"{kind}: products"] += 2 * out.numel() * sum(depths)
@@ -85,7 +85,7 @@ def profiled(clock: Callable[[], float]) -> Iterator[Profile]:
     rest = "the rest: torch's own kernels, Python"
     methods = {"accumulate": rest, "score": rest, "gradient_norm": "optimizer", "update": "optimizer"}
     with ExitStack() as stack:
-        stack.enter_context(patch.object(native, "call", profile.kernels(native.call)))
+        stack.enter_context(patch.object(native, "run", profile.kernels(native.run)))
         for method, part in methods.items():
             stack.enter_context(patch.object(Engine, method, profile.timing(part)(getattr(Engine, method))))
         yield profile

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 from truetune.batch import Layout, build_batch
 from truetune.model.attention import AttentionCall, plain_attention
 from truetune.model.cpu import attention, dropout, head, native, norms, product, projection, rotary
+from truetune.model.cpu.build import cpu_features, load
 from truetune.model.dropout import AttentionDropout, plain_drop
 from truetune.model.head import HeadCall, LogitTransform, pick
 from truetune.tree import TokenPath, Tree
@@ -21,14 +22,14 @@ FP32, BF16 = torch.float32, torch.bfloat16
 TOLERANCE = {FP32: 1e-5, BF16: 1.5e-2}
 both_precisions = pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
 BUILDS = {"this-cpu": ""}
-if "avx512f" in native.cpu_features():
+if "avx512f" in cpu_features():
     BUILDS |= {"8-lanes": "-mno-avx512f", "4-lanes": "-mno-avx2 -mno-avx512f"}
 
 
 @pytest.fixture(scope="module", params=BUILDS, autouse=True)
 def build(request):
     """Narrower vectors, and no bf16 instructions, stand in for older CPUs. Three threads give uneven shares."""
-    library = native.load(BUILDS[request.param])
+    library = load(BUILDS[request.param])
     threads = torch.get_num_threads()
     torch.set_num_threads(3 if request.param == "this-cpu" else 1)
     with pytest.MonkeyPatch.context() as patch:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from truetune import console
+from truetune.model.cpu.build import Unavailable
 from truetune.model.fast import FastPath, assign
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
         return paths
     try:
         native.library()
-    except native.Unavailable as error:
+    except Unavailable as error:
         console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
         return paths
     paths += [

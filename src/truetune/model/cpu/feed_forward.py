@@ -69,11 +69,12 @@ class _FeedForward(torch.autograd.Function):
         ctx.shape, ctx.curve, ctx.rests = x.shape, curve, rests
         x = native.rows(x)
         last, *first = _layers(tensors, rests)
-        gate, gate_narrow = project(x, first[0])
-        up, up_narrow = project(x, first[1]) if len(first) > 1 else (None, None)
-        hidden = allocator.empty_like(gate)
-        native.call("activate", hidden, gate, up, *curve)
-        out, last_narrow = project(hidden, last)
+        with native.in_one_go():
+            gate, gate_narrow = project(x, first[0])
+            up, up_narrow = project(x, first[1]) if len(first) > 1 else (None, None)
+            hidden = allocator.empty_like(gate)
+            native.call("activate", hidden, gate, up, *curve)
+            out, last_narrow = project(hidden, last)
         ctx.save_for_backward(x, gate, up, last_narrow, gate_narrow, up_narrow, *tensors)
         return out.view(*ctx.shape[:-1], -1).detach()
 
@@ -81,15 +82,16 @@ class _FeedForward(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, *saved = ctx.saved_tensors
         narrows, (last, *first) = saved[:3], _layers(saved[3:], ctx.rests)
-        outer = Backward(last, native.rows(grad))
-        grad_gate = product(outer.input_terms(), x.dtype)
-        grad_up, hidden = None if up is None else allocator.empty_like(up), allocator.empty_like(gate)
-        native.call("activate_backward", grad_gate, grad_up, hidden, gate, up, *ctx.curve)
-        inner = [Backward(layer, g) for layer, g in zip(first, (grad_gate, grad_up), strict=False) if g is not None]
+        with native.in_one_go():
+            outer = Backward(last, native.rows(grad))
+            grad_gate = product(outer.input_terms(), x.dtype)
+            grad_up, hidden = None if up is None else allocator.empty_like(up), allocator.empty_like(gate)
+            native.call("activate_backward", grad_gate, grad_up, hidden, gate, up, *ctx.curve)
+            inner = [Backward(layer, g) for layer, g in zip(first, (grad_gate, grad_up), strict=False) if g is not None]
 
-        grads: list[Tensor | None] = [None, None, None]
-        if ctx.needs_input_grad[0]:
-            grads[0] = product([term for part in inner for term in part.input_terms()], x.dtype).view(ctx.shape)
-        for part, source, narrow in zip((outer, *inner), (hidden, x, x), narrows, strict=False):
-            grads += part.tensor_gradients(source, narrow, ctx.needs_input_grad[len(grads) :])
+            grads: list[Tensor | None] = [None, None, None]
+            if ctx.needs_input_grad[0]:
+                grads[0] = product([term for part in inner for term in part.input_terms()], x.dtype).view(ctx.shape)
+            for part, source, narrow in zip((outer, *inner), (hidden, x, x), narrows, strict=False):
+                grads += part.tensor_gradients(source, narrow, ctx.needs_input_grad[len(grads) :])
         return tuple(grads)

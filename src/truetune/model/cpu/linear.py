@@ -29,13 +29,15 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *fields: Any) -> Tensor:
         ctx.shape, ctx.rest = x.shape, fields[TENSORS:]
         x = native.rows(x)
-        out, narrow = project(x, Projection(*fields))
+        with native.in_one_go():
+            out, narrow = project(x, Projection(*fields))
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, narrow, *fields[:TENSORS])
         return out.view(*ctx.shape[:-1], -1).detach()  # not a view, so that callers may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, *tensors = ctx.saved_tensors
-        backward = Backward(Projection(*tensors, *ctx.rest), native.rows(grad))
-        grad_x = product(backward.input_terms(), grad.dtype).view(ctx.shape) if ctx.needs_input_grad[0] else None
-        return grad_x, *backward.tensor_gradients(x, narrow, ctx.needs_input_grad[1:]), *[None] * len(ctx.rest)
+        with native.in_one_go():
+            backward = Backward(Projection(*tensors, *ctx.rest), native.rows(grad))
+            grad_x = product(backward.input_terms(), grad.dtype).view(ctx.shape) if ctx.needs_input_grad[0] else None
+            return grad_x, *backward.tensor_gradients(x, narrow, ctx.needs_input_grad[1:]), *[None] * len(ctx.rest)

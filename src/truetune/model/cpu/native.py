@@ -1,31 +1,20 @@
-"""Compile the C kernels for this CPU on first use, and call them with tensors."""
+"""Call the C kernels with tensors."""
 
 import ctypes
-import hashlib
 import os
-import platform
-import shlex
-import shutil
-import subprocess
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.files import cache_dir, staged
+from truetune.model.cpu.build import load
 
 DTYPES = (torch.float32, torch.bfloat16)
 _WIDEST_VECTOR = 16
-_SOURCES = Path(__file__).with_name("kernels")
-_FLAGS = "-O2 -march=native -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -fPIC"
-
-
-class Unavailable(RuntimeError):
-    """The kernels cannot be built or loaded here. The message says why."""
 
 
 class Matrix(ctypes.Structure):
@@ -35,53 +24,8 @@ class Matrix(ctypes.Structure):
 
 
 @cache
-def cpu_features() -> frozenset[str]:
-    try:
-        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-            return frozenset(next(line for line in lines if line.startswith(("flags", "Features"))).split())
-    except (OSError, StopIteration):
-        return frozenset()
-
-
-@cache
 def library() -> ctypes.CDLL:
     return load(os.environ.get("TRUETUNE_CFLAGS", ""))
-
-
-def load(extra_flags: str) -> ctypes.CDLL:
-    """The kernels, from the cache if this source was built for this kind of CPU before."""
-    if platform.system() != "Linux" or ctypes.sizeof(ctypes.c_long) != 8:
-        raise Unavailable("they are written for 64-bit Linux")
-    flags = shlex.split(f"{_FLAGS} {extra_flags}")
-    key = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver(), sorted(cpu_features()))).encode())
-    for source in sorted(_SOURCES.glob("*.[ch]")):
-        key.update(source.read_bytes())
-    path = cache_dir() / "kernels" / f"cpu-{key.hexdigest()[:20]}.so"
-    try:
-        if not path.exists():
-            with staged(path) as partial:  # processes that build at once each put a whole file in place
-                _build(partial, flags)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise Unavailable(f"{error}; TRUETUNE_CACHE chooses another folder for them") from error
-
-
-def _build(target: Path, flags: list[str]) -> None:
-    # GCC's OpenMP is the one that torch uses, so the two share their threads.
-    compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
-    if shutil.which(compiler[0]) is None:
-        raise Unavailable(f"no C compiler {compiler[0]} was found; install GCC, or name it in CC")
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-
-        def run(*arguments: str | Path) -> None:
-            command = [*compiler, *flags, *arguments]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-                raise Unavailable(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[-1])}")
-
-        list(pool.map(lambda source: run("-c", source), _SOURCES.glob("*.c")))
-        run("-shared", *sorted(Path(folder).glob("*.o")), "-lm", "-o", target.absolute())
 
 
 def supports(tensor: Tensor) -> bool:
@@ -113,22 +57,69 @@ def check_pool(pool: Tensor, offsets: Tensor, length: int) -> None:
         raise ValueError(f"dropout's pool is too short for rows of {length}")
 
 
-def call(name: str, *arguments: object) -> None:
-    """Run a kernel. A tensor of floats is passed as a `Matrix`, None as an empty one, and integers by address."""
-    getattr(library(), name)(*map(_argument, arguments))
+class _Queue(threading.local):
+    calls: list[tuple[str, tuple[Any, ...], list[object]]] | None = None
 
 
-def _argument(value: object) -> object:
-    if isinstance(value, Tensor):
-        if value.is_floating_point():
-            return matrix(value if value.dim() == 2 else value.view(1, -1))
-        value = value.numpy()
-    if isinstance(value, np.ndarray):
-        if not value.flags.c_contiguous:
-            raise ValueError("the CPU kernels need contiguous indices")
-        return ctypes.c_void_p(value.ctypes.data)
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    return Matrix() if value is None else value
+_queue = _Queue()
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Run a kernel. A tensor of floats is passed as a `Matrix`, None as an empty one, and integers by address.
+
+    A list of tensors is passed as an array of matrices, which may be transposed.
+    """
+    converted = [_CONVERTERS.get(type(value), _as_it_is)(value) for value in arguments]
+    if _queue.calls is None:
+        run(name, arguments, converted)
+    else:
+        _queue.calls.append((name, arguments, converted))
+
+
+def run(name: str, _arguments: tuple[Any, ...], converted: list[object]) -> None:
+    """`_arguments` own the memory that `converted` points to."""
+    getattr(library(), name)(*converted)
+
+
+@contextmanager
+def in_one_go() -> Iterator[None]:
+    """Hold kernels back until the block ends. Inside it, `flush` before torch reads what they write.
+
+    Each kernel pushes the interpreter out of the processor's caches, so Python is far quicker in one stretch.
+    Unpack saved tensors before the block: under checkpointing, that runs a whole layer again.
+    """
+    _queue.calls = []
+    try:
+        yield
+        flush()
+    finally:
+        _queue.calls = None
+
+
+def flush() -> None:
+    if calls := _queue.calls:
+        for waiting in calls:
+            run(*waiting)
+        calls.clear()
+
+
+def _tensor(tensor: Tensor) -> object:
+    if tensor.dtype in DTYPES:
+        return matrix(tensor if tensor.dim() == 2 else tensor.view(1, -1))
+    if tensor.is_floating_point() or not (tensor.is_cpu and tensor.is_contiguous()):
+        raise ValueError(f"the CPU kernels cannot read {tensor.dtype}, strides {tensor.stride()}, on {tensor.device}")
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
+def _as_it_is(value: object) -> object:
+    return _tensor(value) if isinstance(value, Tensor) else value
+
+
+_CONVERTERS: dict[type, Callable[[Any], object]] = {
+    Tensor: _tensor,
+    list: lambda tensors: (Matrix * len(tensors))(*[matrix(tensor, True) for tensor in tensors]),
+    int: ctypes.c_int64,
+    bool: ctypes.c_int64,
+    float: ctypes.c_float,
+    type(None): lambda _: Matrix(),
+}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truetune.model.cpu import allocator, native
+from truetune.model.cpu.build import cpu_features
 
 Term = tuple[Tensor, Tensor]
 
@@ -22,14 +23,17 @@ def product(
     """`start + scale * sum(a @ b for a, b in terms)`, multiplied in `dtype`. `start` may be one row, or `out`."""
     height, width = terms[0][0].shape[0], terms[0][1].shape[1]
     out = allocator.empty((height, width), dtype) if out is None else out
-    if any((a.shape[0], b.shape[1]) != out.shape or a.shape[1] != b.shape[0] for a, b in terms):
-        raise ValueError(f"cannot multiply {[(tuple(a.shape), tuple(b.shape)) for a, b in terms]}")
-    start = None if start is None else start.expand(height, width)
-    if not (beats_torch(dtype) and height and width and all(b.shape[0] for _, b in terms)):
+    operands, empty = [], not (height and width)
+    for a, b in terms:
+        (rows, depth), (other_depth, columns) = a.shape, b.shape
+        if (rows, columns) != out.shape or depth != other_depth:
+            raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
+        operands += [a, b]
+        empty = empty or not depth
+    start = start if start is None or start is out else start.expand(height, width)
+    if empty or not beats_torch(dtype):
+        native.flush()
         return plain_product(terms, dtype, out, start, scale)
-    operands = (native.Matrix * (2 * len(terms)))(
-        *[native.matrix(x, transposable=True) for term in terms for x in term]
-    )
     native.call("product", out, operands, len(terms), start, float(scale), dtype is torch.bfloat16)
     return out
 
@@ -45,5 +49,5 @@ def plain_product(terms: Sequence[Term], dtype: torch.dtype, out: Tensor, start:
 @cache
 def beats_torch(dtype: torch.dtype) -> bool:
     """The kernel is tuned for x86 vectors. Matrix units (AMX) and other processors are left to torch's libraries."""
-    features = native.cpu_features()
+    features = cpu_features()
     return "avx2" in features and not (dtype is torch.bfloat16 and "amx_bf16" in features)

@@ -122,11 +122,12 @@ class Backward:
 
         def like(parameter: Any, a: Tensor, b: Tensor) -> Tensor | None:
             if (standing := standing_gradient(parameter)) is not None:
-                standing = standing.view(len(a), -1)
+                standing = standing if standing.dim() == 2 else standing[None]
                 product([(a, b)], grad.dtype, out=standing, start=standing)
                 return None
-            out = allocator.empty((len(a), b.shape[1]), parameter.dtype)
-            return product([(a, b)], grad.dtype, out=out).view(parameter.shape)
+            out = allocator.empty_like(parameter)
+            product([(a, b)], grad.dtype, out=out if out.dim() == 2 else out[None])
+            return out
 
         return [
             like(layer.weight, *((x.T, grad) if layer.transposed else (grad.T, x))) if needed[0] else None,
