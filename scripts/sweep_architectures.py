@@ -1,7 +1,7 @@
 """Try every causal-LM architecture in transformers, and write the table in docs/models.md.
 
     python -m scripts.sweep_architectures              all of them
-    python -m scripts.sweep_architectures llama bloom  some; prints, and leaves the docs alone
+    python -m scripts.sweep_architectures llama bloom  some, whose places in the table are updated
 
 Each is a tiny random model, loaded and checked as a run would. Its log-probs and gradients are then compared with
 its own eager forward, one sequence at a time, on sequences several times as long as its windows and as those of the
@@ -9,6 +9,7 @@ start-up check. The exit status is 1 if any is wrong.
 """
 
 import multiprocessing
+import os
 import re
 import resource
 import sys
@@ -123,9 +124,10 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
         return Verdict("WRONG", fault)
     remarks = [notice for notice in notices if "fast path" in notice or "unusual" in notice]
     try:
-        adapted = open_scorer(replace(settings, precision="bf16", lora_r=2))
+        with console.recorded_notices() as said:
+            adapted = open_scorer(replace(settings, precision="bf16", lora_r=2))
         if (adapted.layout.packed, adapted.fast_paths) != (scorer.layout.packed, scorer.fast_paths):
-            remarks.append(f"bf16 LoRA differs: packed {adapted.layout.packed}, {adapted.fast_paths}")
+            remarks += ["With bf16 and LoRA:", *said]
     except InputError as error:
         remarks.append(f"bf16 LoRA is refused: {error}")
     reason = next((notice.split(": ", 1)[1] for notice in notices if notice.startswith("Batches are padded")), "")
@@ -180,8 +182,14 @@ def table(verdicts: dict[str, Verdict]) -> str:
     return "\n".join(lines)
 
 
+def read_table(text: str) -> dict[str, Verdict]:
+    rows = re.findall(r"^\| ([\w ]+) \(\d+\) \| (.*) \| (.*) \|$", text, flags=re.M)
+    return {name: Verdict(outcome, why) for outcome, why, names in rows for name in names.split(", ")}
+
+
 def main(arguments: list[str]) -> int:
     torch.set_num_threads(1)
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # loader threads race for torch's pool after a fork
     console.mute()
     verdicts = {}
     with console.quiet_libraries():
@@ -190,9 +198,9 @@ def main(arguments: list[str]) -> int:
         for model_type in arguments or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             verdicts[model_type] = in_a_fork(model_type)
             print(model_type, *verdicts[model_type], sep="\t", flush=True)
-    if not arguments:
-        marked = r"(<!-- sweep -->\n).*(<!-- end of sweep -->)"
-        DOCS.write_text(re.sub(marked, lambda m: f"{m[1]}{table(verdicts)}\n{m[2]}", DOCS.read_text(), flags=re.S))
+    before, old, after = re.split("<!-- (?:end of )?sweep -->", DOCS.read_text())
+    merged = (read_table(old) if arguments else {}) | verdicts
+    DOCS.write_text(f"{before}<!-- sweep -->\n{table(merged)}\n<!-- end of sweep -->{after}")
     return int(any(verdict.outcome == "WRONG" for verdict in verdicts.values()))
 
 

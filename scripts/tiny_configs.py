@@ -13,15 +13,17 @@ _SIZES = {
         intermediate_size_mlp dense_intermediate_size mlp_dim mamba_d_ssm feed_forward_size""",
     32: """hidden_size d_model n_embd emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
-        moe_shared_expert_intermediate_size attention_hidden_size adapter_in_dim adapter_out_dim adapter_input_size hidden_size_global
+        moe_shared_expert_intermediate_size attention_hidden_size adapter_in_dim adapter_out_dim adapter_input_size
+        hidden_size_global
         vision_output_dim projector_input_dim projector_output_dim shape_embed_dim pronunciation_embed_dim
-        index_n_heads index_num_heads shared_experts_intermediate_size input_embedding_size output_embedding_size""",
+        index_n_heads shared_experts_intermediate_size input_embedding_size output_embedding_size""",
     24: "original_max_position_embeddings log_scaling_n_floor rel_extent",
     16: "q_lora_rank kv_lora_rank o_lora_rank index_head_dim mamba_d_head mamba_head_dim mamba_headdim",
     8: """head_dim d_head dim_head kv_channels global_head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim
         linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size ssm_state_size chunk_size
         mamba_chunk_size attention_chunk_size floor_scale hidden_size_per_layer_input laurel_rank swa_head_dim""",
-    6: "sliding_window sliding_window_size window_size attention_window_size local_attention index_topk keep_window_size",
+    6: """sliding_window sliding_window_size window_size attention_window_size local_attention index_topk
+        keep_window_size""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
         num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num mamba_n_heads mamba_num_heads
         linear_num_key_heads linear_num_value_heads linear_num_heads rotary_dim swa_num_attention_heads""",
@@ -51,10 +53,10 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "emu3": {"vocabulary_map": {"<image>": 5, "<|extra_200|>": 6}},
     "gemma3n_text": {"intermediate_size": 64, "activation_sparsity_pattern": [0.5, 0.0] * 2},
-    "gemma4_assistant": {"text_config": None},
-    "kolibri1_1": {"head_dim": 16, "index_compression": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 2},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "index_topk": 64},
     "mamba2": {"num_heads": 8},
     "qwen4_exp_text": {
         **{"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 8},
@@ -62,7 +64,12 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
     "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "hash_seed": 0, "local_attn_chunk_length": 8},
     "zamba": {"attention_hidden_size": 64, "num_key_value_heads": 4},
-    "zamba2": {"mamba_headdim": 8, "layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {
+        "mamba_headdim": 8,
+        "attention_hidden_size": 64,
+        "num_key_value_heads": 4,
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 

@@ -248,3 +248,20 @@ def test_quantised_gradients_survive_an_evaluation(bits, models):
     (found.sum() + sum(sweep.own_log_probs(plain, path.tokens)[path.targets - 1].sum() for path in paths)).backward()
     for name, parameter in trained(plain).items():
         torch.testing.assert_close(scorer.model.get_parameter(name).grad, parameter.grad, rtol=1e-3, atol=1e-3)
+
+
+def test_a_checkpoint_stored_in_4_bits_takes_an_adapter_as_it_is(models, tmp_path):
+    import_bitsandbytes()
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    AutoModelForCausalLM.from_pretrained(models["wide"], quantization_config=config).save_pretrained(tmp_path)
+    stored, fresh = opened(tmp_path, lora_r=2), opened(models["wide"], lora_r=2, load_in_4bit=True)
+    torch.testing.assert_close(stored(TOKENS).logits, fresh(TOKENS).logits)
+    with pytest.raises(InputError, match="stored quantised"):
+        opened(tmp_path)
+
+
+def test_a_qlora_adapter_continues_on_the_quantised_base(models, rows, tmp_path):
+    settings = {"data": rows, "eval_data": rows, "load_in_4bit": True, "precision": "fp32", "max_steps": 1}
+    first = truetune.train(model=models["wide"], output_dir=tmp_path / "a", lora_r=2, learning_rate=1e-2, **settings)
+    truetune.train(model=str(tmp_path / "a"), output_dir=tmp_path / "b", lora_r=4, use_dora=True, **settings)
+    assert step_lines(tmp_path / "b")[0]["loss"] == pytest.approx(first.eval["eval_loss"], rel=1e-5)

@@ -94,6 +94,13 @@ def test_a_model_that_sees_ahead_is_refused(precision):
         checked(mixing(-2, 0.02), precision)
 
 
+def test_a_model_that_feels_padding_is_refused():
+    model = make_model()
+    model.model.norm.register_forward_hook(lambda _, __, x: x * x.shape[1] / 8)
+    with pytest.raises(InputError, match="padding"):
+        checked(model, "fp32")
+
+
 def test_broken_weights_are_refused():
     model = make_model()
     model.model.norm.weight.data[0] = torch.nan

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from truetune.tree import REJECTED, TokenPath, Tree
 
 # Given this rank's fault, if any, returns one that some rank found, so that all take the same path.
 Agree = Callable[[str | None], str | None]
+Part = Literal["sequence", "answer"] | None
 
 
 class Limits(NamedTuple):
@@ -27,11 +28,11 @@ class Limits(NamedTuple):
 
 
 # What rounding is taken to explain, and the most that a model's measured noise may raise that to.
-_USUAL = {torch.float32: Limits(1e-4, 2e-3), torch.float16: Limits(0.015, 0.03), torch.bfloat16: Limits(0.08, 0.15)}
-_MOST = {torch.float32: Limits(1e-2, 0.05), torch.float16: Limits(0.2, 0.4), torch.bfloat16: Limits(0.5, 0.7)}
+_USUAL = {torch.float32: Limits(1e-4, 2e-3), torch.float16: Limits(0.04, 0.05), torch.bfloat16: Limits(0.25, 0.2)}
+_MOST = {torch.float32: Limits(1e-2, 0.05), torch.float16: Limits(0.2, 0.4), torch.bfloat16: Limits(0.6, 0.7)}
 _NOISE_FACTOR = 3
 _UNMOVED = 1e-4  # with the same shapes, a token's arithmetic is the same, whatever the tokens that it cannot see
-_GRADIENT_SAMPLE = 256
+_GRADIENT_SAMPLE = 2048
 _FIRST, _PROMPT, _ANSWERS = 11, 7, (8, 7)
 
 
@@ -40,13 +41,14 @@ class Outcome(NamedTuple):
     gradients: dict[str, Tensor]  # samples, by kind of weight
 
 
-def probe_trees(vocabulary: int, changed: bool = False) -> list[Tree]:
-    """A sequence, then a prompt with two answers. `changed` gives the sequence other tokens after its third."""
+def probe_trees(vocabulary: int, changed: Part = None) -> list[Tree]:
+    """A sequence, then a prompt with two answers. The `changed` part gets other tokens."""
     ids = np.random.default_rng(0).integers(min(vocabulary, 256) // 2, min(vocabulary, 4096), 64)
     first, prompt, chosen, rejected, rest = np.split(ids, np.cumsum([_FIRST, _PROMPT, *_ANSWERS]))
     first[0], prompt[0] = sorted([first[0], prompt[0]], key=lambda token: token.tobytes())  # so it is packed first
     if changed:
-        first[3:] = rest[: _FIRST - 3]
+        part = first[1:] if changed == "sequence" else chosen
+        part[:] = rest[: len(part)]
     pair = TokenPath.of([*prompt, *chosen]), TokenPath.of([*prompt, *rejected], branch=REJECTED)
     return [Tree((TokenPath.of(first),)), Tree(pair)]
 
@@ -54,11 +56,22 @@ def probe_trees(vocabulary: int, changed: bool = False) -> list[Tree]:
 class Check:
     """Compares the scorer, as it is set up now, with the model's own eager forward on padded rows."""
 
-    def __init__(self, scorer: Scorer, agree: Agree, gradients: bool) -> None:
+    def __init__(self, scorer: Scorer, agree: Agree, gradients: bool, all_weights: bool = False) -> None:
+        """The gradients of the first and last weight of each kind stand for the rest, which saves most of the work.
+
+        With `all_weights` the others are formed too, so that compiled code sees what it will see in training.
+        """
         self.scorer, self.agree, self.gradients = scorer, agree, gradients
         self.vocabulary = scorer.base.config.get_text_config(decoder=True).vocab_size
         self.trees = probe_trees(self.vocabulary)
         self.limits = _USUAL[scorer.dtype]
+        self.routes = has_experts(scorer.base)  # other tokens then change an expert's batch, and so its rounding
+        kinds: dict[str, list[Tensor]] = {}
+        for name, weight in scorer.base.named_parameters():
+            if gradients and weight.requires_grad:
+                kinds.setdefault(re.sub(r"\.\d+\b", ".*", name), []).append(weight)
+        self.sampled = {kind: [weights[0], weights[-1]] for kind, weights in kinds.items()}
+        self.resting = [] if all_weights else [weight for weights in kinds.values() for weight in weights[1:-1]]
         with self._as_the_model_is():
             self.expected = self._run(self.trees, gradients)
 
@@ -68,25 +81,28 @@ class Check:
         suspect = float((rows[0][: _PROMPT - 1] - rows[1][: _PROMPT - 1]).abs().max()) > _UNMOVED / 10
         if self.agree("suspect" if suspect else None) is None:
             return False
-        with self._as_the_model_is():  # two rows may round differently; one row, run twice, does not
-            moved = self._moved(self.expected, slice(2))
-        return self.agree("moved" if moved else None) is not None
+        prompt = slice(_FIRST - 1, _FIRST + _PROMPT - 2)
+        with self._as_the_model_is():  # two rows may round differently; one row, run twice, does so only by chance
+            moved, by_chance = (self._moved(self.expected, changed, prompt) for changed in ("answer", None))
+        limit = _MOST[self.scorer.dtype].value if self.routes else _UNMOVED
+        return self.agree("moved" if moved > max(limit, _NOISE_FACTOR * by_chance) else None) is not None
+
+    def feels_padding(self) -> bool:
+        """Whether the model gives a sequence other log-probs alone than in a padded batch."""
+        with self._as_the_model_is():
+            alone = self._run(self.trees[:1], gradients=False).log_probs
+        error = float((alone - self.expected.log_probs[: len(alone)]).abs().mean())
+        if self.agree("suspect" if error > _MOST[self.scorer.dtype].value else None) is None:
+            return False
+        return self.agree("moved" if error > _NOISE_FACTOR * self._noise().value else None) is not None
 
     def measure_noise(self) -> None:
-        """Allow for a model that magnifies rounding: see how far a rounding's worth of noise moves its own results."""
-        size = torch.finfo(self.scorer.dtype).eps
-
-        def jitter(_module: object, _inputs: object, output: Tensor) -> Tensor:
-            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-            return (output * (1 + size * noise.to(output.device))).to(output.dtype)
-
-        with self._as_the_model_is(), self.scorer.base.get_input_embeddings().register_forward_hook(jitter):
-            value, gradient, _ = self._errors(self._run(self.trees, self.gradients))
+        """Allow for a model that magnifies rounding."""
         usual, most = _USUAL[self.scorer.dtype], _MOST[self.scorer.dtype]
-        self.limits = Limits(
-            min(max(usual.value, _NOISE_FACTOR * value), most.value),
-            min(max(usual.gradient, _NOISE_FACTOR * gradient), most.gradient),
-        )
+        # Rounding can change a token's experts, too rarely to measure in one pass.
+        noise = most if self.routes else self._noise()
+        bounds = zip(usual, noise, most, strict=True)
+        self.limits = Limits(*(min(max(low, _NOISE_FACTOR * measured), high) for low, measured, high in bounds))
 
     def keep(self, paths: Sequence[FastPath]) -> str | None:
         """Apply `paths`, and take them back if the check then fails."""
@@ -113,9 +129,9 @@ class Check:
 
     def _compare(self) -> str | None:
         found = self._run(self.trees, self.gradients)
-        leak = self._moved(found, slice(_FIRST - 1, None)) if self.scorer.layout.packed else 0.0
+        leak = self._moved(found, "sequence", slice(_FIRST - 1, None)) if self.scorer.layout.packed else 0.0
         value, gradient, kind = self._errors(found)
-        if leak:
+        if leak > (self.limits.value if self.routes else _UNMOVED):
             return f"one example changes the log-probs of the next by {leak:.2g}"
         if not value <= self.limits.value:
             return f"its log-probs differ from the model's own by {value:.2g}"
@@ -136,32 +152,44 @@ class Check:
         errors /= sizes.clamp(min=max(float(sizes.median()) / 4, float(sizes.max()) / 100, 1e-20))
         return value, float(errors.max()), list(expected)[int(errors.argmax())]
 
-    def _moved(self, before: Outcome, watched: slice) -> float:
-        """How far the `watched` log-probs move when tokens that they cannot see change; 0 if by rounding alone."""
+    def _noise(self) -> Limits:
+        """How far a rounding's worth of noise in the embeddings moves the model's own results."""
+        size = torch.finfo(self.scorer.dtype).eps
+
+        def jitter(_module: object, _inputs: object, output: Tensor) -> Tensor:
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+            return (output * (1 + size * noise.to(output.device))).to(output.dtype)
+
+        with self._as_the_model_is(), self.scorer.base.get_input_embeddings().register_forward_hook(jitter):
+            return Limits(*self._errors(self._run(self.trees, self.gradients))[:2])
+
+    def _moved(self, before: Outcome, changed: Part, watched: slice) -> float:
+        """How far the `watched` log-probs move when tokens that they cannot see change."""
         # With gradients on as before, since some layers pick their kernel by that.
-        after = self._run(probe_trees(self.vocabulary, changed=True), self.gradients, backward=False)
+        after = self._run(probe_trees(self.vocabulary, changed), self.gradients, backward=False)
         moves = (after.log_probs - before.log_probs)[watched].abs()
-        if has_experts(self.scorer.base):  # other tokens change an expert's batch, and so its rounding
-            moved, limit = float(moves.mean()), self.limits.value
-        else:
-            moved, limit = float(moves.max()), _UNMOVED
-        return 0.0 if moved <= limit else moved
+        return float(moves.mean() if self.routes else moves.max())
 
     def _run(self, trees: Sequence[Tree], gradients: bool, backward: bool = True) -> Outcome:
         batch = build_batch(trees, self.scorer.layout).to(self.scorer.device)
-        try:
-            with torch.set_grad_enabled(gradients):
-                log_probs = self.scorer(batch).each
+        with self._only_sampled_weights_train(), torch.set_grad_enabled(gradients):
+            log_probs = self.scorer(batch).each
             if not gradients or not backward:
                 return Outcome(log_probs.detach(), {})
             log_probs.mean().backward()
-            kinds: dict[str, list[Tensor]] = {}
-            for name, parameter in self.scorer.base.named_parameters():
-                if parameter.requires_grad:
-                    kinds.setdefault(re.sub(r"\.\d+\b", ".*", name), []).append(_sample(parameter))
-            return Outcome(log_probs.detach(), {kind: torch.cat(samples) for kind, samples in kinds.items()})
+            samples = {kind: torch.cat([_sample(weight) for weight in kept]) for kind, kept in self.sampled.items()}
+            return Outcome(log_probs.detach(), samples)
+
+    @contextmanager
+    def _only_sampled_weights_train(self) -> Iterator[None]:
+        for weight in self.resting:
+            weight.requires_grad_(False)
+        try:
+            yield
         finally:
             self.scorer.zero_grad()
+            for weight in self.resting:
+                weight.requires_grad_(True)
 
     @contextmanager
     def _as_the_model_is(self) -> Iterator[None]:

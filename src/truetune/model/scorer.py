@@ -1,7 +1,7 @@
 """One root module around any causal LM: a batch in, the log-probabilities of its targets out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,18 +89,18 @@ class Scorer(nn.Module):
         """With `routing`, the output holds the experts' router logits."""
         options = {"use_cache": False, "return_dict": True} | ({"output_router_logits": True} if routing else {})
         self.batch, self.dropout.token_keys = batch, batch.token_keys
-        with ExitStack() as stack:
-            stack.enter_context(self.autocast())
+        # Padding is on the right, where a causal model cannot see it, and some models mistake a mask for left padding.
+        # Given no mask at all, transformers reads the positions back from the device to look for packed sequences.
+        mask = torch.ones_like(batch.input_ids)
+        with self.autocast():
             if batch.segments is None:
                 self._use_attention(self.padded_attention)
-                return self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **options)
+                return self.model(input_ids=batch.input_ids, attention_mask=mask, **options)
             self._use_attention(attention.IMPLEMENTATION)
-            stack.enter_context(attention.attending(attention.TreeMask(batch.segments, self.attention, self.dropout)))
-            # Given no mask, transformers reads the positions back from the device to look for packed sequences.
-            mask = torch.ones_like(batch.input_ids, dtype=torch.bool)
-            return self.model(
-                input_ids=batch.input_ids, position_ids=batch.position_ids, attention_mask=mask, **options
-            )
+            with attention.attending(attention.TreeMask(batch.segments, self.attention, self.dropout)):
+                return self.model(
+                    input_ids=batch.input_ids, position_ids=batch.position_ids, attention_mask=mask.bool(), **options
+                )
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

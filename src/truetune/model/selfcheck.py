@@ -46,6 +46,8 @@ def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: f
             check.measure_noise()
             if check.keep(paths) is not None:
                 reason = _keep_what_matches(check, padded, paths) or reason
+        if not scorer.layout.packed and check.feels_padding():
+            raise InputError(f"{settings.model} cannot be trained: its predictions change with a batch's padding.")
     scorer.balance = balance
     if reason is not None:
         console.notice(f"Batches are padded, which is slower: {reason}.")
@@ -56,7 +58,7 @@ def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: f
 def _check_own_forward(scorer: Scorer, settings: Settings, agree: Agree, gradients: bool) -> Check:
     refused = f"{settings.model} cannot be trained"
     try:
-        check = Check(scorer, agree, gradients)
+        check = Check(scorer, agree, gradients, all_weights=settings.compile)
     except (TruetuneError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # the model's code, or a remote model's

@@ -105,7 +105,8 @@ def _is_usual_target(model: Any, name: str) -> bool:
     parent = model.get_submodule(path)
     if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
         return False
-    if leaf in ("gate", "router", "wg") or any(word in type(parent).__name__ for word in ("Router", "Gating")):
-        return False
+    kinds = type(parent).__name__ + type(module).__name__
+    if leaf in ("gate", "router", "wg") or any(word in kinds for word in ("Router", "Gating", "GroupedLinear")):
+        return False  # routers stay as they are, and a grouped layer is not one matrix
     # Mamba's kernels read these layers' weights and never call them, so an adapter there would do nothing.
     return not (leaf in ("out_proj", "dt_proj") and hasattr(parent, "A_log") and hasattr(parent, "D"))

@@ -38,6 +38,7 @@ def save_result(job: Job, engine: Engine, folder: Path) -> None:
             model.save_pretrained(partial, state_dict=weights, **options)
         base.generation_config = generation
         generation.to_json_file(partial / "generation_config.json")
+        set_template_defaults(job.tokenizer, job.settings.chat_template_kwargs)
         job.tokenizer.save_pretrained(partial)
         copy_processor(job.source, partial)
         files.flush_to_disk(partial)
@@ -49,6 +50,17 @@ def save_result(job: Job, engine: Engine, folder: Path) -> None:
         raise RunError(f"Could not save the result in {folder}: {first_line(error)}") from error
     finally:
         files.remove(partial)
+
+
+def set_template_defaults(tokenizer: Any, variables: dict[str, Any] | None) -> None:
+    """Other programs know nothing of a run's `chat_template_kwargs`, so the template itself gets them as defaults."""
+    if tokenizer.chat_template and variables:
+        defaults = "".join(
+            f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+            for name, value in variables.items()
+            if name.isidentifier()
+        )
+        tokenizer.chat_template = defaults + tokenizer.get_chat_template().removeprefix(defaults)
 
 
 def copy_processor(source: ModelSource, folder: Path) -> None:
