@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -21,7 +20,6 @@ def install(model: nn.Module) -> Undo:
     return replace_forwards((module, forward) for module in model.modules() if (forward := _rebound(type(module))))
 
 
-@cache
 def _rebound(kind: type[nn.Module]) -> Callable[..., Any] | None:
     """The class's own `forward`, seeing `rotate` in place of Llama's function. Other models keep the original."""
     forward = inspect.unwrap(kind.forward)

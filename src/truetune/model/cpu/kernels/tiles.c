@@ -9,12 +9,17 @@ INLINE vec words_along(Matrix m, long row, long column, bool pairs) {
     return load(m, row, column);
 }
 
-// One word from each of LANES columns.
-INLINE vec words_across(Matrix m, long row, long column, bool pairs) {
-    vec first = load(m, row, column);
+// One word from each of LANES columns, at the top of `m`.
+INLINE vec words_across(Matrix m, long column, bool pairs) {
+    vec first = load(m, 0, column);
     if (!pairs) return first;
-    vec second = row + 1 < m.rows ? load(m, row + 1, column) : splat(0);
-    if (!m.bf16) first = widen(narrow(first)), second = widen(narrow(second));
+    vec second = m.rows > 1 ? load(m, 1, column) : splat(0);
+#if HAS_PAIRS
+#define PAIR_UP(lane) lane | (lane + LANES) << 16
+    if (!m.bf16)
+        return (vec)_mm512_permutexvar_epi16((__m512i)(ivec){EACH_LANE(PAIR_UP)},
+                                             (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#endif
     return (vec)((uvec)first >> 16 | (uvec)second);
 }
 
@@ -32,15 +37,24 @@ INLINE void transpose(vec square[LANES]) {
     }
 }
 
+// A row and the next, if there is one, with the index looked up.
+INLINE Matrix row_pair(Matrix m, long row) {
+    long rows = min(2, m.rows - row), stride = (address(m, row + rows - 1, 0) - address(m, row, 0)) / element_size(m);
+    return (Matrix){.data = address(m, row, 0), .rows = rows, .columns = m.columns, .stride = stride, .bf16 = m.bf16};
+}
+
 // Sum over the rows of `m`: its columns go into panels of `width`.
 INLINE void pack_columns(Matrix m, bool pairs, long width, float *space) {
     long words = ceil_div(m.rows, per_word(pairs));
     for (long word = 0; word < words; word++) {
-        prefetch_rows(m, (word + 6) * per_word(pairs), per_word(pairs));
+        long row = word * per_word(pairs), column = 0;
+        prefetch_rows(m, row + 12, per_word(pairs));
+        Matrix top = row_pair(m, row);
         float *target = space + word * width;
-        for (long first = 0; first < m.columns; first += width, target += words * width)
-            for (long column = first; column < min(first + width, m.columns); column += LANES)
-                *at(target + column - first) = words_across(m, word * per_word(pairs), column, pairs);
+        for (; column + width <= m.columns; column += width, target += words * width)
+            UNROLLED for (long c = 0; c < width; c += LANES)
+                *at(target + c) = words_across(part(top, 0, top.rows, column, width), c, pairs);
+        for (long c = 0; column + c < m.columns; c += LANES) *at(target + c) = words_across(top, column + c, pairs);
     }
 }
 
@@ -60,7 +74,7 @@ INLINE void pack_rows(Matrix m, bool pairs, long words, float *space) {
     }
 }
 
-Left left_operand(Matrix m, bool transposed, bool pairs, float *space) {
+INLINE Left pack_left(Matrix m, bool transposed, bool pairs, float *space) {
     long words = ceil_div(transposed ? m.rows : m.columns, per_word(pairs));
     if (transposed) {
         pack_columns(m, pairs, GROUP, space);
@@ -68,13 +82,15 @@ Left left_operand(Matrix m, bool transposed, bool pairs, float *space) {
     }
     bool ready = !m.index && (pairs ? m.bf16 && (m.columns | m.stride) % 2 == 0 : !m.bf16);
     long step = ready ? m.stride / per_word(pairs) : round_up(words, LANES);
-    for (long row = 0; !ready && row < m.rows; row++)
+    for (long row = 0; !ready && row < m.rows; row++) {
+        Matrix top = row_pair(m, row);
         for (long word = 0; word < words; word += LANES)
-            *at(space + row * step + word) = words_along(m, row, word * per_word(pairs), pairs);
+            *at(space + row * step + word) = words_along(top, 0, word * per_word(pairs), pairs);
+    }
     return (Left){ready ? (float *)m.data : space, m.rows, words, GROUP * step, step, 1};
 }
 
-Right right_operand(Matrix m, bool transposed, bool pairs, float *space) {
+INLINE Right pack_right(Matrix m, bool transposed, bool pairs, float *space) {
     if (!transposed) {
         pack_columns(m, pairs, PANEL, space);
         return (Right){space, m.columns, ceil_div(m.rows, per_word(pairs)) * PANEL};
@@ -83,6 +99,15 @@ Right right_operand(Matrix m, bool transposed, bool pairs, float *space) {
     pack_rows(m, pairs, words, space);
     return (Right){space, m.rows, words * PANEL};
 }
+
+// A copy of `pack` for each pair of formats, so that its inner loops test neither.
+#define BY_FORMAT(pack) \
+    if (!(HAS_PAIRS && pairs)) return pack(m, transposed, false, space); \
+    if (m.bf16) return m.bf16 = true, pack(m, transposed, true, space); \
+    return m.bf16 = false, pack(m, transposed, true, space);
+
+Left left_operand(Matrix m, bool transposed, bool pairs, float *space) { BY_FORMAT(pack_left) }
+Right right_operand(Matrix m, bool transposed, bool pairs, float *space) { BY_FORMAT(pack_right) }
 
 INLINE vec add_product(vec sum, vec a, vec b, bool pairs) {
 #if HAS_PAIRS

@@ -69,17 +69,17 @@ INLINE float max_lanes(vec v) {
 #endif
 }
 
-// Right to about 2e-7. Exactly 1 at 0, and exactly 0 below -87.6. NaN stays NaN.
+// For x up to 88. Right to about 2e-7, exactly 1 at 0, and exactly 0 below -87.7. NaN stays NaN.
 INLINE vec exponential(vec x) {
     const float rounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the lowest bits
-    x = -larger(splat(-88.0f), -larger(splat(-88.0f), x));
+    x = larger(splat(-88.0f), x);
     vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = (((r * 8.2892906e-3f + 4.1897822e-2f) * r + 0.16667652f) * r + 0.49999151f) * r + 0.9999997f;
     return (series * r + 1.0f) * (vec)((uvec)shifted << 23);
 }
 
-INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-larger(splat(-88.0f), x))); }
 
 INLINE vec widen(halves h) {
 #if LANES == 16
@@ -187,6 +187,6 @@ INLINE ivec inside(Matrix m, long column) { return lane_numbers() < (int32_t)(m.
 // Blocks are read in short runs, which the hardware's own prefetcher finds too late.
 INLINE void prefetch_rows(Matrix m, long first, long count) {
     for (long row = first; row < min(first + count, m.rows); row++)
-        for (long byte = 0; byte < m.columns * element_size(m); byte += 64)
-            __builtin_prefetch(address(m, row, 0) + byte, 0, 2);
+        for (const char *line = address(m, row, 0), *end = address(m, row, m.columns); line < end; line += 64)
+            __builtin_prefetch(line, 0, 2);
 }
