@@ -128,6 +128,12 @@ def test_deepspeed(runs, stage, offload, model, objective, more):
     runs.check(2, runs.zero(stage, reduce_bucket_size="auto", **options), model, objective, **more)
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(3, "bf16"), (2, "fp16")])
+def test_deepspeed_in_half_precision(runs, stage, precision):
+    pytest.importorskip("deepspeed")
+    runs.check(2, runs.zero(stage), "llama", "sft", tolerance=0.03, precision=precision)
+
+
 def _evaluate(settings):
     return truetune.evaluate(**settings)
 

@@ -124,7 +124,8 @@ def test_a_script_with_no_guard_starts_workers_and_passes_a_signal_on(runs, tmp_
     settings = runs.settings("llama", "sft", nproc=2, max_steps=100_000, **FSDP)
     script, folder = tmp_path / "script.py", RunFolder(settings["output_dir"])
     script.write_text(
-        f"import truetune\ntry:\n    truetune.train(**{settings!r})\nexcept truetune.Interrupted as stop:\n    print(stop)\n"
+        f"import truetune\ntry:\n    truetune.train(**{settings!r})\n"
+        "except truetune.Interrupted as stop:\n    print(stop)\n"
     )
     with start(script) as process:
         workers = wait_for_steps(process, folder, 2)

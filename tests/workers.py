@@ -45,7 +45,7 @@ def _work(environment, pipe, function, arguments):
 
 
 def on_workers(count, function, *arguments, awaited=None, timeout=300):
-    """Each rank's result, or the error that it ended with, or its exit status. Only the first `awaited` are waited for."""
+    """Each rank's result, its error, or else its exit status. Only the first `awaited` are waited for."""
     _store, port = open_store()
     shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "LOCAL_WORLD_SIZE": count}

@@ -6,6 +6,7 @@ for the silence of its neighbour, because a worker that is blocked in a collecti
 
 import json
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -40,7 +41,8 @@ def as_ours(error: BaseException, rank: int) -> TruetuneError:
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("Interrupted.")
     if is_lost_contact(error):
-        return RunError(f"Worker {rank} lost contact with another ({first_line(error)}). The same command resumes.")
+        gist = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]  # without gloo's source line
+        return RunError(f"Worker {rank} lost contact with another ({gist}). The same command resumes.")
     return RunError(
         f"Worker {rank} failed with {type(error).__name__}: {first_line(error)}\n"
         "The same command resumes. Set TRUETUNE_DEBUG=1 to see the traceback."

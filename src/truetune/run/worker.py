@@ -13,6 +13,7 @@ from truetune.parallel.world import World
 from truetune.parallel.zero_config import check_agrees
 from truetune.run import resume
 from truetune.run.card import write_card
+from truetune.run.earlier import judged_as_trained
 from truetune.run.folder import SKIPPED, RunFolder, RunState
 from truetune.run.job import Job, open_job
 from truetune.run.loop import Loop
@@ -54,10 +55,15 @@ def _train(settings: Settings, world: World, notices: list[str]) -> None:
         if resuming:
             resume.check_same_run(job, folder)
             if folder.state().status == "finished":
+                if not any(folder.path.glob("*.safetensors")):
+                    raise InputError(
+                        f"{folder.path} holds this run, finished, but its weights are gone. Use a new output_dir."
+                    )
                 console.say(f"{folder.path} holds this run, already finished.")
                 return
         trainee = Trainee(job, world, folder.path if resuming else None)
         state = RunState("running", job.plan.total_steps, None, trainee.summary(), notices, job.data.fingerprint)
+        state.model_fingerprint = resume.model_fingerprint(job)
         console.say(console.table([*state.summary, ("output", str(folder.path))]))
 
         stop = stack.enter_context(deferred_signals())
@@ -71,20 +77,7 @@ def _train(settings: Settings, world: World, notices: list[str]) -> None:
 
 
 def _evaluate(settings: Settings, world: World) -> dict[str, Any]:
-    folder = RunFolder(str(settings.model))
-    earlier = folder.settings() if folder.exists() else None
-    if earlier is not None and not settings.quantized:
-        settings = replace(settings, load_in_4bit=earlier.load_in_4bit, load_in_8bit=earlier.load_in_8bit)
-    job = _open_job(settings, world)
-    if job.objective.needs_reference and settings.ref_model is None:
-        # What a run started from is what its rewards are measured against.
-        started_from = None if earlier is None or earlier.from_scratch else earlier.ref_model or earlier.model
-        reference = started_from or (job.source.base if job.source.adapter else None)
-        job = replace(job, settings=replace(job.settings, ref_model=reference))
-    trainee = Trainee(on_device(job, world), world)
-    if trainee.references.missing():
-        console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
-        trainee.references.assume_none()
+    trainee = Trainee(on_device(_open_job(settings, world), world), world)
     console.say(console.table(trainee.summary()))
     return {"step": 0} | trainee.evaluate()
 
@@ -112,7 +105,7 @@ def _open_job(settings: Settings, world: World) -> Job:
     job = open_job(settings, world.data_size)
     if world.is_main:
         world.barrier()
-    return job
+    return job if settings.trains else judged_as_trained(job, settings)
 
 
 def _check_job(job: Job, world: World) -> None:
