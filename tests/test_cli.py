@@ -47,6 +47,9 @@ def test_a_run_tells_what_it_does_and_leaves_what_it_promises(tiny_llama, tmp_pa
         ("--data rows.jsonl --eval_steps 2", "eval_data"),
         ("--data rows.jsonl --device tpu", "tpu"),
         ("--data rows.jsonl --lora_r 2 --lora_target_modules nothing", "nothing"),
+        ("--data rows.jsonl --lr_scheduler_type warmup_stable_decay --decay_steps 50", "decay_steps"),
+        ("--data rows.jsonl --warmup_ratio 1.0", "below 1"),
+        ("--data rows.jsonl --seed 99999999999999999999999", "seed"),
         ("", "--data is missing"),
     ],
 )

@@ -134,3 +134,17 @@ def test_the_settings_page_is_current():
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_parses(recipe):
     assert build_settings(recipe).model
+
+
+def test_an_override_replaces_the_files_other_way_of_saying_it():
+    base = build_settings(bf16=True, max_steps=9, eval_fraction=0.1)
+    found = build_settings(base, bf16=False, num_train_epochs=0, eval_data="x")
+    assert (found.precision, found.trains, found.eval_fraction) == ("fp32", False, 0)
+    assert build_settings(base, bf16=True) == base
+
+
+def test_one_mapping_used_twice_survives_a_file(tmp_path):
+    columns = {"text": "body"}
+    settings = build_settings(data={"path": "a", "columns": columns}, eval_data={"path": "b", "columns": columns})
+    (tmp_path / "twice.yaml").write_text(dump_settings(settings))
+    assert build_settings(tmp_path / "twice.yaml") == settings

@@ -1,13 +1,17 @@
 """truetune in Python. Each function takes a YAML file, settings as keywords, or both."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune import console
 from truetune.run.folder import RunFolder
 from truetune.run.outcome import TrainResult
+from truetune.run.snapshot import as_model
 from truetune.settings import Settings, build_settings, defaults
+from truetune.settings.build import canonical
+from truetune.settings.model import ModelSettings
+from truetune.settings.schema import FIELDS
 
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection
@@ -35,10 +39,7 @@ def train(file: Base = None, /, **settings: Any) -> TrainResult:
 
 def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
     """The loss, with perplexity or preference accuracy, of `model` on `data`."""
-    given = build_settings(file, **settings)
-    if not given.data:
-        given = replace(given, data=given.eval_data, eval_data=())
-    given = replace(_ready(given), num_train_epochs=0, max_steps=None)
+    given = _ready(_to_evaluate(build_settings(file, **settings), {canonical(key) for key in settings}))
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.run.training import run_evaluation
 
@@ -79,8 +80,24 @@ def tokenize(file: Base = None, /, **settings: Any) -> "TokenizeResult":
         return write_pair(with_files(given), load_tokenizer(given, given.model))
 
 
+def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
+    """A training run's file can serve: what it says of the model or the data goes when those are overridden."""
+    dropped = {"num_train_epochs", "max_steps"}
+    if "data" in overridden:
+        dropped |= {"eval_data", "eval_fraction", "split"} - overridden
+    if "model" in overridden and "from_scratch" not in overridden:
+        dropped |= {field.name for field in fields(ModelSettings)} - overridden - {"trust_remote_code"}
+    elif settings.output_dir and RunFolder(settings.output_dir).exists():
+        console.notice(
+            f"This scores the model that the run started from. For its result: --model {settings.output_dir}"
+        )
+    settings = replace(settings, **{name: FIELDS[name].default for name in dropped} | {"num_train_epochs": 0})
+    return settings if settings.data else replace(settings, data=settings.eval_data, eval_data=())
+
+
 def _ready(settings: Settings) -> Settings:
     settings.need("model", "data")
+    settings = replace(settings, model=as_model(str(settings.model)))
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
         from truetune.data.prepare import with_files
 

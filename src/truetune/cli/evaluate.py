@@ -3,9 +3,10 @@
 import json
 
 from truetune import api, console
-from truetune.settings.flags import settings_from_flags
+from truetune.settings.flags import parse_flags
 
 
 def main(arguments: list[str]) -> int:
-    console.result(json.dumps(api.evaluate(settings_from_flags(arguments))))
+    file, settings = parse_flags(arguments)
+    console.result(json.dumps(api.evaluate(file, **settings)))
     return 0

@@ -59,7 +59,8 @@ def _in_folder(folder: Path, source: Source, evaluation: bool) -> list[Path]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return [folder / entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")]
     everything = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    names = in_number_order(name for name in everything if not is_side_file(name))
+    runs = tuple(f"{file.parent.relative_to(folder).as_posix()}/" for file in folder.rglob("run.yaml"))
+    names = in_number_order(name for name in everything if not is_side_file(name) and not name.startswith(runs))
     if not (readable := [name for name in names if format_named(Path(name))]):
         raise InputError(f"{source.path} holds no data file. Their endings are {', '.join(FORMATS)}.")
     if others := set(names) - set(readable):

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from truetune.errors import InputError, TruetuneError, first_line
+from truetune.run.earlier import settings_behind
 from truetune.run.folder import RunFolder
+from truetune.run.snapshot import as_model
 from truetune.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,18 +36,9 @@ class SavedModel:
         from transformers import AutoTokenizer
 
         with _loading(self.name):
-            tokenizer = AutoTokenizer.from_pretrained(
+            return AutoTokenizer.from_pretrained(
                 self.source.tokenizer_source, trust_remote_code=self.settings.trust_remote_code
             )
-        if tokenizer.chat_template and (variables := self.settings.chat_template_kwargs):
-            # Other programs know nothing of the run's settings, so the template itself gets them as defaults.
-            defaults = "".join(
-                f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
-                for name, value in variables.items()
-                if name.isidentifier()
-            )
-            tokenizer.chat_template = defaults + tokenizer.get_chat_template().removeprefix(defaults)
-        return tokenizer
 
     def is_chat(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"
@@ -90,8 +83,9 @@ def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
     from truetune.model.source import resolve_source
 
+    name = as_model(str(name))
     run = RunFolder(name)
-    settings = replace(run.settings() if run.exists() else Settings(), trust_remote_code=trust_remote_code)
+    settings = replace(settings_behind(name) or Settings(), trust_remote_code=trust_remote_code)
     if run.exists() and run.is_active() and run.state().status == "running":
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")
     changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None

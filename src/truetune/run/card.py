@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from truetune import __version__, files
-from truetune.run.folder import RunFolder
+from truetune.run.folder import RunFolder, saved_evaluation
 from truetune.settings import Settings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -41,21 +41,21 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         "## Training",
         _table("setting", chosen),
     ]
-    if results := final_figures(folder.metrics()):
+    if results := final_figures(folder.metrics(), settings.load_best_model_at_end):
         sections += ["## Results", _table("figure", list(results.items()))]
     return "\n\n".join(sections) + "\n"
 
 
-def final_figures(metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    """Totals, the last step's loss and the last evaluation."""
+def final_figures(metrics: list[dict[str, Any]], best: bool = False) -> dict[str, Any]:
+    """Totals, the last step's loss, and the last evaluation or the best."""
     steps = [line for line in metrics if "loss" in line]
     figures: dict[str, Any] = {}
     if steps:
         figures = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
         figures["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
-    last: dict[str, Any] = next((line for line in reversed(metrics) if "eval_loss" in line), {})
+    label, line = "best" if best else "last", saved_evaluation(metrics, best) or {}
     wanted = ("loss", "perplexity", "accuracy")
-    return figures | {f"last {key.replace('_', ' ')}": value for key, value in last.items() if key.endswith(wanted)}
+    return figures | {f"{label} {key.replace('_', ' ')}": value for key, value in line.items() if key.endswith(wanted)}
 
 
 def figure(value: Any) -> str:

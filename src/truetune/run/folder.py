@@ -32,6 +32,7 @@ class RunState:
     summary: list[tuple[str, str]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     data_fingerprint: str = ""
+    model_fingerprint: str = ""
 
 
 class RunFolder:
@@ -127,7 +128,7 @@ class RunFolder:
         """Forget what was logged after `step`, since those steps are about to run again."""
         for name in (METRICS, SAMPLES):
             if name == METRICS or (self.path / name).exists():
-                self.write_lines(name, [line for line in self._lines(name) if step and line["step"] <= step])
+                self.write_lines(name, [line for line in self._lines(name) if _is_kept(line, step)])
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         lines = []
@@ -144,3 +145,13 @@ class RunFolder:
                 f"{self.path} holds {found[0]}, which this run would overwrite, and is not a run that can be resumed. "
                 "Choose another output_dir."
             )
+
+
+def _is_kept(line: dict[str, Any], step: int) -> bool:
+    return bool(step) and line["step"] <= step and "test_loss" not in line  # the test follows the last checkpoint
+
+
+def saved_evaluation(metrics: list[dict[str, Any]], best: bool) -> dict[str, Any] | None:
+    """The evaluation of the model that a run saves: its best, or its last."""
+    evaluations = [line for line in metrics if "eval_loss" in line]
+    return min(evaluations, key=lambda line: line["eval_loss"] if best else -line["step"], default=None)

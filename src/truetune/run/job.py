@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truetune import console
 from truetune.data.plan import StepPlan
 from truetune.data.prepare import prepare
 from truetune.data.prepared import Prepared
@@ -11,6 +12,8 @@ from truetune.errors import InputError
 from truetune.model.quantize import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
 from truetune.objectives import OBJECTIVES, Objective
+from truetune.run.earlier import as_trained
+from truetune.run.schedule import learning_rate_schedule
 from truetune.settings import Settings, defaults
 
 
@@ -33,6 +36,7 @@ class Job:
 
 def open_model(settings: Settings) -> tuple[Settings, ModelSource, Any]:
     """The model's source and tokenizer, and the settings with `max_length` resolved."""
+    settings = as_trained(settings)
     source = resolve_source(settings)
     settings = with_earlier_adapter(settings, source)
     tokenizer = load_tokenizer(settings, source.tokenizer_source)
@@ -74,4 +78,14 @@ def open_job(settings: Settings, data_ranks: int = 1) -> Job:
         max_steps=settings.max_steps,
         endless=getattr(data.train, "endless", False),
     )
-    return Job(defaults.for_length(settings, plan.total_steps), source, tokenizer, data, plan)
+    settings = defaults.for_length(settings, plan.total_steps)
+    if settings.trains:
+        learning_rate_schedule(settings, plan.total_steps)  # refuses a schedule that does not fit
+    if settings.trains and settings.lora_r and settings.model_config:
+        console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
+    if settings.ref_model:
+        try:
+            resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code))
+        except InputError as error:
+            raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
+    return Job(settings, source, tokenizer, data, plan)

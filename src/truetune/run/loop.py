@@ -38,7 +38,7 @@ class Loop:
         self.engine, self.world = trainee.engine, trainee.world
         self.learning_rate = learning_rate_schedule(self.settings, self.plan.total_steps)
         self.progress = Progress()
-        self.saved_step, self.saved_at = 0, time.monotonic()
+        self.saved_at = time.monotonic()
 
     def run(self) -> Progress:
         self._start()
@@ -67,7 +67,11 @@ class Loop:
             raise Interrupted("Stopped before the next step. The same command resumes.")
         if saved := self.folder.checkpoint_steps():
             self.progress = checkpoints.load_checkpoint(self.folder, self.engine, saved[-1])
-            self.saved_step = self.progress.step
+            if self.progress.best_step not in (None, *saved) and self.settings.load_best_model_at_end:
+                console.notice(
+                    f"The best checkpoint, of step {self.progress.best_step}, is gone; a later one takes its place."
+                )
+                self.progress.best_step = self.progress.best_loss = None
             console.say(f"Resuming after step {self.progress.step:,}.")
         if self.world.is_main:
             self.folder.rewind(self.progress.step)
@@ -163,10 +167,10 @@ class Loop:
     def _save(self, best_before: int | None) -> None:
         settings, best = self.settings, self.progress.best_step
         checkpoints.save_checkpoint(self.folder, self.engine, self.progress)
-        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+        self.saved_at = time.monotonic()
         if not self.world.is_main:
             return
-        if best_before not in (None, best) and best_before and best_before % (settings.save_steps or best_before):
+        if best_before and best_before != best and settings.save_steps and best_before % settings.save_steps:
             files.remove(self.folder.checkpoint(best_before))  # it was kept only for being the best
         limit = settings.save_total_limit or (None if settings.save_steps else _DEFAULT_CHECKPOINTS_KEPT)
         checkpoints.rotate(self.folder, limit, best)
@@ -175,9 +179,11 @@ class Loop:
         best = self.progress.best_step
         if not self.plan.total_steps:
             self._evaluate()
-        elif self.settings.load_best_model_at_end and best not in (None, self.progress.step) and best:
+        elif self.settings.load_best_model_at_end and best and best != self.progress.step:
             checkpoints.load_checkpoint(self.folder, self.engine, best)
             console.say(f"The result is the model after step {best:,}, which had the lowest eval_loss.")
+        elif best and best != self.progress.step and self.folder.checkpoint(best).is_dir():
+            console.notice(f"The result is the last model. The lowest eval_loss was {self.folder.checkpoint(best)}'s.")
         if "test" in self.trainee.held_out:
             self._report(self.trainee.evaluate("test"))
         self._sample()

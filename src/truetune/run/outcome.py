@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truetune.run.folder import RunFolder
+from truetune.run.folder import RunFolder, saved_evaluation
 from truetune.settings import Settings
 
 
@@ -22,8 +22,6 @@ class TrainResult:
     def read(cls, folder: RunFolder) -> "TrainResult":
         metrics, settings = folder.metrics(), folder.settings()
         steps = [line for line in metrics if "loss" in line]
-        evaluations = [line for line in metrics if "eval_loss" in line]
-        if settings.load_best_model_at_end:
-            evaluations.sort(key=lambda line: -line["eval_loss"])
+        evaluation = saved_evaluation(metrics, settings.load_best_model_at_end)
         last_loss = steps[-1]["loss"] if steps else None
-        return cls(folder.path, len(steps), last_loss, evaluations[-1] if evaluations else None, metrics, settings)
+        return cls(folder.path, len(steps), last_loss, evaluation, metrics, settings)

@@ -1,9 +1,10 @@
 """The reference model's log-probs. They are computed once, before training, so no second model is ever held."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -51,8 +52,9 @@ class References:
                 save_file(self._tables, partial, {"format_version": str(FORMAT_VERSION)})
 
     def load(self, folder: Path) -> None:
-        if (file := folder / FILE_NAME).exists():
-            with safe_open(file, "pt") as stored:
-                check_version(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
-                for name in self._tables.keys() & stored.keys():
-                    self._tables[name].copy_(stored.get_tensor(name))
+        """What is missing or damaged is computed again."""
+        file = folder / FILE_NAME
+        with suppress(FileNotFoundError, SafetensorError), safe_open(file, "pt") as stored:
+            check_version(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
+            for name in self._tables.keys() & stored.keys():
+                self._tables[name].copy_(stored.get_tensor(name))

@@ -50,7 +50,10 @@ def _page(folder: RunFolder) -> str:
 
 
 def _figures(metrics: list[dict[str, Any]], total_steps: int | None) -> str:
-    figures = {label: figure(value) for label, value in final_figures(metrics).items()}
+    figures = {
+        label: figure(value)
+        for label, value in final_figures(metrics, folder.settings().load_best_model_at_end).items()
+    }
     if "steps" in figures:
         figures["steps"] += f" of {total_steps:,}" if total_steps else ""
         figures["training time"] = console.duration(sum(line.get("seconds", 0) for line in metrics if "loss" in line))

@@ -13,12 +13,15 @@ from truetune.model.source import resolve_source
 from truetune.parallel.build import build_engine
 from truetune.parallel.engine import Engine
 from truetune.parallel.world import World
+from truetune.run.earlier import as_trained
 from truetune.run.evaluation import evaluate
+from truetune.run.folder import RunFolder
 from truetune.run.job import Job
 from truetune.run.memory import fit_to_device
 from truetune.run.reference import References
 from truetune.run.steps import Split, Stepper
 from truetune.settings import Settings
+from truetune.settings.layout import LayoutSettings
 
 
 def on_device(job: Job, world: World) -> Job:
@@ -38,11 +41,14 @@ class Trainee:
         }
         self.references = References()
         if job.objective.needs_reference:
-            self.references.want(self.train, plan.groups(), own_first_step=job.settings.ref_model is None)
+            untouched = stored is None or not RunFolder(stored).checkpoint_steps()
+            self.references.want(self.train, plan.groups(), own_first_step=untouched and not job.settings.ref_model)
             for split in self.held_out.values():
                 self.references.want(split, job.eval_plan(len(split.examples)).groups())
         if stored is not None:
             self.references.load(stored)
+        if not job.settings.trains and not job.settings.ref_model:
+            self.references.assume_none()
         on_gpu = world.device.type == "cuda"
         if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
             allow_tf32(False)
@@ -75,7 +81,7 @@ class Trainee:
             ("parameters", f"{trained:,} trained of {total:,} ({method})" if settings.trains else f"{total:,}"),
             ("objective", job.data.objective),
             *job.data.summary.lines(),
-            ("evaluation", f"{len(job.data.eval):,} examples" if job.data.eval else ""),
+            ("evaluation", f"{len(job.data.eval):,} held-out examples" if job.data.eval else ""),
             ("steps", steps if settings.trains else ""),
             ("device", self.world.describe()),
             ("precision", str(settings.precision)),
@@ -86,7 +92,7 @@ class Trainee:
 
     def _consult(self, ref_model: str) -> None:
         """Score with another model, and let go of it before the trained one loads."""
-        settings = _for_reference(self.job.settings, ref_model)
+        settings = as_trained(_for_reference(self.job.settings, ref_model))
         source = resolve_source(settings)
         _check_same_vocabulary(self.job, settings, source.tokenizer_source)
         console.say(f"Scoring the data with the reference model {ref_model}.")
@@ -97,10 +103,10 @@ class Trainee:
 
 
 def _for_reference(settings: Settings, ref_model: str) -> Settings:
-    kept = ("objective", "precision", "seed", "trust_remote_code", "packing", "fast_paths", "micro_batch_tokens")
-    kept_too = ("load_in_4bit", "load_in_8bit", "fixed_shapes", "max_length", "fsdp", "fsdp_cpu_offload")
-    layout = ("tensor_parallel_size", "pipeline_parallel_size", "deepspeed", "batch_size")
-    values = {name: getattr(settings, name) for name in (*kept, *kept_too, *layout)}
+    kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
+    quantization = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+    values = {name: getattr(settings, name) for name in (*kept, *quantization, *vars(LayoutSettings()))}
+    values |= {"compile": False, "gradient_checkpointing": False}
     return Settings(model=ref_model, num_train_epochs=0, **values)
 
 

@@ -17,7 +17,12 @@ from truetune.settings.yaml_file import parse_value, read_yaml
 
 FORMAT_VERSION = 1
 PRECISION_FLAGS = ("bf16", "fp16")
-_BATCH_FORMS = {"batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}
+# Two ways to say one thing. An override in one way replaces what the file says in the other.
+_FORMS = (
+    ({"batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}),
+    ({"num_train_epochs"}, {"max_steps"}),
+    ({"eval_data"}, {"eval_fraction"}),
+)
 _FREE_TEXT_LISTS = ("sample_prompts", "new_tokens")
 _SECRETS = {"token": "HF_TOKEN", "hub_token": "HF_TOKEN", "hf_token": "HF_TOKEN", "wandb_api_key": "WANDB_API_KEY"}
 
@@ -26,9 +31,11 @@ def build_settings(file: str | Path | Settings | None = None, /, **overrides: An
     """Settings from a YAML file, or from other settings, with `overrides` on top."""
     values = dict(vars(file)) if isinstance(file, Settings) else _read_file(file) if file is not None else {}
     on_top = _checked(overrides)
-    for form, other in (_BATCH_FORMS, _BATCH_FORMS[::-1]):
-        if form & on_top.keys():  # an override replaces the file's batch size, in whichever form that has it
+    for form, other in (pair for forms in _FORMS for pair in (forms, forms[::-1])):
+        if any(on_top.get(name) is not None for name in form):
             values = {name: value for name, value in values.items() if name not in other}
+    if any(canonical(key) == values.get("precision") for key in overrides):  # as in --bf16 false
+        values["precision"] = "fp32"
     settings = Settings(**values | on_top)
     check_consistent(settings)
     return settings
@@ -48,6 +55,12 @@ def canonical(key: str) -> str:
     raise InputError(f"Unknown setting {key!r}. {hint}")
 
 
+def check_spelling(key: str, value: Any) -> None:
+    """`warmup_ratio` is another name of `warmup_steps` only below 1."""
+    if key.lower().replace("-", "_") == "warmup_ratio" and (_convert("warmup_steps", value) or 0) >= 1:
+        raise InputError(f"warmup_ratio must be below 1; got {value!r}. For a number of steps, use warmup_steps.")
+
+
 def kind(name: str) -> Any:
     """A setting's outer type, such as `bool`, `tuple` or `dict`."""
     annotation: Any = bool if name in PRECISION_FLAGS else FIELDS[name].type
@@ -64,7 +77,12 @@ def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
 
 def dump_settings(settings: Settings, only_changed: bool = False) -> str:
     values = {"format_version": FORMAT_VERSION} | to_plain(settings, only_changed)
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True  # the reader refuses them
 
 
 def _plain(value: Any) -> Any:
@@ -77,6 +95,8 @@ def _read_file(file: str | Path) -> dict[str, Any]:
     values = read_yaml(file)
     version = str(values.pop("format_version", FORMAT_VERSION))
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)
+    if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
+        values["output_dir"] = str(Path(file).parent)  # the run may have been moved
     try:
         return _checked(values)
     except InputError as error:
@@ -93,6 +113,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
                 continue
             name, raw = "precision", name
         value = _convert(name, raw)
+        check_spelling(key, raw)
         if values.get(name, value) != value:
             raise InputError(f"{spelled[name]} and {key} both set {name}, to different values. Leave one out.")
         values[name], spelled[name] = value, key

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
 # With all weights trained, and with LoRA.
 _RATES = {"pretrain": (5e-5, 2e-4), "sft": (2e-5, 2e-4), "orpo": (8e-6, 1e-4), "other": (1e-6, 5e-5)}
-_USED_BY = {
+USED_BY = {
     "beta": ("dpo", "ipo", "simpo", "orpo", "kto"),
     "label_smoothing": ("dpo",),
     "sft_weight": ("dpo", "ipo", "simpo"),
@@ -33,10 +34,10 @@ _USED_BY = {
 
 def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> Settings:
     """`width` is the model's hidden size."""
-    for name in settings.changed(*_USED_BY):
-        if objective not in _USED_BY[name]:
+    for name in settings.changed(*USED_BY):
+        if objective not in USED_BY[name]:
             raise InputError(
-                f"{name} is for {', '.join(_USED_BY[name])}, but this run's objective is {objective}. "
+                f"{name} is for {', '.join(USED_BY[name])}, but this run's objective is {objective}. "
                 f"Check the data's shape with truetune inspect, or leave {name} out."
             )
     scratch = settings.from_scratch
@@ -55,7 +56,7 @@ def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int 
         weight_decay=0.1 if scratch else 0.0,
         adam_beta2=0.95 if scratch else 0.999,
         lora_alpha=2.0 * settings.lora_r if settings.lora_r else None,
-        beta=(2.0 if objective == "simpo" else 0.1) if objective in _USED_BY["beta"] else None,
+        beta=(2.0 if objective == "simpo" else 0.1) if objective in USED_BY["beta"] else None,
     )
 
 
@@ -102,7 +103,7 @@ def _absolute(name: str) -> str:
     path = Path(name).expanduser()
     pattern = any(mark in name for mark in "*?[")
     local = pattern or path.exists() or Path(f"{path}.idx").exists()
-    return str(path.absolute() if pattern else path.resolve()) if local else name
+    return os.path.abspath(path) if local else name  # noqa: PTH100 - a link keeps its name, which tells its format
 
 
 def _filled(settings: Settings, **defaults: Any) -> Settings:

@@ -8,7 +8,7 @@ from json import dumps
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings.build import build_settings, canonical, kind, to_plain
+from truetune.settings.build import build_settings, canonical, check_spelling, kind, to_plain
 from truetune.settings.schema import Settings
 
 _ASSIGNMENT = re.compile(r"[A-Za-z][\w-]*=")
@@ -30,6 +30,7 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
         if word.startswith("--") or _ASSIGNMENT.match(word):
             name, value = _read_flag(word, rest)
             values[name] = values.get(name, []) + value if kind(name) is tuple else value
+            check_spelling(word.removeprefix("--").partition("=")[0], value)
         elif file is None and not word.startswith("-") and (not values or _is_yaml(word)):
             file = word
         else:

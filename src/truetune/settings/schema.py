@@ -78,5 +78,9 @@ def check_consistent(settings: Settings) -> None:
     for name in ("warmup_steps", "decay_steps"):
         if (steps := getattr(settings, name) or 0) > 1 and steps != int(steps):
             raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
+    if settings.max_steps and not settings.num_train_epochs:
+        raise InputError("num_train_epochs 0 only evaluates, but max_steps asks for training. Leave one out.")
+    if settings.seed >= 2**32:
+        raise InputError(f"seed must be below {2**32:,}.")
     if settings.label_smoothing >= 0.5:
         raise InputError("label_smoothing must be below 0.5: from there on, DPO learns nothing or the opposite.")

@@ -1,0 +1,43 @@
+"""A checkpoint as an ordinary model, so that it can be evaluated, talked to, exported or trained on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from truetune import console, files
+from truetune.run.earlier import CHECKPOINT_MODEL, is_checkpoint
+from truetune.run.folder import RunFolder
+from truetune.settings.layout import LayoutSettings
+
+
+def as_model(name: str) -> str:
+    """`name` itself, unless it is a checkpoint: then a model folder inside that, written on first use."""
+    checkpoint = Path(name).expanduser().absolute()
+    if not is_checkpoint(checkpoint):
+        return name
+    target = checkpoint / CHECKPOINT_MODEL
+    if not target.is_dir():
+        console.say(f"Writing the checkpoint as a model, in {target}")
+        with console.quiet_libraries():
+            _write(RunFolder(checkpoint.parent.parent), int(checkpoint.name.removeprefix("step-")), target)
+    return str(target)
+
+
+def _write(run: RunFolder, step: int, target: Path) -> None:
+    import torch
+
+    from truetune.parallel.build import build_engine
+    from truetune.parallel.world import World
+    from truetune.run.checkpoints import load_checkpoint
+    from truetune.run.job import open_job
+    from truetune.run.result import save_result
+    from truetune.run.resume import check_same_run
+
+    plain = vars(LayoutSettings(fast_paths=False))
+    job = open_job(replace(run.settings(), trust_remote_code=False, output_dir=str(run.path), **plain))
+    check_same_run(job, run)
+    engine = build_engine(
+        job.source, job.settings, World(torch.device("cpu")), len(job.tokenizer), job.data.marker_token_ids
+    )
+    load_checkpoint(run, engine, step)
+    with files.staged(target) as partial:
+        save_result(job, engine, partial)
