@@ -30,7 +30,7 @@ def _page(folder: RunFolder) -> str:
         f'<header><h1>{name}<span class="status {status}">{status}</span></h1>',
         f"<p>{_text(settings.objective)} · {_text(settings.model)}</p></header>",
         f'<div class="card error">{_text(state.error)}</div>' if state.error else "",
-        _figures(metrics, state.total_steps),
+        _figures(metrics, state.total_steps, folder.settings().load_best_model_at_end),
         _section("Curves", _curves(metrics)),
         _section("Notices", notices and f'<div class="card"><ul>{notices}</ul></div>'),
         _section("Data and plan", f'<div class="card">{_table(state.summary)}</div>' if state.summary else ""),
@@ -49,11 +49,8 @@ def _page(folder: RunFolder) -> str:
     )
 
 
-def _figures(metrics: list[dict[str, Any]], total_steps: int | None) -> str:
-    figures = {
-        label: figure(value)
-        for label, value in final_figures(metrics, folder.settings().load_best_model_at_end).items()
-    }
+def _figures(metrics: list[dict[str, Any]], total_steps: int | None, best: bool) -> str:
+    figures = {label: figure(value) for label, value in final_figures(metrics, best).items()}
     if "steps" in figures:
         figures["steps"] += f" of {total_steps:,}" if total_steps else ""
         figures["training time"] = console.duration(sum(line.get("seconds", 0) for line in metrics if "loss" in line))
