@@ -83,7 +83,8 @@ class Scorer(nn.Module):
                 each, output = self._chunked_log_probs(batch, self.transform, balance is not None)
         sums = each.new_zeros(batch.target_counts.numel()).index_add(0, batch.target_slot, each)
         with self.autocast():
-            return Scores(sums.view(batch.target_counts.shape), each, balance and balance(output.router_logits, batch))
+            unevenness = None if balance is None else balance(output.router_logits, batch)
+        return Scores(sums.view(batch.target_counts.shape), each, unevenness)
 
     def run_model(self, batch: Batch, routing: bool = False) -> Any:
         """With `routing`, the output holds the experts' router logits."""
