@@ -1,7 +1,7 @@
 """Each rank's peak memory in each layout, for a full fine-tune on the CPU. The losses show that it is the same run.
 
 python -m benchmarks.layouts
-python -m benchmarks.layouts --ranks 4 --set model=openai-community/gpt2-medium
+python -m benchmarks.layouts --ranks 4 --only FSDP2 pipeline
 """
 
 import json
@@ -50,10 +50,13 @@ def peaks(ranks: int, settings: dict[str, Any]) -> list[int]:
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--ranks", type=int, default=2, help="processes in each layout (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", choices=layouts(2), help="measure these layouts alone")
     options = parser.parse_args()
     common = SETTINGS | {"data": str(options.data / "alpaca_en_demo.json")} | dict(options.set)
     print("| layout | peak GiB of each rank | last loss | last gradient norm |\n|---|---|---|---|")
     for name, (ranks, layout) in layouts(options.ranks).items():
+        if options.only and name not in options.only:
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             folder = RunFolder(Path(scratch, "run"))
             sizes = peaks(ranks, common | layout | {"output_dir": str(folder.path)})

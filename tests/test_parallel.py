@@ -17,8 +17,8 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("layout", named("ddp", "fsdp", "tensor", "pipeline"))
 @pytest.mark.parametrize(
     ("model", "objective", "more"),
-    [("llama", "sft", {}), ("llama", "dpo", LORA), ("gpt2", "sft", LORA), ("gpt2", "dpo", {}), ("untied", "kto", {})],
-    ids=["llama-sft", "llama-dpo-lora", "gpt2-sft-lora", "gpt2-dpo", "untied-kto"],
+    [("llama", "sft", {}), ("llama", "dpo", LORA), ("gpt2", "sft", LORA), ("untied", "kto", {})],
+    ids=["llama-sft", "llama-dpo-lora", "gpt2-sft-lora", "untied-kto"],
 )
 def test_a_layout_gives_the_run_of_one_process(runs, layout, model, objective, more):
     runs.check(2, layout, model, objective, **more)

@@ -102,9 +102,8 @@ def test_workers_with_different_settings_are_refused(runs):
 
 def start(*words, **environment):
     command = [sys.executable, *map(str, words)]
-    return subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    environment = os.environ | environment | {"TRUETUNE_DEBUG": ""}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def flags(settings):

@@ -1,5 +1,7 @@
 """Loads the model into the layout that the settings ask for."""
 
+import ctypes
+import platform
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +26,8 @@ from truetune.parallel.world import World
 from truetune.parallel.zero import ZeroEngine, start_deepspeed
 from truetune.parallel.zero_config import read_zero_config
 from truetune.settings import Settings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def build_engine(
@@ -97,12 +101,23 @@ def _configure_together(scorer: Scorer, settings: Settings, mesh: Mesh) -> None:
             settings = replace(settings, fast_paths=False)
         entangled = scorer.sharded or mesh.tensor.size > 1
         configure(scorer, settings, lambda fault: mesh.agree_in_stage(fault, entangled))
+    if scorer.sharded and mesh.device.type == "cpu":
+        _return_freed_memory()
     for layout, heard in mesh.gather((scorer.layout, notices)):
         if not layout.packed:
             scorer.layout = layout
         for text in heard:
             if text not in notices:  # only the main rank speaks
                 console.notice(text)
+
+
+def _return_freed_memory() -> None:
+    """Gathered weights come and go in many sizes. Kept on glibc's heap, they would outweigh what sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            libc.mallopt(option, 1 << 20)
+        libc.malloc_trim(0)
 
 
 def _zero_stage(settings: Settings) -> int:
