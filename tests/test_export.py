@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -209,10 +208,10 @@ def test_what_every_run_imports_needs_no_torch():
 
 
 def test_template_variables_of_the_run_go_into_the_exported_template(talker, tmp_path):
-    run = RunFolder(shutil.copytree(talker, tmp_path / "run"))
-    (run.path / "chat_template.jinja").write_text("{{ mood }} {{ thinks }}" + TEMPLATE)
-    run.write_settings(replace(run.settings(), chat_template_kwargs={"mood": "it's", "thinks": False}))
-    tokenizer = AutoTokenizer.from_pretrained(truetune.export(run.path, to=tmp_path / "out").path)
+    (tmp_path / "moody.jinja").write_text("{{ mood }} {{ thinks }}" + TEMPLATE)
+    settings = {"chat_template": tmp_path / "moody.jinja", "chat_template_kwargs": {"mood": "it's", "thinks": False}}
+    truetune.train(model=talker, data=[{"prompt": "a", "completion": "b"}], output_dir=tmp_path / "run", **settings)
+    tokenizer = AutoTokenizer.from_pretrained(truetune.export(tmp_path / "run", to=tmp_path / "out").path)
     assert tokenizer.apply_chat_template(conversation(1), tokenize=False).startswith("it's False<")
     assert tokenizer.apply_chat_template(conversation(1), tokenize=False, thinks=True).startswith("it's True<")
 
