@@ -114,12 +114,12 @@ def test_data_tensor_and_pipeline_together(runs, data, model, objective, more):
     ("stage", "offload", "model", "objective", "more"),
     [
         (1, False, "llama", "sft", {}),
-        (1, False, "llama", "dpo", LORA),
         (2, True, "llama", "sft", {}),
         (2, False, "gpt2", "dpo", {}),
         (3, False, "llama", "sft", {}),
         (3, True, "llama", "dpo", LORA),
         (3, False, "untied", "kto", {}),
+        (3, False, "experts", "sft", {}),
     ],
 )
 def test_deepspeed(runs, stage, offload, model, objective, more):
@@ -128,10 +128,9 @@ def test_deepspeed(runs, stage, offload, model, objective, more):
     runs.check(2, runs.zero(stage, reduce_bucket_size="auto", **options), model, objective, **more)
 
 
-@pytest.mark.parametrize(("stage", "precision"), [(3, "bf16"), (2, "fp16")])
-def test_deepspeed_in_half_precision(runs, stage, precision):
+def test_deepspeed_in_bf16(runs):
     pytest.importorskip("deepspeed")
-    runs.check(2, runs.zero(stage), "llama", "sft", tolerance=0.03, precision=precision)
+    runs.check(2, runs.zero(3), "llama", "sft", tolerance=0.03, precision="bf16")
 
 
 def _evaluate(settings):

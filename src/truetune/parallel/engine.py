@@ -46,7 +46,7 @@ class Engine:
     def accumulate(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
         """Add up the gradients of this rank's batches. It may have none."""
         self.scorer.train()
-        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else s.log_probs.sum() * 0)
+        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else _weightless(s))
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
@@ -110,6 +110,11 @@ class Engine:
             return batches
         filler = build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.layout).to(self.world.device)
         return [*batches, *[filler] * missing]
+
+
+def _weightless(scores: Scores) -> Tensor:
+    """A filler's loss. Its backward pass must meet the same modules in the same order as a real one's."""
+    return (scores.log_probs.sum() + (0 if scores.balance is None else scores.balance.sum())) * 0
 
 
 def gradients_of(trained: Sequence[Held]) -> list[Tensor]:

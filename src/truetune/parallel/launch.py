@@ -30,7 +30,7 @@ def launch(function: str, settings: Settings, count: int) -> Any:
     """Call `module:function` with the settings in each of `count` workers. Returns what the first one returns."""
     store, port = open_store()
     with ExitStack() as stack:
-        letters = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        letters: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
         workers: list[subprocess.Popen[bytes]] = []
         signals = stack.enter_context(_forwarding_signals(workers))
         for rank, letter in enumerate(letters):

@@ -44,7 +44,7 @@ class ZeroEngine(Engine):
     def __init__(self, scorer: Scorer, settings: Settings, world: Mesh) -> None:
         super().__init__(scorer, settings, world)
         self._library = start_deepspeed(world)
-        self._whole = empty_copy(scorer.model) if world.is_main else None
+        self._whole: Any = empty_copy(scorer.model) if world.is_main else None
         self._config = engine_config(settings, scorer.base.config.get_text_config(decoder=True).hidden_size)
         self.stage = self._config["zero_optimization"]["stage"]
         self._engine: Any = None

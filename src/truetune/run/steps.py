@@ -102,7 +102,7 @@ class Stepper:
         counts = torch.tensor([self.objective.count(tree) for tree in work.trees]).to(device, non_blocking=True)
         baseline = self._baseline(work).to(device, non_blocking=True)
         chosen = sum(len(path.targets) for tree in work.trees for path in tree.paths if path.branch == CHOSEN)
-        places = {}
+        places: dict[tuple[int, ...], Tensor] = {}
         sums: dict[str, Tensor] = {}
 
         def answers(log_probs: Tensor, lengths: Tensor, at: Tensor) -> Answers:
