@@ -25,7 +25,7 @@ import truetune
 from truetune.run.folder import RunFolder
 from truetune.run.steps import Stepper
 
-VOCABULARY, CONTEXT, BATCH, STEPS, WARM_UP = 128_256, 2048, 32, 16, 4
+VOCABULARY, CONTEXT, BATCH, STEPS, WARM_UP = 128_256, 2048, 32, 12, 4
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 PEAK_BF16_TFLOPS = {"H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312}  # dense, from NVIDIA's data sheets
 SPECIAL = ["<unk>", "<|im_start|>", "<|im_end|>"]
@@ -51,7 +51,7 @@ COMMON = {
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 LORA = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "lora_target_modules": PROJECTIONS}
 WORKLOADS = {"sft": LORA | {"objective": "sft"}, "dpo": LORA | {"objective": "dpo", "beta": 0.1}, "pretrain": {}}
-PEER_MICRO_BATCHES = {"sft": (4, 8, 16), "dpo": (2, 4, 8)}
+PEER_MICRO_BATCHES = {"sft": (8, 16), "dpo": (4, 8)}
 
 
 def save_model(folder: Path) -> None:
@@ -140,7 +140,8 @@ def measure(run: Any, settings: dict[str, Any], option: Any) -> dict[str, float]
         start = time.perf_counter()
         try:
             extra = run(settings | {"output_dir": folder}, option)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, truetune.RunError) as error:
+            print(error, file=sys.stderr)
             return None
         whole, lines = time.perf_counter() - start, RunFolder(folder).metrics()
     step = statistics.mean(line["seconds"] for line in lines[WARM_UP:]) + extra
@@ -173,7 +174,7 @@ def compare(workload: str, folder: Path) -> list[str]:
     results["truetune, compile"] = measure(run_truetune, settings, True)
     rows = []
     for name, result in results.items():
-        cells = "out of memory | | | |"
+        cells = "failed | | | |"
         if result:
             speed = (
                 share_of_peak(result["step"])
@@ -194,8 +195,18 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
-    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", "tests/test_cuda_paths.py"]
-    status = 0 if options.no_tests else subprocess.call(tests + ["-n", "8"] * bool(importlib.util.find_spec("xdist")))
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "cuda",
+        "tests/test_cuda_paths.py",
+        "tests/test_parallel_resume.py",
+    ]
+    status = 0 if options.no_tests else subprocess.call(tests + ["-n", "12"] * bool(importlib.util.find_spec("xdist")))
     with tempfile.TemporaryDirectory() as scratch:
         save_model(Path(scratch, "model"))
         rows = [row for workload in options.workloads for row in compare(workload, Path(scratch))]

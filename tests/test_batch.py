@@ -143,3 +143,9 @@ def test_dense_attention_equals_attention_by_segments(trees, layout, feature):
     options = {"window": 3, "chunk": 3, "softcap": 1.5, "sinks": torch.randn(4), "dropout": dropout}
     call = AttentionCall(batch.segments, 0.4, **{name: options[name] for name in options.keys() & {feature}})
     torch.testing.assert_close(dense_attention(query, key, value, call), plain_attention(query, key, value, call))
+
+
+def test_copies_of_a_shared_prompt_are_bounded_where_attention_makes_them():
+    trees = [Tree((TokenPath.of([7] * 49 + [token, 1]),)) for token in range(12)]
+    assert list(map(len, split(trees, Layout(), 100))) == [12]
+    assert list(map(len, split(trees, Layout(most_copies=3), 100))) == [6, 6]

@@ -158,7 +158,7 @@ def curves(folder, *variants, **settings):
     return [[(line["loss"], line["grad_norm"]) for line in step_lines(run.output_dir)] for run in runs]
 
 
-SHORT_RUN = {"batch_size": 8, "learning_rate": 1e-3, "sample_max_new_tokens": 2, "micro_batch_tokens": 128}
+SHORT_RUN = {"nproc": 1, "batch_size": 8, "learning_rate": 1e-3, "sample_max_new_tokens": 2, "micro_batch_tokens": 128}
 
 
 def test_compiled_blocks_give_the_same_curve(tiny_llama, tmp_path, monkeypatch, capsys):
@@ -209,8 +209,8 @@ def test_attention_on_the_gpu(options, capsys):
         ("llama", {"optim": "paged_adamw_32bit"}, {"lora_r": 4, "load_in_4bit": True}),
         ("gemma2", {}, {"data": pair_rows(16)}),
         ("gpt2", {}, {}),
+        ("gpt2", {"compile": True}, {"num_train_epochs": 2}),
     ],
-    ids=str,
 )
 def test_a_gpu_run_follows_the_cpus(tmp_path, capsys, family, on_gpu, settings):
     if settings.get("load_in_4bit"):

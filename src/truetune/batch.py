@@ -35,6 +35,8 @@ class Layout:
     multiple: int = 1
     # An example with a longer path runs alone, since the model's positions follow the longest path in the batch.
     alone_above: int | None = None
+    # Where attention copies each path's keys, shared ones included, the paths may sum to this many budgets.
+    most_copies: int | None = None
     # Filler brings every tensor to this shape. An example too large for it gets a multiple of it.
     fixed: Fixed | None = None
 
@@ -176,7 +178,7 @@ def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence
         rest.sort(key=lambda index: -trees[index].longest)
 
     group: list[int] = []
-    used = 0
+    used = keys = 0
     for index in rest:
         alone = trie_size(inputs[index]) if layout.packed else len(inputs[index]) * trees[index].longest
         if not group:
@@ -187,11 +189,13 @@ def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence
             extra = trie_size(inputs[group[-1]] + inputs[index]) - trie_size(inputs[group[-1]])
         else:
             extra = alone
-        if group and used + extra > budget:
+        own_keys = sum(map(len, inputs[index]))
+        crowded = layout.most_copies is not None and keys + own_keys > layout.most_copies * budget
+        if group and (used + extra > budget or crowded):
             groups.append(group)
-            group, used, extra = [], 0, alone
+            group, used, keys, extra = [], 0, 0, alone
         group.append(index)
-        used += extra
+        used, keys = used + extra, keys + own_keys
     return [*groups, group] if group else groups
 
 

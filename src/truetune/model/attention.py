@@ -61,7 +61,9 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
     """The portable kernel, and the twin of every faster one: a segment at a time."""
     segments = call.segments
     if segments.shares_keys:
-        index = torch.from_numpy(segments.key_index).to(key.device)
+        if "key_index" not in segments.plans:
+            segments.plans["key_index"] = torch.from_numpy(segments.key_index).to(key.device, non_blocking=True)
+        index = segments.plans["key_index"]
         key, value = key.index_select(2, index), value.index_select(2, index)
     query_sizes, key_sizes = np.diff(segments.query_starts).tolist(), np.diff(segments.key_starts).tolist()
     pieces = zip(query.split(query_sizes, 2), key.split(key_sizes, 2), value.split(key_sizes, 2), strict=True)

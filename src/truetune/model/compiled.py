@@ -44,7 +44,12 @@ def compile_blocks(scorer: "Scorer") -> Undo:
     kernel = (
         scorer.attention if getattr(scorer.attention, "traceable", False) else torch.compiler.disable(scorer.attention)
     )
-    undos = [assign(scorer, "attention", kernel), *(_compile_block(scorer, block) for block in blocks)]
+    offsets = torch.compiler.disable(scorer.dropout.offsets)  # they follow the step and the module
+    undos = [
+        assign(scorer, "attention", kernel),
+        assign(scorer.dropout, "offsets", offsets),
+        *(_compile_block(scorer, block) for block in blocks),
+    ]
 
     def undo() -> None:
         for step in undos:

@@ -19,7 +19,7 @@ from truetune.model.probe import Agree, Check
 from truetune.model.scorer import Scorer
 from truetune.settings import Settings
 
-_WIDTH_MULTIPLE = {"cuda": 64}
+_PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}
 
 
 def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: fault) -> None:
@@ -41,7 +41,7 @@ def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: f
         paths = (token_rows.fast_paths(scorer) if settings.fast_paths else []) + fast_paths_for(scorer, settings)
         padded = scorer.layout
         if reason is None:
-            scorer.layout = replace(padded, packed=True, multiple=_WIDTH_MULTIPLE.get(scorer.device.type, 1))
+            scorer.layout = replace(padded, packed=True, **_PACKING.get(scorer.device.type, {}))
         if check.keep(paths) is not None:
             check.measure_noise()
             if check.keep(paths) is not None:

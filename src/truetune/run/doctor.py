@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from truetune import __version__, console
+from truetune.model.cuda import allow_tf32
 from truetune.model.fast import fast_paths_for
 from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.scorer import Scorer
@@ -49,6 +50,8 @@ def machine() -> list[tuple[str, str]]:
 
 def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, str, str | None]]:
     """The model and precision, the path, and what went wrong with it, if anything did."""
+    if device.type == "cuda":
+        allow_tf32(False)
     precisions = ["fp32", "bf16"] if has_fast_bf16(device) else ["fp32", "fp16"] if device.type == "cuda" else ["fp32"]
     for precision in precisions:
         for name in _MODELS:

@@ -229,4 +229,4 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _place(table: Tensor, batch: Batch, values: Tensor) -> None:
-    table[list(batch.examples)] = values
+    table[torch.tensor(batch.examples).to(table.device, non_blocking=True)] = values

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from truetune.model.attention import AttentionCall
-from truetune.model.cuda.flex import flex_kernel
+from truetune.model.cuda.flex import FlexKernel
 from truetune.model.cuda.indexing import varlen_plan
 from truetune.model.fast import Undo, assign
 
@@ -24,7 +24,7 @@ class FusedAttention:
     traceable = True  # by torch.compile
 
     def __init__(self) -> None:
-        self.flex = torch.compiler.disable(flex_kernel())
+        self.flex = torch.compiler.disable(FlexKernel().attend)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
         plain = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
@@ -56,7 +56,8 @@ def varlen_attention(
     size = -(-max(query.shape[-1], value_size) // 8) * 8  # one head size for all three, in whole 16-byte words
     query, key, value = (_widened(part[0].transpose(0, 1), size) for part in (query, key, value))
     if plan.key_index is not None:
-        key, value = key.index_select(0, plan.key_index), value.index_select(0, plan.key_index)
+        # By way of fp32, in which the backward pass then sums the gradients of a shared key.
+        key, value = (part.float().index_select(0, plan.key_index).to(part.dtype) for part in (key, value))
     # The kernel aligns its window at the bottom right, where a segment's own keys are.
     window = (call.window - 1 if call.window else -1, 0)
     starts = plan.query_starts, plan.key_starts, plan.most_queries, plan.most_keys

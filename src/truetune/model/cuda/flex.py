@@ -8,17 +8,33 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from truetune.model.attention import AttentionCall, Kernel
+from truetune import console
+from truetune.model.attention import AttentionCall, Kernel, plain_attention
 from truetune.model.compiled import compiled_or_plain
 from truetune.model.cuda.indexing import BLOCK, block_plan
 
 _SMALLEST_HEAD = 16
+_TOLERANCE = 0.05
 
 
-def flex_kernel() -> Kernel:
-    return partial(
-        flex_tree_attention, compiled_or_plain("flex attention", flex_attention, flex_attention, dynamic=False)
-    )
+class FlexKernel:
+    def __init__(self) -> None:
+        flex = compiled_or_plain("flex attention", flex_attention, flex_attention, dynamic=False)
+        self._kernel: Kernel = partial(flex_tree_attention, flex)
+        self._dropout_checked = False
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+        output = self._kernel(query, key, value, call)
+        if call.dropout is None or self._dropout_checked:
+            return output
+        self._dropout_checked = True  # the start-up check runs without dropout, so its first use is checked here
+        with torch.no_grad():
+            expected = plain_attention(query, key, value, call).float()
+            if (output - expected).norm() <= _TOLERANCE * expected.norm():
+                return output
+        console.notice("Flex attention is off, and its slower twin is used: with dropout, the two differ.")
+        self._kernel = plain_attention
+        return plain_attention(query, key, value, call)
 
 
 def flex_tree_attention(
