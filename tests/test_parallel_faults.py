@@ -16,7 +16,7 @@ from workers import on_workers, train_on
 import truetune
 from truetune.model import cpu, scorer
 from truetune.model.fast import FastPath, assign
-from truetune.parallel import faults, mesh
+from truetune.parallel import cluster, faults, mesh
 from truetune.parallel.engine import Engine
 from truetune.run.folder import RunFolder
 from truetune.run.outcome import TrainResult
@@ -212,3 +212,17 @@ def test_two_machines_under_slurm(runs):
     result, _ = on_workers(2, _train_under_slurm, runs.settings("llama", "dpo"))
     assert_same_run(result, runs.alone("llama", "dpo"))
     assert "data parallel 2" in json.dumps(RunFolder(result.output_dir).state().summary)
+
+
+def test_workers_that_share_a_gpu_or_differ_in_kind_are_refused():
+    cluster.check_devices([("cuda", "a"), ("cuda", "b")])
+    cluster.check_devices([("cpu", None)] * 2)
+    with pytest.raises(truetune.InputError, match="Workers 0 and 2 have the same GPU"):
+        cluster.check_devices([("cuda", "a"), ("cuda", "b"), ("cuda", "a")])
+    with pytest.raises(truetune.InputError, match="worker 1 a cpu"):
+        cluster.check_devices([("cuda", "a"), ("cpu", None)])
+
+
+def test_an_nccl_error_keeps_its_reason():
+    told = faults.as_ours(RuntimeError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2"), 3)
+    assert "Worker 3 failed with RuntimeError: NCCL error: unhandled cuda error Cuda failure 2" in str(told)

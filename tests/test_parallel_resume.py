@@ -1,11 +1,13 @@
 """Checkpoints: exact on the same layout, and readable on any other."""
 
 import shutil
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from layout_runs import DDP, FSDP, LORA, PIPELINE, TENSOR, Runs, assert_same_run, saved_weights
-from workers import train_on
+from workers import on_workers, train_on
 
 import truetune
 from truetune.run.folder import RunFolder
@@ -81,7 +83,7 @@ def test_deepspeed_and_the_other_layouts_refuse_each_others_checkpoints(runs):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("more", [{}, LORA | {"load_in_4bit": True}], ids=["full", "qlora"])
+@pytest.mark.parametrize("more", [{}, {"optim": "muon"}, LORA | {"load_in_4bit": True}], ids=["full", "muon", "qlora"])
 def test_fsdp_and_its_checkpoints_on_one_gpu(runs, monkeypatch, offload, more):
     if more:
         pytest.importorskip("bitsandbytes")
@@ -93,3 +95,15 @@ def test_fsdp_and_its_checkpoints_on_one_gpu(runs, monkeypatch, offload, more):
     assert_resumed(sharded, alone)
     assert_same_run(sharded, alone, tolerance=2e-3)
     assert_same_run(truetune.train(**settings | cut_short(runs, sharded, 2)), alone, tolerance=2e-3)
+
+
+def _train_with_no_room(settings):
+    full = psutil.virtual_memory()._replace(available=0)
+    with mock.patch("truetune.parallel.exchange.psutil", virtual_memory=lambda: full):
+        return truetune.train(**settings)
+
+
+def test_a_result_too_large_for_memory_is_gathered_on_disk(runs):
+    gathered = on_workers(2, _train_with_no_room, runs.settings("llama", "sft", **FSDP))[0]
+    assert_same_run(gathered, truetune.train(**runs.settings("llama", "sft")))
+    assert not list(gathered.output_dir.glob(".partial*"))

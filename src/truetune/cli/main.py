@@ -19,6 +19,9 @@ def program() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000, 50, 100)
     status = main(sys.argv[1:])
+    if status and {"RANK", "SLURM_PROCID"} & os.environ.keys():  # tearing down can wait for a peer that is gone
+        sys.stderr.flush()
+        os._exit(status)
     gc.freeze()
     return status
 

@@ -74,6 +74,8 @@ def _divided(source: ModelSource, settings: Settings, mesh: Mesh, vocab_size: in
 def _on_deepspeed(source: ModelSource, settings: Settings, mesh: Mesh, vocab: int, markers: Sequence[int]) -> Engine:
     start_deepspeed(mesh)  # if it is missing, say so before weights load
     device = torch.device("cpu") if _zero_stage(settings) == 3 else mesh.device
+    if _zero_stage(settings) == 3 and mesh.size > 1:
+        console.notice("Each worker loads the whole model into host memory before ZeRO 3 divides it. fsdp does not.")
     engine = ZeroEngine(_scorer(load_model(source, settings, device, vocab, markers), settings, mesh), settings, mesh)
     engine.start()
     engine.scorer.sharded = True

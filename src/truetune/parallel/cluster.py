@@ -2,9 +2,12 @@
 
 import os
 import re
+import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import psutil
 
 from truetune.errors import InputError
 
@@ -48,3 +51,24 @@ def first_host(hosts: str) -> str:
     if not first:
         raise InputError("Slurm does not say which machines the job has. Set MASTER_ADDR to the first one's name.")
     return first
+
+
+def interface_towards(address: str) -> str | None:
+    """The network interface by which this machine reaches `address`, unless that is loopback. Nothing is sent."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 1))
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    found = (name for name, entries in psutil.net_if_addrs().items() if any(e.address == own for e in entries))
+    return None if own.startswith("127.") else next(found, None)
+
+
+def check_devices(devices: Sequence[tuple[str, str | None]]) -> None:
+    """Each worker's kind of device, and the identity of its GPU."""
+    for rank, (kind, card) in enumerate(devices):
+        if kind != devices[0][0]:
+            raise InputError(f"Worker 0 has a {devices[0][0]} device, and worker {rank} a {kind}. Check their drivers.")
+        if card is not None and (first := devices.index((kind, card))) != rank:
+            raise InputError(f"Workers {first} and {rank} have the same GPU. Start one for each, and leave device out.")

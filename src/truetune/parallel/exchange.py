@@ -1,12 +1,17 @@
 """What ranks send each other between steps: gradients, and at the end the weights."""
 
+import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, distributed, nn
 
+from truetune import files
 from truetune.parallel.blocks import in_block, parameter_places
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.region import Held, Region, local
@@ -70,18 +75,20 @@ def first_holders(held: Sequence[Held], mesh: Mesh) -> dict[str, dict[Region, in
     return holders
 
 
-def fill_whole_model(whole: Any, held: Sequence[Held], mesh: Mesh) -> None:
-    """Gather what is to be saved into the main rank's empty model, in host memory, a part at a time."""
+def fill_whole_model(whole: Any, held: Sequence[Held], mesh: Mesh, scratch: Path) -> None:
+    """Gather what is to be saved into the main rank's empty model, a part at a time."""
     parts = {each.name: each.parameter for each in held}
     blanks = dict(whole.named_parameters()) if mesh.is_main else {}
     places = parameter_places(whole) if mesh.is_main else {}
     holders = first_holders(held, mesh)
-    for name in mesh.gather(saved_names(whole) if mesh.is_main else [])[0]:
+    names = mesh.gather(saved_names(whole) if mesh.is_main else [])[0]
+    roomy = sum(blanks[name].nbytes for name in names if name in blanks) < psutil.virtual_memory().available / 2
+    for name in names:
         if not mesh.is_main:
             if mesh.rank in holders[name].values() and (part := local(parts[name])).numel():
                 distributed.send(part.cpu().contiguous(), 0, mesh.control)
             continue
-        value = torch.empty_like(blanks[name], device="cpu")
+        value = torch.empty_like(blanks[name], device="cpu") if roomy else on_disk(blanks[name], scratch)
         for region, rank in holders[name].items():
             part = local(parts[name]) if rank == 0 else value.new_empty(region.local_shape)
             if rank and part.numel():
@@ -89,6 +96,14 @@ def fill_whole_model(whole: Any, held: Sequence[Held], mesh: Mesh) -> None:
             for outer, inner in region.blocks():
                 value[outer] = part[inner]
         assign(places[blanks[name]], value)
+
+
+def on_disk(like: Tensor, folder: Path) -> Tensor:
+    """An empty tensor in a file that has no name, so that a model larger than memory can be gathered."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=files.PARTIAL_PREFIX) as file:
+        if hasattr(os, "posix_fallocate"):  # on a full disk, fail here rather than at a later page fault
+            os.posix_fallocate(file.fileno(), 0, max(like.nbytes, 1))
+        return torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
 
 
 def saved_names(model: Any) -> list[str]:

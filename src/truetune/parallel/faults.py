@@ -22,7 +22,14 @@ _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 35
 _GRACE_SECONDS = 8.0  # for the main thread to meet the fault itself, and to tidy up
 _KINDS = {kind.__name__: kind for kind in (InputError, RunError, Interrupted)}
-_LOST_CONTACT = ("gloo", "NCCL", "Connection closed by peer", "Connection reset", "Broken pipe")
+_LOST_CONTACT = (
+    "gloo",
+    "remote process exited",
+    "was aborted",
+    "Connection closed by peer",
+    "Connection reset",
+    "Broken pipe",
+)
 
 
 def store_prefix(call: int, restart: str = "0") -> str:
@@ -43,8 +50,9 @@ def as_ours(error: BaseException, rank: int) -> TruetuneError:
     if is_lost_contact(error):
         gist = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]  # without gloo's source line
         return RunError(f"Worker {rank} lost contact with another ({gist}). The same command resumes.")
+    detail = " ".join(str(error).partition("Last error:")[2].split())[:300]  # where NCCL gives its reason
     return RunError(
-        f"Worker {rank} failed with {type(error).__name__}: {first_line(error)}\n"
+        f"Worker {rank} failed with {type(error).__name__}: {f'{first_line(error)} {detail}'.strip()}\n"
         "The same command resumes. Set TRUETUNE_DEBUG=1 to see the traceback."
     )
 

@@ -1,6 +1,7 @@
 """FSDP2 over a scorer: one group for each block, and one at the root for the embedding and the head."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,10 +24,11 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], off
     }
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
-    for block in (block for blocks in block_lists(scorer.model) for block in blocks):
-        if own := [parameter for parameter in block.parameters() if parameter in shards]:
-            fully_shard(block, mp_policy=_precision(own, scorer.dtype), **options)
-    fully_shard(scorer, **options)
+    with _integer_parameters_allowed():
+        for block in (block for blocks in block_lists(scorer.model) for block in blocks):
+            if own := [parameter for parameter in block.parameters() if parameter in shards]:
+                fully_shard(block, mp_policy=_precision(own, scorer.dtype), **options)
+        fully_shard(scorer, **options)
     for module in scorer.modules():
         if isinstance(module, FSDPModule):  # sums, by an operation that every backend has
             module.set_gradient_divide_factor(1.0)
@@ -43,3 +45,13 @@ def _precision(parameters: list[nn.Parameter], dtype: torch.dtype) -> MixedPreci
     """Gather matrices as autocast would round them. Its own copies would last, whole, until the backward pass."""
     rounded = dtype != torch.float32 and all(parameter.dtype == torch.float32 for parameter in parameters)
     return MixedPrecisionPolicy(dtype if rounded else None, torch.float32, cast_forward_inputs=False)
+
+
+@contextmanager
+def _integer_parameters_allowed() -> Iterator[None]:
+    """torch 2.11 makes each shard trainable before it copies the true flag, which quantised weights cannot be."""
+    usual, nn.Parameter.__new__.__defaults__ = nn.Parameter.__new__.__defaults__, (None, False)
+    try:
+        yield
+    finally:
+        nn.Parameter.__new__.__defaults__ = usual

@@ -18,7 +18,7 @@ from torch import Tensor, distributed
 from truetune import console
 from truetune.errors import Interrupted, RunError, first_line
 from truetune.parallel import faults
-from truetune.parallel.cluster import LOOPBACK, Place, find_place
+from truetune.parallel.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.parallel.rules import check_layout
 from truetune.parallel.world import Value, World, choose_device
 from truetune.settings import Settings
@@ -157,6 +157,8 @@ def _meet(place: Place) -> Any:
 def _lay_out(settings: Settings, place: Place, store: Any, watch: faults.Watch | None) -> Mesh:
     asked = "cpu" if settings.device is None and not torch.cuda.is_available() else settings.device
     device = choose_device(asked, place.local_rank)
+    if interface := interface_towards(place.address):  # gloo goes by the host's name, which often means loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if not distributed.is_initialized():  # it outlives the run, since DeepSpeed and FSDP2 remember it
         backend = _BACKENDS[device.type]
         distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE)
@@ -170,7 +172,14 @@ def _lay_out(settings: Settings, place: Place, store: Any, watch: faults.Watch |
     method = "DeepSpeed" if settings.deepspeed else "FSDP2" if settings.fsdp else "data parallel"
     peers = _axis(grid.flatten(1), 1, place.rank, always=True, backend="gloo")
     axes = stage, data, tensor, ends, peers
-    return Mesh(device, place.rank, place.size, data.rank, data.size, control, *axes, watch, method)
+    mesh = Mesh(device, place.rank, place.size, data.rank, data.size, control, *axes, watch, method)
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    check_devices(mesh.gather((device.type, card)))
+    if device.type == "cuda":  # NCCL takes its buffers on first use, and torch's cache may leave no room by then
+        for axis in (stage, data, tensor, ends):
+            if axis.size > 1:
+                distributed.all_reduce(torch.zeros(1, device=device), group=axis.group)
+    return mesh
 
 
 def _axis(grid: Tensor, dim: int, rank: int, always: bool = False, backend: str | None = None) -> Axis:

@@ -66,6 +66,7 @@ class Muon(torch.optim.Optimizer):
         momentum = state["momentum_buffer"].lerp_(parameter.grad, 1 - MOMENTUM)
         update = _on_whole_matrices(parameter.grad.lerp(momentum, MOMENTUM).to(self._dtype))
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
+        update = update.to(parameter.device)  # offloaded shards are on the host, and their mesh is not
         parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * math.sqrt(max(parameter.shape[-2:])))
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ class DividedEngine(ReplicatedEngine):
 
     def whole_weights(self) -> dict[str, Tensor] | None:
         vars(self).pop("optimizer", None)  # makes room
-        fill_whole_model(self._whole, self.held, self.world)
+        fill_whole_model(self._whole, self.held, self.world, Path(self.settings.output_dir or "."))
         if not self.world.is_main:
             return None
         self.scorer.model = self._whole

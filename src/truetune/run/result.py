@@ -35,7 +35,7 @@ def save_result(job: Job, engine: Engine, folder: Path) -> None:
             engine.scorer.plain_model() as model,
         ):
             options = {} if model is base else {"save_embedding_layers": _needs_whole_embeddings(job.source, base)}
-            model.save_pretrained(partial, state_dict=weights, **options)
+            model.save_pretrained(partial, state_dict=weights, max_shard_size="4GB", **options)
         base.generation_config = generation
         generation.to_json_file(partial / "generation_config.json")
         set_template_defaults(job.tokenizer, job.settings.chat_template_kwargs)
