@@ -93,3 +93,10 @@ def test_gpu_names():
     assert gpu_bytes("NVIDIA A100 80GB") == gpu_bytes("a100") > gpu_bytes("A100-40GB") > gpu_bytes("24gb") == 24 * GIB
     with pytest.raises(truetune.InputError, match="h100"):
         gpu_bytes("abacus")
+
+
+def test_long_examples_get_room_to_share_their_system_text(tiny_llama):
+    rows = [row | {"system": "big dog " * 600} for row in sft_rows(3)]
+    long_context = {"model_config": {"max_position_embeddings": 2048}, "device": "cpu"}
+    longest = truetune.inspect(model=tiny_llama, data=rows, **long_context).summary.longest
+    assert 1024 < longest < truetune.plan(model=tiny_llama, data=rows, **long_context).settings.micro_batch_tokens - 200

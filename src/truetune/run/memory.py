@@ -48,7 +48,10 @@ class Estimator:
 
     def fitted(self, settings: Settings, available: int) -> Settings:
         """The fastest choice that fits, of what the user left open; failing that, the smallest."""
-        fastest = _FASTEST_TOKENS.get(self.kind, 4096)
+        # With room to spare beyond the largest example, others can join it and share its system text and tools.
+        fastest = max(
+            _FASTEST_TOKENS.get(self.kind, 4096), self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS
+        )
         halvings = [fastest >> shift for shift in range(8) if fastest >> shift >= _SMALLEST_TOKENS]
         sizes = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
         recomputing = [False, True] if settings.gradient_checkpointing is None else [settings.gradient_checkpointing]
@@ -115,7 +118,7 @@ def fit_to_device(job: Job, world: World) -> Settings:
     """Fill in `precision`, `micro_batch_tokens` and `gradient_checkpointing`, the same on every rank."""
     settings = replace(job.settings, precision=choose_precision(job.settings.precision, world.device))
     estimator = Estimator.of(job, world.device.type, world.size)
-    available = int(str(world.agree(str(device_bytes(world.device)))))
+    available = min(world.gather(device_bytes(world.device)))
     if not settings.trains and job.settings.precision is None:  # bf16 can move a perplexity by 1%
         exact = estimator.fitted(replace(settings, precision="fp32"), available)
         if estimator.peak(exact) <= HEADROOM * available:
