@@ -108,3 +108,12 @@ def test_the_card_has_the_saved_models_evaluation(tiny_llama):
     result = truetune.train(model=tiny_llama, data="rows.jsonl", output_dir="run", **settings, **QUICK)
     assert result.eval["step"] < 6
     assert f"{result.eval['eval_loss']:.4g}" in Path("run/README.md").read_text()
+
+
+def test_rotation_spares_a_checkpoint_that_is_used_as_a_model(tiny_llama, monkeypatch):
+    settings = {"model": tiny_llama, "data": "rows.jsonl", "output_dir": "run", "save_steps": 1, "save_total_limit": 1}
+    Path("raw").mkdir()  # the name of a template, too
+    stopped(monkeypatch, **settings, **QUICK, chat_template="raw")
+    truetune.train(model="run/checkpoints/step-1", data="rows.jsonl", lora_r=2, output_dir="adapter", **QUICK)
+    truetune.train("run/run.yaml")
+    assert truetune.evaluate(model="adapter", data="held.jsonl")["eval_examples"] == 3

@@ -198,3 +198,15 @@ def test_an_upload_never_replaces_other_content(folders, outside):
     assert [(folders.workspace / name).read_text() for name in (first, second)] == ["one", "two"]
     with pytest.raises(InputError, match="not uploaded"):
         form.keep_upload(folders, str(outside / "secret.jsonl"))
+
+
+def test_a_run_as_the_model_brings_nothing_past_the_checks(folders, outside):
+    def run(name, **settings):
+        for file in ("state.json", "config.json", "checkpoints/step-1/progress.json"):
+            write(folders.workspace / name / file)
+        write(folders.workspace / name / "run.yaml", settings)
+        return name
+
+    refused(folders, "no checkpoint", model=f"{run('plain', model='owner/name')}/checkpoints/step-1")
+    refused(folders, "model_config", model=run("coded", model_config={"_attn_implementation": "owner/kernel"}))
+    refused(folders, model=run("far", model=str(outside)), num_train_epochs=0)

@@ -97,7 +97,10 @@ def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
 
 def _ready(settings: Settings) -> Settings:
     settings.need("model", "data")
-    settings = replace(settings, model=as_model(str(settings.model)))
+    model, ref_model = (
+        name and as_model(name, settings.trust_remote_code) for name in (settings.model, settings.ref_model)
+    )
+    settings = replace(settings, model=model, ref_model=ref_model)
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
         from truetune.data.prepare import with_files
 

@@ -12,6 +12,7 @@ from truetune.errors import InputError, RunError, first_line, require
 from truetune.export import hub
 from truetune.export.saved import SavedModel, find_saved
 from truetune.run.card import card_text
+from truetune.run.earlier import is_checkpoint
 from truetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ def export_run(
     if not to and (not push_to_hub or format != "merged" or dtype or dequantize):
         raise InputError("--to is missing. Name a new folder for the exported model.")
     source = Path(run_dir).expanduser()
+    if not to and is_checkpoint(source):
+        raise InputError("--to is missing. A checkpoint is exported to a new folder, and pushed from there.")
     if push_to_hub and not hub_model_id:
         hub_model_id = RunFolder(source).settings().hub_model_id if RunFolder(source).exists() else None
         if not hub_model_id:

@@ -83,7 +83,7 @@ def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
     from truetune.model.source import resolve_source
 
-    name = as_model(str(name))
+    name = as_model(str(name), trust_remote_code)
     run = RunFolder(name)
     settings = replace(settings_behind(name) or Settings(), trust_remote_code=trust_remote_code)
     if run.exists() and run.is_active() and run.state().status == "running":

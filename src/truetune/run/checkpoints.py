@@ -7,6 +7,7 @@ from truetune import files
 from truetune.errors import InputError, RunError, check_version, first_line
 from truetune.parallel.engine import Engine
 from truetune.parallel.faults import is_lost_contact
+from truetune.run.earlier import CHECKPOINT_MODEL
 from truetune.run.folder import RunFolder
 from truetune.run.loss_scale import LossScale
 
@@ -75,7 +76,12 @@ def rotate(folder: RunFolder, limit: int | None, best_step: int | None) -> None:
     """Keep the latest `limit` checkpoints, and the best."""
     for step in folder.checkpoint_steps()[: -limit if limit else 0]:
         if step != best_step:
-            files.remove(folder.checkpoint(step))
+            discard(folder, step)
+
+
+def discard(folder: RunFolder, step: int) -> None:
+    if not (folder.checkpoint(step) / CHECKPOINT_MODEL).is_dir():  # else another run may have it as its base model
+        files.remove(folder.checkpoint(step))
 
 
 def _damaged(folder: RunFolder, step: int, error: Exception) -> InputError:

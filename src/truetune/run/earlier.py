@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from truetune.run.job import Job
 
 CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
+QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 _PAIRED = ("dpo", "ipo", "simpo", "orpo")
 
 
@@ -26,7 +27,8 @@ def settings_behind(model: str | Path | None) -> Settings | None:
 
 def is_checkpoint(path: Path) -> bool:
     folder = path.absolute()
-    return folder.parent.name == "checkpoints" and folder.is_dir() and RunFolder(folder.parent.parent).exists()
+    run = RunFolder(folder.parent.parent)
+    return folder.parent.name == "checkpoints" and run.exists() and folder in run.checkpoints()
 
 
 def as_trained(settings: Settings) -> Settings:
@@ -34,10 +36,12 @@ def as_trained(settings: Settings) -> Settings:
     earlier = settings_behind(settings.model)
     if earlier is None or not earlier.lora_r or settings.from_scratch:
         return settings
-    if not settings.trains and not settings.quantized and earlier.quantized:
-        code = {name: getattr(earlier, name) for name in ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")}
-        settings = replace(settings, load_in_4bit=earlier.load_in_4bit, load_in_8bit=earlier.load_in_8bit, **code)
-    return replace(settings, model_config=(earlier.model_config or {}) | (settings.model_config or {}) or None)
+    taken = replace(settings, model_config=(earlier.model_config or {}) | (settings.model_config or {}) or None)
+    if not settings.trains and not settings.quantized:
+        taken = replace(taken, **{name: getattr(earlier, name) for name in QUANTIZATION})
+    if names := [name for name in ("model_config", *QUANTIZATION) if getattr(taken, name) != getattr(settings, name)]:
+        console.notice(f"Taken from the run in {settings.model}: {', '.join(names)}.")
+    return taken
 
 
 def judged_as_trained(job: "Job", given: Settings) -> "Job":
@@ -61,4 +65,8 @@ def judged_as_trained(job: "Job", given: Settings) -> "Job":
     reference = started_from or (job.source.base if job.source.adapter else None)
     if reference is None:
         console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
+    elif earlier and earlier.model_revision:
+        console.notice(
+            f"The reference is {reference} as it is now; the run used its revision {earlier.model_revision}."
+        )
     return replace(job, settings=replace(settings, ref_model=reference))

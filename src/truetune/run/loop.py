@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from truetune import console, files
+from truetune import console
 from truetune.errors import Interrupted, RunError
 from truetune.run import checkpoints
 from truetune.run.checkpoints import Progress
@@ -171,7 +171,7 @@ class Loop:
         if not self.world.is_main:
             return
         if best_before and best_before != best and settings.save_steps and best_before % settings.save_steps:
-            files.remove(self.folder.checkpoint(best_before))  # it was kept only for being the best
+            checkpoints.discard(self.folder, best_before)  # it was kept only for being the best
         limit = settings.save_total_limit or (None if settings.save_steps else _DEFAULT_CHECKPOINTS_KEPT)
         checkpoints.rotate(self.folder, limit, best)
 

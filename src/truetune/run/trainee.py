@@ -13,7 +13,7 @@ from truetune.model.source import resolve_source
 from truetune.parallel.build import build_engine
 from truetune.parallel.engine import Engine
 from truetune.parallel.world import World
-from truetune.run.earlier import as_trained
+from truetune.run.earlier import QUANTIZATION, as_trained
 from truetune.run.evaluation import evaluate
 from truetune.run.folder import RunFolder
 from truetune.run.job import Job
@@ -104,8 +104,7 @@ class Trainee:
 
 def _for_reference(settings: Settings, ref_model: str) -> Settings:
     kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
-    quantization = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-    values = {name: getattr(settings, name) for name in (*kept, *quantization, *vars(LayoutSettings()))}
+    values = {name: getattr(settings, name) for name in (*kept, *QUANTIZATION, *vars(LayoutSettings()))}
     values |= {"compile": False, "gradient_checkpointing": False}
     return Settings(model=ref_model, num_train_epochs=0, **values)
 

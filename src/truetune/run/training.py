@@ -11,6 +11,7 @@ from truetune.parallel.launch import launch
 from truetune.parallel.rules import check_layout, check_machine, process_count
 from truetune.parallel.world import World
 from truetune.run.folder import RunFolder
+from truetune.run.report import write_report
 from truetune.settings import Settings
 
 _WORKER = "truetune.run.worker"  # a launcher never imports it, and so starts its workers sooner
@@ -58,3 +59,4 @@ def _note_ending(folder: RunFolder, error: TruetuneError) -> None:
                     ("stopped", None) if isinstance(error, Interrupted) else ("failed", str(error))
                 )
                 folder.write_state(state)
+                write_report(folder)

@@ -16,6 +16,7 @@ from truetune.settings.schema import FIELDS, Settings
 from truetune.settings.training import ObjectiveName
 
 DEFAULT_BATCH_SIZE = 16
+BUILT_IN_TEMPLATES = ("chatml", "plain", "raw")
 _WARMUP_SHARE = 0.05
 _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
@@ -72,7 +73,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
     paths: dict[str, Any] = {
         name: _absolute(value)
         for name in ("model", "ref_model", "tokenizer", "chat_template", "deepspeed")
-        if (value := getattr(settings, name)) and not (name == "chat_template" and value == "chatml")
+        if (value := getattr(settings, name)) and not (name == "chat_template" and value in BUILT_IN_TEMPLATES)
     }
     for name in ("data", "eval_data"):
         paths[name] = tuple(replace(source, path=_absolute(source.path)) for source in getattr(settings, name))

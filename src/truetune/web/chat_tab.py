@@ -77,7 +77,9 @@ class ChatTab:
             chats = self.models.pair(self.page.runs.finished(now.run))
             for chat, side, notes in zip(chats, now.sides, now.notes, strict=True):
                 if chat is None:
-                    notes.append("This model was trained from scratch, so there is no earlier one.")
+                    notes.append(
+                        "There is no earlier model to show: this run began from scratch, or from a pinned revision."
+                    )
                     side.clear()
                     streams.append(iter(()))
                     continue

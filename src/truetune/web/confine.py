@@ -7,6 +7,7 @@ from typing import Any
 
 from truetune.data.formats import BUILT_IN
 from truetune.errors import InputError
+from truetune.run.earlier import is_checkpoint, settings_behind
 from truetune.settings import Settings, Source, defaults
 from truetune.settings.build import kind
 from truetune.settings.schema import FIELDS
@@ -32,6 +33,9 @@ def confine(settings: Settings, folders: Folders) -> Settings:
         if kind(name) is str:
             paths[name] = _text(folders, name, getattr(settings, name), settings)
     settings = replace(settings, **paths)
+    if not settings.trains and (earlier := settings_behind(settings.model)):  # its reference would be loaded
+        for name in filter(None, (earlier.ref_model, earlier.model)):
+            model(folders, "the run's reference model", name)
     if settings.output_dir:
         return settings
     return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
@@ -60,7 +64,7 @@ def _text(folders: Folders, name: str, value: str, settings: Settings) -> str:
     if name == "tokenizer":
         return _folder_or_hub_id(folders, name, value)
     if name == "chat_template":
-        return value if value in BUILT_IN and not (folders.workspace / value).exists() else _file(folders, name, value)
+        return value if value in BUILT_IN else _file(folders, name, value)
     if name == "deepspeed":
         return _deepspeed(folders, value)
     _check_word(folders, name, value)
@@ -91,6 +95,10 @@ def _file(folders: Folders, what: str, name: str) -> str:
 
 def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
     path = folders.readable(what, name, TRACKER_FOLDERS)
+    if is_checkpoint(path):  # it would be unpickled, and its run's files read
+        raise InputError(f"{what}: the page takes no checkpoint. Export it first: truetune export CHECKPOINT --to DIR")
+    if earlier := settings_behind(path):
+        _check_model_config(earlier.model_config)
     if path.is_file():
         folders.check_beside(what, path)
     if path.exists():

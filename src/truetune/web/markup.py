@@ -16,7 +16,11 @@ _TEMPLATE_SIGNS = re.compile(r"[{}$`@\\]")  # Gradio passes HTML through templat
 
 
 def text(value: object) -> str:
-    return _TEMPLATE_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", html_library.escape(console.printable(str(value))))
+    return inert(html_library.escape(console.printable(str(value))))
+
+
+def inert(escaped: str) -> str:
+    return _TEMPLATE_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", escaped)
 
 
 def message(tone: Tone, title: str, *details: str) -> str:

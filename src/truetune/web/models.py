@@ -35,7 +35,8 @@ class Models:
             if self._pair is None or self._key != key:
                 self._release()
                 tuned = confine.model(folders, "run", run.id)
-                base = None if settings.from_scratch else confine.model(folders, "base model", str(settings.model))
+                unknown = settings.from_scratch or settings.model_revision  # a chat loads the latest revision only
+                base = None if unknown else confine.model(folders, "base model", str(settings.model))
                 device = "cpu" if busy else None
                 self._key, self._pair = key, (Chat(base, device=device) if base else None, Chat(tuned, device=device))
                 threading.Thread(target=self._release_in_time, args=(key, busy), daemon=True).start()

@@ -78,7 +78,7 @@ def _compared(runs: Sequence[Run], title: str, key: str) -> str:
     having = {place: run for place, run in enumerate(runs) if any(math.isfinite(y) for _, y in _points(run, key))}
     series = {run.name: _points(run, key) for run in having.values()}
     chart = line_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, 1180, 280)
-    return re.sub(r'(?<=series-)\d(?=")', lambda number: str(list(having)[int(number[0])]), chart)
+    return re.sub(r'(?<=series-)\d(?=")', lambda number: str(list(having)[int(number[0])]), markup.inert(chart))
 
 
 def _state(run: Run, folders: Folders) -> str:

@@ -77,6 +77,8 @@ class ShareTab:
                 raise InputError("The model as it was trained stays in its run's folder. Leave Folder blank.")
             files = ", ".join(hub.shareable_files(run.folder.path))
             return run.folder.path, self._report(run.folder.path, [("folder", source), ("files", files)], [])
+        if run.folder.settings().quantized and any(other.is_busy for other in self.page.runs.all()):
+            raise InputError("Exporting a quantised run needs the device, and a run is using it. Try again afterwards.")
         key = run.id, (run.folder.path / "state.json").stat().st_mtime_ns, form, target
         if key not in self._exports or not hub.shareable_files(self._exports[key][0]):
             folder = self.folders.writable("Folder", target or self._unused_folder(run, kind[1] or kind[0]))
