@@ -10,6 +10,7 @@ import json
 
 import pytest
 import torch
+from architectures import save_family
 from safetensors.torch import load_file
 from tiny import pair_rows, save_model, sft_rows, write_jsonl
 from workers import train_on
@@ -39,6 +40,8 @@ class Runs:
 
     @functools.cache  # noqa: B019
     def model(self, name):
+        if name == "multimodal":
+            return save_family(self.root / name, "gemma3")[0]
         family, overrides = _MODELS[name]
         return save_model(self.root / name, family, **overrides)
 

@@ -103,6 +103,11 @@ def test_four_processes(runs, layout, model, objective, more):
     runs.check(4, layout, model, objective, **more)
 
 
+@pytest.mark.parametrize("layout", named("ddp", "fsdp"))
+def test_a_multimodal_model(runs, layout):
+    runs.check(2, layout, "multimodal", "sft")
+
+
 @pytest.mark.skipif(not os.environ.get("TRUETUNE_TEST_EIGHT"), reason="set TRUETUNE_TEST_EIGHT=1 for 8 processes")
 @pytest.mark.parametrize("data", named("ddp", "fsdp"))
 @pytest.mark.parametrize(("model", "objective", "more"), [("llama", "sft", {}), ("gpt2", "dpo", LORA)])
@@ -120,6 +125,7 @@ def test_data_tensor_and_pipeline_together(runs, data, model, objective, more):
         (3, True, "llama", "dpo", LORA),
         (3, False, "untied", "kto", {}),
         (3, False, "experts", "sft", {}),
+        (3, False, "multimodal", "sft", {}),
     ],
 )
 def test_deepspeed(runs, stage, offload, model, objective, more):
