@@ -44,12 +44,20 @@ def useful_flops(weights: Weights, objective: str, tokens: int, trained_tokens: 
     return 2 * passes * (weights.blocks * tokens + weights.head * trained_tokens) + 6 * weights.adapters * tokens
 
 
+def cpu_has_bf16() -> bool:
+    import torch
+
+    from truetune.model.precision import has_fast_bf16
+
+    return has_fast_bf16(torch.device("cpu"))
+
+
 def matrix_product_rate() -> float:
-    """Operations a second in the fastest product seen, over a few large shapes, in bf16 and fp32."""
+    """Operations a second in the fastest product seen, over a few large shapes, in the formats that the CPU has."""
     import torch
 
     best = 0.0
-    for dtype in (torch.bfloat16, torch.float32):
+    for dtype in [torch.bfloat16] * cpu_has_bf16() + [torch.float32]:
         for rows, depth, columns in _SHAPES:
             inputs, weight = torch.randn(rows, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype)
             output = torch.empty(rows, columns, dtype=dtype)

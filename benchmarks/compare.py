@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import arithmetic, contenders, options, records, report
 from benchmarks.measure import CommandFailed
-from benchmarks.workloads import WORKLOADS, Row, write_rows
+from benchmarks.workloads import WITHOUT_BF16, WORKLOADS, Row, write_rows
 
 CONTENDERS = ("default", "best", "truetune")
 FULL_TABLE = ("sft-128", "dpo-32", "short-dpo-128", "chats", "full-sft", "qlora", "gpt2")
@@ -87,7 +87,8 @@ def outcome(trial: Trial, flags: argparse.Namespace) -> Row:
 
 def trials(name: str, flags: argparse.Namespace) -> list[Trial]:
     workload = WORKLOADS[name]
-    tunings = {"default": {}, "best": workload.peer_best | dict(flags.peer), "truetune": dict(flags.set)}
+    best = workload.peer_best | ({} if arithmetic.cpu_has_bf16() else WITHOUT_BF16) | dict(flags.peer)
+    tunings = {"default": {}, "best": best, "truetune": dict(flags.set)}
     chosen = {contender: tunings[contender] for contender in CONTENDERS if contender in flags.contenders}
     if not (flags.no_score or workload.settings.get("from_scratch")):
         chosen = {"untrained": {}} | chosen

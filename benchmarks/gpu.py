@@ -22,6 +22,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import truetune
+from benchmarks.workloads import COMMON, LORA
 from truetune.run.folder import RunFolder
 from truetune.run.steps import Stepper
 
@@ -33,23 +34,8 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
 )
-COMMON = {
-    "num_train_epochs": 1,
-    "batch_size": BATCH,
-    "max_length": CONTEXT,
-    "seed": 42,
-    "shuffle": False,
-    "learning_rate": 1e-4,
-    "lr_scheduler_type": "constant",
-    "warmup_steps": 0,
-    "weight_decay": 0.0,
-    "max_grad_norm": 1.0,
-    "optim": "adamw_torch_fused",
-    "adam_beta1": 0.9,
-    "adam_beta2": 0.999,
-}
-PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-LORA = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "lora_target_modules": PROJECTIONS}
+SETTINGS = COMMON | {"batch_size": BATCH, "max_length": CONTEXT, "learning_rate": 1e-4}
+TESTS = ["tests/test_cuda_paths.py", "tests/test_parallel_resume.py"]
 WORKLOADS = {"sft": LORA | {"objective": "sft"}, "dpo": LORA | {"objective": "dpo", "beta": 0.1}, "pretrain": {}}
 PEER_MICRO_BATCHES = {"sft": (8, 16), "dpo": (4, 8)}
 
@@ -118,7 +104,8 @@ def run_trainer(settings: dict[str, Any], micro_batch: int) -> float:
     paths = [record["sequences"][0] for record in truetune.inspect(**settings).records()]
     rows = [{"input_ids": p["input_ids"], "labels": np.where(p["trained"], p["input_ids"], -100)} for p in paths]
     model = transformers.AutoModelForCausalLM.from_pretrained(settings["model"], dtype="bfloat16")
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules=PROJECTIONS))
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=LORA["lora_r"], target_modules=LORA["lora_target_modules"])
+    model = peft.get_peft_model(model, adapter)
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH // micro_batch}
     arguments = transformers.TrainingArguments(
         settings["output_dir"], bf16=True, num_train_epochs=1, disable_tqdm=True, **sizes
@@ -162,16 +149,16 @@ def share_of_peak(step_seconds: float) -> str:
     return f"{tflops:.0f} TFLOP/s" + (f", {tflops / peak:.0%} of peak" if peak else "")
 
 
-def compare(workload: str, folder: Path) -> list[str]:
+def compare(workload: str, folder: Path, both: bool) -> list[str]:
     write_rows(workload, folder / "rows.jsonl")
-    settings = COMMON | WORKLOADS[workload] | {"model": str(folder / "model"), "data": str(folder / "rows.jsonl")}
+    settings = SETTINGS | WORKLOADS[workload] | {"model": str(folder / "model"), "data": str(folder / "rows.jsonl")}
     has_trl = importlib.util.find_spec("trl") is not None
     peer, run_peer = ("TRL", run_trl) if has_trl else ("Trainer", run_trainer)
     sizes = PEER_MICRO_BATCHES.get(workload, ()) if has_trl or workload == "sft" else ()
     results = {f"{peer}, micro-batch {size}": measure(run_peer, settings, size) for size in sizes}
     best = min((result["step"] for result in results.values() if result), default=None)
-    results["truetune"] = measure(run_truetune, settings, False)
-    results["truetune, compile"] = measure(run_truetune, settings, True)
+    for compile in (False, True) if both else (workload == "pretrain",):  # compiling can take over two minutes
+        results["truetune" + ", compile" * compile] = measure(run_truetune, settings, compile)
     rows = []
     for name, result in results.items():
         cells = "failed | | | |"
@@ -192,24 +179,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--both", action="store_true", help="time truetune both with and without compile")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-m",
-        "cuda",
-        "tests/test_cuda_paths.py",
-        "tests/test_parallel_resume.py",
-    ]
-    status = 0 if options.no_tests else subprocess.call(tests + ["-n", "12"] * bool(importlib.util.find_spec("xdist")))
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", *TESTS]
+    command += ["-n", "12"] * bool(importlib.util.find_spec("xdist"))
+    tests = None if options.no_tests else subprocess.Popen(command)
     with tempfile.TemporaryDirectory() as scratch:
         save_model(Path(scratch, "model"))
-        rows = [row for workload in options.workloads for row in compare(workload, Path(scratch))]
+        status = tests.wait() if tests else 0
+        rows = [row for workload in options.workloads for row in compare(workload, Path(scratch), options.both)]
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n")
     print(
         "| workload | trainer | seconds a step | speed | whole call, s | peak GiB | first loss |\n" + "|---" * 7 + "|"

@@ -18,7 +18,8 @@ RUNS = {
     "full SFT": {},
     "LoRA SFT": {"lora_r": 16},
     "QLoRA SFT": {"lora_r": 16, "load_in_4bit": True},
-    "LoRA SFT, fp32": {"lora_r": 16, "precision": "fp32"},
+    "full SFT, bf16": {"precision": "bf16"},
+    "LoRA SFT, bf16": {"lora_r": 16, "precision": "bf16"},
     "LoRA SFT, checkpointing": {"lora_r": 16, "gradient_checkpointing": True},
     "LoRA SFT, no fast paths": {"lora_r": 16, "fast_paths": False},
     "full SFT, GPT-2": {"model": "openai-community/gpt2"},
@@ -37,7 +38,8 @@ def main() -> None:
             data = Path(scratch, "rows.json")
             data.write_text(json.dumps(rows), encoding="utf-8")
             # The optimizer's state exists from the second step on.
-            common = {"model": MODEL, "data": data, "batch_size": 7, "device": "cpu", "output_dir": f"{scratch}/run"}
+            common = {"model": MODEL, "data": data, "batch_size": 7, "output_dir": f"{scratch}/run"}
+            common |= {"device": "cpu", "precision": "fp32"}
             settings = build_settings(**common | RUNS[name])
             planned = truetune.plan(settings).peak
             measured = measure([sys.executable, "-m", *shlex.split(to_command(settings))]).peak_bytes

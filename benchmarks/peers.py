@@ -74,12 +74,12 @@ def trainer_arguments(settings: dict[str, Any], tuning: dict[str, Any]) -> dict[
     )
 
 
-def nf4() -> transformers.BitsAndBytesConfig:
+def nf4(compute_dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_compute_dtype=compute_dtype,
     )
 
 
@@ -90,7 +90,8 @@ def _model(settings: dict[str, Any], tuning: dict[str, Any]) -> transformers.Pre
         config = transformers.AutoConfig.from_pretrained(settings["model"], **settings["model_config"])
         return transformers.AutoModelForCausalLM.from_config(config, **options)
     if settings.get("load_in_4bit"):
-        options |= {"quantization_config": nf4(), "device_map": "cpu"}
+        compute_dtype = torch.bfloat16 if tuning.get("bf16", True) else torch.float32
+        options |= {"quantization_config": nf4(compute_dtype), "device_map": "cpu"}
     return transformers.AutoModelForCausalLM.from_pretrained(settings["model"], **options)
 
 

@@ -108,7 +108,7 @@ class Workload:
         return rows[: self.train_rows], rows[self.train_rows :]
 
 
-_COMMON = {
+COMMON = {
     "model": CHAT_MODEL,
     "batch_size": 16,
     "max_length": 1024,
@@ -123,21 +123,21 @@ _COMMON = {
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
 }
-_LORA = {
+LORA = {
     "lora_r": 16,
     "lora_alpha": 32,
     "lora_dropout": 0.0,
     "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
 }
-FULL_SFT = _COMMON | {"objective": "sft", "learning_rate": 5e-5}
-LORA_SFT = FULL_SFT | _LORA | {"learning_rate": 5e-4}
-LORA_DPO = _COMMON | _LORA | {"objective": "dpo", "learning_rate": 1e-4, "beta": 0.1}
+FULL_SFT = COMMON | {"objective": "sft", "learning_rate": 5e-5}
+LORA_SFT = FULL_SFT | LORA | {"learning_rate": 5e-4}
+LORA_DPO = COMMON | LORA | {"objective": "dpo", "learning_rate": 1e-4, "beta": 0.1}
 QLORA_SFT = LORA_SFT | {"load_in_4bit": True}
 CHAT_SFT = LORA_SFT | {"batch_size": 4, "max_length": 2048}
 
 
 def _gpt2(dropout: float) -> dict[str, Any]:
-    return _COMMON | {
+    return COMMON | {
         "model": GPT2_MODEL,
         "from_scratch": True,
         "model_config": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout),
@@ -158,6 +158,9 @@ def _best(attention: str, micro_batch: int = 1) -> dict[str, Any]:
         "activation_checkpointing": False,
     }
 
+
+# What changes in the peer's best setup on a CPU that has no bf16 instructions.
+WITHOUT_BF16 = {"dtype": "float32", "bf16": False, "attn_implementation": "sdpa"}
 
 WORKLOADS = {
     "sft-64": Workload("LoRA SFT, 64 Alpaca rows", alpaca_rows, 64, 16, LORA_SFT, _best("eager")),
