@@ -12,7 +12,7 @@ max_length: 128
 eval_fraction: 0.03
 
 batch_size: 16
-max_steps: 800
+max_steps: 400
 optim: muon
 learning_rate: 6e-3
 
