@@ -101,6 +101,7 @@ def compare_with_stand_ins(monkeypatch, tmp_path, capsys):
 
         return train
 
+    monkeypatch.setattr(arithmetic, "cpu_has_bf16", lambda: True)
     monkeypatch.setattr(contenders, "download", lambda model: None)
     monkeypatch.setattr(contenders, "run_peer", trainer("peer", 80, 4e9))
     monkeypatch.setattr(contenders, "run_truetune", trainer("truetune", 20, 1e9))
@@ -131,6 +132,16 @@ def test_only_the_same_peer_run_is_reused_and_it_is_marked(compare_with_stand_in
     assert "| 3.00x† |" in table
     assert compare_with_stand_ins("--reuse", "--peer", "dtype=float32")[2] == ["peer", "truetune"]
     assert compare_with_stand_ins()[2] == ["peer", "truetune"]
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_the_peer_gets_the_format_that_the_cpu_is_fast_in(
+    compare_with_stand_ins, monkeypatch, tmp_path, has_bf16, dtype
+):
+    monkeypatch.setattr(arithmetic, "cpu_has_bf16", lambda: has_bf16)
+    compare_with_stand_ins("--no-score", "--contenders=best")
+    tuning = json.loads((tmp_path / "log.jsonl").read_text())["tuning"]
+    assert (tuning["dtype"], tuning.get("bf16", True)) == (dtype, has_bf16)
 
 
 def test_a_contender_that_skips_steps_gets_no_ratio(compare_with_stand_ins):
