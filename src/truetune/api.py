@@ -91,7 +91,8 @@ def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
         console.notice(
             f"This scores the model that the run started from. For its result: --model {settings.output_dir}"
         )
-    settings = replace(settings, **{name: FIELDS[name].default for name in dropped} | {"num_train_epochs": 0})
+    reset: dict[str, Any] = {name: FIELDS[name].default for name in dropped} | {"num_train_epochs": 0}
+    settings = replace(settings, **reset)
     return settings if settings.data else replace(settings, data=settings.eval_data, eval_data=())
 
 
