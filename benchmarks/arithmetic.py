@@ -34,13 +34,13 @@ def count_weights(settings: Row) -> Weights:
     )
 
 
-def useful_flops(weights: Weights, objective: str, tokens: int, trained_tokens: int) -> int:
+def useful_flops(weights: Weights, tokens: int, trained_tokens: int) -> int:
     """Products with weights only: no attention, no padding, the head at trained tokens, a pair's prompt once.
 
-    A weight costs two operations a token for each of: the forward pass, the input's gradient, its own gradient
-    where it is trained, and DPO's reference pass.
+    A weight costs two operations a token for each of: the forward pass, the input's gradient, and its own gradient
+    where it is trained. DPO's reference pass is left out, since it comes before the steps that are timed.
     """
-    passes = 2 + (weights.adapters == 0) + (objective == "dpo")
+    passes = 2 + (weights.adapters == 0)
     return 2 * passes * (weights.blocks * tokens + weights.head * trained_tokens) + 6 * weights.adapters * tokens
 
 

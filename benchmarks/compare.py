@@ -42,7 +42,7 @@ class Trial:
 
 def _utilisation(settings: Row, steps: list[Row]) -> Row:
     tokens, trained = (sum(step[name] for step in steps) for name in ("tokens", "trained_tokens"))
-    flops = arithmetic.useful_flops(arithmetic.count_weights(settings), settings["objective"], tokens, trained)
+    flops = arithmetic.useful_flops(arithmetic.count_weights(settings), tokens, trained)
     return {"useful_flops": flops, "matrix_product_rate": arithmetic.matrix_product_rate()}
 
 

@@ -20,7 +20,8 @@ HEADER = (
 )
 LEGEND = (
     "Ratios are against the peer at its best. Useful arithmetic counts products with weights only, for every token of "
-    "every example and a pair's prompt once; a prefix shared between examples can take the share past 100%."
+    "every example and a pair's prompt once; a prefix shared between examples can take the share past 100%. "
+    "DPO has no training speed-up: TRL's steps include the reference pass, and truetune runs it before them."
 )
 REUSED_LEGEND = "† Reused from an earlier run, at the time shown."
 _DISTURBING_CORES = 0.1
@@ -74,8 +75,10 @@ def _ratios(record: Row, best: Row | None) -> list[str]:
     if best is None or best is record or "error" in best:
         return ["", "", ""]
     cells = [f"{best[name] / record[name]:.2f}x" for name in ("wall_seconds", "training_seconds")]
+    if record["contender"] == "truetune" and record["settings"]["objective"] == "dpo":
+        cells[1] = ""
     cells.append(f"{record['peak_bytes'] / best['peak_bytes']:.0%}")
-    return [cell + "†" * best.get("reused", False) for cell in cells]
+    return [cell and cell + "†" * best.get("reused", False) for cell in cells]
 
 
 def _share(record: Row) -> str:

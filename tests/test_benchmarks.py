@@ -63,10 +63,10 @@ def test_preference_figures_are_relative_to_the_reference():
     assert accuracy == 0.5
 
 
-@pytest.mark.parametrize(("adapters", "objective", "flops"), [(0, "sft", 6600), (1, "sft", 4460), (1, "dpo", 6660)])
-def test_useful_arithmetic(adapters, objective, flops):
+@pytest.mark.parametrize(("adapters", "flops"), [(0, 6600), (1, 4460)])
+def test_useful_arithmetic(adapters, flops):
     weights = arithmetic.Weights(blocks=100, head=25, adapters=adapters)
-    assert arithmetic.useful_flops(weights, objective, tokens=10, trained_tokens=4) == flops
+    assert arithmetic.useful_flops(weights, tokens=10, trained_tokens=4) == flops
 
 
 def test_a_newer_log_is_refused(tmp_path):
@@ -121,6 +121,16 @@ def test_the_table_gives_ratios_against_the_peers_best(compare_with_stand_ins):
     assert status == 0
     assert "| truetune | 30.0 | 20.0 | 1.00 | 3.00x | 4.00x | 25% | 1.5000 |  | 40% of 500 GFLOP/s |" in table
     assert "†" not in table
+
+
+def test_dpo_is_compared_by_wall_time_alone():
+    def record(contender, seconds):
+        cost = {"wall_seconds": seconds + 10, "training_seconds": seconds, "peak_bytes": 10**9}
+        return {"contender": contender, "settings": {"objective": "dpo"}} | cost
+
+    _, ours = report.workload_rows("pairs", {"best": record("best", 80), "truetune": record("truetune", 20)})
+    cells = dict(zip(report.HEADER, ours, strict=True))
+    assert (cells["wall speed-up"], cells["training speed-up"]) == ("3.00x", "")
 
 
 def test_only_the_same_peer_run_is_reused_and_it_is_marked(compare_with_stand_ins):
