@@ -23,8 +23,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import truetune
 from benchmarks.workloads import COMMON, LORA
-from truetune.run.folder import RunFolder
-from truetune.run.steps import Stepper
+from truetune.runs.folder import RunFolder
+from truetune.training.steps import Stepper
 
 VOCABULARY, CONTEXT, BATCH, STEPS, WARM_UP = 128_256, 2048, 32, 12, 4
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}

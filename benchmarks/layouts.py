@@ -13,8 +13,8 @@ from typing import Any
 
 from benchmarks.measure import measure
 from benchmarks.options import new_parser
-from truetune.parallel.launch import open_store, worker_environment
-from truetune.run.folder import RunFolder
+from truetune.distributed.launch.launcher import open_store, worker_environment
+from truetune.runs.folder import RunFolder
 
 SETTINGS = {
     "model": "openai-community/gpt2",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import truetune
 from benchmarks.measure import measure
-from truetune.run.hardware import GIB
+from truetune.planning.hardware import GIB
 from truetune.settings import build_settings
 from truetune.settings.flags import to_command
 

@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import truetune
 from benchmarks import records
-from truetune.run.folder import RunFolder
+from truetune.runs.folder import RunFolder
 
 SETTINGS = {
     "model": "llama",

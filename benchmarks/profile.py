@@ -16,8 +16,8 @@ import yaml
 import truetune
 from benchmarks.workloads import WORKLOADS, write_rows
 from truetune.console import table
-from truetune.model.cpu import native
-from truetune.parallel.engine import Engine
+from truetune.distributed.engines.engine import Engine
+from truetune.kernels.cpu import native
 
 _NARROW = 128  # a product with a side shorter than this belongs to an adapter or a bias
 _VOCABULARY = 16_000  # and one with a side longer than this belongs to the head

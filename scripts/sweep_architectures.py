@@ -26,16 +26,16 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import truetune.model.adapters  # noqa: F401  (imported once, before the forks)
+import truetune.model.lora.adapters  # noqa: F401  (imported once, before the forks)
 from scripts.tiny_configs import VOCABULARY, tiny_config
 from truetune import console
 from truetune.batch import build_batch, split
 from truetune.errors import InputError, first_line
+from truetune.kernels.startup_check import configure
 from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.selfcheck import configure
 from truetune.model.source import resolve_source
 from truetune.settings import Settings
 from truetune.tree import REJECTED, TokenPath, Tree
@@ -90,8 +90,8 @@ def open_scorer(settings: Settings) -> Scorer:
 
 def disagreement(scorer: Scorer, model: Any) -> str | None:
     trees = sample_trees()
-    for group in split(trees, scorer.layout, 1024):
-        found = scorer(build_batch(trees, scorer.layout, group)).each
+    for group in split(trees, scorer.packing, 1024):
+        found = scorer(build_batch(trees, scorer.packing, group)).each
         paths = [path for index in group for path in trees[index].paths]
         expected = torch.cat([own_log_probs(model, path.tokens)[path.targets - 1] for path in paths])
         if not (error := float((found - expected).abs().max())) < 1e-3:
@@ -126,7 +126,7 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
     try:
         with console.recorded_notices() as said:
             adapted = open_scorer(replace(settings, precision="bf16", lora_r=2))
-        if (adapted.layout.packed, adapted.fast_paths) != (scorer.layout.packed, scorer.fast_paths):
+        if (adapted.packing.packed, adapted.fast_paths) != (scorer.packing.packed, scorer.fast_paths):
             remarks += ["With bf16 and LoRA:", *said]
     except InputError as error:
         remarks.append(f"bf16 LoRA is refused: {error}")

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from tiny import make_tokenizer, save_model
+
+from tests.helpers.tiny import make_tokenizer, save_model
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

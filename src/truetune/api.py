@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune import console
-from truetune.run.folder import RunFolder
-from truetune.run.outcome import TrainResult
-from truetune.run.snapshot import as_model
+from truetune.runs.checkpoint_model import as_model
+from truetune.runs.folder import RunFolder
+from truetune.runs.train_result import TrainResult
 from truetune.settings import Settings, build_settings, defaults
 from truetune.settings.build import canonical
-from truetune.settings.model import ModelSettings
+from truetune.settings.groups.model import ModelSettings
 from truetune.settings.schema import FIELDS
 
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection
-    from truetune.data.tokenize import TokenizeResult
-    from truetune.run.planner import Plan
+    from truetune.data.pretraining.tokenize import TokenizeResult
+    from truetune.planning.planner import Plan
 
 Base = str | Path | Settings | None
 
@@ -27,7 +27,7 @@ def train(file: Base = None, /, **settings: Any) -> TrainResult:
     given = replace(given, output_dir=str(Path(given.output_dir or defaults.default_output_dir(given)).expanduser()))
     with console.quiet_libraries():
         from truetune.export import hub
-        from truetune.run.training import run_training
+        from truetune.training.dispatch import run_training
 
         hub.check_access(given)
         world = run_training(given)
@@ -41,7 +41,7 @@ def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
     """The loss, with perplexity or preference accuracy, of `model` on `data`."""
     given = _ready(_to_evaluate(build_settings(file, **settings), {canonical(key) for key in settings}))
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.run.training import run_evaluation
+        from truetune.training.dispatch import run_evaluation
 
         return run_evaluation(given)
 
@@ -51,7 +51,7 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     given = _ready(build_settings(file, **settings))
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data
-        from truetune.run.job import open_model, vocabulary_size
+        from truetune.runs.setup import open_model, vocabulary_size
 
         given, source, tokenizer = open_model(given)
         return inspect_data(given, tokenizer, vocabulary_size(given, source, tokenizer))
@@ -61,7 +61,7 @@ def plan(file: Base = None, /, **settings: Any) -> "Plan":
     """Memory, steps and tokens, from the model's config and the data. Loads no weights."""
     given = _ready(build_settings(file, **settings))
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.run.planner import make_plan
+        from truetune.planning.planner import make_plan
 
         return make_plan(given)
 
@@ -73,9 +73,9 @@ def tokenize(file: Base = None, /, **settings: Any) -> "TokenizeResult":
     if not given.model:
         given.need("tokenizer")
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.data.prepare import with_files
-        from truetune.data.tokenize import tokenize as write_pair
-        from truetune.data.tokenizer import load_tokenizer
+        from truetune.data.preparation import with_files
+        from truetune.data.pretraining.tokenize import tokenize as write_pair
+        from truetune.data.tokenizers.loading import load_tokenizer
 
         return write_pair(with_files(given), load_tokenizer(given, given.model))
 
@@ -103,7 +103,7 @@ def _ready(settings: Settings) -> Settings:
     )
     settings = replace(settings, model=model, ref_model=ref_model)
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
-        from truetune.data.prepare import with_files
+        from truetune.data.preparation import with_files
 
         settings = with_files(settings)
     return defaults.with_absolute_paths(settings)

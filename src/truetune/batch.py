@@ -24,7 +24,7 @@ class Fixed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Packing:
     """How a model wants its batches."""
 
     packed: bool = True
@@ -117,17 +117,17 @@ class _Placed(NamedTuple):
     segments: Segments | None
 
 
-def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] | None = None) -> Batch:
+def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int] | None = None) -> Batch:
     """Lay out the trees that `examples` picks (default: all)."""
     examples = range(len(trees)) if examples is None else examples
     owned = [(at, path) for at, index in enumerate(examples) for path in trees[index].paths if len(path.targets)]
-    sequences = [layout.inputs(path) for _, path in owned]
-    if layout.packed:
-        groups = [0 if layout.minimal else owner for owner, _ in owned]
+    sequences = [packing.inputs(path) for _, path in owned]
+    if packing.packed:
+        groups = [0 if packing.minimal else owner for owner, _ in owned]
         targets = sum(len(path.targets) for _, path in owned)
-        placed = _pack(sequences, groups, *((layout.fixed.width, targets) if layout.fixed else (layout.multiple, 0)))
+        placed = _pack(sequences, groups, *((packing.fixed.width, targets) if packing.fixed else (packing.multiple, 0)))
     else:
-        placed = _pad(sequences, layout.fixed)
+        placed = _pad(sequences, packing.fixed)
 
     size = placed.shape[0] * placed.shape[1]
     ids, positions, keys, owners = np.zeros((4, size), dtype=np.int64)
@@ -136,7 +136,7 @@ def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] |
         ids[place], positions[place], keys[place], owners[place] = tokens, np.arange(len(place)), _hash(tokens), owner
     slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
     predictors = [place[path.targets - 1] for (_, path), place in zip(owned, placed.places, strict=True)]
-    count_rows = max(len(examples), layout.fixed.examples) + 1 if layout.fixed else len(examples)
+    count_rows = max(len(examples), packing.fixed.examples) + 1 if packing.fixed else len(examples)
     attended = owners >= 0
     attended[:: placed.shape[1]] = True  # a row of filler must see something
 
@@ -145,13 +145,13 @@ def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] |
 
     def flat(values: Indices, filler: int = 0) -> Tensor:
         return torch.from_numpy(
-            np.pad(values, (0, size - len(values)), constant_values=filler) if layout.fixed else values
+            np.pad(values, (0, size - len(values)), constant_values=filler) if packing.fixed else values
         )
 
     return Batch(
         input_ids=grid(ids),
         position_ids=grid(positions),
-        attention_mask=None if layout.packed else grid(attended).long(),
+        attention_mask=None if packing.packed else grid(attended).long(),
         segments=placed.segments,
         token_example=grid(owners),
         token_keys=grid(keys),
@@ -163,16 +163,18 @@ def build_batch(trees: Sequence[Tree], layout: Layout, examples: Sequence[int] |
     )
 
 
-def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence[int] | None = None) -> list[list[int]]:
+def split(
+    trees: Sequence[Tree], packing: Packing, budget: int, examples: Sequence[int] | None = None
+) -> list[list[int]]:
     """Group examples into micro-batches of at most `budget` tokens. A longer example runs alone."""
     examples = range(len(trees)) if examples is None else examples
-    inputs = {index: [layout.inputs(path) for path in trees[index].paths] for index in examples}
-    limit = layout.alone_above
+    inputs = {index: [packing.inputs(path) for path in trees[index].paths] for index in examples}
+    limit = packing.alone_above
     groups = [[index] for index in examples if limit is not None and trees[index].longest > limit]
     rest = [index for index in examples if limit is None or trees[index].longest <= limit]
-    if layout.fixed:
-        return groups + _fill_fixed(((index, trees[index]) for index in rest), layout.packed, layout.fixed)
-    if layout.packed:  # neighbours in this order share the longest beginnings
+    if packing.fixed:
+        return groups + _fill_fixed(((index, trees[index]) for index in rest), packing.packed, packing.fixed)
+    if packing.packed:  # neighbours in this order share the longest beginnings
         rest.sort(key=lambda index: inputs[index][0].tobytes())
     else:
         rest.sort(key=lambda index: -trees[index].longest)
@@ -180,17 +182,17 @@ def split(trees: Sequence[Tree], layout: Layout, budget: int, examples: Sequence
     group: list[int] = []
     used = keys = 0
     for index in rest:
-        alone = trie_size(inputs[index]) if layout.packed else len(inputs[index]) * trees[index].longest
+        alone = trie_size(inputs[index]) if packing.packed else len(inputs[index]) * trees[index].longest
         if not group:
             extra = alone
-        elif not layout.packed:
+        elif not packing.packed:
             extra = len(inputs[index]) * trees[group[0]].longest
-        elif layout.minimal:
+        elif packing.minimal:
             extra = trie_size(inputs[group[-1]] + inputs[index]) - trie_size(inputs[group[-1]])
         else:
             extra = alone
         own_keys = sum(map(len, inputs[index]))
-        crowded = layout.most_copies is not None and keys + own_keys > layout.most_copies * budget
+        crowded = packing.most_copies is not None and keys + own_keys > packing.most_copies * budget
         if group and (used + extra > budget or crowded):
             groups.append(group)
             group, used, keys, extra = [], 0, 0, alone

@@ -11,14 +11,14 @@ from truetune.cli.options import Parser
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
-    from truetune.export.chat import Chat
+    from truetune.inference.chat import Chat
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
     from transformers import set_seed
 
-    from truetune.export.chat import Chat, check_sampling
+    from truetune.inference.chat import Chat, check_sampling
 
     sampling = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p")}
     check_sampling(**sampling)

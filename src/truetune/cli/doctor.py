@@ -12,8 +12,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--compile", action="store_true", help="check compiled blocks too, which takes minutes")
     options = parser.parse_args(arguments)
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.parallel.world import choose_device
-        from truetune.run import doctor
+        from truetune.distributed.world import choose_device
+        from truetune.planning import doctor
 
         device = choose_device(options.device)
         console.result(console.table(doctor.machine()))

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from truetune.data.plan import Permutation
+from truetune.data.order import Permutation
 from truetune.tree import Examples, Tree
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.data.loader import Part
+from truetune.data.cache.token_store import MALFORMED
 from truetune.data.selection import Selection
-from truetune.data.store import MALFORMED
+from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
 
 _LISTED_REASONS = 8

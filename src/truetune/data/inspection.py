@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from truetune.data import findings
 from truetune.data.blend import Chain
-from truetune.data.loader import load
-from truetune.data.prepare import divide, prepare, uses_token_files
-from truetune.data.prepared import DataSummary
+from truetune.data.cache.token_store import MALFORMED
+from truetune.data.preparation import divide, prepare, uses_token_files
+from truetune.data.pretraining.token_files import token_file_rows
+from truetune.data.pretraining.windows import Windows
+from truetune.data.run_data import DataSummary
 from truetune.data.selection import Selection, summarize
-from truetune.data.store import MALFORMED
-from truetune.data.token_files import token_file_rows
-from truetune.data.windows import Windows
+from truetune.data.tokenized_sources import load
 from truetune.settings import Settings
-from truetune.settings.training import ObjectiveName
+from truetune.settings.groups.training import ObjectiveName
 from truetune.tree import Examples, TokenPath
 
 HELD_OUT = "held out for evaluation"

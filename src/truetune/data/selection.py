@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.data.loader import DEFAULT_MAX_LENGTH, Part
-from truetune.data.prepared import DataSummary
-from truetune.data.windows import Documents, Windows
+from truetune.data.pretraining.windows import Documents, Windows
+from truetune.data.run_data import DataSummary
+from truetune.data.tokenized_sources import DEFAULT_MAX_LENGTH, Part
 from truetune.errors import InputError
 from truetune.settings import Settings
 from truetune.tree import Examples, Tree

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from truetune import console, files
 from truetune.errors import InputError, RunError, first_line, require
 from truetune.export import hub
-from truetune.export.saved import SavedModel, find_saved
-from truetune.run.card import card_text
-from truetune.run.earlier import is_checkpoint
-from truetune.run.folder import RunFolder
+from truetune.reporting.card import card_text
+from truetune.runs.folder import RunFolder
+from truetune.runs.lineage import is_checkpoint
+from truetune.runs.saved_model import SavedModel, find_saved
 
 if TYPE_CHECKING:
     from truetune.export.drift import Drift

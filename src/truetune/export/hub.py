@@ -8,8 +8,8 @@ from typing import Any
 
 from truetune import console
 from truetune.errors import InputError, RunError, first_line
-from truetune.run.card import card_text, is_local, public_name
-from truetune.run.folder import RunFolder
+from truetune.reporting.card import card_text, is_local, public_name
+from truetune.runs.folder import RunFolder
 from truetune.settings import Settings
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0)\.gguf")

@@ -13,11 +13,11 @@ from transformers import GenerationConfig
 from truetune import console
 from truetune.errors import InputError
 from truetune.export.drift import Drift, measure_drift, predictions
-from truetune.export.saved import SavedModel, stop_token_ids
 from truetune.model.loading import skeleton
 from truetune.model.precision import DTYPES
 from truetune.model.source import ModelSource
-from truetune.run.result import copy_processor
+from truetune.runs.saved_model import SavedModel, stop_token_ids
+from truetune.runs.saving import copy_processor
 
 _SHARE_OF_MEMORY = 0.7
 
@@ -53,7 +53,7 @@ def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize
             tokenizer, precision, weights="dequantized" if dequantize or stored_quantized else "original"
         )
     if saved.is_adapter:
-        from truetune.model.earlier import merge_adapter  # peft is slow to import
+        from truetune.model.lora.saved import merge_adapter  # peft is slow to import
 
         model = merge_adapter(model)
     return Merged(model.eval(), saved.source, probes, trained)

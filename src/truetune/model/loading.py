@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, text_modules
+from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
-from truetune.model.quantize import check_quantization, is_quantized, make_steady, quantization_config, weight_count
+from truetune.model.quantization import check_quantization, is_quantized, make_steady, quantization_config, weight_count
 from truetune.model.source import ModelSource
-from truetune.model.targets import find_whole
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
 from truetune.settings import Settings
 
@@ -34,7 +34,7 @@ def make_trainable(
     """Make room for new tokens, attach the adapter, and freeze what is not trained."""
     grow_embeddings(model, vocab_size)
     if source.adapter or settings.lora_r:
-        from truetune.model.adapters import attach_adapter  # peft is slow to import
+        from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
 
         adapts = settings.lora_r and settings.trains
         tokens = untrained_tokens(model, source, settings, vocab_size, marker_token_ids) if adapts else []

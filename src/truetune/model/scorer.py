@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from truetune import console
-from truetune.batch import Batch, Layout
+from truetune.batch import Batch, Packing
 from truetune.model import attention
 from truetune.model.balance import Balance
 from truetune.model.capabilities import own_attention, text_modules, uses_attention_interface
 from truetune.model.dropout import KeyedDropout
-from truetune.model.head import HeadCall, HeadKernel, LogitTransform, linear_head, module_head, pick
+from truetune.model.heads import HeadCall, HeadKernel, LogitTransform, linear_head, module_head, pick
 
 
 class Scores(NamedTuple):
@@ -31,7 +31,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
-        self.layout = Layout(packed=False)
+        self.packing = Packing(packed=False)
         self.transform: LogitTransform | None = None  # None: read the model's own logits
         self.attention: attention.Kernel = attention.plain_attention
         self.head_kernel: HeadKernel = linear_head

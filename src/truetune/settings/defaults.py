@@ -12,8 +12,8 @@ from typing import Any
 from truetune import console
 from truetune.errors import InputError
 from truetune.settings.build import to_plain
+from truetune.settings.groups.training import ObjectiveName
 from truetune.settings.schema import FIELDS, Settings
-from truetune.settings.training import ObjectiveName
 
 DEFAULT_BATCH_SIZE = 16
 BUILT_IN_TEMPLATES = ("chatml", "plain", "raw")

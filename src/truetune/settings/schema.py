@@ -4,11 +4,11 @@ from dataclasses import Field, dataclass, fields
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings.data import DataSettings
-from truetune.settings.layout import LayoutSettings
-from truetune.settings.model import AdapterSettings, ModelSettings
-from truetune.settings.output import OutputSettings
-from truetune.settings.training import EvaluationSettings, ObjectiveSettings, TrainingSettings
+from truetune.settings.groups.data import DataSettings
+from truetune.settings.groups.layout import LayoutSettings
+from truetune.settings.groups.model import AdapterSettings, ModelSettings
+from truetune.settings.groups.output import OutputSettings
+from truetune.settings.groups.training import EvaluationSettings, ObjectiveSettings, TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.data.formats import BUILT_IN
+from truetune.data.rendering.chat_templates import BUILT_IN
 from truetune.errors import InputError
-from truetune.run.earlier import is_checkpoint, settings_behind
+from truetune.runs.lineage import is_checkpoint, settings_behind
 from truetune.settings import Settings, Source, defaults
 from truetune.settings.build import kind
 from truetune.settings.schema import FIELDS

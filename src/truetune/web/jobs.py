@@ -33,7 +33,7 @@ class Record:
     exit_status: int | None = None
 
 
-class Job:
+class QueuedRun:
     def __init__(self, path: Path) -> None:
         self.path, self.record_file = path, path / "job.json"
         self.settings_file, self.log_file = path / "settings.yaml", path / "log.txt"
@@ -80,15 +80,15 @@ class Queue:
     def __init__(self, path: Path, workspace: Path) -> None:
         self.path, self.workspace = path, workspace
 
-    def job(self, output_dir: str) -> Job:
-        return Job(self.path / hashlib.sha256(output_dir.encode(errors="replace")).hexdigest()[:16])
+    def job(self, output_dir: str) -> QueuedRun:
+        return QueuedRun(self.path / hashlib.sha256(output_dir.encode(errors="replace")).hexdigest()[:16])
 
-    def records(self) -> list[tuple[Job, Record]]:
+    def records(self) -> list[tuple[QueuedRun, Record]]:
         """The jobs in the order of their turns. One whose record cannot be read holds nobody up."""
         found = []
         for file in self.path.glob("*/job.json"):
             try:
-                found.append((Job(file.parent), Job(file.parent).record()))
+                found.append((QueuedRun(file.parent), QueuedRun(file.parent).record()))
             except InputError:
                 continue
         return sorted(found, key=lambda entry: entry[1].ticket)
@@ -107,8 +107,8 @@ class Queue:
             job.stop_file.unlink(missing_ok=True)
             self._start_keeper(job, Record(output_dir, ticket))
 
-    def _start_keeper(self, job: Job, record: Record) -> None:
-        command = [*PYTHON, "truetune.web.keeper", str(job.path), json.dumps(asdict(record))]
+    def _start_keeper(self, job: QueuedRun, record: Record) -> None:
+        command = [*PYTHON, "truetune.web.supervisor", str(job.path), json.dumps(asdict(record))]
         with job.log_file.open("wb") as log:
             keeper = subprocess.Popen(
                 command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, **_DETACHED

@@ -10,7 +10,7 @@ from truetune.web import confine
 from truetune.web.runs import Run, Runs
 
 if TYPE_CHECKING:
-    from truetune.export.chat import Chat
+    from truetune.inference.chat import Chat
 
 _IDLE_SECONDS = 600
 _SECONDS_BETWEEN_LOOKS = 2
@@ -26,7 +26,7 @@ class Models:
 
     def pair(self, run: Run) -> "tuple[Chat | None, Chat]":
         """The model that the run started from, if there was one, and its result. On the CPU while anything trains."""
-        from truetune.export.chat import Chat
+        from truetune.inference.chat import Chat
 
         folders, settings, busy = self.runs.folders, run.folder.settings(), self._device_is_wanted()
         key = run.id, (run.folder.path / "state.json").stat().st_mtime_ns, busy

@@ -5,12 +5,12 @@ from importlib.resources import files
 import gradio as gr
 
 from truetune.web import endpoints
-from truetune.web.chat_tab import ChatTab
-from truetune.web.parts import Page, html
 from truetune.web.runs import Runs
-from truetune.web.setup_tab import SetupTab
-from truetune.web.share_tab import ShareTab
-from truetune.web.watch_tab import CompareTab, WatchTab
+from truetune.web.tabs.chat import ChatTab
+from truetune.web.tabs.parts import Page, html
+from truetune.web.tabs.setup import SetupTab
+from truetune.web.tabs.share import ShareTab
+from truetune.web.tabs.watch import CompareTab, WatchTab
 
 _HEADER = '<header><h1>truetune</h1><p class="hint">Teach a language model with your own examples.</p></header>'
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from truetune import files
 from truetune.errors import InputError
-from truetune.run.folder import METRICS, RunFolder, RunState
+from truetune.runs.folder import METRICS, RunFolder, RunState
 from truetune.settings import Settings, build_settings, dump_settings
 from truetune.web.confine import confine
 from truetune.web.folders import Folders
-from truetune.web.jobs import Job, Queue
+from truetune.web.jobs import Queue, QueuedRun
 
 Status = Literal["waiting", "starting", "training", "stopping", "stopped", "failed", "finished"]
 _RECENT_STEPS = 20
@@ -23,7 +23,7 @@ _parsed: dict[Path, tuple[tuple[int, int], list[dict[str, Any]]]] = {}
 class Run:
     id: str  # its folder, relative to the workspace
     folder: RunFolder
-    job: Job
+    job: QueuedRun
     status: Status
     state: RunState
     cause: str | None = None
@@ -139,7 +139,7 @@ class Runs:
         return Run(id, folder, job, status, state or RunState(), cause, ahead)
 
 
-def _live_status(job: Job, state: RunState | None, active: bool) -> Status:
+def _live_status(job: QueuedRun, state: RunState | None, active: bool) -> Status:
     if job.stop_file.exists():
         return "stopping"
     if not job.record().started:
@@ -149,7 +149,7 @@ def _live_status(job: Job, state: RunState | None, active: bool) -> Status:
     )
 
 
-def _status(job: Job, folder: RunFolder, state: RunState | None, active: bool) -> tuple[Status, str | None]:
+def _status(job: QueuedRun, folder: RunFolder, state: RunState | None, active: bool) -> tuple[Status, str | None]:
     """Of a run that has no keeper, or none any more."""
     if state and state.status == "running" and active:
         return "training", None

@@ -1,0 +1,1 @@
+"""Tokenized sources, kept on disk by their content."""

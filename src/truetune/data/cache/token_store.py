@@ -1,0 +1,182 @@
+"""The token cache: one source's trees in flat files, written a block at a time and read through memory maps."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.rendering.renderer import Rendered
+from truetune.data.sources.formats.readers import DataFile
+from truetune.errors import check_version
+from truetune.tree import TokenPath, Tree
+
+VERSION = 1
+KEPT, MALFORMED = "", "malformed"
+_ROW = np.dtype(
+    [
+        ("file", "<i4"),
+        ("line", "<i8"),
+        ("reason", "<i4"),  # an index into the store's reasons; 0 is kept
+        ("first_path", "<i8"),
+        ("paths", "<i4"),
+        ("size", "<i8"),
+        ("trained", "<i8"),
+        ("longest", "<i8"),
+        ("truncated", "?"),
+        ("typed_special", "?"),
+        ("desirable", "i1"),  # -1: no label
+        ("digest", "<u8"),
+        ("prompt_digest", "<u8"),
+    ]
+)
+_PATH = np.dtype([("start", "<i8"), ("length", "<i8"), ("branch", "i1")])
+_ARRAYS = ("rows", "paths", "tokens", "trained")
+
+
+def token_type(vocabulary: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocabulary <= 2**16 else "<u4" if vocabulary <= 2**32 else "<i8")
+
+
+@dataclass
+class Block:
+    """Consecutive rows, as a worker hands them over."""
+
+    dtype: np.dtype[Any]
+    rows: list[tuple[Any, ...]] = field(default_factory=list)
+    paths: list[tuple[int, int, int]] = field(default_factory=list)
+    tokens: bytearray = field(default_factory=bytearray)
+    trained: bytearray = field(default_factory=bytearray)
+    reasons: list[str] = field(default_factory=list)  # of each row
+    skipped: list[tuple[int, int, str]] = field(default_factory=list)
+    shapes: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    stops: set[int] = field(default_factory=set)
+
+    def keep(self, file: int, line: int, made: Rendered) -> None:
+        tree, first_path, first_token = made.tree, len(self.paths), len(self.trained)
+        for path in tree.paths:
+            self.paths.append((len(self.trained), len(path), path.branch))
+            self.tokens += path.tokens.astype(self.dtype).tobytes()
+            self.trained += path.trained.tobytes()
+        label = -1 if tree.desirable is None else int(tree.desirable)
+        tokens, trained = self.tokens[first_token * self.dtype.itemsize :], self.trained[first_token:]
+        prompt = trained.find(1) * self.dtype.itemsize
+        digest = _digest(tokens + trained + bytes([label + 1]))
+        prompt_digest = _digest(tokens[:prompt]) if prompt > self.dtype.itemsize else digest
+        sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
+        self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, digest, prompt_digest))
+        self.reasons.append(KEPT)
+        self.notes.update(made.notes)
+        self.stops |= made.stops
+
+    def drop(self, file: int, line: int, reason: str) -> None:
+        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0))
+        self.reasons.append(reason)
+
+
+def _digest(data: bytearray) -> int:
+    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")
+
+
+def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], marker_ids: Iterable[int]) -> None:
+    folder.mkdir()
+    whole, reasons, fingerprint = Block(dtype), {KEPT: 0}, hashlib.sha256()
+    markers, seen = np.array(sorted(marker_ids), dtype=np.int64), set()
+    path_count = token_count = 0
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("wb")) for name in _ARRAYS]
+        for block in blocks:
+            rows, paths = np.array(block.rows, dtype=_ROW), np.array(block.paths, dtype=_PATH)
+            rows["reason"] = [reasons.setdefault(reason, len(reasons)) for reason in block.reasons]
+            rows["first_path"] += path_count
+            paths["start"] += token_count
+            path_count, token_count = path_count + len(paths), token_count + len(block.trained)
+            contents: list[bytes | bytearray] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained]
+            for file, data in zip(files, contents, strict=True):
+                file.write(data)
+            fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
+            tokens = np.frombuffer(block.tokens, dtype)
+            seen.update(np.unique(tokens[np.isin(tokens, markers)]).tolist())
+            whole.skipped += block.skipped
+            whole.shapes += block.shapes
+            whole.notes += block.notes
+            whole.stops |= block.stops
+    facts = {
+        "version": VERSION,
+        "dtype": dtype.str,
+        "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
+        "fingerprint": fingerprint.hexdigest(),
+        "reasons": list(reasons),
+        "skipped": whole.skipped,
+        "shapes": whole.shapes,
+        "notes": whole.notes,
+        "stops": sorted(whole.stops),
+        "markers": sorted(seen),
+    }
+    (folder / "store.json").write_text(json.dumps(facts))
+
+
+def is_complete(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "store.json").read_bytes())["bytes"]
+        return all((folder / name).stat().st_size == sizes[name] for name in _ARRAYS)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+class TokenStore:
+    """Every row of one source, kept or not. As `Examples`, the kept ones."""
+
+    def __init__(self, folder: Path, files: list[DataFile]) -> None:
+        self.files = files
+        self.facts = json.loads((folder / "store.json").read_bytes())
+        check_version(f"The token cache {folder}", self.facts["version"], VERSION)
+        self.rows, self.paths = _mapped(folder / "rows", _ROW), _mapped(folder / "paths", _PATH)
+        self.tokens, self._trained = _mapped(folder / "tokens", self.facts["dtype"]), _mapped(folder / "trained", "?")
+        self.kept = np.flatnonzero(self.rows["reason"] == 0)
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def __getitem__(self, index: int) -> Tree:
+        row = self.rows[self.kept[index]]
+        paths = tuple(
+            TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)
+            for at, length, branch in self.paths[row["first_path"] :][: row["paths"]].tolist()
+        )
+        return Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
+
+    def origin(self, index: int) -> str:
+        return self.place(self.kept[index])
+
+    def place(self, row: int) -> str:
+        return self.files[self.rows["file"][row]].place(int(self.rows["line"][row]))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One figure of each kept row."""
+        return self.rows[name][self.kept]
+
+    def dropped(self) -> dict[str, tuple[int, str]]:
+        """For each reason: how many rows, and where the first is."""
+        codes, firsts, counts = np.unique(self.rows["reason"], return_index=True, return_counts=True)
+        return {
+            self.facts["reasons"][code]: (int(count), self.place(first))
+            for code, first, count in zip(codes, firsts, counts, strict=True)
+            if code
+        }
+
+    def skipped(self) -> list[dict[str, Any]]:
+        return [
+            {"file": self.files[file].name, "line": line, "cause": cause} for file, line, cause in self.facts["skipped"]
+        ]
+
+
+def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)

@@ -1,0 +1,119 @@
+"""From the settings to the examples of a run."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from truetune import console
+from truetune.data import findings
+from truetune.data.blend import Blend, Chain, interleaved
+from truetune.data.pretraining.token_files import is_token_file, prepare_token_files
+from truetune.data.run_data import RunData
+from truetune.data.selection import Selection, select, summarize
+from truetune.data.sources.in_memory import with_file
+from truetune.data.sources.opening import with_defaults
+from truetune.data.tokenized_sources import Loaded, load
+from truetune.errors import InputError
+from truetune.settings import Settings, Source
+from truetune.tree import Examples
+
+_SAMPLE_PROMPTS = 3
+_TEXT_PROMPT_TOKENS = 16
+
+
+def with_files(settings: Settings) -> Settings:
+    """Write rows that are in memory to the cache, by content, and name that file in their place."""
+
+    def named(source: Source, evaluation: bool) -> Source:
+        if source.rows is None:
+            return source
+        return replace(source, path=with_file(with_defaults(source, settings, evaluation), evaluation).path, rows=None)
+
+    data = tuple(named(source, False) for source in settings.data)
+    return replace(settings, data=data, eval_data=tuple(named(source, True) for source in settings.eval_data))
+
+
+def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> RunData:
+    """May give `tokenizer` a chat template and new tokens. Several processes can call it at once."""
+    token_files = uses_token_files(settings.data)
+    if settings.eval_data and token_files != uses_token_files(settings.eval_data):
+        return _prepare_apart(settings, tokenizer, vocab_size)
+    if token_files:
+        return prepare_token_files(settings, tokenizer, vocab_size)
+    loaded = load(settings, tokenizer, vocab_size)
+    parts = loaded.train + loaded.eval
+    for part in parts:
+        findings.need_rows(part)
+    train, held_out = divide(loaded, settings)
+    for finding in [*(line for part in parts for line in findings.losses(part)), *findings.overlap(train, held_out)]:
+        console.notice(finding)
+    return RunData(
+        objective=loaded.objective,
+        train=_mixed(train, settings),
+        summary=summarize(train),
+        fingerprint=_fingerprint(train, held_out, settings),
+        eval=interleaved(held_out) if held_out else None,
+        stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
+        marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
+        skipped=[row for part in parts for row in part.store.skipped()],
+        sample_prompts=_sample_prompts((held_out or train)[0]),
+        template_date=loaded.template_date,
+    )
+
+
+def uses_token_files(sources: Sequence[Source]) -> bool:
+    return any(map(is_token_file, sources))
+
+
+def divide(loaded: Loaded, settings: Settings) -> tuple[list[Selection], list[Selection]]:
+    """Each source's training examples, and each one's examples for evaluation."""
+    halves = [select(part, settings, settings.eval_fraction) for part in loaded.train]
+    held_out = [held for _, held in halves if len(held)] + [select(part, settings)[0] for part in loaded.eval]
+    return [train for train, _ in halves], held_out
+
+
+def _prepare_apart(settings: Settings, tokenizer: Any, vocab_size: int | None) -> RunData:
+    """One of `data` and `eval_data` is Megatron files, and the other is not."""
+    train = prepare(replace(settings, eval_data=()), tokenizer, vocab_size)
+    if train.eval is not None:
+        raise InputError("eval_data and the second share of split both give validation data. Leave one out.")
+    alone = replace(settings, data=settings.eval_data, eval_data=(), split=(), objective=train.objective)
+    held_out = prepare(alone, tokenizer, vocab_size)
+    fingerprint = hashlib.sha256(f"{train.fingerprint} {held_out.fingerprint}".encode()).hexdigest()
+    return replace(train, eval=held_out.train, fingerprint=fingerprint, skipped=train.skipped + held_out.skipped)
+
+
+def _mixed(train: list[Selection], settings: Settings) -> Examples:
+    weights = [selection.part.weight for selection in train if selection.part.weight is not None]
+    if len(weights) < 2:
+        return _chained(train)
+    blend = Blend(train, weights, settings.seed if settings.shuffle else None)
+    passes = ", ".join(f"{s.part.name} {count:.3g} times" for s, count in zip(train, blend.passes(), strict=True))
+    console.notice(f"With these weights, an epoch reads {passes}.")
+    return blend
+
+
+def _chained(selections: Sequence[Selection]) -> Examples:
+    return selections[0] if len(selections) == 1 else Chain(selections)
+
+
+def _fingerprint(train: list[Selection], held_out: list[Selection], settings: Settings) -> str:
+    digest = hashlib.sha256(str(len(train)).encode())
+    for selection in train + held_out:
+        windows = (settings.max_length, settings.document_attention) if selection.part.kind == "text" else None
+        digest.update(repr((selection.part.store.facts["fingerprint"], selection.part.weight, windows)).encode())
+        digest.update(selection.indices.astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
+def _sample_prompts(selection: Selection) -> list[list[int]]:
+    """A few examples, each up to its first answer. Where all is trained, their first tokens."""
+    prompts = []
+    for index in range(min(len(selection), 10 * _SAMPLE_PROMPTS)):
+        path = selection[index].paths[0]
+        end = int(path.trained.argmax())
+        prompt = path.tokens[: end if end > 1 else min(_TEXT_PROMPT_TOKENS, len(path) // 2)].tolist()
+        if prompt and prompt not in prompts:
+            prompts.append(prompt)
+    return prompts[:_SAMPLE_PROMPTS]

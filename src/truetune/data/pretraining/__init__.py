@@ -1,0 +1,1 @@
+"""Streams of tokens: Megatron files, and windows over text."""

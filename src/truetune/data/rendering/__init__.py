@@ -1,0 +1,1 @@
+"""Rows to token paths, through the chat template."""

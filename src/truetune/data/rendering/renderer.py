@@ -1,0 +1,218 @@
+"""A row to the token paths of its tree."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from truetune.data.rendering.prerendered import Prerendered
+from truetune.data.rendering.special_tokens import Guard
+from truetune.data.rendering.template import Template
+from truetune.data.rendering.turns import Turns
+from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens
+from truetune.data.tokenizers.encoder import Encoder
+from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
+
+_SILENT_USER = {"role": "user", "content": ""}
+_SPARE_TOKENS = 256
+_CHARACTERS_A_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that decide a row's tokens."""
+
+    max_length: int
+    too_long: str
+    train_on: str
+    chosen_only: bool  # SFT on preference data
+    vocabulary: int
+
+
+class TooLong(Exception):
+    """A row is over `max_length`, and `too_long` is `error`."""
+
+
+@dataclass
+class Rendered:
+    tree: Tree = Tree(())
+    truncated: bool = False
+    stops: set[int] = field(default_factory=set)
+    typed: set[str] = field(default_factory=set)  # special tokens that its messages spell out
+    notes: set[str] = field(default_factory=set)  # each reads on from "In 3 rows,"
+
+
+class Renderer:
+    def __init__(self, encoder: Encoder, template: Template | None, options: Options) -> None:
+        self.encoder, self.options, self._template = encoder, options, template
+        self._variant = lru_cache(64)(self._with_variables)
+
+    @cached_property
+    def _turns(self) -> Turns:
+        assert self._template is not None
+        return Turns(self._template)
+
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard(self._turns.template)
+
+    @cached_property
+    def _prerendered(self) -> Prerendered:
+        return Prerendered(self._turns.template)
+
+    def _with_variables(self, variables: str) -> "Renderer":
+        return Renderer(self.encoder, self._turns.template.with_variables(json.loads(variables)), self.options)
+
+    def render(self, row: Row) -> Rendered:
+        made = Rendered()
+        if isinstance(row, Document):
+            made.tree = Tree((self._document(row, made),))
+        elif isinstance(row, Tokens):
+            made.tree = Tree(self._fit([self._tokens(row)], made))
+        elif isinstance(row, Pair) and not self.options.chosen_only:
+            made.tree = self._pair(row, made)
+        else:
+            chat = row.chosen if isinstance(row, Pair) else row
+            if self.options.chosen_only and chat.desirable is False:
+                raise Dropped("labelled undesirable, which SFT does not train on")
+            made.tree = Tree(self._chat(chat, CHOSEN, made), None if self.options.chosen_only else chat.desirable)
+        if made.typed:
+            made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")
+        return made
+
+    def _document(self, row: Document, made: Rendered) -> TokenPath:
+        if not row.text.strip():
+            raise Dropped("with no text")
+        if not self.encoder.special.isdisjoint(self.encoder.markers.findall(row.text)):
+            made.notes.add("the text spells out a special token, which is trained as that token")
+        return TokenPath.of(self.encoder.document(row.text))
+
+    def _tokens(self, row: Tokens) -> TokenPath:
+        if row.ids and not (min(row.ids) >= 0 and max(row.ids) < self.options.vocabulary):
+            wrong = min(row.ids) if min(row.ids) < 0 else max(row.ids)
+            raise BadRow(
+                f"token id {wrong} is outside the vocabulary of {self.options.vocabulary:,}. "
+                "Was the data made with another tokenizer?"
+            )
+        path = TokenPath.of(row.ids, row.trained)
+        if not path.trained.any():
+            raise Dropped("with no token to train")
+        return path
+
+    def _pair(self, row: Pair, made: Rendered) -> Tree:
+        chosen, rejected = self._chat(row.chosen, CHOSEN, made), self._chat(row.rejected, REJECTED, made)
+        if [path.tokens.tobytes() for path in chosen] == [path.tokens.tobytes() for path in rejected]:
+            cut = " within max_length" if made.truncated else ""
+            raise Dropped(f"whose chosen and rejected answers are the same tokens{cut}")
+        return Tree(chosen + rejected)
+
+    def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
+        if chat.variables:
+            return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
+        paths: list[TokenPath] = []
+        limit = self.options.max_length
+        for prompt, answer, after_user in self._turn_texts(chat, made):
+            ids, start = self._encode(prompt, answer)
+            trained = np.zeros(len(ids), dtype=bool)
+            trained[max(start, 1) :] = True
+            _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch))
+            if len(ids) <= limit and not trained.any():
+                raise Dropped("with no token to train")
+            if len(ids) <= limit and ids[-1] in self._marker_ids:
+                made.stops.add(ids[-1])
+            if start >= (limit if after_user else 8 * limit):
+                break  # later prompts are longer still: a template shortens history only when the user speaks
+        return self._fit(paths, made, everything=self.options.train_on == "all")
+
+    def _encode(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        """The ids, and where the answer starts. Text far past `max_length` is not worth tokenizing."""
+        enough = self.options.max_length + _SPARE_TOKENS
+        reach = enough * _CHARACTERS_A_TOKEN
+        while True:
+            head, tail = prompt[:reach], answer[: max(reach - len(prompt), 0)]
+            prompt_ids = self.encoder.encode(head)
+            ids = self.encoder.extend(head, prompt_ids, tail) if tail else prompt_ids
+            if reach >= len(prompt) + len(answer) or len(ids) > enough:
+                return ids, len(prompt_ids)
+            reach *= 4
+
+    def _turn_texts(self, chat: Chat, made: Rendered) -> Iterator[tuple[str, str, bool]]:
+        """Of each answer to train: the prompt's text, its own, and whether it follows the user's message."""
+        answers = self._answers(chat, made)
+        if chat.bare_prompt and (prompt := self._prerendered.prompt(chat.messages[0]["content"])):
+            made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
+            words = self._guard.answer(self._prerendered.words(chat.messages[1]["content"]), made.typed)
+            yield prompt, words + self._turns.template.closing, True
+            return
+        chat = self._guard.as_text(chat, made.typed)
+        for at in answers:
+            yield *self._turns.texts(chat.messages[: at + 1], chat.tools), chat.messages[at - 1]["role"] == "user"
+
+    @cached_property
+    def _marker_ids(self) -> set[int]:
+        return set(self.encoder.marker_ids.values())
+
+    def _answers(self, chat: Chat, made: Rendered) -> list[int]:
+        """The places of the messages to train."""
+        messages = chat.messages
+        answers = [at for at in range(chat.start, len(messages)) if messages[at]["role"] == "assistant"]
+        if not answers:
+            raise Dropped("with no answer")
+        if not (answers := [at for at in answers if "weight" not in messages[at]]):
+            raise Dropped("whose answers all have weight 0")
+        answers = answers[-1:] if self.options.train_on == "last" else answers
+        if not (spoken := [at for at in answers if _says_something(messages[at])]):
+            raise Dropped("with an empty answer")
+        if spoken == [0]:
+            raise Dropped("with no prompt")
+        if len(spoken) < len(answers):
+            made.notes.add("one answer of several is empty, and is not trained")
+        if spoken[0] == 0:
+            made.notes.add("the assistant speaks first; that message answers nothing, and is not trained")
+        if messages[-1]["role"] != "assistant":
+            made.notes.add("messages follow the last answer, and are left out")
+        if any(messages[at - 1] == _SILENT_USER for at in spoken if at):
+            made.notes.add("an answer follows an empty prompt")
+        return [at for at in spoken if at]
+
+    def _fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
+        limit, longest = self.options.max_length, max(map(len, paths))
+        if longest > limit:
+            if self.options.too_long == "error":
+                raise TooLong(f"it has at least {longest:,} tokens, and max_length is {limit:,}")
+            if self.options.too_long == "drop":
+                raise Dropped(f"longer than max_length {limit}: raise it, or set --too_long truncate")
+            made.truncated = True
+        if everything:
+            paths = _train_everything(paths)
+        if longest > limit:
+            paths = [TokenPath(p.tokens[:limit], p.trained[:limit], p.branch) for p in paths if p.trained[:limit].any()]
+        if not paths:
+            raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}: raise --max_length")
+        return tuple(paths)
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message
+
+
+def _add_path(paths: list[TokenPath], new: TokenPath) -> None:
+    """A turn joins the latest path that it goes on from. If the template has rewritten them all, it forks."""
+    for at in reversed(range(len(paths))):
+        old = paths[at]
+        if len(old) <= len(new) and np.array_equal(old.tokens, new.tokens[: len(old)]):
+            new.trained[: len(old)] |= old.trained
+            del paths[at]
+            break
+    paths.append(new)
+
+
+def _train_everything(paths: list[TokenPath]) -> list[TokenPath]:
+    """Mark every token of the tree once: in the first path that has it."""
+    marked = []
+    for at, path in enumerate(paths):
+        seen = max((shared_length(path.tokens, earlier.tokens) for earlier in paths[:at]), default=0)
+        marked.append(TokenPath.of(path.tokens, np.arange(len(path)) >= seen, path.branch))
+    return marked

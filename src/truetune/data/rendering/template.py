@@ -1,0 +1,203 @@
+"""Run a chat template, unmodified. What it needs and how it ends a turn are learned by trying it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from truetune.data.rendering.jinja import compile_template
+from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
+from truetune.data.schemas.rows import BadRow, Dropped, Message
+from truetune.data.tokenizers.encoder import Encoder
+from truetune.errors import InputError, first_line
+
+Tools = list[dict[str, Any]] | None
+OTHER_TEMPLATE = "take that out of the data, or use another --chat_template, such as chatml"
+_ASK, _ANSWER, _AGAIN, _THOUGHT, _VALUE = (f"Probe{word}7" for word in ("Ask", "Answer", "Again", "Thought", "Value"))
+_NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    parameters = {
+        "type": "object",
+        "properties": {"key": {"type": "string", "description": "Key"}},
+        "required": ["key"],
+    }
+    return {"type": "function", "function": {"name": name, "description": "Tool", "parameters": parameters}}
+
+
+def probe_call(name: str, value: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": {"key": value}}}
+
+
+_EXCHANGE = [said("user", _ASK), said("assistant", _ANSWER), said("user", _AGAIN)]
+_TOOL_EXCHANGE = [_EXCHANGE[0], said("assistant", "") | {"tool_calls": [probe_call("f", _VALUE)]}, said("tool", _AGAIN)]
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """How a template wants its tool calls."""
+
+    text_arguments: bool = False
+    ids: bool = False
+    no_content: str = "absent"  # what a call with no text has: a key of `_NO_TEXT`
+    takes_empty: bool = True
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the text of a finished answer becomes the text that the model must write."""
+
+    surplus: str = ""  # what the template prints after the token that ends the turn
+    missing: str = ""  # what it leaves out until another message follows
+    fault: str = ""
+
+
+class Template:
+    def __init__(self, encoder: Encoder, variables: Mapping[str, Any], now: datetime) -> None:
+        self.encoder, self._now = encoder, now
+        tokenizer = encoder.tokenizer
+        self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
+        try:
+            plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])
+            self._plain = compile_template(plain, self._variables)
+            self._with_tools = self._plain if with_tools == plain else compile_template(with_tools, self._variables)
+        except Exception as error:
+            raise InputError(f"The chat template is not valid Jinja: {first_line(error)}.") from None
+        self._parts = False
+        self._parts = _ASK not in self._try(_EXCHANGE[:2]) or _ANSWER not in self._try(_EXCHANGE[:2])
+        if _ANSWER not in self._try(_EXCHANGE[:2]):
+            self._parts = False
+            raise InputError(f"The chat template cannot be used: {self._why_unusable()}. Try --chat_template chatml.")
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        try:
+            return Template(self.encoder, {**self._variables, **variables}, self._now)
+        except InputError:
+            raise BadRow("the chat template fails with its `chat_template_kwargs`") from None
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """What `apply_chat_template` gives for messages that went through `adapt`."""
+        try:
+            template = self._with_tools if tools else self._plain
+            return template(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Dropped(f"refused by the chat template ({first_line(error):.150}): {OTHER_TEMPLATE}") from None
+
+    def adapt(self, messages: list[Message], style: CallStyle | None = None) -> list[Message]:
+        """The messages in the form that this template takes."""
+        if any("tool_calls" in message for message in messages):
+            messages = _with_calls(messages, style or self._call_style)
+        if any("reasoning_content" in message for message in messages):
+            messages = [
+                m | dict.fromkeys(REASONING_KEYS, m["reasoning_content"]) if "reasoning_content" in m else m
+                for m in messages
+            ]
+        if self._parts:
+            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
+        return messages
+
+    @cached_property
+    def shows_reasoning(self) -> bool:
+        return _THOUGHT in self._try([_EXCHANGE[0], _EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
+
+    @cached_property
+    def role_markers(self) -> set[str]:
+        """The added tokens that frame an ordinary chat. Not every tokenizer calls them special."""
+        return set(self.encoder.markers.findall(self._try(_EXCHANGE, prompt=True)))
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """What a lone question is wrapped in."""
+        before, _, after = self._try(_EXCHANGE[:1], prompt=True).partition(_ASK)
+        return before, after
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows the words of an answer, through the token that ends its turn."""
+        return self._try(_EXCHANGE[:2]).partition(_ANSWER)[2].removesuffix(self.ending.surplus) + self.ending.missing
+
+    @cached_property
+    def ending(self) -> Ending:
+        markers = self.encoder.markers
+        tail = self._try(_EXCHANGE[:2]).partition(_ANSWER)[2]
+        if found := list(markers.finditer(tail)):
+            # What follows a question too (an EOS after the whole chat, say) is not the answer's to write.
+            after_question = self._try(_EXCHANGE[:1]).partition(_ASK)[2]
+            shared = len(os.path.commonprefix([tail[::-1], after_question[::-1]]))  # noqa: RUF071
+            end = next((marker for marker in found if marker.start() >= len(tail) - shared), found[-1])
+            return Ending(surplus=tail[end.end() :])
+        blank = tail[len(tail.rstrip()) :]
+        if tail.strip():
+            fault = f"The chat template ends a turn with {tail.strip()!r}, which is not one token of this tokenizer"
+            return Ending(
+                blank, fault=f"{fault}, so generation will not stop there by itself. Add it with --new_tokens."
+            )
+        between = self._try(_EXCHANGE).partition(_ANSWER)[2].partition(_AGAIN)[0]
+        if marker := markers.search(between):
+            return Ending(blank, between[: marker.end()])
+        fault = "The chat template has no token that ends a turn, so EOS is trained after each answer."
+        return Ending(blank, self.encoder.tokenizer.eos_token or "", fault)
+
+    @cached_property
+    def call_ending(self) -> Ending:
+        """Where the next role's marker ends a turn, a tool call ends in another marker than an answer does."""
+        if not self.ending.missing or self.ending.fault:
+            return self.ending
+        tail, whole = (self._try(_TOOL_EXCHANGE[:count], tools=True).partition(_VALUE)[2] for count in (2, 3))
+        between = whole.removeprefix(tail.rstrip()).partition(_AGAIN)[0]
+        marker = self.encoder.markers.search(between)
+        return Ending(tail[len(tail.rstrip()) :], between[: marker.end()]) if marker else self.ending
+
+    @cached_property
+    def _call_style(self) -> CallStyle:
+        silent = [_TOOL_EXCHANGE[0], _TOOL_EXCHANGE[1] | {NO_CONTENT: True}, _TOOL_EXCHANGE[2]]
+        for choices in product((False, True), (False, True), _NO_TEXT):
+            if self._shows_call(silent, style := CallStyle(*choices)):
+                return replace(style, takes_empty=self._shows_call(_TOOL_EXCHANGE, style))
+        return CallStyle(no_content="empty")
+
+    def _shows_call(self, messages: list[Message], style: CallStyle) -> bool:
+        text = self._try(messages, tools=True, style=style)
+        return _VALUE in text and f"{{'key': '{_VALUE}'}}" not in text  # Python's spelling is not JSON
+
+    def _try(
+        self, messages: list[Message], prompt: bool = False, tools: bool = False, style: CallStyle | None = None
+    ) -> str:
+        try:
+            return self.render(self.adapt(messages, style), [probe_tool("f")] if tools else None, prompt)
+        except Dropped:
+            return ""
+
+    def _why_unusable(self) -> str:
+        try:
+            self._plain(messages=_EXCHANGE[:2], tools=None, add_generation_prompt=False)
+        except Exception as error:
+            return f"it fails on one question and one answer ({first_line(error)})"
+        return "it does not print the assistant's answer"
+
+
+def _with_calls(messages: list[Message], style: CallStyle) -> list[Message]:
+    """Give the calls the template's style, and each result the id of its call where the template needs one."""
+    adapted, waiting, count = [], [], 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls = []
+            for call in message["tool_calls"]:
+                count += 1
+                if style.text_arguments:
+                    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+                    call = call | {"function": call["function"] | {"arguments": arguments}}
+                calls.append({"id": f"call{count:05}"} | call if style.ids else call)
+            message, waiting = message | {"tool_calls": calls}, list(calls)
+            if (message.pop(NO_CONTENT, False) or not style.takes_empty) and not message["content"]:
+                del message["content"]
+                message |= _NO_TEXT[style.no_content]
+        elif message["role"] == "tool" and waiting and style.ids:
+            message = {"tool_call_id": waiting.pop(0)["id"]} | message
+        adapted.append(message)
+    return adapted

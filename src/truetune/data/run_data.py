@@ -1,0 +1,54 @@
+"""What preparing the data gives a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.settings.groups.training import ObjectiveName
+from truetune.tree import Examples
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """Counts over the training data."""
+
+    shape: str
+    rows: int  # input rows, or documents
+    kept: int
+    examples: int  # rows, or windows of text
+    tokens: int
+    trained_tokens: int
+    longest: int  # the longest path
+    largest: int  # the largest tree, which one forward pass must hold
+    truncated: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)  # by reason
+    typed_special: int = 0  # rows in which a message spells out a special token
+    held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
+
+    def lines(self) -> list[tuple[str, str]]:
+        dropped = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+        rows = f"{self.kept:,} kept of {self.rows:,}, {sum(self.dropped.values()):,} dropped"
+        rows += f" ({dropped})" if dropped else ""
+        rows += f", {self.truncated:,} truncated" if self.truncated else ""
+        rows += f"; {self.held_out:,} examples held out for evaluation" if self.held_out else ""
+        tokens = f"{self.tokens:,} in {self.examples:,} examples, {self.trained_tokens:,} trained"
+        lines = [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
+        if count := self.typed_special:
+            lines.append(
+                ("special tokens", f"typed inside a message in {count:,} row{'s' * (count > 1)}, and kept as text")
+            )
+        return lines
+
+
+@dataclass(frozen=True)
+class RunData:
+    objective: ObjectiveName
+    train: Examples
+    summary: DataSummary
+    fingerprint: str  # changes with the examples, and not with where their files lie
+    eval: Examples | None = None
+    test: Examples | None = None
+    stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
+    marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
+    skipped: list[dict[str, Any]] = field(default_factory=list)  # malformed rows: file, line, cause
+    sample_prompts: list[list[int]] = field(default_factory=list)  # a few prompts, ready for `generate`
+    template_date: str | None = None  # the day that the chat template printed, if it prints one; kept in `run.yaml`

@@ -1,0 +1,152 @@
+"""Find a row's shape from its columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from truetune.data.schemas.messages import read_messages
+from truetune.data.schemas.rows import BadRow, Row, describe
+from truetune.data.schemas.shapes import PARTS, SHAPES, Shape
+from truetune.errors import InputError
+
+# Other names for a part. They count only where the row has no column of the part's own name.
+_SYNONYMS = {
+    "messages": ("conversations", "conversation"),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "label": ("kto_tag",),
+    "chosen": ("preferred_output", "chosen_response", "response_chosen"),
+    "rejected": ("non_preferred_output", "rejected_response", "response_rejected"),
+}
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_KNOWN = {*PARTS, *(name for names in _SYNONYMS.values() for name in names)}
+_LISTED_COLUMNS = 20
+
+
+@dataclass(frozen=True)
+class Fit:
+    shape: Shape
+    columns: dict[str, str]  # the column that plays each part
+    description: str
+
+
+def tidy(name: object) -> str:
+    """A column's name, as it is compared."""
+    return "_".join(str(name).strip("\ufeff").lower().split())
+
+
+class ShapeFinder:
+    """Reads rows of any shape. `columns` says which column plays a part; an empty name hides the part."""
+
+    def __init__(self, columns: Mapping[str, str] | None = None, objective: str | None = None) -> None:
+        self._mapped = {tidy(part): tidy(name or "") for part, name in (columns or {}).items()}
+        for part, name in self._mapped.items():
+            if part not in PARTS:
+                hint = f"Did you mean {name}={part}? " if name in PARTS else ""
+                raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}.")
+        self._objective = objective
+        self.choices = self._mapped, objective == "pretrain"  # all that decides how a row is read
+        self._fits = lru_cache(1024)(self._find)
+
+    def knows(self, name: str) -> bool:
+        return tidy(name) in _KNOWN or (bool(name.strip()) and tidy(name) in self._mapped.values())
+
+    def read(self, value: Any) -> tuple[Row, str]:
+        """The row, and its shape in words."""
+        if not isinstance(value, dict):
+            raise BadRow(f"it is {describe(value)}, not an object with columns")
+        if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
+            raise BadRow(f"it has `{media}`, and only text can be trained")
+        if _is_by_column(value):
+            raise BadRow('it holds a whole table, column by column. Save a row at a time (pandas: orient="records")')
+        fits = self._fits(tuple(value))
+        fit = fits[0] if len(fits) == 1 else _settle(fits, value)
+        row = {part: value[name] for part, name in fit.columns.items() if value[name] is not None}
+        for part in fit.columns:
+            if part not in row and (part in fit.shape.needs or part == "label"):
+                raise BadRow(f"`{fit.columns[part]}` is null")
+        return fit.shape.read(fit.shape, row), fit.description
+
+    def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in names:
+            if found.setdefault(tidy(name), name) != name and self.knows(name):
+                raise BadRow(f"it has both `{found[tidy(name)]}` and `{name}`. Rename one of them")
+        if missing := [name for name in self._mapped.values() if name and name not in found]:
+            raise BadRow(f"it has no column `{missing[0]}`, which `columns` names. Its columns are {_listed(names)}")
+        parts = {part: name for part, name in found.items() if part not in self._mapped.values()}
+        for part, others in _SYNONYMS.items():
+            if part not in parts and (other := next((other for other in others if other in parts), None)):
+                parts[part] = parts[other]
+        parts = {part: name for part, name in parts.items() if part not in self._mapped}
+        if "rejected" in parts and not {"chosen"} & {*parts, *self._mapped}:  # then the plain answer is the chosen one
+            for answer in filter(parts.get, ("output", "response", "completion")):
+                parts["chosen"] = parts[answer]
+        return parts | {part: found[name] for part, name in self._mapped.items() if name}
+
+    def _find(self, names: tuple[str, ...]) -> list[Fit]:
+        parts = self._parts(names)
+        named = {part for part, name in self._mapped.items() if name}
+        shapes = [shape for shape in SHAPES if {*shape.needs} <= {*parts} and named <= shape.uses]
+        shapes = [shape for shape in shapes if {*shape.needs} <= named] or shapes
+        if self._objective:
+            shapes = [s for s in shapes if (s.title == "text") == (self._objective == "pretrain") or s.rank] or shapes
+        if not shapes:
+            raise BadRow(
+                f"no shape fits its columns: {_listed(names)}. Say which column plays each part, as in "
+                "`--columns prompt=NAME,completion=NAME`, `messages=NAME`, `chosen=NAME,rejected=NAME` or `text=NAME`"
+            )
+        shapes = [shape for shape in shapes if shape.rank == max(other.rank for other in shapes)]
+        fits = [_fit(shape, parts, names) for shape in shapes]
+        return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
+
+
+def _is_by_column(value: dict[str, Any]) -> bool:
+    return bool(value) and all(isinstance(cells, dict) and "0" in cells for cells in value.values())
+
+
+def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
+    columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
+    unused = [name for name in names if name not in columns.values()]
+    title = "labelled answers" if "label" in columns else shape.title
+    rest = f"; not used: {_listed(sorted(unused, key=str))}" if unused else ""
+    return Fit(shape, columns, f"{title} ({', '.join(columns.values())}{rest})")
+
+
+def _settle(fits: list[Fit], value: dict[str, Any]) -> Fit:
+    """Several shapes fit the columns. The values may still leave only one."""
+    fits = [fit for fit in fits if all(value[fit.columns[part]] not in (None, "") for part in fit.shape.needs)] or fits[
+        :1
+    ]
+    fits = [fit for fit in fits if not _prompt_is_answered(fit, value)] or fits
+    others = [fit for fit in fits if fit.shape.title != "text"]
+    if len(fits) == 1:
+        return fits[0]
+    if len(others) == 1 and _restates(
+        value[next(f for f in fits if f not in others).columns["text"]], others[0], value
+    ):
+        return others[0]
+    choices = " or ".join(
+        f"`--columns {','.join(f'{part}={fit.columns[part]}' for part in fit.shape.needs)}`" for fit in fits
+    )
+    raise BadRow(f"more than one shape fits its columns: {_listed(tuple(value))}. Choose one with {choices}")
+
+
+def _prompt_is_answered(fit: Fit, value: dict[str, Any]) -> bool:
+    """Sets of pairs often repeat the chosen chat as `messages`, which is then no prompt."""
+    if fit.shape.needs != ("messages", "chosen", "rejected"):
+        return False
+    messages = read_messages(value[fit.columns["messages"]], "messages")
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _restates(text: Any, fit: Fit, value: dict[str, Any]) -> bool:
+    """Many sets carry a `text` column that is only their other columns in some prompt format."""
+    originals = [value[fit.columns[part]] for part in fit.shape.needs]
+    return isinstance(text, str) and all(isinstance(piece, str) and piece.strip() in text for piece in originals)
+
+
+def _listed(names: tuple[str, ...] | list[str]) -> str:
+    shown = ", ".join(f"{name!s:.60}" for name in names[:_LISTED_COLUMNS]) or "none"
+    return f"{shown} and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else shown

@@ -1,0 +1,221 @@
+"""The shapes that a row can have, and how each is read."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truetune.data.schemas.messages import read_messages, read_tools, read_transcript, said
+from truetune.data.schemas.rows import BadRow, Chat, Document, Message, Pair, Row, Tokens, WrittenFloat, describe
+from truetune.data.schemas.strict_json import embedded
+
+IGNORED_LABEL = -100
+Columns = Mapping[str, Any]
+
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+@dataclass(frozen=True)
+class Shape:
+    title: str
+    needs: tuple[str, ...]
+    may_use: tuple[str, ...]
+    read: Callable[["Shape", Columns], Row]
+    rank: int = 0  # a row that fits a higher rank holds the lower one's columns as a by-product
+
+    @property
+    def uses(self) -> set[str]:
+        return {*self.needs, *self.may_use}
+
+
+def _text(row: Columns, part: str) -> str:
+    value = row.get(part)
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value.text if isinstance(value, WrittenFloat) else str(value)
+    raise BadRow(f"`{part}` is {describe(value)}, not a string")
+
+
+def _side(row: Columns, part: str, role: str) -> list[Message]:
+    """A prompt or an answer, given as a string or as messages."""
+    value = row[part]
+    return read_messages(value, part) if isinstance(value, list | dict) else [said(role, _text(row, part))]
+
+
+def _history(row: Columns) -> list[Message]:
+    history = embedded(row.get("history") or [], "`history`")
+    if isinstance(history, list) and all(isinstance(item, dict) for item in history):
+        return read_messages(history, "history")
+    if not isinstance(history, list) or not all(
+        isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item) for item in history
+    ):
+        raise BadRow("`history` must be a list of [prompt, answer] pairs")
+    return [said(role, text) for item in history for role, text in zip(("user", "assistant"), item, strict=True)]
+
+
+def _prompt(shape: Shape, row: Columns) -> list[Message]:
+    part = shape.needs[0]
+    if part == "messages":
+        return read_messages(row[part], part)
+    if isinstance(row[part], dict) and "messages" in row[part]:
+        return read_messages(row[part]["messages"], f"{part}.messages")
+    if part == "prompt" and isinstance(row[part], str) and (transcript := read_transcript(row[part])):
+        return transcript[:-1] if not transcript[-1]["content"].strip() else transcript
+    prompt = _side(row, part, "user")
+    extras = [_text(row, extra) for extra in ("input", "context") if extra in shape.may_use]
+    if prompt and any(extra.strip() for extra in extras):
+        pieces = [prompt[-1]["content"], *extras]
+        prompt[-1]["content"] = "\n\n".join(piece for piece in pieces if piece.strip())
+    return prompt
+
+
+def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_history: bool = False) -> Chat:
+    before = _history(row)
+    if (system := _text(row, "system")).strip():
+        if not prompt or prompt[0]["role"] != "system":
+            before.insert(0, said("system", system))
+        elif prompt[0]["content"] != system:
+            raise BadRow("it has a `system` column and a different system message")
+    nested = row.get("input")
+    tools = read_tools(row.get("tools") or (nested.get("tools") if isinstance(nested, dict) else None))
+    start = 0 if train_history else len(before) + len(prompt)
+    bare = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in _PROMPTS)
+    bare = bare and [len(message) for message in answer] == [2]
+    return Chat([*before, *prompt, *answer], start, tools, bare_prompt=bare, variables=_variables(row))
+
+
+def _variables(row: Columns) -> str | None:
+    if not isinstance(given := embedded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`"), dict):
+        raise BadRow(f"`chat_template_kwargs` is {describe(given)}, not an object")
+    return json.dumps(given, default=str) if given else None
+
+
+def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
+    if "label" not in row:
+        return chat
+    if (label := _LABELS.get(str(row["label"]).strip().lower())) is None:
+        raise BadRow(
+            f"`label` is {row['label']!r:.40}, not true or false. "
+            "If it does not say whether the answer is desirable, hide it with `--columns label=`"
+        )
+    return replace(chat, desirable=label, start=start)
+
+
+def _read_chat(shape: Shape, row: Columns) -> Row:
+    chat = _chat(row, _prompt(shape, row), [], train_history=True)
+    answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    return _labelled(row, chat, max(answers, default=0))
+
+
+def _read_instruction(shape: Shape, row: Columns) -> Row:
+    prompt, answer = _prompt(shape, row), _side(row, shape.needs[1], "assistant")
+    chat = _chat(row, prompt, answer, train_history=len(prompt) == 1)
+    return _labelled(row, chat, len(chat.messages) - len(answer))
+
+
+def _read_pair(shape: Shape, row: Columns) -> Row:
+    sides = [_side(row, part, "assistant") for part in ("chosen", "rejected")]
+    prompt = _prompt(shape, row) if len(shape.needs) == 3 else []
+    if all(isinstance(row[part], str) for part in ("chosen", "rejected")):
+        transcripts = [read_transcript(row[part]) or [] for part in ("chosen", "rejected")]
+        if all(transcripts):
+            sides = transcripts
+        elif not prompt and len(sides[0]) == 1:
+            prompt, sides = _split_shared_text(row["chosen"], row["rejected"])
+    if not prompt or all(side and side[0]["role"] in ("system", "developer", "user") for side in sides):
+        prompt, sides = _split_shared_messages(prompt, *sides)
+    return Pair(*(_chat(row, prompt, side) for side in sides))
+
+
+def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], list[list[Message]]]:
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    cut = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
+    if not cut:
+        raise BadRow(
+            "it has no prompt, and `chosen` and `rejected` do not begin alike. Name one: `--columns prompt=NAME`"
+        )
+    return [said("user", shared[:cut])], [[said("assistant", text[cut:])] for text in (chosen, rejected)]
+
+
+def _split_shared_messages(
+    given: list[Message], chosen: list[Message], rejected: list[Message]
+) -> tuple[list[Message], list[list[Message]]]:
+    """Both sides hold the whole chat: the prompt is what they share."""
+    cut = 0
+    while cut < min(len(chosen), len(rejected)) - 1 and chosen[cut] == rejected[cut]:
+        cut += 1
+    if not cut or chosen[cut]["role"] != "assistant" or rejected[cut]["role"] != "assistant":
+        raise BadRow("`chosen` and `rejected` must share a prompt, and part at an assistant's message")
+    prompt = chosen[:cut]
+    missing = [message for message in given if not any(message["content"].strip() in m["content"] for m in chosen)]
+    if any(message["role"] != "system" for message in missing):
+        raise BadRow("its prompt differs from the one inside `chosen` and `rejected`. Hide it with `--columns prompt=`")
+    return [*missing, *prompt], [chosen[cut:], rejected[cut:]]
+
+
+def _whole_numbers(row: Columns, part: str, length: int | None = None) -> list[int]:
+    values = embedded(row[part], f"`{part}`")
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
+        raise BadRow(f"`{part}` must be a list of whole numbers")
+    if length is not None and len(values) != length:
+        raise BadRow(f"it has {length:,} `input_ids` but {len(values):,} `{part}`")
+    return values
+
+
+def _read_tokens(shape: Shape, row: Columns) -> Row:
+    ids = _whole_numbers(row, "input_ids")
+    given = {part: _whole_numbers(row, part, len(ids)) for part in shape.may_use if part in row}
+    if "attention_mask" in given:
+        mask = given.pop("attention_mask")
+        if not set(mask) <= {0, 1}:
+            raise BadRow("`attention_mask` holds other values than 0 and 1")
+        ids = [token for token, real in zip(ids, mask, strict=True) if real]
+        given = {part: [v for v, real in zip(values, mask, strict=True) if real] for part, values in given.items()}
+    if labels := given.get("labels"):
+        if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
+            raise BadRow(f"each of `labels` must be {IGNORED_LABEL} or the input id at its place. Do not shift them")
+        given["labels"] = [label != IGNORED_LABEL for label in labels]
+    return Tokens(ids, [all(marks) for marks in zip(*given.values(), strict=True)] if given else None)
+
+
+_AROUND = ("system", "tools", "chat_template_kwargs")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "messages", "input")
+_ANSWERS = {
+    "prompt": ("completion", "response", "answer", "output"),
+    "instruction": ("output", "response", "content", "answer", "completion"),
+    "question": ("answer", "response"),
+    "query": ("response", "answer"),
+    "problem": ("solution",),
+    "input": ("output",),
+    "messages": ("completion",),
+}
+_TITLES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
+
+
+def _context_of(prompt: str) -> tuple[str, ...]:
+    extras = () if prompt in ("input", "messages") else ("input", "context")
+    return (*_AROUND, "history", *extras)
+
+
+SHAPES = (
+    Shape("chat", ("messages",), (*_AROUND, "label"), _read_chat),
+    *(
+        Shape(
+            _TITLES.get((prompt, answer), "prompt and answer"),
+            (prompt, answer),
+            (*_context_of(prompt), "label"),
+            _read_instruction,
+        )
+        for prompt, answers in _ANSWERS.items()
+        for answer in answers
+    ),
+    *(Shape("preference pairs", (part, "chosen", "rejected"), _context_of(part), _read_pair, 2) for part in _PROMPTS),
+    Shape("preference pairs", ("chosen", "rejected"), _AROUND, _read_pair, 1),
+    Shape("text", ("text",), (), lambda _, row: Document(_text(row, "text"))),
+    Shape(
+        "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3
+    ),
+)
+PARTS = sorted({part for shape in SHAPES for part in shape.uses})

@@ -1,0 +1,105 @@
+"""Download one split of a Hub dataset, as the files that were uploaded.
+
+`datasets.load_dataset` would guess the types of CSV cells and lay one schema over all JSON rows, so it is not used.
+"""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub.repocard import metadata_load
+
+from truetune import console
+from truetune.data.sources.formats.readers import DataFile, format_named
+from truetune.data.sources.splits import files_of_split, in_number_order, is_side_file, pick_split
+from truetune.errors import InputError, first_line
+from truetune.files import cache_dir, write_text
+from truetune.settings.sources import Source
+
+_LISTING_VERSION = 1
+_GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def hub_files(repository: str, source: Source, evaluation: bool) -> list[DataFile]:
+    try:
+        commit, names = _listing(repository, source.revision)
+
+        def fetch(name: str) -> Path:
+            return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
+
+        card = metadata_load(fetch("README.md")) if "README.md" in names else None
+        readable = in_number_order(name for name in names if format_named(Path(name)) and not is_side_file(name))
+        if not (chosen := _choose(readable, (card or {}).get("configs") or [], source, evaluation)):
+            raise InputError(f"The Hub dataset {repository} has no JSON, CSV, Parquet, Arrow or text file to read.")
+        files = []
+        with console.progress(f"Downloading {repository}", len(chosen)) as advance:
+            for name in chosen:
+                files.append(DataFile(fetch(name), f"{repository}/{name}"))
+                advance(1, "files")
+        return files
+    except InputError:
+        raise
+    except errors.GatedRepoError:
+        raise InputError(
+            f"The Hub dataset {repository} is gated. Accept its terms, then run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"The Hub dataset {repository} has no revision {source.revision!r}.") from None
+    except errors.RepositoryNotFoundError:
+        advice = "If it is private, run `hf auth login`"
+        raise InputError(f"{repository} is neither a local path nor a dataset on the Hub. {advice}.") from None
+    except Exception as error:  # the client has no common base for network faults
+        cause = first_line(error)
+        raise InputError(f"{repository} is not a local path, and it cannot be read from the Hub: {cause}") from None
+
+
+def _listing(repository: str, revision: str | None) -> tuple[str, list[str]]:
+    """The commit and its files. They are remembered, so that what was downloaded works with no network."""
+    key = hashlib.sha256(repr((_LISTING_VERSION, constants.ENDPOINT, repository, revision)).encode()).hexdigest()
+    remembered, api = cache_dir() / "hub" / f"{key[:32]}.json", HfApi()
+    try:
+        info = api.dataset_info(repository, revision=revision, timeout=30)
+        commit, names = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
+        names = names or api.list_repo_files(repository, repo_type="dataset", revision=commit)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise
+    except Exception:
+        if not remembered.is_file():
+            raise
+        commit, names = json.loads(remembered.read_bytes())
+        console.notice(f"The Hub cannot be reached. Using {repository} as it was downloaded, at commit {commit[:8]}.")
+        return commit, names
+    write_text(remembered, json.dumps([commit, names]))
+    return commit, names
+
+
+def _choose(names: list[str], configs: list[dict[str, Any]], source: Source, evaluation: bool) -> list[str]:
+    """The files of the config and split, as the dataset's card lays them out."""
+    config = _pick_config(configs or [{"config_name": "default"}], source)
+    if folder := str(config.get("data_dir") or "").strip("/"):
+        folder += "/"
+    if not (patterns := config.get("data_files")):
+        return files_of_split([name for name in names if name.startswith(folder)], source, evaluation)
+    if isinstance(patterns, list) and all(isinstance(entry, dict) for entry in patterns):
+        patterns = {entry["split"]: entry["path"] for entry in patterns}
+    splits = patterns if isinstance(patterns, dict) else {"train": patterns}
+    globs = splits[pick_split(source, list(splits), evaluation)]
+    matchers = [_matcher(folder + glob.removeprefix("./")) for glob in ([globs] if isinstance(globs, str) else globs)]
+    return list(dict.fromkeys(name for matcher in matchers for name in names if matcher.fullmatch(name)))
+
+
+def _pick_config(configs: list[dict[str, Any]], source: Source) -> dict[str, Any]:
+    named = {str(config.get("config_name", "default")): config for config in configs}
+    defaults = [name for name, config in named.items() if config.get("default") or name == "default" or len(named) == 1]
+    if (name := source.config or next(iter(defaults), None)) in named:
+        return named[name]
+    fault = f"has no config {name!r}" if name else "has several configs"
+    raise InputError(f"{source.path} {fault}. Choose one with --dataset_config: {', '.join(named):.1000}.")
+
+
+def _matcher(glob: str) -> re.Pattern[str]:
+    pieces = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|.", glob)
+    return re.compile("".join(_GLOB.get(piece) or (piece if len(piece) > 1 else re.escape(piece)) for piece in pieces))

@@ -1,0 +1,138 @@
+"""Take sources from their files to the token cache: shape, objective, template, and rendering."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truetune import console
+from truetune.data.cache.lookup import cached_store, tokenizer_digest
+from truetune.data.cache.token_store import TokenStore
+from truetune.data.cache.tokenizing import TokenizeTask
+from truetune.data.rendering.chat_templates import install_template, need_eos
+from truetune.data.rendering.renderer import Options, Renderer
+from truetune.data.rendering.template import Template
+from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.rows import Kind, Tokens, kind_of
+from truetune.data.sources.opening import Opened, open_source
+from truetune.data.tokenizers.encoder import Encoder
+from truetune.errors import InputError
+from truetune.settings import Settings
+from truetune.settings.groups.training import ObjectiveName
+
+DEFAULT_MAX_LENGTH = 2048
+# What each kind of row can train. The first is the default.
+_OBJECTIVES: dict[Kind, tuple[ObjectiveName, ...]] = {
+    "chats": ("sft",),
+    "preference pairs": ("dpo", "ipo", "simpo", "orpo", "sft"),
+    "labelled answers": ("kto", "sft"),
+    "text": ("pretrain",),
+    "tokens": ("pretrain", "sft"),
+}
+_ALL_TOKENS = "To train on every token of a chat, set --train_on all."
+
+
+@dataclass(frozen=True)
+class Part:
+    """One source, tokenized."""
+
+    name: str
+    weight: float | None
+    kind: Kind
+    store: TokenStore
+
+
+@dataclass(frozen=True)
+class Loaded:
+    objective: ObjectiveName
+    train: list[Part]
+    eval: list[Part]
+    template_date: str | None
+
+
+def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
+    settings.need("data")
+    if len({source.weight is None for source in settings.data}) > 1:
+        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
+    train = [open_source(source, settings) for source in settings.data]
+    held_out = [open_source(source, settings, evaluation=True) for source in settings.eval_data]
+    objective = _objective(settings, train + held_out)
+    kinds = {kind_of(opened.first) for opened in train + held_out}
+    chats = bool(kinds - {"text", "tokens"})
+    _check_settings(settings, objective, chats)
+    if chats or settings.chat_template:
+        install_template(tokenizer, settings.chat_template)
+    if "text" in kinds:
+        need_eos(tokenizer)
+    encoder = Encoder(tokenizer)
+    date = _template_date(settings) if chats and "strftime_now" in str(tokenizer.chat_template) else None
+    variables = settings.chat_template_kwargs or {}
+    template = Template(encoder, variables, datetime.fromisoformat(date) if date else datetime.now()) if chats else None
+    if template and template.ending.fault:
+        console.notice(template.ending.fault)
+    options = Options(
+        max_length=0 if kinds == {"text"} else settings.max_length or DEFAULT_MAX_LENGTH,
+        too_long=settings.too_long,
+        train_on=settings.train_on,
+        chosen_only=objective == "sft",
+        vocabulary=max(vocab_size or 0, len(tokenizer)),
+    )
+    renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
+    parts = list(_parts(train + held_out, replace(settings, objective=objective), renderer, choices))
+    return Loaded(objective, parts[: len(train)], parts[len(train) :], date)
+
+
+def _parts(sources: list[Opened], settings: Settings, renderer: Renderer, choices: list[Any]) -> Iterator[Part]:
+    for opened in sources:
+        kind, name = kind_of(opened.first), opened.source.path
+        finder = ShapeFinder(opened.source.columns, settings.objective)
+        job = TokenizeTask(opened.files, finder, kind, renderer, settings.bad_rows == "skip")
+        store = cached_store(job, Path(name).name, [*choices, finder.choices])
+        yield Part(name, opened.source.weight, kind, store)
+
+
+def _objective(settings: Settings, sources: list[Opened]) -> ObjectiveName:
+    first = sources[0].first
+    masked = isinstance(first, Tokens) and first.trained is not None and not all(first.trained[1:])
+    objective = settings.objective or ("sft" if masked else _OBJECTIVES[kind_of(first)][0])
+    for opened in sources:
+        kind, name = kind_of(opened.first), opened.source.path
+        if objective not in _OBJECTIVES[kind]:
+            why = "" if settings.objective else f", which {sources[0].source.path} calls for"
+            advice = _ALL_TOKENS if objective == "pretrain" else "Change --objective, or choose other --columns."
+            raise InputError(
+                f"{name} holds {kind}, so it cannot train objective {objective}{why}. "
+                f"Its shape is {opened.shape}, which trains {' or '.join(_OBJECTIVES[kind])}. {advice}"
+            )
+        if objective == "sft" and kind in ("preference pairs", "labelled answers"):
+            which = "chosen" if kind == "preference pairs" else "desirable"
+            console.notice(f"{name} holds {kind}, and the objective is sft: only the {which} answers are trained.")
+    return objective
+
+
+def _check_settings(settings: Settings, objective: ObjectiveName, chats: bool) -> None:
+    if settings.split:
+        raise InputError("split divides Megatron files only. Use --eval_fraction, or --dataset_split to pick a split.")
+    if settings.train_on == "all" and objective not in ("sft", "pretrain"):
+        raise InputError(f"train_on all cannot be used with {objective}, which compares answers only.")
+    if any(source.weight is not None for source in settings.eval_data):
+        console.notice("The weights in eval_data are ignored: each of its rows is evaluated once.")
+    for name in [] if chats else settings.changed("train_on", "chat_template_kwargs"):
+        console.notice(f"{name} is ignored: the data holds no chats.")
+
+
+def _template_date(settings: Settings) -> str:
+    """The day that the template takes for today. A run keeps its first, so that it resumes on the same examples."""
+    date = settings.template_date
+    if date is None and settings.output_dir:
+        try:
+            date = yaml.safe_load(Path(settings.output_dir, "run.yaml").expanduser().read_bytes())["template_date"]
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            date = None
+    try:
+        return (datetime.fromisoformat(str(date)) if date else datetime.now()).date().isoformat()
+    except ValueError:
+        raise InputError(f"template_date: {date!r} is not a date such as 2026-01-31.") from None

@@ -1,0 +1,1 @@
+"""Loading a tokenizer, and encoding text with it."""

@@ -1,0 +1,130 @@
+"""ZeRO stages 1 to 3, on DeepSpeed's own engine."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.batch import Batch
+from truetune.distributed.deepspeed_config import engine_config
+from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf
+from truetune.distributed.exchange import assign, saved_names
+from truetune.distributed.mesh import Mesh, stdout_hidden
+from truetune.distributed.sharded_loading import empty_copy
+from truetune.errors import InputError, check_version, first_line, require
+from truetune.model.blocks import parameter_places
+from truetune.model.scorer import Scorer
+from truetune.settings import Settings
+
+FORMAT_VERSION = 1
+_LAYOUT = "zero.json"
+
+
+def start_deepspeed(mesh: Mesh) -> Any:
+    os.environ["DS_ACCELERATOR"] = mesh.device.type
+    os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)  # it picks the device by this
+    with stdout_hidden():
+        deepspeed = require("deepspeed", "deepspeed", "A DeepSpeed config")
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to stdout
+        # On a CPU it would spend a minute compiling a collective that only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend(mesh.control if mesh.device.type == "cpu" else None))
+    return deepspeed
+
+
+class ZeroEngine(Engine):
+    lockstep = True
+
+    def __init__(self, scorer: Scorer, settings: Settings, world: Mesh) -> None:
+        super().__init__(scorer, settings, world)
+        self._library = start_deepspeed(world)
+        self._whole: Any = empty_copy(scorer.model) if world.is_main else None
+        self._config = engine_config(settings, scorer.base.config.get_text_config(decoder=True).hidden_size)
+        self.stage = self._config["zero_optimization"]["stage"]
+        self._engine: Any = None
+        self._overflowed = False
+
+    def start(self) -> None:
+        """Hand the model over. Stage 3 takes it from the host a parameter at a time."""
+        scorer = self.scorer
+        for parameter in scorer.parameters():
+            parameter.data = parameter.data.to(scorer.dtype)  # DeepSpeed keeps fp32 copies of the trained ones
+        try:
+            with stdout_hidden():
+                if self.stage == 3:
+                    self._library.zero.Init(module=scorer, config_dict_or_path=self._config)
+                    scorer.to(self.world.device)
+                self._engine, *_ = self._library.initialize(model=scorer, optimizer=self.optimizer, config=self._config)
+        except (ValueError, AssertionError, TypeError) as error:
+            reason = " ".join(str(error).split())[:300] or first_line(error)
+            raise InputError(f"DeepSpeed refuses {self.settings.deepspeed}: {reason}") from None
+
+    def gradient_norm(self) -> Tensor:
+        """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""
+        zero = self._engine.optimizer
+        norms = [float(norm) for norm in (zero._get_norm_groups() if self.stage == 3 else [zero.scaled_global_norm()])]
+        self._overflowed = not all(0 <= norm < math.inf for norm in norms)  # -1 stands for infinity there
+        return torch.tensor(math.inf if self._overflowed else math.hypot(*norms))
+
+    def update(self, learning_rate: float, gradient_factor: float) -> None:
+        self._set_rate(learning_rate)
+        self._engine.optimizer.override_loss_scale(1 / gradient_factor)  # which the step divides by
+        self._engine.step()
+        self._engine.optimizer.override_loss_scale(1.0)
+
+    def discard_gradients(self) -> None:
+        if self._overflowed and self.settings.precision == "fp16":
+            self._engine.step()  # it sees the overflow too, and only clears up
+
+    def save(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), ZERO_FOLDER, save_latest=False, exclude_frozen_parameters=True)
+        if self.world.is_main:
+            (folder / _LAYOUT).write_text(json.dumps({"format_version": FORMAT_VERSION} | self._layout()))
+
+    def load(self, folder: Path) -> None:
+        if not (folder / _LAYOUT).exists():
+            raise InputError(f"{folder} was saved without DeepSpeed, which cannot read it. Leave deepspeed out.")
+        saved = json.loads((folder / _LAYOUT).read_bytes())
+        check_version(str(folder), saved.pop("format_version", None), FORMAT_VERSION)
+        if saved != self._layout():
+            raise InputError(
+                f"{folder} was saved by ZeRO stage {saved['stage']} on {saved['processes']} processes, "
+                "and DeepSpeed resumes it only in the same way."
+            )
+        if self._engine.load_checkpoint(str(folder), ZERO_FOLDER, load_module_strict=False)[0] is None:
+            raise RuntimeError("DeepSpeed's files are missing")
+
+    def whole_weights(self) -> dict[str, Tensor] | None:
+        parameters = dict(self.scorer.model.named_parameters())
+        blanks = dict(self._whole.named_parameters()) if self.world.is_main else {}
+        places = parameter_places(self._whole) if self.world.is_main else {}
+        for name in saved_names(self.scorer.model):
+            value = self._whole_value(parameters[name])
+            if self.world.is_main:
+                assign(places[blanks[name]], value.to("cpu", blanks[name].dtype, copy=True))
+        if not self.world.is_main:
+            return None
+        self.scorer.model = self._whole
+        return dict(self._whole.state_dict())
+
+    def _whole_value(self, parameter: torch.nn.Parameter) -> Tensor:
+        if parameter.requires_grad:
+            return self._library.utils.safe_get_full_fp32_param(parameter).detach()
+        with self._library.zero.GatheredParameters([parameter], enabled=self.stage == 3):
+            return parameter.detach().clone()
+
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        for number, batch in enumerate(batches, 1):
+            self._engine.set_gradient_accumulation_boundary(number == len(batches))
+            self._engine.backward(loss_of(batch, self._engine(batch)) * self.world.size)  # it averages over ranks
+            if number < len(batches):
+                self._engine.step()  # short of the boundary, this only counts
+
+    def _layout(self) -> dict[str, int]:
+        return {"stage": self.stage, "processes": self.world.size}

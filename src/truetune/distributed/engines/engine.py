@@ -1,0 +1,121 @@
+"""The model and its optimizer on one device. Other layouts change how these few steps are done."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truetune.batch import Batch, build_batch
+from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.distributed.world import World
+from truetune.errors import InputError
+from truetune.model.loading import count_parameters
+from truetune.model.scorer import Scorer, Scores
+from truetune.optim.optimizers import build_optimizer
+from truetune.settings import Settings
+from truetune.tree import TokenPath, Tree
+
+ZERO_FOLDER = "deepspeed"  # within a checkpoint
+# A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.
+LossOf = Callable[[Batch, Scores], Tensor]
+Receive = Callable[[Batch, Scores], object]
+
+
+class Engine:
+    fewest_batches = 1  # that a step should be cut into, to keep every rank busy
+    lockstep = False  # each pass is a collective of the data ranks
+
+    def __init__(self, scorer: Scorer, settings: Settings, world: World) -> None:
+        self.scorer, self.settings, self.world = scorer, settings, world
+        self.parameter_counts = count_parameters(scorer.model)  # of the whole model
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.scorer.model, self.settings, self.world.device)
+
+    @cached_property
+    def held(self) -> list[ShardedParameter]:
+        return [ShardedParameter(name, p, ShardSpec.whole(p.shape)) for name, p in self.scorer.model.named_parameters()]
+
+    @property
+    def trained(self) -> list[ShardedParameter]:
+        return [held for held in self.held if held.parameter.requires_grad]
+
+    def accumulate(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        """Add up the gradients of this rank's batches. It may have none."""
+        self.scorer.train()
+        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else _weightless(s))
+
+    def score(self, batches: Sequence[Batch], receive: Receive) -> None:
+        """Run the batches with no gradients and no dropout."""
+        self.scorer.eval()
+        with torch.no_grad():
+            self._score(self._evened(batches), lambda batch, scores: batch in batches and receive(batch, scores))
+
+    def exchange_gradients(self) -> None:
+        """Sum them over all ranks, once a step."""
+
+    def gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients_of(self.trained)).to(self.world.device)
+
+    def update(self, learning_rate: float, gradient_factor: float) -> None:
+        """One optimizer step, on the gradients times `gradient_factor`."""
+        if gradient_factor != 1 and (gradients := gradients_of(self.trained)):
+            torch._foreach_mul_(gradients, gradient_factor)
+        self._set_rate(learning_rate)
+        self.optimizer.step()
+        self.discard_gradients()
+
+    def discard_gradients(self) -> None:
+        self.scorer.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        """Write the trained weights and the optimizer's state. Every rank calls this."""
+        from truetune.distributed.engines.checkpoint import save_state
+
+        save_state(folder, self.trained, self.optimizer, self.world)
+
+    def load(self, folder: Path) -> None:
+        from truetune.distributed.engines.checkpoint import load_state
+
+        if (folder / ZERO_FOLDER).exists():
+            raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
+        load_state(folder, self.trained, self.optimizer, self.world)
+
+    def whole_weights(self) -> dict[str, Tensor] | None:
+        """The state dict to save; None where the model's own is whole already. It ends training.
+
+        Every rank calls this. On the main one, `scorer.model` is then an ordinary model.
+        """
+        return None
+
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        for batch in batches:
+            loss_of(batch, self.scorer(batch)).backward()
+
+    def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
+        for batch in batches:
+            receive(batch, self.scorer(batch))
+
+    def _set_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group.get("lr_scale", 1)
+
+    def _evened(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """With enough weightless fillers to make as many passes as the busiest rank."""
+        missing = self.world.all_reduce_max(len(batches)) - len(batches) if self.lockstep else 0
+        if not missing:
+            return batches
+        filler = build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.packing).to(self.world.device)
+        return [*batches, *[filler] * missing]
+
+
+def _weightless(scores: Scores) -> Tensor:
+    """A filler's loss. Its backward pass must meet the same modules in the same order as a real one's."""
+    return (scores.log_probs.sum() + (0 if scores.balance is None else scores.balance.sum())) * 0
+
+
+def gradients_of(trained: Sequence[ShardedParameter]) -> list[Tensor]:
+    return [local(held.parameter.grad) for held in trained if held.parameter.grad is not None]

@@ -1,0 +1,93 @@
+"""Engines for several ranks: each with the whole model, or each with a part."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truetune import console
+from truetune.batch import Batch
+from truetune.distributed.divided_muon import DividedMuon
+from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of
+from truetune.distributed.exchange import fill_whole_model, first_holders, sum_gradients
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.parallelize import Parallelizer
+from truetune.distributed.pipeline_parallel import Pipeline
+from truetune.distributed.shards import ShardedParameter, ShardSpec
+from truetune.model.scorer import Scorer
+from truetune.optim.muon import Muon
+from truetune.optim.optimizers import build_optimizer
+from truetune.settings import Settings
+
+_BATCHES_A_STAGE = 4  # then a pipeline idles for under a fifth of the step
+
+
+class ReplicatedEngine(Engine):
+    """Data parallel. Ranks work alone through the step, so each can have any number of batches, or redo them."""
+
+    world: Mesh
+
+    @cached_property
+    def held(self) -> list[ShardedParameter]:
+        parameters = self.scorer.model.named_parameters()
+        return [ShardedParameter(name, p, ShardSpec.whole(p.shape), (self.world.data.group,)) for name, p in parameters]
+
+    @cached_property
+    def _counted(self) -> list[ShardedParameter]:
+        holders = first_holders(self.trained, self.world)
+        return [held for held in self.trained if self.world.rank in holders[held.name].values()]
+
+    def exchange_gradients(self) -> None:
+        sum_gradients(self.trained, self.world)
+
+    def gradient_norm(self) -> Tensor:
+        """Each value counts once, and every rank gets the same bits, since all must clip and stop alike."""
+        square = torch.nn.utils.get_total_norm(gradients_of(self._counted)).cpu().double().square()
+        torch.distributed.all_reduce(square, group=self.world.control)
+        return square.sqrt().float()
+
+
+class DividedEngine(ReplicatedEngine):
+    """FSDP2, tensor parallel and pipeline parallel, alone or together."""
+
+    def __init__(self, scorer: Scorer, settings: Settings, world: Mesh, division: Parallelizer) -> None:
+        super().__init__(scorer, settings, world)
+        self.held, self._whole, self._tensor = division.connect(scorer), division.whole, division.tensor
+        self.lockstep = settings.fsdp
+        self._pipeline = None if division.link is None else Pipeline(scorer, division.link, world.stage)
+        if self._pipeline is not None:
+            self.fewest_batches = _BATCHES_A_STAGE * world.stage.size
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        settings = self.settings
+        if self.world.tensor.size > 1 and "bit" in str(settings.optim):
+            console.notice(f"optim {settings.optim} cannot update divided weights: torch's AdamW is used in its place.")
+            settings = replace(settings, optim="adamw")
+        optimizer = build_optimizer(self.scorer.model, settings, self.world.device)
+        if isinstance(optimizer, Muon) and self.world.tensor.size > 1:
+            return DividedMuon(optimizer, self.held, self._tensor)
+        return optimizer
+
+    def release(self) -> None:
+        """FSDP2's root keeps its weights whole after a forward pass, for a backward pass that may not come."""
+        if self.settings.fsdp:
+            self.scorer.reshard()  # type: ignore[operator]
+
+    def whole_weights(self) -> dict[str, Tensor] | None:
+        vars(self).pop("optimizer", None)  # makes room
+        fill_whole_model(self._whole, self.held, self.world, Path(self.settings.output_dir or "."))
+        if not self.world.is_main:
+            return None
+        self.scorer.model = self._whole
+        return dict(self._whole.state_dict())
+
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+        (super()._train if self._pipeline is None else self._pipeline.train)(batches, loss_of)
+
+    def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
+        (super()._score if self._pipeline is None else self._pipeline.score)(batches, receive)
+        self.release()

@@ -1,0 +1,119 @@
+"""What ranks send each other between steps: gradients, and at the end the weights."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, distributed, nn
+
+from truetune import files
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.model.blocks import in_block, parameter_places
+
+_BUCKET_BYTES = 32 << 20
+
+
+def sum_gradients(trained: Sequence[ShardedParameter], mesh: Mesh) -> None:
+    for group in dict.fromkeys(axis.group for axis in (mesh.tensor, mesh.data, mesh.stage, mesh.ends)):
+        if parameters := [held.parameter for held in trained if group in held.summed_over]:
+            for bucket in _buckets(_gradients_anywhere(parameters, group, mesh.device)):
+                _sum(bucket, group)
+    for held in trained:
+        if held.repeats > 1 and held.parameter.grad is not None:
+            local(held.parameter.grad).div_(held.repeats)
+
+
+def _gradients_anywhere(parameters: list[nn.Parameter], group: Any, device: torch.device) -> list[Tensor]:
+    """A parameter that no rank used keeps no gradient, so that the optimizer leaves it alone, as on one process."""
+    used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.float32).to(device)
+    distributed.all_reduce(used, group=group)
+    for parameter, count in zip(parameters, used.tolist(), strict=True):
+        if count and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors travel together. A large one goes alone, with no copy."""
+    filling: dict[object, list[Tensor]] = defaultdict(list)
+    sizes: dict[object, int] = defaultdict(int)
+    for gradient in gradients:
+        kind = gradient.device, gradient.dtype
+        if gradient.nbytes >= _BUCKET_BYTES:
+            yield [gradient]
+            continue
+        filling[kind].append(gradient)
+        sizes[kind] += gradient.nbytes
+        if sizes[kind] >= _BUCKET_BYTES:
+            del sizes[kind]
+            yield filling.pop(kind)
+    yield from filling.values()
+
+
+def _sum(bucket: list[Tensor], group: Any) -> None:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        distributed.all_reduce(bucket[0], group=group)
+        return
+    flat = torch.cat([gradient.flatten() for gradient in bucket])
+    distributed.all_reduce(flat, group=group)
+    sums = flat.split([gradient.numel() for gradient in bucket])
+    torch._foreach_copy_(bucket, [total.view(like.shape) for total, like in zip(sums, bucket, strict=True)])
+
+
+def first_holders(held: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:
+    """For each parameter, the lowest rank that holds each of its parts."""
+    holders: dict[str, dict[ShardSpec, int]] = defaultdict(dict)
+    for rank, regions in enumerate(mesh.gather({each.name: each.region for each in held})):
+        for name, region in regions.items():
+            holders[name].setdefault(region, rank)
+    return holders
+
+
+def fill_whole_model(whole: Any, held: Sequence[ShardedParameter], mesh: Mesh, scratch: Path) -> None:
+    """Gather what is to be saved into the main rank's empty model, a part at a time."""
+    parts = {each.name: each.parameter for each in held}
+    blanks = dict(whole.named_parameters()) if mesh.is_main else {}
+    places = parameter_places(whole) if mesh.is_main else {}
+    holders = first_holders(held, mesh)
+    names = mesh.gather(saved_names(whole) if mesh.is_main else [])[0]
+    roomy = sum(blanks[name].nbytes for name in names if name in blanks) < psutil.virtual_memory().available / 2
+    for name in names:
+        if not mesh.is_main:
+            if mesh.rank in holders[name].values() and (part := local(parts[name])).numel():
+                distributed.send(part.cpu().contiguous(), 0, mesh.control)
+            continue
+        value = torch.empty_like(blanks[name], device="cpu") if roomy else on_disk(blanks[name], scratch)
+        for region, rank in holders[name].items():
+            part = local(parts[name]) if rank == 0 else value.new_empty(region.local_shape)
+            if rank and part.numel():
+                distributed.recv(part, rank, mesh.control)
+            for outer, inner in region.blocks():
+                value[outer] = part[inner]
+        assign(places[blanks[name]], value)
+
+
+def on_disk(like: Tensor, folder: Path) -> Tensor:
+    """An empty tensor in a file that has no name, so that a model larger than memory can be gathered."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=files.PARTIAL_PREFIX) as file:
+        if hasattr(os, "posix_fallocate"):  # on a full disk, fail here rather than at a later page fault
+            os.posix_fallocate(file.fileno(), 0, max(like.nbytes, 1))
+        return torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
+
+
+def saved_names(model: Any) -> list[str]:
+    """With an adapter, the frozen weights of the blocks are not part of the result."""
+    adapted = hasattr(model, "peft_config")
+    names = (name for name, _ in model.named_parameters())
+    return [name for name in names if not adapted or ".default" in name or in_block(name) is None]
+
+
+def assign(places: list[tuple[Any, str]], value: Tensor) -> None:
+    parameter = nn.Parameter(value, getattr(*places[0]).requires_grad)
+    for module, attribute in places:
+        setattr(module, attribute, parameter)

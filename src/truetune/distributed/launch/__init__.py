@@ -1,0 +1,1 @@
+"""Starting workers, finding their places, and ending them together."""

@@ -1,0 +1,150 @@
+"""Starts workers on this machine, as new interpreters, so that the caller's script needs no `__main__` guard."""
+
+import importlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, NoReturn
+
+from truetune import console
+from truetune.distributed.launch import faults
+from truetune.distributed.launch.cluster import LOOPBACK
+from truetune.errors import Interrupted, RunError, TruetuneError
+from truetune.settings import Settings
+
+_GRACE_SECONDS = 20.0  # from the first failure until the rest are killed
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ADDRESS = "127.0.0.1"
+
+
+def launch(function: str, settings: Settings, count: int) -> Any:
+    """Call `module:function` with the settings in each of `count` workers. Returns what the first one returns."""
+    store, port = open_store()
+    with ExitStack() as stack:
+        letters: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        workers: list[subprocess.Popen[bytes]] = []
+        signals = stack.enter_context(_forwarding_signals(workers))
+        for rank, letter in enumerate(letters):
+            _write(letter, (function, settings))
+            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({letter.fileno()})"]
+            environment = worker_environment(rank, count, port)
+            worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[letter.fileno()])
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        _wait(workers, letters, store, signals)
+        if cause := faults.posted(store):
+            raise cause
+        outcome = _read(letters[0])
+    if isinstance(outcome, TruetuneError):
+        raise outcome
+    return outcome
+
+
+def serve(descriptor: int) -> NoReturn:
+    """A worker's whole life. The open file holds its task, and takes its outcome."""
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    letter, status = os.fdopen(descriptor, "r+b"), 0
+    try:
+        function, settings = _read(letter)
+        _write(letter, None)
+        module, _, name = function.partition(":")
+        with console.quiet_libraries():
+            outcome = getattr(importlib.import_module(module), name)(settings)
+    except BaseException as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if os.environ.get("TRUETUNE_DEBUG"):
+            traceback.print_exc()
+        outcome = faults.as_ours(error, int(os.environ["RANK"]))
+        status = outcome.exit_status
+    _write(letter, outcome)
+    sys.stdout.flush()
+    os._exit(status)  # a device library can hang in its own tidying, once a peer has gone
+
+
+def _exit_with_launcher() -> None:
+    """The launcher never writes to this pipe, and the system closes it however the launcher ends."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def open_store() -> tuple[Any, int]:
+    from torch import distributed
+
+    listener = socket.create_server((_ADDRESS, 0))  # left to itself, the store listens on every interface
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
+        _ADDRESS, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return distributed.PrefixStore(faults.store_prefix(0), store), port
+
+
+def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
+    import torch
+
+    defaults = {
+        "OMP_NUM_THREADS": max(1, torch.get_num_threads() // count),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+        "TORCH_CPP_LOG_LEVEL": "WARNING" if os.environ.get("TRUETUNE_DEBUG") else "ERROR",
+    }
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    meeting = {"MASTER_ADDR": _ADDRESS, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    ours = {faults.LAUNCHED: 1, "TORCHELASTIC_RESTART_COUNT": 0, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting, **ours}.items()}
+
+
+@contextmanager
+def _forwarding_signals(workers: list[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        received.append(number)
+        for worker in workers:
+            worker.send_signal(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, forward) for number in _SIGNALS if in_main_thread}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _wait(workers: list[subprocess.Popen[bytes]], letters: list[IO[bytes]], store: Any, signals: list[int]) -> None:
+    """Until all have ended, or the rest have had their time after one failed."""
+    running, deadline = set(range(len(workers))), float("inf")
+    while running and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for rank in [rank for rank in running if workers[rank].poll() is not None]:
+            running.remove(rank)
+            if status := workers[rank].returncode:
+                outcome = _read(letters[rank]) if status > 0 else None
+                cause = outcome if isinstance(outcome, TruetuneError) else _death(rank, status, signals)
+                faults.post(store, cause, rank)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+
+
+def _death(rank: int, status: int, signals: list[int]) -> TruetuneError:
+    if -status in signals:
+        return Interrupted("Stopped. The same command resumes.")
+    how = f"exited with status {status}" if status > 0 else f"was ended by {signal.Signals(-status).name}"
+    hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+    return RunError(f"Worker {rank} {how}.{hint} The same command resumes.")
+
+
+def _write(letter: IO[bytes], value: object) -> None:
+    os.pwrite(letter.fileno(), pickle.dumps(value), 0)  # a pickle ends itself, so an older, longer one does no harm
+
+
+def _read(letter: IO[bytes]) -> Any:
+    return pickle.loads(os.pread(letter.fileno(), os.fstat(letter.fileno()).st_size, 0))

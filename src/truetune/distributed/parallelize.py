@@ -1,0 +1,124 @@
+"""Divides a model among the ranks: by stage, then by tensor rank, then by data rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.pipeline_stages import Link, keep_stage, layers_of
+from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
+from truetune.distributed.shards import ShardedParameter, ShardSpec
+from truetune.distributed.tensor_parallel import TensorParallel
+from truetune.model.blocks import in_block, parameter_places
+from truetune.model.scorer import Scorer
+from truetune.model.source import ModelSource
+from truetune.settings import Settings
+
+_QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
+
+
+class Parallelizer:
+    def __init__(self, source: ModelSource, settings: Settings, mesh: Mesh) -> None:
+        self.source, self.settings, self.mesh = source, settings, mesh
+        self.tensor = TensorParallel(source.text_config, mesh.tensor)
+        self.home = torch.device("cpu") if settings.fsdp_cpu_offload else mesh.device
+        self.hollow = ShardedLoader(source, settings, mesh.device, self.home)
+        self.link: Link | None = None
+        self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
+        self._names: dict[nn.Parameter, str] = {}
+        self._on_stages: dict[str, Any] = {}  # the group of the stages that hold a parameter, if several do
+        self._shards: dict[nn.Parameter, Tensor] = {}
+        self._kept: list[tuple[str, ShardSpec, tuple[nn.Module, str]]] = []
+
+    def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
+        """The whole model's modules. Only `keep_own` knows where its weights are."""
+        return self.hollow.load(self._region, vocab_size, marker_token_ids)
+
+    def keep_own(self, model: Any) -> None:
+        self.whole = empty_copy(model) if self.mesh.is_main else None
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        if self.mesh.stage.size > 1:
+            self._keep_stage(model.get_base_model() if hasattr(model, "get_base_model") else model)
+        places = parameter_places(model)
+        for parameter, name in self._names.items():  # in the same order on every rank
+            if parameter in places:
+                self._keep_part(name, parameter, places[parameter])
+        self._names.clear()
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.mesh.device))
+
+    def connect(self, scorer: Scorer) -> list[ShardedParameter]:
+        """Add the collectives."""
+        if self.mesh.tensor.size > 1:
+            self.tensor.connect(scorer.model, scorer.dropout)
+        if self.link is not None:
+            scorer.register_forward_hook(self.link.as_output)
+        if self.settings.fsdp:
+            from truetune.distributed.fsdp import shard
+
+            shard(scorer, self.mesh, self._shards, self.settings.fsdp_cpu_offload)
+            self._shards.clear()
+        return [self._held(name, getattr(*place), region) for name, region, place in self._kept]
+
+    def _is_sharded(self, name: str, shape: Sequence[int]) -> bool:
+        """Norms and biases are small, and stay whole and in fp32."""
+        return self.settings.fsdp and len(shape) > 1 and not name.endswith("A_log")
+
+    def _region(self, name: str, shape: torch.Size) -> ShardSpec | None:
+        stage, data = self.mesh.stage, self.mesh.data
+        found = in_block(name) if stage.size > 1 else None
+        if found and found.number not in layers_of(stage, self.source.text_config.num_hidden_layers):
+            return None
+        region = self.tensor.region(name, shape)
+        return region.rows(data.rank, data.size) if self._is_sharded(name, shape) else region
+
+    def _keep_stage(self, base: Any) -> None:
+        first, last = set(base.get_input_embeddings().parameters()), set(base.get_output_embeddings().parameters())
+        for parameter, name in self._names.items():
+            if parameter in first and parameter in last:
+                self._on_stages[name] = self.mesh.ends.group
+            elif parameter not in first and parameter not in last and in_block(name) is None:
+                self._on_stages[name] = self.mesh.stage.group  # a final norm, say: small, and not worth placing
+        self.link = keep_stage(base, self.mesh.stage)
+
+    def _keep_part(self, name: str, parameter: nn.Parameter, places: list[tuple[Any, str]]) -> None:
+        if self.tensor.adds_once(name) and self.mesh.tensor.rank > 0:
+            for module, attribute in places:
+                delattr(module, attribute)
+                module.register_buffer(attribute, torch.zeros_like(parameter.data), persistent=False)
+            return
+        region, sharded = self._region(name, parameter.shape), self._is_sharded(name, parameter.shape)
+        assert region is not None
+        part = self.hollow.part(name, parameter, region, self.home if sharded else self.mesh.device)
+        gathered = self.tensor.region(name, parameter.shape).local_shape
+        kept = nn.Parameter(part.new_empty(gathered, device="meta") if sharded else part, parameter.requires_grad)
+        if sharded:
+            self._shards[kept] = part
+        for module, attribute in places:
+            setattr(module, attribute, kept)
+            _keep_quantization(module, attribute, parameter, self.mesh.device)
+        self._kept.append((name, region, places[0]))
+
+    def _held(self, name: str, parameter: nn.Parameter, region: ShardSpec) -> ShardedParameter:
+        mesh, groups, repeats = self.mesh, [], 1
+        undivided = self.tensor.region(name, torch.Size(region.shape)) == ShardSpec.whole(region.shape)
+        if mesh.tensor.size > 1 and undivided and not self.tensor.adds_once(name):
+            groups.append(mesh.tensor.group)
+            # Equal gradients are averaged too: a GPU's sums differ in their last bits, and the copies would drift.
+            repeats = 1 if self.tensor.has_partial_gradient(name) else mesh.tensor.size
+        if mesh.data.size > 1 and not self._is_sharded(name, region.shape):
+            groups.append(mesh.data.group)
+        if name in self._on_stages:
+            groups.append(self._on_stages[name])
+        return ShardedParameter(name, parameter, region, tuple(groups), repeats)
+
+
+def _keep_quantization(module: nn.Module, attribute: str, original: nn.Parameter, device: torch.device) -> None:
+    """The codes are sharded. Their scales, a thirtieth of the size, stay whole, and join them for each pass."""
+    scales = {name: value for name in _QUANTIZATION if (value := getattr(original, name, None)) is not None}
+    scales = {name: moved if (moved := value.to(device)) is not None else value for name, value in scales.items()}
+    if scales:
+        module.register_forward_pre_hook(lambda module, _: vars(getattr(module, attribute)).update(scales))

@@ -1,0 +1,80 @@
+"""How many processes a layout takes, and which layouts cannot work. No weights are read."""
+
+import copy
+from typing import Any
+
+import torch
+
+from truetune.distributed.deepspeed_config import read_zero_config
+from truetune.errors import InputError
+from truetune.settings import Settings
+
+_INSTEAD = "Use fsdp, which shards any model."
+
+
+def process_count(settings: Settings) -> int:
+    """Workers to start on this machine."""
+    if settings.nproc:
+        return settings.nproc
+    gpus = _gpu_count(settings)
+    return gpus or settings.tensor_parallel_size * settings.pipeline_parallel_size
+
+
+def check_machine(settings: Settings, processes: int) -> None:
+    """Refuse more local workers than there are devices for."""
+    device = str(settings.device).lower()
+    if processes > 1 and device.startswith(("cuda:", "mps")):
+        raise InputError(f"device {device} is one device, for one process. Leave device out, or set nproc to 1.")
+    if 0 < (gpus := _gpu_count(settings)) < processes:
+        raise InputError(f"nproc is {processes}, but there are {gpus} GPUs. Lower it, or use --device cpu.")
+
+
+def check_layout(settings: Settings, processes: int, config: Any = None) -> None:
+    if reason := why_refused(settings, config, processes):
+        raise InputError(reason)
+    if settings.deepspeed:
+        read_zero_config(settings.deepspeed)
+
+
+def why_refused(settings: Settings, config: Any, processes: int) -> str | None:
+    """Why this layout cannot run on so many processes, and one that can. With no config, the model is not judged."""
+    tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    dividing = settings.changed("tensor_parallel_size", "pipeline_parallel_size")
+    if settings.deepspeed and (others := settings.changed("fsdp") + dividing):
+        return f"deepspeed cannot be used with {others[0]}. Use deepspeed alone, or fsdp in its place."
+    if processes % (tensor * stages):
+        return (
+            f"{' x '.join(dividing)} is {tensor * stages}, which does not divide the number of processes, {processes}. "
+            f"Use a multiple of {tensor * stages}, as in --nproc {tensor * stages}."
+        )
+    quantized = settings.quantized or getattr(config, "quantization_config", None)
+    if quantized and (others := settings.changed("deepspeed") + dividing):
+        return f"Quantised weights cannot be used with {others[0]}. Use nproc alone, or with fsdp."
+    if settings.optim == "muon" and settings.deepspeed:
+        return "optim muon needs whole matrices, and deepspeed flattens them. Use fsdp, or optim adamw."
+    if settings.use_dora and tensor > 1:
+        return f"use_dora needs whole matrices, and tensor_parallel_size divides them. {_INSTEAD}"
+    if config is None or not dividing:
+        return None
+    if config.get_text_config(decoder=True) is not config:
+        return f"{dividing[0]} is for models of text alone, and {config.model_type} is multimodal. {_INSTEAD}"
+    from truetune.distributed import pipeline_stages as pipeline
+    from truetune.distributed import tensor_parallel as tensor_parallel
+
+    if stages > 1 and (reason := pipeline.why_not(config, stages)):
+        return f"pipeline_parallel_size {stages} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
+    if tensor > 1 and (reason := tensor_parallel.why_not(_skeleton(config, settings), tensor)):
+        return f"tensor_parallel_size {tensor} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
+    return None
+
+
+def _gpu_count(settings: Settings) -> int:
+    device = str(settings.device or "auto").lower()
+    return torch.cuda.device_count() if device in ("auto", "cuda") else 0
+
+
+def _skeleton(config: Any, settings: Settings) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)

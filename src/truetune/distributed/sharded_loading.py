@@ -1,0 +1,115 @@
+"""Loading a model without holding it.
+
+The ordinary loader runs, so every layout starts from the same values. As each matrix of a block arrives, this
+rank's part is set aside, and a stand-in of the same shape, which takes no memory, is left in the model.
+"""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from truetune import console
+from truetune.distributed.shards import ShardSpec
+from truetune.errors import RunError
+from truetune.model.blocks import in_block
+from truetune.model.init_weights import InitialValues
+from truetune.model.loading import load_model
+from truetune.model.source import ModelSource
+from truetune.settings import Settings
+
+# This rank's part of a tensor, by its name and whole shape; None if it has none.
+ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]
+_HOST = torch.device("cpu")
+_NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' threads read on, up to the whole model
+
+
+class ShardedLoader:
+    def __init__(self, source: ModelSource, settings: Settings, device: torch.device, home: torch.device) -> None:
+        """`home` is where the parts wait: the device, unless they are to be offloaded."""
+        self._source, self._settings, self._device, self._home = source, settings, device, home
+        self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # stand-in and part, by the stand-in's address
+        self._initial: InitialValues | None = None
+
+    def load(self, region_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
+        source, settings = self._source, self._settings
+        if settings.from_scratch:
+            self._initial = InitialValues(source.config, settings.seed, settings.trust_remote_code)
+            return _uninitialised(source.config, settings)
+        if settings.use_dora or (source.adapter and settings.trains and not settings.lora_r):
+            why = "DoRA starts from whole matrices" if settings.use_dora else "the adapter is merged first"
+            console.notice(f"Each rank loads the whole model into host memory before it is divided: {why}.")
+            return load_model(source, settings, _HOST, vocab_size, marker_token_ids)
+        with self._setting_aside(region_of):
+            return load_model(source, settings, self._device, vocab_size, marker_token_ids)
+
+    def part(self, name: str, parameter: nn.Parameter, region: ShardSpec, device: torch.device) -> Tensor:
+        if self._initial is not None:
+            return region.take(self._initial(name), device)
+        _, part = self._parts.pop(parameter.data_ptr(), (None, None))
+        if part is not None:
+            return part.to(device)
+        if parameter.numel() and parameter.flatten()[0].isnan():
+            raise RunError(f"{name} is not a number after loading. If the model's files are sound, train it unsharded.")
+        return region.take(parameter.data, device)
+
+    @contextmanager
+    def _setting_aside(self, region_of: ShardSpecOf) -> Iterator[None]:
+        parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+        copied = [f".{name}." for name in self._settings.modules_to_save]  # peft reads these
+
+        def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
+            parents.setdefault(child, (parent, name))
+
+        def set_aside(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+            while module in parents:
+                module, outer = parents[module]
+                name = f"{outer}.{name}"
+            wanted = parameter.ndim > 1 and in_block(name) and not any(part in name for part in copied)
+            # An adapter's layers are made before they have a parent, so they are left alone.
+            if wanted and not parameter.is_meta and parameter.data_ptr() not in self._parts:
+                self._hollow_out(parameter, region_of(name, parameter.shape))
+
+        with ExitStack() as stack:
+            if _NO_READ_AHEAD not in os.environ:
+                os.environ[_NO_READ_AHEAD] = "1"
+                stack.callback(os.environ.pop, _NO_READ_AHEAD)
+            stack.enter_context(module_hooks.register_module_module_registration_hook(note_parent))
+            stack.enter_context(module_hooks.register_module_parameter_registration_hook(set_aside))
+            yield
+
+    def _hollow_out(self, parameter: nn.Parameter, region: ShardSpec | None) -> None:
+        part = None if region is None else region.take(parameter.data, self._home)
+        value = math.nan if parameter.is_floating_point() else 0
+        stand_in = torch.full((), value, dtype=parameter.dtype, device=self._device).expand(parameter.shape)
+        self._parts[stand_in.data_ptr()] = stand_in, part
+        parameter.data = stand_in
+
+
+def empty_copy(model: nn.Module) -> Any:
+    """The same modules, with their parameters on the meta device."""
+    memo: dict[int, Any] = {}
+    for parameter in model.parameters():
+        blank = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        memo[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
+        if (state := getattr(parameter, "quant_state", None)) is not None:
+            memo[id(state)] = None
+    return copy.deepcopy(model, memo)
+
+
+def _uninitialised(config: Any, settings: Settings) -> Any:
+    """Its buffers are real. Its weights are allocated and never touched, so the system gives them no memory."""
+    with no_init_weights(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        remote = settings.trust_remote_code
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=remote)
+    model.tie_weights()
+    return model

@@ -1,0 +1,76 @@
+"""Which part of a whole tensor a rank holds. Loading, checkpoints and the final gathering all go by this."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """For each dimension, the runs of indices that the local tensor holds, end to end."""
+
+    shape: tuple[int, ...]  # of the whole tensor
+    runs: tuple[tuple[range, ...], ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "ShardSpec":
+        return cls(tuple(shape), tuple((range(length),) for length in shape))
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, runs)) for runs in self.runs)
+
+    def divided(self, dim: int, rank: int, size: int, parts: int = 1) -> "ShardSpec":
+        """An even share of a dimension. Where it holds `parts` things side by side, a share of each."""
+        length = self.shape[dim] // parts // size
+        starts = [(part * size + rank) * length for part in range(parts)]
+        return self._with(dim, [range(start, start + length) for start in starts])
+
+    def rows(self, rank: int, size: int) -> "ShardSpec":
+        """The local tensor's rows that `torch.chunk` gives to `rank`, as in FSDP2. There may be none."""
+        length = -(-self.local_shape[0] // size)
+        start, stop, kept = rank * length, (rank + 1) * length, []
+        for run in self.runs[0]:
+            kept.append(run[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(run), stop - len(run)
+        return self._with(0, [run for run in kept if run])
+
+    def blocks(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """Each rectangular block's place in the whole tensor, and in the local one."""
+        placed = [list(zip(runs, accumulate(map(len, runs)), strict=True)) for runs in self.runs]
+        for block in product(*placed):
+            yield (
+                tuple(slice(run.start, run.stop) for run, _ in block),
+                tuple(slice(end - len(run), end) for run, end in block),
+            )
+
+    def take(self, whole: Tensor, device: torch.device) -> Tensor:
+        """A copy, which keeps neither the whole tensor nor its file alive."""
+        part = torch.empty(self.local_shape, dtype=whole.dtype, device=device)
+        for outer, inner in self.blocks():
+            part[inner] = whole[outer]
+        return part
+
+    def _with(self, dim: int, runs: list[range]) -> "ShardSpec":
+        return replace(self, runs=(*self.runs[:dim], tuple(runs), *self.runs[dim + 1 :]))
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedParameter:
+    """A parameter as this rank holds it."""
+
+    name: str  # in the whole model
+    parameter: nn.Parameter
+    region: ShardSpec
+    summed_over: tuple[Any, ...] = ()  # process groups whose gradients add up to the true one, times `repeats`
+    repeats: int = 1
+
+
+def local(tensor: Any) -> Tensor:
+    """The data itself, whether or not FSDP2 has wrapped it."""
+    data: Tensor = tensor.detach()
+    return data.to_local() if hasattr(data, "to_local") else data

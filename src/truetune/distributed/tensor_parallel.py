@@ -1,0 +1,210 @@
+"""Tensor parallel, after Megatron-LM: a block's first products are divided by output, and its last by input.
+
+The plan is the one in the model's transformers config. Each rank keeps plain tensors, and the collectives are hooks
+around whole linear layers, so adapters and fused kernels work inside them unchanged.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+from transformers.pytorch_utils import Conv1D
+
+from truetune.distributed.mesh import Axis
+from truetune.distributed.shards import ShardSpec
+from truetune.model.blocks import block_lists, in_block
+from truetune.model.dropout import KeyedDropout
+
+_OUTPUTS, _INPUTS = 0, 1  # the dimensions of a linear layer's weight
+
+
+class Style(NamedTuple):
+    divides: int | None  # None: whole on every rank, but applied to divided activations
+    whole_outside: bool = False  # the activations on the divided side are whole outside the layer
+    parts: int = 1
+    transposed: bool = False
+
+
+_STYLES = {
+    "colwise": Style(_OUTPUTS),
+    "rowwise": Style(_INPUTS),
+    "colwise_gather_output": Style(_OUTPUTS, whole_outside=True),
+    "rowwise_split_input": Style(_INPUTS, whole_outside=True),
+    "replicated_with_grad_allreduce": Style(None),
+}
+_GPT2 = {
+    "attn.c_attn": Style(_OUTPUTS, parts=3, transposed=True),  # queries, keys and values, side by side
+    "attn.c_proj": Style(_INPUTS, transposed=True),
+    "mlp.c_fc": Style(_OUTPUTS, transposed=True),
+    "mlp.c_proj": Style(_INPUTS, transposed=True),
+}
+
+
+def _named_styles(config: Any) -> dict[str, str]:
+    plan = getattr(config, "base_model_tp_plan", None) or {}
+    return {key.partition(".*.")[2]: style for key, style in plan.items() if ".*." in key}
+
+
+def plan_for(config: Any) -> dict[str, Style]:
+    """Styles by a module's path within its block."""
+    if config.model_type == "gpt2":
+        return _GPT2
+    return {path: _STYLES[style] for path, style in _named_styles(config).items()}
+
+
+def why_not(model: Any, size: int) -> str | None:
+    config = model.config
+    if unknown := sorted(set(_named_styles(config).values()) - set(_STYLES)):
+        return f"its plan has the style {unknown[0]}, which is not supported"
+    if not (plan := plan_for(config)):
+        return "transformers has no plan for it"
+    for name in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(config, name, None) or size) % size:
+            fits = [str(count) for count in range(2, heads + 1) if heads % count == 0]
+            return f"{name} is {heads}" + (f", which divides by {', '.join(fits)}" if fits else "")
+    divided = tuple(f"{path.rpartition('.')[0]}." for path, style in plan.items() if style == Style(_OUTPUTS))
+    for name, parameter in model.named_parameters():
+        if (found := in_block(name)) is None:
+            continue
+        style, _ = _style_of(plan, found.path)
+        if style is None and found.path.startswith(divided):  # it might see a part of the activations only
+            return f"its plan does not say what to do with {found.path}"
+        if (dim := _divided_dim(plan, found.path)) is not None and parameter.shape[dim] % size:
+            return f"{found.path} has the shape {list(parameter.shape)}"
+    return None
+
+
+def _style_of(plan: dict[str, Style], path: str) -> tuple[Style | None, str]:
+    """The style of the layer that a parameter is in, and the parameter's name there."""
+    key = next((key for key in plan if path.startswith(f"{key}.")), None)
+    return (None, "") if key is None else (plan[key], path[len(key) + 1 :])
+
+
+def _divided_dim(plan: dict[str, Style], path: str) -> int | None:
+    style, name = _style_of(plan, path)
+    if style is None or style.divides is None:
+        return None
+    if name.endswith("bias"):
+        return 0 if style.divides == _OUTPUTS else None
+    if name.startswith("lora_"):  # the narrow side of an adapter stays whole
+        return style.divides if name.startswith("lora_B" if style.divides == _OUTPUTS else "lora_A") else None
+    return style.divides ^ style.transposed
+
+
+class TensorParallel:
+    def __init__(self, config: Any, axis: Axis) -> None:
+        self.config, self.axis = config, axis
+        self.plan = plan_for(config) if axis.size > 1 else {}
+
+    def region(self, name: str, shape: torch.Size) -> ShardSpec:
+        whole, found = ShardSpec.whole(shape), in_block(name)
+        if found is None or (dim := _divided_dim(self.plan, found.path)) is None:
+            return whole
+        style, _ = _style_of(self.plan, found.path)
+        return whole.divided(dim, self.axis.rank, self.axis.size, style.parts if style else 1)
+
+    def adds_once(self, name: str) -> bool:
+        """Whether this is a bias on partial sums. The first rank alone has it."""
+        style = self._style(name)
+        return style is not None and style.divides == _INPUTS and name.endswith("bias")
+
+    def has_partial_gradient(self, name: str) -> bool:
+        """Of a parameter that is whole on every rank."""
+        return self._style(name) is not None
+
+    def connect(self, model: nn.Module, dropout: KeyedDropout) -> None:
+        """Add the collectives to a model whose weights are divided already."""
+        shifted: set[nn.Module] = set()
+        for block in (block for blocks in block_lists(model) for block in blocks):
+            entry = _Entry(self.axis)
+            block.register_forward_hook(entry.forget)
+            for path, module in block.named_modules():
+                if (style := self.plan.get(path)) is not None and style.divides is not None:
+                    self._connect_layer(module, style, entry)
+                    if style.divides == _INPUTS:
+                        shifted.update(inner for inner in module.modules() if isinstance(inner, nn.Dropout))
+                    if style.parts > 1:
+                        block.attn.split_size //= self.axis.size  # type: ignore[union-attr, operator]
+        self._shift_dropout(dropout, shifted)
+
+    def _connect_layer(self, module: nn.Module, style: Style, entry: "_Entry") -> None:
+        axis = self.axis
+        if style.divides == _OUTPUTS:
+            for layer in module.modules():
+                if isinstance(layer, Conv1D):  # it shapes its output by this
+                    layer.nf //= axis.size
+            module.register_forward_pre_hook(lambda _, inputs: (entry(inputs[0]), *inputs[1:]))
+            if style.whole_outside:
+                module.register_forward_hook(lambda _, __, output: _Collective.apply(output, _join, _part, axis))
+            return
+        if style.whole_outside:
+            module.register_forward_pre_hook(lambda _, inputs: _Collective.apply(inputs[0], _part, _join, axis))
+        module.register_forward_hook(lambda _, __, output: _Collective.apply(output, _sum, _same, axis))
+
+    def _shift_dropout(self, dropout: KeyedDropout, divided_inputs: set[nn.Module]) -> None:
+        """Give this rank's heads and columns the masks that they have in the whole model."""
+        whole_offsets, (rank, size) = dropout.offsets, (self.axis.rank, self.axis.size)
+        widths: dict[nn.Module, int] = {}
+        for module in divided_inputs:
+            module.register_forward_pre_hook(lambda module, inputs: widths.update({module: inputs[0].shape[-1]}))
+
+        def offsets(module: nn.Module, streams: int = 1) -> Tensor:
+            if not isinstance(module, nn.Dropout) and streams * size == self.config.num_attention_heads:
+                return whole_offsets(module, streams * size)[rank * streams : (rank + 1) * streams]
+            return whole_offsets(module, streams) + rank * widths.get(module, 0)
+
+        dropout.offsets = offsets  # type: ignore[method-assign]
+
+    def _style(self, name: str) -> Style | None:
+        found = in_block(name)
+        return found and _style_of(self.plan, found.path)[0]
+
+
+class _Entry:
+    """Where whole activations enter divided layers. Layers with the same input share one sum of its gradient."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self._last is None or self._last[0] is not values:
+            self._last = values, _Collective.apply(values, _same, _sum, self._axis)
+        return self._last[1]
+
+    def forget(self, *_: Any) -> None:
+        self._last = None
+
+
+class _Collective(torch.autograd.Function):
+    """One operation forward, and its adjoint backward."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, operation: Any, adjoint: Any, axis: Axis) -> Tensor:
+        ctx.adjoint, ctx.axis = adjoint, axis
+        return operation(values, axis)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.adjoint(gradient, ctx.axis), None, None, None
+
+
+def _same(values: Tensor, _: Axis) -> Tensor:
+    return values.view_as(values)
+
+
+def _sum(values: Tensor, axis: Axis) -> Tensor:
+    total = values.clone(memory_format=torch.contiguous_format)
+    distributed.all_reduce(total, group=axis.group)
+    return total
+
+
+def _part(values: Tensor, axis: Axis) -> Tensor:
+    return values.chunk(axis.size, -1)[axis.rank].contiguous()
+
+
+def _join(values: Tensor, axis: Axis) -> Tensor:
+    values = values.contiguous()
+    parts = [torch.empty_like(values) for _ in axis.members]
+    distributed.all_gather(parts, values, axis.group)
+    return torch.cat(parts, -1)

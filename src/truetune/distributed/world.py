@@ -1,0 +1,89 @@
+"""This process's place among the workers, and the few things that they tell each other."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from truetune.errors import InputError, first_line
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    """One process, alone."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    data_rank: int = 0  # ranks with the same one see the same examples
+    data_size: int = 1
+    control: Any = None  # the gloo group of all ranks
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
+        """The sum over data ranks, on every rank."""
+        return values
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value."""
+        return [value]
+
+    def all_reduce_max(self, count: int) -> int:
+        return count
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.all_reduce_max(int(flag)))
+
+    def agree(self, fault: str | None) -> str | None:
+        """The first fault that any rank found."""
+        return next(filter(None, self.gather(fault)), None) if self.any(bool(fault)) else None
+
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """What really went wrong, given what this rank met."""
+        return error
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+        return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
+
+
+def choose_device(asked: str | None, local_rank: int = 0) -> torch.device:
+    if str(asked).lower() == "neuron":
+        return _neuron_core()
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if asked in (None, "auto"):
+        asked = next(kind for kind, present in available.items() if present)
+    kind, _, index = str(asked).lower().partition(":")
+    count = torch.cuda.device_count()
+    if not available.get(kind) or (index and not (index.isdecimal() and int(index) < count)):
+        present = ", ".join(kind for kind, present in available.items() if present)
+        raise InputError(f"device: this machine has no {asked!r}. It has: {present}.")
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index) if index else local_rank * (count > 1)  # Slurm can show each task its own GPU alone
+    if number >= count:
+        raise InputError(f"Worker {local_rank} of this machine has no GPU: there are {count}. Start one for each GPU.")
+    torch.cuda.set_device(number)
+    return torch.device(kind, number)
+
+
+def _neuron_core() -> torch.device:
+    try:
+        importlib.import_module("torch_neuronx")  # registers the device and its collectives
+        return torch.device("neuron")  # the core that the runtime gives this rank
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"device: neuron needs AWS's native torch-neuronx package, on a Trainium machine ({first_line(error)}). "
+            "To try the same fixed shapes here, use --device cpu --fixed_shapes."
+        ) from None

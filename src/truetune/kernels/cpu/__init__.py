@@ -1,0 +1,48 @@
+"""Fast paths for CPUs. docs/cpu.md says what each does and when it applies."""
+
+from typing import TYPE_CHECKING
+
+from truetune import console
+from truetune.kernels.cpu.build import Unavailable
+from truetune.kernels.fast_path import FastPath, assign
+
+if TYPE_CHECKING:
+    from truetune.model.scorer import Scorer
+
+
+def fast_paths(scorer: "Scorer") -> list[FastPath]:
+    from truetune.kernels.cpu import (
+        allocator,
+        attention,
+        dropout,
+        embedding,
+        feed_forward,
+        head,
+        linear,
+        native,
+        norms,
+        rotary,
+    )
+
+    paths = [FastPath("memory reuse", allocator.reuse_memory)] if allocator.can_reuse_memory() else []
+    if scorer.dtype not in native.DTYPES:
+        return paths
+    try:
+        native.library()
+    except Unavailable as error:
+        console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
+        return paths
+    paths += [
+        FastPath("attention", lambda scorer: assign(scorer, "attention", attention.native_attention)),
+        FastPath("the head", lambda scorer: assign(scorer, "head_kernel", head.native_head)),
+        FastPath("dropout", lambda scorer: assign(scorer.dropout, "kernel", dropout.native_drop)),
+        FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
+    ]
+    if not scorer.sharded:  # these hold on to weights between the two passes
+        paths += [
+            FastPath("linear layers", lambda scorer: linear.install(scorer.model)),
+            FastPath("feed-forward blocks", lambda scorer: feed_forward.install(scorer.model)),
+            FastPath("embeddings", lambda scorer: embedding.install(scorer.model)),
+            FastPath("norms", lambda scorer: norms.install(scorer.base)),
+        ]
+    return paths

@@ -1,0 +1,105 @@
+"""Memory that is reused from one pass to the next.
+
+glibc hands large blocks back to the system when they are freed, so each step would fault its tensors in again, page
+by page. Told to keep them, it scatters small lasting objects among them, and the heap grows by half. So the kernels'
+large tensors come from a region of their own.
+"""
+
+import bisect
+import ctypes
+import math
+import mmap
+import platform
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import psutil
+import torch
+from torch import Tensor
+
+from truetune.kernels.fast_path import Undo
+
+_SMALLEST = 128 << 10
+_ALIGNMENT = 64
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USUAL = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}  # where glibc's own adjustment ends up
+_NEVER = 2**31 - 1
+
+
+class Region:
+    """Address space, handed out lowest first. A page costs memory only once it has been written."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        self.holes = [(0, size)]
+        self.taken: dict[int, tuple[object, int, int]] = {}
+        self.released: deque[object] = deque()  # a tensor can die at any moment, so its place waits here
+        self.lock = threading.Lock()
+
+    def take(self, size: int) -> memoryview | None:
+        """`size` bytes, which return to the region when the view dies. None if there is no room."""
+        padded = size + -size % _ALIGNMENT
+        with self.lock:
+            while self.released:
+                self._add_hole(*self.taken.pop(id(self.released.popleft()))[1:])
+            for at, (start, end) in enumerate(self.holes):
+                if end - start >= padded:
+                    self.holes[at : at + 1] = [(start + padded, end)] if end - start > padded else []
+                    view = self.memory[start : start + size]
+                    watcher = weakref.ref(view, self.released.append)
+                    self.taken[id(watcher)] = watcher, start, start + padded
+                    return view
+        return None
+
+    def _add_hole(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self.holes, (start, end))
+        if first and self.holes[first - 1][1] == start:
+            first -= 1
+            start = self.holes[first][0]
+        if last < len(self.holes) and self.holes[last][0] == end:
+            end = self.holes[last][1]
+            last += 1
+        self.holes[first:last] = [(start, end)]
+
+
+_regions: list[Region] = []  # one entry for each user; all are the same region
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    view = _regions[0].take(size) if size >= _SMALLEST and _regions else None
+    return (
+        torch.empty(shape, dtype=dtype, device="cpu")
+        if view is None
+        else torch.frombuffer(view, dtype=dtype).resize_(shape)
+    )
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    return empty(tensor.shape, tensor.dtype)
+
+
+def can_reuse_memory() -> bool:
+    """Under a limit on address space, the region would take what the rest of the process needs."""
+    return platform.libc_ver()[0] == "glibc" and psutil.Process().rlimit(psutil.RLIMIT_AS)[0] == psutil.RLIM_INFINITY
+
+
+def reuse_memory(owner: object) -> Undo:
+    """Keep freed memory in the process, until this is undone or `owner` dies."""
+    _regions.append(_regions[0] if _regions else Region(psutil.virtual_memory().total // 2))
+    for option in _USUAL:
+        ctypes.CDLL(None).mallopt(option, _NEVER)
+    finalizer = weakref.finalize(owner, _let_go)
+    finalizer.atexit = False
+    return finalizer
+
+
+def _let_go() -> None:
+    _regions.pop()
+    if not _regions:
+        libc = ctypes.CDLL(None)
+        for option, value in _USUAL.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)

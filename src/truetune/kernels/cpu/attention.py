@@ -1,0 +1,118 @@
+"""Attention over a packed batch in the native kernel."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune.kernels.cpu import allocator, native
+from truetune.model.attention import AttentionCall, plain_attention
+
+_MOST_SHARES = 16  # each share of a key head's work has its own copy of the key and value gradients
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Problem(ctypes.Structure):
+    """`Problem` of kernels/attention.h."""
+
+    _fields_ = [
+        *_fields(native.Matrix, "query key value out"),
+        *_fields(ctypes.c_int64, "heads key_heads segments query_starts key_starts key_index longest window chunk"),
+        *_fields(ctypes.c_double, "scale softcap kept_scale"),
+        *_fields(ctypes.c_int64, "kept kept_offsets sinks log_sums shares space space_step threads"),
+    ]
+
+
+class _Gradients(ctypes.Structure):
+    """`Gradients` of kernels/attention_backward.c."""
+
+    _fields_ = [*_fields(native.Matrix, "out query key value"), *_fields(ctypes.c_int64, "sinks sums")]
+
+
+@torch.compiler.disable
+def native_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    if not all(map(native.supports, (query, key, value))) or not (call.sinks is None or native.supports(call.sinks)):
+        return plain_attention(query, key, value, call)
+    if (
+        len(query) != 1
+        or key.shape[:3] != value.shape[:3]
+        or query.shape[1] % key.shape[1]
+        or query.shape[3] != key.shape[3]
+    ):
+        raise ValueError(f"cannot attend with shapes {[tuple(x.shape) for x in (query, key, value)]}")
+    sinks = None if call.sinks is None else call.sinks.float().contiguous()
+    by_token = [native.rows(x[0].transpose(0, 1).flatten(1)) for x in (query, key, value)]
+    out = _Attention.apply(*by_token, sinks, call, query.shape[1], key.shape[1])
+    return out.view(1, query.shape[2], query.shape[1], -1)
+
+
+def _shares(key_heads: int) -> int:
+    threads = torch.get_num_threads()
+    return min(threads // math.gcd(threads, key_heads), _MOST_SHARES)
+
+
+def _run(name: str, ctx: Any, tensors: tuple[Any, ...], *more: object) -> None:
+    query, key, value, out, log_sums, sinks = tensors
+    call, segments = ctx.call, ctx.call.segments
+    if segments.query_starts[-1] != len(query) or len(key) != len(query):
+        raise ValueError(f"the segments cover {segments.query_starts[-1]} tokens, not {len(query)} and {len(key)}")
+    indices = [
+        np.ascontiguousarray(x, np.int64) for x in (segments.query_starts, segments.key_starts, segments.key_index)
+    ]
+    problem = _Problem(
+        *map(native.matrix, (query, key, value, out)),
+        ctx.heads,
+        ctx.key_heads,
+        len(segments),
+        *(array.ctypes.data for array in indices),
+        longest=int(np.diff(segments.key_starts).max()),
+        window=call.window or 0,
+        chunk=call.chunk or 0,
+        scale=call.scale,
+        softcap=call.softcap or 0.0,
+        kept_scale=1.0,
+        sinks=0 if sinks is None else sinks.data_ptr(),
+        log_sums=log_sums.data_ptr(),
+        shares=_shares(ctx.key_heads),
+    )
+    if call.dropout:
+        offsets = call.dropout.offsets.contiguous()
+        native.check_pool(call.dropout.pool, offsets.view(log_sums.shape), problem.longest)
+        problem.kept, problem.kept_offsets = call.dropout.pool.data_ptr(), offsets.data_ptr()
+        problem.kept_scale = 1 / (1 - call.dropout.probability)
+    size = ctypes.c_int64()
+    native.call(f"{name}_space", ctypes.byref(problem), ctypes.byref(size))
+    space = allocator.empty((torch.get_num_threads(), size.value), torch.float32)
+    problem.space, problem.space_step, problem.threads = space.data_ptr(), size.value, len(space)
+    native.call(name, ctypes.byref(problem), *more)
+
+
+class _Attention(torch.autograd.Function):
+    """Tensors are `[tokens, heads * size]`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Any, heads: int, key_heads: int
+    ) -> Tensor:
+        ctx.call, ctx.heads, ctx.key_heads = call, heads, key_heads
+        out = allocator.empty((len(query), value.shape[1] // key_heads * heads), query.dtype)
+        tensors = query, key, value, out, torch.empty(heads, len(query), dtype=torch.float32), sinks
+        _run("attention_forward", ctx, tensors)
+        ctx.save_for_backward(*tensors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = query, key, value, _, log_sums, sinks = ctx.saved_tensors
+        grad, grads = native.rows(grad), [allocator.empty_like(x) for x in (query, key, value)]
+        sink_grads = torch.empty_like(log_sums)
+        sums = allocator.empty((_shares(ctx.key_heads), len(key), key.shape[1] + value.shape[1]), torch.float32).zero_()
+        gradients = _Gradients(*map(native.matrix, (grad, *grads)), sink_grads.data_ptr(), sums.data_ptr())
+        _run("attention_backward", ctx, tensors, ctypes.byref(gradients))
+        return *grads, None if sinks is None else sink_grads.sum(1), None, None, None

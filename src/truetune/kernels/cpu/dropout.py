@@ -1,0 +1,34 @@
+"""Keyed dropout in one pass each way, keeping no mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.kernels.cpu import allocator, native
+from truetune.kernels.cpu.patching import takes
+from truetune.model.dropout import plain_drop
+
+
+def native_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
+    if not takes(values):
+        return plain_drop(values, pool, offsets, scale)
+    native.check_pool(pool, offsets, values.shape[-1])
+    return _Drop.apply(values, pool, offsets.contiguous(), scale)
+
+
+def _dropped(values: Tensor, *mask: Any) -> Tensor:
+    out, rows = allocator.empty_like(values), native.rows(values)
+    native.call("drop", out.view(rows.shape), rows, *mask)
+    return out
+
+
+class _Drop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, *mask: Any) -> Tensor:
+        ctx.mask = mask
+        return _dropped(values, *mask)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _dropped(grad, *ctx.mask), None, None, None

@@ -1,0 +1,61 @@
+"""The chunked head on native kernels: one buffer of logits, and no copy of the weight."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from truetune.kernels.cpu import allocator, native
+from truetune.kernels.cpu.patching import product_dtype
+from truetune.kernels.cpu.product import product
+from truetune.model.heads import HeadCall, linear_head, swept_head
+
+_CHUNK_BYTES = 64 << 20
+_FEWEST_ROWS = 192  # each chunk reads the whole weight, so small ones wait for memory
+_ROW_GAP = 32  # keeps rows whose length is a power of two from crowding the same cache sets
+
+
+def native_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Tensor:
+    tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
+    if not all(map(native.supports, tensors)) or product_dtype(hidden) not in native.DTYPES:
+        return linear_head(hidden, weight, bias, call)
+    if len(call.targets) != len(hidden) or ((call.targets < 0) | (call.targets >= len(weight))).any():
+        raise IndexError(f"each row needs a target among the head's {len(weight)} tokens")
+    return swept_head(hidden, weight, bias, call, _sweep)
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: HeadCall,
+    for_hidden: bool,
+    for_head: bool,
+    upstream: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    hidden, targets, dtype = native.rows(hidden), call.targets.long().contiguous(), hidden.dtype
+    log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    by_hidden = allocator.empty_like(hidden) if for_hidden else None
+    by_weight = by_bias = None
+    most_rows = max(_FEWEST_ROWS, _CHUNK_BYTES // (len(weight) * dtype.itemsize))
+    chunks = math.ceil(max(len(hidden), 1) / most_rows)
+    row_length = (len(weight) // _ROW_GAP + 1 | 1) * _ROW_GAP
+    buffer = allocator.empty((math.ceil(max(len(hidden), 1) / chunks), row_length), dtype)
+    scale, cap = float(call.transform.scale), float(call.transform.cap or 0)
+
+    for start in range(0, len(hidden), len(buffer)):
+        rows = slice(start, start + len(buffer))
+        logits = product([(hidden[rows], weight.T)], dtype, start=bias, out=buffer[: len(hidden[rows]), : len(weight)])
+        native.call("pick_targets", log_probs[rows], logits, targets[rows], scale, cap, for_hidden)
+        if by_hidden is not None:
+            product([(logits, weight)], dtype, out=by_hidden[rows])
+        if for_head:
+            weights = log_probs.new_ones(len(logits), 1) if upstream is None else upstream[rows, None]
+            by_weight = _add(by_weight, logits.T, (hidden[rows] * weights).to(dtype))
+            by_bias = None if bias is None else _add(by_bias, weights.T, logits)
+    return log_probs, (by_hidden, by_weight, None if by_bias is None else by_bias[0])
+
+
+def _add(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    out = allocator.empty((len(a), b.shape[1]), torch.float32) if total is None else total
+    return product([(a, b)], b.dtype, out=out, start=total)

@@ -1,0 +1,43 @@
+"""A linear layer, its adapter and its bias as one operation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.kernels.cpu import native
+from truetune.kernels.cpu.patching import product_dtype, replace_forwards, takes
+from truetune.kernels.cpu.product import product
+from truetune.kernels.cpu.projection import TENSORS, Backward, Projection, is_linear, project, read_projection
+from truetune.kernels.fast_path import Undo
+
+
+def install(model: nn.Module) -> Undo:
+    return replace_forwards((module, _forward) for module in model.modules() if is_linear(module))
+
+
+def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    usable = not args and not kwargs and takes(x) and product_dtype(x) in native.DTYPES
+    layer = read_projection(module) if usable else None
+    if layer is None:
+        return type(module).forward(module, x, *args, **kwargs)
+    return _Linear.apply(x.to(product_dtype(x)), *layer)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *fields: Any) -> Tensor:
+        ctx.shape, ctx.rest = x.shape, fields[TENSORS:]
+        x = native.rows(x)
+        with native.in_one_go():
+            out, narrow = project(x, Projection(*fields))
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, narrow, *fields[:TENSORS])
+        return out.view(*ctx.shape[:-1], -1).detach()  # not a view, so that callers may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, *tensors = ctx.saved_tensors
+        with native.in_one_go():
+            backward = Backward(Projection(*tensors, *ctx.rest), native.rows(grad))
+            grad_x = product(backward.input_terms(), grad.dtype).view(ctx.shape) if ctx.needs_input_grad[0] else None
+            return grad_x, *backward.tensor_gradients(x, narrow, ctx.needs_input_grad[1:]), *[None] * len(ctx.rest)

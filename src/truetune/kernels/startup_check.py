@@ -1,0 +1,157 @@
+"""The start-up check: every shortcut is compared with the model's own forward, on the real weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from truetune import console
+from truetune.batch import Batch, Packing, build_batch
+from truetune.errors import InputError, TruetuneError, first_line
+from truetune.kernels import token_rows
+from truetune.kernels.fast_path import FastPath, fast_paths_for
+from truetune.kernels.probe import Agree, Check
+from truetune.model.balance import Balance
+from truetune.model.capabilities import has_experts, rope_switch_length, why_not_packed
+from truetune.model.heads import LogitTransform
+from truetune.model.scorer import Scorer
+from truetune.settings import Settings
+
+_PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}
+
+
+def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: fault) -> None:
+    """Give the scorer the fastest layout, head and kernels that match the model's own results."""
+    scorer.eval()
+    gradients = settings.trains and not scorer.sharded
+    with _adapters_in_use(scorer, gradients):
+        check = _check_own_forward(scorer, settings, agree, gradients)
+        alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
+        scorer.transform = _find_transform(scorer, alone)
+        balance = _find_balance(scorer, settings, alone) if settings.trains else None
+        switch = rope_switch_length(scorer.base.config)
+        if switch is not None and switch < (settings.max_length or switch + 1):
+            scorer.packing = replace(scorer.packing, minimal=False, alone_above=switch)
+            console.notice(f"Examples above {switch:,} tokens run alone, since they change the model's positions.")
+        if balance is not None:
+            scorer.packing = replace(scorer.packing, minimal=False)
+        reason = why_not_packed(scorer.base) if settings.packing else "packing is off"
+        paths = (token_rows.fast_paths(scorer) if settings.fast_paths else []) + fast_paths_for(scorer, settings)
+        padded = scorer.packing
+        if reason is None:
+            scorer.packing = replace(padded, packed=True, **_PACKING.get(scorer.device.type, {}))
+        if check.keep(paths) is not None:
+            check.measure_noise()
+            if check.keep(paths) is not None:
+                reason = _keep_what_matches(check, padded, paths) or reason
+        if not scorer.packing.packed and check.feels_padding():
+            raise InputError(f"{settings.model} cannot be trained: its predictions change with a batch's padding.")
+    scorer.balance = balance
+    if reason is not None:
+        console.notice(f"Batches are padded, which is slower: {reason}.")
+    if scorer.transform is None:
+        console.notice("Logits are computed at every position, which takes more memory: the model's head is unusual.")
+
+
+def _check_own_forward(scorer: Scorer, settings: Settings, agree: Agree, gradients: bool) -> Check:
+    refused = f"{settings.model} cannot be trained"
+    try:
+        check = Check(scorer, agree, gradients, all_weights=settings.compile)
+    except (TruetuneError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # the model's code, or a remote model's
+        raise InputError(
+            f"{refused}: on text alone it fails with {type(error).__name__}: {first_line(error)}"
+        ) from None
+    if not check.expected.log_probs.isfinite().all():
+        way_out = "Its weights are broken." if scorer.dtype == torch.float32 else "Try --precision fp32."
+        raise InputError(f"{refused}: its predictions are not finite. {way_out}")
+    if check.sees_ahead():
+        raise InputError(f"{refused}: it is not causal. Its predictions change with the tokens that come later.")
+    return check
+
+
+def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> str | None:
+    """Something differs: find out what, a part at a time. Returns the packed layout's fault, if it has one."""
+    scorer = check.scorer
+    layout, transform = scorer.packing, scorer.transform
+    scorer.packing, scorer.transform = padded, None
+    if check.fault() is not None:
+        scorer.padded_attention = "eager"
+    scorer.transform = transform
+    if check.fault() is not None:
+        scorer.transform = None
+    scorer.packing = layout
+    if (reason := check.fault() if layout.packed else None) is not None:
+        scorer.packing = padded
+    if paths and (reason is None or check.keep(paths) is not None):
+        for path in paths:
+            if (fault := check.keep([path])) is not None:
+                console.notice(f"The fast path for {path.name} is off, and its slower twin is used: {fault}.")
+    return reason
+
+
+@contextmanager
+def _adapters_in_use(scorer: Scorer, wanted: bool) -> Iterator[None]:
+    """A new adapter adds zero, which would hide a fault in its arithmetic. Give it small values for a while."""
+    named = scorer.named_parameters() if wanted else ()
+    idle = [parameter.data for name, parameter in named if ".lora_B." in name and not parameter.any()]
+    generator = torch.Generator().manual_seed(0)
+    for values in idle:
+        values.copy_(torch.randn(values.shape, generator=generator) * 0.02 / values.shape[1] ** 0.5)
+    try:
+        yield
+    finally:
+        for values in idle:
+            values.zero_()
+
+
+def _find_transform(scorer: Scorer, batch: Batch) -> LogitTransform | None:
+    """Put known values in place of the head's output, and see what the model makes of them."""
+    probe = torch.tensor([[[2.0**-10, 2.0**20, -40.0, -3.0, 1.0, 12.0, 70.0]]], device=scorer.device)
+    try:
+        with torch.no_grad(), scorer.head_replaced(lambda _, hidden: hidden, lambda _: probe.clone()):
+            seen = scorer(batch, raw=True).logits.float()
+        small, large = seen[0, 0, :2].tolist()
+    except Exception:  # a head that cannot be stood in for
+        return None
+    scale = small * 2**10
+    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, large if large < scale * 2**19 else None)
+    return transform if seen.shape == probe.shape and torch.allclose(transform(probe), seen, rtol=1e-4) else None
+
+
+def _find_balance(scorer: Scorer, settings: Settings, batch: Batch) -> Balance | None:
+    """The model's own balance loss, if it has one and ours equals it on one sequence."""
+    asked = settings.router_aux_loss_coef
+    if asked == 0 or (asked is None and not has_experts(scorer.base)):
+        return None
+    with torch.no_grad():
+        output = scorer(batch, raw=True, routing=has_experts(scorer.base))
+    if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
+        if asked:
+            raise InputError(f"router_aux_loss_coef has no effect: {settings.model} has no balance loss. Leave it out.")
+        console.notice("No balance loss is added: transformers defines none for this model's experts.")
+        return None
+    coefficient = asked or _setting(scorer.base, "router_aux_loss_coef", "aux_loss_coef")
+    if not coefficient:
+        return None
+    try:
+        with scorer.autocast():
+            balance = Balance(1.0, _setting(scorer.base, "num_experts_per_tok"))
+            same = torch.allclose(balance(output.router_logits, batch)[0], own.float(), rtol=5e-3)
+    except (RuntimeError, TypeError):  # routers of another shape
+        same = False
+    if not same:
+        raise InputError(
+            f"The balance loss of {settings.model} is of a kind that cannot be taken an example at a time. "
+            "Train without it: --router_aux_loss_coef 0."
+        )
+    console.notice(f"The loss includes the experts' balance loss, times {coefficient:g} (router_aux_loss_coef).")
+    return replace(balance, coefficient=coefficient)
+
+
+def _setting(model: Any, *names: str) -> Any:
+    owners = model, model.config.get_text_config(decoder=True)
+    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)

@@ -1,0 +1,67 @@
+"""Fast paths for single rows of the embedding and head that train beside an adapter.
+
+peft copies the whole table in each pass, and forms a gradient of the whole table's size. These touch the rows alone.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.kernels.fast_path import FastPath, Undo
+from truetune.model.heads import HeadCall
+
+if TYPE_CHECKING:
+    from truetune.model.scorer import Scorer
+
+
+def fast_paths(scorer: "Scorer") -> list[FastPath]:
+    tables = scorer.base.get_input_embeddings(), scorer.base.get_output_embeddings()
+    if scorer.sharded or not all(hasattr(table, "token_adapter") for table in tables):
+        return []
+    return [FastPath("token rows", _install)]
+
+
+def _install(scorer: "Scorer") -> Undo:
+    embedding, head = (
+        scorer.base.get_input_embeddings().token_adapter,
+        scorer.base.get_output_embeddings().token_adapter,
+    )
+    ids, head_ids = (torch.tensor(layer.token_indices["default"]).to(scorer.device) for layer in (embedding, head))
+    slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
+    slots[ids] = torch.arange(len(ids), device=scorer.device)
+    embedding.forward = partial(_embed, embedding, slots)
+    scorer.adapted_head = partial(_head, scorer, head, head_ids)
+
+    def undo() -> None:
+        del embedding.forward
+        scorer.adapted_head = None
+
+    return undo
+
+
+def _embed(layer: Any, slots: Tensor, tokens: Tensor) -> Tensor:
+    frozen, slot = layer.base_layer(tokens), slots[tokens]
+    rows = nn.functional.embedding(slot.clamp(min=0), layer.trainable_tokens_delta["default"]).to(frozen.dtype)
+    if (scale := getattr(layer.base_layer, "embed_scale", None)) is not None:
+        rows = rows * torch.as_tensor(scale).to(rows)
+    return torch.where(slot[..., None] >= 0, rows, frozen)
+
+
+def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:
+    """The frozen head, with the rows' values written into it, gives all but the rows' own gradient."""
+    weight, bias, rows = layer.base_layer.weight, layer.base_layer.bias, layer.trainable_tokens_delta["default"]
+    weight.data[ids] = rows.detach().to(weight.dtype)
+    log_probs = scorer.head_kernel(hidden, weight, bias, call)
+    if not torch.is_grad_enabled():
+        return log_probs
+    with torch.autocast(hidden.device.type, enabled=False):
+        inputs = hidden.detach().to(scorer.dtype).float()
+        logits, targets = inputs @ rows.to(scorer.dtype).float().T, (inputs * weight[call.targets]).sum(1)
+        if bias is not None:
+            logits, targets = logits + bias[ids], targets + bias[call.targets]
+        logits, targets = (call.transform(raw.to(scorer.dtype).float()) for raw in (logits, targets))
+        probabilities = (logits.detach() - (targets - log_probs.detach())[:, None]).exp().clamp(max=1)
+        slope = ((call.targets[:, None] == ids).float() - probabilities) * logits
+    return log_probs + (slope - slope.detach()).sum(1)

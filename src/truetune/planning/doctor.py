@@ -1,0 +1,83 @@
+"""A report on this machine: versions, devices, and each fast path beside its plain twin. It needs no network."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from truetune import __version__, console
+from truetune.kernels.cuda import allow_tf32
+from truetune.kernels.fast_path import fast_paths_for
+from truetune.kernels.startup_check import Check, configure
+from truetune.model.precision import DTYPES, has_fast_bf16
+from truetune.model.scorer import Scorer
+from truetune.planning.memory import gibibytes
+from truetune.settings import Settings
+
+_PACKAGES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "deepspeed", "datasets", "gradio", "triton")
+_SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GATED = {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32}
+# Between them, these reach every kernel.
+_MODELS: dict[str, dict[str, Any]] = {
+    "llama": _GATED,
+    "llama with LoRA": _GATED,
+    "gemma2": _GATED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gpt2": {},
+}
+
+
+def machine() -> list[tuple[str, str]]:
+    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    lines = [
+        ("truetune", __version__),
+        ("python", platform.python_version()),
+        ("system", f"{platform.system()} {platform.release()}"),
+        *((package, _version(package)) for package in _PACKAGES),
+        ("C compiler", next((name for name in ("cc", "gcc", "clang") if shutil.which(name)), "none")),
+        ("cpu", f"{cpu}, {gibibytes(psutil.virtual_memory().total)}"),
+    ]
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        details = f"sm_{card.major}{card.minor}, {gibibytes(card.total_memory)}, CUDA {torch.version.cuda}"
+        lines.append((f"cuda:{index}", f"{card.name}, {details}"))
+    return [*lines, ("mps", "available")] if torch.backends.mps.is_available() else lines
+
+
+def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, str, str | None]]:
+    """The model and precision, the path, and what went wrong with it, if anything did."""
+    if device.type == "cuda":
+        allow_tf32(False)
+    precisions = ["fp32", "bf16"] if has_fast_bf16(device) else ["fp32", "fp16"] if device.type == "cuda" else ["fp32"]
+    for precision in precisions:
+        for name in _MODELS:
+            scorer = Scorer(_tiny_model(name).to(device), device, DTYPES[precision])
+            with console.recorded_notices() as notices:
+                configure(scorer, Settings(fast_paths=False))
+            trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.transform is not None
+            yield trial, "packed batches", None if packed else " ".join(notices)
+            check = Check(scorer, lambda fault: fault, gradients=True)
+            for path in fast_paths_for(scorer, Settings(compile=compile)):
+                yield trial, path.name, check.keep([path])
+
+
+def _tiny_model(name: str) -> Any:
+    torch.manual_seed(0)
+    options = _SIZES | _MODELS[name] | {"initializer_range": 0.05, "bos_token_id": 1, "eos_token_id": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name.split()[0], **options))
+    if not name.endswith("LoRA"):
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"

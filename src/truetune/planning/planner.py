@@ -1,0 +1,141 @@
+"""What a run would take, from the model's config and the data alone, and what to change if it does not fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from truetune.distributed.rules import check_layout, process_count, why_refused
+from truetune.distributed.world import choose_device
+from truetune.model.precision import choose_precision
+from truetune.planning.hardware import device_bytes, gpu_bytes
+from truetune.planning.memory import HEADROOM, Estimator, gibibytes
+from truetune.runs.setup import RunSetup, open_run
+from truetune.settings import Settings
+
+_MOST_DEVICES = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: dict[str, int]  # bytes on each device
+    available: int
+    device: str
+    steps: int
+    tokens: int  # over the whole run
+    parameters: int
+    trained_parameters: int
+    settings: Settings = field(repr=False)
+    data: list[tuple[str, str]] = field(repr=False)
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.available
+
+    def lines(self) -> list[tuple[str, str]]:
+        settings = self.settings
+        passes = f"{settings.micro_batch_tokens:,} tokens a pass, {settings.precision}"
+        return [
+            ("model", str(settings.model)),
+            ("parameters", f"{self.trained_parameters:,} trained of {self.parameters:,}"),
+            ("objective", str(settings.objective)),
+            *self.data,
+            ("steps", f"{self.steps:,} of {settings.batch_size} examples; about {self.tokens:,} tokens in all"),
+            ("layout", passes + (", activation checkpointing" if settings.gradient_checkpointing else "")),
+            *((f"memory: {name}", gibibytes(size)) for name, size in self.parts.items()),
+            ("peak memory", gibibytes(self.peak)),
+            ("verdict", f"{'fits' if self.fits else 'does not fit'} on {self.device} ({gibibytes(self.available)})"),
+        ]
+
+
+def make_plan(settings: Settings) -> Plan:
+    if settings.gpu:
+        kind, available, name = "cuda", gpu_bytes(settings.gpu), settings.gpu
+        precision = settings.precision or ("fp32" if name.lower().startswith(("t4", "v100")) else "bf16")
+    else:
+        device = choose_device(settings.device)
+        kind, available, name = device.type, device_bytes(device), f"this machine's {device.type}"
+        precision = choose_precision(settings.precision, device)
+    model_ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    ranks = (settings.nproc or model_ranks) if settings.gpu else process_count(settings)
+    if kind == "cpu":  # the workers share it
+        available //= ranks
+
+    job = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
+    check_layout(job.settings, ranks, job.source.config)
+    estimator = Estimator.of(job, kind, ranks)
+    fitted = estimator.fitted(job.settings, available)
+    plan = Plan(
+        parts=estimator.parts(fitted),
+        available=available,
+        device=name if ranks == 1 else f"each of {ranks} x {name}",
+        steps=job.plan.total_steps,
+        tokens=round(job.data.summary.tokens * job.plan.total_steps / job.plan.steps_per_epoch),
+        parameters=estimator.census.parameters,
+        trained_parameters=estimator.census.trained,
+        settings=fitted,
+        data=job.data.summary.lines(),
+    )
+    return plan if plan.fits else replace(plan, advice=_Adviser(job, estimator, available).advice())
+
+
+@dataclass(frozen=True)
+class _Adviser:
+    job: RunSetup
+    estimator: Estimator
+    available: int
+
+    def advice(self) -> list[str]:
+        """The simplest change of each kind that fits."""
+        kinds: dict[str, Iterator[dict[str, Any]]] = {
+            "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing fitted
+            "The same result on more devices": self._layouts(),
+            "Train fewer weights": self._adapters(),
+            "Cut long examples": self._shorter_examples(),
+        }
+        found = {kind: next(filter(None, map(self._if_it_fits, changes)), None) for kind, changes in kinds.items()}
+        advice = [f"{kind}: {flags}" for kind, flags in found.items() if flags]
+        return advice or ["No one change makes it fit. Choose a smaller model or a larger device."]
+
+    def _if_it_fits(self, change: dict[str, Any]) -> str | None:
+        given = self.job.settings
+        settings = replace(given, micro_batch_tokens=None, gradient_checkpointing=None, **change)
+        ranks = change.get("nproc", self.estimator.ranks)
+        if why_refused(settings, self.job.source.config, ranks):
+            return None
+        estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
+        if "lora_r" in change:
+            estimator = Estimator.of(replace(self.job, settings=settings), estimator.kind, ranks)
+        fitted = estimator.fitted(settings, self.available)
+        if (peak := estimator.peak(fitted)) > HEADROOM * self.available:
+            return None
+        pinned = {name: getattr(fitted, name) for name in given.changed("micro_batch_tokens", "gradient_checkpointing")}
+        flags = " ".join(f"--{name} {str(value).lower()}" for name, value in (change | pinned).items())
+        return f"{flags} ({gibibytes(peak)})"
+
+    def _layouts(self) -> Iterator[dict[str, Any]]:
+        """Fewest devices first. FSDP2 alone is the simplest, so it is tried up to a whole machine before the rest."""
+        if self.estimator.kind == "cpu":
+            return
+        counts = [2**power for power in range(1, _MOST_DEVICES.bit_length())]
+        yield from ({"nproc": count, "fsdp": True} for count in counts[:2])
+        for count in counts[2:]:
+            sharded = {"nproc": count, "fsdp": True}
+            yield sharded
+            yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
+            yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
+
+    def _adapters(self) -> Iterator[dict[str, Any]]:
+        settings = self.job.settings
+        if not settings.from_scratch and not settings.lora_r:
+            yield {"lora_r": 16}
+        if not settings.from_scratch and not settings.quantized:
+            yield {"lora_r": settings.lora_r or 16, "load_in_4bit": True}
+
+    def _shorter_examples(self) -> Iterator[dict[str, Any]]:
+        longest = self.job.data.summary.longest
+        yield from ({"max_length": 2**power} for power in range((longest - 1).bit_length() - 1, 7, -1))

@@ -1,0 +1,110 @@
+"""report.html: a run's curves, data summary, sample answers and settings in one file that loads nothing else."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from html import escape
+from importlib.resources import files as package_files
+from typing import Any
+
+from truetune import __version__, console, files
+from truetune.reporting.card import figure, final_figures
+from truetune.reporting.charts import line_chart
+from truetune.runs.folder import RunFolder
+from truetune.settings import Settings, to_plain
+
+_NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows"}
+_TITLES = {"grad_norm": "Gradient norm"}
+_MOST_EARLIER_SAMPLES = 50
+
+
+def write_report(folder: RunFolder) -> None:
+    files.write_text(folder.path / "report.html", _page(folder))
+
+
+def _page(folder: RunFolder) -> str:
+    settings, state, metrics = folder.settings(), folder.state(), folder.metrics()
+    name, status = _text(settings.run_name or folder.path.resolve().name), _text(state.status)
+    notices = "".join(f"<li>{_text(notice)}</li>" for notice in state.notices)
+    body = [
+        f'<header><h1>{name}<span class="status {status}">{status}</span></h1>',
+        f"<p>{_text(settings.objective)} · {_text(settings.model)}</p></header>",
+        f'<div class="card error">{_text(state.error)}</div>' if state.error else "",
+        _figures(metrics, state.total_steps, folder.settings().load_best_model_at_end),
+        _section("Curves", _curves(metrics)),
+        _section("Notices", notices and f'<div class="card"><ul>{notices}</ul></div>'),
+        _section("Data and plan", f'<div class="card">{_table(state.summary)}</div>' if state.summary else ""),
+        _section("Sample answers", _samples(folder.samples())),
+        _section("Settings", _settings(settings)),
+        f"<footer>Written by truetune {__version__}</footer>",
+    ]
+    style = (package_files("truetune.reporting") / "report.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">\n"""
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{name} · truetune</title>\n<style>\n{style}</style></head>\n<body>\n"
+        + "\n".join(filter(None, body))
+        + "\n</body></html>\n"
+    )
+
+
+def _figures(metrics: list[dict[str, Any]], total_steps: int | None, best: bool) -> str:
+    figures = {label: figure(value) for label, value in final_figures(metrics, best).items()}
+    if "steps" in figures:
+        figures["steps"] += f" of {total_steps:,}" if total_steps else ""
+        figures["training time"] = console.duration(sum(line.get("seconds", 0) for line in metrics if "loss" in line))
+    cards = (f'<div class="card">{_text(label)}<b>{_text(value)}</b></div>' for label, value in figures.items())
+    return f'<div class="figures">{"".join(cards)}</div>'
+
+
+def _curves(metrics: list[dict[str, Any]]) -> str:
+    """A chart for each figure in metrics.jsonl. Its training and evaluation values share that chart."""
+    curves: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: {"training": [], "evaluation": []})
+    for line in metrics:
+        values = dict(line)
+        if "loss" in line and line.get("seconds") and "tokens" in line:
+            values["tokens_a_second"] = line["tokens"] / line["seconds"]
+        for key, value in values.items():
+            if isinstance(value, int | float) and (name := key.removeprefix("eval_")) not in _NOT_CHARTED:
+                curves[name]["training" if "loss" in line else "evaluation"].append((line["step"], value))
+    loss = line_chart("Loss", curves.pop("loss", {}), width=1000, height=300)
+    others = "".join(
+        line_chart(_TITLES.get(name, name.replace("_", " ").capitalize()), series) for name, series in curves.items()
+    )
+    return loss + (others and f'<div class="grid">{others}</div>')
+
+
+def _samples(samples: list[dict[str, Any]]) -> str:
+    by_prompt: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for sample in samples:
+        by_prompt[sample["prompt"]].append((f"step {sample['step']:,}", sample["answer"]))
+    cards = []
+    for prompt, (*earlier, last) in by_prompt.items():
+        shown = earlier[:: len(earlier) // _MOST_EARLIER_SAMPLES + 1]
+        history = _folded(f"{len(shown)} of {len(earlier)} earlier answers", shown) if shown else ""
+        cards.append(f'<div class="card sample"><h3>{_text(prompt)}</h3>{_table([last])}{history}</div>')
+    return "".join(cards)
+
+
+def _settings(settings: Settings) -> str:
+    changed = to_plain(settings, only_changed=True)
+    rest = [(name, value) for name, value in to_plain(settings).items() if name not in changed]
+    return f'<div class="card">{_table(changed.items())}{_folded("Settings at their defaults", rest)}</div>'
+
+
+def _section(title: str, content: str) -> str:
+    return content and f"<h2>{title}</h2>{content}"
+
+
+def _folded(title: str, rows: Iterable[tuple[str, Any]]) -> str:
+    return f"<details><summary>{title}</summary>{_table(rows)}</details>"
+
+
+def _table(rows: Iterable[tuple[str, Any]]) -> str:
+    cells = "".join(f"<tr><th>{_text(label)}</th><td>{_text(value)}</td></tr>" for label, value in rows)
+    return f"<table>{cells}</table>"
+
+
+def _text(value: Any) -> str:
+    return escape(console.printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))

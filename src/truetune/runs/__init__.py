@@ -1,0 +1,1 @@
+"""A run's folder: its set-up, checkpoints, resuming and saving."""

@@ -1,0 +1,51 @@
+"""A checkpoint as an ordinary model, so that it can be evaluated, talked to, exported or trained on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from truetune import console, files
+from truetune.errors import InputError
+from truetune.runs.folder import RunFolder
+from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
+from truetune.settings.groups.layout import LayoutSettings
+
+
+def as_model(name: str, trust_remote_code: bool = False) -> str:
+    """`name` itself, unless it is a checkpoint: then a model folder inside that, written on first use."""
+    checkpoint = Path(name).expanduser().absolute()
+    if not is_checkpoint(checkpoint):
+        return name
+    target = checkpoint / CHECKPOINT_MODEL
+    if (checkpoint / "deepspeed").is_dir():
+        raise InputError(f"{name} is in DeepSpeed's format, and can only be resumed. Use the run's result.")
+    if not target.is_dir():
+        console.say(f"Writing the checkpoint as a model, in {target}")
+        with console.quiet_libraries():
+            _write(
+                RunFolder(checkpoint.parent.parent),
+                int(checkpoint.name.removeprefix("step-")),
+                target,
+                trust_remote_code,
+            )
+    return str(target)
+
+
+def _write(run: RunFolder, step: int, target: Path, trust_remote_code: bool) -> None:
+    import torch
+
+    from truetune.distributed.engines.build import build_engine
+    from truetune.distributed.world import World
+    from truetune.runs.checkpoints import load_checkpoint
+    from truetune.runs.resume import check_same_run
+    from truetune.runs.saving import save_result
+    from truetune.runs.setup import open_run
+
+    plain = vars(LayoutSettings(fast_paths=False))
+    job = open_run(replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path), **plain))
+    check_same_run(job, run)
+    engine = build_engine(
+        job.source, job.settings, World(torch.device("cpu")), len(job.tokenizer), job.data.marker_token_ids
+    )
+    load_checkpoint(run, engine, step)
+    with files.staged(target) as partial:
+        save_result(job, engine, partial)

@@ -1,0 +1,72 @@
+"""What a `model` that is itself a run brings with it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from truetune import console
+from truetune.runs.folder import RunFolder
+from truetune.settings import Settings
+from truetune.settings.defaults import USED_BY, for_objective
+
+if TYPE_CHECKING:
+    from truetune.runs.setup import RunSetup
+
+CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
+QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+_PAIRED = ("dpo", "ipo", "simpo", "orpo")
+
+
+def settings_behind(model: str | Path | None) -> Settings | None:
+    """The settings of the run whose result or checkpoint this is."""
+    folder = Path(str(model)).absolute()
+    if folder.name == CHECKPOINT_MODEL and is_checkpoint(folder.parent):
+        folder = folder.parents[2]
+    return RunFolder(folder).settings() if RunFolder(folder).exists() else None
+
+
+def is_checkpoint(path: Path) -> bool:
+    folder = path.absolute()
+    run = RunFolder(folder.parent.parent)
+    return folder.parent.name == "checkpoints" and run.exists() and folder in run.checkpoints()
+
+
+def as_trained(settings: Settings) -> Settings:
+    """An adapter's folder has no config, so its run's changes to the base model are made again."""
+    earlier = settings_behind(settings.model)
+    if earlier is None or not earlier.lora_r or settings.from_scratch:
+        return settings
+    taken = replace(settings, model_config=(earlier.model_config or {}) | (settings.model_config or {}) or None)
+    if not settings.trains and not settings.quantized:
+        taken = replace(taken, **{name: getattr(earlier, name) for name in QUANTIZATION})
+    if names := [name for name in ("model_config", *QUANTIZATION) if getattr(taken, name) != getattr(settings, name)]:
+        console.notice(f"Taken from the run in {settings.model}: {', '.join(names)}.")
+    return taken
+
+
+def judged_as_trained(job: "RunSetup", given: Settings) -> "RunSetup":
+    """To evaluate on preferences, take what `given` leaves open from the model's run: its loss and its reference."""
+    if job.objective.per_token:
+        return job
+    settings, earlier = job.settings, settings_behind(given.model)
+    same_kind = _PAIRED if job.data.objective in _PAIRED else ("kto",)
+    if (
+        earlier
+        and earlier.objective
+        and earlier.objective in same_kind
+        and given.objective in (None, earlier.objective)
+    ):
+        kept = {name: getattr(given if given.changed(name) else earlier, name) for name in USED_BY}
+        settings = for_objective(replace(settings, **kept), earlier.objective)
+        job = replace(job, settings=settings, data=replace(job.data, objective=earlier.objective))
+    if not job.objective.needs_reference or settings.ref_model:
+        return job
+    started_from = earlier.model if earlier and not earlier.from_scratch else None
+    reference = started_from or (job.source.base if job.source.adapter else None)
+    if reference is None:
+        console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
+    elif earlier and earlier.model_revision:
+        console.notice(
+            f"The reference is {reference} as it is now; the run used its revision {earlier.model_revision}."
+        )
+    return replace(job, settings=replace(settings, ref_model=reference))

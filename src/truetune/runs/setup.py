@@ -1,0 +1,91 @@
+"""All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truetune import console
+from truetune.data.order import StepPlan
+from truetune.data.preparation import prepare
+from truetune.data.run_data import RunData
+from truetune.data.tokenizers.loading import load_tokenizer
+from truetune.errors import InputError
+from truetune.model.quantization import check_quantization
+from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
+from truetune.objectives import OBJECTIVES, Objective
+from truetune.optim.schedules import learning_rate_schedule
+from truetune.runs.lineage import as_trained
+from truetune.settings import Settings, defaults
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    settings: Settings
+    source: ModelSource
+    tokenizer: Any
+    data: RunData
+    plan: StepPlan
+
+    @property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.data.objective]
+
+    def eval_plan(self, size: int) -> StepPlan:
+        batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
+        return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
+
+
+def open_model(settings: Settings) -> tuple[Settings, ModelSource, Any]:
+    """The model's source and tokenizer, and the settings with `max_length` resolved."""
+    settings = as_trained(settings)
+    source = resolve_source(settings)
+    settings = with_earlier_adapter(settings, source)
+    tokenizer = load_tokenizer(settings, source.tokenizer_source)
+    limit = source.position_limit
+    if limit and (settings.max_length or 0) > limit:
+        raise InputError(
+            f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. Lower it."
+        )
+    max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    return replace(settings, max_length=max_length), source, tokenizer
+
+
+def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> int:
+    return len(tokenizer) if settings.from_scratch else max(len(tokenizer), source.text_config.vocab_size)
+
+
+def open_run(settings: Settings, data_ranks: int = 1) -> RunSetup:
+    settings.need("model", "data")
+    settings, source, tokenizer = open_model(settings)
+    check_quantization(source.base, source.config, settings)
+    data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
+    if settings.from_scratch:
+        from truetune.model.scratch import fit_to_tokenizer
+
+        fit_to_tokenizer(source.config, tokenizer, settings)
+    settings = replace(settings, template_date=data.template_date)
+    width = getattr(source.text_config, "hidden_size", 0)
+    settings = defaults.for_objective(settings, data.objective, data_ranks, width)
+    needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")
+    if settings.trains and data.eval is None and needs_evaluation:
+        raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")
+    assert settings.batch_size is not None
+    plan = StepPlan(
+        size=len(data.train),
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        shuffle=settings.shuffle,
+        epochs=settings.num_train_epochs,
+        max_steps=settings.max_steps,
+        endless=getattr(data.train, "endless", False),
+    )
+    settings = defaults.for_length(settings, plan.total_steps)
+    if settings.trains:
+        learning_rate_schedule(settings, plan.total_steps)  # refuses a schedule that does not fit
+    if settings.trains and settings.lora_r and settings.model_config:
+        console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
+    if settings.ref_model:
+        try:
+            resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code))
+        except InputError as error:
+            raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
+    return RunSetup(settings, source, tokenizer, data, plan)

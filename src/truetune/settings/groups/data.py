@@ -1,0 +1,41 @@
+"""Settings for the data."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from truetune.fields import Fraction, Positive, Rate, setting
+from truetune.settings.sources import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """Data"""
+
+    data: tuple[Source, ...] = setting(
+        (),
+        "File, folder, glob, Hub dataset, `save_to_disk` folder or Megatron prefix; or a list of them.",
+        aliases=("dataset", "dataset_name", "train_file", "data_path"),
+    )
+    eval_data: tuple[Source, ...] = setting((), "Data to evaluate on.", aliases=("eval_dataset", "validation_file"))
+    eval_fraction: Fraction = setting(0.0, "Share of `data` held out for evaluation.", aliases=("val_set_size",))
+    split: tuple[Rate, ...] = setting((), "Train, validation and test shares of Megatron files, as in `969,30,1`.")
+    dataset_config: str | None = setting(None, "Config of a Hub dataset.", aliases=("dataset_config_name",))
+    dataset_split: str | None = setting(None, "Split of a Hub dataset or `save_to_disk` folder.", shown="train")
+    dataset_revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset.")
+    columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
+    chat_template: str | None = setting(None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "The template's variables, as in `enable_thinking=true`."
+    )
+    template_date: str | None = setting(None, "The date that a chat template prints.", shown="the run's first day")
+    train_on: Literal["answers", "last", "all"] = setting("answers", "All answers, the last answer, or every token.")
+    max_length: Positive | None = setting(
+        None,
+        "Longest sequence, in tokens.",
+        shown="2048 or the model's limit",
+        aliases=("max_seq_length", "seq_length", "block_size", "cutoff_len", "sequence_len"),
+    )
+    too_long: Literal["truncate", "drop", "error"] = setting("truncate", "What happens to a longer row.")
+    bad_rows: Literal["error", "skip"] = setting("error", "Stop at a malformed row, or skip and list it.")
+    document_attention: bool = setting(True, "In pre-training, a token attends within its own document only.")
+    output_prefix: str | None = setting(None, "Where `truetune tokenize` writes its .bin and .idx.", free=True)

@@ -1,0 +1,34 @@
+"""Settings for where and how a run computes. They change speed and memory, not the update."""
+
+from dataclasses import dataclass
+
+from truetune.fields import Positive, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutSettings:
+    """Speed, memory and devices"""
+
+    micro_batch_tokens: Positive | None = setting(
+        None, "Tokens a forward pass. A longer example runs alone.", shown="fitted", free=True
+    )
+    gradient_checkpointing: bool | None = setting(
+        None, "Recompute activations to save memory.", shown="fitted", aliases=("activation_checkpointing",), free=True
+    )
+    packing: bool = setting(True, "`false` forces the padded layout.", free=True)
+    fast_paths: bool = setting(True, "`false` uses the plain twin of every tuned kernel.", free=True)
+    compile: bool = setting(
+        False, "Compile the model's blocks. Pays on long runs.", aliases=("torch_compile",), free=True
+    )
+    tf32: bool | None = setting(None, "TF32 matrix products on NVIDIA GPUs.", shown="on unless fp32", free=True)
+    fixed_shapes: bool = setting(False, "Give every micro-batch the same shapes. On for `neuron`.", free=True)
+    device: str | None = setting(
+        None, "`cpu`, `cuda`, `cuda:N`, `mps` or `neuron`.", shown="a GPU, else the CPU", free=True
+    )
+    nproc: Positive | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
+    fsdp: bool = setting(False, "Shard weights, gradients and optimizer state with FSDP2.", free=True)
+    fsdp_cpu_offload: bool = setting(False, "Keep FSDP2's shards in host memory.", free=True)
+    tensor_parallel_size: Positive = setting(1, "Devices that share each layer.", free=True)
+    pipeline_parallel_size: Positive = setting(1, "Stages that the layers are divided into.", free=True)
+    deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
+    gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)

@@ -1,0 +1,91 @@
+"""Settings for the objective, the optimizer and evaluation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truetune.fields import Fraction, Natural, Positive, PositiveRate, Rate, setting
+
+Precision = Literal["fp32", "bf16", "fp16"]
+ObjectiveName = Literal["pretrain", "sft", "dpo", "ipo", "simpo", "orpo", "kto"]
+OptimizerName = Literal[
+    "adamw",
+    "adamw_torch",
+    "adamw_torch_fused",
+    "muon",
+    "sgd",
+    "paged_adamw_32bit",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+]
+ScheduleName = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "exponential",
+    "warmup_stable_decay",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveSettings:
+    """Objective"""
+
+    objective: ObjectiveName | None = setting(None, "What is learned.", shown="from the data's shape")
+    beta: PositiveRate | None = setting(None, "Strength of a preference loss.", shown="0.1; 2 for SimPO")
+    label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
+    sft_weight: Rate = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
+    simpo_gamma: Rate = setting(0.5, "SimPO's target margin.")
+    desirable_weight: Rate = setting(1.0, "KTO: weight of a desirable row.")
+    undesirable_weight: Rate = setting(1.0, "KTO: weight of an undesirable row.")
+    ref_model: str | None = setting(None, "Reference model of DPO, IPO and KTO.", shown="the model at the start")
+    router_aux_loss_coef: Rate | None = setting(None, "Weight of the experts' balance loss.", shown="the model's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """Training"""
+
+    batch_size: Positive | None = setting(None, "Examples a step, over all devices.", shown="16")
+    per_device_train_batch_size: Positive | None = setting(None, "Another way to give `batch_size`.")
+    gradient_accumulation_steps: Positive | None = setting(None, "Multiplies `per_device_train_batch_size`.")
+    num_train_epochs: Rate = setting(1.0, "Passes over the data. 0 only evaluates.", aliases=("epochs", "num_epochs"))
+    max_steps: Positive | None = setting(None, "Steps to train, in place of `num_train_epochs`.")
+    seed: Natural = setting(42, "Fixes the data's order, new weights and dropout.")
+    shuffle: bool = setting(True, "A new order for each epoch.")
+    learning_rate: Rate | None = setting(None, "Peak rate.", shown="by objective and adapter", aliases=("lr",))
+    lr_scheduler_type: ScheduleName = setting("linear", "The rate's schedule.", aliases=("lr_scheduler",))
+    warmup_steps: Rate | None = setting(
+        None, "Warm-up steps; below 1, a share of all steps.", shown="5% of the steps", aliases=("warmup_ratio",)
+    )
+    min_lr_ratio: Fraction = setting(0.0, "The schedule's floor, as a share of the peak.", aliases=("min_lr_rate",))
+    decay_steps: Rate = setting(0.2, "Length of `warmup_stable_decay`'s last phase; below 1, a share of all steps.")
+    optim: OptimizerName | None = setting(
+        None, "The optimizer.", shown="adamw; muon to pre-train from scratch in large steps", aliases=("optimizer",)
+    )
+    weight_decay: Rate | None = setting(None, "Not applied to norms and biases.", shown="0; 0.1 from scratch")
+    adam_beta1: Fraction = setting(0.9, "Adam's first-moment decay.")
+    adam_beta2: Fraction | None = setting(None, "Adam's second-moment decay.", shown="0.999; 0.95 from scratch")
+    adam_epsilon: PositiveRate = setting(1e-8, "Adam's epsilon.")
+    max_grad_norm: Rate = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
+    precision: Precision | None = setting(
+        None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="the fastest sound one"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings:
+    """Evaluation"""
+
+    eval_steps: Positive | None = setting(None, "Steps between evaluations.", shown="each epoch's end")
+    eval_max_batches: Positive | None = setting(None, "Evaluate on at most this many times `batch_size` examples.")
+    load_best_model_at_end: bool = setting(False, "The result is the checkpoint with the lowest `eval_loss`.")
+    early_stopping_patience: Positive | None = setting(None, "Stop after this many evaluations with no new best.")
+    sample_prompts: tuple[str, ...] = setting((), "Prompts that the model continues during the run.", free=True)
+    sample_steps: Positive | None = setting(None, "Steps between samples.", shown="at each evaluation", free=True)
+    sample_max_new_tokens: Positive = setting(64, "Length of a sample.", free=True)

@@ -1,0 +1,1 @@
+"""The Trainer, and the loop that drives it."""

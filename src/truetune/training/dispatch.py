@@ -1,0 +1,62 @@
+"""Where a run takes place: in this process, or in workers that it starts."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from truetune.distributed.launch.cluster import find_place
+from truetune.distributed.launch.launcher import launch
+from truetune.distributed.rules import check_layout, check_machine, process_count
+from truetune.distributed.world import World
+from truetune.errors import Interrupted, TruetuneError
+from truetune.reporting.report import write_report
+from truetune.runs.folder import RunFolder
+from truetune.settings import Settings
+
+_WORKER = "truetune.training.worker"  # a launcher never imports it, and so starts its workers sooner
+
+
+def run_training(settings: Settings) -> World:
+    if (count := _workers_to_start(settings)) == 1:
+        from truetune.training.worker import train
+
+        rank = train(settings)
+        return World(torch.device("cpu"), rank)
+    try:
+        launch(f"{_WORKER}:train", settings, count)
+    except TruetuneError as error:
+        _note_ending(RunFolder(str(settings.output_dir)), error)
+        raise
+    return World(torch.device("cpu"))
+
+
+def run_evaluation(settings: Settings) -> dict[str, Any]:
+    if (count := _workers_to_start(settings)) == 1:
+        from truetune.training.worker import evaluate
+
+        return evaluate(settings)
+    return dict(launch(f"{_WORKER}:evaluate", settings, count))
+
+
+def _workers_to_start(settings: Settings) -> int:
+    """1 where this process does the work itself, alone or as the worker of another launcher."""
+    if find_place() is not None:
+        return 1
+    count = process_count(settings)
+    check_machine(settings, count)
+    check_layout(settings, count)
+    return count
+
+
+def _note_ending(folder: RunFolder, error: TruetuneError) -> None:
+    """The main worker does this, unless it was the one to die."""
+    with suppress(OSError, TruetuneError):
+        if error.exit_status == 1 and folder.exists() and not folder.is_active():
+            state = folder.state()
+            if state.status == "running":
+                state.status, state.error = (
+                    ("stopped", None) if isinstance(error, Interrupted) else ("failed", str(error))
+                )
+                folder.write_state(state)
+                write_report(folder)

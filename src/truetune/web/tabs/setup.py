@@ -1,0 +1,149 @@
+"""The first tab: model, data and settings; then Check and Train."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+import gradio as gr
+
+from truetune.errors import InputError
+from truetune.settings import dump_settings
+from truetune.settings.flags import to_command
+from truetune.settings.manual import default_text
+from truetune.settings.schema import FIELDS, GROUPS
+from truetune.web import form
+from truetune.web.confine import confine
+from truetune.web.tabs.parts import ONE_AT_A_TIME, QUIET, Page, html
+from truetune.web.views import markup
+from truetune.web.views.preview import preview
+
+_NO_PREVIEW = markup.empty(
+    "See it before you train",
+    "Press Check to see the exact text that the model will learn, any rows that would be left out, "
+    "and whether it all fits in this computer's memory.",
+)
+_CHECKING = markup.message("note", "Reading the model's description and your data…", "The first time takes longest.")
+_STALE = markup.message(
+    "warn", "You have changed something since this check. Press Check again to bring it up to date."
+)
+
+
+class SetupTab:
+    def __init__(self, page: Page) -> None:
+        self.page, self.folders = page, page.runs.folders
+        self.fields: dict[str, Any] = {}
+        self.checked = gr.State()  # the form as it was when it was last checked
+        with gr.Row():
+            with gr.Column(scale=2, min_width=340):
+                upload = self._steps()
+            with gr.Column(scale=3, min_width=340):
+                html(markup.heading("Check it, then train"))
+                with gr.Row(elem_classes="buttons"):
+                    check, train = gr.Button("Check", size="lg"), gr.Button("Train", variant="primary", size="lg")
+                self.message = html(elem_id="setup-message")
+                self.stale = html()
+                self.preview = html(_NO_PREVIEW, elem_id="preview")
+        with gr.Accordion("All other settings", open=False):
+            self._folded_fields()
+        with gr.Accordion("The same run from a terminal", open=False):
+            shown: dict[str, Any] = {"interactive": False, "buttons": ["copy"], "elem_classes": "code"}
+            command = gr.Textbox(label="Command", elem_id="command", info="Run it in the workspace.", **shown)
+            yaml = gr.Textbox(
+                label="YAML", elem_id="yaml", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown
+            )
+
+        inputs = set(self.fields.values())
+        upload.upload(self._upload, upload, [upload, self.fields["data"], self.message], **QUIET)
+        check.click(self._check, inputs, [self.preview, self.stale, self.message, self.checked], **ONE_AT_A_TIME)
+        train.click(self._train, inputs, [self.message, page.selected, page.tabs], **QUIET)
+        changes = [field.change for field in inputs]
+        outputs = [command, yaml, self.stale]
+        gr.on(changes, self._describe, inputs | {self.checked}, outputs, trigger_mode="always_last", **QUIET)
+        page.blocks.load(self._models, None, self.fields["model"], **QUIET)
+
+    def _steps(self) -> gr.File:
+        html(markup.heading("Choose a model to start from"))
+        self.fields["model"] = gr.Dropdown(
+            list(form.SUGGESTED_MODELS),
+            allow_custom_value=True,
+            label="Model",
+            info="Pick one, or type a Hugging Face name or a folder. The first is small enough for a laptop.",
+        )
+        html(markup.heading("Add your data", "Questions and answers, chats, preferred answers, or plain text."))
+        with gr.Group():
+            upload = gr.File(label="JSON, JSONL, CSV, Parquet or text", height=130, elem_id="upload")
+            self.fields["data"] = gr.Textbox(
+                label="Data", placeholder="Or type a file, a folder or a Hugging Face dataset", max_lines=4
+            )
+        html(markup.heading("Decide how to train", "The defaults suit most runs."))
+        with gr.Group():
+            methods = list(form.METHODS)
+            self.fields["method"] = gr.Radio(
+                methods, value=methods[0], label="What to train", info="An adapter is quicker and needs less memory."
+            )
+            with gr.Row():
+                self.fields["num_train_epochs"] = gr.Number(1, label="Passes over the data", min_width=120)
+                self.fields["learning_rate"] = gr.Textbox(label="Learning rate", placeholder="automatic", min_width=120)
+            self.fields["name"] = gr.Textbox(label="Name of this run", placeholder="automatic", max_lines=1)
+            self.fields["hold_out"] = gr.Checkbox(True, label=f"Hold back {form.HELD_OUT:.0%} to test the model on")
+        return upload
+
+    def _folded_fields(self) -> None:
+        html(markup.hint("A blank field keeps its default. What you set here wins over the choices above."))
+        for group in GROUPS:
+            names = [field.name for field in fields(group) if field.name in form.FOLDED]
+            with gr.Accordion(group.__doc__, open=False), gr.Row(elem_classes="settings"):
+                self.fields |= {name: _field(name) for name in names}
+
+    def _form(self, values: dict[Any, Any]) -> dict[str, Any]:
+        return {name: values[field] for name, field in self.fields.items()}
+
+    def _models(self) -> Any:
+        return gr.update(choices=[*form.SUGGESTED_MODELS, *form.local_models(self.folders)])
+
+    def _upload(self, file: str) -> tuple[Any, ...]:
+        try:
+            return None, form.keep_upload(self.folders, file), ""
+        except Exception as error:
+            return None, gr.skip(), self.page.failure("The file could not be kept", error)
+
+    def _describe(self, values: dict[Any, Any]) -> tuple[str, str, str]:
+        checked, filled = values[self.checked], self._form(values)
+        stale = _STALE if checked and checked != _what_is_checked(filled) else ""
+        try:
+            settings = form.to_settings(filled)
+        except InputError as error:
+            return f"# {error}", "", stale
+        return to_command(settings), dump_settings(settings, only_changed=True), stale
+
+    def _check(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
+        yield _CHECKING, "", "", None
+        try:
+            shown = preview(confine(form.to_settings(self._form(values)), self.folders), self.folders)
+        except Exception as error:
+            shown = self.page.failure("This cannot be trained yet", error)
+        yield shown, gr.skip(), gr.skip(), _what_is_checked(self._form(values))
+
+    def _train(self, values: dict[Any, Any]) -> tuple[Any, ...]:
+        try:
+            return "", self.page.runs.start(form.to_settings(self._form(values))), gr.Tabs(selected="watch")
+        except Exception as error:
+            return self.page.failure("The run was not started", error), gr.skip(), gr.skip()
+
+
+def _what_is_checked(filled: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in filled.items() if name != "name" and value not in (None, "")}
+
+
+def _field(name: str) -> Any:
+    """A control made from the setting's own declaration."""
+    field = FIELDS[name]
+    options = {"label": name, "info": field.metadata["help"]}
+    if isinstance(field.default, bool):
+        return gr.Checkbox(field.default, **options)
+    if choices := form.choices(name):
+        return gr.Dropdown([(f"default: {default_text(field)}", ""), *choices], value="", filterable=False, **options)
+    if name in form.ONE_A_LINE:
+        return gr.Textbox(lines=2, placeholder="one a line", **options)
+    chosen_above = name in ("lora_r", "eval_fraction", "output_dir")
+    return gr.Textbox(placeholder="as chosen above" if chosen_above else default_text(field), max_lines=1, **options)

@@ -1,0 +1,132 @@
+"""Runs as HTML: the list, one run in full, and several runs' curves together."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from truetune import console
+from truetune.reporting.card import figure
+from truetune.reporting.charts import line_chart
+from truetune.web.folders import Folders
+from truetune.web.runs import Run
+from truetune.web.views import markup
+from truetune.web.views.markup import text
+
+DETAILS = "Sample answers", "More curves", "Summary", "Log"
+MOST_COMPARED = 4  # the charts have that many colours
+_CHARTS = {
+    "Loss (lower is better)": {"training": "loss", "held-back data": "eval_loss"},
+    "Rewards": {"chosen": "reward_chosen", "rejected": "reward_rejected"},
+    "Reward margin (higher is better)": {"training": "reward_margin", "held-back data": "eval_reward_margin"},
+    "Accuracy": {"training": "accuracy", "held-back data": "eval_accuracy"},
+}
+_DETAILED_CHARTS = {"Learning rate": {"rate": "learning_rate"}, "Gradient norm": {"norm": "grad_norm"}}
+_COMPARED = {
+    "Training loss": "loss",
+    "Loss on held-back data": "eval_loss",
+    "Reward margin": "reward_margin",
+    "Accuracy": "accuracy",
+}
+_WIDE, _NARROW = (860, 260), (420, 200)
+_LOG_LINES = 30
+
+
+def run_list(runs: Sequence[Run], selected: str | None) -> str:
+    rows = (
+        f'<button class="run" data-run="{text(run.id)}" aria-pressed="{str(run.id == selected).lower()}">'
+        f"<b>{text(run.name)}</b>{_badge(run)}<small>{_steps(run)}</small></button>"
+        for run in runs
+    )
+    return "".join(rows)
+
+
+def headline(run: Run, folders: Folders) -> str:
+    bar = f'<progress max="{int(run.state.total_steps)}" value="{run.step()}"></progress>' if run.step() else ""
+    title = f'<h2 class="title">{text(run.name)}{_badge(run)}</h2>'
+    return title + _state(run, folders) + bar + markup.figures(_figures(run))
+
+
+def curves(run: Run, folders: Folders) -> str:
+    """And the run's notices, which are never folded away."""
+    loss, *others = _charts(run, _CHARTS)
+    notices = [folders.short(notice) for notice in run.state.notices]
+    return loss + _grid(others) + (markup.message("warn", "Worth a look", *notices) if notices else "")
+
+
+def details(run: Run, folders: Folders) -> list[str]:
+    """One for each of `DETAILS`."""
+    samples = run.folder.samples()
+    latest = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
+    answers = (f'<div class="tokens">{text(one["prompt"])}<mark>{text(one["answer"])}</mark></div>' for one in latest)
+    log = folders.short("\n".join(run.job.log().splitlines()[-_LOG_LINES:]))
+    parts = (
+        "".join(answers),
+        _grid(_charts(run, _DETAILED_CHARTS)),
+        markup.table((label, folders.short(value)) for label, value in run.state.summary),
+        log and f'<div class="tokens">{text(log)}</div>',
+    )
+    return [part or markup.hint("Nothing yet.") for part in parts]
+
+
+def comparison(runs: Sequence[Run]) -> str:
+    charts = (_compared(runs, title, key) for title, key in _COMPARED.items())
+    return "".join(charts) or markup.empty("Nothing to compare yet", "Choose runs that have taken a step.")
+
+
+def _compared(runs: Sequence[Run], title: str, key: str) -> str:
+    """A run keeps its colour in every chart, whichever others have that figure."""
+    having = {place: run for place, run in enumerate(runs) if any(math.isfinite(y) for _, y in _points(run, key))}
+    series = {run.name: _points(run, key) for run in having.values()}
+    chart = line_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, 1180, 280)
+    return re.sub(r'(?<=series-)\d(?=")', lambda number: str(list(having)[int(number[0])]), markup.inert(chart))
+
+
+def _state(run: Run, folders: Folders) -> str:
+    cause = folders.short(run.cause or "")
+    turn = f"{run.ahead} ahead of it in the queue." if run.ahead else "Another run is using the device."
+    messages: dict[str, tuple[markup.Tone, str, str]] = {
+        "waiting": ("note", "Waiting for its turn", f"{turn} It starts by itself, even if you close this page."),
+        "starting": ("note", "Getting ready", "Loading the model and reading the data. A first download can be slow."),
+        "stopping": ("note", "Stopping", "It finishes the current step and saves, so that nothing is lost."),
+        "stopped": ("note", "Stopped", "Resume goes on from where it was."),
+        "failed": ("bad", "This run failed", cause),
+        "finished": ("warn", "Trained, but the last part failed", cause) if cause else ("good", "Ready to try", ""),
+    }
+    if run.status == "training":
+        return '<p class="hint">You can close this page. The run goes on, and will be here when you come back.</p>'
+    return markup.message(*messages[run.status])
+
+
+def _figures(run: Run) -> list[tuple[str, str]]:
+    if not run.metrics():
+        return []
+    values = [("step", f"{run.step():,} of {run.state.total_steps:,}")]
+    for label, key in (("loss", "loss"), ("loss on held-back data", "eval_loss"), ("accuracy", "accuracy")):
+        values += [(label, figure(points[-1][1]))] if (points := _points(run, key)) else []
+    values.append(("time spent", console.duration(sum(seconds for _, seconds in _points(run, "seconds")))))
+    left = run.seconds_left()
+    return values if left is None else [*values, ("time left", console.duration(left))]
+
+
+def _points(run: Run, key: str) -> list[tuple[float, float]]:
+    return [(line["step"], line[key]) for line in run.metrics() if isinstance(line.get(key), int | float)]
+
+
+def _charts(run: Run, charts: dict[str, dict[str, str]]) -> list[str]:
+    drawn = []
+    for title, keys in charts.items():
+        series = {name: _points(run, key) for name, key in keys.items()}
+        drawn.append(line_chart(title, series, *(_WIDE if "loss" in keys.values() else _NARROW)))
+    return drawn
+
+
+def _grid(charts: Sequence[str]) -> str:
+    return f'<div class="charts">{"".join(charts)}</div>' if any(charts) else ""
+
+
+def _badge(run: Run) -> str:
+    return f'<span class="badge {run.status}">{run.status}</span>'
+
+
+def _steps(run: Run) -> str:
+    return f"step {run.step():,} of {run.state.total_steps:,}" if run.step() else "no steps yet"

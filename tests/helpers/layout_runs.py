@@ -1,0 +1,112 @@
+"""Tiny runs on several processes, beside the same runs on one.
+
+The rows are of uneven length, most embeddings are tied, and 9 rows in steps of 4 leave a last step in which every
+data rank but one has no example.
+"""
+
+import functools
+import itertools
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import truetune
+from tests.helpers.architectures import save_family
+from tests.helpers.tiny import pair_rows, save_model, sft_rows, write_jsonl
+from tests.helpers.workers import train_on
+
+LORA = {"lora_r": 4, "lora_dropout": 0.1}
+DDP, FSDP, OFFLOAD = {}, {"fsdp": True}, {"fsdp": True, "fsdp_cpu_offload": True}
+TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+RECOMPUTING = {"gradient_checkpointing": True}
+_MODELS = {
+    "llama": ("llama", {"num_hidden_layers": 3, "attention_dropout": 0.1}),
+    "gpt2": ("gpt2", {"num_hidden_layers": 4}),  # with dropout, biases and a fused projection
+    "untied": ("qwen3", {"tie_word_embeddings": False, "head_dim": 8}),  # with norms on each head
+    "fused": ("phi3", {"sliding_window": 6}),
+    "experts": ("mixtral", {"num_local_experts": 3, "router_aux_loss_coef": 0.1}),
+    "wide": ("llama", {"hidden_size": 64}),
+}
+
+
+class Runs:
+    def __init__(self, root):
+        self.root, self._numbers, self._alone = root, itertools.count(), {}
+
+    def folder(self):
+        return self.root / f"run-{next(self._numbers)}"
+
+    @functools.cache  # noqa: B019
+    def model(self, name):
+        if name == "multimodal":
+            return save_family(self.root / name, "gemma3")[0]
+        family, overrides = _MODELS[name]
+        return save_model(self.root / name, family, **overrides)
+
+    @functools.cache  # noqa: B019
+    def data(self, objective, count, seed):
+        rows = pair_rows(count, seed) if objective in ("dpo", "ipo", "simpo", "orpo") else sft_rows(count, seed)
+        if objective == "kto":
+            rows = [row | {"label": at % 3 > 0} for at, row in enumerate(rows)]
+        if objective == "pretrain":
+            rows = [{"text": row["completion"]} for row in rows]
+        return write_jsonl(self.root / f"{objective}-{count}.jsonl", rows)
+
+    def zero(self, stage, **options):
+        file = self.folder().with_suffix(".json")
+        automatic = {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "gradient_clipping": "auto"}
+        file.write_text(json.dumps(automatic | {"zero_optimization": {"stage": stage} | options}))
+        return {"deepspeed": str(file)}
+
+    def settings(self, model, objective, **more):
+        return {
+            "model": self.model(model),
+            "objective": objective,
+            "data": self.data(objective, 9, 0),
+            "eval_data": self.data(objective, 3, 1),
+            "output_dir": str(self.folder()),
+            "device": "cpu",
+            "precision": "fp32",
+            "batch_size": 4,
+            "micro_batch_tokens": 32,
+            "learning_rate": 3e-3,
+            "adam_epsilon": 1e-4,  # or Adam would make full-sized steps of rounding errors
+            "weight_decay": 0.1,
+            "sample_max_new_tokens": 1,
+            **({"max_length": 10} if objective == "pretrain" else {}),
+        } | more
+
+    def alone(self, model, objective, **more):
+        key = json.dumps([model, objective, more])
+        if key not in self._alone:
+            self._alone[key] = truetune.train(**self.settings(model, objective, **more))
+        return self._alone[key]
+
+    def check(self, count, layout, model, objective, tolerance=2e-4, **more):
+        result = train_on(count, **self.settings(model, objective, **more | layout))
+        assert_same_run(result, self.alone(model, objective, **more), tolerance)
+        return result
+
+
+def saved_weights(result):
+    (file,) = result.output_dir.glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_run(found, expected, tolerance=2e-4):
+    assert expected.steps >= 3 and expected.eval
+    for ours, theirs in zip(found.metrics, expected.metrics, strict=True):
+        # An accuracy can turn on the last bit of a margin of zero.
+        wanted = {name: value for name, value in theirs.items() if name != "seconds" and "accuracy" not in name}
+        assert ours.keys() == theirs.keys()
+        assert {name: ours[name] for name in wanted} == pytest.approx(wanted, rel=tolerance, abs=tolerance / 4)
+    torch.testing.assert_close(saved_weights(found), saved_weights(expected), rtol=0, atol=tolerance)
+    counts = [dict(json.loads((run.output_dir / "state.json").read_text())["summary"]) for run in (found, expected)]
+    assert counts[0]["parameters"] == counts[1]["parameters"]
+
+
+def named(*layouts):
+    names = {"ddp": DDP, "fsdp": FSDP, "offload": OFFLOAD, "tensor": TENSOR, "pipeline": PIPELINE}
+    return [pytest.param(names[name], id=name) for name in layouts]

@@ -1,0 +1,84 @@
+"""Runs a function on real gloo workers. They are forked from one server, so the imports are paid for once."""
+
+import functools
+import multiprocessing
+import os
+import time
+import traceback
+
+from torch import distributed
+
+import truetune
+from truetune.distributed.launch.launcher import open_store
+
+_PRELOADED = [
+    *(
+        "truetune.training.worker",
+        "truetune.api",
+        "truetune.export.hub",
+        "truetune.distributed.engines.checkpoint",
+        "truetune.distributed.fsdp",
+    ),
+    *("truetune.model.lora.adapters", "truetune.kernels.cpu.attention", "truetune.kernels.cpu.norms", "torch._dynamo"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
+    *("transformers.models.auto.tokenization_auto", "truetune.data.cache.tokenizing", "pytest", "deepspeed"),
+]
+
+
+@functools.cache
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def _work(environment, pipe, function, arguments):
+    os.environ.update(environment)
+    try:
+        pipe.send(function(*arguments))
+    except truetune.TruetuneError as error:
+        if os.environ.get("TRUETUNE_DEBUG"):
+            traceback.print_exc()
+        pipe.send(error)
+    if distributed.is_initialized():
+        os._exit(0)
+
+
+def on_workers(count, function, *arguments, awaited=None, timeout=300):
+    """Each rank's result, its error, or else its exit status. Only the first `awaited` are waited for."""
+    _store, port = open_store()
+    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "LOCAL_WORLD_SIZE": count}
+    workers = []
+    for rank in range(count):
+        environment = {**os.environ, **{k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}}
+        receiving, sending = _context().Pipe(duplex=False)
+        process = _context().Process(target=_work, args=(environment, sending, function, arguments))
+        process.start()
+        sending.close()
+        workers.append((process, receiving))
+    deadline, outcomes = time.monotonic() + timeout, []
+    try:
+        for process, receiving in workers[:awaited]:
+            assert receiving.poll(max(deadline - time.monotonic(), 0)), "a worker hangs"
+            try:
+                outcomes.append(receiving.recv())
+            except EOFError:
+                process.join()
+                outcomes.append(process.exitcode)
+    finally:
+        for process, _ in workers:
+            process.kill()
+            process.join()
+    return outcomes
+
+
+def _train(settings):
+    return truetune.train(**settings)
+
+
+def train_on(count, **settings):
+    outcomes = on_workers(count, _train, settings)
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0]
+    return outcomes[0]

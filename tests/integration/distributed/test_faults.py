@@ -1,0 +1,231 @@
+"""Launchers and faults. Only the tests of launchers start new interpreters."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import truetune
+from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
+from tests.helpers.workers import on_workers, train_on
+from truetune.distributed import mesh
+from truetune.distributed.engines.engine import Engine
+from truetune.distributed.launch import cluster, faults
+from truetune.kernels import cpu
+from truetune.kernels.fast_path import FastPath, assign
+from truetune.model import scorer
+from truetune.runs.folder import RunFolder
+from truetune.runs.train_result import TrainResult
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("faults"))
+
+
+def _train_with_fault(settings, fault):
+    """On the second worker, the fault comes in place of the second update."""
+    faults._GRACE_SECONDS, faults._SILENT_BEATS, faults._BEAT_SECONDS = 1, 8, 0.5
+    update, updates = Engine.update, []
+
+    def failing(*arguments):
+        updates.append(update(*arguments))
+        if len(updates) == 2:
+            if fault == "error":
+                raise ValueError("a bad day")
+            os.kill(os.getpid(), fault)
+
+    if os.environ["RANK"] == "1":
+        Engine.update = failing
+    return truetune.train(**settings)
+
+
+def test_an_error_on_one_rank_is_the_cause_on_all_and_the_same_command_resumes(runs):
+    settings = runs.settings("llama", "sft", save_steps=1, **FSDP)
+    for error in on_workers(2, _train_with_fault, settings, "error"):
+        assert isinstance(error, truetune.RunError) and "Worker 1 failed with ValueError: a bad day" in str(error)
+    state = RunFolder(settings["output_dir"]).state()
+    assert state.status == "failed" and "a bad day" in state.error
+    assert_same_run(train_on(2, **settings), runs.alone("llama", "sft"))
+
+
+def test_a_dead_worker_ends_the_others(runs):
+    error, status = on_workers(2, _train_with_fault, runs.settings("llama", "sft", **PIPELINE), signal.SIGKILL)
+    assert status == -signal.SIGKILL
+    assert isinstance(error, truetune.RunError) and "lost contact" in str(error)
+
+
+def test_a_silent_worker_ends_the_others(runs):
+    assert on_workers(2, _train_with_fault, runs.settings("llama", "sft"), signal.SIGSTOP, awaited=1) == [1]
+
+
+def _train_with_other_paths(settings, kind):
+    mesh._SECONDS_TO_FAIL_ALIKE = 1
+    odd_one, plain = os.environ["RANK"] == "1", scorer.attention.plain_attention
+
+    def attention(*arguments):
+        if odd_one and kind == "raises":
+            raise ValueError("no kernel")
+        return plain(*arguments) * (2 if odd_one else 1)
+
+    paths = [FastPath("trial", lambda scorer: assign(scorer, "attention", attention))]
+    cpu.fast_paths = lambda _: [] if odd_one and kind == "missing" else paths
+    return truetune.train(**settings)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("missing", FSDP), ("wrong", FSDP), ("wrong", PIPELINE)])
+def test_a_fast_path_that_one_rank_cannot_use_is_left_out_and_said(runs, kind, layout):
+    result, _ = on_workers(2, _train_with_other_paths, runs.settings("llama", "sft", **layout), kind)
+    assert_same_run(result, runs.alone("llama", "sft"))
+    assert any("fast path" in text for text in RunFolder(result.output_dir).state().notices)
+
+
+def test_a_check_that_fails_on_one_rank_midway_does_not_hang(runs):
+    for error in on_workers(2, _train_with_other_paths, runs.settings("llama", "sft", **TENSOR), "raises"):
+        assert "failed on worker 1 alone" in str(error) and "no kernel" in str(error)
+
+
+def _train_with_own_seed(settings):
+    return truetune.train(**settings, seed=int(os.environ["RANK"]))
+
+
+def test_workers_with_different_settings_are_refused(runs):
+    settings = runs.settings("llama", "sft")
+    for error in on_workers(2, _train_with_own_seed, settings):
+        assert isinstance(error, truetune.InputError) and "differ in seed: 0 and 1" in str(error)
+    assert not RunFolder(settings["output_dir"]).path.exists()
+
+
+def start(*words, **environment):
+    command = [sys.executable, *map(str, words)]
+    environment = os.environ | environment | {"TRUETUNE_DEBUG": ""}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def wait_for_steps(process, folder, count):
+    """The launcher's workers, once they have logged so many steps."""
+    deadline = time.monotonic() + 400
+    while len(folder.metrics()) < count:
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()
+        time.sleep(0.2)
+    return psutil.Process(process.pid).children()
+
+
+def test_a_script_with_no_guard_starts_workers_and_passes_a_signal_on(runs, tmp_path):
+    settings = runs.settings("llama", "sft", nproc=2, max_steps=100_000, **FSDP)
+    script, folder = tmp_path / "script.py", RunFolder(settings["output_dir"])
+    script.write_text(
+        f"import truetune\ntry:\n    truetune.train(**{settings!r})\n"
+        "except truetune.Interrupted as stop:\n    print(stop)\n"
+    )
+    with start(script) as process:
+        workers = wait_for_steps(process, folder, 2)
+        process.send_signal(signal.SIGTERM)
+        output, errors = process.communicate(timeout=120)
+    assert process.returncode == 0 and len(workers) == 2, errors
+    assert output == f"Stopped after step {folder.checkpoint_steps()[-1]} and saved. The same command resumes.\n"
+    assert errors.count("FSDP2 2") == 1 and "Traceback" not in errors
+    assert folder.state().status == "stopped"
+
+
+@pytest.fixture
+def sleepers(tmp_path):
+    """A launcher whose workers import nothing heavy, and do as their rank's word in `run_name` says."""
+    (tmp_path / "sleeper.py").write_text(
+        "import os, pathlib, time, truetune\n"
+        "def work(settings):\n"
+        "    rank = int(os.environ['RANK'])\n"
+        f"    pathlib.Path({str(tmp_path)!r}, f'{{rank}}.started').touch()\n"
+        "    word = settings.run_name.split()[rank]\n"
+        "    if word == 'refuse':\n        raise truetune.InputError('a bad row')\n"
+        "    if word == 'die':\n        os.kill(os.getpid(), 9)\n"
+        "    time.sleep(600 if word == 'sleep' else 0)\n"
+        "    return rank\n"
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("words", "kind", "message"),
+    [("sleep refuse", truetune.InputError, "a bad row"), ("die sleep", truetune.RunError, "Worker 0 .* SIGKILL")],
+)
+def test_the_launcher_raises_the_cause_and_leaves_no_worker(sleepers, monkeypatch, words, kind, message):
+    from truetune.distributed.launch import launcher
+    from truetune.settings import Settings
+
+    monkeypatch.syspath_prepend(sleepers)
+    monkeypatch.setattr(launcher, "_GRACE_SECONDS", 0.5)
+    before = set(psutil.Process().children())
+    with pytest.raises(kind, match=message):
+        launcher.launch("sleeper:work", Settings(run_name=words), 2)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_workers_end_when_their_launcher_is_killed(sleepers):
+    code = "from truetune.distributed.launch.launcher import *\n"
+    code += "launch('sleeper:work', Settings(run_name='sleep sleep'), 2)"
+    with start("-c", code, PYTHONPATH=str(sleepers)) as process:
+        while len(list(sleepers.glob("*.started"))) < 2:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.2)
+        process.kill()
+        process.communicate(timeout=60)  # the pipes stay open while any worker lives
+
+
+def test_two_machines_under_torchrun(runs):
+    settings = runs.settings("llama", "dpo", **FSDP)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    command = "-m", "truetune", "train", *flags(settings)
+    nodes = [
+        start("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *command, GLOO_SOCKET_IFNAME="lo")
+        for node in range(2)
+    ]
+    try:
+        (first, errors), (second, _) = (node.communicate(timeout=500) for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], errors
+    assert first.startswith("Trained 3 steps") and second == ""
+    assert_same_run(TrainResult.read(RunFolder(settings["output_dir"])), runs.alone("llama", "dpo"))
+
+
+def _train_under_slurm(settings):
+    rank = os.environ.pop("RANK")
+    for name in ("WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"):
+        del os.environ[name]
+    os.environ.update(
+        SLURM_PROCID=rank, SLURM_LOCALID="0", SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NODELIST="127.0.0.[1-2]"
+    )
+    return truetune.train(**settings)
+
+
+def test_two_machines_under_slurm(runs):
+    result, _ = on_workers(2, _train_under_slurm, runs.settings("llama", "dpo"))
+    assert_same_run(result, runs.alone("llama", "dpo"))
+    assert "data parallel 2" in json.dumps(RunFolder(result.output_dir).state().summary)
+
+
+def test_workers_that_share_a_gpu_or_differ_in_kind_are_refused():
+    cluster.check_devices([("cuda", "a"), ("cuda", "b")])
+    cluster.check_devices([("cpu", None)] * 2)
+    with pytest.raises(truetune.InputError, match="Workers 0 and 2 have the same GPU"):
+        cluster.check_devices([("cuda", "a"), ("cuda", "b"), ("cuda", "a")])
+    with pytest.raises(truetune.InputError, match="worker 1 a cpu"):
+        cluster.check_devices([("cuda", "a"), ("cpu", None)])
+
+
+def test_an_nccl_error_keeps_its_reason():
+    told = faults.as_ours(RuntimeError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2"), 3)
+    assert "Worker 3 failed with RuntimeError: NCCL error: unhandled cuda error Cuda failure 2" in str(told)

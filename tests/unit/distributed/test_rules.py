@@ -1,0 +1,155 @@
+"""What is refused before weights load, and the small pieces that layouts are made of. One process is enough."""
+
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig
+
+import truetune
+from tests.helpers.tiny import make_model, sft_rows, write_jsonl
+from truetune.distributed.deepspeed_config import check_agrees, engine_config
+from truetune.distributed.launch.cluster import Place, find_place, first_host
+from truetune.distributed.mesh import Axis, Mesh
+from truetune.distributed.parallelize import Parallelizer
+from truetune.distributed.pipeline_stages import layers_of
+from truetune.distributed.rules import process_count, why_refused
+from truetune.distributed.shards import ShardSpec
+from truetune.model.source import resolve_source
+from truetune.settings import Settings
+
+TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("layout", "family", "processes", "words"),
+    [
+        (TENSOR | PIPELINE, "llama", 6, "--nproc 4"),
+        (TENSOR | {"deepspeed": "zero.json"}, "llama", 2, "deepspeed alone"),
+        (PIPELINE | {"load_in_4bit": True}, "llama", 2, "with fsdp"),
+        ({"deepspeed": "zero.json", "optim": "muon"}, "llama", 2, "optim adamw"),
+        (TENSOR | {"use_dora": True}, "llama", 2, "Use fsdp"),
+        ({"tensor_parallel_size": 4}, "llama", 4, "num_key_value_heads is 2, which divides by 2"),
+        ({"pipeline_parallel_size": 3}, "llama", 3, "it has 2 layers"),
+        (PIPELINE, "mixtral", 2, "experts"),
+        (PIPELINE, "opt", 2, "no pipeline plan"),
+        (TENSOR, "bloom", 2, "no plan"),
+    ],
+)
+def test_a_refusal_names_what_works(layout, family, processes, words):
+    assert words in why_refused(Settings(**layout), make_model(family).config, processes)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "olmo2"])
+def test_the_usual_families_divide_both_ways(family):
+    assert why_refused(Settings(**TENSOR, **PIPELINE, fsdp=True), make_model(family).config, 8) is None
+
+
+def test_a_multimodal_model_is_sent_to_fsdp():
+    assert "Use fsdp" in why_refused(Settings(**TENSOR), AutoConfig.for_model("gemma3"), 2)
+
+
+def test_a_cpu_gets_as_many_workers_as_the_layout_needs():
+    assert process_count(Settings(device="cpu")) == 1
+    assert process_count(Settings(device="cpu", **TENSOR, **PIPELINE)) == 4
+
+
+def test_a_count_that_does_not_divide_starts_nothing(tiny_llama, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    with pytest.raises(truetune.InputError, match="does not divide"):
+        truetune.train(model=tiny_llama, data=data, output_dir=tmp_path / "run", device="cpu", nproc=3, **TENSOR)
+    assert not (tmp_path / "run").exists()
+
+
+def zero(tmp_path, config, **settings):
+    file = tmp_path / "zero.json"
+    file.write_text(config if isinstance(config, str) else json.dumps({"zero_optimization": {"stage": 2}} | config))
+    return Settings(deepspeed=str(file), batch_size=8, learning_rate=1e-4, precision="bf16", optim="adamw", **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"train_batch_size": 32}, "train_batch_size to 32, but batch_size is 8"),
+        ({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}, "per_gpu to 2, but batch_size is 8"),
+        ({"optimizer": {"params": {"lr": 0.01}}}, "optimizer.params.lr to 0.01, but learning_rate is 0.0001"),
+        ({"optimizer": {"params": {"betas": [0.8, "auto"]}}}, "betas.0 to 0.8, but adam_beta1 is 0.9"),
+        ({"optimizer": {"type": "Lamb"}}, '"Lamb", but optim is adamw'),
+        ({"scheduler": {"type": "WarmupLR"}}, '"WarmupLR", but lr_scheduler_type is linear'),
+        ({"fp16": {"enabled": True}}, "fp16.enabled to true, but precision is bf16"),
+        ({"gradient_clipping": 0.5}, "gradient_clipping to 0.5, but max_grad_norm is 1.0"),
+        ({"zero_optimization": {"stage": 4}}, "must be 1, 2 or 3"),
+        ({"pipeline": {"stages": 2}}, "pipeline is not supported"),
+        ("[1", "not valid JSON"),
+        ("[]", "must be 1, 2 or 3"),
+        ('{"a": 1, "a": 2}', "a is given twice"),
+    ],
+)
+def test_a_deepspeed_value_that_contradicts_a_setting_names_both(tmp_path, config, words):
+    with pytest.raises(truetune.InputError, match=words):
+        check_agrees(zero(tmp_path, config), 2)
+
+
+def test_auto_values_come_from_the_settings_and_the_model(tmp_path):
+    config = {
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "sub_group_size": "auto"},
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": 2,
+        "bf16": {"enabled": "auto"},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "betas": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": 0, "warmup_max_lr": "auto"}},
+    }
+    check_agrees(settings := zero(tmp_path, config), 2)
+    given = engine_config(settings, hidden_size=32)
+    assert given["zero_optimization"] == {"stage": 3, "reduce_bucket_size": 1024}
+    assert given["bf16"]["enabled"] and not given["fp16"]["enabled"]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("gpu[07-09,12],x", "gpu07"), ("a,b[1-2]", "a"), ("r[1-2]n[03,05]", "r1n03"), ("one", "one")]
+)
+def test_the_first_host_of_a_slurm_list(hosts, first):
+    assert first_host(hosts) == first
+
+
+def test_a_batch_script_alone_is_not_a_worker():
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
+    assert find_place(job) is None
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "n[1-2]", "MASTER_PORT": "29400"}
+    assert find_place(job | step) == Place(3, 4, 1, "n1", 29400)
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(0, 1), st.integers(1, 5))
+def test_regions_hold_what_chunking_gives(length, parts, size, dim, data_size):
+    shape = [5, 5]
+    shape[dim] = length * parts * size
+    whole, covered = torch.arange(math.prod(shape)).view(shape), torch.zeros(shape)
+    for rank in range(size):
+        share = torch.cat([part.chunk(size, dim)[rank] for part in whole.chunk(parts, dim)], dim)
+        chunks = [*share.chunk(data_size), *[share[:0]] * data_size]
+        for data_rank in range(data_size):
+            region = ShardSpec.whole(shape).divided(dim, rank, size, parts).rows(data_rank, data_size)
+            assert torch.equal(region.take(whole, whole.device), chunks[data_rank])
+            for outer, _ in region.blocks():
+                covered[outer] += 1
+    assert (covered == 1).all()
+
+
+@given(st.integers(1, 8), st.integers(0, 30))
+def test_stages_share_the_layers_evenly(stages, more):
+    shares = [layers_of(Axis(stage, tuple(range(stages))), stages + more) for stage in range(stages)]
+    assert [layer for share in shares for layer in share] == list(range(stages + more))
+    assert len(shares[-1]) == min(map(len, shares)) >= max(map(len, shares)) - 1
+
+
+@pytest.mark.parametrize("axis", ["data", "tensor", "stage"])
+def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
+    settings = Settings(model=tiny_llama, precision="fp32", fsdp=axis == "data")
+    division = Parallelizer(resolve_source(settings), settings, Mesh(torch.device("cpu"), **{axis: Axis(1, (0, 1))}))
+    matrices = [p for p in division.load(384, ()).model.layers.parameters() if p.ndim > 1]
+    assert {p.untyped_storage().nbytes() for p in matrices} == {4}
+    aside = [part for _, part in division.hollow._parts.values() if part is not None]
+    assert 2 * sum(part.untyped_storage().nbytes() for part in aside) == sum(4 * p.numel() for p in matrices)

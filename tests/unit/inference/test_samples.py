@@ -1,0 +1,38 @@
+import torch
+
+from tests.helpers.tiny import make_model
+from truetune.inference.samples import encode_prompts, write_samples
+
+
+def greedy(model, ids, count):
+    for _ in range(count):
+        ids = [*ids, int(model(torch.tensor([ids])).logits[0, -1].argmax())]
+    return ids[-count:]
+
+
+def test_samples_are_greedy_and_leave_training_as_it_was(tokenizer):
+    model = make_model("gpt2", tie_word_embeddings=False).eval()
+    (prompt,) = encode_prompts(tokenizer, ["the red cat"], chat=False)
+    expected = greedy(model, prompt, 6)
+    model.train().transformer.drop.eval()
+    model.generation_config.update(do_sample=True, repetition_penalty=5.0)
+    state = torch.get_rng_state()
+    samples = write_samples(model, tokenizer, [prompt], 6, ())
+    assert samples == [{"prompt": "the red cat", "answer": tokenizer.decode(expected)}]
+    assert model.training
+    assert not model.transformer.drop.training
+    assert torch.equal(torch.get_rng_state(), state)
+    (stopped,) = write_samples(model, tokenizer, [prompt], 6, expected[-1:])
+    assert stopped["answer"] == tokenizer.decode(expected[: expected.index(expected[-1])])
+
+
+def test_a_sample_stays_within_the_models_positions(tokenizer):
+    model = make_model("gpt2", max_position_embeddings=8)
+    samples = write_samples(model, tokenizer, [[40] * 3, [40] * 20], 64, ())
+    assert all(sample["answer"] for sample in samples)
+
+
+def test_prompts_get_the_template_or_a_start(tokenizer):
+    (chat,) = encode_prompts(tokenizer, ["red"], chat=True)
+    assert tokenizer.decode(chat) == "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+    assert encode_prompts(tokenizer, [""], chat=False) == [[tokenizer.eos_token_id]]

@@ -1,0 +1,102 @@
+"""`truetune plan`, and fitting a run to its device. How close the estimate comes is in benchmarks/memory_plan.py."""
+
+import re
+import shlex
+
+import pytest
+from peft import AutoPeftModelForCausalLM
+from transformers import LlamaConfig
+
+import truetune
+from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
+from truetune.cli.main import main
+from truetune.planning import memory
+from truetune.planning.hardware import GIB, container_room, gpu_bytes
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Flags for Llama 2 7B's shape, in a folder with no weights."""
+    folder = tmp_path_factory.mktemp("large")
+    LlamaConfig(max_position_embeddings=4096).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    data = write_jsonl(folder / "rows.jsonl", [{"prompt": "cat", "completion": "big dog " * 900}] * 40)
+    return ["plan", "--model", str(folder), "--data", data]
+
+
+def test_a_plan_needs_no_weights_and_its_advice_fits(large, capsys):
+    assert main([*large, "--gpu", "H100"]) == 0
+    out = capsys.readouterr().out
+    assert "6,738,415,616 trained of 6,738,415,616" in out
+    assert re.search(r"memory: optimizer +50\.21 GiB", out)  # two fp32 moments
+    assert "does not fit on H100" in out
+    changes = re.findall(r": (--.*) \(", out)
+    assert changes == ["--nproc 2 --fsdp true", "--lora_r 16"]
+    for change in changes:
+        main([*large, "--gpu", "H100", *shlex.split(change)])
+        assert re.search(r"verdict +fits", capsys.readouterr().out)
+
+
+def test_a_small_card_is_told_to_quantise(large, capsys):
+    main([*large, "--gpu", "10gb", "--lora_r", "8"])
+    assert "--lora_r 8 --load_in_4bit true" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_target_modules": "q_proj,down_proj"}])
+def test_the_plan_counts_what_the_run_does(tiny_llama, tmp_path, adapter):
+    settings = {"model": tiny_llama, "data": sft_rows(20), "lora_r": 4, "num_train_epochs": 2, **adapter}
+    plan, result = truetune.plan(**settings), truetune.train(**settings, output_dir=tmp_path)
+    assert (plan.steps, plan.tokens) == (result.steps, sum(line["tokens"] for line in result.metrics))
+    saved = AutoPeftModelForCausalLM.from_pretrained(tmp_path, is_trainable=True)
+    assert plan.trained_parameters == saved.get_nb_trainable_parameters()[0]
+
+
+def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
+    def fitted(size):
+        settings = truetune.plan(model=large[2], data=large[4], lora_r=16, gpu=size).settings
+        return settings.micro_batch_tokens, settings.gradient_checkpointing
+
+    assert fitted("400gb") == (16384, False)
+    assert fitted("48gb") < (16384, False)
+    assert fitted("48gb")[1] is False
+    assert fitted("18gb")[1] is True
+
+
+def test_a_run_says_when_memory_slows_it(tiny_llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "device_bytes", lambda device: 1000)
+    result = truetune.train(model=tiny_llama, data=sft_rows(4), output_dir=tmp_path)
+    assert result.settings.gradient_checkpointing
+    assert "Activation checkpointing is on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        ("0::/job/task", "job", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:cpu:/x\n3:memory:/hidden",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_containers_limit_is_found(tmp_path, membership, folder, names):
+    (tmp_path / "self").write_text(membership)
+    (tmp_path / folder).mkdir()
+    for name, text in {names[0]: "1000\n", names[1]: "300\n", "memory.stat": f"{names[2]} 50\n"}.items():
+        (tmp_path / folder / name).write_text(text)
+    assert container_room(tmp_path, tmp_path / "self") == [750]
+
+
+def test_gpu_names():
+    assert gpu_bytes("RTX 4090") == gpu_bytes("4090")
+    assert gpu_bytes("NVIDIA A100 80GB") == gpu_bytes("a100") > gpu_bytes("A100-40GB") > gpu_bytes("24gb") == 24 * GIB
+    with pytest.raises(truetune.InputError, match="h100"):
+        gpu_bytes("abacus")
+
+
+def test_long_examples_get_room_to_share_their_system_text(tiny_llama):
+    rows = [row | {"system": "big dog " * 600} for row in sft_rows(3)]
+    long_context = {"model_config": {"max_position_embeddings": 2048}, "device": "cpu"}
+    longest = truetune.inspect(model=tiny_llama, data=rows, **long_context).summary.longest
+    assert 1024 < longest < truetune.plan(model=tiny_llama, data=rows, **long_context).settings.micro_batch_tokens - 200

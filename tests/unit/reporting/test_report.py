@@ -1,0 +1,113 @@
+"""report.html and the model card."""
+
+import math
+import re
+from html.parser import HTMLParser
+
+import pytest
+from huggingface_hub import ModelCard
+from hypothesis import given
+from hypothesis import strategies as st
+
+import truetune
+from tests.helpers.export_runs import SECRET
+from tests.helpers.tiny import sft_rows, step_lines
+from truetune.reporting.card import write_card
+from truetune.reporting.charts import line_chart, ticks
+from truetune.reporting.report import write_report
+from truetune.runs.folder import METRICS, SAMPLES, RunFolder, RunState
+from truetune.settings import build_settings
+
+pytest_plugins = ["tests.helpers.export_runs"]
+
+MARKUP = '"></svg></td><script>alert(1)</script><img src=x>&amp;'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def lines(self):
+        drawn = [attributes["points"] for tag, attributes in self.tags if tag == "polyline"]
+        return [[tuple(map(float, point.split(","))) for point in points.split()] for points in drawn]
+
+
+def made_up_run(path, state=None, **settings):
+    folder = RunFolder(path)
+    folder.write_settings(build_settings(**{"model": "owner/base", "objective": "sft"} | settings))
+    folder.write_state(state or RunState())
+    return folder
+
+
+def test_a_run_leaves_a_report_that_loads_nothing_else(talker):
+    text = (talker / "report.html").read_text()
+    page = Page(text)
+    assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & set(attributes)]
+    assert not re.search(r"url\(|@import", text)
+    assert {"finished", "learning_rate", "0.02", "60 of 60", "evaluation"} <= set(page.texts)
+    assert {value for _, value in RunFolder(talker).state().summary} <= set(page.texts)
+    assert any(SECRET in text for text in page.texts)
+    heights, losses = [y for _, y in page.lines()[0]], [line["loss"] for line in step_lines(talker)]
+    scale = (heights[-1] - heights[0]) / (losses[-1] - losses[0])
+    assert scale < 0 and heights == pytest.approx([heights[0] + scale * (loss - losses[0]) for loss in losses], abs=0.2)
+
+
+def test_text_stays_text(tmp_path):
+    state = RunState("failed", 2, MARKUP, [(MARKUP, MARKUP)], [MARKUP])
+    folder = made_up_run(tmp_path, state, run_name=MARKUP, model=MARKUP)
+    folder.write_lines(SAMPLES, [{"step": step, "prompt": MARKUP, "answer": f"{MARKUP}\ud800"} for step in (1, 2)])
+    folder.write_lines(
+        METRICS, [{"step": 1, "loss": math.nan, MARKUP: 1}, {"step": 2, "loss": 2, "grad_norm": math.inf}]
+    )
+    write_report(folder)
+    page = Page((tmp_path / "report.html").read_text())
+    assert not {"script", "img"} & {tag for tag, _ in page.tags}
+    assert page.texts.count(MARKUP) == 9
+
+
+def test_a_run_with_no_steps_has_a_report_and_a_card(tmp_path):
+    folder = made_up_run(tmp_path)
+    write_report(folder)
+    write_card(folder)
+    assert "<svg" not in (tmp_path / "report.html").read_text()
+    assert "## Results" not in (tmp_path / "README.md").read_text()
+
+
+def test_a_long_curve_is_averaged_and_says_so():
+    chart = line_chart("Loss", {"training": [(step, step % 2) for step in range(1, 40_001)]})
+    (line,) = Page(chart).lines()
+    assert len(line) == 400 and len({y for _, y in line}) == 1 and "means of 100 steps" in chart
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=4))
+def test_every_point_lies_inside_its_chart(values):
+    assert 2 <= len(ticks(min(values), max(values))) <= 8
+    (line,) = Page(line_chart("Loss", {"a": list(enumerate(values))}, width=480, height=220)).lines()
+    assert all(0 < x < 480 and 0 < y < 220 for x, y in line)
+
+
+def test_the_card_names_hub_sources_and_no_local_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "payroll").mkdir()
+    local = ["payroll/megatron", "payroll", "elsewhere/payroll.jsonl", "/srv/payroll/x", "payroll*"]
+    write_card(made_up_run(tmp_path, data=["owner/rows", *local]))
+    card = ModelCard((tmp_path / "README.md").read_text())
+    assert (card.data.base_model, card.data.datasets) == ("owner/base", ["owner/rows"])
+    write_card(made_up_run(tmp_path, model="payroll", data=local))
+    assert "payroll" not in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("lora_r", [None, 2])
+def test_the_cards_example_runs(tiny_llama, tmp_path, monkeypatch, capsys, lora_r):
+    truetune.train(model=tiny_llama, data=sft_rows(2), output_dir=tmp_path, lora_r=lora_r)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1], {})
+    assert "'role': 'assistant'" in capsys.readouterr().out

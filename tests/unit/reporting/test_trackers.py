@@ -1,0 +1,87 @@
+"""The real tracker libraries, offline."""
+
+import errno
+import json
+import sys
+
+import pytest
+
+import truetune
+from tests.helpers.tiny import sft_rows, step_lines, write_jsonl
+from truetune import console
+from truetune.runs.folder import RunFolder
+
+
+@pytest.fixture
+def settings(tiny_llama, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(4))
+    return {"model": tiny_llama, "data": data, "eval_data": data, "output_dir": tmp_path / "run", "max_steps": 3}
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+def scalars(run, tag):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    return [
+        (event.step, event.value) for event in reader.EventAccumulator(str(run / "tensorboard")).Reload().Scalars(tag)
+    ]
+
+
+def wandb_history(file):
+    """A .wandb file is a header and then records, each after a checksum, a length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, lines = file.read_bytes(), 7, []
+    assert len(data) < 32768  # one block, so no record is split
+    while at < len(data):
+        end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
+        items, at = Record.FromString(data[at + 7 : end]).history.item, end
+        if items:
+            lines.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
+    return lines
+
+
+def test_a_resumed_run_continues_in_both_trackers(wandb, settings, monkeypatch):
+    pytest.importorskip("tensorboard")
+    append, run = RunFolder.append, settings["output_dir"]
+    settings |= {"max_steps": 5, "save_steps": 2, "eval_steps": 5, "report_to": "wandb,tensorboard"}
+
+    def fail_at_step_4(folder, name, line):
+        if line["step"] == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(folder, name, line)
+
+    with monkeypatch.context() as patch, pytest.raises(truetune.RunError):
+        patch.setattr(RunFolder, "append", fail_at_step_4)
+        truetune.train(**settings)
+    truetune.train(**settings)
+
+    losses = {line["step"]: pytest.approx(line["loss"]) for line in step_lines(run)}
+    assert scalars(run, "train/loss") == [(step, losses[step]) for step in (1, 2, 3, 4, 5)]
+    assert scalars(run, "eval/loss") == [(5, pytest.approx(RunFolder(run).metrics()[-1]["eval_loss"]))]
+    files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
+    logged = [
+        (line["step"], line["train/loss"]) for file in files for line in wandb_history(file) if "train/loss" in line
+    ]
+    assert logged == [(step, losses[step]) for step in (1, 2, 3, 3, 4, 5)]
+
+
+def test_a_failing_tracker_never_stops_training(settings, monkeypatch):
+    pytest.importorskip("tensorboard")
+    monkeypatch.setitem(sys.modules, "wandb", None)  # not installed
+    settings["output_dir"].mkdir()
+    (settings["output_dir"] / "tensorboard").write_text("a file, where its folder should be")
+    with console.recorded_notices() as notices:
+        truetune.train(**settings, report_to=["wandb", "tensorboard"])
+    assert len(step_lines(settings["output_dir"])) == 3
+    assert [notice.split()[0] for notice in notices if " is off " in notice] == ["wandb", "tensorboard"]
