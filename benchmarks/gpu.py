@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import truetune
 from benchmarks.workloads import COMMON, LORA
 from truetune.runs.folder import RunFolder
-from truetune.training.steps import Stepper
+from truetune.training.passes import PassRunner
 
 VOCABULARY, CONTEXT, BATCH, STEPS, WARM_UP = 128_256, 2048, 32, 12, 4
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -77,15 +77,15 @@ def write_rows(workload: str, path: Path) -> None:
 
 def run_truetune(settings: dict[str, Any], compile: bool) -> float:
     """Returns the seconds a step that went to the reference pass, which comes before the steps."""
-    passes, log_probs = [], Stepper.log_probs
+    passes, log_probs = [], PassRunner.sequence_log_probs
 
-    def timed(stepper: Stepper, work: Any) -> torch.Tensor:
+    def timed(runner: PassRunner, step: Any) -> torch.Tensor:
         start = time.perf_counter()
-        found = log_probs(stepper, work)
+        found = log_probs(runner, step)
         passes.append(time.perf_counter() - start)
         return found
 
-    with mock.patch.object(Stepper, "log_probs", timed):
+    with mock.patch.object(PassRunner, "sequence_log_probs", timed):
         truetune.train(**settings, compile=compile, nproc=1, sample_max_new_tokens=1)
     return statistics.mean(passes[WARM_UP - 1 :]) if passes else 0.0
 

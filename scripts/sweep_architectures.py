@@ -83,15 +83,14 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 def open_scorer(settings: Settings) -> Scorer:
     model = load_model(resolve_source(settings), settings, CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
-    scorer.dropout_allowed = False
     configure(scorer, settings)
-    return scorer.train()
+    return scorer.train(dropout=False)
 
 
 def disagreement(scorer: Scorer, model: Any) -> str | None:
     trees = sample_trees()
     for group in split(trees, scorer.packing, 1024):
-        found = scorer(build_batch(trees, scorer.packing, group)).each
+        found = scorer(build_batch(trees, scorer.packing, group)).log_probs
         paths = [path for index in group for path in trees[index].paths]
         expected = torch.cat([own_log_probs(model, path.tokens)[path.targets - 1] for path in paths])
         if not (error := float((found - expected).abs().max())) < 1e-3:
@@ -126,7 +125,7 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
     try:
         with console.recorded_notices() as said:
             adapted = open_scorer(replace(settings, precision="bf16", lora_r=2))
-        if (adapted.packing.packed, adapted.fast_paths) != (scorer.packing.packed, scorer.fast_paths):
+        if (adapted.packing.packed, adapted.plan.fast_paths) != (scorer.packing.packed, scorer.plan.fast_paths):
             remarks += ["With bf16 and LoRA:", *said]
     except InputError as error:
         remarks.append(f"bf16 LoRA is refused: {error}")

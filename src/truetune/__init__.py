@@ -7,12 +7,14 @@ from truetune.errors import InputError, Interrupted, RunError, TruetuneError
 
 if TYPE_CHECKING:
     from truetune.api import evaluate, inspect, plan, tokenize, train
+    from truetune.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Interrupted",
     "RunError",
+    "Trainer",
     "TruetuneError",
     "evaluate",
     "export",
@@ -27,6 +29,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts at once.
     if name == "export":
         return importlib.import_module("truetune.export")  # a package that can also be called
+    if name == "Trainer":
+        return importlib.import_module("truetune.training.trainer").Trainer
     if name in __all__:
         return getattr(importlib.import_module("truetune.api"), name)
     raise AttributeError(f"module 'truetune' has no attribute {name!r}")

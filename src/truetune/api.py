@@ -1,17 +1,21 @@
 """truetune in Python. Each function takes a YAML file, settings as keywords, or both."""
 
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune import console
-from truetune.runs.checkpoint_model import as_model
+from truetune.errors import InputError
+from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.runs.folder import RunFolder
+from truetune.runs.given import read_given
 from truetune.runs.train_result import TrainResult
-from truetune.settings import Settings, build_settings, defaults
+from truetune.settings import Settings, defaults
 from truetune.settings.build import canonical
 from truetune.settings.groups.model import ModelSettings
 from truetune.settings.schema import FIELDS
+from truetune.training.hooks import Callback, Hooks
 
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection
@@ -21,16 +25,27 @@ if TYPE_CHECKING:
 Base = str | Path | Settings | None
 
 
-def train(file: Base = None, /, **settings: Any) -> TrainResult:
-    """Train, or resume the same run, and return where the result is with its figures."""
-    given = _ready(build_settings(file, **settings))
-    given = replace(given, output_dir=str(Path(given.output_dir or defaults.default_output_dir(given)).expanduser()))
+def train(
+    file: Base = None, /, *, loss: LossFunction | None = None, callbacks: Iterable[Callback] = (), **settings: Any
+) -> TrainResult:
+    """Train, or resume the same run, and return where the result is with its metrics.
+
+    `model` and `tokenizer` may be loaded objects. `loss(log_probs, inputs)` takes the objective's place. Each callback
+    gets every line of metrics, and ends the run by returning True.
+    """
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
+    if not all(map(callable, callbacks)):
+        raise InputError("Each of callbacks must be a function that takes a line of metrics.")
+    custom = None if loss is None else CustomLoss(function=loss)
+    given, loaded = _ready(file, settings)
+    folder = given.output_dir or defaults.default_output_dir(given, custom.identity if custom else "")
+    given = replace(given, output_dir=str(Path(folder).expanduser()))
     with console.quiet_libraries():
         from truetune.export import hub
         from truetune.training.dispatch import run_training
 
         hub.check_access(given)
-        world = run_training(given)
+        world = run_training(given, Hooks(custom, callbacks, loaded))
         result = TrainResult.read(RunFolder(str(given.output_dir)))
         if given.push_to_hub and world.is_main:
             return replace(result, hub_url=hub.push(result.output_dir, str(given.hub_model_id), given.hub_private_repo))
@@ -39,16 +54,17 @@ def train(file: Base = None, /, **settings: Any) -> TrainResult:
 
 def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
     """The loss, with perplexity or preference accuracy, of `model` on `data`."""
-    given = _ready(_to_evaluate(build_settings(file, **settings), {canonical(key) for key in settings}))
+    given = _to_evaluate(read_given(file, settings)[0], {canonical(key) for key in settings})
+    given.need("model", "data")
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.training.dispatch import run_evaluation
 
-        return run_evaluation(given)
+        return run_evaluation(given, Hooks())
 
 
 def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     """What would be trained on. Loads no weights."""
-    given = _ready(build_settings(file, **settings))
+    given, _ = _ready(file, settings)
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data
         from truetune.runs.setup import open_model, vocabulary_size
@@ -59,7 +75,7 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
 
 def plan(file: Base = None, /, **settings: Any) -> "Plan":
     """Memory, steps and tokens, from the model's config and the data. Loads no weights."""
-    given = _ready(build_settings(file, **settings))
+    given, _ = _ready(file, settings)
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.planning.planner import make_plan
 
@@ -68,16 +84,15 @@ def plan(file: Base = None, /, **settings: Any) -> "Plan":
 
 def tokenize(file: Base = None, /, **settings: Any) -> "TokenizeResult":
     """Write text as a Megatron pair at `output_prefix`."""
-    given = build_settings(file, **settings)
+    given, _ = read_given(file, settings)
     given.need("data", "output_prefix")
     if not given.model:
         given.need("tokenizer")
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.data.preparation import with_files
         from truetune.data.pretraining.tokenize import tokenize as write_pair
         from truetune.data.tokenizers.loading import load_tokenizer
 
-        return write_pair(with_files(given), load_tokenizer(given, given.model))
+        return write_pair(given, load_tokenizer(given, given.model))
 
 
 def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
@@ -96,14 +111,7 @@ def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
     return settings if settings.data else replace(settings, data=settings.eval_data, eval_data=())
 
 
-def _ready(settings: Settings) -> Settings:
-    settings.need("model", "data")
-    model, ref_model = (
-        name and as_model(name, settings.trust_remote_code) for name in (settings.model, settings.ref_model)
-    )
-    settings = replace(settings, model=model, ref_model=ref_model)
-    if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
-        from truetune.data.preparation import with_files
-
-        settings = with_files(settings)
-    return defaults.with_absolute_paths(settings)
+def _ready(file: Base, settings: dict[str, Any]) -> tuple[Settings, Any]:
+    given, loaded = read_given(file, settings)
+    given.need("model", "data")
+    return given, loaded

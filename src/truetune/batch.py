@@ -1,6 +1,6 @@
 """Trees laid out for one forward pass: packed with no padding, or padded with one path a row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -42,6 +42,15 @@ class Packing:
 
     def inputs(self, path: TokenPath) -> Indices:
         return path.context if self.minimal else path.tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of a pass, besides its tokens."""
+
+    step: int = 0  # dropout's masks follow it
+    equal_weights: bool = False  # the loss weighs all targets alike, which saves the head a product
+    head: Callable[..., Tensor] | None = None  # a `heads.Head`, in place of the targets' log-probs
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +104,7 @@ class Batch:
     target_slot: Tensor  # example * BRANCHES + branch
     target_counts: Tensor  # [examples, BRANCHES]; with fixed shapes, more rows follow, and filler goes to the last
     examples: tuple[int, ...]  # each example's place among the trees of its step
+    request: Request = Request()
 
     @property
     def tokens(self) -> int:
@@ -104,11 +114,16 @@ class Batch:
         if device.type == "cpu":
             return self
         moved: dict[str, Any] = {
-            field.name: (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True)
+            field.name: to_device(value, device)
             for field in fields(self)
             if isinstance(value := getattr(self, field.name), Tensor)
         }
         return replace(self, **moved)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA keeps the source alive until an asynchronous copy is done."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class _Placed(NamedTuple):

@@ -4,10 +4,10 @@ A tree is kept as its root-to-leaf paths. The trie over them is built when trees
 paths of different examples can share a beginning too.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,6 +23,7 @@ class TokenPath:
     tokens: NDArray[np.int64]
     trained: NDArray[np.bool_]
     branch: int = CHOSEN
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # a value for each token, for the loss
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike | None = None, branch: int = CHOSEN) -> "TokenPath":
@@ -36,6 +37,10 @@ class TokenPath:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def cut(self, length: int) -> "TokenPath":
+        columns = {name: values[:length] for name, values in self.columns.items()}
+        return TokenPath(self.tokens[:length], self.trained[:length], self.branch, columns)
 
     @cached_property
     def targets(self) -> NDArray[np.intp]:

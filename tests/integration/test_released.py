@@ -22,10 +22,10 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from tiny import read_jsonl, step_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
+from tests.helpers.tiny import read_jsonl, step_lines
 from truetune.cli.main import main
 from truetune.console import printable, quiet_libraries
 from truetune.export.chat import Chat

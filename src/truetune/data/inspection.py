@@ -18,7 +18,7 @@ from truetune.data.run_data import DataSummary
 from truetune.data.selection import Selection, summarize
 from truetune.data.tokenized_sources import load
 from truetune.settings import Settings
-from truetune.settings.groups.training import ObjectiveName
+from truetune.settings.groups.objective import ObjectiveName
 from truetune.tree import Examples, TokenPath
 
 HELD_OUT = "held out for evaluation"

@@ -4,10 +4,6 @@ import hashlib
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from truetune.tree import Examples, TokenPath, Tree
-
 _ROUNDS = 6
 
 
@@ -58,6 +54,9 @@ class StepPlan:
     def total_steps(self) -> int:
         return self.max_steps or math.ceil(round(self.epochs * self.steps_per_epoch, 9))
 
+    def epoch(self, step: int) -> float:
+        return round(step / self.steps_per_epoch, 4)
+
     def examples(self, step: int) -> list[int]:
         """The examples of a step, which counts from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
@@ -78,24 +77,3 @@ class StepPlan:
         """The examples of each step, until they begin to repeat."""
         last = self.total_steps if self.endless else min(self.total_steps, self.steps_per_epoch)
         return [self.examples(step) for step in range(1, last + 1)]
-
-
-@dataclass(frozen=True)
-class Mismatched:
-    """Each unpaired row's prompt with the answer of a distant row, from which KTO estimates its baseline."""
-
-    rows: Examples
-    max_length: int
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Tree:
-        asked, answered = (self.rows[at % len(self)].paths[-1] for at in (index, index + len(self) // 2))
-        prompt, answer = asked.tokens[: asked.targets[0]], slice(answered.targets[0], None)
-        tokens = np.concatenate([prompt, answered.tokens[answer]])
-        trained = np.concatenate([np.zeros(len(prompt), dtype=bool), answered.trained[answer]])
-        return Tree((TokenPath.of(tokens[: self.max_length], trained[: self.max_length]),))
-
-    def origin(self, index: int) -> str:
-        return self.rows.origin(index)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.settings.groups.training import ObjectiveName
+from truetune.settings.groups.objective import ObjectiveName
 from truetune.tree import Examples
 
 

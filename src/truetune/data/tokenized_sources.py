@@ -16,22 +16,15 @@ from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.rows import Kind, Tokens, kind_of
+from truetune.data.schemas.rows import Kind, Row, Tokens, kind_of
 from truetune.data.sources.opening import Opened, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
+from truetune.objectives import OBJECTIVES, objectives_for
 from truetune.settings import Settings
-from truetune.settings.groups.training import ObjectiveName
+from truetune.settings.groups.objective import ObjectiveName
 
 DEFAULT_MAX_LENGTH = 2048
-# What each kind of row can train. The first is the default.
-_OBJECTIVES: dict[Kind, tuple[ObjectiveName, ...]] = {
-    "chats": ("sft",),
-    "preference pairs": ("dpo", "ipo", "simpo", "orpo", "sft"),
-    "labelled answers": ("kto", "sft"),
-    "text": ("pretrain",),
-    "tokens": ("pretrain", "sft"),
-}
 _ALL_TOKENS = "To train on every token of a chat, set --train_on all."
 
 
@@ -77,7 +70,7 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
         max_length=0 if kinds == {"text"} else settings.max_length or DEFAULT_MAX_LENGTH,
         too_long=settings.too_long,
         train_on=settings.train_on,
-        chosen_only=objective == "sft",
+        chosen_only=OBJECTIVES[objective].chosen_only,
         vocabulary=max(vocab_size or 0, len(tokenizer)),
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
@@ -94,29 +87,34 @@ def _parts(sources: list[Opened], settings: Settings, renderer: Renderer, choice
         yield Part(name, opened.source.weight, kind, store)
 
 
+def default_objective(row: Row) -> ObjectiveName:
+    masked = isinstance(row, Tokens) and row.trained is not None and not all(row.trained[1:])
+    return "sft" if masked else objectives_for(kind_of(row))[0]
+
+
 def _objective(settings: Settings, sources: list[Opened]) -> ObjectiveName:
-    first = sources[0].first
-    masked = isinstance(first, Tokens) and first.trained is not None and not all(first.trained[1:])
-    objective = settings.objective or ("sft" if masked else _OBJECTIVES[kind_of(first)][0])
+    objective = settings.objective or default_objective(sources[0].first)
     for opened in sources:
         kind, name = kind_of(opened.first), opened.source.path
-        if objective not in _OBJECTIVES[kind]:
+        if objective not in objectives_for(kind):
             why = "" if settings.objective else f", which {sources[0].source.path} calls for"
             advice = _ALL_TOKENS if objective == "pretrain" else "Change --objective, or choose other --columns."
             raise InputError(
                 f"{name} holds {kind}, so it cannot train objective {objective}{why}. "
-                f"Its shape is {opened.shape}, which trains {' or '.join(_OBJECTIVES[kind])}. {advice}"
+                f"Its shape is {opened.shape}, which trains {' or '.join(objectives_for(kind))}. {advice}"
             )
-        if objective == "sft" and kind in ("preference pairs", "labelled answers"):
+        if OBJECTIVES[objective].chosen_only and kind in ("preference pairs", "labelled answers"):
             which = "chosen" if kind == "preference pairs" else "desirable"
-            console.notice(f"{name} holds {kind}, and the objective is sft: only the {which} answers are trained.")
+            console.notice(
+                f"{name} holds {kind}, and the objective is {objective}: only the {which} answers are trained."
+            )
     return objective
 
 
 def _check_settings(settings: Settings, objective: ObjectiveName, chats: bool) -> None:
     if settings.split:
         raise InputError("split divides Megatron files only. Use --eval_fraction, or --dataset_split to pick a split.")
-    if settings.train_on == "all" and objective not in ("sft", "pretrain"):
+    if settings.train_on == "all" and OBJECTIVES[objective].compares:
         raise InputError(f"train_on all cannot be used with {objective}, which compares answers only.")
     if any(source.weight is not None for source in settings.eval_data):
         console.notice("The weights in eval_data are ignored: each of its rows is evaluated once.")

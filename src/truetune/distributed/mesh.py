@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -19,7 +19,7 @@ from truetune import console
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.distributed.rules import check_layout
-from truetune.distributed.world import Value, World, choose_device
+from truetune.distributed.world import Axis, Value, World, choose_device
 from truetune.errors import Interrupted, RunError, first_line
 from truetune.settings import Settings
 
@@ -29,22 +29,6 @@ _MEETING_TIME = timedelta(minutes=10)
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
-
-
-class Axis(NamedTuple):
-    """The ranks that differ from this one in one coordinate only."""
-
-    rank: int = 0  # this one's coordinate
-    members: tuple[int, ...] = (0,)
-    group: Any = None
-
-    @property
-    def size(self) -> int:
-        return len(self.members)
-
-    @property
-    def is_last(self) -> bool:
-        return self.rank == self.size - 1
 
 
 @dataclass(frozen=True)
@@ -57,9 +41,15 @@ class Mesh(World):
     watch: faults.Watch | None = None
     method: str = ""  # how the data ranks work together
 
+    @property
+    def _has_results(self) -> bool:
+        return self.tensor.rank == 0 and self.stage.is_last
+
+    def gather_results(self, value: Value) -> list[Value]:
+        return [each for (each,) in filter(None, self.gather((value,) if self._has_results else None))]
+
     def all_reduce_sum(self, values: Tensor) -> Tensor:
-        counted = self.tensor.rank == 0 and self.stage.is_last
-        values = values.clone() if counted else torch.zeros_like(values)
+        values = values.clone() if self._has_results else torch.zeros_like(values)
         distributed.all_reduce(values, group=self.control if values.is_cpu else None)
         return values
 
@@ -101,19 +91,20 @@ class Mesh(World):
         return f"{self.size} x {super().describe()}: {', '.join(used)}"
 
 
+def join(settings: Settings) -> World:
+    """This process among its peers, for as long as it lives. Its launcher ends them all if one fails."""
+    if (place := _place_in_group(settings)) is None:
+        return World(choose_device(settings.device))
+    with stdout_hidden():
+        return _lay_out(settings, place, _open_store(place), None)
+
+
 @contextmanager
 def joined(settings: Settings) -> Iterator[World]:
     """This process among its peers. An error inside the block ends them all, and each raises its first cause."""
-    place = find_place()
-    check_layout(settings, place.size if place else 1)
-    needs_group = settings.deepspeed or settings.fsdp_cpu_offload or (place and (place.size > 1 or settings.fsdp))
-    if not needs_group:
-        if settings.fsdp:
-            console.notice("fsdp has nothing to shard over with one process. Set nproc, or fsdp_cpu_offload.")
+    if (place := _place_in_group(settings)) is None:
         yield World(choose_device(settings.device))
         return
-    place = place or Place()
-    console.mute(place.rank > 0)
     store = _open_store(place)
     watch = faults.Watch(store, place) if place.size > 1 else None
     try:
@@ -132,6 +123,18 @@ def joined(settings: Settings) -> Iterator[World]:
     finally:
         if watch is not None:
             watch.end()
+
+
+def _place_in_group(settings: Settings) -> Place | None:
+    """None where no process group is needed."""
+    place = find_place()
+    check_layout(settings, place.size if place else 1)
+    if not (settings.deepspeed or settings.fsdp_cpu_offload or (place and (place.size > 1 or settings.fsdp))):
+        if settings.fsdp:
+            console.notice("fsdp has nothing to shard over with one process. Set nproc, or fsdp_cpu_offload.")
+        return None
+    console.mute(place is not None and place.rank > 0)
+    return place or Place()
 
 
 def _open_store(place: Place) -> Any:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, distributed
 
 from truetune.batch import Batch
-from truetune.distributed.mesh import Axis
 from truetune.distributed.pipeline_stages import Link
+from truetune.distributed.world import Axis
 from truetune.model.scorer import Scorer, Scores
 
 _PREVIOUS, _NEXT = -1, 1
@@ -62,8 +62,6 @@ class Pipeline:
             return _Pass(batch, entering, self.scorer(batch, raw=True))
 
     def _backward(self, done: _Pass, gradient: Tensor | None) -> Tensor | None:
-        # Checkpointed blocks run again now, and later batches have been through the scorer since.
-        self.scorer.batch, self.scorer.dropout.token_keys = done.batch, done.batch.token_keys
         if done.result.requires_grad:
             done.result.backward(gradient)
         return None if done.entering is None else done.entering.grad

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truetune.distributed.mesh import Axis
+from truetune.distributed.world import Axis
 from truetune.model.blocks import block_lists, replace_module
 
 _STAND_IN_TOKENS = 61

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, distributed, nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.distributed.mesh import Axis
 from truetune.distributed.shards import ShardSpec
+from truetune.distributed.world import Axis
 from truetune.model.blocks import block_lists, in_block
 from truetune.model.dropout import KeyedDropout
 

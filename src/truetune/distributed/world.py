@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,22 @@ from torch import Tensor
 from truetune.errors import InputError, first_line
 
 Value = TypeVar("Value")
+
+
+class Axis(NamedTuple):
+    """The ranks that differ from this one in one coordinate only."""
+
+    rank: int = 0  # this one's coordinate
+    members: tuple[int, ...] = (0,)
+    group: Any = None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,10 @@ class World:
 
     def gather(self, value: Value) -> list[Value]:
         """Each rank's value."""
+        return [value]
+
+    def gather_results(self, value: Value) -> list[Value]:
+        """Each data rank's value, from the rank that computes its loss."""
         return [value]
 
     def all_reduce_max(self, count: int) -> int:

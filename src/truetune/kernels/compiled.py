@@ -41,12 +41,11 @@ def compile_blocks(scorer: "Scorer") -> Undo:
     if not blocks:
         raise NotImplementedError("the model does not say which of its modules are blocks")
     # Kernels that walk the segments in Python would be compiled anew for every batch.
-    kernel = (
-        scorer.attention if getattr(scorer.attention, "traceable", False) else torch.compiler.disable(scorer.attention)
-    )
+    kernel = scorer.plan.attention
+    kernel = kernel if getattr(kernel, "traceable", False) else torch.compiler.disable(kernel)
     offsets = torch.compiler.disable(scorer.dropout.offsets)  # they follow the step and the module
     undos = [
-        assign(scorer, "attention", kernel),
+        scorer.replan(attention=kernel),
         assign(scorer.dropout, "offsets", offsets),
         *(_compile_block(scorer, block) for block in blocks),
     ]

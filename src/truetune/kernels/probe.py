@@ -114,7 +114,7 @@ class Check:
         except Exception as error:
             fault = first_line(error)
         if (fault := self.agree(fault) or self.fault()) is None:
-            self.scorer.fast_paths += [path.name for path in paths]
+            self.scorer.replan(fast_paths=(*self.scorer.plan.fast_paths, *(path.name for path in paths)))
         else:
             for undo in reversed(undos):
                 undo()
@@ -173,7 +173,7 @@ class Check:
     def _run(self, trees: Sequence[Tree], gradients: bool, backward: bool = True) -> Outcome:
         batch = build_batch(trees, self.scorer.packing).to(self.scorer.device)
         with self._only_sampled_weights_train(), torch.set_grad_enabled(gradients):
-            log_probs = self.scorer(batch).each
+            log_probs = self.scorer(batch).log_probs
             if not gradients or not backward:
                 return Outcome(log_probs.detach(), {})
             log_probs.mean().backward()
@@ -193,13 +193,12 @@ class Check:
 
     @contextmanager
     def _as_the_model_is(self) -> Iterator[None]:
-        scorer = self.scorer
-        kept = scorer.packing, scorer.transform, scorer.padded_attention
-        scorer.packing, scorer.transform, scorer.padded_attention = replace(kept[0], packed=False), None, "eager"
+        padded = replace(self.scorer.packing, packed=False)
+        undo = self.scorer.replan(packing=padded, transform=None, padded_attention="eager")
         try:
             yield
         finally:
-            scorer.packing, scorer.transform, scorer.padded_attention = kept
+            undo()
 
 
 def _sample(parameter: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ from truetune import console
 from truetune.batch import Batch, Packing, build_batch
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.kernels import token_rows
-from truetune.kernels.fast_path import FastPath, fast_paths_for
+from truetune.kernels.fast_path import FastPath
 from truetune.kernels.probe import Agree, Check
+from truetune.kernels.selection import fast_paths_for
 from truetune.model.balance import Balance
 from truetune.model.capabilities import has_experts, rope_switch_length, why_not_packed
+from truetune.model.execution import ExecutionPlan
 from truetune.model.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.settings import Settings
@@ -22,37 +24,38 @@ from truetune.settings import Settings
 _PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}
 
 
-def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: fault) -> None:
+def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: fault) -> ExecutionPlan:
     """Give the scorer the fastest layout, head and kernels that match the model's own results."""
     scorer.eval()
     gradients = settings.trains and not scorer.sharded
     with _adapters_in_use(scorer, gradients):
         check = _check_own_forward(scorer, settings, agree, gradients)
         alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
-        scorer.transform = _find_transform(scorer, alone)
+        scorer.replan(transform=_find_transform(scorer, alone))
         balance = _find_balance(scorer, settings, alone) if settings.trains else None
         switch = rope_switch_length(scorer.base.config)
         if switch is not None and switch < (settings.max_length or switch + 1):
-            scorer.packing = replace(scorer.packing, minimal=False, alone_above=switch)
+            scorer.replan(packing=replace(scorer.packing, minimal=False, alone_above=switch))
             console.notice(f"Examples above {switch:,} tokens run alone, since they change the model's positions.")
         if balance is not None:
-            scorer.packing = replace(scorer.packing, minimal=False)
+            scorer.replan(packing=replace(scorer.packing, minimal=False))
         reason = why_not_packed(scorer.base) if settings.packing else "packing is off"
         paths = (token_rows.fast_paths(scorer) if settings.fast_paths else []) + fast_paths_for(scorer, settings)
         padded = scorer.packing
         if reason is None:
-            scorer.packing = replace(padded, packed=True, **_PACKING.get(scorer.device.type, {}))
+            scorer.replan(packing=replace(padded, packed=True, **_PACKING.get(scorer.device.type, {})))
         if check.keep(paths) is not None:
             check.measure_noise()
             if check.keep(paths) is not None:
                 reason = _keep_what_matches(check, padded, paths) or reason
         if not scorer.packing.packed and check.feels_padding():
             raise InputError(f"{settings.model} cannot be trained: its predictions change with a batch's padding.")
-    scorer.balance = balance
+    scorer.replan(balance=balance)
     if reason is not None:
         console.notice(f"Batches are padded, which is slower: {reason}.")
-    if scorer.transform is None:
+    if scorer.plan.transform is None:
         console.notice("Logits are computed at every position, which takes more memory: the model's head is unusual.")
+    return scorer.plan
 
 
 def _check_own_forward(scorer: Scorer, settings: Settings, agree: Agree, gradients: bool) -> Check:
@@ -76,16 +79,16 @@ def _check_own_forward(scorer: Scorer, settings: Settings, agree: Agree, gradien
 def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> str | None:
     """Something differs: find out what, a part at a time. Returns the packed layout's fault, if it has one."""
     scorer = check.scorer
-    layout, transform = scorer.packing, scorer.transform
-    scorer.packing, scorer.transform = padded, None
+    layout, transform = scorer.packing, scorer.plan.transform
+    scorer.replan(packing=padded, transform=None)
     if check.fault() is not None:
-        scorer.padded_attention = "eager"
-    scorer.transform = transform
+        scorer.replan(padded_attention="eager")
+    scorer.replan(transform=transform)
     if check.fault() is not None:
-        scorer.transform = None
-    scorer.packing = layout
+        scorer.replan(transform=None)
+    scorer.replan(packing=layout)
     if (reason := check.fault() if layout.packed else None) is not None:
-        scorer.packing = padded
+        scorer.replan(packing=padded)
     if paths and (reason is None or check.keep(paths) is not None):
         for path in paths:
             if (fault := check.keep([path])) is not None:

@@ -32,11 +32,11 @@ def _install(scorer: "Scorer") -> Undo:
     slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
     slots[ids] = torch.arange(len(ids), device=scorer.device)
     embedding.forward = partial(_embed, embedding, slots)
-    scorer.adapted_head = partial(_head, scorer, head, head_ids)
+    restore = scorer.replan(adapted_head=partial(_head, scorer, head, head_ids))
 
     def undo() -> None:
         del embedding.forward
-        scorer.adapted_head = None
+        restore()
 
     return undo
 
@@ -53,7 +53,7 @@ def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadC
     """The frozen head, with the rows' values written into it, gives all but the rows' own gradient."""
     weight, bias, rows = layer.base_layer.weight, layer.base_layer.bias, layer.trainable_tokens_delta["default"]
     weight.data[ids] = rows.detach().to(weight.dtype)
-    log_probs = scorer.head_kernel(hidden, weight, bias, call)
+    log_probs = scorer.plan.head_kernel(hidden, weight, bias, call)
     if not torch.is_grad_enabled():
         return log_probs
     with torch.autocast(hidden.device.type, enabled=False):

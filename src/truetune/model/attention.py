@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from truetune.batch import Segments
+from truetune.batch import Segments, to_device
 from truetune.model.dropout import AttentionDropout, KeyedDropout
 
 IMPLEMENTATION = "truetune_tree"
@@ -62,7 +62,7 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
     segments = call.segments
     if segments.shares_keys:
         if "key_index" not in segments.plans:
-            segments.plans["key_index"] = torch.from_numpy(segments.key_index).to(key.device, non_blocking=True)
+            segments.plans["key_index"] = to_device(torch.from_numpy(segments.key_index), key.device)
         index = segments.plans["key_index"]
         key, value = key.index_select(2, index), value.index_select(2, index)
     query_sizes, key_sizes = np.diff(segments.query_starts).tolist(), np.diff(segments.key_starts).tolist()

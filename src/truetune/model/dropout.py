@@ -5,7 +5,8 @@ module and the step. That is also quicker than drawing new bits, and needs no ge
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 POOL_OFFSETS = 1 << 22
 _LONGEST_SLICE = 1 << 20
+DropoutKernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class AttentionDropout(NamedTuple):
@@ -35,13 +37,22 @@ class KeyedDropout:
         self.seed = seed
         self.step = 0
         self.token_keys: Tensor | None = None  # of the batch in hand
-        self.kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor] = plain_drop
+        self.kernel: DropoutKernel = plain_drop
         self._pools: dict[tuple[float, torch.device], Tensor] = {}
         self._salts: dict[int, int] = {}
         for name, module in model.named_modules():
             self._salts[id(module)] = zlib.crc32(name.encode())
             if type(module) is nn.Dropout and 0 < module.p < 1:
                 module.forward = partial(self._drop, module)  # type: ignore[method-assign]
+
+    @contextmanager
+    def keyed(self, token_keys: Tensor | None, step: int, kernel: DropoutKernel) -> Iterator[None]:
+        outer = self.token_keys, self.step, self.kernel
+        self.token_keys, self.step, self.kernel = token_keys, step, kernel
+        try:
+            yield
+        finally:
+            self.token_keys, self.step, self.kernel = outer
 
     def pool(self, probability: float, device: torch.device) -> Tensor:
         if (probability, device) not in self._pools:

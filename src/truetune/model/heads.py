@@ -1,4 +1,4 @@
-"""Target log-probabilities from hidden states, a chunk at a time, so that the logits are never held whole."""
+"""Heads: from the hidden states at the targets to what a loss reads, in chunks, so that logits are never held whole."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from truetune.batch import Batch
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
 
@@ -29,7 +31,25 @@ class HeadCall(NamedTuple):
     targets: Tensor
     transform: LogitTransform
     # The loss weighs all targets alike, so the weight's gradient is known, up to a factor, in the forward pass.
-    uniform: bool
+    equal_weights: bool
+
+
+class OutputLayer(NamedTuple):
+    """The model's last layer, inside its hooks, where sharded weights are whole."""
+
+    module: nn.Module
+    logits: Callable[[Tensor], Tensor]  # before `transform`
+    transform: LogitTransform
+    vocabulary: int
+    log_probs: Callable[[Tensor, HeadCall], Tensor]  # of the targets, by the plan's kernel
+
+
+# hidden states [targets, width] -> a value, or a row of values, for each target
+Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
+
+
+def vocabulary_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
+    return layer.log_probs(hidden, HeadCall(batch.target_tokens, layer.transform, batch.request.equal_weights))
 
 
 # (raw logits [rows, vocabulary], targets, transform, wants slope) -> fp32 log-probs, and their derivative by the raw
@@ -103,7 +123,7 @@ class _LinearHead(torch.autograd.Function):
         recording: bool,
     ) -> Tensor:
         trained = recording and any(ctx.needs_input_grad[1:3])
-        ctx.redo = trained and not call.uniform
+        ctx.redo = trained and not call.equal_weights
         if ctx.redo:
             ctx.call, ctx.sweep = call, sweep
             ctx.save_for_backward(hidden, weight, bias)
@@ -118,6 +138,9 @@ class _LinearHead(torch.autograd.Function):
             _, (by_hidden, *by_head) = ctx.sweep(hidden, weight, bias, ctx.call, True, True, upstream)
         else:
             by_hidden, *by_head = ctx.gradients
+            if any(gradient is not None for gradient in by_head):
+                unequal = (upstream - upstream[0]).abs().gt(0).any()
+                torch._assert_async(~unequal, "The objective asks for equal_weights, but weighs its tokens unequally.")
             by_head = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in by_head]
         ctx.gradients = None
         assert by_hidden is not None

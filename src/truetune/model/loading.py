@@ -51,6 +51,12 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
         return new_model(source.config, settings.seed, settings.trust_remote_code)
     check_quantization(source.base, source.config, settings)
     dtype = storage_dtype(settings)
+    if source.loaded is not None:
+        if _trains_in_place(source, settings, dtype):
+            for parameter in source.loaded.parameters() if dtype == torch.float32 else ():
+                parameter.data = parameter.data.float()
+            return source.loaded
+        console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
     options = quantization_options(source, settings, dtype, device)
     try:
         model, report = model_class(source.config).from_pretrained(
@@ -76,6 +82,13 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
     if options:
         _settle_quantized(model, source, settings, dtype)
     return model
+
+
+def _trains_in_place(source: ModelSource, settings: Settings, dtype: torch.dtype) -> bool:
+    changed = settings.quantized or settings.model_config or source.adapter or settings.deepspeed
+    divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
+    keeps_bits = torch.float32 in (dtype, source.loaded.dtype) or dtype == source.loaded.dtype
+    return keeps_bits and not (changed or divided or getattr(source.loaded, "is_quantized", False))
 
 
 def quantization_options(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,53 +13,57 @@ from transformers import PretrainedConfig
 from truetune import console
 from truetune.batch import Batch, Packing
 from truetune.model import attention
-from truetune.model.balance import Balance
 from truetune.model.capabilities import own_attention, text_modules, uses_attention_interface
 from truetune.model.dropout import KeyedDropout
-from truetune.model.heads import HeadCall, HeadKernel, LogitTransform, linear_head, module_head, pick
+from truetune.model.execution import ExecutionPlan
+from truetune.model.heads import HeadCall, LogitTransform, OutputLayer, module_head, pick, vocabulary_head
 
 
 class Scores(NamedTuple):
-    log_probs: Tensor  # [examples, branches], summed over the targets
-    each: Tensor  # [targets]
+    log_probs: Tensor  # [targets]; or what the request's own head gives for each
     balance: Tensor | None = None  # [examples]: the experts' balance loss, times its coefficient
 
 
 class Scorer(nn.Module):
-    """Starts out as the model's own forward on padded batches. The start-up check turns on what it proves equal."""
+    """Runs batches by its `plan`. Between passes, `model` is an ordinary model."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
-        self.packing = Packing(packed=False)
-        self.transform: LogitTransform | None = None  # None: read the model's own logits
-        self.attention: attention.Kernel = attention.plain_attention
-        self.head_kernel: HeadKernel = linear_head
-        self.adapted_head: Callable[[Tensor, HeadCall], Tensor] | None = None  # for a head that is more than a matrix
-        self.balance: Balance | None = None
-        self.padded_attention = own_attention(self.base)
+        self.plan = ExecutionPlan(padded_attention=own_attention(self.base))
         self.dropout = KeyedDropout(self.base, seed)
-        self.dropout_allowed = True
-        self.uniform = False  # see HeadCall
         self.sharded = False  # weights are whole only inside their module's forward
-        self.fast_paths: list[str] = []
-        self.batch: Batch | None = None  # the latest one, for fast paths
+        self.batch: Batch | None = None  # inside `running` only
         self._configs = _switchable_configs(self.base)
-        self._watches_randomness = True
+        self._drops = self._watches_randomness = True
 
     @property
     def base(self) -> Any:
         """The transformers model, without peft's wrapper."""
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
-    def train(self, mode: bool = True) -> "Scorer":
-        """Where dropout is not allowed, only the blocks that checkpoint themselves are told that they train."""
-        super().train(mode and self.dropout_allowed)
+    @property
+    def packing(self) -> Packing:
+        return self.plan.packing
+
+    def replan(self, **changes: Any) -> Callable[[], None]:
+        """Take a plan with these changes. Returns a function that undoes them."""
+        before = {name: getattr(self.plan, name) for name in changes}
+        self.plan = replace(self.plan, **changes)
+
+        def undo() -> None:
+            self.plan = replace(self.plan, **before)
+
+        return undo
+
+    def train(self, mode: bool = True, dropout: bool = True) -> "Scorer":
+        """Without `dropout`, only the blocks that checkpoint themselves are told that they train."""
+        self._drops = mode and dropout
+        super().train(self._drops)
         self.training = mode
-        if mode and not self.dropout_allowed:
-            for module in _checkpointed(self.base):
-                module.training = True
+        for module in _checkpointed(self.base) if mode and not dropout else ():
+            module.training = True
         return self
 
     def checkpoint_activations(self) -> None:
@@ -67,38 +72,33 @@ class Scorer(nn.Module):
             return
         self.base.gradient_checkpointing_enable({"use_reentrant": False})
         self.base.disable_input_require_grads()  # only the reentrant kind needs that
-        for module in [] if self.dropout_allowed else _checkpointed(self.base):
-            module._gradient_checkpointing_func = partial(_without_dropout, module, module._gradient_checkpointing_func)
+        for block in _checkpointed(self.base):
+            block._gradient_checkpointing_func = partial(self._checkpoint, block, block._gradient_checkpointing_func)
 
     def forward(self, batch: Batch, raw: bool = False, routing: bool = False) -> Any:
         """The batch's `Scores`. With `raw`, the model's own output, still inside this module's hooks."""
         if raw:
             return self.run_model(batch, routing)
-        balance = self.balance if torch.is_grad_enabled() else None
+        balance = self.plan.balance if torch.is_grad_enabled() else None
         with self._randomness_watched():
-            if self.transform is None:
+            if self.plan.transform is None and batch.request.head is None:
                 output = self.run_model(batch, balance is not None)
-                each = pick(output.logits.flatten(0, 1)[batch.target_index], batch.target_tokens)
+                log_probs = pick(output.logits.flatten(0, 1)[batch.target_index], batch.target_tokens)
             else:
-                each, output = self._chunked_log_probs(batch, self.transform, balance is not None)
-        sums = each.new_zeros(batch.target_counts.numel()).index_add(0, batch.target_slot, each)
+                log_probs, output = self._through_head(batch, balance is not None)
         with self.autocast():
-            unevenness = None if balance is None else balance(output.router_logits, batch)
-        return Scores(sums.view(batch.target_counts.shape), each, unevenness)
+            return Scores(log_probs, None if balance is None else balance(output.router_logits, batch))
 
     def run_model(self, batch: Batch, routing: bool = False) -> Any:
         """With `routing`, the output holds the experts' router logits."""
         options = {"use_cache": False, "return_dict": True} | ({"output_router_logits": True} if routing else {})
-        self.batch, self.dropout.token_keys = batch, batch.token_keys
         # Padding is on the right, where a causal model cannot see it, and some models mistake a mask for left padding.
         # Given no mask at all, transformers reads the positions back from the device to look for packed sequences.
         mask = torch.ones_like(batch.input_ids)
-        with self.autocast():
+        with self.running(batch), self.autocast():
             if batch.segments is None:
-                self._use_attention(self.padded_attention)
                 return self.model(input_ids=batch.input_ids, attention_mask=mask, **options)
-            self._use_attention(attention.IMPLEMENTATION)
-            with attention.attending(attention.TreeMask(batch.segments, self.attention, self.dropout)):
+            with attention.attending(attention.TreeMask(batch.segments, self.plan.attention, self.dropout)):
                 return self.model(
                     input_ids=batch.input_ids, position_ids=batch.position_ids, attention_mask=mask.bool(), **options
                 )
@@ -107,16 +107,31 @@ class Scorer(nn.Module):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @contextmanager
-    def plain_model(self) -> Iterator[Any]:
-        """The model as transformers runs it, for `generate`."""
-        self._use_attention(self.padded_attention)
-        self.batch = self.dropout.token_keys = None
-        was_training = self.training
+    def running(self, batch: Batch | None) -> Iterator[None]:
+        """Set up the model for one batch. What is recomputed in the backward pass enters this again."""
+        packed = batch is not None and batch.segments is not None
+        keys, step = (None, 0) if batch is None else (batch.token_keys, batch.request.step)
+        outer, own = self.batch, [config._attn_implementation for config in self._configs]
+        self.batch = batch
+        for config in self._configs:
+            config._attn_implementation_internal = attention.IMPLEMENTATION if packed else self.plan.padded_attention
         try:
-            with self.eval().autocast():
+            with self.dropout.keyed(keys, step, self.plan.dropout_kernel):
+                yield
+        finally:
+            self.batch = outer
+            for config, implementation in zip(self._configs, own, strict=True):
+                config._attn_implementation_internal = implementation
+
+    @contextmanager
+    def plain_model(self) -> Iterator[Any]:
+        """The model as transformers runs it, in the run's precision and with no dropout."""
+        mode = self.training, self._drops
+        try:
+            with self.running(None), self.eval().autocast():
                 yield self.model
         finally:
-            self.train(was_training)
+            self.train(*mode)
 
     @contextmanager
     def head_replaced(self, compute: Callable[..., Tensor], finish: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -133,15 +148,24 @@ class Scorer(nn.Module):
             if patched:
                 head.forward = own_forward
 
-    def _use_attention(self, implementation: str) -> None:
-        for config in self._configs:
-            if config._attn_implementation != implementation:
-                config._attn_implementation_internal = implementation
+    def _checkpoint(self, block: nn.Module, checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """A block checkpoints only while it trains, and some also apply dropout by that flag."""
+        batch, drops = self.batch, self._drops
+
+        def run(*inputs: Any, **named: Any) -> Any:
+            training, block.training = block.training, drops
+            try:
+                with self.running(batch):
+                    return function(*inputs, **named)
+            finally:
+                block.training = training
+
+        return checkpoint(run, *args, **kwargs)
 
     @contextmanager
     def _randomness_watched(self) -> Iterator[None]:
         """Keyed dropout draws nothing from torch's generator. See, once, whether the model does."""
-        if not (self.training and self.dropout_allowed and self._watches_randomness):
+        if not (self.training and self._drops and self._watches_randomness):
             yield
             return
         self._watches_randomness = False
@@ -153,29 +177,40 @@ class Scorer(nn.Module):
                 "say). They follow the seed, but change with micro_batch_tokens and the number of devices."
             )
 
-    def _chunked_log_probs(self, batch: Batch, transform: LogitTransform, routing: bool) -> tuple[Tensor, Any]:
-        head = self.base.get_output_embeddings()
-        if not self.sharded and "modules_to_save" in head._modules:  # the copy that peft trains
-            head = head.modules_to_save["default"]
-        call = HeadCall(batch.target_tokens, transform, self.uniform)
+    def _through_head(self, batch: Batch, routing: bool) -> tuple[Tensor, Any]:
         caught: list[Tensor] = []
 
         def compute(own_forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
             rows = hidden.flatten(0, 1).index_select(0, batch.target_index)
-            if self.adapted_head is not None:
-                return self.adapted_head(rows, call)
-            if type(head) is nn.Linear:
-                return self.head_kernel(rows, head.weight, head.bias, call)
-            return module_head(rows, own_forward, self.base.config.get_text_config(decoder=True).vocab_size, call)
+            return (batch.request.head or vocabulary_head)(rows, self._output_layer(own_forward, batch), batch)
 
-        def finish(log_probs: Tensor) -> Tensor:
-            caught.append(log_probs)
-            return log_probs.new_zeros(1, 1, 1)  # nobody reads the model's own logits
+        def finish(values: Tensor) -> Tensor:
+            caught.append(values)
+            return values.new_zeros(1, 1, 1)  # nobody reads the model's own logits
 
         with self.head_replaced(compute, finish):
             output = self.run_model(batch, routing)
-        (log_probs,) = caught
-        return log_probs, output
+        (values,) = caught
+        return values, output
+
+    def _output_layer(self, own_forward: Callable[[Tensor], Tensor], batch: Batch) -> OutputLayer:
+        plan, head = self.plan, self.base.get_output_embeddings()
+        vocabulary = self.base.config.get_text_config(decoder=True).vocab_size
+        if not self.sharded and "modules_to_save" in head._modules:  # the copy that peft trains
+            head = head.modules_to_save["default"]
+
+        def logits(hidden: Tensor) -> Tensor:
+            with self.running(batch):
+                return own_forward(hidden)
+
+        def log_probs(hidden: Tensor, call: HeadCall) -> Tensor:
+            if plan.adapted_head is not None:
+                return plan.adapted_head(hidden, call)
+            if type(head) is nn.Linear:
+                return plan.head_kernel(hidden, head.weight, head.bias, call)
+            return module_head(hidden, logits, vocabulary, call)
+
+        return OutputLayer(head, logits, plan.transform or LogitTransform(), vocabulary, log_probs)
 
 
 def _switchable_configs(model: Any) -> list[PretrainedConfig]:
@@ -192,19 +227,6 @@ def _checkpointed(model: nn.Module) -> list[Any]:
     return [
         part for name, part in flagged.items() if not any(other.startswith(f"{name}.") for other in flagged) and name
     ]
-
-
-def _without_dropout(block: nn.Module, checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A block checkpoints only while it trains, and some also apply dropout by that flag."""
-
-    def evaluated(*inputs: Any, **named: Any) -> Any:
-        training, block.training = block.training, False
-        try:
-            return function(*inputs, **named)
-        finally:
-            block.training = training
-
-    return checkpoint(evaluated, *args, **kwargs)
 
 
 def _generator_state(device: torch.device) -> Tensor:

@@ -25,6 +25,7 @@ class ModelSource:
     revision: str | None = None
     adapter_config: dict[str, Any] = field(default_factory=dict)
     adapter_revision: str | None = None
+    loaded: Any = None  # the caller's own object, which holds the weights of `base`
 
     @property
     def is_plain_causal_lm(self) -> bool:

@@ -1,16 +1,23 @@
-"""Pure functions from log-probabilities to a summed loss."""
+"""What is learned. An objective is one file, and one line here. None imports torch until it computes."""
 
-from truetune.objectives import language, preference
-from truetune.objectives.objective import Answers, Loss, Objective
+from truetune.objectives import dpo, ipo, kto, likelihood, orpo, simpo
+from truetune.objectives.objective import Inputs, Loss, Objective
 
-OBJECTIVES = {
-    "pretrain": Objective(language.likelihood, per_token=True),
-    "sft": Objective(language.likelihood, per_token=True),
-    "dpo": Objective(preference.dpo, needs_reference=True),
-    "ipo": Objective(preference.ipo, needs_reference=True),
-    "simpo": Objective(preference.simpo),
-    "orpo": Objective(preference.orpo),
-    "kto": Objective(preference.kto, needs_reference=True, needs_baseline=True),
+OBJECTIVES: dict[str, type[Objective]] = {
+    "pretrain": likelihood.Pretrain,
+    "sft": likelihood.SFT,
+    "dpo": dpo.DPO,
+    "ipo": ipo.IPO,
+    "simpo": simpo.SimPO,
+    "orpo": orpo.ORPO,
+    "kto": kto.KTO,
 }
 
-__all__ = ["OBJECTIVES", "Answers", "Loss", "Objective"]
+
+def objectives_for(kind: str) -> list[str]:
+    """Those that can train a kind of row. The first is the default."""
+    names = [name for name, objective in OBJECTIVES.items() if kind in objective.rows]
+    return sorted(names, key=lambda name: (kind not in OBJECTIVES[name].default_for, len(OBJECTIVES[name].rows)))
+
+
+__all__ = ["OBJECTIVES", "Inputs", "Loss", "Objective", "objectives_for"]

@@ -1,41 +1,85 @@
-"""What an objective takes and gives."""
+"""What an objective declares, takes and gives."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from truetune.settings import Settings
-from truetune.tree import Tree
+    from truetune.step import StepBatch
+    from truetune.tree import Tree
 
 
-class Answers(NamedTuple):
-    """The examples of one micro-batch. The first three tensors are `[examples, branches]`."""
+class Inputs(dict[str, "Tensor"]):
+    """A micro-batch's named arrays, with a value for each trained token: `example`, `branch` and the rows' columns."""
 
-    log_probs: Tensor  # summed over the targets
-    lengths: Tensor
-    reference: Tensor  # the reference model's `log_probs`
-    desirable: Tensor  # [examples]: the labels of unpaired rows
-    baseline: Tensor  # KTO's estimate, over the whole step, of how far the model is from the reference
-    chosen_length: float  # the mean over the whole step
+    def __init__(self, arrays: Mapping[str, Tensor], slots: Tensor, lengths: Tensor) -> None:
+        super().__init__(arrays)
+        self._slots = slots
+        self.lengths = lengths  # [examples, branches]
+        self.examples: dict[str, Tensor] = {}  # what `Objective.prepare` gave, for these examples
+
+    def sums(self, values: Tensor) -> Tensor:
+        """From a value for each token to `[examples, branches]`."""
+        return values.new_zeros(self.lengths.numel()).index_add(0, self._slots, values).view(self.lengths.shape)
+
+    def by_token(self, values: Tensor) -> Tensor:
+        """From a value for each example to one for each of its tokens."""
+        return values[self._slots // self.lengths.shape[1]]
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Sums over a micro-batch. The loop divides them by the count of the whole step."""
+    """Sums over a micro-batch. The Trainer divides them by the count of the whole step."""
 
     total: Tensor
-    figures: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+class Passes(Protocol):
+    """The passes without gradients that an objective can ask for. Each gives `[examples, branches]`, on the host."""
+
+    def sequence_log_probs(self, step: StepBatch) -> Tensor: ...
+
+    def reference_log_probs(self, step: StepBatch) -> Tensor | None:
+        """None while the model is still its own reference."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Objective:
-    loss: Callable[[Answers, Settings], Loss]
-    per_token: bool = False  # a mean over targets, not over examples
-    needs_reference: bool = False
-    needs_baseline: bool = False
+    """A field made with `setting` becomes a setting. Any other field reads the setting of its name."""
+
+    title: ClassVar[str] = ""
+    rows: ClassVar[tuple[str, ...]] = ()  # the kinds of row that it trains
+    default_for: ClassVar[tuple[str, ...]] = ()  # the kinds that choose it
+    chosen_only: ClassVar[bool] = False  # of preference data, it reads the good answers alone
+    learning_rates: ClassVar[tuple[float, float]] = (1e-6, 5e-5)  # with all weights trained, and with LoRA
+    equal_weights: ClassVar[bool] = False  # the loss weighs all tokens alike
+    dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
+    compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
 
     def count(self, tree: Tree) -> int:
         """What an example adds to the step's denominator."""
-        return tree.target_count if self.per_token else 1
+        return 1
+
+    def head(self, step: StepBatch) -> Callable[..., Tensor] | None:
+        """A `heads.Head` whose values the loss gets in place of the targets' log-probs."""
+        return None
+
+    def reference_views(self, step: StepBatch) -> list[StepBatch]:
+        """What `prepare` will ask the reference model for, so that a run can score it all beforehand."""
+        return []
+
+    def prepare(self, step: StepBatch, passes: Passes) -> dict[str, Tensor]:
+        """Values for each example that need the whole step, or another pass. Every rank calls this."""
+        return {}
+
+    def loss(self, log_probs: Tensor, inputs: Inputs) -> Loss:
+        raise NotImplementedError
+
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        """An evaluation's metrics, with any that follow from their means."""
+        return metrics

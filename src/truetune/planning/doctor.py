@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from truetune import __version__, console
 from truetune.kernels.cuda import allow_tf32
-from truetune.kernels.fast_path import fast_paths_for
+from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import Check, configure
 from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.scorer import Scorer
@@ -58,7 +58,7 @@ def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, s
             scorer = Scorer(_tiny_model(name).to(device), device, DTYPES[precision])
             with console.recorded_notices() as notices:
                 configure(scorer, Settings(fast_paths=False))
-            trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.transform is not None
+            trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.plan.transform is not None
             yield trial, "packed batches", None if packed else " ".join(notices)
             check = Check(scorer, lambda fault: fault, gradients=True)
             for path in fast_paths_for(scorer, Settings(compile=compile)):

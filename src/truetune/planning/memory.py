@@ -32,11 +32,11 @@ class Estimator:
     step_tokens: int  # at most, in one step
 
     @classmethod
-    def of(cls, job: RunSetup, kind: str, ranks: int) -> "Estimator":
-        summary = job.data.summary
-        typical = job.plan.batch_size * summary.tokens // max(summary.examples, 1)
-        step_tokens = min(summary.tokens, job.plan.batch_size * summary.largest, 2 * typical + summary.largest)
-        return cls(measure_model(job.source, job.settings), kind, ranks, summary.largest, step_tokens)
+    def of(cls, setup: RunSetup, kind: str, ranks: int) -> "Estimator":
+        summary = setup.data.summary
+        typical = setup.plan.batch_size * summary.tokens // max(summary.examples, 1)
+        step_tokens = min(summary.tokens, setup.plan.batch_size * summary.largest, 2 * typical + summary.largest)
+        return cls(measure_model(setup.source, setup.settings), kind, ranks, summary.largest, step_tokens)
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
@@ -114,12 +114,18 @@ class Estimator:
         }
 
 
-def fit_to_device(job: RunSetup, world: World) -> Settings:
+def on_device(setup: RunSetup, world: World) -> RunSetup:
+    """Settle the settings that depend on the machine."""
+    settings = replace(setup.settings, fixed_shapes=True) if world.device.type == "neuron" else setup.settings
+    return replace(setup, settings=fit_to_device(replace(setup, settings=settings), world))
+
+
+def fit_to_device(setup: RunSetup, world: World) -> Settings:
     """Fill in `precision`, `micro_batch_tokens` and `gradient_checkpointing`, the same on every rank."""
-    settings = replace(job.settings, precision=choose_precision(job.settings.precision, world.device))
-    estimator = Estimator.of(job, world.device.type, world.size)
+    settings = replace(setup.settings, precision=choose_precision(setup.settings.precision, world.device))
+    estimator = Estimator.of(setup, world.device.type, world.size)
     available = min(world.gather(device_bytes(world.device)))
-    if not settings.trains and job.settings.precision is None:  # bf16 can move a perplexity by 1%
+    if not settings.trains and setup.settings.precision is None:  # bf16 can move a perplexity by 1%
         exact = estimator.fitted(replace(settings, precision="fp32"), available)
         if estimator.peak(exact) <= HEADROOM * available:
             return exact

@@ -65,27 +65,27 @@ def make_plan(settings: Settings) -> Plan:
     if kind == "cpu":  # the workers share it
         available //= ranks
 
-    job = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
-    check_layout(job.settings, ranks, job.source.config)
-    estimator = Estimator.of(job, kind, ranks)
-    fitted = estimator.fitted(job.settings, available)
+    setup = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
+    check_layout(setup.settings, ranks, setup.source.config)
+    estimator = Estimator.of(setup, kind, ranks)
+    fitted = estimator.fitted(setup.settings, available)
     plan = Plan(
         parts=estimator.parts(fitted),
         available=available,
         device=name if ranks == 1 else f"each of {ranks} x {name}",
-        steps=job.plan.total_steps,
-        tokens=round(job.data.summary.tokens * job.plan.total_steps / job.plan.steps_per_epoch),
+        steps=setup.plan.total_steps,
+        tokens=round(setup.data.summary.tokens * setup.plan.total_steps / setup.plan.steps_per_epoch),
         parameters=estimator.census.parameters,
         trained_parameters=estimator.census.trained,
         settings=fitted,
-        data=job.data.summary.lines(),
+        data=setup.data.summary.lines(),
     )
-    return plan if plan.fits else replace(plan, advice=_Adviser(job, estimator, available).advice())
+    return plan if plan.fits else replace(plan, advice=_Adviser(setup, estimator, available).advice())
 
 
 @dataclass(frozen=True)
 class _Adviser:
-    job: RunSetup
+    setup: RunSetup
     estimator: Estimator
     available: int
 
@@ -102,14 +102,14 @@ class _Adviser:
         return advice or ["No one change makes it fit. Choose a smaller model or a larger device."]
 
     def _if_it_fits(self, change: dict[str, Any]) -> str | None:
-        given = self.job.settings
+        given = self.setup.settings
         settings = replace(given, micro_batch_tokens=None, gradient_checkpointing=None, **change)
         ranks = change.get("nproc", self.estimator.ranks)
-        if why_refused(settings, self.job.source.config, ranks):
+        if why_refused(settings, self.setup.source.config, ranks):
             return None
         estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
         if "lora_r" in change:
-            estimator = Estimator.of(replace(self.job, settings=settings), estimator.kind, ranks)
+            estimator = Estimator.of(replace(self.setup, settings=settings), estimator.kind, ranks)
         fitted = estimator.fitted(settings, self.available)
         if (peak := estimator.peak(fitted)) > HEADROOM * self.available:
             return None
@@ -130,12 +130,12 @@ class _Adviser:
             yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
 
     def _adapters(self) -> Iterator[dict[str, Any]]:
-        settings = self.job.settings
+        settings = self.setup.settings
         if not settings.from_scratch and not settings.lora_r:
             yield {"lora_r": 16}
         if not settings.from_scratch and not settings.quantized:
             yield {"lora_r": settings.lora_r or 16, "load_in_4bit": True}
 
     def _shorter_examples(self) -> Iterator[dict[str, Any]]:
-        longest = self.job.data.summary.longest
+        longest = self.setup.data.summary.longest
         yield from ({"max_length": 2**power} for power in range((longest - 1).bit_length() - 1, 7, -1))

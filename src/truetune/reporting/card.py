@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 
 from truetune import __version__, files
+from truetune.objectives import OBJECTIVES
 from truetune.runs.folder import RunFolder, saved_evaluation
 from truetune.settings import Settings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
-_OBJECTIVES = {"pretrain": "next-token prediction", "sft": "supervised fine-tuning", "simpo": "SimPO"}
 _SHOWN = (
     *("objective", "beta", "lora_r", "lora_alpha", "use_dora", "use_rslora", "load_in_4bit", "load_in_8bit"),
     *("max_length", "batch_size", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
@@ -92,7 +92,8 @@ def _metadata(settings: Settings, adapter: bool, gguf: bool) -> dict[str, Any]:
 
 
 def _origin(settings: Settings, adapter: bool) -> str:
-    objective = _OBJECTIVES.get(str(settings.objective), str(settings.objective).upper())
+    name = settings.objective or "sft"
+    objective = OBJECTIVES[name].title or name.upper()
     base = "a local model" if is_local(settings.model or "") else _code(str(settings.model))
     if settings.from_scratch:
         what = f"A language model with the architecture of {base}, trained from scratch"

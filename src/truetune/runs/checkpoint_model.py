@@ -41,11 +41,11 @@ def _write(run: RunFolder, step: int, target: Path, trust_remote_code: bool) -> 
     from truetune.runs.setup import open_run
 
     plain = vars(LayoutSettings(fast_paths=False))
-    job = open_run(replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path), **plain))
-    check_same_run(job, run)
+    setup = open_run(replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path), **plain))
+    check_same_run(setup, run, trains=False)
     engine = build_engine(
-        job.source, job.settings, World(torch.device("cpu")), len(job.tokenizer), job.data.marker_token_ids
+        setup.source, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids
     )
     load_checkpoint(run, engine, step)
     with files.staged(target) as partial:
-        save_result(job, engine, partial)
+        save_result(setup, engine, partial)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from truetune import files
 from truetune.distributed.engines.engine import Engine
@@ -11,19 +12,20 @@ from truetune.optim.loss_scaling import LossScale
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import CHECKPOINT_MODEL
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no `source`
 _PROGRESS = "progress.json"
 
 
 @dataclass
 class Progress:
-    """Where a run stands. The data's order, the rate and dropout all follow from `step`."""
+    """Where a run stands. A data set's order, the learning rate and dropout all follow from `step`."""
 
     step: int = 0
     best_step: int | None = None
     best_loss: float | None = None
     evaluations_since_best: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
+    source: dict[str, Any] = field(default_factory=dict)  # the step source's state
 
 
 def save_checkpoint(folder: RunFolder, engine: Engine, progress: Progress) -> None:

@@ -14,7 +14,7 @@ from truetune import files
 from truetune.errors import InputError, check_version, first_line
 from truetune.settings import Settings, build_settings, dump_settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no `loss`
 METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"
 _LOCK = ".lock"
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
@@ -33,6 +33,7 @@ class RunState:
     notices: list[str] = field(default_factory=list)
     data_fingerprint: str = ""
     model_fingerprint: str = ""
+    loss: str = ""  # the identity of the user's own
 
 
 class RunFolder:

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetune import console
+from truetune.objectives import OBJECTIVES
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings
-from truetune.settings.defaults import USED_BY, for_objective
+from truetune.settings.defaults import for_objective
+from truetune.settings.groups.objective import DECLARED
 
 if TYPE_CHECKING:
     from truetune.runs.setup import RunSetup
 
 CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
 QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-_PAIRED = ("dpo", "ipo", "simpo", "orpo")
 
 
 def settings_behind(model: str | Path | None) -> Settings | None:
@@ -44,29 +45,29 @@ def as_trained(settings: Settings) -> Settings:
     return taken
 
 
-def judged_as_trained(job: "RunSetup", given: Settings) -> "RunSetup":
+def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
     """To evaluate on preferences, take what `given` leaves open from the model's run: its loss and its reference."""
-    if job.objective.per_token:
-        return job
-    settings, earlier = job.settings, settings_behind(given.model)
-    same_kind = _PAIRED if job.data.objective in _PAIRED else ("kto",)
+    if not setup.objective.compares:
+        return setup
+    settings, earlier = setup.settings, settings_behind(given.model)
+    same_kind = [name for name, other in OBJECTIVES.items() if other.rows == setup.objective.rows]
     if (
         earlier
         and earlier.objective
         and earlier.objective in same_kind
         and given.objective in (None, earlier.objective)
     ):
-        kept = {name: getattr(given if given.changed(name) else earlier, name) for name in USED_BY}
+        kept = {name: getattr(given if given.changed(name) else earlier, name) for name in DECLARED}
         settings = for_objective(replace(settings, **kept), earlier.objective)
-        job = replace(job, settings=settings, data=replace(job.data, objective=earlier.objective))
-    if not job.objective.needs_reference or settings.ref_model:
-        return job
+        setup = replace(setup, settings=settings, data=replace(setup.data, objective=earlier.objective))
+    if setup.data.objective not in DECLARED["ref_model"] or settings.ref_model:
+        return setup
     started_from = earlier.model if earlier and not earlier.from_scratch else None
-    reference = started_from or (job.source.base if job.source.adapter else None)
+    reference = started_from or (setup.source.base if setup.source.adapter else None)
     if reference is None:
         console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
     elif earlier and earlier.model_revision:
         console.notice(
             f"The reference is {reference} as it is now; the run used its revision {earlier.model_revision}."
         )
-    return replace(job, settings=replace(settings, ref_model=reference))
+    return replace(setup, settings=replace(settings, ref_model=reference))

@@ -28,21 +28,23 @@ def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
     return replace(settings, **kept)
 
 
-def check_same_run(job: RunSetup, folder: RunFolder) -> None:
-    now, earlier = to_plain(job.settings), to_plain(folder.settings())
+def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> None:
+    now, earlier = to_plain(setup.settings), to_plain(folder.settings())
     changed = [name for name in FIELDS if now[name] != earlier[name] and not FIELDS[name].metadata["free"]]
-    same_data = job.data.fingerprint == folder.state().data_fingerprint
+    same_data = setup.data.fingerprint == folder.state().data_fingerprint
     differences = [
         f"{name} was {earlier[name]}, and is now {now[name]}"
         for name in changed
         if not (same_data and name in _BY_CONTENT)
     ]
+    if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
+        differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
     if not same_data and not differences:
         differences = ["the data's contents, or the tokenizer or template that reads them, have changed"]
     if (
         not differences
         and folder.state().status != "finished"
-        and folder.state().model_fingerprint != model_fingerprint(job)
+        and folder.state().model_fingerprint != model_fingerprint(setup)
     ):
         differences = ["the weights that `model` or `ref_model` names have changed"]
     if differences:
@@ -53,10 +55,10 @@ def check_same_run(job: RunSetup, folder: RunFolder) -> None:
         )
 
 
-def model_fingerprint(job: RunSetup) -> str:
+def model_fingerprint(setup: RunSetup) -> str:
     """A hash of pieces of the weights that the run starts from. A checkpoint holds only what was trained."""
-    settings, digest = job.settings, hashlib.sha256()
-    sources = [] if settings.from_scratch else [job.source]
+    settings, digest = setup.settings, hashlib.sha256()
+    sources = [] if settings.from_scratch else [setup.source]
     if settings.ref_model:
         sources.append(resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code)))
     for file in (file for source in sources for file in _weight_files(source) if file):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +20,28 @@ _LAST = ("config.json", "adapter_config.json")  # with these in place, the folde
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
-def save_result(job: RunSetup, engine: Engine, folder: Path) -> None:
+def save_result(setup: RunSetup, engine: Engine, folder: Path, stop_token_ids: Sequence[int] = ()) -> None:
     """Every rank calls this. The main one writes."""
-    weights = engine.whole_weights()
+    folder.mkdir(parents=True, exist_ok=True)
+    model = engine.whole_model(folder)
     if not engine.world.is_main:
         return
     partial = folder / f"{files.PARTIAL_PREFIX}result"
     try:
-        base = engine.scorer.base
-        generation = _with_stop_tokens(job, base)
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
+        generation = _with_stop_tokens(setup, base, tokenizer, list(setup.data.stop_token_ids or stop_token_ids))
         # transformers refuses to save generation settings that it loads without complaint, so they are written apart.
         base.generation_config = GenerationConfig()
-        with (
-            unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"),
-            engine.scorer.plain_model() as model,
-        ):
-            options = {} if model is base else {"save_embedding_layers": _needs_whole_embeddings(job.source, base)}
+        with unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"):
+            options = {} if model is base else {"save_embedding_layers": _needs_whole_embeddings(setup.source, base)}
+            weights = None if model is engine.scorer.model else dict(model.state_dict())
             model.save_pretrained(partial, state_dict=weights, max_shard_size="4GB", **options)
         base.generation_config = generation
         generation.to_json_file(partial / "generation_config.json")
-        set_template_defaults(job.tokenizer, job.settings.chat_template_kwargs)
-        job.tokenizer.save_pretrained(partial)
-        copy_processor(job.source, partial)
+        set_template_defaults(tokenizer, setup.settings.chat_template_kwargs)
+        tokenizer.save_pretrained(partial)
+        copy_processor(setup.source, partial)
         files.flush_to_disk(partial)
         for file in sorted(partial.iterdir(), key=lambda file: file.name in _LAST):
             if file.is_dir():
@@ -79,12 +80,13 @@ def _needs_whole_embeddings(source: ModelSource, model: Any) -> bool:
     return grown and not all({"token_adapter", "modules_to_save"} & table._modules.keys() for table in tables)
 
 
-def _with_stop_tokens(job: RunSetup, model: Any) -> GenerationConfig:
+def _with_stop_tokens(setup: RunSetup, model: Any, tokenizer: Any, trained: list[int]) -> GenerationConfig:
     """Make every config stop at the tokens that the model was trained to end a turn with."""
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
-    tokenizer, trained = job.tokenizer, list(job.data.stop_token_ids)
-    if job.source.adapter and find_file(job.source.adapter, "generation_config.json", job.source.adapter_revision):
-        generation = GenerationConfig.from_pretrained(job.source.adapter, revision=job.source.adapter_revision)
+    if setup.source.adapter and find_file(
+        setup.source.adapter, "generation_config.json", setup.source.adapter_revision
+    ):
+        generation = GenerationConfig.from_pretrained(setup.source.adapter, revision=setup.source.adapter_revision)
     known = _listed(generation.eos_token_id) + _listed(tokenizer.eos_token_id)
     if generation.pad_token_id is None:
         generation.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id

@@ -1,6 +1,7 @@
 """All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from truetune import console
@@ -11,10 +12,12 @@ from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
 from truetune.model.quantization import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
-from truetune.objectives import OBJECTIVES, Objective
+from truetune.objectives import Objective
+from truetune.objectives.custom import CustomLoss
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs.lineage import as_trained
 from truetune.settings import Settings, defaults
+from truetune.settings.resolved import objective_of
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,32 @@ class RunSetup:
     tokenizer: Any
     data: RunData
     plan: StepPlan
+    loss: CustomLoss | None = None  # in place of the objective's
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.loss or objective_of(self.settings, self.data.objective)
 
     @property
-    def objective(self) -> Objective:
-        return OBJECTIVES[self.data.objective]
+    def vocabulary(self) -> int:
+        return vocabulary_size(self.settings, self.source, self.tokenizer)
+
+    def fit_config(self) -> None:
+        """A new model takes the vocabulary that the data has left the tokenizer with."""
+        if self.settings.from_scratch:
+            from truetune.model.scratch import fit_to_tokenizer
+
+            fit_to_tokenizer(self.source.config, self.tokenizer, self.settings)
 
     def eval_plan(self, size: int) -> StepPlan:
         batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
         return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
 
 
-def open_model(settings: Settings) -> tuple[Settings, ModelSource, Any]:
+def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelSource, Any]:
     """The model's source and tokenizer, and the settings with `max_length` resolved."""
     settings = as_trained(settings)
-    source = resolve_source(settings)
+    source = replace(resolve_source(settings), loaded=loaded)
     settings = with_earlier_adapter(settings, source)
     tokenizer = load_tokenizer(settings, source.tokenizer_source)
     limit = source.position_limit
@@ -53,15 +68,11 @@ def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> 
     return len(tokenizer) if settings.from_scratch else max(len(tokenizer), source.text_config.vocab_size)
 
 
-def open_run(settings: Settings, data_ranks: int = 1) -> RunSetup:
+def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> RunSetup:
     settings.need("model", "data")
-    settings, source, tokenizer = open_model(settings)
+    settings, source, tokenizer = open_model(settings, loaded)
     check_quantization(source.base, source.config, settings)
     data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
-    if settings.from_scratch:
-        from truetune.model.scratch import fit_to_tokenizer
-
-        fit_to_tokenizer(source.config, tokenizer, settings)
     settings = replace(settings, template_date=data.template_date)
     width = getattr(source.text_config, "hidden_size", 0)
     settings = defaults.for_objective(settings, data.objective, data_ranks, width)
@@ -88,4 +99,6 @@ def open_run(settings: Settings, data_ranks: int = 1) -> RunSetup:
             resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code))
         except InputError as error:
             raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
-    return RunSetup(settings, source, tokenizer, data, plan)
+    setup = RunSetup(settings, source, tokenizer, data, plan)
+    setup.fit_config()
+    return setup

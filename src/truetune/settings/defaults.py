@@ -11,8 +11,9 @@ from typing import Any
 
 from truetune import console
 from truetune.errors import InputError
+from truetune.objectives import OBJECTIVES
 from truetune.settings.build import to_plain
-from truetune.settings.groups.training import ObjectiveName
+from truetune.settings.groups.objective import DECLARED, ObjectiveName
 from truetune.settings.schema import FIELDS, Settings
 
 DEFAULT_BATCH_SIZE = 16
@@ -20,29 +21,18 @@ BUILT_IN_TEMPLATES = ("chatml", "plain", "raw")
 _WARMUP_SHARE = 0.05
 _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
-# With all weights trained, and with LoRA.
-_RATES = {"pretrain": (5e-5, 2e-4), "sft": (2e-5, 2e-4), "orpo": (8e-6, 1e-4), "other": (1e-6, 5e-5)}
-USED_BY = {
-    "beta": ("dpo", "ipo", "simpo", "orpo", "kto"),
-    "label_smoothing": ("dpo",),
-    "sft_weight": ("dpo", "ipo", "simpo"),
-    "simpo_gamma": ("simpo",),
-    "desirable_weight": ("kto",),
-    "undesirable_weight": ("kto",),
-    "ref_model": ("dpo", "ipo", "kto"),
-}
 
 
 def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> Settings:
     """`width` is the model's hidden size."""
-    for name in settings.changed(*USED_BY):
-        if objective not in USED_BY[name]:
+    for name in settings.changed(*DECLARED):
+        if objective not in DECLARED[name]:
             raise InputError(
-                f"{name} is for {', '.join(USED_BY[name])}, but this run's objective is {objective}. "
+                f"{name} is for {', '.join(DECLARED[name])}, but this run's objective is {objective}. "
                 f"Check the data's shape with truetune inspect, or leave {name} out."
             )
     scratch = settings.from_scratch
-    rate = _RATES.get(objective, _RATES["other"])[bool(settings.lora_r)]
+    rate = OBJECTIVES[objective].learning_rates[bool(settings.lora_r)]
     batch_size = DEFAULT_BATCH_SIZE
     if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
         per_device = settings.per_device_train_batch_size or 8  # Hugging Face's default
@@ -57,7 +47,7 @@ def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int 
         weight_decay=0.1 if scratch else 0.0,
         adam_beta2=0.95 if scratch else 0.999,
         lora_alpha=2.0 * settings.lora_r if settings.lora_r else None,
-        beta=(2.0 if objective == "simpo" else 0.1) if objective in USED_BY["beta"] else None,
+        **{name: users[objective].default for name, users in DECLARED.items() if objective in users},
     )
 
 
@@ -80,11 +70,11 @@ def with_absolute_paths(settings: Settings) -> Settings:
     return replace(settings, **paths)
 
 
-def default_output_dir(settings: Settings) -> str:
+def default_output_dir(settings: Settings, loss: str = "") -> str:
     """The same settings give the same folder, so the same command resumes."""
     plain = to_plain(with_absolute_paths(settings), only_changed=True)
     fixed = {name: value for name, value in plain.items() if not FIELDS[name].metadata["free"]}
-    digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
+    digest = hashlib.sha256((json.dumps(fixed, sort_keys=True) + loss).encode()).hexdigest()[:6]
     words = Path(str(settings.model)).name, Path(settings.data[0].path).name.partition(".")[0]
     return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))
 

@@ -7,8 +7,9 @@ from truetune.errors import InputError
 from truetune.settings.groups.data import DataSettings
 from truetune.settings.groups.layout import LayoutSettings
 from truetune.settings.groups.model import AdapterSettings, ModelSettings
+from truetune.settings.groups.objective import ObjectiveSettings
 from truetune.settings.groups.output import OutputSettings
-from truetune.settings.groups.training import EvaluationSettings, ObjectiveSettings, TrainingSettings
+from truetune.settings.groups.training import EvaluationSettings, TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)

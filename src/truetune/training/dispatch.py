@@ -1,42 +1,54 @@
 """Where a run takes place: in this process, or in workers that it starts."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
+from truetune import console
 from truetune.distributed.launch.cluster import find_place
-from truetune.distributed.launch.launcher import launch
+from truetune.distributed.launch.launcher import Relay, launch
 from truetune.distributed.rules import check_layout, check_machine, process_count
 from truetune.distributed.world import World
 from truetune.errors import Interrupted, TruetuneError
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings
+from truetune.training.hooks import Hooks, asks_to_stop
 
 _WORKER = "truetune.training.worker"  # a launcher never imports it, and so starts its workers sooner
 
 
-def run_training(settings: Settings) -> World:
+def run_training(settings: Settings, hooks: Hooks) -> World:
     if (count := _workers_to_start(settings)) == 1:
         from truetune.training.worker import train
 
-        rank = train(settings)
+        rank = train(settings, hooks)
         return World(torch.device("cpu"), rank)
     try:
-        launch(f"{_WORKER}:train", settings, count)
+        _launch("train", settings, hooks, count)
     except TruetuneError as error:
         _note_ending(RunFolder(str(settings.output_dir)), error)
         raise
     return World(torch.device("cpu"))
 
 
-def run_evaluation(settings: Settings) -> dict[str, Any]:
+def run_evaluation(settings: Settings, hooks: Hooks) -> dict[str, Any]:
     if (count := _workers_to_start(settings)) == 1:
         from truetune.training.worker import evaluate
 
-        return evaluate(settings)
-    return dict(launch(f"{_WORKER}:evaluate", settings, count))
+        return evaluate(settings, hooks)
+    return dict(_launch("evaluate", settings, hooks, count))
+
+
+def _launch(function: str, settings: Settings, hooks: Hooks, count: int) -> Any:
+    """Workers get a copy of the loss. Callbacks stay in this process, where their effects are wanted."""
+    if hooks.model is not None:
+        console.notice("The workers load copies of the model, so the object that was passed stays as it is.")
+    with Relay(partial(asks_to_stop, hooks.callbacks)) as relay:
+        sent = Hooks(hooks.loss, [relay.remote] if hooks.callbacks else [])
+        return launch(f"{_WORKER}:{function}", settings, count, sent, relay=relay)
 
 
 def _workers_to_start(settings: Settings) -> int:

@@ -1,25 +1,23 @@
-"""Loss and figures over a whole set of examples, with one denominator."""
+"""Loss and metrics over a whole set of examples, with one denominator."""
 
-import math
 from collections import defaultdict
 
 from truetune import console
-from truetune.data.order import StepPlan
-from truetune.training.steps import Split, Stepper
+from truetune.training.sources import DatasetSteps
+from truetune.training.trainer import Trainer
 
 
-def evaluate(stepper: Stepper, split: Split, plan: StepPlan, prefix: str = "eval") -> dict[str, float]:
-    sums: dict[str, float] = defaultdict(float)
+def evaluate(trainer: Trainer, source: DatasetSteps) -> dict[str, float]:
+    objective, sums = trainer.setup.objective, defaultdict[str, float](float)
     count = targets = 0
-    with console.progress("evaluating", plan.size) as advance:
-        for indices in plan.groups():
-            work = stepper.gather(split, indices)
-            for name, value in stepper.measure(work).items():
+    with console.progress("evaluating", source.plan.size) as advance:
+        for step in map(source.step, range(1, source.plan.total_steps + 1)):
+            totals, counted = trainer.measure(step, objective)
+            for name, value in totals.items():
                 sums[name] += value
-            count += stepper.count(work)
-            targets += sum(tree.target_count for tree in work.trees)
-            advance(len(work.trees))
-    figures = {name: total / max(count, 1) for name, total in sums.items()}
-    if stepper.objective.per_token:
-        figures["perplexity"] = math.exp(min(figures["loss"], 700))  # beyond that, a float overflows
-    return {f"{prefix}_{name}": value for name, value in (figures | {"examples": plan.size, "tokens": targets}).items()}
+            count += counted
+            targets += sum(tree.target_count for tree in step.trees)
+            advance(len(step.trees))
+    metrics = objective.summarize({name: total / max(count, 1) for name, total in sums.items()})
+    metrics |= {"examples": source.plan.size, "tokens": targets}
+    return {f"{source.name}_{name}": value for name, value in metrics.items()}

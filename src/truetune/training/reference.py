@@ -1,44 +1,67 @@
-"""The reference model's log-probs. They are computed once, before training, so no second model is ever held."""
+"""The reference model. A run over a fixed data set scores it all before training, so no second model is ever held."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from truetune import console, files
-from truetune.errors import check_version
-from truetune.training.steps import Split, Stepper
+from truetune.data.tokenizers.loading import load_tokenizer
+from truetune.distributed.engines.build import build_engine
+from truetune.distributed.engines.engine import Engine
+from truetune.distributed.shards import local
+from truetune.distributed.world import World
+from truetune.errors import InputError, check_version
+from truetune.model.source import resolve_source
+from truetune.runs.lineage import QUANTIZATION, as_trained
+from truetune.runs.setup import RunSetup
+from truetune.settings import Settings
+from truetune.settings.groups.layout import LayoutSettings
+from truetune.step import StepBatch
+from truetune.training.micro_batches import MicroBatcher
+from truetune.training.passes import PassRunner
+from truetune.tree import BRANCHES
 
 FORMAT_VERSION = 1
 FILE_NAME = "reference.logprobs"
+_PLAIN: dict[str, Any] = {"compile": False, "gradient_checkpointing": False}
 
 
-class References:
-    def __init__(self) -> None:
-        self._tables: dict[str, Tensor] = {}
-        self._wanted: list[tuple[Split, list[int]]] = []
+class Reference:
+    def __init__(self, setup: RunSetup, world: World) -> None:
+        self._setup, self._world = setup, world
+        self._tables: dict[str, Tensor] = {}  # [examples, branches], NaN where not known yet
+        self._wanted: list[StepBatch] = []
+        self._start: list[Tensor] | None = None
+        self._frozen: PassRunner | None = None
 
-    def want(self, split: Split, steps: Sequence[list[int]], own_first_step: bool = False) -> None:
-        """Ask for the examples of these steps. They run in the same groups as in training, for the same bits."""
-        if split.reference is not None:
-            self._tables[split.name] = split.reference
-            self._wanted += [(split, indices) for indices in steps[own_first_step:]]
-        if split.mismatched is not None:
-            self.want(split.mismatched, steps)
+    def want(self, steps: Sequence[StepBatch], size: int) -> None:
+        """Ask for these steps of a set of `size` examples. They are grouped as in training, for the same bits."""
+        for view in (view for step in steps for view in self._setup.objective.reference_views(step)):
+            if view.name not in self._tables:
+                self._tables[view.name] = torch.full((size, BRANCHES), torch.nan)
+            self._wanted.append(view)
 
-    def missing(self) -> list[tuple[Split, list[int]]]:
-        return [(split, at) for split, at in self._wanted if self._tables[split.name][at].isnan().any()]
+    def stored(self, step: StepBatch) -> Tensor | None:
+        values = self._tables[step.name][list(step.indices)] if step.name in self._tables else None
+        return None if values is None or values.isnan().any() else values
 
-    def compute(self, stepper: Stepper, should_stop: Callable[[], bool] = lambda: False) -> None:
+    def missing(self) -> list[StepBatch]:
+        return [step for step in self._wanted if self.stored(step) is None]
+
+    def compute(self, passes: PassRunner, should_stop: Callable[[], bool] = lambda: False) -> None:
         if not (missing := self.missing()):
             return
-        with console.progress("reference log-probs", sum(len(indices) for _, indices in missing)) as advance:
-            for split, indices in missing:
-                self._tables[split.name][indices] = stepper.log_probs(stepper.gather(split, indices))
-                advance(len(indices))
+        with console.progress("reference log-probs", sum(len(step.indices) for step in missing)) as advance:
+            for step in missing:  # a copy, so that its trees are not kept
+                self._tables[step.name][list(step.indices)] = passes.sequence_log_probs(replace(step))
+                advance(len(step.indices))
                 if should_stop():
                     return
 
@@ -57,4 +80,59 @@ class References:
         with suppress(FileNotFoundError, SafetensorError), safe_open(file, "pt") as stored:
             check_version(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
             for name in self._tables.keys() & stored.keys():
-                self._tables[name].copy_(stored.get_tensor(name))
+                values = stored.get_tensor(name)[: len(self._tables[name])]
+                self._tables[name][: len(values)] = values
+
+    def remember_start(self, engine: Engine) -> None:
+        """An adapter is small, so its first values are kept, and the model can stand in for its own reference."""
+        settings = self._setup.settings
+        if settings.lora_r and not settings.ref_model and not settings.deepspeed:
+            self._start = [local(held.parameter).to("cpu", copy=True) for held in engine.trained]
+
+    @contextmanager
+    def model(self, own: PassRunner) -> Iterator[PassRunner]:
+        """For examples that were not known beforehand."""
+        if self._start is None:
+            if self._frozen is None:
+                console.notice("A frozen copy is loaded as the reference model. With LoRA, and no ref_model, none is.")
+                self._frozen = self.load_frozen()
+            yield self._frozen
+            return
+        weights = [local(held.parameter) for held in own.engine.trained]
+        trained = [weight.clone() for weight in weights]
+        try:
+            _copy(weights, self._start)
+            yield own
+        finally:
+            _copy(weights, trained)
+
+    def load_frozen(self) -> PassRunner:
+        setup, name = self._setup, self._setup.settings.ref_model
+        if name:
+            return load_frozen(setup, self._world, name, "ref_model")
+        settings = replace(setup.settings, num_train_epochs=0, max_steps=None, lora_r=None, **_PLAIN)
+        with console.quiet_libraries():
+            engine = build_engine(replace(setup.source, loaded=None), settings, self._world, len(setup.tokenizer))
+        return PassRunner(engine, MicroBatcher(engine, setup))
+
+
+def load_frozen(setup: RunSetup, world: World, model: str, setting: str) -> PassRunner:
+    """Another model with the same vocabulary, in the run's layout. `setting` is the one that names it."""
+    kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
+    values = {name: getattr(setup.settings, name) for name in (*kept, *QUANTIZATION, *vars(LayoutSettings()))}
+    settings = as_trained(Settings(model=model, num_train_epochs=0, **values | _PLAIN))
+    source, ours = resolve_source(settings), setup.tokenizer.get_vocab()
+    for token, index in load_tokenizer(settings, source.tokenizer_source).get_vocab().items():
+        if ours.get(token) != index:
+            raise InputError(
+                f"{setting}: {model} has another vocabulary than {setup.settings.model} "
+                f"(its token {index} is {token!r}), so their log-probs cannot be compared."
+            )
+    with console.quiet_libraries():
+        engine = build_engine(source, settings, world, len(setup.tokenizer))
+    return PassRunner(engine, MicroBatcher(engine, setup))
+
+
+def _copy(weights: list[Tensor], values: list[Tensor]) -> None:
+    for weight, value in zip(weights, values, strict=True):
+        weight.copy_(value)

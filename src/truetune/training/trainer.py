@@ -1,119 +1,203 @@
-"""A job with its model loaded and its reference known: ready for steps and evaluations."""
+"""The Trainer: a model, its optimizer, and the few operations that every kind of training is made of."""
 
-import gc
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
 
 from truetune import console
-from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.distributed.engines.build import build_engine
-from truetune.distributed.engines.engine import Engine
 from truetune.distributed.world import World
-from truetune.errors import InputError
+from truetune.errors import InputError, RunError
 from truetune.kernels.cuda import allow_tf32
-from truetune.model.source import resolve_source
-from truetune.planning.memory import fit_to_device
-from truetune.runs.folder import RunFolder
-from truetune.runs.lineage import QUANTIZATION, as_trained
+from truetune.objectives import Objective
+from truetune.objectives.custom import CustomLoss, LossFunction
+from truetune.optim.loss_scaling import LossScale
+from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
-from truetune.settings.groups.layout import LayoutSettings
-from truetune.training.evaluation import evaluate
-from truetune.training.reference import References
-from truetune.training.steps import Split, Stepper
+from truetune.step import StepBatch
+from truetune.training.micro_batches import MicroBatcher
+from truetune.training.passes import LossCall, PassRunner, fits_in_memory
+from truetune.training.reference import Reference
+from truetune.training.standalone import RowSteps, open_standalone
+
+_ROWS_NAMED = 16
 
 
-def on_device(job: RunSetup, world: World) -> RunSetup:
-    """Settle the settings that depend on the machine."""
-    return replace(job, settings=fit_to_device(job, world))
+class Trainer:
+    """Takes the settings of `truetune.train`, and needs no data.
 
+    Under `torchrun`, every rank makes each call. Rows that are the same on all ranks are divided among them; rows that
+    differ are each rank's own share.
+    """
 
-class Trainee:
-    def __init__(self, job: RunSetup, world: World, stored: Path | None = None) -> None:
-        """`stored` is the folder of an earlier start, whose reference log-probs still hold."""
-        self.job, self.world = job, world
-        plan, data = job.plan, job.data
-        self.train = Split.of("train", data.train, job, plan.reach)
-        held_out = {"eval": data.eval if data.eval is not None or plan.total_steps else data.train, "test": data.test}
-        self.held_out = {
-            name: Split.of(name, examples, job, len(examples)) for name, examples in held_out.items() if examples
-        }
-        self.references = References()
-        if job.objective.needs_reference:
-            untouched = stored is None or not RunFolder(stored).checkpoint_steps()
-            self.references.want(self.train, plan.groups(), own_first_step=untouched and not job.settings.ref_model)
-            for split in self.held_out.values():
-                self.references.want(split, job.eval_plan(len(split.examples)).groups())
-        if stored is not None:
-            self.references.load(stored)
-        if not job.settings.trains and not job.settings.ref_model:
-            self.references.assume_none()
+    def __init__(self, file: str | Path | Settings | None = None, /, **settings: Any) -> None:
+        with console.quiet_libraries(), console.recorded_notices():
+            setup, world, self._rows = open_standalone(file, settings)
+            self._start(setup, world, Reference(setup, world))
+            self.reference.remember_start(self.engine)
+
+    @classmethod
+    def of(cls, setup: RunSetup, world: World, reference: Reference) -> Self:
+        """For a run that is set up already."""
+        trainer = cls.__new__(cls)
+        trainer._rows = RowSteps(setup.settings, setup.tokenizer, world, setup.vocabulary)
+        trainer._start(setup, world, reference)
+        if setup.objective.compares:
+            reference.remember_start(trainer.engine)
+        return trainer
+
+    def _start(self, setup: RunSetup, world: World, reference: Reference) -> None:
+        self.setup, self.settings, self.tokenizer, self.world = setup, setup.settings, setup.tokenizer, world
         on_gpu = world.device.type == "cuda"
         if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
             allow_tf32(False)
-        if job.settings.ref_model and self.references.missing():
-            self._consult(job.settings.ref_model)
-        self.engine: Engine = build_engine(job.source, job.settings, world, len(job.tokenizer), data.marker_token_ids)
-        self.stepper = Stepper(self.engine, job)
+        self.engine = build_engine(setup.source, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids)
         if on_gpu:
-            allow_tf32(job.settings.precision != "fp32" if job.settings.tf32 is None else job.settings.tf32)
+            allow_tf32(self.settings.precision != "fp32" if self.settings.tf32 is None else self.settings.tf32)
+        self.passes = PassRunner(self.engine, MicroBatcher(self.engine, setup))
+        self.reference, self.loss_scale = reference, LossScale()
+        self.steps = 0  # updates made
+        self._calls: list[LossCall] = []  # since the last one
 
-    def complete_references(self, should_stop: Callable[[], bool] = lambda: False) -> None:
-        """Call this while the model is still as it started."""
-        self.references.compute(self.stepper, should_stop)
+    @property
+    def model(self) -> Any:
+        """The transformers model that is training, or the peft model around it."""
+        return self.engine.scorer.eval().model
 
-    def evaluate(self, name: str = "eval") -> dict[str, float]:
-        split = self.held_out[name]
-        return evaluate(self.stepper, split, self.job.eval_plan(len(split.examples)), name)
+    def forward_backward(self, rows: Any, loss: LossFunction | Objective | None = None) -> dict[str, float]:
+        """Add the rows' gradients to those since the last step. Returns their mean loss, and the objective's metrics.
 
-    def summary(self) -> list[tuple[str, str]]:
-        job, settings, scorer = self.job, self.job.settings, self.engine.scorer
-        trained, total = self.engine.parameter_counts
-        method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
-        method += f", {4 if settings.load_in_4bit else 8}-bit base" if settings.quantized else ""
-        layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
-        layout += ", activation checkpointing" if scorer.base.is_gradient_checkpointing else ""
-        steps = f"{job.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "
-        steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
-        lines = [
-            ("model", f"{settings.model}{' (new weights)' if settings.from_scratch else ''}"),
-            ("parameters", f"{trained:,} trained of {total:,} ({method})" if settings.trains else f"{total:,}"),
-            ("objective", job.data.objective),
-            *job.data.summary.lines(),
-            ("evaluation", f"{len(job.data.eval):,} held-out examples" if job.data.eval else ""),
-            ("steps", steps if settings.trains else ""),
-            ("device", self.world.describe()),
-            ("precision", str(settings.precision)),
-            ("layout", layout),
-            ("fast paths", ", ".join(scorer.fast_paths)),
-        ]
-        return [line for line in lines if line[1]]
+        `loss(log_probs, inputs)` gets the trained tokens of whole examples, and returns a sum.
+        """
+        step, objective = self._rows.step(rows)
+        if loss is not None:
+            objective = loss if isinstance(loss, Objective) else CustomLoss(function=loss)
+        call = self._accumulate(step, objective, last=False)
+        return {name: total / max(call.count, 1) for name, total in self.passes.totals([call]).items()}
 
-    def _consult(self, ref_model: str) -> None:
-        """Score with another model, and let go of it before the trained one loads."""
-        settings = as_trained(_for_reference(self.job.settings, ref_model))
-        source = resolve_source(settings)
-        _check_same_vocabulary(self.job, settings, source.tokenizer_source)
-        console.say(f"Scoring the data with the reference model {ref_model}.")
-        engine = build_engine(source, settings, self.world, len(self.job.tokenizer))
-        self.references.compute(Stepper(engine, self.job))
-        del engine
-        gc.collect()
+    def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
+        """Divide the gradients by the count of all the calls since the last step, clip them, and update the weights."""
+        if not self._calls:
+            raise InputError("optim_step has no gradients to use. Call forward_backward first.")
+        if learning_rate is None:
+            learning_rate = self._rows.learning_rate(self.settings, self._calls[0].objective, self.steps + 1)
+        if not 0 <= learning_rate < math.inf:
+            raise InputError(f"learning_rate must be 0 or more; got {learning_rate}.")
+        try:
+            metrics, factor = self._finite_gradients()
+            trees = [tree for call in self._calls for tree in call.step.trees]
+        finally:
+            self._calls = []
+        limit = self.settings.max_grad_norm
+        clip = min(1.0, limit / (metrics["grad_norm"] + 1e-6)) if limit else 1.0
+        self.engine.update(float(learning_rate), clip * factor)
+        self.steps += 1
+        sizes = {"tokens": sum(tree.size for tree in trees), "trained_tokens": sum(tree.target_count for tree in trees)}
+        return metrics | {"learning_rate": learning_rate} | sizes
 
+    def train_step(self, step: StepBatch, objective: Objective, learning_rate: float) -> dict[str, float]:
+        """`forward_backward` and `optim_step` as one, with no wait for the device between them."""
+        self._accumulate(step, objective, last=True)
+        return self.optim_step(learning_rate)
 
-def _for_reference(settings: Settings, ref_model: str) -> Settings:
-    kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
-    values = {name: getattr(settings, name) for name in (*kept, *QUANTIZATION, *vars(LayoutSettings()))}
-    values |= {"compile": False, "gradient_checkpointing": False}
-    return Settings(model=ref_model, num_train_epochs=0, **values)
+    def log_probs(self, rows: Any) -> list[Tensor]:
+        """For each row, the log-probs of its trained tokens. A pair's chosen answer comes first."""
+        step, _ = self._rows.step(rows)
+        return self._rows.own(step, self.passes.token_values(step))
 
+    def save(self, folder: str | Path) -> Path:
+        """Write a folder that `from_pretrained` loads. Training can go on afterwards."""
+        folder = Path(folder).expanduser()
+        with console.quiet_libraries():
+            save_result(self.setup, self.engine, folder, self._rows.stop_token_ids)
+        self.world.barrier()
+        return folder
 
-def _check_same_vocabulary(job: RunSetup, settings: Settings, tokenizer_source: str | None) -> None:
-    ours = job.tokenizer.get_vocab()
-    for token, index in load_tokenizer(settings, tokenizer_source).get_vocab().items():
-        if ours.get(token) != index:
-            raise InputError(
-                f"ref_model: {settings.model} has another vocabulary than {job.settings.model} "
-                f"(its token {index} is {token!r}), so their log-probs cannot be compared."
-            )
+    def measure(self, step: StepBatch, objective: Objective) -> tuple[dict[str, float], int]:
+        """The sums of the loss and the metrics, with no gradients, and their denominator."""
+        call = LossCall(step, objective, objective.prepare(step, self))
+        return self.passes.measure(call), call.count
+
+    def sequence_log_probs(self, step: StepBatch) -> Tensor:
+        return self.passes.sequence_log_probs(step)
+
+    def reference_log_probs(self, step: StepBatch) -> Tensor | None:
+        if (stored := self.reference.stored(step)) is not None:
+            return stored
+        if not self.steps and not self.settings.ref_model:
+            return None
+        with self.reference_model() as passes:
+            return passes.sequence_log_probs(step)
+
+    @contextmanager
+    def reference_model(self) -> Iterator[PassRunner]:
+        """`ref_model`, or the model as it started."""
+        with self.reference.model(self.passes) as passes:
+            yield passes
+
+    def _accumulate(self, step: StepBatch, objective: Objective, last: bool) -> LossCall:
+        call = LossCall(step, objective, objective.prepare(step, self))
+        self._calls.append(call)
+        try:
+            self._backward(len(self._calls) - 1, last)
+        except BaseException:  # half of a call's gradients must not reach the next update
+            self._calls = []
+            self.engine.discard_gradients()
+            raise
+        return call
+
+    @property
+    def _weight(self) -> float:
+        """What the gradients carry. The first call's count stands in for the step's, which is not known yet."""
+        return (self.loss_scale.value if self.settings.precision == "fp16" else 1.0) / max(self._calls[0].count, 1)
+
+    def _backward(self, at: int, last: bool) -> None:
+        """Compute the calls from `at` on. If memory runs out, start again from the first, in smaller pieces."""
+        device = self.world.device
+        while at < len(self._calls):
+            call, ends = self._calls[at], last and at == len(self._calls) - 1
+            with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+                # For what keyed dropout does not reach. Ranks that share examples must draw alike.
+                torch.manual_seed((hash((self.settings.seed, self.steps + 1, self.world.data_rank)) + at) % 2**63)
+                fits = fits_in_memory(partial(self.passes.backward, call, self.steps + 1, self._weight, ends))
+            at = at + 1 if fits else 0
+            if not fits:
+                self.engine.discard_gradients()
+                self.passes.micro_batches.use_less_memory(call.step)
+
+    def _finite_gradients(self) -> tuple[dict[str, float], float]:
+        """The step's metrics, and the factor that makes its gradients means. An fp16 overflow repeats the step."""
+        count, scaled = max(sum(call.count for call in self._calls), 1), self.settings.precision == "fp16"
+        while True:
+            self.engine.exchange_gradients()
+            norm = self.engine.gradient_norm()
+            factor = max(self._calls[0].count, 1) / count / (self.loss_scale.value if scaled else 1.0)
+            metrics = {name: total / count for name, total in self.passes.totals(self._calls).items()}
+            metrics["grad_norm"] = float(norm) * factor
+            if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
+                if scaled:
+                    self.loss_scale.held()
+                return metrics, factor
+            self.engine.discard_gradients()
+            if not scaled or self.loss_scale.value <= 1 or not math.isfinite(metrics["loss"]):
+                raise RunError(self._not_finite(metrics))
+            self.loss_scale.overflowed()
+            self._backward(0, last=True)
+
+    def _not_finite(self, metrics: dict[str, float]) -> str:
+        places = [(call.step, index) for call in self._calls for index in sorted(call.step.indices)]
+        rows = [step.examples.origin(index) for step, index in places[:_ROWS_NAMED]]
+        more = f" and {len(places) - len(rows)} more" if len(places) > len(rows) else ""
+        return (
+            f"Step {self.steps + 1} is not finite: loss {metrics['loss']:.4g}, "
+            f"gradient norm {metrics['grad_norm']:.4g}. "
+            f"No update was made, and the last checkpoint stands. The step's rows: {'; '.join(rows)}{more}. "
+            "A lower learning_rate, or a wider precision, usually helps."
+        )

@@ -11,6 +11,7 @@ from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.mesh import joined
 from truetune.distributed.world import World
 from truetune.errors import InputError, Interrupted, RunError, first_line
+from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import open_trackers
@@ -20,28 +21,31 @@ from truetune.runs.lineage import judged_as_trained
 from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup, open_run
 from truetune.settings import Settings, to_plain
+from truetune.training.hooks import Callback, Hooks
 from truetune.training.loop import Loop
+from truetune.training.run import Run
 from truetune.training.signals import deferred_signals
-from truetune.training.trainer import Trainee, on_device
 
 _SECONDS_TO_APPEAR = 10  # a network file system can lag
 _OWN_TO_A_MACHINE = ("data", "eval_data", "model", "tokenizer", "chat_template", "output_dir", "deepspeed", "nproc")
 
 
-def train(settings: Settings) -> int:
+def train(settings: Settings, hooks: Hooks) -> int:
     """Returns this worker's rank."""
     with console.recorded_notices() as notices, joined(settings) as world:
-        _train(_for_world(settings, world), world, notices)
+        _check_deepspeed(settings, world)
+        _train(settings, world, hooks, notices)
     return world.rank
 
 
-def evaluate(settings: Settings) -> dict[str, Any]:
+def evaluate(settings: Settings, hooks: Hooks) -> dict[str, Any]:
     """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
     with console.recorded_notices(), joined(settings) as world:
-        return _evaluate(_for_world(settings, world), world)
+        _check_deepspeed(settings, world)
+        return _evaluate(settings, world, hooks)
 
 
-def _train(settings: Settings, world: World, notices: list[str]) -> None:
+def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -> None:
     folder = RunFolder(str(settings.output_dir))
     with ExitStack() as stack:
         if world.is_main:
@@ -50,10 +54,10 @@ def _train(settings: Settings, world: World, notices: list[str]) -> None:
         resuming = folder.exists()
         if resuming:
             settings = resume.with_earlier_choices(settings, folder.settings())
-        job = on_device(_open_job(settings, world), world)
-        _check_job(job, world)
+        setup = on_device(_open_run(settings, world, hooks), world)
+        _check_setup(setup, world)
         if resuming:
-            resume.check_same_run(job, folder)
+            resume.check_same_run(setup, folder)
             if folder.state().status == "finished":
                 if not any(folder.path.glob("*.safetensors")):
                     raise InputError(
@@ -61,31 +65,30 @@ def _train(settings: Settings, world: World, notices: list[str]) -> None:
                     )
                 console.say(f"{folder.path} holds this run, already finished.")
                 return
-        trainee = Trainee(job, world, folder.path if resuming else None)
-        state = RunState("running", job.plan.total_steps, None, trainee.summary(), notices, job.data.fingerprint)
-        state.model_fingerprint = resume.model_fingerprint(job)
+        run = Run(setup, world, folder.path if resuming else None)
+        state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
+        state.model_fingerprint, state.loss = resume.model_fingerprint(setup), setup.loss.identity if setup.loss else ""
         console.say(console.table([*state.summary, ("output", str(folder.path))]))
 
         stop = stack.enter_context(deferred_signals())
-        track: Any = None
+        callbacks: list[Callback] = []
         world.barrier()  # every rank has read the folder as it was
         if world.is_main:
-            stack.enter_context(_recorded(folder, job, state, world))
-            track = stack.enter_context(open_trackers(job.settings, folder)).log
-        Loop(trainee, folder, track, lambda: world.any(stop.is_set())).run()
-        save_result(job, trainee.engine, folder.path)
+            stack.enter_context(_recorded(folder, setup, state, world))
+            callbacks = [stack.enter_context(open_trackers(setup.settings, folder)).log, *hooks.callbacks]
+        Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train()
+        save_result(setup, run.trainer.engine, folder.path)
 
 
-def _evaluate(settings: Settings, world: World) -> dict[str, Any]:
-    trainee = Trainee(on_device(_open_job(settings, world), world), world)
-    console.say(console.table(trainee.summary()))
-    return {"step": 0} | trainee.evaluate()
+def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:
+    run = Run(on_device(_open_run(settings, world, hooks), world), world)
+    console.say(console.table(run.summary()))
+    return {"step": 0} | run.evaluate()
 
 
-def _for_world(settings: Settings, world: World) -> Settings:
+def _check_deepspeed(settings: Settings, world: World) -> None:
     if settings.deepspeed:  # while the batch settings are as the user gave them
         check_agrees(settings, world.size)
-    return replace(settings, fixed_shapes=True) if world.device.type == "neuron" else settings
 
 
 def _check_shared(folder: RunFolder, world: World) -> None:
@@ -98,21 +101,21 @@ def _check_shared(folder: RunFolder, world: World) -> None:
     raise InputError(f"output_dir: not every machine sees {folder.path}. Choose a folder on a shared file system.")
 
 
-def _open_job(settings: Settings, world: World) -> RunSetup:
+def _open_run(settings: Settings, world: World, hooks: Hooks) -> RunSetup:
     """The main rank goes first, since it shows the progress. The others find its downloads and tokens cached."""
     if not world.is_main:
         world.barrier()
-    job = open_run(settings, world.data_size)
+    setup = replace(open_run(settings, world.data_size, hooks.model), loss=hooks.loss)
     if world.is_main:
         world.barrier()
-    return job if settings.trains else judged_as_trained(job, settings)
+    return setup if settings.trains else judged_as_trained(setup, settings)
 
 
-def _check_job(job: RunSetup, world: World) -> None:
-    if job.settings.deepspeed:
-        check_agrees(replace(job.settings, max_steps=job.plan.total_steps or None), world.size)
-    ours = {name: value for name, value in to_plain(job.settings).items() if name not in _OWN_TO_A_MACHINE}
-    first, *others = world.gather(ours | {"the data": job.data.fingerprint})
+def _check_setup(setup: RunSetup, world: World) -> None:
+    if setup.settings.deepspeed:
+        check_agrees(replace(setup.settings, max_steps=setup.plan.total_steps or None), world.size)
+    ours = {name: value for name, value in to_plain(setup.settings).items() if name not in _OWN_TO_A_MACHINE}
+    first, *others = world.gather(ours | {"the data": setup.data.fingerprint})
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first if theirs[name] != first[name]]:
             raise InputError(
@@ -122,13 +125,13 @@ def _check_job(job: RunSetup, world: World) -> None:
 
 
 @contextmanager
-def _recorded(folder: RunFolder, job: RunSetup, state: RunState, world: World) -> Iterator[None]:
+def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World) -> Iterator[None]:
     """Start the run's folder, and note there how the run ends."""
     folder.write_state(state)
-    folder.write_settings(replace(job.settings, output_dir=str(folder.path.resolve())))
-    if job.data.skipped:
-        folder.write_lines(SKIPPED, job.data.skipped)
-        console.notice(f"The {len(job.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
+    folder.write_settings(replace(setup.settings, output_dir=str(folder.path.resolve())))
+    if setup.data.skipped:
+        folder.write_lines(SKIPPED, setup.data.skipped)
+        console.notice(f"The {len(setup.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
     try:
         yield
         write_card(folder)

@@ -18,7 +18,7 @@ from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.launch import cluster, faults
 from truetune.kernels import cpu
-from truetune.kernels.fast_path import FastPath, assign
+from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
 from truetune.runs.folder import RunFolder
 from truetune.runs.train_result import TrainResult
@@ -74,7 +74,7 @@ def _train_with_other_paths(settings, kind):
             raise ValueError("no kernel")
         return plain(*arguments) * (2 if odd_one else 1)
 
-    paths = [FastPath("trial", lambda scorer: assign(scorer, "attention", attention))]
+    paths = [FastPath("trial", lambda scorer: scorer.replan(attention=attention))]
     cpu.fast_paths = lambda _: [] if odd_one and kind == "missing" else paths
     return truetune.train(**settings)
 

@@ -38,7 +38,7 @@ def with_lora(model, **options):
 
 def make_scorer(model, dtype=FP32):
     scorer = Scorer(model, torch.device("cpu"), dtype).train()
-    scorer.packing, scorer.transform = Packing(multiple=16), LogitTransform()
+    scorer.replan(packing=Packing(multiple=16), transform=LogitTransform())
     return scorer
 
 
@@ -56,7 +56,7 @@ def tuned(scorer, own_products=True):
 
 def run(scorer, trees=TREES):
     scorer.zero_grad()
-    log_probs = scorer(build_batch(trees, scorer.packing)).each
+    log_probs = scorer(build_batch(trees, scorer.packing)).log_probs
     (log_probs * torch.linspace(0.5, 1.5, len(log_probs))).sum().backward()
     return {"log_probs": log_probs.detach()} | {
         name: p.grad for name, p in scorer.named_parameters() if p.requires_grad
@@ -151,7 +151,7 @@ def test_micro_batches_add_up_and_hooks_see_each(family, monkeypatch):
     def in_parts():
         scorer.zero_grad()
         for tree in TREES:
-            scorer(build_batch([tree], scorer.packing)).each.sum().backward()
+            scorer(build_batch([tree], scorer.packing)).log_probs.sum().backward()
         return [parameter.grad for parameter in scorer.parameters()]
 
     expected = in_parts()
@@ -159,7 +159,7 @@ def test_micro_batches_add_up_and_hooks_see_each(family, monkeypatch):
     with tuned(scorer):
         found = in_parts()
         torch.testing.assert_close(sum(seen), hooked.grad)
-        torch.autograd.grad(scorer(build_batch(TREES, scorer.packing)).each.sum(), list(scorer.parameters()))
+        torch.autograd.grad(scorer(build_batch(TREES, scorer.packing)).log_probs.sum(), list(scorer.parameters()))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -181,7 +181,7 @@ def test_log_probs_have_the_same_bits_in_any_batch_and_under_a_fresh_adapter():
     with tuned(scorer):
         together = run(scorer)["log_probs"]
         with torch.no_grad(), model.disable_adapter():
-            apart = torch.cat([scorer(build_batch([tree], scorer.packing)).each for tree in TREES])
+            apart = torch.cat([scorer(build_batch([tree], scorer.packing)).log_probs for tree in TREES])
     assert torch.equal(together, apart)
 
 

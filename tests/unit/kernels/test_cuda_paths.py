@@ -135,7 +135,7 @@ def test_adapter_arithmetic():
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def outcome():
-        log_probs = scorer(batch).each
+        log_probs = scorer(batch).log_probs
         return log_probs, torch.autograd.grad(log_probs.mean(), trained)
 
     expected = outcome()
@@ -181,7 +181,7 @@ def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
     assert "llama with LoRA, fp32  ok: packed batches" in report
 
     def blind(scorer):
-        return fast_path.assign(scorer, "attention", lambda query, key, value, call: query.transpose(1, 2) * 9)
+        return scorer.replan(attention=lambda query, key, value, call: query.transpose(1, 2) * 9)
 
     monkeypatch.setattr(
         "truetune.planning.doctor.fast_paths_for", lambda *_: [fast_path.FastPath("blind attention", blind)]

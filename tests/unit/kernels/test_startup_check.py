@@ -39,12 +39,7 @@ def mixing(shift, weight):
 
 
 def setting(name, value):
-    def apply(scorer):
-        before = getattr(scorer, name)
-        setattr(scorer, name, value)
-        return lambda: setattr(scorer, name, before)
-
-    return apply
+    return lambda scorer: scorer.replan(**{name: value})
 
 
 def hooking(ending, hook):
@@ -77,8 +72,8 @@ def test_a_faulty_fast_path_is_turned_off_alone(fault, precision, tiny_llama, mo
     monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
     settings = Settings(model=tiny_llama, precision=precision, lora_r=2 if "LoRA" in fault else None)
     scorer, notices = checked(load_model(resolve_source(settings), settings, CPU, 384), precision)
-    assert scorer.fast_paths == ["sound"] and scorer.packing.packed and "for faulty is off" in notices
-    assert scorer.attention is plain_attention and scorer.head_kernel is linear_head
+    assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
+    assert scorer.plan.attention is plain_attention and scorer.plan.head_kernel is linear_head
     assert not any(p.grad is not None or ("lora_B" in name and p.any()) for name, p in scorer.named_parameters())
 
 
@@ -112,13 +107,13 @@ def test_logits_that_the_model_reshapes_in_an_unknown_way_are_read_from_it():
     model = make_model()
     model.register_forward_hook(lambda _, __, output: replace(output, logits=output.logits.relu()))
     scorer, notices = checked(model, "fp32")
-    assert scorer.transform is None and scorer.packing.packed and "head is unusual" in notices
+    assert scorer.plan.transform is None and scorer.packing.packed and "head is unusual" in notices
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2", "mixtral", "gpt_oss"])
 def test_bf16_raises_no_false_alarm(family, tmp_path):
     scorer, notices = checked(save_family(tmp_path, family)[1], "bf16")
-    assert scorer.packing.packed and scorer.transform is not None and "is off" not in notices
+    assert scorer.packing.packed and scorer.plan.transform is not None and "is off" not in notices
 
 
 def test_a_model_that_magnifies_rounding_gets_a_wider_limit(monkeypatch):

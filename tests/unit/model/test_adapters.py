@@ -237,8 +237,8 @@ def test_quantised_gradients_survive_an_evaluation(bits, models):
     assert count_parameters(scorer.model) == count_parameters(plain)
     batch = build_batch(sweep.sample_trees(), scorer.packing)
     with torch.no_grad():
-        evaluated = scorer.eval()(batch).each
-    found = scorer.train()(batch).each
+        evaluated = scorer.eval()(batch).log_probs
+    found = scorer.train()(batch).log_probs
     torch.testing.assert_close(found, evaluated)
 
     for name, layer in scorer.model.named_modules():  # the plain model gets the weights that the codes stand for

@@ -52,8 +52,8 @@ def test_log_probs_and_gradients_are_the_models_own(family, tmp_path):
     folder, own = save_family(tmp_path, family, **CHANGES.get(family, {}))
     scorer, notices = open_scorer(folder)
     assert scorer.packing.packed == (family in PACKED) and PADDED.get(family, "") in notices
-    assert scorer.transform is not None and "fast path" not in notices
-    assert (scorer.transform.scale != 1 or scorer.transform.cap is not None) == (family in SHAPED_LOGITS)
+    assert scorer.plan.transform is not None and "fast path" not in notices
+    assert (scorer.plan.transform.scale != 1 or scorer.plan.transform.cap is not None) == (family in SHAPED_LOGITS)
     assert sweep.disagreement(scorer, own) is None
 
 
@@ -63,7 +63,7 @@ def test_an_example_does_not_move_its_neighbour(family, tmp_path):
     long, pair, short = sweep.sample_trees()
     with torch.no_grad():
         beside_long, beside_short = (scorer(build_batch([a, pair], scorer.packing)).log_probs for a in (long, short))
-    torch.testing.assert_close(beside_long[1], beside_short[1])
+    torch.testing.assert_close(beside_long[-pair.target_count :], beside_short[-pair.target_count :])
 
 
 @pytest.mark.parametrize("layout", [{}, {"micro_batch_tokens": 1, "gradient_checkpointing": True}, {"packing": False}])
@@ -89,7 +89,7 @@ def test_a_pairs_prompt_counts_once_in_its_balance_loss(mixtral):
 
 def test_the_balance_loss_can_be_turned_off_but_not_invented(mixtral, tiny_llama):
     scorer, _ = open_scorer(mixtral[0], router_aux_loss_coef=0.0)
-    assert scorer.balance is None and scorer.packing.minimal
+    assert scorer.plan.balance is None and scorer.packing.minimal
     with pytest.raises(InputError, match="has no balance loss"):
         open_scorer(tiny_llama, router_aux_loss_coef=0.1)
 

@@ -46,13 +46,13 @@ class Rendered:
 
 class Renderer:
     def __init__(self, encoder: Encoder, template: Template | None, options: Options) -> None:
-        self.encoder, self.options, self._template = encoder, options, template
+        self.encoder, self.options, self.template = encoder, options, template
         self._variant = lru_cache(64)(self._with_variables)
 
     @cached_property
     def _turns(self) -> Turns:
-        assert self._template is not None
-        return Turns(self._template)
+        assert self.template is not None
+        return Turns(self.template)
 
     @cached_property
     def _guard(self) -> Guard:
@@ -70,7 +70,7 @@ class Renderer:
         if isinstance(row, Document):
             made.tree = Tree((self._document(row, made),))
         elif isinstance(row, Tokens):
-            made.tree = Tree(self._fit([self._tokens(row)], made))
+            made.tree = Tree(self.fit([self._tokens(row)], made))
         elif isinstance(row, Pair) and not self.options.chosen_only:
             made.tree = self._pair(row, made)
         else:
@@ -99,7 +99,7 @@ class Renderer:
         path = TokenPath.of(row.ids, row.trained)
         if not path.trained.any():
             raise Dropped("with no token to train")
-        return path
+        return replace(path, columns={name: np.array(values) for name, values in row.columns.items()})
 
     def _pair(self, row: Pair, made: Rendered) -> Tree:
         chosen, rejected = self._chat(row.chosen, CHOSEN, made), self._chat(row.rejected, REJECTED, made)
@@ -124,7 +124,7 @@ class Renderer:
                 made.stops.add(ids[-1])
             if start >= (limit if after_user else 8 * limit):
                 break  # later prompts are longer still: a template shortens history only when the user speaks
-        return self._fit(paths, made, everything=self.options.train_on == "all")
+        return self.fit(paths, made, everything=self.options.train_on == "all")
 
     def _encode(self, prompt: str, answer: str) -> tuple[list[int], int]:
         """The ids, and where the answer starts. Text far past `max_length` is not worth tokenizing."""
@@ -177,7 +177,7 @@ class Renderer:
             made.notes.add("an answer follows an empty prompt")
         return [at for at in spoken if at]
 
-    def _fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
+    def fit(self, paths: list[TokenPath], made: Rendered, everything: bool = False) -> tuple[TokenPath, ...]:
         limit, longest = self.options.max_length, max(map(len, paths))
         if longest > limit:
             if self.options.too_long == "error":
@@ -188,7 +188,7 @@ class Renderer:
         if everything:
             paths = _train_everything(paths)
         if longest > limit:
-            paths = [TokenPath(p.tokens[:limit], p.trained[:limit], p.branch) for p in paths if p.trained[:limit].any()]
+            paths = [p.cut(limit) for p in paths if p.trained[:limit].any()]
         if not paths:
             raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}: raise --max_length")
         return tuple(paths)

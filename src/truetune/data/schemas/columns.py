@@ -1,13 +1,13 @@
 """Find a row's shape from its columns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from truetune.data.schemas.messages import read_messages
-from truetune.data.schemas.rows import BadRow, Row, describe
-from truetune.data.schemas.shapes import PARTS, SHAPES, Shape
+from truetune.data.schemas.rows import BadRow, Row, Tokens, describe
+from truetune.data.schemas.shapes import PARTS, SHAPES, Shape, token_columns
 from truetune.errors import InputError
 
 # Other names for a part. They count only where the row has no column of the part's own name.
@@ -66,7 +66,12 @@ class ShapeFinder:
         for part in fit.columns:
             if part not in row and (part in fit.shape.needs or part == "label"):
                 raise BadRow(f"`{fit.columns[part]}` is null")
-        return fit.shape.read(fit.shape, row), fit.description
+        read = fit.shape.read(fit.shape, row)
+        if isinstance(read, Tokens):
+            read = replace(
+                read, columns=token_columns(row, {k: v for k, v in value.items() if k != fit.columns["input_ids"]})
+            )
+        return read, fit.description
 
     def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
         found: dict[str, str] = {}

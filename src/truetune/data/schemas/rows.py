@@ -1,6 +1,6 @@
 """What a row means, whatever its file and its columns were."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and maybe tool calls or reasoning
@@ -48,6 +48,7 @@ class Document:
 class Tokens:
     ids: list[int]
     trained: list[bool] | None
+    columns: dict[str, list[float]] = field(default_factory=dict)  # a value for each token, for a loss to read
 
 
 Row = Chat | Pair | Document | Tokens

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from truetune.data.schemas.messages import read_messages, read_tools, read_transcript, said
@@ -178,6 +179,17 @@ def _read_tokens(shape: Shape, row: Columns) -> Row:
             raise BadRow(f"each of `labels` must be {IGNORED_LABEL} or the input id at its place. Do not shift them")
         given["labels"] = [label != IGNORED_LABEL for label in labels]
     return Tokens(ids, [all(marks) for marks in zip(*given.values(), strict=True)] if given else None)
+
+
+def token_columns(row: Columns, others: Columns) -> dict[str, list[float]]:
+    """The columns of a token row that hold a number for each token, without its padding."""
+    ids = _whole_numbers(row, "input_ids")
+    real = _whole_numbers(row, "attention_mask") if "attention_mask" in row else [1] * len(ids)
+    return {
+        name: list(compress(values, real))
+        for name, values in ({"input_ids": ids} | dict(others)).items()
+        if isinstance(values, list) and len(values) == len(ids) and all(isinstance(x, int | float) for x in values)
+    }
 
 
 _AROUND = ("system", "tools", "chat_template_kwargs")

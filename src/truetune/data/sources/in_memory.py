@@ -25,12 +25,15 @@ def with_file(source: Source, evaluation: bool) -> Source:
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
         with (partial := Path(scratch, "rows")).open("wb") as file:
-            for number, row in enumerate(_plain_rows(rows), 1):
-                line = _line(row, number)
+            for line in json_lines(rows):
                 digest.update(line)
                 file.write(line)
         path = partial.replace(folder / f"rows-{digest.hexdigest()[:20]}.jsonl")
     return replace(source, path=str(path), rows=None, split=None)
+
+
+def json_lines(rows: Any) -> Iterator[bytes]:
+    return (_line(row, number) for number, row in enumerate(_plain_rows(rows), 1))
 
 
 def _plain_rows(rows: Any) -> Iterator[Any]:

@@ -17,14 +17,13 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.rules import check_layout
 from truetune.distributed.world import World
-from truetune.kernels.fast_path import fast_paths_for
 from truetune.kernels.fixed_shapes import dense_attention
+from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import configure
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
-from truetune.objectives import OBJECTIVES
 from truetune.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -85,11 +84,8 @@ def _on_deepspeed(source: ModelSource, settings: Settings, mesh: Mesh, vocab: in
 
 def _scorer(model: Any, settings: Settings, world: World) -> Scorer:
     scorer = Scorer(model, world.device, DTYPES[str(settings.precision)], settings.seed)
-    # A preference loss compares log-probs between passes, and dropout would put noise into the difference.
-    scorer.dropout_allowed = OBJECTIVES[str(settings.objective)].per_token
-    scorer.uniform = scorer.dropout_allowed and not settings.fixed_shapes  # filler targets weigh nothing
     if settings.fixed_shapes:
-        scorer.attention = dense_attention
+        scorer.replan(attention=dense_attention)
     return scorer
 
 
@@ -107,7 +103,7 @@ def _configure_together(scorer: Scorer, settings: Settings, mesh: Mesh) -> None:
         _return_freed_memory()
     for layout, heard in mesh.gather((scorer.packing, notices)):
         if not layout.packed:
-            scorer.packing = layout
+            scorer.replan(packing=layout)
         for text in heard:
             if text not in notices:  # only the main rank speaks
                 console.notice(text)

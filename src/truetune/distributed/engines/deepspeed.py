@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truetune.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
-from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf
+from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
 from truetune.distributed.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh, stdout_hidden
 from truetune.distributed.sharded_loading import empty_copy
@@ -48,7 +48,7 @@ class ZeroEngine(Engine):
         self._config = engine_config(settings, scorer.base.config.get_text_config(decoder=True).hidden_size)
         self.stage = self._config["zero_optimization"]["stage"]
         self._engine: Any = None
-        self._overflowed = False
+        self._overflowed = self._reduced = False
 
     def start(self) -> None:
         """Hand the model over. Stage 3 takes it from the host a parameter at a time."""
@@ -64,6 +64,12 @@ class ZeroEngine(Engine):
         except (ValueError, AssertionError, TypeError) as error:
             reason = " ".join(str(error).split())[:300] or first_line(error)
             raise InputError(f"DeepSpeed refuses {self.settings.deepspeed}: {reason}") from None
+
+    def exchange_gradients(self) -> None:
+        """DeepSpeed does it within the pass that it is told is the last. If none was, a filler is."""
+        if not self._reduced:
+            self._train([self._filler()], lambda _, scores: weightless(scores), last=True)
+        self._reduced = False
 
     def gradient_norm(self) -> Tensor:
         """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""
@@ -100,18 +106,15 @@ class ZeroEngine(Engine):
         if self._engine.load_checkpoint(str(folder), ZERO_FOLDER, load_module_strict=False)[0] is None:
             raise RuntimeError("DeepSpeed's files are missing")
 
-    def whole_weights(self) -> dict[str, Tensor] | None:
+    def whole_model(self, scratch: Path) -> Any:
         parameters = dict(self.scorer.model.named_parameters())
-        blanks = dict(self._whole.named_parameters()) if self.world.is_main else {}
-        places = parameter_places(self._whole) if self.world.is_main else {}
+        whole = empty_copy(self._whole) if self.world.is_main else None
+        blanks, places = (dict(whole.named_parameters()), parameter_places(whole)) if whole else ({}, {})
         for name in saved_names(self.scorer.model):
             value = self._whole_value(parameters[name])
-            if self.world.is_main:
+            if whole:
                 assign(places[blanks[name]], value.to("cpu", blanks[name].dtype, copy=True))
-        if not self.world.is_main:
-            return None
-        self.scorer.model = self._whole
-        return dict(self._whole.state_dict())
+        return whole
 
     def _whole_value(self, parameter: torch.nn.Parameter) -> Tensor:
         if parameter.requires_grad:
@@ -119,11 +122,12 @@ class ZeroEngine(Engine):
         with self._library.zero.GatheredParameters([parameter], enabled=self.stage == 3):
             return parameter.detach().clone()
 
-    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         for number, batch in enumerate(batches, 1):
-            self._engine.set_gradient_accumulation_boundary(number == len(batches))
+            self._reduced = last and number == len(batches)
+            self._engine.set_gradient_accumulation_boundary(self._reduced)
             self._engine.backward(loss_of(batch, self._engine(batch)) * self.world.size)  # it averages over ranks
-            if number < len(batches):
+            if not self._reduced:
                 self._engine.step()  # short of the boundary, this only counts
 
     def _layout(self) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,10 +44,10 @@ class Engine:
     def trained(self) -> list[ShardedParameter]:
         return [held for held in self.held if held.parameter.requires_grad]
 
-    def accumulate(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
-        """Add up the gradients of this rank's batches. It may have none."""
-        self.scorer.train()
-        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else _weightless(s))
+    def accumulate(self, batches: Sequence[Batch], loss_of: LossOf, dropout: bool, last: bool) -> None:
+        """Add up the gradients of this rank's batches. It may have none. `last` says that no more come in this step."""
+        self.scorer.train(dropout=dropout)
+        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else weightless(s), last)
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
@@ -84,14 +85,11 @@ class Engine:
             raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
         load_state(folder, self.trained, self.optimizer, self.world)
 
-    def whole_weights(self) -> dict[str, Tensor] | None:
-        """The state dict to save; None where the model's own is whole already. It ends training.
+    def whole_model(self, scratch: Path) -> Any:
+        """A model that holds all that is to be saved. Every rank calls this, and the main one gets it."""
+        return self.scorer.model
 
-        Every rank calls this. On the main one, `scorer.model` is then an ordinary model.
-        """
-        return None
-
-    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         for batch in batches:
             loss_of(batch, self.scorer(batch)).backward()
 
@@ -106,13 +104,13 @@ class Engine:
     def _evened(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """With enough weightless fillers to make as many passes as the busiest rank."""
         missing = self.world.all_reduce_max(len(batches)) - len(batches) if self.lockstep else 0
-        if not missing:
-            return batches
-        filler = build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.packing).to(self.world.device)
-        return [*batches, *[filler] * missing]
+        return [*batches, *[self._filler()] * missing] if missing else batches
+
+    def _filler(self) -> Batch:
+        return build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.packing).to(self.world.device)
 
 
-def _weightless(scores: Scores) -> Tensor:
+def weightless(scores: Scores) -> Tensor:
     """A filler's loss. Its backward pass must meet the same modules in the same order as a real one's."""
     return (scores.log_probs.sum() + (0 if scores.balance is None else scores.balance.sum())) * 0
 

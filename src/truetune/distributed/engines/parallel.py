@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from truetune.distributed.exchange import fill_whole_model, first_holders, sum_g
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import Pipeline
+from truetune.distributed.sharded_loading import empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.model.scorer import Scorer
 from truetune.optim.muon import Muon
@@ -77,16 +79,16 @@ class DividedEngine(ReplicatedEngine):
         if self.settings.fsdp:
             self.scorer.reshard()  # type: ignore[operator]
 
-    def whole_weights(self) -> dict[str, Tensor] | None:
-        vars(self).pop("optimizer", None)  # makes room
-        fill_whole_model(self._whole, self.held, self.world, Path(self.settings.output_dir or "."))
-        if not self.world.is_main:
-            return None
-        self.scorer.model = self._whole
-        return dict(self._whole.state_dict())
+    def whole_model(self, scratch: Path) -> Any:
+        whole = empty_copy(self._whole) if self.world.is_main else None
+        fill_whole_model(whole, self.held, self.world, scratch)
+        return whole
 
-    def _train(self, batches: Sequence[Batch], loss_of: LossOf) -> None:
-        (super()._train if self._pipeline is None else self._pipeline.train)(batches, loss_of)
+    def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
+        if self._pipeline is None:
+            super()._train(batches, loss_of, last)
+        else:
+            self._pipeline.train(batches, loss_of)
 
     def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
         (super()._score if self._pipeline is None else self._pipeline.score)(batches, receive)

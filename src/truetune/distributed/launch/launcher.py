@@ -1,6 +1,7 @@
 """Starts workers on this machine, as new interpreters, so that the caller's script needs no `__main__` guard."""
 
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -11,9 +12,13 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
+
+import cloudpickle
 
 from truetune import console
 from truetune.distributed.launch import faults
@@ -26,21 +31,48 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ADDRESS = "127.0.0.1"
 
 
-def launch(function: str, settings: Settings, count: int) -> Any:
-    """Call `module:function` with the settings in each of `count` workers. Returns what the first one returns."""
+class Relay:
+    """Lets a worker call a function in the launcher's process: it is sent `remote`."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self._near, self.far = multiprocessing.Pipe()
+        self.remote = partial(_call_launcher, self.far.fileno())
+
+    def serve(self, seconds: float) -> None:
+        if self._near.poll(seconds):
+            self._near.send(self._function(self._near.recv()))
+
+    def __enter__(self) -> "Relay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._near.close()
+        self.far.close()
+
+
+def _call_launcher(descriptor: int, argument: Any) -> Any:
+    with Connection(os.dup(descriptor)) as launcher:
+        launcher.send(argument)
+        return launcher.recv()
+
+
+def launch(function: str, settings: Settings, count: int, *arguments: Any, relay: Relay | None = None) -> Any:
+    """Call `module:function` with the settings and `arguments` in `count` workers. Returns the first one's result."""
     store, port = open_store()
     with ExitStack() as stack:
         letters: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
         workers: list[subprocess.Popen[bytes]] = []
         signals = stack.enter_context(_forwarding_signals(workers))
         for rank, letter in enumerate(letters):
-            _write(letter, (function, settings))
+            _write(letter, (function, (settings, *arguments)))
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({letter.fileno()})"]
             environment = worker_environment(rank, count, port)
-            worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[letter.fileno()])
+            shared = [letter.fileno(), *([relay.far.fileno()] if relay else [])]
+            worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=shared)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
-        _wait(workers, letters, store, signals)
+        _wait(workers, letters, store, signals, relay.serve if relay else time.sleep)
         if cause := faults.posted(store):
             raise cause
         outcome = _read(letters[0])
@@ -54,11 +86,11 @@ def serve(descriptor: int) -> NoReturn:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     letter, status = os.fdopen(descriptor, "r+b"), 0
     try:
-        function, settings = _read(letter)
+        function, arguments = _read(letter)
         _write(letter, None)
         module, _, name = function.partition(":")
         with console.quiet_libraries():
-            outcome = getattr(importlib.import_module(module), name)(settings)
+            outcome = getattr(importlib.import_module(module), name)(*arguments)
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if os.environ.get("TRUETUNE_DEBUG"):
@@ -120,11 +152,17 @@ def _forwarding_signals(workers: list[subprocess.Popen[bytes]]) -> Iterator[list
             signal.signal(number, handler)
 
 
-def _wait(workers: list[subprocess.Popen[bytes]], letters: list[IO[bytes]], store: Any, signals: list[int]) -> None:
+def _wait(
+    workers: list[subprocess.Popen[bytes]],
+    letters: list[IO[bytes]],
+    store: Any,
+    signals: list[int],
+    pause: Callable[[float], None],
+) -> None:
     """Until all have ended, or the rest have had their time after one failed."""
     running, deadline = set(range(len(workers))), float("inf")
     while running and time.monotonic() < deadline:
-        time.sleep(0.05)
+        pause(0.05)
         for rank in [rank for rank in running if workers[rank].poll() is not None]:
             running.remove(rank)
             if status := workers[rank].returncode:
@@ -143,7 +181,9 @@ def _death(rank: int, status: int, signals: list[int]) -> TruetuneError:
 
 
 def _write(letter: IO[bytes], value: object) -> None:
-    os.pwrite(letter.fileno(), pickle.dumps(value), 0)  # a pickle ends itself, so an older, longer one does no harm
+    os.pwrite(
+        letter.fileno(), cloudpickle.dumps(value), 0
+    )  # a pickle ends itself, so an older, longer one does no harm
 
 
 def _read(letter: IO[bytes]) -> Any:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from truetune import console
 from truetune.kernels.cpu.build import Unavailable
-from truetune.kernels.fast_path import FastPath, assign
+from truetune.kernels.fast_path import FastPath
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
@@ -33,9 +33,9 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
         console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
         return paths
     paths += [
-        FastPath("attention", lambda scorer: assign(scorer, "attention", attention.native_attention)),
-        FastPath("the head", lambda scorer: assign(scorer, "head_kernel", head.native_head)),
-        FastPath("dropout", lambda scorer: assign(scorer.dropout, "kernel", dropout.native_drop)),
+        FastPath("attention", lambda scorer: scorer.replan(attention=attention.native_attention)),
+        FastPath("the head", lambda scorer: scorer.replan(head_kernel=head.native_head)),
+        FastPath("dropout", lambda scorer: scorer.replan(dropout_kernel=dropout.native_drop)),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
     ]
     if not scorer.sharded:  # these hold on to weights between the two passes

@@ -10,7 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from truetune.kernels.cuda.flex import FlexKernel
 from truetune.kernels.cuda.indexing import varlen_plan
-from truetune.kernels.fast_path import Undo, assign
+from truetune.kernels.fast_path import Undo
 from truetune.model.attention import AttentionCall
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def install(scorer: "Scorer") -> Undo:
         if segments is not None and "varlen" not in segments.plans:  # here, outside any compiled block
             segments.plans["varlen"] = varlen_plan(segments, scorer.device)
 
-    hook, restore = scorer.register_forward_pre_hook(prepare), assign(scorer, "attention", FusedAttention())
+    hook, restore = scorer.register_forward_pre_hook(prepare), scorer.replan(attention=FusedAttention())
 
     def undo() -> None:
         hook.remove()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from truetune.kernels.compiled import compiled_or_plain
-from truetune.kernels.fast_path import Undo, assign
+from truetune.kernels.fast_path import Undo
 from truetune.model.heads import LogitTransform, linear_head, plain_softmax
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def install(scorer: "Scorer") -> Undo:
             torch._dynamo.maybe_mark_dynamic(rows, 0)
         return fused(logits, targets, transform, wants_slope)
 
-    return assign(scorer, "head_kernel", partial(linear_head, softmax=softmax))
+    return scorer.replan(head_kernel=partial(linear_head, softmax=softmax))
 
 
 def fusable_softmax(

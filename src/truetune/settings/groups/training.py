@@ -1,4 +1,4 @@
-"""Settings for the objective, the optimizer and evaluation."""
+"""Settings for the optimizer and evaluation."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,6 @@ from typing import Literal
 from truetune.fields import Fraction, Natural, Positive, PositiveRate, Rate, setting
 
 Precision = Literal["fp32", "bf16", "fp16"]
-ObjectiveName = Literal["pretrain", "sft", "dpo", "ipo", "simpo", "orpo", "kto"]
 OptimizerName = Literal[
     "adamw",
     "adamw_torch",
@@ -33,21 +32,6 @@ ScheduleName = Literal[
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings:
-    """Objective"""
-
-    objective: ObjectiveName | None = setting(None, "What is learned.", shown="from the data's shape")
-    beta: PositiveRate | None = setting(None, "Strength of a preference loss.", shown="0.1; 2 for SimPO")
-    label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
-    sft_weight: Rate = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
-    simpo_gamma: Rate = setting(0.5, "SimPO's target margin.")
-    desirable_weight: Rate = setting(1.0, "KTO: weight of a desirable row.")
-    undesirable_weight: Rate = setting(1.0, "KTO: weight of an undesirable row.")
-    ref_model: str | None = setting(None, "Reference model of DPO, IPO and KTO.", shown="the model at the start")
-    router_aux_loss_coef: Rate | None = setting(None, "Weight of the experts' balance loss.", shown="the model's")
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
     """Training"""
 
@@ -58,8 +42,8 @@ class TrainingSettings:
     max_steps: Positive | None = setting(None, "Steps to train, in place of `num_train_epochs`.")
     seed: Natural = setting(42, "Fixes the data's order, new weights and dropout.")
     shuffle: bool = setting(True, "A new order for each epoch.")
-    learning_rate: Rate | None = setting(None, "Peak rate.", shown="by objective and adapter", aliases=("lr",))
-    lr_scheduler_type: ScheduleName = setting("linear", "The rate's schedule.", aliases=("lr_scheduler",))
+    learning_rate: Rate | None = setting(None, "Peak learning rate.", shown="by objective and adapter", aliases=("lr",))
+    lr_scheduler_type: ScheduleName = setting("linear", "The learning rate's schedule.", aliases=("lr_scheduler",))
     warmup_steps: Rate | None = setting(
         None, "Warm-up steps; below 1, a share of all steps.", shown="5% of the steps", aliases=("warmup_ratio",)
     )
@@ -74,7 +58,7 @@ class TrainingSettings:
     adam_epsilon: PositiveRate = setting(1e-8, "Adam's epsilon.")
     max_grad_norm: Rate = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
     precision: Precision | None = setting(
-        None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="the fastest sound one"
+        None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="bf16 where supported, else fp32"
     )
 
 

@@ -1,0 +1,27 @@
+"""How a model's passes are computed. The start-up check returns the fastest plan that matches its own forward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from truetune.batch import Packing
+from truetune.model.attention import Kernel, plain_attention
+from truetune.model.balance import Balance
+from truetune.model.dropout import DropoutKernel, plain_drop
+from truetune.model.heads import HeadCall, HeadKernel, LogitTransform, linear_head
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    """The defaults are the model's own forward, on padded batches."""
+
+    packing: Packing = Packing(packed=False)
+    padded_attention: str = "eager"  # transformers' name for it
+    attention: Kernel = plain_attention  # over packed batches
+    transform: LogitTransform | None = None  # None: read the model's own logits
+    head_kernel: HeadKernel = linear_head
+    adapted_head: Callable[[Tensor, HeadCall], Tensor] | None = None  # for a head that is more than a matrix
+    dropout_kernel: DropoutKernel = plain_drop
+    balance: Balance | None = None
+    fast_paths: tuple[str, ...] = ()

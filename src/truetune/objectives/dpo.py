@@ -1,0 +1,23 @@
+"""Direct preference optimization: Rafailov et al., 2023. With label smoothing, conservative DPO."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from truetune.fields import Fraction, setting
+from truetune.objectives.objective import Inputs, Loss
+from truetune.objectives.pairwise import PairwiseWithSFT, WithReference, logsigmoid, margin
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPO(WithReference, PairwiseWithSFT):
+    label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
+    default_for = ("preference pairs",)
+
+    def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        sums, smoothing = inputs.sums(log_probs), self.label_smoothing
+        rewards = self.beta * self.log_ratios(sums, inputs)
+        losses = -(1 - smoothing) * logsigmoid(margin(rewards)) - smoothing * logsigmoid(-margin(rewards))
+        return self.paired(losses, rewards, sums, inputs, self.sft_weight)

@@ -1,0 +1,23 @@
+"""SimPO: Meng et al., 2024."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from truetune.fields import PositiveRate, Rate, setting
+from truetune.objectives.objective import Inputs, Loss
+from truetune.objectives.pairwise import BETA, PairwiseWithSFT, logsigmoid, margin
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimPO(PairwiseWithSFT):
+    beta: PositiveRate = setting(2.0, BETA)
+    simpo_gamma: Rate = setting(0.5, "SimPO's target margin.")
+    title = "SimPO"
+
+    def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        sums = inputs.sums(log_probs)
+        rewards = self.beta * sums / inputs.lengths
+        return self.paired(-logsigmoid(margin(rewards) - self.simpo_gamma), rewards, sums, inputs, self.sft_weight)

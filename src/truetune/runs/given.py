@@ -1,0 +1,32 @@
+"""What a Python caller passes, as settings that name files alone, so that run.yaml and other processes can use them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truetune.runs.checkpoint_model import as_model
+from truetune.settings import Settings, build_settings, defaults
+from truetune.settings.build import canonical
+
+
+def read_given(file: str | Path | Settings | None, values: dict[str, Any]) -> tuple[Settings, Any]:
+    """The settings, and the model if it was passed as an object."""
+    objects = {key: value for key, value in values.items() if hasattr(value, "save_pretrained")}
+    loaded = {canonical(key): value for key, value in objects.items()}
+    if loaded:
+        from truetune.runs.loaded import with_folders
+
+        values = with_folders({key: value for key, value in values.items() if key not in objects}, loaded)
+    return with_paths(build_settings(file, **values)), loaded.get("model")
+
+
+def with_paths(settings: Settings) -> Settings:
+    model, ref_model = (
+        name and as_model(name, settings.trust_remote_code) for name in (settings.model, settings.ref_model)
+    )
+    settings = replace(settings, model=model, ref_model=ref_model)
+    if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
+        from truetune.data.preparation import with_files
+
+        settings = with_files(settings)
+    return defaults.with_absolute_paths(settings)

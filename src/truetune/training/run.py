@@ -1,0 +1,69 @@
+"""A run with its model loaded: the Trainer, the source of its steps, and the sets that it is evaluated on."""
+
+import gc
+from pathlib import Path
+
+from truetune import console
+from truetune.distributed.world import World
+from truetune.runs.setup import RunSetup
+from truetune.step import StepSource
+from truetune.training.evaluation import evaluate
+from truetune.training.reference import Reference
+from truetune.training.sources import DatasetSteps
+from truetune.training.trainer import Trainer
+
+
+class Run:
+    def __init__(self, setup: RunSetup, world: World, stored: Path | None = None) -> None:
+        """`stored` is the folder of an earlier start, whose reference log-probs still hold."""
+        self.setup, self.world = setup, world
+        plan, data, settings = setup.plan, setup.data, setup.settings
+        held_out = {"eval": data.eval if data.eval is not None or plan.total_steps else data.train, "test": data.test}
+        self.held_out = {
+            name: DatasetSteps(name, examples, setup.eval_plan(len(examples)))
+            for name, examples in held_out.items()
+            if examples
+        }
+        dataset, reference = DatasetSteps("train", data.train, plan), Reference(setup, world)
+        if setup.objective.compares:
+            steps = dataset.distinct_steps()
+            # Before its first update a model is its own reference, so a step that comes only then needs no pass.
+            reference.want(steps[not settings.ref_model and len(steps) == plan.total_steps :], plan.reach)
+            for source in self.held_out.values():
+                reference.want(source.distinct_steps(), len(source.examples))
+        if stored is not None:
+            reference.load(stored)
+        if not settings.trains and not settings.ref_model:
+            reference.assume_none()
+        if settings.ref_model and reference.missing():  # it is gone before the trained model loads
+            console.say(f"Scoring the data with the reference model {settings.ref_model}.")
+            reference.compute(reference.load_frozen())
+            gc.collect()
+        self.trainer = Trainer.of(setup, world, reference)
+        self.source: StepSource = dataset
+
+    def evaluate(self, name: str = "eval") -> dict[str, float]:
+        return evaluate(self.trainer, self.held_out[name])
+
+    def summary(self) -> list[tuple[str, str]]:
+        setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
+        trained, total = self.trainer.engine.parameter_counts
+        method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
+        method += f", {4 if settings.load_in_4bit else 8}-bit base" if settings.quantized else ""
+        layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
+        layout += ", activation checkpointing" if scorer.base.is_gradient_checkpointing else ""
+        steps = f"{setup.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "
+        steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
+        lines = [
+            ("model", f"{settings.model}{' (new weights)' if settings.from_scratch else ''}"),
+            ("parameters", f"{trained:,} trained of {total:,} ({method})" if settings.trains else f"{total:,}"),
+            ("objective", f"your own loss, {setup.loss.identity}" if setup.loss else setup.data.objective),
+            *setup.data.summary.lines(),
+            ("evaluation", f"{len(setup.data.eval):,} held-out examples" if setup.data.eval else ""),
+            ("steps", steps if settings.trains else ""),
+            ("device", self.world.describe()),
+            ("precision", str(settings.precision)),
+            ("layout", layout),
+            ("fast paths", ", ".join(scorer.plan.fast_paths)),
+        ]
+        return [line for line in lines if line[1]]

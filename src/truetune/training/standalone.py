@@ -1,0 +1,115 @@
+"""A Trainer outside a run: its set-up with no data, and the rows of each call as a step."""
+
+import hashlib
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from truetune import console
+from truetune.data.order import StepPlan
+from truetune.data.row_encoder import RowEncoder
+from truetune.data.run_data import DataSummary, RunData
+from truetune.distributed.launch.cluster import find_place
+from truetune.distributed.mesh import join
+from truetune.distributed.world import World
+from truetune.errors import InputError
+from truetune.objectives import OBJECTIVES, Objective
+from truetune.optim.schedules import learning_rate_schedule
+from truetune.planning.memory import on_device
+from truetune.runs.given import read_given
+from truetune.runs.setup import RunSetup, open_model, vocabulary_size
+from truetune.settings import Settings, defaults
+from truetune.settings.groups.objective import DECLARED
+from truetune.settings.groups.output import OutputSettings
+from truetune.settings.groups.training import EvaluationSettings
+from truetune.settings.resolved import objective_of
+from truetune.step import StepBatch, TreeList
+from truetune.tree import Tree
+
+Value = TypeVar("Value")
+_SCHEDULE = ("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "decay_steps")
+_OF_THE_LOOP = (
+    *("data", "eval_data", "eval_fraction", "batch_size", "num_train_epochs", "shuffle"),
+    *(field.name for group in (EvaluationSettings, OutputSettings) for field in fields(group)),
+)
+_ANY_NUMBER = 1 << 20  # of tokens in a call
+
+
+class RowSteps:
+    def __init__(self, given: Settings, tokenizer: Any, world: World, vocabulary: int) -> None:
+        self._given, self._tokenizer, self._world, self._vocabulary = given, tokenizer, world, vocabulary
+
+    @cached_property
+    def encoder(self) -> RowEncoder:
+        return RowEncoder(self._given, self._tokenizer, self._vocabulary)
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        return sorted(self.encoder.stop_token_ids)
+
+    def step(self, rows: Any) -> tuple[StepBatch, Objective]:
+        """The rows of all ranks, and the objective that they call for."""
+        world, found = self._world, rows
+        if isinstance(rows, StepBatch):
+            return rows, objective_of(self._given, self._given.objective or "sft")
+        try:
+            found = self.encoder.encode(rows)
+        except InputError as error:  # every rank must hear of it, or the others would wait
+            found = error
+        shares = dict(world.gather((world.data_rank, found)))
+        if fault := next((share for share in shares.values() if isinstance(share, InputError)), None):
+            raise fault
+        name = next(filter(None, (share.objective for share in shares.values())), "sft")
+        if len(shares) == 1 or len({_digest(share.trees) for share in shares.values()}) == 1:
+            step = StepBatch.of(found.trees, [f"row {at + 1}" for at in range(len(found.trees))])
+        else:
+            places = [(rank, at) for rank, share in shares.items() for at in range(len(share.trees))]
+            trees, origins = [shares[r].trees[at] for r, at in places], [f"rank {r} row {at + 1}" for r, at in places]
+            step = StepBatch.of(trees, origins, ranks=[r for r, _ in places], labels=[at for _, at in places])
+        return step, objective_of(self._given, name)
+
+    def own(self, step: StepBatch, values: list[Value]) -> list[Value]:
+        """Of a value for each example of the step, those of the rows that this rank gave."""
+        ranks = step.ranks or [self._world.data_rank] * len(values)
+        return [value for value, rank in zip(values, ranks, strict=True) if rank == self._world.data_rank]
+
+    def learning_rate(self, settings: Settings, objective: Objective, step: int) -> float:
+        """By the schedule, if `max_steps` gives it a length."""
+        if self._given.learning_rate is None and objective.compares and not settings.from_scratch:
+            settings = replace(settings, learning_rate=objective.learning_rates[bool(settings.lora_r)])
+        if settings.max_steps:
+            return learning_rate_schedule(settings, settings.max_steps)(step)
+        return float(settings.learning_rate or 0)
+
+
+def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) -> tuple[RunSetup, World, RowSteps]:
+    given, loaded = read_given(file, values)
+    given.need("model")
+    if (given.nproc or 1) > 1 and find_place() is None:
+        raise InputError(f"A Trainer starts no workers. Run the script with: torchrun --nproc_per_node {given.nproc}")
+    world = join(given)
+    if ignored := given.changed(*_OF_THE_LOOP, *(() if given.max_steps else _SCHEDULE)):
+        console.notice(f"A Trainer has no loop, so these have no effect: {', '.join(ignored)}.")
+    given, source, tokenizer = open_model(given, loaded)
+    rows = RowSteps(given, tokenizer, world, vocabulary_size(given, source, tokenizer))
+    markers, length = rows.encoder.marker_token_ids(), int(given.max_length or 0)
+    # Until rows come, an objective that has all the given settings stands in for theirs.
+    fitting = (name for name in ("sft", *OBJECTIVES) if all(name in DECLARED[key] for key in given.changed(*DECLARED)))
+    objective = given.objective or next(fitting, "sft")
+    summary = DataSummary("", 0, 0, 1, _ANY_NUMBER, _ANY_NUMBER, length, length)
+    data = RunData(objective, TreeList((), ()), summary, "", marker_token_ids=markers)
+    settings = defaults.for_length(defaults.for_objective(given, objective), given.max_steps or 0)
+    setup = RunSetup(settings, source, tokenizer, data, StepPlan(1, int(settings.batch_size or 1)))
+    setup.fit_config()
+    return on_device(setup, world), world, rows
+
+
+def _digest(trees: list[Tree]) -> bytes:
+    digest = hashlib.sha256()
+    for tree in trees:
+        digest.update(repr((tree.desirable, [len(path) for path in tree.paths])).encode())
+        for path in tree.paths:
+            for values in (path.tokens, path.trained, *path.columns.values()):
+                digest.update(values.tobytes())
+    return digest.digest()
