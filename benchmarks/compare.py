@@ -1,7 +1,7 @@
 """Time truetune beside TRL, or beside transformers.Trainer for pre-training, and print a Markdown table.
 
 Each contender runs alone in a process of its own, on the same rows in the same order, with the same hyperparameters.
-One scorer then rates each result on held-out rows, outside the timed process. Keep the machine otherwise idle.
+One scorer then scores each result on held-out rows, outside the timed process. Keep the machine otherwise idle.
 One difference remains: on prompt and answer rows, TRL also trains the line break after the end of the turn.
 
     python -m benchmarks.compare
@@ -51,16 +51,16 @@ def run(trial: Trial, folder: Path, *, scored: bool) -> Row:
         return {"score": contenders.run_scorer(trial.settings, None, trial.held_out, folder)}
     settings = trial.settings | {"data": str(write_rows(trial.train, folder))}
     if trial.contender == "truetune":
-        figures = contenders.run_truetune(settings | trial.tuning, folder)
-        figures |= _utilisation(trial.settings, figures["steps"])
+        measured = contenders.run_truetune(settings | trial.tuning, folder)
+        measured |= _utilisation(trial.settings, measured["steps"])
     else:
-        figures = contenders.run_peer(settings, trial.tuning, folder)
+        measured = contenders.run_peer(settings, trial.tuning, folder)
     due = len(trial.train) // settings["batch_size"]
-    if len(figures["steps"]) != due:
-        raise CommandFailed(f"it took {len(figures['steps'])} steps where the workload has {due}")
+    if len(measured["steps"]) != due:
+        raise CommandFailed(f"it took {len(measured['steps'])} steps where the workload has {due}")
     if scored:
-        figures["score"] = contenders.run_scorer(trial.settings, folder / "result", trial.held_out, folder)
-    return figures
+        measured["score"] = contenders.run_scorer(trial.settings, folder / "result", trial.held_out, folder)
+    return measured
 
 
 def stored(trial: Trial, flags: argparse.Namespace) -> Row | None:
@@ -73,7 +73,7 @@ def stored(trial: Trial, flags: argparse.Namespace) -> Row | None:
     return record | {"reused": True} if record and ("score" in record or flags.no_score) else None
 
 
-def outcome(trial: Trial, flags: argparse.Namespace) -> Row:
+def run_or_reuse(trial: Trial, flags: argparse.Namespace) -> Row:
     if record := stored(trial, flags):
         return record
     print(f"{trial.workload}: {trial.contender}", file=sys.stderr)
@@ -106,7 +106,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         default=CONTENDERS[1:],
         help="the peer at its defaults, the peer at its best, truetune (default: the last two)",
     )
-    parser.add_argument("--reuse", action="store_true", help="take the peer's figures from the log where it has them")
+    parser.add_argument("--reuse", action="store_true", help="take the peer's results from the log where it has them")
     parser.add_argument("--no-score", action="store_true", help="skip the held-out scoring")
     parser.add_argument(
         "--log", type=Path, default=records.FOLDER / "compare.jsonl", help="where measurements are kept"
@@ -125,7 +125,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"cannot prepare the workloads: {error}", file=sys.stderr)
         return 2
     table = {
-        WORKLOADS[name].description: {trial.contender: outcome(trial, flags) for trial in planned[name]}
+        WORKLOADS[name].description: {trial.contender: run_or_reuse(trial, flags) for trial in planned[name]}
         for name in planned
     }
     print(report.comparison(table))

@@ -4,7 +4,7 @@ python -m benchmarks.muon --data PREFIX --tokenizer vocab.json
 
 It runs on one thread and counts process time, so other load on the machine matters little. The target is the final
 loss of the weaker optimizer's best run. The stronger one is timed at its first evaluation under that loss, before
-its rate has decayed, which understates its lead.
+its learning rate has decayed, which understates its lead.
 """
 
 import argparse
@@ -37,7 +37,7 @@ SETTINGS = {
     "save_steps": 0,
     "device": "cpu",
 }
-RATES = {"adamw": (1.5e-3, 3e-3, 6e-3), "muon": (3e-3, 6e-3, 1.2e-2)}
+LEARNING_RATES = {"adamw": (1.5e-3, 3e-3, 6e-3), "muon": (3e-3, 6e-3, 1.2e-2)}
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,13 @@ def run(optim: str, learning_rate: float, **settings: object) -> Curve:
 
 def report(curves: list[Curve]) -> str:
     lines = [
-        f"{c.optim:6} rate {c.learning_rate:<7g} final loss {c.final_loss:.3f}  {c.step_seconds:.3f} s a step"
+        f"{c.optim:6} lr {c.learning_rate:<7g} final loss {c.final_loss:.3f}  {c.step_seconds:.3f} s a step"
         for c in curves
     ]
-    best = [min((c for c in curves if c.optim == optim), key=lambda c: c.final_loss) for optim in RATES]
+    best = [min((c for c in curves if c.optim == optim), key=lambda c: c.final_loss) for optim in LEARNING_RATES]
     target = max(curve.final_loss for curve in best)
     for curve in best:
-        steps, rates = curve.steps_to(target), RATES[curve.optim]
+        steps, rates = curve.steps_to(target), LEARNING_RATES[curve.optim]
         edge = " (the end of the rates tried)" if curve.learning_rate in (rates[0], rates[-1]) else ""
         lines.append(
             f"{curve.optim} at {curve.learning_rate:g}{edge}: loss {target:.3f} "
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--eval_steps", type=int, default=10)
     options = vars(parser.parse_args())
     torch.set_num_threads(1)
-    curves = [run(optim, rate, **options) for optim, rates in RATES.items() for rate in rates]
+    curves = [run(optim, rate, **options) for optim, rates in LEARNING_RATES.items() for rate in rates]
     settings = SETTINGS | options | {name: Path(options[name]).name for name in ("data", "tokenizer")}
     records.append(records.FOLDER / "muon.jsonl", {"settings": settings, "curves": [vars(curve) for curve in curves]})
     print(report(curves))

@@ -2,7 +2,7 @@
 
     python -m benchmarks.preparation
 
-Each figure comes from a new process with empty caches. The time runs from the JSONL file to examples that are ready
+Each result comes from a new process with empty caches. The time runs from the JSONL file to examples that are ready
 to train on, and leaves out imports and the loading of the tokenizer.
 """
 
@@ -114,8 +114,8 @@ def trial(contender: str, path: Path) -> dict[str, float]:
         command = [sys.executable, "-m", "benchmarks.preparation", "--work", contender, path, scratch]
         cost = measure(command, env={"TRUETUNE_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"})
         found = json.loads(Path(scratch, "result.json").read_text()) | {"largest": cost.peak_bytes}
-    figures = f"{found['seconds']:.1f} | {found['cpu']:.1f} | {found['largest'] / 1e6:,.0f} | {found['all'] / 1e6:,.0f}"
-    print(f"| {contender} | {found['rows']:,} | {figures} |", flush=True)
+    cells = f"{found['seconds']:.1f} | {found['cpu']:.1f} | {found['largest'] / 1e6:,.0f} | {found['all'] / 1e6:,.0f}"
+    print(f"| {contender} | {found['rows']:,} | {cells} |", flush=True)
     return found
 
 

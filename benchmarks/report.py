@@ -40,7 +40,7 @@ def language_loss(score: Row) -> float:
     return -sum(map(sum, score["log_probs"])) / score["tokens"]
 
 
-def preference_figures(score: Row, reference: Row, beta: float) -> tuple[float, float]:
+def preference_metrics(score: Row, reference: Row, beta: float) -> tuple[float, float]:
     """The DPO loss, and the share of pairs whose chosen answer gained more on the reference than the rejected one."""
     pairs = zip(score["log_probs"], reference["log_probs"], strict=True)
     margins = [beta * ((new[0] - old[0]) - (new[1] - old[1])) for new, old in pairs]
@@ -62,7 +62,7 @@ def _quality(record: Row, untrained: Row | None) -> list[str]:
         return [f"{language_loss(score):.4f}", ""]
     if untrained is None:
         return ["", ""]
-    loss, accuracy = preference_figures(score, untrained["score"], record["settings"]["beta"])
+    loss, accuracy = preference_metrics(score, untrained["score"], record["settings"]["beta"])
     return [f"{loss:.4f}", "" if record is untrained else f"{accuracy:.0%}"]
 
 

@@ -26,10 +26,10 @@ def run(length: int, steps: int, data: Path, extra: Row) -> Row:
     settings = SETTINGS | {"max_length": length} | extra
     rows = list(islice(token_windows(data, CHAT_MODEL, length), steps))
     with tempfile.TemporaryDirectory() as scratch:
-        figures = contenders.run_truetune(settings | {"data": str(write_rows(rows, Path(scratch)))}, Path(scratch))
-    if (seen := [step["tokens"] for step in figures["steps"]]) != [length] * steps:
+        measured = contenders.run_truetune(settings | {"data": str(write_rows(rows, Path(scratch)))}, Path(scratch))
+    if (seen := [step["tokens"] for step in measured["steps"]]) != [length] * steps:
         raise CommandFailed(f"expected {steps} steps of {length} tokens, and got steps of {seen}")
-    return {"length": length, "settings": settings} | figures
+    return {"length": length, "settings": settings} | measured
 
 
 def table(runs: list[Row]) -> str:
@@ -57,12 +57,12 @@ def main(arguments: list[str] | None = None) -> int:
     for length in sorted(set(flags.lengths)):
         print(f"{length} tokens", file=sys.stderr)
         try:
-            figures = run(length, flags.steps, flags.data, dict(flags.set))
+            measured = run(length, flags.steps, flags.data, dict(flags.set))
         except (CommandFailed, OSError) as error:
             print(f"{length} tokens failed: {error}", file=sys.stderr)
             status = 1
             break
-        runs.append(records.append(records.FOLDER / "scaling.jsonl", figures))
+        runs.append(records.append(records.FOLDER / "scaling.jsonl", measured))
     print(table(runs))
     return status
 

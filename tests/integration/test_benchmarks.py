@@ -55,10 +55,10 @@ def test_the_scorer_equals_the_models_own_loss():
     assert score.log_probability(model, (ids, [2, 4, 5])) == pytest.approx(-3 * loss)
 
 
-def test_preference_figures_are_relative_to_the_reference():
+def test_preference_metrics_are_relative_to_the_reference():
     reference = {"log_probs": [[-50.0, -10.0], [-5.0, -20.0]]}
     trained = {"log_probs": [[-40.0, -20.0], [-15.0, -20.0]]}
-    loss, accuracy = report.preference_figures(trained, reference, beta=0.1)
+    loss, accuracy = report.preference_metrics(trained, reference, beta=0.1)
     assert loss == pytest.approx((math.log(1 + math.exp(-2)) + math.log(1 + math.exp(1))) / 2)
     assert accuracy == 0.5
 

@@ -55,7 +55,7 @@ def test_a_training_file_serves_eval_with_another_model_or_data(tiny_llama, caps
     ],
     ids=str,
 )
-def test_eval_gives_the_figures_that_the_run_logged(tiny_llama, capsys, settings):
+def test_eval_gives_the_metrics_that_the_run_logged(tiny_llama, capsys, settings):
     data = settings["data"]
     logged = truetune.train(model=tiny_llama, eval_data=data, output_dir="run", **settings, **QUICK).eval | {"step": 0}
     assert evaluated(capsys, f"--model run --data {data}") == pytest.approx(logged, rel=1e-5, abs=1e-5)

@@ -180,7 +180,7 @@ def set_up(page, tmp_path):
     press(page, "Check")
     preview = page.locator("#preview")
     expect(preview.locator(".tokens mark").first).to_have_text(f"{MARKUP}<|im_end|>")
-    expect(preview.locator(".figures div", has_text="cut short").locator("b")).to_have_text("1")
+    expect(preview.locator(".metrics div", has_text="cut short").locator("b")).to_have_text("1")
     expect(preview.locator(".warn")).to_contain_text("line 40")
     expect(preview).to_contain_text("It should fit in memory")
     assert page.locator(".planted").count() == 0
@@ -227,7 +227,7 @@ def held_at_its_first_steps(site, name):
     training.suspend()
     try:
         yield
-        time.sleep(1)  # for the keeper to pass the request on
+        time.sleep(1)  # for the supervisor to pass the request on
     finally:
         training.resume()
 

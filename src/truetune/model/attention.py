@@ -58,7 +58,7 @@ def attending(mask: TreeMask) -> Iterator[None]:
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-    """The portable kernel, and the twin of every faster one: a segment at a time."""
+    """The portable kernel, and the reference for every faster one: a segment at a time."""
     segments = call.segments
     if segments.shares_keys:
         if "key_index" not in segments.plans:

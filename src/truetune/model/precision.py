@@ -27,7 +27,7 @@ def choose_precision(asked: Precision | None, device: torch.device) -> Precision
             raise InputError("This GPU has no bf16. Use --precision fp16 or fp32.")
         console.notice(f"This {device.type} has no bf16 instructions, so bf16 is slower here than fp32.")
     if asked == "fp16" and device.type == "cpu":
-        console.notice("fp16 is slow on most CPUs. Leave precision unset for the fastest sound one.")
+        console.notice("fp16 is slow on most CPUs. Leave precision unset for bf16 where supported, else fp32.")
     return asked
 
 

@@ -25,7 +25,7 @@ _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw
 
 @dataclass(frozen=True)
 class Estimator:
-    census: ModelSizes
+    sizes: ModelSizes
     kind: str  # of device
     ranks: int  # over the whole layout
     largest: int  # tokens in the largest example
@@ -46,71 +46,71 @@ class Estimator:
     def peak(self, settings: Settings) -> int:
         return sum(self.parts(settings).values())
 
-    def fitted(self, settings: Settings, available: int) -> Settings:
+    def with_auto_settings(self, settings: Settings, available: int) -> Settings:
         """The fastest choice that fits, of what the user left open; failing that, the smallest."""
         # With room to spare beyond the largest example, others can join it and share its system text and tools.
         fastest = max(
             _FASTEST_TOKENS.get(self.kind, 4096), self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS
         )
         halvings = [fastest >> shift for shift in range(8) if fastest >> shift >= _SMALLEST_TOKENS]
-        sizes = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
+        budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
         recomputing = [False, True] if settings.gradient_checkpointing is None else [settings.gradient_checkpointing]
         choices = [
             replace(settings, micro_batch_tokens=tokens, gradient_checkpointing=recompute and settings.trains)
             for recompute in recomputing
-            for tokens in sizes
+            for tokens in budgets
         ]
         return next((choice for choice in choices if self.peak(choice) <= HEADROOM * available), choices[-1])
 
     def _state(self, settings: Settings) -> dict[str, float]:
-        census, element = self.census, _element_bytes(settings)
+        sizes, element = self.sizes, _element_bytes(settings)
         model_ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
         data_ranks = max(self.ranks // model_ranks, 1)
-        blocks = census.parameters - census.embedding
-        held = (census.embedding + blocks / model_ranks) / census.parameters  # this rank's share, before sharding
+        blocks = sizes.parameters - sizes.embedding
+        share = (sizes.embedding + blocks / model_ranks) / sizes.parameters  # this rank's share, before sharding
         stage = 3 if settings.fsdp else _zero_stage(settings)
 
         def sharded(size: float, from_stage: int) -> float:
             if self.kind != "cpu" and settings.fsdp_cpu_offload:
                 return 0
-            return size * held / (data_ranks if stage >= from_stage else 1)
+            return size * share / (data_ranks if stage >= from_stage else 1)
 
-        frozen: float = census.parameters * element if census.trained != census.parameters else 0
+        frozen: float = sizes.parameters * element if sizes.trained != sizes.parameters else 0
         if settings.quantized:
-            frozen -= census.linear * (element - (0.52 if settings.load_in_4bit else 1))
-        optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * census.trained
+            frozen -= sizes.linear * (element - (0.52 if settings.load_in_4bit else 1))
+        optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained
         if settings.optim == "muon":
-            optimizer -= 4 * (census.trained if settings.lora_r else census.linear)
-        in_use = census.embedding + 2 * blocks / census.layers / settings.tensor_parallel_size
+            optimizer -= 4 * (sizes.trained if settings.lora_r else sizes.linear)
+        in_use = sizes.embedding + 2 * blocks / sizes.layers / settings.tensor_parallel_size
         return {
-            "weights": sharded(frozen + 4 * census.trained, 3),
-            "gradients": sharded(4 * census.trained, 2),
+            "weights": sharded(frozen + 4 * sizes.trained, 3),
+            "gradients": sharded(4 * sizes.trained, 2),
             "optimizer": sharded(optimizer, 1),
             "gathered weights": in_use * (element if settings.lora_r else 8) * (stage == 3 and data_ranks > 1),
         }
 
     def _working(self, settings: Settings) -> dict[str, float]:
-        census, element = self.census, _element_bytes(settings)
-        full = census.trained == census.parameters
+        sizes, element = self.sizes, _element_bytes(settings)
+        full = sizes.trained == sizes.parameters
         tokens = max(min(int(settings.micro_batch_tokens or 0), self.step_tokens), self.largest)
         residual = 4 if full else element
-        inner = (census.attention_width + census.mlp_width) / settings.tensor_parallel_size
-        tuned = self.kind == "cpu" and settings.fast_paths and census.packed and self.ranks == 1
+        inner = (sizes.attention_width + sizes.mlp_width) / settings.tensor_parallel_size
+        tuned = self.kind == "cpu" and settings.fast_paths and sizes.packed and self.ranks == 1
         # The native CPU kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
-        per_token = 2 * census.hidden * residual + (2 * census.hidden + inner) * element
+        per_token = 2 * sizes.hidden * residual + (2 * sizes.hidden + inner) * element
         per_token *= 1 if tuned else 2
         if not settings.trains:
             kept = 0.0
         elif settings.gradient_checkpointing:
-            kept = census.layers * census.hidden * residual
+            kept = sizes.layers * sizes.hidden * residual
         else:  # a pipeline's first stage has fewer layers, but as many more micro-batches in flight
-            kept = census.layers * per_token
-        rows = min(tokens, chunk_rows(census.vocabulary, torch.device(self.kind)))
-        casts = 0 if tuned or not full or element == 4 or settings.gradient_checkpointing else census.linear * element
-        head = census.vocabulary * census.hidden
+            kept = sizes.layers * per_token
+        rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device(self.kind)))
+        casts = 0 if tuned or not full or element == 4 or settings.gradient_checkpointing else sizes.linear * element
+        head = sizes.vocabulary * sizes.hidden
         return {
             "activations": tokens * (kept + 2 * per_token) + casts / settings.tensor_parallel_size,
-            "head": rows * census.vocabulary * (element if tuned else 10) + head * (8 if full else 0),
+            "head": rows * sizes.vocabulary * (element if tuned else 10) + head * (8 if full else 0),
         }
 
 
@@ -126,19 +126,19 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
     estimator = Estimator.of(setup, world.device.type, world.size)
     available = min(world.gather(device_bytes(world.device)))
     if not settings.trains and setup.settings.precision is None:  # bf16 can move a perplexity by 1%
-        exact = estimator.fitted(replace(settings, precision="fp32"), available)
+        exact = estimator.with_auto_settings(replace(settings, precision="fp32"), available)
         if estimator.peak(exact) <= HEADROOM * available:
             return exact
         console.notice(f"Evaluating in {settings.precision}, since fp32, which is more exact, may not fit.")
-    fitted = estimator.fitted(settings, available)
-    if fitted.gradient_checkpointing and settings.gradient_checkpointing is None:
+    chosen = estimator.with_auto_settings(settings, available)
+    if chosen.gradient_checkpointing and settings.gradient_checkpointing is None:
         console.notice(f"Activation checkpointing is on, which is slower, to fit in {gibibytes(available)}.")
-    if (peak := estimator.peak(fitted)) > available:
+    if (peak := estimator.peak(chosen)) > available:
         console.notice(
             f"This run may need {gibibytes(peak)}, and the device has {gibibytes(available)}. "
             "truetune plan, with the same settings, says what would fit."
         )
-    return fitted
+    return chosen
 
 
 def gibibytes(size: float) -> str:

@@ -68,16 +68,16 @@ def make_plan(settings: Settings) -> Plan:
     setup = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
     check_layout(setup.settings, ranks, setup.source.config)
     estimator = Estimator.of(setup, kind, ranks)
-    fitted = estimator.fitted(setup.settings, available)
+    chosen = estimator.with_auto_settings(setup.settings, available)
     plan = Plan(
-        parts=estimator.parts(fitted),
+        parts=estimator.parts(chosen),
         available=available,
         device=name if ranks == 1 else f"each of {ranks} x {name}",
         steps=setup.plan.total_steps,
         tokens=round(setup.data.summary.tokens * setup.plan.total_steps / setup.plan.steps_per_epoch),
-        parameters=estimator.census.parameters,
-        trained_parameters=estimator.census.trained,
-        settings=fitted,
+        parameters=estimator.sizes.parameters,
+        trained_parameters=estimator.sizes.trained,
+        settings=chosen,
         data=setup.data.summary.lines(),
     )
     return plan if plan.fits else replace(plan, advice=_Adviser(setup, estimator, available).advice())
@@ -92,7 +92,7 @@ class _Adviser:
     def advice(self) -> list[str]:
         """The simplest change of each kind that fits."""
         kinds: dict[str, Iterator[dict[str, Any]]] = {
-            "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing fitted
+            "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing on auto
             "The same result on more devices": self._layouts(),
             "Train fewer weights": self._adapters(),
             "Cut long examples": self._shorter_examples(),
@@ -110,10 +110,10 @@ class _Adviser:
         estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
         if "lora_r" in change:
             estimator = Estimator.of(replace(self.setup, settings=settings), estimator.kind, ranks)
-        fitted = estimator.fitted(settings, self.available)
-        if (peak := estimator.peak(fitted)) > HEADROOM * self.available:
+        chosen = estimator.with_auto_settings(settings, self.available)
+        if (peak := estimator.peak(chosen)) > HEADROOM * self.available:
             return None
-        pinned = {name: getattr(fitted, name) for name in given.changed("micro_batch_tokens", "gradient_checkpointing")}
+        pinned = {name: getattr(chosen, name) for name in given.changed("micro_batch_tokens", "gradient_checkpointing")}
         flags = " ".join(f"--{name} {str(value).lower()}" for name, value in (change | pinned).items())
         return f"{flags} ({gibibytes(peak)})"
 

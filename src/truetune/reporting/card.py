@@ -41,24 +41,24 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         "## Training",
         _table("setting", chosen),
     ]
-    if results := final_figures(folder.metrics(), settings.load_best_model_at_end):
-        sections += ["## Results", _table("figure", list(results.items()))]
+    if results := final_metrics(folder.metrics(), settings.load_best_model_at_end):
+        sections += ["## Results", _table("metric", list(results.items()))]
     return "\n\n".join(sections) + "\n"
 
 
-def final_figures(metrics: list[dict[str, Any]], best: bool = False) -> dict[str, Any]:
+def final_metrics(metrics: list[dict[str, Any]], best: bool = False) -> dict[str, Any]:
     """Totals, the last step's loss, and the last evaluation or the best."""
     steps = [line for line in metrics if "loss" in line]
-    figures: dict[str, Any] = {}
+    final: dict[str, Any] = {}
     if steps:
-        figures = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
-        figures["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
+        final = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
+        final["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
     label, line = "best" if best else "last", saved_evaluation(metrics, best) or {}
     wanted = ("loss", "perplexity", "accuracy")
-    return figures | {f"{label} {key.replace('_', ' ')}": value for key, value in line.items() if key.endswith(wanted)}
+    return final | {f"{label} {key.replace('_', ' ')}": value for key, value in line.items() if key.endswith(wanted)}
 
 
-def figure(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and abs(value) < 10_000:
@@ -123,7 +123,8 @@ def _gguf_usage(file: str) -> str:
 
 
 def _table(heading: str, rows: list[tuple[str, Any]]) -> str:
-    return "\n".join([f"| {heading} | value |", "|---|---|", *(f"| {key} | {figure(value)} |" for key, value in rows)])
+    lines = [f"| {key} | {format_value(value)} |" for key, value in rows]
+    return "\n".join([f"| {heading} | value |", "|---|---|", *lines])
 
 
 def _code(text: str) -> str:

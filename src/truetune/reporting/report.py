@@ -8,7 +8,7 @@ from importlib.resources import files as package_files
 from typing import Any
 
 from truetune import __version__, console, files
-from truetune.reporting.card import figure, final_figures
+from truetune.reporting.card import final_metrics, format_value
 from truetune.reporting.charts import line_chart
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings, to_plain
@@ -30,7 +30,7 @@ def _page(folder: RunFolder) -> str:
         f'<header><h1>{name}<span class="status {status}">{status}</span></h1>',
         f"<p>{_text(settings.objective)} · {_text(settings.model)}</p></header>",
         f'<div class="card error">{_text(state.error)}</div>' if state.error else "",
-        _figures(metrics, state.total_steps, folder.settings().load_best_model_at_end),
+        _metric_cards(metrics, state.total_steps, folder.settings().load_best_model_at_end),
         _section("Curves", _curves(metrics)),
         _section("Notices", notices and f'<div class="card"><ul>{notices}</ul></div>'),
         _section("Data and plan", f'<div class="card">{_table(state.summary)}</div>' if state.summary else ""),
@@ -49,17 +49,17 @@ def _page(folder: RunFolder) -> str:
     )
 
 
-def _figures(metrics: list[dict[str, Any]], total_steps: int | None, best: bool) -> str:
-    figures = {label: figure(value) for label, value in final_figures(metrics, best).items()}
-    if "steps" in figures:
-        figures["steps"] += f" of {total_steps:,}" if total_steps else ""
-        figures["training time"] = console.duration(sum(line.get("seconds", 0) for line in metrics if "loss" in line))
-    cards = (f'<div class="card">{_text(label)}<b>{_text(value)}</b></div>' for label, value in figures.items())
-    return f'<div class="figures">{"".join(cards)}</div>'
+def _metric_cards(metrics: list[dict[str, Any]], total_steps: int | None, best: bool) -> str:
+    values = {label: format_value(value) for label, value in final_metrics(metrics, best).items()}
+    if "steps" in values:
+        values["steps"] += f" of {total_steps:,}" if total_steps else ""
+        values["training time"] = console.duration(sum(line.get("seconds", 0) for line in metrics if "loss" in line))
+    cards = (f'<div class="card">{_text(label)}<b>{_text(value)}</b></div>' for label, value in values.items())
+    return f'<div class="metrics">{"".join(cards)}</div>'
 
 
 def _curves(metrics: list[dict[str, Any]]) -> str:
-    """A chart for each figure in metrics.jsonl. Its training and evaluation values share that chart."""
+    """A chart for each metric in metrics.jsonl. Its training and evaluation values share that chart."""
     curves: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: {"training": [], "evaluation": []})
     for line in metrics:
         values = dict(line)

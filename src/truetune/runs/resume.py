@@ -21,7 +21,7 @@ _LAYOUT = ("device", "nproc", "fsdp", "tensor_parallel_size", "pipeline_parallel
 
 
 def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
-    """What was fitted to the machine stays as it was, so that a resumed run ends with the same bits."""
+    """What was chosen for the machine stays as it was, so that a resumed run ends with the same bits."""
     same_layout = all(getattr(settings, name) == getattr(earlier, name) for name in _LAYOUT)
     names = ("precision", "micro_batch_tokens", "gradient_checkpointing") if same_layout else ("precision",)
     kept: dict[str, Any] = {name: getattr(earlier, name) for name in names if getattr(settings, name) is None}

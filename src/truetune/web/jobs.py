@@ -1,6 +1,6 @@
 """The queue for the device. It is files and locks only, so it needs no server.
 
-Each job has a keeper: a detached process that waits its turn, runs `truetune train` and notes how that ended.
+Each job has a supervisor: a detached process that waits its turn, runs `truetune train` and notes how that ended.
 """
 
 import hashlib
@@ -105,17 +105,17 @@ class Queue:
             ticket = max([time.time_ns(), *(record.ticket + 1 for _, record in self.records())])
             files.write_text(job.settings_file, settings_yaml)
             job.stop_file.unlink(missing_ok=True)
-            self._start_keeper(job, Record(output_dir, ticket))
+            self._start_supervisor(job, Record(output_dir, ticket))
 
-    def _start_keeper(self, job: QueuedRun, record: Record) -> None:
+    def _start_supervisor(self, job: QueuedRun, record: Record) -> None:
         command = [*PYTHON, "truetune.web.supervisor", str(job.path), json.dumps(asdict(record))]
         with job.log_file.open("wb") as log:
-            keeper = subprocess.Popen(
+            supervisor = subprocess.Popen(
                 command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, **_DETACHED
             )
-        assert keeper.stdout is not None
-        with keeper.stdout:
-            in_line = keeper.stdout.readline()  # the next job must not look before this one holds its place
-        threading.Thread(target=keeper.wait, daemon=True).start()
+        assert supervisor.stdout is not None
+        with supervisor.stdout:
+            in_line = supervisor.stdout.readline()  # the next job must not look before this one holds its place
+        threading.Thread(target=supervisor.wait, daemon=True).start()
         if not in_line:
             raise RunError(f"The run could not be started: {job.log().strip()[-300:]}")

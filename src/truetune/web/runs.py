@@ -150,7 +150,7 @@ def _live_status(job: QueuedRun, state: RunState | None, active: bool) -> Status
 
 
 def _status(job: QueuedRun, folder: RunFolder, state: RunState | None, active: bool) -> tuple[Status, str | None]:
-    """Of a run that has no keeper, or none any more."""
+    """Of a run that has no supervisor, or none any more."""
     if state and state.status == "running" and active:
         return "training", None
     record = job.record() if job.exists() else None

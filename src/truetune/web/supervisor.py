@@ -1,4 +1,4 @@
-"""One job's keeper: `python -m truetune.web.supervisor JOB_FOLDER RECORD`, started in the workspace."""
+"""One job's supervisor: `python -m truetune.web.supervisor JOB_FOLDER RECORD`, started in the workspace."""
 
 import json
 import signal
@@ -16,7 +16,7 @@ from truetune.web.jobs import PYTHON, Queue, QueuedRun, Record
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def keep(job: QueuedRun, record: Record) -> None:
+def supervise(job: QueuedRun, record: Record) -> None:
     signal.signal(signal.SIGTERM, lambda *_: job.stop_file.touch())  # at shutdown, the run saves first
     with FileLock(job.lock_file, timeout=10):
         job.write(record)
@@ -28,7 +28,7 @@ def keep(job: QueuedRun, record: Record) -> None:
 
 
 def _device_in_use(queue: Queue) -> bool:
-    """By a run that has no keeper: one started from a terminal, or one whose keeper was killed."""
+    """By a run that has no supervisor: one started from a terminal, or one whose supervisor was killed."""
     folders = {*queue.workspace.glob("runs/*"), *(queue.workspace / record.output_dir for _, record in queue.records())}
     for folder in folders:
         with suppress(OSError):
@@ -47,4 +47,4 @@ def _train(job: QueuedRun) -> int:
 
 
 if __name__ == "__main__":
-    keep(QueuedRun(Path(sys.argv[1])), Record(**json.loads(sys.argv[2])))
+    supervise(QueuedRun(Path(sys.argv[1])), Record(**json.loads(sys.argv[2])))

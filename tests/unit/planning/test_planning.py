@@ -52,14 +52,14 @@ def test_the_plan_counts_what_the_run_does(tiny_llama, tmp_path, adapter):
 
 
 def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
-    def fitted(size):
+    def chosen(size):
         settings = truetune.plan(model=large[2], data=large[4], lora_r=16, gpu=size).settings
         return settings.micro_batch_tokens, settings.gradient_checkpointing
 
-    assert fitted("400gb") == (16384, False)
-    assert fitted("48gb") < (16384, False)
-    assert fitted("48gb")[1] is False
-    assert fitted("18gb")[1] is True
+    assert chosen("400gb") == (16384, False)
+    assert chosen("48gb") < (16384, False)
+    assert chosen("48gb")[1] is False
+    assert chosen("18gb")[1] is True
 
 
 def test_a_run_says_when_memory_slows_it(tiny_llama, tmp_path, monkeypatch, capsys):

@@ -10,13 +10,13 @@ class LayoutSettings:
     """Speed, memory and devices"""
 
     micro_batch_tokens: Positive | None = setting(
-        None, "Tokens a forward pass. A longer example runs alone.", shown="fitted", free=True
+        None, "Tokens a forward pass. A longer example runs alone.", shown="auto", free=True
     )
     gradient_checkpointing: bool | None = setting(
-        None, "Recompute activations to save memory.", shown="fitted", aliases=("activation_checkpointing",), free=True
+        None, "Recompute activations to save memory.", shown="auto", aliases=("activation_checkpointing",), free=True
     )
     packing: bool = setting(True, "`false` forces the padded layout.", free=True)
-    fast_paths: bool = setting(True, "`false` uses the plain twin of every tuned kernel.", free=True)
+    fast_paths: bool = setting(True, "`false` uses the reference implementation of every tuned kernel.", free=True)
     compile: bool = setting(
         False, "Compile the model's blocks. Pays on long runs.", aliases=("torch_compile",), free=True
     )

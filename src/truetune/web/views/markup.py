@@ -59,6 +59,6 @@ def table(rows: Iterable[tuple[str, object]]) -> str:
     return cells and f'<table class="facts">{cells}</table>'
 
 
-def figures(values: Iterable[tuple[str, object]]) -> str:
+def metric_cards(values: Iterable[tuple[str, object]]) -> str:
     cells = "".join(f"<div>{text(label)}<b>{text(value)}</b></div>" for label, value in values)
-    return cells and f'<div class="figures">{cells}</div>'
+    return cells and f'<div class="metrics">{cells}</div>'

@@ -40,7 +40,7 @@ def preview(settings: Settings, folders: Folders) -> str:
     return "".join(
         [
             markup.message("good", _LESSONS.get(inspection.objective, _PREFERENCE_LESSON)),
-            markup.figures((label, f"{count:,}") for label, count in counts.items()),
+            markup.metric_cards((label, f"{count:,}") for label, count in counts.items()),
             markup.message("warn", "Worth a look", *problems) if problems else "",
             plan,
             markup.card("What the model sees", "".join(_examples(inspection, folders))),

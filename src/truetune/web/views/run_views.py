@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from truetune import console
-from truetune.reporting.card import figure
+from truetune.reporting.card import format_value
 from truetune.reporting.charts import line_chart
 from truetune.web.folders import Folders
 from truetune.web.runs import Run
@@ -43,7 +43,7 @@ def run_list(runs: Sequence[Run], selected: str | None) -> str:
 def headline(run: Run, folders: Folders) -> str:
     bar = f'<progress max="{int(run.state.total_steps)}" value="{run.step()}"></progress>' if run.step() else ""
     title = f'<h2 class="title">{text(run.name)}{_badge(run)}</h2>'
-    return title + _state(run, folders) + bar + markup.figures(_figures(run))
+    return title + _state(run, folders) + bar + markup.metric_cards(_latest_metrics(run))
 
 
 def curves(run: Run, folders: Folders) -> str:
@@ -97,12 +97,12 @@ def _state(run: Run, folders: Folders) -> str:
     return markup.message(*messages[run.status])
 
 
-def _figures(run: Run) -> list[tuple[str, str]]:
+def _latest_metrics(run: Run) -> list[tuple[str, str]]:
     if not run.metrics():
         return []
     values = [("step", f"{run.step():,} of {run.state.total_steps:,}")]
     for label, key in (("loss", "loss"), ("loss on held-back data", "eval_loss"), ("accuracy", "accuracy")):
-        values += [(label, figure(points[-1][1]))] if (points := _points(run, key)) else []
+        values += [(label, format_value(points[-1][1]))] if (points := _points(run, key)) else []
     values.append(("time spent", console.duration(sum(seconds for _, seconds in _points(run, "seconds")))))
     left = run.seconds_left()
     return values if left is None else [*values, ("time left", console.duration(left))]
