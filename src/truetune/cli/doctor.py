@@ -1,16 +1,16 @@
 """truetune doctor"""
 
-import argparse
 from itertools import groupby
 
 from truetune import console
+from truetune.cli.options import Parser
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("truetune doctor", description="Check this machine's devices and fast paths.")
-    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps; default: a GPU, else the CPU")
-    parser.add_argument("--compile", action="store_true", help="check compiled blocks too, which takes minutes")
-    options = parser.parse_args(arguments)
+    parser = Parser("doctor", "Check this machine's devices and fast paths.")
+    parser.option("device", "cpu, cuda, cuda:N or mps; default: a GPU, else the CPU")
+    parser.switch("compile", "check compiled blocks too, which takes minutes")
+    options = parser.parse(arguments)
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.distributed.world import choose_device
         from truetune.planning import doctor

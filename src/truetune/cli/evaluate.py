@@ -3,10 +3,10 @@
 import json
 
 from truetune import api, console
-from truetune.settings.flags import parse_flags
+from truetune.cli.options import SettingsParser
 
 
 def main(arguments: list[str]) -> int:
-    file, settings = parse_flags(arguments)
-    console.result(json.dumps(api.evaluate(file, **settings)))
+    options = SettingsParser("eval", "Loss, perplexity or preference accuracy of --model on --data.").parse(arguments)
+    console.result(json.dumps(api.evaluate(options.file, **options.settings)))
     return 0

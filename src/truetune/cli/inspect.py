@@ -5,9 +5,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from truetune import console
+from truetune import api, console
+from truetune.cli.options import SettingsParser
 from truetune.errors import InputError
-from truetune.settings.flags import settings_from_flags
 
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection, Span
@@ -19,17 +19,19 @@ _BAR_WIDTH = 40
 
 
 def main(arguments: list[str]) -> int:
-    as_json, count, rest = _own_options(arguments)
-    settings = settings_from_flags(rest)
-    from truetune import api
-
-    inspection = api.inspect(settings)
-    if as_json:
+    parser = SettingsParser("inspect", "Show what would be trained on; loads no weights.")
+    parser.switch("json", "print a line of token ids for each row")
+    parser.option("examples", "how many examples to show (default: 3)", default="3", metavar="N")
+    options = parser.parse(arguments)
+    if not options.examples.isdecimal():
+        raise InputError(f"--examples takes a whole number, not {options.examples!r}.")
+    inspection = api.inspect(options.file, **options.settings)
+    if options.json:
         for problem in inspection.problems():
             console.notice(problem)
         sys.stdout.writelines(json.dumps(record) + "\n" for record in inspection.records())
     else:
-        print(report(inspection, count, _wants_colour()))
+        print(report(inspection, int(options.examples), _wants_colour()))
     if inspection.fault:
         raise InputError(inspection.fault)
     return 0
@@ -91,18 +93,3 @@ def _wants_colour() -> bool:
     if os.environ.get("NO_COLOR"):
         return False
     return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
-
-
-def _own_options(arguments: list[str]) -> tuple[bool, int, list[str]]:
-    as_json, count, rest, words = False, "3", [], iter(arguments)
-    for word in words:
-        key, equals, value = word.partition("=")
-        if word in ("--json", "--json=true", "json=true"):
-            as_json = True
-        elif key == "--examples" or (equals and key == "examples"):
-            count = value if equals else next(words, "")
-        else:
-            rest.append(word)
-    if not count.isdecimal():
-        raise InputError(f"--examples takes a whole number, not {count!r}.")
-    return as_json, int(count), rest

@@ -1,5 +1,6 @@
 """Picks the command, and turns errors into a message and an exit status."""
 
+import argparse
 import difflib
 import gc
 import importlib
@@ -9,8 +10,22 @@ import sys
 from collections.abc import Sequence
 
 from truetune import __version__, console
-from truetune.cli.help import COMMANDS, command_help, overview
+from truetune.cli.options import HelpShown
 from truetune.errors import InputError, Interrupted, TruetuneError, first_line
+
+# A command is a line here, and a module beside this one with `main(arguments) -> int`.
+COMMANDS = {
+    "train": ("train", "train; the same command again resumes"),
+    "inspect": ("inspect", "show what would be trained on; loads no weights"),
+    "plan": ("plan", "memory, steps and tokens, before any weights are downloaded"),
+    "eval": ("evaluate", "loss, perplexity or preference accuracy of --model on --data"),
+    "tokenize": ("tokenize", "text to a Megatron pair at --output_prefix"),
+    "chat": ("chat", "talk to a run or a model; --prompt TEXT answers once"),
+    "export": ("export", "write a run as a plain model or as GGUF, or push it to the Hub"),
+    "ui": ("ui", "the web page"),
+    "doctor": ("doctor", "check this machine's devices and fast paths"),
+}
+_EXAMPLE = "truetune train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora_r 16"
 
 
 def program() -> int:
@@ -31,6 +46,8 @@ def main(arguments: Sequence[str]) -> int:
         status = _dispatch(list(arguments))
         sys.stdout.flush()
         return status
+    except HelpShown:
+        return 0
     except TruetuneError as error:
         console.say(str(error) if isinstance(error, Interrupted) else f"error: {error}")
         return error.exit_status
@@ -50,14 +67,18 @@ def main(arguments: Sequence[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "help", "--version"):
-        console.result(f"truetune {__version__}" if name == "--version" else overview())
+        console.result(f"truetune {__version__}" if name == "--version" else _overview())
         return 0
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {name!r}. {hint}")
-    command = COMMANDS[name]
-    if command.takes_settings and {"-h", "--help"} & set(rest):
-        console.result(command_help(name))
-        return 0
-    return int(importlib.import_module(f"truetune.cli.{command.module}").main(rest))
+    return int(importlib.import_module(f"truetune.cli.{COMMANDS[name][0]}").main(rest))
+
+
+def _overview() -> str:
+    parser = argparse.ArgumentParser("truetune", "%(prog)s COMMAND [--help] ...", "Train causal language models.")
+    commands = parser.add_argument_group("commands")
+    for name, (_, purpose) in COMMANDS.items():
+        commands.add_argument(name, help=purpose)
+    return f"{parser.format_help()}\nFor example:\n  {_EXAMPLE}"

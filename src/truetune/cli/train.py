@@ -3,11 +3,11 @@
 import shlex
 
 from truetune import api, console
-from truetune.settings.flags import settings_from_flags
+from truetune.cli.options import settings_from_flags
 
 
 def main(arguments: list[str]) -> int:
-    result = api.train(settings_from_flags(arguments))
+    result = api.train(settings_from_flags(arguments, "train", "Train; the same command again resumes."))
     figures = [f"last loss {result.loss:.4f}"] if result.loss is not None else []
     figures += [f"eval_loss {result.eval['eval_loss']:.4f}"] if result.eval else []
     folder = shlex.quote(str(result.output_dir))

@@ -55,7 +55,7 @@ def canonical(key: str) -> str:
     raise InputError(f"Unknown setting {key!r}. {hint}")
 
 
-def check_spelling(key: str, value: Any) -> None:
+def check_ratio(key: str, value: Any) -> None:
     """`warmup_ratio` is another name of `warmup_steps` only below 1."""
     if key.lower().replace("-", "_") == "warmup_ratio" and (_convert("warmup_steps", value) or 0) >= 1:
         raise InputError(f"warmup_ratio must be below 1; got {value!r}. For a number of steps, use warmup_steps.")
@@ -77,12 +77,7 @@ def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
 
 def dump_settings(settings: Settings, only_changed: bool = False) -> str:
     values = {"format_version": FORMAT_VERSION} | to_plain(settings, only_changed)
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True  # the reader refuses them
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def _plain(value: Any) -> Any:
@@ -113,7 +108,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
                 continue
             name, raw = "precision", name
         value = _convert(name, raw)
-        check_spelling(key, raw)
+        check_ratio(key, raw)
         if values.get(name, value) != value:
             raise InputError(f"{spelled[name]} and {key} both set {name}, to different values. Leave one out.")
         values[name], spelled[name] = value, key

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truetune import InputError
+from truetune.cli.options import settings_from_flags
 from truetune.settings import Source, build_settings, defaults, dump_settings, manual
-from truetune.settings.flags import settings_from_flags, to_command
+from truetune.settings.flags import to_command
 
 ROOT = Path(__file__).parents[3]
 
@@ -30,6 +31,46 @@ def test_lists_mappings_and_switches():
     assert found.columns == {"text": "body"}
 
 
+@pytest.mark.parametrize("text", ["--", "-h", "-x", "--seed", "seed=1", "a b", "100%", "run.yaml"])
+def test_a_value_may_look_like_anything(text):
+    settings = build_settings(model=text, sample_prompts=[text, text])
+    assert settings_from_flags(shlex.split(to_command(settings))[2:]) == settings
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("--seed", "--seed needs a value"),
+        ("--model --seed 1", "--model needs a value"),
+        ("--model my model", "Unexpected 'model'"),
+        ("a.yaml b.yaml", "Unexpected 'b.yaml'"),
+        ("-x", "Unexpected '-x'"),
+        ("--learning 1", "Unknown setting 'learning'"),
+        ("--lr -1e-5", "greater than"),
+        ("--shuffle=maybe", "valid boolean"),
+    ],
+)
+def test_a_bad_flag_is_refused_with_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        flags(text)
+
+
+def test_anchors_and_merge_keys(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "<<: {seed: 1, output_dir: 1.10}\nseed: 2\nsample_prompts: [<<]\n"
+        "data: [&a {path: a, split: no}, &b {<<: *a, path: b}]\neval_data: [{<<: *b, split: test}]"
+    )
+    found = build_settings(tmp_path / "run.yaml")
+    assert (found.seed, found.output_dir, found.sample_prompts) == (2, "1.10", ("<<",))
+    assert found.data + found.eval_data == (Source("a", split="no"), Source("b", split="no"), Source("b", split="test"))
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_at_its_line(tmp_path):
+    (tmp_path / "run.yaml").write_bytes("seed: 1\nmodel: café\n".encode("cp1252"))
+    with pytest.raises(InputError, match="line 2: not UTF-8"):
+        build_settings(tmp_path / "run.yaml")
+
+
 def test_flags_override_the_file(tmp_path):
     file = tmp_path / "run.yaml"
     file.write_text("model_id: m\nlearning_rate: 1e-5\nbf16: yes\nper_device_train_batch_size: 2\noutput_dir: 1.10\n")
@@ -39,7 +80,7 @@ def test_flags_override_the_file(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
-    (tmp_path / "run.yaml").write_bytes("# é\r\nmodel: m\r\nseed: 010\r\n".encode(encoding))
+    (tmp_path / "run.yaml").write_bytes("# é\r\nmodel: m\r\nseed: 010\r\n\x1a".encode(encoding))
     assert build_settings(tmp_path / "run.yaml") == build_settings(model="m", seed=10)
 
 
@@ -117,9 +158,9 @@ def test_a_preference_setting_on_other_data_is_refused():
 
 def test_help_and_mistakes_import_no_ml_library():
     script = (
-        "import sys; from truetune.cli.main import main\n"
-        "commands = '--help', 'train --help', 'train --lora_rr 4', 'inspect x=1'\n"
-        "assert [main(command.split()) for command in commands] == [0, 0, 2, 2]\n"
+        "import sys; from truetune.cli.main import COMMANDS, main\n"
+        "assert {main([name, '--help']) for name in ('help', *COMMANDS)} == {0}\n"
+        "assert {main(command.split()) for command in ('train --lora_rr 4', 'inspect x=1')} == {2}\n"
         "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
