@@ -53,6 +53,9 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         train=_mixed(train, settings),
         summary=summarize(train),
         fingerprint=_fingerprint(train, held_out, settings),
+        columns_fingerprint=hashlib.sha256(
+            " ".join(part.store.facts["columns_fingerprint"] for part in parts).encode()
+        ).hexdigest(),
         eval=interleaved(held_out) if held_out else None,
         stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),

@@ -45,6 +45,7 @@ class RunData:
     train: Examples
     summary: DataSummary
     fingerprint: str  # changes with the examples, and not with where their files lie
+    columns_fingerprint: str = ""  # of the per-token columns, which only a custom loss reads
     eval: Examples | None = None
     test: Examples | None = None
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn

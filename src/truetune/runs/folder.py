@@ -33,6 +33,7 @@ class RunState:
     notices: list[str] = field(default_factory=list)
     data_fingerprint: str = ""
     model_fingerprint: str = ""
+    columns_fingerprint: str = ""
     loss: str = ""  # the identity of the user's own
 
 

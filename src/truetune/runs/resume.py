@@ -41,6 +41,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
     if not same_data and not differences:
         differences = ["the data's contents, or the tokenizer or template that reads them, have changed"]
+    if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:
+        differences = ["the data's per-token columns, which the loss can read, have changed"]
     if (
         not differences
         and folder.state().status != "finished"

@@ -34,6 +34,11 @@ class RunSetup:
         return self.loss or objective_of(self.settings, self.data.objective)
 
     @property
+    def columns_fingerprint(self) -> str:
+        """Columns that no loss reads are no part of the run."""
+        return self.data.columns_fingerprint if self.loss else ""
+
+    @property
     def vocabulary(self) -> int:
         return vocabulary_size(self.settings, self.source, self.tokenizer)
 

@@ -68,6 +68,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         run = Run(setup, world, folder.path if resuming else None)
         state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
         state.model_fingerprint, state.loss = resume.model_fingerprint(setup), setup.loss.identity if setup.loss else ""
+        state.columns_fingerprint = setup.columns_fingerprint
         console.say(console.table([*state.summary, ("output", str(folder.path))]))
 
         stop = stack.enter_context(deferred_signals())
@@ -115,7 +116,7 @@ def _check_setup(setup: RunSetup, world: World) -> None:
     if setup.settings.deepspeed:
         check_agrees(replace(setup.settings, max_steps=setup.plan.total_steps or None), world.size)
     ours = {name: value for name, value in to_plain(setup.settings).items() if name not in _OWN_TO_A_MACHINE}
-    first, *others = world.gather(ours | {"the data": setup.data.fingerprint})
+    first, *others = world.gather(ours | {"the data": setup.data.fingerprint + setup.columns_fingerprint})
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first if theirs[name] != first[name]]:
             raise InputError(

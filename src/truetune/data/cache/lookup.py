@@ -78,8 +78,13 @@ def _turn_to_write(folder: Path) -> Iterator[None]:
 
 @cache
 def _code_digest() -> str:
-    sources = [_file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return _digest([sources, transformers.__version__, tokenizers.__version__])
+    return _digest([list(map(_file_digest, code_files())), transformers.__version__, tokenizers.__version__])
+
+
+def code_files() -> list[Path]:
+    """The code that decides a store's contents. What the settings decide is in the key as values."""
+    data = Path(__file__).parents[1]
+    return sorted([*data.rglob("*.py"), data.with_name("tree.py"), data.with_name("compat.py")])
 
 
 def _file_digest(path: Path) -> str:

@@ -5,19 +5,20 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.data.cache.token_columns import Schema, pack_columns, unpack_columns
 from truetune.data.rendering.renderer import Rendered
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 from truetune.tree import TokenPath, Tree
 
-VERSION = 1
+VERSION = 2
 KEPT, MALFORMED = "", "malformed"
 _ROW = np.dtype(
     [
@@ -36,8 +37,8 @@ _ROW = np.dtype(
         ("prompt_digest", "<u8"),
     ]
 )
-_PATH = np.dtype([("start", "<i8"), ("length", "<i8"), ("branch", "i1")])
-_ARRAYS = ("rows", "paths", "tokens", "trained")
+_PATH = np.dtype([("start", "<i8"), ("length", "<i8"), ("branch", "i1"), ("schema", "<i4"), ("columns_start", "<i8")])
+_ARRAYS = ("rows", "paths", "tokens", "trained", "columns")
 
 
 def token_type(vocabulary: int) -> np.dtype[Any]:
@@ -50,9 +51,12 @@ class Block:
 
     dtype: np.dtype[Any]
     rows: list[tuple[Any, ...]] = field(default_factory=list)
-    paths: list[tuple[int, int, int]] = field(default_factory=list)
+    paths: list[tuple[int, ...]] = field(default_factory=list)
     tokens: bytearray = field(default_factory=bytearray)
     trained: bytearray = field(default_factory=bytearray)
+    columns: bytearray = field(default_factory=bytearray)
+    schemas: list[Schema] = field(default_factory=list)  # of each path
+    column_digests: list[int] = field(default_factory=list)  # of each path that has columns
     reasons: list[str] = field(default_factory=list)  # of each row
     skipped: list[tuple[int, int, str]] = field(default_factory=list)
     shapes: Counter[str] = field(default_factory=Counter)
@@ -62,7 +66,12 @@ class Block:
     def keep(self, file: int, line: int, made: Rendered) -> None:
         tree, first_path, first_token = made.tree, len(self.paths), len(self.trained)
         for path in tree.paths:
-            self.paths.append((len(self.trained), len(path), path.branch))
+            self.paths.append((len(self.trained), len(path), path.branch, 0, len(self.columns)))
+            schema, stored = pack_columns(path)
+            self.schemas.append(schema)
+            self.columns += stored
+            if schema:
+                self.column_digests.append(_digest(json.dumps(schema).encode() + stored))
             self.tokens += path.tokens.astype(self.dtype).tobytes()
             self.trained += path.trained.tobytes()
         label = -1 if tree.desirable is None else int(tree.desirable)
@@ -81,7 +90,7 @@ class Block:
         self.reasons.append(reason)
 
 
-def _digest(data: bytearray) -> int:
+def _digest(data: bytes | bytearray) -> int:
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")
 
 
@@ -89,6 +98,8 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
     folder.mkdir()
     whole, reasons, fingerprint = Block(dtype), {KEPT: 0}, hashlib.sha256()
     markers, seen = np.array(sorted(marker_ids), dtype=np.int64), set()
+    schemas: dict[Schema, int] = {}
+    columns_fingerprint = hashlib.sha256()
     path_count = token_count = 0
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in _ARRAYS]
@@ -97,10 +108,13 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
             rows["reason"] = [reasons.setdefault(reason, len(reasons)) for reason in block.reasons]
             rows["first_path"] += path_count
             paths["start"] += token_count
+            paths["schema"] = [schemas.setdefault(schema, len(schemas)) for schema in block.schemas]
+            paths["columns_start"] += files[-1].tell()
             path_count, token_count = path_count + len(paths), token_count + len(block.trained)
-            contents: list[bytes | bytearray] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained]
+            contents: list[Any] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained, block.columns]
             for file, data in zip(files, contents, strict=True):
                 file.write(data)
+            columns_fingerprint.update(np.array(block.column_digests, "<u8").tobytes())
             fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
             tokens = np.frombuffer(block.tokens, dtype)
             seen.update(np.unique(tokens[np.isin(tokens, markers)]).tolist())
@@ -113,6 +127,8 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
         "dtype": dtype.str,
         "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
         "fingerprint": fingerprint.hexdigest(),
+        "columns_fingerprint": columns_fingerprint.hexdigest(),
+        "schemas": list(schemas),
         "reasons": list(reasons),
         "skipped": whole.skipped,
         "shapes": whole.shapes,
@@ -140,6 +156,7 @@ class TokenStore:
         check_version(f"The token cache {folder}", self.facts["version"], VERSION)
         self.rows, self.paths = _mapped(folder / "rows", _ROW), _mapped(folder / "paths", _PATH)
         self.tokens, self._trained = _mapped(folder / "tokens", self.facts["dtype"]), _mapped(folder / "trained", "?")
+        self._columns = _mapped(folder / "columns", "u1")
         self.kept = np.flatnonzero(self.rows["reason"] == 0)
 
     def __len__(self) -> int:
@@ -147,11 +164,12 @@ class TokenStore:
 
     def __getitem__(self, index: int) -> Tree:
         row = self.rows[self.kept[index]]
-        paths = tuple(
-            TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)
-            for at, length, branch in self.paths[row["first_path"] :][: row["paths"]].tolist()
-        )
+        paths = tuple(self._path(*path) for path in self.paths[row["first_path"] :][: row["paths"]].tolist())
         return Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
+
+    def _path(self, at: int, length: int, branch: int, schema: int, columns_start: int) -> TokenPath:
+        path = TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)
+        return replace(path, columns=unpack_columns(path, self.facts["schemas"][schema], self._columns[columns_start:]))
 
     def origin(self, index: int) -> str:
         return self.place(self.kept[index])

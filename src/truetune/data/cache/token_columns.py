@@ -1,0 +1,44 @@
+"""A path's per-token columns as bytes. One that follows from the path itself takes no space."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.schemas.shapes import IGNORED_LABEL
+from truetune.tree import TokenPath
+
+Schema = tuple[tuple[str, str], ...]  # each column's name, with its dtype or how it is derived
+_DERIVED: dict[str, Callable[[TokenPath], NDArray[np.int64]]] = {
+    "tokens": lambda path: path.tokens,
+    "ones": lambda path: np.ones_like(path.tokens),
+    "labels": lambda path: np.where(path.trained, path.tokens, IGNORED_LABEL),
+    "trained": lambda path: path.trained.astype(np.int64),
+    "zeros": lambda path: np.zeros_like(path.tokens),
+    "positions": lambda path: np.arange(len(path), dtype=np.int64),
+}
+
+
+def pack_columns(path: TokenPath) -> tuple[Schema, bytes]:
+    schema, stored = [], b""
+    for name, values in sorted(path.columns.items()):
+        if values.dtype.hasobject:  # whole numbers past 64 bits, which no tensor holds
+            continue
+        rules = _DERIVED.items() if values.dtype == np.int64 else ()
+        rule = next((rule for rule, derive in rules if np.array_equal(derive(path), values)), None)
+        schema.append((name, rule or values.dtype.str))
+        stored += b"" if rule else values.tobytes()
+    return tuple(schema), stored
+
+
+def unpack_columns(path: TokenPath, schema: Sequence[Sequence[str]], stored: NDArray[np.uint8]) -> dict[str, Any]:
+    """`stored` begins with this path's bytes."""
+    columns, at = {}, 0
+    for name, kind in schema:
+        if kind in _DERIVED:
+            columns[name] = _DERIVED[kind](path)
+        else:
+            columns[name] = np.frombuffer(stored, kind, len(path), at).copy()
+            at += columns[name].nbytes
+    return columns
