@@ -1,7 +1,6 @@
 """An adapter folded into plain weights."""
 
 import gc
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from truetune.export.drift import Drift, measure_drift, predictions
 from truetune.model.loading import skeleton
 from truetune.model.precision import DTYPES
 from truetune.model.source import ModelSource
-from truetune.runs.saved_model import SavedModel, stop_token_ids
+from truetune.model.stop_tokens import add_to_model_config, stop_token_ids
+from truetune.runs.saved_model import SavedModel
 from truetune.runs.saving import copy_processor
 
 _SHARE_OF_MEMORY = 0.7
@@ -81,12 +81,8 @@ def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -
 
 def save_model(model: Any, folder: Path) -> None:
     """With the stop tokens in config.json as well, which is all that some programs read."""
-    generation, stops = model.generation_config, stop_token_ids(model.generation_config)
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        if stops and hasattr(config, "eos_token_id"):
-            config.eos_token_id = stops[0]
-            with suppress(Exception):  # some configs take no list
-                config.eos_token_id = stops if len(stops) > 1 else stops[0]
+    generation = model.generation_config
+    add_to_model_config(model, stop_token_ids(generation))
     model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
     model.save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")

@@ -1,8 +1,8 @@
 """Talking to a run or a model, with the template and stop tokens that it was trained with."""
 
-import queue
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.data.schemas.rows import BadRow, Dropped
 from truetune.data.tokenizers.encoder import BREAK, Encoder, any_of
 from truetune.errors import InputError, RunError, first_line
-from truetune.runs.saved_model import find_saved, stop_token_ids
+from truetune.inference.sampling import Completion, Key, Prompt, Sampling
+from truetune.inference.text import TextStream
+from truetune.model.stop_tokens import stop_token_ids
+from truetune.runs.saved_model import find_saved
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -51,23 +54,15 @@ class Chat:
         """Yield the answer in new pieces. Temperature 0 is greedy. Closing the iterator stops the model."""
         check_sampling(max_new_tokens, temperature, top_p)
         prompt = self._fitted_prompt(messages, max_new_tokens, notify)
-        limit = min(max_new_tokens, self.context_length - len(prompt)) if self.context_length else max_new_tokens
-        sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
-        options = (sampling if temperature else {"do_sample": False}) | {"max_new_tokens": limit}
-        # Decoded after the prompt's last tokens, since some tokenizers drop the space that starts a text.
-        tokens = prompt[-4:]
-        said = len(self._decode(tokens).rstrip("\ufffd"))
-        for token in self._generate(prompt, options):
-            if token in self.stop_token_ids:
-                break
-            tokens.append(token)
-            if piece := self._decode(tokens).rstrip("\ufffd")[said:]:  # a character can span several tokens
-                said += len(piece)
-                yield piece
-        else:
-            reason = "max_new_tokens" if limit == max_new_tokens else "the end of the model's context"
-            notify(f"The answer was cut at {limit:,} tokens by {reason}.")
-        if rest := self._decode(tokens)[said:]:
+        text = TextStream(self.tokenizer, prompt)
+        with closing(self._generate(prompt, Sampling(max_new_tokens, temperature, top_p))) as growing:
+            for completion in growing:
+                if not completion.finished and (piece := text.add(completion.ids[-1:])):
+                    yield piece
+        if not completion.finished:
+            reason = "max_new_tokens" if len(completion.ids) == max_new_tokens else "the end of the model's context"
+            notify(f"The answer was cut at {len(completion.ids):,} tokens by {reason}.")
+        if rest := text.add([], last=True):
             yield rest
 
     def encode(self, messages: Messages) -> list[int]:
@@ -105,60 +100,33 @@ class Chat:
             notify(f"The oldest {len(messages) - len(kept)} messages no longer fit in the model's context.")
         return prompt
 
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    def _generate(self, prompt: list[int], options: dict[str, Any]) -> Iterator[int]:
-        """`generate` knows every model's cache but cannot yield, so it runs in a thread."""
+    def _generate(self, ids: list[int], sampling: Sampling) -> Generator[Completion, None, None]:
+        """The completion, after each token. Its draws follow torch's seed. Threads take turns, a token at a time."""
         import torch
 
-        tokens: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
-        abandoned = threading.Event()
+        from truetune.inference.sampler import Sampler
 
-        def after_each_token(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-            tokens.put(int(ids[0, -1]))
-            return torch.tensor([abandoned.is_set()], device=ids.device)
-
-        def work() -> None:
+        key = Key(int(torch.randint(1 << 62, ())) if sampling.temperature else 0)
+        queue = Sampler(self.model, self.stop_token_ids).queue()
+        (rollout,) = queue.add(Prompt(ids, key=key), sampling)
+        while queue:
             try:
-                ids = torch.tensor([prompt], device=self.model.device)
-                inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
-                plain = {"num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
                 with self._one_at_a_time, console.quiet_libraries():
-                    self.model.generate(**inputs, **plain, **options, stopping_criteria=[after_each_token])
-                tokens.put(None)
-            except Exception as error:
-                tokens.put(error)
-
-        worker = threading.Thread(target=work, daemon=True)
-        worker.start()
-        try:
-            while (token := tokens.get()) is not None:
-                if isinstance(token, Exception):
-                    raise RunError(f"The model could not answer: {first_line(token)}") from token
-                yield token
-        finally:
-            abandoned.set()
-            worker.join()
+                    queue.step()
+            except Exception as error:  # a model's own code can raise anything
+                raise RunError(f"The model could not answer: {first_line(error)}") from error
+            yield rollout.completion
 
 
 def check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> None:
     if max_new_tokens < 1:
         raise InputError(f"max_new_tokens must be at least 1; got {max_new_tokens}.")
-    if not 0 <= temperature < float("inf"):
-        raise InputError(f"temperature must be 0 or more; got {temperature}.")
-    if not 0 < top_p <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1; got {top_p}.")
+    Sampling(max_new_tokens, temperature, top_p)
 
 
 def _placement(device: str | None) -> tuple[str, str]:
-    import torch
-
+    from truetune.distributed.world import choose_device
     from truetune.model.precision import choose_precision
 
-    device = device or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
-    try:
-        torch.empty(0, device=device)
-    except Exception as error:  # an AssertionError, where torch was built without that device
-        raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
-    return device, "fp32" if device == "cpu" else choose_precision(None, torch.device(device))
+    chosen = choose_device(device)
+    return str(chosen), "fp32" if chosen.type == "cpu" else choose_precision(None, chosen)

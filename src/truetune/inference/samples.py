@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from transformers import GenerationConfig
-
 from truetune.errors import InputError
+from truetune.inference.sampler import Sampler
+from truetune.inference.sampling import Prompt, Sampling
+from truetune.inference.text import completion_text
+from truetune.model.stop_tokens import model_stop_token_ids
 
 
 def encode_prompts(tokenizer: Any, prompts: Sequence[str], chat: bool) -> list[list[int]]:
@@ -32,42 +33,21 @@ def write_samples(
     model: Any, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int, stop_token_ids: Sequence[int]
 ) -> list[dict[str, str]]:
     """Greedy answers. The model's modes and the random state are left as they were."""
-    stops = sorted({*stop_token_ids, tokenizer.eos_token_id} - {None})
-    device = next(model.parameters()).device
+    sampler = Sampler(model, model_stop_token_ids(model, tokenizer, stop_token_ids))
+    fitted = [Prompt(_fitted(prompt, max_new_tokens, sampler.context_length)) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng([] if device.type != "cuda" else [device]):
-            answers = [_continue(model, prompt, max_new_tokens, stops) for prompt in prompts]
+        groups = sampler.sample(fitted, Sampling(max_new_tokens))
     finally:
         for module, training in modes.items():
             module.training = training
     return [
-        {"prompt": tokenizer.decode(prompt), "answer": _text_after(tokenizer, prompt, answer)}
-        for prompt, answer in zip(prompts, answers, strict=True)
+        {"prompt": tokenizer.decode(prompt), "answer": completion_text(tokenizer, prompt, completion.text_ids)}
+        for prompt, (completion,) in zip(prompts, groups, strict=True)
     ]
 
 
-def _continue(model: Any, prompt: list[int], max_new_tokens: int, stops: list[int]) -> list[int]:
-    if limit := getattr(model.config.get_text_config(), "max_position_embeddings", None):
-        max_new_tokens = min(max_new_tokens, max(1, limit - len(prompt), limit // 2))
-        prompt = prompt[-max(1, limit - max_new_tokens) :]
-    ids = torch.tensor([prompt], device=model.device)
-    config = GenerationConfig(
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        use_cache=True,
-        eos_token_id=stops or None,
-        pad_token_id=stops[0] if stops else 0,
-    )
-    output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=config)
-    answer: list[int] = output[0, len(prompt) :].tolist()
-    return answer[:-1] if answer and answer[-1] in stops else answer
-
-
-def _text_after(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
-    """Decoded alone, an answer can lose its first space."""
-    before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + answer)
-    return str(whole[len(before) :] if whole.startswith(before) else tokenizer.decode(answer))
+def _fitted(prompt: list[int], max_new_tokens: int, context: int | None) -> list[int]:
+    """The end of a prompt that leaves too little room to answer."""
+    return prompt[-max(1, context - min(max_new_tokens, max(1, context // 2))) :] if context else prompt

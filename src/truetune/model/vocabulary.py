@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from truetune import console
 from truetune.model.source import ModelSource
+from truetune.model.stop_tokens import stop_token_ids
 from truetune.settings import Settings
 
 _EMPTY_ROW = 0.05  # of the usual row's length
@@ -28,19 +29,13 @@ def untrained_tokens(
     model: Any, source: ModelSource, settings: Settings, vocab_size: int, markers: Sequence[int]
 ) -> list[int]:
     """New tokens, and those of the data's `markers` that the model shows no sign of having been trained on."""
-    stops = _stop_tokens(model)
+    stops = set(stop_token_ids(model.config.get_text_config(decoder=True), getattr(model, "generation_config", None)))
     found = set(range(source.text_config.vocab_size, vocab_size)) | _empty_rows(model, markers)
     if settings.objective != "pretrain" and stops and stops.isdisjoint(markers):
         found |= set(markers)  # it does not stop at the template's markers, so it is a base model
     if source.tokenizer_source and (settings.new_tokens or settings.chat_template or settings.tokenizer):
         found |= _unknown_to_own_tokenizer(source, settings, vocab_size, markers) - stops
     return sorted(found)
-
-
-def _stop_tokens(model: Any) -> set[int]:
-    configs = model.config.get_text_config(decoder=True), getattr(model, "generation_config", None)
-    values = [getattr(config, "eos_token_id", None) for config in configs]
-    return {token for value in values for token in (value if isinstance(value, list) else [value]) if token is not None}
 
 
 def _empty_rows(model: Any, markers: Sequence[int]) -> set[int]:

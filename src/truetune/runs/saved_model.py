@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from truetune.errors import InputError, TruetuneError, first_line
+from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import as_model
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import settings_behind
@@ -58,7 +59,7 @@ class SavedModel:
                 model.dequantize(model.dtype)
         if self.is_adapter:
             model = self._with_adapter(model, tokenizer)
-        _set_stop_tokens(model, tokenizer)
+        model.generation_config.eos_token_id = stop_token_ids(model.generation_config, tokenizer) or None
         return model.to(device).eval()
 
     def _with_adapter(self, model: Any, tokenizer: Any) -> Any:
@@ -91,16 +92,6 @@ def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
     changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None
     source = resolve_source(Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code))
     return SavedModel(str(name), source, replace(settings, from_scratch=False, num_train_epochs=0, max_steps=None))
-
-
-def stop_token_ids(generation_config: Any) -> list[int]:
-    ids = generation_config.eos_token_id
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
-
-
-def _set_stop_tokens(model: Any, tokenizer: Any) -> None:
-    ids = [*stop_token_ids(model.generation_config), tokenizer.eos_token_id]
-    model.generation_config.eos_token_id = list(dict.fromkeys(id for id in ids if id is not None)) or None
 
 
 def _adapter_vocabulary(file: Path | None) -> int | None:

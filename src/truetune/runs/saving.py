@@ -14,13 +14,14 @@ from truetune.compat import unless_imported
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import RunError, first_line
 from truetune.model.source import ModelSource, find_file
+from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
 from truetune.runs.setup import RunSetup
 
 _LAST = ("config.json", "adapter_config.json")  # with these in place, the folder looks like a model
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
-def save_result(setup: RunSetup, engine: Engine, folder: Path, stop_token_ids: Sequence[int] = ()) -> None:
+def save_result(setup: RunSetup, engine: Engine, folder: Path, turn_ends: Sequence[int] = ()) -> None:
     """Every rank calls this. The main one writes."""
     folder.mkdir(parents=True, exist_ok=True)
     model = engine.whole_model(folder)
@@ -30,7 +31,7 @@ def save_result(setup: RunSetup, engine: Engine, folder: Path, stop_token_ids: S
     try:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
-        generation = _with_stop_tokens(setup, base, tokenizer, list(setup.data.stop_token_ids or stop_token_ids))
+        generation = _with_stop_tokens(setup, base, tokenizer, list(setup.data.stop_token_ids or turn_ends))
         # transformers refuses to save generation settings that it loads without complaint, so they are written apart.
         base.generation_config = GenerationConfig()
         with unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"):
@@ -87,28 +88,13 @@ def _with_stop_tokens(setup: RunSetup, model: Any, tokenizer: Any, trained: list
         setup.source.adapter, "generation_config.json", setup.source.adapter_revision
     ):
         generation = GenerationConfig.from_pretrained(setup.source.adapter, revision=setup.source.adapter_revision)
-    known = _listed(generation.eos_token_id) + _listed(tokenizer.eos_token_id)
+    known = stop_token_ids(generation, tokenizer)
     if generation.pad_token_id is None:
         generation.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id
-    generation.eos_token_id = _joined(trained, known)
+    set_stop_tokens(generation, stop_token_ids(generation, tokenizer, first=trained))
     generation._from_model_config = False
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        own = _listed(getattr(config, "eos_token_id", None))
-        if hasattr(config, "eos_token_id") and not set(trained) <= set(own):
-            try:
-                config.eos_token_id = _joined(trained, own)
-            except Exception:  # this config's validation takes no list
-                config.eos_token_id = trained[0]
+    add_to_model_config(model, trained)
     # Some programs read the tokenizer's end token alone. A template that prints it would change with it, though.
     if trained and trained[0] not in known and "eos_token" not in str(tokenizer.chat_template):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(trained[0])
     return generation
-
-
-def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
-
-
-def _joined(first: list[int], second: list[int]) -> int | list[int] | None:
-    tokens = list(dict.fromkeys(first + second))
-    return tokens[0] if len(tokens) == 1 else tokens or None

@@ -15,7 +15,7 @@ from truetune import console
 from truetune.errors import InputError, RunError
 from truetune.export.gguf_file.vocabulary import SPLITTERS, splitter_name
 from truetune.export.merge import save_model
-from truetune.runs.saved_model import stop_token_ids
+from truetune.model.stop_tokens import stop_token_ids
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _TOKENIZER = "tokenizer.ggml."

@@ -1,0 +1,73 @@
+"""What the sampler is asked, and what it gives."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from truetune.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_completion_length: int = 256
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+    def __post_init__(self) -> None:
+        if self.max_completion_length < 1:
+            raise InputError(f"max_completion_length must be at least 1; got {self.max_completion_length}.")
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"temperature must be 0 or more; got {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1; got {self.top_p}.")
+        if self.top_k < 0:
+            raise InputError(f"top_k must be 0 or more; got {self.top_k}.")
+
+
+class Key(NamedTuple):
+    """With a completion's index and a token's position, all that the token's random draw depends on."""
+
+    seed: int = 0
+    step: int = 0
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Sequence[int]
+    count: int = 1  # of completions
+    key: Key = field(default_factory=Key)
+    first_index: int = 0  # of its completions. To go on with completion 3 after a tool's output, give 3.
+    max_completion_length: int | None = None  # where it has less left than the sampling allows
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # more arguments of the model's forward, such as images
+
+
+@dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)  # with the stop token, if it was reached
+    # At the temperature (at 1, if greedy), and before top_k and top_p: what a training pass gives the same tokens.
+    log_probs: list[float] = field(default_factory=list)
+    finished: bool = False  # False: cut by its length, or by the end of the model's context
+
+    @property
+    def text_ids(self) -> list[int]:
+        return self.ids[:-1] if self.finished else self.ids
+
+
+@dataclass(eq=False)
+class Rollout:
+    """A completion while it is written."""
+
+    prompt: Prompt
+    index: int
+    sampling: Sampling
+    limit: int  # the most tokens that it can get
+    seed: int  # of its random draws
+    completion: Completion = field(default_factory=Completion)
+    done: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + len(self.completion.ids)
