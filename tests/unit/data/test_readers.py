@@ -1,9 +1,11 @@
 """Files as people save them give the rows of the clean file, or a message that says what is wrong and where."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow
 import pyarrow.feather
@@ -67,6 +69,8 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "upper case": lambda text: text.replace("prompt", "PROMPT").replace("completion", "Completion "),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode("utf-16")),
     "zstd": lambda text: zstd(text[:20].encode()) + zstd(text[20:].encode()),
 }
 
@@ -176,6 +180,11 @@ def test_a_malformed_row_is_named_and_its_neighbours_are_read(read, name, conten
         ("a.csv", "prompt,completion,prompt\n", "two columns"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cut short"),
         ("a.jsonl.zst", zstd(JSONL.encode())[:-20], "cut short"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-20], "cut short"),
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-20], "cut short"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08" + bytes(7) + b"\xff" * 40, "damaged"),
+        ("a.jsonl.zst", zstd(JSONL.encode())[:4] + b"\xff" * 40, "damaged"),
+        ("a.json", f'[{GOOD}, {GOOD}, {{"a": oops}}]', "row 3: it is not valid JSON"),
         ("a.parquet", b"PAR1 and no more", "cannot be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.xlsx", b"PK\x03\x04", "Excel"),
@@ -186,6 +195,26 @@ def test_a_malformed_row_is_named_and_its_neighbours_are_read(read, name, conten
 def test_a_damaged_file_is_refused(read, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}|{message}.*{name}"):
         read(name, content)
+
+
+@pytest.mark.parametrize("wrapped", ["%s\n", '{"data": %s}'])
+def test_a_bad_row_in_a_one_line_array_is_named_by_its_number(read, wrapped):
+    entries = read("line.json", wrapped % f'[{GOOD}, {GOOD}, {{"a": 1, "a": 2}}, {GOOD}]')
+    file = DataFile(read.folder / "line.json", "line.json")
+    assert [file.place(number) for number, row in entries if isinstance(row, BadRow)] == ["line.json row 3"]
+    assert [number for number, _ in entries] == [1, 2, 3, 4]
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_any_utf_8_is_read_as_utf_8(read, text):
+    assert read("a.txt", f"a{text}") == [(1, {"text": f"a{text}"})]
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), ("привет", "cp1251"), ("你好世界", "gbk")])
+def test_another_encoding_is_refused_and_not_guessed(read, text, encoding):
+    for padding in ("", " "):
+        ((line, fault),) = read("a.txt", f"a\n{text * 30}{padding}".encode(encoding))
+        assert line == 2 and "is not UTF-8" in str(fault)
 
 
 def test_a_row_past_the_size_limit_is_refused(read, monkeypatch):

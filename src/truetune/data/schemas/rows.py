@@ -15,7 +15,7 @@ class Unreadable(Exception):
     """A fault after which the next row cannot be found."""
 
     def __init__(self, line: int, cause: object) -> None:
-        super().__init__(f"line {line}: {cause}")
+        super().__init__(str(cause))
         self.line = line
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from truetune import console
 from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named
+from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES
 from truetune.data.sources.splits import files_of_split, in_number_order, is_side_file, pick_split
 from truetune.errors import InputError, first_line
 from truetune.settings.sources import Source
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
-_OTHER_SUFFIXES = (".gz", ".zst", ".zip", ".xlsx", ".bin", ".idx")
+_OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".xlsx", ".bin", ".idx")
 
 
 def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:

@@ -18,17 +18,26 @@ _SPREAD_OBJECT = re.compile(r'\{[ \t]*\n\s*"')
 
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row's line, with its value or its fault."""
-    with open_text(path) as stream:
-        head = stream.read(_BLOCK).lstrip(_BLANK)
+    """Each row's line, or its number in a one-line array, with its value or its fault."""
+    head = _head(path)
     first, _, rest = head.partition("\n")
     wrapper = None if rest.lstrip().startswith("{") and first.rstrip().endswith("}") else _WRAPPER.match(head)
     lines_of_lists = first.rstrip().endswith("]") and rest.lstrip().startswith("{")
     with open_text(path) as stream:
         if wrapper or _SPREAD_OBJECT.match(head) or (head.startswith("[") and not lines_of_lists):
-            yield from _Values(stream).rows(wrapper.end() if wrapper else 0)
+            yield from _Values(stream, is_one_line_array(path)).rows(wrapper.end() if wrapper else 0)
         else:
             yield from _lines(stream)
+
+
+def is_one_line_array(path: Path) -> bool:
+    head = _head(path)
+    return "\n" not in head and bool(head.startswith("[") or _WRAPPER.match(head))
+
+
+def _head(path: Path) -> str:
+    with open_text(path) as stream:
+        return stream.read(_BLOCK).strip(_BLANK)
 
 
 def _lines(stream: IO[str]) -> Iterator[tuple[int, Any]]:
@@ -46,10 +55,14 @@ def _lines(stream: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 class _Values:
-    """Holds only a window of the text, so that a large array needs no more memory than a small one."""
+    """Holds only a window of the text, so that a large array needs no more memory than a small one.
 
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream, self._text, self._at, self._line = stream, "", 0, 1
+    ijson would not do: it refuses NaN and tabs in strings, respells numbers, and does not know a row's line.
+    """
+
+    def __init__(self, stream: IO[str], by_row: bool) -> None:
+        self._stream, self._text, self._at = stream, "", 0
+        self._line, self._by_row = 1, by_row  # `_line` counts rows if `by_row`
 
     def rows(self, wrapper_length: int) -> Iterator[tuple[int, Any]]:
         if wrapper_length:
@@ -88,6 +101,7 @@ class _Values:
         except BadRow as fault:
             value, end = fault, self._decode(json.JSONDecoder(strict=False))[1]
         self._move(end)
+        self._line += self._by_row
         return line, value
 
     def _decode(self, decoder: json.JSONDecoder) -> tuple[Any, int]:
@@ -99,8 +113,8 @@ class _Values:
                 if cut_off and len(self._text) - self._at > MAX_ROW_CHARACTERS:
                     raise Unreadable(self._line, TOO_LARGE) from None
                 if not (cut_off and self._fill()):
-                    line = self._line + self._text.count("\n", self._at, error.pos)
-                    raise Unreadable(line, strict_json.syntax_fault(error)) from None
+                    self._move(error.pos)
+                    raise Unreadable(self._line, strict_json.syntax_fault(error)) from None
             except (ValueError, RecursionError) as error:
                 raise Unreadable(self._line, strict_json.syntax_fault(error)) from None
 
@@ -113,7 +127,7 @@ class _Values:
         return found.group()
 
     def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
+        self._line += 0 if self._by_row else self._text.count("\n", self._at, to)
         self._at = to
 
     def _fill(self) -> bool:

@@ -1,14 +1,16 @@
 """Read the rows of a data file of any format, one at a time."""
 
-import zlib
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from truetune.data.schemas.rows import BadRow, Unreadable
 from truetune.data.sources.formats.csv_files import read_csv
-from truetune.data.sources.formats.json_files import read_json
+from truetune.data.sources.formats.json_files import is_one_line_array, read_json
 from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES, check_decoded, first_bytes, open_text
 from truetune.errors import InputError, first_line
 
@@ -21,13 +23,12 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _NOT_DATA = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"%PDF-": "a PDF. Save its text as a .txt file",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
 }
 
@@ -37,8 +38,11 @@ class DataFile:
     path: Path
     name: str  # as the user knows it
 
-    @property
+    @cached_property
     def unit(self) -> str:
+        with suppress(OSError):  # a run outlives its data files
+            if _format(self) == "json" and is_one_line_array(self.path):
+                return "row"
         return "row" if format_named(self.path) in ("parquet", "arrow") else "line"
 
     def place(self, number: int) -> str:
@@ -57,8 +61,8 @@ def read_file(file: DataFile, knows: Callable[[str], bool]) -> Iterator[tuple[in
     except InputError:
         raise
     except Unreadable as fault:
-        raise InputError(f"{file.name} {fault}.") from None
-    except (OSError, EOFError, ValueError, NotImplementedError, zlib.error) as error:
+        raise InputError(f"{file.place(fault.line)}: {fault}.") from None
+    except Exception as error:  # each decompressor has a class of its own
         cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
         raise InputError(f"{file.name} cannot be read: {cause}. Is it damaged or cut short?") from None
 
@@ -87,20 +91,17 @@ def _format(file: DataFile) -> str:
 
 
 def _read_text(path: Path) -> Iterator[tuple[int, Any]]:
-    blocks: list[str] = []
+    text = ""
     with open_text(path) as stream:
-        while block := stream.read(2**20):
-            try:
-                check_decoded(block)
-                if "\0" in block:
-                    raise BadRow("it holds a NUL byte, so it is not a text file")
-            except BadRow as fault:
-                at = next(
-                    at for at, character in enumerate(block) if character == "\0" or "\udc80" <= character <= "\udcff"
-                )
-                yield 1 + sum(text.count("\n") for text in (*blocks, block[:at])), fault
-                return
-            blocks.append(block)
-            if len(blocks) * 2**20 > MAX_TEXT_FILE_CHARACTERS:
-                raise Unreadable(1, "a text file is one document, and the limit is 1 GiB. Split it into several")
-    yield 1, {"text": "".join(blocks)}
+        while (block := stream.read(2**24)) and len(text) <= MAX_TEXT_FILE_CHARACTERS:
+            text += block
+    if len(text) > MAX_TEXT_FILE_CHARACTERS:
+        raise Unreadable(1, "a text file is one document, and the limit is 1 GiB. Split it into several")
+    if not (found := _NOT_TEXT.search(text)):
+        yield 1, {"text": text}
+        return
+    try:
+        check_decoded(found.group())
+        raise BadRow("it holds a NUL byte, so it is not a text file")
+    except BadRow as fault:
+        yield 1 + text.count("\n", 0, found.start()), fault
