@@ -9,7 +9,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from truetune.data.rendering.jinja import compile_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
 from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.schemas.rows import BadRow, Dropped, Message
 from truetune.data.tokenizers.encoder import Encoder
@@ -64,8 +65,7 @@ class Template:
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
         try:
             plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])
-            self._plain = compile_template(plain, self._variables)
-            self._with_tools = self._plain if with_tools == plain else compile_template(with_tools, self._variables)
+            self._plain, self._with_tools = _compile_jinja_template(plain), _compile_jinja_template(with_tools)
         except Exception as error:
             raise InputError(f"The chat template is not valid Jinja: {first_line(error)}.") from None
         self._parts = False
@@ -84,7 +84,7 @@ class Template:
         """What `apply_chat_template` gives for messages that went through `adapt`."""
         try:
             template = self._with_tools if tools else self._plain
-            return template(messages=messages, tools=tools, add_generation_prompt=prompt)
+            return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Dropped(f"refused by the chat template ({first_line(error):.150}): {OTHER_TEMPLATE}") from None
 
@@ -175,7 +175,7 @@ class Template:
 
     def _why_unusable(self) -> str:
         try:
-            self._plain(messages=_EXCHANGE[:2], tools=None, add_generation_prompt=False)
+            self._plain.render(self._variables, messages=_EXCHANGE[:2], tools=None, add_generation_prompt=False)
         except Exception as error:
             return f"it fails on one question and one answer ({first_line(error)})"
         return "it does not print the assistant's answer"

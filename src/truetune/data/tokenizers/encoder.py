@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from truetune.data.schemas.rows import BadRow
 from truetune.data.tokenizers.long_text import encode_in_pieces
-from truetune.data.tokenizers.words import Words, word_encoder
 
 # Put inside a special token that a message spells out, so that it passes through the template as text.
 BREAK = "9c1e70b4a5d2f386"
-PIECES_BEFORE_WORDS = 1000  # checking a vocabulary for `Words` costs more than a small file does
 _CACHED_PIECES = 512
 _LONGEST_CACHED_PIECE = 20_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -52,12 +50,8 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
-        self._pieces = 0
-        self._last: tuple[str, int, list[int]] = (
-            "",
-            0,
-            [],
-        )  # text through a marker, that marker's start, ids before it
+        # The text through a marker, that marker's start, and the ids before it.
+        self._last: tuple[str, int, list[int]] = "", 0, []
         self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
         plain, framed = self._encode("a"), tokenizer.encode("a")
         self.opening: list[int] = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
@@ -89,18 +83,12 @@ class Encoder:
         closing = [] if ids[-1:].tolist() == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
         return np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)])
 
-    @cached_property
-    def _words(self) -> Words | None:
-        return word_encoder(self._backend, self._encode_many) if self._backend is not None else None
-
     def _cached_piece(self, text: str) -> list[int]:
         return self._remembered(text) if len(text) < _LONGEST_CACHED_PIECE else self._piece(text)
 
     def _piece(self, text: str) -> list[int]:
         if BREAK not in text:
-            self._pieces += 1
-            words = self._words if self._pieces > PIECES_BEFORE_WORDS else None
-            return words.encode(text) if words else self._encode(text)
+            return self._encode(text)
         ids, at = [], 0
         for marker in self.markers.finditer(text):
             before = text[at : marker.start()]
