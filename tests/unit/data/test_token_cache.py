@@ -75,6 +75,11 @@ def test_a_loss_reads_columns_and_a_changed_one_does_not_resume(tiny_llama, tmp_
         truetune.train(data=[ROWS[0], ROWS[1] | {"advantage": [9, 1, 3]}], loss=loss, **settings)
 
 
+def test_the_summary_says_which_columns_a_loss_can_read():
+    shape = prepared([ROWS[0] | {"id": 3}], make_tokenizer())[0].summary.shape
+    assert shape == "tokens (input_ids; for a loss: advantage; not used: id)"
+
+
 def test_columns_leave_the_fingerprint_as_it_is():
     bare = [{"input_ids": row["input_ids"]} for row in ROWS]
     assert prepared(ROWS, make_tokenizer())[0].fingerprint == prepared(bare, make_tokenizer())[0].fingerprint

@@ -67,11 +67,10 @@ class ShapeFinder:
             if part not in row and (part in fit.shape.needs or part == "label"):
                 raise BadRow(f"`{fit.columns[part]}` is null")
         read = fit.shape.read(fit.shape, row)
-        if isinstance(read, Tokens):
-            read = replace(
-                read, columns=token_columns(row, {k: v for k, v in value.items() if k != fit.columns["input_ids"]})
-            )
-        return read, fit.description
+        if not isinstance(read, Tokens):
+            return read, fit.description
+        columns = token_columns(row, {k: v for k, v in value.items() if k != fit.columns["input_ids"]})
+        return replace(read, columns=columns), _described(fit.shape.title, fit.columns, tuple(value), tuple(columns))
 
     def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -113,10 +112,18 @@ def _is_by_column(value: dict[str, Any]) -> bool:
 
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
     columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
-    unused = [name for name in names if name not in columns.values()]
     title = "labelled answers" if "label" in columns else shape.title
-    rest = f"; not used: {_listed(sorted(unused, key=str))}" if unused else ""
-    return Fit(shape, columns, f"{title} ({', '.join(columns.values())}{rest})")
+    return Fit(shape, columns, _described(title, columns, names))
+
+
+def _described(title: str, columns: dict[str, str], names: tuple[str, ...], per_token: tuple[str, ...] = ()) -> str:
+    others = sorted((name for name in names if name not in columns.values()), key=str)
+    groups = {
+        "for a loss": [name for name in others if name in per_token],
+        "not used": [name for name in others if name not in per_token],
+    }
+    rest = "".join(f"; {role}: {_listed(group)}" for role, group in groups.items() if group)
+    return f"{title} ({', '.join(columns.values())}{rest})"
 
 
 def _settle(fits: list[Fit], value: dict[str, Any]) -> Fit:
