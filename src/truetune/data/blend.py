@@ -6,7 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 
+from truetune import console
 from truetune.data.order import Permutation
+from truetune.errors import InputError
+from truetune.settings import Source
 from truetune.tree import Examples, Tree
 
 
@@ -67,6 +70,28 @@ class Blend:
             else:
                 low, position = middle, position - before
         return low, position
+
+
+def weights_of(sources: Sequence[Source]) -> list[float]:
+    """One for each source, or none."""
+    weights = [source.weight for source in sources if source.weight is not None]
+    if 0 < len(weights) < len(sources):
+        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
+    return weights
+
+
+def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | None) -> Examples:
+    """The training examples of `sources`: mixed by their weights, or one after another if they have none."""
+    if len(weights := weights_of(sources)) < 2:
+        return chained(parts)
+    blend = Blend(parts, weights, seed)
+    passes = ", ".join(f"{s.path} {count:.3g} times" for s, count in zip(sources, blend.passes(), strict=True))
+    console.notice(f"With these weights, an epoch reads {passes}.")
+    return blend
+
+
+def chained(parts: Sequence[Examples]) -> Examples:
+    return parts[0] if len(parts) == 1 else Chain(parts)
 
 
 def interleaved(parts: Sequence[Examples]) -> Examples | None:

@@ -74,7 +74,7 @@ def inspect_data(settings: Settings, tokenizer: Any, vocab_size: int | None = No
         prepare(settings, tokenizer, vocab_size)  # for its checks
         settings = replace(settings, eval_data=())
     loaded = load(settings, tokenizer, vocab_size)
-    train, held_out = divide(loaded, settings)
+    train, held_out = divide(loaded)
     parts = loaded.train + loaded.eval
     losses = [line for part in parts for line in findings.losses(part)]
     return Inspection(

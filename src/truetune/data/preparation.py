@@ -7,7 +7,8 @@ from typing import Any
 
 from truetune import console
 from truetune.data import findings
-from truetune.data.blend import Blend, Chain, interleaved
+from truetune.data.blend import blended, interleaved
+from truetune.data.config import DataConfig
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files
 from truetune.data.run_data import RunData
 from truetune.data.selection import Selection, select, summarize
@@ -16,7 +17,6 @@ from truetune.data.sources.opening import with_defaults
 from truetune.data.tokenized_sources import Loaded, load
 from truetune.errors import InputError
 from truetune.settings import Settings, Source
-from truetune.tree import Examples
 
 _SAMPLE_PROMPTS = 3
 _TEXT_PROMPT_TOKENS = 16
@@ -28,7 +28,8 @@ def with_files(settings: Settings) -> Settings:
     def named(source: Source, evaluation: bool) -> Source:
         if source.rows is None:
             return source
-        return replace(source, path=with_file(with_defaults(source, settings, evaluation), evaluation).path, rows=None)
+        file = with_file(with_defaults(source, DataConfig.of(settings), evaluation), evaluation)
+        return replace(source, path=file.path, rows=None)
 
     data = tuple(named(source, False) for source in settings.data)
     return replace(settings, data=data, eval_data=tuple(named(source, True) for source in settings.eval_data))
@@ -45,14 +46,14 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
     parts = loaded.train + loaded.eval
     for part in parts:
         findings.need_rows(part)
-    train, held_out = divide(loaded, settings)
+    train, held_out = divide(loaded)
     for finding in [*(line for part in parts for line in findings.losses(part)), *findings.overlap(train, held_out)]:
         console.notice(finding)
     return RunData(
         objective=loaded.objective,
-        train=_mixed(train, settings),
+        train=blended(train, [part.source for part in loaded.train], loaded.config.shuffle_seed),
         summary=summarize(train),
-        fingerprint=_fingerprint(train, held_out, settings),
+        fingerprint=_fingerprint(train, held_out, loaded.config),
         columns_fingerprint=hashlib.sha256(
             " ".join(part.store.facts["columns_fingerprint"] for part in parts).encode()
         ).hexdigest(),
@@ -69,10 +70,11 @@ def uses_token_files(sources: Sequence[Source]) -> bool:
     return any(map(is_token_file, sources))
 
 
-def divide(loaded: Loaded, settings: Settings) -> tuple[list[Selection], list[Selection]]:
+def divide(loaded: Loaded) -> tuple[list[Selection], list[Selection]]:
     """Each source's training examples, and each one's examples for evaluation."""
-    halves = [select(part, settings, settings.eval_fraction) for part in loaded.train]
-    held_out = [held for _, held in halves if len(held)] + [select(part, settings)[0] for part in loaded.eval]
+    config = loaded.config
+    halves = [select(part, config, config.eval_fraction) for part in loaded.train]
+    held_out = [held for _, held in halves if len(held)] + [select(part, config)[0] for part in loaded.eval]
     return [train for train, _ in halves], held_out
 
 
@@ -87,25 +89,11 @@ def _prepare_apart(settings: Settings, tokenizer: Any, vocab_size: int | None) -
     return replace(train, eval=held_out.train, fingerprint=fingerprint, skipped=train.skipped + held_out.skipped)
 
 
-def _mixed(train: list[Selection], settings: Settings) -> Examples:
-    weights = [selection.part.weight for selection in train if selection.part.weight is not None]
-    if len(weights) < 2:
-        return _chained(train)
-    blend = Blend(train, weights, settings.seed if settings.shuffle else None)
-    passes = ", ".join(f"{s.part.name} {count:.3g} times" for s, count in zip(train, blend.passes(), strict=True))
-    console.notice(f"With these weights, an epoch reads {passes}.")
-    return blend
-
-
-def _chained(selections: Sequence[Selection]) -> Examples:
-    return selections[0] if len(selections) == 1 else Chain(selections)
-
-
-def _fingerprint(train: list[Selection], held_out: list[Selection], settings: Settings) -> str:
+def _fingerprint(train: list[Selection], held_out: list[Selection], config: DataConfig) -> str:
     digest = hashlib.sha256(str(len(train)).encode())
     for selection in train + held_out:
-        windows = (settings.max_length, settings.document_attention) if selection.part.kind == "text" else None
-        digest.update(repr((selection.part.store.facts["fingerprint"], selection.part.weight, windows)).encode())
+        windows = (config.max_length, config.document_attention) if selection.part.kind == "text" else None
+        digest.update(repr((selection.part.store.facts["fingerprint"], selection.part.source.weight, windows)).encode())
         digest.update(selection.indices.astype("<i8").tobytes())
     return digest.hexdigest()
 

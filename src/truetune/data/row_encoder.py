@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from truetune import console
+from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
 from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.renderer import Options, Rendered, Renderer, TooLong
@@ -16,7 +17,7 @@ from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Pair, Row, kind_of
 from truetune.data.sources.in_memory import json_lines
-from truetune.data.tokenized_sources import DEFAULT_MAX_LENGTH, default_objective
+from truetune.data.tokenized_sources import default_objective
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
@@ -39,7 +40,7 @@ class RowEncoder:
         self._settings, self._tokenizer = settings, tokenizer
         self._finder, self._encoder = ShapeFinder(settings.columns, settings.objective), Encoder(tokenizer)
         self._options = Options(
-            max_length=settings.max_length or DEFAULT_MAX_LENGTH,
+            max_length=DataConfig.of(settings).max_length,
             too_long=settings.too_long,
             train_on=settings.train_on,
             chosen_only=bool(settings.objective) and OBJECTIVES[str(settings.objective)].chosen_only,

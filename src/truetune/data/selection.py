@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.data.config import DataConfig
 from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary
-from truetune.data.tokenized_sources import DEFAULT_MAX_LENGTH, Part
+from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
-from truetune.settings import Settings
 from truetune.tree import Examples, Tree
 
 _NAMED_REASONS = 12
@@ -49,19 +49,19 @@ class Selection:
         return lengths - 1 - inner_starts[self.indices]
 
 
-def select(part: Part, settings: Settings, fraction: float = 0.0) -> tuple[Selection, Selection]:
+def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selection, Selection]:
     """The examples to train on, and those held out. Which are held out depends on their count and the seed alone."""
     examples: Examples = part.store
     if part.kind == "text" and len(part.store):
         documents = Documents(part.store.tokens, part.store.paths["start"], part.store.origin)
-        examples = Windows(documents, settings.max_length or DEFAULT_MAX_LENGTH, settings.document_attention)
+        examples = Windows(documents, config.max_length, config.document_attention)
     count = len(examples)
     if fraction and count == 1:
         raise InputError(f"{part.name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")
     held = np.zeros(count, dtype=bool)
     if fraction and count:
         # RandomState's stream is frozen, so a newer NumPy holds out the same rows.
-        order = np.random.RandomState(settings.seed % 2**32).permutation(count)
+        order = np.random.RandomState(config.seed % 2**32).permutation(count)
         held[order[: min(max(round(count * fraction), 1), count - 1)]] = True
     return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))
 

@@ -9,9 +9,11 @@ from typing import Any
 import yaml
 
 from truetune import console
+from truetune.data.blend import weights_of
 from truetune.data.cache.lookup import cached_store, tokenizer_digest
 from truetune.data.cache.token_store import TokenStore
 from truetune.data.cache.tokenizing import TokenizeTask
+from truetune.data.config import DataConfig
 from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
@@ -21,10 +23,9 @@ from truetune.data.sources.opening import Opened, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
-from truetune.settings import Settings
+from truetune.settings import Settings, Source
 from truetune.settings.groups.objective import ObjectiveName
 
-DEFAULT_MAX_LENGTH = 2048
 _ALL_TOKENS = "To train on every token of a chat, set --train_on all."
 
 
@@ -32,10 +33,13 @@ _ALL_TOKENS = "To train on every token of a chat, set --train_on all."
 class Part:
     """One source, tokenized."""
 
-    name: str
-    weight: float | None
+    source: Source
     kind: Kind
     store: TokenStore
+
+    @property
+    def name(self) -> str:
+        return self.source.path
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,15 @@ class Loaded:
     train: list[Part]
     eval: list[Part]
     template_date: str | None
+    config: DataConfig
 
 
 def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     settings.need("data")
-    if len({source.weight is None for source in settings.data}) > 1:
-        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
-    train = [open_source(source, settings) for source in settings.data]
-    held_out = [open_source(source, settings, evaluation=True) for source in settings.eval_data]
+    weights_of(settings.data)  # refuses before any tokenizing
+    config = DataConfig.of(settings)
+    train = [open_source(source, config) for source in settings.data]
+    held_out = [open_source(source, config, evaluation=True) for source in settings.eval_data]
     objective = _objective(settings, train + held_out)
     kinds = {kind_of(opened.first) for opened in train + held_out}
     chats = bool(kinds - {"text", "tokens"})
@@ -62,29 +67,30 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
         need_eos(tokenizer)
     encoder = Encoder(tokenizer)
     date = _template_date(settings) if chats and "strftime_now" in str(tokenizer.chat_template) else None
-    variables = settings.chat_template_kwargs or {}
+    variables = config.chat_template_kwargs
     template = Template(encoder, variables, datetime.fromisoformat(date) if date else datetime.now()) if chats else None
     if template and template.ending.fault:
         console.notice(template.ending.fault)
     options = Options(
-        max_length=0 if kinds == {"text"} else settings.max_length or DEFAULT_MAX_LENGTH,
-        too_long=settings.too_long,
-        train_on=settings.train_on,
+        max_length=0 if kinds == {"text"} else config.max_length,
+        too_long=config.too_long,
+        train_on=config.train_on,
         chosen_only=OBJECTIVES[objective].chosen_only,
         vocabulary=max(vocab_size or 0, len(tokenizer)),
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
-    parts = list(_parts(train + held_out, replace(settings, objective=objective), renderer, choices))
-    return Loaded(objective, parts[: len(train)], parts[len(train) :], date)
+    config = replace(config, objective=objective)
+    parts = list(_parts(train + held_out, config, renderer, choices))
+    return Loaded(objective, parts[: len(train)], parts[len(train) :], date, config)
 
 
-def _parts(sources: list[Opened], settings: Settings, renderer: Renderer, choices: list[Any]) -> Iterator[Part]:
+def _parts(sources: list[Opened], config: DataConfig, renderer: Renderer, choices: list[Any]) -> Iterator[Part]:
     for opened in sources:
         kind, name = kind_of(opened.first), opened.source.path
-        finder = ShapeFinder(opened.source.columns, settings.objective)
-        job = TokenizeTask(opened.files, finder, kind, renderer, settings.bad_rows == "skip")
+        finder = ShapeFinder(opened.source.columns, config.objective)
+        job = TokenizeTask(opened.files, finder, kind, renderer, config.bad_rows == "skip")
         store = cached_store(job, Path(name).name, [*choices, finder.choices])
-        yield Part(name, opened.source.weight, kind, store)
+        yield Part(opened.source, kind, store)
 
 
 def default_objective(row: Row) -> ObjectiveName:

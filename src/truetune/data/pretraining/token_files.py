@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from truetune.console import notice
-from truetune.data.blend import Blend, Chain, interleaved
+from truetune.data.blend import blended, chained, interleaved
+from truetune.data.config import DataConfig
 from truetune.data.pretraining.megatron import MAGIC, OLD_MAGIC, Pair, open_pair
 from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary, RunData
@@ -35,7 +36,7 @@ class _Corpus:
     splits: list[list[Windows]]  # train, validation and test; in each, the windows of every pair
 
     def examples(self, split: int) -> Examples:
-        return _chained(self.splits[split])
+        return chained(self.splits[split])
 
 
 def is_token_file(source: Source | str) -> bool:
@@ -45,12 +46,13 @@ def is_token_file(source: Source | str) -> bool:
 
 def prepare_token_files(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> RunData:
     _check_settings(settings)
-    corpora = _open(settings.data, _shares(settings), settings, tokenizer, vocab_size)
-    held_out = _open(settings.eval_data, (1, 0, 0), settings, tokenizer, vocab_size)
-    train = _training_examples(corpora, settings)
+    config = DataConfig.of(settings)
+    corpora = _open(settings.data, _shares(settings), config, tokenizer, vocab_size)
+    held_out = _open(settings.eval_data, (1, 0, 0), config, tokenizer, vocab_size)
+    train = blended([corpus.examples(0) for corpus in corpora], settings.data, config.shuffle_seed)
     validation = [w for c in held_out for w in c.splits[0]] or [w for c in corpora for w in c.splits[1]]
     described = [(c.source.weight, [pair.digest for pair in c.pairs]) for c in corpora + held_out]
-    identity = (described, len(corpora), _shares(settings), settings.max_length, settings.document_attention)
+    identity = (described, len(corpora), _shares(settings), config.max_length, config.document_attention)
     return RunData(
         objective="pretrain",
         train=train,
@@ -65,7 +67,7 @@ def token_file_rows(
     settings: Settings, tokenizer: Any, vocab_size: int | None = None
 ) -> Iterator[tuple[str, str | None, list[TokenPath]]]:
     """Each document of `data`, in order: where it is, why it is not trained on (or None), and its pieces."""
-    for corpus in _open(settings.data, _shares(settings), settings, tokenizer, vocab_size):
+    for corpus in _open(settings.data, _shares(settings), DataConfig.of(settings), tokenizer, vocab_size):
         for splits in zip(*corpus.splits, strict=True):
             for name, windows in zip(_SPLITS, splits, strict=True):
                 for number in windows.documents.numbers:
@@ -122,7 +124,7 @@ def _shares(settings: Settings) -> tuple[float, ...]:
 
 
 def _open(
-    sources: Sequence[Source], shares: Sequence[float], settings: Settings, tokenizer: Any, vocab_size: int | None
+    sources: Sequence[Source], shares: Sequence[float], config: DataConfig, tokenizer: Any, vocab_size: int | None
 ) -> list[_Corpus]:
     prefixes = [_prefixes(source.path) for source in sources]
     pair_count = sum(map(len, prefixes))
@@ -133,7 +135,7 @@ def _open(
         pairs = [open_pair(name, max(vocab_size or 0, len(tokenizer)), budget) for name in names]
         _describe(source.path, pairs, tokenizer)
         parts = zip(*(_split(pair.documents, shares) for pair in pairs), strict=True)
-        length, separate = settings.max_length or 2048, settings.document_attention
+        length, separate = config.max_length, config.document_attention
         corpus = _Corpus(source, pairs, [[Windows(part, length, separate) for part in split] for split in parts])
         for at, (name, share) in enumerate(zip(_SPLITS, shares, strict=True)):
             if share and not any(windows.token_count > 1 for windows in corpus.splits[at]):
@@ -180,23 +182,6 @@ def _describe(path: str, pairs: list[Pair], tokenizer: Any) -> None:
             f"commonest last id is {last.most_common(1)[0][0]}). It was made with another tokenizer, or without "
             "--append-eod, in which case the model does not learn to stop."
         )
-
-
-def _training_examples(corpora: list[_Corpus], settings: Settings) -> Examples:
-    parts = [corpus.examples(0) for corpus in corpora]
-    weights = [corpus.source.weight for corpus in corpora if corpus.source.weight is not None]
-    if not weights or len(parts) == 1:
-        return _chained(parts)
-    if len(weights) < len(parts):
-        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
-    blend = Blend(parts, weights, settings.seed if settings.shuffle else None)
-    passes = ", ".join(f"{c.source.path} {count:.3g} times" for c, count in zip(corpora, blend.passes(), strict=True))
-    notice(f"With these weights, an epoch reads {passes}.")
-    return blend
-
-
-def _chained(parts: Sequence[Examples]) -> Examples:
-    return parts[0] if len(parts) == 1 else Chain(parts)
 
 
 def _summary(corpora: list[_Corpus], examples: int) -> DataSummary:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from truetune.console import notice
 from truetune.data.cache.token_store import KEPT, Block
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
+from truetune.data.config import DataConfig
 from truetune.data.pretraining.megatron import file_names, open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file
 from truetune.data.rendering.chat_templates import need_eos
@@ -88,7 +89,7 @@ def _open(source: Source, settings: Settings) -> Opened:
         raise InputError(f"{source.path} is a Megatron pair already. Train on it with truetune train --data.")
     if source.weight is not None:
         raise InputError("A pair holds no weights. Tokenize each source apart, and weight the pairs in training.")
-    opened = open_source(source, replace(settings, objective="pretrain"))
+    opened = open_source(source, DataConfig.of(settings, objective="pretrain"))
     if kind_of(opened.first) != "text":
         raise InputError(
             f"{source.path} holds {kind_of(opened.first)}, and a Megatron pair holds plain text. "
@@ -109,7 +110,7 @@ def _documents(
             notes += block.notes
             kept += len(block.paths)
             tokens = np.frombuffer(block.tokens, block.dtype)
-            yield from (tokens[start : start + length] for start, length, _ in block.paths)
+            yield from (tokens[start : start + length] for start, length, *_ in block.paths)
     for reason, count in dropped.counts.items():
         notice(f"Rows dropped: {count:,} {reason}. The first is {dropped.firsts[reason]}.")
     for note, count in notes.items():

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from truetune import console
+from truetune.data.config import DataConfig
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Row
 from truetune.data.sources.formats.readers import DataFile, read_file
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.locate import find_files
 from truetune.errors import InputError
-from truetune.settings import Settings, Source
+from truetune.settings import Source
 
 
 @dataclass(frozen=True)
@@ -26,33 +27,33 @@ def bad_row(file: DataFile, line: int, fault: object) -> InputError:
     return InputError(f"{file.place(line)}: {fault}. To leave such rows out and list them, set --bad_rows skip.")
 
 
-def with_defaults(source: Source, settings: Settings, evaluation: bool) -> Source:
+def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Source:
     """`dataset_split` is the training split, so `eval_data` does not inherit it."""
     return replace(
         source,
-        config=source.config or settings.dataset_config,
-        revision=source.revision or settings.dataset_revision,
-        split=source.split or (None if evaluation else settings.dataset_split),
-        columns=settings.columns if source.columns is None else source.columns,
+        config=source.config or config.dataset_config or None,
+        revision=source.revision or config.dataset_revision or None,
+        split=source.split or (None if evaluation else config.dataset_split or None),
+        columns=config.columns if source.columns is None else source.columns,
     )
 
 
-def open_source(source: Source, settings: Settings, evaluation: bool = False) -> Opened:
-    source = with_file(with_defaults(source, settings, evaluation), evaluation)
-    files, finder = find_files(source, evaluation), ShapeFinder(source.columns, settings.objective)
+def open_source(source: Source, config: DataConfig, evaluation: bool = False) -> Opened:
+    source = with_file(with_defaults(source, config, evaluation), evaluation)
+    files, finder = find_files(source, evaluation), ShapeFinder(source.columns, config.objective)
     first_fault = None
     for file, line, row, shape in _rows(files, finder):
         if not isinstance(row, BadRow):
-            if first_fault and settings.bad_rows == "error":
+            if first_fault and config.bad_rows == "error":
                 raise bad_row(*first_fault)
             return Opened(source, files, finder, row, shape)
-        if first_fault and settings.bad_rows == "error":
+        if first_fault and config.bad_rows == "error":
             break
         first_fault = first_fault or (file, line, row)
     if first_fault is None:
         raise InputError(f"{source.path} has no rows.")
     file, line, fault = first_fault
-    none_valid = f"No row of {source.path} is valid. " if settings.bad_rows == "skip" else ""
+    none_valid = f"No row of {source.path} is valid. " if config.bad_rows == "skip" else ""
     raise InputError(f"{none_valid}{file.place(line)}: {fault}.")
 
 

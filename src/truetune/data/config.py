@@ -1,0 +1,33 @@
+"""The settings that reading and tokenizing depend on, with their defaults filled in."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.settings import Settings
+from truetune.settings.resolved import resolve
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    dataset_config: str = ""
+    dataset_split: str = ""
+    dataset_revision: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+    objective: str = ""  # empty until the rows have chosen it
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_length: int = 2048
+    too_long: str
+    train_on: str
+    bad_rows: str
+    document_attention: bool
+    eval_fraction: float
+    shuffle: bool
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings, **given: Any) -> "DataConfig":
+        return resolve(cls, settings, **given)
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        return self.seed if self.shuffle else None
