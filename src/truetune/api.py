@@ -14,6 +14,7 @@ from truetune.runs.train_result import TrainResult
 from truetune.settings import Settings, defaults
 from truetune.settings.build import canonical
 from truetune.settings.groups.model import ModelSettings
+from truetune.settings.groups.objective import DECLARED
 from truetune.settings.schema import FIELDS
 from truetune.training.hooks import Callback, Hooks
 
@@ -38,7 +39,10 @@ def train(
         raise InputError("Each of callbacks must be a function that takes a line of metrics.")
     custom = None if loss is None else CustomLoss(function=loss)
     given, loaded = _ready(file, settings)
-    folder = given.output_dir or defaults.default_output_dir(given, custom.identity if custom else "")
+    if custom and (unused := given.changed(*DECLARED)):
+        raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")
+    identity = custom.identity if custom else ""  # now, before the loss has run
+    folder = given.output_dir or defaults.default_output_dir(given, identity)
     given = replace(given, output_dir=str(Path(folder).expanduser()))
     with console.quiet_libraries():
         from truetune.export import hub

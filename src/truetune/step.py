@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from truetune.tree import Examples, Tree
+from truetune.tree import Examples, Tree, row_of
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class StepBatch:
     indices: Sequence[int]
     name: str = ""  # of a fixed set, such as "train", whose reference log-probs can be stored
     ranks: Sequence[int] | None = None  # the data rank that computes each example; by default, they are balanced
-    labels: Sequence[int] | None = None  # what a loss gets as `example`; by default, `indices`
+    labels: Sequence[int] | None = None  # what a loss gets as `example`; by default, each one's row
     metrics: dict[str, float] = field(default_factory=dict)  # for the step's line, from its source
 
     @classmethod
@@ -32,6 +32,9 @@ class StepBatch:
 
     def origin(self, place: int) -> str:
         return self.examples.origin(self.indices[place])
+
+    def label(self, place: int) -> int:
+        return row_of(self.examples, self.indices[place]) if self.labels is None else self.labels[place]
 
     def view(self, name: str, examples: Examples) -> "StepBatch":
         """The same places of examples that are made from these."""

@@ -85,6 +85,11 @@ class Examples(Protocol):
         ...
 
 
+def row_of(examples: Examples, index: int) -> int:
+    """An example's row within its own source, from 0, with dropped and held-out rows counted."""
+    return examples.row(index) if hasattr(examples, "row") else index
+
+
 def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     """How many tokens two sequences have in common at their start."""
     length = min(len(first), len(second))

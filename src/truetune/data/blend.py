@@ -10,7 +10,7 @@ from truetune import console
 from truetune.data.order import Permutation
 from truetune.errors import InputError
 from truetune.settings import Source
-from truetune.tree import Examples, Tree
+from truetune.tree import Examples, Tree, row_of
 
 
 class Blend:
@@ -43,6 +43,10 @@ class Blend:
     def origin(self, index: int) -> str:
         part, index = self.locate(index)
         return self.parts[part].origin(index)
+
+    def row(self, index: int) -> int:
+        part, index = self.locate(index)
+        return row_of(self.parts[part], index)
 
     def passes(self) -> list[float]:
         """How many times one epoch goes over each part."""
@@ -117,6 +121,9 @@ class Chain:
     def origin(self, index: int) -> str:
         part, index = self._locate(index)
         return part.origin(index)
+
+    def row(self, index: int) -> int:
+        return row_of(*self._locate(index))
 
     def _locate(self, index: int) -> tuple[Examples, int]:
         index = range(len(self))[index]

@@ -13,7 +13,7 @@ from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
-from truetune.tree import Examples, Tree
+from truetune.tree import Examples, Tree, row_of
 
 _NAMED_REASONS = 12
 
@@ -31,6 +31,9 @@ class Selection:
 
     def __getitem__(self, index: int) -> Tree:
         return self.examples[int(self.indices[index])]
+
+    def row(self, index: int) -> int:
+        return row_of(self.examples, int(self.indices[index]))
 
     def origin(self, index: int) -> str:
         return self.examples.origin(int(self.indices[index]))

@@ -1,6 +1,7 @@
 """This process's place among the workers, and the few things that they tell each other."""
 
 import importlib
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,6 +72,10 @@ class World:
     def explain(self, error: BaseException) -> BaseException:
         """What really went wrong, given what this rank met."""
         return error
+
+    def own_random_state(self) -> AbstractContextManager[None]:
+        """Seeds set inside the block leave the caller's random numbers as they were."""
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def describe(self) -> str:
         if self.device.type == "cuda":

@@ -6,11 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from truetune.errors import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from truetune.step import StepBatch
     from truetune.tree import Tree
+
+
+class MissingColumn(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would quote the message
 
 
 class Inputs(dict[str, "Tensor"]):
@@ -21,6 +27,12 @@ class Inputs(dict[str, "Tensor"]):
         self._slots = slots
         self.lengths = lengths  # [examples, branches]
         self.examples: dict[str, Tensor] = {}  # what `Objective.prepare` gave, for these examples
+
+    def __missing__(self, name: str) -> Tensor:
+        raise MissingColumn(
+            f"The loss asks for {name!r}, but inputs has {', '.join(self)}. "
+            "A column is there if every row gives it as a list as long as its input_ids."
+        )
 
     def sums(self, values: Tensor) -> Tensor:
         """From a value for each token to `[examples, branches]`."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors import safe_open
@@ -13,25 +14,53 @@ from truetune import console, files
 from truetune.data.cache.lookup import tokenizer_digest
 from truetune.errors import InputError
 from truetune.model.source import find_file
+from truetune.settings.build import canonical
 
 _NOT_COMPARED = ("dtype", "use_cache", "architectures", "transformers_version")
+# What an object was when a run into a folder began to change it, so that the same call resumes.
+_STARTS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
 def with_folders(values: dict[str, Any], loaded: dict[str, Any]) -> dict[str, Any]:
-    """`values` with a folder or a Hub id for each of the `loaded` objects."""
+    """`values` with a folder or a Hub id for each of the `loaded` objects. Those that cannot be used leave `loaded`."""
     tokenizer, named = loaded.pop("tokenizer", None), {}
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
     if tokenizer is not None:
         named["tokenizer"] = _written(tokenizer_digest(tokenizer), tokenizer)
-    for setting, model in loaded.items():
-        origin = str(getattr(model, "name_or_path", ""))
-        if not hasattr(model, "peft_config") and _is_stored_at(model, origin):
-            named[setting] = origin
+    run = str(Path(values["output_dir"]).absolute()) if values.get("output_dir") else None
+    for setting, model in list(loaded.items()):
+        if setting == "model" and run in _STARTS.get(model, ()):
+            named[setting] = _STARTS[loaded.pop(setting)][run]
             continue
-        own = tokenizer or _tokenizer_at(values.get("tokenizer") or origin, setting)
-        named[setting] = _written(_digest(model, own), model, own)
-        console.notice(f"The loaded {setting} is not as any folder holds it, so a copy is kept in {named[setting]}.")
-    return values | named
+        named[setting] = _folder_of(model, setting, tokenizer, values.get("tokenizer"))
+        if setting == "model" and run:
+            _STARTS.setdefault(model, {})[run] = named[setting]
+    return _from_model(loaded.get("model"), values) | values | named
+
+
+def _folder_of(model: Any, setting: str, tokenizer: Any, tokenizer_name: str | None) -> str:
+    origin, adapted = str(getattr(model, "name_or_path", "")), hasattr(model, "peft_config")
+    if adapted and not hasattr(model, "get_base_model"):
+        raise InputError(
+            f"An earlier run put its adapter into this {setting}. Pass that run's folder, or load it anew."
+        )
+    if not adapted and _is_stored_at(model, origin):
+        return origin
+    tokenizer = tokenizer or _tokenizer_at(tokenizer_name or origin, setting)
+    folder = _written(_digest(model, tokenizer), model, tokenizer)
+    console.notice(f"The loaded {setting} is not as any folder holds it, so a copy is kept in {folder}.")
+    return folder
+
+
+def _from_model(model: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """A peft model goes on training its adapter."""
+    trained = [] if model is None else [weight.requires_grad for weight in model.parameters()]
+    if hasattr(model, "peft_config"):
+        rank = getattr(model.active_peft_config, "r", None)
+        return {"lora_r": rank} if any(trained) and "lora_r" not in map(canonical, values) else {}
+    if not all(trained) and "lora_r" not in map(canonical, values):
+        console.notice("The model's frozen weights stay frozen only where this object trains, and not a copy of it.")
+    return {}
 
 
 def _written(digest: str, *parts: Any) -> str:
@@ -74,7 +103,7 @@ def _is_stored_at(model: Any, name: str) -> bool:
         with safe_open(file, "pt") as weights:
             for key in weights.keys():  # noqa: SIM118
                 ours = unseen.pop(key, unseen.pop(f"{model.base_model_prefix}.{key}", None))
-                if ours is not None and not torch.equal(ours.cpu(), weights.get_tensor(key).to(ours.dtype)):
+                if ours is not None and not torch.equal(ours.cpu().float(), weights.get_tensor(key).float()):
                     return False
     return not unseen
 

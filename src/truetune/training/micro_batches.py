@@ -88,7 +88,7 @@ class MicroBatcher:
     def _with_inputs(self, batch: Batch, step: StepBatch, columns: list[str]) -> MicroBatch:
         lengths = batch.target_counts[: len(batch.examples)]
         slots = batch.target_slot[: int(lengths.sum())]
-        labels = torch.tensor([(step.indices if step.labels is None else step.labels)[at] for at in batch.examples])
+        labels = torch.tensor([step.label(at) for at in batch.examples])
         arrays = {}
         for name in columns:
             paths = (path for at in batch.examples for path in step.trees[at].paths)

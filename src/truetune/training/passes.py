@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from truetune.batch import Batch, Request, to_device
 from truetune.distributed.engines.engine import Engine
 from truetune.model.scorer import Scores
-from truetune.objectives import Objective
+from truetune.objectives import Loss, Objective
 from truetune.step import StepBatch
 from truetune.training.micro_batches import MicroBatch, MicroBatcher, is_out_of_memory
 from truetune.tree import BRANCHES
@@ -24,6 +25,10 @@ class LossCall:
     objective: Objective
     prepared: dict[str, Tensor]
     sums: dict[str, Tensor] = field(default_factory=dict)  # of the loss and the metrics, on this rank
+    # Once a call is over, its loss is not asked again, since what a function refers to may have changed by then.
+    # A repeat uses these instead: for each example, the gradient of the loss by its values.
+    gradients: dict[int, Tensor] | None = None
+    over: bool = False
 
     @property
     def count(self) -> int:
@@ -38,7 +43,7 @@ class PassRunner:
         """Add the gradients of `weight` times the loss. `number` is the step's, and `last` says that it ends here."""
         objective = call.objective
         equal = objective.equal_weights and not self.engine.scorer.packing.fixed  # filler targets weigh nothing
-        batches, loss_of = self._losses(call, Request(number, equal, objective.head(call.step)))
+        batches, loss_of = self._losses(call, Request(number, equal, objective.head(call.step)), weight)
         self.engine.accumulate(batches, lambda *scored: loss_of(*scored) * weight, objective.dropout, last)
 
     def measure(self, call: LossCall) -> dict[str, float]:
@@ -82,21 +87,34 @@ class PassRunner:
 
         self._within_memory(step, attempt)
 
-    def _losses(self, call: LossCall, request: Request) -> tuple[list[Batch], Callable[[Batch, Scores], Tensor]]:
+    def _losses(
+        self, call: LossCall, request: Request, weight: float = 1.0
+    ) -> tuple[list[Batch], Callable[[Batch, Scores], Tensor]]:
         asked, device = self._asked(call.step, request), self.micro_batches.loss_device
         prepared = {name: to_device(values, device) for name, values in call.prepared.items()}
+        kept = {} if call.gradients is None else call.gradients
         counts = to_device(call.step.each(call.objective.count), device)
-        call.sums = {}
+        call.sums = call.sums if call.over else {}
+
+        def keep(places: tuple[int, ...], gradient: Tensor) -> None:
+            lengths = [call.step.trees[place].target_count for place in places]
+            kept.update(zip(places, (gradient / weight).split(lengths), strict=True))
 
         def loss_of(batch: Batch, scores: Scores) -> Tensor:
             micro = asked[batch]
             micro.inputs.examples = {name: values[micro.places] for name, values in prepared.items()}
-            loss = call.objective.loss(self._real(micro, scores), micro.inputs)
+            values = self._real(micro, scores)
+            if call.over:
+                loss = Loss((values * torch.cat([kept[place] for place in batch.examples])).sum())
+            else:
+                if call.gradients is not None:
+                    (values := values.clone()).register_hook(partial(keep, batch.examples))
+                loss = call.objective.loss(values, micro.inputs)
             metrics = {"loss": loss.total} | loss.metrics
             if scores.balance is not None:
                 balance = (scores.balance.to(device)[: len(batch.examples)] * counts[micro.places]).sum()
                 metrics |= {"loss": loss.total + balance, "balance_loss": balance}
-            for name, value in metrics.items():
+            for name, value in () if call.over else metrics.items():
                 call.sums[name] = call.sums.get(name, 0.0) + value.detach().float()
             return metrics["loss"]
 

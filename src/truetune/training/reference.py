@@ -111,7 +111,7 @@ class Reference:
         if name:
             return load_frozen(setup, self._world, name, "ref_model")
         settings = replace(setup.settings, num_train_epochs=0, max_steps=None, lora_r=None, **_PLAIN)
-        with console.quiet_libraries():
+        with console.quiet_libraries(), self._world.own_random_state():
             engine = build_engine(replace(setup.source, loaded=None), settings, self._world, len(setup.tokenizer))
         return PassRunner(engine, MicroBatcher(engine, setup))
 
@@ -128,7 +128,7 @@ def load_frozen(setup: RunSetup, world: World, model: str, setting: str) -> Pass
                 f"{setting}: {model} has another vocabulary than {setup.settings.model} "
                 f"(its token {index} is {token!r}), so their log-probs cannot be compared."
             )
-    with console.quiet_libraries():
+    with console.quiet_libraries(), world.own_random_state():
         engine = build_engine(source, settings, world, len(setup.tokenizer))
     return PassRunner(engine, MicroBatcher(engine, setup))
 

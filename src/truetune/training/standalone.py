@@ -10,6 +10,7 @@ from truetune import console
 from truetune.data.order import StepPlan
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import DataSummary, RunData
+from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.mesh import join
 from truetune.distributed.world import World
@@ -57,9 +58,17 @@ class RowSteps:
             found = self.encoder.encode(rows)
         except InputError as error:  # every rank must hear of it, or the others would wait
             found = error
-        shares = dict(world.gather((world.data_rank, found)))
-        if fault := next((share for share in shares.values() if isinstance(share, InputError)), None):
+        gathered = world.gather((world.data_rank, found))
+        if fault := next((share for _, share in gathered if isinstance(share, InputError)), None):
             raise fault
+        shares = dict(gathered)
+        if len(gathered) > len(shares) and len({(rank, _digest(share.trees)) for rank, share in gathered}) > len(
+            shares
+        ):
+            raise InputError(
+                "Ranks that divide one model were given different rows. Give all ranks the same rows, or divide "
+                "them by trainer.world.data_rank and trainer.world.data_size."
+            )
         name = next(filter(None, (share.objective for share in shares.values())), "sft")
         if len(shares) == 1 or len({_digest(share.trees) for share in shares.values()}) == 1:
             step = StepBatch.of(found.trees, [f"row {at + 1}" for at in range(len(found.trees))])
@@ -79,6 +88,8 @@ class RowSteps:
         if self._given.learning_rate is None and objective.compares and not settings.from_scratch:
             settings = replace(settings, learning_rate=objective.learning_rates[bool(settings.lora_r)])
         if settings.max_steps:
+            if step == settings.max_steps + 1:
+                console.notice(f"The schedule ended with max_steps, at step {settings.max_steps:,}.")
             return learning_rate_schedule(settings, settings.max_steps)(step)
         return float(settings.learning_rate or 0)
 
@@ -89,6 +100,8 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     if (given.nproc or 1) > 1 and find_place() is None:
         raise InputError(f"A Trainer starts no workers. Run the script with: torchrun --nproc_per_node {given.nproc}")
     world = join(given)
+    if given.deepspeed:
+        check_agrees(given, world.size)
     if ignored := given.changed(*_OF_THE_LOOP, *(() if given.max_steps else _SCHEDULE)):
         console.notice(f"A Trainer has no loop, so these have no effect: {', '.join(ignored)}.")
     given, source, tokenizer = open_model(given, loaded)

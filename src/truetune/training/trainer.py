@@ -58,13 +58,17 @@ class Trainer:
         on_gpu = world.device.type == "cuda"
         if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
             allow_tf32(False)
-        self.engine = build_engine(setup.source, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids)
+        with world.own_random_state():
+            self.engine = build_engine(
+                setup.source, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids
+            )
         if on_gpu:
             allow_tf32(self.settings.precision != "fp32" if self.settings.tf32 is None else self.settings.tf32)
         self.passes = PassRunner(self.engine, MicroBatcher(self.engine, setup))
         self.reference, self.loss_scale = reference, LossScale()
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
+        self._discarded = False  # their gradients
 
     @property
     def model(self) -> Any:
@@ -77,6 +81,8 @@ class Trainer:
         `loss(log_probs, inputs)` gets the trained tokens of whole examples, and returns a sum.
         """
         step, objective = self._rows.step(rows)
+        if not step.trees:
+            console.notice("forward_backward was given no rows.")
         if loss is not None:
             objective = loss if isinstance(loss, Objective) else CustomLoss(function=loss)
         call = self._accumulate(step, objective, last=False)
@@ -91,6 +97,8 @@ class Trainer:
         if not 0 <= learning_rate < math.inf:
             raise InputError(f"learning_rate must be 0 or more; got {learning_rate}.")
         try:
+            if self._discarded:
+                self._backward(0, last=True)
             metrics, factor = self._finite_gradients()
             trees = [tree for call in self._calls for tree in call.step.trees]
         finally:
@@ -115,6 +123,8 @@ class Trainer:
     def save(self, folder: str | Path) -> Path:
         """Write a folder that `from_pretrained` loads. Training can go on afterwards."""
         folder = Path(folder).expanduser()
+        if folder.is_dir() and folder.resolve() == Path(self.setup.source.base).resolve():
+            raise InputError(f"{folder} holds the model that training started from. Save to another folder.")
         with console.quiet_libraries():
             save_result(self.setup, self.engine, folder, self._rows.stop_token_ids)
         self.world.barrier()
@@ -143,14 +153,16 @@ class Trainer:
             yield passes
 
     def _accumulate(self, step: StepBatch, objective: Objective, last: bool) -> LossCall:
-        call = LossCall(step, objective, objective.prepare(step, self))
+        call = LossCall(step, objective, objective.prepare(step, self), gradients=None if last else {})
         self._calls.append(call)
         try:
-            self._backward(len(self._calls) - 1, last)
+            self._backward(0 if self._discarded else len(self._calls) - 1, last)
         except BaseException:  # half of a call's gradients must not reach the next update
-            self._calls = []
+            self._calls.pop()
+            self._discarded = True
             self.engine.discard_gradients()
             raise
+        call.over = not last
         return call
 
     @property
@@ -160,10 +172,12 @@ class Trainer:
 
     def _backward(self, at: int, last: bool) -> None:
         """Compute the calls from `at` on. If memory runs out, start again from the first, in smaller pieces."""
-        device = self.world.device
+        if self._discarded and self.settings.deepspeed:
+            raise RunError("A pass failed, and DeepSpeed cannot take back its gradients. Make a new Trainer.")
+        self._discarded = False
         while at < len(self._calls):
             call, ends = self._calls[at], last and at == len(self._calls) - 1
-            with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            with self.world.own_random_state(), torch.enable_grad():
                 # For what keyed dropout does not reach. Ranks that share examples must draw alike.
                 torch.manual_seed((hash((self.settings.seed, self.steps + 1, self.world.data_rank)) + at) % 2**63)
                 fits = fits_in_memory(partial(self.passes.backward, call, self.steps + 1, self._weight, ends))

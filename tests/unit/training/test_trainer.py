@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import truetune
 from tests.helpers import oracle
 from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, save_model, sft_rows, step_lines
+from truetune.objectives.custom import CustomLoss
 from truetune.objectives.likelihood import SFT
 from truetune.objectives.objective import Loss
 
@@ -198,3 +199,47 @@ def test_the_examples_are_short_and_learn(name, tiny_llama, tmp_path, monkeypatc
     assert len((EXAMPLES / name).read_text().splitlines()) < 30
     adapter = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     assert all(weight.any() for name, weight in adapter.named_parameters() if "lora_B" in name)
+
+
+def test_a_step_that_is_computed_again_keeps_each_calls_own_loss(tiny_llama):
+    trainer, model, rows = truetune.Trainer(model=tiny_llama, **PLAIN), oracle.load(tiny_llama), token_rows(4)
+    for sign in (1, -1):
+        trainer.forward_backward(rows[:3] if sign > 0 else rows[3:], loss=lambda *given: sign * weighted(*given))  # noqa: B023
+    with pytest.raises(ZeroDivisionError):  # its gradients cannot be told from the earlier calls'
+        trainer.forward_backward(rows, loss=lambda *_: 1 / 0)
+    rows[3]["advantage"] = [-value for value in rows[3]["advantage"]]
+    assert_moved_by_gradient(trainer.model, model, weighted_mean(model, rows), trainer.optim_step(1.0))
+
+
+def test_example_is_the_row_even_after_a_dropped_one(tiny_llama, tmp_path):
+    rows, seen = token_rows(3), set()
+    rows[1]["labels"] = [-100] * len(rows[1]["labels"])
+    truetune.train(
+        model=tiny_llama,
+        data=rows,
+        output_dir=tmp_path,
+        loss=lambda log_probs, inputs: seen.update(inputs["example"].tolist()) or -log_probs.sum(),
+    )
+    assert seen == {0, 2}
+
+
+def test_losses_that_differ_in_a_constant_are_different_runs():
+    def scaled(by):
+        return CustomLoss(function=lambda log_probs, _: by * log_probs.sum()).identity
+
+    assert scaled(1) == scaled(1) != scaled(5) and scaled(torch.ones(2)) != scaled(torch.zeros(2))
+
+
+def test_the_callers_random_numbers_are_left_alone(tiny_llama):
+    before = torch.manual_seed(7).get_state()
+    truetune.Trainer(model=tiny_llama, lora_r=2).forward_backward(sft_rows(2))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_same_call_with_a_loaded_model_resumes_and_a_peft_model_trains_its_adapter(tiny_llama, tmp_path):
+    settings = {"model": oracle.load(tiny_llama), "data": sft_rows(4), "lora_r": 2, "output_dir": tmp_path / "run"}
+    assert truetune.train(**settings).metrics == truetune.train(**settings).metrics
+    with pytest.raises(truetune.InputError, match="earlier run put its adapter"):
+        truetune.train(**settings | {"output_dir": tmp_path / "other"})
+    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run", is_trainable=True)
+    assert truetune.Trainer(model=adapted).settings.lora_r == 2

@@ -171,6 +171,9 @@ class TokenStore:
         path = TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)
         return replace(path, columns=unpack_columns(path, self.facts["schemas"][schema], self._columns[columns_start:]))
 
+    def row(self, index: int) -> int:
+        return int(self.kept[index])
+
     def origin(self, index: int) -> str:
         return self.place(self.kept[index])
 
