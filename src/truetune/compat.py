@@ -1,9 +1,11 @@
-"""Keeps libraries from importing large packages that a run does not use."""
+"""Every patch of another library, with its reason. Nothing heavy is imported here."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 
 @contextmanager
@@ -18,3 +20,67 @@ def unless_imported(package: str, module: ModuleType, *tests: str) -> Iterator[N
         yield
     finally:
         vars(module).update(own)
+
+
+@contextmanager
+def no_hub_kernels() -> Iterator[None]:
+    """Where `kernels` is installed, importing bitsandbytes downloads a CPU kernel that training never uses."""
+    before = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        if before is not None:
+            sys.modules["kernels"] = before
+
+
+def own_overrides(optimizer: Any) -> Any:
+    """bitsandbytes keeps overrides in one global manager, by position: it would carry them into the next run."""
+    optimizer.mng = object.__new__(type(optimizer.mng))
+    optimizer.mng.initialize()
+    return optimizer.mng
+
+
+@contextmanager
+def integer_parameters_allowed() -> Iterator[None]:
+    """FSDP2 in torch 2.11 makes each shard trainable before it copies the true flag, which integers cannot be."""
+    from torch.nn import Parameter
+
+    usual, Parameter.__new__.__defaults__ = Parameter.__new__.__defaults__, (None, False)
+    try:
+        yield
+    finally:
+        Parameter.__new__.__defaults__ = usual
+
+
+@contextmanager
+def loading_one_tensor_at_a_time() -> Iterator[None]:
+    """transformers' threads read ahead, up to the whole model."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[name]
+
+
+def skip_shared_memory_collective(deepspeed: Any) -> None:
+    """On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def stdout_hidden() -> Iterator[None]:
+    """DeepSpeed, and some builds of gloo, write to stdout, which is for results."""
+    sys.stdout.flush()
+    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(nowhere)

@@ -7,9 +7,11 @@ data rank but one has no example.
 import functools
 import itertools
 import json
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 import truetune
@@ -17,6 +19,17 @@ from tests.helpers.architectures import save_family
 from tests.helpers.tiny import pair_rows, save_model, sft_rows, write_jsonl
 from tests.helpers.workers import train_on
 
+
+class Tolerance(NamedTuple):
+    metrics: float
+    updates: float  # a share of how far each tensor moved
+
+
+FP32, BF16 = Tolerance(2e-4, 1e-3), Tolerance(0.02, 0.15)
+_DECIDE_THE_START = (
+    *("model", "seed", "precision", "device", "from_scratch", "max_length", "load_in_4bit", "load_in_8bit"),
+    *("lora_r", "use_dora", "modules_to_save", "new_tokens"),
+)
 LORA = {"lora_r": 4, "lora_dropout": 0.1}
 DDP, FSDP, OFFLOAD = {}, {"fsdp": True}, {"fsdp": True, "fsdp_cpu_offload": True}
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -84,7 +97,7 @@ class Runs:
             self._alone[key] = truetune.train(**self.settings(model, objective, **more))
         return self._alone[key]
 
-    def check(self, count, layout, model, objective, tolerance=2e-4, **more):
+    def check(self, count, layout, model, objective, tolerance=FP32, **more):
         result = train_on(count, **self.settings(model, objective, **more | layout))
         assert_same_run(result, self.alone(model, objective, **more), tolerance)
         return result
@@ -95,14 +108,36 @@ def saved_weights(result):
     return load_file(file)
 
 
-def assert_same_run(found, expected, tolerance=2e-4):
+def first_weights(result):
+    return _untrained(**{name: getattr(result.settings, name) for name in _DECIDE_THE_START})
+
+
+@functools.cache
+def _untrained(**settings):
+    with tempfile.TemporaryDirectory() as folder:
+        (file,) = Path(truetune.Trainer(**settings).save(folder)).glob("*.safetensors")
+        return {name: value.clone() for name, value in load_file(file).items()}
+
+
+def assert_same_updates(found, expected, start, tolerance):
+    """Weights move so little that any two runs end near each other. Their updates tell them apart."""
+    assert found.keys() == expected.keys()
+    moved = {name: (value.double() - start[name]).norm() for name, value in expected.items()}
+    assert max(moved.values()) > 0
+    for name, value in expected.items():
+        assert (found[name].double() - value).norm() <= tolerance * moved[name], name
+
+
+def assert_same_run(found, expected, tolerance=FP32):
     assert expected.steps >= 3 and expected.eval
     for ours, theirs in zip(found.metrics, expected.metrics, strict=True):
         # An accuracy can turn on the last bit of a margin of zero.
         wanted = {name: value for name, value in theirs.items() if name != "seconds" and "accuracy" not in name}
         assert ours.keys() == theirs.keys()
-        assert {name: ours[name] for name in wanted} == pytest.approx(wanted, rel=tolerance, abs=tolerance / 4)
-    torch.testing.assert_close(saved_weights(found), saved_weights(expected), rtol=0, atol=tolerance)
+        assert {name: ours[name] for name in wanted} == pytest.approx(
+            wanted, rel=tolerance.metrics, abs=tolerance.metrics / 4
+        )
+    assert_same_updates(saved_weights(found), saved_weights(expected), first_weights(expected), tolerance.updates)
     counts = [dict(json.loads((run.output_dir / "state.json").read_text())["summary"]) for run in (found, expected)]
     assert counts[0]["parameters"] == counts[1]["parameters"]
 

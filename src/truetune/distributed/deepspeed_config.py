@@ -1,4 +1,4 @@
-"""A DeepSpeed config, read and held against the settings. Nothing here imports DeepSpeed."""
+"""A DeepSpeed config, read and checked against the settings. Nothing here imports DeepSpeed."""
 
 import json
 import math
@@ -76,9 +76,9 @@ def check_agrees(settings: Settings, processes: int) -> None:
         compare("train_micro_batch_size_per_gpu", "batch_size", lambda each, all_: each * steps * processes == all_)
 
 
-def engine_config(settings: Settings, hidden_size: int) -> dict[str, Any]:
+def engine_config(path: str, precision: str, hidden_size: int) -> dict[str, Any]:
     """What the engine is given. It sees each micro-batch as one example, and is told where a step ends."""
-    config = read_zero_config(str(settings.deepspeed))
+    config = read_zero_config(path)
     sizes = {
         "reduce_bucket_size": hidden_size**2,
         "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
@@ -91,8 +91,8 @@ def engine_config(settings: Settings, hidden_size: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
-        "bf16": {"enabled": settings.precision == "bf16"},
-        "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
         "data_types": {"grad_accum_dtype": "fp32"} | kept.get("data_types", {}),
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

@@ -21,12 +21,12 @@ _BUCKET_BYTES = 32 << 20
 
 def sum_gradients(trained: Sequence[ShardedParameter], mesh: Mesh) -> None:
     for group in dict.fromkeys(axis.group for axis in (mesh.tensor, mesh.data, mesh.stage, mesh.ends)):
-        if parameters := [held.parameter for held in trained if group in held.summed_over]:
+        if parameters := [shard.parameter for shard in trained if group in shard.reduce_groups]:
             for bucket in _buckets(_gradients_anywhere(parameters, group, mesh.device)):
                 _sum(bucket, group)
-    for held in trained:
-        if held.repeats > 1 and held.parameter.grad is not None:
-            local(held.parameter.grad).div_(held.repeats)
+    for shard in trained:
+        if shard.replicas > 1 and shard.parameter.grad is not None:
+            local(shard.parameter.grad).div_(shard.replicas)
 
 
 def _gradients_anywhere(parameters: list[nn.Parameter], group: Any, device: torch.device) -> list[Tensor]:
@@ -66,34 +66,34 @@ def _sum(bucket: list[Tensor], group: Any) -> None:
     torch._foreach_copy_(bucket, [total.view(like.shape) for total, like in zip(sums, bucket, strict=True)])
 
 
-def first_holders(held: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:
+def first_owners(parameters: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:
     """For each parameter, the lowest rank that holds each of its parts."""
-    holders: dict[str, dict[ShardSpec, int]] = defaultdict(dict)
-    for rank, regions in enumerate(mesh.gather({each.name: each.region for each in held})):
-        for name, region in regions.items():
-            holders[name].setdefault(region, rank)
-    return holders
+    owners: dict[str, dict[ShardSpec, int]] = defaultdict(dict)
+    for rank, specs in enumerate(mesh.gather({each.name: each.spec for each in parameters})):
+        for name, spec in specs.items():
+            owners[name].setdefault(spec, rank)
+    return owners
 
 
-def fill_whole_model(whole: Any, held: Sequence[ShardedParameter], mesh: Mesh, scratch: Path) -> None:
+def fill_whole_model(whole: Any, parameters: Sequence[ShardedParameter], mesh: Mesh, scratch: Path) -> None:
     """Gather what is to be saved into the main rank's empty model, a part at a time."""
-    parts = {each.name: each.parameter for each in held}
+    parts = {each.name: each.parameter for each in parameters}
     blanks = dict(whole.named_parameters()) if mesh.is_main else {}
     places = parameter_places(whole) if mesh.is_main else {}
-    holders = first_holders(held, mesh)
+    owners = first_owners(parameters, mesh)
     names = mesh.gather(saved_names(whole) if mesh.is_main else [])[0]
     roomy = sum(blanks[name].nbytes for name in names if name in blanks) < psutil.virtual_memory().available / 2
     for name in names:
         if not mesh.is_main:
-            if mesh.rank in holders[name].values() and (part := local(parts[name])).numel():
+            if mesh.rank in owners[name].values() and (part := local(parts[name])).numel():
                 distributed.send(part.cpu().contiguous(), 0, mesh.control)
             continue
         value = torch.empty_like(blanks[name], device="cpu") if roomy else on_disk(blanks[name], scratch)
-        for region, rank in holders[name].items():
-            part = local(parts[name]) if rank == 0 else value.new_empty(region.local_shape)
+        for spec, rank in owners[name].items():
+            part = local(parts[name]) if rank == 0 else value.new_empty(spec.local_shape)
             if rank and part.numel():
                 distributed.recv(part, rank, mesh.control)
-            for outer, inner in region.blocks():
+            for outer, inner in spec.blocks():
                 value[outer] = part[inner]
         assign(places[blanks[name]], value)
 

@@ -1,15 +1,14 @@
 """FSDP2 over a scorer: one group for each block, and one at the root for the embedding and the head."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from truetune.compat import integer_parameters_allowed
 from truetune.distributed.mesh import Mesh
 from truetune.model.blocks import block_lists, parameter_places
 from truetune.model.scorer import Scorer
@@ -19,12 +18,12 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], off
     """`shards` has this rank's rows of each meta parameter. The other parameters stay whole."""
     places = parameter_places(scorer)
     options: dict[str, Any] = {
-        "mesh": DeviceMesh.from_group(mesh.data.group, mesh.device.type, mesh_dim_names=("data",)),
+        "mesh": mesh.device_mesh["dp"],
         "ignored_params": {parameter for parameter in places if parameter not in shards},
     }
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
-    with _integer_parameters_allowed():
+    with integer_parameters_allowed():
         for block in (block for blocks in block_lists(scorer.model) for block in blocks):
             if own := [parameter for parameter in block.parameters() if parameter in shards]:
                 fully_shard(block, mp_policy=_precision(own, scorer.dtype), **options)
@@ -45,13 +44,3 @@ def _precision(parameters: list[nn.Parameter], dtype: torch.dtype) -> MixedPreci
     """Gather matrices as autocast would round them. Its own copies would last, whole, until the backward pass."""
     rounded = dtype != torch.float32 and all(parameter.dtype == torch.float32 for parameter in parameters)
     return MixedPrecisionPolicy(dtype if rounded else None, torch.float32, cast_forward_inputs=False)
-
-
-@contextmanager
-def _integer_parameters_allowed() -> Iterator[None]:
-    """torch 2.11 makes each shard trainable before it copies the true flag, which quantised weights cannot be."""
-    usual, nn.Parameter.__new__.__defaults__ = nn.Parameter.__new__.__defaults__, (None, False)
-    try:
-        yield
-    finally:
-        nn.Parameter.__new__.__defaults__ = usual

@@ -1,9 +1,8 @@
-"""Workers on a grid of pipeline stages, data ranks and tensor ranks."""
+"""Workers on a named `DeviceMesh`: pipeline stages, data ranks and tensor ranks."""
 
 import atexit
 import itertools
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.device_mesh import init_device_mesh
 
 from truetune import console
+from truetune.compat import stdout_hidden
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
-from truetune.distributed.rules import check_layout
+from truetune.distributed.rules import ParallelConfig, check_layout
 from truetune.distributed.world import Axis, Value, World, choose_device
 from truetune.errors import Interrupted, RunError, first_line
 from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)
@@ -33,13 +35,14 @@ _calls = itertools.count()
 
 @dataclass(frozen=True)
 class Mesh(World):
+    device_mesh: Any = None
     stage: Axis = Axis()
     data: Axis = Axis()
     tensor: Axis = Axis()
     ends: Axis = Axis()  # the first and last stages
     peers: Axis = Axis()  # the ranks of this stage, over gloo
     watch: faults.Watch | None = None
-    method: str = ""  # how the data ranks work together
+    config: ParallelConfig = ParallelConfig()
 
     @property
     def _has_results(self) -> bool:
@@ -63,12 +66,12 @@ class Mesh(World):
         distributed.all_reduce(value, distributed.ReduceOp.MAX, self.control)
         return int(value)
 
-    def agree_in_stage(self, fault: str | None, entangled: bool) -> str | None:
-        """Where passes are `entangled` by collectives, a rank that fails alone has left its peers inside one."""
+    def agree_in_stage(self, fault: str | None, collective: bool) -> str | None:
+        """Where passes are `collective`, a rank that fails alone has left its peers inside a collective."""
         count = torch.tensor(int(bool(fault)))
         arrival: Any = distributed.all_reduce(count, group=self.peers.group, async_op=True)
         deadline = time.monotonic() + _SECONDS_TO_FAIL_ALIKE
-        while fault and entangled and not arrival.is_completed():
+        while fault and collective and not arrival.is_completed():
             if time.monotonic() > deadline:
                 raise RunError(
                     f"The start-up check failed on worker {self.rank} alone: {fault}. Try --fast_paths false."
@@ -86,8 +89,9 @@ class Mesh(World):
         return self.watch.blame(error)
 
     def describe(self) -> str:
-        axes = {self.method: self.data, "tensor parallel": self.tensor, "pipeline": self.stage}
-        used = [f"{name} {axis.size}" for name, axis in axes.items() if axis.size > 1] or [self.method]
+        method = "DeepSpeed" if self.config.deepspeed else "FSDP2" if self.config.fsdp else "data parallel"
+        axes = {method: self.data, "tensor parallel": self.tensor, "pipeline": self.stage}
+        used = [f"{name} {axis.size}" for name, axis in axes.items() if axis.size > 1] or [method]
         return f"{self.size} x {super().describe()}: {', '.join(used)}"
 
 
@@ -96,7 +100,7 @@ def join(settings: Settings) -> World:
     if (place := _place_in_group(settings)) is None:
         return World(choose_device(settings.device))
     with stdout_hidden():
-        return _lay_out(settings, place, _open_store(place), None)
+        return _init_mesh(resolve(ParallelConfig, settings), place, _open_store(place), None)
 
 
 @contextmanager
@@ -109,7 +113,7 @@ def joined(settings: Settings) -> Iterator[World]:
     watch = faults.Watch(store, place) if place.size > 1 else None
     try:
         with stdout_hidden():
-            mesh = _lay_out(settings, place, store, watch)
+            mesh = _init_mesh(resolve(ParallelConfig, settings), place, store, watch)
         try:
             yield mesh
         except Interrupted:  # all ranks stop together, and the main one may have more to write
@@ -157,9 +161,8 @@ def _meet(place: Place) -> Any:
         ) from None
 
 
-def _lay_out(settings: Settings, place: Place, store: Any, watch: faults.Watch | None) -> Mesh:
-    asked = "cpu" if settings.device is None and not torch.cuda.is_available() else settings.device
-    device = choose_device(asked, place.local_rank)
+def _init_mesh(config: ParallelConfig, place: Place, store: Any, watch: faults.Watch | None) -> Mesh:
+    device = choose_device(config.device, place.local_rank, mps=False)
     if interface := interface_towards(place.address):  # gloo goes by the host's name, which often means loopback
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if not distributed.is_initialized():  # it outlives the run, since DeepSpeed and FSDP2 remember it
@@ -168,14 +171,17 @@ def _lay_out(settings: Settings, place: Place, store: Any, watch: faults.Watch |
         if place.size == 1 or device.type == "cpu":  # NCCL would wait here for a peer that has died
             atexit.register(_leave)
     # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
-    grid = torch.arange(place.size).view(settings.pipeline_parallel_size, -1, settings.tensor_parallel_size)
-    stage, data, tensor = (_axis(grid, dim, place.rank, always=dim == 1) for dim in range(3))
-    ends = _axis(grid[[0, -1]], 0, place.rank) if stage.size > 2 else stage
+    stages, tensor_size = config.pipeline_parallel_size, config.tensor_parallel_size
+    sizes = {"pp": stages, "dp": place.size // stages // tensor_size, "tp": tensor_size}
+    device_mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    stage, data, tensor = (_axis(device_mesh.get_group(name)) for name in sizes)
     control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    method = "DeepSpeed" if settings.deepspeed else "FSDP2" if settings.fsdp else "data parallel"
-    peers = _axis(grid.flatten(1), 1, place.rank, always=True, backend="gloo")
+    ends, peers = stage, _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
+    if stages > 2:
+        pairs = device_mesh.mesh[[0, -1]].flatten(1).T.tolist()
+        ends = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
     axes = stage, data, tensor, ends, peers
-    mesh = Mesh(device, place.rank, place.size, data.rank, data.size, control, *axes, watch, method)
+    mesh = Mesh(device, place.rank, place.size, data.rank, data.size, control, device_mesh, *axes, watch, config)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     check_devices(mesh.gather((device.type, card)))
     if device.type == "cuda":  # NCCL takes its buffers on first use, and torch's cache may leave no room by then
@@ -185,30 +191,13 @@ def _lay_out(settings: Settings, place: Place, store: Any, watch: faults.Watch |
     return mesh
 
 
-def _axis(grid: Tensor, dim: int, rank: int, always: bool = False, backend: str | None = None) -> Axis:
-    found = Axis(0, (rank,))
-    if grid.shape[dim] > 1 or always:
-        for members in grid.movedim(dim, -1).flatten(0, -2).tolist():
-            group = distributed.new_group(members, _PATIENCE, backend)  # every rank takes part in making each one
-            if rank in members:
-                found = Axis(members.index(rank), tuple(members), group)
-    return found
+def _axis(group: Any) -> Axis:
+    if group is None:  # this rank is in none
+        return Axis()
+    group.set_timeout(_PATIENCE)
+    return Axis(group.rank(), tuple(distributed.get_process_group_ranks(group)), group)
 
 
 def _leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
-
-
-@contextmanager
-def stdout_hidden() -> Iterator[None]:
-    """Some builds of gloo announce each group on stdout, which is for results."""
-    sys.stdout.flush()
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    try:
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-        os.close(nowhere)

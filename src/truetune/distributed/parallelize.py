@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.distributed.mesh import Mesh
-from truetune.distributed.pipeline_stages import Link, keep_stage, layers_of
+from truetune.distributed.pipeline_parallel import Link, keep_stage, layers_of
 from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.tensor_parallel import TensorParallel
@@ -21,10 +21,10 @@ _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 
 class Parallelizer:
     def __init__(self, source: ModelSource, settings: Settings, mesh: Mesh) -> None:
-        self.source, self.settings, self.mesh = source, settings, mesh
+        self.source, self.config, self.mesh = source, mesh.config, mesh
         self.tensor = TensorParallel(source.text_config, mesh.tensor)
-        self.home = torch.device("cpu") if settings.fsdp_cpu_offload else mesh.device
-        self.hollow = ShardedLoader(source, settings, mesh.device, self.home)
+        self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
+        self.loader = ShardedLoader(source, settings, mesh.device, self.home)
         self.link: Link | None = None
         self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
@@ -34,7 +34,7 @@ class Parallelizer:
 
     def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
         """The whole model's modules. Only `keep_own` knows where its weights are."""
-        return self.hollow.load(self._region, vocab_size, marker_token_ids)
+        return self.loader.load(self._spec, vocab_size, marker_token_ids)
 
     def keep_own(self, model: Any) -> None:
         self.whole = empty_copy(model) if self.mesh.is_main else None
@@ -56,24 +56,24 @@ class Parallelizer:
             self.tensor.connect(scorer.model, scorer.dropout)
         if self.link is not None:
             scorer.register_forward_hook(self.link.as_output)
-        if self.settings.fsdp:
+        if self.config.fsdp:
             from truetune.distributed.fsdp import shard
 
-            shard(scorer, self.mesh, self._shards, self.settings.fsdp_cpu_offload)
+            shard(scorer, self.mesh, self._shards, self.config.fsdp_cpu_offload)
             self._shards.clear()
-        return [self._held(name, getattr(*place), region) for name, region, place in self._kept]
+        return [self._describe(name, getattr(*place), spec) for name, spec, place in self._kept]
 
     def _is_sharded(self, name: str, shape: Sequence[int]) -> bool:
         """Norms and biases are small, and stay whole and in fp32."""
-        return self.settings.fsdp and len(shape) > 1 and not name.endswith("A_log")
+        return self.config.fsdp and len(shape) > 1 and not name.endswith("A_log")
 
-    def _region(self, name: str, shape: torch.Size) -> ShardSpec | None:
+    def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
         stage, data = self.mesh.stage, self.mesh.data
         found = in_block(name) if stage.size > 1 else None
         if found and found.number not in layers_of(stage, self.source.text_config.num_hidden_layers):
             return None
-        region = self.tensor.region(name, shape)
-        return region.rows(data.rank, data.size) if self._is_sharded(name, shape) else region
+        spec = self.tensor.spec(name, shape)
+        return spec.rows(data.rank, data.size) if self._is_sharded(name, shape) else spec
 
     def _keep_stage(self, base: Any) -> None:
         first, last = set(base.get_input_embeddings().parameters()), set(base.get_output_embeddings().parameters())
@@ -90,30 +90,33 @@ class Parallelizer:
                 delattr(module, attribute)
                 module.register_buffer(attribute, torch.zeros_like(parameter.data), persistent=False)
             return
-        region, sharded = self._region(name, parameter.shape), self._is_sharded(name, parameter.shape)
-        assert region is not None
-        part = self.hollow.part(name, parameter, region, self.home if sharded else self.mesh.device)
-        gathered = self.tensor.region(name, parameter.shape).local_shape
+        spec, sharded = self._spec(name, parameter.shape), self._is_sharded(name, parameter.shape)
+        assert spec is not None
+        part = self.loader.part(name, parameter, spec, self.home if sharded else self.mesh.device)
+        gathered = self.tensor.spec(name, parameter.shape).local_shape
         kept = nn.Parameter(part.new_empty(gathered, device="meta") if sharded else part, parameter.requires_grad)
         if sharded:
             self._shards[kept] = part
         for module, attribute in places:
             setattr(module, attribute, kept)
             _keep_quantization(module, attribute, parameter, self.mesh.device)
-        self._kept.append((name, region, places[0]))
+        self._kept.append((name, spec, places[0]))
 
-    def _held(self, name: str, parameter: nn.Parameter, region: ShardSpec) -> ShardedParameter:
-        mesh, groups, repeats = self.mesh, [], 1
-        undivided = self.tensor.region(name, torch.Size(region.shape)) == ShardSpec.whole(region.shape)
+    def _describe(self, name: str, parameter: nn.Parameter, spec: ShardSpec) -> ShardedParameter:
+        mesh, groups, replicas = self.mesh, [], 1
+        own = self.tensor.spec(name, torch.Size(spec.shape))
+        undivided = own == ShardSpec.whole(spec.shape)
         if mesh.tensor.size > 1 and undivided and not self.tensor.adds_once(name):
             groups.append(mesh.tensor.group)
             # Equal gradients are averaged too: a GPU's sums differ in their last bits, and the copies would drift.
-            repeats = 1 if self.tensor.has_partial_gradient(name) else mesh.tensor.size
-        if mesh.data.size > 1 and not self._is_sharded(name, region.shape):
+            replicas = 1 if self.tensor.has_partial_gradient(name) else mesh.tensor.size
+        if mesh.data.size > 1 and not self._is_sharded(name, spec.shape):
             groups.append(mesh.data.group)
         if name in self._on_stages:
             groups.append(self._on_stages[name])
-        return ShardedParameter(name, parameter, region, tuple(groups), repeats)
+        return ShardedParameter(
+            name, parameter, spec, tuple(groups), replicas, None if undivided else (own, mesh.tensor.group)
+        )
 
 
 def _keep_quantization(module: nn.Module, attribute: str, original: nn.Parameter, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """How many processes a layout takes, and which layouts cannot work. No weights are read."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,16 @@ from truetune.errors import InputError
 from truetune.settings import Settings
 
 _INSTEAD = "Use fsdp, which shards any model."
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    device: str = "auto"
+    fsdp: bool = False
+    fsdp_cpu_offload: bool = False
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    deepspeed: str = ""
 
 
 def process_count(settings: Settings) -> int:
@@ -29,14 +40,14 @@ def check_machine(settings: Settings, processes: int) -> None:
         raise InputError(f"nproc is {processes}, but there are {gpus} GPUs. Lower it, or use --device cpu.")
 
 
-def check_layout(settings: Settings, processes: int, config: Any = None) -> None:
-    if reason := why_refused(settings, config, processes):
+def check_layout(settings: Settings, processes: int, config: Any = None, dora: bool = False) -> None:
+    if reason := why_refused(settings, config, processes, dora):
         raise InputError(reason)
     if settings.deepspeed:
         read_zero_config(settings.deepspeed)
 
 
-def why_refused(settings: Settings, config: Any, processes: int) -> str | None:
+def why_refused(settings: Settings, config: Any, processes: int, dora: bool = False) -> str | None:
     """Why this layout cannot run on so many processes, and one that can. With no config, the model is not judged."""
     tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     dividing = settings.changed("tensor_parallel_size", "pipeline_parallel_size")
@@ -52,16 +63,15 @@ def why_refused(settings: Settings, config: Any, processes: int) -> str | None:
         return f"Quantised weights cannot be used with {others[0]}. Use nproc alone, or with fsdp."
     if settings.optim == "muon" and settings.deepspeed:
         return "optim muon needs whole matrices, and deepspeed flattens them. Use fsdp, or optim adamw."
-    if settings.use_dora and tensor > 1:
+    if (dora or settings.use_dora) and tensor > 1:
         return f"use_dora needs whole matrices, and tensor_parallel_size divides them. {_INSTEAD}"
     if config is None or not dividing:
         return None
     if config.get_text_config(decoder=True) is not config:
         return f"{dividing[0]} is for models of text alone, and {config.model_type} is multimodal. {_INSTEAD}"
-    from truetune.distributed import pipeline_stages as pipeline
-    from truetune.distributed import tensor_parallel as tensor_parallel
+    from truetune.distributed import pipeline_parallel, tensor_parallel
 
-    if stages > 1 and (reason := pipeline.why_not(config, stages)):
+    if stages > 1 and (reason := pipeline_parallel.why_not(config, stages)):
         return f"pipeline_parallel_size {stages} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
     if tensor > 1 and (reason := tensor_parallel.why_not(_skeleton(config, settings), tensor)):
         return f"tensor_parallel_size {tensor} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"

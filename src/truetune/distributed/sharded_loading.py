@@ -1,14 +1,13 @@
 """Loading a model without holding it.
 
 The ordinary loader runs, so every layout starts from the same values. As each matrix of a block arrives, this
-rank's part is set aside, and a stand-in of the same shape, which takes no memory, is left in the model.
+rank's part is set aside, and a placeholder of the same shape, which takes no memory, is left in the model.
 """
 
 import copy
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from truetune import console
+from truetune.compat import loading_one_tensor_at_a_time
 from truetune.distributed.shards import ShardSpec
 from truetune.errors import RunError
 from truetune.model.blocks import in_block
@@ -29,40 +29,39 @@ from truetune.settings import Settings
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]
 _HOST = torch.device("cpu")
-_NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' threads read on, up to the whole model
 
 
 class ShardedLoader:
     def __init__(self, source: ModelSource, settings: Settings, device: torch.device, home: torch.device) -> None:
         """`home` is where the parts wait: the device, unless they are to be offloaded."""
         self._source, self._settings, self._device, self._home = source, settings, device, home
-        self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # stand-in and part, by the stand-in's address
-        self._initial: InitialValues | None = None
+        self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # placeholder and part, by the placeholder's address
+        self._initial_values: InitialValues | None = None
 
-    def load(self, region_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
+    def load(self, spec_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
         source, settings = self._source, self._settings
         if settings.from_scratch:
-            self._initial = InitialValues(source.config, settings.seed, settings.trust_remote_code)
+            self._initial_values = InitialValues(source.config, settings.seed, settings.trust_remote_code)
             return _uninitialised(source.config, settings)
         if settings.use_dora or (source.adapter and settings.trains and not settings.lora_r):
             why = "DoRA starts from whole matrices" if settings.use_dora else "the adapter is merged first"
             console.notice(f"Each rank loads the whole model into host memory before it is divided: {why}.")
             return load_model(source, settings, _HOST, vocab_size, marker_token_ids)
-        with self._setting_aside(region_of):
+        with self._setting_aside(spec_of):
             return load_model(source, settings, self._device, vocab_size, marker_token_ids)
 
-    def part(self, name: str, parameter: nn.Parameter, region: ShardSpec, device: torch.device) -> Tensor:
-        if self._initial is not None:
-            return region.take(self._initial(name), device)
+    def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
+        if self._initial_values is not None:
+            return spec.take(self._initial_values(name), device)
         _, part = self._parts.pop(parameter.data_ptr(), (None, None))
         if part is not None:
             return part.to(device)
         if parameter.numel() and parameter.flatten()[0].isnan():
             raise RunError(f"{name} is not a number after loading. If the model's files are sound, train it unsharded.")
-        return region.take(parameter.data, device)
+        return spec.take(parameter.data, device)
 
     @contextmanager
-    def _setting_aside(self, region_of: ShardSpecOf) -> Iterator[None]:
+    def _setting_aside(self, spec_of: ShardSpecOf) -> Iterator[None]:
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         copied = [f".{name}." for name in self._settings.modules_to_save]  # peft reads these
 
@@ -76,22 +75,21 @@ class ShardedLoader:
             wanted = parameter.ndim > 1 and in_block(name) and not any(part in name for part in copied)
             # An adapter's layers are made before they have a parent, so they are left alone.
             if wanted and not parameter.is_meta and parameter.data_ptr() not in self._parts:
-                self._hollow_out(parameter, region_of(name, parameter.shape))
+                self._keep_shard(parameter, spec_of(name, parameter.shape))
 
-        with ExitStack() as stack:
-            if _NO_READ_AHEAD not in os.environ:
-                os.environ[_NO_READ_AHEAD] = "1"
-                stack.callback(os.environ.pop, _NO_READ_AHEAD)
-            stack.enter_context(module_hooks.register_module_module_registration_hook(note_parent))
-            stack.enter_context(module_hooks.register_module_parameter_registration_hook(set_aside))
+        with (
+            loading_one_tensor_at_a_time(),
+            module_hooks.register_module_module_registration_hook(note_parent),
+            module_hooks.register_module_parameter_registration_hook(set_aside),
+        ):
             yield
 
-    def _hollow_out(self, parameter: nn.Parameter, region: ShardSpec | None) -> None:
-        part = None if region is None else region.take(parameter.data, self._home)
+    def _keep_shard(self, parameter: nn.Parameter, spec: ShardSpec | None) -> None:
+        part = None if spec is None else spec.take(parameter.data, self._home)
         value = math.nan if parameter.is_floating_point() else 0
-        stand_in = torch.full((), value, dtype=parameter.dtype, device=self._device).expand(parameter.shape)
-        self._parts[stand_in.data_ptr()] = stand_in, part
-        parameter.data = stand_in
+        placeholder = torch.full((), value, dtype=parameter.dtype, device=self._device).expand(parameter.shape)
+        self._parts[placeholder.data_ptr()] = placeholder, part
+        parameter.data = placeholder
 
 
 def empty_copy(model: nn.Module) -> Any:

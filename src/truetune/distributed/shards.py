@@ -6,7 +6,7 @@ from itertools import accumulate, product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,24 @@ class ShardedParameter:
 
     name: str  # in the whole model
     parameter: nn.Parameter
-    region: ShardSpec
-    summed_over: tuple[Any, ...] = ()  # process groups whose gradients add up to the true one, times `repeats`
-    repeats: int = 1
+    spec: ShardSpec
+    reduce_groups: tuple[Any, ...] = ()  # process groups whose gradients add up to the true one, times `replicas`
+    replicas: int = 1
+    tensor_parallel: tuple[ShardSpec, Any] | None = None  # what this tensor rank holds before FSDP2, and their group
+
+    def gather(self, part: Any) -> Tensor:
+        """The whole of a tensor that is sharded as this parameter is. All the ranks that share it call this."""
+        values: Tensor = part.full_tensor() if hasattr(part, "full_tensor") else part
+        if self.tensor_parallel is None:
+            return values
+        (spec, group), whole = self.tensor_parallel, values.new_zeros(self.spec.shape)
+        for outer, inner in spec.blocks():
+            whole[outer] = values[inner]
+        distributed.all_reduce(whole, group=group)
+        return whole
+
+    def take(self, whole: Tensor) -> Tensor:
+        return self.spec.take(whole, local(self.parameter).device)
 
 
 def local(tensor: Any) -> Tensor:

@@ -96,7 +96,7 @@ class TensorParallel:
         self.config, self.axis = config, axis
         self.plan = plan_for(config) if axis.size > 1 else {}
 
-    def region(self, name: str, shape: torch.Size) -> ShardSpec:
+    def spec(self, name: str, shape: torch.Size) -> ShardSpec:
         whole, found = ShardSpec.whole(shape), in_block(name)
         if found is None or (dim := _divided_dim(self.plan, found.path)) is None:
             return whole
@@ -116,7 +116,7 @@ class TensorParallel:
         """Add the collectives to a model whose weights are divided already."""
         shifted: set[nn.Module] = set()
         for block in (block for blocks in block_lists(model) for block in blocks):
-            entry = _Entry(self.axis)
+            entry = _SharedInput(self.axis)
             block.register_forward_hook(entry.forget)
             for path, module in block.named_modules():
                 if (style := self.plan.get(path)) is not None and style.divides is not None:
@@ -127,7 +127,7 @@ class TensorParallel:
                         block.attn.split_size //= self.axis.size  # type: ignore[union-attr, operator]
         self._shift_dropout(dropout, shifted)
 
-    def _connect_layer(self, module: nn.Module, style: Style, entry: "_Entry") -> None:
+    def _connect_layer(self, module: nn.Module, style: Style, entry: "_SharedInput") -> None:
         axis = self.axis
         if style.divides == _OUTPUTS:
             for layer in module.modules():
@@ -160,7 +160,7 @@ class TensorParallel:
         return found and _style_of(self.plan, found.path)[0]
 
 
-class _Entry:
+class _SharedInput:
     """Where whole activations enter divided layers. Layers with the same input share one sum of its gradient."""
 
     def __init__(self, axis: Axis) -> None:

@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 
 
 class Axis(NamedTuple):
-    """The ranks that differ from this one in one coordinate only."""
+    """This rank's process group along one dimension of the mesh."""
 
     rank: int = 0  # this one's coordinate
     members: tuple[int, ...] = (0,)
@@ -83,12 +83,13 @@ class World:
         return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
 
 
-def choose_device(asked: str | None, local_rank: int = 0) -> torch.device:
+def choose_device(asked: str | None, local_rank: int = 0, mps: bool = True) -> torch.device:
+    """The device that is asked for, else the best one. Without `mps`, that is never Apple's GPU."""
     if str(asked).lower() == "neuron":
         return _neuron_core()
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if asked in (None, "auto"):
-        asked = next(kind for kind, present in available.items() if present)
+        asked = next(kind for kind, present in available.items() if present and (mps or kind != "mps"))
     kind, _, index = str(asked).lower().partition(":")
     count = torch.cuda.device_count()
     if not available.get(kind) or (index and not (index.isdecimal() and int(index) < count)):

@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig
 
 from truetune import console
+from truetune.distributed.world import choose_device
 from truetune.errors import InputError
 from truetune.export.drift import Drift, measure_drift, predictions
 from truetune.model.loading import skeleton
@@ -41,7 +42,7 @@ def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize
     stored_quantized = getattr(saved.source.config, "quantization_config", None) is not None
     if dequantize and not (quantized_in_training or stored_quantized):
         raise InputError(f"dequantize has no effect: {saved.name} was not trained on quantised weights.")
-    device = "cuda" if (quantized_in_training or stored_quantized) and torch.cuda.is_available() else "cpu"
+    device = choose_device(None if quantized_in_training or stored_quantized else "cpu", mps=False).type
     model = saved.load(tokenizer, precision, device, weights="quantized")
     trained = predictions(model, probes)
     if trained.isnan().any():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune import console
+from truetune.compat import no_hub_kernels
 from truetune.errors import InputError, require
 from truetune.settings import Settings
 
@@ -17,15 +18,8 @@ _EXPANDABLE = ("mxfp4", "fp8")
 
 
 def import_bitsandbytes() -> Any:
-    """Where `kernels` is installed, a plain import downloads a CPU kernel from the Hub that training never uses."""
-    before = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    with no_hub_kernels():
         return require("bitsandbytes", "quantize", "A model in 4 or 8 bits")
-    finally:
-        del sys.modules["kernels"]
-        if before is not None:
-            sys.modules["kernels"] = before
 
 
 def stored_method(config: Any) -> str | None:

@@ -16,7 +16,7 @@ class LossScale:
     def overflowed(self) -> None:
         self.value, self.good_steps = self.value / 2, 0
 
-    def held(self) -> None:
+    def succeeded(self) -> None:
         self.good_steps += 1
         if self.good_steps % _STEPS_TO_DOUBLE_SCALE == 0:
             self.value *= 2

@@ -5,7 +5,8 @@ update, also for stacked experts and sharded weights, and in fp32 where bf16 is 
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,10 +31,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).reshape(matrices.shape)
 
 
+class Shard(Protocol):
+    """This rank's part of a matrix, which cannot be orthogonalised alone."""
+
+    def gather(self, part: Tensor) -> Tensor: ...
+
+    def take(self, whole: Tensor) -> Tensor: ...
+
+
 class Muon(torch.optim.Optimizer):
     """Groups with `muon=True` get Muon; the others get AdamW.
 
-    Updates are scaled to AdamW's size, so both share one rate and one weight decay. That scale is the same for a
+    Updates are scaled to AdamW's size, so both share one learning rate and weight decay. That scale is the same for a
     matrix and its transpose, so GPT-2's Conv1D needs no case of its own.
     """
 
@@ -45,9 +54,10 @@ class Muon(torch.optim.Optimizer):
         eps: float,
         dtype: torch.dtype = torch.float32,
         fused: bool | None = None,
+        shards: Mapping[Any, Shard] | None = None,
     ) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0, "muon": False})
-        self._dtype, self._fused = dtype, fused
+        self._dtype, self._fused, self._shards = dtype, fused, shards or {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -64,10 +74,11 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
         momentum = state["momentum_buffer"].lerp_(parameter.grad, 1 - MOMENTUM)
-        update = _on_whole_matrices(parameter.grad.lerp(momentum, MOMENTUM).to(self._dtype))
-        parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        update = update.to(parameter.device)  # offloaded shards are on the host, and their mesh is not
-        parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * math.sqrt(max(parameter.shape[-2:])))
+        update, shard = parameter.grad.lerp(momentum, MOMENTUM).to(self._dtype), self._shards.get(parameter)
+        whole = orthogonalize(shard.gather(update) if shard else update)
+        size = group["lr"] * _ADAMW_RMS * math.sqrt(max(whole.shape[-2:]))
+        data = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        data.mul_(1 - group["lr"] * group["weight_decay"]).add_(shard.take(whole) if shard else whole, alpha=-size)
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
@@ -92,13 +103,3 @@ class Muon(torch.optim.Optimizer):
             eps=group["eps"],
             maximize=False,
         )
-
-
-def _on_whole_matrices(update: Any) -> Tensor:
-    """A shard cannot be orthogonalised alone: gather the matrix, and keep this rank's part of the result."""
-    if not hasattr(update, "device_mesh"):
-        return orthogonalize(update)
-    from torch.distributed.tensor import distribute_tensor
-
-    whole = orthogonalize(update.full_tensor()).contiguous()
-    return distribute_tensor(whole, update.device_mesh, update.placements, src_data_rank=None)

@@ -1,15 +1,17 @@
 """The optimizer that the settings name, over the model's trained parameters."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from truetune.compat import own_overrides
 from truetune.console import notice
 from truetune.errors import InputError, first_line, require
 from truetune.model.precision import has_fast_bf16
-from truetune.optim.muon import Muon
-from truetune.settings import Settings
+from truetune.optim.muon import Muon, Shard
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _BITSANDBYTES = {  # bits of state, and whether it is paged
@@ -18,26 +20,42 @@ _BITSANDBYTES = {  # bits of state, and whether it is paged
     "adamw_bnb_8bit": (8, False),
     "paged_adamw_8bit": (8, True),
 }
+_INSTEAD = "torch's AdamW, with 32-bit state, is used in its place."
 _VOCABULARY_MODULES = {"lm_head", "embed_out", "embed_tokens", "wte"}
 
 
-def build_optimizer(model: nn.Module, settings: Settings, device: torch.device | str) -> torch.optim.Optimizer:
-    name, device = settings.optim or "adamw", torch.device(device)
-    groups = parameter_groups(model, settings.weight_decay or 0.0, muon=name == "muon")
-    rate = settings.learning_rate or 0.0
+@dataclass(frozen=True)
+class OptimizerConfig:
+    optim: str = "adamw"
+    learning_rate: float = 0.0
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    precision: str = "fp32"
+    fast_paths: bool = True
+
+
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, device: torch.device, shards: Mapping[Any, Shard] | None = None
+) -> torch.optim.Optimizer:
+    """`shards` is given where the optimizer sees parts of the weights only."""
+    name = config.optim
+    groups = parameter_groups(model, config.weight_decay, muon=name == "muon")
     if name == "sgd":
-        if ignored := settings.changed("adam_beta1", "adam_epsilon"):
-            notice(f"{ignored[0]} is ignored: optim is sgd.")
-        return torch.optim.SGD(groups, lr=rate)
-    beta2 = 0.999 if settings.adam_beta2 is None else settings.adam_beta2
-    adam: dict[str, Any] = {"lr": rate, "betas": (settings.adam_beta1, beta2), "eps": settings.adam_epsilon}
-    fused = True if device.type in _FUSED_DEVICES and settings.fast_paths else None
+        for ignored in ("adam_beta1", "adam_epsilon"):
+            if getattr(config, ignored) != getattr(OptimizerConfig, ignored):
+                notice(f"{ignored} is ignored: optim is sgd.")
+        return torch.optim.SGD(groups, lr=config.learning_rate)
+    betas = config.adam_beta1, config.adam_beta2
+    adam: dict[str, Any] = {"lr": config.learning_rate, "betas": betas, "eps": config.adam_epsilon}
+    fused = True if device.type in _FUSED_DEVICES and config.fast_paths else None
     if name == "muon":
-        if settings.deepspeed:
-            raise InputError("optim muon needs whole matrices, and DeepSpeed flattens them. Use fsdp, or optim adamw.")
-        dtype = torch.bfloat16 if settings.precision == "bf16" and has_fast_bf16(device) else torch.float32
-        return Muon(groups, **adam, dtype=dtype, fused=fused)
-    if name in _BITSANDBYTES and (optimizer := _bitsandbytes(model, groups, adam, settings, device)):
+        dtype = torch.bfloat16 if config.precision == "bf16" and has_fast_bf16(device) else torch.float32
+        return Muon(groups, **adam, dtype=dtype, fused=fused, shards=shards)
+    if name in _BITSANDBYTES and shards is not None:
+        notice(f"optim {name} cannot update sharded weights: {_INSTEAD}")
+    elif name in _BITSANDBYTES and (optimizer := _bitsandbytes(model, groups, adam, name, device)):
         return optimizer
     return torch.optim.AdamW(groups, **adam, fused=fused)
 
@@ -79,25 +97,20 @@ def _vocabulary_parameters(model: nn.Module) -> set[int]:
 
 
 def _bitsandbytes(
-    model: nn.Module, groups: list[dict[str, Any]], adam: dict[str, Any], settings: Settings, device: torch.device
+    model: nn.Module, groups: list[dict[str, Any]], adam: dict[str, Any], name: str, device: torch.device
 ) -> torch.optim.Optimizer | None:
-    """None, after a notice, where torch's AdamW has to stand in."""
-    name = str(settings.optim)
+    """None, after a notice, where torch's AdamW is used instead."""
     bits, paged = _BITSANDBYTES[name]
-    instead = "torch's AdamW, with 32-bit state, is used in its place."
-    if settings.deepspeed or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
-        notice(f"optim {name} cannot update sharded weights: {instead}")
-        return None
     if paged and device.type != "cuda":
         paged = False
-        used = instead if bits == 32 else "adamw_8bit, which is not paged, is used in its place."
+        used = _INSTEAD if bits == 32 else "adamw_8bit, which is not paged, is used in its place."
         notice(f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}: {used}")
         if bits == 32:
             return None
     library = require("bitsandbytes", "quantize", f"optim {name}").optim
     kind = getattr(library, f"{'Paged' if paged else ''}AdamW{bits}bit")
     if problem := _fails_on(kind, device):
-        notice(f"bitsandbytes cannot run optim {name} on {device.type} ({problem}): {instead}")
+        notice(f"bitsandbytes cannot run optim {name} on {device.type} ({problem}): {_INSTEAD}")
         return None
     optimizer: torch.optim.Optimizer = kind(groups, **adam)
     _keep_embedding_state_exact(optimizer, model)
@@ -117,9 +130,7 @@ def _fails_on(kind: Any, device: torch.device) -> str | None:
 
 def _keep_embedding_state_exact(optimizer: Any, model: nn.Module) -> None:
     """Rare tokens' moments round to nothing in 8 bits, which makes training unstable."""
-    # The library's manager is global and keyed by position: it would carry these overrides into the next run.
-    optimizer.mng = object.__new__(type(optimizer.mng))
-    optimizer.mng.initialize()
+    overrides = own_overrides(optimizer)
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight.requires_grad:
-            optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
+            overrides.register_module_override(module, "weight", {"optim_bits": 32})

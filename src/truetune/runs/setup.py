@@ -14,10 +14,10 @@ from truetune.model.quantization import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
 from truetune.objectives import Objective
 from truetune.objectives.custom import CustomLoss
-from truetune.optim.schedules import learning_rate_schedule
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs.lineage import as_trained
 from truetune.settings import Settings, defaults
-from truetune.settings.resolved import objective_of
+from truetune.settings.resolved import objective_of, resolve
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
     )
     settings = defaults.for_length(settings, plan.total_steps)
     if settings.trains:
-        learning_rate_schedule(settings, plan.total_steps)  # refuses a schedule that does not fit
+        learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
     if settings.ref_model:

@@ -12,10 +12,11 @@ import torch
 from truetune import console
 from truetune.errors import Interrupted
 from truetune.inference.samples import encode_prompts, write_samples
-from truetune.optim.schedules import learning_rate_schedule
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import METRICS, SAMPLES, RunFolder
+from truetune.settings.resolved import resolve
 from truetune.step import StepBatch
 from truetune.training.hooks import Callback, asks_to_stop
 from truetune.training.run import Run
@@ -34,7 +35,7 @@ class Loop:
         self.run, self.folder, self.callbacks, self.interrupted = run, folder, callbacks, interrupted
         self.settings, self.plan = run.setup.settings, run.setup.plan
         self.trainer, self.world = run.trainer, run.world
-        self.learning_rate = learning_rate_schedule(self.settings, self.plan.total_steps)
+        self.learning_rate = learning_rate_schedule(resolve(ScheduleConfig, self.settings), self.plan.total_steps)
         self.progress = Progress(loss_scale=self.trainer.loss_scale)
         self.saved_at = time.monotonic()
         self.stopped_by_callback = False

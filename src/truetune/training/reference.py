@@ -87,7 +87,7 @@ class Reference:
         """An adapter is small, so its first values are kept, and the model can stand in for its own reference."""
         settings = self._setup.settings
         if settings.lora_r and not settings.ref_model and not settings.deepspeed:
-            self._start = [local(held.parameter).to("cpu", copy=True) for held in engine.trained]
+            self._start = [local(shard.parameter).to("cpu", copy=True) for shard in engine.trained]
 
     @contextmanager
     def model(self, own: PassRunner) -> Iterator[PassRunner]:
@@ -98,7 +98,7 @@ class Reference:
                 self._frozen = self.load_frozen()
             yield self._frozen
             return
-        weights = [local(held.parameter) for held in own.engine.trained]
+        weights = [local(shard.parameter) for shard in own.engine.trained]
         trained = [weight.clone() for weight in weights]
         try:
             _copy(weights, self._start)

@@ -16,7 +16,7 @@ from truetune.distributed.mesh import join
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, Objective
-from truetune.optim.schedules import learning_rate_schedule
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
 from truetune.runs.setup import RunSetup, open_model, vocabulary_size
@@ -24,7 +24,7 @@ from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.groups.output import OutputSettings
 from truetune.settings.groups.training import EvaluationSettings
-from truetune.settings.resolved import objective_of
+from truetune.settings.resolved import objective_of, resolve
 from truetune.step import StepBatch, TreeList
 from truetune.tree import Tree
 
@@ -90,7 +90,7 @@ class RowSteps:
         if settings.max_steps:
             if step == settings.max_steps + 1:
                 console.notice(f"The schedule ended with max_steps, at step {settings.max_steps:,}.")
-            return learning_rate_schedule(settings, settings.max_steps)(step)
+            return learning_rate_schedule(resolve(ScheduleConfig, settings), settings.max_steps)(step)
         return float(settings.learning_rate or 0)
 
 

@@ -197,7 +197,7 @@ class Trainer:
             metrics["grad_norm"] = float(norm) * factor
             if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
                 if scaled:
-                    self.loss_scale.held()
+                    self.loss_scale.succeeded()
                 return metrics, factor
             self.engine.discard_gradients()
             if not scaled or self.loss_scale.value <= 1 or not math.isfinite(metrics["loss"]):

@@ -6,6 +6,7 @@ import pytest
 
 import truetune
 from tests.helpers.layout_runs import (
+    BF16,
     DDP,
     FSDP,
     LORA,
@@ -14,10 +15,14 @@ from tests.helpers.layout_runs import (
     RECOMPUTING,
     TENSOR,
     Runs,
+    assert_same_updates,
+    first_weights,
     named,
     saved_weights,
 )
 from tests.helpers.workers import on_workers
+from truetune.distributed.engines.engine import Engine
+from truetune.distributed.shards import local
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +82,28 @@ def test_fsdp_with_dora(runs):
 
 @pytest.mark.parametrize("layout", named("fsdp", "tensor"))
 def test_bf16_follows_one_process(runs, layout):
-    runs.check(2, layout, "llama", "sft", tolerance=0.03, precision="bf16")
+    runs.check(2, layout, "llama", "sft", tolerance=BF16, precision="bf16")
+
+
+def _train_with_a_short_step(settings):
+    """One rank moves its shard of one matrix half as far as it should."""
+    update = Engine.update
+
+    def faulty(engine, *arguments):
+        weight = local(engine.trained[3].parameter)
+        before = weight.clone()
+        update(engine, *arguments)
+        weight.lerp_(before, 0.5 * engine.world.rank)
+
+    Engine.update = faulty
+    return truetune.train(**settings)
+
+
+def test_the_comparison_in_bf16_catches_a_wrong_update(runs):
+    result, _ = on_workers(2, _train_with_a_short_step, runs.settings("llama", "sft", precision="bf16", **FSDP))
+    expected = runs.alone("llama", "sft", precision="bf16")
+    with pytest.raises(AssertionError, match="v_proj"):
+        assert_same_updates(saved_weights(result), saved_weights(expected), first_weights(expected), BF16.updates)
 
 
 @pytest.mark.parametrize(("layout", "bits"), [(DDP, 4), (FSDP, 4), (FSDP, 8)])
@@ -147,7 +173,7 @@ def test_deepspeed(runs, stage, offload, model, objective, more):
 
 def test_deepspeed_in_bf16(runs):
     pytest.importorskip("deepspeed")
-    runs.check(2, runs.zero(3), "llama", "sft", tolerance=0.03, precision="bf16")
+    runs.check(2, runs.zero(3), "llama", "sft", tolerance=BF16, precision="bf16")
 
 
 def _evaluate(settings):

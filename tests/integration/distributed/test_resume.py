@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import truetune
-from tests.helpers.layout_runs import DDP, FSDP, LORA, PIPELINE, TENSOR, Runs, assert_same_run, saved_weights
+from tests.helpers.layout_runs import DDP, FSDP, LORA, PIPELINE, TENSOR, Runs, Tolerance, assert_same_run, saved_weights
 from tests.helpers.workers import on_workers, train_on
 from truetune.runs.folder import RunFolder
 
@@ -93,8 +93,8 @@ def test_fsdp_and_its_checkpoints_on_one_gpu(runs, monkeypatch, offload, more):
         monkeypatch.setenv(name, value)
     sharded = truetune.train(**settings | FSDP | {"fsdp_cpu_offload": offload} | cut_short(runs, alone))
     assert_resumed(sharded, alone)
-    assert_same_run(sharded, alone, tolerance=2e-3)
-    assert_same_run(truetune.train(**settings | cut_short(runs, sharded, 2)), alone, tolerance=2e-3)
+    assert_same_run(sharded, alone, Tolerance(2e-3, 0.02))
+    assert_same_run(truetune.train(**settings | cut_short(runs, sharded, 2)), alone, Tolerance(2e-3, 0.02))
 
 
 def _train_with_no_room(settings):

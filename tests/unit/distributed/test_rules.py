@@ -15,8 +15,8 @@ from truetune.distributed.deepspeed_config import check_agrees, engine_config
 from truetune.distributed.launch.cluster import Place, find_place, first_host
 from truetune.distributed.mesh import Axis, Mesh
 from truetune.distributed.parallelize import Parallelizer
-from truetune.distributed.pipeline_stages import layers_of
-from truetune.distributed.rules import process_count, why_refused
+from truetune.distributed.pipeline_parallel import layers_of
+from truetune.distributed.rules import ParallelConfig, process_count, why_refused
 from truetune.distributed.shards import ShardSpec
 from truetune.model.source import resolve_source
 from truetune.settings import Settings
@@ -103,7 +103,7 @@ def test_auto_values_come_from_the_settings_and_the_model(tmp_path):
         "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": 0, "warmup_max_lr": "auto"}},
     }
     check_agrees(settings := zero(tmp_path, config), 2)
-    given = engine_config(settings, hidden_size=32)
+    given = engine_config(settings.deepspeed, settings.precision, hidden_size=32)
     assert given["zero_optimization"] == {"stage": 3, "reduce_bucket_size": 1024}
     assert given["bf16"]["enabled"] and not given["fp16"]["enabled"]
 
@@ -123,7 +123,7 @@ def test_a_batch_script_alone_is_not_a_worker():
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(0, 1), st.integers(1, 5))
-def test_regions_hold_what_chunking_gives(length, parts, size, dim, data_size):
+def test_shards_hold_what_chunking_gives(length, parts, size, dim, data_size):
     shape = [5, 5]
     shape[dim] = length * parts * size
     whole, covered = torch.arange(math.prod(shape)).view(shape), torch.zeros(shape)
@@ -131,9 +131,9 @@ def test_regions_hold_what_chunking_gives(length, parts, size, dim, data_size):
         share = torch.cat([part.chunk(size, dim)[rank] for part in whole.chunk(parts, dim)], dim)
         chunks = [*share.chunk(data_size), *[share[:0]] * data_size]
         for data_rank in range(data_size):
-            region = ShardSpec.whole(shape).divided(dim, rank, size, parts).rows(data_rank, data_size)
-            assert torch.equal(region.take(whole, whole.device), chunks[data_rank])
-            for outer, _ in region.blocks():
+            spec = ShardSpec.whole(shape).divided(dim, rank, size, parts).rows(data_rank, data_size)
+            assert torch.equal(spec.take(whole, whole.device), chunks[data_rank])
+            for outer, _ in spec.blocks():
                 covered[outer] += 1
     assert (covered == 1).all()
 
@@ -147,9 +147,10 @@ def test_stages_share_the_layers_evenly(stages, more):
 
 @pytest.mark.parametrize("axis", ["data", "tensor", "stage"])
 def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
-    settings = Settings(model=tiny_llama, precision="fp32", fsdp=axis == "data")
-    division = Parallelizer(resolve_source(settings), settings, Mesh(torch.device("cpu"), **{axis: Axis(1, (0, 1))}))
-    matrices = [p for p in division.load(384, ()).model.layers.parameters() if p.ndim > 1]
+    settings = Settings(model=tiny_llama, precision="fp32")
+    mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=axis == "data"), **{axis: Axis(1, (0, 1))})
+    parallelizer = Parallelizer(resolve_source(settings), settings, mesh)
+    matrices = [p for p in parallelizer.load(384, ()).model.layers.parameters() if p.ndim > 1]
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
-    aside = [part for _, part in division.hollow._parts.values() if part is not None]
+    aside = [part for _, part in parallelizer.loader._parts.values() if part is not None]
     assert 2 * sum(part.untyped_storage().nbytes() for part in aside) == sum(4 * p.numel() for p in matrices)

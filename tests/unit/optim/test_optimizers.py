@@ -5,15 +5,17 @@ import torch
 
 from tests.helpers.tiny import make_model
 from truetune.console import recorded_notices
-from truetune.errors import InputError
+from truetune.distributed.rules import ParallelConfig
 from truetune.optim import optimizers
 from truetune.optim.muon import orthogonalize
-from truetune.optim.optimizers import build_optimizer
+from truetune.optim.optimizers import OptimizerConfig, build_optimizer
+from truetune.optim.schedules import ScheduleConfig
 from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 
 
-def build(model, optim, **settings):
-    return build_optimizer(model, Settings(optim=optim, learning_rate=1e-2, weight_decay=0.1, **settings), "cpu")
+def build(model, optim):
+    return build_optimizer(model, OptimizerConfig(optim, learning_rate=1e-2, weight_decay=0.1), torch.device("cpu"))
 
 
 def names_where(model, optimizer, key):
@@ -46,17 +48,19 @@ def test_norms_and_biases_do_not_decay(family, options):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_muon_equals_torchs_muon_and_adamw(family):
     model = make_model(family, tie_word_embeddings=False)
-    start, twin = copy.deepcopy(model), copy.deepcopy(model)
+    start, reference = copy.deepcopy(model), copy.deepcopy(model)
     ours = build(model, "muon")
-    hidden = {name for name, p in twin.named_parameters() if p.ndim == 2 and (".h." in name or ".layers." in name)}
+    hidden = {name for name, p in reference.named_parameters() if p.ndim == 2 and (".h." in name or ".layers." in name)}
     assert names_where(model, ours, "muon") == hidden
-    matrices = [p for name, p in twin.named_parameters() if name in hidden]
-    rest = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for n, p in twin.named_parameters() if n not in hidden]
+    matrices = [p for name, p in reference.named_parameters() if name in hidden]
+    rest = [
+        {"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for n, p in reference.named_parameters() if n not in hidden
+    ]
     theirs = [torch.optim.Muon(matrices, 1e-2, 0.1, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, 1e-2)]
     take_steps(model, [ours], range(3))
-    take_steps(twin, theirs, range(3))
+    take_steps(reference, theirs, range(3))
     for (name, mine), other, before in zip(
-        model.named_parameters(), twin.parameters(), start.parameters(), strict=True
+        model.named_parameters(), reference.parameters(), start.parameters(), strict=True
     ):
         tolerance = 0.05 if name in hidden else 1e-4  # torch iterates in bf16
         assert (mine - other).norm() <= tolerance * (other - before).norm(), name
@@ -78,12 +82,12 @@ def test_state_dict_resumes_exactly(optim):
     model = make_model(intermediate_size=128)
     optimizer = build(model, optim)
     take_steps(model, [optimizer], range(2))
-    twin = copy.deepcopy(model)
-    resumed = build(twin, optim)
+    reference = copy.deepcopy(model)
+    resumed = build(reference, optim)
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     take_steps(model, [optimizer], [2])
-    take_steps(twin, [resumed], [2])
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    take_steps(reference, [resumed], [2])
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
 def test_8bit_state_is_real_and_spares_embeddings():
@@ -97,7 +101,7 @@ def test_8bit_state_is_real_and_spares_embeddings():
 
 
 @pytest.mark.parametrize("optim", ["paged_adamw_32bit", "adamw_8bit"])
-def test_a_stand_in_is_named(optim, monkeypatch):
+def test_a_fallback_is_named(optim, monkeypatch):
     monkeypatch.setattr(optimizers, "_fails_on", lambda kind, device: "no kernel")
     with recorded_notices() as notices:
         assert type(build(make_model(), optim)) is torch.optim.AdamW
@@ -105,6 +109,6 @@ def test_a_stand_in_is_named(optim, monkeypatch):
     assert "torch's AdamW" in notices[0]
 
 
-def test_muon_is_refused_where_matrices_are_flattened():
-    with pytest.raises(InputError, match="DeepSpeed"):
-        build(make_model(), "muon", deepspeed="zero2")
+def test_the_configs_have_the_defaults_of_the_settings():
+    for config in (OptimizerConfig, ScheduleConfig, ParallelConfig):
+        assert resolve(config, Settings()) == config()

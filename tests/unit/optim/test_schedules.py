@@ -4,14 +4,13 @@ from transformers import get_scheduler
 
 from truetune.console import recorded_notices
 from truetune.errors import InputError
-from truetune.optim.schedules import learning_rate_schedule
-from truetune.settings import Settings
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 
 PEAK, STEPS = 3e-4, 40
 
 
 def rates(name, **settings):
-    schedule = learning_rate_schedule(Settings(lr_scheduler_type=name, learning_rate=PEAK, **settings), STEPS)
+    schedule = learning_rate_schedule(ScheduleConfig(lr_scheduler_type=name, learning_rate=PEAK, **settings), STEPS)
     return [schedule(step) for step in range(1, STEPS + 1)]
 
 

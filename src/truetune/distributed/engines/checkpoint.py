@@ -29,9 +29,9 @@ def save_state(
     folder: Path, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
 ) -> None:
     blocks = _Blocks()
-    for held in trained:
-        for key, value in ({_WEIGHT: held.parameter} | optimizer.state.get(held.parameter, {})).items():
-            blocks.add(held, key, value if isinstance(value, Tensor) else torch.tensor(value))
+    for shard in trained:
+        for key, value in ({_WEIGHT: shard.parameter} | optimizer.state.get(shard.parameter, {})).items():
+            blocks.add(shard, key, value if isinstance(value, Tensor) else torch.tensor(value))
     with _plain_errors():
         dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_Saver(blocks), **_ranks(world))
 
@@ -46,16 +46,16 @@ def load_state(
             stored[name][key] = entry
     blocks = _Blocks()
     optimizer.state.clear()
-    for held in trained:
-        entries = stored[held.name]
-        if _WEIGHT not in entries or tuple(entries.pop(_WEIGHT).size) != held.region.shape:
-            raise RuntimeError(f"it has no {held.name} of shape {list(held.region.shape)}")
+    for shard in trained:
+        entries = stored[shard.name]
+        if _WEIGHT not in entries or tuple(entries.pop(_WEIGHT).size) != shard.spec.shape:
+            raise RuntimeError(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
         _check_same_kind(folder, entries, optimizer)
-        state = {key: _blank(held, entry, optimizer) for key, entry in entries.items()}
-        for key, value in ({_WEIGHT: held.parameter} | state).items():
-            blocks.add(held, key, value)
+        state = {key: _blank(shard, entry, optimizer) for key, entry in entries.items()}
+        for key, value in ({_WEIGHT: shard.parameter} | state).items():
+            blocks.add(shard, key, value)
         if state:
-            optimizer.state[held.parameter] = state
+            optimizer.state[shard.parameter] = state
     with _plain_errors():
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Loader(blocks), **_ranks(world))
     for state in optimizer.state.values():
@@ -63,9 +63,9 @@ def load_state(
             state["step"] = int(state["step"])  # as bitsandbytes counts
 
 
-def _blank(held: ShardedParameter, entry: Any, optimizer: Any) -> Tensor:
-    dtype, parameter = entry.properties.dtype, held.parameter
-    if tuple(entry.size) != held.region.shape:
+def _blank(shard: ShardedParameter, entry: Any, optimizer: Any) -> Tensor:
+    dtype, parameter = entry.properties.dtype, shard.parameter
+    if tuple(entry.size) != shard.spec.shape:
         on_host = not entry.size and not (optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None))
         return torch.empty(entry.size, dtype=dtype, device="cpu" if on_host else local(parameter).device)
     if hasattr(optimizer, "get_state_buffer"):  # bitsandbytes may page it
@@ -103,11 +103,11 @@ class _Blocks:
         self.views: dict[MetadataIndex, Tensor] = {}
         self.shapes: dict[str, torch.Size] = {}
 
-    def add(self, held: ShardedParameter, key: str, value: Tensor) -> None:
-        name, data = f"{held.name}/{key}", local(value)
-        region = held.region if value.shape == held.parameter.shape else ShardSpec.whole(value.shape)
-        self.shapes[name] = torch.Size(region.shape)
-        for outer, inner in region.blocks():
+    def add(self, shard: ShardedParameter, key: str, value: Tensor) -> None:
+        name, data = f"{shard.name}/{key}", local(value)
+        spec = shard.spec if value.shape == shard.parameter.shape else ShardSpec.whole(value.shape)
+        self.shapes[name] = torch.Size(spec.shape)
+        for outer, inner in spec.blocks():
             self.views[MetadataIndex(name, [part.start for part in outer])] = data[inner]
 
     def chunks(self) -> Iterator[tuple[MetadataIndex, dcp.ChunkStorageMetadata]]:

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 
 from truetune.batch import Batch
+from truetune.compat import skip_shared_memory_collective, stdout_hidden
 from truetune.distributed.deepspeed_config import engine_config
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
 from truetune.distributed.exchange import assign, saved_names
-from truetune.distributed.mesh import Mesh, stdout_hidden
+from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require
 from truetune.model.blocks import parameter_places
 from truetune.model.scorer import Scorer
-from truetune.settings import Settings
+from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 
 FORMAT_VERSION = 1
 _LAYOUT = "zero.json"
@@ -32,23 +34,28 @@ def start_deepspeed(mesh: Mesh) -> Any:
     with stdout_hidden():
         deepspeed = require("deepspeed", "deepspeed", "A DeepSpeed config")
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to stdout
-        # On a CPU it would spend a minute compiling a collective that only inference uses.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        skip_shared_memory_collective(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(mesh.control if mesh.device.type == "cpu" else None))
     return deepspeed
 
 
 class ZeroEngine(Engine):
     lockstep = True
+    world: Mesh
 
-    def __init__(self, scorer: Scorer, settings: Settings, world: Mesh) -> None:
-        super().__init__(scorer, settings, world)
+    def __init__(self, scorer: Scorer, config: OptimizerConfig, world: Mesh) -> None:
+        super().__init__(scorer, config, world)
         self._library = start_deepspeed(world)
         self._whole: Any = empty_copy(scorer.model) if world.is_main else None
-        self._config = engine_config(settings, scorer.base.config.get_text_config(decoder=True).hidden_size)
+        width = scorer.base.config.get_text_config(decoder=True).hidden_size
+        self._config = engine_config(world.config.deepspeed, config.precision, width)
         self.stage = self._config["zero_optimization"]["stage"]
         self._engine: Any = None
         self._overflowed = self._reduced = False
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.scorer.model, self.config, self.world.device, shards={})
 
     def start(self) -> None:
         """Hand the model over. Stage 3 takes it from the host a parameter at a time."""
@@ -63,7 +70,7 @@ class ZeroEngine(Engine):
                 self._engine, *_ = self._library.initialize(model=scorer, optimizer=self.optimizer, config=self._config)
         except (ValueError, AssertionError, TypeError) as error:
             reason = " ".join(str(error).split())[:300] or first_line(error)
-            raise InputError(f"DeepSpeed refuses {self.settings.deepspeed}: {reason}") from None
+            raise InputError(f"DeepSpeed refuses {self.world.config.deepspeed}: {reason}") from None
 
     def exchange_gradients(self) -> None:
         """DeepSpeed does it within the pass that it is told is the last. If none was, a filler is."""
@@ -79,13 +86,13 @@ class ZeroEngine(Engine):
         return torch.tensor(math.inf if self._overflowed else math.hypot(*norms))
 
     def update(self, learning_rate: float, gradient_factor: float) -> None:
-        self._set_rate(learning_rate)
+        self._set_learning_rate(learning_rate)
         self._engine.optimizer.override_loss_scale(1 / gradient_factor)  # which the step divides by
         self._engine.step()
         self._engine.optimizer.override_loss_scale(1.0)
 
     def discard_gradients(self) -> None:
-        if self._overflowed and self.settings.precision == "fp16":
+        if self._overflowed and self.config.precision == "fp16":
             self._engine.step()  # it sees the overflow too, and only clears up
 
     def save(self, folder: Path) -> None:

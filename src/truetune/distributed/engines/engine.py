@@ -14,8 +14,7 @@ from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
-from truetune.optim.optimizers import build_optimizer
-from truetune.settings import Settings
+from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 from truetune.tree import TokenPath, Tree
 
 ZERO_FOLDER = "deepspeed"  # within a checkpoint
@@ -28,32 +27,36 @@ class Engine:
     fewest_batches = 1  # that a step should be cut into, to keep every rank busy
     lockstep = False  # each pass is a collective of the data ranks
 
-    def __init__(self, scorer: Scorer, settings: Settings, world: World) -> None:
-        self.scorer, self.settings, self.world = scorer, settings, world
+    def __init__(self, scorer: Scorer, config: OptimizerConfig, world: World) -> None:
+        self.scorer, self.config, self.world = scorer, config, world
         self.parameter_counts = count_parameters(scorer.model)  # of the whole model
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.scorer.model, self.settings, self.world.device)
+        return build_optimizer(self.scorer.model, self.config, self.world.device)
 
     @cached_property
-    def held(self) -> list[ShardedParameter]:
+    def parameters(self) -> list[ShardedParameter]:
         return [ShardedParameter(name, p, ShardSpec.whole(p.shape)) for name, p in self.scorer.model.named_parameters()]
 
     @property
     def trained(self) -> list[ShardedParameter]:
-        return [held for held in self.held if held.parameter.requires_grad]
+        return [shard for shard in self.parameters if shard.parameter.requires_grad]
 
     def accumulate(self, batches: Sequence[Batch], loss_of: LossOf, dropout: bool, last: bool) -> None:
         """Add up the gradients of this rank's batches. It may have none. `last` says that no more come in this step."""
         self.scorer.train(dropout=dropout)
-        self._train(self._evened(batches), lambda b, s: loss_of(b, s) if b in batches else weightless(s), last)
+        self._train(
+            self._padded_to_lockstep(batches), lambda b, s: loss_of(b, s) if b in batches else weightless(s), last
+        )
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
         self.scorer.eval()
         with torch.no_grad():
-            self._score(self._evened(batches), lambda batch, scores: batch in batches and receive(batch, scores))
+            self._score(
+                self._padded_to_lockstep(batches), lambda batch, scores: batch in batches and receive(batch, scores)
+            )
 
     def exchange_gradients(self) -> None:
         """Sum them over all ranks, once a step."""
@@ -65,7 +68,7 @@ class Engine:
         """One optimizer step, on the gradients times `gradient_factor`."""
         if gradient_factor != 1 and (gradients := gradients_of(self.trained)):
             torch._foreach_mul_(gradients, gradient_factor)
-        self._set_rate(learning_rate)
+        self._set_learning_rate(learning_rate)
         self.optimizer.step()
         self.discard_gradients()
 
@@ -97,12 +100,12 @@ class Engine:
         for batch in batches:
             receive(batch, self.scorer(batch))
 
-    def _set_rate(self, learning_rate: float) -> None:
+    def _set_learning_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group.get("lr_scale", 1)
 
-    def _evened(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """With enough weightless fillers to make as many passes as the busiest rank."""
+    def _padded_to_lockstep(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """With enough fillers to make as many passes as the busiest rank."""
         missing = self.world.all_reduce_max(len(batches)) - len(batches) if self.lockstep else 0
         return [*batches, *[self._filler()] * missing] if missing else batches
 
@@ -116,4 +119,4 @@ def weightless(scores: Scores) -> Tensor:
 
 
 def gradients_of(trained: Sequence[ShardedParameter]) -> list[Tensor]:
-    return [local(held.parameter.grad) for held in trained if held.parameter.grad is not None]
+    return [local(shard.parameter.grad) for shard in trained if shard.parameter.grad is not None]

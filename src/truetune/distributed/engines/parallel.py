@@ -1,7 +1,6 @@
 """Engines for several ranks: each with the whole model, or each with a part."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune import console
 from truetune.batch import Batch
-from truetune.distributed.divided_muon import DividedMuon
 from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of
-from truetune.distributed.exchange import fill_whole_model, first_holders, sum_gradients
+from truetune.distributed.exchange import fill_whole_model, first_owners, sum_gradients
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import Pipeline
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.model.scorer import Scorer
-from truetune.optim.muon import Muon
-from truetune.optim.optimizers import build_optimizer
-from truetune.settings import Settings
+from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 
 _BATCHES_A_STAGE = 4  # then a pipeline idles for under a fifth of the step
 
@@ -33,14 +28,14 @@ class ReplicatedEngine(Engine):
     world: Mesh
 
     @cached_property
-    def held(self) -> list[ShardedParameter]:
+    def parameters(self) -> list[ShardedParameter]:
         parameters = self.scorer.model.named_parameters()
         return [ShardedParameter(name, p, ShardSpec.whole(p.shape), (self.world.data.group,)) for name, p in parameters]
 
     @cached_property
     def _counted(self) -> list[ShardedParameter]:
-        holders = first_holders(self.trained, self.world)
-        return [held for held in self.trained if self.world.rank in holders[held.name].values()]
+        owners = first_owners(self.trained, self.world)
+        return [shard for shard in self.trained if self.world.rank in owners[shard.name].values()]
 
     def exchange_gradients(self) -> None:
         sum_gradients(self.trained, self.world)
@@ -52,36 +47,31 @@ class ReplicatedEngine(Engine):
         return square.sqrt().float()
 
 
-class DividedEngine(ReplicatedEngine):
+class ShardedEngine(ReplicatedEngine):
     """FSDP2, tensor parallel and pipeline parallel, alone or together."""
 
-    def __init__(self, scorer: Scorer, settings: Settings, world: Mesh, division: Parallelizer) -> None:
-        super().__init__(scorer, settings, world)
-        self.held, self._whole, self._tensor = division.connect(scorer), division.whole, division.tensor
-        self.lockstep = settings.fsdp
-        self._pipeline = None if division.link is None else Pipeline(scorer, division.link, world.stage)
+    def __init__(self, scorer: Scorer, config: OptimizerConfig, world: Mesh, parallelizer: Parallelizer) -> None:
+        super().__init__(scorer, config, world)
+        self.parameters, self._whole = parallelizer.connect(scorer), parallelizer.whole
+        self.lockstep = world.config.fsdp
+        self._pipeline = None if parallelizer.link is None else Pipeline(scorer, parallelizer.link, world.stage)
         if self._pipeline is not None:
             self.fewest_batches = _BATCHES_A_STAGE * world.stage.size
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        settings = self.settings
-        if self.world.tensor.size > 1 and "bit" in str(settings.optim):
-            console.notice(f"optim {settings.optim} cannot update divided weights: torch's AdamW is used in its place.")
-            settings = replace(settings, optim="adamw")
-        optimizer = build_optimizer(self.scorer.model, settings, self.world.device)
-        if isinstance(optimizer, Muon) and self.world.tensor.size > 1:
-            return DividedMuon(optimizer, self.held, self._tensor)
-        return optimizer
+        in_parts = self.lockstep or self.world.tensor.size > 1
+        shards = {shard.parameter: shard for shard in self.parameters} if in_parts else None
+        return build_optimizer(self.scorer.model, self.config, self.world.device, shards)
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         """FSDP2's root keeps its weights whole after a forward pass, for a backward pass that may not come."""
-        if self.settings.fsdp:
+        if self.lockstep:
             self.scorer.reshard()  # type: ignore[operator]
 
     def whole_model(self, scratch: Path) -> Any:
         whole = empty_copy(self._whole) if self.world.is_main else None
-        fill_whole_model(whole, self.held, self.world, scratch)
+        fill_whole_model(whole, self.parameters, self.world, scratch)
         return whole
 
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
@@ -92,4 +82,4 @@ class DividedEngine(ReplicatedEngine):
 
     def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
         (super()._score if self._pipeline is None else self._pipeline.score)(batches, receive)
-        self.release()
+        self.reshard()
