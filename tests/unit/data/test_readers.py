@@ -217,6 +217,12 @@ def test_another_encoding_is_refused_and_not_guessed(read, text, encoding):
         assert line == 2 and "is not UTF-8" in str(fault)
 
 
+def test_a_nul_does_not_turn_utf_8_into_utf_16(read):
+    assert read("a.csv", "text\nab\0\ncd\n") == [(2, {"text": "ab\0"}), (3, {"text": "cd"})]
+    for content in ("A café opened.\n\nIt was good.\0\nThe end.\n", "\u3000one\ntwo\n".encode("utf-16-le")):
+        assert "NUL" in str(read("a.txt", content)[0][1])
+
+
 def test_a_row_past_the_size_limit_is_refused(read, monkeypatch):
     for module in (json_files, csv_files):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)

@@ -99,9 +99,10 @@ def test_unpaired_rows_label_their_last_answer(label, desirable):
 
 def test_text_and_tokens():
     assert read({"text": "t", "label": 3}) == Document("t")
-    assert read({"input_ids": [4, 5], "text": "t"}) == Tokens([4, 5], None)
+    assert read({"input_ids": [4, 5], "text": "t"}) == Tokens([4, 5], None, {"input_ids": [4, 5]})
     padded = {"input_ids": [0, 4, 5, 0], "attention_mask": [0, 1, 1, 1], "labels": [0, -100, 5, 0]}
-    assert read(padded) == Tokens([4, 5, 0], [False, True, True])
+    columns = {name: values[1:] for name, values in padded.items()}
+    assert read(padded) == Tokens([4, 5, 0], [False, True, True], columns)
 
 
 def test_columns_name_or_hide_parts():

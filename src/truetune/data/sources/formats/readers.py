@@ -23,7 +23,7 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\0\u0a00\udc80-\udcff]")  # U+0A00 is no character, but a line end with its bytes swapped
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _NOT_DATA = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
@@ -102,6 +102,6 @@ def _read_text(path: Path) -> Iterator[tuple[int, Any]]:
         return
     try:
         check_decoded(found.group())
-        raise BadRow("it holds a NUL byte, so it is not a text file")
+        raise BadRow("it holds a NUL byte, so it is not a text file, or is UTF-16 with no BOM. Save it as UTF-8")
     except BadRow as fault:
         yield 1 + text.count("\n", 0, found.start()), fault

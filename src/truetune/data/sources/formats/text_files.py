@@ -1,6 +1,7 @@
 """Open a text file as people save them: compressed or not, in any Unicode encoding."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import chardet
 from xopen import xopen
 
 from truetune.data.schemas.rows import BadRow
@@ -17,8 +17,6 @@ MAX_ROW_CHARACTERS = 32 * 2**20
 TOO_LARGE = f"it is larger than the limit of {MAX_ROW_CHARACTERS // 2**20} MiB a row"
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# Any other encoding would be a guess, and a wrong guess trains on garbled text.
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 @contextmanager
@@ -36,8 +34,7 @@ def first_bytes(path: Path) -> bytes:
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Line ends become LF. Bytes that are not UTF-8 become lone surrogates, so that their row can be named."""
-    found = chardet.detect(first_bytes(path), include_encodings=_UNICODE, no_match_encoding="utf-8", compat_names=False)
-    encoding = found["encoding"] or "utf-8"
+    encoding = json.detect_encoding(first_bytes(path))  # statistical detectors can take UTF-8 for something else
     with _open_bytes(path) as stream:
         yield io.TextIOWrapper(stream, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
 
