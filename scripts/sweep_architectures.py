@@ -31,6 +31,7 @@ from scripts.tiny_configs import VOCABULARY, tiny_config
 from truetune import console
 from truetune.batch import build_batch, split
 from truetune.errors import InputError, first_line
+from truetune.kernels.selection import KernelConfig
 from truetune.kernels.startup_check import configure
 from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
@@ -38,6 +39,7 @@ from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.source import resolve_source
 from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 from truetune.tree import REJECTED, TokenPath, Tree
 
 SECONDS, BYTES = 60, 2 << 30
@@ -83,7 +85,7 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 def open_scorer(settings: Settings) -> Scorer:
     model = load_model(resolve_source(settings), settings, CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
-    configure(scorer, settings)
+    configure(scorer, resolve(KernelConfig, settings))
     return scorer.train(dropout=False)
 
 

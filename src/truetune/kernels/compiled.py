@@ -28,7 +28,9 @@ def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[.
         try:
             return chosen(*arguments, **keywords)
         except torch._dynamo.exc.TorchDynamoException as error:
-            console.notice(f"Compiling {name} failed, so its slower twin is used: {first_line(error)}.")
+            console.notice(
+                f"Compiling {name} failed, so its slower reference implementation is used: {first_line(error)}."
+            )
             chosen = plain
             return plain(*arguments, **keywords)
 

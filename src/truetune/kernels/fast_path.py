@@ -1,4 +1,4 @@
-"""Tuned replacements for plain code. The start-up check tries each against its twin before a run relies on it."""
+"""Tuned replacements for plain code. The start-up check tries each against its reference before a run relies on it."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -12,44 +12,44 @@ from truetune.batch import Batch, Packing, build_batch
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.kernels import token_rows
 from truetune.kernels.fast_path import FastPath
-from truetune.kernels.probe import Agree, Check
-from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.probe import Agree, Check, local
+from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.model.balance import Balance
 from truetune.model.capabilities import has_experts, rope_switch_length, why_not_packed
 from truetune.model.execution import ExecutionPlan
 from truetune.model.heads import LogitTransform
 from truetune.model.scorer import Scorer
-from truetune.settings import Settings
 
 _PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}
 
 
-def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: fault) -> ExecutionPlan:
+def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault: fault) -> ExecutionPlan:
     """Give the scorer the fastest layout, head and kernels that match the model's own results."""
     scorer.eval()
-    gradients = settings.trains and not scorer.sharded
+    # ZeRO 3 forms gradients only inside its own engine's step.
+    gradients = config.trains and not any(hasattr(weight, "ds_id") for weight in scorer.parameters())
     with _adapters_in_use(scorer, gradients):
-        check = _check_own_forward(scorer, settings, agree, gradients)
+        check = _check_own_forward(scorer, config, agree, gradients)
         alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
         scorer.replan(transform=_find_transform(scorer, alone))
-        balance = _find_balance(scorer, settings, alone) if settings.trains else None
+        balance = _find_balance(scorer, config, alone) if config.trains else None
         switch = rope_switch_length(scorer.base.config)
-        if switch is not None and switch < (settings.max_length or switch + 1):
+        if switch is not None and switch < config.max_length:
             scorer.replan(packing=replace(scorer.packing, minimal=False, alone_above=switch))
             console.notice(f"Examples above {switch:,} tokens run alone, since they change the model's positions.")
         if balance is not None:
             scorer.replan(packing=replace(scorer.packing, minimal=False))
-        reason = why_not_packed(scorer.base) if settings.packing else "packing is off"
-        paths = (token_rows.fast_paths(scorer) if settings.fast_paths else []) + fast_paths_for(scorer, settings)
+        reason = why_not_packed(scorer.base) if config.packing else "packing is off"
+        paths = (token_rows.fast_paths(scorer) if config.fast_paths else []) + fast_paths_for(scorer, config)
         padded = scorer.packing
         if reason is None:
             scorer.replan(packing=replace(padded, packed=True, **_PACKING.get(scorer.device.type, {})))
         if check.keep(paths) is not None:
-            check.measure_noise()
+            check.allow_for_noise()
             if check.keep(paths) is not None:
                 reason = _keep_what_matches(check, padded, paths) or reason
         if not scorer.packing.packed and check.feels_padding():
-            raise InputError(f"{settings.model} cannot be trained: its predictions change with a batch's padding.")
+            raise InputError(f"{config.model} cannot be trained: its predictions change with a batch's padding.")
     scorer.replan(balance=balance)
     if reason is not None:
         console.notice(f"Batches are padded, which is slower: {reason}.")
@@ -58,10 +58,10 @@ def configure(scorer: Scorer, settings: Settings, agree: Agree = lambda fault: f
     return scorer.plan
 
 
-def _check_own_forward(scorer: Scorer, settings: Settings, agree: Agree, gradients: bool) -> Check:
-    refused = f"{settings.model} cannot be trained"
+def _check_own_forward(scorer: Scorer, config: KernelConfig, agree: Agree, gradients: bool) -> Check:
+    refused = f"{config.model} cannot be trained"
     try:
-        check = Check(scorer, agree, gradients, all_weights=settings.compile)
+        check = Check(scorer, agree, gradients, all_weights=config.compile)
     except (TruetuneError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # the model's code, or a remote model's
@@ -92,7 +92,9 @@ def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> 
     if paths and (reason is None or check.keep(paths) is not None):
         for path in paths:
             if (fault := check.keep([path])) is not None:
-                console.notice(f"The fast path for {path.name} is off, and its slower twin is used: {fault}.")
+                console.notice(
+                    f"The fast path for {path.name} is off, and its slower reference implementation is used: {fault}."
+                )
     return reason
 
 
@@ -100,14 +102,14 @@ def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> 
 def _adapters_in_use(scorer: Scorer, wanted: bool) -> Iterator[None]:
     """A new adapter adds zero, which would hide a fault in its arithmetic. Give it small values for a while."""
     named = scorer.named_parameters() if wanted else ()
-    idle = [parameter.data for name, parameter in named if ".lora_B." in name and not parameter.any()]
+    idle = [parameter for name, parameter in named if ".lora_B." in name and not local(parameter).any()]
     generator = torch.Generator().manual_seed(0)
-    for values in idle:
+    for values in map(local, idle):
         values.copy_(torch.randn(values.shape, generator=generator) * 0.02 / values.shape[1] ** 0.5)
     try:
         yield
     finally:
-        for values in idle:
+        for values in map(local, idle):  # FSDP2 may have moved them since
             values.zero_()
 
 
@@ -125,16 +127,16 @@ def _find_transform(scorer: Scorer, batch: Batch) -> LogitTransform | None:
     return transform if seen.shape == probe.shape and torch.allclose(transform(probe), seen, rtol=1e-4) else None
 
 
-def _find_balance(scorer: Scorer, settings: Settings, batch: Batch) -> Balance | None:
+def _find_balance(scorer: Scorer, config: KernelConfig, batch: Batch) -> Balance | None:
     """The model's own balance loss, if it has one and ours equals it on one sequence."""
-    asked = settings.router_aux_loss_coef
+    asked = config.router_aux_loss_coef
     if asked == 0 or (asked is None and not has_experts(scorer.base)):
         return None
     with torch.no_grad():
         output = scorer(batch, raw=True, routing=has_experts(scorer.base))
     if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
         if asked:
-            raise InputError(f"router_aux_loss_coef has no effect: {settings.model} has no balance loss. Leave it out.")
+            raise InputError(f"router_aux_loss_coef has no effect: {config.model} has no balance loss. Leave it out.")
         console.notice("No balance loss is added: transformers defines none for this model's experts.")
         return None
     coefficient = asked or _setting(scorer.base, "router_aux_loss_coef", "aux_loss_coef")
@@ -148,7 +150,7 @@ def _find_balance(scorer: Scorer, settings: Settings, batch: Batch) -> Balance |
         same = False
     if not same:
         raise InputError(
-            f"The balance loss of {settings.model} is of a kind that cannot be taken an example at a time. "
+            f"The balance loss of {config.model} is of a kind that cannot be taken an example at a time. "
             "Train without it: --router_aux_loss_coef 0."
         )
     console.notice(f"The loss includes the experts' balance loss, times {coefficient:g} (router_aux_loss_coef).")

@@ -63,5 +63,5 @@ def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadC
             logits, targets = logits + bias[ids], targets + bias[call.targets]
         logits, targets = (call.transform(raw.to(scorer.dtype).float()) for raw in (logits, targets))
         probabilities = (logits.detach() - (targets - log_probs.detach())[:, None]).exp().clamp(max=1)
-        slope = ((call.targets[:, None] == ids).float() - probabilities) * logits
-    return log_probs + (slope - slope.detach()).sum(1)
+        surrogate = ((call.targets[:, None] == ids).float() - probabilities) * logits
+    return log_probs + (surrogate - surrogate.detach()).sum(1)

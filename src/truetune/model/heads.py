@@ -52,7 +52,7 @@ def vocabulary_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
     return layer.log_probs(hidden, HeadCall(batch.target_tokens, layer.transform, batch.request.equal_weights))
 
 
-# (raw logits [rows, vocabulary], targets, transform, wants slope) -> fp32 log-probs, and their derivative by the raw
+# (raw logits [rows, vocabulary], targets, transform, wants gradient) -> fp32 log-probs, and the gradient of the raw
 # logits in the logits' dtype. It may overwrite the logits.
 SoftmaxKernel = Callable[[Tensor, Tensor, LogitTransform, bool], tuple[Tensor, Tensor | None]]
 # (hidden [targets, width], weight, bias, call) -> fp32 log-probs
@@ -62,19 +62,19 @@ Sweep = Callable[..., tuple[Tensor, tuple[Tensor | None, ...]]]
 
 
 def plain_softmax(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, wants_slope: bool
+    logits: Tensor, targets: Tensor, transform: LogitTransform, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     shaped = transform(logits.float())
     all_log_probs = shaped.log_softmax(1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
-    if not wants_slope:
+    if not wants_gradient:
         return log_probs, None
-    slope = all_log_probs.exp_().neg_().scatter_add_(1, targets[:, None], torch.ones_like(log_probs)[:, None])
+    grad_logits = all_log_probs.exp_().neg_().scatter_add_(1, targets[:, None], torch.ones_like(log_probs)[:, None])
     if transform.cap:
-        slope *= 1 - (shaped / transform.cap).square()
+        grad_logits *= 1 - (shaped / transform.cap).square()
     if transform.scale != 1:
-        slope *= transform.scale
-    return log_probs, slope.to(logits.dtype)
+        grad_logits *= transform.scale
+    return log_probs, grad_logits.to(logits.dtype)
 
 
 def linear_head(
@@ -127,8 +127,8 @@ class _LinearHead(torch.autograd.Function):
         if ctx.redo:
             ctx.call, ctx.sweep = call, sweep
             ctx.save_for_backward(hidden, weight, bias)
-        slopes_now = recording and not ctx.redo
-        log_probs, ctx.gradients = sweep(hidden, weight, bias, call, slopes_now, slopes_now and trained)
+        gradients_now = recording and not ctx.redo
+        log_probs, ctx.gradients = sweep(hidden, weight, bias, call, gradients_now, gradients_now and trained)
         return log_probs
 
     @staticmethod
@@ -168,16 +168,16 @@ def _sweep(
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = torch.nn.functional.linear(hidden[rows], matrix, offset)
-        log_probs[rows], slope = softmax(logits, call.targets[rows], call.transform, for_hidden)
-        if slope is None or by_hidden is None:
+        log_probs[rows], grad_logits = softmax(logits, call.targets[rows], call.transform, for_hidden)
+        if grad_logits is None or by_hidden is None:
             continue
-        by_hidden[rows] = slope @ matrix
+        by_hidden[rows] = grad_logits @ matrix
         if by_weight is not None:
             if upstream is not None:
-                slope.mul_(upstream[rows, None])
-            _add_product(by_weight, slope.T, hidden[rows])
+                grad_logits.mul_(upstream[rows, None])
+            _add_product(by_weight, grad_logits.T, hidden[rows])
             if by_bias is not None:
-                by_bias += slope.sum(0, dtype=torch.float32)
+                by_bias += grad_logits.sum(0, dtype=torch.float32)
     return log_probs, (by_hidden, by_weight, by_bias)
 
 

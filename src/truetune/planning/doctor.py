@@ -1,4 +1,4 @@
-"""A report on this machine: versions, devices, and each fast path beside its plain twin. It needs no network."""
+"""A report on this machine: versions, devices, and each fast path beside its reference. It needs no network."""
 
 import platform
 import shutil
@@ -12,12 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from truetune import __version__, console
 from truetune.kernels.cuda import allow_tf32
-from truetune.kernels.selection import fast_paths_for
-from truetune.kernels.startup_check import Check, configure
+from truetune.kernels.probe import Check
+from truetune.kernels.selection import KernelConfig, fast_paths_for
+from truetune.kernels.startup_check import configure
 from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.scorer import Scorer
 from truetune.planning.memory import gibibytes
-from truetune.settings import Settings
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "deepspeed", "datasets", "gradio", "triton")
 _SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -57,11 +57,11 @@ def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, s
         for name in _MODELS:
             scorer = Scorer(_tiny_model(name).to(device), device, DTYPES[precision])
             with console.recorded_notices() as notices:
-                configure(scorer, Settings(fast_paths=False))
+                configure(scorer, KernelConfig(fast_paths=False))
             trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.plan.transform is not None
             yield trial, "packed batches", None if packed else " ".join(notices)
             check = Check(scorer, lambda fault: fault, gradients=True)
-            for path in fast_paths_for(scorer, Settings(compile=compile)):
+            for path in fast_paths_for(scorer, KernelConfig(compile=compile)):
                 yield trial, path.name, check.keep([path])
 
 

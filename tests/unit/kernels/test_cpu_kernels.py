@@ -48,7 +48,7 @@ def assert_near(found, expected, dtype):
     assert (found.double() - expected.double()).norm() <= TOLERANCE[dtype] * expected.double().norm()
 
 
-def assert_twins(fast, plain, inputs, dtype, upstream=None):
+def assert_matches_reference(fast, plain, inputs, dtype, upstream=None):
     """`plain` runs in fp32 on the same numbers."""
     results = []
     for function, convert in (fast, torch.clone), (plain, lambda x: x.float().clone()):
@@ -135,7 +135,7 @@ def test_attention(dtype, variant, heads, key_heads, size, value_size, prompt):
             query, key, value, AttentionCall(batch.segments, 0.2, sinks=sinks, **options)
         )
 
-    assert_twins(using(attention.native_attention), using(plain_attention), inputs, dtype)
+    assert_matches_reference(using(attention.native_attention), using(plain_attention), inputs, dtype)
 
 
 @both_precisions
@@ -147,7 +147,7 @@ def test_head_over_several_chunks(dtype, uniform, transform, monkeypatch):
     targets = torch.cat([torch.tensor([0, 100]), torch.randint(101, (399,))])
     inputs = [randn(401, 24, dtype=dtype), randn(101, 24, dtype=dtype) / 4, randn(101, dtype=dtype)]
 
-    assert_twins(
+    assert_matches_reference(
         lambda *tensors: head.native_head(*tensors, HeadCall(targets, transform, uniform)),
         lambda *tensors: pick(transform(torch.nn.functional.linear(*tensors)), targets),
         inputs,
@@ -176,7 +176,9 @@ def test_norms(dtype, make):
         return lambda x, *weights: torch.func.functional_call(model, dict(zip(names, weights, strict=True)), x)
 
     assert "forward" in vars(fast[0])
-    assert_twins(using(fast), using(plain), [randn(2, 11, 37, dtype=dtype) + 1, *(randn(37) for _ in names)], dtype)
+    assert_matches_reference(
+        using(fast), using(plain), [randn(2, 11, 37, dtype=dtype) + 1, *(randn(37) for _ in names)], dtype
+    )
 
 
 @both_precisions
@@ -188,7 +190,7 @@ def test_rotation(dtype):
     def using(function):
         return lambda query, key: torch.cat(function(query, key, cos, sin), dim=1)
 
-    assert_twins(using(rotary.rotate), using(apply_rotary_pos_emb), inputs, dtype)
+    assert_matches_reference(using(rotary.rotate), using(apply_rotary_pos_emb), inputs, dtype)
 
 
 @both_precisions
@@ -196,7 +198,7 @@ def test_dropout(dtype):
     torch.manual_seed(0)
     mask = torch.rand(500) >= 0.25, torch.randint(400, (14,)), 4 / 3
     inputs = [randn(2, 7, 37, dtype=dtype)]
-    assert_twins(lambda x: dropout.native_drop(x, *mask), lambda x: plain_drop(x, *mask), inputs, dtype)
+    assert_matches_reference(lambda x: dropout.native_drop(x, *mask), lambda x: plain_drop(x, *mask), inputs, dtype)
 
 
 @both_precisions

@@ -165,7 +165,7 @@ def test_micro_batches_add_up_and_hooks_see_each(family, monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(1, 900), st.integers(0, 9)), max_size=40))
 def test_a_region_never_hands_out_live_memory_and_gets_it_all_back(requests):
-    region, live = allocator.ShardSpec(4096), {}
+    region, live = allocator.Region(4096), {}
     for mark, (size, slot) in enumerate(requests):
         if (view := region.take(size)) is not None:
             live[slot] = mark, torch.frombuffer(view, dtype=torch.uint8).fill_(mark)[:size]
@@ -191,9 +191,9 @@ def test_undoing_leaves_no_trace_and_a_copy_uses_its_own_weights():
     ids = torch.from_numpy(IDS[None, :20])
     with tuned(scorer), scorer.plain_model() as model, torch.no_grad():
         assert list(scorer.state_dict()) == keys
-        twin = copy.deepcopy(model)
-        twin.model.norm.weight.zero_()
-        assert model(ids).logits.any() and not twin(ids).logits.any()
+        other = copy.deepcopy(model)
+        other.model.norm.weight.zero_()
+        assert model(ids).logits.any() and not other(ids).logits.any()
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(native, "call")
         assert same_bits(before, run(scorer))
@@ -212,7 +212,7 @@ def test_generation_is_unchanged():
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no C compiler"), ("false", "false failed")])
-def test_without_a_working_compiler_the_plain_twins_are_used(compiler, cause, tmp_path, monkeypatch):
+def test_without_a_working_compiler_the_reference_implementations_are_used(compiler, cause, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path))
     monkeypatch.setattr(native, "library", native.library.__wrapped__)

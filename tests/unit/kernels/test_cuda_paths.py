@@ -1,6 +1,5 @@
-"""The GPU paths beside their plain twins. Their arithmetic is tested on any machine, their kernels on a GPU."""
+"""The GPU paths beside their references. Their arithmetic is tested on any machine, their kernels on a GPU."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -8,56 +7,30 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import flex_attention
 
-import truetune
-from tests.helpers.tiny import make_model, pair_rows, save_model, sft_rows, step_lines
+from tests.helpers.kernel_cases import (
+    FLEX_CASES,
+    SHORT_RUN,
+    VARLEN_CASES,
+    assert_same_training,
+    forest,
+    inputs,
+    with_gradients,
+)
+from tests.helpers.tiny import make_model, sft_rows
 from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
-from truetune.distributed.engines.engine import Engine
 from truetune.kernels import compiled, fast_path
 from truetune.kernels.cuda import adapters
-from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
+from truetune.kernels.cuda.attention import varlen_attention
 from truetune.kernels.cuda.flex import flex_tree_attention
 from truetune.kernels.cuda.head import fusable_softmax
 from truetune.kernels.cuda.indexing import BLOCK, block_plan
-from truetune.model.attention import AttentionCall, plain_attention
-from truetune.model.dropout import AttentionDropout
+from truetune.model.attention import plain_attention
 from truetune.model.heads import LogitTransform, plain_softmax
 from truetune.model.scorer import Scorer
 from truetune.tree import TokenPath, Tree
 
 CPU = torch.device("cpu")
-
-
-def forest(seed):
-    """Forks within and between examples, over several blocks."""
-    rng = random.Random(seed)
-
-    def words(most):
-        return [rng.randrange(5, 300) for _ in range(rng.randint(2, most))]
-
-    system = words(40)
-    prompts = [system * rng.randint(0, 1) + words(150) for _ in range(3)]
-    trees = [Tree(tuple(TokenPath.of(prompt + words(90)) for _ in range(rng.randint(1, 3)))) for prompt in prompts]
-    return build_batch(trees, Packing(multiple=64))
-
-
-def inputs(batch, device=CPU, dtype=torch.float32, sizes=(16, 16, 16), **options):
-    torch.manual_seed(0)
-    shapes = [(1, heads, batch.tokens, size) for heads, size in zip((4, 2, 2), sizes, strict=True)]
-    tensors = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
-    if options.get("sinks"):
-        options["sinks"] = torch.randn(4, device=device, requires_grad=True)
-    if options.get("dropout"):
-        pool, offsets = torch.rand(2000) > 0.3, torch.randint(1000, (4, batch.tokens))
-        options["dropout"] = AttentionDropout(0.3, pool.to(device), offsets.to(device))
-    return tensors, AttentionCall(batch.segments, 0.3, **options)
-
-
-def with_gradients(kernel, tensors, call):
-    output = kernel(*tensors, call).float()
-    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device)
-    leaves = tensors if call.sinks is None else [*tensors, call.sinks]
-    return [output, *(gradient.float() for gradient in torch.autograd.grad((output * weights).sum(), leaves))]
 
 
 def varlen_as_documented(
@@ -78,10 +51,6 @@ def varlen_as_documented(
         output = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=True)
         outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
-
-
-VARLEN_CASES = [{}, {"window": 20}, {"sizes": (20, 20, 12)}]
-FLEX_CASES = [{"softcap": 1.5, "window": 20}, {"sinks": True}, {"chunk": 32}, {"dropout": True}]
 
 
 @pytest.mark.parametrize("options", VARLEN_CASES, ids=str)
@@ -153,15 +122,7 @@ def test_a_kernel_that_fails_to_compile_falls_back_with_a_notice(capsys):
     assert "Compiling a sine failed" in capsys.readouterr().err
 
 
-def curves(folder, *variants, **settings):
-    runs = [truetune.train(**settings | variant, output_dir=folder / str(at)) for at, variant in enumerate(variants)]
-    return [[(line["loss"], line["grad_norm"]) for line in step_lines(run.output_dir)] for run in runs]
-
-
-SHORT_RUN = {"nproc": 1, "batch_size": 8, "learning_rate": 1e-3, "sample_max_new_tokens": 2, "micro_batch_tokens": 128}
-
-
-def test_compiled_blocks_give_the_same_curve(tiny_llama, tmp_path, monkeypatch, capsys):
+def test_compiled_blocks_give_the_same_curve_and_weights(tiny_llama, tmp_path, monkeypatch, capsys):
     graphs, real_compile = [], torch.compile
 
     def tracing_only(function, **options):  # generating code takes minutes on a CPU
@@ -169,9 +130,9 @@ def test_compiled_blocks_give_the_same_curve(tiny_llama, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(torch, "compile", tracing_only)
     settings = SHORT_RUN | {"model": tiny_llama, "data": sft_rows(16), "precision": "fp32", "device": "cpu"}
-    torch.testing.assert_close(*curves(tmp_path, {"compile": True}, {}, **settings), rtol=1e-4, atol=0)
+    assert_same_training(tmp_path, settings, {"compile": True}, {})
     assert graphs
-    assert "slower twin" not in capsys.readouterr().err
+    assert "slower reference implementation" not in capsys.readouterr().err
 
 
 def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
@@ -190,62 +151,7 @@ def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
     assert "FAILED: blind attention" in capsys.readouterr().out
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", VARLEN_CASES + FLEX_CASES, ids=str)
-def test_attention_on_the_gpu(options, capsys):
-    tensors, call = inputs(forest(3), torch.device("cuda"), torch.bfloat16, **options)
-    exact = with_gradients(plain_attention, [tensor.detach().float().requires_grad_() for tensor in tensors], call)
-    for found, expected in zip(with_gradients(FusedAttention(), tensors, call), exact, strict=True):
-        assert (found - expected).norm() < 0.02 * expected.norm()
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("family", "on_gpu", "settings"),
-    [
-        ("llama", {"precision": "fp32"}, {}),
-        ("llama", {"precision": "fp16", "gradient_checkpointing": True}, {"lora_r": 4}),
-        ("llama", {"compile": True}, {"optim": "muon"}),
-        ("llama", {"compile": True, "gradient_checkpointing": True}, {"lora_r": 4, "data": pair_rows(16)}),
-        ("llama", {"optim": "paged_adamw_32bit"}, {"lora_r": 4, "load_in_4bit": True}),
-        ("gemma2", {}, {"data": pair_rows(16)}),
-        ("gpt2", {}, {}),
-        ("gpt2", {"compile": True}, {"num_train_epochs": 2}),
-    ],
-)
-def test_a_gpu_run_follows_the_cpus(tmp_path, capsys, family, on_gpu, settings):
-    if settings.get("load_in_4bit"):
-        pytest.importorskip("bitsandbytes")
-    model = save_model(tmp_path / "model", family, hidden_size=64)
-    settings = SHORT_RUN | {"model": model, "data": sft_rows(16)} | settings
-    found, expected = curves(tmp_path, on_gpu, {"device": "cpu", "precision": "fp32", "fast_paths": False}, **settings)
-    torch.testing.assert_close(found, expected, rtol=1e-3 if on_gpu.get("precision") == "fp32" else 0.05, atol=0)
-    report = capsys.readouterr().err
-    assert "cuda:0" in report
-    assert "slower twin" not in report
-    assert "padded" not in report
-
-
-@pytest.mark.cuda
-def test_the_host_never_waits_for_the_gpu_inside_a_step(tiny_llama, tmp_path, monkeypatch):
-    accumulate, steps = Engine.accumulate, []
-
-    def watched(engine, batches, loss_of):
-        steps.append(len(batches))
-        torch.cuda.set_sync_debug_mode("error" if len(steps) > 1 else "default")  # the first step may compile
-        try:
-            accumulate(engine, batches, loss_of)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Engine, "accumulate", watched)
-    truetune.train(model=tiny_llama, data=pair_rows(24), lora_r=4, output_dir=tmp_path, **SHORT_RUN)
-    assert len(steps) == 3
-    assert min(steps) > 1
-
-
-@pytest.mark.cuda
-def test_doctor_passes_on_the_gpu(capsys):
-    assert main(["doctor"]) == 0
-    assert "On cuda:0" in capsys.readouterr().out
+def test_the_comparison_of_runs_sees_updates_that_are_one_percent_off(tiny_llama, tmp_path):
+    settings = SHORT_RUN | {"model": tiny_llama, "data": sft_rows(8), "precision": "fp32", "device": "cpu"}
+    with pytest.raises(AssertionError):
+        assert_same_training(tmp_path, settings, {"learning_rate": 1.01e-3}, {})

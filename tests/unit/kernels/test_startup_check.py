@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+import truetune
 from tests.helpers.architectures import save_family
-from tests.helpers.tiny import make_model
+from tests.helpers.tiny import make_model, sft_rows
+from tests.helpers.workers import on_workers
 from truetune import console
 from truetune.errors import InputError
-from truetune.kernels import probe, startup_check
+from truetune.kernels import probe, reference, startup_check
 from truetune.kernels.fast_path import FastPath
+from truetune.kernels.selection import KernelConfig
 from truetune.model.attention import plain_attention
 from truetune.model.heads import linear_head
 from truetune.model.loading import load_model
@@ -26,7 +29,7 @@ either_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def checked(model, precision):
     scorer = Scorer(model, CPU, DTYPES[precision])
     with console.recorded_notices() as notices:
-        startup_check.configure(scorer, Settings(model="m", precision=precision))
+        startup_check.configure(scorer, KernelConfig())
     return scorer, " ".join(notices)
 
 
@@ -50,15 +53,39 @@ def hooking(ending, hook):
     return apply
 
 
-def steeper(values):
-    """The same values, with twice the gradient."""
-    return values + (values - values.detach())
+def steeper(values, by=1.0):
+    """The same values, with a larger gradient."""
+    return values + by * (values - values.detach())
+
+
+def ignoring_weights(hidden, weight, bias, call):
+    """Each token's gradient is weighted by the mean of the weights."""
+    log_probs = linear_head(hidden, weight, bias, call)
+    if log_probs.requires_grad:
+        log_probs.register_hook(lambda upstream: upstream.mean().expand_as(upstream))
+    return log_probs
+
+
+def wrong_in_the_shortcut(hidden, weight, bias, call):
+    return linear_head(hidden, steeper(weight, call.equal_weights / 2), bias, call)
+
+
+def blind_past_a_block(query, key, value, call):
+    return plain_attention(query, key, value, replace(call, window=256))
+
+
+def faulty_paths(monkeypatch, apply):
+    paths = [FastPath("faulty", apply), FastPath("sound", lambda _: lambda: None)]
+    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
 
 
 FAULTS = {
     "a wrong scale": setting("attention", lambda q, k, v, call: plain_attention(q, k, v, replace(call, scale=1.0))),
     "a wrong key gradient": setting("attention", lambda q, k, v, call: plain_attention(q, steeper(k), v, call)),
     "a wrong head gradient": setting("head_kernel", lambda h, w, b, call: linear_head(steeper(h), w, b, call)),
+    "per-token weights ignored": setting("head_kernel", ignoring_weights),
+    "a wrong shortcut for equal weights": setting("head_kernel", wrong_in_the_shortcut),
+    "blind past a block": setting("attention", blind_past_a_block),
     "NaN": setting("attention", lambda *call: plain_attention(*call) * torch.nan),
     "a crash": setting("attention", None),
     "a wrong gradient of LoRA's A": hooking("q_proj.lora_A.default", lambda _, __, out: steeper(out)),
@@ -68,8 +95,7 @@ FAULTS = {
 @either_precision
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_fast_path_is_turned_off_alone(fault, precision, tiny_llama, monkeypatch):
-    paths = [FastPath("faulty", FAULTS[fault]), FastPath("sound", lambda _: lambda: None)]
-    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
+    faulty_paths(monkeypatch, FAULTS[fault])
     settings = Settings(model=tiny_llama, precision=precision, lora_r=2 if "LoRA" in fault else None)
     scorer, notices = checked(load_model(resolve_source(settings), settings, CPU, 384), precision)
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
@@ -117,13 +143,53 @@ def test_bf16_raises_no_false_alarm(family, tmp_path):
 
 
 def test_a_model_that_magnifies_rounding_gets_a_wider_limit(monkeypatch):
-    monkeypatch.setitem(probe._USUAL, torch.bfloat16, probe.Limits(1e-6, 1e-6))
-    scorer, notices = checked(make_model(), "bf16")
+    monkeypatch.setitem(probe._LEAST, torch.float32, probe.Limits(1e-9, 1e-9))
+    scorer, notices = checked(make_model(), "fp32")
     assert scorer.packing.packed and "is off" not in notices
 
 
-def test_a_sound_model_costs_four_short_passes():
+@pytest.mark.parametrize(
+    ("family", "precision", "excess"), [("llama", "bf16", 0.15), ("mixtral", "bf16", 0.5), ("mixtral", "fp32", 0.03)]
+)
+@pytest.mark.parametrize("place", ["mlp", "model.norm"])
+def test_a_gradient_that_is_slightly_too_large_is_caught(family, precision, excess, place, monkeypatch):
+    faulty_paths(monkeypatch, hooking(place, lambda _, __, out: steeper(out, excess)))
+    scorer, notices = checked(make_model(family), precision)
+    assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "its gradients for" in notices
+
+
+def test_a_fault_in_attention_dropout_is_caught(monkeypatch):
+    faulty_paths(
+        monkeypatch, setting("attention", lambda *qkv: plain_attention(*qkv[:3], replace(qkv[3], dropout=None)))
+    )
+    assert "with dropout" in checked(make_model("gpt2"), "fp32")[1]
+
+
+def test_the_fp32_reference_of_16_bit_weights_is_exact_and_keeps_no_copy(monkeypatch):
+    monkeypatch.setattr(reference, "_MOST_UPCAST", 1000)
+    model, ids, saved = make_model().to(torch.bfloat16), torch.arange(9)[None], []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x)
+    with reference.in_fp32(Scorer(model, CPU, torch.bfloat16)), hooks:
+        logits = model(ids).logits
+    assert {tensor.dtype for tensor in saved if tensor.shape == (32, 384)} == {torch.bfloat16}
+    torch.testing.assert_close(logits, model.float()(ids).logits)
+
+
+def _train_with_a_steep_head(settings):
+    with pytest.MonkeyPatch.context() as patch, console.recorded_notices() as notices:
+        faulty_paths(patch, setting("head_kernel", lambda h, w, b, call: linear_head(steeper(h, 0.15), w, b, call)))
+        truetune.train(**settings)
+    return " ".join(notices)
+
+
+def test_gradients_are_checked_in_a_sharded_run(tiny_llama, tmp_path):
+    settings = {"model": tiny_llama, "data": sft_rows(4), "output_dir": str(tmp_path), "max_steps": 1}
+    notices, _ = on_workers(2, _train_with_a_steep_head, settings | {"fsdp": True, "precision": "bf16"})
+    assert "for faulty is off" in notices and "its gradients for" in notices and "for sound" not in notices
+
+
+def test_a_sound_model_costs_five_short_passes():
     model, passes = make_model(), []
     model.register_forward_pre_hook(lambda _, __, inputs: passes.append(inputs["input_ids"].numel()), with_kwargs=True)
     checked(model, "fp32")
-    assert len(passes) <= 4 and sum(passes) < 128
+    assert len(passes) <= 5 and sum(passes) < 128

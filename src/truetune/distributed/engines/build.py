@@ -18,7 +18,7 @@ from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.rules import ParallelConfig, check_layout
 from truetune.distributed.world import World
 from truetune.kernels.fixed_shapes import dense_attention
-from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.kernels.startup_check import configure
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
@@ -53,7 +53,7 @@ def build_engine(
 
     if not isinstance(world, Mesh):
         engine = Engine(load(world.device), optimizer, world)
-        configure(engine.scorer, settings)
+        configure(engine.scorer, resolve(KernelConfig, settings))
     elif (mesh := replace(world, config=parallel)).config.deepspeed:
         start_deepspeed(mesh)  # if it is missing, say so before weights load
         if (on_host := _zero_stage(parallel) == 3) and mesh.size > 1:
@@ -84,13 +84,13 @@ def build_engine(
 def _configure_together(scorer: Scorer, settings: Settings, mesh: Mesh) -> None:
     """Ranks of one stage make the start-up check in step. Stages make it apart, and then settle on one packing."""
     with console.recorded_notices() as notices:
-        offered = [path.name for path in fast_paths_for(scorer, settings)]
+        offered = [path.name for path in fast_paths_for(scorer, resolve(KernelConfig, settings))]
         everywhere = mesh.gather(offered)
         if any(everywhere[rank] != offered for rank in mesh.peers.members):
             console.notice("The fast paths are off, which is slower: the workers do not all have the same ones.")
             settings = replace(settings, fast_paths=False)
         collective = scorer.sharded or mesh.tensor.size > 1
-        configure(scorer, settings, lambda fault: mesh.agree_in_stage(fault, collective))
+        configure(scorer, resolve(KernelConfig, settings), lambda fault: mesh.agree_in_stage(fault, collective))
     if scorer.sharded and mesh.device.type == "cpu":
         _return_freed_memory()
     for packing, heard in mesh.gather((scorer.packing, notices)):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import replace_forwards, standing_gradient
+from truetune.kernels.cpu.patching import standing_gradient
 from truetune.kernels.fast_path import Undo
+from truetune.kernels.matching import replace_forwards
 
 
 def install(model: nn.Module) -> Undo:

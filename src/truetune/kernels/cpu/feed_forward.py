@@ -1,39 +1,32 @@
 """A whole feed-forward block as one operation. It keeps its input and pre-activations, and nothing else."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
-from transformers.models.llama.modeling_llama import LlamaMLP
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import can_bypass, product_dtype, replace_forwards, same_code, takes
+from truetune.kernels.cpu.patching import product_dtype, takes
 from truetune.kernels.cpu.product import product
-from truetune.kernels.cpu.projection import TENSORS, Backward, Projection, project, read_inner
+from truetune.kernels.cpu.projection import Backward, project, supported
 from truetune.kernels.fast_path import Undo
-
-# Each is x * sigmoid(x * (linear + cubic * x * x)).
-_SILU = (1.0, 0.0)
-_TANH_GELU = (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
-_ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "NewGELUActivation": _TANH_GELU, "GELUTanh": _TANH_GELU}
+from truetune.kernels.matching import (
+    TENSORS,
+    Projection,
+    activation_curve,
+    is_feed_forward,
+    is_gated,
+    read_inner,
+    replace_forwards,
+)
 
 
 def install(model: nn.Module) -> Undo:
     return replace_forwards(
-        (module, _gated_forward if _is_gated(module) else _gpt2_forward)
+        (module, _gated_forward if is_gated(module) else _gpt2_forward)
         for module in model.modules()
         if is_feed_forward(module)
     )
-
-
-def is_feed_forward(module: nn.Module) -> bool:
-    return type(module) is GPT2MLP or _is_gated(module)
-
-
-def _is_gated(module: nn.Module) -> bool:
-    return hasattr(module, "gate_proj") and same_code(type(module).forward, LlamaMLP.forward)
 
 
 def _gated_forward(module: Any, x: Tensor) -> Tensor:
@@ -47,10 +40,10 @@ def _gpt2_forward(module: Any, x: Tensor) -> Tensor:
 
 
 def _fused(x: Tensor, activation: nn.Module, *modules: nn.Module) -> Tensor | None:
-    curve = _ACTIVATIONS.get(type(activation).__name__)
-    if not (curve and takes(x) and product_dtype(x) in native.DTYPES and can_bypass(activation)):
+    curve = activation_curve(activation)
+    if not (curve and takes(x) and product_dtype(x) in native.DTYPES):
         return None
-    layers = [layer for module in modules if (layer := read_inner(module)) is not None]
+    layers = [layer for module in modules if supported(layer := read_inner(module))]
     if len(layers) < len(modules):
         return None
     tensors = [tensor for layer in layers for tensor in layer[:TENSORS]]

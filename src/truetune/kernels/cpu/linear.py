@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from truetune.kernels.cpu import native
-from truetune.kernels.cpu.patching import product_dtype, replace_forwards, takes
+from truetune.kernels.cpu.patching import product_dtype, takes
 from truetune.kernels.cpu.product import product
-from truetune.kernels.cpu.projection import TENSORS, Backward, Projection, is_linear, project, read_projection
+from truetune.kernels.cpu.projection import Backward, project, supported
 from truetune.kernels.fast_path import Undo
+from truetune.kernels.matching import TENSORS, Projection, is_linear, read_projection, replace_forwards
 
 
 def install(model: nn.Module) -> Undo:
@@ -19,7 +20,7 @@ def install(model: nn.Module) -> Undo:
 def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     usable = not args and not kwargs and takes(x) and product_dtype(x) in native.DTYPES
     layer = read_projection(module) if usable else None
-    if layer is None:
+    if not supported(layer):
         return type(module).forward(module, x, *args, **kwargs)
     return _Linear.apply(x.to(product_dtype(x)), *layer)
 

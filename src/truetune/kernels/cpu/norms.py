@@ -5,35 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.feed_forward import is_feed_forward
-from truetune.kernels.cpu.patching import product_dtype, replace_forwards, same_code, takes
+from truetune.kernels.cpu.patching import product_dtype, takes
 from truetune.kernels.fast_path import Undo
-
-_BEFORE_PROJECTIONS = ("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2")
+from truetune.kernels.matching import norms, replace_forwards
 
 
 def install(model: Any) -> Undo:
-    if getattr(model, "use_kernels", False):  # transformers would put its own forward back at each train() or eval()
-        model.use_kernels = False
-    return replace_forwards(
-        (module, partial(_forward, feeds_products=name in _BEFORE_PROJECTIONS and _is_ordinary_block(parent)))
-        for parent in model.modules()
-        for name, module in parent.named_children()
-        if _is_norm(module)
-    )
-
-
-def _is_ordinary_block(block: Any) -> bool:
-    return hasattr(block, "mlp") and is_feed_forward(block.mlp)
-
-
-def _is_norm(module: nn.Module) -> bool:
-    if type(module) is nn.LayerNorm:
-        return len(module.normalized_shape) == 1 and module.elementwise_affine
-    return hasattr(module, "variance_epsilon") and same_code(type(module).forward, LlamaRMSNorm.forward)
+    return replace_forwards((module, partial(_forward, feeds_products=feeds)) for module, feeds in norms(model))
 
 
 def _forward(module: Any, x: Tensor, *, feeds_products: bool) -> Tensor:

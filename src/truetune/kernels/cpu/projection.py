@@ -1,86 +1,29 @@
-"""A linear layer as plain tensors, with its LoRA and 4-bit weights, and its arithmetic forward and backward."""
+"""The arithmetic of a linear layer with its LoRA and 4-bit weights, forward and backward."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import can_bypass, standing_gradient
+from truetune.kernels.cpu.patching import standing_gradient
 from truetune.kernels.cpu.product import Term, product
-
-_LORA_CLASSES = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
-_FOUR_BIT_CLASS = "bitsandbytes.nn.modules.Linear4bit"
-TENSORS = 4  # how many of a projection's fields, from the first, are tensors
+from truetune.kernels.matching import TENSORS, Projection
 
 
-class Projection(NamedTuple):
-    """`x @ weight.T + bias + scale * (x @ lora_a.T) @ lora_b.T`."""
-
-    weight: Tensor
-    bias: Tensor | None
-    lora_a: Tensor | None = None
-    lora_b: Tensor | None = None
-    scale: float = 1.0
-    transposed: bool = False  # GPT-2 stores [inputs, outputs]
-    quant_state: Any = None
-
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """The weight as `[outputs, inputs]`."""
-        if self.quant_state is not None:
-            return dequantize(self.weight, self.quant_state, dtype)
-        return self.weight.T if self.transposed else self.weight
+def dense(layer: Projection, dtype: torch.dtype) -> Tensor:
+    """The weight as `[outputs, inputs]`."""
+    if layer.quant_state is not None:
+        return dequantize(layer.weight, layer.quant_state, dtype)
+    return layer.weight.T if layer.transposed else layer.weight
 
 
-def _class_name(module: nn.Module) -> str:
-    return f"{type(module).__module__}.{type(module).__qualname__}"
-
-
-def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) or _class_name(module) in {*_LORA_CLASSES, _FOUR_BIT_CLASS}
-
-
-def read_projection(module: Any) -> Projection | None:
-    """What calling `module` computes just now, or None if that is more than a `Projection` can say."""
-    if type(module) in (nn.Linear, Conv1D):
-        weight, bias = module.weight, module.bias
-        if native.supports(weight) and weight.is_contiguous() and (bias is None or native.supports(bias)):
-            return Projection(weight, bias, transposed=type(module) is Conv1D)
-    elif _class_name(module) in _LORA_CLASSES:
-        return _read_lora(module)
-    elif _class_name(module) == _FOUR_BIT_CLASS and _is_plain_four_bit(module.weight):
-        return Projection(module.weight.data, module.bias, quant_state=module.weight.quant_state)
-    return None
-
-
-def read_inner(module: nn.Module) -> Projection | None:
-    """Likewise, for a module that will not be called."""
-    return read_projection(module) if can_bypass(module) else None
-
-
-def _read_lora(module: Any) -> Projection | None:
-    base = read_inner(module.base_layer)
-    if base is None or base.lora_a is not None or module.merged:
-        return None
-    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in module.lora_A]
-    if not active:
-        return base
-    name = active[0]
-    if len(active) > 1 or name in module.lora_variant or type(module.lora_dropout[name]) is not nn.Identity:
-        return None
-    a, b = read_inner(module.lora_A[name]), read_inner(module.lora_B[name])
-    if a is None or b is None or b.bias is not None:
-        return None
-    return Projection(base.weight, base.bias, a.weight, b.weight, module.scaling[name], *base[-2:])
-
-
-def _is_plain_four_bit(weight: Any) -> bool:
-    state = getattr(weight, "quant_state", None)
-    if state is None or getattr(state, "packing_format_for_cpu", False):
+def supported(layer: Projection | None) -> TypeGuard[Projection]:
+    if layer is None or not (layer.weight.is_cpu and layer.weight.is_contiguous()):
         return False
-    return weight.is_cpu and weight.dtype is torch.uint8 and state.shape[1] % state.blocksize == 0
+    floats = layer[layer.quant_state is not None : TENSORS]
+    return all(tensor is None or native.supports(tensor) for tensor in floats)
 
 
 def dequantize(codes: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
@@ -96,7 +39,7 @@ def dequantize(codes: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
 
 def project(x: Tensor, layer: Projection) -> tuple[Tensor, Tensor | None]:
     """The output, in `x`'s precision, and the adapter's narrow intermediate that the backward pass needs."""
-    terms, narrow = [(x, layer.dense(x.dtype).T)], None
+    terms, narrow = [(x, dense(layer, x.dtype).T)], None
     if layer.lora_a is not None and layer.lora_b is not None:
         narrow = product([(x, layer.lora_a.T)], x.dtype, scale=layer.scale)
         terms.append((narrow, layer.lora_b.T))
@@ -113,7 +56,7 @@ class Backward:
 
     def input_terms(self) -> list[Term]:
         """Products whose sum is the input's gradient."""
-        terms = [(self.grad, self.layer.dense(self.grad.dtype))]
+        terms = [(self.grad, dense(self.layer, self.grad.dtype))]
         return terms if self.layer.lora_a is None else [*terms, (self.grad_narrow, self.layer.lora_a)]
 
     def tensor_gradients(self, x: Any, narrow: Any, needed: Sequence[bool]) -> list[Tensor | None]:

@@ -1,42 +1,19 @@
 """Rotary position embedding in one pass each way."""
 
-import inspect
-from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import replace_forwards, same_code, takes
+from truetune.kernels.cpu.patching import takes
 from truetune.kernels.fast_path import Undo
-
-_NAME = "apply_rotary_pos_emb"
+from truetune.kernels.matching import replace_rotary
 
 
 def install(model: nn.Module) -> Undo:
-    return replace_forwards((module, forward) for module in model.modules() if (forward := _rebound(type(module))))
-
-
-def _rebound(kind: type[nn.Module]) -> Callable[..., Any] | None:
-    """The class's own `forward`, seeing `rotate` in place of Llama's function. Other models keep the original."""
-    forward = inspect.unwrap(kind.forward)
-    if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
-        return None
-    names = forward.__globals__
-    if not (same_code(names.get(_NAME), apply_rotary_pos_emb) and same_code(names.get("rotate_half"), rotate_half)):
-        return None
-    rebound = FunctionType(forward.__code__, names | {_NAME: rotate}, None, forward.__defaults__, forward.__closure__)
-    rebound.__kwdefaults__ = forward.__kwdefaults__
-
-    def choose(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # The decorators that were unwrapped rename the arguments of a key-value cache.
-        cached = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-        return (kind.forward if cached else rebound)(module, *args, **kwargs)
-
-    return choose
+    return replace_rotary(model, rotate)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,9 @@ class FlexKernel:
             expected = plain_attention(query, key, value, call).float()
             if (output - expected).norm() <= _TOLERANCE * expected.norm():
                 return output
-        console.notice("Flex attention is off, and its slower twin is used: with dropout, the two differ.")
+        console.notice(
+            "Flex attention is off, and its slower reference implementation is used: with dropout, the two differ."
+        )
         self._kernel = plain_attention
         return plain_attention(query, key, value, call)
 

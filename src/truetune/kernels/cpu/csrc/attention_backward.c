@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     float *keys_across, *keys_down, *values_across, *key_sums, *value_sums;  // for a segment
     float *queries_left, *queries_right, *grads_left, *grads_right, *query_sums;  // for a block of queries
-    float *weights, *slopes, *packed;  // for a block of queries and keys
+    float *weights, *grads, *packed;  // for a block of queries and keys
 } Space;
 
 typedef struct {
@@ -25,7 +25,7 @@ static Space lay_out(const Problem *p, Arena *arena) {
     s.key_sums = take(arena, keys), s.value_sums = take(arena, keys);
     s.queries_left = take(arena, queries), s.queries_right = take(arena, queries), s.query_sums = take(arena, queries);
     s.grads_left = take(arena, queries), s.grads_right = take(arena, queries);
-    s.weights = take(arena, QUERIES * KEYS), s.slopes = take(arena, QUERIES * KEYS);
+    s.weights = take(arena, QUERIES * KEYS), s.grads = take(arena, QUERIES * KEYS);
     s.packed = take(arena, QUERIES * KEYS);
     return s;
 }
@@ -37,18 +37,18 @@ void attention_backward_space(const Problem *p, long *count) {
 }
 
 // In: a row of scores, and the gradients of its weights. Out: the weights, and the gradients of the scores.
-INLINE void differentiate(const Problem *p, float *weights, float *slopes, long count, long from, long to,
-                          const uint8_t *kept, float log_sum, float mean_slope) {
+INLINE void differentiate(const Problem *p, float *weights, float *grads, long count, long from, long to,
+                          const uint8_t *kept, float log_sum, float mean_grad) {
     float scale = p->scale, softcap = p->softcap, kept_scale = p->kept_scale;
     for (long c = 0; c < count; c += LANES) {
         vec logit = logits(*at(weights + c), scale, softcap, c, from, to);
         vec weight = exponential(logit - log_sum), used = kept ? weight * flags(kept + c) * kept_scale : weight;
-        vec slope = (used * *at(slopes + c) - weight * mean_slope) * scale;
+        vec grad = (used * *at(grads + c) - weight * mean_grad) * scale;
         if (softcap) {
             vec tanh = larger(splat(-1), logit * (1.0f / softcap));
-            slope *= 1.0f - tanh * tanh;
+            grad *= 1.0f - tanh * tanh;
         }
-        *at(weights + c) = used, *at(slopes + c) = slope;
+        *at(weights + c) = used, *at(grads + c) = grad;
     }
 }
 
@@ -68,29 +68,29 @@ static void attend_backward(const Problem *p, const Gradients *g, Space s, Queri
     Left grads_left = left_operand(grad, false, pairs, s.grads_left);
     Right queries_right = right_operand(query, false, pairs, s.queries_right);
     Right grads_right = right_operand(grad, false, pairs, s.grads_right);
-    float mean_slopes[QUERIES];
+    float mean_grads[QUERIES];
     for (long r = 0; r < q.count; r++) {
         vec sum = {0};
         EACH_VECTOR(c, out) sum += load(out, r, c) * load(grad, r, c);
-        mean_slopes[r] = sum_lanes(sum);
-        if (p->sinks) g->sinks[place + r] = -expf(p->sinks[q.head] - p->log_sums[place + r]) * mean_slopes[r];
+        mean_grads[r] = sum_lanes(sum);
+        if (p->sinks) g->sinks[place + r] = -expf(p->sinks[q.head] - p->log_sums[place + r]) * mean_grads[r];
     }
 
     bool started = false;
     EACH_KEY_BLOCK(first, p, q) {
         long count = min(KEYS, q.position + q.count - first);
         multiply(s.weights, KEYS, false, queries_left, right_part(keys.keys_across, 0, first, count), pairs);
-        multiply(s.slopes, KEYS, false, grads_left, right_part(keys.values_across, 0, first, count), pairs);
+        multiply(s.grads, KEYS, false, grads_left, right_part(keys.values_across, 0, first, count), pairs);
         for (long r = 0; r < q.count; r++) {
             if (!started) prefetch_row(p, g, following(p, q), r);
-            differentiate(p, s.weights + r * KEYS, s.slopes + r * KEYS, count, first_visible(p, q.position + r) - first,
-                          q.position + r - first, kept_row(p, q, r, first), p->log_sums[place + r], mean_slopes[r]);
+            differentiate(p, s.weights + r * KEYS, s.grads + r * KEYS, count, first_visible(p, q.position + r) - first,
+                          q.position + r - first, kept_row(p, q, r, first), p->log_sums[place + r], mean_grads[r]);
         }
-        Matrix weights = floats(s.weights, q.count, count, KEYS), slopes = floats(s.slopes, q.count, count, KEYS);
+        Matrix weights = floats(s.weights, q.count, count, KEYS), grads = floats(s.grads, q.count, count, KEYS);
         Right keys_down = right_part(keys.keys_down, first / per_word(pairs), 0, key_size(p));
-        multiply(s.query_sums, key_step, started, left_operand(slopes, false, pairs, s.packed), keys_down, pairs);
+        multiply(s.query_sums, key_step, started, left_operand(grads, false, pairs, s.packed), keys_down, pairs);
         float *key_sums = s.key_sums + first * key_step, *value_sums = s.value_sums + first * value_step;
-        multiply(key_sums, key_step, true, left_operand(slopes, true, pairs, s.packed), queries_right, pairs);
+        multiply(key_sums, key_step, true, left_operand(grads, true, pairs, s.packed), queries_right, pairs);
         multiply(value_sums, value_step, true, left_operand(weights, true, pairs, s.packed), grads_right, pairs);
         started = true;
     }

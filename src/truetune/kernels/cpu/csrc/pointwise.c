@@ -13,8 +13,9 @@ void activate(Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
 void activate_backward(Matrix grad, Matrix grad_up, Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
     EACH_ROW(r, gate) EACH_VECTOR(c, gate) {
         vec x = load(gate, r, c), g = load(grad, r, c), s = sigmoid(x * (linear + cubic * x * x)), y = x * s;
-        vec slope = s + y * (1.0f - s) * (linear + 3 * cubic * x * x), factor = up.data ? load(up, r, c) : splat(1);
-        store(grad, r, c, g * slope * factor);
+        vec derivative = s + y * (1.0f - s) * (linear + 3 * cubic * x * x);
+        vec factor = up.data ? load(up, r, c) : splat(1);
+        store(grad, r, c, g * derivative * factor);
         if (up.data) store(grad_up, r, c, g * y);
         store(out, r, c, y * factor);
     }

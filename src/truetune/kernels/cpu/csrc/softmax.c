@@ -8,8 +8,8 @@ INLINE vec shaped(Matrix row, long column, float scale, float cap) {
     return column + LANES <= row.columns ? x : where(inside(row, column), x, splat(-INFINITY));
 }
 
-// With `wants_slope`, the derivative replaces the logits.
-void pick_targets(Matrix log_probs, Matrix logits, const int64_t *targets, float scale, float cap, long wants_slope) {
+// With `wants_grad`, the derivative replaces the logits.
+void pick_targets(Matrix log_probs, Matrix logits, const int64_t *targets, float scale, float cap, long wants_grad) {
     EACH_ROW(r, logits) {
         Matrix row = part(logits, r, 1, 0, logits.columns);
         vec most = splat(-INFINITY), sum = {0};
@@ -19,11 +19,11 @@ void pick_targets(Matrix log_probs, Matrix logits, const int64_t *targets, float
         float log_total = logf(sum_lanes(sum)), inverse = 1.0f / sum_lanes(sum);
         long lane = targets[r] % LANES, place = targets[r] - lane;
         ((float *)log_probs.data)[r] = shaped(row, place, scale, cap)[lane] - shift - log_total;
-        if (wants_slope) EACH_VECTOR(c, row) {
-            vec x = shaped(row, c, scale, cap), slope = exponential(x - shift) * -inverse;
-            if (c == place) slope += where(lane_numbers() == (int32_t)lane, splat(1), splat(0));
-            if (cap) slope *= 1.0f - x * x * (1.0f / (cap * cap));
-            store(row, 0, c, slope * scale);
+        if (wants_grad) EACH_VECTOR(c, row) {
+            vec x = shaped(row, c, scale, cap), logit_grad = exponential(x - shift) * -inverse;
+            if (c == place) logit_grad += where(lane_numbers() == (int32_t)lane, splat(1), splat(0));
+            if (cap) logit_grad *= 1.0f - x * x * (1.0f / (cap * cap));
+            store(row, 0, c, logit_grad * scale);
         }
     }
 }
