@@ -73,7 +73,9 @@ class Check:
 
         With `all_weights` the others are formed too, so that compiled code sees what it will see in training.
         """
-        self.scorer, self.agree, self.gradients = scorer, agree, gradients
+        self.scorer, self.agree, self.trains = scorer, agree, gradients
+        # ZeRO 3 forms the weights' gradients only inside its own step. Attention's are still checked.
+        self.gradients = gradients = gradients and not any(hasattr(weight, "ds_id") for weight in scorer.parameters())
         self.vocabulary = scorer.base.config.get_text_config(decoder=True).vocab_size
         self.trees = probe_trees(self.vocabulary)
         self.routes = has_experts(scorer.base)  # other tokens then change an expert's batch, and so its rounding
@@ -122,7 +124,7 @@ class Check:
     def keep(self, paths: Sequence[FastPath]) -> str | None:
         """Apply `paths`, and take them back if the check then fails."""
         if paths and self.attention is None and self.scorer.packing.packed:
-            self.attention = AttentionCheck(self.scorer, self.gradients)
+            self.attention = AttentionCheck(self.scorer, self.trains)
         undos = []
         fault = None
         try:

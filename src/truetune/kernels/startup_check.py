@@ -26,10 +26,8 @@ _PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {
 def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault: fault) -> ExecutionPlan:
     """Give the scorer the fastest layout, head and kernels that match the model's own results."""
     scorer.eval()
-    # ZeRO 3 forms gradients only inside its own engine's step.
-    gradients = config.trains and not any(hasattr(weight, "ds_id") for weight in scorer.parameters())
-    with _adapters_in_use(scorer, gradients):
-        check = _check_own_forward(scorer, config, agree, gradients)
+    with _adapters_in_use(scorer, config.trains):
+        check = _check_own_forward(scorer, config, agree)
         alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
         scorer.replan(transform=_find_transform(scorer, alone))
         balance = _find_balance(scorer, config, alone) if config.trains else None
@@ -58,10 +56,10 @@ def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault:
     return scorer.plan
 
 
-def _check_own_forward(scorer: Scorer, config: KernelConfig, agree: Agree, gradients: bool) -> Check:
+def _check_own_forward(scorer: Scorer, config: KernelConfig, agree: Agree) -> Check:
     refused = f"{config.model} cannot be trained"
     try:
-        check = Check(scorer, agree, gradients, all_weights=config.compile)
+        check = Check(scorer, agree, config.trains, all_weights=config.compile)
     except (TruetuneError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # the model's code, or a remote model's

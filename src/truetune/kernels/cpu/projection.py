@@ -9,7 +9,7 @@ from torch import Tensor
 from truetune.kernels.cpu import allocator, native
 from truetune.kernels.cpu.patching import standing_gradient
 from truetune.kernels.cpu.product import Term, product
-from truetune.kernels.matching import TENSORS, Projection
+from truetune.kernels.matching import Projection
 
 
 def dense(layer: Projection, dtype: torch.dtype) -> Tensor:
@@ -22,7 +22,7 @@ def dense(layer: Projection, dtype: torch.dtype) -> Tensor:
 def supported(layer: Projection | None) -> TypeGuard[Projection]:
     if layer is None or not (layer.weight.is_cpu and layer.weight.is_contiguous()):
         return False
-    floats = layer[layer.quant_state is not None : TENSORS]
+    floats = layer.weight if layer.quant_state is None else None, layer.bias, layer.lora_a, layer.lora_b
     return all(tensor is None or native.supports(tensor) for tensor in floats)
 
 
