@@ -20,6 +20,8 @@ class Source:
     revision: str | None = None
     columns: dict[str, str] | None = None
     rows: Any = field(default=None, compare=False, repr=False)
+    prompt_format: str | None = None
+    system_prompt: str | None = None
 
     def to_plain(self) -> str | dict[str, Any]:
         given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
@@ -62,6 +64,9 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
         entry["weight"] = float(weight)
     if not isinstance(entry.get("columns") or {}, dict):
         raise InputError(f"{name}: `columns` must be a mapping, as in {{prompt: q, completion: a}}.")
+    for key in ("prompt_format", "system_prompt"):
+        if not isinstance(entry.get(key) or "", str):
+            raise InputError(f"{name}: `{key}` must be a string. In YAML, put quotes around it.")
     entry |= {key: str(entry[key]) for key in ("config", "split", "revision") if entry.get(key) is not None}
     base = _source(name, entry.pop("path"))
     return Source(base.path, rows=base.rows, **entry)

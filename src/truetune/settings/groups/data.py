@@ -23,6 +23,8 @@ class DataSettings:
     dataset_split: str | None = setting(None, "Split of a Hub dataset or `save_to_disk` folder.", shown="train")
     dataset_revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset.")
     columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
+    prompt_format: str | None = setting(None, "Makes the prompt from columns, as in `{context} Question: {question}`.")
+    system_prompt: str | None = setting(None, "The system message of each chat that has none.")
     chat_template: str | None = setting(None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's")
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, "The template's variables, as in `enable_thinking=true`."
