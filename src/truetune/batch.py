@@ -39,9 +39,11 @@ class Packing:
     most_copies: int | None = None
     # Filler brings every tensor to this shape. An example too large for it gets a multiple of it.
     fixed: Fixed | None = None
+    # A classifier reads the model's output at a marked token. A language model predicts it from the one before.
+    reads_target: bool = False
 
     def inputs(self, path: TokenPath) -> Indices:
-        return path.context if self.minimal else path.tokens
+        return path.tokens[: len(path.context) + self.reads_target] if self.minimal else path.tokens
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Request:
     step: int = 0  # dropout's masks follow it
     equal_weights: bool = False  # the loss weighs all targets alike, which saves the head a product
     head: Callable[..., Tensor] | None = None  # a `heads.Head`, in place of the targets' log-probs
+    real: bool = False  # it holds a step's examples, and is no filler
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +153,9 @@ def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int]
     for (owner, _), tokens, place in zip(owned, sequences, placed.places, strict=True):
         ids[place], positions[place], keys[place], owners[place] = tokens, np.arange(len(place)), _hash(tokens), owner
     slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
-    predictors = [place[path.targets - 1] for (_, path), place in zip(owned, placed.places, strict=True)]
+    predictors = [
+        place[path.targets - 1 + packing.reads_target] for (_, path), place in zip(owned, placed.places, strict=True)
+    ]
     count_rows = max(len(examples), packing.fixed.examples) + 1 if packing.fixed else len(examples)
     attended = owners >= 0
     attended[:: placed.shape[1]] = True  # a row of filler must see something

@@ -44,6 +44,7 @@ class RowEncoder:
             too_long=settings.too_long,
             train_on=settings.train_on,
             chosen_only=bool(settings.objective) and OBJECTIVES[str(settings.objective)].chosen_only,
+            scored=bool(settings.objective) and OBJECTIVES[str(settings.objective)].classifier,
             vocabulary=max(vocabulary, len(tokenizer)),
         )
         self._without_template = Renderer(self._encoder, None, self._options)

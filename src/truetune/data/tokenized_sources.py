@@ -76,6 +76,7 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
         too_long=config.too_long,
         train_on=config.train_on,
         chosen_only=OBJECTIVES[objective].chosen_only,
+        scored=OBJECTIVES[objective].classifier,
         vocabulary=max(vocab_size or 0, len(tokenizer)),
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]

@@ -12,6 +12,7 @@ from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.tensor_parallel import TensorParallel
 from truetune.model.blocks import in_block, parameter_places
+from truetune.model.capabilities import output_layer
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
 from truetune.settings import Settings
@@ -76,7 +77,7 @@ class Parallelizer:
         return spec.rows(data.rank, data.size) if self._is_sharded(name, shape) else spec
 
     def _keep_stage(self, base: Any) -> None:
-        first, last = set(base.get_input_embeddings().parameters()), set(base.get_output_embeddings().parameters())
+        first, last = set(base.get_input_embeddings().parameters()), set(output_layer(base).parameters())
         for parameter, name in self._names.items():
             if parameter in first and parameter in last:
                 self._on_stages[name] = self.mesh.ends.group

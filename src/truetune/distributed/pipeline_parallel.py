@@ -18,6 +18,7 @@ from torch import Tensor, distributed, nn
 from truetune.batch import Batch
 from truetune.distributed.world import Axis
 from truetune.model.blocks import block_lists, replace_module
+from truetune.model.capabilities import output_layer
 from truetune.model.scorer import Scorer, Scores
 
 _PREVIOUS, _NEXT = -1, 1
@@ -64,7 +65,7 @@ class Link:
 def keep_stage(model: Any, stage: Axis) -> Link:
     """Replace the other stages' blocks, embedding and head, in the model without peft's wrapper."""
     (blocks,) = block_lists(model)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_layer(model)
     with torch.no_grad():
         sample = embedding(torch.zeros(1, 1, dtype=torch.long, device=next(embedding.parameters()).device))
     link, own = Link(model.config.hidden_size, sample.dtype), layers_of(stage, len(blocks))

@@ -29,7 +29,7 @@ def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault:
     with _adapters_in_use(scorer, config.trains):
         check = _check_own_forward(scorer, config, agree)
         alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
-        scorer.replan(transform=_find_transform(scorer, alone))
+        scorer.replan(transform=LogitTransform() if scorer.classifies else _find_transform(scorer, alone))
         balance = _find_balance(scorer, config, alone) if config.trains else None
         switch = rope_switch_length(scorer.base.config)
         if switch is not None and switch < config.max_length:

@@ -7,12 +7,18 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
+from truetune.model.classifier import SCORE, is_classifier
+from truetune.model.recurrence import packs_recurrence
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_HYBRID_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 _OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech|vq")
 
 
 def model_class(config: PretrainedConfig) -> Any:
     """The auto class that loads all of a checkpoint. For some multimodal ones, the causal-LM class loads a part."""
+    if is_classifier(config):
+        return modeling_auto.AutoModelForSequenceClassification
     remote = getattr(config, "auto_map", None) or {}
     if "AutoModelForCausalLM" in remote and type(config).__module__.startswith("transformers_modules"):
         return AutoModelForCausalLM
@@ -21,6 +27,11 @@ def model_class(config: PretrainedConfig) -> Any:
     if config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
         return modeling_auto.AutoModelForMultimodalLM
     return AutoModelForCausalLM
+
+
+def output_layer(model: Any) -> Any:
+    """A language model's head, or a classifier's score layer."""
+    return model.get_output_embeddings() or getattr(model, SCORE, None)
 
 
 def why_not_trainable(config: PretrainedConfig) -> str | None:
@@ -53,7 +64,8 @@ def why_not_packed(model: Any) -> str | None:
     config = model.config.get_text_config(decoder=True)
     if not uses_attention_interface(model):
         return "it does not use transformers' attention interface"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    known = _ATTENTION_LAYERS | (_HYBRID_LAYERS if packs_recurrence(model) else set())
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         return f"its {', '.join(sorted(kinds))} layers cannot keep packed examples apart"
     # The next two act only on sequences that are far longer than those of the start-up check.
     if getattr(config, "attn_temperature_tuning", False):
@@ -92,7 +104,7 @@ def text_model(model: Any) -> Any:
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
     """By name, the modules that text passes through: no vision or audio tower, and no projector."""
-    roots = text_model(model), model.get_input_embeddings(), model.get_output_embeddings()
+    roots = text_model(model), model.get_input_embeddings(), output_layer(model)
     kept = {module for root in roots if root is not None for module in root.modules()}
     others = [getattr(model.config, key) for key in model.config.sub_configs if _OTHER_MODALITY.search(key)]
     if kinds := {type(config) for config in others if config is not None}:

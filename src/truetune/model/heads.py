@@ -42,10 +42,17 @@ class OutputLayer(NamedTuple):
     transform: LogitTransform
     vocabulary: int
     log_probs: Callable[[Tensor, HeadCall], Tensor]  # of the targets, by the plan's kernel
+    distribution_loss: Callable[[Tensor, Any], Tensor]  # of hidden states, by a `DistributionLoss`
+    sharded: bool
 
 
 # hidden states [targets, width] -> a value, or a row of values, for each target
 Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
+
+
+def score_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
+    """A classifier's one score."""
+    return layer.logits(hidden)[:, 0].float()
 
 
 def vocabulary_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, text_modules
+from truetune.model.classifier import is_classifier, start_score
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
 from truetune.model.quantization import check_quantization, is_quantized, make_steady, quantization_config, weight_count
@@ -55,6 +56,10 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
         if _trains_in_place(source, settings, dtype):
             for parameter in source.loaded.parameters() if dtype == torch.float32 else ():
                 parameter.data = parameter.data.float()
+            if is_classifier(source.config):
+                source.loaded.config.update(
+                    {"architectures": source.config.architectures, "pad_token_id": source.config.pad_token_id}
+                )
             return source.loaded
         console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
     options = quantization_options(source, settings, dtype, device)
@@ -75,6 +80,9 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
                 f"{source.base} comes with code of its own. Read it, then pass --trust_remote_code."
             ) from None
         raise InputError(f"Cannot load the weights of {source.base}: {first_line(error)}") from None
+    if is_classifier(source.config):
+        report["missing_keys"] = start_score(model, set(report["missing_keys"]), settings.seed)
+        report["unexpected_keys"] = set(report["unexpected_keys"]) - {"lm_head.weight"}
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source.base} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     if (unused := sorted(report["unexpected_keys"])) and settings.trains:
@@ -86,6 +94,7 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
 
 def _trains_in_place(source: ModelSource, settings: Settings, dtype: torch.dtype) -> bool:
     changed = settings.quantized or settings.model_config or source.adapter or settings.deepspeed
+    changed = changed or is_classifier(source.config) != (source.loaded.get_output_embeddings() is None)
     divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
     keeps_bits = torch.float32 in (dtype, source.loaded.dtype) or dtype == source.loaded.dtype
     return keeps_bits and not (changed or divided or getattr(source.loaded, "is_quantized", False))

@@ -13,10 +13,13 @@ from transformers import PretrainedConfig
 from truetune import console
 from truetune.batch import Batch, Packing
 from truetune.model import attention
-from truetune.model.capabilities import own_attention, text_modules, uses_attention_interface
+from truetune.model.capabilities import output_layer, own_attention, text_modules, uses_attention_interface
+from truetune.model.classifier import is_classifier
+from truetune.model.distributions import distribution_head
 from truetune.model.dropout import KeyedDropout
 from truetune.model.execution import ExecutionPlan
-from truetune.model.heads import HeadCall, LogitTransform, OutputLayer, module_head, pick, vocabulary_head
+from truetune.model.heads import HeadCall, LogitTransform, OutputLayer, module_head, pick, score_head, vocabulary_head
+from truetune.model.recurrence import TreeRecurrence
 
 
 class Scores(NamedTuple):
@@ -31,10 +34,12 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
-        self.plan = ExecutionPlan(padded_attention=own_attention(self.base))
+        self.classifies = is_classifier(self.base.config)
+        self.plan = ExecutionPlan(Packing(packed=False, reads_target=self.classifies), own_attention(self.base))
         self.dropout = KeyedDropout(self.base, seed)
         self.sharded = False  # weights are whole only inside their module's forward
         self.batch: Batch | None = None  # inside `running` only
+        self._recurrence = TreeRecurrence(self.base)
         self._configs = _switchable_configs(self.base)
         self._drops = self._watches_randomness = True
 
@@ -81,7 +86,7 @@ class Scorer(nn.Module):
             return self.run_model(batch, routing)
         balance = self.plan.balance if torch.is_grad_enabled() else None
         with self._randomness_watched():
-            if self.plan.transform is None and batch.request.head is None:
+            if self.plan.transform is None and batch.request.head is None and not self.classifies:
                 output = self.run_model(batch, balance is not None)
                 log_probs = pick(output.logits.flatten(0, 1)[batch.target_index], batch.target_tokens)
             else:
@@ -116,7 +121,10 @@ class Scorer(nn.Module):
         for config in self._configs:
             config._attn_implementation_internal = attention.IMPLEMENTATION if packed else self.plan.padded_attention
         try:
-            with self.dropout.keyed(keys, step, self.plan.dropout_kernel):
+            with (
+                self.dropout.keyed(keys, step, self.plan.dropout_kernel),
+                self._recurrence.over(batch and batch.segments),
+            ):
                 yield
         finally:
             self.batch = outer
@@ -136,7 +144,7 @@ class Scorer(nn.Module):
     @contextmanager
     def head_replaced(self, compute: Callable[..., Tensor], finish: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Run `compute(own forward, hidden)` as the head, inside its hooks, and hand the model `finish` of that."""
-        head = self.base.get_output_embeddings()
+        head = output_layer(self.base)
         own_forward, patched = head.forward, "forward" in vars(head)
         head.forward = lambda hidden: compute(own_forward, hidden)
         hook = head.register_forward_hook(lambda _module, _inputs, output: finish(output))
@@ -182,11 +190,13 @@ class Scorer(nn.Module):
 
         def compute(own_forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
             rows = hidden.flatten(0, 1).index_select(0, batch.target_index)
-            return (batch.request.head or vocabulary_head)(rows, self._output_layer(own_forward, batch), batch)
+            head = batch.request.head or (score_head if self.classifies else vocabulary_head)
+            return head(rows, self._output_layer(own_forward, batch), batch)
 
         def finish(values: Tensor) -> Tensor:
             caught.append(values)
-            return values.new_zeros(1, 1, 1)  # nobody reads the model's own logits
+            # Nobody reads the model's own logits, but a classifier picks one position of them.
+            return values.new_zeros(*(batch.input_ids.shape if self.classifies else (1, 1)), 1)
 
         with self.head_replaced(compute, finish):
             output = self.run_model(batch, routing)
@@ -194,7 +204,7 @@ class Scorer(nn.Module):
         return values, output
 
     def _output_layer(self, own_forward: Callable[[Tensor], Tensor], batch: Batch) -> OutputLayer:
-        plan, head = self.plan, self.base.get_output_embeddings()
+        plan, head = self.plan, output_layer(self.base)
         vocabulary = self.base.config.get_text_config(decoder=True).vocab_size
         if not self.sharded and "modules_to_save" in head._modules:  # the copy that peft trains
             head = head.modules_to_save["default"]
@@ -210,7 +220,10 @@ class Scorer(nn.Module):
                 return plan.head_kernel(hidden, head.weight, head.bias, call)
             return module_head(hidden, logits, vocabulary, call)
 
-        return OutputLayer(head, logits, plan.transform or LogitTransform(), vocabulary, log_probs)
+        transform = plan.transform or LogitTransform()
+        call = HeadCall(batch.target_tokens, transform, batch.request.equal_weights)
+        distribution_loss = partial(distribution_head, head, logits, vocabulary, call=call)
+        return OutputLayer(head, logits, transform, vocabulary, log_probs, distribution_loss, self.sharded)
 
 
 def _switchable_configs(model: Any) -> list[PretrainedConfig]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PretrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import why_not_trainable
+from truetune.model.classifier import make_classifier, settle_padding
 from truetune.settings import Settings
 
 DEFAULT_MAX_LENGTH = 2048
@@ -60,6 +61,13 @@ def resolve_source(settings: Settings) -> ModelSource:
         raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
     has_tokenizer = find_file(name, "tokenizer_config.json", settings.model_revision) is not None
     config, tokenizer = _config(base, revision, settings), name if has_tokenizer else base
+    if adapter_config.get("task_type") == "SEQ_CLS":
+        make_classifier(config, base)
+        settle_padding(config, AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=settings.trust_remote_code))
+        # peft lists the names of every family's score layer.
+        adapter_config["modules_to_save"] = sorted(
+            {name for name in adapter_config.get("modules_to_save") or () if "classifier" not in name}
+        )
     return ModelSource(base, name, config, tokenizer, revision, adapter_config, settings.model_revision)
 
 

@@ -20,7 +20,7 @@ def grow_embeddings(model: Any, vocab_size: int) -> None:
         return
     console.notice(f"The embedding grows to {vocab_size:,} rows, for the tokenizer's new tokens.")
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for parameter in table.parameters():
             parameter.data[known:] = parameter.data[:known].mean(0)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from truetune.errors import InputError
 
@@ -51,13 +51,26 @@ class Loss:
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
+class Teacher(NamedTuple):
+    """A frozen model that runs on the same examples."""
+
+    setting: str  # that names it
+    model: str
+    quantization: str | None
+    head: Any  # a `heads.Head`
+    stored_width: int  # above 0, the head gives this many values a target, and a run stores them before it trains
+
+
 class Passes(Protocol):
-    """The passes without gradients that an objective can ask for. Each gives `[examples, branches]`, on the host."""
+    """The passes without gradients that an objective can ask for. Log-probs are `[examples, branches]`, on the host."""
 
     def sequence_log_probs(self, step: StepBatch) -> Tensor: ...
 
     def reference_log_probs(self, step: StepBatch) -> Tensor | None:
         """None while the model is still its own reference."""
+
+    def teacher_values(self, step: StepBatch, objective: Objective) -> tuple[Any, dict[int, Tensor]]:
+        """The teacher's head, and what it gives for the examples that this rank computes, by their places."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +85,7 @@ class Objective:
     equal_weights: ClassVar[bool] = False  # the loss weighs all tokens alike
     dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
     compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
+    classifier: ClassVar[bool] = False  # the model gives a whole chat one score
 
     def count(self, tree: Tree) -> int:
         """What an example adds to the step's denominator."""
@@ -79,6 +93,10 @@ class Objective:
 
     def head(self, step: StepBatch) -> Callable[..., Tensor] | None:
         """A `heads.Head` whose values the loss gets in place of the targets' log-probs."""
+        return None
+
+    def teacher(self, tokens: int) -> Teacher | None:
+        """`tokens` is the size of the tokenizer."""
         return None
 
     def reference_views(self, step: StepBatch) -> list[StepBatch]:

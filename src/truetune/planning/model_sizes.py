@@ -7,7 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError, first_line
-from truetune.model.capabilities import why_not_packed
+from truetune.model.capabilities import output_layer, why_not_packed
+from truetune.model.classifier import SCORE, is_classifier
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.source import ModelSource
@@ -34,7 +35,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         model = skeleton(source, settings)
     except Exception as error:  # a config can fail in any way that its model's code does
         raise InputError(f"{settings.model} cannot be built as a causal language model: {first_line(error)}") from None
-    text, embedding, head = source.text_config, model.get_input_embeddings(), model.get_output_embeddings()
+    text, embedding, head = source.text_config, model.get_input_embeddings(), output_layer(model)
     vocabulary, hidden = embedding.weight.shape
     linear = {
         name: module.weight
@@ -64,7 +65,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
 
 
 def _adapter_size(model: Any, settings: Settings) -> int:
-    whole = find_whole(model, settings.modules_to_save)
+    whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(model.config)])
     targets = find_targets(model, settings.lora_target_modules or (ALL_LINEAR,), whole)
     sides = sum(sum(model.get_submodule(name).weight.shape) for name in targets.modules)
     for name in targets.experts:

@@ -21,10 +21,9 @@ def read_given(file: str | Path | Settings | None, values: dict[str, Any]) -> tu
 
 
 def with_paths(settings: Settings) -> Settings:
-    model, ref_model = (
-        name and as_model(name, settings.trust_remote_code) for name in (settings.model, settings.ref_model)
-    )
-    settings = replace(settings, model=model, ref_model=ref_model)
+    names = settings.changed("model", "ref_model", "teacher_model")
+    models: dict[str, Any] = {name: as_model(getattr(settings, name), settings.trust_remote_code) for name in names}
+    settings = replace(settings, **models)
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
         from truetune.data.preparation import with_files
 

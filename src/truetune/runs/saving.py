@@ -76,7 +76,7 @@ def copy_processor(source: ModelSource, folder: Path) -> None:
 
 def _needs_whole_embeddings(source: ModelSource, model: Any) -> bool:
     """Whether the vocabulary grew by rows that the adapter does not hold in another way."""
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     grown = model.config.get_text_config(decoder=True).vocab_size > source.text_config.vocab_size
     return grown and not all({"token_adapter", "modules_to_save"} & table._modules.keys() for table in tables)
 

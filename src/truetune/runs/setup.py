@@ -10,9 +10,10 @@ from truetune.data.preparation import prepare
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
+from truetune.model.classifier import is_classifier, make_classifier, settle_padding
 from truetune.model.quantization import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
-from truetune.objectives import Objective
+from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs.lineage import as_trained
@@ -36,7 +37,7 @@ class RunSetup:
     @property
     def columns_fingerprint(self) -> str:
         """Columns that no loss reads are no part of the run."""
-        return self.data.columns_fingerprint if self.loss else ""
+        return self.data.columns_fingerprint if self.loss or self.objective.classifier else ""
 
     @property
     def vocabulary(self) -> int:
@@ -60,6 +61,7 @@ def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelS
     source = replace(resolve_source(settings), loaded=loaded)
     settings = with_earlier_adapter(settings, source)
     tokenizer = load_tokenizer(settings, source.tokenizer_source)
+    settings = _with_head(settings, source, tokenizer)
     limit = source.position_limit
     if limit and (settings.max_length or 0) > limit:
         raise InputError(
@@ -67,6 +69,36 @@ def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelS
         )
     max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
     return replace(settings, max_length=max_length), source, tokenizer
+
+
+def _with_head(settings: Settings, source: ModelSource, tokenizer: Any) -> Settings:
+    """A reward model or a teacher settles the objective, and the objective settles the model's head."""
+    implied = "reward" if is_classifier(source.config) else "distill" if settings.teacher_model else None
+    if (objective := settings.objective or implied) and OBJECTIVES[objective].classifier:
+        if settings.from_scratch:
+            raise InputError("A reward model starts from a language model. Leave from_scratch out.")
+        make_classifier(source.config, str(settings.model))
+        settle_padding(source.config, tokenizer)
+    elif is_classifier(source.config):
+        raise InputError(f"{settings.model} is a reward model, which has no head to train objective {objective} with.")
+    return replace(settings, objective=objective)
+
+
+def check_teacher(settings: Settings, tokenizer: Any) -> None:
+    """Before any weights load."""
+    if not (name := settings.teacher_model):
+        return
+    own = Settings(model=name, trust_remote_code=settings.trust_remote_code)
+    try:
+        theirs = load_tokenizer(own, resolve_source(own).tokenizer_source).get_vocab()
+    except InputError as error:
+        raise InputError(f"teacher_model: {str(error).removeprefix('model: ')}") from None
+    if differing := sorted(theirs.items() ^ tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+        raise InputError(
+            f"teacher_model: {name} has another tokenizer than {settings.model} (they differ at token "
+            f"{differing[0][1]}, {differing[0][0]!r}), so their distributions cannot be compared. Let it write the "
+            f"answers, with `truetune generate --model {name} --data ROWS --output_file F`, and train on F by SFT."
+        )
 
 
 def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> int:
@@ -106,4 +138,6 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
             raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
     setup = RunSetup(settings, source, tokenizer, data, plan)
     setup.fit_config()
+    if setup.objective.teacher(len(tokenizer)):
+        check_teacher(settings, tokenizer)
     return setup

@@ -62,7 +62,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
     """So that run.yaml and the saved adapter work from any folder. Hub ids stay as they are."""
     paths: dict[str, Any] = {
         name: _absolute(value)
-        for name in ("model", "ref_model", "tokenizer", "chat_template", "deepspeed")
+        for name in ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed")
         if (value := getattr(settings, name)) and not (name == "chat_template" and value in BUILT_IN_TEMPLATES)
     }
     for name in ("data", "eval_data"):

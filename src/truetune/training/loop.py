@@ -164,6 +164,10 @@ class Loop:
         """Continue the user's prompts, or else a few from the data, for the report."""
         setup, scorer = self.run.setup, self.trainer.engine.scorer
         asked = encode_prompts(setup.tokenizer, self.settings.sample_prompts, chat=setup.data.objective != "pretrain")
+        if scorer.classifies:
+            if asked:
+                console.notice("sample_prompts is ignored: a reward model writes no text.")
+            return
         if scorer.sharded and asked:
             console.notice("sample_prompts is ignored: no rank holds the whole model. Use truetune chat.")
         if scorer.sharded or not self.world.is_main:

@@ -62,15 +62,20 @@ class PassRunner:
 
     def token_values(self, step: StepBatch, head: Callable[..., Tensor] | None = None) -> list[Tensor]:
         """For each example, its targets' log-probs, or what `head` gives for them. On the host, on every rank."""
+        own = {at: values.to("cpu", copy=True) for at, values in self.own_values(step, head).items()}
+        found = {at: values for rank in self.world.gather_results(own) for at, values in rank.items()}
+        return [found.get(at, torch.zeros(0)) for at in range(len(step.trees))]
+
+    def own_values(self, step: StepBatch, head: Callable[..., Tensor] | None) -> dict[int, Tensor]:
+        """The same for this rank's examples alone, by their places, on the device."""
         found: dict[int, Tensor] = {}
 
         def keep(micro: MicroBatch, values: Tensor) -> None:
             lengths = [step.trees[at].target_count for at in micro.batch.examples]
-            found.update(zip(micro.batch.examples, (part.clone() for part in values.cpu().split(lengths)), strict=True))
+            found.update(zip(micro.batch.examples, values.split(lengths), strict=True))
 
         self._score(step, keep, head)
-        found = {at: values for rank in self.world.gather_results(found) for at, values in rank.items()}
-        return [found.get(at, torch.zeros(0)) for at in range(len(step.trees))]
+        return found
 
     def sequence_log_probs(self, step: StepBatch) -> Tensor:
         """`[examples, branches]`, on the host, on every rank."""
@@ -121,7 +126,7 @@ class PassRunner:
         return list(asked), loss_of
 
     def _asked(self, step: StepBatch, request: Request) -> dict[Batch, MicroBatch]:
-        return {replace(micro.batch, request=request): micro for micro in self.micro_batches(step)}
+        return {replace(micro.batch, request=replace(request, real=True)): micro for micro in self.micro_batches(step)}
 
     def _real(self, micro: MicroBatch, scores: Scores) -> Tensor:
         """Without the targets of filler."""

@@ -116,11 +116,11 @@ class Reference:
         return PassRunner(engine, MicroBatcher(engine, setup))
 
 
-def load_frozen(setup: RunSetup, world: World, model: str, setting: str) -> PassRunner:
+def load_frozen(setup: RunSetup, world: World, model: str, setting: str, **changes: Any) -> PassRunner:
     """Another model with the same vocabulary, in the run's layout. `setting` is the one that names it."""
     kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
     values = {name: getattr(setup.settings, name) for name in (*kept, *QUANTIZATION, *vars(LayoutSettings()))}
-    settings = as_trained(Settings(model=model, num_train_epochs=0, **values | _PLAIN))
+    settings = as_trained(Settings(model=model, num_train_epochs=0, **values | _PLAIN | changes))
     source, ours = resolve_source(settings), setup.tokenizer.get_vocab()
     for token, index in load_tokenizer(settings, source.tokenizer_source).get_vocab().items():
         if ours.get(token) != index:

@@ -10,6 +10,7 @@ from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
 from truetune.training.reference import Reference
 from truetune.training.sources import DatasetSteps
+from truetune.training.teacher import TeacherValues
 from truetune.training.trainer import Trainer
 
 
@@ -39,7 +40,15 @@ class Run:
             console.say(f"Scoring the data with the reference model {settings.ref_model}.")
             reference.compute(reference.load_frozen())
             gc.collect()
-        self.trainer = Trainer.of(setup, world, reference)
+        teacher = None
+        if wanted := setup.objective.teacher(len(setup.tokenizer)):
+            teacher = TeacherValues(wanted, setup, world)
+            if wanted.stored_width and settings.trains:
+                steps = [step for source in (dataset, *self.held_out.values()) for step in source.distinct_steps()]
+                teacher.store(steps, Path(str(settings.output_dir)))
+            else:
+                teacher.load()
+        self.trainer = Trainer.of(setup, world, reference, teacher)
         self.source: StepSource = dataset
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:

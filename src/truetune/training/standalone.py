@@ -19,7 +19,7 @@ from truetune.objectives import OBJECTIVES, Objective
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
-from truetune.runs.setup import RunSetup, open_model, vocabulary_size
+from truetune.runs.setup import RunSetup, check_teacher, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.groups.output import OutputSettings
@@ -115,6 +115,7 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     settings = defaults.for_length(defaults.for_objective(given, objective), given.max_steps or 0)
     setup = RunSetup(settings, source, tokenizer, data, StepPlan(1, int(settings.batch_size or 1)))
     setup.fit_config()
+    check_teacher(settings, tokenizer)
     return on_device(setup, world), world, rows
 
 

@@ -26,6 +26,7 @@ from truetune.training.micro_batches import MicroBatcher
 from truetune.training.passes import LossCall, PassRunner, fits_in_memory
 from truetune.training.reference import Reference
 from truetune.training.standalone import RowSteps, open_standalone
+from truetune.training.teacher import TeacherValues
 
 _ROWS_NAMED = 16
 
@@ -44,11 +45,12 @@ class Trainer:
             self.reference.remember_start(self.engine)
 
     @classmethod
-    def of(cls, setup: RunSetup, world: World, reference: Reference) -> Self:
+    def of(cls, setup: RunSetup, world: World, reference: Reference, teacher: TeacherValues | None = None) -> Self:
         """For a run that is set up already."""
         trainer = cls.__new__(cls)
         trainer._rows = RowSteps(setup.settings, setup.tokenizer, world, setup.vocabulary)
         trainer._start(setup, world, reference)
+        trainer._teacher = teacher
         if setup.objective.compares:
             reference.remember_start(trainer.engine)
         return trainer
@@ -66,6 +68,7 @@ class Trainer:
             allow_tf32(self.settings.precision != "fp32" if self.settings.tf32 is None else self.settings.tf32)
         self.passes = PassRunner(self.engine, MicroBatcher(self.engine, setup))
         self.reference, self.loss_scale = reference, LossScale()
+        self._teacher: TeacherValues | None = None
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
         self._discarded = False  # their gradients
@@ -145,6 +148,14 @@ class Trainer:
             return None
         with self.reference_model() as passes:
             return passes.sequence_log_probs(step)
+
+    def teacher_values(self, step: StepBatch, objective: Objective) -> tuple[Any, dict[int, Tensor]]:
+        if self._teacher is None:
+            teacher = objective.teacher(len(self.tokenizer))
+            assert teacher is not None
+            self._teacher = TeacherValues(teacher, self.setup, self.world)
+        places = [place for micro in self.passes.micro_batches(step) for place in micro.batch.examples]
+        return self._teacher.teacher.head, self._teacher(step, places)
 
     @contextmanager
     def reference_model(self) -> Iterator[PassRunner]:

@@ -29,6 +29,7 @@ class Options:
     train_on: str
     chosen_only: bool  # SFT on preference data
     vocabulary: int
+    scored: bool = False  # a classifier reads each whole chat, and scores its last token
 
 
 class TooLong(Exception):
@@ -103,6 +104,9 @@ class Renderer:
 
     def _pair(self, row: Pair, made: Rendered) -> Tree:
         chosen, rejected = self._chat(row.chosen, CHOSEN, made), self._chat(row.rejected, REJECTED, made)
+        if self.options.scored:
+            chosen = (replace(chosen[0], columns={"margin": np.full(len(chosen[0]), row.margin)}),)
+            rejected = (replace(rejected[0], columns={"margin": np.zeros(len(rejected[0]))}),)
         if [path.tokens.tobytes() for path in chosen] == [path.tokens.tobytes() for path in rejected]:
             cut = " within max_length" if made.truncated else ""
             raise Dropped(f"whose chosen and rejected answers are the same tokens{cut}")
@@ -111,6 +115,8 @@ class Renderer:
     def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
         if chat.variables:
             return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
+        if self.options.scored:
+            return (self._whole(chat, branch, made),)
         paths: list[TokenPath] = []
         limit = self.options.max_length
         for prompt, answer, after_user in self._turn_texts(chat, made):
@@ -125,6 +131,19 @@ class Renderer:
             if start >= (limit if after_user else 8 * limit):
                 break  # later prompts are longer still: a template shortens history only when the user speaks
         return self.fit(paths, made, everything=self.options.train_on == "all")
+
+    def _whole(self, chat: Chat, branch: int, made: Rendered) -> TokenPath:
+        """As `apply_chat_template` gives it. A cut chat would be scored on the wrong token, so it is dropped."""
+        self._answers(chat, made)
+        chat, template, limit = self._guard.as_text(chat, made.typed), self._turns.template, self.options.max_length
+        self._turns.texts(chat.messages, chat.tools)  # refuses what the template would lose
+        ids, _ = self._encode(template.render(template.adapt(chat.messages), chat.tools), "")
+        if len(ids) > limit and self.options.too_long == "error":
+            raise TooLong(f"it has at least {len(ids):,} tokens, and max_length is {limit:,}")
+        if len(ids) > limit:
+            raise Dropped(f"longer than max_length {limit}, which a reward model cannot cut: raise --max_length")
+        last = np.flatnonzero(np.array(ids) != self.encoder.tokenizer.pad_token_id)[-1]
+        return TokenPath.of(ids, np.arange(len(ids)) == last, branch)
 
     def _encode(self, prompt: str, answer: str) -> tuple[list[int], int]:
         """The ids, and where the answer starts. Text far past `max_length` is not worth tokenizing."""

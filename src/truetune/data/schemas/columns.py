@@ -46,7 +46,11 @@ class ShapeFinder:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
                 raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}.")
         self._objective = objective
-        self.choices = self._mapped, objective == "pretrain"  # all that decides how a row is read
+        self.choices = (
+            self._mapped,
+            objective == "pretrain",
+            objective == "reward",
+        )  # all that decides how a row is read
         self._fits = lru_cache(1024)(self._find)
 
     def knows(self, name: str) -> bool:
@@ -91,10 +95,12 @@ class ShapeFinder:
 
     def _find(self, names: tuple[str, ...]) -> list[Fit]:
         parts = self._parts(names)
+        if self._objective != "reward":
+            parts.pop("margin", None)
         named = {part for part, name in self._mapped.items() if name}
         shapes = [shape for shape in SHAPES if {*shape.needs} <= {*parts} and named <= shape.uses]
         shapes = [shape for shape in shapes if {*shape.needs} <= named] or shapes
-        if self._objective:
+        if self._objective and self._objective != "distill":  # which takes text and chats alike
             shapes = [s for s in shapes if (s.title == "text") == (self._objective == "pretrain") or s.rank] or shapes
         if not shapes:
             raise BadRow(

@@ -37,6 +37,7 @@ class Chat:
 class Pair:
     chosen: Chat
     rejected: Chat
+    margin: float = 0.0  # by which a reward model should prefer `chosen`
 
 
 @dataclass(frozen=True)

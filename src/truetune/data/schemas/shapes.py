@@ -1,8 +1,10 @@
 """The shapes that a row can have, and how each is read."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -127,7 +129,15 @@ def _read_pair(shape: Shape, row: Columns) -> Row:
             prompt, sides = _split_shared_text(row["chosen"], row["rejected"])
     if not prompt or all(side and side[0]["role"] in ("system", "developer", "user") for side in sides):
         prompt, sides = _split_shared_messages(prompt, *sides)
-    return Pair(*(_chat(row, prompt, side) for side in sides))
+    chosen, rejected = (_chat(row, prompt, side) for side in sides)
+    return Pair(chosen, rejected, _margin(row))
+
+
+def _margin(row: Columns) -> float:
+    with suppress(TypeError, ValueError):
+        if math.isfinite(margin := float(row.get("margin") or 0)):
+            return margin
+    raise BadRow(f"`margin` is {row['margin']!r:.40}, not a number")
 
 
 def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], list[list[Message]]]:
@@ -223,8 +233,11 @@ SHAPES = (
         for prompt, answers in _ANSWERS.items()
         for answer in answers
     ),
-    *(Shape("preference pairs", (part, "chosen", "rejected"), _context_of(part), _read_pair, 2) for part in _PROMPTS),
-    Shape("preference pairs", ("chosen", "rejected"), _AROUND, _read_pair, 1),
+    *(
+        Shape("preference pairs", (part, "chosen", "rejected"), (*_context_of(part), "margin"), _read_pair, 2)
+        for part in _PROMPTS
+    ),
+    Shape("preference pairs", ("chosen", "rejected"), (*_AROUND, "margin"), _read_pair, 1),
     Shape("text", ("text",), (), lambda _, row: Document(_text(row, "text"))),
     Shape(
         "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from truetune import console
 from truetune.errors import InputError, first_line
+from truetune.model.classifier import SCORE, is_classifier
 from truetune.model.lora import saved
 from truetune.model.lora.targets import (
     FUSED,
@@ -38,7 +39,7 @@ def attach_adapter(model: Any, source: ModelSource, settings: Settings, tokens: 
         return saved.merge_adapter(saved.load_adapter(model, source)).requires_grad_(True)
 
     learned = saved.read_adapter(model, source) if source.adapter else saved.Learned()
-    whole = find_whole(model, settings.modules_to_save)
+    whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(source.config)])
     targets = find_targets(model, settings.lora_target_modules, whole | set(learned.whole))
     tokens = sorted({*tokens, *(token for rows in learned.rows.values() for token in rows)})
     adapted = _inject(model, source, settings, targets | learned.targets, whole | set(learned.whole), tokens)
@@ -68,7 +69,8 @@ def _inject(
     doubled = [rf".*\.{re.escape(FUSED)}"] if matching(targets.experts, [FUSED]) else []
     modules = shortest(targets.modules, names)
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if source.is_plain_causal_lm else None,  # with no task, peft records the model's class
+        # With no task, peft records the model's class.
+        task_type="SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM" if source.is_plain_causal_lm else None,
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=0.0 if targets.experts else settings.lora_dropout,

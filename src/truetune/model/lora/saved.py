@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from truetune import console
 from truetune.compat import unless_imported
 from truetune.errors import InputError, first_line
+from truetune.model.capabilities import output_layer
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.source import ModelSource
 
@@ -66,7 +67,7 @@ def keep_in_fp32(adapted: Any) -> None:
     base = adapted.get_base_model()
     for wrapper in _wrappers(base, peft.utils.ModulesToSaveWrapper).values():
         dtype = next(wrapper.original_module.parameters()).dtype
-        if dtype in (torch.bfloat16, torch.float16) and wrapper is not base.get_output_embeddings():
+        if dtype in (torch.bfloat16, torch.float16) and wrapper is not output_layer(base):
             wrapper.register_forward_hook(
                 lambda _, __, out, dtype=dtype: out.to(dtype) if torch.is_tensor(out) else out
             )
@@ -81,7 +82,7 @@ def keep_in_fp32(adapted: Any) -> None:
 def merge_adapter(adapted: Any) -> Any:
     """The plain model with the adapter folded in."""
     base = adapted.get_base_model()
-    embedding, head = _innermost(base.get_input_embeddings()), _innermost(base.get_output_embeddings())
+    embedding, head = _innermost(base.get_input_embeddings()), _innermost(output_layer(base))
     if tied := head.weight is embedding.weight:  # or what is merged into one would reach the other too
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     try:
@@ -158,7 +159,7 @@ def _carry_rows(learned: Learned, model: Any, source: ModelSource) -> None:
             values.data[tokens.index(token)] = row
     names = table_names(model)
     if len(kept := [learned.whole[name] for name in names if name in learned.whole]) and (
-        model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        model.get_input_embeddings().weight is output_layer(model).weight
         and (len(kept) < len(names) or not torch.equal(kept[0]["weight"], kept[-1]["weight"]))
     ):
         raise _not_continued(source, "it trained the tied embedding and head apart")

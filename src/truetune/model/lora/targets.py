@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
-from truetune.model.capabilities import text_modules
+from truetune.model.capabilities import output_layer, text_modules
 
 ALL_LINEAR = "all-linear"
 FUSED = "gate_up_proj"
@@ -103,7 +103,7 @@ def _is_usual_target(model: Any, name: str) -> bool:
     module = model.get_submodule(name)
     path, _, leaf = name.rpartition(".")
     parent = model.get_submodule(path)
-    if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
+    if isinstance(module, nn.Embedding) or module is output_layer(model):
         return False
     kinds = type(parent).__name__ + type(module).__name__
     if leaf in ("gate", "router", "wg") or any(word in kinds for word in ("Router", "Gating", "GroupedLinear")):

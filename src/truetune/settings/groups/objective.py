@@ -46,4 +46,5 @@ class ObjectiveSettings:
 
     if TYPE_CHECKING:  # those that code outside the objectives reads
         ref_model: str | None = None
+        teacher_model: str | None = None
         label_smoothing: float = 0.0

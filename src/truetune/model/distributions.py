@@ -1,0 +1,50 @@
+"""A head for losses over whole distributions. It forms a chunk of logits at a time, with their gradient."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from truetune.model.heads import HeadCall, LogitTransform, chunk_rows, linear_head
+
+# (fp32 logits, which targets they are of, whether the gradient is wanted) -> a loss for each, and its gradient by the
+# logits. It may overwrite the logits.
+DistributionLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+def distribution_head(
+    module: nn.Module,
+    logits: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    hidden: Tensor,
+    loss: DistributionLoss,
+    call: HeadCall,
+) -> Tensor:
+    rows, kernel = torch.arange(len(hidden), device=hidden.device), partial(_through_transform, loss)
+    if type(module) is nn.Linear:
+        return linear_head(hidden, module.weight, module.bias, call._replace(targets=rows), kernel)
+
+    def chunk(states: Tensor, places: Tensor) -> Tensor:
+        raw = logits(states).float()
+        with torch.autocast(raw.device.type, enabled=False):
+            values, gradient = kernel(raw.detach().clone(), places, call.transform, raw.requires_grad)
+        return values if gradient is None else values + ((raw - raw.detach()) * gradient).sum(1)
+
+    size = chunk_rows(vocabulary, hidden.device)
+    pieces = zip(hidden.split(size), rows.split(size), strict=True)
+    return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
+
+
+def _through_transform(
+    loss: DistributionLoss, raw: Tensor, rows: Tensor, transform: LogitTransform, wants_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    shaped = transform(raw.float())
+    steepness = 1 - (shaped / transform.cap).square() if transform.cap and wants_gradient else None
+    values, gradient = loss(shaped, rows, wants_gradient)
+    if gradient is None:
+        return values, None
+    if steepness is not None:
+        gradient *= steepness
+    return values, (gradient if transform.scale == 1 else gradient.mul_(transform.scale)).to(raw.dtype)

@@ -1,0 +1,69 @@
+"""Distillation: the student learns the teacher's whole distribution at each token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from annotated_types import Ge, Le
+
+from truetune.errors import InputError
+from truetune.fields import Positive, Rate, setting
+from truetune.objectives.objective import Inputs, Loss, Objective, Passes, Teacher
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from truetune.step import StepBatch
+    from truetune.tree import Tree
+
+Share = Annotated[float, Ge(0), Le(1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distill(Objective):
+    teacher_model: str | None = setting(None, "The model to distil.", aliases=("teacher_model_name_or_path",))
+    teacher_quantization: Literal["4bit", "8bit"] | None = setting(None, "Keep the teacher's weights quantised.")
+    teacher_top_k: Positive | None = setting(
+        None, "Store the teacher's k likeliest tokens before training, and do not keep it in memory."
+    )
+    beta: Rate = setting(1.0, "Distillation: 0 is forward KL, 1 is reverse KL, and between them is their mixture.")
+    lmbda: Share = setting(0.0, "Distillation: the share of answers that the student samples.")
+    sft_weight: Rate = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
+    temperature: float = 1.0
+    title = "distillation"
+    rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
+    learning_rates = (2e-5, 2e-4)
+    chosen_only = equal_weights = dropout = True
+
+    def __post_init__(self) -> None:
+        if not self.teacher_model:
+            raise InputError("objective distill needs teacher_model: the model to learn from.")
+        if self.beta > 1:
+            raise InputError(f"beta must be from 0 (forward KL) to 1 (reverse KL) for distill; got {self.beta}.")
+        if not self.temperature:
+            raise InputError("temperature must be above 0 for distill, since it divides both models' logits.")
+        if self.lmbda and self.teacher_top_k:
+            raise InputError("teacher_top_k scores the data before training, so it cannot score lmbda's samples.")
+
+    def teacher(self, tokens: int) -> Teacher:
+        from truetune.objectives.divergence import TopKTeacher, WholeTeacher
+
+        k = self.teacher_top_k and min(self.teacher_top_k, tokens)
+        head = TopKTeacher(k, self.temperature, tokens) if k else WholeTeacher()
+        return Teacher("teacher_model", str(self.teacher_model), self.teacher_quantization, head, 2 * (k or 0))
+
+    def count(self, tree: "Tree") -> int:
+        return tree.target_count
+
+    def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
+        from truetune.objectives.divergence import Divergence
+
+        head, given = passes.teacher_values(step, self)
+        step.attached["head"] = Divergence(head, given, self.beta, self.temperature, self.sft_weight)
+        return {}
+
+    def head(self, step: "StepBatch") -> Callable[..., "Tensor"]:
+        return step.attached["head"]
+
+    def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        return Loss(log_probs.sum())  # this head gives each token's loss

@@ -1,0 +1,25 @@
+"""A reward model: one score for a whole chat, trained with the Bradley-Terry loss."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from truetune.fields import Rate, setting
+from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.pairwise import logsigmoid, margin, reward_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reward(Objective):
+    center_rewards_coefficient: Rate = setting(0.0, "Reward models: weight of a term that centres the scores on 0.")
+    title = "reward modelling"
+    rows = ("preference pairs",)
+    learning_rates = (1e-5, 1e-4)
+    compares = classifier = True
+
+    def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        scores = inputs.sums(log_probs)  # a classifier gives one value for each side of a pair
+        losses = -logsigmoid(margin(scores) - inputs.sums(inputs["margin"])[:, 0])
+        return Loss((losses + self.center_rewards_coefficient * scores.sum(1).square()).sum(), reward_metrics(scores))

@@ -1,0 +1,90 @@
+"""Distillation, beside TRL's loss and the divergences written out on both models' whole logits."""
+
+import pytest
+import torch
+from torch.nn.functional import kl_div
+
+import truetune
+from tests.helpers import oracle
+from tests.helpers.tiny import make_model, make_tokenizer, save_model, sft_rows, step_lines
+
+ROWS = sft_rows(5)
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("teacher"), hidden_size=64, seed=1)
+
+
+def paths(model, data=ROWS):
+    found = [path for row in oracle.sequences(model, data) for path in row]
+    return [(torch.tensor([path["input_ids"]]), torch.tensor([path["trained"][1:]]).bool()) for path in found]
+
+
+def logits(model, sequences):
+    return torch.cat([model(ids).logits[:, :-1][trained] for ids, trained in sequences])
+
+
+def distil(student, teacher, folder, **more):
+    settings = {"model": student, "teacher_model": teacher, "data": ROWS, "micro_batch_tokens": 64}
+    return truetune.train(**settings | oracle.ONE_SGD_STEP | more, output_dir=folder).output_dir
+
+
+@pytest.mark.parametrize(("beta", "temperature"), [(0, 1), (1, 1), (0.3, 2)])
+def test_the_loss_and_gradients_are_trls(tiny_llama, teacher, tmp_path, beta, temperature):
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
+    models, sequences = [oracle.load(tiny_llama), oracle.load(teacher).requires_grad_(False)], paths(tiny_llama)
+    hidden = [torch.cat([each.model(ids)[0][:, :-1] for ids, _ in sequences], 1) for each in models]
+    mask = torch.cat([trained for _, trained in sequences], 1)
+    heads = (each.lm_head.weight for each in models)
+    loss, *_ = _chunked_divergence_loss(*hidden, *heads, mask, beta, temperature=temperature)
+    oracle.assert_step_matches(
+        distil(tiny_llama, teacher, tmp_path, beta=beta, temperature=temperature), tiny_llama, loss, models[0]
+    )
+
+
+def test_soft_caps_padding_rows_plain_text_and_a_cross_entropy_term(tmp_path):
+    capped = {"final_logit_softcapping": 1.5, "head_dim": 8}
+    student = save_model(tmp_path / "student", "gemma2", vocab_size=400, **capped)
+    teacher, text = save_model(tmp_path / "teacher", "gemma2", seed=1, **capped), [{"text": ROWS[0]["completion"]}]
+    model, sequences = oracle.load(student), paths(student, text)
+    ours, theirs = logits(model, sequences), logits(oracle.load(teacher), sequences).detach()
+    loss = kl_div(ours[:, :384].log_softmax(1), theirs.log_softmax(1), log_target=True, reduction="batchmean")
+    loss += 0.5 * torch.nn.functional.cross_entropy(ours, sequences[0][0][0, 1:])
+    oracle.assert_step_matches(
+        distil(student, teacher, tmp_path / "run", data=text, beta=0, sft_weight=0.5), student, loss, model
+    )
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_the_top_k_and_their_rest_are_stored_once(tiny_llama, teacher, tmp_path, beta):
+    model, sequences = oracle.load(tiny_llama), paths(tiny_llama)
+    ours, theirs = logits(model, sequences).softmax(1), logits(oracle.load(teacher), sequences).softmax(1).detach()
+    tops = (each.gather(1, theirs.topk(8).indices) for each in (ours, theirs))
+    ours, theirs = (torch.cat([top, 1 - top.sum(1, keepdim=True)], 1) for top in tops)
+    first, second = (ours, theirs) if beta else (theirs, ours)
+    loss = (first * (first / second).log()).sum(1).mean()
+    oracle.assert_step_matches(
+        distil(tiny_llama, teacher, tmp_path, beta=beta, teacher_top_k=8), tiny_llama, loss, model
+    )
+    assert len(list((tmp_path / "teacher").iterdir())) == 1
+
+
+def test_an_adapter_on_the_head_and_a_quantised_teacher(tiny_llama, teacher, tmp_path):
+    more = {"lora_r": 4, "lora_target_modules": ["q_proj", "lm_head"], "max_steps": 3}
+    exact = step_lines(distil(tiny_llama, teacher, tmp_path / "exact", **more))
+    rounded = step_lines(distil(tiny_llama, teacher, tmp_path / "rounded", **more, teacher_quantization="8bit"))
+    ours, theirs = (logits(oracle.load(name), paths(tiny_llama)).log_softmax(1) for name in (tiny_llama, teacher))
+    assert exact[0]["loss"] == pytest.approx((ours.exp() * (ours - theirs)).sum(1).mean().item(), rel=1e-4)
+    assert exact[2]["loss"] < exact[0]["loss"]
+    assert 0 < abs(rounded[0]["loss"] / exact[0]["loss"] - 1) < 0.01
+
+
+def test_another_tokenizer_is_refused_before_any_weights_load(tiny_llama, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["pebble"])
+    tokenizer.save_pretrained(tmp_path)
+    make_model().config.save_pretrained(tmp_path)
+    with pytest.raises(truetune.InputError, match=r"'pebble'.*truetune generate"):
+        distil(tiny_llama, tmp_path, tmp_path / "run")

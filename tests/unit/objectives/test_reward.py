@@ -1,0 +1,103 @@
+"""Reward models, beside TRL's RewardTrainer and transformers' own classifier."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import truetune
+from tests.helpers.oracle import ONE_SGD_STEP
+from tests.helpers.tiny import pair_rows, save_model, sft_rows, step_lines
+
+ENDS_IN_EOS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+ENDS_IN_EOS += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+
+def chats(count, seed=0):
+    def side(row, name):
+        return [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[name]}]
+
+    return [{name: side(row, name) for name in ("chosen", "rejected")} for row in pair_rows(count, seed)]
+
+
+def load(folder, **options):
+    return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, **options).eval()
+
+
+@torch.no_grad()
+def scores(model, tokenizer, rows, together):
+    texts = [
+        tokenizer.apply_chat_template(row[side], tokenize=False) for row in rows for side in ("chosen", "rejected")
+    ]
+    groups = [texts] if together else [[text] for text in texts]
+    return torch.cat([model(**tokenizer(group, padding=True, return_tensors="pt")).logits for group in groups]).view(
+        -1, 2
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_loss_and_gradients_are_trls(family, tmp_path):
+    from trl import RewardConfig, RewardTrainer
+
+    rows = [row | {"margin": at / 4} for at, row in enumerate(chats(5))]
+    settings = {"model": save_model(tmp_path / "base", family), "data": rows, "objective": "reward"} | ONE_SGD_STEP
+    start = truetune.train(**settings | {"learning_rate": 0}, output_dir=tmp_path / "start").output_dir
+    settings |= {"center_rewards_coefficient": 0.3, "micro_batch_tokens": 60}
+    run = truetune.train(**settings, output_dir=tmp_path / "run").output_dir
+
+    config = RewardConfig(tmp_path / "trl", center_rewards_coefficient=0.3, use_cpu=True, bf16=False, report_to=[])
+    peer = RewardTrainer(load(start), config, train_dataset=Dataset.from_list(rows))
+    loss = peer.compute_loss(peer.model, peer.data_collator(list(peer.train_dataset)))
+    loss.backward()
+    assert step_lines(run)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    for before, after in zip(peer.model.parameters(), load(run).parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("base", "more"),
+    [
+        ({}, {}),
+        ({"pad_token_id": 2, "tie_word_embeddings": False}, {"chat_template": ENDS_IN_EOS}),
+        ({}, {"lora_r": 4}),
+        ({"hidden_size": 64}, {"lora_r": 4, "load_in_4bit": True}),
+    ],
+    ids=["full", "pad-is-eos", "lora", "qlora"],
+)
+def test_the_result_gives_the_trained_scores(base, more, tmp_path):
+    held_out, folder = chats(6, seed=1), tmp_path / "run"
+    if template := more.get("chat_template"):
+        (tmp_path / "chat.jinja").write_text(template)
+        more = {"chat_template": tmp_path / "chat.jinja"}
+    settings = {"model": save_model(tmp_path / "base", **base), "data": chats(64), "eval_data": held_out} | more
+    result = truetune.train(**settings, objective="reward", epochs=3, lr=5e-3, precision="fp32", output_dir=folder)
+    assert result.eval["eval_accuracy"] >= 5 / 6
+    assert truetune.evaluate(model=folder, data=held_out) == pytest.approx(result.eval | {"step": 0}, rel=1e-3)
+    if "lora_r" in more:
+        folder = truetune.export(folder, to=tmp_path / "merged", dequantize="load_in_4bit" in more).path
+    for together in (False, True):
+        found = scores(load(folder), AutoTokenizer.from_pretrained(folder), held_out, together)
+        expected = [result.eval["eval_reward_chosen"], result.eval["eval_reward_rejected"]]
+        assert found.mean(0).tolist() == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_pairs_prompt_is_computed_once_and_a_trainer_gives_its_scores(tiny_llama):
+    trainer, rows, widths = truetune.Trainer(model=tiny_llama, objective="reward", precision="fp32"), chats(1), []
+    expected = scores(copy.deepcopy(trainer.model), trainer.tokenizer, rows, together=False)
+    trainer.model.model.norm.register_forward_hook(lambda _, __, hidden: widths.append(hidden.shape[:2].numel()))
+    torch.testing.assert_close(torch.stack(trainer.log_probs(rows)), expected, atol=1e-5, rtol=1e-4)
+    chosen, rejected = (trainer.tokenizer.apply_chat_template(chat)["input_ids"] for chat in rows[0].values())
+    shared = next(at for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
+    assert widths == [len(chosen) + len(rejected) - shared]
+
+
+def test_what_cannot_be_scored_is_named(tiny_llama):
+    settings = {"model": tiny_llama, "objective": "reward"}
+    with pytest.raises(truetune.InputError, match="`margin` is 'wide'"):
+        truetune.inspect(**settings, data=[chats(1)[0] | {"margin": "wide"}])
+    with pytest.raises(truetune.InputError, match="cannot train objective reward"):
+        truetune.inspect(**settings, data=sft_rows(2))
+    assert "cannot cut" in " ".join(truetune.inspect(**settings, data=chats(9), max_length=24).problems())
+    assert truetune.plan(**settings, data=chats(4), lora_r=2).trained_parameters == 2048 + 32
