@@ -28,7 +28,8 @@ SHAPED_LOGITS = {
 CHANGES = SHAPED_LOGITS | {"mistral": {"sliding_window": 4}}
 PACKED = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 granite cohere".split()
 PACKED += "mixtral qwen3_moe glm4_moe_lite deepseek_v3 gpt_oss".split()
-PADDED = {"lfm2": "conv layers", "qwen3_5_text": "linear_attention layers", "bloom": "attention interface"}
+PACKED += "lfm2 qwen3_5_text qwen3_next nemotron_h granitemoehybrid".split()
+PADDED = {"jamba": "cannot keep packed examples apart", "bloom": "attention interface"}
 
 
 def open_scorer(folder, **settings):

@@ -1,0 +1,250 @@
+"""Convolutions and recurrent layers over a packed batch: a token follows its ancestors, and not its neighbours.
+
+transformers' hybrids call a few functions that their families share, by name. While a packed batch runs, those names
+stand for the versions here, which rearrange the tokens and call the model's own function.
+"""
+
+import importlib.util
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.batch import Segments, to_device
+
+_CONVOLUTION, _DELTA_RULE, _MAMBA2 = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan"
+_FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # knows no trees; given None, a layer takes its steps one by one
+_CHUNK, _SMALLEST_CHUNK = 64, 16
+# (inputs [runs, tokens, ...], the runs' first states or None, a chunk's length) -> outputs, and the last states
+Scan = Callable[[Sequence[Tensor], Tensor | None, int], tuple[Tensor, Tensor]]
+
+
+class Run(NamedTuple):
+    """Tokens that follow each other with no branch between them."""
+
+    start: int
+    stop: int
+    parent: int | None  # the run that ends in the token before its first
+    depth: int
+
+
+class TreeRecurrence:
+    def __init__(self, model: nn.Module) -> None:
+        self._segments: Segments | None = None
+        ours = {_CONVOLUTION: tree_convolution, _DELTA_RULE: tree_delta_rule, _MAMBA2: tree_mamba2}
+        self._swaps: list[tuple[dict[str, Any], str, Any]] = []
+        for names in _namespaces(model):
+            # A stand-in walks the segments in Python, so compiled blocks must leave it alone.
+            found = {name: partial(self._call, ours[name], names[name]) for name in ours.keys() & names.keys()}
+            self._swaps += [(names, name, torch.compiler.disable(function)) for name, function in found.items()]
+            self._swaps += [(names, _FUSED_MAMBA2, lambda *_, **__: None)] * (_FUSED_MAMBA2 in names)
+
+    @contextmanager
+    def over(self, segments: Segments | None) -> Iterator[None]:
+        swaps = [] if segments is None else self._swaps
+        outer, own = self._segments, [names[name] for names, name, _ in swaps]
+        self._segments = segments
+        for names, name, function in swaps:
+            names[name] = function
+        try:
+            yield
+        finally:
+            self._segments = outer
+            for (names, name, _), function in zip(swaps, own, strict=True):
+                names[name] = function
+
+    def _call(self, ours: Callable[..., Any], own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return (
+            own(*arguments, **keywords) if self._segments is None else ours(own, self._segments, *arguments, **keywords)
+        )
+
+
+def is_recurrent(model: nn.Module) -> bool:
+    return bool(_namespaces(model))
+
+
+def packs_recurrence(model: nn.Module) -> bool:
+    """Whether the model's recurrent layers are all of the kinds that this file knows."""
+    scanning = [vars(sys.modules[type(module).__module__]) for module in model.modules() if hasattr(module, "A_log")]
+    return is_recurrent(model) and all(names.keys() & {_DELTA_RULE, _MAMBA2} for names in scanning)
+
+
+def tree_convolution(
+    own: Callable[..., Tensor],
+    segments: Segments,
+    hidden_states: Tensor,
+    weight: Tensor,
+    *arguments: Any,
+    **keywords: Any,
+) -> Tensor:
+    """Each segment gets its last few ancestors in front of it, or zeros. `hidden_states` is `[1, channels, tokens]`."""
+    keywords = {name: keywords[name] for name in keywords.keys() & {"bias", "activation", "dilation"}}
+    reach = (weight.shape[-1] - 1) * keywords.get("dilation", 1)
+    if ("convolution", reach) not in segments.plans:
+        segments.plans["convolution", reach] = _send(_with_ancestors(segments, reach), hidden_states.device)
+    spread, kept = segments.plans["convolution", reach]
+    rows = nn.functional.pad(hidden_states[0].T, (0, 0, 0, 1)).index_select(0, spread)
+    return own(rows.T[None], weight, *arguments, **keywords)[0].T.index_select(0, kept).T[None]
+
+
+def tree_delta_rule(
+    own: Callable[..., Any],
+    segments: Segments,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": keywords.get("use_qk_l2norm_in_kernel", False)}
+    if (groups := value.shape[2] // key.shape[2]) > 1:
+        query, key = query.repeat_interleave(groups, 2), key.repeat_interleave(groups, 2)
+    inputs = query, key, value, g, beta
+    if (kernel := fla_kernel(query.device.type)) is not None and value.dtype != torch.float32:
+        return _by_levels(partial(kernel, **options), segments, inputs), None
+
+    def scan(parts: Sequence[Tensor], states: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
+        return inspect.unwrap(own)(*parts, chunk_size=chunk, initial_state=states, **options)
+
+    return _by_lengths(scan, segments, inputs), None
+
+
+def tree_mamba2(
+    own: Callable[..., Any], segments: Segments, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **keywords: Any
+) -> Tensor:
+    if keywords.get("z") is not None:
+        raise NotImplementedError("its scan has a gate of its own")
+    # The step is finished here, so that padding can have a step of 0, which leaves the state as it is.
+    dt = dt if keywords.get("dt_bias") is None else dt + keywords["dt_bias"].to(dt.dtype)
+    dt = nn.functional.softplus(dt) if keywords.get("dt_softplus") else dt
+    dt = dt.clamp(*keywords.get("dt_limit") or (0.0, None))
+
+    def scan(parts: Sequence[Tensor], states: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
+        options = {"chunk_size": chunk, "D": keywords.get("D"), "initial_states": states, "return_final_states": True}
+        return own(*parts[:2], a, *parts[2:], **options)
+
+    return _by_lengths(scan, segments, (x, dt, b, c))
+
+
+@cache
+def fla_kernel(device: str) -> Callable[..., Any] | None:
+    if device != "cuda" or importlib.util.find_spec("fla") is None:
+        return None
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule
+
+
+def runs_of(segments: Segments) -> list[Run]:
+    """The segments, cut wherever a branch leaves one. Parents come before their children."""
+    starts, owned = segments.query_starts[:-1].tolist(), np.diff(segments.query_starts)
+    before = {
+        start: int(keys[-count - 1]) if len(keys := segments.keys(at)) > count else None
+        for at, (start, count) in enumerate(zip(starts, owned, strict=True))
+    }
+    cuts = sorted({*segments.query_starts.tolist(), *(token + 1 for token in before.values() if token is not None)})
+    runs: list[Run] = []
+    ending: dict[int | None, int] = {}
+    for start, stop in pairwise(cuts):
+        parent = ending.get(before.get(start, start - 1))
+        ending[stop - 1] = len(runs)
+        runs.append(Run(start, stop, parent, 0 if parent is None else runs[parent].depth + 1))
+    return runs
+
+
+def _by_lengths(scan: Scan, segments: Segments, inputs: Sequence[Tensor]) -> Tensor:
+    """Runs of one depth that fill the same number of chunks go together, padded with tokens that change no state."""
+
+    def padded(run: Run) -> int:
+        length = run.stop - run.start
+        return length + -length % _CHUNK if length > _CHUNK else max(1 << (length - 1).bit_length(), _SMALLEST_CHUNK)
+
+    def group(parts: list[Tensor], states: Tensor | None, runs: list[Run]) -> tuple[Tensor, Tensor]:
+        width = padded(runs[0])
+        outputs, states = scan([part.unflatten(0, (len(runs), width)) for part in parts], states, min(width, _CHUNK))
+        return outputs.flatten(0, 1), states
+
+    return _scan_tree(group, segments, inputs, padded)
+
+
+def _by_levels(kernel: Callable[..., Any], segments: Segments, inputs: Sequence[Tensor]) -> Tensor:
+    """All the runs of one depth in one call of a variable-length kernel."""
+
+    def group(parts: list[Tensor], states: Tensor | None, runs: list[Run]) -> tuple[Tensor, Tensor]:
+        if (key := ("bounds", runs[0])) not in segments.plans:  # the same tensor, since fla caches by identity
+            (segments.plans[key],) = _send([np.cumsum([0, *(run.stop - run.start for run in runs)])], parts[0].device)
+        query, keys, value, g, beta = (part[None] for part in parts)
+        outputs, states = kernel(
+            query, keys, value, g=g, beta=beta, initial_state=states, cu_seqlens=segments.plans[key]
+        )
+        return outputs[0], states
+
+    return _scan_tree(group, segments, inputs, None)
+
+
+def _scan_tree(
+    scan: Callable[[list[Tensor], Tensor | None, list[Run]], tuple[Tensor, Tensor]],
+    segments: Segments,
+    inputs: Sequence[Tensor],
+    padded: Callable[[Run], int] | None,
+) -> Tensor:
+    """Scan groups of runs, each run from its parent's last state. Inputs and the output are `[1, tokens, ...]`."""
+    if (name := ("scan", padded is None)) not in segments.plans:
+        segments.plans[name] = _grouped(segments, padded, inputs[0].device)
+    runs, groups, sizes, spread, kept = segments.plans[name]
+    pieces = [
+        torch.cat([part[0], torch.zeros_like(part[0, :1])]).index_select(0, spread).split(sizes) for part in inputs
+    ]
+    outputs, last = [], {}
+    for group, *parts in zip(groups, *pieces, strict=True):
+        first = None if runs[group[0]].parent is None else torch.stack([last[runs[at].parent] for at in group])
+        output, states = scan(parts, first, [runs[at] for at in group])
+        outputs.append(output)
+        last.update(zip(group, states.unbind(), strict=True))
+    return torch.cat(outputs).index_select(0, kept)[None]
+
+
+def _grouped(segments: Segments, padded: Callable[[Run], int] | None, device: torch.device) -> tuple[Any, ...]:
+    """The runs, their groups, each group's size, the token at each place of the groups, and each token's place."""
+    runs, tokens = runs_of(segments), int(segments.query_starts[-1])
+    members: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for at, run in enumerate(runs):
+        members[run.depth, padded(run) if padded else 0].append(at)
+    groups, laid = [members[key] for key in sorted(members)], []
+    for run in (runs[at] for group in groups for at in group):
+        laid.append(np.arange(run.start, run.stop))
+        laid[-1] = np.pad(laid[-1], (0, padded(run) - len(laid[-1]) if padded else 0), constant_values=tokens)
+    ends = np.cumsum([0, *map(len, laid)])[np.cumsum([0, *map(len, groups)])]
+    spread = np.concatenate(laid)
+    return runs, groups, np.diff(ends).tolist(), *_send([spread, np.argsort(spread, kind="stable")[:tokens]], device)
+
+
+def _with_ancestors(segments: Segments, reach: int) -> list[np.ndarray]:
+    """The token at each place of the longer row, where one past the last stands for zeros; and each token's place."""
+    tokens, owned = int(segments.query_starts[-1]), np.diff(segments.query_starts)
+    zeros = np.full(reach, tokens)
+    spread = [np.concatenate([zeros, segments.keys(at)])[-count - reach :] for at, count in enumerate(owned)]
+    return [np.concatenate(spread), np.arange(tokens) + reach * np.repeat(np.arange(1, len(owned) + 1), owned)]
+
+
+def _send(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    return [to_device(torch.from_numpy(array), device) for array in arrays]
+
+
+def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of the model's own files that have a causal convolution."""
+    owners = {
+        type(module).__module__
+        for module in model.modules()
+        if any(type(child) is nn.Conv1d for child in module.children())
+    }
+    return [names for owner in sorted(owners) if _CONVOLUTION in (names := vars(sys.modules[owner]))]
