@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from truetune.kernels import compiled, cpu, cuda
 from truetune.kernels.fast_path import FastPath
+from truetune.model.experts.routed import has_stacked_adapter, route_tokens
 from truetune.model.scorer import Scorer
 
 
@@ -25,4 +26,6 @@ def fast_paths_for(scorer: Scorer, config: KernelConfig) -> list[FastPath]:
     """Other devices, such as Apple's MPS, take the portable path."""
     tuned = {"cpu": cpu.fast_paths, "cuda": cuda.fast_paths}.get(scorer.device.type)
     paths = tuned(scorer) if tuned and config.fast_paths else []
+    if config.fast_paths and any(map(has_stacked_adapter, scorer.modules())):
+        paths.append(FastPath("LoRA on routed tokens", lambda scorer: route_tokens(scorer.model)))
     return [*paths, FastPath("compiled blocks", compiled.compile_blocks)] if config.compile else paths

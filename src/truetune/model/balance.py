@@ -33,12 +33,18 @@ class Balance:
             return self.coefficient * experts * ((shares @ chosen) * (shares @ probability)).sum(1)
 
 
-def _shares(batch: Batch) -> Tensor:
-    """`[examples, tokens]`: each token's weight in its example's mean."""
+def token_weights(batch: Batch) -> Tensor:
+    """`[tokens]`: 0 for filler. Padded rows that repeat their example's beginning divide it among them."""
     owners = batch.token_example
-    examples = torch.arange(len(batch.target_counts), device=owners.device)
-    weights = (owners.flatten() == examples[:, None]).float()
-    if batch.segments is None:  # padded rows repeat the beginning that their example's paths share
+    weights = (owners >= 0).flatten().float()
+    if batch.segments is None:
         same = (batch.input_ids[:, None] == batch.input_ids) & (owners[:, None] == owners)
         weights /= same.cumprod(2).sum(1).flatten()
+    return weights
+
+
+def _shares(batch: Batch) -> Tensor:
+    """`[examples, tokens]`: each token's weight in its example's mean."""
+    examples = torch.arange(len(batch.target_counts), device=batch.token_example.device)
+    weights = (batch.token_example.flatten() == examples[:, None]) * token_weights(batch)
     return weights / weights.sum(1, keepdim=True).clamp(min=1)

@@ -11,9 +11,11 @@ from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, text_modules
 from truetune.model.classifier import is_classifier, start_score
+from truetune.model.experts.bias import train_biases
+from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
-from truetune.model.quantization import check_quantization, is_quantized, make_steady, quantization_config, weight_count
+from truetune.model.quantization import check_quantization, make_steady, quantization_config, weight_count
 from truetune.model.source import ModelSource
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
 from truetune.settings import Settings
@@ -42,6 +44,8 @@ def make_trainable(
         model = attach_adapter(model, source, settings, tokens)
     if not settings.lora_r and settings.trains:
         _freeze_other_modalities(model)
+    if settings.router_bias_update_rate and settings.trains:
+        train_biases(model)
     return model
 
 
@@ -64,16 +68,17 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
         console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
     options = quantization_options(source, settings, dtype, device)
     try:
-        model, report = model_class(source.config).from_pretrained(
-            source.base,
-            config=copy.deepcopy(source.config),
-            revision=source.revision,
-            dtype=dtype,
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            use_kernels=False,  # they are downloaded code, and each switch of mode would undo the fast paths
-            **options,
-        )
+        with packing_experts(packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)), device):
+            model, report = model_class(source.config).from_pretrained(
+                source.base,
+                config=copy.deepcopy(source.config),
+                revision=source.revision,
+                dtype=dtype,
+                trust_remote_code=settings.trust_remote_code,
+                output_loading_info=True,
+                use_kernels=False,  # they are downloaded code, and each switch of mode would undo the fast paths
+                **options,
+            )
     except Exception as error:  # transformers, safetensors and the Hub client raise many kinds
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -127,7 +132,9 @@ def skeleton(source: ModelSource, settings: Settings) -> PreTrainedModel:
 def count_parameters(model: torch.nn.Module) -> tuple[int, int]:
     """Trained and all."""
     parameters = list(model.parameters())
-    return sum(weight_count(p) for p in parameters if p.requires_grad), sum(map(weight_count, parameters))
+    return sum(weight_count(p) for p in parameters if p.requires_grad), sum(
+        map(weight_count, parameters)
+    ) + hidden_weights(model)
 
 
 def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype: torch.dtype) -> None:
@@ -135,11 +142,14 @@ def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype
     if settings.trains and quantizer is not None and not quantizer.is_trainable:
         raise InputError(f"{source.base} is quantised in a format that has no backward pass. Name the original model.")
     make_steady(model, dtype)
-    stacked = sum(p.numel() for name, p in model.named_parameters() if "expert" in name and not is_quantized(p))
+    stacked = sum(
+        p.numel() for name, p in model.named_parameters() if "expert" in name and p.ndim == 3 and "lora" not in name
+    )
     if settings.quantized and stacked:
         share = stacked / count_parameters(model)[1]
         console.notice(
-            f"The experts, {share:.0%} of the weights, stay unquantised: bitsandbytes takes no stacked weights."
+            f"The experts, {share:.0%} of the weights, stay unquantised: "
+            + ("quantize_experts is off." if settings.quantize_experts is False else "their layer or size is unusual.")
         )
 
 

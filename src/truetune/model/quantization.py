@@ -56,7 +56,8 @@ def quantization_config(config: Any, settings: Settings, dtype: torch.dtype, ski
 
     method = stored_method(config)
     if method in _EXPANDABLE:
-        console.notice(f"The checkpoint's {method} weights are expanded, since that format has no backward pass.")
+        if not (method == "mxfp4" and settings.lora_r):  # beside an adapter, the experts are packed again as they load
+            console.notice(f"The checkpoint's {method} weights are expanded, since that format has no backward pass.")
         return AutoQuantizationConfig.from_dict(dict(config.quantization_config) | {"dequantize": True})
     if settings.quantized or method == "bitsandbytes":
         import_bitsandbytes()

@@ -78,6 +78,8 @@ class Estimator:
         frozen: float = sizes.parameters * element if sizes.trained != sizes.parameters else 0
         if settings.quantized:
             frozen -= sizes.linear * (element - (0.52 if settings.load_in_4bit else 1))
+        if sizes.packed_experts:
+            frozen -= sizes.experts * (element - sizes.packed_experts)
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained
         if settings.optim == "muon":
             optimizer -= 4 * (sizes.trained if settings.lora_r else sizes.linear)
@@ -86,6 +88,7 @@ class Estimator:
             "weights": sharded(frozen + 4 * sizes.trained, 3),
             "gradients": sharded(4 * sizes.trained, 2),
             "optimizer": sharded(optimizer, 1),
+            "expanded experts": sizes.experts / sizes.layers * element * bool(sizes.packed_experts),
             "gathered weights": in_use * (element if settings.lora_r else 8) * (stage == 3 and data_ranks > 1),
         }
 

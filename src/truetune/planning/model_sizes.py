@@ -9,6 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer, why_not_packed
 from truetune.model.classifier import SCORE, is_classifier
+from truetune.model.experts.formats import BYTES_A_WEIGHT
+from truetune.model.experts.packing import packed_kind
+from truetune.model.experts.routed import is_experts
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.source import ModelSource
@@ -20,6 +23,8 @@ class ModelSizes:
     parameters: int
     embedding: int  # parameters of the embedding and the head
     linear: int  # parameters of the linear layers, which can be quantised
+    experts: int  # parameters of the stacked experts
+    packed_experts: float  # their bytes a weight, where they are kept in few bits; else 0
     trained: int
     layers: int
     hidden: int
@@ -53,6 +58,12 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         parameters=parameters,
         embedding=sum(weight.numel() for weight in {embedding.weight, getattr(head, "weight", embedding.weight)}),
         linear=sum(weight.numel() for weight in linear.values()),
+        experts=sum(
+            p.numel() for part in filter(is_experts, model.modules()) for p in part.parameters() if p.ndim == 3
+        ),
+        packed_experts=BYTES_A_WEIGHT.get(
+            packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)) or "", 0
+        ),
         trained=_adapter_size(model, settings) if settings.lora_r else parameters * settings.trains,
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
         hidden=hidden,

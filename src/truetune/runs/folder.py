@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -45,7 +45,9 @@ class RunFolder:
         return (self.path / "state.json").is_file() and (self.path / "run.yaml").is_file()
 
     def settings(self) -> Settings:
-        return build_settings(self.path / "run.yaml")
+        settings = build_settings(self.path / "run.yaml")
+        older = settings.quantized and settings.quantize_experts is None  # such a run left its experts as they were
+        return replace(settings, quantize_experts=False) if older else settings
 
     def state(self) -> RunState:
         file = self.path / "state.json"

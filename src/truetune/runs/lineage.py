@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from truetune.runs.setup import RunSetup
 
 CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
-QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+QUANTIZATION = ("load_in_4bit", "load_in_8bit", "quantize_experts", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 def settings_behind(model: str | Path | None) -> Settings | None:

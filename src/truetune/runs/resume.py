@@ -24,7 +24,9 @@ def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
     """What was chosen for the machine stays as it was, so that a resumed run ends with the same bits."""
     same_layout = all(getattr(settings, name) == getattr(earlier, name) for name in _LAYOUT)
     names = ("precision", "micro_batch_tokens", "gradient_checkpointing") if same_layout else ("precision",)
-    kept: dict[str, Any] = {name: getattr(earlier, name) for name in names if getattr(settings, name) is None}
+    kept: dict[str, Any] = {
+        name: getattr(earlier, name) for name in (*names, "quantize_experts") if getattr(settings, name) is None
+    }
     return replace(settings, **kept)
 
 

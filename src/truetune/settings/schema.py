@@ -62,6 +62,8 @@ _EXCLUSIVE = (
     ("batch_size", "gradient_accumulation_steps"),
     ("eval_data", "eval_fraction"),
     ("split", "eval_fraction"),
+    ("router_bias_update_rate", "lora_r"),
+    ("router_bias_update_rate", "deepspeed"),
     ("from_scratch", "lora_r"),
     ("from_scratch", "load_in_4bit"),
     ("from_scratch", "load_in_8bit"),

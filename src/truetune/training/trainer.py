@@ -15,6 +15,7 @@ from truetune.distributed.engines.build import build_engine
 from truetune.distributed.world import World
 from truetune.errors import InputError, RunError
 from truetune.kernels.cuda import allow_tf32
+from truetune.model.experts.bias import BiasBalancer
 from truetune.objectives import Objective
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.optim.loss_scaling import LossScale
@@ -69,6 +70,8 @@ class Trainer:
         self.passes = PassRunner(self.engine, MicroBatcher(self.engine, setup))
         self.reference, self.loss_scale = reference, LossScale()
         self._teacher: TeacherValues | None = None
+        rate = self.settings.router_bias_update_rate if self.settings.trains else 0
+        self._balancer = BiasBalancer(self.engine.scorer, rate) if rate else None
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
         self._discarded = False  # their gradients
@@ -109,6 +112,8 @@ class Trainer:
         limit = self.settings.max_grad_norm
         clip = min(1.0, limit / (metrics["grad_norm"] + 1e-6)) if limit else 1.0
         self.engine.update(float(learning_rate), clip * factor)
+        if self._balancer:
+            self._balancer.update()
         self.steps += 1
         sizes = {"tokens": sum(tree.size for tree in trees), "trained_tokens": sum(tree.target_count for tree in trees)}
         return metrics | {"learning_rate": learning_rate} | sizes
@@ -202,6 +207,8 @@ class Trainer:
         count, scaled = max(sum(call.count for call in self._calls), 1), self.settings.precision == "fp16"
         while True:
             self.engine.exchange_gradients()
+            if self._balancer:
+                self._balancer.take_loads()
             norm = self.engine.gradient_norm()
             factor = max(self._calls[0].count, 1) / count / (self.loss_scale.value if scaled else 1.0)
             metrics = {name: total / count for name, total in self.passes.totals(self._calls).items()}

@@ -62,7 +62,7 @@ def _inject(
             "Leave use_dora out, or name the attention's layers alone in lora_target_modules."
         )
     if targets.experts and settings.lora_dropout:
-        console.notice("lora_dropout does not reach the experts, whose adapter is folded into their weights.")
+        console.notice("lora_dropout does not reach the experts, since peft's format has none for stacked weights.")
     names, tables = [name for name, _ in model.named_modules()], table_names(model)
     rank, alpha = int(settings.lora_r or 0), settings.lora_alpha or 2.0 * (settings.lora_r or 0)
     # Two matrices in one get twice the rank, at the same scale. peft expects that when it loads the adapter.
@@ -77,7 +77,7 @@ def _inject(
         target_modules=modules,
         target_parameters=shortest(targets.experts, (name for name, _ in model.named_parameters())) or None,
         rank_pattern=dict.fromkeys(doubled, 2 * rank),
-        alpha_pattern=dict.fromkeys(doubled, 2 * alpha),
+        alpha_pattern=dict.fromkeys(doubled, alpha * (2**0.5 if settings.use_rslora else 2)),
         modules_to_save=sorted(whole) or None,
         ensure_weight_tying=is_tied(model) and whole.issuperset(tables),
         trainable_token_indices=_token_rows(model, tokens, targets.modules | whole),

@@ -13,6 +13,7 @@ from truetune import console
 from truetune.compat import unless_imported
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer
+from truetune.model.experts.packing import shown_whole, unpack_experts
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.source import ModelSource
 
@@ -39,7 +40,10 @@ class Learned:
 
 
 def with_config(model: Any, config: Any, source: ModelSource) -> Any:
-    with unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"):
+    with (
+        unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"),
+        shown_whole(model),
+    ):
         return peft.get_peft_model(model, config, revision=source.revision)
 
 
@@ -82,6 +86,7 @@ def keep_in_fp32(adapted: Any) -> None:
 def merge_adapter(adapted: Any) -> Any:
     """The plain model with the adapter folded in."""
     base = adapted.get_base_model()
+    unpack_experts(base)
     embedding, head = _innermost(base.get_input_embeddings()), _innermost(output_layer(base))
     if tied := head.weight is embedding.weight:  # or what is merged into one would reach the other too
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)

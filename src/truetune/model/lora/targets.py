@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
 from truetune.model.capabilities import output_layer, text_modules
+from truetune.model.experts.routed import packed_formats
 
 ALL_LINEAR = "all-linear"
 FUSED = "gate_up_proj"
@@ -53,7 +54,8 @@ def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] 
         f"{name}.{leaf}"
         for name, module in modules.items()
         for leaf, parameter in module.named_parameters(recurse=False)
-        if "Expert" in type(module).__name__ and len(getattr(parameter, "ds_shape", parameter.shape)) == 3
+        if leaf in packed_formats(module)
+        or ("Expert" in type(module).__name__ and len(getattr(parameter, "ds_shape", parameter.shape)) == 3)
     }
     found = Targets()
     for name in asked or [ALL_LINEAR]:

@@ -45,5 +45,6 @@ class AdapterSettings:
     use_rslora: bool = setting(False, "rsLoRA: scale by `lora_alpha / sqrt(lora_r)`.")
     load_in_4bit: bool = setting(False, "QLoRA: keep the frozen weights in 4 bits.")
     load_in_8bit: bool = setting(False, "Keep the frozen weights in 8 bits.")
+    quantize_experts: bool | None = setting(None, "Quantise a mixture's stacked experts too.", shown="true")
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit code.")
     bnb_4bit_use_double_quant: bool = setting(True, "Quantise the 4-bit scales too.")

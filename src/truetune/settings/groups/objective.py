@@ -43,6 +43,7 @@ class ObjectiveSettings:
 
     objective: ObjectiveName | None = setting(None, "What is learned.", shown="from the data's shape")
     router_aux_loss_coef: Rate | None = setting(None, "Weight of the experts' balance loss.", shown="the model's")
+    router_bias_update_rate: Rate = setting(0.0, "Step of the bias that balances DeepSeek's and GLM's experts.")
 
     if TYPE_CHECKING:  # those that code outside the objectives reads
         ref_model: str | None = None

@@ -1,0 +1,131 @@
+"""The experts' forward pass, with LoRA applied to the routed tokens. No expert's adapted weight is ever formed."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.model.experts.formats import PackedFormat
+
+_ALIGNMENT = 8  # of a grouped product's rows, in 16-bit numbers
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts."""
+    return "is_transposed" in vars(module) and hasattr(module, "_apply_gate")
+
+
+def has_stacked_adapter(module: Any) -> bool:
+    """Whether it is peft's wrapper around experts."""
+    return hasattr(module, "parameter_name") and is_experts(module.get_base_layer())
+
+
+def packed_formats(experts: nn.Module) -> dict[str, PackedFormat]:
+    return vars(experts).get("packed_formats", {})
+
+
+def route_tokens(model: Any, only_packed: bool = False) -> Callable[[], None]:
+    """Give the experts, and peft's wrappers around them, the forward pass of this file. Returns its undoing."""
+    replaced = []
+    for module in model.modules():
+        wraps = has_stacked_adapter(module)
+        experts = module.get_base_layer() if wraps else module
+        if is_experts(experts) and "forward" not in vars(module) and (packed_formats(experts) or not only_packed):
+            module.forward = MethodType(_through_wrapper if wraps else _forward, module)
+            replaced.append(module)
+
+    def undo() -> None:
+        for module in replaced:
+            del module.forward
+
+    return undo
+
+
+class Groups:
+    """The routed tokens, sorted by expert."""
+
+    def __init__(self, choices: Tensor, count: int) -> None:
+        self.experts, self.order = choices.flatten().sort(stable=True)
+        bounds = torch.arange(1, count + 1, device=choices.device)
+        self.ends = torch.searchsorted(self.experts, bounds, out_int32=True)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return self.ends.diff(prepend=self.ends.new_zeros(1)).tolist()
+
+    def product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Each row of `x` times its expert's matrix of `[experts, inputs, outputs]`."""
+        if has_grouped_kernel(x) and not any(size % _ALIGNMENT for size in matrices.shape[1:]):
+            return nn.functional.grouped_mm(x.contiguous(), matrices, offs=self.ends)
+        return torch.cat([rows @ matrix for rows, matrix in zip(x.split(self.sizes), matrices.unbind(), strict=True)])
+
+    def packed_product(self, x: Tensor, rows: Tensor, packed: PackedFormat, transposed: bool) -> Tensor:
+        def matrices(some: Tensor) -> Tensor:
+            expanded = packed.expand(some).to(x.dtype)
+            return expanded.mT if transposed else expanded
+
+        if has_grouped_kernel(x):
+            return self.product(x, matrices(rows))
+        parts = [part @ matrices(rows[at : at + 1])[0] for at, part in enumerate(x.split(self.sizes)) if len(part)]
+        return torch.cat(parts) if parts else x.new_zeros(0, packed.shape[not transposed])
+
+
+def has_grouped_kernel(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.bfloat16 and len(x) > 0 and torch.cuda.get_device_capability(x.device)[0] >= 8
+
+
+def _through_wrapper(wrapper: Any, *inputs: Any, adapters: Sequence[Any] = (), **named: Any) -> Tensor:
+    active = not (wrapper.disable_adapters or wrapper.merged)
+    return wrapper.base_layer(*inputs, adapters=(*adapters, *[wrapper] * active), **named)
+
+
+def _forward(experts: Any, hidden: Tensor, *routing: Tensor, adapters: Sequence[Any] = (), **named: Tensor) -> Tensor:
+    (choices, weights), kind = (*routing, *named.values()), hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    groups, first = Groups(choices, len(experts.down_proj)), "gate_up_proj" if experts.has_gate else "up_proj"
+    x = hidden.flatten(0, -2).to(dtype).index_select(0, groups.order // choices.shape[-1])
+    x = _project(experts, first, x, groups, adapters)
+    x = experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+    x = _project(experts, "down_proj", x.to(dtype), groups, adapters)
+    if getattr(experts, "has_post_expert_norm", False):
+        x = experts._apply_post_expert_norm(x, groups.experts)
+    by_token = x.index_select(0, groups.order.argsort()).view(*choices.shape, x.shape[-1])
+    return (by_token * weights[..., None].to(dtype)).sum(-2).to(hidden.dtype).view(hidden.shape)
+
+
+def _project(experts: Any, name: str, x: Tensor, groups: Groups, adapters: Sequence[Any]) -> Tensor:
+    stack = getattr(experts, name)
+    if packed := packed_formats(experts).get(name):
+        out = _PackedProduct.apply(x, stack, packed, groups)
+    else:
+        out = groups.product(x, (stack if experts.is_transposed else stack.mT).to(x.dtype))
+    for adapter in (adapter for adapter in adapters if adapter.parameter_name == name):
+        down, up = _factors(adapter, len(stack), x)
+        out = out.add(groups.product(groups.product(x, down.mT), up), alpha=adapter.scaling["default"])
+    return out + getattr(experts, f"{name}_bias")[groups.experts].to(out.dtype) if experts.has_bias else out
+
+
+def _factors(adapter: Any, count: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """peft's A as `[experts, rank, inputs]`, and its B as `[experts, rank, outputs]`."""
+    a, b = (factor["default"].weight.to(x.dtype) for factor in (adapter.lora_A, adapter.lora_B))
+    down, up = a.view(count, -1, a.shape[1]), b.view(len(b), -1, count).permute(2, 1, 0)
+    if padding := -down.shape[1] % _ALIGNMENT * has_grouped_kernel(x):
+        down, up = (nn.functional.pad(factor, (0, 0, 0, padding)) for factor in (down, up))
+    return down, up.contiguous()
+
+
+class _PackedProduct(torch.autograd.Function):
+    """The weights are expanded again in the backward pass, so only one layer's are ever held."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, packed: PackedFormat, groups: Groups) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.packed, ctx.groups = packed, groups
+        return groups.packed_product(x, rows, packed, transposed=True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.groups.packed_product(gradient, *ctx.saved_tensors, ctx.packed, transposed=False), None, None, None
