@@ -13,7 +13,8 @@ max_length: 1024
 per_device_train_batch_size: 4
 max_steps: 10000
 learning_rate: 5e-5
-lr_scheduler_type: cosine
+lr_scheduler_type: constant
+warmup_steps: 0
 optim: adamw
 precision: bf16  # fp16 on GPUs before Ampere
 

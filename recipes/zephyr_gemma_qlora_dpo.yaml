@@ -5,7 +5,9 @@ objective: dpo
 beta: 0.1
 max_length: 1536
 
-load_in_4bit: true  # NF4, with double quantisation
+load_in_4bit: true
+bnb_4bit_quant_type: nf4
+bnb_4bit_use_double_quant: false
 lora_r: 16
 lora_alpha: 16
 lora_dropout: 0.05  # kept in the adapter's config; DPO itself runs with dropout off
@@ -18,6 +20,8 @@ learning_rate: 5e-5
 lr_scheduler_type: cosine
 warmup_steps: 100
 optim: paged_adamw_32bit
+precision: bf16
+gradient_checkpointing: true
 
 report_to: wandb
 output_dir: runs/zephyr-gemma-dpo

@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 import truetune
-from tests.helpers.tiny import read_jsonl, sft_rows
+from tests.helpers.tiny import read_jsonl, sft_rows, step_lines
+from truetune.distributed.deepspeed_config import check_agrees
 from truetune.model.scratch import scratch_config
 from truetune.settings import build_settings
 
@@ -33,6 +34,7 @@ def test_gpt2_on_megatron_files(tmp_path, shared_data):
     evaluations = [(line["step"], line["eval_examples"]) for line in result.metrics if "eval_perplexity" in line]
     assert evaluations == [(2, 8), (4, 8)]
     assert result.metrics[0]["tokens"] == 4 * 64
+    assert [line["learning_rate"] for line in step_lines(tmp_path)] == [5e-5] * 4
     assert (tmp_path / "checkpoints" / "step-2").is_dir()
     assert AutoConfig.from_pretrained(tmp_path).vocab_size == len(AutoTokenizer.from_pretrained(tmp_path)) == 5000
 
@@ -45,6 +47,14 @@ def test_llama_on_instructions(tmp_path, tiny_llama, size):
     assert (result.settings.objective, result.settings.adam_beta2, result.settings.weight_decay) == ("sft", 0.95, 0.1)
     assert result.loss < result.metrics[0]["loss"]
     assert AutoConfig.from_pretrained(tmp_path).num_hidden_layers == size.get("num_hidden_layers", 2)
+    assert [line["learning_rate"] for line in step_lines(tmp_path)] == pytest.approx([3e-3, 2e-3, 1e-3])
+    tokenizer, (sequence,) = (
+        AutoTokenizer.from_pretrained(tmp_path),
+        next(truetune.inspect(result.settings).records())["sequences"],
+    )
+    text = tokenizer.decode(sequence["input_ids"]).removeprefix(tokenizer.bos_token or "")
+    assert text == rows[0]["instruction"] + rows[0]["content"] + tokenizer.eos_token
+    check_agrees(build_settings(result.settings, deepspeed=RECIPES / "llama_instructions_deepspeed.json"), processes=2)
 
 
 def test_shakespeare(tmp_path, shared_data, tiny_gpt2):

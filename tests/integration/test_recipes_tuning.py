@@ -31,6 +31,8 @@ def test_qlora_dpo_of_zephyr_gemma(tmp_path):
     assert lines[0]["loss"] == pytest.approx(math.log(2)) and lines[-1]["loss"] < lines[0]["loss"]
     assert max(line["learning_rate"] for line in lines) == pytest.approx(5e-5) and result.settings.batch_size == 16
     assert "4-bit base" in dict(json.loads((run / "state.json").read_text())["summary"])["parameters"]
+    ran = result.settings
+    assert (ran.precision, ran.gradient_checkpointing, ran.bnb_4bit_use_double_quant) == ("bf16", True, False)
     config = AutoPeftModelForCausalLM.from_pretrained(run).peft_config["default"]
     assert (config.r, config.lora_alpha, config.lora_dropout, len(config.target_modules)) == (16, 16, 0.05, 7)
     logged = [line for file in run.glob("wandb/offline-run-*/*.wandb") for line in wandb_history(file)]
@@ -43,7 +45,10 @@ def test_sharded_sft_of_glm_flash(hub, tmp_path):  # noqa: F811
     chats = [{"messages": [{"role": roles[key], "content": text} for key, text in row.items()]} for row in sft_rows(16)]
     data, run = write_jsonl(tmp_path / "chats.jsonl", chats), tmp_path / "run"
     recipe = RECIPES / "glm_flash_sft.yaml"
-    truetune.train(recipe, model=model, data=data, output_dir=run, device="cpu", nproc=2, num_train_epochs=3)
+    assert (build_settings(recipe).max_steps, build_settings(recipe).warmup_steps) == (100, 10)
+    shrunk = {"device": "cpu", "nproc": 2, "max_steps": 3, "warmup_steps": 0}
+    ran = truetune.train(recipe, model=model, data=data, output_dir=run, **shrunk).settings
+    assert (ran.batch_size, ran.weight_decay, ran.save_steps) == (2 * 8, 0.01, 500)
 
     examples = sequences(model, data)
     before = sft_loss(own, examples).item()

@@ -22,6 +22,7 @@ COMMANDS = {
     "tokenize": ("tokenize", "text to a Megatron pair at --output_prefix"),
     "chat": ("chat", "talk to a run or a model; --prompt TEXT answers once"),
     "export": ("export", "write a run as a plain model or as GGUF, or push it to the Hub"),
+    "convert": ("convert", "print another trainer's config as truetune's YAML"),
     "ui": ("ui", "the web page"),
     "doctor": ("doctor", "check this machine's devices and fast paths"),
 }
@@ -65,6 +66,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if len(arguments) > 1 and arguments[0].startswith(("--local_rank=", "--local-rank=")):  # launchers put it first
+        arguments = arguments[1:]
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "help", "--version"):
         console.result(f"truetune {__version__}" if name == "--version" else _overview())

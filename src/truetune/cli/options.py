@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from truetune.errors import InputError
-from truetune.settings.build import PRECISION_FLAGS, build_settings, canonical, check_ratio, kind
+from truetune.settings.build import build_settings, kind
+from truetune.settings.dialects import DIALECTS, OWN
+from truetune.settings.dialects.spelling import canonical, is_setting, plain_key
 from truetune.settings.flags import FLAG
 from truetune.settings.manual import default_text, help_text
 from truetune.settings.schema import FIELDS, GROUPS, Settings
@@ -49,17 +51,19 @@ class Parser(argparse.ArgumentParser):
         raise HelpShown(status)
 
     def _name(self, key: str) -> str | None:
-        name = key.lower().replace("-", "_")
+        name = plain_key(key)
         return name if name in self._kinds else None
+
+    def _is_switch(self, name: str) -> bool:
+        return self._kinds.get(name) is bool
 
     def _respelled(self, rest: deque[str]) -> Iterator[str]:
         """Each flag as `--name=value`, which argparse reads alike whatever the value looks like."""
         while rest:
             word = rest.popleft()
             key, equals, value = word.removeprefix("--").partition("=")
-            negated = self._name(key[3:]) if word.startswith(("--no-", "--no_")) and not equals else None
-            if negated and self._kinds[negated] is bool:
-                yield f"--{negated}=false"
+            if word.startswith(("--no-", "--no_")) and not equals and self._is_switch(plain_key(key[3:])):
+                yield f"--{self._name(key[3:])}=false"
             elif FLAG.match(word) and (name := self._name(key)):
                 yield from (f"--{name}={each}" for each in ([value] if equals else self._values(name, rest)))
             else:
@@ -87,9 +91,8 @@ class SettingsParser(Parser):
                 default = default_text(field)
                 text = help_text(field) + (f" Default: {default}." if default else "")
                 section.add_argument(f"--{field.name}", action=_Setting, help=text.replace("`", "").replace("%", "%%"))
-        for name in (*PRECISION_FLAGS, "warmup_ratio"):
-            self.add_argument(f"--{name}", action=_Setting, help=argparse.SUPPRESS)
-        self._kinds |= {name: kind(name) for name in (*FIELDS, *PRECISION_FLAGS)} | {"warmup_ratio": float}
+        self._kinds |= {name: kind(name) for name in FIELDS}
+        self.option("config", "the YAML file: truetune's, Axolotl's, LLaMA-Factory's or TRL's", metavar="FILE")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         words = ["--help"] if {"-h", "--help"} & set(arguments) else list(self._respelled(deque(arguments)))
@@ -99,10 +102,43 @@ class SettingsParser(Parser):
             stray.insert(0, file)
         if stray:
             raise InputError(f"Unexpected {stray[0]!r}. Give a setting as --key value or key=value.")
+        if file and options.config:
+            raise InputError(f"Two settings files are named, {file} and {options.config}. Leave one out.")
+        options.file = options.config or file
         return options
 
     def _name(self, key: str) -> str:
-        return super()._name(key) or canonical(key)
+        """Any other key is taken too, so that `build_settings` can translate it, or list it with every problem."""
+        if not (name := plain_key(key)).isidentifier():
+            raise InputError(f"Unexpected '--{key}'. Give a setting as --key value or key=value.")
+        if name not in self._kinds:
+            self._kinds[name] = kind(canonical(name)) if is_setting(name) else object
+            self.add_argument(f"--{name}", action=_Setting, help=argparse.SUPPRESS)
+        return name
+
+    def _is_switch(self, name: str) -> bool:
+        if is_setting(name):
+            return kind(canonical(name)) is bool
+        return super()._is_switch(name) or any(dialect.rule(name) for dialect in DIALECTS)
+
+    def _values(self, name: str, rest: deque[str]) -> Iterator[str]:
+        if name == "fsdp" and rest and "shard" in rest[0] and not (FLAG.match(rest[0]) or "." in rest[0]):
+            yield rest.popleft()  # transformers' strategies, where truetune has a switch
+            return
+        if self._kinds[name] is not object:
+            yield from super()._values(name, rest)
+            return
+        if not rest or FLAG.match(rest[0]) or (rest[0].lower().endswith(_YAML) and not name.endswith("config")):
+            yield "true"  # another trainer's switch
+            return
+        yield rest.popleft()
+        while _takes_list(name) and rest and not (FLAG.match(rest[0]) or rest[0].lower().endswith(_YAML)):
+            yield rest.popleft()
+
+
+def _takes_list(name: str) -> bool:
+    setting = canonical(name) if is_setting(name) else OWN.rule(name)
+    return isinstance(setting, str) and is_setting(setting) and kind(setting) is tuple
 
 
 class _Setting(argparse.Action):
@@ -112,9 +148,9 @@ class _Setting(argparse.Action):
         super().__init__(option_strings, dest, default=argparse.SUPPRESS, help=help, metavar="")
 
     def __call__(self, parser: Any, namespace: Any, text: Any, flag: Any = None) -> None:
-        name, text = canonical(self.dest), "--" if text == [] else text  # argparse drops a value of "--"
-        check_ratio(self.dest, text)
-        namespace.settings[name] = [*namespace.settings.get(name, []), text] if kind(name) is tuple else text
+        text = "--" if text == [] else text  # argparse drops a value of "--"
+        same = [namespace.settings.pop(key) for key in [*namespace.settings] if canonical(key) == canonical(self.dest)]
+        namespace.settings[self.dest] = [*(same[0] if same else []), text] if _takes_list(self.dest) else text
 
 
 def settings_from_flags(arguments: Sequence[str], command: str = "train", description: str = "") -> Settings:

@@ -148,6 +148,12 @@ def _config(name: str, revision: str | None, settings: Settings) -> PretrainedCo
             setattr(owner, key, value)
         except Exception as error:  # the config's own validation
             raise InputError(f"model_config: {key} cannot be {value!r}: {' '.join(str(error).split())}") from None
+    for size in settings.changed("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"):
+        actual = getattr(config.get_text_config(decoder=True), size, None)
+        if actual is None and size == "intermediate_size" and hasattr(config, "n_inner"):
+            actual = config.n_inner or 4 * config.hidden_size
+        if actual != (asked := getattr(settings, size)):
+            raise InputError(f"{size} is {asked}, but {name} has {actual}. Leave it out, or set from_scratch.")
     if reason := why_not_trainable(config):
         raise InputError(f"{name} is not a causal language model: {reason}.")
     return config

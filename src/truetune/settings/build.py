@@ -1,6 +1,5 @@
 """Loose names and values to checked `Settings`, and back."""
 
-import difflib
 import os
 import types
 import typing
@@ -10,13 +9,16 @@ from typing import Any
 
 import yaml
 
+from truetune import console
 from truetune.errors import InputError, check_version
-from truetune.settings.schema import ALIASES, FIELDS, Settings, check_consistent
+from truetune.settings.dialects import OWN, dialect_of
+from truetune.settings.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
+from truetune.settings.dialects.translation import Dialect, Translation
+from truetune.settings.schema import FIELDS, Settings, check_consistent
 from truetune.settings.sources import Source, parse_sources
 from truetune.settings.yaml_file import parse_value, read_yaml
 
 FORMAT_VERSION = 1
-PRECISION_FLAGS = ("bf16", "fp16")
 # Two ways to say one thing. An override in one way replaces what the file says in the other.
 _FORMS = (
     ({"batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}),
@@ -24,41 +26,76 @@ _FORMS = (
     ({"eval_data"}, {"eval_fraction"}),
 )
 _FREE_TEXT_LISTS = ("sample_prompts", "new_tokens")
-_SECRETS = {"token": "HF_TOKEN", "hub_token": "HF_TOKEN", "hf_token": "HF_TOKEN", "wandb_api_key": "WANDB_API_KEY"}
+_LISTED_PROBLEMS = 40
 
 
 def build_settings(file: str | Path | Settings | None = None, /, **overrides: Any) -> Settings:
-    """Settings from a YAML file, or from other settings, with `overrides` on top."""
-    values = dict(vars(file)) if isinstance(file, Settings) else _read_file(file) if file is not None else {}
-    on_top = _checked(overrides)
+    """Settings from a YAML file, truetune's or another trainer's, or from other settings, with `overrides` on top."""
+    path = None if isinstance(file, Settings) else file
+    config = {} if path is None else _read_file(path)
+    dialect = OWN if isinstance(file, Settings) else dialect_of([*map(plain_key, config)], [*map(plain_key, overrides)])
+    stored = config.pop("format_version", None) is not None
+    if dialect is not OWN:
+        theirs = {key for key in overrides if path is None or _is_theirs(dialect, plain_key(key))}
+        config |= {plain_key(key): overrides.pop(key) for key in [*overrides] if key in theirs}
+    on_top = Translation(OWN, overrides, _convert, {}, Path())
+    below = Translation(dialect, config, _convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
+    _refuse([*(f"{path}: {problem}" if path else problem for problem in below.problems), *on_top.problems])
+
+    values = dict(vars(file)) if isinstance(file, Settings) else below.values
     for form, other in (pair for forms in _FORMS for pair in (forms, forms[::-1])):
-        if any(on_top.get(name) is not None for name in form):
+        if any(on_top.values.get(name) is not None for name in form):
             values = {name: value for name, value in values.items() if name not in other}
     if any(canonical(key) == values.get("precision") for key in overrides):  # as in --bf16 false
         values["precision"] = "fp32"
-    settings = Settings(**values | on_top)
+    values |= on_top.values
+    settings = Settings(**_in_tokens(values, below) if below.packs else values)
     check_consistent(settings)
+    _tell(settings, below, on_top, asked=on_top.values if stored else below.values | on_top.values)
     return settings
 
 
-def canonical(key: str) -> str:
-    """A setting's own name, from any spelling of it."""
-    name = key.strip().lower().replace("-", "_")
-    if name in FIELDS or name in PRECISION_FLAGS:
-        return name
-    if name in ALIASES:
-        return ALIASES[name]
-    if name in _SECRETS:
-        raise InputError(f"{name} is not a setting, since settings are saved. Set {_SECRETS[name]} in the environment.")
-    nearest = difflib.get_close_matches(name, [*FIELDS, *ALIASES, *PRECISION_FLAGS], n=1, cutoff=0.5)
-    hint = f"Did you mean {ALIASES.get(nearest[0], nearest[0])}?" if nearest else "See truetune train --help."
-    raise InputError(f"Unknown setting {key!r}. {hint}")
+def _is_theirs(dialect: Dialect, flag: str) -> bool:
+    return flag in dialect.own_flags or (not is_setting(flag) and dialect.rule(flag) is not None)
 
 
-def check_ratio(key: str, value: Any) -> None:
-    """`warmup_ratio` is another name of `warmup_steps` only below 1."""
-    if key.lower().replace("-", "_") == "warmup_ratio" and (_convert("warmup_steps", value) or 0) >= 1:
-        raise InputError(f"warmup_ratio must be below 1; got {value!r}. For a number of steps, use warmup_steps.")
+def _refuse(problems: list[str]) -> None:
+    if len(problems := list(dict.fromkeys(problems))) > 1:
+        raise InputError("\n  ".join([f"The settings have {len(problems):,} problems:", *problems[:_LISTED_PROBLEMS]]))
+    if problems:
+        raise InputError(problems[0])
+
+
+def _in_tokens(values: dict[str, Any], translation: Translation) -> dict[str, Any]:
+    """Other trainers' packing fills each sequence with rows, so their batch size is a number of tokens."""
+    if values.get("batch_size") or values.get("batch_tokens"):
+        return values
+    if "batch_tokens" not in FIELDS:
+        raise InputError("Packing as other trainers do it needs batch_tokens, which truetune lacks.")
+    sequences = values.pop("per_device_train_batch_size") * (values.pop("gradient_accumulation_steps", None) or 1)
+    tokens = sequences * values["max_length"]
+    translation.notes.append(f"With packing, a step is {sequences} x {values['max_length']:,} tokens on each device.")
+    return values | {"batch_tokens": tokens, "batch_tokens_per_device": True}
+
+
+def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Mapping[str, Any]) -> None:
+    title = below.dialect.title
+    if below.dialect is not OWN:
+        taken = ", ".join(f"{name} {_plain(getattr(settings, name))}" for name in settings.changed(*below.defaults))
+        console.notice(f"Read as a config of {title}" + (f", with its defaults: {taken}." if taken else "."))
+    if ignored := dict.fromkeys([*below.ignored, *on_top.ignored]):
+        console.notice(f"Ignored, as truetune needs none of them for the same result: {', '.join(ignored)}.")
+    for note in dict.fromkeys([*below.notes, *on_top.notes]):
+        console.notice(note)
+    if asked.get("packing") and not getattr(settings, "batch_tokens", None):
+        console.notice(
+            "packing only saves compute here: a step still holds batch_size rows. Other trainers' packing fills each "
+            "sequence with rows. For steps of that size, set batch_tokens to the batch size times max_length."
+        )
+    if asked.get("hub_model_id") and not settings.push_to_hub:
+        console.notice(
+            f"Nothing is uploaded to {settings.hub_model_id} without push_to_hub, now or in truetune export."
+        )
 
 
 def kind(name: str) -> Any:
@@ -88,30 +125,10 @@ def _plain(value: Any) -> Any:
 
 def _read_file(file: str | Path) -> dict[str, Any]:
     values = read_yaml(file)
-    version = str(values.pop("format_version", FORMAT_VERSION))
+    version = str(values.get("format_version", FORMAT_VERSION))
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)
     if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
         values["output_dir"] = str(Path(file).parent)  # the run may have been moved
-    try:
-        return _checked(values)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-
-
-def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    spelled: dict[str, str] = {}
-    for key, raw in given.items():
-        name = canonical(key)
-        if name in PRECISION_FLAGS:
-            if not _validate(name, bool | None, raw):
-                continue
-            name, raw = "precision", name
-        value = _convert(name, raw)
-        check_ratio(key, raw)
-        if values.get(name, value) != value:
-            raise InputError(f"{spelled[name]} and {key} both set {name}, to different values. Leave one out.")
-        values[name], spelled[name] = value, key
     return values
 
 

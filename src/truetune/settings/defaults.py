@@ -64,10 +64,10 @@ def with_absolute_paths(settings: Settings) -> Settings:
     paths: dict[str, Any] = {
         name: _absolute(value)
         for name in ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed")
-        if (value := getattr(settings, name)) and not (name == "chat_template" and value in BUILT_IN_TEMPLATES)
+        if (value := getattr(settings, name)) and not (name == "chat_template" and _is_template(value))
     }
     for name in ("data", "eval_data"):
-        paths[name] = tuple(replace(source, path=_absolute(source.path)) for source in getattr(settings, name))
+        paths[name] = tuple(replace(source, path=_absolute(source.path, True)) for source in getattr(settings, name))
     return replace(settings, **paths)
 
 
@@ -89,12 +89,15 @@ def _default_optimizer(settings: Settings, objective: ObjectiveName, tokens_by_w
     return "adamw" if settings.deepspeed else "muon"
 
 
-def _absolute(name: str) -> str:
-    if not name:
-        return name
-    path = Path(name).expanduser()
-    pattern = any(mark in name for mark in "*?[")
-    local = pattern or path.exists() or Path(f"{path}.idx").exists()
+def _is_template(value: str) -> bool:
+    return value in BUILT_IN_TEMPLATES or "{{" in value or "{%" in value
+
+
+def _absolute(name: str, may_be_glob: bool = False) -> str:
+    """Only what is there is a path. `os.path` takes any text, where `Path` fails on a long one."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    pattern = may_be_glob and "://" not in name and any(mark in name for mark in "*?[")
+    local = name and (pattern or any(map(os.path.exists, (path, f"{path}.idx"))))
     return os.path.abspath(path) if local else name  # noqa: PTH100 - a link keeps its name, which tells its format
 
 

@@ -50,7 +50,6 @@ ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.meta
 # Settings that mean nothing without another one.
 _DEPENDENT = {
     "lora_r": ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora"),
-    "from_scratch": ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
     "load_in_4bit": ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
     "fsdp": ("fsdp_cpu_offload",),
     "hub_model_id": ("push_to_hub",),

@@ -176,6 +176,7 @@ class Loop:
         if not asked:  # generating is slow, so a short run gets a short sample
             seconds = sum(line.get("seconds", 0) for line in self.folder.metrics())
             tokens = max(_FEWEST_SAMPLE_TOKENS, int(seconds / _SECONDS_A_SAMPLE_TOKEN))
+            tokens = max(tokens, length) if self.settings.changed("sample_max_new_tokens") else tokens
             prompts, length = setup.data.sample_prompts[: max(tokens // length, 1)], min(length, tokens)
         if prompts:
             with scorer.plain_model() as model:

@@ -8,7 +8,9 @@ import gradio as gr
 
 from truetune import console
 from truetune.errors import TruetuneError
-from truetune.settings import build_settings
+from truetune.settings import Settings, build_settings
+from truetune.settings.dialects import OWN
+from truetune.settings.dialects.spelling import is_setting, plain_key
 from truetune.web.runs import Runs
 
 
@@ -18,7 +20,9 @@ def add(runs: Runs) -> None:
         with _refusals():
             if not isinstance(settings, dict):
                 raise TruetuneError('settings must be a mapping, as in {"model": ..., "data": ...}.')
-            return runs.start(build_settings(**settings))
+            if foreign := [key for key in settings if not is_setting(key) and OWN.rule(plain_key(key))]:
+                raise TruetuneError(f"{foreign[0]} is another trainer's name. truetune convert gives truetune's.")
+            return runs.start(build_settings(Settings(), **settings))  # no dialect, as those read files unconfined
 
     def status(run: str) -> dict:
         """A run's status, its progress, its last losses and the cause of its failure."""

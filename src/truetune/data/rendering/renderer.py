@@ -130,7 +130,8 @@ class Renderer:
                 made.stops.add(ids[-1])
             if start >= (limit if after_user else 8 * limit):
                 break  # later prompts are longer still: a template shortens history only when the user speaks
-        return self.fit(paths, made, everything=self.options.train_on == "all")
+        train_on = self.options.train_on
+        return self.fit(paths, made, everything=train_on == "all" or (train_on == "completions" and chat.whole))
 
     def _whole(self, chat: Chat, branch: int, made: Rendered) -> TokenPath:
         """As `apply_chat_template` gives it. A cut chat would be scored on the wrong token, so it is dropped."""

@@ -31,6 +31,7 @@ class Chat:
     desirable: bool | None = None
     bare_prompt: bool = False  # the prompt came as one string, which may have been rendered already
     variables: str | None = None  # the row's own `chat_template_kwargs`, as JSON
+    whole: bool = False  # the row is one list of messages, not a prompt and an answer
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
 def _read_chat(shape: Shape, row: Columns) -> Row:
     chat = _chat(row, _prompt(shape, row), [], train_history=True)
     answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    return _labelled(row, chat, max(answers, default=0))
+    return _labelled(row, replace(chat, whole="label" not in row), max(answers, default=0))
 
 
 def _read_instruction(shape: Shape, row: Columns) -> Row:

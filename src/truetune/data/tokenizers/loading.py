@@ -32,6 +32,10 @@ def load_tokenizer(settings: Settings, model_source: str | None) -> "PreTrainedT
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{source} holds no tokenizer. Set --tokenizer to {_FORMS}.")
     tokenizer.add_tokens(list(settings.new_tokens))
+    for role, token in (settings.special_tokens or {}).items():
+        if token not in tokenizer.get_vocab():
+            raise InputError(f"special_tokens: the tokenizer has no token {token!r}. Add it with --new_tokens.")
+        tokenizer.add_special_tokens({role: token})
     return tokenizer
 
 

@@ -1,6 +1,7 @@
 """Which weights of a model get an adapter. Works on a model with no weights."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from truetune.errors import InputError
 from truetune.model.capabilities import output_layer, text_modules
 from truetune.model.experts.routed import packed_formats
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR, PEFT_DEFAULT = "all-linear", "peft-default"
 FUSED = "gate_up_proj"
 # What an expert's matrices are called in checkpoints, and the stacked weight that holds them in transformers.
 _STACKED = {"gate_proj": FUSED, "up_proj": FUSED, "w1": FUSED, "w3": FUSED, "w2": "down_proj"}
@@ -58,6 +59,8 @@ def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] 
         or ("Expert" in type(module).__name__ and len(getattr(parameter, "ds_shape", parameter.shape)) == 3)
     }
     found = Targets()
+    if PEFT_DEFAULT in asked:
+        asked = [*(name for name in asked if name != PEFT_DEFAULT), *_peft_default(model)]
     for name in asked or [ALL_LINEAR]:
         if name == ALL_LINEAR:
             usual = {layer for layer in layers if _is_usual_target(model, layer)}
@@ -66,6 +69,8 @@ def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] 
         path, dot, leaf = name.rpartition(".")
         stacked = matching(stacks, [name, f"{path}{dot}{_STACKED.get(leaf, leaf)}"])
         named = Targets(frozenset(matching(layers, [name])), frozenset(stacked))
+        if named == Targets() and set(name) & set("*|[(\\"):
+            named = Targets(_by_pattern(name, layers), _by_pattern(name, stacks))
         if named == Targets():
             raise InputError(f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}")
         partner = f"{path}{dot}{_PARTNERS.get(leaf)}"
@@ -73,6 +78,21 @@ def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] 
             raise InputError(f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.")
         found |= named
     return found
+
+
+def _peft_default(model: Any) -> list[str]:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
+
+    if (family := model.config.model_type) not in DEFAULTS:
+        raise InputError(f"lora_target_modules: peft has no default for {family}. Name the modules, or {ALL_LINEAR}.")
+    return list(DEFAULTS[family])
+
+
+def _by_pattern(pattern: str, names: Iterable[str]) -> frozenset[str]:
+    try:
+        return frozenset(filter(re.compile(pattern).fullmatch, names))
+    except re.error as error:
+        raise InputError(f"lora_target_modules: {pattern!r} is not a regular expression: {error}.") from None
 
 
 def find_whole(model: Any, asked: Sequence[str]) -> set[str]:

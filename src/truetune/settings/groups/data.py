@@ -30,7 +30,10 @@ class DataSettings:
         None, "The template's variables, as in `enable_thinking=true`."
     )
     template_date: str | None = setting(None, "The date that a chat template prints.", shown="the run's first day")
-    train_on: Literal["answers", "last", "all"] = setting("answers", "All answers, the last answer, or every token.")
+    train_on: Literal["answers", "last", "all", "completions"] = setting(
+        "answers",
+        "All answers, the last answer, or every token. `completions` is `all` for `messages` rows only, as in TRL.",
+    )
     max_length: Positive | None = setting(
         None,
         "Longest sequence, in tokens.",

@@ -21,9 +21,14 @@ class ModelSettings:
         aliases=("tokenizer_name",),
     )
     new_tokens: tuple[str, ...] = setting((), "Tokens to add to the vocabulary. Their rows are trained and saved.")
+    special_tokens: dict[Literal["bos_token", "eos_token", "unk_token"], str] | None = setting(
+        None, "Other tokens for these roles, as in `eos_token=</s>`. Each is in the vocabulary, or in `new_tokens`."
+    )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
     from_scratch: bool = setting(False, "New weights for `model`: a Hub id, a config file, `gpt2` or `llama`.")
-    num_hidden_layers: Positive | None = setting(None, "Layers of a new model.")
+    num_hidden_layers: Positive | None = setting(
+        None, "Layers of a new model. A checkpoint must have the sizes that are given."
+    )
     hidden_size: Positive | None = setting(None, "Width of a new model.")
     intermediate_size: Positive | None = setting(None, "MLP width of a new model.")
     num_attention_heads: Positive | None = setting(None, "Attention heads of a new model.")
@@ -37,7 +42,9 @@ class AdapterSettings:
     lora_r: Positive | None = setting(None, "LoRA rank. Without it, all weights are trained.", aliases=("lora_rank",))
     lora_alpha: PositiveRate | None = setting(None, "LoRA's scale is `lora_alpha / lora_r`.", shown="2 x lora_r")
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapter's input. Off for preference objectives.")
-    lora_target_modules: tuple[str, ...] = setting((), "Modules that get an adapter.", shown="all linear layers")
+    lora_target_modules: tuple[str, ...] = setting(
+        (), "Modules that get an adapter: names, regular expressions, or `peft-default`.", shown="all linear layers"
+    )
     modules_to_save: tuple[str, ...] = setting(
         (), "Modules trained whole beside the adapter.", aliases=("lora_modules_to_save",)
     )

@@ -1,0 +1,121 @@
+import pytest
+from transformers import AutoTokenizer
+
+import truetune
+from tests.helpers.tiny import sft_rows, write_jsonl
+from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from truetune import InputError
+from truetune.cli.main import main
+from truetune.settings import Source, build_settings, defaults
+
+CHATS = {"base_model": "m", "datasets": [{"path": "o/chats", "type": "chat_template"}], "learning_rate": 2e-4}
+LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8}
+
+
+def test_axolotls_defaults_hold(read):
+    found = read(CHATS | {"lora_r": 8, "flash_attention": True, "wandb_project": None, "eval_steps": 5})
+    assert_has(found, objective="sft", max_length=512, too_long="drop", lr_scheduler_type="cosine", warmup_steps=0.03)
+    assert_has(found, per_device_train_batch_size=1, num_train_epochs=1, lora_r=None, eval_steps=None, report_to=())
+    assert "Axolotl" in read.said[0] and read.said[1].endswith("flash_attention, lora_r, eval_steps.")
+
+
+@needs("eval_on_start")
+def test_a_qlora_config(read):
+    more = {"adapter": "qlora", "lora_target_linear": True, "lora_target_modules": ["lm_head"], "hub_model_id": "me/x"}
+    more |= {"num_epochs": 2, "val_set_size": 0.05, "evals_per_epoch": 4, "saves_per_epoch": 1, "bf16": "auto"}
+    more |= {"fsdp_config": {"fsdp_offload_params": True}, "wandb_project": "p", "optimizer": "adamw_torch_8bit"}
+    found = read(CHATS | LORA | more)
+    assert_has(
+        found, load_in_4bit=True, lora_target_modules=("all-linear", "lm_head"), push_to_hub=True, precision=None
+    )
+    assert_has(found, eval_fraction=0.05, eval_steps=1 / 8, save_steps=1 / 2, eval_on_start=True, optim="adamw_8bit")
+    assert_has(found, fsdp=True, fsdp_cpu_offload=True, report_to=("wandb",))
+
+
+@needs("batch_tokens", "batch_tokens_per_device")
+def test_packing_makes_a_step_of_tokens(read):
+    packed = CHATS | {"sample_packing": True, "micro_batch_size": 2, "gradient_accumulation_steps": 4}
+    assert_has(read(packed), batch_tokens=8 * 512, per_device_train_batch_size=None, batch_size=None)
+    assert read(packed, max_length=64, micro_batch_size=1).batch_tokens == 4 * 64
+    assert defaults.for_objective(read(packed), "sft", data_ranks=2).batch_tokens == 2 * 8 * 512
+    assert_has(read(packed, batch_size=3), batch_tokens=None, batch_size=3)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"rl": "dpo", "rl_beta": 0.3}, {"objective": "dpo", "beta": 0.3}),
+        ({"rl": "orpo", "orpo_alpha": 0.2}, {"objective": "orpo", "beta": 0.2}),
+        ({"rl": "simpo"}, {"objective": "simpo", "beta": 0.1, "sft_weight": 1}),
+        ({"batch_size": 8, "micro_batch_size": 2}, {"per_device_train_batch_size": 8, "batch_size": None}),
+        ({"bf16": False}, {"precision": "fp32"}),
+        ({"train_on_inputs": True, "chat_template": "chatml"}, {"train_on": "all", "chat_template": "chatml"}),
+        ({"wandb_project": "p", "wandb_mode": "offline"}, {"report_to": ()}),
+        (
+            {"datasets": [{"path": "json", "data_files": ["a.json"], "type": "completion", "field": "body"}]},
+            {"objective": "pretrain", "data": (Source("a.json", columns={"text": "body"}),)},
+        ),
+    ],
+)
+def test_a_key_keeps_axolotls_meaning(read, config, expected):
+    assert_has(read(CHATS | config), **expected)
+
+
+def test_what_would_change_the_result_is_refused_together(read):
+    config = {"loraplus_lr_ratio": 16, "gptq": False, "plugins": ["my.Plugin"], "optimizer": "lion_8bit"}
+    config |= {"datasets": [{"path": "a", "type": "my.strategy", "train_on_eos": "none"}]}
+    with pytest.raises(InputError, match="5 problems") as caught:
+        read(CHATS | config)
+    assert all(key in str(caught.value) for key in ("loraplus", "my.Plugin", "lion", "my.strategy", "train_on_eos"))
+    assert read(CHATS | {"optimizer": "lion_8bit"}, optim="sgd").optim == "sgd"
+
+
+@needs("batch_tokens")
+def test_alpaca_rows_get_alpacas_prompts(read, tiny_llama):
+    write_jsonl("a.jsonl", [{"instruction": "cat", "input": text, "output": "dog"} for text in ("red", "")])
+    config = {"base_model": tiny_llama, "datasets": [{"path": "a.jsonl", "type": "alpaca"}]}
+    (first, trained), (second, _) = texts(read(config | {"special_tokens": {"eos_token": "<|im_start|>"}}))
+    assert first.startswith("Below is an instruction that describes a task, paired") and "paired" not in second
+    assert first.endswith("request.\n\n### Instruction:\ncat\n\n### Input:\nred\n\n### Response:\n" + trained)
+    assert second.endswith("request.\n\n### Instruction:\ncat\n\n### Response:\n" + trained)
+    assert trained == "dog<|im_start|>"
+
+
+@needs("batch_tokens")
+def test_a_format_of_ones_own(read, tiny_llama):
+    write_jsonl("a.jsonl", [{"q": "cat", "a": "dog"}])
+    kind = {
+        "field_instruction": "q",
+        "field_output": "a",
+        "no_input_format": "[{instruction}]",
+        "system_prompt": "Be. ",
+    }
+    ((text, _),) = texts(read({"base_model": tiny_llama, "datasets": [{"path": "a.jsonl", "type": kind}]}))
+    assert text.startswith("Be. [cat]dog")
+
+
+def test_llama_3s_format_on_a_model_without_it(read, tiny_llama):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+    chat = [{"role": "user", "content": " cat "}, {"role": "assistant", "content": "dog"}]
+    template = read(CHATS | {"chat_template": "llama3"}).chat_template
+    assert tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False) == (
+        tokenizer.bos_token or ""
+    ) + (
+        "<|start_header_id|>user<|end_header_id|>\n\ncat<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\ndog<|eot_id|>"
+    )
+
+
+def test_the_config_and_its_conversion_are_one_run(read, tiny_llama, tmp_path, capsys):
+    roles = {"prompt": "human", "completion": "gpt"}
+    rows = [{"talk": [{"from": roles[key], "value": text} for key, text in row.items()]} for row in sft_rows(4)]
+    write_jsonl("a.jsonl", rows)
+    entry = {"path": "a.jsonl", "type": "chat_template", "field_messages": "talk"}
+    pattern = r"model.layers.[0].self_attn.(q|v)_proj"
+    found = read(CHATS | LORA | {"base_model": tiny_llama, "datasets": [entry], "lora_target_modules": pattern})
+    assert main(["convert", "--config", "config.yaml"]) == 0
+    (tmp_path / "ours.yaml").write_text(capsys.readouterr().out)
+    assert build_settings("ours.yaml") == found and capsys.readouterr().err == ""
+    assert truetune.train("config.yaml").steps == 4
+    adapter = (tmp_path / "model-out/adapter_config.json").read_text()
+    assert "0.self_attn.q_proj" in adapter and "1.self_attn" not in adapter

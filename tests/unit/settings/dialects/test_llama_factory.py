@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from tests.helpers.tiny import write_jsonl
+from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from truetune import InputError
+from truetune.settings import build_settings
+
+SFT = {"model_name_or_path": "m", "stage": "sft", "dataset": "talk", "template": "qwen"}
+INFO = {
+    "talk": {"file_name": "talk.jsonl", "formatting": "sharegpt"},
+    "asks": {"file_name": "asks.jsonl"},
+    "pairs": {"file_name": "asks.jsonl", "ranking": True, "columns": {"prompt": "q", "chosen": "y", "rejected": "n"}},
+    "web": {"hf_hub_url": "o/web", "subset": "en", "split": "big", "columns": {"prompt": "body"}},
+    "odd": {"file_name": "talk.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "customer"}},
+}
+
+
+@pytest.fixture(autouse=True)
+def dataset_info(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/dataset_info.json").write_text(json.dumps(INFO))
+
+
+def test_llama_factorys_defaults_hold(read):
+    found = read(SFT | {"plot_loss": True, "eval_steps": 5, "val_size": 0.1})
+    assert_has(found, lora_r=8, learning_rate=5e-5, num_train_epochs=3, per_device_train_batch_size=8, warmup_steps=0)
+    assert_has(found, max_length=2048, precision="fp32", eval_steps=None, eval_fraction=0.1, chat_template=None)
+    assert found.data[0].path == "data/talk.jsonl" and "stands in for qwen" in read.said[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"finetuning_type": "full", "lora_rank": 4, "bf16": True}, {"lora_r": None, "precision": "bf16"}),
+        ({"lora_target": "q_proj,v_proj"}, {"lora_target_modules": ("q_proj", "v_proj")}),
+        ({"quantization_bit": 4, "double_quantization": False}, {"load_in_4bit": True, "bnb_4bit_use_double_quant": 0}),
+        ({"stage": "dpo", "pref_loss": "simpo"}, {"objective": "simpo", "beta": 0.1}),
+        ({"stage": "dpo", "pref_beta": 0.2, "pref_ftx": 0.5}, {"objective": "dpo", "beta": 0.2, "sft_weight": 0.5}),
+        (
+            {"pref_beta": 0.2, "mask_history": True, "max_length": 9},
+            {"beta": None, "train_on": "last", "max_length": 2048},
+        ),
+        ({"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup_steps": 0.1}),
+        ({"warmup_steps": 7, "warmup_ratio": 0.1}, {"warmup_steps": 7}),
+        ({"val_size": 0.1, "eval_strategy": "steps", "logging_steps": 20}, {"eval_steps": 20}),
+    ],
+)
+def test_a_key_keeps_llama_factorys_meaning(read, config, expected):
+    assert_has(read(SFT | config), **expected)
+
+
+def test_pre_training_on_a_hub_data_set(read):
+    found = read(SFT | {"stage": "pt", "dataset": "web"})
+    assert_has(found, objective="pretrain", document_attention=False)
+    assert_has(found.data[0], path="o/web", config="en", split="big", columns={"text": "body"})
+
+
+def test_only_declared_columns_are_trained(read, tiny_llama):
+    write_jsonl("data/asks.jsonl", [{"q": "cat", "y": "red", "n": "dog", "system": "bird", "input": "bird"}])
+    found = read(SFT | {"stage": "dpo", "template": "default"}, model=tiny_llama, dataset="pairs", max_length=64)
+    assert [text for text, _ in texts(found)] == [
+        f"Human: cat<|im_end|>\nAssistant:{answer}<|im_end|>" for answer in ("red", "dog")
+    ]
+
+
+@needs("max_samples")
+def test_max_samples_counts_each_data_set_and_an_input_follows_one_line_break(read, tiny_llama):
+    write_jsonl(
+        "data/asks.jsonl", [{"instruction": "cat", "input": text, "output": "dog"} for text in ("red", "", "a")]
+    )
+    found = read(
+        SFT | {"dataset": "asks, asks", "max_samples": 2, "template": "empty"}, model=tiny_llama, max_length=64
+    )
+    assert [text.partition("dog")[0] for text, _ in texts(found)] == ["cat\nred", "cat"] * 2
+
+
+def test_flags_alone_and_a_config_below_the_checkout(read, tmp_path, monkeypatch):
+    assert read(SFT) == build_settings(**SFT)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert build_settings(tmp_path / "config.yaml").data[0].path == str(tmp_path / "data/talk.jsonl")
+
+
+def test_problems_of_data_sets_come_with_the_others(read):
+    with pytest.raises(InputError, match=r"(?s)4 problems.*use_galore.*ppo.*not define lost.*customer"):
+        read(SFT | {"dataset": "lost,odd", "use_galore": True, "stage": "ppo"})
+    assert read(SFT | {"dataset": "lost"}, data="mine.jsonl").data[0].path == "mine.jsonl"
