@@ -10,6 +10,7 @@ from truetune.errors import InputError
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import read_given
+from truetune.runs.lineage import is_checkpoint
 from truetune.runs.train_result import TrainResult
 from truetune.settings import Settings, defaults
 from truetune.settings.build import canonical
@@ -57,7 +58,11 @@ def train(
 
 
 def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
-    """The loss, with perplexity or preference accuracy, of `model` on `data`."""
+    """The loss, with perplexity or preference accuracy, of `model` on `data`. `file` may be a run or a checkpoint."""
+    if isinstance(file, str | Path) and (folder := Path(file).expanduser().absolute()).is_dir():
+        run = RunFolder(folder.parents[1] if is_checkpoint(folder) else folder)
+        file = run.path / "run.yaml" if run.exists() else None
+        settings = {"model": folder, "trust_remote_code": False} | settings
     given = _to_evaluate(read_given(file, settings)[0], {canonical(key) for key in settings})
     given.need("model", "data")
     with console.quiet_libraries(), console.recorded_notices():

@@ -39,6 +39,13 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def server_message(error: BaseException | None) -> str | None:
+    """What the Hub itself said, if its answer is behind this error."""
+    while error is not None and not getattr(error, "server_message", None):
+        error = error.__cause__
+    return " ".join(error.server_message.split())[:500] if error else None  # type: ignore[attr-defined]
+
+
 def check_version(what: str, found: object, newest: int) -> None:
     """Refuse a stored format that this release does not know."""
     if type(found) is not int or not 1 <= found <= newest:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,16 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("TRUETUNE_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+
+
+def checksum(file: Path, start: int = 0, length: int | None = None) -> str:
+    """The CRC-32 of a file, or of a part of it."""
+    value, left = 0, file.stat().st_size - start if length is None else length
+    with file.open("rb") as stream:
+        stream.seek(start)
+        while left > 0 and (piece := stream.read(min(left, 1 << 22))):
+            value, left = zlib.crc32(piece, value), left - len(piece)
+    return f"{value:08x}"
 
 
 def flush_to_disk(path: Path) -> None:

@@ -16,6 +16,7 @@ def _parser() -> Parser:
     parser = Parser("export", "Write a run as a plain model or as GGUF, or push it to the Hub.")
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, a model's or adapter's folder, or a Hub id")
     parser.option("to", "a new or empty folder; without it, --push_to_hub pushes RUN_DIR as it is", metavar="DIR")
+    parser.option("model", "where the run's base model is now, if it has moved", metavar="DIR")
     parser.option("format", "merged (the default) or gguf", default="merged")
     parser.option("dtype", "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default) or q8_0")
     parser.switch("dequantize", "merge a QLoRA adapter into the quantised values that it was trained on")

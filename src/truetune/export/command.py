@@ -1,15 +1,13 @@
 """`truetune export`: check the request, write the new folder whole or not at all, and push it if asked."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from truetune import console, files
-from truetune.errors import InputError, RunError, first_line, require
+from truetune import console
+from truetune.errors import InputError, RunError, require
 from truetune.export import hub
+from truetune.export.target import check_unused, new_folder
 from truetune.reporting.card import card_text
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import is_checkpoint
@@ -46,6 +44,7 @@ def export_run(
     to: str | Path | None = None,
     format: str = "merged",
     *,
+    model: str | Path | None = None,
     dtype: str | None = None,
     dequantize: bool = False,
     converter: str | Path | None = None,
@@ -54,14 +53,17 @@ def export_run(
     hub_private_repo: bool = True,
     trust_remote_code: bool = False,
 ) -> ExportResult:
-    """Write a run as a plain model or as GGUF in the folder `to`. Without `to`, push the run as it is."""
+    """Write a run as a plain model or as GGUF in the folder `to`. Without `to`, push the run as it is.
+
+    `model` is where the run's base is now, if it has moved.
+    """
     format = str(format).lower()
     dtype = _checked_dtype(format, dtype)
     if hub_model_id and not push_to_hub:
         raise InputError("hub_model_id has no effect without push_to_hub. Set push_to_hub, or leave hub_model_id out.")
     if converter and format != "gguf":
         raise InputError("converter has no effect without --format gguf.")
-    if not to and (not push_to_hub or format != "merged" or dtype or dequantize):
+    if not to and (not push_to_hub or format != "merged" or dtype or dequantize or model):
         raise InputError("--to is missing. Name a new folder for the exported model.")
     source = Path(run_dir).expanduser()
     if not to and is_checkpoint(source):
@@ -72,8 +74,13 @@ def export_run(
             raise InputError("--hub_model_id is missing. Name the Hub repository, as owner/name.")
     with console.quiet_libraries():
         if to:
-            _check_unused(target := Path(to).expanduser())
-            saved = find_saved(source, trust_remote_code)
+            check_unused(target := Path(to).expanduser())
+            moved = Path(model).expanduser() if model else None
+            saved = find_saved(
+                source, trust_remote_code, str(moved.absolute() if moved.exists() else model) if moved else None
+            )
+            if model and not saved.is_adapter and not is_checkpoint(source):
+                console.notice(f"model has no effect: {source} holds a whole model, which needs no base.")
         else:
             result = ExportResult(source, tuple(hub.model_files(source)))
         if hub_model_id:
@@ -95,6 +102,7 @@ def _write(
     hub_model_id: str | None,
 ) -> ExportResult:
     from truetune.export import drift, merge
+    from truetune.model.streaming.verification import LoadsDifferently
 
     tokenizer, config = saved.tokenizer(), saved.source.config
     run = RunFolder(saved.name)
@@ -102,16 +110,24 @@ def _write(
         require("gguf", "gguf", "--format gguf")
         from truetune.export.gguf_file import choose_writer
 
-        write, dtype = choose_writer(config, tokenizer, converter, saved.is_chat(tokenizer)), dtype or "f16"
-    else:
-        write, dtype = merge.save_safetensors, dtype or merge.default_dtype(saved)
-    with _new_folder(target) as folder:
+        write_gguf = choose_writer(config, tokenizer, converter, saved.is_chat(tokenizer))
+    with new_folder(target) as folder:
         console.say(f"{'Merging' if saved.is_adapter else 'Loading'} {saved.name}")
         probes = drift.probe_sequences(tokenizer, config, run.samples())
-        measured = write(merge.merge(saved, tokenizer, probes, dequantize), tokenizer, folder, dtype)
+        merged = merge.merge(saved, tokenizer, probes, dequantize)
+        try:
+            if format == "gguf":
+                measured = write_gguf(merged, tokenizer, folder, dtype := dtype or "f16")
+            else:
+                measured, dtype = (
+                    merge.save_safetensors(merged, tokenizer, folder, dtype),
+                    dtype or merged.default_dtype(),
+                )
+        except LoadsDifferently as error:
+            raise RunError(f"The export would not load as the trained model: {error}. The run is unchanged.") from None
         if run.exists():
             (folder / "README.md").write_text(card_text(run, folder, hub_model_id), encoding="utf-8")
-    if saved.is_adapter and saved.settings.quantized and not dequantize:
+    if merge.quantized_by_run(saved) and not dequantize:
         console.notice(
             "The adapter was trained on quantised weights and is merged into the original ones, which accounts for "
             "the drift. --dequantize merges it into the very values that it was trained on."
@@ -130,41 +146,3 @@ def _checked_dtype(format: str, dtype: str | None) -> str | None:
     if (name := _SPELLINGS[format].get(str(dtype).lower(), str(dtype).lower())) not in DTYPES[format]:
         raise InputError(f"With format {format}, dtype must be one of {', '.join(DTYPES[format])}; got {dtype!r}.")
     return name
-
-
-def _check_unused(target: Path) -> None:
-    try:
-        used = target.exists() and (not target.is_dir() or any(target.iterdir()))
-    except OSError as error:
-        raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
-    if used:
-        raise InputError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --to.")
-
-
-@contextmanager
-def _new_folder(target: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `target` on success. Unlike `files.staged`, it never replaces anything."""
-    from safetensors import SafetensorError
-
-    parent = target if target.is_dir() else target.parent  # an empty folder may be a mount point, which cannot move
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=files.PARTIAL_PREFIX, dir=parent))
-    except OSError as error:
-        raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
-    try:
-        (folder := scratch / "model").mkdir()
-        yield folder
-        files.flush_to_disk(folder)
-        if parent != target:
-            _check_unused(target)
-            folder.rename(target)
-        elif taken := [entry.name for entry in folder.iterdir() if (target / entry.name).exists()]:
-            raise InputError(f"{target / taken[0]} appeared during the export. Nothing is overwritten.")
-        else:
-            for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
-                entry.rename(target / entry.name)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {target}: {first_line(error)}. The run is unchanged.") from None
-    finally:
-        files.remove(scratch)

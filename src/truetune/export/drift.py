@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from truetune.model.weight_files.lazy import release
+
 _MOST_TOKENS = 128
 _MOST_SAMPLES = 4
 _EXCHANGES = (
@@ -46,9 +48,19 @@ def probe_sequences(tokenizer: Any, config: Any, samples: Sequence[dict[str, Any
 
 @torch.no_grad()
 def predictions(model: Any, sequences: list[list[int]]) -> torch.Tensor:
-    """Log-probabilities of the next token, a row for each position."""
-    outputs = (model(input_ids=torch.tensor([ids], device=model.device), use_cache=False) for ids in sequences)
-    return torch.cat([output.logits[0].float().log_softmax(-1).cpu() for output in outputs])
+    """Log-probabilities of the next token, a row for each position. One pass, since each reads all the weights.
+
+    A reward model's score s stands for a choice between two, with the odds e^s.
+    """
+    longest = max(map(len, sequences))
+    batch = torch.tensor([ids + ids[-1:] * (longest - len(ids)) for ids in sequences])  # no token sees later ones
+    if model.get_output_embeddings() is None:
+        scores = model.score(model.base_model(input_ids=batch, use_cache=False).last_hidden_state)
+        logits = torch.cat([scores, torch.zeros_like(scores[..., :1])], dim=-1)
+    else:
+        logits = model(input_ids=batch, use_cache=False).logits
+    release()
+    return torch.cat([row[: len(ids)].float().log_softmax(-1) for row, ids in zip(logits, sequences, strict=True)])
 
 
 def measure_drift(trained: torch.Tensor, exported: torch.Tensor) -> Drift:

@@ -3,11 +3,14 @@
 import json
 import re
 import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from truetune import console
-from truetune.errors import InputError, RunError, first_line
+from truetune.errors import InputError, RunError, first_line, server_message
 from truetune.reporting.card import card_text, is_local, public_name
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings
@@ -17,8 +20,10 @@ _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 _OTHERS = re.compile(
     r"README\.md|Modelfile|generation_config\.json|chat_template\.jinja|additional_chat_templates/\w+\.jinja"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken)\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model"
-    r"|(configuration|modeling|tokenization)_\w+\.py|((video_)?pre)?processor_config\.json"
+    r"|(configuration|modeling|tokenization)_\w+\.py|((video_)?pre)?processor_config\.json|chat_template\.json"
+    r"|(LICENSE|NOTICE|USE_POLICY)(\.md|\.txt)?"
 )
+_ANSWER_SECONDS = 300
 _PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path", "tokenizer_file", "vocab_file")
 
 
@@ -40,7 +45,8 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
         operations: list[Any] = [CommitOperationAdd(name, _content(folder / name, repository)) for name in names]
         operations += map(CommitOperationDelete, _superseded(present, names))
         console.say(f"Pushing {len(names)} files to {repository}")
-        HfApi().create_commit(repository, operations, commit_message="Upload a model trained with truetune")
+        with _waiting_with_a_limit(), _progress_shown():
+            HfApi().create_commit(repository, operations, commit_message="Upload a model trained with truetune")
     except Exception as error:  # the client raises its own errors, those of its HTTP library, and OSError
         again = ["truetune", "export", str(folder), "--push_to_hub", "--hub_model_id", hub_model_id]
         again += [] if private else ["--hub_private_repo", "false"]
@@ -75,9 +81,10 @@ def open_repository(hub_model_id: str, private: bool) -> tuple[str, list[str]]:
         raise InputError("push_to_hub needs a token that may write. Set HF_TOKEN, or run: hf auth login")
     api = HfApi()
     try:
-        repository = api.create_repo(hub_model_id, private=private, exist_ok=True).repo_id
-        api.auth_check(repository, write=True)  # an existing repository passes the call above with any token
-        info = api.model_info(repository)
+        with _waiting_with_a_limit():
+            repository = api.create_repo(hub_model_id, private=private, exist_ok=True).repo_id
+            api.auth_check(repository, write=True)  # an existing repository passes the call above with any token
+            info = api.model_info(repository, timeout=_ANSWER_SECONDS)
     except Exception as error:
         raise InputError(f"Cannot write to {hub_model_id} on the Hub: {_cause(error)}") from None
     if private and not info.private:
@@ -90,13 +97,48 @@ def open_repository(hub_model_id: str, private: bool) -> tuple[str, list[str]]:
     return repository, [file.rfilename for file in info.siblings or ()]
 
 
-def _cause(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+@contextmanager
+def _waiting_with_a_limit() -> Iterator[None]:
+    """Left alone, the client waits for ever for a server that has gone silent."""
+    from huggingface_hub import get_session
+
+    session = get_session()
+    before, session.timeout = session.timeout, _ANSWER_SECONDS  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        session.timeout = before
+
+
+@contextmanager
+def _progress_shown() -> Iterator[None]:
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    hidden = are_progress_bars_disabled()
+    if sys.stderr.isatty():
+        enable_progress_bars()
+    try:
+        yield
+    finally:
+        if hidden:
+            disable_progress_bars()
+
+
+def _cause(error: BaseException) -> str:
+    """The server's own words come first: a 403 can mean a full quota as well as the wrong token."""
+    answered: BaseException | None = error
+    while answered is not None and getattr(answered, "response", None) is None:  # a failed upload is wrapped
+        answered = answered.__cause__
+    status, said = getattr(getattr(answered, "response", None), "status_code", None), server_message(error)
+    if status is None:
+        silent = "Timeout" in type(error).__name__
+        return f"the server did not answer within {_ANSWER_SECONDS} seconds." if silent else first_line(error)
+    answer = f"the server answered {status}{f': {said}' if said else ''}".rstrip(".") + "."
     if status == 401:
-        return "the token was refused. Set HF_TOKEN to a valid one, or run: hf auth login"
-    if status == 403:
-        return "the token may not write there. Check the owner's name, and use a token with write access."
-    return f"the server answered with status {status}." if status else first_line(error)
+        return f"{answer} The token was refused. Set HF_TOKEN to a valid one, or run: hf auth login"
+    if status == 403 and (not said or re.search("forbidden|token|rights|permission|authoriz", said, re.IGNORECASE)):
+        return f"{answer} The token may not write there. Check the owner's name, and use a token with write access."
+    return answer
 
 
 def _superseded(present: list[str], pushed: list[str]) -> list[str]:

@@ -1,99 +1,188 @@
-"""An adapter folded into plain weights."""
+"""An adapter folded into plain weights, each of which is computed when it is written."""
 
-import gc
-from dataclasses import dataclass
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from transformers import GenerationConfig
+from torch import Tensor, nn
 
 from truetune import console
-from truetune.distributed.world import choose_device
-from truetune.errors import InputError
+from truetune.errors import InputError, first_line
 from truetune.export.drift import Drift, measure_drift, predictions
-from truetune.model.loading import skeleton
+from truetune.model.loading import quantization_options, skeleton
 from truetune.model.precision import DTYPES
-from truetune.model.source import ModelSource
+from truetune.model.quantization import stored_method
 from truetune.model.stop_tokens import add_to_model_config, stop_token_ids
+from truetune.model.streaming.folder import say_files_left_out, write_generation_config, write_model
+from truetune.model.streaming.reader import StoredModel
+from truetune.model.streaming.verification import verify_model
+from truetune.model.streaming.writer import main_dtype
+from truetune.model.vocabulary import grow_embeddings
+from truetune.model.weight_files.downloads import local_folder
+from truetune.model.weight_files.lazy import LazyTensor, value_of
 from truetune.runs.saved_model import SavedModel
-from truetune.runs.saving import copy_processor
+from truetune.runs.saved_tokenizer import write_tokenizer
+from truetune.runs.saving import copy_processor, generation_file
 
-_SHARE_OF_MEMORY = 0.7
+_READABLE = (None, "bitsandbytes", "mxfp4", "fp8")
 
 
 @dataclass
 class Merged:
-    """A plain model, and what the model as trained predicted on the probe sequences."""
+    """A plain model whose weights are not in memory, and what the model as trained predicted on the probe sequences."""
 
+    saved: SavedModel
+    base: StoredModel
     model: Any
-    source: ModelSource
+    changed: set[str]  # names of the weights that the adapter acts on
     probes: list[list[int]]
-    trained: torch.Tensor
+    trained: Tensor
 
-    def drift(self) -> Drift:
-        return measure_drift(self.trained, predictions(self.model, self.probes))
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.model.state_dict(keep_vars=True))
+
+    def drift(self, exported: Any) -> Drift:
+        return measure_drift(self.trained, predictions(exported, self.probes))
+
+    def default_dtype(self) -> str:
+        """The base's type; fp32 if an adapter was trained in it, or small updates would be lost."""
+        stored = self.saved.source.config.dtype or main_dtype(self.base.tensors)
+        name = next((name for name, dtype in DTYPES.items() if dtype == stored), "fp32")
+        return "fp32" if self.saved.is_adapter and self.saved.settings.precision == "fp32" else name
+
+
+def quantized_by_run(saved: SavedModel) -> bool:
+    return saved.is_adapter and saved.settings.quantized and not stored_method(saved.source.config)
 
 
 def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:
-    precision = _working_precision(saved)
-    quantized_in_training = saved.is_adapter and saved.settings.quantized
-    stored_quantized = getattr(saved.source.config, "quantization_config", None) is not None
-    if dequantize and not (quantized_in_training or stored_quantized):
+    method = stored_method(saved.source.config)
+    if method not in _READABLE:
+        raise InputError(f"{saved.source.base} is stored as {method}, which cannot be expanded to plain weights.")
+    if dequantize and not (quantized_by_run(saved) or method):
         raise InputError(f"dequantize has no effect: {saved.name} was not trained on quantised weights.")
-    device = choose_device(None if quantized_in_training or stored_quantized else "cpu", mps=False).type
-    model = saved.load(tokenizer, precision, device, weights="quantized")
+    base, model, modules = _open(saved, tokenizer, quantized_by_run(saved))
     trained = predictions(model, probes)
     if trained.isnan().any():
         raise InputError(f"{saved.name} predicts values that are not finite, so its weights are broken.")
-    if quantized_in_training or stored_quantized:
-        del model
-        gc.collect()
-        model = saved.load(
-            tokenizer, precision, weights="dequantized" if dequantize or stored_quantized else "original"
-        )
-    if saved.is_adapter:
-        from truetune.model.lora.saved import merge_adapter  # peft is slow to import
-
-        model = merge_adapter(model)
-    return Merged(model.eval(), saved.source, probes, trained)
-
-
-def default_dtype(saved: SavedModel) -> str:
-    """The type that the model is stored in; fp32 if an adapter was trained in it, or small updates would be lost."""
-    stored = next((name for name, dtype in DTYPES.items() if dtype == saved.source.config.dtype), "fp32")
-    return "fp32" if saved.is_adapter and saved.settings.precision == "fp32" else stored
+    if quantized_by_run(saved) and not dequantize:
+        base, model, modules = _open(saved, tokenizer, False)
+    weights, changed = _merged_weights(model, modules, base) if saved.is_adapter else (base.weights, set())
+    merged = base.model(weights, _with_tying(model, base, weights))
+    merged.generation_config = model.generation_config
+    merged.generation_config.eos_token_id = stop_token_ids(model.generation_config, tokenizer) or None
+    # config.json is all that some programs read.
+    add_to_model_config(merged, stop_token_ids(merged.generation_config))
+    if lacking := [name for name in base.missing if name not in changed]:
+        raise InputError(f"{saved.source.base} lacks {len(lacking)} of its model's weights, such as {lacking[0]}.")
+    return Merged(saved, base, merged, changed, probes, trained)
 
 
-def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -> Drift:
-    """Write a folder that `from_pretrained` loads. The drift includes the rounding to `dtype`."""
-    model = merged.model
-    for name, parameter in model.named_parameters():
-        parameter.data.copy_(parameter.data.to(DTYPES[dtype]))
-        if dtype == "fp16" and not parameter.isfinite().all():
-            raise InputError(f"{name} has values beyond the range of fp16. Use --dtype bf16 or fp32.")
-    drift = merged.drift()
-    save_model(model.to(DTYPES[dtype]), folder)
-    tokenizer.save_pretrained(folder)
-    copy_processor(merged.source, folder)
-    return drift
+def write_folder(merged: Merged, tokenizer: Any, folder: Path, dtype: str, cast_unchanged: bool) -> None:
+    source, trusted = merged.saved.source, merged.saved.settings.trust_remote_code
+    write_model(folder, merged.model, merged.weights, merged.changed, source, trusted, DTYPES[dtype], cast_unchanged)
+    write_generation_config(folder, merged.model.generation_config, generation_file(source))
+    copy_processor(source, folder)
+    write_tokenizer(folder, tokenizer, local_folder(str(source.tokenizer_source), None), trusted)
 
 
-def save_model(model: Any, folder: Path) -> None:
-    """With the stop tokens in config.json as well, which is all that some programs read."""
-    generation = model.generation_config
-    add_to_model_config(model, stop_token_ids(generation))
-    model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
-    model.save_pretrained(folder)
-    generation.to_json_file(folder / "generation_config.json")
-    model.generation_config = generation
+def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str | None) -> Drift:
+    """Write a folder that `from_pretrained` loads, and measure the drift on it as it loads."""
+    chosen, trusted = dtype or merged.default_dtype(), merged.saved.settings.trust_remote_code
+    write_folder(merged, tokenizer, folder, chosen, cast_unchanged=dtype is not None)
+    say_files_left_out(merged.saved.source)
+    return merged.drift(verify_model(folder, merged.model, merged.weights, trusted, DTYPES[chosen]).model())
 
 
-def _working_precision(saved: SavedModel) -> str:
-    """fp32, so that weights are rounded once, unless the model is too large for that."""
-    needed, free = 4 * skeleton(saved.source, saved.settings).num_parameters(), psutil.virtual_memory().available
-    if needed < free * _SHARE_OF_MEMORY:
-        return "fp32"
-    console.notice(f"Working in bf16: fp32 weights need {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} GiB are free.")
-    return "bf16"
+def _open(saved: SavedModel, tokenizer: Any, quantized: bool) -> tuple[StoredModel, Any, dict[str, nn.Module]]:
+    """The base; the model, with its adapter unmerged; and the model's modules by their names in the base."""
+    source, settings = saved.source, replace(saved.settings, precision="fp32")
+    if not quantized:
+        settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
+    blank = skeleton(source, settings)
+    quantization = quantization_options(source, settings, torch.float32, "cpu").get("quantization_config")
+    base = StoredModel(type(blank), source.base, source.revision, blank.config, quantization)
+    model = base.model()
+    if not saved.is_adapter:
+        return base, model, {}
+    if saved.vocabulary(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        _read_tables(model)
+        grow_embeddings(model, saved.vocabulary(tokenizer))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return base, saved.with_adapter(model, tokenizer).get_base_model().eval(), modules
+
+
+def _read_tables(model: Any) -> None:
+    """The embedding and the head, which must be in memory to grow."""
+    read: dict[int, nn.Parameter] = {}
+    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+    for table, weight in [(table, table.weight) for table in tables]:
+        if id(weight) not in read:
+            read[id(weight)] = nn.Parameter(value_of(weight).clone(), requires_grad=False)
+        table.weight = read[id(weight)]
+
+
+def _merged_weights(model: Any, modules: dict[str, nn.Module], base: StoredModel) -> tuple[dict[str, Tensor], set[str]]:
+    from peft.tuners.tuners_utils import BaseTunerLayer  # peft is slow to import
+    from peft.utils import ModulesToSaveWrapper
+
+    copies: dict[nn.Module, nn.Module] = {}
+    layers: dict[nn.Module, list[Any]] = defaultdict(list)
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            copies |= zip(module.original_module.modules(), module.modules_to_save["default"].modules(), strict=False)
+        elif isinstance(module, BaseTunerLayer):
+            layers[module.get_base_layer()].append(module)
+    weights, changed = {}, set()
+    for name in base.weights:
+        path, _, leaf = name.rpartition(".")
+        module = copies.get(modules[path], modules[path])
+        weights[name] = value = getattr(module, leaf)
+        if acting := [layer for layer in layers.get(module, ()) if getattr(layer, "parameter_name", leaf) == leaf]:
+            weights[name] = LazyTensor(value.shape, value.dtype, partial(_merged, module, leaf, acting))
+        if module is not modules[path] or (acting and value.ndim > 1):
+            changed.add(name)
+    return weights, changed
+
+
+def _merged(module: nn.Module, leaf: str, layers: list[Any]) -> Tensor:
+    """peft's own merge, on a copy of this one module's weights."""
+    own = dict(module._parameters)
+    for name in [leaf] if hasattr(layers[0], "parameter_name") else own:
+        if (value := own[name]) is not None:
+            module._parameters[name] = nn.Parameter(value_of(value).clone(), requires_grad=False)
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                layer.merge()
+        merged = value_of(getattr(module, leaf))
+    except (ValueError, AttributeError, NotImplementedError) as error:
+        raise InputError(f"This adapter cannot be merged: {first_line(error)}") from None
+    finally:
+        module._parameters.update(own)
+        for layer in layers:
+            layer.merged_adapters.clear()
+    if not merged.isfinite().all():
+        raise InputError("This adapter cannot be merged: it gives weights that are not finite.")
+    return merged
+
+
+def _with_tying(model: Any, base: StoredModel, weights: dict[str, Tensor]) -> Any:
+    """The merged model's config. Weights that were tied, and are still equal, become one again in `weights`."""
+    config, first = copy.deepcopy(model.config), dict[int, str]()
+    for name, value in base.weights.items():
+        other = first.setdefault(id(value), name)
+        if weights[name] is weights[other]:
+            continue
+        if torch.equal(value_of(weights[name]), value_of(weights[other])):
+            weights[name] = weights[other]
+            continue
+        console.notice("The adapter changes the head and the embedding differently, so they are no longer tied.")
+        for part in (config, config.get_text_config(decoder=True)):
+            part.tie_word_embeddings = False
+    return config

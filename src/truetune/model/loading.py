@@ -18,6 +18,8 @@ from truetune.model.precision import storage_dtype
 from truetune.model.quantization import check_quantization, make_steady, quantization_config, weight_count
 from truetune.model.source import ModelSource
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
+from truetune.model.weight_files.downloads import weight_files
+from truetune.model.weight_files.fingerprints import check_base
 from truetune.settings import Settings
 
 
@@ -55,6 +57,7 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
 
         return new_model(source.config, settings.seed, settings.trust_remote_code)
     check_quantization(source.base, source.config, settings)
+    check_base(source)
     dtype = storage_dtype(settings)
     if source.loaded is not None:
         if _trains_in_place(source, settings, dtype):
@@ -67,6 +70,7 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
             return source.loaded
         console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
     options = quantization_options(source, settings, dtype, device)
+    weight_files(source.base, source.revision)  # downloads them, with a progress bar
     try:
         with packing_experts(packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)), device):
             model, report = model_class(source.config).from_pretrained(

@@ -31,6 +31,19 @@ def stored_method(config: Any) -> str | None:
     return str(getattr(method, "value", method))
 
 
+def stored_bits(config: Any) -> int | None:
+    """4 or 8, for a checkpoint in bitsandbytes' format."""
+    if stored_method(config) != "bitsandbytes":
+        return None
+    stored = config.quantization_config
+    return 4 if (stored if isinstance(stored, dict) else stored.to_dict()).get("load_in_4bit") else 8
+
+
+def base_bits(config: Any, settings: Settings) -> int | None:
+    """The size of a frozen weight in a linear layer, if it is quantised."""
+    return stored_bits(config) or (4 if settings.load_in_4bit else 8 if settings.load_in_8bit else None)
+
+
 def check_quantization(name: str, config: Any, settings: Settings) -> None:
     method = stored_method(config)
     if settings.trains and not settings.lora_r:
@@ -44,7 +57,7 @@ def check_quantization(name: str, config: Any, settings: Settings) -> None:
                 f"{name} is stored quantised ({method}), so its weights cannot be trained. "
                 "Add an adapter (--lora_r 16), or name the original model."
             )
-    if method and settings.quantized:
+    if method and settings.quantized and stored_bits(config) != (4 if settings.load_in_4bit else 8):
         asked = settings.changed("load_in_4bit", "load_in_8bit")[0]
         raise InputError(f"{name} is stored quantised ({method}) already. Leave {asked} out.")
 
@@ -61,7 +74,7 @@ def quantization_config(config: Any, settings: Settings, dtype: torch.dtype, ski
         return AutoQuantizationConfig.from_dict(dict(config.quantization_config) | {"dequantize": True})
     if settings.quantized or method == "bitsandbytes":
         import_bitsandbytes()
-    if not settings.quantized:
+    if method or not settings.quantized:
         return None
     return BitsAndBytesConfig(
         load_in_4bit=settings.load_in_4bit,
@@ -80,6 +93,8 @@ def make_steady(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, bitsandbytes.nn.Linear4bit):
             module.compute_dtype, module.compute_type_is_set = dtype, True
+            if module.weight.quant_state is not None:  # a stored one expands to the type that it was made from
+                module.weight.quant_state.dtype = dtype
             # In eval mode it would repack its weight for a CPU kernel that has no backward pass.
             module.support_avx512bf16_for_cpu = False
         elif type(module) is bitsandbytes.nn.Linear8bitLt:
@@ -88,6 +103,14 @@ def make_steady(model: nn.Module, dtype: torch.dtype) -> None:
 
 def is_quantized(parameter: Tensor) -> bool:
     return type(parameter).__name__ in ("Params4bit", "Int8Params")
+
+
+def dequantized(parameter: Any) -> Tensor:
+    """The values that a quantised parameter computes with, in fp32."""
+    if type(parameter).__name__ == "Int8Params":
+        return _expand(parameter.data, parameter.SCB, torch.float32)
+    parameter.quant_state.dtype = torch.float32
+    return import_bitsandbytes().functional.dequantize_4bit(parameter.data, parameter.quant_state)
 
 
 def weight_count(parameter: Tensor) -> int:

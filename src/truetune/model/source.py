@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from truetune import console
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, first_line, server_message
 from truetune.model.capabilities import why_not_trainable
 from truetune.model.classifier import make_classifier, settle_padding
 from truetune.settings import Settings
@@ -45,7 +45,8 @@ class ModelSource:
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def resolve_source(settings: Settings) -> ModelSource:
+def resolve_source(settings: Settings, moved_base: str | None = None) -> ModelSource:
+    """`moved_base` is where an adapter's base is now, if not where the adapter says."""
     settings.need("model")
     name = str(settings.model)
     if settings.from_scratch:
@@ -57,6 +58,10 @@ def resolve_source(settings: Settings) -> ModelSource:
     if adapter_config is None:
         return ModelSource(name, None, _config(name, settings.model_revision, settings), name, settings.model_revision)
     base, revision = adapter_config.get("base_model_name_or_path"), adapter_config.get("revision")
+    if moved_base:
+        base, revision = moved_base, None
+    elif base and Path(base).is_absolute() and not Path(base).exists():
+        raise InputError(_base_is_gone(name, base))
     if not base:
         raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
     has_tokenizer = find_file(name, "tokenizer_config.json", settings.model_revision) is not None
@@ -100,6 +105,15 @@ def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
     return continued
 
 
+def _base_is_gone(adapter: str, base: str) -> str:
+    run = Path(adapter, "run.yaml")
+    lasting = f"truetune train {run} --model NEW" if run.exists() else "edit the path in its adapter_config.json"
+    return (
+        f"The base of {adapter}, {base}, does not exist. If it has moved to NEW:\n"
+        f"  to export: truetune export {adapter} --model NEW --to DIR\n  for every command: {lasting}"
+    )
+
+
 def _check_local(name: str) -> None:
     folder = Path(name)
     if folder.is_file():
@@ -139,7 +153,8 @@ def _config(name: str, revision: str | None, settings: Settings) -> PretrainedCo
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} comes with code of its own. Read it, then pass --trust_remote_code.") from None
         where = "" if Path(name).is_dir() else " It is not a folder here, nor a Hub model that can be reached."
-        raise InputError(f"Cannot load the model {name!r}.{where} ({first_line(error)})") from None
+        cause = server_message(error) or first_line(error)
+        raise InputError(f"Cannot load the model {name!r}.{where} ({cause})") from None
     for key, value in (settings.model_config or {}).items():
         owner = config if hasattr(config, key) else config.get_text_config(decoder=True)
         if not hasattr(owner, key):

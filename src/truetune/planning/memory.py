@@ -76,8 +76,8 @@ class Estimator:
             return size * share / (data_ranks if stage >= from_stage else 1)
 
         frozen: float = sizes.parameters * element if sizes.trained != sizes.parameters else 0
-        if settings.quantized:
-            frozen -= sizes.linear * (element - (0.52 if settings.load_in_4bit else 1))
+        if settings.quantized or sizes.stored_bits:
+            frozen -= sizes.linear * (element - (0.52 if settings.load_in_4bit or sizes.stored_bits == 4 else 1))
         if sizes.packed_experts:
             frozen -= sizes.experts * (element - sizes.packed_experts)
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained

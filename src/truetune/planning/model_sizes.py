@@ -14,6 +14,7 @@ from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
+from truetune.model.quantization import stored_bits
 from truetune.model.source import ModelSource
 from truetune.settings import Settings
 
@@ -33,6 +34,7 @@ class ModelSizes:
     mlp_width: int  # a token's activations inside one feed-forward block, over the experts that it uses
     vocabulary: int
     packed: bool
+    stored_bits: int | None = None  # of a checkpoint that is quantised already
 
 
 def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
@@ -72,6 +74,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         mlp_width=inner * (2 if gated else 1),
         vocabulary=vocabulary,
         packed=settings.packing and why_not_packed(model) is None,
+        stored_bits=stored_bits(source.config),
     )
 
 

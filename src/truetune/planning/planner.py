@@ -7,6 +7,7 @@ from typing import Any
 from truetune.distributed.rules import check_layout, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.precision import choose_precision
+from truetune.model.quantization import stored_method
 from truetune.planning.hardware import device_bytes, gpu_bytes
 from truetune.planning.memory import HEADROOM, Estimator, gibibytes
 from truetune.runs.setup import RunSetup, open_run
@@ -133,7 +134,7 @@ class _Adviser:
         settings = self.setup.settings
         if not settings.from_scratch and not settings.lora_r:
             yield {"lora_r": 16}
-        if not settings.from_scratch and not settings.quantized:
+        if not (settings.from_scratch or settings.quantized or stored_method(self.setup.source.config)):
             yield {"lora_r": settings.lora_r or 16, "load_in_4bit": True}
 
     def _shorter_examples(self) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Weights & Biases and TensorBoard. A tracker that fails is dropped with a notice, and training goes on."""
 
 import os
+import shlex
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from truetune.errors import first_line, require
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings, to_plain
 
-_WANDB_START_SECONDS = 30
+_WANDB_START_SECONDS, _WANDB_FINISH_SECONDS = 30, 60
 
 
 class _Tracker(Protocol):
@@ -98,8 +99,15 @@ class _WeightsAndBiases:
             project=os.environ.get("WANDB_PROJECT") or "truetune",
             dir=folder,
             config=to_plain(settings),
-            settings=wandb.Settings(console="off", silent=True, init_timeout=_WANDB_START_SECONDS),
+            settings=wandb.Settings(
+                console="off",
+                silent=True,
+                init_timeout=_WANDB_START_SECONDS,
+                finish_timeout=_WANDB_FINISH_SECONDS,  # else it waits for ever on a server that is down
+                finish_timeout_raises=True,
+            ),
         )
+        self._stored = Path(self._run.dir).parent
         # wandb drops a line whose own step is not the highest so far, as happens after a resume.
         self._run.define_metric("*", step_metric="step")
         console.say(f"wandb: {self._run.url or f'offline, in {folder}/wandb'}")
@@ -108,7 +116,13 @@ class _WeightsAndBiases:
         self._run.log(values | {"step": step})
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        try:
+            self._run.finish(exit_code=int(failed))
+        except TimeoutError:
+            console.notice(
+                f"wandb did not take the last metrics within {_WANDB_FINISH_SECONDS} seconds. "
+                f"To send them later: wandb sync {shlex.quote(str(self._stored))}"
+            )
 
 
 def _wandb_id(folder: Path) -> str:

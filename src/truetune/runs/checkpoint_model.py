@@ -3,14 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock
+
 from truetune import console, files
 from truetune.errors import InputError
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
+from truetune.settings import Settings
 from truetune.settings.groups.layout import LayoutSettings
 
 
-def as_model(name: str, trust_remote_code: bool = False) -> str:
+def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None = None) -> str:
     """`name` itself, unless it is a checkpoint: then a model folder inside that, written on first use."""
     checkpoint = Path(name).expanduser().absolute()
     if not is_checkpoint(checkpoint):
@@ -19,18 +22,18 @@ def as_model(name: str, trust_remote_code: bool = False) -> str:
     if (checkpoint / "deepspeed").is_dir():
         raise InputError(f"{name} is in DeepSpeed's format, and can only be resumed. Use the run's result.")
     if not target.is_dir():
-        console.say(f"Writing the checkpoint as a model, in {target}")
-        with console.quiet_libraries():
-            _write(
-                RunFolder(checkpoint.parent.parent),
-                int(checkpoint.name.removeprefix("step-")),
-                target,
-                trust_remote_code,
-            )
+        with FileLock(checkpoint / ".lock"), console.quiet_libraries():
+            for leftover in list(checkpoint.glob(f"{files.PARTIAL_PREFIX}*")):
+                files.remove(leftover)
+            if not target.is_dir():  # another process may have been first
+                console.say(f"Writing the checkpoint as a model, in {target}")
+                run = RunFolder(checkpoint.parent.parent)
+                given = replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path))
+                _write(run, replace(given, model=moved_base or given.model), target)
     return str(target)
 
 
-def _write(run: RunFolder, step: int, target: Path, trust_remote_code: bool) -> None:
+def _write(run: RunFolder, settings: Settings, target: Path) -> None:
     import torch
 
     from truetune.distributed.engines.build import build_engine
@@ -41,11 +44,11 @@ def _write(run: RunFolder, step: int, target: Path, trust_remote_code: bool) -> 
     from truetune.runs.setup import open_run
 
     plain = vars(LayoutSettings(fast_paths=False))
-    setup = open_run(replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path), **plain))
+    setup = open_run(replace(settings, **plain))
     check_same_run(setup, run, trains=False)
     engine = build_engine(
         setup.source, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids
     )
-    load_checkpoint(run, engine, step)
+    load_checkpoint(run, engine, int(target.parent.name.removeprefix("step-")))
     with files.staged(target) as partial:
         save_result(setup, engine, partial)

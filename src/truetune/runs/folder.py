@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from truetune import files
+from truetune import console, files
 from truetune.errors import InputError, check_version, first_line
 from truetune.settings import Settings, build_settings, dump_settings
 
@@ -20,6 +22,7 @@ _LOCK = ".lock"
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, "checkpoints", "README.md", "report.html", "chat_template.jinja"),
+    "fingerprints.json",
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
 
@@ -32,9 +35,10 @@ class RunState:
     summary: list[tuple[str, str]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     data_fingerprint: str = ""
-    model_fingerprint: str = ""
+    model_fingerprint: str = ""  # format 1's; fingerprints.json has taken its place
     columns_fingerprint: str = ""
     loss: str = ""  # the identity of the user's own
+    last_step: int | None = None  # once it has finished
 
 
 class RunFolder:
@@ -53,10 +57,24 @@ class RunFolder:
         file = self.path / "state.json"
         try:
             values = json.loads(file.read_text(encoding="utf-8"))
-            check_version(str(file), values.pop("format_version", None), FORMAT_VERSION)
-            return RunState(**values | {"summary": [tuple(line) for line in values["summary"]]})
-        except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} is not a run's state: {first_line(error)}") from None
+            check_version(str(file), values.pop("format_version"), FORMAT_VERSION)
+            state = RunState(**values | {"summary": [tuple(line) for line in values["summary"]]})
+            if state.status not in ("running", "stopped", "failed", "finished"):
+                raise ValueError(f"its status is {state.status!r}")
+            return state
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InputError(f"{file} is not a run's state: {cause}. {self._state_remedy()}") from None
+
+    def _state_remedy(self) -> str:
+        if any((self.path / name).is_file() for name in ("config.json", "adapter_config.json")):
+            return "Remove it: the trained model is there, and can be used without it."
+        copies = [copy for checkpoint in self.checkpoints() if (copy := checkpoint / "state.json").is_file()]
+        if copies:
+            return f"Copy {copies[-1]} over it, and the same command resumes."
+        return "Restore it from a backup, or start again with another output_dir."
 
     def metrics(self) -> list[dict[str, Any]]:
         return self._lines(METRICS)
@@ -70,6 +88,11 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name[1]) for name in names if name)
+
+    @cached_property
+    def kept_steps(self) -> deque[int]:
+        """`checkpoint_steps` for the run that writes them, which keeps it up to date and so never lists them again."""
+        return deque(self.checkpoint_steps())
 
     def checkpoints(self) -> list[Path]:
         return [self.checkpoint(step) for step in self.checkpoint_steps()]
@@ -130,9 +153,24 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since those steps are about to run again."""
+        self.say_missing_metrics(step)
         for name in (METRICS, SAMPLES):
             if name == METRICS or (self.path / name).exists():
                 self.write_lines(name, [line for line in self._lines(name) if _is_kept(line, step)])
+
+    def forget_samples(self, step: int) -> None:
+        """A run that was killed after its last samples writes them again."""
+        if any(line["step"] == step for line in self.samples()):
+            self.write_lines(SAMPLES, [line for line in self.samples() if line["step"] != step])
+
+    def say_missing_metrics(self, last_step: int) -> None:
+        logged = {line["step"] for line in self.metrics() if "loss" in line}
+        if missing := [step for step in range(1, last_step + 1) if step not in logged]:
+            console.notice(
+                f"{self.path / METRICS} is cut short or damaged: it lacks {len(missing):,} of the first {last_step:,} "
+                f"steps, from step {missing[0]:,}. The model is not affected, but the report's curves and totals are. "
+                "Restore the file from a backup to get them back."
+            )
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         lines = []
@@ -140,7 +178,7 @@ class RunFolder:
             for text in (self.path / name).read_bytes().splitlines():
                 with suppress(ValueError):  # a kill can tear a line
                     lines.append(json.loads(text))
-        return lines
+        return [line for line in lines if isinstance(line, dict) and type(line.get("step")) is int]
 
     def _refuse_foreign_files(self) -> None:
         found = [path.name for pattern in _OUTPUTS for path in self.path.glob(pattern)]

@@ -1,14 +1,11 @@
 """Whether the settings in hand continue the run that a folder holds."""
 
-import hashlib
-import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.model.source import ModelSource, find_file, resolve_source
+from truetune.runs import inputs
 from truetune.runs.folder import RunFolder
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings, to_plain
@@ -16,7 +13,6 @@ from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer")
-_PIECES = 256
 _LAYOUT = ("device", "nproc", "fsdp", "tensor_parallel_size", "pipeline_parallel_size", "deepspeed", "packing")
 
 
@@ -34,52 +30,36 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     now, earlier = to_plain(setup.settings), to_plain(folder.settings())
     changed = [name for name in FIELDS if now[name] != earlier[name] and not FIELDS[name].metadata["free"]]
     same_data = setup.data.fingerprint == folder.state().data_fingerprint
+    moved = not set(inputs.MODEL_SETTINGS).isdisjoint(changed)
+    uses_models = moved or not trains or folder.state().status != "finished"
+    other_models = inputs.changed_inputs(folder, setup.settings, setup.source) if uses_models else []
+    same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.source.base).exists())
     differences = [
         f"{name} was {earlier[name]}, and is now {now[name]}"
         for name in changed
-        if not (same_data and name in _BY_CONTENT)
+        if not (same_data and name in _BY_CONTENT) and not (same_models and name in inputs.MODEL_SETTINGS)
     ]
+    differences += other_models or []
     if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
         differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
     if not same_data and not differences:
         differences = ["the data's contents, or the tokenizer or template that reads them, have changed"]
     if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:
         differences = ["the data's per-token columns, which the loss can read, have changed"]
-    if (
-        not differences
-        and folder.state().status != "finished"
-        and folder.state().model_fingerprint != model_fingerprint(setup)
-    ):
-        differences = ["the weights that `model` or `ref_model` names have changed"]
     if differences:
         listed = "".join(f"\n  {difference}" for difference in differences)
+        moving = "\nIf the model that it started with is elsewhere now, add: --model FOLDER" if other_models else ""
         raise InputError(
             f"{folder.path} holds another run, which is left as it is:{listed}\n"
-            f"Choose another output_dir, or go on with that run: truetune train {folder.path / 'run.yaml'}"
+            f"Choose another output_dir, or go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
         )
 
 
-def model_fingerprint(setup: RunSetup) -> str:
-    """A hash of pieces of the weights that the run starts from. A checkpoint holds only what was trained."""
-    settings, digest = setup.settings, hashlib.sha256()
-    sources = [] if settings.from_scratch else [setup.source]
-    if settings.ref_model:
-        sources.append(resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code)))
-    for file in (file for source in sources for file in _weight_files(source) if file):
-        with file.open("rb") as weights:
-            for piece in range(_PIECES):
-                weights.seek(file.stat().st_size * piece // _PIECES)
-                digest.update(weights.read(1024))
-    return digest.hexdigest()
-
-
-def _weight_files(source: ModelSource) -> Iterator[Path | None]:
-    if source.adapter:
-        yield find_file(source.adapter, "adapter_model.safetensors", source.adapter_revision)
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if whole := find_file(source.base, name, source.revision):
-            yield whole
-            return
-        if index := find_file(source.base, f"{name}.index.json", source.revision):
-            yield find_file(source.base, min(json.loads(index.read_bytes())["weight_map"].values()), source.revision)
-            return
+def revisit_finished(setup: RunSetup, folder: RunFolder) -> None:
+    """The same command, on a run that has finished. Its models may have moved since."""
+    if not any(folder.path.glob("*.safetensors")):
+        raise InputError(f"{folder.path} holds this run, finished, but its weights are gone. Use a new output_dir.")
+    inputs.relink(folder, setup.settings, setup.source)
+    state = folder.state()
+    planned = 0 if setup.settings.early_stopping_patience else state.total_steps  # format 1 has no last_step
+    folder.say_missing_metrics(planned if state.last_step is None else state.last_step)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import as_model
@@ -17,7 +18,6 @@ from truetune.settings import Settings
 if TYPE_CHECKING:
     from truetune.model.source import ModelSource
 
-BaseWeights = Literal["quantized", "dequantized", "original"]
 _TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head|word_embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
@@ -36,43 +36,45 @@ class SavedModel:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        name = str(self.source.tokenizer_source)
         with _loading(self.name):
-            return AutoTokenizer.from_pretrained(
-                self.source.tokenizer_source, trust_remote_code=self.settings.trust_remote_code
-            )
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.settings.trust_remote_code)
+            return complete_tokenizer(tokenizer, name)
 
     def is_chat(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"
 
-    def load(self, tokenizer: Any, precision: Any, device: str = "cpu", weights: BaseWeights = "quantized") -> Any:
-        """The model, with its adapter unmerged. `weights` matters only if training quantised the base."""
+    def load(self, tokenizer: Any, precision: Any, device: str = "cpu") -> Any:
+        """The model, with its adapter unmerged."""
         import torch
 
         from truetune.model.loading import load_base
 
         settings = replace(self.settings, precision=precision)
-        if weights == "original" or not self.is_adapter:
+        if not self.is_adapter:
             settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
         model = load_base(self.source, settings, torch.device(device))
-        if weights == "dequantized" and getattr(model, "is_quantized", False):
-            with _loading(self.source.base):
-                model.dequantize(model.dtype)
         if self.is_adapter:
-            model = self._with_adapter(model, tokenizer)
+            model = self.with_adapter(model, tokenizer)
         model.generation_config.eos_token_id = stop_token_ids(model.generation_config, tokenizer) or None
         return model.to(device).eval()
 
-    def _with_adapter(self, model: Any, tokenizer: Any) -> Any:
+    def with_adapter(self, model: Any, tokenizer: Any) -> Any:
         from transformers import GenerationConfig
 
         from truetune.model.lora.saved import load_adapter
         from truetune.model.vocabulary import grow_embeddings
 
         with _loading(self.name):
-            grow_embeddings(model, _adapter_vocabulary(self._file("adapter_model.safetensors")) or len(tokenizer))
+            grow_embeddings(model, self.vocabulary(tokenizer))
             if self._file("generation_config.json"):
                 model.generation_config = GenerationConfig.from_pretrained(self.name)
         return load_adapter(model, self.source)
+
+    def vocabulary(self, tokenizer: Any) -> int:
+        """The rows that the adapter needs the embedding to have."""
+        with _loading(self.name):
+            return _adapter_vocabulary(self._file("adapter_model.safetensors")) or len(tokenizer)
 
     def _file(self, name: str) -> Path | None:
         from truetune.model.source import find_file
@@ -80,17 +82,20 @@ class SavedModel:
         return find_file(self.name, name, None)
 
 
-def find_saved(name: str | Path, trust_remote_code: bool = False) -> SavedModel:
+def find_saved(name: str | Path, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
     from truetune.model.source import resolve_source
+    from truetune.runs.inputs import check_base
 
-    name = as_model(str(name), trust_remote_code)
+    name = as_model(str(name), trust_remote_code, moved_base)
     run = RunFolder(name)
     settings = replace(settings_behind(name) or Settings(), trust_remote_code=trust_remote_code)
     if run.exists() and run.is_active() and run.state().status == "running":
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")
     changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None
-    source = resolve_source(Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code))
+    named = Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code)
+    source = resolve_source(named, moved_base)
+    check_base(source)
     return SavedModel(str(name), source, replace(settings, from_scratch=False, num_train_epochs=0, max_steps=None))
 
 

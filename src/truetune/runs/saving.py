@@ -1,57 +1,150 @@
-"""The trained model, saved as a folder that `from_pretrained` loads."""
+"""The trained model, saved as a folder that `from_pretrained` loads, and checked by loading it."""
 
 import copy
+import errno
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import accelerate.utils.other
+import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
-from truetune import files
+from truetune import console, files
 from truetune.compat import unless_imported
 from truetune.distributed.engines.engine import Engine
-from truetune.errors import RunError, first_line
+from truetune.errors import InputError, RunError, first_line
 from truetune.model.source import ModelSource, find_file
 from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
+from truetune.model.streaming.folder import write_generation_config, write_json, write_model
+from truetune.model.streaming.verification import LoadsDifferently, verify_adapter, verify_model
+from truetune.model.weight_files import fingerprints
+from truetune.model.weight_files.downloads import local_folder
+from truetune.runs.checkpoints import not_finite
+from truetune.runs.folder import RunFolder
+from truetune.runs.saved_tokenizer import tokenizer_files, write_tokenizer
 from truetune.runs.setup import RunSetup
 
 _LAST = ("config.json", "adapter_config.json")  # with these in place, the folder looks like a model
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_SAVED_BEFORE = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.(jinja|json)|additional_chat_templates"
+    r"|(added_tokens|special_tokens_map|tokenizer)\.json"
+)
+_UNVERIFIED = "unverified"
 
 
 def save_result(setup: RunSetup, engine: Engine, folder: Path, turn_ends: Sequence[int] = ()) -> None:
     """Every rank calls this. The main one writes."""
+    other = _LAST[not hasattr(engine.scorer.model, "peft_config")]
+    if (folder / other).exists():
+        raise InputError(f"{folder} holds {other}, so it would not load as this model. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     model = engine.whole_model(folder)
     if not engine.world.is_main:
         return
+    if fault := not_finite((name, value) for name, value in model.named_parameters() if value.requires_grad):
+        raise RunError(fault)
     partial = folder / f"{files.PARTIAL_PREFIX}result"
     try:
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
-        generation = _with_stop_tokens(setup, base, tokenizer, list(setup.data.stop_token_ids or turn_ends))
-        # transformers refuses to save generation settings that it loads without complaint, so they are written apart.
-        base.generation_config = GenerationConfig()
-        with unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"):
-            options = {} if model is base else {"save_embedding_layers": _needs_whole_embeddings(setup.source, base)}
-            weights = None if model is engine.scorer.model else dict(model.state_dict())
-            model.save_pretrained(partial, state_dict=weights, max_shard_size="4GB", **options)
-        base.generation_config = generation
-        generation.to_json_file(partial / "generation_config.json")
-        set_template_defaults(tokenizer, setup.settings.chat_template_kwargs)
-        tokenizer.save_pretrained(partial)
-        copy_processor(setup.source, partial)
+        files.remove(partial)
+        partial.mkdir()
+        with torch.random.fork_rng([]):  # peft draws initial values as it loads
+            _write(setup, model, partial, list(setup.data.stop_token_ids or turn_ends), RunFolder(folder).exists())
         files.flush_to_disk(partial)
-        for file in sorted(partial.iterdir(), key=lambda file: file.name in _LAST):
-            if file.is_dir():
-                files.remove(folder / file.name)
-            file.replace(folder / file.name)
+        _move_into(folder, partial)
+    except LoadsDifferently as error:
+        files.remove(folder / _UNVERIFIED)
+        partial.rename(folder / _UNVERIFIED)
+        raise RunError(
+            f"The saved result does not load as the model that was trained: {error}. "
+            f"Its files are kept in {folder / _UNVERIFIED}."
+        ) from None
     except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
         raise RunError(f"Could not save the result in {folder}: {first_line(error)}") from error
     finally:
         files.remove(partial)
+
+
+def generation_file(source: ModelSource) -> Path | None:
+    own = source.adapter and find_file(source.adapter, "generation_config.json", source.adapter_revision)
+    return own or find_file(source.base, "generation_config.json", source.revision)
+
+
+def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: bool) -> None:
+    source, settings = setup.source, setup.settings
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
+    base.generation_config = generation = _with_stop_tokens(setup, base, tokenizer, stops)
+    set_template_defaults(tokenizer, settings.chat_template_kwargs)
+    try:
+        if model is base:
+            _write_whole(setup, model, folder)
+        else:
+            _write_adapter(source, model, folder, in_run)
+    finally:  # also beside weights that fail their check
+        write_generation_config(folder, generation, None if settings.from_scratch else generation_file(source))
+        copy_processor(source, folder)
+        name = settings.tokenizer or source.tokenizer_source
+        revision = settings.model_revision if name == settings.model else None
+        origin = local_folder(name, revision) if name and not Path(name).is_file() else None
+        write_tokenizer(folder, tokenizer, origin, settings.trust_remote_code)
+
+
+def _write_whole(setup: RunSetup, model: Any, folder: Path) -> None:
+    settings, state = setup.settings, model.state_dict(keep_vars=True)
+    weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    if not settings.from_scratch:
+        changed = {name for name, value in weights.items() if value.requires_grad and settings.trains}
+        try:
+            write_model(folder, model, weights, changed, setup.source, settings.trust_remote_code)
+            verify_model(folder, model, weights, settings.trust_remote_code)
+            return
+        except Exception as error:  # whatever has become of the base, the training must not be lost
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            console.notice(f"The result has only what the loaded model holds of its base: {first_line(error)}")
+        for file in list(folder.iterdir()):
+            files.remove(file)
+    plain = copy.copy(model)
+    plain.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
+    if getattr(setup.source.config, "quantization_config", None):
+        plain._weight_conversions = None  # they would quantise the expanded weights again
+    with unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"):
+        plain.save_pretrained(folder, max_shard_size="4GB")
+    verify_model(folder, model, weights, settings.trust_remote_code)
+
+
+def _write_adapter(source: ModelSource, model: Any, folder: Path, in_run: bool) -> None:
+    from truetune.model.lora.text_model_names import add_short_names, make_portable
+
+    base, own = model.get_base_model(), model.peft_config["default"]
+    model.peft_config["default"] = config = copy.deepcopy(own)
+    try:
+        make_portable(config, base)
+        whole = _needs_whole_embeddings(source, base)
+        model.save_pretrained(folder, state_dict=dict(model.state_dict()), save_embedding_layers=whole)
+    finally:
+        model.peft_config["default"] = own
+    add_short_names(folder / "adapter_model.safetensors", base)
+    if not in_run:  # a run has had its own since it started
+        fingerprints.write_fingerprints(folder, {"model": fingerprints.of_base(source)})
+    verify_adapter(folder, model, source)
+
+
+def _move_into(folder: Path, partial: Path) -> None:
+    """An earlier save's files that would load in place of these go. A licence or a card that is there stays."""
+    for stale in [*folder.glob("model*.safetensors*"), *tokenizer_files(folder)]:
+        if _SAVED_BEFORE.fullmatch(stale.name) and not (partial / stale.name).exists():
+            files.remove(stale)
+    for file in sorted(partial.iterdir(), key=lambda file: file.name in _LAST):
+        if file.is_dir():
+            files.remove(folder / file.name)
+        if file.suffix not in ("", ".md") or not (folder / file.name).exists():
+            file.replace(folder / file.name)
 
 
 def set_template_defaults(tokenizer: Any, variables: dict[str, Any] | None) -> None:
@@ -69,9 +162,9 @@ def copy_processor(source: ModelSource, folder: Path) -> None:
     """A multimodal model's image and audio settings. Its old chat template must not outrank the trained one."""
     for name in _PROCESSOR_FILES if source.config.sub_configs else ():
         if (file := find_file(source.base, name, source.revision)) is not None:
-            values = json.loads(file.read_text(encoding="utf-8"))
+            values = json.loads(text := file.read_text(encoding="utf-8"))
             values.pop("chat_template", None)
-            (folder / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+            write_json(folder / name, values, text)
 
 
 def _needs_whole_embeddings(source: ModelSource, model: Any) -> bool:

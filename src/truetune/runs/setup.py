@@ -64,8 +64,12 @@ def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelS
     settings = _with_head(settings, source, tokenizer)
     limit = source.position_limit
     if limit and (settings.max_length or 0) > limit:
+        way_out = f"Set --max_length {limit} or less."
+        if settings.from_scratch or getattr(source.text_config, "rope_parameters", None):  # no table of positions
+            longer = f"--model_config '{{max_position_embeddings: {settings.max_length}}}'"
+            way_out += f" Or train it for longer sequences: {longer}"
         raise InputError(
-            f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. Lower it."
+            f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. {way_out}"
         )
     max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
     return replace(settings, max_length=max_length), source, tokenizer

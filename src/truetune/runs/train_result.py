@@ -24,4 +24,4 @@ class TrainResult:
         steps = [line for line in metrics if "loss" in line]
         evaluation = saved_evaluation(metrics, settings.load_best_model_at_end)
         last_loss = steps[-1]["loss"] if steps else None
-        return cls(folder.path, len(steps), last_loss, evaluation, metrics, settings)
+        return cls(folder.path, steps[-1]["step"] if steps else 0, last_loss, evaluation, metrics, settings)

@@ -72,8 +72,9 @@ class Loop:
             reference.save(self.folder.path)
         if self.interrupted():
             raise Interrupted("Stopped before the next step. The same command resumes.")
-        if saved := self.folder.checkpoint_steps():
-            self.progress = checkpoints.load_checkpoint(self.folder, self.trainer.engine, saved[-1])
+        if self.folder.checkpoint_steps():
+            self.progress = checkpoints.load_latest(self.folder, self.trainer.engine)
+            saved = self.folder.checkpoint_steps()
             self.trainer.steps, self.trainer.loss_scale = self.progress.step, self.progress.loss_scale
             self.run.source.restore(self.progress.step, self.progress.source)
             if self.progress.best_step not in (None, *saved) and self.settings.load_best_model_at_end:
@@ -158,6 +159,8 @@ class Loop:
             console.notice(f"The result is the last model. The lowest eval_loss was {self.folder.checkpoint(best)}'s.")
         if "test" in self.run.held_out:
             self._report(self.run.evaluate("test"))
+        if self.world.is_main:
+            self.folder.forget_samples(self.progress.step)
         self._sample()
 
     def _sample(self) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from truetune import console
 from truetune.distributed.world import World
+from truetune.model.quantization import base_bits
 from truetune.runs.setup import RunSetup
 from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
@@ -58,7 +59,7 @@ class Run:
         setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
         trained, total = self.trainer.engine.parameter_counts
         method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
-        method += f", {4 if settings.load_in_4bit else 8}-bit base" if settings.quantized else ""
+        method += f", {bits}-bit base" if (bits := base_bits(setup.source.config, settings)) else ""
         layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
         layout += ", activation checkpointing" if scorer.base.is_gradient_checkpointing else ""
         steps = f"{setup.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "

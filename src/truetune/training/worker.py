@@ -15,7 +15,7 @@ from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import open_trackers
-from truetune.runs import resume
+from truetune.runs import inputs, resume
 from truetune.runs.folder import SKIPPED, RunFolder, RunState
 from truetune.runs.lineage import judged_as_trained
 from truetune.runs.saving import save_result
@@ -59,15 +59,15 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         if resuming:
             resume.check_same_run(setup, folder)
             if folder.state().status == "finished":
-                if not any(folder.path.glob("*.safetensors")):
-                    raise InputError(
-                        f"{folder.path} holds this run, finished, but its weights are gone. Use a new output_dir."
-                    )
+                world.barrier()  # every rank has read the folder as it was
+                if world.is_main:
+                    resume.revisit_finished(setup, folder)
+                    _complete_report(folder)
                 console.say(f"{folder.path} holds this run, already finished.")
                 return
         run = Run(setup, world, folder.path if resuming else None)
         state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
-        state.model_fingerprint, state.loss = resume.model_fingerprint(setup), setup.loss.identity if setup.loss else ""
+        state.loss = setup.loss.identity if setup.loss else ""
         state.columns_fingerprint = setup.columns_fingerprint
         console.say(console.table([*state.summary, ("output", str(folder.path))]))
 
@@ -77,14 +77,23 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         if world.is_main:
             stack.enter_context(_recorded(folder, setup, state, world))
             callbacks = [stack.enter_context(open_trackers(setup.settings, folder)).log, *hooks.callbacks]
-        Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train()
+        state.last_step = Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train().step
         save_result(setup, run.trainer.engine, folder.path)
 
 
 def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:
-    run = Run(on_device(_open_run(settings, world, hooks), world), world)
+    setup = _open_run(settings, world, hooks)
+    inputs.check_base(setup.source)
+    run = Run(on_device(setup, world), world)
     console.say(console.table(run.summary()))
     return {"step": 0} | run.evaluate()
+
+
+def _complete_report(folder: RunFolder) -> None:
+    """It is written last, so a kill can leave a finished run with none, or with that of an earlier stop."""
+    report = folder.path / "report.html"
+    if not report.exists() or report.stat().st_mtime_ns < (folder.path / "state.json").stat().st_mtime_ns:
+        write_report(folder)
 
 
 def _check_deepspeed(settings: Settings, world: World) -> None:
@@ -130,6 +139,7 @@ def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World)
     """Start the run's folder, and note there how the run ends."""
     folder.write_state(state)
     folder.write_settings(replace(setup.settings, output_dir=str(folder.path.resolve())))
+    inputs.record_inputs(folder, setup.settings, setup.source)
     if setup.data.skipped:
         folder.write_lines(SKIPPED, setup.data.skipped)
         console.notice(f"The {len(setup.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")

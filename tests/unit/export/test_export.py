@@ -161,7 +161,7 @@ def test_a_full_disk_leaves_nothing_and_the_export_can_be_repeated(tiny_llama, t
 
     target = tmp_path if exists else tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(truetune.RunError, match="No space left"):
-        patch.setattr(type(make_tokenizer()), "save_pretrained", full)
+        patch.setattr(shutil, "copyfile", full)
         truetune.export(tiny_llama, to=target)
     assert not list(tmp_path.iterdir())
     result = truetune.export(tiny_llama, to=target)

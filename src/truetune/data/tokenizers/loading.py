@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.sources.formats.text_files import open_text
+from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, first_line, require
 from truetune.settings import Settings
 
@@ -52,7 +53,8 @@ def _load(source: str, settings: Settings) -> "PreTrainedTokenizerBase":
     elif source.startswith((".", "/", "~")) or path.suffix in (".json", ".txt", ".model"):
         raise InputError(f"The tokenizer {source} does not exist. Name {_FORMS}.")
     revision = settings.model_revision if source == settings.model else None
-    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=settings.trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=settings.trust_remote_code)
+    return complete_tokenizer(tokenizer, source, revision)
 
 
 def _only_file(folder: Path) -> Path:
@@ -75,7 +77,7 @@ def _from_file(path: Path) -> "PreTrainedTokenizerBase":
     if not isinstance(json.loads(path.read_bytes()).get("model"), dict):
         return _byte_pairs(path, _beside(path, "vocab.json", "merges.txt", "vocab.bpe"))
     if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
-        return AutoTokenizer.from_pretrained(path.parent)
+        return complete_tokenizer(AutoTokenizer.from_pretrained(path.parent), str(path.parent))
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
     vocabulary = tokenizer.get_vocab()
     tokenizer.eos_token = next((token for token in _END_TOKENS if token in vocabulary), None)

@@ -14,7 +14,7 @@ import gguf
 from truetune import console
 from truetune.errors import InputError, RunError
 from truetune.export.gguf_file.vocabulary import SPLITTERS, splitter_name
-from truetune.export.merge import save_model
+from truetune.export.merge import Merged, write_folder
 from truetune.model.stop_tokens import stop_token_ids
 
 _SCRIPT = "convert_hf_to_gguf.py"
@@ -31,11 +31,11 @@ def find(named: str | Path | None) -> Path | None:
     return script
 
 
-def convert(script: Path, model: Any, tokenizer: Any, file: Path, dtype: str) -> None:
+def convert(script: Path, merged: Merged, tokenizer: Any, file: Path, dtype: str) -> None:
     console.say(f"Converting with {script}")
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        save_model(model, Path(folder))
-        _ending_turns_with_eos(tokenizer, stop_token_ids(model.generation_config)).save_pretrained(folder)
+        ending = _ending_turns_with_eos(tokenizer, stop_token_ids(merged.model.generation_config))
+        write_folder(merged, ending, Path(folder), "fp32", cast_unchanged=False)
         command = [sys.executable, str(script), folder, "--outfile", str(file), "--outtype", dtype]
         done = subprocess.run([*command, "--model-name", "model"], capture_output=True, text=True, errors="replace")
     if done.returncode or not file.is_file():

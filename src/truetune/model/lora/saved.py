@@ -15,6 +15,7 @@ from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer
 from truetune.model.experts.packing import shown_whole, unpack_experts
 from truetune.model.lora.targets import Targets, table_names
+from truetune.model.lora.text_model_names import fit_to_model
 from truetune.model.source import ModelSource
 
 # With any of these, an adapter is more than its matrices, or its base is not the stored one.
@@ -54,9 +55,12 @@ def load_adapter(model: Any, source: ModelSource) -> Any:
         if config.is_prompt_learning:
             raise ValueError("it is a learned prompt, and not a change to the weights")
         config.inference_mode, config.base_model_name_or_path = False, source.base
+        renamed = fit_to_model(config, model)
         adapted = with_config(model, config, source)
         keep_in_fp32(adapted)
-        report = adapted.load_adapter(source.adapter, "default", torch_device="cpu", revision=source.adapter_revision)
+        report = adapted.load_adapter(
+            source.adapter, "default", torch_device="cpu", revision=source.adapter_revision, key_mapping=renamed
+        )
     except Exception as error:  # peft, safetensors and the Hub client raise many kinds
         raise InputError(f"Cannot load the adapter {source.adapter}: {first_line(error)}") from None
     copies = (".modules_to_save.", ".original_module.", ".token_adapter.")  # peft may save these tables twice

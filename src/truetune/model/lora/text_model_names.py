@@ -1,0 +1,67 @@
+"""For some multimodal checkpoints, `AutoModelForCausalLM` loads the text model alone, under shorter names.
+
+An adapter that was made on either must load on the other.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+_SHORT, _LONG = "model.", "model.language_model."
+
+
+def fit_to_model(config: Any, model: Any) -> dict[str, str] | None:
+    """Lengthen the names in an adapter's config. Returns peft's `key_mapping` for its weights."""
+    if not _has_two_forms(model):
+        return None
+    own = "|".join(name for name, _ in model.model.language_model.named_children())
+    short = rf"^model\.(?=({own})\b)"
+    for setting in ("target_modules", "target_parameters", "modules_to_save", "exclude_modules"):
+        if isinstance(names := getattr(config, setting, None), list | set):
+            setattr(config, setting, type(names)(re.sub(short, _LONG, name) for name in names))
+    for setting in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(values := getattr(config, setting, None), dict):
+            setattr(config, setting, {re.sub(short, _LONG, name): value for name, value in values.items()})
+    if config.task_type == "CAUSAL_LM" and not getattr(config, "auto_mapping", None):
+        _leave_out_other_modalities(config, model)
+    return {short: _LONG}
+
+
+def make_portable(config: Any, model: Any) -> None:
+    """Name the modules in a way that holds in both forms."""
+    if not _has_two_forms(model):
+        return
+    for setting in ("target_modules", "target_parameters", "modules_to_save"):
+        if isinstance(names := getattr(config, setting, None), list | set):
+            setattr(config, setting, [name.removeprefix(_LONG) for name in names])
+    if isinstance(rows := config.trainable_token_indices, dict):
+        config.trainable_token_indices = {name.removeprefix(_LONG): value for name, value in rows.items()}
+
+
+def add_short_names(file: Path, model: Any) -> None:
+    """peft renames LoRA matrices as it loads them, but not whole modules or token rows. Those get both names."""
+    if _has_two_forms(model):
+        weights = load_file(file)
+        others = {key: value for key, value in weights.items() if _LONG in key and ".lora_" not in key}
+        if others:
+            weights |= {key.replace(_LONG, _SHORT): value for key, value in others.items()}
+            save_file({key: value.clone() for key, value in weights.items()}, file, {"format": "pt"})
+
+
+def _has_two_forms(model: Any) -> bool:
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type, type(model).__name__)
+    return causal != type(model).__name__ and hasattr(getattr(model, "model", None), "language_model")
+
+
+def _leave_out_other_modalities(config: Any, model: Any) -> None:
+    """Made on the text model, its targets never meant a vision tower's layers of the same names."""
+    others = "|".join(name for name, _ in model.model.named_children() if name != "language_model")
+    if isinstance(config.target_modules, str) and not config.target_modules.startswith((".*", "all-linear")):
+        config.target_modules = re.sub(
+            r"^\^?model\\?\.(?!language_model)", lambda _: re.escape(_LONG), config.target_modules
+        )
+    elif others and not getattr(config, "exclude_modules", None):
+        config.exclude_modules = rf"model\.({others})\..*"

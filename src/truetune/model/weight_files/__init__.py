@@ -1,0 +1,1 @@
+"""A model's weights as files: finding, downloading, reading, writing and fingerprinting them."""

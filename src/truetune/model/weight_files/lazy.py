@@ -1,0 +1,90 @@
+"""A tensor whose values are read or computed only while an operation needs them."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+_stacks: deque[Tensor] = deque(maxlen=3)  # a loop over experts slices each of a layer's stacked weights many times
+
+
+class _Value:
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
+        self.compute = compute
+        self.written: Tensor | None = None  # once it is changed in place, it has to stay in memory
+        self._latest: Callable[[], Tensor | None] = lambda: None
+
+    def get(self) -> Tensor:
+        found = self._latest() if self.written is None else self.written
+        if found is None:
+            found = self.compute()
+            self._latest = weakref.ref(found)
+        return found
+
+
+class LazyTensor(Tensor):
+    """A model made of these runs in the memory of its largest tensor, with no change to its code."""
+
+    _value: _Value
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: "Callable[[], Tensor] | _Value") -> Any:
+        tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+        tensor._value = compute if isinstance(compute, _Value) else _Value(compute)
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"LazyTensor({list(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), torch.nn.Parameter(value_of(self).clone(), self.requires_grad))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if getattr(value, "_value", None) is not self._value:
+            self._value.written = value_of(value).to(self.dtype).view(self.shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if first is not None and operation in (_aten.detach.default, _aten.alias.default):
+            return cls(first.shape, first.dtype, first._value)
+        if first is not None and operation.overloadpacket is _aten.set_:  # as `parametrize` does, to itself
+            first.data = args[1]
+            return first
+        alias = operation._schema.arguments[0].alias_info if first is not None else None
+        writes = first is not None and alias is not None and alias.is_write
+        if first is not None and writes and first._value.written is None:
+            first._value.written = value_of(first).clone()
+        if first is not None and first.ndim > 2 and operation.overloadpacket in (_aten.select, _aten.index):
+            _stacks.append(value_of(first))
+        args, kwargs = tree_map_only(cls, value_of, (args, kwargs or {}))
+        result = operation(*args, **kwargs)
+        return first if writes else result
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """A plain tensor on the CPU. It may be shared, so it is not to be written to."""
+    return tensor._value.get() if isinstance(tensor, LazyTensor) else tensor.detach().cpu()
+
+
+def lazily(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
+    """`change` of a tensor, which keeps its shape."""
+    return LazyTensor(tensor.shape, dtype or tensor.dtype, lambda: change(value_of(tensor)))
+
+
+def release() -> None:
+    """After a forward pass, let go of the last stacks of experts."""
+    _stacks.clear()

@@ -1,0 +1,99 @@
+"""The models that a run starts from. They may move, and may not change."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from truetune import console, files
+from truetune.errors import InputError
+from truetune.model.source import ModelSource, resolve_source
+from truetune.model.weight_files import fingerprints
+from truetune.model.weight_files.downloads import ADAPTER, weight_files
+from truetune.model.weight_files.fingerprints import Fingerprint
+from truetune.runs.folder import RunFolder
+from truetune.settings import Settings
+
+_OTHER_MODELS = ("ref_model", "teacher_model")
+MODEL_SETTINGS = ("model", "model_revision", *_OTHER_MODELS)
+_PIECES = 256
+
+
+def record_inputs(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
+    fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(settings, source)})
+
+
+def changed_inputs(folder: RunFolder, settings: Settings, source: ModelSource) -> list[str] | None:
+    """What differs from the models that the run started with. None if the folder cannot tell."""
+    if (recorded := fingerprints.read_fingerprints(folder.path)) is None:
+        if not (sampled := folder.state().model_fingerprint):
+            return None
+        same = sampled == _sampled_weights([each for _, each in _sources(settings, source)])
+        return [] if same else ["the weights that `model` or `ref_model` names have changed"]
+    inputs = list(_inputs(settings, source))
+    if other := sorted(recorded.keys() ^ {role for role, _, _ in inputs}):
+        return [f"it started {'with' if other[0] in recorded else 'without'} a {other[0]}"]
+    return [
+        f"{name}: {change}" for role, name, now in inputs for change in fingerprints.differences(recorded[role], now)
+    ]
+
+
+def check_base(source: ModelSource) -> None:
+    """Before an adapter is used. A run from before fingerprints.json kept a hash of pieces of the weights."""
+    fingerprints.check_base(source)
+    run = RunFolder(str(source.adapter))
+    if not source.adapter or not run.exists() or (run.path / fingerprints.FILE).exists():
+        return
+    settings, sampled = run.settings(), run.state().model_fingerprint
+    of_base_alone = settings.model == source.adapter_config.get("base_model_name_or_path") and not settings.ref_model
+    if sampled and of_base_alone and sampled != _sampled_weights([replace(source, adapter=None)]):
+        raise InputError(
+            f"The weights of {source.base} have changed since {source.adapter} was trained on them. Put the original "
+            f"back, or name a copy of it: truetune export {source.adapter} --model COPY --to DIR"
+        )
+
+
+def relink(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
+    """Make a finished run name the place that its models have moved to."""
+    earlier = folder.settings()
+    if (moved := replace(earlier, **{name: getattr(settings, name) for name in MODEL_SETTINGS})) != earlier:
+        folder.write_settings(moved)
+    if (file := folder.path / "adapter_config.json").is_file():
+        config = json.loads(file.read_bytes())
+        if config.get("base_model_name_or_path") != source.base:
+            config |= {"base_model_name_or_path": source.base, "revision": source.revision}
+            files.write_text(file, json.dumps(config, indent=2, sort_keys=True))
+            console.say(f"The adapter now names {source.base} as its base.")
+
+
+def _sources(settings: Settings, source: ModelSource) -> Iterator[tuple[str, ModelSource]]:
+    if not settings.from_scratch:
+        yield "model", source
+    for role in _OTHER_MODELS:
+        if name := getattr(settings, role):
+            yield role, resolve_source(Settings(model=name, trust_remote_code=settings.trust_remote_code))
+
+
+def _inputs(settings: Settings, source: ModelSource) -> Iterator[tuple[str, str, Fingerprint]]:
+    """Each one's role, name and fingerprint."""
+    if settings.from_scratch and (path := Path(source.base)).exists():
+        config = path / "config.json" if path.is_dir() else path
+        yield "config", source.base, fingerprints.fingerprint(config if config.suffix == ".json" else None, [])
+    for role, each in _sources(settings, source):
+        yield role, each.base, fingerprints.of_base(each)
+        if each.adapter:
+            yield f"{role} adapter", each.adapter, fingerprints.of_adapter(each)
+
+
+def _sampled_weights(sources: list[ModelSource]) -> str:
+    """`model_fingerprint` in a state.json of format 1."""
+    digest = hashlib.sha256()
+    for source in sources:
+        adapter = weight_files(source.adapter, source.adapter_revision, ADAPTER[:1]) if source.adapter else []
+        for file in [*adapter, *weight_files(source.base, source.revision)[:1]]:
+            with file.open("rb") as weights:
+                for piece in range(_PIECES):
+                    weights.seek(file.stat().st_size * piece // _PIECES)
+                    digest.update(weights.read(1024))
+    return digest.hexdigest()
