@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.export.drift import Drift, measure_drift, predictions
+from truetune.model.experts.formats import PackedFormat
+from truetune.model.experts.packing import packed_kind
+from truetune.model.experts.routed import is_experts
 from truetune.model.loading import quantization_options, skeleton
 from truetune.model.precision import DTYPES
 from truetune.model.quantization import stored_method
@@ -23,7 +26,7 @@ from truetune.model.streaming.verification import verify_model
 from truetune.model.streaming.writer import main_dtype
 from truetune.model.vocabulary import grow_embeddings
 from truetune.model.weight_files.downloads import local_folder
-from truetune.model.weight_files.lazy import LazyTensor, value_of
+from truetune.model.weight_files.lazy import LazyTensor, lazily, value_of
 from truetune.runs.saved_model import SavedModel
 from truetune.runs.saved_tokenizer import write_tokenizer
 from truetune.runs.saving import copy_processor, generation_file
@@ -107,6 +110,8 @@ def _open(saved: SavedModel, tokenizer: Any, quantized: bool) -> tuple[StoredMod
     blank = skeleton(source, settings)
     quantization = quantization_options(source, settings, torch.float32, "cpu").get("quantization_config")
     base = StoredModel(type(blank), source.base, source.revision, blank.config, quantization)
+    if quantized and (kind := packed_kind(source.config, settings, adapted=True)):
+        base.weights |= _as_packed(blank, base.weights, kind)
     model = base.model()
     if not saved.is_adapter:
         return base, model, {}
@@ -115,6 +120,22 @@ def _open(saved: SavedModel, tokenizer: Any, quantized: bool) -> tuple[StoredMod
         grow_embeddings(model, saved.vocabulary(tokenizer))
     modules = dict(model.named_modules(remove_duplicate=False))
     return base, saved.with_adapter(model, tokenizer).get_base_model().eval(), modules
+
+
+def _as_packed(model: Any, weights: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
+    """The stacked experts, with the values that their codes stood for in training."""
+
+    def rounded(packed: PackedFormat, transposed: bool, stack: Tensor) -> Tensor:
+        values = packed.expand(torch.stack([packed.pack(each) for each in (stack.mT if transposed else stack)]))
+        return (values.mT if transposed else values).contiguous()
+
+    found = {}
+    for path, experts in model.named_modules():
+        for name, stack in experts.named_parameters(path, recurse=False) if is_experts(experts) else ():
+            shape = (stack.mT if experts.is_transposed else stack).shape[1:] if stack.ndim == 3 else None
+            if shape and (packed := PackedFormat(kind, tuple(shape), torch.float32)).fits:
+                found[name] = lazily(weights[name], partial(rounded, packed, experts.is_transposed))
+    return found
 
 
 def _read_tables(model: Any) -> None:
