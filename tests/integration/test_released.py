@@ -208,7 +208,7 @@ def test_errors_and_console(caplog):
 
 
 def test_settings_keep_their_names_defaults_and_values():
-    assert to_plain(Settings()).items() >= SURFACE["defaults"].items()
+    assert to_plain(Settings()).items() >= (SURFACE["defaults"] | {"compile": None}).items()  # now auto
     for spelled, name in ({name: name for name in SURFACE["defaults"]} | SURFACE["aliases"]).items():
         sample = SURFACE["samples"][name]
         settings = build_settings(**sample["needs"], **{spelled: sample["typed"]})

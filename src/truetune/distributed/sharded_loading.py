@@ -23,6 +23,7 @@ from truetune.errors import RunError
 from truetune.model.blocks import in_block
 from truetune.model.init_weights import InitialValues
 from truetune.model.loading import load_model
+from truetune.model.precision import storage_dtype
 from truetune.model.source import ModelSource
 from truetune.settings import Settings
 
@@ -52,7 +53,7 @@ class ShardedLoader:
 
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:
-            return spec.take(self._initial_values(name), device)
+            return spec.take(self._initial_values(name), device).to(storage_dtype(self._settings))
         _, part = self._parts.pop(parameter.data_ptr(), (None, None))
         if part is not None:
             return part.to(device)

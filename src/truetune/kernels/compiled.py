@@ -1,5 +1,6 @@
 """`torch.compile`, a block at a time: the blocks are alike, so one compilation serves them all."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from truetune import console
 from truetune.errors import first_line
+from truetune.files import cache_dir
 from truetune.kernels.fast_path import Undo, assign
 
 if TYPE_CHECKING:
@@ -15,10 +17,13 @@ if TYPE_CHECKING:
 
 # Training, evaluation and each kind of layer are compiled apart. Past its limit torch runs eagerly, in silence.
 _RECOMPILE_LIMIT = 64
+_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Any:
     """`function` compiled. A new shape can fail to compile long after the start-up check; then `plain` takes over."""
+    if "torchinductor_" in os.environ.get(_CACHE, "torchinductor_"):  # torch's own default, which is a temporary folder
+        os.environ[_CACHE] = str(cache_dir() / "compiled")
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
     chosen = torch.compile(function, **options)

@@ -55,7 +55,10 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
     if settings.from_scratch:
         from truetune.model.scratch import new_model
 
-        return new_model(source.config, settings.seed, settings.trust_remote_code)
+        model = new_model(source.config, settings.seed, settings.trust_remote_code)
+        for parameter in model.parameters() if settings.trains else ():
+            parameter.data = parameter.data.to(storage_dtype(settings))
+        return model
     check_quantization(source.base, source.config, settings)
     check_base(source)
     dtype = storage_dtype(settings)
@@ -105,7 +108,9 @@ def _trains_in_place(source: ModelSource, settings: Settings, dtype: torch.dtype
     changed = settings.quantized or settings.model_config or source.adapter or settings.deepspeed
     changed = changed or is_classifier(source.config) != (source.loaded.get_output_embeddings() is None)
     divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
-    keeps_bits = torch.float32 in (dtype, source.loaded.dtype) or dtype == source.loaded.dtype
+    keeps_bits = dtype in (torch.float32, source.loaded.dtype) or (
+        source.loaded.dtype == torch.float32 and bool(settings.lora_r)
+    )
     return keeps_bits and not (changed or divided or getattr(source.loaded, "is_quantized", False))
 
 

@@ -33,5 +33,5 @@ def choose_precision(asked: Precision | None, device: torch.device) -> Precision
 
 def storage_dtype(settings: Settings) -> torch.dtype:
     """Frozen weights are stored as they are computed. Trained ones stay in fp32, or small updates would be lost."""
-    frozen = settings.lora_r or not settings.trains
-    return DTYPES[settings.precision or "fp32"] if frozen else torch.float32
+    narrow = settings.lora_r or not settings.trains or settings.optim == "adamw_kahan"  # which keeps them apart
+    return DTYPES[settings.precision or "fp32"] if narrow else torch.float32

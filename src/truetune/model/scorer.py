@@ -14,6 +14,7 @@ from truetune import console
 from truetune.batch import Batch, Packing
 from truetune.model import attention
 from truetune.model.capabilities import output_layer, own_attention, text_modules, uses_attention_interface
+from truetune.model.checkpointing import checkpointed_blocks
 from truetune.model.classifier import is_classifier
 from truetune.model.distributions import distribution_head
 from truetune.model.dropout import KeyedDropout
@@ -41,7 +42,7 @@ class Scorer(nn.Module):
         self.batch: Batch | None = None  # inside `running` only
         self._recurrence = TreeRecurrence(self.base)
         self._configs = _switchable_configs(self.base)
-        self._drops = self._watches_randomness = True
+        self.drops = self._watches_randomness = True
 
     @property
     def base(self) -> Any:
@@ -64,21 +65,12 @@ class Scorer(nn.Module):
 
     def train(self, mode: bool = True, dropout: bool = True) -> "Scorer":
         """Without `dropout`, only the blocks that checkpoint themselves are told that they train."""
-        self._drops = mode and dropout
-        super().train(self._drops)
+        self.drops = mode and dropout
+        super().train(self.drops)
         self.training = mode
-        for module in _checkpointed(self.base) if mode and not dropout else ():
+        for module in checkpointed_blocks(self.base) if mode and not dropout else ():
             module.training = True
         return self
-
-    def checkpoint_activations(self) -> None:
-        if not self.base.supports_gradient_checkpointing:
-            console.notice("Activation checkpointing is off: this model's code does not support it.")
-            return
-        self.base.gradient_checkpointing_enable({"use_reentrant": False})
-        self.base.disable_input_require_grads()  # only the reentrant kind needs that
-        for block in _checkpointed(self.base):
-            block._gradient_checkpointing_func = partial(self._checkpoint, block, block._gradient_checkpointing_func)
 
     def forward(self, batch: Batch, raw: bool = False, routing: bool = False) -> Any:
         """The batch's `Scores`. With `raw`, the model's own output, still inside this module's hooks."""
@@ -134,7 +126,7 @@ class Scorer(nn.Module):
     @contextmanager
     def plain_model(self) -> Iterator[Any]:
         """The model as transformers runs it, in the run's precision and with no dropout."""
-        mode = self.training, self._drops
+        mode = self.training, self.drops
         try:
             with self.running(None), self.eval().autocast():
                 yield self.model
@@ -156,24 +148,10 @@ class Scorer(nn.Module):
             if patched:
                 head.forward = own_forward
 
-    def _checkpoint(self, block: nn.Module, checkpoint: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """A block checkpoints only while it trains, and some also apply dropout by that flag."""
-        batch, drops = self.batch, self._drops
-
-        def run(*inputs: Any, **named: Any) -> Any:
-            training, block.training = block.training, drops
-            try:
-                with self.running(batch):
-                    return function(*inputs, **named)
-            finally:
-                block.training = training
-
-        return checkpoint(run, *args, **kwargs)
-
     @contextmanager
     def _randomness_watched(self) -> Iterator[None]:
         """Keyed dropout draws nothing from torch's generator. See, once, whether the model does."""
-        if not (self.training and self._drops and self._watches_randomness):
+        if not (self.training and self.drops and self._watches_randomness):
             yield
             return
         self._watches_randomness = False
@@ -232,14 +210,6 @@ def _switchable_configs(model: Any) -> list[PretrainedConfig]:
         return []
     configs = [model.config, *(vars(module).get("config") for module in text_modules(model).values())]
     return list({id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values())
-
-
-def _checkpointed(model: nn.Module) -> list[Any]:
-    """The innermost modules that checkpoint: the blocks, or in older code the stack around them."""
-    flagged = {name: part for name, part in model.named_modules() if vars(part).get("gradient_checkpointing")}
-    return [
-        part for name, part in flagged.items() if not any(other.startswith(f"{name}.") for other in flagged) and name
-    ]
 
 
 def _generator_state(device: torch.device) -> Tensor:

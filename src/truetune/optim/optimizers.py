@@ -11,6 +11,7 @@ from truetune.compat import own_overrides
 from truetune.console import notice
 from truetune.errors import InputError, first_line, require
 from truetune.model.precision import has_fast_bf16
+from truetune.optim.kahan import KahanAdamW
 from truetune.optim.muon import Muon, Shard
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -50,6 +51,8 @@ def build_optimizer(
     betas = config.adam_beta1, config.adam_beta2
     adam: dict[str, Any] = {"lr": config.learning_rate, "betas": betas, "eps": config.adam_epsilon}
     fused = True if device.type in _FUSED_DEVICES and config.fast_paths else None
+    if name == "adamw_kahan":
+        return KahanAdamW(groups, **adam, fuse=device.type == "cuda" and config.fast_paths)
     if name == "muon":
         dtype = torch.bfloat16 if config.precision == "bf16" and has_fast_bf16(device) else torch.float32
         return Muon(groups, **adam, dtype=dtype, fused=fused, shards=shards)
@@ -58,6 +61,18 @@ def build_optimizer(
     elif name in _BITSANDBYTES and (optimizer := _bitsandbytes(model, groups, adam, name, device)):
         return optimizer
     return torch.optim.AdamW(groups, **adam, fused=fused)
+
+
+def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) -> None:
+    """A step on the gradients times `factor`. A fused optimizer applies it in the pass that updates the weights."""
+    plain = not any(hasattr(group["params"][0], "device_mesh") for group in optimizer.param_groups)
+    if isinstance(optimizer, KahanAdamW):
+        optimizer.grad_scale = torch.tensor(1 / factor, dtype=torch.float64)
+    elif optimizer.defaults.get("fused") and plain and gradients and gradients[0].device.type in ("cpu", "cuda"):
+        optimizer.grad_scale = None if factor == 1 else gradients[0].new_full((), 1 / factor, dtype=torch.float32)
+    elif factor != 1 and gradients:
+        torch._foreach_mul_(gradients, factor)
+    optimizer.step()
 
 
 def parameter_groups(model: nn.Module, weight_decay: float, muon: bool = False) -> list[dict[str, Any]]:

@@ -1,26 +1,36 @@
 """An estimate of one rank's peak memory, and the micro-batch that fits a device."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
 from truetune import console
 from truetune.distributed.world import World
+from truetune.errors import InputError
+from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.heads import chunk_rows
-from truetune.model.precision import choose_precision
+from truetune.model.precision import choose_precision, storage_dtype
+from truetune.model.source import resolve_source
 from truetune.planning.hardware import GIB, device_bytes
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
 # The micro-batch beyond which a device gets no faster, and the one below which recomputing activations is better.
 _FASTEST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _SMALLEST_TOKENS = 256
 _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}
-_OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2}
+_OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2, "adamw_kahan": 6}
+_MLP_TILE = 4096
+# Weights times tokens: a quarter of an hour on an H100, of which compiling saves more than the two minutes it takes.
+_COMPILE_ABOVE = 900 * 400e12 / 6
 
 
 @dataclass(frozen=True)
@@ -30,18 +40,25 @@ class Estimator:
     ranks: int  # over the whole layout
     largest: int  # tokens in the largest example
     step_tokens: int  # at most, in one step
+    teacher: ModelSizes | None = None
 
     @classmethod
     def of(cls, setup: RunSetup, kind: str, ranks: int) -> "Estimator":
         summary = setup.data.summary
         typical = setup.plan.batch_size * summary.tokens // max(summary.examples, 1)
         step_tokens = min(summary.tokens, setup.plan.batch_size * summary.largest, 2 * typical + summary.largest)
-        return cls(measure_model(setup.source, setup.settings), kind, ranks, summary.largest, step_tokens)
+        teacher = None
+        if name := setup.settings.teacher_model:
+            own = Settings(model=name, num_train_epochs=0, trust_remote_code=setup.settings.trust_remote_code)
+            teacher = measure_model(resolve_source(own), own)
+        return cls(measure_model(setup.source, setup.settings), kind, ranks, summary.largest, step_tokens, teacher)
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
         parts = {"runtime": _RUNTIME_BYTES.get(self.kind, GIB), **self._state(settings), **self._working(settings)}
-        return {name: int(size) for name, size in parts.items() if size}
+        if (teacher := self._teacher(settings)) and settings.teacher_top_k:  # it is gone before the student loads
+            teacher = max(teacher + parts["runtime"] - sum(parts.values()), 0)
+        return {name: int(size) for name, size in (parts | {"teacher": teacher}).items() if size}
 
     def peak(self, settings: Settings) -> int:
         return sum(self.parts(settings).values())
@@ -54,13 +71,62 @@ class Estimator:
         )
         halvings = [fastest >> shift for shift in range(8) if fastest >> shift >= _SMALLEST_TOKENS]
         budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
-        recomputing = [False, True] if settings.gradient_checkpointing is None else [settings.gradient_checkpointing]
-        choices = [
-            replace(settings, micro_batch_tokens=tokens, gradient_checkpointing=recompute and settings.trains)
-            for recompute in recomputing
+        choices = (
+            replace(settings, micro_batch_tokens=tokens, **saving)
+            for saving in self._savings(settings)
             for tokens in budgets
-        ]
-        return next((choice for choice in choices if self.peak(choice) <= HEADROOM * available), choices[-1])
+        )
+        for choice in choices:
+            if self.peak(choice) <= HEADROOM * available:
+                break
+        if choice.gradient_checkpointing and not (settings.gradient_checkpointing or settings.checkpointed_layers):
+            fewer = (replace(choice, checkpointed_layers=count) for count in range(1, self.sizes.layers))
+            return next((each for each in fewer if self.peak(each) <= HEADROOM * available), choice)
+        return choice
+
+    def _savings(self, settings: Settings) -> Iterator[dict[str, Any]]:
+        """Ways to keep fewer activations, from the fastest to the smallest. Each leaves what the user chose."""
+        asked = bool(settings.checkpointed_layers or settings.offload_checkpoints)
+        if not settings.trains or not (asked or settings.gradient_checkpointing):
+            yield {"gradient_checkpointing": False, "offload_checkpoints": None, "checkpointed_layers": None}
+        if not settings.trains or settings.gradient_checkpointing is False:
+            return
+        saving: dict[str, Any] = {"gradient_checkpointing": True}
+        yield saving
+        if settings.offload_checkpoints is None and self.kind == "cuda":
+            yield (saving := saving | {"offload_checkpoints": True})
+        if settings.mlp_tile_tokens is None and self.largest > _MLP_TILE and not self.sizes.experts:
+            yield saving | {"mlp_tile_tokens": _MLP_TILE}
+
+    def offloaded(self, settings: Settings) -> int:
+        """Bytes of checkpoints in the host's memory, for each rank."""
+        return int(self._tokens(settings) * self._checkpoints(settings)) * bool(settings.offload_checkpoints)
+
+    def pays_to_compile(self, settings: Settings, tokens: float) -> bool:
+        """Whether a run of so many tokens is long enough, even at an H100's speed, to win back the compiling."""
+        return self.kind == "cuda" and settings.trains and self.sizes.active * tokens / self.ranks > _COMPILE_ABOVE
+
+    def _teacher(self, settings: Settings) -> float:
+        """Its weights, its hidden states for a step, and the chunks of both distributions."""
+        if (sizes := self.teacher) is None:
+            return 0
+        element, devices = _element_bytes(settings), settings.tensor_parallel_size * settings.pipeline_parallel_size
+        narrow = {"4bit": 0.53, "8bit": 1.03}.get(str(settings.teacher_quantization), element)
+        weights = sizes.parameters * element - (sizes.linear + sizes.experts) * (element - narrow)
+        rows = min(self._tokens(settings), chunk_rows(sizes.vocabulary, torch.device(self.kind)))
+        hidden = self.step_tokens * sizes.hidden * element * devices / self.ranks
+        return weights / (self.ranks if settings.fsdp else devices) + hidden + 16 * rows * sizes.vocabulary
+
+    def _tokens(self, settings: Settings) -> int:
+        return max(min(int(settings.micro_batch_tokens or 0), self.step_tokens), self.largest)
+
+    def _checkpointed(self, settings: Settings) -> int:
+        layers = self.sizes.layers
+        return min(settings.checkpointed_layers or layers, layers) if settings.gradient_checkpointing else 0
+
+    def _checkpoints(self, settings: Settings) -> int:
+        """Bytes a token."""
+        return self._checkpointed(settings) * self.sizes.hidden * storage_dtype(settings).itemsize
 
     def _state(self, settings: Settings) -> dict[str, float]:
         sizes, element = self.sizes, _element_bytes(settings)
@@ -80,13 +146,14 @@ class Estimator:
             frozen -= sizes.linear * (element - (0.52 if settings.load_in_4bit or sizes.stored_bits == 4 else 1))
         if sizes.packed_experts:
             frozen -= sizes.experts * (element - sizes.packed_experts)
+        trained = 2 if settings.optim == "adamw_kahan" else 4
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained
         if settings.optim == "muon":
             optimizer -= 4 * (sizes.trained if settings.lora_r else sizes.linear)
         in_use = sizes.embedding + 2 * blocks / sizes.layers / settings.tensor_parallel_size
         return {
-            "weights": sharded(frozen + 4 * sizes.trained, 3),
-            "gradients": sharded(4 * sizes.trained, 2),
+            "weights": sharded(frozen + trained * sizes.trained, 3),
+            "gradients": sharded(trained * sizes.trained, 2),
             "optimizer": sharded(optimizer, 1),
             "expanded experts": sizes.experts / sizes.layers * element * bool(sizes.packed_experts),
             "gathered weights": in_use * (element if settings.lora_r else 8) * (stage == 3 and data_ranks > 1),
@@ -95,25 +162,25 @@ class Estimator:
     def _working(self, settings: Settings) -> dict[str, float]:
         sizes, element = self.sizes, _element_bytes(settings)
         full = sizes.trained == sizes.parameters
-        tokens = max(min(int(settings.micro_batch_tokens or 0), self.step_tokens), self.largest)
-        residual = 4 if full else element
-        inner = (sizes.attention_width + sizes.mlp_width) / settings.tensor_parallel_size
+        tokens, residual = self._tokens(settings), storage_dtype(settings).itemsize
         tuned = self.kind == "cpu" and settings.fast_paths and sizes.packed and self.ranks == 1
-        # The native CPU kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
-        per_token = 2 * sizes.hidden * residual + (2 * sizes.hidden + inner) * element
-        per_token *= 1 if tuned else 2
-        if not settings.trains:
-            kept = 0.0
-        elif settings.gradient_checkpointing:
-            kept = sizes.layers * sizes.hidden * residual
-        else:  # a pipeline's first stage has fewer layers, but as many more micro-batches in flight
-            kept = sizes.layers * per_token
+        # Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
+        copies = 1 if tuned else 1.25 if self.kind == "cuda" and settings.fast_paths else 2
+        tiled = min((settings.mlp_tile_tokens or tokens) / tokens, 1)
+        inner = (sizes.attention_width + sizes.mlp_width * tiled) / settings.tensor_parallel_size
+        per_token = copies * (2 * sizes.hidden * residual + (2 * sizes.hidden + inner) * element)
+        # A pipeline's first stage has fewer layers, but as many more micro-batches in flight.
+        kept = (sizes.layers - self._checkpointed(settings)) * per_token * settings.trains
+        kept += 0 if settings.offload_checkpoints and self.kind != "cpu" else self._checkpoints(settings)
+        working = per_token * (1.5 if self.kind == "cuda" else 2)  # one layer's activations, and their gradients
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device(self.kind)))
-        casts = 0 if tuned or not full or element == 4 or settings.gradient_checkpointing else sizes.linear * element
+        casts = (
+            0 if tuned or not full or element == residual or settings.gradient_checkpointing else sizes.linear * element
+        )
         head = sizes.vocabulary * sizes.hidden
         return {
-            "activations": tokens * (kept + 2 * per_token) + casts / settings.tensor_parallel_size,
-            "head": rows * sizes.vocabulary * (element if tuned else 10) + head * (8 if full else 0),
+            "activations": tokens * (kept + working) + casts / settings.tensor_parallel_size,
+            "head": rows * sizes.vocabulary * (element if copies < 2 else 10) + head * (8 if full else 0),
         }
 
 
@@ -134,14 +201,35 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
             return exact
         console.notice(f"Evaluating in {settings.precision}, since fp32, which is more exact, may not fit.")
     chosen = estimator.with_auto_settings(settings, available)
-    if chosen.gradient_checkpointing and settings.gradient_checkpointing is None:
-        console.notice(f"Activation checkpointing is on, which is slower, to fit in {gibibytes(available)}.")
+    _check_state_fits(estimator, chosen, available)
+    ours, theirs = (resolve(CheckpointConfig, each).describe(estimator.sizes.layers) for each in (chosen, settings))
+    if added := [saving for saving in ours if saving not in theirs]:
+        console.notice(f"To fit in {gibibytes(available)}, the run uses {' and '.join(added)}, which is slower.")
+    if world.device.type != "cpu" and (host := estimator.offloaded(chosen)) > psutil.virtual_memory().available:
+        console.notice(f"The offloaded checkpoints take {gibibytes(host)} of host memory, which is more than is free.")
+    if settings.compile is None and estimator.pays_to_compile(settings, setup.total_tokens):
+        console.notice(
+            "The run is long, so the model is compiled first, which takes minutes. --compile false does not."
+        )
+        chosen = replace(chosen, compile=True)
     if (peak := estimator.peak(chosen)) > available:
         console.notice(
             f"This run may need {gibibytes(peak)}, and the device has {gibibytes(available)}. "
             "truetune plan, with the same settings, says what would fit."
         )
     return chosen
+
+
+def _check_state_fits(estimator: Estimator, settings: Settings, available: int) -> None:
+    """No micro-batch, however small, helps then. DeepSpeed and paged optimizers can keep state elsewhere."""
+    names = ("weights", "gradients", *(() if "paged" in str(settings.optim) else ("optimizer",)))
+    parts = {name: size for name, size in estimator.parts(settings).items() if name in names}
+    if sum(parts.values()) > available and not settings.deepspeed:
+        listed = ", ".join(f"{name} {gibibytes(size)}" for name, size in parts.items())
+        raise InputError(
+            f"{settings.model} does not fit, whatever the data: it needs {listed}, and the device has "
+            f"{gibibytes(available)}. truetune plan, with the same settings, says what would fit."
+        )
 
 
 def gibibytes(size: float) -> str:

@@ -26,6 +26,7 @@ class ModelSizes:
     linear: int  # parameters of the linear layers, which can be quantised
     experts: int  # parameters of the stacked experts
     packed_experts: float  # their bytes a weight, where they are kept in few bits; else 0
+    active: float  # parameters that a token meets
     trained: int
     layers: int
     hidden: int
@@ -56,13 +57,13 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
     if used := _size(text, "num_experts_per_tok"):
         inner = (_size(text, "moe_intermediate_size") or inner) * (used + _size(text, "n_shared_experts"))
     gated = any("gate" in name for name, _ in model.named_parameters())
+    stacks = [each for part in filter(is_experts, model.modules()) for each in part.parameters() if each.ndim == 3]
     return ModelSizes(
         parameters=parameters,
         embedding=sum(weight.numel() for weight in {embedding.weight, getattr(head, "weight", embedding.weight)}),
         linear=sum(weight.numel() for weight in linear.values()),
-        experts=sum(
-            p.numel() for part in filter(is_experts, model.modules()) for p in part.parameters() if p.ndim == 3
-        ),
+        experts=sum(stack.numel() for stack in stacks),
+        active=parameters - sum(stack.numel() * (1 - used / len(stack)) for stack in stacks),
         packed_experts=BYTES_A_WEIGHT.get(
             packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)) or "", 0
         ),

@@ -6,14 +6,18 @@ from typing import Any
 
 from truetune.distributed.rules import check_layout, process_count, why_refused
 from truetune.distributed.world import choose_device
+from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
 from truetune.model.quantization import stored_method
 from truetune.planning.hardware import device_bytes, gpu_bytes
 from truetune.planning.memory import HEADROOM, Estimator, gibibytes
 from truetune.runs.setup import RunSetup, open_run
 from truetune.settings import Settings
+from truetune.settings.groups.layout import CHECKPOINTING
+from truetune.settings.resolved import resolve
 
 _MOST_DEVICES = 512
+_AUTO = ("micro_batch_tokens", *CHECKPOINTING)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Plan:
     settings: Settings = field(repr=False)
     data: list[tuple[str, str]] = field(repr=False)
     advice: list[str] = field(default_factory=list)
+    savings: list[str] = field(default_factory=list)  # of activation memory
 
     @property
     def peak(self) -> int:
@@ -46,7 +51,7 @@ class Plan:
             ("objective", str(settings.objective)),
             *self.data,
             ("steps", f"{self.steps:,} of {settings.batch_size} examples; about {self.tokens:,} tokens in all"),
-            ("layout", passes + (", activation checkpointing" if settings.gradient_checkpointing else "")),
+            ("layout", ", ".join([passes, *self.savings])),
             *((f"memory: {name}", gibibytes(size)) for name, size in self.parts.items()),
             ("peak memory", gibibytes(self.peak)),
             ("verdict", f"{'fits' if self.fits else 'does not fit'} on {self.device} ({gibibytes(self.available)})"),
@@ -75,11 +80,12 @@ def make_plan(settings: Settings) -> Plan:
         available=available,
         device=name if ranks == 1 else f"each of {ranks} x {name}",
         steps=setup.plan.total_steps,
-        tokens=round(setup.data.summary.tokens * setup.plan.total_steps / setup.plan.steps_per_epoch),
+        tokens=setup.total_tokens,
         parameters=estimator.sizes.parameters,
         trained_parameters=estimator.sizes.trained,
         settings=chosen,
         data=setup.data.summary.lines(),
+        savings=resolve(CheckpointConfig, chosen).describe(estimator.sizes.layers),
     )
     return plan if plan.fits else replace(plan, advice=_Adviser(setup, estimator, available).advice())
 
@@ -95,6 +101,8 @@ class _Adviser:
         kinds: dict[str, Iterator[dict[str, Any]]] = {
             "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing on auto
             "The same result on more devices": self._layouts(),
+            "Keep the weights in bf16": iter([{"optim": "adamw_kahan"}] if self._trains_all_in_bf16() else []),
+            "Make the teacher smaller": self._teachers(),
             "Train fewer weights": self._adapters(),
             "Cut long examples": self._shorter_examples(),
         }
@@ -104,7 +112,7 @@ class _Adviser:
 
     def _if_it_fits(self, change: dict[str, Any]) -> str | None:
         given = self.setup.settings
-        settings = replace(given, micro_batch_tokens=None, gradient_checkpointing=None, **change)
+        settings = replace(given, **dict.fromkeys(_AUTO) | change)
         ranks = change.get("nproc", self.estimator.ranks)
         if why_refused(settings, self.setup.source.config, ranks):
             return None
@@ -114,7 +122,7 @@ class _Adviser:
         chosen = estimator.with_auto_settings(settings, self.available)
         if (peak := estimator.peak(chosen)) > HEADROOM * self.available:
             return None
-        pinned = {name: getattr(chosen, name) for name in given.changed("micro_batch_tokens", "gradient_checkpointing")}
+        pinned = {name: getattr(chosen, name) for name in given.changed(*_AUTO)}
         flags = " ".join(f"--{name} {str(value).lower()}" for name, value in (change | pinned).items())
         return f"{flags} ({gibibytes(peak)})"
 
@@ -129,6 +137,15 @@ class _Adviser:
             yield sharded
             yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
             yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
+
+    def _trains_all_in_bf16(self) -> bool:
+        settings = self.setup.settings
+        return settings.precision == "bf16" and not (settings.lora_r or settings.deepspeed)
+
+    def _teachers(self) -> Iterator[dict[str, Any]]:
+        if self.estimator.teacher:
+            yield {"teacher_quantization": "4bit"}
+            yield {"teacher_top_k": 64}
 
     def _adapters(self) -> Iterator[dict[str, Any]]:
         settings = self.setup.settings

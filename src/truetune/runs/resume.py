@@ -9,6 +9,7 @@ from truetune.runs import inputs
 from truetune.runs.folder import RunFolder
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings, to_plain
+from truetune.settings.groups.layout import CHECKPOINTING
 from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
@@ -19,7 +20,7 @@ _LAYOUT = ("device", "nproc", "fsdp", "tensor_parallel_size", "pipeline_parallel
 def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
     """What was chosen for the machine stays as it was, so that a resumed run ends with the same bits."""
     same_layout = all(getattr(settings, name) == getattr(earlier, name) for name in _LAYOUT)
-    names = ("precision", "micro_batch_tokens", "gradient_checkpointing") if same_layout else ("precision",)
+    names = ("precision", "micro_batch_tokens", *CHECKPOINTING) if same_layout else ("precision",)
     kept: dict[str, Any] = {
         name: getattr(earlier, name) for name in (*names, "quantize_experts") if getattr(settings, name) is None
     }

@@ -43,6 +43,11 @@ class RunSetup:
     def vocabulary(self) -> int:
         return vocabulary_size(self.settings, self.source, self.tokenizer)
 
+    @property
+    def total_tokens(self) -> int:
+        """Over the whole run, about."""
+        return round(self.data.summary.tokens * self.plan.total_steps / self.plan.steps_per_epoch)
+
     def fit_config(self) -> None:
         """A new model takes the vocabulary that the data has left the tokenizer with."""
         if self.settings.from_scratch:

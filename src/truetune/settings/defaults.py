@@ -43,6 +43,7 @@ def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int 
         replace(settings, objective=objective, per_device_train_batch_size=None, gradient_accumulation_steps=None),
         batch_size=batch_size,
         optim=optim,
+        precision="bf16" if optim == "adamw_kahan" else None,
         quantize_experts=settings.quantized or None,
         learning_rate=_SCRATCH_RATES.get(optim, _SCRATCH_RATES["other"]) if scratch else rate,
         weight_decay=0.1 if scratch else 0.0,

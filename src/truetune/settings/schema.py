@@ -82,6 +82,14 @@ def check_consistent(settings: Settings) -> None:
             raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
     if settings.max_steps and not settings.num_train_epochs:
         raise InputError("num_train_epochs 0 only evaluates, but max_steps asks for training. Leave one out.")
+    if settings.gradient_checkpointing is False and (settings.checkpointed_layers or settings.offload_checkpoints):
+        raise InputError("checkpointed_layers and offload_checkpoints need gradient_checkpointing, which is off.")
+    if settings.optim == "adamw_kahan" and (
+        settings.precision not in (None, "bf16") or settings.lora_r or settings.deepspeed
+    ):
+        raise InputError(
+            "optim adamw_kahan trains all weights in bf16, so it takes no other precision, lora_r or deepspeed."
+        )
     if settings.seed >= 2**32:
         raise InputError(f"seed must be below {2**32:,}.")
     if settings.label_smoothing >= 0.5:

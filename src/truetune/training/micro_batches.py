@@ -12,6 +12,7 @@ from truetune import console
 from truetune.batch import Batch, Fixed, build_batch, split, to_device
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import RunError
+from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.objectives import Inputs
 from truetune.runs.setup import RunSetup
 from truetune.step import StepBatch
@@ -31,7 +32,8 @@ class MicroBatcher:
     def __init__(self, engine: Engine, setup: RunSetup) -> None:
         self._engine, self._world, settings = engine, engine.world, setup.settings
         self.budget = int(settings.micro_batch_tokens or 0)
-        self._recomputes = bool(settings.gradient_checkpointing)
+        self._recomputes = bool(settings.gradient_checkpointing) and not settings.checkpointed_layers  # every layer
+        self._offloads = bool(settings.offload_checkpoints)
         self._made: WeakKeyDictionary[StepBatch, tuple[int, list[MicroBatch]]] = WeakKeyDictionary()
         # The loss's tensors follow the number of examples, so with fixed shapes they are kept off the device.
         self.loss_device = torch.device("cpu") if settings.fixed_shapes else self._world.device
@@ -61,7 +63,7 @@ class MicroBatcher:
             console.notice(f"Out of memory: the step is done again with micro_batch_tokens {self.budget:,}.")
         elif not self._recomputes and scorer.base.supports_gradient_checkpointing:
             self._recomputes = True
-            scorer.checkpoint_activations()
+            save_activation_memory(scorer, CheckpointConfig(True, offload_checkpoints=self._offloads))
             console.notice("Out of memory: the step is done again with activation checkpointing, which is slower.")
         else:
             largest = max(range(len(step.trees)), key=lambda place: step.trees[place].size)

@@ -30,7 +30,7 @@ from truetune.tree import BRANCHES
 
 FORMAT_VERSION = 1
 FILE_NAME = "reference.logprobs"
-_PLAIN: dict[str, Any] = {"compile": False, "gradient_checkpointing": False}
+_PLAIN: dict[str, Any] = {"compile": False, "gradient_checkpointing": False, "offload_checkpoints": None}
 
 
 class Reference:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from truetune import console
 from truetune.distributed.world import World
+from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.quantization import base_bits
 from truetune.runs.setup import RunSetup
+from truetune.settings.resolved import resolve
 from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
 from truetune.training.reference import Reference
@@ -61,7 +63,8 @@ class Run:
         method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
         method += f", {bits}-bit base" if (bits := base_bits(setup.source.config, settings)) else ""
         layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
-        layout += ", activation checkpointing" if scorer.base.is_gradient_checkpointing else ""
+        layers = getattr(setup.source.text_config, "num_hidden_layers", 0)
+        layout = ", ".join([layout, *resolve(CheckpointConfig, settings).describe(layers)])
         steps = f"{setup.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "
         steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
         lines = [

@@ -16,6 +16,7 @@ from tests.helpers.tiny import make_model
 from truetune import console
 from truetune.batch import Packing, build_batch
 from truetune.kernels.cpu import allocator, fast_paths, native
+from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.tree import REJECTED, TokenPath, Tree
@@ -138,7 +139,7 @@ def test_repeats_and_checkpointing_give_the_same_bits(family):
     with tuned(scorer):
         first = run(scorer)
         assert same_bits(first, run(scorer))
-        scorer.checkpoint_activations()
+        save_activation_memory(scorer, CheckpointConfig(gradient_checkpointing=True))
         assert same_bits(first, run(scorer))
 
 

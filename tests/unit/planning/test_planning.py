@@ -31,7 +31,7 @@ def test_a_plan_needs_no_weights_and_its_advice_fits(large, capsys):
     assert re.search(r"memory: optimizer +50\.21 GiB", out)  # two fp32 moments
     assert "does not fit on H100" in out
     changes = re.findall(r": (--.*) \(", out)
-    assert changes == ["--nproc 2 --fsdp true", "--lora_r 16"]
+    assert changes == ["--nproc 2 --fsdp true", "--optim adamw_kahan", "--lora_r 16"]
     for change in changes:
         main([*large, "--gpu", "H100", *shlex.split(change)])
         assert re.search(r"verdict +fits", capsys.readouterr().out)
@@ -63,10 +63,10 @@ def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
 
 
 def test_a_run_says_when_memory_slows_it(tiny_llama, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "device_bytes", lambda device: 1000)
+    monkeypatch.setattr(memory, "device_bytes", lambda device: 1 << 20)
     result = truetune.train(model=tiny_llama, data=sft_rows(4), output_dir=tmp_path)
     assert result.settings.gradient_checkpointing
-    assert "Activation checkpointing is on" in capsys.readouterr().err
+    assert "uses activation checkpointing, which is slower" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

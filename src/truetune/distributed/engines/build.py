@@ -20,6 +20,7 @@ from truetune.distributed.world import World
 from truetune.kernels.fixed_shapes import dense_attention
 from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.kernels.startup_check import configure
+from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
@@ -76,8 +77,7 @@ def build_engine(
     else:
         engine = ReplicatedEngine(load(mesh.device), optimizer, mesh)
         _configure_together(engine.scorer, settings, mesh)
-    if settings.gradient_checkpointing:
-        engine.scorer.checkpoint_activations()
+    save_activation_memory(engine.scorer, resolve(CheckpointConfig, settings))
     return engine
 
 

@@ -14,7 +14,7 @@ from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
-from truetune.optim.optimizers import OptimizerConfig, build_optimizer
+from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_step
 from truetune.tree import TokenPath, Tree
 
 ZERO_FOLDER = "deepspeed"  # within a checkpoint
@@ -62,14 +62,12 @@ class Engine:
         """Sum them over all ranks, once a step."""
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(gradients_of(self.trained)).to(self.world.device)
+        return norm_of(gradients_of(self.trained)).to(self.world.device)
 
     def update(self, learning_rate: float, gradient_factor: float) -> None:
         """One optimizer step, on the gradients times `gradient_factor`."""
-        if gradient_factor != 1 and (gradients := gradients_of(self.trained)):
-            torch._foreach_mul_(gradients, gradient_factor)
         self._set_learning_rate(learning_rate)
-        self.optimizer.step()
+        scaled_step(self.optimizer, gradients_of(self.trained), gradient_factor)
         self.discard_gradients()
 
     def discard_gradients(self) -> None:
@@ -116,6 +114,12 @@ class Engine:
 def weightless(scores: Scores) -> Tensor:
     """A filler's loss. Its backward pass must meet the same modules in the same order as a real one's."""
     return (scores.log_probs.sum() + (0 if scores.balance is None else scores.balance.sum())) * 0
+
+
+def norm_of(gradients: list[Tensor]) -> Tensor:
+    """In fp32, whatever the gradients are kept in."""
+    norms = torch._foreach_norm(gradients, 2, torch.float32) if gradients else [torch.zeros(())]
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
 
 
 def gradients_of(trained: Sequence[ShardedParameter]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truetune.batch import Batch
-from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of
+from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of, norm_of
 from truetune.distributed.exchange import fill_whole_model, first_owners, sum_gradients
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
@@ -42,7 +42,7 @@ class ReplicatedEngine(Engine):
 
     def gradient_norm(self) -> Tensor:
         """Each value counts once, and every rank gets the same bits, since all must clip and stop alike."""
-        square = torch.nn.utils.get_total_norm(gradients_of(self._counted)).cpu().double().square()
+        square = norm_of(gradients_of(self._counted)).cpu().double().square()
         torch.distributed.all_reduce(square, group=self.world.control)
         return square.sqrt().float()
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from truetune.fields import Positive, setting
+from truetune.fields import Natural, Positive, setting
+
+CHECKPOINTING = ("gradient_checkpointing", "checkpointed_layers", "offload_checkpoints", "mlp_tile_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,10 +17,19 @@ class LayoutSettings:
     gradient_checkpointing: bool | None = setting(
         None, "Recompute activations to save memory.", shown="auto", aliases=("activation_checkpointing",), free=True
     )
+    checkpointed_layers: Positive | None = setting(
+        None, "Layers that are checkpointed.", shown="all if asked for; else as few as fit", free=True
+    )
+    offload_checkpoints: bool | None = setting(
+        None, "Keep the checkpointed layers' inputs in host memory.", shown="auto", free=True
+    )
+    mlp_tile_tokens: Natural | None = setting(
+        None, "Run the MLP on this many tokens at a time. 0 runs it whole.", shown="auto", free=True
+    )
     packing: bool = setting(True, "`false` forces the padded layout.", free=True)
     fast_paths: bool = setting(True, "`false` uses the reference implementation of every tuned kernel.", free=True)
-    compile: bool = setting(
-        False, "Compile the model's blocks. Pays on long runs.", aliases=("torch_compile",), free=True
+    compile: bool | None = setting(
+        None, "Compile the model's blocks.", shown="on a GPU, for long runs", aliases=("torch_compile",), free=True
     )
     tf32: bool | None = setting(None, "TF32 matrix products on NVIDIA GPUs.", shown="on unless fp32", free=True)
     fixed_shapes: bool = setting(False, "Give every micro-batch the same shapes. On for `neuron`.", free=True)

@@ -48,4 +48,6 @@ class ObjectiveSettings:
     if TYPE_CHECKING:  # those that code outside the objectives reads
         ref_model: str | None = None
         teacher_model: str | None = None
+        teacher_quantization: str | None = None
+        teacher_top_k: int | None = None
         label_smoothing: float = 0.0

@@ -10,6 +10,7 @@ OptimizerName = Literal[
     "adamw",
     "adamw_torch",
     "adamw_torch_fused",
+    "adamw_kahan",
     "muon",
     "sgd",
     "paged_adamw_32bit",

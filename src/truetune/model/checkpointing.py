@@ -1,0 +1,102 @@
+"""Activations that are not kept: checkpointed blocks, their inputs in host memory, and the MLP a tile at a time."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
+
+from truetune import console
+from truetune.model.capabilities import has_experts, text_modules
+
+if TYPE_CHECKING:
+    from truetune.model.scorer import Scorer
+
+_MLP_NAMES = ("mlp", "feed_forward")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    gradient_checkpointing: bool = False
+    checkpointed_layers: int = 1 << 20  # the first ones, whose activations would wait longest
+    offload_checkpoints: bool = False
+    mlp_tile_tokens: int = 0
+
+    def describe(self, layers: int) -> list[str]:
+        some = f" of {self.checkpointed_layers} of {layers} layers" if self.checkpointed_layers < layers else ""
+        parts = {
+            f"activation checkpointing{some}": self.gradient_checkpointing,
+            "checkpoints in host memory": self.offload_checkpoints,
+            f"the MLP in tiles of {self.mlp_tile_tokens:,} tokens": self.mlp_tile_tokens,
+        }
+        return [words for words, used in parts.items() if used]
+
+
+def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> None:
+    """It can be called again, with more layers."""
+    base = scorer.base
+    if config.gradient_checkpointing and not base.supports_gradient_checkpointing:
+        console.notice("Activation checkpointing is off: this model's code does not support it.")
+    elif config.gradient_checkpointing:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.disable_input_require_grads()  # only the reentrant kind needs that
+        text = set(text_modules(base).values())
+        for block in checkpointed_blocks(base):
+            own = block._gradient_checkpointing_func
+            block._gradient_checkpointing_func = partial(_checkpoint, scorer, block, own, config.offload_checkpoints)
+        for block in [block for block in checkpointed_blocks(base) if block in text][config.checkpointed_layers :]:
+            block.gradient_checkpointing = False
+    if config.mlp_tile_tokens:
+        _tile_mlps(scorer, config.mlp_tile_tokens)
+
+
+def checkpointed_blocks(model: nn.Module) -> list[Any]:
+    """The innermost modules that can checkpoint and do: the blocks, or in older code the stack around them."""
+    able = {name: part for name, part in model.named_modules() if name and "gradient_checkpointing" in vars(part)}
+    parents = {name[:at] for name in able for at, letter in enumerate(name) if letter == "."}
+    return [part for name, part in able.items() if part.gradient_checkpointing and name not in parents]
+
+
+def _checkpoint(
+    scorer: "Scorer", block: nn.Module, own: Any, offload: bool, function: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A block checkpoints only while it trains, and some also apply dropout by that flag."""
+    batch, drops = scorer.batch, scorer.drops
+
+    def run(*inputs: Any, **named: Any) -> Any:
+        training, block.training = block.training, drops
+        try:
+            with scorer.running(batch):
+                return function(*inputs, **named)
+        finally:
+            block.training = training
+
+    with save_on_cpu(pin_memory=scorer.device.type == "cuda") if offload else nullcontext():
+        return own(run, *args, **kwargs)
+
+
+def _tile_mlps(scorer: "Scorer", tokens: int) -> None:
+    """Experts are left whole: their routers report on the whole batch."""
+    found = [part for name, part in text_modules(scorer.base).items() if name.rpartition(".")[2] in _MLP_NAMES]
+    if not (dense := [mlp for mlp in found if not has_experts(mlp)]):
+        console.notice("mlp_tile_tokens has no effect: the model has no dense MLP.")
+    for mlp in dense:
+        if getattr(mlp.forward, "func", None) is not _tiled:
+            mlp.forward = partial(_tiled, scorer, mlp.forward, tokens)
+
+
+def _tiled(scorer: "Scorer", forward: Any, tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    batch = scorer.batch
+    if batch is None or args or kwargs or batch.tokens <= tokens or x.shape[:-1].numel() != batch.tokens:
+        return forward(x, *args, **kwargs)
+
+    def tile(rows: Tensor, keys: Tensor) -> Tensor:
+        with scorer.dropout.keyed(keys, batch.request.step, scorer.plan.dropout_kernel):
+            return forward(rows)
+
+    tiles = zip(x.reshape(1, batch.tokens, -1).split(tokens, 1), batch.token_keys.flatten().split(tokens), strict=True)
+    return torch.cat([checkpoint(tile, *each, use_reentrant=False) for each in tiles], 1).view(x.shape)

@@ -1,0 +1,66 @@
+"""Keeping fewer activations leaves the update as it is."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import truetune
+from tests.helpers.tiny import make_tokenizer, save_model, sft_rows
+from truetune.model import checkpointing
+
+ROWS = sft_rows(4)
+
+
+def step(model, **settings):
+    trainer, calls = truetune.Trainer(model=model, precision="fp32", **settings), []
+    for number, block in enumerate(trainer.engine.scorer.base.transformer.h):
+        block.ln_1.register_forward_pre_hook(lambda *_, number=number: calls.append(number))
+    trainer.forward_backward(ROWS)
+    return {name: weight.grad for name, weight in trainer.model.named_parameters() if weight.requires_grad}, calls
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_r": 2, "lora_dropout": 0.2}], ids=str)
+def test_some_layers_offloaded_and_tiled_give_the_same_gradients_under_dropout(adapter, tmp_path, monkeypatch):
+    model, offloaded = save_model(tmp_path, "gpt2", num_hidden_layers=3), []
+    expected, _ = step(model, **adapter)
+
+    def watched(pin_memory):
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda x: offloaded.append(x.shape[-1:]) or x.clone(), lambda x: x
+        )
+
+    monkeypatch.setattr(checkpointing, "save_on_cpu", watched)
+    found, calls = step(model, **adapter, checkpointed_layers=2, offload_checkpoints=True, mlp_tile_tokens=16)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+    assert calls == [0, 1, 2, 1, 0] and offloaded.count((32,)) == 2
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    AutoConfig.for_model("llama", max_position_embeddings=1 << 17, **sizes).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_the_plan_takes_only_the_savings_that_an_example_needs(llama_8b):
+    def savings(tokens):
+        data = [{"input_ids": [5] * tokens}]
+        plan = truetune.plan(model=llama_8b, data=data, max_length=tokens, lora_r=16, load_in_4bit=True, gpu="23gb")
+        assert plan.fits
+        return plan.savings
+
+    assert savings(1024) == []
+    assert savings(8192)[0].endswith("of 32 layers")
+    assert savings(1 << 17) == [
+        "activation checkpointing",
+        "checkpoints in host memory",
+        "the MLP in tiles of 4,096 tokens",
+    ]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(llama_8b, tmp_path, monkeypatch):
+    monkeypatch.setattr("truetune.planning.memory.device_bytes", lambda _: 20 << 30)
+    with pytest.raises(truetune.InputError, match=r"whatever the data: it needs weights 29\.\d+ GiB, gradients"):
+        truetune.train(model=llama_8b, data=ROWS, output_dir=tmp_path / "run")
