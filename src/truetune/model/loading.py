@@ -105,7 +105,7 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
 
 
 def _trains_in_place(source: ModelSource, settings: Settings, dtype: torch.dtype) -> bool:
-    changed = settings.quantized or settings.model_config or source.adapter or settings.deepspeed
+    changed = bool(settings.quantized or settings.model_config or source.adapter or settings.deepspeed)
     changed = changed or is_classifier(source.config) != (source.loaded.get_output_embeddings() is None)
     divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
     keeps_bits = dtype in (torch.float32, source.loaded.dtype) or (

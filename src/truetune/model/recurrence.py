@@ -39,7 +39,7 @@ class Run(NamedTuple):
 class TreeRecurrence:
     def __init__(self, model: nn.Module) -> None:
         self._segments: Segments | None = None
-        ours = {_CONVOLUTION: tree_convolution, _DELTA_RULE: tree_delta_rule, _MAMBA2: tree_mamba2}
+        ours: dict[str, Any] = {_CONVOLUTION: tree_convolution, _DELTA_RULE: tree_delta_rule, _MAMBA2: tree_mamba2}
         self._swaps: list[tuple[dict[str, Any], str, Any]] = []
         for names in _namespaces(model):
             # A stand-in walks the segments in Python, so compiled blocks must leave it alone.
@@ -204,7 +204,8 @@ def _scan_tree(
     pieces = [
         torch.cat([part[0], torch.zeros_like(part[0, :1])]).index_select(0, spread).split(sizes) for part in inputs
     ]
-    outputs, last = [], {}
+    outputs = []
+    last: dict[int, Tensor] = {}
     for group, *parts in zip(groups, *pieces, strict=True):
         first = None if runs[group[0]].parent is None else torch.stack([last[runs[at].parent] for at in group])
         output, states = scan(parts, first, [runs[at] for at in group])

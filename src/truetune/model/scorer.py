@@ -106,7 +106,7 @@ class Scorer(nn.Module):
     @contextmanager
     def running(self, batch: Batch | None) -> Iterator[None]:
         """Set up the model for one batch. What is recomputed in the backward pass enters this again."""
-        packed = batch is not None and batch.segments is not None
+        packed = (segments := None if batch is None else batch.segments) is not None
         keys, step = (None, 0) if batch is None else (batch.token_keys, batch.request.step)
         outer, own = self.batch, [config._attn_implementation for config in self._configs]
         self.batch = batch
@@ -115,7 +115,7 @@ class Scorer(nn.Module):
         try:
             with (
                 self.dropout.keyed(keys, step, self.plan.dropout_kernel),
-                self._recurrence.over(batch and batch.segments),
+                self._recurrence.over(segments),
             ):
                 yield
         finally:

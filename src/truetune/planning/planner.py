@@ -112,7 +112,8 @@ class _Adviser:
 
     def _if_it_fits(self, change: dict[str, Any]) -> str | None:
         given = self.setup.settings
-        settings = replace(given, **dict.fromkeys(_AUTO) | change)
+        reset: dict[str, Any] = dict.fromkeys(_AUTO)
+        settings = replace(given, **reset | change)
         ranks = change.get("nproc", self.estimator.ranks)
         if why_refused(settings, self.setup.source.config, ranks):
             return None

@@ -27,7 +27,7 @@ def with_folders(values: dict[str, Any], loaded: dict[str, Any]) -> dict[str, An
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
     if tokenizer is not None:
         named["tokenizer"] = _written(tokenizer_digest(tokenizer), tokenizer)
-    run = str(Path(values["output_dir"]).absolute()) if values.get("output_dir") else None
+    run = str(Path(values["output_dir"]).absolute()) if values.get("output_dir") else ""
     for setting, model in list(loaded.items()):
         if setting == "model" and run in _STARTS.get(model, ()):
             named[setting] = _STARTS[loaded.pop(setting)][run]
