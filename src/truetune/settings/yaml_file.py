@@ -45,7 +45,7 @@ for _tag, _pattern in {
     "merge": "<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:merge", _Loader.construct_yaml_str)  # as a value, `<<` is text
+_Loader.add_constructor("tag:yaml.org,2002:merge", lambda *_: "<<")  # as a value, `<<` is text
 
 
 def parse_value(name: str, text: str) -> Any:

@@ -16,6 +16,12 @@ from truetune.settings.dialects.translation import Rule, Translation, ignored, k
 _TEMPLATES = {
     **{name: name for name in ("chatml", "plain", "raw")},
     "llama3": llama3("(message.content | trim)"),
+    "gemma": turns(
+        "<start_of_turn>user\n%s<end_of_turn>\n",
+        "<start_of_turn>model\n%s<end_of_turn>\n",
+        opening="{{ bos_token or '' }}",
+        content="(message.content | trim)",
+    ),
     "alpaca": turns("### Instruction:\n%s\n\n", "### Response:\n%s</s>\n\n", "%s\n\n", "{{ bos_token or '' }}"),
 }
 # By the style after `alpaca:`, the prompt with an input and without one.
@@ -26,6 +32,7 @@ _ALPACA = {
     ),
     "chat": ("SYSTEM: %s\nUSER: {instruction}\n{input}\nASSISTANT:", "SYSTEM: %s\nUSER: {instruction}\nASSISTANT:"),
 }
+_UNREAD = dict.fromkeys(("system", "history", "tools"), "")  # by a prompt's format, though truetune knows these names
 _ROLES = {
     "user": {"user", "human"},
     "assistant": {"assistant", "gpt", "model"},
@@ -72,7 +79,8 @@ def datasets(t: Translation) -> None:
     formats: set[str] = set()
     for key, name in {"datasets": "data", "pretraining_dataset": "data", "test_datasets": "eval_data"}.items():
         given, sources = t.get(key) or [], []
-        for entry in [{"path": given}] if isinstance(given, str) else given:
+        for entry in given if isinstance(given, list) else [given]:
+            entry = {"path": entry} if isinstance(entry, str) else entry
             t.section(key, entry, _ENTRY)
             t.key = f"{key}.type"
             template, details = _read_type(t, entry, "pretrain" if key == "pretraining_dataset" else "chat_template")
@@ -106,7 +114,7 @@ def _read_type(t: Translation, entry: dict[str, Any], usual: str) -> tuple[str, 
         return "text", {"columns": {"text": entry.get("field") or entry.get("text_column") or "text"}}
     if family == "alpaca" and (forms := _ALPACA.get(style or "instruct")):
         prompts = [form % preamble for form, preamble in zip(forms, (ALPACA_WITH_INPUT, ALPACA_ALONE), strict=True)]
-        return "raw", {"prompt_format": prompts, "columns": {"completion": "output"}}
+        return "raw", {"prompt_format": prompts, "columns": _UNREAD | {"completion": "output"}}
     if family in ("chatml", "llama3"):  # preference rows, whose columns truetune knows by name
         return family, {}
     template = next(
@@ -115,9 +123,8 @@ def _read_type(t: Translation, entry: dict[str, Any], usual: str) -> tuple[str, 
     if family not in ("chat_template", "sharegpt", "bradley_terry"):
         t.refuse(f"{kind} is a Python prompt strategy. Describe the rows with columns and prompt_format", "data")
     columns = {part: entry.get(f"field_{part}") for part in ("messages", "chosen", "rejected", "tools")}
-    if "objective" not in t.values and entry.get("type"):
-        columns["messages"] = columns["messages"] or ("conversations" if family == "sharegpt" else "messages")
-    return template, {"columns": {part: column for part, column in columns.items() if column}}
+    hidden = {} if "objective" in t.values else {"label": ""}
+    return template, {"columns": hidden | {part: column for part, column in columns.items() if column}}
 
 
 def _template(config: dict[str, Any]) -> str | None:
@@ -147,4 +154,4 @@ def _own_format(t: Translation, kind: dict[str, Any]) -> dict[str, Any]:
         forms = [opening + form for opening in openings for form in forms]
     for part, column in names.items():
         forms = [form.replace(f"{{{part}}}", column) for form in forms]
-    return {"prompt_format": forms, "columns": {part: column for part, column in answers.items() if column}}
+    return {"prompt_format": forms, "columns": _UNREAD | {part: column for part, column in answers.items() if column}}

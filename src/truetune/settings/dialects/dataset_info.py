@@ -43,9 +43,7 @@ def _source(t: Translation, name: str) -> dict[str, Any]:
     folder = str(t.given.get("dataset_dir", "data"))
     if folder == "ONLINE" or Path(name).is_file():
         return {"path": name}
-    if folder.startswith("REMOTE:"):
-        raise InputError(f"dataset_dir: download {folder.removeprefix('REMOTE:')} first, and name its folder.")
-    file = _find(t, Path(folder, "dataset_info.json"))
+    file = _info_file(t, folder)
     try:
         info = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
@@ -60,16 +58,15 @@ def _source(t: Translation, name: str) -> dict[str, Any]:
     return {"path": name}
 
 
-def _find(t: Translation, file: Path) -> Path:
-    """LLaMA-Factory is run from its checkout, whose configs lie some folders down."""
-    if file.exists():
-        return file
-    found = next(
-        (folder / file for folder in (t.folder, *t.folder.absolute().parents) if (folder / file).exists()), file
-    )
-    if found != file:
-        t.note(f"there is no {file} here, so {found} is used")
-    return found
+def _info_file(t: Translation, folder: str) -> Path:
+    if not folder.startswith("REMOTE:"):
+        return t.find(Path(folder, "dataset_info.json"))
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(folder.removeprefix("REMOTE:"), "dataset_info.json", repo_type="dataset"))
+    except Exception as error:  # the client has no common base for network faults
+        raise InputError(f"dataset_dir: cannot get dataset_info.json of {folder}: {first_line(error)}") from None
 
 
 def _place(t: Translation, name: str, entry: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from truetune.settings.dialects.translation import (
     words,
 )
 
-_STAGES = {"pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
+_STAGES = {"pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo", "orpo": "orpo", "kto": "kto"}
 _PREFERENCE_LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "orpo": "orpo", "simpo": "simpo"}
 # For each key, its setting and the objectives that read it.
 _PREFERENCE = {

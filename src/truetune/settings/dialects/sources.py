@@ -32,14 +32,17 @@ def _file(path: str, name: str, local: bool) -> str:
     return str(Path(path, name)) if Path(path, name).exists() else name
 
 
-def turns(user: str, assistant: str, system: str, opening: str = "", content: str = "message.content") -> str:
+def turns(user: str, assistant: str, system: str = "", opening: str = "", content: str = "message.content") -> str:
     """A chat template from each role's text around `%s`. `</s>` stands for the tokenizer's EOS."""
 
     def text(form: str) -> str:
-        return " + ".join(
-            content if part == "%s" else "eos_token" if part == "</s>" else repr(part)
-            for part in form.replace("%s", "\0%s\0").replace("</s>", "\0</s>\0").split("\0")
-            if part
+        return (
+            " + ".join(
+                content if part == "%s" else "eos_token" if part == "</s>" else repr(part)
+                for part in form.replace("%s", "\0%s\0").replace("</s>", "\0</s>\0").split("\0")
+                if part
+            )
+            or "''"
         )
 
     return (

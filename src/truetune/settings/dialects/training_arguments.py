@@ -177,10 +177,12 @@ def trackers(t: Translation, value: Any) -> None:
 
 
 def _deepspeed(t: Translation, value: Any) -> None:
+    file = t.find(Path(value)) if is_on(value) else None
     with suppress(OSError, ValueError, LookupError, TypeError):  # the run reads it again, and names the fault
-        if json.loads(Path(value).read_bytes())["zero_optimization"]["stage"] == 0:
-            return t.note("ZeRO stage 0 is plain data parallel, which needs no DeepSpeed")
-    return t.set("deepspeed", value) if is_on(value) else None
+        if file and json.loads(file.read_bytes())["zero_optimization"]["stage"] == 0:
+            t.note("ZeRO stage 0 is plain data parallel, which needs no DeepSpeed")
+            file = None
+    t.set("deepspeed", file)
 
 
 def _warmup(t: Translation, value: Any) -> None:

@@ -63,7 +63,14 @@ class Translation:
                 rule(self, value)
         except InputError as error:
             self.problems.append(str(error))
-        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):  # a value of another shape
+        except (
+            TypeError,
+            ValueError,
+            AttributeError,
+            LookupError,
+            ArithmeticError,
+            OSError,
+        ):  # a value of another shape
             self.problems.append(f"{self.key} cannot be {self.given.get(plain_key(self.key), value)!r:.80}.")
         self.key = outer
 
@@ -123,6 +130,13 @@ class Translation:
     def note(self, how: str) -> None:
         """Say how the run differs from the other trainer's."""
         self.notes.append(f"{self.key}: {how}.")
+
+    def find(self, file: Path) -> Path:
+        """Other trainers are run from their checkout, whose configs lie some folders down."""
+        places = (folder / file for folder in (Path(), *(self.folder / "_").absolute().parents))
+        if (found := next(filter(Path.exists, places), file)) != file:
+            self.note(f"there is no {file} here, so {found} is used")
+        return found
 
     def _unknown(self, key: str) -> None:
         name = meant(plain_key(key), [*FIELDS, *ALIASES, *self.dialect.table])

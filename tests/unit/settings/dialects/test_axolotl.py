@@ -106,6 +106,15 @@ def test_llama_3s_format_on_a_model_without_it(read, tiny_llama):
     )
 
 
+def test_a_turn_that_a_format_cannot_print_is_not_lost_in_silence(read, tiny_llama):
+    chat = [{"role": role, "content": "cat"} for role in ("system", "user", "assistant")]
+    write_jsonl("a.jsonl", [{"messages": chat}, {"messages": chat[1:]}])
+    found = read({"base_model": tiny_llama, "datasets": [{"path": "a.jsonl"}], "chat_template": "gemma"})
+    ((text, _),) = texts(found)
+    assert text.startswith("<start_of_turn>user\ncat<end_of_turn>\n<start_of_turn>model\ncat<end_of_turn>")
+    assert "system" in next(truetune.inspect(found).records())["dropped"]
+
+
 def test_the_config_and_its_conversion_are_one_run(read, tiny_llama, tmp_path, capsys):
     roles = {"prompt": "human", "completion": "gpt"}
     rows = [{"talk": [{"from": roles[key], "value": text} for key, text in row.items()]} for row in sft_rows(4)]

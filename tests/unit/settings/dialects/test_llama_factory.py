@@ -83,6 +83,20 @@ def test_flags_alone_and_a_config_below_the_checkout(read, tmp_path, monkeypatch
     assert build_settings(tmp_path / "config.yaml").data[0].path == str(tmp_path / "data/talk.jsonl")
 
 
+def test_a_remote_dataset_dir(read, tmp_path, monkeypatch):
+    files = {("o/info", "dataset_info.json", "dataset"): tmp_path / "data/dataset_info.json"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, repo_type: files[*names, repo_type])
+    assert read(SFT | {"stage": "pt", "dataset": "web", "dataset_dir": "REMOTE:o/info"}).data[0].path == "o/web"
+    with pytest.raises(InputError, match="REMOTE:o/other"):
+        read(SFT | {"dataset_dir": "REMOTE:o/other"})
+
+
+@pytest.mark.parametrize(("stage", "kept"), [(0, None), (3, "zero.json")])
+def test_zero_stage_0_needs_no_deepspeed(read, tmp_path, stage, kept):
+    (tmp_path / "zero.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    assert read(SFT | {"deepspeed": "zero.json"}).deepspeed == kept
+
+
 def test_problems_of_data_sets_come_with_the_others(read):
     with pytest.raises(InputError, match=r"(?s)4 problems.*use_galore.*ppo.*not define lost.*customer"):
         read(SFT | {"dataset": "lost,odd", "use_galore": True, "stage": "ppo"})
