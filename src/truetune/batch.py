@@ -1,7 +1,7 @@
 """Trees laid out for one forward pass: packed with no padding, or padded with one path a row."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.tree import BRANCHES, TokenPath, Tree, depth_first, trie_size
+from truetune.tree import BRANCHES, Image, ImageSpan, TokenPath, Tree, depth_first, trie_size
 
 Indices = NDArray[np.int64]
 
@@ -43,7 +43,7 @@ class Packing:
     reads_target: bool = False
 
     def inputs(self, path: TokenPath) -> Indices:
-        return path.tokens[: len(path.context) + self.reads_target] if self.minimal else path.tokens
+        return path.keys[: len(path.context) + self.reads_target] if self.minimal else path.keys
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,27 @@ class Segments:
 
 
 @dataclass(frozen=True, eq=False)
+class BatchImages:
+    paths: list[tuple[TokenPath, Indices]]  # those with images, each with the flat index of each of its tokens
+    pixels: dict[Image, Any] = field(default_factory=dict)  # futures, from when they load until they are encoded
+
+    @cached_property
+    def placed(self) -> list[tuple[ImageSpan, Indices]]:
+        """Each image in the batch's order, with its path's places. One that paths share comes once."""
+        found = {int(place[span.start]): (span, place) for path, place in self.paths for span in path.images}
+        return [found[start] for start in sorted(found)]
+
+    def placeholders(self, token: int) -> list[Indices]:
+        """For each of `placed`, the flat indices that its features go to."""
+        found = {
+            int(place[start]): place[start:end][path.tokens[start:end] == token]
+            for path, place in self.paths
+            for start, end, _ in path.images
+        }
+        return [found[start] for start in sorted(found)]
+
+
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Token tensors are `[rows, width]`, with one row when packed. Target tensors are flat."""
 
@@ -108,6 +129,7 @@ class Batch:
     target_counts: Tensor  # [examples, BRANCHES]; with fixed shapes, more rows follow, and filler goes to the last
     examples: tuple[int, ...]  # each example's place among the trees of its step
     request: Request = Request()
+    images: BatchImages | None = None
 
     @property
     def tokens(self) -> int:
@@ -117,9 +139,9 @@ class Batch:
         if device.type == "cpu":
             return self
         moved: dict[str, Any] = {
-            field.name: to_device(value, device)
-            for field in fields(self)
-            if isinstance(value := getattr(self, field.name), Tensor)
+            each.name: to_device(value, device)
+            for each in fields(self)
+            if isinstance(value := getattr(self, each.name), Tensor)
         }
         return replace(self, **moved)
 
@@ -150,8 +172,12 @@ def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int]
     size = placed.shape[0] * placed.shape[1]
     ids, positions, keys, owners = np.zeros((4, size), dtype=np.int64)
     owners -= 1
-    for (owner, _), tokens, place in zip(owned, sequences, placed.places, strict=True):
-        ids[place], positions[place], keys[place], owners[place] = tokens, np.arange(len(place)), _hash(tokens), owner
+    with_images = []
+    for (owner, path), sequence, place in zip(owned, sequences, placed.places, strict=True):
+        ids[place], positions[place] = path.tokens[: len(place)], np.arange(len(place))
+        keys[place], owners[place] = _hash(sequence), owner
+        if path.images and (seen := path.cut(len(place))).images:
+            with_images.append((seen, place))
     slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
     predictors = [
         place[path.targets - 1 + packing.reads_target] for (_, path), place in zip(owned, placed.places, strict=True)
@@ -180,6 +206,7 @@ def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int]
         target_slot=flat(slots, count_rows * BRANCHES - 1),
         target_counts=torch.from_numpy(np.bincount(slots, minlength=count_rows * BRANCHES)).view(-1, BRANCHES),
         examples=tuple(examples),
+        images=BatchImages(with_images) if with_images else None,
     )
 
 

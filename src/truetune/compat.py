@@ -35,6 +35,19 @@ def no_hub_kernels() -> Iterator[None]:
             sys.modules["kernels"] = before
 
 
+@contextmanager
+def processor_without_video() -> Iterator[dict[str, Any]]:
+    """A processor insists on its video processor, which needs torchvision. Yields the arguments that leave it out."""
+    from transformers import ProcessorMixin
+
+    absent, own = False, ProcessorMixin.check_argument_for_proper_class  # None would have it loaded
+    ProcessorMixin.check_argument_for_proper_class = lambda self, name, part: part is absent or own(self, name, part)
+    try:
+        yield {"video_processor": absent}
+    finally:
+        ProcessorMixin.check_argument_for_proper_class = own
+
+
 def own_overrides(optimizer: Any) -> Any:
     """bitsandbytes keeps overrides in one global manager, by position: it would carry them into the next run."""
     optimizer.mng = object.__new__(type(optimizer.mng))

@@ -7,13 +7,30 @@ paths of different examples can share a beginning too.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 CHOSEN, REJECTED = 0, 1
 BRANCHES = 2
+
+
+@dataclass(frozen=True)
+class Image:
+    """Its pixels are read only when a step needs them."""
+
+    digest: int  # 62 bits of a hash of its file
+    size: tuple[int, int]  # width and height, upright
+    source: str | bytes = field(compare=False, repr=False)  # the file's path, or its contents
+
+
+class ImageSpan(NamedTuple):
+    """A path's tokens from an image's first placeholder through its last. None of them is trained."""
+
+    start: int
+    end: int
+    image: Image
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +41,7 @@ class TokenPath:
     trained: NDArray[np.bool_]
     branch: int = CHOSEN
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # a value for each token, for the loss
+    images: tuple[ImageSpan, ...] = ()
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike | None = None, branch: int = CHOSEN) -> "TokenPath":
@@ -39,8 +57,19 @@ class TokenPath:
         return len(self.tokens)
 
     def cut(self, length: int) -> "TokenPath":
+        """An image that would be cut is left out whole."""
+        length = next((span.start for span in self.images if span.start < length < span.end), length)
         columns = {name: values[:length] for name, values in self.columns.items()}
-        return TokenPath(self.tokens[:length], self.trained[:length], self.branch, columns)
+        images = tuple(span for span in self.images if span.end <= length)
+        return TokenPath(self.tokens[:length], self.trained[:length], self.branch, columns, images)
+
+    @cached_property
+    def keys(self) -> NDArray[np.int64]:
+        """The tokens as a trie compares them. Placeholders are all equal, so an image's stand for its contents."""
+        keys = self.tokens.copy() if self.images else self.tokens
+        for start, end, image in self.images:
+            keys[start:end] = -1 - image.digest
+        return keys
 
     @cached_property
     def targets(self) -> NDArray[np.intp]:
@@ -62,7 +91,12 @@ class Tree:
     @cached_property
     def size(self) -> int:
         """Tokens in the tree, with each shared beginning counted once."""
-        return trie_size([path.tokens for path in self.paths])
+        return trie_size([path.keys for path in self.paths])
+
+    @property
+    def images(self) -> list[Image]:
+        """Each one once."""
+        return list(dict.fromkeys(span.image for path in self.paths for span in path.images))
 
     @property
     def longest(self) -> int:

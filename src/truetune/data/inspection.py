@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from truetune.data import findings
 from truetune.data.blend import Chain
 from truetune.data.cache.token_store import MALFORMED
+from truetune.data.images.placing import described, with_captions
 from truetune.data.preparation import divide, prepare, uses_token_files
 from truetune.data.pretraining.token_files import token_file_rows
 from truetune.data.pretraining.windows import Windows
@@ -43,6 +44,8 @@ class Inspection:
         """One record for each input row, in order."""
         for row, (dropped, paths) in enumerate(self._rows(), 1):
             sequences = [{"input_ids": p.tokens.tolist(), "trained": p.trained.astype(int).tolist()} for p in paths]
+            for sequence, path in zip(sequences, paths, strict=True):
+                sequence |= {"images": list(map(described, path.images))} if path.images else {}
             yield {"row": row, "dropped": dropped, "sequences": sequences}
 
     def examples(self, count: int) -> list[tuple[str, list[list[Span]]]]:
@@ -57,7 +60,7 @@ class Inspection:
         return list(self._problems)
 
     def _spans(self, path: TokenPath) -> list[Span]:
-        spans, shown = [], ""
+        spans, shown, path = [], "", with_captions(path, self.tokenizer)
         for start, end in pairwise([0, *(np.flatnonzero(np.diff(path.trained)) + 1), len(path)]):
             # From the start each time, since some decoders drop a space that a span begins with.
             text = self.tokenizer.decode(path.tokens[:end].tolist(), clean_up_tokenization_spaces=False)

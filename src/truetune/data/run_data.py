@@ -23,6 +23,7 @@ class DataSummary:
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
     typed_special: int = 0  # rows in which a message spells out a special token
     held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
+    images: int = 0
 
     def lines(self) -> list[tuple[str, str]]:
         dropped = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
@@ -32,6 +33,7 @@ class DataSummary:
         rows += f"; {self.held_out:,} examples held out for evaluation" if self.held_out else ""
         tokens = f"{self.tokens:,} in {self.examples:,} examples, {self.trained_tokens:,} trained"
         lines = [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
+        lines += [("images", f"{self.images:,}")] if self.images else []
         if count := self.typed_special:
             lines.append(
                 ("special tokens", f"typed inside a message in {count:,} row{'s' * (count > 1)}, and kept as text")
@@ -52,4 +54,5 @@ class RunData:
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
     skipped: list[dict[str, Any]] = field(default_factory=list)  # malformed rows: file, line, cause
     sample_prompts: list[list[int]] = field(default_factory=list)  # a few prompts, ready for `generate`
+    has_images: bool | None = False  # in training or evaluation; None where the rows are not known yet
     template_date: str | None = None  # the day that the chat template printed, if it prints one; kept in `run.yaml`

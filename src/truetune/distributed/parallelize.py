@@ -12,7 +12,8 @@ from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.tensor_parallel import TensorParallel
 from truetune.model.blocks import in_block, parameter_places
-from truetune.model.capabilities import output_layer
+from truetune.model.capabilities import output_layer, tower_modules
+from truetune.model.loading import skeleton
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
 from truetune.settings import Settings
@@ -26,6 +27,8 @@ class Parallelizer:
         self.tensor = TensorParallel(source.text_config, mesh.tensor)
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
         self.loader = ShardedLoader(source, settings, mesh.device, self.home)
+        # Ranks encode different numbers of images, so a vision tower can take part in no collective.
+        self._towers = [f".{name}." for name in tower_modules(skeleton(source, settings))] if source.images else []
         self.link: Link | None = None
         self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
@@ -66,7 +69,8 @@ class Parallelizer:
 
     def _is_sharded(self, name: str, shape: Sequence[int]) -> bool:
         """Norms and biases are small, and stay whole and in fp32."""
-        return self.config.fsdp and len(shape) > 1 and not name.endswith("A_log")
+        in_tower = any(tower in f".{name}" for tower in self._towers)
+        return self.config.fsdp and len(shape) > 1 and not name.endswith("A_log") and not in_tower
 
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
         stage, data = self.mesh.stage, self.mesh.data

@@ -12,6 +12,7 @@ from truetune.batch import Batch, Packing, build_batch
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.kernels import token_rows
 from truetune.kernels.fast_path import FastPath
+from truetune.kernels.image_check import ImageCheck
 from truetune.kernels.probe import Agree, Check, local
 from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.model.balance import Balance
@@ -28,6 +29,7 @@ def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault:
     scorer.eval()
     with _adapters_in_use(scorer, config.trains):
         check = _check_own_forward(scorer, config, agree)
+        images = ImageCheck(check, config.model)
         alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
         scorer.replan(transform=LogitTransform() if scorer.classifies else _find_transform(scorer, alone))
         balance = _find_balance(scorer, config, alone) if config.trains else None
@@ -46,6 +48,7 @@ def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault:
             check.allow_for_noise()
             if check.keep(paths) is not None:
                 reason = _keep_what_matches(check, padded, paths) or reason
+        reason = images.settle(padded) or reason
         if not scorer.packing.packed and check.feels_padding():
             raise InputError(f"{config.model} cannot be trained: its predictions change with a batch's padding.")
     scorer.replan(balance=balance)

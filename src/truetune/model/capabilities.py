@@ -102,6 +102,22 @@ def text_model(model: Any) -> Any:
     return model if model.config.get_text_config(decoder=True) is model.config else model.get_decoder()
 
 
+def tower_modules(model: Any) -> dict[str, nn.Module]:
+    """By name, the outermost modules that only images pass through: the vision tower and its projector."""
+    text = text_modules(model)
+    around = {name.rsplit(".", depth)[0] for name in text for depth in range(name.count(".") + 1)} | {""}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name not in around and name.rpartition(".")[0] in around and not re.search("audio|speech", name)
+    }
+
+
+def trainable_modules(model: Any, with_tower: bool) -> dict[str, nn.Module]:
+    towers = tower_modules(model) if with_tower else {}
+    return text_modules(model) | {n: m for name, tower in towers.items() for n, m in tower.named_modules(prefix=name)}
+
+
 def text_modules(model: Any) -> dict[str, nn.Module]:
     """By name, the modules that text passes through: no vision or audio tower, and no projector."""
     roots = text_model(model), model.get_input_embeddings(), output_layer(model)

@@ -10,6 +10,7 @@ from truetune.model.attention import Kernel, plain_attention
 from truetune.model.balance import Balance
 from truetune.model.dropout import DropoutKernel, plain_drop
 from truetune.model.heads import HeadCall, HeadKernel, LogitTransform, linear_head
+from truetune.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -24,4 +25,5 @@ class ExecutionPlan:
     adapted_head: Callable[[Tensor, HeadCall], Tensor] | None = None  # for a head that is more than a matrix
     dropout_kernel: DropoutKernel = plain_drop
     balance: Balance | None = None
+    vision: Vision | None = None
     fast_paths: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.errors import InputError, first_line
-from truetune.model.capabilities import model_class, text_modules
+from truetune.model.capabilities import model_class, trainable_modules
 from truetune.model.classifier import is_classifier, start_score
 from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
@@ -42,10 +42,11 @@ def make_trainable(
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
 
         adapts = settings.lora_r and settings.trains
-        tokens = untrained_tokens(model, source, settings, vocab_size, marker_token_ids) if adapts else []
+        markers = [token for token in marker_token_ids if token != getattr(source.config, "image_token_id", None)]
+        tokens = untrained_tokens(model, source, settings, vocab_size, markers) if adapts else []
         model = attach_adapter(model, source, settings, tokens)
     if not settings.lora_r and settings.trains:
-        _freeze_other_modalities(model)
+        _freeze_other_modalities(model, source, settings)
     if settings.router_bias_update_rate and settings.trains:
         train_biases(model)
     return model
@@ -162,10 +163,16 @@ def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype
         )
 
 
-def _freeze_other_modalities(model: Any) -> None:
-    used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
+def _freeze_other_modalities(model: Any, source: ModelSource, settings: Settings) -> None:
+    modules = trainable_modules(model, not settings.freeze_vision_tower)
+    used = {parameter for module in modules.values() for parameter in module.parameters(recurse=False)}
     if unused := [parameter for parameter in model.parameters() if parameter not in used]:
         for parameter in unused:
             parameter.requires_grad_(False)
         count = sum(map(weight_count, unused))
-        console.notice(f"The model trains on text. Its {count:,} weights for other inputs are saved as they are.")
+        if source.images and settings.freeze_vision_tower:
+            console.notice(
+                f"The vision tower's {count:,} weights are frozen. To train them: --freeze_vision_tower false"
+            )
+        else:
+            console.notice(f"The model trains on text. Its {count:,} weights for other inputs are saved as they are.")

@@ -1,7 +1,7 @@
 """One root module around any causal LM: a batch in, the log-probabilities of its targets out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,13 +92,14 @@ class Scorer(nn.Module):
         # Padding is on the right, where a causal model cannot see it, and some models mistake a mask for left padding.
         # Given no mask at all, transformers reads the positions back from the device to look for packed sequences.
         mask = torch.ones_like(batch.input_ids)
-        with self.running(batch), self.autocast():
+        vision = self.plan.vision if batch.images else None
+        with self.running(batch), self.autocast(), vision.inputs(batch) if vision else nullcontext({}) as images:
+            inputs = {"input_ids": batch.input_ids} | options | images
             if batch.segments is None:
-                return self.model(input_ids=batch.input_ids, attention_mask=mask, **options)
-            with attention.attending(attention.TreeMask(batch.segments, self.plan.attention, self.dropout)):
-                return self.model(
-                    input_ids=batch.input_ids, position_ids=batch.position_ids, attention_mask=mask.bool(), **options
-                )
+                return self.model(attention_mask=mask, **inputs)
+            kernel = vision.attention(self.plan.attention, batch) if vision else self.plan.attention
+            with attention.attending(attention.TreeMask(batch.segments, kernel, self.dropout)):
+                return self.model(attention_mask=mask.bool(), **{"position_ids": batch.position_ids} | inputs)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -12,6 +12,7 @@ from truetune import console
 from truetune.errors import InputError, first_line, server_message
 from truetune.model.capabilities import why_not_trainable
 from truetune.model.classifier import make_classifier, settle_padding
+from truetune.model.vision import ImageUse
 from truetune.settings import Settings
 
 DEFAULT_MAX_LENGTH = 2048
@@ -27,6 +28,7 @@ class ModelSource:
     adapter_config: dict[str, Any] = field(default_factory=dict)
     adapter_revision: str | None = None
     loaded: Any = None  # the caller's own object, which holds the weights of `base`
+    images: ImageUse | None = None  # where the run gives the model images
 
     @property
     def is_plain_causal_lm(self) -> bool:

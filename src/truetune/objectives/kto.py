@@ -1,6 +1,6 @@
 """KTO: Ethayarajh et al., 2024, on unpaired rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetune.fields import Rate, setting
@@ -66,7 +66,8 @@ class _Mismatched:
         asked, answered = own.paths[-1], (self.rows[(index + len(self) // 2) % len(self)].paths or own.paths)[-1]
         prompt, answer = asked.tokens[: asked.targets[0]], slice(answered.targets[0], None)
         path = TokenPath.of([*prompt, *answered.tokens[answer]], [*[False] * len(prompt), *answered.trained[answer]])
-        return Tree((path.cut(self.max_length),))
+        images = asked.cut(len(prompt)).images
+        return Tree((replace(path, images=images).cut(self.max_length),))
 
     def origin(self, index: int) -> str:
         return self.rows.origin(index)

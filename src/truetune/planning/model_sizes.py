@@ -81,7 +81,9 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
 
 def _adapter_size(model: Any, settings: Settings) -> int:
     whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(model.config)])
-    targets = find_targets(model, settings.lora_target_modules or (ALL_LINEAR,), whole)
+    targets = find_targets(
+        model, settings.lora_target_modules or (ALL_LINEAR,), whole, not settings.freeze_vision_tower
+    )
     sides = sum(sum(model.get_submodule(name).weight.shape) for name in targets.modules)
     for name in targets.experts:
         count, *matrix = model.get_parameter(name).shape

@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 
 from truetune import console, files
 from truetune.compat import unless_imported
+from truetune.data.images.processor import processor_of
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
 from truetune.model.source import ModelSource, find_file
@@ -88,6 +89,8 @@ def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: 
     finally:  # also beside weights that fail their check
         write_generation_config(folder, generation, None if settings.from_scratch else generation_file(source))
         copy_processor(source, folder)
+        if processor := processor_of(setup.tokenizer):
+            processor.write_overrides(folder)
         name = settings.tokenizer or source.tokenizer_source
         revision = settings.model_revision if name == settings.model else None
         origin = local_folder(name, revision) if name and not Path(name).is_file() else None
@@ -161,7 +164,8 @@ def set_template_defaults(tokenizer: Any, variables: dict[str, Any] | None) -> N
 def copy_processor(source: ModelSource, folder: Path) -> None:
     """A multimodal model's image and audio settings. Its old chat template must not outrank the trained one."""
     for name in _PROCESSOR_FILES if source.config.sub_configs else ():
-        if (file := find_file(source.base, name, source.revision)) is not None:
+        trained = source.adapter and find_file(source.adapter, name, source.adapter_revision)
+        if file := trained or find_file(source.base, name, source.revision):
             values = json.loads(text := file.read_text(encoding="utf-8"))
             values.pop("chat_template", None)
             write_json(folder / name, values, text)

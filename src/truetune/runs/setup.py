@@ -16,6 +16,7 @@ from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_sourc
 from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.runs.images import for_images, with_processor
 from truetune.runs.lineage import as_trained
 from truetune.settings import Settings, defaults
 from truetune.settings.resolved import objective_of, resolve
@@ -65,7 +66,7 @@ def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelS
     settings = as_trained(settings)
     source = replace(resolve_source(settings), loaded=loaded)
     settings = with_earlier_adapter(settings, source)
-    tokenizer = load_tokenizer(settings, source.tokenizer_source)
+    tokenizer = with_processor(load_tokenizer(settings, source.tokenizer_source), source, settings)
     settings = _with_head(settings, source, tokenizer)
     limit = source.position_limit
     if limit and (settings.max_length or 0) > limit:
@@ -120,6 +121,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
     check_quantization(source.base, source.config, settings)
     data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
     settings = replace(settings, template_date=data.template_date)
+    source = for_images(source, settings, tokenizer, data.has_images)
     width = getattr(source.text_config, "hidden_size", 0)
     settings = defaults.for_objective(settings, data.objective, data_ranks, width)
     needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")

@@ -11,7 +11,7 @@ from torch import Tensor
 from truetune import console
 from truetune.batch import Batch, Fixed, build_batch, split, to_device
 from truetune.distributed.engines.engine import Engine
-from truetune.errors import RunError
+from truetune.errors import InputError, RunError
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.objectives import Inputs
 from truetune.runs.setup import RunSetup
@@ -85,6 +85,12 @@ class MicroBatcher:
         batches = [build_batch(trees, packing, group) for group in split(trees, packing, budget, mine)]
         if packing.fixed and any(batch.input_ids.shape != packing.fixed[:2] for batch in batches):
             console.notice("An example outgrows the fixed shape, so a larger one is compiled too.")
+        for batch in batches:
+            if batch.images is not None:
+                if (vision := self._engine.scorer.plan.vision) is None:
+                    place = next(at for at in batch.examples if trees[at].images)
+                    raise InputError(f"{step.origin(place)} has an image, and this model or layout takes none.")
+                vision.load_ahead(batch.images)
         return [self._with_inputs(batch, step, columns) for batch in batches]
 
     def _with_inputs(self, batch: Batch, step: StepBatch, columns: list[str]) -> MicroBatch:

@@ -129,7 +129,7 @@ def load_frozen(setup: RunSetup, world: World, model: str, setting: str, **chang
                 f"(its token {index} is {token!r}), so their log-probs cannot be compared."
             )
     with console.quiet_libraries(), world.own_random_state():
-        engine = build_engine(source, settings, world, len(setup.tokenizer))
+        engine = build_engine(replace(source, images=setup.source.images), settings, world, len(setup.tokenizer))
     return PassRunner(engine, MicroBatcher(engine, setup))
 
 

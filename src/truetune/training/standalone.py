@@ -19,6 +19,7 @@ from truetune.objectives import OBJECTIVES, Objective
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
+from truetune.runs.images import for_images
 from truetune.runs.setup import RunSetup, check_teacher, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED
@@ -105,6 +106,7 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     if ignored := given.changed(*_OF_THE_LOOP, *(() if given.max_steps else _SCHEDULE)):
         console.notice(f"A Trainer has no loop, so these have no effect: {', '.join(ignored)}.")
     given, source, tokenizer = open_model(given, loaded)
+    source = for_images(source, given, tokenizer, None)
     rows = RowSteps(given, tokenizer, world, vocabulary_size(given, source, tokenizer))
     markers, length = rows.encoder.marker_token_ids(), int(given.max_length or 0)
     # Until rows come, an objective that has all the given settings stands in for theirs.
@@ -124,6 +126,6 @@ def _digest(trees: list[Tree]) -> bytes:
     for tree in trees:
         digest.update(repr((tree.desirable, [len(path) for path in tree.paths])).encode())
         for path in tree.paths:
-            for values in (path.tokens, path.trained, *path.columns.values()):
+            for values in (path.keys, path.trained, *path.columns.values()):
                 digest.update(values.tobytes())
     return digest.digest()

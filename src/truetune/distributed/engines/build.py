@@ -25,6 +25,7 @@ from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
+from truetune.model.vision import Vision
 from truetune.optim.optimizers import OptimizerConfig
 from truetune.settings import Settings
 from truetune.settings.resolved import resolve
@@ -47,6 +48,8 @@ def build_engine(
         scorer = Scorer(model, world.device, DTYPES[optimizer.precision], settings.seed)
         if settings.fixed_shapes:
             scorer.replan(attention=dense_attention)
+        if source.images:
+            scorer.replan(vision=Vision(scorer.base, source.images, world.device))
         return scorer
 
     def load(device: torch.device) -> Scorer:

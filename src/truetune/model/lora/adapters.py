@@ -40,7 +40,9 @@ def attach_adapter(model: Any, source: ModelSource, settings: Settings, tokens: 
 
     learned = saved.read_adapter(model, source) if source.adapter else saved.Learned()
     whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(source.config)])
-    targets = find_targets(model, settings.lora_target_modules, whole | set(learned.whole))
+    targets = find_targets(
+        model, settings.lora_target_modules, whole | set(learned.whole), not settings.freeze_vision_tower
+    )
     tokens = sorted({*tokens, *(token for rows in learned.rows.values() for token in rows)})
     adapted = _inject(model, source, settings, targets | learned.targets, whole | set(learned.whole), tokens)
     saved.keep_in_fp32(adapted)

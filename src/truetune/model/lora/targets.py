@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
-from truetune.model.capabilities import output_layer, text_modules
+from truetune.model.capabilities import output_layer, text_modules, trainable_modules
 from truetune.model.experts.routed import packed_formats
 
 ALL_LINEAR, PEFT_DEFAULT = "all-linear", "peft-default"
@@ -46,10 +46,12 @@ def shortest(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(wanted)
 
 
-def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] = ()) -> Targets:
-    """What `lora_target_modules` names in the text model, outside the modules in `trained_whole`."""
+def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] = (), tower: bool = False) -> Targets:
+    """What `lora_target_modules` names in the text model, and maybe the vision `tower`, outside `trained_whole`."""
     inside = tuple(f"{name}." for name in trained_whole)
-    modules = {name: module for name, module in text_modules(model).items() if not f"{name}.".startswith(inside)}
+    modules = {
+        name: module for name, module in trainable_modules(model, tower).items() if not f"{name}.".startswith(inside)
+    }
     layers = {name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)}
     stacks = {
         f"{name}.{leaf}"

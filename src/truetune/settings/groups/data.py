@@ -34,6 +34,9 @@ class DataSettings:
         "answers",
         "All answers, the last answer, or every token. `completions` is `all` for `messages` rows only, as in TRL.",
     )
+    processor_kwargs: dict[str, Any] | None = setting(
+        None, "Settings of the model's image processor, as in `max_pixels=200704`."
+    )
     max_length: Positive | None = setting(
         None,
         "Longest sequence, in tokens.",

@@ -48,6 +48,7 @@ class AdapterSettings:
     modules_to_save: tuple[str, ...] = setting(
         (), "Modules trained whole beside the adapter.", aliases=("lora_modules_to_save",)
     )
+    freeze_vision_tower: bool = setting(True, "Leave the vision tower and its projector as they are.")
     use_dora: bool = setting(False, "DoRA: learn each weight's length apart from its direction.")
     use_rslora: bool = setting(False, "rsLoRA: scale by `lora_alpha / sqrt(lora_r)`.")
     load_in_4bit: bool = setting(False, "QLoRA: keep the frozen weights in 4 bits.")

@@ -1,0 +1,57 @@
+"""A chat's images among its tokens."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetune.data.images.processor import processor_of
+from truetune.data.schemas.images import MARK
+from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
+from truetune.tree import Image, ImageSpan, TokenPath
+
+
+class ChatImages:
+    def __init__(self, tokenizer: Any, chat: Chat) -> None:
+        if (processor := processor_of(tokenizer)) is None:
+            raise BadRow("it has images, and the model takes none. To leave out a column of them: `--columns images=`")
+        self._processor = processor
+        self._images = [processor.examine(source) for source in chat.images]
+
+    def expand(self, prompt: str, messages: list[Message]) -> str:
+        """The text of `messages`, with each image token replaced as the processor would."""
+        first, *rest = prompt.split(self._processor.token)
+        if len(rest) != sum(message["content"].count(MARK) for message in messages):
+            raise Dropped("with an image that the chat template leaves out: use the template of the model's processor")
+        return first + "".join(expansion.text + text for (_, expansion), text in zip(self._images, rest, strict=False))
+
+    def spans(self, ids: Any) -> tuple[ImageSpan, ...]:
+        """Of the images that `ids` reach. The last may be cut, far past `max_length`."""
+        found, spans = np.flatnonzero(np.asarray(ids) == self._processor.placeholder_id), []
+        for image, expansion in self._images:
+            own, found = found[: expansion.placeholders], found[expansion.placeholders :]
+            if len(own):
+                spans.append(ImageSpan(int(own[0]), int(own[-1]) + 1, image))
+        return tuple(spans)
+
+
+def described(span: ImageSpan) -> dict[str, Any]:
+    (width, height), source = span.image.size, span.image.source
+    file = source if isinstance(source, str) else None
+    return {"start": span.start, "end": span.end, "file": file, "width": width, "height": height}
+
+
+def with_captions(path: TokenPath, tokenizer: Any) -> TokenPath:
+    """For people to read: each image's tokens give way to a few words about it."""
+    tokens, trained = path.tokens, path.trained
+    for start, end, image in reversed(path.images):
+        caption = tokenizer.encode(f"[{_label(image)}, {end - start:,} tokens]", add_special_tokens=False)
+        tokens = np.concatenate([tokens[:start], caption, tokens[end:]])
+        trained = np.concatenate([trained[:start], np.zeros(len(caption), dtype=bool), trained[end:]])
+    return replace(path, tokens=tokens, trained=trained, images=())
+
+
+def _label(image: Image) -> str:
+    name = Path(image.source).name if isinstance(image.source, str) else "embedded"
+    return f"image: {name}, {image.size[0]}x{image.size[1]}"

@@ -1,0 +1,192 @@
+"""The model's own processor, which turns an image into placeholder tokens and pixel values.
+
+It travels with the tokenizer, and is loaded when the first image comes.
+"""
+
+import inspect
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truetune import console
+from truetune.compat import processor_without_video
+from truetune.data.images.files import decode, digest_of, name_of, read_bytes
+from truetune.data.schemas.images import Source
+from truetune.data.schemas.rows import BadRow
+from truetune.errors import InputError, RunError, first_line, require
+from truetune.tree import Image
+
+_ATTRIBUTE = "truetune_image_processor"
+_OUTER, _INNER = "processor_config.json", "preprocessor_config.json"
+_OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
+
+
+class Expansion(NamedTuple):
+    """What takes the place of the template's image token."""
+
+    text: str
+    placeholders: int
+
+
+class ImageProcessor:
+    def __init__(
+        self, models: Sequence[tuple[str, str | None]], overrides: Mapping[str, Any], trust_remote_code: bool
+    ) -> None:
+        """The first of `models`, each a name and a revision, that has a processor's files gives them."""
+        self._models, self.overrides, self._trusts = models, dict(overrides), trust_remote_code
+        self._process_id = os.getpid()
+        self._expansions: dict[tuple[int, int], Expansion] = {}  # by size, which is all that they depend on
+        self._examined = lru_cache(16)(self._examine)  # a pair's answers, and a chat's turns, come one after another
+
+    def __deepcopy__(self, memo: Any) -> "ImageProcessor":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageProcessor, (self._models, self.overrides, self._trusts)
+
+    @cached_property
+    def _found(self) -> tuple[str, str | None, dict[str, Any]]:
+        from transformers.utils import cached_file
+
+        for name, revision in self._models:
+            try:
+                files = {
+                    each: cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False)
+                    for each in (_OUTER, _INNER)
+                }
+                configs = {each: json.loads(Path(file).read_bytes()) for each, file in files.items() if file}
+            except (OSError, ValueError):  # loading the processor meets the same fault, and reports it
+                configs = {}
+            if configs:
+                break
+        return name, revision, configs
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides an image's tokens."""
+        return [self._found[2], self.overrides]
+
+    @cached_property
+    def own(self) -> Any:
+        """transformers' processor."""
+        require("PIL.Image", "vision", "An image")
+        from transformers import AutoProcessor
+
+        name, revision, _ = self._found
+        try:
+            with console.quiet_libraries(), processor_without_video() as no_video:
+                own = AutoProcessor.from_pretrained(
+                    name, revision=revision, trust_remote_code=self._trusts, **no_video, **self.overrides
+                )
+        except Exception as error:  # transformers and the Hub client raise many kinds
+            raise InputError(f"Cannot load the image processor of {name}: {first_line(error)}") from None
+        if not (hasattr(own, "image_processor") and getattr(own, "image_token", None)):
+            raise InputError(f"{name} has no processor that puts images among its tokens.")
+        known = {*own.image_processor.valid_kwargs.__annotations__, *_own_settings(own)}
+        known -= {*getattr(own, "images_kwargs", ())}  # the processor sets these at each call
+        if unknown := sorted(self.overrides.keys() - known):
+            raise InputError(
+                f"processor_kwargs: {unknown[0]} cannot be set for {name}. It takes {', '.join(sorted(known))}."
+            )
+        return own
+
+    @property
+    def token(self) -> str:
+        """What the chat template prints for an image."""
+        return str(self.own.image_token)
+
+    @cached_property
+    def placeholder_id(self) -> int:
+        """The token whose embedding gives way to an image's features."""
+        return int(self.own.image_token_ids[0])
+
+    def examine(self, source: Source) -> tuple[Image, Expansion]:
+        """Decodes all of it, so that a fault shows before training."""
+        return self._examined(source, read_bytes(source))
+
+    def _examine(self, source: Source, contents: bytes) -> tuple[Image, Expansion]:
+        picture = decode(contents, name_of(source))
+        if picture.size not in self._expansions:
+            made = self._process(picture, name_of(source), return_text_replacement_offsets=True)
+            text = made["text_replacement_offsets"][0][0]["replacement"]
+            self._expansions[picture.size] = Expansion(text, int((made["input_ids"] == self.placeholder_id).sum()))
+        return Image(digest_of(contents), picture.size, source), self._expansions[picture.size]
+
+    def pixels(self, image: Image) -> dict[str, Any]:
+        """The arguments of the model's forward that describe this image."""
+        try:
+            if digest_of(contents := read_bytes(image.source)) != image.digest:
+                raise BadRow(f"{name_of(image.source)} has changed")
+            made = self._process(decode(contents, name_of(image.source)), name_of(image.source))
+        except BadRow as fault:
+            raise RunError(f"Since the data was read, {fault}.") from None
+        return pixel_inputs(made)
+
+    def probe(self) -> tuple[Image, dict[str, Any]]:
+        """A small picture for the start-up check, and all that the processor makes of it."""
+        pillow = require("PIL.Image", "vision", "An image")
+        bands = [make("L").resize((160, 96)) for make in (pillow.linear_gradient, pillow.radial_gradient)]
+        (picture := pillow.merge("RGB", [*bands, bands[0].rotate(180)])).save(file := io.BytesIO(), "PNG")
+        whole = {"do_image_splitting": False} if hasattr(self.own.image_processor, "do_image_splitting") else {}
+        try:
+            made = self._process(picture, "a small picture", **whole)
+        except BadRow as fault:
+            raise InputError(f"With these settings, {fault}.") from None
+        return Image(digest_of(file.getvalue()), picture.size, file.getvalue()), dict(made)
+
+    def write_overrides(self, folder: Path) -> None:
+        """Into a copy of the processor's files, so that every program sizes images as training did."""
+        if not self.overrides:
+            return
+        outer = {key: value for key, value in self.overrides.items() if key in _own_settings(self.own)}
+        inner = {key: value for key, value in self.overrides.items() if key not in outer}
+        configs = {_OUTER: {}} if outer else {}
+        configs |= {
+            file.name: json.loads(file.read_bytes()) for file in map(folder.joinpath, (_OUTER, _INNER)) if file.exists()
+        }
+        for name, config in configs.items():
+            config.update(outer if name == _OUTER else inner)
+            config.get("image_processor", {}).update(inner)
+            (folder / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    def _process(self, picture: Any, name: str, **options: Any) -> Any:
+        own = self.own
+        if os.getpid() != self._process_id:  # OpenMP's threads do not survive a fork
+            import torch
+
+            torch.set_num_threads(1)
+        picture = picture if getattr(own.image_processor, "do_convert_rgb", False) else picture.convert("RGB")
+        try:
+            return own(images=[[picture]], text=[self.token], add_special_tokens=False, return_tensors="pt", **options)
+        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+            size = "x".join(map(str, picture.size))
+            raise BadRow(f"the model's processor refuses {name} ({size}): {first_line(error)}") from None
+
+
+def pixel_inputs(made: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in made.items() if name not in _OF_THE_TEXT}
+
+
+def attach_processor(tokenizer: Any, processor: ImageProcessor) -> None:
+    setattr(tokenizer, _ATTRIBUTE, processor)
+
+
+def processor_of(tokenizer: Any) -> ImageProcessor | None:
+    """None where the model takes no images."""
+    return vars(tokenizer).get(_ATTRIBUTE)
+
+
+def use_processor_template(tokenizer: Any) -> None:
+    """Some vision models keep the template that shows images with their processor alone."""
+    processor = processor_of(tokenizer)
+    if processor and "image" not in str(tokenizer.chat_template) and processor.own.chat_template:
+        tokenizer.chat_template = processor.own.chat_template
+
+
+def _own_settings(processor: Any) -> set[str]:
+    """Those of the processor itself, such as `image_seq_len`."""
+    return {*inspect.signature(type(processor)).parameters} - {*processor.get_attributes(), "chat_template", "kwargs"}

@@ -1,0 +1,68 @@
+"""A row's images in the token cache, and the files whose change makes that cache stale."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.images.files import stamp
+from truetune.data.images.processor import processor_of
+from truetune.data.schemas.images import COLUMNS, images_of
+from truetune.data.schemas.rows import Row
+from truetune.tree import Image, ImageSpan, Tree
+
+_ROW_WEIGHT = 2**17  # in characters of text that take as long, and as much memory
+
+
+def pack_images(tree: Tree) -> bytes:
+    """A line of JSON, then the bytes of each embedded image."""
+    if not (images := tree.images):
+        return b""
+    listed = [
+        [each.digest, each.size, each.source if isinstance(each.source, str) else len(each.source)] for each in images
+    ]
+    spans = [[[start, end, images.index(image)] for start, end, image in path.images] for path in tree.paths]
+    embedded = (each.source for each in images if isinstance(each.source, bytes))
+    return b"".join([json.dumps([listed, spans]).encode(), b"\n", *embedded])
+
+
+def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
+    if not len(stored):
+        return tree
+    line, _, embedded = stored.tobytes().partition(b"\n")
+    (listed, spans), images = json.loads(line), []
+    for digest, (width, height), source in listed:
+        if isinstance(source, int):
+            source, embedded = embedded[:source], embedded[source:]
+        images.append(Image(digest, (width, height), source))
+    paths = (
+        replace(path, images=tuple(ImageSpan(start, end, images[at]) for start, end, at in own))
+        for path, own in zip(tree.paths, spans, strict=True)
+    )
+    return replace(tree, paths=tuple(paths))
+
+
+def file_stamps(row: Row) -> bytes:
+    """A line for each image file that the row names, whether or not it is kept."""
+    return b"".join(
+        json.dumps([path, stamp(path)]).encode() + b"\n" for path in images_of(row) if isinstance(path, str)
+    )
+
+
+def files_unchanged(stamps: Path) -> bool:
+    with stamps.open("rb") as lines:
+        return all(stamp(path) == before for path, before in map(json.loads, lines))
+
+
+def cache_key(tokenizer: Any, data_files: list[Path]) -> Any:
+    """Paths are relative to the data file, so for a model that takes images its place matters too."""
+    processor = processor_of(tokenizer)
+    return processor and [processor.identity, [str(file.absolute().parent) for file in data_files]]
+
+
+def row_weight(value: dict[str, Any]) -> int:
+    """Keeps blocks of rows with images small."""
+    return _ROW_WEIGHT if any(value.get(name) for name in COLUMNS) else 0

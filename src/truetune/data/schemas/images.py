@@ -1,0 +1,201 @@
+"""Images in a row: TRL's, LLaMA-Factory's and OpenAI's forms.
+
+They are taken out before the row's shape is read. Each leaves a mark in the text, so messages stay strings.
+"""
+
+import base64
+import io
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from truetune.data.schemas.rows import BadRow, Chat, Message, Pair, Row, describe
+from truetune.data.schemas.strict_json import embedded
+
+Source = str | bytes  # a file's absolute path, or its contents
+_EDGE = "5d41c7e09b3fa862"
+MARK = _EDGE * 2  # where an image stands in a message's text
+COLUMNS = ("images", "image")
+_PLACE = re.compile(rf"{_EDGE}(\d*){_EDGE}|<image>")  # with a number: an image that its part carried
+_PART_TYPES = ("image", "image_url", "input_image")
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes")
+_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+_IMAGE_NAME = re.compile(r"\Adata:|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)(\?.*)?\Z", re.IGNORECASE)
+_REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+
+
+@dataclass
+class RowImages:
+    folder: Path  # that relative paths start from
+    column: str = ""
+    listed: Any = None  # the column's value
+    carried: list[Source] = field(default_factory=list)
+    has_parts: bool = False
+
+    def take(self, value: dict[str, Any], columns: tuple[str, ...], knows: Callable[[str], bool]) -> dict[str, Any]:
+        """The row without its image column, and with a mark in place of each image part."""
+        rest = {}
+        for name, cell in value.items():
+            if name.lower() not in columns or not _holds_images(cell, named=columns != COLUMNS):
+                rest[name] = _with_parts_changed(cell, self._mark) if _may_hold_parts(cell) and knows(name) else cell
+            elif self.listed and cell:
+                raise BadRow(f"it has both `{self.column}` and `{name}`. Choose one with `--columns images={name}`")
+            elif not self.listed:
+                self.column, self.listed = name, cell
+        return rest
+
+    def put_back(self, row: Row) -> Row:
+        if not (self.column or self.has_parts):
+            return row
+        if isinstance(row, Pair):
+            return replace(row, chosen=self._chat(row.chosen), rejected=self._chat(row.rejected))
+        if isinstance(row, Chat):
+            return self._chat(row)
+        if self.listed and not isinstance(self.listed, str):
+            raise BadRow(f"it has `{self.column}`, which only chats and prompts can have")
+        return row
+
+    def _sources(self) -> list[Source]:
+        listed = self.listed or []
+        listed = embedded(listed, f"`{self.column}`") if isinstance(listed, str) and listed[0] == "[" else listed
+        return [source_of(each, self.folder) for each in (listed if isinstance(listed, list) else [listed])]
+
+    def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
+        self.has_parts = True
+        if key := next((key for key in _SIZE_KEYS if part.get(key)), None):
+            raise BadRow(f"an image part has `{key}`. Set the size of all images with --processor_kwargs")
+        if not any(part.get(key) for key in _SOURCE_KEYS):
+            return {"type": "text", "text": MARK}
+        if (source := source_of(part, self.folder)) not in self.carried:  # a pair may repeat its prompt
+            self.carried.append(source)
+        return {"type": "text", "text": f"{_EDGE}{self.carried.index(source)}{_EDGE}"}
+
+    def _chat(self, chat: Chat) -> Chat:
+        listed, messages = self._sources(), list(chat.messages)
+        places = [(m["role"], number) for m in messages for number in _PLACE.findall(m["content"])]
+        if not places and not listed:
+            return chat
+        if not places:  # as in TRL, they go before the first question
+            first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+            if first is None:
+                raise BadRow(f"it has `{self.column}`, and no message of the user's to put them in")
+            messages[first] = messages[first] | {"content": MARK * len(listed) + messages[first]["content"]}
+            places = [("user", "")] * len(listed)
+        if any(role == "assistant" for role, _ in places):
+            raise BadRow("an assistant's message has an image, which no model can be trained to write")
+        wanted = sum(not number for _, number in places)
+        if wanted != len(listed) and (wanted or not {*listed} <= {*self.carried}):
+            column = self.column or COLUMNS[0]
+            raise BadRow(f"its messages have {wanted} places for an image, and `{column}` has {len(listed)}")
+        waiting = iter(listed)
+        images = tuple(self.carried[int(number)] if number else next(waiting) for _, number in places)
+        messages = [message | {"content": _PLACE.sub(MARK, message["content"])} for message in messages]
+        return replace(chat, messages=messages, images=images, bare_prompt=False)
+
+
+def images_of(row: Row) -> tuple[Source, ...]:
+    if isinstance(row, Pair):
+        return tuple(dict.fromkeys(row.chosen.images + row.rejected.images))
+    return row.images if isinstance(row, Chat) else ()
+
+
+def with_parts(message: Message) -> Message:
+    """A message with marks, in the form that the templates of vision models take."""
+    parts: list[dict[str, str]] = []
+    for at, text in enumerate(message["content"].split(MARK)):
+        parts += [{"type": "image"}] * (at > 0) + [{"type": "text", "text": text}] * bool(text)
+    return message | {"content": parts}
+
+
+def source_of(value: Any, folder: Path) -> Source:
+    while isinstance(value, dict):  # in Parquet, `path` only names the `bytes`
+        value = next((value[key] for key in reversed(_SOURCE_KEYS) if value.get(key)), None)
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or not value:
+        raise BadRow(f"an image is {describe(value) if value != '' else 'empty'}, not a path, bytes or a data URL")
+    if value.startswith("data:"):
+        try:
+            return base64.b64decode(value.partition(";base64,")[2])
+        except ValueError:
+            raise BadRow("an image's data URL is not valid base64") from None
+    if value.startswith("file:///"):
+        return url2pathname(urlsplit(value).path)
+    if _REMOTE.match(value):
+        raise BadRow(f"the image {value:.200} is a remote URL, and none is fetched. Download it, and give its path")
+    return str((folder / value).absolute())
+
+
+def portable(row: Any, column: str | None = None) -> Any:
+    """A row from Python as JSON can hold it, wherever its file lies: images become data URLs, and paths absolute."""
+    if not isinstance(row, Mapping):
+        return row
+    columns, changed = (column.lower(),) if column else COLUMNS, dict(row)
+    for name, cell in row.items():
+        if str(name).lower() in columns and (not isinstance(cell, str) or _holds_images(cell, bool(column))):
+            changed[name] = _portable(cell)
+        elif isinstance(cell, list | dict) and _may_hold_parts(cell):
+            changed[name] = _with_parts_changed(cell, _portable)
+    return changed
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O":
+        return [_portable(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _portable(item) if key in _SOURCE_KEYS else item for key, item in value.items()}
+    if hasattr(value, "getexif"):  # a PIL image
+        from PIL.ImageOps import exif_transpose
+
+        upright = exif_transpose(value)
+        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "HSV") else upright).save(
+            file := io.BytesIO(), "TIFF" if upright.mode in ("I", "F") else "PNG", compress_level=1
+        )
+        value = file.getvalue()
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    is_path = isinstance(value, str) and value and not (value.startswith(("data:", "[")) or _REMOTE.match(value))
+    return str(Path(value).absolute()) if is_path or isinstance(value, Path) else value
+
+
+def _holds_images(cell: Any, named: bool) -> bool:
+    """A column of this name can hold something else, such as a container's tag."""
+    if isinstance(cell, str):
+        return named or bool(_IMAGE_NAME.search(cell.rstrip('"]')))
+    return cell is None or isinstance(cell, list | dict | bytes)
+
+
+def _may_hold_parts(cell: Any) -> bool:
+    if isinstance(cell, str):  # as in a CSV file
+        return cell.startswith("[{") and '"role"' in cell and "image" in cell
+    if isinstance(cell, list):
+        return bool(cell) and isinstance(cell[0], dict)
+    return isinstance(cell, dict)
+
+
+def _with_parts_changed(cell: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """`cell` is a list of messages, one message, or an object with `messages`."""
+    if isinstance(cell, str):
+        try:
+            messages = embedded(cell, "")
+        except BadRow:
+            return cell
+        changed = _with_parts_changed(messages, change) if isinstance(messages, list) else messages
+        return cell if changed == messages else changed
+    if isinstance(cell, list):
+        return [_with_parts_changed(each, change) if isinstance(each, dict) else each for each in cell]
+    if isinstance(cell.get("messages"), list):
+        return cell | {"messages": _with_parts_changed(cell["messages"], change)}
+    if not isinstance(parts := cell.get("content"), list):
+        return cell
+    return cell | {"content": [change(part) if _is_image_part(part) else part for part in parts]}
+
+
+def _is_image_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part["type"] in _PART_TYPES if part.get("type") else any(part.get(key) for key in _PART_TYPES)

@@ -1,0 +1,47 @@
+"""Whether a run's model gets images, settled before any weights load."""
+
+from dataclasses import replace
+from typing import Any
+
+from truetune import console
+from truetune.data.images.processor import ImageProcessor, attach_processor, processor_of, use_processor_template
+from truetune.errors import InputError
+from truetune.model.source import ModelSource
+from truetune.model.vision import ImageUse
+from truetune.settings import Settings
+
+_SETTINGS = ("processor_kwargs", "freeze_vision_tower")
+
+
+def with_processor(tokenizer: Any, source: ModelSource, settings: Settings) -> Any:
+    """The tokenizer, which now carries the model's image processor if there is one."""
+    if "vision_config" in source.config.sub_configs and not settings.from_scratch:
+        models = [(source.adapter, source.adapter_revision)] if source.adapter else []
+        overrides = settings.processor_kwargs or {}
+        attach_processor(
+            tokenizer, ImageProcessor([*models, (source.base, source.revision)], overrides, settings.trust_remote_code)
+        )
+    elif changed := settings.changed(*_SETTINGS):
+        raise InputError(f"{changed[0]} has no effect: {settings.model} takes no images. Leave it out.")
+    return tokenizer
+
+
+def for_images(source: ModelSource, settings: Settings, tokenizer: Any, found: bool | None) -> ModelSource:
+    """`found` says whether the data has images. None: its rows are not known yet."""
+    if (processor := processor_of(tokenizer)) is None:
+        return source
+    if found is False:
+        if changed := settings.changed(*_SETTINGS):
+            console.notice(f"The data has no images, so these train nothing: {', '.join(changed)}.")
+        return source
+    try:
+        if other := settings.changed("deepspeed"):  # ranks would have to encode equally many images
+            raise InputError(f"Images cannot be used with {other[0]}. Use nproc alone, or with fsdp.")
+        _ = processor.own
+    except InputError:
+        if found or settings.changed(*_SETTINGS):
+            raise
+        return source
+    if found is None and not settings.chat_template:
+        use_processor_template(tokenizer)
+    return replace(source, images=ImageUse(processor, required=bool(found)))
