@@ -5,8 +5,10 @@ random numbers, and rounding in the logits almost never changes it, as it would 
 """
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from truetune.errors import RunError
 from truetune.inference.sampling import Key, Rollout, Sampling
 
 _BLOCK = 256
+_CACHED_LOGITS = 1 << 19  # a CPU takes this many at a time
 _FIRST_NUCLEUS = 128  # tokens looked at for top_p, before more are
 
 
@@ -24,41 +27,49 @@ def seed_of(key: Key, index: int) -> int:
     return int.from_bytes(digest, "little")
 
 
-def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[int, float]]:
-    """For each row of `logits`, a token and its log-prob."""
+def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
+    """For each row of `logits`: a token, its log-prob, and the entropy if the sampling asks for it."""
     alike = defaultdict(list)
     for at, rollout in enumerate(rollouts):
-        alike[rollout.sampling.temperature, rollout.sampling.top_p, rollout.sampling.top_k].append(at)
-    drawn: dict[int, tuple[int, float]] = {}
-    for rows in alike.values():
-        tokens, log_probs = _draw(logits if len(alike) == 1 else logits[rows], [rollouts[at] for at in rows])
-        if not log_probs.isfinite().all():
-            raise RunError(
-                "The model's logits are not finite. Its weights are damaged, or its precision is too narrow."
-            )
-        drawn.update(zip(rows, zip(tokens.tolist(), log_probs.tolist(), strict=True), strict=True))
+        sampling = rollout.sampling
+        alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies].append(at)
+    drawn: dict[int, tuple[Any, ...]] = {}
+    size = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
+    for group in alike.values():
+        for rows in (group[start : start + size] for start in range(0, len(group), size)):
+            part = logits[rows[0] : rows[-1] + 1] if len(alike) == 1 else logits[rows]
+            columns = [column.tolist() for column in _draw(part, [rollouts[at] for at in rows])]
+            if not all(map(math.isfinite, columns[1])):
+                raise RunError(
+                    "The model's logits are not finite. Its weights are broken, or it needs a wider precision."
+                )
+            drawn.update(zip(rows, zip(*columns, strict=True), strict=True))
     return [drawn[at] for at in range(len(rollouts))]
 
 
-def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> tuple[Tensor, Tensor]:
+def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Tensor]:
     sampling, rows = rollouts[0].sampling, torch.arange(len(logits), device=logits.device)
-    if not sampling.temperature:
-        tokens = logits.argmax(1)
-        return tokens, logits.log_softmax(1, dtype=torch.float32)[rows, tokens]
-    weights = logits.float() - logits.amax(1, keepdim=True)
-    weights = (weights if sampling.temperature == 1 else weights.div_(max(sampling.temperature, 1e-30))).exp_()
-    if spare := -weights.shape[1] % _BLOCK:
-        weights = torch.nn.functional.pad(weights, (0, spare))
+    scores = logits - logits.amax(1, keepdim=True).float()
+    if sampling.temperature not in (0, 1):
+        scores /= max(sampling.temperature, 1e-30)
+    if spare := -scores.shape[1] % _BLOCK:
+        scores = torch.nn.functional.pad(scores, (0, spare), value=-math.inf)
+    weights = scores.exp()
     blocks = weights.view(len(weights), -1, _BLOCK)
     sums = blocks.sum(2)
     total = sums.sum(1)
+    entropies = [total.log() - (weights * scores).nansum(1) / total] if sampling.entropies else []
+    if not sampling.temperature:
+        by_block = scores.view(blocks.shape)
+        block = by_block.amax(2).argmax(1)  # on a CPU, amax is far quicker than argmax
+        return [block * _BLOCK + by_block[rows, block].argmax(1), -total.log(), *entropies]
     if sampling.top_k or sampling.top_p < 1:
         weights.masked_fill_(weights < _least_kept(weights, total, sampling), 0)
         sums = blocks.sum(2)
     noise = torch.from_numpy(_exponentials(rollouts, _BLOCK + sums.shape[1])).to(logits.device)
     block = (sums / noise[:, _BLOCK:]).argmax(1)
     tokens = block * _BLOCK + (blocks[rows, block] / noise[:, :_BLOCK]).argmax(1)
-    return tokens, (weights[rows, tokens] / total).log()
+    return [tokens, scores[rows, tokens] - total.log(), *entropies]
 
 
 def _least_kept(weights: Tensor, total: Tensor, sampling: Sampling) -> Tensor:

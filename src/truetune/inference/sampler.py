@@ -1,7 +1,7 @@
 """The one sampler, behind chat, a run's samples, `generate`, `serve` and rollouts."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 
-_MOST_ROWS = 64
+
+def default_rows(device_type: str) -> int:
+    return 256 if device_type == "cuda" else 64
 
 
 def context_length(model: Any) -> int | None:
@@ -22,16 +24,21 @@ def context_length(model: Any) -> int | None:
 class Sampler:
     """Samples from `model` as it is at each call, in the mode and autocast that the caller has set."""
 
-    def __init__(self, model: Any, stop_token_ids: Iterable[int], max_rows: int = _MOST_ROWS) -> None:
-        self.model, self.stop_token_ids, self.max_rows = model, frozenset(stop_token_ids), max_rows
+    def __init__(self, model: Any, stop_token_ids: Iterable[int], max_rows: int | None = None) -> None:
+        self.model, self.stop_token_ids = model, frozenset(stop_token_ids)
+        self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
         self.context_length = context_length(model)
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
+    def sample(
+        self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
+    ) -> list[list[Completion]]:
         """For each prompt, its completions."""
         queue = self.queue()
         groups = [queue.add(prompt, sampling) for prompt in prompts]
         while queue:
-            queue.step()
+            for rollout in queue.step():
+                if on_done and rollout.done:
+                    on_done(rollout)
         return [[rollout.completion for rollout in group] for group in groups]
 
     def stream(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[Rollout]:
@@ -79,10 +86,13 @@ class Queue:
     def step(self) -> list[Rollout]:
         """One forward pass. Returns the rollouts that got a token from it."""
         running = self._running = self._running + self._decoder.admit(self._waiting, self._running)
-        for rollout, (token, log_prob) in zip(running, draw(self._decoder.logits(running), running), strict=True):
+        for rollout, (token, log_prob, *entropy) in zip(
+            running, draw(self._decoder.logits(running), running), strict=True
+        ):
             completion = rollout.completion
             completion.ids.append(token)
             completion.log_probs.append(log_prob)
+            completion.entropies += entropy
             completion.finished = token in self._stops
             rollout.done = completion.finished or len(completion.ids) >= rollout.limit
         self._running = [rollout for rollout in running if not rollout.done]

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from truetune.errors import InputError
+from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_completion_length: int = 256
+    max_completion_length: int = 512
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
+    entropies: bool = False  # whether completions get them
 
     def __post_init__(self) -> None:
         if self.max_completion_length < 1:
@@ -24,6 +27,12 @@ class Sampling:
             raise InputError(f"top_p must be above 0 and at most 1; got {self.top_p}.")
         if self.top_k < 0:
             raise InputError(f"top_k must be 0 or more; got {self.top_k}.")
+
+
+def sampling_of(settings: Settings, greedy: bool = False, entropies: bool = False) -> Sampling:
+    """`greedy` decides a temperature that the settings leave open."""
+    temperature = float(not greedy) if settings.temperature is None else settings.temperature
+    return resolve(Sampling, settings, temperature=temperature, entropies=entropies)
 
 
 class Key(NamedTuple):
@@ -49,6 +58,7 @@ class Completion:
     ids: list[int] = field(default_factory=list)  # with the stop token, if it was reached
     # At the temperature (at 1, if greedy), and before top_k and top_p: what a training pass gives the same tokens.
     log_probs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)  # of the same distributions
     finished: bool = False  # False: cut by its length, or by the end of the model's context
 
     @property

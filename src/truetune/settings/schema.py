@@ -9,6 +9,7 @@ from truetune.settings.groups.layout import LayoutSettings
 from truetune.settings.groups.model import AdapterSettings, ModelSettings
 from truetune.settings.groups.objective import ObjectiveSettings
 from truetune.settings.groups.output import OutputSettings
+from truetune.settings.groups.sampling import SamplingSettings
 from truetune.settings.groups.training import EvaluationSettings, TrainingSettings
 
 
@@ -16,6 +17,7 @@ from truetune.settings.groups.training import EvaluationSettings, TrainingSettin
 class Settings(
     OutputSettings,
     LayoutSettings,
+    SamplingSettings,
     EvaluationSettings,
     TrainingSettings,
     ObjectiveSettings,

@@ -26,6 +26,7 @@ from truetune.step import StepBatch
 from truetune.training.micro_batches import MicroBatcher
 from truetune.training.passes import LossCall, PassRunner, fits_in_memory
 from truetune.training.reference import Reference
+from truetune.training.sampling import PolicySampler
 from truetune.training.standalone import RowSteps, open_standalone
 from truetune.training.teacher import TeacherValues
 
@@ -72,6 +73,7 @@ class Trainer:
         self._teacher: TeacherValues | None = None
         rate = self.settings.router_bias_update_rate if self.settings.trains else 0
         self._balancer = BiasBalancer(self.engine.scorer, rate) if rate else None
+        self.sampler = PolicySampler(setup, self.engine)
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
         self._discarded = False  # their gradients
@@ -127,6 +129,13 @@ class Trainer:
         """For each row, the log-probs of its trained tokens. A pair's chosen answer comes first."""
         step, _ = self._rows.step(rows)
         return self._rows.own(step, self.passes.token_values(step))
+
+    def sample(self, prompts: Any, **sampling: Any) -> list[dict[str, Any]]:
+        """A dict for each completion, in order. A prompt is a string, a list of messages or of token ids, or a row.
+
+        Takes `num_generations`, `max_completion_length`, `temperature`, `top_p`, `top_k` and `seed`.
+        """
+        return self.sampler.sample_given(prompts, self.steps + 1, sampling)
 
     def save(self, folder: str | Path) -> Path:
         """Write a folder that `from_pretrained` loads. Training can go on afterwards."""

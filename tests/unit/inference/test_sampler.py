@@ -35,7 +35,7 @@ def test_greedy_output_is_that_of_generate(family):
 
 
 def test_a_sample_depends_on_its_key_and_index_alone():
-    model, asked, sampling = make_model().eval(), prompts([4, 4, 7], 3), Sampling(8, 0.7, 0.9)
+    model, asked, sampling = make_model().eval(), prompts([4, 4, 7], 3), Sampling(8, 0.7, 0.9, entropies=True)
     groups = Sampler(model, STOPS).sample(asked, sampling)
     ids = [[completion.ids for completion in group] for group in groups]
     assert len({tuple(one) for group in ids for one in group}) == 9
@@ -44,6 +44,7 @@ def test_a_sample_depends_on_its_key_and_index_alone():
     ((rest,),) = Sampler(model, STOPS).sample([Prompt([*prompt.ids, last.ids[0]], 1, prompt.key, 2, 7)], sampling)
     assert rest.ids == last.ids[1:]
     logits = model(torch.tensor([[*prompt.ids, *last.ids]])).logits[0, 6:-1] / 0.7
+    assert last.entropies == pytest.approx(torch.distributions.Categorical(logits=logits).entropy().tolist(), abs=1e-5)
     assert last.log_probs == pytest.approx(logits.log_softmax(1)[range(len(logits)), last.ids].tolist(), abs=1e-5)
 
 

@@ -1,0 +1,82 @@
+"""The prompt in a row of any shape, with or without an answer, and with any other columns."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.messages import read_messages
+from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat, describe
+from truetune.data.schemas.shapes import SHAPES, Shape
+
+PLACEHOLDER = "Answer"
+Question = Chat | Document | Tokens  # a chat's messages end before the answer
+_PROMPTS = ("input_ids", "messages", "prompt", "instruction", "question", "query", "problem", "input", "text")
+_REFERENCES = ("ground_truth", "reference", "reference_answer", "correct_answer", "answer", "solution", "target")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+
+
+class PromptFinder(ShapeFinder):
+    def question(self, value: Any) -> tuple[Question, str | None]:
+        """What is asked, and the row's own answer if it has one."""
+        if not isinstance(value, dict):
+            raise BadRow(f"it is {describe(value)}, not an object with columns")
+        if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
+            raise BadRow(f"it has `{media}`, and only text can be read")
+        row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
+        named = [part for part, name in self._mapped.items() if name]
+        if "rejected" in row and "input_ids" not in row and isinstance(pair := self.read(value)[0], Pair):
+            return _before_answer(pair.chosen)
+        part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
+        if part is None:
+            columns = ", ".join(f"{name!s:.60}" for name in list(value)[:20]) or "none"
+            raise BadRow(f"it has no prompt. Name one of its columns ({columns}) with `--columns prompt=NAME`")
+        shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
+        answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
+        question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row)
+        verl = row.get("reward_model")
+        candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
+        candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]
+        candidates += [*map(row.get, _REFERENCES), answer, *map(row.get, answers)]
+        return question, next((_as_text(found) for found in candidates if found is not None), None)
+
+
+def _read(shape: Shape, row: dict[str, Any]) -> tuple[Question, str | None]:
+    """As training reads the row, with a stand-in for its answer."""
+    part = shape.needs[0]
+    used = {name: row[name] for name in shape.uses - {"label"} if name in row}
+    for extra in {"input", "context"} - {part}:  # what is not text is for a reward function
+        if not isinstance(used.get(extra, ""), str | int | float):
+            del used[extra]
+    read = shape.read(shape, used | dict.fromkeys(shape.needs[1:], PLACEHOLDER))
+    if isinstance(read, Tokens):
+        marks = "".join("01"[mark] for mark in read.trained or ())
+        return Tokens(read.ids[: marks.rstrip("0").rfind("0") + 1 or None] if "1" in marks else read.ids, None), None
+    if not isinstance(read, Chat):
+        assert isinstance(read, Document)
+        return read, None
+    chat = replace(read, messages=read.messages[:-1])
+    if not chat.messages or not any(message["content"].strip() for message in chat.messages):
+        raise BadRow(f"its `{part}` is empty")
+    if chat.messages[-1]["role"] != "assistant":
+        return chat, None
+    if part != "messages":
+        raise BadRow(
+            f"its `{part}` ends with the assistant's message, and an answer that has begun cannot be continued"
+        )
+    return _before_answer(chat)
+
+
+def _before_answer(chat: Chat) -> tuple[Chat, str]:
+    last = max((at for at, message in enumerate(chat.messages) if message["role"] == "assistant"), default=0)
+    if not last:
+        raise BadRow("nothing precedes its answer")
+    return replace(chat, messages=chat.messages[:last]), chat.messages[last]["content"]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
+        return str(read_messages(value, "answer")[-1]["content"])
+    if isinstance(value, WrittenFloat):
+        return value.text
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

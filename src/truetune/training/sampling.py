@@ -1,0 +1,115 @@
+"""Sampling from the weights that are training, on all ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from truetune.data.prompts import PromptReader
+from truetune.distributed.engines.engine import Engine
+from truetune.errors import InputError, TruetuneError
+from truetune.inference.sampler import Sampler, default_rows
+from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
+from truetune.inference.text import completion_text
+from truetune.model.stop_tokens import model_stop_token_ids
+from truetune.runs.setup import RunSetup
+from truetune.settings import build_settings
+from truetune.settings.build import canonical
+from truetune.settings.groups.sampling import SamplingSettings
+
+_OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
+
+
+class PolicySampler:
+    def __init__(self, setup: RunSetup, engine: Engine) -> None:
+        self._setup, self._engine, self._world = setup, engine, engine.world
+        self.max_rows = setup.settings.max_num_seqs or default_rows(self._world.device.type)
+        self._sampler = Sampler(engine.scorer.base, (), self.max_rows)
+
+    @cached_property
+    def reader(self) -> PromptReader:
+        setup = self._setup
+        return PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, self._sampler.context_length)
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        trained = [*self._setup.data.stop_token_ids, *self.reader.stop_token_ids]
+        return model_stop_token_ids(self._sampler.model, self._setup.tokenizer, trained)
+
+    @property
+    def why_unavailable(self) -> str | None:
+        if self._setup.settings.deepspeed or self._world.data_size < self._world.size:
+            return "Sampling runs on one process, data parallel and fsdp, but not on this run's layout."
+        return None
+
+    def sample(
+        self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
+    ) -> list[list[Completion]]:
+        """Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own."""
+        if reason := self.why_unavailable:
+            raise InputError(reason)
+        world, sampler = self._world, self._sampler
+        sampler.stop_token_ids = frozenset(self.stop_token_ids)
+        share: list[list[Completion]] | TruetuneError
+        with self._engine.scorer.plain_model(), torch.no_grad(), self._in_lockstep():
+            try:
+                share = sampler.sample(prompts[world.rank :: world.size], sampling, on_done)
+            except TruetuneError as error:  # every rank must hear of it, or the others would wait
+                share = error
+        groups: list[Any] = [None] * len(prompts)
+        for rank, theirs in enumerate(world.gather(share)):
+            if isinstance(theirs, TruetuneError):
+                raise theirs
+            groups[rank :: world.size] = theirs
+        return groups
+
+    def sample_given(self, prompts: Any, step: int, options: dict[str, Any]) -> list[dict[str, Any]]:
+        """`Trainer.sample`. Prompts that differ between ranks are each rank's own."""
+        names = {canonical(key) for key in options}
+        if unknown := names - _OF_A_CALL:
+            raise InputError(f"sample takes no {min(unknown)}. It takes {', '.join(sorted(_OF_A_CALL))}.")
+        given = build_settings(None, **options)
+        settings = replace(self._setup.settings, **{name: getattr(given, name) for name in names})
+        try:
+            rows, fault = self.reader.read_given(prompts), None
+        except InputError as error:
+            rows, fault = [], str(error)
+        if fault := self._world.agree(fault):
+            raise InputError(fault)
+        shares = self._world.gather([row.ids for row in rows])
+        shares = shares[:1] if all(share == shares[0] for share in shares) else shares
+        count, every = settings.num_generations or 1, [ids for share in shares for ids in share]
+        asked = [Prompt(ids, count, Key(settings.seed, step, number)) for number, ids in enumerate(every, 1)]
+        first = sum(map(len, shares[: self._world.rank])) if len(shares) > 1 else 0
+        return [
+            {"row": row.number, "prompt_ids": list(row.ids)} | self.fields(row.ids, completion)
+            for row, group in zip(rows, self.sample(asked, sampling_of(settings))[first:], strict=False)
+            for completion in group
+        ]
+
+    def fields(self, prompt_ids: Sequence[int], completion: Completion) -> dict[str, Any]:
+        text = completion_text(self._setup.tokenizer, prompt_ids, completion.text_ids)
+        return {"completion": text, "completion_ids": completion.ids, "finished": completion.finished}
+
+    @contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        """Under FSDP2 each pass is a collective, so a rank that has finished makes empty ones until all have."""
+        if not self._engine.lockstep:
+            yield
+            return
+        scorer: Any = self._engine.scorer
+
+        def announce(*_: object) -> None:
+            self._world.any(True)
+
+        scorer.unshard()  # the embedding and the head
+        try:
+            with scorer.base.register_forward_pre_hook(announce):
+                yield
+            while self._world.any(False):
+                scorer.base(input_ids=torch.zeros(1, 2, dtype=torch.long, device=scorer.device), use_cache=False)
+        finally:
+            scorer.reshard()

@@ -1,0 +1,77 @@
+import pytest
+
+from tests.helpers.datakit import assistant, settings_for, stock_tokenizer, system, user
+from tests.helpers.tiny import write_jsonl
+from truetune import console
+from truetune.data.prompts import PromptReader
+from truetune.errors import InputError
+from truetune.settings import Settings
+
+ASK, CHAT = [user("red")], [system("be quick"), user("red"), assistant("cat"), user("blue")]
+
+
+def shown(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "reference"),
+    [
+        ({"prompt": "red"}, ASK, None),
+        ({"prompt": "red", "answer": [1, 2], "label": "easy", "input": [3], "text": "x"}, ASK, "[1, 2]"),
+        ({"Question": "red", "answer": "#### 42"}, ASK, "#### 42"),
+        ({"problem": "red", "solution": "long", "answer": 7}, ASK, "7"),
+        ({"instruction": "red", "input": "cat", "output": "dog"}, [user("red\n\ncat")], "dog"),
+        ({"prompt": CHAT, "completion": [assistant("dog")]}, CHAT, "dog"),
+        ({"messages": [*CHAT, assistant("dog")], "prompt": "red"}, CHAT, "dog"),
+        ({"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": "dog"}]}, ASK, "dog"),
+        ({"chosen": [*ASK, assistant("dog")], "rejected": [*ASK, assistant("cat")]}, ASK, "dog"),
+        ({"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {}}, CHAT, "4"),
+        ({"messages": CHAT, "reference_answer": {"ok": True}}, CHAT, '{"ok": true}'),
+    ],
+)
+def test_a_rows_prompt_is_what_the_template_shows(tokenizer, row, messages, reference):
+    (read,) = PromptReader(Settings(), tokenizer).read_given([row])
+    assert (read.ids, read.reference, read.columns) == (shown(tokenizer, messages), reference, row)
+
+
+def test_prompts_need_not_be_rows(tokenizer):
+    masked = {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, 6, -100, 8, 9]}
+    rows = PromptReader(Settings(), tokenizer).read_given(["red", CHAT, [5, 6], masked, {"text": "red"}])
+    assert [row.prompt for row in rows] == ["red", CHAT, [5, 6], [5, 6, 7], "red"]
+    assert [rows[0].ids, rows[4].ids] == [shown(tokenizer, ASK), tokenizer.encode("red")]
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"), [("gemma", {"<end_of_turn>"}), ("glm4moe", {"<|user|>", "<|observation|>"})]
+)
+def test_the_templates_end_of_a_turn_stops(name, stops):
+    tokenizer = stock_tokenizer(name)
+    assert set(tokenizer.convert_ids_to_tokens(PromptReader(Settings(), tokenizer).stop_token_ids)) == stops
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"id": 1}, "no prompt"),
+        ({"prompt": " "}, "empty"),
+        ({"messages": [assistant("cat")]}, "nothing precedes"),
+        ({"prompt": [*ASK, assistant("c")]}, "cannot be continued"),
+        ({"input_ids": [999]}, "outside the vocabulary"),
+        ({"prompt": "red " * 40}, "context is 32"),
+    ],
+)
+def test_a_bad_row_is_named_or_skipped(tokenizer, tmp_path, row, cause):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "red"}, row, {"prompt": "blue"}])
+    settings = settings_for(file)
+    with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{cause}"):
+        PromptReader(settings, tokenizer, context=32).read(settings.data)
+    with console.recorded_notices() as notices:
+        rows = PromptReader(settings_for(file, bad_rows="skip"), tokenizer, context=32).read(settings.data)
+    assert [row.number for row in rows] == [1, 3] and cause in notices[0]
+
+
+def test_columns_name_the_prompt_and_its_answer(tokenizer):
+    settings = settings_for([{"q": "red", "a": 3.5, "prompt": "x"}], columns={"prompt": "q", "completion": "a"})
+    (row,) = PromptReader(settings, tokenizer).read(settings.data)
+    assert (row.prompt, row.reference) == ("red", "3.5")
