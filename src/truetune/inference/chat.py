@@ -25,6 +25,8 @@ class Chat:
     """A loaded model. It keeps no conversation, so one object can serve many."""
 
     def __init__(self, model: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> None:
+        from truetune.inference.sampler import Sampler
+
         saved = find_saved(model, trust_remote_code)
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():
@@ -32,7 +34,8 @@ class Chat:
             self.tokenizer = saved.tokenizer()
             self.model = saved.load(self.tokenizer, precision, device)
         self.stop_token_ids = stop_token_ids(self.model.generation_config)
-        self.context_length: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        self._sampler = Sampler(self.model, self.stop_token_ids, max_rows=1)
+        self.context_length = self._sampler.context_length
         self.has_template = saved.is_chat(self.tokenizer)
         self._encoder = Encoder(self.tokenizer)
         self._template = Template(self._encoder, {}, datetime.now()) if self.has_template else None
@@ -104,17 +107,17 @@ class Chat:
         """The completion, after each token. Its draws follow torch's seed. Threads take turns, a token at a time."""
         import torch
 
-        from truetune.inference.sampler import Sampler
-
         key = Key(int(torch.randint(1 << 62, ())) if sampling.temperature else 0)
-        queue = Sampler(self.model, self.stop_token_ids).queue()
-        (rollout,) = queue.add(Prompt(ids, key=key), sampling)
-        while queue:
+        self._sampler.stop_token_ids = frozenset(self.stop_token_ids)
+        steps = self._sampler.stream([Prompt(ids, key=key)], sampling)
+        while True:
             try:
                 with self._one_at_a_time, console.quiet_libraries():
-                    queue.step()
+                    rollout = next(steps, None)
             except Exception as error:  # a model's own code can raise anything
                 raise RunError(f"The model could not answer: {first_line(error)}") from error
+            if rollout is None:
+                return
             yield rollout.completion
 
 

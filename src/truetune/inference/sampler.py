@@ -1,33 +1,50 @@
 """The one sampler, behind chat, a run's samples, `generate`, `serve` and rollouts."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from truetune import console
 from truetune.errors import InputError
 from truetune.inference.decoders.decoder import Decoder
+from truetune.inference.decoders.selection import Choice, choose
 from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
-
-
-def default_rows(device_type: str) -> int:
-    return 256 if device_type == "cuda" else 64
-
-
-def context_length(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+from truetune.model.capabilities import rope_switch_length
+from truetune.planning.sampler_memory import default_rows
 
 
 class Sampler:
-    """Samples from `model` as it is at each call, in the mode and autocast that the caller has set."""
+    """Samples from `model` as it is at each call, in the mode and autocast that the caller has set.
 
-    def __init__(self, model: Any, stop_token_ids: Iterable[int], max_rows: int | None = None) -> None:
-        self.model, self.stop_token_ids = model, frozenset(stop_token_ids)
+    Without `fast` it runs the model's own cache. `packs` is False where the start-up check has ruled packing out.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        stop_token_ids: Iterable[int],
+        max_rows: int | None = None,
+        *,
+        fast: bool = True,
+        packs: bool = True,
+    ) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.stop_token_ids, self._fast, self._packs = frozenset(stop_token_ids), fast, packs
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
-        self.context_length = context_length(model)
+        self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def choice(self) -> Choice:
+        with torch.no_grad(), console.quiet_libraries():
+            return choose(self.model, self._packs) if self._fast else Choice()
+
+    def say_if_slow(self) -> None:
+        if self.choice.faults:
+            console.notice(f"Sampling runs on {self.choice.name}, which is slower: {self.choice.faults[0]}.")
 
     def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
@@ -50,19 +67,22 @@ class Sampler:
             yield from queue.step()
 
     def queue(self) -> "Queue":
-        return Queue(StockDecoder(self.model, self.max_rows), self.stop_token_ids, self.context_length)
+        return Queue(self)
 
 
 class Queue:
     """Completions in progress, on weights that do not change. Prompts can join between any two steps."""
 
-    def __init__(self, decoder: Decoder, stop_token_ids: frozenset[int], context: int | None) -> None:
-        self._decoder, self._stops, self._context = decoder, stop_token_ids, context
-        self._waiting: deque[Rollout] = deque()
-        self._running: list[Rollout] = []
+    def __init__(self, sampler: Sampler) -> None:
+        choice, rows = sampler.choice, sampler.max_rows
+        self._stops, self._context = sampler.stop_token_ids, sampler.context_length
+        self._switch = rope_switch_length(sampler.model.config)
+        self._stock = StockDecoder(sampler.model, rows, choice.pads and not self._switch, self._context)
+        self._usual = choice.continuous(rows) if choice.continuous else self._stock
+        self._live: dict[Decoder, set[Rollout]] = {self._usual: set(), self._stock: set()}
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running)
+        return sum(map(len, self._live.values()))
 
     def add(self, prompt: Prompt, sampling: Sampling) -> list[Rollout]:
         size, limit = len(prompt.ids), sampling.max_completion_length
@@ -74,26 +94,31 @@ class Queue:
         limit = limit if prompt.max_completion_length is None else min(limit, prompt.max_completion_length)
         indices = range(prompt.first_index, prompt.first_index + prompt.count)
         rollouts = [Rollout(prompt, at, sampling, limit, seed_of(prompt.key, at), done=limit < 1) for at in indices]
-        self._waiting.extend(rollout for rollout in rollouts if not rollout.done)
+        if rollouts and limit > 0:
+            # Past the switch, a model rescales the positions of all the rows in its batch.
+            decoder = self._stock if prompt.inputs or (self._switch and size + limit > self._switch) else self._usual
+            decoder.add(rollouts)
+            self._live[decoder].update(rollouts)
         return rollouts
 
     def cancel(self, rollout: Rollout) -> None:
-        if not rollout.done:
-            rollout.done = True
-            (self._running if rollout in self._running else self._waiting).remove(rollout)
+        rollout.done = True
+        for live in self._live.values():
+            live.discard(rollout)
 
     @torch.no_grad()
     def step(self) -> list[Rollout]:
-        """One forward pass. Returns the rollouts that got a token from it."""
-        running = self._running = self._running + self._decoder.admit(self._waiting, self._running)
-        for rollout, (token, log_prob, *entropy) in zip(
-            running, draw(self._decoder.logits(running), running), strict=True
-        ):
-            completion = rollout.completion
-            completion.ids.append(token)
-            completion.log_probs.append(log_prob)
-            completion.entropies += entropy
-            completion.finished = token in self._stops
-            rollout.done = completion.finished or len(completion.ids) >= rollout.limit
-        self._running = [rollout for rollout in running if not rollout.done]
-        return running
+        """Returns the rollouts that got a token."""
+        advanced = []
+        for decoder in [decoder for decoder, live in self._live.items() if live]:
+            rollouts, logits = decoder.step()
+            for rollout, (token, log_prob, *entropy) in zip(rollouts, draw(logits, rollouts), strict=True):
+                completion = rollout.completion
+                completion.ids.append(token)
+                completion.log_probs.append(log_prob)
+                completion.entropies += entropy
+                completion.finished = token in self._stops
+                if completion.finished or len(completion.ids) >= rollout.limit:
+                    self.cancel(rollout)
+            advanced += rollouts
+        return advanced

@@ -9,6 +9,8 @@ from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
 
+_TOKENS_THAT_REPAY_THE_CHECK = 64
+
 
 def encode_prompts(tokenizer: Any, prompts: Sequence[str], chat: bool) -> list[list[int]]:
     """With `chat`, each prompt is a user's turn. Otherwise it is the start of a document."""
@@ -33,7 +35,8 @@ def write_samples(
     model: Any, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int, stop_token_ids: Sequence[int]
 ) -> list[dict[str, str]]:
     """Greedy answers. The model's modes and the random state are left as they were."""
-    sampler = Sampler(model, model_stop_token_ids(model, tokenizer, stop_token_ids))
+    stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
+    sampler = Sampler(model, stops, fast=len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK)
     fitted = [Prompt(_fitted(prompt, max_new_tokens, sampler.context_length)) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()

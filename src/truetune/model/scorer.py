@@ -41,7 +41,7 @@ class Scorer(nn.Module):
         self.sharded = False  # weights are whole only inside their module's forward
         self.batch: Batch | None = None  # inside `running` only
         self._recurrence = TreeRecurrence(self.base)
-        self._configs = _switchable_configs(self.base)
+        self._configs = switchable_configs(self.base)
         self.drops = self._watches_randomness = True
 
     @property
@@ -205,7 +205,7 @@ class Scorer(nn.Module):
         return OutputLayer(head, logits, transform, vocabulary, log_probs, distribution_loss, self.sharded)
 
 
-def _switchable_configs(model: Any) -> list[PretrainedConfig]:
+def switchable_configs(model: Any) -> list[PretrainedConfig]:
     """The configs that the text layers read their attention from, where it can change after loading."""
     if not uses_attention_interface(model):
         return []

@@ -32,6 +32,7 @@ class ModelSizes:
     hidden: int
     heads: int
     attention_width: int  # a token's queries, keys, values and attention output, in one layer
+    kv_width: int  # its keys and values alone
     mlp_width: int  # a token's activations inside one feed-forward block, over the experts that it uses
     vocabulary: int
     packed: bool
@@ -72,6 +73,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         hidden=hidden,
         heads=heads,
         attention_width=2 * head_size * (heads + (_size(text, "num_key_value_heads") or heads)),
+        kv_width=2 * head_size * (_size(text, "num_key_value_heads") or heads),
         mlp_width=inner * (2 if gated else 1),
         vocabulary=vocabulary,
         packed=settings.packing and why_not_packed(model) is None,

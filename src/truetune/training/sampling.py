@@ -11,7 +11,7 @@ import torch
 from truetune.data.prompts import PromptReader
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, TruetuneError
-from truetune.inference.sampler import Sampler, default_rows
+from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
@@ -26,8 +26,10 @@ _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"o
 class PolicySampler:
     def __init__(self, setup: RunSetup, engine: Engine) -> None:
         self._setup, self._engine, self._world = setup, engine, engine.world
-        self.max_rows = setup.settings.max_num_seqs or default_rows(self._world.device.type)
-        self._sampler = Sampler(engine.scorer.base, (), self.max_rows)
+        settings, scorer = setup.settings, engine.scorer
+        packs = scorer.packing.packed or not engine.lockstep  # FSDP2 cannot fail within a pass
+        self._sampler = Sampler(scorer.base, (), settings.max_num_seqs, fast=settings.fast_paths, packs=packs)
+        self.max_rows, self._sampled = self._sampler.max_rows, False
 
     @cached_property
     def reader(self) -> PromptReader:
@@ -55,6 +57,9 @@ class PolicySampler:
         sampler.stop_token_ids = frozenset(self.stop_token_ids)
         share: list[list[Completion]] | TruetuneError
         with self._engine.scorer.plain_model(), torch.no_grad(), self._in_lockstep():
+            if not self._sampled:
+                self._sampled = True
+                sampler.say_if_slow()
             try:
                 share = sampler.sample(prompts[world.rank :: world.size], sampling, on_done)
             except TruetuneError as error:  # every rank must hear of it, or the others would wait

@@ -1,6 +1,5 @@
 """What the sampler needs of a decoder."""
 
-from collections import deque
 from typing import Protocol
 
 from torch import Tensor
@@ -9,8 +8,10 @@ from truetune.inference.sampling import Rollout
 
 
 class Decoder(Protocol):
-    def admit(self, waiting: deque[Rollout], running: list[Rollout]) -> list[Rollout]:
-        """Take from the front of `waiting` what there is room for. What is no longer in `running` has ended."""
+    """It forgets a rollout once that is `done`."""
 
-    def logits(self, running: list[Rollout]) -> Tensor:
-        """`[rollouts, vocabulary]`, for the token after each one's last, from one forward pass."""
+    def add(self, rollouts: list[Rollout]) -> None:
+        """Those of one prompt."""
+
+    def step(self) -> tuple[list[Rollout], Tensor]:
+        """Some of its rollouts, and the logits of each one's next token. Those last until the next step."""

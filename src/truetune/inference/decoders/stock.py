@@ -12,29 +12,36 @@ from truetune.inference.sampling import Rollout
 
 
 class StockDecoder:
-    """Writes a batch to its end before it starts the next. Its prompts are equally long, so there is no padding."""
+    """Writes a batch to its end before it starts the next. Without `pads`, a batch's prompts are equally long."""
 
-    def __init__(self, model: Any, max_rows: int) -> None:
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self.max_rows = max_rows
+    def __init__(self, model: Any, max_rows: int, pads: bool, context: int | None) -> None:
+        self.model, self._max_rows, self._pads, self._context = model, max_rows, pads, context
+        self._waiting: deque[Rollout] = deque()
         self._batch: list[Rollout] = []
         self._ids: Tensor | None = None
         self._state: dict[str, Any] = {}
 
-    def admit(self, waiting: deque[Rollout], running: list[Rollout]) -> list[Rollout]:
-        if running:
-            return []
-        self._batch, self._ids, self._state = [], None, {}
-        while waiting and (not self._batch or self._joins(waiting[0])):
-            self._batch.append(waiting.popleft())
-        return list(self._batch)
+    def add(self, rollouts: list[Rollout]) -> None:
+        self._waiting += rollouts
+
+    def step(self) -> tuple[list[Rollout], Tensor]:
+        if all(rollout.done for rollout in self._batch):
+            self._batch, self._ids, self._state = [], None, {}
+            while self._waiting and (not self._batch or self._joins(self._waiting[0])):
+                if not (rollout := self._waiting.popleft()).done:
+                    self._batch.append(rollout)
+        live = [at for at, rollout in enumerate(self._batch) if not rollout.done]
+        return [self._batch[at] for at in live], self._logits()[live]
 
     def _joins(self, rollout: Rollout) -> bool:
-        first, prompt = self._batch[0].prompt, rollout.prompt
-        alike = len(first.ids) == len(prompt.ids) and not first.inputs and not prompt.inputs
-        return len(self._batch) < self.max_rows and (first is prompt or alike)
+        first, prompt, batch = self._batch[0].prompt, rollout.prompt, [*self._batch, rollout]
+        if len(batch) > self._max_rows or (first is not prompt and (first.inputs or prompt.inputs)):
+            return False
+        lengths = {len(each.prompt.ids) for each in batch}
+        longest = max(lengths) + max(each.limit for each in batch)  # rows that have ended are still computed
+        return len(lengths) == 1 or (self._pads and longest <= (self._context or longest))
 
-    def logits(self, running: list[Rollout]) -> Tensor:
+    def _logits(self) -> Tensor:
         model = self.model
         if self._ids is None:
             self._ids, self._state = self._prepared()
@@ -46,8 +53,7 @@ class StockDecoder:
             inputs = model.prepare_inputs_for_generation(self._ids, next_sequence_length=new, **self._state)
         output = model(**inputs, return_dict=True)
         self._state = model._update_model_kwargs_for_generation(output, self._state)
-        live = set(running)
-        logits: Tensor = output.logits[[at for at, rollout in enumerate(self._batch) if rollout in live], -1]
+        logits: Tensor = output.logits[:, -1]
         return logits
 
     def _prepared(self) -> tuple[Tensor, dict[str, Any]]:
@@ -60,7 +66,10 @@ class StockDecoder:
 
         prompts, device = [rollout.prompt for rollout in self._batch], self.model.device
         copies = len(prompts) if prompts[0].inputs else 1  # the model knows how to repeat its images
-        ids = torch.tensor([list(prompt.ids) for prompt in prompts[::copies]], device=device)
+        rows = [list(prompt.ids) for prompt in prompts[::copies]]
+        width = max(map(len, rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
         inputs = {
             name: part.to(device) if isinstance(part, Tensor) else part for name, part in prompts[0].inputs.items()
         }
@@ -74,7 +83,7 @@ class StockDecoder:
         )
         with console.quiet_libraries():
             prepared: tuple[Tensor, dict[str, Any]] = self.model.generate(
-                **{"input_ids": ids, "attention_mask": torch.ones_like(ids)} | inputs,
+                **{"input_ids": ids, "attention_mask": mask} | inputs,
                 generation_config=config,
                 custom_generate=hand_over,
             )

@@ -1,0 +1,84 @@
+"""Keys and values, in slots. A prompt has one run of them, which its completions share, and each of those another."""
+
+import bisect
+import math
+import mmap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from truetune.model.attention import AttentionCall
+
+
+class Layer(NamedTuple):
+    """One call of attention in a pass."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    call: AttentionCall
+
+
+class Place(NamedTuple):
+    """A row of a decoding step: its last token, and where the keys before that are."""
+
+    token: int
+    position: int
+    prompt_start: int
+    prompt_length: int
+    own_start: int
+
+
+FILLER = Place(0, 0, 0, 0, 0)  # slot 0 is kept for it
+
+
+class KVCache:
+    def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
+        self.layers, self.device, self.slots = layers, device, 1
+        self.slot_bytes = sum(x.key_heads * (x.key_size + x.value_size) * x.dtype.itemsize for x in layers)
+        self.keys = [self._empty((x.key_heads, 1, x.key_size), x.dtype) for x in layers]
+        self.values = [self._empty((x.key_heads, 1, x.value_size), x.dtype) for x in layers]
+        self._holes: list[tuple[int, int]] = []
+
+    def take(self, count: int) -> range | None:
+        for at, (start, end) in enumerate(self._holes):
+            if end - start >= count:
+                self._holes[at : at + 1] = [(start + count, end)] if end - start > count else []
+                return range(start, start + count)
+        return None
+
+    def release(self, slots: range) -> None:
+        start, end = slots.start, slots.stop
+        first = last = bisect.bisect(self._holes, (start, end))
+        if first and self._holes[first - 1][1] == start:
+            first -= 1
+            start = self._holes[first][0]
+        if last < len(self._holes) and self._holes[last][0] == end:
+            end = self._holes[last][1]
+            last += 1
+        self._holes[first:last] = [(start, end)]
+
+    def grow(self, slots: int) -> None:
+        """The tensors move."""
+        for tensors in (self.keys, self.values):
+            for at, old in enumerate(tensors):
+                tensors[at] = self._empty((len(old), slots, old.shape[2]), old.dtype)
+                tensors[at][:, : self.slots] = old
+        self.release(range(self.slots, slots))
+        self.slots = slots
+
+    def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        """`key` and `value` are `[1, key heads, tokens, size]`."""
+        self.keys[layer].index_copy_(1, slots, key[0].to(self.keys[layer].dtype))
+        self.values[layer].index_copy_(1, slots, value[0].to(self.values[layer].dtype))
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        # Mapped pages cost memory only once they are written, and most completions end long before their limit.
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=dtype).view(shape)

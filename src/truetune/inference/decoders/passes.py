@@ -1,0 +1,91 @@
+"""The model's own forward over packed tokens, with attention that fills and reads the cache."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.batch import Segments
+from truetune.inference.decoders.attention import DecodeKernel, Rows
+from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
+from truetune.model import attention
+from truetune.model.attention import AttentionCall, Kernel
+from truetune.model.dropout import KeyedDropout
+from truetune.model.scorer import switchable_configs
+
+Step = Callable[[Sequence[Place]], Tensor]  # gives the logits, [rows, vocabulary]
+_NO_SEGMENTS = Segments(np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(0, np.int64))
+_NO_DROPOUT = KeyedDropout(nn.Identity(), 0)
+
+
+class Passes:
+    def __init__(self, model: Any, prefill_kernel: Kernel, decode_kernel: DecodeKernel) -> None:
+        self.model, self._prefill_kernel, self._decode_kernel = model, prefill_kernel, decode_kernel
+        self.device = model.get_input_embeddings().weight.device
+        self._configs = switchable_configs(model)
+
+    def layers(self) -> list[Layer]:
+        """What attention is called with, seen in one short pass."""
+        found = []
+
+        def note(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+            found.append(Layer(query.shape[1], key.shape[1], key.shape[3], value.shape[3], value.dtype, call))
+            return self._prefill_kernel(query, key, value, call)
+
+        self._read([[0, 0]], note)
+        return found
+
+    def prefill(self, prompts: Sequence[Sequence[int]], slots: Sequence[range], cache: KVCache) -> Tensor:
+        """The logits after each prompt."""
+        index, layers = torch.tensor([slot for run in slots for slot in run], device=self.device), itertools.count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+            cache.store(next(layers), index, key, value)
+            return self._prefill_kernel(query, key, value, call)
+
+        return self._read(prompts, attend)
+
+    def decode(self, rows: Rows, cache: KVCache) -> Tensor:
+        layers = itertools.count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+            return self._decode_kernel(query, key, value, cache, next(layers), rows, call)
+
+        return self._run(rows.token, rows.position, _NO_SEGMENTS, attend)
+
+    def eager_step(self, cache: KVCache, max_rows: int) -> Step:
+        def step(places: Sequence[Place]) -> Tensor:
+            width = max(place.position for place in places) + 1
+            return self.decode(Rows(torch.tensor(places, device=self.device), width), cache)
+
+        return step
+
+    def _read(self, prompts: Sequence[Sequence[int]], kernel: Kernel) -> Tensor:
+        starts = np.cumsum([0, *map(len, prompts)])
+        tokens, positions, lasts = (
+            torch.as_tensor(values, dtype=torch.long, device=self.device)
+            for values in (
+                np.concatenate(prompts),
+                np.concatenate([np.arange(len(x)) for x in prompts]),
+                starts[1:] - 1,
+            )
+        )
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, lasts], *inputs[1:])):
+            return self._run(tokens, positions, Segments(starts, starts, np.arange(starts[-1])), kernel)
+
+    def _run(self, tokens: Tensor, positions: Tensor, segments: Segments, kernel: Kernel) -> Tensor:
+        with ExitStack() as stack:
+            for config in self._configs:
+                stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
+                config._attn_implementation_internal = attention.IMPLEMENTATION
+            stack.enter_context(attention.attending(attention.TreeMask(segments, kernel, _NO_DROPOUT)))
+            # Given no mask, transformers reads the positions back from the device to look for packed sequences.
+            mask = torch.ones_like(tokens, dtype=torch.bool)
+            inputs = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask[None]}
+            logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits[0]
+        return logits

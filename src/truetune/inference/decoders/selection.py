@@ -1,0 +1,133 @@
+"""Choose the fastest decoder that gives the model's own logits, on the real weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from truetune.errors import first_line
+from truetune.inference.decoders import cpu
+from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
+from truetune.inference.decoders.continuous import ContinuousDecoder
+from truetune.inference.decoders.cuda_graphs import GraphedStep
+from truetune.inference.decoders.decoder import Decoder
+from truetune.inference.decoders.kv_cache import KVCache
+from truetune.inference.decoders.passes import Passes, Step
+from truetune.inference.decoders.stock import StockDecoder
+from truetune.inference.sampling import Prompt, Rollout, Sampling
+from truetune.kernels.cpu import native
+from truetune.kernels.cpu.attention import native_attention
+from truetune.kernels.cpu.build import Unavailable
+from truetune.kernels.cpu.product import beats_torch
+from truetune.model.attention import plain_attention
+from truetune.model.capabilities import why_not_packed
+from truetune.model.recurrence import is_recurrent
+
+# Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
+_EXACT, _ROUNDED = 1e-3, 0.1
+_PROMPTS, _TOKENS = ((31, 17, 58, 40), (23, 61)), 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str = "the model's own cache"
+    continuous: Callable[[int], Decoder] | None = None  # from the most rows
+    pads: bool = False  # the model's own cache can take prompts of different lengths at once
+    faults: tuple[str, ...] = ()  # why faster ones are not used
+
+
+def choose(model: Any, packs: bool) -> Choice:
+    """Without `packs`, it is known that the model cannot take packed tokens."""
+    probe = _Probe(model)
+    reason = "its recurrent layers keep a state" if is_recurrent(model) else why_not_packed(model)
+    faults = [reason or "its batches are padded"] if reason or not packs else []
+    for name, passes, make_step in () if faults else _candidates(model):
+        try:
+            continuous = partial(ContinuousDecoder, passes, passes.layers(), make_step)
+            if (fault := probe.fault(continuous(len(probe.sequences)))) is None:
+                return Choice(name, continuous, faults=tuple(faults))
+        except Exception as error:  # a model's own code can raise anything
+            fault = first_line(error)
+        faults.append(f"with {name}, {fault}")
+    try:
+        pads = probe.fault(StockDecoder(model, len(probe.sequences), True, None)) is None
+    except Exception:
+        pads = False
+    return Choice(pads=pads, faults=tuple(faults))
+
+
+def _candidates(model: Any) -> Iterator[tuple[str, Passes, Callable[[KVCache, int], Step]]]:
+    portable = Passes(model, plain_attention, gathered_attention)
+    device, dtype = portable.device, _dtype(model)
+    if device.type == "cpu" and dtype in native.DTYPES and _has_native_kernels():
+        passes = Passes(model, native_attention, cpu.native_decoding)
+        if beats_torch(dtype):
+            yield "fused CPU kernels", passes, partial(cpu.fused_step, passes)
+        yield "native attention", passes, passes.eager_step
+    if device.type == "cuda":
+        from truetune.kernels.cuda.attention import FusedAttention
+
+        sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        if dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8:
+            passes = Passes(model, FusedAttention(), FlashDecoding())
+            if not sharded:
+                yield "flash attention in CUDA graphs", passes, partial(GraphedStep, passes)
+            yield "flash attention", passes, passes.eager_step
+        if not sharded:
+            yield "CUDA graphs", portable, partial(GraphedStep, portable)
+    yield "portable attention", portable, portable.eager_step
+
+
+def _has_native_kernels() -> bool:
+    try:
+        native.library()
+    except Unavailable:
+        return False
+    return True
+
+
+def _dtype(model: Any) -> torch.dtype:
+    weight = model.get_input_embeddings().weight
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+class _Probe:
+    """Two prompts, one of them with two completions, whose tokens are given."""
+
+    def __init__(self, model: Any) -> None:
+        table = model.get_input_embeddings().weight
+        self.prompts = [Prompt([token % len(table) for token in ids]) for ids in (*_PROMPTS[:1], *_PROMPTS)]
+        self.sequences = [
+            [*prompt.ids, *((45 + 7 * row + 3 * at) % len(table) for at in range(_TOKENS))]
+            for row, prompt in enumerate(self.prompts)
+        ]
+        width = max(map(len, self.sequences))
+        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in self.sequences], device=table.device)
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True).logits
+        self._expected = _centred([logits[row, len(p.ids) - 1 :][:_TOKENS] for row, p in enumerate(self.prompts)])
+        exact = _dtype(model) == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+        self._tolerance = _EXACT if exact and not getattr(model, "is_quantized", False) else _ROUNDED
+
+    def fault(self, decoder: Decoder) -> str | None:
+        rollouts = [Rollout(prompt, 0, Sampling(), _TOKENS, 0) for prompt in self.prompts]
+        found: dict[Rollout, list[Tensor]] = {rollout: [] for rollout in rollouts}
+        decoder.add(rollouts[:2])
+        decoder.add(rollouts[2:])
+        while not all(rollout.done for rollout in rollouts):
+            for rollout, logits in zip(*decoder.step(), strict=True):
+                found[rollout].append(logits.clone())
+                rollout.completion.ids.append(self.sequences[rollouts.index(rollout)][rollout.length])
+                rollout.done = len(found[rollout]) == _TOKENS
+        difference = _centred([torch.stack(rows) for rows in found.values()]) - self._expected
+        error = float((difference.norm(dim=1) / self._expected.norm(dim=1).clamp(min=1e-12)).mean())
+        return None if error <= self._tolerance else f"logits differ from the model's own by {error:.1%}"
+
+
+def _centred(parts: list[Tensor]) -> Tensor:
+    logits = torch.cat(parts).float().clamp(min=-1e4)  # some models forbid tokens by the lowest float
+    return logits - logits.mean(1, keepdim=True)
