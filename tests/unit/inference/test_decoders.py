@@ -171,9 +171,9 @@ def test_little_memory_late_prompts_and_cancelling_change_no_sample(monkeypatch)
             assert rollout.completion.ids == (ids[: len(rollout.completion.ids)] if rollout in cancelled else ids)
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gptj"])
+@pytest.mark.parametrize("family", ["lfm2", "mamba"])
 def test_other_models_keep_their_own_cache(family):
-    changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {"rotary_dim": 4}
+    changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
     sampler = Sampler(tiny(family, **changes), STOPS, 7)
     assert_own_log_probs(sampler, asked((3, 1, 9)))
     with console.recorded_notices() as notices:

@@ -1,0 +1,46 @@
+import random
+from datetime import datetime
+
+import pytest
+
+from tests.helpers.datakit import assistant, stock_tokenizer, user
+from truetune.data.rendering.template import Template
+from truetune.data.tokenizers.encoder import Encoder
+from truetune.inference.tool_calls import ResponseParser
+
+KINDS = {"city": "string", "code": "string", "days": "integer", "metric": "boolean", "hours": "array"}
+PROPERTIES = {key: {"type": kind, "description": key} for key, kind in KINDS.items()}
+FUNCTION = {"name": "get_weather", "description": "W", "parameters": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+ARGUMENTS = [{"city": "São {Paulo}", "code": "7", "days": 3, "metric": True, "hours": [1, 2]}, {"city": "Rome"}]
+CALLS = [{"type": "function", "function": {"name": "get_weather", "arguments": given}} for given in ARGUMENTS]
+SEVERAL = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "glm4moe", "glm5", "mistral_medium_3_5", "lfm2_2_5"]
+
+
+def parser_of(name):
+    tokenizer = stock_tokenizer(name)
+    return tokenizer, ResponseParser(Template(Encoder(tokenizer), {}, datetime.now()))
+
+
+@pytest.mark.parametrize("name", [*SEVERAL, "deepseekv3_v5", "olmo3_instruct", "llama3_1", "gptoss"])
+def test_calls_are_read_as_the_template_writes_them(name):
+    (tokenizer, parser), calls, rng = parser_of(name), CALLS if name in SEVERAL else CALLS[:1], random.Random(0)
+    template = Template(Encoder(tokenizer), {}, datetime.now())
+    whole = template.render(template.adapt([user("Hello"), assistant("", tool_calls=calls)]), TOOLS)
+    text = whole[whole.index(parser.opening, whole.index("Hello")) :]
+    assert parser.parse(text, TOOLS) == assistant("", tool_calls=calls)
+    expected = assistant("Wait.", reasoning_content="Hm", tool_calls=calls)
+    assert parser.parse(f"Hm\n</think>\n\nWait.\n{text}", TOOLS, "<think>\n") == expected
+    cut = text[: text.index("Paulo")]
+    for plain in (cut, "It is {warm}.", '{"name": "Ann"}'):
+        assert parser.parse(plain, TOOLS) == assistant(plain)
+    for _ in range(200):
+        at = rng.randrange(len(text))
+        garbled = parser.parse(text[:at] + text[at + rng.randint(1, 9) :], TOOLS)
+        assert all(isinstance(call["function"]["arguments"], dict) for call in garbled.get("tool_calls", ()))
+
+
+@pytest.mark.parametrize("name", ["gemma", "gemma4"])
+def test_a_format_that_is_not_known_stays_text(name):
+    _, parser = parser_of(name)
+    assert not parser.reads_calls and parser.parse("<|tool_call>x") == assistant("<|tool_call>x")
