@@ -82,7 +82,7 @@ def ollama_server(home):
 
 
 class Hub(ThreadingHTTPServer):
-    """The calls that huggingface_hub makes to create a repository and commit to it, large files included."""
+    """The calls that huggingface_hub makes to create a repository, commit to it and download from it."""
 
     WRITER, READER = "hf_writer", "hf_reader"
 
@@ -90,10 +90,15 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _HubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.refuse_commits = {}, {}, False
+        self.answering = threading.Event()
+        self.answering.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def answer(self, path, token, body):
+        self.answering.wait()
         parts = path.strip("/").split("/")
+        if "resolve" in parts:
+            return self._download("/".join(parts[:2]), "/".join(parts[4:]))
         if parts[0] == "blob":
             self.blobs[hashlib.sha256(body).hexdigest()] = body
             return 200, {}
@@ -116,6 +121,12 @@ class Hub(ThreadingHTTPServer):
             return self._commit("/".join(parts[2:4]), body)
         return (200, {}) if path.endswith(("/validate-yaml", "/auth-check/write")) else (404, {"error": path})
 
+    def _download(self, name, file):
+        repo = self.repos[name]
+        if repo.get("refusal") and file.endswith(".safetensors"):
+            return 403, {"error": repo["refusal"]}
+        return (200, repo["files"][file]) if file in repo["files"] else (404, {"error": "Entry not found"})
+
     def _describe(self, name):
         if (repo := self.repos.get(name)) is None:
             return 404, {"error": "Repository not found"}
@@ -131,7 +142,7 @@ class Hub(ThreadingHTTPServer):
 
     def _commit(self, name, body):
         if self.refuse_commits:
-            return 400, {"error": "Storage is full"}
+            return 403, {"error": "Private repository storage limit reached"}
         files = self.repos[name]["files"]
         for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
             if kind == "deletedFile":
@@ -148,14 +159,21 @@ class _HubHandler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         status, answer = self.server.answer(self.path.partition("?")[0], token, body)
-        data = json.dumps(answer).encode()
+        data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
+        if "/resolve/" in self.path:
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            if status != 200:
+                self.send_header("X-Error-Message", answer["error"])
+                self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "Forbidden")
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
-    do_GET = do_POST = do_PUT = respond
+    do_GET = do_HEAD = do_POST = do_PUT = respond
 
     def log_message(self, *arguments):
         pass

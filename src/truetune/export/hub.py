@@ -103,7 +103,7 @@ def _waiting_with_a_limit() -> Iterator[None]:
     from huggingface_hub import get_session
 
     session = get_session()
-    before, session.timeout = session.timeout, _ANSWER_SECONDS  # type: ignore[assignment]
+    before, session.timeout = session.timeout, _ANSWER_SECONDS
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ from truetune.model.loading import quantization_options, skeleton
 from truetune.model.precision import DTYPES
 from truetune.model.quantization import stored_method
 from truetune.model.stop_tokens import add_to_model_config, stop_token_ids
-from truetune.model.streaming.folder import say_files_left_out, write_generation_config, write_model
+from truetune.model.streaming.folder import TOKENIZER_FILES, say_files_left_out, write_generation_config, write_model
 from truetune.model.streaming.reader import StoredModel
 from truetune.model.streaming.verification import verify_model
 from truetune.model.streaming.writer import main_dtype
@@ -91,7 +91,7 @@ def write_folder(merged: Merged, tokenizer: Any, folder: Path, dtype: str, cast_
     write_model(folder, merged.model, merged.weights, merged.changed, source, trusted, DTYPES[dtype], cast_unchanged)
     write_generation_config(folder, merged.model.generation_config, generation_file(source))
     copy_processor(source, folder)
-    write_tokenizer(folder, tokenizer, local_folder(str(source.tokenizer_source), None), trusted)
+    write_tokenizer(folder, tokenizer, local_folder(str(source.tokenizer_source), None, TOKENIZER_FILES), trusted)
 
 
 def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str | None) -> Drift:
@@ -196,14 +196,13 @@ def _merged(module: nn.Module, leaf: str, layers: list[Any]) -> Tensor:
 def _with_tying(model: Any, base: StoredModel, weights: dict[str, Tensor]) -> Any:
     """The merged model's config. Weights that were tied, and are still equal, become one again in `weights`."""
     config, first = copy.deepcopy(model.config), dict[int, str]()
-    for name, value in base.weights.items():
-        other = first.setdefault(id(value), name)
-        if weights[name] is weights[other]:
-            continue
-        if torch.equal(value_of(weights[name]), value_of(weights[other])):
-            weights[name] = weights[other]
-            continue
-        console.notice("The adapter changes the head and the embedding differently, so they are no longer tied.")
-        for part in (config, config.get_text_config(decoder=True)):
-            part.tie_word_embeddings = False
+    tied = {name: other for name, value in base.weights.items() if (other := first.setdefault(id(value), name)) != name}
+    pairs = ((weights[name], weights[other]) for name, other in tied.items())
+    if all(one is other or torch.equal(value_of(one), value_of(other)) for one, other in pairs):
+        weights |= {name: weights[other] for name, other in tied.items()}
+        return config
+    console.notice("The adapter changes weights that were tied in different ways, so they are no longer tied.")
+    weights |= {name: lazily(weights[name], Tensor.contiguous) for name in tied}  # the one setting unties them all
+    for part in (config, config.get_text_config(decoder=True)):
+        part.tie_word_embeddings = False
     return config

@@ -15,7 +15,14 @@ from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
-from truetune.model.quantization import check_quantization, make_steady, quantization_config, weight_count
+from truetune.model.quantization import (
+    check_quantization,
+    is_quantized,
+    make_steady,
+    quantization_config,
+    stored_bits,
+    weight_count,
+)
 from truetune.model.source import ModelSource
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
 from truetune.model.weight_files.downloads import weight_files
@@ -151,6 +158,12 @@ def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype
     quantizer = getattr(model, "hf_quantizer", None)
     if settings.trains and quantizer is not None and not quantizer.is_trainable:
         raise InputError(f"{source.base} is quantised in a format that has no backward pass. Name the original model.")
+    if stored_bits(source.config):  # transformers leaves its other weights in the type that they are stored in
+        exact = tuple(model._get_dtype_plan(dtype))
+        for name, parameter in model.named_parameters():
+            plain = parameter.is_floating_point() and not is_quantized(parameter) and all(parameter.stride())
+            if plain and not any(part in name for part in exact):
+                parameter.data = parameter.data.to(dtype)
     make_steady(model, dtype)
     stacked = sum(
         p.numel() for name, p in model.named_parameters() if "expert" in name and p.ndim == 3 and "lora" not in name

@@ -20,7 +20,7 @@ from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
 from truetune.model.source import ModelSource, find_file
 from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
-from truetune.model.streaming.folder import write_generation_config, write_json, write_model
+from truetune.model.streaming.folder import TOKENIZER_FILES, write_generation_config, write_json, write_model
 from truetune.model.streaming.verification import LoadsDifferently, verify_adapter, verify_model
 from truetune.model.weight_files import fingerprints
 from truetune.model.weight_files.downloads import local_folder
@@ -93,7 +93,7 @@ def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: 
             processor.write_overrides(folder)
         name = settings.tokenizer or source.tokenizer_source
         revision = settings.model_revision if name == settings.model else None
-        origin = local_folder(name, revision) if name and not Path(name).is_file() else None
+        origin = local_folder(name, revision, TOKENIZER_FILES) if name and not Path(name).is_file() else None
         write_tokenizer(folder, tokenizer, origin, settings.trust_remote_code)
 
 

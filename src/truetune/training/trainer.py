@@ -113,7 +113,12 @@ class Trainer:
             self._calls = []
         limit = self.settings.max_grad_norm
         clip = min(1.0, limit / (metrics["grad_norm"] + 1e-6)) if limit else 1.0
-        self.engine.update(float(learning_rate), clip * factor)
+        try:
+            self.engine.update(float(learning_rate), clip * factor)
+        except RuntimeError as error:  # unfused optimizers refuse a step size past fp32's range
+            if "without overflow" not in str(error):
+                raise
+            raise RunError(f"Step {self.steps + 1}'s update is not finite. Lower learning_rate.") from None
         if self._balancer:
             self._balancer.update()
         self.steps += 1

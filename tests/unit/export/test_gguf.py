@@ -293,3 +293,29 @@ def test_an_added_token_beyond_the_embedding_is_left_out_and_said(tmp_path):
         result = truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")
     assert any("<image>" in notice for notice in notices)
     assert len(gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.tokens"].contents()) == rows
+
+
+def test_gemma_needs_no_method_that_gguf_0_17_lacks(tmp_path, monkeypatch):
+    for name in ("add_sliding_window_pattern", "add_rope_freq_base_swa"):
+        monkeypatch.delattr(gguf.GGUFWriter, name, raising=False)
+    saved_family(tmp_path, "gemma3_text")
+    fields = gguf.GGUFReader(
+        truetune.export(tmp_path / "model", tmp_path / "out", "gguf").path / "model-f16.gguf"
+    ).fields
+    assert fields["gemma3.attention.sliding_window_pattern"].contents() == 2
+    assert fields["gemma3.rope.freq_base_swa"].contents() == 10_000
+
+
+def test_the_drift_is_that_of_the_file(tmp_path, monkeypatch):
+    saved_family(tmp_path, "llama")
+    write = gguf.GGUFWriter.write_tensor_data
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", lambda writer, data: write(writer, data[::-1].copy()))
+    assert truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf").drift.kl > 0.1
+
+
+def test_a_reward_model_is_refused(tmp_path):
+    model, _ = saved_family(tmp_path, "llama")
+    model.config.update({"architectures": ["LlamaForSequenceClassification"], "num_labels": 1})
+    model.config.save_pretrained(tmp_path / "model")
+    with pytest.raises(truetune.InputError, match="is a reward model"):
+        truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")

@@ -1,5 +1,6 @@
 """The real huggingface_hub client, against a server on loopback."""
 
+import contextlib
 import json
 import shlex
 import shutil
@@ -11,7 +12,10 @@ from transformers import AutoModelForCausalLM
 import truetune
 from tests.helpers.local_servers import Hub
 from tests.helpers.tiny import sft_rows, write_jsonl
+from truetune import console
 from truetune.cli.export import main
+from truetune.export import hub as uploads
+from truetune.model.weight_files.downloads import weight_files
 from truetune.runs.folder import RunFolder
 
 pytest_plugins = ["tests.helpers.export_runs"]
@@ -23,12 +27,17 @@ MODEL_FILES = {"README.md", "chat_template.jinja", "generation_config.json", "to
 def hub(monkeypatch, tmp_path):
     server = Hub()
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setenv("HF_TOKEN", Hub.WRITER)
     yield server
+    server.answering.set()
     server.shutdown()
     server.server_close()
 
@@ -64,7 +73,9 @@ def test_only_the_model_leaves_the_machine(hub, talker, tmp_path):
 
 def test_a_failed_push_loses_nothing_and_its_command_repeats_it(hub, pushing, tiny_llama):
     hub.refuse_commits = True
-    with pytest.raises(truetune.RunError, match="The model is safe") as failure:
+    with pytest.raises(
+        truetune.RunError, match=r"403: Private repository storage limit reached\.\nThe model is safe"
+    ) as failure:
         truetune.train(**pushing)
     assert RunFolder(pushing["output_dir"]).state().status == "finished"
     hub.refuse_commits = False
@@ -117,3 +128,30 @@ def test_a_request_that_cannot_succeed_creates_and_writes_nothing(hub, tiny_llam
         with pytest.raises(truetune.InputError, match="may not write"):
             truetune.export(tiny_llama, to=to, push_to_hub=True, hub_model_id="me/tuned")
     assert not hub.repos and not list(tmp_path.iterdir())
+
+
+def test_a_silent_server_is_not_waited_for(hub, tiny_llama, monkeypatch):
+    hub.answering.clear()
+    monkeypatch.setattr(uploads, "_ANSWER_SECONDS", 0.1)
+    with pytest.raises(truetune.InputError, match="did not answer within"):
+        truetune.export(tiny_llama, push_to_hub=True, hub_model_id="me/tuned")
+
+
+def test_a_download_shows_its_progress_and_a_refusal_its_reason(hub, monkeypatch):
+    shards = {"a.safetensors": bytes(3 << 20), "b.safetensors": bytes(2 << 20)}
+    index = json.dumps({"weight_map": {name: name for name in shards}}).encode()
+    for name, refusal in (("me/large", None), ("me/closed", "Your download quota is used up")):
+        hub.repos[name] = {"files": shards | {"model.safetensors.index.json": index}, "refusal": refusal}
+    bars = {}
+
+    @contextlib.contextmanager
+    def progress(label, total, done):
+        bars[label] = [done, total]
+        yield lambda amount: bars[label].__setitem__(0, bars[label][0] + amount)
+
+    monkeypatch.setattr(console, "progress", progress)
+    with console.quiet_libraries():
+        assert [file.read_bytes() for file in weight_files("me/large", None)] == list(shards.values())
+    assert list(bars.values()) == [[3, 3], [2, 2]] and "b.safetensors (2 of 2)" in list(bars)[1]
+    with pytest.raises(truetune.InputError, match="Your download quota is used up"):
+        weight_files("me/closed", None)

@@ -1,15 +1,21 @@
-"""The real tracker libraries, offline."""
+"""The real tracker libraries, offline or against a server on loopback."""
 
 import errno
 import json
+import re
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 import truetune
 from tests.helpers.tiny import sft_rows, step_lines, write_jsonl
 from truetune import console
+from truetune.reporting import trackers
 from truetune.runs.folder import RunFolder
+from truetune.settings import Settings
 
 
 @pytest.fixture
@@ -85,3 +91,45 @@ def test_a_failing_tracker_never_stops_training(settings, monkeypatch):
         truetune.train(**settings, report_to=["wandb", "tensorboard"])
     assert len(step_lines(settings["output_dir"])) == 3
     assert [notice.split()[0] for notice in notices if " is off " in notice] == ["wandb", "tensorboard"]
+
+
+class StartsRunsOnly(BaseHTTPRequestHandler):
+    """Answers the queries that start a run, and is down for all else."""
+
+    def do_POST(self):
+        asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        project = {"id": "p", "name": "truetune", "entity": {"id": "e", "name": "me"}}
+        run = {"id": "r", "name": "run", "displayName": "run", "project": project}
+        data = {
+            "viewer": {"id": "v", "entity": "me", "username": "me"},
+            "upsertBucket": {"bucket": run, "inserted": True},
+        }
+        data |= {"project": {"run": {"stopped": False}}, "serverInfo": {"features": []}}
+        body = json.dumps({"data": data}).encode()
+        self.send_response(
+            200 if "graphql" in self.path and re.search(b"(?i)viewer|upsertBucket|resume|serverInfo", asked) else 503
+        )
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_a_wandb_server_that_is_down_at_the_end_is_not_waited_for(wandb, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), StartsRunsOnly) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_RUN_ID", "run")
+        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        monkeypatch.setattr(trackers, "_WANDB_FINISH_SECONDS", 1)
+        with (
+            console.recorded_notices() as notices,
+            trackers.Trackers(Settings(report_to=("wandb",)), tmp_path) as opened,
+        ):
+            opened.log({"step": 1, "loss": 1.0})
+        server.shutdown()
+    (notice,) = notices
+    assert list(Path(notice.partition("wandb sync ")[2]).glob("*.wandb")), notice

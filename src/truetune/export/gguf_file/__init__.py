@@ -15,6 +15,7 @@ from truetune.export.gguf_file.ollama import modelfile
 from truetune.export.gguf_file.vocabulary import adds_bos, describe_stop_tokens, describe_vocabulary
 from truetune.export.gguf_file.weights import Weights, rounded_like_gguf
 from truetune.export.merge import Merged
+from truetune.model.classifier import is_classifier
 from truetune.model.stop_tokens import stop_token_ids
 
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
@@ -28,16 +29,16 @@ def choose_writer(
     config: Any, tokenizer: Any, converter: str | Path | None, chat: bool
 ) -> Callable[[Merged, Any, Path, str], Drift]:
     """llama.cpp's converter if it is installed, else our own writer. Refuses a model before its weights are read."""
+    if is_classifier(config):
+        raise InputError(
+            "This is a reward model, which gives scores and not text, so it has no GGUF. Use --format merged."
+        )
     script = llama_cpp.find(converter)
     refusal = _refusal(config, tokenizer, chat)
     if refusal and not script:
         raise InputError(f"{refusal} llama.cpp's own converter may know it: clone llama.cpp, and pass --converter DIR.")
 
     def write(merged: Merged, tokenizer: Any, folder: Path, dtype: str) -> Drift:
-        if merged.model.get_output_embeddings() is None:
-            raise InputError(
-                f"{merged.saved.name} gives scores, not tokens, so it is not written as GGUF. Use --format merged."
-            )
         file = folder / f"model-{dtype}.gguf"
         stops = stop_token_ids(merged.model.generation_config)
         if written := script and _converted(script, merged, tokenizer, file, dtype, must=bool(refusal or converter)):

@@ -55,7 +55,7 @@ def load_adapter(model: Any, source: ModelSource) -> Any:
         if config.is_prompt_learning:
             raise ValueError("it is a learned prompt, and not a change to the weights")
         config.inference_mode, config.base_model_name_or_path = False, source.base
-        renamed = fit_to_model(config, model)
+        renamed = fit_to_model(config, model, source)
         adapted = with_config(model, config, source)
         keep_in_fp32(adapted)
         report = adapted.load_adapter(

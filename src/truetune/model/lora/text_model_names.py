@@ -10,10 +10,14 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from truetune.model.source import ModelSource
+from truetune.model.weight_files.downloads import ADAPTER, weight_files
+from truetune.model.weight_files.tensor_files import open_tensors
+
 _SHORT, _LONG = "model.", "model.language_model."
 
 
-def fit_to_model(config: Any, model: Any) -> dict[str, str] | None:
+def fit_to_model(config: Any, model: Any, source: ModelSource) -> dict[str, str] | None:
     """Lengthen the names in an adapter's config. Returns peft's `key_mapping` for its weights."""
     if not _has_two_forms(model):
         return None
@@ -25,7 +29,8 @@ def fit_to_model(config: Any, model: Any) -> dict[str, str] | None:
     for setting in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
         if isinstance(values := getattr(config, setting, None), dict):
             setattr(config, setting, {re.sub(short, _LONG, name): value for name, value in values.items()})
-    if config.task_type == "CAUSAL_LM" and not getattr(config, "auto_mapping", None):
+    keys = open_tensors(weight_files(str(source.adapter), source.adapter_revision, ADAPTER))
+    if all(re.search(f"{short}|^lm_head", key.removeprefix("base_model.model.")) for key in keys):
         _leave_out_other_modalities(config, model)
     return {short: _LONG}
 
@@ -42,13 +47,11 @@ def make_portable(config: Any, model: Any) -> None:
 
 
 def add_short_names(file: Path, model: Any) -> None:
-    """peft renames LoRA matrices as it loads them, but not whole modules or token rows. Those get both names."""
+    """peft does not rename an adapter's weights as transformers does a model's, so each is stored under both names."""
     if _has_two_forms(model):
         weights = load_file(file)
-        others = {key: value for key, value in weights.items() if _LONG in key and ".lora_" not in key}
-        if others:
-            weights |= {key.replace(_LONG, _SHORT): value for key, value in others.items()}
-            save_file({key: value.clone() for key, value in weights.items()}, file, {"format": "pt"})
+        weights |= {key.replace(_LONG, _SHORT): value for key, value in weights.items()}
+        save_file({key: value.clone() for key, value in weights.items()}, file, {"format": "pt"})
 
 
 def _has_two_forms(model: Any) -> bool:

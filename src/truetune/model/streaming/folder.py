@@ -39,7 +39,8 @@ def write_model(
     cast_unchanged: bool = False,
 ) -> None:
     """All but the tokenizer and the generation config. `model` gives the config and the names."""
-    base, stored = local_folder(source.base, source.revision), open_tensors(weight_files(source.base, source.revision))
+    stored = open_tensors(weight_files(source.base, source.revision, download=False))  # as they were loaded
+    base = local_folder(source.base, source.revision)
     if base is None or not stored:
         raise InputError(f"The files of {source.base} are gone.")
     text = (base / "config.json").read_text(encoding="utf-8")

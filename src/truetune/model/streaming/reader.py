@@ -55,7 +55,7 @@ class StoredModel:
         own = self._model.state_dict(keep_vars=True)
         like = shell(self._kind, self._config).state_dict() if self.quantized else own
         groups, _ = group_tensors(self._model, self.tensors, self._model.deferred.weight_mapping or ())
-        stored = {
+        stored: dict[str, Tensor] = {
             name: LazyTensor(like[name].shape, like[name].dtype, partial(self._read, group, name))
             for group in groups
             for name in group.names

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -22,9 +23,11 @@ WEIGHT_PATTERNS = (
 )
 
 
-def weight_files(name: str, revision: str | None, choices: tuple[str, ...] = MODEL) -> list[Path]:
-    """The files that `from_pretrained` reads the weights from. None, if there are none of the usual names."""
-    first = next(filter(None, (_fetch(name, each, revision, each) for each in choices)), None)
+def weight_files(
+    name: str, revision: str | None, choices: tuple[str, ...] = MODEL, download: bool = True
+) -> list[Path]:
+    """The files that `from_pretrained` reads the weights from. Empty if none has a usual name."""
+    first = next(filter(None, (_fetch(name, each, revision, each, download) for each in choices)), None)
     if first is None or first.suffix != ".json":
         return [first] if first else []
     try:
@@ -33,33 +36,37 @@ def weight_files(name: str, revision: str | None, choices: tuple[str, ...] = MOD
         raise InputError(f"Cannot load the weights of {name}: {first.name} is damaged ({first_line(error)}).") from None
     found = []
     for number, shard in enumerate(shards, 1):
-        if (file := _fetch(name, shard, revision, f"{shard} ({number} of {len(shards)})")) is None:
+        if (file := _fetch(name, shard, revision, f"{shard} ({number} of {len(shards)})", download)) is None:
             raise InputError(f"Cannot load the weights of {name}: {shard}, which {first.name} lists, is missing.")
         found.append(file)
     return found
 
 
-def local_folder(name: str, revision: str | None) -> Path | None:
+def local_folder(name: str, revision: str | None, only: Sequence[str] = ("*",)) -> Path | None:
     """The folder itself, or the Hub cache's, with the files that are not weights in it."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     with suppress(Exception):  # with no network, what is cached serves
-        return Path(snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHT_PATTERNS, "*/*"]))
+        left = [*WEIGHT_PATTERNS, "*/*"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(only), ignore_patterns=left))
     with suppress(Exception):
         return Path(hf_hub_download(name, "config.json", revision=revision, local_files_only=True)).parent
     return None
 
 
-def _fetch(name: str, filename: str, revision: str | None, label: str) -> Path | None:
+def _fetch(name: str, filename: str, revision: str | None, label: str, download: bool) -> Path | None:
     if Path(name).is_dir() or Path(name).is_absolute():
         return file if (file := Path(name, filename)).is_file() else None
     try:
         with ExitStack() as bars:
             bar: Any = partial(_Bar, bars, f"Downloading {label}, MiB")
-            return Path(hf_hub_download(name, filename, revision=revision, tqdm_class=bar))
-    except (EntryNotFoundError, LocalEntryNotFoundError):
-        return None
+            return Path(
+                hf_hub_download(name, filename, revision=revision, tqdm_class=bar, local_files_only=not download)
+            )
     except Exception as error:  # the client raises its own errors, those of its HTTP library, and OSError
+        refused = isinstance(error, LocalEntryNotFoundError) and server_message(error)
+        if isinstance(error, EntryNotFoundError) and not refused:
+            return None
         raise InputError(
             f"Cannot download {filename} of {name}: {server_message(error) or first_line(error)}\n"
             "The files that are complete are kept, and the same command goes on from them."

@@ -34,7 +34,7 @@ class LazyTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: "Callable[[], Tensor] | _Value") -> Any:
-        tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
         tensor._value = compute if isinstance(compute, _Value) else _Value(compute)
         return tensor
 
