@@ -17,6 +17,7 @@ from truetune.data.sources.opening import with_defaults
 from truetune.data.tokenized_sources import Loaded, load
 from truetune.errors import InputError
 from truetune.settings import Settings, Source
+from truetune.tree import Examples
 
 _SAMPLE_PROMPTS = 3
 _TEXT_PROMPT_TOKENS = 16
@@ -38,6 +39,8 @@ def with_files(settings: Settings) -> Settings:
 def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> RunData:
     """May give `tokenizer` a chat template and new tokens. Several processes can call it at once."""
     token_files = uses_token_files(settings.data)
+    if any(source.name for source in settings.eval_data) and (token_files or uses_token_files(settings.eval_data)):
+        raise InputError("eval_data cannot have names in a run with Megatron files. Leave the names out.")
     if settings.eval_data and token_files != uses_token_files(settings.eval_data):
         return _prepare_apart(settings, tokenizer, vocab_size)
     if token_files:
@@ -58,6 +61,7 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
             " ".join(part.store.facts["columns_fingerprint"] for part in parts).encode()
         ).hexdigest(),
         eval=interleaved(held_out) if held_out else None,
+        named_eval=_by_name(held_out),
         stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
         skipped=[row for part in parts for row in part.store.skipped()],
@@ -87,6 +91,12 @@ def _prepare_apart(settings: Settings, tokenizer: Any, vocab_size: int | None) -
     held_out = prepare(alone, tokenizer, vocab_size)
     fingerprint = hashlib.sha256(f"{train.fingerprint} {held_out.fingerprint}".encode()).hexdigest()
     return replace(train, eval=held_out.train, fingerprint=fingerprint, skipped=train.skipped + held_out.skipped)
+
+
+def _by_name(held_out: list[Selection]) -> dict[str, Examples]:
+    names = dict.fromkeys(each.part.source.name or "" for each in held_out)
+    parts = {name: [each for each in held_out if (each.part.source.name or "") == name] for name in names}
+    return {name: interleaved(selections) for name, selections in parts.items()} if any(names) else {}
 
 
 def _fingerprint(train: list[Selection], held_out: list[Selection], config: DataConfig) -> str:

@@ -50,6 +50,7 @@ class RunData:
     columns_fingerprint: str = ""  # of the per-token columns, which only a custom loss reads
     eval: Examples | None = None
     test: Examples | None = None
+    named_eval: dict[str, Examples] = field(default_factory=dict)  # the parts of `eval`, if any has a name; "" has none
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
     skipped: list[dict[str, Any]] = field(default_factory=list)  # malformed rows: file, line, cause

@@ -48,6 +48,10 @@ def build_optimizer(
             if getattr(config, ignored) != getattr(OptimizerConfig, ignored):
                 notice(f"{ignored} is ignored: optim is sgd.")
         return torch.optim.SGD(groups, lr=config.learning_rate)
+    if name == "adafactor":  # as transformers' Trainer sets it up
+        from transformers.optimization import Adafactor
+
+        return Adafactor(groups, lr=config.learning_rate, scale_parameter=False, relative_step=False)
     betas = config.adam_beta1, config.adam_beta2
     adam: dict[str, Any] = {"lr": config.learning_rate, "betas": betas, "eps": config.adam_epsilon}
     fused = True if device.type in _FUSED_DEVICES and config.fast_paths else None

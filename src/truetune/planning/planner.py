@@ -50,7 +50,7 @@ class Plan:
             ("parameters", f"{self.trained_parameters:,} trained of {self.parameters:,}"),
             ("objective", str(settings.objective)),
             *self.data,
-            ("steps", f"{self.steps:,} of {settings.batch_size} examples; about {self.tokens:,} tokens in all"),
+            ("steps", f"{self.steps:,} of {settings.step_size}; about {self.tokens:,} tokens in all"),
             ("layout", ", ".join([passes, *self.savings])),
             *((f"memory: {name}", gibibytes(size)) for name, size in self.parts.items()),
             ("peak memory", gibibytes(self.peak)),

@@ -1,7 +1,8 @@
-"""Weights & Biases and TensorBoard. A tracker that fails is dropped with a notice, and training goes on."""
+"""Weights & Biases, TensorBoard and MLflow. A tracker that fails is dropped with a notice; training goes on."""
 
 import os
 import shlex
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from truetune.runs.folder import RunFolder
 from truetune.settings import Settings, to_plain
 
 _WANDB_START_SECONDS, _WANDB_FINISH_SECONDS = 30, 60
+_MLFLOW_SECONDS = 30
 
 
 class _Tracker(Protocol):
@@ -125,6 +127,36 @@ class _WeightsAndBiases:
             )
 
 
+class _MLflow:
+    """Where it logs is MLflow's own choice: MLFLOW_TRACKING_URI."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own 7 would hold a step for minutes
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(_MLFLOW_SECONDS))
+        self._mlflow = require("mlflow", "mlflow", "report_to mlflow")
+        client = self._client = self._mlflow.MlflowClient()
+        if not (file := folder / "mlflow" / "run-id").is_file():  # kept, so that a resumed run continues the same one
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "truetune"
+            experiment = (
+                found.experiment_id
+                if (found := client.get_experiment_by_name(name))
+                else client.create_experiment(name)
+            )
+            run = client.create_run(experiment, run_name=settings.run_name or folder.resolve().name).info.run_id
+            changed = to_plain(settings, only_changed=True).items()
+            client.log_batch(run, params=[self._mlflow.entities.Param(key, str(value)[:500]) for key, value in changed])
+            files.write_text(file, run)
+        self._run = file.read_text(encoding="utf-8").strip()
+        client.update_run(self._run, "RUNNING")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        now = int(time.time() * 1000)
+        self._client.log_batch(self._run, [self._mlflow.entities.Metric(*entry, now, step) for entry in values.items()])
+
+    def close(self, failed: bool) -> None:
+        self._client.set_terminated(self._run, "FAILED" if failed else "FINISHED")
+
+
 def _wandb_id(folder: Path) -> str:
     """Kept in the run's folder, so that a resumed run continues the same wandb run, even from another place."""
     file = folder / "wandb" / "run-id"
@@ -133,4 +165,8 @@ def _wandb_id(folder: Path) -> str:
     return file.read_text(encoding="utf-8").strip()
 
 
-_TRACKERS: dict[str, Callable[[Settings, Path], _Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
+_TRACKERS: dict[str, Callable[[Settings, Path], _Tracker]] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _WeightsAndBiases,
+    "mlflow": _MLflow,
+}

@@ -196,4 +196,5 @@ def _is_kept(line: dict[str, Any], step: int) -> bool:
 def saved_evaluation(metrics: list[dict[str, Any]], best: bool) -> dict[str, Any] | None:
     """The evaluation of the model that a run saves: its best, or its last."""
     evaluations = [line for line in metrics if "eval_loss" in line]
+    evaluations = [line for line in evaluations if line["step"]] or evaluations  # the start is never the result
     return min(evaluations, key=lambda line: line["eval_loss"] if best else -line["step"], default=None)

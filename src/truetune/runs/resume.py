@@ -4,16 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune import console
 from truetune.errors import InputError
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import inputs
 from truetune.runs.folder import RunFolder
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings, to_plain
 from truetune.settings.groups.layout import CHECKPOINTING
+from truetune.settings.resolved import resolve
 from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer")
+_LENGTH = ("num_train_epochs", "max_steps", "warmup_steps", "eval_steps")  # the last two may be shares of it
 _LAYOUT = ("device", "nproc", "fsdp", "tensor_parallel_size", "pipeline_parallel_size", "deepspeed", "packing")
 
 
@@ -30,9 +34,11 @@ def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
 def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> None:
     now, earlier = to_plain(setup.settings), to_plain(folder.settings())
     changed = [name for name in FIELDS if now[name] != earlier[name] and not FIELDS[name].metadata["free"]]
+    if trains and is_longer(setup, folder):
+        changed = [name for name in changed if name not in _LENGTH]
     same_data = setup.data.fingerprint == folder.state().data_fingerprint
     moved = not set(inputs.MODEL_SETTINGS).isdisjoint(changed)
-    uses_models = moved or not trains or folder.state().status != "finished"
+    uses_models = moved or not trains or folder.state().status != "finished" or is_longer(setup, folder)
     other_models = inputs.changed_inputs(folder, setup.settings, setup.source) if uses_models else []
     same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.source.base).exists())
     differences = [
@@ -54,6 +60,28 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
             f"{folder.path} holds another run, which is left as it is:{listed}\n"
             f"Choose another output_dir, or go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
         )
+
+
+def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
+    return setup.plan.total_steps > folder.state().total_steps > 0
+
+
+def say_extended(setup: RunSetup, folder: RunFolder) -> None:
+    """A run that is asked for more steps goes on from its last checkpoint."""
+    state, saved = folder.state(), max(folder.checkpoint_steps(), default=0)
+    if state.status == "finished" and saved < (state.total_steps if state.last_step is None else state.last_step):
+        raise InputError(
+            f"{folder.path} kept no checkpoint of its last step, so its optimizer's state is gone. "
+            f"Start a new run from its weights: --model {folder.path}, with another output_dir."
+        )
+    total = setup.plan.total_steps
+    rate = learning_rate_schedule(resolve(ScheduleConfig, setup.settings), total)(saved + 1)
+    last = [line["learning_rate"] for line in folder.metrics() if line["step"] == saved and "learning_rate" in line]
+    console.notice(
+        f"The run is extended from {state.total_steps:,} to {total:,} steps, with its optimizer state and data order. "
+        f"The schedule is now that of a run of {total:,} steps, so step {saved + 1:,} has the learning rate {rate:.3g}"
+        + (f", after {last[-1]:.3g}." if last else ".")
+    )
 
 
 def revisit_finished(setup: RunSetup, folder: RunFolder) -> None:

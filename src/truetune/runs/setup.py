@@ -1,11 +1,11 @@
 """All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from truetune import console
-from truetune.data.order import StepPlan
+from truetune.data.order import StepPlan, TokenStepPlan, example_sizes
 from truetune.data.preparation import prepare
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
@@ -115,6 +115,21 @@ def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> 
     return len(tokenizer) if settings.from_scratch else max(len(tokenizer), source.text_config.vocab_size)
 
 
+def _step_plan(settings: Settings, data: RunData) -> StepPlan:
+    shared: dict[str, Any] = {"size": len(data.train), "seed": settings.seed, "shuffle": settings.shuffle}
+    shared |= {"epochs": settings.num_train_epochs, "max_steps": settings.max_steps}
+    shared["endless"] = getattr(data.train, "endless", False)
+    summary, tokens = data.summary, settings.batch_tokens
+    if not tokens:
+        return StepPlan(batch_size=int(settings.batch_size or 1), **shared)
+    if tokens < summary.largest:
+        console.notice(f"An example of {summary.largest:,} tokens is above batch_tokens, and makes a step of its own.")
+    if summary.tokens > (summary.examples - len(settings.data)) * summary.largest:  # equal windows need no index
+        return StepPlan(batch_size=max(tokens // summary.largest, 1), **shared)
+    mean = max(round(tokens * summary.examples / summary.tokens), 1)
+    return TokenStepPlan(batch_size=mean, tokens=tokens, sizes=partial(example_sizes, data.train), **shared)
+
+
 def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> RunSetup:
     settings.need("model", "data")
     settings, source, tokenizer = open_model(settings, loaded)
@@ -124,19 +139,12 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
     source = for_images(source, settings, tokenizer, data.has_images)
     width = getattr(source.text_config, "hidden_size", 0)
     settings = defaults.for_objective(settings, data.objective, data_ranks, width)
-    needs_evaluation = settings.changed("eval_steps", "load_best_model_at_end", "early_stopping_patience")
+    needs_evaluation = settings.changed(
+        "eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience"
+    )
     if settings.trains and data.eval is None and needs_evaluation:
         raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")
-    assert settings.batch_size is not None
-    plan = StepPlan(
-        size=len(data.train),
-        batch_size=settings.batch_size,
-        seed=settings.seed,
-        shuffle=settings.shuffle,
-        epochs=settings.num_train_epochs,
-        max_steps=settings.max_steps,
-        endless=getattr(data.train, "endless", False),
-    )
+    plan = _step_plan(settings, data)
     settings = defaults.for_length(settings, plan.total_steps)
     if settings.trains:
         learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit

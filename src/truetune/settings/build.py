@@ -22,6 +22,10 @@ FORMAT_VERSION = 1
 # Two ways to say one thing. An override in one way replaces what the file says in the other.
 _FORMS = (
     ({"batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}),
+    (
+        {"batch_tokens", "batch_tokens_per_device"},
+        {"batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"},
+    ),
     ({"num_train_epochs"}, {"max_steps"}),
     ({"eval_data"}, {"eval_fraction"}),
 )

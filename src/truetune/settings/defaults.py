@@ -37,11 +37,13 @@ def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int 
     if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
         per_device = settings.per_device_train_batch_size or 8  # Hugging Face's default
         batch_size = per_device * (settings.gradient_accumulation_steps or 1) * data_ranks
-    step_tokens = (settings.batch_size or batch_size) * (settings.max_length or 0)
+    if settings.batch_tokens and settings.batch_tokens_per_device:
+        settings = replace(settings, batch_tokens=settings.batch_tokens * data_ranks, batch_tokens_per_device=False)
+    step_tokens = settings.batch_tokens or (settings.batch_size or batch_size) * (settings.max_length or 0)
     optim = settings.optim or _default_optimizer(settings, objective, step_tokens / max(width, 1))
     return _filled(
         replace(settings, objective=objective, per_device_train_batch_size=None, gradient_accumulation_steps=None),
-        batch_size=batch_size,
+        batch_size=None if settings.batch_tokens else batch_size,
         optim=optim,
         precision="bf16" if optim == "adamw_kahan" else None,
         quantize_experts=settings.quantized or None,
@@ -57,7 +59,13 @@ def for_length(settings: Settings, total_steps: int) -> Settings:
     warmup = settings.warmup_steps
     if warmup is None:
         warmup = 0 if settings.lr_scheduler_type == "constant" else math.floor(_WARMUP_SHARE * total_steps)
-    return replace(settings, warmup_steps=math.ceil(round(warmup * total_steps, 9)) if warmup < 1 else int(warmup))
+    shares = {"warmup_steps": warmup} | {
+        name: getattr(settings, name) for name in settings.changed("eval_steps", "save_steps")
+    }
+    steps: dict[str, Any] = {
+        name: math.ceil(round(value * total_steps, 9)) if value < 1 else int(value) for name, value in shares.items()
+    }
+    return replace(settings, **steps | {"eval_steps": steps.get("eval_steps") or None})
 
 
 def with_absolute_paths(settings: Settings) -> Settings:

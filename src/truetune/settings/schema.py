@@ -35,6 +35,10 @@ class Settings(
     def trains(self) -> bool:
         return bool(self.max_steps or self.num_train_epochs)
 
+    @property
+    def step_size(self) -> str:
+        return f"up to {self.batch_tokens:,} tokens" if self.batch_tokens else f"{self.batch_size} examples"
+
     def changed(self, *names: str) -> list[str]:
         """Those of `names` that are not at their default."""
         return [name for name in names if getattr(self, name) != FIELDS[name].default]
@@ -53,6 +57,7 @@ ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.meta
 _DEPENDENT = {
     "lora_r": ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora"),
     "load_in_4bit": ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+    "batch_tokens": ("batch_tokens_per_device",),
     "fsdp": ("fsdp_cpu_offload",),
     "hub_model_id": ("push_to_hub",),
     "sample_prompts": ("sample_steps",),
@@ -61,6 +66,7 @@ _EXCLUSIVE = (
     ("load_in_4bit", "load_in_8bit"),
     ("batch_size", "per_device_train_batch_size"),
     ("batch_size", "gradient_accumulation_steps"),
+    *(("batch_tokens", name) for name in ("batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")),
     ("eval_data", "eval_fraction"),
     ("split", "eval_fraction"),
     ("router_bias_update_rate", "lora_r"),
@@ -79,7 +85,7 @@ def check_consistent(settings: Settings) -> None:
     for first, second in _EXCLUSIVE:
         if len(settings.changed(first, second)) == 2:
             raise InputError(f"{first} and {second} cannot be used together. Leave one out.")
-    for name in ("warmup_steps", "decay_steps"):
+    for name in ("warmup_steps", "decay_steps", "eval_steps", "save_steps"):
         if (steps := getattr(settings, name) or 0) > 1 and steps != int(steps):
             raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
     if settings.max_steps and not settings.num_train_epochs:
@@ -92,6 +98,8 @@ def check_consistent(settings: Settings) -> None:
         raise InputError(
             "optim adamw_kahan trains all weights in bf16, so it takes no other precision, lora_r or deepspeed."
         )
+    if settings.optim == "adafactor" and (sharding := settings.changed("fsdp", "tensor_parallel_size", "deepspeed")):
+        raise InputError(f"optim adafactor needs whole matrices, and {sharding[0]} divides them. Use optim adamw.")
     if settings.seed >= 2**32:
         raise InputError(f"seed must be below {2**32:,}.")
     if settings.label_smoothing >= 0.5:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -22,6 +23,7 @@ class Source:
     rows: Any = field(default=None, compare=False, repr=False)
     prompt_format: str | None = None
     system_prompt: str | None = None
+    name: str | None = None  # of an evaluation set that gets metrics of its own
 
     def to_plain(self) -> str | dict[str, Any]:
         given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
@@ -33,6 +35,10 @@ _KEYS = [entry.name for entry in fields(Source) if entry.name != "rows"]
 
 def parse_sources(name: str, value: Any) -> tuple[Source, ...]:
     """A path, a mapping with `path`, rows, a `Dataset`, a list of those, or Megatron's `WEIGHT PATH ...`."""
+    if name == "eval_data" and type(value) is dict and value and "path" not in value:  # sets by their names
+        value = [
+            each | {"name": key} if type(each) is dict else {"path": each, "name": key} for key, each in value.items()
+        ]
     if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
         return (_source(name, value),)
     weights, paths = value[::2], value[1::2]
@@ -58,6 +64,8 @@ def _source(name: str, value: Any) -> Source:
 def _described_source(name: str, entry: dict[str, Any]) -> Source:
     if unknown := [key for key in entry if key not in _KEYS]:
         raise InputError(f"{name}: a source has no key {unknown[0]!r}. Its keys are {', '.join(_KEYS)}.")
+    if (label := entry.get("name")) is not None and (name != "eval_data" or not re.fullmatch(r"[\w.-]+", str(label))):
+        raise InputError(f"{name}: {label!r:.40} cannot be a name. Only eval_data has names, of letters and digits.")
     if (weight := entry.get("weight")) is not None:
         if not _is_number(weight) or not 0 < float(weight) < math.inf:
             raise InputError(f"{name}: the weight of {entry['path']!r:.80} must be above 0, not {weight!r}.")

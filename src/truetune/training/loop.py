@@ -85,6 +85,8 @@ class Loop:
             console.say(f"Resuming after step {self.progress.step:,}.")
         if self.world.is_main:
             self.folder.rewind(self.progress.step)
+        if self.settings.eval_on_start and self.plan.total_steps and not self.progress.step:
+            self._report(self.run.evaluate())
 
     def _remaining_steps(self) -> Iterator[StepBatch]:
         """On an accelerator, the next step's batches are built while this one runs."""
@@ -105,8 +107,8 @@ class Loop:
         settings, step = self.settings, self.progress.step
         last = step == self.plan.total_steps or self.stopped_by_callback
         best_before = self.progress.best_step
-        evaluation_due = step % (settings.eval_steps or self.plan.steps_per_epoch) == 0
-        if "eval" in self.run.held_out and (evaluation_due or last):
+        evaluation_due = step % settings.eval_steps == 0 if settings.eval_steps else self.plan.ends_epoch(step)
+        if self.run.evaluates and (evaluation_due or last):
             self._evaluate()
         samples_due = step % settings.sample_steps == 0 if settings.sample_steps else evaluation_due
         if settings.sample_prompts and samples_due and not last:
@@ -114,8 +116,8 @@ class Loop:
 
         ending = last or self.stopped_by_callback or self._out_of_patience()
         stopping = not ending and self.interrupted()
-        if settings.save_steps is None:
-            due = not ending and self.world.any(time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES)
+        if settings.save_steps is None:  # the last one lets a finished run go on
+            due = ending or self.world.any(time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES)
         else:
             due = bool(settings.save_steps) and (step % settings.save_steps == 0 or ending)
         keeps_best = settings.load_best_model_at_end or (settings.save_steps != 0 and not ending)

@@ -23,6 +23,8 @@ class Run:
         self.setup, self.world = setup, world
         plan, data, settings = setup.plan, setup.data, setup.settings
         held_out = {"eval": data.eval if data.eval is not None or plan.total_steps else data.train, "test": data.test}
+        if data.named_eval:  # their sums make up the whole set's, so nothing is computed twice
+            held_out |= {"eval": None} | {f"eval_{name}".rstrip("_"): part for name, part in data.named_eval.items()}
         self.held_out = {
             name: DatasetSteps(name, examples, setup.eval_plan(len(examples)))
             for name, examples in held_out.items()
@@ -55,7 +57,11 @@ class Run:
         self.source: StepSource = dataset
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
-        return evaluate(self.trainer, self.held_out[name])
+        return evaluate(self.trainer, name, [each for each in self.held_out.values() if each.name.startswith(name)])
+
+    @property
+    def evaluates(self) -> bool:
+        return any(name.startswith("eval") for name in self.held_out)
 
     def summary(self) -> list[tuple[str, str]]:
         setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
@@ -65,7 +71,7 @@ class Run:
         layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
         layers = getattr(setup.source.text_config, "num_hidden_layers", 0)
         layout = ", ".join([layout, *resolve(CheckpointConfig, settings).describe(layers)])
-        steps = f"{setup.plan.total_steps:,} of {settings.batch_size} examples; {settings.optim}, "
+        steps = f"{setup.plan.total_steps:,} of {settings.step_size}; {settings.optim}, "
         steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
         lines = [
             ("model", f"{settings.model}{' (new weights)' if settings.from_scratch else ''}"),

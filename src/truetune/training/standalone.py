@@ -32,7 +32,7 @@ from truetune.tree import Tree
 Value = TypeVar("Value")
 _SCHEDULE = ("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "decay_steps")
 _OF_THE_LOOP = (
-    *("data", "eval_data", "eval_fraction", "batch_size", "num_train_epochs", "shuffle"),
+    *("data", "eval_data", "eval_fraction", "batch_size", "batch_tokens", "num_train_epochs", "shuffle"),
     *(field.name for group in (EvaluationSettings, OutputSettings) for field in fields(group)),
 )
 _ANY_NUMBER = 1 << 20  # of tokens in a call

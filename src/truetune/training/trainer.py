@@ -16,6 +16,7 @@ from truetune.distributed.world import World
 from truetune.errors import InputError, RunError
 from truetune.kernels.cuda import allow_tf32
 from truetune.model.experts.bias import BiasBalancer
+from truetune.model.neftune import add_embedding_noise
 from truetune.objectives import Objective
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.optim.loss_scaling import LossScale
@@ -74,6 +75,10 @@ class Trainer:
         rate = self.settings.router_bias_update_rate if self.settings.trains else 0
         self._balancer = BiasBalancer(self.engine.scorer, rate) if rate else None
         self.sampler = PolicySampler(setup, self.engine)
+        if self.settings.neftune_noise_alpha and not setup.objective.dropout:
+            console.notice("neftune_noise_alpha is ignored: this objective compares passes, so it takes no noise.")
+        elif self.settings.neftune_noise_alpha:
+            add_embedding_noise(self.engine.scorer, self.settings.neftune_noise_alpha)
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
         self._discarded = False  # their gradients

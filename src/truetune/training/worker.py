@@ -58,7 +58,9 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         _check_setup(setup, world)
         if resuming:
             resume.check_same_run(setup, folder)
-            if folder.state().status == "finished":
+            if resume.is_longer(setup, folder):
+                resume.say_extended(setup, folder)
+            elif folder.state().status == "finished":
                 world.barrier()  # every rank has read the folder as it was
                 if world.is_main:
                     resume.revisit_finished(setup, folder)

@@ -11,6 +11,7 @@ OptimizerName = Literal[
     "adamw_torch",
     "adamw_torch_fused",
     "adamw_kahan",
+    "adafactor",
     "muon",
     "sgd",
     "paged_adamw_32bit",
@@ -37,6 +38,8 @@ class TrainingSettings:
     """Training"""
 
     batch_size: Positive | None = setting(None, "Examples a step, over all devices.", shown="16")
+    batch_tokens: Positive | None = setting(None, "Tokens a step, in whole examples, in place of `batch_size`.")
+    batch_tokens_per_device: bool = setting(False, "`batch_tokens` is for each device, as in other trainers' packing.")
     per_device_train_batch_size: Positive | None = setting(None, "Another way to give `batch_size`.")
     gradient_accumulation_steps: Positive | None = setting(None, "Multiplies `per_device_train_batch_size`.")
     num_train_epochs: Rate = setting(1.0, "Passes over the data. 0 only evaluates.", aliases=("epochs", "num_epochs"))
@@ -57,6 +60,7 @@ class TrainingSettings:
     adam_beta1: Fraction = setting(0.9, "Adam's first-moment decay.")
     adam_beta2: Fraction | None = setting(None, "Adam's second-moment decay.", shown="0.999; 0.95 from scratch")
     adam_epsilon: PositiveRate = setting(1e-8, "Adam's epsilon.")
+    neftune_noise_alpha: Rate = setting(0.0, "NEFTune: the size of the noise that is added to the embeddings.")
     max_grad_norm: Rate = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
     precision: Precision | None = setting(
         None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="bf16 where supported, else fp32"
@@ -67,7 +71,10 @@ class TrainingSettings:
 class EvaluationSettings:
     """Evaluation"""
 
-    eval_steps: Positive | None = setting(None, "Steps between evaluations.", shown="each epoch's end")
+    eval_steps: PositiveRate | None = setting(
+        None, "Steps between evaluations; below 1, a share of all steps.", shown="each epoch's end"
+    )
+    eval_on_start: bool = setting(False, "Also evaluate before the first step.")
     eval_max_batches: Positive | None = setting(None, "Evaluate on at most this many times `batch_size` examples.")
     load_best_model_at_end: bool = setting(False, "The result is the checkpoint with the lowest `eval_loss`.")
     early_stopping_patience: Positive | None = setting(None, "Stop after this many evaluations with no new best.")
