@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.helpers.tiny import make_tokenizer, save_model
+from truetune.files import cache_dir
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -20,7 +21,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["TRUETUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    cache, kernels = tmp_path_factory.mktemp("cache"), cache_dir() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)  # named by their source, and slow to compile
+    os.environ["TRUETUNE_CACHE"] = str(cache)
 
 
 @pytest.fixture(scope="session")

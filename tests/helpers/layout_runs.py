@@ -109,7 +109,8 @@ def saved_weights(result):
 
 
 def first_weights(result):
-    return _untrained(**{name: getattr(result.settings, name) for name in _DECIDE_THE_START})
+    head = {"objective": "reward"} if result.settings.objective == "reward" else {}
+    return _untrained(**head, **{name: getattr(result.settings, name) for name in _DECIDE_THE_START})
 
 
 @functools.cache

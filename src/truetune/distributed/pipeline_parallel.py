@@ -154,7 +154,7 @@ class Pipeline:
         self.link.entering = None if entering is None else entering.requires_grad_(torch.is_grad_enabled())
         if self.stage.is_last:
             return _Pass(batch, entering, receive(batch, self.scorer(batch)))  # type: ignore[arg-type]
-        with self.scorer.head_replaced(lambda _, hidden: hidden[:, :1, :1], lambda unread: unread):
+        with self.scorer.head_replaced(lambda _, hidden: hidden[..., :1], lambda unread: unread):
             return _Pass(batch, entering, self.scorer(batch, raw=True))
 
     def _backward(self, done: _Pass, gradient: Tensor | None) -> Tensor | None:

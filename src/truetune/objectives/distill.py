@@ -58,7 +58,7 @@ class Distill(Objective):
     def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
         from truetune.objectives.divergence import Divergence
 
-        head, given = passes.teacher_values(step, self)
+        head, given = passes.teacher_values(step)
         step.attached["head"] = Divergence(head, given, self.beta, self.temperature, self.sft_weight)
         return {}
 

@@ -38,7 +38,7 @@ class TopKTeacher:
 
     k: int
     temperature: float
-    tokens: int  # that the tokenizer has; the rest is padding
+    tokens: int  # that both models have; the rest is padding
 
     def __call__(self, hidden: Tensor, layer: "OutputLayer", batch: "Batch") -> Tensor:
         def top(states: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Passes(Protocol):
     def reference_log_probs(self, step: StepBatch) -> Tensor | None:
         """None while the model is still its own reference."""
 
-    def teacher_values(self, step: StepBatch, objective: Objective) -> tuple[Any, dict[int, Tensor]]:
+    def teacher_values(self, step: StepBatch) -> tuple[Any, dict[int, Tensor]]:
         """The teacher's head, and what it gives for the examples that this rank computes, by their places."""
 
 
@@ -96,7 +96,7 @@ class Objective:
         return None
 
     def teacher(self, tokens: int) -> Teacher | None:
-        """`tokens` is the size of the tokenizer."""
+        """`tokens` is the size of the vocabulary that both models have."""
         return None
 
     def reference_views(self, step: StepBatch) -> list[StepBatch]:

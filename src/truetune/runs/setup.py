@@ -15,6 +15,7 @@ from truetune.model.quantization import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
 from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
+from truetune.objectives.objective import Teacher
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs.images import for_images, with_processor
 from truetune.runs.lineage import as_trained
@@ -48,6 +49,10 @@ class RunSetup:
     def total_tokens(self) -> int:
         """Over the whole run, about."""
         return round(self.data.summary.tokens * self.plan.total_steps / self.plan.steps_per_epoch)
+
+    def teacher(self) -> Teacher | None:
+        name = self.settings.teacher_model
+        return self.objective.teacher(shared_vocabulary(self, name) if name else self.vocabulary)
 
     def fit_config(self) -> None:
         """A new model takes the vocabulary that the data has left the tokenizer with."""
@@ -94,21 +99,21 @@ def _with_head(settings: Settings, source: ModelSource, tokenizer: Any) -> Setti
     return replace(settings, objective=objective)
 
 
-def check_teacher(settings: Settings, tokenizer: Any) -> None:
-    """Before any weights load."""
-    if not (name := settings.teacher_model):
-        return
-    own = Settings(model=name, trust_remote_code=settings.trust_remote_code)
+def shared_vocabulary(setup: RunSetup, name: str) -> int:
+    """How many tokens both the model and its teacher have. No weights load."""
+    own = Settings(model=name, trust_remote_code=setup.settings.trust_remote_code)
     try:
-        theirs = load_tokenizer(own, resolve_source(own).tokenizer_source).get_vocab()
+        source = resolve_source(own)
+        theirs = load_tokenizer(own, source.tokenizer_source).get_vocab()
     except InputError as error:
         raise InputError(f"teacher_model: {str(error).removeprefix('model: ')}") from None
-    if differing := sorted(theirs.items() ^ tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+    if differing := sorted(theirs.items() ^ setup.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
         raise InputError(
-            f"teacher_model: {name} has another tokenizer than {settings.model} (they differ at token "
+            f"teacher_model: {name} has another tokenizer than {setup.settings.model} (they differ at token "
             f"{differing[0][1]}, {differing[0][0]!r}), so their distributions cannot be compared. Let it write the "
             f"answers, with `truetune generate --model {name} --data ROWS --output_file F`, and train on F by SFT."
         )
+    return min(setup.vocabulary, source.text_config.vocab_size)
 
 
 def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> int:
@@ -157,6 +162,5 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
             raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
     setup = RunSetup(settings, source, tokenizer, data, plan)
     setup.fit_config()
-    if setup.objective.teacher(len(tokenizer)):
-        check_teacher(settings, tokenizer)
+    setup.teacher()  # refuses one that does not match
     return setup

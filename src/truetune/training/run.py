@@ -11,6 +11,7 @@ from truetune.runs.setup import RunSetup
 from truetune.settings.resolved import resolve
 from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
+from truetune.training.own_answers import OwnAnswers
 from truetune.training.reference import Reference
 from truetune.training.sources import DatasetSteps
 from truetune.training.teacher import TeacherValues
@@ -46,7 +47,7 @@ class Run:
             reference.compute(reference.load_frozen())
             gc.collect()
         teacher = None
-        if wanted := setup.objective.teacher(len(setup.tokenizer)):
+        if wanted := setup.teacher():
             teacher = TeacherValues(wanted, setup, world)
             if wanted.stored_width and settings.trains:
                 steps = [step for source in (dataset, *self.held_out.values()) for step in source.distinct_steps()]
@@ -54,7 +55,7 @@ class Run:
             else:
                 teacher.load()
         self.trainer = Trainer.of(setup, world, reference, teacher)
-        self.source: StepSource = dataset
+        self.source: StepSource = OwnAnswers(dataset, self.trainer) if settings.lmbda else dataset
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
         return evaluate(self.trainer, name, [each for each in self.held_out.values() if each.name.startswith(name)])

@@ -20,7 +20,7 @@ from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
 from truetune.runs.images import for_images
-from truetune.runs.setup import RunSetup, check_teacher, open_model, vocabulary_size
+from truetune.runs.setup import RunSetup, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.groups.output import OutputSettings
@@ -117,7 +117,9 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     settings = defaults.for_length(defaults.for_objective(given, objective), given.max_steps or 0)
     setup = RunSetup(settings, source, tokenizer, data, StepPlan(1, int(settings.batch_size or 1)))
     setup.fit_config()
-    check_teacher(settings, tokenizer)
+    setup.teacher()  # refuses one that does not match
+    if given.changed("lmbda"):
+        console.notice("lmbda has no effect in a Trainer: pass it the rows that `sample` gives.")
     return on_device(setup, world), world, rows
 
 

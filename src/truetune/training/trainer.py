@@ -173,9 +173,9 @@ class Trainer:
         with self.reference_model() as passes:
             return passes.sequence_log_probs(step)
 
-    def teacher_values(self, step: StepBatch, objective: Objective) -> tuple[Any, dict[int, Tensor]]:
+    def teacher_values(self, step: StepBatch) -> tuple[Any, dict[int, Tensor]]:
         if self._teacher is None:
-            teacher = objective.teacher(len(self.tokenizer))
+            teacher = self.setup.teacher()
             assert teacher is not None
             self._teacher = TeacherValues(teacher, self.setup, self.world)
         places = [place for micro in self.passes.micro_batches(step) for place in micro.batch.examples]

@@ -88,3 +88,15 @@ def test_another_tokenizer_is_refused_before_any_weights_load(tiny_llama, tmp_pa
     make_model().config.save_pretrained(tmp_path)
     with pytest.raises(truetune.InputError, match=r"'pebble'.*truetune generate"):
         distil(tiny_llama, tmp_path, tmp_path / "run")
+
+
+def test_the_student_learns_on_its_own_samples(tiny_llama, teacher, tmp_path):
+    model, sequences = oracle.load(tiny_llama), []
+    for ids, trained in paths(tiny_llama):  # top_k 1 makes the samples greedy
+        prompt = ids[:, : int(trained.int().argmax()) + 1]
+        written = model.generate(prompt, max_new_tokens=6, do_sample=False)
+        sequences.append((written, torch.arange(1, written.shape[1])[None] >= prompt.shape[1]))
+    ours, theirs = (logits(each, sequences).log_softmax(1) for each in (model, oracle.load(teacher)))
+    loss = (ours.exp() * (ours - theirs.detach())).sum(1).mean()
+    run = distil(tiny_llama, teacher, tmp_path, lmbda=1, top_k=1, max_completion_length=6)
+    oracle.assert_step_matches(run, tiny_llama, loss, model)

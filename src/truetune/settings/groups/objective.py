@@ -50,4 +50,5 @@ class ObjectiveSettings:
         teacher_model: str | None = None
         teacher_quantization: str | None = None
         teacher_top_k: int | None = None
+        lmbda: float = 0.0
         label_smoothing: float = 0.0

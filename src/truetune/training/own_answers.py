@@ -1,0 +1,48 @@
+"""A data set's steps, with some of the answers written anew by the model that is training."""
+
+from typing import Any
+
+import numpy as np
+
+from truetune.errors import InputError
+from truetune.inference.sampling import Key, Prompt, sampling_of
+from truetune.step import StepBatch, StepSource
+from truetune.training.trainer import Trainer
+from truetune.tree import TokenPath, Tree
+
+
+class OwnAnswers:
+    prefetches = False
+
+    def __init__(self, source: StepSource, trainer: Trainer) -> None:
+        self._source, self._trainer, self._settings = source, trainer, trainer.settings
+        if reason := trainer.sampler.why_unavailable:
+            raise InputError(f"lmbda needs the student's samples. {reason}")
+
+    def step(self, number: int) -> StepBatch | None:
+        if (step := self._source.step(number)) is None:
+            return None
+        settings, trees = self._settings, list(step.trees)
+        draws = np.random.RandomState([settings.seed, number]).random_sample(len(trees))
+        prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < settings.lmbda}
+        groups = self._trainer.sampler.sample(list(prompts.values()), sampling_of(settings))
+        for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
+            trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
+            trees[at] = Tree((TokenPath.of([*prompt.ids, *completion.ids], trained),))
+        origins = [step.origin(at) for at in range(len(trees))]
+        return StepBatch.of(trees, origins, metrics={"sampled": len(prompts) / len(trees)})
+
+    def state(self, done: int) -> dict[str, Any]:
+        return self._source.state(done)
+
+    def restore(self, done: int, state: dict[str, Any]) -> None:
+        self._source.restore(done, state)
+
+    def _prompt(self, step: StepBatch, place: int, number: int) -> Prompt:
+        """What comes before the example's last answer."""
+        path, settings = step.trees[place].paths[-1], self._settings
+        start = int(np.flatnonzero(~path.trained[: path.targets[-1]])[-1]) + 1
+        if start == 1:
+            raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
+        room = min(int(settings.max_length or 0) - start, sampling_of(settings).max_completion_length)
+        return Prompt(path.tokens[:start].tolist(), key=Key(settings.seed, number, place), max_completion_length=room)
