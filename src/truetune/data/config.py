@@ -13,6 +13,8 @@ class DataConfig:
     dataset_split: str = ""
     dataset_revision: str = ""
     columns: dict[str, str] = field(default_factory=dict)
+    prompt_format: str = ""
+    system_prompt: str = ""
     objective: str = ""  # empty until the rows have chosen it
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_length: int = 2048

@@ -1,4 +1,4 @@
-"""Recognise a prompt that went through the chat template before it was saved."""
+"""Recognise a prompt or a chat that went through the chat template before it was saved."""
 
 from truetune.data.rendering.template import Template
 from truetune.data.rendering.turns import THINK
@@ -30,6 +30,20 @@ class Prerendered:
         if self._user_end and body.rstrip().endswith(self._user_end):  # rendered with no generation prompt
             return self._bos + body.rstrip() + self._after.removeprefix(self._user_end)
         return None
+
+    def chat(self, text: str) -> str | None:
+        """`text` through the one token that ends its last turn, or None if it is not a whole rendered chat."""
+        if not self._user_header or not self._answer_header or self._answer_header not in text:
+            return None
+        template, body = self._template, text.removeprefix(self._bos).rstrip()
+        closing, surplus = template.closing.strip(), template.ending.surplus.rstrip()
+        for extra in (template.encoder.tokenizer.eos_token or "", surplus):
+            if extra and (shorter := body.removesuffix(extra).rstrip()).endswith((closing, closing + surplus)):
+                body = shorter
+        opens = body.lstrip().startswith(self._user_header) or self._markers.match(body.lstrip())
+        if self._user_header not in body or not (opens or body.endswith(closing)):
+            return None
+        return self._bos + body + ("" if body.endswith(closing) else template.closing)
 
     def words(self, answer: str) -> str:
         """The answer to such a prompt, without the turn's end, which it may or may not have."""

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from truetune.data.rendering import long_chats
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import Template
@@ -18,6 +19,10 @@ from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
 _SILENT_USER = {"role": "user", "content": ""}
 _SPARE_TOKENS = 256
 _CHARACTERS_A_TOKEN = 16
+_TOO_MANY_ANSWERS = (
+    f"with more than {long_chats.MOST_REWRITTEN:,} answers, the limit where a template rewrites earlier turns: "
+    "split the chat, or set --train_on last"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Options:
     chosen_only: bool  # SFT on preference data
     vocabulary: int
     scored: bool = False  # a classifier reads each whole chat, and scores its last token
+    whole_text: bool = False  # a text is an example, and not a document that is cut into windows
 
 
 class TooLong(Exception):
@@ -69,7 +75,7 @@ class Renderer:
     def render(self, row: Row) -> Rendered:
         made = Rendered()
         if isinstance(row, Document):
-            made.tree = Tree((self._document(row, made),))
+            made.tree = Tree(self._whole_text(row, made) if self.options.whole_text else (self._document(row, made),))
         elif isinstance(row, Tokens):
             made.tree = Tree(self.fit([self._tokens(row)], made))
         elif isinstance(row, Pair) and not self.options.chosen_only:
@@ -82,6 +88,18 @@ class Renderer:
         if made.typed:
             made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")
         return made
+
+    def is_rendered_chat(self, text: str) -> bool:
+        return self.template is not None and self._prerendered.chat(text) is not None
+
+    def _whole_text(self, row: Document, made: Rendered) -> tuple[TokenPath, ...]:
+        if self.template is None or (chat := self._prerendered.chat(row.text)) is None:
+            ended = row.text.rstrip().endswith(self.encoder.tokenizer.eos_token)
+            return self.fit([self._document(Document(row.text.rstrip()) if ended else row, made)], made)
+        made.notes.add("the text is a rendered chat. It is one example, and its prompts are trained too")
+        ids = self.encoder.encode(chat)
+        made.stops |= self._marker_ids.intersection(ids[-1:])
+        return self.fit([TokenPath.of(ids)], made)
 
     def _document(self, row: Document, made: Rendered) -> TokenPath:
         if not row.text.strip():
@@ -117,9 +135,17 @@ class Renderer:
             return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
         if self.options.scored:
             return (self._whole(chat, branch, made),)
+        if chat.column_reasoning:
+            chat = self._without_lost_reasoning(chat, made)
+        if any("name" in m and m["role"] != "tool" for m in chat.messages) and not self._turns.template.shows_names:
+            made.notes.add("a message's `name` is not used, as the chat template does not print it")
         paths: list[TokenPath] = []
         limit = self.options.max_length
-        for prompt, answer, after_user in self._turn_texts(chat, made):
+        if len(chat.messages) > 2 * long_chats.LONG and (path := self._growing(chat, made)):
+            return self.fit([replace(path, branch=branch)], made, everything=self.options.train_on == "all")
+        for count, (prompt, answer, after_user) in enumerate(self._turn_texts(chat, made)):
+            if count == long_chats.MOST_REWRITTEN:
+                raise Dropped(_TOO_MANY_ANSWERS)
             ids, start = self._encode(prompt, answer)
             trained = np.zeros(len(ids), dtype=bool)
             trained[max(start, 1) :] = True
@@ -132,6 +158,31 @@ class Renderer:
                 break  # later prompts are longer still: a template shortens history only when the user speaks
         train_on = self.options.train_on
         return self.fit(paths, made, everything=train_on == "all" or (train_on == "completions" and chat.whole))
+
+    def _growing(self, chat: Chat, made: Rendered) -> TokenPath | None:
+        limit, answers = self.options.max_length, self._answers(chat, made)
+        path = long_chats.growing_path(self._turns, self._guard.as_text(chat, made.typed), answers, limit)
+        if path is not None:
+            ends = np.flatnonzero(path.trained & ~np.append(path.trained[1:], False))
+            made.stops |= self._marker_ids.intersection(path.tokens[ends[ends < limit]].tolist())
+        elif len(answers) > long_chats.MOST_REWRITTEN:  # if they all fit, say so now and not after a thousand
+            prompt, _ = self._turns.texts(chat.messages[: answers[long_chats.MOST_REWRITTEN] + 1], chat.tools)
+            if len(self._encode(prompt, "")[0]) < limit:
+                raise Dropped(_TOO_MANY_ANSWERS)
+        return path
+
+    def _without_lost_reasoning(self, chat: Chat, made: Rendered) -> Chat:
+        """A column that merely has the name `reasoning` is no ground to drop its row."""
+        try:
+            self._turns.texts(chat.messages, chat.tools)
+        except Dropped:
+            made.notes.add(
+                "the `reasoning` column is not used, as the chat template leaves reasoning out. "
+                "To train it, set --chat_template_kwargs enable_thinking=true or --chat_template chatml"
+            )
+            last = {key: value for key, value in chat.messages[-1].items() if key != "reasoning_content"}
+            return replace(chat, messages=[*chat.messages[:-1], last])
+        return chat
 
     def _whole(self, chat: Chat, branch: int, made: Rendered) -> TokenPath:
         """As `apply_chat_template` gives it. A cut chat would be scored on the wrong token, so it is dropped."""
@@ -161,9 +212,11 @@ class Renderer:
     def _turn_texts(self, chat: Chat, made: Rendered) -> Iterator[tuple[str, str, bool]]:
         """Of each answer to train: the prompt's text, its own, and whether it follows the user's message."""
         answers = self._answers(chat, made)
-        if chat.bare_prompt and (prompt := self._prerendered.prompt(chat.messages[0]["content"])):
+        if chat.bare_prompt and (prompt := self._prerendered.prompt(chat.messages[-2]["content"])):
+            if len(chat.messages) > 2 or "reasoning_content" in chat.messages[-1]:
+                made.notes.add("the prompt is rendered already, so system_prompt and `reasoning` are not used")
             made.notes.add("the prompt is rendered with the chat template already, and is not wrapped again")
-            words = self._guard.answer(self._prerendered.words(chat.messages[1]["content"]), made.typed)
+            words = self._guard.answer(self._prerendered.words(chat.messages[-1]["content"]), made.typed)
             yield prompt, words + self._turns.template.closing, True
             return
         chat = self._guard.as_text(chat, made.typed)

@@ -106,6 +106,10 @@ class Template:
         return _THOUGHT in self._try([_EXCHANGE[0], _EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
 
     @cached_property
+    def shows_names(self) -> bool:
+        return _VALUE in self._try([_EXCHANGE[0] | {"name": _VALUE}, _EXCHANGE[1]])
+
+    @cached_property
     def role_markers(self) -> set[str]:
         """The added tokens that frame an ordinary chat. Not every tokenizer calls them special."""
         return set(self.encoder.markers.findall(self._try(_EXCHANGE, prompt=True)))

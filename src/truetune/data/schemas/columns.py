@@ -1,27 +1,39 @@
 """Find a row's shape from its columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from truetune.data.schemas.messages import read_messages
-from truetune.data.schemas.rows import BadRow, Row, Tokens, describe
-from truetune.data.schemas.shapes import PARTS, SHAPES, Shape, token_columns
+from truetune.data.schemas.ledger import note, unused
+from truetune.data.schemas.messages import read_messages, said
+from truetune.data.schemas.prompt_format import PromptFormat
+from truetune.data.schemas.rows import BadRow, Chat, Pair, Row, Tokens, describe, tidy
+from truetune.data.schemas.shapes import PARTS, PROMPTS, SHAPES, Shape, token_columns
 from truetune.errors import InputError
 
 # Other names for a part. They count only where the row has no column of the part's own name.
 _SYNONYMS = {
     "messages": ("conversations", "conversation"),
-    "system": ("system_prompt",),
-    "tools": ("functions",),
+    "system": ("system_prompt", "systeminstruction", "system_instruction"),
+    "tools": ("functions", "toolconfig", "tool_config"),
+    "reasoning": ("reasoning_content",),
     "label": ("kto_tag",),
-    "chosen": ("preferred_output", "chosen_response", "response_chosen"),
-    "rejected": ("non_preferred_output", "rejected_response", "response_rejected"),
+    "chosen": ("preferred_output", "chosen_response", "response_chosen", "chosen_messages"),
+    "rejected": ("non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
 }
+# These have other meanings too. They count only where the row has none of the usual columns for a prompt.
+_LAST_RESORTS = {
+    "messages": ("contents",),
+    "prompt": ("prompt_messages", "human", "user"),
+    "completion": ("assistant", "gpt"),
+}
+_FORMATTED = "prompt_format"  # the column that holds the prompt which that setting makes
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_KNOWN = {*PARTS, *(name for names in _SYNONYMS.values() for name in names)}
+_KNOWN = {*PARTS, *(name for names in (*_SYNONYMS.values(), *_LAST_RESORTS.values()) for name in names)}
 _LISTED_COLUMNS = 20
+_READ_THEIR_WAY = ("pretrain", "reward", "distill")  # objectives that change what a row's columns mean
+_TEXT = next(shape for shape in SHAPES if shape.title == "text")
 
 
 @dataclass(frozen=True)
@@ -29,52 +41,101 @@ class Fit:
     shape: Shape
     columns: dict[str, str]  # the column that plays each part
     description: str
-
-
-def tidy(name: object) -> str:
-    """A column's name, as it is compared."""
-    return "_".join(str(name).strip("\ufeff").lower().split())
+    unused: tuple[str, ...]
 
 
 class ShapeFinder:
     """Reads rows of any shape. `columns` says which column plays a part; an empty name hides the part."""
 
-    def __init__(self, columns: Mapping[str, str] | None = None, objective: str | None = None) -> None:
-        self._mapped = {tidy(part): tidy(name or "") for part, name in (columns or {}).items()}
+    def __init__(
+        self,
+        columns: Mapping[str, str] | None = None,
+        objective: str | None = None,
+        prompt_format: str | Sequence[str] | None = None,
+        system_prompt: str | None = None,
+    ) -> None:
+        self._mapped = {tidy(part): tidy("" if name is None else name) for part, name in (columns or {}).items()}
         for part, name in self._mapped.items():
             if part not in PARTS:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
                 raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}.")
-        self._objective = objective
-        self.choices = (
-            self._mapped,
-            objective == "pretrain",
-            objective == "reward",
-        )  # all that decides how a row is read
+        self._objective, self._system_prompt = objective, system_prompt
+        # All that decides how a row is read.
+        self.choices = self._mapped, objective in _READ_THEIR_WAY and objective, prompt_format, system_prompt
+        self._format = PromptFormat(prompt_format, self._mapped) if prompt_format else None
+        if self._format:
+            self._mapped = self._mapped | dict.fromkeys((*PROMPTS, "context"), "") | {"prompt": _FORMATTED}
+        self._named = {*self._mapped.values(), *(self._format.columns if self._format else ())} - {""}
         self._fits = lru_cache(1024)(self._find)
 
     def knows(self, name: str) -> bool:
-        return tidy(name) in _KNOWN or (bool(name.strip()) and tidy(name) in self._mapped.values())
+        return tidy(name) in _KNOWN or tidy(name) in self._named
 
-    def read(self, value: Any) -> tuple[Row, str]:
-        """The row, and its shape in words."""
+    def names(self, part: str) -> bool:
+        """Whether the user said which column plays `part`."""
+        return bool(self._mapped.get(part))
+
+    def columns_of(self, value: Any) -> dict[str, Any]:
+        """The row as columns. The prompt that `prompt_format` makes takes the place of those that went into it."""
+        if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+            value = {"messages": value}
         if not isinstance(value, dict):
             raise BadRow(f"it is {describe(value)}, not an object with columns")
+        if not self._format:
+            return value
+        spent = self._format.columns - {*self._mapped.values()}
+        return {_FORMATTED: self._format.fill(value)} | {k: v for k, v in value.items() if tidy(k) not in spent}
+
+    def read(self, value: Any) -> tuple[Row, str]:
+        """The row, and its shape in words. What it leaves unused goes to `ledger.remarks`."""
+        value = self.columns_of(value)
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
             raise BadRow(f"it has `{media}`, and only text can be trained")
         if _is_by_column(value):
             raise BadRow('it holds a whole table, column by column. Save a row at a time (pandas: orient="records")')
-        fits = self._fits(tuple(value))
-        fit = fits[0] if len(fits) == 1 else _settle(fits, value)
+        fit = self._fit_of(value)
         row = {part: value[name] for part, name in fit.columns.items() if value[name] is not None}
         for part in fit.columns:
             if part not in row and (part in fit.shape.needs or part == "label"):
                 raise BadRow(f"`{fit.columns[part]}` is null")
-        read = fit.shape.read(fit.shape, row)
+        read = self.with_system(fit.shape.read(fit.shape, row))
+        if isinstance(read, Chat) and read.column_reasoning and self.names("reasoning"):
+            read = replace(read, column_reasoning=False)
+        others = [name for name in fit.unused if value[name] not in (None, "")]
         if not isinstance(read, Tokens):
+            unused("column", others)
             return read, fit.description
         columns = token_columns(row, {k: v for k, v in value.items() if k != fit.columns["input_ids"]})
+        unused("column", (name for name in others if name not in columns))
+        for name in (name for name in others if name in columns and "mask" in name):
+            note(f"only a loss of your own reads `{name:.60}`. As a mask: --columns completion_mask={name:.60}")
         return replace(read, columns=columns), _described(fit.shape.title, fit.columns, tuple(value), tuple(columns))
+
+    def with_system(self, row: Row) -> Row:
+        """With `system_prompt`, where the row has no system message."""
+        if not self._system_prompt:
+            return row
+        if isinstance(row, Pair):
+            return replace(row, chosen=self._with_system(row.chosen), rejected=self._with_system(row.rejected))
+        if isinstance(row, Chat):
+            return self._with_system(row)
+        note("system_prompt is not used, as only a chat can have it")
+        return row
+
+    def _with_system(self, chat: Chat) -> Chat:
+        if chat.messages and chat.messages[0]["role"] in ("system", "developer"):
+            note("the row's own system message is used, and system_prompt is not")
+            return chat
+        messages = [said("system", str(self._system_prompt)), *chat.messages]
+        return replace(chat, messages=messages, start=chat.start and chat.start + 1)
+
+    def _fit_of(self, value: dict[str, Any]) -> Fit:
+        fits = self._fits(tuple(value))
+        fit = fits[0] if len(fits) == 1 else _settle(fits, value)
+        # In a table of text and chats, each row has the other kind's columns too, with nothing in them.
+        if value.get("text") and not self._named and not any(value[fit.columns[part]] for part in fit.shape.needs):
+            return _fit(_TEXT, {"text": "text"}, tuple(value))
+        return fit
 
     def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -87,6 +148,12 @@ class ShapeFinder:
         for part, others in _SYNONYMS.items():
             if part not in parts and (other := next((other for other in others if other in parts), None)):
                 parts[part] = parts[other]
+        if not {*parts, *filter(self._mapped.get, self._mapped)} & {*PROMPTS, "text", "input_ids"}:
+            for part, others in _LAST_RESORTS.items():
+                if part not in parts and (other := next((other for other in others if other in parts), None)):
+                    parts[part] = parts[other]
+        if self._format and "solution" in parts and not parts.keys() & {"completion", "response", "answer", "output"}:
+            parts["completion"] = parts["solution"]
         parts = {part: name for part, name in parts.items() if part not in self._mapped}
         if "rejected" in parts and not {"chosen"} & {*parts, *self._mapped}:  # then the plain answer is the chosen one
             for answer in filter(parts.get, ("output", "response", "completion")):
@@ -105,7 +172,8 @@ class ShapeFinder:
         if not shapes:
             raise BadRow(
                 f"no shape fits its columns: {_listed(names)}. Say which column plays each part, as in "
-                "`--columns prompt=NAME,completion=NAME`, `messages=NAME`, `chosen=NAME,rejected=NAME` or `text=NAME`"
+                "`--columns prompt=NAME,completion=NAME`, `messages=NAME`, `chosen=NAME,rejected=NAME` or `text=NAME`. "
+                "A table with no header has numbers for names: `--columns prompt=1,completion=2`"
             )
         shapes = [shape for shape in shapes if shape.rank == max(other.rank for other in shapes)]
         fits = [_fit(shape, parts, names) for shape in shapes]
@@ -119,7 +187,8 @@ def _is_by_column(value: dict[str, Any]) -> bool:
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
     columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
     title = "labelled answers" if "label" in columns else shape.title
-    return Fit(shape, columns, _described(title, columns, names))
+    others = tuple(name for name in names if name not in columns.values())
+    return Fit(shape, columns, _described(title, columns, names), others)
 
 
 def _described(title: str, columns: dict[str, str], names: tuple[str, ...], per_token: tuple[str, ...] = ()) -> str:

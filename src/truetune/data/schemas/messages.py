@@ -1,29 +1,57 @@
-"""Chats in the OpenAI, ShareGPT and transcript forms, as the messages that templates take."""
+"""Chats in the forms that trainers and tuning services take, as the messages that templates take."""
 
-import json
 import re
 from typing import Any
 
+from truetune.data.schemas.ledger import Fields, note
+from truetune.data.schemas.parts import Content, read_content, tool_output
 from truetune.data.schemas.rows import BadRow, Message, describe
 from truetune.data.schemas.strict_json import embedded
+from truetune.data.schemas.tools import read_call
+from truetune.data.schemas.tools import read_tools as read_tools
 
 MAX_MESSAGES = 10_000
 NO_CONTENT = "no_content"  # marks a tool call that came with no `content`, which some templates tell from an empty one
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_ROLES = {  # in the order in which they speak
+    "system": "system",
+    "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
-    "system": "system",
-    "developer": "developer",
 }
+_TURN_KEYS = (
+    ("system", ("system",)),
+    ("user", ("user", "human", "input")),
+    ("assistant", ("assistant", "gpt", "bot", "output")),
+)
+_TRAINED_KEYS = (
+    *("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"),
+    *("train", "training", "trainable", "masked"),
+)
 _MEDIA_KEYS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# Python's spelling is matched too.
+_WRITTEN_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["'])""", re.DOTALL
+)
 
 
 def said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether `value` is a list of messages that was written as a string."""
+    return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
+
+
+def is_message(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not entry.keys() & {"content", "value", "parts", "tool_calls"}:
+        return False
+    return str(entry.get("role") or entry.get("from")).lower() in _ROLES
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -34,13 +62,26 @@ def read_messages(value: Any, column: str) -> list[Message]:
         raise BadRow(f"`{column}` is {describe(value)}, not a list of messages")
     if len(value) > MAX_MESSAGES:
         raise BadRow(f"`{column}` has {len(value):,} messages; the limit is {MAX_MESSAGES:,}")
-    messages = []
+    messages: list[Message] = []
     for number, entry in enumerate(value, 1):
         try:
-            messages.append(_message(entry))
+            for message in _messages(entry):
+                _append(messages, message)
         except BadRow as fault:
             raise BadRow(f"message {number} of `{column}`: {fault}") from None
     return messages
+
+
+def read_system(value: list[Any] | dict[str, Any]) -> str:
+    """A `system` column that holds parts, or a message."""
+    if isinstance(value, dict):
+        with Fields(value, "message") as fields:
+            fields.take("role")
+            value = fields.take("parts", "content", "text")
+    try:
+        return read_content(value).text
+    except BadRow as fault:
+        raise BadRow(f"`system`: {fault}") from None
 
 
 def read_transcript(text: str) -> list[Message] | None:
@@ -48,104 +89,96 @@ def read_transcript(text: str) -> list[Message] | None:
     before, *turns = _SPEAKER.split(text)
     if before or turns[:1] != ["Human"] or "Assistant" not in turns[::2]:
         return None
+    note("text that begins with `Human:` is read as a transcript, turn by turn")
     return [said(_ROLES[speaker.lower()], words) for speaker, words in zip(turns[::2], turns[1::2], strict=True)]
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """Tool definitions, each in OpenAI's wrapper."""
-    tools = embedded(value, "`tools`") if value else None
-    if not tools:
-        return None
-    if not isinstance(tools, list):
-        tools = [tools]
-    tools = [embedded(tool, "a tool") for tool in tools]
-    for tool in tools:
-        if not isinstance(tool, dict) or not isinstance(function := tool.get("function", tool), dict):
-            raise BadRow("`tools` must be a list of objects")
-        if not isinstance(function.get("name"), str):
-            raise BadRow("a tool in `tools` has no name")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+def _append(messages: list[Message], new: Message) -> None:
+    """Some formats give each tool call a message of its own. The model writes them in one turn."""
+    last = messages[-1] if messages else said("", "")
+    if last["role"] != "assistant" or new["role"] != "assistant":
+        messages.append(new)
+    elif "tool_calls" in new and not new["content"].strip() and last.get("weight") == new.get("weight"):
+        last["tool_calls"] = [*last.get("tool_calls", ()), *new["tool_calls"]]
+        if "reasoning_content" in new:
+            last["reasoning_content"] = "\n".join(
+                m["reasoning_content"] for m in (last, new) if "reasoning_content" in m
+            )
+    else:
+        note("two of the assistant's messages follow each other, and each is a turn of its own")
+        messages.append(new)
 
 
-def _message(entry: Any) -> Message:
+def _messages(entry: Any) -> list[Message]:
     if not isinstance(entry, dict):
         raise BadRow(f"it is {describe(entry)}, not an object with `role` and `content`")
-    given = {key.lower(): value for key, value in entry.items() if value is not None}
-    name = given.pop("role", None) or given.pop("from", None)
-    if not isinstance(name, str):
-        raise BadRow("it has no `role`")
-    if (role := _ROLES.get(name.strip().lower())) is None:
-        raise BadRow(f"its role is {name!r:.40}, not system, developer, user, assistant or tool")
-    content = given.pop("content") if "content" in given else given.pop("value", None)
-    if role == "call":
-        role, given["tool_calls"], content = "assistant", content, ""
-    if not given and isinstance(content, str):
-        return said(role, content)
-    return _full_message(role, content, given)
+    if len(entry) == 2 and isinstance(text := entry.get("content"), str) and entry.get("role") in ("user", "assistant"):
+        return [said(entry["role"], text)]
+    with Fields(entry, "message") as fields:
+        name = fields.take("role", "from", default="user" if "parts" in fields else None)
+        if name is None and (turn := _turn(fields)):
+            return turn
+        if not isinstance(name, str):
+            raise BadRow("it has no `role`")
+        if (role := _ROLES.get(name.strip().lower())) is None:
+            raise BadRow(f"its role is {name!r:.40}, not system, developer, user, assistant or tool")
+        return _spoken(role, fields)
 
 
-def _full_message(role: str, content: Any, given: dict[str, Any]) -> Message:
-    if media := next((key for key in _MEDIA_KEYS if given.get(key)), None):
+def _turn(fields: Fields) -> list[Message]:
+    """A question and its answer in one object."""
+    given = [(role, text) for role, keys in _TURN_KEYS if (text := fields.take(*keys)) is not None]
+    if wrong := [text for _, text in given if not isinstance(text, str)]:
+        raise BadRow(f"a side of its turn is {describe(wrong[0])}, not a string")
+    messages = [said(role, text) for role, text in given if text or role != "system"]
+    return [*messages[:-1], messages[-1] | _weight(messages[-1]["role"], fields)] if messages else []
+
+
+def _spoken(role: str, fields: Fields) -> list[Message]:
+    """The message, after any results of tools that it carries."""
+    if media := next((key for key in _MEDIA_KEYS if fields.take(key)), None):
         raise BadRow(f"it has `{media}`, and only text can be trained")
-    calls = given.get("tool_calls") or given.get("function_call")
-    reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), "")
-    if not isinstance(reasoning, str):
+    value = fields.take(next((key for key in ("content", "value") if key in fields), "parts"))
+    if role == "call":
+        role, calls, value = "assistant", value, ""
+    else:
+        calls = fields.take("tool_calls", "function_call", "tool_call")
+    if not isinstance(reasoning := fields.take(*REASONING_KEYS) or "", str):
         raise BadRow(f"its reasoning is {describe(reasoning)}, not a string")
-    silent = content is None and bool(calls)
-    if content is None and not (content := given.get("refusal", "")) and not (calls or reasoning):
+    silent = value is None
+    if silent and not (value := fields.take("refusal", default="")) and not (calls or reasoning):
         raise BadRow("it has no `content`")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    text, thought = _text_of(content)
-    message = said(role, text)
-    if (reasoning or thought or calls) and role != "assistant":
-        raise BadRow(f"only an assistant's message can have reasoning or tool calls, and this is the {role}'s")
-    if (reasoning + thought).strip():
-        message["reasoning_content"] = reasoning + thought
+    content = read_content(tool_output(value) if role == "tool" else value)
+    content.thought = reasoning + content.thought
     if calls:
         calls = embedded(calls, "its tool call")
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        message |= {NO_CONTENT: True} if silent else {}
-    message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
-    if (weight := given.get("weight", 1)) not in (0, 1):
-        raise BadRow(f"its `weight` is {weight!r:.40}, not 0 or 1")
-    return message if weight else message | {"weight": 0}
+        content.calls += map(read_call, calls if isinstance(calls, list) else [calls])
+    if content.results and not (content.text.strip() or content.thought or content.calls):
+        return content.results
+    message = _message(role, content, silent or (isinstance(value, list) and not calls and not content.text))
+    message |= {key: str(fields.take(key)) for key in ("name", "tool_call_id") if key in fields}
+    return [*content.results, message | _weight(role, fields)]
 
 
-def _is_parts(content: Any) -> bool:
-    kinds = ("text", "image", "image_url", "input_audio")
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
+def _message(role: str, content: Content, silent: bool) -> Message:
+    if (content.thought or content.calls) and role != "assistant":
+        raise BadRow(f"only an assistant's message can have reasoning or tool calls, and this is the {role}'s")
+    message = said(role, content.text)
+    if content.thought.strip():
+        message["reasoning_content"] = content.thought
+    if content.calls:
+        message |= {"tool_calls": content.calls} | ({NO_CONTENT: True} if silent else {})
+    return message
 
 
-def _text_of(content: Any) -> tuple[str, str]:
-    """The text and the reasoning in a message's content."""
-    if isinstance(content, str):
-        return content, ""
-    if not isinstance(content, list):
-        raise BadRow(f"its `content` is {describe(content)}, not a string or a list of parts")
-    text: list[str] = []
-    thought: list[str] = []
-    for part in content:
-        part = {"text": part} if isinstance(part, str) else part
-        if not isinstance(part, dict):
-            raise BadRow(f"a part of its `content` is {describe(part)}")
-        kind = part.get("type") or ("text" if "text" in part else next(iter(part), "empty"))
-        if kind not in ("text", "input_text", "output_text", "thinking", "reasoning"):
-            raise BadRow(f"it has a part of type {kind!r:.40}, and only text can be trained")
-        if not isinstance(words := part.get("text", part.get(kind)), str):
-            raise BadRow(f"a {kind} part of its `content` has no text")
-        (thought if kind in ("thinking", "reasoning") else text).append(words)
-    return "".join(text), "".join(thought)
-
-
-def _call(call: Any) -> dict[str, Any]:
-    call = embedded(call, "a tool call")
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
-        raise BadRow("a tool call has no `name`")
-    what = f"`arguments` of the call to {name!r:.60}"
-    arguments = embedded(function.get("arguments") or function.get("parameters") or {}, what)
-    if not isinstance(arguments, dict):
-        raise BadRow(f"{what} is {describe(arguments)}, not an object")
-    identity = {"id": str(call["id"])} if call.get("id") is not None else {}
-    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
+def _weight(role: str, fields: Fields) -> Message:
+    """Each trainer has its own key for an answer that is context only."""
+    trained = True
+    for key in filter(fields.__contains__, _TRAINED_KEYS):
+        if (flag := FLAGS.get(str(value := fields.take(key)).lower())) is None:
+            raise BadRow(f"its `{key}` is {value!r:.40}, not 0 or 1. An answer is trained whole, or not at all")
+        flag ^= key == "masked"
+        if flag and role != "assistant":
+            note(f"`{key}` marks a {role} message to be trained, which only --train_on all does")
+        trained &= flag
+    return {} if trained or role != "assistant" else {"weight": 0}

@@ -32,6 +32,7 @@ class Chat:
     bare_prompt: bool = False  # the prompt came as one string, which may have been rendered already
     variables: str | None = None  # the row's own `chat_template_kwargs`, as JSON
     whole: bool = False  # the row is one list of messages, not a prompt and an answer
+    column_reasoning: bool = False  # the last answer's reasoning is from a column that the user did not name
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class WrittenFloat(float):
         number = cls(text)
         number.text = text
         return number
+
+
+class Formatted(str):
+    """A prompt that `prompt_format` made. It is one message, whatever it looks like."""
+
+
+def tidy(name: object) -> str:
+    """A column's name, as it is compared."""
+    return "_".join(str(name).strip("\ufeff").lower().split())
 
 
 def kind_of(row: Row) -> Kind:

@@ -9,14 +9,25 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-from truetune.data.schemas.messages import read_messages, read_tools, read_transcript, said
-from truetune.data.schemas.rows import BadRow, Chat, Document, Message, Pair, Row, Tokens, WrittenFloat, describe
+from truetune.data.schemas.ledger import Fields, note, unused
+from truetune.data.schemas.messages import FLAGS, read_messages, read_system, read_transcript, said, spells_messages
+from truetune.data.schemas.rows import (
+    BadRow,
+    Chat,
+    Document,
+    Formatted,
+    Message,
+    Pair,
+    Row,
+    Tokens,
+    WrittenFloat,
+    describe,
+)
 from truetune.data.schemas.strict_json import embedded
+from truetune.data.schemas.tools import read_tools
 
 IGNORED_LABEL = -100
 Columns = Mapping[str, Any]
-
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,23 @@ def _text(row: Columns, part: str) -> str:
 def _side(row: Columns, part: str, role: str) -> list[Message]:
     """A prompt or an answer, given as a string or as messages."""
     value = row[part]
-    return read_messages(value, part) if isinstance(value, list | dict) else [said(role, _text(row, part))]
+    if isinstance(value, list | dict):
+        return read_messages(value, part)
+    # A model can be asked about a whole chat, or to write one. So the messages must fit their place.
+    if type(value) is str and spells_messages(value):
+        with suppress(BadRow):
+            messages = read_messages(value, part)
+            roles = [message["role"] for message in messages]
+            if roles[-1:] == [role] and (role != "assistant" or roles[0] == role or part in ("chosen", "rejected")):
+                note(f"`{part}` is a list of messages written as a string, and is read as those messages")
+                return messages
+    return [said(role, _plain_text(row, part))]
+
+
+def _plain_text(row: Columns, part: str) -> str:
+    if spells_messages(row[part]):
+        note(f"`{part}` looks like a list of messages, but is read as text, with its brackets")
+    return _text(row, part)
 
 
 def _history(row: Columns) -> list[Message]:
@@ -63,8 +90,12 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
     if part == "messages":
         return read_messages(row[part], part)
     if isinstance(row[part], dict) and "messages" in row[part]:
-        return read_messages(row[part]["messages"], f"{part}.messages")
-    if part == "prompt" and isinstance(row[part], str) and (transcript := read_transcript(row[part])):
+        with Fields(row[part], f"`{part}`") as fields:
+            if part == "input" and not row.get("tools"):
+                fields.take("tools")  # `_chat` reads them
+            return read_messages(fields.take("messages"), f"{part}.messages")
+    literal = isinstance(row[part], Formatted)
+    if part == "prompt" and isinstance(row[part], str) and not literal and (transcript := read_transcript(row[part])):
         return transcript[:-1] if not transcript[-1]["content"].strip() else transcript
     prompt = _side(row, part, "user")
     extras = [_text(row, extra) for extra in ("input", "context") if extra in shape.may_use]
@@ -76,7 +107,8 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
 
 def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_history: bool = False) -> Chat:
     before = _history(row)
-    if (system := _text(row, "system")).strip():
+    system = read_system(row["system"]) if isinstance(row.get("system"), list | dict) else _text(row, "system")
+    if system.strip():
         if not prompt or prompt[0]["role"] != "system":
             before.insert(0, said("system", system))
         elif prompt[0]["content"] != system:
@@ -84,7 +116,7 @@ def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_hist
     nested = row.get("input")
     tools = read_tools(row.get("tools") or (nested.get("tools") if isinstance(nested, dict) else None))
     start = 0 if train_history else len(before) + len(prompt)
-    bare = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in _PROMPTS)
+    bare = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in PROMPTS)
     bare = bare and [len(message) for message in answer] == [2]
     return Chat([*before, *prompt, *answer], start, tools, bare_prompt=bare, variables=_variables(row))
 
@@ -98,7 +130,7 @@ def _variables(row: Columns) -> str | None:
 def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
     if "label" not in row:
         return chat
-    if (label := _LABELS.get(str(row["label"]).strip().lower())) is None:
+    if (label := FLAGS.get(str(row["label"]).strip().lower())) is None:
         raise BadRow(
             f"`label` is {row['label']!r:.40}, not true or false. "
             "If it does not say whether the answer is desirable, hide it with `--columns label=`"
@@ -109,13 +141,27 @@ def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
 def _read_chat(shape: Shape, row: Columns) -> Row:
     chat = _chat(row, _prompt(shape, row), [], train_history=True)
     answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    return _labelled(row, replace(chat, whole="label" not in row), max(answers, default=0))
+    return _labelled(row, _with_reasoning(row, replace(chat, whole="label" not in row)), max(answers, default=0))
+
+
+def _with_reasoning(row: Columns, chat: Chat) -> Chat:
+    """A `reasoning` column belongs to the last answer, unless that has reasoning of its own."""
+    if not (reasoning := row.get("reasoning")) or not chat.messages:
+        return chat
+    *before, last = chat.messages
+    has_own = "reasoning_content" in last or "</think>" in last["content"]
+    if not isinstance(reasoning, str) or has_own or last["role"] != "assistant" or not last["content"].strip():
+        unused("column", ["reasoning"])
+        return chat
+    if not reasoning.strip():
+        return chat
+    return replace(chat, messages=[*before, last | {"reasoning_content": reasoning}], column_reasoning=True)
 
 
 def _read_instruction(shape: Shape, row: Columns) -> Row:
     prompt, answer = _prompt(shape, row), _side(row, shape.needs[1], "assistant")
     chat = _chat(row, prompt, answer, train_history=len(prompt) == 1)
-    return _labelled(row, chat, len(chat.messages) - len(answer))
+    return _labelled(row, _with_reasoning(row, chat), len(chat.messages) - len(answer))
 
 
 def _read_pair(shape: Shape, row: Columns) -> Row:
@@ -126,6 +172,7 @@ def _read_pair(shape: Shape, row: Columns) -> Row:
         if all(transcripts):
             sides = transcripts
         elif not prompt and len(sides[0]) == 1:
+            note("there is no prompt, so the words that `chosen` and `rejected` begin with are taken for it")
             prompt, sides = _split_shared_text(row["chosen"], row["rejected"])
     if not prompt or all(side and side[0]["role"] in ("system", "developer", "user") for side in sides):
         prompt, sides = _split_shared_messages(prompt, *sides)
@@ -203,7 +250,7 @@ def token_columns(row: Columns, others: Columns) -> dict[str, list[float]]:
 
 
 _AROUND = ("system", "tools", "chat_template_kwargs")
-_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "messages", "input")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "messages", "input")
 _ANSWERS = {
     "prompt": ("completion", "response", "answer", "output"),
     "instruction": ("output", "response", "content", "answer", "completion"),
@@ -222,12 +269,12 @@ def _context_of(prompt: str) -> tuple[str, ...]:
 
 
 SHAPES = (
-    Shape("chat", ("messages",), (*_AROUND, "label"), _read_chat),
+    Shape("chat", ("messages",), (*_AROUND, "label", "reasoning"), _read_chat),
     *(
         Shape(
             _TITLES.get((prompt, answer), "prompt and answer"),
             (prompt, answer),
-            (*_context_of(prompt), "label"),
+            (*_context_of(prompt), "label", "reasoning"),
             _read_instruction,
         )
         for prompt, answers in _ANSWERS.items()
@@ -235,10 +282,10 @@ SHAPES = (
     ),
     *(
         Shape("preference pairs", (part, "chosen", "rejected"), (*_context_of(part), "margin"), _read_pair, 2)
-        for part in _PROMPTS
+        for part in PROMPTS
     ),
     Shape("preference pairs", ("chosen", "rejected"), (*_AROUND, "margin"), _read_pair, 1),
-    Shape("text", ("text",), (), lambda _, row: Document(_text(row, "text"))),
+    Shape("text", ("text",), (), lambda _, row: Document(_plain_text(row, "text"))),
     Shape(
         "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3
     ),

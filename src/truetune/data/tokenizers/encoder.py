@@ -67,6 +67,12 @@ class Encoder:
         self._last = text[:end], start, ids
         return ids + self._cached_piece(text[start:])
 
+    def last_cut(self, text: str) -> int:
+        """The last place from which `text` can be encoded with no regard to what precedes it."""
+        return max(
+            (marker.start() for marker in self.markers.finditer(text) if marker.group() in self._cuts), default=0
+        )
+
     def extend(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:
         """The ids of both. Where a token would span the two, the prompt keeps the ids that it has alone."""
         ids = self.encode(prompt + answer)

@@ -13,6 +13,7 @@ PIECE_CHARACTERS = 1 << 15
 _CONTEXT_CHARACTERS = 128
 _PIECES_A_CALL = 256
 _TRIES = 8
+_UNBROKEN_PIECES = 4  # a longer stretch would take the tokenizer a hundred times its size in memory
 _LIKELY_BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
 
 
@@ -24,10 +25,40 @@ def encode_in_pieces(encode: Encode, texts: Sequence[str], size: int = PIECE_CHA
     """
     parts: list[list[NDArray[np.int32]]] = [[] for _ in texts]
     pieces = ((at, *piece) for at, text in enumerate(texts) for piece in _pieces(encode, text, size))
+    longest = _UNBROKEN_PIECES * size
     while batch := list(islice(pieces, _PIECES_A_CALL)):
-        for (at, _, context), ids in zip(batch, encode([piece for _, piece, _ in batch]), strict=True):
-            parts[at].append(np.asarray(ids[context:], dtype=np.int32))
+        encoded = encode([piece if len(piece) <= longest else "" for _, piece, _ in batch])
+        for (at, piece, context), ids in zip(batch, encoded, strict=True):
+            whole = ids if len(piece) <= longest else np.concatenate(list(_unbroken(encode, piece, size)))
+            parts[at].append(np.asarray(whole[context:], dtype=np.int32))
     return [np.concatenate(arrays) for arrays in parts]
+
+
+def _unbroken(encode: Encode, text: str, size: int) -> Iterator[NDArray[np.int32]]:
+    """The ids of a text with no likely boundary. Where a token ends depends on all before it, so this goes in order."""
+    start, context, reach = 0, 0, size + 4 * _CONTEXT_CHARACTERS
+    while (stop := start + reach) < len(text):
+        ids = list(encode([text[start:stop]])[0])
+        if (seam := _seam(encode, text[stop - 4 * _CONTEXT_CHARACTERS : stop], ids)) is None:
+            reach *= 2
+            continue
+        back, next_context, following = seam
+        yield np.asarray(ids[context:-following], dtype=np.int32)
+        start, context, reach = stop - back, next_context, size + 4 * _CONTEXT_CHARACTERS
+    yield np.asarray(encode([text[start:]])[0][context:], dtype=np.int32)
+
+
+def _seam(encode: Encode, end: str, ids: list[int]) -> tuple[int, int, int] | None:
+    """Find a fresh start within `end`, the last of the text that gave `ids`, whose tokens fall in step with those.
+
+    Returns its distance from the end, how many of its tokens are context, and how many follow them.
+    """
+    for start in range(_CONTEXT_CHARACTERS):
+        fresh = list(encode([end[start:]])[0])
+        following = len(fresh) // 2
+        if following and fresh[-following - 1 :] == ids[-following - 1 :]:
+            return len(end) - start, len(fresh) - following, following
+    return None
 
 
 def _pieces(encode: Encode, text: str, size: int) -> Iterator[tuple[str, int]]:

@@ -1,0 +1,71 @@
+"""Render a long chat in linear time, where the template only ever adds to what it printed before.
+
+The text between two answers comes from rendering those two exchanges alone. The result is then compared with the
+template's own, for the first answer, a middle one and the last.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise, takewhile
+
+import numpy as np
+
+from truetune.data.rendering.turns import Turns
+from truetune.data.schemas.rows import Chat, Dropped
+from truetune.tree import TokenPath
+
+LONG = 32  # answers
+MOST_REWRITTEN = 1000  # answers of a chat that has to be rendered anew for each
+
+
+class _Rewritten(Exception):
+    """The chat is not one growing sequence."""
+
+
+def growing_path(turns: Turns, chat: Chat, answers: list[int], limit: int) -> TokenPath | None:
+    """The chat up to the first prompt that fills `limit`, or None if its answers must be rendered one by one."""
+    with suppress(_Rewritten, Dropped):
+        return _path(turns, chat, answers, limit)
+    return None
+
+
+def _path(turns: Turns, chat: Chat, answers: list[int], limit: int) -> TokenPath:
+    encoder, texts, spans = turns.template.encoder, [], []
+    settled: list[int] = []  # the ids before the last marker, which no later text can change
+    tail, tail_ids = "", list[int]()
+    for at, (between, answer) in zip(answers, _additions(turns, chat, answers), strict=False):
+        prompt, text = tail + between, tail + between + answer
+        if len(text) > 64 * limit:  # mostly past the limit, and not worth tokenizing
+            raise _Rewritten
+        prompt_ids, ids = encoder.encode(prompt), encoder.encode(text)
+        if prompt_ids[: len(tail_ids)] != tail_ids or ids[: len(prompt_ids)] != prompt_ids or ids == prompt_ids:
+            raise _Rewritten
+        texts += [between, answer]
+        spans.append((len(settled) + len(prompt_ids), len(settled) + len(ids)))
+        tail = text[encoder.last_cut(text) :]
+        tail_ids = encoder.encode(tail)
+        settled += ids[: len(ids) - len(tail_ids)]
+        if spans[-1][0] >= limit and chat.messages[at - 1]["role"] == "user":
+            break
+    for turn in {len(spans) // 2, len(spans) - 1}:
+        own = turns.texts(chat.messages[: answers[turn] + 1], chat.tools)
+        if own != ("".join(texts[: 2 * turn + 1]), texts[2 * turn + 1]):
+            raise _Rewritten
+    trained = np.zeros(spans[-1][1], dtype=bool)
+    for start, end in spans:
+        trained[start:end] = True
+    return TokenPath.of(settled + tail_ids, trained)
+
+
+def _additions(turns: Turns, chat: Chat, answers: list[int]) -> Iterator[tuple[str, str]]:
+    """For each answer: the text since the answer before it, and its own."""
+    messages = chat.messages
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    yield turns.texts(messages[: answers[0] + 1], chat.tools)
+    for before, at in pairwise(answers):
+        start = next((i for i in range(before, len(opening), -1) if messages[i]["role"] == "user"), len(opening))
+        earlier = "".join(turns.texts([*opening, *messages[start : before + 1]], chat.tools))
+        prompt, answer = turns.texts([*opening, *messages[start : at + 1]], chat.tools)
+        if not prompt.startswith(earlier):
+            raise _Rewritten
+        yield prompt[len(earlier) :], answer

@@ -1,0 +1,85 @@
+"""Tool definitions and calls, in the forms of OpenAI, Anthropic, Gemini and Bedrock, as OpenAI's."""
+
+from typing import Any
+
+from truetune.data.schemas.ledger import Fields, unused
+from truetune.data.schemas.rows import BadRow, describe
+from truetune.data.schemas.strict_json import embedded
+
+_DECLARATIONS = ("functionDeclarations", "function_declarations")
+_SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Tool definitions, each in OpenAI's wrapper."""
+    tools = embedded(value, "`tools`") if value else None
+    if isinstance(tools, dict) and tools.keys() & {"tools", "functionCallingConfig", "function_calling_config"}:
+        with Fields(tools, "tool config") as config:
+            tools = config.take("tools")
+    if not tools:
+        return None
+    entries = [embedded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
+    return [_definition(tool) for entry in entries for tool in _unwrapped(entry)] or None
+
+
+def read_call(call: Any) -> dict[str, Any]:
+    if not isinstance(call := embedded(call, "a tool call"), dict):
+        raise BadRow("a tool call has no `name`")
+    with Fields(call, "tool call") as fields:
+        identity = fields.take("id", "toolUseId")
+        if call.get("type") in ("function", "tool_use", "tool_call", "function_call"):
+            fields.take("type")
+        if isinstance(inner := fields.take("function"), dict):
+            with Fields(inner, "tool call") as inner_fields:
+                function = _function(inner_fields)
+        else:
+            function = _function(fields)
+    return ({} if identity is None else {"id": str(identity)}) | {"type": "function", "function": function}
+
+
+def _function(fields: Fields) -> dict[str, Any]:
+    if not isinstance(name := fields.take("name"), str) or not name:
+        raise BadRow("a tool call has no `name`")
+    what = f"`arguments` of the call to {name!r:.60}"
+    arguments = embedded(fields.take("arguments", "parameters", "input", "args") or {}, what)
+    if not isinstance(arguments, dict):
+        raise BadRow(f"{what} is {describe(arguments)}, not an object")
+    return {"name": name, "arguments": arguments}
+
+
+def _unwrapped(entry: Any) -> list[Any]:
+    if not isinstance(entry, dict) or not entry.keys() & {"toolSpec", "cachePoint", *_DECLARATIONS}:
+        return [entry]
+    with Fields(entry, "tool") as fields:
+        inner = fields.take("toolSpec", *_DECLARATIONS) or []
+    return _with_json_types(inner) if isinstance(inner, list) else [inner]
+
+
+def _definition(tool: Any) -> dict[str, Any]:
+    if not isinstance(tool, dict) or not isinstance(function := tool.get("function", tool), dict):
+        raise BadRow("`tools` must be a list of objects")
+    if not isinstance(function.get("name"), str):
+        raise BadRow("a tool in `tools` has no name")
+    if "function" in tool:
+        return tool
+    if key := next((key for key in _SCHEMAS if key in tool and "parameters" not in tool), None):
+        schema = tool[key]
+        if isinstance(schema, dict) and schema.keys() == {"json"}:
+            schema = embedded(schema["json"], "a tool's schema")
+        kept = {name: tool[name] for name in ("name", "description") if name in tool}
+        unused("tool key", tool.keys() - {key, *kept})
+        tool = kept | {"parameters": schema}
+    return {"type": "function", "function": tool}
+
+
+def _with_json_types(value: Any) -> Any:
+    """Gemini spells a schema's types in capitals, which templates do not know."""
+    if isinstance(value, list):
+        return list(map(_with_json_types, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item.lower() if key == "type" and item in _GEMINI_TYPES else _with_json_types(item)
+        for key, item in value.items()
+    }
