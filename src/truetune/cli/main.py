@@ -24,6 +24,7 @@ COMMANDS = {
     "export": ("export", "write a run as a plain model or as GGUF, or push it to the Hub"),
     "convert": ("convert", "print another trainer's config as truetune's YAML"),
     "ui": ("ui", "the web page"),
+    "cache": ("cache", "show what the cache holds; --clear removes tokenized data"),
     "doctor": ("doctor", "check this machine's devices and fast paths"),
 }
 _EXAMPLE = "truetune train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora_r 16"

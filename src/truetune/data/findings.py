@@ -7,15 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.data.cache.token_store import MALFORMED
+from truetune.data.schemas.ledger import rows
 from truetune.data.selection import Selection
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
 
 _LISTED_REASONS = 8
-
-
-def rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
 
 
 def losses(part: Part) -> list[str]:
@@ -38,7 +35,7 @@ def losses(part: Part) -> list[str]:
         found.append(
             f"Truncated {rows(len(cut))} to max_length, with no end token added. The first is {store.origin(cut[0])}."
         )
-    return found + [f"In {rows(count)} of {part.name}, {note}." for note, count in store.facts["notes"].items()]
+    return found + store.remarks(part.name)
 
 
 def need_rows(part: Part) -> None:

@@ -43,7 +43,9 @@ class PromptRow:
         question = self.question
         if not isinstance(question, Chat):
             return question.text if isinstance(question, Document) else question.ids
-        return question.messages[0]["content"] if question.bare_prompt else self.messages
+        return (
+            question.messages[0]["content"] if question.bare_prompt and len(question.messages) == 1 else self.messages
+        )
 
     @property
     def messages(self) -> list[Message]:
@@ -94,11 +96,19 @@ class PromptReader:
         """Each of `prompts` is a string, a list of messages, a list of token ids or a row."""
         if isinstance(prompts, str | bytes | Mapping):
             raise InputError(f"Expected a list of prompts; got {prompts!r:.80}.")
-        finder, values = PromptFinder(self._config.columns), map(json.loads, json_lines(prompts))
+        config = self._config
+        finder, values = (
+            PromptFinder(config.columns, None, config.prompt_format, config.system_prompt),
+            map(json.loads, json_lines(prompts)),
+        )
         places = (
             (
                 f"Prompt {number}",
-                *((finder, value) if isinstance(value, dict) else (PromptFinder(), self._as_row(value))),
+                *(
+                    (finder, value)
+                    if isinstance(value, dict)
+                    else (PromptFinder(system_prompt=config.system_prompt), self._as_row(value))
+                ),
             )
             for number, value in enumerate(values, 1)
         )
@@ -140,7 +150,7 @@ class PromptReader:
     def _values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[tuple[str, PromptFinder, Any]]:
         for given in sources:
             source = with_file(with_defaults(given, self._config, evaluation), evaluation)
-            finder = PromptFinder(source.columns)
+            finder = PromptFinder(source.columns, None, source.prompt_format, source.system_prompt)
             for file in find_files(source, evaluation):
                 yield from ((file.place(line), finder, value) for line, value in read_file(file, finder.knows))
 

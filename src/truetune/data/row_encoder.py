@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
-from truetune.data.rendering.chat_templates import install_template, need_eos
+from truetune.data.rendering.chat_templates import install_template
 from truetune.data.rendering.renderer import Options, Rendered, Renderer, TooLong
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.ledger import Ledger, Remark, note, remarks
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Pair, Row, kind_of
 from truetune.data.sources.in_memory import json_lines
-from truetune.data.tokenized_sources import default_objective
+from truetune.data.tokenized_sources import default_objective, label_guess, template_for_text
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
@@ -38,7 +39,8 @@ class RowEncoder:
         if settings.chat_template:
             install_template(tokenizer, settings.chat_template)
         self._settings, self._tokenizer = settings, tokenizer
-        self._finder, self._encoder = ShapeFinder(settings.columns, settings.objective), Encoder(tokenizer)
+        self._finder = ShapeFinder(settings.columns, settings.objective, settings.prompt_format, settings.system_prompt)
+        self._encoder, self._stated = Encoder(tokenizer), set[Remark]()
         self._options = Options(
             max_length=DataConfig.of(settings).max_length,
             too_long=settings.too_long,
@@ -46,6 +48,7 @@ class RowEncoder:
             chosen_only=bool(settings.objective) and OBJECTIVES[str(settings.objective)].chosen_only,
             scored=bool(settings.objective) and OBJECTIVES[str(settings.objective)].classifier,
             vocabulary=max(vocabulary, len(tokenizer)),
+            whole_text=True,
         )
         self._without_template = Renderer(self._encoder, None, self._options)
         self.stop_token_ids: set[int] = set()  # the trained tokens that have ended a turn
@@ -56,6 +59,11 @@ class RowEncoder:
         install_template(self._tokenizer, settings.chat_template)
         today = datetime.fromisoformat(settings.template_date) if settings.template_date else datetime.now()
         template = Template(self._encoder, settings.chat_template_kwargs or {}, today)
+        return Renderer(self._encoder, template, self._options)
+
+    @cached_property
+    def _for_text(self) -> Renderer:
+        template = template_for_text(self._encoder, self._settings.chat_template_kwargs or {}, datetime.now())
         return Renderer(self._encoder, template, self._options)
 
     def marker_token_ids(self) -> tuple[int, ...]:
@@ -71,9 +79,14 @@ class RowEncoder:
         if isinstance(rows, str | bytes | Mapping):
             raise InputError(f"Expected a list of rows; got {rows!r:.80}.")
         trees, objective, said = [], self._settings.objective, Counter[str]()
+        ledger = Ledger()
         for number, line in enumerate(json_lines(rows), 1):
             try:
-                row, _ = self._finder.read(json.loads(line))
+                with remarks() as found:
+                    row, _ = self._finder.read(json.loads(line))
+                    if guess := label_guess(row, self._finder, self._settings.objective):
+                        note(guess)
+                ledger.add(found - self._stated, 0, number)
                 objective = objective or default_objective(row)
                 self._check_kind(row, objective, number)
                 made = self._render(row)
@@ -86,8 +99,11 @@ class RowEncoder:
             trees.append(made.tree)
             self.stop_token_ids |= made.stops
             said.update([*made.notes, *["the end is cut at max_length, with no end token added"] * made.truncated])
-        for note, count in said.items():
-            console.notice(f"In {counted(count)} of {len(trees):,}, {note}.")
+        for text, count in said.items():
+            console.notice(f"In {counted(count)} of {len(trees):,}, {text}.")
+        for remark in ledger.lines("this call", lambda _, number: f"row {number}"):
+            console.notice(remark)
+        self._stated.update(ledger.entries)  # every call would repeat them
         return EncodedRows(trees, objective)
 
     def _check_kind(self, row: Row, objective: str, number: int) -> None:
@@ -99,9 +115,4 @@ class RowEncoder:
     def _render(self, row: Row) -> Rendered:
         if isinstance(row, Chat | Pair):
             return self._with_template.render(row)
-        if not isinstance(row, Document):
-            return self._without_template.render(row)
-        need_eos(self._tokenizer)
-        made = self._without_template.render(row)
-        made.tree = Tree(self._without_template.fit(list(made.tree.paths), made))
-        return made
+        return (self._for_text if isinstance(row, Document) else self._without_template).render(row)

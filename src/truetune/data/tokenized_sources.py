@@ -1,6 +1,7 @@
 """Take sources from their files to the token cache: shape, objective, template, and rendering."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -15,11 +16,13 @@ from truetune.data.cache.token_store import TokenStore
 from truetune.data.cache.tokenizing import TokenizeTask
 from truetune.data.config import DataConfig
 from truetune.data.rendering.chat_templates import install_template, need_eos
+from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.rows import Kind, Row, Tokens, kind_of
-from truetune.data.sources.opening import Opened, open_source
+from truetune.data.schemas.rows import Document, Kind, Row, Tokens, kind_of
+from truetune.data.sources.formats.readers import format_named
+from truetune.data.sources.opening import Opened, finder_for, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
@@ -57,10 +60,8 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     config = DataConfig.of(settings)
     train = [open_source(source, config) for source in settings.data]
     held_out = [open_source(source, config, evaluation=True) for source in settings.eval_data]
-    objective = _objective(settings, train + held_out)
-    kinds = {kind_of(opened.first) for opened in train + held_out}
+    kinds = {kind_of(row) for opened in train + held_out for row in opened.sample}
     chats = bool(kinds - {"text", "tokens"})
-    _check_settings(settings, objective, chats)
     if chats or settings.chat_template:
         install_template(tokenizer, settings.chat_template)
     if "text" in kinds:
@@ -68,11 +69,14 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     encoder = Encoder(tokenizer)
     date = _template_date(settings) if chats and "strftime_now" in str(tokenizer.chat_template) else None
     variables = config.chat_template_kwargs
-    template = Template(encoder, variables, datetime.fromisoformat(date) if date else datetime.now()) if chats else None
-    if template and template.ending.fault:
+    today = datetime.fromisoformat(date) if date else datetime.now()
+    template = Template(encoder, variables, today) if chats else template_for_text(encoder, variables, today)
+    if chats and template and template.ending.fault:
         console.notice(template.ending.fault)
+    objective = _objective(settings, train, held_out, template)
+    _check_settings(settings, objective, chats)
     options = Options(
-        max_length=0 if kinds == {"text"} else config.max_length,
+        max_length=config.max_length,
         too_long=config.too_long,
         train_on=config.train_on,
         chosen_only=OBJECTIVES[objective].chosen_only,
@@ -81,14 +85,51 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
     config = replace(config, objective=objective)
-    parts = list(_parts(train + held_out, config, renderer, choices))
+    parts = list(_parts(train + held_out, config, renderer, choices, chats))
     return Loaded(objective, parts[: len(train)], parts[len(train) :], date, config)
 
 
-def _parts(sources: list[Opened], config: DataConfig, renderer: Renderer, choices: list[Any]) -> Iterator[Part]:
+def template_for_text(encoder: Encoder, variables: dict[str, Any], today: datetime) -> Template | None:
+    """Text needs no template, but one tells a chat that was saved as text."""
+    with suppress(InputError):
+        return Template(encoder, variables, today) if encoder.tokenizer.chat_template else None
+    return None
+
+
+def _has_chats(opened: Opened, template: Template | None) -> bool:
+    """Whether chats, rendered or not, are among a source's first rows."""
+    if any(kind_of(row) == "chats" for row in opened.sample):
+        return True
+    if template is None or format_named(opened.files[0].path) == "text":
+        return False
+    rendered = Prerendered(template)
+    return any(isinstance(row, Document) and rendered.chat(row.text) for row in opened.sample)
+
+
+def _is_windowed(opened: Opened, objective: str, template: Template | None, chats: bool) -> bool:
+    """Text is cut into windows, unless its rows are examples: chats, or all that `sft` was given."""
+    if kind_of(opened.first) != "text" or "chats" not in OBJECTIVES[objective].rows:
+        return kind_of(opened.first) == "text"
+    alone = objective == "sft" and not chats and format_named(opened.files[0].path) != "text"
+    return not (alone or _has_chats(opened, template))
+
+
+def _parts(
+    sources: list[Opened], config: DataConfig, shared: Renderer, choices: list[Any], chats: bool
+) -> Iterator[Part]:
     for opened in sources:
         kind, name = kind_of(opened.first), opened.source.path
-        finder = ShapeFinder(opened.source.columns, config.objective)
+        if _is_windowed(opened, config.objective, shared.template, chats):
+            if config.objective == "pretrain" and _has_chats(opened, shared.template):
+                console.notice(
+                    f"{name} holds chats, which pretrain cuts into windows. --objective sft keeps them whole."
+                )
+            renderer = Renderer(shared.encoder, None, replace(shared.options, max_length=0))
+        else:
+            kind = "chats" if kind == "text" else kind
+            whole_text = kind == "chats" and "text" in OBJECTIVES[config.objective].rows
+            renderer = Renderer(shared.encoder, shared.template, replace(shared.options, whole_text=whole_text))
+        finder = finder_for(opened.source, config.objective)
         job = TokenizeTask(opened.files, finder, kind, renderer, config.bad_rows == "skip")
         store = cached_store(job, Path(name).name, [*choices, finder.choices])
         yield Part(opened.source, kind, store)
@@ -99,10 +140,26 @@ def default_objective(row: Row) -> ObjectiveName:
     return "sft" if masked else objectives_for(kind_of(row))[0]
 
 
-def _objective(settings: Settings, sources: list[Opened]) -> ObjectiveName:
+def label_guess(row: Row, finder: ShapeFinder, objective: str | None) -> str | None:
+    """Many a `label` is a class, and says nothing of the answer's worth."""
+    if kind_of(row) != "labelled answers" or finder.names("label") or objective == "kto":
+        return None
+    outcome = "" if objective else ", so the objective is kto"
+    return f"`label` is taken to say whether an answer is desirable{outcome}. If it does not, hide it: --columns label="
+
+
+def _objective(
+    settings: Settings, train: list[Opened], held_out: list[Opened], template: Template | None
+) -> ObjectiveName:
+    sources = train + held_out
     objective = settings.objective or default_objective(sources[0].first)
+    if not settings.objective and objective == "pretrain" and any(_has_chats(opened, template) for opened in train):
+        objective = "sft"
+        console.notice("The data holds chats as well as text, or as its text, so the objective is sft.")
     for opened in sources:
         kind, name = kind_of(opened.first), opened.source.path
+        if guess := label_guess(opened.first, opened.finder, settings.objective):
+            console.notice(f"In {name}, {guess}")
         if objective not in objectives_for(kind):
             why = "" if settings.objective else f", which {sources[0].source.path} calls for"
             advice = _ALL_TOKENS if objective == "pretrain" else "Change --objective, or choose other --columns."

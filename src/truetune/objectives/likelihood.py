@@ -32,6 +32,6 @@ class Pretrain(_Likelihood):
 
 class SFT(_Likelihood):
     title = "supervised fine-tuning"
-    rows, default_for = ("chats", "preference pairs", "labelled answers", "tokens"), ("chats",)
+    rows, default_for = ("chats", "preference pairs", "labelled answers", "tokens", "text"), ("chats",)
     chosen_only = True
     learning_rates = (2e-5, 2e-4)

@@ -21,7 +21,7 @@ class Source:
     revision: str | None = None
     columns: dict[str, str] | None = None
     rows: Any = field(default=None, compare=False, repr=False)
-    prompt_format: str | None = None
+    prompt_format: str | list[str] | None = None
     system_prompt: str | None = None
     name: str | None = None  # of an evaluation set that gets metrics of its own
 
@@ -73,7 +73,8 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
     if not isinstance(entry.get("columns") or {}, dict):
         raise InputError(f"{name}: `columns` must be a mapping, as in {{prompt: q, completion: a}}.")
     for key in ("prompt_format", "system_prompt"):
-        if not isinstance(entry.get(key) or "", str):
+        texts = entry[key] if key == "prompt_format" and isinstance(entry.get(key), list) else [entry.get(key) or ""]
+        if not all(isinstance(text, str) for text in texts):
             raise InputError(f"{name}: `{key}` must be a string. In YAML, put quotes around it.")
     entry |= {key: str(entry[key]) for key in ("config", "split", "revision") if entry.get(key) is not None}
     base = _source(name, entry.pop("path"))

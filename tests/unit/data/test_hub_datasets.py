@@ -30,6 +30,13 @@ def answer(text):
 
 FILES = {
     ("plain", MAIN): {"data/train-00000-of-00001.csv": answer("007"), "data/test_hard-00000-of-00001.csv": answer("1")},
+    ("script", MAIN): {"script.py": "", "urls/train.txt": "a"},
+    ("notes", MAIN): {"requirements.txt": "a", "a.txt": "a", "b.txt": "a", "1.csv": answer("1"), "2.csv": answer("2")},
+    ("card", MAIN): {
+        "README.md": "---\nconfigs:\n- {config_name: default, data_files: data/*}\n---\n",
+        "data/a.csv": answer("a"),
+        "data/b.xz": "",
+    },
     ("plain", OLD): {"rows.csv": answer("old")},
     ("configs", MAIN): {
         "README.md": CARD,
@@ -44,10 +51,15 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         words = self.path.partition("?")[0].strip("/").split("/")
         if words[:2] == ["api", "datasets"]:
+            if words[4:5] == ["tree"]:  # a file on each page
+                names, page = list(FILES[words[3], words[5]]), int(self.path.partition("page=")[2] or 0)
+                link = f'<http://{self.headers["Host"]}/{"/".join(words)}?page={page + 1}>; rel="next"'
+                entry = {"type": "file", "path": names[page], "size": 1, "oid": MAIN}
+                return self.reply(200, json.dumps([entry]), {"Link": link} if names[page + 1 :] else {})
             name, commit = words[3], {"main": MAIN, "v1": OLD}.get(words[5] if words[5:] else "main")
             if (name, commit) not in FILES:
                 return self.reply(404, "", {"X-Error-Code": "RepoNotFound" if commit else "RevisionNotFound"})
-            siblings = [{"rfilename": file} for file in FILES[name, commit]]
+            siblings = [{"rfilename": file} for file in FILES[name, commit]][:1]  # cut short
             return self.reply(200, json.dumps({"id": f"local/{name}", "sha": commit, "siblings": siblings}), {})
         text = FILES[words[2], words[4]]["/".join(words[5:])]
         return self.reply(200, text, {"X-Repo-Commit": words[4], "ETag": hashlib.sha1(text.encode()).hexdigest()})
@@ -87,6 +99,7 @@ def hub(monkeypatch, tmp_path):
     [
         ("local/plain", {}, "007"),
         ("hf://datasets/local/plain", {"dataset_split": "test_hard"}, "1"),
+        ("hf://datasets/local/configs/two/*.csv", {}, "c"),
         ("local/plain", {"dataset_revision": "v1"}, "old"),
         ("local/configs", {"dataset_config": "one"}, "a"),
         ("local/configs", {"dataset_config": "one", "dataset_split": "test"}, "b"),
@@ -105,12 +118,19 @@ def test_config_split_and_revision_pick_the_rows(hub, tokenizer, name, settings,
         ("local/absent", {}, "neither a local path nor a dataset"),
         ("local/plain", {"dataset_revision": "v9"}, "no revision 'v9'"),
         ("local/plain", {"dataset_split": "dev"}, "no split 'dev'.*test_hard"),
+        ("local/script", {}, "made by a script"),
         ("local/configs", {}, "--dataset_config: one, two"),
     ],
 )
 def test_a_wrong_choice_lists_the_right_ones(hub, tokenizer, name, settings, message):
     with pytest.raises(InputError, match=message):
         prepared(name, tokenizer, **settings)
+
+
+def test_every_file_of_every_page_is_read_or_named(hub, tokenizer):
+    data, notices = prepared("local/notes", tokenizer)
+    assert len(data.train) == 2 and all(name in notices for name in ("requirements.txt", "a.txt", "b.txt"))
+    assert "data/b.xz" in prepared("local/card", tokenizer)[1]
 
 
 def test_a_downloaded_dataset_works_offline(hub, tokenizer, monkeypatch):

@@ -104,7 +104,7 @@ def test_sft_on_preference_rows_trains_the_better_answers_and_says_so(tokenizer)
         (sft_rows(2), {"objective": "dpo"}, "holds chats, so it cannot train objective dpo"),
         (sft_rows(2), {"objective": "pretrain"}, "--train_on all"),
         (pair_rows(2), {"objective": "kto"}, "dpo or ipo"),
-        ([{"text": "red"}], {"objective": "sft"}, "holds text"),
+        ([{"text": "red"}], {"objective": "dpo"}, "holds text"),
         (pair_rows(2), {"eval_data": sft_rows(2)}, "holds chats"),
         (pair_rows(2), {"train_on": "all"}, "train_on all"),
         (sft_rows(1) + pair_rows(1), {}, "line 2: .* rows before it are chats"),

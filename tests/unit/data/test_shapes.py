@@ -32,7 +32,8 @@ def shared(*turns):
         ({"conversations": shared(("human", "q"), ("gpt", "a")), "system": "s"}, [system("s"), Q, A]),
         ({"prompt": "q", "completion": "a"}, [Q, A]),
         ({"prompt": [Q], "completion": [A]}, [Q, A]),
-        ({"prompt": "q", "completion": json.dumps([A])}, [Q, assistant(json.dumps([A]))]),
+        ({"prompt": json.dumps([Q]), "completion": json.dumps([A])}, [Q, A]),
+        ({"prompt": "q", "completion": json.dumps([Q, A])}, [Q, assistant(json.dumps([Q, A]))]),
         ({"question": "q", "answer": 42}, [Q, assistant("42")]),
         ({"input": "q", "output": "a"}, [Q, A]),
         ({"instruction": "q", "content": "a"}, [Q, A]),
@@ -127,7 +128,7 @@ def test_the_setting_that_an_ambiguity_suggests_settles_it():
     ("row", "cause"),
     [
         ({"foo": 1, "bar": 2}, "foo, bar.*--columns"),
-        ([Q], "a list, not an object"),
+        (["q"], "a list, not an object"),
         ({"prompt": {"0": "q"}, "completion": {"0": "a"}}, "column by column"),
         ({"prompt": "q", "Prompt": "r", "completion": "a"}, "both"),
         ({"prompt": "q", "completion": None}, "`completion` is null"),

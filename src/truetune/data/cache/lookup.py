@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import tokenizers
 import transformers
 from filelock import FileLock, Timeout
 
 from truetune import console
-from truetune.data.cache.token_store import TokenStore, is_complete, token_type, write_store
+from truetune.data.cache import eviction
+from truetune.data.cache.token_store import TokenStore, is_intact, token_type, write_store
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
 from truetune.data.sources.formats.readers import format_named
 from truetune.errors import InputError
@@ -38,15 +40,34 @@ def cached_store(job: TokenizeTask, label: str, choices: object) -> TokenStore:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     key = _digest([contents, choices, vars(job.renderer.options), job.skip_bad_rows, _code_digest()])[:32]
     folder = cache_dir() / "tokens" / key
+    eviction.limit()  # refuses a wrong one before any work
     try:
-        if not is_complete(folder):
+        if (held := _held(folder)) is None:
             with _turn_to_write(folder):
-                if not is_complete(folder):
+                if (held := _held(folder)) is None:
+                    if folder.exists():
+                        console.notice(f"The cached tokens of {label} fail their checksum, so they are made again.")
                     _write(folder, job, label)
+                    held = eviction.hold(folder)
+            eviction.trim()
     except OSError as error:
-        advice = "Free some space, or set TRUETUNE_CACHE to another folder"
+        advice = "Free some space (truetune cache --clear), or set TRUETUNE_CACHE to another folder"
         raise InputError(f"The token cache in {folder.parent} cannot be written: {error.strerror}. {advice}.") from None
-    return TokenStore(folder, job.files)
+    store = TokenStore(folder, job.files)
+    weakref.finalize(store, held.close)
+    return store
+
+
+def _held(folder: Path) -> IO[bytes] | None:
+    """Held first and checked then, so that it cannot be evicted in between."""
+    try:
+        held = eviction.hold(folder)
+    except FileNotFoundError:
+        return None
+    if is_intact(folder):
+        return held
+    held.close()
+    return None
 
 
 def _write(folder: Path, job: TokenizeTask, label: str) -> None:
@@ -55,6 +76,7 @@ def _write(folder: Path, job: TokenizeTask, label: str) -> None:
     try:
         dtype = token_type(job.renderer.options.vocabulary)
         write_store(scratch, build_blocks(job, label), dtype, job.renderer.encoder.marker_ids.values())
+        (scratch / eviction.SOURCE).write_bytes(label.encode(errors="replace"))
         with staged(folder) as partial:
             scratch.rename(partial)
     finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from truetune.data.cache.token_columns import Schema, pack_columns, unpack_columns
 from truetune.data.rendering.renderer import Rendered
+from truetune.data.schemas.ledger import Ledger
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 from truetune.tree import TokenPath, Tree
 
-VERSION = 2
+VERSION = 3
 KEPT, MALFORMED = "", "malformed"
 _ROW = np.dtype(
     [
@@ -60,7 +62,7 @@ class Block:
     reasons: list[str] = field(default_factory=list)  # of each row
     skipped: list[tuple[int, int, str]] = field(default_factory=list)
     shapes: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
+    ledger: Ledger = field(default_factory=Ledger)
     stops: set[int] = field(default_factory=set)
 
     def keep(self, file: int, line: int, made: Rendered) -> None:
@@ -82,7 +84,7 @@ class Block:
         sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
         self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, digest, prompt_digest))
         self.reasons.append(KEPT)
-        self.notes.update(made.notes)
+        self.ledger.add_notes(made.notes, file, line)
         self.stops |= made.stops
 
     def drop(self, file: int, line: int, reason: str) -> None:
@@ -117,33 +119,43 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
             columns_fingerprint.update(np.array(block.column_digests, "<u8").tobytes())
             fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
             tokens = np.frombuffer(block.tokens, dtype)
-            seen.update(np.unique(tokens[np.isin(tokens, markers)]).tolist())
+            for some in np.array_split(tokens, len(tokens) // 2**22 + 1):
+                seen.update(np.unique(some[np.isin(some, markers)]).tolist())
             whole.skipped += block.skipped
             whole.shapes += block.shapes
-            whole.notes += block.notes
+            whole.ledger.update(block.ledger)
             whole.stops |= block.stops
     facts = {
         "version": VERSION,
         "dtype": dtype.str,
-        "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
         "fingerprint": fingerprint.hexdigest(),
         "columns_fingerprint": columns_fingerprint.hexdigest(),
         "schemas": list(schemas),
         "reasons": list(reasons),
         "skipped": whole.skipped,
         "shapes": whole.shapes,
-        "notes": whole.notes,
+        "ledger": whole.ledger.stored(),
         "stops": sorted(whole.stops),
         "markers": sorted(seen),
     }
     (folder / "store.json").write_text(json.dumps(facts))
+    (folder / "checksum").write_text(_checksum(folder))
 
 
-def is_complete(folder: Path) -> bool:
+def _checksum(folder: Path) -> str:
+    total = 0
+    for path in sorted(folder.iterdir()):
+        if path.name in (*_ARRAYS, "store.json"):
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    total = zlib.crc32(block, total)
+    return f"crc32 {total:08x}"
+
+
+def is_intact(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / "store.json").read_bytes())["bytes"]
-        return all((folder / name).stat().st_size == sizes[name] for name in _ARRAYS)
-    except (OSError, ValueError, KeyError):
+        return (folder / "checksum").read_bytes() == _checksum(folder).encode()
+    except OSError:
         return False
 
 
@@ -192,6 +204,10 @@ class TokenStore:
             for code, first, count in zip(codes, firsts, counts, strict=True)
             if code
         }
+
+    def remarks(self, source: str) -> list[str]:
+        """What was not used, or was guessed."""
+        return Ledger(self.facts["ledger"]).lines(source, lambda file, line: self.files[file].place(line))
 
     def skipped(self) -> list[dict[str, Any]]:
         return [

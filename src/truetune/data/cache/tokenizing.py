@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,8 @@ from truetune import console
 from truetune.data.cache.token_store import MALFORMED, Block, token_type
 from truetune.data.rendering.renderer import Renderer, TooLong
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.rows import BadRow, Dropped, Kind, kind_of
+from truetune.data.schemas.ledger import FILE, Remark, remarks
+from truetune.data.schemas.rows import BadRow, Document, Dropped, Kind, kind_of
 from truetune.data.sources.formats.readers import DataFile, read_file
 from truetune.data.sources.opening import bad_row
 from truetune.errors import InputError, RunError
@@ -26,7 +28,7 @@ SECONDS_ALONE = 1.0  # a small file is done before other processes would have st
 _BLOCK_ROWS = 256
 _BLOCK_CHARACTERS = 2**21
 _MOST_WORKERS = 32  # one process reads the files, and cannot feed more
-Entry = tuple[int, int, Any]  # the file's index, the line, and the row or its fault
+Entry = tuple[int, int, Any]  # the file's index, the line, and the row, its fault or a remark on the line
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,14 @@ class TokenizeTask:
     def run(self, entries: list[Entry]) -> Block:
         block = Block(token_type(self.renderer.options.vocabulary))
         for file, line, value in entries:
+            if isinstance(value, Remark):
+                block.ledger.add([value], file, line)
+                continue
             try:
-                block.keep(file, line, self.renderer.render(self._read(value, block)))
+                with remarks() as found:
+                    row = self._read(value, block)
+                block.ledger.add(found, file, line)
+                block.keep(file, line, self.renderer.render(row))
             except Dropped as reason:
                 block.drop(file, line, str(reason))
             except BadRow as fault:
@@ -54,12 +62,18 @@ class TokenizeTask:
                 raise InputError(f"{self.files[file].place(line)}: {fault}. {advice}.") from None
         return block
 
+    def place(self, file: int, line: int) -> str:
+        return self.files[file].place(line)
+
     def _read(self, value: Any, block: Block) -> Any:
         if isinstance(value, BadRow):
             raise value
         row, shape = self.finder.read(value)
-        if kind_of(row) != self.kind:
-            raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}")
+        if kind_of(row) != self.kind and not (isinstance(row, Document) and self.renderer.options.whole_text):
+            mixed = ". To mix text and chats, set --objective sft" * ((self.kind, kind_of(row)) == ("text", "chats"))
+            raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}{mixed}")
+        if self.renderer.template is None and kind_of(row) == "chats":
+            raise BadRow("it is a chat, and the model has no chat template. Set --chat_template plain")
         block.shapes[shape] += 1
         return row
 
@@ -90,13 +104,17 @@ def _blocks(job: TokenizeTask) -> Iterator[Block]:
 def _batches(job: TokenizeTask) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
+
+    def say(index: int, line: int, text: str) -> None:
+        batch.append((index, line, Remark(FILE, text)))
+
     for index, file in enumerate(job.files):
-        for line, value in read_file(file, job.finder.knows):
+        for line, value in read_file(file, job.finder.knows, partial(say, index)):
             batch.append((index, line, value))
             if isinstance(value, dict):
                 size += sum(len(cell) for cell in value.values() if isinstance(cell, str | list))
             if (
-                len(batch) == _BLOCK_ROWS
+                len(batch) >= _BLOCK_ROWS
                 or size > _BLOCK_CHARACTERS
                 or (isinstance(value, BadRow) and not job.skip_bad_rows)
             ):

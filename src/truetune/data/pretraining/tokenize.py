@@ -18,6 +18,7 @@ from truetune.data.pretraining.megatron import file_names, open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file
 from truetune.data.rendering.chat_templates import need_eos
 from truetune.data.rendering.renderer import Options, Renderer
+from truetune.data.schemas.ledger import Ledger
 from truetune.data.schemas.rows import kind_of
 from truetune.data.sources.opening import Opened, open_source
 from truetune.data.tokenizers.encoder import Encoder
@@ -102,19 +103,20 @@ def _documents(
     sources: list[Opened], settings: Settings, tokenizer: Any, vocab_size: int, dropped: _Dropped
 ) -> Iterator[NDArray[Any]]:
     options = Options(max_length=0, too_long="truncate", train_on="all", chosen_only=False, vocabulary=vocab_size)
-    renderer, notes, kept = Renderer(Encoder(tokenizer), None, options), Counter[str](), 0
+    renderer, kept = Renderer(Encoder(tokenizer), None, options), 0
     for opened in sources:
         job = TokenizeTask(opened.files, opened.finder, "text", renderer, settings.bad_rows == "skip")
+        ledger = Ledger()
         for block in build_blocks(job, Path(opened.source.path).name):
             dropped.add(job, block)
-            notes += block.notes
+            ledger.update(block.ledger)
             kept += len(block.paths)
             tokens = np.frombuffer(block.tokens, block.dtype)
             yield from (tokens[start : start + length] for start, length, *_ in block.paths)
+        for remark in ledger.lines(opened.source.path, job.place):
+            notice(remark)
     for reason, count in dropped.counts.items():
         notice(f"Rows dropped: {count:,} {reason}. The first is {dropped.firsts[reason]}.")
-    for note, count in notes.items():
-        notice(f"In {count:,} of the rows, {note}.")
     if not kept:
         raise InputError(f"No row of {sources[0].source.path} has any text, so nothing was written.")
 

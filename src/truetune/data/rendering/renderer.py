@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from truetune.data.rendering import long_chats
+from truetune.data.rendering.chat_templates import need_eos
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import Template
@@ -89,12 +90,9 @@ class Renderer:
             made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")
         return made
 
-    def is_rendered_chat(self, text: str) -> bool:
-        return self.template is not None and self._prerendered.chat(text) is not None
-
     def _whole_text(self, row: Document, made: Rendered) -> tuple[TokenPath, ...]:
         if self.template is None or (chat := self._prerendered.chat(row.text)) is None:
-            ended = row.text.rstrip().endswith(self.encoder.tokenizer.eos_token)
+            ended = row.text.rstrip().endswith(self.encoder.tokenizer.eos_token or ())
             return self.fit([self._document(Document(row.text.rstrip()) if ended else row, made)], made)
         made.notes.add("the text is a rendered chat. It is one example, and its prompts are trained too")
         ids = self.encoder.encode(chat)
@@ -102,6 +100,7 @@ class Renderer:
         return self.fit([TokenPath.of(ids)], made)
 
     def _document(self, row: Document, made: Rendered) -> TokenPath:
+        need_eos(self.encoder.tokenizer)
         if not row.text.strip():
             raise Dropped("with no text")
         if not self.encoder.special.isdisjoint(self.encoder.markers.findall(row.text)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.messages import read_messages
-from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat, describe
+from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat
 from truetune.data.schemas.shapes import SHAPES, Shape
 
 PLACEHOLDER = "Answer"
@@ -19,13 +19,12 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 class PromptFinder(ShapeFinder):
     def question(self, value: Any) -> tuple[Question, str | None]:
         """What is asked, and the row's own answer if it has one."""
-        if not isinstance(value, dict):
-            raise BadRow(f"it is {describe(value)}, not an object with columns")
+        given, value = value, self.columns_of(value)
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
             raise BadRow(f"it has `{media}`, and only text can be read")
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
         named = [part for part, name in self._mapped.items() if name]
-        if "rejected" in row and "input_ids" not in row and isinstance(pair := self.read(value)[0], Pair):
+        if "rejected" in row and "input_ids" not in row and isinstance(pair := self.read(given)[0], Pair):
             return _before_answer(pair.chosen)
         part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
         if part is None:
@@ -34,6 +33,7 @@ class PromptFinder(ShapeFinder):
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
         answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row)
+        question = self._with_system(question) if self._system_prompt and isinstance(question, Chat) else question
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
         candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]

@@ -13,8 +13,9 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.repocard import metadata_load
 
 from truetune import console
-from truetune.data.sources.formats.readers import DataFile, format_named
-from truetune.data.sources.splits import files_of_split, in_number_order, is_side_file, pick_split
+from truetune.data.sources.formats.readers import DataFile
+from truetune.data.sources.listing import Listing
+from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.files import cache_dir, write_text
 from truetune.settings.sources import Source
@@ -23,7 +24,7 @@ _LISTING_VERSION = 1
 _GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def hub_files(repository: str, source: Source, evaluation: bool) -> list[DataFile]:
+def hub_files(repository: str, source: Source, evaluation: bool, glob: str = "") -> list[DataFile]:
     try:
         commit, names = _listing(repository, source.revision)
 
@@ -31,8 +32,24 @@ def hub_files(repository: str, source: Source, evaluation: bool) -> list[DataFil
             return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
 
         card = metadata_load(fetch("README.md")) if "README.md" in names else None
-        readable = in_number_order(name for name in names if format_named(Path(name)) and not is_side_file(name))
-        if not (chosen := _choose(readable, (card or {}).get("configs") or [], source, evaluation)):
+        configs, listing = (card or {}).get("configs") or [], Listing(repository, names)
+        script = f"{repository.partition('/')[2]}.py"
+        if script in names and not glob and not any(config.get("data_files") for config in configs):
+            raise InputError(
+                f"The Hub dataset {repository} is made by a script, {script}, and scripts are not run. Try "
+                f"--dataset_revision refs/convert/parquet, or name its data files: hf://datasets/{repository}/FILES."
+            )
+        listing.names = [name for name in listing.names if name not in ("README.md", ".gitattributes")]
+        if glob:
+            listing.names = [
+                name for name in listing.names if _matcher(glob).fullmatch(name) or name.startswith(f"{glob}/")
+            ]
+            say_mixed_splits(listing.names, source, evaluation)
+        listing.keep_data_files()
+        if not glob:
+            listing.keep(_choose(listing.names, configs, source, evaluation), "not of the chosen config and split")
+        listing.keep_one_format()
+        if not (chosen := listing.close()):
             raise InputError(f"The Hub dataset {repository} has no JSON, CSV, Parquet, Arrow or text file to read.")
         files = []
         with console.progress(f"Downloading {repository}", len(chosen)) as advance:
@@ -62,8 +79,8 @@ def _listing(repository: str, revision: str | None) -> tuple[str, list[str]]:
     remembered, api = cache_dir() / "hub" / f"{key[:32]}.json", HfApi()
     try:
         info = api.dataset_info(repository, revision=revision, timeout=30)
-        commit, names = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
-        names = names or api.list_repo_files(repository, repo_type="dataset", revision=commit)
+        commit = str(info.sha)  # its `siblings` are cut short in a large repository
+        names = api.list_repo_files(repository, repo_type="dataset", revision=commit)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
     except Exception:
@@ -95,6 +112,8 @@ def _pick_config(configs: list[dict[str, Any]], source: Source) -> dict[str, Any
     named = {str(config.get("config_name", "default")): config for config in configs}
     defaults = [name for name, config in named.items() if config.get("default") or name == "default" or len(named) == 1]
     if (name := source.config or next(iter(defaults), None)) in named:
+        if not source.config and len(named) > 1:
+            console.notice(f"{source.path} has the configs {', '.join(named):.300}. Using {name}.")
         return named[name]
     fault = f"has no config {name!r}" if name else "has several configs"
     raise InputError(f"{source.path} {fault}. Choose one with --dataset_config: {', '.join(named):.1000}.")

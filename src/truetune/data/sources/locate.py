@@ -3,19 +3,26 @@
 import difflib
 import glob
 import json
+import os
 import re
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from truetune import console
-from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named
+from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.rows import BadRow, Document
+from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_file
 from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES
-from truetune.data.sources.splits import files_of_split, in_number_order, is_side_file, pick_split
+from truetune.data.sources.listing import Listing
+from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.settings.sources import Source
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
-_OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".xlsx", ".bin", ".idx")
+_HUB_FILES = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)/(.+)")
+_OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".bin", ".idx")
 
 
 def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
@@ -34,6 +41,10 @@ def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
         from truetune.data.sources.hub import hub_files
 
         return hub_files(hub_id.group(1), source, evaluation)
+    if in_hub := _HUB_FILES.fullmatch(source.path):
+        from truetune.data.sources.hub import hub_files
+
+        return hub_files(in_hub.group(1), source, evaluation, in_hub.group(2))
     if re.match(r"\w+://", source.path):
         raise InputError(f"{source.path} is a URL. Download the file first, or name a Hub dataset as OWNER/NAME.")
     raise InputError(f"{source.path} does not exist.{_suggestion(path)}")
@@ -48,26 +59,47 @@ def _local_files(path: Path, source: Source, evaluation: bool) -> list[DataFile]
         raise InputError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file first.")
     if not re.search(r"[*?\[]", source.path) or "://" in source.path:
         return None
-    found = in_number_order(glob.glob(str(path), recursive=True))  # noqa: PTH207
-    if not (files := [DataFile(Path(name), name) for name in found if Path(name).is_file()]):
+    found = glob.glob(str(path), recursive=True)  # noqa: PTH207
+    if not (files := [name for name in found if Path(name).is_file()]):
         raise InputError(f"No file matches {source.path}.")
-    return files
+    listing, parents = Listing(source.path, found), {parent for name in files for parent in Path(name).parents}
+    listing.names = [name for name in listing.names if Path(name) not in parents]
+    listing.leave_out("not files", lambda name: not Path(name).is_file())
+    shared = os.path.commonpath([Path(name).parent for name in files])
+    say_mixed_splits([os.path.relpath(name, shared or None) for name in listing.names], source, evaluation)
+    return [DataFile(Path(name), name) for name in listing.close()]
 
 
 def _in_folder(folder: Path, source: Source, evaluation: bool) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         folder /= pick_split(source, _listed_in(folder / "dataset_dict.json", "splits"), evaluation)
+    entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    listing = Listing(source.path, (path.relative_to(folder).as_posix() for path in entries))
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return [folder / entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")]
-    everything = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        listing.names = [name for name in listing.names if name not in ("state.json", "dataset_info.json")]
+        saved = [entry["filename"] for entry in _listed_in(folder / "state.json", "_data_files")]
+        listing.keep(saved, "no part of the saved dataset")
+        return [folder / name for name in listing.close()]
     runs = tuple(f"{file.parent.relative_to(folder).as_posix()}/" for file in folder.rglob("run.yaml"))
-    names = in_number_order(name for name in everything if not is_side_file(name) and not name.startswith(runs))
-    if not (readable := [name for name in names if format_named(Path(name))]):
+    listing.leave_out("a run's files", lambda name: name.startswith(runs))
+    listing.leave_out("links that lead to no file", lambda name: not (folder / name).is_file())
+    listing.keep_data_files()
+    if not listing.names:
+        listing.close()
         raise InputError(f"{source.path} holds no data file. Their endings are {', '.join(FORMATS)}.")
-    if others := set(names) - set(readable):
-        example = f"{len(others):,} files, such as {min(others)}"
-        console.notice(f"Not read in {source.path}, as their format is not known: {example}.")
-    return [folder / name for name in files_of_split(readable, source, evaluation)]
+    listing.keep(files_of_split(listing.names, source, evaluation), "not of the chosen split")
+    tables = [folder / name for name in listing.names if format_named(Path(name)) != "text"]
+    if 0 < len(tables) < len(listing.names) and not _holds_text(tables[0], source):
+        listing.leave_out("text files beside other rows", lambda name: format_named(Path(name)) == "text")
+    return [folder / name for name in listing.close()]
+
+
+def _holds_text(path: Path, source: Source) -> bool:
+    finder = ShapeFinder(source.columns)
+    for _, value in islice(read_file(DataFile(path, str(path)), finder.knows, lambda *_: None), 10):
+        with suppress(BadRow):
+            return isinstance(finder.read(value)[0], Document)
+    return False
 
 
 def _listed_in(path: Path, key: str) -> list[Any]:

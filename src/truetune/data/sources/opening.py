@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
-from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.rows import BadRow, Row
-from truetune.data.sources.formats.readers import DataFile, read_file
+from truetune.data.schemas.rows import BadRow, Document, Row
+from truetune.data.sources.formats.readers import DataFile, format_named, read_file
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.locate import find_files
 from truetune.errors import InputError
 from truetune.settings import Source
+
+_SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Opened:
     finder: ShapeFinder
     first: Row  # the first valid row, which settles what the source holds
     shape: str
+    sample: list[Row]  # where that is text, the next rows too, among which there may be chats
 
 
 def bad_row(file: DataFile, line: int, fault: object) -> InputError:
@@ -35,18 +38,28 @@ def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Sourc
         revision=source.revision or config.dataset_revision or None,
         split=source.split or (None if evaluation else config.dataset_split or None),
         columns=config.columns if source.columns is None else source.columns,
+        prompt_format=config.prompt_format if source.prompt_format is None else source.prompt_format,
+        system_prompt=config.system_prompt if source.system_prompt is None else source.system_prompt,
     )
+
+
+def finder_for(source: Source, objective: str) -> ShapeFinder:
+    return ShapeFinder(source.columns, objective, source.prompt_format, source.system_prompt)
 
 
 def open_source(source: Source, config: DataConfig, evaluation: bool = False) -> Opened:
     source = with_file(with_defaults(source, config, evaluation), evaluation)
-    files, finder = find_files(source, evaluation), ShapeFinder(source.columns, config.objective)
-    first_fault = None
-    for file, line, row, shape in _rows(files, finder):
+    files, finder = find_files(source, evaluation), finder_for(source, config.objective)
+    first_fault, rows = None, _rows(files, finder)
+    for file, line, row, shape in rows:
         if not isinstance(row, BadRow):
             if first_fault and config.bad_rows == "error":
                 raise bad_row(*first_fault)
-            return Opened(source, files, finder, row, shape)
+            looks_on = isinstance(row, Document) and format_named(file.path) != "text"
+            later = [
+                found for _, _, found, _ in islice(rows, _SAMPLED_ROWS * looks_on) if not isinstance(found, BadRow)
+            ]
+            return Opened(source, files, finder, row, shape, [row, *later])
         if first_fault and config.bad_rows == "error":
             break
         first_fault = first_fault or (file, line, row)
@@ -57,23 +70,10 @@ def open_source(source: Source, config: DataConfig, evaluation: bool = False) ->
     raise InputError(f"{none_valid}{file.place(line)}: {fault}.")
 
 
-def read_rows(opened: Opened, skip_bad_rows: bool) -> Iterator[tuple[str, Row]]:
-    """Each valid row, with where it is."""
-    skipped = []
-    for file, line, row, _ in _rows(opened.files, opened.finder):
-        if not isinstance(row, BadRow):
-            yield file.place(line), row
-        elif skip_bad_rows:
-            skipped.append(f"{file.place(line)}: {row}")
-        else:
-            raise bad_row(file, line, row)
-    if skipped:
-        console.notice(f"Skipped {len(skipped):,} malformed rows. The first is {skipped[0]}.")
-
-
 def _rows(files: list[DataFile], finder: ShapeFinder) -> Iterator[tuple[DataFile, int, Row | BadRow, str]]:
+    """A first look, which says nothing: tokenizing accounts for every line."""
     for file in files:
-        for line, value in read_file(file, finder.knows):
+        for line, value in read_file(file, finder.knows, lambda *_: None):
             try:
                 if isinstance(value, BadRow):
                     raise value

@@ -2,23 +2,18 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import PurePath
 
 from truetune import console
+from truetune.data.schemas.ledger import listed
 from truetune.errors import InputError
 from truetune.settings.sources import Source
 
-_SIDE_FILE = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|dataset_infos?\.json|[._].*", re.IGNORECASE)
 _SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
 _SPELLINGS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
-
-
-def is_side_file(name: str) -> bool:
-    return any(map(_SIDE_FILE.fullmatch, PurePath(name).parts))
 
 
 def in_number_order(names: Iterable[str]) -> list[str]:
@@ -33,7 +28,7 @@ def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
         setting = "`split` in its `eval_data` entry" if evaluation else "--dataset_split"
         raise InputError(f"{source.path} has no split {wanted[0]!r}. Choose one with {setting}: {', '.join(splits)}.")
     split = source.split if source.split in splits else (found or splits)[0]
-    if not source.split and len(splits) > 1:
+    if not source.split and (len(splits) > 1 or not found):
         console.notice(f"{source.path} has the splits {', '.join(splits)}. Using {split}.")
     return split
 
@@ -43,14 +38,18 @@ def files_of_split(names: list[str], source: Source, evaluation: bool) -> list[s
     splits = _by_shard_name(names) or _by_word(names, source.split or "train")
     if source.split or len(splits) > 1:
         splits = splits or {"train": names}
-        chosen = splits[pick_split(source, list(splits), evaluation)]
-        if loose := set(names).difference(*splits.values()):
-            example = f"{len(loose):,} files, such as {min(loose)}"
-            console.notice(f"Not read in {source.path}, as no split is in their name: {example}.")
-        return chosen
-    if not evaluation and (held_out := splits.get("test") or splits.get("validation")):
-        console.notice(f"All files in {source.path} are trained on, and so is {held_out[0]}.")
+        return splits[pick_split(source, list(splits), evaluation)]
+    say_mixed_splits(names, source, evaluation)
     return names
+
+
+def say_mixed_splits(names: list[str], source: Source, evaluation: bool) -> None:
+    """All of `names` are read. Say so where one is named as a split that does not belong."""
+    splits = _by_word(names, "train")
+    if evaluation and len(splits) > 1 and "train" in splits:
+        console.notice(f"All files of {source.path} are evaluated on, and so is {listed(splits['train'])}.")
+    elif not evaluation and (held_out := [*splits.get("test", ()), *splits.get("validation", ())]):
+        console.notice(f"All files of {source.path} are trained on, and so is {listed(held_out)}.")
 
 
 def _by_shard_name(names: list[str]) -> dict[str, list[str]]:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from truetune.data.schemas import strict_json
+from truetune.data.schemas.messages import is_message
 from truetune.data.schemas.rows import BadRow, Unreadable
 from truetune.data.sources.formats.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, check_decoded, open_text
 
@@ -17,22 +18,33 @@ _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|instances|items|trai
 _SPREAD_OBJECT = re.compile(r'\{[ \t]*\n\s*"')
 
 
-def read_json(path: Path) -> Iterator[tuple[int, Any]]:
+def read_json(path: Path, knows: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
     """Each row's line, or its number in a one-line array, with its value or its fault."""
     head = _head(path)
     first, _, rest = head.partition("\n")
     wrapper = None if rest.lstrip().startswith("{") and first.rstrip().endswith("}") else _WRAPPER.match(head)
     lines_of_lists = first.rstrip().endswith("]") and rest.lstrip().startswith("{")
     with open_text(path) as stream:
-        if wrapper or _SPREAD_OBJECT.match(head) or (head.startswith("[") and not lines_of_lists):
+        if _opens_a_chat(head, knows):
+            yield from _lines(stream) if first.rstrip(", ").endswith("]") else _Values(stream, False).values()
+        elif wrapper or _SPREAD_OBJECT.match(head) or (head.startswith("[") and not lines_of_lists):
             yield from _Values(stream, is_one_line_array(path)).rows(wrapper.end() if wrapper else 0)
         else:
             yield from _lines(stream)
 
 
+def _opens_a_chat(head: str, knows: Callable[[str], bool]) -> bool:
+    """Whether the file's first list holds messages, and not rows."""
+    try:
+        entry = json.JSONDecoder(strict=False).raw_decode(head[1:].lstrip())[0] if head.startswith("[") else None
+    except (ValueError, RecursionError):
+        return False
+    return is_message(entry) and not any(knows(key) for key in entry or () if key != "content")
+
+
 def is_one_line_array(path: Path) -> bool:
     head = _head(path)
-    return "\n" not in head and bool(head.startswith("[") or _WRAPPER.match(head))
+    return "\n" not in head.strip("[]" + _BLANK) and bool(head.startswith("[") or _WRAPPER.match(head))
 
 
 def _head(path: Path) -> str:
@@ -77,6 +89,10 @@ class _Values:
                 yield from self._array()
             else:
                 yield self._value()
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        while self._peek():
+            yield self._value()
 
     def _array(self) -> Iterator[tuple[int, Any]]:
         self._move(self._at + 1)

@@ -1,17 +1,20 @@
 """Read the rows of a data file of any format, one at a time."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from truetune import console
 from truetune.data.schemas.rows import BadRow, Unreadable
 from truetune.data.sources.formats.csv_files import read_csv
 from truetune.data.sources.formats.json_files import is_one_line_array, read_json
+from truetune.data.sources.formats.tables import Knows, Say
 from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES, check_decoded, first_bytes, open_text
+from truetune.data.sources.formats.xlsx_files import read_xlsx
 from truetune.errors import InputError, first_line
 
 MAX_TEXT_FILE_CHARACTERS = 2**30
@@ -22,12 +25,14 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
 }
+_JSON_ROWS = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]+"\s*:')
 _NOT_TEXT = re.compile("[\0\u0a00\udc80-\udcff]")  # U+0A00 is no character, but a line end with its bytes swapped
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _NOT_DATA = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"PK\x03\x04": "a zip archive. Unpack it; or, if it is an Excel workbook, give it the ending .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as .xlsx or CSV",
     b"%PDF-": "a PDF. Save its text as a .txt file",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
 }
@@ -43,7 +48,7 @@ class DataFile:
         with suppress(OSError):  # a run outlives its data files
             if _format(self) == "json" and is_one_line_array(self.path):
                 return "row"
-        return "row" if format_named(self.path) in ("parquet", "arrow") else "line"
+        return "row" if format_named(self.path) in ("parquet", "arrow", "xlsx") else "line"
 
     def place(self, number: int) -> str:
         return f"{self.name} {self.unit} {number}"
@@ -51,13 +56,22 @@ class DataFile:
 
 def format_named(path: Path) -> str | None:
     name = Path(path.name.lower())
-    return FORMATS.get((name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix)
+    name = name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name
+    inner = FORMATS.get(Path(name.stem).suffix) if name.suffix == ".txt" else None  # editors and browsers add .txt
+    return inner if inner in ("json", "csv", "tsv") else FORMATS.get(name.suffix)
 
 
-def read_file(file: DataFile, knows: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """Each row's line (or number), with its value or a `BadRow`. `knows` says whether a name is a known column."""
+def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[tuple[int, Any]]:
+    """Each row's line (or number), with its value or a `BadRow`. `say` gets what else a line is taken for."""
+    said = set()
+
+    def notice_once(line: int, text: str) -> None:
+        if text not in said:
+            console.notice(f"{file.place(line)}: {text}.")
+        said.add(text)
+
     try:
-        yield from _read(file, knows)
+        yield from _read(file, knows, say or notice_once)
     except InputError:
         raise
     except Unreadable as fault:
@@ -67,19 +81,23 @@ def read_file(file: DataFile, knows: Callable[[str], bool]) -> Iterator[tuple[in
         raise InputError(f"{file.name} cannot be read: {cause}. Is it damaged or cut short?") from None
 
 
-def _read(file: DataFile, knows: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
+def _read(file: DataFile, knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
     format = _format(file)
     if format in ("parquet", "arrow"):
         from truetune.data.sources.formats.arrow_files import read_arrow
 
         return read_arrow(file.path, parquet=format == "parquet")
     if format in ("csv", "tsv"):
-        return read_csv(file.path, knows, tabs=format == "tsv")
-    return read_json(file.path) if format == "json" else _read_text(file.path)
+        return read_csv(file.path, knows, say, tabs=format == "tsv")
+    if format == "xlsx":
+        return read_xlsx(file.path, knows, say)
+    return read_json(file.path, knows) if format == "json" else _read_text(file.path, knows, say)
 
 
 def _format(file: DataFile) -> str:
     head = first_bytes(file.path)
+    if head.startswith(b"PK") and format_named(file.path) == "xlsx":
+        return "xlsx"
     for magic, what in _NOT_DATA.items():
         if head.startswith(magic):
             raise InputError(f"{file.name} is {what}.")
@@ -90,7 +108,7 @@ def _format(file: DataFile) -> str:
     raise InputError(f"The format of {file.name} is not known. Give it one of the endings {', '.join(FORMATS)}.")
 
 
-def _read_text(path: Path) -> Iterator[tuple[int, Any]]:
+def _read_text(path: Path, knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
     text = ""
     with open_text(path) as stream:
         while (block := stream.read(2**24)) and len(text) <= MAX_TEXT_FILE_CHARACTERS:
@@ -98,6 +116,11 @@ def _read_text(path: Path) -> Iterator[tuple[int, Any]]:
     if len(text) > MAX_TEXT_FILE_CHARACTERS:
         raise Unreadable(1, "a text file is one document, and the limit is 1 GiB. Split it into several")
     if not (found := _NOT_TEXT.search(text)):
+        names = re.split("[,;\t]", text[:1000].partition("\n")[0])
+        if ending := ".jsonl" if _JSON_ROWS.match(text) else ".csv" if sum(map(knows, names)) > 1 else None:
+            say(
+                1, f"it looks like rows, but a text file is one document. To read its rows, give it the ending {ending}"
+            )
         yield 1, {"text": text}
         return
     try:
