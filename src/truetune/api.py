@@ -16,6 +16,7 @@ from truetune.settings import Settings, defaults
 from truetune.settings.build import canonical
 from truetune.settings.groups.model import ModelSettings
 from truetune.settings.groups.objective import DECLARED
+from truetune.settings.groups.rewards import CODE_SETTINGS
 from truetune.settings.schema import FIELDS
 from truetune.training.hooks import Callback, Hooks
 
@@ -42,6 +43,8 @@ def train(
     given, loaded = _ready(file, settings)
     if custom and (unused := given.changed(*DECLARED)):
         raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")
+    if custom and given.has_rewards and given.objective in (None, "grpo"):
+        raise InputError("grpo has its own loss. For another one, use Trainer.sample in a loop of your own.")
     identity = custom.identity if custom else ""  # now, before the loss has run
     folder = given.output_dir or defaults.default_output_dir(given, identity)
     given = replace(given, output_dir=str(Path(folder).expanduser()))
@@ -63,6 +66,7 @@ def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
         run = RunFolder(folder.parents[1] if is_checkpoint(folder) else folder)
         file = run.path / "run.yaml" if run.exists() else None
         settings = {"model": folder, "trust_remote_code": False} | settings
+        settings = settings if file is None else _without_its_code(run, settings)
     given = _to_evaluate(read_given(file, settings)[0], {canonical(key) for key in settings})
     given.need("model", "data")
     with console.quiet_libraries(), console.recorded_notices():
@@ -75,11 +79,17 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     """What would be trained on. Loads no weights."""
     given, _ = _ready(file, settings)
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.data.inspection import inspect_data
+        from truetune.data.inspection import inspect_data, inspect_prompts
+        from truetune.rewards.task import is_grpo, open_task
         from truetune.runs.setup import open_model, vocabulary_size
 
         given, source, tokenizer = open_model(given)
-        return inspect_data(given, tokenizer, vocabulary_size(given, source, tokenizer))
+        vocabulary = vocabulary_size(given, source, tokenizer)
+        if is_grpo(given):
+            data, task = open_task(given, tokenizer, vocabulary, source.position_limit)
+            assert task is not None
+            return inspect_prompts(data, task.sets, tokenizer)
+        return inspect_data(given, tokenizer, vocabulary)
 
 
 def plan(file: Base = None, /, **settings: Any) -> "Plan":
@@ -104,9 +114,24 @@ def tokenize(file: Base = None, /, **settings: Any) -> "TokenizeResult":
         return write_pair(given, load_tokenizer(given, given.model))
 
 
+def _without_its_code(run: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
+    """To name a folder is not to agree to run what it names, or to call its server."""
+    earlier, overridden = run.settings(), set(map(canonical, given))
+    for name in set(CODE_SETTINGS) - overridden:
+        if own := [code.name for code in getattr(earlier, name) if not code.is_built_in]:
+            raise InputError(
+                f"The run's {name} names code, {own[0]}, and a folder's code is not run unasked. Give --{name}, or "
+                f"use all of the run's settings: truetune eval {run.path / 'run.yaml'} --model {given['model']}"
+            )
+    server = () if "vllm_server_base_url" in overridden else ("vllm_server_base_url", "vllm_server_timeout")
+    return dict.fromkeys(server) | given
+
+
 def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
     """A training run's file can serve: what it says of the model or the data goes when those are overridden."""
     dropped = {"num_train_epochs", "max_steps"}
+    if settings.objective == "grpo":  # they are for its rollouts
+        dropped |= {"num_generations", "temperature", "top_p", "top_k"} - overridden
     if "data" in overridden:
         dropped |= {"eval_data", "eval_fraction", "split"} - overridden
     if "model" in overridden and "from_scratch" not in overridden:

@@ -42,6 +42,8 @@ def report(inspection: "Inspection", count: int, colour: bool) -> str:
     legend = f"{_GREEN}green{_RESET}" if colour else f"between {_OPEN} and {_CLOSE}"
     examples = inspection.examples(count)
     sections = [f"Trained tokens are {legend}."] if examples else []
+    if examples and inspection.objective == "grpo":
+        sections = ["These are the prompts. The model trains on what it samples after them."]
     for index, (origin, sequences) in enumerate(examples):
         for title, spans in zip(_titles(inspection, index), sequences, strict=True):
             sections.append(

@@ -9,7 +9,11 @@ from truetune.cli.options import settings_from_flags
 def main(arguments: list[str]) -> int:
     result = api.train(settings_from_flags(arguments, "train", "Train; the same command again resumes."))
     figures = [f"last loss {result.loss:.4f}"] if result.loss is not None else []
-    figures += [f"eval_loss {result.eval['eval_loss']:.4f}"] if result.eval else []
+    if rewards := [line["reward"] for line in result.metrics if "reward" in line]:
+        figures = [f"last reward {rewards[-1]:.4f}"]
+    figures += [
+        f"{name} {value:.4f}" for name, value in (result.eval or {}).items() if name in ("eval_loss", "eval_reward")
+    ]
     folder = shlex.quote(str(result.output_dir))
     console.result(f"Trained {result.steps:,} steps; {', '.join(figures)}.")
     lines = [("result", str(result.output_dir)), ("report", str(result.output_dir / "report.html"))]

@@ -15,7 +15,8 @@ from truetune.data.images.placing import described, with_captions
 from truetune.data.preparation import divide, prepare, uses_token_files
 from truetune.data.pretraining.token_files import token_file_rows
 from truetune.data.pretraining.windows import Windows
-from truetune.data.run_data import DataSummary
+from truetune.data.prompt_sets import PromptSets
+from truetune.data.run_data import DataSummary, RunData
 from truetune.data.selection import Selection, summarize
 from truetune.data.tokenized_sources import load
 from truetune.settings import Settings
@@ -90,6 +91,21 @@ def inspect_data(settings: Settings, tokenizer: Any, vocab_size: int | None = No
         _problems=[*losses, *findings.duplicates(train), *findings.overlap(train, held_out)],
         fault=next((f"No row of {part.name} is left to train on." for part in parts if not len(part.store)), None),
     )
+
+
+def inspect_prompts(data: RunData, sets: PromptSets, tokenizer: Any) -> Inspection:
+    """Nothing is marked as trained, since that is yet to be sampled."""
+
+    def rows() -> Iterator[RowPaths]:
+        trees = {row.number: tree for row, tree in sets.rows[: sets.training_rows]}
+        for number in range(1, data.summary.rows + 1):
+            if (tree := trees.get(number)) is None:
+                yield sets.too_long if number in trees else MALFORMED, []
+            else:
+                yield (HELD_OUT, []) if tree in sets.held_out else (None, list(tree.paths))
+
+    lengths = np.array([data.train[index].size for index in range(len(data.train))])
+    return Inspection(data.objective, data.summary, _histogram(lengths), data.train, tokenizer, rows, sets.findings)
 
 
 def _inspect_token_files(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Inspection:

@@ -50,10 +50,11 @@ class StepPlan:
     epochs: float = 1
     max_steps: int | None = None
     endless: bool = False  # the examples are mixed already, and go on past `size` with the next epoch's
+    repeats: int = 1  # steps on each batch
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.size / self.batch_size)
+        return math.ceil(self.size / self.batch_size) * self.repeats
 
     @property
     def total_steps(self) -> int:
@@ -68,7 +69,8 @@ class StepPlan:
     def examples(self, step: int) -> list[int]:
         """The examples of a step, which counts from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
-        places = range(within * self.batch_size, min((within + 1) * self.batch_size, self.size))
+        start = within // self.repeats * self.batch_size
+        places = range(start, min(start + self.batch_size, self.size))
         if self.endless:
             return [epoch * self.size + place for place in places]
         if not self.shuffle:

@@ -58,15 +58,19 @@ def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selec
     if part.kind == "text" and len(part.store):
         documents = Documents(part.store.tokens, part.store.paths["start"], part.store.origin)
         examples = Windows(documents, config.max_length, config.document_attention)
-    count = len(examples)
+    held = held_out_mask(len(examples), fraction, config.seed, part.name)
+    return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))
+
+
+def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[np.bool_]:
     if fraction and count == 1:
-        raise InputError(f"{part.name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")
+        raise InputError(f"{name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")
     held = np.zeros(count, dtype=bool)
     if fraction and count:
         # RandomState's stream is frozen, so a newer NumPy holds out the same rows.
-        order = np.random.RandomState(config.seed % 2**32).permutation(count)
+        order = np.random.RandomState(seed % 2**32).permutation(count)
         held[order[: min(max(round(count * fraction), 1), count - 1)]] = True
-    return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))
+    return held
 
 
 def summarize(selections: Sequence[Selection]) -> DataSummary:

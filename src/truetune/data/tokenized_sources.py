@@ -67,7 +67,7 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     if "text" in kinds:
         need_eos(tokenizer)
     encoder = Encoder(tokenizer)
-    date = _template_date(settings) if chats and "strftime_now" in str(tokenizer.chat_template) else None
+    date = template_date(settings) if chats and "strftime_now" in str(tokenizer.chat_template) else None
     variables = config.chat_template_kwargs
     today = datetime.fromisoformat(date) if date else datetime.now()
     template = Template(encoder, variables, today) if chats else template_for_text(encoder, variables, today)
@@ -186,7 +186,7 @@ def _check_settings(settings: Settings, objective: ObjectiveName, chats: bool) -
         console.notice(f"{name} is ignored: the data holds no chats.")
 
 
-def _template_date(settings: Settings) -> str:
+def template_date(settings: Settings) -> str:
     """The day that the template takes for today. A run keeps its first, so that it resumes on the same examples."""
     date = settings.template_date
     if date is None and settings.output_dir:

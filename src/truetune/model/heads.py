@@ -45,6 +45,12 @@ class OutputLayer(NamedTuple):
     distribution_loss: Callable[[Tensor, Any], Tensor]  # of hidden states, by a `DistributionLoss`
     sharded: bool
 
+    def target_log_probs(self, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """To divide the logits is to divide their scale and their cap, so every kernel serves."""
+        scale, cap = self.transform.scale, self.transform.cap
+        transform = LogitTransform(scale / temperature, cap and cap / temperature)
+        return self.log_probs(hidden, HeadCall(batch.target_tokens, transform, batch.request.equal_weights))
+
 
 # hidden states [targets, width] -> a value, or a row of values, for each target
 Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
@@ -56,7 +62,7 @@ def score_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
 
 
 def vocabulary_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
-    return layer.log_probs(hidden, HeadCall(batch.target_tokens, layer.transform, batch.request.equal_weights))
+    return layer.target_log_probs(hidden, batch)
 
 
 # (raw logits [rows, vocabulary], targets, transform, wants gradient) -> fp32 log-probs, and the gradient of the raw

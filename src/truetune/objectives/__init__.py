@@ -1,6 +1,6 @@
 """What is learned. An objective is one file, and one line here. None imports torch until it computes."""
 
-from truetune.objectives import distill, dpo, ipo, kto, likelihood, orpo, reward, simpo
+from truetune.objectives import distill, dpo, grpo, ipo, kto, likelihood, orpo, reward, simpo
 from truetune.objectives.objective import Inputs, Loss, Objective
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -11,6 +11,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "simpo": simpo.SimPO,
     "orpo": orpo.ORPO,
     "kto": kto.KTO,
+    "grpo": grpo.GRPO,
     "reward": reward.Reward,
     "distill": distill.Distill,
 }

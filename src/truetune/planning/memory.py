@@ -16,8 +16,10 @@ from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.heads import chunk_rows
 from truetune.model.precision import choose_precision, storage_dtype
 from truetune.model.source import resolve_source
+from truetune.objectives.grpo import GRPO
 from truetune.planning.hardware import GIB, device_bytes
 from truetune.planning.model_sizes import ModelSizes, measure_model
+from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
 from truetune.settings.resolved import resolve
@@ -41,30 +43,57 @@ class Estimator:
     largest: int  # tokens in the largest example
     step_tokens: int  # at most, in one step
     teacher: ModelSizes | None = None
+    prompts: int = 0  # sampled at once, by all ranks
+    prompt_length: int = 0
 
     @classmethod
     def of(cls, setup: RunSetup, kind: str, ranks: int) -> "Estimator":
         summary = setup.data.summary
         typical = setup.plan.batch_size * summary.tokens // max(summary.examples, 1)
-        step_tokens = min(summary.tokens, setup.plan.batch_size * summary.largest, 2 * typical + summary.largest)
+        most = setup.plan.batch_size * summary.largest * getattr(summary, "generations", 1)
+        step_tokens = min(summary.tokens, most, 2 * typical + summary.largest)
         teacher = None
         if name := setup.settings.teacher_model:
             own = Settings(model=name, num_train_epochs=0, trust_remote_code=setup.settings.trust_remote_code)
             teacher = measure_model(resolve_source(own), own)
-        return cls(measure_model(setup.source, setup.settings), kind, ranks, summary.largest, step_tokens, teacher)
+        sizes = measure_model(setup.source, setup.settings)
+        sampled = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
+        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled)
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
         parts = {"runtime": _RUNTIME_BYTES.get(self.kind, GIB), **self._state(settings), **self._working(settings)}
+        if self.kind == "cpu":  # where memory is kept for the next step
+            parts["sampler"] = self.sampler(settings)
+        else:
+            room = sum(self._working(settings).values())
+            parts["sampler, beyond activations"] = max(self.sampler(settings) - room, 0)
         if (teacher := self._teacher(settings)) and settings.teacher_top_k:  # it is gone before the student loads
             teacher = max(teacher + parts["runtime"] - sum(parts.values()), 0)
         return {name: int(size) for name, size in (parts | {"teacher": teacher}).items() if size}
+
+    def sampler(self, settings: Settings) -> int:
+        if not self.prompts or settings.vllm_server_base_url:
+            return 0
+        count = settings.num_generations or (GRPO.num_generations if settings.objective == "grpo" else 1)
+        return sampler_bytes(
+            self.sizes,
+            self.kind,
+            _element_bytes(settings),
+            prompts=-(-self.prompts // self.ranks),
+            num_generations=count,
+            prompt_length=self.prompt_length,
+            max_completion_length=settings.max_completion_length or GRPO.max_completion_length,
+            max_rows=settings.max_num_seqs,
+        )
 
     def peak(self, settings: Settings) -> int:
         return sum(self.parts(settings).values())
 
     def with_auto_settings(self, settings: Settings, available: int) -> Settings:
         """The fastest choice that fits, of what the user left open; failing that, the smallest."""
+        if self.prompts:  # the sampler fits itself to what is free
+            return replace(self, prompts=0).with_auto_settings(settings, available)
         # With room to spare beyond the largest example, others can join it and share its system text and tools.
         fastest = max(
             _FASTEST_TOKENS.get(self.kind, 4096), self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS
@@ -154,6 +183,7 @@ class Estimator:
         return {
             "weights": sharded(frozen + trained * sizes.trained, 3),
             "gradients": sharded(trained * sizes.trained, 2),
+            "reference model": sharded(sizes.parameters * element, 3) * _holds_reference(settings),
             "optimizer": sharded(optimizer, 1),
             "expanded experts": sizes.experts / sizes.layers * element * bool(sizes.packed_experts),
             "gathered weights": in_use * (element if settings.lora_r else 8) * (stage == 3 and data_ranks > 1),
@@ -234,6 +264,11 @@ def _check_state_fits(estimator: Estimator, settings: Settings, available: int) 
 
 def gibibytes(size: float) -> str:
     return f"{size / GIB:,.2f} GiB"
+
+
+def _holds_reference(settings: Settings) -> bool:
+    own_model = settings.ref_model or settings.deepspeed or not settings.lora_r
+    return bool(settings.objective == "grpo" and settings.trains and getattr(settings, "beta", 0) and own_model)
 
 
 def _element_bytes(settings: Settings) -> int:

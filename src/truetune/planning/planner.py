@@ -75,6 +75,7 @@ def make_plan(settings: Settings) -> Plan:
     check_layout(setup.settings, ranks, setup.source.config)
     estimator = Estimator.of(setup, kind, ranks)
     chosen = estimator.with_auto_settings(setup.settings, available)
+    sampling = [("sampler", f"{gibibytes(size)}, between passes")] if (size := estimator.sampler(chosen)) else []
     plan = Plan(
         parts=estimator.parts(chosen),
         available=available,
@@ -84,7 +85,7 @@ def make_plan(settings: Settings) -> Plan:
         parameters=estimator.sizes.parameters,
         trained_parameters=estimator.sizes.trained,
         settings=chosen,
-        data=setup.data.summary.lines(),
+        data=[*setup.data.summary.lines(), *(setup.task.lines() if setup.task else ()), *sampling],
         savings=resolve(CheckpointConfig, chosen).describe(estimator.sizes.layers),
     )
     return plan if plan.fits else replace(plan, advice=_Adviser(setup, estimator, available).advice())
@@ -103,6 +104,7 @@ class _Adviser:
             "The same result on more devices": self._layouts(),
             "Keep the weights in bf16": iter([{"optim": "adamw_kahan"}] if self._trains_all_in_bf16() else []),
             "Make the teacher smaller": self._teachers(),
+            "Sample fewer at once": ({"max_num_seqs": 256 >> shift} for shift in range(1, 8) if self.estimator.prompts),
             "Train fewer weights": self._adapters(),
             "Cut long examples": self._shorter_examples(),
         }

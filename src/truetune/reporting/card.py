@@ -16,7 +16,7 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|id
 _SHOWN = (
     *("objective", "beta", "lora_r", "lora_alpha", "use_dora", "use_rslora", "load_in_4bit", "load_in_8bit"),
     *("max_length", "batch_size", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
-    *("precision", "seed"),
+    *("num_generations", "max_completion_length", "temperature", "precision", "seed"),
 )
 
 
@@ -52,9 +52,10 @@ def final_metrics(metrics: list[dict[str, Any]], best: bool = False) -> dict[str
     final: dict[str, Any] = {}
     if steps:
         final = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
+        final |= {"last reward": steps[-1]["reward"]} if "reward" in steps[-1] else {}
         final["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
     label, line = "best" if best else "last", saved_evaluation(metrics, best) or {}
-    wanted = ("loss", "perplexity", "accuracy")
+    wanted = ("loss", "perplexity", "accuracy", "eval_reward")
     return final | {f"{label} {key.replace('_', ' ')}": value for key, value in line.items() if key.endswith(wanted)}
 
 

@@ -11,10 +11,16 @@ from truetune import __version__, console, files
 from truetune.reporting.card import final_metrics, format_value
 from truetune.reporting.charts import line_chart
 from truetune.runs.folder import RunFolder
+from truetune.runs.rollout_log import RolloutLog, best_and_worst
 from truetune.settings import Settings, to_plain
 
-_NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows"}
-_TITLES = {"grad_norm": "Gradient norm"}
+_NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows", "prompts"}
+_TITLES = {
+    "grad_norm": "Gradient norm",
+    "kl": "KL",
+    "truncated": "Share of completions cut",
+    "zero_variance_groups": "Share of groups with equal rewards",
+}
 _MOST_EARLIER_SAMPLES = 50
 
 
@@ -34,6 +40,7 @@ def _page(folder: RunFolder) -> str:
         _section("Curves", _curves(metrics)),
         _section("Notices", notices and f'<div class="card"><ul>{notices}</ul></div>'),
         _section("Data and plan", f'<div class="card">{_table(state.summary)}</div>' if state.summary else ""),
+        _section("Rollouts", _rollouts(RolloutLog(folder.path).latest())),
         _section("Sample answers", _samples(folder.samples())),
         _section("Settings", _settings(settings)),
         f"<footer>Written by truetune {__version__}</footer>",
@@ -68,11 +75,31 @@ def _curves(metrics: list[dict[str, Any]]) -> str:
         for key, value in values.items():
             if isinstance(value, int | float) and (name := key.removeprefix("eval_")) not in _NOT_CHARTED:
                 curves[name]["training" if "loss" in line else "evaluation"].append((line["step"], value))
-    loss = line_chart("Loss", curves.pop("loss", {}), width=1000, height=300)
-    others = "".join(
-        line_chart(_TITLES.get(name, name.replace("_", " ").capitalize()), series) for name, series in curves.items()
-    )
-    return loss + (others and f'<div class="grid">{others}</div>')
+    # Under GRPO the loss stays near 0, however much is learned.
+    first = "reward" if any("reward" in line for line in metrics) else "loss"
+    wide = line_chart(_title(first), curves.pop(first, {}), width=1000, height=300)
+    names = sorted(curves, key=lambda name: not name.startswith(("rewards/", "completion_length")))
+    others = "".join(line_chart(_title(name), curves[name]) for name in names)
+    return wide + (others and f'<div class="grid">{others}</div>')
+
+
+def _title(metric: str) -> str:
+    kind, _, name = metric.partition("/")
+    if kind in ("rewards", "logged"):
+        return f"Reward: {console.printable(name)}" if kind == "rewards" else console.printable(name)
+    return _TITLES.get(metric, metric.replace("_", " ").capitalize())
+
+
+def _rollouts(lines: list[dict[str, Any]]) -> str:
+    cards = []
+    for kind, chosen in best_and_worst(lines).items():
+        for line in chosen:
+            title = f"{kind} of step {line['step']:,}: reward {format_value(line['reward'])}, row {line['row']:,}"
+            rewards = ", ".join(f"{name} {format_value(value)}" for name, value in line["rewards"].items())
+            answer = "completion" if line["finished"] else "completion, cut"
+            rows = [("prompt", line["prompt"]), (answer, line["completion"]), ("rewards", rewards)]
+            cards.append(f'<div class="card sample"><h3>{_text(title)}</h3>{_table(rows)}</div>')
+    return "".join(cards)
 
 
 def _samples(samples: list[dict[str, Any]]) -> str:

@@ -44,7 +44,7 @@ def _write(run: RunFolder, settings: Settings, target: Path) -> None:
     from truetune.runs.setup import open_run
 
     plain = vars(LayoutSettings(fast_paths=False))
-    setup = open_run(replace(settings, **plain))
+    setup = open_run(replace(settings, **plain), loads_code=False)
     check_same_run(setup, run, trains=False)
     engine = build_engine(
         setup.source, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids

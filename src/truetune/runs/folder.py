@@ -18,11 +18,12 @@ from truetune.settings import Settings, build_settings, dump_settings
 
 FORMAT_VERSION = 2  # 1 had no `loss`
 METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"
+ROLLOUTS = "rollouts.jsonl"
 _LOCK = ".lock"
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, "checkpoints", "README.md", "report.html", "chat_template.jinja"),
-    "fingerprints.json",
+    *("fingerprints.json", ROLLOUTS),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
 
@@ -39,6 +40,7 @@ class RunState:
     columns_fingerprint: str = ""
     loss: str = ""  # the identity of the user's own
     last_step: int | None = None  # once it has finished
+    code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function and tool
 
 
 class RunFolder:
@@ -195,6 +197,11 @@ def _is_kept(line: dict[str, Any], step: int) -> bool:
 
 def saved_evaluation(metrics: list[dict[str, Any]], best: bool) -> dict[str, Any] | None:
     """The evaluation of the model that a run saves: its best, or its last."""
-    evaluations = [line for line in metrics if "eval_loss" in line]
+    evaluations = [line for line in metrics if "eval_loss" in line or "eval_reward" in line]
     evaluations = [line for line in evaluations if line["step"]] or evaluations  # the start is never the result
-    return min(evaluations, key=lambda line: line["eval_loss"] if best else -line["step"], default=None)
+    return min(evaluations, key=lambda line: evaluation_loss(line) if best else -line["step"], default=None)
+
+
+def evaluation_loss(line: dict[str, Any]) -> float:
+    """What the best evaluation has least of. Prompts alone give no loss, so there the reward decides."""
+    return float(line["eval_loss"] if "eval_loss" in line else -line["eval_reward"])

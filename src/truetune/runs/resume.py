@@ -49,6 +49,12 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     differences += other_models or []
     if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
         differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
+    code = setup.task.digests if setup.task and trains else {}
+    for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
+        if folder.state().status == "failed":  # then it has been mended
+            console.notice(f"The code of {name} has changed since the run failed. The run goes on with the new code.")
+        else:
+            differences.append(f"the code of {name} has changed")
     if not same_data and not differences:
         differences = ["the data's contents, or the tokenizer or template that reads them, have changed"]
     if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:

@@ -6,7 +6,6 @@ from typing import Any
 
 from truetune import console
 from truetune.data.order import StepPlan, TokenStepPlan, example_sizes
-from truetune.data.preparation import prepare
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
@@ -17,6 +16,7 @@ from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.objective import Teacher
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.rewards.task import Task, open_task
 from truetune.runs.images import for_images, with_processor
 from truetune.runs.lineage import as_trained
 from truetune.settings import Settings, defaults
@@ -31,6 +31,7 @@ class RunSetup:
     data: RunData
     plan: StepPlan
     loss: CustomLoss | None = None  # in place of the objective's
+    task: Task | None = None  # where the run has rewards
 
     @cached_property
     def objective(self) -> Objective:
@@ -126,7 +127,7 @@ def _step_plan(settings: Settings, data: RunData) -> StepPlan:
     shared["endless"] = getattr(data.train, "endless", False)
     summary, tokens = data.summary, settings.batch_tokens
     if not tokens:
-        return StepPlan(batch_size=int(settings.batch_size or 1), **shared)
+        return StepPlan(batch_size=int(settings.batch_size or 1), repeats=settings.num_iterations, **shared)
     if tokens < summary.largest:
         console.notice(f"An example of {summary.largest:,} tokens is above batch_tokens, and makes a step of its own.")
     if summary.tokens > (summary.examples - len(settings.data)) * summary.largest:  # equal windows need no index
@@ -135,11 +136,12 @@ def _step_plan(settings: Settings, data: RunData) -> StepPlan:
     return TokenStepPlan(batch_size=mean, tokens=tokens, sizes=partial(example_sizes, data.train), **shared)
 
 
-def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> RunSetup:
+def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_code: bool = True) -> RunSetup:
     settings.need("model", "data")
     settings, source, tokenizer = open_model(settings, loaded)
     check_quantization(source.base, source.config, settings)
-    data = prepare(settings, tokenizer, vocabulary_size(settings, source, tokenizer))
+    vocabulary = vocabulary_size(settings, source, tokenizer)
+    data, task = open_task(settings, tokenizer, vocabulary, source.position_limit, loads_code)
     settings = replace(settings, template_date=data.template_date)
     source = for_images(source, settings, tokenizer, data.has_images)
     width = getattr(source.text_config, "hidden_size", 0)
@@ -160,7 +162,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None) -> Run
             resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code))
         except InputError as error:
             raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
-    setup = RunSetup(settings, source, tokenizer, data, plan)
+    setup = RunSetup(settings, source, tokenizer, data, plan, task=task)
     setup.fit_config()
     setup.teacher()  # refuses one that does not match
     return setup

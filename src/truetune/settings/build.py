@@ -11,9 +11,11 @@ import yaml
 
 from truetune import console
 from truetune.errors import InputError, check_version
+from truetune.settings.code import Code, parse_code
 from truetune.settings.dialects import OWN, dialect_of
 from truetune.settings.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
 from truetune.settings.dialects.translation import Dialect, Translation
+from truetune.settings.groups.objective import DECLARED
 from truetune.settings.schema import FIELDS, Settings, check_consistent
 from truetune.settings.sources import Source, parse_sources
 from truetune.settings.yaml_file import parse_value, read_yaml
@@ -102,6 +104,17 @@ def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Ma
         )
 
 
+def check_declared(settings: Settings, objective: str) -> None:
+    """A setting that objectives share takes the values of them all, until the objective is known."""
+    for name in settings.changed(*DECLARED):
+        if objective not in DECLARED[name]:
+            raise InputError(
+                f"{name} is for {', '.join(DECLARED[name])}, but this run's objective is {objective}. "
+                f"Check the data's shape with truetune inspect, or leave {name} out."
+            )
+        _validate(f"With {objective}, {name}", DECLARED[name][objective].type, getattr(settings, name))
+
+
 def kind(name: str) -> Any:
     """A setting's outer type, such as `bool`, `tuple` or `dict`."""
     annotation: Any = bool if name in PRECISION_FLAGS else FIELDS[name].type
@@ -124,6 +137,8 @@ def dump_settings(settings: Settings, only_changed: bool = False) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Source):
         return value.to_plain()
+    if isinstance(value, Code):
+        return value.name
     return [_plain(entry) for entry in value] if isinstance(value, tuple) else value
 
 
@@ -145,6 +160,10 @@ def _convert(name: str, value: Any) -> Any:
         value = os.fspath(value)
     if field.type == tuple[Source, ...]:
         return parse_sources(name, _structured(name, value))
+    if field.type == tuple[Code, ...]:
+        return parse_code(name, _structured(name, value))
+    if name == "scale_rewards":  # TRL takes a boolean too
+        value = {"true": "group", "false": "none"}.get(str(value).lower(), value)
     if kind(name) is tuple:
         value = _as_list(name, value)
     elif kind(name) is dict and isinstance(value, str):

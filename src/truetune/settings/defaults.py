@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
-from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
-from truetune.settings.build import to_plain
+from truetune.settings.build import check_declared, to_plain
 from truetune.settings.groups.objective import DECLARED, ObjectiveName
+from truetune.settings.groups.rewards import CODE_SETTINGS
 from truetune.settings.schema import FIELDS, Settings
 
 DEFAULT_BATCH_SIZE = 16
@@ -25,12 +25,7 @@ _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
 
 def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> Settings:
     """`width` is the model's hidden size."""
-    for name in settings.changed(*DECLARED):
-        if objective not in DECLARED[name]:
-            raise InputError(
-                f"{name} is for {', '.join(DECLARED[name])}, but this run's objective is {objective}. "
-                f"Check the data's shape with truetune inspect, or leave {name} out."
-            )
+    check_declared(settings, objective)
     scratch = settings.from_scratch
     rate = OBJECTIVES[objective].learning_rates[bool(settings.lora_r)]
     batch_size = DEFAULT_BATCH_SIZE
@@ -77,6 +72,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
     }
     for name in ("data", "eval_data"):
         paths[name] = tuple(replace(source, path=_absolute(source.path, True)) for source in getattr(settings, name))
+    for name in CODE_SETTINGS:
+        paths[name] = tuple(code.with_absolute_path() for code in getattr(settings, name))
     return replace(settings, **paths)
 
 

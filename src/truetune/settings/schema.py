@@ -9,6 +9,7 @@ from truetune.settings.groups.layout import LayoutSettings
 from truetune.settings.groups.model import AdapterSettings, ModelSettings
 from truetune.settings.groups.objective import ObjectiveSettings
 from truetune.settings.groups.output import OutputSettings
+from truetune.settings.groups.rewards import RewardSettings, check_rewards
 from truetune.settings.groups.sampling import SamplingSettings
 from truetune.settings.groups.training import EvaluationSettings, TrainingSettings
 
@@ -20,6 +21,7 @@ class Settings(
     SamplingSettings,
     EvaluationSettings,
     TrainingSettings,
+    RewardSettings,
     ObjectiveSettings,
     AdapterSettings,
     DataSettings,
@@ -61,6 +63,8 @@ _DEPENDENT = {
     "fsdp": ("fsdp_cpu_offload",),
     "hub_model_id": ("push_to_hub",),
     "sample_prompts": ("sample_steps",),
+    "reward_funcs": ("reward_weights",),
+    "vllm_server_base_url": ("vllm_server_timeout",),
 }
 _EXCLUSIVE = (
     ("load_in_4bit", "load_in_8bit"),
@@ -100,6 +104,7 @@ def check_consistent(settings: Settings) -> None:
         )
     if settings.optim == "adafactor" and (sharding := settings.changed("fsdp", "tensor_parallel_size", "deepspeed")):
         raise InputError(f"optim adafactor needs whole matrices, and {sharding[0]} divides them. Use optim adamw.")
+    check_rewards(settings, settings.changed)
     if settings.seed >= 2**32:
         raise InputError(f"seed must be below {2**32:,}.")
     if settings.label_smoothing >= 0.5:

@@ -15,7 +15,7 @@ from truetune.inference.samples import encode_prompts, write_samples
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
-from truetune.runs.folder import METRICS, SAMPLES, RunFolder
+from truetune.runs.folder import METRICS, SAMPLES, RunFolder, evaluation_loss
 from truetune.settings.resolved import resolve
 from truetune.step import StepBatch
 from truetune.training.hooks import Callback, asks_to_stop
@@ -39,6 +39,7 @@ class Loop:
         self.progress = Progress(loss_scale=self.trainer.loss_scale)
         self.saved_at = time.monotonic()
         self.stopped_by_callback = False
+        self.best_is = "highest eval_reward" if self.settings.objective == "grpo" else "lowest eval_loss"
 
     def train(self) -> Progress:
         self._start()
@@ -59,7 +60,7 @@ class Loop:
                     console.notice(f"A callback stopped the run after step {number:,}.")
                     break
                 if self._out_of_patience():
-                    console.notice(f"Stopping early: eval_loss was lowest at step {self.progress.best_step}.")
+                    console.notice(f"Stopping early: the {self.best_is} was at step {self.progress.best_step}.")
                     break
                 began = time.perf_counter()
         self._finish()
@@ -128,7 +129,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         progress = self.progress
-        loss = self._report(self.run.evaluate())["eval_loss"]
+        loss = evaluation_loss(self._report(self.run.evaluate()))
         if math.isfinite(loss) and (progress.best_loss is None or loss < progress.best_loss):
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
         else:
@@ -156,9 +157,9 @@ class Loop:
             self._evaluate()
         elif self.settings.load_best_model_at_end and best and best != self.progress.step:
             checkpoints.load_checkpoint(self.folder, self.trainer.engine, best)
-            console.say(f"The result is the model after step {best:,}, which had the lowest eval_loss.")
+            console.say(f"The result is the model after step {best:,}, which had the {self.best_is}.")
         elif best and best != self.progress.step and self.folder.checkpoint(best).is_dir():
-            console.notice(f"The result is the last model. The lowest eval_loss was {self.folder.checkpoint(best)}'s.")
+            console.notice(f"The result is the last model. The {self.best_is} was {self.folder.checkpoint(best)}'s.")
         if "test" in self.run.held_out:
             self._report(self.run.evaluate("test"))
         if self.world.is_main:
@@ -207,7 +208,10 @@ def _describe(recent: deque[dict[str, Any]], total_steps: int) -> str:
     speed = sum(entry["tokens"] for entry in recent) / seconds
     left = console.duration(seconds / len(recent) * (total_steps - line["step"]))
     accuracy = f"  accuracy {line['accuracy']:.2f}" if "accuracy" in line else ""
-    return f"loss {line['loss']:.4f}{accuracy}  {speed:,.0f} tokens/s  {left} left"
+    gist = f"loss {line['loss']:.4f}{accuracy}"
+    if "reward" in line:  # GRPO's loss stays near 0
+        gist = f"reward {line['reward']:.4f}  length {line['completion_length']:,.1f}"
+    return f"{gist}  {speed:,.0f} tokens/s  {left} left"
 
 
 def _prefetched(fetch: Callable[[int], Value], numbers: range, device: torch.device) -> Iterator[Value]:

@@ -7,12 +7,15 @@ from truetune import console
 from truetune.distributed.world import World
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.quantization import base_bits
+from truetune.objectives.grpo import GRPO
 from truetune.runs.setup import RunSetup
 from truetune.settings.resolved import resolve
 from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
 from truetune.training.own_answers import OwnAnswers
 from truetune.training.reference import Reference
+from truetune.training.rollouts.evaluation import evaluate_rewards
+from truetune.training.rollouts.wiring import episode_runner, rollout_steps
 from truetune.training.sources import DatasetSteps
 from truetune.training.teacher import TeacherValues
 from truetune.training.trainer import Trainer
@@ -56,13 +59,22 @@ class Run:
                 teacher.load()
         self.trainer = Trainer.of(setup, world, reference, teacher)
         self.source: StepSource = OwnAnswers(dataset, self.trainer) if settings.lmbda else dataset
+        self.episodes = episode_runner(self.trainer, setup.task) if setup.task else None
+        if self.episodes and isinstance(setup.objective, GRPO) and settings.trains:
+            self.source = rollout_steps(self.trainer, self.episodes, setup.objective)
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
-        return evaluate(self.trainer, name, [each for each in self.held_out.values() if each.name.startswith(name)])
+        sets = [each for each in self.held_out.values() if each.name.startswith(name)]
+        losses = {} if isinstance(self.setup.objective, GRPO) else evaluate(self.trainer, name, sets)
+        return losses | (evaluate_rewards(self.trainer, self.episodes) if self.episodes and name == "eval" else {})
 
     @property
     def evaluates(self) -> bool:
         return any(name.startswith("eval") for name in self.held_out)
+
+    def close(self) -> None:
+        if self.episodes:
+            self.episodes.backend.close()
 
     def summary(self) -> list[tuple[str, str]]:
         setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
@@ -79,6 +91,7 @@ class Run:
             ("parameters", f"{trained:,} trained of {total:,} ({method})" if settings.trains else f"{total:,}"),
             ("objective", f"your own loss, {setup.loss.identity}" if setup.loss else setup.data.objective),
             *setup.data.summary.lines(),
+            *(setup.task.lines() if setup.task else ()),
             ("evaluation", f"{len(setup.data.eval):,} held-out examples" if setup.data.eval else ""),
             ("steps", steps if settings.trains else ""),
             ("device", self.world.describe()),

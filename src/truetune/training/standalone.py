@@ -24,6 +24,7 @@ from truetune.runs.setup import RunSetup, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.groups.output import OutputSettings
+from truetune.settings.groups.rewards import RewardSettings
 from truetune.settings.groups.training import EvaluationSettings
 from truetune.settings.resolved import objective_of, resolve
 from truetune.step import StepBatch, TreeList
@@ -33,7 +34,7 @@ Value = TypeVar("Value")
 _SCHEDULE = ("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "decay_steps")
 _OF_THE_LOOP = (
     *("data", "eval_data", "eval_fraction", "batch_size", "batch_tokens", "num_train_epochs", "shuffle"),
-    *(field.name for group in (EvaluationSettings, OutputSettings) for field in fields(group)),
+    *(field.name for group in (EvaluationSettings, OutputSettings, RewardSettings) for field in fields(group)),
 )
 _ANY_NUMBER = 1 << 20  # of tokens in a call
 

@@ -132,6 +132,9 @@ class Trainer:
 
     def train_step(self, step: StepBatch, objective: Objective, learning_rate: float) -> dict[str, float]:
         """`forward_backward` and `optim_step` as one, with no wait for the device between them."""
+        if not step.trees:  # rollouts with nothing to teach. Momentum and weight decay must not move the model either.
+            self.steps += 1
+            return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": learning_rate, "tokens": 0, "trained_tokens": 0}
         self._accumulate(step, objective, last=True)
         return self.optim_step(learning_rate)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -67,10 +67,11 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
                     _complete_report(folder)
                 console.say(f"{folder.path} holds this run, already finished.")
                 return
-        run = Run(setup, world, folder.path if resuming else None)
+        run = stack.enter_context(closing(Run(setup, world, folder.path if resuming else None)))
         state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
         state.loss = setup.loss.identity if setup.loss else ""
         state.columns_fingerprint = setup.columns_fingerprint
+        state.code = setup.task.digests if setup.task else {}
         console.say(console.table([*state.summary, ("output", str(folder.path))]))
 
         stop = stack.enter_context(deferred_signals())
@@ -86,9 +87,9 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
 def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:
     setup = _open_run(settings, world, hooks)
     inputs.check_base(setup.source)
-    run = Run(on_device(setup, world), world)
-    console.say(console.table(run.summary()))
-    return {"step": 0} | run.evaluate()
+    with closing(Run(on_device(setup, world), world)) as run:
+        console.say(console.table(run.summary()))
+        return {"step": 0} | run.evaluate()
 
 
 def _complete_report(folder: RunFolder) -> None:

@@ -10,6 +10,7 @@ from truetune.errors import InputError
 from truetune.runs.lineage import is_checkpoint, settings_behind
 from truetune.settings import Settings, Source, defaults
 from truetune.settings.build import kind
+from truetune.settings.code import BUILT_IN_REWARDS
 from truetune.settings.schema import FIELDS
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
@@ -25,6 +26,7 @@ def confine(settings: Settings, folders: Folders) -> Settings:
     if settings.trust_remote_code:
         raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
     _check_model_config(settings.model_config)
+    _check_rewards(settings)
     paths: dict[str, Any] = {
         name: tuple(_source(folders, name, source) for source in getattr(settings, name))
         for name in ("data", "eval_data")
@@ -129,6 +131,17 @@ def _deepspeed(folders: Folders, name: str) -> str:
         if value and _PATH_KEY.fullmatch(keys[-1]):
             folders.writable(f"deepspeed, {keys[-1]}", value)
     return file
+
+
+def _check_rewards(settings: Settings) -> None:
+    """The page loads no code, and calls no address that a visitor chooses."""
+    for name in settings.changed("tools", "environment_factory", "vllm_server_base_url"):
+        raise InputError(f"{name} cannot be set from the page. Use truetune train for such a run.")
+    if not all(code.is_built_in for code in settings.reward_funcs):
+        raise InputError(
+            f"reward_funcs: the page takes the built-in rewards only: {', '.join(BUILT_IN_REWARDS)}. "
+            "Use truetune train for a function of your own."
+        )
 
 
 def _check_model_config(config: dict[str, Any] | None) -> None:

@@ -20,9 +20,12 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 HELD_OUT = 0.05
 IN_VIEW = ("model", "data", "num_train_epochs", "learning_rate")
-NOT_OFFERED = ("trust_remote_code", "output_prefix", "gpu")
+NOT_OFFERED = (
+    *("trust_remote_code", "output_prefix", "gpu", "tools", "environment_factory", "max_tool_calling_iterations"),
+    *("tool_timeout", "vllm_server_base_url", "vllm_server_timeout"),
+)
 FOLDED = tuple(name for name in FIELDS if name not in (*IN_VIEW, *NOT_OFFERED))
-ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens")
+ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs")
 SUGGESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",

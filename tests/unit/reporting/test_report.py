@@ -111,3 +111,12 @@ def test_the_cards_example_runs(tiny_llama, tmp_path, monkeypatch, capsys, lora_
     monkeypatch.chdir(tmp_path)
     exec(re.search("```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1], {})
     assert "'role': 'assistant'" in capsys.readouterr().out
+
+
+def test_a_rollout_stays_text(tmp_path):
+    folder = made_up_run(tmp_path)
+    line = {"step": 1, "row": 1, "prompt": MARKUP, "completion": MARKUP, "finished": True, "rewards": {MARKUP: 1}}
+    folder.write_lines("rollouts.jsonl", [line | {"reward": reward} for reward in (1, None, 0)])
+    write_report(folder)
+    page = Page((tmp_path / "report.html").read_text())
+    assert page.texts.count(MARKUP) == 4 and not {"script", "img"} & {tag for tag, _ in page.tags}

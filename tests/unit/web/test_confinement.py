@@ -15,7 +15,10 @@ from truetune.web import form
 from truetune.web.confine import confine
 from truetune.web.folders import Folders
 
-TEXT_SETTINGS = [name for name in FIELDS if kind(name) is str] + ["data", "eval_data"]
+TEXT_SETTINGS = [name for name in FIELDS if kind(name) is str and name != "vllm_server_base_url"] + [
+    "data",
+    "eval_data",
+]
 
 
 def write(path, content="{}"):
@@ -88,6 +91,16 @@ def test_every_form_of_a_source_is_confined(folders, outside, key):
         refused(folders, **{key: value})
     refused(folders, "cannot hold `..`", **{key: "*/../secret.jsonl"})
     refused(folders, "not rows", **{key: [{"text": "a"}]})
+
+
+def test_the_page_takes_built_in_rewards_and_no_code_or_server(folders):
+    built_in = ["math", "regex:^a,b$"]
+    assert [code.name for code in confined(folders, reward_funcs=built_in).reward_funcs] == built_in
+    for entry in ("mine.py:score", "os:system", "owner/reward-model", "math,os:system", '["os:system"]', len):
+        refused(folders, "built-in rewards only", reward_funcs=entry)
+    others = {"tools": "mine.py:add", "environment_factory": "mine.py:Game", "vllm_server_base_url": "http://a.invalid"}
+    for name, value in others.items():
+        refused(folders, f"{name} cannot be set from the page", reward_funcs="math", **{name: value})
 
 
 def test_a_pattern_does_not_reveal_names_outside(folders, outside):

@@ -52,3 +52,4 @@ class ObjectiveSettings:
         teacher_top_k: int | None = None
         lmbda: float = 0.0
         label_smoothing: float = 0.0
+        num_iterations: int = 1

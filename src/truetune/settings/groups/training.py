@@ -76,7 +76,9 @@ class EvaluationSettings:
     )
     eval_on_start: bool = setting(False, "Also evaluate before the first step.")
     eval_max_batches: Positive | None = setting(None, "Evaluate on at most this many times `batch_size` examples.")
-    load_best_model_at_end: bool = setting(False, "The result is the checkpoint with the lowest `eval_loss`.")
+    load_best_model_at_end: bool = setting(
+        False, "The result is the checkpoint with the lowest `eval_loss`, or GRPO's best reward."
+    )
     early_stopping_patience: Positive | None = setting(None, "Stop after this many evaluations with no new best.")
     sample_prompts: tuple[str, ...] = setting((), "Prompts that the model continues during the run.", free=True)
     sample_steps: Positive | None = setting(None, "Steps between samples.", shown="at each evaluation", free=True)

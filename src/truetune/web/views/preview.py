@@ -16,6 +16,7 @@ _LONGEST_SPAN = 600
 _LESSONS = {
     "pretrain": "The model will learn to continue text like yours.",
     "sft": "The model will learn to answer as your examples do.",
+    "grpo": "The model will answer each prompt several times, and learn from its better answers.",
     "kto": "The model will learn to give more answers like the good ones, and fewer like the bad.",
 }
 _LABELS = {None: "", True: ", a good answer", False: ", a bad answer"}

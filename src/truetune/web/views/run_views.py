@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from truetune import console
 from truetune.reporting.card import format_value
 from truetune.reporting.charts import line_chart
+from truetune.runs.rollout_log import RolloutLog, best_and_worst
 from truetune.web.folders import Folders
 from truetune.web.runs import Run
 from truetune.web.views import markup
@@ -16,6 +17,8 @@ DETAILS = "Sample answers", "More curves", "Summary", "Log"
 MOST_COMPARED = 4  # the charts have that many colours
 _CHARTS = {
     "Loss (lower is better)": {"training": "loss", "held-back data": "eval_loss"},
+    "Reward (higher is better)": {"training": "reward", "held-back data": "eval_reward"},
+    "Length of an answer, in tokens": {"training": "completion_length", "held-back data": "eval_completion_length"},
     "Rewards": {"chosen": "reward_chosen", "rejected": "reward_rejected"},
     "Reward margin (higher is better)": {"training": "reward_margin", "held-back data": "eval_reward_margin"},
     "Accuracy": {"training": "accuracy", "held-back data": "eval_accuracy"},
@@ -24,6 +27,8 @@ _DETAILED_CHARTS = {"Learning rate": {"rate": "learning_rate"}, "Gradient norm":
 _COMPARED = {
     "Training loss": "loss",
     "Loss on held-back data": "eval_loss",
+    "Reward": "reward",
+    "Reward on held-back data": "eval_reward",
     "Reward margin": "reward_margin",
     "Accuracy": "accuracy",
 }
@@ -60,12 +65,21 @@ def details(run: Run, folders: Folders) -> list[str]:
     answers = (f'<div class="tokens">{text(one["prompt"])}<mark>{text(one["answer"])}</mark></div>' for one in latest)
     log = folders.short("\n".join(run.job.log().splitlines()[-_LOG_LINES:]))
     parts = (
-        "".join(answers),
+        _rollouts(run) + "".join(answers),
         _grid(_charts(run, _DETAILED_CHARTS)),
         markup.table((label, folders.short(value)) for label, value in run.state.summary),
         log and f'<div class="tokens">{text(log)}</div>',
     )
     return [part or markup.hint("Nothing yet.") for part in parts]
+
+
+def _rollouts(run: Run) -> str:
+    return "".join(
+        f"<h4>{kind} of step {text(line['step'])}: reward {text(format_value(line['reward']))}</h4>"
+        f'<div class="tokens">{text(line["prompt"])}\n<mark>{text(line["completion"])}</mark></div>'
+        for kind, lines in best_and_worst(RolloutLog(run.folder.path).latest()).items()
+        for line in lines
+    )
 
 
 def comparison(runs: Sequence[Run]) -> str:
@@ -101,7 +115,8 @@ def _latest_metrics(run: Run) -> list[tuple[str, str]]:
     if not run.metrics():
         return []
     values = [("step", f"{run.step():,} of {run.state.total_steps:,}")]
-    for label, key in (("loss", "loss"), ("loss on held-back data", "eval_loss"), ("accuracy", "accuracy")):
+    shown = {"loss": "loss", "loss on held-back data": "eval_loss", "accuracy": "accuracy", "reward": "reward"}
+    for label, key in (shown | {"reward on held-back data": "eval_reward"}).items():
         values += [(label, format_value(points[-1][1]))] if (points := _points(run, key)) else []
     values.append(("time spent", console.duration(sum(seconds for _, seconds in _points(run, "seconds")))))
     left = run.seconds_left()

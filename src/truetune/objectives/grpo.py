@@ -1,0 +1,120 @@
+"""Group relative policy optimization: Shao et al., 2024, with the losses of DAPO, Dr. GRPO, CISPO and GSPO."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from truetune.fields import Natural, Positive, PositiveRate, Rate, setting
+from truetune.objectives.objective import Inputs, Loss, Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from truetune.step import StepBatch
+    from truetune.tree import Tree
+
+_STD_FLOOR = 1e-4
+MOST_CORRECTION = 3.0  # of a token that another engine sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPO(Objective):
+    """An example is one completion, with the columns `advantage`, `weight` and `sampled`, its sampler's log-probs.
+
+    `old` has the log-probs before the batch's first update, and `reference` those of the reference model.
+    """
+
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = setting("dapo", "GRPO: the loss, as TRL names it.")
+    epsilon: Rate = setting(0.2, "GRPO: how far below 1 a ratio is clipped.")
+    epsilon_high: PositiveRate | None = setting(
+        None, "GRPO: how far above 1 a ratio is clipped. For `cispo`, the ratio's cap.", shown="`epsilon`"
+    )
+    beta: Rate = setting(0.0, "GRPO: weight of the KL term.")
+    ref_model: str | None = setting(None, "The reference model.", shown="the model at the start")
+    scale_rewards: Literal["group", "batch", "none"] = setting(
+        "group", "GRPO: whose standard deviation divides an advantage."
+    )
+    importance_sampling_level: Literal["token", "sequence"] = setting(
+        "token", "GRPO: a ratio for each token, or for each completion, as in GSPO."
+    )
+    num_iterations: Positive = setting(1, "GRPO: steps on each batch of rollouts.")
+    mask_truncated_completions: bool = setting(False, "GRPO: leave cut completions out of the loss.")
+    max_resample_times: Natural = setting(0, "GRPO: rounds of fresh prompts in place of groups with equal rewards.")
+    num_generations: int = 8
+    max_completion_length: int = 512
+    temperature: float = 1.0
+    vllm_server_base_url: str = ""
+
+    title = "reinforcement learning (GRPO)"
+    rows = ("prompts",)
+    learning_rates = (1e-6, 1e-5)
+
+    @property
+    def upper_clip(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    def advantages(self, groups: Sequence[Sequence[float | None]]) -> list[list[float]]:
+        """A completion with no reward is no part of its group's baseline, and has no advantage."""
+        advantages, everything = [], [reward for group in groups for reward in group if reward is not None]
+        batch_spread = statistics.stdev(everything) if len(everything) > 1 else 0.0
+        for group in groups:
+            if has_zero_variance(group):
+                advantages.append([0.0] * len(group))
+                continue
+            scored = [reward for reward in group if reward is not None]
+            mean = statistics.mean(scored)
+            spread = statistics.stdev(scored) if self.scale_rewards == "group" else batch_spread
+            scale = 1.0 if self.scale_rewards == "none" else spread + _STD_FLOOR
+            advantages.append([0.0 if reward is None else (reward - mean) / scale for reward in group])
+        return advantages
+
+    def token_weights(self, lengths: Sequence[int]) -> list[float]:
+        """From the unmasked tokens of all of a step's completions, what each one's tokens weigh in the loss."""
+        if self.loss_type == "grpo":
+            return [1 / (len(lengths) * max(length, 1)) for length in lengths]
+        total = len(lengths) * self.max_completion_length if self.loss_type == "dr_grpo" else sum(lengths)
+        return [1 / max(total, 1)] * len(lengths)
+
+    def count(self, tree: "Tree") -> int:
+        return tree.target_count
+
+    def head(self, step: "StepBatch") -> Callable[..., "Tensor"] | None:
+        return None if self.temperature == 1 else partial(_tempered, self.temperature)
+
+    def prepare(self, step: "StepBatch", passes: object) -> dict[str, "Tensor"]:
+        """The Trainer divides by the tokens that get a pass, but the weights are shares of the loss already."""
+        return {"count": step.each(sum(map(self.count, step.trees)))}
+
+    def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        advantage, old = inputs["advantage"], inputs.get("old", log_probs.detach())
+        log_ratio = log_probs - old
+        if self.importance_sampling_level == "sequence":
+            ratio = inputs.by_token(inputs.sums(log_ratio)[:, 0] / inputs.lengths[:, 0]).exp()
+        else:
+            ratio = log_ratio.exp()
+        if self.loss_type == "cispo":
+            capped = ratio.detach().clamp(max=self.upper_clip)
+            losses, clipped = -capped * advantage * log_probs, (ratio > capped) & (advantage > 0)
+        else:
+            free, held = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.upper_clip) * advantage
+            losses, clipped = -free.minimum(held), held < free
+        gap = old - inputs["sampled"]
+        metrics = {"clip_ratio": clipped.sum(), "logprob_gap": gap.abs().sum()}
+        if self.vllm_server_base_url:
+            losses = losses * gap.exp().clamp(max=MOST_CORRECTION)
+            metrics["capped_corrections"] = (gap.exp() > MOST_CORRECTION).sum()
+        if self.beta:
+            behind = inputs["reference"] - log_probs
+            kl = (behind.exp() - behind - 1) * log_ratio.exp()  # the ratio makes its gradient unbiased
+            losses, metrics["kl"] = losses + self.beta * kl, kl.sum()
+        return Loss((losses * inputs["weight"]).sum() * inputs.examples["count"][0], metrics)
+
+
+def has_zero_variance(rewards: Sequence[float | None]) -> bool:
+    return len({reward for reward in rewards if reward is not None}) < 2
+
+
+def _tempered(temperature: float, hidden: "Tensor", layer: Any, batch: Any) -> "Tensor":
+    return layer.target_log_probs(hidden, batch, temperature)

@@ -1,0 +1,98 @@
+"""The built-in rewards. Each gives 1 or 0, and reads what follows a `</think>`."""
+
+import json
+import re
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from truetune.errors import InputError, require
+from truetune.settings.code import REGEX
+
+_FINAL = "####"  # GSM8K's mark
+_SECONDS_TO_SOLVE = 5
+
+
+def built_in(name: str) -> Callable[..., list[Any]]:
+    if name.startswith(REGEX):
+        return _regex(name.removeprefix(REGEX))
+    if name == "math":
+        require("math_verify", "math", "The math reward")
+        return math_answer
+    return valid_json if name == "json" else exact_match
+
+
+def exact_match(completions: list[Any], reference: list[str | None]) -> list[float | None]:
+    return [
+        None if wanted is None else float(_final(_text(completion)) == _final(_text(wanted)))
+        for completion, wanted in zip(completions, reference, strict=True)
+    ]
+
+
+def math_answer(completions: list[Any], reference: list[str | None]) -> list[float | None]:
+    """None where the reference holds no expression."""
+    from math_verify import verify
+
+    rewards: list[float | None] = []
+    for completion, wanted in zip(completions, reference, strict=True):
+        if not (gold := wanted and _gold(_final(_text(wanted)))):
+            rewards.append(None)
+            continue
+        rewards.append(float(verify(gold, _parse(_final(_text(completion))), timeout_seconds=_seconds())))
+    return rewards
+
+
+def valid_json(completions: list[Any]) -> list[float]:
+    """An object or a list: a bare number is valid too, and would be all that a model learned."""
+    return [float(_is_json(_text(completion))) for completion in completions]
+
+
+def _regex(pattern: str) -> Callable[..., list[float]]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"reward_funcs: {pattern!r:.80} is not a regular expression: {error}.") from None
+    if not pattern:
+        raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.")
+    return lambda completions: [float(bool(compiled.search(_text(completion)))) for completion in completions]
+
+
+def _text(completion: Any) -> str:
+    if not isinstance(completion, str):
+        completion = next(turn["content"] for turn in reversed(completion) if turn["role"] == "assistant")
+    return str(completion).rpartition("</think>")[2].strip()
+
+
+def _final(text: str) -> str:
+    """A line that starts with the mark and has more after it is a Markdown heading."""
+    _, mark, rest = text.rpartition(_FINAL)
+    return rest.strip() if mark and "\n" not in rest.strip() else text
+
+
+@lru_cache(1024)
+def _gold(text: str) -> list[Any]:
+    """Data sets write a bare answer in LaTeX, with no delimiters."""
+    is_bare = "$" not in text and "\\boxed" not in text and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3}", text)
+    return [found for found in _parse(f"${text}$" if is_bare else text) if not isinstance(found, str)]
+
+
+def _parse(text: str) -> list[Any]:
+    from math_verify import parse
+
+    return list(parse(text, parsing_timeout=_seconds()))
+
+
+def _seconds() -> Any:
+    """math-verify's own limit works on the main thread alone."""
+    return _SECONDS_TO_SOLVE if threading.current_thread() is threading.main_thread() else None
+
+
+def _is_json(text: str) -> bool:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)
+
+    try:
+        return isinstance(json.loads(text, parse_constant=refuse), dict | list)
+    except (ValueError, RecursionError):
+        return False

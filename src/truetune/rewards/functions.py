@@ -1,0 +1,60 @@
+"""The functions that `reward_funcs` names."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.rewards.built_in import built_in
+from truetune.rewards.user_code import code_digest, load_callable
+from truetune.settings import Settings
+from truetune.settings.code import BUILT_IN_REWARDS, Code
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    name: str  # in metrics and logs
+    function: Callable[..., Any]
+    weight: float = 1.0
+    digest: str = ""  # of a user's code
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    @property
+    def named(self) -> list[str]:
+        return [each.name for each in self._parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+    @property
+    def required(self) -> list[str]:
+        return [each.name for each in self._parameters if each.name in self.named and each.default is each.empty]
+
+    @property
+    def takes_any(self) -> bool:
+        return any(each.kind is each.VAR_KEYWORD for each in self._parameters)
+
+
+def load_reward_functions(settings: Settings) -> list[RewardFunction]:
+    functions, seen = [], Counter[str]()
+    weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
+    for code, weight in zip(settings.reward_funcs, weights, strict=True):
+        name, function = _load(code, settings)
+        seen[name] += 1
+        name += f"_{seen[name]}" if seen[name] > 1 else ""
+        functions.append(RewardFunction(name, function, weight, "" if code.is_built_in else code_digest(function)))
+    return functions
+
+
+def _load(code: Code, settings: Settings) -> tuple[str, Callable[..., Any]]:
+    """Each kind of entry becomes a name and a function with TRL's arguments. `inspect` and `plan` call this too."""
+    if code.is_built_in:
+        return code.name.partition(":")[0], built_in(code.name)
+    if ":" in code.name:
+        return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
+    raise InputError(
+        f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, or one of {', '.join(BUILT_IN_REWARDS)}."
+    )

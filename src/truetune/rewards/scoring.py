@@ -1,0 +1,136 @@
+"""Score answers, calling each function as TRL does."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from truetune.data.prompts import PromptRow
+from truetune.errors import InputError, RunError
+from truetune.rewards.calls import Outcome, TimedOut, call_all
+from truetune.rewards.functions import RewardFunction
+from truetune.rewards.user_code import describe
+
+_NOT_PASSED = ("prompt", "completion", "completion_ids")
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_ROWS_NAMED = 4
+
+
+class Answer(NamedTuple):
+    row: PromptRow
+    prompt: Any  # both are strings, or both are lists of messages
+    completion: Any
+    ids: list[int]
+    environment: Any = None
+
+
+@dataclass
+class Scores:
+    rewards: list[dict[str, float | None]]  # for each answer, by function
+    extra: list[dict[str, Any]]  # for each answer, from `log_extra`
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # from `log_metric`
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        for extra, value in zip(self.extra, values, strict=False):
+            extra[str(column)] = value if isinstance(value, str | int | float | None) else str(value)
+
+
+class Rewards:
+    def __init__(self, functions: list[RewardFunction], rows: Sequence[PromptRow], seconds: float) -> None:
+        """`rows` are all that it will score. A column that some of them lack is None there."""
+        self.functions, self._seconds = functions, seconds
+        self._columns = sorted({name for row in rows for name in row.columns} - {*_NOT_PASSED, *_ALWAYS_PASSED})
+        self._has_references = any(row.reference is not None for row in rows)
+
+    def check_arguments(self, environments: bool) -> None:
+        known = {
+            *_ALWAYS_PASSED,
+            *self._columns,
+            *["environments"] * environments,
+            *["reference"] * self._has_references,
+        }
+        for function in self.functions:
+            for name in (name for name in function.required if name not in known):
+                wanted = "answers to compare with" if name == "reference" else f"a column {name}"
+                raise InputError(
+                    f"The reward function {function.name} needs {wanted}, which the data does not have. "
+                    f"It can take {', '.join([*_ALWAYS_PASSED[:3], *self._columns]):.400}."
+                )
+
+    def total(self, rewards: dict[str, float | None]) -> float | None:
+        """None if no function has scored the answer."""
+        given = [value * each.weight for each in self.functions if (value := rewards[each.name]) is not None]
+        return math.fsum(given) if given else None
+
+    def score(self, answers: Sequence[Answer], state: Any) -> Scores:
+        scores = Scores([{} for _ in answers], [{} for _ in answers])
+        if not answers:
+            return scores
+        outcomes = call_all([self._call(each, answers, state, scores) for each in self.functions], self._seconds)
+        for function, outcome in zip(self.functions, outcomes, strict=True):
+            if outcome.error is not None:
+                raise self._failure(function, answers, state, outcome.error) from outcome.error
+            for rewards, value in zip(scores.rewards, _checked(function, answers, outcome), strict=True):
+                rewards[function.name] = value
+        return scores
+
+    def _call(self, function: RewardFunction, answers: Sequence[Answer], state: Any, log: Scores) -> Callable[[], Any]:
+        lists = {name: [answer.row.columns.get(name) for answer in answers] for name in self._columns}
+        lists["prompts"], lists["completions"], lists["completion_ids"], environments = map(
+            list, zip(*(answer[1:] for answer in answers), strict=True)
+        )
+        if "reference" in function.named:
+            lists["reference"] = [answer.row.reference for answer in answers]
+        arguments: dict[str, Any] = {
+            name: [deepcopy(value) for value in values]  # a function may change what it gets
+            for name, values in lists.items()
+            if function.takes_any or name in function.named
+        }
+        others = {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
+        others |= {"environments": environments} if environments[0] is not None else {}
+        arguments |= {name: value for name, value in others.items() if function.takes_any or name in function.named}
+        return partial(function.function, **arguments)
+
+    def _failure(
+        self, function: RewardFunction, answers: Sequence[Answer], state: Any, error: BaseException
+    ) -> RunError:
+        if isinstance(error, TimedOut):
+            return _error(function, answers, f"took more than reward_timeout, {self._seconds:g} seconds,")
+        for answer in answers:  # one at a time, to find the row
+            (alone,) = call_all([self._call(function, [answer], state, Scores([], []))], self._seconds)
+            if type(alone.error) is type(error) and str(alone.error) == str(error):
+                return _error(function, [answer], f"raised {describe(error)}")
+            if isinstance(alone.error, TimedOut):
+                break
+        return _error(function, answers, f"raised {describe(error)}")
+
+
+def _checked(function: RewardFunction, answers: Sequence[Answer], outcome: Outcome) -> list[float | None]:
+    values = outcome.value.tolist() if hasattr(outcome.value, "tolist") else outcome.value
+    if not isinstance(values, Iterable) or isinstance(values, str | dict):
+        raise _error(function, answers, f"returned {values!r:.60}, not a list with a reward for each completion,")
+    if len(values := list(values)) != len(answers):
+        raise _error(function, answers, f"returned {len(values):,} rewards for {len(answers):,} completions")
+    for answer, value in zip(answers, values, strict=True):
+        if value is not None and not _is_finite(value):
+            raise _error(function, [answer], f"returned {value!r:.60}, which is neither a finite number nor None,")
+    return [None if value is None else float(value) for value in values]
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _error(function: RewardFunction, answers: Sequence[Answer], what: str) -> RunError:
+    rows = list(dict.fromkeys(answer.row.origin for answer in answers))
+    more = f" and {len(rows) - _ROWS_NAMED:,} more" if len(rows) > _ROWS_NAMED else ""
+    return RunError(f"The reward function {function.name} {what} on {'; '.join(rows[:_ROWS_NAMED])}{more}.")

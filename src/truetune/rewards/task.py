@@ -1,0 +1,151 @@
+"""A run's rewards and tools, with the prompts that they serve. All of it is checked before any weights load."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from truetune import console
+from truetune.data.config import DataConfig
+from truetune.data.preparation import prepare
+from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
+from truetune.data.run_data import RunData
+from truetune.data.schemas.rows import Chat
+from truetune.data.sources.opening import open_source
+from truetune.errors import InputError
+from truetune.objectives import OBJECTIVES
+from truetune.objectives.grpo import GRPO
+from truetune.rewards.functions import load_reward_functions
+from truetune.rewards.scoring import Rewards
+from truetune.rewards.tool_turns import ToolTurns
+from truetune.rewards.tools import Toolbox
+from truetune.settings import Settings
+from truetune.settings.groups.objective import DECLARED
+from truetune.settings.resolved import resolve
+
+_SAMPLING = ("num_generations", "max_completion_length", "temperature", "top_p", "top_k")
+
+
+@dataclass(frozen=True)
+class Task:
+    rewards: Rewards
+    toolbox: Toolbox | None
+    turns: ToolTurns | None  # with a toolbox
+    sets: PromptSets
+    held_out: list[PromptTree]  # what an evaluation answers
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the user's code, by name."""
+        rewards = {each.name: each.digest for each in self.rewards.functions if each.digest}
+        return rewards | (self.toolbox.digests if self.toolbox else {})
+
+    def most_prompts(self, settings: Settings) -> tuple[int, int]:
+        """How many are sampled at once, at most, and the longest's tokens."""
+        step = int(settings.batch_size or 0) if settings.objective == "grpo" and settings.trains else 0
+        return step or len(self.held_out), max(tree.size for _, tree in self.sets.rows if tree)
+
+    def lines(self) -> list[tuple[str, str]]:
+        rewards = (each.name + f" x {each.weight:g}" * (each.weight != 1) for each in self.rewards.functions)
+        tools = [schema["function"]["name"] for schema in self.toolbox.schemas] if self.toolbox else []
+        return [("rewards", ", ".join(rewards)), *[("tools", ", ".join(tools))] * bool(tools)]
+
+
+def open_task(
+    settings: Settings, tokenizer: Any, vocabulary: int, context: int | None, loads_code: bool = True
+) -> tuple[RunData, Task | None]:
+    """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
+    if not settings.has_rewards and settings.objective != "grpo":
+        data = prepare(settings, tokenizer, vocabulary)
+        _say_unused(settings, data.objective)
+        return data, None
+    toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
+    functions = (load_reward_functions(settings) if loads_code else []) + (
+        toolbox.reward_functions() if toolbox else []
+    )
+    if loads_code and not functions:
+        also = ", or an environment with a get_reward method" * bool(settings.environment_factory)
+        raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")
+    _check_layout(settings)
+    schemas = toolbox.schemas if toolbox else []
+    if is_grpo(settings):
+        grpo = _checked_grpo(settings)
+        sets = PromptSets(settings, tokenizer, vocabulary, context, schemas)
+        data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
+        examples = data.eval or (() if settings.trains else data.train)
+        held_out = list(prompts_of(examples, range(len(examples)))) if examples else []
+    else:
+        data = prepare(settings, tokenizer, vocabulary)
+        sets = PromptSets(replace(settings, template_date=data.template_date), tokenizer, vocabulary, context, schemas)
+        held_out = _held_out_prompts(settings, data, sets)
+        data = replace(data, fingerprint=f"{data.fingerprint} {sets.fingerprint}")
+    if not loads_code:
+        return data, None
+    rewards = Rewards(functions, [row for row, _ in sets.rows], settings.reward_timeout)
+    rewards.check_arguments(environments=bool(settings.environment_factory))
+    turns = ToolTurns(sets.reader, schemas, [row for row, _ in sets.rows]) if toolbox else None
+    return data, Task(rewards, toolbox, turns, sets, held_out)
+
+
+def is_grpo(settings: Settings) -> bool:
+    """An evaluation keeps the objective of rows that have answers, so as to give their loss too."""
+    if settings.objective or not settings.has_rewards:
+        return settings.objective == "grpo"
+    if settings.trains or any(list(DECLARED[name]) == ["grpo"] for name in settings.changed(*DECLARED)):
+        return True
+    try:
+        first = open_source((*settings.eval_data, *settings.data)[0], DataConfig.of(settings), bool(settings.eval_data))
+    except InputError:  # no shape has a prompt alone. If the rows are no prompts either, their reader says so.
+        return True
+    return isinstance(first.first, Chat) and first.first.messages[-1]["role"] != "assistant"
+
+
+def _held_out_prompts(settings: Settings, data: RunData, sets: PromptSets) -> list[PromptTree]:
+    """Those of the rows that the loss is evaluated on."""
+    if OBJECTIVES[data.objective].classifier:
+        raise InputError("reward_funcs score answers, and a reward model writes none. Leave reward_funcs out.")
+    if data.eval is None and settings.trains:
+        raise InputError(
+            f"With objective {data.objective}, reward_funcs only score evaluations. Set eval_data or eval_fraction."
+        )
+    parts = sets.read(settings.eval_data or settings.data, evaluation=bool(settings.eval_data))
+    prompts = [tree for part in parts for tree in part]
+    if settings.eval_fraction and data.eval is not None:
+        origins = set(map(data.eval.origin, range(len(data.eval))))
+        if not (prompts := [tree for tree in prompts if tree.row.origin in origins]):
+            raise InputError("eval_fraction holds out windows of text, which are no prompts. Give eval_data instead.")
+    for finding in sets.losses():
+        console.notice(finding)
+    return prompts
+
+
+def _checked_grpo(settings: Settings) -> GRPO:
+    grpo = resolve(GRPO, settings)
+    if not settings.trains:
+        return replace(grpo, num_generations=settings.num_generations or 1)
+    if grpo.num_generations < 2:
+        raise InputError("num_generations must be at least 2 for grpo, which compares a prompt's completions.")
+    if not grpo.temperature or settings.top_k == 1:
+        raise InputError("grpo needs completions that differ. Set a temperature above 0, and a top_k other than 1.")
+    if grpo.ref_model and not grpo.beta:
+        raise InputError("ref_model has no effect in grpo without beta, the weight of the KL term.")
+    for name in settings.changed("train_on", "split"):
+        raise InputError(f"{name} has no effect in grpo, which trains the tokens that the model samples.")
+    if settings.batch_tokens:
+        raise InputError("batch_tokens cannot size a step of grpo, whose tokens are yet to be sampled. Use batch_size.")
+    if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
+        console.notice(f"A batch counts prompts, each with {grpo.num_generations} completions, unlike TRL's.")
+    return grpo
+
+
+def _check_layout(settings: Settings) -> None:
+    divided = settings.changed("tensor_parallel_size", "pipeline_parallel_size", "deepspeed")
+    if divided and not settings.vllm_server_base_url:
+        raise InputError(
+            f"With {divided[0]}, the model cannot sample its own answers. Use fsdp, or set vllm_server_base_url."
+        )
+
+
+def _say_unused(settings: Settings, objective: str) -> None:
+    read = {field.name for field in fields(OBJECTIVES[objective])}
+    unused = [name for name in settings.changed(*_SAMPLING) if name not in read]
+    if unused and not settings.lmbda:
+        console.notice(f"This run samples no answers, so these have no effect: {', '.join(unused)}.")

@@ -1,0 +1,120 @@
+"""Rewards in `truetune eval`, and in the evaluations of any run."""
+
+import json
+
+import pytest
+import torch
+
+import truetune
+from tests.helpers.oracle import load
+from tests.helpers.rollouts import PROMPTS, SMALL, divisible
+from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
+from truetune.cli.main import main
+
+pytest_plugins = ["tests.helpers.rollouts"]
+
+
+def greedy(folder, prompts):
+    model, tokenizer, answers = load(folder), make_tokenizer(), []
+    for prompt in prompts:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        ids = torch.tensor([ids["input_ids"]])
+        answers.append(model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :].tolist())
+    return answers
+
+
+def test_eval_scores_greedy_answers_beside_the_loss(tiny_llama, tmp_path, capsys):
+    prompts = [row["prompt"] for row in PROMPTS[:4]]
+    texts = make_tokenizer().batch_decode(greedy(tiny_llama, prompts), skip_special_tokens=True)
+    rows = [{"question": prompt, "answer": f"So.\n#### {text}"} for prompt, text in zip(prompts, texts, strict=True)]
+    data = write_jsonl(tmp_path / "rows.jsonl", [*rows[:3], rows[3] | {"answer": "#### other"}])
+    (tmp_path / "mine.py").write_text("def length(completion_ids): return list(map(len, completion_ids))")
+    flags = f"--reward_funcs exact_match {tmp_path}/mine.py:length --reward_weights 2,0.5 --max_completion_length 4"
+    assert main(["eval", "--model", tiny_llama, "--data", data, *flags.split()]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["eval_rewards/exact_match"], found["eval_rewards/length"], found["eval_reward"]) == (0.75, 4, 3.5)
+    assert found["eval_loss"] > 0
+
+
+def test_a_function_gets_what_trl_would_give_it(policy):
+    chat, calls = [{"role": "user", "content": "cat"}], []
+
+    def look(**arguments):
+        calls.append(arguments)
+        arguments["log_metric"]("seen", 2)
+        return torch.ones(len(arguments["prompts"]))
+
+    verl = {"prompt": chat, "reward_model": {"style": "rule", "ground_truth": "4"}, "data_source": "sums"}
+    rows = [verl, {"messages": chat, "reference_answer": "4"}, {"prompt": "cat"}]
+    settings = {"num_generations": 2, "temperature": 1, "max_completion_length": 3}
+    found = truetune.evaluate(model=policy, data=rows, reward_funcs=[look, "exact_match"], **settings)
+    assert (found["eval_reward"], found["eval_logged/seen"]) == (1, 2) and "eval_loss" not in found
+    (given,) = calls
+    assert given["prompts"] == [chat] * 4 + ["cat"] * 2 and given["data_source"] == ["sums"] * 2 + [None] * 4
+    assert given["completions"][0][0]["role"] == "assistant" and isinstance(given["completions"][-1], str)
+    assert given["trainer_state"].global_step == 0 and "prompt" not in given
+
+
+def test_an_sft_run_answers_the_rows_that_it_holds_out(tiny_llama, tmp_path):
+    rows, seen = [row | {"id": at} for at, row in enumerate(sft_rows(8), 1)], []
+    settings = {"model": tiny_llama, "data": rows, "eval_fraction": 0.25}
+    held = [each["row"] for each in truetune.inspect(**settings).records() if each["dropped"]]
+    settings |= {"objective": "sft", "max_steps": 2, "eval_steps": 1, "max_completion_length": 2}
+    result = truetune.train(**settings, output_dir=tmp_path, reward_funcs=lambda id: seen.append(id) or id)
+    assert seen == [held, held] and result.eval["eval_reward"] == sum(held) / 2 and "eval_loss" in result.eval
+
+
+def test_grpo_keeps_the_model_with_the_highest_reward(policy, tmp_path):
+    settings = SMALL | {"max_steps": 3, "eval_steps": 1, "load_best_model_at_end": True, "max_completion_length": 4}
+
+    def peaked(trainer_state):
+        return [-abs(trainer_state.global_step - 2)] * (2 if asked[-1] == 2 else 12)
+
+    def counted(completion_ids, **rest):
+        asked.append(len(completion_ids))
+        return divisible(completion_ids, **rest)
+
+    asked, held_out = [], [{"prompt": "over the hill", "modulus": 2}, {"prompt": "sings", "modulus": 3}]
+    result = truetune.train(
+        model=policy, data=PROMPTS, eval_data=held_out, output_dir=tmp_path, reward_funcs=[counted, peaked], **settings
+    )
+    answers = greedy(tmp_path, [row["prompt"] for row in held_out])
+    assert result.eval["step"] == 2
+    assert result.eval["eval_reward"] == pytest.approx(sum(divisible(answers, [2, 3])) / 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reward_funcs": lambda completions, solution: []}, "needs a column solution, which the data does not have"),
+        ({"reward_funcs": "math"}, "math needs answers to compare with"),
+        ({"objective": "grpo"}, "grpo needs reward_funcs"),
+        ({"reward_funcs": "json", "num_generations": 1}, "at least 2"),
+        ({"reward_funcs": "json", "temperature": 0}, "completions that differ"),
+        ({"reward_funcs": "json", "tensor_parallel_size": 2, "gpu": "h100"}, "set vllm_server_base_url"),
+        ({"reward_funcs": "json", "objective": "sft", "data": sft_rows(2)}, "Set eval_data or eval_fraction"),
+        ({"data": [{"prompt": "a", "chosen": "b", "rejected": "c"}], "beta": 0}, "With dpo, beta should be greater"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_weights_load(policy, settings, message):
+    with pytest.raises(truetune.InputError, match=message):
+        truetune.plan(**{"model": policy, "data": PROMPTS} | settings)
+
+
+def test_inspect_shows_the_prompts(policy):
+    rows = [{"prompt": "cat"}, {"prompt": "dog " * 40}, {"prompt": "bird"}, {"prompt": "hill"}]
+    found = truetune.inspect(model=policy, data=rows, reward_funcs="json", max_length=32, eval_fraction=0.3)
+    reasons = [str(record["dropped"]) for record in found.records()]
+    assert reasons[1] == "whose prompt fills max_length 32" and reasons.count("held out for evaluation") == 1
+    ((text, trained),) = found.examples(1)[0][1][0]
+    assert text.endswith("<|im_end|>\n<|im_start|>assistant\n") and not trained
+    assert "Dropped 1 row" in found.problems()[0]
+
+
+def test_plan_counts_the_sampler_and_the_reference_model(policy):
+    settings = {"model": policy, "data": PROMPTS, "reward_funcs": "json", "batch_size": 2, "device": "cpu"}
+    few, many = (truetune.plan(**settings, num_generations=count, precision="fp32") for count in (2, 10))
+    cache = 2 * 8 * 512 * 2 * (2 * 16) * 4  # more completions, their tokens, layers, keys and values, bytes
+    assert cache <= many.parts["sampler"] - few.parts["sampler"] < 1.1 * cache
+    assert truetune.plan(**settings, beta=0.1, precision="fp32").parts["reference model"] == 4 * few.parameters
+    assert "reference model" not in truetune.plan(**settings, beta=0.1, lora_r=2).parts

@@ -1,0 +1,131 @@
+"""Rollouts of several turns. The model's turns are scripted, since a random model calls no tool."""
+
+import json
+import time
+
+import pytest
+
+import truetune
+from tests.helpers.oracle import assert_step_matches, load, log_prob
+from tests.helpers.rollouts import SMALL, rollouts, scripted, sequence
+from tests.helpers.tiny import make_tokenizer, save_model, step_lines
+from tests.helpers.workers import on_workers
+
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | map(attribute='function.name') | join(' ') }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOKENIZER = make_tokenizer()
+RUN = SMALL | {"data": [{"prompt": "cat", "goal": 5}], "batch_size": 1, "num_generations": 2}
+RUN |= {"max_completion_length": 400}
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caller")
+    save_model(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return str(folder)
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def turns(*by_index):
+    """Each completion's turns, as text or ids. The last is repeated."""
+
+    def write(ids, index):
+        turn = by_index[index][min(TOKENIZER.decode(ids).count("assistant\n"), len(by_index[index])) - 1]
+        return [*(TOKENIZER.encode(turn) if isinstance(turn, str) else turn), 2]
+
+    return write
+
+
+def echo(text: str) -> str:
+    """Say it back.
+
+    Args:
+        text: What to say.
+    """
+    return time.sleep(60) if text == "hang" else {"marker": "<|im_end|>"}.get(text, text)
+
+
+def test_the_sampled_ids_are_trained_and_tool_output_is_not(caller, tmp_path, monkeypatch):
+    spelled = [token for letter in "green" for token in TOKENIZER.encode(letter)]  # the word is one token
+    first, seen = spelled + TOKENIZER.encode(call("echo", text="red")), []
+    scripted(monkeypatch, turns([first, "blue"], ["dog"]))
+    reward = lambda completions: seen.extend(completions) or list(map(len, completions))  # noqa: E731
+    truetune.train(model=caller, output_dir=tmp_path, tools=echo, reward_funcs=reward, **RUN)
+
+    logged, result = rollouts(tmp_path), TOKENIZER.encode("\n<|im_start|>tool\nred<|im_end|>\n<|im_start|>assistant\n")
+    last = [*TOKENIZER.encode("blue"), 2]
+    assert len(TOKENIZER.encode("green")) == 1 and "echo" in TOKENIZER.decode(logged[0]["prompt_ids"])
+    assert logged[0]["completion_ids"] == [*first, 2, *result, *last]
+    assert logged[0]["trained"] == [1] * (len(first) + 1) + [0] * len(result) + [1] * len(last)
+    said = [(turn["role"], turn["content"]) for turn in seen[0]]
+    assert said == [("assistant", "green"), ("tool", "red"), ("assistant", "blue")]
+    model, lengths = load(caller), [sum(line["trained"]) for line in logged]
+    terms = zip(logged, lengths, [log_prob(model, sequence(line)) for line in logged], strict=True)
+    loss = -sum(line["advantage"] * (length + total - total.detach()) for line, length, total in terms) / sum(lengths)
+    assert_step_matches(tmp_path, caller, loss, model)
+
+
+def test_faults_reach_the_model_as_text_and_every_rollout_ends(caller, tmp_path, monkeypatch):
+    asked = [call("echo", text="hang"), call("absent"), call("echo", wrong=1), call("echo", text="marker")]
+    endless, long = [call("echo", text="a")], [call("echo", text="z" * 200)]
+    scripted(monkeypatch, turns(*([each, "done"] for each in asked), endless, long))
+    settings = RUN | {"num_generations": 6, "tool_timeout": 0.2, "max_tool_calling_iterations": 2}
+    truetune.train(model=caller, output_dir=tmp_path, tools=echo, reward_funcs="regex:done", **settings)
+    hung, absent, wrong, marker, endless, long = rollouts(tmp_path)
+    assert "No result within 0.2 seconds" in hung["completion"] and "Tool absent not found" in absent["completion"]
+    assert "unexpected keyword argument 'wrong'" in wrong["completion"]
+    assert (marker["completion"].count("<|im_end|>"), marker["completion_ids"].count(2)) == (3, 3)  # and the stop token
+    assert endless["completion"].count("<tool_call>") == 3 and endless["finished"]
+    assert all(long["trained"]) and not long["finished"]
+    (line,) = step_lines(tmp_path)
+    assert (line["tool_calls"], line["tool_failures"], line["reward"]) == pytest.approx((7 / 6, 3 / 6, 4 / 6))
+
+
+class Counter:
+    def reset(self, goal, **_):
+        self.goal, self.total = goal, 0
+        return f" {goal}"
+
+    async def add(self, amount: int) -> int:
+        """Add to the total.
+
+        Args:
+            amount: How much.
+        """
+        self.total += amount
+        return self.total
+
+    def get_reward(self):
+        return self.total / self.goal
+
+
+def count(model, run):
+    with pytest.MonkeyPatch.context() as patch:
+        scripted(patch, turns([call("add", amount=2) + call("add", amount=3), "done"], ["done"]))
+        settings = RUN | {"data": [*RUN["data"], {"prompt": "dog", "goal": 10}], "max_steps": 2}
+        truetune.train(model=model, output_dir=run, environment_factory=Counter, **settings)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])  # of two, one has no rollout
+def test_each_rollout_has_an_environment_that_scores_it(caller, tmp_path, ranks):
+    assert (on_workers(2, count, caller, tmp_path) if ranks > 1 else [count(caller, tmp_path)]) == [None] * ranks
+    found = [(line["prompt"], line["rewards"]["Counter"]) for line in rollouts(tmp_path)]
+    assert found == [("cat 5", 1), ("cat 5", 0), ("dog 10", 0.5), ("dog 10", 0)]
+    assert "tool\n2<|im_end|>\n<|im_start|>tool\n5<|im_end|>" in rollouts(tmp_path)[0]["completion"]
+
+
+def test_a_tool_that_the_model_could_not_use_is_refused(caller, tmp_path):
+    settings = {"model": caller, "data": RUN["data"], "reward_funcs": "json"}
+    with pytest.raises(truetune.InputError, match="call needs type hints, and a docstring"):
+        truetune.inspect(**settings, tools=call)
+    (tmp_path / "deaf.jinja").write_text(TEMPLATE.replace("m in messages", "m in messages if m.role != 'tool'"))
+    with pytest.raises(truetune.InputError, match=r"does not show a call, .* and then its result"):
+        truetune.inspect(**settings, tools=echo, chat_template=tmp_path / "deaf.jinja")

@@ -1,0 +1,113 @@
+"""The built-in rewards, users' code, and time limits."""
+
+import asyncio
+import json
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from truetune.errors import InputError
+from truetune.rewards.built_in import built_in
+from truetune.rewards.calls import TimedOut, call_all
+from truetune.rewards.functions import load_reward_functions
+from truetune.rewards.user_code import code_digest
+from truetune.settings import build_settings, defaults, to_plain
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "right", "wrong"),
+    [
+        ("exact_match", "Paris", [" Paris\n", "<think>Rome?</think>Paris"], ["paris", "Paris.", ""]),
+        ("exact_match", "2 + 2 = 4\n#### 4", ["4", "So:\n#### 4"], ["#### 44"]),
+        ("math", "It is 500 * 2.\n#### 1,000", ["The answer is 1000.", r"$\boxed{10^3}$", "5\n#### 1,000"], ["1", ""]),
+        ("math", r"\frac{1}{2}", ["0.5", "#### Step 1\nHalve it: $1/2$"], ["2", "<think>0.5</think>No idea."]),
+        ("math", r"Add 3 and 4, so $x = \boxed{7}$.", ["7"], ["3", "4"]),
+        ("json", None, ['{"a": [1]}', " [] "], ["7", "{'a': 1}", '{"a": NaN}', "[" * 100_000, "{} more"]),
+        (r"regex:^\d{1,3}$", None, ["7", "123\n"], ["1234", "a 1"]),
+    ],
+)
+def test_built_in_rewards(name, reference, right, wrong):
+    texts = right + wrong
+    for completions in (texts, [[{"role": "assistant", "content": text}] for text in texts]):
+        references = {"reference": [reference] * len(texts)} if reference else {}
+        assert built_in(name)(completions, **references) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_math_reads_gsm8k(shared_data):
+    answers = [json.loads(line)["answer"] for line in (shared_data / "gsm8k_test.jsonl").read_text().splitlines()]
+    answers = answers[:20] + [answer for answer in answers if re.search("#### .*[,-]", answer)]
+    numbers = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
+    assert set(built_in("math")([f"So she has {number}." for number in numbers], answers)) == {1}
+    assert set(built_in("math")([f"So she has {number + 1}." for number in numbers], answers)) == {0}
+
+
+def test_every_spelling_of_a_function_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # so that sys.path is put back
+    (tmp_path / "beside_it.py").write_text("VALUE = 3\ndef score(completions): return 4")
+    (tmp_path / "mine.py").write_text("from beside_it import VALUE\ndef score(completions): return VALUE")
+    entries = ["mine.py:score,beside_it:score", "regex:a{1,2}", lambda completions: 5, json.dumps]
+    settings = defaults.with_absolute_paths(build_settings(reward_funcs=entries))
+    names = [f"{tmp_path}/mine.py:score", "beside_it:score", "regex:a{1,2}", "<python>:lambda", "json:dumps"]
+    assert to_plain(settings)["reward_funcs"] == names
+    functions = load_reward_functions(settings)
+    assert [each.name for each in functions] == ["score", "score_2", "regex", "lambda", "dumps"]
+    assert [each.function(["a"]) for each in functions] == [3, 4, [1], 5, '["a"]']
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reward_funcs": "absent.py:score"}, "there is no file absent.py"),
+        ({"reward_funcs": "good.py:scor"}, "good.py has no scor. It defines: score"),
+        ({"reward_funcs": "good.py:LIMIT"}, "of type int, and cannot be called"),
+        ({"reward_funcs": "broken.py:score"}, r"cannot be imported: ZeroDivisionError.*\(broken.py line 2\)"),
+        ({"reward_funcs": "regex:("}, "not a regular expression"),
+        ({"reward_funcs": "<python>:score"}, "passed from Python"),
+        ({"reward_funcs": "json", "reward_weights": [1, 2]}, "2 weights for 1 reward_funcs"),
+        ({"tools": "good.py:score"}, "tools has no effect without reward_funcs"),
+        ({"reward_funcs": "json", "vllm_server_base_url": "http://me:key@a.invalid"}, "A key goes in VLLM_API_KEY"),
+    ],
+)
+def test_a_faulty_setting_is_explained(tmp_path, monkeypatch, settings, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "good.py").write_text("LIMIT = 1\ndef score(): ...")
+    (tmp_path / "broken.py").write_text("\n1 / 0")
+    with pytest.raises(InputError, match=message):
+        load_reward_functions(build_settings(**settings))
+
+
+def test_a_digest_follows_code_and_bound_numbers():
+    def scaled(completions, by=1):
+        return [by * len(text) for text in completions if text not in {"a", "b"}]
+
+    assert code_digest(partial(scaled, by=2)) == code_digest(partial(scaled, by=2))
+    assert len(set(map(code_digest, [scaled, partial(scaled, by=2), lambda: 1, lambda: 2]))) == 4
+
+
+def _swallows_errors():
+    while True:
+        try:
+            signal.alarm(0)  # as math-verify does
+            time.sleep(60)
+        except Exception:
+            continue
+
+
+def test_every_kind_of_hang_is_ended():
+    hangs = [_swallows_errors, lambda: re.match("(a+)+$", "a" * 60 + "b"), lambda: asyncio.sleep(60)]
+    *hung, last = call_all([*hangs, lambda: 7], 0.1)
+    assert [type(outcome.error) for outcome in hung] == [TimedOut] * 3 and last == (7, None)
+    with ThreadPoolExecutor(1) as pool:  # where no signal arrives
+        (outcome,) = pool.submit(call_all, [lambda: time.sleep(2)], 0.1).result()
+    assert isinstance(outcome.error, TimedOut)
+
+
+def test_async_calls_run_together():
+    both = asyncio.Barrier(2)
+    assert sorted(call_all([both.wait, both.wait], 30)) == [(0, None), (1, None)]
