@@ -80,6 +80,18 @@ def loading_one_tensor_at_a_time() -> Iterator[None]:
             del os.environ[name]
 
 
+@contextmanager
+def no_allocator_warmup() -> Iterator[None]:
+    """Given a device, as quantised weights must be, transformers first reserves room there for the whole model."""
+    from transformers import modeling_utils
+
+    usual, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = usual
+
+
 def skip_shared_memory_collective(deepspeed: Any) -> None:
     """On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -14,6 +14,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _PLAIN_PROGRESS_SECONDS = 10.0
 _listeners: list[list[str]] = []
 _muted = False
+last_progress = 0.0  # when any bar last advanced, by `time.monotonic`
 
 
 def printable(text: str) -> str:
@@ -75,7 +76,7 @@ class Advance(Protocol):
 def progress(label: str, total: int | None, done: int = 0, every: float = _PLAIN_PROGRESS_SECONDS) -> Iterator[Advance]:
     """A bar on a terminal. When piped, a plain line at most `every` so many seconds."""
     if _muted or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield _plain_progress(label, total, done, every)
+        yield _noted(_plain_progress(label, total, done, every))
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -84,7 +85,16 @@ def progress(label: str, total: int | None, done: int = 0, every: float = _PLAIN
     columns = text("{task.description}"), BarColumn(20), MofNCompleteColumn(), text("{task.fields[detail]}")
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(printable(label), total=total, completed=done, detail="")
-        yield lambda amount=1, detail="": bar.update(task, advance=amount, detail=printable(detail))
+        yield _noted(lambda amount=1, detail="": bar.update(task, advance=amount, detail=printable(detail)))
+
+
+def _noted(advance: Advance) -> Advance:
+    def noted(amount: int = 1, detail: str = "") -> None:
+        global last_progress
+        last_progress = time.monotonic()
+        advance(amount, detail)
+
+    return noted
 
 
 def _plain_progress(label: str, total: int | None, done: int, every: float) -> Advance:

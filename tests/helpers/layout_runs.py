@@ -33,6 +33,8 @@ _DECIDE_THE_START = (
 LORA = {"lora_r": 4, "lora_dropout": 0.1}
 DDP, FSDP, OFFLOAD = {}, {"fsdp": True}, {"fsdp": True, "fsdp_cpu_offload": True}
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+CONTEXT = {"context_parallel_size": 2}
+EXPERTS = {"fsdp": True, "expert_parallel_size": 2}
 RECOMPUTING = {"gradient_checkpointing": True}
 _MODELS = {
     "llama": ("llama", {"num_hidden_layers": 3, "attention_dropout": 0.1}),
@@ -40,6 +42,8 @@ _MODELS = {
     "untied": ("qwen3", {"tie_word_embeddings": False, "head_dim": 8}),  # with norms on each head
     "fused": ("phi3", {"sliding_window": 6}),
     "experts": ("mixtral", {"num_local_experts": 3, "router_aux_loss_coef": 0.1}),
+    "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 6}),
+    "sparse": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 1, "hidden_size": 64}),
     "wide": ("llama", {"hidden_size": 64}),
 }
 

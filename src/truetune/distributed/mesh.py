@@ -1,4 +1,4 @@
-"""Workers on a named `DeviceMesh`: pipeline stages, data ranks and tensor ranks."""
+"""Workers on a named `DeviceMesh`: pipeline stages, data and context ranks, and tensor ranks."""
 
 import atexit
 import itertools
@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from truetune import console
 from truetune.compat import stdout_hidden
+from truetune.distributed.collectives import all_to_all
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.distributed.rules import ParallelConfig, check_layout
@@ -27,7 +28,8 @@ from truetune.settings.resolved import resolve
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)
-# Ranks wait for each other's tokenising and saving. Deaths are found by `faults.Watch`, not by this.
+_DIMENSIONS = {"stage": "pp", "data": "dp", "tensor": "tp"}
+# For a collective; at a barrier, since any rank last made progress. Deaths are found by `faults.Watch`, not by this.
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
@@ -36,17 +38,23 @@ _calls = itertools.count()
 @dataclass(frozen=True)
 class Mesh(World):
     device_mesh: Any = None
-    stage: Axis = Axis()
-    data: Axis = Axis()
-    tensor: Axis = Axis()
-    ends: Axis = Axis()  # the first and last stages
-    peers: Axis = Axis()  # the ranks of this stage, over gloo
     watch: faults.Watch | None = None
     config: ParallelConfig = ParallelConfig()
+    stage: Axis = Axis()
+    data: Axis = Axis()  # the ranks whose gradients add up, so the context ranks too
+    tensor: Axis = Axis()
+    context: Axis = Axis()
+    ends: Axis = Axis()  # the first and last stages
+    peers: Axis = Axis()  # the ranks of this stage, over gloo
 
     @property
     def _has_results(self) -> bool:
-        return self.tensor.rank == 0 and self.stage.is_last
+        return self.tensor.rank == self.context.rank == 0 and self.stage.is_last
+
+    def barrier(self) -> None:
+        if self.watch is not None:
+            self.watch.wait_for_all(_PATIENCE)
+        super().barrier()
 
     def gather_results(self, value: Value) -> list[Value]:
         return [each for (each,) in filter(None, self.gather((value,) if self._has_results else None))]
@@ -90,8 +98,13 @@ class Mesh(World):
 
     def describe(self) -> str:
         method = "DeepSpeed" if self.config.deepspeed else "FSDP2" if self.config.fsdp else "data parallel"
-        axes = {method: self.data, "tensor parallel": self.tensor, "pipeline": self.stage}
-        used = [f"{name} {axis.size}" for name, axis in axes.items() if axis.size > 1] or [method]
+        sizes = {
+            method: self.data.size if self.config.fsdp else self.data_size,
+            "context parallel": self.context.size,
+            "tensor parallel": self.tensor.size,
+            "pipeline": self.stage.size,
+        }
+        used = [f"{name} {size}" for name, size in sizes.items() if size > 1] or [method]
         return f"{self.size} x {super().describe()}: {', '.join(used)}"
 
 
@@ -171,24 +184,39 @@ def _init_mesh(config: ParallelConfig, place: Place, store: Any, watch: faults.W
         if place.size == 1 or device.type == "cpu":  # NCCL would wait here for a peer that has died
             atexit.register(_leave)
     # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
-    stages, tensor_size = config.pipeline_parallel_size, config.tensor_parallel_size
-    sizes = {"pp": stages, "dp": place.size // stages // tensor_size, "tp": tensor_size}
-    device_mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    stage, data, tensor = (_axis(device_mesh.get_group(name)) for name in sizes)
-    control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    ends, peers = stage, _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
+    stages, data_size = config.pipeline_parallel_size, place.size // config.group_size
+
+    def mesh_of(**data_dims: int) -> Any:
+        sizes = {"pp": stages, **data_dims, "tp": config.tensor_parallel_size}
+        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    device_mesh = mesh_of(dp=data_size * config.context_parallel_size)
+    axes = {name: _axis(device_mesh.get_group(dim)) for name, dim in _DIMENSIONS.items()}
+    axes["ends"] = axes["stage"]
     if stages > 2:
         pairs = device_mesh.mesh[[0, -1]].flatten(1).T.tolist()
-        ends = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
-    axes = stage, data, tensor, ends, peers
-    mesh = Mesh(device, place.rank, place.size, data.rank, data.size, control, device_mesh, *axes, watch, config)
+        axes["ends"] = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
+    if config.context_parallel_size > 1:
+        axes["context"] = _axis(mesh_of(dp=data_size, cp=config.context_parallel_size).get_group("cp"))
+    axes["peers"] = _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
+    control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    data_rank = axes["data"].rank // config.context_parallel_size
+    mesh = Mesh(device, place.rank, place.size, data_rank, data_size, control, device_mesh, watch, config, **axes)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     check_devices(mesh.gather((device.type, card)))
-    if device.type == "cuda":  # NCCL takes its buffers on first use, and torch's cache may leave no room by then
-        for axis in (stage, data, tensor, ends):
-            if axis.size > 1:
-                distributed.all_reduce(torch.zeros(1, device=device), group=axis.group)
+    _open_communicators(mesh)
     return mesh
+
+
+def _open_communicators(mesh: Mesh) -> None:
+    """NCCL takes its buffers on a group's first use, and by then torch's cache may have left no room."""
+    everyone = Axis(mesh.rank, tuple(range(mesh.size)), distributed.group.WORLD)
+    for axis in (everyone, mesh.stage, mesh.data, mesh.tensor, mesh.ends, mesh.context):
+        if axis.size > 1:
+            distributed.all_reduce(torch.zeros(1, device=mesh.device), group=axis.group)
+    for axis in (mesh.context,):
+        if axis.size > 1:  # these connect each pair of ranks
+            all_to_all(torch.zeros(axis.size, device=mesh.device), [1] * axis.size, [1] * axis.size, axis)
 
 
 def _axis(group: Any) -> Axis:

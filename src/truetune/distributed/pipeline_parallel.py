@@ -125,8 +125,6 @@ class _Pass(NamedTuple):
 class Pipeline:
     def __init__(self, scorer: Scorer, link: Link, stage: Axis) -> None:
         self.scorer, self.link, self.stage = scorer, link, stage
-        # NCCL wants a group's first operation to include all its members.
-        distributed.all_reduce(torch.zeros(1, device=scorer.device), group=stage.group)
 
     def train(self, batches: Sequence[Batch], loss_of: Receive) -> None:
         """A stage runs ahead by as many batches as there are stages after it, then alternates, then catches up."""

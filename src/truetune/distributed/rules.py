@@ -1,15 +1,19 @@
 """How many processes a layout takes, and which layouts cannot work. No weights are read."""
 
 import copy
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from truetune import console
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.errors import InputError
 from truetune.settings import Settings
+from truetune.settings.resolved import resolve
 
+_GROUPING = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _INSTEAD = "Use fsdp, which shards any model."
 
 
@@ -20,15 +24,28 @@ class ParallelConfig:
     fsdp_cpu_offload: bool = False
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    context_parallel_size: int = 1
     deepspeed: str = ""
+
+    @property
+    def group_size(self) -> int:
+        """The ranks that work on one example together."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+
+def group_size(settings: Settings) -> int:
+    return resolve(ParallelConfig, settings).group_size
 
 
 def process_count(settings: Settings) -> int:
     """Workers to start on this machine."""
-    if settings.nproc:
-        return settings.nproc
-    gpus = _gpu_count(settings)
-    return gpus or settings.tensor_parallel_size * settings.pipeline_parallel_size
+    count = settings.nproc or _gpu_count(settings) or group_size(settings)
+    if count > 1 and sys.platform == "win32":
+        if needs := settings.changed(*_GROUPING):
+            raise InputError(f"{needs[0]} needs several workers, which truetune cannot start on Windows. Use WSL.")
+        console.notice(f"One process is used, not {count}: truetune cannot start workers on Windows. It can in WSL.")
+        return 1
+    return count
 
 
 def check_machine(settings: Settings, processes: int) -> None:
@@ -51,13 +68,16 @@ def why_refused(settings: Settings, config: Any, processes: int, dora: bool = Fa
     """Why this layout cannot run on so many processes, and one that can. With no config, the model is not judged."""
     tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     dividing = settings.changed("tensor_parallel_size", "pipeline_parallel_size")
-    if settings.deepspeed and (others := settings.changed("fsdp") + dividing):
+    grouping, together, context = settings.changed(*_GROUPING), group_size(settings), settings.context_parallel_size
+    if settings.deepspeed and (others := settings.changed("fsdp") + grouping):
         return f"deepspeed cannot be used with {others[0]}. Use deepspeed alone, or fsdp in its place."
-    if processes % (tensor * stages):
+    if processes % together:
         return (
-            f"{' x '.join(dividing)} is {tensor * stages}, which does not divide the number of processes, {processes}. "
-            f"Use a multiple of {tensor * stages}, as in --nproc {tensor * stages}."
+            f"{' x '.join(grouping)} is {together}, which does not divide the number of processes, {processes}. "
+            f"Use a multiple of {together}, as in --nproc {together}."
         )
+    if context > 1 and (others := settings.changed("packing", "fixed_shapes")):
+        return f"context_parallel_size divides packed batches of any size. Leave it out, or {others[0]}."
     quantized = settings.quantized or getattr(config, "quantization_config", None)
     if quantized and (others := settings.changed("deepspeed") + dividing):
         return f"Quantised weights cannot be used with {others[0]}. Use nproc alone, or with fsdp."
@@ -65,17 +85,26 @@ def why_refused(settings: Settings, config: Any, processes: int, dora: bool = Fa
         return "optim muon needs whole matrices, and deepspeed flattens them. Use fsdp, or optim adamw."
     if (dora or settings.use_dora) and tensor > 1:
         return f"use_dora needs whole matrices, and tensor_parallel_size divides them. {_INSTEAD}"
-    if config is None or not dividing:
+    if config is None or not grouping:
         return None
-    if config.get_text_config(decoder=True) is not config:
+    if dividing and config.get_text_config(decoder=True) is not config:
         return f"{dividing[0]} is for models of text alone, and {config.model_type} is multimodal. {_INSTEAD}"
-    from truetune.distributed import pipeline_parallel, tensor_parallel
+    from truetune.distributed import context_parallel, pipeline_parallel, tensor_parallel
 
+    if context > 1 and (reason := context_parallel.why_not(config, context * tensor)):
+        return refusal_of_context(context, config, reason)
     if stages > 1 and (reason := pipeline_parallel.why_not(config, stages)):
         return f"pipeline_parallel_size {stages} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
     if tensor > 1 and (reason := tensor_parallel.why_not(_skeleton(config, settings), tensor)):
         return f"tensor_parallel_size {tensor} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
     return None
+
+
+def refusal_of_context(size: int, config: Any, reason: str) -> str:
+    return (
+        f"context_parallel_size {size} cannot be used with this {config.model_type}: {reason}. "
+        "Use fsdp with gradient_checkpointing, or a lower max_length."
+    )
 
 
 def _gpu_count(settings: Settings) -> int:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from truetune import console
-from truetune.compat import loading_one_tensor_at_a_time
+from truetune.compat import loading_one_tensor_at_a_time, no_allocator_warmup
 from truetune.distributed.shards import ShardSpec
 from truetune.errors import RunError
 from truetune.model.blocks import in_block
@@ -64,7 +64,10 @@ class ShardedLoader:
     @contextmanager
     def _setting_aside(self, spec_of: ShardSpecOf) -> Iterator[None]:
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
-        copied = [f".{name}." for name in self._settings.modules_to_save]  # peft reads these
+        whole = [
+            ".default",
+            *(f".{name}." for name in self._settings.modules_to_save),
+        ]  # adapters, and what peft copies
 
         def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
             parents.setdefault(child, (parent, name))
@@ -73,13 +76,13 @@ class ShardedLoader:
             while module in parents:
                 module, outer = parents[module]
                 name = f"{outer}.{name}"
-            wanted = parameter.ndim > 1 and in_block(name) and not any(part in name for part in copied)
-            # An adapter's layers are made before they have a parent, so they are left alone.
+            wanted = parameter.ndim > 1 and in_block(name) and not any(part in name for part in whole)
             if wanted and not parameter.is_meta and parameter.data_ptr() not in self._parts:
                 self._keep_shard(parameter, spec_of(name, parameter.shape))
 
         with (
             loading_one_tensor_at_a_time(),
+            no_allocator_warmup(),
             module_hooks.register_module_module_registration_hook(note_parent),
             module_hooks.register_module_parameter_registration_hook(set_aside),
         ):

@@ -7,9 +7,10 @@ around whole linear layers, so adapters and fused kernels work inside them uncha
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from truetune.distributed.collectives import all_gather_columns, all_reduce, differentiable, identity, own_columns
 from truetune.distributed.shards import ShardSpec
 from truetune.distributed.world import Axis
 from truetune.model.blocks import block_lists, in_block
@@ -135,11 +136,15 @@ class TensorParallel:
                     layer.nf //= axis.size
             module.register_forward_pre_hook(lambda _, inputs: (entry(inputs[0]), *inputs[1:]))
             if style.whole_outside:
-                module.register_forward_hook(lambda _, __, output: _Collective.apply(output, _join, _part, axis))
+                module.register_forward_hook(
+                    lambda _, __, output: differentiable(output, all_gather_columns, own_columns, axis)
+                )
             return
         if style.whole_outside:
-            module.register_forward_pre_hook(lambda _, inputs: _Collective.apply(inputs[0], _part, _join, axis))
-        module.register_forward_hook(lambda _, __, output: _Collective.apply(output, _sum, _same, axis))
+            module.register_forward_pre_hook(
+                lambda _, inputs: differentiable(inputs[0], own_columns, all_gather_columns, axis)
+            )
+        module.register_forward_hook(lambda _, __, output: differentiable(output, all_reduce, identity, axis))
 
     def _shift_dropout(self, dropout: KeyedDropout, divided_inputs: set[nn.Module]) -> None:
         """Give this rank's heads and columns the masks that they have in the whole model."""
@@ -169,42 +174,8 @@ class _SharedInput:
 
     def __call__(self, values: Tensor) -> Tensor:
         if self._last is None or self._last[0] is not values:
-            self._last = values, _Collective.apply(values, _same, _sum, self._axis)
+            self._last = values, differentiable(values, identity, all_reduce, self._axis)
         return self._last[1]
 
     def forget(self, *_: Any) -> None:
         self._last = None
-
-
-class _Collective(torch.autograd.Function):
-    """One operation forward, and its adjoint backward."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, operation: Any, adjoint: Any, axis: Axis) -> Tensor:
-        ctx.adjoint, ctx.axis = adjoint, axis
-        return operation(values, axis)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.adjoint(gradient, ctx.axis), None, None, None
-
-
-def _same(values: Tensor, _: Axis) -> Tensor:
-    return values.view_as(values)
-
-
-def _sum(values: Tensor, axis: Axis) -> Tensor:
-    total = values.clone(memory_format=torch.contiguous_format)
-    distributed.all_reduce(total, group=axis.group)
-    return total
-
-
-def _part(values: Tensor, axis: Axis) -> Tensor:
-    return values.chunk(axis.size, -1)[axis.rank].contiguous()
-
-
-def _join(values: Tensor, axis: Axis) -> Tensor:
-    values = values.contiguous()
-    parts = [torch.empty_like(values) for _ in axis.members]
-    distributed.all_gather(parts, values, axis.group)
-    return torch.cat(parts, -1)

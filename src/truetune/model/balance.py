@@ -4,7 +4,7 @@ transformers takes it over a whole forward pass, so it would change with the mic
 what the model computes when it sees that example and no other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,7 @@ from truetune.batch import Batch
 class Balance:
     coefficient: float
     top_k: int
+    over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums  # adds those of a batch's other tokens, if it is split
 
     def __call__(self, router_logits: Sequence[Tensor], batch: Batch) -> Tensor:
         """`[examples]`, from each layer's `[tokens, experts]`."""
@@ -29,8 +30,10 @@ class Balance:
             chosen.scatter_add_(1, picks, torch.ones_like(picks, dtype=chosen.dtype))
             probability = probability + routing.float()
         with torch.autocast(chosen.device.type, enabled=False):
-            shares = _shares(batch) / len(router_logits)
-            return self.coefficient * experts * ((shares @ chosen) * (shares @ probability)).sum(1)
+            weights = _by_example(batch)
+            count = self.over_ranks(weights.sum(1, keepdim=True)).clamp(min=1) * len(router_logits)
+            chosen, probability = (self.over_ranks(weights @ values) / count for values in (chosen, probability))
+            return self.coefficient * experts * (chosen * probability).sum(1)
 
 
 def token_weights(batch: Batch) -> Tensor:
@@ -43,8 +46,7 @@ def token_weights(batch: Batch) -> Tensor:
     return weights
 
 
-def _shares(batch: Batch) -> Tensor:
-    """`[examples, tokens]`: each token's weight in its example's mean."""
+def _by_example(batch: Batch) -> Tensor:
+    """`[examples, tokens]`: how much each token counts for its example."""
     examples = torch.arange(len(batch.target_counts), device=batch.token_example.device)
-    weights = (batch.token_example.flatten() == examples[:, None]) * token_weights(batch)
-    return weights / weights.sum(1, keepdim=True).clamp(min=1)
+    return (batch.token_example.flatten() == examples[:, None]) * token_weights(batch)

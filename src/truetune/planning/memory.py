@@ -95,9 +95,8 @@ class Estimator:
         if self.prompts:  # the sampler fits itself to what is free
             return replace(self, prompts=0).with_auto_settings(settings, available)
         # With room to spare beyond the largest example, others can join it and share its system text and tools.
-        fastest = max(
-            _FASTEST_TOKENS.get(self.kind, 4096), self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS
-        )
+        fastest = _FASTEST_TOKENS.get(self.kind, 4096) * settings.context_parallel_size
+        fastest = max(fastest, self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS)
         halvings = [fastest >> shift for shift in range(8) if fastest >> shift >= _SMALLEST_TOKENS]
         budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
         choices = (
@@ -143,11 +142,13 @@ class Estimator:
         narrow = {"4bit": 0.53, "8bit": 1.03}.get(str(settings.teacher_quantization), element)
         weights = sizes.parameters * element - (sizes.linear + sizes.experts) * (element - narrow)
         rows = min(self._tokens(settings), chunk_rows(sizes.vocabulary, torch.device(self.kind)))
-        hidden = self.step_tokens * sizes.hidden * element * devices / self.ranks
+        hidden = self.step_tokens * sizes.hidden * element * devices * settings.context_parallel_size / self.ranks
         return weights / (self.ranks if settings.fsdp else devices) + hidden + 16 * rows * sizes.vocabulary
 
     def _tokens(self, settings: Settings) -> int:
-        return max(min(int(settings.micro_batch_tokens or 0), self.step_tokens), self.largest)
+        """Of a pass, on one rank."""
+        tokens = max(min(int(settings.micro_batch_tokens or 0), self.step_tokens), self.largest)
+        return -(-tokens // settings.context_parallel_size)
 
     def _checkpointed(self, settings: Settings) -> int:
         layers = self.sizes.layers

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from truetune.distributed.rules import check_layout, process_count, why_refused
+from truetune.distributed.rules import check_layout, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
@@ -66,7 +66,7 @@ def make_plan(settings: Settings) -> Plan:
         device = choose_device(settings.device)
         kind, available, name = device.type, device_bytes(device), f"this machine's {device.type}"
         precision = choose_precision(settings.precision, device)
-    model_ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    model_ranks = group_size(settings)
     ranks = (settings.nproc or model_ranks) if settings.gpu else process_count(settings)
     if kind == "cpu":  # the workers share it
         available //= ranks
@@ -139,6 +139,7 @@ class _Adviser:
             sharded = {"nproc": count, "fsdp": True}
             yield sharded
             yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
+            yield from (sharded | {"context_parallel_size": size} for size in counts if size <= count)
             yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
 
     def _trains_all_in_bf16(self) -> bool:

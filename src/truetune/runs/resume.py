@@ -18,7 +18,7 @@ from truetune.settings.schema import FIELDS
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer")
 _LENGTH = ("num_train_epochs", "max_steps", "warmup_steps", "eval_steps")  # the last two may be shares of it
-_LAYOUT = ("device", "nproc", "fsdp", "tensor_parallel_size", "pipeline_parallel_size", "deepspeed", "packing")
+_LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
 
 
 def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:

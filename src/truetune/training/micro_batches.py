@@ -53,7 +53,8 @@ class MicroBatcher:
         """After `step` ran out of memory."""
         divisible = [micro.batch.tokens for micro in self(step) if len(micro.batch.examples) > 1]
         scorer = self._engine.scorer
-        if scorer.sharded or scorer.packing.fixed:  # other ranks are waiting inside a collective, or the shape is set
+        # Other ranks are waiting inside a collective, or the shape is set.
+        if scorer.sharded or self._engine.context or scorer.packing.fixed:
             raise RunError(
                 f"Out of memory. The same command resumes with --micro_batch_tokens {max(self.budget // 2, 1)}, "
                 "or with --gradient_checkpointing."

@@ -121,6 +121,7 @@ def _open_run(settings: Settings, world: World, hooks: Hooks) -> RunSetup:
     setup = replace(open_run(settings, world.data_size, hooks.model), loss=hooks.loss)
     if world.is_main:
         world.barrier()
+    world.barrier()  # a machine with a cache of its own prepares the data again
     return setup if settings.trains else judged_as_trained(setup, settings)
 
 

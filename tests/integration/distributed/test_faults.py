@@ -7,13 +7,17 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
+from torch import distributed
 
 import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
 from tests.helpers.workers import on_workers, train_on
+from truetune import console
 from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.launch import cluster, faults
@@ -22,6 +26,7 @@ from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
 from truetune.runs.folder import RunFolder
 from truetune.runs.train_result import TrainResult
+from truetune.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +94,36 @@ def test_a_fast_path_that_one_rank_cannot_use_is_left_out_and_said(runs, kind, l
 def test_a_check_that_fails_on_one_rank_midway_does_not_hang(runs):
     for error in on_workers(2, _train_with_other_paths, runs.settings("llama", "sft", **TENSOR), "raises"):
         assert "failed on worker 1 alone" in str(error) and "no kernel" in str(error)
+
+
+def _prepare_slowly(advancing):
+    faults._BEAT_SECONDS, faults._SILENT_BEATS = 0.05, 1000
+    with mesh.joined(Settings(device="cpu")) as world:
+        mesh._PATIENCE = timedelta(seconds=1.5)
+        with console.progress("preparing", None) as advance:
+            for _ in range(30 * world.is_main):
+                time.sleep(0.1)
+                if advancing:
+                    advance()
+        world.barrier()
+    return "done"
+
+
+def test_ranks_wait_as_long_as_one_makes_progress():
+    assert on_workers(2, _prepare_slowly, True) == ["done", "done"]
+    for error in on_workers(2, _prepare_slowly, False):
+        assert "Worker 1 has waited" in str(error)
+
+
+def _groups_used_at_the_start():
+    with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as reduce:
+        world = mesh.join(Settings(device="cpu", **FSDP, **TENSOR))
+    used = [call.kwargs["group"] for call in reduce.call_args_list]
+    return [group in used for group in (distributed.group.WORLD, world.data.group, world.tensor.group)]
+
+
+def test_each_group_communicates_before_memory_fills():
+    assert on_workers(4, _groups_used_at_the_start) == [[True] * 3] * 4
 
 
 def _train_with_own_seed(settings):
@@ -161,7 +196,6 @@ def sleepers(tmp_path):
 )
 def test_the_launcher_raises_the_cause_and_leaves_no_worker(sleepers, monkeypatch, words, kind, message):
     from truetune.distributed.launch import launcher
-    from truetune.settings import Settings
 
     monkeypatch.syspath_prepend(sleepers)
     monkeypatch.setattr(launcher, "_GRACE_SECONDS", 0.5)

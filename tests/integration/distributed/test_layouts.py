@@ -15,6 +15,7 @@ from tests.helpers.layout_runs import (
     RECOMPUTING,
     TENSOR,
     Runs,
+    Tolerance,
     assert_same_updates,
     first_weights,
     named,
@@ -83,6 +84,10 @@ def test_fsdp_with_dora(runs):
 @pytest.mark.parametrize("layout", named("fsdp", "tensor"))
 def test_bf16_follows_one_process(runs, layout):
     runs.check(2, layout, "llama", "sft", tolerance=BF16, precision="bf16")
+
+
+def test_an_adapter_on_sharded_bf16_weights(runs):
+    runs.check(2, FSDP, "llama", "sft", tolerance=Tolerance(0.02, 0.3), precision="bf16", lora_r=3)
 
 
 def _train_with_a_short_step(settings):

@@ -8,7 +8,17 @@ import pytest
 import torch
 
 import truetune
-from tests.helpers.layout_runs import DDP, FSDP, LORA, PIPELINE, TENSOR, Runs, Tolerance, assert_same_run, saved_weights
+from tests.helpers.layout_runs import (
+    CONTEXT,
+    FSDP,
+    LORA,
+    PIPELINE,
+    TENSOR,
+    Runs,
+    Tolerance,
+    assert_same_run,
+    saved_weights,
+)
 from tests.helpers.workers import on_workers, train_on
 from truetune.runs.folder import RunFolder
 
@@ -65,7 +75,7 @@ def test_the_same_layout_resumes_to_the_same_bits(runs, count, more):
 def test_a_run_passes_from_layout_to_layout(runs):
     settings = runs.settings("gpt2", "sft", save_steps=1, batch_size=2, optim="muon")
     whole = latest = truetune.train(**settings)
-    for step, (count, layout) in enumerate([(4, FSDP | TENSOR), (2, PIPELINE), (2, DDP), (1, {})], 1):
+    for step, (count, layout) in enumerate([(4, FSDP | TENSOR), (2, PIPELINE), (2, CONTEXT), (1, {})], 1):
         latest = train(count, settings | layout | cut_short(runs, latest, step))
         assert_resumed(latest, whole)
         assert_same_run(latest, whole)
@@ -99,7 +109,7 @@ def test_fsdp_and_its_checkpoints_on_one_gpu(runs, monkeypatch, offload, more):
 
 def _train_with_no_room(settings):
     full = psutil.virtual_memory()._replace(available=0)
-    with mock.patch("truetune.distributed.exchange.psutil", virtual_memory=lambda: full):
+    with mock.patch("truetune.distributed.engines.exchange.psutil", virtual_memory=lambda: full):
         return truetune.train(**settings)
 
 

@@ -2,15 +2,21 @@
 
 import json
 import math
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoConfig
+from transformers import AutoConfig, modeling_utils
 
 import truetune
 from tests.helpers.tiny import make_model, sft_rows, write_jsonl
+from truetune.batch import to_device
+from truetune.console import recorded_notices
+from truetune.distributed import rules
 from truetune.distributed.deepspeed_config import check_agrees, engine_config
 from truetune.distributed.launch.cluster import Place, find_place, first_host
 from truetune.distributed.mesh import Axis, Mesh
@@ -18,10 +24,12 @@ from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import layers_of
 from truetune.distributed.rules import ParallelConfig, process_count, why_refused
 from truetune.distributed.shards import ShardSpec
+from truetune.model.loading import load_model
 from truetune.model.source import resolve_source
 from truetune.settings import Settings
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+CONTEXT = {"context_parallel_size": 2}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +45,11 @@ TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
         (PIPELINE, "mixtral", 2, "experts"),
         (PIPELINE, "opt", 2, "no pipeline plan"),
         (TENSOR, "bloom", 2, "no plan"),
+        (CONTEXT | TENSOR, "llama", 2, "tensor_parallel_size x context_parallel_size is 4"),
+        (CONTEXT | {"deepspeed": "zero.json"}, "llama", 2, "deepspeed alone"),
+        (CONTEXT | {"packing": False}, "llama", 2, "Leave it out, or packing"),
+        ({"context_parallel_size": 8}, "llama", 8, "it has 4 attention heads"),
+        (CONTEXT, "qwen3_next", 2, "linear_attention layers"),
     ],
 )
 def test_a_refusal_names_what_works(layout, family, processes, words):
@@ -55,6 +68,16 @@ def test_a_multimodal_model_is_sent_to_fsdp():
 def test_a_cpu_gets_as_many_workers_as_the_layout_needs():
     assert process_count(Settings(device="cpu")) == 1
     assert process_count(Settings(device="cpu", **TENSOR, **PIPELINE)) == 4
+
+
+def test_windows_with_two_gpus_gets_one_process_and_a_notice(monkeypatch):
+    monkeypatch.setattr(rules, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with recorded_notices() as notices:
+        assert process_count(Settings()) == 1
+    assert "One process is used, not 2" in notices[0]
+    with pytest.raises(truetune.InputError, match=r"tensor_parallel_size .* WSL"):
+        process_count(Settings(**TENSOR))
 
 
 def test_a_count_that_does_not_divide_starts_nothing(tiny_llama, tmp_path):
@@ -154,3 +177,23 @@ def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
     aside = [part for _, part in parallelizer.loader._parts.values() if part is not None]
     assert 2 * sum(part.untyped_storage().nbytes() for part in aside) == sum(4 * p.numel() for p in matrices)
+
+
+def test_sharded_loading_reserves_no_room_for_the_whole_quantised_model(tiny_llama, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", reserve := mock.Mock())
+    settings = Settings(model=tiny_llama, precision="fp32", load_in_4bit=True, lora_r=2)
+    mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=True), data=Axis(1, (0, 1)))
+    Parallelizer(resolve_source(settings), settings, mesh).load(384, ())
+    assert not reserve.called
+    load_model(resolve_source(settings), settings, mesh.device, 384)
+    assert reserve.called
+
+
+def test_only_cuda_copies_without_blocking():
+    for kind in ("mps", "cuda"):
+        tensor = mock.Mock()
+        to_device(tensor, torch.device(kind))
+        assert ("non_blocking" in str(tensor.mock_calls)) == (kind == "cuda")
+    sources = Path(truetune.__file__).parent.rglob("*.py")
+    assert [file.name for file in sources if "non_blocking" in file.read_text(encoding="utf-8")] == ["batch.py"]

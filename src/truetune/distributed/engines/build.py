@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from truetune import console
+from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.distributed.engines.deepspeed import ZeroEngine, start_deepspeed
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.engines.parallel import ReplicatedEngine, ShardedEngine
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
-from truetune.distributed.rules import ParallelConfig, check_layout
+from truetune.distributed.rules import ParallelConfig, check_layout, refusal_of_context
 from truetune.distributed.world import World
+from truetune.errors import InputError
 from truetune.kernels.fixed_shapes import dense_attention
 from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.kernels.startup_check import configure
@@ -40,6 +42,8 @@ def build_engine(
     if parallel.deepspeed and not settings.trains:  # DeepSpeed's engine is for updates; FSDP2 shards the same weights
         parallel = replace(parallel, deepspeed="", fsdp=_zero_stage(parallel) == 3)
     check_layout(settings, world.size, source.config, bool(source.adapter_config.get("use_dora")))
+    if parallel.context_parallel_size > 1 and source.images:
+        raise InputError(refusal_of_context(parallel.context_parallel_size, source.config, "the rows have images"))
     if settings.fixed_shapes:  # the tuned kernels work through each batch's own segments
         settings = replace(settings, fast_paths=False)
     optimizer = resolve(OptimizerConfig, settings)
@@ -76,10 +80,14 @@ def build_engine(
         engine.scorer.sharded = parallel.fsdp  # the other layouts leave plain weights, which every fast path can use
         _configure_together(engine.scorer, settings, mesh)
         engine.scorer.sharded = True
-        engine.reshard()
     else:
         engine = ReplicatedEngine(load(mesh.device), optimizer, mesh)
         _configure_together(engine.scorer, settings, mesh)
+    if isinstance(world, Mesh) and world.context.size > 1:
+        engine.context = ContextParallel(engine.scorer, world.context)
+        if reason := world.agree(engine.context.fault()):
+            raise InputError(refusal_of_context(world.context.size, source.config, reason))
+    engine.reshard()
     save_activation_memory(engine.scorer, resolve(CheckpointConfig, settings))
     return engine
 

@@ -16,7 +16,7 @@ from truetune.batch import Batch
 from truetune.compat import skip_shared_memory_collective, stdout_hidden
 from truetune.distributed.deepspeed_config import engine_config
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
-from truetune.distributed.exchange import assign, saved_names
+from truetune.distributed.engines.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truetune.batch import Batch, build_batch
+from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
 from truetune.errors import InputError
@@ -26,6 +27,7 @@ Receive = Callable[[Batch, Scores], object]
 class Engine:
     fewest_batches = 1  # that a step should be cut into, to keep every rank busy
     lockstep = False  # each pass is a collective of the data ranks
+    context: ContextParallel | None = None
 
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: World) -> None:
         self.scorer, self.config, self.world = scorer, config, world
@@ -46,17 +48,13 @@ class Engine:
     def accumulate(self, batches: Sequence[Batch], loss_of: LossOf, dropout: bool, last: bool) -> None:
         """Add up the gradients of this rank's batches. It may have none. `last` says that no more come in this step."""
         self.scorer.train(dropout=dropout)
-        self._train(
-            self._padded_to_lockstep(batches), lambda b, s: loss_of(b, s) if b in batches else weightless(s), last
-        )
+        self._train(*self._passes(batches, lambda b, s: loss_of(b, s) if b in batches else weightless(s)), last)
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
         self.scorer.eval()
         with torch.no_grad():
-            self._score(
-                self._padded_to_lockstep(batches), lambda batch, scores: batch in batches and receive(batch, scores)
-            )
+            self._score(*self._passes(batches, lambda batch, scores: batch in batches and receive(batch, scores)))
 
     def exchange_gradients(self) -> None:
         """Sum them over all ranks, once a step."""
@@ -69,6 +67,9 @@ class Engine:
         self._set_learning_rate(learning_rate)
         scaled_step(self.optimizer, gradients_of(self.trained), gradient_factor)
         self.discard_gradients()
+
+    def reshard(self) -> None:
+        """Drop any weights that a pass has gathered."""
 
     def discard_gradients(self) -> None:
         self.scorer.zero_grad()
@@ -102,10 +103,11 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group.get("lr_scale", 1)
 
-    def _padded_to_lockstep(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """With enough fillers to make as many passes as the busiest rank."""
+    def _passes(self, batches: Sequence[Batch], receive: Any) -> tuple[Sequence[Batch], Any]:
+        """What this rank runs, and what takes the scores. Fillers make as many passes as the busiest rank has."""
         missing = self.world.all_reduce_max(len(batches)) - len(batches) if self.lockstep else 0
-        return [*batches, *[self._filler()] * missing] if missing else batches
+        batches = [*batches, *[self._filler()] * missing] if missing else batches
+        return (batches, receive) if self.context is None else self.context.split(batches, receive)
 
     def _filler(self) -> Batch:
         return build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.packing).to(self.world.device)

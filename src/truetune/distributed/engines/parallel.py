@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truetune.batch import Batch
 from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of, norm_of
-from truetune.distributed.exchange import fill_whole_model, first_owners, sum_gradients
+from truetune.distributed.engines.exchange import fill_whole_model, first_owners, sum_gradients
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import Pipeline

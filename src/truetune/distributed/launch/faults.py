@@ -98,6 +98,22 @@ class Watch:
             console.mute(origin != rank and (self._place.local_rank > 0 or same_machine))
         return self._cause
 
+    def wait_for_all(self, patience: timedelta) -> None:
+        """Until every worker has called this, or none has made progress for so long."""
+        size, pause, heard, deadline = self._place.size, 0.001, -1, 0.0
+        everyone = -(-self._store.add("arrivals", 1) // size) * size
+        while self._store.add("arrivals", 0) < everyone:
+            if cause := posted(self._store):
+                raise cause
+            if (progress := self._store.add("progress", 0)) != heard:
+                heard, deadline = progress, time.monotonic() + patience.total_seconds()
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"Worker {self._place.rank} has waited {console.duration(patience.total_seconds())} for others "
+                    "that make no progress. The same command resumes."
+                )
+            time.sleep(pause := min(2 * pause, _BEAT_SECONDS / 4))
+
     def _is_neighbour(self, origin: int) -> bool:
         return 0 <= origin - self._place.rank < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
@@ -117,9 +133,12 @@ class Watch:
     def _wait_for_fault(self) -> TruetuneError | None:
         rank, neighbour = self._place.rank, (self._place.rank + 1) % self._place.size
         heard = silent = 0  # silence is counted in beats, so that a job which is suspended whole is not blamed
+        told = console.last_progress
         while not self._ended.wait(_BEAT_SECONDS):
             if cause := posted(self._store):
                 return cause
+            if told != (told := console.last_progress):
+                self._store.add("progress", 1)
             self._store.add(f"beats/{rank}", 1)
             beats = self._store.add(f"beats/{neighbour}", 0)
             heard, silent = beats, silent + 1 if beats and beats == heard else 0

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.batch import Segments
+from truetune.batch import Segments, to_device
 
 BLOCK = 128
 
@@ -61,5 +61,4 @@ def block_plan(segments: Segments, window: int | None, device: torch.device) -> 
 
 
 def _send(values: NDArray[Any], device: torch.device, dtype: Any = np.int32) -> Tensor:
-    host = torch.from_numpy(values.astype(dtype))
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(values.astype(dtype)), device)

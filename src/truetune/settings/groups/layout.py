@@ -41,5 +41,6 @@ class LayoutSettings:
     fsdp_cpu_offload: bool = setting(False, "Keep FSDP2's shards in host memory.", free=True)
     tensor_parallel_size: Positive = setting(1, "Devices that share each layer.", free=True)
     pipeline_parallel_size: Positive = setting(1, "Stages that the layers are divided into.", free=True)
+    context_parallel_size: Positive = setting(1, "Devices that share the tokens of each sequence.", free=True)
     deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)
