@@ -1,10 +1,12 @@
 """The functions that `reward_funcs` names."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
@@ -55,6 +57,15 @@ def _load(code: Code, settings: Settings) -> tuple[str, Callable[..., Any]]:
         return code.name.partition(":")[0], built_in(code.name)
     if ":" in code.name:
         return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
+    reason = ""
+    if "/" in code.name:
+        from truetune.rewards.reward_model import RewardModel
+
+        try:
+            return re.sub(r"\W+", "_", Path(code.name).name), RewardModel(code.name, settings)
+        except InputError as error:
+            reason = f" As a reward model: {error}"
     raise InputError(
-        f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, or one of {', '.join(BUILT_IN_REWARDS)}."
+        f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, a reward model, or one of "
+        f"{', '.join(BUILT_IN_REWARDS)}.{reason}"
     )

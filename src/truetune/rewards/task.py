@@ -22,6 +22,7 @@ from truetune.settings.groups.objective import DECLARED
 from truetune.settings.resolved import resolve
 
 _SAMPLING = ("num_generations", "max_completion_length", "temperature", "top_p", "top_k")
+_USUAL_COMPLETION = 512
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ def open_task(
 ) -> tuple[RunData, Task | None]:
     """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
     if not settings.has_rewards and settings.objective != "grpo":
+        if settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=())):  # the student writes them all
+            length = settings.max_completion_length or _USUAL_COMPLETION
+            return PromptSets(settings, tokenizer, vocabulary, context, []).as_run_data("distill", 1, length), None
         data = prepare(settings, tokenizer, vocabulary)
         _say_unused(settings, data.objective)
         return data, None
@@ -91,6 +95,10 @@ def is_grpo(settings: Settings) -> bool:
         return settings.objective == "grpo"
     if settings.trains or any(list(DECLARED[name]) == ["grpo"] for name in settings.changed(*DECLARED)):
         return True
+    return _has_no_answers(settings)
+
+
+def _has_no_answers(settings: Settings) -> bool:
     try:
         first = open_source((*settings.eval_data, *settings.data)[0], DataConfig.of(settings), bool(settings.eval_data))
     except InputError:  # no shape has a prompt alone. If the rows are no prompts either, their reader says so.

@@ -6,7 +6,8 @@ import numpy as np
 
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
-from truetune.step import StepBatch, StepSource
+from truetune.step import StepBatch
+from truetune.training.sources import DatasetSteps
 from truetune.training.trainer import Trainer
 from truetune.tree import TokenPath, Tree
 
@@ -14,14 +15,14 @@ from truetune.tree import TokenPath, Tree
 class OwnAnswers:
     prefetches = False
 
-    def __init__(self, source: StepSource, trainer: Trainer) -> None:
+    def __init__(self, source: DatasetSteps, trainer: Trainer) -> None:
         self._source, self._trainer, self._settings = source, trainer, trainer.settings
+        self.name, self.plan = source.name, source.plan
         if reason := trainer.sampler.why_unavailable:
             raise InputError(f"lmbda needs the student's samples. {reason}")
 
-    def step(self, number: int) -> StepBatch | None:
-        if (step := self._source.step(number)) is None:
-            return None
+    def step(self, number: int) -> StepBatch:
+        step = self._source.step(number)
         settings, trees = self._settings, list(step.trees)
         draws = np.random.RandomState([settings.seed, number]).random_sample(len(trees))
         prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < settings.lmbda}
@@ -41,8 +42,8 @@ class OwnAnswers:
     def _prompt(self, step: StepBatch, place: int, number: int) -> Prompt:
         """What comes before the example's last answer."""
         path, settings = step.trees[place].paths[-1], self._settings
-        start = int(np.flatnonzero(~path.trained[: path.targets[-1]])[-1]) + 1
-        if start == 1:
+        start = int(np.flatnonzero(~path.trained[: path.targets[-1]])[-1]) + 1 if len(path.targets) else len(path)
+        if start == 1 and len(path.targets):
             raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
-        room = min(int(settings.max_length or 0) - start, sampling_of(settings).max_completion_length)
+        room = min(max(int(settings.max_length or 0) - start, 1), sampling_of(settings).max_completion_length)
         return Prompt(path.tokens[:start].tolist(), key=Key(settings.seed, number, place), max_completion_length=room)

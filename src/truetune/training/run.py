@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from typing import Any
 
 from truetune import console
 from truetune.distributed.world import World
@@ -64,7 +65,9 @@ class Run:
             self.source = rollout_steps(self.trainer, self.episodes, setup.objective)
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
-        sets = [each for each in self.held_out.values() if each.name.startswith(name)]
+        sets: list[Any] = [each for each in self.held_out.values() if each.name.startswith(name)]
+        if self.setup.settings.lmbda:  # held-out prompts with no answers get the student's
+            sets = [each if each.examples[0].target_count else OwnAnswers(each, self.trainer) for each in sets]
         losses = {} if isinstance(self.setup.objective, GRPO) else evaluate(self.trainer, name, sets)
         return losses | (evaluate_rewards(self.trainer, self.episodes) if self.episodes and name == "eval" else {})
 

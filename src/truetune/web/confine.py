@@ -58,7 +58,7 @@ def model(folders: Folders, what: str, name: str, revision: str | None = None, d
 def _text(folders: Folders, name: str, value: str, settings: Settings) -> str:
     if name == "output_dir":
         return str(folders.writable(name, value))
-    if name in ("model", "ref_model"):
+    if name in ("model", "ref_model", "teacher_model"):
         _check_word(folders, "model_revision", settings.model_revision)
         if name == "model" and settings.from_scratch:  # a family's name, such as llama, is no repository
             return _folder_or_hub_id(folders, name, value)

@@ -90,7 +90,8 @@ def test_another_tokenizer_is_refused_before_any_weights_load(tiny_llama, tmp_pa
         distil(tiny_llama, tmp_path, tmp_path / "run")
 
 
-def test_the_student_learns_on_its_own_samples(tiny_llama, teacher, tmp_path):
+@pytest.mark.parametrize("data", [ROWS, [{"prompt": row["prompt"]} for row in ROWS]], ids=["answers", "prompts"])
+def test_the_student_learns_on_its_own_samples(tiny_llama, teacher, tmp_path, data):
     model, sequences = oracle.load(tiny_llama), []
     for ids, trained in paths(tiny_llama):  # top_k 1 makes the samples greedy
         prompt = ids[:, : int(trained.int().argmax()) + 1]
@@ -98,5 +99,5 @@ def test_the_student_learns_on_its_own_samples(tiny_llama, teacher, tmp_path):
         sequences.append((written, torch.arange(1, written.shape[1])[None] >= prompt.shape[1]))
     ours, theirs = (logits(each, sequences).log_softmax(1) for each in (model, oracle.load(teacher)))
     loss = (ours.exp() * (ours - theirs.detach())).sum(1).mean()
-    run = distil(tiny_llama, teacher, tmp_path, lmbda=1, top_k=1, max_completion_length=6)
+    run = distil(tiny_llama, teacher, tmp_path, data=data, eval_data=data, lmbda=1, top_k=1, max_completion_length=6)
     oracle.assert_step_matches(run, tiny_llama, loss, model)

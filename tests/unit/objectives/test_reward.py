@@ -101,3 +101,24 @@ def test_what_cannot_be_scored_is_named(tiny_llama):
         truetune.inspect(**settings, data=sft_rows(2))
     assert "cannot cut" in " ".join(truetune.inspect(**settings, data=chats(9), max_length=24).problems())
     assert truetune.plan(**settings, data=chats(4), lora_r=2).trained_parameters == 2048 + 32
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_r": 2}], ids=str)
+def test_a_reward_model_scores_generated_answers(adapter, tiny_llama, tmp_path):
+    judge = truetune.train(
+        model=tiny_llama, data=chats(4), objective="reward", lr=0.01, output_dir=tmp_path / "judge", **adapter
+    )
+    prompts = [{"prompt": row["chosen"][:1]} for row in chats(3)]
+    found = truetune.evaluate(
+        model=tiny_llama, data=prompts, reward_funcs=str(judge.output_dir), max_completion_length=4
+    )
+    tokenizer, expected = AutoTokenizer.from_pretrained(judge.output_dir), []
+    model = load(judge.output_dir, num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    for row, line in zip(
+        prompts, truetune.Trainer(model=tiny_llama).sample(prompts, temperature=0, max_completion_length=4), strict=True
+    ):
+        chat = [*row["prompt"], {"role": "assistant", "content": line["completion"]}]
+        expected.append(model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())
+    assert found["eval_reward"] == pytest.approx(sum(expected) / 3, abs=1e-4)
+    with pytest.raises(truetune.InputError, match="not a sequence classifier"):
+        truetune.evaluate(model=tiny_llama, data=prompts, reward_funcs=tiny_llama)

@@ -17,6 +17,8 @@ _LESSONS = {
     "pretrain": "The model will learn to continue text like yours.",
     "sft": "The model will learn to answer as your examples do.",
     "grpo": "The model will answer each prompt several times, and learn from its better answers.",
+    "reward": "The model will learn to score the chosen answers above the rejected ones.",
+    "distill": "The model will learn to predict each token as its teacher does.",
     "kto": "The model will learn to give more answers like the good ones, and fewer like the bad.",
 }
 _LABELS = {None: "", True: ", a good answer", False: ", a bad answer"}

@@ -1,0 +1,82 @@
+"""A sequence classifier as a reward function, with its own tokenizer and template."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from truetune import console
+from truetune.data.tokenizers.encoder import any_of
+from truetune.distributed.world import choose_device
+from truetune.errors import InputError, first_line
+from truetune.model.classifier import is_classifier, settle_padding
+from truetune.model.precision import DTYPES, choose_precision
+from truetune.model.source import find_file
+from truetune.runs.saved_model import find_saved
+from truetune.settings import Settings
+
+_BATCH_TOKENS = 8192
+
+
+class RewardModel:
+    """Its weights load at the first call, so `inspect` and `plan` read its config alone."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self._device, self._remote = name, settings.device, settings.trust_remote_code
+        self._adapter = find_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
+        try:
+            if self._adapter:
+                self._config, self._tokenizer = self._adapter.source.config, self._adapter.tokenizer()
+            else:
+                self._config = AutoConfig.from_pretrained(name, trust_remote_code=self._remote)
+                self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self._remote)
+        except Exception as error:  # transformers and the Hub client raise many kinds
+            raise InputError(first_line(error)) from None
+        if not is_classifier(self._config) or self._config.num_labels != 1:
+            raise InputError("it is a model, but not a sequence classifier with one label")
+        settle_padding(self._config, self._tokenizer)
+        self._special = any_of(each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special)
+
+    @cached_property
+    def _model(self) -> Any:
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        device = choose_device(self._device, index)
+        precision = "fp32" if device.type == "cpu" else choose_precision(None, device)
+        with console.quiet_libraries():
+            if self._adapter:
+                return self._adapter.load(self._tokenizer, precision, str(device))
+            options = {"config": self._config, "dtype": DTYPES[precision], "trust_remote_code": self._remote}
+            return AutoModelForSequenceClassification.from_pretrained(self.name, **options).to(device).eval()
+
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        rows = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        waiting, scores = sorted(range(len(rows)), key=lambda at: -len(rows[at]["input_ids"])), [0.0] * len(rows)
+        while waiting:
+            count = max(_BATCH_TOKENS // len(rows[waiting[0]]["input_ids"]), 1)
+            group, waiting = waiting[:count], waiting[count:]
+            batch = self._tokenizer.pad([rows[at] for at in group], padding_side="right", return_tensors="pt")
+            with torch.no_grad():
+                for at, score in zip(
+                    group, self._model(**batch.to(self._model.device)).logits[:, 0].tolist(), strict=True
+                ):
+                    scores[at] = score
+        return scores
+
+    def _encode(self, prompt: Any, completion: Any) -> dict[str, list[int]]:
+        chat = [
+            message
+            | {"content": self._special.sub("", message.get("content") or "")}  # or an answer could forge a turn
+            for side, role in ((prompt, "user"), (completion, "assistant"))
+            for message in ([{"role": role, "content": side}] if isinstance(side, str) else side)
+        ]
+        if self._tokenizer.chat_template:
+            encoded = dict(self._tokenizer.apply_chat_template(chat, return_dict=True))
+        else:  # an encoder takes the two as a pair of texts
+            encoded = dict(self._tokenizer("\n\n".join(each["content"] for each in chat[:-1]), chat[-1]["content"]))
+        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or len(encoded["input_ids"])
+        limit = min(limit, self._tokenizer.model_max_length)
+        if len(encoded["input_ids"]) > limit:
+            console.notice(f"The reward model {self.name} reads {limit:,} tokens, so longer chats lose their middle.")
+            return {name: values[: limit // 2] + values[limit // 2 - limit :] for name, values in encoded.items()}
+        return encoded
