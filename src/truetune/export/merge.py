@@ -60,7 +60,9 @@ class Merged:
 
 
 def quantized_by_run(saved: SavedModel) -> bool:
-    return saved.is_adapter and saved.settings.quantized and not stored_method(saved.source.config)
+    """Of a base that is stored quantised, only stacked experts are left for a run to quantise."""
+    left = not stored_method(saved.source.config) or hasattr(saved.source.text_config, "num_experts_per_tok")
+    return saved.is_adapter and saved.settings.quantized and left
 
 
 def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:

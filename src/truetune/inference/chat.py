@@ -26,8 +26,11 @@ class Chat:
 
     def __init__(self, model: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> None:
         from truetune.inference.sampler import Sampler
+        from truetune.model.classifier import is_classifier
 
         saved = find_saved(model, trust_remote_code)
+        if is_classifier(saved.source.config):
+            raise InputError(f"{model} is a reward model, which gives scores and not text. Use truetune eval.")
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():
             device, precision = _placement(device)

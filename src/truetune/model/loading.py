@@ -20,7 +20,7 @@ from truetune.model.quantization import (
     is_quantized,
     make_steady,
     quantization_config,
-    stored_bits,
+    stored_method,
     weight_count,
 )
 from truetune.model.source import ModelSource
@@ -158,7 +158,8 @@ def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype
     quantizer = getattr(model, "hf_quantizer", None)
     if settings.trains and quantizer is not None and not quantizer.is_trainable:
         raise InputError(f"{source.base} is quantised in a format that has no backward pass. Name the original model.")
-    if stored_bits(source.config):  # transformers leaves its other weights in the type that they are stored in
+    # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
+    if stored_method(source.config) in ("bitsandbytes", "mxfp4"):
         exact = tuple(model._get_dtype_plan(dtype))
         for name, parameter in model.named_parameters():
             plain = parameter.is_floating_point() and not is_quantized(parameter) and all(parameter.stride())

@@ -142,6 +142,18 @@ def test_a_base_from_transformers_4_is_written_as_that_version_reads_it(tmp_path
     torch.testing.assert_close(logits(loaded(run)), expected, atol=1e-4, rtol=0)
 
 
+@METHODS
+def test_a_pickled_base_with_bare_names_keeps_them(tiny_gpt2, tmp_path, method):
+    base = shutil.copytree(tiny_gpt2, tmp_path / "base")
+    tensors = {key.removeprefix("transformer."): value for key, value in stored(base).items()}
+    torch.save(tensors := tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4).tril()}, base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    expected, run = trained(base, tmp_path / "run", **method)
+    out = truetune.export(run, to=tmp_path / "out").path
+    assert stored(out).keys() == tensors.keys() and not (out / "pytorch_model.bin").exists()
+    torch.testing.assert_close(logits(loaded(out)), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 def test_an_adapter_goes_between_the_text_model_and_the_whole_one(tmp_path):
     base, _ = save_family(tmp_path / "base", "qwen3_5")

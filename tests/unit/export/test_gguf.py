@@ -17,6 +17,7 @@ from tests.helpers.export_runs import EXCHANGES, conversation
 from tests.helpers.local_servers import llama_server, ollama_server
 from tests.helpers.tiny import CHATML, WORDS, make_model, make_tokenizer, sentence
 from truetune import console
+from truetune.inference.chat import Chat
 
 pytest_plugins = ["tests.helpers.export_runs"]
 
@@ -317,5 +318,7 @@ def test_a_reward_model_is_refused(tmp_path):
     model, _ = saved_family(tmp_path, "llama")
     model.config.update({"architectures": ["LlamaForSequenceClassification"], "num_labels": 1})
     model.config.save_pretrained(tmp_path / "model")
+    with pytest.raises(truetune.InputError, match="is a reward model"):
+        Chat(tmp_path / "model")
     with pytest.raises(truetune.InputError, match="is a reward model"):
         truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")
