@@ -75,10 +75,8 @@ def _ratios(record: Row, best: Row | None) -> list[str]:
     if best is None or best is record or "error" in best:
         return ["", "", ""]
     cells = [f"{best[name] / record[name]:.2f}x" for name in ("wall_seconds", "training_seconds")]
-    if record["contender"] == "truetune" and record["settings"]["objective"] == "dpo":
-        cells[1] = ""
     cells.append(f"{record['peak_bytes'] / best['peak_bytes']:.0%}")
-    return [cell and cell + "†" * best.get("reused", False) for cell in cells]
+    return [cell + "†" * best.get("reused", False) for cell in cells]
 
 
 def _share(record: Row) -> str:

@@ -38,6 +38,7 @@ class RunState:
     data_fingerprint: str = ""
     model_fingerprint: str = ""  # format 1's; fingerprints.json has taken its place
     columns_fingerprint: str = ""
+    reference_seconds: float = 0.0  # of the pass before the steps, in the latest start
     loss: str = ""  # the identity of the user's own
     last_step: int | None = None  # once it has finished
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function and tool

@@ -1,5 +1,6 @@
 """The reference model. A run over a fixed data set scores it all before training, so no second model is ever held."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -39,6 +40,7 @@ class Reference:
         self._tables: dict[str, Tensor] = {}  # [examples, branches], NaN where not known yet
         self._wanted: list[StepBatch] = []
         self._start: list[Tensor] | None = None
+        self.seconds = 0.0  # that `compute` has taken
         self._frozen: PassRunner | None = None
 
     def want(self, steps: Sequence[StepBatch], size: int) -> None:
@@ -60,7 +62,9 @@ class Reference:
             return
         with console.progress("reference log-probs", sum(len(step.indices) for step in missing)) as advance:
             for step in missing:  # a copy, so that its trees are not kept
+                began = time.perf_counter()
                 self._tables[step.name][list(step.indices)] = passes.sequence_log_probs(replace(step))
+                self.seconds += time.perf_counter() - began
                 advance(len(step.indices))
                 if should_stop():
                     return

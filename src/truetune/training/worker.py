@@ -81,6 +81,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
             stack.enter_context(_recorded(folder, setup, state, world))
             callbacks = [stack.enter_context(open_trackers(setup.settings, folder)).log, *hooks.callbacks]
         state.last_step = Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train().step
+        state.reference_seconds = run.trainer.reference.seconds
         save_result(setup, run.trainer.engine, folder.path)
 
 
