@@ -1,5 +1,6 @@
 """The token cache keeps per-token columns, and is keyed by all the code that fills it."""
 
+import gc
 import json
 import random
 import sys
@@ -12,7 +13,8 @@ from transformers import AutoModelForCausalLM
 import truetune
 from tests.helpers.datakit import prepared
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows
-from truetune.data.cache import lookup, tokenizing
+from truetune.cli.main import main
+from truetune.data.cache import eviction, lookup, tokenizing
 from truetune.errors import InputError
 
 ROWS = [
@@ -101,3 +103,30 @@ def test_the_key_covers_all_code_that_runs_while_a_store_is_written(cache, monke
     package = Path(truetune.__file__).parent
     ours = {path for path in map(Path, called) if path.is_relative_to(package)} - {package / "console.py"}
     assert package / "tree.py" in ours and ours <= set(lookup.code_files())
+
+
+@pytest.mark.parametrize("name", ["tokens", "trained", "rows", "store.json"])
+def test_a_zeroed_start_is_found_and_the_entry_is_made_again(cache, name):
+    prepared(sft_rows(5), make_tokenizer())
+    (file,) = cache.glob(f"*/{name}")
+    whole = file.read_bytes()
+    file.write_bytes(bytes(64) + whole[64:])
+    assert "checksum" in prepared(sft_rows(5), make_tokenizer())[1] and file.read_bytes() == whole
+
+
+def test_the_oldest_entry_that_is_not_in_use_is_evicted(cache, monkeypatch, capsys):
+    def fill(token):
+        return prepared([{"input_ids": [token] * 50}], make_tokenizer())[0]
+
+    held = fill(1)
+    for token in (2, 3):
+        fill(token)
+    gc.collect()
+    in_use, oldest, newer = eviction.entries()
+    monkeypatch.setenv("TRUETUNE_CACHE_GB", str(3.5 * oldest.size / 1e9))
+    fill(4)
+    assert [entry.folder.exists() for entry in (in_use, oldest, newer)] == [True, False, True]
+    gc.collect()
+    assert main(["cache", "--clear"]) == 0 and "Removed 2 of 3" in capsys.readouterr().out
+    assert [entry.folder for entry in eviction.entries()] == [in_use.folder] and len(held.train) == 1
+    assert len(list(cache.with_name("rows").iterdir())) == 4
