@@ -14,6 +14,7 @@ from truetune.data.findings import rows as counted
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template, Tools
+from truetune.data.schemas.ledger import Ledger, remarks
 from truetune.data.schemas.messages import NO_CONTENT, read_messages, read_tools, said
 from truetune.data.schemas.prompt_shapes import PLACEHOLDER, PromptFinder, Question
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Tokens
@@ -156,11 +157,16 @@ class PromptReader:
 
     def _rows(self, values: Iterable[tuple[str, PromptFinder, Any]], skip: bool) -> list[PromptRow]:
         rows, skipped, notes = [], [], Counter[str]()
+        ledger, places = Ledger(), dict[int, str]()
         for number, (origin, finder, value) in enumerate(values, 1):
             try:
                 if isinstance(value, BadRow):
                     raise value
-                question, reference = finder.question(value)
+                with remarks() as found:
+                    question, reference = finder.question(value)
+                found = {remark for remark in found if remark.about != "column"}  # a reward can read any column
+                places |= {number: origin} if found - ledger.entries.keys() else {}
+                ledger.add(found, 0, number)
                 rows.append(PromptRow(number, origin, self.encode(question, notes), question, reference, value))
             except (BadRow, Dropped) as fault:
                 skipped.append(f"{origin}: {'it is a row ' * isinstance(fault, Dropped)}{fault}.")
@@ -169,6 +175,8 @@ class PromptReader:
                     raise InputError(skipped[0] + advice) from None
         if skipped:
             console.notice(f"Skipped {counted(len(skipped))} with no usable prompt. The first is {skipped[0]}")
+        for remark in ledger.lines("the prompts", lambda _, number: places[number]):
+            console.notice(remark)
         for note, count in notes.items():
             console.notice(f"In {counted(count)} of {len(rows):,}, {note}.")
         return rows

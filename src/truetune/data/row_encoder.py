@@ -50,6 +50,7 @@ class RowEncoder:
             vocabulary=max(vocabulary, len(tokenizer)),
             whole_text=True,
         )
+        self._shapes: set[str] = set()  # those that have been stated
         self._without_template = Renderer(self._encoder, None, self._options)
         self.stop_token_ids: set[int] = set()  # the trained tokens that have ended a turn
 
@@ -83,12 +84,15 @@ class RowEncoder:
         for number, line in enumerate(json_lines(rows), 1):
             try:
                 with remarks() as found:
-                    row, _ = self._finder.read(json.loads(line))
+                    row, shape = self._finder.read(json.loads(line))
                     if guess := label_guess(row, self._finder, self._settings.objective):
                         note(guess)
                 ledger.add(found - self._stated, 0, number)
                 objective = objective or default_objective(row)
                 self._check_kind(row, objective, number)
+                if shape not in self._shapes:
+                    self._shapes.add(shape)
+                    console.say(f"Rows are read as {shape}, whose objective is {objective}.")
                 made = self._render(row)
             except Dropped as reason:
                 made = Rendered(notes={f"nothing is trained: it is a row {reason}"})

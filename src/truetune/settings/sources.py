@@ -82,6 +82,8 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
 
 
 def _is_row(value: Any) -> bool:
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):  # a chat, or a source's own rows
+        return "role" in value[0] and value[0].keys() <= {"role", "content", "name"}
     return isinstance(value, Mapping) and not ("path" in value and _looks_like_source(value))
 
 

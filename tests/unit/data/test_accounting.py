@@ -9,6 +9,7 @@ from tests.helpers.datakit import answers, assistant, prepared, settings_for, st
 from tests.helpers.tiny import write_jsonl
 from truetune import console
 from truetune.data.inspection import inspect_data
+from truetune.data.prompts import PromptReader
 from truetune.data.rendering import long_chats
 from truetune.data.rendering.template import Template
 from truetune.data.row_encoder import RowEncoder
@@ -47,6 +48,9 @@ def test_unused_keys_are_named_everywhere_and_with_a_warm_cache(tokenizer, tiny_
     said.append(" ".join(inspect_data(settings_for(rows), tokenizer).problems()))
     with console.recorded_notices() as notices:
         RowEncoder(settings_for(rows), tokenizer, 0).encode(rows)
+    with console.recorded_notices() as of_prompts:
+        PromptReader(settings_for(rows), tokenizer).read_given([ODD])
+    assert "odd_message" in " ".join(of_prompts)
     truetune.train(model=tiny_llama, data=rows, output_dir=tmp_path, max_steps=1, chat_template="chatml")
     for text in (*said, " ".join(notices), (tmp_path / "report.html").read_text()):
         assert all(key in text for key in ODD_KEYS)
