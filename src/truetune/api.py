@@ -81,12 +81,13 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data, inspect_prompts
         from truetune.rewards.task import is_grpo, open_task
+        from truetune.runs.reward_model import RewardModel
         from truetune.runs.setup import open_model, vocabulary_size
 
         given, source, tokenizer = open_model(given)
         vocabulary = vocabulary_size(given, source, tokenizer)
         if is_grpo(given):
-            data, task = open_task(given, tokenizer, vocabulary, source.position_limit)
+            data, task = open_task(given, tokenizer, vocabulary, source.position_limit, RewardModel)
             assert task is not None
             return inspect_prompts(data, task.sets, tokenizer)
         return inspect_data(given, tokenizer, vocabulary)

@@ -96,7 +96,9 @@ def _prepare_apart(settings: Settings, tokenizer: Any, vocab_size: int | None) -
 def _by_name(held_out: list[Selection]) -> dict[str, Examples]:
     names = dict.fromkeys(each.part.source.name or "" for each in held_out)
     parts = {name: [each for each in held_out if (each.part.source.name or "") == name] for name in names}
-    return {name: interleaved(selections) for name, selections in parts.items()} if any(names) else {}
+    return (
+        {name: found for name, each in parts.items() if (found := interleaved(each)) is not None} if any(names) else {}
+    )
 
 
 def _fingerprint(train: list[Selection], held_out: list[Selection], config: DataConfig) -> str:

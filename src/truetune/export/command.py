@@ -9,9 +9,10 @@ from truetune.errors import InputError, RunError, require
 from truetune.export import hub
 from truetune.export.target import check_unused, new_folder
 from truetune.reporting.card import card_text
+from truetune.runs.checkpoint_model import find_saved
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import is_checkpoint
-from truetune.runs.saved_model import SavedModel, find_saved
+from truetune.runs.saved_model import SavedModel
 
 if TYPE_CHECKING:
     from truetune.export.drift import Drift

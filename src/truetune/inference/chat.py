@@ -16,7 +16,7 @@ from truetune.errors import InputError, RunError, first_line
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.text import TextStream
 from truetune.model.stop_tokens import stop_token_ids
-from truetune.runs.saved_model import find_saved
+from truetune.runs.checkpoint_model import find_saved
 
 Messages = Sequence[Mapping[str, str]]
 

@@ -15,6 +15,8 @@ from truetune.rewards.user_code import code_digest, load_callable
 from truetune.settings import Settings
 from truetune.settings.code import BUILT_IN_REWARDS, Code
 
+OpenModel = Callable[[str, Settings], Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class RewardFunction:
@@ -40,29 +42,27 @@ class RewardFunction:
         return any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
 
-def load_reward_functions(settings: Settings) -> list[RewardFunction]:
+def load_reward_functions(settings: Settings, open_model: OpenModel | None = None) -> list[RewardFunction]:
     functions, seen = [], Counter[str]()
     weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
     for code, weight in zip(settings.reward_funcs, weights, strict=True):
-        name, function = _load(code, settings)
+        name, function = _load(code, settings, open_model)
         seen[name] += 1
         name += f"_{seen[name]}" if seen[name] > 1 else ""
         functions.append(RewardFunction(name, function, weight, "" if code.is_built_in else code_digest(function)))
     return functions
 
 
-def _load(code: Code, settings: Settings) -> tuple[str, Callable[..., Any]]:
+def _load(code: Code, settings: Settings, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
     """Each kind of entry becomes a name and a function with TRL's arguments. `inspect` and `plan` call this too."""
     if code.is_built_in:
         return code.name.partition(":")[0], built_in(code.name)
     if ":" in code.name:
         return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
     reason = ""
-    if "/" in code.name:
-        from truetune.rewards.reward_model import RewardModel
-
+    if "/" in code.name and open_model:
         try:
-            return re.sub(r"\W+", "_", Path(code.name).name), RewardModel(code.name, settings)
+            return re.sub(r"\W+", "_", Path(code.name).name), open_model(code.name, settings)
         except InputError as error:
             reason = f" As a reward model: {error}"
     raise InputError(

@@ -13,7 +13,7 @@ from truetune.data.sources.opening import open_source
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
 from truetune.objectives.grpo import GRPO
-from truetune.rewards.functions import load_reward_functions
+from truetune.rewards.functions import OpenModel, load_reward_functions
 from truetune.rewards.scoring import Rewards
 from truetune.rewards.tool_turns import ToolTurns
 from truetune.rewards.tools import Toolbox
@@ -51,7 +51,12 @@ class Task:
 
 
 def open_task(
-    settings: Settings, tokenizer: Any, vocabulary: int, context: int | None, loads_code: bool = True
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: int,
+    context: int | None,
+    open_model: OpenModel,
+    loads_code: bool = True,
 ) -> tuple[RunData, Task | None]:
     """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
     if not settings.has_rewards and settings.objective != "grpo":
@@ -62,7 +67,7 @@ def open_task(
         _say_unused(settings, data.objective)
         return data, None
     toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
-    functions = (load_reward_functions(settings) if loads_code else []) + (
+    functions = (load_reward_functions(settings, open_model) if loads_code else []) + (
         toolbox.reward_functions() if toolbox else []
     )
     if loads_code and not functions:

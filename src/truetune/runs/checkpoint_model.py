@@ -9,8 +9,14 @@ from truetune import console, files
 from truetune.errors import InputError
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
+from truetune.runs.saved_model import SavedModel, open_saved
 from truetune.settings import Settings
 from truetune.settings.groups.layout import LayoutSettings
+
+
+def find_saved(name: str | Path, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
+    """A run, a model or a checkpoint, ready to load."""
+    return open_saved(as_model(str(name), trust_remote_code, moved_base), trust_remote_code, moved_base)
 
 
 def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None = None) -> str:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.stop_tokens import stop_token_ids
-from truetune.runs.checkpoint_model import as_model
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import settings_behind
 from truetune.settings import Settings
@@ -82,12 +81,11 @@ class SavedModel:
         return find_file(self.name, name, None)
 
 
-def find_saved(name: str | Path, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
+def open_saved(name: str, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
     from truetune.model.source import resolve_source
     from truetune.runs.inputs import check_base
 
-    name = as_model(str(name), trust_remote_code, moved_base)
     run = RunFolder(name)
     settings = replace(settings_behind(name) or Settings(), trust_remote_code=trust_remote_code)
     if run.exists() and run.is_active() and run.state().status == "running":

@@ -19,6 +19,7 @@ from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.rewards.task import Task, open_task
 from truetune.runs.images import for_images, with_processor
 from truetune.runs.lineage import as_trained
+from truetune.runs.reward_model import RewardModel
 from truetune.settings import Settings, defaults
 from truetune.settings.resolved import objective_of, resolve
 
@@ -141,7 +142,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_
     settings, source, tokenizer = open_model(settings, loaded)
     check_quantization(source.base, source.config, settings)
     vocabulary = vocabulary_size(settings, source, tokenizer)
-    data, task = open_task(settings, tokenizer, vocabulary, source.position_limit, loads_code)
+    data, task = open_task(settings, tokenizer, vocabulary, source.position_limit, RewardModel, loads_code)
     settings = replace(settings, template_date=data.template_date)
     source = for_images(source, settings, tokenizer, data.has_images)
     width = getattr(source.text_config, "hidden_size", 0)

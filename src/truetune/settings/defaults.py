@@ -60,7 +60,8 @@ def for_length(settings: Settings, total_steps: int) -> Settings:
     steps: dict[str, Any] = {
         name: math.ceil(round(value * total_steps, 9)) if value < 1 else int(value) for name, value in shares.items()
     }
-    return replace(settings, **steps | {"eval_steps": steps.get("eval_steps") or None})
+    steps["eval_steps"] = steps.get("eval_steps") or None
+    return replace(settings, **steps)
 
 
 def with_absolute_paths(settings: Settings) -> Settings:

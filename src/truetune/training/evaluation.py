@@ -19,7 +19,7 @@ def evaluate(trainer: Trainer, name: str, sources: Sequence[DatasetSteps]) -> di
                 for pool in dict.fromkeys([name, source.name]):
                     sums[pool].update(totals | sizes)
                 advance(len(step.trees))
-    found = {}
+    found: dict[str, float] = {}
     for pool, total in sums.items():
         count, examples, tokens = map(total.pop, ("count", "examples", "tokens"))
         metrics = objective.summarize({key: value / max(count, 1) for key, value in total.items()})

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from truetune import console
 from truetune.data.tokenizers.encoder import any_of
@@ -13,7 +13,7 @@ from truetune.errors import InputError, first_line
 from truetune.model.classifier import is_classifier, settle_padding
 from truetune.model.precision import DTYPES, choose_precision
 from truetune.model.source import find_file
-from truetune.runs.saved_model import find_saved
+from truetune.runs.saved_model import open_saved
 from truetune.settings import Settings
 
 _BATCH_TOKENS = 8192
@@ -24,7 +24,7 @@ class RewardModel:
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self._device, self._remote = name, settings.device, settings.trust_remote_code
-        self._adapter = find_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
+        self._adapter = open_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
         try:
             if self._adapter:
                 self._config, self._tokenizer = self._adapter.source.config, self._adapter.tokenizer()
@@ -40,6 +40,8 @@ class RewardModel:
 
     @cached_property
     def _model(self) -> Any:
+        from transformers import AutoModelForSequenceClassification
+
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         device = choose_device(self._device, index)
         precision = "fp32" if device.type == "cpu" else choose_precision(None, device)
