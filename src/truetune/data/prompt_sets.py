@@ -29,6 +29,7 @@ class PromptTree(Tree):
     """One path, with nothing to train yet."""
 
     row: PromptRow = field(kw_only=True)
+    set_name: str = ""  # where its source has one
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,10 @@ class PromptSummary(DataSummary):
 class PromptSets:
     """Reads sources as prompts, and remembers what became of each row. `tools` are shown in every chat."""
 
-    def __init__(
-        self, settings: Settings, tokenizer: Any, vocabulary: int, context: int | None, tools: Tools = None
-    ) -> None:
+    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int, tools: Tools = None) -> None:
         self._settings, self._config, self._tokenizer, self._tools = settings, DataConfig.of(settings), tokenizer, tools
         self._date = template_date(settings)
-        self.reader = PromptReader(replace(settings, template_date=self._date), tokenizer, vocabulary, context)
+        self.reader = PromptReader(replace(settings, template_date=self._date), tokenizer, vocabulary)
         self.rows: list[tuple[PromptRow, PromptTree | None]] = []  # None: it is too long
         self.training_rows = 0  # the first so many of those
         self.held_out: set[PromptTree] = set()  # by eval_fraction
@@ -84,7 +83,7 @@ class PromptSets:
                 self._digest.update(json.dumps([row.number, row.ids, row.columns], default=str).encode())
                 self._used.update(() if evaluation else row.ids)
             rows = [self._shown(row, before) for row in rows]
-            trees, before = list(map(self._tree, rows)), rows[-1].number
+            trees, before = [self._tree(row, source.name or "") for row in rows], rows[-1].number
             self.rows += zip(rows, trees, strict=True)
             parts.append([tree for tree in trees if tree is not None])
             if not parts[-1]:
@@ -113,9 +112,11 @@ class PromptSets:
         self.findings = [*self.losses(), *_overlap(prompts, evaluated)]
         for finding in self.findings:
             console.notice(finding)
+        if skipped := rows[-1][0].number - len(rows):  # the reader has given the notice, with the first one's cause
+            self.findings.append(f"Skipped {counted(skipped)} with no usable prompt.")
         sampled, longest = len(prompts) * generations * completion_length, max(tree.size for tree in prompts)
         count, kept = rows[-1][0].number, len(prompts) + len(self.held_out)
-        dropped = {self.too_long: len(rows) - kept, "with no usable prompt": count - len(rows)}
+        dropped = {self.too_long: len(rows) - kept, "with no usable prompt": skipped}
         summary = PromptSummary(
             shape=f"prompts ({', '.join(prompts[0].row.columns):.200})",
             rows=count,
@@ -157,11 +158,13 @@ class PromptSets:
         except (BadRow, Dropped) as fault:
             raise InputError(f"{row.origin}, with the tools: {fault}.") from None
 
-    def _tree(self, row: PromptRow) -> PromptTree | None:
+    def _tree(self, row: PromptRow, set_name: str) -> PromptTree | None:
         size, limit = len(row.ids), self._config.max_length
         if size >= limit and self._config.too_long == "error":
             raise InputError(f"{row.origin}: its prompt has {size:,} tokens, and max_length is {limit:,}.")
-        return PromptTree((TokenPath.of(row.ids, [False] * size),), row=row) if size < limit else None
+        return (
+            PromptTree((TokenPath.of(row.ids, [False] * size),), row=row, set_name=set_name) if size < limit else None
+        )
 
 
 def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTree]:

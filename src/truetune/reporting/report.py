@@ -73,7 +73,9 @@ def _curves(metrics: list[dict[str, Any]]) -> str:
         if "loss" in line and line.get("seconds") and "tokens" in line:
             values["tokens_a_second"] = line["tokens"] / line["seconds"]
         for key, value in values.items():
-            if isinstance(value, int | float) and (name := key.removeprefix("eval_")) not in _NOT_CHARTED:
+            name = key.removeprefix("eval_")
+            is_size = name != key and name.endswith(("_examples", "_tokens", "_prompts"))  # of a named set
+            if isinstance(value, int | float) and name not in _NOT_CHARTED and not is_size:
                 curves[name]["training" if "loss" in line else "evaluation"].append((line["step"], value))
     # Under GRPO the loss stays near 0, however much is learned.
     first = "reward" if any("reward" in line for line in metrics) else "loss"

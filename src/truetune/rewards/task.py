@@ -62,7 +62,7 @@ def open_task(
     if not settings.has_rewards and settings.objective != "grpo":
         if settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=())):  # the student writes them all
             length = settings.max_completion_length or _USUAL_COMPLETION
-            return PromptSets(settings, tokenizer, vocabulary, context, []).as_run_data("distill", 1, length), None
+            return PromptSets(settings, tokenizer, vocabulary).as_run_data("distill", 1, length), None
         data = prepare(settings, tokenizer, vocabulary)
         _say_unused(settings, data.objective)
         return data, None
@@ -77,20 +77,21 @@ def open_task(
     schemas = toolbox.schemas if toolbox else []
     if is_grpo(settings):
         grpo = _checked_grpo(settings)
-        sets = PromptSets(settings, tokenizer, vocabulary, context, schemas)
+        sets = PromptSets(settings, tokenizer, vocabulary, schemas)
         data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
         examples = data.eval or (() if settings.trains else data.train)
         held_out = list(prompts_of(examples, range(len(examples)))) if examples else []
     else:
         data = prepare(settings, tokenizer, vocabulary)
-        sets = PromptSets(replace(settings, template_date=data.template_date), tokenizer, vocabulary, context, schemas)
+        sets = PromptSets(replace(settings, template_date=data.template_date), tokenizer, vocabulary, schemas)
         held_out = _held_out_prompts(settings, data, sets)
         data = replace(data, fingerprint=f"{data.fingerprint} {sets.fingerprint}")
     if not loads_code:
         return data, None
-    rewards = Rewards(functions, [row for row, _ in sets.rows], settings.reward_timeout)
+    rows = [row for row, _ in sets.rows]
+    rewards = Rewards(functions, rows, settings.reward_timeout)
     rewards.check_arguments(environments=bool(settings.environment_factory))
-    turns = ToolTurns(sets.reader, schemas, [row for row, _ in sets.rows]) if toolbox else None
+    turns = ToolTurns(sets.reader, schemas, rows, context) if toolbox else None
     return data, Task(rewards, toolbox, turns, sets, held_out)
 
 

@@ -17,11 +17,13 @@ _ANCHOR, _RESULT = "ProbeCall7", "ProbeResult7"
 
 
 class ToolTurns:
-    def __init__(self, reader: PromptReader, schemas: list[dict[str, Any]], rows: Sequence[PromptRow]) -> None:
+    def __init__(
+        self, reader: PromptReader, schemas: list[dict[str, Any]], rows: Sequence[PromptRow], context: int | None
+    ) -> None:
         if other := next((row for row in rows if not isinstance(row.question, Chat)), None):
             raise InputError(f"{other.origin}: tools and environments need a chat, and its prompt is text or tokens.")
         self._reader, self.template, self.schemas = reader, reader.template, schemas
-        self._guard = Guard(self.template)
+        self._guard, self._context = Guard(self.template), context
         self._stops = {*reader.stop_token_ids, self.template.encoder.tokenizer.eos_token_id}
         if not schemas:
             return
@@ -40,7 +42,10 @@ class ToolTurns:
         *history, last = row.question.messages
         question = replace(row.question, messages=[*history, last | {"content": last["content"] + text}])
         try:
-            return replace(row, question=question, ids=self._reader.encode(question))
+            ids = self._reader.encode(question)
+            if self._context and len(ids) >= self._context:
+                raise BadRow(f"its prompt has {len(ids):,} tokens, and the model's context is {self._context:,}")
+            return replace(row, question=question, ids=ids)
         except (BadRow, Dropped) as fault:
             raise RunError(f"{row.origin}, with what the environment's reset returned: {fault}.") from None
 

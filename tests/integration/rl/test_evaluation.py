@@ -55,6 +55,15 @@ def test_a_function_gets_what_trl_would_give_it(policy):
     assert given["trainer_state"].global_step == 0 and "prompt" not in given
 
 
+def test_named_sets_have_their_own_rewards(policy):
+    sets = {"few": PROMPTS[:1], "more": PROMPTS[1:3]}
+    sets = [{"path": rows, "name": name} for name, rows in sets.items()]
+    found = truetune.evaluate(
+        model=policy, data=PROMPTS, eval_data=sets, reward_funcs=lambda modulus: modulus, max_completion_length=1
+    )
+    assert (found["eval_few_reward"], found["eval_more_reward"], found["eval_reward"]) == (2, 3.5, 3)
+
+
 def test_an_sft_run_answers_the_rows_that_it_holds_out(tiny_llama, tmp_path):
     rows, seen = [row | {"id": at} for at, row in enumerate(sft_rows(8), 1)], []
     settings = {"model": tiny_llama, "data": rows, "eval_fraction": 0.25}
@@ -102,7 +111,7 @@ def test_what_cannot_work_is_refused_before_weights_load(policy, settings, messa
 
 
 def test_inspect_shows_the_prompts(policy):
-    rows = [{"prompt": "cat"}, {"prompt": "dog " * 40}, {"prompt": "bird"}, {"prompt": "hill"}]
+    rows = [{"prompt": "cat"}, {"prompt": "dog " * 600}, {"prompt": "bird"}, {"prompt": "hill"}]
     found = truetune.inspect(model=policy, data=rows, reward_funcs="json", max_length=32, eval_fraction=0.3)
     reasons = [str(record["dropped"]) for record in found.records()]
     assert reasons[1] == "whose prompt fills max_length 32" and reasons.count("held out for evaluation") == 1

@@ -1,9 +1,11 @@
 """The mean rewards of the answers that the model writes for held-out prompts."""
 
+from collections import defaultdict
+
 from truetune import console
 from truetune.errors import RunError
 from truetune.inference.sampling import Sampling, sampling_of
-from truetune.training.rollouts.episodes import EpisodeRunner, episode_metrics
+from truetune.training.rollouts.episodes import EpisodeRunner, Scored, episode_metrics
 from truetune.training.trainer import Trainer
 
 _COMPLETIONS_AT_ONCE = 256  # for each rank
@@ -15,19 +17,29 @@ def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner) -> dict[str, float
     count, sampling = settings.num_generations or 1, sampling_of(settings, greedy=True)
     if settings.trains and hasattr(setup.objective, "temperature"):  # then the sampling settings are the objective's
         count, sampling = 1, Sampling(sampling.max_completion_length)
-    prompts = runner.task.held_out[: setup.eval_plan(len(runner.task.held_out)).size]
-    size, scored = max(_COMPLETIONS_AT_ONCE * trainer.world.size // count, 1), []
-    with console.progress("answering", len(prompts)) as advance:
-        for start in range(0, len(prompts), size):
-            scored.append(runner.finish(runner.start(prompts[start : start + size], count, sampling, step=0)))
-            advance(len(scored[-1].groups))
-    metrics = episode_metrics(scored)
-    if "reward" not in metrics:
-        raise RunError(f"Every reward function gave None for all {len(prompts):,} evaluation prompts.")
+    size, sets = max(_COMPLETIONS_AT_ONCE * trainer.world.size // count, 1), defaultdict(list)
+    for prompt in runner.task.held_out:
+        sets[prompt.set_name].append(prompt)
+    chosen = {name: prompts[: setup.eval_plan(len(prompts)).size] for name, prompts in sets.items()}
+    scored, found = list[Scored](), dict[str, float]()
+    with console.progress("answering", sum(map(len, chosen.values()))) as advance:
+        for name, prompts in chosen.items():
+            first = len(scored)
+            for start in range(0, len(prompts), size):
+                scored.append(runner.finish(runner.start(prompts[start : start + size], count, sampling, step=0)))
+                advance(len(scored[-1].groups))
+            found |= _named(f"eval_{name}", scored[first:]) if name else {}
+    found = _named("eval", scored) | found
+    if "eval_reward" not in found:
+        raise RunError(f"Every reward function gave None for all {found['eval_prompts']:,} evaluation prompts.")
     for name in (each.name for each in runner.task.rewards.functions):
         if any(episode.rewards[name] is None for each in scored for group in each.groups for episode in group):
             console.notice(f"The reward function {name} gave None for some evaluation rows. Its mean leaves them out.")
-    if metrics["truncated"] > 0.5:
+    if found["eval_truncated"] > 0.5:
         console.notice(f"Most evaluation answers are cut at max_completion_length {sampling.max_completion_length:,}.")
-    metrics["prompts"] = len(prompts)
-    return {f"eval_{name}": value for name, value in metrics.items()}
+    return found
+
+
+def _named(prefix: str, scored: list[Scored]) -> dict[str, float]:
+    metrics = episode_metrics(scored) | {"prompts": sum(len(each.groups) for each in scored)}
+    return {f"{prefix}_{name}": value for name, value in metrics.items()}
