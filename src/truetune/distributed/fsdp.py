@@ -1,6 +1,6 @@
 """FSDP2 over a scorer: one group for each block, and one at the root for the embedding and the head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from truetune.model.blocks import block_lists, parameter_places
 from truetune.model.scorer import Scorer
 
 
-def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], offload: bool) -> None:
-    """`shards` has this rank's rows of each meta parameter. The other parameters stay whole."""
-    places = parameter_places(scorer)
+def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], experts: Sequence[nn.Module]) -> None:
+    """`shards` has this rank's rows of each meta parameter. The other parameters stay whole.
+
+    `experts` are modules that expert parallel has divided. Each is sharded over the ranks that have the same ones.
+    """
+    places, offload = parameter_places(scorer), mesh.config.fsdp_cpu_offload
     options: dict[str, Any] = {
         "mesh": mesh.device_mesh["dp"],
         "ignored_params": {parameter for parameter in places if parameter not in shards},
@@ -24,6 +27,9 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], off
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
     with integer_parameters_allowed():
+        for module in experts:
+            policy = _precision(list(module.parameters()), scorer.dtype)
+            fully_shard(module, mp_policy=policy, **options | {"mesh": mesh.expert_mesh["dp"]})
         for block in (block for blocks in block_lists(scorer.model) for block in blocks):
             if own := [parameter for parameter in block.parameters() if parameter in shards]:
                 fully_shard(block, mp_policy=_precision(own, scorer.dtype), **options)

@@ -38,12 +38,15 @@ _calls = itertools.count()
 @dataclass(frozen=True)
 class Mesh(World):
     device_mesh: Any = None
+    expert_mesh: Any = None  # the same ranks, with the data ranks split into "dp" and "ep"
     watch: faults.Watch | None = None
     config: ParallelConfig = ParallelConfig()
     stage: Axis = Axis()
     data: Axis = Axis()  # the ranks whose gradients add up, so the context ranks too
     tensor: Axis = Axis()
     context: Axis = Axis()
+    expert: Axis = Axis()
+    expert_data: Axis = Axis()  # the ranks that have the same experts
     ends: Axis = Axis()  # the first and last stages
     peers: Axis = Axis()  # the ranks of this stage, over gloo
 
@@ -101,6 +104,7 @@ class Mesh(World):
         sizes = {
             method: self.data.size if self.config.fsdp else self.data_size,
             "context parallel": self.context.size,
+            "expert parallel": self.expert.size,
             "tensor parallel": self.tensor.size,
             "pipeline": self.stage.size,
         }
@@ -198,10 +202,16 @@ def _init_mesh(config: ParallelConfig, place: Place, store: Any, watch: faults.W
         axes["ends"] = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
     if config.context_parallel_size > 1:
         axes["context"] = _axis(mesh_of(dp=data_size, cp=config.context_parallel_size).get_group("cp"))
+    expert_mesh = None
+    if config.expert_parallel_size > 1:
+        expert_mesh = mesh_of(dp=axes["data"].size // config.expert_parallel_size, ep=config.expert_parallel_size)
+        axes |= {"expert": _axis(expert_mesh.get_group("ep")), "expert_data": _axis(expert_mesh.get_group("dp"))}
     axes["peers"] = _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
     control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     data_rank = axes["data"].rank // config.context_parallel_size
-    mesh = Mesh(device, place.rank, place.size, data_rank, data_size, control, device_mesh, watch, config, **axes)
+    mesh = Mesh(
+        device, place.rank, place.size, data_rank, data_size, control, device_mesh, expert_mesh, watch, config, **axes
+    )
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     check_devices(mesh.gather((device.type, card)))
     _open_communicators(mesh)
@@ -211,10 +221,10 @@ def _init_mesh(config: ParallelConfig, place: Place, store: Any, watch: faults.W
 def _open_communicators(mesh: Mesh) -> None:
     """NCCL takes its buffers on a group's first use, and by then torch's cache may have left no room."""
     everyone = Axis(mesh.rank, tuple(range(mesh.size)), distributed.group.WORLD)
-    for axis in (everyone, mesh.stage, mesh.data, mesh.tensor, mesh.ends, mesh.context):
+    for axis in (everyone, mesh.stage, mesh.data, mesh.tensor, mesh.ends, mesh.context, mesh.expert, mesh.expert_data):
         if axis.size > 1:
             distributed.all_reduce(torch.zeros(1, device=mesh.device), group=axis.group)
-    for axis in (mesh.context,):
+    for axis in (mesh.context, mesh.expert):
         if axis.size > 1:  # these connect each pair of ranks
             all_to_all(torch.zeros(axis.size, device=mesh.device), [1] * axis.size, [1] * axis.size, axis)
 

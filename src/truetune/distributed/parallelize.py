@@ -1,4 +1,4 @@
-"""Divides a model among the ranks: by stage, then by tensor rank, then by data rank."""
+"""Divides a model among the ranks: by stage, then by tensor or expert rank, then by data rank."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truetune.distributed.expert_parallel import ExpertParallel
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.pipeline_parallel import Link, keep_stage, layers_of
 from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
@@ -25,6 +26,7 @@ class Parallelizer:
     def __init__(self, source: ModelSource, settings: Settings, mesh: Mesh) -> None:
         self.source, self.config, self.mesh = source, mesh.config, mesh
         self.tensor = TensorParallel(source.text_config, mesh.tensor)
+        self.experts = ExpertParallel(skeleton(source, settings), mesh.expert) if mesh.expert.size > 1 else None
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
         self.loader = ShardedLoader(source, settings, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
@@ -63,7 +65,8 @@ class Parallelizer:
         if self.config.fsdp:
             from truetune.distributed.fsdp import shard
 
-            shard(scorer, self.mesh, self._shards, self.config.fsdp_cpu_offload)
+            experts = self.experts.connect(scorer.model) if self.experts else []
+            shard(scorer, self.mesh, self._shards, experts)
             self._shards.clear()
         return [self._describe(name, getattr(*place), spec) for name, spec, place in self._kept]
 
@@ -72,12 +75,16 @@ class Parallelizer:
         in_tower = any(tower in f".{name}" for tower in self._towers)
         return self.config.fsdp and len(shape) > 1 and not name.endswith("A_log") and not in_tower
 
+    def _divider(self, name: str) -> TensorParallel | ExpertParallel:
+        """What divides a parameter before FSDP2 shards it."""
+        return self.experts if self.experts and self.experts.divides(name) else self.tensor
+
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
-        stage, data = self.mesh.stage, self.mesh.data
+        stage, data = self.mesh.stage, self.mesh.data if self._divider(name) is self.tensor else self.mesh.expert_data
         found = in_block(name) if stage.size > 1 else None
         if found and found.number not in layers_of(stage, self.source.text_config.num_hidden_layers):
             return None
-        spec = self.tensor.spec(name, shape)
+        spec = self._divider(name).spec(name, shape)
         return spec.rows(data.rank, data.size) if self._is_sharded(name, shape) else spec
 
     def _keep_stage(self, base: Any) -> None:
@@ -98,7 +105,7 @@ class Parallelizer:
         spec, sharded = self._spec(name, parameter.shape), self._is_sharded(name, parameter.shape)
         assert spec is not None
         part = self.loader.part(name, parameter, spec, self.home if sharded else self.mesh.device)
-        gathered = self.tensor.spec(name, parameter.shape).local_shape
+        gathered = self._divider(name).spec(name, parameter.shape).local_shape
         kept = nn.Parameter(part.new_empty(gathered, device="meta") if sharded else part, parameter.requires_grad)
         if sharded:
             self._shards[kept] = part
@@ -109,7 +116,7 @@ class Parallelizer:
 
     def _describe(self, name: str, parameter: nn.Parameter, spec: ShardSpec) -> ShardedParameter:
         mesh, groups, replicas = self.mesh, [], 1
-        own = self.tensor.spec(name, torch.Size(spec.shape))
+        own = self._divider(name).spec(name, torch.Size(spec.shape))
         undivided = own == ShardSpec.whole(spec.shape)
         if mesh.tensor.size > 1 and undivided and not self.tensor.adds_once(name):
             groups.append(mesh.tensor.group)
@@ -120,7 +127,7 @@ class Parallelizer:
         if name in self._on_stages:
             groups.append(self._on_stages[name])
         return ShardedParameter(
-            name, parameter, spec, tuple(groups), replicas, None if undivided else (own, mesh.tensor.group)
+            name, parameter, spec, tuple(groups), replicas, None if undivided else (own, self._divider(name).axis.group)
         )
 
 

@@ -1,6 +1,7 @@
 """How many processes a layout takes, and which layouts cannot work. No weights are read."""
 
 import copy
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ class ParallelConfig:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     context_parallel_size: int = 1
+    expert_parallel_size: int = 1
     deepspeed: str = ""
 
     @property
@@ -37,11 +39,15 @@ def group_size(settings: Settings) -> int:
     return resolve(ParallelConfig, settings).group_size
 
 
+def fewest_processes(settings: Settings) -> int:
+    return math.lcm(group_size(settings), settings.expert_parallel_size)
+
+
 def process_count(settings: Settings) -> int:
     """Workers to start on this machine."""
-    count = settings.nproc or _gpu_count(settings) or group_size(settings)
+    count = settings.nproc or _gpu_count(settings) or fewest_processes(settings)
     if count > 1 and sys.platform == "win32":
-        if needs := settings.changed(*_GROUPING):
+        if needs := settings.changed(*_GROUPING, "expert_parallel_size"):
             raise InputError(f"{needs[0]} needs several workers, which truetune cannot start on Windows. Use WSL.")
         console.notice(f"One process is used, not {count}: truetune cannot start workers on Windows. It can in WSL.")
         return 1
@@ -76,6 +82,13 @@ def why_refused(settings: Settings, config: Any, processes: int, dora: bool = Fa
             f"{' x '.join(grouping)} is {together}, which does not divide the number of processes, {processes}. "
             f"Use a multiple of {together}, as in --nproc {together}."
         )
+    if (experts := settings.expert_parallel_size) > 1 and (dividing or not settings.fsdp):
+        return f"expert_parallel_size needs fsdp{f', and cannot be used with {dividing[0]}' if dividing else ''}."
+    if processes % experts:
+        return (
+            f"expert_parallel_size is {experts}, which does not divide the number of processes, {processes}. "
+            f"Use a multiple of it, as in --nproc {fewest_processes(settings)}."
+        )
     if context > 1 and (others := settings.changed("packing", "fixed_shapes")):
         return f"context_parallel_size divides packed batches of any size. Leave it out, or {others[0]}."
     quantized = settings.quantized or getattr(config, "quantization_config", None)
@@ -85,14 +98,16 @@ def why_refused(settings: Settings, config: Any, processes: int, dora: bool = Fa
         return "optim muon needs whole matrices, and deepspeed flattens them. Use fsdp, or optim adamw."
     if (dora or settings.use_dora) and tensor > 1:
         return f"use_dora needs whole matrices, and tensor_parallel_size divides them. {_INSTEAD}"
-    if config is None or not grouping:
+    if config is None or not (grouping or experts > 1):
         return None
     if dividing and config.get_text_config(decoder=True) is not config:
         return f"{dividing[0]} is for models of text alone, and {config.model_type} is multimodal. {_INSTEAD}"
-    from truetune.distributed import context_parallel, pipeline_parallel, tensor_parallel
+    from truetune.distributed import context_parallel, expert_parallel, pipeline_parallel, tensor_parallel
 
     if context > 1 and (reason := context_parallel.why_not(config, context * tensor)):
         return refusal_of_context(context, config, reason)
+    if experts > 1 and (reason := expert_parallel.why_not(_skeleton(config, settings), experts)):
+        return f"expert_parallel_size {experts} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
     if stages > 1 and (reason := pipeline_parallel.why_not(config, stages)):
         return f"pipeline_parallel_size {stages} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
     if tensor > 1 and (reason := tensor_parallel.why_not(_skeleton(config, settings), tensor)):
@@ -113,7 +128,7 @@ def _gpu_count(settings: Settings) -> int:
 
 
 def _skeleton(config: Any, settings: Settings) -> Any:
-    from transformers import AutoModelForCausalLM
+    from truetune.model.capabilities import model_class
 
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+        return model_class(config).from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)

@@ -68,21 +68,23 @@ class ShardedParameter:
     spec: ShardSpec
     reduce_groups: tuple[Any, ...] = ()  # process groups whose gradients add up to the true one, times `replicas`
     replicas: int = 1
-    tensor_parallel: tuple[ShardSpec, Any] | None = None  # what this tensor rank holds before FSDP2, and their group
+    divided: tuple[ShardSpec, Any] | None = None  # what a tensor or expert rank holds before FSDP2, and their group
 
     def gather(self, part: Any) -> Tensor:
-        """The whole of a tensor that is sharded as this parameter is. All the ranks that share it call this."""
+        """Whole matrices, of a tensor that is sharded as this parameter is. All the ranks that share it call this."""
+        if len(self.spec.shape) == 3:  # a stack is cut between its matrices
+            return local(part)
         values: Tensor = part.full_tensor() if hasattr(part, "full_tensor") else part
-        if self.tensor_parallel is None:
+        if self.divided is None:
             return values
-        (spec, group), whole = self.tensor_parallel, values.new_zeros(self.spec.shape)
+        (spec, group), whole = self.divided, values.new_zeros(self.spec.shape)
         for outer, inner in spec.blocks():
             whole[outer] = values[inner]
         distributed.all_reduce(whole, group=group)
         return whole
 
     def take(self, whole: Tensor) -> Tensor:
-        return self.spec.take(whole, local(self.parameter).device)
+        return whole if whole.ndim == 3 else self.spec.take(whole, local(self.parameter).device)
 
 
 def local(tensor: Any) -> Tensor:

@@ -180,13 +180,14 @@ class Estimator:
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained
         if settings.optim == "muon":
             optimizer -= 4 * (sizes.trained if settings.lora_r else sizes.linear)
-        in_use = sizes.embedding + 2 * blocks / sizes.layers / settings.tensor_parallel_size
+        experts = sizes.experts / settings.expert_parallel_size  # those that a rank computes
+        in_use = sizes.embedding + 2 * (blocks - sizes.experts + experts) / sizes.layers / settings.tensor_parallel_size
         return {
             "weights": sharded(frozen + trained * sizes.trained, 3),
             "gradients": sharded(trained * sizes.trained, 2),
             "reference model": sharded(sizes.parameters * element, 3) * _holds_reference(settings),
             "optimizer": sharded(optimizer, 1),
-            "expanded experts": sizes.experts / sizes.layers * element * bool(sizes.packed_experts),
+            "expanded experts": experts / sizes.layers * element * bool(sizes.packed_experts),
             "gathered weights": in_use * (element if settings.lora_r else 8) * (stage == 3 and data_ranks > 1),
         }
 

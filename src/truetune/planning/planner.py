@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from truetune.distributed.rules import check_layout, group_size, process_count, why_refused
+from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
@@ -67,7 +67,7 @@ def make_plan(settings: Settings) -> Plan:
         kind, available, name = device.type, device_bytes(device), f"this machine's {device.type}"
         precision = choose_precision(settings.precision, device)
     model_ranks = group_size(settings)
-    ranks = (settings.nproc or model_ranks) if settings.gpu else process_count(settings)
+    ranks = (settings.nproc or fewest_processes(settings)) if settings.gpu else process_count(settings)
     if kind == "cpu":  # the workers share it
         available //= ranks
 
@@ -138,6 +138,8 @@ class _Adviser:
         for count in counts[2:]:
             sharded = {"nproc": count, "fsdp": True}
             yield sharded
+            if self.estimator.sizes.experts:
+                yield from (sharded | {"expert_parallel_size": size} for size in counts if size <= count)
             yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
             yield from (sharded | {"context_parallel_size": size} for size in counts if size <= count)
             yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))

@@ -49,6 +49,11 @@ CONTEXT = {"context_parallel_size": 2}
         (CONTEXT | {"deepspeed": "zero.json"}, "llama", 2, "deepspeed alone"),
         (CONTEXT | {"packing": False}, "llama", 2, "Leave it out, or packing"),
         ({"context_parallel_size": 8}, "llama", 8, "it has 4 attention heads"),
+        ({"expert_parallel_size": 2}, "mixtral", 2, "needs fsdp"),
+        ({"expert_parallel_size": 2, "fsdp": True} | TENSOR, "mixtral", 4, "cannot be used with tensor_parallel_size"),
+        ({"expert_parallel_size": 2, "fsdp": True}, "mixtral", 3, "--nproc 2"),
+        ({"expert_parallel_size": 3, "fsdp": True}, "mixtral", 3, "8 experts, which divides by 2, 4, 8"),
+        ({"expert_parallel_size": 2, "fsdp": True}, "llama", 2, "no stacked experts"),
         (CONTEXT, "qwen3_next", 2, "linear_attention layers"),
     ],
 )

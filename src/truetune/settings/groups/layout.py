@@ -42,5 +42,6 @@ class LayoutSettings:
     tensor_parallel_size: Positive = setting(1, "Devices that share each layer.", free=True)
     pipeline_parallel_size: Positive = setting(1, "Stages that the layers are divided into.", free=True)
     context_parallel_size: Positive = setting(1, "Devices that share the tokens of each sequence.", free=True)
+    expert_parallel_size: Positive = setting(1, "Devices that divide the experts among them, with `fsdp`.", free=True)
     deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)
