@@ -34,7 +34,7 @@ class ExpertParallel:
         self.axis = axis
         found = {name: module for name, module in skeleton.named_modules() if is_experts(module)}
         self._paths = tuple({f"{place.path}." for name in found if (place := in_block(name))})
-        self._count = len(next(iter(found.values())).down_proj)  # type: ignore[arg-type]
+        self._count = len(next(iter(found.values())).down_proj)
 
     def divides(self, name: str) -> bool:
         """Whether the parameter is of the experts, or of an adapter on them."""
