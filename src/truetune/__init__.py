@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from truetune.errors import InputError, Interrupted, RunError, TruetuneError
 
 if TYPE_CHECKING:
-    from truetune.api import evaluate, inspect, plan, tokenize, train
+    from truetune.api import evaluate, generate, inspect, plan, tokenize, train
     from truetune.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -18,6 +18,7 @@ __all__ = [
     "TruetuneError",
     "evaluate",
     "export",
+    "generate",
     "inspect",
     "plan",
     "tokenize",

@@ -75,6 +75,20 @@ def evaluate(file: Base = None, /, **settings: Any) -> dict[str, Any]:
         return run_evaluation(given, Hooks())
 
 
+def generate(file: Base = None, /, **settings: Any) -> list[dict[str, Any]]:
+    """A line for each completion of each prompt in `data`, in order. `output_file` keeps them, and resumes."""
+    named = {canonical(key) for key in settings}
+    given = _to_evaluate(read_given(file, settings)[0], named)
+    given.need("model", "data")
+    with console.quiet_libraries():
+        from truetune.training.dispatch import run_generation
+        from truetune.training.generation import USED
+
+        if unused := sorted(named & FIELDS.keys() - USED):
+            console.notice(f"These have no effect on generate: {', '.join(unused)}.")
+        return run_generation(given)
+
+
 def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     """What would be trained on. Loads no weights."""
     given, _ = _ready(file, settings)

@@ -21,6 +21,8 @@ COMMANDS = {
     "eval": ("evaluate", "loss, perplexity or preference accuracy of --model on --data"),
     "tokenize": ("tokenize", "text to a Megatron pair at --output_prefix"),
     "chat": ("chat", "talk to a run or a model; --prompt TEXT answers once"),
+    "generate": ("generate", "answer every prompt of --data, into --output_file"),
+    "serve": ("serve", "an OpenAI-compatible endpoint for a run or a model"),
     "export": ("export", "write a run as a plain model or as GGUF, or push it to the Hub"),
     "convert": ("convert", "print another trainer's config as truetune's YAML"),
     "ui": ("ui", "the web page"),

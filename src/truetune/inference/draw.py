@@ -18,7 +18,8 @@ from truetune.errors import RunError
 from truetune.inference.sampling import Key, Rollout, Sampling
 
 _BLOCK = 256
-_CACHED_LOGITS = 1 << 19  # a CPU takes this many at a time
+_FAR = 1e4  # a score this far below the best has no weight
+_CACHED_LOGITS = 1 << 18  # a CPU takes this many at a time
 _FIRST_NUCLEUS = 128  # tokens looked at for top_p, before more are
 
 
@@ -58,7 +59,7 @@ def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Tensor]:
     blocks = weights.view(len(weights), -1, _BLOCK)
     sums = blocks.sum(2)
     total = sums.sum(1)
-    entropies = [total.log() - (weights * scores).nansum(1) / total] if sampling.entropies else []
+    entropies = [total.log() - scores.clamp(min=-_FAR).mul_(weights).sum(1) / total] if sampling.entropies else []
     if not sampling.temperature:
         by_block = scores.view(blocks.shape)
         block = by_block.amax(2).argmax(1)  # on a CPU, amax is far quicker than argmax

@@ -42,6 +42,14 @@ def run_evaluation(settings: Settings, hooks: Hooks) -> dict[str, Any]:
     return dict(_launch("evaluate", settings, hooks, count))
 
 
+def run_generation(settings: Settings) -> list[dict[str, Any]]:
+    if (count := _workers_to_start(settings)) == 1:
+        from truetune.training.generation import generate
+
+        return generate(settings)
+    return list(launch("truetune.training.generation:generate", settings, count))
+
+
 def _launch(function: str, settings: Settings, hooks: Hooks, count: int) -> Any:
     """Workers get a copy of the loss. Callbacks stay in this process, where their effects are wanted."""
     if hooks.model is not None:

@@ -10,17 +10,24 @@ import torch
 
 from truetune.data.prompts import PromptReader
 from truetune.distributed.engines.engine import Engine
+from truetune.distributed.world import World
 from truetune.errors import InputError, TruetuneError
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
 from truetune.runs.setup import RunSetup
-from truetune.settings import build_settings
+from truetune.settings import Settings, build_settings
 from truetune.settings.build import canonical
 from truetune.settings.groups.sampling import SamplingSettings
 
 _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
+
+
+def why_no_sampling(settings: Settings, world: World) -> str | None:
+    if settings.deepspeed or world.data_size < world.size:
+        return "Sampling runs on one process, data parallel and fsdp, but not on this run's layout."
+    return None
 
 
 class PolicySampler:
@@ -43,9 +50,7 @@ class PolicySampler:
 
     @property
     def why_unavailable(self) -> str | None:
-        if self._setup.settings.deepspeed or self._world.data_size < self._world.size:
-            return "Sampling runs on one process, data parallel and fsdp, but not on this run's layout."
-        return None
+        return why_no_sampling(self._setup.settings, self._world)
 
     def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
@@ -53,6 +58,8 @@ class PolicySampler:
         """Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own."""
         if reason := self.why_unavailable:
             raise InputError(reason)
+        if self._engine.scorer.classifies:
+            raise InputError("A reward model scores text, and cannot write any.")
         world, sampler = self._world, self._sampler
         sampler.stop_token_ids = frozenset(self.stop_token_ids)
         share: list[list[Completion]] | TruetuneError

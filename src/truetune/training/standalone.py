@@ -104,7 +104,7 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     world = join(given)
     if given.deepspeed:
         check_agrees(given, world.size)
-    if ignored := given.changed(*_OF_THE_LOOP, *(() if given.max_steps else _SCHEDULE)):
+    if given.trains and (ignored := given.changed(*_OF_THE_LOOP, *(() if given.max_steps else _SCHEDULE))):
         console.notice(f"A Trainer has no loop, so these have no effect: {', '.join(ignored)}.")
     given, source, tokenizer = open_model(given, loaded)
     source = for_images(source, given, tokenizer, None)

@@ -7,7 +7,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tests.helpers.tiny import make_model
+import truetune
+from benchmarks import sampling as benchmark
+from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune import console
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
@@ -19,6 +21,10 @@ from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
 from truetune.model.attention import plain_attention
+from truetune.model.source import resolve_source
+from truetune.planning.model_sizes import measure_model
+from truetune.planning.sampler_memory import sampler_bytes
+from truetune.settings import Settings
 
 STOPS, SAMPLING = range(20, 50), Sampling(10, 1.0)
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -197,3 +203,38 @@ def test_a_model_that_is_not_what_its_class_says_is_found_out():
     sampler = Sampler(model, STOPS)
     assert_own_log_probs(sampler, asked((4,)))
     assert sampler.choice.name == "native attention" and "differ" in sampler.choice.faults[0]
+
+
+def test_the_plan_covers_the_cache(tiny_llama):
+    settings = Settings(model=tiny_llama, precision="fp32")
+    sizes, queue = measure_model(resolve_source(settings), settings), Sampler(make_model().eval(), (), 8).queue()
+
+    def planned(length):
+        shape = {"prompts": 2, "num_generations": 4, "prompt_length": 20, "max_completion_length": length}
+        return sampler_bytes(sizes, "cpu", 4, **shape)
+
+    for prompt in asked((20, 20), 4):
+        queue.add(prompt, Sampling(30))
+    queue.step()
+    held = sum(tensor.nbytes for tensor in queue._usual._cache.keys + queue._usual._cache.values)
+    assert held == pytest.approx((planned(30) - planned(0)) * (1 + 40 / 240), rel=0.01) and held < planned(30)
+
+
+def test_a_trainer_samples_from_four_bit_weights_and_leaves_them(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    model = save_model(tmp_path, hidden_size=64, intermediate_size=128)
+    trainer = truetune.Trainer(model=model, lora_r=4, load_in_4bit=True, precision="fp32")
+    trainer.forward_backward(sft_rows(2))
+    trainer.optim_step(0.05)
+    before = {name: parameter.data.clone() for name, parameter in trainer.model.named_parameters()}
+    monkeypatch.setattr(cpu, "fused_step", strict_fused)
+    ((completion,),) = trainer.sampler.sample([Prompt([5, 6, 7])], SAMPLING)
+    (own,) = trainer.log_probs([{"input_ids": [5, 6, 7, *completion.ids], "completion_mask": [0] * 3 + [1] * 10}])
+    assert completion.log_probs == pytest.approx(own.tolist(), abs=1e-3) and not trainer.sampler._sampler.choice.faults
+    assert all(torch.equal(parameter.data, before[name]) for name, parameter in trainer.model.named_parameters())
+
+
+def test_the_benchmark_runs(tiny_llama):
+    sizes = "--prompts 2 --num_generations 2 --prompt_length 4 --max_completion_length 4 --repeats 1"
+    result = benchmark.main(["--model", tiny_llama, *sizes.split()])
+    assert result["truetune"].keys() == result["generate"].keys() == {"full", "ragged"}

@@ -8,6 +8,7 @@
 #define BLOCK_COLUMNS 32
 #define BLOCK_BYTES (128 << 10)  // of the weight; two blocks and the input stay in the second-level cache
 #define DEPTH 640                // a tile's rows stay in the first-level cache
+#define HEADS (LANES == 16 ? 4 : 2)  // queries that read a key together
 #define KEYS 128
 #define LARGEST_HEAD 512
 
@@ -17,47 +18,65 @@ typedef float quad __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
 // out += x w' + narrow up'. x and narrow are fp32, and rows of out have room for a whole number of tiles.
 typedef struct {
-    Matrix out, x, w, narrow, up;
+    Matrix out;
+    union { struct { Matrix x, w, narrow, up; }; Matrix terms[2][2]; };
     const char *ahead;  // what to fetch, `pace` bytes for each vector of depth
     long pace;
 } Strip;
 
-INLINE void add_ragged(vec *sums, Matrix x, Matrix w, long first, long column, int height) {
-    for (; column < x.columns; column += LANES) {
-        vec ws[WIDTH];
-        UNROLLED for (int j = 0; j < WIDTH; j++) ws[j] = load(w, min(first + j, w.rows - 1), column);
-        UNROLLED for (int r = 0; r < height; r++) {
-            vec one = load(floats((float *)x.data, x.rows, x.columns, x.stride), r, column);
-            UNROLLED for (int j = 0; j < WIDTH; j++) sums[r * WIDTH + j] += one * ws[j];
-        }
-    }
+#define ADD_PRODUCTS(load_w, load_x) \
+    do { \
+        vec ws[WIDTH]; \
+        UNROLLED for (int j = 0; j < WIDTH; j++) ws[j] = load_w; \
+        UNROLLED for (int r = 0; r < height; r++) { \
+            vec one = in_register(load_x); \
+            UNROLLED for (int j = 0; j < WIDTH; j++) sums[r * WIDTH + j] += one * ws[j]; \
+        } \
+    } while (0)
+
+// Or the compiler loads it again for each product.
+INLINE vec in_register(vec v) {
+#if LANES == 16
+    __asm__("" : "+v"(v));
+#endif
+    return v;
 }
 
-INLINE void dots(Strip *s, int height, bool bf16) {
-    const long whole = s->x.columns / LANES * LANES, step = s->x.stride, pace = s->pace;
-    const float *x = (float *)s->x.data;
+INLINE const char *fetch(const char *ahead, long pace) {
+    __builtin_prefetch(ahead, 0, 2);
+    if (pace > 64) __builtin_prefetch(ahead + 64, 0, 2);
+    if (pace > 128) __builtin_prefetch(ahead + 128, 0, 2), __builtin_prefetch(ahead + 192, 0, 2);
+    return ahead + pace;
+}
+
+// Lanes past `count` are zero.
+INLINE vec load_some(const char *source, long count, bool bf16) {
+    vec v = load_bytes(source, min(count, LANES) * (bf16 ? 2 : 4));
+    return bf16 ? widen(*(halves *)&v) : v;
+}
+
+INLINE void dots(Strip *s, int height) {
+    const long pace = s->pace;
     const char *ahead = s->ahead;
     for (long first = 0; first < s->w.rows; first += WIDTH) {
         vec sums[HEIGHT * WIDTH];
-        const char *w[WIDTH];
         UNROLLED for (int i = 0; i < HEIGHT * WIDTH; i++) sums[i] = splat(0);
-        UNROLLED for (int j = 0; j < WIDTH; j++)
-            w[j] = s->w.data + min(first + j, s->w.rows - 1) * s->w.stride * (bf16 ? 2 : 4);
-        for (long c = 0; c < whole; c += LANES, ahead += pace) {
-            vec ws[WIDTH];
-            __builtin_prefetch(ahead, 0, 2);
-            for (long line = 64; line < pace; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            UNROLLED for (int j = 0; j < WIDTH; j++) ws[j] = bf16 ? widen(*(halves *)(w[j] + 2 * c)) : *at(w[j] + 4 * c);
-            UNROLLED for (int r = 0; r < height; r++) {
-                vec one = *at(x + r * step + c);
-#if LANES == 16
-                __asm__("" : "+v"(one));  // or it is loaded again for each product
-#endif
-                UNROLLED for (int j = 0; j < WIDTH; j++) sums[r * WIDTH + j] += one * ws[j];
-            }
+        for (int term = 0; term < 2 && s->terms[term][1].data; term++) {
+            const Matrix *left = s->terms[term], *right = left + 1;
+            const long depth = left->columns, whole = depth / LANES * LANES, step = left->stride, size = element_size(*right);
+            const float *x = (float *)left->data;
+            const char *w[WIDTH];
+            UNROLLED for (int j = 0; j < WIDTH; j++) w[j] = right->data + min(first + j, right->rows - 1) * right->stride * size;
+            if (right->bf16)
+                for (long c = 0; c < whole; c += LANES, ahead = fetch(ahead, pace))
+                    ADD_PRODUCTS(widen(*(halves *)(w[j] + 2 * c)), *at(x + r * step + c));
+            else
+                for (long c = 0; c < whole; c += LANES, ahead = fetch(ahead, pace))
+                    ADD_PRODUCTS(*at(w[j] + 4 * c), *at(x + r * step + c));
+            if (whole < depth)
+                ADD_PRODUCTS(load_some(w[j] + whole * size, depth - whole, size == 2),
+                             load_some((char *)(x + r * step + whole), depth - whole, false));
         }
-        if (whole < s->x.columns) add_ragged(sums, s->x, s->w, first, whole, height);
-        if (s->up.data) add_ragged(sums, s->narrow, s->up, first, 0, height);
         // Adding neighbours halves the vectors, until each lane holds the total of one of them.
         UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++)
             UNROLLED for (int i = 0; i < HEIGHT * WIDTH / 2; i++)
@@ -74,11 +93,11 @@ INLINE void dots(Strip *s, int height, bool bf16) {
 }
 
 // out += x w, with one weight in x for each row of w.
-INLINE void blend(Strip *s, int height, bool bf16) {
+INLINE void blend(Strip *s, int height) {
     const float *x = (float *)s->x.data;
     for (long column = 0; column < s->w.columns; column += WIDTH * LANES) {
         Matrix w = part(s->w, 0, s->w.rows, column, s->w.columns - column);
-        w.bf16 = bf16, w.index = 0;
+        w.index = 0;
         float *out = (float *)s->out.data + column;
         vec sums[HEIGHT * WIDTH];
         UNROLLED for (int i = 0; i < height * WIDTH; i++) sums[i] = *at(out + i / WIDTH * LARGEST_HEAD + i % WIDTH * LANES);
@@ -91,19 +110,13 @@ INLINE void blend(Strip *s, int height, bool bf16) {
     }
 }
 
-// A function for each format and height, so that the sums stay in registers.
+// A function for each height, so that the sums stay in registers.
 typedef void Kernel(Strip *);
-#define ONE(kernel, height, bf16) \
-    static void kernel##height##bf16(Strip *s) { if (height <= HEIGHT) kernel(s, min(height, HEIGHT), bf16); }
-#define SIX(make, kernel, bf16) \
-    make(kernel, 1, bf16) make(kernel, 2, bf16) make(kernel, 3, bf16) \
-    make(kernel, 4, bf16) make(kernel, 5, bf16) make(kernel, 6, bf16)
-#define NAME(kernel, height, bf16) kernel##height##bf16,
-#define KERNELS(kernel) \
-    SIX(ONE, kernel, 0) SIX(ONE, kernel, 1) \
-    static Kernel *const kernel##_of[2][6] = {{SIX(NAME, kernel, 0)}, {SIX(NAME, kernel, 1)}};
-KERNELS(dots)
-KERNELS(blend)
+#define OF_HEIGHT(kernel, height) static void kernel##height(Strip *s) { if (height <= HEIGHT) kernel(s, min(height, HEIGHT)); }
+OF_HEIGHT(dots, 1) OF_HEIGHT(dots, 2) OF_HEIGHT(dots, 3) OF_HEIGHT(dots, 4) OF_HEIGHT(dots, 5) OF_HEIGHT(dots, 6)
+OF_HEIGHT(blend, 1) OF_HEIGHT(blend, 2) OF_HEIGHT(blend, 3) OF_HEIGHT(blend, 4)
+static Kernel *const dots_of[] = {dots1, dots2, dots3, dots4, dots5, dots6};
+static Kernel *const blend_of[] = {blend1, blend2, blend3, blend4};
 
 // out = (out, if `add`) + bias + scale * (x w' + narrow up'). x and narrow are fp32; bias and up may be left out.
 void thin_product(Matrix out, Matrix x, Matrix w, Matrix bias, Matrix narrow, Matrix up, float scale, long add) {
@@ -128,7 +141,7 @@ void thin_product(Matrix out, Matrix x, Matrix w, Matrix bias, Matrix narrow, Ma
                     s.w = part(w, column, columns, k, s.x.columns);
                     s.up = up.data && !k ? part(up, column, columns, 0, up.columns) : (Matrix){0};
                     if (s.up.data) s.narrow = part(narrow, top + row, count, 0, up.columns);
-                    dots_of[w.bf16][count - 1](&s);
+                    dots_of[count - 1](&s);
                 }
             Matrix target = part(out, top, rows, column, columns);
             for (long r = 0; r < rows; r++)
@@ -153,9 +166,10 @@ static void attend_range(Softmax *m, long heads, Matrix keys, Matrix values, lon
         long count = min(KEYS, end - start);
         Matrix scores = floats(m->scores, heads, count, KEYS);
         memset(m->scores, 0, heads * KEYS * sizeof(float));
-        Strip s = {scores, floats(m->queries, heads, keys.columns, LARGEST_HEAD), part(keys, start, count, 0, keys.columns)};
+        Strip s = {.out = scores, .x = floats(m->queries, heads, keys.columns, LARGEST_HEAD)};
+        s.w = part(keys, start, count, 0, keys.columns);
         s.ahead = address(values, start, 0), s.pace = WIDTH * LANES * element_size(values);
-        dots_of[keys.bf16][heads - 1](&s);
+        dots_of[heads - 1](&s);
         for (long h = 0; h < heads; h++) {
             vec most = splat(m->most[h]), total = {0};
             EACH_VECTOR(c, scores) {
@@ -169,7 +183,7 @@ static void attend_range(Softmax *m, long heads, Matrix keys, Matrix values, lon
             m->most[h] = peak, m->total[h] = m->total[h] * shrink + sum_lanes(total);
         }
         s.out.data = (char *)m->sums, s.x = scores, s.w = part(values, start, count, 0, values.columns);
-        blend_of[values.bf16][heads - 1](&s);
+        blend_of[heads - 1](&s);
     }
 }
 
@@ -191,8 +205,8 @@ void decode_attention(Matrix out, Matrix query, Matrix key, Matrix value, Matrix
         long first = max(window ? max(p.position - window + 1, 0) : 0, chunk ? p.position / chunk * chunk : 0);
         copy_head(keys, own + p.position, key, row, head);
         copy_head(values, own + p.position, value, row, head);
-        for (long top = head * group; top < (head + 1) * group; top += HEIGHT) {
-            long heads = min(HEIGHT, (head + 1) * group - top);
+        for (long top = head * group; top < (head + 1) * group; top += HEADS) {
+            long heads = min(HEADS, (head + 1) * group - top);
             Softmax m;
             for (long h = 0; h < heads; h++) {
                 Matrix source = part(query, row, 1, (top + h) * keys.columns, keys.columns);

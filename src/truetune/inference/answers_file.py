@@ -1,0 +1,101 @@
+"""The lines of `truetune generate`, in a file that the same command goes on with."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from truetune import files
+from truetune.data.prompts import PromptRow
+from truetune.data.schemas.rows import Chat, Tokens
+from truetune.errors import InputError, RunError, check_version
+
+FORMAT_VERSION = 1
+Line = dict[str, Any]
+
+
+def line_of(row: PromptRow, answer: Line) -> Line:
+    """With the prompt in columns that training reads, and none that it would take for another shape."""
+    question, asked = row.question, dict[str, Any]()
+    if isinstance(question, Tokens):
+        mask = [0] * len(row.ids) + [1] * len(answer["completion_ids"])
+        asked = {"input_ids": row.ids + answer["completion_ids"], "completion_mask": mask}
+    else:
+        asked["prompt" if isinstance(row.prompt, str) else "messages"] = row.prompt
+    if isinstance(question, Chat):
+        around = {"tools": question.tools, "chat_template_kwargs": json.loads(question.variables or "{}")}
+        asked |= {name: value for name, value in around.items() if value}
+    return {"row": row.number} | asked | answer | ({} if row.reference is None else {"reference": row.reference})
+
+
+class AnswersFile:
+    """A hidden record beside it says what its lines were made from."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser()
+        self._record = self.path.parent / f".{self.path.name}.generate.json"
+
+    def record(self) -> dict[str, Any]:
+        """Empty unless `generate` has written lines here."""
+        if not (self.path.is_file() and self.path.stat().st_size and self._record.is_file()):
+            return {}
+        try:
+            record = dict(json.loads(self._record.read_bytes()))
+        except (ValueError, TypeError):
+            return {}
+        check_version(str(self._record), record.get("version"), FORMAT_VERSION)
+        return record
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        name = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:20]
+        try:
+            lock = FileLock(files.cache_dir() / "locks" / name).acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another truetune generate is writing {self.path}.") from None
+        with lock:
+            yield
+
+    def start(self, record: dict[str, Any], rows: list[int]) -> list[Line]:
+        """The whole lines that it holds already. `rows` has the row of each line that it is to hold."""
+        if self.path.exists() and not self.path.is_file():
+            raise InputError(f"output_file: {self.path} is not a file.")
+        try:
+            if self.path.exists() and self.path.stat().st_size:
+                return self._resume(record, rows)
+            files.write_text(self._record, json.dumps({"version": FORMAT_VERSION} | record))
+            self.path.touch()
+        except OSError as error:
+            raise InputError(f"output_file: cannot write {self.path}: {error.strerror}.") from None
+        return []
+
+    def append(self, lines: list[Line]) -> None:
+        try:
+            with self.path.open("a", encoding="utf-8", newline="\n") as file:
+                file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        except OSError as error:
+            raise RunError(f"Could not write to {self.path}: {error.strerror}. The same command resumes.") from None
+
+    def _resume(self, record: dict[str, Any], rows: list[int]) -> list[Line]:
+        advice = "It is left as it is. Remove it, or choose another output_file."
+        if not (earlier := self.record()):
+            raise InputError(f"{self.path} exists, and truetune generate did not write it. {advice}")
+        if changed := [name for name in record if record[name] != earlier.get(name)]:
+            raise InputError(f"{self.path} was written with other values of: {', '.join(changed)}. {advice}")
+        content = self.path.read_bytes()
+        whole = content[: content.rfind(b"\n") + 1]
+        try:
+            lines = [json.loads(text) for text in whole.splitlines()]
+            intact = [line["row"] for line in lines] == rows[: len(lines)]
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise InputError(f"{self.path} has been changed since it was written. {advice}")
+        if len(whole) < len(content):
+            os.truncate(self.path, len(whole))
+        return lines

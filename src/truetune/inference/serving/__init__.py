@@ -1,0 +1,1 @@
+"""The sampler behind OpenAI's HTTP API."""

@@ -1,0 +1,185 @@
+"""`truetune serve` on loopback, asked by OpenAI's own client."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+import torch
+
+from tests.helpers.datakit import TRL_TEMPLATES, user
+from truetune.cli.main import main
+from truetune.inference import sampler
+from truetune.inference.chat import Chat
+from truetune.inference.serving.server import Server, listen
+
+WEIGH = {"name": "weigh", "description": "Weighs", "parameters": {"type": "object", "properties": {}}}
+TOOLS, ASK = [{"type": "function", "function": WEIGH}], {"model": "tiny", "messages": [user("red cat")]}
+
+
+@contextmanager
+def serving(chat, key=None):
+    server = Server(chat, "tiny", key, 400, None)
+    with listen("127.0.0.1", 0, key) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        thread = threading.Thread(target=server.run, args=(listener,))
+        thread.start()
+        try:
+            options = {"max_retries": 0, "timeout": 60, "http_client": openai.DefaultHttpxClient(trust_env=False)}
+            with openai.OpenAI(base_url=address, api_key=key or "none", **options) as client:
+                yield client
+        finally:
+            server.http.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def chat(tiny_llama):
+    chat = Chat(tiny_llama)
+    chat.tokenizer.chat_template = (TRL_TEMPLATES / "qwen3.jinja").read_text()
+    chat.context_length = chat.model.config.max_position_embeddings = 4096
+    return chat
+
+
+@pytest.fixture(scope="module")
+def client(chat):
+    with serving(chat) as client:
+        yield client
+
+
+@pytest.fixture
+def script(chat, monkeypatch):
+    """Has the model write a given text and stop, or with None go on for ever. Gives the prompts of each step."""
+
+    def write(text, pause=0.0):
+        ids, steps = text and [*chat.tokenizer.encode(text), 2], []
+
+        def draw(logits, rollouts):
+            steps.append([rollout.prompt.ids for rollout in rollouts])
+            time.sleep(pause)
+            return [(ids[len(rollout.completion.ids)] if ids else 70, -1.0) for rollout in rollouts]
+
+        monkeypatch.setattr(sampler, "draw", draw)
+        return steps
+
+    return write
+
+
+def streamed(client, **request):
+    with client.chat.completions.stream(**ASK | request) as stream:
+        return stream.until_done().current_completion_snapshot
+
+
+def test_greedy_answers_are_those_of_generate(client, chat):
+    ids = chat.tokenizer.apply_chat_template(ASK["messages"], add_generation_prompt=True, return_dict=False)
+    expected = chat.model.generate(torch.tensor([ids]), max_new_tokens=7, pad_token_id=0)[0, len(ids) :]
+    text = chat.tokenizer.decode(expected)
+    whole = client.chat.completions.create(**ASK, temperature=0, max_completion_tokens=7, logprobs=True)
+    for answer in (whole, streamed(client, temperature=0, max_tokens=7, stream_options={"include_usage": True})):
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (text, "length")
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(ids), 7)
+    first = chat.model(torch.tensor([ids])).logits[0, -1].log_softmax(0).max().item()
+    assert whole.choices[0].logprobs.content[0].logprob == pytest.approx(first, abs=1e-4)
+    request = {"model": "tiny", "temperature": 0, "max_tokens": 7}
+    both = client.completions.create(prompt=["the", chat.tokenizer.decode(ids)], n=2, **request)
+    assert [choice.text == text for choice in both.choices] == [False, False, True, True]
+    assert "".join(c.choices[0].text for c in client.completions.create(prompt=ids, stream=True, **request)) == text
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+
+
+def test_a_seeded_answer_is_the_same_in_any_company(client):
+    def ask(seed):
+        answer = client.chat.completions.create(**ASK, seed=seed, n=2, max_tokens=12, temperature=1 + seed / 9)
+        return tuple(choice.message.content for choice in answer.choices)
+
+    alone = [ask(seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, range(4))) == alone and len({text for pair in alone for text in pair}) == 8
+
+
+def test_requests_share_steps_and_a_closed_one_leaves(client, script):
+    steps = script(None, 0.01)
+    with client.chat.completions.create(**ASK, stream=True, max_tokens=4000) as endless:
+        next(endless)
+        client.completions.create(model="tiny", prompt=[5], max_tokens=3)
+    assert any(len(step) == 2 for step in steps)
+    with pytest.raises(openai.APITimeoutError):
+        client.with_options(timeout=0.3).completions.create(model="tiny", prompt=[6], max_tokens=4000)
+    for _ in range(50):
+        steps.clear()
+        client.completions.create(model="tiny", prompt=[7], max_tokens=3)
+        if steps == [[[7]]] * 3:
+            return
+    pytest.fail("a request that was closed still runs")
+
+
+def test_a_tool_call_and_its_result(client, chat, script):
+    call = '<tool_call>\n{"name": "weigh", "arguments": {"thing": "café"}}\n</tool_call>'
+    script(f"<think>\nHm <b>\n</think>\n\nI will <see>.\n{call}\n{call}")
+    for answer in (streamed(client, tools=TOOLS), client.chat.completions.create(**ASK, tools=TOOLS)):
+        (choice,) = answer.choices
+        assert (choice.message.reasoning_content, choice.message.content) == ("Hm <b>", "I will <see>.")
+        calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+        assert (calls, choice.finish_reason) == ([("weigh", {"thing": "café"})] * 2, "tool_calls")
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "3 g"} for call in choice.message.tool_calls]
+    steps = script("It is <tool_call> 3")
+    answer = client.chat.completions.create(model="tiny", messages=[user("a"), choice.message, *results], tools=TOOLS)
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("It is <tool_call> 3", "stop")
+    assert call in (shown := chat.tokenizer.decode(steps[0][0])) and shown.count("3 g") == 2
+
+
+def test_a_stop_string_is_never_sent(client, script):
+    script("the red ENE cat END dog")
+    for answer in (streamed(client, stop=["END", "dog"]), client.chat.completions.create(**ASK, stop="END")):
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("the red ENE cat ", "stop")
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "role"),
+        ({"messages": [user("stone " * 5000)]}, "context is 4,096"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+    ],
+)
+def test_bad_requests(client, change, said):
+    with pytest.raises(openai.BadRequestError, match=said):
+        client.chat.completions.create(**ASK | change)
+
+
+def test_the_server_outlives_a_fault_of_the_model(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sampler, "draw", lambda *_: 1 / 0)
+        for ask in (lambda: streamed(client), lambda: client.chat.completions.create(**ASK)):
+            with pytest.raises(openai.APIError, match="could not answer"):
+                ask()
+    assert client.chat.completions.create(**ASK, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_who_is_served(client, chat, tiny_llama, capsys, monkeypatch):
+    for headers in ({"Origin": "http://page.invalid"}, {"Host": "page.invalid"}):
+        with pytest.raises(openai.PermissionDeniedError):
+            client.models.list(extra_headers=headers)
+    with serving(chat, "a long secret") as keyed:
+        assert keyed.models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            keyed.with_options(api_key="another").chat.completions.create(**ASK)
+    monkeypatch.delenv("TRUETUNE_API_KEY", raising=False)
+    assert main(["serve", tiny_llama, "--port", str(client.base_url.port)]) == 2
+    monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("it listened"))
+    assert main(["serve", tiny_llama, "--host", "0.0.0.0"]) == 2
+    said = capsys.readouterr().err
+    assert "another --port" in said and "TRUETUNE_API_KEY" in said
+
+
+def test_the_command_says_where_it_serves(tiny_gpt2, capsys, monkeypatch):
+    monkeypatch.setattr("uvicorn.Server.run", lambda _, sockets: print(sockets[0].getsockname()[1]))
+    assert main(["serve", tiny_gpt2, "--port", "0", "--served_model_name", "mine"]) == 0
+    address, port = capsys.readouterr().out.splitlines()
+    assert address == f"Serving mine at http://127.0.0.1:{port}/v1"
