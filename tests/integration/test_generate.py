@@ -28,7 +28,8 @@ def greedy(folder, ids):
     return output[0, ids.shape[1] :].tolist()
 
 
-def test_the_command_answers_as_transformers_does_in_lines_that_train(model, tmp_path, capsys):
+def test_the_command_answers_as_transformers_does_in_lines_that_train(tmp_path, capsys):
+    model = save_model(tmp_path / "model", tie_word_embeddings=False)
     data, output = write_jsonl(tmp_path / "rows.jsonl", ROWS), tmp_path / "new" / "answers.jsonl"
     assert main(["generate", "--model", model, "--data", data, f"output_file={output}", "max_completion_length=6"]) == 0
     said, tokenizer, lines = capsys.readouterr(), AutoTokenizer.from_pretrained(model), read_jsonl(output)

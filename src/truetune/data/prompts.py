@@ -102,15 +102,9 @@ class PromptReader:
             PromptFinder(config.columns, None, config.prompt_format, config.system_prompt),
             map(json.loads, json_lines(prompts)),
         )
+        bare = PromptFinder()  # `columns` is for rows
         places = (
-            (
-                f"Prompt {number}",
-                *(
-                    (finder, value)
-                    if isinstance(value, dict)
-                    else (PromptFinder(system_prompt=config.system_prompt), self._as_row(value))
-                ),
-            )
+            (f"Prompt {number}", finder if isinstance(value, dict) else bare, self._as_row(value))
             for number, value in enumerate(values, 1)
         )
         return self._rows(places, skip=False)
@@ -144,6 +138,8 @@ class PromptReader:
         return (ids if ids[: len(opening)] == opening else opening + ids) or starts[:1]
 
     def _as_row(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, dict):
+            return value
         if isinstance(value, list):
             return {"input_ids" if value and isinstance(value[0], int) else "messages": value}
         return {"text" if self._config.objective == "pretrain" else "prompt": value}

@@ -91,7 +91,9 @@ def _exponentials(rollouts: Sequence[Rollout], count: int) -> np.ndarray:
     """`[rows, count]` draws of SplitMix64, whose counter is the token's position and the column."""
     seeds = np.array([rollout.seed for rollout in rollouts], np.uint64)[:, None]
     positions = np.array([rollout.length for rollout in rollouts], np.uint64)[:, None]
-    bits = seeds + ((positions << np.uint64(24)) + np.arange(count, dtype=np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+    bits: Any = seeds + ((positions << np.uint64(24)) + np.arange(count, dtype=np.uint64)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return -np.log(((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52).astype(np.float32)

@@ -86,7 +86,7 @@ class FlashDecoding:
         # The heads that share a key go as the queries of one sequence.
         queries = query[0].unflatten(0, (key_heads, group)).permute(2, 1, 0, 3).reshape(-1, key_heads, size)
         tensors = queries.contiguous(), cache.keys[layer].transpose(0, 1), cache.values[layer].transpose(0, 1)
-        options = {"scale": call.scale, "return_aux": self._with_log_sums}
+        options: dict[str, Any] = {"scale": call.scale, "return_aux": self._with_log_sums}
         (of_prompt, prompt_sums), (own, own_sums) = (
             self._kernel(*tensors, starts, first, max(group, 2), rows.width, seqused_k=used, **options)
             for first, used in ranges
