@@ -102,7 +102,7 @@ class PromptReader:
             PromptFinder(config.columns, None, config.prompt_format, config.system_prompt),
             map(json.loads, json_lines(prompts)),
         )
-        bare = PromptFinder()  # `columns` is for rows
+        bare = PromptFinder(system_prompt=config.system_prompt)  # `columns` and `prompt_format` are for rows
         places = (
             (f"Prompt {number}", finder if isinstance(value, dict) else bare, self._as_row(value))
             for number, value in enumerate(values, 1)

@@ -75,3 +75,8 @@ def test_columns_name_the_prompt_and_its_answer(tokenizer):
     settings = settings_for([{"q": "red", "a": 3.5, "prompt": "x"}], columns={"prompt": "q", "completion": "a"})
     (row,) = PromptReader(settings, tokenizer).read(settings.data)
     assert (row.prompt, row.reference) == ("red", "3.5")
+
+
+def test_system_prompt_reaches_prompts_that_are_not_rows(tokenizer):
+    rows = PromptReader(Settings(system_prompt="be quick"), tokenizer).read_given(["red", ASK, {"prompt": "red"}])
+    assert [row.ids for row in rows] == [shown(tokenizer, CHAT[:2])] * 3
