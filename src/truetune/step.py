@@ -21,6 +21,7 @@ class StepBatch:
     ranks: Sequence[int] | None = None  # the data rank that computes each example; by default, they are balanced
     labels: Sequence[int] | None = None  # what a loss gets as `example`; by default, each one's row
     metrics: dict[str, float] = field(default_factory=dict)  # for the step's line, from its source
+    last: bool = False  # its source has no more, though the plan may have
     attached: dict[str, Any] = field(default_factory=dict)  # what an objective prepared for its head
 
     @classmethod

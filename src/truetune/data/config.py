@@ -18,6 +18,9 @@ class DataConfig:
     objective: str = ""  # empty until the rows have chosen it
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_length: int = 2048
+    max_samples: int = 0
+    streaming: bool
+    stream_buffer: int
     too_long: str
     train_on: str
     bad_rows: str
@@ -28,7 +31,7 @@ class DataConfig:
 
     @classmethod
     def of(cls, settings: Settings, **given: Any) -> "DataConfig":
-        return resolve(cls, settings, **given)
+        return resolve(cls, settings, streaming=settings.streaming and settings.trains, **given)
 
     @property
     def shuffle_seed(self) -> int | None:

@@ -89,6 +89,13 @@ class StepPlan:
         return [self.examples(step) for step in range(1, last + 1)]
 
 
+class StreamPlan(StepPlan):
+    """Only the number of steps is known beforehand. `size` is that of the stream's first rows."""
+
+    def ends_epoch(self, step: int) -> bool:
+        return False
+
+
 @dataclass(frozen=True, kw_only=True)
 class TokenStepPlan(StepPlan):
     """Each step takes examples for as long as they fit in `tokens`. `batch_size` is only their mean number."""

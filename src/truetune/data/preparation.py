@@ -7,13 +7,14 @@ from typing import Any
 
 from truetune import console
 from truetune.data import findings
-from truetune.data.blend import blended, interleaved
+from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files
 from truetune.data.run_data import RunData
 from truetune.data.selection import Selection, select, summarize
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.opening import with_defaults
+from truetune.data.stream import Stream
 from truetune.data.tokenized_sources import Loaded, load
 from truetune.errors import InputError
 from truetune.settings import Settings, Source
@@ -30,7 +31,7 @@ def with_files(settings: Settings) -> Settings:
         if source.rows is None:
             return source
         file = with_file(with_defaults(source, DataConfig.of(settings), evaluation), evaluation)
-        return replace(source, path=file.path, rows=None)
+        return replace(source, path=file.path, rows=file.rows)
 
     data = tuple(named(source, False) for source in settings.data)
     return replace(settings, data=data, eval_data=tuple(named(source, True) for source in settings.eval_data))
@@ -52,9 +53,11 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
     train, held_out = divide(loaded)
     for finding in [*(line for part in parts for line in findings.losses(part)), *findings.overlap(train, held_out)]:
         console.notice(finding)
-    return RunData(
+    data = RunData(
         objective=loaded.objective,
-        train=blended(train, [part.source for part in loaded.train], loaded.config.shuffle_seed),
+        train=chained(train)
+        if loaded.config.streaming
+        else blended(train, [part.source for part in loaded.train], loaded.config.shuffle_seed),
         summary=summarize(train),
         fingerprint=_fingerprint(train, held_out, loaded.config),
         columns_fingerprint=hashlib.sha256(
@@ -68,6 +71,15 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         sample_prompts=_sample_prompts((held_out or train)[0]),
         template_date=loaded.template_date,
     )
+    return _streamed(data, loaded) if loaded.config.streaming else data
+
+
+def _streamed(first: RunData, loaded: Loaded) -> RunData:
+    """`first` holds the first chunk of each source. A later example may be as long as any can."""
+    longest, summary = loaded.config.max_length, first.summary
+    largest = max(summary.largest, longest * (1 + any(part.kind == "preference pairs" for part in loaded.train)))
+    summary = replace(summary, longest=longest, largest=largest)
+    return replace(first, summary=summary, stream=Stream(loaded.train, loaded.config))
 
 
 def uses_token_files(sources: Sequence[Source]) -> bool:

@@ -1,10 +1,13 @@
 """What preparing the data gives a run."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.settings.groups.objective import ObjectiveName
 from truetune.tree import Examples
+
+if TYPE_CHECKING:
+    from truetune.data.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class DataSummary:
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
     typed_special: int = 0  # rows in which a message spells out a special token
     held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
+    streamed: bool = False  # the counts are of a stream's first rows
     images: int = 0
 
     def lines(self) -> list[tuple[str, str]]:
@@ -34,6 +38,9 @@ class DataSummary:
         tokens = f"{self.tokens:,} in {self.examples:,} examples, {self.trained_tokens:,} trained"
         lines = [("shape", self.shape), ("rows", rows), ("tokens", f"{tokens}, longest {self.longest:,}")]
         lines += [("images", f"{self.images:,}")] if self.images else []
+        if self.streamed:
+            lines[2] = ("tokens", tokens)
+            lines.insert(1, ("stream", "these counts are of its first rows; the rest is read as the run goes"))
         if count := self.typed_special:
             lines.append(
                 ("special tokens", f"typed inside a message in {count:,} row{'s' * (count > 1)}, and kept as text")
@@ -49,6 +56,7 @@ class RunData:
     fingerprint: str  # changes with the examples, and not with where their files lie
     columns_fingerprint: str = ""  # of the per-token columns, which only a custom loss reads
     eval: Examples | None = None
+    stream: "Stream | None" = None  # if the data is streamed; `train` and `summary` are then of its first rows
     test: Examples | None = None
     named_eval: dict[str, Examples] = field(default_factory=dict)  # the parts of `eval`, if any has a name; "" has none
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn

@@ -96,5 +96,6 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
         truncated=sum(int(s.part.store.column("truncated").sum()) for s in selections),
         dropped=dict(dropped),
         typed_special=sum(int(s.part.store.column("typed_special").sum()) for s in selections),
+        streamed=selections[0].part.reader is not None,
         held_out=sum(len(s.examples) - len(s) for s in selections),
     )

@@ -11,6 +11,7 @@ import yaml
 
 from truetune import console
 from truetune.data.blend import weights_of
+from truetune.data.cache.chunks import ChunkReader
 from truetune.data.cache.lookup import cached_store, tokenizer_digest
 from truetune.data.cache.token_store import TokenStore
 from truetune.data.cache.tokenizing import TokenizeTask
@@ -39,6 +40,7 @@ class Part:
     source: Source
     kind: Kind
     store: TokenStore
+    reader: ChunkReader | None = None  # of a streamed source, whose `store` is its first chunk
 
     @property
     def name(self) -> str:
@@ -131,6 +133,10 @@ def _parts(
             renderer = Renderer(shared.encoder, shared.template, replace(shared.options, whole_text=whole_text))
         finder = finder_for(opened.source, config.objective)
         job = TokenizeTask(opened.files, finder, kind, renderer, config.bad_rows == "skip")
+        if opened.source.streams:
+            reader = ChunkReader(job, config.stream_buffer, config.shuffle_seed)
+            yield Part(opened.source, kind, reader.first.store, reader)
+            continue
         store = cached_store(job, Path(name).name, [*choices, finder.choices])
         yield Part(opened.source, kind, store)
 

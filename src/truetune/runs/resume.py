@@ -16,7 +16,7 @@ from truetune.settings.resolved import resolve
 from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
-_BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer")
+_BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer", "bad_rows")
 _LENGTH = ("num_train_epochs", "max_steps", "warmup_steps", "eval_steps")  # the last two may be shares of it
 _LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
 

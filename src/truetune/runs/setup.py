@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from truetune import console
-from truetune.data.order import StepPlan, TokenStepPlan, example_sizes
+from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
@@ -127,6 +127,11 @@ def _step_plan(settings: Settings, data: RunData) -> StepPlan:
     shared |= {"epochs": settings.num_train_epochs, "max_steps": settings.max_steps}
     shared["endless"] = getattr(data.train, "endless", False)
     summary, tokens = data.summary, settings.batch_tokens
+    if data.stream:
+        if not settings.max_steps:
+            raise InputError("A stream has no known length, and the schedule needs one. Set max_steps.")
+        typical = tokens and max(round(tokens * summary.examples / summary.tokens), 1)
+        return StreamPlan(batch_size=typical or int(settings.batch_size or 1), **shared)
     if not tokens:
         return StepPlan(batch_size=int(settings.batch_size or 1), repeats=settings.num_iterations, **shared)
     if tokens < summary.largest:

@@ -76,8 +76,6 @@ def _in_tokens(values: dict[str, Any], translation: Translation) -> dict[str, An
     """Other trainers' packing fills each sequence with rows, so their batch size is a number of tokens."""
     if values.get("batch_size") or values.get("batch_tokens"):
         return values
-    if "batch_tokens" not in FIELDS:
-        raise InputError("Packing as other trainers do it needs batch_tokens, which truetune lacks.")
     sequences = values.pop("per_device_train_batch_size") * (values.pop("gradient_accumulation_steps", None) or 1)
     tokens = sequences * values["max_length"]
     translation.notes.append(f"With packing, a step is {sequences} x {values['max_length']:,} tokens on each device.")
@@ -93,7 +91,7 @@ def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Ma
         console.notice(f"Ignored, as truetune needs none of them for the same result: {', '.join(ignored)}.")
     for note in dict.fromkeys([*below.notes, *on_top.notes]):
         console.notice(note)
-    if asked.get("packing") and not getattr(settings, "batch_tokens", None):
+    if asked.get("packing") and not settings.batch_tokens:
         console.notice(
             "packing only saves compute here: a step still holds batch_size rows. Other trainers' packing fills each "
             "sequence with rows. For steps of that size, set batch_tokens to the batch size times max_length."

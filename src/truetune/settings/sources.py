@@ -24,13 +24,16 @@ class Source:
     prompt_format: str | list[str] | None = None
     system_prompt: str | None = None
     name: str | None = None  # of an evaluation set that gets metrics of its own
+    max_samples: int | None = None
+    part: str = field(default="", repr=False)  # these two are filled in when it is opened: the slice of `split`,
+    streams: bool = field(default=False, repr=False)  # and whether it is read as the run goes
 
     def to_plain(self) -> str | dict[str, Any]:
         given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
         return given if len(given) > 1 else self.path
 
 
-_KEYS = [entry.name for entry in fields(Source) if entry.name != "rows"]
+_KEYS = [entry.name for entry in fields(Source) if entry.repr]
 
 
 def parse_sources(name: str, value: Any) -> tuple[Source, ...]:
@@ -70,6 +73,10 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
         if not _is_number(weight) or not 0 < float(weight) < math.inf:
             raise InputError(f"{name}: the weight of {entry['path']!r:.80} must be above 0, not {weight!r}.")
         entry["weight"] = float(weight)
+    if (limit := entry.get("max_samples")) is not None:
+        if not str(limit).isdecimal() or not int(limit):
+            raise InputError(f"{name}: max_samples must be a whole number above 0, not {limit!r:.40}.")
+        entry["max_samples"] = int(limit)
     if not isinstance(entry.get("columns") or {}, dict):
         raise InputError(f"{name}: `columns` must be a mapping, as in {{prompt: q, completion: a}}.")
     for key in ("prompt_format", "system_prompt"):

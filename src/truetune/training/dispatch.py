@@ -1,5 +1,6 @@
 """Where a run takes place: in this process, or in workers that it starts."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.launch.launcher import Relay, launch
 from truetune.distributed.rules import check_layout, check_machine, process_count
 from truetune.distributed.world import World
-from truetune.errors import Interrupted, TruetuneError
+from truetune.errors import InputError, Interrupted, TruetuneError
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
 from truetune.settings import Settings
@@ -52,6 +53,11 @@ def run_generation(settings: Settings) -> list[dict[str, Any]]:
 
 def _launch(function: str, settings: Settings, hooks: Hooks, count: int) -> Any:
     """Workers get a copy of the loss. Callbacks stay in this process, where their effects are wanted."""
+    if any(isinstance(source.rows, Iterator) for source in settings.data):
+        raise InputError(
+            f"A generator cannot be copied to {count} workers. Pass an object whose __iter__ starts the rows anew, "
+            "such as datasets.IterableDataset.from_generator(FUNCTION), or set nproc 1."
+        )
     if hooks.model is not None:
         console.notice("The workers load copies of the model, so the object that was passed stays as it is.")
     with Relay(partial(asks_to_stop, hooks.callbacks)) as relay:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from truetune import console
-from truetune.errors import Interrupted
+from truetune.errors import InputError, Interrupted
 from truetune.inference.samples import encode_prompts, write_samples
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints
@@ -20,6 +20,7 @@ from truetune.settings.resolved import resolve
 from truetune.step import StepBatch
 from truetune.training.hooks import Callback, asks_to_stop
 from truetune.training.run import Run
+from truetune.training.sources import BadStream
 
 Value = TypeVar("Value")
 _SECONDS_BETWEEN_SAVES = 600
@@ -51,11 +52,13 @@ class Loop:
                 number = self.progress.step + 1
                 metrics = self.trainer.train_step(step, objective, self.learning_rate(number))
                 self.progress.step = number
-                line = {"step": number, **metrics, **step.metrics, "epoch": self.plan.epoch(number)}
+                line = {"step": number, **metrics, "epoch": self.plan.epoch(number), **step.metrics}
                 recent.append(line | {"seconds": time.perf_counter() - began})
                 self._log(recent[-1])
                 advance(1, _describe(recent, total))
-                self._between_steps()
+                if step.last and number < total:
+                    console.notice(f"The stream ended after step {number:,} of {total:,}, before the schedule did.")
+                self._between_steps(step.last)
                 if self.stopped_by_callback:
                     console.notice(f"A callback stopped the run after step {number:,}.")
                     break
@@ -99,14 +102,19 @@ class Loop:
             return step
 
         ahead = self.world.device.type == "cuda" and self.run.source.prefetches
-        for step in _prefetched(fetch, numbers, self.world.device) if ahead else map(fetch, numbers):
-            if step is None:
-                return
-            yield step
+        try:
+            for step in _prefetched(fetch, numbers, self.world.device) if ahead else map(fetch, numbers):
+                if step is None:
+                    return
+                yield step
+        except BadStream as fault:
+            if self.world.any(self.progress.step not in (0, *self.folder.checkpoint_steps())):
+                self._save(self.progress.best_step)
+            raise InputError(f"{fault} The steps so far are saved, and the run can resume.") from None
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, ran_out: bool) -> None:
         settings, step = self.settings, self.progress.step
-        last = step == self.plan.total_steps or self.stopped_by_callback
+        last = step == self.plan.total_steps or ran_out or self.stopped_by_callback
         best_before = self.progress.best_step
         evaluation_due = step % settings.eval_steps == 0 if settings.eval_steps else self.plan.ends_epoch(step)
         if self.run.evaluates and (evaluation_due or last):

@@ -17,7 +17,7 @@ from truetune.training.own_answers import OwnAnswers
 from truetune.training.reference import Reference
 from truetune.training.rollouts.evaluation import evaluate_rewards
 from truetune.training.rollouts.wiring import episode_runner, rollout_steps
-from truetune.training.sources import DatasetSteps
+from truetune.training.sources import DatasetSteps, training_steps
 from truetune.training.teacher import TeacherValues
 from truetune.training.trainer import Trainer
 
@@ -35,7 +35,7 @@ class Run:
             for name, examples in held_out.items()
             if examples
         }
-        dataset, reference = DatasetSteps("train", data.train, plan), Reference(setup, world)
+        dataset, reference = training_steps(setup, world.is_main), Reference(setup, world)
         if setup.objective.compares:
             steps = dataset.distinct_steps()
             # Before its first update a model is its own reference, so a step that comes only then needs no pass.

@@ -1,11 +1,21 @@
-"""A data set as a source of steps."""
+"""A data set, or a stream, as a source of steps."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.data.order import StepPlan
+from truetune.data.stream import Example, Stream
+from truetune.errors import InputError
+from truetune.runs.folder import SKIPPED, RunFolder
+from truetune.runs.setup import RunSetup
 from truetune.step import StepBatch
 from truetune.tree import Examples
+
+
+class BadStream(InputError):
+    """Every rank meets this fault at the same step, so a checkpoint can still be saved."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +39,66 @@ class DatasetSteps:
 
     def restore(self, done: int, state: dict[str, Any]) -> None:
         """There is nothing to restore."""
+
+
+class StreamSteps:
+    """Every rank reads the whole stream, and so makes the same steps."""
+
+    prefetches = True
+
+    def __init__(self, stream: Stream, examples: int, tokens: int, skipped: Callable[[dict[str, Any]], None]) -> None:
+        """A step has up to `tokens` tokens, or if that is 0, `examples` examples. `skipped` gets malformed rows."""
+        self._stream, self._examples, self._tokens, self._skipped = stream, examples, tokens, skipped
+        self._states = {0: stream.state()}
+        self._fault: InputError | None = None
+
+    def step(self, number: int) -> StepBatch | None:
+        taken: list[Example] = []
+        room, metrics = self._tokens or self._examples, {}
+        while example := self._peek():
+            if (room := room - (example.tree.size if self._tokens else 1)) < 0 and taken:
+                break
+            self._stream.take()
+            taken.append(example)
+            metrics = self._stream.metrics()
+            if room <= 0:
+                break
+        self._states = {done: self._states[done] for done in self._states if done >= number - 2}
+        self._states[number], last = self._stream.state(), False
+        with suppress(BadStream):  # it is the next step's
+            last = self._peek() is None
+        for row in self._stream.newly_skipped():
+            self._skipped(row)
+        trees, origins = [example.tree for example in taken], [example.origin for example in taken]
+        return StepBatch.of(trees, origins, metrics=metrics, last=last) if taken else None
+
+    def _peek(self) -> Example | None:
+        if self._fault is None:
+            try:
+                return self._stream.peek()
+            except InputError as error:
+                self._fault = error
+        raise BadStream(str(self._fault))
+
+    def distinct_steps(self) -> list[StepBatch]:
+        """None is known beforehand."""
+        return []
+
+    def state(self, done: int) -> dict[str, Any]:
+        return self._states[done]
+
+    def restore(self, done: int, state: dict[str, Any]) -> None:
+        self._stream.restore(state)
+        self._states = {done: state}
+
+
+def training_steps(setup: RunSetup, writes: bool) -> DatasetSteps | StreamSteps:
+    if setup.data.stream is None:
+        return DatasetSteps("train", setup.data.train, setup.plan)
+    folder = RunFolder(str(setup.settings.output_dir))
+
+    def skipped(row: dict[str, Any]) -> None:
+        if writes:
+            folder.append(SKIPPED, row)
+
+    return StreamSteps(setup.data.stream, setup.plan.batch_size, setup.settings.batch_tokens or 0, skipped)

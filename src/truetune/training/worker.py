@@ -55,6 +55,8 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         if resuming:
             settings = resume.with_earlier_choices(settings, folder.settings())
         setup = on_device(_open_run(settings, world, hooks), world)
+        if setup.data.stream:
+            stack.callback(setup.data.stream.close)
         _check_setup(setup, world)
         if resuming:
             resume.check_same_run(setup, folder)
@@ -145,7 +147,7 @@ def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World)
     folder.write_state(state)
     folder.write_settings(replace(setup.settings, output_dir=str(folder.path.resolve())))
     inputs.record_inputs(folder, setup.settings, setup.source)
-    if setup.data.skipped:
+    if setup.data.skipped and not (setup.data.stream and (folder.path / SKIPPED).exists()):  # a stream adds to it
         folder.write_lines(SKIPPED, setup.data.skipped)
         console.notice(f"The {len(setup.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
     try:

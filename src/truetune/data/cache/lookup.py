@@ -35,7 +35,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 def cached_store(job: TokenizeTask, label: str, choices: object) -> TokenStore:
     """`choices` are the tokenizer's digest and the settings that the job was made from."""
     try:
-        contents = [(format_named(file.path), _file_digest(file.path)) for file in job.files]
+        contents = [(format_named(file.path), _file_digest(file.path), file.span) for file in job.files]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     key = _digest([contents, choices, vars(job.renderer.options), job.skip_bad_rows, _code_digest()])[:32]

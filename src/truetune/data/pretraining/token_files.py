@@ -111,7 +111,7 @@ def _check_settings(settings: Settings) -> None:
         )
     if settings.eval_data and _shares(settings)[1]:
         raise InputError("eval_data and the second share of split both give validation data. Leave one out.")
-    for name in settings.changed(*_ROW_SETTINGS):
+    for name in settings.changed(*_ROW_SETTINGS, "max_samples", "streaming"):
         notice(f"{name} is ignored: Megatron files hold tokens, not rows.")
 
 

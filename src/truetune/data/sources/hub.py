@@ -1,4 +1,4 @@
-"""Download one split of a Hub dataset, as the files that were uploaded.
+"""One split of a Hub dataset, as the files that were uploaded.
 
 `datasets.load_dataset` would guess the types of CSV cells and lay one schema over all JSON rows, so it is not used.
 """
@@ -6,15 +6,16 @@
 import hashlib
 import json
 import re
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.repocard import metadata_load
 
 from truetune import console
 from truetune.data.sources.formats.readers import DataFile
 from truetune.data.sources.listing import Listing
+from truetune.data.sources.remote import HubFile, downloaded
+from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.files import cache_dir, write_text
@@ -27,11 +28,7 @@ _GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def hub_files(repository: str, source: Source, evaluation: bool, glob: str = "") -> list[DataFile]:
     try:
         commit, names = _listing(repository, source.revision)
-
-        def fetch(name: str) -> Path:
-            return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
-
-        card = metadata_load(fetch("README.md")) if "README.md" in names else None
+        card = metadata_load(HubFile(repository, commit, "README.md").download()) if "README.md" in names else None
         configs, listing = (card or {}).get("configs") or [], Listing(repository, names)
         script = f"{repository.partition('/')[2]}.py"
         if script in names and not glob and not any(config.get("data_files") for config in configs):
@@ -51,12 +48,8 @@ def hub_files(repository: str, source: Source, evaluation: bool, glob: str = "")
         listing.keep_one_format()
         if not (chosen := listing.close()):
             raise InputError(f"The Hub dataset {repository} has no JSON, CSV, Parquet, Arrow or text file to read.")
-        files = []
-        with console.progress(f"Downloading {repository}", len(chosen)) as advance:
-            for name in chosen:
-                files.append(DataFile(fetch(name), f"{repository}/{name}"))
-                advance(1, "files")
-        return files
+        files = sliced([HubFile(repository, commit, name).as_data_file() for name in chosen], source)
+        return files if source.streams else downloaded(files)
     except InputError:
         raise
     except errors.GatedRepoError:

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,25 @@ from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
 from truetune.settings.sources import Source
 
+ITERABLE = "<iterable>"  # in place of a path, for rows that are streamed from Python
+
+
+class StreamedRows:
+    """An iterable's rows as a file would give them. The first ones are read twice, since they settle the shape."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows, self._readings = rows, 0
+        self._first, self._second = tee(json_lines(rows))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._readings += 1
+        if self._readings == 1:
+            return map(json.loads, self._first)
+        if self._readings == 2:
+            del self._first  # or every row would be kept for it
+            return map(json.loads, self._second)
+        return iter(()) if isinstance(self._rows, Iterator) else map(json.loads, json_lines(self._rows))
+
 
 def with_file(source: Source, evaluation: bool) -> Source:
     if source.rows is None:
@@ -20,12 +40,14 @@ def with_file(source: Source, evaluation: bool) -> Source:
     rows = source.rows
     if isinstance(rows, Mapping):  # a DatasetDict
         rows = rows[pick_split(replace(source, path="The dataset"), [str(split) for split in rows], evaluation)]
+    if source.streams and not hasattr(rows, "__len__"):
+        return replace(source, path=ITERABLE, rows=rows)
     folder = cache_dir() / "rows"
     folder.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
         with (partial := Path(scratch, "rows")).open("wb") as file:
-            for line in json_lines(rows):
+            for line in islice(json_lines(rows), None if source.part else source.max_samples):
                 digest.update(line)
                 file.write(line)
         path = partial.replace(folder / f"rows-{digest.hexdigest()[:20]}.jsonl")

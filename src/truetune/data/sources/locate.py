@@ -15,7 +15,9 @@ from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Document
 from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_file
 from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES
+from truetune.data.sources.in_memory import ITERABLE, StreamedRows
 from truetune.data.sources.listing import Listing
+from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.settings.sources import Source
@@ -26,16 +28,24 @@ _OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".bin", ".idx")
 
 
 def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
+    if source.rows is not None:
+        return sliced([DataFile(Path(source.path), source.path, rows=StreamedRows(source.rows))], source)
+    if source.path == ITERABLE:
+        raise InputError("This run streamed a Python iterable. To go on, call truetune.train with the same rows again.")
     try:
         path = Path(source.path).expanduser()
         files = _local_files(path, source, evaluation)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{source.path:.300} cannot be read: {getattr(error, 'strerror', error)}.") from None
     if files is not None:
-        unused = {"config": source.config, "revision": source.revision, "split": not path.is_dir() and source.split}
+        unused = {
+            "config": source.config,
+            "revision": source.revision,
+            "split": not (path.is_dir() or source.part) and source.split,
+        }
         for name in filter(unused.get, unused):
             console.notice(f"dataset_{name} does not apply to {source.path}, which is read whole.")
-        return files
+        return sliced(files, source)
     looks_local = format_named(path) or path.suffix in _OTHER_SUFFIXES or path.parent.exists()
     if (hub_id := _HUB_ID.fullmatch(source.path)) and (source.path.startswith("hf://") or not looks_local):
         from truetune.data.sources.hub import hub_files

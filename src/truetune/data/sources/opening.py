@@ -10,6 +10,7 @@ from truetune.data.schemas.rows import BadRow, Document, Row
 from truetune.data.sources.formats.readers import DataFile, format_named, read_file
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.locate import find_files
+from truetune.data.sources.slices import without_slice
 from truetune.errors import InputError
 from truetune.settings import Source
 
@@ -32,8 +33,10 @@ def bad_row(file: DataFile, line: int, fault: object) -> InputError:
 
 def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Source:
     """`dataset_split` is the training split, so `eval_data` does not inherit it."""
-    return replace(
+    source = replace(
         source,
+        max_samples=source.max_samples or (None if evaluation else config.max_samples or None),
+        streams=config.streaming and not evaluation,
         config=source.config or config.dataset_config or None,
         revision=source.revision or config.dataset_revision or None,
         split=source.split or (None if evaluation else config.dataset_split or None),
@@ -41,6 +44,7 @@ def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Sourc
         prompt_format=config.prompt_format if source.prompt_format is None else source.prompt_format,
         system_prompt=config.system_prompt if source.system_prompt is None else source.system_prompt,
     )
+    return without_slice(source)
 
 
 def finder_for(source: Source, objective: str) -> ShapeFinder:

@@ -125,7 +125,7 @@ def _steps(t: Translation) -> None:
     held_out = t.values.get("eval_data") or t.values.get("eval_fraction")
     if held_out and is_on(t.get("eval_strategy", t.values.get("eval_steps"))):
         t.default(eval_on_start=True)
-    if t.get("pretraining_dataset"):
+    if t.get("pretraining_dataset") and not t.values.get("eval_fraction"):
         t.default(streaming=True)
 
 

@@ -72,7 +72,7 @@ def _info_file(t: Translation, folder: str) -> Path:
 def _place(t: Translation, name: str, entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     path = entry.get("hf_hub_url") or str(folder / entry["file_name"])
     if entry.get("folder") and "hf_hub_url" in entry:
-        path = f"hf://datasets/{path}/{entry['folder']}/*"
+        path = f"hf://datasets/{path}/{entry['folder']}"
     if entry.get("num_samples"):
         t.note(f"num_samples takes the first rows of {name}, and repeats none")
     split = "hf_hub_url" in entry and entry.get("split", "train")

@@ -89,8 +89,6 @@ class Translation:
     def set(self, name: str, raw: Any) -> None:
         if name in self.fixed:
             return
-        if name not in FIELDS:
-            raise InputError(f"{self.key}: it needs {name}, which truetune lacks.")
         try:
             value = self._convert(name, raw)
         except InputError as error:

@@ -20,8 +20,13 @@ class DataSettings:
     eval_fraction: Fraction = setting(0.0, "Share of `data` held out for evaluation.", aliases=("val_set_size",))
     split: tuple[Rate, ...] = setting((), "Train, validation and test shares of Megatron files, as in `969,30,1`.")
     dataset_config: str | None = setting(None, "Config of a Hub dataset.", aliases=("dataset_config_name",))
-    dataset_split: str | None = setting(None, "Split of a Hub dataset or `save_to_disk` folder.", shown="train")
+    dataset_split: str | None = setting(
+        None, "Split of a Hub dataset or `save_to_disk` folder, or a slice: `train[:10%]`.", shown="train"
+    )
     dataset_revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset.")
+    max_samples: Positive | None = setting(None, "Read only the first so many rows of each source of `data`.")
+    streaming: bool = setting(False, "Read and tokenize `data` as the run goes, with no download. Needs `max_steps`.")
+    stream_buffer: Positive = setting(10_000, "Rows of a stream that are shuffled together.")
     columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
     prompt_format: str | None = setting(None, "Makes the prompt from columns, as in `{context} Question: {question}`.")
     system_prompt: str | None = setting(None, "The system message of each chat that has none.")

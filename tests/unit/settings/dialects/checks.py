@@ -1,12 +1,6 @@
-import pytest
 from transformers import AutoTokenizer
 
 import truetune
-from truetune.settings.schema import FIELDS
-
-
-def needs(*names):
-    return pytest.mark.skipif(not {*names} <= {*FIELDS}, reason=f"needs {names}")
 
 
 def assert_has(settings, **expected):

@@ -3,7 +3,7 @@ from transformers import AutoTokenizer
 
 import truetune
 from tests.helpers.tiny import sft_rows, write_jsonl
-from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from tests.unit.settings.dialects.checks import assert_has, texts
 from truetune import InputError
 from truetune.cli.main import main
 from truetune.settings import Source, build_settings, defaults
@@ -19,7 +19,6 @@ def test_axolotls_defaults_hold(read):
     assert "Axolotl" in read.said[0] and read.said[1].endswith("flash_attention, lora_r, eval_steps.")
 
 
-@needs("eval_on_start")
 def test_a_qlora_config(read):
     more = {"adapter": "qlora", "lora_target_linear": True, "lora_target_modules": ["lm_head"], "hub_model_id": "me/x"}
     more |= {"num_epochs": 2, "val_set_size": 0.05, "evals_per_epoch": 4, "saves_per_epoch": 1, "bf16": "auto"}
@@ -32,7 +31,6 @@ def test_a_qlora_config(read):
     assert_has(found, fsdp=True, fsdp_cpu_offload=True, report_to=("wandb",))
 
 
-@needs("batch_tokens", "batch_tokens_per_device")
 def test_packing_makes_a_step_of_tokens(read):
     packed = CHATS | {"sample_packing": True, "micro_batch_size": 2, "gradient_accumulation_steps": 4}
     assert_has(read(packed), batch_tokens=8 * 512, per_device_train_batch_size=None, batch_size=None)
@@ -70,7 +68,6 @@ def test_what_would_change_the_result_is_refused_together(read):
     assert read(CHATS | {"optimizer": "lion_8bit"}, optim="sgd").optim == "sgd"
 
 
-@needs("batch_tokens")
 def test_alpaca_rows_get_alpacas_prompts(read, tiny_llama):
     write_jsonl("a.jsonl", [{"instruction": "cat", "input": text, "output": "dog"} for text in ("red", "")])
     config = {"base_model": tiny_llama, "datasets": [{"path": "a.jsonl", "type": "alpaca"}]}
@@ -81,7 +78,6 @@ def test_alpaca_rows_get_alpacas_prompts(read, tiny_llama):
     assert trained == "dog<|im_start|>"
 
 
-@needs("batch_tokens")
 def test_a_format_of_ones_own(read, tiny_llama):
     write_jsonl("a.jsonl", [{"q": "cat", "a": "dog"}])
     kind = {

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.helpers.tiny import write_jsonl
-from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from tests.unit.settings.dialects.checks import assert_has, texts
 from truetune import InputError
 from truetune.settings import build_settings
 
@@ -65,7 +65,6 @@ def test_only_declared_columns_are_trained(read, tiny_llama):
     ]
 
 
-@needs("max_samples")
 def test_max_samples_counts_each_data_set_and_an_input_follows_one_line_break(read, tiny_llama):
     write_jsonl(
         "data/asks.jsonl", [{"instruction": "cat", "input": text, "output": "dog"} for text in ("red", "", "a")]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, TrainingArguments
 
 import truetune
 from tests.helpers.tiny import read_jsonl, sft_rows
-from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from tests.unit.settings.dialects.checks import assert_has, texts
 from truetune import InputError, console
 from truetune.cli.main import main
 from truetune.cli.options import settings_from_flags
@@ -24,10 +24,14 @@ def flags(text):
     return settings_from_flags(shlex.split(text))
 
 
-@needs("eval_on_start", "neftune_noise_alpha")
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.title)
 def test_every_training_argument_has_a_rule(dialect):
     assert [field.name for field in fields(TrainingArguments) if field.init and not dialect.rule(field.name)] == []
+
+
+def test_every_key_that_is_renamed_becomes_a_setting():
+    renamed = {rule for dialect in DIALECTS for rule in dialect.table.values() if isinstance(rule, str)}
+    assert renamed - {*FIELDS} == set()
 
 
 def test_a_scripts_flags():

@@ -5,7 +5,7 @@ import pytest
 
 import truetune
 from tests.helpers.tiny import write_jsonl
-from tests.unit.settings.dialects.checks import assert_has, needs, texts
+from tests.unit.settings.dialects.checks import assert_has, texts
 from truetune.settings import Source
 from truetune.settings.code import Code
 from truetune.settings.dialects.trl import DIALECT
@@ -13,7 +13,6 @@ from truetune.settings.dialects.trl import DIALECT
 SFT = {"model_name_or_path": "m", "dataset_name": "o/d", "logging_steps": 1}
 
 
-@needs("eval_on_start", "num_generations", "center_rewards_coefficient")
 def test_every_name_of_the_installed_trl_has_a_rule():
     trl = pytest.importorskip("trl")
     classes = (trl.ModelConfig, trl.ScriptArguments, trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RewardConfig)
@@ -52,7 +51,6 @@ def test_a_key_keeps_trls_meaning(read, config, expected):
     assert_has(read(SFT | config), **expected)
 
 
-@needs("num_generations")
 def test_grpo_counts_prompts(read):
     config = {"reward_funcs": ["my.rewards.short"], "num_generations": 4, "gradient_accumulation_steps": 2}
     found = read(SFT | config | {"use_vllm": True, "vllm_gpu_memory_utilization": 0.5})

@@ -1,6 +1,7 @@
 """Read Parquet and Arrow files a batch at a time."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from truetune.data.schemas import strict_json
 from truetune.data.schemas.rows import BadRow
+from truetune.data.sources.formats.text_files import is_remote
 
 _BATCH_ROWS = 256
 
@@ -31,8 +33,21 @@ def rows_of(batch: Any) -> Iterator[dict[str, Any] | BadRow]:
             yield fault
 
 
+def parquet_rows(path: Path) -> int | None:
+    """From the file's footer. None if it has none: reading it then names the fault."""
+    from pyarrow.parquet import read_metadata
+
+    with suppress(OSError, ValueError), _open(path) as file:
+        return int(read_metadata(file).num_rows)
+    return None
+
+
+def _open(path: Path) -> Any:
+    return pa.PythonFile(path.open("rb"), "r") if is_remote(path) else pa.OSFile(str(path))
+
+
 def _batches(path: Path, parquet: bool) -> Iterator[Any]:
-    with pa.OSFile(str(path)) as file:
+    with _open(path) as file:
         if parquet:
             from pyarrow.parquet import ParquetFile
 

@@ -1,10 +1,11 @@
 """Read the rows of a data file of any format, one at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from truetune.data.sources.formats.json_files import is_one_line_array, read_jso
 from truetune.data.sources.formats.tables import Knows, Say
 from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES, check_decoded, first_bytes, open_text
 from truetune.data.sources.formats.xlsx_files import read_xlsx
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, TruetuneError, first_line
 
 MAX_TEXT_FILE_CHARACTERS = 2**30
 FORMATS = {
@@ -42,9 +43,13 @@ _NOT_DATA = {
 class DataFile:
     path: Path
     name: str  # as the user knows it
+    span: tuple[int, int | None] = (0, None)  # the rows that are read
+    rows: Iterable[Any] | None = field(default=None, compare=False)  # of a Python iterable, in place of the file's
 
     @cached_property
     def unit(self) -> str:
+        if self.rows is not None:
+            return "row"
         with suppress(OSError):  # a run outlives its data files
             if _format(self) == "json" and is_one_line_array(self.path):
                 return "row"
@@ -70,9 +75,12 @@ def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[
             console.notice(f"{file.place(line)}: {text}.")
         said.add(text)
 
+    if file.rows is not None:  # what the caller's code raises stays as it is
+        yield from islice(enumerate(file.rows, 1), *file.span)
+        return
     try:
-        yield from _read(file, knows, say or notice_once)
-    except InputError:
+        yield from islice(_read(file, knows, say or notice_once), *file.span)
+    except TruetuneError:
         raise
     except Unreadable as fault:
         raise InputError(f"{file.place(fault.line)}: {fault}.") from None

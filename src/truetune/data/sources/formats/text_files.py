@@ -19,10 +19,16 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+def is_remote(path: Path) -> bool:
+    """Such a path is read through its own `open`."""
+    return hasattr(path, "remote")
+
+
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """xopen is not told the name, since a browser can unpack a download and leave its `.gz`."""
-    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as unnamed, xopen(unnamed, "rb", threads=0) as stream:
+    unnamed = path.open("rb") if is_remote(path) else os.fdopen(os.open(path, os.O_RDONLY), "rb")
+    with unnamed, xopen(unnamed, "rb", threads=0) as stream:
         yield stream
 
 
