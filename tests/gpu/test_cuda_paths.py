@@ -1,12 +1,14 @@
 """The GPU paths beside their reference implementations, on a GPU."""
 
+import re
+
 import pytest
 import torch
 
 import truetune
 from tests.helpers.kernel_cases import (
-    FLEX_CASES,
     SHORT_RUN,
+    TREE_CASES,
     VARLEN_CASES,
     assert_same_training,
     forest,
@@ -14,21 +16,59 @@ from tests.helpers.kernel_cases import (
     with_gradients,
 )
 from tests.helpers.tiny import pair_rows, save_model, sft_rows
+from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
 from truetune.kernels.cuda.attention import FusedAttention
+from truetune.kernels.fast_path import forget_failures
 from truetune.model.attention import plain_attention
+from truetune.model.precision import DTYPES
+from truetune.tree import TokenPath, Tree
 
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("options", VARLEN_CASES + FLEX_CASES, ids=str)
-def test_attention_on_the_gpu(options, capsys):
-    tensors, call = inputs(forest(3), torch.device("cuda"), torch.bfloat16, **options)
+CUDA = torch.device("cuda")
+
+
+def half():
+    return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+
+
+def assert_attends(kernel, batch, **options):
+    tensors, call = inputs(batch, CUDA, DTYPES[half()], **options)
     exact = with_gradients(plain_attention, [tensor.detach().float().requires_grad_() for tensor in tensors], call)
-    for found, expected in zip(with_gradients(FusedAttention(), tensors, call), exact, strict=True):
-        assert (found - expected).norm() < 0.02 * expected.norm()
-    assert not capsys.readouterr().err
+    own = with_gradients(plain_attention, tensors, call)
+    for found, plain, expected in zip(with_gradients(kernel, tensors, call), own, exact, strict=True):
+        assert (found - expected).norm() <= max(3 * (plain - expected).norm(), 0.005 * expected.norm())
+    assert not forget_failures()
+
+
+@pytest.mark.parametrize("flash", [True, False])
+@pytest.mark.parametrize("options", [*VARLEN_CASES, *TREE_CASES, {"softcap": 5.0, "sizes": (256,) * 3}], ids=str)
+def test_attention_over_trees(options, flash):
+    from truetune.kernels.cuda.tree_attention import tree_attention
+
+    kernel = FusedAttention(packed=True, flash=flash and half() == "bf16", tree=tree_attention)
+    assert_attends(kernel, forest(3), **options)
+
+
+@pytest.mark.parametrize(("starts", "length"), [([0], 16400), ([0, 1, 2], 1023), ([0, 1, 1], 1024)], ids=str)
+def test_dense_attention(starts, length):
+    trees = [Tree((TokenPath.of([start] + [at] * length),)) for at, start in enumerate(starts)]
+    sizes = {"sizes": (128,) * 3, "heads": (2, 1, 1) if half() == "bf16" else (2, 2, 2)}
+    assert_attends(FusedAttention(dense=True, tree=pytest.fail), build_batch(trees, Packing(multiple=64)), **sizes)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_r": 8}, {"lora_r": 8, "load_in_4bit": True}], ids=str)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "phi3", "glm4", "gpt2"])
+def test_fifty_steps_give_the_plain_paths_curve_and_weights(family, lora, tmp_path, capsys):
+    if "load_in_4bit" in lora:
+        pytest.importorskip("bitsandbytes")
+    model = save_model(tmp_path / "model", family, hidden_size=64)
+    settings = SHORT_RUN | lora | {"model": model, "data": sft_rows(400), "max_steps": 50, "precision": half()}
+    assert_same_training(tmp_path, settings, {}, {"fast_paths": False}, {"fast_paths": False, "precision": "fp32"})
+    assert not re.search("is off|are off|a slower one", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +97,7 @@ def test_a_gpu_run_follows_the_cpus(tmp_path, capsys, family, on_gpu, settings):
         assert_same_training(tmp_path, settings, on_gpu, plain, exact)
     report = capsys.readouterr().err
     assert "cuda:0" in report
-    assert "slower reference implementation" not in report
+    assert not re.search("is off|are off|a slower one|slower reference", report)
     assert "padded" not in report
 
 

@@ -28,14 +28,14 @@ def forest(seed):
     return build_batch(trees, Packing(multiple=64))
 
 
-def inputs(batch, device=CPU, dtype=torch.float32, sizes=(16, 16, 16), **options):
+def inputs(batch, device=CPU, dtype=torch.float32, sizes=(16, 16, 16), heads=(4, 2, 2), **options):
     torch.manual_seed(0)
-    shapes = [(1, heads, batch.tokens, size) for heads, size in zip((4, 2, 2), sizes, strict=True)]
+    shapes = [(1, count, batch.tokens, size) for count, size in zip(heads, sizes, strict=True)]
     tensors = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
     if options.get("sinks"):
-        options["sinks"] = torch.randn(4, device=device, requires_grad=True)
+        options["sinks"] = torch.randn(heads[0], device=device, requires_grad=True)
     if options.get("dropout"):
-        pool, offsets = torch.rand(2000) > 0.3, torch.randint(1000, (4, batch.tokens))
+        pool, offsets = torch.rand(2000) > 0.3, torch.randint(1000, (heads[0], batch.tokens))
         options["dropout"] = AttentionDropout(0.3, pool.to(device), offsets.to(device))
     return tensors, AttentionCall(batch.segments, 0.3, **options)
 
@@ -48,7 +48,7 @@ def with_gradients(kernel, tensors, call):
 
 
 VARLEN_CASES = [{}, {"window": 20}, {"sizes": (20, 20, 12)}]
-FLEX_CASES = [{"softcap": 1.5, "window": 20}, {"sinks": True}, {"chunk": 32}, {"dropout": True}]
+TREE_CASES = [{"softcap": 1.5, "window": 20}, {"sinks": True, "chunk": 48, "sizes": (20, 20, 12)}, {"dropout": True}]
 
 
 SHORT_RUN = {"nproc": 1, "batch_size": 8, "sample_max_new_tokens": 2, "micro_batch_tokens": 128}

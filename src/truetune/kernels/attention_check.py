@@ -16,6 +16,7 @@ from truetune.tree import TokenPath, Tree
 ERROR_FACTOR = 3  # a kernel may be this many times as far from the truth as its reference implementation is
 _FP32_ERROR = 1e-4
 _PROMPT, _ANSWERS, _OTHER = 150, (245, 21), 37  # blocks hold up to 128 queries and 384 keys
+_LENGTH = 515  # of equal windows
 _WINDOW = 100  # in place of a model's own, where that is too long to take effect
 _PARTS = ("output", "gradient of the queries", "gradient of the keys", "gradient of the values", "gradient of sinks")
 
@@ -53,12 +54,17 @@ class AttentionCheck:
     def fault(self, kernel: Kernel) -> str | None:
         if kernel is plain_attention:
             return None
-        trials = ((layer, dropout) for layer in self.layers for dropout in self.dropouts)
+        paths = tuple(TokenPath.of([1] * _PROMPT + [2 + at] * length) for at, length in enumerate(_ANSWERS))
+        tree = [Tree((TokenPath.of([0] * _OTHER),)), Tree(paths)]
+        trials = [(tree, layer, dropout) for layer in self.layers for dropout in self.dropouts]
+        if getattr(kernel, "dense", False):  # it has a kernel for equal windows, apart or with one start
+            for starts in (0, 1), (0, 0):
+                windows = [Tree((TokenPath.of([start] + [at] * _LENGTH),)) for at, start in enumerate(starts)]
+                trials += [(windows, layer._replace(window=None), 0.0) for layer in self.layers]
         return next(filter(None, (self._fault(kernel, *trial) for trial in trials)), None)
 
-    def _fault(self, kernel: Kernel, layer: _Layer, dropout: float) -> str | None:
-        paths = tuple(TokenPath.of([1] * _PROMPT + [2 + at] * length) for at, length in enumerate(_ANSWERS))
-        batch = build_batch([Tree((TokenPath.of([0] * _OTHER),)), Tree(paths)], Packing(multiple=self.multiple))
+    def _fault(self, kernel: Kernel, trees: list[Tree], layer: _Layer, dropout: float) -> str | None:
+        batch = build_batch(trees, Packing(multiple=self.multiple))
         assert batch.segments is not None
         generator = torch.Generator().manual_seed(0)
 

@@ -1,24 +1,31 @@
 """Recognise modules by what their code does, for every device, and swap their `forward` in a way that can be undone."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb, rotate_half
+from transformers.models.gemma import modeling_gemma as gemma
+from transformers.models.glm import modeling_glm as glm
+from transformers.models.gpt2 import modeling_gpt2 as gpt2
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.phi import modeling_phi as phi
+from transformers.models.phi3 import modeling_phi3 as phi3
 from transformers.pytorch_utils import Conv1D
 
 from truetune.kernels.fast_path import Undo
 
-# Each is x * sigmoid(x * (linear + cubic * x * x)).
-_SILU = (1.0, 0.0)
-_TANH_GELU = (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
-_ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "NewGELUActivation": _TANH_GELU, "GELUTanh": _TANH_GELU}
-_BEFORE_PROJECTIONS = ("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2")
+_ACTIVATIONS = {
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("NewGELUActivation", "GELUTanh"), "gelu_tanh"),
+    "GELUActivation": "gelu",
+}
+_BEFORE_PROJECTIONS = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "ln_1", "ln_2")
+# Their attention gives one tensor to q_proj, k_proj and v_proj, in that order.
+_SHARING_FAMILIES = "Llama Mistral Mixtral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 Phi Glm Glm4 Glm4Moe"
+_SHARING_ATTENTION = {f"{family}Attention" for family in _SHARING_FAMILIES.split()}
 _ROTARY = "apply_rotary_pos_emb"
 _LORA_CLASSES = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
 _FOUR_BIT_CLASS = "bitsandbytes.nn.modules.Linear4bit"
@@ -35,6 +42,45 @@ class Projection(NamedTuple):
     scale: float = 1.0
     transposed: bool = False  # GPT-2 stores [inputs, outputs]
     quant_state: Any = None
+
+
+class Norm(NamedTuple):
+    epsilon: float
+    centred: bool = False  # a layer norm, which may have a bias
+    offset: float = 0.0  # Gemma adds 1 to the weight
+
+
+class FeedForward(NamedTuple):
+    """The names of a block's modules."""
+
+    layers: tuple[str, ...]  # down, gate, and up if there is one
+    activation: str
+    dropout: str | None = None
+    joined: bool = False  # one layer gives both gate and up
+
+
+class Rotary(NamedTuple):
+    own: Callable[..., Any]
+    partial: bool  # it leaves a head's values past the angles' width as they are
+    interleaved: bool  # it pairs neighbours, and not the two halves
+
+
+_FEED_FORWARDS = {
+    llama.LlamaMLP: FeedForward(("down_proj", "gate_proj", "up_proj"), "act_fn"),
+    phi3.Phi3MLP: FeedForward(("down_proj", "gate_up_proj"), "activation_fn", joined=True),
+    phi.PhiMLP: FeedForward(("fc2", "fc1"), "activation_fn"),
+    gpt2.GPT2MLP: FeedForward(("c_proj", "c_fc"), "act", "dropout"),
+}
+_ROTARIES = {llama: (False, False), phi3: (True, False), glm: (True, True)}
+
+
+def flattened(layers: Sequence[Projection]) -> tuple[Any, ...]:
+    """As arguments of an autograd function: all that is no tensor, and then each tensor."""
+    return [layer[TENSORS:] for layer in layers], *(tensor for layer in layers for tensor in layer[:TENSORS])
+
+
+def restored(rests: list[tuple[Any, ...]], tensors: Any) -> list[Projection]:
+    return [Projection(*tensors[at * TENSORS : (at + 1) * TENSORS], *rest) for at, rest in enumerate(rests)]
 
 
 def _class_name(module: nn.Module) -> str:
@@ -110,59 +156,96 @@ def replace_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether nothing waits for this module to be called: no hook, and no foreign `forward`."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return False
     forward = vars(module).get("forward")
-    return forward is None or getattr(forward, "__module__", "").startswith(__package__)
+    return not has_hooks(module) and (forward is None or getattr(forward, "__module__", "").startswith(__package__))
 
 
-def is_feed_forward(module: nn.Module) -> bool:
-    return type(module) is GPT2MLP or is_gated(module)
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
-def is_gated(module: nn.Module) -> bool:
-    return hasattr(module, "gate_proj") and same_code(type(module).forward, LlamaMLP.forward)
+def has_cache(arguments: dict[str, Any]) -> bool:
+    return arguments.get("cache") is not None or arguments.get("past_key_values") is not None
 
 
-def activation_curve(activation: nn.Module) -> tuple[float, float] | None:
+def read_feed_forward(module: nn.Module) -> FeedForward | None:
+    for kind, block in _FEED_FORWARDS.items():
+        if block.layers[1] in module._modules and same_code(type(module).forward, kind.forward):
+            return block
+    return None
+
+
+def feed_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, FeedForward]]:
+    return ((module, block) for module in model.modules() if (block := read_feed_forward(module)))
+
+
+def activation_kind(activation: nn.Module) -> str | None:
     return _ACTIVATIONS.get(type(activation).__name__) if can_bypass(activation) else None
 
 
-def norms(model: Any) -> Iterator[tuple[nn.Module, bool]]:
+def attention_inputs(module: nn.Module) -> list[Any]:
+    """The projections that read the same input, if this is an attention layer that is known to have them."""
+    group: list[Any] = [module._modules.get(name) for name in ("q_proj", "k_proj", "v_proj")]
+    return group if type(module).__name__ in _SHARING_ATTENTION and all(map(is_linear, group)) else []
+
+
+def read_norm(module: Any) -> Norm | None:
+    kind = type(module)
+    if kind is nn.LayerNorm:
+        plain = len(module.normalized_shape) == 1 and module.elementwise_affine
+        return Norm(float(module.eps), centred=True) if plain else None
+    if hasattr(module, "variance_epsilon") and same_code(kind.forward, llama.LlamaRMSNorm.forward):
+        return Norm(float(module.variance_epsilon))
+    own = gemma.GemmaRMSNorm
+    if same_code(getattr(kind, "_norm", None), own._norm) and same_code(kind.forward, own.forward):
+        return Norm(float(module.eps), offset=1.0)
+    return None
+
+
+def norms(model: Any) -> Iterator[tuple[nn.Module, Norm, bool]]:
     """Each norm, and whether matrix products alone read its output."""
     if getattr(model, "use_kernels", False):  # transformers would put its own forward back at each train() or eval()
         model.use_kernels = False
     for parent in model.modules():
         for name, module in parent.named_children():
-            if _is_norm(module):
-                yield module, name in _BEFORE_PROJECTIONS and hasattr(parent, "mlp") and is_feed_forward(parent.mlp)
+            if norm := read_norm(module):
+                ordinary = "mlp" in parent._modules and read_feed_forward(parent.mlp) is not None
+                yield module, norm, name in _BEFORE_PROJECTIONS and ordinary
 
 
-def _is_norm(module: nn.Module) -> bool:
-    if type(module) is nn.LayerNorm:
-        return len(module.normalized_shape) == 1 and module.elementwise_affine
-    return hasattr(module, "variance_epsilon") and same_code(type(module).forward, LlamaRMSNorm.forward)
+def is_pre_norm_block(module: nn.Module) -> bool:
+    """Llama's block: `x += self_attn(input_layernorm(x))`, then `x += mlp(post_attention_layernorm(x))`."""
+    parts = (module._modules.get(name) for name in ("input_layernorm", "post_attention_layernorm"))
+    return all(map(read_norm, parts)) and same_code(type(module).forward, llama.LlamaDecoderLayer.forward)
 
 
-def replace_rotary(model: nn.Module, rotate: Callable[..., Any]) -> Undo:
-    forwards = ((module, _rebound(type(module), rotate)) for module in model.modules())
+def replace_rotary(model: nn.Module, kernel_for: Callable[[Rotary], Callable[..., Any] | None]) -> Undo:
+    forwards = ((module, _rebound(type(module), kernel_for)) for module in model.modules())
     return replace_forwards((module, forward) for module, forward in forwards if forward)
 
 
-def _rebound(kind: type[nn.Module], rotate: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The class's own `forward`, seeing `rotate` in place of Llama's function. Other models keep the original."""
+def _read_rotary(names: dict[str, Any]) -> Rotary | None:
+    for family, style in _ROTARIES.items():
+        if all(same_code(names.get(name), getattr(family, name)) for name in (_ROTARY, "rotate_half")):
+            return Rotary(names[_ROTARY], *style)
+    return None
+
+
+def _rebound(kind: type[nn.Module], kernel_for: Callable[[Rotary], Any]) -> Callable[..., Any] | None:
+    """The class's own `forward`, seeing a kernel in place of its function. Other models keep the original."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
         return None
     names = forward.__globals__
-    if not (same_code(names.get(_ROTARY), apply_rotary_pos_emb) and same_code(names.get("rotate_half"), rotate_half)):
+    if (rotary := _read_rotary(names)) is None or (rotate := kernel_for(rotary)) is None:
         return None
     rebound = FunctionType(forward.__code__, names | {_ROTARY: rotate}, None, forward.__defaults__, forward.__closure__)
     rebound.__kwdefaults__ = forward.__kwdefaults__
 
     def choose(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The decorators that were unwrapped rename the arguments of a key-value cache.
-        cached = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-        return (kind.forward if cached else rebound)(module, *args, **kwargs)
+        return (kind.forward if has_cache(kwargs) else rebound)(module, *args, **kwargs)
 
     return choose

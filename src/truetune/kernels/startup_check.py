@@ -11,7 +11,7 @@ from truetune import console
 from truetune.batch import Batch, Packing, build_batch
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.kernels import token_rows
-from truetune.kernels.fast_path import FastPath
+from truetune.kernels.fast_path import FastPath, forget_failures
 from truetune.kernels.image_check import ImageCheck
 from truetune.kernels.probe import Agree, Check, local
 from truetune.kernels.selection import KernelConfig, fast_paths_for
@@ -27,6 +27,7 @@ _PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {
 def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault: fault) -> ExecutionPlan:
     """Give the scorer the fastest layout, head and kernels that match the model's own results."""
     scorer.eval()
+    forget_failures()
     with _adapters_in_use(scorer, config.trains):
         check = _check_own_forward(scorer, config, agree)
         images = ImageCheck(check, config.model)

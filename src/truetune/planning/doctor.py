@@ -4,18 +4,22 @@ import platform
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from truetune import __version__, console
 from truetune.kernels.cuda import allow_tf32
+from truetune.kernels.fast_path import forget_failures
 from truetune.kernels.probe import Check
 from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.kernels.startup_check import configure
 from truetune.model.precision import DTYPES, has_fast_bf16
+from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
 from truetune.planning.memory import gibibytes
 
@@ -26,8 +30,11 @@ _GATED = {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32}
 _MODELS: dict[str, dict[str, Any]] = {
     "llama": _GATED,
     "llama with LoRA": _GATED,
+    "llama with QLoRA": _GATED,
     "gemma2": _GATED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
-    "gpt2": {},
+    "gpt2": {"vocab_size": 509},
+    "glm": _GATED | {"pad_token_id": 0},
+    "phi3": {"intermediate_size": 256, "hidden_act": "gelu", "partial_rotary_factor": 0.5, "pad_token_id": 0},
 }
 
 
@@ -55,22 +62,31 @@ def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, s
     precisions = ["fp32", "bf16"] if has_fast_bf16(device) else ["fp32", "fp16"] if device.type == "cuda" else ["fp32"]
     for precision in precisions:
         for name in _MODELS:
-            scorer = Scorer(_tiny_model(name).to(device), device, DTYPES[precision])
+            if name.endswith("QLoRA") and not find_spec("bitsandbytes"):
+                continue
+            scorer = Scorer(_tiny_model(name, device, DTYPES[precision]).to(device), device, DTYPES[precision])
             with console.recorded_notices() as notices:
                 configure(scorer, KernelConfig(fast_paths=False))
             trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.plan.transform is not None
             yield trial, "packed batches", None if packed else " ".join(notices)
             check = Check(scorer, lambda fault: fault, gradients=True)
             for path in fast_paths_for(scorer, KernelConfig(compile=compile)):
-                yield trial, path.name, check.keep([path])
+                yield trial, path.name, check.keep([path]) or " ".join(forget_failures()) or None
 
 
-def _tiny_model(name: str) -> Any:
+def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     options = _SIZES | _MODELS[name] | {"initializer_range": 0.05, "bos_token_id": 1, "eos_token_id": 2}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name.split()[0], **options))
     if not name.endswith("LoRA"):
         return model
+    if name.endswith("QLoRA"):
+        import_bitsandbytes()
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        with TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            model = type(model).from_pretrained(folder, quantization_config=config, device_map=device, dtype=dtype)
+        make_steady(model, dtype)
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))

@@ -5,10 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.attention.flex_attention import flex_attention
 
 from tests.helpers.kernel_cases import (
-    FLEX_CASES,
     SHORT_RUN,
     VARLEN_CASES,
     assert_same_training,
@@ -19,18 +17,16 @@ from tests.helpers.kernel_cases import (
 from tests.helpers.tiny import make_model, sft_rows
 from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
-from truetune.kernels import compiled, fast_path
-from truetune.kernels.cuda import adapters
-from truetune.kernels.cuda.attention import varlen_attention
-from truetune.kernels.cuda.flex import flex_tree_attention
-from truetune.kernels.cuda.head import fusable_softmax
-from truetune.kernels.cuda.indexing import BLOCK, block_plan
+from truetune.kernels import compiled, cuda, fast_path, startup_check
+from truetune.kernels.cuda import adapters, attention, indexing
+from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
+from truetune.kernels.cuda.indexing import block_plan
+from truetune.kernels.selection import KernelConfig
 from truetune.model.attention import plain_attention
-from truetune.model.heads import LogitTransform, plain_softmax
 from truetune.model.scorer import Scorer
 from truetune.tree import TokenPath, Tree
 
-CPU = torch.device("cpu")
+CPU, BLOCK = torch.device("cpu"), 64
 
 
 def varlen_as_documented(
@@ -60,23 +56,72 @@ def test_varlen_arithmetic(options):
     torch.testing.assert_close(found, with_gradients(plain_attention, tensors, call), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("options", FLEX_CASES, ids=str)
-def test_flex_arithmetic(options):
-    tensors, call = inputs(forest(2), **options)
-    with torch.no_grad():  # flex attention has no backward on a CPU
-        found = flex_tree_attention(flex_attention, *(tensor.detach() for tensor in tensors), call)
-        torch.testing.assert_close(found, plain_attention(*tensors, call), rtol=1e-4, atol=1e-4)
+def efficient_as_documented(query, key, value, bias, *rest, scale):
+    *starts, dropout, mask_type, log_sums = rest
+    assert (bias, dropout, mask_type, log_sums) == (None, 0, 2, True)
+    assert len(query) == 1 and query.shape[2] == key.shape[2] and key.is_contiguous()
+    return [varlen_as_documented(query[0], key[0], value[0], *starts, scale=scale, window_size=(-1, 0))[None]]
+
+
+@pytest.mark.parametrize("options", [{}, {"sizes": (20, 20, 12)}, {"window": 20}], ids=str)
+def test_arithmetic_before_ampere(options, monkeypatch):
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient_as_documented, raising=False)
+    tensors, call = inputs(forest(1), **options)
+    found = with_gradients(FusedAttention(packed=True), tensors, call)
+    torch.testing.assert_close(found, with_gradients(plain_attention, tensors, call), rtol=1e-4, atol=1e-4)
+    assert not fast_path.forget_failures()
+
+
+def windows(starts, length=30, multiple=1):
+    trees = [Tree((TokenPath.of([start] + [at] * length),)) for at, start in enumerate(starts)]
+    return build_batch(trees, Packing(multiple=multiple))
+
+
+@pytest.mark.parametrize("multiple", [1, 64])
+@pytest.mark.parametrize("starts", [[0], [0, 1, 2], [0, 1, 1]], ids=str)
+def test_dense_arithmetic(starts, multiple, monkeypatch):
+    monkeypatch.setattr(indexing, "_SHORTEST_WINDOW", 8)
+    monkeypatch.setattr(indexing, "_SHORTEST_ALONE", 8)
+    tensors, call = inputs(windows(starts, multiple=multiple))
+    found = with_gradients(FusedAttention(dense=True, tree=pytest.fail), tensors, call)
+    torch.testing.assert_close(found, with_gradients(plain_attention, tensors, call), rtol=1e-4, atol=1e-4)
+    assert not fast_path.forget_failures()
+
+
+def test_only_long_or_recurring_shapes_are_dense():
+    batches = windows([0, 1], 1024), windows([0], 20000, 64), windows([0], 4000), windows([0, 1], 100), forest(0)
+    dense = [indexing.dense_plan(batch.segments, CPU) is not None for batch in batches]
+    assert dense == [True, True, False, False, False]
+
+
+def test_a_wrong_dense_kernel_is_turned_off_alone(monkeypatch):
+    monkeypatch.setattr(attention, "_causal", lambda rows, scale, causal=attention._causal: causal(rows, scale * 1.01))
+    kinds = {"tree attention": {"tree": plain_attention}, "dense attention": {"dense": True}}
+    paths = [fast_path.FastPath(name, attention.installer(**kernels)) for name, kernels in kinds.items()]
+    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
+    plan = startup_check.configure(Scorer(make_model(), CPU, torch.float32), KernelConfig())
+    assert plan.fast_paths == ("tree attention",) and plan.attention == FusedAttention(tree=plain_attention)
+
+
+@pytest.mark.parametrize(("capability", "dense"), [((7, 5), False), ((9, 0), True)])
+def test_without_triton_torchs_kernels_stay_on_and_that_is_said(capability, dense, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(cuda, "triton_paths", lambda *_, **__: __import__("no_triton"))
+    names = [path.name for path in cuda.fast_paths(Scorer(make_model(), CPU, torch.float16))]
+    assert names == ["attention", *["dense attention"] * dense, "adapters"]
+    assert "The Triton kernels are off" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("seed", range(5))
 def test_no_block_that_a_query_sees_is_skipped(seed, window):
     batch = forest(seed)
-    plan = block_plan(batch.segments, window, CPU)
-    listed = [
-        set(row[:count].tolist()) for row, count in zip(plan.key_blocks[0, 0], plan.key_block_counts[0, 0], strict=True)
-    ]
+    plan = block_plan(batch.segments, BLOCK, window, CPU)
+    listed, seen_by = (
+        [set(row[:count].tolist()) for row, count in zip(blocks, counts, strict=True)]
+        for blocks, counts in ((plan.key_blocks, plan.key_counts), (plan.query_blocks, plan.query_counts))
+    )
+    assert listed == [{key for key, queries in enumerate(seen_by) if at in queries} for at in range(len(listed))]
     for segment in range(len(batch.segments)):
         keys = batch.segments.keys(segment)
         for position, token in enumerate(keys):
@@ -86,16 +131,8 @@ def test_no_block_that_a_query_sees_is_skipped(seed, window):
 
 def test_blocks_of_other_documents_are_skipped():
     documents = [Tree((TokenPath.of([token] * (2 * BLOCK + 1)),)) for token in (1, 2)]
-    plan = block_plan(build_batch(documents, Packing()).segments, None, CPU)
-    assert plan.key_block_counts.flatten().tolist() == [1, 2, 1, 2]
-
-
-@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0)])
-def test_head_arithmetic(transform):
-    logits, targets = 4 * torch.randn(9, 50), torch.arange(9)
-    torch.testing.assert_close(
-        *(kernel(logits, targets, transform, True) for kernel in (fusable_softmax, plain_softmax))
-    )
+    plan = block_plan(build_batch(documents, Packing()).segments, BLOCK, None, CPU)
+    assert plan.key_counts.tolist() == [1, 2, 1, 2]
 
 
 def test_adapter_arithmetic():

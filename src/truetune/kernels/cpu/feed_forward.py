@@ -1,57 +1,53 @@
 """A whole feed-forward block as one operation. It keeps its input and pre-activations, and nothing else."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import product_dtype, takes
+from truetune.kernels.cpu.patching import takes
 from truetune.kernels.cpu.product import product
 from truetune.kernels.cpu.projection import Backward, project, supported
-from truetune.kernels.fast_path import Undo
+from truetune.kernels.fast_path import Undo, product_dtype
 from truetune.kernels.matching import (
-    TENSORS,
-    Projection,
-    activation_curve,
-    is_feed_forward,
-    is_gated,
+    FeedForward,
+    activation_kind,
+    feed_forwards,
+    flattened,
     read_inner,
     replace_forwards,
+    restored,
 )
+
+# Each is x * sigmoid(x * (linear + cubic * x * x)).
+_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)}
 
 
 def install(model: nn.Module) -> Undo:
-    return replace_forwards(
-        (module, _gated_forward if is_gated(module) else _gpt2_forward)
-        for module in model.modules()
-        if is_feed_forward(module)
-    )
+    return replace_forwards((module, _forward(block)) for module, block in feed_forwards(model) if not block.joined)
 
 
-def _gated_forward(module: Any, x: Tensor) -> Tensor:
-    out = _fused(x, module.act_fn, module.down_proj, module.gate_proj, module.up_proj)
-    return type(module).forward(module, x) if out is None else out
+def _forward(block: FeedForward) -> Callable[..., Tensor]:
+    def forward(module: Any, x: Tensor) -> Tensor:
+        out = _fused(x, *(getattr(module, name) for name in (block.activation, *block.layers)))
+        if out is None:
+            return type(module).forward(module, x)
+        return getattr(module, block.dropout)(out) if block.dropout else out
 
-
-def _gpt2_forward(module: Any, x: Tensor) -> Tensor:
-    out = _fused(x, module.act, module.c_proj, module.c_fc)
-    return type(module).forward(module, x) if out is None else module.dropout(out)
+    return forward
 
 
 def _fused(x: Tensor, activation: nn.Module, *modules: nn.Module) -> Tensor | None:
-    curve = activation_curve(activation)
+    curve = _CURVES.get(activation_kind(activation) or "")
     if not (curve and takes(x) and product_dtype(x) in native.DTYPES):
         return None
     layers = [layer for module in modules if supported(layer := read_inner(module))]
     if len(layers) < len(modules):
         return None
-    tensors = [tensor for layer in layers for tensor in layer[:TENSORS]]
-    return _FeedForward.apply(x.to(product_dtype(x)), curve, [layer[TENSORS:] for layer in layers], *tensors)
-
-
-def _layers(tensors: Any, rests: list[tuple[Any, ...]]) -> list[Projection]:
-    return [Projection(*tensors[at * TENSORS : (at + 1) * TENSORS], *rest) for at, rest in enumerate(rests)]
+    return _FeedForward.apply(x.to(product_dtype(x)), curve, *flattened(layers))
 
 
 class _FeedForward(torch.autograd.Function):
@@ -61,7 +57,7 @@ class _FeedForward(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, curve: tuple[float, float], rests: list[tuple[Any, ...]], *tensors: Any) -> Tensor:
         ctx.shape, ctx.curve, ctx.rests = x.shape, curve, rests
         x = native.rows(x)
-        last, *first = _layers(tensors, rests)
+        last, *first = restored(rests, tensors)
         with native.in_one_go():
             gate, gate_narrow = project(x, first[0])
             up, up_narrow = project(x, first[1]) if len(first) > 1 else (None, None)
@@ -74,7 +70,7 @@ class _FeedForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, *saved = ctx.saved_tensors
-        narrows, (last, *first) = saved[:3], _layers(saved[3:], ctx.rests)
+        narrows, (last, *first) = saved[:3], restored(ctx.rests, saved[3:])
         with native.in_one_go():
             outer = Backward(last, native.rows(grad))
             grad_gate = product(outer.input_terms(), x.dtype)

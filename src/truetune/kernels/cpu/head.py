@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import product_dtype
 from truetune.kernels.cpu.product import product
+from truetune.kernels.fast_path import product_dtype
 from truetune.model.heads import HeadCall, linear_head, swept_head
 
 _CHUNK_BYTES = 64 << 20

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from truetune.kernels.cpu import allocator, native
-from truetune.kernels.cpu.patching import product_dtype, takes
-from truetune.kernels.fast_path import Undo
+from truetune.kernels.cpu.patching import takes
+from truetune.kernels.fast_path import Undo, product_dtype
 from truetune.kernels.matching import norms, replace_forwards
 
 
 def install(model: Any) -> Undo:
-    return replace_forwards((module, partial(_forward, feeds_products=feeds)) for module, feeds in norms(model))
+    taken = ((module, feeds) for module, norm, feeds in norms(model) if not norm.offset)
+    return replace_forwards((module, partial(_forward, feeds_products=feeds)) for module, feeds in taken)
 
 
 def _forward(module: Any, x: Tensor, *, feeds_products: bool) -> Tensor:

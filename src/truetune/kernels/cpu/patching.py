@@ -13,10 +13,6 @@ def takes(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and native.supports(x) and x.dim() > 1 and x.shape[-2] > 1
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-
-
 def standing_gradient(parameter: Any) -> Tensor | None:
     """The gradient of earlier micro-batches, where a backward pass may add to it in autograd's place.
 

@@ -13,7 +13,7 @@ from truetune.kernels.matching import replace_rotary
 
 
 def install(model: nn.Module) -> Undo:
-    return replace_rotary(model, rotate)
+    return replace_rotary(model, lambda rotary: None if rotary.partial else rotate)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:

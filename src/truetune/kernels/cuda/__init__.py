@@ -1,10 +1,12 @@
-"""Fast paths for NVIDIA GPUs, from PyTorch's own kernels. docs/gpu.md says when each applies."""
+"""Fast paths for NVIDIA GPUs. docs/gpu.md says when each applies."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
 
 from truetune import console
+from truetune.errors import first_line
 from truetune.kernels.fast_path import FastPath
 
 if TYPE_CHECKING:
@@ -12,13 +14,36 @@ if TYPE_CHECKING:
 
 
 def fast_paths(scorer: "Scorer") -> list[FastPath]:
-    from truetune.kernels.cuda import adapters, attention, head
+    from truetune.kernels.cuda import adapters, attention
 
-    paths = [FastPath("the head", head.install), FastPath("adapters", adapters.install)]
-    if scorer.dtype == torch.float32 or torch.cuda.get_device_capability(scorer.device)[0] < 8:
-        console.notice("Attention runs an example at a time: its fused kernel needs bf16 or fp16, on Ampere or later.")
-        return paths
-    return [FastPath("attention", attention.install), *paths]
+    generation, half = torch.cuda.get_device_capability(scorer.device)[0], scorer.dtype != torch.float32
+    paths = [FastPath("attention", attention.installer(flash=half and generation >= 8, packed=True))]
+    if half and generation >= 9:  # earlier, cuDNN is no faster than the variable-length kernel
+        paths.append(FastPath("dense attention", attention.installer(dense=True)))
+    try:
+        paths += triton_paths(scorer, attends=half)
+    except Exception as error:
+        reason = first_line(error) if find_spec("triton") else "it is not installed (pip install triton)"
+        console.notice(f"The Triton kernels are off, so training is slower and takes more memory: {reason}.")
+    return [*paths, FastPath("adapters", adapters.install)]
+
+
+def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:
+    from truetune.kernels.cuda import attention, feed_forward, head, linear, norms, rotary, tree_attention
+
+    paths = [FastPath("tree attention", attention.installer(tree=tree_attention.tree_attention))] if attends else []
+    paths += [
+        FastPath("the head", lambda scorer: scorer.replan(head_kernel=head.fused_head)),
+        FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
+    ]
+    # These keep weights for the backward pass. FSDP2 gathers them again in place; ZeRO 3 does not.
+    if not any(hasattr(weight, "ds_id") for weight in scorer.parameters()):
+        paths += [
+            FastPath("linear layers", lambda scorer: linear.install(scorer.model)),
+            FastPath("feed-forward blocks", lambda scorer: feed_forward.install(scorer.model)),
+            FastPath("norms", lambda scorer: norms.install(scorer.base)),
+        ]
+    return paths
 
 
 def allow_tf32(allowed: bool) -> None:

@@ -1,67 +1,151 @@
-"""Tree attention on PyTorch's variable-length kernel. What that kernel lacks goes to flex attention."""
+"""Chooses the attention kernel for each call, and runs those that are PyTorch's own."""
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-from truetune.kernels.cuda.flex import FlexKernel
-from truetune.kernels.cuda.indexing import varlen_plan
-from truetune.kernels.fast_path import Undo
-from truetune.model.attention import AttentionCall
+from truetune import console
+from truetune.batch import Segments
+from truetune.kernels.cuda.indexing import dense_plan, varlen_plan
+from truetune.kernels.fast_path import Undo, falls_back_to
+from truetune.model.attention import AttentionCall, Kernel, plain_attention
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
 
 _LARGEST_HEAD = 256
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_DENSE_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
+@dataclass(frozen=True)
 class FusedAttention:
+    """Each kernel is a fast path of its own, so that one which fails the start-up check leaves the others on."""
+
+    packed: bool = False  # a variable-length kernel: FlashAttention with `flash`, else the memory-efficient one
+    flash: bool = False
+    dense: bool = False
+    tree: Kernel | None = None
+
     traceable = True  # by torch.compile
 
-    def __init__(self) -> None:
-        self.flex = torch.compiler.disable(FlexKernel().attend)
-
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-        plain = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
-        if plain and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD:
-            return varlen_attention(query, key, value, call)
-        return self.flex(query, key, value, call)
+        stock = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
+        if stock and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD:
+            plans = self.prepare(call.segments, query.device)
+            dense = plans["dense"] if self.dense and query.shape[-1] == value.shape[-1] else None
+            if dense is not None and query.shape[-1] % 8 == 0 and dense.length <= (call.window or dense.length):
+                return dense_attention(query, key, value, call)
+            if self.packed and self.flash:
+                return varlen_attention(query, key, value, call)
+            if self.packed and (call.window is None or plans["varlen"].most_keys <= call.window):
+                return efficient_attention(query, key, value, call)  # its backward pass takes no window
+        return (self.tree or _one_at_a_time)(query, key, value, call)
+
+    def prepare(self, segments: Segments, device: torch.device) -> dict[Any, Any]:
+        if "varlen" not in segments.plans:
+            segments.plans["varlen"] = varlen_plan(segments, device)
+        if self.dense and "dense" not in segments.plans:
+            segments.plans["dense"] = dense_plan(segments, device)
+        return segments.plans
 
 
-def install(scorer: "Scorer") -> Undo:
-    def prepare(_module: Any, arguments: tuple[Any, ...]) -> None:
-        segments = getattr(arguments[0], "segments", None)
-        if segments is not None and "varlen" not in segments.plans:  # here, outside any compiled block
-            segments.plans["varlen"] = varlen_plan(segments, scorer.device)
+def installer(**kernels: Any) -> Callable[["Scorer"], Undo]:
+    def install(scorer: "Scorer") -> Undo:
+        before = scorer.plan.attention
+        fused = replace(before if isinstance(before, FusedAttention) else FusedAttention(), **kernels)
 
-    hook, restore = scorer.register_forward_pre_hook(prepare), scorer.replan(attention=FusedAttention())
+        def prepare(_module: Any, arguments: tuple[Any, ...]) -> None:  # here, outside any compiled block
+            if (segments := getattr(arguments[0], "segments", None)) is not None:
+                fused.prepare(segments, scorer.device)
 
-    def undo() -> None:
-        hook.remove()
-        restore()
+        hook, restore = scorer.register_forward_pre_hook(prepare), scorer.replan(attention=fused)
 
-    return undo
+        def undo() -> None:
+            hook.remove()
+            restore()
+
+        return undo
+
+    return install
+
+
+@torch.compiler.disable
+def _one_at_a_time(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    if query.dtype == torch.float32:  # in 16 bits, the start-up check says which kernel is off
+        console.notice("Attention runs an example at a time: its fused kernel for this model needs bf16 or fp16.")
+    return plain_attention(query, key, value, call)
 
 
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, call: AttentionCall, kernel: Callable[..., Any] = varlen_attn
 ) -> Tensor:
-    plan = call.segments.plans.get("varlen") or varlen_plan(call.segments, query.device)
-    value_size = value.shape[-1]
-    size = -(-max(query.shape[-1], value_size) // 8) * 8  # one head size for all three, in whole 16-byte words
-    query, key, value = (_widened(part[0].transpose(0, 1), size) for part in (query, key, value))
-    if plan.key_index is not None:
-        # By way of fp32, in which the backward pass then sums the gradients of a shared key.
-        key, value = (part.float().index_select(0, plan.key_index).to(part.dtype) for part in (key, value))
     # The kernel aligns its window at the bottom right, where a segment's own keys are.
     window = (call.window - 1 if call.window else -1, 0)
-    starts = plan.query_starts, plan.key_starts, plan.most_queries, plan.most_keys
-    return kernel(query, key, value, *starts, scale=call.scale, window_size=window, **_GROUPED)[None, ..., :value_size]
+    arguments = _sequences(query, key, value, call)
+    return kernel(*arguments, scale=call.scale, window_size=window, **_GROUPED)[None, ..., : value.shape[-1]]
+
+
+@torch.compiler.disable
+@falls_back_to(plain_attention, "packed attention")
+def efficient_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    """CUTLASS's kernel runs before Ampere, and in fp32. This call is how torch's nested tensors reach it."""
+    size, groups = value.shape[-1], query.shape[1] // key.shape[1]
+    query, key, value, *starts = _sequences(query, key, value, call)
+    if groups > 1:
+        key, value = (part[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2).contiguous() for part in (key, value))
+    arguments = query[None], key[None], value[None], None, *starts, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True
+    return torch.ops.aten._efficient_attention_forward(*arguments, scale=call.scale)[0][..., :size]
+
+
+@torch.compiler.disable
+@falls_back_to(plain_attention, "dense attention")
+def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    """Paths of one length as the rows of an ordinary batch, which cuDNN can take."""
+    plan = call.segments.plans["dense"]
+    parts = [part[0].transpose(0, 1) for part in (query, key, value)]
+    whole, rest = parts, []
+    if plan.tokens < len(parts[0]):
+        pieces = [part.split([plan.tokens, len(part) - plan.tokens]) for part in parts]
+        whole, rest = ([piece[at] for piece in pieces] for at in (0, 1))
+    if plan.gather is not None:
+        whole = [_gathered(part, plan.gather) for part in whole]
+    rows = [part.unflatten(0, (-1, plan.length)) for part in whole]
+    with sdpa_kernel(_DENSE_BACKENDS, set_priority=True):
+        out = _causal(rows, call.scale)
+    out = out if plan.own is None else out.index_select(0, plan.own)
+    if rest:  # the filler, whose length varies
+        with sdpa_kernel(SDPBackend.MATH):
+            out = torch.cat([out, _causal([part[None] for part in rest], call.scale)])
+    return out[None]
+
+
+def _causal(rows: list[Tensor], scale: float) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in rows)
+    options: dict[str, Any] = {"is_causal": True, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(0, 1)
+
+
+def _sequences(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> tuple[Any, ...]:
+    """The first arguments of a variable-length kernel."""
+    plan = call.segments.plans.get("varlen") or varlen_plan(call.segments, query.device)
+    size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8  # one head size for all three, in whole 16-byte words
+    query, key, value = (_widened(part[0].transpose(0, 1), size) for part in (query, key, value))
+    if plan.key_index is not None:
+        key, value = _gathered(key, plan.key_index), _gathered(value, plan.key_index)
+    return query, key, value, plan.query_starts, plan.key_starts, plan.most_queries, plan.most_keys
+
+
+def _gathered(part: Tensor, index: Tensor) -> Tensor:
+    """By way of fp32, in which the backward pass then sums the gradients of a shared token."""
+    return part.float().index_select(0, index).to(part.dtype)
 
 
 def _widened(part: Tensor, size: int) -> Tensor:

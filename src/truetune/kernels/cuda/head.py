@@ -1,44 +1,81 @@
-"""The head's softmax and its derivative as one compiled kernel, which never holds fp32 logits."""
-
-from functools import partial
-from typing import TYPE_CHECKING
+"""The chunked head with a fused softmax, which holds no fp32 logits, on products that tensor cores can align."""
 
 import torch
 from torch import Tensor
 
-from truetune.kernels.compiled import compiled_or_plain
-from truetune.kernels.fast_path import Undo
-from truetune.model.heads import LogitTransform, linear_head, plain_softmax
+from truetune.kernels.cuda.jit import softmax as kernels
+from truetune.kernels.cuda.jit.launch import launch, power_of_two
+from truetune.kernels.fast_path import falls_back_to
+from truetune.model.heads import HeadCall, LogitTransform, chunk_rows, plain_softmax, swept_head
 
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
-
-
-def install(scorer: "Scorer") -> Undo:
-    fused = compiled_or_plain("the head", fusable_softmax, plain_softmax)
-
-    def softmax(
-        logits: Tensor, targets: Tensor, transform: LogitTransform, wants_gradient: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        targets = targets.clone()  # a view would be compiled for its offset and its base
-        for rows in (logits, targets):
-            torch._dynamo.maybe_mark_dynamic(rows, 0)
-        return fused(logits, targets, transform, wants_gradient)
-
-    return scorer.replan(head_kernel=partial(linear_head, softmax=softmax))
+_ALIGNED = 64  # an odd vocabulary, such as GPT-2's, sends all three products to kernels several times slower
+_MOST_COLUMNS = 8192
 
 
-def fusable_softmax(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, wants_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """`plain_softmax` with a comparison in place of its scatter, which would need the probabilities in memory."""
-    shaped = transform(logits.float())
-    log_total = shaped.logsumexp(1, keepdim=True)
-    log_probs = (transform(logits.gather(1, targets[:, None]).float()) - log_total)[:, 0]
-    if not wants_gradient:
-        return log_probs, None
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    grad_logits = (is_target.float() - (shaped - log_total).exp()) * transform.scale
-    if transform.cap:
-        grad_logits = grad_logits * (1 - (shaped / transform.cap).square())
-    return log_probs, grad_logits.to(logits.dtype)
+def fused_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Tensor:
+    return swept_head(hidden, weight, bias, call, _sweep)
+
+
+def _plain_softmax(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, vocabulary: int, gradient: bool
+) -> Tensor:
+    log_probs, grad_logits = plain_softmax(logits[:, :vocabulary], targets, transform, gradient)
+    if grad_logits is not None:
+        logits[:, :vocabulary], logits[:, vocabulary:] = grad_logits, 0
+    return log_probs
+
+
+@falls_back_to(_plain_softmax, "the head")
+def softmax(logits: Tensor, targets: Tensor, transform: LogitTransform, vocabulary: int, gradient: bool) -> Tensor:
+    """The targets' log-probs. With `gradient`, the logits are replaced by theirs."""
+    log_probs, width = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
+    launch(
+        kernels.softmax,
+        (len(logits),),
+        *(log_probs, logits, targets.contiguous(), int(gradient)),
+        **{"VOCABULARY": vocabulary, "WIDTH": width, "SCALE": float(transform.scale), "CAP": transform.cap or None},
+        **{"COLUMNS": min(power_of_two(width), _MOST_COLUMNS), "num_warps": 16},
+    )
+    return log_probs
+
+
+def _aligned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With rows of zeros added, for this pass only. A multiple of 8 is aligned well enough to need no copy."""
+    if len(tensor) % 8 == 0:
+        return tensor.to(dtype)
+    padded = tensor.new_empty(len(tensor) + -len(tensor) % _ALIGNED, *tensor.shape[1:], dtype=dtype)
+    padded[: len(tensor)].copy_(tensor)
+    padded[len(tensor) :].zero_()
+    return padded
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: HeadCall,
+    for_hidden: bool,
+    for_head: bool,
+    upstream: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    vocabulary = len(weight)
+    matrix, offset = _aligned(weight, hidden.dtype), None if bias is None else _aligned(bias, hidden.dtype)
+    log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    by_hidden = hidden.new_empty(hidden.shape) if for_hidden else None
+    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None
+    by_bias = torch.zeros_like(bias, dtype=torch.float32) if for_head and bias is not None else None
+    size = chunk_rows(vocabulary, hidden.device)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = torch.nn.functional.linear(hidden[rows], matrix, offset)
+        log_probs[rows] = softmax(logits, call.targets[rows], call.transform, vocabulary, for_hidden)
+        if by_hidden is not None:
+            torch.mm(logits, matrix, out=by_hidden[rows])
+        if by_weight is not None:
+            if upstream is not None:
+                logits.mul_(upstream[rows, None])
+            by_weight += (logits.T @ hidden[rows])[:vocabulary]
+            if by_bias is not None:
+                by_bias += logits.sum(0, dtype=torch.float32)[:vocabulary]
+        del logits  # or two chunks would be held at once
+    return log_probs, (by_hidden, by_weight, by_bias)

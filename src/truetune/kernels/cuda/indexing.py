@@ -9,7 +9,10 @@ from torch import Tensor
 
 from truetune.batch import Segments, to_device
 
-BLOCK = 128
+# cuDNN builds a kernel for each shape. That pays where a shape recurs, or where one example takes seconds.
+_SHORTEST_WINDOW, _SHORTEST_ALONE = 512, 16384
+_LONGEST_FILLER = 64
+_MOST_REPEATED = 1.1  # the dense rows' tokens over the batch's, where rows share their beginnings
 
 
 class VarlenPlan(NamedTuple):
@@ -22,13 +25,24 @@ class VarlenPlan(NamedTuple):
     most_keys: int
 
 
+class DensePlan(NamedTuple):
+    """The first `tokens` tokens are paths of one length. The few after them are a sequence of their own."""
+
+    length: int
+    tokens: int
+    gather: Tensor | None  # each row's tokens; None where they are in place already
+    own: Tensor | None  # each token's place among the rows
+
+
 class BlockPlan(NamedTuple):
-    """For flex attention, over the tokens padded to a power of two so that few shapes are compiled."""
+    """For the tree kernel, over the tokens padded to whole blocks. In each list, the blocks to visit come first."""
 
     visible_until: Tensor
     positions: Tensor
-    key_block_counts: Tensor  # [1, 1, query blocks]
-    key_blocks: Tensor  # [1, 1, query blocks, key blocks]: those that a query block may see come first
+    key_counts: Tensor  # [query blocks]
+    key_blocks: Tensor  # [query blocks, key blocks]
+    query_counts: Tensor  # [key blocks]
+    query_blocks: Tensor  # [key blocks, query blocks]
 
 
 def varlen_plan(segments: Segments, device: torch.device) -> VarlenPlan:
@@ -42,23 +56,38 @@ def varlen_plan(segments: Segments, device: torch.device) -> VarlenPlan:
     )
 
 
-def block_plan(segments: Segments, window: int | None, device: torch.device) -> BlockPlan:
+def dense_plan(segments: Segments, device: torch.device) -> DensePlan | None:
+    queries, keys = np.diff(segments.query_starts), np.diff(segments.key_starts)
+    rows = len(keys) - int(len(keys) > 1 and queries[-1] == keys[-1] < _LONGEST_FILLER)
+    length, tokens = int(keys[0]), int(segments.query_starts[rows])
+    if (keys[:rows] != length).any() or length < (_SHORTEST_WINDOW if rows > 1 else _SHORTEST_ALONE):
+        return None
+    if rows * length > _MOST_REPEATED * tokens:
+        return None
+    if rows * length == tokens:
+        return DensePlan(length, tokens, None, None)
+    own = np.flatnonzero(np.arange(length) >= (keys - queries)[:rows, None])
+    gather = segments.key_index[: rows * length]
+    return DensePlan(length, tokens, _send(gather, device, np.int64), _send(own, device, np.int64))
+
+
+def block_plan(segments: Segments, block: int, window: int | None, device: torch.device) -> BlockPlan:
     tokens = int(segments.query_starts[-1])
-    size = max(2 * BLOCK, 1 << (tokens - 1).bit_length())
+    size = tokens + -tokens % block
     until, positions = np.arange(1, size + 1), np.zeros(size, dtype=np.int64)  # padding sees itself alone
     until[:tokens] = segments.visible_until
     # A segment's last token is the last of its keys.
     shifts = np.diff(segments.key_starts) - segments.query_starts[1:]
     positions[:tokens] = np.arange(tokens) + np.repeat(shifts, np.diff(segments.query_starts))
 
-    blocks = np.arange(size // BLOCK)
-    seen = (blocks <= blocks[:, None]) & (until.reshape(-1, BLOCK).max(1) > BLOCK * blocks[:, None])
+    blocks = np.arange(size // block)
+    seen = (blocks <= blocks[:, None]) & (until.reshape(-1, block).max(1) > block * blocks[:, None])
     if window:
-        by_block = positions.reshape(-1, BLOCK)
+        by_block = positions.reshape(-1, block)
         seen &= by_block.max(1) > by_block.min(1)[:, None] - window
-    order = np.argsort(~seen, axis=1, kind="stable")
-    return BlockPlan(*(_send(part, device) for part in (until, positions, seen.sum(1)[None, None], order[None, None])))
+    lists = (part for side in (seen, seen.T) for part in (side.sum(1), np.argsort(~side, axis=1, kind="stable")))
+    return BlockPlan(*(_send(part, device) for part in (until, positions, *lists)))
 
 
 def _send(values: NDArray[Any], device: torch.device, dtype: Any = np.int32) -> Tensor:
-    return to_device(torch.from_numpy(values.astype(dtype)), device)
+    return to_device(torch.from_numpy(values.astype(dtype, order="C")), device)

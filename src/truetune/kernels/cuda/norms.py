@@ -1,0 +1,150 @@
+"""Norms in one pass each way, with the residual's addition where a block is Llama's. Only the input is kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.kernels.cuda.jit import norms as kernels
+from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
+from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
+from truetune.kernels.matching import Norm, can_bypass, has_cache, is_pre_norm_block, norms, read_norm, replace_forwards
+
+_WIDEST = 16384  # a row must fit in a program's registers
+_MOST_SUMS = 512  # programs that each sum a share of the weight's gradient
+
+
+def install(model: Any) -> Undo:
+    forwards = [(module, _norm_forward(norm, feeds)) for module, norm, feeds in norms(model)]
+    forwards += [(block, _block_forward(block)) for block in model.modules() if is_pre_norm_block(block)]
+    return replace_forwards(forwards)
+
+
+def _fits(module: Any, x: Tensor) -> bool:
+    return takes(x) and module.weight.shape == x.shape[-1:] and x.shape[-1] <= _WIDEST
+
+
+def _norm_forward(norm: Norm, feeds_products: bool) -> Callable[..., Tensor]:
+    def forward(module: Any, x: Tensor) -> Tensor:
+        if not _fits(module, x):
+            return type(module).forward(module, x)
+        return _normalise(module, norm, x, None, feeds_products)[0]
+
+    return forward
+
+
+def _block_forward(block: Any) -> Callable[..., Tensor]:
+    first, second = read_norm(block.input_layernorm), read_norm(block.post_attention_layernorm)
+    feeds = {module: feeds for module, _, feeds in norms(block)}[block.input_layernorm]
+
+    def forward(block: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        modules = block.input_layernorm, block.post_attention_layernorm
+        if args or has_cache(kwargs) or not all(_fits(part, hidden_states) and can_bypass(part) for part in modules):
+            return type(block).forward(block, hidden_states, *args, **kwargs)
+        assert first and second
+        normed, residual = _normalise(modules[0], first, hidden_states, None, feeds)
+        update, _ = block.self_attn(hidden_states=normed, **kwargs)
+        normed, residual = _normalise(modules[1], second, residual, update, feeds)
+        return residual + block.mlp(normed)
+
+    return forward
+
+
+def _normalise(module: Any, norm: Norm, x: Tensor, update: Tensor | None, feeds: bool) -> tuple[Tensor, Tensor]:
+    """The norm of `x + update`, and that sum, whose gradient the backward kernel then adds in passing."""
+    dtype = x.dtype if update is None else torch.promote_types(x.dtype, update.dtype)
+    if torch.is_autocast_enabled(x.device.type) and feeds:  # rounded once here, not once by each projection
+        dtype = product_dtype(x)
+    elif norm.centred and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    elif not (norm.centred or norm.offset):
+        dtype = torch.promote_types(dtype, module.weight.dtype)
+    return _Norm.apply(x, update, module.weight, module.bias if norm.centred else None, norm, dtype)
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    x, gain = x.float(), weight.float() + norm.offset
+    if norm.centred:
+        return nn.functional.layer_norm(x, gain.shape, gain, None if bias is None else bias.float(), norm.epsilon)
+    return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * gain
+
+
+def _plain_forward(
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    total = x if update is None else x + update
+    return _plain(total, weight, bias, norm).to(dtype), total
+
+
+def _plain_backward(
+    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, norm: Norm, trained: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    with torch.enable_grad():
+        values, gain = (part.detach().float().requires_grad_() for part in (x, weight))
+        grad_x, by_weight = torch.autograd.grad(_plain(values, gain, None, norm), (values, gain), grad.float())
+    grad_x = grad_x if grad_total is None else grad_x + grad_total
+    return grad_x.to(x.dtype), by_weight, grad.float().flatten(0, -2).sum(0)
+
+
+def _shape(x: Tensor, norm: Norm) -> tuple[int, dict[str, Any]]:
+    width = x.shape[-1]
+    columns = power_of_two(width)
+    sizes = {"WIDTH": width, "ROWS": max(TILE // columns, 1), "COLUMNS": columns}
+    return x.numel() // width, sizes | {
+        "CENTRED": norm.centred,
+        "OFFSET": norm.offset,
+        "num_warps": 8 if columns <= TILE else 16,
+    }
+
+
+@falls_back_to(_plain_forward, "norms")
+def norm_forward(
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    count, constants = _shape(x, norm)
+    out = torch.empty_like(x, dtype=dtype)
+    total = x if update is None else torch.empty_like(x, dtype=torch.promote_types(x.dtype, update.dtype))
+    grid = (tiles(count, constants["ROWS"]),)
+    launch(kernels.norm_forward, grid, out, total, x, update, weight, bias, count, norm.epsilon, **constants)
+    return out, total
+
+
+@falls_back_to(_plain_backward, "the gradients of norms")
+def norm_backward(
+    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, norm: Norm, trained: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    count, constants = _shape(x, norm)
+    programs = tiles(count, constants["ROWS"])
+    programs = min(programs, _MOST_SUMS) if trained else programs
+    wanted = trained, trained and norm.centred
+    sums = [x.new_empty(programs, len(weight), dtype=torch.float32) if kept else None for kept in wanted]
+    grad_x = torch.empty_like(x)
+    launch(
+        kernels.norm_backward, (programs,), grad_x, *sums, grad, grad_total, x, weight, count, norm.epsilon, **constants
+    )
+    by_weight, by_bias = (None if part is None else part.sum(0) for part in sums)
+    return grad_x, by_weight, by_bias
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        update = None if update is None else update.expand_as(x).contiguous()
+        out, total = norm_forward(x.contiguous(), update, weight, bias, norm, dtype)
+        ctx.save_for_backward(total, weight)
+        ctx.norm = norm
+        ctx.set_materialize_grads(False)
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        grads: tuple[Tensor | None, ...] = grad_total, grad_total, None, None
+        if grad is not None:
+            passing = None if grad_total is None else grad_total.contiguous()
+            grad_x, *sums = norm_backward(grad.contiguous(), passing, x, weight, ctx.norm, any(needed[2:4]))
+            grads = grad_x, grad_x, *sums
+        return *(part if wanted else None for part, wanted in zip(grads, needed, strict=False)), None, None

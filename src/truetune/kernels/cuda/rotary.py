@@ -1,0 +1,74 @@
+"""Rotary position embedding in one pass each way: whole or partial, in halves or in neighbouring pairs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.kernels.cuda.jit import pointwise
+from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
+from truetune.kernels.fast_path import Undo, falls_back_to
+from truetune.kernels.matching import Rotary, replace_rotary
+
+
+def install(model: nn.Module) -> Undo:
+    return replace_rotary(model, lambda rotary: partial(rotate, rotary))
+
+
+def rotate(
+    rotary: Rotary, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    def fits(x: Tensor) -> bool:
+        if not (takes(x) and x.dim() == 4 and len(cos) in (1, len(x)) and cos.shape[1] == x.shape[2]):
+            return False
+        return cos.shape[2] <= x.shape[3] if rotary.partial else cos.shape[2] == x.shape[3]
+
+    plain = unsqueeze_dim == 1 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0
+    if not (plain and fits(query) and fits(key)) or cos.requires_grad or sin.requires_grad:
+        return rotary.own(query, key, cos, sin, unsqueeze_dim)
+    angles = cos.contiguous(), sin.contiguous(), rotary.interleaved
+    query, key = (_Rotate.apply(x.transpose(1, 2), *angles).transpose(1, 2) for x in (query, key))
+    return query, key
+
+
+def _plain_rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
+    size = cos.shape[-1]
+    low, high = slice(size // 2), slice(size // 2, size)
+    first, second = (slice(0, size, 2), slice(1, size, 2)) if interleaved else (low, high)
+    cos, sin, out = cos[:, :, None].float(), sin[:, :, None].float(), x.clone(memory_format=torch.contiguous_format)
+    high = low if interleaved else high
+    to_first, to_second = (sin[..., high], -sin[..., low]) if backward else (-sin[..., low], sin[..., high])
+    out[..., first] = x[..., first] * cos[..., low] + x[..., second] * to_first
+    out[..., second] = x[..., second] * cos[..., high] + x[..., first] * to_second
+    return out
+
+
+@falls_back_to(_plain_rotated, "rotary embeddings")
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
+    """`x` is `[rows, tokens, heads, size]`."""
+    out, (heads, size), turned = x.new_empty(x.shape), x.shape[2:], cos.shape[-1]
+    x = x.flatten(0, 1)
+    x = x if x.stride(2) == 1 else x.contiguous()
+    count, rows = len(x) * heads, max(TILE // 2 // power_of_two(size), 1)
+    launch(
+        pointwise.rotate,
+        (tiles(count, rows),),
+        *(out, x, cos, sin, count, cos.numel() // turned, x.stride(0), x.stride(1)),
+        **{"HEADS": heads, "SIZE": size, "ROTATED": turned, "INTERLEAVED": interleaved, "BACKWARD": backward},
+        **{"ROWS": rows, "PAIRS": power_of_two(turned // 2), "REST": power_of_two(max(size - turned, 1))},
+    )
+    return out
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        return rotated(x, cos, sin, interleaved, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return rotated(grad, cos, sin, ctx.interleaved, True), None, None, None

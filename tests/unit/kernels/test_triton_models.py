@@ -1,0 +1,174 @@
+"""The Triton paths on whole models, against the same models without them: on a GPU, or else interpreted."""
+
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+pytest.importorskip("triton")
+
+import truetune
+from tests.helpers.kernel_cases import SHORT_RUN
+from tests.helpers.tiny import make_model, sft_rows, step_lines
+from tests.helpers.workers import on_workers
+from truetune import console
+from truetune.batch import Packing, build_batch
+from truetune.kernels import cpu, cuda
+from truetune.kernels.cuda import feed_forward, head, linear, norms, projection, rotary, tree_attention
+from truetune.kernels.cuda.jit import launch as launching
+from truetune.kernels.fast_path import forget_failures
+from truetune.model.heads import LogitTransform
+from truetune.model.scorer import Scorer
+from truetune.planning import doctor
+from truetune.tree import REJECTED, TokenPath, Tree
+
+DEVICE = torch.device(launching.DEVICE)
+IDS = np.random.default_rng(0).integers(3, 384, 20)
+TREES = [Tree((TokenPath.of(IDS[:7]), TokenPath.of([*IDS[:4], *IDS[10:13]], branch=REJECTED)))]
+EVERY_MODEL = {"attend", "query_gradients", "key_gradients", "softmax", "norm_forward", "norm_backward", "activate"}
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+interpreted = pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU, tests/gpu has this")
+
+
+def make_scorer(family="llama", lora=None, dtype=torch.float32, **changes):
+    model = make_model(family, **SMALL | changes) if family != "gpt2" else make_model(family, n_layer=1, n_head=2)
+    with torch.no_grad():
+        for parameter in model.parameters():  # biases and norm weights start out too tidy to show a fault
+            parameter += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    if lora is not None:
+        options = {"r": 5, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False} | lora
+        model = get_peft_model(model.to(dtype), LoraConfig(fan_in_fan_out=family == "gpt2", **options))
+    return scorer_of(model, dtype)
+
+
+def scorer_of(model, dtype=torch.float32):
+    torch.set_float32_matmul_precision("highest")
+    scorer = Scorer(model.to(DEVICE), DEVICE, dtype).train()
+    scorer.replan(packing=Packing(), transform=LogitTransform())
+    return scorer
+
+
+@contextmanager
+def tuned(scorer):
+    """Yields the names of the kernels that have run."""
+    called = []
+    forget_failures()
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        for module in feed_forward, head, norms, projection, rotary, tree_attention:
+            patch.setattr(module, "launch", lambda *a, **k: (called.append(a[0].__name__), launching.launch(*a, **k)))
+        for path in cuda.triton_paths(scorer):
+            stack.callback(path.apply(scorer))
+        yield called
+    assert not forget_failures()
+
+
+def run(scorer):
+    scorer.zero_grad()
+    log_probs = scorer(build_batch(TREES, scorer.packing).to(DEVICE)).log_probs
+    (log_probs * torch.linspace(-1, 1.5, len(log_probs), device=DEVICE)).sum().backward()
+    return {"log_probs": log_probs.detach()} | {
+        name: p.grad for name, p in scorer.named_parameters() if p.requires_grad
+    }
+
+
+def assert_same_with_fast_paths(scorer):
+    expected = run(scorer)
+    with tuned(scorer) as called:
+        found = run(scorer)
+    share = 1e-4 if scorer.dtype == torch.float32 else 0.01
+    for name, value in expected.items():
+        assert (found[name] - value).norm() <= share * (value.norm() + 0.02), name  # a key bias has none but noise
+    return set(called)
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 glm glm4 gpt2".split())
+def test_every_gradient_matches_the_plain_model(family, lora):
+    called = assert_same_with_fast_paths(make_scorer(family, lora))
+    assert called == EVERY_MODEL | ({"rotate"} if family != "gpt2" else set())
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3", None), ("gemma2", {}), ("gpt2", None)])
+def test_under_autocast(family, lora):
+    assert_same_with_fast_paths(make_scorer(family, lora, torch.float16))
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"lora_dropout": 0.2}, {"target_modules": ["up_proj", "q_proj", "v_proj"]}], ids=str
+)
+def test_other_kinds_of_adapter(options):
+    assert assert_same_with_fast_paths(make_scorer(lora=options)) >= EVERY_MODEL
+
+
+def test_four_bit_weights():
+    pytest.importorskip("bitsandbytes")
+    assert "dequantize" in assert_same_with_fast_paths(
+        scorer_of(doctor._tiny_model("llama with QLoRA", DEVICE, torch.float32))
+    )
+
+
+def test_hooks_still_run_and_checkpointing_changes_nothing():
+    scorer = make_scorer(num_hidden_layers=2)
+    block = scorer.base.model.layers[0]
+    for module in block.mlp.up_proj, block.self_attn.k_proj, block.input_layernorm:
+        module.register_forward_hook(lambda _module, _inputs, output: output * 3)
+    scorer.checkpoint_activations()
+    assert_same_with_fast_paths(scorer)
+
+
+def test_a_block_is_fused_and_keeps_only_its_inputs_and_pre_activations(monkeypatch):
+    scorer, saved, groups = make_scorer(lora={}, intermediate_size=96), [], []
+    monkeypatch.setattr(
+        linear, "project", lambda x, layers: groups.append(len(layers)) or projection.project(x, layers)
+    )
+    with tuned(scorer), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        assert "forward" in vars(scorer.base.model.layers[0])
+        scorer(batch := build_batch(TREES, scorer.packing).to(DEVICE))
+    assert groups == [3, 1]
+    assert sum(tensor.numel() == batch.tokens * 96 for tensor in saved) == 2
+
+
+def test_generation_is_unchanged():
+    scorer = make_scorer(lora={})
+
+    def generate():
+        with scorer.plain_model() as model:
+            return model.generate(torch.from_numpy(IDS[None, :9]).to(DEVICE), max_new_tokens=3, do_sample=False)
+
+    expected = generate()
+    with tuned(scorer):
+        assert torch.equal(generate(), expected)
+
+
+@interpreted
+def test_doctor_reports_a_kernel_that_cannot_be_built(monkeypatch):
+    monkeypatch.setattr(doctor, "_MODELS", {"llama with LoRA": doctor._MODELS["llama with LoRA"]})
+    monkeypatch.setattr(doctor, "has_fast_bf16", lambda _: False)
+    monkeypatch.setattr(cpu, "fast_paths", lambda scorer: cuda.triton_paths(scorer, attends=False)[1:])
+    monkeypatch.setattr(rotary, "launch", None)
+    faults = {path: fault for _, path, fault in doctor.trials(DEVICE) if fault}
+    assert list(faults) == ["rotary embeddings"] and "a slower one is used" in faults["rotary embeddings"]
+
+
+def _train_on_triton(settings):
+    # The head is left out, since the interpreter takes its rows one at a time.
+    cpu.fast_paths = lambda scorer: cuda.triton_paths(scorer, attends=False)[1:]
+    groups = set()
+    linear.project = lambda x, layers: groups.add(len(layers)) or projection.project(x, layers)
+    with console.recorded_notices() as notices:
+        truetune.train(**settings)
+    return groups, [text for text in notices if "slower" in text]
+
+
+@interpreted
+@pytest.mark.parametrize("layout", [{"lora_r": 4}, {"lora_r": 4, "fsdp": True}, {"fsdp": True}], ids=str)
+def test_on_two_ranks(layout, tiny_llama, tmp_path):
+    settings = SHORT_RUN | {"model": tiny_llama, "data": sft_rows(4), "precision": "fp32", "batch_size": 2}
+    settings |= {"lora_r": layout.get("lora_r"), "nproc": None, "sample_max_new_tokens": 1}
+    found = on_workers(2, _train_on_triton, settings | layout | {"output_dir": str(tmp_path / "ranks")})[0]
+    assert 3 in found[0] and not found[1]
+    truetune.train(**settings, fast_paths=False, output_dir=tmp_path / "plain")
+    curves = ([(line["loss"], line["grad_norm"]) for line in step_lines(tmp_path / run)] for run in ("ranks", "plain"))
+    torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
