@@ -49,7 +49,7 @@ def assert_attends(kernel, batch, **options):
 def test_attention_over_trees(options, flash):
     from truetune.kernels.cuda.tree_attention import tree_attention
 
-    kernel = FusedAttention(packed=True, flash=flash and half() == "bf16", tree=tree_attention)
+    kernel = FusedAttention(flash=flash and half() == "bf16", tree=tree_attention)
     assert_attends(kernel, forest(3), **options)
 
 
@@ -57,7 +57,9 @@ def test_attention_over_trees(options, flash):
 def test_dense_attention(starts, length):
     trees = [Tree((TokenPath.of([start] + [at] * length),)) for at, start in enumerate(starts)]
     sizes = {"sizes": (128,) * 3, "heads": (2, 1, 1) if half() == "bf16" else (2, 2, 2)}
-    assert_attends(FusedAttention(dense=True, tree=pytest.fail), build_batch(trees, Packing(multiple=64)), **sizes)
+    assert_attends(
+        FusedAttention(packed=False, dense=True, tree=pytest.fail), build_batch(trees, Packing(multiple=64)), **sizes
+    )
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_r": 8}, {"lora_r": 8, "load_in_4bit": True}], ids=str)

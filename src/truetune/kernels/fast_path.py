@@ -60,8 +60,13 @@ def falls_back_to(
     return guard
 
 
+def failures() -> list[str]:
+    """What was said of each kernel that has failed, in order."""
+    return list(_failures.values())
+
+
 def forget_failures() -> list[str]:
-    """Give each kernel that failed another try, as a new run does. Returns what was said of them."""
-    said = list(_failures.values())
+    """Give those kernels another try, as a new run does."""
+    said = failures()
     _failures.clear()
     return said

@@ -1,6 +1,7 @@
 """Recognise modules by what their code does, for every device, and swap their `forward` in a way that can be undone."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ _ACTIVATIONS = {
     **dict.fromkeys(("NewGELUActivation", "GELUTanh"), "gelu_tanh"),
     "GELUActivation": "gelu",
 }
+# Each is x * sigmoid(x * (linear + cubic * x * x)).
+_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)}
 _BEFORE_PROJECTIONS = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "ln_1", "ln_2")
 # Their attention gives one tensor to q_proj, k_proj and v_proj, in that order.
 _SHARING_FAMILIES = "Llama Mistral Mixtral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 Phi Glm Glm4 Glm4Moe"
@@ -183,6 +186,10 @@ def feed_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, FeedForward]]:
 
 def activation_kind(activation: nn.Module) -> str | None:
     return _ACTIVATIONS.get(type(activation).__name__) if can_bypass(activation) else None
+
+
+def activation_curve(activation: nn.Module) -> tuple[float, float] | None:
+    return _CURVES.get(activation_kind(activation) or "")
 
 
 def attention_inputs(module: nn.Module) -> list[Any]:

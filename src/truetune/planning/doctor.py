@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from truetune import __version__, console
 from truetune.kernels.cuda import allow_tf32
-from truetune.kernels.fast_path import forget_failures
+from truetune.kernels.fast_path import failures
 from truetune.kernels.probe import Check
 from truetune.kernels.selection import KernelConfig, fast_paths_for
 from truetune.kernels.startup_check import configure
@@ -71,7 +71,8 @@ def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, s
             yield trial, "packed batches", None if packed else " ".join(notices)
             check = Check(scorer, lambda fault: fault, gradients=True)
             for path in fast_paths_for(scorer, KernelConfig(compile=compile)):
-                yield trial, path.name, check.keep([path]) or " ".join(forget_failures()) or None
+                known = len(failures())  # a kernel that falls back passes the check, on its reference
+                yield trial, path.name, check.keep([path]) or " ".join(failures()[known:]) or None
 
 
 def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:

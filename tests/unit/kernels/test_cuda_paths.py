@@ -67,7 +67,7 @@ def efficient_as_documented(query, key, value, bias, *rest, scale):
 def test_arithmetic_before_ampere(options, monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient_as_documented, raising=False)
     tensors, call = inputs(forest(1), **options)
-    found = with_gradients(FusedAttention(packed=True), tensors, call)
+    found = with_gradients(FusedAttention(flash=False), tensors, call)
     torch.testing.assert_close(found, with_gradients(plain_attention, tensors, call), rtol=1e-4, atol=1e-4)
     assert not fast_path.forget_failures()
 
@@ -83,7 +83,7 @@ def test_dense_arithmetic(starts, multiple, monkeypatch):
     monkeypatch.setattr(indexing, "_SHORTEST_WINDOW", 8)
     monkeypatch.setattr(indexing, "_SHORTEST_ALONE", 8)
     tensors, call = inputs(windows(starts, multiple=multiple))
-    found = with_gradients(FusedAttention(dense=True, tree=pytest.fail), tensors, call)
+    found = with_gradients(FusedAttention(packed=False, dense=True, tree=pytest.fail), tensors, call)
     torch.testing.assert_close(found, with_gradients(plain_attention, tensors, call), rtol=1e-4, atol=1e-4)
     assert not fast_path.forget_failures()
 
@@ -100,7 +100,9 @@ def test_a_wrong_dense_kernel_is_turned_off_alone(monkeypatch):
     paths = [fast_path.FastPath(name, attention.installer(**kernels)) for name, kernels in kinds.items()]
     monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
     plan = startup_check.configure(Scorer(make_model(), CPU, torch.float32), KernelConfig())
-    assert plan.fast_paths == ("tree attention",) and plan.attention == FusedAttention(tree=plain_attention)
+    assert plan.fast_paths == ("tree attention",) and plan.attention == FusedAttention(
+        packed=False, tree=plain_attention
+    )
 
 
 @pytest.mark.parametrize(("capability", "dense"), [((7, 5), False), ((9, 0), True)])

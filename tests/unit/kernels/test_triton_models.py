@@ -19,6 +19,7 @@ from truetune.kernels import cpu, cuda
 from truetune.kernels.cuda import feed_forward, head, linear, norms, projection, rotary, tree_attention
 from truetune.kernels.cuda.jit import launch as launching
 from truetune.kernels.fast_path import forget_failures
+from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.planning import doctor
@@ -109,12 +110,12 @@ def test_four_bit_weights():
     )
 
 
-def test_hooks_still_run_and_checkpointing_changes_nothing():
+def test_hooks_still_run_and_checkpoints_and_tiles_change_nothing():
     scorer = make_scorer(num_hidden_layers=2)
     block = scorer.base.model.layers[0]
     for module in block.mlp.up_proj, block.self_attn.k_proj, block.input_layernorm:
         module.register_forward_hook(lambda _module, _inputs, output: output * 3)
-    scorer.checkpoint_activations()
+    save_activation_memory(scorer, CheckpointConfig(gradient_checkpointing=True, mlp_tile_tokens=5))
     assert_same_with_fast_paths(scorer)
 
 

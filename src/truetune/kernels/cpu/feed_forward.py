@@ -1,6 +1,5 @@
 """A whole feed-forward block as one operation. It keeps its input and pre-activations, and nothing else."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,16 +13,13 @@ from truetune.kernels.cpu.projection import Backward, project, supported
 from truetune.kernels.fast_path import Undo, product_dtype
 from truetune.kernels.matching import (
     FeedForward,
-    activation_kind,
+    activation_curve,
     feed_forwards,
     flattened,
     read_inner,
     replace_forwards,
     restored,
 )
-
-# Each is x * sigmoid(x * (linear + cubic * x * x)).
-_CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)}
 
 
 def install(model: nn.Module) -> Undo:
@@ -41,7 +37,7 @@ def _forward(block: FeedForward) -> Callable[..., Tensor]:
 
 
 def _fused(x: Tensor, activation: nn.Module, *modules: nn.Module) -> Tensor | None:
-    curve = _CURVES.get(activation_kind(activation) or "")
+    curve = activation_curve(activation)
     if not (curve and takes(x) and product_dtype(x) in native.DTYPES):
         return None
     layers = [layer for module in modules if supported(layer := read_inner(module))]

@@ -29,8 +29,8 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2
 class FusedAttention:
     """Each kernel is a fast path of its own, so that one which fails the start-up check leaves the others on."""
 
-    packed: bool = False  # a variable-length kernel: FlashAttention with `flash`, else the memory-efficient one
-    flash: bool = False
+    packed: bool = True  # a variable-length kernel: FlashAttention with `flash`, else the memory-efficient one
+    flash: bool = True
     dense: bool = False
     tree: Kernel | None = None
 
@@ -60,7 +60,7 @@ class FusedAttention:
 def installer(**kernels: Any) -> Callable[["Scorer"], Undo]:
     def install(scorer: "Scorer") -> Undo:
         before = scorer.plan.attention
-        fused = replace(before if isinstance(before, FusedAttention) else FusedAttention(), **kernels)
+        fused = replace(before if isinstance(before, FusedAttention) else FusedAttention(packed=False), **kernels)
 
         def prepare(_module: Any, arguments: tuple[Any, ...]) -> None:  # here, outside any compiled block
             if (segments := getattr(arguments[0], "segments", None)) is not None:
