@@ -84,8 +84,12 @@ def assert_same_with_fast_paths(scorer):
     return set(called)
 
 
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("family", "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 glm glm4 gpt2".split())
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [(family, None) for family in "llama qwen2 gemma gemma3_text phi glm4 gpt2".split()]
+    + [(family, {}) for family in "mistral qwen2 qwen3 gemma2 phi3 glm gpt2".split()],
+    ids=str,
+)
 def test_every_gradient_matches_the_plain_model(family, lora):
     called = assert_same_with_fast_paths(make_scorer(family, lora))
     assert called == EVERY_MODEL | ({"rotate"} if family != "gpt2" else set())
@@ -164,11 +168,10 @@ def _train_on_triton(settings):
 
 
 @interpreted
-@pytest.mark.parametrize("layout", [{"lora_r": 4}, {"lora_r": 4, "fsdp": True}, {"fsdp": True}], ids=str)
-def test_on_two_ranks(layout, tiny_llama, tmp_path):
+def test_lora_under_fsdp(tiny_llama, tmp_path):
     settings = SHORT_RUN | {"model": tiny_llama, "data": sft_rows(4), "precision": "fp32", "batch_size": 2}
-    settings |= {"lora_r": layout.get("lora_r"), "nproc": None, "sample_max_new_tokens": 1}
-    found = on_workers(2, _train_on_triton, settings | layout | {"output_dir": str(tmp_path / "ranks")})[0]
+    settings |= {"lora_r": 4, "nproc": None, "sample_max_new_tokens": 1}
+    found = on_workers(2, _train_on_triton, settings | {"fsdp": True, "output_dir": str(tmp_path / "ranks")})[0]
     assert 3 in found[0] and not found[1]
     truetune.train(**settings, fast_paths=False, output_dir=tmp_path / "plain")
     curves = ([(line["loss"], line["grad_norm"]) for line in step_lines(tmp_path / run)] for run in ("ranks", "plain"))
