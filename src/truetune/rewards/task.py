@@ -151,7 +151,9 @@ def _checked_grpo(settings: Settings) -> GRPO:
 
 
 def _check_layout(settings: Settings) -> None:
-    divided = settings.changed("tensor_parallel_size", "pipeline_parallel_size", "deepspeed")
+    divided = settings.changed(
+        "tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "expert_parallel_size", "deepspeed"
+    )
     if divided and not settings.vllm_server_base_url:
         raise InputError(
             f"With {divided[0]}, the model cannot sample its own answers. Use fsdp, or set vllm_server_base_url."

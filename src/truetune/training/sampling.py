@@ -25,7 +25,7 @@ _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"o
 
 
 def why_no_sampling(settings: Settings, world: World) -> str | None:
-    if settings.deepspeed or world.data_size < world.size:
+    if settings.deepspeed or settings.expert_parallel_size > 1 or world.data_size < world.size:
         return "Sampling runs on one process, data parallel and fsdp, but not on this run's layout."
     return None
 
