@@ -133,13 +133,13 @@ def image_rows(folder, pairs=False, images=((0,), (4,), (), (1, 2), (0,), (3,)))
 class Own:
     """transformers' processor and model, on one sequence at a time."""
 
-    def __init__(self, folder, pictures, model=None):
+    def __init__(self, folder, pictures, model=None, **options):
         self.pictures = pictures
         self.model = model or AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="eager", dtype=torch.float32, use_kernels=False
         )
         with processor_without_video() as no_video:
-            self.processor = AutoProcessor.from_pretrained(folder, **no_video)
+            self.processor = AutoProcessor.from_pretrained(folder, **no_video, **options)
 
     def inputs(self, row, side=None):
         messages = row["prompt"] + (row[side] if side else [])

@@ -1,6 +1,7 @@
 """truetune chat: talk to a run or a model in the terminal."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -31,9 +32,9 @@ def main(arguments: list[str]) -> int:
         set_seed(options.seed % 2**32)
     opening = [{"role": "system", "content": options.system}] if options.system else []
     if options.prompt is None:
-        _converse(chat, opening, sampling)
+        _converse(chat, opening, sampling, options.image)
     else:
-        _answer(chat, [*opening, {"role": "user", "content": options.prompt}], sampling)
+        _answer(chat, [*opening, _question(options.prompt, options.image)], sampling)
     return 0
 
 
@@ -41,6 +42,9 @@ def _parser() -> Parser:
     parser = Parser("chat", "Talk to a run or a model, with its trained template and stop tokens.")
     parser.add_argument("model", metavar="RUN_DIR_OR_MODEL", help="a finished run, a model's folder or a Hub id")
     parser.option("prompt", "answer this once, and exit", metavar="TEXT")
+    parser.option(
+        "image", "a picture for the first message; can be repeated", action="append", default=[], metavar="FILE"
+    )
     parser.option("system", "a system message", metavar="TEXT")
     parser.option("max_new_tokens", "the longest answer (default: 512)", type=int, default=512, metavar="N")
     parser.option("temperature", "0 (the default) takes the most likely token", type=float, default=0.0, metavar="T")
@@ -51,16 +55,23 @@ def _parser() -> Parser:
     return parser
 
 
-def _converse(chat: "Chat", opening: list[dict[str, str]], sampling: dict[str, Any]) -> None:
+def _question(text: str, images: list[str]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": os.path.expanduser(image)} for image in images]  # noqa: PTH111
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+
+
+def _converse(chat: "Chat", opening: list[dict[str, str]], sampling: dict[str, Any], images: list[str]) -> None:
     history = opening
     for line in _lines():
         if line in ("/exit", "/quit"):
             break
         if line == "/clear":
-            history = opening
+            history, images = opening, []
             console.say("The conversation is forgotten.")
+        elif line.startswith("/image "):
+            images = [*images, line.removeprefix("/image ").strip()]
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            asked, images = [*history, _question(line, images)], []
             try:
                 history = [*asked, {"role": "assistant", "content": _answer(chat, asked, sampling)}]
             except InputError as error:
@@ -81,7 +92,7 @@ def _lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
-    console.say("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+    console.say("/image FILE adds a picture, /clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             yield input("> " if sys.stdout.isatty() else "")

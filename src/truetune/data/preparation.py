@@ -9,6 +9,7 @@ from truetune import console
 from truetune.data import findings
 from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
+from truetune.data.images.prompt_ids import ids_of
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files
 from truetune.data.run_data import RunData
 from truetune.data.selection import Selection, select, summarize
@@ -69,6 +70,7 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
         skipped=[row for part in parts for row in part.store.skipped()],
         sample_prompts=_sample_prompts((held_out or train)[0]),
+        has_images=any(part.store.column("images").any() for part in parts),
         template_date=loaded.template_date,
     )
     return _streamed(data, loaded) if loaded.config.streaming else data
@@ -128,7 +130,7 @@ def _sample_prompts(selection: Selection) -> list[list[int]]:
     for index in range(min(len(selection), 10 * _SAMPLE_PROMPTS)):
         path = selection[index].paths[0]
         end = int(path.trained.argmax())
-        prompt = path.tokens[: end if end > 1 else min(_TEXT_PROMPT_TOKENS, len(path) // 2)].tolist()
+        prompt = ids_of(path.cut(end if end > 1 else min(_TEXT_PROMPT_TOKENS, len(path) // 2)))
         if prompt and prompt not in prompts:
             prompts.append(prompt)
     return prompts[:_SAMPLE_PROMPTS]

@@ -11,6 +11,7 @@ from truetune import console
 from truetune.data.blend import blended, interleaved
 from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
+from truetune.data.images.prompt_ids import image_digests, path_of, spans_of
 from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.run_data import DataSummary, RunData
@@ -19,7 +20,7 @@ from truetune.data.selection import held_out_mask
 from truetune.data.tokenized_sources import template_date
 from truetune.errors import InputError
 from truetune.settings import Settings, Source
-from truetune.tree import Examples, TokenPath, Tree
+from truetune.tree import Examples, Tree
 
 _SAMPLE_PROMPTS = 3
 
@@ -80,7 +81,9 @@ class PromptSets:
             rows = self.reader.read([source], evaluation)
             self._digest.update(repr((source.weight, evaluation, len(rows))).encode())
             for row in rows:  # a reward can read any column
-                self._digest.update(json.dumps([row.number, row.ids, row.columns], default=str).encode())
+                self._digest.update(
+                    json.dumps([row.number, row.ids, row.columns, *image_digests(row.ids)], default=str).encode()
+                )
                 self._used.update(() if evaluation else row.ids)
             rows = [self._shown(row, before) for row in rows]
             trees, before = [self._tree(row, source.name or "") for row in rows], rows[-1].number
@@ -128,6 +131,7 @@ class PromptSets:
             largest=longest + completion_length,
             dropped={reason: number for reason, number in dropped.items() if number},
             held_out=len(self.held_out),
+            images=sum(len(tree.images) for tree in prompts),
             generations=generations,
             completion_length=completion_length,
         )
@@ -141,6 +145,7 @@ class PromptSets:
             stop_token_ids=tuple(stops),
             marker_token_ids=tuple(sorted({*stops} | self._used & self._tokenizer.added_tokens_decoder.keys())),
             sample_prompts=[tree.row.ids for tree in (evaluated or prompts)[:_SAMPLE_PROMPTS]],
+            has_images=any(spans_of(row.ids) for row, _ in self.rows),
             template_date=self._date if "strftime_now" in str(self._tokenizer.chat_template) else None,
         )
 
@@ -163,7 +168,7 @@ class PromptSets:
         if size >= limit and self._config.too_long == "error":
             raise InputError(f"{row.origin}: its prompt has {size:,} tokens, and max_length is {limit:,}.")
         return (
-            PromptTree((TokenPath.of(row.ids, [False] * size),), row=row, set_name=set_name) if size < limit else None
+            PromptTree((path_of(row.ids, [False] * size),), row=row, set_name=set_name) if size < limit else None
         )
 
 
@@ -175,7 +180,7 @@ def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTre
 
 
 def _overlap(train: list[PromptTree], held_out: list[PromptTree]) -> list[str]:
-    seen = {tree.paths[0].tokens.tobytes() for tree in train}
-    both = [tree.row.origin for tree in held_out if tree.paths[0].tokens.tobytes() in seen]
+    seen = {tree.paths[0].keys.tobytes() for tree in train}
+    both = [tree.row.origin for tree in held_out if tree.paths[0].keys.tobytes() in seen]
     said = f"Overlap: the training data has the prompt of {len(both):,} of {len(held_out):,} evaluation rows."
     return [f"{said} The first is {origin}." for origin in both[:1]]

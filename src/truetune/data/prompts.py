@@ -6,14 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
+from truetune.data.images.processor import use_processor_template
+from truetune.data.images.prompt_ids import ids_of, spans_of
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template, Tools
+from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.ledger import Ledger, remarks
 from truetune.data.schemas.messages import NO_CONTENT, read_messages, read_tools, said
 from truetune.data.schemas.prompt_shapes import PLACEHOLDER, PromptFinder, Question
@@ -51,7 +55,13 @@ class PromptRow:
     @property
     def messages(self) -> list[Message]:
         messages = self.question.messages if isinstance(self.question, Chat) else []
+        messages = [with_parts(message) if MARK in message["content"] else message for message in messages]
         return [{key: value for key, value in message.items() if key != NO_CONTENT} for message in messages]
+
+    @property
+    def last_message(self) -> str:
+        """Its text, for a log. Empty where the prompt is no chat."""
+        return self.question.messages[-1]["content"].replace(MARK, "<image>") if isinstance(self.question, Chat) else ""
 
     @property
     def tools(self) -> Tools:
@@ -64,6 +74,8 @@ class PromptReader:
     def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int = 0, context: int | None = None) -> None:
         if settings.chat_template:
             install_template(tokenizer, settings.chat_template)
+        else:
+            use_processor_template(tokenizer)
         self._config, self._date = DataConfig.of(settings), settings.template_date
         self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
         self._vocabulary, self._context = max(vocabulary, len(tokenizer)), context
@@ -100,11 +112,11 @@ class PromptReader:
         config = self._config
         finder, values = (
             PromptFinder(config.columns, None, config.prompt_format, config.system_prompt),
-            map(json.loads, json_lines(prompts)),
+            map(json.loads, json_lines(prompts, config.columns)),
         )
         bare = PromptFinder(system_prompt=config.system_prompt)  # `columns` and `prompt_format` are for rows
         places = (
-            (f"Prompt {number}", finder if isinstance(value, dict) else bare, self._as_row(value))
+            (f"Prompt {number}", Path(), finder if isinstance(value, dict) else bare, self._as_row(value))
             for number, value in enumerate(values, 1)
         )
         return self._rows(places, skip=False)
@@ -120,7 +132,7 @@ class PromptReader:
                 replace(question, messages=[*asked, said("assistant", PLACEHOLDER)], start=len(asked))
             )
             (path,) = made.tree.paths
-            ids = path.tokens[: path.trained.argmax()].tolist()
+            ids = ids_of(path.cut(int(path.trained.argmax())))
             (Counter() if notes is None else notes).update(made.notes)
         else:
             ids = question.ids if isinstance(question, Tokens) else self._text(question.text)
@@ -130,7 +142,7 @@ class PromptReader:
             raise BadRow(f"token id {wrong[0]} is outside the vocabulary of {self._vocabulary:,}")
         if self._context and len(ids) >= self._context:
             raise BadRow(f"its prompt has {len(ids):,} tokens, and the model's context is {self._context:,}")
-        return list(map(int, ids))
+        return ids if spans_of(ids) else list(map(int, ids))
 
     def _text(self, text: str) -> list[int]:
         opening, ids, tokenizer = self._encoder.opening, self._encoder.encode(text), self._tokenizer
@@ -144,22 +156,24 @@ class PromptReader:
             return {"input_ids" if value and isinstance(value[0], int) else "messages": value}
         return {"text" if self._config.objective == "pretrain" else "prompt": value}
 
-    def _values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[tuple[str, PromptFinder, Any]]:
+    def _values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[tuple[str, Path, PromptFinder, Any]]:
         for given in sources:
             source = with_file(with_defaults(given, self._config, evaluation), evaluation)
             finder = PromptFinder(source.columns, None, source.prompt_format, source.system_prompt)
             for file in find_files(source, evaluation):
-                yield from ((file.place(line), finder, value) for line, value in read_file(file, finder.knows))
+                yield from (
+                    (file.place(line), file.path.parent, finder, value) for line, value in read_file(file, finder.knows)
+                )
 
-    def _rows(self, values: Iterable[tuple[str, PromptFinder, Any]], skip: bool) -> list[PromptRow]:
+    def _rows(self, values: Iterable[tuple[str, Path, PromptFinder, Any]], skip: bool) -> list[PromptRow]:
         rows, skipped, notes = [], [], Counter[str]()
         ledger, places = Ledger(), dict[int, str]()
-        for number, (origin, finder, value) in enumerate(values, 1):
+        for number, (origin, folder, finder, value) in enumerate(values, 1):
             try:
                 if isinstance(value, BadRow):
                     raise value
                 with remarks() as found:
-                    question, reference = finder.question(value)
+                    question, reference = finder.question(value, folder)
                 found = {remark for remark in found if remark.about != "column"}  # a reward can read any column
                 places |= {number: origin} if found - ledger.entries.keys() else {}
                 ledger.add(found, 0, number)

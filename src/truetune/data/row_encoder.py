@@ -81,7 +81,7 @@ class RowEncoder:
             raise InputError(f"Expected a list of rows; got {rows!r:.80}.")
         trees, objective, said = [], self._settings.objective, Counter[str]()
         ledger = Ledger()
-        for number, line in enumerate(json_lines(rows), 1):
+        for number, line in enumerate(json_lines(rows, self._settings.columns), 1):
             try:
                 with remarks() as found:
                     row, shape = self._finder.read(json.loads(line))

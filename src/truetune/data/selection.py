@@ -97,5 +97,6 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
         dropped=dict(dropped),
         typed_special=sum(int(s.part.store.column("typed_special").sum()) for s in selections),
         streamed=selections[0].part.reader is not None,
+        images=sum(int(s.part.store.column("images").sum()) for s in selections),
         held_out=sum(len(s.examples) - len(s) for s in selections),
     )

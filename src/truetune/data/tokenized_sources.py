@@ -16,11 +16,13 @@ from truetune.data.cache.lookup import cached_store, tokenizer_digest
 from truetune.data.cache.token_store import TokenStore
 from truetune.data.cache.tokenizing import TokenizeTask
 from truetune.data.config import DataConfig
+from truetune.data.images.processor import use_processor_template
 from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.images import images_of
 from truetune.data.schemas.rows import Document, Kind, Row, Tokens, kind_of
 from truetune.data.sources.formats.readers import format_named
 from truetune.data.sources.opening import Opened, finder_for, open_source
@@ -63,6 +65,8 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     train = [open_source(source, config) for source in settings.data]
     held_out = [open_source(source, config, evaluation=True) for source in settings.eval_data]
     kinds = {kind_of(row) for opened in train + held_out for row in opened.sample}
+    if not settings.chat_template and any(images_of(row) for opened in train + held_out for row in opened.sample):
+        use_processor_template(tokenizer)
     chats = bool(kinds - {"text", "tokens"})
     if chats or settings.chat_template:
         install_template(tokenizer, settings.chat_template)

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.data.images.placing import ChatImages
+from truetune.data.images.processor import use_processor_template
+from truetune.data.images.prompt_ids import IdsWithImages
 from truetune.data.rendering.template import OTHER_TEMPLATE, Template
 from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.data.schemas.rows import BadRow, Dropped
@@ -18,13 +21,14 @@ from truetune.inference.text import TextStream
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import find_saved
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Chat:
     """A loaded model. It keeps no conversation, so one object can serve many."""
 
     def __init__(self, model: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> None:
+        from truetune.inference.images import vision_of
         from truetune.inference.sampler import Sampler
         from truetune.model.classifier import is_classifier
 
@@ -37,7 +41,10 @@ class Chat:
             self.tokenizer = saved.tokenizer()
             self.model = saved.load(self.tokenizer, precision, device)
         self.stop_token_ids = stop_token_ids(self.model.generation_config)
-        self._sampler = Sampler(self.model, self.stop_token_ids, max_rows=1)
+        self._sampler = Sampler(
+            self.model, self.stop_token_ids, max_rows=1, vision=vision_of(self.model, self.tokenizer)
+        )
+        use_processor_template(self.tokenizer)
         self.context_length = self._sampler.context_length
         self.has_template = saved.is_chat(self.tokenizer)
         self._encoder = Encoder(self.tokenizer)
@@ -74,6 +81,8 @@ class Chat:
     def encode(self, messages: Messages) -> list[int]:
         """The prompt's tokens, as training makes them. A model with no template continues the last message."""
         try:
+            if not all(isinstance(message["content"], str) for message in messages):
+                return self._with_images(messages)
             if self._template is None:
                 return self._encoder.opening + self._encoder.encode(messages[-1]["content"])
             turns = [{"role": message["role"], "content": self._as_text(message["content"])} for message in messages]
@@ -82,6 +91,18 @@ class Chat:
             raise InputError(
                 f"This conversation cannot be used: {str(fault).partition(f': {OTHER_TEMPLATE}')[0]}."
             ) from None
+
+    def _with_images(self, messages: Messages) -> list[int]:
+        from truetune.inference.images import chat_with_images
+
+        chat = chat_with_images(messages)
+        images = ChatImages(self.tokenizer, chat) if chat.images else None
+        if self._template is None:
+            raise BadRow("a model with no chat template takes only strings")
+        turns = [message | {"content": self._as_text(message["content"])} for message in chat.messages]
+        text = self._template.render(self._template.adapt(turns), prompt=True)
+        ids = self._encoder.encode(images.expand(text, turns) if images else text)
+        return IdsWithImages(ids, images.spans(ids)) if images else ids
 
     def _as_text(self, content: str) -> str:
         """A special token that a message spells out stays text."""

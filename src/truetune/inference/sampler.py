@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from truetune import console
+from truetune.data.images.prompt_ids import spans_of
 from truetune.errors import InputError
 from truetune.inference.decoders.decoder import Decoder
 from truetune.inference.decoders.selection import Choice, choose
@@ -14,6 +15,7 @@ from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 from truetune.model.capabilities import rope_switch_length
+from truetune.model.vision import Vision
 from truetune.planning.sampler_memory import default_rows
 
 
@@ -31,7 +33,9 @@ class Sampler:
         *,
         fast: bool = True,
         packs: bool = True,
+        vision: Vision | None = None,
     ) -> None:
+        self.vision = vision
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.stop_token_ids, self._fast, self._packs = frozenset(stop_token_ids), fast, packs
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
@@ -77,7 +81,8 @@ class Queue:
         choice, rows = sampler.choice, sampler.max_rows
         self._stops, self._context = sampler.stop_token_ids, sampler.context_length
         self._switch = rope_switch_length(sampler.model.config)
-        self._stock = StockDecoder(sampler.model, rows, choice.pads and not self._switch, self._context)
+        self._stock = StockDecoder(sampler.model, rows, choice.pads and not self._switch, self._context, sampler.vision)
+        self._sees = sampler.vision is not None
         self._usual = choice.continuous(rows) if choice.continuous else self._stock
         self._live: dict[Decoder, set[Rollout]] = {self._usual: set(), self._stock: set()}
 
@@ -88,6 +93,8 @@ class Queue:
         size, limit = len(prompt.ids), sampling.max_completion_length
         if not size:
             raise InputError("The prompt has no tokens.")
+        if (images := spans_of(prompt.ids)) and not self._sees:
+            raise InputError("The prompt has an image, and this model or layout takes none.")
         if self._context and size >= self._context:
             raise InputError(f"The prompt has {size:,} tokens; the model's context is {self._context:,}.")
         limit = min(limit, self._context - size) if self._context else limit
@@ -96,7 +103,8 @@ class Queue:
         rollouts = [Rollout(prompt, at, sampling, limit, seed_of(prompt.key, at), done=limit < 1) for at in indices]
         if rollouts and limit > 0:
             # Past the switch, a model rescales the positions of all the rows in its batch.
-            decoder = self._stock if prompt.inputs or (self._switch and size + limit > self._switch) else self._usual
+            switches = self._switch and size + limit > self._switch
+            decoder = self._stock if prompt.inputs or images or switches else self._usual
             decoder.add(rollouts)
             self._live[decoder].update(rollouts)
         return rollouts

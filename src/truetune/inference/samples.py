@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from truetune.data.images.placing import with_captions
+from truetune.data.images.prompt_ids import path_of, spans_of
 from truetune.errors import InputError
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
+from truetune.model.vision import Vision
 
 _TOKENS_THAT_REPAY_THE_CHECK = 64
 
@@ -32,11 +35,16 @@ def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
 
 
 def write_samples(
-    model: Any, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int, stop_token_ids: Sequence[int]
+    model: Any,
+    tokenizer: Any,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    stop_token_ids: Sequence[int],
+    vision: Vision | None = None,
 ) -> list[dict[str, str]]:
     """Greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
-    sampler = Sampler(model, stops, fast=len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK)
+    sampler = Sampler(model, stops, fast=len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK, vision=vision)
     fitted = [Prompt(_fitted(prompt, max_new_tokens, sampler.context_length)) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -46,11 +54,17 @@ def write_samples(
         for module, training in modes.items():
             module.training = training
     return [
-        {"prompt": tokenizer.decode(prompt), "answer": completion_text(tokenizer, prompt, completion.text_ids)}
+        {"prompt": _shown(prompt, tokenizer), "answer": completion_text(tokenizer, prompt, completion.text_ids)}
         for prompt, (completion,) in zip(prompts, groups, strict=True)
     ]
 
 
+def _shown(prompt: list[int], tokenizer: Any) -> str:
+    return str(tokenizer.decode(with_captions(path_of(prompt), tokenizer).tokens.tolist()))
+
+
 def _fitted(prompt: list[int], max_new_tokens: int, context: int | None) -> list[int]:
     """The end of a prompt that leaves too little room to answer."""
-    return prompt[-max(1, context - min(max_new_tokens, max(1, context // 2))) :] if context else prompt
+    if not context or spans_of(prompt):
+        return prompt
+    return prompt[-max(1, context - min(max_new_tokens, max(1, context // 2))) :]

@@ -80,7 +80,6 @@ class ImageCheck:
         self._tree, self._pixels = Tree((path,)), pixel_inputs(made)
 
         own = _OwnInputs(vision.base, vision.use, vision.device)
-        vision.token_types = next((name for name in made if name.endswith("token_type_ids")), None)
         marks = torch.from_numpy(scorer.packing.inputs(replace(path, images=())) == token).long()[None]
         own.given = self._pixels | ({vision.token_types: marks} if vision.token_types else {})
         sees_ahead: set[bool] = set()

@@ -1,5 +1,6 @@
 """Images into a model: each is encoded once, and its features take the place of its placeholder tokens."""
 
+import inspect
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -43,14 +44,18 @@ class Vision:
     base: Any
     use: ImageUse
     device: torch.device
-    # What the start-up check finds.
-    bidirectional: bool = False  # an image's tokens all see each other
-    token_types: str | None = None  # the argument of the model's forward that marks them
+    bidirectional: bool = False  # an image's tokens all see each other, as the start-up check finds
 
     def __post_init__(self) -> None:
         self._cache: OrderedDict[Image, Encoded] = OrderedDict()
         self._cached_bytes = 0
         self._towers = list(tower_modules(self.base).values())
+
+    @cached_property
+    def token_types(self) -> str | None:
+        """The argument of the model's forward that marks the placeholders."""
+        known = inspect.signature(self.base.base_model.forward).parameters
+        return next((name for name in ("mm_token_type_ids", "token_type_ids") if name in known), None)
 
     @cached_property
     def _loaders(self) -> ThreadPoolExecutor:
@@ -87,9 +92,12 @@ class Vision:
                 )
             yield inputs
 
-    def encoder_outputs(self, images: Sequence[Image]) -> dict[str, Any]:
-        """The model's `mm_encoder_outputs`, for one sequence."""
-        return self._joined([self._encode(image, None) for image in images])
+    def for_generation(self, images: Sequence[Image]) -> dict[str, Any]:
+        """The arguments of `generate` that stand for these images, in order."""
+        encoded = {image: self._encode(image, None) for image in dict.fromkeys(images)}
+        inputs: dict[str, Any] = {"mm_encoder_outputs": self._joined([encoded[image] for image in images])}
+        grids = [grid for image in images if (grid := encoded[image].grid) is not None]
+        return inputs | ({_GRID: torch.cat(grids).to(self.device)} if grids else {})
 
     def attention(self, kernel: Kernel, batch: Batch) -> Kernel:
         if not self.bidirectional or batch.images is None:

@@ -18,6 +18,7 @@ from truetune.model.precision import choose_precision, storage_dtype
 from truetune.model.source import resolve_source
 from truetune.objectives.grpo import GRPO
 from truetune.planning.hardware import GIB, device_bytes
+from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.setup import RunSetup
@@ -45,6 +46,7 @@ class Estimator:
     teacher: ModelSizes | None = None
     prompts: int = 0  # sampled at once, by all ranks
     prompt_length: int = 0
+    images: ImageSizes | None = None
 
     @classmethod
     def of(cls, setup: RunSetup, kind: str, ranks: int) -> "Estimator":
@@ -58,7 +60,7 @@ class Estimator:
             teacher = measure_model(resolve_source(own), own)
         sizes = measure_model(setup.source, setup.settings)
         sampled = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
-        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled)
+        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled, measure_images(setup))
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
@@ -68,6 +70,8 @@ class Estimator:
         else:
             room = sum(self._working(settings).values())
             parts["sampler, beyond activations"] = max(self.sampler(settings) - room, 0)
+        if self.images:
+            parts |= self.images.parts(settings, self.kind, self.ranks, self._tokens(settings), self.sizes.hidden)
         if (teacher := self._teacher(settings)) and settings.teacher_top_k:  # it is gone before the student loads
             teacher = max(teacher + parts["runtime"] - sum(parts.values()), 0)
         return {name: int(size) for name, size in (parts | {"teacher": teacher}).items() if size}

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from truetune import console, files
 from truetune.data.cache.lookup import tokenizer_digest
+from truetune.data.images.processor import PROCESSOR_FILES
 from truetune.errors import InputError
 from truetune.model.source import find_file
 from truetune.settings.build import canonical
@@ -48,6 +49,9 @@ def _folder_of(model: Any, setting: str, tokenizer: Any, tokenizer_name: str | N
         return origin
     tokenizer = tokenizer or _tokenizer_at(tokenizer_name or origin, setting)
     folder = _written(_digest(model, tokenizer), model, tokenizer)
+    for name in PROCESSOR_FILES if origin and model.config.sub_configs else ():
+        if file := find_file(origin, name, None):
+            files.write_text(Path(folder, name), file.read_text(encoding="utf-8"))
     console.notice(f"The loaded {setting} is not as any folder holds it, so a copy is kept in {folder}.")
     return folder
 

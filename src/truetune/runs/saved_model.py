@@ -35,10 +35,13 @@ class SavedModel:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        from truetune.runs.images import with_processor
+
         name = str(self.source.tokenizer_source)
         with _loading(self.name):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.settings.trust_remote_code)
-            return complete_tokenizer(tokenizer, name)
+            settings = Settings(trust_remote_code=self.settings.trust_remote_code)
+            return with_processor(complete_tokenizer(tokenizer, name), self.source, settings)
 
     def is_chat(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"

@@ -194,7 +194,9 @@ class Loop:
             prompts, length = setup.data.sample_prompts[: max(tokens // length, 1)], min(length, tokens)
         if prompts:
             with scorer.plain_model() as model:
-                samples = write_samples(model, setup.tokenizer, prompts, length, setup.data.stop_token_ids)
+                samples = write_samples(
+                    model, setup.tokenizer, prompts, length, setup.data.stop_token_ids, scorer.plan.vision
+                )
             for sample in samples:
                 self.folder.append(SAMPLES, {"step": self.progress.step} | sample)
                 if asked:

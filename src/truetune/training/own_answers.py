@@ -1,9 +1,11 @@
 """A data set's steps, with some of the answers written anew by the model that is training."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from truetune.data.images.prompt_ids import ids_of, spans_of
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
 from truetune.step import StepBatch
@@ -29,7 +31,9 @@ class OwnAnswers:
         groups = self._trainer.sampler.sample(list(prompts.values()), sampling_of(settings))
         for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
             trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
-            trees[at] = Tree((TokenPath.of([*prompt.ids, *completion.ids], trained),))
+            trees[at] = Tree(
+                (replace(TokenPath.of([*prompt.ids, *completion.ids], trained), images=spans_of(prompt.ids)),)
+            )
         origins = [step.origin(at) for at in range(len(trees))]
         return StepBatch.of(trees, origins, metrics={"sampled": len(prompts) / len(trees)})
 
@@ -46,4 +50,4 @@ class OwnAnswers:
         if start == 1 and len(path.targets):
             raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
         room = min(max(int(settings.max_length or 0) - start, 1), sampling_of(settings).max_completion_length)
-        return Prompt(path.tokens[:start].tolist(), key=Key(settings.seed, number, place), max_completion_length=room)
+        return Prompt(ids_of(path.cut(start)), key=Key(settings.seed, number, place), max_completion_length=room)

@@ -35,7 +35,9 @@ class PolicySampler:
         self._setup, self._engine, self._world = setup, engine, engine.world
         settings, scorer = setup.settings, engine.scorer
         packs = scorer.packing.packed or not engine.lockstep  # FSDP2 cannot fail within a pass
-        self._sampler = Sampler(scorer.base, (), settings.max_num_seqs, fast=settings.fast_paths, packs=packs)
+        self._sampler = Sampler(
+            scorer.base, (), settings.max_num_seqs, fast=settings.fast_paths, packs=packs, vision=scorer.plan.vision
+        )
         self.max_rows, self._sampled = self._sampler.max_rows, False
 
     @cached_property

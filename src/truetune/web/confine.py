@@ -1,10 +1,13 @@
 """Settings from the page or its API, held to the page's folders. They are checked after every alias is resolved."""
 
+import json
 import re
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN
 from truetune.errors import InputError
 from truetune.runs.lineage import is_checkpoint, settings_behind
@@ -27,6 +30,8 @@ def confine(settings: Settings, folders: Folders) -> Settings:
         raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
     _check_model_config(settings.model_config)
     _check_rewards(settings)
+    if named := next(strings(settings.processor_kwargs), None):  # a string could name a file or a class
+        raise InputError(f"processor_kwargs: {named[0][-1]} cannot be set to text from the page.")
     paths: dict[str, Any] = {
         name: tuple(_source(folders, name, source) for source in getattr(settings, name))
         for name in ("data", "eval_data")
@@ -41,6 +46,16 @@ def confine(settings: Settings, folders: Folders) -> Settings:
     if settings.output_dir:
         return settings
     return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
+
+
+def images_inside(folders: Folders) -> AbstractContextManager[None]:
+    """Rows name images, and can change after any check. So each path is held to the folders as it is opened."""
+    return only_from(folders.roots)
+
+
+def job_environment(folders: Folders) -> dict[str, str]:
+    """`images_inside`, for a run's own processes."""
+    return {FOLDERS_VARIABLE: json.dumps(list(map(str, folders.roots)))}
 
 
 def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:

@@ -5,10 +5,12 @@ Each job has a supervisor: a detached process that waits its turn, runs `truetun
 
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -77,8 +79,8 @@ class QueuedRun:
 
 
 class Queue:
-    def __init__(self, path: Path, workspace: Path) -> None:
-        self.path, self.workspace = path, workspace
+    def __init__(self, path: Path, workspace: Path, environment: Mapping[str, str] | None = None) -> None:
+        self.path, self.workspace, self._environment = path, workspace, dict(environment or {})
 
     def job(self, output_dir: str) -> QueuedRun:
         return QueuedRun(self.path / hashlib.sha256(output_dir.encode(errors="replace")).hexdigest()[:16])
@@ -111,7 +113,13 @@ class Queue:
         command = [*PYTHON, "truetune.web.supervisor", str(job.path), json.dumps(asdict(record))]
         with job.log_file.open("wb") as log:
             supervisor = subprocess.Popen(
-                command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, **_DETACHED
+                command,
+                cwd=self.workspace,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | self._environment,
+                **_DETACHED,
             )
         assert supervisor.stdout is not None
         with supervisor.stdout:

@@ -9,7 +9,7 @@ from truetune import files
 from truetune.errors import InputError
 from truetune.runs.folder import METRICS, RunFolder, RunState
 from truetune.settings import Settings, build_settings, dump_settings
-from truetune.web.confine import confine
+from truetune.web.confine import confine, job_environment
 from truetune.web.folders import Folders
 from truetune.web.jobs import Queue, QueuedRun
 
@@ -64,7 +64,7 @@ class Run:
 class Runs:
     def __init__(self, folders: Folders) -> None:
         self.folders = folders
-        self.queue = Queue(folders.private / "jobs", folders.workspace)
+        self.queue = Queue(folders.private / "jobs", folders.workspace, job_environment(folders))
 
     def all(self) -> list[Run]:
         """The newest first. Runs that were started from a terminal, into runs/, are among them."""

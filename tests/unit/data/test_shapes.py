@@ -135,7 +135,7 @@ def test_the_setting_that_an_ambiguity_suggests_settles_it():
         ({"prompt": "q", "completion": True}, "`completion` is true"),
         ({"prompt": "q", "chosen": "a"}, "no shape"),
         ({"prompt": "q", "completion": "a", "label": "maybe"}, "not true or false"),
-        ({"prompt": "q", "completion": "a", "images": ["cat.png"]}, "`images`"),
+        ({"prompt": "q", "completion": "a", "audios": ["cat.wav"]}, "`audios`"),
         ({"messages": "hello"}, "not valid JSON"),
         ({"messages": [Q, {"role": "narrator", "content": "a"}]}, "message 2.*narrator"),
         ({"messages": [Q, {"role": "assistant"}]}, "no `content`"),

@@ -171,10 +171,10 @@ def test_tools_gain_no_keys_from_other_rows(tokenizer, tmp_path, container):
         assert json.dumps(tool) in whole_text(data.train[at], tokenizer)
 
 
-def test_text_parts_are_joined_and_an_image_is_refused(tokenizer):
+def test_text_parts_are_joined_and_a_text_model_refuses_an_image(tokenizer):
     parts = [{"type": "text", "text": "blue"}, {"type": "text", "text": " cat"}]
     assert trained_texts(tree_of(chat(user("a"), assistant(parts)), tokenizer), tokenizer) == ["blue cat<|im_end|>"]
-    with pytest.raises(InputError, match=r"line 1: message 1 .*'image_url'"):
+    with pytest.raises(InputError, match=r"line 1: it has images, and the model takes none"):
         tree_of(chat(user([*parts, {"type": "image_url", "image_url": {"url": "cat.png"}}]), assistant("a")), tokenizer)
 
 

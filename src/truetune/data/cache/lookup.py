@@ -17,6 +17,7 @@ from truetune import console
 from truetune.data.cache import eviction
 from truetune.data.cache.token_store import TokenStore, is_intact, token_type, write_store
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
+from truetune.data.images.stored import cache_key, files_unchanged
 from truetune.data.sources.formats.readers import format_named
 from truetune.errors import InputError
 from truetune.files import cache_dir, remove, staged
@@ -38,14 +39,15 @@ def cached_store(job: TokenizeTask, label: str, choices: object) -> TokenStore:
         contents = [(format_named(file.path), _file_digest(file.path), file.span) for file in job.files]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    key = _digest([contents, choices, vars(job.renderer.options), job.skip_bad_rows, _code_digest()])[:32]
+    images = cache_key(job.renderer.encoder.tokenizer, [file.path for file in job.files])
+    key = _digest([contents, choices, images, vars(job.renderer.options), job.skip_bad_rows, _code_digest()])[:32]
     folder = cache_dir() / "tokens" / key
     eviction.limit()  # refuses a wrong one before any work
     try:
         if (held := _held(folder)) is None:
             with _turn_to_write(folder):
                 if (held := _held(folder)) is None:
-                    if folder.exists():
+                    if folder.exists() and not is_intact(folder):
                         console.notice(f"The cached tokens of {label} fail their checksum, so they are made again.")
                     _write(folder, job, label)
                     held = eviction.hold(folder)
@@ -64,7 +66,7 @@ def _held(folder: Path) -> IO[bytes] | None:
         held = eviction.hold(folder)
     except FileNotFoundError:
         return None
-    if is_intact(folder):
+    if is_intact(folder) and files_unchanged(folder / "image_files"):
         return held
     held.close()
     return None

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.data.cache.token_columns import Schema, pack_columns, unpack_columns
+from truetune.data.images.stored import pack_images, unpack_images
 from truetune.data.rendering.renderer import Rendered
 from truetune.data.schemas.ledger import Ledger
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 from truetune.tree import TokenPath, Tree
 
-VERSION = 3
+VERSION = 4
 KEPT, MALFORMED = "", "malformed"
 _ROW = np.dtype(
     [
@@ -37,10 +38,13 @@ _ROW = np.dtype(
         ("desirable", "i1"),  # -1: no label
         ("digest", "<u8"),
         ("prompt_digest", "<u8"),
+        ("images", "<i4"),
+        ("images_start", "<i8"),
+        ("images_end", "<i8"),
     ]
 )
 _PATH = np.dtype([("start", "<i8"), ("length", "<i8"), ("branch", "i1"), ("schema", "<i4"), ("columns_start", "<i8")])
-_ARRAYS = ("rows", "paths", "tokens", "trained", "columns")
+_ARRAYS = ("rows", "paths", "tokens", "trained", "images", "image_files", "columns")
 
 
 def token_type(vocabulary: int) -> np.dtype[Any]:
@@ -57,6 +61,8 @@ class Block:
     tokens: bytearray = field(default_factory=bytearray)
     trained: bytearray = field(default_factory=bytearray)
     columns: bytearray = field(default_factory=bytearray)
+    images: bytearray = field(default_factory=bytearray)
+    image_files: bytearray = field(default_factory=bytearray)
     schemas: list[Schema] = field(default_factory=list)  # of each path
     column_digests: list[int] = field(default_factory=list)  # of each path that has columns
     reasons: list[str] = field(default_factory=list)  # of each row
@@ -79,16 +85,20 @@ class Block:
         label = -1 if tree.desirable is None else int(tree.desirable)
         tokens, trained = self.tokens[first_token * self.dtype.itemsize :], self.trained[first_token:]
         prompt = trained.find(1) * self.dtype.itemsize
-        digest = _digest(tokens + trained + bytes([label + 1]))
-        prompt_digest = _digest(tokens[:prompt]) if prompt > self.dtype.itemsize else digest
+        seen = b"".join(span.image.digest.to_bytes(8) for path in tree.paths for span in path.images)
+        digest = _digest(tokens + trained + bytes([label + 1]) + seen)
+        prompt_digest = _digest(tokens[:prompt] + seen) if prompt > self.dtype.itemsize else digest
         sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
-        self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, digest, prompt_digest))
+        images_start = len(self.images)
+        self.images += pack_images(tree)
+        digests, images = (digest, prompt_digest), (len(tree.images), images_start, len(self.images))
+        self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, *digests, *images))
         self.reasons.append(KEPT)
         self.ledger.add_notes(made.notes, file, line)
         self.stops |= made.stops
 
     def drop(self, file: int, line: int, reason: str) -> None:
-        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0))
+        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0, 0, 0, 0))
         self.reasons.append(reason)
 
 
@@ -109,11 +119,14 @@ def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], mar
             rows, paths = np.array(block.rows, dtype=_ROW), np.array(block.paths, dtype=_PATH)
             rows["reason"] = [reasons.setdefault(reason, len(reasons)) for reason in block.reasons]
             rows["first_path"] += path_count
+            for edge in ("images_start", "images_end"):
+                rows[edge] += files[_ARRAYS.index("images")].tell()
             paths["start"] += token_count
             paths["schema"] = [schemas.setdefault(schema, len(schemas)) for schema in block.schemas]
             paths["columns_start"] += files[-1].tell()
             path_count, token_count = path_count + len(paths), token_count + len(block.trained)
-            contents: list[Any] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained, block.columns]
+            contents: list[Any] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained]
+            contents += [block.images, block.image_files, block.columns]
             for file, data in zip(files, contents, strict=True):
                 file.write(data)
             columns_fingerprint.update(np.array(block.column_digests, "<u8").tobytes())
@@ -168,7 +181,7 @@ class TokenStore:
         check_version(f"The token cache {folder}", self.facts["version"], VERSION)
         self.rows, self.paths = _mapped(folder / "rows", _ROW), _mapped(folder / "paths", _PATH)
         self.tokens, self._trained = _mapped(folder / "tokens", self.facts["dtype"]), _mapped(folder / "trained", "?")
-        self._columns = _mapped(folder / "columns", "u1")
+        self._columns, self._images = _mapped(folder / "columns", "u1"), _mapped(folder / "images", "u1")
         self.kept = np.flatnonzero(self.rows["reason"] == 0)
 
     def __len__(self) -> int:
@@ -177,7 +190,8 @@ class TokenStore:
     def __getitem__(self, index: int) -> Tree:
         row = self.rows[self.kept[index]]
         paths = tuple(self._path(*path) for path in self.paths[row["first_path"] :][: row["paths"]].tolist())
-        return Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
+        tree = Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
+        return unpack_images(tree, self._images[row["images_start"] : row["images_end"]])
 
     def _path(self, at: int, length: int, branch: int, schema: int, columns_start: int) -> TokenPath:
         path = TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)

@@ -16,6 +16,7 @@ from typing import Any
 
 from truetune import console
 from truetune.data.cache.token_store import MALFORMED, Block, token_type
+from truetune.data.images.stored import file_stamps, row_weight
 from truetune.data.rendering.renderer import Renderer, TooLong
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.ledger import FILE, Remark, remarks
@@ -47,7 +48,7 @@ class TokenizeTask:
                 continue
             try:
                 with remarks() as found:
-                    row = self._read(value, block)
+                    row = self._read(value, block, self.files[file])
                 block.ledger.add(found, file, line)
                 block.keep(file, line, self.renderer.render(row))
             except Dropped as reason:
@@ -65,10 +66,11 @@ class TokenizeTask:
     def place(self, file: int, line: int) -> str:
         return self.files[file].place(line)
 
-    def _read(self, value: Any, block: Block) -> Any:
+    def _read(self, value: Any, block: Block, file: DataFile) -> Any:
         if isinstance(value, BadRow):
             raise value
-        row, shape = self.finder.read(value)
+        row, shape = self.finder.read(value, file.path.parent)
+        block.image_files += file_stamps(row)
         if kind_of(row) != self.kind and not (isinstance(row, Document) and self.renderer.options.whole_text):
             mixed = ". To mix text and chats, set --objective sft" * ((self.kind, kind_of(row)) == ("text", "chats"))
             raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}{mixed}")
@@ -112,7 +114,7 @@ def _batches(job: TokenizeTask) -> Iterator[list[Entry]]:
         for line, value in read_file(file, job.finder.knows, partial(say, index)):
             batch.append((index, line, value))
             if isinstance(value, dict):
-                size += sum(len(cell) for cell in value.values() if isinstance(cell, str | list))
+                size += row_weight(value) + sum(len(cell) for cell in value.values() if isinstance(cell, str | list))
             if (
                 len(batch) >= _BLOCK_ROWS
                 or size > _BLOCK_CHARACTERS

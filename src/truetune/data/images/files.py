@@ -95,6 +95,7 @@ def _allowed(path: str) -> Path:
     if folders is None:
         return Path(path)
     real = Path(os.path.realpath(path))
-    if not any(real.is_relative_to(folder) for folder in folders):
-        raise BadRow(f"{name_of(path)} is outside the folders that images may be read from")
+    below = [real.relative_to(folder).parts for folder in folders if real.is_relative_to(folder)]
+    if all(any(part.startswith(".") for part in parts) for parts in below):
+        raise BadRow(f"{name_of(path)} is hidden, or outside the folders of this page")
     return real

@@ -8,6 +8,7 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from truetune.errors import InputError, RunError, first_line, require
 from truetune.tree import Image
 
 _ATTRIBUTE = "truetune_image_processor"
-_OUTER, _INNER = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_FILES = _OUTER, _INNER = "processor_config.json", "preprocessor_config.json"
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
 
 
@@ -56,7 +57,7 @@ class ImageProcessor:
             try:
                 files = {
                     each: cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False)
-                    for each in (_OUTER, _INNER)
+                    for each in PROCESSOR_FILES
                 }
                 configs = {each: json.loads(Path(file).read_bytes()) for each, file in files.items() if file}
             except (OSError, ValueError):  # loading the processor meets the same fault, and reports it
@@ -146,7 +147,7 @@ class ImageProcessor:
         inner = {key: value for key, value in self.overrides.items() if key not in outer}
         configs = {_OUTER: {}} if outer else {}
         configs |= {
-            file.name: json.loads(file.read_bytes()) for file in map(folder.joinpath, (_OUTER, _INNER)) if file.exists()
+            file.name: json.loads(file.read_bytes()) for file in map(folder.joinpath, PROCESSOR_FILES) if file.exists()
         }
         for name, config in configs.items():
             config.update(outer if name == _OUTER else inner)
@@ -183,8 +184,9 @@ def processor_of(tokenizer: Any) -> ImageProcessor | None:
 def use_processor_template(tokenizer: Any) -> None:
     """Some vision models keep the template that shows images with their processor alone."""
     processor = processor_of(tokenizer)
-    if processor and "image" not in str(tokenizer.chat_template) and processor.own.chat_template:
-        tokenizer.chat_template = processor.own.chat_template
+    if processor and "image" not in str(tokenizer.chat_template):
+        with suppress(InputError):  # the first image reports it, and text needs no processor
+            tokenizer.chat_template = processor.own.chat_template or tokenizer.chat_template
 
 
 def _own_settings(processor: Any) -> set[str]:

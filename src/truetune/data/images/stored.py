@@ -1,5 +1,6 @@
 """A row's images in the token cache, and the files whose change makes that cache stale."""
 
+import base64
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from truetune.data.images.files import stamp
 from truetune.data.images.processor import processor_of
 from truetune.data.schemas.images import COLUMNS, images_of
 from truetune.data.schemas.rows import Row
-from truetune.tree import Image, ImageSpan, Tree
+from truetune.tree import Image, ImageSpan, TokenPath, Tree
 
 _ROW_WEIGHT = 2**17  # in characters of text that take as long, and as much memory
 
@@ -43,6 +44,15 @@ def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
         for path, own in zip(tree.paths, spans, strict=True)
     )
     return replace(tree, paths=tuple(paths))
+
+
+def images_as_text(path: TokenPath) -> str:
+    """For a checkpoint's JSON."""
+    return base64.b64encode(pack_images(Tree((path,)))).decode()
+
+
+def with_images_from_text(path: TokenPath, text: str) -> TokenPath:
+    return unpack_images(Tree((path,)), np.frombuffer(base64.b64decode(text), np.uint8)).paths[0]
 
 
 def file_stamps(row: Row) -> bytes:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from truetune.data.images.placing import ChatImages
 from truetune.data.rendering import long_chats
 from truetune.data.rendering.chat_templates import need_eos
 from truetune.data.rendering.prerendered import Prerendered
@@ -124,12 +125,14 @@ class Renderer:
         if self.options.scored:
             chosen = (replace(chosen[0], columns={"margin": np.full(len(chosen[0]), row.margin)}),)
             rejected = (replace(rejected[0], columns={"margin": np.zeros(len(rejected[0]))}),)
-        if [path.tokens.tobytes() for path in chosen] == [path.tokens.tobytes() for path in rejected]:
+        if [path.keys.tobytes() for path in chosen] == [path.keys.tobytes() for path in rejected]:
             cut = " within max_length" if made.truncated else ""
             raise Dropped(f"whose chosen and rejected answers are the same tokens{cut}")
         return Tree(chosen + rejected)
 
     def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
+        if chat.images and self.options.scored:
+            raise BadRow("it has images, and a reward model is trained on text alone")
         if chat.variables:
             return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
         if self.options.scored:
@@ -140,15 +143,17 @@ class Renderer:
             made.notes.add("a message's `name` is not used, as the chat template does not print it")
         paths: list[TokenPath] = []
         limit = self.options.max_length
-        if len(chat.messages) > 2 * long_chats.LONG and (path := self._growing(chat, made)):
+        images = ChatImages(self.encoder.tokenizer, chat) if chat.images else None
+        if len(chat.messages) > 2 * long_chats.LONG and not images and (path := self._growing(chat, made)):
             return self.fit([replace(path, branch=branch)], made, everything=self.options.train_on == "all")
-        for count, (prompt, answer, after_user) in enumerate(self._turn_texts(chat, made)):
+        for count, (prompt, answer, after_user) in enumerate(self._turn_texts(chat, made, images)):
             if count == long_chats.MOST_REWRITTEN:
                 raise Dropped(_TOO_MANY_ANSWERS)
             ids, start = self._encode(prompt, answer)
             trained = np.zeros(len(ids), dtype=bool)
             trained[max(start, 1) :] = True
-            _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch))
+            spans = images.spans(ids) if images else ()
+            _add_path(paths, TokenPath(np.array(ids, dtype=np.int64), trained, branch, images=spans))
             if len(ids) <= limit and not trained.any():
                 raise Dropped("with no token to train")
             if len(ids) <= limit and ids[-1] in self._marker_ids:
@@ -208,7 +213,7 @@ class Renderer:
                 return ids, len(prompt_ids)
             reach *= 4
 
-    def _turn_texts(self, chat: Chat, made: Rendered) -> Iterator[tuple[str, str, bool]]:
+    def _turn_texts(self, chat: Chat, made: Rendered, images: ChatImages | None) -> Iterator[tuple[str, str, bool]]:
         """Of each answer to train: the prompt's text, its own, and whether it follows the user's message."""
         answers = self._answers(chat, made)
         if chat.bare_prompt and (prompt := self._prerendered.prompt(chat.messages[-2]["content"])):
@@ -220,7 +225,9 @@ class Renderer:
             return
         chat = self._guard.as_text(chat, made.typed)
         for at in answers:
-            yield *self._turns.texts(chat.messages[: at + 1], chat.tools), chat.messages[at - 1]["role"] == "user"
+            prompt, answer = self._turns.texts(chat.messages[: at + 1], chat.tools)
+            prompt = images.expand(prompt, chat.messages[:at]) if images else prompt
+            yield prompt, answer, chat.messages[at - 1]["role"] == "user"
 
     @cached_property
     def _marker_ids(self) -> set[int]:
@@ -259,10 +266,11 @@ class Renderer:
             made.truncated = True
         if everything:
             paths = _train_everything(paths)
+        advice = "raise --max_length" + ", or shrink its images with --processor_kwargs" * any(p.images for p in paths)
         if longest > limit:
             paths = [p.cut(limit) for p in paths if p.trained[:limit].any()]
         if not paths:
-            raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}: raise --max_length")
+            raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}: {advice}")
         return tuple(paths)
 
 
@@ -286,5 +294,6 @@ def _train_everything(paths: list[TokenPath]) -> list[TokenPath]:
     marked = []
     for at, path in enumerate(paths):
         seen = max((shared_length(path.tokens, earlier.tokens) for earlier in paths[:at]), default=0)
-        marked.append(TokenPath.of(path.tokens, np.arange(len(path)) >= seen, path.branch))
+        trained = (np.arange(len(path)) >= seen) & (path.keys >= 0)  # but none of an image's
+        marked.append(replace(TokenPath.of(path.tokens, trained, path.branch), images=path.images))
     return marked

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.schemas.rows import BadRow, Dropped, Message
 from truetune.data.tokenizers.encoder import Encoder
@@ -97,9 +98,12 @@ class Template:
                 m | dict.fromkeys(REASONING_KEYS, m["reasoning_content"]) if "reasoning_content" in m else m
                 for m in messages
             ]
-        if self._parts:
-            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
-        return messages
+        return [self._with_content(message) for message in messages]
+
+    def _with_content(self, message: Message) -> Message:
+        if MARK in (text := message.get("content") or ""):
+            return with_parts(message)
+        return message | {"content": [{"type": "text", "text": text}]} if self._parts else message
 
     @cached_property
     def shows_reasoning(self) -> bool:

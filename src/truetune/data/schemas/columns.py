@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
+from truetune.data.schemas.images import COLUMNS, RowImages, images_of
 from truetune.data.schemas.ledger import note, unused
 from truetune.data.schemas.messages import read_messages, said
 from truetune.data.schemas.prompt_format import PromptFormat
@@ -29,7 +31,7 @@ _LAST_RESORTS = {
     "completion": ("assistant", "gpt"),
 }
 _FORMATTED = "prompt_format"  # the column that holds the prompt which that setting makes
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA = ("audio", "audios", "video", "videos")
 _KNOWN = {*PARTS, *(name for names in (*_SYNONYMS.values(), *_LAST_RESORTS.values()) for name in names)}
 _LISTED_COLUMNS = 20
 _READ_THEIR_WAY = ("pretrain", "reward", "distill")  # objectives that change what a row's columns mean
@@ -55,13 +57,20 @@ class ShapeFinder:
         system_prompt: str | None = None,
     ) -> None:
         self._mapped = {tidy(part): tidy("" if name is None else name) for part, name in (columns or {}).items()}
+        self._image_columns = (self._mapped.pop("images"),) if "images" in self._mapped else COLUMNS
         for part, name in self._mapped.items():
             if part not in PARTS:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
-                raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}.")
+                raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}, images.")
         self._objective, self._system_prompt = objective, system_prompt
         # All that decides how a row is read.
-        self.choices = self._mapped, objective in _READ_THEIR_WAY and objective, prompt_format, system_prompt
+        self.choices = (
+            self._mapped,
+            self._image_columns,
+            objective in _READ_THEIR_WAY and objective,
+            prompt_format,
+            system_prompt,
+        )
         self._format = PromptFormat(prompt_format, self._mapped) if prompt_format else None
         if self._format:
             self._mapped = self._mapped | dict.fromkeys((*PROMPTS, "context"), "") | {"prompt": _FORMATTED}
@@ -86,11 +95,16 @@ class ShapeFinder:
         spent = self._format.columns - {*self._mapped.values()}
         return {_FORMATTED: self._format.fill(value)} | {k: v for k, v in value.items() if tidy(k) not in spent}
 
-    def read(self, value: Any) -> tuple[Row, str]:
+    def read(self, value: Any, folder: Path = Path()) -> tuple[Row, str]:
         """The row, and its shape in words. What it leaves unused goes to `ledger.remarks`."""
-        value = self.columns_of(value)
+        images = RowImages(folder)
+        row, shape = self._read(images.take(self.columns_of(value), self._image_columns, self.knows))
+        row = images.put_back(row)
+        return row, f"{shape}, with images" if images_of(row) else shape
+
+    def _read(self, value: dict[str, Any]) -> tuple[Row, str]:
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
-            raise BadRow(f"it has `{media}`, and only text can be trained")
+            raise BadRow(f"it has `{media}`, and only text and images can be trained")
         if _is_by_column(value):
             raise BadRow('it holds a whole table, column by column. Save a row at a time (pandas: orient="records")')
         fit = self._fit_of(value)

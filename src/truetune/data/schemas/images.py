@@ -13,17 +13,18 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from truetune.data.schemas.rows import BadRow, Chat, Message, Pair, Row, describe
+from truetune.data.schemas.ledger import note, unused
+from truetune.data.schemas.rows import BadRow, Chat, Message, Pair, Row, describe, tidy
 from truetune.data.schemas.strict_json import embedded
 
 Source = str | bytes  # a file's absolute path, or its contents
 _EDGE = "5d41c7e09b3fa862"
 MARK = _EDGE * 2  # where an image stands in a message's text
 COLUMNS = ("images", "image")
-_PLACE = re.compile(rf"{_EDGE}(\d*){_EDGE}|<image>")  # with a number: an image that its part carried
+_OF_A_PART = re.compile(rf"{_EDGE}(\d*){_EDGE}")  # with a number: an image that its part carried
+_ANY_PLACE = re.compile(f"{_OF_A_PART.pattern}|<image>")
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes")
-_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _IMAGE_NAME = re.compile(r"\Adata:|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)(\?.*)?\Z", re.IGNORECASE)
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
@@ -31,6 +32,7 @@ _REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 @dataclass
 class RowImages:
     folder: Path  # that relative paths start from
+    typed_marks: bool = True  # whether `<image>` in a message stands for an image
     column: str = ""
     listed: Any = None  # the column's value
     carried: list[Source] = field(default_factory=list)
@@ -40,7 +42,7 @@ class RowImages:
         """The row without its image column, and with a mark in place of each image part."""
         rest = {}
         for name, cell in value.items():
-            if name.lower() not in columns or not _holds_images(cell, named=columns != COLUMNS):
+            if tidy(name) not in columns or not _holds_images(cell, named=columns != COLUMNS):
                 rest[name] = _with_parts_changed(cell, self._mark) if _may_hold_parts(cell) and knows(name) else cell
             elif self.listed and cell:
                 raise BadRow(f"it has both `{self.column}` and `{name}`. Choose one with `--columns images={name}`")
@@ -48,7 +50,8 @@ class RowImages:
                 self.column, self.listed = name, cell
         return rest
 
-    def put_back(self, row: Row) -> Row:
+    def put_back(self, row: Row) -> Any:
+        """The same kind of row, with its images."""
         if not (self.column or self.has_parts):
             return row
         if isinstance(row, Pair):
@@ -57,6 +60,7 @@ class RowImages:
             return self._chat(row)
         if self.listed and not isinstance(self.listed, str):
             raise BadRow(f"it has `{self.column}`, which only chats and prompts can have")
+        unused("column", [self.column] if self.listed else [])
         return row
 
     def _sources(self) -> list[Source]:
@@ -66,8 +70,8 @@ class RowImages:
 
     def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
         self.has_parts = True
-        if key := next((key for key in _SIZE_KEYS if part.get(key)), None):
-            raise BadRow(f"an image part has `{key}`. Set the size of all images with --processor_kwargs")
+        keys = part | (part["image_url"] if isinstance(part.get("image_url"), dict) else {})
+        unused("image part key", (key for key in keys if keys[key] and key not in ("type", *_SOURCE_KEYS)))
         if not any(part.get(key) for key in _SOURCE_KEYS):
             return {"type": "text", "text": MARK}
         if (source := source_of(part, self.folder)) not in self.carried:  # a pair may repeat its prompt
@@ -76,7 +80,8 @@ class RowImages:
 
     def _chat(self, chat: Chat) -> Chat:
         listed, messages = self._sources(), list(chat.messages)
-        places = [(m["role"], number) for m in messages for number in _PLACE.findall(m["content"])]
+        place = _ANY_PLACE if self.typed_marks else _OF_A_PART
+        places = [(m["role"], number) for m in messages for number in place.findall(m["content"])]
         if not places and not listed:
             return chat
         if not places:  # as in TRL, they go before the first question
@@ -84,6 +89,7 @@ class RowImages:
             if first is None:
                 raise BadRow(f"it has `{self.column}`, and no message of the user's to put them in")
             messages[first] = messages[first] | {"content": MARK * len(listed) + messages[first]["content"]}
+            note("no message marks where the images go, so they are put before the first question")
             places = [("user", "")] * len(listed)
         if any(role == "assistant" for role, _ in places):
             raise BadRow("an assistant's message has an image, which no model can be trained to write")
@@ -93,7 +99,7 @@ class RowImages:
             raise BadRow(f"its messages have {wanted} places for an image, and `{column}` has {len(listed)}")
         waiting = iter(listed)
         images = tuple(self.carried[int(number)] if number else next(waiting) for _, number in places)
-        messages = [message | {"content": _PLACE.sub(MARK, message["content"])} for message in messages]
+        messages = [message | {"content": place.sub(MARK, message["content"])} for message in messages]
         return replace(chat, messages=messages, images=images, bare_prompt=False)
 
 
@@ -132,11 +138,11 @@ def source_of(value: Any, folder: Path) -> Source:
 
 def portable(row: Any, column: str | None = None) -> Any:
     """A row from Python as JSON can hold it, wherever its file lies: images become data URLs, and paths absolute."""
-    if not isinstance(row, Mapping):
-        return row
-    columns, changed = (column.lower(),) if column else COLUMNS, dict(row)
+    if not isinstance(row, Mapping):  # a prompt can be a list of messages
+        return _with_parts_changed(row, _portable) if isinstance(row, list) and _may_hold_parts(row) else row
+    columns, changed = (tidy(column),) if column else COLUMNS, dict(row)
     for name, cell in row.items():
-        if str(name).lower() in columns and (not isinstance(cell, str) or _holds_images(cell, bool(column))):
+        if tidy(name) in columns and (not isinstance(cell, str) or _holds_images(cell, bool(column))):
             changed[name] = _portable(cell)
         elif isinstance(cell, list | dict) and _may_hold_parts(cell):
             changed[name] = _with_parts_changed(cell, _portable)

@@ -137,7 +137,7 @@ def _turn(fields: Fields) -> list[Message]:
 def _spoken(role: str, fields: Fields) -> list[Message]:
     """The message, after any results of tools that it carries."""
     if media := next((key for key in _MEDIA_KEYS if fields.take(key)), None):
-        raise BadRow(f"it has `{media}`, and only text can be trained")
+        raise BadRow(f"it has `{media}`, and only the text and images in its `content` can be trained")
     value = fields.take(next((key for key in ("content", "value") if key in fields), "parts"))
     if role == "call":
         role, calls, value = "assistant", value, ""

@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.images import RowImages
 from truetune.data.schemas.messages import read_messages
 from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat
 from truetune.data.schemas.shapes import SHAPES, Shape
@@ -13,18 +15,22 @@ PLACEHOLDER = "Answer"
 Question = Chat | Document | Tokens  # a chat's messages end before the answer
 _PROMPTS = ("input_ids", "messages", "prompt", "instruction", "question", "query", "problem", "input", "text")
 _REFERENCES = ("ground_truth", "reference", "reference_answer", "correct_answer", "answer", "solution", "target")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA = ("audio", "audios", "video", "videos")
 
 
 class PromptFinder(ShapeFinder):
-    def question(self, value: Any) -> tuple[Question, str | None]:
+    def question(self, value: Any, folder: Path = Path()) -> tuple[Question, str | None]:
         """What is asked, and the row's own answer if it has one."""
-        given, value = value, self.columns_of(value)
+        images = RowImages(folder)
+        question, reference = self._question(images.take(self.columns_of(value), self._image_columns, self.knows))
+        return images.put_back(question), reference
+
+    def _question(self, value: dict[str, Any]) -> tuple[Question, str | None]:
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
-            raise BadRow(f"it has `{media}`, and only text can be read")
+            raise BadRow(f"it has `{media}`, and only text and images can be read")
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
         named = [part for part, name in self._mapped.items() if name]
-        if "rejected" in row and "input_ids" not in row and isinstance(pair := self.read(given)[0], Pair):
+        if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
         part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
         if part is None:

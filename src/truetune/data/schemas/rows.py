@@ -33,6 +33,7 @@ class Chat:
     variables: str | None = None  # the row's own `chat_template_kwargs`, as JSON
     whole: bool = False  # the row is one list of messages, not a prompt and an answer
     column_reasoning: bool = False  # the last answer's reasoning is from a column that the user did not name
+    images: tuple[str | bytes, ...] = ()  # a path or the contents, for each `images.MARK` in the messages
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
+from truetune.data.schemas.images import portable
 from truetune.data.sources.splits import pick_split
 from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
@@ -47,15 +48,16 @@ def with_file(source: Source, evaluation: bool) -> Source:
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
         with (partial := Path(scratch, "rows")).open("wb") as file:
-            for line in islice(json_lines(rows), None if source.part else source.max_samples):
+            for line in islice(json_lines(rows, source.columns), None if source.part else source.max_samples):
                 digest.update(line)
                 file.write(line)
         path = partial.replace(folder / f"rows-{digest.hexdigest()[:20]}.jsonl")
     return replace(source, path=str(path), rows=None, split=None)
 
 
-def json_lines(rows: Any) -> Iterator[bytes]:
-    return (_line(row, number) for number, row in enumerate(_plain_rows(rows), 1))
+def json_lines(rows: Any, columns: Mapping[str, str] | None = None) -> Iterator[bytes]:
+    images = (columns or {}).get("images")
+    return (_line(portable(row, images), number) for number, row in enumerate(_plain_rows(rows), 1))
 
 
 def _plain_rows(rows: Any) -> Iterator[Any]:

@@ -81,6 +81,6 @@ def _rows(files: list[DataFile], finder: ShapeFinder) -> Iterator[tuple[DataFile
             try:
                 if isinstance(value, BadRow):
                     raise value
-                yield file, line, *finder.read(value)
+                yield file, line, *finder.read(value, file.path.parent)
             except BadRow as fault:
                 yield file, line, fault, ""

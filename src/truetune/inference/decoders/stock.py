@@ -8,13 +8,19 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from truetune import console
+from truetune.data.images.prompt_ids import spans_of
+from truetune.inference.images import image_inputs
 from truetune.inference.sampling import Rollout
+from truetune.model.vision import Vision
 
 
 class StockDecoder:
     """Writes a batch to its end before it starts the next. Without `pads`, a batch's prompts are equally long."""
 
-    def __init__(self, model: Any, max_rows: int, pads: bool, context: int | None) -> None:
+    def __init__(
+        self, model: Any, max_rows: int, pads: bool, context: int | None, vision: Vision | None = None
+    ) -> None:
+        self._vision = vision
         self.model, self._max_rows, self._pads, self._context = model, max_rows, pads, context
         self._waiting: deque[Rollout] = deque()
         self._batch: list[Rollout] = []
@@ -73,6 +79,8 @@ class StockDecoder:
         inputs = {
             name: part.to(device) if isinstance(part, Tensor) else part for name, part in prompts[0].inputs.items()
         }
+        if self._vision and any(spans_of(prompt.ids) for prompt in prompts):
+            inputs |= image_inputs(self._vision, [prompt.ids for prompt in prompts], ids)
         config = GenerationConfig(
             max_new_tokens=max(rollout.limit for rollout in self._batch),
             num_return_sequences=copies,

@@ -199,7 +199,7 @@ class EpisodeRunner:
                 prompt = live.row.messages
             elif not live.row.messages:  # text, or tokens
                 prompt = prompt if isinstance(prompt, str) else self._trainer.tokenizer.decode(prompt)
-            episode.prompt = live.row.messages[-1]["content"] if live.row.messages else str(prompt)
+            episode.prompt = live.row.last_message or str(prompt)
             completion = episode.text if isinstance(prompt, str) else live.messages
             answers.append(Answer(live.row, prompt, completion, episode.ids, live.environment))
         state = TrainerState(epoch=plan.epoch(done), global_step=done, max_steps=plan.total_steps)

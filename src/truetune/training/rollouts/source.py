@@ -10,6 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from truetune import console
+from truetune.data.images.prompt_ids import path_of
+from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
 from truetune.data.prompt_sets import PromptTree, prompts_of
 from truetune.errors import InputError
@@ -54,6 +56,7 @@ class RolloutSteps:
         arrays = [{"tokens": path.tokens, "trained": path.trained, **path.columns} for path in paths]
         return {
             "completions": [{name: values.tolist() for name, values in each.items()} for each in arrays],
+            "images": [images_as_text(path) for path in paths],
             "origins": [batch.origin(at) for at in range(len(paths))],
             "metrics": batch.metrics,
         }
@@ -64,8 +67,8 @@ class RolloutSteps:
         if self._trainer.world.is_main:
             self._log.rewind(done)
         paths = []
-        for stored in map(dict, state["completions"]):
-            path = TokenPath.of(stored.pop("tokens"), stored.pop("trained"))
+        for stored, images in zip(map(dict, state["completions"]), state["images"], strict=True):
+            path = with_images_from_text(TokenPath.of(stored.pop("tokens"), stored.pop("trained")), images)
             paths.append(replace(path, columns={name: np.array(values, np.float32) for name, values in stored.items()}))
         self._batch = self._step_of(paths, state["origins"], state["metrics"])
 
@@ -88,7 +91,7 @@ class RolloutSteps:
         if trainer.world.is_main:
             pairs = zip([*unused, *episodes], [*[0.0] * len(unused), *advantages], strict=True)
             self._log.append([_line(number, *pair) for pair in pairs], self._settings.rollouts_log_mb)
-        metrics["tokens"] = trie_size([np.array(each.prompt_ids + each.ids) for each in (*episodes, *unused)])
+        metrics["tokens"] = trie_size([path_of(each.prompt_ids + each.ids).keys for each in (*episodes, *unused)])
         metrics |= {"resampled_groups": len(replaced)} if grpo.max_resample_times else {}
         return self._to_train(episodes, advantages, metrics)
 
@@ -146,7 +149,7 @@ class RolloutSteps:
         Ranks get equal runs of neighbours, which keeps most groups whole.
         """
         sizes = [
-            len(path) - (shared_length(path.tokens, paths[at - 1].tokens) if at else 0) for at, path in enumerate(paths)
+            len(path) - (shared_length(path.keys, paths[at - 1].keys) if at else 0) for at, path in enumerate(paths)
         ]
         ends, ranks = list(accumulate(sizes)), self._trainer.world.data_size
         shares = [min((end - size // 2) * ranks // ends[-1], ranks - 1) for end, size in zip(ends, sizes, strict=True)]
@@ -169,7 +172,7 @@ def _metrics(scored: Scored) -> dict[str, float]:
 
 
 def _path(episode: Episode, advantage: float, weight: float) -> TokenPath:
-    path = TokenPath.of(episode.prompt_ids + episode.ids, [False] * len(episode.prompt_ids) + episode.trained)
+    path = path_of(episode.prompt_ids + episode.ids, [False] * len(episode.prompt_ids) + episode.trained)
     columns = {"advantage": advantage, "weight": weight, "sampled": episode.log_probs}
     return replace(path, columns={name: _at_targets(path, values) for name, values in columns.items()})
 

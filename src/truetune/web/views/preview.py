@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from truetune import api, console
 from truetune.settings import Settings
+from truetune.web.confine import images_inside
 from truetune.web.folders import Folders
 from truetune.web.views import markup
 
@@ -26,7 +27,7 @@ _PREFERENCE_LESSON = "The model will learn to prefer the chosen answers to the r
 
 
 def preview(settings: Settings, folders: Folders) -> str:
-    with console.recorded_notices() as notices:
+    with console.recorded_notices() as notices, images_inside(folders):
         inspection = api.inspect(settings)
         if inspection.fault:
             return markup.message("bad", *map(folders.short, [inspection.fault, *inspection.problems()]))
@@ -39,6 +40,7 @@ def preview(settings: Settings, folders: Folders) -> str:
         "held back": summary.held_out,
         "trained tokens": summary.trained_tokens,
     }
+    counts |= {"images": summary.images} if summary.images else {}
     problems = list(map(folders.short, dict.fromkeys([*inspection.problems(), *notices])))
     return "".join(
         [

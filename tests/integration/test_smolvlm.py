@@ -1,0 +1,26 @@
+"""The real SmolVLM, at a small image size. It runs where the model has been downloaded."""
+
+import json
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+import truetune
+from benchmarks.images import MODEL, one_tile, write_rows
+from tests.helpers.vision import Own
+
+
+@pytest.mark.skipif(not try_to_load_from_cache(MODEL, "model.safetensors"), reason=f"{MODEL} is not downloaded")
+def test_smolvlm_scores_as_its_own_forward_and_learns(tmp_path):
+    rows = [json.loads(line) for line in write_rows(tmp_path, "train", 2).read_text().splitlines()]
+    folder = try_to_load_from_cache(MODEL, "config.json").removesuffix("config.json")
+    trainer = truetune.Trainer(model=folder, processor_kwargs=one_tile(128), precision="fp32", lora_r=4, device="cpu")
+    assert trainer.engine.scorer.packing.packed
+    own = Own(folder, tmp_path, trainer.model, **one_tile(128))
+    with torch.no_grad():
+        expected = torch.cat([own.log_probs(row) for row in rows])
+    before = trainer.forward_backward(rows)["loss"]
+    assert before == pytest.approx(-expected.mean().item(), rel=1e-4)
+    trainer.optim_step(1e-3)
+    assert -torch.cat(trainer.log_probs(rows)).mean() < 0.9 * before
