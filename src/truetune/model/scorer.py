@@ -1,7 +1,7 @@
 """One root module around any causal LM: a batch in, the log-probabilities of its targets out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -93,7 +93,8 @@ class Scorer(nn.Module):
         # Given no mask at all, transformers reads the positions back from the device to look for packed sequences.
         mask = torch.ones_like(batch.input_ids)
         vision = self.plan.vision if batch.images else None
-        with self.running(batch), self.autocast(), vision.inputs(batch) if vision else nullcontext({}) as images:
+        image_inputs: AbstractContextManager[dict[str, Any]] = vision.inputs(batch) if vision else nullcontext({})
+        with self.running(batch), self.autocast(), image_inputs as images:
             inputs = {"input_ids": batch.input_ids} | options | images
             if batch.segments is None:
                 return self.model(attention_mask=mask, **inputs)

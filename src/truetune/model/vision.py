@@ -77,7 +77,9 @@ class Vision:
         for places in images.placeholders(token):
             marks[places] = True
         is_image = to_device(torch.from_numpy(marks).view(shape), self.device)
-        inputs = {"mm_encoder_outputs": self._joined([encoded[span.image] for span, _ in images.placed])}
+        inputs: dict[str, Any] = {
+            "mm_encoder_outputs": self._joined([encoded[span.image] for span, _ in images.placed])
+        }
         if hasattr(self.base.base_model, "get_rope_index"):
             inputs["position_ids"] = self._positions(batch, marks, encoded)
         if self.token_types and batch.segments is None:

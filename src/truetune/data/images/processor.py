@@ -145,7 +145,7 @@ class ImageProcessor:
             return
         outer = {key: value for key, value in self.overrides.items() if key in _own_settings(self.own)}
         inner = {key: value for key, value in self.overrides.items() if key not in outer}
-        configs = {_OUTER: {}} if outer else {}
+        configs: dict[str, Any] = {_OUTER: {}} if outer else {}
         configs |= {
             file.name: json.loads(file.read_bytes()) for file in map(folder.joinpath, PROCESSOR_FILES) if file.exists()
         }

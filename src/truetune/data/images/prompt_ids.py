@@ -14,7 +14,7 @@ class IdsWithImages(list[int]):
         super().__init__(ids)
         self.images = images
 
-    def __add__(self, later: list[Any]) -> "IdsWithImages":
+    def __add__(self, later: list[Any]) -> list[Any]:
         return IdsWithImages([*self, *later], self.images)
 
     def __eq__(self, other: Any) -> bool:

@@ -36,8 +36,8 @@ def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
     line, _, embedded = stored.tobytes().partition(b"\n")
     (listed, spans), images = json.loads(line), []
     for digest, (width, height), source in listed:
-        if isinstance(source, int):
-            source, embedded = embedded[:source], embedded[source:]
+        if isinstance(size := source, int):
+            source, embedded = embedded[:size], embedded[size:]
         images.append(Image(digest, (width, height), source))
     paths = (
         replace(path, images=tuple(ImageSpan(start, end, images[at]) for start, end, at in own))
