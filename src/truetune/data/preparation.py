@@ -70,7 +70,7 @@ def prepare(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
         skipped=[row for part in parts for row in part.store.skipped()],
         sample_prompts=_sample_prompts((held_out or train)[0]),
-        has_images=any(part.store.column("images").any() for part in parts),
+        has_images=any(part.store.column("images").any() for part in parts) or (None if settings.streaming else False),
         template_date=loaded.template_date,
     )
     return _streamed(data, loaded) if loaded.config.streaming else data

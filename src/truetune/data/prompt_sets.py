@@ -167,9 +167,7 @@ class PromptSets:
         size, limit = len(row.ids), self._config.max_length
         if size >= limit and self._config.too_long == "error":
             raise InputError(f"{row.origin}: its prompt has {size:,} tokens, and max_length is {limit:,}.")
-        return (
-            PromptTree((path_of(row.ids, [False] * size),), row=row, set_name=set_name) if size < limit else None
-        )
+        return PromptTree((path_of(row.ids, [False] * size),), row=row, set_name=set_name) if size < limit else None
 
 
 def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTree]:

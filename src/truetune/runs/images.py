@@ -35,7 +35,7 @@ def for_images(source: ModelSource, settings: Settings, tokenizer: Any, found: b
             console.notice(f"The data has no images, so these train nothing: {', '.join(changed)}.")
         return source
     try:
-        if other := settings.changed("deepspeed", "context_parallel_size"):
+        if other := settings.changed("deepspeed", "context_parallel_size", "expert_parallel_size"):
             raise InputError(f"Images cannot be used with {other[0]}. Use nproc alone, or with fsdp.")
         if settings.vllm_server_base_url:
             raise InputError("Images are not sent to a vLLM server. Leave vllm_server_base_url out.")

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from truetune import console
+from truetune.data.images.prompt_ids import image_digests
 from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.chat_templates import install_template
 from truetune.distributed.world import World
@@ -90,7 +91,7 @@ def _open(settings: Settings, file: AnswersFile | None) -> tuple[RunSetup, World
 def _record(setup: RunSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
     settings, source, prompts = setup.settings, setup.source, hashlib.sha256()
     for row in rows:
-        prompts.update(json.dumps([row.number, row.ids]).encode())
+        prompts.update(json.dumps([row.number, row.ids, *image_digests(row.ids)]).encode())
     parts = [fingerprints.of_base(source), *([fingerprints.of_adapter(source)] if source.adapter else [])]
     model = hashlib.sha256(json.dumps([parts, settings.model_config], sort_keys=True).encode())
     made_from = {"model": model.hexdigest(), "data": prompts.hexdigest()}

@@ -39,6 +39,9 @@ def test_an_adapter_its_samples_its_export_and_chat_agree(tmp_path, monkeypatch,
     asked = [{"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": words}]}]
     assert Chat("run").answer(asked, max_new_tokens=6) == expected
 
+    lines = truetune.generate(model="merged", data=data, max_completion_length=6, precision="fp32")
+    assert [line["completion_ids"] for line in lines] == [own.greedy(row, 6) for row in rows]
+
     capsys.readouterr()
     assert main(["chat", "merged", "--image", "0.png", "--prompt", words, "--max_new_tokens", "6"]) == 0
     monkeypatch.setattr("sys.stdin", io.StringIO(f"/image 0.png\n{words}\n"))

@@ -125,6 +125,13 @@ def test_the_cache_follows_the_image_files(model, tmp_path, monkeypatch):
         truetune.Trainer(model=model).setup.source.images.processor.pixels(before.images[0].image)
 
 
+def test_a_stream_trains_as_the_file_does_in_16_bits(model, tmp_path):
+    settings = {"model": model, "data": image_rows(tmp_path)[0], "max_steps": 2, "batch_size": 3, "shuffle": False}
+    settings |= {"precision": "bf16", "lora_r": 2, "sample_max_new_tokens": 1}
+    whole, streamed = (truetune.train(output_dir=tmp_path / str(on), streaming=on, **settings) for on in (False, True))
+    assert [line["loss"] for line in streamed.metrics] == [line["loss"] for line in whole.metrics]
+
+
 def test_an_image_is_never_cut_or_trained(model, tmp_path):
     picture(0).save(tmp_path / "0.png")
     later = [{"role": "user", "content": "a"}, answer("red"), *asked({"type": "image"}, TEXT)["messages"]]
