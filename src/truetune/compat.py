@@ -92,6 +92,11 @@ def no_allocator_warmup() -> Iterator[None]:
         modeling_utils.caching_allocator_warmup = usual
 
 
+def forget_initialised(parameter: Any) -> None:
+    """transformers passes a parameter's attributes to bitsandbytes' constructor, which in 0.48 refuses this one."""
+    vars(parameter).pop("_is_hf_initialized", None)
+
+
 def skip_shared_memory_collective(deepspeed: Any) -> None:
     """On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
+from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import truetune
@@ -113,7 +114,8 @@ def test_a_reward_model_scores_generated_answers(adapter, tiny_llama, tmp_path):
         model=tiny_llama, data=prompts, reward_funcs=str(judge.output_dir), max_completion_length=4
     )
     tokenizer, expected = AutoTokenizer.from_pretrained(judge.output_dir), []
-    model = load(judge.output_dir, num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    loader = AutoPeftModelForSequenceClassification if adapter else AutoModelForSequenceClassification
+    model = loader.from_pretrained(judge.output_dir, num_labels=1, pad_token_id=tokenizer.pad_token_id).eval()
     for row, line in zip(
         prompts, truetune.Trainer(model=tiny_llama).sample(prompts, temperature=0, max_completion_length=4), strict=True
     ):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from truetune.compat import forget_initialised
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.quantization import dequantized, is_quantized
 from truetune.model.streaming.groups import Group, group_tensors
@@ -81,14 +82,15 @@ class StoredModel:
             value = value_of(self.tensors[group.keys[-1]])
             if value.shape == blanks[name].shape:  # all that the loader would do, with none of its walks over the model
                 return value.to(blanks[name].dtype)
+        for blank in blanks.values():
+            forget_initialised(blank)
         try:
             report, _ = self._kind._load_pretrained_model(  # type: ignore[attr-defined]
                 model, {key: value_of(self.tensors[key]) for key in group.keys}, None, model.deferred
             )
             if report.conversion_errors or report.mismatched_keys or name in report.missing_keys:
-                raise ValueError(
-                    next(iter(report.conversion_errors.values()), "it has another shape than its config says")
-                )
+                fault = next(iter(report.conversion_errors.values()), "it has another shape than its config says")
+                raise ValueError(fault.rsplit("\nError", 1)[0])  # its last line names the step, not the cause
             value = model.get_parameter_or_buffer(name)
             return dequantized(value) if is_quantized(value) else value.detach().to(blanks[name].dtype)
         except TruetuneError:
