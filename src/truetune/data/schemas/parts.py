@@ -85,7 +85,7 @@ def _add_fields(kind: Any, fields: Fields, content: Content) -> None:
             note("text follows a tool call in one message, and is put before it")
         content.text += words
     else:
-        raise BadRow(f"it has a part of type {kind!r:.40}, and only text and images can be trained")
+        raise BadRow(f"it has a part of type {kind!r:.40}, which cannot be used here")
 
 
 def _words(fields: Fields, kind: str) -> str:
