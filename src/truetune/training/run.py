@@ -59,7 +59,9 @@ class Run:
             else:
                 teacher.load()
         self.trainer = Trainer.of(setup, world, reference, teacher)
-        self.source: StepSource = OwnAnswers(dataset, self.trainer) if settings.lmbda else dataset
+        self.source: StepSource = dataset
+        if settings.lmbda and isinstance(dataset, DatasetSteps):
+            self.source = OwnAnswers(dataset, self.trainer)
         self.episodes = episode_runner(self.trainer, setup.task) if setup.task else None
         if self.episodes and isinstance(setup.objective, GRPO) and settings.trains:
             self.source = rollout_steps(self.trainer, self.episodes, setup.objective)

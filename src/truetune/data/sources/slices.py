@@ -40,7 +40,9 @@ def sliced(files: list[DataFile], source: Source) -> list[DataFile]:
         stop = start + source.max_samples
     if stop is not None and stop <= start:
         raise InputError(f"The slice {source.part} of {source.path} has no rows.")
-    asked = " and ".join(filter(None, [source.part, source.max_samples and f"max_samples {source.max_samples:,}"]))
+    asked = " and ".join(
+        filter(None, [source.part, f"max_samples {source.max_samples:,}" if source.max_samples else ""])
+    )
     console.notice(
         f"With {asked}, rows {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.path} are read."
     )
