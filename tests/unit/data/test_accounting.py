@@ -122,6 +122,19 @@ def test_skipped_lines_are_named(tokenizer, saved):
         assert all(words in notices for words in ("line 1: 'My export'", "line 5: it repeats", "`column 1`"))
 
 
+@pytest.mark.parametrize("title", ["My export,,", "My export,", "Sales data,2024", "Export,May\nSaved,2024-05-03"])
+def test_a_title_directly_above_the_header_is_named(tokenizer, saved, title):
+    data, notices = prepared(saved("a.csv", f"{title}\nprompt,completion\nred,blue\ncat,dog\n"), tokenizer)
+    assert trained(data, tokenizer) == ["blue<|im_end|>", "dog<|im_end|>"]
+    assert f"line 1: {title.splitlines()[0].strip(',')!r} is taken for a title" in notices
+
+
+@pytest.mark.parametrize("above", ["english,french", "Source text,Target text\nthe house,la maison"])
+def test_a_header_is_no_title_for_the_names_below_it(tokenizer, saved, above):
+    with pytest.raises(InputError, match="no shape fits"):
+        prepared(saved("a.csv", f"{above}\nquestion,answer\ncat,chat\n"), tokenizer)
+
+
 def test_inch_marks_merge_no_rows(tokenizer, saved):
     path = saved("a.tsv", 'prompt\tcompletion\na\tb\nc\t"5 inch\nd\te\nf\t6"\ng\th\n')
     data, notices = prepared(path, tokenizer)

@@ -1,5 +1,6 @@
 """A table's header and rows, whether its cells came from CSV or from a workbook."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from truetune.data.schemas.strict_json import embedded
 from truetune.data.sources.formats.text_files import check_decoded
 
 HEADER_WITHIN_LINES = 30
+_PLAIN_NAME = re.compile(r"\s*([a-z_]\w*)?\s*")
 Knows = Callable[[str], bool]  # whether a name is that of a column which can be read
 Say = Callable[[int, str], None]  # states what a line was taken for
 
@@ -39,8 +41,14 @@ def choose_header(lines: list[Header], knows: Knows, say: Say) -> Header:
             return False
         if len(header.names) == 1:
             return " " not in line.names[0].strip() and line.line + 1 in numbers
-        set_apart = header.line - 1 not in numbers and known(header) > 1
-        return line.filled >= max(header.filled - 1, 2) and not set_apart
+        set_apart = header.line - 1 not in numbers or (not known(line) and reads_as_title(line))
+        return line.filled >= max(header.filled - 1, 2) and not (set_apart and known(header) > 1)
+
+    def reads_as_title(line: Header) -> bool:
+        """As `Sales data,2024` does, and `english,french` does not. A title's later lines give dates or figures."""
+        if line is lines[0]:
+            return not all(map(_PLAIN_NAME.fullmatch, line.names))
+        return any(name.strip()[:1].isdigit() for name in line.names)
 
     if not lines:
         return Header(0, [])
