@@ -189,10 +189,11 @@ def test_a_class_that_overrides_tokenizer_json_is_named(tmp_path):
     assert any("Qwen2Tokenizer, whose own rules override tokenizer.json" in notice for notice in notices)
 
 
-def test_a_template_that_is_only_in_chat_template_json(tiny_llama, tmp_path):
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_is_only_in_a_processors_file(tiny_llama, tmp_path, name):
     base = shutil.copytree(tiny_llama, tmp_path / "base")
     (base / "chat_template.jinja").unlink()
-    (base / "chat_template.json").write_text(json.dumps({"chat_template": f"stone{CHATML}"}))
+    (base / name).write_text(json.dumps({"chat_template": f"stone{CHATML}"}))
     ((_, (spans,)),) = truetune.inspect(model=base, data=sft_rows(1)).examples(1)
     assert spans[0][0].startswith("stone<|im_start|>user")
     for folder in (trained(base, tmp_path / "run")[1], truetune.export(base, to=tmp_path / "out").path):

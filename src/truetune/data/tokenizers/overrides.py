@@ -12,11 +12,14 @@ PROBE = "He's I'LL camelCase the river 1234567 a1.5 (x)\n/y!\r\n\n  z \t\n w  П
 
 def complete_tokenizer(tokenizer: Any, source: str, revision: str | None = None) -> Any:
     """Take a template that only a processor would read, and say if the class has replaced tokenizer.json's rules."""
-    if not tokenizer.chat_template and (file := _find(source, "chat_template.json", revision)):
-        try:
-            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} holds no chat template ({first_line(error)}). Mend it, or remove it.") from None
+    for name in ("chat_template.json", "processor_config.json"):
+        if not tokenizer.chat_template and (file := _find(source, name, revision)):
+            try:
+                values = json.loads(file.read_bytes())
+                optional = name == "processor_config.json"
+                tokenizer.chat_template = values.get("chat_template") if optional else values["chat_template"]
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise InputError(f"{file} holds no chat template ({first_line(error)}). Mend or remove it.") from None
     rebuilds = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer).__name__ != "TokenizersBackend"
     if rebuilds and (file := _find(source, "tokenizer.json", revision)):
         from tokenizers import Tokenizer
