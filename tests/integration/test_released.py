@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
-from tests.helpers.tiny import read_jsonl, step_lines
+from tests.helpers.tiny import read_jsonl, step_lines, write_jsonl
 from truetune.cli.main import main
 from truetune.console import printable, quiet_libraries
 from truetune.export.chat import Chat
@@ -100,6 +100,38 @@ def test_a_stopped_run_resumes_to_the_released_result(workspace, name):
     found = weights(result.output_dir)
     assert {key: value.norm().item() for key, value in found.items()} == pytest.approx(RUNS[name]["norms"], rel=1e-4)
     torch.testing.assert_close(found, weights(f"runs/{name}-finished"), rtol=0, atol=1e-4)  # a step moves up to 1e-2
+
+
+def test_a_column_that_the_release_did_not_read_stays_unread(workspace, capsys):
+    """The release gave such rows the same tokens, and named the column in its summary."""
+    write_jsonl("sft.jsonl", [row | {"reasoning": "the cat sings"} for row in read_jsonl("sft.jsonl")])
+    shown = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m['content'] }}"
+    template = Path("base/chat_template.jinja")
+    template.write_text(template.read_text().replace("{{ m['content'] }}", shown))
+    folder = Path("runs/lora-stopped")
+    command = shutil.copy(folder / "run.yaml", "command.yaml")
+    with pytest.raises(truetune.InputError, match="other tokens"):  # so the column does count now
+        truetune.train(command)
+    truetune.train(command, output_dir=shutil.copytree(folder, "by-hand"), columns="reasoning=")
+    state = folder / "state.json"
+    state.write_text(state.read_text().replace("(prompt, completion)", "(prompt, completion; not used: reasoning)"))
+    for _ in range(2):  # the second time, the folder is of the present format
+        status, _, said = run_command(capsys, "train", command)
+        assert status == 0 and "began without its data's `reasoning` column" in said
+        assert_released_curve(folder, "lora")
+
+
+def test_a_corrected_reading_is_named_with_a_way_out_that_works(workspace):
+    """The release trained an answer marked `"loss": false`, and so gave these rows the tokens of the plain ones."""
+    rows = read_jsonl("sft.jsonl")
+    rows[0]["completion"] = [{"role": "assistant", "content": rows[0]["completion"], "loss": False}]
+    write_jsonl("sft.jsonl", rows)
+    with pytest.raises(truetune.InputError, match=r"Version 0\.1\.0 .* likely cause") as refusal:
+        truetune.train("runs/full-stopped/run.yaml")
+    (checkpoint,) = re.findall(r"--model (\S+)", str(refusal.value))
+    truetune.train("runs/full-stopped/run.yaml", model=checkpoint, output_dir="new", max_steps=1, learning_rate=0)
+    torch.testing.assert_close(weights("new"), weights(f"{checkpoint}/model"))
+    assert (logits(plain_model("new")) - logits(plain_model("base"))).abs().max() > 1e-3
 
 
 def test_a_resumed_run_reads_its_stored_reference(workspace):

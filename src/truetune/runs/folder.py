@@ -20,6 +20,7 @@ FORMAT_VERSION = 2  # 1 had no `loss`
 METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"
 ROLLOUTS = "rollouts.jsonl"
 _LOCK = ".lock"
+_UNUSED_REASONING = re.compile(r"not used:[^)]*\breasoning(_content)?\b", re.IGNORECASE)
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, "checkpoints", "README.md", "report.html", "chat_template.jinja"),
@@ -42,6 +43,7 @@ class RunState:
     loss: str = ""  # the identity of the user's own
     last_step: int | None = None  # once it has finished
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function and tool
+    format_version: int = FORMAT_VERSION  # of the version that last trained it
 
 
 class RunFolder:
@@ -54,13 +56,18 @@ class RunFolder:
     def settings(self) -> Settings:
         settings = build_settings(self.path / "run.yaml")
         older = settings.quantized and settings.quantize_experts is None  # such a run left its experts as they were
-        return replace(settings, quantize_experts=False) if older else settings
+        settings = replace(settings, quantize_experts=False) if older else settings
+        with suppress(InputError):
+            state = self.state()
+            if state.format_version == 1 and _UNUSED_REASONING.search(dict(state.summary).get("shape", "")):
+                return without_reasoning(settings)  # which that version never read
+        return settings
 
     def state(self) -> RunState:
         file = self.path / "state.json"
         try:
             values = json.loads(file.read_text(encoding="utf-8"))
-            check_version(str(file), values.pop("format_version"), FORMAT_VERSION)
+            check_version(str(file), values["format_version"], FORMAT_VERSION)
             state = RunState(**values | {"summary": [tuple(line) for line in values["summary"]]})
             if state.status not in ("running", "stopped", "failed", "finished"):
                 raise ValueError(f"its status is {state.status!r}")
@@ -190,6 +197,16 @@ class RunFolder:
                 f"{self.path} holds {found[0]}, which this run would overwrite, and is not a run that can be resumed. "
                 "Choose another output_dir."
             )
+
+
+def without_reasoning(settings: Settings) -> Settings:
+    """With the `reasoning` column hidden, wherever the settings do not name one."""
+    hidden = {"reasoning": ""}
+    data, eval_data = (
+        tuple(each if each.columns is None else replace(each, columns=hidden | each.columns) for each in sources)
+        for sources in (settings.data, settings.eval_data)
+    )
+    return replace(settings, columns=hidden | (settings.columns or {}), data=data, eval_data=eval_data)
 
 
 def _is_kept(line: dict[str, Any], step: int) -> bool:

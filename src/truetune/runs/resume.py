@@ -8,7 +8,7 @@ from truetune import console
 from truetune.errors import InputError
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import inputs
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import RunFolder, without_reasoning
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings, to_plain
 from truetune.settings.groups.layout import CHECKPOINTING
@@ -17,6 +17,7 @@ from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer", "bad_rows")
+_OTHER_TOKENS = "the data's contents, or the tokenizer or template that reads them, have changed"
 _LENGTH = ("num_train_epochs", "max_steps", "warmup_steps", "eval_steps")  # the last two may be shares of it
 _LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
 
@@ -28,6 +29,9 @@ def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
     kept: dict[str, Any] = {
         name: getattr(earlier, name) for name in (*names, "quantize_experts") if getattr(settings, name) is None
     }
+    if (earlier.columns or {}).get("reasoning") == "" and "reasoning" not in (settings.columns or {}):
+        console.notice("This run began without its data's `reasoning` column, and goes on so: --columns reasoning=")
+        settings = without_reasoning(settings)
     return replace(settings, **kept)
 
 
@@ -41,10 +45,11 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     uses_models = moved or not trains or folder.state().status != "finished" or is_longer(setup, folder)
     other_models = inputs.changed_inputs(folder, setup.settings, setup.source) if uses_models else []
     same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.source.base).exists())
+    by_content = _BY_CONTENT + (() if setup.settings.streaming else ("columns",))  # a stream is not read ahead
     differences = [
         f"{name} was {earlier[name]}, and is now {now[name]}"
         for name in changed
-        if not (same_data and name in _BY_CONTENT) and not (same_models and name in inputs.MODEL_SETTINGS)
+        if not (same_data and name in by_content) and not (same_models and name in inputs.MODEL_SETTINGS)
     ]
     differences += other_models or []
     if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
@@ -55,8 +60,10 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
             console.notice(f"The code of {name} has changed since the run failed. The run goes on with the new code.")
         else:
             differences.append(f"the code of {name} has changed")
-    if not same_data and not differences:
-        differences = ["the data's contents, or the tokenizer or template that reads them, have changed"]
+    if not same_data and not differences and folder.state().format_version == 1:
+        _read_otherwise(folder, trains)
+    elif not same_data and not differences:
+        differences = [_OTHER_TOKENS]
     if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:
         differences = ["the data's per-token columns, which the loss can read, have changed"]
     if differences:
@@ -66,6 +73,25 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
             f"{folder.path} holds another run, which is left as it is:{listed}\n"
             f"Choose another output_dir, or go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
         )
+
+
+def _read_otherwise(folder: RunFolder, trains: bool) -> None:
+    """Nothing tells a corrected reading from changed files. The weights are of use either way."""
+    cause = (
+        f"The data of {folder.path} gives other tokens than it was trained on. Version 0.1.0 began that run, and the "
+        "likely cause is that it misread some rows, such as answers marked as context, tool calls in a row or rendered "
+        f"chats. Otherwise {_OTHER_TOKENS}."
+    )
+    if not trains:
+        console.notice(f"{cause} The checkpoint is saved with the tokenizer and template as they are now.")
+        return
+    weights = [folder.path] if folder.state().status == "finished" else folder.checkpoints()[-1:]
+    start = "".join(f", and --model {path} to keep what it has learnt" for path in weights)
+    raise InputError(
+        f"{cause} The run is left as it is.\n"
+        "truetune inspect shows how rows are read now. `--columns PART=` hides a column that was not read then.\n"
+        f"Or go on with version 0.1.0. Or start a new run with another output_dir{start}."
+    )
 
 
 def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
