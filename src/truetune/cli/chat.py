@@ -30,6 +30,8 @@ def main(arguments: list[str]) -> int:
         console.notice("This is not a chat model, so it continues each message as plain text.")
     if options.seed is not None:
         set_seed(options.seed % 2**32)
+    if options.system is not None:
+        chat.system_prompt = None
     opening = [{"role": "system", "content": options.system}] if options.system else []
     if options.prompt is None:
         _converse(chat, opening, sampling, options.image)
@@ -45,7 +47,7 @@ def _parser() -> Parser:
     parser.option(
         "image", "a picture for the first message; can be repeated", action="append", default=[], metavar="FILE"
     )
-    parser.option("system", "a system message", metavar="TEXT")
+    parser.option("system", "a system message, or '' for none (default: the run's system_prompt)", metavar="TEXT")
     parser.option("max_new_tokens", "the longest answer (default: 512)", type=int, default=512, metavar="N")
     parser.option("temperature", "0 (the default) takes the most likely token", type=float, default=0.0, metavar="T")
     parser.option("top_p", "sample among the likeliest tokens up to this share", type=float, default=1.0, metavar="P")

@@ -20,6 +20,7 @@ from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.text import TextStream
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import find_saved
+from truetune.runs.lineage import trained_system_prompt
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -47,6 +48,7 @@ class Chat:
         use_processor_template(self.tokenizer)
         self.context_length = self._sampler.context_length
         self.has_template = saved.is_chat(self.tokenizer)
+        self.system_prompt = trained_system_prompt(saved.settings) if self.has_template else None
         self._encoder = Encoder(self.tokenizer)
         self._template = Template(self._encoder, {}, datetime.now()) if self.has_template else None
         markers = self._template.role_markers if self._template else set()
@@ -80,6 +82,7 @@ class Chat:
 
     def encode(self, messages: Messages) -> list[int]:
         """The prompt's tokens, as training makes them. A model with no template continues the last message."""
+        messages = self.with_system(messages)
         try:
             if not all(isinstance(message["content"], str) for message in messages):
                 return self._with_images(messages)
@@ -91,6 +94,12 @@ class Chat:
             raise InputError(
                 f"This conversation cannot be used: {str(fault).partition(f': {OTHER_TEMPLATE}')[0]}."
             ) from None
+
+    def with_system(self, messages: Messages) -> list[Any]:
+        """With `system_prompt`, where the conversation has no system message."""
+        if not self.system_prompt or (messages and messages[0]["role"] in ("system", "developer")):
+            return list(messages)
+        return [{"role": "system", "content": self.system_prompt}, *messages]
 
     def _with_images(self, messages: Messages) -> list[int]:
         from truetune.inference.images import chat_with_images

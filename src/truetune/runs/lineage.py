@@ -26,6 +26,19 @@ def settings_behind(model: str | Path | None) -> Settings | None:
     return RunFolder(folder).settings() if RunFolder(folder).exists() else None
 
 
+def trained_system_prompt(earlier: Settings | None) -> str | None:
+    """The `system_prompt` that a run gave all its sources, which its result expects to see."""
+    if earlier is None or earlier.objective == "pretrain":
+        return None
+    given = {earlier.system_prompt if each.system_prompt is None else each.system_prompt for each in earlier.data}
+    if len(given) > 1:
+        console.notice("The run's sources had different values of system_prompt, so no chat is given one by default.")
+    elif prompt := next(iter(given), None):
+        console.notice(f"A chat with no system message gets the run's system_prompt: {prompt!r:.80}")
+        return prompt
+    return None
+
+
 def is_checkpoint(path: Path) -> bool:
     folder = path.absolute()
     run = RunFolder(folder.parent.parent)

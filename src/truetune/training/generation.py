@@ -19,7 +19,7 @@ from truetune.inference.answers_file import AnswersFile, Line, line_of
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampling_of
 from truetune.model.precision import choose_precision
 from truetune.model.weight_files import fingerprints
-from truetune.runs.lineage import QUANTIZATION, settings_behind
+from truetune.runs.lineage import QUANTIZATION, settings_behind, trained_system_prompt
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
 from truetune.settings.groups.data import DataSettings
@@ -76,12 +76,14 @@ def generate(settings: Settings) -> list[Line]:
 def _open(settings: Settings, file: AnswersFile | None) -> tuple[RunSetup, World]:
     kept: dict[str, Any] = {name: getattr(settings, name) for name in USED - {"data"}}
     kept["template_date"] = settings.template_date or (file and file.record().get("template_date")) or str(date.today())
+    earlier = settings_behind(settings.model)
+    kept["system_prompt"] = settings.system_prompt or trained_system_prompt(earlier)
     setup, world, _ = open_standalone(Settings(**kept, num_train_epochs=0), {})
     if reason := why_no_sampling(setup.settings, world):
         raise InputError(reason)
     if not settings.precision and world.device.type != "cpu":  # evaluation would take fp32, which is far slower here
         setup = replace(setup, settings=replace(setup.settings, precision=choose_precision(None, world.device)))
-    pretrained = (settings_behind(settings.model) or settings).objective == "pretrain"
+    pretrained = (earlier or settings).objective == "pretrain"
     if not settings.chat_template and (pretrained or not setup.tokenizer.chat_template):
         console.notice("This is not a chat model, so it continues each prompt as text. See --chat_template.")
         install_template(setup.tokenizer, "raw")

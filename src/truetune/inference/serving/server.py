@@ -69,6 +69,7 @@ class Server:
             install_template(chat.tokenizer, "raw")
         vocabulary = chat.model.config.get_text_config(decoder=True).vocab_size
         self._reader = PromptReader(Settings(), chat.tokenizer, vocabulary, chat.context_length)
+        self._with_system = chat.with_system
         self._parser, self._started = ResponseParser(self._reader.template), int(time.time())
         sampler = Sampler(chat.model, [*chat.stop_token_ids, *self._reader.stop_token_ids], max_rows)
         sampler.say_if_slow()
@@ -120,7 +121,7 @@ class Server:
             raise InputError("The last message is the assistant's, and an answer that has begun cannot be continued.")
         tools = read_tools(request.tools) if request.tool_choice == "auto" else None
         variables = json.dumps(request.chat_template_kwargs) if request.chat_template_kwargs else None
-        ids = self._reader.encode(rows.Chat(messages, tools=tools, variables=variables))
+        ids = self._reader.encode(rows.Chat(self._with_system(messages), tools=tools, variables=variables))
         if tools and not self._parser.reads_calls:
             raise InputError("tools: this model's chat template writes calls in a form that truetune cannot read.")
         make = partial(ChatChoice, parser=self._parser, tools=tools, prompt_end=self._tokenizer.decode(ids[-8:]))

@@ -41,7 +41,7 @@ class ChatTab:
             question = gr.Textbox(label="Message", placeholder="Type a message", container=False, scale=6)
             send, clear = gr.Button("Send", variant="primary", min_width=90), gr.Button("Start again", min_width=120)
         with gr.Accordion("Answer settings", open=False), gr.Row():
-            system = gr.Textbox(label="System prompt", placeholder="none")
+            system = gr.Textbox(label="System prompt", placeholder="none, or for the trained model its run's own")
             length = gr.Slider(16, 2048, 256, step=16, label="Longest answer, in tokens")
             temperature = gr.Slider(0, 1.5, 0, step=0.05, label="Randomness (temperature)")
         state = gr.State(Conversation())
