@@ -107,6 +107,14 @@ def test_messages_written_as_text_are_parsed_or_named(tokenizer, saved):
     assert trained(prepared(saved("chat.jsonl.txt", json.dumps(QA)), tokenizer)[0], tokenizer) == ["blue<|im_end|>"]
 
 
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("value", [assistant("blue"), {"messages": [user("red")]}, [{"type": "text", "text": "red"}]])
+def test_a_message_or_parts_written_as_text_are_named(tokenizer, spell, value):
+    for row in (QA | {"completion": spell(value)}, {"messages": [user("red"), assistant(spell(value))]}):
+        assert "brackets" in prepared([row], tokenizer)[1]
+    assert "brackets" not in prepared([QA | {"completion": spell({"type": "object", "role": "cook"})}], tokenizer)[1]
+
+
 @pytest.mark.parametrize("rows", ["house,maison\ntext,texte\ncat,chat", 'a,"b\nquestion,answer\nc"\nd,e\ninput,output'])
 def test_a_row_is_never_taken_for_the_header(tokenizer, saved, rows):
     path = saved("a.csv", f"english,french\n{rows}\n")
@@ -122,11 +130,19 @@ def test_skipped_lines_are_named(tokenizer, saved):
         assert all(words in notices for words in ("line 1: 'My export'", "line 5: it repeats", "`column 1`"))
 
 
-@pytest.mark.parametrize("title", ["My export,,", "My export,", "Sales data,2024", "Export,May\nSaved,2024-05-03"])
+@pytest.mark.parametrize(
+    "title", ["My export,,", "My export,", "Sales data,2024", "Notes,Text", "Export,May\nSaved,2024-05-03"]
+)
 def test_a_title_directly_above_the_header_is_named(tokenizer, saved, title):
     data, notices = prepared(saved("a.csv", f"{title}\nprompt,completion\nred,blue\ncat,dog\n"), tokenizer)
     assert trained(data, tokenizer) == ["blue<|im_end|>", "dog<|im_end|>"]
     assert f"line 1: {title.splitlines()[0].strip(',')!r} is taken for a title" in notices
+
+
+@pytest.mark.parametrize("table", ["Export\ntext\nred cat\n", "Sales data,2024\nid,text\n1,red cat\n"])
+def test_a_title_above_a_column_of_text(tokenizer, saved, table):
+    data, notices = prepared(saved("a.csv", table), tokenizer)
+    assert data.summary.kept == 1 and "is taken for a title" in notices
 
 
 @pytest.mark.parametrize("above", ["english,french", "Source text,Target text\nthe house,la maison"])

@@ -37,6 +37,10 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _WRITTEN_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["'])""", re.DOTALL
 )
+_WRITTEN_STRUCTURE = re.compile(
+    r"""\s*(\[\s*)?\{(\s*["'](messages|conversations)["']\s*:\s*\[\s*\{)?"""
+    r"""\s*["'](role["']\s*:\s*["'](system|user|assistant)|from["']\s*:\s*["'](human|gpt)|type["']\s*:\s*["']text)["']"""
+)
 
 
 def said(role: str, content: str) -> Message:
@@ -46,6 +50,12 @@ def said(role: str, content: str) -> Message:
 def spells_messages(value: Any) -> bool:
     """Whether `value` is a list of messages that was written as a string."""
     return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
+
+
+def note_brackets(value: Any, what: str) -> None:
+    """A chat, a message or its parts, saved as a string. That may be meant, so it stays text."""
+    if isinstance(value, str) and (_WRITTEN_STRUCTURE.match(value) or spells_messages(value)):
+        note(f"{what} looks like messages or their parts, but is read as text, with its brackets")
 
 
 def is_message(entry: Any) -> bool:
@@ -113,6 +123,7 @@ def _messages(entry: Any) -> list[Message]:
     if not isinstance(entry, dict):
         raise BadRow(f"it is {describe(entry)}, not an object with `role` and `content`")
     if len(entry) == 2 and isinstance(text := entry.get("content"), str) and entry.get("role") in ("user", "assistant"):
+        note_brackets(text, "a message's content")
         return [said(entry["role"], text)]
     with Fields(entry, "message") as fields:
         name = fields.take("role", "from", default="user" if "parts" in fields else None)
@@ -148,6 +159,8 @@ def _spoken(role: str, fields: Fields) -> list[Message]:
     silent = value is None
     if silent and not (value := fields.take("refusal", default="")) and not (calls or reasoning):
         raise BadRow("it has no `content`")
+    if role != "tool":
+        note_brackets(value, "a message's content")
     content = read_content(tool_output(value) if role == "tool" else value)
     content.thought = reasoning + content.thought
     if calls:

@@ -10,7 +10,15 @@ from itertools import compress
 from typing import Any
 
 from truetune.data.schemas.ledger import Fields, note, unused
-from truetune.data.schemas.messages import FLAGS, read_messages, read_system, read_transcript, said, spells_messages
+from truetune.data.schemas.messages import (
+    FLAGS,
+    note_brackets,
+    read_messages,
+    read_system,
+    read_transcript,
+    said,
+    spells_messages,
+)
 from truetune.data.schemas.rows import (
     BadRow,
     Chat,
@@ -69,8 +77,7 @@ def _side(row: Columns, part: str, role: str) -> list[Message]:
 
 
 def _plain_text(row: Columns, part: str) -> str:
-    if spells_messages(row[part]):
-        note(f"`{part}` looks like a list of messages, but is read as text, with its brackets")
+    note_brackets(row[part], f"`{part}`")
     return _text(row, part)
 
 

@@ -39,16 +39,19 @@ def choose_header(lines: list[Header], knows: Knows, say: Say) -> Header:
     def is_row_above(line: Header, header: Header) -> bool:
         if (len(line.names), line.spaced) != (len(header.names), header.spaced):
             return False
+        if known(line) < known(header) and reads_as_title(line, header):
+            return False
         if len(header.names) == 1:
             return " " not in line.names[0].strip() and line.line + 1 in numbers
-        set_apart = header.line - 1 not in numbers or (not known(line) and reads_as_title(line))
-        return line.filled >= max(header.filled - 1, 2) and not (set_apart and known(header) > 1)
+        set_apart = header.line - 1 not in numbers and known(header) > 1
+        return line.filled >= max(header.filled - 1, 2) and not set_apart
 
-    def reads_as_title(line: Header) -> bool:
+    def reads_as_title(line: Header, header: Header) -> bool:
         """As `Sales data,2024` does, and `english,french` does not. A title's later lines give dates or figures."""
-        if line is lines[0]:
-            return not all(map(_PLAIN_NAME.fullmatch, line.names))
-        return any(name.strip()[:1].isdigit() for name in line.names)
+        dated = _has_figure(line) and not _has_figure(header)
+        if line is not lines[0]:
+            return dated and known(header) > 1
+        return dated or (known(header) >= min(2, header.filled) and not all(map(_PLAIN_NAME.fullmatch, line.names)))
 
     if not lines:
         return Header(0, [])
@@ -68,6 +71,10 @@ def choose_header(lines: list[Header], knows: Knows, say: Say) -> Header:
         words = title.delimiter.join(filter(None, title.names))
         say(title.line, f"{words!r:.80} is taken for a title, and is not read. The header is line {header.line}")
     return header
+
+
+def _has_figure(line: Header) -> bool:
+    return any(name.strip()[:1].isdigit() for name in line.names)
 
 
 def table_rows(
