@@ -82,6 +82,7 @@ class StoredModel:
             value = value_of(self.tensors[group.keys[-1]])
             if value.shape == blanks[name].shape:  # all that the loader would do, with none of its walks over the model
                 return value.to(blanks[name].dtype)
+        attributes = {each: dict(vars(blank)) for each, blank in blanks.items()}  # the loader takes some away
         for blank in blanks.values():
             forget_initialised(blank)
         try:
@@ -101,6 +102,7 @@ class StoredModel:
         finally:
             for each, blank in blanks.items():
                 path, _, leaf = each.rpartition(".")
+                vars(blank).update(attributes[each])
                 setattr(model.get_submodule(path), leaf, blank)
                 vars(model.get_submodule(path)).pop("quant_state", None)
 
