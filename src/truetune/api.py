@@ -95,7 +95,7 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data, inspect_prompts
         from truetune.rewards.task import is_grpo, open_task
-        from truetune.runs.reward_model import RewardModel
+        from truetune.runs.models.reward_model import RewardModel
         from truetune.runs.setup import open_model, vocabulary_size
 
         given, source, tokenizer = open_model(given)

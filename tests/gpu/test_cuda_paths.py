@@ -21,7 +21,7 @@ from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
 from truetune.kernels.cuda.attention import FusedAttention
 from truetune.kernels.fast_path import forget_failures
-from truetune.model.attention import plain_attention
+from truetune.model.layers.attention import plain_attention
 from truetune.model.precision import DTYPES
 from truetune.tree import TokenPath, Tree
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 import truetune
 from tests.helpers.tiny import step_lines
 from truetune.batch import Packing, build_batch
-from truetune.model.attention import AttentionCall
-from truetune.model.dropout import AttentionDropout
+from truetune.model.layers.attention import AttentionCall
+from truetune.model.layers.dropout import AttentionDropout
 from truetune.tree import TokenPath, Tree
 
 CPU = torch.device("cpu")

@@ -17,9 +17,9 @@ from truetune.batch import Packing, build_batch
 from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
 from truetune.kernels.fast_path import forget_failures
 from truetune.kernels.matching import Norm
-from truetune.model.attention import AttentionCall
-from truetune.model.dropout import AttentionDropout
-from truetune.model.heads import LogitTransform
+from truetune.model.layers.attention import AttentionCall
+from truetune.model.layers.dropout import AttentionDropout
+from truetune.model.layers.heads import LogitTransform
 from truetune.tree import TokenPath, Tree
 
 CAPABILITIES = 75, 80, 90

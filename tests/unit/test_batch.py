@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from truetune.batch import Fixed, Packing, build_batch, split
 from truetune.kernels.fixed_shapes import dense_attention
-from truetune.model.attention import AttentionCall, plain_attention
-from truetune.model.dropout import AttentionDropout
+from truetune.model.layers.attention import AttentionCall, plain_attention
+from truetune.model.layers.dropout import AttentionDropout
 from truetune.tree import BRANCHES, TokenPath, Tree
 
 

@@ -20,9 +20,9 @@ from truetune.distributed.collectives import all_reduce, all_to_all, differentia
 from truetune.distributed.world import Axis
 from truetune.errors import first_line
 from truetune.kernels.probe import probe_trees
-from truetune.model.attention import AttentionCall, Kernel
-from truetune.model.heads import Head, OutputLayer
-from truetune.model.recurrence import is_recurrent
+from truetune.model.layers.attention import AttentionCall, Kernel
+from truetune.model.layers.heads import Head, OutputLayer
+from truetune.model.layers.recurrence import is_recurrent
 from truetune.model.scorer import Scorer, Scores
 
 _PER_TOKEN = ("input_ids", "position_ids", "token_example", "token_keys")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from truetune.distributed.collectives import all_to_all
 from truetune.distributed.shards import ShardSpec
 from truetune.distributed.world import Axis
-from truetune.model.blocks import in_block
 from truetune.model.experts.routed import has_stacked_adapter, is_experts, route_tokens
+from truetune.model.layers.blocks import in_block
 
 
 def why_not(model: nn.Module, size: int) -> str | None:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from truetune.compat import integer_parameters_allowed
 from truetune.distributed.mesh import Mesh
-from truetune.model.blocks import block_lists, parameter_places
+from truetune.model.layers.blocks import block_lists, parameter_places
 from truetune.model.scorer import Scorer
 
 

@@ -12,8 +12,8 @@ from truetune.distributed.pipeline_parallel import Link, keep_stage, layers_of
 from truetune.distributed.sharded_loading import ShardedLoader, empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.tensor_parallel import TensorParallel
-from truetune.model.blocks import in_block, parameter_places
 from truetune.model.capabilities import output_layer, tower_modules
+from truetune.model.layers.blocks import in_block, parameter_places
 from truetune.model.loading import skeleton
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource

@@ -17,8 +17,8 @@ from torch import Tensor, distributed, nn
 
 from truetune.batch import Batch
 from truetune.distributed.world import Axis
-from truetune.model.blocks import block_lists, replace_module
 from truetune.model.capabilities import output_layer
+from truetune.model.layers.blocks import block_lists, replace_module
 from truetune.model.scorer import Scorer, Scores
 
 _PREVIOUS, _NEXT = -1, 1

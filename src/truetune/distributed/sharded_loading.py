@@ -20,8 +20,8 @@ from truetune import console
 from truetune.compat import loading_one_tensor_at_a_time, no_allocator_warmup
 from truetune.distributed.shards import ShardSpec
 from truetune.errors import RunError
-from truetune.model.blocks import in_block
-from truetune.model.init_weights import InitialValues
+from truetune.model.layers.blocks import in_block
+from truetune.model.layers.init_weights import InitialValues
 from truetune.model.loading import load_model
 from truetune.model.precision import storage_dtype
 from truetune.model.source import ModelSource

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from truetune.distributed.collectives import all_gather_columns, all_reduce, differentiable, identity, own_columns
 from truetune.distributed.shards import ShardSpec
 from truetune.distributed.world import Axis
-from truetune.model.blocks import block_lists, in_block
-from truetune.model.dropout import KeyedDropout
+from truetune.model.layers.blocks import block_lists, in_block
+from truetune.model.layers.dropout import KeyedDropout
 
 _OUTPUTS, _INPUTS = 0, 1  # the dimensions of a linear layer's weight
 

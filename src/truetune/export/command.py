@@ -12,7 +12,7 @@ from truetune.reporting.card import card_text
 from truetune.runs.checkpoint_model import find_saved
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import is_checkpoint
-from truetune.runs.saved_model import SavedModel
+from truetune.runs.models.saved_model import SavedModel
 
 if TYPE_CHECKING:
     from truetune.export.drift import Drift

@@ -27,8 +27,8 @@ from truetune.model.streaming.writer import main_dtype
 from truetune.model.vocabulary import grow_embeddings
 from truetune.model.weight_files.downloads import local_folder
 from truetune.model.weight_files.lazy import LazyTensor, lazily, value_of
-from truetune.runs.saved_model import SavedModel
-from truetune.runs.saved_tokenizer import write_tokenizer
+from truetune.runs.models.saved_model import SavedModel
+from truetune.runs.models.saved_tokenizer import write_tokenizer
 from truetune.runs.saving import copy_processor, generation_file
 
 _READABLE = (None, "bitsandbytes", "mxfp4", "fp8")

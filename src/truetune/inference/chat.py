@@ -31,7 +31,7 @@ class Chat:
     def __init__(self, model: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> None:
         from truetune.inference.images import vision_of
         from truetune.inference.sampler import Sampler
-        from truetune.model.classifier import is_classifier
+        from truetune.model.layers.classifier import is_classifier
 
         saved = find_saved(model, trust_remote_code)
         if is_classifier(saved.source.config):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from truetune.batch import Packing, build_batch
-from truetune.model.attention import AttentionCall, Kernel, plain_attention
-from truetune.model.dropout import AttentionDropout
+from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention
+from truetune.model.layers.dropout import AttentionDropout
 from truetune.model.scorer import Scorer
 from truetune.tree import TokenPath, Tree
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.batch import Segments
-from truetune.model.attention import AttentionCall, visible
+from truetune.model.layers.attention import AttentionCall, visible
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:

@@ -18,7 +18,7 @@ from truetune.kernels.attention_check import ERROR_FACTOR, AttentionCheck
 from truetune.kernels.fast_path import FastPath
 from truetune.kernels.reference import PinnedRouting, in_fp32
 from truetune.model.capabilities import has_experts
-from truetune.model.heads import HeadCall, OutputLayer
+from truetune.model.layers.heads import HeadCall, OutputLayer
 from truetune.model.scorer import Scorer
 from truetune.tree import REJECTED, TokenPath, Tree
 

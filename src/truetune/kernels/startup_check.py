@@ -15,10 +15,10 @@ from truetune.kernels.fast_path import FastPath, forget_failures
 from truetune.kernels.image_check import ImageCheck
 from truetune.kernels.probe import Agree, Check, local
 from truetune.kernels.selection import KernelConfig, fast_paths_for
-from truetune.model.balance import Balance
 from truetune.model.capabilities import has_experts, rope_switch_length, why_not_packed
 from truetune.model.execution import ExecutionPlan
-from truetune.model.heads import LogitTransform
+from truetune.model.layers.balance import Balance
+from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 
 _PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}

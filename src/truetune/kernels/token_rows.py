@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.kernels.fast_path import FastPath, Undo
-from truetune.model.heads import HeadCall
+from truetune.model.layers.heads import HeadCall
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer

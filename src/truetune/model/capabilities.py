@@ -7,8 +7,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
-from truetune.model.classifier import SCORE, is_classifier
-from truetune.model.recurrence import packs_recurrence
+from truetune.model.layers.classifier import SCORE, is_classifier
+from truetune.model.layers.recurrence import packs_recurrence
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _HYBRID_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}

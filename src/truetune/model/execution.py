@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from truetune.batch import Packing
-from truetune.model.attention import Kernel, plain_attention
-from truetune.model.balance import Balance
-from truetune.model.dropout import DropoutKernel, plain_drop
-from truetune.model.heads import HeadCall, HeadKernel, LogitTransform, linear_head
+from truetune.model.layers.attention import Kernel, plain_attention
+from truetune.model.layers.balance import Balance
+from truetune.model.layers.dropout import DropoutKernel, plain_drop
+from truetune.model.layers.heads import HeadCall, HeadKernel, LogitTransform, linear_head
 from truetune.model.vision import Vision
 
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from truetune import console
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, trainable_modules
-from truetune.model.classifier import is_classifier, start_score
 from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
+from truetune.model.layers.classifier import is_classifier, start_score
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
 from truetune.model.quantization import (

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from truetune.model.balance import token_weights
-from truetune.model.dropout import POOL_OFFSETS
+from truetune.model.layers.balance import token_weights
+from truetune.model.layers.dropout import POOL_OFFSETS
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer

@@ -12,15 +12,23 @@ from transformers import PretrainedConfig
 
 from truetune import console
 from truetune.batch import Batch, Packing
-from truetune.model import attention
 from truetune.model.capabilities import output_layer, own_attention, text_modules, uses_attention_interface
 from truetune.model.checkpointing import checkpointed_blocks
-from truetune.model.classifier import is_classifier
-from truetune.model.distributions import distribution_head
-from truetune.model.dropout import KeyedDropout
 from truetune.model.execution import ExecutionPlan
-from truetune.model.heads import HeadCall, LogitTransform, OutputLayer, module_head, pick, score_head, vocabulary_head
-from truetune.model.recurrence import TreeRecurrence
+from truetune.model.layers import attention
+from truetune.model.layers.classifier import is_classifier
+from truetune.model.layers.distributions import distribution_head
+from truetune.model.layers.dropout import KeyedDropout
+from truetune.model.layers.heads import (
+    HeadCall,
+    LogitTransform,
+    OutputLayer,
+    module_head,
+    pick,
+    score_head,
+    vocabulary_head,
+)
+from truetune.model.layers.recurrence import TreeRecurrence
 
 
 class Scores(NamedTuple):

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truetune.errors import InputError, first_line
-from truetune.model.init_weights import InitialValues
+from truetune.model.layers.init_weights import InitialValues
 from truetune.settings import Settings
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")

@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 from truetune import console
 from truetune.errors import InputError, first_line, server_message
 from truetune.model.capabilities import why_not_trainable
-from truetune.model.classifier import make_classifier, settle_padding
+from truetune.model.layers.classifier import make_classifier, settle_padding
 from truetune.model.vision import ImageUse
 from truetune.settings import Settings
 

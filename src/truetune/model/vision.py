@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from truetune.batch import Batch, BatchImages, Indices, to_device
-from truetune.model.attention import AttentionCall, Kernel
 from truetune.model.capabilities import tower_modules
+from truetune.model.layers.attention import AttentionCall, Kernel
 from truetune.tree import Image
 
 CACHE_BYTES = 256 << 20  # of a frozen tower's features, on the host

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from truetune.batch import Batch
-    from truetune.model.heads import OutputLayer
+    from truetune.model.layers.heads import OutputLayer
 
 _TOP_K_LOGITS = 1 << 24  # at a time
 _LEAST_REST = 1e-9  # of the probability outside the top k

@@ -13,7 +13,7 @@ from truetune import console
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
-from truetune.model.heads import chunk_rows
+from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import choose_precision, storage_dtype
 from truetune.model.source import resolve_source
 from truetune.objectives.grpo import GRPO

@@ -8,10 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer, why_not_packed
-from truetune.model.classifier import SCORE, is_classifier
 from truetune.model.experts.formats import BYTES_A_WEIGHT
 from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
+from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.quantization import stored_bits

@@ -9,7 +9,7 @@ from truetune import console, files
 from truetune.errors import InputError
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
-from truetune.runs.saved_model import SavedModel, open_saved
+from truetune.runs.models.saved_model import SavedModel, open_saved
 from truetune.settings import Settings
 from truetune.settings.groups.layout import LayoutSettings
 

@@ -14,7 +14,7 @@ def read_given(file: str | Path | Settings | None, values: dict[str, Any]) -> tu
     objects = {key: value for key, value in values.items() if hasattr(value, "save_pretrained")}
     loaded = {canonical(key): value for key, value in objects.items()}
     if loaded:
-        from truetune.runs.loaded import with_folders
+        from truetune.runs.models.loaded import with_folders
 
         values = with_folders({key: value for key, value in values.items() if key not in objects}, loaded)
     return with_paths(build_settings(file, **values)), loaded.get("model")

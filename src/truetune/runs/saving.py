@@ -26,7 +26,7 @@ from truetune.model.weight_files import fingerprints
 from truetune.model.weight_files.downloads import local_folder
 from truetune.runs.checkpoints import not_finite
 from truetune.runs.folder import RunFolder
-from truetune.runs.saved_tokenizer import tokenizer_files, write_tokenizer
+from truetune.runs.models.saved_tokenizer import tokenizer_files, write_tokenizer
 from truetune.runs.setup import RunSetup
 
 _LAST = ("config.json", "adapter_config.json")  # with these in place, the folder looks like a model

@@ -9,7 +9,7 @@ from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_siz
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
-from truetune.model.classifier import is_classifier, make_classifier, settle_padding
+from truetune.model.layers.classifier import is_classifier, make_classifier, settle_padding
 from truetune.model.quantization import check_quantization
 from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
 from truetune.objectives import OBJECTIVES, Objective
@@ -17,9 +17,9 @@ from truetune.objectives.custom import CustomLoss
 from truetune.objectives.objective import Teacher
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.rewards.task import Task, open_task
-from truetune.runs.images import for_images, with_processor
 from truetune.runs.lineage import as_trained
-from truetune.runs.reward_model import RewardModel
+from truetune.runs.models.images import for_images, with_processor
+from truetune.runs.models.reward_model import RewardModel
 from truetune.settings import Settings, defaults
 from truetune.settings.resolved import objective_of, resolve
 

@@ -26,8 +26,8 @@ from truetune.settings.groups.data import DataSettings
 from truetune.settings.groups.layout import LayoutSettings
 from truetune.settings.groups.model import ModelSettings
 from truetune.settings.groups.sampling import SamplingSettings
-from truetune.training.reference import Reference
 from truetune.training.sampling import PolicySampler, why_no_sampling
+from truetune.training.scoring.reference import Reference
 from truetune.training.standalone import open_standalone
 from truetune.training.trainer import Trainer
 

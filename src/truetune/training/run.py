@@ -14,11 +14,11 @@ from truetune.settings.resolved import resolve
 from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
 from truetune.training.own_answers import OwnAnswers
-from truetune.training.reference import Reference
 from truetune.training.rollouts.evaluation import evaluate_rewards
 from truetune.training.rollouts.wiring import episode_runner, rollout_steps
+from truetune.training.scoring.reference import Reference
+from truetune.training.scoring.teacher import TeacherValues
 from truetune.training.sources import DatasetSteps, training_steps
-from truetune.training.teacher import TeacherValues
 from truetune.training.trainer import Trainer
 
 

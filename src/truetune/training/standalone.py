@@ -19,7 +19,7 @@ from truetune.objectives import OBJECTIVES, Objective
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
-from truetune.runs.images import for_images
+from truetune.runs.models.images import for_images
 from truetune.runs.setup import RunSetup, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.groups.objective import DECLARED

@@ -24,12 +24,12 @@ from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
 from truetune.step import StepBatch
-from truetune.training.micro_batches import MicroBatcher
-from truetune.training.passes import LossCall, PassRunner, fits_in_memory
-from truetune.training.reference import Reference
 from truetune.training.sampling import PolicySampler
+from truetune.training.scoring.micro_batches import MicroBatcher
+from truetune.training.scoring.passes import LossCall, PassRunner, fits_in_memory
+from truetune.training.scoring.reference import Reference
+from truetune.training.scoring.teacher import TeacherValues
 from truetune.training.standalone import RowSteps, open_standalone
-from truetune.training.teacher import TeacherValues
 
 _ROWS_NAMED = 16
 

@@ -20,7 +20,7 @@ from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
-from truetune.model.attention import plain_attention
+from truetune.model.layers.attention import plain_attention
 from truetune.model.source import resolve_source
 from truetune.planning.model_sizes import measure_model
 from truetune.planning.sampler_memory import sampler_bytes

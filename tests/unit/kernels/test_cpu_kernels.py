@@ -12,9 +12,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 from truetune.batch import Packing, build_batch
 from truetune.kernels.cpu import attention, dropout, head, native, norms, product, projection, rotary
 from truetune.kernels.cpu.build import cpu_features, load
-from truetune.model.attention import AttentionCall, plain_attention
-from truetune.model.dropout import AttentionDropout, plain_drop
-from truetune.model.heads import HeadCall, LogitTransform, pick
+from truetune.model.layers.attention import AttentionCall, plain_attention
+from truetune.model.layers.dropout import AttentionDropout, plain_drop
+from truetune.model.layers.heads import HeadCall, LogitTransform, pick
 from truetune.tree import TokenPath, Tree
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the kernels are written for Linux")

@@ -17,7 +17,7 @@ from truetune import console
 from truetune.batch import Packing, build_batch
 from truetune.kernels.cpu import allocator, fast_paths, native
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
-from truetune.model.heads import LogitTransform
+from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.tree import REJECTED, TokenPath, Tree
 

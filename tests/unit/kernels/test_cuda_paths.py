@@ -22,7 +22,7 @@ from truetune.kernels.cuda import adapters, attention, indexing
 from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
 from truetune.kernels.cuda.indexing import block_plan
 from truetune.kernels.selection import KernelConfig
-from truetune.model.attention import plain_attention
+from truetune.model.layers.attention import plain_attention
 from truetune.model.scorer import Scorer
 from truetune.tree import TokenPath, Tree
 

@@ -14,8 +14,8 @@ from truetune.errors import InputError
 from truetune.kernels import probe, reference, startup_check
 from truetune.kernels.fast_path import FastPath
 from truetune.kernels.selection import KernelConfig
-from truetune.model.attention import plain_attention
-from truetune.model.heads import linear_head
+from truetune.model.layers.attention import plain_attention
+from truetune.model.layers.heads import linear_head
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer

@@ -16,8 +16,8 @@ from truetune.kernels import matching
 from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
 from truetune.kernels.cuda.jit.launch import DEVICE
 from truetune.kernels.fast_path import forget_failures
-from truetune.model.attention import plain_attention
-from truetune.model.heads import HeadCall, LogitTransform, pick
+from truetune.model.layers.attention import plain_attention
+from truetune.model.layers.heads import HeadCall, LogitTransform, pick
 from truetune.model.quantization import import_bitsandbytes
 from truetune.tree import TokenPath, Tree
 

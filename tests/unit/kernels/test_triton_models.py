@@ -20,7 +20,7 @@ from truetune.kernels.cuda import feed_forward, head, linear, norms, projection,
 from truetune.kernels.cuda.jit import launch as launching
 from truetune.kernels.fast_path import forget_failures
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
-from truetune.model.heads import LogitTransform
+from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.planning import doctor
 from truetune.tree import REJECTED, TokenPath, Tree

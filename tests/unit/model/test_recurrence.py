@@ -13,7 +13,7 @@ from tests.helpers import oracle
 from tests.helpers.architectures import save_family
 from tests.helpers.tiny import pair_rows
 from truetune.batch import Packing, build_batch
-from truetune.model import recurrence
+from truetune.model.layers import recurrence
 from truetune.tree import TokenPath, Tree
 
 forests = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=6)

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.helpers.tiny import make_tokenizer
 from truetune.errors import InputError
-from truetune.model.init_weights import InitialValues
+from truetune.model.layers.init_weights import InitialValues
 from truetune.model.scratch import fit_to_tokenizer, new_model, scratch_config, scratch_tokenizer_source
 from truetune.settings import build_settings
 

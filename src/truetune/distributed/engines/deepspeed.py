@@ -20,7 +20,7 @@ from truetune.distributed.engines.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require
-from truetune.model.blocks import parameter_places
+from truetune.model.layers.blocks import parameter_places
 from truetune.model.scorer import Scorer
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 

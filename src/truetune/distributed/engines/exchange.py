@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from truetune import files
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
-from truetune.model.blocks import in_block, parameter_places
+from truetune.model.layers.blocks import in_block, parameter_places
 
 _BUCKET_BYTES = 32 << 20
 

@@ -15,7 +15,7 @@ from truetune.export.gguf_file.ollama import modelfile
 from truetune.export.gguf_file.vocabulary import adds_bos, describe_stop_tokens, describe_vocabulary
 from truetune.export.gguf_file.weights import Weights, rounded_like_gguf
 from truetune.export.merge import Merged
-from truetune.model.classifier import is_classifier
+from truetune.model.layers.classifier import is_classifier
 from truetune.model.stop_tokens import stop_token_ids
 
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}

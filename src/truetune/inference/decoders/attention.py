@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truetune.inference.decoders.kv_cache import KVCache
-from truetune.model.attention import AttentionCall
+from truetune.model.layers.attention import AttentionCall
 
 _GATHERED = 1 << 26  # numbers that the portable kernel copies out of the cache at a time
 

@@ -16,7 +16,7 @@ from truetune.kernels.cpu import native
 from truetune.kernels.cpu.native import Matrix
 from truetune.kernels.cpu.projection import dense, supported
 from truetune.kernels.matching import Projection, activation_curve, read_inner
-from truetune.model.attention import AttentionCall
+from truetune.model.layers.attention import AttentionCall
 
 _LARGEST_HEAD = 512  # as in decode.c
 _LLAMA_LIKE = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "SmolLM3Model")

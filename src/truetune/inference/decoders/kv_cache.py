@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from truetune.model.attention import AttentionCall
+from truetune.model.layers.attention import AttentionCall
 
 
 class Layer(NamedTuple):

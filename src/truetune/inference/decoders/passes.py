@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from truetune.batch import Segments
 from truetune.inference.decoders.attention import DecodeKernel, Rows
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
-from truetune.model import attention
-from truetune.model.attention import AttentionCall, Kernel
-from truetune.model.dropout import KeyedDropout
+from truetune.model.layers import attention
+from truetune.model.layers.attention import AttentionCall, Kernel
+from truetune.model.layers.dropout import KeyedDropout
 from truetune.model.scorer import switchable_configs
 
 Step = Callable[[Sequence[Place]], Tensor]  # gives the logits, [rows, vocabulary]

@@ -23,9 +23,9 @@ from truetune.kernels.cpu import native
 from truetune.kernels.cpu.attention import native_attention
 from truetune.kernels.cpu.build import Unavailable
 from truetune.kernels.cpu.product import beats_torch
-from truetune.model.attention import plain_attention
 from truetune.model.capabilities import why_not_packed
-from truetune.model.recurrence import is_recurrent
+from truetune.model.layers.attention import plain_attention
+from truetune.model.layers.recurrence import is_recurrent
 
 # Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
 _EXACT, _ROUNDED = 1e-3, 0.1

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truetune.kernels.cpu import allocator, native
-from truetune.model.attention import AttentionCall, plain_attention
+from truetune.model.layers.attention import AttentionCall, plain_attention
 
 _MOST_SHARES = 16  # each share of a key head's work has its own copy of the key and value gradients
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from truetune.kernels.cpu import allocator, native
 from truetune.kernels.cpu.patching import takes
-from truetune.model.dropout import plain_drop
+from truetune.model.layers.dropout import plain_drop
 
 
 def native_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:

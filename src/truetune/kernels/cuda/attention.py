@@ -14,7 +14,7 @@ from truetune import console
 from truetune.batch import Segments
 from truetune.kernels.cuda.indexing import dense_plan, varlen_plan
 from truetune.kernels.fast_path import Undo, falls_back_to
-from truetune.model.attention import AttentionCall, Kernel, plain_attention
+from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer

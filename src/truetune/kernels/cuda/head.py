@@ -6,7 +6,7 @@ from torch import Tensor
 from truetune.kernels.cuda.jit import softmax as kernels
 from truetune.kernels.cuda.jit.launch import launch, power_of_two
 from truetune.kernels.fast_path import falls_back_to
-from truetune.model.heads import HeadCall, LogitTransform, chunk_rows, plain_softmax, swept_head
+from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, plain_softmax, swept_head
 
 _ALIGNED = 64  # an odd vocabulary, such as GPT-2's, sends all three products to kernels several times slower
 _MOST_COLUMNS = 8192

@@ -10,7 +10,7 @@ from truetune.kernels.cuda.indexing import block_plan
 from truetune.kernels.cuda.jit import attention as kernels
 from truetune.kernels.cuda.jit.launch import launch, power_of_two
 from truetune.kernels.fast_path import falls_back_to
-from truetune.model.attention import AttentionCall, plain_attention
+from truetune.model.layers.attention import AttentionCall, plain_attention
 
 _UNLIMITED = 1 << 30
 

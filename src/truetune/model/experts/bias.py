@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import InputError
-from truetune.model.balance import token_weights
 from truetune.model.experts.routed import is_experts
+from truetune.model.layers.balance import token_weights
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from truetune import console
 from truetune.errors import InputError, first_line
-from truetune.model.classifier import SCORE, is_classifier
+from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.model.lora import saved
 from truetune.model.lora.targets import (
     FUSED,

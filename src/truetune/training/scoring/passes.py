@@ -13,7 +13,7 @@ from truetune.distributed.engines.engine import Engine
 from truetune.model.scorer import Scores
 from truetune.objectives import Loss, Objective
 from truetune.step import StepBatch
-from truetune.training.micro_batches import MicroBatch, MicroBatcher, is_out_of_memory
+from truetune.training.scoring.micro_batches import MicroBatch, MicroBatcher, is_out_of_memory
 from truetune.tree import BRANCHES
 
 

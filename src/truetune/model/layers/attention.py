@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetune.batch import Segments, to_device
-from truetune.model.dropout import AttentionDropout, KeyedDropout
+from truetune.model.layers.dropout import AttentionDropout, KeyedDropout
 
 IMPLEMENTATION = "truetune_tree"
 

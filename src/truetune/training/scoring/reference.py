@@ -25,8 +25,8 @@ from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
 from truetune.settings.groups.layout import LayoutSettings
 from truetune.step import StepBatch
-from truetune.training.micro_batches import MicroBatcher
-from truetune.training.passes import PassRunner
+from truetune.training.scoring.micro_batches import MicroBatcher
+from truetune.training.scoring.passes import PassRunner
 from truetune.tree import BRANCHES
 
 FORMAT_VERSION = 1

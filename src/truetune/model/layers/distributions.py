@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truetune.model.heads import HeadCall, LogitTransform, chunk_rows, linear_head
+from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, linear_head
 
 # (fp32 logits, which targets they are of, whether the gradient is wanted) -> a loss for each, and its gradient by the
 # logits. It may overwrite the logits.

@@ -35,7 +35,7 @@ class SavedModel:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        from truetune.runs.images import with_processor
+        from truetune.runs.models.images import with_processor
 
         name = str(self.source.tokenizer_source)
         with _loading(self.name):

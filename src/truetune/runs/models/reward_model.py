@@ -10,10 +10,10 @@ from truetune import console
 from truetune.data.tokenizers.encoder import any_of
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError, first_line
-from truetune.model.classifier import is_classifier, settle_padding
+from truetune.model.layers.classifier import is_classifier, settle_padding
 from truetune.model.precision import DTYPES, choose_precision
 from truetune.model.source import find_file
-from truetune.runs.saved_model import open_saved
+from truetune.runs.models.saved_model import open_saved
 from truetune.settings import Settings
 
 _BATCH_TOKENS = 8192

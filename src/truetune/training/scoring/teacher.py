@@ -17,8 +17,8 @@ from truetune.errors import check_version
 from truetune.objectives.objective import Teacher
 from truetune.runs.setup import RunSetup
 from truetune.step import StepBatch
-from truetune.training.passes import PassRunner
-from truetune.training.reference import load_frozen
+from truetune.training.scoring.passes import PassRunner
+from truetune.training.scoring.reference import load_frozen
 
 FORMAT_VERSION = 1
 FOLDER = "teacher"

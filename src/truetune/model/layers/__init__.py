@@ -1,0 +1,1 @@
+"""What the scorer replaces or hooks in a model's layers."""
