@@ -26,7 +26,9 @@ class GRPO(Objective):
     `old` has the log-probs before the batch's first update, and `reference` those of the reference model.
     """
 
-    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = setting("dapo", "GRPO: the loss, as TRL names it.")
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = setting(
+        "dapo", "GRPO: the loss, as TRL names it. DPO's names, such as `sigmoid` and `ipo`, choose that objective."
+    )
     epsilon: Rate = setting(0.2, "GRPO: how far below 1 a ratio is clipped.")
     epsilon_high: PositiveRate | None = setting(
         None, "GRPO: how far above 1 a ratio is clipped. For `cispo`, the ratio's cap.", shown="`epsilon`"

@@ -4,10 +4,14 @@ from collections.abc import Collection
 
 from truetune.settings.dialects import axolotl, llama_factory, scripts, training_arguments, trl
 from truetune.settings.dialects.spelling import is_setting
-from truetune.settings.dialects.translation import Dialect
+from truetune.settings.dialects.translation import Dialect, later
 
 # truetune's own files and flags also take the names of TrainingArguments and of the scripts, with truetune's defaults.
-OWN = Dialect("truetune", training_arguments.TABLE | scripts.TABLE, (*scripts.FINISH, *training_arguments.FINISH))
+OWN = Dialect(
+    "truetune",
+    training_arguments.TABLE | scripts.TABLE | {"loss_type": later},
+    (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
+)
 DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, trl.DIALECT)
 
 

@@ -36,6 +36,14 @@ def _loss_type(t: Translation, value: Any) -> None:
         t.set("loss_type", name)
 
 
+def own_loss_type(t: Translation) -> None:
+    """In truetune's own files and flags, `loss_type` also takes DPO's names, beside `objective: dpo` or alone."""
+    if (value := t.get("loss_type")) is not None:
+        if t.values.get("objective") == "dpo" and (kin := {"ipo", "simpo"} & {*words(value)}):
+            t.replace("objective", min(kin))
+        t.apply("loss_type", _loss_type, value)
+
+
 def reward_funcs(t: Translation, value: Any) -> None:
     """A dotted path, `package.module.name`, is `package.module:name` here."""
     dotted = [name if {"/", ":"} & set(name) else ":".join(name.rsplit(".", 1)) for name in words(value)]

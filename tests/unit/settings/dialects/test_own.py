@@ -50,6 +50,21 @@ def test_a_scripts_flags():
     assert main(["--local_rank=1", "convert", "--seed", "1"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("values", "objective", "loss_type"),
+    [
+        ({"loss_type": "sigmoid"}, "dpo", "dapo"),
+        ({"loss_type": "ipo", "objective": "dpo"}, "ipo", "dapo"),
+        ({"loss_type": "dr_grpo"}, None, "dr_grpo"),
+    ],
+)
+def test_loss_type_also_takes_dpos_names(values, objective, loss_type):
+    found = build_settings(model="m", **values)
+    assert (found.objective, found.loss_type) == (objective, loss_type)
+    with pytest.raises(InputError, match="both set objective"):
+        build_settings(model="m", objective="sft", loss_type="ipo")
+
+
 def test_sizes_must_agree_with_the_checkpoint(tiny_llama):
     assert truetune.plan(load=tiny_llama, data=sft_rows(4), num_layers=2).steps == 1
     with pytest.raises(InputError, match=r"num_hidden_layers is 3, but .* has 2"):
