@@ -47,7 +47,7 @@ class ContextParallel:
         scorer.replan(
             packing=replace(plan.packing, multiple=math.lcm(plan.packing.multiple, axis.size)),
             attention=torch.compiler.disable(partial(self._attend, plan.attention)),
-            balance=plan.balance and replace(plan.balance, over_ranks=self._sum),
+            balance=plan.balance and replace(plan.balance, over_ranks=self.sum),
         )
 
     def fault(self) -> str | None:
@@ -80,7 +80,7 @@ class ContextParallel:
 
         def gathered(share: Batch, scores: Scores) -> Any:
             batch, own = wholes[share]
-            return receive(batch, scores._replace(log_probs=self._sum(_in_place(scores.log_probs, own, batch))))
+            return receive(batch, scores._replace(log_probs=self.sum(_in_place(scores.log_probs, own, batch))))
 
         return list(wholes), gathered
 
@@ -106,7 +106,7 @@ class ContextParallel:
         hidden = differentiable(_in_place(hidden, own, batch), all_reduce, all_reduce, self._axis)
         return head(hidden, layer, batch)[scored]
 
-    def _sum(self, values: Tensor) -> Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         """For what every rank goes on to use alike."""
         return differentiable(values, all_reduce, identity, self._axis)
 

@@ -215,7 +215,8 @@ class Check:
         return float(moves.mean() if self.routes else moves.max())
 
     def _run(self, trees: Sequence[Tree], gradients: bool, backward: bool = True) -> Outcome:
-        request = Request(head=None if self.scorer.plan.transform is None else _head_both_ways)
+        chunked = self.scorer.plan.transform is not None and not self.scorer.classifies
+        request = Request(head=_head_both_ways if chunked else None)
         batch = replace(build_batch(trees, self.scorer.packing), request=request).to(self.scorer.device)
         with self._only_sampled_weights_train(), torch.set_grad_enabled(gradients):
             with self.routing.over(batch) if self.routes else nullcontext():

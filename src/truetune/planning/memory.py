@@ -46,6 +46,7 @@ class Estimator:
     teacher: ModelSizes | None = None
     prompts: int = 0  # sampled at once, by all ranks
     prompt_length: int = 0
+    reward_parameters: int = 0  # each rank holds all of them
     images: ImageSizes | None = None
 
     @classmethod
@@ -60,11 +61,13 @@ class Estimator:
             teacher = measure_model(resolve_source(own), own)
         sizes = measure_model(setup.source, setup.settings)
         sampled = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
-        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled, measure_images(setup))
+        judges = sum(model.parameters for model in setup.task.models.values()) if setup.task else 0
+        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled, judges, measure_images(setup))
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
         parts = {"runtime": _RUNTIME_BYTES.get(self.kind, GIB), **self._state(settings), **self._working(settings)}
+        parts["reward models"] = self.reward_parameters * (4 if self.kind == "cpu" else _element_bytes(settings))
         if self.kind == "cpu":  # where memory is kept for the next step
             parts["sampler"] = self.sampler(settings)
         else:
@@ -118,8 +121,7 @@ class Estimator:
 
     def _savings(self, settings: Settings) -> Iterator[dict[str, Any]]:
         """Ways to keep fewer activations, from the fastest to the smallest. Each leaves what the user chose."""
-        asked = bool(settings.checkpointed_layers or settings.offload_checkpoints)
-        if not settings.trains or not (asked or settings.gradient_checkpointing):
+        if not settings.trains or not (_implies_checkpointing(settings) or settings.gradient_checkpointing):
             yield {"gradient_checkpointing": False, "offload_checkpoints": None, "checkpointed_layers": None}
         if not settings.trains or settings.gradient_checkpointing is False:
             return
@@ -238,7 +240,8 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
         console.notice(f"Evaluating in {settings.precision}, since fp32, which is more exact, may not fit.")
     chosen = estimator.with_auto_settings(settings, available)
     _check_state_fits(estimator, chosen, available)
-    ours, theirs = (resolve(CheckpointConfig, each).describe(estimator.sizes.layers) for each in (chosen, settings))
+    asked = replace(settings, gradient_checkpointing=True) if _implies_checkpointing(settings) else settings
+    ours, theirs = (resolve(CheckpointConfig, each).describe(estimator.sizes.layers) for each in (chosen, asked))
     if added := [saving for saving in ours if saving not in theirs]:
         console.notice(f"To fit in {gibibytes(available)}, the run uses {' and '.join(added)}, which is slower.")
     if world.device.type != "cpu" and (host := estimator.offloaded(chosen)) > psutil.virtual_memory().available:
@@ -270,6 +273,10 @@ def _check_state_fits(estimator: Estimator, settings: Settings, available: int) 
 
 def gibibytes(size: float) -> str:
     return f"{size / GIB:,.2f} GiB"
+
+
+def _implies_checkpointing(settings: Settings) -> bool:
+    return bool(settings.checkpointed_layers or settings.offload_checkpoints)
 
 
 def _holds_reference(settings: Settings) -> bool:

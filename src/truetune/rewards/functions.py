@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,25 @@ from truetune.rewards.user_code import code_digest, load_callable
 from truetune.settings import Settings
 from truetune.settings.code import BUILT_IN_REWARDS, Code
 
-OpenModel = Callable[[str, Settings], Callable[..., Any]]
+
+class ModelReward(ABC):
+    """A reward function that is a model."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Of its config and weights, which this downloads."""
+
+    @property
+    @abstractmethod
+    def parameters(self) -> int:
+        """From its config alone."""
+
+    @abstractmethod
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]: ...
+
+
+OpenModel = Callable[[str, Settings], ModelReward]
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,8 @@ def load_reward_functions(settings: Settings, open_model: OpenModel | None = Non
         name, function = _load(code, settings, open_model)
         seen[name] += 1
         name += f"_{seen[name]}" if seen[name] > 1 else ""
-        functions.append(RewardFunction(name, function, weight, "" if code.is_built_in else code_digest(function)))
+        is_code = not (code.is_built_in or isinstance(function, ModelReward))
+        functions.append(RewardFunction(name, function, weight, code_digest(function) if is_code else ""))
     return functions
 
 

@@ -13,7 +13,7 @@ from truetune.data.sources.opening import open_source
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
 from truetune.objectives.grpo import GRPO
-from truetune.rewards.functions import OpenModel, load_reward_functions
+from truetune.rewards.functions import ModelReward, OpenModel, load_reward_functions
 from truetune.rewards.scoring import Rewards
 from truetune.rewards.tool_turns import ToolTurns
 from truetune.rewards.tools import Toolbox
@@ -23,6 +23,7 @@ from truetune.settings.resolved import resolve
 
 _SAMPLING = ("num_generations", "max_completion_length", "temperature", "top_p", "top_k")
 _USUAL_COMPLETION = 512
+_CANNOT_SAMPLE = (*(f"{axis}_parallel_size" for axis in ("tensor", "pipeline", "context", "expert")), "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,14 @@ class Task:
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of the user's code, by name."""
+        """Of the user's code and of reward models' weights, by name."""
         rewards = {each.name: each.digest for each in self.rewards.functions if each.digest}
+        rewards |= {name: model.digest for name, model in self.models.items()}
         return rewards | (self.toolbox.digests if self.toolbox else {})
+
+    @property
+    def models(self) -> dict[str, ModelReward]:
+        return {each.name: each.function for each in self.rewards.functions if isinstance(each.function, ModelReward)}
 
     def most_prompts(self, settings: Settings) -> tuple[int, int]:
         """How many are sampled at once, at most, and the longest's tokens."""
@@ -59,6 +65,8 @@ def open_task(
     loads_code: bool = True,
 ) -> tuple[RunData, Task | None]:
     """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
+    if settings.lmbda and settings.trains and (divided := settings.changed(*_CANNOT_SAMPLE)):
+        raise InputError(f"With {divided[0]}, the student cannot sample the answers that lmbda asks for. Use fsdp.")
     if not settings.has_rewards and settings.objective != "grpo":
         if settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=())):  # the student writes them all
             length = settings.max_completion_length or _USUAL_COMPLETION
@@ -151,9 +159,7 @@ def _checked_grpo(settings: Settings) -> GRPO:
 
 
 def _check_layout(settings: Settings) -> None:
-    divided = settings.changed(
-        "tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "expert_parallel_size", "deepspeed"
-    )
+    divided = settings.changed(*_CANNOT_SAMPLE)
     if divided and not settings.vllm_server_base_url:
         raise InputError(
             f"With {divided[0]}, the model cannot sample its own answers. Use fsdp, or set vllm_server_base_url."

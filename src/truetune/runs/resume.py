@@ -56,7 +56,9 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
     code = setup.task.digests if setup.task and trains else {}
     for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
-        if folder.state().status == "failed":  # then it has been mended
+        if setup.task and name in setup.task.models:
+            differences.append(f"the reward model {name} has changed")
+        elif folder.state().status == "failed":  # then it has been mended
             console.notice(f"The code of {name} has changed since the run failed. The run goes on with the new code.")
         else:
             differences.append(f"the code of {name} has changed")

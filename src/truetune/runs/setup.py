@@ -56,6 +56,12 @@ class RunSetup:
         name = self.settings.teacher_model
         return self.objective.teacher(shared_vocabulary(self, name) if name else self.vocabulary)
 
+    def check_frozen_models(self) -> None:
+        """Refuse a teacher or a reference model that does not match."""
+        if self.settings.ref_model:
+            frozen_source(self, self.settings.ref_model, "ref_model")
+        self.teacher()
+
     def fit_config(self) -> None:
         """A new model takes the vocabulary that the data has left the tokenizer with."""
         if self.settings.from_scratch:
@@ -101,11 +107,30 @@ def _with_head(settings: Settings, source: ModelSource, tokenizer: Any) -> Setti
     return replace(settings, objective=objective)
 
 
+def frozen_source(setup: RunSetup, name: str, setting: str) -> ModelSource:
+    """A teacher or a reference model, which must be able to score the run's examples. `setting` names it."""
+    try:
+        source = resolve_source(Settings(model=name, trust_remote_code=setup.settings.trust_remote_code))
+    except InputError as error:
+        raise InputError(f"{setting}: {str(error).removeprefix('model: ')}") from None
+    if is_classifier(source.config):
+        raise InputError(f"{setting}: {name} is a classifier, which gives no log-probs. Name a language model.")
+    longest = int(setup.settings.max_length or 0)
+    if not (setup.settings.lmbda or setup.data.stream):  # then all the examples are known
+        longest = min(longest, setup.data.summary.longest)
+    if (limit := source.position_limit) and longest > limit:
+        raise InputError(
+            f"{setting}: {name} has {limit:,} positions, and examples reach {longest:,} tokens. "
+            f"Set --max_length {limit} or less."
+        )
+    return source
+
+
 def shared_vocabulary(setup: RunSetup, name: str) -> int:
     """How many tokens both the model and its teacher have. No weights load."""
     own = Settings(model=name, trust_remote_code=setup.settings.trust_remote_code)
+    source = frozen_source(setup, name, "teacher_model")
     try:
-        source = resolve_source(own)
         theirs = load_tokenizer(own, source.tokenizer_source).get_vocab()
     except InputError as error:
         raise InputError(f"teacher_model: {str(error).removeprefix('model: ')}") from None
@@ -163,12 +188,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_
         learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
-    if settings.ref_model:
-        try:
-            resolve_source(Settings(model=settings.ref_model, trust_remote_code=settings.trust_remote_code))
-        except InputError as error:
-            raise InputError(f"ref_model: {str(error).removeprefix('model: ')}") from None
     setup = RunSetup(settings, source, tokenizer, data, plan, task=task)
     setup.fit_config()
-    setup.teacher()  # refuses one that does not match
+    setup.check_frozen_models()
     return setup

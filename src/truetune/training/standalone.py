@@ -118,7 +118,7 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     settings = defaults.for_length(defaults.for_objective(given, objective), given.max_steps or 0)
     setup = RunSetup(settings, source, tokenizer, data, StepPlan(1, int(settings.batch_size or 1)))
     setup.fit_config()
-    setup.teacher()  # refuses one that does not match
+    setup.check_frozen_models()
     if given.changed("lmbda"):
         console.notice("lmbda has no effect in a Trainer: pass it the rows that `sample` gives.")
     return on_device(setup, world), world, rows

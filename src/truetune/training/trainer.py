@@ -28,7 +28,7 @@ from truetune.training.sampling import PolicySampler
 from truetune.training.scoring.micro_batches import MicroBatcher
 from truetune.training.scoring.passes import LossCall, PassRunner, fits_in_memory
 from truetune.training.scoring.reference import Reference
-from truetune.training.scoring.teacher import TeacherValues
+from truetune.training.scoring.teacher import TeacherValues, check_logits_known
 from truetune.training.standalone import RowSteps, open_standalone
 
 _ROWS_NAMED = 16
@@ -78,7 +78,8 @@ class Trainer:
         if self.settings.neftune_noise_alpha and not setup.objective.dropout:
             console.notice("neftune_noise_alpha is ignored: this objective compares passes, so it takes no noise.")
         elif self.settings.neftune_noise_alpha:
-            add_embedding_noise(self.engine.scorer, self.settings.neftune_noise_alpha)
+            over_ranks = self.engine.context.sum if self.engine.context else None
+            add_embedding_noise(self.engine.scorer, self.settings.neftune_noise_alpha, over_ranks)
         self.steps = 0  # updates made
         self._calls: list[LossCall] = []  # since the last one
         self._discarded = False  # their gradients
@@ -177,6 +178,7 @@ class Trainer:
             return passes.sequence_log_probs(step)
 
     def teacher_values(self, step: StepBatch) -> tuple[Any, dict[int, Tensor]]:
+        check_logits_known(self.engine.scorer, str(self.settings.model))
         if self._teacher is None:
             teacher = self.setup.teacher()
             assert teacher is not None

@@ -22,7 +22,7 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("count", "layout", "model", "objective", "more"),
     [
-        (2, CONTEXT | RECOMPUTING, "llama", "sft", {}),
+        (2, CONTEXT | RECOMPUTING, "llama", "sft", {"neftune_noise_alpha": 5}),
         (4, CONTEXT | FSDP, "fused", "dpo", LORA),
         (3, {"context_parallel_size": 3}, "sinks", "sft", {}),  # the heads do not divide evenly
         (4, CONTEXT | TENSOR, "llama", "sft", {}),

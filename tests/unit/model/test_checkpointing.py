@@ -64,3 +64,8 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(llama_8b
     monkeypatch.setattr("truetune.planning.memory.device_bytes", lambda _: 20 << 30)
     with pytest.raises(truetune.InputError, match=r"whatever the data: it needs weights 29\.\d+ GiB, gradients"):
         truetune.train(model=llama_8b, data=ROWS, output_dir=tmp_path / "run")
+
+
+def test_checkpointing_that_was_asked_for_is_not_put_down_to_memory(tiny_llama, capsys):
+    truetune.Trainer(model=tiny_llama, checkpointed_layers=1)
+    assert "To fit in" not in capsys.readouterr().err

@@ -1,12 +1,14 @@
 """Distillation, beside TRL's loss and the divergences written out on both models' whole logits."""
 
+import shutil
+
 import pytest
 import torch
 from torch.nn.functional import kl_div
 
 import truetune
 from tests.helpers import oracle
-from tests.helpers.tiny import make_model, make_tokenizer, save_model, sft_rows, step_lines
+from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, save_model, sft_rows, step_lines
 
 ROWS = sft_rows(5)
 
@@ -101,3 +103,39 @@ def test_the_student_learns_on_its_own_samples(tiny_llama, teacher, tmp_path, da
     loss = (ours.exp() * (ours - theirs.detach())).sum(1).mean()
     run = distil(tiny_llama, teacher, tmp_path, data=data, eval_data=data, lmbda=1, top_k=1, max_completion_length=6)
     oracle.assert_step_matches(run, tiny_llama, loss, model)
+
+
+def test_what_an_aborted_start_stored_serves_no_other_run(tiny_llama, teacher, tmp_path):
+    other = {"teacher_model": tiny_llama, "temperature": 3, "data": sft_rows(5, seed=1)}
+    first = distil(tiny_llama, teacher, tmp_path / "first", teacher_top_k=8)
+    (file,) = (first / "teacher").iterdir()
+    for name, value in other.items():
+        shutil.copytree(first / "teacher", tmp_path / name / "teacher")
+        again = distil(tiny_llama, teacher, tmp_path / name, teacher_top_k=8, **{name: value})
+        assert (again / "teacher" / file.name).read_bytes() != file.read_bytes(), name
+    written = file.stat().st_mtime_ns
+    distil(tiny_llama, teacher, first, teacher_top_k=8, max_steps=2)
+    assert len(step_lines(first)) == 2 and file.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(("setting", "rows"), [("teacher_model", ROWS), ("ref_model", pair_rows(3))])
+def test_a_frozen_model_that_cannot_score_the_rows_is_refused(tiny_llama, tmp_path, setting, rows):
+    make_tokenizer().save_pretrained(tmp_path)
+    unfit = {"is a classifier": {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}}
+    for words, config in (unfit | {"has 8 positions": {"max_position_embeddings": 8}}).items():
+        make_model(**config).config.save_pretrained(tmp_path)
+        with pytest.raises(truetune.InputError, match=f"{setting}: .* {words}"):
+            truetune.plan(model=tiny_llama, data=rows, **{setting: tmp_path})
+
+
+def test_logits_that_change_in_an_unknown_way_are_refused(tiny_llama, teacher, tmp_path, monkeypatch):
+    monkeypatch.setattr("truetune.kernels.startup_check._find_transform", lambda *_: None)
+    with pytest.raises(truetune.InputError, match=f"{teacher} cannot take part"):
+        distil(tiny_llama, teacher, tmp_path)
+    with pytest.raises(truetune.InputError, match=f"{tiny_llama} cannot take part"):
+        truetune.Trainer(model=tiny_llama, teacher_model=teacher).forward_backward(ROWS)
+
+
+def test_a_layout_that_cannot_sample_is_refused_before_any_weights_load(tiny_llama, teacher):
+    with pytest.raises(truetune.InputError, match="With context_parallel_size, the student cannot sample"):
+        truetune.plan(model=tiny_llama, teacher_model=teacher, data=ROWS, lmbda=0.5, context_parallel_size=2)

@@ -84,8 +84,9 @@ def test_the_result_gives_the_trained_scores(base, more, tmp_path):
         assert found.mean(0).tolist() == pytest.approx(expected, abs=2e-3)
 
 
-def test_a_pairs_prompt_is_computed_once_and_a_trainer_gives_its_scores(tiny_llama):
+def test_a_pairs_prompt_is_computed_once_and_a_trainer_gives_its_scores(tiny_llama, capsys):
     trainer, rows, widths = truetune.Trainer(model=tiny_llama, objective="reward", precision="fp32"), chats(1), []
+    assert "unusual" not in capsys.readouterr().err
     expected = scores(copy.deepcopy(trainer.model), trainer.tokenizer, rows, together=False)
     trainer.model.model.norm.register_forward_hook(lambda _, __, hidden: widths.append(hidden.shape[:2].numel()))
     torch.testing.assert_close(torch.stack(trainer.log_probs(rows)), expected, atol=1e-5, rtol=1e-4)
@@ -124,3 +125,18 @@ def test_a_reward_model_scores_generated_answers(adapter, tiny_llama, tmp_path):
     assert found["eval_reward"] == pytest.approx(sum(expected) / 3, abs=1e-4)
     with pytest.raises(truetune.InputError, match="not a sequence classifier"):
         truetune.evaluate(model=tiny_llama, data=prompts, reward_funcs=tiny_llama)
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_r": 2}], ids=str)
+def test_a_reward_model_is_in_the_plan_and_may_not_change_within_a_run(adapter, tiny_llama, tmp_path):
+    judge = truetune.Trainer(model=tiny_llama, objective="reward", **adapter)
+    settings = {"model": tiny_llama, "data": [{"prompt": row["chosen"][:1]} for row in chats(2)], "device": "cpu"}
+    settings |= {"reward_funcs": str(judge.save(tmp_path / "judge")), "num_generations": 2, "max_completion_length": 3}
+    assert truetune.plan(**settings).parts["reward models"] == 4 * load(tiny_llama, num_labels=1).num_parameters()
+    for steps in (1, 2):
+        truetune.train(**settings, max_steps=steps, output_dir=tmp_path / "run")
+    judge.forward_backward(chats(2))
+    judge.optim_step(0.01)
+    judge.save(tmp_path / "judge")
+    with pytest.raises(truetune.InputError, match="the reward model judge has changed"):
+        truetune.train(**settings, max_steps=3, output_dir=tmp_path / "run")

@@ -33,6 +33,15 @@ def of_adapter(source: ModelSource) -> Fingerprint:
     return fingerprint(find_file(name, "adapter_config.json", revision), weight_files(name, revision, ADAPTER))
 
 
+def digest(source: ModelSource) -> str:
+    """Of a model with its adapter, if it has one."""
+    return digest_of([of_base(source), *([of_adapter(source)] if source.adapter else [])])
+
+
+def digest_of(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
     values = json.loads(config.read_bytes()) if config else {}
     tensors: dict[str, str] = {}

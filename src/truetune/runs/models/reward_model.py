@@ -1,10 +1,11 @@
 """A sequence classifier as a reward function, with its own tokenizer and template."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from truetune import console
 from truetune.data.tokenizers.encoder import any_of
@@ -13,17 +14,21 @@ from truetune.errors import InputError, first_line
 from truetune.model.layers.classifier import is_classifier, settle_padding
 from truetune.model.precision import DTYPES, choose_precision
 from truetune.model.source import find_file
+from truetune.model.weight_files import fingerprints
+from truetune.model.weight_files.downloads import weight_files
+from truetune.rewards.functions import ModelReward
 from truetune.runs.models.saved_model import open_saved
 from truetune.settings import Settings
 
 _BATCH_TOKENS = 8192
 
 
-class RewardModel:
+class RewardModel(ModelReward):
     """Its weights load at the first call, so `inspect` and `plan` read its config alone."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self._device, self._remote = name, settings.device, settings.trust_remote_code
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # each thread has its own
         self._adapter = open_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
         try:
             if self._adapter:
@@ -39,11 +44,22 @@ class RewardModel:
         self._special = any_of(each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special)
 
     @cached_property
-    def _model(self) -> Any:
-        from transformers import AutoModelForSequenceClassification
+    def digest(self) -> str:
+        if self._adapter:
+            return fingerprints.digest(self._adapter.source)
+        config = find_file(self.name, "config.json", None)
+        return fingerprints.digest_of(fingerprints.fingerprint(config, weight_files(self.name, None)))
 
-        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        device = choose_device(self._device, index)
+    @cached_property
+    def parameters(self) -> int:
+        config = copy.deepcopy(self._config)
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=self._remote)
+        return model.num_parameters()
+
+    @cached_property
+    def _model(self) -> Any:
+        device = choose_device(self._device, self._gpu)
         precision = "fp32" if device.type == "cpu" else choose_precision(None, device)
         with console.quiet_libraries():
             if self._adapter:
