@@ -167,6 +167,18 @@ def _step_plan(settings: Settings, data: RunData) -> StepPlan:
     return TokenStepPlan(batch_size=mean, tokens=tokens, sizes=partial(example_sizes, data.train), **shared)
 
 
+def _say_ignored(settings: Settings, data: RunData) -> None:
+    """Notices and not errors, since stored runs have these settings and must open."""
+    reasons = {
+        "eval_max_batches": data.eval is None and data.test is None and "there is no data to evaluate on",
+        "hub_private_repo": not settings.push_to_hub and "nothing is uploaded without push_to_hub",
+        "output_prefix": "it is for truetune tokenize, and a run writes to output_dir",
+        **dict.fromkeys(("adam_beta1", "adam_epsilon"), settings.optim == "adafactor" and "optim is adafactor"),
+    }
+    for name in filter(reasons.get, settings.changed(*reasons)):
+        console.notice(f"{name} is ignored: {reasons[name]}.")
+
+
 def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_code: bool = True) -> RunSetup:
     settings.need("model", "data")
     settings, source, tokenizer = open_model(settings, loaded)
@@ -186,6 +198,7 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_
     settings = defaults.for_length(settings, plan.total_steps)
     if settings.trains:
         learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit
+        _say_ignored(settings, data)
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
     setup = RunSetup(settings, source, tokenizer, data, plan, task=task)

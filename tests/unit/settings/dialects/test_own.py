@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, TrainingArguments
 
 import truetune
-from tests.helpers.tiny import read_jsonl, sft_rows
+from tests.helpers.tiny import read_jsonl, sft_rows, write_jsonl
 from tests.unit.settings.dialects.checks import assert_has, texts
 from truetune import InputError, console
 from truetune.cli.main import main
 from truetune.cli.options import settings_from_flags
+from truetune.runs.setup import open_run
 from truetune.settings import Source, build_settings, defaults, dump_settings
 from truetune.settings.dialects import DIALECTS
 from truetune.settings.dialects.spelling import canonical, meant
@@ -106,6 +107,23 @@ def test_a_hub_id_alone_gets_a_notice_but_a_stored_run_does_not(read, tmp_path):
         build_settings("run.yaml")
         build_settings(hub_model_id="me/x", push_to_hub=True)
     assert said == []
+
+
+@pytest.mark.parametrize(
+    ("given", "used_with"),
+    [
+        ({"eval_max_batches": 2}, {"eval_fraction": 0.5}),
+        ({"hub_private_repo": False}, {"push_to_hub": True, "hub_model_id": "me/x"}),
+        ({"adam_beta1": 0.5, "optim": "adafactor"}, {"optim": "adamw"}),
+        ({"output_prefix": "corpus"}, {"output_prefix": None}),
+    ],
+)
+def test_a_setting_that_a_run_cannot_use_is_named(tiny_llama, tmp_path, given, used_with):
+    data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(4))
+    for more in ({}, used_with):
+        with console.recorded_notices() as said:
+            open_run(build_settings(model=tiny_llama, data=data, **given | more))
+        assert (f"{next(iter(given))} is ignored" in " ".join(said)) == (not more)
 
 
 def test_a_sample_is_as_long_as_asked(tiny_gpt2, tmp_path):
