@@ -23,6 +23,7 @@ from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
+from truetune.settings.groups.objective import DECLARED
 from truetune.settings.resolved import resolve
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
@@ -281,7 +282,9 @@ def _implies_checkpointing(settings: Settings) -> bool:
 
 def _holds_reference(settings: Settings) -> bool:
     own_model = settings.ref_model or settings.deepspeed or not settings.lora_r
-    return bool(settings.objective == "grpo" and settings.trains and getattr(settings, "beta", 0) and own_model)
+    if settings.objective == "grpo":
+        return bool(settings.trains and getattr(settings, "beta", 0) and own_model)
+    return bool(settings.trains and settings.streaming and settings.objective in DECLARED["ref_model"] and own_model)
 
 
 def _element_bytes(settings: Settings) -> int:

@@ -75,6 +75,7 @@ _EXCLUSIVE = (
     ("eval_data", "eval_fraction"),
     ("split", "eval_fraction"),
     *(("streaming", name) for name in ("eval_fraction", "reward_funcs", "environment_factory", "lmbda")),
+    ("streaming", "teacher_top_k"),
     ("router_bias_update_rate", "lora_r"),
     ("router_bias_update_rate", "deepspeed"),
     ("from_scratch", "lora_r"),

@@ -1,7 +1,8 @@
 import pytest
 
+import truetune
 from tests.helpers.datakit import assistant, settings_for, stock_tokenizer, system, user
-from tests.helpers.tiny import write_jsonl
+from tests.helpers.tiny import read_jsonl, write_jsonl
 from truetune import console
 from truetune.data.prompts import PromptReader
 from truetune.errors import InputError
@@ -80,3 +81,18 @@ def test_columns_name_the_prompt_and_its_answer(tokenizer):
 def test_system_prompt_reaches_prompts_that_are_not_rows(tokenizer):
     rows = PromptReader(Settings(system_prompt="be quick"), tokenizer).read_given(["red", ASK, {"prompt": "red"}])
     assert [row.ids for row in rows] == [shown(tokenizer, CHAT[:2])] * 3
+
+
+def test_the_data_controls_reach_generate_and_grpo(tiny_llama, tmp_path):
+    rows = [{"topic": word, "answer": "red"} for word in ("cat", "dog", "bird", "hill", "stone")]
+    settings = {"model": tiny_llama, "data": write_jsonl(tmp_path / "rows.jsonl", rows), "max_completion_length": 2}
+    settings |= {"dataset_split": "train[1:]", "max_samples": 2, "prompt_format": "a {topic}", "system_prompt": "big"}
+    chats = [
+        [{"role": "system", "content": "big"}, {"role": "user", "content": f"a {word}"}] for word in ("dog", "bird")
+    ]
+    expected = truetune.Trainer(model=tiny_llama).sample(chats, temperature=0, max_completion_length=2)
+    found = truetune.generate(**settings)
+    assert [line["completion_ids"] for line in found] == [line["completion_ids"] for line in expected]
+    run = truetune.train(**settings, reward_funcs="exact_match", num_generations=2, output_dir=tmp_path / "run")
+    asked = {tuple(line["prompt_ids"]) for line in read_jsonl(run.output_dir / "rollouts.jsonl")}
+    assert asked == {tuple(line["prompt_ids"]) for line in expected}

@@ -289,3 +289,12 @@ def test_a_download_states_its_size_checks_the_disk_and_runs_in_parallel(hub, ke
     assert kept("local/rows") == list(range(999))
     size = sum(len(hub.files[name]) for name in hub.downloads)
     assert f"Downloading {size / 1000:.0f} kB of local/rows" in capsys.readouterr().err
+
+
+def test_a_stream_cannot_be_scored_beforehand(tiny_llama, tmp_path):
+    settings = {"model": tiny_llama, "data": write_jsonl(tmp_path / "pairs.jsonl", pair_rows(4)), "max_steps": 2}
+    assert "reference model" in truetune.plan(**settings, streaming=True).parts
+    for more in ({}, {"streaming": True, "lora_r": 2}):
+        assert "reference model" not in truetune.plan(**settings, **more).parts
+    with pytest.raises(truetune.InputError, match="streaming and teacher_top_k"):
+        truetune.plan(**settings, streaming=True, teacher_model=tiny_llama, teacher_top_k=4)

@@ -11,6 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import truetune
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import pair_rows, save_model, sft_rows, step_lines
+from truetune.runs.models.reward_model import RewardModel
+from truetune.settings import Settings
 
 ENDS_IN_EOS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 ENDS_IN_EOS += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -140,3 +142,10 @@ def test_a_reward_model_is_in_the_plan_and_may_not_change_within_a_run(adapter, 
     judge.save(tmp_path / "judge")
     with pytest.raises(truetune.InputError, match="the reward model judge has changed"):
         truetune.train(**settings, max_steps=3, output_dir=tmp_path / "run")
+
+
+def test_a_reward_model_reads_the_text_of_a_prompt_with_images(tiny_llama, tmp_path, capsys):
+    judge = RewardModel(str(truetune.Trainer(model=tiny_llama, objective="reward").save(tmp_path)), Settings())
+    parts = [{"type": "image"}, {"type": "text", "text": "red cat"}]
+    with_image, plain = judge([[{"role": "user", "content": parts}], "red cat"], ["runs"] * 2)
+    assert with_image == pytest.approx(plain) and "does not see its images" in capsys.readouterr().err

@@ -81,10 +81,15 @@ class RewardModel(ModelReward):
                     scores[at] = score
         return scores
 
+    def _text(self, content: str | list[dict[str, str]]) -> str:
+        if not isinstance(content, str):
+            console.notice(f"The reward model {self.name} reads the text of a chat, and does not see its images.")
+            content = "".join(part.get("text", "") for part in content)
+        return self._special.sub("", content)  # or an answer could forge a turn
+
     def _encode(self, prompt: Any, completion: Any) -> dict[str, list[int]]:
         chat = [
-            message
-            | {"content": self._special.sub("", message.get("content") or "")}  # or an answer could forge a turn
+            message | {"content": self._text(message.get("content") or "")}
             for side, role in ((prompt, "user"), (completion, "assistant"))
             for message in ([{"role": role, "content": side}] if isinstance(side, str) else side)
         ]
