@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,8 @@ from typing import Protocol
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_PROGRESS_SECONDS = 10.0
-_listeners: list[list[str]] = []
+_listeners: list[tuple[int, list[str]]] = []  # each with its thread
+_listeners_lock = threading.Lock()
 _muted = False
 last_progress = 0.0  # when any bar last advanced, by `time.monotonic`
 
@@ -40,9 +42,12 @@ def result(text: str) -> None:
 
 def notice(text: str) -> None:
     """Say that something is dropped, cut, guessed or slowed, and why."""
-    if _listeners and text in _listeners[-1]:
+    # A thread that listens keeps its notices to itself, as the page's checks and pushes run side by side.
+    own = [listener for thread, listener in _listeners if thread == threading.get_ident()]
+    listeners = own or [listener for _, listener in _listeners]
+    if listeners and text in listeners[-1]:
         return
-    for listener in _listeners:
+    for listener in listeners:
         listener.append(text)
     say(f"note: {text}")
 
@@ -50,11 +55,14 @@ def notice(text: str) -> None:
 @contextmanager
 def recorded_notices() -> Iterator[list[str]]:
     """Collect the notices given inside the block. Each is said once."""
-    _listeners.append([])
+    entry: tuple[int, list[str]] = threading.get_ident(), []
+    with _listeners_lock:
+        _listeners.append(entry)
     try:
-        yield _listeners[-1]
+        yield entry[1]
     finally:
-        _listeners.pop()
+        with _listeners_lock:
+            _listeners[:] = [other for other in _listeners if other is not entry]
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:

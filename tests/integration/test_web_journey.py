@@ -1,5 +1,6 @@
 """From data to a shared model, in a real browser, with a real server and real runs. The steps build on each other."""
 
+import json
 import os
 import re
 import shutil
@@ -8,7 +9,8 @@ import subprocess
 import sys
 import time
 import zipfile
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -17,9 +19,11 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
+import truetune
 from tests.helpers.local_servers import Hub
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
 from truetune.console import printable
+from truetune.errors import RunError
 from truetune.inference.chat import Chat
 from truetune.web.folders import Folders
 from truetune.web.runs import Runs
@@ -70,6 +74,7 @@ def site(tmp_path_factory, tiny_llama):
         yield SimpleNamespace(address=address, workspace=workspace, hub=hub, runs=runs)
     for job, _ in runs.queue.records():
         job.stop_file.touch()
+    hub.answering.set()
     hub.shutdown()
     hub.server_close()
 
@@ -109,6 +114,7 @@ def test_the_api_refuses_with_the_cause_and_reports_a_run(site):
         ({"trust_remote_code": True}, "cannot be turned on"),
         ({"validation_file": str(site.workspace.parent / "rows.jsonl")}, "outside the folders"),
         ({"lora_rnk": 4}, "Did you mean lora_r"),
+        ({"data": "absent.jsonl"}, "absent.jsonl does not exist"),
     ):
         with pytest.raises(Exception, match=cause):
             api.predict(usual | wrong, api_name="/train")
@@ -151,16 +157,31 @@ def fill(page, label, value):
     page.get_by_label(re.compile(rf"^\s*{label}\b")).locator("visible=true").first.fill(value)
 
 
+def choose(page, box, name):
+    page.locator(f"{box} input").click()
+    press(page, name, "option")
+
+
+@contextmanager
+def on_a_phone(page):
+    before = page.viewport_size
+    page.set_viewport_size({"width": 390, "height": 800})
+    yield
+    page.set_viewport_size(before)
+
+
 def test_the_whole_journey(site, page, tmp_path):
-    set_up(page, tmp_path)
+    set_up(site, page, tmp_path)
     train_stop_and_resume(site, page)
     see_the_other_runs(page)
     chat(site, page)
     share(site, page, tmp_path)
     see_a_failure(site, page)
+    edit_and_try_again(site, page)
+    remove_a_run(site, page)
 
 
-def set_up(page, tmp_path):
+def set_up(site, page, tmp_path):
     press(page, "Check")
     expect(page.locator("#preview")).to_contain_text("Add your data")
     page.get_by_role("combobox", name="Model").click()
@@ -168,6 +189,14 @@ def set_up(page, tmp_path):
     fill(page, "Data", str(tmp_path / "elsewhere.jsonl"))
     press(page, "Train")
     expect(page.locator("#setup-message")).to_contain_text("outside the folders")
+
+    lines = [json.dumps(row) for row in sft_rows(9)]
+    (tmp_path / "cut.jsonl").write_text("\n".join([*lines[:6], lines[6][:20], *lines[7:]]))
+    page.locator("#upload input[type=file]").set_input_files(tmp_path / "cut.jsonl")
+    expect(page.get_by_label("Data", exact=True)).to_have_value("uploads/cut.jsonl")
+    press(page, "Train")
+    expect(page.locator("#setup-message [role=alert]")).to_contain_text(re.compile("line 7.*All other settings", re.S))
+    assert [run.name for run in site.runs.all()] == ["pairs"]
 
     rows = [{"prompt": f"say {MARKUP}", "completion": MARKUP}, *sft_rows(38), {"prompt": "a", "completion": "a " * 900}]
     page.locator("#upload input[type=file]").set_input_files(write_jsonl(tmp_path / "my rows.jsonl", rows))
@@ -236,6 +265,21 @@ def see_the_other_runs(page):
     page.locator("#runs button", has_text="pairs").click()
     expect(page.locator("#headline h2")).to_have_text("pairsfinished")
     expect(page.locator("#curves")).to_contain_text("Rewards")
+    with on_a_phone(page):
+        for chart in page.locator("#curves svg").locator("visible=true").all():
+            assert chart.locator("text").first.bounding_box()["height"] >= 10
+
+    press(page, "4. Share", "tab")
+    expect(page.locator("#share-run input")).to_have_value("pairs")
+    choose(page, "#share-run", "mine")
+    press(page, "3. Chat", "tab")
+    expect(page.locator("#chat-run input")).to_have_value("mine")
+    choose(page, "#chat-run", "pairs")  # not the newest, which is where a lost selection would fall
+    press(page, "2. Watch", "tab")
+    expect(page.locator("#headline h2")).to_have_text("pairsfinished")
+    press(page, "4. Share", "tab")
+    expect(page.locator("#share-run input")).to_have_value("pairs")
+
     press(page, "Compare runs", "tab")
     expect(page.locator("#comparison figure").first.locator(".key")).to_have_text(["mine", "pairs"])
 
@@ -258,6 +302,15 @@ def chat(site, page):
         expect(page.locator(f"{side} .bubble")).to_have_text([MARKUP, printable(answer)])
     assert page.locator(".planted").count() == 0
 
+    page.locator("#chat-run input").click()
+    page.keyboard.press("Tab")
+    page.get_by_label("number input for Longest answer").fill("128")
+    page.get_by_placeholder("Type a message").fill("more")
+    press(page, "Send")
+    expect(page.locator("#after .bubble.user")).to_have_text([MARKUP, "more"])
+    press(page, "Start again")
+    expect(page.locator(".bubble")).to_have_count(0)
+
 
 def share(site, page, tmp_path):
     press(page, "4. Share", "tab")
@@ -272,8 +325,17 @@ def share(site, page, tmp_path):
     zipfile.ZipFile(download.value.path()).extractall(tmp_path)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "mine-merged").config.vocab_size == 384
 
+    assert page.locator(".bubble").count() == 0  # the answer that was cut off has not come back
+
     fill(page, "Repository", "me/mine")
+    site.hub.answering.clear()
     press(page, "Push")
+    expect(page.locator("#shared")).to_contain_text("Pushing")
+    press(page, "1. Set up", "tab")
+    press(page, "Check")
+    expect(page.locator("#preview")).to_contain_text("Add your data")
+    site.hub.answering.set()
+    press(page, "4. Share", "tab")
     expect(page.locator("#shared")).to_contain_text(f"{site.hub.url}/me/mine")
     pushed = site.hub.repos["me/mine"]
     assert pushed["private"]
@@ -281,9 +343,37 @@ def share(site, page, tmp_path):
 
 
 def see_a_failure(site, page):
-    """A setting that is wrong fails at once. Bad data would fail in the same way, after torch is imported."""
+    """A setting that is wrong fails at once. Any other fault shows in the same way, after torch is imported."""
     site.runs.queue.submit("runs/broken", f"model: tiny\nlora_r: '{MARKUP}'")
     press(page, "2. Watch", "tab")
     page.locator("#runs button", has_text="broken").click()
     expect(page.locator("#headline [role=alert]")).to_contain_text(f"lora_r should be a valid integer; got '{MARKUP}'")
     assert page.locator(".planted").count() == 0
+
+
+def edit_and_try_again(site, page):
+    given = {"model": "tiny", "data": "pairs.jsonl", "learning_rate": 1e30, "max_steps": 3, "fast_paths": False}
+    given |= {"objective": "distill", "teacher_model": "runs/pairs", "batch_size": 2, "output_dir": "runs/steep"}
+    with chdir(site.workspace), pytest.raises(RunError):
+        truetune.train(**given)
+    page.locator("#runs button", has_text="steep").click()
+    expect(page.locator("#headline [role=alert]")).to_contain_text("“Learning rate”")
+    press(page, "Edit and try again")
+    expect(page.locator("#setup-message")).to_contain_text("These are the settings of steep")
+    expect(page.get_by_role("combobox", name="Teacher")).to_have_value("runs/pairs")
+    fill(page, "Learning rate", "1e-3")
+    press(page, "Train")
+    expect(page.locator("#headline h2")).to_have_text("steep-2finished")
+    failed, again = (site.runs.get(name).folder.settings() for name in ("steep", "steep-2"))
+    assert again == replace(failed, learning_rate=1e-3, output_dir=again.output_dir)
+
+
+def remove_a_run(site, page):
+    page.locator('#runs [data-run="runs/steep"]').click()
+    expect(page.locator("#headline h2")).to_have_text("steepfailed")
+    press(page, "Remove")
+    expect(page.locator("#watch-message")).to_contain_text("This deletes runs/steep and")
+    assert (site.workspace / "runs/steep").is_dir()
+    press(page, "Yes, remove it")
+    expect(page.locator("#runs b")).to_have_text(["steep-2", "broken", "mine", "pairs"])
+    assert not (site.workspace / "runs/steep").exists()

@@ -2,17 +2,18 @@
 
 import json
 import re
+import typing
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Annotated, Any, Literal
 
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN
 from truetune.errors import InputError
 from truetune.runs.lineage import is_checkpoint, settings_behind
 from truetune.settings import Settings, Source, defaults
-from truetune.settings.build import kind
 from truetune.settings.code import BUILT_IN_REWARDS
 from truetune.settings.schema import FIELDS
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
@@ -21,6 +22,21 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WORD = re.compile(r"\w*")
 _PATH_KEY = re.compile(r".*(path|dir|file|folder|job_name)s?")
 _MOST_ADAPTERS = 8
+# What the page does with each setting that can hold free text. One that is not listed here is refused.
+TREATMENT = {
+    "path": ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed", "output_dir"),
+    "sources": ("data", "eval_data"),
+    "part of a path": (
+        *("model_revision", "dataset_config", "dataset_split", "dataset_revision", "template_date", "device", "gpu"),
+        *("run_name", "hub_model_id", "output_prefix", "output_file"),
+    ),
+    "own rule": ("model_config", "processor_kwargs", "reward_funcs"),
+    "refused": ("tools", "environment_factory", "vllm_server_base_url"),  # code, or an address that a visitor chooses
+    "never opened or run": (
+        *("columns", "prompt_format", "system_prompt", "chat_template_kwargs", "sample_prompts", "new_tokens"),
+        *("special_tokens", "lora_target_modules", "modules_to_save"),
+    ),
+}
 
 
 def confine(settings: Settings, folders: Folders) -> Settings:
@@ -28,17 +44,22 @@ def confine(settings: Settings, folders: Folders) -> Settings:
     settings.need("model", "data")
     if settings.trust_remote_code:
         raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
+    allowed = {name for treatment, names in TREATMENT.items() if treatment != "refused" for name in names}
+    for name in settings.changed(*FIELDS):
+        if name not in allowed and holds_text(FIELDS[name].type):
+            raise InputError(f"{name} cannot be set from the page. Use truetune train for such a run.")
     _check_model_config(settings.model_config)
     _check_rewards(settings)
     if named := next(strings(settings.processor_kwargs), None):  # a string could name a file or a class
         raise InputError(f"processor_kwargs: {named[0][-1]} cannot be set to text from the page.")
     paths: dict[str, Any] = {
         name: tuple(_source(folders, name, source) for source in getattr(settings, name))
-        for name in ("data", "eval_data")
+        for name in TREATMENT["sources"]
     }
-    for name in settings.changed(*FIELDS):
-        if kind(name) is str:
-            paths[name] = _text(folders, name, getattr(settings, name), settings)
+    for name in settings.changed(*TREATMENT["part of a path"]):
+        _check_word(folders, name, getattr(settings, name))
+    for name in settings.changed(*TREATMENT["path"]):
+        paths[name] = _path(folders, name, getattr(settings, name), settings)
     settings = replace(settings, **paths)
     if not settings.trains and (earlier := settings_behind(settings.model)):  # its reference would be loaded
         for name in filter(None, (earlier.ref_model, earlier.model)):
@@ -46,6 +67,14 @@ def confine(settings: Settings, folders: Folders) -> Settings:
     if settings.output_dir:
         return settings
     return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
+
+
+def holds_text(annotation: Any) -> bool:
+    """Whether a setting of this type can be more than numbers, switches and fixed choices."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return annotation not in (int, float, bool, NoneType, ...)
+    return origin is not Literal and any(map(holds_text, arguments[:1] if origin is Annotated else arguments))
 
 
 def images_inside(folders: Folders) -> AbstractContextManager[None]:
@@ -70,11 +99,10 @@ def model(folders: Folders, what: str, name: str, revision: str | None = None, d
     return found
 
 
-def _text(folders: Folders, name: str, value: str, settings: Settings) -> str:
+def _path(folders: Folders, name: str, value: str, settings: Settings) -> str:
     if name == "output_dir":
         return str(folders.writable(name, value))
     if name in ("model", "ref_model", "teacher_model"):
-        _check_word(folders, "model_revision", settings.model_revision)
         if name == "model" and settings.from_scratch:  # a family's name, such as llama, is no repository
             return _folder_or_hub_id(folders, name, value)
         return model(folders, name, value, settings.model_revision if name == "model" else None)
@@ -82,14 +110,11 @@ def _text(folders: Folders, name: str, value: str, settings: Settings) -> str:
         return _folder_or_hub_id(folders, name, value)
     if name == "chat_template":
         return value if value in BUILT_IN else _file(folders, name, value)
-    if name == "deepspeed":
-        return _deepspeed(folders, value)
-    _check_word(folders, name, value)
-    return value
+    return _deepspeed(folders, value) if name == "deepspeed" else _file(folders, name, value)
 
 
 def _check_word(folders: Folders, what: str, value: str | None) -> None:
-    """A revision, a split or a run's name becomes part of a path somewhere, and so may a setting yet to come."""
+    """A revision, a split or a run's name becomes part of a path somewhere."""
     if value:
         folders.place(what, value)
         if ".." in Path(value).parts:
@@ -149,9 +174,7 @@ def _deepspeed(folders: Folders, name: str) -> str:
 
 
 def _check_rewards(settings: Settings) -> None:
-    """The page loads no code, and calls no address that a visitor chooses."""
-    for name in settings.changed("tools", "environment_factory", "vllm_server_base_url"):
-        raise InputError(f"{name} cannot be set from the page. Use truetune train for such a run.")
+    """The page loads no code."""
     if not all(code.is_built_in for code in settings.reward_funcs):
         raise InputError(
             f"reward_funcs: the page takes the built-in rewards only: {', '.join(BUILT_IN_REWARDS)}. "

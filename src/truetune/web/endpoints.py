@@ -16,7 +16,7 @@ from truetune.web.runs import Runs
 
 def add(runs: Runs) -> None:
     def train(settings: dict) -> str:
-        """Queue a run with these settings, and return its folder."""
+        """Check these settings and their data, queue the run, and return its folder."""
         with _refusals():
             if not isinstance(settings, dict):
                 raise TruetuneError('settings must be a mapping, as in {"model": ..., "data": ...}.')

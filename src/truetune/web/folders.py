@@ -70,7 +70,7 @@ class Folders:
                 self._inside(what, match, self.roots, said=name)
                 if Path(match).is_file():
                     self.data(what, match)
-        return pattern
+        return name if name.startswith("hf://") else pattern
 
     def short(self, text: str | Path) -> str:
         """`text`, with paths in the workspace made relative to it."""

@@ -1,6 +1,7 @@
 """The form's values as settings, and uploads."""
 
 import hashlib
+import json
 import os
 import typing
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings import Settings, build_settings
+from truetune.settings import Settings, build_settings, to_plain
 from truetune.settings.build import kind
 from truetune.settings.schema import FIELDS
 from truetune.web.folders import Folders
@@ -18,14 +19,32 @@ METHODS: dict[str, dict[str, Any]] = {
     "The whole model": {},
     "An adapter, in least memory (QLoRA)": {"lora_r": 16, "load_in_4bit": True},
 }
+GOALS: dict[str, str | None] = {
+    "What my data shows": None,
+    "To score answers (a reward model)": "reward",
+    "To imitate a teacher (distillation)": "distill",
+    "To earn rewards (GRPO)": "grpo",
+}
+FOR_GOAL = {"teacher_model": "distill", "reward_funcs": "grpo"}  # each is shown, and read, with that goal only
 HELD_OUT = 0.05
-IN_VIEW = ("model", "data", "num_train_epochs", "learning_rate")
+IN_VIEW = ("model", "data", "num_train_epochs", "learning_rate", *FOR_GOAL)
+LABELS = {
+    "model": "Model",
+    "data": "Data",
+    "num_train_epochs": "Passes over the data",
+    "learning_rate": "Learning rate",
+    "teacher_model": "Teacher",
+    "reward_funcs": "Rewards",
+    "output_dir": "Name of this run",
+    "eval_fraction": f"Hold back {HELD_OUT:.0%} to test the model on",
+}
 NOT_OFFERED = (
-    *("trust_remote_code", "output_prefix", "gpu", "tools", "environment_factory", "max_tool_calling_iterations"),
-    *("tool_timeout", "vllm_server_base_url", "vllm_server_timeout"),
+    *("trust_remote_code", "output_prefix", "output_file", "gpu", "tools", "environment_factory"),
+    *("max_tool_calling_iterations", "tool_timeout", "vllm_server_base_url", "vllm_server_timeout"),
 )
 FOLDED = tuple(name for name in FIELDS if name not in (*IN_VIEW, *NOT_OFFERED))
 ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs")
+PARAGRAPHS = ("system_prompt", "prompt_format")  # taken as they are typed, with their spaces and lines
 SUGGESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -35,12 +54,18 @@ SUGGESTED_MODELS = (
 
 
 def to_settings(form: Mapping[str, Any]) -> Settings:
-    """`form` holds settings by name, with `method`, `hold_out` and `name`. A blank field is at its default."""
+    """`form` holds settings by name, with `goal`, `method`, `hold_out` and `name`. A blank field is at its default."""
     values = {name: _typed(name, form[name]) for name in (*IN_VIEW, *FOLDED) if _is_given(name, form.get(name))}
     if "model" not in values:
         raise InputError("Choose a model.")
     if "data" not in values:
         raise InputError("Add your data: upload a file, or name one.")
+    if "goal" in form:
+        goal = GOALS.get(form["goal"])
+        values = {name: value for name, value in values.items() if FOR_GOAL.get(name, goal) == goal}
+        if missing := [name for name, wanting in FOR_GOAL.items() if wanting == goal and name not in values]:
+            raise InputError(f"Fill in “{LABELS[missing[0]]}”.")
+        values = {"objective": goal} | values
     if not values.get("from_scratch"):
         values = METHODS.get(str(form.get("method")), {}) | values
     if form.get("hold_out") and not {"eval_data", "eval_fraction", "split"} & values.keys():
@@ -54,6 +79,36 @@ def to_settings(form: Mapping[str, Any]) -> Settings:
     return build_settings(**values)
 
 
+def from_settings(settings: Settings, folders: Folders, name: str) -> dict[str, Any]:
+    """The form that gives these settings, for a run called `name`."""
+    if absent := settings.changed(*NOT_OFFERED):
+        raise InputError(f"This run sets {absent[0]}. Edit a copy of its run.yaml, and give that to truetune train.")
+    values = to_plain(settings, only_changed=True)
+    values.pop("output_dir", None)
+    method = max(
+        (label for label, own in METHODS.items() if own.keys() <= values.keys()), key=lambda m: len(METHODS[m])
+    )
+    goal = next((goal for name, goal in FOR_GOAL.items() if name in values), settings.objective)
+    goal = goal if goal in GOALS.values() else None
+    implied = METHODS[method] | {"objective": goal, "eval_fraction": HELD_OUT}
+    rest = {key: value for key, value in values.items() if key not in implied or implied[key] != value}
+    return {key: _shown(key, rest.get(key), folders) for key in (*IN_VIEW, *FOLDED)} | {
+        "goal": next(label for label, objective in GOALS.items() if objective == goal),
+        "method": method,
+        "hold_out": settings.eval_fraction == HELD_OUT,
+        "num_train_epochs": settings.num_train_epochs,
+        "reward_funcs": values.get("reward_funcs", []),
+        "name": name,
+    }
+
+
+def not_carried(settings: Settings, filled: Mapping[str, Any], folders: Folders) -> list[str]:
+    """The settings that the form could not take as they were, such as a sample prompt of several lines."""
+    wanted, given = to_plain(settings), to_plain(to_settings(filled))
+    names = (name for name in FIELDS if name not in ("output_dir", "objective"))
+    return [name for name in names if folders.short(repr(wanted[name])) != folders.short(repr(given[name]))]
+
+
 def choices(name: str) -> list[str]:
     """The values that a setting can take, if they are few."""
     annotation: Any = FIELDS[name].type
@@ -63,11 +118,16 @@ def choices(name: str) -> list[str]:
     return ["true", "false"] if kind(name) is bool else []
 
 
-def keep_upload(folders: Folders, incoming: str) -> str:
-    """Move an upload to uploads/. It never replaces other content, which a run may be reading."""
+def uploaded(folders: Folders, incoming: str) -> Path:
     source = Path(incoming).resolve()
     if not source.is_relative_to(folders.private / "incoming") or not source.is_file():
         raise InputError("That file was not uploaded here.")
+    return source
+
+
+def keep_upload(folders: Folders, incoming: str) -> str:
+    """Move an upload to uploads/. It never replaces other content, which a run may be reading."""
+    source = uploaded(folders, incoming)
     name = source.name.lstrip(".") or "data"
     target = folders.writable("upload", f"uploads/{name}")
     if target.exists() and (not target.is_file() or _digest(target) != _digest(source)):
@@ -95,10 +155,20 @@ def _digest(file: Path) -> str:
 
 
 def _is_given(name: str, value: Any) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value not in (None, FIELDS[name].default)
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], FIELDS[name].default)
 
 
 def _typed(name: str, value: Any) -> Any:
-    if not isinstance(value, str):
+    if not isinstance(value, str) or name in PARAGRAPHS:
         return value
     return [line.strip() for line in value.splitlines() if line.strip()] if name in ONE_A_LINE else value.strip()
+
+
+def _shown(name: str, value: Any, folders: Folders) -> str | bool:
+    """A setting's plain value, or None for its default, as its control holds it."""
+    if isinstance(default := FIELDS[name].default, bool):
+        return default if value is None else value
+    if isinstance(value, list):
+        return ("\n" if name in ONE_A_LINE else ",").join(str(_shown(name, entry, folders)) for entry in value)
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if name in PARAGRAPHS else folders.short(text)

@@ -6,6 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from truetune.errors import InputError
 from truetune.web import confine
 from truetune.web.runs import Run, Runs
 
@@ -28,8 +29,10 @@ class Models:
         """The model that the run started from, if there was one, and its result. On the CPU while anything trains."""
         from truetune.inference.chat import Chat
 
+        if run.is_reward_model:
+            raise InputError(f"{run.name} is a reward model. It gives scores and not text, so it cannot chat.")
         folders, settings, busy = self.runs.folders, run.folder.settings(), self._device_is_wanted()
-        key = run.id, (run.folder.path / "state.json").stat().st_mtime_ns, busy
+        key = run.result_key, busy
         with self._lock:
             self._used_at = time.monotonic()
             if self._pair is None or self._key != key:

@@ -22,9 +22,9 @@ def build(runs: Runs) -> gr.Blocks:
         with gr.Tabs() as tabs:
             page = Page(runs, blocks, tabs, selected)
             with gr.Tab("1. Set up", id="setup"):
-                SetupTab(page)
+                setup = SetupTab(page)
             with gr.Tab("2. Watch", id="watch") as tab:
-                WatchTab(page, tab)
+                WatchTab(page, tab, setup)
             with gr.Tab("3. Chat", id="chat") as tab:
                 ChatTab(page, tab)
             with gr.Tab("4. Share", id="share") as tab:

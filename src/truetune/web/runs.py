@@ -1,17 +1,22 @@
-"""The workspace's runs: starting, stopping and resuming them, and what state each is in."""
+"""The workspace's runs: starting, stopping, resuming and removing them, and what state each is in."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from truetune import files
+from truetune import console, files
 from truetune.errors import InputError
 from truetune.runs.folder import METRICS, RunFolder, RunState
 from truetune.settings import Settings, build_settings, dump_settings
-from truetune.web.confine import confine, job_environment
-from truetune.web.folders import Folders
+from truetune.settings.yaml_file import read_yaml
+from truetune.web.confine import confine, images_inside, job_environment
+from truetune.web.folders import Folders, strings
 from truetune.web.jobs import Queue, QueuedRun
+from truetune.web.turns import Turns
 
 Status = Literal["waiting", "starting", "training", "stopping", "stopped", "failed", "finished"]
 _RECENT_STEPS = 20
@@ -31,7 +36,8 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self.id.removeprefix("runs/")
+        """No two runs share one: runs/first is "first", and first is "./first"."""
+        return self.id.removeprefix("runs/") if self.id.startswith("runs/") else f"./{self.id}"
 
     @property
     def is_busy(self) -> bool:
@@ -42,9 +48,34 @@ class Run:
         return self.status in ("stopped", "failed")
 
     @property
-    def can_forget(self) -> bool:
-        """It never got as far as making its folder, so nothing is lost."""
+    def left_nothing(self) -> bool:
+        """It never got as far as making its folder."""
         return self.can_resume and not self.folder.exists()
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.stored_settings().get("objective") == "reward"
+
+    @property
+    def takes_images(self) -> bool:
+        return any(self.folder.path.glob("*processor_config.json"))
+
+    @property
+    def result_key(self) -> tuple[str, int]:
+        """Tells it from an earlier run in the same folder."""
+        return self.id, (self.folder.path / "state.json").stat().st_mtime_ns if self.folder.exists() else 0
+
+    def stored_settings(self) -> dict[str, Any]:
+        """As they are written, unchecked. Nothing if they cannot be read."""
+        with suppress(InputError):
+            return read_yaml(self.folder.path / "run.yaml" if self.folder.exists() else self.job.settings_file)
+        return {}
+
+    def settings_as_given(self) -> Settings:
+        """The job's leave open what was automatic. run.yaml has it filled in, and is for a run from a terminal."""
+        state, job = self.folder.path / "state.json", self.job
+        from_job = job.exists() and not (self.folder.exists() and _taken_up_since(job, state))
+        return build_settings(job.settings_file) if from_job else self.folder.settings()
 
     def metrics(self) -> list[dict[str, Any]]:
         try:
@@ -63,7 +94,7 @@ class Run:
 
 class Runs:
     def __init__(self, folders: Folders) -> None:
-        self.folders = folders
+        self.folders, self.turns = folders, Turns()
         self.queue = Queue(folders.private / "jobs", folders.workspace, job_environment(folders))
 
     def all(self) -> list[Run]:
@@ -75,25 +106,44 @@ class Runs:
         runs = (self._look(id) for id in sorted(began, key=began.__getitem__, reverse=True))
         return [run for run in runs if run is not None]
 
-    def get(self, id: str | None) -> Run:
-        for run in self.all():
-            if id in (run.id, run.name):
-                return run
-        raise InputError(f"There is no run named {id}." if id else "Choose a run first.")
+    def find(self, id: str | None) -> Run | None:
+        """By its folder, or else by its name."""
+        runs = self.all()
+        return next(iter([run for run in runs if run.id == id] + [run for run in runs if run.name == id]), None)
 
-    def finished(self, id: str | None) -> Run:
-        if (run := self.get(id)).status != "finished":
+    def get(self, id: str | None) -> Run:
+        if (run := self.find(id)) is None:
+            raise InputError(f"There is no run named {id}." if id else "Choose a run first.")
+        return run
+
+    def finished(self, name: str | None) -> Run:
+        """By the name that the page shows."""
+        run = next((run for run in self.all() if run.name == name), None) or self.get(name)
+        if run.status != "finished":
             raise InputError(f"{run.name} has not finished: it is {run.status}.")
         return run
 
-    def start(self, settings: Settings) -> str:
+    def for_new_run(self, settings: Settings) -> Settings:
+        """The settings, confined, if their run's name is free."""
         settings = confine(settings, self.folders)
-        folder = RunFolder(str(settings.output_dir))
-        if folder.exists():
-            raise InputError(
-                f"The run {self._id(folder.path)} exists already. Give this one another name, or resume that one."
-            )
-        return self._submit(settings)
+        if self._is_taken(id := self._id(Path(str(settings.output_dir)))):
+            raise InputError(f"The run {id} exists already. Change output_dir, or resume or remove that run.")
+        return settings
+
+    def start(self, settings: Settings) -> str:
+        """Nothing is queued that would fail on its data. The run reuses the tokens that this check makes."""
+        settings = self.for_new_run(settings)
+        with self.turns.take("a check"), console.quiet_libraries(), images_inside(self.folders):
+            from truetune.runs.setup import open_run
+
+            open_run(settings)
+        return self._submit(self.for_new_run(settings))  # the name may have been taken meanwhile
+
+    def name_for_retry(self, run: Run) -> str:
+        """Its own, if it left nothing that would be overwritten."""
+        stem = re.sub(r"-\d{1,3}$", "", own := run.folder.path.name)
+        names = (f"{stem}-{number}" if number > 1 else own for number in count(1 if run.left_nothing else 2))
+        return next(name for name in names if not self._is_taken(f"runs/{name}"))
 
     def resume(self, id: str | None) -> str:
         if not (run := self.get(id)).can_resume:
@@ -107,10 +157,29 @@ class Runs:
         elif run.is_busy:
             raise InputError(f"{run.name} was not started from this page. Stop it where it was started.")
 
-    def forget(self, id: str | None) -> None:
-        if not (run := self.get(id)).can_forget:
-            raise InputError(f"{run.name} has results. To remove it, delete its folder.")
+    def remove(self, id: str | None) -> None:
+        if folder := self.folder_to_delete(run := self.get(id)):
+            files.remove(folder)
         files.remove(run.job.path)
+
+    def folder_to_delete(self, run: Run) -> Path | None:
+        """What removing it deletes. A folder that is not directly in runs/ may hold the user's other work."""
+        folder = run.folder.path
+        if run.is_busy or run.folder.is_active():
+            raise InputError(f"{run.name} is {run.status}. Stop it first.")
+        if not run.folder.exists() or folder.resolve().parent != self.folders.runs:
+            return None
+        for other in self.all():
+            stored = other.stored_settings() | {"output_dir": None if other.id == run.id else other.id}
+            for keys, value in strings(stored):
+                if (self.folders.workspace / value).is_relative_to(folder):
+                    raise InputError(
+                        f"The {keys[0]} of {other.name} is in {run.id}. Remove that run, or move it, first."
+                    )
+        return folder
+
+    def _is_taken(self, id: str) -> bool:
+        return RunFolder(self.folders.workspace / id).exists() or self.queue.job(id).is_alive()
 
     def _submit(self, settings: Settings) -> str:
         id = self._id(Path(str(settings.output_dir)))
@@ -154,8 +223,8 @@ def _status(job: QueuedRun, folder: RunFolder, state: RunState | None, active: b
     if state and state.status == "running" and active:
         return "training", None
     record = job.record() if job.exists() else None
-    if record and state and record.exit_status is not None and _is_newer(folder.path / "state.json", job.record_file):
-        record = None  # the run has been taken up from a terminal since
+    if record and state and _taken_up_since(job, folder.path / "state.json"):
+        record = None
     asked_to_stop = record is not None and job.stop_file.exists()
     _, failed, message = f"\n{job.log()}".rpartition("\nerror: ")
     cause = message.strip() if record and record.exit_status and failed and not asked_to_stop else None
@@ -169,8 +238,9 @@ def _status(job: QueuedRun, folder: RunFolder, state: RunState | None, active: b
     return "failed", job.log().strip().rpartition("\n")[2] if crashed else _KILLED
 
 
-def _is_newer(file: Path, other: Path) -> bool:
-    return file.stat().st_mtime_ns > other.stat().st_mtime_ns
+def _taken_up_since(job: QueuedRun, state_file: Path) -> bool:
+    """From a terminal, after the job ended."""
+    return job.record().exit_status is not None and state_file.stat().st_mtime_ns > job.record_file.stat().st_mtime_ns
 
 
 def _metrics(path: Path, version: tuple[int, int]) -> list[dict[str, Any]]:

@@ -2,23 +2,21 @@
 
 import json
 import os
+from dataclasses import fields
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
 from truetune.errors import InputError
-from truetune.settings import build_settings
-from truetune.settings.build import kind
+from truetune.settings import Source, build_settings
+from truetune.settings.groups.rewards import CODE_SETTINGS
 from truetune.settings.schema import ALIASES, FIELDS
 from truetune.web import form
-from truetune.web.confine import confine
+from truetune.web.confine import TREATMENT, confine, holds_text
 from truetune.web.folders import Folders
 
-TEXT_SETTINGS = [name for name in FIELDS if kind(name) is str and name != "vllm_server_base_url"] + [
-    "data",
-    "eval_data",
-]
+TEXT_SETTINGS = [*TREATMENT["path"], *TREATMENT["sources"], *TREATMENT["part of a path"]]
 
 
 def write(path, content="{}"):
@@ -51,6 +49,34 @@ def confined(folders, **settings):
 def refused(folders, match="outside the folders", **settings):
     with pytest.raises(InputError, match=match):
         confined(folders, **settings)
+
+
+def test_every_setting_that_can_hold_text_is_classified(folders, monkeypatch):
+    """A new one goes in `TREATMENT`, once it is known whether it names a file, code or an address."""
+    listed = [name for names in TREATMENT.values() for name in names]
+    assert sorted(listed) == sorted(name for name, field in FIELDS.items() if holds_text(field.type))
+    assert set(CODE_SETTINGS) <= {*TREATMENT["refused"], "reward_funcs"}
+    assert set(TREATMENT["refused"]) <= set(form.NOT_OFFERED)
+    confined_keys, plain_keys = {"path", "config", "split", "revision"}, {"weight", "name", "columns", "max_samples"}
+    assert {key.name for key in fields(Source) if key.repr} == confined_keys | plain_keys | {
+        "prompt_format",
+        "system_prompt",
+    }
+    monkeypatch.setitem(TREATMENT, "never opened or run", ())
+    refused(folders, "system_prompt cannot be set from the page", system_prompt="a")
+
+
+def test_prompts_and_hub_patterns_are_not_taken_for_paths(folders):
+    prompt, pattern = "/no_think " + "long " * 100, "hf://datasets/owner/set/data/*.parquet"
+    settings = confined(folders, system_prompt=prompt, data=pattern)
+    assert (settings.system_prompt, settings.data[0].path) == (prompt, pattern)
+    refused(folders, data="hf://../../work-other/secret.jsonl")
+    refused(folders, "cannot hold `..`", data="hf://datasets/../*")
+
+
+def test_named_evaluation_sets_are_confined(folders, outside):
+    for entry in (str(outside / "secret.jsonl"), {"path": str(outside / "secret.jsonl")}):
+        refused(folders, eval_data={"near": "rows.jsonl", "far": entry})
 
 
 def test_paths_inside_become_absolute_and_hub_ids_stay(folders):
@@ -142,6 +168,7 @@ def test_files_that_are_read_along_with_the_named_one_are_confined(folders, outs
         ("tokenizer_config.json", {"init_inputs": ["PATH"]}, "tokenizer"),
         ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "model"),
         ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "ref_model"),
+        ("adapter_config.json", {"base_model_name_or_path": "PATH"}, "teacher_model"),
     ],
 )
 def test_files_that_a_folder_names_are_confined(folders, outside, file, content, key):

@@ -177,8 +177,6 @@ def test_the_queue_keeps_its_order_with_no_server(runs):
     assert (first.job.path / "job.json").stat().st_mtime <= third.job.log_file.stat().st_mtime
     assert not second.job.record().started
 
-    runs.forget("b")
+    runs.remove("b")
     plant(runs, "a", "finished")  # as if from a terminal, after the failure
     assert [(run.name, run.cause) for run in runs.all() if run.name in "ab"] == [("a", None)]
-    with pytest.raises(InputError, match="has results"):
-        runs.forget("terminal")

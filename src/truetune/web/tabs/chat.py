@@ -1,6 +1,6 @@
 """The base model and the tuned one, side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -8,73 +8,138 @@ from typing import Any
 
 import gradio as gr
 
+from truetune.data.images.files import read_bytes
+from truetune.web import form
 from truetune.web.models import Models
-from truetune.web.tabs.parts import ONE_AT_A_TIME, QUIET, Page, html, run_chooser
-from truetune.web.views import markup
+from truetune.web.runs import Run
+from truetune.web.tabs.parts import IN_ORDER, LONG, Page, html
+from truetune.web.views import markup, run_views
+from truetune.web.views.images import thumbnail
+from truetune.web.views.wording import for_page
 
 _TITLES = "Before training", "After training"
-_LOADING = markup.message("note", "Loading both models…")
+_LABELS = {"max_new_tokens": "Longest answer, in tokens"}
 
 
 @dataclass
 class Conversation:
     """Each model sees the same questions and its own answers."""
 
-    run: str | None = None
-    sides: tuple[list[dict[str, str]], ...] = field(default_factory=lambda: ([], []))
+    sides: tuple[list[dict[str, Any]], ...] = field(default_factory=lambda: ([], []))
     notes: tuple[list[str], ...] = field(default_factory=lambda: ([], []))
+    thumbnails: dict[int, str] = field(default_factory=dict)  # by the message's place
+
+    def asking(self, question: str, image: bytes | None) -> "Conversation":
+        content = [{"type": "image", "image": image}, {"type": "text", "text": question}] if image else question
+        turns = (
+            [*side, {"role": "user", "content": content}, {"role": "assistant", "content": ""}] for side in self.sides
+        )
+        shown = {len(self.sides[1]): thumbnail(image)} if image else {}
+        return Conversation(tuple(turns), thumbnails=self.thumbnails | shown)
 
     def panes(self) -> list[str]:
-        return [_pane(*side) for side in zip(_TITLES, self.sides, self.notes, strict=True)]
+        return [self._pane(*side) for side in zip(_TITLES, self.sides, self.notes, strict=True)]
+
+    def _pane(self, title: str, messages: list[dict[str, Any]], notes: list[str]) -> str:
+        texts = (each if isinstance(each := turn["content"], str) else each[-1]["text"] for turn in messages)
+        bubbles = "".join(
+            f'<div class="bubble {turn["role"]}">{self.thumbnails.get(at, "")}{markup.text(text)}</div>'
+            for at, (turn, text) in enumerate(zip(messages, texts, strict=True))
+        )
+        return markup.card(title, f'<div class="talk"><div>{bubbles}{"".join(map(markup.hint, notes))}</div></div>')
+
+
+@dataclass
+class Conversations:
+    """A browser tab's, one for each run. Events change it in place, so an answer sees that it is no longer wanted."""
+
+    by_run: dict[object, Conversation] = field(default_factory=dict)
+    shown: object = None
+
+    def panes(self) -> list[str]:
+        return self.by_run.get(self.shown, Conversation()).panes()
 
 
 class ChatTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.page, self.models = page, Models(page.runs)
         html(markup.hint("Ask something like your data, and see what training changed."))
-        run = run_chooser("chat-run")
+        run = page.run_chooser(tab, "chat-run")
+        note = html(elem_id="chat-note")
         with gr.Row(equal_height=True):
             names = zip(("before", "after"), Conversation().panes(), strict=True)
             panes = [html(pane, elem_id=name, min_width=280) for name, pane in names]
         message = html(elem_id="chat-message")
+        image = gr.File(label="An image for this message", height=90, visible=False, elem_id="chat-image")
         with gr.Row(equal_height=True):
             question = gr.Textbox(label="Message", placeholder="Type a message", container=False, scale=6)
             send, clear = gr.Button("Send", variant="primary", min_width=90), gr.Button("Start again", min_width=120)
         with gr.Accordion("Answer settings", open=False), gr.Row():
-            system = gr.Textbox(label="System prompt", placeholder="none, or for the trained model its run's own")
-            length = gr.Slider(16, 2048, 256, step=16, label="Longest answer, in tokens")
+            system = gr.Textbox(label="System prompt", placeholder="none")
+            length = gr.Slider(16, 2048, 256, step=16, label=_LABELS["max_new_tokens"])
             temperature = gr.Slider(0, 1.5, 0, step=0.05, label="Randomness (temperature)")
-        state = gr.State(Conversation())
+        state = gr.State(Conversations())
 
-        inputs, outputs = [state, run, question, system, length, temperature], [state, question, message, *panes]
-        answering = gr.on([send.click, question.submit], self._answer, inputs, outputs, **ONE_AT_A_TIME)
-        gr.on([clear.click, run.input], _cleared, None, [state, message, *panes], cancels=[answering], **QUIET)
-        gr.on([tab.select, page.selected.change], page.finished_runs, page.selected, run, **QUIET)
+        inputs, outputs = [state, run, question, image, system, length, temperature], [question, image, message, *panes]
+        answering = gr.on([send.click, question.submit], self._answer, inputs, outputs, **LONG)
+        answering.then(Conversations.panes, state, panes, **IN_ORDER)  # its last piece may have crossed a click
+        clear.click(_start_again, state, [message, *panes], **IN_ORDER)
+        page.follow(tab, self._show, [state], [note, question, send, image, *panes])
+
+    def _show(self, selected: str | None, talks: Conversations) -> list[Any]:
+        run = self.page.runs.find(selected)
+        talks.shown = run and run.result_key
+        usable = [gr.update(interactive=not (run and run.is_reward_model)) for _ in range(2)]
+        image = gr.update(visible=True) if run and run.takes_images else gr.update(visible=False, value=None)
+        return [run_views.limits(run, "it cannot chat"), *usable, image, *talks.panes()]
 
     def _answer(
-        self, earlier: Conversation, name: str | None, question: str, system: str, length: int, temperature: float
+        self,
+        talks: Conversations,
+        name: str | None,
+        question: str,
+        file: str | None,
+        system: str,
+        length: int,
+        temperature: float,
     ) -> Iterator[list[Any]]:
         if not question.strip():
             yield [gr.skip()] * 5
             return
-        earlier = earlier if earlier.run == name else Conversation(name)
-        turn = {"role": "user", "content": question}
-        now = Conversation(name, tuple([*side, turn, {"role": "assistant", "content": ""}] for side in earlier.sides))
-        yield [earlier, "", _LOADING, *now.panes()]
         try:
-            opening = [{"role": "system", "content": system}] if system else []
-            for _ in self._write(now, opening, max_new_tokens=int(length), temperature=temperature):
-                yield [gr.skip(), gr.skip(), "", *now.panes()]
+            run = self.page.runs.finished(name)
+            earlier = talks.by_run.get(key := run.result_key, Conversation())
+            now = earlier.asking(
+                question, read_bytes(str(form.uploaded(self.page.runs.folders, file))) if file else None
+            )
         except Exception as error:
-            yield [earlier, question, self.page.failure("There is no answer", error), *earlier.panes()]
+            yield [gr.skip(), gr.skip(), self.page.failure("There is no answer", error), *talks.panes()]
+            return
+        talks.by_run[key], talks.shown = now, key
+        yield ["", None, self.page.working("Loading both models…"), *talks.panes()]
+        opening = [{"role": "system", "content": system}] if system else []
+        try:
+            with closing(self._write(run, now, opening, max_new_tokens=int(length), temperature=temperature)) as pieces:
+                for _ in pieces:
+                    if talks.by_run.get(key) is not now:
+                        break
+                    yield [gr.skip(), gr.skip(), "", *talks.panes()]
+        except Exception as error:
+            if talks.by_run.get(key) is now:
+                talks.by_run[key] = earlier
+            yield [question, gr.skip(), self.page.failure("There is no answer", error, _LABELS), *talks.panes()]
         else:
-            yield [now, gr.skip(), "", *now.panes()]
+            yield [gr.skip(), gr.skip(), "", *talks.panes()]
 
-    def _write(self, now: Conversation, opening: list[dict[str, str]], **options: Any) -> Iterator[None]:
-        """Add to each side's last message, a piece at a time."""
+    def _write(
+        self, run: Run, now: Conversation, opening: list[dict[str, str]], **options: Any
+    ) -> Generator[None, None, None]:
+        """Add to each side's last message, a piece at a time. Other work can take its turn between pieces."""
+        turns, folders = self.page.runs.turns, self.page.runs.folders
+        with turns.take("the loading of a chat's models"):
+            chats = self.models.pair(run)
         with ExitStack() as stack:
             streams: list[Iterator[str]] = []
-            chats = self.models.pair(self.page.runs.finished(now.run))
             for chat, side, notes in zip(chats, now.sides, now.notes, strict=True):
                 if chat is None:
                     notes.append(
@@ -85,20 +150,24 @@ class ChatTab:
                     continue
                 if not chat.has_template:
                     notes.append("This model does not chat. It continues your text.")
-                stream = chat.stream([*opening, *side[:-1]], notify=notes.append, **options)
+
+                def notify(text: str, notes: list[str] = notes) -> None:
+                    notes.append(for_page(text, folders, _LABELS))
+
+                stream = chat.stream([*opening, *side[:-1]], notify=notify, **options)
                 streams.append(stack.enter_context(closing(stream)))
-            for pieces in zip_longest(*streams):
+            together = zip_longest(*streams)
+            while True:
+                with turns.take("a chat's next word"):
+                    pieces = next(together, None)
+                if pieces is None:
+                    return
                 for side, piece in zip(now.sides, pieces, strict=True):
                     if piece:
                         side[-1]["content"] += piece
                 yield
 
 
-def _cleared() -> list[Any]:
-    return [Conversation(), "", *Conversation().panes()]
-
-
-def _pane(title: str, messages: list[dict[str, str]], notes: list[str]) -> str:
-    bubbles = "".join(f'<div class="bubble {turn["role"]}">{markup.text(turn["content"])}</div>' for turn in messages)
-    hints = "".join(map(markup.hint, notes))
-    return markup.card(title, f'<div class="talk"><div>{bubbles}{hints}</div></div>')
+def _start_again(talks: Conversations) -> list[str]:
+    talks.by_run.pop(talks.shown, None)
+    return ["", *talks.panes()]

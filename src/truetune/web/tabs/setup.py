@@ -8,21 +8,22 @@ import gradio as gr
 
 from truetune.errors import InputError
 from truetune.settings import dump_settings
+from truetune.settings.code import BUILT_IN_REWARDS, REGEX
 from truetune.settings.flags import to_command
 from truetune.settings.manual import default_text
 from truetune.settings.schema import FIELDS, GROUPS
 from truetune.web import form
-from truetune.web.confine import confine
-from truetune.web.tabs.parts import ONE_AT_A_TIME, QUIET, Page, html
+from truetune.web.tabs.parts import LONG, QUIET, Page, html
 from truetune.web.views import markup
 from truetune.web.views.preview import preview
+from truetune.web.views.wording import FOLDED_TITLE
 
 _NO_PREVIEW = markup.empty(
     "See it before you train",
     "Press Check to see the exact text that the model will learn, any rows that would be left out, "
     "and whether it all fits in this computer's memory.",
 )
-_CHECKING = markup.message("note", "Reading the model's description and your data…", "The first time takes longest.")
+_CHECKING = "Reading the model's description and your data…", "The first time takes longest."
 _STALE = markup.message(
     "warn", "You have changed something since this check. Press Check again to bring it up to date."
 )
@@ -43,7 +44,7 @@ class SetupTab:
                 self.message = html(elem_id="setup-message")
                 self.stale = html()
                 self.preview = html(_NO_PREVIEW, elem_id="preview")
-        with gr.Accordion("All other settings", open=False):
+        with gr.Accordion(FOLDED_TITLE, open=False):
             self._folded_fields()
         with gr.Accordion("The same run from a terminal", open=False):
             shown: dict[str, Any] = {"interactive": False, "buttons": ["copy"], "elem_classes": "code"}
@@ -54,39 +55,85 @@ class SetupTab:
 
         inputs = set(self.fields.values())
         upload.upload(self._upload, upload, [upload, self.fields["data"], self.message], **QUIET)
-        check.click(self._check, inputs, [self.preview, self.stale, self.message, self.checked], **ONE_AT_A_TIME)
-        train.click(self._train, inputs, [self.message, page.selected, page.tabs], **QUIET)
+        check.click(self._check, inputs, [self.preview, self.stale, self.message, self.checked], **LONG)
+        train.click(self._train, inputs, [self.message, page.selected, page.tabs], **LONG)
+        goal, for_goal = self.fields["goal"], [self.fields[name] for name in form.FOR_GOAL]
+        goal.input(_shown_for, goal, for_goal, trigger_mode="always_last", **QUIET)
         changes = [field.change for field in inputs]
         outputs = [command, yaml, self.stale]
         gr.on(changes, self._describe, inputs | {self.checked}, outputs, trigger_mode="always_last", **QUIET)
-        page.blocks.load(self._models, None, self.fields["model"], **QUIET)
+        page.blocks.load(self._models, None, [self.fields["model"], self.fields["teacher_model"]], **QUIET)
+
+    def edit_on(self, click: Any, run_id: gr.State, message: gr.HTML) -> None:
+        """Make a button of another tab fill the form from a run. `message` is where it says that it cannot."""
+        outputs = {*self.fields.values(), self.message, self.preview, self.checked, self.page.tabs, message}
+
+        def edit(id: str | None) -> dict[Any, Any]:
+            try:
+                return self._edit(id)
+            except Exception as error:
+                return {message: self.page.failure("Its settings cannot be edited here", error)}
+
+        click(edit, run_id, outputs, **QUIET)
+
+    def _edit(self, id: str | None) -> dict[Any, Any]:
+        run = self.page.runs.get(id)
+        settings = run.settings_as_given()
+        filled = form.from_settings(settings, self.folders, self.page.runs.name_for_retry(run))
+        note = markup.message("note", f"These are the settings of {run.name}", "Change what you need, and press Train.")
+        if run.status == "failed":
+            note += self.page.failure("It failed because", InputError(run.cause))
+        if lost := form.not_carried(settings, filled, self.folders):
+            note += self.page.failure("Not as they were", InputError(f"The form cannot hold its {', '.join(lost)}."))
+        shown = dict(zip(form.FOR_GOAL, _shown_for(filled["goal"]), strict=True))
+        updates = {field: shown.get(name, gr.update()) | {"value": filled[name]} for name, field in self.fields.items()}
+        rest = {self.message: note, self.preview: _NO_PREVIEW, self.checked: None}
+        return updates | rest | {self.page.tabs: gr.Tabs(selected="setup")}
 
     def _steps(self) -> gr.File:
         html(markup.heading("Choose a model to start from"))
         self.fields["model"] = gr.Dropdown(
             list(form.SUGGESTED_MODELS),
             allow_custom_value=True,
-            label="Model",
+            label=form.LABELS["model"],
             info="Pick one, or type a Hugging Face name or a folder. The first is small enough for a laptop.",
         )
         html(markup.heading("Add your data", "Questions and answers, chats, preferred answers, or plain text."))
         with gr.Group():
             upload = gr.File(label="JSON, JSONL, CSV, Parquet or text", height=130, elem_id="upload")
             self.fields["data"] = gr.Textbox(
-                label="Data", placeholder="Or type a file, a folder or a Hugging Face dataset", max_lines=4
+                label=form.LABELS["data"], placeholder="Or type a file, a folder or a Hugging Face dataset", max_lines=4
             )
         html(markup.heading("Decide how to train", "The defaults suit most runs."))
         with gr.Group():
+            self._goal()
             methods = list(form.METHODS)
             self.fields["method"] = gr.Radio(
                 methods, value=methods[0], label="What to train", info="An adapter is quicker and needs less memory."
             )
             with gr.Row():
-                self.fields["num_train_epochs"] = gr.Number(1, label="Passes over the data", min_width=120)
-                self.fields["learning_rate"] = gr.Textbox(label="Learning rate", placeholder="automatic", min_width=120)
-            self.fields["name"] = gr.Textbox(label="Name of this run", placeholder="automatic", max_lines=1)
-            self.fields["hold_out"] = gr.Checkbox(True, label=f"Hold back {form.HELD_OUT:.0%} to test the model on")
+                self.fields["num_train_epochs"] = gr.Number(1, label=form.LABELS["num_train_epochs"], min_width=120)
+                self.fields["learning_rate"] = gr.Textbox(
+                    label=form.LABELS["learning_rate"], placeholder="automatic", min_width=120
+                )
+            self.fields["name"] = gr.Textbox(label=form.LABELS["output_dir"], placeholder="automatic", max_lines=1)
+            self.fields["hold_out"] = gr.Checkbox(True, label=form.LABELS["eval_fraction"])
         return upload
+
+    def _goal(self) -> None:
+        goals = list(form.GOALS)
+        self.fields["goal"] = gr.Radio(goals, value=goals[0], label="What it should learn")
+        typed: dict[str, Any] = {"value": None, "allow_custom_value": True, "visible": False, "interactive": True}
+        self.fields["teacher_model"] = gr.Dropdown(
+            [], label=form.LABELS["teacher_model"], info="A better model with the same tokenizer.", **typed
+        )
+        self.fields["reward_funcs"] = gr.Dropdown(
+            [name for name in BUILT_IN_REWARDS if not name.startswith(REGEX)],
+            multiselect=True,
+            label=form.LABELS["reward_funcs"],
+            info="`exact_match` and `math` compare with each row's answer. Or type `regex:PATTERN`, and press Enter.",
+            **typed,
+        )
 
     def _folded_fields(self) -> None:
         html(markup.hint("A blank field keeps its default. What you set here wins over the choices above."))
@@ -99,7 +146,8 @@ class SetupTab:
         return {name: values[field] for name, field in self.fields.items()}
 
     def _models(self) -> Any:
-        return gr.update(choices=[*form.SUGGESTED_MODELS, *form.local_models(self.folders)])
+        names = [*form.SUGGESTED_MODELS, *form.local_models(self.folders)]
+        return gr.update(choices=names), gr.update(choices=names)
 
     def _upload(self, file: str) -> tuple[Any, ...]:
         try:
@@ -117,22 +165,31 @@ class SetupTab:
         return to_command(settings), dump_settings(settings, only_changed=True), stale
 
     def _check(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
-        yield _CHECKING, "", "", None
+        yield self.page.working(*_CHECKING), "", "", None
         try:
-            shown = preview(confine(form.to_settings(self._form(values)), self.folders), self.folders)
+            settings = self.page.runs.for_new_run(form.to_settings(self._form(values)))
+            with self.page.runs.turns.take("another check"):
+                shown = preview(settings, self.folders)
         except Exception as error:
             shown = self.page.failure("This cannot be trained yet", error)
         yield shown, gr.skip(), gr.skip(), _what_is_checked(self._form(values))
 
-    def _train(self, values: dict[Any, Any]) -> tuple[Any, ...]:
+    def _train(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
+        yield self.page.working(*_CHECKING), gr.skip(), gr.skip()
         try:
-            return "", self.page.runs.start(form.to_settings(self._form(values))), gr.Tabs(selected="watch")
+            started = self.page.runs.start(form.to_settings(self._form(values)))
         except Exception as error:
-            return self.page.failure("The run was not started", error), gr.skip(), gr.skip()
+            yield self.page.failure("The run was not started", error), gr.skip(), gr.skip()
+        else:
+            yield "", started, gr.Tabs(selected="watch")
+
+
+def _shown_for(goal: str) -> list[Any]:
+    return [gr.update(visible=form.GOALS.get(goal) == objective) for objective in form.FOR_GOAL.values()]
 
 
 def _what_is_checked(filled: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in filled.items() if name != "name" and value not in (None, "")}
+    return {name: value for name, value in filled.items() if value not in (None, "", [])}
 
 
 def _field(name: str) -> Any:
@@ -143,6 +200,8 @@ def _field(name: str) -> Any:
         return gr.Checkbox(field.default, **options)
     if choices := form.choices(name):
         return gr.Dropdown([(f"default: {default_text(field)}", ""), *choices], value="", filterable=False, **options)
+    if name in form.PARAGRAPHS:
+        return gr.Textbox(lines=2, **options)
     if name in form.ONE_A_LINE:
         return gr.Textbox(lines=2, placeholder="one a line", **options)
     chosen_above = name in ("lora_r", "eval_fraction", "output_dir")

@@ -1,11 +1,12 @@
-"""The runs, live: progress, curves, Stop and Resume; and their curves compared."""
+"""The runs, live: progress, curves and what can be done with each; and their curves compared."""
 
 from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
 
-from truetune.web.tabs.parts import QUIET, Page, html
+from truetune.web.tabs.parts import IN_ORDER, QUIET, Page, html
+from truetune.web.tabs.setup import SetupTab
 from truetune.web.views import markup, run_views
 
 _SECONDS_BETWEEN_LOOKS = 2
@@ -17,7 +18,7 @@ _ON_CLICK = """element.addEventListener('click', (event) => {
 
 
 class WatchTab:
-    def __init__(self, page: Page, tab: gr.Tab) -> None:
+    def __init__(self, page: Page, tab: gr.Tab, setup: SetupTab) -> None:
         self.page, self.runs = page, page.runs
         with gr.Row():
             with gr.Column(scale=1, min_width=240):
@@ -28,37 +29,61 @@ class WatchTab:
                     stop = gr.Button("Stop and save", variant="stop", visible=False)
                     resume = gr.Button("Resume", variant="primary", visible=False)
                     chat = gr.Button("Chat with it", variant="primary", visible=False)
-                    forget = gr.Button("Remove from the list", visible=False)
-                message, curves, details = html(), html(elem_id="curves"), []
+                    edit = gr.Button("Edit and try again", visible=False)
+                    remove = gr.Button("Remove", visible=False)
+                message = html(elem_id="watch-message")
+                with gr.Row(elem_classes="actions"):
+                    answers = [gr.Button("Yes, remove it", variant="stop", visible=False)]
+                    answers += [gr.Button("Keep it", visible=False)]
+                curves, details = html(elem_id="curves"), []
                 for title in run_views.DETAILS:
                     with gr.Accordion(title, open=False):
                         details.append(html())
         sent = gr.State()  # what this browser tab shows already
-        showing = gr.State()  # the run that it shows, which is the newest until one is chosen
-        views = [listing, headline, curves, *details, stop, resume, chat, forget]
-        refresh = self._refresh, [page.selected, sent], [sent, showing, *views]
-        live: dict[str, Any] = QUIET | {"concurrency_id": "watch"}
+        views = [listing, headline, curves, *details, stop, resume, chat, edit, remove]
+        refresh = self._refresh, [page.selected, sent], [sent, page.selected, *views]
 
-        gr.on([gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, page.selected.change], *refresh, **live)
-        gr.on([tab.select, page.blocks.load], lambda id: self._refresh(id, None), page.selected, refresh[2], **live)
-        listing.click(_clicked, None, [page.selected, message], **QUIET)
-        for button, act in ((stop, self.runs.stop), (resume, self.runs.resume), (forget, self.runs.forget)):
-            button.click(self._action(act), showing, message, **QUIET).then(*refresh, **live)
-        chat.click(lambda id: (id, gr.Tabs(selected="chat")), showing, [page.selected, page.tabs], **QUIET)
+        gr.Timer(_SECONDS_BETWEEN_LOOKS).tick(*refresh, **IN_ORDER)
+        page.selected.change(*refresh, **IN_ORDER)
+        gr.on([tab.select, page.blocks.load], lambda id: self._refresh(id, None), page.selected, refresh[2], **IN_ORDER)
+        listing.click(_clicked, None, page.selected, trigger_mode="always_last", **IN_ORDER)
+        for button, act in ((stop, self.runs.stop), (resume, self.runs.resume)):
+            button.click(self._action(act), page.selected, message, **QUIET).then(*refresh, **IN_ORDER)
+        chat.click(lambda: gr.Tabs(selected="chat"), None, page.tabs, **QUIET)
+        setup.edit_on(edit.click, page.selected, message)
+
+        asked = gr.State()  # the run that the question on view is about
+        question = [asked, message, *answers]
+        remove.click(self._ask, page.selected, question, **IN_ORDER)
+        answers[0].click(self._remove, asked, question, **QUIET).then(*refresh, **IN_ORDER)
+        gr.on([answers[1].click, page.selected.change], lambda: _question(None, ""), None, question, **IN_ORDER)
 
     def _refresh(self, selected: str | None, sent: list[Any] | None) -> list[Any]:
-        """Only what has changed is sent, so that the page keeps still."""
+        """Only what has changed is sent, so that the page keeps still. With no run selected, the newest is."""
         runs, folders = self.runs.all(), self.runs.folders
         run = next((run for run in runs if run.id == selected), runs[0] if runs else None)
-        views: list[Any] = ["", _NO_RUNS, "", *[""] * len(run_views.DETAILS), *[False] * 4]
+        views: list[Any] = ["", _NO_RUNS, "", *[""] * len(run_views.DETAILS), *[False] * 5]
         if run is not None:
             views = [run_views.run_list(runs, run.id), run_views.headline(run, folders)]
             views += [run_views.curves(run, folders), *run_views.details(run, folders)]
-            views += [run.is_busy and run.status != "stopping", run.can_resume, run.status == "finished"]
-            views += [run.can_forget]
+            views += [run.is_busy and run.status != "stopping", run.can_resume]
+            views += [run.status == "finished" and not run.is_reward_model, not run.is_busy, not run.is_busy]
         updates = [gr.update(visible=view) if isinstance(view, bool) else view for view in views]
         changes = [gr.skip() if sent and sent[at] == views[at] else update for at, update in enumerate(updates)]
-        return [views, run and run.id, *changes]
+        return [views, run.id if run and run.id != selected else gr.skip(), *changes]
+
+    def _ask(self, id: str | None) -> list[Any]:
+        try:
+            run = self.runs.get(id)
+            deleted = self.runs.folder_to_delete(run)
+        except Exception as error:
+            return _question(None, self.page.failure("It cannot be removed", error))
+        outcome = f"This deletes {run.id} and all that is in it, for good. Exports elsewhere are kept."
+        outcome = outcome if deleted else "It leaves the list. None of your files is deleted."
+        return _question(run.id, markup.message("warn", f"Remove {run.name}?", outcome))
+
+    def _remove(self, id: str | None) -> list[Any]:
+        return _question(None, self._action(self.runs.remove)(id))
 
     def _action(self, act: Callable[[str | None], object]) -> Callable[[str | None], str]:
         def handle(id: str | None) -> str:
@@ -71,8 +96,12 @@ class WatchTab:
         return handle
 
 
-def _clicked(event: gr.EventData) -> tuple[str, str]:
-    return str(event.run), ""
+def _question(id: str | None, message: str) -> list[Any]:
+    return [id, message, *(gr.update(visible=id is not None) for _ in range(2))]
+
+
+def _clicked(event: gr.EventData) -> str:
+    return str(event.run)
 
 
 class CompareTab:

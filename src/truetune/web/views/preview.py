@@ -4,15 +4,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from truetune import api, console
+from truetune.data.images.files import read_bytes
 from truetune.settings import Settings
+from truetune.tree import TokenPath, Tree
 from truetune.web.confine import images_inside
 from truetune.web.folders import Folders
 from truetune.web.views import markup
+from truetune.web.views.images import thumbnail
+from truetune.web.views.wording import facts, for_page
 
 if TYPE_CHECKING:
     from truetune.data.inspection import Inspection
+    from truetune.planning.planner import Plan
 
 _EXAMPLES = 3
+_IMAGES = 4  # of an example
 _LONGEST_SPAN = 600
 _LESSONS = {
     "pretrain": "The model will learn to continue text like yours.",
@@ -24,56 +30,82 @@ _LESSONS = {
 }
 _LABELS = {None: "", True: ", a good answer", False: ", a bad answer"}
 _PREFERENCE_LESSON = "The model will learn to prefer the chosen answers to the rejected ones."
+_NO_LESSON = "With 0 passes over the data, the model learns nothing", "This run would only measure it, as it is now."
+_LEGENDS = {
+    "grpo": "These are the prompts. It learns from the answers that it writes to them.",
+    "reward": "It reads each chat, and gives its score at the <mark>highlighted token</mark>.",
+    "distill": "It learns to predict the <mark>highlighted text</mark> as its teacher does. It only reads the rest.",
+}
+_LEGEND = "It learns to write the <mark>highlighted text</mark>{}. It only reads the rest."
+_AVOIDED = ', and to avoid the <mark class="avoided">text that is struck out</mark>'
 
 
 def preview(settings: Settings, folders: Folders) -> str:
     with console.recorded_notices() as notices, images_inside(folders):
         inspection = api.inspect(settings)
         if inspection.fault:
-            return markup.message("bad", *map(folders.short, [inspection.fault, *inspection.problems()]))
-        plan = _plan(settings, folders)
+            return markup.message(
+                "bad", *(for_page(line, folders) for line in (inspection.fault, *inspection.problems()))
+            )
+        try:
+            plan = _plan(api.plan(settings), folders)
+        except Exception as error:  # the data's preview is still worth showing
+            plan, verdict = (
+                "",
+                markup.message("bad", "This cannot be trained yet", for_page(markup.cause(error), folders)),
+            )
+        else:
+            lesson = _LESSONS.get(inspection.objective, _PREFERENCE_LESSON)
+            verdict = markup.message("good", lesson) if settings.trains else markup.message("warn", *_NO_LESSON)
+        examples = "".join(_examples(inspection, folders))
     summary = inspection.summary
     counts = {
         "rows": summary.rows,
         "kept": summary.kept,
         "cut short": summary.truncated,
         "held back": summary.held_out,
-        "trained tokens": summary.trained_tokens,
     }
+    counts |= {} if inspection.objective == "grpo" else {"trained tokens": summary.trained_tokens}
     counts |= {"images": summary.images} if summary.images else {}
-    problems = list(map(folders.short, dict.fromkeys([*inspection.problems(), *notices])))
+    problems = [for_page(line, folders) for line in dict.fromkeys([*inspection.problems(), *notices])]
     return "".join(
         [
-            markup.message("good", _LESSONS.get(inspection.objective, _PREFERENCE_LESSON)),
+            verdict,
             markup.metric_cards((label, f"{count:,}") for label, count in counts.items()),
             markup.message("warn", "Worth a look", *problems) if problems else "",
             plan,
-            markup.card("What the model sees", "".join(_examples(inspection, folders))),
+            markup.card("What the model sees", examples),
         ]
     )
 
 
-def _plan(settings: Settings, folders: Folders) -> str:
-    try:
-        plan = api.plan(settings)
-    except Exception as error:  # the data's preview is still worth showing
-        return markup.message("bad", "This run cannot be planned", folders.short(markup.cause(error)))
+def _plan(plan: "Plan", folders: Folders) -> str:
     verdict = "It should fit in memory" if plan.fits else "It will probably not fit in memory"
-    rows = [(label, folders.short(value)) for label, value in plan.lines()]
-    gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in ("peak memory", "steps")]
-    summary = markup.message("good" if plan.fits else "bad", verdict, *gist, *plan.advice)
+    rows = facts(plan.lines(), folders)
+    gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in ("peak memory", "steps", "rewards")]
+    advice = [for_page(line, folders) for line in plan.advice]
+    summary = markup.message("good" if plan.fits else "bad", verdict, *gist, *advice)
     return summary + markup.folded("The plan in full", markup.table(rows))
 
 
 def _examples(inspection: "Inspection", folders: Folders) -> Iterator[str]:
-    yield '<p class="hint">It learns to write the <mark>highlighted text</mark>. It only reads the rest.</p>'
-    for index, (origin, sequences) in enumerate(inspection.examples(_EXAMPLES)):
-        tree = inspection.train[index]
+    examples, objective = inspection.examples(_EXAMPLES), inspection.objective
+    trees = [inspection.train[index] for index in range(len(examples))]
+    avoids = any(_is_avoided(tree, path, objective) for tree in trees for path in tree.paths)
+    yield f'<p class="hint">{_LEGENDS.get(objective, _LEGEND.format(_AVOIDED * avoids))}</p>'
+    for tree, (origin, sequences) in zip(trees, examples, strict=True):
         paired = any(path.branch for path in tree.paths)
         for path, spans in zip(tree.paths, sequences, strict=True):
             title = (", rejected" if path.branch else ", chosen") if paired else _LABELS[tree.desirable]
-            pieces = (f"<mark>{_clipped(text)}</mark>" if trained else _clipped(text) for text, trained in spans)
-            yield f'<h4>{markup.text(folders.short(origin) + title)}</h4><div class="tokens">{"".join(pieces)}</div>'
+            mark = '<mark class="avoided">' if _is_avoided(tree, path, objective) else "<mark>"
+            pieces = (f"{mark}{_clipped(text)}</mark>" if trained else _clipped(text) for text, trained in spans)
+            yield f"<h4>{markup.text(folders.short(origin) + title)}</h4>"
+            yield from (thumbnail(read_bytes(span.image.source)) for span in path.images[:_IMAGES])
+            yield f'<div class="tokens">{"".join(pieces)}</div>'
+
+
+def _is_avoided(tree: Tree, path: TokenPath, objective: str) -> bool:
+    return objective not in _LEGENDS and (bool(path.branch) or tree.desirable is False)
 
 
 def _clipped(text: str) -> str:

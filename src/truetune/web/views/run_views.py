@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from truetune import console
 from truetune.reporting.card import format_value
-from truetune.reporting.charts import line_chart
+from truetune.reporting.charts import Points, line_chart
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
 from truetune.web.folders import Folders
 from truetune.web.runs import Run
 from truetune.web.views import markup
 from truetune.web.views.markup import text
+from truetune.web.views.wording import facts, for_page
 
 DETAILS = "Sample answers", "More curves", "Summary", "Log"
 MOST_COMPARED = 4  # the charts have that many colours
@@ -32,7 +33,7 @@ _COMPARED = {
     "Reward margin": "reward_margin",
     "Accuracy": "accuracy",
 }
-_WIDE, _NARROW = (860, 260), (420, 200)
+_WIDE, _WIDEST, _NARROW = (860, 260), (1180, 280), (320, 190)
 _LOG_LINES = 30
 
 
@@ -53,9 +54,24 @@ def headline(run: Run, folders: Folders) -> str:
 
 def curves(run: Run, folders: Folders) -> str:
     """And the run's notices, which are never folded away."""
-    loss, *others = _charts(run, _CHARTS)
-    notices = [folders.short(notice) for notice in run.state.notices]
-    return loss + _grid(others) + (markup.message("warn", "Worth a look", *notices) if notices else "")
+    leading = "reward" if _points(run, "reward") else "loss"  # GRPO's loss stays near 0, whatever it learns
+    title = next(title for title, keys in _CHARTS.items() if leading in keys.values())
+    first = _wide_chart(title, _series(run, _CHARTS[title]), _WIDE)
+    others = _charts(run, {other: keys for other, keys in _CHARTS.items() if other != title})
+    notices = [for_page(notice, folders) for notice in run.state.notices]
+    return first + _grid(others) + (markup.message("warn", "Worth a look", *notices) if notices else "")
+
+
+def limits(run: Run | None, of_a_reward_model: str) -> str:
+    """Why Chat or Share cannot offer all that it has for this run, if that is so."""
+    if run is None:
+        return markup.message("note", "No runs yet", "Set one up and press Train.")
+    if run.status != "finished":
+        return markup.message(
+            "note", f"{run.name} has not finished", "Watch shows how it stands. Or choose another run."
+        )
+    reason = f"It gives scores and not text, so {of_a_reward_model}."
+    return markup.message("note", f"{run.name} is a reward model", reason) if run.is_reward_model else ""
 
 
 def details(run: Run, folders: Folders) -> list[str]:
@@ -67,7 +83,7 @@ def details(run: Run, folders: Folders) -> list[str]:
     parts = (
         _rollouts(run) + "".join(answers),
         _grid(_charts(run, _DETAILED_CHARTS)),
-        markup.table((label, folders.short(value)) for label, value in run.state.summary),
+        markup.table(facts(run.state.summary, folders)),
         log and f'<div class="tokens">{text(log)}</div>',
     )
     return [part or markup.hint("Nothing yet.") for part in parts]
@@ -91,12 +107,12 @@ def _compared(runs: Sequence[Run], title: str, key: str) -> str:
     """A run keeps its colour in every chart, whichever others have that figure."""
     having = {place: run for place, run in enumerate(runs) if any(math.isfinite(y) for _, y in _points(run, key))}
     series = {run.name: _points(run, key) for run in having.values()}
-    chart = line_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, 1180, 280)
+    chart = _wide_chart(f"{title}: {next(iter(series))}" if len(series) == 1 else title, series, _WIDEST)
     return re.sub(r'(?<=series-)\d(?=")', lambda number: str(list(having)[int(number[0])]), markup.inert(chart))
 
 
 def _state(run: Run, folders: Folders) -> str:
-    cause = folders.short(run.cause or "")
+    cause = for_page(run.cause or "", folders)
     turn = f"{run.ahead} ahead of it in the queue." if run.ahead else "Another run is using the device."
     messages: dict[str, tuple[markup.Tone, str, str]] = {
         "waiting": ("note", "Waiting for its turn", f"{turn} It starts by itself, even if you close this page."),
@@ -106,6 +122,8 @@ def _state(run: Run, folders: Folders) -> str:
         "failed": ("bad", "This run failed", cause),
         "finished": ("warn", "Trained, but the last part failed", cause) if cause else ("good", "Ready to try", ""),
     }
+    if run.status == "finished" and not cause and run.is_reward_model:
+        return limits(run, "it cannot chat, and has no GGUF")
     if run.status == "training":
         return '<p class="hint">You can close this page. The run goes on, and will be here when you come back.</p>'
     return markup.message(*messages[run.status])
@@ -127,12 +145,18 @@ def _points(run: Run, key: str) -> list[tuple[float, float]]:
     return [(line["step"], line[key]) for line in run.metrics() if isinstance(line.get(key), int | float)]
 
 
+def _series(run: Run, keys: dict[str, str]) -> dict[str, Points]:
+    return {name: _points(run, key) for name, key in keys.items()}
+
+
 def _charts(run: Run, charts: dict[str, dict[str, str]]) -> list[str]:
-    drawn = []
-    for title, keys in charts.items():
-        series = {name: _points(run, key) for name, key in keys.items()}
-        drawn.append(line_chart(title, series, *(_WIDE if "loss" in keys.values() else _NARROW)))
-    return drawn
+    return [line_chart(title, _series(run, keys), *_NARROW) for title, keys in charts.items()]
+
+
+def _wide_chart(title: str, series: Mapping[str, Points], size: tuple[int, int]) -> str:
+    """Labels shrink with a drawing, so a narrow screen gets a drawing of its own."""
+    wide, narrow = (line_chart(title, series, *each) for each in (size, _NARROW))
+    return wide and f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>'
 
 
 def _grid(charts: Sequence[str]) -> str:
