@@ -40,7 +40,8 @@ def train(
     if not all(map(callable, callbacks)):
         raise InputError("Each of callbacks must be a function that takes a line of metrics.")
     custom = None if loss is None else CustomLoss(function=loss)
-    given, loaded = _ready(file, settings)
+    with console.recorded_notices() as notices:
+        given, loaded = _ready(file, settings)
     if custom and (unused := given.changed(*DECLARED)):
         raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")
     if custom and given.has_rewards and given.objective in (None, "grpo"):
@@ -53,7 +54,7 @@ def train(
         from truetune.training.dispatch import run_training
 
         hub.check_access(given)
-        world = run_training(given, Hooks(custom, callbacks, loaded))
+        world = run_training(given, Hooks(custom, callbacks, loaded, notices))
         result = TrainResult.read(RunFolder(str(given.output_dir)))
         if given.push_to_hub and world.is_main:
             return replace(result, hub_url=hub.push(result.output_dir, str(given.hub_model_id), given.hub_private_repo))

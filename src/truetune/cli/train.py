@@ -3,11 +3,15 @@
 import shlex
 
 from truetune import api, console
-from truetune.cli.options import settings_from_flags
+from truetune.cli.options import SettingsParser
+from truetune.errors import InputError
 
 
 def main(arguments: list[str]) -> int:
-    result = api.train(settings_from_flags(arguments, "train", "Train; the same command again resumes."))
+    options = SettingsParser("train", "Train; the same command again resumes.").parse(arguments)
+    if functions := sorted({"loss", "callbacks"} & options.settings.keys()):
+        raise InputError(f"Unknown setting {functions[0]!r}. It is an argument of truetune.train, in Python.")
+    result = api.train(options.file, **options.settings)
     figures = [f"last loss {result.loss:.4f}"] if result.loss is not None else []
     if rewards := [line["reward"] for line in result.metrics if "reward" in line]:
         figures = [f"last reward {rewards[-1]:.4f}"]

@@ -12,7 +12,7 @@ from truetune.data.config import DataConfig
 from truetune.data.images.prompt_ids import ids_of
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files
 from truetune.data.run_data import RunData
-from truetune.data.selection import Selection, select, summarize
+from truetune.data.selection import Selection, held_out_shares, select, summarize
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.opening import with_defaults
 from truetune.data.stream import Stream
@@ -91,7 +91,8 @@ def uses_token_files(sources: Sequence[Source]) -> bool:
 def divide(loaded: Loaded) -> tuple[list[Selection], list[Selection]]:
     """Each source's training examples, and each one's examples for evaluation."""
     config = loaded.config
-    halves = [select(part, config, config.eval_fraction) for part in loaded.train]
+    shares = held_out_shares([len(select(part, config)[0]) for part in loaded.train], config.eval_fraction)
+    halves = [select(part, config, share) for part, share in zip(loaded.train, shares, strict=True)]
     held_out = [held for _, held in halves if len(held)] + [select(part, config)[0] for part in loaded.eval]
     return [train for train, _ in halves], held_out
 

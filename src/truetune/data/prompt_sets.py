@@ -16,7 +16,7 @@ from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.run_data import DataSummary, RunData
 from truetune.data.schemas.rows import BadRow, Chat, Dropped
-from truetune.data.selection import held_out_mask
+from truetune.data.selection import held_out_mask, held_out_shares
 from truetune.data.tokenized_sources import template_date
 from truetune.errors import InputError
 from truetune.settings import Settings, Source
@@ -104,8 +104,10 @@ class PromptSets:
 
     def as_run_data(self, objective: str, generations: int, completion_length: int) -> RunData:
         settings, config, train, held_out = self._settings, self._config, [], []
-        for source, part in zip(settings.data, self.read(settings.data), strict=True):
-            held = held_out_mask(len(part), config.eval_fraction, config.seed, source.path)
+        read = self.read(settings.data)
+        shares = held_out_shares([len(part) for part in read], config.eval_fraction)
+        for source, part, share in zip(settings.data, read, shares, strict=True):
+            held = held_out_mask(len(part), share, config.seed, source.path)
             train.append(list(compress(part, ~held)))
             held_out.append(list(compress(part, held)))
         self.held_out, rows = {tree for part in held_out for tree in part}, list(self.rows)

@@ -62,6 +62,17 @@ def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selec
     return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))
 
 
+def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
+    """The share to hold out of each source. A `size` above 1 is a number of examples, which the sources divide."""
+    if size < 1:
+        return [size] * len(counts)
+    spare = np.cumsum([0, *(max(count - 1, 0) for count in counts)])  # each source keeps one to train on
+    if size > spare[-1]:
+        raise InputError(f"eval_fraction asks for {size:,.0f} examples, and the data has {sum(counts):,}. Lower it.")
+    held = np.diff(spare * int(size) // spare[-1])
+    return [int(taken) / max(count, 1) for taken, count in zip(held, counts, strict=True)]
+
+
 def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[np.bool_]:
     if fraction and count == 1:
         raise InputError(f"{name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")

@@ -12,6 +12,7 @@ from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, trainable_modules
 from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
+from truetune.model.freezing import freeze_others
 from truetune.model.layers.classifier import is_classifier, start_score
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
@@ -54,6 +55,8 @@ def make_trainable(
         model = attach_adapter(model, source, settings, tokens)
     if not settings.lora_r and settings.trains:
         _freeze_other_modalities(model, source, settings)
+    if settings.freezes and settings.trains:
+        freeze_others(model, settings)
     if settings.router_bias_update_rate and settings.trains:
         train_biases(model)
     return model

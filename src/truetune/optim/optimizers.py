@@ -33,6 +33,8 @@ class OptimizerConfig:
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     adam_epsilon: float = 1e-8
+    loraplus_lr_ratio: float = 1.0
+    pipeline_parallel_size: int = 1
     precision: str = "fp32"
     fast_paths: bool = True
 
@@ -42,7 +44,10 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """`shards` is given where the optimizer sees parts of the weights only."""
     name = config.optim
-    groups = parameter_groups(model, config.weight_decay, muon=name == "muon")
+    groups = parameter_groups(model, config.weight_decay, name == "muon", config.loraplus_lr_ratio)
+    if not groups and config.pipeline_parallel_size == 1:
+        raise InputError("The model has no parameter to train. Check lora_target_modules.")
+    groups = groups or [{"params": []}]  # a stage whose layers are all frozen
     if name == "sgd":
         for ignored in ("adam_beta1", "adam_epsilon"):
             if getattr(config, ignored) != getattr(OptimizerConfig, ignored):
@@ -69,7 +74,7 @@ def build_optimizer(
 
 def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) -> None:
     """A step on the gradients times `factor`. A fused optimizer applies it in the pass that updates the weights."""
-    plain = not any(hasattr(group["params"][0], "device_mesh") for group in optimizer.param_groups)
+    plain = not any(hasattr(first, "device_mesh") for group in optimizer.param_groups for first in group["params"][:1])
     if isinstance(optimizer, KahanAdamW):
         optimizer.grad_scale = torch.tensor(1 / factor, dtype=torch.float64)
     elif optimizer.defaults.get("fused") and plain and gradients and gradients[0].device.type in ("cpu", "cuda"):
@@ -79,7 +84,9 @@ def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) ->
     optimizer.step()
 
 
-def parameter_groups(model: nn.Module, weight_decay: float, muon: bool = False) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, weight_decay: float, muon: bool = False, loraplus_lr_ratio: float = 1.0
+) -> list[dict[str, Any]]:
     """Trained parameters, grouped by their treatment. A fused kernel also needs a group to be on one mesh."""
     not_hidden = _vocabulary_parameters(model)
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -91,11 +98,16 @@ def parameter_groups(model: nn.Module, weight_decay: float, muon: bool = False) 
         options: dict[str, Any] = {"weight_decay": weight_decay if decays else 0.0}
         if muon:
             options["muon"] = decays and id(parameter) not in not_hidden and not isinstance(owner, nn.Conv1d)
-        key = (decays, options.get("muon"), getattr(parameter, "device_mesh", None))
+        if loraplus_lr_ratio != 1 and _is_faster_in_loraplus(name, parameter):
+            options["lr_scale"] = loraplus_lr_ratio
+        key = (decays, options.get("muon"), options.get("lr_scale"), getattr(parameter, "device_mesh", None))
         groups.setdefault(key, {"params": [], **options})["params"].append(parameter)
-    if not groups:
-        raise InputError("The model has no parameter to train. Check lora_target_modules.")
     return list(groups.values())
+
+
+def _is_faster_in_loraplus(name: str, parameter: nn.Parameter) -> bool:
+    """B matrices, and as in peft, vectors such as DoRA's lengths."""
+    return "lora_B" in name or "lora_embedding_B" in name or len(getattr(parameter, "ds_shape", parameter.shape)) == 1
 
 
 def _is_weight_matrix(name: str, parameter: nn.Parameter, owner: nn.Module) -> bool:

@@ -184,9 +184,11 @@ class Estimator:
         if sizes.packed_experts:
             frozen -= sizes.experts * (element - sizes.packed_experts)
         trained = 2 if settings.optim == "adamw_kahan" else 4
+        if settings.freezes and settings.trains:  # frozen weights are stored as the trained ones are
+            frozen = (sizes.parameters - sizes.trained) * (element if settings.deepspeed else trained)
         optimizer = _OPTIMIZER_BYTES.get(str(settings.optim), 8) * sizes.trained
         if settings.optim == "muon":
-            optimizer -= 4 * (sizes.trained if settings.lora_r else sizes.linear)
+            optimizer -= 4 * (sizes.trained if settings.lora_r else min(sizes.linear, sizes.trained))
         experts = sizes.experts / settings.expert_parallel_size  # those that a rank computes
         in_use = sizes.embedding + 2 * (blocks - sizes.experts + experts) / sizes.layers / settings.tensor_parallel_size
         return {
@@ -200,7 +202,7 @@ class Estimator:
 
     def _working(self, settings: Settings) -> dict[str, float]:
         sizes, element = self.sizes, _element_bytes(settings)
-        full = sizes.trained == sizes.parameters
+        full = sizes.trained == sizes.parameters or (settings.freezes and settings.trains)
         tokens, residual = self._tokens(settings), storage_dtype(settings).itemsize
         tuned = self.kind == "cpu" and settings.fast_paths and sizes.packed and self.ranks == 1
         # Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.

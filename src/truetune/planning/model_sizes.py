@@ -11,6 +11,7 @@ from truetune.model.capabilities import output_layer, why_not_packed
 from truetune.model.experts.formats import BYTES_A_WEIGHT
 from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
+from truetune.model.freezing import chosen_weights
 from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
@@ -59,6 +60,8 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         inner = (_size(text, "moe_intermediate_size") or inner) * (used + _size(text, "n_shared_experts"))
     gated = any("gate" in name for name, _ in model.named_parameters())
     stacks = [each for part in filter(is_experts, model.modules()) for each in part.parameters() if each.ndim == 3]
+    trained = chosen_weights(model, settings) if settings.freezes and settings.trains else model.parameters()
+    whole = sum(weight.numel() for weight in trained) * settings.trains
     return ModelSizes(
         parameters=parameters,
         embedding=sum(weight.numel() for weight in {embedding.weight, getattr(head, "weight", embedding.weight)}),
@@ -68,7 +71,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         packed_experts=BYTES_A_WEIGHT.get(
             packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)) or "", 0
         ),
-        trained=_adapter_size(model, settings) if settings.lora_r else parameters * settings.trains,
+        trained=_adapter_size(model, settings) if settings.lora_r else whole,
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
         hidden=hidden,
         heads=heads,

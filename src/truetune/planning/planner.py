@@ -155,6 +155,8 @@ class _Adviser:
 
     def _adapters(self) -> Iterator[dict[str, Any]]:
         settings = self.setup.settings
+        if settings.freezes:
+            return
         if not settings.from_scratch and not settings.lora_r:
             yield {"lora_r": 16}
         if not (settings.from_scratch or settings.quantized or stored_method(self.setup.source.config)):

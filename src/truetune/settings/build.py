@@ -31,7 +31,7 @@ _FORMS = (
     ({"num_train_epochs"}, {"max_steps"}),
     ({"eval_data"}, {"eval_fraction"}),
 )
-_FREE_TEXT_LISTS = ("sample_prompts", "new_tokens")
+_FREE_TEXT_LISTS = ("sample_prompts", "new_tokens", "trainable_parameters")
 _LISTED_PROBLEMS = 40
 
 

@@ -1,6 +1,8 @@
 """All settings, flat, and the rules that tie one to another."""
 
+import re
 from dataclasses import Field, dataclass, fields
+from itertools import product
 from typing import Any
 
 from truetune.errors import InputError
@@ -38,6 +40,10 @@ class Settings(
         return bool(self.max_steps or self.num_train_epochs)
 
     @property
+    def freezes(self) -> bool:
+        return bool(self.trainable_layers or self.trainable_parameters)
+
+    @property
     def step_size(self) -> str:
         return f"up to {self.batch_tokens:,} tokens" if self.batch_tokens else f"{self.batch_size} examples"
 
@@ -57,7 +63,15 @@ ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.meta
 
 # Settings that mean nothing without another one.
 _DEPENDENT = {
-    "lora_r": ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora"),
+    "lora_r": (
+        "lora_alpha",
+        "lora_dropout",
+        "lora_target_modules",
+        "modules_to_save",
+        "use_dora",
+        "use_rslora",
+        "loraplus_lr_ratio",
+    ),
     "load_in_4bit": ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
     "batch_tokens": ("batch_tokens_per_device",),
     "streaming": ("stream_buffer",),
@@ -78,6 +92,7 @@ _EXCLUSIVE = (
     ("streaming", "teacher_top_k"),
     ("router_bias_update_rate", "lora_r"),
     ("router_bias_update_rate", "deepspeed"),
+    *product(("trainable_layers", "trainable_parameters"), ("lora_r", "router_bias_update_rate")),
     ("from_scratch", "lora_r"),
     ("from_scratch", "load_in_4bit"),
     ("from_scratch", "load_in_8bit"),
@@ -95,6 +110,13 @@ def check_consistent(settings: Settings) -> None:
     for name in ("warmup_steps", "decay_steps", "eval_steps", "save_steps"):
         if (steps := getattr(settings, name) or 0) > 1 and steps != int(steps):
             raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
+    if (held := settings.eval_fraction) == 1 or (held > 1 and held != int(held)):
+        raise InputError(f"eval_fraction: {held:g} is neither a share below 1 nor a whole number of examples above 1.")
+    for pattern in settings.trainable_parameters:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"trainable_parameters: {pattern} is not a regular expression: {error}.") from None
     if settings.max_steps and not settings.num_train_epochs:
         raise InputError("num_train_epochs 0 only evaluates, but max_steps asks for training. Leave one out.")
     if settings.gradient_checkpointing is False and (settings.checkpointed_layers or settings.offload_checkpoints):

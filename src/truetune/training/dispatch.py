@@ -61,7 +61,7 @@ def _launch(function: str, settings: Settings, hooks: Hooks, count: int) -> Any:
     if hooks.model is not None:
         console.notice("The workers load copies of the model, so the object that was passed stays as it is.")
     with Relay(partial(asks_to_stop, hooks.callbacks)) as relay:
-        sent = Hooks(hooks.loss, [relay.remote] if hooks.callbacks else [])
+        sent = Hooks(hooks.loss, [relay.remote] if hooks.callbacks else [], notices=hooks.notices)
         return launch(f"{_WORKER}:{function}", settings, count, sent, relay=relay)
 
 

@@ -14,6 +14,7 @@ class Hooks:
     loss: CustomLoss | None = None
     callbacks: Sequence[Callback] = ()
     model: Any = None  # loaded already
+    notices: Sequence[str] = ()  # given while the settings were read
 
 
 def asks_to_stop(callbacks: Sequence[Callback], line: dict[str, Any]) -> bool:

@@ -34,6 +34,7 @@ def train(settings: Settings, hooks: Hooks) -> int:
     """Returns this worker's rank."""
     with console.recorded_notices() as notices, joined(settings) as world:
         _check_deepspeed(settings, world)
+        notices[:0] = hooks.notices
         _train(settings, world, hooks, notices)
     return world.rank
 

@@ -116,6 +116,8 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _shares(settings: Settings) -> tuple[float, ...]:
+    if settings.eval_fraction > 1:
+        raise InputError("Megatron files are divided by shares. Give an eval_fraction below 1, or split.")
     if not settings.split:
         return 1 - settings.eval_fraction, settings.eval_fraction, 0
     if len(settings.split) > 3 or not settings.split[0]:

@@ -46,12 +46,20 @@ def _model_config(t: Translation, value: Any) -> None:
         t.set("model_config", rest)
 
 
-def _unfrozen(t: Translation, value: Any) -> None:
-    named = {re.sub(r"^\^?(model\.)?|\.?\*$", "", pattern) for pattern in words(value)}
+def _unfrozen(t: Translation) -> None:
+    """Axolotl matches from a name's start, and reads a dot as itself, except in `.+`."""
+    given = t.get("unfrozen_parameters", [])
+    patterns = [given] if isinstance(given, str) else given
+    named = {re.sub(r"^\^?(model\.)?|\.?\*$", "", pattern) for pattern in patterns}
     if named - {"embed_tokens"} == {"language_model", "lm_head"}:  # all but a vision tower, which stays frozen
         t.ignored.append(t.key)
+    elif named and t.values.get("lora_r"):
+        t.refuse("beside an adapter, name whole modules in lora_modules_to_save")
+    elif any(re.search(r".\[\d*(:\d*)?\]$", pattern) for pattern in patterns):
+        t.refuse("a weight is trained whole, not by a range of its rows", "trainable_parameters")
     elif named:
-        t.refuse("either all weights train, or an adapter with modules_to_save")
+        literal = (re.sub(r"\.(?!\+)", r"\\.", pattern.removeprefix("^")) for pattern in patterns)
+        t.set("trainable_parameters", [f"^(?:{each})" if "|" in each else f"^{each}" for each in literal])
 
 
 def _model(t: Translation) -> None:
@@ -147,7 +155,7 @@ def _in_environment(t: Translation, value: Any) -> None:
     t.note(f"set {t.key.upper()} in the environment, where the tracker reads it")
 
 
-_LORA_VARIANT = refused("truetune has plain LoRA, DoRA and rsLoRA, with one rank and one learning rate")
+_LORA_VARIANT = refused("truetune has plain LoRA, DoRA, rsLoRA and LoRA+, with one rank")
 _LOSS_VARIANT = refused("truetune's objective does not have this variant")
 TABLE: dict[str, Rule] = {
     **keys(later, "datasets test_datasets pretraining_dataset chat_template chat_template_jinja tokens adapter"),
@@ -189,14 +197,14 @@ TABLE: dict[str, Rule] = {
     "quantize_moe_experts": "quantize_experts",
     "dataset_exact_deduplication": refused("rows are trained as they are. truetune inspect counts the duplicates"),
     "min_sample_len": refused("short rows are kept"),
-    "unfrozen_parameters": _unfrozen,
+    **keys(later, "unfrozen_parameters"),
     "added_tokens_overrides": refused(
         "rename those tokens in a copy of the tokenizer, and pass it", setting="tokenizer"
     ),
     "num_labels": refused("a reward model has one score", unless=(1,)),
     "model_quantization_config": refused("truetune quantises with bitsandbytes only", unless=("Mxfp4Config",)),
     **keys(refused("truetune quantises with bitsandbytes only, and not for QAT"), "gptq qat use_onebitllms nvfp4_*"),
-    **keys(_LORA_VARIANT, "loraplus_lr_ratio peft peft_layer* peft_init_lora_weights peft_trainable_token_indices"),
+    **keys(_LORA_VARIANT, "peft peft_layer* peft_init_lora_weights peft_trainable_token_indices"),
     **keys(_LORA_VARIANT, "lora_rank_pattern lora_alpha_pattern relora relora_steps lisa_n_layers"),
     **keys(_LOSS_VARIANT, "use_dft use_eaft ebft dpo_use_weighting dpo_ld_alpha process_reward_model"),
     **keys(_LOSS_VARIANT, "diffusion diffusion_* trainer_cls use_pose scaling_softmax"),
@@ -225,7 +233,7 @@ TABLE: dict[str, Rule] = {
         fsdp_final_state_dict_type deepcompile heads_k_stride ring_attn_func expert_parallel_* fp8_* use_ray ray_*
         resources_per_worker vllm precompute_ref_log_probs dpo_padding_free auto_resume_from_checkpoints save_first_step
         loss_watchdog_* profiler_* include_tkps wandb_* swanlab_* use_swanlab comet_* use_comet use_trackio otel_*
-        total_num_tokens total_supervised_tokens eta_min adam_eps dsv4_*
+        total_num_tokens total_supervised_tokens eta_min adam_eps dsv4_* loraplus_lr_embedding
         use_otel_metrics hf_mlflow_log_artifacts gradio_* torchdistx_path gptq_* eaft_* relora_* lisa_* jagged_*
         """,
     ),
@@ -233,5 +241,16 @@ TABLE: dict[str, Rule] = {
 DIALECT = Dialect(
     "Axolotl",
     base.IN_A_CONFIG | TABLE,
-    (_model, _objective, datasets, _steps, _outputs, base.trainer_defaults, *base.FINISH, base.without_unused),
+    (
+        _model,
+        _unfrozen,
+        base.loraplus,
+        _objective,
+        datasets,
+        _steps,
+        _outputs,
+        base.trainer_defaults,
+        *base.FINISH,
+        base.without_unused,
+    ),
 )

@@ -31,6 +31,10 @@ _ALPACA = {
         "%s\n\n### Instruction:\n{instruction}\n\n### Response:\n",
     ),
     "chat": ("SYSTEM: %s\nUSER: {instruction}\n{input}\nASSISTANT:", "SYSTEM: %s\nUSER: {instruction}\nASSISTANT:"),
+    "phi": (
+        "<|system|>\n%s<|end|>\n<|user|>\n{instruction}<|end|>{input}<|assistant|>",
+        "<|system|>\n%s<|end|>\n<|user|>\n{instruction}<|end|>\n<|assistant|>\n",
+    ),
 }
 _UNREAD = dict.fromkeys(("system", "history", "tools"), "")  # by a prompt's format, though truetune knows these names
 _ROLES = {

@@ -1,5 +1,6 @@
 """LLaMA-Factory's configs."""
 
+import re
 from typing import Any
 
 from truetune.settings.dialects import scripts
@@ -33,6 +34,7 @@ _PREFERENCE = {
     "kto_rejected_weight": ("undesirable_weight", "kto"),
     "ref_model": ("ref_model", "dpo ipo kto"),
 }
+_FREEZE = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
 _PREAMBLE = ALPACA_ALONE + "\n\n"
 _TEMPLATES = {
     "chatml": "chatml",
@@ -70,10 +72,10 @@ def _objective(t: Translation) -> None:
 def _model(t: Translation) -> None:
     if (method := t.get("finetuning_type", "lora")) == "lora":
         t.default(lora_r=8)
-    elif method == "full":
+    elif method in ("full", "freeze"):
         t.drop(*base.ADAPTER)
     else:
-        t.refuse(f"truetune trains all weights (full) or LoRA (lora), not {method}")
+        t.refuse(f"truetune trains all weights (full), some (freeze) or LoRA (lora), not {method}")
     if earlier := t.get("adapter_name_or_path"):
         t.replace("model", earlier) if "," not in earlier else t.refuse("merge all but the last adapter first", "model")
     if is_on(bits := t.get("quantization_bit")):
@@ -84,6 +86,19 @@ def _model(t: Translation) -> None:
         t.replace("precision", "bf16")
         t.note("the run computes in bf16, and keeps the trained weights in fp32")
     t.default(precision="fp32", max_length=2048)
+
+
+def _freeze(t: Translation) -> None:
+    if t.given.get("finetuning_type") != "freeze":
+        t.ignored += [key for key in _FREEZE.split() if key in t.given]
+        return
+    if not (count := int(t.get("freeze_trainable_layers", 2))):
+        t.refuse("it cannot be 0. To train no layer, set finetuning_type full and name trainable_parameters")
+    t.set("trainable_layers", count)
+    inside, outside = words(t.get("freeze_trainable_modules", "all")), words(t.get("freeze_extra_modules", []))
+    if inside != ["all"] or outside:
+        patterns = [r"\.\d+\." + ("" if name == "all" else re.escape(name)) for name in inside]
+        t.set("trainable_parameters", [*patterns, *map(re.escape, outside)])
 
 
 def _data(t: Translation) -> None:
@@ -112,7 +127,7 @@ def _targets(t: Translation, value: Any) -> None:
 
 
 _OPTIMIZER = refused("truetune does not have this optimizer. To save memory, use LoRA or adamw_8bit")
-_LORA_VARIANT = refused("truetune has plain LoRA, DoRA and rsLoRA, with one learning rate")
+_LORA_VARIANT = refused("truetune has plain LoRA, DoRA, rsLoRA and LoRA+")
 _LOSS_VARIANT = refused("truetune's objective does not have this variant")
 TABLE: dict[str, Rule] = {
     **keys(
@@ -121,6 +136,7 @@ TABLE: dict[str, Rule] = {
     **keys(later, "dataset eval_dataset dataset_dir max_samples mix_strategy interleave_probs eval_on_each_dataset"),
     **keys(later, "template packing neat_packing pure_bf16 " + " ".join(_PREFERENCE)),
     **{key: rule for key, rule in scripts.TABLE.items() if "parallel" in key or "*" in key},
+    **keys(later, _FREEZE),
     "train_from_scratch": "from_scratch",
     "model_revision": lambda t, value: None if value == "main" else t.set("model_revision", value),
     "lora_target": _targets,
@@ -142,7 +158,7 @@ TABLE: dict[str, Rule] = {
     "tool_format": differs("tools are written as the chat template writes them"),
     **keys(differs("images are sized by the model's own processor"), "image_max_pixels image_min_pixels"),
     **keys(_OPTIMIZER, "use_galore use_apollo use_badam use_adam_mini"),
-    **keys(_LORA_VARIANT, "loraplus_lr_ratio pissa_init"),
+    "pissa_init": _LORA_VARIANT,
     **keys(_LOSS_VARIANT, "use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha"),
     **keys(refused("truetune does not change the architecture"), "use_llama_pro mixture_of_depths shift_attn"),
     "rope_scaling": refused("give the model's rope parameters in model_config", setting="model_config"),
@@ -162,7 +178,7 @@ TABLE: dict[str, Rule] = {
         resources_per_worker placement_strategy master_addr master_port use_kt kt_optimize_rule cpu_infer chunk_size
         use_mca moe_grouped_gemm moe_token_dispatcher_type recompute_granularity use_distributed_optimizer fp8_*
         enable_torch_profiler profiler_* video_* vllm_* sglang_* export_* galore_* apollo_* badam_* pissa_* oft_*
-        freeze_trainable_* loraplus_lr_embedding asft_alpha eaft_alpha ppo_* reward_model*
+        loraplus_lr_embedding asft_alpha eaft_alpha ppo_* reward_model*
         do_sample temperature top_p top_k num_beams eval_num_beams max_length max_new_tokens repetition_penalty
         """,
     ),
@@ -170,6 +186,16 @@ TABLE: dict[str, Rule] = {
 DIALECT = Dialect(
     "LLaMA-Factory",
     base.IN_A_CONFIG | TABLE,
-    (_objective, _model, datasets, _data, base.trainer_defaults, *base.FINISH, base.without_unused),
+    (
+        _objective,
+        _model,
+        _freeze,
+        base.loraplus,
+        datasets,
+        _data,
+        base.trainer_defaults,
+        *base.FINISH,
+        base.without_unused,
+    ),
     own_flags=("dataset", "eval_dataset", "packing", "max_samples"),
 )

@@ -1,7 +1,6 @@
 """The names of `transformers.TrainingArguments`, present and past. The other dialects build on them."""
 
 import json
-import math
 import typing
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +24,16 @@ from truetune.settings.dialects.translation import (
 from truetune.settings.schema import FIELDS
 from truetune.settings.yaml_file import parse_value, read_yaml
 
-ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora")
+ADAPTER = (
+    "lora_r",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target_modules",
+    "modules_to_save",
+    "use_dora",
+    "use_rslora",
+    "loraplus_lr_ratio",
+)
 _SAME_ADAMW = ("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision")
 
 
@@ -231,8 +239,13 @@ def without_unused(t: Translation) -> None:
         t.drop("num_train_epochs")
 
 
+def loraplus(t: Translation) -> None:
+    targets = t.values.get("lora_target_modules", ())
+    if "loraplus_lr_ratio" in t.values and any("embed" in name or "wte" in name for name in targets):
+        t.get("loraplus_lr_ratio")
+        t.refuse("truetune has no separate learning rate for an adapter on the embedding")
+
+
 def held_out(t: Translation, value: Any) -> None:
-    if math.floor(float(value)):
-        t.refuse("give a share below 1, not a number of rows", "eval_fraction")
-    elif float(value):
+    if float(value):
         t.set("eval_fraction", value)

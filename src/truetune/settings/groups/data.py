@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from truetune.fields import Fraction, Positive, Rate, setting
+from truetune.fields import Positive, Rate, setting
 from truetune.settings.sources import Source
 
 
@@ -17,7 +17,9 @@ class DataSettings:
         aliases=("dataset", "dataset_name", "train_file", "data_path"),
     )
     eval_data: tuple[Source, ...] = setting((), "Data to evaluate on.", aliases=("eval_dataset", "validation_file"))
-    eval_fraction: Fraction = setting(0.0, "Share of `data` held out for evaluation.", aliases=("val_set_size",))
+    eval_fraction: Rate = setting(
+        0.0, "Share of `data` held out for evaluation; above 1, a number of examples.", aliases=("val_set_size",)
+    )
     split: tuple[Rate, ...] = setting((), "Train, validation and test shares of Megatron files, as in `969,30,1`.")
     dataset_config: str | None = setting(None, "Config of a Hub dataset.", aliases=("dataset_config_name",))
     dataset_split: str | None = setting(

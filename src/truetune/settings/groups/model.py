@@ -48,9 +48,14 @@ class AdapterSettings:
     modules_to_save: tuple[str, ...] = setting(
         (), "Modules trained whole beside the adapter.", aliases=("lora_modules_to_save",)
     )
+    trainable_layers: int = setting(0, "Without LoRA, train only the last so many layers; if negative, the first.")
+    trainable_parameters: tuple[str, ...] = setting(
+        (), "Without LoRA, train only the weights whose names hold one of these regular expressions."
+    )
     freeze_vision_tower: bool = setting(True, "Leave the vision tower and its projector as they are.")
     use_dora: bool = setting(False, "DoRA: learn each weight's length apart from its direction.")
     use_rslora: bool = setting(False, "rsLoRA: scale by `lora_alpha / sqrt(lora_r)`.")
+    loraplus_lr_ratio: PositiveRate = setting(1.0, "LoRA+: the B matrices' learning rate over `learning_rate`.")
     load_in_4bit: bool = setting(False, "QLoRA: keep the frozen weights in 4 bits.")
     load_in_8bit: bool = setting(False, "Keep the frozen weights in 8 bits.")
     quantize_experts: bool | None = setting(None, "Quantise a mixture's stacked experts too.", shown="true")

@@ -60,11 +60,11 @@ def test_a_key_keeps_axolotls_meaning(read, config, expected):
 
 
 def test_what_would_change_the_result_is_refused_together(read):
-    config = {"loraplus_lr_ratio": 16, "gptq": False, "plugins": ["my.Plugin"], "optimizer": "lion_8bit"}
+    config = {"lisa_n_layers": 4, "gptq": False, "plugins": ["my.Plugin"], "optimizer": "lion_8bit"}
     config |= {"datasets": [{"path": "a", "type": "my.strategy", "train_on_eos": "none"}]}
     with pytest.raises(InputError, match="5 problems") as caught:
         read(CHATS | config)
-    assert all(key in str(caught.value) for key in ("loraplus", "my.Plugin", "lion", "my.strategy", "train_on_eos"))
+    assert all(key in str(caught.value) for key in ("lisa", "my.Plugin", "lion", "my.strategy", "train_on_eos"))
     assert read(CHATS | {"optimizer": "lion_8bit"}, optim="sgd").optim == "sgd"
 
 
@@ -124,3 +124,29 @@ def test_the_config_and_its_conversion_are_one_run(read, tiny_llama, tmp_path, c
     assert truetune.train("config.yaml").steps == 4
     adapter = (tmp_path / "model-out/adapter_config.json").read_text()
     assert "0.self_attn.q_proj" in adapter and "1.self_attn" not in adapter
+
+
+def test_unfrozen_parameters_keep_their_meaning(read):
+    found = read(CHATS | {"unfrozen_parameters": ["^lm_head.weight$", "model.layers.[0-1]{1,2}.+proj"]})
+    assert found.trainable_parameters == (r"^lm_head\.weight$", r"^model\.layers\.[0-1]{1,2}.+proj")
+    for more in ({"unfrozen_parameters": ["^lm_head.weight$[:9]"]}, LORA | {"unfrozen_parameters": ["lm_head"]}):
+        with pytest.raises(InputError, match="unfrozen_parameters"):
+            read(CHATS | more)
+
+
+def test_loraplus_is_refused_only_on_an_embedding(read):
+    assert read(CHATS | LORA | {"loraplus_lr_ratio": 16}).loraplus_lr_ratio == 16
+    with pytest.raises(InputError, match="separate learning rate"):
+        read(CHATS | LORA | {"loraplus_lr_ratio": 16, "lora_target_modules": ["embed_tokens"]})
+
+
+def test_the_report_has_the_translation_and_a_number_of_rows_is_held_out(read, tiny_llama, tmp_path):
+    files = [str(write_jsonl(tmp_path / f"{count}.jsonl", sft_rows(count, count))) for count in (1, 5, 9)]
+    config = {"base_model": str(tiny_llama), "datasets": [{"path": file} for file in files], "flash_attention": True}
+    found = read(config | {"val_set_size": 7, "output_dir": "out", "micro_batch_size": 1})
+    assert truetune.plan(found).total_steps == 15 - 7
+    with pytest.raises(InputError, match="asks for 15 examples"):
+        truetune.plan(found, eval_fraction=15)
+    assert main(["train", "config.yaml", "--max_steps", "1"]) == 0
+    report = (tmp_path / "out/report.html").read_text()
+    assert "Read as a config of Axolotl" in report and "flash_attention" in report

@@ -100,3 +100,15 @@ def test_problems_of_data_sets_come_with_the_others(read):
     with pytest.raises(InputError, match=r"(?s)4 problems.*use_galore.*ppo.*not define lost.*customer"):
         read(SFT | {"dataset": "lost,odd", "use_galore": True, "stage": "ppo"})
     assert read(SFT | {"dataset": "lost"}, data="mine.jsonl").data[0].path == "mine.jsonl"
+
+
+def test_freeze_keeps_its_defaults(read):
+    freeze = SFT | {"finetuning_type": "freeze"}
+    assert_has(read(freeze), trainable_layers=2, trainable_parameters=(), lora_r=None)
+    found = read(
+        freeze | {"freeze_trainable_layers": -3, "freeze_trainable_modules": "mlp", "freeze_extra_modules": "norm"}
+    )
+    assert_has(found, trainable_layers=-3, trainable_parameters=(r"\.\d+\.mlp", "norm"))
+    assert_has(
+        read(SFT | {"freeze_trainable_layers": 3, "loraplus_lr_ratio": 8}), trainable_layers=0, loraplus_lr_ratio=8
+    )
