@@ -34,7 +34,7 @@ TREATMENT = {
     "refused": ("tools", "environment_factory", "vllm_server_base_url"),  # code, or an address that a visitor chooses
     "never opened or run": (
         *("columns", "prompt_format", "system_prompt", "chat_template_kwargs", "sample_prompts", "new_tokens"),
-        *("special_tokens", "lora_target_modules", "modules_to_save"),
+        *("special_tokens", "lora_target_modules", "modules_to_save", "trainable_parameters"),
     ),
 }
 

@@ -43,7 +43,7 @@ NOT_OFFERED = (
     *("max_tool_calling_iterations", "tool_timeout", "vllm_server_base_url", "vllm_server_timeout"),
 )
 FOLDED = tuple(name for name in FIELDS if name not in (*IN_VIEW, *NOT_OFFERED))
-ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs")
+ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs", "trainable_parameters")
 PARAGRAPHS = ("system_prompt", "prompt_format")  # taken as they are typed, with their spaces and lines
 SUGGESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
