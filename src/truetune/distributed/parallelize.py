@@ -26,7 +26,8 @@ class Parallelizer:
     def __init__(self, source: ModelSource, settings: Settings, mesh: Mesh) -> None:
         self.source, self.config, self.mesh = source, mesh.config, mesh
         self.tensor = TensorParallel(source.text_config, mesh.tensor)
-        self.experts = ExpertParallel(skeleton(source, settings), mesh.expert) if mesh.expert.size > 1 else None
+        divides_experts = mesh.config.expert_parallel_size > 1
+        self.experts = ExpertParallel(skeleton(source, settings), mesh.expert) if divides_experts else None
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
         self.loader = ShardedLoader(source, settings, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.

@@ -140,7 +140,7 @@ def discard(folder: RunFolder, step: int) -> None:
         files.remove(folder.checkpoint(step))
 
 
-def _read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
+def read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
     file = folder.checkpoint(step) / _PROGRESS
     try:
         values = json.loads(file.read_text(encoding="utf-8"))
@@ -156,7 +156,7 @@ def _read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
 
 
 def _verified(folder: RunFolder, step: int, world: World) -> Progress:
-    checkpoint, (progress, version) = folder.checkpoint(step), _read_progress(folder, step)
+    checkpoint, (progress, version) = folder.checkpoint(step), read_progress(folder, step)
     if version < 3 and not (checkpoint / _CHECKSUMS).exists():
         return progress
     try:

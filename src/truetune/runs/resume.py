@@ -7,7 +7,7 @@ from typing import Any
 from truetune import console
 from truetune.errors import InputError
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
-from truetune.runs import inputs
+from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings, to_plain
@@ -18,7 +18,8 @@ from truetune.settings.schema import FIELDS
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer", "bad_rows")
 _OTHER_TOKENS = "the data's contents, or the tokenizer or template that reads them, have changed"
-_LENGTH = ("num_train_epochs", "max_steps", "warmup_steps", "eval_steps")  # the last two may be shares of it
+# The last two may be shares of the length.
+_LENGTH = ("num_train_epochs", "max_steps", "early_stopping_patience", "warmup_steps", "eval_steps")
 _LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
 
 
@@ -108,7 +109,12 @@ def say_extended(setup: RunSetup, folder: RunFolder) -> None:
             f"{folder.path} kept no checkpoint of its last step, so its optimizer's state is gone. "
             f"Start a new run from its weights: --model {folder.path}, with another output_dir."
         )
-    total = setup.plan.total_steps
+    total, patience = setup.plan.total_steps, setup.settings.early_stopping_patience
+    if saved and patience and checkpoints.read_progress(folder, saved)[0].evaluations_since_best >= patience:
+        raise InputError(
+            f"{folder.path} stopped early, after step {saved:,}, so more steps alone would train nothing. "
+            f"Raise early_stopping_patience above {patience} as well."
+        )
     rate = learning_rate_schedule(resolve(ScheduleConfig, setup.settings), total)(saved + 1)
     last = [line["learning_rate"] for line in folder.metrics() if line["step"] == saved and "learning_rate" in line]
     console.notice(

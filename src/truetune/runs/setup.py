@@ -18,7 +18,7 @@ from truetune.objectives.objective import Teacher
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.rewards.task import Task, open_task
 from truetune.runs.lineage import as_trained
-from truetune.runs.models.images import for_images, with_processor
+from truetune.runs.models.images import check_sees_alike, for_images, with_processor
 from truetune.runs.models.reward_model import RewardModel
 from truetune.settings import Settings, defaults
 from truetune.settings.resolved import objective_of, resolve
@@ -115,6 +115,7 @@ def frozen_source(setup: RunSetup, name: str, setting: str) -> ModelSource:
         raise InputError(f"{setting}: {str(error).removeprefix('model: ')}") from None
     if is_classifier(source.config):
         raise InputError(f"{setting}: {name} is a classifier, which gives no log-probs. Name a language model.")
+    check_sees_alike(setup.source, source, setting, setup.settings.trust_remote_code)
     longest = int(setup.settings.max_length or 0)
     if not (setup.settings.lmbda or setup.data.stream):  # then all the examples are known
         longest = min(longest, setup.data.summary.longest)

@@ -32,7 +32,10 @@ from truetune.training.standalone import open_standalone
 from truetune.training.trainer import Trainer
 
 _GROUPS = ModelSettings, DataSettings, LayoutSettings, SamplingSettings
-_OF_TRAINING = {"eval_data", "eval_fraction", "split", "train_on", "max_length", "too_long", "output_prefix"}
+_OF_TRAINING = {
+    *("eval_data", "eval_fraction", "split", "train_on", "max_length", "too_long", "output_prefix"),
+    *("streaming", "stream_buffer"),
+}
 USED = {
     "seed",
     "precision",

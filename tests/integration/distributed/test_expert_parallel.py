@@ -28,6 +28,10 @@ def test_the_run_of_one_process(runs, count, layout, model, objective, more):
     runs.check(count, layout, model, objective, **more)
 
 
+def test_a_dense_teacher_is_sharded_beside_divided_experts(runs):
+    runs.check(2, EXPERTS, "sparse", "distill", teacher_model=runs.model("wide"))
+
+
 def test_a_run_resumes_into_expert_parallel_and_out_of_it(runs):
     settings = runs.settings("sinks", "sft", save_steps=1, optim="muon")
     whole = truetune.train(**settings)

@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import truetune
 from tests.helpers import oracle
 from tests.helpers.architectures import save_family
+from tests.helpers.layout_runs import EXPERTS, FSDP
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, step_lines
 from tests.helpers.workers import train_on
 from truetune.model.experts import routed
@@ -119,7 +120,7 @@ def test_quantised_experts_under_fsdp_equal_one_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layout", [{"micro_batch_tokens": 40, "gradient_checkpointing": True}, {"packing": False}, {"fsdp": True}], ids=str
+    "layout", [{"micro_batch_tokens": 40, "gradient_checkpointing": True}, {"packing": False}, FSDP, EXPERTS], ids=str
 )
 def test_the_bias_moves_against_each_experts_load(layout, tmp_path):
     folder, model = save_family(tmp_path / "base", "deepseek_v3")

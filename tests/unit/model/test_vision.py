@@ -1,4 +1,6 @@
 import functools
+import json
+import shutil
 
 import pytest
 import torch
@@ -106,3 +108,17 @@ def test_the_start_up_check_finds_faults_in_the_image_path(models, tmp_path, mon
         truetune.train(
             model=models("qwen3_vl"), data=image_rows(tmp_path)[0], output_dir=tmp_path / "run", precision="fp32"
         )
+
+
+def test_a_teacher_must_prepare_images_as_the_student_does(models, tiny_llama, tmp_path):
+    given = {"model": models("gemma3"), "data": image_rows(tmp_path)[0], "precision": "fp32", "max_steps": 1}
+    teacher = shutil.copytree(models("gemma3"), tmp_path / "teacher")
+    assert truetune.train(**given, teacher_model=teacher, output_dir=tmp_path / "run").loss == pytest.approx(
+        0, abs=1e-6
+    )
+    file = teacher / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0.1, 0.1, 0.1]}))
+    with pytest.raises(InputError, match=r"prepares images otherwise .*\(image_mean\)"):
+        truetune.plan(**given, teacher_model=teacher)
+    with pytest.raises(InputError, match="takes no images"):
+        truetune.plan(**given, teacher_model=tiny_llama)

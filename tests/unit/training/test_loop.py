@@ -57,6 +57,14 @@ def test_more_epochs_on_a_finished_run_equal_an_unbroken_one(train, capsys, more
         train(**more)
 
 
+def test_a_run_that_stopped_early_goes_on_only_with_more_patience(train):
+    idle = {"eval_data": sft_rows(2, 1), "eval_steps": 1, "lr": 0, "batch_size": 2}
+    assert train(**idle, early_stopping_patience=1).steps == 2
+    with pytest.raises(truetune.InputError, match="Raise early_stopping_patience above 1"):
+        train(**idle, early_stopping_patience=1, epochs=2)
+    assert train(**idle, early_stopping_patience=3, epochs=2).steps == 4
+
+
 def test_a_run_that_kept_no_checkpoint_names_the_way_to_go_on(train):
     train(save_steps=0)
     with pytest.raises(truetune.InputError, match="Start a new run from its weights"):

@@ -71,6 +71,11 @@ class ImageProcessor:
         """All that decides an image's tokens."""
         return [self._found[2], self.overrides]
 
+    def differences(self, other: "ImageProcessor") -> list[str]:
+        """The settings in which two processors differ."""
+        ours, theirs = (each.own.image_processor.to_dict() for each in (self, other))
+        return sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+
     @cached_property
     def own(self) -> Any:
         """transformers' processor."""

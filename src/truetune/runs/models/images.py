@@ -16,11 +16,8 @@ _SETTINGS = ("processor_kwargs", "freeze_vision_tower")
 def with_processor(tokenizer: Any, source: ModelSource, settings: Settings) -> Any:
     """The tokenizer, which now carries the model's image processor if there is one."""
     if "vision_config" in source.config.sub_configs and not settings.from_scratch:
-        models = [(source.adapter, source.adapter_revision)] if source.adapter else []
-        overrides = settings.processor_kwargs or {}
-        attach_processor(
-            tokenizer, ImageProcessor([*models, (source.base, source.revision)], overrides, settings.trust_remote_code)
-        )
+        models, overrides = _with_processor_files(source), settings.processor_kwargs or {}
+        attach_processor(tokenizer, ImageProcessor(models, overrides, settings.trust_remote_code))
     elif changed := settings.changed(*_SETTINGS):
         raise InputError(f"{changed[0]} has no effect: {settings.model} takes no images. Leave it out.")
     return tokenizer
@@ -47,3 +44,22 @@ def for_images(source: ModelSource, settings: Settings, tokenizer: Any, found: b
     if found is None and not settings.chat_template:
         use_processor_template(tokenizer)
     return replace(source, images=ImageUse(processor, required=bool(found)))
+
+
+def check_sees_alike(ours: ModelSource, theirs: ModelSource, setting: str, trust_remote_code: bool) -> None:
+    """A teacher or a reference model is given the trained model's image tokens and pixels."""
+    if ours.images is None or not ours.images.required:
+        return
+    if "vision_config" not in theirs.config.sub_configs:
+        raise InputError(f"{setting}: {theirs.base} takes no images, and the data has some.")
+    processor = ours.images.processor
+    other = ImageProcessor(_with_processor_files(theirs), processor.overrides, trust_remote_code)
+    if differing := processor.differences(other):
+        raise InputError(
+            f"{setting}: {theirs.base} prepares images otherwise than {ours.base} does ({', '.join(differing)}), so it "
+            "cannot score the same tokens. Name a model with the same image processor."
+        )
+
+
+def _with_processor_files(source: ModelSource) -> list[tuple[str, str | None]]:
+    return [*([(source.adapter, source.adapter_revision)] if source.adapter else []), (source.base, source.revision)]

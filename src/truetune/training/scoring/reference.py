@@ -14,11 +14,13 @@ from torch import Tensor
 
 from truetune import console, files
 from truetune.data.tokenizers.loading import load_tokenizer
+from truetune.distributed import expert_parallel
 from truetune.distributed.engines.build import build_engine
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError, check_version
+from truetune.model.loading import skeleton
 from truetune.model.source import resolve_source
 from truetune.runs.lineage import QUANTIZATION, as_trained
 from truetune.runs.setup import RunSetup
@@ -132,6 +134,8 @@ def load_frozen(setup: RunSetup, world: World, model: str, setting: str, **chang
                 f"{setting}: {model} has another vocabulary than {setup.settings.model} "
                 f"(its token {index} is {token!r}), so their log-probs cannot be compared."
             )
+    if (size := settings.expert_parallel_size) > 1 and expert_parallel.why_not(skeleton(source, settings), size):
+        settings = replace(settings, expert_parallel_size=1)  # a dense model, say; FSDP2 still shards it
     with console.quiet_libraries(), world.own_random_state():
         engine = build_engine(replace(source, images=setup.source.images), settings, world, len(setup.tokenizer))
     return PassRunner(engine, MicroBatcher(engine, setup))
