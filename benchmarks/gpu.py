@@ -21,7 +21,7 @@ PEAK_BF16_TFLOPS = {"H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312}  # 
 _PACKAGES = {"unsloth": "unsloth", "trl": "trl", "liger": "liger_kernel", "plain": "torch"}
 _WARM_UP = 4
 _HEADER = ("workload", "trainer", "micro-batch", "seconds a step", "our speed", "peak GiB", "seconds to the first step")
-_HEADER += ("share of peak", "plan / reserved", "first loss")
+_HEADER += ("share of peak", "GPU busy", "plan / reserved", "first loss")
 
 
 def run(workload: str, trainer: str, micro_batch: int, model: Path, rows: Path) -> dict[str, Any] | None:
@@ -34,7 +34,9 @@ def run(workload: str, trainer: str, micro_batch: int, model: Path, rows: Path) 
             print(f"{workload}, {trainer}, micro-batch {micro_batch}: {str(failure)[-400:]}", file=sys.stderr)
             return None
         found = json.loads(Path(scratch, "result.json").read_text())
-    ends = found["ends"][min(_WARM_UP, len(found["ends"]) - 2) - 1 :]
+    last_pass = found["ends"][-WORKLOADS[workload].steps :]
+    timed = last_pass[:-1] if len(last_pass) > _WARM_UP + 2 else last_pass  # our last step is profiled
+    ends = timed[min(_WARM_UP, len(timed) - 2) - 1 :]
     seconds = (ends[-1] - ends[0]) / (len(ends) - 1) + found.get("reference_seconds", 0)
     return found | {"seconds": seconds, "micro_batch": micro_batch or ""}
 
@@ -53,7 +55,10 @@ def compare(name: str, model: Path, rows: Path, peers: list[str], peak_tflops: f
 
 
 def _cells(workload: Workload, result: Any, ours: Any, peak_tflops: float | None) -> list[Any]:
-    """The share of peak counts 6 operations a weight a token, or 4 under LoRA, and leaves attention out."""
+    """The share of peak counts 6 operations a weight a token, or 4 under LoRA, and leaves attention out.
+
+    The GPU's busy share is its kernels' time in the last step, over that step's time at the others' seconds a token.
+    """
     if result is None:
         return ["", "failed", *[""] * (len(_HEADER) - 4)]
     operations = ours and (4 if "lora_r" in workload.settings else 6) * ours["parameters"] * ours["tokens"]
@@ -65,6 +70,7 @@ def _cells(workload: Workload, result: Any, ours: Any, peak_tflops: float | None
         f"{result['peak_bytes'] / 2**30:.1f}",
         f"{result['ends'][0]:.0f}",
         f"{operations / result['seconds'] / 1e12 / peak_tflops:.0%}" if dense else "",
+        f"{result['busy']:.0%}" if result.get("busy") else "",
         f"{result['planned']:.2f}" if result.get("planned") else "",
         f"{result['first_loss']:.4f}",
     ]

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,26 @@ class Clock:
         self.ends.append(time.perf_counter() - self.began)
 
 
+class KernelTime:
+    """The seconds for which the device works in one step."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self.seconds = 0.0
+        self._profile = torch.profiler.profile(activities=torch.profiler.supported_activities())
+
+    def around(self, wanted: int, ended: int) -> None:
+        if ended == wanted - 1:
+            self._profile.start()
+        elif ended == wanted:
+            self._profile.stop()
+            on_device = (event for event in self._profile.events() if event.device_type.name == "CUDA")
+            self.seconds = (
+                sum(event.time_range.elapsed_us() for event in on_device if not event.is_user_annotation) / 1e6
+            )
+
+
 def with_truetune(workload: Workload, model: str, rows: Path, folder: Path, clock: Clock) -> dict[str, Any]:
     import torch
 
@@ -35,7 +56,12 @@ def with_truetune(workload: Workload, model: str, rows: Path, folder: Path, cloc
 
     sizes = {"batch_size": workload.batch_size, "max_length": workload.max_length}
     settings = workload.settings | sizes | {"model": model, "data": rows, "learning_rate": LEARNING_RATE, "nproc": 1}
-    result = truetune.train(**settings, shuffle=False, save_steps=0, output_dir=folder, callbacks=[clock.tick])
+    profiler, last = KernelTime(), workload.steps * workload.passes
+    callbacks = [clock.tick, lambda line: profiler.around(last, line["step"])] if workload.steps > 6 else [clock.tick]
+    result = truetune.train(**settings, shuffle=False, save_steps=0, output_dir=folder, callbacks=callbacks)
+    *before, profiled = result.metrics[-workload.steps // 2 :]
+    lengths = [later - earlier for earlier, later in pairwise(clock.ends)][-len(before) - 1 : -1]
+    seconds_a_token = sum(lengths) / sum(line["tokens"] for line in before)
     peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0
     plan = truetune.plan(result.settings)
     return {
@@ -43,6 +69,7 @@ def with_truetune(workload: Workload, model: str, rows: Path, folder: Path, cloc
         "tokens": sum(line["tokens"] for line in result.metrics) / result.steps,
         "parameters": plan.parameters,
         "reference_seconds": RunFolder(folder).state().reference_seconds / max(result.steps - 1, 1),
+        "busy": profiler.seconds / (profiled["tokens"] * seconds_a_token),
         "planned": peak and (plan.peak - plan.parts["runtime"]) / peak,
     }
 

@@ -29,7 +29,7 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 1, "num_attention_heads": 2},
 }
 _LORA, _QLORA = {"lora_r": 16}, {"lora_r": 16, "load_in_4bit": True}
-_RECOMPUTE = {"gradient_checkpointing": True}
+_RECOMPUTE, _GRAPHS = {"gradient_checkpointing": True}, {"cuda_graphs": True}
 _CHARACTERS_A_TOKEN = 4.2
 
 
@@ -43,6 +43,7 @@ class Workload:
     max_length: int = 2048
     steps: int = 12
     cap_gib: float | None = None  # of the device's memory
+    passes: int = 1  # over the same rows. The last is timed, so graphs can be captured before it.
 
 
 def _long(tokens: int, cap_gib: float | None = None) -> Workload:
@@ -53,6 +54,7 @@ WORKLOADS = {
     "8b-lora-alpaca": Workload("llama-8b", "alpaca", _LORA),
     "8b-lora-chats": Workload("llama-8b", "chats", _LORA),
     "8b-qlora": Workload("llama-8b", "alpaca", _QLORA | _RECOMPUTE),
+    "8b-qlora-graphs": Workload("llama-8b", "alpaca", _QLORA | _RECOMPUTE | _GRAPHS, (), passes=3),
     "8b-dpo": Workload("llama-8b", "pairs", _LORA),
     "gemma-dpo": Workload("gemma-7b", "pairs", _QLORA),
     "gemma-dpo-15gib": Workload("gemma-7b", "pairs", _QLORA | _RECOMPUTE, max_length=1536, cap_gib=15),
@@ -60,6 +62,7 @@ WORKLOADS = {
     "64k": _long(1 << 16, 23),
     "128k": _long(1 << 17, 23),
     "1b-lora": Workload("llama-1b", "alpaca", _LORA),
+    "1b-lora-graphs": Workload("llama-1b", "alpaca", _LORA | _GRAPHS, (), passes=3),
     "1b-full": Workload("llama-1b", "chats"),
     "1b-full-kahan": Workload("llama-1b", "chats", {"optim": "adamw_kahan"}, ("liger",)),
     "1b-pretrain": Workload("llama-1b", "windows", {"compile": True}, ("plain",), batch_size=32),
@@ -67,13 +70,13 @@ WORKLOADS = {
     "hybrid": Workload("qwen3.5-2b", "chats", _LORA, ("trl",)),
     "gpt2-4": Workload("gpt2", "windows", {}, ("plain",), 4, 1024),
     "gpt2-32": Workload("gpt2", "windows", {}, ("plain",), 32, 1024),
-    "tiny": Workload("tiny", "pairs", _LORA, ("trl",), batch_size=2, max_length=1024, steps=3),  # to try the harness
+    "tiny": Workload("tiny", "pairs", _LORA, ("trl",), batch_size=2, max_length=1024, steps=7),  # to try the harness
 }
 
 
 def write_rows(workload: Workload, data: Path, file: Path) -> None:
     rows = islice(cycle(_rows(workload, data)), workload.batch_size * workload.steps)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows) * workload.passes, encoding="utf-8")
 
 
 def write_model(name: str, folder: Path) -> None:

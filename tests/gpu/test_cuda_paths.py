@@ -103,6 +103,16 @@ def test_a_gpu_run_follows_the_cpus(tmp_path, capsys, family, on_gpu, settings):
     assert "padded" not in report
 
 
+@pytest.mark.parametrize("more", [{}, {"load_in_4bit": True, "gradient_checkpointing": True}], ids=str)
+def test_graphs_give_the_curve_and_weights_of_plain_launches(more, tmp_path, capsys):
+    if half() != "bf16":
+        pytest.skip("needs Ampere or later")
+    settings = SHORT_RUN | more | {"model": save_model(tmp_path / "model", hidden_size=64), "lora_r": 8}
+    settings |= {"data": pair_rows(400), "max_steps": 50, "micro_batch_tokens": 512}
+    assert_same_training(tmp_path, settings, {"cuda_graphs": True}, {}, {"fast_paths": False, "precision": "fp32"})
+    assert not re.search("without CUDA graphs|cuda_graphs is ignored", capsys.readouterr().err)
+
+
 def test_the_host_never_waits_for_the_gpu_inside_a_step(tiny_llama, tmp_path, monkeypatch):
     accumulate, steps = Engine.accumulate, []
 

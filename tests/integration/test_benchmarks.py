@@ -123,16 +123,6 @@ def test_the_table_gives_ratios_against_the_peers_best(compare_with_stand_ins):
     assert "†" not in table
 
 
-def test_dpo_is_compared_by_wall_time_alone():
-    def record(contender, seconds):
-        cost = {"wall_seconds": seconds + 10, "training_seconds": seconds, "peak_bytes": 10**9}
-        return {"contender": contender, "settings": {"objective": "dpo"}} | cost
-
-    _, ours = report.workload_rows("pairs", {"best": record("best", 80), "truetune": record("truetune", 20)})
-    cells = dict(zip(report.HEADER, ours, strict=True))
-    assert (cells["wall speed-up"], cells["training speed-up"]) == ("3.00x", "")
-
-
 def test_only_the_same_peer_run_is_reused_and_it_is_marked(compare_with_stand_ins):
     assert compare_with_stand_ins("--reuse", "--no-score")[2] == ["peer", "truetune"]
     assert compare_with_stand_ins("--reuse")[2] == ["peer", "truetune"], "the stored run has no score"

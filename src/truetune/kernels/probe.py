@@ -75,7 +75,8 @@ class Check:
         """
         self.scorer, self.agree, self.trains = scorer, agree, gradients
         # ZeRO 3 forms the weights' gradients only inside its own step. Attention's are still checked.
-        self.gradients = gradients = gradients and not any(hasattr(weight, "ds_id") for weight in scorer.parameters())
+        trained = [weight for weight in scorer.parameters() if weight.requires_grad]  # a stage may have none
+        self.gradients = gradients = gradients and bool(trained) and not hasattr(trained[0], "ds_id")
         self.vocabulary = scorer.base.config.get_text_config(decoder=True).vocab_size
         self.trees = probe_trees(self.vocabulary)
         self.routes = has_experts(scorer.base)  # other tokens then change an expert's batch, and so its rounding

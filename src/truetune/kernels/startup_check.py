@@ -104,7 +104,8 @@ def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> 
 def _adapters_in_use(scorer: Scorer, wanted: bool) -> Iterator[None]:
     """A new adapter adds zero, which would hide a fault in its arithmetic. Give it small values for a while."""
     named = scorer.named_parameters() if wanted else ()
-    idle = [parameter for name, parameter in named if ".lora_B." in name and not local(parameter).any()]
+    ups = (parameter for name, parameter in named if ".lora_B." in name)
+    idle = [parameter for parameter in ups if local(parameter).numel() and not local(parameter).any()]  # ZeRO 3: empty
     generator = torch.Generator().manual_seed(0)
     for values in map(local, idle):
         values.copy_(torch.randn(values.shape, generator=generator) * 0.02 / values.shape[1] ** 0.5)

@@ -23,6 +23,7 @@ from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.setup import RunSetup
 from truetune.settings import Settings
+from truetune.settings.groups.layout import GRAPH_TOKENS
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.resolved import resolve
 
@@ -72,7 +73,7 @@ class Estimator:
         if self.kind == "cpu":  # where memory is kept for the next step
             parts["sampler"] = self.sampler(settings)
         else:
-            room = sum(self._working(settings).values())
+            room = parts["activations"] + parts["head"]
             parts["sampler, beyond activations"] = max(self.sampler(settings) - room, 0)
         if self.images:
             parts |= self.images.parts(settings, self.kind, self.ranks, self._tokens(settings), self.sizes.hidden)
@@ -219,7 +220,9 @@ class Estimator:
             0 if tuned or not full or element == residual or settings.gradient_checkpointing else sizes.linear * element
         )
         head = sizes.vocabulary * sizes.hidden
+        graphed = settings.cuda_graphs and settings.lora_r and settings.trains and self.kind == "cuda"
         return {
+            "CUDA graphs": min(tokens, GRAPH_TOKENS) * (kept + working) if graphed else 0,
             "activations": tokens * (kept + working) + casts / settings.tensor_parallel_size,
             "head": rows * sizes.vocabulary * (element if copies < 2 else 10) + head * (8 if full else 0),
         }
@@ -249,7 +252,11 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
         console.notice(f"To fit in {gibibytes(available)}, the run uses {' and '.join(added)}, which is slower.")
     if world.device.type != "cpu" and (host := estimator.offloaded(chosen)) > psutil.virtual_memory().available:
         console.notice(f"The offloaded checkpoints take {gibibytes(host)} of host memory, which is more than is free.")
-    if settings.compile is None and estimator.pays_to_compile(settings, setup.total_tokens):
+    if (
+        settings.compile is None
+        and not settings.cuda_graphs
+        and estimator.pays_to_compile(settings, setup.total_tokens)
+    ):
         console.notice(
             "The run is long, so the model is compiled first, which takes minutes. --compile false does not."
         )

@@ -84,7 +84,9 @@ class Run:
     def summary(self) -> list[tuple[str, str]]:
         setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
         trained, total = self.trainer.engine.parameter_counts
-        method = f"LoRA rank {settings.lora_r}" if settings.lora_r else "all weights"
+        method = (
+            f"LoRA rank {settings.lora_r}" if settings.lora_r else f"{'chosen' if settings.freezes else 'all'} weights"
+        )
         method += f", {bits}-bit base" if (bits := base_bits(setup.source.config, settings)) else ""
         layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
         layers = getattr(setup.source.text_config, "num_hidden_layers", 0)

@@ -13,13 +13,14 @@ from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune import console
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
-from truetune.inference.decoders.cuda_graphs import GraphedStep, Uncapturable
+from truetune.inference.decoders.cuda_graphs import GraphedStep
 from truetune.inference.decoders.passes import Passes
 from truetune.inference.decoders.selection import Choice
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
+from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
 from truetune.model.source import resolve_source
 from truetune.planning.model_sizes import measure_model

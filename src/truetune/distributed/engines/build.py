@@ -33,6 +33,10 @@ from truetune.settings import Settings
 from truetune.settings.resolved import resolve
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NOT_IN_GRAPHS = (
+    *("compile", "offload_checkpoints", "mlp_tile_tokens", "fsdp", "deepspeed"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+)
 
 
 def build_engine(
@@ -89,7 +93,21 @@ def build_engine(
             raise InputError(refusal_of_context(world.context.size, source.config, reason))
     engine.reshard()
     save_activation_memory(engine.scorer, resolve(CheckpointConfig, settings))
+    if settings.cuda_graphs and settings.trains:
+        _use_graphs(engine.scorer, settings)
     return engine
+
+
+def _use_graphs(scorer: Scorer, settings: Settings) -> None:
+    from truetune.kernels.cuda import graphs
+
+    others = [name for name in settings.changed(*_NOT_IN_GRAPHS) if getattr(settings, name)]
+    reason = f"it cannot be used with {others[0]}" if others else graphs.why_not(scorer)
+    if reason := reason if settings.lora_r else "it is for adapters, since it holds their gradients twice":
+        console.notice(f"cuda_graphs is ignored: {reason}.")
+    else:
+        graphs.GraphedDecoder(scorer)
+        scorer.replan(fast_paths=(*scorer.plan.fast_paths, "CUDA graphs"))
 
 
 def _configure_together(scorer: Scorer, settings: Settings, mesh: Mesh) -> None:

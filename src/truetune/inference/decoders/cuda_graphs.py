@@ -1,5 +1,6 @@
 """A decoding step as a CUDA graph, since launching its kernels takes far longer than running them."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,38 +8,24 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.errors import first_line
 from truetune.inference.decoders.attention import Rows
 from truetune.inference.decoders.kv_cache import FILLER, KVCache, Place
 from truetune.inference.decoders.passes import Passes
+from truetune.kernels.cuda import capture as capturing
+from truetune.kernels.cuda.capture import Uncapturable
 
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 _FEWEST_ROWS, _NARROWEST = 32, 512
 
 
-class Uncapturable(RuntimeError):
-    pass
-
-
 def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """A function that does what `run` does to the same tensors, and overwrites its last result."""
-    run()  # libraries set themselves up, and autocast makes its copies, outside the graph
-    mode = torch.cuda.get_sync_debug_mode()
-    try:
-        torch.cuda.set_sync_debug_mode("error")  # a wait for the device inside a capture would spoil the stream
-        run()
-        torch.cuda.set_sync_debug_mode(mode)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            result = run()
-    except RuntimeError as error:
-        raise Uncapturable(first_line(error)) from error
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
+    last: deque[Tensor] = deque(maxlen=1)
+    (graph,) = capturing.capture([lambda: last.append(run())])
 
     def replay() -> Tensor:
-        graph.replay()
-        return result
+        graph()
+        return last[0]
 
     return replay
 

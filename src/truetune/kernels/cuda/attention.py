@@ -37,8 +37,7 @@ class FusedAttention:
     traceable = True  # by torch.compile
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-        stock = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
-        if stock and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD:
+        if is_stock(query, value, call):
             plans = self.prepare(call.segments, query.device)
             dense = plans["dense"] if self.dense and query.shape[-1] == value.shape[-1] else None
             if dense is not None and query.shape[-1] % 8 == 0 and dense.length <= (call.window or dense.length):
@@ -55,6 +54,12 @@ class FusedAttention:
         if self.dense and "dense" not in segments.plans:
             segments.plans["dense"] = dense_plan(segments, device)
         return segments.plans
+
+
+def is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
+    """Whether PyTorch's own kernels can take the call."""
+    plain = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
+    return plain and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
 
 
 def installer(**kernels: Any) -> Callable[["Scorer"], Undo]:

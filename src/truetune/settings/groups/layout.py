@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from truetune.fields import Natural, Positive, setting
 
 CHECKPOINTING = ("gradient_checkpointing", "checkpointed_layers", "offload_checkpoints", "mlp_tile_tokens")
+GRAPH_TOKENS = 8192  # from this size on, a micro-batch keeps a GPU busy without CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class LayoutSettings:
     compile: bool | None = setting(
         None, "Compile the model's blocks.", shown="on a GPU, for long runs", aliases=("torch_compile",), free=True
     )
+    cuda_graphs: bool = setting(False, "Replay LoRA's small micro-batches as CUDA graphs.", free=True)
     tf32: bool | None = setting(None, "TF32 matrix products on NVIDIA GPUs.", shown="on unless fp32", free=True)
     fixed_shapes: bool = setting(False, "Give every micro-batch the same shapes. On for `neuron`.", free=True)
     device: str | None = setting(

@@ -144,7 +144,7 @@ def test_the_report_has_the_translation_and_a_number_of_rows_is_held_out(read, t
     files = [str(write_jsonl(tmp_path / f"{count}.jsonl", sft_rows(count, count))) for count in (1, 5, 9)]
     config = {"base_model": str(tiny_llama), "datasets": [{"path": file} for file in files], "flash_attention": True}
     found = read(config | {"val_set_size": 7, "output_dir": "out", "micro_batch_size": 1})
-    assert truetune.plan(found).total_steps == 15 - 7
+    assert truetune.plan(found).steps == 15 - 7
     with pytest.raises(InputError, match="asks for 15 examples"):
         truetune.plan(found, eval_fraction=15)
     assert main(["train", "config.yaml", "--max_steps", "1"]) == 0

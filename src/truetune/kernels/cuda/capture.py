@@ -1,0 +1,39 @@
+"""Recording work on the device as CUDA graphs, which replay it with one launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from truetune.errors import first_line
+
+Work = Callable[[], object]
+
+
+class Uncapturable(RuntimeError):
+    pass
+
+
+def capture(stages: Sequence[Work], pool: Any = None) -> list[Work]:
+    """For each stage, a function that does to the same tensors what it did. Graphs of one `pool` share memory."""
+    for stage in stages:  # libraries set themselves up, and autocast makes its copies, outside the graph
+        stage()
+    mode, replays = torch.cuda.get_sync_debug_mode(), []
+    try:
+        torch.cuda.set_sync_debug_mode("error")  # a wait for the device inside a capture would spoil the stream
+        for stage in stages:
+            stage()
+        torch.cuda.set_sync_debug_mode(mode)
+        for stage in stages:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+                stage()
+            replays.append(graph.replay)
+    except RuntimeError as error:
+        raise Uncapturable(first_line(error)) from error
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return [*replays]
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()

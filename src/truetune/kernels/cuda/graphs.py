@@ -1,0 +1,203 @@
+"""The decoder's forward and backward passes as CUDA graphs, for micro-batches so small that the host sets their pace.
+
+Filler brings a batch to one of a few shapes. The head and the loss stay outside, on the real targets alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune import console
+from truetune.batch import Batch, Segments
+from truetune.kernels.cuda import attention, capture
+from truetune.kernels.cuda.capture import Uncapturable
+from truetune.kernels.cuda.indexing import varlen_plan
+from truetune.kernels.fast_path import assign
+from truetune.model.layers.attention import AttentionCall, TreeMask, attending
+from truetune.model.layers.recurrence import is_recurrent
+from truetune.settings.groups.layout import GRAPH_TOKENS
+
+if TYPE_CHECKING:
+    from truetune.model.scorer import Scorer
+
+_TOKEN_STEP, _FEWEST_SEGMENTS = 256, 32
+_PER_TOKEN = ("input_ids", "position_ids", "attention_mask")
+
+
+class Shape(NamedTuple):
+    tokens: int
+    keys: int
+    segments: int
+
+
+def shape_of(segments: Segments) -> Shape:
+    """It leaves room for at least one token of filler, to own the keys that are left over."""
+    real = int(segments.query_starts[-1])
+    tokens = real + _TOKEN_STEP - real % _TOKEN_STEP
+    keys = -(-(len(segments.key_index) + tokens - real) // tokens) * tokens
+    return Shape(tokens, keys, max(1 << len(segments).bit_length(), _FEWEST_SEGMENTS))
+
+
+def filled(segments: Segments, shape: Shape) -> Segments:
+    """With a segment of filler, and then empty ones. The kernel leaves a key of no segment with no gradient set."""
+    own, added = np.arange(segments.query_starts[-1], shape.tokens), (0, shape.segments - len(segments))
+    spare = np.zeros(shape.keys - len(segments.key_index) - len(own), dtype=np.int64)
+    return Segments(
+        np.pad(segments.query_starts, added, constant_values=shape.tokens),
+        np.pad(segments.key_starts, added, constant_values=shape.keys),
+        np.concatenate([segments.key_index, spare, own]),
+    )
+
+
+def why_not(scorer: "Scorer") -> str | None:
+    kernel = scorer.plan.attention
+    if not (scorer.packing.packed and isinstance(kernel, attention.FusedAttention) and kernel.packed and kernel.flash):
+        return "it needs packed batches in 16 bits, on an NVIDIA GPU from Ampere on"
+    if is_recurrent(scorer.base) or scorer.plan.balance is not None:
+        return "the model has recurrent layers or a balance loss"
+    return None
+
+
+class GraphedDecoder:
+    """Takes the place of the decoder's `forward`."""
+
+    def __init__(self, scorer: "Scorer") -> None:
+        self.scorer, decoder = scorer, scorer.base.base_model
+        self.own: Callable[..., Any] = decoder.forward
+        self._trained = [weight for weight in decoder.parameters() if weight.requires_grad]
+        self._graphs: dict[tuple[Shape, bool], _Graph] = {}
+        self._memory: _Memory | None = None
+        self._undo = assign(decoder, "forward", self)
+
+    def __call__(self, *ids: Tensor, **given: Any) -> Any:
+        batch, inputs = self.scorer.batch, dict(zip(["input_ids"], ids, strict=False)) | given
+        if batch is None or batch.segments is None or batch.images or batch.tokens >= GRAPH_TOKENS:
+            return self.own(*ids, **given)
+        if not torch.is_grad_enabled():
+            return self.own(*ids, **given)
+        key = shape_of(batch.segments), self.scorer.drops
+        try:
+            graph = self._graphs.get(key) or self._captured(key, batch, inputs)
+        except Uncapturable as error:
+            console.notice(f"Training runs without CUDA graphs, which is slower: {error}.")
+            self._undo()
+            self._graphs, self._memory = {}, None
+            return self.own(*ids, **given)
+        return graph.output_type(last_hidden_state=graph(batch.segments, inputs))
+
+    def _captured(self, key: tuple[Shape, bool], batch: Batch, inputs: dict[str, Any]) -> "_Graph":
+        """It is captured on filler alone, so whatever it wrongly holds fixed shows on the batch in hand."""
+        if {name for name, value in inputs.items() if isinstance(value, Tensor)} != set(_PER_TOKEN):
+            raise Uncapturable("the model's decoder takes other inputs than tokens and their positions")
+        if self._memory is not None and key[0].tokens > self._memory.hidden.shape[1]:
+            self._graphs, self._memory = {}, None  # a pool's smaller blocks would be of no use to this shape
+        output_type, hidden, gradients = self._plain_pass(inputs)
+        if self._memory is None:
+            sizes = sum(weight.numel() for weight in gradients)
+            room = hidden.new_zeros(1, key[0].tokens, hidden.shape[2]), hidden.new_zeros(sizes, dtype=torch.float32)
+            self._memory = _Memory(capture.new_pool(), *room, list(gradients))
+        graph = _Graph(self, key[0], batch, inputs, self._memory, output_type)
+        assert batch.segments is not None
+        found = graph(batch.segments, inputs)
+        pairs = (
+            (found, hidden),
+            (_flat(torch.autograd.grad(found, [*gradients], hidden.flip(2))), _flat([*gradients.values()])),
+        )
+        share = 1e-3 if self.scorer.dtype == torch.float32 else 0.1
+        if not all((ours - theirs).float().norm() <= share * theirs.float().norm() for ours, theirs in pairs):
+            raise Uncapturable("a replay differs from the plain pass")
+        self._graphs[key] = graph
+        return graph
+
+    def _plain_pass(self, inputs: dict[str, Any]) -> tuple[Any, Tensor, dict[Tensor, Tensor]]:
+        """Its autograd nodes must be gone before a capture, since they belong to another stream."""
+        output = self.own(**inputs)
+        if not (hidden := output.last_hidden_state).requires_grad:
+            raise Uncapturable("no weight of the decoder is trained")
+        found = torch.autograd.grad(hidden, self._trained, hidden.detach().flip(2), allow_unused=True)
+        torch.clear_autocast_cache()
+        pairs = zip(self._trained, found, strict=True)
+        return type(output), hidden.detach(), {weight: each for weight, each in pairs if each is not None}
+
+
+class _Memory(NamedTuple):
+    """What all graphs share. So a pass must end, with its backward, before the next begins."""
+
+    pool: Any
+    hidden: Tensor  # the decoder's output, and then its gradient
+    gradients: Tensor  # of `weights`, end to end
+    weights: list[Tensor]
+
+
+class _Graph:
+    def __init__(
+        self, decoder: GraphedDecoder, shape: Shape, batch: Batch, inputs: dict[str, Any], memory: _Memory, kind: Any
+    ) -> None:
+        self.shape, self.memory, self.output_type, scorer = shape, memory, kind, decoder.scorer
+        self.tokens = {name: inputs[name].new_ones(1, shape.tokens) for name in _PER_TOKEN}
+        blank = filled(Segments(*np.zeros((2, 1), dtype=np.int64), np.zeros(0, dtype=np.int64)), shape)
+        self.plan = blank.plans["varlen"] = varlen_plan(blank, scorer.device)  # so its bounds hold for any batch
+        fixed, mask = inputs | self.tokens, TreeMask(blank, _attention, scorer.dropout)
+        ones, hidden = self.tokens["input_ids"], memory.hidden[:, : shape.tokens]
+        batch = replace(batch, input_ids=ones, token_keys=ones, token_example=ones, segments=blank)
+        outputs: list[Tensor] = []
+
+        def forward() -> None:
+            with scorer.running(batch), attending(mask):
+                outputs.append(decoder.own(**fixed).last_hidden_state)
+            hidden.copy_(outputs[0].detach())
+
+        def backward() -> None:
+            with torch.autocast(scorer.device.type, enabled=False):
+                memory.gradients.copy_(_flat(torch.autograd.grad(outputs.pop(), memory.weights, hidden)))
+
+        undo = assign(scorer.dropout, "offsets", _no_noise)
+        try:  # a cast that autocast had kept would not follow the weights
+            with torch.autocast(scorer.device.type, scorer.dtype, scorer.dtype != torch.float32, cache_enabled=False):
+                self.forward, self.backward = capture.capture([forward, backward], memory.pool)
+        finally:
+            undo()
+
+    def __call__(self, segments: Segments, inputs: dict[str, Any]) -> Tensor:
+        count = inputs["input_ids"].shape[1]
+        for name in _PER_TOKEN[:2]:
+            self.tokens[name][:, :count].copy_(inputs[name])
+        now = varlen_plan(filled(segments, self.shape), self.plan.query_starts.device)
+        for fixed, values in zip(self.plan, now, strict=True):
+            if isinstance(fixed, Tensor):
+                fixed.copy_(values)
+        return _Replay.apply(self, count, *self.memory.weights)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, count: int, *weights: Tensor) -> Tensor:
+        graph.forward()
+        ctx.graph = graph
+        return graph.memory.hidden[:, :count].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _, hidden, gradients, weights = ctx.graph.memory
+        hidden[:, : grad.shape[1]], hidden[:, grad.shape[1] :] = grad, 0
+        ctx.graph.backward()
+        parts = gradients.clone().split([weight.numel() for weight in weights])
+        return None, None, *(part.view_as(weight) for part, weight in zip(parts, weights, strict=True))
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    if not attention.is_stock(query, value, call):
+        raise Uncapturable("the model's attention needs the tree kernel")
+    return attention.varlen_attention(query, key, value, call)
+
+
+def _no_noise(*_: Any) -> NoReturn:
+    raise Uncapturable("dropout and NEFTune change with the step")

@@ -1,0 +1,55 @@
+"""CUDA graphs on a CPU: a replay repeats the recorded operators on the same tensors, and runs none of the Python."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from truetune.kernels.cuda.capture import Uncapturable
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            raise Uncapturable("it waits for the device")
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, *tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs or {}, result))))
+        return result
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for operator, args, kwargs, result in self.calls:
+                if not operator.is_view:
+                    for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                        if isinstance(old, torch.Tensor):
+                            old.copy_(new)
+
+
+def capture(stages, pool=None):
+    for stage in stages:
+        stage()
+    recordings = [_Recording() for _ in stages]
+    for stage, recording in zip(stages, recordings, strict=True):
+        with recording:
+            stage()
+    return [recording.replay for recording in recordings]
+
+
+def varlen_on_the_device(
+    query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size, **_
+):
+    """`varlen_attn` with no read by the host. What its bounds or its sequences leave out comes back as NaN."""
+    queries, keys = torch.arange(len(query)), torch.arange(len(key))
+    of_query = torch.searchsorted(query_starts[1:], queries, right=True)
+    of_key = torch.searchsorted(key_starts[1:], keys, right=True)
+    ahead = keys - (queries - query_starts[of_query + 1] + key_starts[of_query + 1])[:, None]
+    left, right = window_size
+    seen = (of_query[:, None] == of_key) & (ahead <= right) & ((ahead >= -left) | (left < 0))
+    whole = (query_starts.diff().max() <= most_queries) & (key_starts.diff().max() <= most_keys)
+    whole = whole & (key_starts[-1] == len(key))
+    heads_first = [part.transpose(0, 1) for part in (query, key, value)]
+    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=True)
+    return torch.where(whole, output.transpose(0, 1), torch.nan)
