@@ -33,7 +33,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
 PASSWORD = "a test's password"
-PATIENCE = 240_000  # milliseconds; the machine may be busy
+PATIENCE = 120_000  # milliseconds; the machine may be busy
 MARKUP = "<img src=/x class=planted> **bold** {{7*7}} ${7*7}"
 pytestmark = pytest.mark.xdist_group("web")
 
@@ -361,6 +361,8 @@ def edit_and_try_again(site, page):
     press(page, "Edit and try again")
     expect(page.locator("#setup-message")).to_contain_text("These are the settings of steep")
     expect(page.get_by_role("combobox", name="Teacher")).to_have_value("runs/pairs")
+    page.get_by_role("button", name="The same run from a terminal").click()
+    expect(page.locator("#command").get_by_role("textbox")).to_have_value(re.compile("--teacher_model runs/pairs"))
     fill(page, "Learning rate", "1e-3")
     press(page, "Train")
     expect(page.locator("#headline h2")).to_have_text("steep-2finished")

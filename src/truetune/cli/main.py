@@ -41,7 +41,8 @@ def program() -> int:
     if status and {"RANK", "SLURM_PROCID"} & os.environ.keys():  # tearing down can wait for a peer that is gone
         sys.stderr.flush()
         os._exit(status)
-    gc.freeze()
+    if "triton" not in sys.modules:  # its bindings would report what is left as leaks
+        gc.freeze()
     return status
 
 

@@ -68,15 +68,15 @@ class SetupTab:
         """Make a button of another tab fill the form from a run. `message` is where it says that it cannot."""
         outputs = {*self.fields.values(), self.message, self.preview, self.checked, self.page.tabs, message}
 
-        def edit(id: str | None) -> dict[Any, Any]:
+        def edit(values: dict[Any, Any]) -> dict[Any, Any]:
             try:
-                return self._edit(id)
+                return self._edit(values[run_id], self._form(values))
             except Exception as error:
                 return {message: self.page.failure("Its settings cannot be edited here", error)}
 
-        click(edit, run_id, outputs, **QUIET)
+        click(edit, {run_id, *self.fields.values()}, outputs, **QUIET)
 
-    def _edit(self, id: str | None) -> dict[Any, Any]:
+    def _edit(self, id: str | None, before: dict[str, Any]) -> dict[Any, Any]:
         run = self.page.runs.get(id)
         settings = run.settings_as_given()
         filled = form.from_settings(settings, self.folders, self.page.runs.name_for_retry(run))
@@ -86,7 +86,9 @@ class SetupTab:
         if lost := form.not_carried(settings, filled, self.folders):
             note += self.page.failure("Not as they were", InputError(f"The form cannot hold its {', '.join(lost)}."))
         shown = dict(zip(form.FOR_GOAL, _shown_for(filled["goal"]), strict=True))
-        updates = {field: shown.get(name, gr.update()) | {"value": filled[name]} for name, field in self.fields.items()}
+        # Each field that is set sends a request, and one for every field would hang the browser.
+        changed = [name for name in self.fields if name in shown or (filled[name] or "") != (before[name] or "")]
+        updates = {self.fields[name]: shown.get(name, gr.update()) | {"value": filled[name]} for name in changed}
         rest = {self.message: note, self.preview: _NO_PREVIEW, self.checked: None}
         return updates | rest | {self.page.tabs: gr.Tabs(selected="setup")}
 
