@@ -31,11 +31,11 @@ def _install(scorer: "Scorer") -> Undo:
     ids, head_ids = (torch.tensor(layer.token_indices["default"]).to(scorer.device) for layer in (embedding, head))
     slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
     slots[ids] = torch.arange(len(ids), device=scorer.device)
-    embedding.forward = partial(_embed, embedding, slots)
+    embedding.forward, head.forward = partial(_embed, embedding, slots), partial(_logits, head, head_ids)
     restore = scorer.replan(adapted_head=partial(_head, scorer, head, head_ids))
 
     def undo() -> None:
-        del embedding.forward
+        del embedding.forward, head.forward
         restore()
 
     return undo
@@ -47,6 +47,14 @@ def _embed(layer: Any, slots: Tensor, tokens: Tensor) -> Tensor:
     if (scale := getattr(layer.base_layer, "embed_scale", None)) is not None:
         rows = rows * torch.as_tensor(scale).to(rows)
     return torch.where(slot[..., None] >= 0, rows, frozen)
+
+
+def _logits(layer: Any, ids: Tensor, hidden: Tensor) -> Tensor:
+    """For the sampler, and for heads that read whole distributions."""
+    frozen, bias = layer.base_layer(hidden), layer.base_layer.bias
+    rows = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight.dtype)
+    own = nn.functional.linear(hidden, rows, None if bias is None else bias[ids])
+    return frozen.index_copy(-1, ids, own.to(frozen.dtype))
 
 
 def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:

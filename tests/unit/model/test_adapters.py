@@ -101,6 +101,21 @@ def test_the_gradients_of_token_rows_are_pefts(name, models, rows, tmp_path):
     assert not any("fast path" in notice for notice in notices)
 
 
+@pytest.mark.parametrize("name", ["llama", "untied"])
+def test_logits_with_token_rows_are_pefts_and_copy_no_table(name, models, monkeypatch):
+    def logits_and_gradients(**more):
+        model = truetune.Trainer(model=models[name], lora_r=2, new_tokens=" the", precision="fp32", **more).model
+        deltas = [weight for key, weight in trained(model).items() if "tokens_delta" in key]
+        for delta in deltas:
+            delta.data += 0.5
+        if not more:
+            monkeypatch.setattr("peft.tuners.trainable_tokens.layer.TrainableTokensLayer.get_merged_weights", None)
+        logits = model(torch.arange(5, 12)[None]).logits
+        return logits, torch.autograd.grad(logits.square().sum(), deltas, materialize_grads=True)
+
+    torch.testing.assert_close(logits_and_gradients(fast_paths=False), logits_and_gradients(), rtol=1e-4, atol=1e-4)
+
+
 def test_chat_lora_on_a_base_model_learns_to_stop(tmp_path):
     base, run = save_model(tmp_path / "base", chat=False), tmp_path / "run"
     data = write_jsonl(tmp_path / "rows.jsonl", [row | {"completion": "red"} for row in sft_rows(4)])

@@ -2,7 +2,7 @@
 // dot products, while the next block of it is fetched. A result has the same bits whatever the other rows are.
 #include "vectors.h"
 
-#define HEIGHT (LANES == 16 ? 6 : 2)  // rows of a register tile
+#define HEIGHT (LANES == 16 ? 6 : 3)  // rows of a register tile
 #define WIDTH 4                       // its columns: dot products, or vectors of values
 #define BLOCK_ROWS 72
 #define BLOCK_COLUMNS 32
@@ -26,17 +26,17 @@ typedef struct {
 
 #define ADD_PRODUCTS(load_w, load_x) \
     do { \
-        vec ws[WIDTH]; \
-        UNROLLED for (int j = 0; j < WIDTH; j++) ws[j] = load_w; \
-        UNROLLED for (int r = 0; r < height; r++) { \
-            vec one = in_register(load_x); \
-            UNROLLED for (int j = 0; j < WIDTH; j++) sums[r * WIDTH + j] += one * ws[j]; \
+        vec xs[HEIGHT]; \
+        UNROLLED for (int r = 0; r < height; r++) xs[r] = in_register(load_x); \
+        UNROLLED for (int j = 0; j < WIDTH; j++) { \
+            vec one = in_register(load_w); \
+            UNROLLED for (int r = 0; r < height; r++) sums[r * WIDTH + j] += xs[r] * one; \
         } \
     } while (0)
 
 // Or the compiler loads it again for each product.
 INLINE vec in_register(vec v) {
-#if LANES == 16
+#if LANES >= 8
     __asm__("" : "+v"(v));
 #endif
     return v;
