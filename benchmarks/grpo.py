@@ -34,7 +34,7 @@ SHARED: Row = {
 TASKS: dict[str, Row] = {
     "sums": {
         "reward_funcs": [f"{EXAMPLES / 'sums.py'}:correct", f"{EXAMPLES / 'sums.py'}:brief"],
-        **{"batch_size": 4, "max_completion_length": 24, "max_steps": 40, "learning_rate": 2e-4},
+        **{"batch_size": 4, "max_completion_length": 24, "max_steps": 15, "learning_rate": 3e-4},
     },
     "gsm8k": {
         "reward_funcs": ["math"],
@@ -96,7 +96,11 @@ def _train_trl(settings: Row, tuning: Row) -> list[Row]:
     ends: list[float] = []
     on_cpu, completions = settings["device"] == "cpu", settings["batch_size"] * settings["num_generations"]
     bf16 = not on_cpu or cpu_has_bf16()
-    best = {"bf16": bf16, "gradient_checkpointing": False, "per_device_train_batch_size": min(completions, 32)}
+    best = {
+        "bf16": bf16,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": min(completions, 8 if on_cpu else 32),
+    }
     best |= {"dtype": "bfloat16" if bf16 else "float32", "attn_implementation": "sdpa"} | tuning
     loading = {name: best.pop(name) for name in ("dtype", "attn_implementation")}
     same = ("output_dir", "num_generations", "max_completion_length", "max_steps", "learning_rate", "lr_scheduler_type")
@@ -168,7 +172,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default="../shared/data", help="folder of gsm8k_train.jsonl")
     parser.add_argument("--log", type=Path, default=records.FOLDER / "grpo.jsonl", help="where measurements are kept")
     options.add_assignments(parser, "--set", "change a setting of both sides, such as max_steps=20")
-    options.add_assignments(parser, "--peer", "change TRL's best settings, such as per_device_train_batch_size=8")
+    options.add_assignments(parser, "--peer", "change TRL's best settings, such as per_device_train_batch_size=4")
     for name in ("--side", "--job"):
         parser.add_argument(name, help=argparse.SUPPRESS)
     return parser.parse_args(arguments)
