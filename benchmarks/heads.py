@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the public data files")
     parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--held_out", type=int, default=32)
-    parser.add_argument("--micro_batch", type=int, default=BATCH, help="TRL's")
+    parser.add_argument("--micro_batch", type=int, default=4, help="TRL's; 4 is its fastest on two cores")
     parser.add_argument("--only", nargs=2, metavar=("CONTENDER", "FOLDER"), help="train one, in this process")
     flags = parser.parse_args()
     for workload in flags.workloads:
