@@ -13,6 +13,7 @@ from truetune import console
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
+from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import choose_precision, storage_dtype
 from truetune.model.source import resolve_source
@@ -149,7 +150,7 @@ class Estimator:
         element, devices = _element_bytes(settings), settings.tensor_parallel_size * settings.pipeline_parallel_size
         narrow = {"4bit": 0.53, "8bit": 1.03}.get(str(settings.teacher_quantization), element)
         weights = sizes.parameters * element - (sizes.linear + sizes.experts) * (element - narrow)
-        rows = min(self._tokens(settings), chunk_rows(sizes.vocabulary, torch.device(self.kind)))
+        rows = min(self._tokens(settings), chunk_rows(sizes.vocabulary * COPIES, torch.device(self.kind)))
         hidden = self.step_tokens * sizes.hidden * element * devices * settings.context_parallel_size / self.ranks
         return weights / (self.ranks if settings.fsdp else devices) + hidden + 16 * rows * sizes.vocabulary
 

@@ -12,6 +12,7 @@ from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, li
 # (fp32 logits, which targets they are of, whether the gradient is wanted) -> a loss for each, and its gradient by the
 # logits. It may overwrite the logits.
 DistributionLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+COPIES = 4  # two distributions and their terms are held at once, so a chunk has fewer rows
 
 
 def distribution_head(
@@ -24,7 +25,7 @@ def distribution_head(
 ) -> Tensor:
     rows, kernel = torch.arange(len(hidden), device=hidden.device), partial(_through_transform, loss)
     if type(module) is nn.Linear:
-        return linear_head(hidden, module.weight, module.bias, call._replace(targets=rows), kernel)
+        return linear_head(hidden, module.weight, module.bias, call._replace(targets=rows, copies=COPIES), kernel)
 
     def chunk(states: Tensor, places: Tensor) -> Tensor:
         raw = logits(states).float()
@@ -32,7 +33,7 @@ def distribution_head(
             values, gradient = kernel(raw.detach().clone(), places, call.transform, raw.requires_grad)
         return values if gradient is None else values + ((raw - raw.detach()) * gradient).sum(1)
 
-    size = chunk_rows(vocabulary, hidden.device)
+    size = chunk_rows(vocabulary * COPIES, hidden.device)
     pieces = zip(hidden.split(size), rows.split(size), strict=True)
     return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
 

@@ -32,6 +32,7 @@ class HeadCall(NamedTuple):
     transform: LogitTransform
     # The loss weighs all targets alike, so the weight's gradient is known, up to a factor, in the forward pass.
     equal_weights: bool
+    copies: int = 1  # a softmax that holds so many times the usual memory gets that many times fewer rows
 
 
 class OutputLayer(NamedTuple):
@@ -177,7 +178,7 @@ def _sweep(
     by_hidden = torch.empty_like(hidden) if for_hidden else None
     by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if for_head and bias is not None else None
-    size = chunk_rows(len(weight), hidden.device)
+    size = chunk_rows(len(weight) * call.copies, hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = torch.nn.functional.linear(hidden[rows], matrix, offset)
