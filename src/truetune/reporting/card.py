@@ -32,12 +32,13 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
     gguf = next((path.name for path in sorted(model_folder.glob("*.gguf"))), None)
     header = yaml.safe_dump(_metadata(settings, adapter, gguf is not None), sort_keys=False, allow_unicode=True)
     chosen = [(key, value) for key in _SHOWN if (value := getattr(settings, key)) is not None and value is not False]
+    usage = _usage(name, adapter, (model_folder / "chat_template.jinja").is_file())
     sections = [
         f"---\n{header}---",
         f"# {_code(name or folder.path.resolve().name)}",
         _origin(settings, adapter),
         "## Use",
-        _gguf_usage(gguf) if gguf else _usage(name, adapter, (model_folder / "chat_template.jinja").is_file()),
+        _gguf_usage(gguf) if gguf else _scoring_usage(name, adapter) if _scores(settings) else usage,
         "## Training",
         _table("setting", chosen),
     ]
@@ -77,10 +78,14 @@ def public_name(name: str) -> str:
     return Path(name).name if is_local(name) else name
 
 
+def _scores(settings: Settings) -> bool:
+    return OBJECTIVES[settings.objective or "sft"].classifier
+
+
 def _metadata(settings: Settings, adapter: bool, gguf: bool) -> dict[str, Any]:
     metadata: dict[str, Any] = {
         "library_name": "gguf" if gguf else "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-classification" if _scores(settings) else "text-generation",
         "tags": ["truetune", *filter(None, [settings.objective, settings.lora_r and "lora"])],
     }
     if settings.model and not settings.from_scratch and not is_local(settings.model):
@@ -117,6 +122,22 @@ def _usage(name: str | None, adapter: bool, chat: bool) -> str:
             'generate = pipeline("text-generation", model, tokenizer=name)',
         ]
     return "\n".join(["```python", *lines, f'print(generate({prompt}, max_new_tokens=64)[0]["generated_text"])', "```"])
+
+
+def _scoring_usage(name: str | None, adapter: bool) -> str:
+    loader = f"Auto{'Peft' * adapter}ModelForSequenceClassification"
+    options = ", num_labels=1, pad_token_id=tokenizer.pad_token_id" * adapter  # an adapter's folder has no config
+    lines = [
+        *[f"from peft import {loader}"] * adapter,
+        f"from transformers import {'' if adapter else f'{loader}, '}AutoTokenizer",
+        "",
+        f"name = {name or '.'!r}",
+        "tokenizer = AutoTokenizer.from_pretrained(name)",
+        f"model = {loader}.from_pretrained(name{options})",
+        'chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]',
+        'print(model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())',
+    ]
+    return "\n".join(["```python", *lines, "```"])
 
 
 def _gguf_usage(file: str) -> str:

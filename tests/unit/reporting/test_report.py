@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import truetune
 from tests.helpers.export_runs import SECRET
-from tests.helpers.tiny import sft_rows, step_lines
+from tests.helpers.tiny import pair_rows, sft_rows, step_lines
 from truetune.reporting.card import write_card
 from truetune.reporting.charts import line_chart, ticks
 from truetune.reporting.report import write_report
@@ -111,6 +111,18 @@ def test_the_cards_example_runs(tiny_llama, tmp_path, monkeypatch, capsys, lora_
     monkeypatch.chdir(tmp_path)
     exec(re.search("```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1], {})
     assert "'role': 'assistant'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lora_r", [None, 2])
+def test_a_reward_models_card_gives_its_score(tiny_llama, tmp_path, monkeypatch, capsys, lora_r):
+    hello = [{"prompt": "Hello", "chosen": "Hello!", "rejected": "No"}]
+    settings = {"objective": "reward", "lora_r": lora_r, "lr": 0.01, "precision": "fp32"}
+    result = truetune.train(model=tiny_llama, data=pair_rows(2), eval_data=hello, output_dir=tmp_path, **settings)
+    monkeypatch.chdir(tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1], {})
+    assert float(capsys.readouterr().out) == pytest.approx(result.eval["eval_reward_chosen"], abs=1e-4)
+    assert ModelCard(card).data.pipeline_tag == "text-classification"
 
 
 def test_a_rollout_stays_text(tmp_path):
