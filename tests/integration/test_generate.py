@@ -52,6 +52,13 @@ def test_a_model_with_no_template_continues_the_text(tiny_gpt2, capsys):
     assert all(words in said for words in ("not a chat model", "no effect on generate: batch_size", "1 of 1"))
 
 
+def test_any_text_stays_on_its_line(model, tmp_path):
+    rows, output = [{"prompt": "café\u2028red\x85", "answer": "half an emoji \ud83d"}], tmp_path / "answers.jsonl"
+    lines = truetune.generate(model=model, data=rows, output_file=output, max_completion_length=2)
+    assert read_jsonl(output) == lines and "café" in output.read_text()
+    assert (lines[0]["prompt"], lines[0]["reference"]) == tuple(rows[0].values())
+
+
 def generate(settings):
     return truetune.generate(**settings)
 

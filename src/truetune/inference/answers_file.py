@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,13 @@ from filelock import FileLock, Timeout
 
 from truetune import files
 from truetune.data.prompts import PromptRow
+from truetune.data.schemas.images import portable
 from truetune.data.schemas.rows import Chat, Tokens
 from truetune.errors import InputError, RunError, check_version
 
 FORMAT_VERSION = 1
 Line = dict[str, Any]
+_ESCAPED = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # line breaks to some readers, and what UTF-8 cannot hold
 
 
 def line_of(row: PromptRow, answer: Line) -> Line:
@@ -25,12 +28,18 @@ def line_of(row: PromptRow, answer: Line) -> Line:
     if isinstance(question, Tokens):
         mask = [0] * len(row.ids) + [1] * len(answer["completion_ids"])
         asked = {"input_ids": row.ids + answer["completion_ids"], "completion_mask": mask}
+    elif isinstance(question, Chat) and question.images:
+        asked = {"messages": row.messages} | portable({"images": question.images})
     else:
         asked["prompt" if isinstance(row.prompt, str) else "messages"] = row.prompt
     if isinstance(question, Chat):
         around = {"tools": question.tools, "chat_template_kwargs": json.loads(question.variables or "{}")}
         asked |= {name: value for name, value in around.items() if value}
     return {"row": row.number} | asked | answer | ({} if row.reference is None else {"reference": row.reference})
+
+
+def _as_json(line: Line) -> str:
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(line, ensure_ascii=False, default=str))
 
 
 class AnswersFile:
@@ -77,7 +86,7 @@ class AnswersFile:
     def append(self, lines: list[Line]) -> None:
         try:
             with self.path.open("a", encoding="utf-8", newline="\n") as file:
-                file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+                file.writelines(_as_json(line) + "\n" for line in lines)
         except OSError as error:
             raise RunError(f"Could not write to {self.path}: {error.strerror}. The same command resumes.") from None
 

@@ -49,6 +49,18 @@ def test_an_adapter_its_samples_its_export_and_chat_agree(tmp_path, monkeypatch,
     assert capsys.readouterr().out == f"{truetune.console.printable(expected)}\n" * 2
 
 
+def test_generated_lines_keep_their_images(tmp_path):
+    model, (_, rows) = save_vision_model(tmp_path / "model", "qwen3_vl"), image_rows(tmp_path, images=((0, 1),))
+    rows = [rows[0] | {"images": [tmp_path / "0.png", picture(1)]}, {"prompt": "red", "image": picture(2)}]
+    settings, output = {"model": model, "max_completion_length": 2}, tmp_path / "elsewhere/answers.jsonl"
+    lines = truetune.generate(**settings, data=rows, output_file=output)
+    assert lines[0]["images"][0] == str(tmp_path / "0.png")
+    assert lines[1]["messages"][0]["content"] == [{"type": "image"}, {"type": "text", "text": "red"}]
+    trainer = truetune.Trainer(**settings)
+    assert trainer.sample(read_jsonl(output)) == trainer.sample(rows)
+    assert truetune.inspect(model=model, data=output).summary.images == 3
+
+
 def odd(completion_ids, prompts, **_):
     assert all(
         isinstance(prompt[-1]["content"], str) or {"type": "image"} in prompt[-1]["content"] for prompt in prompts
