@@ -67,9 +67,10 @@ def open_task(
     """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
     if settings.lmbda and settings.trains and (divided := settings.changed(*_CANNOT_SAMPLE)):
         raise InputError(f"With {divided[0]}, the student cannot sample the answers that lmbda asks for. Use fsdp.")
+    length = settings.max_completion_length or _USUAL_COMPLETION
+    student_answers_all = settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=()))
     if not settings.has_rewards and settings.objective != "grpo":
-        if settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=())):  # the student writes them all
-            length = settings.max_completion_length or _USUAL_COMPLETION
+        if student_answers_all:
             return PromptSets(settings, tokenizer, vocabulary).as_run_data("distill", 1, length), None
         data = prepare(settings, tokenizer, vocabulary)
         _say_unused(settings, data.objective)
@@ -87,8 +88,12 @@ def open_task(
         grpo = _checked_grpo(settings)
         sets = PromptSets(settings, tokenizer, vocabulary, schemas)
         data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
-        examples = data.eval or (() if settings.trains else data.train)
-        held_out = list(prompts_of(examples, range(len(examples)))) if examples else []
+        held_out = _evaluated(settings, data)
+    elif student_answers_all:
+        sets = PromptSets(settings, tokenizer, vocabulary, schemas)
+        data = sets.as_run_data("distill", 1, length)
+        _check_evaluates(settings, data)
+        held_out = _evaluated(settings, data)
     else:
         data = prepare(settings, tokenizer, vocabulary)
         sets = PromptSets(replace(settings, template_date=data.template_date), tokenizer, vocabulary, schemas)
@@ -120,14 +125,24 @@ def _has_no_answers(settings: Settings) -> bool:
     return isinstance(first.first, Chat) and first.first.messages[-1]["role"] != "assistant"
 
 
-def _held_out_prompts(settings: Settings, data: RunData, sets: PromptSets) -> list[PromptTree]:
-    """Those of the rows that the loss is evaluated on."""
+def _evaluated(settings: Settings, data: RunData) -> list[PromptTree]:
+    """Of data that is prompts alone."""
+    examples = data.eval or (() if settings.trains else data.train)
+    return list(prompts_of(examples, range(len(examples)))) if examples else []
+
+
+def _check_evaluates(settings: Settings, data: RunData) -> None:
     if OBJECTIVES[data.objective].classifier:
         raise InputError("reward_funcs score answers, and a reward model writes none. Leave reward_funcs out.")
     if data.eval is None and settings.trains:
         raise InputError(
             f"With objective {data.objective}, reward_funcs only score evaluations. Set eval_data or eval_fraction."
         )
+
+
+def _held_out_prompts(settings: Settings, data: RunData, sets: PromptSets) -> list[PromptTree]:
+    """Those of the rows that the loss is evaluated on."""
+    _check_evaluates(settings, data)
     parts = sets.read(settings.eval_data or settings.data, evaluation=bool(settings.eval_data))
     prompts = [tree for part in parts for tree in part]
     if settings.eval_fraction and data.eval is not None:

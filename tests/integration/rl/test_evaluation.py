@@ -73,6 +73,17 @@ def test_an_sft_run_answers_the_rows_that_it_holds_out(tiny_llama, tmp_path):
     assert seen == [held, held] and result.eval["eval_reward"] == sum(held) / 2 and "eval_loss" in result.eval
 
 
+def test_a_student_that_learns_from_prompts_alone_is_scored_on_greedy_answers(policy, tiny_llama, tmp_path):
+    held_out, total = ["over the hill", "sings"], lambda completion_ids: list(map(sum, completion_ids))
+    settings = {"model": policy, "teacher_model": tiny_llama, "data": PROMPTS[:2], "reward_funcs": total, "lmbda": 1}
+    settings |= {"temperature": 5, "max_completion_length": 4, "precision": "fp32"}
+    result = truetune.train(**settings, eval_data=[{"prompt": each} for each in held_out], output_dir=tmp_path)
+    expected = sum(total(greedy(tmp_path, held_out))) / 2
+    assert result.eval["eval_reward"] == truetune.evaluate(tmp_path, reward_funcs=total)["eval_reward"] == expected
+    with pytest.raises(truetune.InputError, match="Set eval_data or eval_fraction"):
+        truetune.plan(**settings)
+
+
 def test_grpo_keeps_the_model_with_the_highest_reward(policy, tmp_path):
     settings = SMALL | {"max_steps": 3, "eval_steps": 1, "load_best_model_at_end": True, "max_completion_length": 4}
 

@@ -15,7 +15,8 @@ def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner) -> dict[str, float
     """Any random draws are the same at every evaluation."""
     setup, settings = trainer.setup, trainer.settings
     count, sampling = settings.num_generations or 1, sampling_of(settings, greedy=True)
-    if settings.trains and hasattr(setup.objective, "temperature"):  # then the sampling settings are the objective's
+    softens_logits = settings.teacher_model and not settings.num_generations  # its loss needs the temperature too
+    if hasattr(setup.objective, "temperature") and (settings.trains or softens_logits):  # they are the objective's
         count, sampling = 1, Sampling(sampling.max_completion_length)
     size, sets = max(_COMPLETIONS_AT_ONCE * trainer.world.size // count, 1), defaultdict(list)
     for prompt in runner.task.held_out:
