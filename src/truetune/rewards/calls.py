@@ -15,7 +15,9 @@ class TimedOut(BaseException):
     """Not an `Exception`, which the function that it ends might catch."""
 
 
-_FAILURES = (Exception, SystemExit, TimedOut)  # a tool may run a program that the model wrote
+_FAILURES = (Exception, SystemExit, asyncio.CancelledError, TimedOut)  # a tool may run a program that the model wrote
+_LONGEST_LIMIT = 1e8  # seconds; timers overflow not far above it
+_SECONDS_TO_YIELD = 1
 
 
 class Outcome(NamedTuple):
@@ -26,6 +28,7 @@ class Outcome(NamedTuple):
 def call_all(calls: Sequence[Callable[[], Any]], seconds: float) -> list[Outcome]:
     """Sync calls run in turn. Async ones run together, on one event loop that lasts."""
     started: list[Outcome | Future[Outcome]] = []
+    seconds = min(seconds, _LONGEST_LIMIT)
     for call in calls:
         outcome = _call(call, seconds)
         waits = inspect.isawaitable(outcome.value)
@@ -33,6 +36,8 @@ def call_all(calls: Sequence[Callable[[], Any]], seconds: float) -> list[Outcome
     _, late = wait([each for each in started if isinstance(each, Future)], seconds)
     for future in late:
         future.cancel()
+    if late and wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _loop())], _SECONDS_TO_YIELD).not_done:
+        _loop.cache_clear()  # a call blocks the loop, and all later ones would wait behind it
     return [
         each if isinstance(each, Outcome) else Outcome(error=TimedOut()) if each in late else each.result()
         for each in started

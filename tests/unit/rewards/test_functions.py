@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -106,6 +107,24 @@ def test_every_kind_of_hang_is_ended():
     with ThreadPoolExecutor(1) as pool:  # where no signal arrives
         (outcome,) = pool.submit(call_all, [lambda: time.sleep(2)], 0.1).result()
     assert isinstance(outcome.error, TimedOut)
+
+
+def test_an_async_call_that_blocks_or_is_cancelled_spoils_no_other():
+    async def blocks():
+        released.wait(60)
+
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    released = threading.Event()
+    (hung,) = call_all([blocks], 0.1)
+    failed, later = call_all([cancelled, lambda: asyncio.sleep(0, 7)], 5)
+    released.set()
+    assert (type(hung.error), type(failed.error), later) == (TimedOut, asyncio.CancelledError, (7, None))
+
+
+def test_a_limit_can_be_as_good_as_none():
+    assert call_all([lambda: 7, lambda: asyncio.sleep(0.01, 8)], 1e30) == [(7, None), (8, None)]
 
 
 def test_async_calls_run_together():
