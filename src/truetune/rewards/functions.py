@@ -3,10 +3,10 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class RewardFunction:
     function: Callable[..., Any]
     weight: float = 1.0
     digest: str = ""  # of a user's code
+    is_built_in: bool = False
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -61,22 +62,32 @@ class RewardFunction:
         return any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
 
-def load_reward_functions(settings: Settings, open_model: OpenModel | None = None) -> list[RewardFunction]:
-    functions, seen = [], Counter[str]()
+def load_reward_functions(
+    settings: Settings, open_model: OpenModel | None = None, more: Sequence[RewardFunction] = ()
+) -> list[RewardFunction]:
+    """Those of the settings and then `more`, each under a name of its own."""
+    functions, named = [], dict[str, RewardFunction]()
     weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
     for code, weight in zip(settings.reward_funcs, weights, strict=True):
         name, function = _load(code, settings, open_model)
-        seen[name] += 1
-        name += f"_{seen[name]}" if seen[name] > 1 else ""
-        is_code = not (code.is_built_in or isinstance(function, ModelReward))
-        functions.append(RewardFunction(name, function, weight, code_digest(function) if is_code else ""))
-    return functions
+        digest = "" if code.is_built_in or isinstance(function, ModelReward) else code_digest(function)
+        functions.append(RewardFunction(name, function, weight, digest, code.is_built_in))
+    for each in (*functions, *more):
+        names = (each.name + f"_{number}" * (number > 1) for number in count(1))
+        name = next(name for name in names if name not in named)
+        named[name] = replace(each, name=name)
+    return list(named.values())
 
 
 def _load(code: Code, settings: Settings, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
     """Each kind of entry becomes a name and a function with TRL's arguments. `inspect` and `plan` call this too."""
     if code.is_built_in:
         return code.name.partition(":")[0], built_in(code.name)
+    if hasattr(code.passed, "save_pretrained"):
+        raise InputError(
+            f"reward_funcs: a loaded {type(code.passed).__name__} cannot be in the list. Save it and its tokenizer "
+            "with save_pretrained, and name that folder."
+        )
     if ":" in code.name:
         return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
     reason = ""

@@ -1,17 +1,18 @@
 """Score answers, calling each function as TRL does."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from truetune import console
 from truetune.data.prompts import PromptRow
 from truetune.errors import InputError, RunError
 from truetune.rewards.calls import Outcome, TimedOut, call_all
-from truetune.rewards.functions import RewardFunction
+from truetune.rewards.functions import ModelReward, RewardFunction
 from truetune.rewards.user_code import describe
 
 _NOT_PASSED = ("prompt", "completion", "completion_ids")
@@ -32,13 +33,21 @@ class Scores:
     rewards: list[dict[str, float | None]]  # for each answer, by function
     extra: list[dict[str, Any]]  # for each answer, from `log_extra`
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # from `log_metric`
+    extra_counts: Counter[str] = field(default_factory=Counter)  # of each column's values
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics[str(name)].append(float(value))
+        if math.isfinite(value := float(value)):
+            self.metrics[str(name)].append(value)
+        else:
+            console.notice(f"Some values of logged/{name} are not finite. Its mean leaves them out.")
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        for extra, value in zip(self.extra, values, strict=False):
-            extra[str(column)] = value if isinstance(value, str | int | float | None) else str(value)
+        """As in TRL, a call goes on where the last one for that column ended."""
+        for given in values if self.extra else ():
+            value = given.tolist() if hasattr(given, "tolist") else given
+            is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+            self.extra[self.extra_counts[column] % len(self.extra)][str(column)] = value if is_json else str(value)
+            self.extra_counts[column] += 1
 
 
 class Rewards:
@@ -58,8 +67,11 @@ class Rewards:
         for function in self.functions:
             for name in (name for name in function.required if name not in known):
                 wanted = "answers to compare with" if name == "reference" else f"a column {name}"
+                fault = f"needs {wanted}, which the data does not have"
+                if name in _NOT_PASSED:
+                    fault = f"takes `{name}`, but it gets a whole batch, as in TRL, and returns a list"
                 raise InputError(
-                    f"The reward function {function.name} needs {wanted}, which the data does not have. "
+                    f"The reward function {function.name} {fault}. "
                     f"It can take {', '.join([*_ALWAYS_PASSED[:3], *self._columns]):.400}."
                 )
 
@@ -78,6 +90,8 @@ class Rewards:
                 raise self._failure(function, answers, state, outcome.error) from outcome.error
             for rewards, value in zip(scores.rewards, _checked(function, answers, outcome), strict=True):
                 rewards[function.name] = value
+        for column in (column for column, count in scores.extra_counts.items() if count % len(answers)):
+            console.notice(f"log_extra did not get a value of {column} for each completion, so some may be misplaced.")
         return scores
 
     def _call(self, function: RewardFunction, answers: Sequence[Answer], state: Any, log: Scores) -> Callable[[], Any]:
@@ -85,8 +99,10 @@ class Rewards:
         lists["prompts"], lists["completions"], lists["completion_ids"], environments = map(
             list, zip(*(answer[1:] for answer in answers), strict=True)
         )
-        if "reference" in function.named:
+        if "reference" in function.named and (function.is_built_in or "reference" not in lists):
             lists["reference"] = [answer.row.reference for answer in answers]
+        if isinstance(function.function, ModelReward):  # it reads a system message too
+            lists["prompts"] = [answer.row.messages or answer.prompt for answer in answers]
         arguments: dict[str, Any] = {
             name: [deepcopy(value) for value in values]  # a function may change what it gets
             for name, values in lists.items()
@@ -95,7 +111,7 @@ class Rewards:
         others = {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
         others |= {"environments": environments} if environments[0] is not None else {}
         arguments |= {name: value for name, value in others.items() if function.takes_any or name in function.named}
-        return partial(function.function, **arguments)
+        return partial(_evaluated, function.function, arguments)
 
     def _failure(
         self, function: RewardFunction, answers: Sequence[Answer], state: Any, error: BaseException
@@ -105,10 +121,24 @@ class Rewards:
         for answer in answers:  # one at a time, to find the row
             (alone,) = call_all([self._call(function, [answer], state, Scores([], []))], self._seconds)
             if type(alone.error) is type(error) and str(alone.error) == str(error):
-                return _error(function, [answer], f"raised {describe(error)}")
+                return _error(function, [answer], f"raised {describe(error)}", _other_form(answer, error))
             if isinstance(alone.error, TimedOut):
                 break
         return _error(function, answers, f"raised {describe(error)}")
+
+
+def _evaluated(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A generator does its work when it is read, which must be within the time limit."""
+    rewards = function(**arguments)
+    return list(rewards) if isinstance(rewards, Iterator) else rewards
+
+
+def _other_form(answer: Answer, error: BaseException) -> str:
+    """A hint, where the function seems to be written for chats and got strings, or the reverse."""
+    words = str(error) if isinstance(error, TypeError | AttributeError) else ""
+    if isinstance(answer.completion, str):
+        return " Its completions are strings, since the row's prompt is one." * ("string indices" in words)
+    return " Its completions are lists of messages, as with any chat or tools." * ("'list'" in words)
 
 
 def _checked(function: RewardFunction, answers: Sequence[Answer], outcome: Outcome) -> list[float | None]:
@@ -130,7 +160,7 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _error(function: RewardFunction, answers: Sequence[Answer], what: str) -> RunError:
+def _error(function: RewardFunction, answers: Sequence[Answer], what: str, hint: str = "") -> RunError:
     rows = list(dict.fromkeys(answer.row.origin for answer in answers))
     more = f" and {len(rows) - _ROWS_NAMED:,} more" if len(rows) > _ROWS_NAMED else ""
-    return RunError(f"The reward function {function.name} {what} on {'; '.join(rows[:_ROWS_NAMED])}{more}.")
+    return RunError(f"The reward function {function.name} {what} on {'; '.join(rows[:_ROWS_NAMED])}{more}.{hint}")

@@ -76,9 +76,8 @@ def open_task(
         _say_unused(settings, data.objective)
         return data, None
     toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
-    functions = (load_reward_functions(settings, open_model) if loads_code else []) + (
-        toolbox.reward_functions() if toolbox else []
-    )
+    own_rewards = toolbox.reward_functions() if toolbox else []
+    functions = load_reward_functions(settings, open_model, own_rewards) if loads_code else []
     if loads_code and not functions:
         also = ", or an environment with a get_reward method" * bool(settings.environment_factory)
         raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")

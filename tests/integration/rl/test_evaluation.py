@@ -1,14 +1,15 @@
 """Rewards in `truetune eval`, and in the evaluations of any run."""
 
 import json
+import math
 
 import pytest
 import torch
 
 import truetune
 from tests.helpers.oracle import load
-from tests.helpers.rollouts import PROMPTS, SMALL, divisible
-from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
+from tests.helpers.rollouts import PROMPTS, SMALL, divisible, rollouts
+from tests.helpers.tiny import make_model, make_tokenizer, sft_rows, step_lines, write_jsonl
 from truetune.cli.main import main
 
 pytest_plugins = ["tests.helpers.rollouts"]
@@ -53,6 +54,48 @@ def test_a_function_gets_what_trl_would_give_it(policy):
     assert given["prompts"] == [chat] * 4 + ["cat"] * 2 and given["data_source"] == ["sums"] * 2 + [None] * 4
     assert given["completions"][0][0]["role"] == "assistant" and isinstance(given["completions"][-1], str)
     assert given["trainer_state"].global_step == 0 and "prompt" not in given
+
+
+def test_a_function_gets_its_strings_and_its_columns_as_the_rows_gave_them(policy, tmp_path):
+    def look(prompts, completions, reference):
+        seen.extend(zip(prompts, map(type, completions), reference, strict=True))
+        return (0 for _ in prompts)
+
+    judge, seen = truetune.Trainer(model=policy, objective="reward").save(tmp_path / "judge"), []
+    rows = [{"question": "cat", "reference": [1, 2]}, {"prompt": "dog", "system": "be slow", "reference": 3}]
+    settings = {"model": policy, "objective": "grpo", "max_completion_length": 2}
+    found = truetune.evaluate(**settings, data=rows, system_prompt="be quick", reward_funcs=[look, judge])
+    assert seen == [("cat", str, [1, 2]), ("dog", str, 3)]
+    chats = [
+        {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": prompt}]}
+        for system, prompt in (("be quick", "cat"), ("be slow", "dog"))
+    ]
+    assert found["eval_reward"] == truetune.evaluate(**settings, data=chats, reward_funcs=judge)["eval_reward"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "read", "hint"),
+    [
+        ("cat", lambda completion: completion[0]["content"], "are strings, since the row's prompt is one"),
+        ([{"role": "user", "content": "cat"}], lambda completion: completion.strip(), "are lists of messages"),
+    ],
+)
+def test_a_function_for_the_other_form_of_prompt_is_told_so(tiny_llama, prompt, read, hint):
+    settings = {"model": tiny_llama, "data": [{"prompt": prompt}], "max_completion_length": 8}
+    with pytest.raises(truetune.RunError, match=f"line 1. Its completions {hint}"):
+        truetune.evaluate(**settings, reward_funcs=lambda completions: map(read, completions))
+
+
+def test_a_function_can_log_a_completion_at_a_time(policy, tmp_path):
+    def logs(completions, log_extra, log_metric):
+        for value in torch.tensor([1, 2, math.inf, -math.inf]):
+            log_extra("value", [value])
+            log_metric("value", value)
+        return [0] * len(completions)
+
+    truetune.train(model=policy, data=PROMPTS[:1], output_dir=tmp_path, reward_funcs=logs, **SMALL)
+    assert [line["extra"]["value"] for line in rollouts(tmp_path)] == [1, 2, "inf", "-inf"]
+    assert step_lines(tmp_path)[0]["logged/value"] == 1.5
 
 
 def test_named_sets_have_their_own_rewards(policy):
@@ -107,6 +150,8 @@ def test_grpo_keeps_the_model_with_the_highest_reward(policy, tmp_path):
     ("settings", "message"),
     [
         ({"reward_funcs": lambda completions, solution: []}, "needs a column solution, which the data does not have"),
+        ({"reward_funcs": lambda prompt, completion: 1}, "takes `prompt`, but it gets a whole batch"),
+        ({"reward_funcs": [make_model()]}, "a loaded LlamaForCausalLM cannot be in the list"),
         ({"reward_funcs": "math"}, "math needs answers to compare with"),
         ({"objective": "grpo"}, "grpo needs reward_funcs"),
         ({"reward_funcs": "json", "num_generations": 1}, "at least 2"),

@@ -60,6 +60,13 @@ def test_every_spelling_of_a_function_loads(tmp_path, monkeypatch):
     assert [each.function(["a"]) for each in functions] == [3, 4, [1], 5, '["a"]']
 
 
+def test_no_two_functions_share_a_name():
+    def json_2(completions): ...
+
+    functions = load_reward_functions(build_settings(reward_funcs=["json", "json", json_2]))
+    assert [each.name for each in functions] == ["json", "json_2", "json_2_2"]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -13,7 +13,7 @@ from truetune import console
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.prompts import PromptRow
 from truetune.data.schemas.messages import said
-from truetune.data.schemas.rows import Message
+from truetune.data.schemas.rows import Chat, Message
 from truetune.errors import InputError
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.tool_calls import ResponseParser
@@ -197,6 +197,8 @@ class EpisodeRunner:
             prompt, episode = live.row.prompt, live.episode
             if self.task.toolbox:
                 prompt = live.row.messages
+            elif _is_one_string(live.row):
+                prompt = live.row.last_message
             elif not live.row.messages:  # text, or tokens
                 prompt = prompt if isinstance(prompt, str) else self._trainer.tokenizer.decode(prompt)
             episode.prompt = live.row.last_message or str(prompt)
@@ -211,6 +213,14 @@ class EpisodeRunner:
         if self.task.toolbox:
             self.task.toolbox.release([live.environment for live in own])
         return dict(scores.metrics)
+
+
+def _is_one_string(row: PromptRow) -> bool:
+    """As the row gave its prompt. A system message from elsewhere must not change what a function is handed."""
+    if not isinstance(row.question, Chat):
+        return False
+    given = row.columns.get("prompt")
+    return row.question.bare_prompt or (isinstance(given, str) and bool(given) and given in row.last_message)
 
 
 def episode_metrics(scored: Sequence[Scored]) -> dict[str, float]:
