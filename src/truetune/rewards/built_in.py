@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NoReturn
 
+from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.errors import InputError, require
 from truetune.settings.code import REGEX
 
@@ -23,14 +24,14 @@ def built_in(name: str) -> Callable[..., list[Any]]:
     return valid_json if name == "json" else exact_match
 
 
-def exact_match(completions: list[Any], reference: list[str | None]) -> list[float | None]:
+def exact_match(completions: list[str], reference: list[str | None]) -> list[float | None]:
     return [
         None if wanted is None else float(_final(_text(completion)) == _final(_text(wanted)))
         for completion, wanted in zip(completions, reference, strict=True)
     ]
 
 
-def math_answer(completions: list[Any], reference: list[str | None]) -> list[float | None]:
+def math_answer(completions: list[str], reference: list[str | None]) -> list[float | None]:
     """None where the reference holds no expression."""
     from math_verify import verify
 
@@ -43,7 +44,7 @@ def math_answer(completions: list[Any], reference: list[str | None]) -> list[flo
     return rewards
 
 
-def valid_json(completions: list[Any]) -> list[float]:
+def valid_json(completions: list[str]) -> list[float]:
     """An object or a list: a bare number is valid too, and would be all that a model learned."""
     return [float(_is_json(_text(completion))) for completion in completions]
 
@@ -55,13 +56,14 @@ def _regex(pattern: str) -> Callable[..., list[float]]:
         raise InputError(f"reward_funcs: {pattern!r:.80} is not a regular expression: {error}.") from None
     if not pattern:
         raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.")
-    return lambda completions: [float(bool(compiled.search(_text(completion)))) for completion in completions]
+    read: Callable[[str], str] = str.strip if "think>" in pattern else _text  # it checks the form of the reasoning
+    return lambda completions: [float(bool(compiled.search(read(completion)))) for completion in completions]
 
 
-def _text(completion: Any) -> str:
-    if not isinstance(completion, str):
-        completion = next(turn["content"] for turn in reversed(completion) if turn["role"] == "assistant")
-    return str(completion).rpartition("</think>")[2].strip()
+def _text(completion: str) -> str:
+    """Reasoning that never ends is no answer."""
+    text = completion.rpartition(END_THINK)[2].strip()
+    return "" if text.startswith(THINK) else text
 
 
 def _final(text: str) -> str:

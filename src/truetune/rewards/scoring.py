@@ -25,7 +25,8 @@ class Answer(NamedTuple):
     prompt: Any  # both are strings, or both are lists of messages
     completion: Any
     ids: list[int]
-    environment: Any = None
+    environment: Any
+    last_turn: str  # with its reasoning, for the built-in rewards
 
 
 @dataclass
@@ -97,8 +98,10 @@ class Rewards:
     def _call(self, function: RewardFunction, answers: Sequence[Answer], state: Any, log: Scores) -> Callable[[], Any]:
         lists = {name: [answer.row.columns.get(name) for answer in answers] for name in self._columns}
         lists["prompts"], lists["completions"], lists["completion_ids"], environments = map(
-            list, zip(*(answer[1:] for answer in answers), strict=True)
+            list, zip(*(answer[1:5] for answer in answers), strict=True)
         )
+        if function.is_built_in:
+            lists["completions"] = [answer.last_turn for answer in answers]
         if "reference" in function.named and (function.is_built_in or "reference" not in lists):
             lists["reference"] = [answer.row.reference for answer in answers]
         if isinstance(function.function, ModelReward):  # it reads a system message too

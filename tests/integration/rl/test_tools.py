@@ -89,6 +89,17 @@ def test_faults_reach_the_model_as_text_and_every_rollout_ends(caller, tmp_path,
     assert (line["tool_calls"], line["tool_failures"], line["reward"]) == pytest.approx((7 / 6, 3 / 6, 4 / 6))
 
 
+@pytest.mark.parametrize("tools", [[], [echo]], ids=["plain", "tools"])
+def test_built_in_rewards_know_that_the_template_has_opened_the_reasoning(caller, tmp_path, monkeypatch, tools):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}"))
+    written = [[*TOKENIZER.encode("Hm</think>7"), 2], TOKENIZER.encode("It may be 7")]
+    scripted(monkeypatch, lambda _, index: written[index])
+    settings = RUN | {"data": [{"prompt": [{"role": "user", "content": "cat"}]}], "tools": tools}
+    settings |= {"chat_template": tmp_path / "chat.jinja", "reward_funcs": ["regex:7", "regex:^<think>Hm</think>"]}
+    truetune.train(model=caller, output_dir=tmp_path / "run", **settings)
+    assert [list(line["rewards"].values()) for line in rollouts(tmp_path / "run")] == [[1, 1], [0, 0]]
+
+
 class Counter:
     def reset(self, goal, **_):
         self.goal, self.total = goal, 0

@@ -28,14 +28,14 @@ from truetune.settings import build_settings, defaults, to_plain
         ("math", r"\frac{1}{2}", ["0.5", "#### Step 1\nHalve it: $1/2$"], ["2", "<think>0.5</think>No idea."]),
         ("math", r"Add 3 and 4, so $x = \boxed{7}$.", ["7"], ["3", "4"]),
         ("json", None, ['{"a": [1]}', " [] "], ["7", "{'a': 1}", '{"a": NaN}', "[" * 100_000, "{} more"]),
+        ("math", "7", ["<think>8?</think>7"], ["<think>It may be 7"]),
         (r"regex:^\d{1,3}$", None, ["7", "123\n"], ["1234", "a 1"]),
+        (r"regex:^<think>.+</think>\d$", None, ["<think>Hm</think>7"], ["7", "<think>7"]),
     ],
 )
 def test_built_in_rewards(name, reference, right, wrong):
-    texts = right + wrong
-    for completions in (texts, [[{"role": "assistant", "content": text}] for text in texts]):
-        references = {"reference": [reference] * len(texts)} if reference else {}
-        assert built_in(name)(completions, **references) == [1] * len(right) + [0] * len(wrong)
+    references = {"reference": [reference] * len(right + wrong)} if reference else {}
+    assert built_in(name)(right + wrong, **references) == [1] * len(right) + [0] * len(wrong)
 
 
 def test_math_reads_gsm8k(shared_data):

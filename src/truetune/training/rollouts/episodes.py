@@ -12,6 +12,7 @@ from transformers import TrainerState
 from truetune import console
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.prompts import PromptRow
+from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Chat, Message
 from truetune.errors import InputError
@@ -70,6 +71,7 @@ class _Live:
     index: int
     environment: Any
     messages: list[Message] = field(default_factory=list)
+    last_turn: str = ""
 
 
 class Started(NamedTuple):
@@ -146,14 +148,19 @@ class EpisodeRunner:
 
     def _add_turn(self, live: _Live, completion: Completion) -> None:
         episode, tokenizer = live.episode, self._trainer.tokenizer
+        before = tokenizer.decode((episode.prompt_ids + episode.ids)[-_OPENING_TOKENS:])
+        written = tokenizer.decode(completion.text_ids)
         if self._parser is None:
             episode.text = tokenizer.decode(completion.text_ids, skip_special_tokens=True)
             live.messages.append(said("assistant", episode.text))
         else:
-            before = tokenizer.decode((episode.prompt_ids + episode.ids)[-_OPENING_TOKENS:])
-            message = self._parser.parse(tokenizer.decode(completion.text_ids), live.row.tools, before)
+            message = self._parser.parse(written, live.row.tools, before)
             live.messages.append(message | {"content": message.get("content") or ""})
             episode.text = tokenizer.decode(episode.ids + completion.text_ids)
+        if before.rstrip().endswith(THINK) and (END_THINK in written or not completion.finished):
+            written = before[before.rindex(THINK) :] + written  # the template has opened the block
+        reasons = (THINK in written or END_THINK in written) and "tool_calls" not in live.messages[-1]
+        live.last_turn = written if reasons else live.messages[-1]["content"]
         episode.ids += completion.ids
         episode.trained += [True] * len(completion.ids)
         episode.log_probs += completion.log_probs
@@ -203,7 +210,7 @@ class EpisodeRunner:
                 prompt = prompt if isinstance(prompt, str) else self._trainer.tokenizer.decode(prompt)
             episode.prompt = live.row.last_message or str(prompt)
             completion = episode.text if isinstance(prompt, str) else live.messages
-            answers.append(Answer(live.row, prompt, completion, episode.ids, live.environment))
+            answers.append(Answer(live.row, prompt, completion, episode.ids, live.environment, live.last_turn))
         state = TrainerState(epoch=plan.epoch(done), global_step=done, max_steps=plan.total_steps)
         state.is_world_process_zero = self._world.is_main
         scores = self.task.rewards.score(answers, state)
