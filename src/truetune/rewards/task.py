@@ -7,6 +7,7 @@ from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.preparation import prepare
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
+from truetune.data.prompts import PromptRow
 from truetune.data.run_data import RunData
 from truetune.data.schemas.rows import Chat
 from truetune.data.sources.opening import open_source
@@ -56,6 +57,18 @@ class Task:
         return [("rewards", ", ".join(rewards)), *[("tools", ", ".join(tools))] * bool(tools)]
 
 
+class _PromptsWithTools(PromptSets):
+    """Each row is shown the tools of its own environment."""
+
+    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int, toolbox: Toolbox | None) -> None:
+        super().__init__(settings, tokenizer, vocabulary)
+        self._toolbox = toolbox
+
+    def _shown(self, row: PromptRow, before: int) -> PromptRow:
+        self._tools = self._toolbox.schemas_for(row) if self._toolbox else None
+        return super()._shown(row, before)
+
+
 def open_task(
     settings: Settings,
     tokenizer: Any,
@@ -82,20 +95,19 @@ def open_task(
         also = ", or an environment with a get_reward method" * bool(settings.environment_factory)
         raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")
     _check_layout(settings)
-    schemas = toolbox.schemas if toolbox else []
     if is_grpo(settings):
         grpo = _checked_grpo(settings)
-        sets = PromptSets(settings, tokenizer, vocabulary, schemas)
+        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
         data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
         held_out = _evaluated(settings, data)
     elif student_answers_all:
-        sets = PromptSets(settings, tokenizer, vocabulary, schemas)
+        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
         data = sets.as_run_data("distill", 1, length)
         _check_evaluates(settings, data)
         held_out = _evaluated(settings, data)
     else:
         data = prepare(settings, tokenizer, vocabulary)
-        sets = PromptSets(replace(settings, template_date=data.template_date), tokenizer, vocabulary, schemas)
+        sets = _PromptsWithTools(replace(settings, template_date=data.template_date), tokenizer, vocabulary, toolbox)
         held_out = _held_out_prompts(settings, data, sets)
         data = replace(data, fingerprint=f"{data.fingerprint} {sets.fingerprint}")
     if not loads_code:
@@ -103,7 +115,7 @@ def open_task(
     rows = [row for row, _ in sets.rows]
     rewards = Rewards(functions, rows, settings.reward_timeout)
     rewards.check_arguments(environments=bool(settings.environment_factory))
-    turns = ToolTurns(sets.reader, schemas, rows, context) if toolbox else None
+    turns = ToolTurns(sets.reader, toolbox.schemas, rows, context) if toolbox else None
     return data, Task(rewards, toolbox, turns, sets, held_out)
 
 

@@ -1,7 +1,8 @@
 """The functions that a model can call: `tools`, and the public methods of an environment."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,16 +12,20 @@ from truetune.data.schemas.rows import Message
 from truetune.errors import InputError, RunError, first_line
 from truetune.rewards.calls import TimedOut, call_all
 from truetune.rewards.functions import RewardFunction
-from truetune.rewards.user_code import code_digest, describe, load_callable
+from truetune.rewards.user_code import code_digest, describe, load_callable, load_named
 from truetune.settings import Settings
+from truetune.settings.code import Code
 
 _NOT_TOOLS = ("reset", "get_reward")
+_ROUTE = "environment"  # the column that chooses among several factories
+Schemas = list[dict[str, Any]]
 
 
 class ToolCall(NamedTuple):
     name: str
     arguments: Any
     environment: Any
+    origin: str  # of its row
 
 
 class ToolResult(NamedTuple):
@@ -28,56 +33,64 @@ class ToolResult(NamedTuple):
     failed: bool
 
 
+class _Pool(NamedTuple):
+    """One factory's environments. They can be costly to make, so they are reset and used again."""
+
+    factory: Callable[[], Any]
+    kind: Any
+    schemas: Schemas
+    idle: list[Any]
+
+
 class Toolbox:
     def __init__(self, settings: Settings) -> None:
         self._seconds = settings.tool_timeout
         tools = [load_callable("tools", code) for code in settings.tools]
-        factories = [load_callable("environment_factory", code) for code in settings.environment_factory]
-        self._factory = factories[0] if factories else None
-        self._idle: list[Any] = []
-        example = self._new_environment() if factories else None
-        self._idle += [example] * len(factories)
-        self._kind: Any = type(example) if factories else None
-        self._methods = [
-            name
-            for name, _ in inspect.getmembers(type(example), inspect.isfunction)
-            if name not in _NOT_TOOLS and not name.startswith("_")
-        ]
-        self.schemas = [_schema(tool) for tool in (*tools, *(getattr(example, name) for name in self._methods))]
-        names = [schema["function"]["name"] for schema in self.schemas]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"tools: two are named {twice}. Rename one.")
-        self._tools = dict(zip(names, tools, strict=False))
+        self._shared = _schemas(tools)
+        self._tools = dict(zip(_names(self._shared), tools, strict=True))
+        self._pools: dict[str | None, _Pool] = {}  # None: one factory serves all rows
+        for name, factory in (each for code in settings.environment_factory for each in _factories(code).items()):
+            example = self._new_environment(factory)
+            schemas = _schemas([*tools, *(getattr(example, method) for method in _methods(example))])
+            self._pools[name] = _Pool(factory, type(example), schemas, [example])
+        self._kinds = list(dict.fromkeys(pool.kind for pool in self._pools.values()))
+        every = [*self._shared, *(schema for pool in self._pools.values() for schema in pool.schemas)]
+        self.schemas = list(dict(zip(_names(every), every, strict=True)).values())  # of all the environments
         self.digests = {name: code_digest(tool) for name, tool in self._tools.items()}
-        self.digests |= {self._kind.__name__: code_digest(self._kind)} if self._kind else {}
+        self.digests |= {kind.__name__: code_digest(kind) for kind in self._kinds}
 
-    @property
-    def has_environments(self) -> bool:
-        return self._kind is not None
+    def schemas_for(self, row: PromptRow) -> Schemas:
+        return self._pool(row).schemas if self._pools else self._shared
 
     def reward_functions(self) -> list[RewardFunction]:
-        """An environment with `get_reward` scores its own rollout."""
-        if self._kind is None or not hasattr(self._kind, "get_reward"):
-            return []
-        waits = inspect.iscoroutinefunction(self._kind.get_reward)
-        return [RewardFunction(self._kind.__name__, _await_own_rewards if waits else _own_rewards)]
+        """An environment with `get_reward` scores its own rollouts, and no others."""
+        functions = []
+        for kind in (kind for kind in self._kinds if hasattr(kind, "get_reward")):
+            score = _await_own_rewards if inspect.iscoroutinefunction(kind.get_reward) else _own_rewards
+            only = kind if len(self._kinds) > 1 else None
+            functions.append(RewardFunction(kind.__name__, partial(score, only)))
+        return functions
 
     def reset(self, rows: Sequence[PromptRow]) -> list[tuple[Any, str]]:
         """For each row, an environment of its own, and the text that it adds to the prompt."""
-        if not self.has_environments:
+        if not self._pools:
             return [(None, "")] * len(rows)
-        environments = [self._idle.pop() if self._idle else self._new_environment() for _ in rows]
-        calls = [partial(each.reset, **row.columns) for each, row in zip(environments, rows, strict=True)]
-        outcomes = call_all(calls, self._seconds)
-        for row, (value, error) in zip(rows, outcomes, strict=True):
-            if error is not None or not isinstance(value, str | None):
+        environments, calls, texts = [], [], []
+        for row, pool in zip(rows, map(self._pool, rows), strict=True):
+            environments.append(pool.idle.pop() if pool.idle else self._new_environment(pool.factory))
+            columns = {name: cell for name, cell in row.columns.items() if name != _ROUTE or None in self._pools}
+            calls.append(partial(environments[-1].reset, **deepcopy(columns)))  # a group's rollouts share the row
+        for row, (value, error) in zip(rows, call_all(calls, self._seconds), strict=True):
+            text = _joined(value) if _is_parts(value) else "" if value is None else value
+            if error is not None or not isinstance(text, str):
                 what = f"returned {value!r:.60}, not text or None," if error is None else self._why(error)
                 raise RunError(f"The environment's reset {what} on {row.origin}.") from error
-        return [(each, outcome.value or "") for each, outcome in zip(environments, outcomes, strict=True)]
+            texts.append(text)
+        return list(zip(environments, texts, strict=True))
 
-    def release(self, environments: Sequence[Any]) -> None:
-        """Environments can be costly to make, so they are reset and used again."""
-        self._idle += [each for each in environments if each is not None]
+    def release(self, row: PromptRow, environment: Any) -> None:
+        if self._pools:
+            self._pool(row).idle.append(environment)
 
     def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         """The model reads a failure, as it does a result."""
@@ -90,17 +103,27 @@ class Toolbox:
                 value = {"error": f"No result within {self._seconds:g} seconds."}
             elif error is not None:
                 value = {"error": str(error)}
-            results.append(ToolResult({"role": "tool", "name": call.name, "content": str(value)}, error is not None))
+            if (text := _joined(value) if _is_parts(value) else str(value)) is None:
+                raise RunError(f"The tool {call.name} returned an image on {call.origin}, and a result must be text.")
+            results.append(ToolResult({"role": "tool", "name": call.name, "content": text}, error is not None))
         return results
 
+    def _pool(self, row: PromptRow) -> _Pool:
+        name = None if None in self._pools else str(row.columns.get(_ROUTE))
+        if name not in self._pools:
+            raise InputError(
+                f"{row.origin}: its `{_ROUTE}` is {row.columns.get(_ROUTE)!r:.60}, and environment_factory has "
+                f"{', '.join(map(str, self._pools))}."
+            )
+        return self._pools[name]
+
     def _invoke(self, call: ToolCall) -> Any:
-        if call.name not in (*self._tools, *self._methods):
+        if call.name not in (*self._tools, *_methods(call.environment)):
             raise ValueError(f"Tool {call.name} not found.")
         return (self._tools.get(call.name) or getattr(call.environment, call.name))(**call.arguments)
 
-    def _new_environment(self) -> Any:
-        assert self._factory is not None
-        ((environment, error),) = call_all([self._factory], self._seconds)
+    def _new_environment(self, factory: Callable[[], Any]) -> Any:
+        ((environment, error),) = call_all([factory], self._seconds)
         if error is not None:
             raise InputError(f"environment_factory {self._why(error)} and made no environment.") from error
         if not callable(getattr(environment, "reset", None)):
@@ -112,12 +135,52 @@ class Toolbox:
         return f"took more than tool_timeout, {self._seconds:g} seconds," if late else f"raised {describe(error)}"
 
 
-def _own_rewards(environments: list[Any]) -> list[Any]:
-    return [environment.get_reward() for environment in environments]
+def _factories(code: Code) -> dict[str | None, Callable[[], Any]]:
+    named = load_named("environment_factory", code)
+    if callable(named):
+        return {None: named}
+    if not isinstance(named, Mapping) or not named or not all(map(callable, named.values())):
+        raise InputError(f"environment_factory: {code.name} is neither a callable nor a mapping of names to callables.")
+    return {str(name): factory for name, factory in named.items()}
 
 
-async def _await_own_rewards(environments: list[Any]) -> list[Any]:
-    return [await environment.get_reward() for environment in environments]
+def _methods(environment: Any) -> list[str]:
+    """Listed on the class, since an object would evaluate its properties."""
+    members = inspect.getmembers(type(environment), inspect.isfunction)
+    return [name for name, _ in members if name not in _NOT_TOOLS and not name.startswith("_")]
+
+
+def _own_rewards(only: type | None, environments: list[Any]) -> list[Any]:
+    return [each.get_reward() if only in (None, type(each)) else None for each in environments]
+
+
+async def _await_own_rewards(only: type | None, environments: list[Any]) -> list[Any]:
+    return [await each.get_reward() if only in (None, type(each)) else None for each in environments]
+
+
+def _is_parts(value: Any) -> bool:
+    """Content in the form of a message's parts, which TRL takes from a tool and from `reset`."""
+    return isinstance(value, list) and bool(value) and all(map(_is_part, value))
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("text", "image") and part.keys() == {"type", part["type"]}
+
+
+def _joined(parts: list[dict[str, Any]]) -> str | None:
+    """None if one is an image."""
+    return "".join(str(part["text"]) for part in parts) if all("text" in part for part in parts) else None
+
+
+def _names(schemas: Schemas) -> list[str]:
+    return [schema["function"]["name"] for schema in schemas]
+
+
+def _schemas(tools: list[Callable[..., Any]]) -> Schemas:
+    names = _names(schemas := [_schema(tool) for tool in tools])
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"tools: two are named {twice}. Rename one.")
+    return schemas
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:

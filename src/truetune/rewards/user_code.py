@@ -16,6 +16,12 @@ from truetune.settings.code import FROM_PYTHON, Code
 
 
 def load_callable(setting: str, code: Code) -> Callable[..., Any]:
+    if not callable(function := load_named(setting, code)):
+        raise InputError(f"{setting}: {code.name} is of type {type(function).__name__}, and cannot be called.")
+    return function
+
+
+def load_named(setting: str, code: Code) -> Any:
     if code.passed is not None:
         return code.passed
     place, _, name = code.name.rpartition(":")
@@ -36,13 +42,10 @@ def load_callable(setting: str, code: Code) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         raise InputError(f"{setting}: {place} cannot be imported: {describe(error)}") from error
     try:
-        function = operator.attrgetter(name)(module)
+        return operator.attrgetter(name)(module)
     except AttributeError:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(f"{setting}: {place} has no {name}. It defines: {', '.join(own) or 'nothing'}.") from None
-    if not callable(function):
-        raise InputError(f"{setting}: {code.name} is of type {type(function).__name__}, and cannot be called.")
-    return function
 
 
 @cache

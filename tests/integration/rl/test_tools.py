@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import pytest
 
@@ -131,6 +132,44 @@ def test_each_rollout_has_an_environment_that_scores_it(caller, tmp_path, ranks)
     found = [(line["prompt"], line["rewards"]["Counter"]) for line in rollouts(tmp_path)]
     assert found == [("cat 5", 1), ("cat 5", 0), ("dog 10", 0.5), ("dog 10", 0)]
     assert "tool\n2<|im_end|>\n<|im_start|>tool\n5<|im_end|>" in rollouts(tmp_path)[0]["completion"]
+
+
+class Deck:
+    def __init__(self, worth=1):
+        self._worth = worth
+
+    def reset(self, prompt, cards):
+        self._cards = cards
+        return [{"type": "text", "text": f" {len(cards)}"}]
+
+    def draw(self) -> list:
+        """Take a card."""
+        card = self._cards.pop()
+        return [{"type": "text", "text": card} if card else {"type": "image", "image": object()}]
+
+    async def get_reward(self):
+        return self._worth * len(self._cards)
+
+
+GAMES = {"count": Counter, "deck": Deck, "rich": partial(Deck, 10)}
+
+
+def test_a_row_chooses_among_several_environments(caller, tmp_path, monkeypatch):
+    scripted(monkeypatch, turns([call("draw") + call("add", amount=2), "done"], ["done"]))
+    decks = [{"prompt": "dog", "cards": ["ace", "king"], "environment": name} for name in ("deck", "rich")]
+    rows = [{"prompt": "cat", "goal": 4, "environment": "count"}, *decks]
+    settings = RUN | {"model": caller, "environment_factory": f"{__name__}:GAMES", "tools": echo}
+    truetune.train(**settings | {"data": rows, "batch_size": 3, "max_steps": 2}, output_dir=tmp_path / "run")
+    logged = rollouts(tmp_path / "run")
+    expected = [(0.5, None), (0, None), (None, 1), (None, 2), (None, 10), (None, 20)]
+    assert [(line["rewards"]["Counter"], line["rewards"]["Deck"]) for line in logged] == expected * 2
+    counted, drawn = (TOKENIZER.decode(logged[at]["prompt_ids"] + logged[at]["completion_ids"]) for at in (0, 2))
+    assert all(words in counted for words in ("system\necho add<", "cat 4<", "Tool draw not found"))
+    assert all(words in drawn for words in ("system\necho draw<", "dog 2<", "tool\nking<", "Tool add not found"))
+    with pytest.raises(truetune.InputError, match=r"line 2: its `environment` is None, .* has count, deck, rich"):
+        truetune.inspect(**settings | {"data": [rows[0], {"prompt": "cat"}]})
+    with pytest.raises(truetune.RunError, match=r"draw returned an image on .* line 1"):
+        truetune.train(**settings | {"data": [decks[0] | {"cards": [None]}]}, output_dir=tmp_path / "image")
 
 
 def test_a_tool_that_the_model_could_not_use_is_refused(caller, tmp_path):

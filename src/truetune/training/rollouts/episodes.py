@@ -173,7 +173,7 @@ class EpisodeRunner:
         assert self.task.toolbox and self.task.turns
         calling = [live for live in running if live.episode.finished and live.messages[-1].get("tool_calls")]
         calls = [
-            ToolCall(call["function"]["name"], call["function"]["arguments"], live.environment)
+            ToolCall(call["function"]["name"], call["function"]["arguments"], live.environment, live.row.origin)
             for live in calling
             for call in live.messages[-1]["tool_calls"]
         ]
@@ -217,8 +217,8 @@ class EpisodeRunner:
         for live, rewards, extra in zip(own, scores.rewards, scores.extra, strict=True):
             episode = live.episode
             episode.rewards, episode.reward, episode.extra = rewards, self.task.rewards.total(rewards), extra
-        if self.task.toolbox:
-            self.task.toolbox.release([live.environment for live in own])
+            if self.task.toolbox:
+                self.task.toolbox.release(live.row, live.environment)
         return dict(scores.metrics)
 
 
