@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -40,7 +41,9 @@ def math_answer(completions: list[str], reference: list[str | None]) -> list[flo
         if not (gold := wanted and _gold(_final(_text(wanted)))):
             rewards.append(None)
             continue
-        rewards.append(float(verify(gold, _parse(_final(_text(completion))), timeout_seconds=_seconds())))
+        answer = _final(_text(completion))
+        readings = map(_parse, dict.fromkeys([answer, _delimited(answer)]))
+        rewards.append(float(any(verify(gold, found, timeout_seconds=_seconds()) for found in readings)))
     return rewards
 
 
@@ -74,9 +77,15 @@ def _final(text: str) -> str:
 
 @lru_cache(1024)
 def _gold(text: str) -> list[Any]:
-    """Data sets write a bare answer in LaTeX, with no delimiters."""
+    return [found for found in _parse(_delimited(text)) if not isinstance(found, str)]
+
+
+def _delimited(text: str) -> str:
+    """Data sets write a bare answer in LaTeX, with no delimiters, and so does a model that has learned from them."""
+    if re.fullmatch(r"-?\d+(\.\d+)?e[+-]?\d\d?", text):  # as JSON writes a number; in LaTeX, e is Euler's
+        return format(Decimal(text), "f")
     is_bare = "$" not in text and "\\boxed" not in text and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3}", text)
-    return [found for found in _parse(f"${text}$" if is_bare else text) if not isinstance(found, str)]
+    return f"${text}$" if is_bare else text
 
 
 def _parse(text: str) -> list[Any]:
