@@ -131,6 +131,15 @@ def test_a_tool_call_and_its_result(client, chat, script):
     assert call in (shown := chat.tokenizer.decode(steps[0][0])) and shown.count("3 g") == 2
 
 
+def test_a_developer_message_and_a_top_p_of_zero_mean_what_they_do_to_openai(client):
+    def ask(role, **sampling):
+        messages = [{"role": role, "content": "be quick"}, user("red cat")]
+        answer = client.chat.completions.create(model="tiny", messages=messages, max_tokens=6, **sampling)
+        return answer.choices[0].message.content, answer.usage.prompt_tokens
+
+    assert ask("developer", top_p=0) == ask("system", temperature=0)
+
+
 def test_a_stop_string_is_never_sent(client, script):
     script("the red ENE cat END dog")
     for answer in (streamed(client, stop=["END", "dog"]), client.chat.completions.create(**ASK, stop="END")):
@@ -145,6 +154,8 @@ def test_a_stop_string_is_never_sent(client, script):
         ({"messages": [{"role": "robot", "content": "a"}]}, "role"),
         ({"messages": [user("stone " * 5000)]}, "context is 4,096"),
         ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
+        ({"extra_body": {"guided_regex": "a+"}}, "guided_regex is not supported"),
+        ({"extra_body": {"stop_token_ids": [5]}}, "stop_token_ids is not supported"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
     ],
 )

@@ -11,6 +11,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
     **dict.fromkeys(("repetition_penalty", "best_of"), (1,)),
     **dict.fromkeys(("logit_bias", "functions", "suffix", "echo", "ignore_eos"), ({}, [], "", False)),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words"), ([],)),
     "response_format": ({"type": "text"},),
     "parallel_tool_calls": (True,),
 }

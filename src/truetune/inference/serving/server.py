@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -121,7 +122,12 @@ class Server:
             raise InputError("The last message is the assistant's, and an answer that has begun cannot be continued.")
         tools = read_tools(request.tools) if request.tool_choice == "auto" else None
         variables = json.dumps(request.chat_template_kwargs) if request.chat_template_kwargs else None
-        ids = self._reader.encode(rows.Chat(self._with_system(messages), tools=tools, variables=variables))
+        chat = rows.Chat(self._with_system(messages), tools=tools, variables=variables)
+        try:
+            ids = self._reader.encode(chat)
+        except rows.Dropped:  # OpenAI's clients say developer, where most templates know only system
+            known = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat.messages]
+            ids = self._reader.encode(replace(chat, messages=known))
         if tools and not self._parser.reads_calls:
             raise InputError("tools: this model's chat template writes calls in a form that truetune cannot read.")
         make = partial(ChatChoice, parser=self._parser, tools=tools, prompt_end=self._tokenizer.decode(ids[-8:]))
@@ -146,7 +152,8 @@ class Server:
         make: Callable[..., TextChoice],
         logprobs: bool,
     ) -> Response:
-        sampling = Sampling(length, request.temperature, request.top_p, max(request.top_k, 0))
+        top_p, top_k = (request.top_p, max(request.top_k, 0)) if request.top_p else (1, 1)  # 0 keeps the likeliest
+        sampling = Sampling(length, request.temperature, top_p, top_k)
         seed = secrets.randbits(62) if request.seed is None else request.seed
         asked = [Prompt(ids, request.n, Key(seed, 1, row)) for row, ids in enumerate(prompts, 1)]
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
