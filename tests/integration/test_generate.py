@@ -59,6 +59,14 @@ def test_any_text_stays_on_its_line(model, tmp_path):
     assert (lines[0]["prompt"], lines[0]["reference"]) == tuple(rows[0].values())
 
 
+def test_one_prompt_is_not_taken_for_several(model):
+    trainer = truetune.Trainer(model=model)
+    for prompt in ([5, 6], torch.tensor([5, 6]), CHAT, None):
+        with pytest.raises(truetune.InputError, match="Put a single prompt in a list"):
+            trainer.sample(prompt)
+    assert [line["prompt_ids"] for line in trainer.sample(torch.tensor([[5, 6]]), max_new_tokens=1)] == [[5, 6]]
+
+
 def generate(settings):
     return truetune.generate(**settings)
 

@@ -1,6 +1,6 @@
 """Sampling from the weights that are training, on all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
@@ -28,6 +28,15 @@ def why_no_sampling(settings: Settings, world: World) -> str | None:
     if settings.deepspeed or settings.expert_parallel_size > 1 or world.data_size < world.size:
         return "Sampling runs on one process, data parallel and fsdp, but not on this run's layout."
     return None
+
+
+def _check_several(prompts: Any) -> None:
+    """One chat, or one list of ids, is a list too, and each of its entries would pass for a prompt."""
+    given = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    is_message = isinstance(first, dict) and first.keys() == {"role", "content"}
+    if not isinstance(given, Iterable) or isinstance(first, int) or is_message:
+        raise InputError(f"Expected a list of prompts; got {given!r:.80}. Put a single prompt in a list.")
 
 
 class PolicySampler:
@@ -88,6 +97,7 @@ class PolicySampler:
         given = build_settings(None, **options)
         settings = replace(self._setup.settings, **{name: getattr(given, name) for name in names})
         try:
+            _check_several(prompts)
             rows, fault = self.reader.read_given(prompts), None
         except InputError as error:
             rows, fault = [], str(error)
