@@ -1,5 +1,6 @@
 """A run's rewards and tools, with the prompts that they serve. All of it is checked before any weights load."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.preparation import prepare
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
-from truetune.data.prompts import PromptRow
+from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.run_data import RunData
 from truetune.data.schemas.rows import Chat
 from truetune.data.sources.opening import open_source
@@ -65,6 +66,8 @@ class _PromptsWithTools(PromptSets):
         self._toolbox = toolbox
 
     def _shown(self, row: PromptRow, before: int) -> PromptRow:
+        if not isinstance(row.columns, dict):  # a line of the file can be a chat alone
+            row = replace(row, columns={"messages": row.columns})
         self._tools = self._toolbox.schemas_for(row) if self._toolbox else None
         return super()._shown(row, before)
 
@@ -84,8 +87,9 @@ def open_task(
     student_answers_all = settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=()))
     if not settings.has_rewards and settings.objective != "grpo":
         if student_answers_all:
-            return PromptSets(settings, tokenizer, vocabulary).as_run_data("distill", 1, length), None
-        data = prepare(settings, tokenizer, vocabulary)
+            data = _PromptsWithTools(settings, tokenizer, vocabulary, None).as_run_data("distill", 1, length)
+        else:
+            data = _with_answers(settings, tokenizer, vocabulary)
         _say_unused(settings, data.objective)
         return data, None
     toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
@@ -95,21 +99,21 @@ def open_task(
         also = ", or an environment with a get_reward method" * bool(settings.environment_factory)
         raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")
     _check_layout(settings)
-    if is_grpo(settings):
-        grpo = _checked_grpo(settings)
-        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
-        data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
-        held_out = _evaluated(settings, data)
-    elif student_answers_all:
+    if student_answers_all:
         sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
         data = sets.as_run_data("distill", 1, length)
         _check_evaluates(settings, data)
         held_out = _evaluated(settings, data)
+    elif not is_grpo(settings) and (answered := _for_a_loss(settings, tokenizer, vocabulary)):
+        dated = replace(settings, template_date=answered.template_date)
+        sets = _PromptsWithTools(dated, tokenizer, vocabulary, toolbox)
+        held_out = _held_out_prompts(settings, answered, sets)
+        data = replace(answered, fingerprint=f"{answered.fingerprint} {sets.fingerprint}")
     else:
-        data = prepare(settings, tokenizer, vocabulary)
-        sets = _PromptsWithTools(replace(settings, template_date=data.template_date), tokenizer, vocabulary, toolbox)
-        held_out = _held_out_prompts(settings, data, sets)
-        data = replace(data, fingerprint=f"{data.fingerprint} {sets.fingerprint}")
+        grpo = _checked_grpo(settings)
+        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
+        data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
+        held_out = _evaluated(settings, data)
     if not loads_code:
         return data, None
     rows = [row for row, _ in sets.rows]
@@ -134,6 +138,32 @@ def _has_no_answers(settings: Settings) -> bool:
     except InputError:  # no shape has a prompt alone. If the rows are no prompts either, their reader says so.
         return True
     return isinstance(first.first, Chat) and first.first.messages[-1]["role"] != "assistant"
+
+
+def _with_answers(settings: Settings, tokenizer: Any, vocabulary: int) -> RunData:
+    try:
+        return prepare(settings, tokenizer, vocabulary)
+    except InputError as error:
+        if settings.teacher_model and _has_no_answers(settings) and _are_prompts(settings, tokenizer, vocabulary):
+            raise InputError(f"{error}\nOr set --lmbda 1, and the student writes the answers.") from None
+        raise
+
+
+def _are_prompts(settings: Settings, tokenizer: Any, vocabulary: int) -> bool:
+    with suppress(InputError):
+        return not settings.streaming and bool(PromptReader(settings, tokenizer, vocabulary).read(settings.data))
+    return False
+
+
+def _for_a_loss(settings: Settings, tokenizer: Any, vocabulary: int) -> RunData | None:
+    """An evaluation that was asked for rewards alone can do without a loss."""
+    try:
+        return _with_answers(settings, tokenizer, vocabulary)
+    except InputError as error:
+        if settings.objective or settings.changed(*DECLARED):
+            raise
+        console.notice(f"The rows are read as prompts, so there is no loss. As rows with answers: {error}")
+        return None
 
 
 def _evaluated(settings: Settings, data: RunData) -> list[PromptTree]:
@@ -195,5 +225,7 @@ def _check_layout(settings: Settings) -> None:
 def _say_unused(settings: Settings, objective: str) -> None:
     read = {field.name for field in fields(OBJECTIVES[objective])}
     unused = [name for name in settings.changed(*_SAMPLING) if name not in read]
-    if unused and not settings.lmbda:
+    if settings.lmbda and settings.num_generations:
+        console.notice("num_generations has no effect: the student writes one answer to a prompt.")
+    elif unused and not settings.lmbda:
         console.notice(f"This run samples no answers, so these have no effect: {', '.join(unused)}.")

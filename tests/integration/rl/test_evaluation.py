@@ -98,6 +98,33 @@ def test_a_function_can_log_a_completion_at_a_time(policy, tmp_path):
     assert step_lines(tmp_path)[0]["logged/value"] == 1.5
 
 
+@pytest.mark.parametrize("answer", [None, ["red", "blue"]], ids=str)
+def test_an_answer_that_gives_no_loss_does_not_stop_the_rewards(policy, answer, capsys):
+    rows = [{"prompt": "cat", "answer": "runs"}, {"prompt": "dog", "answer": answer}]
+    settings = {"model": policy, "data": rows, "max_completion_length": 1}
+    settings["reward_funcs"] = lambda answer: [each and len(each) for each in answer]
+    found = truetune.evaluate(**settings)
+    assert found["eval_reward"] == (3 if answer else 4) and "eval_loss" not in found
+    assert "there is no loss" in capsys.readouterr().err
+    with pytest.raises(truetune.InputError, match="line 2"):
+        truetune.evaluate(**settings, objective="sft")
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["prompt", "answered"])
+def test_a_line_can_be_a_chat_alone(policy, tmp_path, count):
+    chat = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "runs"}][:count]
+    settings = {"model": policy, "data": write_jsonl(tmp_path / "rows.jsonl", [chat]), "max_completion_length": 1}
+    assert truetune.evaluate(**settings, reward_funcs=lambda messages: map(len, messages))["eval_reward"] == count
+
+
+def test_distillation_says_what_prompts_alone_need(policy, capsys):
+    settings = {"model": policy, "teacher_model": policy, "data": PROMPTS}
+    with pytest.raises(truetune.InputError, match="Or set --lmbda 1"):
+        truetune.plan(**settings)
+    truetune.plan(**settings, lmbda=1, num_generations=4)
+    assert "num_generations has no effect" in capsys.readouterr().err
+
+
 def test_named_sets_have_their_own_rewards(policy):
     sets = {"few": PROMPTS[:1], "more": PROMPTS[1:3]}
     sets = [{"path": rows, "name": name} for name, rows in sets.items()]
