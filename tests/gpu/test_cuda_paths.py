@@ -1,5 +1,6 @@
 """The GPU paths beside their reference implementations, on a GPU."""
 
+import gc
 import re
 
 import pytest
@@ -111,6 +112,19 @@ def test_graphs_give_the_curve_and_weights_of_plain_launches(more, tmp_path, cap
     settings |= {"data": pair_rows(400), "max_steps": 50, "micro_batch_tokens": 512}
     assert_same_training(tmp_path, settings, {"cuda_graphs": True}, {}, {"fast_paths": False, "precision": "fp32"})
     assert not re.search("without CUDA graphs|cuda_graphs is ignored", capsys.readouterr().err)
+
+
+def test_checkpoints_save_memory_beside_the_fused_kernels(tmp_path):
+    model, peaks = save_model(tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=16), []
+    for saving in {"gradient_checkpointing": False}, {"gradient_checkpointing": True}, {"offload_checkpoints": True}:
+        trainer = truetune.Trainer(model=model, lora_r=4, precision=half(), micro_batch_tokens=1 << 14, **saving)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        trainer.forward_backward([{"input_ids": [3 + row] * 500} for row in range(32)])
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        del trainer
+        gc.collect()
+    assert peaks[0] / 2 > peaks[1] > peaks[2]
 
 
 def test_the_host_never_waits_for_the_gpu_inside_a_step(tiny_llama, tmp_path, monkeypatch):

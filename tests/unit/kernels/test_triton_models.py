@@ -123,6 +123,16 @@ def test_hooks_still_run_and_checkpoints_and_tiles_change_nothing():
     assert_same_with_fast_paths(scorer)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_checkpointed_block_keeps_its_input_alone(family):
+    scorer, saved, calls = make_scorer(family, lora={}, intermediate_size=96), [], []
+    scorer.base.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(0))
+    with tuned(scorer), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        save_activation_memory(scorer, CheckpointConfig(gradient_checkpointing=True))
+        run(scorer)
+    assert len(calls) == 2 and not any(tensor.shape[-1:] == (96,) for tensor in saved)
+
+
 def test_a_block_is_fused_and_keeps_only_its_inputs_and_pre_activations(monkeypatch):
     scorer, saved, groups = make_scorer(lora={}, intermediate_size=96), [], []
     monkeypatch.setattr(
@@ -170,7 +180,7 @@ def _train_on_triton(settings):
 @interpreted
 def test_lora_under_fsdp(tiny_llama, tmp_path):
     settings = SHORT_RUN | {"model": tiny_llama, "data": sft_rows(4), "precision": "fp32", "batch_size": 2}
-    settings |= {"lora_r": 4, "nproc": None, "sample_max_new_tokens": 1}
+    settings |= {"lora_r": 4, "nproc": None, "sample_max_new_tokens": 1, "gradient_checkpointing": True}
     found = on_workers(2, _train_on_triton, settings | {"fsdp": True, "output_dir": str(tmp_path / "ranks")})[0]
     assert 3 in found[0] and not found[1]
     truetune.train(**settings, fast_paths=False, output_dir=tmp_path / "plain")
