@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
@@ -143,6 +144,22 @@ def test_a_block_is_fused_and_keeps_only_its_inputs_and_pre_activations(monkeypa
         scorer(batch := build_batch(TREES, scorer.packing).to(DEVICE))
     assert groups == [3, 1]
     assert sum(tensor.numel() == batch.tokens * 96 for tensor in saved) == 2
+
+
+def test_sampling_casts_each_trained_weight_once():
+    scorer, cast = make_scorer(dtype=torch.float16), []
+    names = {weight.data_ptr(): name for name, weight in scorer.named_parameters() if "_proj" in name}
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            if operator is torch.ops.aten._to_copy.default and args[0].data_ptr() in names:
+                cast.append(names[args[0].data_ptr()])
+            return operator(*args, **kwargs or {})
+
+    with tuned(scorer), scorer.plain_model() as model, torch.no_grad(), Watching():
+        for _ in range(2):
+            model(torch.from_numpy(IDS[None, :3]).to(DEVICE), use_cache=False)
+    assert sorted(cast) == sorted(names.values())
 
 
 def test_generation_is_unchanged():

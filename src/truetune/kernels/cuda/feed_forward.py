@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truetune.kernels.cuda.jit import pointwise
 from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
-from truetune.kernels.cuda.projection import Backward, project
+from truetune.kernels.cuda.projection import Backward, project, shares_casts
 from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
 from truetune.kernels.matching import (
     TENSORS,
@@ -39,10 +39,10 @@ def _forward(block: FeedForward) -> Callable[..., Tensor]:
             return type(module).forward(module, x)
         down, *first = parts = [getattr(module, name) for name in block.layers]
         layers = [layer for part in parts if (layer := read_inner(part)) is not None]
-        if len(layers) == len(parts):
+        if len(layers) == len(parts) and not shares_casts(layers):
             rows = x.to(product_dtype(x)).flatten(0, -2)
             out = _FeedForward.apply(rows, kind, block.joined, *flattened(layers)).view(*x.shape[:-1], -1)
-        else:  # they must be called, for their hooks or their adapters' dropout
+        else:  # they must be called, for their hooks, their adapters' dropout or autocast's copies
             out = down(_Activate.apply(kind, block.joined, *(part(x) for part in first)))
         return getattr(module, block.dropout)(out) if block.dropout else out
 

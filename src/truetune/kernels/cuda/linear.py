@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truetune.kernels.cuda import adapters
 from truetune.kernels.cuda.jit.launch import takes
-from truetune.kernels.cuda.projection import Backward, project
+from truetune.kernels.cuda.projection import Backward, project, shares_casts
 from truetune.kernels.fast_path import Undo, product_dtype
 from truetune.kernels.matching import (
     Projection,
@@ -32,7 +32,7 @@ def install(model: nn.Module) -> Undo:
 
 def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     layer = read_projection(module) if not args and not kwargs and takes(x) else None
-    if layer is None:
+    if layer is None or shares_casts([layer]):
         own = adapters.forward if adapters.is_plain_lora(module) else type(module).forward
         return own(module, x, *args, **kwargs)
     if layer.lora_a is None and layer.weight.dtype == product_dtype(x):  # one product, and nothing to save on
@@ -52,7 +52,7 @@ def _shared_forward(group: Sequence[nn.Module]) -> Callable[..., Tensor]:
         if module is group[0]:
             waiting.clear()
             layers = [layer for member in group if (layer := read_inner(member)) is not None]
-            if len(layers) == len(group):
+            if len(layers) == len(group) and not shares_casts(layers):
                 first, *others = _apply(x, layers)
                 waiting.update({member: (x, out) for member, out in zip(group[1:], others, strict=True)})
                 return first

@@ -43,6 +43,11 @@ def dense(layer: Projection, dtype: torch.dtype) -> Tensor:
     return layer.weight.to(dtype).T if layer.transposed else layer.weight.to(dtype)
 
 
+def shares_casts(layers: Sequence[Projection]) -> bool:
+    """Whether to leave them to autocast, whose one copy of a trained weight serves every step of the sampler."""
+    return not torch.is_grad_enabled() and any(layer.lora_a is None and layer.weight.requires_grad for layer in layers)
+
+
 def _stacked(layers: Sequence[Projection], dtype: torch.dtype) -> Tensor | None:
     """The adapters' A matrices as one, so that the input is read once for them all."""
     parts = [layer.lora_a for layer in layers if layer.lora_a is not None]
