@@ -1,8 +1,11 @@
 """Training under CUDA graphs, with stand-ins for the capture and for the attention kernel."""
 
+import weakref
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -70,6 +73,47 @@ def test_a_graph_that_holds_an_input_fixed_is_dropped(captured, tiny_llama, tmp_
     monkeypatch.setattr(graphs._Graph, "__call__", with_stale_positions)
     assert_same_training(tmp_path, RUN | {"model": tiny_llama}, {"cuda_graphs": True}, {})
     assert "a replay differs from the plain pass" in capsys.readouterr().err and captured["replays"] == 1
+
+
+@pytest.mark.parametrize("failure", [capture.Uncapturable, torch.OutOfMemoryError])
+def test_a_failed_capture_frees_its_memory_before_the_plain_pass(captured, tiny_llama, monkeypatch, failure):
+    held, alive = [], []
+
+    def failing(stages, pool):
+        held.append(weakref.ref(pool))
+        stages[0]()
+        raise failure("no room")
+
+    monkeypatch.setattr(capture, "new_pool", lambda: torch.zeros(1))
+    monkeypatch.setattr(capture, "capture", failing)
+    trainer = truetune.Trainer(model=tiny_llama, precision="fp32", cuda_graphs=True, lora_r=4)
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda *_: alive.append([bool(x() is not None) for x in held])
+    )
+    trainer.forward_backward(sft_rows(2))
+    assert alive == [[], [True], [False]]
+
+
+def test_a_spoiled_capture_leaves_the_callers_stream_current(monkeypatch):
+    streams = ["the caller's"]
+
+    @contextmanager
+    def graph(*_, **__):  # torch's raises as it ends the capture, before it switches back
+        streams.append("a side stream")
+        yield
+        raise RuntimeError("the capture is invalid")
+
+    stand_ins = {
+        "graph": graph,
+        "CUDAGraph": object,
+        "current_stream": lambda: streams[-1],
+        "set_stream": streams.append,
+    }
+    for name, value in (stand_ins | {"get_sync_debug_mode": int, "set_sync_debug_mode": str}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    with pytest.raises(capture.Uncapturable, match="invalid"):
+        capture.capture([object])
+    assert streams[-1] == "the caller's"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def capture(stages: Sequence[Work], pool: Any = None) -> list[Work]:
     """For each stage, a function that does to the same tensors what it did. Graphs of one `pool` share memory."""
     for stage in stages:  # libraries set themselves up, and autocast makes its copies, outside the graph
         stage()
-    mode, replays = torch.cuda.get_sync_debug_mode(), []
+    mode, stream, replays = torch.cuda.get_sync_debug_mode(), torch.cuda.current_stream(), []
     try:
         torch.cuda.set_sync_debug_mode("error")  # a wait for the device inside a capture would spoil the stream
         for stage in stages:
@@ -32,6 +32,7 @@ def capture(stages: Sequence[Work], pool: Any = None) -> list[Work]:
         raise Uncapturable(first_line(error)) from error
     finally:
         torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.set_stream(stream)  # after a spoiled capture torch stays on its side stream, beside the prefetching
     return [*replays]
 
 

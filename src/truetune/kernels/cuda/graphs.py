@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truetune import console
 from truetune.batch import Batch, Segments
+from truetune.errors import first_line
 from truetune.kernels.cuda import attention, capture
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.kernels.cuda.indexing import varlen_plan
@@ -81,11 +82,12 @@ class GraphedDecoder:
             return self.own(*ids, **given)
         key = shape_of(batch.segments), self.scorer.drops
         try:
-            graph = self._graphs.get(key) or self._captured(key, batch, inputs)
-        except Uncapturable as error:
-            console.notice(f"Training runs without CUDA graphs, which is slower: {error}.")
+            graph: _Graph | None = self._graphs.get(key) or self._captured(key, batch, inputs)
+        except (Uncapturable, torch.OutOfMemoryError) as error:  # no smaller batch would free what the graphs hold
+            console.notice(f"Training runs without CUDA graphs, which is slower: {first_line(error)}.")
             self._undo()
-            self._graphs, self._memory = {}, None
+            self._graphs, self._memory, graph = {}, None, None
+        if graph is None:  # only now has the traceback let go of the capture's tensors
             return self.own(*ids, **given)
         return graph.output_type(last_hidden_state=graph(batch.segments, inputs))
 
@@ -139,7 +141,8 @@ class _Graph:
     ) -> None:
         self.shape, self.memory, self.output_type, scorer = shape, memory, kind, decoder.scorer
         self.tokens = {name: inputs[name].new_ones(1, shape.tokens) for name in _PER_TOKEN}
-        blank = filled(Segments(*np.zeros((2, 1), dtype=np.int64), np.zeros(0, dtype=np.int64)), shape)
+        starts = np.zeros(1, dtype=np.int64)
+        blank = filled(Segments(starts, starts, starts[:0]), shape)
         self.plan = blank.plans["varlen"] = varlen_plan(blank, scorer.device)  # so its bounds hold for any batch
         fixed, mask = inputs | self.tokens, TreeMask(blank, _attention, scorer.dropout)
         ones, hidden = self.tokens["input_ids"], memory.hidden[:, : shape.tokens]
@@ -168,7 +171,7 @@ class _Graph:
             self.tokens[name][:, :count].copy_(inputs[name])
         now = varlen_plan(filled(segments, self.shape), self.plan.query_starts.device)
         for fixed, values in zip(self.plan, now, strict=True):
-            if isinstance(fixed, Tensor):
+            if isinstance(fixed, Tensor) and isinstance(values, Tensor):
                 fixed.copy_(values)
         return _Replay.apply(self, count, *self.memory.weights)
 
