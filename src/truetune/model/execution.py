@@ -10,6 +10,7 @@ from truetune.model.layers.attention import Kernel, plain_attention
 from truetune.model.layers.balance import Balance
 from truetune.model.layers.dropout import DropoutKernel, plain_drop
 from truetune.model.layers.heads import HeadCall, HeadKernel, LogitTransform, linear_head
+from truetune.model.layers.recurrence import DeltaRuleKernel
 from truetune.model.vision import Vision
 
 
@@ -24,6 +25,7 @@ class ExecutionPlan:
     head_kernel: HeadKernel = linear_head
     adapted_head: Callable[[Tensor, HeadCall], Tensor] | None = None  # for a head that is more than a matrix
     dropout_kernel: DropoutKernel = plain_drop
+    delta_rule_kernel: DeltaRuleKernel | None = None  # None: transformers' own code
     balance: Balance | None = None
     vision: Vision | None = None
     fast_paths: tuple[str, ...] = ()

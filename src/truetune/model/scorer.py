@@ -116,7 +116,7 @@ class Scorer(nn.Module):
     @contextmanager
     def running(self, batch: Batch | None) -> Iterator[None]:
         """Set up the model for one batch. What is recomputed in the backward pass enters this again."""
-        packed = (segments := None if batch is None else batch.segments) is not None
+        packed = batch is not None and batch.segments is not None
         keys, step = (None, 0) if batch is None else (batch.token_keys, batch.request.step)
         outer, own = self.batch, [config._attn_implementation for config in self._configs]
         self.batch = batch
@@ -125,7 +125,7 @@ class Scorer(nn.Module):
         try:
             with (
                 self.dropout.keyed(keys, step, self.plan.dropout_kernel),
-                self._recurrence.over(segments),
+                self._recurrence.over(batch, self.plan.delta_rule_kernel),
             ):
                 yield
         finally:

@@ -7,7 +7,8 @@ import torch
 
 from truetune import console
 from truetune.errors import first_line
-from truetune.kernels.fast_path import FastPath
+from truetune.kernels.fast_path import FastPath, Undo
+from truetune.model.layers.recurrence import has_delta_rule
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
@@ -25,7 +26,21 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
     except Exception as error:
         reason = first_line(error) if find_spec("triton") else "it is not installed (pip install triton)"
         console.notice(f"The Triton kernels are off, so training is slower and takes more memory: {reason}.")
-    return [*paths, FastPath("adapters", adapters.install)]
+    return [*paths, *(delta_rule_paths(scorer) if half else ()), FastPath("adapters", adapters.install)]
+
+
+def delta_rule_paths(scorer: "Scorer") -> list[FastPath]:
+    def install(scorer: "Scorer") -> Undo:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        return scorer.replan(delta_rule_kernel=chunk_gated_delta_rule)
+
+    if not has_delta_rule(scorer.base):
+        return []
+    if find_spec("fla") is None:
+        console.notice("The model's recurrent layers are much slower without their kernel (pip install fla-core).")
+        return []
+    return [FastPath("the delta rule", install)]
 
 
 def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:

@@ -4,13 +4,12 @@ transformers' hybrids call a few functions that their families share, by name. W
 stand for the versions here, which rearrange the tokens and call the model's own function.
 """
 
-import importlib.util
 import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.batch import Segments, to_device
+from truetune.batch import Batch, Segments, to_device
 
 _CONVOLUTION, _DELTA_RULE, _MAMBA2 = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan"
 _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # knows no trees; given None, a layer takes its steps one by one
 _CHUNK, _SMALLEST_CHUNK = 64, 16
 # (inputs [runs, tokens, ...], the runs' first states or None, a chunk's length) -> outputs, and the last states
 Scan = Callable[[Sequence[Tensor], Tensor | None, int], tuple[Tensor, Tensor]]
+DeltaRuleKernel = Callable[..., tuple[Tensor, Tensor]]  # as fla's `chunk_gated_delta_rule`
 
 
 class Run(NamedTuple):
@@ -38,37 +38,54 @@ class Run(NamedTuple):
 
 class TreeRecurrence:
     def __init__(self, model: nn.Module) -> None:
-        self._segments: Segments | None = None
-        ours: dict[str, Any] = {_CONVOLUTION: tree_convolution, _DELTA_RULE: tree_delta_rule, _MAMBA2: tree_mamba2}
+        self._batch: Batch | None = None
+        self._kernel: DeltaRuleKernel | None = None
+        ours: dict[str, Any] = {_CONVOLUTION: tree_convolution, _MAMBA2: tree_mamba2}
         self._swaps: list[tuple[dict[str, Any], str, Any]] = []
         for names in _namespaces(model):
             # A stand-in walks the segments in Python, so compiled blocks must leave it alone.
             found = {name: partial(self._call, ours[name], names[name]) for name in ours.keys() & names.keys()}
+            if _DELTA_RULE in names:
+                found[_DELTA_RULE] = partial(self._delta_rule, names[_DELTA_RULE], _in_torch(names[_DELTA_RULE]))
             self._swaps += [(names, name, torch.compiler.disable(function)) for name, function in found.items()]
             self._swaps += [(names, _FUSED_MAMBA2, lambda *_, **__: None)] * (_FUSED_MAMBA2 in names)
 
     @contextmanager
-    def over(self, segments: Segments | None) -> Iterator[None]:
-        swaps = [] if segments is None else self._swaps
-        outer, own = self._segments, [names[name] for names, name, _ in swaps]
-        self._segments = segments
+    def over(self, batch: Batch | None, kernel: DeltaRuleKernel | None) -> Iterator[None]:
+        packed = batch is not None and batch.segments is not None
+        swaps = [] if batch is None else [swap for swap in self._swaps if packed or swap[1] == _DELTA_RULE]
+        outer, own = (self._batch, self._kernel), [names[name] for names, name, _ in swaps]
+        self._batch, self._kernel = batch, kernel
         for names, name, function in swaps:
             names[name] = function
         try:
             yield
         finally:
-            self._segments = outer
+            self._batch, self._kernel = outer
             for (names, name, _), function in zip(swaps, own, strict=True):
                 names[name] = function
 
     def _call(self, ours: Callable[..., Any], own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        return (
-            own(*arguments, **keywords) if self._segments is None else ours(own, self._segments, *arguments, **keywords)
-        )
+        if self._batch is None or self._batch.segments is None:
+            return own(*arguments, **keywords)
+        return ours(own, self._batch.segments, *arguments, **keywords)
+
+    def _delta_rule(self, own: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """`own` takes fla wherever that is installed. The start-up check's reference must not, even when padded."""
+        if self._batch is not None and self._batch.segments is not None:
+            return tree_delta_rule(plain, self._kernel, self._batch.segments, *arguments, **keywords)
+        if self._batch is None or self._kernel is not None:
+            return own(*arguments, **keywords)
+        known = inspect.signature(plain).parameters
+        return plain(*arguments, **{name: value for name, value in keywords.items() if name in known})
 
 
 def is_recurrent(model: nn.Module) -> bool:
     return bool(_namespaces(model))
+
+
+def has_delta_rule(model: nn.Module) -> bool:
+    return any(_DELTA_RULE in names for names in _namespaces(model))
 
 
 def packs_recurrence(model: nn.Module) -> bool:
@@ -96,7 +113,8 @@ def tree_convolution(
 
 
 def tree_delta_rule(
-    own: Callable[..., Any],
+    plain: Callable[..., Any],
+    kernel: DeltaRuleKernel | None,
     segments: Segments,
     query: Tensor,
     key: Tensor,
@@ -109,11 +127,11 @@ def tree_delta_rule(
     if (groups := value.shape[2] // key.shape[2]) > 1:
         query, key = query.repeat_interleave(groups, 2), key.repeat_interleave(groups, 2)
     inputs = query, key, value, g, beta
-    if (kernel := fla_kernel(query.device.type)) is not None and value.dtype != torch.float32:
+    if kernel is not None:
         return _by_levels(partial(kernel, **options), segments, inputs), None
 
     def scan(parts: Sequence[Tensor], states: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
-        return inspect.unwrap(own)(*parts, chunk_size=chunk, initial_state=states, **options)
+        return plain(*parts, chunk_size=chunk, initial_state=states, **options)
 
     return _by_lengths(scan, segments, inputs), None
 
@@ -135,13 +153,11 @@ def tree_mamba2(
     return _by_lengths(scan, segments, (x, dt, b, c))
 
 
-@cache
-def fla_kernel(device: str) -> Callable[..., Any] | None:
-    if device != "cuda" or importlib.util.find_spec("fla") is None:
-        return None
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    return chunk_gated_delta_rule
+def _in_torch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers' own code for it, without the wrappers that hand its calls to another package."""
+    if isinstance(function, nn.Module):  # the outermost one, where `kernels` is installed
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def runs_of(segments: Segments) -> list[Run]:
@@ -180,12 +196,12 @@ def _by_levels(kernel: Callable[..., Any], segments: Segments, inputs: Sequence[
     """All the runs of one depth in one call of a variable-length kernel."""
 
     def group(parts: list[Tensor], states: Tensor | None, runs: list[Run]) -> tuple[Tensor, Tensor]:
-        if (key := ("bounds", runs[0])) not in segments.plans:  # the same tensor, since fla caches by identity
-            (segments.plans[key],) = _send([np.cumsum([0, *(run.stop - run.start for run in runs)])], parts[0].device)
+        if (key := ("bounds", runs[0])) not in segments.plans:  # the same tensors, since fla caches by identity
+            bounds = torch.from_numpy(np.cumsum([0, *(run.stop - run.start for run in runs)]))
+            # With the host's copy, fla need not read them back from the device.
+            segments.plans[key] = {"cu_seqlens": to_device(bounds, parts[0].device), "cu_seqlens_cpu": bounds}
         query, keys, value, g, beta = (part[None] for part in parts)
-        outputs, states = kernel(
-            query, keys, value, g=g, beta=beta, initial_state=states, cu_seqlens=segments.plans[key]
-        )
+        outputs, states = kernel(query, keys, value, g=g, beta=beta, initial_state=states, **segments.plans[key])
         return outputs[0], states
 
     return _scan_tree(group, segments, inputs, None)
