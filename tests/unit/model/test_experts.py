@@ -17,7 +17,7 @@ from tests.helpers.architectures import save_family
 from tests.helpers.layout_runs import EXPERTS, FSDP
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, step_lines
 from tests.helpers.workers import train_on
-from truetune.model.experts import routed
+from truetune.model.experts import formats, routed
 from truetune.model.experts.formats import PackedFormat
 
 ROWS = sft_rows(4)
@@ -97,6 +97,17 @@ def test_eight_bits_are_within_half_a_level():
     assert (
         (packed.expand(packed.pack(matrix)[None])[0] - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 253
     ).all()
+
+
+def test_a_stack_is_expanded_in_calls_that_bitsandbytes_can_count(monkeypatch):
+    packed, sizes, dequantize = PackedFormat("nf4", (16, 64), torch.float32), [], bnb.dequantize_4bit
+    rows = torch.stack([packed.pack(matrix) for matrix in torch.randn(5, 16, 64)])
+    expected = packed.expand(rows)
+    monkeypatch.setattr(formats, "_MOST_AT_ONCE", 3 * 1024 - 1)
+    monkeypatch.setattr(
+        bnb, "dequantize_4bit", lambda codes, state: sizes.append(2 * len(codes)) or dequantize(codes, state)
+    )
+    assert torch.equal(packed.expand(rows), expected) and sizes == [2048, 2048, 1024]
 
 
 def test_rslora_gives_every_stack_one_scale(tmp_path):

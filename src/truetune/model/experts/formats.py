@@ -1,6 +1,7 @@
 """Stacked experts in few bits. An expert is one row of bytes, its codes and then its scales, so any sharding works."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from truetune.model.quantization import import_bitsandbytes
 
 _BLOCKS = {"nf4": 64, "fp4": 64, "mxfp4": 32, "int8": 64}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_MOST_AT_ONCE = 2**31 - 1  # older bitsandbytes counts a call's weights in an int32, which wraps in silence
 BYTES_A_WEIGHT = {"nf4": 0.5 + 2 / 64, "fp4": 0.5 + 2 / 64, "mxfp4": 0.5 + 2 / 32, "int8": 1 + 2 / 64}
 
 
@@ -47,14 +49,24 @@ class PackedFormat:
         if self.kind == "int8":
             values = codes.view(torch.int8).to(self.dtype).unflatten(1, (-1, 64)).mul_(scales[..., None] / 127)
         elif self.kind == "mxfp4":
-            levels = torch.tensor([*_E2M1, *(-level for level in _E2M1)], dtype=self.dtype, device=rows.device)
-            pairs = torch.cartesian_prod(levels, levels)
+            pairs = _e2m1_pairs(self.dtype, rows.device)
             values = pairs.new_empty(len(rows), size, 2)
             for expert, out in zip(codes, values, strict=True):  # the indices take four times the codes' memory
                 torch.index_select(pairs, 0, expert.int(), out=out)
             values = values.view(len(rows), -1, 32).mul_(scales[..., None])
+        elif len(rows) > (most := max(_MOST_AT_ONCE // (2 * size), 1)):
+            values = scales.new_empty(len(rows), *self.shape)
+            for some, out in zip(rows.split(most), values.split(most), strict=True):
+                out.copy_(self.expand(some))
         else:
             functional, shape = import_bitsandbytes().functional, torch.Size((scales.numel(), 64))
             state = functional.QuantState(scales.flatten().float(), shape, None, 64, self.kind, self.dtype)
             values = functional.dequantize_4bit(codes.reshape(-1, 1), state)
         return values.reshape(len(rows), *self.shape)
+
+
+@cache
+def _e2m1_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The two values of each byte. Made once, since the host waits for a copy to a GPU."""
+    levels = torch.tensor([*_E2M1, *(-level for level in _E2M1)], dtype=dtype, device=device)
+    return torch.cartesian_prod(levels, levels)
