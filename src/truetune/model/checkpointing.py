@@ -50,6 +50,8 @@ def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> None:
             block._gradient_checkpointing_func = partial(_checkpoint, scorer, block, own, config.offload_checkpoints)
         for block in [block for block in checkpointed_blocks(base) if block in text][config.checkpointed_layers :]:
             block.gradient_checkpointing = False
+        mode = scorer.training, scorer.drops
+        scorer.eval().train(*mode)  # the scorer sets its blocks' modes only when its own changes
     if config.mlp_tile_tokens:
         _tile_mlps(scorer, config.mlp_tile_tokens)
 
@@ -88,8 +90,10 @@ def _tile_mlps(scorer: "Scorer", tokens: int) -> None:
     if not (dense := [mlp for mlp in found if not has_experts(mlp)]):
         console.notice("mlp_tile_tokens has no effect: the model has no dense MLP.")
     for mlp in dense:
-        if getattr(mlp.forward, "func", None) is not _tiled:
-            mlp.forward = partial(_tiled, scorer, mlp.forward, tokens)
+        # A loaded model may come from an earlier run, whose scorer no longer has a batch.
+        own = mlp.forward
+        own = own.args[1] if isinstance(own, partial) and own.func is _tiled else own
+        mlp.forward = partial(_tiled, scorer, own, tokens)
 
 
 def _tiled(scorer: "Scorer", forward: Any, tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -51,6 +51,7 @@ class Scorer(nn.Module):
         self._recurrence = TreeRecurrence(self.base)
         self._configs = switchable_configs(self.base)
         self.drops = self._watches_randomness = True
+        self._last_modes: tuple[bool, ...] | None = None
 
     @property
     def base(self) -> Any:
@@ -74,6 +75,9 @@ class Scorer(nn.Module):
     def train(self, mode: bool = True, dropout: bool = True) -> "Scorer":
         """Without `dropout`, only the blocks that checkpoint themselves are told that they train."""
         self.drops = mode and dropout
+        if self._last_modes == (mode, self.drops, self.base.training):  # a walk of the modules takes milliseconds
+            return self
+        self._last_modes = mode, self.drops, self.drops
         super().train(self.drops)
         self.training = mode
         for module in checkpointed_blocks(self.base) if mode and not dropout else ():

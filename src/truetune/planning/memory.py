@@ -117,7 +117,7 @@ class Estimator:
         for choice in choices:
             if self.peak(choice) <= HEADROOM * available:
                 break
-        if choice.gradient_checkpointing and not (settings.gradient_checkpointing or settings.checkpointed_layers):
+        if choice.gradient_checkpointing and not (settings.gradient_checkpointing or _implies_checkpointing(settings)):
             fewer = (replace(choice, checkpointed_layers=count) for count in range(1, self.sizes.layers))
             return next((each for each in fewer if self.peak(each) <= HEADROOM * available), choice)
         return choice
@@ -136,8 +136,9 @@ class Estimator:
             yield saving | {"mlp_tile_tokens": _MLP_TILE}
 
     def offloaded(self, settings: Settings) -> int:
-        """Bytes of checkpoints in the host's memory, for each rank."""
-        return int(self._tokens(settings) * self._checkpoints(settings)) * bool(settings.offload_checkpoints)
+        """Bytes of checkpoints in the host's memory, for each rank. torch pins memory in powers of two."""
+        each = self._tokens(settings) * self.sizes.hidden * storage_dtype(settings).itemsize
+        return self._checkpointed(settings) * (1 << (each - 1).bit_length()) * bool(settings.offload_checkpoints)
 
     def pays_to_compile(self, settings: Settings, tokens: float) -> bool:
         """Whether a run of so many tokens is long enough, even at an H100's speed, to win back the compiling."""

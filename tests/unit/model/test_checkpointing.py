@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import truetune
-from tests.helpers.tiny import make_tokenizer, save_model, sft_rows
+from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows
 from truetune.model import checkpointing
 
 ROWS = sft_rows(4)
@@ -66,6 +66,34 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(llama_8b
         truetune.train(model=llama_8b, data=ROWS, output_dir=tmp_path / "run")
 
 
-def test_checkpointing_that_was_asked_for_is_not_put_down_to_memory(tiny_llama, capsys):
-    truetune.Trainer(model=tiny_llama, checkpointed_layers=1)
+@pytest.mark.parametrize(("asked", "layers"), [({"checkpointed_layers": 1}, 1), ({"offload_checkpoints": True}, 2)])
+def test_checkpointing_that_was_asked_for_is_not_put_down_to_memory(tiny_llama, capsys, asked, layers):
+    trainer = truetune.Trainer(model=tiny_llama, **asked)
     assert "To fit in" not in capsys.readouterr().err
+    assert len(checkpointing.checkpointed_blocks(trainer.model)) == layers
+
+
+def test_a_loaded_model_is_tiled_in_its_second_run_too(tiny_llama):
+    model, widths = AutoModelForCausalLM.from_pretrained(tiny_llama), []
+    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    for tokens in 16, 8:
+        trainer = truetune.Trainer(model=model, tokenizer=make_tokenizer(), precision="fp32", mlp_tile_tokens=tokens)
+        widths.clear()
+        trainer.forward_backward(ROWS)
+        assert max(widths) == tokens
+
+
+def test_modes_are_set_only_when_they_or_the_checkpointed_blocks_change(tiny_llama, monkeypatch):
+    trainer, walks, calls = truetune.Trainer(model=tiny_llama, precision="fp32", objective="simpo"), [], []
+    model, scorer = trainer.model, trainer.engine.scorer
+    monkeypatch.setattr(model.lm_head, "train", walks.append)
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(0))
+    for _ in range(2):
+        trainer.forward_backward(pair_rows(1))
+    assert len(walks) == 1 and len(calls) == 2
+    checkpointing.save_activation_memory(scorer, checkpointing.CheckpointConfig(True))
+    trainer.forward_backward(pair_rows(1))
+    assert len(calls) == 4
+    scorer.train()
+    model.eval()
+    assert all(module.training for module in scorer.train().base.model.modules())

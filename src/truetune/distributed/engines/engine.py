@@ -66,7 +66,7 @@ class Engine:
         """One optimizer step, on the gradients times `gradient_factor`."""
         self._set_learning_rate(learning_rate)
         scaled_step(self.optimizer, gradients_of(self.trained), gradient_factor)
-        self.discard_gradients()
+        self.optimizer.zero_grad()  # the model's own walks every module, while a GPU has nothing to do
 
     def reshard(self) -> None:
         """Drop any weights that a pass has gathered."""
