@@ -55,13 +55,10 @@ def compare(name: str, model: Path, rows: Path, peers: list[str], peak_tflops: f
 
 
 def _cells(workload: Workload, result: Any, ours: Any, peak_tflops: float | None) -> list[Any]:
-    """The share of peak counts 6 operations a weight a token, or 4 under LoRA, and leaves attention out.
-
-    The GPU's busy share is its kernels' time in the last step, over that step's time at the others' seconds a token.
-    """
+    """The busy share is the kernels' time in the last step, over that step's time at the others' seconds a token."""
     if result is None:
         return ["", "failed", *[""] * (len(_HEADER) - 4)]
-    operations = ours and (4 if "lora_r" in workload.settings else 6) * ours["parameters"] * ours["tokens"]
+    operations = ours and ours["operations"]
     dense = operations and peak_tflops and "a3b" not in workload.model
     return [
         result["micro_batch"],

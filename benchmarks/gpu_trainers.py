@@ -63,15 +63,25 @@ def with_truetune(workload: Workload, model: str, rows: Path, folder: Path, cloc
     lengths = [later - earlier for earlier, later in pairwise(clock.ends)][-len(before) - 1 : -1]
     seconds_a_token = sum(lengths) / sum(line["tokens"] for line in before)
     peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0
-    plan = truetune.plan(result.settings)
+    plan, tokens = truetune.plan(result.settings), sum(line["tokens"] for line in result.metrics)
     return {
         "first_loss": result.metrics[0]["loss"],
-        "tokens": sum(line["tokens"] for line in result.metrics) / result.steps,
-        "parameters": plan.parameters,
+        "operations": _operations(workload, model, plan.parameters) * tokens / result.steps,
         "reference_seconds": RunFolder(folder).state().reference_seconds / max(result.steps - 1, 1),
         "busy": profiler.seconds / (profiled["tokens"] * seconds_a_token),
         "planned": peak and (plan.peak - plan.parts["runtime"]) / peak,
     }
+
+
+def _operations(workload: Workload, model: str, parameters: int) -> int:
+    """For a token: 6 a weight, or 4 under LoRA, and causal attention's where the rows are all `max_length` long."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(model)
+    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    length = workload.max_length if workload.rows in ("windows", "long") else 0
+    attention = 6 * config.num_hidden_layers * config.hidden_size * length
+    return (4 if "lora_r" in workload.settings else 6) * (parameters - looked_up) + attention
 
 
 def with_trl(
