@@ -1,5 +1,6 @@
 """Every patch of another library, with its reason. Nothing heavy is imported here."""
 
+import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -114,3 +115,10 @@ def stdout_hidden() -> Iterator[None]:
         os.dup2(kept, 1)
         os.close(kept)
         os.close(nowhere)
+
+
+def in_torch(function: Any) -> Any:
+    """transformers' own code for a function, without the wrappers that hand its calls to another package."""
+    if hasattr(type(function), "forward"):  # the outermost one is a module, where `kernels` is installed
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function.forward)
+    return inspect.unwrap(function)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -62,9 +62,11 @@ class PromptSummary(DataSummary):
 
 
 class PromptSets:
-    """Reads sources as prompts, and remembers what became of each row. `tools` are shown in every chat."""
+    """Reads sources as prompts, and remembers what became of each row. `tools` gives those that a chat shows."""
 
-    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int, tools: Tools = None) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Any, vocabulary: int, tools: Callable[[PromptRow], Tools] | None = None
+    ) -> None:
         self._settings, self._config, self._tokenizer, self._tools = settings, DataConfig.of(settings), tokenizer, tools
         self._date = template_date(settings)
         self.reader = PromptReader(replace(settings, template_date=self._date), tokenizer, vocabulary)
@@ -157,9 +159,9 @@ class PromptSets:
 
     def _shown(self, row: PromptRow, before: int) -> PromptRow:
         row = replace(row, number=before + row.number)
-        if not self._tools or not isinstance(row.question, Chat):
+        if not (tools := self._tools(row) if self._tools else None) or not isinstance(row.question, Chat):
             return row
-        question = replace(row.question, tools=self._tools)
+        question = replace(row.question, tools=tools)
         try:
             return replace(row, question=question, ids=self.reader.encode(question))
         except (BadRow, Dropped) as fault:

@@ -177,7 +177,8 @@ class PromptReader:
                 found = {remark for remark in found if remark.about != "column"}  # a reward can read any column
                 places |= {number: origin} if found - ledger.entries.keys() else {}
                 ledger.add(found, 0, number)
-                rows.append(PromptRow(number, origin, self.encode(question, notes), question, reference, value))
+                columns = value if isinstance(value, dict) else {"messages": value}  # a line can be a chat alone
+                rows.append(PromptRow(number, origin, self.encode(question, notes), question, reference, columns))
             except (BadRow, Dropped) as fault:
                 skipped.append(f"{origin}: {'it is a row ' * isinstance(fault, Dropped)}{fault}.")
                 if not skip:

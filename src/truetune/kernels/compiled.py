@@ -11,6 +11,7 @@ from truetune import console
 from truetune.errors import first_line
 from truetune.files import cache_dir
 from truetune.kernels.fast_path import Undo, assign
+from truetune.model.checkpointing import checkpointed_as_own
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
@@ -66,7 +67,7 @@ def compile_blocks(scorer: "Scorer") -> Undo:
 
 def _compile_block(scorer: "Scorer", block: nn.Module) -> Undo:
     plain = block.forward
-    fast = compiled_or_plain("the model's blocks", plain, plain)
+    fast = checkpointed_as_own(block, compiled_or_plain("the model's blocks", plain, plain))
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
         return (plain if scorer.batch is None else fast)(*arguments, **keywords)  # `generate` has no batch

@@ -16,6 +16,7 @@ from transformers.models.phi import modeling_phi as phi
 from transformers.models.phi3 import modeling_phi3 as phi3
 from transformers.pytorch_utils import Conv1D
 
+from truetune.compat import in_torch
 from truetune.kernels.fast_path import Undo
 
 _ACTIVATIONS = {
@@ -137,7 +138,7 @@ def same_code(first: Callable[..., Any] | None, second: Callable[..., Any]) -> b
     """transformers copies functions between families under new names. Their bytecode tells the true copies."""
 
     def essence(function: Any) -> object:
-        function = inspect.unwrap(function.forward if isinstance(function, nn.Module) else function)
+        function = in_torch(function)
         code = getattr(function, "__code__", None)
         return code and (code.co_code, code.co_names, [x for x in code.co_consts if x != function.__doc__])
 

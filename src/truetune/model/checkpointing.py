@@ -1,5 +1,6 @@
 """Activations that are not kept: checkpointed blocks, their inputs in host memory, and the MLP a tile at a time."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truetune import console
 from truetune.model.capabilities import has_experts, text_modules
@@ -61,6 +63,26 @@ def checkpointed_blocks(model: nn.Module) -> list[Any]:
     able = {name: part for name, part in model.named_modules() if name and "gradient_checkpointing" in vars(part)}
     parents = {name[:at] for name in able for at, letter in enumerate(name) if letter == "."}
     return [part for name, part in able.items() if part.gradient_checkpointing and name not in parents]
+
+
+def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, to take the place of the block's own. Newer transformers checkpoints there, and not in `__call__`."""
+    if "__call__" in vars(GradientCheckpointingLayer) or not isinstance(block, GradientCheckpointingLayer):
+        return forward
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        block.gradient_checkpointing = False  # `forward` may call the block's own
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            block.gradient_checkpointing = True
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
+            return block._gradient_checkpointing_func(partial(once, **kwargs), *args)
+        return forward(*args, **kwargs)
+
+    return run
 
 
 def _checkpoint(

@@ -32,6 +32,7 @@ HEADROOM = 0.9  # the share of memory that a run plans to use
 # The micro-batch beyond which a device gets no faster, and the one below which recomputing activations is better.
 _FASTEST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _SMALLEST_TOKENS = 256
+_FEWEST_TO_FILL, _FILLS_A_GPU = 4096, 4e13  # weights times tokens: a quarter of a second on an H100
 _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}
 _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2, "adamw_kahan": 6}
 _MLP_TILE = 4096
@@ -105,7 +106,7 @@ class Estimator:
         if self.prompts:  # the sampler fits itself to what is free
             return replace(self, prompts=0).with_auto_settings(settings, available)
         # With room to spare beyond the largest example, others can join it and share its system text and tools.
-        fastest = _FASTEST_TOKENS.get(self.kind, 4096) * settings.context_parallel_size
+        fastest = self._fastest_tokens(settings) * settings.context_parallel_size
         fastest = max(fastest, self.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS)
         halvings = [fastest >> shift for shift in range(8) if fastest >> shift >= _SMALLEST_TOKENS]
         budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halvings
@@ -121,6 +122,13 @@ class Estimator:
             fewer = (replace(choice, checkpointed_layers=count) for count in range(1, self.sizes.layers))
             return next((each for each in fewer if self.peak(each) <= HEADROOM * available), choice)
         return choice
+
+    def _fastest_tokens(self, settings: Settings) -> int:
+        """A larger model fills a GPU with fewer tokens. Sharded weights are gathered for each pass, so few are best."""
+        tokens = _FASTEST_TOKENS.get(self.kind, _FEWEST_TO_FILL)
+        while tokens > _FEWEST_TO_FILL and tokens * self.sizes.active > _FILLS_A_GPU and not _zero_stage(settings):
+            tokens //= 2
+        return tokens
 
     def _savings(self, settings: Settings) -> Iterator[dict[str, Any]]:
         """Ways to keep fewer activations, from the fastest to the smallest. Each leaves what the user chose."""

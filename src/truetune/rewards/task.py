@@ -8,7 +8,7 @@ from truetune import console
 from truetune.data.config import DataConfig
 from truetune.data.preparation import prepare
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
-from truetune.data.prompts import PromptReader, PromptRow
+from truetune.data.prompts import PromptReader
 from truetune.data.run_data import RunData
 from truetune.data.schemas.rows import Chat
 from truetune.data.sources.opening import open_source
@@ -58,20 +58,6 @@ class Task:
         return [("rewards", ", ".join(rewards)), *[("tools", ", ".join(tools))] * bool(tools)]
 
 
-class _PromptsWithTools(PromptSets):
-    """Each row is shown the tools of its own environment."""
-
-    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int, toolbox: Toolbox | None) -> None:
-        super().__init__(settings, tokenizer, vocabulary)
-        self._toolbox = toolbox
-
-    def _shown(self, row: PromptRow, before: int) -> PromptRow:
-        if not isinstance(row.columns, dict):  # a line of the file can be a chat alone
-            row = replace(row, columns={"messages": row.columns})
-        self._tools = self._toolbox.schemas_for(row) if self._toolbox else None
-        return super()._shown(row, before)
-
-
 def open_task(
     settings: Settings,
     tokenizer: Any,
@@ -87,12 +73,13 @@ def open_task(
     student_answers_all = settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=()))
     if not settings.has_rewards and settings.objective != "grpo":
         if student_answers_all:
-            data = _PromptsWithTools(settings, tokenizer, vocabulary, None).as_run_data("distill", 1, length)
+            data = PromptSets(settings, tokenizer, vocabulary).as_run_data("distill", 1, length)
         else:
             data = _with_answers(settings, tokenizer, vocabulary)
         _say_unused(settings, data.objective)
         return data, None
     toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
+    tools = toolbox.schemas_for if toolbox else None
     own_rewards = toolbox.reward_functions() if toolbox else []
     functions = load_reward_functions(settings, open_model, own_rewards) if loads_code else []
     if loads_code and not functions:
@@ -100,18 +87,18 @@ def open_task(
         raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")
     _check_layout(settings)
     if student_answers_all:
-        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
+        sets = PromptSets(settings, tokenizer, vocabulary, tools)
         data = sets.as_run_data("distill", 1, length)
         _check_evaluates(settings, data)
         held_out = _evaluated(settings, data)
     elif not is_grpo(settings) and (answered := _for_a_loss(settings, tokenizer, vocabulary)):
         dated = replace(settings, template_date=answered.template_date)
-        sets = _PromptsWithTools(dated, tokenizer, vocabulary, toolbox)
+        sets = PromptSets(dated, tokenizer, vocabulary, tools)
         held_out = _held_out_prompts(settings, answered, sets)
         data = replace(answered, fingerprint=f"{answered.fingerprint} {sets.fingerprint}")
     else:
         grpo = _checked_grpo(settings)
-        sets = _PromptsWithTools(settings, tokenizer, vocabulary, toolbox)
+        sets = PromptSets(settings, tokenizer, vocabulary, tools)
         data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
         held_out = _evaluated(settings, data)
     if not loads_code:

@@ -43,7 +43,7 @@ def parse_code(setting: str, value: Any) -> tuple[Code, ...]:
             text = os.fspath(entry)
             names = [text] if text.startswith(REGEX) else [part.strip() for part in text.split(",")]
             found += [Code(name) for name in names if name]
-        elif callable(entry):
+        elif callable(entry) or (setting == "environment_factory" and isinstance(entry, Mapping)):
             found.append(Code(_name_of(entry), entry))
         else:
             shown = "a mapping" if isinstance(entry, Mapping) else repr(entry)

@@ -169,7 +169,8 @@ def test_a_row_chooses_among_several_environments(caller, tmp_path, monkeypatch)
     with pytest.raises(truetune.InputError, match=r"line 2: its `environment` is None, .* has count, deck, rich"):
         truetune.inspect(**settings | {"data": [rows[0], {"prompt": "cat"}]})
     with pytest.raises(truetune.RunError, match=r"draw returned an image on .* line 1"):
-        truetune.train(**settings | {"data": [decks[0] | {"cards": [None]}]}, output_dir=tmp_path / "image")
+        passed = {"environment_factory": GAMES, "data": [decks[0] | {"cards": [None]}]}
+        truetune.train(**settings | passed, output_dir=tmp_path / "image")
 
 
 def test_a_tool_that_the_model_could_not_use_is_refused(caller, tmp_path):

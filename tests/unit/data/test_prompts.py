@@ -20,6 +20,7 @@ def shown(tokenizer, messages, **options):
     [
         ({"prompt": "red"}, ASK, None),
         ({"prompt": "red", "answer": [1, 2], "label": "easy", "input": [3], "text": "x"}, ASK, "[1, 2]"),
+        ({"prompt": "red", "completion": "dog", "label": False}, ASK, None),
         ({"Question": "red", "answer": "#### 42"}, ASK, "#### 42"),
         ({"problem": "red", "solution": "long", "answer": 7}, ASK, "7"),
         ({"instruction": "red", "input": "cat", "output": "dog"}, [user("red\n\ncat")], "dog"),

@@ -1,11 +1,13 @@
 """The GPU paths beside their references. Their arithmetic is tested on any machine, their kernels on a GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+import truetune
 from tests.helpers.kernel_cases import (
     SHORT_RUN,
     VARLEN_CASES,
@@ -14,7 +16,7 @@ from tests.helpers.kernel_cases import (
     inputs,
     with_gradients,
 )
-from tests.helpers.tiny import make_model, sft_rows
+from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
 from truetune.kernels import compiled, cuda, fast_path, startup_check
@@ -172,6 +174,21 @@ def test_compiled_blocks_give_the_same_curve_and_weights(tiny_llama, tmp_path, m
     assert_same_training(tmp_path, settings, {"compile": True}, {})
     assert graphs
     assert "slower reference implementation" not in capsys.readouterr().err
+
+
+def test_a_checkpointed_block_runs_compiled_twice(tmp_path, monkeypatch):
+    products = []
+
+    def counting(graph, _):
+        count = sum("linear" in str(node.target) for node in graph.graph.nodes)
+        return lambda *inputs: products.append(count) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
+    settings = {"precision": "fp32", "fast_paths": False, "compile": True, "gradient_checkpointing": True}
+    trainer = truetune.Trainer(model=save_model(tmp_path, num_hidden_layers=1), **settings)
+    products.clear()
+    trainer.forward_backward(sft_rows(2))
+    assert sum(products) == 2 * 7
 
 
 def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):

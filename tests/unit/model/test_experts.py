@@ -153,18 +153,18 @@ def test_the_bias_moves_against_each_experts_load(layout, tmp_path):
         torch.testing.assert_close(moved, 0.01 * (load.mean() - load).sign())
 
 
-def test_a_30b_mixture_is_planned_within_23_gib(tmp_path):
-    sizes = {
-        "hidden_size": 2048,
-        "num_hidden_layers": 48,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-    }
-    sizes |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "vocab_size": 151936}
-    AutoConfig.for_model("qwen3_moe", **sizes).save_pretrained(tmp_path)
+QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+QWEN3_30B |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "parameters"),
+    [("qwen3_moe", QWEN3_30B, 30.5e9), ("glm4_moe_lite", {}, 29.9e9)],  # its defaults are GLM-4.7-Flash's sizes
+)
+def test_a_30b_mixture_is_planned_within_23_gib(tmp_path, family, sizes, parameters):
+    AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
     settings = {"model": tmp_path, "data": ROWS, "lora_r": 2, "load_in_4bit": True, "gpu": "23gb"}
     plan = truetune.plan(**settings)
-    assert plan.fits and plan.parameters == pytest.approx(30.5e9, rel=0.01) and plan.peak > 16 * 2**30
+    assert plan.fits and plan.parameters == pytest.approx(parameters, rel=0.01) and plan.peak > 16 * 2**30
     assert not truetune.plan(**settings, quantize_experts=False).fits

@@ -43,7 +43,9 @@ class PromptFinder(ShapeFinder):
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
         candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]
-        candidates += [*map(row.get, _REFERENCES), answer, *map(row.get, answers)]
+        candidates += map(row.get, _REFERENCES)
+        if row.get("label") is not False:  # KTO's mark of an answer to avoid
+            candidates += [answer, *map(row.get, answers)]
         return question, next((_as_text(found) for found in candidates if found is not None), None)
 
 

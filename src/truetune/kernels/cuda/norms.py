@@ -1,22 +1,19 @@
 """Norms in one pass each way, with the residual's addition where a block is Llama's. Only the input is kept."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truetune.kernels.cuda.jit import norms as kernels
 from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
 from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
 from truetune.kernels.matching import Norm, can_bypass, has_cache, is_pre_norm_block, norms, read_norm, replace_forwards
+from truetune.model.checkpointing import checkpointed_as_own
 
 _WIDEST = 16384  # a row must fit in a program's registers
 _MOST_SUMS = 512  # programs that each sum a share of the weight's gradient
-# Older transformers checkpoints a block in `__call__`. Newer does it in `forward`, which the fused block replaces.
-_CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def install(model: Any) -> Undo:
@@ -42,21 +39,20 @@ def _block_forward(block: Any) -> Callable[..., Tensor]:
     first, second = read_norm(block.input_layernorm), read_norm(block.post_attention_layernorm)
     feeds = {module: feeds for module, _, feeds in norms(block)}[block.input_layernorm]
 
-    def fused(block: Any, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+    def fused(hidden_states: Tensor, **kwargs: Any) -> Tensor:
         assert first and second
         normed, residual = _normalise(block.input_layernorm, first, hidden_states, None, feeds)
         update, _ = block.self_attn(hidden_states=normed, **kwargs)
         normed, residual = _normalise(block.post_attention_layernorm, second, residual, update, feeds)
         return residual + block.mlp(normed)
 
+    checkpointed = checkpointed_as_own(block, fused)
+
     def forward(block: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         modules = block.input_layernorm, block.post_attention_layernorm
         if args or has_cache(kwargs) or not all(_fits(part, hidden_states) and can_bypass(part) for part in modules):
             return type(block).forward(block, hidden_states, *args, **kwargs)
-        checkpoints = _CHECKPOINTS_IN_FORWARD and getattr(block, "gradient_checkpointing", False)
-        if checkpoints and block.training and torch.is_grad_enabled():
-            return block._gradient_checkpointing_func(partial(fused, block, **kwargs), hidden_states)
-        return fused(block, hidden_states, **kwargs)
+        return checkpointed(hidden_states, **kwargs)
 
     return forward
 

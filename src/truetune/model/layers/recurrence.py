@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.batch import Batch, Segments, to_device
+from truetune.compat import in_torch
 
 _CONVOLUTION, _DELTA_RULE, _MAMBA2 = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan"
 _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # knows no trees; given None, a layer takes its steps one by one
@@ -46,7 +47,7 @@ class TreeRecurrence:
             # A stand-in walks the segments in Python, so compiled blocks must leave it alone.
             found = {name: partial(self._call, ours[name], names[name]) for name in ours.keys() & names.keys()}
             if _DELTA_RULE in names:
-                found[_DELTA_RULE] = partial(self._delta_rule, names[_DELTA_RULE], _in_torch(names[_DELTA_RULE]))
+                found[_DELTA_RULE] = partial(self._delta_rule, names[_DELTA_RULE], in_torch(names[_DELTA_RULE]))
             self._swaps += [(names, name, torch.compiler.disable(function)) for name, function in found.items()]
             self._swaps += [(names, _FUSED_MAMBA2, lambda *_, **__: None)] * (_FUSED_MAMBA2 in names)
 
@@ -151,13 +152,6 @@ def tree_mamba2(
         return own(*parts[:2], a, *parts[2:], **options)
 
     return _by_lengths(scan, segments, (x, dt, b, c))
-
-
-def _in_torch(function: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers' own code for it, without the wrappers that hand its calls to another package."""
-    if isinstance(function, nn.Module):  # the outermost one, where `kernels` is installed
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
-    return inspect.unwrap(function)
 
 
 def runs_of(segments: Segments) -> list[Run]:

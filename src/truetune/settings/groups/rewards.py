@@ -22,7 +22,8 @@ class RewardSettings:
     reward_timeout: PositiveRate = setting(600.0, "Seconds that a reward function has for a batch.", free=True)
     tools: tuple[Code, ...] = setting((), "Functions that the model can call, as `FILE.py:NAME` or `MODULE:NAME`.")
     environment_factory: tuple[Code, ...] = setting(
-        (), "Makes an object for each rollout, whose public methods are tools. Named as `tools` are."
+        (),
+        "Makes an object for each rollout, whose public methods are tools, or is a dict of such factories.",
     )
     max_tool_calling_iterations: Natural | None = setting(None, "Rounds of tool calls in a rollout.", shown="no limit")
     tool_timeout: PositiveRate = setting(60.0, "Seconds that a tool call has.", free=True)
@@ -48,7 +49,7 @@ def check_rewards(settings: RewardSettings, changed: Callable[..., list[str]]) -
     if (weights := len(settings.reward_weights)) not in (0, functions := len(settings.reward_funcs)):
         raise InputError(f"reward_weights has {weights} weights for {functions} reward_funcs. Give one for each.")
     if len(settings.environment_factory) > 1:
-        raise InputError("environment_factory takes one factory. Its reset gets the row, and can choose the task.")
+        raise InputError("environment_factory takes one factory, or one dict of them for the rows to choose from.")
     if (url := settings.vllm_server_base_url) and not re.fullmatch(r"https?://[^\s@?#]+", url):
         raise InputError(
             "vllm_server_base_url must be an address such as http://localhost:8000. A key goes in VLLM_API_KEY."
