@@ -10,7 +10,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal
 
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
-from truetune.data.rendering.chat_templates import BUILT_IN
+from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
 from truetune.runs.lineage import is_checkpoint, settings_behind
 from truetune.settings import Settings, Source, defaults
@@ -109,7 +109,7 @@ def _path(folders: Folders, name: str, value: str, settings: Settings) -> str:
     if name == "tokenizer":
         return _folder_or_hub_id(folders, name, value)
     if name == "chat_template":
-        return value if value in BUILT_IN else _file(folders, name, value)
+        return value if value in BUILT_IN or is_inline(value) else _file(folders, name, value)
     return _deepspeed(folders, value) if name == "deepspeed" else _file(folders, name, value)
 
 

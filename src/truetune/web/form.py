@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from truetune import console
+from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
 from truetune.settings import Settings, build_settings, to_plain
 from truetune.settings.build import kind
@@ -26,6 +28,7 @@ GOALS: dict[str, str | None] = {
     "To earn rewards (GRPO)": "grpo",
 }
 FOR_GOAL = {"teacher_model": "distill", "reward_funcs": "grpo"}  # each is shown, and read, with that goal only
+METHOD_LABEL, GOAL_LABEL = "What to train", "What it should learn"
 HELD_OUT = 0.05
 IN_VIEW = ("model", "data", "num_train_epochs", "learning_rate", *FOR_GOAL)
 LABELS = {
@@ -44,7 +47,7 @@ NOT_OFFERED = (
 )
 FOLDED = tuple(name for name in FIELDS if name not in (*IN_VIEW, *NOT_OFFERED))
 ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs", "trainable_parameters")
-PARAGRAPHS = ("system_prompt", "prompt_format")  # taken as they are typed, with their spaces and lines
+PARAGRAPHS = ("system_prompt", "prompt_format", "chat_template")  # these can have several lines
 SUGGESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -65,9 +68,11 @@ def to_settings(form: Mapping[str, Any]) -> Settings:
         values = {name: value for name, value in values.items() if FOR_GOAL.get(name, goal) == goal}
         if missing := [name for name, wanting in FOR_GOAL.items() if wanting == goal and name not in values]:
             raise InputError(f"Fill in “{LABELS[missing[0]]}”.")
+        if goal and values.get("objective", goal) != goal:
+            console.notice(f"The objective is {values['objective']}: --objective wins over “{GOAL_LABEL}”.")
         values = {"objective": goal} | values
-    if not values.get("from_scratch"):
-        values = METHODS.get(str(form.get("method")), {}) | values
+    if {"max_steps", "num_train_epochs"} <= values.keys():
+        console.notice("max_steps wins over num_train_epochs.")
     if form.get("hold_out") and not {"eval_data", "eval_fraction", "split"} & values.keys():
         values["eval_fraction"] = HELD_OUT
     if name := str(form.get("name") or "").strip():
@@ -76,7 +81,16 @@ def to_settings(form: Mapping[str, Any]) -> Settings:
         if name.startswith(".") or "/" in name or "\\" in name:
             raise InputError("A run's name cannot start with a dot, or hold a slash.")
         values["output_dir"] = f"runs/{name}"
-    return build_settings(**values)
+    return _with_method(values, None if values.get("from_scratch") else form.get("method"))
+
+
+def labels(form: Mapping[str, Any]) -> dict[str, str]:
+    """The controls in view, less those whose setting comes from its folded field."""
+    return {name: label for name, label in LABELS.items() if name in IN_VIEW or not _is_given(name, form.get(name))}
+
+
+def folded_settings(form: Mapping[str, Any]) -> list[str]:
+    return [name for name in FOLDED if _is_given(name, form.get(name))]
 
 
 def from_settings(settings: Settings, folders: Folders, name: str) -> dict[str, Any]:
@@ -149,6 +163,28 @@ def local_models(folders: Folders) -> list[str]:
     return sorted({folders.short(place) for place in places})
 
 
+def _with_method(values: dict[str, Any], method: str | None) -> Settings:
+    """A method's settings are in no field. So where another method would do, the error names that choice."""
+    own = METHODS.get(str(method), {})
+    if method and not own and "lora_r" in values:
+        console.notice(f"An adapter is trained: lora_r wins over “{METHOD_LABEL}”.")
+    try:
+        return build_settings(**own | values)
+    except InputError as error:
+        for label, other in METHODS.items() if method else ():
+            try:
+                build_settings(**other | values)
+            except InputError:
+                continue
+            raise InputError(f"{error} Or choose “{label}” under “{METHOD_LABEL}”.") from None
+        raise
+
+
+def _is_verbatim(name: str, text: str) -> bool:
+    """Whether it is taken as it is typed, with its spaces."""
+    return is_inline(text) if name == "chat_template" else name in PARAGRAPHS
+
+
 def _digest(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
@@ -159,7 +195,7 @@ def _is_given(name: str, value: Any) -> bool:
 
 
 def _typed(name: str, value: Any) -> Any:
-    if not isinstance(value, str) or name in PARAGRAPHS:
+    if not isinstance(value, str) or _is_verbatim(name, value):
         return value
     return [line.strip() for line in value.splitlines() if line.strip()] if name in ONE_A_LINE else value.strip()
 
@@ -171,4 +207,4 @@ def _shown(name: str, value: Any, folders: Folders) -> str | bool:
     if isinstance(value, list):
         return ("\n" if name in ONE_A_LINE else ",").join(str(_shown(name, entry, folders)) for entry in value)
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if name in PARAGRAPHS else folders.short(text)
+    return text if _is_verbatim(name, text) else folders.short(text)

@@ -128,15 +128,14 @@ class Runs:
         settings = confine(settings, self.folders)
         if self._is_taken(id := self._id(Path(str(settings.output_dir)))):
             raise InputError(f"The run {id} exists already. Change output_dir, or resume or remove that run.")
+        if (folder := RunFolder(str(settings.output_dir))).path.exists():
+            with folder.claimed():  # refuses a file, and a folder whose files the run would overwrite
+                pass
         return settings
 
     def start(self, settings: Settings) -> str:
-        """Nothing is queued that would fail on its data. The run reuses the tokens that this check makes."""
         settings = self.for_new_run(settings)
-        with self.turns.take("a check"), console.quiet_libraries(), images_inside(self.folders):
-            from truetune.runs.setup import open_run
-
-            open_run(settings)
+        self._check_data(settings)
         return self._submit(self.for_new_run(settings))  # the name may have been taken meanwhile
 
     def name_for_retry(self, run: Run) -> str:
@@ -149,7 +148,8 @@ class Runs:
         if not (run := self.get(id)).can_resume:
             raise InputError(f"{run.name} is {run.status}, so there is nothing to resume.")
         settings = run.folder.settings() if run.folder.exists() else build_settings(run.job.settings_file)
-        return self._submit(confine(replace(settings, output_dir=run.id), self.folders))
+        self._check_data(settings := confine(replace(settings, output_dir=run.id), self.folders))
+        return self._submit(settings)
 
     def stop(self, id: str | None) -> None:
         if (run := self.get(id)).job.is_alive():
@@ -177,6 +177,14 @@ class Runs:
                         f"The {keys[0]} of {other.name} is in {run.id}. Remove that run, or move it, first."
                     )
         return folder
+
+    def _check_data(self, settings: Settings) -> None:
+        """Nothing is queued that would fail on its data. The run reuses the tokens that this check makes."""
+        with self.turns.take("a check"), console.quiet_libraries(), images_inside(self.folders):
+            from truetune.runs.setup import open_run
+
+            with console.recorded_notices():  # the run gives them again
+                open_run(settings)
 
     def _is_taken(self, id: str) -> bool:
         return RunFolder(self.folders.workspace / id).exists() or self.queue.job(id).is_alive()

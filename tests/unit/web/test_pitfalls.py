@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 import truetune
-from tests.helpers.tiny import pair_rows, sft_rows, write_jsonl
+from tests.helpers.tiny import CHATML, pair_rows, sft_rows, write_jsonl
 from tests.helpers.vision import picture, save_vision_model
 from tests.unit.web.test_parts import plant
 from truetune import console
@@ -103,6 +103,61 @@ def test_nothing_is_queued_that_would_fail_on_its_data(tabs, workspace, queued):
             tabs.runs.start(build_settings(**{"model": "tiny", "data": "rows.jsonl", name: "absent.jsonl"}))
     assert not queued
     assert train(tabs, data="cut.jsonl", bad_rows="skip", name="mended") == "" and list(queued) == ["runs/mended"]
+
+
+def test_resume_checks_the_data_too(tabs, workspace, queued):
+    given = build_settings(model="tiny", data="later.jsonl", chat_template=CHATML, output_dir="runs/later")
+    job = tabs.runs.queue.job("runs/later")
+    job.write(Record("runs/later", 1, True, 2))
+    job.settings_file.write_text(dump_settings(given))
+    with pytest.raises(InputError, match=r"later\.jsonl does not exist"):
+        tabs.runs.resume("later")
+    assert not queued
+    write_jsonl(workspace / "later.jsonl", sft_rows(2))
+    assert tabs.runs.resume("later") in queued
+    tabs.runs.remove("later")
+
+
+@pytest.mark.parametrize(
+    ("filled", "words"),
+    [
+        ({"name": "notes"}, "holds README.md, which this run would overwrite"),
+        ({"trainable_layers": "1"}, "Or choose “The whole model” under “What to train”"),
+        ({"method": "The whole model", "use_dora": True}, "Or choose “A small adapter (LoRA)”"),
+        ({"eval_fraction": "100"}, "eval_fraction is in Set up, under"),
+    ],
+)
+def test_a_refusal_comes_at_once_and_names_the_control_behind_it(tabs, workspace, queued, filled, words):
+    (workspace / "runs/notes").mkdir(exist_ok=True)
+    (workspace / "runs/notes/README.md").touch()
+    assert words in check(tabs, **filled) and words in train(tabs, **filled) and not queued
+
+
+def test_a_field_that_has_no_effect_is_named(tabs, queued):
+    filled = {"hub_model_id": "me/x", "max_steps": "2", "num_train_epochs": 3, "method": "The whole model"}
+    filled |= {"lora_r": "2", "data": "pairs.jsonl", "goal": goal("reward"), "objective": "dpo"}
+    for shown in (check(tabs, **filled), train(tabs, **filled)):
+        assert "Nothing is uploaded to me/x" in shown
+        assert all(f"wins over “{label}" in shown for label in ("Passes over", "What to train", "What it should"))
+    assert queued
+
+
+def test_edit_says_which_folded_settings_it_has_filled(tabs):
+    note = tabs.setup._edit("runs/first", tabs.setup._form(values(tabs)))[tabs.setup.message]
+    assert re.search(r"win over the choices in view: .*objective.*max_steps", note)
+
+
+def test_both_sides_of_a_chat_get_the_run_s_system_prompt(tabs, monkeypatch):
+    asked = []
+
+    def side(prompt):
+        stream = lambda messages, **_: (asked.append(messages[0]["content"]) for _ in "a")  # noqa: E731
+        return SimpleNamespace(system_prompt=prompt, has_template=True, stream=stream)
+
+    monkeypatch.setattr(tabs.chat.models, "pair", lambda _: (side(None), side("Be brief.")))
+    for typed in ("", "Be kind."):
+        list(tabs.chat._answer(chat.Conversations(), "first", "cat", None, typed, 16, 0))
+    assert asked == ["Be brief."] * 2 + ["Be kind."] * 2
 
 
 def test_check_is_not_green_for_what_would_not_train(tabs, queued):
@@ -233,6 +288,7 @@ def test_only_another_run_s_name_changes_the_selection(tabs):
         {"lora_r": 4, "load_in_4bit": True, "shuffle": False, "tf32": False, "lora_target_modules": "q_proj,v_proj"},
         {"objective": "simpo", "eval_fraction": 0.1, "num_train_epochs": 0.5, "columns": "prompt=q,chosen=é"},
         {"objective": "grpo", "reward_funcs": ["math", "regex:a,b"], "reward_weights": [1, 0.5], "top_p": 0.9},
+        {"chat_template": "{{ messages }}\n\n", "trainable_layers": -2, "eval_fraction": 30},
         {"objective": "sft", "reward_funcs": "json", "system_prompt": " Two\nlines ", "max_steps": 3},
         {
             "objective": "distill",

@@ -60,8 +60,13 @@ def need_eos(tokenizer: Any) -> None:
         raise InputError("The tokenizer has no EOS token to end a text with. Set `eos_token` in its config.")
 
 
+def is_inline(choice: str) -> bool:
+    """Whether it is a template's own text, which is never opened as a file."""
+    return "{{" in choice or "{%" in choice
+
+
 def _read(choice: str) -> str:
-    if "{{" in choice or "{%" in choice:
+    if is_inline(choice):
         return choice
     try:
         return Path(choice).expanduser().read_text(encoding="utf-8-sig")

@@ -75,7 +75,7 @@ class ChatTab:
             question = gr.Textbox(label="Message", placeholder="Type a message", container=False, scale=6)
             send, clear = gr.Button("Send", variant="primary", min_width=90), gr.Button("Start again", min_width=120)
         with gr.Accordion("Answer settings", open=False), gr.Row():
-            system = gr.Textbox(label="System prompt", placeholder="none")
+            system = gr.Textbox(label="System prompt", placeholder="the run's own, if it has one")
             length = gr.Slider(16, 2048, 256, step=16, label=_LABELS["max_new_tokens"])
             temperature = gr.Slider(0, 1.5, 0, step=0.05, label="Randomness (temperature)")
         state = gr.State(Conversations())
@@ -117,9 +117,8 @@ class ChatTab:
             return
         talks.by_run[key], talks.shown = now, key
         yield ["", None, self.page.working("Loading both models…"), *talks.panes()]
-        opening = [{"role": "system", "content": system}] if system else []
         try:
-            with closing(self._write(run, now, opening, max_new_tokens=int(length), temperature=temperature)) as pieces:
+            with closing(self._write(run, now, system, max_new_tokens=int(length), temperature=temperature)) as pieces:
                 for _ in pieces:
                     if talks.by_run.get(key) is not now:
                         break
@@ -131,13 +130,13 @@ class ChatTab:
         else:
             yield [gr.skip(), gr.skip(), "", *talks.panes()]
 
-    def _write(
-        self, run: Run, now: Conversation, opening: list[dict[str, str]], **options: Any
-    ) -> Generator[None, None, None]:
+    def _write(self, run: Run, now: Conversation, system: str, **options: Any) -> Generator[None, None, None]:
         """Add to each side's last message, a piece at a time. Other work can take its turn between pieces."""
         turns, folders = self.page.runs.turns, self.page.runs.folders
         with turns.take("the loading of a chat's models"):
             chats = self.models.pair(run)
+        # Both get the run's system prompt, or its effect would pass for that of training.
+        opening = [{"role": "system", "content": text}] if (text := system or chats[1].system_prompt) else []
         with ExitStack() as stack:
             streams: list[Iterator[str]] = []
             for chat, side, notes in zip(chats, now.sides, now.notes, strict=True):

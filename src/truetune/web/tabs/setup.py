@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from truetune import console
 from truetune.errors import InputError
 from truetune.settings import dump_settings
 from truetune.settings.code import BUILT_IN_REWARDS, REGEX
@@ -16,7 +17,7 @@ from truetune.web import form
 from truetune.web.tabs.parts import LONG, QUIET, Page, html
 from truetune.web.views import markup
 from truetune.web.views.preview import preview
-from truetune.web.views.wording import FOLDED_TITLE
+from truetune.web.views.wording import FOLDED_TITLE, for_page
 
 _NO_PREVIEW = markup.empty(
     "See it before you train",
@@ -80,7 +81,13 @@ class SetupTab:
         run = self.page.runs.get(id)
         settings = run.settings_as_given()
         filled = form.from_settings(settings, self.folders, self.page.runs.name_for_retry(run))
-        note = markup.message("note", f"These are the settings of {run.name}", "Change what you need, and press Train.")
+        folded = ", ".join(form.folded_settings(filled))
+        note = markup.message(
+            "note",
+            f"These are the settings of {run.name}",
+            "Change what you need, and press Train.",
+            folded and f"These are under “{FOLDED_TITLE}”, and win over the choices in view: {folded}.",
+        )
         if run.status == "failed":
             note += self.page.failure("It failed because", InputError(run.cause))
         if lost := form.not_carried(settings, filled, self.folders):
@@ -111,7 +118,7 @@ class SetupTab:
             self._goal()
             methods = list(form.METHODS)
             self.fields["method"] = gr.Radio(
-                methods, value=methods[0], label="What to train", info="An adapter is quicker and needs less memory."
+                methods, value=methods[0], label=form.METHOD_LABEL, info="An adapter is quicker and needs less memory."
             )
             with gr.Row():
                 self.fields["num_train_epochs"] = gr.Number(1, label=form.LABELS["num_train_epochs"], min_width=120)
@@ -124,7 +131,7 @@ class SetupTab:
 
     def _goal(self) -> None:
         goals = list(form.GOALS)
-        self.fields["goal"] = gr.Radio(goals, value=goals[0], label="What it should learn")
+        self.fields["goal"] = gr.Radio(goals, value=goals[0], label=form.GOAL_LABEL)
         typed: dict[str, Any] = {"value": None, "allow_custom_value": True, "visible": False, "interactive": True}
         self.fields["teacher_model"] = gr.Dropdown(
             [], label=form.LABELS["teacher_model"], info="A better model with the same tokenizer.", **typed
@@ -161,27 +168,37 @@ class SetupTab:
         checked, filled = values[self.checked], self._form(values)
         stale = _STALE if checked and checked != _what_is_checked(filled) else ""
         try:
-            settings = form.to_settings(filled)
+            with console.recorded_notices():  # else they would join those of another event
+                settings = form.to_settings(filled)
         except InputError as error:
             return f"# {error}", "", stale
         return to_command(settings), dump_settings(settings, only_changed=True), stale
 
     def _check(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
         yield self.page.working(*_CHECKING), "", "", None
+        filled = self._form(values)
         try:
-            settings = self.page.runs.for_new_run(form.to_settings(self._form(values)))
+            with console.recorded_notices() as notices:
+                settings = self.page.runs.for_new_run(form.to_settings(filled))
             with self.page.runs.turns.take("another check"):
-                shown = preview(settings, self.folders)
+                shown = preview(settings, self.folders, notices)
         except Exception as error:
-            shown = self.page.failure("This cannot be trained yet", error)
-        yield shown, gr.skip(), gr.skip(), _what_is_checked(self._form(values))
+            shown = self.page.failure("This cannot be trained yet", error, form.labels(filled))
+        yield shown, gr.skip(), gr.skip(), _what_is_checked(filled)
 
     def _train(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
         yield self.page.working(*_CHECKING), gr.skip(), gr.skip()
+        filled = self._form(values)
         try:
-            started = self.page.runs.start(form.to_settings(self._form(values)))
+            with console.recorded_notices() as notices:
+                settings = form.to_settings(filled)
+            started = self.page.runs.start(settings)
         except Exception as error:
-            yield self.page.failure("The run was not started", error), gr.skip(), gr.skip()
+            yield self.page.failure("The run was not started", error, form.labels(filled)), gr.skip(), gr.skip()
+            return
+        if notices:  # the run does not repeat them, so they stay in view
+            said = (for_page(notice, self.folders) for notice in notices)
+            yield markup.message("warn", "The run has started. Worth a look", *said), started, gr.skip()
         else:
             yield "", started, gr.Tabs(selected="watch")
 

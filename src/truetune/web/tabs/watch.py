@@ -1,11 +1,11 @@
 """The runs, live: progress, curves and what can be done with each; and their curves compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gradio as gr
 
-from truetune.web.tabs.parts import IN_ORDER, QUIET, Page, html
+from truetune.web.tabs.parts import IN_ORDER, LONG, QUIET, Page, html
 from truetune.web.tabs.setup import SetupTab
 from truetune.web.views import markup, run_views
 
@@ -47,8 +47,8 @@ class WatchTab:
         page.selected.change(*refresh, **IN_ORDER)
         gr.on([tab.select, page.blocks.load], lambda id: self._refresh(id, None), page.selected, refresh[2], **IN_ORDER)
         listing.click(_clicked, None, page.selected, trigger_mode="always_last", **IN_ORDER)
-        for button, act in ((stop, self.runs.stop), (resume, self.runs.resume)):
-            button.click(self._action(act), page.selected, message, **QUIET).then(*refresh, **IN_ORDER)
+        stop.click(self._action(self.runs.stop), page.selected, message, **QUIET).then(*refresh, **IN_ORDER)
+        resume.click(self._resume, page.selected, message, **LONG).then(*refresh, **IN_ORDER)
         chat.click(lambda: gr.Tabs(selected="chat"), None, page.tabs, **QUIET)
         setup.edit_on(edit.click, page.selected, message)
 
@@ -71,6 +71,10 @@ class WatchTab:
         updates = [gr.update(visible=view) if isinstance(view, bool) else view for view in views]
         changes = [gr.skip() if sent and sent[at] == views[at] else update for at, update in enumerate(updates)]
         return [views, run.id if run and run.id != selected else gr.skip(), *changes]
+
+    def _resume(self, id: str | None) -> Iterator[str]:
+        yield self.page.working("Checking its data…")
+        yield self._action(self.runs.resume)(id)
 
     def _ask(self, id: str | None) -> list[Any]:
         try:

@@ -1,6 +1,6 @@
 """What the Check button shows: the trained tokens, the data's problems and the memory plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from truetune import api, console
@@ -40,7 +40,8 @@ _LEGEND = "It learns to write the <mark>highlighted text</mark>{}. It only reads
 _AVOIDED = ', and to avoid the <mark class="avoided">text that is struck out</mark>'
 
 
-def preview(settings: Settings, folders: Folders) -> str:
+def preview(settings: Settings, folders: Folders, said: Sequence[str] = ()) -> str:
+    """`said` has the notices from reading the form."""
     with console.recorded_notices() as notices, images_inside(folders):
         inspection = api.inspect(settings)
         if inspection.fault:
@@ -67,7 +68,7 @@ def preview(settings: Settings, folders: Folders) -> str:
     }
     counts |= {} if inspection.objective == "grpo" else {"trained tokens": summary.trained_tokens}
     counts |= {"images": summary.images} if summary.images else {}
-    problems = [for_page(line, folders) for line in dict.fromkeys([*inspection.problems(), *notices])]
+    problems = [for_page(line, folders) for line in dict.fromkeys([*said, *inspection.problems(), *notices])]
     return "".join(
         [
             verdict,
