@@ -179,3 +179,15 @@ def test_any_value_in_any_column_is_read_or_refused(base, values):
             assert kind_of(finder.read(row)[0])
         except BadRow as fault:
             assert str(fault)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "fault"),
+    [
+        ({"conversations": [{"from": "human"}]}, None, "message 1 of `conversations`: it has no `content`"),
+        ({"Ask": "a", "Reply": True}, {"prompt": "Ask", "completion": "Reply"}, "`Reply` is true"),
+    ],
+)
+def test_a_fault_names_the_column_as_the_file_has_it(row, columns, fault):
+    with pytest.raises(BadRow, match=fault):
+        ShapeFinder(columns).read(row)

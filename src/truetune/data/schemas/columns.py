@@ -1,5 +1,6 @@
 """Find a row's shape from its columns."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -33,6 +34,7 @@ _LAST_RESORTS = {
 _FORMATTED = "prompt_format"  # the column that holds the prompt which that setting makes
 _MEDIA = ("audio", "audios", "video", "videos")
 _KNOWN = {*PARTS, *(name for names in (*_SYNONYMS.values(), *_LAST_RESORTS.values()) for name in names)}
+_PART = re.compile(r"(?<=`)\w+(?=`)")
 _LISTED_COLUMNS = 20
 _READ_THEIR_WAY = ("pretrain", "reward", "distill")  # objectives that change what a row's columns mean
 _TEXT = next(shape for shape in SHAPES if shape.title == "text")
@@ -112,7 +114,10 @@ class ShapeFinder:
         for part in fit.columns:
             if part not in row and (part in fit.shape.needs or part == "label"):
                 raise BadRow(f"`{fit.columns[part]}` is null")
-        read = self.with_system(fit.shape.read(fit.shape, row))
+        try:
+            read = self.with_system(fit.shape.read(fit.shape, row))
+        except BadRow as fault:  # a reader knows the parts, and the user knows the columns
+            raise BadRow(_PART.sub(lambda part: fit.columns.get(part[0], part[0]), str(fault))) from None
         if isinstance(read, Chat) and read.column_reasoning and self.names("reasoning"):
             read = replace(read, column_reasoning=False)
         others = [name for name in fit.unused if value[name] not in (None, "")]
