@@ -68,7 +68,10 @@ def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
         return [size] * len(counts)
     spare = np.cumsum([0, *(max(count - 1, 0) for count in counts)])  # each source keeps one to train on
     if size > spare[-1]:
-        raise InputError(f"eval_fraction asks for {size:,.0f} examples, and the data has {sum(counts):,}. Lower it.")
+        raise InputError(
+            f"eval_fraction asks for {size:,.0f} examples, and the data has {sum(counts):,}. "
+            f"Each source keeps one to train on, so {spare[-1]:,} can be held out at most."
+        )
     held = np.diff(spare * int(size) // spare[-1])
     return [int(taken) / max(count, 1) for taken, count in zip(held, counts, strict=True)]
 

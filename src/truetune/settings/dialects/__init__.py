@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from truetune.settings.dialects import axolotl, llama_factory, scripts, training_arguments, trl
+from truetune.settings.dialects import axolotl, llama_factory, llama_factory_v1, scripts, training_arguments, trl
 from truetune.settings.dialects.spelling import is_setting
 from truetune.settings.dialects.translation import Dialect, later
 
@@ -11,8 +11,9 @@ OWN = Dialect(
     "truetune",
     training_arguments.TABLE | scripts.TABLE | {"loss_type": later},
     (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
+    blank_is_absent=False,
 )
-DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, trl.DIALECT)
+DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, llama_factory_v1.DIALECT, trl.DIALECT)
 
 
 def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:
@@ -20,6 +21,8 @@ def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:
     keys = {*in_file, *flags}
     foreign = {key for key in keys if not is_setting(key)}
     telling = {key for key in foreign if OWN.rule(key) is None}
+    if "train_dataset" in in_file and llama_factory_v1.TELLING & keys:
+        return llama_factory_v1.DIALECT
     if {"model", "data", "format_version"} & {*in_file} or (
         all(map(is_setting, in_file)) if in_file else "model" in flags
     ):

@@ -84,7 +84,7 @@ def _model(t: Translation) -> None:
     if (parameters := t.get("lora_target_parameters")) and not is_on(t.given.get("lora_target_linear")):
         t.replace("lora_target_modules", [*t.values.get("lora_target_modules", ()), *words(parameters)])
     if earlier := t.get("lora_model_dir"):
-        t.replace("model", earlier)
+        base.continue_adapter(t, earlier)
     if "lora_r" not in t.values:
         t.get("adapter")
         t.refuse("it needs lora_r")
@@ -197,6 +197,19 @@ TABLE: dict[str, Rule] = {
     "quantize_moe_experts": "quantize_experts",
     "dataset_exact_deduplication": refused("rows are trained as they are. truetune inspect counts the duplicates"),
     "min_sample_len": refused("short rows are kept"),
+    "balance_labels": refused("rows go into steps in their shuffled order"),
+    **keys(refused("slice the split, as in train[:10%]", setting="data"), "dataset_shard_num dataset_shard_idx"),
+    "pretraining_sample_concatenation": refused("documents are always joined into windows", unless=(True,)),
+    "role_boundaries": refused("the answers are found from the chat template"),
+    "noisy_embedding_alpha": "neftune_noise_alpha",
+    "fix_untrained_tokens": differs("the embeddings start as they are in the checkpoint"),
+    **keys(differs("images are sized by the model's own processor"), "image_size image_resize_algorithm"),
+    "merge_lora": refused("use truetune export"),
+    **keys(refused("truetune does not change the architecture"), "s2_attention shrink_embeddings"),
+    **keys(
+        refused("give the model's values in model_config", setting="model_config"),
+        "rope_scaling overrides_of_model_kwargs",
+    ),
     **keys(later, "unfrozen_parameters"),
     "added_tokens_overrides": refused(
         "rename those tokens in a copy of the tokenizer, and pass it", setting="tokenizer"
@@ -207,7 +220,7 @@ TABLE: dict[str, Rule] = {
     **keys(_LORA_VARIANT, "peft peft_layer* peft_init_lora_weights peft_trainable_token_indices"),
     **keys(_LORA_VARIANT, "lora_rank_pattern lora_alpha_pattern relora relora_steps lisa_n_layers"),
     **keys(_LOSS_VARIANT, "use_dft use_eaft ebft dpo_use_weighting dpo_ld_alpha process_reward_model"),
-    **keys(_LOSS_VARIANT, "diffusion diffusion_* trainer_cls use_pose scaling_softmax"),
+    **keys(_LOSS_VARIANT, "diffusion diffusion_* trainer_cls use_pose scaling_softmax dpo_loss_weights dpo_norm_loss"),
     **keys(
         refused("all weights follow one of the schedules of lr_scheduler_type"),
         "embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup cosine_constant_lr_ratio jagged_restart_steps",
@@ -217,7 +230,7 @@ TABLE: dict[str, Rule] = {
         """
         strict model_type type_of_model tokenizer_type processor_type base_model_config base_model_ignore_patterns
         cls_model_config is_*_derived_model tokenizer_use_* tokenizer_legacy tokenizer_save_jinja_files eot_tokens
-        resize_token_embeddings_to_32x mean_resizing_embeddings fix_untrained_tokens embeddings_skip_upcast torch_dtype
+        resize_token_embeddings_to_32x mean_resizing_embeddings embeddings_skip_upcast torch_dtype
         float16 hf_use_auth_token dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory
         skip_prepare_dataset push_dataset_to_hub shuffle_merged_datasets shuffle_before_merging_datasets
         sample_packing_* eval_sample_packing pad_to_sequence_len pad_to_multiple_of max_packed_sequence_len
@@ -235,6 +248,10 @@ TABLE: dict[str, Rule] = {
         loss_watchdog_* profiler_* include_tkps wandb_* swanlab_* use_swanlab comet_* use_comet use_trackio otel_*
         total_num_tokens total_supervised_tokens eta_min adam_eps dsv4_* loraplus_lr_embedding
         use_otel_metrics hf_mlflow_log_artifacts gradio_* torchdistx_path gptq_* eaft_* relora_* lisa_* jagged_*
+        merge_method quantization export dynamic_checkpoint num_dataset_shards_to_save label_balance_* pose_* fp32_norm*
+        fa_varlen_kwargs_in_collator sdpa_varlen scaling_softmax_* sync_profiler_* is_preprocess preprocess_iterable
+        axolotl_config_path lr_div_factor adam_epsilon2 adam_beta3 dion_* qgalore_* dpo_use_logits_to_keep
+        dpo_generate_during_eval
         """,
     ),
 }
@@ -242,10 +259,10 @@ DIALECT = Dialect(
     "Axolotl",
     base.IN_A_CONFIG | TABLE,
     (
+        _objective,
         _model,
         _unfrozen,
         base.loraplus,
-        _objective,
         datasets,
         _steps,
         _outputs,

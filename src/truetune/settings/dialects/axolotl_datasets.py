@@ -85,11 +85,18 @@ def datasets(t: Translation) -> None:
         given, sources = t.get(key) or [], []
         for entry in given if isinstance(given, list) else [given]:
             entry = {"path": entry} if isinstance(entry, str) else entry
+            t.key = key
             t.section(key, entry, _ENTRY)
+            if not entry.get("path"):
+                t.refuse(f"an entry has no path: {entry!r:.80}")
+                continue
             t.key = f"{key}.type"
             template, details = _read_type(t, entry, "pretrain" if key == "pretraining_dataset" else "chat_template")
+            if name in t.fixed and "prompt_format" in details:  # `raw` without it would join bare columns
+                t.note(f"{name} is given, and its rows are read by their shape and put in the chat template")
+                template = _template(t.given) or "tokenizer_default"
             formats.add(template)
-            sources += hub_sources(entry, **details)
+            sources += hub_sources(entry, name == "eval_data", **details)
         t.key = key
         if sources:
             t.set(name, sources)

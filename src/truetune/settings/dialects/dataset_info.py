@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError, first_line
-from truetune.settings.dialects.translation import Translation, is_on
+from truetune.settings.dialects.translation import Translation, by_commas, is_on
 
 _TAGS = {
     "role_tag": ("from", "role"),
@@ -22,15 +22,16 @@ _OPTIONAL = ("system", "history", "tools", "label")  # truetune would find these
 
 def datasets(t: Translation) -> None:
     for key, setting in {"dataset": "data", "eval_dataset": "eval_data"}.items():
-        given = t.get(key, "")
-        names = [name.strip() for name in (given if isinstance(given, list) else given.split(",")) if name.strip()]
+        names = by_commas(t.get(key, ""))
         if not names or setting in t.fixed:
             continue
         sources = [_source(t, name) for name in names]
         if limit := t.given.get("max_samples"):  # of each data set
             sources = [each | {"max_samples": min(int(limit), each.get("max_samples", int(limit)))} for each in sources]
         if setting == "data" and str(t.given.get("mix_strategy", "concat")) != "concat":
-            shares = str(t.given.get("interleave_probs") or ",".join("1" * len(names))).split(",")
+            shares = by_commas(t.given.get("interleave_probs", "")) or ["1"] * len(names)
+            if len(shares) != len(names):
+                raise InputError(f"interleave_probs has {len(shares)} shares for {len(names)} data sets.")
             sources = [each | {"weight": share} for each, share in zip(sources, shares, strict=True)]
             t.note("the shares are those of interleave_probs, and an epoch is as long as the data sets together")
         apart = setting == "eval_data" and is_on(t.given.get("eval_on_each_dataset"))

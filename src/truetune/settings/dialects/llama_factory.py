@@ -1,6 +1,7 @@
 """LLaMA-Factory's configs."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from truetune.settings.dialects import scripts
@@ -12,6 +13,7 @@ from truetune.settings.dialects.translation import (
     Rule,
     Translation,
     boolean,
+    by_commas,
     differs,
     ignored,
     is_on,
@@ -34,7 +36,8 @@ _PREFERENCE = {
     "kto_rejected_weight": ("undesirable_weight", "kto"),
     "ref_model": ("ref_model", "dpo ipo kto"),
 }
-_FREEZE = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
+FREEZE = "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules"
+_NEW_TOKENS = "add_tokens add_special_tokens new_special_tokens"
 _PREAMBLE = ALPACA_ALONE + "\n\n"
 _TEMPLATES = {
     "chatml": "chatml",
@@ -76,29 +79,44 @@ def _model(t: Translation) -> None:
         t.drop(*base.ADAPTER)
     else:
         t.refuse(f"truetune trains all weights (full), some (freeze) or LoRA (lora), not {method}")
-    if earlier := t.get("adapter_name_or_path"):
-        t.replace("model", earlier) if "," not in earlier else t.refuse("merge all but the last adapter first", "model")
-    if is_on(bits := t.get("quantization_bit")):
-        t.set(f"load_in_{bits}bit", True) if str(bits) in ("4", "8") else t.refuse("it can be 4 or 8")
-    if tokens := ",".join(str(t.get(key, "")) for key in ("add_tokens", "add_special_tokens")).strip(","):
-        t.set("new_tokens", [token.strip() for token in tokens.split(",")])
+    if earlier := by_commas(t.get("adapter_name_or_path", "")):
+        continue_last(t, earlier)
+    quantize(t, t.get("quantization_bit"))
+    if tokens := [token for key in _NEW_TOKENS.split() for token in by_commas(t.get(key, ""))]:
+        t.set("new_tokens", tokens)
     if is_on(t.get("pure_bf16")):
         t.replace("precision", "bf16")
         t.note("the run computes in bf16, and keeps the trained weights in fp32")
     t.default(precision="fp32", max_length=2048)
 
 
-def _freeze(t: Translation) -> None:
-    if t.given.get("finetuning_type") != "freeze":
-        t.ignored += [key for key in _FREEZE.split() if key in t.given]
-        return
-    if not (count := int(t.get("freeze_trainable_layers", 2))):
-        t.refuse("it cannot be 0. To train no layer, set finetuning_type full and name trainable_parameters")
+def continue_last(t: Translation, adapters: list[str]) -> None:
+    if len(adapters) > 1:
+        t.refuse("merge all but the last adapter first", "model")
+    else:
+        base.continue_adapter(t, adapters[0])
+
+
+def quantize(t: Translation, bits: Any) -> None:
+    if is_on(bits):
+        t.set(f"load_in_{bits}bit", True) if str(bits) in ("4", "8") else t.refuse("it can be 4 or 8")
+
+
+def freeze(t: Translation, config: Mapping[str, Any]) -> None:
+    if not (count := int(config.get("freeze_trainable_layers", 2))):
+        t.refuse("the layers cannot be 0. To train no layer, train the full model and name trainable_parameters")
     t.set("trainable_layers", count)
-    inside, outside = words(t.get("freeze_trainable_modules", "all")), words(t.get("freeze_extra_modules", []))
+    inside = words(config.get("freeze_trainable_modules", "all"))
+    outside = words(config.get("freeze_extra_modules", []))
     if inside != ["all"] or outside:
         patterns = [r"\.\d+\." + ("" if name == "all" else re.escape(name)) for name in inside]
         t.set("trainable_parameters", [*patterns, *map(re.escape, outside)])
+
+
+def _freeze(t: Translation) -> None:
+    if t.get("finetuning_type") == "freeze":
+        t.key = "freeze_trainable_layers"
+        freeze(t, t.given)
 
 
 def _data(t: Translation) -> None:
@@ -119,6 +137,10 @@ def _data(t: Translation) -> None:
         t.note("rows do not attend to one another, as with neat_packing")
     if not is_on(t.get("eval_strategy", t.given.get("evaluation_strategy"))):
         t.drop("eval_steps")
+    if is_on(t.given.get("do_eval")):  # a run trains only if it is asked to
+        t.given.setdefault("do_train", False)
+        if not is_on(t.get("do_train")):
+            t.note("it is not set, so the run only evaluates")
 
 
 def _targets(t: Translation, value: Any) -> None:
@@ -130,13 +152,11 @@ _OPTIMIZER = refused("truetune does not have this optimizer. To save memory, use
 _LORA_VARIANT = refused("truetune has plain LoRA, DoRA, rsLoRA and LoRA+")
 _LOSS_VARIANT = refused("truetune's objective does not have this variant")
 TABLE: dict[str, Rule] = {
-    **keys(
-        later, "stage pref_loss finetuning_type adapter_name_or_path quantization_bit add_tokens add_special_tokens"
-    ),
+    **keys(later, f"stage pref_loss finetuning_type adapter_name_or_path quantization_bit {_NEW_TOKENS}"),
     **keys(later, "dataset eval_dataset dataset_dir max_samples mix_strategy interleave_probs eval_on_each_dataset"),
     **keys(later, "template packing neat_packing pure_bf16 " + " ".join(_PREFERENCE)),
     **{key: rule for key, rule in scripts.TABLE.items() if "parallel" in key or "*" in key},
-    **keys(later, _FREEZE),
+    **keys(later, FREEZE),
     "train_from_scratch": "from_scratch",
     "model_revision": lambda t, value: None if value == "main" else t.set("model_revision", value),
     "lora_target": _targets,
@@ -157,6 +177,10 @@ TABLE: dict[str, Rule] = {
     "fp8": differs("the run computes in bf16, which is more exact"),
     "tool_format": differs("tools are written as the chat template writes them"),
     **keys(differs("images are sized by the model's own processor"), "image_max_pixels image_min_pixels"),
+    **keys(differs("images are cut by the model's own processor"), "image_do_pan_and_scan crop_to_patches"),
+    "preserve_thinking": differs("the chat template decides whether earlier reasoning is kept"),
+    "split_special_tokens": refused("the template's special tokens stay whole"),
+    "adapter_folder": refused("download the adapter, and name that folder in adapter_name_or_path", setting="model"),
     **keys(_OPTIMIZER, "use_galore use_apollo use_badam use_adam_mini"),
     "pissa_init": _LORA_VARIANT,
     **keys(_LOSS_VARIANT, "use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha"),
@@ -180,6 +204,8 @@ TABLE: dict[str, Rule] = {
         enable_torch_profiler profiler_* video_* vllm_* sglang_* export_* galore_* apollo_* badam_* pissa_* oft_*
         loraplus_lr_embedding asft_alpha eaft_alpha ppo_* reward_model*
         do_sample temperature top_p top_k num_beams eval_num_beams max_length max_new_tokens repetition_penalty
+        length_penalty skip_special_tokens init_special_tokens ms_hub_token om_hub_token use_audio_in_video audio_* kt_*
+        module_dropout use_hyper_parallel hyper_parallel_args profile_modules
         """,
     ),
 }

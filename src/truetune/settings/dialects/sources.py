@@ -13,16 +13,18 @@ ALPACA_ALONE = (
 ALPACA_WITH_INPUT = ALPACA_ALONE.replace("task.", "task, paired with an input that provides further context.")
 
 
-def hub_sources(entry: Mapping[str, Any], **more: Any) -> list[dict[str, Any]]:
+def hub_sources(entry: Mapping[str, Any], evaluation: bool = False, **more: Any) -> list[dict[str, Any]]:
     """`entry` has the `path`, `name`, `split`, `revision` and `data_files` that `datasets.load_dataset` takes."""
     path, files, split = str(entry["path"]), entry.get("data_files") or [], str(entry.get("split") or "train")
     if isinstance(files, Mapping):
         files = files[split.partition("[")[0]]
     local = path in _BUILDERS or Path(path).exists()
     paths = [_file(path, name, local) for name in ([files] if isinstance(files, str) else files)] or [path]
-    if files or Path(path).is_file():  # a file is one split, whatever it is called
+    if one_split := files or Path(path).is_file():  # a file is one split, whatever it is called
         split = "train" + "".join(split.partition("[")[1:])
-    details = {"config": entry.get("name"), "split": split != "train" and split, "revision": entry.get("revision")}
+    # Left open, a split is `train` for training data only.
+    named = split != "train" or (evaluation and not one_split and entry.get("split"))
+    details = {"config": entry.get("name"), "split": named and split, "revision": entry.get("revision")}
     return [{"path": each} | {key: value for key, value in (details | more).items() if value} for each in paths]
 
 

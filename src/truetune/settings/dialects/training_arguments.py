@@ -185,6 +185,9 @@ def trackers(t: Translation, value: Any) -> None:
 
 
 def _deepspeed(t: Translation, value: Any) -> None:
+    if isinstance(value, dict):
+        t.refuse("save these keys as a JSON file, and name that", "deepspeed")
+        return
     file = t.find(Path(value)) if is_on(value) else None
     with suppress(OSError, ValueError, LookupError, TypeError):  # the run reads it again, and names the fault
         if file and json.loads(file.read_bytes())["zero_optimization"]["stage"] == 0:
@@ -215,7 +218,7 @@ IN_A_CONFIG: dict[str, Rule] = TABLE | {
 
 def trainer_defaults(t: Translation) -> None:
     """Those of `TrainingArguments` where truetune has others. A dialect's own defaults come first."""
-    if "batch_size" not in t.values:
+    if not {"batch_size", "batch_tokens"} & t.values.keys():
         t.default(per_device_train_batch_size=8)
     t.default(**{} if t.values.get("max_steps") else {"num_train_epochs": 3})
     t.default(learning_rate=5e-5, warmup_steps=0)
@@ -223,6 +226,9 @@ def trainer_defaults(t: Translation) -> None:
         t.default(optim="adamw", weight_decay=0, adam_beta2=0.999)
     if t.values.get("push_to_hub") and (folder := t.values.get("output_dir")):
         t.default(hub_model_id=Path(folder).name)
+    if t.packs and not t.values.get("max_length") and not {"batch_size", "batch_tokens"} & t.values.keys():
+        t.get("max_length")
+        t.refuse("with packing it sets the size of a step, so it needs a number")
 
 
 def without_unused(t: Translation) -> None:
@@ -237,6 +243,24 @@ def without_unused(t: Translation) -> None:
         t.drop("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
     if t.values.get("max_steps") and t.values.get("num_train_epochs"):
         t.drop("num_train_epochs")
+
+
+def continue_adapter(t: Translation, adapter: str) -> None:
+    """The other trainers go on with the adapter as it was made, whatever the config says of a new one."""
+    if "model" in t.fixed:
+        return
+    key = t.key
+    t.replace("model", adapter)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # one on the Hub, or a fault that the run names
+        saved = json.loads(Path(adapter, "adapter_config.json").expanduser().read_bytes())
+        kept = {"lora_r": saved["r"], "lora_dropout": saved.get("lora_dropout", 0)}
+        t.drop(*(name for name in ADAPTER if name != "loraplus_lr_ratio"))
+        for name, value in kept.items():
+            t.set(name, value)
+        t.note(f"the run goes on with that adapter's own settings, and its base, {saved['base_model_name_or_path']}")
+    if t.values.get("objective") in ("dpo", "ipo", "kto") and "ref_model" not in t.values:
+        t.key = key
+        t.note("the reference model has this adapter. For the base model alone, name that as ref_model")
 
 
 def loraplus(t: Translation) -> None:

@@ -23,6 +23,7 @@ class Dialect:
     table: Mapping[str, Rule]  # a key with `*` is a pattern; truetune's own settings need no entry
     finish: Sequence[Callable[["Translation"], None]] = ()  # for what depends on several keys
     own_flags: tuple[str, ...] = ()  # truetune's names that keep this trainer's meaning on the command line too
+    blank_is_absent: bool = True  # else a key with no value takes back what an earlier layer of settings said
 
     def rule(self, key: str) -> Rule | None:
         if key in self.table:
@@ -32,6 +33,21 @@ class Dialect:
         return next((rule for name, rule in self.table.items() if "*" in name and fnmatchcase(key, name)), None)
 
 
+class _Given(dict[str, Any]):
+    """Knows which keys were asked for, so that one that no step reads is named as ignored."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.asked: set[object] = set()
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __contains__(self, key: object) -> bool:
+        self.asked.add(key)
+        return super().__contains__(key)
+
+
 class Translation:
     """One config's keys as checked settings. `fixed` holds those that the command line has set, which stay."""
 
@@ -39,7 +55,8 @@ class Translation:
         self, dialect: Dialect, given: Mapping[str, Any], convert: Convert, fixed: Mapping[str, Any], folder: Path
     ) -> None:
         self.dialect, self.folder, self.fixed, self._convert = dialect, folder, fixed, convert
-        self.given = {plain_key(key): value for key, value in given.items() if value is not None}
+        self.given = _Given({plain_key(key): value for key, value in given.items() if value is not None})
+        self.blank = {plain_key(key) for key, value in given.items() if value is None}
         self.values: dict[str, Any] = dict(fixed)
         self.packs = False  # the other trainer would fill each sequence with rows
         self.ignored: list[str] = []
@@ -48,9 +65,11 @@ class Translation:
         self.problems: list[str] = []
         self.key, self._origins = "", dict[str, str]()
         for key, value in given.items():
-            self.apply(key, dialect.rule(plain_key(key)), value)
+            if value is not None or not dialect.blank_is_absent:
+                self.apply(key, dialect.rule(plain_key(key)), value)
         for step in dialect.finish:
             self.apply("", lambda t, step: step(t), step)
+        self.ignored += [key for key in self.given if key not in self.given.asked and dialect.rule(key) is later]
 
     def apply(self, key: str, rule: Rule | None, value: Any) -> None:
         outer, self.key = self.key, key
@@ -71,7 +90,9 @@ class Translation:
             ArithmeticError,
             OSError,
         ):  # a value of another shape
-            self.problems.append(f"{self.key} cannot be {self.given.get(plain_key(self.key), value)!r:.80}.")
+            name = self.key.partition(".")[0] if callable(value) else self.key  # a finishing step has no value
+            shown = self.given.get(plain_key(name), None if callable(value) else value)
+            self.problems.append(f"{name} cannot be {shown!r:.80}.")
         self.key = outer
 
     def section(self, name: str, entry: Mapping[str, Any], table: Mapping[str, Rule]) -> None:
@@ -156,6 +177,12 @@ def boolean(t: Translation, value: Any) -> bool:
 def words(value: Any) -> list[str]:
     """A list, or names joined by commas or spaces."""
     return " ".join(map(str, value if isinstance(value, list | tuple) else [value])).replace(",", " ").split()
+
+
+def by_commas(value: Any) -> list[str]:
+    """A list, or names joined by commas. A name may hold spaces."""
+    entries = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [name for entry in entries if (name := str(entry).strip())]
 
 
 def keys(rule: Rule, names: str) -> dict[str, Rule]:

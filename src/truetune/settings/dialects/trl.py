@@ -101,7 +101,10 @@ def _objective(t: Translation) -> None:
         in_prompts(t)
     if t.values.get("objective") == "simpo":
         t.default(beta=0.1, sft_weight=1)
-    if t.values.get("objective") not in ("grpo", "distill"):
+    if "max_length" in t.blank and "max_length" not in t.values:
+        t.get("max_length")
+        t.note("rows are cut at truetune's default length. To keep them whole, give a length that holds the longest")
+    elif t.values.get("objective") not in ("grpo", "distill"):
         t.default(max_length=1024)
     if t.values.get("objective", "sft") not in ("sft", "pretrain") or "beta" in t.values:
         t.default(learning_rate=1e-4 if t.values.get("objective") == "reward" else 1e-6)

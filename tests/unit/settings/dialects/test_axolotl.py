@@ -145,8 +145,54 @@ def test_the_report_has_the_translation_and_a_number_of_rows_is_held_out(read, t
     config = {"base_model": str(tiny_llama), "datasets": [{"path": file} for file in files], "flash_attention": True}
     found = read(config | {"val_set_size": 7, "output_dir": "out", "micro_batch_size": 1})
     assert truetune.plan(found).steps == 15 - 7
-    with pytest.raises(InputError, match="asks for 15 examples"):
+    with pytest.raises(InputError, match=r"asks for 15 examples.* 12 can be held out"):
         truetune.plan(found, eval_fraction=15)
     assert main(["train", "config.yaml", "--max_steps", "1"]) == 0
     report = (tmp_path / "out/report.html").read_text()
     assert "Read as a config of Axolotl" in report and "flash_attention" in report
+
+
+def test_a_key_with_no_value_is_as_good_as_absent(read):
+    blank = dict.fromkeys(("lr_scheduler", "sequence_len", "micro_batch_size", "load_in_4bit", "dpo_beta", "newer_key"))
+    found = read(CHATS | LORA | blank | {"adapter": "qlora", "sample_packing": True})
+    assert_has(found, lr_scheduler_type="cosine", batch_tokens=512, load_in_4bit=True)
+    assert read(CHATS | blank | {"rl": "dpo", "rl_beta": 0.3}).beta == 0.3
+    with pytest.raises(InputError, match="needs lora_r"):
+        read(CHATS | {"adapter": "lora", "lora_r": None})
+
+
+def test_a_key_that_the_run_does_not_reach_is_named(read):
+    read(CHATS | {"rl": "dpo", "sample_packing": True, "lora_target_linear": True, "rl_beta": 0.2})
+    assert read.said[1].endswith(": lora_target_linear, sample_packing.")
+
+
+def test_an_evaluation_set_keeps_the_split_train(read):
+    sets = [{"path": "o/held", "split": "train"}, {"path": "json", "data_files": "a.json", "split": "train"}]
+    assert [source.split for source in read(CHATS | {"test_datasets": sets}).eval_data] == ["train", None]
+
+
+def test_other_data_does_not_get_half_of_alpacas_format(read, tiny_llama):
+    write_jsonl("mine.jsonl", [{"instruction": "cat", "output": "dog"}])
+    found = read({"base_model": tiny_llama, "datasets": [{"path": "o/a", "type": "alpaca"}]}, data="mine.jsonl")
+    assert "read by their shape" in read.said[-1]
+    assert texts(found)[0][0].startswith("<|im_start|>user\ncat<|im_end|>\n<|im_start|>assistant\ndog")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"datasets": [{"type": "alpaca"}]}, "datasets: an entry has no path"),
+        ({"datasets": [{"path": "a", "type": 3}]}, r"datasets cannot be \[{'path': 'a', 'type': 3}\]"),
+        ({"deepspeed": {"bf16": {}}}, "save these keys as a JSON file"),
+    ],
+)
+def test_a_value_of_another_shape_is_named(read, config, cause):
+    with pytest.raises(InputError, match=cause):
+        read(CHATS | config)
+
+
+def test_a_pattern_of_harmless_keys_hides_none_that_changes_the_result(read):
+    with pytest.raises(InputError, match="s2_attention: truetune does not change"):
+        read(CHATS | {"s2_attention": True})
+    found = read(CHATS | {"sdp_attention": True, "fix_untrained_tokens": True, "noisy_embedding_alpha": 5})
+    assert found.neftune_noise_alpha == 5 and read.said[1].endswith("sdp_attention.") and "embeddings" in read.said[2]

@@ -112,3 +112,28 @@ def test_freeze_keeps_its_defaults(read):
     assert_has(
         read(SFT | {"freeze_trainable_layers": 3, "loraplus_lr_ratio": 8}), trainable_layers=0, loraplus_lr_ratio=8
     )
+
+
+def test_an_earlier_adapter_keeps_its_own_settings(read, tmp_path):
+    (tmp_path / "sft").mkdir()
+    saved = {"r": 32, "lora_dropout": 0.1, "base_model_name_or_path": "o/base"}
+    (tmp_path / "sft/adapter_config.json").write_text(json.dumps(saved))
+    found = read(SFT | {"stage": "dpo", "adapter_name_or_path": "sft", "lora_alpha": 1, "lora_target": "q_proj"})
+    assert_has(found, model="sft", lora_r=32, lora_dropout=0.1, lora_alpha=None, lora_target_modules=())
+    assert all(words in " ".join(read.said) for words in ("o/base", "the reference model has this adapter"))
+    assert read(SFT | {"adapter_name_or_path": "o/on-the-hub"}).lora_r == 8
+
+
+def test_do_eval_alone_trains_nothing(read):
+    evaluates = SFT | {"do_eval": True, "val_size": 0.1}
+    assert not read(evaluates).trains and read(evaluates | {"do_train": True}).trains
+
+
+def test_lists_are_read_as_names_with_commas_are(read):
+    assert read(SFT | {"add_tokens": ["<a>", "b c"], "add_special_tokens": "<d>, <e>"}).new_tokens == (
+        *("<a>", "b c", "<d>", "<e>"),
+    )
+    mixed = SFT | {"dataset": "talk,asks", "mix_strategy": "interleave_over"}
+    assert [source.weight for source in read(mixed | {"interleave_probs": [0.25, 0.75]}).data] == [0.25, 0.75]
+    with pytest.raises(InputError, match="interleave_probs has 3 shares for 2"):
+        read(mixed | {"interleave_probs": "0.2,0.3,0.5"})

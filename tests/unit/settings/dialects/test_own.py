@@ -150,7 +150,13 @@ def test_only_what_exists_or_is_a_glob_of_data_is_made_a_path(tmp_path, monkeypa
     assert_has(found, model="a[1]", data=(Source(str(tmp_path / "*.json")), Source("hf://datasets/a/b/*.json")))
 
 
-MARKS = [{}, {"base_model": "m", "strict": False}, {"stage": "sft"}, {"use_peft": True}]
+MARKS = [
+    {},
+    {"base_model": "m", "strict": False},
+    {"stage": "sft"},
+    {"train_dataset": "d", "template": "a"},
+    {"use_peft": True},
+]
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 3) | st.sampled_from(["", "a", "{", "lora", "steps", "1e-3", "nan"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["path", "type", "a"]), inner),

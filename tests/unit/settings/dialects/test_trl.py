@@ -74,3 +74,10 @@ def test_lora_goes_where_peft_puts_it(read, tiny_llama, tmp_path):
     found = read(SFT | {"use_peft": True, "max_steps": 1, "max_length": 64, "output_dir": "out"}, model=tiny_llama)
     truetune.train(found, data=[{"prompt": "cat", "completion": "dog"}])
     assert set(json.loads((tmp_path / "out/adapter_config.json").read_text())["target_modules"]) == {"q_proj", "v_proj"}
+
+
+def test_null_has_trls_meaning(read):
+    assert read(SFT | {"use_peft": True, "lora_target_modules": None}).lora_target_modules == ("peft-default",)
+    assert read(SFT | {"max_length": None}).max_length is None and "rows are cut" in read.said[-1]
+    with pytest.raises(truetune.InputError, match="max_length: with packing"):
+        read(SFT | {"max_length": None, "packing": True})
