@@ -67,13 +67,22 @@ def test_chosen_weights_train_as_in_a_plain_loop(given, choice, trained):
         ({"trainable_parameters": ["mlp", "experts"]}, "experts matches no weight"),
         ({"trainable_parameters": "lm_head"}, "tied to model.embed_tokens"),
         ({"trainable_parameters": "("}, "not a regular expression"),
-        ({"trainable_layers": 1, "new_tokens": "<x>"}, "frozen embedding"),
+        ({"trainable_parameters": ["mlp", ""]}, "empty pattern"),
+        ({"trainable_layers": -4}, "has 3 layers"),
         ({"trainable_layers": 1, "lora_r": 4}, "cannot be used together"),
     ],
 )
 def test_a_choice_that_would_train_something_else_is_refused(given, choice, message):
     with pytest.raises(truetune.InputError, match=message):
         truetune.plan(**given | choice)
+
+
+def test_tokens_that_a_frozen_table_could_not_learn_are_named(given, tmp_path, capsys):
+    untied = given | {"model": save_model(tmp_path / "untied", tie_word_embeddings=False, chat=False)}
+    with pytest.raises(truetune.InputError, match=r"Add lm_head\.weight to trainable_parameters"):
+        truetune.train(**untied, trainable_parameters="embed_tokens", new_tokens="<x>")
+    truetune.train(**untied, trainable_layers=1, chat_template="chatml")
+    assert "new to the model, and cannot be learned by a frozen embedding" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("dora", [False, True])

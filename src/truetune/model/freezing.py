@@ -1,12 +1,14 @@
 """Training some of a model's own weights: those that `trainable_layers` and `trainable_parameters` choose."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from truetune import console
 from truetune.errors import InputError
-from truetune.model.capabilities import trainable_modules
+from truetune.model.capabilities import text_modules, trainable_modules
 from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.settings import Settings
 
@@ -16,15 +18,19 @@ _LAYER = re.compile(r"\.(\d+)\.")
 def chosen_weights(model: Any, settings: Settings) -> set[nn.Parameter]:
     """A tied weight goes by its first name. A reward model's score is always trained."""
     modules = trainable_modules(model, not settings.freeze_vision_tower).values()
+    text = {weight for module in text_modules(model).values() for weight in module.parameters(recurse=False)}
     usable = {weight for module in modules for weight in module.parameters(recurse=False)}
     weights = {name: weight for name, weight in model.named_parameters() if weight in usable}
     if count := settings.trainable_layers:
         total = model.config.get_text_config(decoder=True).num_hidden_layers
+        if abs(count) > total:
+            raise InputError(f"trainable_layers is {count}, and the model has {total} layers.")
         layers = range(total)[-count:] if count > 0 else range(total)[:-count]
+        numbers = {name: int(at[1]) for name in weights if weights[name] in text and (at := _LAYER.search(name))}
         weights = {
             name: weight
             for name, weight in weights.items()
-            if (int(found[1]) in layers if (found := _LAYER.search(name)) else settings.trainable_parameters)
+            if (numbers[name] in layers if name in numbers else settings.trainable_parameters)
         }
     patterns = settings.trainable_parameters
     chosen = {weight for name, weight in weights.items() if any(re.search(each, name) for each in patterns or ("",))}
@@ -32,13 +38,18 @@ def chosen_weights(model: Any, settings: Settings) -> set[nn.Parameter]:
         _check_matches(model, pattern, chosen)
     if not chosen:
         raise InputError("trainable_layers finds no numbered layers in this model. Use trainable_parameters.")
-    if settings.new_tokens and model.get_input_embeddings().weight not in chosen:
-        raise InputError("new_tokens cannot be learned by a frozen embedding. Add its name to trainable_parameters.")
     return chosen | set(model.get_submodule(SCORE).parameters() if is_classifier(model.config) else ())
 
 
-def freeze_others(model: Any, settings: Settings) -> None:
+def freeze_others(model: Any, settings: Settings, untrained: Sequence[int]) -> None:
+    """`untrained` are tokens of the data that the model has not learned."""
     chosen = chosen_weights(model, settings)
+    tables = {table.weight for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table}
+    if frozen := [name for name, weight in model.named_parameters() if weight in tables - chosen and untrained]:
+        fault = f"cannot be learned by a frozen embedding or head. Add {' and '.join(frozen)} to trainable_parameters."
+        if settings.new_tokens:
+            raise InputError(f"new_tokens {fault}")
+        console.notice(f"The tokens with ids {', '.join(map(str, untrained[:8]))} are new to the model, and {fault}")
     for weight in model.parameters():
         if weight not in chosen:
             weight.requires_grad_(False)

@@ -46,17 +46,17 @@ def make_trainable(
 ) -> Any:
     """Make room for new tokens, attach the adapter, and freeze what is not trained."""
     grow_embeddings(model, vocab_size)
+    partly = (settings.lora_r or settings.freezes) and settings.trains
+    markers = [token for token in marker_token_ids if token != getattr(source.config, "image_token_id", None)]
+    tokens = untrained_tokens(model, source, settings, vocab_size, markers) if partly else []
     if source.adapter or settings.lora_r:
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
 
-        adapts = settings.lora_r and settings.trains
-        markers = [token for token in marker_token_ids if token != getattr(source.config, "image_token_id", None)]
-        tokens = untrained_tokens(model, source, settings, vocab_size, markers) if adapts else []
         model = attach_adapter(model, source, settings, tokens)
     if not settings.lora_r and settings.trains:
         _freeze_other_modalities(model, source, settings)
     if settings.freezes and settings.trains:
-        freeze_others(model, settings)
+        freeze_others(model, settings, tokens)
     if settings.router_bias_update_rate and settings.trains:
         train_biases(model)
     return model

@@ -126,7 +126,8 @@ class Estimator:
     def _fastest_tokens(self, settings: Settings) -> int:
         """A larger model fills a GPU with fewer tokens. Sharded weights are gathered for each pass, so few are best."""
         tokens = _FASTEST_TOKENS.get(self.kind, _FEWEST_TO_FILL)
-        while tokens > _FEWEST_TO_FILL and tokens * self.sizes.active > _FILLS_A_GPU and not _zero_stage(settings):
+        sharded = settings.fsdp or settings.deepspeed
+        while tokens > _FEWEST_TO_FILL and tokens * self.sizes.active > _FILLS_A_GPU and not sharded:
             tokens //= 2
         return tokens
 

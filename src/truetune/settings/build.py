@@ -16,7 +16,7 @@ from truetune.settings.dialects import OWN, dialect_of
 from truetune.settings.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
 from truetune.settings.dialects.translation import Dialect, Translation
 from truetune.settings.groups.objective import DECLARED
-from truetune.settings.schema import FIELDS, Settings, check_consistent
+from truetune.settings.schema import FIELDS, Settings, conflicts, inconsistencies
 from truetune.settings.sources import Source, parse_sources
 from truetune.settings.yaml_file import parse_value, read_yaml
 
@@ -46,7 +46,7 @@ def build_settings(file: str | Path | Settings | None = None, /, **overrides: An
         config |= {plain_key(key): overrides.pop(key) for key in [*overrides] if key in theirs}
     on_top = Translation(OWN, overrides, _convert, {}, Path())
     below = Translation(dialect, config, _convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
-    _refuse([*(f"{path}: {problem}" if path else problem for problem in below.problems), *on_top.problems])
+    problems = [*(f"{path}: {problem}" if path else problem for problem in below.problems), *on_top.problems]
 
     values = dict(vars(file)) if isinstance(file, Settings) else below.values
     for form, other in (pair for forms in _FORMS for pair in (forms, forms[::-1])):
@@ -55,8 +55,10 @@ def build_settings(file: str | Path | Settings | None = None, /, **overrides: An
     if any(canonical(key) == values.get("precision") for key in overrides):  # as in --bf16 false
         values["precision"] = "fp32"
     values |= on_top.values
+    if problems:  # a setting that seems to be missing may be one of those, but two that conflict are sure
+        _refuse([*problems, *conflicts(Settings(**values))])
     settings = Settings(**_in_tokens(values, below) if below.packs else values)
-    check_consistent(settings)
+    _refuse([*inconsistencies(settings)])
     _tell(settings, below, on_top, asked=on_top.values if stored else below.values | on_top.values)
     return settings
 

@@ -1,6 +1,7 @@
 """All settings, flat, and the rules that tie one to another."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import Field, dataclass, fields
 from itertools import product
 from typing import Any
@@ -92,45 +93,52 @@ _EXCLUSIVE = (
     ("streaming", "teacher_top_k"),
     ("router_bias_update_rate", "lora_r"),
     ("router_bias_update_rate", "deepspeed"),
-    *product(("trainable_layers", "trainable_parameters"), ("lora_r", "router_bias_update_rate")),
+    *product(("trainable_layers", "trainable_parameters"), ("lora_r", "router_bias_update_rate", "from_scratch")),
     ("from_scratch", "lora_r"),
     ("from_scratch", "load_in_4bit"),
     ("from_scratch", "load_in_8bit"),
 )
 
 
-def check_consistent(settings: Settings) -> None:
-    """Refuse settings that would be ignored, or that contradict each other."""
-    for needed, dependents in _DEPENDENT.items():
-        if not getattr(settings, needed) and (given := settings.changed(*dependents)):
-            raise InputError(f"{given[0]} has no effect without {needed}. Set {needed}, or leave {given[0]} out.")
+def conflicts(settings: Settings) -> Iterator[str]:
     for first, second in _EXCLUSIVE:
         if len(settings.changed(first, second)) == 2:
-            raise InputError(f"{first} and {second} cannot be used together. Leave one out.")
+            yield f"{first} and {second} cannot be used together. Leave one out."
+
+
+def inconsistencies(settings: Settings) -> Iterator[str]:
+    """Settings that would be ignored, or that contradict each other."""
+    for needed, dependents in _DEPENDENT.items():
+        if not getattr(settings, needed) and (given := settings.changed(*dependents)):
+            yield f"{given[0]} has no effect without {needed}. Set {needed}, or leave {given[0]} out."
+    yield from conflicts(settings)
     for name in ("warmup_steps", "decay_steps", "eval_steps", "save_steps"):
         if (steps := getattr(settings, name) or 0) > 1 and steps != int(steps):
-            raise InputError(f"{name}: {steps} is neither a whole number of steps nor a share below 1.")
+            yield f"{name}: {steps} is neither a whole number of steps nor a share below 1."
     if (held := settings.eval_fraction) == 1 or (held > 1 and held != int(held)):
-        raise InputError(f"eval_fraction: {held:g} is neither a share below 1 nor a whole number of examples above 1.")
+        yield f"eval_fraction: {held:g} is neither a share below 1 nor a whole number of examples above 1."
+    if "" in settings.trainable_parameters:
+        yield "trainable_parameters has an empty pattern, which would match every weight."
     for pattern in settings.trainable_parameters:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise InputError(f"trainable_parameters: {pattern} is not a regular expression: {error}.") from None
+            yield f"trainable_parameters: {pattern} is not a regular expression: {error}."
     if settings.max_steps and not settings.num_train_epochs:
-        raise InputError("num_train_epochs 0 only evaluates, but max_steps asks for training. Leave one out.")
+        yield "num_train_epochs 0 only evaluates, but max_steps asks for training. Leave one out."
     if settings.gradient_checkpointing is False and (settings.checkpointed_layers or settings.offload_checkpoints):
-        raise InputError("checkpointed_layers and offload_checkpoints need gradient_checkpointing, which is off.")
+        yield "checkpointed_layers and offload_checkpoints need gradient_checkpointing, which is off."
     if settings.optim == "adamw_kahan" and (
         settings.precision not in (None, "bf16") or settings.lora_r or settings.deepspeed
     ):
-        raise InputError(
-            "optim adamw_kahan trains all weights in bf16, so it takes no other precision, lora_r or deepspeed."
-        )
+        yield "optim adamw_kahan trains all weights in bf16, so it takes no other precision, lora_r or deepspeed."
     if settings.optim == "adafactor" and (sharding := settings.changed("fsdp", "tensor_parallel_size", "deepspeed")):
-        raise InputError(f"optim adafactor needs whole matrices, and {sharding[0]} divides them. Use optim adamw.")
-    check_rewards(settings, settings.changed)
+        yield f"optim adafactor needs whole matrices, and {sharding[0]} divides them. Use optim adamw."
+    try:
+        check_rewards(settings, settings.changed)
+    except InputError as error:
+        yield str(error)
     if settings.seed >= 2**32:
-        raise InputError(f"seed must be below {2**32:,}.")
+        yield f"seed must be below {2**32:,}."
     if settings.label_smoothing >= 0.5:
-        raise InputError("label_smoothing must be below 0.5: from there on, DPO learns nothing or the opposite.")
+        yield "label_smoothing must be below 0.5: from there on, DPO learns nothing or the opposite."

@@ -57,10 +57,8 @@ def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
         return settings.micro_batch_tokens, settings.gradient_checkpointing
 
     assert chosen("400gb") == (4096, False)
-    assert (
-        truetune.plan(model=large[2], data=large[4], gpu="400gb", nproc=2, fsdp=True).settings.micro_batch_tokens
-        == 16384
-    )
+    sharded = truetune.plan(model=large[2], data=large[4], gpu="400gb", nproc=2, fsdp=True)
+    assert sharded.settings.micro_batch_tokens == 16384
     assert chosen("48gb")[1] is False
     assert chosen("18gb")[1] is True
 

@@ -35,7 +35,7 @@ def attach_adapter(model: Any, source: ModelSource, settings: Settings, tokens: 
     if source.adapter and not settings.trains:
         return saved.load_adapter(model, source)
     if source.adapter and not settings.lora_r:
-        console.notice(f"The adapter in {source.adapter} is merged into its base, and all weights are trained.")
+        console.notice(f"The adapter in {source.adapter} is merged into its base, whose own weights are trained.")
         return saved.merge_adapter(saved.load_adapter(model, source)).requires_grad_(True)
 
     learned = saved.read_adapter(model, source) if source.adapter else saved.Learned()

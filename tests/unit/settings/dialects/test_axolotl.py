@@ -126,6 +126,13 @@ def test_the_config_and_its_conversion_are_one_run(read, tiny_llama, tmp_path, c
     assert "0.self_attn.q_proj" in adapter and "1.self_attn" not in adapter
 
 
+def test_conflicts_are_told_with_the_other_problems(read):
+    with pytest.raises(InputError, match=r"(?s)2 problems.*lisa_n_layers.*streaming and eval_fraction"):
+        read(CHATS | {"streaming": True, "val_set_size": 0.1, "lisa_n_layers": 2})
+    with pytest.raises(InputError, match=r"(?s)2 problems.*streaming and eval_fraction.*seed must be"):
+        read(CHATS | {"streaming": True, "val_set_size": 0.1, "seed": 2**32})
+
+
 def test_unfrozen_parameters_keep_their_meaning(read):
     found = read(CHATS | {"unfrozen_parameters": ["^lm_head.weight$", "model.layers.[0-1]{1,2}.+proj"]})
     assert found.trainable_parameters == (r"^lm_head\.weight$", r"^model\.layers\.[0-1]{1,2}.+proj")
