@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.kernels.fast_path import FastPath, Undo
+from truetune.model.layers.distributions import DistributionLoss, distribution_head
 from truetune.model.layers.heads import HeadCall
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def _install(scorer: "Scorer") -> Undo:
     slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
     slots[ids] = torch.arange(len(ids), device=scorer.device)
     embedding.forward, head.forward = partial(_embed, embedding, slots), partial(_logits, head, head_ids)
-    restore = scorer.replan(adapted_head=partial(_head, scorer, head, head_ids))
+    log_probs, distribution = partial(_head, scorer, head, head_ids), partial(_distribution, head, head_ids)
+    restore = scorer.replan(adapted_head=log_probs, adapted_distribution=distribution)
 
     def undo() -> None:
         del embedding.forward, head.forward
@@ -50,7 +52,7 @@ def _embed(layer: Any, slots: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _logits(layer: Any, ids: Tensor, hidden: Tensor) -> Tensor:
-    """For the sampler, and for heads that read whole distributions."""
+    """For the sampler, and for a teacher."""
     frozen, bias = layer.base_layer(hidden), layer.base_layer.bias
     rows = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight.dtype)
     own = nn.functional.linear(hidden, rows, None if bias is None else bias[ids])
@@ -73,3 +75,23 @@ def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadC
         probabilities = (logits.detach() - (targets - log_probs.detach())[:, None]).exp().clamp(max=1)
         surrogate = ((call.targets[:, None] == ids).float() - probabilities) * logits
     return log_probs + (surrogate - surrogate.detach()).sum(1)
+
+
+def _distribution(layer: Any, ids: Tensor, hidden: Tensor, loss: DistributionLoss, call: HeadCall) -> Tensor:
+    """Likewise. The loss's gradient by the rows' own logits is noted as each chunk passes."""
+    frozen, rows, columns = layer.base_layer, layer.trainable_tokens_delta["default"], []
+    frozen.weight.data[ids] = rows.detach().to(frozen.weight.dtype)
+
+    def noting(logits: Tensor, places: Tensor, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        values, gradient = loss(logits, places, wants_gradient)
+        if gradient is not None:
+            columns.append(gradient[:, ids])
+        return values, gradient
+
+    values = distribution_head(frozen, frozen, len(frozen.weight), hidden, noting, call)
+    if not columns:
+        return values
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = hidden.detach().float() @ rows.float().T + (0 if frozen.bias is None else frozen.bias[ids])
+        surrogate = (call.transform(logits) * torch.cat(columns)).sum(1)
+    return values + (surrogate - surrogate.detach())

@@ -24,6 +24,7 @@ class ExecutionPlan:
     transform: LogitTransform | None = None  # None: read the model's own logits
     head_kernel: HeadKernel = linear_head
     adapted_head: Callable[[Tensor, HeadCall], Tensor] | None = None  # for a head that is more than a matrix
+    adapted_distribution: Callable[..., Tensor] | None = None  # likewise, given a `DistributionLoss` and the call
     dropout_kernel: DropoutKernel = plain_drop
     delta_rule_kernel: DeltaRuleKernel | None = None  # None: transformers' own code
     balance: Balance | None = None

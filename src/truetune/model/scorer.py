@@ -214,7 +214,9 @@ class Scorer(nn.Module):
 
         transform = plan.transform or LogitTransform()
         call = HeadCall(batch.target_tokens, transform, batch.request.equal_weights)
-        distribution_loss = partial(distribution_head, head, logits, vocabulary, call=call)
+        distribution_loss = partial(
+            plan.adapted_distribution or partial(distribution_head, head, logits, vocabulary), call=call
+        )
         return OutputLayer(head, logits, transform, vocabulary, log_probs, distribution_loss, self.sharded)
 
 

@@ -116,6 +116,19 @@ def test_logits_with_token_rows_are_pefts_and_copy_no_table(name, models, monkey
     torch.testing.assert_close(logits_and_gradients(fast_paths=False), logits_and_gradients(), rtol=1e-4, atol=1e-4)
 
 
+def test_token_rows_are_distilled_as_by_pefts_head(tmp_path):
+    student, teacher = save_model(tmp_path / "base", "gemma2", chat=False), save_model(tmp_path / "teacher")
+    settings = ONE_SGD_STEP | {"model": student, "tokenizer": teacher, "teacher_model": teacher, "data": sft_rows(4)}
+
+    def rows_after(name, **more):
+        truetune.train(**settings | more, lora_r=2, output_dir=tmp_path / name)
+        saved = load_file(tmp_path / name / "adapter_model.safetensors")
+        return next(weight for key, weight in saved.items() if "tokens_delta" in key)
+
+    start, expected = rows_after("start", learning_rate=0), rows_after("plain", fast_paths=False)
+    assert (rows_after("fast") - expected).norm() < 1e-4 * (expected - start).norm()
+
+
 def test_chat_lora_on_a_base_model_learns_to_stop(tmp_path):
     base, run = save_model(tmp_path / "base", chat=False), tmp_path / "run"
     data = write_jsonl(tmp_path / "rows.jsonl", [row | {"completion": "red"} for row in sft_rows(4)])
