@@ -82,7 +82,7 @@ def generate(file: Base = None, /, **settings: Any) -> list[dict[str, Any]]:
     given = _to_evaluate(read_given(file, settings)[0], named)
     given.need("model", "data")
     if given.teacher_model and "temperature" not in named:  # a distillation run's is for its loss
-        given = replace(given, temperature=FIELDS["temperature"].default)
+        given = replace(given, temperature=None)
     with console.quiet_libraries():
         from truetune.training.dispatch import run_generation
         from truetune.training.generation import USED

@@ -63,7 +63,7 @@ FIELDS: dict[str, Field[Any]] = {field.name: field for field in fields(Settings)
 ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.metadata["aliases"]}
 
 # Settings that mean nothing without another one.
-_DEPENDENT = {
+DEPENDENT = {
     "lora_r": (
         "lora_alpha",
         "lora_dropout",
@@ -108,7 +108,7 @@ def conflicts(settings: Settings) -> Iterator[str]:
 
 def inconsistencies(settings: Settings) -> Iterator[str]:
     """Settings that would be ignored, or that contradict each other."""
-    for needed, dependents in _DEPENDENT.items():
+    for needed, dependents in DEPENDENT.items():
         if not getattr(settings, needed) and (given := settings.changed(*dependents)):
             yield f"{given[0]} has no effect without {needed}. Set {needed}, or leave {given[0]} out."
     yield from conflicts(settings)

@@ -1,6 +1,5 @@
 """Keys and values, in slots. A prompt has one run of them, which its completions share, and each of those another."""
 
-import bisect
 import math
 import mmap
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from truetune.kernels.cpu.allocator import add_hole
 from truetune.model.layers.attention import AttentionCall
 
 
@@ -52,15 +52,7 @@ class KVCache:
         return None
 
     def release(self, slots: range) -> None:
-        start, end = slots.start, slots.stop
-        first = last = bisect.bisect(self._holes, (start, end))
-        if first and self._holes[first - 1][1] == start:
-            first -= 1
-            start = self._holes[first][0]
-        if last < len(self._holes) and self._holes[last][0] == end:
-            end = self._holes[last][1]
-            last += 1
-        self._holes[first:last] = [(start, end)]
+        add_hole(self._holes, slots.start, slots.stop)
 
     def grow(self, slots: int) -> None:
         """The tensors move."""

@@ -43,7 +43,7 @@ class Region:
         padded = size + -size % _ALIGNMENT
         with self.lock:
             while self.released:
-                self._add_hole(*self.taken.pop(id(self.released.popleft()))[1:])
+                add_hole(self.holes, *self.taken.pop(id(self.released.popleft()))[1:])
             for at, (start, end) in enumerate(self.holes):
                 if end - start >= padded:
                     self.holes[at : at + 1] = [(start + padded, end)] if end - start > padded else []
@@ -53,15 +53,17 @@ class Region:
                     return view
         return None
 
-    def _add_hole(self, start: int, end: int) -> None:
-        first = last = bisect.bisect(self.holes, (start, end))
-        if first and self.holes[first - 1][1] == start:
-            first -= 1
-            start = self.holes[first][0]
-        if last < len(self.holes) and self.holes[last][0] == end:
-            end = self.holes[last][1]
-            last += 1
-        self.holes[first:last] = [(start, end)]
+
+def add_hole(holes: list[tuple[int, int]], start: int, end: int) -> None:
+    """Put a free range among the sorted others, joined with those that it touches."""
+    first = last = bisect.bisect(holes, (start, end))
+    if first and holes[first - 1][1] == start:
+        first -= 1
+        start = holes[first][0]
+    if last < len(holes) and holes[last][0] == end:
+        end = holes[last][1]
+        last += 1
+    holes[first:last] = [(start, end)]
 
 
 _regions: list[Region] = []  # one entry for each user; all are the same region

@@ -21,19 +21,10 @@ from truetune.settings.dialects.translation import (
     switch,
     words,
 )
-from truetune.settings.schema import FIELDS
+from truetune.settings.schema import DEPENDENT, FIELDS
 from truetune.settings.yaml_file import parse_value, read_yaml
 
-ADAPTER = (
-    "lora_r",
-    "lora_alpha",
-    "lora_dropout",
-    "lora_target_modules",
-    "modules_to_save",
-    "use_dora",
-    "use_rslora",
-    "loraplus_lr_ratio",
-)
+ADAPTER = ("lora_r", *DEPENDENT["lora_r"])
 _SAME_ADAMW = ("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision")
 
 
