@@ -1,7 +1,7 @@
 """Whether `adamw_kahan` learns as fp32 weights do, on a real model: `python -m benchmarks.kahan`.
 
-All runs take the same steps, with bf16 arithmetic. The control drops the compensation after each one, as plain bf16
-weights would.
+Both runs take the same steps. Each result is scored in fp32 arithmetic: with all the bits that its optimizer holds, and
+rounded to bf16, as it would be served.
 """
 
 import argparse
@@ -15,11 +15,12 @@ import truetune
 from benchmarks.workloads import CHAT_MODEL, Row, short_pairs
 
 BATCH, HELD_OUT = 8, 48
-RUNS = {"adamw, fp32 weights": "adamw", "adamw_kahan": "adamw_kahan", "no compensation": "adamw_kahan"}
 
 
-def held_out_loss(trainer: Any, rows: list[Row]) -> float:
-    return -float(torch.cat(trainer.log_probs(rows)).mean())
+def held_out_loss(judge: Any, weights: list[torch.Tensor], rows: list[Row]) -> float:
+    for own, weight in zip(judge.model.parameters(), weights, strict=True):
+        own.data.copy_(weight)
+    return -float(torch.cat(judge.log_probs(rows)).mean())
 
 
 def main() -> None:
@@ -31,16 +32,18 @@ def main() -> None:
     options = parser.parse_args()
     pairs = islice(short_pairs(options.data), HELD_OUT + BATCH * options.steps)
     rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in pairs]
-    print("| run | held-out loss before | after |\n|---|---|---|")
-    for name, optim in RUNS.items():
+    judge = truetune.Trainer(model=options.model, precision="fp32")
+    print(f"Before: {-float(torch.cat(judge.log_probs(rows[:HELD_OUT])).mean()):.4f}\n")
+    print("| optim | held-out loss | rounded to bf16 |\n|---|---|---|")
+    for optim in ("adamw", "adamw_kahan"):
         trainer = truetune.Trainer(model=options.model, optim=optim, precision="bf16")
-        before = held_out_loss(trainer, rows[:HELD_OUT])
         for start in range(HELD_OUT, len(rows), BATCH):
             trainer.forward_backward(rows[start : start + BATCH])
             trainer.optim_step(options.learning_rate)
-            for state in trainer.engine.optimizer.state.values() if name == "no compensation" else ():
-                state["compensation"].zero_()
-        print(f"| {name} | {before:.4f} | {held_out_loss(trainer, rows[:HELD_OUT]):.4f} |", flush=True)
+        state = trainer.engine.optimizer.state
+        whole = [each.detach().float() + state[each].get("compensation", 0) for each in trainer.model.parameters()]
+        losses = (held_out_loss(judge, each, rows[:HELD_OUT]) for each in (whole, [w.bfloat16() for w in whole]))
+        print(f"| {optim} | {' | '.join(f'{loss:.4f}' for loss in losses)} |", flush=True)
 
 
 if __name__ == "__main__":

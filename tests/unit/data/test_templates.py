@@ -50,6 +50,8 @@ def tools_of(case):
 
 
 def shown(name, tokenizer, messages, tools, prompt):
+    # Newer transformers gives a template this name for the reasoning by itself.
+    messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
     if name in VISION_TEMPLATES:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     return tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=prompt, return_dict=False)

@@ -208,6 +208,5 @@ def test_dequantising_matches_bitsandbytes(dtype, kind, nested):
     torch.manual_seed(0)
     codes, state = functional.quantize_4bit(randn(150, 128, dtype=dtype), quant_type=kind, compress_statistics=nested)
     expected = functional.dequantize_4bit(codes, state)
-    torch.testing.assert_close(
-        projection.dequantize(codes, state, dtype), expected, rtol=1e-2 if dtype is BF16 else 1e-3, atol=0
-    )
+    rtol = 1e-2 if dtype is BF16 else 2e-3 if kind == "fp4" else 1e-3  # bitsandbytes 0.48 writes 1/192 as 0.0052
+    torch.testing.assert_close(projection.dequantize(codes, state, dtype), expected, rtol=rtol, atol=0)

@@ -22,7 +22,7 @@ from truetune.kernels import cpu, cuda
 from truetune.model.layers import recurrence
 from truetune.tree import TokenPath, Tree
 
-torch_chunk_gated_delta_rule = recurrence._in_torch(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+torch_chunk_gated_delta_rule = recurrence.in_torch(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 forests = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=6)
 
 

@@ -91,6 +91,7 @@ def test_state_dict_resumes_exactly(optim):
 
 
 def test_8bit_state_is_real_and_spares_embeddings():
+    pytest.importorskip("bitsandbytes", "0.51")  # 0.48 has these optimizers on a GPU only
     model = make_model(intermediate_size=128)
     with recorded_notices() as notices:
         optimizer = build(model, "paged_adamw_8bit")

@@ -80,8 +80,10 @@ class ImageProcessor:
     def own(self) -> Any:
         """transformers' processor."""
         require("PIL.Image", "vision", "An image")
-        from transformers import AutoProcessor
+        from transformers import AutoProcessor, __version__
 
+        if tuple(map(int, __version__.split(".")[:2])) < (5, 18):  # its models take no features in place of pixels
+            raise InputError(f'Images need transformers 5.18 or newer, not {__version__}: pip install ".[vision]"')
         name, revision, _ = self._found
         try:
             with console.quiet_libraries(), processor_without_video() as no_video:
