@@ -91,7 +91,7 @@ def _qwen(family):
 
 
 def save_vision_model(folder, family):
-    pytest.importorskip("transformers", "5.18")
+    pytest.importorskip("transformers", "5.25")
     made = {"idefics3": _idefics3, "gemma3": _gemma3}.get(family, functools.partial(_qwen, family))()
     tokenizer, config, kind, pixels, outer = made
     torch.manual_seed(0)
