@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.gemma import modeling_gemma as gemma
 from transformers.models.glm import modeling_glm as glm
+from transformers.models.glm4_moe import modeling_glm4_moe as glm4_moe
 from transformers.models.gpt2 import modeling_gpt2 as gpt2
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.phi import modeling_phi as phi
@@ -75,7 +76,7 @@ _FEED_FORWARDS = {
     phi.PhiMLP: FeedForward(("fc2", "fc1"), "activation_fn"),
     gpt2.GPT2MLP: FeedForward(("c_proj", "c_fc"), "act", "dropout"),
 }
-_ROTARIES = {llama: (False, False), phi3: (True, False), glm: (True, True)}
+_ROTARIES = {llama: (False, False), phi3: (True, False), glm: (True, True), glm4_moe: (True, False)}
 
 
 def flattened(layers: Sequence[Projection]) -> tuple[Any, ...]:

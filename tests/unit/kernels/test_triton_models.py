@@ -87,7 +87,7 @@ def assert_same_with_fast_paths(scorer):
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [(family, None) for family in "llama qwen2 gemma gemma3_text phi glm4 gpt2".split()]
+    [(family, None) for family in "llama qwen2 gemma gemma3_text phi glm4 glm4_moe gpt2".split()]
     + [(family, {}) for family in "mistral qwen2 qwen3 gemma2 phi3 glm gpt2".split()],
     ids=str,
 )
