@@ -152,6 +152,7 @@ def test_an_endless_stream_is_read_no_further_than_needed_and_not_kept(stream, t
 @pytest.mark.parametrize("rows", [sft_rows(12), pair_rows(12), [{"text": "the red cat sleeps " * 9}] * 6])
 def test_a_stream_trains_as_the_whole_data_set_does(tiny_llama, tmp_path, rows):
     shared = {"model": tiny_llama, "shuffle": False, "batch_size": 2, "max_steps": 3, "max_length": 48, "lr": 1e-2}
+    shared |= {"precision": "fp32"}
     truetune.train(**shared, data=rows, output_dir=tmp_path / "whole")
     truetune.train(**shared, data=iter(rows), streaming=True, output_dir=tmp_path / "stream")
     whole, streamed = ([line["loss"] for line in step_lines(tmp_path / name)] for name in ("whole", "stream"))

@@ -64,6 +64,7 @@ def test_a_loss_reads_columns_and_a_changed_one_does_not_resume(tiny_llama, tmp_
         return -(log_probs * inputs["advantage"]).sum()
 
     settings = {"model": tiny_llama, "output_dir": tmp_path / "run", "max_steps": 1, "batch_size": 2}
+    settings |= {"precision": "fp32"}
     for _ in range(2):
         truetune.train(data=ROWS, loss=loss, **settings)
     model, total = AutoModelForCausalLM.from_pretrained(tiny_llama), 0.0
