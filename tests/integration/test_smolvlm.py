@@ -1,20 +1,26 @@
-"""The real SmolVLM, at a small image size. It runs where the model has been downloaded."""
+"""The real SmolVLM, at a small image size."""
 
 import json
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import snapshot_download
 
 import truetune
 from benchmarks.images import MODEL, one_tile, write_rows
 from tests.helpers.vision import Own
 
 
-@pytest.mark.skipif(not try_to_load_from_cache(MODEL, "model.safetensors"), reason=f"{MODEL} is not downloaded")
-def test_smolvlm_scores_as_its_own_forward_and_learns(tmp_path):
+@pytest.fixture
+def folder():
+    try:
+        return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+
+
+def test_smolvlm_scores_as_its_own_forward_and_learns(folder, tmp_path):
     rows = [json.loads(line) for line in write_rows(tmp_path, "train", 2).read_text().splitlines()]
-    folder = try_to_load_from_cache(MODEL, "config.json").removesuffix("config.json")
     trainer = truetune.Trainer(model=folder, processor_kwargs=one_tile(128), precision="fp32", lora_r=4, device="cpu")
     assert trainer.engine.scorer.packing.packed
     own = Own(folder, tmp_path, trainer.model, **one_tile(128))
