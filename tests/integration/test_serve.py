@@ -90,6 +90,19 @@ def test_greedy_answers_are_those_of_generate(client, chat):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
 
 
+def test_reasoning_effort_reaches_the_template(tiny_llama):
+    chat = Chat(tiny_llama)
+    chat.tokenizer.chat_template = "{{ reasoning_effort }}" + chat.tokenizer.chat_template
+    with serving(chat) as client:
+        usage = client.chat.completions.create(**ASK, max_tokens=1, reasoning_effort="high").usage
+    asked = {"add_generation_prompt": True, "return_dict": False}
+    with_it, without = (
+        len(chat.tokenizer.apply_chat_template(ASK["messages"], **asked, reasoning_effort=effort))
+        for effort in ("high", "")
+    )
+    assert usage.prompt_tokens == with_it > without
+
+
 def test_a_seeded_answer_is_the_same_in_any_company(client):
     def ask(seed):
         answer = client.chat.completions.create(**ASK, seed=seed, n=2, max_tokens=12, temperature=1 + seed / 9)

@@ -44,6 +44,7 @@ class ChatRequest(Request):
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     logprobs: bool = False
 
 

@@ -121,7 +121,8 @@ class Server:
         if messages[-1]["role"] == "assistant":
             raise InputError("The last message is the assistant's, and an answer that has begun cannot be continued.")
         tools = read_tools(request.tools) if request.tool_choice == "auto" else None
-        variables = json.dumps(request.chat_template_kwargs) if request.chat_template_kwargs else None
+        effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+        variables = json.dumps(given) if (given := effort | request.chat_template_kwargs) else None
         chat = rows.Chat(self._with_system(messages), tools=tools, variables=variables)
         try:
             ids = self._reader.encode(chat)
