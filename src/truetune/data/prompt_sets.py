@@ -15,6 +15,7 @@ from truetune.data.images.prompt_ids import image_digests, path_of, spans_of
 from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.run_data import DataSummary, RunData
+from truetune.data.schemas.prompt_shapes import is_blank
 from truetune.data.schemas.rows import BadRow, Chat, Dropped
 from truetune.data.selection import held_out_mask, held_out_shares
 from truetune.data.tokenized_sources import template_date
@@ -182,7 +183,7 @@ def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTre
 
 
 def _overlap(train: list[PromptTree], held_out: list[PromptTree]) -> list[str]:
-    seen = {tree.paths[0].keys.tobytes() for tree in train}
+    seen = {tree.paths[0].keys.tobytes() for tree in train if not is_blank(tree.row.question)}
     both = [tree.row.origin for tree in held_out if tree.paths[0].keys.tobytes() in seen]
     said = f"Overlap: the training data has the prompt of {len(both):,} of {len(held_out):,} evaluation rows."
     return [f"{said} The first is {origin}." for origin in both[:1]]

@@ -78,6 +78,7 @@ class PromptReader:
             use_processor_template(tokenizer)
         self._config, self._date = DataConfig.of(settings), settings.template_date
         self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
+        self._has_environment = bool(settings.environment_factory)
         self._vocabulary, self._context = max(vocabulary, len(tokenizer)), context
 
     @cached_property
@@ -173,7 +174,7 @@ class PromptReader:
                 if isinstance(value, BadRow):
                     raise value
                 with remarks() as found:
-                    question, reference = finder.question(value, folder)
+                    question, reference = finder.question(value, folder, self._has_environment)
                 found = {remark for remark in found if remark.about != "column"}  # a reward can read any column
                 places |= {number: origin} if found - ledger.entries.keys() else {}
                 ledger.add(found, 0, number)

@@ -10,6 +10,7 @@ from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import probe_call
 from truetune.data.schemas.messages import said
+from truetune.data.schemas.prompt_shapes import is_blank
 from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
 from truetune.errors import InputError, RunError
 
@@ -41,8 +42,13 @@ class ToolTurns:
         assert isinstance(row.question, Chat)
         *history, last = row.question.messages
         question = replace(row.question, messages=[*history, last | {"content": last["content"] + text}])
+        if is_blank(question):
+            raise RunError(
+                f"{row.origin} has no prompt, and the environment's reset returned none. "
+                "If a column holds it, name that with --columns prompt=NAME."
+            )
         try:
-            ids = self._reader.encode(question)
+            ids = self._reader.encode(question) if text else row.ids
             if self._context and len(ids) >= self._context:
                 raise BadRow(f"its prompt has {len(ids):,} tokens, and the model's context is {self._context:,}")
             return replace(row, question=question, ids=ids)

@@ -134,6 +134,22 @@ def test_each_rollout_has_an_environment_that_scores_it(caller, tmp_path, ranks)
     assert "tool\n2<|im_end|>\n<|im_start|>tool\n5<|im_end|>" in rollouts(tmp_path)[0]["completion"]
 
 
+@pytest.mark.parametrize("prompt", [{}, {"prompt": ""}, {"prompt": [{"role": "user", "content": ""}]}])
+def test_an_environment_can_give_the_whole_prompt(caller, tmp_path, monkeypatch, capsys, prompt):
+    scripted(monkeypatch, turns([call("add", amount=2), "done"], ["done"]))
+    settings = RUN | {"model": caller, "data": [prompt | {"goal": 4}], "eval_data": [prompt | {"goal": 8}]}
+    truetune.train(**settings, environment_factory=Counter, output_dir=tmp_path / "run")
+    logged, said = rollouts(tmp_path / "run"), " ".join(capsys.readouterr().err.split())
+    assert [(line["prompt"], line["reward"]) for line in logged] == [(" 4", 0.5), (" 4", 0)]
+    assert TOKENIZER.decode(logged[0]["prompt_ids"]).endswith("user\n 4<|im_end|>\n<|im_start|>assistant\n")
+    assert "no prompt, so the environment's reset must return one" in said and "Overlap" not in said
+    with pytest.raises(truetune.InputError, match=r"line 1: (it has no prompt|its `prompt` is empty)"):
+        truetune.inspect(**settings, reward_funcs="json")
+    monkeypatch.setattr(Counter, "reset", lambda self, **_: None)
+    with pytest.raises(truetune.RunError, match="line 1 has no prompt, and the environment's reset returned none"):
+        truetune.train(**settings, environment_factory=Counter, output_dir=tmp_path / "silent")
+
+
 class Deck:
     def __init__(self, worth=1):
         self._worth = worth

@@ -7,7 +7,8 @@ from typing import Any
 
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.images import RowImages
-from truetune.data.schemas.messages import read_messages
+from truetune.data.schemas.ledger import note
+from truetune.data.schemas.messages import read_messages, said
 from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat
 from truetune.data.schemas.shapes import SHAPES, Shape
 
@@ -19,13 +20,14 @@ _MEDIA = ("audio", "audios", "video", "videos")
 
 
 class PromptFinder(ShapeFinder):
-    def question(self, value: Any, folder: Path = Path()) -> tuple[Question, str | None]:
-        """What is asked, and the row's own answer if it has one."""
+    def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, str | None]:
+        """What is asked, and the row's own answer if it has one. It is `optional` where an environment can ask."""
         images = RowImages(folder)
-        question, reference = self._question(images.take(self.columns_of(value), self._image_columns, self.knows))
+        columns = images.take(self.columns_of(value), self._image_columns, self.knows)
+        question, reference = self._question(columns, optional)
         return images.put_back(question), reference
 
-    def _question(self, value: dict[str, Any]) -> tuple[Question, str | None]:
+    def _question(self, value: dict[str, Any], optional: bool) -> tuple[Question, str | None]:
         if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
             raise BadRow(f"it has `{media}`, and only text and images can be read")
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
@@ -33,12 +35,16 @@ class PromptFinder(ShapeFinder):
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
         part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
+        if optional and (part is None or row[part] == ""):
+            part, row = "messages", row | {"messages": [said("user", "")]}
         if part is None:
             columns = ", ".join(f"{name!s:.60}" for name in list(value)[:20]) or "none"
             raise BadRow(f"it has no prompt. Name one of its columns ({columns}) with `--columns prompt=NAME`")
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
         answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
-        question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row)
+        question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
+        if optional and is_blank(question):
+            note("there is no prompt, so the environment's reset must return one")
         question = self._with_system(question) if self._system_prompt and isinstance(question, Chat) else question
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
@@ -49,7 +55,11 @@ class PromptFinder(ShapeFinder):
         return question, next((_as_text(found) for found in candidates if found is not None), None)
 
 
-def _read(shape: Shape, row: dict[str, Any]) -> tuple[Question, str | None]:
+def is_blank(question: Question) -> bool:
+    return isinstance(question, Chat) and not any(message["content"].strip() for message in question.messages)
+
+
+def _read(shape: Shape, row: dict[str, Any], optional: bool) -> tuple[Question, str | None]:
     """As training reads the row, with a stand-in for its answer."""
     part = shape.needs[0]
     used = {name: row[name] for name in shape.uses - {"label"} if name in row}
@@ -64,7 +74,7 @@ def _read(shape: Shape, row: dict[str, Any]) -> tuple[Question, str | None]:
         assert isinstance(read, Document)
         return read, None
     chat = replace(read, messages=read.messages[:-1])
-    if not chat.messages or not any(message["content"].strip() for message in chat.messages):
+    if not chat.messages or (is_blank(chat) and not optional):
         raise BadRow(f"its `{part}` is empty")
     if chat.messages[-1]["role"] != "assistant":
         return chat, None

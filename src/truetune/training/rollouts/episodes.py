@@ -105,7 +105,7 @@ class EpisodeRunner:
         if toolbox:
             for live, (environment, text) in zip(own, toolbox.reset([live.row for live in own]), strict=True):
                 live.environment = environment
-                if text and self.task.turns:
+                if self.task.turns:
                     live.row = self.task.turns.with_observation(live.row, text)
                     live.episode.prompt_ids = live.row.ids
         return Started(own, sampling, step, self._submit(own, sampling))
