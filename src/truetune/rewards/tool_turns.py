@@ -47,8 +47,10 @@ class ToolTurns:
                 f"{row.origin} has no prompt, and the environment's reset returned none. "
                 "If a column holds it, name that with --columns prompt=NAME."
             )
+        if not text:
+            return row
         try:
-            ids = self._reader.encode(question) if text else row.ids
+            ids = self._reader.encode(question)
             if self._context and len(ids) >= self._context:
                 raise BadRow(f"its prompt has {len(ids):,} tokens, and the model's context is {self._context:,}")
             return replace(row, question=question, ids=ids)

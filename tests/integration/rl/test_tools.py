@@ -150,6 +150,13 @@ def test_an_environment_can_give_the_whole_prompt(caller, tmp_path, monkeypatch,
         truetune.train(**settings, environment_factory=Counter, output_dir=tmp_path / "silent")
 
 
+def test_an_empty_instruction_keeps_its_input_beside_an_environment(caller, tmp_path, monkeypatch):
+    scripted(monkeypatch, turns([call("add", amount=2), "done"], ["done"]))
+    settings = RUN | {"data": [{"instruction": "", "input": "cat", "goal": 4}]}
+    truetune.train(**settings, model=caller, environment_factory=Counter, output_dir=tmp_path)
+    assert [line["prompt"] for line in rollouts(tmp_path)] == ["cat 4"] * 2
+
+
 class Deck:
     def __init__(self, worth=1):
         self._worth = worth

@@ -35,7 +35,7 @@ class PromptFinder(ShapeFinder):
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
         part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
-        if optional and (part is None or row[part] == ""):
+        if part is None and optional:
             part, row = "messages", row | {"messages": [said("user", "")]}
         if part is None:
             columns = ", ".join(f"{name!s:.60}" for name in list(value)[:20]) or "none"
