@@ -101,6 +101,30 @@ def test_a_digest_follows_code_and_bound_numbers():
     assert len(set(map(code_digest, [scaled, partial(scaled, by=2), lambda: 1, lambda: 2]))) == 4
 
 
+FACTORY = """
+def helper(text): return len(text) if text else helper("a")
+def make(limit, address):
+    calls = 0
+    def score(completions, *, by=1):
+        nonlocal calls
+        calls += 1
+        return [by * min(helper(text), limit) for text in completions if address]
+    return score
+"""
+
+
+def made(source=FACTORY, limit=3, address="here"):
+    exec(source, names := {"__name__": "rewards"})
+    return names["make"](limit, address)
+
+
+def test_a_digest_follows_helpers_and_closures_but_not_state_or_addresses():
+    (used := made())(["cat"])
+    assert code_digest(used) == code_digest(made()) == code_digest(made(address="there"))
+    edited = [made(FACTORY.replace(*edit)) for edit in [("len(text)", "-len(text)"), ("by=1", "by=2")]]
+    assert len(set(map(code_digest, [made(), made(limit=4), *edited]))) == 4
+
+
 def _swallows_errors():
     while True:
         try:
