@@ -18,8 +18,10 @@ from tests.helpers.layout_runs import (
     assert_same_updates,
     saved_weights,
 )
-from tests.helpers.tiny import save_model, sft_rows, write_jsonl
+from tests.helpers.tiny import make_model, save_model, sft_rows, write_jsonl
 from tests.helpers.workers import train_on
+from truetune.model.freezing import chosen_weights
+from truetune.settings import Settings
 
 PLAIN = {"batch_size": 4, "max_steps": 3, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_grad_norm": 0}
 PLAIN |= {"precision": "fp32", "adam_epsilon": 1e-4, "device": "cpu"}
@@ -66,6 +68,7 @@ def test_chosen_weights_train_as_in_a_plain_loop(given, choice, trained):
     [
         ({"trainable_parameters": ["mlp", "experts"]}, "experts matches no weight"),
         ({"trainable_parameters": "lm_head"}, "tied to model.embed_tokens"),
+        ({"trainable_layers": 2, "spread_trainable_layers": True}, "that divide 3 layers"),
         ({"trainable_parameters": "("}, "not a regular expression"),
         ({"trainable_parameters": ["mlp", ""]}, "empty pattern"),
         ({"trainable_layers": -4}, "has 3 layers"),
@@ -113,3 +116,9 @@ def test_two_ranks_give_the_same_run(runs, layout, more):
         with pytest.raises(AssertionError, match="stopped"):
             truetune.train(**settings, callbacks=[stop])
     assert_same_run(train_on(2, **settings | layout), runs.alone("llama", "sft", **more))
+
+
+def test_spread_layers_are_the_last_of_each_group():
+    model = make_model(num_hidden_layers=6)
+    chosen = chosen_weights(model, Settings(trainable_layers=2, spread_trainable_layers=True))
+    assert chosen == {weight for at in (2, 5) for weight in model.model.layers[at].parameters()}

@@ -19,6 +19,9 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_length: int = 2048
     max_samples: int = 0
+    min_length: int = 0
+    deduplicate: bool
+    drop_system_message: bool
     streaming: bool
     stream_buffer: int
     too_long: str

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.data.cache.token_store import MALFORMED
+from truetune.data.repeats import repeated
 from truetune.data.schemas.ledger import rows
 from truetune.data.selection import Selection
 from truetune.data.tokenized_sources import Part
@@ -20,13 +21,10 @@ def losses(part: Part) -> list[str]:
     store, found = part.store, []
     dropped = sorted(store.dropped().items(), key=lambda entry: -entry[1][0])
     for reason, (count, first) in dropped[:_LISTED_REASONS]:
-        what, _, advice = reason.rpartition(": ") if ": " in reason else (reason, "", "")
         if reason == MALFORMED:
             found.append(f"Skipped {rows(count)} as malformed. The first is {first}: {store.facts['skipped'][0][2]}.")
         else:
-            found.append(
-                f"Dropped {rows(count)} {what}. The first is {first}." + (f" To keep them, {advice}." if advice else "")
-            )
+            found.append(dropped_line(reason, count, first))
     if rest := dropped[_LISTED_REASONS:]:
         found.append(
             f"Dropped {rows(sum(count for _, (count, _) in rest))} of {part.name} for {len(rest):,} other reasons."
@@ -38,6 +36,11 @@ def losses(part: Part) -> list[str]:
     return found + store.remarks(part.name)
 
 
+def dropped_line(reason: str, count: int, first: str) -> str:
+    what, _, advice = reason.rpartition(": ") if ": " in reason else (reason, "", "")
+    return f"Dropped {rows(count)} {what}. The first is {first}." + (f" To keep them, {advice}." if advice else "")
+
+
 def need_rows(part: Part) -> None:
     if not len(part.store):
         raise InputError(f"No row of {part.name} is left to train on. {' '.join(losses(part))}")
@@ -45,13 +48,11 @@ def need_rows(part: Part) -> None:
 
 def duplicates(train: Sequence[Selection]) -> list[str]:
     digests = _digests(train, "digest")
-    repeated = np.ones(len(digests), dtype=bool)
-    repeated[np.unique(digests, return_index=True)[1]] = False
-    if not repeated.any():
+    if not (found := repeated(digests)).any():
         return []
-    first = int(repeated.argmax())
+    first = int(found.argmax())
     pair = f"{_origin(train, first)} repeats {_origin(train, int((digests == digests[first]).argmax()))}"
-    return [f"Duplicates: {rows(int(repeated.sum()))} with the same tokens as an earlier row. {pair}."]
+    return [f"Duplicates: {rows(int(found.sum()))} with the same tokens as an earlier row. {pair}. See deduplicate."]
 
 
 def overlap(train: Sequence[Selection], held_out: Sequence[Selection]) -> list[str]:

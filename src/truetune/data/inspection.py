@@ -97,10 +97,12 @@ def inspect_prompts(data: RunData, sets: PromptSets, tokenizer: Any) -> Inspecti
     """Nothing is marked as trained, since that is yet to be sampled."""
 
     def rows() -> Iterator[RowPaths]:
-        trees = {row.number: tree for row, tree in sets.rows[: sets.training_rows]}
+        places = {row.number: at for at, (row, _) in enumerate(sets.rows[: sets.training_rows])}
         for number in range(1, data.summary.rows + 1):
-            if (tree := trees.get(number)) is None:
-                yield sets.too_long if number in trees else MALFORMED, []
+            if (at := places.get(number)) is None:
+                yield MALFORMED, []
+            elif (tree := sets.rows[at][1]) is None:
+                yield sets.cause(at), []
             else:
                 yield (HELD_OUT, []) if tree in sets.held_out else (None, list(tree.paths))
 
@@ -125,7 +127,7 @@ def _rows(selection: Selection) -> Iterator[RowPaths]:
     trained = np.zeros(len(examples), dtype=bool)
     trained[selection.indices] = True
     causes, kept = (row["cause"] for row in store.skipped()), 0
-    for code in store.rows["reason"]:
+    for code in store.reasons:
         if reason := store.facts["reasons"][code]:
             yield f"{reason}: {next(causes)}" if reason == MALFORMED else reason, []
             continue

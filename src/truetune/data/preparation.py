@@ -103,7 +103,7 @@ def _prepare_apart(settings: Settings, tokenizer: Any, vocab_size: int | None) -
     if train.eval is not None:
         raise InputError("eval_data and the second share of split both give validation data. Leave one out.")
     alone = replace(settings, data=settings.eval_data, eval_data=(), split=(), objective=train.objective)
-    held_out = prepare(alone, tokenizer, vocab_size)
+    held_out = prepare(replace(alone, deduplicate=False), tokenizer, vocab_size)
     fingerprint = hashlib.sha256(f"{train.fingerprint} {held_out.fingerprint}".encode()).hexdigest()
     return replace(train, eval=held_out.train, fingerprint=fingerprint, skipped=train.skipped + held_out.skipped)
 

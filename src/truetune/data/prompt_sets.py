@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -10,6 +11,7 @@ from typing import Any
 from truetune import console
 from truetune.data.blend import blended, interleaved
 from truetune.data.config import DataConfig
+from truetune.data.findings import dropped_line
 from truetune.data.findings import rows as counted
 from truetune.data.images.prompt_ids import image_digests, path_of, spans_of
 from truetune.data.prompts import PromptReader, PromptRow
@@ -24,6 +26,7 @@ from truetune.settings import Settings, Source
 from truetune.tree import Examples, Tree
 
 _SAMPLE_PROMPTS = 3
+_REPEATED = "with the same prompt and columns as an earlier row: leave deduplicate out"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +74,18 @@ class PromptSets:
         self._settings, self._config, self._tokenizer, self._tools = settings, DataConfig.of(settings), tokenizer, tools
         self._date = template_date(settings)
         self.reader = PromptReader(replace(settings, template_date=self._date), tokenizer, vocabulary)
-        self.rows: list[tuple[PromptRow, PromptTree | None]] = []  # None: it is too long
+        self.rows: list[tuple[PromptRow, PromptTree | None]] = []  # None: it is dropped
+        self.reasons: dict[int, str] = {}  # why, by its place in `rows`
         self.training_rows = 0  # the first so many of those
         self.held_out: set[PromptTree] = set()  # by eval_fraction
         self.findings: list[str] = []
         # Neither depends on the tools, so that a checkpoint opens without their code.
         self._digest, self._used = hashlib.sha256(), set[int]()
 
-    def read(self, sources: Sequence[Source], evaluation: bool = False) -> list[list[PromptTree]]:
-        parts, before = [], 0
+    def read(
+        self, sources: Sequence[Source], evaluation: bool = False, deduplicate: bool = False
+    ) -> list[list[PromptTree]]:
+        parts, before, seen = [], 0, set[str]()
         for source in sources:
             rows = self.reader.read([source], evaluation)
             self._digest.update(repr((source.weight, evaluation, len(rows))).encode())
@@ -89,25 +95,32 @@ class PromptSets:
                 )
                 self._used.update(() if evaluation else row.ids)
             rows = [self._shown(row, before) for row in rows]
-            trees, before = [self._tree(row, source.name or "") for row in rows], rows[-1].number
-            self.rows += zip(rows, trees, strict=True)
-            parts.append([tree for tree in trees if tree is not None])
+            first, before = len(self.rows), rows[-1].number
+            for row in rows:
+                if (tree := self._tree(row, source.name or "")) is None:
+                    self.reasons[len(self.rows)] = f"whose prompt fills max_length {self._config.max_length}: raise it"
+                elif deduplicate and _is_repeat(row, seen):
+                    tree, self.reasons[len(self.rows)] = None, _REPEATED
+                self.rows.append((row, tree))
+            parts.append([tree for _, tree in self.rows[first:] if tree is not None])
             if not parts[-1]:
                 raise InputError(f"No prompt of {source.path} is left. {' '.join(self.losses())}")
         return parts
 
     def losses(self) -> list[str]:
-        origins = [row.origin for row, tree in self.rows if tree is None]
-        dropped = f"Dropped {counted(len(origins))} {self.too_long}."
-        return [f"{dropped} The first is {first}. To keep them, raise it." for first in origins[:1]]
+        firsts = {reason: self.rows[at][0].origin for at, reason in reversed(self.reasons.items())}
+        return [dropped_line(reason, count, firsts[reason]) for reason, count in Counter(self.reasons.values()).items()]
 
-    @property
-    def too_long(self) -> str:
-        return f"whose prompt fills max_length {self._config.max_length}"
+    def cause(self, at: int) -> str:
+        """Why `rows[at]` is dropped, without the advice."""
+        return self.reasons[at].rpartition(": ")[0]
 
     def as_run_data(self, objective: str, generations: int, completion_length: int) -> RunData:
         settings, config, train, held_out = self._settings, self._config, [], []
-        read = self.read(settings.data)
+        if config.min_length:
+            console.notice("min_length is ignored: the rows are prompts, whose answers are yet to be sampled.")
+        read = self.read(settings.data, deduplicate=config.deduplicate)
+        dropped = Counter(map(self.cause, self.reasons))
         shares = held_out_shares([len(part) for part in read], config.eval_fraction)
         for source, part, share in zip(settings.data, read, shares, strict=True):
             held = held_out_mask(len(part), share, config.seed, source.path)
@@ -124,7 +137,7 @@ class PromptSets:
             self.findings.append(f"Skipped {counted(skipped)} with no usable prompt.")
         sampled, longest = len(prompts) * generations * completion_length, max(tree.size for tree in prompts)
         count, kept = rows[-1][0].number, len(prompts) + len(self.held_out)
-        dropped = {self.too_long: len(rows) - kept, "with no usable prompt": skipped}
+        dropped["with no usable prompt"] = skipped
         summary = PromptSummary(
             shape=f"prompts ({', '.join(prompts[0].row.columns):.200})",
             rows=count,
@@ -180,6 +193,14 @@ def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTre
         tree = examples[index]
         assert isinstance(tree, PromptTree)
         yield tree
+
+
+def _is_repeat(row: PromptRow, seen: set[str]) -> bool:
+    """One prompt with two answers to match is two tasks, so the other columns count too."""
+    content = json.dumps([row.ids, row.columns, *image_digests(row.ids)], default=str)
+    found = (digest := hashlib.sha256(content.encode()).hexdigest()) in seen
+    seen.add(digest)
+    return found
 
 
 def _overlap(train: list[PromptTree], held_out: list[PromptTree]) -> list[str]:

@@ -111,11 +111,10 @@ class PromptReader:
         if isinstance(prompts, str | bytes | Mapping):
             raise InputError(f"Expected a list of prompts; got {prompts!r:.80}.")
         config = self._config
-        finder, values = (
-            PromptFinder(config.columns, None, config.prompt_format, config.system_prompt),
-            map(json.loads, json_lines(prompts, config.columns)),
-        )
-        bare = PromptFinder(system_prompt=config.system_prompt)  # `columns` and `prompt_format` are for rows
+        system = config.system_prompt, config.drop_system_message
+        finder = PromptFinder(config.columns, None, config.prompt_format, *system)
+        values = map(json.loads, json_lines(prompts, config.columns))
+        bare = PromptFinder(None, None, None, *system)  # `columns` and `prompt_format` are for rows
         places = (
             (f"Prompt {number}", Path(), finder if isinstance(value, dict) else bare, self._as_row(value))
             for number, value in enumerate(values, 1)
@@ -160,7 +159,9 @@ class PromptReader:
     def _values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[tuple[str, Path, PromptFinder, Any]]:
         for given in sources:
             source = with_file(with_defaults(given, self._config, evaluation), evaluation)
-            finder = PromptFinder(source.columns, None, source.prompt_format, source.system_prompt)
+            finder = PromptFinder(
+                source.columns, None, source.prompt_format, source.system_prompt, source.drop_system_message
+            )
             for file in find_files(source, evaluation):
                 yield from (
                     (file.place(line), file.path.parent, finder, value) for line, value in read_file(file, finder.knows)

@@ -39,7 +39,13 @@ class RowEncoder:
         if settings.chat_template:
             install_template(tokenizer, settings.chat_template)
         self._settings, self._tokenizer = settings, tokenizer
-        self._finder = ShapeFinder(settings.columns, settings.objective, settings.prompt_format, settings.system_prompt)
+        self._finder = ShapeFinder(
+            settings.columns,
+            settings.objective,
+            settings.prompt_format,
+            settings.system_prompt,
+            settings.drop_system_message,
+        )
         self._encoder, self._stated = Encoder(tokenizer), set[Remark]()
         self._options = Options(
             max_length=DataConfig.of(settings).max_length,
@@ -49,6 +55,7 @@ class RowEncoder:
             scored=bool(settings.objective) and OBJECTIVES[str(settings.objective)].classifier,
             vocabulary=max(vocabulary, len(tokenizer)),
             whole_text=True,
+            min_length=settings.min_length or 0,
         )
         self._shapes: set[str] = set()  # those that have been stated
         self._without_template = Renderer(self._encoder, None, self._options)
@@ -71,7 +78,7 @@ class RowEncoder:
         """The special tokens that the template puts around an exchange, whose rows an adapter may have to train."""
         if not self._tokenizer.chat_template:
             return ()
-        whole = replace(self._options, max_length=1 << 20)
+        whole = replace(self._options, max_length=1 << 20, min_length=0)
         made = Renderer(self._encoder, self._with_template.template, whole).render(_EXCHANGE)
         self.stop_token_ids |= made.stops
         return tuple(sorted({*made.tree.paths[0].tokens.tolist()} & {*self._encoder.marker_ids.values()}))

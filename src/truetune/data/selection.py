@@ -45,7 +45,7 @@ class Selection:
         lengths = np.minimum(windows.max_length, windows.token_count - self.indices * windows.max_length)
         if name != "trained":
             return lengths
-        starts = self.part.store.paths["start"] if windows.document_attention else np.empty(0, np.int64)
+        starts = windows.documents.starts[:] if windows.document_attention else np.empty(0, np.int64)
         inner_starts = np.bincount(
             starts[starts % windows.max_length > 0] // windows.max_length, minlength=len(windows)
         )
@@ -56,7 +56,7 @@ def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selec
     """The examples to train on, and those held out. Which are held out depends on their count and the seed alone."""
     examples: Examples = part.store
     if part.kind == "text" and len(part.store):
-        documents = Documents(part.store.tokens, part.store.paths["start"], part.store.origin)
+        documents = Documents(*part.store.documents(), part.store.origin)
         examples = Windows(documents, config.max_length, config.document_attention)
     held = held_out_mask(len(examples), fraction, config.seed, part.name)
     return Selection(part, examples, np.flatnonzero(~held)), Selection(part, examples, np.flatnonzero(held))

@@ -21,6 +21,7 @@ from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
+from truetune.data.repeats import drop_repeats
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.images import images_of
 from truetune.data.schemas.rows import Document, Kind, Row, Tokens, kind_of
@@ -88,10 +89,13 @@ def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
         chosen_only=OBJECTIVES[objective].chosen_only,
         scored=OBJECTIVES[objective].classifier,
         vocabulary=max(vocab_size or 0, len(tokenizer)),
+        min_length=config.min_length,
     )
     renderer, choices = Renderer(encoder, template, options), [tokenizer_digest(tokenizer), variables, date]
     config = replace(config, objective=objective)
     parts = list(_parts(train + held_out, config, renderer, choices, chats))
+    if config.deduplicate:
+        drop_repeats([part.store for part in parts[: len(train)]])
     return Loaded(objective, parts[: len(train)], parts[len(train) :], date, config)
 
 

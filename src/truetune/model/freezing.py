@@ -26,6 +26,10 @@ def chosen_weights(model: Any, settings: Settings) -> set[nn.Parameter]:
         if abs(count) > total:
             raise InputError(f"trainable_layers is {count}, and the model has {total} layers.")
         layers = range(total)[-count:] if count > 0 else range(total)[:-count]
+        if settings.spread_trainable_layers:
+            if count < 0 or total % count:
+                raise InputError(f"spread_trainable_layers needs trainable_layers above 0 that divide {total} layers.")
+            layers = range(total // count - 1, total, total // count)
         numbers = {name: int(at[1]) for name in weights if weights[name] in text and (at := _LAYER.search(name))}
         weights = {
             name: weight

@@ -1,27 +1,57 @@
 """Pre-training and supervised fine-tuning."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
+from truetune.errors import InputError
+from truetune.fields import Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from truetune.step import StepBatch
     from truetune.tree import Tree
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Likelihood(Objective):
-    equal_weights = dropout = True
+    loss_type: Literal["dft", "eaft"] | None = setting(
+        None, "SFT: `dft` weighs a token by its probability, and `eaft` by its entropy.", shown="the plain loss"
+    )
+    eaft_alpha: Rate = setting(1.0, "EAFT: the power of a token's weight.")
+    dropout = True
+
+    def __post_init__(self) -> None:
+        if self.eaft_alpha != 1 and self.loss_type != "eaft":
+            raise InputError("eaft_alpha has no effect without loss_type eaft.")
+
+    @property
+    def equal_weights(self) -> bool:
+        return self.loss_type != "dft"  # EAFT's weights are inside its head
 
     def count(self, tree: "Tree") -> int:
         return tree.target_count
 
+    def head(self, step: "StepBatch") -> Callable[..., "Tensor"] | None:
+        from truetune.objectives.entropy_weights import entropy_weighted
+
+        return partial(entropy_weighted, self.eaft_alpha) if self.loss_type == "eaft" else None
+
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
+        if self.loss_type == "eaft":
+            weighted, plain = log_probs.sum(0)
+            return Loss(weighted, {"cross_entropy": plain})
+        if self.loss_type == "dft":
+            return Loss(-(log_probs * log_probs.detach().exp()).sum(), {"cross_entropy": -log_probs.sum()})
         return Loss(-log_probs.sum())
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        return metrics | {"perplexity": math.exp(min(metrics["loss"], 700))}  # beyond that, a float overflows
+        plain = metrics.get("cross_entropy", metrics["loss"])
+        return metrics | {"perplexity": math.exp(min(plain, 700))}  # beyond that, a float overflows
 
 
 class Pretrain(_Likelihood):

@@ -82,10 +82,14 @@ class Objective:
     default_for: ClassVar[tuple[str, ...]] = ()  # the kinds that choose it
     chosen_only: ClassVar[bool] = False  # of preference data, it reads the good answers alone
     learning_rates: ClassVar[tuple[float, float]] = (1e-6, 5e-5)  # with all weights trained, and with LoRA
-    equal_weights: ClassVar[bool] = False  # the loss weighs all tokens alike
     dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
     compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
     classifier: ClassVar[bool] = False  # the model gives a whole chat one score
+
+    @property
+    def equal_weights(self) -> bool:
+        """Whether the loss weighs all of its head's values alike."""
+        return False
 
     def count(self, tree: Tree) -> int:
         """What an example adds to the step's denominator."""

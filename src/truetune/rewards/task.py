@@ -20,6 +20,7 @@ from truetune.rewards.scoring import Rewards
 from truetune.rewards.tool_turns import ToolTurns
 from truetune.rewards.tools import Toolbox
 from truetune.settings import Settings
+from truetune.settings.build import objectives_taking
 from truetune.settings.groups.objective import DECLARED
 from truetune.settings.resolved import resolve
 
@@ -114,7 +115,7 @@ def is_grpo(settings: Settings) -> bool:
     """An evaluation keeps the objective of rows that have answers, so as to give their loss too."""
     if settings.objective or not settings.has_rewards:
         return settings.objective == "grpo"
-    if settings.trains or any(list(DECLARED[name]) == ["grpo"] for name in settings.changed(*DECLARED)):
+    if settings.trains or objectives_taking(settings) == ["grpo"]:
         return True
     return _has_no_answers(settings)
 

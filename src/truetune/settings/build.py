@@ -4,6 +4,7 @@ import os
 import types
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 
 from truetune import console
 from truetune.errors import InputError, check_version
+from truetune.objectives import OBJECTIVES
 from truetune.settings.code import Code, parse_code
 from truetune.settings.dialects import OWN, dialect_of
 from truetune.settings.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
@@ -113,6 +115,16 @@ def check_declared(settings: Settings, objective: str) -> None:
                 f"Check the data's shape with truetune inspect, or leave {name} out."
             )
         _validate(f"With {objective}, {name}", DECLARED[name][objective].type, getattr(settings, name))
+
+
+def objectives_taking(settings: Settings) -> list[str]:
+    """Those that have all the objectives' settings that are given, with those values."""
+    found = []
+    for objective in OBJECTIVES:
+        with suppress(InputError):
+            check_declared(settings, objective)
+            found.append(objective)
+    return found
 
 
 def kind(name: str) -> Any:

@@ -23,6 +23,7 @@ class Source:
     rows: Any = field(default=None, compare=False, repr=False)
     prompt_format: str | list[str] | None = None
     system_prompt: str | None = None
+    drop_system_message: bool | None = None
     name: str | None = None  # of an evaluation set that gets metrics of its own
     max_samples: int | None = None
     part: str = field(default="", repr=False)  # these two are filled in when it is opened: the slice of `split`,
@@ -77,6 +78,10 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
         if not str(limit).isdecimal() or not int(limit):
             raise InputError(f"{name}: max_samples must be a whole number above 0, not {limit!r:.40}.")
         entry["max_samples"] = int(limit)
+    if (drops := entry.get("drop_system_message")) is not None:
+        if str(drops).lower() not in ("true", "false"):
+            raise InputError(f"{name}: drop_system_message must be true or false, not {drops!r:.40}.")
+        entry["drop_system_message"] = str(drops).lower() == "true"
     if not isinstance(entry.get("columns") or {}, dict):
         raise InputError(f"{name}: `columns` must be a mapping, as in {{prompt: q, completion: a}}.")
     for key in ("prompt_format", "system_prompt"):

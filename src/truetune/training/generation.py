@@ -34,7 +34,7 @@ from truetune.training.trainer import Trainer
 _GROUPS = ModelSettings, DataSettings, LayoutSettings, SamplingSettings
 _OF_TRAINING = {
     *("eval_data", "eval_fraction", "split", "train_on", "max_length", "too_long", "output_prefix"),
-    *("streaming", "stream_buffer"),
+    *("streaming", "stream_buffer", "min_length", "deduplicate"),
 }
 USED = {
     "seed",

@@ -15,14 +15,14 @@ from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.mesh import join
 from truetune.distributed.world import World
 from truetune.errors import InputError
-from truetune.objectives import OBJECTIVES, Objective
+from truetune.objectives import Objective
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
 from truetune.runs.models.images import for_images
 from truetune.runs.setup import RunSetup, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
-from truetune.settings.groups.objective import DECLARED
+from truetune.settings.build import objectives_taking
 from truetune.settings.groups.output import OutputSettings
 from truetune.settings.groups.rewards import RewardSettings
 from truetune.settings.groups.training import EvaluationSettings
@@ -34,6 +34,7 @@ Value = TypeVar("Value")
 _SCHEDULE = ("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "decay_steps")
 _OF_THE_LOOP = (
     *("data", "eval_data", "eval_fraction", "batch_size", "batch_tokens", "num_train_epochs", "shuffle"),
+    *("max_samples", "deduplicate"),
     *(field.name for group in (EvaluationSettings, OutputSettings, RewardSettings) for field in fields(group)),
 )
 _ANY_NUMBER = 1 << 20  # of tokens in a call
@@ -111,8 +112,8 @@ def open_standalone(file: str | Path | Settings | None, values: dict[str, Any]) 
     rows = RowSteps(given, tokenizer, world, vocabulary_size(given, source, tokenizer))
     markers, length = rows.encoder.marker_token_ids(), int(given.max_length or 0)
     # Until rows come, an objective that has all the given settings stands in for theirs.
-    fitting = (name for name in ("sft", *OBJECTIVES) if all(name in DECLARED[key] for key in given.changed(*DECLARED)))
-    objective = given.objective or next(fitting, "sft")
+    fitting = objectives_taking(given)
+    objective = given.objective or ("sft" if "sft" in fitting or not fitting else fitting[0])
     summary = DataSummary("", 0, 0, 1, _ANY_NUMBER, _ANY_NUMBER, length, length)
     data = RunData(objective, TreeList((), ()), summary, "", marker_token_ids=markers)
     settings = defaults.for_length(defaults.for_objective(given, objective), given.max_steps or 0)

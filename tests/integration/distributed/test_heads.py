@@ -1,9 +1,9 @@
-"""Reward models and distillation on two ranks and after a resume, beside an unbroken run on one process."""
+"""Objectives with heads of their own, on two ranks and after a resume, beside an unbroken run on one process."""
 
 import pytest
 
 import truetune
-from tests.helpers.layout_runs import DDP, FSDP, PIPELINE, Runs, assert_same_run
+from tests.helpers.layout_runs import CONTEXT, DDP, FSDP, PIPELINE, Runs, assert_same_run
 from tests.helpers.tiny import pair_rows, write_jsonl
 from tests.helpers.workers import train_on
 
@@ -26,6 +26,9 @@ def stop(line):
         ("distill", DDP, {"teacher_top_k": 8}),
         ("distill", FSDP, {"beta": 0.5, "lmbda": 0.5, "max_completion_length": 5}),
         ("distill", PIPELINE, {}),
+        ("sft", FSDP, {"loss_type": "eaft"}),
+        ("sft", CONTEXT, {"loss_type": "eaft"}),
+        ("sft", PIPELINE, {"loss_type": "eaft"}),
     ],
     ids=str,
 )
@@ -33,7 +36,7 @@ def test_a_run_that_resumes_on_two_ranks_is_the_same(runs, objective, layout, mo
     if objective == "reward":
         pairs = write_jsonl(runs.root / "pairs.jsonl", pair_rows(9))
         more = more | {"data": pairs, "eval_data": pairs}
-    else:
+    elif objective == "distill":
         more = more | {"teacher_model": runs.model("wide")}
     settings = runs.settings("llama", objective, **more, save_steps=1)
     with pytest.raises(AssertionError, match="stopped"):

@@ -101,6 +101,10 @@ class Block:
         self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0, 0, 0, 0))
         self.reasons.append(reason)
 
+    def column(self, name: str) -> NDArray[Any]:
+        """One figure of each row."""
+        return np.array(self.rows, dtype=_ROW)[name]
+
 
 def _digest(data: bytes | bytearray) -> int:
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")
@@ -182,7 +186,8 @@ class TokenStore:
         self.rows, self.paths = _mapped(folder / "rows", _ROW), _mapped(folder / "paths", _PATH)
         self.tokens, self._trained = _mapped(folder / "tokens", self.facts["dtype"]), _mapped(folder / "trained", "?")
         self._columns, self._images = _mapped(folder / "columns", "u1"), _mapped(folder / "images", "u1")
-        self.kept = np.flatnonzero(self.rows["reason"] == 0)
+        self.reasons = self.rows["reason"]
+        self.kept = np.flatnonzero(self.reasons == 0)
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -210,9 +215,25 @@ class TokenStore:
         """One figure of each kept row."""
         return self.rows[name][self.kept]
 
+    def drop(self, which: NDArray[np.bool_], reason: str) -> None:
+        """Leave out some kept rows, as if they had never been written. The cache's entry stays whole."""
+        self.reasons = self.reasons.copy()
+        self.reasons[self.kept[which]] = len(self.facts["reasons"])
+        self.facts["reasons"].append(reason)
+        self.kept = self.kept[~which]
+        self.facts["fingerprint"] = hashlib.sha256(self.column("digest").tobytes()).hexdigest()
+
+    def documents(self) -> tuple[Any, NDArray[np.int64]]:
+        """Of text: the kept rows' tokens end to end, and where each row starts in them."""
+        if len(self.kept) == len(self.paths):
+            return self.tokens, self.paths["start"]
+        paths = self.paths[self.column("first_path")]
+        joined = _Joined(self.tokens, paths["start"], np.concatenate([[0], np.cumsum(paths["length"])]))
+        return joined, joined.edges[:-1]
+
     def dropped(self) -> dict[str, tuple[int, str]]:
         """For each reason: how many rows, and where the first is."""
-        codes, firsts, counts = np.unique(self.rows["reason"], return_index=True, return_counts=True)
+        codes, firsts, counts = np.unique(self.reasons, return_index=True, return_counts=True)
         return {
             self.facts["reasons"][code]: (int(count), self.place(first))
             for code, first, count in zip(codes, firsts, counts, strict=True)
@@ -227,6 +248,23 @@ class TokenStore:
         return [
             {"file": self.files[file].name, "line": line, "cause": cause} for file, line, cause in self.facts["skipped"]
         ]
+
+
+@dataclass(frozen=True, eq=False)
+class _Joined:
+    """Pieces of `tokens`, read by slices as one array. Piece i is at `places[i]` there, and at `edges[i]` here."""
+
+    tokens: NDArray[Any]
+    places: NDArray[np.int64]
+    edges: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def __getitem__(self, span: slice) -> NDArray[Any]:
+        offsets = np.arange(*span.indices(len(self)))
+        pieces = self.edges.searchsorted(offsets, "right") - 1
+        return self.tokens[self.places[pieces] + offsets - self.edges[pieces]]
 
 
 def _mapped(path: Path, dtype: Any) -> NDArray[Any]:

@@ -24,7 +24,10 @@ CHECKED_TOKENS = 1 << 26  # read before training, over all pairs: a fraction of 
 _ENDS_LOOKED_AT = 16
 _SUFFIXES = (".bin", ".idx")
 _SPLITS = ("train", "validation", "test")
-_ROW_SETTINGS = ("columns", "chat_template", "train_on", "too_long", "bad_rows", "dataset_config", "dataset_split")
+_ROW_SETTINGS = (
+    *("columns", "chat_template", "train_on", "too_long", "bad_rows", "dataset_config", "dataset_split"),
+    *("max_samples", "streaming", "min_length", "deduplicate", "system_prompt", "drop_system_message"),
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ def _check_settings(settings: Settings) -> None:
         )
     if settings.eval_data and _shares(settings)[1]:
         raise InputError("eval_data and the second share of split both give validation data. Leave one out.")
-    for name in settings.changed(*_ROW_SETTINGS, "max_samples", "streaming"):
+    for name in settings.changed(*_ROW_SETTINGS):
         notice(f"{name} is ignored: Megatron files hold tokens, not rows.")
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from truetune.data.pretraining.megatron import file_names, open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file
 from truetune.data.rendering.chat_templates import need_eos
 from truetune.data.rendering.renderer import Options, Renderer
+from truetune.data.repeats import REPEATED
 from truetune.data.schemas.ledger import Ledger
 from truetune.data.schemas.rows import kind_of
 from truetune.data.sources.opening import Opened, open_source
@@ -103,22 +104,36 @@ def _documents(
     sources: list[Opened], settings: Settings, tokenizer: Any, vocab_size: int, dropped: _Dropped
 ) -> Iterator[NDArray[Any]]:
     options = Options(max_length=0, too_long="truncate", train_on="all", chosen_only=False, vocabulary=vocab_size)
-    renderer, kept = Renderer(Encoder(tokenizer), None, options), 0
+    renderer = Renderer(Encoder(tokenizer), None, replace(options, min_length=settings.min_length or 0))
+    seen, kept = set[int](), 0
     for opened in sources:
         job = TokenizeTask(opened.files, opened.finder, "text", renderer, settings.bad_rows == "skip")
         ledger = Ledger()
         for block in build_blocks(job, Path(opened.source.path).name):
+            paths = _first_seen(block, seen) if settings.deduplicate else block.paths
             dropped.add(job, block)
             ledger.update(block.ledger)
-            kept += len(block.paths)
+            kept += len(paths)
             tokens = np.frombuffer(block.tokens, block.dtype)
-            yield from (tokens[start : start + length] for start, length, *_ in block.paths)
+            yield from (tokens[start : start + length] for start, length, *_ in paths)
         for remark in ledger.lines(opened.source.path, job.place):
             notice(remark)
     for reason, count in dropped.counts.items():
-        notice(f"Rows dropped: {count:,} {reason}. The first is {dropped.firsts[reason]}.")
+        notice(f"Rows dropped: {count:,} {reason.rsplit(': ', 1)[0]}. The first is {dropped.firsts[reason]}.")
     if not kept:
-        raise InputError(f"No row of {sources[0].source.path} has any text, so nothing was written.")
+        raise InputError(f"No row of {sources[0].source.path} has any text to keep, so nothing was written.")
+
+
+def _first_seen(block: Block, seen: set[int]) -> list[tuple[int, ...]]:
+    """The documents that no earlier row had. The others' rows are marked as dropped."""
+    paths, kept = [], [at for at, reason in enumerate(block.reasons) if reason == KEPT]
+    for at, path, digest in zip(kept, block.paths, block.column("digest")[kept].tolist(), strict=True):
+        if digest in seen:
+            block.reasons[at] = REPEATED
+        else:
+            seen.add(digest)
+            paths.append(path)
+    return paths
 
 
 def _compare(prefix: str, documents: Iterator[NDArray[Any]]) -> tuple[int, int]:

@@ -38,6 +38,7 @@ class Options:
     vocabulary: int
     scored: bool = False  # a classifier reads each whole chat, and scores its last token
     whole_text: bool = False  # a text is an example, and not a document that is cut into windows
+    min_length: int = 0
 
 
 class TooLong(Exception):
@@ -87,6 +88,8 @@ class Renderer:
             if self.options.chosen_only and chat.desirable is False:
                 raise Dropped("labelled undesirable, which SFT does not train on")
             made.tree = Tree(self._chat(chat, CHOSEN, made), None if self.options.chosen_only else chat.desirable)
+        if (least := self.options.min_length) and made.tree.longest < least:
+            raise Dropped(f"shorter than min_length {least}: lower it")
         if made.typed:
             made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")
         return made

@@ -57,6 +57,7 @@ class ShapeFinder:
         objective: str | None = None,
         prompt_format: str | Sequence[str] | None = None,
         system_prompt: str | None = None,
+        drop_system_message: bool | None = False,
     ) -> None:
         self._mapped = {tidy(part): tidy("" if name is None else name) for part, name in (columns or {}).items()}
         self._image_columns = (self._mapped.pop("images"),) if "images" in self._mapped else COLUMNS
@@ -64,7 +65,7 @@ class ShapeFinder:
             if part not in PARTS:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
                 raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}, images.")
-        self._objective, self._system_prompt = objective, system_prompt
+        self._objective, self._system_prompt, self._drops_system = objective, system_prompt, bool(drop_system_message)
         # All that decides how a row is read.
         self.choices = (
             self._mapped,
@@ -72,6 +73,7 @@ class ShapeFinder:
             objective in _READ_THEIR_WAY and objective,
             prompt_format,
             system_prompt,
+            self._drops_system,
         )
         self._format = PromptFormat(prompt_format, self._mapped) if prompt_format else None
         if self._format:
@@ -131,21 +133,27 @@ class ShapeFinder:
         return replace(read, columns=columns), _described(fit.shape.title, fit.columns, tuple(value), tuple(columns))
 
     def with_system(self, row: Row) -> Row:
-        """With `system_prompt`, where the row has no system message."""
-        if not self._system_prompt:
+        """With `system_prompt`, where the row has no system message, or its own is dropped."""
+        if not self._system_prompt and not self._drops_system:
             return row
         if isinstance(row, Pair):
             return replace(row, chosen=self._with_system(row.chosen), rejected=self._with_system(row.rejected))
         if isinstance(row, Chat):
             return self._with_system(row)
-        note("system_prompt is not used, as only a chat can have it")
+        if self._system_prompt:
+            note("system_prompt is not used, as only a chat can have it")
         return row
 
     def _with_system(self, chat: Chat) -> Chat:
-        if chat.messages and chat.messages[0]["role"] in ("system", "developer"):
+        while self._drops_system and len(chat.messages) > 1 and _opens_with_system(chat):
+            note("the system message is left out, by drop_system_message")
+            chat = replace(chat, messages=chat.messages[1:], start=max(chat.start - 1, 0))
+        if not self._system_prompt:
+            return chat
+        if _opens_with_system(chat):
             note("the row's own system message is used, and system_prompt is not")
             return chat
-        messages = [said("system", str(self._system_prompt)), *chat.messages]
+        messages = [said("system", self._system_prompt), *chat.messages]
         return replace(chat, messages=messages, start=chat.start and chat.start + 1)
 
     def _fit_of(self, value: dict[str, Any]) -> Fit:
@@ -197,6 +205,10 @@ class ShapeFinder:
         shapes = [shape for shape in shapes if shape.rank == max(other.rank for other in shapes)]
         fits = [_fit(shape, parts, names) for shape in shapes]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
+
+
+def _opens_with_system(chat: Chat) -> bool:
+    return bool(chat.messages) and chat.messages[0]["role"] in ("system", "developer")
 
 
 def _is_by_column(value: dict[str, Any]) -> bool:

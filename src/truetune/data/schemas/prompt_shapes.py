@@ -45,7 +45,7 @@ class PromptFinder(ShapeFinder):
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
         if optional and is_blank(question):
             note("there is no prompt, so the environment's reset must return one")
-        question = self._with_system(question) if self._system_prompt and isinstance(question, Chat) else question
+        question = self._with_system(question) if isinstance(question, Chat) else question
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
         candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]

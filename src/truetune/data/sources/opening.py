@@ -33,6 +33,7 @@ def bad_row(file: DataFile, line: int, fault: object) -> InputError:
 
 def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Source:
     """`dataset_split` is the training split, so `eval_data` does not inherit it."""
+    drops = source.drop_system_message
     source = replace(
         source,
         max_samples=source.max_samples or (None if evaluation else config.max_samples or None),
@@ -43,12 +44,15 @@ def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Sourc
         columns=config.columns if source.columns is None else source.columns,
         prompt_format=config.prompt_format if source.prompt_format is None else source.prompt_format,
         system_prompt=config.system_prompt if source.system_prompt is None else source.system_prompt,
+        drop_system_message=config.drop_system_message if drops is None else drops,
     )
     return without_slice(source)
 
 
 def finder_for(source: Source, objective: str) -> ShapeFinder:
-    return ShapeFinder(source.columns, objective, source.prompt_format, source.system_prompt)
+    return ShapeFinder(
+        source.columns, objective, source.prompt_format, source.system_prompt, source.drop_system_message
+    )
 
 
 def open_source(source: Source, config: DataConfig, evaluation: bool = False) -> Opened:

@@ -46,6 +46,14 @@ def _model_config(t: Translation, value: Any) -> None:
         t.set("model_config", rest)
 
 
+def _eaft(t: Translation, value: Any) -> None:
+    if boolean(t, value):
+        t.set("loss_type", "eaft")
+        t.note(
+            "the entropy is divided by 3, as in the paper, so the loss and the gradient's norm are that much smaller"
+        )
+
+
 def _unfrozen(t: Translation) -> None:
     """Axolotl matches from a name's start, and reads a dot as itself, except in `.+`."""
     given = t.get("unfrozen_parameters", [])
@@ -135,6 +143,8 @@ def _steps(t: Translation) -> None:
         t.default(eval_on_start=True)
     if t.get("pretraining_dataset") and not t.values.get("eval_fraction"):
         t.default(streaming=True)
+    if t.values.get("streaming"):  # Axolotl does not deduplicate a stream either
+        t.drop("deduplicate")
 
 
 def _outputs(t: Translation) -> None:
@@ -195,8 +205,10 @@ TABLE: dict[str, Rule] = {
     **keys(_in_environment, "wandb_project wandb_entity mlflow_tracking_uri mlflow_experiment_name"),
     "fp8": differs("the run computes in bf16, which is more exact"),
     "quantize_moe_experts": "quantize_experts",
-    "dataset_exact_deduplication": refused("rows are trained as they are. truetune inspect counts the duplicates"),
-    "min_sample_len": refused("short rows are kept"),
+    "min_sample_len": lambda t, value: t.set("min_length", value) if is_on(value) else ignored(t, value),
+    "use_dft": switch(loss_type="dft"),
+    "use_eaft": _eaft,
+    "eaft_k": refused("EAFT takes the entropy of the 20 likeliest tokens", unless=(20,)),
     "balance_labels": refused("rows go into steps in their shuffled order"),
     **keys(refused("slice the split, as in train[:10%]", setting="data"), "dataset_shard_num dataset_shard_idx"),
     "pretraining_sample_concatenation": refused("documents are always joined into windows", unless=(True,)),
@@ -219,7 +231,7 @@ TABLE: dict[str, Rule] = {
     **keys(refused("truetune quantises with bitsandbytes only, and not for QAT"), "gptq qat use_onebitllms nvfp4_*"),
     **keys(_LORA_VARIANT, "peft peft_layer* peft_init_lora_weights peft_trainable_token_indices"),
     **keys(_LORA_VARIANT, "lora_rank_pattern lora_alpha_pattern relora relora_steps lisa_n_layers"),
-    **keys(_LOSS_VARIANT, "use_dft use_eaft ebft dpo_use_weighting dpo_ld_alpha process_reward_model"),
+    **keys(_LOSS_VARIANT, "ebft dpo_use_weighting dpo_ld_alpha process_reward_model"),
     **keys(_LOSS_VARIANT, "diffusion diffusion_* trainer_cls use_pose scaling_softmax dpo_loss_weights dpo_norm_loss"),
     **keys(
         refused("all weights follow one of the schedules of lr_scheduler_type"),
@@ -247,7 +259,7 @@ TABLE: dict[str, Rule] = {
         resources_per_worker vllm precompute_ref_log_probs dpo_padding_free auto_resume_from_checkpoints save_first_step
         loss_watchdog_* profiler_* include_tkps wandb_* swanlab_* use_swanlab comet_* use_comet use_trackio otel_*
         total_num_tokens total_supervised_tokens eta_min adam_eps dsv4_* loraplus_lr_embedding
-        use_otel_metrics hf_mlflow_log_artifacts gradio_* torchdistx_path gptq_* eaft_* relora_* lisa_* jagged_*
+        use_otel_metrics hf_mlflow_log_artifacts gradio_* torchdistx_path gptq_* relora_* lisa_* jagged_*
         merge_method quantization export dynamic_checkpoint num_dataset_shards_to_save label_balance_* pose_* fp32_norm*
         fa_varlen_kwargs_in_collator sdpa_varlen scaling_softmax_* sync_profiler_* is_preprocess preprocess_iterable
         axolotl_config_path lr_div_factor adam_epsilon2 adam_beta3 dion_* qgalore_* dpo_use_logits_to_keep

@@ -11,7 +11,7 @@ from truetune.settings.dialects.sources import (
     named_template,
     turns,
 )
-from truetune.settings.dialects.translation import Rule, Translation, ignored, keys, later, refused, words
+from truetune.settings.dialects.translation import Rule, Translation, ignored, is_on, keys, later, refused, words
 
 _TEMPLATES = {
     **{name: name for name in ("chatml", "plain", "raw")},
@@ -64,7 +64,7 @@ def _roles_to_train(t: Translation, value: Any) -> None:
 
 _ENTRY: dict[str, Rule] = {
     **keys(later, "path name split revision data_files type field text_column chat_template chat_template_jinja"),
-    **keys(later, "field_messages field_chosen field_rejected field_tools conversation"),
+    **keys(later, "field_messages field_chosen field_rejected field_tools conversation drop_system_message"),
     "message_property_mappings": _message_keys,
     "message_field_role": lambda t, value: _message_keys(t, {"role": value}),
     "message_field_content": lambda t, value: _message_keys(t, {"content": value}),
@@ -73,7 +73,6 @@ _ENTRY: dict[str, Rule] = {
     "roles": _roles,
     "roles_to_train": _roles_to_train,
     **keys(refused("each trained answer has its end token trained", unless=("turn",)), "train_on_eos train_on_eot"),
-    "drop_system_message": refused("system messages are kept. Take them out of the data", setting="data"),
     **keys(refused("slice the split, as in train[:10%]", unless=(0, 1, 1.0), setting="data"), "shards weight skip"),
     **keys(ignored, "ds_type trust_remote_code preprocess_shards template_thinking_key split_thinking shards_idx"),
 }
@@ -135,7 +134,8 @@ def _read_type(t: Translation, entry: dict[str, Any], usual: str) -> tuple[str, 
         t.refuse(f"{kind} is a Python prompt strategy. Describe the rows with columns and prompt_format", "data")
     columns = {part: entry.get(f"field_{part}") for part in ("messages", "chosen", "rejected", "tools")}
     hidden = {} if "objective" in t.values else {"label": ""}
-    return template, {"columns": hidden | {part: column for part, column in columns.items() if column}}
+    drops = {"drop_system_message": True} if is_on(entry.get("drop_system_message")) else {}
+    return template, {"columns": hidden | {part: column for part, column in columns.items() if column}, **drops}
 
 
 def _template(config: dict[str, Any]) -> str | None:

@@ -68,6 +68,9 @@ def _objective(t: Translation) -> None:
             t.refuse(f"{objective} takes no further SFT term")
         else:
             t.ignored.append(key)
+    for name in ("dft", "eaft") if objective == "sft" else ():  # the other stages do not read these
+        if boolean(t, t.get(f"use_{name}_loss", False)):
+            t.set("loss_type", name)
     if objective == "simpo":
         t.default(beta=0.1)
 
@@ -117,6 +120,10 @@ def _freeze(t: Translation) -> None:
     if t.get("finetuning_type") == "freeze":
         t.key = "freeze_trainable_layers"
         freeze(t, t.given)
+    if boolean(t, t.get("use_llama_pro", False)):
+        if t.values.get("lora_r"):
+            t.refuse("name the new layers' modules in lora_target, or use finetuning_type freeze")
+        t.set("spread_trainable_layers", True) if t.values.get("trainable_layers") else t.ignored.append(t.key)
 
 
 def _data(t: Translation) -> None:
@@ -182,9 +189,10 @@ TABLE: dict[str, Rule] = {
     "split_special_tokens": refused("the template's special tokens stay whole"),
     "adapter_folder": refused("download the adapter, and name that folder in adapter_name_or_path", setting="model"),
     **keys(_OPTIMIZER, "use_galore use_apollo use_badam use_adam_mini"),
+    **keys(later, "use_dft_loss use_eaft_loss use_llama_pro"),
     "pissa_init": _LORA_VARIANT,
-    **keys(_LOSS_VARIANT, "use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha"),
-    **keys(refused("truetune does not change the architecture"), "use_llama_pro mixture_of_depths shift_attn"),
+    **keys(_LOSS_VARIANT, "use_asft_loss pref_bco_weight ld_alpha"),
+    **keys(refused("truetune does not change the architecture"), "mixture_of_depths shift_attn"),
     "rope_scaling": refused("give the model's rope parameters in model_config", setting="model_config"),
     "create_new_adapter": refused("merge the earlier adapter with truetune export, and name the result"),
     "new_special_tokens_config": refused("list the tokens in add_tokens"),
@@ -202,7 +210,7 @@ TABLE: dict[str, Rule] = {
         resources_per_worker placement_strategy master_addr master_port use_kt kt_optimize_rule cpu_infer chunk_size
         use_mca moe_grouped_gemm moe_token_dispatcher_type recompute_granularity use_distributed_optimizer fp8_*
         enable_torch_profiler profiler_* video_* vllm_* sglang_* export_* galore_* apollo_* badam_* pissa_* oft_*
-        loraplus_lr_embedding asft_alpha eaft_alpha ppo_* reward_model*
+        loraplus_lr_embedding asft_alpha ppo_* reward_model*
         do_sample temperature top_p top_k num_beams eval_num_beams max_length max_new_tokens repetition_penalty
         length_penalty skip_special_tokens init_special_tokens ms_hub_token om_hub_token use_audio_in_video audio_* kt_*
         module_dropout use_hyper_parallel hyper_parallel_args profile_modules

@@ -228,6 +228,8 @@ def without_unused(t: Translation) -> None:
         t.drop("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
     if not (t.values.get("load_in_4bit") or t.values.get("load_in_8bit")):
         t.drop("quantize_experts")
+    if t.values.get("loss_type") != "eaft":
+        t.drop("eaft_alpha")
     if not t.values.get("fsdp"):
         t.drop("fsdp_cpu_offload")
     if not (t.values.get("eval_data") or t.values.get("eval_fraction")):

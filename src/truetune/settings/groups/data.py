@@ -32,6 +32,7 @@ class DataSettings:
     columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
     prompt_format: str | None = setting(None, "Makes the prompt from columns, as in `{context} Question: {question}`.")
     system_prompt: str | None = setting(None, "The system message of each chat that has none.")
+    drop_system_message: bool = setting(False, "Leave out each chat's own system message.")
     chat_template: str | None = setting(None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's")
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, "The template's variables, as in `enable_thinking=true`."
@@ -51,6 +52,10 @@ class DataSettings:
         aliases=("max_seq_length", "seq_length", "block_size", "cutoff_len", "sequence_len"),
     )
     too_long: Literal["truncate", "drop", "error"] = setting("truncate", "What happens to a longer row.")
+    min_length: Positive | None = setting(None, "Drop rows of fewer tokens.", aliases=("min_sample_len",))
+    deduplicate: bool = setting(
+        False, "Drop rows of `data` that repeat an earlier one's tokens.", aliases=("dataset_exact_deduplication",)
+    )
     bad_rows: Literal["error", "skip"] = setting("error", "Stop at a malformed row, or skip and list it.")
     document_attention: bool = setting(True, "In pre-training, a token attends within its own document only.")
     output_prefix: str | None = setting(None, "Where `truetune tokenize` writes its .bin and .idx.", free=True)

@@ -49,6 +49,7 @@ class AdapterSettings:
         (), "Modules trained whole beside the adapter.", aliases=("lora_modules_to_save",)
     )
     trainable_layers: int = setting(0, "Without LoRA, train only the last so many layers; if negative, the first.")
+    spread_trainable_layers: bool = setting(False, "`trainable_layers` are evenly spaced, as LLaMA Pro's new ones.")
     trainable_parameters: tuple[str, ...] = setting(
         (), "Without LoRA, train only the weights whose names hold one of these regular expressions."
     )

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import Field, dataclass, field, fields
 from functools import reduce
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 from truetune.fields import Rate, setting
 from truetune.objectives import OBJECTIVES
@@ -21,15 +21,22 @@ for _name, _objective in OBJECTIVES.items():
         DECLARED.setdefault(_field.name, {})[_name] = _field
 
 
+def _either(annotations: list[Any]) -> Any:
+    """Several lists of choices become one, which is what the help, the page and an error show."""
+    union = reduce(operator.or_, annotations)
+    lists = [each for each in get_args(union) if get_origin(each) is Literal]
+    return Literal[tuple(choice for each in lists for choice in get_args(each))] if len(lists) > 1 else union
+
+
 def _with_declared(group: Group) -> Group:
     """Where objectives differ on a default, the setting stays open until the objective is known."""
     for name, users in DECLARED.items():
         (_, first), *others = users.items()
-        annotation: Any = reduce(operator.or_, (each.type for each in users.values()))
+        annotation: Any = _either([each.type for each in users.values()])
         helps = dict.fromkeys(each.metadata["help"] for each in users.values())
         default, metadata = first.default, first.metadata | {"help": " ".join(helps)}
         if unusual := [f"{each.default} for {user}" for user, each in others if each.default != default]:
-            metadata |= {"shown": "; ".join([str(default), *unusual])}
+            metadata |= {"shown": "; ".join([str(first.metadata["shown"] or default), *unusual])}
             annotation, default = annotation | None, None
         group.__annotations__[name] = annotation
         setattr(group, name, field(default=default, metadata=metadata))

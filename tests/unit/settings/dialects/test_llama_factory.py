@@ -42,6 +42,13 @@ def test_llama_factorys_defaults_hold(read):
             {"pref_beta": 0.2, "mask_history": True, "max_length": 9},
             {"beta": None, "train_on": "last", "max_length": 2048},
         ),
+        ({"use_dft_loss": True}, {"loss_type": "dft"}),
+        ({"use_eaft_loss": True, "eaft_alpha": 2}, {"loss_type": "eaft", "eaft_alpha": 2}),
+        ({"stage": "dpo", "use_eaft_loss": True, "eaft_alpha": 2}, {"loss_type": None, "eaft_alpha": 1}),
+        (
+            {"finetuning_type": "freeze", "use_llama_pro": True},
+            {"trainable_layers": 2, "spread_trainable_layers": True},
+        ),
         ({"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup_steps": 0.1}),
         ({"warmup_steps": 7, "warmup_ratio": 0.1}, {"warmup_steps": 7}),
         ({"val_size": 0.1, "eval_strategy": "steps", "logging_steps": 20}, {"eval_steps": 20}),

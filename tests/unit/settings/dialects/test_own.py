@@ -54,8 +54,8 @@ def test_a_scripts_flags():
 @pytest.mark.parametrize(
     ("values", "objective", "loss_type"),
     [
-        ({"loss_type": "sigmoid"}, "dpo", "dapo"),
-        ({"loss_type": "ipo", "objective": "dpo"}, "ipo", "dapo"),
+        ({"loss_type": "sigmoid"}, "dpo", None),
+        ({"loss_type": "ipo", "objective": "dpo"}, "ipo", None),
         ({"loss_type": "dr_grpo"}, None, "dr_grpo"),
     ],
 )
