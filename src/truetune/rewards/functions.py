@@ -12,7 +12,8 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.rewards.built_in import built_in
-from truetune.rewards.user_code import code_digest, load_callable
+from truetune.rewards.code_digest import code_digest
+from truetune.rewards.user_code import load_callable
 from truetune.settings import Settings
 from truetune.settings.code import BUILT_IN_REWARDS, Code
 

@@ -11,8 +11,9 @@ from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Message
 from truetune.errors import InputError, RunError, first_line
 from truetune.rewards.calls import TimedOut, call_all
+from truetune.rewards.code_digest import code_digest
 from truetune.rewards.functions import RewardFunction
-from truetune.rewards.user_code import code_digest, describe, load_callable, load_named
+from truetune.rewards.user_code import describe, load_callable, load_named
 from truetune.settings import Settings
 from truetune.settings.code import Code
 

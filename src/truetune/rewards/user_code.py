@@ -1,16 +1,13 @@
-"""Import the callable that a setting names, and tell when its code has changed."""
+"""Import the callable that a setting names."""
 
-import dis
 import hashlib
 import importlib
-import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from truetune.errors import InputError, first_line
@@ -70,50 +67,3 @@ def describe(error: BaseException) -> str:
         trace = trace.tb_next
     kind, words = type(error).__name__, first_line(error)
     return (kind if words == kind else f"{kind}: {words}") + place
-
-
-def code_digest(function: Any) -> str:
-    """Of its code and bound arguments, the functions of its file that it calls, and the numbers that it closes over."""
-    return hashlib.sha256(repr(_parts(function, set())).encode()).hexdigest()[:8]
-
-
-def _parts(value: Any, seen: set[FunctionType]) -> Any:
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _parts(value.co_consts, seen)
-    if isinstance(value, tuple | frozenset):
-        return [_parts(entry, seen) for entry in (value if isinstance(value, tuple) else sorted(value, key=repr))]
-    if isinstance(value, partial):
-        return _parts((value.func, value.args, tuple(value.keywords.items())), seen)
-    if inspect.isclass(value):
-        return _parts(tuple(inspect.getmembers(value, inspect.isfunction)), seen)
-    if callable(value):
-        function = inspect.unwrap(value)
-        if not isinstance(function := getattr(function, "__func__", function), FunctionType):
-            return _parts(type(function), seen)
-        if function in seen:
-            return function.__name__
-        seen.add(function)
-        defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-        return _parts((function.__code__, *defaults, *_reached(function)), seen)
-    return value if isinstance(value, str | bytes | int | float) else None
-
-
-def _reached(function: FunctionType) -> Iterator[Any]:
-    """Not strings, which are often addresses or keys, and not variables that it assigns, which are its state."""
-    steps = [*_instructions(function.__code__)]
-    for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
-        if getattr(other := function.__globals__.get(name), "__module__", None) == function.__module__ and callable(
-            other
-        ):
-            yield other
-    assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # an empty cell
-            if name not in assigned and isinstance(cell.cell_contents, int | float | FunctionType | partial):
-                yield cell.cell_contents
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        yield from _instructions(inner) if isinstance(inner, CodeType) else ()

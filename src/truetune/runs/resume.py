@@ -7,6 +7,7 @@ from typing import Any
 from truetune import console
 from truetune.errors import InputError
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.rewards.code_digest import same_code
 from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
 from truetune.runs.setup import RunSetup
@@ -59,6 +60,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
         if setup.task and name in setup.task.models:
             differences.append(f"the reward model {name} has changed")
+        elif same_code(code[name], folder.state().code[name]):
+            console.notice(f"A value that {name} reads from outside its code has changed. The run goes on with it.")
         elif folder.state().status == "failed":  # then it has been mended
             console.notice(f"The code of {name} has changed since the run failed. The run goes on with the new code.")
         else:

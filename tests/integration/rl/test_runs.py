@@ -61,6 +61,16 @@ def test_other_code_does_not_pass_for_the_same_run(policy, tmp_path):
         truetune.train(**settings, reward_funcs=lambda prompts: [2] * len(prompts))
 
 
+def test_another_closed_over_number_is_named(policy, tmp_path):
+    def reward(most):
+        return lambda completion_ids: [min(len(ids), most) for ids in completion_ids]
+
+    settings = SMALL | {"model": policy, "data": PROMPTS, "output_dir": tmp_path}
+    truetune.train(**settings | {"max_steps": 1}, reward_funcs=reward(3))
+    assert truetune.train(**settings | {"max_steps": 2}, reward_funcs=reward(4)).steps == 2
+    assert "A value that lambda reads from outside its code has changed" in (tmp_path / "state.json").read_text()
+
+
 def test_a_folder_opens_without_running_the_code_that_it_names(policy, tmp_path):
     file, run = tmp_path / "mine.py", tmp_path / "run"
     file.write_text("def length(completion_ids): return list(map(len, completion_ids))")

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
@@ -15,7 +14,6 @@ from truetune.errors import InputError
 from truetune.rewards.built_in import built_in
 from truetune.rewards.calls import TimedOut, call_all
 from truetune.rewards.functions import load_reward_functions
-from truetune.rewards.user_code import code_digest
 from truetune.settings import build_settings, defaults, to_plain
 
 
@@ -91,38 +89,6 @@ def test_a_faulty_setting_is_explained(tmp_path, monkeypatch, settings, message)
     (tmp_path / "broken.py").write_text("\n1 / 0")
     with pytest.raises(InputError, match=message):
         load_reward_functions(build_settings(**settings))
-
-
-def test_a_digest_follows_code_and_bound_numbers():
-    def scaled(completions, by=1):
-        return [by * len(text) for text in completions if text not in {"a", "b"}]
-
-    assert code_digest(partial(scaled, by=2)) == code_digest(partial(scaled, by=2))
-    assert len(set(map(code_digest, [scaled, partial(scaled, by=2), lambda: 1, lambda: 2]))) == 4
-
-
-FACTORY = """
-def helper(text): return len(text) if text else helper("a")
-def make(limit, address):
-    calls = 0
-    def score(completions, *, by=1):
-        nonlocal calls
-        calls += 1
-        return [by * min(helper(text), limit) for text in completions if address]
-    return score
-"""
-
-
-def made(source=FACTORY, limit=3, address="here"):
-    exec(source, names := {"__name__": "rewards"})
-    return names["make"](limit, address)
-
-
-def test_a_digest_follows_helpers_and_closures_but_not_state_or_addresses():
-    (used := made())(["cat"])
-    assert code_digest(used) == code_digest(made()) == code_digest(made(address="there"))
-    edited = [made(FACTORY.replace(*edit)) for edit in [("len(text)", "-len(text)"), ("by=1", "by=2")]]
-    assert len(set(map(code_digest, [made(), made(limit=4), *edited]))) == 4
 
 
 def _swallows_errors():

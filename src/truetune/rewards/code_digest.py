@@ -1,0 +1,103 @@
+"""Tell whether a reward function, a tool or an environment has changed since a run began."""
+
+import dis
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType
+from typing import Any
+
+_MOST_ENTRIES = 1000  # of a list or a dict, which may be a whole data set
+
+
+def code_digest(function: Any) -> str:
+    """`CODE+VALUES`. A value that it reads from outside may be a setting, or only its state or a clock."""
+    walk = _Walk()
+    walk.add(function, bound=True)
+    code, walk.code = walk.code, walk.values  # what is reached through state is no surer than that state
+    while walk.state:
+        value, module = walk.state.pop()
+        walk.add(value, False, module)
+    return "+".join(hashlib.sha256(repr(found).encode()).hexdigest()[:8] for found in (code, walk.values))
+
+
+def same_code(one: str, other: str) -> bool:
+    return one.partition("+")[0] == other.partition("+")[0]
+
+
+class _Walk:
+    """What a callable reaches in its own file. Outside strings are often addresses or keys: it skips them."""
+
+    def __init__(self) -> None:
+        self.code: list[Any] = []
+        self.values: list[Any] = []
+        self.state: list[tuple[Any, str | None]] = []  # the contents of lists, dicts and objects, yet to be walked
+        self._seen: dict[int, Any] = {}  # holds each, so that its id is not used again
+
+    def add(self, value: Any, bound: bool = False, module: str | None = None) -> None:
+        """What is `bound` is in the code, a default or an argument. With `module`, other modules' code is left out."""
+        if isinstance(value, str | bytes | int | float):
+            if bound:
+                self.code.append(value)
+            elif isinstance(value, int | float):
+                self.values.append(value)
+        elif isinstance(value, tuple | frozenset):
+            for entry in value if isinstance(value, tuple) else sorted(value, key=repr):
+                self.add(entry, bound, module)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._add_object(value, bound, module)
+
+    def _add_object(self, value: Any, bound: bool, module: str | None) -> None:
+        if isinstance(value, CodeType):
+            self.add((value.co_code, value.co_names, value.co_consts), bound=True)
+        elif isinstance(value, list | dict):
+            entries = islice(value.values() if isinstance(value, dict) else value, _MOST_ENTRIES)
+            self.state.append((tuple(entries), module))
+        elif isinstance(value, partial):
+            self.add((value.func, value.args, tuple(value.keywords.items())), bound, module)
+        elif inspect.ismethod(value):
+            self.add(value.__func__, False, module)
+            self.state.append((value.__self__, module or _module_of(value.__func__)))
+        elif inspect.ismodule(value) or module not in (None, _module_of(value)):
+            pass
+        elif inspect.isclass(value):
+            members = inspect.getmembers(value, lambda each: inspect.isfunction(each) or inspect.ismethod(each))
+            self.add(tuple(member for _, member in members))
+        elif callable(value) and _is_foreign_wrapper(value):
+            self.add(value.__wrapped__)
+        elif isinstance(value, FunctionType):
+            self.add((value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items())), bound=True)
+            for reached in _closed_over(value):
+                self.add(reached, False, None if isinstance(reached, FunctionType | partial) else _module_of(value))
+            self.add(tuple(map(value.__globals__.get, _global_names(value.__code__))), False, _module_of(value))
+        elif module or (bound and callable(value)):
+            self.add(type(value) if bound else None)
+            self.state.append(((type(value), getattr(value, "__dict__", None)), _module_of(value)))
+
+
+def _module_of(value: Any) -> str:
+    with suppress(AttributeError, ValueError):
+        value = inspect.unwrap(value) if callable(value) else value
+    return str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
+
+
+def _is_foreign_wrapper(value: Any) -> bool:
+    """A library's decorator changes with the library."""
+    inner = vars(value).get("__wrapped__") if hasattr(value, "__dict__") else None
+    return inner is not None and getattr(value, "__globals__", {}).get("__name__") != _module_of(inner)
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        yield from _global_names(inner) if isinstance(inner, CodeType) else ()

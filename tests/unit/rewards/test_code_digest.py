@@ -1,0 +1,50 @@
+"""What a resumed run notices of an edit. Each source is read with 1, and then 2, in place of `@@`."""
+
+import pytest
+
+from truetune.rewards.code_digest import code_digest, same_code
+
+IMPORTS = "import functools, os, torch\n"
+OTHER_CODE = [
+    "r = lambda texts: @@",
+    "def r(texts, by=@@): ...",
+    "def r(texts, *, by='@@'): ...",
+    "r = functools.partial(lambda texts, by: by, by=@@)",
+    "def h(text): return h(text[1:]) if text else @@\ndef r(texts): return [h(text) for text in texts]",
+    "@functools.lru_cache\ndef h(text): return @@\ndef r(texts): return h(texts)",
+    "def h(text, by): return @@\nH = functools.partial(h, by=1)\ndef r(texts): return H(texts)",
+    "class G:\n @classmethod\n def h(cls): return @@\ndef r(texts): return G.h()",
+    "class R:\n def __call__(self, texts): return @@\nr = R()",
+    "class r:\n def reset(self): return @@",
+    "def join(*each): return lambda texts: each[0](texts)\nr = join(lambda texts: @@)",
+    "def scaled(f): return functools.wraps(f)(lambda texts: @@ * f(texts))\n@scaled\ndef r(texts): ...",
+    "@torch.no_grad()\ndef r(texts): return @@",
+]
+OTHER_VALUES = [
+    "def h(text, by): return @@\nH = [functools.partial(h, by=1)]\ndef r(texts): return H[0](texts)",
+    "class G:\n def h(self): return @@\ng = G()\ndef r(texts): return g.h()",
+    "LIMIT = @@\ndef r(texts): return LIMIT",
+    "def make(**bounds): return lambda texts: bounds\nr = make(most=(0, @@))",
+    "def by(k): return lambda f: functools.wraps(f)(lambda texts: k * f(texts))\n@by(@@)\ndef r(texts): ...",
+    "class R:\n def __init__(self, k): self.k = k\n def __call__(self, texts): ...\nr = R(@@)",
+    "class R:\n def __init__(self, k): self.k = k\n def score(self, texts): ...\nr = R(@@).score",
+    "r = functools.partial(lambda texts, weights: 0, weights={'a': @@})",
+]
+THE_SAME = [
+    "def make(address): return lambda texts: address\nr = make('host@@')",
+    "def unused(): return @@\ndef r(texts): return os.environ, torch.ones(1)",
+    "LOG = ['@@']\nLOG.append(LOG)\ndef r(texts): LOG.append(texts)",
+]
+
+
+def digests(source):
+    for number in "112":
+        exec(IMPORTS + source.replace("@@", number), names := {"__name__": "rewards"})
+        yield code_digest(names["r"])
+
+
+@pytest.mark.parametrize("source", OTHER_CODE + OTHER_VALUES + THE_SAME)
+def test_an_edit_is_told_by_its_kind(source):
+    first, again, edited = digests(source)
+    assert first == again
+    assert (same_code(first, edited), first == edited) == (source not in OTHER_CODE, source in THE_SAME)
