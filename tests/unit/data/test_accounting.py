@@ -5,8 +5,17 @@ import json
 import pytest
 
 import truetune
-from tests.helpers.datakit import answers, assistant, prepared, settings_for, stock_tokenizer, trained_texts, user
-from tests.helpers.tiny import write_jsonl
+from tests.helpers.datakit import (
+    answers,
+    assistant,
+    prepared,
+    settings_for,
+    stock_tokenizer,
+    trained_texts,
+    tree_of,
+    user,
+)
+from tests.helpers.tiny import make_tokenizer, write_jsonl
 from truetune import console
 from truetune.data.inspection import inspect_data
 from truetune.data.prompts import PromptReader
@@ -221,3 +230,14 @@ def test_text_with_no_space_is_tokenized_in_bounded_pieces(tokenizer, unit):
         return tokenizer(texts)["input_ids"]
 
     assert encode_in_pieces(encode, [text], size=1001)[0].tolist() == tokenizer.encode(text) and max(sizes) < 2000
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"loss_weight": 0}])
+def test_a_mark_on_a_part_is_kept_or_refused(mark):
+    context, answer = {"type": "text", "text": "red"} | mark, {"type": "text", "text": "cat"}
+    chat, tokenizer = [user([context]), assistant([context, context]), user("q"), assistant([answer])], make_tokenizer()
+    assert trained_texts(tree_of({"messages": chat}, tokenizer), tokenizer) == ["cat<|im_end|>"]
+    spans = [{"begin_offset": 0, "end_offset": 1, "train": False}]
+    for partly in (assistant([context, answer]), assistant("redcat", train_detail=spans)):
+        with pytest.raises(InputError, match="only some of its content is marked"):
+            tree_of({"messages": [user("q"), partly]}, tokenizer)

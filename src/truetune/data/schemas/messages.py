@@ -1,10 +1,11 @@
 """Chats in the forms that trainers and tuning services take, as the messages that templates take."""
 
 import re
+from collections.abc import Set
 from typing import Any
 
 from truetune.data.schemas.ledger import Fields, note
-from truetune.data.schemas.parts import Content, read_content, tool_output
+from truetune.data.schemas.parts import WHOLE_OR_NOT, Content, read_content, tool_output, trained_marks
 from truetune.data.schemas.rows import BadRow, Message, describe
 from truetune.data.schemas.strict_json import embedded
 from truetune.data.schemas.tools import read_call
@@ -13,7 +14,6 @@ from truetune.data.schemas.tools import read_tools as read_tools
 MAX_MESSAGES = 10_000
 NO_CONTENT = "no_content"  # marks a tool call that came with no `content`, which some templates tell from an empty one
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ROLES = {  # in the order in which they speak
     "system": "system",
     "developer": "developer",
@@ -27,10 +27,7 @@ _TURN_KEYS = (
     ("user", ("user", "human", "input")),
     ("assistant", ("assistant", "gpt", "bot", "output")),
 )
-_TRAINED_KEYS = (
-    *("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"),
-    *("train", "training", "trainable", "masked"),
-)
+_SPAN_KEYS = ("train_detail", "training_detail", "reasoning_training_detail")
 _MEDIA_KEYS = ("image", "images", "audio", "video")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 # Python's spelling is matched too.
@@ -170,7 +167,7 @@ def _spoken(role: str, fields: Fields) -> list[Message]:
         return content.results
     message = _message(role, content, silent or (isinstance(value, list) and not calls and not content.text))
     message |= {key: str(fields.take(key)) for key in ("name", "tool_call_id") if key in fields}
-    return [*content.results, message | _weight(role, fields)]
+    return [*content.results, message | _weight(role, fields, content.trained)]
 
 
 def _message(role: str, content: Content, silent: bool) -> Message:
@@ -184,14 +181,15 @@ def _message(role: str, content: Content, silent: bool) -> Message:
     return message
 
 
-def _weight(role: str, fields: Fields) -> Message:
-    """Each trainer has its own key for an answer that is context only."""
-    trained = True
-    for key in filter(fields.__contains__, _TRAINED_KEYS):
-        if (flag := FLAGS.get(str(value := fields.take(key)).lower())) is None:
-            raise BadRow(f"its `{key}` is {value!r:.40}, not 0 or 1. An answer is trained whole, or not at all")
-        flag ^= key == "masked"
-        if flag and role != "assistant":
+def _weight(role: str, fields: Fields, parts: Set[bool] = frozenset()) -> Message:
+    """`parts` holds whether each part of the content is to be trained."""
+    marks = trained_marks(fields)
+    if role != "assistant":
+        for key in filter(marks.get, marks):
             note(f"`{key}` marks a {role} message to be trained, which only --train_on all does")
-        trained &= flag
-    return {} if trained or role != "assistant" else {"weight": 0}
+        return {}
+    if not all(marks.values()) or parts == {False}:
+        return {"weight": 0}
+    if len(parts) > 1 or any(map(fields.take, _SPAN_KEYS)):
+        raise BadRow(f"only some of its content is marked to be trained. {WHOLE_OR_NOT}")
+    return {}

@@ -8,6 +8,12 @@ from truetune.data.schemas.ledger import Fields, note, unused
 from truetune.data.schemas.rows import BadRow, Message, describe
 from truetune.data.schemas.tools import read_call
 
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+WHOLE_OR_NOT = "An answer is trained whole, or not at all"
+_TRAINED_KEYS = (
+    *("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"),
+    *("train", "training", "trainable", "masked"),
+)
 _TEXT = ("text", "input_text", "output_text")
 _THOUGHT = ("thinking", "reasoning")
 _CALLS = ("toolUse", "functionCall", "function_call")
@@ -22,6 +28,7 @@ class Content:
     thought: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # a tool's messages, which came inside this one
+    trained: set[bool] = field(default_factory=set)  # of each part
 
 
 def read_content(value: Any) -> Content:
@@ -36,6 +43,16 @@ def read_content(value: Any) -> Content:
             raise BadRow(f"a part of its `content` is {describe(part)}")
         _add(part, content)
     return content
+
+
+def trained_marks(fields: Fields) -> dict[str, bool]:
+    """Each trainer has its own key for a message or a part that is context only."""
+    marks = {}
+    for key in filter(fields.__contains__, _TRAINED_KEYS):
+        if (flag := FLAGS.get(str(value := fields.take(key)).lower())) is None:
+            raise BadRow(f"its `{key}` is {value!r:.40}, not 0 or 1. {WHOLE_OR_NOT}")
+        marks[key] = flag ^ (key == "masked")
+    return marks
 
 
 def tool_output(value: Any) -> Any:
@@ -59,9 +76,11 @@ def _add(part: dict[str, Any], content: Content) -> None:
         content.results.append(_result(part))
     elif kind == "tool_use" or (kind == "tool_call" and "name" in part):
         content.calls.append(read_call(part))
+        content.trained.add(True)
     else:
         with Fields(part, "part") as fields:
             fields.take("type")
+            content.trained.add(all(trained_marks(fields).values()))
             _add_fields(kind, fields, content)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from truetune.data.schemas.ledger import Fields, note, unused
 from truetune.data.schemas.messages import (
-    FLAGS,
     note_brackets,
     read_messages,
     read_system,
@@ -19,6 +18,7 @@ from truetune.data.schemas.messages import (
     said,
     spells_messages,
 )
+from truetune.data.schemas.parts import FLAGS
 from truetune.data.schemas.rows import (
     BadRow,
     Chat,
