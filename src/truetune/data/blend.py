@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 
@@ -88,6 +88,10 @@ def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | No
     """The training examples of `sources`: mixed by their weights, or one after another if they have none."""
     if len(weights := weights_of(sources)) < 2:
         return chained(parts)
+    filled = [bool(len(part)) for part in parts]
+    for source in (source for source, has_rows in zip(sources, filled, strict=True) if not has_rows):
+        console.notice(f"{source.path} has no rows of its own, so the other sources share its weight.")
+    parts, weights, sources = [*compress(parts, filled)], [*compress(weights, filled)], [*compress(sources, filled)]
     blend = Blend(parts, weights, seed)
     passes = ", ".join(f"{s.path} {count:.3g} times" for s, count in zip(sources, blend.passes(), strict=True))
     console.notice(f"With these weights, an epoch reads {passes}.")

@@ -42,7 +42,7 @@ def dropped_line(reason: str, count: int, first: str) -> str:
 
 
 def need_rows(part: Part) -> None:
-    if not len(part.store):
+    if part.has_no_rows:
         raise InputError(f"No row of {part.name} is left to train on. {' '.join(losses(part))}")
 
 

@@ -89,7 +89,7 @@ def inspect_data(settings: Settings, tokenizer: Any, vocab_size: int | None = No
         tokenizer=tokenizer,
         _rows=lambda: (row for selection in train for row in _rows(selection)),
         _problems=[*losses, *findings.duplicates(train), *findings.overlap(train, held_out)],
-        fault=next((f"No row of {part.name} is left to train on." for part in parts if not len(part.store)), None),
+        fault=next((f"No row of {part.name} is left to train on." for part in parts if part.has_no_rows), None),
     )
 
 

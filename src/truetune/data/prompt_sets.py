@@ -103,7 +103,7 @@ class PromptSets:
                     tree, self.reasons[len(self.rows)] = None, _REPEATED
                 self.rows.append((row, tree))
             parts.append([tree for _, tree in self.rows[first:] if tree is not None])
-            if not parts[-1]:
+            if not parts[-1] and _REPEATED not in map(self.reasons.get, range(first, len(self.rows))):
                 raise InputError(f"No prompt of {source.path} is left. {' '.join(self.losses())}")
         return parts
 

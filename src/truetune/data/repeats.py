@@ -1,4 +1,4 @@
-"""Rows that repeat an earlier row's tokens."""
+"""Rows that repeat an earlier row's tokens, and its per-token columns."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,6 @@ def repeated(digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
 
 def drop_repeats(stores: Sequence[TokenStore]) -> None:
     """Keep the first of each, through all the sources."""
-    found = repeated(np.concatenate([store.column("digest") for store in stores]))
+    found = repeated(np.concatenate([store.column("digest") ^ store.column("columns_digest") for store in stores]))
     for store, own in zip(stores, np.split(found, np.cumsum([len(store) for store in stores])[:-1]), strict=True):
         store.drop(own, REPEATED)

@@ -21,7 +21,7 @@ from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
-from truetune.data.repeats import drop_repeats
+from truetune.data.repeats import REPEATED, drop_repeats
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.images import images_of
 from truetune.data.schemas.rows import Document, Kind, Row, Tokens, kind_of
@@ -48,6 +48,11 @@ class Part:
     @property
     def name(self) -> str:
         return self.source.path
+
+    @property
+    def has_no_rows(self) -> bool:
+        """One that only repeats earlier sources has them there."""
+        return not len(self.store) and REPEATED not in self.store.dropped()
 
 
 @dataclass(frozen=True)

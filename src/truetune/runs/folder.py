@@ -221,5 +221,5 @@ def saved_evaluation(metrics: list[dict[str, Any]], best: bool) -> dict[str, Any
 
 
 def evaluation_loss(line: dict[str, Any]) -> float:
-    """What the best evaluation has least of. Prompts alone give no loss, so there the reward decides."""
-    return float(line["eval_loss"] if "eval_loss" in line else -line["eval_reward"])
+    """What the best evaluation has least of. Prompts alone give no loss, and DFT's can rise as the model learns."""
+    return float(line.get("eval_cross_entropy", line["eval_loss"]) if "eval_loss" in line else -line["eval_reward"])

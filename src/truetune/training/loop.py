@@ -40,7 +40,8 @@ class Loop:
         self.progress = Progress(loss_scale=self.trainer.loss_scale)
         self.saved_at = time.monotonic()
         self.stopped_by_callback = False
-        self.best_is = "highest eval_reward" if self.settings.objective == "grpo" else "lowest eval_loss"
+        lowest = "lowest eval_cross_entropy" if self.settings.loss_type else "lowest eval_loss"
+        self.best_is = "highest eval_reward" if self.settings.objective == "grpo" else lowest
 
     def train(self) -> Progress:
         self._start()

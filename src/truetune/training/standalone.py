@@ -23,6 +23,7 @@ from truetune.runs.models.images import for_images
 from truetune.runs.setup import RunSetup, open_model, vocabulary_size
 from truetune.settings import Settings, defaults
 from truetune.settings.build import objectives_taking
+from truetune.settings.groups.objective import DECLARED
 from truetune.settings.groups.output import OutputSettings
 from truetune.settings.groups.rewards import RewardSettings
 from truetune.settings.groups.training import EvaluationSettings
@@ -43,6 +44,7 @@ _ANY_NUMBER = 1 << 20  # of tokens in a call
 class RowSteps:
     def __init__(self, given: Settings, tokenizer: Any, world: World, vocabulary: int) -> None:
         self._given, self._tokenizer, self._world, self._vocabulary = given, tokenizer, world, vocabulary
+        self._objectives: set[str] = set()  # that rows have called for
 
     @cached_property
     def encoder(self) -> RowEncoder:
@@ -73,6 +75,7 @@ class RowSteps:
                 "them by trainer.world.data_rank and trainer.world.data_size."
             )
         name = next(filter(None, (share.objective for share in shares.values())), "sft")
+        self._say_unused(name)
         if len(shares) == 1 or len({_digest(share.trees) for share in shares.values()}) == 1:
             step = StepBatch.of(found.trees, [f"row {at + 1}" for at in range(len(found.trees))])
         else:
@@ -80,6 +83,13 @@ class RowSteps:
             trees, origins = [shares[r].trees[at] for r, at in places], [f"rank {r} row {at + 1}" for r, at in places]
             step = StepBatch.of(trees, origins, ranks=[r for r, _ in places], labels=[at for _, at in places])
         return step, objective_of(self._given, name)
+
+    def _say_unused(self, objective: str) -> None:
+        """No error, since the next call's rows may be of the kind that the settings are for."""
+        if objective not in self._objectives:
+            self._objectives.add(objective)
+            if unused := [name for name in self._given.changed(*DECLARED) if objective not in DECLARED[name]]:
+                console.notice(f"These have no effect on rows whose objective is {objective}: {', '.join(unused)}.")
 
     def own(self, step: StepBatch, values: list[Value]) -> list[Value]:
         """Of a value for each example of the step, those of the rows that this rank gave."""

@@ -125,3 +125,26 @@ def test_a_source_decides_for_itself(tiny_llama, tmp_path):
         assert ["sing" in text for text in texts] == [False, True]
     with pytest.raises(InputError, match="must be true or false"):
         build_settings(data={"path": file, "drop_system_message": "sometimes"})
+
+
+@pytest.mark.parametrize("weights", [(), (1, 3, 1)])
+@pytest.mark.parametrize("more", [{}, {"reward_funcs": "json"}])
+def test_a_source_that_only_repeats_another_is_left_out(tiny_llama, tmp_path, weights, more):
+    paths = [write_jsonl(tmp_path / f"{at}.jsonl", sft_rows(6, seed)) for at, seed in enumerate((0, 0, 1))]
+    data = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=False)] or paths
+    settings = {"model": tiny_llama, "data": data, "deduplicate": True, "eval_fraction": 2, "batch_size": 1} | more
+    found = truetune.inspect(**settings)
+    assert found.fault is None and (found.summary.kept, len(found.train)) == (12, 10)
+    assert not any("1.jsonl" in found.train.origin(index) for index in range(10))
+    assert truetune.plan(**settings).steps == 10
+
+
+def test_rows_with_other_per_token_columns_are_no_repeats():
+    rows = [{"input_ids": [5, 6, 7], "advantage": [sign] * 3} for sign in (1, -1, 1)]
+    found, _ = prepared(rows, make_tokenizer(), deduplicate=True)
+    assert [found.train[at].paths[0].columns["advantage"][-1] for at in range(len(found.train))] == [1, -1]
+
+
+def test_a_row_that_was_cut_is_not_short():
+    row = {"prompt": "cat", "completion": "dog " * 60}
+    assert prepared([row], make_tokenizer(), min_length=40, max_length=32)[0].summary.truncated == 1

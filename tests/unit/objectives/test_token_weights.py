@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy
 
 import truetune
 from tests.helpers import oracle
-from tests.helpers.tiny import pair_rows, save_model, sft_rows
+from tests.helpers.tiny import pair_rows, read_jsonl, save_model, sft_rows
 from tests.unit.objectives.test_distill import logits, paths
+from truetune import console
 
 ROWS = sft_rows(5)
 
@@ -72,3 +73,19 @@ def test_perplexity_is_not_weighted(sure, loss_type):
 def test_another_objectives_loss_is_refused(tiny_llama, settings, message):
     with pytest.raises(truetune.InputError, match=message):
         truetune.plan(**{"model": tiny_llama, "data": ROWS} | settings)
+
+
+def test_the_best_model_is_not_chosen_by_dfts_loss(tiny_llama, tmp_path):
+    settings = {"data": ROWS, "eval_data": ROWS, "max_steps": 6, "eval_steps": 2, "learning_rate": 3e-3}
+    best = {"early_stopping_patience": 1, "load_best_model_at_end": True, "precision": "fp32"}
+    result = truetune.train(model=tiny_llama, loss_type="dft", output_dir=tmp_path, **settings | best)
+    first, *_, last = (line for line in read_jsonl(tmp_path / "metrics.jsonl") if "eval_loss" in line)
+    assert last["step"] == 6 and last["eval_loss"] > first["eval_loss"]
+    assert result.eval["eval_perplexity"] == last["eval_perplexity"] < first["eval_perplexity"]
+
+
+def test_a_trainer_says_that_pairs_take_no_such_loss(tiny_llama):
+    trainer = truetune.Trainer(model=tiny_llama, loss_type="dft", fast_paths=False)
+    with console.recorded_notices() as notices:
+        trainer.forward_backward(pair_rows(2))
+    assert "These have no effect on rows whose objective is dpo: loss_type." in notices

@@ -21,7 +21,7 @@ from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 from truetune.tree import TokenPath, Tree
 
-VERSION = 4
+VERSION = 5
 KEPT, MALFORMED = "", "malformed"
 _ROW = np.dtype(
     [
@@ -38,6 +38,7 @@ _ROW = np.dtype(
         ("desirable", "i1"),  # -1: no label
         ("digest", "<u8"),
         ("prompt_digest", "<u8"),
+        ("columns_digest", "<u8"),
         ("images", "<i4"),
         ("images_start", "<i8"),
         ("images_end", "<i8"),
@@ -73,6 +74,7 @@ class Block:
 
     def keep(self, file: int, line: int, made: Rendered) -> None:
         tree, first_path, first_token = made.tree, len(self.paths), len(self.trained)
+        first_column = len(self.columns)
         for path in tree.paths:
             self.paths.append((len(self.trained), len(path), path.branch, 0, len(self.columns)))
             schema, stored = pack_columns(path)
@@ -91,14 +93,15 @@ class Block:
         sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
         images_start = len(self.images)
         self.images += pack_images(tree)
-        digests, images = (digest, prompt_digest), (len(tree.images), images_start, len(self.images))
+        digests = digest, prompt_digest, _digest(columns) if (columns := self.columns[first_column:]) else 0
+        images = len(tree.images), images_start, len(self.images)
         self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, *digests, *images))
         self.reasons.append(KEPT)
         self.ledger.add_notes(made.notes, file, line)
         self.stops |= made.stops
 
     def drop(self, file: int, line: int, reason: str) -> None:
-        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0, 0, 0, 0))
+        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0, 0, 0, 0, 0))
         self.reasons.append(reason)
 
     def column(self, name: str) -> NDArray[Any]:

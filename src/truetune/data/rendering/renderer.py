@@ -88,7 +88,7 @@ class Renderer:
             if self.options.chosen_only and chat.desirable is False:
                 raise Dropped("labelled undesirable, which SFT does not train on")
             made.tree = Tree(self._chat(chat, CHOSEN, made), None if self.options.chosen_only else chat.desirable)
-        if (least := self.options.min_length) and made.tree.longest < least:
+        if (least := self.options.min_length) and not made.truncated and made.tree.longest < least:
             raise Dropped(f"shorter than min_length {least}: lower it")
         if made.typed:
             made.notes.add(f"a special token ({min(made.typed)}) is typed inside a message; it stays text")

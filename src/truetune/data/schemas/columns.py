@@ -142,6 +142,8 @@ class ShapeFinder:
             return self._with_system(row)
         if self._system_prompt:
             note("system_prompt is not used, as only a chat can have it")
+        if self._drops_system:
+            note("drop_system_message has no effect, as text and tokens are taken as they are")
         return row
 
     def _with_system(self, chat: Chat) -> Chat:

@@ -46,6 +46,11 @@ def _model_config(t: Translation, value: Any) -> None:
         t.set("model_config", rest)
 
 
+def _default_system_message(t: Translation, value: Any) -> None:
+    """Axolotl reads it for this one template."""
+    t.set("system_prompt", value) if t.given.get("chat_template") == "chatml" else ignored(t, value)
+
+
 def _eaft(t: Translation, value: Any) -> None:
     if boolean(t, value):
         t.set("loss_type", "eaft")
@@ -185,7 +190,7 @@ TABLE: dict[str, Rule] = {
     ),
     "val_set_size": base.held_out,
     "train_on_inputs": switch(train_on="all"),
-    "default_system_message": "system_prompt",
+    "default_system_message": _default_system_message,
     "excess_length_strategy": lambda t, value: t.set("too_long", "error" if value == "raise" else value),
     "curriculum_sampling": switch(shuffle=False),
     "micro_batch_size": "per_device_train_batch_size",

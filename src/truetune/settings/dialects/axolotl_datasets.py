@@ -11,7 +11,17 @@ from truetune.settings.dialects.sources import (
     named_template,
     turns,
 )
-from truetune.settings.dialects.translation import Rule, Translation, ignored, is_on, keys, later, refused, words
+from truetune.settings.dialects.translation import (
+    Rule,
+    Translation,
+    differs,
+    ignored,
+    is_on,
+    keys,
+    later,
+    refused,
+    words,
+)
 
 _TEMPLATES = {
     **{name: name for name in ("chatml", "plain", "raw")},
@@ -74,7 +84,8 @@ _ENTRY: dict[str, Rule] = {
     "roles_to_train": _roles_to_train,
     **keys(refused("each trained answer has its end token trained", unless=("turn",)), "train_on_eos train_on_eot"),
     **keys(refused("slice the split, as in train[:10%]", unless=(0, 1, 1.0), setting="data"), "shards weight skip"),
-    **keys(ignored, "ds_type trust_remote_code preprocess_shards template_thinking_key split_thinking shards_idx"),
+    **keys(ignored, "ds_type trust_remote_code preprocess_shards template_thinking_key shards_idx"),
+    "split_thinking": differs("only a leading <think> block is read as reasoning, and other tags stay text"),
 }
 
 
@@ -107,7 +118,8 @@ def datasets(t: Translation) -> None:
     if len(formats := formats - {"text"}) > 1:
         t.refuse("the data sets ask for different prompt formats, and a run has one. Name it", "chat_template")
     elif (template := min(formats, default="tokenizer_default")).startswith("tokenizer_default"):
-        pass
+        if fallback := template.partition("_fallback_")[2]:
+            t.note(f"a model with no template of its own gets `plain`, not {fallback}. See --chat_template")
     elif "{" in template or Path(template).suffix:
         t.set("chat_template", template)
     else:

@@ -57,6 +57,7 @@ class ObjectiveSettings:
         teacher_model: str | None = None
         teacher_quantization: str | None = None
         teacher_top_k: int | None = None
+        loss_type: str | None = None
         lmbda: float = 0.0
         label_smoothing: float = 0.0
         num_iterations: int = 1

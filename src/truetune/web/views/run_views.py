@@ -17,6 +17,7 @@ from truetune.web.views.wording import facts, for_page
 DETAILS = "Sample answers", "More curves", "Summary", "Log"
 MOST_COMPARED = 4  # the charts have that many colours
 _CHARTS = {
+    "Cross-entropy (lower is better)": {"training": "cross_entropy", "held-back data": "eval_cross_entropy"},
     "Loss (lower is better)": {"training": "loss", "held-back data": "eval_loss"},
     "Reward (higher is better)": {"training": "reward", "held-back data": "eval_reward"},
     "Length of an answer, in tokens": {"training": "completion_length", "held-back data": "eval_completion_length"},

@@ -47,6 +47,8 @@ def test_packing_makes_a_step_of_tokens(read):
         ({"rl": "simpo"}, {"objective": "simpo", "beta": 0.1, "sft_weight": 1}),
         ({"batch_size": 8, "micro_batch_size": 2}, {"per_device_train_batch_size": 8, "batch_size": None}),
         ({"bf16": False}, {"precision": "fp32"}),
+        ({"default_system_message": "Be brief."}, {"system_prompt": None}),
+        ({"default_system_message": "Be brief.", "chat_template": "chatml"}, {"system_prompt": "Be brief."}),
         ({"dataset_exact_deduplication": True, "min_sample_len": 9}, {"deduplicate": True, "min_length": 9}),
         ({"dataset_exact_deduplication": True, "streaming": True, "min_sample_len": 0}, {"deduplicate": False}),
         ({"use_dft": True, "eaft_alpha": 2}, {"loss_type": "dft", "eaft_alpha": 1}),
