@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from truetune.model.capabilities import position_limit
 from truetune.model.weight_files.lazy import release
 
 _MOST_TOKENS = 128
@@ -40,7 +41,7 @@ def probe_sequences(tokenizer: Any, config: Any, samples: Sequence[dict[str, Any
     """Two fixed exchanges, and the run's last sample answers, which are closest to what it learned."""
     texts = [_as_chat(tokenizer, question, answer) for question, answer in _EXCHANGES]
     texts += [sample["prompt"] + sample["answer"] for sample in samples[-_MOST_SAMPLES:]]
-    limit = min(_MOST_TOKENS, getattr(config.get_text_config(), "max_position_embeddings", None) or _MOST_TOKENS)
+    limit = min(_MOST_TOKENS, position_limit(config) or _MOST_TOKENS)
     bos = tokenizer.bos_token
     encoded = [tokenizer(text, add_special_tokens=not (bos and text.startswith(bos)))["input_ids"] for text in texts]
     return [ids[:limit] for ids in encoded if ids]

@@ -14,7 +14,7 @@ from truetune.inference.decoders.selection import Choice, choose
 from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
-from truetune.model.capabilities import rope_switch_length
+from truetune.model.capabilities import position_limit, rope_switch_length
 from truetune.model.vision import Vision
 from truetune.planning.sampler_memory import default_rows
 
@@ -39,7 +39,7 @@ class Sampler:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.stop_token_ids, self._fast, self._packs = frozenset(stop_token_ids), fast, packs
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
-        self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.context_length = position_limit(model.config)
 
     @cached_property
     def choice(self) -> Choice:

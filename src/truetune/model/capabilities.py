@@ -83,6 +83,12 @@ def own_attention(model: Any) -> str:
     return "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
 
 
+def position_limit(config: Any) -> int | None:
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+    limits = (getattr(config.get_text_config(decoder=True), name, None) for name in names)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
 def rope_switch_length(config: PretrainedConfig) -> int | None:
     """The length above which the model rescales all the positions of its batch."""
     rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}

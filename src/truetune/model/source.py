@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from truetune import console
 from truetune.errors import InputError, first_line, server_message
-from truetune.model.capabilities import why_not_trainable
+from truetune.model.capabilities import position_limit, why_not_trainable
 from truetune.model.layers.classifier import make_classifier, settle_padding
 from truetune.model.vision import ImageUse
 from truetune.settings import Settings
@@ -42,9 +42,7 @@ class ModelSource:
 
     @property
     def position_limit(self) -> int | None:
-        names = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
-        limits = (getattr(self.text_config, name, None) for name in names)
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        return position_limit(self.config)
 
 
 def resolve_source(settings: Settings, moved_base: str | None = None) -> ModelSource:

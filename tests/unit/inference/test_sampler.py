@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MptConfig, MptForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.helpers.tiny import make_model
 from truetune.errors import InputError, RunError
@@ -78,3 +78,9 @@ def test_streamed_text_is_the_whole_text(tokenizer):
         text = "".join(rng.choices(["é", "猫", " cat", "🙂", " ", "a"], k=60))
         stream = TextStream(tokenizer, tokenizer.encode("the 猫"))
         assert "".join(stream.add([token]) for token in tokenizer.encode(text)) + stream.add([], last=True) == text
+
+
+def test_a_context_with_another_name_ends_a_completion():
+    model = MptForCausalLM(MptConfig(d_model=16, n_heads=2, n_layers=1, max_seq_len=8, vocab_size=32)).eval()
+    ((completion,),) = Sampler(model, ()).sample([Prompt([1, 2, 3])], Sampling(20))
+    assert (len(completion.ids), completion.finished) == (5, False)

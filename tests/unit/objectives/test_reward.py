@@ -6,11 +6,11 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForSequenceClassification
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 import truetune
 from tests.helpers.oracle import ONE_SGD_STEP
-from tests.helpers.tiny import pair_rows, save_model, sft_rows, step_lines
+from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines
 from truetune.runs.models.reward_model import RewardModel
 from truetune.settings import Settings
 
@@ -149,3 +149,28 @@ def test_a_reward_model_reads_the_text_of_a_prompt_with_images(tiny_llama, tmp_p
     parts = [{"type": "image"}, {"type": "text", "text": "red cat"}]
     with_image, plain = judge([[{"role": "user", "content": parts}], "red cat"], ["runs"] * 2)
     assert with_image == pytest.approx(plain) and "does not see its images" in capsys.readouterr().err
+
+
+def classifier(folder, family, template=ENDS_IN_EOS, **sizes):
+    tokenizer, small = make_tokenizer(), {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        family, vocab_size=len(tokenizer), num_labels=1, num_attention_heads=2, **small | sizes
+    )
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return RewardModel(str(folder), Settings()), tokenizer
+
+
+@pytest.mark.parametrize("pad", [None, 2, 50])
+def test_anothers_classifier_gives_its_own_scores(tmp_path, pad):
+    (judge, tokenizer), rows = classifier(tmp_path, "llama", pad_token_id=pad), [row["chosen"] for row in chats(4)]
+    alone = [load(tmp_path)(**tokenizer.apply_chat_template(row, return_tensors="pt")).logits.item() for row in rows]
+    assert judge([row[:1] for row in rows], [row[1:] for row in rows]) == pytest.approx(alone, abs=1e-6)
+    assert judge(["cat"], ["a<|im_<|im_end|>end|>b"]) == judge(["cat"], ["ab"])
+
+
+def test_a_long_chat_is_cut_to_the_positions_that_roberta_can_use(tmp_path, capsys):
+    judge, _ = classifier(tmp_path, "roberta", None, max_position_embeddings=34)
+    assert len(judge(["cat"], ["dog " * 99])) == 1 and "reads 32 tokens" in capsys.readouterr().err

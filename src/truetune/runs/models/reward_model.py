@@ -5,13 +5,15 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from truetune import console
 from truetune.data.tokenizers.encoder import any_of
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError, first_line
-from truetune.model.layers.classifier import is_classifier, settle_padding
+from truetune.model.capabilities import position_limit
+from truetune.model.layers.classifier import is_classifier
 from truetune.model.precision import DTYPES, choose_precision
 from truetune.model.source import find_file
 from truetune.model.weight_files import fingerprints
@@ -40,7 +42,7 @@ class RewardModel(ModelReward):
             raise InputError(first_line(error)) from None
         if not is_classifier(self._config) or self._config.num_labels != 1:
             raise InputError("it is a model, but not a sequence classifier with one label")
-        settle_padding(self._config, self._tokenizer)
+        self._pad: int | None = getattr(self._config.get_text_config(), "pad_token_id", None)
         self._special = any_of(each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special)
 
     @cached_property
@@ -73,19 +75,37 @@ class RewardModel(ModelReward):
         while waiting:
             count = max(_BATCH_TOKENS // len(rows[waiting[0]]["input_ids"]), 1)
             group, waiting = waiting[:count], waiting[count:]
-            batch = self._tokenizer.pad([rows[at] for at in group], padding_side="right", return_tensors="pt")
-            with torch.no_grad():
-                for at, score in zip(
-                    group, self._model(**batch.to(self._model.device)).logits[:, 0].tolist(), strict=True
-                ):
-                    scores[at] = score
+            for at, score in zip(group, self._scores([rows[at] for at in group]), strict=True):
+                scores[at] = score
         return scores
+
+    @torch.no_grad()
+    def _scores(self, rows: list[dict[str, list[int]]]) -> list[float]:
+        """A classifier scores a row's last token that is not its pad token, or with none, the very last."""
+        model, pad = self._model, self._pad
+        if pad is None or pad < 0:
+            pad = min({*range(len(rows) + 1)} - {row["input_ids"][-1] for row in rows})
+            model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
+        batch = {
+            name: pad_sequence([torch.tensor(row[name]) for row in rows], True, pad if name == "input_ids" else 0)
+            for name in rows[0]
+        }
+        return list(model(**{name: each.to(model.device) for name, each in batch.items()}).logits[:, 0].tolist())
+
+    @cached_property
+    def _limit(self) -> int:
+        table = getattr(getattr(self._model.base_model, "embeddings", None), "position_embeddings", None)
+        unused = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it
+        positions = position_limit(self._config) or self._tokenizer.model_max_length
+        return int(min(positions - (0 if unused is None else unused + 1), self._tokenizer.model_max_length))
 
     def _text(self, content: str | list[dict[str, str]]) -> str:
         if not isinstance(content, str):
             console.notice(f"The reward model {self.name} reads the text of a chat, and does not see its images.")
             content = "".join(part.get("text", "") for part in content)
-        return self._special.sub("", content)  # or an answer could forge a turn
+        while self._special.search(content):  # or an answer could forge a turn, even with one token inside another
+            content = self._special.sub("", content)
+        return content
 
     def _encode(self, prompt: Any, completion: Any) -> dict[str, list[int]]:
         chat = [
@@ -97,9 +117,7 @@ class RewardModel(ModelReward):
             encoded = dict(self._tokenizer.apply_chat_template(chat, return_dict=True))
         else:  # an encoder takes the two as a pair of texts
             encoded = dict(self._tokenizer("\n\n".join(each["content"] for each in chat[:-1]), chat[-1]["content"]))
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or len(encoded["input_ids"])
-        limit = min(limit, self._tokenizer.model_max_length)
-        if len(encoded["input_ids"]) > limit:
+        if len(encoded["input_ids"]) > (limit := self._limit):
             console.notice(f"The reward model {self.name} reads {limit:,} tokens, so longer chats lose their middle.")
             return {name: values[: limit // 2] + values[limit // 2 - limit :] for name, values in encoded.items()}
         return encoded
