@@ -96,7 +96,7 @@ class PromptReader:
         """The template's end of a turn."""
         if not self._tokenizer.chat_template or self._config.objective == "pretrain":
             return []
-        endings = self.template.closing, self.template.call_ending.missing
+        endings = self.template.closing, self.template.call_closing
         lasts = {token for ending in endings for token in self._encoder.encode(ending)[-1:]}
         return sorted(lasts & set(self._encoder.marker_ids.values()))
 

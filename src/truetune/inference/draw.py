@@ -33,7 +33,7 @@ def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
     alike = defaultdict(list)
     for at, rollout in enumerate(rollouts):
         sampling = rollout.sampling
-        alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies].append(at)
+        alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies, sampling.vocabulary].append(at)
     drawn: dict[int, tuple[Any, ...]] = {}
     size = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
     for group in alike.values():
@@ -50,6 +50,7 @@ def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
 
 def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Tensor]:
     sampling, rows = rollouts[0].sampling, torch.arange(len(logits), device=logits.device)
+    logits = logits[:, : sampling.vocabulary or None]
     scores = logits - logits.amax(1, keepdim=True).float()
     if sampling.temperature not in (0, 1):
         scores /= max(sampling.temperature, 1e-30)

@@ -17,6 +17,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     entropies: bool = False  # whether completions get them
+    vocabulary: int = 0  # above 0, no later id is drawn
 
     def __post_init__(self) -> None:
         if self.max_completion_length < 1:
@@ -32,7 +33,7 @@ class Sampling:
 def sampling_of(settings: Settings, greedy: bool = False, entropies: bool = False) -> Sampling:
     """`greedy` decides a temperature that the settings leave open."""
     temperature = float(not greedy) if settings.temperature is None else settings.temperature
-    return resolve(Sampling, settings, temperature=temperature, entropies=entropies)
+    return resolve(Sampling, settings, temperature=temperature, entropies=entropies, vocabulary=0)
 
 
 class Key(NamedTuple):

@@ -12,6 +12,15 @@ def completion_text(tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[int
     return TextStream(tokenizer, prompt_ids).add(ids, last=True)
 
 
+def before_any(text: str, marks: Sequence[str], ended: bool) -> str:
+    """`text` up to the first mark. Unless it has ended, an end that could become a mark waits too."""
+    end = min((at for mark in marks if (at := text.find(mark)) >= 0), default=len(text))
+    if end == len(text) and not ended:
+        starts = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
+        end = next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), end)
+    return text[:end]
+
+
 class TextStream:
     """Text in whole characters, as its tokens come."""
 

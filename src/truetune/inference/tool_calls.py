@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from truetune.data.rendering.template import Template, Tools, probe_tool
-from truetune.data.rendering.turns import END_THINK, THINK, Turns
+from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Dropped, Message
+from truetune.inference.reasoning import ReasoningMarks, split_reasoning
 
 Call = tuple[str, Any]  # a name, and its arguments
 Reader = Callable[[str, Tools], list[Call]]  # raises ValueError
@@ -21,18 +22,11 @@ _ARGUMENTS = {_KEY: _VALUE, _OTHER_KEY: _NUMBER}
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
-def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
-    """The reasoning and the rest. A prompt can have opened the block, and a completion can end within it."""
-    if END_THINK not in text and not text.lstrip().startswith(THINK) and not prompt.rstrip().endswith(THINK):
-        return "", text
-    thought, _, rest = text.lstrip().removeprefix(THINK).partition(END_THINK)
-    return thought.strip(), rest.lstrip()
-
-
 class ResponseParser:
     """Reads calls as JSON, as tagged keys and values, or as Python. `reads_calls` is False for any other template."""
 
     def __init__(self, template: Template) -> None:
+        self.reasoning = ReasoningMarks(template)
         self.opening, self._reader = "", None  # what the first call starts with
         call = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
         shown = _answer(template, said("assistant", "") | {"tool_calls": [call]})
@@ -54,7 +48,7 @@ class ResponseParser:
 
     def parse(self, text: str, tools: Tools = None, prompt_text: str = "") -> Message:
         """`text` has no stop token. A call that is cut or malformed stays in `content`."""
-        thought, text = split_reasoning(text, prompt_text)
+        thought, text = split_reasoning(self.reasoning.as_think(text), prompt_text)
         reasoning = {"reasoning_content": thought} if thought else {}
         content, opening, rest = text.partition(self.opening) if self.opening else (text, "", "")
         if not opening or not (calls := self._calls(opening + rest, tools)):

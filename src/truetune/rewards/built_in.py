@@ -71,6 +71,8 @@ def _text(completion: str) -> str:
 
 def _final(text: str) -> str:
     """A line that starts with the mark and has more after it is a Markdown heading."""
+    if "<answer>" in text and text.endswith("</answer>"):
+        text = text.rpartition("<answer>")[2].removesuffix("</answer>").strip()
     _, mark, rest = text.rpartition(_FINAL)
     return rest.strip() if mark and "\n" not in rest.strip() else text
 

@@ -20,6 +20,10 @@ class OwnAnswers:
     def __init__(self, source: DatasetSteps, trainer: Trainer) -> None:
         self._source, self._trainer, self._settings = source, trainer, trainer.settings
         self.name, self.plan = source.name, source.plan
+        # The teacher may have no row for one of the student's padding ids.
+        self._sampling = replace(
+            sampling_of(self._settings), vocabulary=max(trainer.tokenizer.get_vocab().values()) + 1
+        )
         if reason := trainer.sampler.why_unavailable:
             raise InputError(f"lmbda needs the student's samples. {reason}")
 
@@ -28,7 +32,7 @@ class OwnAnswers:
         settings, trees = self._settings, list(step.trees)
         draws = np.random.RandomState([settings.seed, number]).random_sample(len(trees))
         prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < settings.lmbda}
-        groups = self._trainer.sampler.sample(list(prompts.values()), sampling_of(settings))
+        groups = self._trainer.sampler.sample(list(prompts.values()), self._sampling)
         for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
             trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
             trees[at] = Tree(
@@ -49,5 +53,5 @@ class OwnAnswers:
         start = int(np.flatnonzero(~path.trained[: path.targets[-1]])[-1]) + 1 if len(path.targets) else len(path)
         if start == 1 and len(path.targets):
             raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
-        room = min(max(int(settings.max_length or 0) - start, 1), sampling_of(settings).max_completion_length)
+        room = min(max(int(settings.max_length or 0) - start, 1), self._sampling.max_completion_length)
         return Prompt(ids_of(path.cut(start)), key=Key(settings.seed, number, place), max_completion_length=room)

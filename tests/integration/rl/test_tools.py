@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import truetune
+from tests.helpers.datakit import stock_tokenizer
 from tests.helpers.oracle import assert_step_matches, load, log_prob
 from tests.helpers.rollouts import SMALL, rollouts, scripted, sequence
 from tests.helpers.tiny import make_tokenizer, save_model, step_lines
@@ -99,6 +100,18 @@ def test_built_in_rewards_know_that_the_template_has_opened_the_reasoning(caller
     settings |= {"chat_template": tmp_path / "chat.jinja", "reward_funcs": ["regex:7", "regex:^<think>Hm</think>"]}
     truetune.train(model=caller, output_dir=tmp_path / "run", **settings)
     assert [list(line["rewards"].values()) for line in rollouts(tmp_path / "run")] == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("tools", [[], [echo]])
+def test_built_in_rewards_read_the_final_channel_of_gpt_oss(tmp_path, monkeypatch, tools):
+    tokenizer, folder = stock_tokenizer("gptoss"), save_model(tmp_path / "model", vocab_size=448)
+    tokenizer.save_pretrained(folder)
+    written = "<|channel|>analysis<|message|>Maybe 7.<|end|><|start|>assistant<|channel|>final<|message|>"
+    scripted(monkeypatch, lambda _, index: [*tokenizer.encode(written + ["42", "7"][index]), 2])
+    settings = RUN | {"data": [{"prompt": "cat", "answer": "42"}], "tools": tools, "max_length": 2048}
+    longer = {"model_config": {"max_position_embeddings": 2048}}
+    truetune.train(model=folder, output_dir=tmp_path / "run", reward_funcs="exact_match", **settings | longer)
+    assert [line["reward"] for line in rollouts(tmp_path / "run")] == [1, 0]
 
 
 class Counter:

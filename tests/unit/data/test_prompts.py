@@ -26,6 +26,7 @@ def shown(tokenizer, messages, **options):
         ({"instruction": "red", "input": "cat", "output": "dog"}, [user("red\n\ncat")], "dog"),
         ({"prompt": CHAT, "completion": [assistant("dog")]}, CHAT, "dog"),
         ({"messages": [*CHAT, assistant("dog")], "prompt": "red"}, CHAT, "dog"),
+        ({"messages": [*ASK, assistant("dog")], "prompt": CHAT, "solution": "3"}, CHAT, "3"),
         ({"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": "dog"}]}, ASK, "dog"),
         ({"chosen": [*ASK, assistant("dog")], "rejected": [*ASK, assistant("cat")]}, ASK, "dog"),
         ({"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {}}, CHAT, "4"),
@@ -97,3 +98,17 @@ def test_the_data_controls_reach_generate_and_grpo(tiny_llama, tmp_path):
     run = truetune.train(**settings, reward_funcs="exact_match", num_generations=2, output_dir=tmp_path / "run")
     asked = {tuple(line["prompt_ids"]) for line in read_jsonl(run.output_dir / "rollouts.jsonl")}
     assert asked == {tuple(line["prompt_ids"]) for line in expected}
+
+
+def test_a_choice_among_columns_is_stated(tokenizer):
+    with console.recorded_notices() as notices:
+        PromptReader(Settings(), tokenizer).read_given([{"prompt": ASK, "messages": CHAT, "context": "cat"}])
+    assert "from `prompt`, and not from `messages`" in str(notices) and "`context` joins the prompt" in str(notices)
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"), [("gptoss", {"<|return|>", "<|call|>"}), ("deepseek_r1_distill", {"<｜end▁of▁sentence｜>"})]
+)
+def test_a_tool_call_may_end_in_a_stop_token_of_its_own(name, stops):
+    tokenizer = stock_tokenizer(name)
+    assert {*tokenizer.convert_ids_to_tokens(PromptReader(Settings(), tokenizer).stop_token_ids)} == stops

@@ -1,11 +1,13 @@
 import random
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from tests.helpers.datakit import assistant, stock_tokenizer, user
 from truetune.data.rendering.template import Template
 from truetune.data.tokenizers.encoder import Encoder
+from truetune.inference.serving.choices import ChatChoice
 from truetune.inference.tool_calls import ResponseParser
 
 KINDS = {"city": "string", "code": "string", "days": "integer", "metric": "boolean", "hours": "array"}
@@ -44,3 +46,30 @@ def test_calls_are_read_as_the_template_writes_them(name):
 def test_a_format_that_is_not_known_stays_text(name):
     _, parser = parser_of(name)
     assert not parser.reads_calls and parser.parse("<|tool_call>x") == assistant("<|tool_call>x")
+
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>Maybe {7}.<|end|><|start|>assistant", "<|channel|>final<|message|>42"
+CALL = ' to=functions.get_weather<|channel|>commentary json<|message|>{"city": "Rome"}'
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (ANALYSIS + FINAL, assistant("42", reasoning_content="Maybe {7}.")),
+        (FINAL, assistant("42")),
+        (ANALYSIS.partition("<|end|>")[0], assistant("", reasoning_content="Maybe {7}.")),
+        (ANALYSIS + CALL, assistant("", reasoning_content="Maybe {7}.", tool_calls=CALLS[1:])),
+    ],
+)
+def test_gpt_oss_channels_are_read_whole_and_as_a_stream(text, expected):
+    tokenizer, parser = parser_of("gptoss")
+    assert parser.parse(text, TOOLS) == expected
+    choice, ids = (
+        ChatChoice(0, tokenizer, [], [], False, parser=parser, tools=TOOLS, prompt_end=""),
+        tokenizer.encode(text),
+    )
+    tokens = [SimpleNamespace(id=token, stops=False, last=at == len(ids)) for at, token in enumerate(ids, 1)]
+    deltas = [choice.add(token)["delta"] for token in tokens]
+    for field in ("content", "reasoning_content"):
+        assert "".join(delta.get(field, "") for delta in deltas) == expected.get(field, "")
+    assert ("tool_calls" in deltas[-1]) == ("tool_calls" in expected)

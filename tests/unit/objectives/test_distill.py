@@ -139,3 +139,9 @@ def test_logits_that_change_in_an_unknown_way_are_refused(tiny_llama, teacher, t
 def test_a_layout_that_cannot_sample_is_refused_before_any_weights_load(tiny_llama, teacher):
     with pytest.raises(truetune.InputError, match="With context_parallel_size, the student cannot sample"):
         truetune.plan(model=tiny_llama, teacher_model=teacher, data=ROWS, lmbda=0.5, context_parallel_size=2)
+
+
+def test_the_student_samples_no_padding_row(teacher, tmp_path):
+    student = save_model(tmp_path / "student", vocab_size=4000)
+    (line,) = step_lines(distil(student, teacher, tmp_path / "run", lmbda=1, max_completion_length=4))
+    assert line["sampled"] == 1 and line["loss"] > 0

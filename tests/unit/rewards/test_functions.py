@@ -26,6 +26,7 @@ from truetune.settings import build_settings, defaults, to_plain
         ("math", r"\frac{1}{2}", ["0.5", "#### Step 1\nHalve it: $1/2$"], ["2", "<think>0.5</think>No idea."]),
         ("math", r"Add 3 and 4, so $x = \boxed{7}$.", ["7"], ["3", "4"]),
         ("json", None, ['{"a": [1]}', " [] "], ["7", "{'a': 1}", '{"a": NaN}', "[" * 100_000, "{} more"]),
+        ("math", "42", ["Maybe 7. <answer>42</answer>"], ["Maybe 42. <answer>7</answer>"]),
         ("math", r"2\sqrt{2}", [r"2\sqrt{2}", "So:\n#### \\sqrt{8}"], [r"\sqrt{2}", "2"]),
         ("math", "(1, x+1)", ["(1, 1+x)"], ["(1, x)"]),
         ("math", "1e-05", ["0.00001", "1e-5"], ["1", "-5"]),

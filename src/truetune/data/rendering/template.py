@@ -162,6 +162,13 @@ class Template:
         return Ending(tail[len(tail.rstrip()) :], between[: marker.end()]) if marker else self.ending
 
     @cached_property
+    def call_closing(self) -> str:
+        """What follows the last value of a turn's calls, through the token that ends the turn."""
+        calls = said("assistant", "") | {"tool_calls": [probe_call("f", _VALUE)] * 2}  # a lone one may be left open
+        tail = self._try([_EXCHANGE[0], calls], tools=True).rpartition(_VALUE)[2]
+        return tail.removesuffix(self.call_ending.surplus) + self.call_ending.missing
+
+    @cached_property
     def _call_style(self) -> CallStyle:
         silent = [_TOOL_EXCHANGE[0], _TOOL_EXCHANGE[1] | {NO_CONTENT: True}, _TOOL_EXCHANGE[2]]
         for choices in product((False, True), (False, True), _NO_TEXT):

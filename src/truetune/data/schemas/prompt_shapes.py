@@ -34,12 +34,17 @@ class PromptFinder(ShapeFinder):
         named = [part for part, name in self._mapped.items() if name]
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
-        part = next((part for part in (*named, *_PROMPTS) if part in _PROMPTS and part in row), None)
+        chat = (
+            ["prompt"] if isinstance(row.get("prompt"), list) else []
+        )  # as in TRL; a string often restates `messages`
+        part = next((part for part in (*named, *chat, *_PROMPTS) if part in _PROMPTS and part in row), None)
         if part is None and optional:
             part, row = "messages", row | {"messages": [said("user", "")]}
         if part is None:
             columns = ", ".join(f"{name!s:.60}" for name in list(value)[:20]) or "none"
             raise BadRow(f"it has no prompt. Name one of its columns ({columns}) with `--columns prompt=NAME`")
+        for other in (each for each in _PROMPTS[:3] if each != part and each in row and part not in named):
+            note(f"the prompt is taken from `{part}`, and not from `{other}`. To choose, set --columns")
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
         answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
@@ -66,6 +71,8 @@ def _read(shape: Shape, row: dict[str, Any], optional: bool) -> tuple[Question, 
     for extra in {"input", "context"} - {part}:  # what is not text is for a reward function
         if not isinstance(used.get(extra, ""), str | int | float):
             del used[extra]
+        elif str(used.get(extra, "")).strip() and part != "instruction":
+            note(f"`{extra}` joins the prompt. To keep it from the model, set --columns {extra}=")
     read = shape.read(shape, used | dict.fromkeys(shape.needs[1:], PLACEHOLDER))
     if isinstance(read, Tokens):
         marks = "".join("01"[mark] for mark in read.trained or ())

@@ -7,20 +7,12 @@ from typing import Any
 
 from truetune.data.rendering.template import Tools
 from truetune.data.rendering.turns import END_THINK, THINK
+from truetune.inference.reasoning import split_reasoning
 from truetune.inference.serving.batcher import Token
-from truetune.inference.text import TextStream
-from truetune.inference.tool_calls import ResponseParser, split_reasoning
+from truetune.inference.text import TextStream, before_any
+from truetune.inference.tool_calls import ResponseParser
 
 Json = dict[str, Any]
-
-
-def _before_any(text: str, marks: Sequence[str], ended: bool) -> str:
-    """`text` up to the first mark. Unless it has ended, an end that could become a mark waits too."""
-    end = min((at for mark in marks if (at := text.find(mark)) >= 0), default=len(text))
-    if end == len(text) and not ended:
-        starts = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
-        end = next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), end)
-    return text[:end]
 
 
 class TextChoice:
@@ -39,7 +31,7 @@ class TextChoice:
             self.finish_reason = "stop"
         elif token.last:
             self.finish_reason = "length"
-        return self._choice(self._piece(_before_any(self._written, self._stops, bool(self.finish_reason))), [token])
+        return self._choice(self._piece(before_any(self._written, self._stops, bool(self.finish_reason))), [token])
 
     def whole(self) -> Json:
         return self._choice({"text": self._sent["text"]}, self.tokens)
@@ -76,14 +68,15 @@ class ChatChoice(TextChoice):
 
     def _piece(self, text: str) -> Json:
         ended, thought = bool(self.finish_reason), ""
+        text = self._parser.reasoning.as_think(text, ended)
         if text.lstrip().startswith(THINK) or self._prompt_end.rstrip().endswith(THINK):
-            thought, text = split_reasoning(text if END_THINK in text else _before_any(text, [END_THINK], ended), THINK)
+            thought, text = split_reasoning(text if END_THINK in text else before_any(text, [END_THINK], ended), THINK)
         elif not ended and THINK.startswith(text.lstrip()):
             text = ""
         if self._tools and self._parser.reads_calls:
             self._calls = self._calls_in(text) if ended else []
             if self._calls or not ended:
-                text = _before_any(text, [self._parser.opening], ended).rstrip()
+                text = before_any(text, [self._parser.opening], ended).rstrip()
         delta: Json = {"role": "assistant"} if len(self.tokens) == 1 else {}
         for field, whole in (("reasoning_content", thought), ("content", text)):
             delta |= {field: piece} if (piece := self._unsent(field, whole)) else {}

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress, groupby
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Chat, Message
 from truetune.errors import InputError
+from truetune.inference.reasoning import ReasoningMarks
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.tool_calls import ResponseParser
 from truetune.rewards.scoring import Answer
@@ -91,6 +93,10 @@ class EpisodeRunner:
                 "Use a model that calls tools, or another chat_template."
             )
 
+    @cached_property
+    def _reasoning(self) -> ReasoningMarks:
+        return ReasoningMarks(self.task.sets.reader.template)
+
     def start(self, prompts: Sequence[PromptTree], count: int, sampling: Sampling, step: int) -> Started:
         """Ask for the first turns, from the weights as they are now. Every rank gives the same prompts."""
         self.backend.sync()
@@ -159,8 +165,9 @@ class EpisodeRunner:
             episode.text = tokenizer.decode(episode.ids + completion.text_ids)
         if before.rstrip().endswith(THINK) and (END_THINK in written or not completion.finished):
             written = before[before.rindex(THINK) :] + written  # the template has opened the block
-        reasons = (THINK in written or END_THINK in written) and "tool_calls" not in live.messages[-1]
-        live.last_turn = written if reasons else live.messages[-1]["content"]
+        tagged = self._reasoning.as_think(written) if isinstance(live.row.question, Chat) else written
+        marked = (tagged != written or THINK in tagged or END_THINK in tagged) and "tool_calls" not in live.messages[-1]
+        live.last_turn = tagged if marked else live.messages[-1]["content"]
         episode.ids += completion.ids
         episode.trained += [True] * len(completion.ids)
         episode.log_probs += completion.log_probs
