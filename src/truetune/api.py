@@ -41,7 +41,7 @@ def train(
         raise InputError("Each of callbacks must be a function that takes a line of metrics.")
     custom = None if loss is None else CustomLoss(function=loss)
     with console.recorded_notices() as notices:
-        given, loaded = _ready(file, settings)
+        given, loaded = _ready(file, settings, resumes=True)
     if custom and (unused := given.changed(*DECLARED)):
         raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")
     if custom and given.has_rewards and given.objective in (None, "grpo"):
@@ -163,7 +163,7 @@ def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
     return settings if settings.data else replace(settings, data=settings.eval_data, eval_data=())
 
 
-def _ready(file: Base, settings: dict[str, Any]) -> tuple[Settings, Any]:
-    given, loaded = read_given(file, settings)
+def _ready(file: Base, settings: dict[str, Any], resumes: bool = False) -> tuple[Settings, Any]:
+    given, loaded = read_given(file, settings, resumes)
     given.need("model", "data")
     return given, loaded

@@ -77,6 +77,9 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
         if _trains_in_place(source, settings, dtype):
             for parameter in source.loaded.parameters() if dtype == torch.float32 else ():
                 parameter.data = parameter.data.float()
+            if source.loaded.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
+                source.loaded.gradient_checkpointing_disable()
+                source.loaded.disable_input_require_grads()
             if is_classifier(source.config):
                 source.loaded.config.update(
                     {"architectures": source.config.architectures, "pad_token_id": source.config.pad_token_id}

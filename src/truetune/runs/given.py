@@ -9,14 +9,16 @@ from truetune.settings import Settings, build_settings, defaults
 from truetune.settings.build import canonical
 
 
-def read_given(file: str | Path | Settings | None, values: dict[str, Any]) -> tuple[Settings, Any]:
-    """The settings, and the model if it was passed as an object."""
+def read_given(
+    file: str | Path | Settings | None, values: dict[str, Any], resumes: bool = False
+) -> tuple[Settings, Any]:
+    """The settings, and the model if it was passed as an object. `resumes`: the call trains into `output_dir`."""
     objects = {key: value for key, value in values.items() if hasattr(value, "save_pretrained")}
     loaded = {canonical(key): value for key, value in objects.items()}
     if loaded:
         from truetune.runs.models.loaded import with_folders
 
-        values = with_folders({key: value for key, value in values.items() if key not in objects}, loaded)
+        values = with_folders({key: value for key, value in values.items() if key not in objects}, loaded, resumes)
     return with_paths(build_settings(file, **values)), loaded.get("model")
 
 

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,64 +18,113 @@ from truetune.data.cache.lookup import tokenizer_digest
 from truetune.data.images.processor import PROCESSOR_FILES
 from truetune.errors import InputError
 from truetune.model.source import find_file
+from truetune.runs.folder import RunFolder
 from truetune.settings.build import canonical
+from truetune.settings.schema import DEPENDENT
 
 _NOT_COMPARED = ("dtype", "use_cache", "architectures", "transformers_version")
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 # What an object was when a run into a folder began to change it, so that the same call resumes.
 _STARTS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
-def with_folders(values: dict[str, Any], loaded: dict[str, Any]) -> dict[str, Any]:
+def with_folders(values: dict[str, Any], loaded: dict[str, Any], resumes: bool) -> dict[str, Any]:
     """`values` with a folder or a Hub id for each of the `loaded` objects. Those that cannot be used leave `loaded`."""
     tokenizer, named = loaded.pop("tokenizer", None), {}
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
+    if hasattr(tokenizer, "image_processor"):
+        console.notice("Only the processor's tokenizer is used. To change how images are read, set processor_kwargs.")
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if tokenizer is not None:
-        named["tokenizer"] = _written(tokenizer_digest(tokenizer), tokenizer)
-    run = str(Path(values["output_dir"]).absolute()) if values.get("output_dir") else ""
+        named["tokenizer"] = _written(tokenizer_digest(tokenizer), tokenizer.save_pretrained)
+    run = str(Path(values["output_dir"]).expanduser().absolute()) if resumes and values.get("output_dir") else ""
+    given = {*map(canonical, values)}
+    implied = _of_adapter(loaded["model"], given) if _is_peft(loaded.get("model")) else {}
     for setting, model in list(loaded.items()):
-        if setting == "model" and run in _STARTS.get(model, ()):
+        if setting == "model" and run in _STARTS.get(model, ()) and RunFolder(run).exists():
+            console.notice(f"{run} holds a run that began with this model, so the object is not read or trained again.")
             named[setting] = _STARTS[loaded.pop(setting)][run]
             continue
         named[setting] = _folder_of(model, setting, tokenizer, values.get("tokenizer"))
         if setting == "model" and run:
             _STARTS.setdefault(model, {})[run] = named[setting]
-    return _from_model(loaded.get("model"), values) | values | named
+    plain = "model" in loaded and not _is_peft(loaded["model"]) and "lora_r" not in given
+    if plain and not all(weight.requires_grad for weight in loaded["model"].parameters()):
+        console.notice("The model's frozen weights stay frozen only where this object trains, and not a copy of it.")
+    return implied | values | named
+
+
+def _is_peft(model: Any) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
 
 
 def _folder_of(model: Any, setting: str, tokenizer: Any, tokenizer_name: str | None) -> str:
-    origin, adapted = str(getattr(model, "name_or_path", "")), hasattr(model, "peft_config")
-    if adapted and not hasattr(model, "get_base_model"):
+    if hasattr(model, "peft_config") and not _is_peft(model):
         raise InputError(
             f"An earlier run put its adapter into this {setting}. Pass that run's folder, or load it anew."
         )
-    if not adapted and _is_stored_at(model, origin):
-        return origin
-    tokenizer = tokenizer or _tokenizer_at(tokenizer_name or origin, setting)
-    folder = _written(_digest(model, tokenizer), model, tokenizer)
-    for name in PROCESSOR_FILES if origin and model.config.sub_configs else ():
-        if file := find_file(origin, name, None):
-            files.write_text(Path(folder, name), file.read_text(encoding="utf-8"))
-    console.notice(f"The loaded {setting} is not as any folder holds it, so a copy is kept in {folder}.")
+    origin = folder = str(getattr(model, "name_or_path", ""))
+    base, adapters = (model.get_base_model(), {*model.peft_config}) if _is_peft(model) else (model, set())
+    if adapters and getattr(base, "is_quantized", False):
+        console.notice(f"The base of the loaded {setting} is quantised, so it is read again from {origin}.")
+    elif not _is_stored_at(base, _plain(base.named_parameters(), adapters), origin):
+        tokenizer = tokenizer or _tokenizer_at(tokenizer_name or origin, setting)
+        weights = _plain(base.state_dict().items(), adapters)
+        digest = _digest(_described(base.config), tokenizer_digest(tokenizer), weights)
+        folder = _written(digest, partial(base.save_pretrained, state_dict=weights), tokenizer.save_pretrained)
+        for name in PROCESSOR_FILES if origin and base.config.sub_configs else ():
+            if file := find_file(origin, name, None):
+                files.write_text(Path(folder, name), file.read_text(encoding="utf-8"))
+        what = f"base of the loaded {setting}" if adapters else f"loaded {setting}"
+        console.notice(f"The {what} is not as any folder holds it, so a copy is kept in {folder}.")
+    if not adapters:
+        return folder
+    return _adapter_folder(model, setting, folder, tokenizer or _tokenizer_at(tokenizer_name or origin, setting))
+
+
+def _plain(weights: Iterable[tuple[str, Any]], adapters: set[str]) -> dict[str, Any]:
+    """Without those of the adapters, and by the names that they had before peft wrapped their modules."""
+    return {_WRAPPERS.sub("", name): each for name, each in weights if adapters.isdisjoint(name.split("."))}
+
+
+def _adapter_folder(model: Any, setting: str, base: str, tokenizer: Any) -> str:
+    (name, *others), merged = model.active_adapters, any(getattr(each, "merged", False) for each in model.modules())
+    if others or merged:
+        raise InputError(f"The loaded {setting} must have one active adapter, which is not merged into its base.")
+
+    def save(folder: Path) -> None:
+        model.save_pretrained(folder, selected_adapters=[name])
+        for file in (folder / name).glob("*"):  # peft gives a folder to an adapter that has a name
+            file.replace(folder / file.name)
+        config = json.loads((folder / "adapter_config.json").read_bytes()) | {"base_model_name_or_path": base}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    weights = {key: each for key, each in model.state_dict().items() if name in key.split(".")}
+    values = model.peft_config[name].to_dict().items()
+    config = repr([base, sorted((key, sorted(each) if isinstance(each, set) else each) for key, each in values)])
+    folder = _written(_digest(config, tokenizer_digest(tokenizer), weights), save, tokenizer.save_pretrained)
+    console.notice(f"The adapter of the loaded {setting} is copied to {folder}.")
     return folder
 
 
-def _from_model(model: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """A peft model goes on training its adapter."""
-    trained = [] if model is None else [weight.requires_grad for weight in model.parameters()]
-    if hasattr(model, "peft_config"):
-        rank = getattr(model.active_peft_config, "r", None)
-        return {"lora_r": rank} if any(trained) and "lora_r" not in map(canonical, values) else {}
-    if not all(trained) and "lora_r" not in map(canonical, values):
-        console.notice("The model's frozen weights stay frozen only where this object trains, and not a copy of it.")
-    return {}
+def _of_adapter(model: Any, given: set[str]) -> dict[str, Any]:
+    """A peft model goes on training its adapter, on a base of the same precision."""
+    config, implied = model.peft_config[model.active_adapters[0]], dict[str, Any]()
+    if any(weight.requires_grad for weight in model.parameters()) and hasattr(config, "r"):
+        implied |= {"lora_r": config.r, "lora_dropout": getattr(config, "lora_dropout", 0)}
+    bits = getattr(model.get_base_model().config, "quantization_config", None)
+    if given.isdisjoint(("load_in_4bit", "load_in_8bit")) and getattr(bits, "load_in_8bit", False):
+        implied["load_in_8bit"] = True
+    elif given.isdisjoint(("load_in_4bit", "load_in_8bit")) and getattr(bits, "load_in_4bit", False):
+        implied |= {key: getattr(bits, key) for key in ("load_in_4bit", *DEPENDENT["load_in_4bit"])}
+    return {key: value for key, value in implied.items() if key not in given}
 
 
-def _written(digest: str, *parts: Any) -> str:
+def _written(digest: str, *savers: Callable[[Path], object]) -> str:
     folder = files.cache_dir() / "models" / digest[:20]
     if not folder.is_dir():
-        with files.staged(folder) as partial, console.quiet_libraries():
-            for part in parts:
-                part.save_pretrained(partial)
+        with files.staged(folder) as staged, console.quiet_libraries():
+            for save in savers:
+                save(staged)
     return str(folder)
 
 
@@ -82,9 +134,9 @@ def _tokenizer_at(name: str, setting: str) -> Any:
     return AutoTokenizer.from_pretrained(name)
 
 
-def _digest(model: Any, tokenizer: Any) -> str:
-    digest = hashlib.sha256(f"{_described(model.config)} {tokenizer_digest(tokenizer)}".encode())
-    for name, tensor in model.state_dict().items():
+def _digest(config: str, tokenizer: str, weights: dict[str, Any]) -> str:
+    digest = hashlib.sha256(f"{config} {tokenizer}".encode())
+    for name, tensor in weights.items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -95,14 +147,13 @@ def _described(config: Any) -> str:
     return json.dumps(values, sort_keys=True, default=str)
 
 
-def _is_stored_at(model: Any, name: str) -> bool:
+def _is_stored_at(model: Any, unseen: dict[str, Any], name: str) -> bool:
     """Whether the config and every weight are still those that it was loaded from."""
     stored = _weight_files(name) if name else []
     if not stored or getattr(model.config, "auto_map", None):
         return False
     if _described(AutoConfig.from_pretrained(name)) != _described(model.config):
         return False
-    unseen = dict(model.named_parameters())
     for file in stored:
         with safe_open(file, "pt") as weights:
             for key in weights.keys():  # noqa: SIM118
