@@ -178,6 +178,10 @@ def _load(folder: RunFolder, engine: Engine, progress: Progress) -> Progress:
         if is_lost_contact(error):
             raise
         raise DamagedCheckpoint(folder, progress.step, first_line(error)) from None
+    if hasattr(engine.scorer.model, "peft_config") and read_progress(folder, progress.step)[1] == 1:
+        from truetune.model.lora.adapters import rescale_released  # peft is slow to import
+
+        rescale_released(engine.scorer.model)
     return progress
 
 

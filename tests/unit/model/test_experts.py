@@ -6,7 +6,7 @@ from pathlib import Path
 import bitsandbytes.functional as bnb
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -19,6 +19,7 @@ from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, step_lines
 from tests.helpers.workers import train_on
 from truetune.model.experts import formats, routed
 from truetune.model.experts.formats import PackedFormat
+from truetune.runs.checkpoint_model import as_model
 
 ROWS = sft_rows(4)
 PLAIN = {"precision": "fp32", "optim": "sgd", "max_grad_norm": 0, "router_aux_loss_coef": 0}
@@ -117,6 +118,21 @@ def test_rslora_gives_every_stack_one_scale(tmp_path):
         PeftModel.from_pretrained(oracle.load(tmp_path / "base"), trainer.save(tmp_path / "to")),
     ):
         assert {round(layer.scaling["default"], 6) for layer in model.modules() if hasattr(layer, "lora_A")} == {4.0}
+
+
+def test_a_released_checkpoint_keeps_the_outputs_of_its_larger_rslora_scale(tmp_path):
+    base, run = save_family(tmp_path / "base", "qwen3_moe")[0], tmp_path / "run"
+    truetune.train(model=base, data=sft_rows(2), lora_r=4, use_rslora=True, output_dir=run, **oracle.ONE_SGD_STEP)
+    (checkpoint := run / "checkpoints/step-1").joinpath("checksums.json").unlink()
+    progress = json.loads((checkpoint / "progress.json").read_text())
+    (checkpoint / "progress.json").write_text(json.dumps(progress | {"format_version": 1}))
+    released = PeftConfig.from_pretrained(run)
+    released.alpha_pattern = dict.fromkeys(released.alpha_pattern, 2 * released.lora_alpha)
+    ids, models = torch.arange(5, 25)[None], [(run, released), (as_model(str(checkpoint)), None), (run, None)]
+    then, now, unscaled = (
+        PeftModel.from_pretrained(oracle.load(base), folder, config=config)(ids).logits for folder, config in models
+    )
+    assert (now - then).abs().max() < 0.05 * (unscaled - then).abs().max()
 
 
 def test_quantised_experts_under_fsdp_equal_one_process(tmp_path):

@@ -95,6 +95,15 @@ def _inject(
     return adapted
 
 
+def rescale_released(model: Any) -> None:
+    """Version 0.1.0 gave rsLoRA on the experts' fused matrix √2 times its scale. That factor moves into B."""
+    for _, layer in saved.lora_layers(model):
+        if getattr(layer, "parameter_name", "") == FUSED and layer.use_rslora["default"]:
+            with torch.no_grad():
+                layer.lora_B["default"].weight.mul_(2**0.5)
+            console.notice("The experts' adapters are rescaled for rsLoRA's corrected scale, to the same outputs.")
+
+
 def _token_rows(model: Any, tokens: list[int], adapted: frozenset[str]) -> dict[str, list[int]] | None:
     tables = table_names(model)
     if is_tied(model):  # peft lets the head follow the embedding
