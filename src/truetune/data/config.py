@@ -20,6 +20,7 @@ class DataConfig:
     max_length: int = 2048
     max_samples: int = 0
     min_length: int = 0
+    takes_images: bool = True  # the model
     deduplicate: bool
     drop_system_message: bool
     streaming: bool
@@ -34,7 +35,9 @@ class DataConfig:
 
     @classmethod
     def of(cls, settings: Settings, **given: Any) -> "DataConfig":
-        return resolve(cls, settings, streaming=settings.streaming and settings.trains, **given)
+        return resolve(
+            cls, settings, streaming=settings.streaming and settings.trains, **{"takes_images": True} | given
+        )
 
     @property
     def shuffle_seed(self) -> int | None:

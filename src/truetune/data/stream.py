@@ -22,6 +22,7 @@ _MOST_EMPTY_CHUNKS = 20
 class Example(NamedTuple):
     tree: Tree
     origin: str
+    row: int  # in its file. Windows of text are numbered as they come.
 
 
 class _Source:
@@ -50,7 +51,8 @@ class _Source:
 
     def peek(self) -> Example:
         index = int(self._order[self.offset])
-        return Example(self._examples[index], self._examples.origin(index))
+        row = self.drawn if self.part.kind == "text" else self.chunk.rows[self._examples.row(index)]
+        return Example(self._examples[index], self._examples.origin(index), row)
 
     def state(self) -> dict[str, Any]:
         kept = {name: getattr(self, name) for name in ("offset", "drawn", "dropped", "truncated", "ended")}

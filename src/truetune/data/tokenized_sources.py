@@ -16,7 +16,7 @@ from truetune.data.cache.lookup import cached_store, tokenizer_digest
 from truetune.data.cache.token_store import TokenStore
 from truetune.data.cache.tokenizing import TokenizeTask
 from truetune.data.config import DataConfig
-from truetune.data.images.processor import use_processor_template
+from truetune.data.images.processor import processor_of, use_processor_template
 from truetune.data.rendering.chat_templates import install_template, need_eos
 from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.renderer import Options, Renderer
@@ -67,7 +67,7 @@ class Loaded:
 def load(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Loaded:
     settings.need("data")
     weights_of(settings.data)  # refuses before any tokenizing
-    config = DataConfig.of(settings)
+    config = DataConfig.of(settings, takes_images=processor_of(tokenizer) is not None)
     train = [open_source(source, config) for source in settings.data]
     held_out = [open_source(source, config, evaluation=True) for source in settings.eval_data]
     kinds = {kind_of(row) for opened in train + held_out for row in opened.sample}
@@ -144,7 +144,7 @@ def _parts(
             kind = "chats" if kind == "text" else kind
             whole_text = kind == "chats" and "text" in OBJECTIVES[config.objective].rows
             renderer = Renderer(shared.encoder, shared.template, replace(shared.options, whole_text=whole_text))
-        finder = finder_for(opened.source, config.objective)
+        finder = finder_for(opened.source, config)
         job = TokenizeTask(opened.files, finder, kind, renderer, config.bad_rows == "skip")
         if opened.source.streams:
             reader = ChunkReader(job, config.stream_buffer, config.shuffle_seed)

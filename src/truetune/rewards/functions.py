@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from truetune.code_digest import code_digest
 from truetune.errors import InputError
 from truetune.rewards.built_in import built_in
-from truetune.rewards.code_digest import code_digest
 from truetune.rewards.user_code import load_callable
 from truetune.settings import Settings
 from truetune.settings.code import BUILT_IN_REWARDS, Code

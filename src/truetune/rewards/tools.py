@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from truetune import console
+from truetune.code_digest import code_digest
 from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Message
 from truetune.errors import InputError, RunError, first_line
 from truetune.rewards.calls import TimedOut, call_all
-from truetune.rewards.code_digest import code_digest
 from truetune.rewards.functions import RewardFunction
 from truetune.rewards.user_code import describe, load_callable, load_named
 from truetune.settings import Settings

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.code_digest import same_code
 from truetune.errors import InputError
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
-from truetune.rewards.code_digest import same_code
 from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
 from truetune.runs.setup import RunSetup
@@ -55,7 +55,10 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     ]
     differences += other_models or []
     if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
-        differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
+        if same_code(before, loss):
+            console.notice("A list, dict or object that the loss reads has changed since the run began.")
+        else:
+            differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
     code = setup.task.digests if setup.task and trains else {}
     for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
         if setup.task and name in setup.task.models:

@@ -69,8 +69,10 @@ class StreamSteps:
             last = self._peek() is None
         for row in self._stream.newly_skipped():
             self._skipped(row)
-        trees, origins = [example.tree for example in taken], [example.origin for example in taken]
-        return StepBatch.of(trees, origins, metrics=metrics, last=last) if taken else None
+        if not taken:
+            return None
+        trees, origins, rows = zip(*taken, strict=True)
+        return StepBatch.of(trees, origins, labels=rows, metrics=metrics, last=last)
 
     def _peek(self) -> Example | None:
         if self._fault is None:

@@ -241,3 +241,11 @@ def test_a_mark_on_a_part_is_kept_or_refused(mark):
     for partly in (assistant([context, answer]), assistant("redcat", train_detail=spans)):
         with pytest.raises(InputError, match="only some of its content is marked"):
             tree_of({"messages": [user("q"), partly]}, tokenizer)
+
+
+def test_a_text_model_trains_rows_whose_image_no_message_refers_to():
+    row = QA | {"image": "https://example.com/a.jpg"}
+    found, said = prepared([row], make_tokenizer())
+    assert found.fingerprint == prepared([QA], make_tokenizer())[0].fingerprint and "`image`" in said
+    with pytest.raises(InputError, match="image"):
+        prepared([row | {"prompt": "<image> red"}], make_tokenizer())

@@ -243,3 +243,25 @@ def test_the_same_call_with_a_loaded_model_resumes_and_a_peft_model_trains_its_a
         truetune.train(**settings | {"output_dir": tmp_path / "other"})
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run", is_trainable=True)
     assert truetune.Trainer(model=adapted).settings.lora_r == 2
+
+
+def test_example_is_the_row_in_a_stream_too(tiny_llama, tmp_path):
+    rows, seen = [{"input_ids": [5, 6], "own": [at, at]} for at in range(12)], []
+    rows[1]["labels"] = [-100, -100]
+
+    def loss(log_probs, inputs):
+        seen.extend(zip(inputs["example"].tolist(), inputs["own"].tolist(), strict=True))
+        return -log_probs.sum()
+
+    stream = {"streaming": True, "stream_buffer": 5, "batch_size": 4, "max_steps": 3}
+    truetune.train(model=tiny_llama, data=rows, loss=loss, output_dir=tmp_path, **stream | PLAIN)
+    assert {*seen} == {(at, at) for at in range(12) if at != 1}
+
+
+def test_a_sweep_over_a_dict_that_the_loss_reads_makes_two_runs(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, losses = {}, []
+    for config["by"] in (1, 10):
+        loss = lambda log_probs, _: -(log_probs * config["by"]).sum()  # noqa: E731
+        losses.append(truetune.train(model=tiny_llama, data=token_rows(2), loss=loss, max_steps=1, **PLAIN).loss)
+    assert losses[1] == pytest.approx(10 * losses[0])

@@ -34,6 +34,7 @@ class Chunk:
     start: Cursor
     store: TokenStore
     following: Cursor
+    rows: list[int]  # each one's index in its file
 
 
 class ChunkReader:
@@ -69,32 +70,34 @@ class ChunkReader:
             future.set_exception(error)
 
     def _make(self, start: Cursor) -> Chunk:
-        entries, following = self._read(start)
+        entries, rows, following = self._read(start)
         job, scratch = self._job, cache_dir()
         dtype, markers = token_type(job.renderer.options.vocabulary), job.renderer.encoder.marker_ids.values()
         try:
             scratch.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch, ignore_cleanup_errors=True) as folder:
                 write_store(Path(folder, "chunk"), [job.run(entries)], dtype, markers)
-                return Chunk(start, TokenStore(Path(folder, "chunk"), job.files), following)  # maps outlive files
+                store = TokenStore(Path(folder, "chunk"), job.files)  # maps outlive files
+                return Chunk(start, store, following, rows)
         except OSError as error:
             raise RunError(f"A chunk of tokens cannot be written in {scratch}: {error.strerror}.") from None
 
-    def _read(self, start: Cursor) -> tuple[list[Entry], Cursor]:
+    def _read(self, start: Cursor) -> tuple[list[Entry], list[int], Cursor]:
         at, wanted, self._at = self._at, start._replace(number=0), None
         if at is None or (at.lap, at.file) != (start.lap, start.file) or at.row > start.row:
             self._entries = self._from(wanted)
         else:  # an iterator cannot start again
             next(islice(self._entries, start.row - at.row, start.row - at.row), None)
         most = min(FIRST_ROWS << min(start.number, 32), self._most_rows)
-        entries, room = [], most * _BYTES_A_ROW
+        entries, rows, room = [], [], most * _BYTES_A_ROW
         for after, entry in self._entries:
             entries.append(entry)
+            rows.append(after.row - 1)
             room -= len(repr(entry[2]))
             if len(entries) == most or room <= 0:
                 self._at = after
-                return entries, after._replace(number=start.number + 1)
-        return entries, Cursor(start.number + 1, start.lap + 1)
+                return entries, rows, after._replace(number=start.number + 1)
+        return entries, rows, Cursor(start.number + 1, start.lap + 1)
 
     def _from(self, start: Cursor) -> Iterator[tuple[Cursor, Entry]]:
         """The rest of the lap's rows, each with the cursor that follows it."""

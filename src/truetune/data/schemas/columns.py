@@ -58,6 +58,7 @@ class ShapeFinder:
         prompt_format: str | Sequence[str] | None = None,
         system_prompt: str | None = None,
         drop_system_message: bool | None = False,
+        takes_images: bool = True,
     ) -> None:
         self._mapped = {tidy(part): tidy("" if name is None else name) for part, name in (columns or {}).items()}
         self._image_columns = (self._mapped.pop("images"),) if "images" in self._mapped else COLUMNS
@@ -66,6 +67,7 @@ class ShapeFinder:
                 hint = f"Did you mean {name}={part}? " if name in PARTS else ""
                 raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}, images.")
         self._objective, self._system_prompt, self._drops_system = objective, system_prompt, bool(drop_system_message)
+        self._takes_images = takes_images or self._image_columns != COLUMNS
         # All that decides how a row is read.
         self.choices = (
             self._mapped,
@@ -74,6 +76,7 @@ class ShapeFinder:
             prompt_format,
             system_prompt,
             self._drops_system,
+            self._takes_images,
         )
         self._format = PromptFormat(prompt_format, self._mapped) if prompt_format else None
         if self._format:
@@ -101,7 +104,7 @@ class ShapeFinder:
 
     def read(self, value: Any, folder: Path = Path()) -> tuple[Row, str]:
         """The row, and its shape in words. What it leaves unused goes to `ledger.remarks`."""
-        images = RowImages(folder)
+        images = RowImages(folder, seen=self._takes_images)
         row, shape = self._read(images.take(self.columns_of(value), self._image_columns, self.knows))
         row = images.put_back(row)
         return row, f"{shape}, with images" if images_of(row) else shape

@@ -33,6 +33,7 @@ _REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 class RowImages:
     folder: Path  # that relative paths start from
     typed_marks: bool = True  # whether `<image>` in a message stands for an image
+    seen: bool = True  # whether the model takes images. If not, a lone path that no message refers to is a plain column
     column: str = ""
     listed: Any = None  # the column's value
     carried: list[Source] = field(default_factory=list)
@@ -79,9 +80,12 @@ class RowImages:
         return {"type": "text", "text": f"{_EDGE}{self.carried.index(source)}{_EDGE}"}
 
     def _chat(self, chat: Chat) -> Chat:
-        listed, messages = self._sources(), list(chat.messages)
-        place = _ANY_PLACE if self.typed_marks else _OF_A_PART
+        messages, place = list(chat.messages), _ANY_PLACE if self.typed_marks else _OF_A_PART
         places = [(m["role"], number) for m in messages for number in place.findall(m["content"])]
+        if not places and not self.seen and isinstance(self.listed, str) and tidy(self.column) == "image":
+            unused("column", [self.column])
+            return chat
+        listed = self._sources()
         if not places and not listed:
             return chat
         if not places:  # as in TRL, they go before the first question

@@ -49,15 +49,14 @@ def with_defaults(source: Source, config: DataConfig, evaluation: bool) -> Sourc
     return without_slice(source)
 
 
-def finder_for(source: Source, objective: str) -> ShapeFinder:
-    return ShapeFinder(
-        source.columns, objective, source.prompt_format, source.system_prompt, source.drop_system_message
-    )
+def finder_for(source: Source, config: DataConfig) -> ShapeFinder:
+    system = source.system_prompt, source.drop_system_message
+    return ShapeFinder(source.columns, config.objective, source.prompt_format, *system, config.takes_images)
 
 
 def open_source(source: Source, config: DataConfig, evaluation: bool = False) -> Opened:
     source = with_file(with_defaults(source, config, evaluation), evaluation)
-    files, finder = find_files(source, evaluation), finder_for(source, config.objective)
+    files, finder = find_files(source, evaluation), finder_for(source, config)
     first_fault, rows = None, _rows(files, finder)
     for file, line, row, shape in rows:
         if not isinstance(row, BadRow):

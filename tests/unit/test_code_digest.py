@@ -2,7 +2,7 @@
 
 import pytest
 
-from truetune.rewards.code_digest import code_digest, same_code
+from truetune.code_digest import code_digest, same_code
 
 IMPORTS = "import functools, os, torch\n"
 OTHER_CODE = [
@@ -37,10 +37,10 @@ THE_SAME = [
 ]
 
 
-def digests(source):
+def digests(source, strict=False):
     for number in "112":
         exec(IMPORTS + source.replace("@@", number), names := {"__name__": "rewards"})
-        yield code_digest(names["r"])
+        yield code_digest(names["r"], strict)
 
 
 @pytest.mark.parametrize("source", OTHER_CODE + OTHER_VALUES + THE_SAME)
@@ -48,3 +48,9 @@ def test_an_edit_is_told_by_its_kind(source):
     first, again, edited = digests(source)
     assert first == again
     assert (same_code(first, edited), first == edited) == (source not in OTHER_CODE, source in THE_SAME)
+
+
+@pytest.mark.parametrize("value", ["@@", "'@@'", "torch.ones(3) * @@"])
+def test_a_loss_takes_what_it_reads_for_code(value):
+    first, again, edited = digests(f"BY = {value}\ndef r(log_probs, inputs): return BY", strict=True)
+    assert first == again and not same_code(first, edited)

@@ -1,8 +1,9 @@
-"""Tell whether a reward function, a tool or an environment has changed since a run began."""
+"""Tell whether a loss, a reward function, a tool or an environment has changed since a run began."""
 
 import dis
 import hashlib
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,11 +12,16 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _MOST_ENTRIES = 1000  # of a list or a dict, which may be a whole data set
+_MOST_NUMBERS = 1 << 16  # of an array, which may be a model's weight
 
 
-def code_digest(function: Any) -> str:
-    """`CODE+VALUES`. A value that it reads from outside may be a setting, or only its state or a clock."""
-    walk = _Walk()
+def code_digest(function: Any, strict: bool = False) -> str:
+    """`CODE+VALUES`. A value that it reads from outside may be a setting, or only its state or a clock.
+
+    With `strict`, a global or closed-over number, string or array counts as code. What is in a list, a dict or an
+    object never does.
+    """
+    walk = _Walk(strict)
     walk.add(function, bound=True)
     code, walk.code = walk.code, walk.values  # what is reached through state is no surer than that state
     while walk.state:
@@ -29,18 +35,19 @@ def same_code(one: str, other: str) -> bool:
 
 
 class _Walk:
-    """What a callable reaches in its own file. Outside strings are often addresses or keys: it skips them."""
+    """What a callable reaches in the user's code. A reward's outside strings are often addresses or keys."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool) -> None:
         self.code: list[Any] = []
         self.values: list[Any] = []
         self.state: list[tuple[Any, str | None]] = []  # the contents of lists, dicts and objects, yet to be walked
+        self._strict = strict
         self._seen: dict[int, Any] = {}  # holds each, so that its id is not used again
 
     def add(self, value: Any, bound: bool = False, module: str | None = None) -> None:
-        """What is `bound` is in the code, a default or an argument. With `module`, other modules' code is left out."""
+        """What is `bound` is in the code, a default or an argument. With `module`, other libraries are left out."""
         if isinstance(value, str | bytes | int | float):
-            if bound:
+            if bound or self._strict:
                 self.code.append(value)
             elif isinstance(value, int | float):
                 self.values.append(value)
@@ -62,11 +69,16 @@ class _Walk:
         elif inspect.ismethod(value):
             self.add(value.__func__, False, module)
             self.state.append((value.__self__, module or _module_of(value.__func__)))
-        elif inspect.ismodule(value) or module not in (None, _module_of(value)):
+        elif self._strict and hasattr(type(value), "tolist"):
+            flat = value.flatten() if hasattr(value, "flatten") else value
+            self.code.append(flat[:: len(flat) // _MOST_NUMBERS + 1].tolist())
+        elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
+            self.state.append((vars(value), module))
+        elif inspect.ismodule(value) or (module not in (None, _module_of(value)) and _is_library(_module_of(value))):
             pass
         elif inspect.isclass(value):
             members = inspect.getmembers(value, lambda each: inspect.isfunction(each) or inspect.ismethod(each))
-            self.add(tuple(member for _, member in members))
+            self.add(tuple(member for _, member in members), False, value.__module__)
         elif callable(value) and _is_foreign_wrapper(value):
             self.add(value.__wrapped__)
         elif isinstance(value, FunctionType):
@@ -83,6 +95,11 @@ def _module_of(value: Any) -> str:
     with suppress(AttributeError, ValueError):
         value = inspect.unwrap(value) if callable(value) else value
     return str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
+
+
+def _is_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in ("truetune", *sys.stdlib_module_names) or "-packages" in file
 
 
 def _is_foreign_wrapper(value: Any) -> bool:
