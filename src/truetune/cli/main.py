@@ -1,6 +1,7 @@
 """Picks the command, and turns errors into a message and an exit status."""
 
 import argparse
+import atexit
 import difflib
 import gc
 import importlib
@@ -37,13 +38,20 @@ def program() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000, 50, 100)
+    atexit.register(_hide_leak_report)  # first, so that it runs after the libraries' own
     status = main(sys.argv[1:])
     if status and {"RANK", "SLURM_PROCID"} & os.environ.keys():  # tearing down can wait for a peer that is gone
         sys.stderr.flush()
         os._exit(status)
-    if "triton" not in sys.modules:  # its bindings would report what is left as leaks
-        gc.freeze()
+    gc.freeze()
     return status
+
+
+def _hide_leak_report() -> None:
+    """Triton's bindings would report the frozen objects as leaks, after the last of Python's exit handlers."""
+    if "triton" in sys.modules and gc.get_freeze_count():
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def main(arguments: Sequence[str]) -> int:
