@@ -1,6 +1,7 @@
 """truetune in Python. Each function takes a YAML file, settings as keywords, or both."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,8 @@ def train(
         raise InputError("grpo has its own loss. For another one, use Trainer.sample in a loop of your own.")
     identity = custom.identity if custom else ""  # now, before the loss has run
     folder = given.output_dir or defaults.default_output_dir(given, identity)
+    if not given.output_dir and (shorter := _same_but_for_length(given, identity, Path(folder))):
+        console.notice(f"{shorter} holds this run with another length. To go on from it, add: --output_dir {shorter}")
     given = replace(given, output_dir=str(Path(folder).expanduser()))
     with console.quiet_libraries():
         from truetune.export import hub
@@ -130,6 +133,17 @@ def tokenize(file: Base = None, /, **settings: Any) -> "TokenizeResult":
         from truetune.data.tokenizers.loading import load_tokenizer
 
         return write_pair(given, load_tokenizer(given, given.model))
+
+
+def _same_but_for_length(given: Settings, loss: str, folder: Path) -> Path | None:
+    """The default folder's name follows the run's length too, so more epochs would start again."""
+    for other in () if folder.exists() else sorted(folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*")):
+        with suppress(InputError):
+            earlier = RunFolder(other).settings()
+            same = replace(given, max_steps=earlier.max_steps, num_train_epochs=earlier.num_train_epochs)
+            if Path(defaults.default_output_dir(same, loss)) == other:
+                return other
+    return None
 
 
 def _without_its_code(run: RunFolder, given: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import truetune
-from tests.helpers.tiny import make_model, make_tokenizer, sft_rows, write_jsonl
+from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, sft_rows, write_jsonl
 from tests.integration.test_resume import assert_same_bits, contents, on_call
 from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
@@ -219,3 +219,77 @@ def test_a_max_length_past_the_positions_names_ways_that_work(capsys, tiny_gpt2)
     assert main([*command, "base"]) == 2
     flag, _, value = capsys.readouterr().err.strip().rpartition("sequences: ")[2].partition(" ")
     assert main([*command, "base", flag, value.strip("'")]) == 0
+
+
+def test_an_adapter_keeps_its_runs_config_without_the_state():
+    truetune.train("finished/run.yaml", model_config={"rms_norm_eps": 0.1}, output_dir="other", max_steps=1)
+    Path("other/state.json").unlink()
+    truetune.export("other", to="out")
+    assert json.loads(Path("out/config.json").read_text())["rms_norm_eps"] == 0.1
+
+
+def test_a_stopped_extension_is_not_taken_for_its_result(capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(truetune.Interrupted):
+        on_call(patch, Engine, "update", 2, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        truetune.train("finished/run.yaml", max_steps=9)
+    truetune.export("finished", to="out")
+    assert "holds the result of step 3" in capsys.readouterr().err
+    assert "| steps | 3 |" in Path("out/README.md").read_text().replace("`", "")
+
+
+def test_an_extension_with_no_whole_checkpoint_leaves_the_run_finished():
+    for file in Path("finished").glob("checkpoints/*/*.distcp"):
+        flip_a_bit(file)
+    with pytest.raises(truetune.InputError, match="checksum"):
+        truetune.train("finished/run.yaml", max_steps=5)
+    assert RunFolder("finished").state().status == "finished" and RunFolder("finished").settings().max_steps == 3
+
+
+def test_a_checkpoints_model_is_verified_and_follows_a_move(capsys):
+    expected = truetune.evaluate("finished/checkpoints/step-2")
+    flip_a_bit("finished/checkpoints/step-2/model/adapter_model.safetensors", 0.9)
+    assert truetune.evaluate("finished/checkpoints/step-2") == expected
+    assert "is written again" in capsys.readouterr().err
+    truetune.train("finished/run.yaml", model=Path("base").rename("new"), data=Path("rows.jsonl").rename("moved.jsonl"))
+    assert truetune.evaluate("finished/checkpoints/step-2") == expected
+    write_jsonl("moved.jsonl", sft_rows(7))
+    assert main("export finished/checkpoints/step-1 --to out".split()) == 0
+    assert "Since the run began, the data's contents" in capsys.readouterr().err
+
+
+def test_the_advice_for_a_continued_adapter_works():
+    truetune.train(model="finished", data="rows.jsonl", lora_r=2, max_steps=1, output_dir="second", **QUICK)
+    expected = truetune.evaluate("second")
+    Path("base").rename("new")
+    with pytest.raises(truetune.InputError, match="for every command") as refusal:
+        truetune.evaluate("second")
+    for command in str(refusal.value).partition("for every command: ")[2].split(", then "):
+        assert main(command.replace("NEW", "new").split()[1:]) == 0
+    assert truetune.evaluate("second") == expected
+
+
+def test_the_reference_and_its_stored_log_probs_are_verified(capsys):
+    settings = {"model": "base", "data": write_jsonl("pairs.jsonl", pair_rows(6)), "max_steps": 2, **QUICK}
+    truetune.train(**settings, output_dir="dpo")
+    shutil.copytree("dpo", "damaged")
+    flip_a_bit("damaged/reference.logprobs", 0.99)
+    for run in ("dpo", "damaged"):
+        truetune.train(f"{run}/run.yaml", max_steps=4)
+    assert "reference.logprobs does not match its checksum" in capsys.readouterr().err
+    shutil.copytree("base", "kept")
+    expected, changed = truetune.evaluate("dpo"), change_a_weight()
+    assert truetune.evaluate("damaged", ref_model="kept") == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(truetune.InputError, match=f"{changed}.*--ref_model"):
+        truetune.evaluate("dpo")
+
+
+def test_a_shorter_run_in_a_default_folder_is_named(capsys):
+    first, second = (truetune.train(model="base", data="rows.jsonl", max_steps=steps, **QUICK) for steps in (1, 2))
+    assert first.output_dir != second.output_dir
+    assert capsys.readouterr().err.count(f"add: --output_dir {first.output_dir}") == 1
+
+
+def test_sets_with_like_names_and_several_files_stay_apart():
+    sets = {"a": ["held.jsonl", "rows.jsonl"], "a_": "held.jsonl"}
+    found = truetune.evaluate(model="base", data="rows.jsonl", eval_data=sets, precision="fp32")
+    assert [found[f"eval_{name}examples"] for name in ("a_", "a__", "")] == [8, 2, 10]

@@ -121,6 +121,7 @@ def _fingerprint(train: list[Selection], held_out: list[Selection], config: Data
     for selection in train + held_out:
         windows = (config.max_length, config.document_attention) if selection.part.kind == "text" else None
         digest.update(repr((selection.part.store.facts["fingerprint"], selection.part.source.weight, windows)).encode())
+        digest.update((selection.part.source.name or "").encode())
         digest.update(selection.indices.astype("<i8").tobytes())
     return digest.hexdigest()
 

@@ -1,6 +1,7 @@
 """What `model` names: a base model, perhaps an adapter on it, and their config. No weights are read."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from truetune.model.capabilities import position_limit, why_not_trainable
 from truetune.model.layers.classifier import make_classifier, settle_padding
 from truetune.model.vision import ImageUse
 from truetune.settings import Settings
+from truetune.settings.yaml_file import read_yaml
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -107,11 +109,19 @@ def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
 
 def _base_is_gone(adapter: str, base: str) -> str:
     run = Path(adapter, "run.yaml")
-    lasting = f"truetune train {run} --model NEW" if run.exists() else "edit the path in its adapter_config.json"
+    lasting = ", then ".join(_relinking(run, base)) if run.exists() else "edit the path in its adapter_config.json"
     return (
         f"The base of {adapter}, {base}, does not exist. If it has moved to NEW:\n"
         f"  to export: truetune export {adapter} --model NEW --to DIR\n  for every command: {lasting}"
     )
+
+
+def _relinking(run: Path, base: str) -> list[str]:
+    """An adapter that continues another reaches its base through that one."""
+    with suppress(InputError, KeyError, TypeError):
+        if (model := read_yaml(run)["model"]) != base and (parent := Path(model, "run.yaml")).exists():
+            return [*_relinking(parent, base), f"truetune train {run}"]
+    return [f"truetune train {run} --model NEW"]
 
 
 def _check_local(name: str) -> None:

@@ -42,7 +42,7 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         "## Training",
         _table("setting", chosen),
     ]
-    if results := final_metrics(folder.metrics(), settings.load_best_model_at_end):
+    if results := final_metrics(folder.result_metrics(), settings.load_best_model_at_end):
         sections += ["## Results", _table("metric", list(results.items()))]
     return "\n\n".join(sections) + "\n"
 

@@ -5,6 +5,7 @@ import shlex
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -128,16 +129,18 @@ class _WeightsAndBiases:
 
 
 class _MLflow:
-    """Where it logs is MLflow's own choice: MLFLOW_TRACKING_URI."""
+    """It logs to MLFLOW_TRACKING_URI, or else to MLflow's usual database, or without that library, to mlruns."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own 7 would hold a step for minutes
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(_MLFLOW_SECONDS))
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         self._mlflow = require("mlflow", "mlflow", "report_to mlflow")
-        client = self._client = self._mlflow.MlflowClient()
-        if not (file := folder / "mlflow" / "run-id").is_file():  # kept, so that a resumed run continues the same one
+        has_store = self._mlflow.is_tracking_uri_set() or find_spec("sqlalchemy")
+        client = self._client = self._mlflow.MlflowClient(None if has_store else Path("mlruns").absolute().as_uri())
+        if not self._knows(file := folder / "mlflow" / "run-id"):  # kept, so that a resumed run continues the same one
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "truetune"
-            experiment = (
+            experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or (
                 found.experiment_id
                 if (found := client.get_experiment_by_name(name))
                 else client.create_experiment(name)
@@ -148,6 +151,14 @@ class _MLflow:
             files.write_text(file, run)
         self._run = file.read_text(encoding="utf-8").strip()
         client.update_run(self._run, "RUNNING")
+
+    def _knows(self, file: Path) -> bool:
+        try:
+            return file.is_file() and bool(self._client.get_run(file.read_text(encoding="utf-8").strip()))
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # as in another store
+                raise
+            return False
 
     def log(self, step: int, values: dict[str, float]) -> None:
         now = int(time.time() * 1000)

@@ -1,5 +1,6 @@
 """A checkpoint as an ordinary model, so that it can be evaluated, talked to, exported or trained on."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from truetune.runs.models.saved_model import SavedModel, open_saved
 from truetune.settings import Settings
 from truetune.settings.groups.layout import LayoutSettings
 
+_CHECKSUMS = "model.checksums"
+
 
 def find_saved(name: str | Path, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
     """A run, a model or a checkpoint, ready to load."""
@@ -23,20 +26,42 @@ def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None 
     """`name` itself, unless it is a checkpoint: then a model folder inside that, written on first use."""
     checkpoint = Path(name).expanduser().absolute()
     if not is_checkpoint(checkpoint):
+        _say_if_outdated(RunFolder(checkpoint))
         return name
     target = checkpoint / CHECKPOINT_MODEL
     if (checkpoint / "deepspeed").is_dir():
         raise InputError(f"{name} is in DeepSpeed's format, and can only be resumed. Use the run's result.")
-    if not target.is_dir():
+    if not _is_whole(target):
         with FileLock(checkpoint / ".lock"), console.quiet_libraries():
             for leftover in list(checkpoint.glob(f"{files.PARTIAL_PREFIX}*")):
                 files.remove(leftover)
-            if not target.is_dir():  # another process may have been first
+            if not _is_whole(target):  # another process may have been first
+                if target.is_dir():
+                    console.notice(f"{target} does not match its checksums, so it is written again.")
                 console.say(f"Writing the checkpoint as a model, in {target}")
                 run = RunFolder(checkpoint.parent.parent)
                 given = replace(run.settings(), trust_remote_code=trust_remote_code, output_dir=str(run.path))
                 _write(run, replace(given, model=moved_base or given.model), target)
     return str(target)
+
+
+def _say_if_outdated(run: RunFolder) -> None:
+    with suppress(InputError):
+        if run.exists() and run.has_result() and (state := run.state()).status != "finished" and state.last_step:
+            console.notice(
+                f"{run.path} holds the result of step {state.last_step:,}. Its extension has not finished: resume it, "
+                "or name one of its checkpoints."
+            )
+
+
+def _is_whole(target: Path) -> bool:
+    """One that version 0.1.0 wrote has no checksums."""
+    record = target.with_name(_CHECKSUMS)
+    return target.is_dir() and (not record.exists() or record.read_bytes() == _checksums(target).encode())
+
+
+def _checksums(folder: Path) -> str:
+    return "".join(f"{files.checksum(file)} {file.name}\n" for file in sorted(folder.glob("*.safetensors")))
 
 
 def _write(run: RunFolder, settings: Settings, target: Path) -> None:
@@ -58,3 +83,5 @@ def _write(run: RunFolder, settings: Settings, target: Path) -> None:
     load_checkpoint(run, engine, int(target.parent.name.removeprefix("step-")))
     with files.staged(target) as partial:
         save_result(setup, engine, partial)
+        files.write_text(target.with_name(_CHECKSUMS), _checksums(partial))
+        files.remove(target)

@@ -105,20 +105,27 @@ def load_checkpoint(folder: RunFolder, engine: Engine, step: int) -> Progress:
 
 def load_latest(folder: RunFolder, engine: Engine) -> Progress:
     """The latest checkpoint that is whole. Later ones are set aside, since their steps will be saved again."""
+    progress, damaged = latest_whole(folder, engine.world)
+    assert progress is not None
+    engine.world.barrier()
+    for later, fault in damaged.items() if engine.world.is_main else ():
+        aside = folder.checkpoint(later).with_name(f"damaged-step-{later}-{uuid.uuid4().hex[:6]}")
+        folder.checkpoint(later).rename(aside)
+        console.notice(f"{fault.fault} It is set aside as {aside.name}, and step {progress.step:,}'s is used.")
+    engine.world.barrier()
+    return _load(folder, engine, progress)
+
+
+def latest_whole(folder: RunFolder, world: World) -> tuple[Progress | None, dict[int, DamagedCheckpoint]]:
+    """With the faults of the later ones. None where there is no checkpoint at all."""
     damaged: dict[int, DamagedCheckpoint] = {}
     for step in reversed(folder.checkpoint_steps()):
         try:
-            progress = _verified(folder, step, engine.world)
+            return _verified(folder, step, world), damaged
         except DamagedCheckpoint as error:
             damaged[step] = error
-            continue
-        engine.world.barrier()
-        for later, fault in damaged.items() if engine.world.is_main else ():
-            aside = folder.checkpoint(later).with_name(f"damaged-step-{later}-{uuid.uuid4().hex[:6]}")
-            folder.checkpoint(later).rename(aside)
-            console.notice(f"{fault.fault} It is set aside as {aside.name}, and step {step:,}'s is used.")
-        engine.world.barrier()
-        return _load(folder, engine, progress)
+    if not damaged:
+        return None, {}
     raise InputError(
         f"{' '.join(error.fault for error in list(damaged.values())[:3])} No earlier one is whole. "
         f"Restore one from a backup, or remove {folder.path / 'checkpoints'} to train from the first step."

@@ -41,7 +41,7 @@ class RunState:
     columns_fingerprint: str = ""
     reference_seconds: float = 0.0  # of the pass before the steps, in the latest start
     loss: str = ""  # the identity of the user's own
-    last_step: int | None = None  # once it has finished
+    last_step: int | None = None  # of the result, once there is one
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function and tool
     format_version: int = FORMAT_VERSION  # of the version that last trained it
 
@@ -52,6 +52,16 @@ class RunFolder:
 
     def exists(self) -> bool:
         return (self.path / "state.json").is_file() and (self.path / "run.yaml").is_file()
+
+    def has_result(self) -> bool:
+        return any((self.path / name).is_file() for name in ("config.json", "adapter_config.json"))
+
+    def result_metrics(self) -> list[dict[str, Any]]:
+        """Without the steps of an extension that has not finished, which the saved model does not hold."""
+        with suppress(InputError):
+            if (state := self.state()).status != "finished" and state.last_step is not None:
+                return [line for line in self.metrics() if line["step"] <= state.last_step]
+        return self.metrics()
 
     def settings(self) -> Settings:
         settings = build_settings(self.path / "run.yaml")
@@ -79,11 +89,11 @@ class RunFolder:
             raise InputError(f"{file} is not a run's state: {cause}. {self._state_remedy()}") from None
 
     def _state_remedy(self) -> str:
-        if any((self.path / name).is_file() for name in ("config.json", "adapter_config.json")):
-            return "Remove it: the trained model is there, and can be used without it."
         copies = [copy for checkpoint in self.checkpoints() if (copy := checkpoint / "state.json").is_file()]
         if copies:
             return f"Copy {copies[-1]} over it, and the same command resumes."
+        if self.has_result():
+            return "Remove it: the trained model is there, and can be used without it."
         return "Restore it from a backup, or start again with another output_dir."
 
     def metrics(self) -> list[dict[str, Any]]:

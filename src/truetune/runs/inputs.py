@@ -39,6 +39,23 @@ def changed_inputs(folder: RunFolder, settings: Settings, source: ModelSource) -
     ]
 
 
+def changed_start(folder: RunFolder, role: str, trust_remote_code: bool = False) -> str | None:
+    """How the model that a run's setting names differs from the one that it started with, if that is recorded."""
+    settings, recorded = folder.settings(), fingerprints.read_fingerprints(folder.path) or {}
+    if role not in recorded:
+        return None
+    name, revision = getattr(settings, role), settings.model_revision if role == "model" else None
+    if Path(name).is_absolute() and not Path(name).exists():
+        return f"{name} does not exist"
+    source = resolve_source(Settings(model=name, model_revision=revision, trust_remote_code=trust_remote_code))
+    changes = (
+        f"{each}: {change}"
+        for part, each, now in _of_source(role, source)
+        for change in fingerprints.differences(recorded.get(part, now), now)
+    )
+    return next(changes, None)
+
+
 def check_base(source: ModelSource) -> None:
     """Before an adapter is used. A run from before fingerprints.json kept a hash of pieces of the weights."""
     fingerprints.check_base(source)
@@ -55,16 +72,20 @@ def check_base(source: ModelSource) -> None:
 
 
 def relink(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
-    """Make a finished run name the place that its models have moved to."""
+    """Make a finished run name the place that its models and data have moved to."""
     earlier = folder.settings()
-    if (moved := replace(earlier, **{name: getattr(settings, name) for name in MODEL_SETTINGS})) != earlier:
+    names = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
+    if (moved := replace(earlier, **{name: getattr(settings, name) for name in names})) != earlier:
         folder.write_settings(moved)
-    if (file := folder.path / "adapter_config.json").is_file():
+    for file in [
+        *folder.path.glob("checkpoints/*/model/adapter_config.json"),
+        *folder.path.glob("adapter_config.json"),
+    ]:
         config = json.loads(file.read_bytes())
         if config.get("base_model_name_or_path") != source.base:
             config |= {"base_model_name_or_path": source.base, "revision": source.revision}
             files.write_text(file, json.dumps(config, indent=2, sort_keys=True))
-            console.say(f"The adapter now names {source.base} as its base.")
+            console.say(f"The adapter in {file.parent} now names {source.base} as its base.")
 
 
 def _sources(settings: Settings, source: ModelSource) -> Iterator[tuple[str, ModelSource]]:
@@ -81,9 +102,13 @@ def _inputs(settings: Settings, source: ModelSource) -> Iterator[tuple[str, str,
         config = path / "config.json" if path.is_dir() else path
         yield "config", source.base, fingerprints.fingerprint(config if config.suffix == ".json" else None, [])
     for role, each in _sources(settings, source):
-        yield role, each.base, fingerprints.of_base(each)
-        if each.adapter:
-            yield f"{role} adapter", each.adapter, fingerprints.of_adapter(each)
+        yield from _of_source(role, each)
+
+
+def _of_source(role: str, source: ModelSource) -> Iterator[tuple[str, str, Fingerprint]]:
+    yield role, source.base, fingerprints.of_base(source)
+    if source.adapter:
+        yield f"{role} adapter", source.adapter, fingerprints.of_adapter(source)
 
 
 def _sampled_weights(sources: list[ModelSource]) -> str:

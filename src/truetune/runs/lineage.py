@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetune import console
+from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import METRICS, RunFolder
+from truetune.runs.inputs import changed_start
 from truetune.settings import Settings
 from truetune.settings.defaults import for_objective
 from truetune.settings.groups.objective import DECLARED
@@ -19,11 +21,16 @@ QUANTIZATION = ("load_in_4bit", "load_in_8bit", "quantize_experts", "bnb_4bit_qu
 
 
 def settings_behind(model: str | Path | None) -> Settings | None:
-    """The settings of the run whose result or checkpoint this is."""
+    return run.settings() if (run := run_behind(model)) else None
+
+
+def run_behind(model: str | Path | None) -> RunFolder | None:
+    """The run whose result or checkpoint this is. Its settings count even where its state is gone."""
     folder = Path(str(model)).absolute()
     if folder.name == CHECKPOINT_MODEL and is_checkpoint(folder.parent):
         folder = folder.parents[2]
-    return RunFolder(folder).settings() if RunFolder(folder).exists() else None
+    run = RunFolder(folder)
+    return run if run.exists() or all((folder / name).is_file() for name in ("run.yaml", METRICS)) else None
 
 
 def trained_system_prompt(earlier: Settings | None) -> str | None:
@@ -62,7 +69,7 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
     """To evaluate on preferences, take what `given` leaves open from the model's run: its loss and its reference."""
     if not setup.objective.compares:
         return setup
-    settings, earlier = setup.settings, settings_behind(given.model)
+    settings, run, earlier = setup.settings, run_behind(given.model), settings_behind(given.model)
     same_kind = [name for name, other in OBJECTIVES.items() if other.rows == setup.objective.rows]
     if (
         earlier
@@ -73,7 +80,13 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
         kept = {name: getattr(given if given.changed(name) else earlier, name) for name in DECLARED}
         settings = for_objective(replace(settings, **kept), earlier.objective)
         setup = replace(setup, settings=settings, data=replace(setup.data, objective=earlier.objective))
-    if setup.data.objective not in DECLARED["ref_model"] or settings.ref_model:
+    if setup.data.objective not in DECLARED["ref_model"]:
+        return setup
+    of_the_run = run and earlier and settings.ref_model == earlier.ref_model
+    role = "ref_model" if settings.ref_model else "model"
+    if run and of_the_run and (change := changed_start(run, role, given.trust_remote_code)):
+        raise InputError(f"The reference of {given.model} is not as it was: {change}. Name a copy with --ref_model.")
+    if settings.ref_model:
         return setup
     started_from = earlier.model if earlier and not earlier.from_scratch else None
     reference = started_from or (setup.source.base if setup.source.adapter else None)

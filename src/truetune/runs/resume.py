@@ -71,6 +71,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
             differences.append(f"the code of {name} has changed")
     if not same_data and not differences and folder.state().format_version == 1:
         _read_otherwise(folder, trains)
+    elif not same_data and not differences and not trains:
+        console.notice(f"Since the run began, {_OTHER_TOKENS}. The checkpoint is saved all the same.")
     elif not same_data and not differences:
         differences = [_OTHER_TOKENS]
     if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:
@@ -78,9 +80,10 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     if differences:
         listed = "".join(f"\n  {difference}" for difference in differences)
         moving = "\nIf the model that it started with is elsewhere now, add: --model FOLDER" if other_models else ""
+        first = "put those back and " if differences == [_OTHER_TOKENS] else ""
         raise InputError(
             f"{folder.path} holds another run, which is left as it is:{listed}\n"
-            f"Choose another output_dir, or go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
+            f"Choose another output_dir, or {first}go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
         )
 
 

@@ -40,8 +40,9 @@ _KEYS = [entry.name for entry in fields(Source) if entry.repr]
 def parse_sources(name: str, value: Any) -> tuple[Source, ...]:
     """A path, a mapping with `path`, rows, a `Dataset`, a list of those, or Megatron's `WEIGHT PATH ...`."""
     if name == "eval_data" and type(value) is dict and value and "path" not in value:  # sets by their names
+        listed = {key: each if _lists_sources(each) else [each] for key, each in value.items()}
         value = [
-            each | {"name": key} if type(each) is dict else {"path": each, "name": key} for key, each in value.items()
+            (each if type(each) is dict else {"path": each}) | {"name": key} for key in listed for each in listed[key]
         ]
     if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
         return (_source(name, value),)
@@ -91,6 +92,10 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
     entry |= {key: str(entry[key]) for key in ("config", "split", "revision") if entry.get(key) is not None}
     base = _source(name, entry.pop("path"))
     return Source(base.path, rows=base.rows, **entry)
+
+
+def _lists_sources(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and not _is_row(value[0])
 
 
 def _is_row(value: Any) -> bool:

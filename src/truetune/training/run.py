@@ -29,7 +29,9 @@ class Run:
         plan, data, settings = setup.plan, setup.data, setup.settings
         held_out = {"eval": data.eval if data.eval is not None or plan.total_steps else data.train, "test": data.test}
         if data.named_eval:  # their sums make up the whole set's, so nothing is computed twice
-            held_out |= {"eval": None} | {f"eval_{name}".rstrip("_"): part for name, part in data.named_eval.items()}
+            held_out |= {"eval": None} | {
+                f"eval_{name}" if name else "eval": part for name, part in data.named_eval.items()
+            }
         self.held_out = {
             name: DatasetSteps(name, examples, setup.eval_plan(len(examples)))
             for name, examples in held_out.items()

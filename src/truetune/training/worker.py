@@ -15,7 +15,7 @@ from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import open_trackers
-from truetune.runs import inputs, resume
+from truetune.runs import checkpoints, inputs, resume
 from truetune.runs.folder import SKIPPED, RunFolder, RunState
 from truetune.runs.lineage import judged_as_trained
 from truetune.runs.saving import save_result
@@ -62,6 +62,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         if resuming:
             resume.check_same_run(setup, folder)
             if resume.is_longer(setup, folder):
+                checkpoints.latest_whole(folder, world)  # while the folder still holds the shorter run
                 resume.say_extended(setup, folder)
             elif folder.state().status == "finished":
                 world.barrier()  # every rank has read the folder as it was
@@ -72,6 +73,9 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
                 return
         run = stack.enter_context(closing(Run(setup, world, folder.path if resuming else None)))
         state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
+        if resuming:
+            earlier = folder.state()  # format 1 has no last_step
+            state.last_step = earlier.last_step or (earlier.total_steps if earlier.status == "finished" else None)
         state.loss = setup.loss.identity if setup.loss else ""
         state.columns_fingerprint = setup.columns_fingerprint
         state.code = setup.task.digests if setup.task else {}
@@ -83,9 +87,10 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         if world.is_main:
             stack.enter_context(_recorded(folder, setup, state, world))
             callbacks = [stack.enter_context(open_trackers(setup.settings, folder)).log, *hooks.callbacks]
-        state.last_step = Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train().step
+        last_step = Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train().step
         state.reference_seconds = run.trainer.reference.seconds
         save_result(setup, run.trainer.engine, folder.path)
+        state.last_step = last_step
 
 
 def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:

@@ -26,8 +26,9 @@ class Models:
         self._used_at = 0.0
 
     def pair(self, run: Run) -> "tuple[Chat | None, Chat]":
-        """The model that the run started from, if there was one, and its result. On the CPU while anything trains."""
+        """The model that the run started from, if that is still there, and its result. On the CPU while any trains."""
         from truetune.inference.chat import Chat
+        from truetune.runs.inputs import changed_start
 
         if run.is_reward_model:
             raise InputError(f"{run.name} is a reward model. It gives scores and not text, so it cannot chat.")
@@ -40,6 +41,7 @@ class Models:
                 tuned = confine.model(folders, "run", run.id)
                 unknown = settings.from_scratch or settings.model_revision  # a chat loads the latest revision only
                 base = None if unknown else confine.model(folders, "base model", str(settings.model))
+                base = None if base and changed_start(run.folder, "model") else base
                 device = "cpu" if busy else None
                 self._key, self._pair = key, (Chat(base, device=device) if base else None, Chat(tuned, device=device))
                 threading.Thread(target=self._release_in_time, args=(key, busy), daemon=True).start()

@@ -181,10 +181,13 @@ class Runs:
     def _check_data(self, settings: Settings) -> None:
         """Nothing is queued that would fail on its data. The run reuses the tokens that this check makes."""
         with self.turns.take("a check"), console.quiet_libraries(), images_inside(self.folders):
+            from truetune.runs.resume import check_same_run
             from truetune.runs.setup import open_run
 
             with console.recorded_notices():  # the run gives them again
-                open_run(settings)
+                setup = open_run(settings)
+                if (folder := RunFolder(str(settings.output_dir))).exists():
+                    check_same_run(setup, folder)
 
     def _is_taken(self, id: str) -> bool:
         return RunFolder(self.folders.workspace / id).exists() or self.queue.job(id).is_alive()

@@ -114,17 +114,18 @@ def test_neftunes_noise_has_its_size_in_any_layout_and_is_for_training_only(tiny
 
 
 def test_mlflow_gets_one_run_over_two_starts(train, tmp_path, monkeypatch):
-    for name, value in {
-        "TRACKING_URI": (tmp_path / "store").as_uri(),
-        "ALLOW_FILE_STORE": "true",
-        "DISABLE_TELEMETRY": "true",
-    }.items():
-        monkeypatch.setenv(f"MLFLOW_{name}", value)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
     from mlflow import MlflowClient
 
     train(report_to="mlflow")
-    result, client = train(report_to="mlflow", epochs=2), MlflowClient()
+    result, client = train(report_to="mlflow", epochs=2), MlflowClient((tmp_path / "mlruns").as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("truetune").experiment_id])
     logged = client.get_metric_history(run.info.run_id, "train/loss")
     assert [(each.step, each.value) for each in logged] == [(line["step"], line["loss"]) for line in result.metrics]
     assert (run.info.status, run.data.params["learning_rate"]) == ("FINISHED", "0.01")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "other").as_uri())
+    train(report_to="mlflow", epochs=3)
+    assert len(MlflowClient().search_runs([MlflowClient().get_experiment_by_name("truetune").experiment_id])) == 1

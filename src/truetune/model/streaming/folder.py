@@ -53,6 +53,9 @@ def write_model(
     for file in sorted(base.iterdir()):
         if file.is_file() and not any(map(file.match, (*WEIGHT_PATTERNS, *_WRITTEN_APART, *_OF_A_RUN))):
             shutil.copyfile(file, folder / file.name)
+    left = [each.name for each in sorted(base.iterdir()) if each.is_dir() and not any(map(each.match, _WRITTEN_APART))]
+    if left and not (base / "run.yaml").exists():
+        console.notice(f"These folders of {source.base} are not carried over: {', '.join(left)}.")
 
     values = _with_changes(json.loads(text), config_values(before), config_values(model.config))
     values.pop("quantization_config", None)

@@ -1,9 +1,11 @@
 """The reference model. A run over a fixed data set scores it all before training, so no second model is ever held."""
 
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -78,15 +80,20 @@ class Reference:
     def save(self, folder: Path) -> None:
         if self._tables:
             with files.staged(folder / FILE_NAME) as partial:
-                save_file(self._tables, partial, {"format_version": str(FORMAT_VERSION)})
+                crc32 = checksum_of(dict(sorted(self._tables.items())))
+                save_file(self._tables, partial, {"format_version": str(FORMAT_VERSION), "crc32": crc32})
 
     def load(self, folder: Path) -> None:
         """What is missing or damaged is computed again."""
         file = folder / FILE_NAME
         with suppress(FileNotFoundError, SafetensorError), safe_open(file, "pt") as stored:
             check_version(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
-            for name in self._tables.keys() & stored.keys():
-                values = stored.get_tensor(name)[: len(self._tables[name])]
+            tables = {name: stored.get_tensor(name) for name in sorted(stored.keys())}
+            if stored.metadata().get("crc32") not in (None, checksum_of(tables)):  # version 0.1.0 wrote none
+                console.notice(f"{file} does not match its checksum, so it is computed again.")
+                return
+            for name in self._tables.keys() & tables.keys():
+                values = tables[name][: len(self._tables[name])]
                 self._tables[name][: len(values)] = values
 
     def remember_start(self, engine: Engine) -> None:
@@ -144,3 +151,7 @@ def load_frozen(setup: RunSetup, world: World, model: str, setting: str, **chang
 def _copy(weights: list[Tensor], values: list[Tensor]) -> None:
     for weight, value in zip(weights, values, strict=True):
         weight.copy_(value)
+
+
+def checksum_of(tensors: dict[str, Tensor]) -> str:
+    return str(reduce(lambda total, each: zlib.crc32(each.numpy().tobytes(), total), tensors.values(), 0))

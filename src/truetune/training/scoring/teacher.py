@@ -1,10 +1,9 @@
 """A second, frozen model, whose values for each target a head reads. It runs beside the trained one, or before it."""
 
 import gc
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -20,7 +19,7 @@ from truetune.objectives.objective import Teacher
 from truetune.runs.setup import RunSetup, frozen_source
 from truetune.step import StepBatch
 from truetune.training.scoring.passes import PassRunner
-from truetune.training.scoring.reference import load_frozen
+from truetune.training.scoring.reference import checksum_of, load_frozen
 
 FORMAT_VERSION = 1
 FOLDER = "teacher"
@@ -76,7 +75,7 @@ class TeacherValues:
         if self._world.is_main:
             with files.staged(path) as partial:
                 tensors = {str(index): each for index, each in zip(step.indices, values, strict=True)}
-                notes = {"format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors), "origin": self._origin}
+                notes = {"format_version": str(FORMAT_VERSION), "crc32": checksum_of(tensors), "origin": self._origin}
                 save_file(tensors, partial, notes)
 
     def _read(self, name: str, index: int) -> Tensor:
@@ -100,10 +99,8 @@ def _holds(path: Path, step: StepBatch, origin: str) -> bool:
             check_version(str(path), int(stored.metadata()["format_version"]), FORMAT_VERSION)
             if stored.metadata()["origin"] != origin:
                 return False
-            return stored.metadata()["crc32"] == _checksum({str(at): stored.get_tensor(str(at)) for at in step.indices})
+            return stored.metadata()["crc32"] == checksum_of(
+                {str(at): stored.get_tensor(str(at)) for at in step.indices}
+            )
     except (FileNotFoundError, SafetensorError, KeyError):
         return False
-
-
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    return str(reduce(lambda total, each: zlib.crc32(each.numpy().tobytes(), total), tensors.values(), 0))
