@@ -50,3 +50,8 @@ def check_version(what: str, found: object, newest: int) -> None:
     """Refuse a stored format that this release does not know."""
     if type(found) is not int or not 1 <= found <= newest:
         raise InputError(f"{what} has format version {found!r}; this truetune reads up to {newest}. Upgrade truetune.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return type(error).__name__.endswith("MemoryError") or any(word in str(error) for word in words)

@@ -23,7 +23,9 @@ def main(arguments: list[str]) -> int:
 
     sampling = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p")}
     check_sampling(**sampling)
-    chat = Chat(options.model, device=options.device, trust_remote_code=options.trust_remote_code)
+    chat = Chat(
+        options.model, device=options.device, precision=options.precision, trust_remote_code=options.trust_remote_code
+    )
     if not chat.has_template:
         if options.system:
             raise InputError(f"{options.model} is not a chat model, so it takes no --system.")
@@ -53,6 +55,7 @@ def _parser() -> Parser:
     parser.option("top_p", "sample among the likeliest tokens up to this share", type=float, default=1.0, metavar="P")
     parser.option("seed", "makes sampling repeatable", type=int, metavar="N")
     parser.option("device", "cpu, cuda, cuda:N or mps (default: a GPU, else the CPU)")
+    parser.option("precision", "default: bf16 on a GPU that has it, else fp32", choices=("fp32", "bf16", "fp16"))
     parser.switch("trust_remote_code", "run code that comes with the model")
     return parser
 

@@ -21,7 +21,12 @@ def main(arguments: list[str]) -> int:
     with listen(options.host, options.port, key) as listener, suppress(KeyboardInterrupt):
         from truetune.inference.chat import Chat
 
-        chat = Chat(options.model, device=options.device, trust_remote_code=options.trust_remote_code)
+        chat = Chat(
+            options.model,
+            device=options.device,
+            precision=options.precision,
+            trust_remote_code=options.trust_remote_code,
+        )
         name = options.served_model_name or options.model
         server = Server(chat, name, key, options.max_completion_length, options.max_num_seqs)
         host, port = listener.getsockname()[:2]
@@ -40,5 +45,6 @@ def _parser() -> Parser:
     parser.option("max_completion_length", "for a chat that names no limit (default: 2048)", default=2048, **number)
     parser.option("max_num_seqs", "completions written at once (default: 256 on a GPU, else 64)", **number)
     parser.option("device", "cpu, cuda, cuda:N or mps (default: a GPU, else the CPU)")
+    parser.option("precision", "default: bf16 on a GPU that has it, else fp32", choices=("fp32", "bf16", "fp16"))
     parser.switch("trust_remote_code", "run code that comes with the model")
     return parser

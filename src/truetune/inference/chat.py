@@ -21,6 +21,7 @@ from truetune.inference.text import TextStream
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import find_saved
 from truetune.runs.lineage import trained_system_prompt
+from truetune.settings.groups.training import Precision
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -28,7 +29,14 @@ Messages = Sequence[Mapping[str, Any]]
 class Chat:
     """A loaded model. It keeps no conversation, so one object can serve many."""
 
-    def __init__(self, model: str | Path, *, device: str | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        device: str | None = None,
+        precision: Precision | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
         from truetune.inference.images import vision_of
         from truetune.inference.sampler import Sampler
         from truetune.model.layers.classifier import is_classifier
@@ -38,7 +46,7 @@ class Chat:
             raise InputError(f"{model} is a reward model, which gives scores and not text. Use truetune eval.")
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():
-            device, precision = _placement(device)
+            device, precision = _placement(device, precision, saved.settings.precision)
             self.tokenizer = saved.tokenizer()
             self.model = saved.load(self.tokenizer, precision, device)
         self.stop_token_ids = stop_token_ids(self.model.generation_config)
@@ -160,9 +168,9 @@ def check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> Non
     Sampling(max_new_tokens, temperature, top_p)
 
 
-def _placement(device: str | None) -> tuple[str, str]:
+def _placement(device: str | None, asked: Precision | None, trained_in: Precision | None) -> tuple[str, Precision]:
     from truetune.distributed.world import choose_device
-    from truetune.model.precision import choose_precision
+    from truetune.model.precision import choose_precision, inference_precision
 
     chosen = choose_device(device)
-    return str(chosen), "fp32" if chosen.type == "cpu" else choose_precision(None, chosen)
+    return str(chosen), choose_precision(asked, chosen) if asked else inference_precision(chosen, trained_in)

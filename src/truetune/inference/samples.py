@@ -41,10 +41,12 @@ def write_samples(
     max_new_tokens: int,
     stop_token_ids: Sequence[int],
     vision: Vision | None = None,
+    fast: bool = True,
 ) -> list[dict[str, str]]:
     """Greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
-    sampler = Sampler(model, stops, fast=len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK, vision=vision)
+    fast = fast and len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
+    sampler = Sampler(model, stops, fast=fast, vision=vision)
     fitted = [Prompt(_fitted(prompt, max_new_tokens, sampler.context_length)) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()

@@ -31,6 +31,13 @@ def choose_precision(asked: Precision | None, device: torch.device) -> Precision
     return asked
 
 
+def inference_precision(device: torch.device, trained_in: Precision | None) -> Precision:
+    """On a GPU with no bf16, a model that was trained in fp16 may not fit in more."""
+    if device.type == "cpu":
+        return "fp32"
+    return "fp16" if trained_in == "fp16" and not has_fast_bf16(device) else choose_precision(None, device)
+
+
 def storage_dtype(settings: Settings) -> torch.dtype:
     """Frozen weights are stored as they are computed. Trained ones stay in fp32, or small updates would be lost."""
     narrow = settings.lora_r or not settings.trains or settings.optim == "adamw_kahan"  # which keeps them apart

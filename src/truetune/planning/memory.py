@@ -255,6 +255,8 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
         if estimator.peak(exact) <= HEADROOM * available:
             return exact
         console.notice(f"Evaluating in {settings.precision}, since fp32, which is more exact, may not fit.")
+    if world.device.type == "cuda" and setup.settings.precision is None and settings.precision == "fp32":
+        console.notice("This GPU has no bf16, so the run is in fp32. --precision fp16 is faster, in less memory.")
     chosen = estimator.with_auto_settings(settings, available)
     _check_state_fits(estimator, chosen, available)
     asked = replace(settings, gradient_checkpointing=True) if _implies_checkpointing(settings) else settings

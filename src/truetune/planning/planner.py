@@ -99,9 +99,11 @@ class _Adviser:
 
     def advice(self) -> list[str]:
         """The simplest change of each kind that fits."""
+        in_fp32 = self.estimator.kind == "cuda" and self.setup.settings.precision == "fp32"
         kinds: dict[str, Iterator[dict[str, Any]]] = {
             "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing on auto
             "The same result on more devices": self._layouts(),
+            "Compute in 16 bits": iter([{"precision": "fp16"}] if in_fp32 else []),
             "Keep the weights in bf16": iter([{"optim": "adamw_kahan"}] if self._trains_all_in_bf16() else []),
             "Make the teacher smaller": self._teachers(),
             "Sample fewer at once": ({"max_num_seqs": 256 >> shift} for shift in range(1, 8) if self.estimator.prompts),

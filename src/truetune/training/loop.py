@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from truetune import console
-from truetune.errors import InputError, Interrupted
+from truetune.errors import InputError, Interrupted, first_line
 from truetune.inference.samples import encode_prompts, write_samples
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints
@@ -25,6 +25,7 @@ from truetune.training.sources import BadStream
 Value = TypeVar("Value")
 _SECONDS_BETWEEN_SAVES = 600
 _DEFAULT_CHECKPOINTS_KEPT = 2
+_LONGEST_SAMPLE_PROMPT = 4096  # of those from the data. A longer one's cache may need more memory than training did.
 _FEWEST_SAMPLE_TOKENS, _SECONDS_A_SAMPLE_TOKEN = 8, 3
 
 
@@ -192,16 +193,23 @@ class Loop:
             seconds = sum(line.get("seconds", 0) for line in self.folder.metrics())
             tokens = max(_FEWEST_SAMPLE_TOKENS, int(seconds / _SECONDS_A_SAMPLE_TOKEN))
             tokens = max(tokens, length) if self.settings.changed("sample_max_new_tokens") else tokens
-            prompts, length = setup.data.sample_prompts[: max(tokens // length, 1)], min(length, tokens)
-        if prompts:
+            short = [prompt for prompt in setup.data.sample_prompts if len(prompt) <= _LONGEST_SAMPLE_PROMPT]
+            prompts, length = short[: max(tokens // length, 1)], min(length, tokens)
+        for sample in self._answers(prompts, length) if prompts else ():
+            self.folder.append(SAMPLES, {"step": self.progress.step} | sample)
+            if asked:
+                console.say(f"sample at step {self.progress.step:,}: {sample['prompt']}{sample['answer']}")
+
+    def _answers(self, prompts: list[list[int]], length: int) -> list[dict[str, str]]:
+        """The last ones come before the save, and are not worth the training."""
+        setup, scorer = self.run.setup, self.trainer.engine.scorer
+        stops, fast = setup.data.stop_token_ids, self.settings.fast_paths
+        try:
             with scorer.plain_model() as model:
-                samples = write_samples(
-                    model, setup.tokenizer, prompts, length, setup.data.stop_token_ids, scorer.plan.vision
-                )
-            for sample in samples:
-                self.folder.append(SAMPLES, {"step": self.progress.step} | sample)
-                if asked:
-                    console.say(f"sample at step {self.progress.step:,}: {sample['prompt']}{sample['answer']}")
+                return write_samples(model, setup.tokenizer, prompts, length, stops, scorer.plan.vision, fast)
+        except (RuntimeError, MemoryError) as error:
+            console.notice(f"No sample answers were written: {first_line(error)}")
+            return []
 
     def _report(self, metrics: dict[str, float]) -> dict[str, float]:
         self._log({"step": self.progress.step} | metrics)

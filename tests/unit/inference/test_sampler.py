@@ -84,3 +84,17 @@ def test_a_context_with_another_name_ends_a_completion():
     model = MptForCausalLM(MptConfig(d_model=16, n_heads=2, n_layers=1, max_seq_len=8, vocab_size=32)).eval()
     ((completion,),) = Sampler(model, ()).sample([Prompt([1, 2, 3])], Sampling(20))
     assert (len(completion.ids), completion.finished) == (5, False)
+
+
+def test_the_stock_decoder_writes_fewer_at_once_when_memory_runs_out(capsys):
+    model, prompts = make_model().eval(), [Prompt([5, 6, at], 3, Key(row=at)) for at in (7, 8, 9)]
+    sampling, sampler = Sampling(5, temperature=1), Sampler(model, (), fast=False)
+    expected = [[each.ids for each in group] for group in sampler.sample(prompts, sampling)]
+
+    def small(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().register_forward_pre_hook(small)
+    assert [[each.ids for each in group] for group in sampler.sample(prompts, sampling)] == expected
+    assert "Out of memory" in capsys.readouterr().err

@@ -1,6 +1,10 @@
+from unittest.mock import Mock
+
 import torch
 
-from tests.helpers.tiny import make_model
+import truetune
+from tests.helpers.tiny import make_model, sft_rows
+from truetune.inference.sampler import Sampler
 from truetune.inference.samples import encode_prompts, write_samples
 
 
@@ -36,3 +40,10 @@ def test_prompts_get_the_template_or_a_start(tokenizer):
     (chat,) = encode_prompts(tokenizer, ["red"], chat=True)
     assert tokenizer.decode(chat) == "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
     assert encode_prompts(tokenizer, [""], chat=False) == [[tokenizer.eos_token_id]]
+
+
+def test_a_sample_that_runs_out_of_memory_costs_no_result(tiny_llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Sampler, "sample", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    truetune.train(model=tiny_llama, data=sft_rows(2), output_dir=tmp_path)
+    assert (tmp_path / "model.safetensors").is_file()
+    assert "No sample answers were written: CUDA out of memory" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from truetune import console
 from truetune.data.images.prompt_ids import spans_of
+from truetune.errors import is_out_of_memory
 from truetune.inference.images import image_inputs
 from truetune.inference.sampling import Rollout
 from truetune.model.vision import Vision
@@ -31,11 +32,20 @@ class StockDecoder:
         self._waiting += rollouts
 
     def step(self) -> tuple[list[Rollout], Tensor]:
-        if all(rollout.done for rollout in self._batch):
+        while all(rollout.done for rollout in self._batch):
             self._batch, self._ids, self._state = [], None, {}
             while self._waiting and (not self._batch or self._joins(self._waiting[0])):
                 if not (rollout := self._waiting.popleft()).done:
                     self._batch.append(rollout)
+            try:
+                return [*self._batch], self._logits()
+            except (RuntimeError, MemoryError) as error:  # each row reads its whole prompt here
+                in_lockstep = any(hasattr(module, "unshard") for module in self.model.modules())
+                if not is_out_of_memory(error) or len(self._batch) < 2 or in_lockstep:
+                    raise
+            self._waiting.extendleft(reversed(self._batch))
+            self._max_rows, self._batch = len(self._batch) // 2, []
+            console.notice(f"Out of memory: {self._max_rows} completions are written at once, which is slower.")
         live = [at for at, rollout in enumerate(self._batch) if not rollout.done]
         return [self._batch[at] for at in live], self._logits()[live]
 

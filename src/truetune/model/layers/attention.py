@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetune.batch import Segments, to_device
 from truetune.model.layers.dropout import AttentionDropout, KeyedDropout
 
+_MOST_SCORES = 1 << 26
 IMPLEMENTATION = "truetune_tree"
 
 
@@ -88,9 +90,21 @@ def _segment(query: Tensor, key: Tensor, value: Tensor, start: int, call: Attent
     stock = call.softcap is None and call.sinks is None and call.dropout is None
     if stock and queries == keys and keys <= (call.window or call.chunk or keys):
         return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=call.scale)
+    if queries <= (rows := max(_MOST_SCORES // (query.shape[1] * keys), 1)):
+        return _rows(query, key, value, keys - queries, start, call)
+    blocks = (  # each is done again in the backward pass, so that the scores are never held whole
+        checkpoint(_rows, block, key, value, keys - queries + at, start + at, call, use_reentrant=False)
+        for at, block in zip(range(0, queries, rows), query.split(rows, 2), strict=True)
+    )
+    return torch.cat([*blocks], 2)
+
+
+def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, call: AttentionCall) -> Tensor:
+    """The first query is at `position` among the keys, and at `start` in the batch."""
+    queries, keys = query.shape[2], key.shape[2]
     positions = torch.arange(keys, device=query.device)
-    seen = visible(positions[keys - queries :, None], positions, call)
-    if stock:
+    seen = visible(positions[position : position + queries, None], positions, call)
+    if call.softcap is None and call.sinks is None and call.dropout is None:
         return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=seen, scale=call.scale)
 
     logits = (query @ key.transpose(2, 3)).float() * call.scale

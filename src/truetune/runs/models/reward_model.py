@@ -14,7 +14,7 @@ from truetune.distributed.world import choose_device
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import position_limit
 from truetune.model.layers.classifier import is_classifier
-from truetune.model.precision import DTYPES, choose_precision
+from truetune.model.precision import DTYPES, inference_precision
 from truetune.model.source import find_file
 from truetune.model.weight_files import fingerprints
 from truetune.model.weight_files.downloads import weight_files
@@ -30,6 +30,7 @@ class RewardModel(ModelReward):
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self._device, self._remote = name, settings.device, settings.trust_remote_code
+        self._precision = settings.precision
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # each thread has its own
         self._adapter = open_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
         try:
@@ -62,7 +63,7 @@ class RewardModel(ModelReward):
     @cached_property
     def _model(self) -> Any:
         device = choose_device(self._device, self._gpu)
-        precision = "fp32" if device.type == "cpu" else choose_precision(None, device)
+        precision = inference_precision(device, self._precision)
         with console.quiet_libraries():
             if self._adapter:
                 return self._adapter.load(self._tokenizer, precision, str(device))
@@ -74,6 +75,7 @@ class RewardModel(ModelReward):
         waiting, scores = sorted(range(len(rows)), key=lambda at: -len(rows[at]["input_ids"])), [0.0] * len(rows)
         while waiting:
             count = max(_BATCH_TOKENS // len(rows[waiting[0]]["input_ids"]), 1)
+            count = 1 if getattr(self._config, "summary_type", None) == "last" else count  # XLNet would read padding
             group, waiting = waiting[:count], waiting[count:]
             for at, score in zip(group, self._scores([rows[at] for at in group]), strict=True):
                 scores[at] = score

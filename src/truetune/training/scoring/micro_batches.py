@@ -112,11 +112,6 @@ class MicroBatcher:
         return MicroBatch(batch.to(self._world.device), inputs, sent(torch.tensor(batch.examples)), len(slots))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
-
-
 def _balanced(trees: list[Tree], size: int) -> list[int]:
     """Each example's rank. The largest go first, each to the rank that has least."""
     loads, ranks = [0] * size, [0] * len(trees)

@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from truetune.model.precision import inference_precision
+
+
+@pytest.mark.parametrize(
+    ("capability", "trained_in", "expected"),
+    [((7, 5), "fp16", "fp16"), ((7, 5), "bf16", "fp32"), ((9, 0), "fp16", "bf16")],
+)
+def test_a_card_with_no_bf16_loads_a_run_in_its_own_fp16(monkeypatch, capability, trained_in, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert inference_precision(torch.device("cuda"), trained_in) == expected
