@@ -77,6 +77,8 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
         if _trains_in_place(source, settings, dtype):
             for parameter in source.loaded.parameters() if dtype == torch.float32 else ():
                 parameter.data = parameter.data.float()
+            if settings.trains and not any(weight.requires_grad for weight in source.loaded.parameters()):
+                source.loaded.requires_grad_(True)  # peft leaves a merged model frozen
             if source.loaded.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
                 source.loaded.gradient_checkpointing_disable()
                 source.loaded.disable_input_require_grads()

@@ -91,6 +91,9 @@ def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
         )
     rslora = settings.use_rslora or bool(earlier.get("use_rslora"))
     scale = earlier.get("lora_alpha", 8) / rank ** (0.5 if earlier.get("use_rslora") else 1)
+    narrowed = isinstance(targets, str) or earlier.get("layers_to_transform") or earlier.get("exclude_modules")
+    if narrowed and not settings.lora_target_modules:
+        console.notice(f"More layers may train than {source.adapter} has. To choose them, set lora_target_modules.")
     # A pattern cannot be stated as names, so it leaves the default: all linear layers.
     targets = [] if isinstance(targets, str) else [*targets, *(earlier.get("target_parameters") or ())]
     continued = replace(

@@ -81,3 +81,24 @@ def test_only_a_run_that_is_there_stands_in_for_the_object(tiny_llama, tmp_path)
         assert line["loss"] == pytest.approx(before, rel=1e-5) and after < before - 0.01
         assert truetune.evaluate(**call)["eval_loss"] == pytest.approx(after, rel=1e-5)
         shutil.rmtree(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": r".*1\.self_attn\.(q|v)_proj"}),
+        ("llama", {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]}),
+        ("llama", {"target_modules": "all-linear", "exclude_modules": ["layers.0.mlp.down_proj"]}),
+        ("mixtral", {"target_modules": "all-linear"}),
+    ],
+)
+def test_a_peft_model_trains_the_layers_that_it_has(tmp_path, family, options):
+    model = get_peft_model(oracle.load(save_model(tmp_path, family)), LoraConfig(r=2, **options))
+    own = [each for name, each in model.named_parameters() if each.requires_grad and ".gate." not in name]
+    assert truetune.Trainer(model=model, **PLAIN).engine.parameter_counts[0] == sum(map(torch.numel, own))
+
+
+def test_a_model_that_peft_has_merged_trains_whole(tiny_llama):
+    merged = get_peft_model(oracle.load(tiny_llama), lora()).merge_and_unload()
+    trained, total = truetune.Trainer(model=merged, **PLAIN).engine.parameter_counts
+    assert trained == total

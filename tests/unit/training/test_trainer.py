@@ -239,7 +239,7 @@ def test_the_callers_random_numbers_are_left_alone(tiny_llama):
 def test_the_same_call_with_a_loaded_model_resumes_and_a_peft_model_trains_its_adapter(tiny_llama, tmp_path):
     settings = {"model": oracle.load(tiny_llama), "data": sft_rows(4), "lora_r": 2, "output_dir": tmp_path / "run"}
     assert truetune.train(**settings).metrics == truetune.train(**settings).metrics
-    with pytest.raises(truetune.InputError, match="earlier run put its adapter"):
+    with pytest.raises(truetune.InputError, match="has an adapter inside it"):
         truetune.train(**settings | {"output_dir": tmp_path / "other"})
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run", is_trainable=True)
     assert truetune.Trainer(model=adapted).settings.lora_r == 2

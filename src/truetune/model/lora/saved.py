@@ -171,7 +171,7 @@ def _carry_rows(learned: Learned, model: Any, source: ModelSource) -> None:
         model.get_input_embeddings().weight is output_layer(model).weight
         and (len(kept) < len(names) or not torch.equal(kept[0]["weight"], kept[-1]["weight"]))
     ):
-        raise _not_continued(source, "it trained the tied embedding and head apart")
+        raise _not_continued(source, "it trained the tied embedding and head apart, without ensure_weight_tying")
 
 
 def lora_layers(model: Any) -> Iterator[tuple[str, Any]]:

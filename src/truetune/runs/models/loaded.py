@@ -17,6 +17,8 @@ from truetune import console, files
 from truetune.data.cache.lookup import tokenizer_digest
 from truetune.data.images.processor import PROCESSOR_FILES
 from truetune.errors import InputError
+from truetune.model.capabilities import text_modules
+from truetune.model.lora.targets import shortest
 from truetune.model.source import find_file
 from truetune.runs.folder import RunFolder
 from truetune.settings.build import canonical
@@ -48,7 +50,7 @@ def with_folders(values: dict[str, Any], loaded: dict[str, Any], resumes: bool) 
         if setting == "model" and run:
             _STARTS.setdefault(model, {})[run] = named[setting]
     plain = "model" in loaded and not _is_peft(loaded["model"]) and "lora_r" not in given
-    if plain and not all(weight.requires_grad for weight in loaded["model"].parameters()):
+    if plain and len({weight.requires_grad for weight in loaded["model"].parameters()}) > 1:
         console.notice("The model's frozen weights stay frozen only where this object trains, and not a copy of it.")
     return implied | values | named
 
@@ -60,7 +62,8 @@ def _is_peft(model: Any) -> bool:
 def _folder_of(model: Any, setting: str, tokenizer: Any, tokenizer_name: str | None) -> str:
     if hasattr(model, "peft_config") and not _is_peft(model):
         raise InputError(
-            f"An earlier run put its adapter into this {setting}. Pass that run's folder, or load it anew."
+            f"This {setting} has an adapter inside it, from an earlier run or from its folder. Pass that folder, "
+            "or load the model anew, with peft."
         )
     origin = folder = str(getattr(model, "name_or_path", ""))
     base, adapters = (model.get_base_model(), {*model.peft_config}) if _is_peft(model) else (model, set())
@@ -110,13 +113,32 @@ def _of_adapter(model: Any, given: set[str]) -> dict[str, Any]:
     """A peft model goes on training its adapter, on a base of the same precision."""
     config, implied = model.peft_config[model.active_adapters[0]], dict[str, Any]()
     if any(weight.requires_grad for weight in model.parameters()) and hasattr(config, "r"):
-        implied |= {"lora_r": config.r, "lora_dropout": getattr(config, "lora_dropout", 0)}
+        rank = max([config.r, *(getattr(config, "rank_pattern", None) or {}).values()])
+        fused = getattr(config, "target_parameters", None)  # the experts' joined matrices have twice the rank
+        implied |= {"lora_r": config.r if fused else rank, "lora_dropout": getattr(config, "lora_dropout", 0)}
+        implied |= {"lora_target_modules": targets} if (targets := _trained_layers(model)) else {}
     bits = getattr(model.get_base_model().config, "quantization_config", None)
     if given.isdisjoint(("load_in_4bit", "load_in_8bit")) and getattr(bits, "load_in_8bit", False):
         implied["load_in_8bit"] = True
     elif given.isdisjoint(("load_in_4bit", "load_in_8bit")) and getattr(bits, "load_in_4bit", False):
         implied |= {key: getattr(bits, key) for key in ("load_in_4bit", *DEPENDENT["load_in_4bit"])}
     return {key: value for key, value in implied.items() if key not in given}
+
+
+def _trained_layers(model: Any) -> list[str]:
+    """Its config may choose them by a pattern, by layer or by exclusion, and name what truetune leaves frozen."""
+    from truetune.model.lora.saved import lora_layers  # peft is slow to import
+
+    base, adapter = model.get_base_model(), model.active_adapters[0]
+    if any((adapter in name.split(".")) != weight.requires_grad for name, weight in base.named_parameters()):
+        console.notice("The adapter's own weights train, and no others, whichever of the object's are frozen.")
+    text = set(text_modules(base).values())
+    trained = {
+        name
+        for name, layer in lora_layers(base)
+        if layer in text and adapter in layer.r and (not hasattr(layer, "parameter_name") or layer.num_experts > 1)
+    }
+    return shortest(trained, _plain([*base.named_modules(), *base.named_parameters()], {adapter}))
 
 
 def _written(digest: str, *savers: Callable[[Path], object]) -> str:
