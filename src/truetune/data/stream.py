@@ -1,7 +1,9 @@
 """Streamed sources as one sequence of examples: shuffled within chunks, mixed by weight, and resumable."""
 
 import re
+import zlib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +58,15 @@ class _Source:
 
     def state(self) -> dict[str, Any]:
         kept = {name: getattr(self, name) for name in ("offset", "drawn", "dropped", "truncated", "ended")}
+        kept["files"] = self._files
         return kept | {"cursor": list(self.chunk.start), "fingerprint": self.chunk.store.facts["fingerprint"]}
 
     def restore(self, state: dict[str, Any]) -> None:
+        if state["files"] != self._files:
+            raise InputError(
+                f"{self.part.name} no longer has the files that it had when the run began, and their order decides "
+                "the steps. Give it the same files, or choose another output_dir."
+            )
         if not state["ended"]:
             self._enter(self.reader.chunk(Cursor(*state["cursor"])))
             if self.chunk.store.facts["fingerprint"] != state["fingerprint"]:
@@ -68,6 +76,12 @@ class _Source:
                 )
         for name in ("offset", "drawn", "dropped", "truncated", "ended"):
             setattr(self, name, state[name])
+
+    @cached_property
+    def _files(self) -> int:
+        """Their folder may move, and a lone file may be renamed."""
+        files = self.part.store.files
+        return zlib.crc32(repr([file.path.name for file in files] if len(files) > 1 else []).encode())
 
     def _enter(self, chunk: Chunk) -> None:
         self.chunk, self.offset = chunk, 0

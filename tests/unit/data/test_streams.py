@@ -299,3 +299,10 @@ def test_a_stream_cannot_be_scored_beforehand(tiny_llama, tmp_path):
         assert "reference model" not in truetune.plan(**settings, **more).parts
     with pytest.raises(truetune.InputError, match="streaming and teacher_top_k"):
         truetune.plan(**settings, streaming=True, teacher_model=tiny_llama, teacher_top_k=4)
+
+
+def test_a_new_file_is_not_resumed_on(stream, shards, tmp_path):
+    (first := stream(shards)).steps(1, 1)
+    write_jsonl(tmp_path / "part-9.jsonl", [row(99)])
+    with pytest.raises(InputError, match="no longer has the files"):
+        stream(shards).source.restore(1, first.source.state(1))
