@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,8 +25,7 @@ def code_digest(function: Any, strict: bool = False) -> str:
     walk.add(function, bound=True)
     code, walk.code = walk.code, walk.values  # what is reached through state is no surer than that state
     while walk.state:
-        value, module = walk.state.pop()
-        walk.add(value, False, module)
+        walk.add(*walk.state.pop())
     return "+".join(hashlib.sha256(repr(found).encode()).hexdigest()[:8] for found in (code, walk.values))
 
 
@@ -40,7 +39,7 @@ class _Walk:
     def __init__(self, strict: bool) -> None:
         self.code: list[Any] = []
         self.values: list[Any] = []
-        self.state: list[tuple[Any, str | None]] = []  # the contents of lists, dicts and objects, yet to be walked
+        self.state: list[tuple[Any, bool, str | None]] = []  # what lists, dicts and objects hold, yet to be walked
         self._strict = strict
         self._seen: dict[int, Any] = {}  # holds each, so that its id is not used again
 
@@ -63,17 +62,18 @@ class _Walk:
             self.add((value.co_code, value.co_names, value.co_consts), bound=True)
         elif isinstance(value, list | dict):
             entries = islice(value.values() if isinstance(value, dict) else value, _MOST_ENTRIES)
-            self.state.append((tuple(entries), module))
+            self.state.append((tuple(entries), bound, module))
         elif isinstance(value, partial):
             self.add((value.func, value.args, tuple(value.keywords.items())), bound, module)
         elif inspect.ismethod(value):
             self.add(value.__func__, False, module)
-            self.state.append((value.__self__, module or _module_of(value.__func__)))
+            self.state.append((value.__self__, False, module or _module_of(value.__func__)))
         elif self._strict and hasattr(type(value), "tolist"):
-            flat = value.flatten() if hasattr(value, "flatten") else value
-            self.code.append(flat[:: len(flat) // _MOST_NUMBERS + 1].tolist())
+            with suppress(RuntimeError):  # a sparse tensor, or one with no values
+                flat = value.flatten() if hasattr(value, "flatten") else value
+                self.code.append(flat[:: len(flat) // _MOST_NUMBERS + 1].tolist())
         elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
-            self.state.append((vars(value), module))
+            self.state.append((vars(value), False, module))
         elif inspect.ismodule(value) or (module not in (None, _module_of(value)) and _is_library(_module_of(value))):
             pass
         elif inspect.isclass(value):
@@ -82,13 +82,27 @@ class _Walk:
         elif callable(value) and _is_foreign_wrapper(value):
             self.add(value.__wrapped__)
         elif isinstance(value, FunctionType):
-            self.add((value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items())), bound=True)
-            for reached in _closed_over(value):
-                self.add(reached, False, None if isinstance(reached, FunctionType | partial) else _module_of(value))
-            self.add(tuple(map(value.__globals__.get, _global_names(value.__code__))), False, _module_of(value))
+            self._add_function(value)
         elif module or (bound and callable(value)):
             self.add(type(value) if bound else None)
-            self.state.append(((type(value), getattr(value, "__dict__", None)), _module_of(value)))
+            self.state.append(((type(value), getattr(value, "__dict__", None)), False, _module_of(value)))
+
+    def _add_function(self, function: FunctionType) -> None:
+        code, module = function.__code__, _module_of(function)
+        self.add((code, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())), bound=True)
+        steps = [*_instructions(code)]
+        assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}  # its own state
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # an empty cell
+                if name not in assigned:
+                    value = cell.cell_contents
+                    self.add(value, False, None if isinstance(value, FunctionType | partial) else module)
+        for step, following in pairwise(steps):
+            if step.opname == "LOAD_GLOBAL" and step.argval not in assigned:
+                value = function.__globals__.get(step.argval)
+                if inspect.ismodule(value) and not _is_library(value.__name__):
+                    value = vars(value).get(str(following.argval))
+                self.add(value, False, module)
 
 
 def _module_of(value: Any) -> str:
@@ -108,13 +122,7 @@ def _is_foreign_wrapper(value: Any) -> bool:
     return inner is not None and getattr(value, "__globals__", {}).get("__name__") != _module_of(inner)
 
 
-def _closed_over(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # an empty cell
-            yield cell.cell_contents
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for inner in code.co_consts:
-        yield from _global_names(inner) if isinstance(inner, CodeType) else ()
+        yield from _instructions(inner) if isinstance(inner, CodeType) else ()

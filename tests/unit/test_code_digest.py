@@ -6,6 +6,7 @@ from truetune.code_digest import code_digest, same_code
 
 IMPORTS = "import functools, os, torch\n"
 OTHER_CODE = [
+    "mine = type(os)('mine')\nmine.h = lambda: @@\ndef r(texts): return mine.h()",
     "r = lambda texts: @@",
     "def r(texts, by=@@): ...",
     "def r(texts, *, by='@@'): ...",
@@ -21,6 +22,7 @@ OTHER_CODE = [
     "@torch.no_grad()\ndef r(texts): return @@",
 ]
 OTHER_VALUES = [
+    "r = functools.partial(lambda texts, words: 0, words=['@@'])",
     "def h(text, by): return @@\nH = [functools.partial(h, by=1)]\ndef r(texts): return H[0](texts)",
     "class G:\n def h(self): return @@\ng = G()\ndef r(texts): return g.h()",
     "LIMIT = @@\ndef r(texts): return LIMIT",
@@ -54,3 +56,8 @@ def test_an_edit_is_told_by_its_kind(source):
 def test_a_loss_takes_what_it_reads_for_code(value):
     first, again, edited = digests(f"BY = {value}\ndef r(log_probs, inputs): return BY", strict=True)
     assert first == again and not same_code(first, edited)
+
+
+def test_a_loss_may_count_its_calls_and_read_a_sparse_tensor():
+    source = "N, S = @@, torch.eye(2).to_sparse()\ndef r(log_probs, inputs):\n global N\n N += 1\n return S"
+    assert len(set(digests(source, strict=True))) == 1

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from truetune.data.rendering.template import Template
+from truetune.data.rendering.template import Template, probe_call, probe_tool
 from truetune.data.rendering.turns import END_THINK, THINK, Turns
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Dropped
@@ -24,15 +24,18 @@ class ReasoningMarks:
 
     def __init__(self, template: Template) -> None:
         self._opening = self._closing = self._final = ""
-        with suppress(Dropped):
-            plain, reasoned = (
-                Turns(template).texts([said("user", "Hello"), said("assistant", _ANSWER) | more], None)[1]
-                for more in ({}, {"reasoning_content": _THOUGHT})
-            )
-            opening, _, between = reasoned.partition(_ANSWER)[0].partition(_THOUGHT)
-            final = plain.partition(_ANSWER)[0]
-            if opening.strip() and END_THINK not in between and (closing := between.removesuffix(final).strip()):
-                self._opening, self._closing, self._final = opening, closing, final * between.endswith(final)
+        call = {"tool_calls": [probe_call("f", _ANSWER)]}  # Gemma 4 prints reasoning beside a call alone
+        for answer, tools in ((said("assistant", _ANSWER), None), (said("assistant", "") | call, [probe_tool("f")])):
+            with suppress(Dropped):
+                plain, reasoned = (
+                    Turns(template).texts([said("user", "Hello"), answer | more], tools)[1].partition(_ANSWER)[0]
+                    for more in ({}, {"reasoning_content": _THOUGHT})
+                )
+                opening, _, between = reasoned.partition(_THOUGHT)
+                shared, closing = between.endswith(plain), between.removesuffix(plain).strip()
+                if opening.strip() and closing and END_THINK not in between and (shared or not tools):
+                    self._opening, self._closing, self._final = opening, closing, plain * (shared and not tools)
+                    return
 
     def as_think(self, text: str, ended: bool = True) -> str:
         """The same with `<think>` tags. Unless it has ended, an end that could become a mark waits."""

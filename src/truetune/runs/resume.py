@@ -58,7 +58,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         if same_code(before, loss):
             console.notice("A list, dict or object that the loss reads has changed since the run began.")
         else:
-            differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}")
+            why = ": its code has changed, or a variable that it reads" if before and loss else ""
+            differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}{why}")
     code = setup.task.digests if setup.task and trains else {}
     for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
         if setup.task and name in setup.task.models:
@@ -83,7 +84,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         first = "put those back and " if differences == [_OTHER_TOKENS] else ""
         raise InputError(
             f"{folder.path} holds another run, which is left as it is:{listed}\n"
-            f"Choose another output_dir, or {first}go on with that run: truetune train {folder.path / 'run.yaml'}{moving}"
+            f"Choose another output_dir, or {first}go on with that run: "
+            f"truetune train {folder.path / 'run.yaml'}{moving}"
         )
 
 

@@ -238,7 +238,9 @@ def test_a_mark_on_a_part_is_kept_or_refused(mark):
     chat, tokenizer = [user([context]), assistant([context, context]), user("q"), assistant([answer])], make_tokenizer()
     assert trained_texts(tree_of({"messages": chat}, tokenizer), tokenizer) == ["cat<|im_end|>"]
     spans = [{"begin_offset": 0, "end_offset": 1, "train": False}]
-    for partly in (assistant([context, answer]), assistant("redcat", train_detail=spans)):
+    call = {"type": "tool_use", "name": "f", "input": {}} | mark
+    mixed = [assistant([context, answer]), assistant([answer, call]), assistant([context], tool_calls=[CALL])]
+    for partly in (*mixed, assistant("redcat", train_detail=spans)):
         with pytest.raises(InputError, match="only some of its content is marked"):
             tree_of({"messages": [user("q"), partly]}, tokenizer)
 

@@ -73,3 +73,9 @@ def test_gpt_oss_channels_are_read_whole_and_as_a_stream(text, expected):
     for field in ("content", "reasoning_content"):
         assert "".join(delta.get(field, "") for delta in deltas) == expected.get(field, "")
     assert ("tool_calls" in deltas[-1]) == ("tool_calls" in expected)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])
+def test_gemmas_thought_channel_is_reasoning(name):
+    parser = ResponseParser(Template(Encoder(stock_tokenizer(name)), {"enable_thinking": True}, datetime.now()))
+    assert parser.parse("<|channel>thought\nred cat\n<channel|>42") == assistant("42", reasoning_content="red cat")

@@ -163,6 +163,7 @@ def _spoken(role: str, fields: Fields) -> list[Message]:
     if calls:
         calls = embedded(calls, "its tool call")
         content.calls += map(read_call, calls if isinstance(calls, list) else [calls])
+        content.trained.add(True)
     if content.results and not (content.text.strip() or content.thought or content.calls):
         return content.results
     message = _message(role, content, silent or (isinstance(value, list) and not calls and not content.text))

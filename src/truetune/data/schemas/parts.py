@@ -75,8 +75,8 @@ def _add(part: dict[str, Any], content: Content) -> None:
     elif kind == "tool_result":
         content.results.append(_result(part))
     elif kind == "tool_use" or (kind == "tool_call" and "name" in part):
-        content.calls.append(read_call(part))
-        content.trained.add(True)
+        content.calls.append(read_call({key: each for key, each in part.items() if key not in _TRAINED_KEYS}))
+        content.trained.add(all(trained_marks(Fields(part, "part")).values()))
     else:
         with Fields(part, "part") as fields:
             fields.take("type")
