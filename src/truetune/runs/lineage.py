@@ -8,7 +8,6 @@ from truetune import console
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
 from truetune.runs.folder import METRICS, RunFolder
-from truetune.runs.inputs import changed_start
 from truetune.settings import Settings
 from truetune.settings.defaults import for_objective
 from truetune.settings.groups.objective import DECLARED
@@ -67,6 +66,8 @@ def as_trained(settings: Settings) -> Settings:
 
 def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
     """To evaluate on preferences, take what `given` leaves open from the model's run: its loss and its reference."""
+    from truetune.runs.inputs import changed_start  # imports transformers
+
     if not setup.objective.compares:
         return setup
     settings, run, earlier = setup.settings, run_behind(given.model), settings_behind(given.model)

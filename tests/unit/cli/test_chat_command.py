@@ -38,13 +38,13 @@ def test_an_answer_streams_in_whole_characters(talker):
 
 
 def test_closing_a_stream_stops_the_model(talker):
-    chat, threads, passes = Chat(talker), threading.active_count(), []
+    chat, threads, passes = Chat(talker), {*threading.enumerate()}, []
     chat.stop_token_ids, chat.model.generation_config.eos_token_id = [], None
     chat.model.register_forward_hook(lambda *_: passes.append(time.sleep(0.1)))
     stream = chat.stream(conversation(1), max_new_tokens=100)
     next(stream)
     stream.close()
-    assert threading.active_count() == threads and len(passes) < 100
+    assert {*threading.enumerate()} <= threads and len(passes) < 100  # another test's may have ended meanwhile
 
 
 def test_a_typed_special_token_stays_text(talker):

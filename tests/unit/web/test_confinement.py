@@ -61,6 +61,7 @@ def test_every_setting_that_can_hold_text_is_classified(folders, monkeypatch):
     assert {key.name for key in fields(Source) if key.repr} == confined_keys | plain_keys | {
         "prompt_format",
         "system_prompt",
+        "drop_system_message",
     }
     monkeypatch.setitem(TREATMENT, "never opened or run", ())
     refused(folders, "system_prompt cannot be set from the page", system_prompt="a")
