@@ -43,6 +43,10 @@ def tree_of(row, tokenizer, **settings):
     return prepared([row], tokenizer, **settings)[0].train[0]
 
 
+def contents(examples):
+    return [answers(examples[index]) for index in range(len(examples))]
+
+
 def answers(tree):
     """Each run of trained tokens, with all the tokens before it."""
     found = []

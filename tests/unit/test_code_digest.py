@@ -1,5 +1,7 @@
 """What a resumed run notices of an edit. Each source is read with 1, and then 2, in place of `@@`."""
 
+from functools import partial
+
 import pytest
 
 from truetune.code_digest import code_digest, same_code
@@ -61,3 +63,11 @@ def test_a_loss_takes_what_it_reads_for_code(value):
 def test_a_loss_may_count_its_calls_and_read_a_sparse_tensor():
     source = "N, S = @@, torch.eye(2).to_sparse()\ndef r(log_probs, inputs):\n global N\n N += 1\n return S"
     assert len(set(digests(source, strict=True))) == 1
+
+
+def test_a_digest_follows_code_and_bound_numbers():
+    def scaled(completions, by=1):
+        return [by * len(text) for text in completions if text not in {"a", "b"}]
+
+    assert code_digest(partial(scaled, by=2)) == code_digest(partial(scaled, by=2))
+    assert len(set(map(code_digest, [scaled, partial(scaled, by=2), lambda: 1, lambda: 2]))) == 4

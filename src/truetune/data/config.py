@@ -34,10 +34,9 @@ class DataConfig:
     seed: int
 
     @classmethod
-    def of(cls, settings: Settings, **given: Any) -> "DataConfig":
-        return resolve(
-            cls, settings, streaming=settings.streaming and settings.trains, **{"takes_images": True} | given
-        )
+    def of(cls, settings: Settings, *, takes_images: bool = True, **given: Any) -> "DataConfig":
+        streaming = settings.streaming and settings.trains
+        return resolve(cls, settings, streaming=streaming, takes_images=takes_images, **given)
 
     @property
     def shuffle_seed(self) -> int | None:

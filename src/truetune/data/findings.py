@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from truetune.data.cache.token_store import MALFORMED
 from truetune.data.repeats import repeated
 from truetune.data.schemas.ledger import rows
+from truetune.data.schemas.rows import without_advice
 from truetune.data.selection import Selection
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
@@ -37,7 +38,8 @@ def losses(part: Part) -> list[str]:
 
 
 def dropped_line(reason: str, count: int, first: str) -> str:
-    what, _, advice = reason.rpartition(": ") if ": " in reason else (reason, "", "")
+    what = without_advice(reason)
+    advice = reason.removeprefix(what).removeprefix(": ")
     return f"Dropped {rows(count)} {what}. The first is {first}." + (f" To keep them, {advice}." if advice else "")
 
 

@@ -17,6 +17,7 @@ from truetune.data.pretraining.token_files import token_file_rows
 from truetune.data.pretraining.windows import Windows
 from truetune.data.prompt_sets import PromptSets
 from truetune.data.run_data import DataSummary, RunData
+from truetune.data.schemas.rows import without_advice
 from truetune.data.selection import Selection, summarize
 from truetune.data.tokenized_sources import load
 from truetune.settings import Settings
@@ -102,7 +103,7 @@ def inspect_prompts(data: RunData, sets: PromptSets, tokenizer: Any) -> Inspecti
             if (at := places.get(number)) is None:
                 yield MALFORMED, []
             elif (tree := sets.rows[at][1]) is None:
-                yield sets.cause(at), []
+                yield without_advice(sets.reasons[at]), []
             else:
                 yield (HELD_OUT, []) if tree in sets.held_out else (None, list(tree.paths))
 

@@ -18,7 +18,7 @@ from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.run_data import DataSummary, RunData
 from truetune.data.schemas.prompt_shapes import is_blank
-from truetune.data.schemas.rows import BadRow, Chat, Dropped
+from truetune.data.schemas.rows import BadRow, Chat, Dropped, without_advice
 from truetune.data.selection import held_out_mask, held_out_shares
 from truetune.data.tokenized_sources import template_date
 from truetune.errors import InputError
@@ -111,16 +111,12 @@ class PromptSets:
         firsts = {reason: self.rows[at][0].origin for at, reason in reversed(self.reasons.items())}
         return [dropped_line(reason, count, firsts[reason]) for reason, count in Counter(self.reasons.values()).items()]
 
-    def cause(self, at: int) -> str:
-        """Why `rows[at]` is dropped, without the advice."""
-        return self.reasons[at].rpartition(": ")[0]
-
     def as_run_data(self, objective: str, generations: int, completion_length: int) -> RunData:
         settings, config, train, held_out = self._settings, self._config, [], []
         if config.min_length:
             console.notice("min_length is ignored: the rows are prompts, whose answers are yet to be sampled.")
         read = self.read(settings.data, deduplicate=config.deduplicate)
-        dropped = Counter(map(self.cause, self.reasons))
+        dropped = Counter(map(without_advice, self.reasons.values()))
         shares = held_out_shares([len(part) for part in read], config.eval_fraction)
         for source, part, share in zip(settings.data, read, shares, strict=True):
             held = held_out_mask(len(part), share, config.seed, source.path)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from truetune.data.config import DataConfig
 from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary
+from truetune.data.schemas.rows import without_advice
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
 from truetune.tree import Examples, Tree, row_of
@@ -93,7 +94,7 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
     for selection in selections:
         shapes.update(selection.part.store.facts["shapes"])
         for reason, (count, _) in selection.part.store.dropped().items():
-            cause = reason.rsplit(": ", 1)[0]  # without the advice
+            cause = without_advice(reason)
             dropped[cause if cause in dropped or len(dropped) < _NAMED_REASONS else "for other reasons"] += count
     sizes, trained, longest = (
         np.concatenate([s.column(name) for s in selections]) for name in ("size", "trained", "longest")

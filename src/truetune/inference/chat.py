@@ -13,6 +13,7 @@ from truetune.data.images.processor import use_processor_template
 from truetune.data.images.prompt_ids import IdsWithImages
 from truetune.data.rendering.template import OTHER_TEMPLATE, Template
 from truetune.data.rendering.turns import END_THINK, THINK
+from truetune.data.schemas.messages import opens_with_system
 from truetune.data.schemas.rows import BadRow, Dropped
 from truetune.data.tokenizers.encoder import BREAK, Encoder, any_of
 from truetune.errors import InputError, RunError, first_line
@@ -105,7 +106,7 @@ class Chat:
 
     def with_system(self, messages: Messages) -> list[Any]:
         """With `system_prompt`, where the conversation has no system message."""
-        if not self.system_prompt or (messages and messages[0]["role"] in ("system", "developer")):
+        if not self.system_prompt or opens_with_system(messages):
             return list(messages)
         return [{"role": "system", "content": self.system_prompt}, *messages]
 

@@ -15,7 +15,7 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
     seen = on_path & visible(positions[:, None], positions, call)
     groups = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    if call.softcap is None and call.sinks is None and call.dropout is None:
+    if call.plain_softmax:
         return nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=call.scale).transpose(1, 2)
 
     logits = (query @ key.transpose(2, 3)).float() * call.scale

@@ -47,9 +47,9 @@ def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None 
 
 def _say_if_outdated(run: RunFolder) -> None:
     with suppress(InputError):
-        if run.exists() and run.has_result() and (state := run.state()).status != "finished" and state.last_step:
+        if run.exists() and run.has_result() and (step := run.state().outdated_step):
             console.notice(
-                f"{run.path} holds the result of step {state.last_step:,}. Its extension has not finished: resume it, "
+                f"{run.path} holds the result of step {step:,}. Its extension has not finished: resume it, "
                 "or name one of its checkpoints."
             )
 

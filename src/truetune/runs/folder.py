@@ -45,6 +45,16 @@ class RunState:
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function and tool
     format_version: int = FORMAT_VERSION  # of the version that last trained it
 
+    @property
+    def result_step(self) -> int | None:
+        """Format 1 has no `last_step`, so a finished run's is taken to be its last planned one."""
+        return self.total_steps if self.last_step is None and self.status == "finished" else self.last_step
+
+    @property
+    def outdated_step(self) -> int | None:
+        """The result's step, while an extension of the run has not finished."""
+        return None if self.status == "finished" else self.last_step
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -59,8 +69,8 @@ class RunFolder:
     def result_metrics(self) -> list[dict[str, Any]]:
         """Without the steps of an extension that has not finished, which the saved model does not hold."""
         with suppress(InputError):
-            if (state := self.state()).status != "finished" and state.last_step is not None:
-                return [line for line in self.metrics() if line["step"] <= state.last_step]
+            if (step := self.state().outdated_step) is not None:
+                return [line for line in self.metrics() if line["step"] <= step]
         return self.metrics()
 
     def settings(self) -> Settings:

@@ -83,7 +83,7 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
         setup = replace(setup, settings=settings, data=replace(setup.data, objective=earlier.objective))
     if setup.data.objective not in DECLARED["ref_model"]:
         return setup
-    of_the_run = run and earlier and settings.ref_model == earlier.ref_model
+    of_the_run = earlier and settings.ref_model == earlier.ref_model
     role = "ref_model" if settings.ref_model else "model"
     if run and of_the_run and (change := changed_start(run, role, given.trust_remote_code)):
         raise InputError(f"The reference of {given.model} is not as it was: {change}. Name a copy with --ref_model.")

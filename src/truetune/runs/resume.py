@@ -115,7 +115,7 @@ def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
 def say_extended(setup: RunSetup, folder: RunFolder) -> None:
     """A run that is asked for more steps goes on from its last checkpoint."""
     state, saved = folder.state(), max(folder.checkpoint_steps(), default=0)
-    if state.status == "finished" and saved < (state.total_steps if state.last_step is None else state.last_step):
+    if state.status == "finished" and saved < (state.result_step or 0):
         raise InputError(
             f"{folder.path} kept no checkpoint of its last step, so its optimizer's state is gone. "
             f"Start a new run from its weights: --model {folder.path}, with another output_dir."

@@ -74,8 +74,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         run = stack.enter_context(closing(Run(setup, world, folder.path if resuming else None)))
         state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
         if resuming:
-            earlier = folder.state()  # format 1 has no last_step
-            state.last_step = earlier.last_step or (earlier.total_steps if earlier.status == "finished" else None)
+            state.last_step = folder.state().result_step
         state.loss = setup.loss.identity if setup.loss else ""
         state.columns_fingerprint = setup.columns_fingerprint
         state.code = setup.task.digests if setup.task else {}

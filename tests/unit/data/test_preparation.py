@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.helpers.datakit import answers, prepared, settings_for, trained_texts
+from tests.helpers.datakit import contents, prepared, settings_for, trained_texts
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, write_jsonl
 from truetune.data.cache import lookup, tokenizing
 from truetune.data.preparation import prepare, with_files
@@ -33,10 +33,6 @@ SHARED_FILES = {
     "toy_chat_fine_tuning.jsonl": ("sft", "chat", 5),
     "wikitext2_raw_test.txt": ("pretrain", "text", 1),
 }
-
-
-def contents(examples):
-    return [answers(examples[index]) for index in range(len(examples))]
 
 
 def numbered(first, stop):

@@ -5,15 +5,11 @@ import random
 import pytest
 
 import truetune
-from tests.helpers.datakit import answers, assistant, prepared, settings_for, system, user
+from tests.helpers.datakit import assistant, contents, prepared, settings_for, system, user
 from tests.helpers.tiny import make_tokenizer, pair_rows, sentence, sft_rows, write_jsonl
 from truetune.data.pretraining.tokenize import tokenize
 from truetune.errors import InputError
 from truetune.settings import build_settings
-
-
-def contents(examples):
-    return [answers(examples[index]) for index in range(len(examples))]
 
 
 def assert_same_data(found, expected):

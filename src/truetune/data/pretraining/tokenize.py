@@ -20,7 +20,7 @@ from truetune.data.rendering.chat_templates import need_eos
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.repeats import REPEATED
 from truetune.data.schemas.ledger import Ledger
-from truetune.data.schemas.rows import kind_of
+from truetune.data.schemas.rows import kind_of, without_advice
 from truetune.data.sources.opening import Opened, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError, RunError
@@ -119,7 +119,7 @@ def _documents(
         for remark in ledger.lines(opened.source.path, job.place):
             notice(remark)
     for reason, count in dropped.counts.items():
-        notice(f"Rows dropped: {count:,} {reason.rsplit(': ', 1)[0]}. The first is {dropped.firsts[reason]}.")
+        notice(f"Rows dropped: {count:,} {without_advice(reason)}. The first is {dropped.firsts[reason]}.")
     if not kept:
         raise InputError(f"No row of {sources[0].source.path} has any text to keep, so nothing was written.")
 

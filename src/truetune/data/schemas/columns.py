@@ -9,7 +9,7 @@ from typing import Any
 
 from truetune.data.schemas.images import COLUMNS, RowImages, images_of
 from truetune.data.schemas.ledger import note, unused
-from truetune.data.schemas.messages import read_messages, said
+from truetune.data.schemas.messages import opens_with_system, read_messages, said
 from truetune.data.schemas.prompt_format import PromptFormat
 from truetune.data.schemas.rows import BadRow, Chat, Pair, Row, Tokens, describe, tidy
 from truetune.data.schemas.shapes import PARTS, PROMPTS, SHAPES, Shape, token_columns
@@ -150,12 +150,12 @@ class ShapeFinder:
         return row
 
     def _with_system(self, chat: Chat) -> Chat:
-        while self._drops_system and len(chat.messages) > 1 and _opens_with_system(chat):
+        while self._drops_system and len(chat.messages) > 1 and opens_with_system(chat.messages):
             note("the system message is left out, by drop_system_message")
             chat = replace(chat, messages=chat.messages[1:], start=max(chat.start - 1, 0))
         if not self._system_prompt:
             return chat
-        if _opens_with_system(chat):
+        if opens_with_system(chat.messages):
             note("the row's own system message is used, and system_prompt is not")
             return chat
         messages = [said("system", self._system_prompt), *chat.messages]
@@ -210,10 +210,6 @@ class ShapeFinder:
         shapes = [shape for shape in shapes if shape.rank == max(other.rank for other in shapes)]
         fits = [_fit(shape, parts, names) for shape in shapes]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
-
-
-def _opens_with_system(chat: Chat) -> bool:
-    return bool(chat.messages) and chat.messages[0]["role"] in ("system", "developer")
 
 
 def _is_by_column(value: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Chats in the forms that trainers and tuning services take, as the messages that templates take."""
 
 import re
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from truetune.data.schemas.ledger import Fields, note
@@ -42,6 +42,10 @@ _WRITTEN_STRUCTURE = re.compile(
 
 def said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def opens_with_system(messages: Sequence[Mapping[str, Any]]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
 def spells_messages(value: Any) -> bool:

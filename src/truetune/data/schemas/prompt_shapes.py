@@ -34,9 +34,8 @@ class PromptFinder(ShapeFinder):
         named = [part for part, name in self._mapped.items() if name]
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
-        chat = (
-            ["prompt"] if isinstance(row.get("prompt"), list) else []
-        )  # as in TRL; a string often restates `messages`
+        # As in TRL, a chat in `prompt` comes first. A string there often restates `messages`.
+        chat = ["prompt"] if isinstance(row.get("prompt"), list) else []
         part = next((part for part in (*named, *chat, *_PROMPTS) if part in _PROMPTS and part in row), None)
         if part is None and optional:
             part, row = "messages", row | {"messages": [said("user", "")]}

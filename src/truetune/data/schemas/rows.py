@@ -23,6 +23,11 @@ class Dropped(Exception):
     """The row is valid, but cannot be trained on. The reason reads on from a count: "3 with no answer"."""
 
 
+def without_advice(reason: str) -> str:
+    """A reason for dropping rows may end with a colon, and how to keep them."""
+    return reason.rsplit(": ", 1)[0]
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]

@@ -58,8 +58,7 @@ class FusedAttention:
 
 def is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
     """Whether PyTorch's own kernels can take the call."""
-    plain = call.softcap is None and call.sinks is None and call.dropout is None and call.chunk is None
-    return plain and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
+    return call.plain_softmax and call.chunk is None and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
 
 
 def installer(**kernels: Any) -> Callable[["Scorer"], Undo]:

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from truetune.batch import Segments, to_device
 from truetune.model.layers.dropout import AttentionDropout, KeyedDropout
 
-_MOST_SCORES = 1 << 26
+_MOST_SCORES = 1 << 26  # held at once by the portable kernel: 256 MiB in fp32
 IMPLEMENTATION = "truetune_tree"
 
 
@@ -30,6 +30,11 @@ class AttentionCall:
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a logit that takes weight and gives no value
     dropout: AttentionDropout | None = None
+
+    @property
+    def plain_softmax(self) -> bool:
+        """Whether a mask says it all, so that the scores need not be written out."""
+        return self.softcap is None and self.sinks is None and self.dropout is None
 
 
 # query [1, heads, tokens, size], key and value [1, key heads, tokens, size] -> [1, tokens, heads, value size]
@@ -87,8 +92,7 @@ def _segment(query: Tensor, key: Tensor, value: Tensor, start: int, call: Attent
     queries, keys = query.shape[2], key.shape[2]
     groups = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    stock = call.softcap is None and call.sinks is None and call.dropout is None
-    if stock and queries == keys and keys <= (call.window or call.chunk or keys):
+    if call.plain_softmax and queries == keys and keys <= (call.window or call.chunk or keys):
         return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=call.scale)
     if queries <= (rows := max(_MOST_SCORES // (query.shape[1] * keys), 1)):
         return _rows(query, key, value, keys - queries, start, call)
@@ -104,7 +108,7 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, 
     queries, keys = query.shape[2], key.shape[2]
     positions = torch.arange(keys, device=query.device)
     seen = visible(positions[position : position + queries, None], positions, call)
-    if call.softcap is None and call.sinks is None and call.dropout is None:
+    if call.plain_softmax:
         return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=seen, scale=call.scale)
 
     logits = (query @ key.transpose(2, 3)).float() * call.scale
