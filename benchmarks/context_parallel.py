@@ -12,8 +12,8 @@ import tempfile
 import psutil
 
 import truetune
+from truetune.config import Settings
 from truetune.distributed.launch.launcher import launch
-from truetune.settings import Settings
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 8}
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import truetune
 from benchmarks.measure import measure
+from truetune.config import build_settings
+from truetune.config.flags import to_command
 from truetune.planning.hardware import GIB
-from truetune.settings import build_settings
-from truetune.settings.flags import to_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = {

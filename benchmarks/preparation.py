@@ -59,8 +59,8 @@ def write_chats(data: Path, target: Path, count: int) -> None:
 
 
 def truetune_preparation(tokenizer: Any, path: str) -> Callable[[], int]:
+    from truetune.config import Settings, Source
     from truetune.data.preparation import prepare
-    from truetune.settings import Settings, Source
 
     return lambda: len(prepare(Settings(data=(Source(path),), max_length=MAX_LENGTH), tokenizer).train)
 

@@ -6,8 +6,8 @@ The 48 chats in pirate.jsonl are model-written. None of the questions below is a
 from pathlib import Path
 
 import truetune
+from truetune import Chat
 from truetune.console import printable, quiet_libraries
-from truetune.export.chat import Chat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of Italy?", "How can I sleep better?", "What is the moon?"]

@@ -29,7 +29,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import truetune.model.lora.adapters  # noqa: F401  (imported once, before the forks)
 from scripts.tiny_configs import VOCABULARY, tiny_config
 from truetune import console
-from truetune.batch import build_batch, split
+from truetune.config import Settings
+from truetune.config.resolved import resolve
+from truetune.core.batch import build_batch, split
+from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.errors import InputError, first_line
 from truetune.kernels.selection import KernelConfig
 from truetune.kernels.startup_check import configure
@@ -38,9 +41,6 @@ from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.source import resolve_source
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
-from truetune.tree import REJECTED, TokenPath, Tree
 
 SECONDS, BYTES = 60, 2 << 30
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"

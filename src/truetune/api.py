@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune import console
+from truetune.config import Settings, defaults
+from truetune.config.build import canonical
+from truetune.config.groups.model import ModelSettings
+from truetune.config.groups.objective import DECLARED
+from truetune.config.groups.rewards import CODE_SETTINGS
+from truetune.config.schema import FIELDS
 from truetune.errors import InputError
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import read_given
 from truetune.runs.lineage import is_checkpoint
 from truetune.runs.train_result import TrainResult
-from truetune.settings import Settings, defaults
-from truetune.settings.build import canonical
-from truetune.settings.groups.model import ModelSettings
-from truetune.settings.groups.objective import DECLARED
-from truetune.settings.groups.rewards import CODE_SETTINGS
-from truetune.settings.schema import FIELDS
 from truetune.training.hooks import Callback, Hooks
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def train(
         console.notice(f"{shorter} holds this run with another length. To go on from it, add: --output_dir {shorter}")
     given = replace(given, output_dir=str(Path(folder).expanduser()))
     with console.quiet_libraries():
-        from truetune.export import hub
+        from truetune.exporting import hub
         from truetune.training.dispatch import run_training
 
         hub.check_access(given)
@@ -100,7 +100,7 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
     given, _ = _ready(file, settings)
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data, inspect_prompts
-        from truetune.rewards.task import is_grpo, open_task
+        from truetune.rl.rewards.task import is_grpo, open_task
         from truetune.runs.models.reward_model import RewardModel
         from truetune.runs.setup import open_model, vocabulary_size
 

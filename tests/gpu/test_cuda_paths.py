@@ -17,14 +17,14 @@ from tests.helpers.kernel_cases import (
     with_gradients,
 )
 from tests.helpers.tiny import pair_rows, save_model, sft_rows
-from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.engines.engine import Engine
 from truetune.kernels.cuda.attention import FusedAttention
 from truetune.kernels.fast_path import forget_failures
 from truetune.model.layers.attention import plain_attention
 from truetune.model.precision import DTYPES
-from truetune.tree import TokenPath, Tree
 
 pytestmark = pytest.mark.cuda
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tests.helpers.tiny import make_tokenizer
 from truetune import console
+from truetune.config import Settings
+from truetune.config.sources import parse_sources
 from truetune.data.preparation import prepare
-from truetune.settings import Settings
-from truetune.settings.sources import parse_sources
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOCK_TEMPLATES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if "_training" not in path.stem)

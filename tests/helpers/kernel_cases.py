@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 
 import truetune
 from tests.helpers.tiny import step_lines
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.model.layers.attention import AttentionCall
 from truetune.model.layers.dropout import AttentionDropout
-from truetune.tree import TokenPath, Tree
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import make_tokenizer, read_jsonl, save_model, sft_rows
 from truetune.inference.sampling import Completion
-from truetune.training.rollouts.backends import OwnSampler
+from truetune.rl.rollouts.backends import OwnSampler
 
 STOPS = [2, *range(200, 230)]  # a random model writes one of these every dozen tokens
 PROMPTS = [{"prompt": row["prompt"], "modulus": 2 + at % 3} for at, row in enumerate(sft_rows(12))]

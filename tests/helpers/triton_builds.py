@@ -13,14 +13,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
 from truetune.kernels.fast_path import forget_failures
 from truetune.kernels.matching import Norm
 from truetune.model.layers.attention import AttentionCall
 from truetune.model.layers.dropout import AttentionDropout
 from truetune.model.layers.heads import LogitTransform
-from truetune.tree import TokenPath, Tree
 
 CAPABILITIES = 75, 80, 90
 

@@ -15,7 +15,7 @@ _PRELOADED = [
     *(
         "truetune.training.worker",
         "truetune.api",
-        "truetune.export.hub",
+        "truetune.exporting.hub",
         "truetune.distributed.engines.checkpoint",
         "truetune.distributed.fsdp",
     ),

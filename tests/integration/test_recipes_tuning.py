@@ -12,9 +12,9 @@ import truetune
 from tests.helpers.architectures import save_family
 from tests.helpers.oracle import sequences, sft_loss
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
-from tests.unit.export.test_hub import hub  # noqa: F401
+from tests.unit.exporting.test_hub import hub  # noqa: F401
 from tests.unit.reporting.test_trackers import wandb, wandb_history  # noqa: F401
-from truetune.settings import build_settings
+from truetune.config import build_settings
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 

@@ -26,9 +26,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from tests.helpers.tiny import read_jsonl, step_lines, write_jsonl
+from truetune import Chat
 from truetune.cli.main import main
 from truetune.console import printable, quiet_libraries
-from truetune.export.chat import Chat
 from truetune.settings import Settings, Source, build_settings, dump_settings, to_plain
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "released"

@@ -14,7 +14,7 @@ from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, sft_rows, 
 from tests.integration.test_resume import assert_same_bits, contents, on_call
 from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
-from truetune.export import merge
+from truetune.exporting import merge
 from truetune.runs import checkpoints, saving
 from truetune.runs.folder import RunFolder
 from truetune.training import worker

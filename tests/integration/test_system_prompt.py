@@ -10,10 +10,10 @@ from tests.helpers.datakit import system, user
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_serve import serving
 from truetune.cli.main import main
+from truetune.config import build_settings
 from truetune.inference.chat import Chat
 from truetune.inference.sampler import Sampler
 from truetune.runs.lineage import trained_system_prompt
-from truetune.settings import build_settings
 
 ASKED = user("red cat")
 

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune.batch import Fixed, Packing, build_batch, split
+from truetune.core.batch import Fixed, Packing, build_batch, split
+from truetune.core.tree import BRANCHES, TokenPath, Tree
 from truetune.kernels.fixed_shapes import dense_attention
 from truetune.model.layers.attention import AttentionCall, plain_attention
 from truetune.model.layers.dropout import AttentionDropout
-from truetune.tree import BRANCHES, TokenPath, Tree
 
 
 @st.composite

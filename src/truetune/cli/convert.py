@@ -4,8 +4,8 @@ import io
 import sys
 
 from truetune.cli.options import SettingsParser
+from truetune.config import build_settings, dump_settings
 from truetune.errors import InputError
-from truetune.settings import build_settings, dump_settings
 
 
 def main(arguments: list[str]) -> int:

@@ -6,9 +6,9 @@ from truetune.cli.options import Parser
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
-    from truetune.export.command import export_run
+    from truetune.exporting.command import export
 
-    console.result(console.table(export_run(**vars(options)).lines()))
+    console.result(console.table(export(**vars(options)).lines()))
     return 0
 
 

@@ -2,7 +2,7 @@
 
 from truetune import api, console
 from truetune.cli.options import SettingsParser
-from truetune.settings import build_settings
+from truetune.config import build_settings
 
 
 def main(arguments: list[str]) -> int:

@@ -7,10 +7,10 @@ from itertools import accumulate, compress
 import numpy as np
 
 from truetune import console
+from truetune.config import Source
+from truetune.core.tree import Examples, Tree, row_of
 from truetune.data.order import Permutation
 from truetune.errors import InputError
-from truetune.settings import Source
-from truetune.tree import Examples, Tree, row_of
 
 
 class Blend:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 
 
 @dataclass(frozen=True, kw_only=True)

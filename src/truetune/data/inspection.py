@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.config import Settings
+from truetune.config.groups.objective import ObjectiveName
+from truetune.core.tree import Examples, TokenPath
 from truetune.data import findings
 from truetune.data.blend import Chain
 from truetune.data.cache.token_store import MALFORMED
@@ -20,9 +23,6 @@ from truetune.data.run_data import DataSummary, RunData
 from truetune.data.schemas.rows import without_advice
 from truetune.data.selection import Selection, summarize
 from truetune.data.tokenized_sources import load
-from truetune.settings import Settings
-from truetune.settings.groups.objective import ObjectiveName
-from truetune.tree import Examples, TokenPath
 
 HELD_OUT = "held out for evaluation"
 _BINS = 10

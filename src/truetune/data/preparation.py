@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, Source
+from truetune.core.tree import Examples
 from truetune.data import findings
 from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
@@ -18,8 +20,6 @@ from truetune.data.sources.opening import with_defaults
 from truetune.data.stream import Stream
 from truetune.data.tokenized_sources import Loaded, load
 from truetune.errors import InputError
-from truetune.settings import Settings, Source
-from truetune.tree import Examples
 
 _SAMPLE_PROMPTS = 3
 _TEXT_PROMPT_TOKENS = 16

@@ -9,6 +9,8 @@ from itertools import compress
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, Source
+from truetune.core.tree import Examples, Tree
 from truetune.data.blend import blended, interleaved
 from truetune.data.config import DataConfig
 from truetune.data.findings import dropped_line
@@ -22,8 +24,6 @@ from truetune.data.schemas.rows import BadRow, Chat, Dropped, without_advice
 from truetune.data.selection import held_out_mask, held_out_shares
 from truetune.data.tokenized_sources import template_date
 from truetune.errors import InputError
-from truetune.settings import Settings, Source
-from truetune.tree import Examples, Tree
 
 _SAMPLE_PROMPTS = 3
 _REPEATED = "with the same prompt and columns as an earlier row: leave deduplicate out"

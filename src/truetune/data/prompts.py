@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, Source
 from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
 from truetune.data.images.processor import use_processor_template
@@ -28,7 +29,6 @@ from truetune.data.sources.locate import find_files
 from truetune.data.sources.opening import with_defaults
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
-from truetune.settings import Settings, Source
 
 _UNCUT = Options(max_length=1 << 30, too_long="error", train_on="answers", chosen_only=False, vocabulary=0)
 

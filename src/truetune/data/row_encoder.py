@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from truetune import console
+from truetune.config import Settings
+from truetune.core.tree import Tree
 from truetune.data.config import DataConfig
 from truetune.data.findings import rows as counted
 from truetune.data.rendering.chat_templates import install_template
@@ -22,8 +24,6 @@ from truetune.data.tokenized_sources import default_objective, label_guess, temp
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
-from truetune.settings import Settings
-from truetune.tree import Tree
 
 _EXCHANGE = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
 

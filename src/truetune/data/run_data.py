@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from truetune.settings.groups.objective import ObjectiveName
-from truetune.tree import Examples
+from truetune.config.groups.objective import ObjectiveName
+from truetune.core.tree import Examples
 
 if TYPE_CHECKING:
     from truetune.data.stream import Stream

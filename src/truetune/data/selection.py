@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.tree import Examples, Tree, row_of
 from truetune.data.config import DataConfig
 from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary
 from truetune.data.schemas.rows import without_advice
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError
-from truetune.tree import Examples, Tree, row_of
 
 _NAMED_REASONS = 12
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetune import console
+from truetune.core.tree import Tree
 from truetune.data import findings
 from truetune.data.cache.chunks import Chunk, Cursor
 from truetune.data.config import DataConfig
 from truetune.data.selection import select
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError, check_version
-from truetune.tree import Tree
 
 STATE_VERSION = 1
 _MOST_EMPTY_CHUNKS = 20

@@ -10,6 +10,8 @@ from typing import Any
 import yaml
 
 from truetune import console
+from truetune.config import Settings, Source
+from truetune.config.groups.objective import ObjectiveName
 from truetune.data.blend import weights_of
 from truetune.data.cache.chunks import ChunkReader
 from truetune.data.cache.lookup import cached_store, tokenizer_digest
@@ -30,8 +32,6 @@ from truetune.data.sources.opening import Opened, finder_for, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES, objectives_for
-from truetune.settings import Settings, Source
-from truetune.settings.groups.objective import ObjectiveName
 
 _ALL_TOKENS = "To train on every token of a chat, set --train_on all."
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch, build_batch
+from truetune.core.batch import Batch, build_batch
 from truetune.distributed.collectives import all_reduce, all_to_all, differentiable, identity
 from truetune.distributed.world import Axis
 from truetune.errors import first_line

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from truetune.config import Settings
 from truetune.errors import InputError, first_line
-from truetune.settings import Settings
 
 # Values that are settings too, by their place in the config.
 _SETTINGS = {

@@ -17,14 +17,14 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from truetune import console
 from truetune.compat import stdout_hidden
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 from truetune.distributed.collectives import all_to_all
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.distributed.rules import ParallelConfig, check_layout
 from truetune.distributed.world import Axis, Value, World, choose_device
 from truetune.errors import Interrupted, RunError, first_line
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truetune.config import Settings
 from truetune.distributed.expert_parallel import ExpertParallel
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.pipeline_parallel import Link, keep_stage, layers_of
@@ -17,7 +18,6 @@ from truetune.model.layers.blocks import in_block, parameter_places
 from truetune.model.loading import skeleton
 from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
-from truetune.settings import Settings
 
 _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 

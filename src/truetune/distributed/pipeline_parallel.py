@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 
-from truetune.batch import Batch
+from truetune.core.batch import Batch
 from truetune.distributed.world import Axis
 from truetune.model.capabilities import output_layer
 from truetune.model.layers.blocks import block_lists, replace_module

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.errors import InputError
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
 
 _GROUPING = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _INSTEAD = "Use fsdp, which shards any model."

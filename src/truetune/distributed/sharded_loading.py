@@ -18,6 +18,7 @@ from transformers.initialization import no_init_weights
 
 from truetune import console
 from truetune.compat import loading_one_tensor_at_a_time, no_allocator_warmup
+from truetune.config import Settings
 from truetune.distributed.shards import ShardSpec
 from truetune.errors import RunError
 from truetune.model.layers.blocks import in_block
@@ -25,7 +26,6 @@ from truetune.model.layers.init_weights import InitialValues
 from truetune.model.loading import load_model
 from truetune.model.precision import storage_dtype
 from truetune.model.source import ModelSource
-from truetune.settings import Settings
 
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.config.groups.training import Precision
 from truetune.data.images.placing import ChatImages
 from truetune.data.images.processor import use_processor_template
 from truetune.data.images.prompt_ids import IdsWithImages
@@ -22,7 +23,6 @@ from truetune.inference.text import TextStream
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.checkpoint_model import find_saved
 from truetune.runs.lineage import trained_system_prompt
-from truetune.settings.groups.training import Precision
 
 Messages = Sequence[Mapping[str, Any]]
 

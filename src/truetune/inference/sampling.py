@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 from truetune.errors import InputError
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention
 from truetune.model.layers.dropout import AttentionDropout
 from truetune.model.scorer import Scorer
-from truetune.tree import TokenPath, Tree
 
 ERROR_FACTOR = 3  # a kernel may be this many times as far from the truth as its reference implementation is
 _FP32_ERROR = 1e-4

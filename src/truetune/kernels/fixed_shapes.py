@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.batch import Segments
+from truetune.core.batch import Segments
 from truetune.model.layers.attention import AttentionCall, visible
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.batch import Batch, Packing, build_batch
+from truetune.core.batch import Batch, Packing, build_batch
+from truetune.core.tree import ImageSpan, TokenPath, Tree
 from truetune.data.images.processor import pixel_inputs
 from truetune.errors import InputError, first_line
 from truetune.kernels.attention_check import ERROR_FACTOR
 from truetune.kernels.probe import Check
 from truetune.model.capabilities import text_modules
 from truetune.model.vision import Vision
-from truetune.tree import ImageSpan, TokenPath, Tree
 
 _BEFORE = 4  # tokens of text before the image
 _MOST = {torch.float32: 1e-2, torch.float16: 0.2, torch.bfloat16: 0.6}  # mean error of a log-prob

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch, Request, build_batch
+from truetune.core.batch import Batch, Request, build_batch
+from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.errors import first_line
 from truetune.kernels.attention_check import ERROR_FACTOR, AttentionCheck
 from truetune.kernels.fast_path import FastPath
@@ -20,7 +21,6 @@ from truetune.kernels.reference import PinnedRouting, in_fp32
 from truetune.model.capabilities import has_experts
 from truetune.model.layers.heads import HeadCall, OutputLayer
 from truetune.model.scorer import Scorer
-from truetune.tree import REJECTED, TokenPath, Tree
 
 # Given this rank's fault, if any, returns one that some rank found, so that all take the same path.
 Agree = Callable[[str | None], str | None]

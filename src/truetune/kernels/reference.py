@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truetune.batch import Batch
+from truetune.core.batch import Batch
 from truetune.kernels.fast_path import assign
 from truetune.model.scorer import Scorer
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from truetune import console
-from truetune.batch import Batch, Packing, build_batch
+from truetune.core.batch import Batch, Packing, build_batch
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.kernels import token_rows
 from truetune.kernels.fast_path import FastPath, forget_failures

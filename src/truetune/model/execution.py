@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from truetune.batch import Packing
+from truetune.core.batch import Packing
 from truetune.model.layers.attention import Kernel, plain_attention
 from truetune.model.layers.balance import Balance
 from truetune.model.layers.dropout import DropoutKernel, plain_drop

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from truetune import console
+from truetune.config import Settings
 from truetune.errors import InputError
 from truetune.model.capabilities import text_modules, trainable_modules
 from truetune.model.layers.classifier import SCORE, is_classifier
-from truetune.settings import Settings
 
 _LAYER = re.compile(r"\.(\d+)\.")
 

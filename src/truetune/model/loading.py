@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from truetune import console
+from truetune.config import Settings
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import model_class, trainable_modules
 from truetune.model.experts.bias import train_biases
@@ -26,9 +27,8 @@ from truetune.model.quantization import (
 )
 from truetune.model.source import ModelSource
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
-from truetune.model.weight_files.downloads import weight_files
-from truetune.model.weight_files.fingerprints import check_base
-from truetune.settings import Settings
+from truetune.model.weights.downloads import weight_files
+from truetune.model.weights.fingerprints import check_base
 
 
 def load_model(

@@ -3,9 +3,9 @@
 import torch
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.groups.training import Precision
 from truetune.errors import InputError
-from truetune.settings import Settings
-from truetune.settings.groups.training import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from truetune import console
 from truetune.compat import no_hub_kernels
+from truetune.config import Settings
 from truetune.errors import InputError, require
-from truetune.settings import Settings
 
 # Formats that have no backward pass, and that transformers can expand while it loads them.
 _EXPANDABLE = ("mxfp4", "fp8")

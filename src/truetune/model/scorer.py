@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from truetune import console
-from truetune.batch import Batch, Packing
+from truetune.core.batch import Batch, Packing
 from truetune.model.capabilities import output_layer, own_attention, text_modules, uses_attention_interface
 from truetune.model.checkpointing import checkpointed_blocks
 from truetune.model.execution import ExecutionPlan

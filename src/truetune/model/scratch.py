@@ -13,9 +13,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Pretr
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from truetune.config import Settings
 from truetune.errors import InputError, first_line
 from truetune.model.layers.init_weights import InitialValues
-from truetune.settings import Settings
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 _OTHER_NAMES = {"intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size")}

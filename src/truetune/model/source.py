@@ -10,12 +10,12 @@ from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, first_line, server_message
 from truetune.model.capabilities import position_limit, why_not_trainable
 from truetune.model.layers.classifier import make_classifier, settle_padding
 from truetune.model.vision import ImageUse
-from truetune.settings import Settings
-from truetune.settings.yaml_file import read_yaml
 
 DEFAULT_MAX_LENGTH = 2048
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.batch import Batch, BatchImages, Indices, to_device
+from truetune.core.batch import Batch, BatchImages, Indices, to_device
+from truetune.core.tree import Image
 from truetune.model.capabilities import tower_modules
 from truetune.model.layers.attention import AttentionCall, Kernel
-from truetune.tree import Image
 
 CACHE_BYTES = 256 << 20  # of a frozen tower's features, on the host
 _FEATURES = ("pooler_output", "deepstack_features")

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoTokenizer
 
 from truetune import console
+from truetune.config import Settings
 from truetune.model.source import ModelSource
 from truetune.model.stop_tokens import stop_token_ids
-from truetune.settings import Settings
 
 _EMPTY_ROW = 0.05  # of the usual row's length
 

@@ -12,7 +12,7 @@ from truetune.objectives.objective import Inputs, Loss, Objective
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.tree import Tree
+    from truetune.core.tree import Tree
 
 LossFunction = Callable[["Tensor", Inputs], "Tensor"]
 

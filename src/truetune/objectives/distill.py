@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge, Le
 
+from truetune.core.fields import Positive, Rate, setting
 from truetune.errors import InputError
-from truetune.fields import Positive, Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective, Passes, Teacher
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
-    from truetune.tree import Tree
+    from truetune.core.step import StepBatch
+    from truetune.core.tree import Tree
 
 Share = Annotated[float, Ge(0), Le(1)]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from truetune.batch import Batch
+    from truetune.core.batch import Batch
     from truetune.model.layers.heads import OutputLayer
 
 _TOP_K_LOGITS = 1 << 24  # at a time

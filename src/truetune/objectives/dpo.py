@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.fields import Fraction, setting
+from truetune.core.fields import Fraction, setting
 from truetune.objectives.objective import Inputs, Loss
 from truetune.objectives.pairwise import PairwiseWithSFT, WithReference, logsigmoid, margin
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from truetune.batch import Batch
+    from truetune.core.batch import Batch
     from truetune.model.layers.heads import OutputLayer
 
 _TOP_K = 20

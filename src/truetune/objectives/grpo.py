@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from truetune.fields import Natural, Positive, PositiveRate, Rate, setting
+from truetune.core.fields import Natural, Positive, PositiveRate, Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
-    from truetune.tree import Tree
+    from truetune.core.step import StepBatch
+    from truetune.core.tree import Tree
 
 _STD_FLOOR = 1e-4
 MOST_CORRECTION = 3.0  # of a token that another engine sampled

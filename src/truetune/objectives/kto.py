@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from truetune.fields import Rate, setting
+from truetune.core.fields import Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Passes
 from truetune.objectives.pairwise import Preference, WithReference
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
-    from truetune.tree import Examples, Tree
+    from truetune.core.step import StepBatch
+    from truetune.core.tree import Examples, Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class _Mismatched:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> "Tree":
-        from truetune.tree import TokenPath, Tree
+        from truetune.core.tree import TokenPath, Tree
 
         if not (own := self.rows[index]).paths:  # a dropped row
             return own

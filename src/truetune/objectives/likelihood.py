@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from truetune.core.fields import Rate, setting
 from truetune.errors import InputError
-from truetune.fields import Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
-    from truetune.tree import Tree
+    from truetune.core.step import StepBatch
+    from truetune.core.tree import Tree
 
 
 @dataclass(frozen=True, kw_only=True)

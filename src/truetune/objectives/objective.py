@@ -11,8 +11,8 @@ from truetune.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
-    from truetune.tree import Tree
+    from truetune.core.step import StepBatch
+    from truetune.core.tree import Tree
 
 
 class MissingColumn(InputError, KeyError):

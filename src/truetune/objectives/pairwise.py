@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.fields import PositiveRate, Rate, setting
+from truetune.core.fields import PositiveRate, Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective, Passes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.step import StepBatch
+    from truetune.core.step import StepBatch
 
 BETA = "Strength of a preference loss."
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.fields import Rate, setting
+from truetune.core.fields import Rate, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 from truetune.objectives.pairwise import logsigmoid, margin, reward_metrics
 

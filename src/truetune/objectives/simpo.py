@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.fields import PositiveRate, Rate, setting
+from truetune.core.fields import PositiveRate, Rate, setting
 from truetune.objectives.objective import Inputs, Loss
 from truetune.objectives.pairwise import BETA, PairwiseWithSFT, logsigmoid, margin
 

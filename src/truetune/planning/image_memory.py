@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from truetune.config import Settings
 from truetune.model.capabilities import tower_modules
 from truetune.model.loading import skeleton
 from truetune.model.vision import CACHE_BYTES
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings
 
 _SAMPLED = 64  # examples, of which the one with the largest image stands for the data
 _OPTIMIZER_AND_GRADIENT = 12  # bytes for each weight that trains

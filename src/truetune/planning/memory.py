@@ -10,6 +10,10 @@ import psutil
 import torch
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.groups.layout import GRAPH_TOKENS
+from truetune.config.groups.objective import DECLARED
+from truetune.config.resolved import resolve
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
@@ -23,10 +27,6 @@ from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings
-from truetune.settings.groups.layout import GRAPH_TOKENS
-from truetune.settings.groups.objective import DECLARED
-from truetune.settings.resolved import resolve
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
 # The micro-batch beyond which a device gets no faster, and the one below which recomputing activations is better.

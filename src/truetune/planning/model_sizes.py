@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from truetune.config import Settings
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer, why_not_packed
 from truetune.model.experts.formats import BYTES_A_WEIGHT
@@ -17,7 +18,6 @@ from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.quantization import stored_bits
 from truetune.model.source import ModelSource
-from truetune.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truetune.config import Settings
+from truetune.config.groups.layout import CHECKPOINTING
+from truetune.config.resolved import resolve
 from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.checkpointing import CheckpointConfig
@@ -12,9 +15,6 @@ from truetune.model.quantization import stored_method
 from truetune.planning.hardware import device_bytes, gpu_bytes
 from truetune.planning.memory import HEADROOM, Estimator, gibibytes
 from truetune.runs.setup import RunSetup, open_run
-from truetune.settings import Settings
-from truetune.settings.groups.layout import CHECKPOINTING
-from truetune.settings.resolved import resolve
 
 _MOST_DEVICES = 512
 _AUTO = ("micro_batch_tokens", *CHECKPOINTING)

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from truetune import __version__, files
+from truetune.config import Settings
 from truetune.objectives import OBJECTIVES
 from truetune.runs.folder import RunFolder, saved_evaluation
-from truetune.settings import Settings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)

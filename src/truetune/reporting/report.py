@@ -8,11 +8,11 @@ from importlib.resources import files as package_files
 from typing import Any
 
 from truetune import __version__, console, files
+from truetune.config import Settings, to_plain
 from truetune.reporting.card import final_metrics, format_value
 from truetune.reporting.charts import line_chart
 from truetune.runs.folder import RunFolder
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
-from truetune.settings import Settings, to_plain
 
 _NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows", "prompts"}
 _TITLES = {

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from truetune import console, files
+from truetune.config import Settings, to_plain
 from truetune.errors import first_line, require
 from truetune.runs.folder import RunFolder
-from truetune.settings import Settings, to_plain
 
 _WANDB_START_SECONDS, _WANDB_FINISH_SECONDS = 30, 60
 _MLFLOW_SECONDS = 30

@@ -7,12 +7,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from truetune import console, files
+from truetune.config import Settings
+from truetune.config.groups.layout import LayoutSettings
 from truetune.errors import InputError
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
 from truetune.runs.models.saved_model import SavedModel, open_saved
-from truetune.settings import Settings
-from truetune.settings.groups.layout import LayoutSettings
 
 _CHECKSUMS = "model.checksums"
 

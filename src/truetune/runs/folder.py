@@ -13,8 +13,8 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from truetune import console, files
+from truetune.config import Settings, build_settings, dump_settings
 from truetune.errors import InputError, check_version, first_line
-from truetune.settings import Settings, build_settings, dump_settings
 
 FORMAT_VERSION = 2  # 1 had no `loss`
 METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"

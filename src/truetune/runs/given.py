@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune.config import Settings, build_settings, defaults
+from truetune.config.build import canonical
 from truetune.runs.checkpoint_model import as_model
-from truetune.settings import Settings, build_settings, defaults
-from truetune.settings.build import canonical
 
 
 def read_given(

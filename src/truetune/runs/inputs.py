@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from truetune import console, files
+from truetune.config import Settings
 from truetune.errors import InputError
 from truetune.model.source import ModelSource, resolve_source
-from truetune.model.weight_files import fingerprints
-from truetune.model.weight_files.downloads import ADAPTER, weight_files
-from truetune.model.weight_files.fingerprints import Fingerprint
+from truetune.model.weights import fingerprints
+from truetune.model.weights.downloads import ADAPTER, weight_files
+from truetune.model.weights.fingerprints import Fingerprint
 from truetune.runs.folder import RunFolder
-from truetune.settings import Settings
 
 _OTHER_MODELS = ("ref_model", "teacher_model")
 MODEL_SETTINGS = ("model", "model_revision", *_OTHER_MODELS)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.defaults import for_objective
+from truetune.config.groups.objective import DECLARED
 from truetune.errors import InputError
 from truetune.objectives import OBJECTIVES
 from truetune.runs.folder import METRICS, RunFolder
-from truetune.settings import Settings
-from truetune.settings.defaults import for_objective
-from truetune.settings.groups.objective import DECLARED
 
 if TYPE_CHECKING:
     from truetune.runs.setup import RunSetup

@@ -6,15 +6,15 @@ from typing import Any
 
 from truetune import console
 from truetune.code_digest import same_code
+from truetune.config import Settings, to_plain
+from truetune.config.groups.layout import CHECKPOINTING
+from truetune.config.resolved import resolve
+from truetune.config.schema import FIELDS
 from truetune.errors import InputError
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings, to_plain
-from truetune.settings.groups.layout import CHECKPOINTING
-from truetune.settings.resolved import resolve
-from truetune.settings.schema import FIELDS
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
 _BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer", "bad_rows")

@@ -20,10 +20,10 @@ from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
 from truetune.model.source import ModelSource, find_file
 from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
-from truetune.model.streaming.folder import TOKENIZER_FILES, write_generation_config, write_json, write_model
-from truetune.model.streaming.verification import LoadsDifferently, verify_adapter, verify_model
-from truetune.model.weight_files import fingerprints
-from truetune.model.weight_files.downloads import local_folder
+from truetune.model.verification import LoadsDifferently, verify_adapter, verify_model
+from truetune.model.weights import fingerprints
+from truetune.model.weights.downloads import local_folder
+from truetune.model.weights.folder import TOKENIZER_FILES, write_generation_config, write_json, write_model
 from truetune.runs.checkpoints import not_finite
 from truetune.runs.folder import RunFolder
 from truetune.runs.models.saved_tokenizer import tokenizer_files, write_tokenizer

@@ -5,6 +5,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, defaults
+from truetune.config.resolved import objective_of, resolve
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
@@ -16,12 +18,10 @@ from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.objective import Teacher
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
-from truetune.rewards.task import Task, open_task
+from truetune.rl.rewards.task import Task, open_task
 from truetune.runs.lineage import as_trained
 from truetune.runs.models.images import check_sees_alike, for_images, with_processor
 from truetune.runs.models.reward_model import RewardModel
-from truetune.settings import Settings, defaults
-from truetune.settings.resolved import objective_of, resolve
 
 
 @dataclass(frozen=True)

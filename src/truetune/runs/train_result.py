@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetune.config import Settings
 from truetune.runs.folder import RunFolder, saved_evaluation
-from truetune.settings import Settings
 
 
 @dataclass(frozen=True)

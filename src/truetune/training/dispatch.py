@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truetune import console
+from truetune.config import Settings
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.launch.launcher import Relay, launch
 from truetune.distributed.rules import check_layout, check_machine, process_count
@@ -15,7 +16,6 @@ from truetune.distributed.world import World
 from truetune.errors import InputError, Interrupted, TruetuneError
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
-from truetune.settings import Settings
 from truetune.training.hooks import Hooks, asks_to_stop
 
 _WORKER = "truetune.training.worker"  # a launcher never imports it, and so starts its workers sooner

@@ -10,6 +10,11 @@ from itertools import groupby
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.groups.data import DataSettings
+from truetune.config.groups.layout import LayoutSettings
+from truetune.config.groups.model import ModelSettings
+from truetune.config.groups.sampling import SamplingSettings
 from truetune.data.images.prompt_ids import image_digests
 from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.chat_templates import install_template
@@ -18,14 +23,9 @@ from truetune.errors import InputError
 from truetune.inference.answers_file import AnswersFile, Line, line_of
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampling_of
 from truetune.model.precision import choose_precision
-from truetune.model.weight_files import fingerprints
+from truetune.model.weights import fingerprints
 from truetune.runs.lineage import QUANTIZATION, settings_behind, trained_system_prompt
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings
-from truetune.settings.groups.data import DataSettings
-from truetune.settings.groups.layout import LayoutSettings
-from truetune.settings.groups.model import ModelSettings
-from truetune.settings.groups.sampling import SamplingSettings
 from truetune.training.sampling import PolicySampler, why_no_sampling
 from truetune.training.scoring.reference import Reference
 from truetune.training.standalone import open_standalone

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 
 from truetune import console
+from truetune.config.resolved import resolve
+from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted, first_line
 from truetune.inference.samples import encode_prompts, write_samples
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import METRICS, SAMPLES, RunFolder, evaluation_loss
-from truetune.settings.resolved import resolve
-from truetune.step import StepBatch
 from truetune.training.hooks import Callback, asks_to_stop
 from truetune.training.run import Run
 from truetune.training.sources import BadStream

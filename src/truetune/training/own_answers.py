@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from truetune.core.step import StepBatch
+from truetune.core.tree import TokenPath, Tree
 from truetune.data.images.prompt_ids import ids_of, spans_of
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
-from truetune.step import StepBatch
 from truetune.training.sources import DatasetSteps
 from truetune.training.trainer import Trainer
-from truetune.tree import TokenPath, Tree
 
 
 class OwnAnswers:

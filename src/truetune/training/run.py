@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.config.resolved import resolve
+from truetune.core.step import StepSource
 from truetune.distributed.world import World
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.quantization import base_bits
 from truetune.objectives.grpo import GRPO
+from truetune.rl.rollouts.evaluation import evaluate_rewards
+from truetune.rl.rollouts.wiring import episode_runner, rollout_steps
 from truetune.runs.setup import RunSetup
-from truetune.settings.resolved import resolve
-from truetune.step import StepSource
 from truetune.training.evaluation import evaluate
 from truetune.training.own_answers import OwnAnswers
-from truetune.training.rollouts.evaluation import evaluate_rewards
-from truetune.training.rollouts.wiring import episode_runner, rollout_steps
 from truetune.training.scoring.reference import Reference
 from truetune.training.scoring.teacher import TeacherValues
 from truetune.training.sources import DatasetSteps, training_steps

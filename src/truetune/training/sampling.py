@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from truetune.config import Settings, build_settings
+from truetune.config.build import canonical
+from truetune.config.groups.sampling import SamplingSettings
 from truetune.data.prompts import PromptReader
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.world import World
@@ -17,9 +20,6 @@ from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampli
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings, build_settings
-from truetune.settings.build import canonical
-from truetune.settings.groups.sampling import SamplingSettings
 
 _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
 

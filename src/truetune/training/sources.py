@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.core.step import StepBatch
+from truetune.core.tree import Examples
 from truetune.data.order import StepPlan
 from truetune.data.stream import Example, Stream
 from truetune.errors import InputError
 from truetune.runs.folder import SKIPPED, RunFolder
 from truetune.runs.setup import RunSetup
-from truetune.step import StepBatch
-from truetune.tree import Examples
 
 
 class BadStream(InputError):

@@ -7,6 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truetune import console
+from truetune.config import Settings, defaults
+from truetune.config.build import objectives_taking
+from truetune.config.groups.objective import DECLARED
+from truetune.config.groups.output import OutputSettings
+from truetune.config.groups.rewards import RewardSettings
+from truetune.config.groups.training import EvaluationSettings
+from truetune.config.resolved import objective_of, resolve
+from truetune.core.step import StepBatch, TreeList
+from truetune.core.tree import Tree
 from truetune.data.order import StepPlan
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import DataSummary, RunData
@@ -21,15 +30,6 @@ from truetune.planning.memory import on_device
 from truetune.runs.given import read_given
 from truetune.runs.models.images import for_images
 from truetune.runs.setup import RunSetup, open_model, vocabulary_size
-from truetune.settings import Settings, defaults
-from truetune.settings.build import objectives_taking
-from truetune.settings.groups.objective import DECLARED
-from truetune.settings.groups.output import OutputSettings
-from truetune.settings.groups.rewards import RewardSettings
-from truetune.settings.groups.training import EvaluationSettings
-from truetune.settings.resolved import objective_of, resolve
-from truetune.step import StepBatch, TreeList
-from truetune.tree import Tree
 
 Value = TypeVar("Value")
 _SCHEDULE = ("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "decay_steps")

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from truetune import console
+from truetune.config import Settings
+from truetune.core.step import StepBatch
 from truetune.distributed.engines.build import build_engine
 from truetune.distributed.world import World
 from truetune.errors import InputError, RunError
@@ -22,8 +24,6 @@ from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.optim.loss_scaling import LossScale
 from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings
-from truetune.step import StepBatch
 from truetune.training.sampling import PolicySampler
 from truetune.training.scoring.micro_batches import MicroBatcher
 from truetune.training.scoring.passes import LossCall, PassRunner, fits_in_memory

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, to_plain
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.mesh import joined
 from truetune.distributed.world import World
@@ -20,7 +21,6 @@ from truetune.runs.folder import SKIPPED, RunFolder, RunState
 from truetune.runs.lineage import judged_as_trained
 from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup, open_run
-from truetune.settings import Settings, to_plain
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.loop import Loop
 from truetune.training.run import Run

@@ -9,13 +9,13 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal
 
+from truetune.config import Settings, Source, defaults
+from truetune.config.code import BUILT_IN_REWARDS
+from truetune.config.schema import FIELDS
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
 from truetune.runs.lineage import is_checkpoint, settings_behind
-from truetune.settings import Settings, Source, defaults
-from truetune.settings.code import BUILT_IN_REWARDS
-from truetune.settings.schema import FIELDS
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

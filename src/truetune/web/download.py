@@ -11,7 +11,7 @@ from urllib.parse import quote
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
 from truetune.errors import InputError
-from truetune.export.hub import shareable_files
+from truetune.exporting.hub import shareable_files
 from truetune.web.folders import Folders
 
 _CHUNK = 1 << 20

@@ -7,10 +7,10 @@ from typing import Any
 import gradio as gr
 
 from truetune import console
+from truetune.config import Settings, build_settings
+from truetune.config.dialects import OWN
+from truetune.config.dialects.spelling import is_setting, plain_key
 from truetune.errors import TruetuneError
-from truetune.settings import Settings, build_settings
-from truetune.settings.dialects import OWN
-from truetune.settings.dialects.spelling import is_setting, plain_key
 from truetune.web.runs import Runs
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from truetune import console
 from truetune.errors import InputError
-from truetune.export import hub
-from truetune.export.command import export_run
+from truetune.exporting import hub
+from truetune.exporting.command import export
 from truetune.web import confine, download
 from truetune.web.runs import Run, Runs
 
@@ -41,7 +41,7 @@ class Exports:
             if (made := self._made.get(key)) is None or made.stamp != download.stamp(made.folder):
                 folder = self.folders.writable("Folder", target or self._unused_folder(run, form[1] or form[0]))
                 with console.recorded_notices() as notices:
-                    result = export_run(source, folder, form[0], dtype=form[1])
+                    result = export(source, folder, form[0], dtype=form[1])
                 made = self._made[key] = Export(folder, download.stamp(folder), result.lines(), notices)
             return made
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings, build_settings, to_plain
+from truetune.config.build import kind
+from truetune.config.schema import FIELDS
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
-from truetune.settings import Settings, build_settings, to_plain
-from truetune.settings.build import kind
-from truetune.settings.schema import FIELDS
 from truetune.web.folders import Folders
 
 METHODS: dict[str, dict[str, Any]] = {

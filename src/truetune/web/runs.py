@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any, Literal
 
 from truetune import console, files
+from truetune.config import Settings, build_settings, dump_settings
+from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError
 from truetune.runs.folder import METRICS, RunFolder, RunState
-from truetune.settings import Settings, build_settings, dump_settings
-from truetune.settings.yaml_file import read_yaml
 from truetune.web.confine import confine, images_inside, job_environment
 from truetune.web.folders import Folders, strings
 from truetune.web.jobs import Queue, QueuedRun

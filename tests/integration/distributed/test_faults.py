@@ -18,6 +18,7 @@ import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
 from tests.helpers.workers import on_workers, train_on
 from truetune import console
+from truetune.config import Settings
 from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.launch import cluster, faults
@@ -26,7 +27,6 @@ from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
 from truetune.runs.folder import RunFolder
 from truetune.runs.train_result import TrainResult
-from truetune.settings import Settings
 
 
 @pytest.fixture(scope="module")

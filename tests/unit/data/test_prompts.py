@@ -4,9 +4,9 @@ import truetune
 from tests.helpers.datakit import assistant, settings_for, stock_tokenizer, system, user
 from tests.helpers.tiny import read_jsonl, write_jsonl
 from truetune import console
+from truetune.config import Settings
 from truetune.data.prompts import PromptReader
 from truetune.errors import InputError
-from truetune.settings import Settings
 
 ASK, CHAT = [user("red")], [system("be quick"), user("red"), assistant("cat"), user("blue")]
 

@@ -15,8 +15,8 @@ from tests.helpers.datakit import (
     user,
 )
 from tests.helpers.datakit import prepared as prepare_rows
+from truetune.core.tree import TokenPath, Tree
 from truetune.data.inspection import inspect_data
-from truetune.tree import TokenPath, Tree
 
 TOOL = {
     "type": "function",

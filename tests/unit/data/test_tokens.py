@@ -22,6 +22,7 @@ from tests.helpers.datakit import (
     user,
 )
 from tests.helpers.tiny import CHATML, WORDS, make_tokenizer
+from truetune.core.tree import CHOSEN, REJECTED
 from truetune.data import tokenized_sources
 from truetune.data.cache.token_store import token_type
 from truetune.data.preparation import prepare
@@ -30,7 +31,6 @@ from truetune.data.rendering.template import Template
 from truetune.data.schemas.rows import Chat
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError
-from truetune.tree import CHOSEN, REJECTED
 
 QA = {"prompt": "red", "completion": "blue"}
 

@@ -14,8 +14,9 @@ from transformers import AutoConfig, modeling_utils
 
 import truetune
 from tests.helpers.tiny import make_model, sft_rows, write_jsonl
-from truetune.batch import to_device
+from truetune.config import Settings
 from truetune.console import recorded_notices
+from truetune.core.batch import to_device
 from truetune.distributed import rules
 from truetune.distributed.deepspeed_config import check_agrees, engine_config
 from truetune.distributed.launch.cluster import Place, find_place, first_host
@@ -26,7 +27,6 @@ from truetune.distributed.rules import ParallelConfig, process_count, why_refuse
 from truetune.distributed.shards import ShardSpec
 from truetune.model.loading import load_model
 from truetune.model.source import resolve_source
-from truetune.settings import Settings
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 CONTEXT = {"context_parallel_size": 2}

@@ -11,6 +11,7 @@ import truetune
 from benchmarks import sampling as benchmark
 from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune import console
+from truetune.config import Settings
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.cuda_graphs import GraphedStep
@@ -25,7 +26,6 @@ from truetune.model.layers.attention import plain_attention
 from truetune.model.source import resolve_source
 from truetune.planning.model_sizes import measure_model
 from truetune.planning.sampler_memory import sampler_bytes
-from truetune.settings import Settings
 
 STOPS, SAMPLING = range(20, 50), Sampling(10, 1.0)
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}

@@ -9,13 +9,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.kernels.cpu import attention, dropout, head, native, norms, product, projection, rotary
 from truetune.kernels.cpu.build import cpu_features, load
 from truetune.model.layers.attention import AttentionCall, plain_attention
 from truetune.model.layers.dropout import AttentionDropout, plain_drop
 from truetune.model.layers.heads import HeadCall, LogitTransform, pick
-from truetune.tree import TokenPath, Tree
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the kernels are written for Linux")
 FP32, BF16 = torch.float32, torch.bfloat16

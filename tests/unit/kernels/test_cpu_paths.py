@@ -14,12 +14,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.helpers.tiny import make_model
 from truetune import console
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels.cpu import allocator, fast_paths, native
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
-from truetune.tree import REJECTED, TokenPath, Tree
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the kernels are written for Linux")
 FP32, BF16 = torch.float32, torch.bfloat16

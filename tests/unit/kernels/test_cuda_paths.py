@@ -17,8 +17,9 @@ from tests.helpers.kernel_cases import (
     with_gradients,
 )
 from tests.helpers.tiny import make_model, save_model, sft_rows
-from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import compiled, cuda, fast_path, startup_check
 from truetune.kernels.cuda import adapters, attention, indexing
 from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
@@ -26,7 +27,6 @@ from truetune.kernels.cuda.indexing import block_plan
 from truetune.kernels.selection import KernelConfig
 from truetune.model.layers.attention import plain_attention
 from truetune.model.scorer import Scorer
-from truetune.tree import TokenPath, Tree
 
 CPU, BLOCK = torch.device("cpu"), 64
 

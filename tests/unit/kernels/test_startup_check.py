@@ -10,6 +10,7 @@ from tests.helpers.architectures import save_family
 from tests.helpers.tiny import make_model, sft_rows
 from tests.helpers.workers import on_workers
 from truetune import console
+from truetune.config import Settings
 from truetune.errors import InputError
 from truetune.kernels import probe, reference, startup_check
 from truetune.kernels.fast_path import FastPath
@@ -20,7 +21,6 @@ from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.source import resolve_source
-from truetune.settings import Settings
 
 CPU = torch.device("cpu")
 either_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])

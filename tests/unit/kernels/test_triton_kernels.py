@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 
 from tests.helpers.kernel_cases import TREE_CASES, inputs, with_gradients
 from truetune import console
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import matching
 from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
 from truetune.kernels.cuda.jit.launch import DEVICE
@@ -19,7 +20,6 @@ from truetune.kernels.fast_path import forget_failures
 from truetune.model.layers.attention import plain_attention
 from truetune.model.layers.heads import HeadCall, LogitTransform, pick
 from truetune.model.quantization import import_bitsandbytes
-from truetune.tree import TokenPath, Tree
 
 HALF = torch.bfloat16 if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}

@@ -15,7 +15,8 @@ from tests.helpers.kernel_cases import SHORT_RUN
 from tests.helpers.tiny import make_model, sft_rows, step_lines
 from tests.helpers.workers import on_workers
 from truetune import console
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels import cpu, cuda
 from truetune.kernels.cuda import feed_forward, head, linear, norms, projection, rotary, tree_attention
 from truetune.kernels.cuda.jit import launch as launching
@@ -24,7 +25,6 @@ from truetune.model.checkpointing import CheckpointConfig, save_activation_memor
 from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.planning import doctor
-from truetune.tree import REJECTED, TokenPath, Tree
 
 DEVICE = torch.device(launching.DEVICE)
 IDS = np.random.default_rng(0).integers(3, 384, 20)

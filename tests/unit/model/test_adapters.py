@@ -16,12 +16,12 @@ from tests.helpers.architectures import save_family
 from tests.helpers.oracle import ONE_SGD_STEP, dpo_loss, load, sequences, sft_loss
 from tests.helpers.tiny import pair_rows, save_model, sft_rows, step_lines, write_jsonl
 from truetune import console
-from truetune.batch import build_batch
+from truetune.config import Settings
+from truetune.core.batch import build_batch
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters, load_model, make_trainable, skeleton
 from truetune.model.quantization import import_bitsandbytes
 from truetune.model.source import resolve_source
-from truetune.settings import Settings
 
 QUICK = {"precision": "fp32", "max_steps": 2, "learning_rate": 2e-2, "lr_scheduler_type": "constant"}
 TOKENS = torch.arange(0, 384, 13)[None]

@@ -16,9 +16,9 @@ from tests.helpers.architectures import save_family
 from tests.helpers.oracle import ONE_SGD_STEP, assert_step_matches, sequences, sft_loss
 from tests.helpers.tiny import CHATML, pair_rows, save_model, sft_rows, step_lines, write_jsonl
 from truetune import console
-from truetune.batch import Packing, build_batch
+from truetune.config import Settings
+from truetune.core.batch import Packing, build_batch
 from truetune.errors import InputError
-from truetune.settings import Settings
 
 SHAPED_LOGITS = {
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},

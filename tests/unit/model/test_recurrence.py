@@ -17,10 +17,10 @@ from tests.helpers import oracle
 from tests.helpers.architectures import save_family
 from tests.helpers.tiny import pair_rows, sft_rows
 from truetune import console
-from truetune.batch import Packing, build_batch
+from truetune.core.batch import Packing, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import cpu, cuda
 from truetune.model.layers import recurrence
-from truetune.tree import TokenPath, Tree
 
 torch_chunk_gated_delta_rule = recurrence.in_torch(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 forests = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=6)

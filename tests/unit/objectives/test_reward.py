@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 import truetune
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines
+from truetune.config import Settings
 from truetune.runs.models.reward_model import RewardModel
-from truetune.settings import Settings
 
 ENDS_IN_EOS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 ENDS_IN_EOS += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from tests.helpers.tiny import make_model
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 from truetune.console import recorded_notices
 from truetune.distributed.rules import ParallelConfig
 from truetune.optim import optimizers
 from truetune.optim.muon import orthogonalize
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 from truetune.optim.schedules import ScheduleConfig
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
 
 
 def build(model, optim):

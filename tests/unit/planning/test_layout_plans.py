@@ -4,8 +4,8 @@ import pytest
 from transformers import LlamaConfig, MixtralConfig
 
 from tests.helpers.tiny import make_tokenizer, write_jsonl
+from truetune.config import build_settings
 from truetune.planning.planner import make_plan
-from truetune.settings import build_settings
 
 
 def plan(folder, config, tokens, **settings):

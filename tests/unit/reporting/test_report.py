@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import truetune
 from tests.helpers.export_runs import SECRET
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines
+from truetune.config import build_settings
 from truetune.reporting.card import write_card
 from truetune.reporting.charts import line_chart, ticks
 from truetune.reporting.report import write_report
 from truetune.runs.folder import METRICS, SAMPLES, RunFolder, RunState
-from truetune.settings import build_settings
 
 pytest_plugins = ["tests.helpers.export_runs"]
 

@@ -13,9 +13,9 @@ import pytest
 import truetune
 from tests.helpers.tiny import sft_rows, step_lines, write_jsonl
 from truetune import console
+from truetune.config import Settings
 from truetune.reporting import trackers
 from truetune.runs.folder import RunFolder
-from truetune.settings import Settings
 
 
 @pytest.fixture

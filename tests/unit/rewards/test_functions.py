@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from truetune.config import build_settings, defaults, to_plain
 from truetune.errors import InputError
-from truetune.rewards.built_in import built_in
-from truetune.rewards.calls import TimedOut, call_all
-from truetune.rewards.functions import load_reward_functions
-from truetune.settings import build_settings, defaults, to_plain
+from truetune.rl.rewards.built_in import built_in
+from truetune.rl.rewards.calls import TimedOut, call_all
+from truetune.rl.rewards.functions import load_reward_functions
 
 
 @pytest.mark.parametrize(

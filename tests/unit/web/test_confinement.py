@@ -8,10 +8,10 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+from truetune.config import Source, build_settings
+from truetune.config.groups.rewards import CODE_SETTINGS
+from truetune.config.schema import ALIASES, FIELDS
 from truetune.errors import InputError
-from truetune.settings import Source, build_settings
-from truetune.settings.groups.rewards import CODE_SETTINGS
-from truetune.settings.schema import ALIASES, FIELDS
 from truetune.web import form
 from truetune.web.confine import TREATMENT, confine, holds_text
 from truetune.web.folders import Folders

@@ -7,8 +7,8 @@ import pytest
 import truetune
 from tests.helpers.tiny import write_jsonl
 from tests.helpers.vision import picture, save_vision_model
+from truetune.config import build_settings
 from truetune.errors import InputError
-from truetune.settings import build_settings
 from truetune.web.confine import confine
 from truetune.web.folders import Folders
 from truetune.web.runs import Runs

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from truetune import console
 from truetune.cli.main import main
 from truetune.cli.options import settings_from_flags
+from truetune.config import Settings, build_settings
+from truetune.config.flags import to_command
 from truetune.errors import InputError
 from truetune.runs.folder import METRICS, RunFolder, RunState
-from truetune.settings import Settings, build_settings
-from truetune.settings.flags import to_command
 from truetune.web import form
 from truetune.web.folders import Folders
 from truetune.web.guard import PASSWORD_VARIABLE, Access

@@ -20,12 +20,12 @@ from tests.helpers.tiny import CHATML, pair_rows, sft_rows, write_jsonl
 from tests.helpers.vision import picture, save_vision_model
 from tests.unit.web.test_parts import plant
 from truetune import console
+from truetune.config import build_settings, dump_settings
 from truetune.data.images.files import decode
 from truetune.errors import InputError
-from truetune.export import hub
+from truetune.exporting import hub
 from truetune.inference.chat import Chat
 from truetune.runs.folder import METRICS
-from truetune.settings import build_settings, dump_settings
 from truetune.web import form
 from truetune.web.folders import Folders
 from truetune.web.jobs import Queue, Record
@@ -347,7 +347,7 @@ def test_messages_name_the_page_s_controls(tmp_path, said, shown):
 
 
 def test_every_setting_that_a_message_names_can_be_found(tmp_path):
-    for name in truetune.settings.schema.FIELDS:
+    for name in truetune.config.schema.FIELDS:
         shown = for_page(f"Try --{name}.", Folders(tmp_path))
         assert any(words in shown for words in (f"“{form.LABELS.get(name)}”", "is in Set up", "needs a terminal")), name
 

@@ -108,7 +108,7 @@ def _code_digest() -> str:
 def code_files() -> list[Path]:
     """The code that decides a store's contents. What the settings decide is in the key as values."""
     data = Path(__file__).parents[1]
-    return sorted([*data.rglob("*.py"), data.with_name("tree.py"), data.with_name("compat.py")])
+    return sorted([*data.rglob("*.py"), data.parent / "core" / "tree.py", data.with_name("compat.py")])
 
 
 def _file_digest(path: Path) -> str:

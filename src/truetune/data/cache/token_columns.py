@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.tree import TokenPath
 from truetune.data.schemas.shapes import IGNORED_LABEL
-from truetune.tree import TokenPath
 
 Schema = tuple[tuple[str, str], ...]  # each column's name, with its dtype or how it is derived
 _DERIVED: dict[str, Callable[[TokenPath], NDArray[np.int64]]] = {

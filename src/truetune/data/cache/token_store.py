@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.tree import TokenPath, Tree
 from truetune.data.cache.token_columns import Schema, pack_columns, unpack_columns
 from truetune.data.images.stored import pack_images, unpack_images
 from truetune.data.rendering.renderer import Rendered
 from truetune.data.schemas.ledger import Ledger
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
-from truetune.tree import TokenPath, Tree
 
 VERSION = 5
 KEPT, MALFORMED = "", "malformed"

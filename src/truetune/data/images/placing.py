@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from truetune.core.tree import Image, ImageSpan, TokenPath
 from truetune.data.images.processor import processor_of
 from truetune.data.schemas.images import MARK
 from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
-from truetune.tree import Image, ImageSpan, TokenPath
 
 
 class ChatImages:

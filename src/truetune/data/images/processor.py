@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from truetune import console
 from truetune.compat import processor_without_video
+from truetune.core.tree import Image
 from truetune.data.images.files import decode, digest_of, name_of, read_bytes
 from truetune.data.schemas.images import Source
 from truetune.data.schemas.rows import BadRow
 from truetune.errors import InputError, RunError, first_line, require
-from truetune.tree import Image
 
 _ATTRIBUTE = "truetune_image_processor"
 PROCESSOR_FILES = _OUTER, _INNER = "processor_config.json", "preprocessor_config.json"

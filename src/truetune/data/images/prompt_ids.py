@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from truetune.tree import ImageSpan, TokenPath
+from truetune.core.tree import ImageSpan, TokenPath
 
 
 class IdsWithImages(list[int]):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.tree import Image, ImageSpan, TokenPath, Tree
 from truetune.data.images.files import stamp
 from truetune.data.images.processor import processor_of
 from truetune.data.schemas.images import COLUMNS, images_of
 from truetune.data.schemas.rows import Row
-from truetune.tree import Image, ImageSpan, TokenPath, Tree
 
 _ROW_WEIGHT = 2**17  # in characters of text that take as long, and as much memory
 

@@ -10,15 +10,15 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from truetune.config import Settings, Source
 from truetune.console import notice
+from truetune.core.tree import Examples, TokenPath
 from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
 from truetune.data.pretraining.megatron import MAGIC, OLD_MAGIC, Pair, open_pair
 from truetune.data.pretraining.windows import Documents, Windows
 from truetune.data.run_data import DataSummary, RunData
 from truetune.errors import InputError
-from truetune.settings import Settings, Source
-from truetune.tree import Examples, TokenPath
 
 CHECKED_TOKENS = 1 << 26  # read before training, over all pairs: a fraction of a second
 _ENDS_LOOKED_AT = 16

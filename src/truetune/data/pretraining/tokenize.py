@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.config import Settings, Source
 from truetune.console import notice
 from truetune.data.cache.token_store import KEPT, Block
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
@@ -24,7 +25,6 @@ from truetune.data.schemas.rows import kind_of, without_advice
 from truetune.data.sources.opening import Opened, open_source
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError, RunError
-from truetune.settings import Settings, Source
 
 _TRAINING_ONLY = ("eval_data", "eval_fraction", "split", "max_length", "too_long", "chat_template", "train_on")
 

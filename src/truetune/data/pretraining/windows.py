@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
-from truetune.tree import TokenPath, Tree
 
 _COUNTED_DOCUMENTS = 1 << 16
 

@@ -10,9 +10,9 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 
+from truetune.core.tree import TokenPath
 from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.rows import Chat, Dropped
-from truetune.tree import TokenPath
 
 LONG = 32  # answers
 MOST_REWRITTEN = 1000  # answers of a chat that has to be rendered anew for each

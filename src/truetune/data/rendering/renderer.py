@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from truetune.core.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
 from truetune.data.images.placing import ChatImages
 from truetune.data.rendering import long_chats
 from truetune.data.rendering.chat_templates import need_eos
@@ -16,7 +17,6 @@ from truetune.data.rendering.template import Template
 from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens
 from truetune.data.tokenizers.encoder import Encoder
-from truetune.tree import CHOSEN, REJECTED, TokenPath, Tree, shared_length
 
 _SILENT_USER = {"role": "user", "content": ""}
 _SPARE_TOKENS = 256

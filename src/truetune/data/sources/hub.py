@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.repocard import metadata_load
 
 from truetune import console
+from truetune.config.sources import Source
 from truetune.data.sources.formats.readers import DataFile
 from truetune.data.sources.listing import Listing
 from truetune.data.sources.remote import HubFile, downloaded
@@ -19,7 +20,6 @@ from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.files import cache_dir, write_text
-from truetune.settings.sources import Source
 
 _LISTING_VERSION = 1
 _GLOB = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}

@@ -9,11 +9,11 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
+from truetune.config.sources import Source
 from truetune.data.schemas.images import portable
 from truetune.data.sources.splits import pick_split
 from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
-from truetune.settings.sources import Source
 
 ITERABLE = "<iterable>"  # in place of a path, for rows that are streamed from Python
 

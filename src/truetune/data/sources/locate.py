@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
+from truetune.config.sources import Source
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Document
 from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_file
@@ -20,7 +21,6 @@ from truetune.data.sources.listing import Listing
 from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
-from truetune.settings.sources import Source
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
 _HUB_FILES = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)/(.+)")

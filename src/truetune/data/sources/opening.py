@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from truetune.config import Source
 from truetune.data.config import DataConfig
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Document, Row
@@ -12,7 +13,6 @@ from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.locate import find_files
 from truetune.data.sources.slices import without_slice
 from truetune.errors import InputError
-from truetune.settings import Source
 
 _SAMPLED_ROWS = 64
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from truetune import console
+from truetune.config.sources import Source
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.sources.formats.readers import DataFile, format_named, read_file
 from truetune.data.sources.formats.tables import Knows
 from truetune.errors import InputError
-from truetune.settings.sources import Source
 
 _SLICE = re.compile(r"\[(-?\d+%?)?:(-?\d+%?)?\]")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 
 from truetune import console
+from truetune.config.sources import Source
 from truetune.data.schemas.ledger import listed
 from truetune.errors import InputError
-from truetune.settings.sources import Source
 
 _SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
 _SPELLINGS = {

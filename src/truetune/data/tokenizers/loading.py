@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truetune.config import Settings
 from truetune.data.sources.formats.text_files import open_text
 from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, first_line, require
-from truetune.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

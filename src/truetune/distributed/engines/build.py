@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from truetune import console
+from truetune.config import Settings
+from truetune.config.resolved import resolve
 from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.distributed.engines.deepspeed import ZeroEngine, start_deepspeed
@@ -29,8 +31,6 @@ from truetune.model.scorer import Scorer
 from truetune.model.source import ModelSource
 from truetune.model.vision import Vision
 from truetune.optim.optimizers import OptimizerConfig
-from truetune.settings import Settings
-from truetune.settings.resolved import resolve
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NOT_IN_GRAPHS = (

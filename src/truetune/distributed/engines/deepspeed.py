@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch
 from truetune.compat import skip_shared_memory_collective, stdout_hidden
+from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
 from truetune.distributed.engines.exchange import assign, saved_names

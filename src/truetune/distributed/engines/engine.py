@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch, build_batch
+from truetune.core.batch import Batch, build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
@@ -16,7 +17,6 @@ from truetune.errors import InputError
 from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_step
-from truetune.tree import TokenPath, Tree
 
 ZERO_FOLDER = "deepspeed"  # within a checkpoint
 # A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.

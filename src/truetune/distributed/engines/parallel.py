@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch
+from truetune.core.batch import Batch
 from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of, norm_of
 from truetune.distributed.engines.exchange import fill_whole_model, first_owners, sum_gradients
 from truetune.distributed.mesh import Mesh

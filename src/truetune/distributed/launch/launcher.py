@@ -21,10 +21,10 @@ from typing import IO, Any, NoReturn
 import cloudpickle
 
 from truetune import console
+from truetune.config import Settings
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK
 from truetune.errors import Interrupted, RunError, TruetuneError
-from truetune.settings import Settings
 
 _GRACE_SECONDS = 20.0  # from the first failure until the rest are killed
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.batch import Segments
+from truetune.core.batch import Segments
 from truetune.inference.decoders.attention import DecodeKernel, Rows
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
 from truetune.model.layers import attention

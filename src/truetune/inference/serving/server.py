@@ -21,6 +21,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from truetune import console
+from truetune.config import Settings
 from truetune.data.prompts import PromptReader
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.rendering.template import OTHER_TEMPLATE
@@ -32,7 +33,6 @@ from truetune.inference.serving.batcher import Batcher, Job, Token
 from truetune.inference.serving.choices import ChatChoice, Json, TextChoice
 from truetune.inference.serving.requests import MOST_CHOICES, ChatRequest, Request, TextRequest, read_request
 from truetune.inference.tool_calls import ResponseParser
-from truetune.settings import Settings
 
 if TYPE_CHECKING:
     from truetune.inference.chat import Chat

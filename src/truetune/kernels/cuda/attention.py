@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from truetune import console
-from truetune.batch import Segments
+from truetune.core.batch import Segments
 from truetune.kernels.cuda.indexing import dense_plan, varlen_plan
 from truetune.kernels.fast_path import Undo, falls_back_to
 from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.batch import Batch, Segments
+from truetune.config.groups.layout import GRAPH_TOKENS
+from truetune.core.batch import Batch, Segments
 from truetune.errors import first_line
 from truetune.kernels.cuda import attention, capture
 from truetune.kernels.cuda.capture import Uncapturable
@@ -20,7 +21,6 @@ from truetune.kernels.cuda.indexing import varlen_plan
 from truetune.kernels.fast_path import assign
 from truetune.model.layers.attention import AttentionCall, TreeMask, attending
 from truetune.model.layers.recurrence import is_recurrent
-from truetune.settings.groups.layout import GRAPH_TOKENS
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer

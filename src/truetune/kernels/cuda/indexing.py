@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.batch import Segments, to_device
+from truetune.core.batch import Segments, to_device
 
 # cuDNN builds a kernel for each shape. That pays where a shape recurs, or where one example takes seconds.
 _SHORTEST_WINDOW, _SHORTEST_ALONE = 512, 16384

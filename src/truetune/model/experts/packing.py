@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
+from truetune.config import Settings
 from truetune.model.experts.formats import PackedFormat
 from truetune.model.experts.routed import is_experts, packed_formats, route_tokens
 from truetune.model.quantization import stored_method
-from truetune.settings import Settings
 
 
 def packed_kind(config: Any, settings: Settings, adapted: bool) -> str | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from truetune.batch import Segments, to_device
+from truetune.core.batch import Segments, to_device
 from truetune.model.layers.dropout import AttentionDropout, KeyedDropout
 
 _MOST_SCORES = 1 << 26  # held at once by the portable kernel: 256 MiB in fp32

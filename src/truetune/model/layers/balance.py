@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch
+from truetune.core.batch import Batch
 
 
 @dataclass(frozen=True)

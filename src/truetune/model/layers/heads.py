@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truetune.batch import Batch
+from truetune.core.batch import Batch
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
 

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.batch import Batch, Segments, to_device
 from truetune.compat import in_torch
+from truetune.core.batch import Batch, Segments, to_device
 
 _CONVOLUTION, _DELTA_RULE, _MAMBA2 = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan"
 _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # knows no trees; given None, a layer takes its steps one by one

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune import console
+from truetune.config import Settings
 from truetune.errors import InputError, first_line
 from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.model.lora import saved
@@ -24,7 +25,6 @@ from truetune.model.lora.targets import (
     table_names,
 )
 from truetune.model.source import ModelSource
-from truetune.settings import Settings
 
 
 def attach_adapter(model: Any, source: ModelSource, settings: Settings, tokens: Sequence[int] = ()) -> Any:

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truetune.model.source import ModelSource
-from truetune.model.weight_files.downloads import ADAPTER, weight_files
-from truetune.model.weight_files.tensor_files import open_tensors
+from truetune.model.weights.downloads import ADAPTER, weight_files
+from truetune.model.weights.tensor_files import open_tensors
 
 _SHORT, _LONG = "model.", "model.language_model."
 

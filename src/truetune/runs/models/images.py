@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from truetune import console
+from truetune.config import Settings
 from truetune.data.images.processor import ImageProcessor, attach_processor, processor_of, use_processor_template
 from truetune.errors import InputError
 from truetune.model.source import ModelSource
 from truetune.model.vision import ImageUse
-from truetune.settings import Settings
 
 _SETTINGS = ("processor_kwargs", "freeze_vision_tower")
 

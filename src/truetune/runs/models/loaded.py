@@ -14,6 +14,8 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
 from truetune import console, files
+from truetune.config.build import canonical
+from truetune.config.schema import DEPENDENT
 from truetune.data.cache.lookup import tokenizer_digest
 from truetune.data.images.processor import PROCESSOR_FILES
 from truetune.errors import InputError
@@ -21,8 +23,6 @@ from truetune.model.capabilities import text_modules
 from truetune.model.lora.targets import shortest
 from truetune.model.source import find_file
 from truetune.runs.folder import RunFolder
-from truetune.settings.build import canonical
-from truetune.settings.schema import DEPENDENT
 
 _NOT_COMPARED = ("dtype", "use_cache", "architectures", "transformers_version")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")

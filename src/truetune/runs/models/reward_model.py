@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from truetune import console
+from truetune.config import Settings
 from truetune.data.tokenizers.encoder import any_of
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError, first_line
@@ -16,11 +17,10 @@ from truetune.model.capabilities import position_limit
 from truetune.model.layers.classifier import is_classifier
 from truetune.model.precision import DTYPES, inference_precision
 from truetune.model.source import find_file
-from truetune.model.weight_files import fingerprints
-from truetune.model.weight_files.downloads import weight_files
-from truetune.rewards.functions import ModelReward
+from truetune.model.weights import fingerprints
+from truetune.model.weights.downloads import weight_files
+from truetune.rl.rewards.functions import ModelReward
 from truetune.runs.models.saved_model import open_saved
-from truetune.settings import Settings
 
 _BATCH_TOKENS = 8192
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truetune.config import Settings
 from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import settings_behind
-from truetune.settings import Settings
 
 if TYPE_CHECKING:
     from truetune.model.source import ModelSource

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from truetune import console, files
 from truetune.data.tokenizers.overrides import PROBE
 from truetune.errors import first_line
-from truetune.model.streaming.folder import TOKENIZER_FILES, write_json
-from truetune.model.streaming.verification import LoadsDifferently
+from truetune.model.verification import LoadsDifferently
+from truetune.model.weights.folder import TOKENIZER_FILES, write_json
 
 _CONFIG, _GENERIC = "tokenizer_config.json", "PreTrainedTokenizerFast"
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.batch import Batch, Fixed, build_batch, split, to_device
+from truetune.core.batch import Batch, Fixed, build_batch, split, to_device
+from truetune.core.step import StepBatch
+from truetune.core.tree import BRANCHES, Tree
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.objectives import Inputs
 from truetune.runs.setup import RunSetup
-from truetune.step import StepBatch
-from truetune.tree import BRANCHES, Tree
 
 _SMALLEST_PIPELINE_BATCH = 128  # tokens; below that, a pass costs more than the idle time that it saves
 

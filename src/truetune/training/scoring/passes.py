@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from truetune.batch import Batch, Request, to_device
+from truetune.core.batch import Batch, Request, to_device
+from truetune.core.step import StepBatch
+from truetune.core.tree import BRANCHES
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import is_out_of_memory
 from truetune.model.scorer import Scores
 from truetune.objectives import Loss, Objective
-from truetune.step import StepBatch
 from truetune.training.scoring.micro_batches import MicroBatch, MicroBatcher
-from truetune.tree import BRANCHES
 
 
 @dataclass

@@ -15,6 +15,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from truetune import console, files
+from truetune.config import Settings
+from truetune.config.groups.layout import LayoutSettings
+from truetune.core.step import StepBatch
+from truetune.core.tree import BRANCHES
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.distributed import expert_parallel
 from truetune.distributed.engines.build import build_engine
@@ -26,12 +30,8 @@ from truetune.model.loading import skeleton
 from truetune.model.source import resolve_source
 from truetune.runs.lineage import QUANTIZATION, as_trained
 from truetune.runs.setup import RunSetup
-from truetune.settings import Settings
-from truetune.settings.groups.layout import LayoutSettings
-from truetune.step import StepBatch
 from truetune.training.scoring.micro_batches import MicroBatcher
 from truetune.training.scoring.passes import PassRunner
-from truetune.tree import BRANCHES
 
 FORMAT_VERSION = 1
 FILE_NAME = "reference.logprobs"

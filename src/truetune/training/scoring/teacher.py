@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from truetune import console, files
+from truetune.core.step import StepBatch
 from truetune.distributed.world import World
 from truetune.errors import InputError, check_version
 from truetune.model.scorer import Scorer
-from truetune.model.weight_files import fingerprints
+from truetune.model.weights import fingerprints
 from truetune.objectives.objective import Teacher
 from truetune.runs.setup import RunSetup, frozen_source
-from truetune.step import StepBatch
 from truetune.training.scoring.passes import PassRunner
 from truetune.training.scoring.reference import checksum_of, load_frozen
 

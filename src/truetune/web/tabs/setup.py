@@ -7,12 +7,12 @@ from typing import Any
 import gradio as gr
 
 from truetune import console
+from truetune.config import dump_settings
+from truetune.config.code import BUILT_IN_REWARDS, REGEX
+from truetune.config.flags import to_command
+from truetune.config.manual import default_text
+from truetune.config.schema import FIELDS, GROUPS
 from truetune.errors import InputError
-from truetune.settings import dump_settings
-from truetune.settings.code import BUILT_IN_REWARDS, REGEX
-from truetune.settings.flags import to_command
-from truetune.settings.manual import default_text
-from truetune.settings.schema import FIELDS, GROUPS
 from truetune.web import form
 from truetune.web.tabs.parts import LONG, QUIET, Page, html
 from truetune.web.views import markup

@@ -7,7 +7,7 @@ import gradio as gr
 
 from truetune import console
 from truetune.errors import InputError
-from truetune.export import hub
+from truetune.exporting import hub
 from truetune.web import download
 from truetune.web.exports import Export, Exports, Form
 from truetune.web.runs import Run

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from truetune import api, console
+from truetune.config import Settings
+from truetune.core.tree import TokenPath, Tree
 from truetune.data.images.files import read_bytes
-from truetune.settings import Settings
-from truetune.tree import TokenPath, Tree
 from truetune.web.confine import images_inside
 from truetune.web.folders import Folders
 from truetune.web.views import markup

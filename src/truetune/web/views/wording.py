@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields
 
-from truetune.settings.schema import FIELDS, GROUPS
+from truetune.config.schema import FIELDS, GROUPS
 from truetune.web import form
 from truetune.web.folders import Folders
 

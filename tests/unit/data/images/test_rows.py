@@ -13,9 +13,9 @@ from PIL import Image
 import truetune
 from tests.helpers.tiny import write_jsonl
 from tests.helpers.vision import Own, answer, image_rows, picture, save_vision_model
-from truetune import tree
-from truetune.batch import Packing, build_batch
 from truetune.cli.main import main
+from truetune.core import tree
+from truetune.core.batch import Packing, build_batch
 from truetune.data.cache import tokenizing
 from truetune.data.images import files
 from truetune.errors import InputError, RunError

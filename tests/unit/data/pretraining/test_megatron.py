@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from truetune.config import Settings, build_settings
 from truetune.console import recorded_notices
 from truetune.data.pretraining import token_files
 from truetune.data.pretraining.megatron import open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files, token_file_rows
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
-from truetune.settings import Settings, build_settings
 
 END = 2  # of the tiny tokenizer
 

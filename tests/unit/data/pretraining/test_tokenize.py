@@ -6,9 +6,9 @@ import pytest
 import truetune
 from tests.helpers.tiny import sentence, sft_rows, write_jsonl
 from truetune.cli.main import main
+from truetune.config import build_settings
 from truetune.data.cache import tokenizing
 from truetune.data.preparation import prepare
-from truetune.settings import build_settings
 
 
 def texts(count, seed=0):

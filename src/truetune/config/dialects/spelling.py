@@ -1,0 +1,39 @@
+"""A setting's other spellings, and the slips of the finger that may be taken for one."""
+
+import re
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+
+from truetune.config.schema import ALIASES, FIELDS
+
+PRECISION_FLAGS = ("bf16", "fp16")
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def canonical(key: str) -> str:
+    """A setting's own name, from any spelling of it. Another key stays as it is."""
+    return ALIASES.get(plain_key(key), plain_key(key))
+
+
+def is_setting(key: str) -> bool:
+    return canonical(key) in FIELDS or canonical(key) in PRECISION_FLAGS
+
+
+def meant(typed: str, names: Iterable[str]) -> str | None:
+    """The name that `typed` misspells. One that only looks alike, as max_steps does min_steps, is never offered."""
+    found = {canonical(name): name for name in names if _misspells(typed, name)}
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def _misspells(typed: str, name: str) -> bool:
+    if typed.replace("_", "") == name.replace("_", ""):
+        return True
+    if typed.count("_") != name.count("_") or re.sub(r"\D", "", typed) != re.sub(r"\D", "", name):
+        return False
+    differing = [pair for pair in zip(typed.split("_"), name.split("_"), strict=True) if pair[0] != pair[1]]
+    word, right = differing[0]
+    alike = set(word) == set(right) or SequenceMatcher(None, word, right).ratio() >= 0.8
+    return len(differing) == 1 and word[:1] == right[:1] and abs(len(word) - len(right)) <= 1 and alike

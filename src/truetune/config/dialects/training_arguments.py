@@ -1,0 +1,268 @@
+"""The names of `transformers.TrainingArguments`, present and past. The other dialects build on them."""
+
+import json
+import typing
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from truetune.config.dialects.translation import (
+    Rule,
+    Translation,
+    boolean,
+    differs,
+    ignored,
+    is_on,
+    keys,
+    later,
+    refused,
+    secret,
+    switch,
+    words,
+)
+from truetune.config.schema import DEPENDENT, FIELDS
+from truetune.config.yaml_file import parse_value, read_yaml
+from truetune.errors import InputError
+
+ADAPTER = ("lora_r", *DEPENDENT["lora_r"])
+_SAME_ADAMW = ("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision")
+
+
+def mapping(t: Translation, value: Any) -> dict[str, Any]:
+    return dict(parse_value(t.key, value) if isinstance(value, str) else value)
+
+
+def _precision(name: str) -> Rule:
+    return lambda t, value: t.set("precision", name) if value != "auto" and boolean(t, value) else None
+
+
+def _warmup_ratio(t: Translation, value: Any) -> None:
+    t.set("warmup_steps", value)
+    if (t.values.get("warmup_steps") or 0) >= 1 and "warmup_steps" not in t.given.keys() | t.fixed.keys():
+        raise InputError(f"warmup_ratio must be below 1; got {value!r}. For a number of steps, use warmup_steps.")
+
+
+def _fsdp(t: Translation, value: Any) -> None:
+    asked = {word.lower() for word in words(value)}
+    if not asked or asked & {"full_shard", "shard_grad_op", "hybrid_shard", "hybrid_shard_zero2", "no_shard"}:
+        value = bool(asked) and "no_shard" not in asked
+    t.set("fsdp", value)
+    if "offload" in asked:
+        t.set("fsdp_cpu_offload", True)
+
+
+def _fsdp_config(t: Translation, value: Any) -> None:
+    config = read_yaml(value) if isinstance(value, str) and not value.startswith("{") else mapping(t, value)
+    config = {key.removeprefix("fsdp_"): entry for key, entry in config.items()}
+    if is_on(config.get("offload_params") or config.get("cpu_offload")):
+        t.set("fsdp_cpu_offload", True)
+    t.note("FSDP2 shards each block, and only the offloading is taken from here")
+
+
+def _optim_args(t: Translation, value: Any) -> None:
+    names = value if isinstance(value, dict) else [pair.partition("=")[0] for pair in words(value)]
+    if set(names) <= {"bf16_stochastic_round", "foreach", "fused"}:  # trained weights are kept in fp32
+        t.ignored.append(t.key)
+    else:
+        t.refuse("an optimizer takes only adam_beta1, adam_beta2, adam_epsilon and weight_decay")
+
+
+def _resume(t: Translation, value: Any) -> None:
+    if is_on(value) and str(value).lower() != "true" and not (Path(value).parent.parent / "run.yaml").is_file():
+        t.refuse(f"truetune resumes its own runs only. To start from those weights, pass --model {value}", "model")
+    else:
+        t.ignored.append(t.key)
+
+
+def _schedule_kwargs(t: Translation) -> None:
+    def min_lr(t: Translation, value: Any) -> None:
+        if rate := t.values.get("learning_rate"):
+            t.set("min_lr_ratio", float(value) / rate)
+        else:
+            t.refuse("give learning_rate beside it, or min_lr_ratio in its place")
+
+    table: dict[str, Rule] = {
+        **keys("min_lr_ratio", "min_lr_rate min_lr_ratio"),
+        **keys(min_lr, "min_lr lr_end"),
+        "num_decay_steps": "decay_steps",
+        "num_cycles": refused("schedules run one cycle", unless=(0.5, 1)),
+        "power": refused("the polynomial is linear", unless=(1, 1.0)),
+        "decay_type": refused("warmup_stable_decay ends in a cosine", unless=("cosine",)),
+    }
+    t.section("lr_scheduler_kwargs", mapping(t, t.get("lr_scheduler_kwargs", {})), table)
+
+
+def _strategies(t: Translation) -> None:
+    evaluation = str(t.get("eval_strategy", t.given.get("evaluation_strategy", ""))).lower()
+    if evaluation == "steps" and not t.values.get("eval_steps"):
+        t.replace("eval_steps", t.given.get("logging_steps", 500))
+    elif evaluation and evaluation != "steps":
+        t.drop("eval_steps")
+        t.set("eval_steps", None)
+    saving, epochs = str(t.get("save_strategy", "steps")).lower(), t.values.get("num_train_epochs", 1)
+    if saving != "steps":
+        t.drop("save_steps")
+    if not is_on(saving):
+        t.set("save_steps", 0)
+    elif saving == "epoch" and epochs > 1 and not t.values.get("max_steps"):
+        t.set("save_steps", 1 / epochs)
+    elif saving != "steps":
+        t.ignored.append(t.key)
+    if not is_on(t.get("do_train", True)):
+        t.drop("max_steps")
+        t.replace("num_train_epochs", 0)
+    if t.values.get("load_best_model_at_end") or t.values.get("early_stopping_patience"):
+        why = "the best checkpoint is the one with the lowest eval_loss"
+        t.apply("metric_for_best_model", refused(why, unless=("loss", "eval_loss")), t.get("metric_for_best_model"))
+        t.apply("greater_is_better", refused(why), t.get("greater_is_better"))
+    else:
+        t.ignored += [key for key in ("metric_for_best_model", "greater_is_better") if key in t.given]
+
+
+TABLE: dict[str, Rule] = {
+    "bf16": _precision("bf16"),
+    "fp16": _precision("fp16"),
+    "warmup_ratio": _warmup_ratio,
+    "fsdp": _fsdp,
+    "fsdp_config": _fsdp_config,
+    "resume_from_checkpoint": _resume,
+    "push_to_hub_model_id": "hub_model_id",
+    **keys(switch(device="cpu"), "use_cpu no_cuda"),
+    "use_mps_device": switch(device="mps"),
+    **keys(later, "lr_scheduler_kwargs eval_strategy evaluation_strategy save_strategy do_train"),
+    **keys(later, "metric_for_best_model greater_is_better"),
+    **keys(secret("HF_TOKEN"), "token hub_token hf_token hf_hub_token push_to_hub_token"),
+    "wandb_api_key": secret("WANDB_API_KEY"),
+    "dataloader_drop_last": differs("an epoch's last, shorter step is trained too"),
+    "label_smoothing_factor": refused("truetune does not smooth the next-token loss"),
+    "optim_args": _optim_args,
+    "optim_target_modules": refused("truetune has no low-rank optimizer. Use LoRA"),
+    "parallelism_config": refused("use fsdp, tensor_parallel_size and pipeline_parallel_size"),
+    "hub_revision": refused("results are pushed to the main branch", unless=("main",)),
+    **keys(refused("use truetune generate on the result"), "do_predict predict_with_generate"),
+    "train_sampling_strategy": lambda t, value: t.set("shuffle", False) if value == "sequential" else ignored(t, value),
+    **keys(
+        ignored,
+        """
+        logging_* log_level log_level_replica log_on_each_node disable_tqdm project trackio_* debug skip_memory_metrics
+        include_num_input_tokens_seen include_tokens_per_second include_for_metrics include_inputs_for_metrics
+        do_eval eval_delay per_device_eval_batch_size prediction_loss_only eval_do_concat_batches batch_eval_metrics
+        eval_use_gather_object eval_accumulation_steps bf16_full_eval fp16_full_eval
+        save_only_model save_on_each_node save_safetensors enable_jit_checkpoint overwrite_output_dir ignore_data_skip
+        restore_callback_states_from_checkpoint hub_strategy hub_always_push
+        activation_checkpointing_kwargs gradient_checkpointing_kwargs torch_compile_* use_liger_kernel
+        liger_kernel_config use_cache torch_empty_cache_steps auto_find_batch_size half_precision_backend fp16_opt_level
+        dataloader_* remove_unused_columns label_names length_column_name group_by_length data_seed full_determinism
+        average_tokens_across_devices accelerator_config ddp_* local_rank fsdp_min_num_params
+        fsdp_transformer_layer_cls_to_wrap attn_implementation low_cpu_mem_usage cache_dir overwrite_cache
+        preprocessing_num_workers use_fast_tokenizer
+        """,
+    ),
+}
+FINISH = (_schedule_kwargs, _strategies)
+
+
+def optimizer(t: Translation, value: Any) -> None:
+    if value in ("adamw_torch_8bit", "adamw_torch_4bit"):
+        t.note(f"adamw_8bit stands in for {value}. The update is the same, and its moments are kept in 8 bits")
+        value = "adamw_8bit"
+    t.set("optim", "adamw" if value in _SAME_ADAMW else value)
+
+
+def trackers(t: Translation, value: Any) -> None:
+    known = typing.get_args(typing.get_args(FIELDS["report_to"].type)[0])
+    t.set("report_to", [name for name in words(value) if name in known])
+    t.ignored += [f"report_to {name}" for name in words(value) if name not in known]
+
+
+def _deepspeed(t: Translation, value: Any) -> None:
+    if isinstance(value, dict):
+        t.refuse("save these keys as a JSON file, and name that", "deepspeed")
+        return
+    file = t.find(Path(value)) if is_on(value) else None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # the run reads it again, and names the fault
+        if file and json.loads(file.read_bytes())["zero_optimization"]["stage"] == 0:
+            t.note("ZeRO stage 0 is plain data parallel, which needs no DeepSpeed")
+            file = None
+    t.set("deepspeed", file)
+
+
+def _warmup(t: Translation, value: Any) -> None:
+    """Steps, if above 0, win over a ratio."""
+    steps_win = is_on(t.given.get("warmup_steps")) or "warmup_ratio" not in t.given
+    if t.key == "warmup_steps" and steps_win:
+        t.set("warmup_steps", value)
+    elif t.key != "warmup_steps" and not steps_win:
+        _warmup_ratio(t, value)
+    else:
+        t.ignored.append(t.key)
+
+
+# In a whole config of another trainer, these names also take values that truetune's own settings do not.
+IN_A_CONFIG: dict[str, Rule] = TABLE | {
+    "optim": optimizer,
+    "report_to": trackers,
+    "deepspeed": _deepspeed,
+    **keys(_warmup, "warmup_steps warmup_ratio"),
+}
+
+
+def trainer_defaults(t: Translation) -> None:
+    """Those of `TrainingArguments` where truetune has others. A dialect's own defaults come first."""
+    if not {"batch_size", "batch_tokens"} & t.values.keys():
+        t.default(per_device_train_batch_size=8)
+    t.default(**{} if t.values.get("max_steps") else {"num_train_epochs": 3})
+    t.default(learning_rate=5e-5, warmup_steps=0)
+    if t.values.get("from_scratch"):
+        t.default(optim="adamw", weight_decay=0, adam_beta2=0.999)
+    if t.values.get("push_to_hub") and (folder := t.values.get("output_dir")):
+        t.default(hub_model_id=Path(folder).name)
+    if t.packs and not t.values.get("max_length") and not {"batch_size", "batch_tokens"} & t.values.keys():
+        t.get("max_length")
+        t.refuse("with packing it sets the size of a step, so it needs a number")
+
+
+def without_unused(t: Translation) -> None:
+    """The other trainers pass over what truetune's own files may not hold."""
+    if not t.values.get("load_in_4bit"):
+        t.drop("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+    if not (t.values.get("load_in_4bit") or t.values.get("load_in_8bit")):
+        t.drop("quantize_experts")
+    if t.values.get("loss_type") != "eaft":
+        t.drop("eaft_alpha")
+    if not t.values.get("fsdp"):
+        t.drop("fsdp_cpu_offload")
+    if not (t.values.get("eval_data") or t.values.get("eval_fraction")):
+        t.drop("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
+    if t.values.get("max_steps") and t.values.get("num_train_epochs"):
+        t.drop("num_train_epochs")
+
+
+def continue_adapter(t: Translation, adapter: str) -> None:
+    """The other trainers go on with the adapter as it was made, whatever the config says of a new one."""
+    if "model" in t.fixed:
+        return
+    key = t.key
+    t.replace("model", adapter)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # one on the Hub, or a fault that the run names
+        saved = json.loads(Path(adapter, "adapter_config.json").expanduser().read_bytes())
+        kept = {"lora_r": saved["r"], "lora_dropout": saved.get("lora_dropout", 0)}
+        t.drop(*(name for name in ADAPTER if name != "loraplus_lr_ratio"))
+        for name, value in kept.items():
+            t.set(name, value)
+        t.note(f"the run goes on with that adapter's own settings, and its base, {saved['base_model_name_or_path']}")
+    if t.values.get("objective") in ("dpo", "ipo", "kto") and "ref_model" not in t.values:
+        t.key = key
+        t.note("the reference model has this adapter. For the base model alone, name that as ref_model")
+
+
+def loraplus(t: Translation) -> None:
+    targets = t.values.get("lora_target_modules", ())
+    if "loraplus_lr_ratio" in t.values and any("embed" in name or "wte" in name for name in targets):
+        t.get("loraplus_lr_ratio")
+        t.refuse("truetune has no separate learning rate for an adapter on the embedding")
+
+
+def held_out(t: Translation, value: Any) -> None:
+    if float(value):
+        t.set("eval_fraction", value)

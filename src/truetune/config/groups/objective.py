@@ -1,0 +1,63 @@
+"""Settings for the objective. Most are declared by the objectives that use them."""
+
+import operator
+from dataclasses import Field, dataclass, field, fields
+from functools import reduce
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
+
+from truetune.core.fields import Rate, setting
+from truetune.objectives import OBJECTIVES
+
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[tuple(OBJECTIVES)]
+Group = TypeVar("Group", bound=type)
+
+# For each of the objectives' settings, its declaration in each objective that has it.
+DECLARED: dict[str, dict[str, Field[Any]]] = {}
+for _name, _objective in OBJECTIVES.items():
+    for _field in filter(lambda entry: entry.metadata, fields(_objective)):
+        DECLARED.setdefault(_field.name, {})[_name] = _field
+
+
+def _either(annotations: list[Any]) -> Any:
+    """Several lists of choices become one, which is what the help, the page and an error show."""
+    union = reduce(operator.or_, annotations)
+    lists = [each for each in get_args(union) if get_origin(each) is Literal]
+    return Literal[tuple(choice for each in lists for choice in get_args(each))] if len(lists) > 1 else union
+
+
+def _with_declared(group: Group) -> Group:
+    """Where objectives differ on a default, the setting stays open until the objective is known."""
+    for name, users in DECLARED.items():
+        (_, first), *others = users.items()
+        annotation: Any = _either([each.type for each in users.values()])
+        helps = dict.fromkeys(each.metadata["help"] for each in users.values())
+        default, metadata = first.default, first.metadata | {"help": " ".join(helps)}
+        if unusual := [f"{each.default} for {user}" for user, each in others if each.default != default]:
+            metadata |= {"shown": "; ".join([str(first.metadata["shown"] or default), *unusual])}
+            annotation, default = annotation | None, None
+        group.__annotations__[name] = annotation
+        setattr(group, name, field(default=default, metadata=metadata))
+    return group
+
+
+@dataclass(frozen=True, kw_only=True)
+@_with_declared
+class ObjectiveSettings:
+    """Objective"""
+
+    objective: ObjectiveName | None = setting(None, "What is learned.", shown="from the data's shape")
+    router_aux_loss_coef: Rate | None = setting(None, "Weight of the experts' balance loss.", shown="the model's")
+    router_bias_update_rate: Rate = setting(0.0, "Step of the bias that balances DeepSeek's and GLM's experts.")
+
+    if TYPE_CHECKING:  # those that code outside the objectives reads
+        ref_model: str | None = None
+        teacher_model: str | None = None
+        teacher_quantization: str | None = None
+        teacher_top_k: int | None = None
+        loss_type: str | None = None
+        lmbda: float = 0.0
+        label_smoothing: float = 0.0
+        num_iterations: int = 1

@@ -1,0 +1,29 @@
+"""Settings for what a run saves and shares."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truetune.core.fields import Positive, Rate, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    """Output"""
+
+    output_dir: str | None = setting(None, "The run's folder.", shown="under runs/", free=True)
+    save_steps: Rate | None = setting(
+        None,
+        "Steps between checkpoints; below 1, a share of all steps. 0 saves only when stopped.",
+        shown="every ten minutes, and at the end",
+        free=True,
+    )
+    save_total_limit: Positive | None = setting(
+        None, "Checkpoints kept, besides the best.", shown="all with `save_steps`, else 2", free=True
+    )
+    report_to: tuple[Literal["wandb", "tensorboard", "mlflow", "none"], ...] = setting(
+        (), "Trackers to log to.", free=True
+    )
+    run_name: str | None = setting(None, "The run's name in trackers.", shown="the folder's name", free=True)
+    push_to_hub: bool = setting(False, "Upload the result to `hub_model_id`.", free=True)
+    hub_model_id: str | None = setting(None, "The Hub repository, as `owner/name`.", free=True)
+    hub_private_repo: bool = setting(True, "Create the repository as private.", free=True)

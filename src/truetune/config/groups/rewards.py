@@ -1,0 +1,56 @@
+"""Settings for rewards, and for the rollouts that they score."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from truetune.config.code import BUILT_IN_REWARDS, Code
+from truetune.core.fields import Natural, Positive, PositiveRate, setting
+from truetune.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings:
+    """Rewards and tools"""
+
+    reward_funcs: tuple[Code, ...] = setting(
+        (),
+        "What scores an answer: `FILE.py:NAME`, `MODULE:NAME`, or the built-in "
+        f"{', '.join(f'`{name}`' for name in BUILT_IN_REWARDS)}.",
+    )
+    reward_weights: tuple[float, ...] = setting((), "The weight of each of `reward_funcs`.", shown="1 each")
+    reward_timeout: PositiveRate = setting(600.0, "Seconds that a reward function has for a batch.", free=True)
+    tools: tuple[Code, ...] = setting((), "Functions that the model can call, as `FILE.py:NAME` or `MODULE:NAME`.")
+    environment_factory: tuple[Code, ...] = setting(
+        (),
+        "Makes an object for each rollout, whose public methods are tools, or is a dict of such factories.",
+    )
+    max_tool_calling_iterations: Natural | None = setting(None, "Rounds of tool calls in a rollout.", shown="no limit")
+    tool_timeout: PositiveRate = setting(60.0, "Seconds that a tool call has.", free=True)
+    vllm_server_base_url: str | None = setting(None, "Sample from the vLLM server at this address.", free=True)
+    vllm_server_timeout: PositiveRate = setting(1800.0, "Seconds that the server has for a request.", free=True)
+    rollouts_log_mb: Positive = setting(100, "Size of rollouts.jsonl, in MB, beyond which old steps go.", free=True)
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.reward_funcs or self.environment_factory)
+
+
+CODE_SETTINGS = ("reward_funcs", "tools", "environment_factory")
+
+
+def check_rewards(settings: RewardSettings, changed: Callable[..., list[str]]) -> None:
+    if not settings.has_rewards and (given := changed(*(field.name for field in fields(RewardSettings)))):
+        raise InputError(f"{given[0]} has no effect without reward_funcs. Set reward_funcs, or leave {given[0]} out.")
+    if not changed("tools", "environment_factory") and (
+        given := changed("max_tool_calling_iterations", "tool_timeout")
+    ):
+        raise InputError(f"{given[0]} has no effect without tools or environment_factory.")
+    if (weights := len(settings.reward_weights)) not in (0, functions := len(settings.reward_funcs)):
+        raise InputError(f"reward_weights has {weights} weights for {functions} reward_funcs. Give one for each.")
+    if len(settings.environment_factory) > 1:
+        raise InputError("environment_factory takes one factory, or one dict of them for the rows to choose from.")
+    if (url := settings.vllm_server_base_url) and not re.fullmatch(r"https?://[^\s@?#]+", url):
+        raise InputError(
+            "vllm_server_base_url must be an address such as http://localhost:8000. A key goes in VLLM_API_KEY."
+        )

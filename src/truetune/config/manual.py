@@ -1,0 +1,56 @@
+"""The settings described in words. `python -m truetune.config.manual` prints docs/settings.md."""
+
+import typing
+from dataclasses import Field, fields
+from typing import Any
+
+from truetune.config.schema import GROUPS
+
+_PREFACE = """# Settings
+
+<!-- Written by `python -m truetune.config.manual > docs/settings.md`. -->
+
+Settings are flat, and the same in YAML, in Python and on the command line, which overrides the file:
+
+```sh
+truetune train run.yaml --lora_r 16 --learning-rate 1e-4 max_steps=200 --no-shuffle
+```
+
+- A list is several words (`--data a.jsonl b.jsonl`) or a repeated flag. Names and numbers may be joined by commas.
+- A mapping is JSON, or `key=value,key=value`.
+- Paths are relative to the folder that the command runs in.
+- An unknown key, or one that would have no effect, is an error.
+- A setting marked † may change when a run resumes. A change to any other is refused.
+
+| variable | meaning |
+|---|---|
+| `TRUETUNE_CACHE` | Where token caches and compiled kernels live. Default: `~/.cache/truetune`. |
+| `TRUETUNE_DEBUG` | Set to 1 to see tracebacks and the libraries' own messages. |
+| `HF_TOKEN`, `WANDB_API_KEY` | Secrets. They are never settings, and never written. |"""
+
+
+def help_text(field: Field[Any]) -> str:
+    options = (field.type, *typing.get_args(field.type))
+    choices = next((typing.get_args(option) for option in options if typing.get_origin(option) is typing.Literal), ())
+    return field.metadata["help"] + (f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else "")
+
+
+def default_text(field: Field[Any]) -> str:
+    if field.metadata["shown"] or field.default in (None, ()):
+        return str(field.metadata["shown"])
+    return f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
+
+
+def markdown() -> str:
+    lines = [_PREFACE]
+    for group in GROUPS:
+        lines += ["", f"## {group.__doc__}", "", "| setting | meaning | default |", "|---|---|---|"]
+        for field in fields(group):
+            aliases = ", ".join(f"`{alias}`" for alias in field.metadata["aliases"])
+            meaning = help_text(field) + (f" Also named {aliases}." if aliases else "")
+            lines.append(f"| `{field.name}`{' †' * field.metadata['free']} | {meaning} | {default_text(field)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(markdown())

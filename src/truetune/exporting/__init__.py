@@ -1,0 +1,1 @@
+"""What is done with a finished run: merge it, write GGUF, push it."""

@@ -1,1 +1,0 @@
-"""A model's weights as files: finding, downloading, reading, writing and fingerprinting them."""

@@ -1,0 +1,1 @@
+"""Weight files: finding, reading, writing and checking them, a tensor at a time."""

@@ -1,0 +1,135 @@
+"""What a model's config and weights were when a run used them. An adapter or a checkpoint is right on no others."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from truetune import console, files
+from truetune.errors import InputError, check_version, first_line
+from truetune.model.source import ModelSource, find_file
+from truetune.model.weights.downloads import ADAPTER, weight_files
+from truetune.model.weights.tensor_files import read_header
+
+FILE = "fingerprints.json"
+FORMAT_VERSION = 1
+# `config` is config.json's values, and `tensors` has a checksum for each name: neither depends on folder or shards.
+Fingerprint = dict[str, dict[str, Any]]
+_NO_EFFECT = ("_name_or_path", "transformers_version", "base_model_name_or_path")
+_REMEMBERED_FROM_BYTES = 1 << 26
+_NAMED = 3
+
+
+def of_base(source: ModelSource) -> Fingerprint:
+    return fingerprint(
+        find_file(source.base, "config.json", source.revision), weight_files(source.base, source.revision)
+    )
+
+
+def of_adapter(source: ModelSource) -> Fingerprint:
+    name, revision = str(source.adapter), source.adapter_revision
+    return fingerprint(find_file(name, "adapter_config.json", revision), weight_files(name, revision, ADAPTER))
+
+
+def digest(source: ModelSource) -> str:
+    """Of a model with its adapter, if it has one."""
+    return digest_of([of_base(source), *([of_adapter(source)] if source.adapter else [])])
+
+
+def digest_of(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
+    values = json.loads(config.read_bytes()) if config else {}
+    tensors: dict[str, str] = {}
+    with ThreadPoolExecutor(4) as pool, console.progress("Checking the model's files", len(weights)) as advance:
+        for found in pool.map(_remembered_checksums, weights):
+            tensors |= found
+            advance()
+    return {"config": {key: value for key, value in values.items() if key not in _NO_EFFECT}, "tensors": tensors}
+
+
+def write_fingerprints(folder: Path, fingerprints: dict[str, Fingerprint]) -> None:
+    values = {"format_version": FORMAT_VERSION, "models": fingerprints}
+    files.write_text(folder / FILE, json.dumps(values, sort_keys=True) + "\n")
+
+
+def read_fingerprints(folder: Path) -> dict[str, Fingerprint] | None:
+    """By the setting that names each. None for a folder that has no record."""
+    file = folder / FILE
+    if not file.is_file():
+        return None
+    try:
+        values = json.loads(file.read_bytes())
+        version, models = values["format_version"], values["models"].items()
+        found = {role: {part: dict(each[part]) for part in ("config", "tensors")} for role, each in models}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} is damaged: {first_line(error)}. Remove it to go on without its check.") from None
+    check_version(str(file), version, FORMAT_VERSION)
+    return found
+
+
+def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
+    old, new = (json.loads(json.dumps(each["config"])) for each in (before, now))
+    found = [f"its config's {key} was {was}, and is now {value}" for key, was, value in _changed_values(old, new)]
+    names = before["tensors"].keys() | now["tensors"].keys()
+    if changed := sorted(name for name in names if before["tensors"].get(name) != now["tensors"].get(name)):
+        listed = ", ".join(changed[:_NAMED]) + ", ..." * (len(changed) > _NAMED)
+        found.append(f"its weights in {len(changed):,} of {len(names):,} tensors have changed: {listed}")
+    return found
+
+
+def check_base(source: ModelSource) -> None:
+    """Refuse to put an adapter on another base than the one that it was trained on."""
+    recorded = read_fingerprints(Path(source.adapter)) if source.adapter else None
+    if recorded and "model" in recorded and (changes := differences(recorded["model"], of_base(source))):
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{source.base} is not the base that {source.adapter} was trained on:{listed}\n"
+            f"Put the original back, or name a copy of it: truetune export {source.adapter} --model COPY --to DIR\n"
+            f"To use this one all the same, remove {Path(str(source.adapter), FILE)}."
+        )
+
+
+def _changed_values(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[tuple[str, str, str]]:
+    found = []
+    for key in sorted(old.keys() | new.keys()):
+        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+            found += _changed_values(old[key], new[key], f"{prefix}{key}.")
+            continue
+        was, now = (json.dumps(values[key]) if key in values else "absent" for values in (old, new))
+        if was != now and key not in _NO_EFFECT:
+            found.append((prefix + key, was, now))
+    return found
+
+
+def _remembered_checksums(file: Path) -> dict[str, str]:
+    """A large file is read once, and again only if it has been written to or replaced."""
+    status = file.stat()
+    if status.st_size < _REMEMBERED_FROM_BYTES:
+        return _checksums(file)
+    identity = (FORMAT_VERSION, file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    note = files.cache_dir() / "checksums" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(note.read_bytes()))
+    found = _checksums(file)
+    with suppress(OSError):
+        files.write_text(note, json.dumps(found))
+    return found
+
+
+def _checksums(file: Path) -> dict[str, str]:
+    if file.suffix != ".safetensors":
+        return {file.name: files.checksum(file)}
+    try:
+        header, start = read_header(file)
+    except Exception as error:  # safetensors has an error type of its own
+        raise InputError(f"Cannot load {file}: {first_line(error)}") from None
+    spans = sorted((entry["data_offsets"], key, entry) for key, entry in header.items())
+    return {
+        key: f"{entry['dtype']}{entry['shape']} {files.checksum(file, start + begin, end - begin)}"
+        for (begin, end), key, entry in spans
+    }

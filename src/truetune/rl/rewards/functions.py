@@ -1,0 +1,103 @@
+"""The functions that `reward_funcs` names."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from truetune.code_digest import code_digest
+from truetune.config import Settings
+from truetune.config.code import BUILT_IN_REWARDS, Code
+from truetune.errors import InputError
+from truetune.rl.rewards.built_in import built_in
+from truetune.rl.rewards.user_code import load_callable
+
+
+class ModelReward(ABC):
+    """A reward function that is a model."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Of its config and weights, which this downloads."""
+
+    @property
+    @abstractmethod
+    def parameters(self) -> int:
+        """From its config alone."""
+
+    @abstractmethod
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]: ...
+
+
+OpenModel = Callable[[str, Settings], ModelReward]
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    name: str  # in metrics and logs
+    function: Callable[..., Any]
+    weight: float = 1.0
+    digest: str = ""  # of a user's code
+    is_built_in: bool = False
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    @property
+    def named(self) -> list[str]:
+        return [each.name for each in self._parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+    @property
+    def required(self) -> list[str]:
+        return [each.name for each in self._parameters if each.name in self.named and each.default is each.empty]
+
+    @property
+    def takes_any(self) -> bool:
+        return any(each.kind is each.VAR_KEYWORD for each in self._parameters)
+
+
+def load_reward_functions(
+    settings: Settings, open_model: OpenModel | None = None, more: Sequence[RewardFunction] = ()
+) -> list[RewardFunction]:
+    """Those of the settings and then `more`, each under a name of its own."""
+    functions, named = [], dict[str, RewardFunction]()
+    weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
+    for code, weight in zip(settings.reward_funcs, weights, strict=True):
+        name, function = _load(code, settings, open_model)
+        digest = "" if code.is_built_in or isinstance(function, ModelReward) else code_digest(function)
+        functions.append(RewardFunction(name, function, weight, digest, code.is_built_in))
+    for each in (*functions, *more):
+        names = (each.name + f"_{number}" * (number > 1) for number in count(1))
+        name = next(name for name in names if name not in named)
+        named[name] = replace(each, name=name)
+    return list(named.values())
+
+
+def _load(code: Code, settings: Settings, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
+    """Each kind of entry becomes a name and a function with TRL's arguments. `inspect` and `plan` call this too."""
+    if code.is_built_in:
+        return code.name.partition(":")[0], built_in(code.name)
+    if hasattr(code.passed, "save_pretrained"):
+        raise InputError(
+            f"reward_funcs: a loaded {type(code.passed).__name__} cannot be in the list. Save it and its tokenizer "
+            "with save_pretrained, and name that folder."
+        )
+    if ":" in code.name:
+        return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
+    reason = ""
+    if "/" in code.name and open_model:
+        try:
+            return re.sub(r"\W+", "_", Path(code.name).name), open_model(code.name, settings)
+        except InputError as error:
+            reason = f" As a reward model: {error}"
+    raise InputError(
+        f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, a reward model, or one of "
+        f"{', '.join(BUILT_IN_REWARDS)}.{reason}"
+    )
