@@ -103,7 +103,7 @@ def test_the_key_covers_all_code_that_runs_while_a_store_is_written(cache, monke
         prepared(rows, make_tokenizer())
     package = Path(truetune.__file__).parent
     ours = {path for path in map(Path, called) if path.is_relative_to(package)} - {package / "console.py"}
-    assert package / "tree.py" in ours and ours <= set(lookup.code_files())
+    assert package / "core" / "tree.py" in ours and ours <= set(lookup.code_files())
 
 
 @pytest.mark.parametrize("name", ["tokens", "trained", "rows", "store.json"])
