@@ -9,12 +9,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from pathlib import PurePath
+from typing import Any, Protocol
+
+from truetune import notices
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_PROGRESS_SECONDS = 10.0
-_listeners: list[tuple[int, list[str]]] = []  # each with its thread
-_listeners_lock = threading.Lock()
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _muted = False
 last_progress = 0.0  # when any bar last advanced, by `time.monotonic`
 
@@ -40,29 +42,35 @@ def result(text: str) -> None:
         print(printable(text), flush=True)
 
 
+class _TerminalHandler(logging.Handler):
+    """Writes notices to stderr, as it is at that moment: a progress bar or a test may have replaced it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {record.getMessage()}")
+
+
+notices.LOGGER.addHandler(_TerminalHandler())
+notices.LOGGER.propagate = False  # else a program that has set up logging would see each notice twice
+if notices.LOGGER.level == logging.NOTSET:
+    notices.LOGGER.setLevel(logging.WARNING)
+
+
 def notice(text: str) -> None:
-    """Say that something is dropped, cut, guessed or slowed, and why."""
-    # A thread that listens keeps its notices to itself, as the page's checks and pushes run side by side.
-    own = [listener for thread, listener in _listeners if thread == threading.get_ident()]
-    listeners = own or [listener for _, listener in _listeners]
-    if listeners and text in listeners[-1]:
-        return
-    for listener in listeners:
-        listener.append(text)
-    say(f"note: {text}")
+    notices.notice("unclassified", text)
+
+
+class _Texts(list[Any]):
+    def append(self, record: object) -> None:
+        super().append(str(record))
+
+    def __contains__(self, record: object) -> bool:
+        return super().__contains__(str(record))
 
 
 @contextmanager
 def recorded_notices() -> Iterator[list[str]]:
-    """Collect the notices given inside the block. Each is said once."""
-    entry: tuple[int, list[str]] = threading.get_ident(), []
-    with _listeners_lock:
-        _listeners.append(entry)
-    try:
-        yield entry[1]
-    finally:
-        with _listeners_lock:
-            _listeners[:] = [other for other in _listeners if other is not entry]
+    with notices.recorded_notices(texts := _Texts()):
+        yield texts
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:
@@ -118,15 +126,52 @@ def _plain_progress(label: str, total: int | None, done: int, every: float) -> A
     return advance
 
 
+class _LibraryLogs:
+    """Drops the warnings that installed libraries log, while any thread asks for it.
+
+    Libraries add their own handlers and reset their own levels when they are imported, which may be later. The
+    factory of log records is the one place that they all pass. truetune's log and the user's own are left alone.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requests = 0
+        self._make_record = logging.getLogRecordFactory()
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        with self._lock:
+            if self._requests == 0:
+                self._make_record = logging.getLogRecordFactory()
+                logging.setLogRecordFactory(self._record)
+            self._requests += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests -= 1
+                if self._requests == 0:
+                    logging.setLogRecordFactory(self._make_record)
+
+    def _record(self, *arguments: object, **keywords: object) -> logging.LogRecord:
+        record = self._make_record(*arguments, **keywords)
+        if record.name is None or record.name == notices.LOGGER.name or record.levelno > logging.WARNING:
+            return record
+        if _LIBRARY_FOLDERS.intersection(PurePath(record.pathname).parts):
+            record.levelno = logging.NOTSET - 1  # below what any handler takes
+        return record
+
+
+_library_logs = _LibraryLogs()
+
+
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hide the libraries' warnings and bars for a while. TRUETUNE_DEBUG=1 shows them."""
     if os.environ.get("TRUETUNE_DEBUG"):
         yield
         return
-    disabled_before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    with warnings.catch_warnings():
+    with _library_logs.hidden(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from transformers.utils import logging as transformers_logging
 
@@ -135,6 +180,5 @@ def quiet_libraries() -> Iterator[None]:
         try:
             yield
         finally:
-            logging.disable(disabled_before)
             if had_bars:
                 transformers_logging.enable_progress_bar()

@@ -1,11 +1,40 @@
 """Errors that are shown to the user as a short message, with no traceback."""
 
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
+from typing import Self
+
+from truetune.notices import Notice
 
 
 class TruetuneError(Exception):
+    """An error that the user can act on. Its arguments are those of a `Notice`, which it keeps as `notice`.
+
+    Example:
+        >>> error = TruetuneError("No row fits in 64 tokens.", remedy="Raise `max_length`.")
+        >>> error.settings
+        ('max_length',)
+    """
+
     exit_status = 1
+
+    def __init__(self, text: str = "", *, settings: Iterable[str] = (), remedy: str = "", code: str = "error") -> None:
+        super().__init__(text)
+        self.notice = Notice(code, str(text), tuple(settings), remedy)
+
+    def __str__(self) -> str:
+        return str(self.notice)
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The settings that the error concerns."""
+        return self.notice.settings
+
+    @classmethod
+    def from_notice(cls, notice: Notice, prefix: str = "") -> Self:
+        """Make an error of a notice, such as another error's, with `prefix` before its text."""
+        return cls(prefix + notice.text, settings=notice.settings, remedy=notice.remedy, code=notice.code)
 
 
 class InputError(TruetuneError, ValueError):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from truetune import __version__, console
 from truetune.cli.options import HelpShown
 from truetune.errors import InputError, Interrupted, TruetuneError, first_line
+from truetune.notices import worded_as_flags
 
 # A command is a line here, and a module beside this one with `main(arguments) -> int`.
 COMMANDS = {
@@ -54,6 +55,7 @@ def _hide_leak_report() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
+@worded_as_flags()
 def main(arguments: Sequence[str]) -> int:
     try:
         status = _dispatch(list(arguments))

@@ -89,7 +89,7 @@ class SetupTab:
             folded and f"These are under “{FOLDED_TITLE}”, and win over the choices in view: {folded}.",
         )
         if run.status == "failed":
-            note += self.page.failure("It failed because", InputError(run.cause))
+            note += self.page.failure("It failed because", InputError(str(run.cause)))
         if lost := form.not_carried(settings, filled, self.folders):
             note += self.page.failure("Not as they were", InputError(f"The form cannot hold its {', '.join(lost)}."))
         shown = dict(zip(form.FOR_GOAL, _shown_for(filled["goal"]), strict=True))
