@@ -15,7 +15,8 @@ from truetune.config.code import Code, parse_code
 from truetune.config.dialects import OWN, dialect_of
 from truetune.config.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
 from truetune.config.dialects.translation import Dialect, Translation
-from truetune.config.groups.objective import DECLARED
+from truetune.config.groups.objective import DECLARED, ObjectiveSettings
+from truetune.config.run_config import RunConfig, plain_value
 from truetune.config.schema import FIELDS, Settings, conflicts, inconsistencies
 from truetune.config.sources import Source, parse_sources
 from truetune.config.yaml_file import parse_value, read_yaml
@@ -65,6 +66,12 @@ def build_settings(file: str | Path | Settings | None = None, /, **overrides: An
     return settings
 
 
+def build_config(file: str | Path | Settings | RunConfig | None = None, /, **overrides: Any) -> RunConfig:
+    """Read and check settings as `build_settings` does, and return them in parts."""
+    base = file.flat() if isinstance(file, RunConfig) else file
+    return build_settings(base, **overrides).to_config()
+
+
 def _is_theirs(dialect: Dialect, flag: str) -> bool:
     return flag in dialect.own_flags or (not is_setting(flag) and dialect.rule(flag) is not None)
 
@@ -89,7 +96,9 @@ def _in_tokens(values: dict[str, Any], translation: Translation) -> dict[str, An
 def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Mapping[str, Any]) -> None:
     title = below.dialect.title
     if below.dialect is not OWN:
-        taken = ", ".join(f"{name} {_plain(getattr(settings, name))}" for name in settings.changed(*below.defaults))
+        taken = ", ".join(
+            f"{name} {plain_value(getattr(settings, name))}" for name in settings.changed(*below.defaults)
+        )
         console.notice(f"Read as a config of {title}" + (f", with its defaults: {taken}." if taken else "."))
     if ignored := dict.fromkeys([*below.ignored, *on_top.ignored]):
         console.notice(f"Ignored, as truetune needs none of them for the same result: {', '.join(ignored)}.")
@@ -106,7 +115,7 @@ def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Ma
         )
 
 
-def check_declared(settings: Settings, objective: str) -> None:
+def check_declared(settings: ObjectiveSettings, objective: str) -> None:
     """A setting that objectives share takes the values of them all, until the objective is known."""
     for name in settings.changed(*DECLARED):
         if objective not in DECLARED[name]:
@@ -117,7 +126,7 @@ def check_declared(settings: Settings, objective: str) -> None:
         _validate(f"With {objective}, {name}", DECLARED[name][objective].type, getattr(settings, name))
 
 
-def objectives_taking(settings: Settings) -> list[str]:
+def objectives_taking(settings: ObjectiveSettings) -> list[str]:
     """Those that have all the objectives' settings that are given, with those values."""
     found = []
     for objective in OBJECTIVES:
@@ -137,21 +146,17 @@ def kind(name: str) -> Any:
 
 def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
     """Settings as values that YAML and JSON can hold."""
-    names = settings.changed(*FIELDS) if only_changed else FIELDS
-    return {name: _plain(getattr(settings, name)) for name in names}
+    return settings.to_config().to_plain(only_changed)
 
 
 def dump_settings(settings: Settings, only_changed: bool = False) -> str:
-    values = {"format_version": FORMAT_VERSION} | to_plain(settings, only_changed)
+    return dump_config(settings.to_config(), only_changed)
+
+
+def dump_config(config: RunConfig, only_changed: bool = False) -> str:
+    """Return the text of a run.yaml."""
+    values = {"format_version": FORMAT_VERSION} | config.to_plain(only_changed)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Source):
-        return value.to_plain()
-    if isinstance(value, Code):
-        return value.name
-    return [_plain(entry) for entry in value] if isinstance(value, tuple) else value
 
 
 def _read_file(file: str | Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from truetune import console
 from truetune.config.build import check_declared, to_plain
 from truetune.config.groups.objective import DECLARED, ObjectiveName
 from truetune.config.groups.rewards import CODE_SETTINGS
+from truetune.config.run_config import RunConfig
 from truetune.config.schema import FIELDS, Settings
 from truetune.objectives import OBJECTIVES
 
@@ -23,45 +24,52 @@ _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
 
 
-def for_objective(settings: Settings, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> Settings:
-    """`width` is the model's hidden size."""
-    check_declared(settings, objective)
-    scratch = settings.from_scratch
-    rate = OBJECTIVES[objective].learning_rates[bool(settings.lora_r)]
-    batch_size = DEFAULT_BATCH_SIZE
-    if settings.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
-        per_device = settings.per_device_train_batch_size or 8  # Hugging Face's default
-        batch_size = per_device * (settings.gradient_accumulation_steps or 1) * data_ranks
-    if settings.batch_tokens and settings.batch_tokens_per_device:
-        settings = replace(settings, batch_tokens=settings.batch_tokens * data_ranks, batch_tokens_per_device=False)
-    step_tokens = settings.batch_tokens or (settings.batch_size or batch_size) * (settings.max_length or 0)
-    optim = settings.optim or _default_optimizer(settings, objective, step_tokens / max(width, 1))
-    return _filled(
-        replace(settings, objective=objective, per_device_train_batch_size=None, gradient_accumulation_steps=None),
-        batch_size=None if settings.batch_tokens else batch_size,
-        optim=optim,
-        precision="bf16" if optim == "adamw_kahan" else None,
-        quantize_experts=settings.quantized or None,
-        learning_rate=_SCRATCH_RATES.get(optim, _SCRATCH_RATES["other"]) if scratch else rate,
-        weight_decay=0.1 if scratch else 0.0,
-        adam_beta2=0.95 if scratch else 0.999,
-        lora_alpha=2.0 * settings.lora_r if settings.lora_r else None,
-        **{name: users[objective].default for name, users in DECLARED.items() if objective in users},
-    )
+def for_objective(config: RunConfig, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> RunConfig:
+    """Fill in what follows from the objective. `width` is the model's hidden size."""
+    check_declared(config.objective, objective)
+    config = _with_step_size(config.updated(objective=objective), data_ranks)
+    optim = config.training.optim or _default_optimizer(config, width)
+    if config.model.from_scratch:
+        rate = _SCRATCH_RATES.get(optim, _SCRATCH_RATES["other"])
+        config = config.with_defaults(learning_rate=rate, weight_decay=0.1, adam_beta2=0.95)
+    else:
+        rate = OBJECTIVES[objective].learning_rates[bool(config.adapter.lora_r)]
+        config = config.with_defaults(learning_rate=rate, weight_decay=0.0, adam_beta2=0.999)
+    if optim == "adamw_kahan":
+        config = config.with_defaults(precision="bf16")
+    if config.adapter.quantized:
+        config = config.with_defaults(quantize_experts=True)
+    if config.adapter.lora_r:
+        config = config.with_defaults(lora_alpha=2.0 * config.adapter.lora_r)
+    declared = {name: users[objective].default for name, users in DECLARED.items() if objective in users}
+    return config.with_defaults(optim=optim, **declared)
 
 
-def for_length(settings: Settings, total_steps: int) -> Settings:
-    warmup = settings.warmup_steps
-    if warmup is None:
-        warmup = 0 if settings.lr_scheduler_type == "constant" else math.floor(_WARMUP_SHARE * total_steps)
-    shares = {"warmup_steps": warmup} | {
-        name: getattr(settings, name) for name in settings.changed("eval_steps", "save_steps")
-    }
-    steps: dict[str, Any] = {
-        name: math.ceil(round(value * total_steps, 9)) if value < 1 else int(value) for name, value in shares.items()
-    }
+def _with_step_size(config: RunConfig, data_ranks: int) -> RunConfig:
+    """Turn sizes for each device into `batch_size` or `batch_tokens`, which are over all devices."""
+    training = config.training
+    config = config.updated(per_device_train_batch_size=None, gradient_accumulation_steps=None)
+    if training.batch_tokens and training.batch_tokens_per_device:
+        return config.updated(batch_tokens=training.batch_tokens * data_ranks, batch_tokens_per_device=False)
+    if training.batch_tokens:
+        return config
+    if training.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
+        per_device = training.per_device_train_batch_size or 8  # Hugging Face's default
+        return config.with_defaults(batch_size=per_device * (training.gradient_accumulation_steps or 1) * data_ranks)
+    return config.with_defaults(batch_size=DEFAULT_BATCH_SIZE)
+
+
+def for_length(config: RunConfig, total_steps: int) -> RunConfig:
+    """Fill in the warm-up, and turn shares of the run into numbers of steps."""
+    if config.training.lr_scheduler_type == "constant":
+        config = config.with_defaults(warmup_steps=0)
+    config = config.with_defaults(warmup_steps=math.floor(_WARMUP_SHARE * total_steps))
+    steps: dict[str, int | None] = {}
+    for name in config.changed("warmup_steps", "eval_steps", "save_steps"):
+        value = config.value(name)
+        steps[name] = math.ceil(round(value * total_steps, 9)) if value < 1 else int(value)
     steps["eval_steps"] = steps.get("eval_steps") or None
-    return replace(settings, **steps)
+    return config.updated(**steps)
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
@@ -87,13 +95,17 @@ def default_output_dir(settings: Settings, loss: str = "") -> str:
     return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))
 
 
-def _default_optimizer(settings: Settings, objective: ObjectiveName, tokens_by_width: float) -> str:
+def _default_optimizer(config: RunConfig, width: int) -> str:
     """Muon learns faster from scratch, but its update has a fixed cost that only a large enough step repays."""
-    if not (settings.from_scratch and objective == "pretrain" and tokens_by_width >= _MUON_TOKENS_BY_WIDTH):
+    training = config.training
+    step_tokens = training.batch_tokens or (training.batch_size or 0) * (config.data.max_length or 0)
+    is_large = step_tokens >= _MUON_TOKENS_BY_WIDTH * max(width, 1)
+    if not (config.model.from_scratch and config.objective.objective == "pretrain" and is_large):
         return "adamw"
-    if settings.deepspeed:
+    if config.layout.deepspeed:
         console.notice("optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs.")
-    return "adamw" if settings.deepspeed else "muon"
+        return "adamw"
+    return "muon"
 
 
 def _is_template(value: str) -> bool:
@@ -106,7 +118,3 @@ def _absolute(name: str, may_be_glob: bool = False) -> str:
     pattern = may_be_glob and "://" not in name and any(mark in name for mark in "*?[")
     local = name and (pattern or any(map(os.path.exists, (path, f"{path}.idx"))))
     return os.path.abspath(path) if local else name  # noqa: PTH100 - a link keeps its name, which tells its format
-
-
-def _filled(settings: Settings, **defaults: Any) -> Settings:
-    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
@@ -14,6 +13,10 @@ from truetune.config.groups.output import OutputSettings
 from truetune.config.groups.rewards import RewardSettings, check_rewards
 from truetune.config.groups.sampling import SamplingSettings
 from truetune.config.groups.training import EvaluationSettings, TrainingSettings
+from truetune.config.run_config import ALIASES as ALIASES
+from truetune.config.run_config import FIELDS as FIELDS
+from truetune.config.run_config import GROUPS as GROUPS
+from truetune.config.run_config import RunConfig
 from truetune.errors import InputError
 
 
@@ -32,35 +35,10 @@ class Settings(
 ):
     """A run's settings. `None` stands for a default that depends on the model, the data or the machine."""
 
-    @property
-    def quantized(self) -> bool:
-        return self.load_in_4bit or self.load_in_8bit
+    def to_config(self) -> RunConfig:
+        """Divide the settings into the parts that the rest of the package reads."""
+        return RunConfig.of(**vars(self))
 
-    @property
-    def trains(self) -> bool:
-        return bool(self.max_steps or self.num_train_epochs)
-
-    @property
-    def freezes(self) -> bool:
-        return bool(self.trainable_layers or self.trainable_parameters)
-
-    @property
-    def step_size(self) -> str:
-        return f"up to {self.batch_tokens:,} tokens" if self.batch_tokens else f"{self.batch_size} examples"
-
-    def changed(self, *names: str) -> list[str]:
-        """Those of `names` that are not at their default."""
-        return [name for name in names if getattr(self, name) != FIELDS[name].default]
-
-    def need(self, *names: str) -> None:
-        for name in names:
-            if not getattr(self, name):
-                raise InputError(f"--{name} is missing. {FIELDS[name].metadata['help']}")
-
-
-GROUPS: tuple[Any, ...] = tuple(reversed(Settings.__bases__))
-FIELDS: dict[str, Field[Any]] = {field.name: field for field in fields(Settings)}
-ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.metadata["aliases"]}
 
 # Settings that mean nothing without another one.
 DEPENDENT = {

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Lt
 
-Positive = Annotated[int, Gt(0)]
-Natural = Annotated[int, Ge(0)]
-Rate = Annotated[float, Ge(0)]
-PositiveRate = Annotated[float, Gt(0)]
+PositiveInt = Annotated[int, Gt(0)]
+NonNegativeInt = Annotated[int, Ge(0)]
+NonNegativeFloat = Annotated[float, Ge(0)]
+PositiveFloat = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
 
 

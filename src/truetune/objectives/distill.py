@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from truetune.core.fields import Positive, Rate, setting
+from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 from truetune.errors import InputError
 from truetune.objectives.objective import Inputs, Loss, Objective, Passes, Teacher
 
@@ -23,12 +23,14 @@ Share = Annotated[float, Ge(0), Le(1)]
 class Distill(Objective):
     teacher_model: str | None = setting(None, "The model to distil.", aliases=("teacher_model_name_or_path",))
     teacher_quantization: Literal["4bit", "8bit"] | None = setting(None, "Keep the teacher's weights quantised.")
-    teacher_top_k: Positive | None = setting(
+    teacher_top_k: PositiveInt | None = setting(
         None, "Store the teacher's k likeliest tokens before training, and do not keep it in memory."
     )
-    beta: Rate = setting(1.0, "Distillation: 0 is forward KL, 1 is reverse KL, and between them is their mixture.")
+    beta: NonNegativeFloat = setting(
+        1.0, "Distillation: 0 is forward KL, 1 is reverse KL, and between them is their mixture."
+    )
     lmbda: Share = setting(0.0, "Distillation: the share of answers that the student samples.")
-    sft_weight: Rate = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
+    sft_weight: NonNegativeFloat = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
     temperature: float = 1.0
     title = "distillation"
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from truetune.core.fields import Natural, Positive, PositiveRate, Rate, setting
+from truetune.core.fields import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ class GRPO(Objective):
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = setting(
         "dapo", "GRPO: the loss, as TRL names it. DPO's names, such as `sigmoid` and `ipo`, choose that objective."
     )
-    epsilon: Rate = setting(0.2, "GRPO: how far below 1 a ratio is clipped.")
-    epsilon_high: PositiveRate | None = setting(
+    epsilon: NonNegativeFloat = setting(0.2, "GRPO: how far below 1 a ratio is clipped.")
+    epsilon_high: PositiveFloat | None = setting(
         None, "GRPO: how far above 1 a ratio is clipped. For `cispo`, the ratio's cap.", shown="`epsilon`"
     )
-    beta: Rate = setting(0.0, "GRPO: weight of the KL term.")
+    beta: NonNegativeFloat = setting(0.0, "GRPO: weight of the KL term.")
     ref_model: str | None = setting(None, "The reference model.", shown="the model at the start")
     scale_rewards: Literal["group", "batch", "none"] = setting(
         "group", "GRPO: whose standard deviation divides an advantage."
@@ -41,9 +41,11 @@ class GRPO(Objective):
     importance_sampling_level: Literal["token", "sequence"] = setting(
         "token", "GRPO: a ratio for each token, or for each completion, as in GSPO."
     )
-    num_iterations: Positive = setting(1, "GRPO: steps on each batch of rollouts.")
+    num_iterations: PositiveInt = setting(1, "GRPO: steps on each batch of rollouts.")
     mask_truncated_completions: bool = setting(False, "GRPO: leave cut completions out of the loss.")
-    max_resample_times: Natural = setting(0, "GRPO: rounds of fresh prompts in place of groups with equal rewards.")
+    max_resample_times: NonNegativeInt = setting(
+        0, "GRPO: rounds of fresh prompts in place of groups with equal rewards."
+    )
     num_generations: int = 8
     max_completion_length: int = 512
     temperature: float = 1.0

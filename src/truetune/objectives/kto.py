@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from truetune.core.fields import Rate, setting
+from truetune.core.fields import NonNegativeFloat, setting
 from truetune.objectives.objective import Inputs, Loss, Passes
 from truetune.objectives.pairwise import Preference, WithReference
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class KTO(WithReference, Preference):
-    desirable_weight: Rate = setting(1.0, "KTO: weight of a desirable row.")
-    undesirable_weight: Rate = setting(1.0, "KTO: weight of an undesirable row.")
+    desirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of a desirable row.")
+    undesirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of an undesirable row.")
     max_length: int
     rows = default_for = ("labelled answers",)
 

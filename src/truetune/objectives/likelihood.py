@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from truetune.core.fields import Rate, setting
+from truetune.core.fields import NonNegativeFloat, setting
 from truetune.errors import InputError
 from truetune.objectives.objective import Inputs, Loss, Objective
 
@@ -22,7 +22,7 @@ class _Likelihood(Objective):
     loss_type: Literal["dft", "eaft"] | None = setting(
         None, "SFT: `dft` weighs a token by its probability, and `eaft` by its entropy.", shown="the plain loss"
     )
-    eaft_alpha: Rate = setting(1.0, "EAFT: the power of a token's weight.")
+    eaft_alpha: NonNegativeFloat = setting(1.0, "EAFT: the power of a token's weight.")
     dropout = True
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.core.fields import PositiveRate, Rate, setting
+from truetune.core.fields import NonNegativeFloat, PositiveFloat, setting
 from truetune.objectives.objective import Inputs, Loss, Objective, Passes
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ BETA = "Strength of a preference loss."
 
 @dataclass(frozen=True, kw_only=True)
 class Preference(Objective):
-    beta: PositiveRate = setting(0.1, BETA)
+    beta: PositiveFloat = setting(0.1, BETA)
     compares = True
 
 
@@ -51,7 +51,7 @@ class Pairwise(Preference):
 
 @dataclass(frozen=True, kw_only=True)
 class PairwiseWithSFT(Pairwise):
-    sft_weight: Rate = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
+    sft_weight: NonNegativeFloat = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
 
 
 def margin(values: "Tensor") -> "Tensor":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.core.fields import Rate, setting
+from truetune.core.fields import NonNegativeFloat, setting
 from truetune.objectives.objective import Inputs, Loss, Objective
 from truetune.objectives.pairwise import logsigmoid, margin, reward_metrics
 
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Reward(Objective):
-    center_rewards_coefficient: Rate = setting(0.0, "Reward models: weight of a term that centres the scores on 0.")
+    center_rewards_coefficient: NonNegativeFloat = setting(
+        0.0, "Reward models: weight of a term that centres the scores on 0."
+    )
     title = "reward modelling"
     rows = ("preference pairs",)
     learning_rates = (1e-5, 1e-4)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.core.fields import PositiveRate, Rate, setting
+from truetune.core.fields import NonNegativeFloat, PositiveFloat, setting
 from truetune.objectives.objective import Inputs, Loss
 from truetune.objectives.pairwise import BETA, PairwiseWithSFT, logsigmoid, margin
 
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SimPO(PairwiseWithSFT):
-    beta: PositiveRate = setting(2.0, BETA)
-    simpo_gamma: Rate = setting(0.5, "SimPO's target margin.")
+    beta: PositiveFloat = setting(2.0, BETA)
+    simpo_gamma: NonNegativeFloat = setting(0.5, "SimPO's target margin.")
     title = "SimPO"
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:

@@ -242,7 +242,7 @@ class Estimator:
 def on_device(setup: RunSetup, world: World) -> RunSetup:
     """Settle the settings that depend on the machine."""
     settings = replace(setup.settings, fixed_shapes=True) if world.device.type == "neuron" else setup.settings
-    return replace(setup, settings=fit_to_device(replace(setup, settings=settings), world))
+    return replace(setup, config=fit_to_device(replace(setup, config=settings.to_config()), world).to_config())
 
 
 def fit_to_device(setup: RunSetup, world: World) -> Settings:

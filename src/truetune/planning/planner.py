@@ -123,7 +123,7 @@ class _Adviser:
             return None
         estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
         if "lora_r" in change:
-            estimator = Estimator.of(replace(self.setup, settings=settings), estimator.kind, ranks)
+            estimator = Estimator.of(replace(self.setup, config=settings.to_config()), estimator.kind, ranks)
         chosen = estimator.with_auto_settings(settings, self.available)
         if (peak := estimator.peak(chosen)) > HEADROOM * self.available:
             return None

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from truetune import console, files
-from truetune.config import Settings, build_settings, dump_settings
+from truetune.config import RunConfig, Settings, build_settings, dump_config
 from truetune.errors import InputError, check_version, first_line
 
 FORMAT_VERSION = 2  # 1 had no `loss`
@@ -72,6 +72,9 @@ class RunFolder:
             if (step := self.state().outdated_step) is not None:
                 return [line for line in self.metrics() if line["step"] <= step]
         return self.metrics()
+
+    def config(self) -> RunConfig:
+        return self.settings().to_config()
 
     def settings(self) -> Settings:
         settings = build_settings(self.path / "run.yaml")
@@ -163,8 +166,11 @@ class RunFolder:
                     for folder in made:
                         folder.rmdir()
 
+    def write_config(self, config: RunConfig) -> None:
+        files.write_text(self.path / "run.yaml", dump_config(config))
+
     def write_settings(self, settings: Settings) -> None:
-        files.write_text(self.path / "run.yaml", dump_settings(settings))
+        self.write_config(settings.to_config())
 
     def write_state(self, state: RunState) -> None:
         values = {"format_version": FORMAT_VERSION} | asdict(state)

@@ -79,8 +79,8 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
         and given.objective in (None, earlier.objective)
     ):
         kept = {name: getattr(given if given.changed(name) else earlier, name) for name in DECLARED}
-        settings = for_objective(replace(settings, **kept), earlier.objective)
-        setup = replace(setup, settings=settings, data=replace(setup.data, objective=earlier.objective))
+        settings = for_objective(setup.config.updated(**kept), earlier.objective).flat()
+        setup = replace(setup, config=settings.to_config(), data=replace(setup.data, objective=earlier.objective))
     if setup.data.objective not in DECLARED["ref_model"]:
         return setup
     of_the_run = earlier and settings.ref_model == earlier.ref_model
@@ -97,4 +97,4 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
         console.notice(
             f"The reference is {reference} as it is now; the run used its revision {earlier.model_revision}."
         )
-    return replace(setup, settings=replace(settings, ref_model=reference))
+    return replace(setup, config=setup.config.updated(ref_model=reference))

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from truetune import console
-from truetune.config import Settings, defaults
+from truetune.config import RunConfig, Settings, defaults
 from truetune.config.resolved import objective_of, resolve
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
@@ -26,13 +26,17 @@ from truetune.runs.models.reward_model import RewardModel
 
 @dataclass(frozen=True)
 class RunSetup:
-    settings: Settings
+    config: RunConfig
     source: ModelSource
     tokenizer: Any
     data: RunData
     plan: StepPlan
     loss: CustomLoss | None = None  # in place of the objective's
     task: Task | None = None  # where the run has rewards
+
+    @cached_property
+    def settings(self) -> Settings:
+        return self.config.flat()
 
     @cached_property
     def objective(self) -> Objective:
@@ -180,7 +184,10 @@ def _say_ignored(settings: Settings, data: RunData) -> None:
         console.notice(f"{name} is ignored: {reasons[name]}.")
 
 
-def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_code: bool = True) -> RunSetup:
+def open_run(
+    config: RunConfig | Settings, data_ranks: int = 1, loaded: Any = None, loads_code: bool = True
+) -> RunSetup:
+    settings = config.flat() if isinstance(config, RunConfig) else config
     settings.need("model", "data")
     settings, source, tokenizer = open_model(settings, loaded)
     check_quantization(source.base, source.config, settings)
@@ -189,20 +196,20 @@ def open_run(settings: Settings, data_ranks: int = 1, loaded: Any = None, loads_
     settings = replace(settings, template_date=data.template_date)
     source = for_images(source, settings, tokenizer, data.has_images)
     width = getattr(source.text_config, "hidden_size", 0)
-    settings = defaults.for_objective(settings, data.objective, data_ranks, width)
+    settings = defaults.for_objective(settings.to_config(), data.objective, data_ranks, width).flat()
     needs_evaluation = settings.changed(
         "eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience"
     )
     if settings.trains and data.eval is None and needs_evaluation:
         raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")
     plan = _step_plan(settings, data)
-    settings = defaults.for_length(settings, plan.total_steps)
+    settings = defaults.for_length(settings.to_config(), plan.total_steps).flat()
     if settings.trains:
         learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit
         _say_ignored(settings, data)
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
-    setup = RunSetup(settings, source, tokenizer, data, plan, task=task)
+    setup = RunSetup(settings.to_config(), source, tokenizer, data, plan, task=task)
     setup.fit_config()
     setup.check_frozen_models()
     return setup

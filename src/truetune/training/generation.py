@@ -85,7 +85,7 @@ def _open(settings: Settings, file: AnswersFile | None) -> tuple[RunSetup, World
     if reason := why_no_sampling(setup.settings, world):
         raise InputError(reason)
     if not settings.precision and world.device.type != "cpu":  # evaluation would take fp32, which is far slower here
-        setup = replace(setup, settings=replace(setup.settings, precision=choose_precision(None, world.device)))
+        setup = replace(setup, config=setup.config.updated(precision=choose_precision(None, world.device)))
     pretrained = (earlier or settings).objective == "pretrain"
     if not settings.chat_template and (pretrained or not setup.tokenizer.chat_template):
         console.notice("This is not a chat model, so it continues each prompt as text. See --chat_template.")

@@ -139,7 +139,7 @@ def test_any_text_gives_settings_or_an_input_error(tmp_path_factory, text):
 
 def test_batch_size_from_hugging_faces_names():
     given = build_settings(per_device_train_batch_size=4, gradient_accumulation_steps=3)
-    assert defaults.for_objective(given, "sft", data_ranks=2).batch_size == 24
+    assert defaults.for_objective(given.to_config(), "sft", data_ranks=2).training.batch_size == 24
 
 
 @pytest.mark.parametrize(
@@ -148,12 +148,12 @@ def test_batch_size_from_hugging_faces_names():
 )
 def test_muon_is_the_default_from_scratch_where_a_step_repays_it(settings, optim):
     given = build_settings(**{"from_scratch": True, "max_length": 1024} | settings)
-    assert defaults.for_objective(given, "pretrain", width=768).optim == optim
+    assert defaults.for_objective(given.to_config(), "pretrain", width=768).training.optim == optim
 
 
 def test_a_preference_setting_on_other_data_is_refused():
     with pytest.raises(InputError, match="objective is sft"):
-        defaults.for_objective(build_settings(beta=0.2), "sft")
+        defaults.for_objective(build_settings(beta=0.2).to_config(), "sft")
 
 
 def test_help_and_mistakes_import_no_ml_library():

@@ -2,29 +2,30 @@
 
 from dataclasses import dataclass
 
-from truetune.core.fields import Natural, Positive, setting
+from truetune.config.groups.part import Part
+from truetune.core.fields import NonNegativeInt, PositiveInt, setting
 
 CHECKPOINTING = ("gradient_checkpointing", "checkpointed_layers", "offload_checkpoints", "mlp_tile_tokens")
 GRAPH_TOKENS = 8192  # from this size on, a micro-batch keeps a GPU busy without CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayoutSettings:
+class LayoutSettings(Part):
     """Speed, memory and devices"""
 
-    micro_batch_tokens: Positive | None = setting(
+    micro_batch_tokens: PositiveInt | None = setting(
         None, "Tokens a forward pass. A longer example runs alone.", shown="auto", free=True
     )
     gradient_checkpointing: bool | None = setting(
         None, "Recompute activations to save memory.", shown="auto", aliases=("activation_checkpointing",), free=True
     )
-    checkpointed_layers: Positive | None = setting(
+    checkpointed_layers: PositiveInt | None = setting(
         None, "Layers that are checkpointed.", shown="all if asked for; else as few as fit", free=True
     )
     offload_checkpoints: bool | None = setting(
         None, "Keep the checkpointed layers' inputs in host memory.", shown="auto", free=True
     )
-    mlp_tile_tokens: Natural | None = setting(
+    mlp_tile_tokens: NonNegativeInt | None = setting(
         None, "Run the MLP on this many tokens at a time. 0 runs it whole.", shown="auto", free=True
     )
     packing: bool = setting(True, "`false` forces the padded layout.", free=True)
@@ -38,12 +39,14 @@ class LayoutSettings:
     device: str | None = setting(
         None, "`cpu`, `cuda`, `cuda:N`, `mps` or `neuron`.", shown="a GPU, else the CPU", free=True
     )
-    nproc: Positive | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
+    nproc: PositiveInt | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
     fsdp: bool = setting(False, "Shard weights, gradients and optimizer state with FSDP2.", free=True)
     fsdp_cpu_offload: bool = setting(False, "Keep FSDP2's shards in host memory.", free=True)
-    tensor_parallel_size: Positive = setting(1, "Devices that share each layer.", free=True)
-    pipeline_parallel_size: Positive = setting(1, "Stages that the layers are divided into.", free=True)
-    context_parallel_size: Positive = setting(1, "Devices that share the tokens of each sequence.", free=True)
-    expert_parallel_size: Positive = setting(1, "Devices that divide the experts among them, with `fsdp`.", free=True)
+    tensor_parallel_size: PositiveInt = setting(1, "Devices that share each layer.", free=True)
+    pipeline_parallel_size: PositiveInt = setting(1, "Stages that the layers are divided into.", free=True)
+    context_parallel_size: PositiveInt = setting(1, "Devices that share the tokens of each sequence.", free=True)
+    expert_parallel_size: PositiveInt = setting(
+        1, "Devices that divide the experts among them, with `fsdp`.", free=True
+    )
     deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from truetune.core.fields import Fraction, Positive, PositiveRate, setting
+from truetune.config.groups.part import Part
+from truetune.core.fields import Fraction, PositiveFloat, PositiveInt, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+class ModelSettings(Part):
     """Model"""
 
     model: str | None = setting(
@@ -26,21 +27,29 @@ class ModelSettings:
     )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
     from_scratch: bool = setting(False, "New weights for `model`: a Hub id, a config file, `gpt2` or `llama`.")
-    num_hidden_layers: Positive | None = setting(
+    num_hidden_layers: PositiveInt | None = setting(
         None, "Layers of a new model. A checkpoint must have the sizes that are given."
     )
-    hidden_size: Positive | None = setting(None, "Width of a new model.")
-    intermediate_size: Positive | None = setting(None, "MLP width of a new model.")
-    num_attention_heads: Positive | None = setting(None, "Attention heads of a new model.")
+    hidden_size: PositiveInt | None = setting(None, "Width of a new model.")
+    intermediate_size: PositiveInt | None = setting(None, "MLP width of a new model.")
+    num_attention_heads: PositiveInt | None = setting(None, "Attention heads of a new model.")
     model_config: dict[str, Any] | None = setting(None, "Values to set in the model's config.")
+
+    @property
+    def name(self) -> str:
+        """`model`, which must be set."""
+        self.need("model")
+        return str(self.model)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterSettings:
+class AdapterSettings(Part):
     """Adapters and quantisation"""
 
-    lora_r: Positive | None = setting(None, "LoRA rank. Without it, all weights are trained.", aliases=("lora_rank",))
-    lora_alpha: PositiveRate | None = setting(None, "LoRA's scale is `lora_alpha / lora_r`.", shown="2 x lora_r")
+    lora_r: PositiveInt | None = setting(
+        None, "LoRA rank. Without it, all weights are trained.", aliases=("lora_rank",)
+    )
+    lora_alpha: PositiveFloat | None = setting(None, "LoRA's scale is `lora_alpha / lora_r`.", shown="2 x lora_r")
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapter's input. Off for preference objectives.")
     lora_target_modules: tuple[str, ...] = setting(
         (), "Modules that get an adapter: names, regular expressions, or `peft-default`.", shown="all linear layers"
@@ -56,9 +65,18 @@ class AdapterSettings:
     freeze_vision_tower: bool = setting(True, "Leave the vision tower and its projector as they are.")
     use_dora: bool = setting(False, "DoRA: learn each weight's length apart from its direction.")
     use_rslora: bool = setting(False, "rsLoRA: scale by `lora_alpha / sqrt(lora_r)`.")
-    loraplus_lr_ratio: PositiveRate = setting(1.0, "LoRA+: the B matrices' learning rate over `learning_rate`.")
+    loraplus_lr_ratio: PositiveFloat = setting(1.0, "LoRA+: the B matrices' learning rate over `learning_rate`.")
     load_in_4bit: bool = setting(False, "QLoRA: keep the frozen weights in 4 bits.")
     load_in_8bit: bool = setting(False, "Keep the frozen weights in 8 bits.")
     quantize_experts: bool | None = setting(None, "Quantise a mixture's stacked experts too.", shown="true")
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit code.")
     bnb_4bit_use_double_quant: bool = setting(True, "Quantise the 4-bit scales too.")
+
+    @property
+    def quantized(self) -> bool:
+        return self.load_in_4bit or self.load_in_8bit
+
+    @property
+    def freezes(self) -> bool:
+        """Whether only chosen weights are trained, with no adapter."""
+        return bool(self.trainable_layers or self.trainable_parameters)

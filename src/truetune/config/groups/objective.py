@@ -5,7 +5,8 @@ from dataclasses import Field, dataclass, field, fields
 from functools import reduce
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
-from truetune.core.fields import Rate, setting
+from truetune.config.groups.part import Part
+from truetune.core.fields import NonNegativeFloat, setting
 from truetune.objectives import OBJECTIVES
 
 if TYPE_CHECKING:
@@ -45,12 +46,16 @@ def _with_declared(group: Group) -> Group:
 
 @dataclass(frozen=True, kw_only=True)
 @_with_declared
-class ObjectiveSettings:
+class ObjectiveSettings(Part):
     """Objective"""
 
     objective: ObjectiveName | None = setting(None, "What is learned.", shown="from the data's shape")
-    router_aux_loss_coef: Rate | None = setting(None, "Weight of the experts' balance loss.", shown="the model's")
-    router_bias_update_rate: Rate = setting(0.0, "Step of the bias that balances DeepSeek's and GLM's experts.")
+    router_aux_loss_coef: NonNegativeFloat | None = setting(
+        None, "Weight of the experts' balance loss.", shown="the model's"
+    )
+    router_bias_update_rate: NonNegativeFloat = setting(
+        0.0, "Step of the bias that balances DeepSeek's and GLM's experts."
+    )
 
     if TYPE_CHECKING:  # those that code outside the objectives reads
         ref_model: str | None = None

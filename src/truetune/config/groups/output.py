@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from truetune.core.fields import Positive, Rate, setting
+from truetune.config.groups.part import Part
+from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputSettings:
+class OutputSettings(Part):
     """Output"""
 
     output_dir: str | None = setting(None, "The run's folder.", shown="under runs/", free=True)
-    save_steps: Rate | None = setting(
+    save_steps: NonNegativeFloat | None = setting(
         None,
         "Steps between checkpoints; below 1, a share of all steps. 0 saves only when stopped.",
         shown="every ten minutes, and at the end",
         free=True,
     )
-    save_total_limit: Positive | None = setting(
+    save_total_limit: PositiveInt | None = setting(
         None, "Checkpoints kept, besides the best.", shown="all with `save_steps`, else 2", free=True
     )
     report_to: tuple[Literal["wandb", "tensorboard", "mlflow", "none"], ...] = setting(

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from truetune.config.code import BUILT_IN_REWARDS, Code
-from truetune.core.fields import Natural, Positive, PositiveRate, setting
+from truetune.config.groups.part import Part
+from truetune.core.fields import NonNegativeInt, PositiveFloat, PositiveInt, setting
 from truetune.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardSettings:
+class RewardSettings(Part):
     """Rewards and tools"""
 
     reward_funcs: tuple[Code, ...] = setting(
@@ -19,17 +20,19 @@ class RewardSettings:
         f"{', '.join(f'`{name}`' for name in BUILT_IN_REWARDS)}.",
     )
     reward_weights: tuple[float, ...] = setting((), "The weight of each of `reward_funcs`.", shown="1 each")
-    reward_timeout: PositiveRate = setting(600.0, "Seconds that a reward function has for a batch.", free=True)
+    reward_timeout: PositiveFloat = setting(600.0, "Seconds that a reward function has for a batch.", free=True)
     tools: tuple[Code, ...] = setting((), "Functions that the model can call, as `FILE.py:NAME` or `MODULE:NAME`.")
     environment_factory: tuple[Code, ...] = setting(
         (),
         "Makes an object for each rollout, whose public methods are tools, or is a dict of such factories.",
     )
-    max_tool_calling_iterations: Natural | None = setting(None, "Rounds of tool calls in a rollout.", shown="no limit")
-    tool_timeout: PositiveRate = setting(60.0, "Seconds that a tool call has.", free=True)
+    max_tool_calling_iterations: NonNegativeInt | None = setting(
+        None, "Rounds of tool calls in a rollout.", shown="no limit"
+    )
+    tool_timeout: PositiveFloat = setting(60.0, "Seconds that a tool call has.", free=True)
     vllm_server_base_url: str | None = setting(None, "Sample from the vLLM server at this address.", free=True)
-    vllm_server_timeout: PositiveRate = setting(1800.0, "Seconds that the server has for a request.", free=True)
-    rollouts_log_mb: Positive = setting(100, "Size of rollouts.jsonl, in MB, beyond which old steps go.", free=True)
+    vllm_server_timeout: PositiveFloat = setting(1800.0, "Seconds that the server has for a request.", free=True)
+    rollouts_log_mb: PositiveInt = setting(100, "Size of rollouts.jsonl, in MB, beyond which old steps go.", free=True)
 
     @property
     def has_rewards(self) -> bool:

@@ -35,7 +35,7 @@ def test_packing_makes_a_step_of_tokens(read):
     packed = CHATS | {"sample_packing": True, "micro_batch_size": 2, "gradient_accumulation_steps": 4}
     assert_has(read(packed), batch_tokens=8 * 512, per_device_train_batch_size=None, batch_size=None)
     assert read(packed, max_length=64, micro_batch_size=1).batch_tokens == 4 * 64
-    assert defaults.for_objective(read(packed), "sft", data_ranks=2).batch_tokens == 2 * 8 * 512
+    assert defaults.for_objective(read(packed).to_config(), "sft", data_ranks=2).training.batch_tokens == 2 * 8 * 512
     assert_has(read(packed, batch_size=3), batch_tokens=None, batch_size=3)
 
 
