@@ -1,26 +1,59 @@
-"""What is learned. An objective is one file, and one line here. None imports torch until it computes."""
+"""What is learned. An objective is one file, and one line here. None imports torch until it computes.
+
+Code outside this package asks an objective for what it needs to know, and never compares its name.
+"""
+
+from collections.abc import Callable
 
 from truetune.objectives import distill, dpo, grpo, ipo, kto, likelihood, orpo, reward, simpo
 from truetune.objectives.objective import Inputs, Loss, Objective
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "pretrain": likelihood.Pretrain,
-    "sft": likelihood.SFT,
-    "dpo": dpo.DPO,
-    "ipo": ipo.IPO,
-    "simpo": simpo.SimPO,
-    "orpo": orpo.ORPO,
-    "kto": kto.KTO,
-    "grpo": grpo.GRPO,
-    "reward": reward.Reward,
-    "distill": distill.Distill,
-}
+_REGISTERED: tuple[type[Objective], ...] = (
+    likelihood.Pretrain,
+    likelihood.SFT,
+    dpo.DPO,
+    ipo.IPO,
+    simpo.SimPO,
+    orpo.ORPO,
+    kto.KTO,
+    grpo.GRPO,
+    reward.Reward,
+    distill.Distill,
+)
+OBJECTIVES = {objective.name: objective for objective in _REGISTERED}
+
+
+class Undecided(Objective):
+    """Answers for the objective while nothing has chosen one."""
+
+    prefers = None
+
+
+def objective_class(name: str | None) -> type[Objective]:
+    """Return the objective of this name, or `Undecided` for None.
+
+    Example:
+        >>> objective_class("pretrain").continues_text
+        True
+    """
+    return OBJECTIVES[name] if name else Undecided
 
 
 def objectives_for(kind: str) -> list[str]:
-    """Those that can train a kind of row. The first is the default."""
-    names = [name for name, objective in OBJECTIVES.items() if kind in objective.rows]
-    return sorted(names, key=lambda name: (kind not in OBJECTIVES[name].default_for, len(OBJECTIVES[name].rows)))
+    """Return the names of the objectives that can train a kind of row. The first is the default."""
+    able = [objective for objective in OBJECTIVES.values() if kind in objective.rows]
+    able.sort(key=lambda objective: (kind not in objective.default_for, len(objective.rows)))
+    return [objective.name for objective in able]
 
 
-__all__ = ["OBJECTIVES", "Inputs", "Loss", "Objective", "objectives_for"]
+def implied_objective(is_classifier: bool, is_set: Callable[[str], object]) -> str | None:
+    """Return the objective that the model's head or a setting calls for, whatever the rows are."""
+    if is_classifier:
+        return next(objective.name for objective in OBJECTIVES.values() if objective.classifier)
+    for objective in OBJECTIVES.values():
+        if objective.implied_by and is_set(objective.implied_by):
+            return objective.name
+    return None
+
+
+__all__ = ["OBJECTIVES", "Inputs", "Loss", "Objective", "implied_objective", "objective_class", "objectives_for"]

@@ -32,7 +32,12 @@ class Distill(Objective):
     lmbda: Share = setting(0.0, "Distillation: the share of answers that the student samples.")
     sft_weight: NonNegativeFloat = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
     temperature: float = 1.0
+    name = "distill"
     title = "distillation"
+    lesson = "The model will learn to predict each token as its teacher does."
+    legend = "It learns to predict the highlighted text as its teacher does. It only reads the rest."
+    implied_by = "teacher_model"
+    prefers = None
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
     learning_rates = (2e-5, 2e-4)
     chosen_only = equal_weights = dropout = True

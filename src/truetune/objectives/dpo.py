@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class DPO(WithReference, PairwiseWithSFT):
     label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
+    name = "dpo"
+    title = "DPO"
     default_for = ("preference pairs",)
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:

@@ -51,7 +51,11 @@ class GRPO(Objective):
     temperature: float = 1.0
     vllm_server_base_url: str = ""
 
+    name = "grpo"
     title = "reinforcement learning (GRPO)"
+    lesson = "The model will answer each prompt several times, and learn from its better answers."
+    legend = "These are the prompts. It learns from the answers that it writes to them."
+    learns_from_rewards = True
     rows = ("prompts",)
     learning_rates = (1e-6, 1e-5)
 

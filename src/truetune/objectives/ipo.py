@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class IPO(WithReference, PairwiseWithSFT):
+    name = "ipo"
+    title = "IPO"
+
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
         sums = inputs.sums(log_probs)
         ratios = self.log_ratios(sums, inputs)

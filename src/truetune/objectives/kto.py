@@ -19,6 +19,9 @@ class KTO(WithReference, Preference):
     desirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of a desirable row.")
     undesirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of an undesirable row.")
     max_length: int
+    name = "kto"
+    title = "KTO"
+    lesson = "The model will learn to give more answers like the good ones, and fewer like the bad."
     rows = default_for = ("labelled answers",)
 
     def reference_views(self, step: "StepBatch") -> list["StepBatch"]:

@@ -55,13 +55,19 @@ class _Likelihood(Objective):
 
 
 class Pretrain(_Likelihood):
+    name = "pretrain"
     title = "next-token prediction"
+    lesson = "The model will learn to continue text like yours."
+    prefers = "text"
+    continues_text = True
     rows = default_for = ("text", "tokens")
     learning_rates = (5e-5, 2e-4)
 
 
 class SFT(_Likelihood):
+    name = "sft"
     title = "supervised fine-tuning"
+    lesson = "The model will learn to answer as your examples do."
     rows, default_for = ("chats", "preference pairs", "labelled answers", "tokens", "text"), ("chats",)
     chosen_only = True
     learning_rates = (2e-5, 2e-4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from truetune.errors import InputError
 
@@ -77,7 +77,14 @@ class Passes(Protocol):
 class Objective:
     """A field made with `setting` becomes a setting. Any other field reads the setting of its name."""
 
+    name: ClassVar[str] = ""  # the value of the setting `objective`
     title: ClassVar[str] = ""
+    lesson: ClassVar[str] = ""  # what the model will learn, in a sentence for a newcomer
+    legend: ClassVar[str] = ""  # what becomes of a preview's highlighted tokens, unless they are learned or avoided
+    implied_by: ClassVar[str] = ""  # a setting that chooses it
+    prefers: ClassVar[Literal["text", "chats"] | None] = "chats"  # how it reads a row that could be either
+    continues_text: ClassVar[bool] = False  # its result continues documents, and does not answer chats
+    learns_from_rewards: ClassVar[bool] = False  # its rows are prompts, and reward_funcs score what the model samples
     rows: ClassVar[tuple[str, ...]] = ()  # the kinds of row that it trains
     default_for: ClassVar[tuple[str, ...]] = ()  # the kinds that choose it
     chosen_only: ClassVar[bool] = False  # of preference data, it reads the good answers alone

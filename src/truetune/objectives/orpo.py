@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ORPO(Pairwise):
+    name = "orpo"
+    title = "ORPO"
     learning_rates = (8e-6, 1e-4)
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:

@@ -36,6 +36,7 @@ class WithReference(Objective):
 
 
 class Pairwise(Preference):
+    lesson = "The model will learn to prefer the chosen answers to the rejected ones."
     rows = ("preference pairs",)
 
     def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:

@@ -16,7 +16,10 @@ class Reward(Objective):
     center_rewards_coefficient: NonNegativeFloat = setting(
         0.0, "Reward models: weight of a term that centres the scores on 0."
     )
+    name = "reward"
     title = "reward modelling"
+    lesson = "The model will learn to score the chosen answers above the rejected ones."
+    legend = "It reads each chat, and gives its score at the highlighted token."
     rows = ("preference pairs",)
     learning_rates = (1e-5, 1e-4)
     compares = classifier = True
