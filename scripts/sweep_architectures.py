@@ -40,7 +40,7 @@ from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 
 SECONDS, BYTES = 60, 2 << 30
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"

@@ -104,10 +104,10 @@ def inspect(file: Base = None, /, **settings: Any) -> "Inspection":
         from truetune.runs.models.reward_model import RewardModel
         from truetune.runs.setup import open_model, vocabulary_size
 
-        given, source, tokenizer = open_model(given)
-        vocabulary = vocabulary_size(given, source, tokenizer)
+        given, spec, tokenizer = open_model(given)
+        vocabulary = vocabulary_size(given, spec, tokenizer)
         if is_grpo(given):
-            data, task = open_task(given, tokenizer, vocabulary, source.position_limit, RewardModel)
+            data, task = open_task(given, tokenizer, vocabulary, spec.position_limit, RewardModel)
             assert task is not None
             return inspect_prompts(data, task.sets, tokenizer)
         return inspect_data(given, tokenizer, vocabulary)

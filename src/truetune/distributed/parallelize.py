@@ -17,21 +17,23 @@ from truetune.model.capabilities import output_layer, tower_modules
 from truetune.model.layers.blocks import in_block, parameter_places
 from truetune.model.loading import skeleton
 from truetune.model.scorer import Scorer
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 
 _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 
 
 class Parallelizer:
-    def __init__(self, source: ModelSource, settings: Settings, mesh: Mesh) -> None:
-        self.source, self.config, self.mesh = source, mesh.config, mesh
-        self.tensor = TensorParallel(source.text_config, mesh.tensor)
+    def __init__(self, model_spec: ModelSpec, settings: Settings, mesh: Mesh) -> None:
+        self.model_spec, self.config, self.mesh = model_spec, mesh.config, mesh
+        self.tensor = TensorParallel(model_spec.text_config, mesh.tensor)
         divides_experts = mesh.config.expert_parallel_size > 1
-        self.experts = ExpertParallel(skeleton(source, settings), mesh.expert) if divides_experts else None
+        self.experts = ExpertParallel(skeleton(model_spec, settings), mesh.expert) if divides_experts else None
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
-        self.loader = ShardedLoader(source, settings, mesh.device, self.home)
+        self.loader = ShardedLoader(model_spec, settings, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
-        self._towers = [f".{name}." for name in tower_modules(skeleton(source, settings))] if source.images else []
+        self._towers = (
+            [f".{name}." for name in tower_modules(skeleton(model_spec, settings))] if model_spec.images else []
+        )
         self.link: Link | None = None
         self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
@@ -83,7 +85,7 @@ class Parallelizer:
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
         stage, data = self.mesh.stage, self.mesh.data if self._divider(name) is self.tensor else self.mesh.expert_data
         found = in_block(name) if stage.size > 1 else None
-        if found and found.number not in layers_of(stage, self.source.text_config.num_hidden_layers):
+        if found and found.number not in layers_of(stage, self.model_spec.text_config.num_hidden_layers):
             return None
         spec = self._divider(name).spec(name, shape)
         return spec.rows(data.rank, data.size) if self._is_sharded(name, shape) else spec

@@ -25,7 +25,7 @@ from truetune.model.layers.blocks import in_block
 from truetune.model.layers.init_weights import InitialValues
 from truetune.model.loading import load_model
 from truetune.model.precision import storage_dtype
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]
@@ -33,23 +33,23 @@ _HOST = torch.device("cpu")
 
 
 class ShardedLoader:
-    def __init__(self, source: ModelSource, settings: Settings, device: torch.device, home: torch.device) -> None:
+    def __init__(self, model_spec: ModelSpec, settings: Settings, device: torch.device, home: torch.device) -> None:
         """`home` is where the parts wait: the device, unless they are to be offloaded."""
-        self._source, self._settings, self._device, self._home = source, settings, device, home
+        self._model_spec, self._settings, self._device, self._home = model_spec, settings, device, home
         self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # placeholder and part, by the placeholder's address
         self._initial_values: InitialValues | None = None
 
     def load(self, spec_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
-        source, settings = self._source, self._settings
+        model_spec, settings = self._model_spec, self._settings
         if settings.from_scratch:
-            self._initial_values = InitialValues(source.config, settings.seed, settings.trust_remote_code)
-            return _uninitialised(source.config, settings)
-        if settings.use_dora or (source.adapter and settings.trains and not settings.lora_r):
+            self._initial_values = InitialValues(model_spec.config, settings.seed, settings.trust_remote_code)
+            return _uninitialised(model_spec.config, settings)
+        if settings.use_dora or (model_spec.adapter and settings.trains and not settings.lora_r):
             why = "DoRA starts from whole matrices" if settings.use_dora else "the adapter is merged first"
             console.notice(f"Each rank loads the whole model into host memory before it is divided: {why}.")
-            return load_model(source, settings, _HOST, vocab_size, marker_token_ids)
+            return load_model(model_spec, settings, _HOST, vocab_size, marker_token_ids)
         with self._setting_aside(spec_of):
-            return load_model(source, settings, self._device, vocab_size, marker_token_ids)
+            return load_model(model_spec, settings, self._device, vocab_size, marker_token_ids)
 
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:

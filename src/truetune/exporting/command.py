@@ -105,7 +105,7 @@ def _write(
     from truetune.exporting import drift, merge
     from truetune.model.verification import LoadsDifferently
 
-    tokenizer, config = saved.tokenizer(), saved.source.config
+    tokenizer, config = saved.tokenizer(), saved.spec.config
     run = RunFolder(saved.name)
     if format == "gguf":
         require("gguf", "gguf", "--format gguf")

@@ -54,21 +54,21 @@ class Merged:
 
     def default_dtype(self) -> str:
         """The base's type; fp32 if an adapter was trained in it, or small updates would be lost."""
-        stored = self.saved.source.config.dtype or main_dtype(self.base.tensors)
+        stored = self.saved.spec.config.dtype or main_dtype(self.base.tensors)
         name = next((name for name, dtype in DTYPES.items() if dtype == stored), "fp32")
         return "fp32" if self.saved.is_adapter and self.saved.settings.precision == "fp32" else name
 
 
 def quantized_by_run(saved: SavedModel) -> bool:
     """Of a base that is stored quantised, only stacked experts are left for a run to quantise."""
-    left = not stored_method(saved.source.config) or hasattr(saved.source.text_config, "num_experts_per_tok")
+    left = not stored_method(saved.spec.config) or hasattr(saved.spec.text_config, "num_experts_per_tok")
     return saved.is_adapter and saved.settings.quantized and left
 
 
 def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:
-    method = stored_method(saved.source.config)
+    method = stored_method(saved.spec.config)
     if method not in _READABLE:
-        raise InputError(f"{saved.source.base} is stored as {method}, which cannot be expanded to plain weights.")
+        raise InputError(f"{saved.spec.base} is stored as {method}, which cannot be expanded to plain weights.")
     if dequantize and not (quantized_by_run(saved) or method):
         raise InputError(f"dequantize has no effect: {saved.name} was not trained on quantised weights.")
     base, model, modules = _open(saved, tokenizer, quantized_by_run(saved))
@@ -84,35 +84,35 @@ def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize
     # config.json is all that some programs read.
     add_to_model_config(merged, stop_token_ids(merged.generation_config))
     if lacking := [name for name in base.missing if name not in changed]:
-        raise InputError(f"{saved.source.base} lacks {len(lacking)} of its model's weights, such as {lacking[0]}.")
+        raise InputError(f"{saved.spec.base} lacks {len(lacking)} of its model's weights, such as {lacking[0]}.")
     return Merged(saved, base, merged, changed, probes, trained)
 
 
 def write_folder(merged: Merged, tokenizer: Any, folder: Path, dtype: str, cast_unchanged: bool) -> None:
-    source, trusted = merged.saved.source, merged.saved.settings.trust_remote_code
-    write_model(folder, merged.model, merged.weights, merged.changed, source, trusted, DTYPES[dtype], cast_unchanged)
-    write_generation_config(folder, merged.model.generation_config, generation_file(source))
-    copy_processor(source, folder)
-    write_tokenizer(folder, tokenizer, local_folder(str(source.tokenizer_source), None, TOKENIZER_FILES), trusted)
+    spec, trusted = merged.saved.spec, merged.saved.settings.trust_remote_code
+    write_model(folder, merged.model, merged.weights, merged.changed, spec, trusted, DTYPES[dtype], cast_unchanged)
+    write_generation_config(folder, merged.model.generation_config, generation_file(spec))
+    copy_processor(spec, folder)
+    write_tokenizer(folder, tokenizer, local_folder(str(spec.tokenizer_source), None, TOKENIZER_FILES), trusted)
 
 
 def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str | None) -> Drift:
     """Write a folder that `from_pretrained` loads, and measure the drift on it as it loads."""
     chosen, trusted = dtype or merged.default_dtype(), merged.saved.settings.trust_remote_code
     write_folder(merged, tokenizer, folder, chosen, cast_unchanged=dtype is not None)
-    say_files_left_out(merged.saved.source)
+    say_files_left_out(merged.saved.spec)
     return merged.drift(verify_model(folder, merged.model, merged.weights, trusted, DTYPES[chosen]).model())
 
 
 def _open(saved: SavedModel, tokenizer: Any, quantized: bool) -> tuple[StoredModel, Any, dict[str, nn.Module]]:
     """The base; the model, with its adapter unmerged; and the model's modules by their names in the base."""
-    source, settings = saved.source, replace(saved.settings, precision="fp32")
+    spec, settings = saved.spec, replace(saved.settings, precision="fp32")
     if not quantized:
         settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
-    blank = skeleton(source, settings)
-    quantization = quantization_options(source, settings, torch.float32, "cpu").get("quantization_config")
-    base = StoredModel(type(blank), source.base, source.revision, blank.config, quantization)
-    if quantized and (kind := packed_kind(source.config, settings, adapted=True)):
+    blank = skeleton(spec, settings)
+    quantization = quantization_options(spec, settings, torch.float32, "cpu").get("quantization_config")
+    base = StoredModel(type(blank), spec.base, spec.revision, blank.config, quantization)
+    if quantized and (kind := packed_kind(spec.config, settings, adapted=True)):
         base.weights |= _as_packed(blank, base.weights, kind)
     model = base.model()
     if not saved.is_adapter:

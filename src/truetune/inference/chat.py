@@ -43,7 +43,7 @@ class Chat:
         from truetune.model.layers.classifier import is_classifier
 
         saved = find_saved(model, trust_remote_code)
-        if is_classifier(saved.source.config):
+        if is_classifier(saved.spec.config):
             raise InputError(f"{model} is a reward model, which gives scores and not text. Use truetune eval.")
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():

@@ -25,36 +25,34 @@ from truetune.model.quantization import (
     stored_method,
     weight_count,
 )
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.vocabulary import grow_embeddings, untrained_tokens
 from truetune.model.weights.downloads import weight_files
 from truetune.model.weights.fingerprints import check_base
 
 
 def load_model(
-    source: ModelSource, settings: Settings, device: torch.device, vocab_size: int, marker_token_ids: Sequence[int] = ()
+    spec: ModelSpec, settings: Settings, device: torch.device, vocab_size: int, marker_token_ids: Sequence[int] = ()
 ) -> Any:
     """The model, or a peft model around it. `vocab_size` is the tokenizer's."""
     torch.manual_seed(settings.seed)
-    return make_trainable(load_base(source, settings, device), source, settings, vocab_size, marker_token_ids).to(
-        device
-    )
+    return make_trainable(load_base(spec, settings, device), spec, settings, vocab_size, marker_token_ids).to(device)
 
 
 def make_trainable(
-    model: Any, source: ModelSource, settings: Settings, vocab_size: int, marker_token_ids: Sequence[int] = ()
+    model: Any, spec: ModelSpec, settings: Settings, vocab_size: int, marker_token_ids: Sequence[int] = ()
 ) -> Any:
     """Make room for new tokens, attach the adapter, and freeze what is not trained."""
     grow_embeddings(model, vocab_size)
     partly = (settings.lora_r or settings.freezes) and settings.trains
-    markers = [token for token in marker_token_ids if token != getattr(source.config, "image_token_id", None)]
-    tokens = untrained_tokens(model, source, settings, vocab_size, markers) if partly else []
-    if source.adapter or settings.lora_r:
+    markers = [token for token in marker_token_ids if token != getattr(spec.config, "image_token_id", None)]
+    tokens = untrained_tokens(model, spec, settings, vocab_size, markers) if partly else []
+    if spec.adapter or settings.lora_r:
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
 
-        model = attach_adapter(model, source, settings, tokens)
+        model = attach_adapter(model, spec, settings, tokens)
     if not settings.lora_r and settings.trains:
-        _freeze_other_modalities(model, source, settings)
+        _freeze_other_modalities(model, spec, settings)
     if settings.freezes and settings.trains:
         freeze_others(model, settings, tokens)
     if settings.router_bias_update_rate and settings.trains:
@@ -62,40 +60,40 @@ def make_trainable(
     return model
 
 
-def load_base(source: ModelSource, settings: Settings, device: torch.device) -> PreTrainedModel:
+def load_base(spec: ModelSpec, settings: Settings, device: torch.device) -> PreTrainedModel:
     if settings.from_scratch:
         from truetune.model.scratch import new_model
 
-        model = new_model(source.config, settings.seed, settings.trust_remote_code)
+        model = new_model(spec.config, settings.seed, settings.trust_remote_code)
         for parameter in model.parameters() if settings.trains else ():
             parameter.data = parameter.data.to(storage_dtype(settings))
         return model
-    check_quantization(source.base, source.config, settings)
-    check_base(source)
+    check_quantization(spec.base, spec.config, settings)
+    check_base(spec)
     dtype = storage_dtype(settings)
-    if source.loaded is not None:
-        if _trains_in_place(source, settings, dtype):
-            for parameter in source.loaded.parameters() if dtype == torch.float32 else ():
+    if spec.loaded is not None:
+        if _trains_in_place(spec, settings, dtype):
+            for parameter in spec.loaded.parameters() if dtype == torch.float32 else ():
                 parameter.data = parameter.data.float()
-            if settings.trains and not any(weight.requires_grad for weight in source.loaded.parameters()):
-                source.loaded.requires_grad_(True)  # peft leaves a merged model frozen
-            if source.loaded.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
-                source.loaded.gradient_checkpointing_disable()
-                source.loaded.disable_input_require_grads()
-            if is_classifier(source.config):
-                source.loaded.config.update(
-                    {"architectures": source.config.architectures, "pad_token_id": source.config.pad_token_id}
+            if settings.trains and not any(weight.requires_grad for weight in spec.loaded.parameters()):
+                spec.loaded.requires_grad_(True)  # peft leaves a merged model frozen
+            if spec.loaded.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
+                spec.loaded.gradient_checkpointing_disable()
+                spec.loaded.disable_input_require_grads()
+            if is_classifier(spec.config):
+                spec.loaded.config.update(
+                    {"architectures": spec.config.architectures, "pad_token_id": spec.config.pad_token_id}
                 )
-            return source.loaded
+            return spec.loaded
         console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
-    options = quantization_options(source, settings, dtype, device)
-    weight_files(source.base, source.revision)  # downloads them, with a progress bar
+    options = quantization_options(spec, settings, dtype, device)
+    weight_files(spec.base, spec.revision)  # downloads them, with a progress bar
     try:
-        with packing_experts(packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)), device):
-            model, report = model_class(source.config).from_pretrained(
-                source.base,
-                config=copy.deepcopy(source.config),
-                revision=source.revision,
+        with packing_experts(packed_kind(spec.config, settings, bool(settings.lora_r or spec.adapter)), device):
+            model, report = model_class(spec.config).from_pretrained(
+                spec.base,
+                config=copy.deepcopy(spec.config),
+                revision=spec.revision,
                 dtype=dtype,
                 trust_remote_code=settings.trust_remote_code,
                 output_loading_info=True,
@@ -105,52 +103,52 @@ def load_base(source: ModelSource, settings: Settings, device: torch.device) -> 
     except Exception as error:  # transformers, safetensors and the Hub client raise many kinds
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{source.base} comes with code of its own. Read it, then pass --trust_remote_code."
+                f"{spec.base} comes with code of its own. Read it, then pass --trust_remote_code."
             ) from None
-        raise InputError(f"Cannot load the weights of {source.base}: {first_line(error)}") from None
-    if is_classifier(source.config):
+        raise InputError(f"Cannot load the weights of {spec.base}: {first_line(error)}") from None
+    if is_classifier(spec.config):
         report["missing_keys"] = start_score(model, set(report["missing_keys"]), settings.seed)
         report["unexpected_keys"] = set(report["unexpected_keys"]) - {"lm_head.weight"}
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{source.base} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+        raise InputError(f"{spec.base} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     if (unused := sorted(report["unexpected_keys"])) and settings.trains:
         console.notice(f"{len(unused)} tensors of the checkpoint are not part of the model, such as {unused[0]}.")
     if options:
-        _settle_quantized(model, source, settings, dtype)
+        _settle_quantized(model, spec, settings, dtype)
     return model
 
 
-def _trains_in_place(source: ModelSource, settings: Settings, dtype: torch.dtype) -> bool:
-    changed = bool(settings.quantized or settings.model_config or source.adapter or settings.deepspeed)
-    changed = changed or is_classifier(source.config) != (source.loaded.get_output_embeddings() is None)
+def _trains_in_place(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> bool:
+    changed = bool(settings.quantized or settings.model_config or spec.adapter or settings.deepspeed)
+    changed = changed or is_classifier(spec.config) != (spec.loaded.get_output_embeddings() is None)
     divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
-    keeps_bits = dtype in (torch.float32, source.loaded.dtype) or (
-        source.loaded.dtype == torch.float32 and bool(settings.lora_r)
+    keeps_bits = dtype in (torch.float32, spec.loaded.dtype) or (
+        spec.loaded.dtype == torch.float32 and bool(settings.lora_r)
     )
-    return keeps_bits and not (changed or divided or getattr(source.loaded, "is_quantized", False))
+    return keeps_bits and not (changed or divided or getattr(spec.loaded, "is_quantized", False))
 
 
 def quantization_options(
-    source: ModelSource, settings: Settings, dtype: torch.dtype, device: torch.device | str
+    spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device | str
 ) -> dict[str, Any]:
     """What `from_pretrained` needs to quantise the base as the run does. Modules that train whole are left out."""
     skip = None
-    whole = [*settings.modules_to_save, *(source.adapter_config.get("modules_to_save") or ())]
+    whole = [*settings.modules_to_save, *(spec.adapter_config.get("modules_to_save") or ())]
     if settings.quantized and whole:
         from transformers.quantizers.base import get_keys_to_not_convert
 
-        shell = skeleton(source, settings)
+        shell = skeleton(spec, settings)
         skip = [*get_keys_to_not_convert(shell), *find_whole(shell, whole)]
-    if (config := quantization_config(source.config, settings, dtype, skip)) is not None:
+    if (config := quantization_config(spec.config, settings, dtype, skip)) is not None:
         return {"quantization_config": config, "device_map": {"": device}}
-    return {"device_map": {"": device}} if getattr(source.config, "quantization_config", None) else {}
+    return {"device_map": {"": device}} if getattr(spec.config, "quantization_config", None) else {}
 
 
-def skeleton(source: ModelSource, settings: Settings) -> PreTrainedModel:
+def skeleton(spec: ModelSpec, settings: Settings) -> PreTrainedModel:
     """The model's modules, with no weights."""
     with torch.device("meta"):
-        return model_class(source.config).from_config(
-            copy.deepcopy(source.config), dtype=storage_dtype(settings), trust_remote_code=settings.trust_remote_code
+        return model_class(spec.config).from_config(
+            copy.deepcopy(spec.config), dtype=storage_dtype(settings), trust_remote_code=settings.trust_remote_code
         )
 
 
@@ -162,12 +160,12 @@ def count_parameters(model: torch.nn.Module) -> tuple[int, int]:
     ) + hidden_weights(model)
 
 
-def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype: torch.dtype) -> None:
+def _settle_quantized(model: Any, spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> None:
     quantizer = getattr(model, "hf_quantizer", None)
     if settings.trains and quantizer is not None and not quantizer.is_trainable:
-        raise InputError(f"{source.base} is quantised in a format that has no backward pass. Name the original model.")
+        raise InputError(f"{spec.base} is quantised in a format that has no backward pass. Name the original model.")
     # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
-    if stored_method(source.config) in ("bitsandbytes", "mxfp4"):
+    if stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
         exact = tuple(model._get_dtype_plan(dtype))
         for name, parameter in model.named_parameters():
             plain = parameter.is_floating_point() and not is_quantized(parameter) and all(parameter.stride())
@@ -185,14 +183,14 @@ def _settle_quantized(model: Any, source: ModelSource, settings: Settings, dtype
         )
 
 
-def _freeze_other_modalities(model: Any, source: ModelSource, settings: Settings) -> None:
+def _freeze_other_modalities(model: Any, spec: ModelSpec, settings: Settings) -> None:
     modules = trainable_modules(model, not settings.freeze_vision_tower)
     used = {parameter for module in modules.values() for parameter in module.parameters(recurse=False)}
     if unused := [parameter for parameter in model.parameters() if parameter not in used]:
         for parameter in unused:
             parameter.requires_grad_(False)
         count = sum(map(weight_count, unused))
-        if source.images and settings.freeze_vision_tower:
+        if spec.images and settings.freeze_vision_tower:
             console.notice(
                 f"The vision tower's {count:,} weights are frozen. To train them: --freeze_vision_tower false"
             )

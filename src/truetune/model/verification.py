@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from truetune import console
 from truetune.errors import InputError, RunError, first_line
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.weights.folder import config_values
 from truetune.model.weights.lazy import value_of
 from truetune.model.weights.reader import StoredModel, put_weights, shell, zeros_like
@@ -39,7 +39,7 @@ def verify_model(
     return stored
 
 
-def verify_adapter(folder: Path, adapted: Any, source: ModelSource) -> None:
+def verify_adapter(folder: Path, adapted: Any, spec: ModelSpec) -> None:
     """peft must put each trained weight back in its place. The base's values play no part, so zeros stand for them."""
     from truetune.model.lora.saved import load_adapter
 
@@ -48,7 +48,7 @@ def verify_adapter(folder: Path, adapted: Any, source: ModelSource) -> None:
     blanks = {id(value): zeros_like(value) for value in base.state_dict(keep_vars=True).values()}
     put_weights(base, {name: blanks[id(value)] for name, value in base.state_dict(keep_vars=True).items()})
     try:
-        found = dict(load_adapter(base, replace(source, adapter=str(folder), adapter_revision=None)).named_parameters())
+        found = dict(load_adapter(base, replace(spec, adapter=str(folder), adapter_revision=None)).named_parameters())
     except InputError as error:
         raise LoadsDifferently(first_line(error)) from None
     expected = {name: value for name, value in adapted.named_parameters() if ".default" in name}

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from truetune import console
 from truetune.config import Settings
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
 
 _EMPTY_ROW = 0.05  # of the usual row's length
@@ -26,15 +26,15 @@ def grow_embeddings(model: Any, vocab_size: int) -> None:
 
 
 def untrained_tokens(
-    model: Any, source: ModelSource, settings: Settings, vocab_size: int, markers: Sequence[int]
+    model: Any, spec: ModelSpec, settings: Settings, vocab_size: int, markers: Sequence[int]
 ) -> list[int]:
     """New tokens, and those of the data's `markers` that the model shows no sign of having been trained on."""
     stops = set(stop_token_ids(model.config.get_text_config(decoder=True), getattr(model, "generation_config", None)))
-    found = set(range(source.text_config.vocab_size, vocab_size)) | _empty_rows(model, markers)
+    found = set(range(spec.text_config.vocab_size, vocab_size)) | _empty_rows(model, markers)
     if settings.objective != "pretrain" and stops and stops.isdisjoint(markers):
         found |= set(markers)  # it does not stop at the template's markers, so it is a base model
-    if source.tokenizer_source and (settings.new_tokens or settings.chat_template or settings.tokenizer):
-        found |= _unknown_to_own_tokenizer(source, settings, vocab_size, markers) - stops
+    if spec.tokenizer_source and (settings.new_tokens or settings.chat_template or settings.tokenizer):
+        found |= _unknown_to_own_tokenizer(spec, settings, vocab_size, markers) - stops
     return sorted(found)
 
 
@@ -46,13 +46,11 @@ def _empty_rows(model: Any, markers: Sequence[int]) -> set[int]:
     return {token for token in markers if weight[token].float().norm() < _EMPTY_ROW * usual}
 
 
-def _unknown_to_own_tokenizer(
-    source: ModelSource, settings: Settings, vocab_size: int, markers: Sequence[int]
-) -> set[int]:
-    revision = settings.model_revision if source.tokenizer_source == settings.model else source.revision
+def _unknown_to_own_tokenizer(spec: ModelSpec, settings: Settings, vocab_size: int, markers: Sequence[int]) -> set[int]:
+    revision = settings.model_revision if spec.tokenizer_source == settings.model else spec.revision
     try:
         own = AutoTokenizer.from_pretrained(
-            source.tokenizer_source, revision=revision, trust_remote_code=settings.trust_remote_code
+            spec.tokenizer_source, revision=revision, trust_remote_code=settings.trust_remote_code
         )
     except Exception:  # the model brings no tokenizer, so there is nothing to compare with
         return set()

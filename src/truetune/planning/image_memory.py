@@ -42,16 +42,16 @@ class ImageSizes:
 
 
 def measure_images(setup: RunSetup) -> ImageSizes | None:
-    train, use = setup.data.train, setup.source.images
+    train, use = setup.data.train, setup.spec.images
     if use is None:
         return None
     trees = [train[at] for at in range(0, len(train), -(-len(train) // _SAMPLED) or 1)]
     if not (spans := [span for tree in trees for path in tree.paths for span in path.images]):
         return None
-    largest, tower = max(spans, key=lambda span: span.end - span.start), setup.source.config.vision_config
+    largest, tower = max(spans, key=lambda span: span.end - span.start), setup.spec.config.vision_config
     pixels, hidden = use.processor.pixels(largest.image), getattr(tower, "embed_dim", None) or tower.hidden_size
     patch = 3 * tower.patch_size**2 * getattr(tower, "temporal_patch_size", 1)
-    modules = tower_modules(skeleton(setup.source, setup.settings)).values()
+    modules = tower_modules(skeleton(setup.spec, setup.settings)).values()
     an_example = sum(len(tree.images) for tree in trees) / len(trees)
     return ImageSizes(
         parameters=sum(weight.numel() for module in modules for weight in module.parameters()),

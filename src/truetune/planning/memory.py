@@ -20,7 +20,7 @@ from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import choose_precision, storage_dtype
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 from truetune.objectives.grpo import GRPO
 from truetune.planning.hardware import GIB, device_bytes
 from truetune.planning.image_memory import ImageSizes, measure_images
@@ -63,7 +63,7 @@ class Estimator:
         if name := setup.settings.teacher_model:
             own = Settings(model=name, num_train_epochs=0, trust_remote_code=setup.settings.trust_remote_code)
             teacher = measure_model(resolve_source(own), own)
-        sizes = measure_model(setup.source, setup.settings)
+        sizes = measure_model(setup.spec, setup.settings)
         sampled = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
         judges = sum(model.parameters for model in setup.task.models.values()) if setup.task else 0
         return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled, judges, measure_images(setup))

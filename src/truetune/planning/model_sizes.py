@@ -17,7 +17,7 @@ from truetune.model.layers.classifier import SCORE, is_classifier
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.quantization import stored_bits
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class ModelSizes:
     stored_bits: int | None = None  # of a checkpoint that is quantised already
 
 
-def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
+def measure_model(spec: ModelSpec, settings: Settings) -> ModelSizes:
     try:
-        model = skeleton(source, settings)
+        model = skeleton(spec, settings)
     except Exception as error:  # a config can fail in any way that its model's code does
         raise InputError(f"{settings.model} cannot be built as a causal language model: {first_line(error)}") from None
-    text, embedding, head = source.text_config, model.get_input_embeddings(), output_layer(model)
+    text, embedding, head = spec.text_config, model.get_input_embeddings(), output_layer(model)
     vocabulary, hidden = embedding.weight.shape
     linear = {
         name: module.weight
@@ -69,7 +69,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         experts=sum(stack.numel() for stack in stacks),
         active=parameters - sum(stack.numel() * (1 - used / len(stack)) for stack in stacks),
         packed_experts=BYTES_A_WEIGHT.get(
-            packed_kind(source.config, settings, bool(settings.lora_r or source.adapter)) or "", 0
+            packed_kind(spec.config, settings, bool(settings.lora_r or spec.adapter)) or "", 0
         ),
         trained=_adapter_size(model, settings) if settings.lora_r else whole,
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
@@ -80,7 +80,7 @@ def measure_model(source: ModelSource, settings: Settings) -> ModelSizes:
         mlp_width=inner * (2 if gated else 1),
         vocabulary=vocabulary,
         packed=settings.packing and why_not_packed(model) is None,
-        stored_bits=stored_bits(source.config),
+        stored_bits=stored_bits(spec.config),
     )
 
 

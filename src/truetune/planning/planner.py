@@ -72,7 +72,7 @@ def make_plan(settings: Settings) -> Plan:
         available //= ranks
 
     setup = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
-    check_layout(setup.settings, ranks, setup.source.config)
+    check_layout(setup.settings, ranks, setup.spec.config)
     estimator = Estimator.of(setup, kind, ranks)
     chosen = estimator.with_auto_settings(setup.settings, available)
     sampling = [("sampler", f"{gibibytes(size)}, between passes")] if (size := estimator.sampler(chosen)) else []
@@ -119,7 +119,7 @@ class _Adviser:
         reset: dict[str, Any] = dict.fromkeys(_AUTO)
         settings = replace(given, **reset | change)
         ranks = change.get("nproc", self.estimator.ranks)
-        if why_refused(settings, self.setup.source.config, ranks):
+        if why_refused(settings, self.setup.spec.config, ranks):
             return None
         estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
         if "lora_r" in change:
@@ -161,7 +161,7 @@ class _Adviser:
             return
         if not settings.from_scratch and not settings.lora_r:
             yield {"lora_r": 16}
-        if not (settings.from_scratch or settings.quantized or stored_method(self.setup.source.config)):
+        if not (settings.from_scratch or settings.quantized or stored_method(self.setup.spec.config)):
             yield {"lora_r": settings.lora_r or 16, "load_in_4bit": True}
 
     def _shorter_examples(self) -> Iterator[dict[str, Any]]:

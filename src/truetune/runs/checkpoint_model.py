@@ -78,7 +78,7 @@ def _write(run: RunFolder, settings: Settings, target: Path) -> None:
     setup = open_run(replace(settings, **plain), loads_code=False)
     check_same_run(setup, run, trains=False)
     engine = build_engine(
-        setup.source, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids
+        setup.spec, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids
     )
     load_checkpoint(run, engine, int(target.parent.name.removeprefix("step-")))
     with files.staged(target) as partial:

@@ -9,7 +9,7 @@ from pathlib import Path
 from truetune import console, files
 from truetune.config import Settings
 from truetune.errors import InputError
-from truetune.model.source import ModelSource, resolve_source
+from truetune.model.spec import ModelSpec, resolve_source
 from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.fingerprints import Fingerprint
@@ -20,18 +20,18 @@ MODEL_SETTINGS = ("model", "model_revision", *_OTHER_MODELS)
 _PIECES = 256
 
 
-def record_inputs(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
-    fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(settings, source)})
+def record_inputs(folder: RunFolder, settings: Settings, spec: ModelSpec) -> None:
+    fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(settings, spec)})
 
 
-def changed_inputs(folder: RunFolder, settings: Settings, source: ModelSource) -> list[str] | None:
+def changed_inputs(folder: RunFolder, settings: Settings, spec: ModelSpec) -> list[str] | None:
     """What differs from the models that the run started with. None if the folder cannot tell."""
     if (recorded := fingerprints.read_fingerprints(folder.path)) is None:
         if not (sampled := folder.state().model_fingerprint):
             return None
-        same = sampled == _sampled_weights([each for _, each in _sources(settings, source)])
+        same = sampled == _sampled_weights([each for _, each in _sources(settings, spec)])
         return [] if same else ["the weights that `model` or `ref_model` names have changed"]
-    inputs = list(_inputs(settings, source))
+    inputs = list(_inputs(settings, spec))
     if other := sorted(recorded.keys() ^ {role for role, _, _ in inputs}):
         return [f"it started {'with' if other[0] in recorded else 'without'} a {other[0]}"]
     return [
@@ -47,31 +47,31 @@ def changed_start(folder: RunFolder, role: str, trust_remote_code: bool = False)
     name, revision = getattr(settings, role), settings.model_revision if role == "model" else None
     if Path(name).is_absolute() and not Path(name).exists():
         return f"{name} does not exist"
-    source = resolve_source(Settings(model=name, model_revision=revision, trust_remote_code=trust_remote_code))
+    spec = resolve_source(Settings(model=name, model_revision=revision, trust_remote_code=trust_remote_code))
     changes = (
         f"{each}: {change}"
-        for part, each, now in _of_source(role, source)
+        for part, each, now in _of_source(role, spec)
         for change in fingerprints.differences(recorded.get(part, now), now)
     )
     return next(changes, None)
 
 
-def check_base(source: ModelSource) -> None:
+def check_base(spec: ModelSpec) -> None:
     """Before an adapter is used. A run from before fingerprints.json kept a hash of pieces of the weights."""
-    fingerprints.check_base(source)
-    run = RunFolder(str(source.adapter))
-    if not source.adapter or not run.exists() or (run.path / fingerprints.FILE).exists():
+    fingerprints.check_base(spec)
+    run = RunFolder(str(spec.adapter))
+    if not spec.adapter or not run.exists() or (run.path / fingerprints.FILE).exists():
         return
     settings, sampled = run.settings(), run.state().model_fingerprint
-    of_base_alone = settings.model == source.adapter_config.get("base_model_name_or_path") and not settings.ref_model
-    if sampled and of_base_alone and sampled != _sampled_weights([replace(source, adapter=None)]):
+    of_base_alone = settings.model == spec.adapter_config.get("base_model_name_or_path") and not settings.ref_model
+    if sampled and of_base_alone and sampled != _sampled_weights([replace(spec, adapter=None)]):
         raise InputError(
-            f"The weights of {source.base} have changed since {source.adapter} was trained on them. Put the original "
-            f"back, or name a copy of it: truetune export {source.adapter} --model COPY --to DIR"
+            f"The weights of {spec.base} have changed since {spec.adapter} was trained on them. Put the original "
+            f"back, or name a copy of it: truetune export {spec.adapter} --model COPY --to DIR"
         )
 
 
-def relink(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
+def relink(folder: RunFolder, settings: Settings, spec: ModelSpec) -> None:
     """Make a finished run name the place that its models and data have moved to."""
     earlier = folder.settings()
     names = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
@@ -82,41 +82,41 @@ def relink(folder: RunFolder, settings: Settings, source: ModelSource) -> None:
         *folder.path.glob("adapter_config.json"),
     ]:
         config = json.loads(file.read_bytes())
-        if config.get("base_model_name_or_path") != source.base:
-            config |= {"base_model_name_or_path": source.base, "revision": source.revision}
+        if config.get("base_model_name_or_path") != spec.base:
+            config |= {"base_model_name_or_path": spec.base, "revision": spec.revision}
             files.write_text(file, json.dumps(config, indent=2, sort_keys=True))
-            console.say(f"The adapter in {file.parent} now names {source.base} as its base.")
+            console.say(f"The adapter in {file.parent} now names {spec.base} as its base.")
 
 
-def _sources(settings: Settings, source: ModelSource) -> Iterator[tuple[str, ModelSource]]:
+def _sources(settings: Settings, spec: ModelSpec) -> Iterator[tuple[str, ModelSpec]]:
     if not settings.from_scratch:
-        yield "model", source
+        yield "model", spec
     for role in _OTHER_MODELS:
         if name := getattr(settings, role):
             yield role, resolve_source(Settings(model=name, trust_remote_code=settings.trust_remote_code))
 
 
-def _inputs(settings: Settings, source: ModelSource) -> Iterator[tuple[str, str, Fingerprint]]:
+def _inputs(settings: Settings, spec: ModelSpec) -> Iterator[tuple[str, str, Fingerprint]]:
     """Each one's role, name and fingerprint."""
-    if settings.from_scratch and (path := Path(source.base)).exists():
+    if settings.from_scratch and (path := Path(spec.base)).exists():
         config = path / "config.json" if path.is_dir() else path
-        yield "config", source.base, fingerprints.fingerprint(config if config.suffix == ".json" else None, [])
-    for role, each in _sources(settings, source):
+        yield "config", spec.base, fingerprints.fingerprint(config if config.suffix == ".json" else None, [])
+    for role, each in _sources(settings, spec):
         yield from _of_source(role, each)
 
 
-def _of_source(role: str, source: ModelSource) -> Iterator[tuple[str, str, Fingerprint]]:
-    yield role, source.base, fingerprints.of_base(source)
-    if source.adapter:
-        yield f"{role} adapter", source.adapter, fingerprints.of_adapter(source)
+def _of_source(role: str, spec: ModelSpec) -> Iterator[tuple[str, str, Fingerprint]]:
+    yield role, spec.base, fingerprints.of_base(spec)
+    if spec.adapter:
+        yield f"{role} adapter", spec.adapter, fingerprints.of_adapter(spec)
 
 
-def _sampled_weights(sources: list[ModelSource]) -> str:
+def _sampled_weights(sources: list[ModelSpec]) -> str:
     """`model_fingerprint` in a state.json of format 1."""
     digest = hashlib.sha256()
-    for source in sources:
-        adapter = weight_files(source.adapter, source.adapter_revision, ADAPTER[:1]) if source.adapter else []
-        for file in [*adapter, *weight_files(source.base, source.revision)[:1]]:
+    for spec in sources:
+        adapter = weight_files(spec.adapter, spec.adapter_revision, ADAPTER[:1]) if spec.adapter else []
+        for file in [*adapter, *weight_files(spec.base, spec.revision)[:1]]:
             with file.open("rb") as weights:
                 for piece in range(_PIECES):
                     weights.seek(file.stat().st_size * piece // _PIECES)

@@ -90,7 +90,7 @@ def judged_as_trained(setup: "RunSetup", given: Settings) -> "RunSetup":
     if settings.ref_model:
         return setup
     started_from = earlier.model if earlier and not earlier.from_scratch else None
-    reference = started_from or (setup.source.base if setup.source.adapter else None)
+    reference = started_from or (setup.spec.base if setup.spec.adapter else None)
     if reference is None:
         console.notice("There is no reference model, so rewards are the model's own log-probs. Set ref_model for one.")
     elif earlier and earlier.model_revision:

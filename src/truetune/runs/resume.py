@@ -45,8 +45,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     same_data = setup.data.fingerprint == folder.state().data_fingerprint
     moved = not set(inputs.MODEL_SETTINGS).isdisjoint(changed)
     uses_models = moved or not trains or folder.state().status != "finished" or is_longer(setup, folder)
-    other_models = inputs.changed_inputs(folder, setup.settings, setup.source) if uses_models else []
-    same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.source.base).exists())
+    other_models = inputs.changed_inputs(folder, setup.settings, setup.spec) if uses_models else []
+    same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.spec.base).exists())
     by_content = _BY_CONTENT + (() if setup.settings.streaming else ("columns",))  # a stream is not read ahead
     differences = [
         f"{name} was {earlier[name]}, and is now {now[name]}"
@@ -139,7 +139,7 @@ def revisit_finished(setup: RunSetup, folder: RunFolder) -> None:
     """The same command, on a run that has finished. Its models may have moved since."""
     if not any(folder.path.glob("*.safetensors")):
         raise InputError(f"{folder.path} holds this run, finished, but its weights are gone. Use a new output_dir.")
-    inputs.relink(folder, setup.settings, setup.source)
+    inputs.relink(folder, setup.settings, setup.spec)
     state = folder.state()
     planned = 0 if setup.settings.early_stopping_patience else state.total_steps  # format 1 has no last_step
     folder.say_missing_metrics(planned if state.last_step is None else state.last_step)

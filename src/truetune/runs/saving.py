@@ -18,7 +18,7 @@ from truetune.compat import unless_imported
 from truetune.data.images.processor import processor_of
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
-from truetune.model.source import ModelSource, find_file
+from truetune.model.spec import ModelSpec, find_file
 from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
 from truetune.model.verification import LoadsDifferently, verify_adapter, verify_model
 from truetune.model.weights import fingerprints
@@ -70,13 +70,13 @@ def save_result(setup: RunSetup, engine: Engine, folder: Path, turn_ends: Sequen
         files.remove(partial)
 
 
-def generation_file(source: ModelSource) -> Path | None:
-    own = source.adapter and find_file(source.adapter, "generation_config.json", source.adapter_revision)
-    return own or find_file(source.base, "generation_config.json", source.revision)
+def generation_file(spec: ModelSpec) -> Path | None:
+    own = spec.adapter and find_file(spec.adapter, "generation_config.json", spec.adapter_revision)
+    return own or find_file(spec.base, "generation_config.json", spec.revision)
 
 
 def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: bool) -> None:
-    source, settings = setup.source, setup.settings
+    spec, settings = setup.spec, setup.settings
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
     base.generation_config = generation = _with_stop_tokens(setup, base, tokenizer, stops)
@@ -85,13 +85,13 @@ def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: 
         if model is base:
             _write_whole(setup, model, folder)
         else:
-            _write_adapter(source, model, folder, in_run)
+            _write_adapter(spec, model, folder, in_run)
     finally:  # also beside weights that fail their check
-        write_generation_config(folder, generation, None if settings.from_scratch else generation_file(source))
-        copy_processor(source, folder)
+        write_generation_config(folder, generation, None if settings.from_scratch else generation_file(spec))
+        copy_processor(spec, folder)
         if processor := processor_of(setup.tokenizer):
             processor.write_overrides(folder)
-        name = settings.tokenizer or source.tokenizer_source
+        name = settings.tokenizer or spec.tokenizer_source
         revision = settings.model_revision if name == settings.model else None
         origin = local_folder(name, revision, TOKENIZER_FILES) if name and not Path(name).is_file() else None
         write_tokenizer(folder, tokenizer, origin, settings.trust_remote_code)
@@ -103,7 +103,7 @@ def _write_whole(setup: RunSetup, model: Any, folder: Path) -> None:
     if not settings.from_scratch:
         changed = {name for name, value in weights.items() if value.requires_grad and settings.trains}
         try:
-            write_model(folder, model, weights, changed, setup.source, settings.trust_remote_code)
+            write_model(folder, model, weights, changed, setup.spec, settings.trust_remote_code)
             verify_model(folder, model, weights, settings.trust_remote_code)
             return
         except Exception as error:  # whatever has become of the base, the training must not be lost
@@ -114,28 +114,28 @@ def _write_whole(setup: RunSetup, model: Any, folder: Path) -> None:
             files.remove(file)
     plain = copy.copy(model)
     plain.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
-    if getattr(setup.source.config, "quantization_config", None):
+    if getattr(setup.spec.config, "quantization_config", None):
         plain._weight_conversions = None  # they would quantise the expanded weights again
     with unless_imported("deepspeed", accelerate.utils.other, "is_deepspeed_available"):
         plain.save_pretrained(folder, max_shard_size="4GB")
     verify_model(folder, model, weights, settings.trust_remote_code)
 
 
-def _write_adapter(source: ModelSource, model: Any, folder: Path, in_run: bool) -> None:
+def _write_adapter(spec: ModelSpec, model: Any, folder: Path, in_run: bool) -> None:
     from truetune.model.lora.text_model_names import add_short_names, make_portable
 
     base, own = model.get_base_model(), model.peft_config["default"]
     model.peft_config["default"] = config = copy.deepcopy(own)
     try:
         make_portable(config, base)
-        whole = _needs_whole_embeddings(source, base)
+        whole = _needs_whole_embeddings(spec, base)
         model.save_pretrained(folder, state_dict=dict(model.state_dict()), save_embedding_layers=whole)
     finally:
         model.peft_config["default"] = own
     add_short_names(folder / "adapter_model.safetensors", base)
     if not in_run:  # a run has had its own since it started
-        fingerprints.write_fingerprints(folder, {"model": fingerprints.of_base(source)})
-    verify_adapter(folder, model, source)
+        fingerprints.write_fingerprints(folder, {"model": fingerprints.of_base(spec)})
+    verify_adapter(folder, model, spec)
 
 
 def _move_into(folder: Path, partial: Path) -> None:
@@ -161,30 +161,28 @@ def set_template_defaults(tokenizer: Any, variables: dict[str, Any] | None) -> N
         tokenizer.chat_template = defaults + tokenizer.get_chat_template().removeprefix(defaults)
 
 
-def copy_processor(source: ModelSource, folder: Path) -> None:
+def copy_processor(spec: ModelSpec, folder: Path) -> None:
     """A multimodal model's image and audio settings. Its old chat template must not outrank the trained one."""
-    for name in _PROCESSOR_FILES if source.config.sub_configs else ():
-        trained = source.adapter and find_file(source.adapter, name, source.adapter_revision)
-        if file := trained or find_file(source.base, name, source.revision):
+    for name in _PROCESSOR_FILES if spec.config.sub_configs else ():
+        trained = spec.adapter and find_file(spec.adapter, name, spec.adapter_revision)
+        if file := trained or find_file(spec.base, name, spec.revision):
             values = json.loads(text := file.read_text(encoding="utf-8"))
             values.pop("chat_template", None)
             write_json(folder / name, values, text)
 
 
-def _needs_whole_embeddings(source: ModelSource, model: Any) -> bool:
+def _needs_whole_embeddings(spec: ModelSpec, model: Any) -> bool:
     """Whether the vocabulary grew by rows that the adapter does not hold in another way."""
     tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    grown = model.config.get_text_config(decoder=True).vocab_size > source.text_config.vocab_size
+    grown = model.config.get_text_config(decoder=True).vocab_size > spec.text_config.vocab_size
     return grown and not all({"token_adapter", "modules_to_save"} & table._modules.keys() for table in tables)
 
 
 def _with_stop_tokens(setup: RunSetup, model: Any, tokenizer: Any, trained: list[int]) -> GenerationConfig:
     """Make every config stop at the tokens that the model was trained to end a turn with."""
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
-    if setup.source.adapter and find_file(
-        setup.source.adapter, "generation_config.json", setup.source.adapter_revision
-    ):
-        generation = GenerationConfig.from_pretrained(setup.source.adapter, revision=setup.source.adapter_revision)
+    if setup.spec.adapter and find_file(setup.spec.adapter, "generation_config.json", setup.spec.adapter_revision):
+        generation = GenerationConfig.from_pretrained(setup.spec.adapter, revision=setup.spec.adapter_revision)
     known = stop_token_ids(generation, tokenizer)
     if generation.pad_token_id is None:
         generation.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id

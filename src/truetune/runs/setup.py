@@ -13,7 +13,7 @@ from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
 from truetune.model.layers.classifier import is_classifier, make_classifier, settle_padding
 from truetune.model.quantization import check_quantization
-from truetune.model.source import DEFAULT_MAX_LENGTH, ModelSource, resolve_source, with_earlier_adapter
+from truetune.model.spec import DEFAULT_MAX_LENGTH, ModelSpec, resolve_source, with_earlier_adapter
 from truetune.objectives import OBJECTIVES, Objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.objective import Teacher
@@ -27,7 +27,7 @@ from truetune.runs.models.reward_model import RewardModel
 @dataclass(frozen=True)
 class RunSetup:
     config: RunConfig
-    source: ModelSource
+    spec: ModelSpec
     tokenizer: Any
     data: RunData
     plan: StepPlan
@@ -49,7 +49,7 @@ class RunSetup:
 
     @property
     def vocabulary(self) -> int:
-        return vocabulary_size(self.settings, self.source, self.tokenizer)
+        return vocabulary_size(self.settings, self.spec, self.tokenizer)
 
     @property
     def total_tokens(self) -> int:
@@ -71,72 +71,72 @@ class RunSetup:
         if self.settings.from_scratch:
             from truetune.model.scratch import fit_to_tokenizer
 
-            fit_to_tokenizer(self.source.config, self.tokenizer, self.settings)
+            fit_to_tokenizer(self.spec.config, self.tokenizer, self.settings)
 
     def eval_plan(self, size: int) -> StepPlan:
         batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
         return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
 
 
-def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelSource, Any]:
+def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelSpec, Any]:
     """The model's source and tokenizer, and the settings with `max_length` resolved."""
     settings = as_trained(settings)
-    source = replace(resolve_source(settings), loaded=loaded)
-    settings = with_earlier_adapter(settings, source)
-    tokenizer = with_processor(load_tokenizer(settings, source.tokenizer_source), source, settings)
-    settings = _with_head(settings, source, tokenizer)
-    limit = source.position_limit
+    spec = replace(resolve_source(settings), loaded=loaded)
+    settings = with_earlier_adapter(settings, spec)
+    tokenizer = with_processor(load_tokenizer(settings, spec.tokenizer_source), spec, settings)
+    settings = _with_head(settings, spec, tokenizer)
+    limit = spec.position_limit
     if limit and (settings.max_length or 0) > limit:
         way_out = f"Set --max_length {limit} or less."
-        if settings.from_scratch or getattr(source.text_config, "rope_parameters", None):  # no table of positions
+        if settings.from_scratch or getattr(spec.text_config, "rope_parameters", None):  # no table of positions
             longer = f"--model_config '{{max_position_embeddings: {settings.max_length}}}'"
             way_out += f" Or train it for longer sequences: {longer}"
         raise InputError(
             f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. {way_out}"
         )
     max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
-    return replace(settings, max_length=max_length), source, tokenizer
+    return replace(settings, max_length=max_length), spec, tokenizer
 
 
-def _with_head(settings: Settings, source: ModelSource, tokenizer: Any) -> Settings:
+def _with_head(settings: Settings, spec: ModelSpec, tokenizer: Any) -> Settings:
     """A reward model or a teacher settles the objective, and the objective settles the model's head."""
-    implied = "reward" if is_classifier(source.config) else "distill" if settings.teacher_model else None
+    implied = "reward" if is_classifier(spec.config) else "distill" if settings.teacher_model else None
     if (objective := settings.objective or implied) and OBJECTIVES[objective].classifier:
         if settings.from_scratch:
             raise InputError("A reward model starts from a language model. Leave from_scratch out.")
-        make_classifier(source.config, str(settings.model))
-        settle_padding(source.config, tokenizer)
-    elif is_classifier(source.config):
+        make_classifier(spec.config, str(settings.model))
+        settle_padding(spec.config, tokenizer)
+    elif is_classifier(spec.config):
         raise InputError(f"{settings.model} is a reward model, which has no head to train objective {objective} with.")
     return replace(settings, objective=objective)
 
 
-def frozen_source(setup: RunSetup, name: str, setting: str) -> ModelSource:
+def frozen_source(setup: RunSetup, name: str, setting: str) -> ModelSpec:
     """A teacher or a reference model, which must be able to score the run's examples. `setting` names it."""
     try:
-        source = resolve_source(Settings(model=name, trust_remote_code=setup.settings.trust_remote_code))
+        spec = resolve_source(Settings(model=name, trust_remote_code=setup.settings.trust_remote_code))
     except InputError as error:
         raise InputError(f"{setting}: {str(error).removeprefix('model: ')}") from None
-    if is_classifier(source.config):
+    if is_classifier(spec.config):
         raise InputError(f"{setting}: {name} is a classifier, which gives no log-probs. Name a language model.")
-    check_sees_alike(setup.source, source, setting, setup.settings.trust_remote_code)
+    check_sees_alike(setup.spec, spec, setting, setup.settings.trust_remote_code)
     longest = int(setup.settings.max_length or 0)
     if not (setup.settings.lmbda or setup.data.stream):  # then all the examples are known
         longest = min(longest, setup.data.summary.longest)
-    if (limit := source.position_limit) and longest > limit:
+    if (limit := spec.position_limit) and longest > limit:
         raise InputError(
             f"{setting}: {name} has {limit:,} positions, and examples reach {longest:,} tokens. "
             f"Set --max_length {limit} or less."
         )
-    return source
+    return spec
 
 
 def shared_vocabulary(setup: RunSetup, name: str) -> int:
     """How many tokens both the model and its teacher have. No weights load."""
     own = Settings(model=name, trust_remote_code=setup.settings.trust_remote_code)
-    source = frozen_source(setup, name, "teacher_model")
+    spec = frozen_source(setup, name, "teacher_model")
     try:
-        theirs = load_tokenizer(own, source.tokenizer_source).get_vocab()
+        theirs = load_tokenizer(own, spec.tokenizer_source).get_vocab()
     except InputError as error:
         raise InputError(f"teacher_model: {str(error).removeprefix('model: ')}") from None
     if differing := sorted(theirs.items() ^ setup.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
@@ -145,11 +145,11 @@ def shared_vocabulary(setup: RunSetup, name: str) -> int:
             f"{differing[0][1]}, {differing[0][0]!r}), so their distributions cannot be compared. Let it write the "
             f"answers, with `truetune generate --model {name} --data ROWS --output_file F`, and train on F by SFT."
         )
-    return min(setup.vocabulary, source.text_config.vocab_size)
+    return min(setup.vocabulary, spec.text_config.vocab_size)
 
 
-def vocabulary_size(settings: Settings, source: ModelSource, tokenizer: Any) -> int:
-    return len(tokenizer) if settings.from_scratch else max(len(tokenizer), source.text_config.vocab_size)
+def vocabulary_size(settings: Settings, spec: ModelSpec, tokenizer: Any) -> int:
+    return len(tokenizer) if settings.from_scratch else max(len(tokenizer), spec.text_config.vocab_size)
 
 
 def _step_plan(settings: Settings, data: RunData) -> StepPlan:
@@ -189,13 +189,13 @@ def open_run(
 ) -> RunSetup:
     settings = config.flat() if isinstance(config, RunConfig) else config
     settings.need("model", "data")
-    settings, source, tokenizer = open_model(settings, loaded)
-    check_quantization(source.base, source.config, settings)
-    vocabulary = vocabulary_size(settings, source, tokenizer)
-    data, task = open_task(settings, tokenizer, vocabulary, source.position_limit, RewardModel, loads_code)
+    settings, spec, tokenizer = open_model(settings, loaded)
+    check_quantization(spec.base, spec.config, settings)
+    vocabulary = vocabulary_size(settings, spec, tokenizer)
+    data, task = open_task(settings, tokenizer, vocabulary, spec.position_limit, RewardModel, loads_code)
     settings = replace(settings, template_date=data.template_date)
-    source = for_images(source, settings, tokenizer, data.has_images)
-    width = getattr(source.text_config, "hidden_size", 0)
+    spec = for_images(spec, settings, tokenizer, data.has_images)
+    width = getattr(spec.text_config, "hidden_size", 0)
     settings = defaults.for_objective(settings.to_config(), data.objective, data_ranks, width).flat()
     needs_evaluation = settings.changed(
         "eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience"
@@ -209,7 +209,7 @@ def open_run(
         _say_ignored(settings, data)
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
-    setup = RunSetup(settings.to_config(), source, tokenizer, data, plan, task=task)
+    setup = RunSetup(settings.to_config(), spec, tokenizer, data, plan, task=task)
     setup.fit_config()
     setup.check_frozen_models()
     return setup

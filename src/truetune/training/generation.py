@@ -49,7 +49,7 @@ def generate(settings: Settings) -> list[Line]:
     file = AnswersFile(settings.output_file) if settings.output_file else None
     with console.recorded_notices(), ExitStack() as stack:
         setup, world = _open(settings, file)
-        reader = PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, setup.source.position_limit)
+        reader = PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
         rows, sampling, count = reader.read(settings.data), sampling_of(settings, True), settings.num_generations or 1
         if count > 1 and not sampling.temperature:
             console.notice(f"The {count} completions of a prompt are all the same, since temperature is 0.")
@@ -94,10 +94,10 @@ def _open(settings: Settings, file: AnswersFile | None) -> tuple[RunSetup, World
 
 
 def _record(setup: RunSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
-    settings, source, prompts = setup.settings, setup.source, hashlib.sha256()
+    settings, spec, prompts = setup.settings, setup.spec, hashlib.sha256()
     for row in rows:
         prompts.update(json.dumps([row.number, row.ids, *image_digests(row.ids)]).encode())
-    parts = [fingerprints.of_base(source), *([fingerprints.of_adapter(source)] if source.adapter else [])]
+    parts = [fingerprints.of_base(spec), *([fingerprints.of_adapter(spec)] if spec.adapter else [])]
     model = hashlib.sha256(json.dumps([parts, settings.model_config], sort_keys=True).encode())
     made_from = {"model": model.hexdigest(), "data": prompts.hexdigest()}
     names = "seed", "template_date", "load_in_4bit", "load_in_8bit"

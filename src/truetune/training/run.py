@@ -89,9 +89,9 @@ class Run:
         method = (
             f"LoRA rank {settings.lora_r}" if settings.lora_r else f"{'chosen' if settings.freezes else 'all'} weights"
         )
-        method += f", {bits}-bit base" if (bits := base_bits(setup.source.config, settings)) else ""
+        method += f", {bits}-bit base" if (bits := base_bits(setup.spec.config, settings)) else ""
         layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
-        layers = getattr(setup.source.text_config, "num_hidden_layers", 0)
+        layers = getattr(setup.spec.text_config, "num_hidden_layers", 0)
         layout = ", ".join([layout, *resolve(CheckpointConfig, settings).describe(layers)])
         steps = f"{setup.plan.total_steps:,} of {settings.step_size}; {settings.optim}, "
         steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"

@@ -65,7 +65,7 @@ class Trainer:
             allow_tf32(False)
         with world.own_random_state():
             self.engine = build_engine(
-                setup.source, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids
+                setup.spec, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids
             )
         if on_gpu:
             allow_tf32(self.settings.precision != "fp32" if self.settings.tf32 is None else self.settings.tf32)
@@ -154,7 +154,7 @@ class Trainer:
     def save(self, folder: str | Path) -> Path:
         """Write a folder that `from_pretrained` loads. Training can go on afterwards."""
         folder = Path(folder).expanduser()
-        if folder.is_dir() and folder.resolve() == Path(self.setup.source.base).resolve():
+        if folder.is_dir() and folder.resolve() == Path(self.setup.spec.base).resolve():
             raise InputError(f"{folder} holds the model that training started from. Save to another folder.")
         with console.quiet_libraries():
             save_result(self.setup, self.engine, folder, self._rows.stop_token_ids)

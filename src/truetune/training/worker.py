@@ -94,7 +94,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
 
 def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:
     setup = _open_run(settings, world, hooks)
-    inputs.check_base(setup.source)
+    inputs.check_base(setup.spec)
     with closing(Run(on_device(setup, world), world)) as run:
         console.say(console.table(run.summary()))
         return {"step": 0} | run.evaluate()
@@ -151,7 +151,7 @@ def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World)
     """Start the run's folder, and note there how the run ends."""
     folder.write_state(state)
     folder.write_settings(replace(setup.settings, output_dir=str(folder.path.resolve())))
-    inputs.record_inputs(folder, setup.settings, setup.source)
+    inputs.record_inputs(folder, setup.settings, setup.spec)
     if setup.data.skipped and not (setup.data.stream and (folder.path / SKIPPED).exists()):  # a stream adds to it
         folder.write_lines(SKIPPED, setup.data.skipped)
         console.notice(f"The {len(setup.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")

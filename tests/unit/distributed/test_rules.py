@@ -26,7 +26,7 @@ from truetune.distributed.pipeline_parallel import layers_of
 from truetune.distributed.rules import ParallelConfig, process_count, why_refused
 from truetune.distributed.shards import ShardSpec
 from truetune.model.loading import load_model
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 CONTEXT = {"context_parallel_size": 2}

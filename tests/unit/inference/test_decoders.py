@@ -23,7 +23,7 @@ from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 from truetune.planning.model_sizes import measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 

@@ -20,7 +20,7 @@ from truetune.model.layers.heads import linear_head
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 
 CPU = torch.device("cpu")
 either_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])

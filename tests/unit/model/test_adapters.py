@@ -21,7 +21,7 @@ from truetune.core.batch import build_batch
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters, load_model, make_trainable, skeleton
 from truetune.model.quantization import import_bitsandbytes
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 
 QUICK = {"precision": "fp32", "max_steps": 2, "learning_rate": 2e-2, "lr_scheduler_type": "constant"}
 TOKENS = torch.arange(0, 384, 13)[None]

@@ -28,7 +28,7 @@ from truetune.model.checkpointing import CheckpointConfig, save_activation_memor
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.vision import Vision
 from truetune.optim.optimizers import OptimizerConfig
 
@@ -40,14 +40,14 @@ _NOT_IN_GRAPHS = (
 
 
 def build_engine(
-    source: ModelSource, settings: Settings, world: World, vocab_size: int, marker_token_ids: Sequence[int] = ()
+    spec: ModelSpec, settings: Settings, world: World, vocab_size: int, marker_token_ids: Sequence[int] = ()
 ) -> Engine:
     parallel = resolve(ParallelConfig, settings)
     if parallel.deepspeed and not settings.trains:  # DeepSpeed's engine is for updates; FSDP2 shards the same weights
         parallel = replace(parallel, deepspeed="", fsdp=_zero_stage(parallel) == 3)
-    check_layout(settings, world.size, source.config, bool(source.adapter_config.get("use_dora")))
-    if parallel.context_parallel_size > 1 and source.images:
-        raise InputError(refusal_of_context(parallel.context_parallel_size, source.config, "the rows have images"))
+    check_layout(settings, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
+    if parallel.context_parallel_size > 1 and spec.images:
+        raise InputError(refusal_of_context(parallel.context_parallel_size, spec.config, "the rows have images"))
     if settings.fixed_shapes:  # the tuned kernels work through each batch's own segments
         settings = replace(settings, fast_paths=False)
     optimizer = resolve(OptimizerConfig, settings)
@@ -56,12 +56,12 @@ def build_engine(
         scorer = Scorer(model, world.device, DTYPES[optimizer.precision], settings.seed)
         if settings.fixed_shapes:
             scorer.replan(attention=dense_attention)
-        if source.images:
-            scorer.replan(vision=Vision(scorer.base, source.images, world.device))
+        if spec.images:
+            scorer.replan(vision=Vision(scorer.base, spec.images, world.device))
         return scorer
 
     def load(device: torch.device) -> Scorer:
-        return scorer_of(load_model(source, settings, device, vocab_size, marker_token_ids))
+        return scorer_of(load_model(spec, settings, device, vocab_size, marker_token_ids))
 
     if not isinstance(world, Mesh):
         engine = Engine(load(world.device), optimizer, world)
@@ -75,7 +75,7 @@ def build_engine(
         engine.scorer.sharded = True
         _configure_together(engine.scorer, settings, mesh)
     elif parallel.fsdp or mesh.data.size < mesh.size:
-        parallelizer = Parallelizer(source, settings, mesh)
+        parallelizer = Parallelizer(spec, settings, mesh)
         model = parallelizer.load(vocab_size, marker_token_ids)
         counts = count_parameters(model)
         parallelizer.keep_own(model)
@@ -90,7 +90,7 @@ def build_engine(
     if isinstance(world, Mesh) and world.context.size > 1:
         engine.context = ContextParallel(engine.scorer, world.context)
         if reason := world.agree(engine.context.fault()):
-            raise InputError(refusal_of_context(world.context.size, source.config, reason))
+            raise InputError(refusal_of_context(world.context.size, spec.config, reason))
     engine.reshard()
     save_activation_memory(engine.scorer, resolve(CheckpointConfig, settings))
     if settings.cuda_graphs and settings.trains:

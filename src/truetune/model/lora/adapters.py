@@ -24,39 +24,39 @@ from truetune.model.lora.targets import (
     shortest,
     table_names,
 )
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 
 
-def attach_adapter(model: Any, source: ModelSource, settings: Settings, tokens: Sequence[int] = ()) -> Any:
+def attach_adapter(model: Any, spec: ModelSpec, settings: Settings, tokens: Sequence[int] = ()) -> Any:
     """The model with the run's adapter on it. The rows of `tokens` in its embedding and head train too.
 
     On a model with no weights, the LoRA matrices are still real, and on the CPU.
     """
-    if source.adapter and not settings.trains:
-        return saved.load_adapter(model, source)
-    if source.adapter and not settings.lora_r:
-        console.notice(f"The adapter in {source.adapter} is merged into its base, whose own weights are trained.")
-        return saved.merge_adapter(saved.load_adapter(model, source)).requires_grad_(True)
+    if spec.adapter and not settings.trains:
+        return saved.load_adapter(model, spec)
+    if spec.adapter and not settings.lora_r:
+        console.notice(f"The adapter in {spec.adapter} is merged into its base, whose own weights are trained.")
+        return saved.merge_adapter(saved.load_adapter(model, spec)).requires_grad_(True)
 
-    learned = saved.read_adapter(model, source) if source.adapter else saved.Learned()
-    whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(source.config)])
+    learned = saved.read_adapter(model, spec) if spec.adapter else saved.Learned()
+    whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(spec.config)])
     targets = find_targets(
         model, settings.lora_target_modules, whole | set(learned.whole), not settings.freeze_vision_tower
     )
     tokens = sorted({*tokens, *(token for rows in learned.rows.values() for token in rows)})
-    adapted = _inject(model, source, settings, targets | learned.targets, whole | set(learned.whole), tokens)
+    adapted = _inject(model, spec, settings, targets | learned.targets, whole | set(learned.whole), tokens)
     saved.keep_in_fp32(adapted)
     for name, layer in saved.lora_layers(model):
         _start(layer, name, settings)
-    if source.adapter:
-        saved.carry_over(learned, model, source)
-        console.notice(f"Training continues the adapter in {source.adapter}; the result holds what both runs learned.")
+    if spec.adapter:
+        saved.carry_over(learned, model, spec)
+        console.notice(f"Training continues the adapter in {spec.adapter}; the result holds what both runs learned.")
         _freeze_unnamed(model, learned.factors.keys() - targets.modules - targets.experts, learned.whole.keys() - whole)
     return adapted
 
 
 def _inject(
-    model: Any, source: ModelSource, settings: Settings, targets: Targets, whole: set[str], tokens: list[int]
+    model: Any, spec: ModelSpec, settings: Settings, targets: Targets, whole: set[str], tokens: list[int]
 ) -> Any:
     if targets.experts and settings.use_dora:
         raise InputError(
@@ -72,7 +72,7 @@ def _inject(
     modules = shortest(targets.modules, names)
     config = peft.LoraConfig(
         # With no task, peft records the model's class.
-        task_type="SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM" if source.is_plain_causal_lm else None,
+        task_type="SEQ_CLS" if is_classifier(spec.config) else "CAUSAL_LM" if spec.is_plain_causal_lm else None,
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=0.0 if targets.experts else settings.lora_dropout,
@@ -87,11 +87,11 @@ def _inject(
         use_rslora=settings.use_rslora,
     )
     try:
-        adapted = saved.with_config(model, config, source)
+        adapted = saved.with_config(model, config, spec)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"Cannot put this adapter on {source.base}: {first_line(error)}") from None
+        raise InputError(f"Cannot put this adapter on {spec.base}: {first_line(error)}") from None
     config = adapted.peft_config["default"]
-    config.base_model_name_or_path, config.target_modules = source.base, modules
+    config.base_model_name_or_path, config.target_modules = spec.base, modules
     return adapted
 
 

@@ -16,7 +16,7 @@ from truetune.model.capabilities import output_layer
 from truetune.model.experts.packing import shown_whole, unpack_experts
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.lora.text_model_names import fit_to_model
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 
 # With any of these, an adapter is more than its matrices, or its base is not the stored one.
 _UNUSUAL = ("lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
@@ -40,33 +40,33 @@ class Learned:
     rows: dict[str, dict[int, Tensor]] = field(default_factory=dict)
 
 
-def with_config(model: Any, config: Any, source: ModelSource) -> Any:
+def with_config(model: Any, config: Any, spec: ModelSpec) -> Any:
     with (
         unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"),
         shown_whole(model),
     ):
-        return peft.get_peft_model(model, config, revision=source.revision)
+        return peft.get_peft_model(model, config, revision=spec.revision)
 
 
-def load_adapter(model: Any, source: ModelSource) -> Any:
+def load_adapter(model: Any, spec: ModelSpec) -> Any:
     """The peft model, frozen. peft itself only warns of weights that do not fit."""
     try:
-        config = peft.PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision)
+        config = peft.PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
         if config.is_prompt_learning:
             raise ValueError("it is a learned prompt, and not a change to the weights")
-        config.inference_mode, config.base_model_name_or_path = False, source.base
-        renamed = fit_to_model(config, model, source)
-        adapted = with_config(model, config, source)
+        config.inference_mode, config.base_model_name_or_path = False, spec.base
+        renamed = fit_to_model(config, model, spec)
+        adapted = with_config(model, config, spec)
         keep_in_fp32(adapted)
         report = adapted.load_adapter(
-            source.adapter, "default", torch_device="cpu", revision=source.adapter_revision, key_mapping=renamed
+            spec.adapter, "default", torch_device="cpu", revision=spec.adapter_revision, key_mapping=renamed
         )
     except Exception as error:  # peft, safetensors and the Hub client raise many kinds
-        raise InputError(f"Cannot load the adapter {source.adapter}: {first_line(error)}") from None
+        raise InputError(f"Cannot load the adapter {spec.adapter}: {first_line(error)}") from None
     copies = (".modules_to_save.", ".original_module.", ".token_adapter.")  # peft may save these tables twice
     unexpected = [key for key in report.unexpected_keys if not any(part in key for part in copies)]
     if unfit := [*report.missing_keys, *unexpected]:
-        raise InputError(f"The adapter {source.adapter} does not fit {source.base}: see its weight {unfit[0]}.")
+        raise InputError(f"The adapter {spec.adapter} does not fit {spec.base}: see its weight {unfit[0]}.")
     return adapted.requires_grad_(False)
 
 
@@ -109,16 +109,16 @@ def merge_adapter(adapted: Any) -> Any:
     return model
 
 
-def read_adapter(model: Any, source: ModelSource) -> Learned:
+def read_adapter(model: Any, spec: ModelSpec) -> Learned:
     """Leaves `model` as it was."""
-    adapted = load_adapter(model, source)
+    adapted = load_adapter(model, spec)
     config, learned = adapted.peft_config["default"], Learned()
     plain = config.peft_type == "LORA" and config.bias == "none" and config.init_lora_weights in _PLAIN_STARTS
     if not plain or any(getattr(config, name, None) for name in _UNUSUAL):
-        raise _not_continued(source, "it is not plain LoRA or DoRA")
+        raise _not_continued(spec, "it is not plain LoRA or DoRA")
     for name, layer in lora_layers(model):
         if layer.lora_variant and not config.use_dora:
-            raise _not_continued(source, "it is not plain LoRA or DoRA")
+            raise _not_continued(spec, "it is not plain LoRA or DoRA")
         a, b = _factors(layer)
         magnitude = layer.lora_magnitude_vector["default"].weight.data if config.use_dora else None
         learned.factors[name] = Factors(a, b * layer.scaling["default"], magnitude)
@@ -134,27 +134,27 @@ def read_adapter(model: Any, source: ModelSource) -> Learned:
     return learned
 
 
-def carry_over(learned: Learned, model: Any, source: ModelSource) -> None:
+def carry_over(learned: Learned, model: Any, spec: ModelSpec) -> None:
     """Make the new adapter on `model` compute what the earlier one did. Ranks beyond the earlier ones add zero."""
     for name, layer in lora_layers(model):
         if (old := learned.factors.get(name)) is None:
             continue
         (a, b), rank = _factors(layer), old.a.shape[1]
         if rank > a.shape[1]:
-            raise _not_continued(source, f"its {name} has rank {rank}, which a lower rank cannot hold")
+            raise _not_continued(spec, f"its {name} has rank {rank}, which a lower rank cannot hold")
         a[:, :rank], b[:, :rank], b[:, rank:] = old.a, old.b / layer.scaling["default"], 0
         if "default" in layer.lora_magnitude_vector:
             magnitude = layer.lora_magnitude_vector["default"].weight.data
             magnitude.copy_(_lengths(layer) if old.magnitude is None else old.magnitude)
     whole = _wrappers(model, peft.utils.ModulesToSaveWrapper)
     if lost := sorted(learned.whole.keys() - whole.keys() | learned.factors.keys() - dict(lora_layers(model)).keys()):
-        raise _not_continued(source, f"these settings would train its {lost[0]} in another way")
+        raise _not_continued(spec, f"these settings would train its {lost[0]} in another way")
     for name, state in learned.whole.items():
         whole[name].modules_to_save["default"].load_state_dict(state)
-    _carry_rows(learned, model, source)
+    _carry_rows(learned, model, spec)
 
 
-def _carry_rows(learned: Learned, model: Any, source: ModelSource) -> None:
+def _carry_rows(learned: Learned, model: Any, spec: ModelSpec) -> None:
     for name, rows in learned.rows.items():
         table = model.get_submodule(name)
         if isinstance(table, peft.utils.ModulesToSaveWrapper):
@@ -163,7 +163,7 @@ def _carry_rows(learned: Learned, model: Any, source: ModelSource) -> None:
             values = table.token_adapter.trainable_tokens_delta["default"]
             tokens = table.token_adapter.token_indices["default"]
         else:
-            raise _not_continued(source, f"these settings would train its rows of {name} in another way")
+            raise _not_continued(spec, f"these settings would train its rows of {name} in another way")
         for token, row in rows.items():
             values.data[tokens.index(token)] = row
     names = table_names(model)
@@ -171,7 +171,7 @@ def _carry_rows(learned: Learned, model: Any, source: ModelSource) -> None:
         model.get_input_embeddings().weight is output_layer(model).weight
         and (len(kept) < len(names) or not torch.equal(kept[0]["weight"], kept[-1]["weight"]))
     ):
-        raise _not_continued(source, "it trained the tied embedding and head apart, without ensure_weight_tying")
+        raise _not_continued(spec, "it trained the tied embedding and head apart, without ensure_weight_tying")
 
 
 def lora_layers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -208,8 +208,8 @@ def _innermost(module: Any) -> Any:
     return next((_innermost(layer) for layer in inner if layer is not None), module)
 
 
-def _not_continued(source: ModelSource, reason: str) -> InputError:
+def _not_continued(spec: ModelSpec, reason: str) -> InputError:
     return InputError(
-        f"The adapter {source.adapter} cannot be continued: {reason}. "
-        f"Merge it (truetune export {source.adapter} --to DIR), and train a new adapter on DIR."
+        f"The adapter {spec.adapter} cannot be continued: {reason}. "
+        f"Merge it (truetune export {spec.adapter} --to DIR), and train a new adapter on DIR."
     )

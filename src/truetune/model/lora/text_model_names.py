@@ -10,14 +10,14 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.tensor_files import open_tensors
 
 _SHORT, _LONG = "model.", "model.language_model."
 
 
-def fit_to_model(config: Any, model: Any, source: ModelSource) -> dict[str, str] | None:
+def fit_to_model(config: Any, model: Any, spec: ModelSpec) -> dict[str, str] | None:
     """Lengthen the names in an adapter's config. Returns peft's `key_mapping` for its weights."""
     if not _has_two_forms(model):
         return None
@@ -29,7 +29,7 @@ def fit_to_model(config: Any, model: Any, source: ModelSource) -> dict[str, str]
     for setting in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
         if isinstance(values := getattr(config, setting, None), dict):
             setattr(config, setting, {re.sub(short, _LONG, name): value for name, value in values.items()})
-    keys = open_tensors(weight_files(str(source.adapter), source.adapter_revision, ADAPTER))
+    keys = open_tensors(weight_files(str(spec.adapter), spec.adapter_revision, ADAPTER))
     if all(re.search(f"{short}|^lm_head", key.removeprefix("base_model.model.")) for key in keys):
         _leave_out_other_modalities(config, model)
     return {short: _LONG}

@@ -9,7 +9,7 @@ from typing import Any
 
 from truetune import console, files
 from truetune.errors import InputError, check_version, first_line
-from truetune.model.source import ModelSource, find_file
+from truetune.model.spec import ModelSpec, find_file
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.tensor_files import read_header
 
@@ -22,20 +22,18 @@ _REMEMBERED_FROM_BYTES = 1 << 26
 _NAMED = 3
 
 
-def of_base(source: ModelSource) -> Fingerprint:
-    return fingerprint(
-        find_file(source.base, "config.json", source.revision), weight_files(source.base, source.revision)
-    )
+def of_base(spec: ModelSpec) -> Fingerprint:
+    return fingerprint(find_file(spec.base, "config.json", spec.revision), weight_files(spec.base, spec.revision))
 
 
-def of_adapter(source: ModelSource) -> Fingerprint:
-    name, revision = str(source.adapter), source.adapter_revision
+def of_adapter(spec: ModelSpec) -> Fingerprint:
+    name, revision = str(spec.adapter), spec.adapter_revision
     return fingerprint(find_file(name, "adapter_config.json", revision), weight_files(name, revision, ADAPTER))
 
 
-def digest(source: ModelSource) -> str:
+def digest(spec: ModelSpec) -> str:
     """Of a model with its adapter, if it has one."""
-    return digest_of([of_base(source), *([of_adapter(source)] if source.adapter else [])])
+    return digest_of([of_base(spec), *([of_adapter(spec)] if spec.adapter else [])])
 
 
 def digest_of(values: Any) -> str:
@@ -82,15 +80,15 @@ def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
     return found
 
 
-def check_base(source: ModelSource) -> None:
+def check_base(spec: ModelSpec) -> None:
     """Refuse to put an adapter on another base than the one that it was trained on."""
-    recorded = read_fingerprints(Path(source.adapter)) if source.adapter else None
-    if recorded and "model" in recorded and (changes := differences(recorded["model"], of_base(source))):
+    recorded = read_fingerprints(Path(spec.adapter)) if spec.adapter else None
+    if recorded and "model" in recorded and (changes := differences(recorded["model"], of_base(spec))):
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
-            f"{source.base} is not the base that {source.adapter} was trained on:{listed}\n"
-            f"Put the original back, or name a copy of it: truetune export {source.adapter} --model COPY --to DIR\n"
-            f"To use this one all the same, remove {Path(str(source.adapter), FILE)}."
+            f"{spec.base} is not the base that {spec.adapter} was trained on:{listed}\n"
+            f"Put the original back, or name a copy of it: truetune export {spec.adapter} --model COPY --to DIR\n"
+            f"To use this one all the same, remove {Path(str(spec.adapter), FILE)}."
         )
 
 

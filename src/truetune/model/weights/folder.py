@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from truetune import console
 from truetune.errors import InputError
-from truetune.model.source import ModelSource
+from truetune.model.spec import ModelSpec
 from truetune.model.weights.downloads import WEIGHT_PATTERNS, local_folder, weight_files
 from truetune.model.weights.fingerprints import FILE as FINGERPRINTS
 from truetune.model.weights.tensor_files import open_tensors, write_shards
@@ -33,18 +33,18 @@ def write_model(
     model: Any,
     weights: Mapping[str, Tensor],
     changed: Collection[str],
-    source: ModelSource,
+    spec: ModelSpec,
     trust_remote_code: bool,
     dtype: torch.dtype | None = None,
     cast_unchanged: bool = False,
 ) -> None:
     """All but the tokenizer and the generation config. `model` gives the config and the names."""
-    stored = open_tensors(weight_files(source.base, source.revision, download=False))  # as they were loaded
-    base = local_folder(source.base, source.revision)
+    stored = open_tensors(weight_files(spec.base, spec.revision, download=False))  # as they were loaded
+    base = local_folder(spec.base, spec.revision)
     if base is None or not stored:
-        raise InputError(f"The files of {source.base} are gone.")
+        raise InputError(f"The files of {spec.base} are gone.")
     text = (base / "config.json").read_text(encoding="utf-8")
-    before = AutoConfig.from_pretrained(source.base, revision=source.revision, trust_remote_code=trust_remote_code)
+    before = AutoConfig.from_pretrained(spec.base, revision=spec.revision, trust_remote_code=trust_remote_code)
     layout = Layout(model, stored, json.loads(text))
     layers = [getattr(config.get_text_config(), "num_hidden_layers", None) for config in (before, model.config)]
     if layers[0] != layers[1]:
@@ -55,7 +55,7 @@ def write_model(
             shutil.copyfile(file, folder / file.name)
     left = [each.name for each in sorted(base.iterdir()) if each.is_dir() and not any(map(each.match, _WRITTEN_APART))]
     if left and not (base / "run.yaml").exists():
-        console.notice(f"These folders of {source.base} are not carried over: {', '.join(left)}.")
+        console.notice(f"These folders of {spec.base} are not carried over: {', '.join(left)}.")
 
     values = _with_changes(json.loads(text), config_values(before), config_values(model.config))
     values.pop("quantization_config", None)
@@ -83,9 +83,9 @@ def write_json(file: Path, values: dict[str, Any], original: str = "{}") -> None
     file.write_text(original if same else json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def say_files_left_out(source: ModelSource) -> None:
-    if (base := Path(source.base)).is_dir():
-        used = weight_files(source.base, source.revision)
+def say_files_left_out(spec: ModelSpec) -> None:
+    if (base := Path(spec.base)).is_dir():
+        used = weight_files(spec.base, spec.revision)
         others = (file for pattern in WEIGHT_PATTERNS for file in base.glob(pattern) if file not in used)
         if names := sorted({file.name for file in others if file.suffix != ".json"}):
             console.notice(

@@ -190,7 +190,7 @@ class EpisodeRunner:
             episode.tool_calls = (episode.tool_calls or 0) + len(own)
             episode.failures += sum(result.failed for result in own)
             ids = self.task.turns.result_ids([result.message for result in own])
-            context = self._trainer.setup.source.position_limit
+            context = self._trainer.setup.spec.position_limit
             length = len(episode.ids) + len(ids)
             if length >= sampling.max_completion_length or (context and len(episode.prompt_ids) + length >= context):
                 console.notice(

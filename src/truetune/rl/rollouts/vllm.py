@@ -39,7 +39,7 @@ class VLLMServer:
             served = next(model for model in self._get("/v1/models")["data"] if not model.get("parent"))
         except (KeyError, TypeError, StopIteration):
             raise InputError(f"vllm_server_base_url: {self._url} lists no model. Is it a vLLM server?") from None
-        self._model, self._context = served["id"], served.get("max_model_len") or trainer.setup.source.position_limit
+        self._model, self._context = served["id"], served.get("max_model_len") or trainer.setup.spec.position_limit
         self._steps: int | None = None  # of the weights that the server has
         self._folder: Path | None = None
         self._in_flight: list[Future[list[Completion]]] = []

@@ -16,7 +16,7 @@ from truetune.errors import InputError, first_line
 from truetune.model.capabilities import position_limit
 from truetune.model.layers.classifier import is_classifier
 from truetune.model.precision import DTYPES, inference_precision
-from truetune.model.source import find_file
+from truetune.model.spec import find_file
 from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import weight_files
 from truetune.rl.rewards.functions import ModelReward
@@ -35,7 +35,7 @@ class RewardModel(ModelReward):
         self._adapter = open_saved(name, self._remote) if find_file(name, "adapter_config.json", None) else None
         try:
             if self._adapter:
-                self._config, self._tokenizer = self._adapter.source.config, self._adapter.tokenizer()
+                self._config, self._tokenizer = self._adapter.spec.config, self._adapter.tokenizer()
             else:
                 self._config = AutoConfig.from_pretrained(name, trust_remote_code=self._remote)
                 self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self._remote)
@@ -49,7 +49,7 @@ class RewardModel(ModelReward):
     @cached_property
     def digest(self) -> str:
         if self._adapter:
-            return fingerprints.digest(self._adapter.source)
+            return fingerprints.digest(self._adapter.spec)
         config = find_file(self.name, "config.json", None)
         return fingerprints.digest_of(fingerprints.fingerprint(config, weight_files(self.name, None)))
 

@@ -15,7 +15,7 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.lineage import settings_behind
 
 if TYPE_CHECKING:
-    from truetune.model.source import ModelSource
+    from truetune.model.spec import ModelSpec
 
 _TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head|word_embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 
@@ -25,23 +25,23 @@ class SavedModel:
     """A whole model, or an adapter on a base. `settings` are its run's, or the defaults."""
 
     name: str
-    source: "ModelSource"
+    spec: "ModelSpec"
     settings: Settings
 
     @property
     def is_adapter(self) -> bool:
-        return self.source.adapter is not None
+        return self.spec.adapter is not None
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         from truetune.runs.models.images import with_processor
 
-        name = str(self.source.tokenizer_source)
+        name = str(self.spec.tokenizer_source)
         with _loading(self.name):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.settings.trust_remote_code)
             settings = Settings(trust_remote_code=self.settings.trust_remote_code)
-            return with_processor(complete_tokenizer(tokenizer, name), self.source, settings)
+            return with_processor(complete_tokenizer(tokenizer, name), self.spec, settings)
 
     def is_chat(self, tokenizer: Any) -> bool:
         return bool(tokenizer.chat_template) and self.settings.objective != "pretrain"
@@ -55,7 +55,7 @@ class SavedModel:
         settings = replace(self.settings, precision=precision)
         if not self.is_adapter:
             settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
-        model = load_base(self.source, settings, torch.device(device))
+        model = load_base(self.spec, settings, torch.device(device))
         if self.is_adapter:
             model = self.with_adapter(model, tokenizer)
         model.generation_config.eos_token_id = stop_token_ids(model.generation_config, tokenizer) or None
@@ -71,7 +71,7 @@ class SavedModel:
             grow_embeddings(model, self.vocabulary(tokenizer))
             if self._file("generation_config.json"):
                 model.generation_config = GenerationConfig.from_pretrained(self.name)
-        return load_adapter(model, self.source)
+        return load_adapter(model, self.spec)
 
     def vocabulary(self, tokenizer: Any) -> int:
         """The rows that the adapter needs the embedding to have."""
@@ -79,14 +79,14 @@ class SavedModel:
             return _adapter_vocabulary(self._file("adapter_model.safetensors")) or len(tokenizer)
 
     def _file(self, name: str) -> Path | None:
-        from truetune.model.source import find_file
+        from truetune.model.spec import find_file
 
         return find_file(self.name, name, None)
 
 
 def open_saved(name: str, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
     """Look at a model's files; loads no weights. A run's own run.yaml cannot allow remote code."""
-    from truetune.model.source import resolve_source
+    from truetune.model.spec import resolve_source
     from truetune.runs.inputs import check_base
 
     run = RunFolder(name)
@@ -95,9 +95,9 @@ def open_saved(name: str, trust_remote_code: bool = False, moved_base: str | Non
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")
     changes = settings.model_config if (run.path / "adapter_config.json").is_file() else None
     named = Settings(model=str(name), model_config=changes, trust_remote_code=trust_remote_code)
-    source = resolve_source(named, moved_base)
-    check_base(source)
-    return SavedModel(str(name), source, replace(settings, from_scratch=False, num_train_epochs=0, max_steps=None))
+    spec = resolve_source(named, moved_base)
+    check_base(spec)
+    return SavedModel(str(name), spec, replace(settings, from_scratch=False, num_train_epochs=0, max_steps=None))
 
 
 def _adapter_vocabulary(file: Path | None) -> int | None:

@@ -27,7 +27,7 @@ from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError, check_version
 from truetune.model.loading import skeleton
-from truetune.model.source import resolve_source
+from truetune.model.spec import resolve_source
 from truetune.runs.lineage import QUANTIZATION, as_trained
 from truetune.runs.setup import RunSetup
 from truetune.training.scoring.micro_batches import MicroBatcher
@@ -125,7 +125,7 @@ class Reference:
             return load_frozen(setup, self._world, name, "ref_model")
         settings = replace(setup.settings, num_train_epochs=0, max_steps=None, lora_r=None, **_PLAIN)
         with console.quiet_libraries(), self._world.own_random_state():
-            engine = build_engine(replace(setup.source, loaded=None), settings, self._world, len(setup.tokenizer))
+            engine = build_engine(replace(setup.spec, loaded=None), settings, self._world, len(setup.tokenizer))
         return PassRunner(engine, MicroBatcher(engine, setup))
 
 
@@ -134,17 +134,17 @@ def load_frozen(setup: RunSetup, world: World, model: str, setting: str, **chang
     kept = ("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size")
     values = {name: getattr(setup.settings, name) for name in (*kept, *QUANTIZATION, *vars(LayoutSettings()))}
     settings = as_trained(Settings(model=model, num_train_epochs=0, **values | _PLAIN | changes))
-    source, ours = resolve_source(settings), setup.tokenizer.get_vocab()
-    for token, index in load_tokenizer(settings, source.tokenizer_source).get_vocab().items():
+    spec, ours = resolve_source(settings), setup.tokenizer.get_vocab()
+    for token, index in load_tokenizer(settings, spec.tokenizer_source).get_vocab().items():
         if ours.get(token) != index:
             raise InputError(
                 f"{setting}: {model} has another vocabulary than {setup.settings.model} "
                 f"(its token {index} is {token!r}), so their log-probs cannot be compared."
             )
-    if (size := settings.expert_parallel_size) > 1 and expert_parallel.why_not(skeleton(source, settings), size):
+    if (size := settings.expert_parallel_size) > 1 and expert_parallel.why_not(skeleton(spec, settings), size):
         settings = replace(settings, expert_parallel_size=1)  # a dense model, say; FSDP2 still shards it
     with console.quiet_libraries(), world.own_random_state():
-        engine = build_engine(replace(source, images=setup.source.images), settings, world, len(setup.tokenizer))
+        engine = build_engine(replace(spec, images=setup.spec.images), settings, world, len(setup.tokenizer))
     return PassRunner(engine, MicroBatcher(engine, setup))
 
 

@@ -21,7 +21,7 @@ DEFAULT_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
-class ModelSource:
+class ModelSpec:
     base: str
     adapter: str | None
     config: PretrainedConfig
@@ -47,18 +47,18 @@ class ModelSource:
         return position_limit(self.config)
 
 
-def resolve_source(settings: Settings, moved_base: str | None = None) -> ModelSource:
+def resolve_source(settings: Settings, moved_base: str | None = None) -> ModelSpec:
     """`moved_base` is where an adapter's base is now, if not where the adapter says."""
     settings.need("model")
     name = str(settings.model)
     if settings.from_scratch:
         from truetune.model.scratch import scratch_config, scratch_tokenizer_source
 
-        return ModelSource(name, None, scratch_config(settings), scratch_tokenizer_source(settings))
+        return ModelSpec(name, None, scratch_config(settings), scratch_tokenizer_source(settings))
     _check_local(name)
     adapter_config = _adapter_config(name, settings.model_revision)
     if adapter_config is None:
-        return ModelSource(name, None, _config(name, settings.model_revision, settings), name, settings.model_revision)
+        return ModelSpec(name, None, _config(name, settings.model_revision, settings), name, settings.model_revision)
     base, revision = adapter_config.get("base_model_name_or_path"), adapter_config.get("revision")
     if moved_base:
         base, revision = moved_base, None
@@ -75,25 +75,25 @@ def resolve_source(settings: Settings, moved_base: str | None = None) -> ModelSo
         adapter_config["modules_to_save"] = sorted(
             {name for name in adapter_config.get("modules_to_save") or () if "classifier" not in name}
         )
-    return ModelSource(base, name, config, tokenizer, revision, adapter_config, settings.model_revision)
+    return ModelSpec(base, name, config, tokenizer, revision, adapter_config, settings.model_revision)
 
 
-def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
+def with_earlier_adapter(settings: Settings, spec: ModelSpec) -> Settings:
     """A run that continues an adapter takes from it what the settings leave open."""
-    earlier = source.adapter_config
+    earlier = spec.adapter_config
     if not (settings.lora_r and settings.trains and earlier.get("peft_type") == "LORA"):
         return settings
     rank, targets = earlier.get("r", 8), earlier.get("target_modules") or []
     if settings.lora_r < rank:
         raise InputError(
-            f"{source.adapter} is an adapter of rank {rank}, which lora_r {settings.lora_r} cannot hold. Continue it "
-            f"with --lora_r {rank} or more, or merge it first: truetune export {source.adapter} --to DIR"
+            f"{spec.adapter} is an adapter of rank {rank}, which lora_r {settings.lora_r} cannot hold. Continue it "
+            f"with --lora_r {rank} or more, or merge it first: truetune export {spec.adapter} --to DIR"
         )
     rslora = settings.use_rslora or bool(earlier.get("use_rslora"))
     scale = earlier.get("lora_alpha", 8) / rank ** (0.5 if earlier.get("use_rslora") else 1)
     narrowed = isinstance(targets, str) or earlier.get("layers_to_transform") or earlier.get("exclude_modules")
     if narrowed and not settings.lora_target_modules:
-        console.notice(f"More layers may train than {source.adapter} has. To choose them, set lora_target_modules.")
+        console.notice(f"More layers may train than {spec.adapter} has. To choose them, set lora_target_modules.")
     # A pattern cannot be stated as names, so it leaves the default: all linear layers.
     targets = [] if isinstance(targets, str) else [*targets, *(earlier.get("target_parameters") or ())]
     continued = replace(
@@ -106,7 +106,7 @@ def with_earlier_adapter(settings: Settings, source: ModelSource) -> Settings:
     )
     names = ("lora_alpha", "lora_target_modules", "modules_to_save", "use_dora", "use_rslora")
     if taken := [name for name in names if getattr(continued, name) != getattr(settings, name)]:
-        console.notice(f"Taken from the adapter in {source.adapter}: {', '.join(taken)}.")
+        console.notice(f"Taken from the adapter in {spec.adapter}: {', '.join(taken)}.")
     return continued
 
 
