@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from truetune.config.build import build_settings, kind
+from truetune.config.build import build_settings
 from truetune.config.dialects import DIALECTS, OWN
 from truetune.config.dialects.spelling import canonical, is_setting, plain_key
 from truetune.config.flags import FLAG
 from truetune.config.manual import default_text, help_text
 from truetune.config.schema import FIELDS, GROUPS, Settings
+from truetune.config.values import kind
 from truetune.errors import InputError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)

@@ -1,27 +1,29 @@
 """Loose names and values to checked `Settings`, and back."""
 
-import os
-import types
-import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from truetune import console
-from truetune.config.code import Code, parse_code
+from truetune import notices
+from truetune.config import combinations
+from truetune.config.checks import bad_values
 from truetune.config.dialects import OWN, dialect_of
-from truetune.config.dialects.spelling import PRECISION_FLAGS, canonical, is_setting, plain_key
+from truetune.config.dialects.spelling import canonical, is_setting, plain_key
 from truetune.config.dialects.translation import Dialect, Translation
 from truetune.config.groups.objective import DECLARED, ObjectiveSettings
+from truetune.config.groups.part import Part
 from truetune.config.run_config import RunConfig, plain_value
-from truetune.config.schema import FIELDS, Settings, conflicts, inconsistencies
-from truetune.config.sources import Source, parse_sources
-from truetune.config.yaml_file import parse_value, read_yaml
+from truetune.config.schema import Settings
+from truetune.config.values import convert, validate
+from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, check_version
+from truetune.notices import Notice, notice
 from truetune.objectives import OBJECTIVES
+
+Base = str | Path | RunConfig | Part | None  # a file, or settings that are built: the public `Settings` is a `Part`
 
 FORMAT_VERSION = 1
 # Two ways to say one thing. An override in one way replaces what the file says in the other.
@@ -34,53 +36,75 @@ _FORMS = (
     ({"num_train_epochs"}, {"max_steps"}),
     ({"eval_data"}, {"eval_fraction"}),
 )
-_FREE_TEXT_LISTS = ("sample_prompts", "new_tokens", "trainable_parameters")
 _LISTED_PROBLEMS = 40
 
 
 def build_settings(file: str | Path | Settings | None = None, /, **overrides: Any) -> Settings:
     """Settings from a YAML file, truetune's or another trainer's, or from other settings, with `overrides` on top."""
-    path = None if isinstance(file, Settings) else file
-    config = {} if path is None else _read_file(path)
-    dialect = OWN if isinstance(file, Settings) else dialect_of([*map(plain_key, config)], [*map(plain_key, overrides)])
-    stored = config.pop("format_version", None) is not None
+    return Settings(**build_config(file, **overrides).values())
+
+
+def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
+    """Read and check a YAML file, truetune's or another trainer's, or other settings, with `overrides` on top."""
+    path = None if isinstance(base, RunConfig | Part) else base
+    in_file = {} if path is None else _read_file(path)
+    dialect = OWN
+    if not isinstance(base, RunConfig | Part):
+        dialect = dialect_of([*map(plain_key, in_file)], [*map(plain_key, overrides)])
+    is_stored = in_file.pop("format_version", None) is not None
     if dialect is not OWN:
-        theirs = {key for key in overrides if path is None or _is_theirs(dialect, plain_key(key))}
-        config |= {plain_key(key): overrides.pop(key) for key in [*overrides] if key in theirs}
-    on_top = Translation(OWN, overrides, _convert, {}, Path())
-    below = Translation(dialect, config, _convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
-    problems = [*(f"{path}: {problem}" if path else problem for problem in below.problems), *on_top.problems]
+        for key in [key for key in overrides if path is None or _is_theirs(dialect, plain_key(key))]:
+            in_file[plain_key(key)] = overrides.pop(key)
+    on_top = Translation(OWN, overrides, convert, {}, Path())
+    below = Translation(dialect, in_file, convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
 
-    values = dict(vars(file)) if isinstance(file, Settings) else below.values
-    for form, other in (pair for forms in _FORMS for pair in (forms, forms[::-1])):
-        if any(on_top.values.get(name) is not None for name in form):
-            values = {name: value for name, value in values.items() if name not in other}
-    if any(canonical(key) == values.get("precision") for key in overrides):  # as in --bf16 false
-        values["precision"] = "fp32"
-    values |= on_top.values
-    if problems:  # a setting that seems to be missing may be one of those, but two that conflict are sure
-        _refuse([*problems, *conflicts(Settings(**values))])
-    settings = Settings(**_in_tokens(values, below) if below.packs else values)
-    _refuse([*inconsistencies(settings)])
-    _tell(settings, below, on_top, asked=on_top.values if stored else below.values | on_top.values)
-    return settings
+    values = _overridden(_values_of(base) or below.values, on_top.values, overrides)
+    unread = [f"{path}: {problem}" if path else problem for problem in below.problems] + on_top.problems
+    if unread:  # a setting that seems to be missing may be one of those, but two that conflict are sure
+        _refuse([*(Notice("bad_setting", text) for text in unread), *combinations.conflicts(RunConfig.of(**values))])
+    config = RunConfig.of(**(_in_tokens(values, below) if below.packs else values))
+    switches = combinations.switches_needed(config)
+    config = config.updated(**dict.fromkeys(switches, True))
+    _refuse([*combinations.problems(config), *bad_values(config)])
+    for record in switches.values():
+        notices.send(record)
+    _say_how_read(config, below, on_top)
+    _say_surprises(config, asked=on_top.values if is_stored else below.values | on_top.values)
+    return config
 
 
-def build_config(file: str | Path | Settings | RunConfig | None = None, /, **overrides: Any) -> RunConfig:
-    """Read and check settings as `build_settings` does, and return them in parts."""
-    base = file.flat() if isinstance(file, RunConfig) else file
-    return build_settings(base, **overrides).to_config()
+def _values_of(base: Base) -> dict[str, Any]:
+    """Return the values of settings that are built already. A file has none."""
+    if isinstance(base, RunConfig):
+        return base.values()
+    if isinstance(base, Part):
+        return dict(vars(base))
+    return {}
+
+
+def _overridden(values: dict[str, Any], on_top: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Put `on_top` over `values`. `keys` are the overrides as they were spelt."""
+    for first, second in _FORMS:
+        for form, other in ((first, second), (second, first)):
+            if any(on_top.get(name) is not None for name in form):
+                values = {name: value for name, value in values.items() if name not in other}
+    if any(canonical(key) == values.get("precision") for key in keys):  # as in --bf16 false
+        values = values | {"precision": "fp32"}
+    return values | on_top
 
 
 def _is_theirs(dialect: Dialect, flag: str) -> bool:
     return flag in dialect.own_flags or (not is_setting(flag) and dialect.rule(flag) is not None)
 
 
-def _refuse(problems: list[str]) -> None:
-    if len(problems := list(dict.fromkeys(problems))) > 1:
-        raise InputError("\n  ".join([f"The settings have {len(problems):,} problems:", *problems[:_LISTED_PROBLEMS]]))
+def _refuse(problems: list[Notice]) -> None:
+    """Raise one error for all the problems, if there are any."""
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        raise InputError.from_notice(problems[0])
     if problems:
-        raise InputError(problems[0])
+        lines = [f"The settings have {len(problems):,} problems:", *map(str, problems[:_LISTED_PROBLEMS])]
+        raise InputError("\n  ".join(lines), settings=[name for problem in problems for name in problem.settings])
 
 
 def _in_tokens(values: dict[str, Any], translation: Translation) -> dict[str, Any]:
@@ -93,25 +117,32 @@ def _in_tokens(values: dict[str, Any], translation: Translation) -> dict[str, An
     return values | {"batch_tokens": tokens, "batch_tokens_per_device": True}
 
 
-def _tell(settings: Settings, below: Translation, on_top: Translation, asked: Mapping[str, Any]) -> None:
-    title = below.dialect.title
+def _say_how_read(config: RunConfig, below: Translation, on_top: Translation) -> None:
     if below.dialect is not OWN:
-        taken = ", ".join(
-            f"{name} {plain_value(getattr(settings, name))}" for name in settings.changed(*below.defaults)
-        )
-        console.notice(f"Read as a config of {title}" + (f", with its defaults: {taken}." if taken else "."))
-    if ignored := dict.fromkeys([*below.ignored, *on_top.ignored]):
-        console.notice(f"Ignored, as truetune needs none of them for the same result: {', '.join(ignored)}.")
+        taken = [f"{name} {plain_value(config.value(name))}" for name in config.changed(*below.defaults)]
+        defaults = f", with its defaults: {', '.join(taken)}" if taken else ""
+        notice("dialect", f"Read as a config of {below.dialect.title}{defaults}.")
+    ignored = dict.fromkeys([*below.ignored, *on_top.ignored])
+    if ignored:
+        notice("keys_ignored", f"Ignored, as truetune needs none of them for the same result: {', '.join(ignored)}.")
     for note in dict.fromkeys([*below.notes, *on_top.notes]):
-        console.notice(note)
-    if asked.get("packing") and not settings.batch_tokens:
-        console.notice(
+        notice("dialect_differs", note)
+
+
+def _say_surprises(config: RunConfig, asked: Mapping[str, Any]) -> None:
+    """Speak of the settings, among those `asked` for, that do less than their names suggest."""
+    if asked.get("packing") and not config.training.batch_tokens:
+        notice(
+            "packing_keeps_steps",
             "packing only saves compute here: a step still holds batch_size rows. Other trainers' packing fills each "
-            "sequence with rows. For steps of that size, set batch_tokens to the batch size times max_length."
+            "sequence with rows.",
+            remedy="For steps of that size, set `batch_tokens` to the batch size times `max_length`.",
         )
-    if asked.get("hub_model_id") and not settings.push_to_hub:
-        console.notice(
-            f"Nothing is uploaded to {settings.hub_model_id} without push_to_hub, now or in truetune export."
+    if asked.get("hub_model_id") and not config.output.push_to_hub:
+        notice(
+            "no_upload",
+            f"Nothing is uploaded to {config.output.hub_model_id} without push_to_hub, now or in truetune export.",
+            settings=["hub_model_id", "push_to_hub"],
         )
 
 
@@ -123,7 +154,7 @@ def check_declared(settings: ObjectiveSettings, objective: str) -> None:
                 f"{name} is for {', '.join(DECLARED[name])}, but this run's objective is {objective}. "
                 f"Check the data's shape with truetune inspect, or leave {name} out."
             )
-        _validate(f"With {objective}, {name}", DECLARED[name][objective].type, getattr(settings, name))
+        validate(f"With {objective}, {name}", DECLARED[name][objective].type, getattr(settings, name))
 
 
 def objectives_taking(settings: ObjectiveSettings) -> list[str]:
@@ -134,14 +165,6 @@ def objectives_taking(settings: ObjectiveSettings) -> list[str]:
             check_declared(settings, objective)
             found.append(objective)
     return found
-
-
-def kind(name: str) -> Any:
-    """A setting's outer type, such as `bool`, `tuple` or `dict`."""
-    annotation: Any = bool if name in PRECISION_FLAGS else FIELDS[name].type
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        annotation = typing.get_args(annotation)[0]
-    return typing.get_origin(annotation) or annotation
 
 
 def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
@@ -166,71 +189,3 @@ def _read_file(file: str | Path) -> dict[str, Any]:
     if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
         values["output_dir"] = str(Path(file).parent)  # the run may have been moved
     return values
-
-
-def _convert(name: str, value: Any) -> Any:
-    field = FIELDS[name]
-    blank = isinstance(value, str) and value.lower() in ("none", "null", "auto") and kind(name) is not str
-    if value is None or (blank and field.default is None) or (name == "max_steps" and str(value) == "-1"):
-        return field.default
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if field.type == tuple[Source, ...]:
-        return parse_sources(name, _structured(name, value))
-    if field.type == tuple[Code, ...]:
-        return parse_code(name, _structured(name, value))
-    if name == "scale_rewards":  # TRL takes a boolean too
-        value = {"true": "group", "false": "none"}.get(str(value).lower(), value)
-    if kind(name) is tuple:
-        value = _as_list(name, value)
-    elif kind(name) is dict and isinstance(value, str):
-        value = _as_mapping(name, value)
-    elif kind(name) is typing.Literal and isinstance(value, str):
-        value = value.lower()
-    elif isinstance(value, bool) and kind(name) is not bool:
-        raise InputError(f"{name} needs a value, not {str(value).lower()}. {field.metadata['help']}")
-    elif isinstance(value, str) and not value.strip():
-        raise InputError(f"{name} is empty. {field.metadata['help']}")
-    return _validate(name, field.type, value)
-
-
-def _structured(name: str, value: Any) -> Any:
-    """Read JSON or YAML typed in place of a list or of its entries. A glob such as `[ab]*.json` stays text."""
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
-    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
-        return parse_value(name, value)
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        return [_structured(name, entry) for entry in value]
-    return value
-
-
-def _as_list(name: str, value: Any) -> list[Any]:
-    if name not in _FREE_TEXT_LISTS:
-        value = _structured(name, value)
-    entries = list(value) if isinstance(value, list | tuple) else [value]
-    if name in _FREE_TEXT_LISTS:
-        return entries
-    return [part.strip() for entry in entries for part in str(entry).split(",") if part.strip()]
-
-
-def _as_mapping(name: str, text: str) -> Any:
-    if text.lstrip().startswith("{"):
-        return parse_value(name, text)
-    pairs = [part.partition("=") for part in text.split(",")]
-    if not all(equals for _, equals, _ in pairs):
-        raise InputError(f"{name}: expected JSON or key=value,key=value; got {text!r:.80}")
-    typed = FIELDS[name].type == dict[str, Any] | None
-    return {key.strip(): parse_value(name, value) if typed else value.strip() for key, _, value in pairs}
-
-
-def _validate(name: str, annotation: Any, value: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError  # slow to import, and --help does without
-
-    try:
-        config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-        return TypeAdapter(annotation, config=config).validate_python(value)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Input ").partition(", unable")[0]
-        raise InputError(f"{name} {reason}; got {problem['input']!r:.80}.") from None

@@ -4,7 +4,8 @@ import typing
 from dataclasses import Field, fields
 from typing import Any
 
-from truetune.config.schema import GROUPS
+from truetune.config import combinations, rules
+from truetune.config.run_config import GROUPS
 
 _PREFACE = """# Settings
 
@@ -28,6 +29,11 @@ truetune train run.yaml --lora_r 16 --learning-rate 1e-4 max_steps=200 --no-shuf
 | `TRUETUNE_DEBUG` | Set to 1 to see tracebacks and the libraries' own messages. |
 | `HF_TOKEN`, `WANDB_API_KEY` | Secrets. They are never settings, and never written. |"""
 
+_COMBINATIONS = """## What combines
+
+truetune reads this table before any weights load. A model's architecture and the number of workers can rule out more
+layouts: see [Scaling](scaling.md)."""
+
 
 def help_text(field: Field[Any]) -> str:
     options = (field.type, *typing.get_args(field.type))
@@ -49,7 +55,27 @@ def markdown() -> str:
             aliases = ", ".join(f"`{alias}`" for alias in field.metadata["aliases"])
             meaning = help_text(field) + (f" Also named {aliases}." if aliases else "")
             lines.append(f"| `{field.name}`{' †' * field.metadata['free']} | {meaning} | {default_text(field)} |")
+    lines += ["", _COMBINATIONS, "", "| any of | | any of | why |", "|---|---|---|---|"]
+    lines += map(_rule_row, combinations.TABLE)
     return "\n".join(lines)
+
+
+def _rule_row(rule: rules.Rule) -> str:
+    others = _listed(rule.others)
+    if rule.when:
+        others += f" (with {_listed(rule.when, ' and ')})"
+    if rule.unless:
+        others += f" (unless {_listed(rule.unless)} is set)"
+    return f"| {_listed(rule.subjects)} | {rule.relation} | {others} | {rule.why} |"
+
+
+def _listed(features: rules.Features, joiner: str = ", ") -> str:
+    """Settings are in backticks, and facts in plain words."""
+    words = [
+        feature.value if isinstance(feature, rules.Fact) else f"`{feature.replace('=', ': ')}`"
+        for feature in rules.each(features)
+    ]
+    return joiner.join(words)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,10 @@ class RunConfig:
         for name in names:
             getattr(self, _PART_OF[name]).need(name)
 
+    def values(self) -> dict[str, Any]:
+        """Return every setting by its flat name."""
+        return {name: self.value(name) for name in FIELDS}
+
     def to_plain(self, only_changed: bool = False) -> dict[str, Any]:
         """Return the flat, public form, in values that YAML and JSON can hold."""
         names = self.changed(*FIELDS) if only_changed else FIELDS
@@ -78,7 +82,7 @@ class RunConfig:
         """Return the flat `Settings`, for a function that does not take parts yet."""
         import importlib
 
-        return importlib.import_module("truetune.config.schema").Settings(**{name: self.value(name) for name in FIELDS})
+        return importlib.import_module("truetune.config.schema").Settings(**self.values())
 
     @property
     def trains(self) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 from truetune import console
 from truetune.config import Settings, build_settings, to_plain
-from truetune.config.build import kind
 from truetune.config.schema import FIELDS
+from truetune.config.values import kind
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
 from truetune.web.folders import Folders

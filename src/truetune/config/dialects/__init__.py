@@ -9,7 +9,7 @@ from truetune.config.dialects.translation import Dialect, later
 # truetune's own files and flags also take the names of TrainingArguments and of the scripts, with truetune's defaults.
 OWN = Dialect(
     "truetune",
-    training_arguments.TABLE | scripts.TABLE | {"loss_type": later},
+    training_arguments.TABLE | scripts.TABLE | {"loss_type": later, "steps_per_generation": trl.steps_per_generation},
     (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
     blank_is_absent=False,
 )

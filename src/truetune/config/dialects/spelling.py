@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
-from truetune.config.schema import ALIASES, FIELDS
+from truetune.config.run_config import ALIASES, FIELDS
 
 PRECISION_FLAGS = ("bf16", "fp16")
 

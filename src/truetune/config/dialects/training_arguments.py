@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from truetune.config.combinations import LORA_OPTIONS
 from truetune.config.dialects.translation import (
     Rule,
     Translation,
@@ -20,11 +21,11 @@ from truetune.config.dialects.translation import (
     switch,
     words,
 )
-from truetune.config.schema import DEPENDENT, FIELDS
+from truetune.config.run_config import FIELDS
 from truetune.config.yaml_file import parse_value, read_yaml
 from truetune.errors import InputError
 
-ADAPTER = ("lora_r", *DEPENDENT["lora_r"])
+ADAPTER = ("lora_r", *LORA_OPTIONS)
 _SAME_ADAMW = ("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision")
 
 

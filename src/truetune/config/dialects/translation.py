@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.config.dialects.spelling import canonical, is_setting, meant, plain_key
-from truetune.config.schema import ALIASES, FIELDS
+from truetune.config.run_config import ALIASES, FIELDS
 from truetune.errors import InputError
 
 # The setting that a key becomes, or a function of the key's value.

@@ -126,6 +126,25 @@ def in_prompts(t: Translation) -> None:
     t.note(f"a step has {completions} completions a device, taken as {max(completions // group, 1)} x {group}")
 
 
+def _as_given(t: Translation, name: str, default: int) -> int:
+    """Return a whole number from the command line, or else from the config."""
+    return int(t.fixed.get(name) or t.given.get(name, default))
+
+
+def steps_per_generation(t: Translation, value: Any) -> None:
+    """At TRL's default, a batch of rollouts serves one update, as it does here."""
+    accumulation = _as_given(t, "gradient_accumulation_steps", 1)
+    if int(value) != accumulation:
+        t.refuse(f"a step samples for itself alone, so it must equal gradient_accumulation_steps, {accumulation}")
+
+
+def _generation_batch_size(t: Translation, value: Any) -> None:
+    per_device = _as_given(t, "per_device_train_batch_size", 8) * _as_given(t, "gradient_accumulation_steps", 1)
+    step = per_device * _as_given(t, "nproc", 1)
+    if int(value) != step:
+        t.refuse(f"a step samples for itself alone, so it must equal the completions of a step, {step}")
+
+
 def vllm_server(t: Translation, config: dict[str, Any], mode: str) -> None:
     if is_on(config.get("use_vllm")) and (config.get("vllm_mode") or mode) == "server":
         host = str(config.get("vllm_server_host") or "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
@@ -142,7 +161,8 @@ SAMPLING: dict[str, Rule] = {
     "top_entropy_quantile": refused(_LACKING, unless=(1, 1.0)),
     "multi_objective_aggregation": refused(_LACKING, unless=("sum_then_normalize",)),
     **keys(refused("the sampler has only temperature, top_p and top_k"), "min_p generation_kwargs"),
-    **keys(refused("a step samples for itself alone"), "generation_batch_size steps_per_generation"),
+    "steps_per_generation": steps_per_generation,
+    "generation_batch_size": _generation_batch_size,
     **keys(refused(_LACKING), "delta entropy_coef use_adaptive_entropy off_policy_mask_threshold sync_ref_model"),
     **keys(refused("the sampler follows no grammar"), "vllm_structured_outputs_regex vllm_guided_decoding_regex"),
     **keys(ignored, "log_completions num_completions_to_print use_liger_loss vllm_server_timeout"),

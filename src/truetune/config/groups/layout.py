@@ -46,7 +46,7 @@ class LayoutSettings(Part):
     pipeline_parallel_size: PositiveInt = setting(1, "Stages that the layers are divided into.", free=True)
     context_parallel_size: PositiveInt = setting(1, "Devices that share the tokens of each sequence.", free=True)
     expert_parallel_size: PositiveInt = setting(
-        1, "Devices that divide the experts among them, with `fsdp`.", free=True
+        1, "Devices that divide the experts among them. Turns on `fsdp`.", free=True
     )
     deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)

@@ -1,13 +1,10 @@
 """Settings for rewards, and for the rollouts that they score."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from truetune.config.code import BUILT_IN_REWARDS, Code
 from truetune.config.groups.part import Part
 from truetune.core.fields import NonNegativeInt, PositiveFloat, PositiveInt, setting
-from truetune.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,20 +37,3 @@ class RewardSettings(Part):
 
 
 CODE_SETTINGS = ("reward_funcs", "tools", "environment_factory")
-
-
-def check_rewards(settings: RewardSettings, changed: Callable[..., list[str]]) -> None:
-    if not settings.has_rewards and (given := changed(*(field.name for field in fields(RewardSettings)))):
-        raise InputError(f"{given[0]} has no effect without reward_funcs. Set reward_funcs, or leave {given[0]} out.")
-    if not changed("tools", "environment_factory") and (
-        given := changed("max_tool_calling_iterations", "tool_timeout")
-    ):
-        raise InputError(f"{given[0]} has no effect without tools or environment_factory.")
-    if (weights := len(settings.reward_weights)) not in (0, functions := len(settings.reward_funcs)):
-        raise InputError(f"reward_weights has {weights} weights for {functions} reward_funcs. Give one for each.")
-    if len(settings.environment_factory) > 1:
-        raise InputError("environment_factory takes one factory, or one dict of them for the rows to choose from.")
-    if (url := settings.vllm_server_base_url) and not re.fullmatch(r"https?://[^\s@?#]+", url):
-        raise InputError(
-            "vllm_server_base_url must be an address such as http://localhost:8000. A key goes in VLLM_API_KEY."
-        )

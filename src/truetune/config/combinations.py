@@ -1,0 +1,204 @@
+"""The table of what combines. The refusals, `plan`, the page and docs/settings.md all read it.
+
+What depends on a model's architecture or on the number of workers is judged in `distributed/rules.py`.
+"""
+
+from dataclasses import fields
+
+from truetune import notices
+from truetune.config.groups.rewards import RewardSettings
+from truetune.config.rules import Excludes, Fact, IgnoredWith, IgnoredWithout, Known, Needs, Rule, TurnsOn, each
+from truetune.config.run_config import RunConfig
+from truetune.errors import InputError
+from truetune.notices import Notice
+from truetune.objectives import OBJECTIVES
+
+LORA_OPTIONS = (
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target_modules",
+    "modules_to_save",
+    "use_dora",
+    "use_rslora",
+    "loraplus_lr_ratio",
+)
+FOUR_BIT_OPTIONS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+_QUANTIZED = ("load_in_4bit", "load_in_8bit")
+_CHOSEN_WEIGHTS = ("trainable_layers", "trainable_parameters")
+_PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_REWARDS = ("reward_funcs", "environment_factory")
+_REWARD_OPTIONS = tuple(field.name for field in fields(RewardSettings) if field.name not in _REWARDS)
+_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
+_DIVIDED = ("tensor_parallel_size", "pipeline_parallel_size")
+_CANNOT_SAMPLE = (*_DIVIDED, "context_parallel_size", "expert_parallel_size", "deepspeed")
+_COMPARING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.compares)
+_CLASSIFYING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.classifier)
+_GRPO = "objective=grpo"
+_ALONE_OR_FSDP = "Use `nproc` alone, or with `fsdp`."
+_SET_EVAL_DATA = "Set `eval_data` or `eval_fraction`."
+
+# These hold for every command, and are applied as the settings are read.
+SETTING_RULES: tuple[Rule, ...] = (
+    TurnsOn("expert_parallel_size", "fsdp", "it shards the weights outside the experts"),
+    TurnsOn("fsdp_cpu_offload", "fsdp", "what is offloaded is its shards"),
+    Needs(LORA_OPTIONS, "lora_r"),
+    Needs(FOUR_BIT_OPTIONS, "load_in_4bit"),
+    Needs("spread_trainable_layers", "trainable_layers"),
+    Needs("batch_tokens_per_device", "batch_tokens"),
+    Needs("stream_buffer", "streaming"),
+    Needs("push_to_hub", "hub_model_id"),
+    Needs("sample_steps", "sample_prompts"),
+    Needs("eaft_alpha", "loss_type=eaft"),
+    Needs("reward_weights", "reward_funcs"),
+    Needs("vllm_server_timeout", "vllm_server_base_url"),
+    Needs(_REWARD_OPTIONS, _REWARDS, unless="reward_weights"),
+    Needs(("max_tool_calling_iterations", "tool_timeout"), ("tools", "environment_factory"), when="reward_funcs"),
+    Excludes("load_in_4bit", "load_in_8bit"),
+    Excludes("batch_size", _PER_DEVICE),
+    Excludes("batch_tokens", ("batch_size", *_PER_DEVICE)),
+    Excludes(("eval_data", "split"), "eval_fraction"),
+    Excludes("streaming", ("eval_fraction", *_REWARDS, "lmbda", "teacher_top_k", "deduplicate")),
+    Excludes("router_bias_update_rate", ("lora_r", "deepspeed")),
+    Excludes(_CHOSEN_WEIGHTS, ("lora_r", "router_bias_update_rate", "from_scratch")),
+    Excludes("from_scratch", ("lora_r", *_QUANTIZED)),
+    Excludes("num_train_epochs=0", "max_steps", "the one only evaluates, and the other asks for training"),
+    Excludes(
+        ("checkpointed_layers", "offload_checkpoints"),
+        "gradient_checkpointing=false",
+        "they need gradient_checkpointing",
+    ),
+    Excludes(
+        "optim=adamw_kahan",
+        ("precision=fp32", "precision=fp16", "lora_r", "deepspeed"),
+        "it trains all weights in bf16",
+    ),
+    Excludes(
+        "optim=adafactor",
+        ("fsdp", "tensor_parallel_size", "deepspeed"),
+        "it needs whole matrices",
+        "Use `optim=adamw`.",
+    ),
+    Excludes("teacher_top_k", "lmbda", "it scores the data before training, so it cannot score lmbda's samples"),
+)
+
+# These hold for a command that loads the model, and are applied before it does.
+RUN_RULES: tuple[Rule, ...] = (
+    Excludes(
+        "deepspeed",
+        (*_DIVIDED, "context_parallel_size", "expert_parallel_size", "fsdp"),
+        "it runs ZeRO and nothing else",
+        "Use `deepspeed` alone, or `fsdp` in its place.",
+    ),
+    Excludes("expert_parallel_size", _DIVIDED, "experts are divided among FSDP2's ranks"),
+    Excludes("context_parallel_size", ("packing=false", "fixed_shapes"), "it divides packed batches of any size"),
+    Excludes(_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes(Fact.STORED_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes("optim=muon", "deepspeed", "it needs whole matrices", "Use `fsdp`, or `optim=adamw`."),
+    Excludes("use_dora", "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
+    Excludes(Fact.DORA_ADAPTER, "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
+    Needs(
+        _QUANTIZED,
+        "lora_r",
+        "quantised weights cannot be trained",
+        "Add an adapter, with `lora_r=16`.",
+        when=Fact.TRAINING,
+    ),
+    Needs("streaming", "max_steps", "a stream has no known length", "Set `max_steps`.", when=Fact.TRAINING),
+    Needs(_EVALUATION, Fact.HELD_OUT, "it acts at evaluations", _SET_EVAL_DATA, when=Fact.TRAINING),
+    Excludes(
+        Fact.IMAGES,
+        ("deepspeed", "context_parallel_size", "expert_parallel_size"),
+        "the vision tower does not run in that layout",
+        _ALONE_OR_FSDP,
+    ),
+    Excludes(Fact.IMAGES, "vllm_server_base_url", "they are not sent to a vLLM server"),
+    Excludes(Fact.SAMPLING, _CANNOT_SAMPLE, "the model cannot sample in that layout", _ALONE_OR_FSDP),
+    Excludes("lmbda", _CANNOT_SAMPLE, "the student cannot sample in that layout", _ALONE_OR_FSDP, when=Fact.TRAINING),
+    Excludes(
+        _REWARDS,
+        _CANNOT_SAMPLE,
+        "the model cannot sample its own answers in that layout",
+        "Use `fsdp`, or set `vllm_server_base_url`.",
+        unless="vllm_server_base_url",
+    ),
+    Excludes(_REWARDS, _CLASSIFYING, "rewards score answers, and a reward model writes none"),
+    Needs(
+        _REWARDS,
+        Fact.HELD_OUT,
+        "outside grpo, rewards only score evaluations",
+        _SET_EVAL_DATA,
+        when=Fact.TRAINING,
+        unless=_GRPO,
+    ),
+    Excludes("from_scratch", _CLASSIFYING, "a reward model starts from a language model"),
+    Excludes("train_on=all", _COMPARING, "it compares answers only"),
+    Needs("objective=distill", "teacher_model", "the model to learn from", "Set `teacher_model`."),
+    Excludes("temperature=0", "objective=distill", "it divides both models' logits", "Set `temperature` above 0."),
+    Excludes(
+        "num_generations=1",
+        _GRPO,
+        "it compares a prompt's completions",
+        "Set `num_generations` to at least 2.",
+        when=Fact.TRAINING,
+    ),
+    Excludes(
+        ("temperature=0", "top_k=1"),
+        _GRPO,
+        "it needs completions that differ",
+        "Set `temperature` above 0, and `top_k` to another value than 1.",
+        when=Fact.TRAINING,
+    ),
+    Needs("ref_model", "beta", when=(_GRPO, Fact.TRAINING)),
+    Excludes(("train_on", "split"), _GRPO, "it trains the tokens that the model samples", when=Fact.TRAINING),
+    Excludes("batch_tokens", _GRPO, "its tokens are yet to be sampled", "Use `batch_size`.", when=Fact.TRAINING),
+    IgnoredWithout("eval_max_batches", (Fact.HELD_OUT, Fact.TEST_DATA), "there is no data to evaluate on"),
+    IgnoredWithout("hub_private_repo", "push_to_hub", "nothing is uploaded without push_to_hub"),
+    IgnoredWith("output_prefix", Fact.TRAINING, "it is for truetune tokenize, and a run writes to output_dir"),
+    IgnoredWith(("adam_beta1", "adam_epsilon"), "optim=adafactor", "optim is adafactor"),
+)
+
+TABLE = (*SETTING_RULES, *RUN_RULES)
+
+
+def _apply(rules: tuple[Rule, ...], kinds: tuple[type[Rule], ...], config: RunConfig, known: Known) -> list[Notice]:
+    known = {Fact.TRAINING: config.trains, **known}
+    found = [rule.apply(config, known) for rule in rules if isinstance(rule, kinds)]
+    return [notice for notice in found if notice is not None]
+
+
+def switches_needed(config: RunConfig) -> dict[str, Notice]:
+    """Return the switches that other settings turn on, each with the notice that says so."""
+    return {notice.settings[0]: notice for notice in _apply(SETTING_RULES, (TurnsOn,), config, {})}
+
+
+def conflicts(config: RunConfig) -> list[Notice]:
+    """Return the pairs of settings that exclude each other, whatever else is set."""
+    return _apply(SETTING_RULES, (Excludes,), config, {})
+
+
+def problems(config: RunConfig) -> list[Notice]:
+    """Return all that every command refuses in these settings."""
+    return _apply(SETTING_RULES, (Needs, Excludes), config, {})
+
+
+def refusal(config: RunConfig, known: Known | None = None) -> Notice | None:
+    """Return why a run with these settings cannot start, or None if what is `known` so far allows it."""
+    return next(iter(_apply(TABLE, (Needs, Excludes), config, known or {})), None)
+
+
+def check(config: RunConfig, known: Known | None = None) -> None:
+    """Raise the `refusal`, if there is one, as an `InputError`."""
+    if reason := refusal(config, known):
+        raise InputError.from_notice(reason)
+
+
+def why_not(fact: Fact, config: RunConfig) -> Notice | None:
+    """Return why these settings rule out `fact`, such as sampling or images, or None if they allow it."""
+    rules = tuple(rule for rule in TABLE if fact in each(rule.subjects))
+    return next(iter(_apply(rules, (Needs, Excludes), config, {fact: True})), None)
+
+
+def say_ignored(config: RunConfig, known: Known) -> None:
+    """Name the settings that have no effect on this run."""
+    for notice in _apply(RUN_RULES, (IgnoredWith, IgnoredWithout), config, known):
+        notices.send(notice)

@@ -1,0 +1,75 @@
+import pytest
+
+import truetune
+from tests.helpers.tiny import sft_rows, write_jsonl
+from truetune import InputError
+from truetune.config import FIELDS, RunConfig, build_config, combinations
+from truetune.config.rules import Fact
+from truetune.config.values import convert
+from truetune.notices import recorded_notices
+
+
+def test_the_table_names_only_settings_and_values_that_exist():
+    for rule in combinations.TABLE:
+        for feature in rule.features:
+            if isinstance(feature, str):
+                name, _, value = feature.partition("=")
+                assert name in FIELDS
+                if value:
+                    convert(name, value)
+
+
+@pytest.mark.parametrize("given", [{"expert_parallel_size": 2}, {"fsdp_cpu_offload": True}])
+def test_a_switch_that_a_setting_needs_is_turned_on_and_said(given):
+    with recorded_notices() as said:
+        config = build_config(**given)
+    assert config.layout.fsdp and combinations.refusal(config) is None
+    assert [(notice.code, notice.settings) for notice in said] == [("setting_turned_on", ("fsdp", *given))]
+
+
+def test_a_refusal_names_what_was_given_and_not_what_was_turned_on():
+    refusal = combinations.refusal(build_config(expert_parallel_size=2, deepspeed="zero.json"))
+    assert refusal.text.startswith("deepspeed cannot be used with expert_parallel_size")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{f"{axis}_parallel_size": 2} for axis in ("tensor", "pipeline", "context", "expert")] + [{"deepspeed": "z.json"}],
+)
+def test_all_that_samples_is_refused_on_the_same_layouts(layout):
+    (name,) = layout
+    config = build_config(**layout)
+    assert combinations.refusal(config) is None
+    assert name in combinations.why_not(Fact.SAMPLING, config).settings
+    assert name in combinations.refusal(build_config(config, teacher_model="t", lmbda=0.5)).settings
+    rewarded = build_config(config, reward_funcs="json")
+    assert name in combinations.refusal(rewarded).settings
+    assert combinations.refusal(build_config(rewarded, vllm_server_base_url="http://localhost:8000")) is None
+
+
+def test_sharding_alone_can_sample():
+    assert combinations.why_not(Fact.SAMPLING, RunConfig.of(fsdp=True, nproc=2)) is None
+
+
+def test_a_rule_waits_for_its_fact():
+    config = build_config(eval_steps=5)
+    assert combinations.refusal(config) is None
+    assert combinations.refusal(config, {Fact.HELD_OUT: True}) is None
+    assert "eval_data" in combinations.refusal(config, {Fact.HELD_OUT: False}).settings
+    assert combinations.refusal(config.updated(num_train_epochs=0), {Fact.HELD_OUT: False}) is None
+
+
+@pytest.mark.parametrize("command", [truetune.plan, truetune.train])
+def test_plan_refuses_what_training_does(command, tiny_llama, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    with pytest.raises(InputError, match="quantised weights cannot be trained") as refused:
+        command(model=tiny_llama, data=data, load_in_4bit=True, output_dir=tmp_path / "run")
+    assert refused.value.settings == ("load_in_4bit", "lora_r")
+
+
+@pytest.mark.parametrize("model", ["model", "model_name_or_path"])
+def test_steps_per_generation_may_be_that_of_one_update(model):
+    given = {model: "m", "reward_funcs": "json", "gradient_accumulation_steps": 4}
+    assert build_config(**given, steps_per_generation=4) == build_config(**given)
+    with pytest.raises(InputError, match="must equal gradient_accumulation_steps, 4"):
+        build_config(**given, steps_per_generation=8)
