@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config import Settings, combinations
 from truetune.config.resolved import resolve
+from truetune.config.rules import Fact, Known
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.errors import InputError
 
@@ -64,40 +65,35 @@ def check_machine(settings: Settings, processes: int) -> None:
 
 
 def check_layout(settings: Settings, processes: int, config: Any = None, dora: bool = False) -> None:
+    combinations.check(settings.to_config(), _known(config, dora))
     if reason := why_refused(settings, config, processes, dora):
         raise InputError(reason)
     if settings.deepspeed:
         read_zero_config(settings.deepspeed)
 
 
+def _known(config: Any, dora: bool) -> Known:
+    return {Fact.STORED_QUANTIZED: bool(getattr(config, "quantization_config", None)), Fact.DORA_ADAPTER: dora}
+
+
 def why_refused(settings: Settings, config: Any, processes: int, dora: bool = False) -> str | None:
     """Why this layout cannot run on so many processes, and one that can. With no config, the model is not judged."""
+    if refusal := combinations.refusal(settings.to_config(), _known(config, dora)):
+        return str(refusal)
     tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     dividing = settings.changed("tensor_parallel_size", "pipeline_parallel_size")
     grouping, together, context = settings.changed(*_GROUPING), group_size(settings), settings.context_parallel_size
-    if settings.deepspeed and (others := settings.changed("fsdp") + grouping):
-        return f"deepspeed cannot be used with {others[0]}. Use deepspeed alone, or fsdp in its place."
+    experts = settings.expert_parallel_size
     if processes % together:
         return (
             f"{' x '.join(grouping)} is {together}, which does not divide the number of processes, {processes}. "
             f"Use a multiple of {together}, as in --nproc {together}."
         )
-    if (experts := settings.expert_parallel_size) > 1 and (dividing or not settings.fsdp):
-        return f"expert_parallel_size needs fsdp{f', and cannot be used with {dividing[0]}' if dividing else ''}."
     if processes % experts:
         return (
             f"expert_parallel_size is {experts}, which does not divide the number of processes, {processes}. "
             f"Use a multiple of it, as in --nproc {fewest_processes(settings)}."
         )
-    if context > 1 and (others := settings.changed("packing", "fixed_shapes")):
-        return f"context_parallel_size divides packed batches of any size. Leave it out, or {others[0]}."
-    quantized = settings.quantized or getattr(config, "quantization_config", None)
-    if quantized and (others := settings.changed("deepspeed") + dividing):
-        return f"Quantised weights cannot be used with {others[0]}. Use nproc alone, or with fsdp."
-    if settings.optim == "muon" and settings.deepspeed:
-        return "optim muon needs whole matrices, and deepspeed flattens them. Use fsdp, or optim adamw."
-    if (dora or settings.use_dora) and tensor > 1:
-        return f"use_dora needs whole matrices, and tensor_parallel_size divides them. {_INSTEAD}"
     if config is None or not (grouping or experts > 1):
         return None
     if dividing and config.get_text_config(decoder=True) is not config:

@@ -62,9 +62,16 @@ def test_a_rule_waits_for_its_fact():
 @pytest.mark.parametrize("command", [truetune.plan, truetune.train])
 def test_plan_refuses_what_training_does(command, tiny_llama, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
-    with pytest.raises(InputError, match="quantised weights cannot be trained") as refused:
-        command(model=tiny_llama, data=data, load_in_4bit=True, output_dir=tmp_path / "run")
-    assert refused.value.settings == ("load_in_4bit", "lora_r")
+    with pytest.raises(InputError, match="only FSDP2 divides quantised weights") as refused:
+        command(
+            model=tiny_llama,
+            data=data,
+            load_in_4bit=True,
+            lora_r=2,
+            tensor_parallel_size=2,
+            output_dir=tmp_path / "run",
+        )
+    assert refused.value.settings == ("load_in_4bit", "tensor_parallel_size", "nproc", "fsdp")
 
 
 @pytest.mark.parametrize("model", ["model", "model_name_or_path"])

@@ -46,8 +46,6 @@ def build_engine(
     if parallel.deepspeed and not settings.trains:  # DeepSpeed's engine is for updates; FSDP2 shards the same weights
         parallel = replace(parallel, deepspeed="", fsdp=_zero_stage(parallel) == 3)
     check_layout(settings, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
-    if parallel.context_parallel_size > 1 and spec.images:
-        raise InputError(refusal_of_context(parallel.context_parallel_size, spec.config, "the rows have images"))
     if settings.fixed_shapes:  # the tuned kernels work through each batch's own segments
         settings = replace(settings, fast_paths=False)
     optimizer = resolve(OptimizerConfig, settings)
