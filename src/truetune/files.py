@@ -28,6 +28,11 @@ def checksum(file: Path, start: int = 0, length: int | None = None) -> str:
     return f"{value:08x}"
 
 
+def names_in(folder: Path) -> list[str]:
+    """Return the sorted paths of all files below a folder, relative to it."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file, or a folder and all in it, survive a power cut."""
     for entry in [*path.rglob("*"), path] if path.is_dir() else [path]:

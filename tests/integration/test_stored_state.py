@@ -98,10 +98,10 @@ def test_a_base_may_move_and_be_sharded_anew(capsys):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("__0_0.distcp", flip_a_bit),
-        (".metadata", Path.unlink),
+        ("rank-0.tensors", flip_a_bit),
+        ("tensors.json", Path.unlink),
         ("checksums.json", Path.unlink),
-        ("progress.json", lambda file: file.write_text('{"format_version": 3}')),
+        ("progress.json", lambda file: file.write_text('{"format_version": 4}')),
         ("progress.json", lambda file: file.write_text(file.read_text().replace('best": 0', 'best": 1'))),
     ],
 )
@@ -114,7 +114,7 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_one(capsys, name, damage):
 
 
 def test_with_no_whole_checkpoint_nothing_is_trained_on_or_exported():
-    for file in Path("stopped").glob("checkpoints/*/*.distcp"):
+    for file in Path("stopped").glob("checkpoints/*/*.tensors"):
         flip_a_bit(file)
     with pytest.raises(truetune.InputError, match=r"checksum.*No earlier one is whole.*remove"):
         truetune.train("stopped/run.yaml")
@@ -238,7 +238,7 @@ def test_a_stopped_extension_is_not_taken_for_its_result(capsys):
 
 
 def test_an_extension_with_no_whole_checkpoint_leaves_the_run_finished():
-    for file in Path("finished").glob("checkpoints/*/*.distcp"):
+    for file in Path("finished").glob("checkpoints/*/*.tensors"):
         flip_a_bit(file)
     with pytest.raises(truetune.InputError, match="checksum"):
         truetune.train("finished/run.yaml", max_steps=5)

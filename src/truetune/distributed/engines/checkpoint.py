@@ -1,150 +1,253 @@
-"""Trained weights and optimizer state on torch.distributed.checkpoint, by name and place in the whole model.
+"""Trained weights and optimizer state in a checkpoint, by name and place in the whole model.
 
-Each rank writes the blocks that it holds and reads those that it wants, so any layout resumes any other.
-Importing this module is slow; leave it until a checkpoint is needed.
+Each rank writes the blocks that it holds to a safetensors file, and reads those that it wants, so any layout resumes
+any other. An index in JSON says where each block belongs.
 """
 
-import pickle
+import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
 from truetune.errors import InputError, first_line
+from truetune.model.weights.tensor_files import write_tensors
 
-_WEIGHT = "weight"  # a key is `parameter name/weight`, or `parameter name/the optimizer's key`
+WEIGHT = "weight"  # a key is `parameter name/weight`, or `parameter name/the optimizer's key`
+_INDEX = "tensors.json"
+
+Position = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StoredBlock:
+    """A rectangular part of a tensor, which `read` fetches from its file."""
+
+    corner: Position
+    size: Position
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: Position
+    dtype: torch.dtype
+    blocks: list[StoredBlock]
+
+    def copy_into(self, target: Tensor, corner: Position) -> None:
+        """Fill `target`, which is the part of the whole tensor that begins at `corner`."""
+        filled = 0
+        for block in self.blocks:
+            starts = [max(ours, theirs) for ours, theirs in zip(corner, block.corner, strict=True)]
+            stops = [
+                min(corner[axis] + target.shape[axis], block.corner[axis] + block.size[axis])
+                for axis in range(len(corner))
+            ]
+            if any(start >= stop for start, stop in zip(starts, stops, strict=True)):
+                continue
+            overlap = block.read()[_slices(starts, stops, block.corner)]
+            target[_slices(starts, stops, corner)] = overlap
+            filled += overlap.numel()
+        if filled != target.numel():
+            raise RuntimeError("its blocks do not make up a whole tensor")
+
+    def read(self) -> Tensor:
+        """Return the whole tensor."""
+        whole = torch.empty(self.shape, dtype=self.dtype)
+        self.copy_into(whole, (0,) * len(self.shape))
+        return whole
+
+
+StoredState = dict[str, StoredTensor]
+StateReader = Callable[[Path], StoredState]
+
+
+class _Block(NamedTuple):
+    """What the ranks tell each other about a block that they hold."""
+
+    key: str
+    shape: Position  # of the whole tensor
+    dtype: str
+    corner: Position
+    size: Position
+
+
+class _IndexedBlock(TypedDict):
+    rank: int
+    corner: Position
+    size: Position
+
+
+class _IndexedTensor(TypedDict):
+    shape: Position
+    dtype: str
+    blocks: list[_IndexedBlock]
 
 
 def save_state(
     folder: Path, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
 ) -> None:
-    blocks = _Blocks()
+    """Write the weights and the optimizer's state. Every rank calls this, and all raise if one cannot write."""
+    held: dict[_Block, Tensor] = {}
     for shard in trained:
-        for key, value in ({_WEIGHT: shard.parameter} | optimizer.state.get(shard.parameter, {})).items():
-            blocks.add(shard, key, value if isinstance(value, Tensor) else torch.tensor(value))
-    with _plain_errors():
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_Saver(blocks), **_ranks(world))
+        values = {WEIGHT: shard.parameter} | optimizer.state.get(shard.parameter, {})
+        for key, value in values.items():
+            held.update(_blocks_of(shard, key, torch.as_tensor(value)))
+    writers = _choose_writers(world.gather(list(held)))
+    ours = {_block_name(block.key, block.corner): held[block] for block in held if writers[block] == world.rank}
+
+    error_text = None
+    try:
+        write_tensors(folder / _file_name(world.rank), ours)
+        if world.is_main:
+            (folder / _INDEX).write_text(json.dumps(_index(writers)), encoding="utf-8")
+    except OSError as error:
+        error_text = first_line(error)
+    _raise_on_every_rank(error_text, world)
+
+
+def read_state(folder: Path) -> StoredState:
+    """List a checkpoint's tensors. Their values are read when they are asked for."""
+
+    @cache
+    def opened(rank: int) -> safe_open:
+        return safe_open(folder / _file_name(rank), "pt")
+
+    def read(rank: int, name: str) -> Tensor:
+        return opened(rank).get_tensor(name)
+
+    state = {}
+    try:
+        index: dict[str, _IndexedTensor] = json.loads((folder / _INDEX).read_bytes())
+        for key, entry in index.items():
+            blocks = []
+            for block in entry["blocks"]:
+                read_block = partial(read, int(block["rank"]), _block_name(key, block["corner"]))
+                blocks.append(StoredBlock(tuple(block["corner"]), tuple(block["size"]), read_block))
+            state[key] = StoredTensor(tuple(entry["shape"]), dtype_named(entry["dtype"]), blocks)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RuntimeError(f"{_INDEX} is damaged: {first_line(error)}") from None
+    return state
 
 
 def load_state(
-    folder: Path, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
+    stored: StoredState, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
 ) -> None:
-    stored: dict[str, dict[str, Any]] = defaultdict(dict)
-    with _plain_errors():
-        for full_key, entry in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
-            name, _, key = full_key.rpartition("/")
-            stored[name][key] = entry
-    blocks = _Blocks()
+    """Put the stored values into this rank's weights and optimizer. All ranks raise if one cannot read."""
+    by_parameter: dict[str, StoredState] = defaultdict(dict)
+    for full_key, tensor in stored.items():
+        name, _, key = full_key.rpartition("/")
+        by_parameter[name][key] = tensor
+
     optimizer.state.clear()
-    for shard in trained:
-        entries = stored[shard.name]
-        if _WEIGHT not in entries or tuple(entries.pop(_WEIGHT).size) != shard.spec.shape:
-            raise RuntimeError(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
-        _check_same_kind(folder, entries, optimizer)
-        state = {key: _blank(shard, entry, optimizer) for key, entry in entries.items()}
-        for key, value in ({_WEIGHT: shard.parameter} | state).items():
-            blocks.add(shard, key, value)
-        if state:
-            optimizer.state[shard.parameter] = state
-    with _plain_errors():
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Loader(blocks), **_ranks(world))
-    for state in optimizer.state.values():
-        if "step" in state and not state["step"].is_floating_point():
-            state["step"] = int(state["step"])  # as bitsandbytes counts
+    error_text = None
+    try:
+        for shard in trained:
+            _load_parameter(by_parameter[shard.name], shard, optimizer)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        error_text = first_line(error)
+    _raise_on_every_rank(error_text, world)
 
 
-def _blank(shard: ShardedParameter, entry: Any, optimizer: Any) -> Tensor:
-    dtype, parameter = entry.properties.dtype, shard.parameter
-    if tuple(entry.size) != shard.spec.shape:
-        on_host = not entry.size and not (optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None))
-        return torch.empty(entry.size, dtype=dtype, device="cpu" if on_host else local(parameter).device)
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a number type")
+    return dtype
+
+
+def _load_parameter(stored: StoredState, shard: ShardedParameter, optimizer: torch.optim.Optimizer) -> None:
+    if WEIGHT not in stored or stored[WEIGHT].shape != shard.spec.shape:
+        raise RuntimeError(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
+    state = {key: _blank(shard, tensor, optimizer) for key, tensor in stored.items() if key != WEIGHT}
+    if state:
+        _check_same_kind("state1" in state, optimizer)
+    for key, value in ({WEIGHT: shard.parameter} | state).items():
+        for block, view in _blocks_of(shard, key, value):
+            stored[key].copy_into(view, block.corner)
+    if not state:
+        return
+    optimizer.state[shard.parameter] = state
+    if "step" in state and not state["step"].is_floating_point():
+        optimizer.state[shard.parameter]["step"] = int(state["step"])  # as bitsandbytes counts
+
+
+def _blank(shard: ShardedParameter, stored: StoredTensor, optimizer: torch.optim.Optimizer) -> Tensor:
+    """Make an empty tensor for one entry of the optimizer's state, where the optimizer would keep it."""
+    if stored.shape != shard.spec.shape:
+        fused = optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None)
+        on_host = not stored.shape and not fused
+        return torch.empty(stored.shape, dtype=stored.dtype, device="cpu" if on_host else local(shard.parameter).device)
     if hasattr(optimizer, "get_state_buffer"):  # bitsandbytes may page it
-        return optimizer.get_state_buffer(parameter, dtype=dtype)
-    return torch.empty_like(parameter, dtype=dtype)
+        return optimizer.get_state_buffer(shard.parameter, dtype=stored.dtype)
+    return torch.empty_like(shard.parameter, dtype=stored.dtype)
 
 
-def _check_same_kind(folder: Path, entries: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
-    if entries and ("state1" in entries) != type(optimizer).__module__.startswith("bitsandbytes"):
+def _check_same_kind(stored_by_bitsandbytes: bool, optimizer: torch.optim.Optimizer) -> None:
+    if stored_by_bitsandbytes != type(optimizer).__module__.startswith("bitsandbytes"):
+        kind = "a bitsandbytes" if stored_by_bitsandbytes else "a torch"
         raise InputError(
-            f"{folder} holds the state of {'a bitsandbytes' if 'state1' in entries else 'a torch'} optimizer, and this "
-            "layout uses the other kind. bitsandbytes runs without fsdp and tensor parallel. Resume as the run began."
+            f"The checkpoint holds the state of {kind} optimizer, and this layout uses the other kind. "
+            "bitsandbytes runs without fsdp and tensor parallel. Resume as the run began."
         )
 
 
-def _ranks(world: World) -> dict[str, Any]:
-    return {"process_group": world.control, "no_dist": world.control is None}
+def _blocks_of(shard: ShardedParameter, key: str, value: Tensor) -> Iterator[tuple[_Block, Tensor]]:
+    """Yield each block of a weight, or of an entry of its state, with a view of its values."""
+    data = local(value)
+    is_sharded_alike = value.shape == shard.parameter.shape
+    spec = shard.spec if is_sharded_alike else ShardSpec.whole(value.shape)
+    dtype = str(data.dtype).removeprefix("torch.")
+    for outer, inner in spec.blocks():
+        view = data[inner]
+        corner = tuple(part.start for part in outer)
+        yield _Block(f"{shard.name}/{key}", spec.shape, dtype, corner, tuple(view.shape)), view
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except dcp.CheckpointException as error:  # not an `Exception`; it holds each failed rank's own
-        cause, _ = next(iter(error.failures.values()))
-        raise RuntimeError(first_line(cause)) from None
-    except (pickle.UnpicklingError, EOFError, AttributeError) as error:
-        raise RuntimeError(first_line(error)) from None
+def _choose_writers(held_by_rank: list[list[_Block]]) -> dict[_Block, int]:
+    """Give each block to one of the ranks that hold it: the one that has the least to write so far."""
+    holders: dict[_Block, list[int]] = defaultdict(list)
+    for rank, blocks in enumerate(held_by_rank):
+        for block in blocks:
+            holders[block].append(rank)
+    loads = [0] * len(held_by_rank)
+    writers = {}
+    for block, ranks in holders.items():
+        writers[block] = min(ranks, key=loads.__getitem__)
+        loads[writers[block]] += math.prod(block.size)
+    return writers
 
 
-class _Blocks:
-    """Views of this rank's tensors, by key and by their corner in the whole tensor."""
-
-    def __init__(self) -> None:
-        self.views: dict[MetadataIndex, Tensor] = {}
-        self.shapes: dict[str, torch.Size] = {}
-
-    def add(self, shard: ShardedParameter, key: str, value: Tensor) -> None:
-        name, data = f"{shard.name}/{key}", local(value)
-        spec = shard.spec if value.shape == shard.parameter.shape else ShardSpec.whole(value.shape)
-        self.shapes[name] = torch.Size(spec.shape)
-        for outer, inner in spec.blocks():
-            self.views[MetadataIndex(name, [part.start for part in outer])] = data[inner]
-
-    def chunks(self) -> Iterator[tuple[MetadataIndex, dcp.ChunkStorageMetadata]]:
-        for index, view in self.views.items():
-            yield index, dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), view.shape)
+def _index(writers: dict[_Block, int]) -> dict[str, _IndexedTensor]:
+    index: dict[str, _IndexedTensor] = {}
+    for block, rank in writers.items():
+        entry = index.setdefault(block.key, {"shape": block.shape, "dtype": block.dtype, "blocks": []})
+        entry["blocks"].append({"rank": rank, "corner": block.corner, "size": block.size})
+    return index
 
 
-class _Saver(dcp.DefaultSavePlanner):
-    """Where several ranks hold a block, the default plan has one of them write it."""
-
-    def __init__(self, blocks: _Blocks) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.blocks = blocks
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        def item(index: MetadataIndex, chunk: dcp.ChunkStorageMetadata) -> dcp.WriteItem:
-            properties = TensorProperties(dtype=self.blocks.views[index].dtype)
-            data = TensorWriteData(chunk, properties, self.blocks.shapes[index.fqn])
-            return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data)
-
-        self.plan = dcp.SavePlan([item(*found) for found in self.blocks.chunks()])
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.blocks.views[index]
+def _raise_on_every_rank(error_text: str | None, world: World) -> None:
+    first = world.agree(error_text)
+    if first:
+        raise RuntimeError(first)
 
 
-class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, blocks: _Blocks) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.blocks = blocks
+def _slices(starts: Sequence[int], stops: Sequence[int], origin: Position) -> tuple[slice, ...]:
+    return tuple(slice(start - at, stop - at) for start, stop, at in zip(starts, stops, origin, strict=True))
 
-    def create_local_plan(self) -> dcp.LoadPlan:
-        stored: Any = self.metadata.state_dict_metadata if self.metadata else {}
-        wanted = self.blocks.chunks()
-        reads = (create_read_items_for_chunk_list(index.fqn, stored[index.fqn], [chunk]) for index, chunk in wanted)
-        return dcp.LoadPlan([item for items in reads for item in items])
 
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.blocks.views[index]
+def _block_name(key: str, corner: Position) -> str:
+    return f"{key}@{','.join(map(str, corner))}"
+
+
+def _file_name(rank: int) -> str:
+    return f"rank-{rank}.tensors"  # not .safetensors, which inference engines would take for a model

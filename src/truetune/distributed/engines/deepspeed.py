@@ -4,7 +4,10 @@ import json
 import logging
 import math
 import os
-from collections.abc import Sequence
+import pickle
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from torch import Tensor
 from truetune.compat import skip_shared_memory_collective, stdout_hidden
 from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
+from truetune.distributed.engines.checkpoint import StateReader, read_state
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
 from truetune.distributed.engines.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh
@@ -37,6 +41,27 @@ def start_deepspeed(mesh: Mesh) -> Any:
         skip_shared_memory_collective(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(mesh.control if mesh.device.type == "cpu" else None))
     return deepspeed
+
+
+@contextmanager
+def _loading_data_only() -> Iterator[None]:
+    """DeepSpeed's files are pickles, which it would run. Hold it to torch's allow-list and its own plain records."""
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    before = {name: os.environ.get(name, "0") for name in forced}
+    os.environ.update(forced)
+    try:
+        with torch.serialization.safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address]):
+            yield
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        content = named[1] if named else "something other than data"
+        raise RuntimeError(f"DeepSpeed's files hold {content}. Nothing in them was run") from None
+    finally:
+        os.environ.update(before)
 
 
 class ZeroEngine(Engine):
@@ -100,7 +125,7 @@ class ZeroEngine(Engine):
         if self.world.is_main:
             (folder / _LAYOUT).write_text(json.dumps({"format_version": FORMAT_VERSION} | self._layout()))
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, read: StateReader = read_state) -> None:
         if not (folder / _LAYOUT).exists():
             raise InputError(f"{folder} was saved without DeepSpeed, which cannot read it. Leave deepspeed out.")
         saved = json.loads((folder / _LAYOUT).read_bytes())
@@ -110,7 +135,9 @@ class ZeroEngine(Engine):
                 f"{folder} was saved by ZeRO stage {saved['stage']} on {saved['processes']} processes, "
                 "and DeepSpeed resumes it only in the same way."
             )
-        if self._engine.load_checkpoint(str(folder), ZERO_FOLDER, load_module_strict=False)[0] is None:
+        with _loading_data_only():
+            loaded, _ = self._engine.load_checkpoint(str(folder), ZERO_FOLDER, load_module_strict=False)
+        if loaded is None:
             raise RuntimeError("DeepSpeed's files are missing")
 
     def whole_model(self, scratch: Path) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from truetune.core.batch import Batch, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
+from truetune.distributed.engines.checkpoint import StateReader, load_state, read_state, save_state
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
 from truetune.errors import InputError
@@ -76,16 +77,13 @@ class Engine:
 
     def save(self, folder: Path) -> None:
         """Write the trained weights and the optimizer's state. Every rank calls this."""
-        from truetune.distributed.engines.checkpoint import save_state
-
         save_state(folder, self.trained, self.optimizer, self.world)
 
-    def load(self, folder: Path) -> None:
-        from truetune.distributed.engines.checkpoint import load_state
-
+    def load(self, folder: Path, read: StateReader = read_state) -> None:
+        """Take the trained weights and the optimizer's state from a checkpoint, whose tensors `read` lists."""
         if (folder / ZERO_FOLDER).exists():
             raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
-        load_state(folder, self.trained, self.optimizer, self.world)
+        load_state(read(folder), self.trained, self.optimizer, self.world)
 
     def whole_model(self, scratch: Path) -> Any:
         """A model that holds all that is to be saved. Every rank calls this, and the main one gets it."""

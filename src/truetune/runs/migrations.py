@@ -1,0 +1,245 @@
+"""Every upgrade of a stored format. The code that reads a file knows its newest version alone, and calls this module.
+
+| file | version | what changed |
+|---|---|---|
+| `state.json` | 2 | `last_step`; fingerprints.json took the place of `model_fingerprint` |
+| `state.json` | 3 | notices and the error are records |
+| a checkpoint | 3 | checksums; the step source's state; rsLoRA's scale on fused experts |
+| a checkpoint | 4 | safetensors and an index in JSON, in place of torch.distributed.checkpoint's pickles |
+| `reference.logprobs` | 1 | The first release wrote no checksum, and such a file is used unchecked. |
+
+torch is imported only by the functions that need it, since a run's state is read by commands that start at once.
+"""
+
+import hashlib
+import io
+import pickle
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truetune.config import RunConfig
+from truetune.config.sources import Source
+from truetune.errors import first_line
+from truetune.notices import Notice, notice
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from truetune.distributed.engines.checkpoint import StateReader, StoredState
+
+# state.json
+
+
+def upgrade_state(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a state.json in the newest form. `format_version` stays that of the run's last start."""
+    values = dict(values)
+    if values["format_version"] < 2 and values["status"] == "finished":
+        values["last_step"] = values["total_steps"]  # unless it stopped early, which that version did not record
+    if values["format_version"] < 3:
+        values["notices"] = [Notice("stored", text).to_json() for text in values["notices"]]
+        if values["error"] is not None:
+            values["error"] = Notice("error", values["error"]).to_json()
+    return values
+
+
+def knows_its_last_step(state_version: int, config: RunConfig) -> bool:
+    """Whether a finished run's `last_step` is a fact, and not the guess of `upgrade_state`."""
+    return state_version >= 2 or not config.evaluation.early_stopping_patience
+
+
+# run.yaml
+
+_UNUSED_REASONING = re.compile(r"not used:[^)]*\breasoning(_content)?\b", re.IGNORECASE)
+
+
+def upgrade_config(config: RunConfig, state_version: int | None, summary: Mapping[str, str]) -> RunConfig:
+    """Add to a run's settings what its release did with no setting for it. A run with no state has no version."""
+    if config.adapter.quantized:
+        config = config.with_defaults(quantize_experts=False)
+    if state_version == 1 and _UNUSED_REASONING.search(summary.get("shape", "")):
+        config = _without_reasoning(config)
+    return config
+
+
+def keep_reasoning_unread(config: RunConfig, earlier: RunConfig) -> RunConfig:
+    """Resume without the `reasoning` column if the run began so, as the first release never read it."""
+    began_without = (earlier.data.columns or {}).get("reasoning") == ""
+    if not began_without or "reasoning" in (config.data.columns or {}):
+        return config
+    notice(
+        "reasoning_unread",
+        "This run began without its data's `reasoning` column, and goes on so, as if columns held reasoning=.",
+        settings=["columns"],
+    )
+    return _without_reasoning(config)
+
+
+def _without_reasoning(config: RunConfig) -> RunConfig:
+    """Hide the `reasoning` column, wherever the settings do not name one."""
+    hidden = {"reasoning": ""}
+
+    def hide(source: Source) -> Source:
+        if source.columns is None:
+            return source
+        return replace(source, columns=hidden | source.columns)
+
+    return config.updated(
+        columns=hidden | (config.data.columns or {}),
+        data=tuple(map(hide, config.data.data)),
+        eval_data=tuple(map(hide, config.data.eval_data)),
+    )
+
+
+def why_read_otherwise(state_version: int) -> str | None:
+    """The likely reason that a run's unchanged data gives other tokens today, if its release is known to have one."""
+    if state_version != 1:
+        return None
+    return (
+        "Version 0.1.0 began that run, and the likely cause is that it misread some rows, such as answers marked as "
+        "context, tool calls in a row or rendered chats."
+    )
+
+
+# The base model's fingerprint
+
+_SAMPLED_PIECES = 256
+
+
+def sampled_fingerprint(weight_files: Iterable[Path]) -> str:
+    """Compute `model_fingerprint` of state.json 1: a hash of pieces of each model's first weight file."""
+    digest = hashlib.sha256()
+    for file in weight_files:
+        size = file.stat().st_size
+        with file.open("rb") as weights:
+            for piece in range(_SAMPLED_PIECES):
+                weights.seek(size * piece // _SAMPLED_PIECES)
+                digest.update(weights.read(1024))
+    return digest.hexdigest()
+
+
+# reference.logprobs
+
+
+def reference_checksum_holds(metadata: Mapping[str, str], checksum: str) -> bool:
+    """Compare the checksum that stored reference log-probs carry. The first release wrote none."""
+    return metadata.get("crc32", checksum) == checksum
+
+
+# Checkpoints
+
+
+def has_checksums(checkpoint_version: int) -> bool:
+    return checkpoint_version >= 3
+
+
+def state_reader(checkpoint: Path, checkpoint_version: int) -> "StateReader":
+    """Return the function that lists the tensors of a checkpoint."""
+    from truetune.distributed.engines.checkpoint import read_state
+
+    if checkpoint_version < 4 and (checkpoint / _PICKLED_INDEX).exists():
+        return _read_pickled_state
+    return read_state
+
+
+def upgrade_weights(model: "nn.Module", checkpoint_version: int) -> None:
+    """Version 1 gave rsLoRA on the experts' fused matrix √2 times its scale. That factor moves into B."""
+    if checkpoint_version != 1 or not hasattr(model, "peft_config"):
+        return
+    from truetune.model.lora.saved import lora_layers  # peft is slow to import
+    from truetune.model.lora.targets import FUSED
+
+    for _, layer in lora_layers(model):
+        if getattr(layer, "parameter_name", "") == FUSED and layer.use_rslora["default"]:
+            layer.lora_B["default"].weight.detach().mul_(2**0.5)
+            text = "The experts' adapters are rescaled for rsLoRA's corrected scale, to the same outputs."
+            notice("rslora_rescaled", text)
+
+
+_PICKLED_INDEX = ".metadata"
+# All that the index of a released checkpoint names, besides torch's number types.
+_PICKLED_NAMES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+class _Inert:
+    """Stands in for each class and function that a pickle names, and only keeps what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Reads the data of a pickle. Nothing that the pickle names is imported or called, allowed or not."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        from truetune.distributed.engines.checkpoint import dtype_named
+
+        if name in _PICKLED_NAMES.get(module, ()):
+            return type(name, (_Inert,), {})
+        if module == "torch":
+            return dtype_named(name)
+        raise ValueError(f"it names {module}.{name}, which no checkpoint of truetune does. Nothing in it was run")
+
+
+def _read_pickled_state(folder: Path) -> "StoredState":
+    """List the tensors of a checkpoint in torch.distributed.checkpoint's format."""
+    from truetune.distributed.engines.checkpoint import StoredBlock, StoredTensor
+
+    def position(size: _Inert) -> tuple[int, ...]:
+        return tuple(map(int, size.arguments[0]))
+
+    try:
+        index = _InertUnpickler(io.BytesIO((folder / _PICKLED_INDEX).read_bytes())).load().state
+        places = {
+            (block.state["fqn"], position(block.state["offset"])): place.state
+            for block, place in index["storage_data"].items()
+        }
+        state = {}
+        for key, tensor in index["state_dict_metadata"].items():
+            blocks = []
+            for chunk in tensor.state["chunks"]:
+                corner = position(chunk.state["offsets"])
+                place = places[key, corner]
+                file = folder / Path(place["relative_path"]).name
+                read = partial(_read_pickled_block, file, int(place["offset"]), int(place["length"]))
+                blocks.append(StoredBlock(corner, position(chunk.state["sizes"]), read))
+            state[key] = StoredTensor(position(tensor.state["size"]), tensor.state["properties"].state[0], blocks)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise RuntimeError(f"{_PICKLED_INDEX} cannot be used: {first_line(error)}") from None
+    return state
+
+
+def _read_pickled_block(file: Path, offset: int, length: int) -> "Tensor":
+    import torch
+
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        content = stream.read(min(length, file.stat().st_size))
+    try:
+        block = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)  # torch's own allow-list
+    except Exception:  # its message advises turning that list off
+        block = None
+    if not isinstance(block, torch.Tensor):
+        raise RuntimeError(f"{file.name} holds something other than tensors. Nothing in it was run")
+    return block
