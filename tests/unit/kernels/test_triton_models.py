@@ -102,7 +102,15 @@ def test_under_autocast(family, lora):
 
 
 @pytest.mark.parametrize(
-    "options", [{"use_dora": True}, {"lora_dropout": 0.2}, {"target_modules": ["up_proj", "q_proj", "v_proj"]}], ids=str
+    "options",
+    [
+        {"use_dora": True},
+        {"alpha_pattern": {"k_proj": 3, "up_proj": 30}},
+        {"rank_pattern": {"v_proj": 10}, "alpha_pattern": {"v_proj": 24}},
+        {"lora_dropout": 0.2},
+        {"target_modules": ["up_proj", "q_proj", "v_proj"]},
+    ],
+    ids=str,
 )
 def test_other_kinds_of_adapter(options):
     assert assert_same_with_fast_paths(make_scorer(lora=options)) >= EVERY_MODEL
@@ -134,11 +142,51 @@ def test_a_checkpointed_block_keeps_its_input_alone(family):
     assert len(calls) == 2 and not any(tensor.shape[-1:] == (96,) for tensor in saved)
 
 
+def counting_layers(counts):
+    def group(layers, *arguments):
+        counts.append(len(layers))
+        return projection.LayerGroup(layers, *arguments)
+
+    return group
+
+
+def test_adapters_are_cast_together_and_follow_their_weights():
+    scorer = make_scorer(lora={}, dtype=torch.float16)
+    adapters = {weight.data_ptr() for weight in scorer.parameters() if weight.requires_grad}
+    casts = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            if operator is torch.ops.aten._to_copy.default and args[0].data_ptr() in adapters:
+                casts.append(args[0])
+            return operator(*args, **kwargs or {})
+
+    with tuned(scorer):
+        before = run(scorer)
+        for weight in scorer.parameters():
+            if weight.requires_grad:
+                weight.data.mul_(1.5)
+        with Watching():
+            found = run(scorer)
+    assert not casts
+    expected = run(scorer)["log_probs"]
+    assert (found["log_probs"] - expected).norm() < 0.05 * (before["log_probs"] - expected).norm()
+
+
+def test_a_recomputation_stops_before_the_blocks_last_product(monkeypatch):
+    scorer = make_scorer(lora={})
+    filled = []
+    fill = projection.LayerGroup.fill
+    monkeypatch.setattr(projection.LayerGroup, "fill", lambda *given: filled.append(given[0].layers) or fill(*given))
+    with tuned(scorer):
+        save_activation_memory(scorer, CheckpointConfig(gradient_checkpointing=True))
+        run(scorer)
+    assert [len(layers) for layers in filled] == [3, 1, 2, 1, 3, 1, 2]
+
+
 def test_a_block_is_fused_and_keeps_only_its_inputs_and_pre_activations(monkeypatch):
     scorer, saved, groups = make_scorer(lora={}, intermediate_size=96), [], []
-    monkeypatch.setattr(
-        linear, "project", lambda x, layers: groups.append(len(layers)) or projection.project(x, layers)
-    )
+    monkeypatch.setattr(linear, "LayerGroup", counting_layers(groups))
     with tuned(scorer), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         assert "forward" in vars(scorer.base.model.layers[0])
         scorer(batch := build_batch(TREES, scorer.packing).to(DEVICE))
@@ -182,13 +230,14 @@ def test_doctor_reports_a_kernel_that_cannot_be_built(monkeypatch):
     monkeypatch.setattr(rotary, "launch", None)
     faults = {path: fault for _, path, fault in doctor.trials(DEVICE) if fault}
     assert list(faults) == ["rotary embeddings"] and "a slower one is used" in faults["rotary embeddings"]
+    forget_failures()
 
 
 def _train_on_triton(settings):
     # The head is left out, since the interpreter takes its rows one at a time.
     cpu.fast_paths = lambda scorer: cuda.triton_paths(scorer, attends=False)[1:]
-    groups = set()
-    linear.project = lambda x, layers: groups.add(len(layers)) or projection.project(x, layers)
+    groups = []
+    linear.LayerGroup = counting_layers(groups)
     with console.recorded_notices() as notices:
         truetune.train(**settings)
     return groups, [text for text in notices if "slower" in text]

@@ -54,8 +54,8 @@ def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:
     # These keep weights for the backward pass. FSDP2 gathers them again in place; ZeRO 3 does not.
     if not any(hasattr(weight, "ds_id") for weight in scorer.parameters()):
         paths += [
-            FastPath("linear layers", lambda scorer: linear.install(scorer.model)),
-            FastPath("feed-forward blocks", lambda scorer: feed_forward.install(scorer.model)),
+            FastPath("linear layers", linear.install),
+            FastPath("feed-forward blocks", feed_forward.install),
             FastPath("norms", lambda scorer: norms.install(scorer.base)),
         ]
     return paths

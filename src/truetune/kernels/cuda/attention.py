@@ -120,7 +120,7 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
         pieces = [part.split([plan.tokens, len(part) - plan.tokens]) for part in parts]
         whole, rest = ([piece[at] for piece in pieces] for at in (0, 1))
     if plan.gather is not None:
-        whole = [_gathered(part, plan.gather) for part in whole]
+        whole = [_Copies.apply(part, *plan.gather) for part in whole]
     rows = [part.unflatten(0, (-1, plan.length)) for part in whole]
     with sdpa_kernel(_DENSE_BACKENDS, set_priority=True):
         out = _causal(rows, call.scale)
@@ -142,14 +142,25 @@ def _sequences(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -
     plan = call.segments.plans.get("varlen") or varlen_plan(call.segments, query.device)
     size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8  # one head size for all three, in whole 16-byte words
     query, key, value = (_widened(part[0].transpose(0, 1), size) for part in (query, key, value))
-    if plan.key_index is not None:
-        key, value = _gathered(key, plan.key_index), _gathered(value, plan.key_index)
+    if plan.keys is not None:
+        key = _Copies.apply(key, *plan.keys)
+        value = _Copies.apply(value, *plan.keys)
     return query, key, value, plan.query_starts, plan.key_starts, plan.most_queries, plan.most_keys
 
 
-def _gathered(part: Tensor, index: Tensor) -> Tensor:
-    """By way of fp32, in which the backward pass then sums the gradients of a shared token."""
-    return part.float().index_select(0, index).to(part.dtype)
+class _Copies(torch.autograd.Function):
+    """The rows of a `Gather`. A shared token's gradients are summed in fp32, in a fixed order, by one kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, tokens: Tensor, copies: Tensor, first_copy: Tensor) -> Tensor:
+        ctx.save_for_backward(copies, first_copy)
+        return part.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        copies, first_copy = ctx.saved_tensors
+        sums = torch.nn.functional.embedding_bag(copies, grad.flatten(1), first_copy, mode="sum")
+        return sums.unflatten(1, grad.shape[1:]), None, None, None
 
 
 def _widened(part: Tensor, size: int) -> Tensor:

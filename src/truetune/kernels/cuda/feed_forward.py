@@ -1,25 +1,18 @@
 """A whole feed-forward block as one operation. It keeps its input and pre-activations, and nothing else."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from truetune.kernels.cuda.adapter_casts import AdapterCasts
 from truetune.kernels.cuda.jit import pointwise
 from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
-from truetune.kernels.cuda.projection import Backward, project, shares_casts
+from truetune.kernels.cuda.projection import LayerGroup, can_group
 from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
-from truetune.kernels.matching import (
-    TENSORS,
-    FeedForward,
-    activation_kind,
-    feed_forwards,
-    flattened,
-    read_inner,
-    replace_forwards,
-    restored,
-)
+from truetune.kernels.matching import FeedForward, activation_kind, feed_forwards, read_inner, replace_forwards
+from truetune.model.scorer import Scorer
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": nn.functional.silu,
@@ -28,30 +21,54 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def install(model: nn.Module) -> Undo:
-    return replace_forwards((module, _forward(block)) for module, block in feed_forwards(model))
+class _Block(NamedTuple):
+    first: LayerGroup  # the layers that read the input
+    down: LayerGroup
+    kind: str  # of activation
+    joined: bool  # one layer gives both gate and up
 
 
-def _forward(block: FeedForward) -> Callable[..., Tensor]:
-    def forward(module: Any, x: Tensor) -> Tensor:
-        kind = activation_kind(getattr(module, block.activation))
+def install(scorer: Scorer) -> Undo:
+    casts = AdapterCasts(scorer)
+    forwards = [(module, _forward(names, casts)) for module, names in feed_forwards(scorer.model)]
+    return casts.install(replace_forwards(forwards))
+
+
+def _forward(names: FeedForward, casts: AdapterCasts) -> Callable[..., Tensor]:
+    def forward(module: nn.Module, x: Tensor) -> Tensor:
+        kind = activation_kind(getattr(module, names.activation))
         if kind is None or not takes(x):
             return type(module).forward(module, x)
-        down, *first = parts = [getattr(module, name) for name in block.layers]
-        layers = [layer for part in parts if (layer := read_inner(part)) is not None]
-        if len(layers) == len(parts) and not shares_casts(layers):
-            rows = x.to(product_dtype(x)).flatten(0, -2)
-            out = _FeedForward.apply(rows, kind, block.joined, *flattened(layers)).view(*x.shape[:-1], -1)
+        parts = [getattr(module, name) for name in names.layers]
+        layers = [layer for layer in map(read_inner, parts) if layer is not None]
+        if len(layers) == len(parts) and can_group(layers):
+            dtype = product_dtype(x)
+            first = LayerGroup(layers[1:], dtype, casts)
+            down = LayerGroup(layers[:1], dtype, casts)
+            out = _fused(x.to(dtype), _Block(first, down, kind, names.joined))
         else:  # they must be called, for their hooks, their adapters' dropout or autocast's copies
-            out = down(_Activate.apply(kind, block.joined, *(part(x) for part in first)))
-        return getattr(module, block.dropout)(out) if block.dropout else out
+            inputs = [part(x) for part in parts[1:]]
+            out = parts[0](_Activate.apply(kind, names.joined, *inputs))
+        if names.dropout:
+            return getattr(module, names.dropout)(out)
+        return out
 
     return forward
 
 
+def _fused(x: Tensor, block: _Block) -> Tensor:
+    """The last product comes after the operation has saved its tensors, which is where a recomputation stops."""
+    out, hidden, narrow = _FeedForward.apply(x, block, *block.first.trained, *block.down.trained)
+    with torch.no_grad():
+        block.down.fill([out.detach()], hidden, narrow)
+    return out
+
+
 def _gate_and_up(inputs: Sequence[Tensor], joined: bool) -> tuple[Tensor, Tensor | None]:
-    gate, *up = inputs[0].chunk(2, -1) if joined else inputs
-    return gate, up[0] if up else None
+    if joined:
+        gate, up = inputs[0].chunk(2, -1)
+        return gate, up
+    return inputs[0], inputs[1] if len(inputs) > 1 else None
 
 
 def _plain_activate(
@@ -60,7 +77,9 @@ def _plain_activate(
     with torch.enable_grad():
         leaves = [part.detach().float().requires_grad_() for part in inputs]
         gate, up = _gate_and_up(leaves, joined)
-        values = _PLAIN[kind](gate) if up is None else _PLAIN[kind](gate) * up
+        values = _PLAIN[kind](gate)
+        if up is not None:
+            values = values * up
     grads = () if grad is None else torch.autograd.grad(values, leaves, grad.float())
     if hidden is not None:
         hidden.copy_(values.detach())
@@ -73,21 +92,33 @@ def activate(
 ) -> list[Tensor]:
     """Fills `hidden`. Given its gradient, which may be in that same tensor, returns those of the contiguous inputs."""
     gate, up = _gate_and_up(inputs, joined)
-    grads = [] if grad is None else [torch.empty_like(part) for part in inputs]
+    grads = []
+    grad_gate = grad_up = None
+    if grad is not None:
+        grads = [torch.empty_like(part) for part in inputs]
+        grad_gate, grad_up = _gate_and_up(grads, joined)
     width = gate.shape[-1]
-    count, columns = gate.numel() // width, min(power_of_two(width), 256)
+    count = gate.numel() // width
+    columns = min(power_of_two(width), 256)
     rows = TILE // 2 // columns
+    grid = (tiles(count, rows), tiles(width, columns))
+    arguments = (hidden, grad_gate, grad_up, grad, gate, up, count)
     launch(
         pointwise.activate,
-        (tiles(count, rows), tiles(width, columns)),
-        *(hidden, *(_gate_and_up(grads, joined) if grads else (None, None)), grad, gate, up, count),
-        **{"WIDTH": width, "STRIDE": inputs[0].shape[-1], "KIND": kind, "ROWS": rows, "COLUMNS": columns},
+        grid,
+        *arguments,
+        WIDTH=width,
+        STRIDE=inputs[0].shape[-1],
+        KIND=kind,
+        ROWS=rows,
+        COLUMNS=columns,
     )
     return grads
 
 
 def _activated(inputs: Sequence[Tensor], kind: str, joined: bool) -> Tensor:
-    hidden = inputs[0].new_empty(_gate_and_up(inputs, joined)[0].shape)
+    gate, _ = _gate_and_up(inputs, joined)
+    hidden = gate.new_empty(gate.shape)
     activate(hidden, inputs, kind, joined, None)
     return hidden
 
@@ -97,7 +128,8 @@ class _Activate(torch.autograd.Function):
     def forward(ctx: Any, kind: str, joined: bool, *inputs: Tensor) -> Tensor:
         inputs = tuple(part.contiguous() for part in inputs)
         ctx.save_for_backward(*inputs)
-        ctx.kind, ctx.joined = kind, joined
+        ctx.kind = kind
+        ctx.joined = joined
         return _activated(inputs, kind, joined)
 
     @staticmethod
@@ -106,27 +138,36 @@ class _Activate(torch.autograd.Function):
 
 
 class _FeedForward(torch.autograd.Function):
-    """The layers come as: down, and then those that read the input."""
+    """Returns room for the block's output, and the two inputs from which `_fused` fills it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str, joined: bool, rests: list[tuple[Any, ...]], *tensors: Any) -> Tensor:
-        ctx.kind, ctx.joined, ctx.rests = kind, joined, rests
-        down, *first = restored(rests, tensors)
-        inputs, first_narrow = project(x, first)
-        (out,), down_narrow = project(_activated(inputs, kind, joined), [down])
-        ctx.save_for_backward(x, first_narrow, down_narrow, *inputs, *tensors)
-        return out
+    def forward(ctx: Any, x: Tensor, block: _Block, *trained: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        rows = x.flatten(0, -2)
+        first_narrow = block.first.narrow(rows)
+        inputs = block.first.empty_outputs(rows)
+        block.first.fill(inputs, rows, first_narrow)
+        hidden = _activated(inputs, block.kind, block.joined)
+        down_narrow = block.down.narrow(hidden)
+        ctx.save_for_backward(x, first_narrow, down_narrow, *inputs)
+        ctx.block = block
+        ctx.mark_non_differentiable(*(part for part in (hidden, down_narrow) if part is not None))
+        ctx.set_materialize_grads(False)
+        return block.down.empty_outputs(x)[0], hidden, down_narrow
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, first_narrow, down_narrow, *saved = ctx.saved_tensors
-        count, needed = len(ctx.rests) - 1, ctx.needs_input_grad[4:]
-        down, *first = restored(ctx.rests, saved[count:])
-        outer = Backward([down], [grad])
-        hidden = outer.input_gradient()  # its gradient, until the kernel puts the values in that place
-        inner_grads = activate(hidden, saved[:count], ctx.kind, ctx.joined, hidden)
-        grads = outer.tensor_gradients(hidden, down_narrow, needed[:TENSORS])
+    def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+        x, first_narrow, down_narrow, *inputs = ctx.saved_tensors
+        block: _Block = ctx.block
+        grads = [grad.flatten(0, -2)]
+        grad_narrow = block.down.narrow_gradient(grads)
+        hidden = block.down.input_gradient(grads, grad_narrow)  # its gradient, until the kernel puts its values there
+        inner_grads = activate(hidden, inputs, block.kind, block.joined, hidden)
+        by_down = block.down.weight_gradients(hidden, down_narrow, grads, grad_narrow)
         del hidden
-        inner = Backward(first, inner_grads)
-        grads += inner.tensor_gradients(x, first_narrow, needed[TENSORS:])
-        return inner.input_gradient() if ctx.needs_input_grad[0] else None, None, None, None, *grads
+
+        grad_narrow = block.first.narrow_gradient(inner_grads)
+        by_first = block.first.weight_gradients(x.flatten(0, -2), first_narrow, inner_grads, grad_narrow)
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = block.first.input_gradient(inner_grads, grad_narrow).view(x.shape)
+        return grad_x, None, *by_first, *by_down

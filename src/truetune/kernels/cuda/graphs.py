@@ -46,7 +46,8 @@ def shape_of(segments: Segments) -> Shape:
 def filled(segments: Segments, shape: Shape) -> Segments:
     """With a segment of filler, and then empty ones. The kernel leaves a key of no segment with no gradient set."""
     own, added = np.arange(segments.query_starts[-1], shape.tokens), (0, shape.segments - len(segments))
-    spare = np.zeros(shape.keys - len(segments.key_index) - len(own), dtype=np.int64)
+    # Spread over the tokens, since the backward pass sums each token's copies one after another.
+    spare = np.arange(shape.keys - len(segments.key_index) - len(own)) % shape.tokens
     return Segments(
         np.pad(segments.query_starts, added, constant_values=shape.tokens),
         np.pad(segments.key_starts, added, constant_values=shape.keys),
@@ -170,9 +171,8 @@ class _Graph:
         for name in _PER_TOKEN[:2]:
             self.tokens[name][:, :count].copy_(inputs[name])
         now = varlen_plan(filled(segments, self.shape), self.plan.query_starts.device)
-        for fixed, values in zip(self.plan, now, strict=True):
-            if isinstance(fixed, Tensor) and isinstance(values, Tensor):
-                fixed.copy_(values)
+        for fixed, values in zip(self.plan.tensors(), now.tensors(), strict=True):
+            fixed.copy_(values)
         return _Replay.apply(self, count, *self.memory.weights)
 
 

@@ -15,14 +15,25 @@ _LONGEST_FILLER = 64
 _MOST_REPEATED = 1.1  # the dense rows' tokens over the batch's, where rows share their beginnings
 
 
+class Gather(NamedTuple):
+    """Rows that are copies of tokens, and for the backward pass, the copies that each token has."""
+
+    tokens: Tensor  # each row's
+    copies: Tensor  # the rows, sorted by their tokens
+    first_copy: Tensor  # where each token's begin in `copies`
+
+
 class VarlenPlan(NamedTuple):
     """Each segment is one sequence of a variable-length call, with its ancestors' keys gathered before its own."""
 
     query_starts: Tensor
     key_starts: Tensor
-    key_index: Tensor | None  # None where the keys are in place already
+    keys: Gather | None  # None where the keys are in place already
     most_queries: int
     most_keys: int
+
+    def tensors(self) -> list[Tensor]:
+        return [self.query_starts, self.key_starts, *(self.keys or ())]
 
 
 class DensePlan(NamedTuple):
@@ -30,7 +41,7 @@ class DensePlan(NamedTuple):
 
     length: int
     tokens: int
-    gather: Tensor | None  # each row's tokens; None where they are in place already
+    gather: Gather | None  # each row's tokens; None where they are in place already
     own: Tensor | None  # each token's place among the rows
 
 
@@ -49,7 +60,7 @@ def varlen_plan(segments: Segments, device: torch.device) -> VarlenPlan:
     return VarlenPlan(
         _send(segments.query_starts, device),
         _send(segments.key_starts, device),
-        _send(segments.key_index, device, np.int64) if segments.shares_keys else None,
+        _gather(segments.key_index, device) if segments.shares_keys else None,
         # A single query would send the kernel down its decoding path.
         max(int(np.diff(segments.query_starts).max()), 2),
         max(int(np.diff(segments.key_starts).max()), 2),
@@ -67,8 +78,8 @@ def dense_plan(segments: Segments, device: torch.device) -> DensePlan | None:
     if rows * length == tokens:
         return DensePlan(length, tokens, None, None)
     own = np.flatnonzero(np.arange(length) >= (keys - queries)[:rows, None])
-    gather = segments.key_index[: rows * length]
-    return DensePlan(length, tokens, _send(gather, device, np.int64), _send(own, device, np.int64))
+    gather = _gather(segments.key_index[: rows * length], device)
+    return DensePlan(length, tokens, gather, _send(own, device, np.int64))
 
 
 def block_plan(segments: Segments, block: int, window: int | None, device: torch.device) -> BlockPlan:
@@ -87,6 +98,13 @@ def block_plan(segments: Segments, block: int, window: int | None, device: torch
         seen &= by_block.max(1) > by_block.min(1)[:, None] - window
     lists = (part for side in (seen, seen.T) for part in (side.sum(1), np.argsort(~side, axis=1, kind="stable")))
     return BlockPlan(*(_send(part, device) for part in (until, positions, *lists)))
+
+
+def _gather(tokens: NDArray[np.int64], device: torch.device) -> Gather:
+    """Every token has at least one copy, in its own sequence."""
+    counts = np.bincount(tokens)
+    parts = (tokens, np.argsort(tokens, kind="stable"), np.cumsum(counts) - counts)
+    return Gather(*(_send(part, device, np.int64) for part in parts))
 
 
 def _send(values: NDArray[Any], device: torch.device, dtype: Any = np.int32) -> Tensor:

@@ -27,8 +27,7 @@ def rotate(
     plain = unsqueeze_dim == 1 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0
     if not (plain and fits(query) and fits(key)) or cos.requires_grad or sin.requires_grad:
         return rotary.own(query, key, cos, sin, unsqueeze_dim)
-    angles = cos.contiguous(), sin.contiguous(), rotary.interleaved
-    query, key = (_Rotate.apply(x.transpose(1, 2), *angles).transpose(1, 2) for x in (query, key))
+    query, key = _Rotate.apply(query, key, cos.contiguous(), sin.contiguous(), rotary.interleaved)
     return query, key
 
 
@@ -61,14 +60,22 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bo
     return out
 
 
+def _rotated_heads(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
+    """`x` is `[rows, heads, tokens, size]`, as attention has it."""
+    return rotated(x.transpose(1, 2), cos, sin, interleaved, backward).transpose(1, 2)
+
+
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        return rotated(x, cos, sin, interleaved, False)
+        return tuple(_rotated_heads(x, cos, sin, interleaved, backward=False) for x in (query, key))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return rotated(grad, cos, sin, ctx.interleaved, True), None, None, None
+        by_query, by_key = (_rotated_heads(grad, cos, sin, ctx.interleaved, backward=True) for grad in grads)
+        return by_query, by_key, None, None, None
