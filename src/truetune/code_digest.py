@@ -1,128 +1,221 @@
-"""Tell whether a loss, a reward function, a tool or an environment has changed since a run began."""
+"""Tell whether a loss, a reward function, a tool or an environment has changed since a run began.
 
-import dis
+A digest has two halves. One is of the source text of the callable and of the user's functions that it reaches. The
+other is of the values that they read from outside, which may be settings, or only a log or a clock.
+"""
+
+import ast
 import hashlib
 import inspect
+import linecache
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
-from itertools import islice, pairwise
-from types import CodeType, FunctionType
-from typing import Any
+from enum import Enum, auto
+from functools import lru_cache, partial
+from itertools import islice
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+_PREFIX = "source:"  # earlier releases hashed bytecode, and wrote no prefix
 _MOST_ENTRIES = 1000  # of a list or a dict, which may be a whole data set
 _MOST_NUMBERS = 1 << 16  # of an array, which may be a model's weight
+_MOST_DEPTH = 50  # of objects within objects
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-def code_digest(function: Any, strict: bool = False) -> str:
-    """`CODE+VALUES`. A value that it reads from outside may be a setting, or only its state or a clock.
+class Change(Enum):
+    NONE = auto()
+    VALUES = auto()
+    CODE = auto()
+    UNKNOWN = auto()  # an earlier release wrote the first digest
 
-    With `strict`, a global or closed-over number, string or array counts as code. What is in a list, a dict or an
-    object never does.
+
+def code_digest(function: object, strict: bool = False) -> str:
+    """Return a digest of a callable's source text and of what it reads. Comments and layout are no part of it.
+
+    Defaults and bound arguments count as code. With `strict`, so does a global or closed-over number, string or array.
+    What is in a list, a set, a dict or an object never does.
     """
-    walk = _Walk(strict)
-    walk.add(function, bound=True)
-    code, walk.code = walk.code, walk.values  # what is reached through state is no surer than that state
-    while walk.state:
-        walk.add(*walk.state.pop())
-    return "+".join(hashlib.sha256(repr(found).encode()).hexdigest()[:8] for found in (code, walk.values))
+    reader = _Reader(_package_of(function), strict)
+    reader.add(function, is_code=True, depth=0)
+    return f"{_PREFIX}{_hash(reader.code)}+{_hash(reader.values)}"
 
 
-def same_code(one: str, other: str) -> bool:
-    return one.partition("+")[0] == other.partition("+")[0]
+def change_between(earlier: str, now: str) -> Change:
+    """Compare two digests. Each may follow a name, as in `weighted (DIGEST)`."""
+    if earlier == now:
+        return Change.NONE
+    if not earlier or not now:
+        return Change.CODE
+    if _PREFIX not in earlier and earlier.startswith(now.partition(_PREFIX)[0]):
+        return Change.UNKNOWN
+    if earlier.partition("+")[0] == now.partition("+")[0]:
+        return Change.VALUES
+    return Change.CODE
 
 
-class _Walk:
-    """What a callable reaches in the user's code. A reward's outside strings are often addresses or keys."""
+class _Source(NamedTuple):
+    text: str
+    names: list[str]  # the variables that it reads and does not assign
+    attributes: list[str]  # those that it reads of anything
+    assignments: list[str]  # the statements of its file that set `names`
 
-    def __init__(self, strict: bool) -> None:
-        self.code: list[Any] = []
-        self.values: list[Any] = []
-        self.state: list[tuple[Any, bool, str | None]] = []  # what lists, dicts and objects hold, yet to be walked
+
+class _Reader:
+    """Collects what a callable reaches. It enters no library but the callable's own package."""
+
+    def __init__(self, package: str, strict: bool) -> None:
+        self.code: list[object] = []
+        self.values: list[object] = []
+        self._package = package
         self._strict = strict
-        self._seen: dict[int, Any] = {}  # holds each, so that its id is not used again
+        self._seen: dict[int, object] = {}  # holds each, so that its id is not used again
 
-    def add(self, value: Any, bound: bool = False, module: str | None = None) -> None:
-        """What is `bound` is in the code, a default or an argument. With `module`, other libraries are left out."""
-        if isinstance(value, str | bytes | int | float):
-            if bound or self._strict:
-                self.code.append(value)
-            elif isinstance(value, int | float):
-                self.values.append(value)
-        elif isinstance(value, tuple | frozenset):
-            for entry in value if isinstance(value, tuple) else sorted(value, key=repr):
-                self.add(entry, bound, module)
-        elif id(value) not in self._seen:
+    def add(self, value: Any, is_code: bool, depth: int) -> None:
+        found = self.code if is_code else self.values
+        if isinstance(value, str | bytes | int | float | None):
+            found.append(value)
+        elif isinstance(value, re.Pattern):
+            found.append((value.pattern, value.flags))
+        elif isinstance(value, tuple):
+            self._add_all(value, is_code, depth)
+        elif hasattr(type(value), "tolist"):
+            found.append(_some_numbers(value))
+        elif id(value) not in self._seen and depth < _MOST_DEPTH:
             self._seen[id(value)] = value
-            self._add_object(value, bound, module)
+            self._add_object(value, is_code, depth)
 
-    def _add_object(self, value: Any, bound: bool, module: str | None) -> None:
-        if isinstance(value, CodeType):
-            self.add((value.co_code, value.co_names, value.co_consts), bound=True)
-        elif isinstance(value, list | dict):
-            entries = islice(value.values() if isinstance(value, dict) else value, _MOST_ENTRIES)
-            self.state.append((tuple(entries), bound, module))
+    def _add_all(self, values: Iterable[object], is_code: bool, depth: int) -> None:
+        for value in list(islice(values, _MOST_ENTRIES)):
+            self.add(value, is_code, depth + 1)
+
+    def _add_object(self, value: Any, is_code: bool, depth: int) -> None:
+        state = getattr(value, "__dict__", {})
+        if isinstance(value, list):
+            self._add_all(value, False, depth)
+        elif isinstance(value, set | frozenset):
+            self._add_all(sorted(value, key=repr), False, depth)
+        elif isinstance(value, dict):
+            self._add_all(value.items(), False, depth)
         elif isinstance(value, partial):
-            self.add((value.func, value.args, tuple(value.keywords.items())), bound, module)
+            self._add_all([value.func, *value.args, *value.keywords.items()], is_code, depth)
         elif inspect.ismethod(value):
-            self.add(value.__func__, False, module)
-            self.state.append((value.__self__, False, module or _module_of(value.__func__)))
-        elif self._strict and hasattr(type(value), "tolist"):
-            with suppress(RuntimeError):  # a sparse tensor, or one with no values
-                flat = value.flatten() if hasattr(value, "flatten") else value
-                self.code.append(flat[:: len(flat) // _MOST_NUMBERS + 1].tolist())
-        elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
-            self.state.append((vars(value), False, module))
-        elif inspect.ismodule(value) or (module not in (None, _module_of(value)) and _is_library(_module_of(value))):
-            pass
-        elif inspect.isclass(value):
-            members = inspect.getmembers(value, lambda each: inspect.isfunction(each) or inspect.ismethod(each))
-            self.add(tuple(member for _, member in members), False, value.__module__)
-        elif callable(value) and _is_foreign_wrapper(value):
-            self.add(value.__wrapped__)
-        elif isinstance(value, FunctionType):
-            self._add_function(value)
-        elif module or (bound and callable(value)):
-            self.add(type(value) if bound else None)
-            self.state.append(((type(value), getattr(value, "__dict__", None)), False, _module_of(value)))
+            self._add_all([value.__func__, value.__self__], False, depth)
+        elif isinstance(value, staticmethod | classmethod):
+            self._add_all([value.__func__], False, depth)
+        elif isinstance(value, property):
+            self._add_all([value.fget], False, depth)
+        elif isinstance(value, FunctionType) and self._is_own(value.__globals__.get("__name__")):
+            self._add_function(value, depth)
+        elif isinstance(value, type):
+            self._add_class(value, depth)
+        elif "__wrapped__" in state:  # a library's decorator
+            self._add_all([state["__wrapped__"]], False, depth)
+        elif self._is_own(type(value).__module__) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
+            self._add_all([type(value), dict(state)], False, depth)
 
-    def _add_function(self, function: FunctionType) -> None:
-        code, module = function.__code__, _module_of(function)
-        self.add((code, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())), bound=True)
-        steps = [*_instructions(code)]
-        assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}  # its own state
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # an empty cell
-                if name not in assigned:
-                    value = cell.cell_contents
-                    self.add(value, False, None if isinstance(value, FunctionType | partial) else module)
-        for step, following in pairwise(steps):
-            if step.opname == "LOAD_GLOBAL" and step.argval not in assigned:
-                value = function.__globals__.get(step.argval)
-                if inspect.ismodule(value) and not _is_library(value.__name__):
-                    value = vars(value).get(str(following.argval))
-                self.add(value, False, module)
+    def _add_class(self, kind: type, depth: int) -> None:
+        for base in kind.__mro__:
+            if not self._is_own(base.__module__):
+                continue
+            for name, member in vars(base).items():
+                if isinstance(member, FunctionType) or not name.startswith("__"):
+                    self.add(member, False, depth + 1)
 
+    def _add_function(self, function: FunctionType, depth: int) -> None:
+        source = _source_of(function.__code__)
+        self.code.append(source.text)
+        self.values += source.assignments
+        self._add_all([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()], True, depth)
+        scope = function.__globals__ | _closed_over(function)
+        for name in source.names:
+            value = scope.get(name)
+            if not isinstance(value, ModuleType):
+                self.add(value, self._strict, depth + 1)
+            elif self._is_own(value.__name__):
+                self._add_all(map(vars(value).get, source.attributes), self._strict, depth)
 
-def _module_of(value: Any) -> str:
-    with suppress(AttributeError, ValueError):
-        value = inspect.unwrap(value) if callable(value) else value
-    return str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
+    def _is_own(self, module: str | None) -> bool:
+        package = str(module).partition(".")[0]
+        if package in ("truetune", *sys.stdlib_module_names):
+            return False
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        return package == self._package or "-packages" not in file
 
 
-def _is_library(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] in ("truetune", *sys.stdlib_module_names) or "-packages" in file
+def _source_of(code: CodeType) -> _Source:
+    linecache.checkcache(code.co_filename)
+    file = _parsed("".join(linecache.getlines(code.co_filename)))
+    definitions = [node for node in ast.walk(file) if isinstance(node, Definition) and _defines(node, code)]
+    if not definitions:
+        return _without_text(code)
+    nodes = [node for definition in definitions for node in ast.walk(definition)]
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names = _names(nodes, ast.Load) - _names(nodes, ast.Store) - parameters
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assignments = [
+        ast.unparse(node)
+        for node in ast.walk(file)
+        if isinstance(node, ast.Assign | ast.AnnAssign) and names & _names(ast.walk(node), ast.Store)
+    ]
+    return _Source("\n".join(map(ast.unparse, definitions)), sorted(names), sorted(attributes), assignments)
 
 
-def _is_foreign_wrapper(value: Any) -> bool:
-    """A library's decorator changes with the library."""
-    inner = vars(value).get("__wrapped__") if hasattr(value, "__dict__") else None
-    return inner is not None and getattr(value, "__globals__", {}).get("__name__") != _module_of(inner)
+def _without_text(code: CodeType) -> _Source:
+    """Stand in for a function that no file holds, such as one typed at Python's prompt."""
+    inner = [_without_text(each) for each in code.co_consts if isinstance(each, CodeType)]
+    constants = [each for each in code.co_consts if not isinstance(each, CodeType | frozenset)]
+    names = sorted({*code.co_names, *code.co_freevars, *(name for each in inner for name in each.names)})
+    return _Source(repr([code.co_code, names, constants, inner]), names, names, [])
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
+@lru_cache(16)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:  # the file is being edited
+        return ast.parse("")
+
+
+def _defines(node: Definition, code: CodeType) -> bool:
+    if not isinstance(node, ast.Lambda):
+        first_line = min(each.lineno for each in (node, *node.decorator_list))
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    if ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
+        return False
+    # One line can hold several.
+    starts = {(each.lineno, each.col_offset) for each in ast.walk(node.body) if isinstance(each, ast.expr)}
+    return any((line, column) in starts for line, _, column, _ in code.co_positions())
+
+
+def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+def _closed_over(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            values[name] = cell.cell_contents
+    return values
+
+
+def _some_numbers(array: Any) -> object:
+    try:
+        flat = array.flatten() if hasattr(array, "flatten") else array
+        return flat[:: len(flat) // _MOST_NUMBERS + 1].tolist()
+    except RuntimeError:  # a sparse tensor, or one with no values
+        return None
+
+
+def _package_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _hash(found: list[object]) -> str:
+    return hashlib.sha256(ascii(found).encode()).hexdigest()[:8]

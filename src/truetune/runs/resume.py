@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
-from truetune.code_digest import same_code
+from truetune.code_digest import Change, change_between
 from truetune.config import Settings, to_plain
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.config.resolved import resolve
 from truetune.config.schema import FIELDS
 from truetune.errors import InputError
+from truetune.notices import notice
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
@@ -54,22 +55,8 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         if not (same_data and name in by_content) and not (same_models and name in inputs.MODEL_SETTINGS)
     ]
     differences += other_models or []
-    if trains and (before := folder.state().loss) != (loss := setup.loss.identity if setup.loss else ""):
-        if same_code(before, loss):
-            console.notice("A list, dict or object that the loss reads has changed since the run began.")
-        else:
-            why = ": its code has changed, or a variable that it reads" if before and loss else ""
-            differences.append(f"the loss was {before or 'built in'}, and is now {loss or 'built in'}{why}")
-    code = setup.task.digests if setup.task and trains else {}
-    for name in (name for name, digest in folder.state().code.items() if code.get(name, digest) != digest):
-        if setup.task and name in setup.task.models:
-            differences.append(f"the reward model {name} has changed")
-        elif same_code(code[name], folder.state().code[name]):
-            console.notice(f"A value that {name} reads from outside its code has changed. The run goes on with it.")
-        elif folder.state().status == "failed":  # then it has been mended
-            console.notice(f"The code of {name} has changed since the run failed. The run goes on with the new code.")
-        else:
-            differences.append(f"the code of {name} has changed")
+    if trains:
+        differences += _changes_of_loss(setup, folder) + _changes_of_rewards(setup, folder)
     if not same_data and not differences and folder.state().format_version == 1:
         _read_otherwise(folder, trains)
     elif not same_data and not differences and not trains:
@@ -87,6 +74,58 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
             f"Choose another output_dir, or {first}go on with that run: "
             f"truetune train {folder.path / 'run.yaml'}{moving}"
         )
+
+
+def _changes_of_loss(setup: RunSetup, folder: RunFolder) -> list[str]:
+    """Return the differences in the user's own loss that make this another run, and say the others."""
+    before = folder.state().loss
+    now = setup.loss.identity if setup.loss else ""
+    change = change_between(before, now)
+    if change is Change.CODE:
+        why = ": its code has changed, or a variable that it reads" if before and now else ""
+        return [f"the loss was {before or 'built in'}, and is now {now or 'built in'}{why}"]
+    if change is Change.VALUES:
+        notice("code_values_changed", "A list, dict or object that the loss reads has changed since the run began.")
+    elif change is Change.UNKNOWN:
+        _say_not_compared("the loss")
+    return []
+
+
+def _changes_of_rewards(setup: RunSetup, folder: RunFolder) -> list[str]:
+    """Return the differences in rewards, tools and environments that make this another run, and say the others."""
+    if setup.task is None:
+        return []
+    state = folder.state()
+    differences = []
+    for name, now in setup.task.digests.items():
+        before = state.code.get(name, now)
+        change = change_between(before, now)
+        if change is Change.NONE:
+            continue
+        if name in setup.task.models:
+            differences.append(f"the reward model {name} has changed")
+        elif change is Change.UNKNOWN:
+            _say_not_compared(name)
+        elif change is Change.VALUES:
+            notice(
+                "code_values_changed",
+                f"A value that {name} reads from outside its code has changed. The run goes on with it.",
+            )
+        elif state.status == "failed":  # then it has been mended
+            notice(
+                "code_changed",
+                f"The code of {name} has changed since the run failed. The run goes on with the new code.",
+            )
+        else:
+            differences.append(f"the code of {name} has changed")
+    return differences
+
+
+def _say_not_compared(name: str) -> None:
+    notice(
+        "code_not_compared",
+        f"An earlier release began this run and kept no record of the source text of {name}. It is taken as unchanged.",
+    )
 
 
 def _read_otherwise(folder: RunFolder, trains: bool) -> None:
