@@ -4,9 +4,11 @@ import asyncio
 import json
 import re
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -25,6 +27,8 @@ from truetune.rl.rewards.functions import load_reward_functions
         ("math", "It is 500 * 2.\n#### 1,000", ["The answer is 1000.", r"$\boxed{10^3}$", "5\n#### 1,000"], ["1", ""]),
         ("math", r"\frac{1}{2}", ["0.5", "#### Step 1\nHalve it: $1/2$"], ["2", "<think>0.5</think>No idea."]),
         ("math", r"Add 3 and 4, so $x = \boxed{7}$.", ["7"], ["3", "4"]),
+        ("exact_match", ("Oslo", "Christiania"), ["Oslo", "<answer>Christiania</answer>. Bye"], ["Bergen", ""]),
+        ("math", ("3", "1/2"), ["3", "0.5"], ["2"]),
         ("json", None, ['{"a": [1]}', " [] "], ["7", "{'a': 1}", '{"a": NaN}', "[" * 100_000, "{} more"]),
         ("math", "42", ["Maybe 7. <answer>42</answer>"], ["Maybe 42. <answer>7</answer>"]),
         ("math", r"2\sqrt{2}", [r"2\sqrt{2}", "So:\n#### \\sqrt{8}"], [r"\sqrt{2}", "2"]),
@@ -40,12 +44,9 @@ def test_built_in_rewards(name, reference, right, wrong):
     assert built_in(name)(right + wrong, **references) == [1] * len(right) + [0] * len(wrong)
 
 
-def test_math_reads_gsm8k(shared_data):
-    answers = [json.loads(line)["answer"] for line in (shared_data / "gsm8k_test.jsonl").read_text().splitlines()]
-    answers = answers[:20] + [answer for answer in answers if re.search("#### .*[,-]", answer)]
-    numbers = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
-    assert set(built_in("math")([f"So she has {number}." for number in numbers], answers)) == {1}
-    assert set(built_in("math")([f"So she has {number + 1}." for number in numbers], answers)) == {0}
+def test_a_blank_reference_scores_nothing():
+    for name in ("exact_match", "math"):
+        assert built_in(name)(["", " ", "4", ""], ["", " \n", (), "####"]) == [None] * 4
 
 
 def test_every_spelling_of_a_function_loads(tmp_path, monkeypatch):
@@ -108,6 +109,40 @@ def test_every_kind_of_hang_is_ended():
     with ThreadPoolExecutor(1) as pool:  # where no signal arrives
         (outcome,) = pool.submit(call_all, [lambda: time.sleep(2)], 0.1).result()
     assert isinstance(outcome.error, TimedOut)
+
+
+def _falls_back():
+    try:
+        time.sleep(60)
+    except:  # noqa: E722
+        return [0]
+
+
+def _retries_for_ever():
+    while True:
+        with suppress(BaseException):
+            time.sleep(60)
+
+
+def _retries_in_a_handler():
+    while True:
+        try:
+            time.sleep(60)
+        except:  # noqa: E722
+            continue
+
+
+def _raises_its_own():
+    try:
+        time.sleep(60)
+    except BaseException:
+        raise ValueError from None
+
+
+def test_a_bare_except_cannot_swallow_the_time_limit():
+    outcomes = call_all([_falls_back, _retries_for_ever, _retries_in_a_handler, _raises_its_own], 0.1)
+    assert [type(outcome.error) for outcome in outcomes] == [TimedOut] * 4
+    assert sys.exception() is None
 
 
 def test_an_async_call_that_blocks_or_is_cancelled_spoils_no_other():

@@ -2,103 +2,93 @@
 
 import json
 import re
-import threading
-from collections.abc import Callable
-from decimal import Decimal
-from functools import lru_cache
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from truetune.config.code import REGEX
-from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.errors import InputError, require
+from truetune.notices import notice
+from truetune.rl.rewards.final_answer import final_math, final_text, without_reasoning
+from truetune.rl.rewards.math_judge import shared_judge
 
-_FINAL = "####"  # GSM8K's mark
-_SECONDS_TO_SOLVE = 5
+Reference = str | Sequence[str] | None  # one right answer, or several of which any counts
 
 
-def built_in(name: str) -> Callable[..., list[Any]]:
+def built_in(name: str) -> Callable[..., Sequence[float | None]]:
     if name.startswith(REGEX):
         return _regex(name.removeprefix(REGEX))
     if name == "math":
         require("math_verify", "math", "The math reward")
         return math_answer
-    return valid_json if name == "json" else exact_match
+    if name == "json":
+        return valid_json
+    return exact_match
 
 
-def exact_match(completions: list[str], reference: list[str | None]) -> list[float | None]:
-    return [
-        None if wanted is None else float(_final(_text(completion)) == _final(_text(wanted)))
-        for completion, wanted in zip(completions, reference, strict=True)
-    ]
-
-
-def math_answer(completions: list[str], reference: list[str | None]) -> list[float | None]:
-    """None where the reference holds no expression."""
-    from math_verify import verify
-
+def exact_match(completions: list[str], reference: list[Reference]) -> list[float | None]:
+    """Score whether each answer is its reference, to the letter. None where the reference is blank."""
     rewards: list[float | None] = []
     for completion, wanted in zip(completions, reference, strict=True):
-        if not (gold := wanted and _gold(_final(_text(wanted)))):
+        accepted = {final_text(text) for text in _accepted(wanted)} - {""}
+        if accepted:
+            rewards.append(float(final_text(without_reasoning(completion)) in accepted))
+        else:
             rewards.append(None)
-            continue
-        answer = _final(_text(completion))
-        readings = map(_parse, dict.fromkeys([answer, _delimited(answer)]))
-        rewards.append(float(any(verify(gold, found, timeout_seconds=_seconds()) for found in readings)))
+    return rewards
+
+
+def math_answer(
+    completions: list[str], reference: list[Reference], log_metric: Callable[[str, float], None] | None = None
+) -> list[float | None]:
+    """Score whether each answer has its reference's value. None where the reference holds no expression."""
+    judge = shared_judge()
+    rewards: list[float | None] = []
+    for completion, wanted in zip(completions, reference, strict=True):
+        answer = final_math(without_reasoning(completion))
+        verdicts = []
+        timed_out = False
+        for text in _accepted(wanted):
+            try:
+                verdicts.append(judge.is_equal(final_math(text), answer))
+            except TimeoutError:
+                verdicts.append(False)  # as None, such an answer would escape its group's comparison
+                timed_out = True
+        rewards.append(max((float(verdict) for verdict in verdicts if verdict is not None), default=None))
+        if log_metric:
+            log_metric("math_timeouts", timed_out)
+        if timed_out:
+            notice(
+                "math_timeouts",
+                f"The math reward timed out on some answers, twice after {judge.seconds:g} seconds each, and gave "
+                "them 0. The metric logged/math_timeouts is their share.",
+            )
     return rewards
 
 
 def valid_json(completions: list[str]) -> list[float]:
-    """An object or a list: a bare number is valid too, and would be all that a model learned."""
-    return [float(_is_json(_text(completion))) for completion in completions]
+    """Score whether each answer is an object or a list. A bare number is JSON too, and would be all that is learned."""
+    return [float(_is_json(without_reasoning(completion))) for completion in completions]
 
 
 def _regex(pattern: str) -> Callable[..., list[float]]:
+    if not pattern:
+        raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.")
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise InputError(f"reward_funcs: {pattern!r:.80} is not a regular expression: {error}.") from None
-    if not pattern:
-        raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.")
-    read: Callable[[str], str] = str.strip if "think>" in pattern else _text  # it checks the form of the reasoning
-    return lambda completions: [float(bool(compiled.search(read(completion)))) for completion in completions]
+    checks_the_reasoning = "think>" in pattern
+    read: Callable[[str], str] = str.strip if checks_the_reasoning else without_reasoning
+
+    def matches(completions: list[str]) -> list[float]:
+        return [float(bool(compiled.search(read(completion)))) for completion in completions]
+
+    return matches
 
 
-def _text(completion: str) -> str:
-    """Reasoning that never ends is no answer."""
-    text = completion.rpartition(END_THINK)[2].strip()
-    return "" if text.startswith(THINK) else text
-
-
-def _final(text: str) -> str:
-    """A line that starts with the mark and has more after it is a Markdown heading."""
-    if "<answer>" in text and text.endswith("</answer>"):
-        text = text.rpartition("<answer>")[2].removesuffix("</answer>").strip()
-    _, mark, rest = text.rpartition(_FINAL)
-    return rest.strip() if mark and "\n" not in rest.strip() else text
-
-
-@lru_cache(1024)
-def _gold(text: str) -> list[Any]:
-    return [found for found in _parse(_delimited(text)) if not isinstance(found, str)]
-
-
-def _delimited(text: str) -> str:
-    """Data sets write a bare answer in LaTeX, with no delimiters, and so does a model that has learned from them."""
-    if re.fullmatch(r"-?\d+(\.\d+)?e[+-]?\d\d?", text):  # as JSON writes a number; in LaTeX, e is Euler's
-        return format(Decimal(text), "f")
-    is_bare = "$" not in text and "\\boxed" not in text and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3}", text)
-    return f"${text}$" if is_bare else text
-
-
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    return list(parse(text, parsing_timeout=_seconds()))
-
-
-def _seconds() -> Any:
-    """math-verify's own limit works on the main thread alone."""
-    return _SECONDS_TO_SOLVE if threading.current_thread() is threading.main_thread() else None
+def _accepted(reference: Reference) -> list[str]:
+    texts = [reference] if isinstance(reference, str) else reference or []
+    return list(filter(None, map(without_reasoning, texts)))
 
 
 def _is_json(text: str) -> bool:

@@ -1,0 +1,91 @@
+"""The program in which math-verify compares answers. It reads a pair a line, as JSON, and writes a verdict a line.
+
+An answer such as `9^{9^{9^9}}` never finishes, and only a process can be ended safely from any thread. This file is run
+by its path and imports nothing of truetune, so that it starts quickly.
+"""
+
+import cmath
+import faulthandler
+import json
+import logging
+import sys
+from functools import lru_cache
+from typing import Any
+
+_SMALL = 1e-3
+_SIX_DIGITS = 1e-5
+_ROUNDING = 1e-15
+
+
+def is_equal(reference: tuple[str, bool], answer: tuple[str, bool]) -> bool | None:
+    """Compare two texts, each given with whether it is bare LaTeX. None if the reference holds no expression."""
+    from math_verify import verify
+
+    wanted = _parse(*reference)
+    if not wanted:
+        return None
+    given = _parse(*answer)
+    if not verify(wanted, given, timeout_seconds=None):
+        return bool(given) and _differ_by_rounding(wanted[0], given[0])
+    return _small_numbers_agree(wanted[0], given[0]) and _small_numbers_agree(given[0], wanted[0])
+
+
+@lru_cache(1024)
+def _parse(text: str, is_latex: bool) -> list[Any]:
+    """Return an expression if there is one, and then its text, which is compared where LaTeX cannot be read."""
+    from math_verify import LatexExtractionConfig, parse
+
+    if is_latex:  # only as a whole: a number within it is not the answer
+        return list(parse(f"\\[{text}\\]", [LatexExtractionConfig()], "first_match", "first_match", None))
+    return list(parse(text, parsing_timeout=None))
+
+
+def _differ_by_rounding(one: Any, other: Any) -> bool:
+    """math-verify compares by absolute difference, so that to it 6.02e23 is not 60.2e22."""
+    from sympy import Expr, Float
+
+    pair = (one, other)
+    if not all(isinstance(each, Expr) and each.is_number for each in pair) or not any(each.has(Float) for each in pair):
+        return False
+    numbers = [number for number in _numbers(one) + _numbers(other) if cmath.isfinite(number)]
+    return len(numbers) == 2 and cmath.isclose(*numbers, rel_tol=_ROUNDING)
+
+
+def _small_numbers_agree(one: Any, other: Any) -> bool:
+    """math-verify rounds to six decimals, so that to it all tiny numbers are equal."""
+    small = [number for number in _numbers(one) if 0 < abs(number) < _SMALL]
+    others = _numbers(other) if small else []
+    return all(any(cmath.isclose(number, each, rel_tol=_SIX_DIGITS) for each in others) for number in small)
+
+
+def _numbers(expression: Any) -> list[complex]:
+    """Return the values of an expression's largest constant parts."""
+    from sympy import Expr, MatrixBase
+
+    if isinstance(expression, MatrixBase):
+        return [number for entry in expression for number in _numbers(entry)]
+    try:
+        if isinstance(expression, Expr):
+            expression = expression.doit()
+            if expression.is_number:
+                return [complex(expression)]
+    except Exception:  # SymPy raises many kinds
+        return []
+    return [number for part in getattr(expression, "args", ()) for number in _numbers(part)]
+
+
+def main(seconds: float) -> None:
+    verdicts = sys.stdout
+    sys.stdout = sys.stderr  # the LaTeX parser prints
+    logging.disable()
+    is_equal(("\\sqrt{x}", True), ("It is 1", False))  # loading the libraries is no part of the time limit
+    for line in sys.stdin:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        reference, answer = json.loads(line)
+        verdict = is_equal(tuple(reference), tuple(answer))
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(verdict), file=verdicts, flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))
