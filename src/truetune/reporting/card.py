@@ -9,7 +9,8 @@ import yaml
 from truetune import __version__, files
 from truetune.config import Settings
 from truetune.objectives import OBJECTIVES
-from truetune.runs.folder import RunFolder, saved_evaluation
+from truetune.reporting.metrics import final_metrics, format_value
+from truetune.runs.folder import RunFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
@@ -45,27 +46,6 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
     if results := final_metrics(folder.result_metrics(), settings.load_best_model_at_end):
         sections += ["## Results", _table("metric", list(results.items()))]
     return "\n\n".join(sections) + "\n"
-
-
-def final_metrics(metrics: list[dict[str, Any]], best: bool = False) -> dict[str, Any]:
-    """Totals, the last step's loss, and the last evaluation or the best."""
-    steps = [line for line in metrics if "loss" in line]
-    final: dict[str, Any] = {}
-    if steps:
-        final = {"steps": steps[-1]["step"], "last loss": steps[-1]["loss"]}
-        final |= {"last reward": steps[-1]["reward"]} if "reward" in steps[-1] else {}
-        final["trained tokens"] = sum(line.get("trained_tokens", 0) for line in steps)
-    label, line = "best" if best else "last", saved_evaluation(metrics, best) or {}
-    wanted = ("loss", "perplexity", "accuracy", "eval_reward")
-    return final | {f"{label} {key.replace('_', ' ')}": value for key, value in line.items() if key.endswith(wanted)}
-
-
-def format_value(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and abs(value) < 10_000:
-        return f"{value:.4g}"
-    return f"{value:,.0f}" if isinstance(value, int | float) else str(value)
 
 
 def is_local(name: str) -> bool:

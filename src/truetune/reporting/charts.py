@@ -1,83 +1,119 @@
 """Line charts as inline SVG, so that a report needs no script and no other file."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
-Points = Sequence[tuple[float, float]]
+from truetune.reporting.metrics import Points
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 20, 10, 24
+COLOURS = 8  # the style sheets have this many `series-N` classes
+_LEFT = 52
+_RIGHT = 20
+_TOP = 10
+_BOTTOM = 24
 _MOST_POINTS = 400
 _MOST_DOTS = 40
 
 
+@dataclass(frozen=True)
+class _Axis:
+    """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def pixel(self, value: float) -> float:
+        share = 0.5
+        if self.high > self.low:
+            share = (value - self.low) / (self.high - self.low)
+        return round(self.start + (self.end - self.start) * share, 1)
+
+
 def line_chart(title: str, series: Mapping[str, Points], width: int = 480, height: int = 220) -> str:
-    """A figure of named (step, value) series. Empty if no value is finite."""
+    """Draw named series as one figure, or return "" if no value is finite.
+
+    A series takes its colour from its place in `series`, also where an earlier one is empty.
+    """
     finite = {name: [(x, y) for x, y in points if math.isfinite(y)] for name, points in series.items()}
-    drawn = {name: _thinned(points) for name, points in finite.items() if points}
+    drawn = {name: _averaged(points) for name, points in finite.items() if points}
     if not drawn:
         return ""
-    xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    y_ticks = ticks(min(ys), max(ys))
-    to_x, to_y = (
-        _scale(min(xs), max(xs), _LEFT, width - _RIGHT),
-        _scale(y_ticks[0], y_ticks[-1], height - _BOTTOM, _TOP),
-    )
-    parts = [
-        f'<line x1="{_LEFT}" x2="{width - _RIGHT}" y1="{to_y(y)}" y2="{to_y(y)}"/>'
-        f'<text x="{_LEFT - 8}" y="{to_y(y) + 4:.1f}" text-anchor="end">{_label(y)}</text>'
-        for y in y_ticks
-    ]
-    parts += [
-        f'<text x="{to_x(x)}" y="{height - 5}" text-anchor="middle">{_label(x)}</text>'
-        for x in ticks(min(xs), max(xs))
-        if min(xs) <= x <= max(xs) and x == int(x)
-    ]
+    steps = [x for points in drawn.values() for x, _ in points]
+    values = [y for points in drawn.values() for _, y in points]
+    value_ticks = ticks(min(values), max(values))
+    across = _Axis(min(steps), max(steps), _LEFT, width - _RIGHT)
+    up = _Axis(value_ticks[0], value_ticks[-1], height - _BOTTOM, _TOP)
+
+    shapes = [*_value_labels(value_ticks, across, up), *_step_labels(across, height)]
     legend = ""
-    for index, (name, points) in enumerate(drawn.items()):
-        parts.append(f'<g class="series-{index % 4}">{_line(points, to_x, to_y)}</g>')
-        averaged = f", means of {_stride(finite[name])} steps" if len(points) < len(finite[name]) else ""
-        if averaged or len(drawn) > 1:
-            legend += f'<span class="key series-{index % 4}">{escape(name)}{averaged}</span>'
+    for name, points in drawn.items():
+        colour = f"series-{list(series).index(name) % COLOURS}"
+        shapes.append(f'<g class="{colour}">{_line(points, across, up)}</g>')
+        stride = _stride(finite[name])
+        if stride > 1:
+            legend += f'<span class="key {colour}">{escape(name)}, means of {stride} steps</span>'
+        elif len(drawn) > 1:
+            legend += f'<span class="key {colour}">{escape(name)}</span>'
     return (
         f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)} by step">{"".join(parts)}</svg>'
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)} by step">{"".join(shapes)}</svg>'
         "</figure>"
     )
 
 
 def ticks(low: float, high: float) -> list[float]:
-    """A few round numbers, evenly spaced, from at most `low` to at least `high`."""
-    if high - low <= max(abs(low), abs(high)) * 1e-6 + 1e-300:
+    """Return a few round numbers, evenly spaced, from at most `low` to at least `high`."""
+    is_flat = high - low <= max(abs(low), abs(high)) * 1e-6 + 1e-300
+    if is_flat:
         margin = abs(high) / 10 if abs(high) > 1e-290 else 1
-        low, high = low - margin, high + margin
+        low -= margin
+        high += margin
     rough = (high - low) / 5
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
     return [float(f"{index * gap:.12g}") for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _line(points: Points, to_x: Callable[[float], float], to_y: Callable[[float], float]) -> str:
-    line = f'<polyline points="{" ".join(f"{to_x(x)},{to_y(y)}" for x, y in points)}"/>'
-    dots = points if len(points) <= _MOST_DOTS else ()
+def _value_labels(values: list[float], across: _Axis, up: _Axis) -> list[str]:
+    return [
+        f'<line x1="{across.start}" x2="{across.end}" y1="{up.pixel(value)}" y2="{up.pixel(value)}"/>'
+        f'<text x="{across.start - 8}" y="{up.pixel(value) + 4:.1f}" text-anchor="end">{_label(value)}</text>'
+        for value in values
+    ]
+
+
+def _step_labels(across: _Axis, height: int) -> list[str]:
+    return [
+        f'<text x="{across.pixel(step)}" y="{height - 5}" text-anchor="middle">{_label(step)}</text>'
+        for step in ticks(across.low, across.high)
+        if across.low <= step <= across.high and step.is_integer()
+    ]
+
+
+def _line(points: Points, across: _Axis, up: _Axis) -> str:
+    corners = " ".join(f"{across.pixel(x)},{up.pixel(y)}" for x, y in points)
+    line = f'<polyline points="{corners}"/>'
+    if len(points) > _MOST_DOTS:
+        return line
     return line + "".join(
-        f'<circle cx="{to_x(x)}" cy="{to_y(y)}" r="2.5"><title>step {x:,.0f}: {y:.5g}</title></circle>' for x, y in dots
+        f'<circle cx="{across.pixel(x)}" cy="{up.pixel(y)}" r="2.5"><title>step {x:,.0f}: {y:.5g}</title></circle>'
+        for x, y in points
     )
 
 
 def _stride(points: Points) -> int:
+    """Return how many neighbouring points are drawn as one."""
     return math.ceil(len(points) / _MOST_POINTS)
 
 
-def _thinned(points: Points) -> Points:
+def _averaged(points: Points) -> Points:
     stride = _stride(points)
     groups = (points[start : start + stride] for start in range(0, len(points), stride))
     return [(group[-1][0], fmean(y for _, y in group)) for group in groups]
-
-
-def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
-    return lambda value: round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5), 1)
 
 
 def _label(value: float) -> str:

@@ -132,3 +132,25 @@ def test_a_rollout_stays_text(tmp_path):
     write_report(folder)
     page = Page((tmp_path / "report.html").read_text())
     assert page.texts.count(MARKUP) == 4 and not {"script", "img"} & {tag for tag, _ in page.tags}
+
+
+def test_a_run_with_no_update_says_so_and_shows_its_reward_in_place_of_its_loss(tmp_path):
+    folder = made_up_run(tmp_path, RunState("finished", 2))
+    for norm in (0.0, 0.5):
+        folder.write_lines(
+            METRICS, [{"step": step, "loss": 0, "reward": 1, "grad_norm": norm * step} for step in (0, 1)]
+        )
+        write_report(folder)
+        text = (tmp_path / "report.html").read_text()
+        assert ("Nothing was learned" in text) == (norm == 0)
+        assert "last reward" in text and "last loss" not in text
+
+
+def test_named_evaluation_sets_share_a_metric_s_chart(tmp_path):
+    folder = made_up_run(tmp_path)
+    sets = {"eval_a_loss": 1, "eval_a_examples": 4, "eval_a_b_loss": 3, "eval_a_b_examples": 4}
+    folder.write_lines(METRICS, [{"step": 1, "loss": 2}, {"step": 1, "eval_loss": 2, "eval_examples": 8} | sets])
+    write_report(folder)
+    page = Page((tmp_path / "report.html").read_text())
+    assert [tag for tag, _ in page.tags].count("svg") == 1
+    assert {"training", "evaluation", "evaluation: a", "evaluation: a_b"} <= set(page.texts)

@@ -12,8 +12,9 @@ import pytest
 
 import truetune
 from tests.helpers.tiny import sft_rows, step_lines, write_jsonl
-from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
+from truetune.errors import Interrupted
+from truetune.notices import recorded_notices
 from truetune.reporting import trackers
 from truetune.runs.folder import RunFolder
 
@@ -87,10 +88,10 @@ def test_a_failing_tracker_never_stops_training(settings, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)  # not installed
     settings["output_dir"].mkdir()
     (settings["output_dir"] / "tensorboard").write_text("a file, where its folder should be")
-    with console.recorded_notices() as notices:
+    with recorded_notices() as notices:
         truetune.train(**settings, report_to=["wandb", "tensorboard"])
     assert len(step_lines(settings["output_dir"])) == 3
-    assert [notice.split()[0] for notice in notices if " is off " in notice] == ["wandb", "tensorboard"]
+    assert [notice.text.split()[0] for notice in notices if notice.code == "tracker_off"] == ["wandb", "tensorboard"]
 
 
 class StartsRunsOnly(BaseHTTPRequestHandler):
@@ -126,10 +127,38 @@ def test_a_wandb_server_that_is_down_at_the_end_is_not_waited_for(wandb, tmp_pat
         monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
         monkeypatch.setattr(trackers, "_WANDB_FINISH_SECONDS", 1)
         with (
-            console.recorded_notices() as notices,
-            trackers.Trackers(Settings(report_to=("wandb",)), tmp_path) as opened,
+            recorded_notices() as notices,
+            trackers.Trackers(RunConfig.of(report_to=("wandb",)), tmp_path) as opened,
         ):
             opened.log({"step": 1, "loss": 1.0})
         server.shutdown()
     (notice,) = notices
-    assert list(Path(notice.partition("wandb sync ")[2]).glob("*.wandb")), notice
+    assert list(Path(notice.text.partition("wandb sync ")[2]).glob("*.wandb")), notice
+
+
+def test_wandb_s_own_variables_are_respected(wandb, tmp_path, monkeypatch):
+    (tmp_path / "logs").mkdir()
+    monkeypatch.setenv("WANDB_NAME", "from the environment")
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "logs"))
+    init, runs = wandb.init, []
+    monkeypatch.setattr(wandb, "init", lambda **options: runs.append(init(**options)) or runs[-1])
+    for run_name, shown in ((None, "from the environment"), ("given", "given")):
+        with trackers.Trackers(RunConfig.of(report_to=("wandb",), run_name=run_name), tmp_path / shown):
+            assert runs[-1].name == shown
+            assert Path(runs[-1].dir).is_relative_to(tmp_path / "logs")
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(Interrupted("Stopped."), "KILLED"), (KeyboardInterrupt(), "KILLED"), (OSError(), "FAILED")]
+)
+def test_mlflow_has_long_parameters_and_the_true_outcome(tmp_path, monkeypatch, error, status):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    mlflow = pytest.importorskip("mlflow")
+    config = RunConfig.of(report_to=("mlflow",), system_prompt="a" * 6000, chat_template="b" * 6001)
+    with recorded_notices() as notices, pytest.raises(type(error)), trackers.Trackers(config, tmp_path):
+        raise error
+    run = mlflow.MlflowClient().get_run((tmp_path / "mlflow/run-id").read_text())
+    assert run.info.status == status
+    assert (run.data.params["system_prompt"], run.data.params["chat_template"]) == ("a" * 6000, "b" * 6000)
+    assert [notice.settings for notice in notices] == [("chat_template",)]

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from truetune import console
-from truetune.reporting.card import format_value
-from truetune.reporting.charts import Points, line_chart
+from truetune.reporting.charts import line_chart
+from truetune.reporting.metrics import Points, format_value
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
 from truetune.web.folders import Folders
 from truetune.web.runs import Run
