@@ -1,7 +1,7 @@
 """Train causal language models: no silent mistakes, no wasted work, the same result on any layout."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from truetune.errors import InputError, Interrupted, RunError, TruetuneError
 
@@ -29,14 +29,21 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the command line starts at once.
-    if name == "export":
-        return importlib.import_module("truetune.exporting.command").export
-    if name == "Chat":
-        return importlib.import_module("truetune.inference.chat").Chat
-    if name == "Trainer":
-        return importlib.import_module("truetune.training.trainer").Trainer
-    if name in __all__:
-        return getattr(importlib.import_module("truetune.api"), name)
-    raise AttributeError(f"module 'truetune' has no attribute {name!r}")
+# Each is imported on first use, so that the command line starts at once.
+_MODULE_OF = {
+    "Chat": "truetune.inference.chat",
+    "Trainer": "truetune.training.trainer",
+    "export": "truetune.exporting.command",
+    **dict.fromkeys(("evaluate", "generate", "inspect", "plan", "tokenize", "train"), "truetune.api"),
+}
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'truetune' has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

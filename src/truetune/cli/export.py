@@ -2,10 +2,12 @@
 
 from truetune import console
 from truetune.cli.options import Parser
+from truetune.config.paths import refuse_urls
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
+    refuse_urls(run_dir=options.run_dir, to=options.to, model=options.model, converter=options.converter)
     from truetune.exporting.command import export
 
     console.result(console.table(export(**vars(options)).lines()))

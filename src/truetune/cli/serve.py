@@ -5,11 +5,13 @@ from contextlib import suppress
 
 from truetune import console
 from truetune.cli.options import Parser
+from truetune.config.paths import refuse_urls
 from truetune.errors import InputError, require
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
+    refuse_urls(model=options.model)
     for name in ("max_completion_length", "max_num_seqs"):
         if (value := getattr(options, name)) is not None and value < 1:
             raise InputError(f"{name} must be at least 1; got {value}.")

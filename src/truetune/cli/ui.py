@@ -5,10 +5,14 @@ import sys
 from contextlib import suppress
 
 from truetune.cli.options import Parser
+from truetune.config.paths import refuse_urls
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
+    refuse_urls(workspace=options.workspace)
+    for folder in options.allow:
+        refuse_urls(allow=folder)
     from truetune.web.folders import Folders
     from truetune.web.guard import PASSWORD_VARIABLE, Access
     from truetune.web.server import serve

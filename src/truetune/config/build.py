@@ -15,6 +15,7 @@ from truetune.config.dialects.spelling import canonical, is_setting, plain_key
 from truetune.config.dialects.translation import Dialect, Translation
 from truetune.config.groups.objective import DECLARED, ObjectiveSettings
 from truetune.config.groups.part import Part
+from truetune.config.paths import refuse_urls, urls_in
 from truetune.config.run_config import RunConfig, plain_value
 from truetune.config.schema import Settings
 from truetune.config.values import convert, validate
@@ -65,7 +66,7 @@ def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
     config = RunConfig.of(**(_in_tokens(values, below) if below.packs else values))
     switches = combinations.switches_needed(config)
     config = config.updated(**dict.fromkeys(switches, True))
-    _refuse([*combinations.problems(config), *bad_values(config)])
+    _refuse([*combinations.problems(config), *bad_values(config), *urls_in(config)])
     for record in switches.values():
         notices.send(record)
     _say_how_read(config, below, on_top)
@@ -183,6 +184,7 @@ def dump_config(config: RunConfig, only_changed: bool = False) -> str:
 
 
 def _read_file(file: str | Path) -> dict[str, Any]:
+    refuse_urls(config=file)
     values = read_yaml(file)
     version = str(values.get("format_version", FORMAT_VERSION))
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)

@@ -25,6 +25,11 @@ class Code:
     def is_built_in(self) -> bool:
         return self.passed is None and (self.name in BUILT_IN_REWARDS or self.name.startswith(REGEX))
 
+    @property
+    def is_python(self) -> bool:
+        """Whether to load it is to run someone's code, which is not so for a built-in or a reward model."""
+        return ":" in self.name and not self.is_built_in
+
     def with_absolute_path(self) -> "Code":
         if self.is_built_in:
             return self

@@ -3,22 +3,19 @@
 import hashlib
 import json
 import math
-import os
 import re
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from truetune import console
+from truetune.config import paths
 from truetune.config.build import check_declared, to_plain
 from truetune.config.groups.objective import DECLARED, ObjectiveName
-from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.run_config import RunConfig
 from truetune.config.schema import FIELDS, Settings
 from truetune.objectives import OBJECTIVES
 
 DEFAULT_BATCH_SIZE = 16
-BUILT_IN_TEMPLATES = ("chatml", "plain", "raw")
+BUILT_IN_TEMPLATES = paths.BUILT_IN_TEMPLATES
 _WARMUP_SHARE = 0.05
 _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
@@ -73,17 +70,7 @@ def for_length(config: RunConfig, total_steps: int) -> RunConfig:
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    """So that run.yaml and the saved adapter work from any folder. Hub ids stay as they are."""
-    paths: dict[str, Any] = {
-        name: _absolute(value)
-        for name in ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed")
-        if (value := getattr(settings, name)) and not (name == "chat_template" and _is_template(value))
-    }
-    for name in ("data", "eval_data"):
-        paths[name] = tuple(replace(source, path=_absolute(source.path, True)) for source in getattr(settings, name))
-    for name in CODE_SETTINGS:
-        paths[name] = tuple(code.with_absolute_path() for code in getattr(settings, name))
-    return replace(settings, **paths)
+    return paths.with_absolute_paths(settings.to_config()).flat()
 
 
 def default_output_dir(settings: Settings, loss: str = "") -> str:
@@ -106,15 +93,3 @@ def _default_optimizer(config: RunConfig, width: int) -> str:
         console.notice("optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs.")
         return "adamw"
     return "muon"
-
-
-def _is_template(value: str) -> bool:
-    return value in BUILT_IN_TEMPLATES or "{{" in value or "{%" in value
-
-
-def _absolute(name: str, may_be_glob: bool = False) -> str:
-    """Only what is there is a path. `os.path` takes any text, where `Path` fails on a long one."""
-    path = os.path.expanduser(name)  # noqa: PTH111
-    pattern = may_be_glob and "://" not in name and any(mark in name for mark in "*?[")
-    local = name and (pattern or any(map(os.path.exists, (path, f"{path}.idx"))))
-    return os.path.abspath(path) if local else name  # noqa: PTH100 - a link keeps its name, which tells its format

@@ -1,15 +1,17 @@
-"""The settings described in words. `python -m truetune.config.manual` prints docs/settings.md."""
+"""The settings described in words. `python -m truetune.config.manual` writes docs/settings.md and keywords.py."""
 
 import typing
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any
 
 from truetune.config import combinations, rules
+from truetune.config.editors import keywords_module
 from truetune.config.run_config import GROUPS
 
 _PREFACE = """# Settings
 
-<!-- Written by `python -m truetune.config.manual > docs/settings.md`. -->
+<!-- Written by `python -m truetune.config.manual`. -->
 
 Settings are flat, and the same in YAML, in Python and on the command line, which overrides the file:
 
@@ -78,5 +80,12 @@ def _listed(features: rules.Features, joiner: str = ", ") -> str:
     return joiner.join(words)
 
 
+def write_generated_files() -> None:
+    """Write the files that follow from the settings, in the checkout that holds this one."""
+    package = Path(__file__).parent
+    (package.parents[2] / "docs" / "settings.md").write_text(markdown() + "\n", encoding="utf-8")
+    (package / "keywords.py").write_text(keywords_module(), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    print(markdown())
+    write_generated_files()

@@ -169,6 +169,7 @@ def test_help_and_mistakes_import_no_ml_library():
 
 
 def test_the_settings_page_is_current():
+    """`python -m truetune.config.manual` writes it."""
     assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == manual.markdown() + "\n"
 
 

@@ -36,7 +36,9 @@ class DataSettings(Part):
     prompt_format: str | None = setting(None, "Makes the prompt from columns, as in `{context} Question: {question}`.")
     system_prompt: str | None = setting(None, "The system message of each chat that has none.")
     drop_system_message: bool = setting(False, "Leave out each chat's own system message.")
-    chat_template: str | None = setting(None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's")
+    chat_template: str | None = setting(
+        None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's", path="read"
+    )
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, "The template's variables, as in `enable_thinking=true`."
     )
@@ -61,7 +63,9 @@ class DataSettings(Part):
     )
     bad_rows: Literal["error", "skip"] = setting("error", "Stop at a malformed row, or skip and list it.")
     document_attention: bool = setting(True, "In pre-training, a token attends within its own document only.")
-    output_prefix: str | None = setting(None, "Where `truetune tokenize` writes its .bin and .idx.", free=True)
+    output_prefix: str | None = setting(
+        None, "Where `truetune tokenize` writes its .bin and .idx.", free=True, path="written"
+    )
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -48,5 +48,5 @@ class LayoutSettings(Part):
     expert_parallel_size: PositiveInt = setting(
         1, "Devices that divide the experts among them. Turns on `fsdp`.", free=True
     )
-    deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True)
+    deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True, path="read")
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)

@@ -12,7 +12,7 @@ class ModelSettings(Part):
     """Model"""
 
     model: str | None = setting(
-        None, "Hub id, folder or earlier run.", aliases=("model_name_or_path", "model_id", "base_model")
+        None, "Hub id, folder or earlier run.", aliases=("model_name_or_path", "model_id", "base_model"), path="read"
     )
     model_revision: str | None = setting(None, "Branch, tag or commit of a Hub model.")
     tokenizer: str | None = setting(
@@ -20,6 +20,7 @@ class ModelSettings(Part):
         "Hub id, folder, vocab.json beside merges.txt, or a SentencePiece model.",
         shown="the model's",
         aliases=("tokenizer_name",),
+        path="read",
     )
     new_tokens: tuple[str, ...] = setting((), "Tokens to add to the vocabulary. Their rows are trained and saved.")
     special_tokens: dict[Literal["bos_token", "eos_token", "unk_token"], str] | None = setting(

@@ -36,6 +36,8 @@ def _with_declared(group: Group) -> Group:
         annotation: Any = _either([each.type for each in users.values()])
         helps = dict.fromkeys(each.metadata["help"] for each in users.values())
         default, metadata = first.default, first.metadata | {"help": " ".join(helps)}
+        if name.endswith("_model"):  # a reference or a teacher
+            metadata |= {"path": "read"}
         if unusual := [f"{each.default} for {user}" for user, each in others if each.default != default]:
             metadata |= {"shown": "; ".join([str(first.metadata["shown"] or default), *unusual])}
             annotation, default = annotation | None, None

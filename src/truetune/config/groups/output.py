@@ -11,7 +11,7 @@ from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 class OutputSettings(Part):
     """Output"""
 
-    output_dir: str | None = setting(None, "The run's folder.", shown="under runs/", free=True)
+    output_dir: str | None = setting(None, "The run's folder.", shown="under runs/", free=True, path="written")
     save_steps: NonNegativeFloat | None = setting(
         None,
         "Steps between checkpoints; below 1, a share of all steps. 0 saves only when stopped.",

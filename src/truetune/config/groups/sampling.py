@@ -27,4 +27,4 @@ class SamplingSettings(Part):
     max_num_seqs: PositiveInt | None = setting(
         None, "Completions that a device writes at once.", shown="256 on a GPU, else 64", free=True
     )
-    output_file: str | None = setting(None, "Where `truetune generate` writes its lines.", free=True)
+    output_file: str | None = setting(None, "Where `truetune generate` writes its lines.", free=True, path="written")

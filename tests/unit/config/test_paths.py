@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+
+from truetune import InputError
+from truetune.cli.main import main
+from truetune.config import build_config
+
+SETTINGS = "model ref_model teacher_model tokenizer chat_template deepspeed data eval_data reward_funcs".split()
+SETTINGS += ["output_dir", "output_file", "output_prefix"]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("url", ["s3://runs/one", Path("gs://runs/one"), "simplecache::S3://a/*.py:f", "file:///a/b"])
+def test_no_setting_takes_a_url_for_a_path(name, url):
+    with pytest.raises(InputError, match=f"{name}: .* is a URL") as refused:
+        build_config(**{name: url})
+    assert refused.value.settings == (name,)
+
+
+def test_what_only_looks_like_a_url_is_taken():
+    build_config(
+        output_dir="C:/runs/one",
+        model="runs/12:30/a",
+        data=["hf://datasets/a/b/*.json", "./s3:/a"],
+        chat_template="user:/{{ messages }}",
+        reward_funcs="regex:/a/",
+    )
+
+
+def test_a_urls_secrets_are_not_repeated():
+    with pytest.raises(InputError, match=r"data: s3://bucket/a\.json is a URL"):
+        build_config(data="s3://key:secret@bucket/a.json?signature=secret")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --model m --data d --output_dir s3://a/b",
+        "train s3://a/run.yaml",
+        "eval s3://a/b",
+        "chat s3://a/b",
+        "serve s3://a/b",
+        "export s3://a/b --to out",
+        "export run --to s3://a/b",
+        "ui --workspace s3://a/b",
+    ],
+)
+def test_no_command_takes_a_url_for_a_path(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    assert "is a URL" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
