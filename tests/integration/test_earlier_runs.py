@@ -86,7 +86,7 @@ def test_a_moved_run_resumes_even_without_its_reference(tiny_llama, monkeypatch,
     settings = {"model": tiny_llama, "data": "pairs.jsonl", "num_train_epochs": 2, **QUICK}
     stopped(monkeypatch, output_dir="old", **settings)
     shutil.move("old", "new")
-    damage(Path("new/reference.logprobs"))
+    damage(Path("new/reference/values-000000.safetensors"))
     truetune.train("new/run.yaml")
     assert not Path("old").exists()
     assert_same_bits("new", truetune.train(output_dir="unbroken", **settings).output_dir)

@@ -272,10 +272,10 @@ def test_the_reference_and_its_stored_log_probs_are_verified(capsys):
     settings = {"model": "base", "data": write_jsonl("pairs.jsonl", pair_rows(6)), "max_steps": 2, **QUICK}
     truetune.train(**settings, output_dir="dpo")
     shutil.copytree("dpo", "damaged")
-    flip_a_bit("damaged/reference.logprobs", 0.99)
+    flip_a_bit("damaged/reference/values-000000.safetensors", 0.99)
     for run in ("dpo", "damaged"):
         truetune.train(f"{run}/run.yaml", max_steps=4)
-    assert "reference.logprobs does not match its checksum" in capsys.readouterr().err
+    assert "values-000000.safetensors does not match its checksum" in capsys.readouterr().err
     shutil.copytree("base", "kept")
     expected, changed = truetune.evaluate("dpo"), change_a_weight()
     assert truetune.evaluate("damaged", ref_model="kept") == pytest.approx(expected, rel=1e-3)

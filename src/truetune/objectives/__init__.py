@@ -6,7 +6,8 @@ Code outside this package asks an objective for what it needs to know, and never
 from collections.abc import Callable
 
 from truetune.objectives import distill, dpo, grpo, ipo, kto, likelihood, orpo, reward, simpo
-from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.interfaces import Inputs, Loss
+from truetune.objectives.objective import Objective
 
 _REGISTERED: tuple[type[Objective], ...] = (
     likelihood.Pretrain,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from truetune.code_digest import code_digest
 from truetune.errors import InputError
-from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.interfaces import Inputs, Loss
+from truetune.objectives.objective import Objective
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,6 +1,5 @@
 """Distillation: the student learns the teacher's whole distribution at each token."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -8,12 +7,14 @@ from annotated_types import Ge, Le
 
 from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 from truetune.errors import InputError
-from truetune.objectives.objective import Inputs, Loss, Objective, Passes, Teacher
+from truetune.objectives.interfaces import FrozenSpec, Inputs, Loss, Passes, StepSources
+from truetune.objectives.objective import Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.core.step import StepBatch
+    from truetune.core.head import Head
+    from truetune.core.step import StepBatch, StepSource
     from truetune.core.tree import Tree
 
 Share = Annotated[float, Ge(0), Le(1)]
@@ -32,15 +33,18 @@ class Distill(Objective):
     lmbda: Share = setting(0.0, "Distillation: the share of answers that the student samples.")
     sft_weight: NonNegativeFloat = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
     temperature: float = 1.0
+
     name = "distill"
     title = "distillation"
     lesson = "The model will learn to predict each token as its teacher does."
     legend = "It learns to predict the highlighted text as its teacher does. It only reads the rest."
+    rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
     implied_by = "teacher_model"
     prefers = None
-    rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
+    chosen_only = True
     learning_rates = (2e-5, 2e-4)
-    chosen_only = equal_weights = dropout = True
+    dropout = True
+    equal_weights = True
 
     def __post_init__(self) -> None:
         if not self.teacher_model:
@@ -52,25 +56,47 @@ class Distill(Objective):
         if self.lmbda and self.teacher_top_k:
             raise InputError("teacher_top_k scores the data before training, so it cannot score lmbda's samples.")
 
-    def teacher(self, tokens: int) -> Teacher:
-        from truetune.objectives.divergence import TopKTeacher, WholeTeacher
+    @property
+    def writes_answers(self) -> bool:
+        return self.lmbda > 0
 
-        k = self.teacher_top_k and min(self.teacher_top_k, tokens)
-        head = TopKTeacher(k, self.temperature, tokens) if k else WholeTeacher()
-        return Teacher("teacher_model", str(self.teacher_model), self.teacher_quantization, head, 2 * (k or 0))
+    @property
+    def frozen(self) -> FrozenSpec:
+        return FrozenSpec(
+            role="teacher",
+            setting="teacher_model",
+            model=self.teacher_model,
+            stored=bool(self.teacher_top_k),
+            quantization=self.teacher_quantization,
+            head=self._teacher_head,
+        )
+
+    def training_steps(self, sources: StepSources) -> "StepSource":
+        if self.lmbda:
+            return sources.own_answers(self.lmbda)
+        return sources.as_given()
+
+    def evaluation_steps(self, sources: StepSources) -> "StepSource":
+        if self.lmbda and not sources.has_answers:
+            return sources.own_answers(1.0)
+        return sources.as_given()
 
     def count(self, tree: "Tree") -> int:
         return tree.target_count
 
-    def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
-        from truetune.objectives.divergence import Divergence
+    def head(self, step: "StepBatch", passes: Passes) -> "Head":
+        from truetune.objectives.divergence import Divergence, TopKTeacher, WholeTeacher
 
-        head, given = passes.teacher_values(step)
-        step.attached["head"] = Divergence(head, given, self.beta, self.temperature, self.sft_weight)
-        return {}
-
-    def head(self, step: "StepBatch") -> Callable[..., "Tensor"]:
-        return step.attached["head"]
+        teacher = passes.frozen_model(self.frozen)
+        assert isinstance(teacher.head, TopKTeacher | WholeTeacher)
+        return Divergence(teacher.head, teacher.own_values(step), self.beta, self.temperature, self.sft_weight)
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
         return Loss(log_probs.sum())  # this head gives each token's loss
+
+    def _teacher_head(self, shared_tokens: int) -> "Head":
+        from truetune.objectives.divergence import TopKTeacher, WholeTeacher
+
+        if self.teacher_top_k:
+            return TopKTeacher(min(self.teacher_top_k, shared_tokens), self.temperature, shared_tokens)
+        return WholeTeacher()

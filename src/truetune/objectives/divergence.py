@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from truetune.core.batch import Batch
-    from truetune.model.layers.heads import OutputLayer
+from truetune.core.batch import Batch
+from truetune.core.head import LastLayer
 
 _TOP_K_LOGITS = 1 << 24  # at a time
 _LEAST_REST = 1e-9  # of the probability outside the top k
@@ -21,7 +20,7 @@ class WholeTeacher:
     def __init__(self) -> None:
         self._layer: tuple[Tensor, Tensor | None, Any] | None = None
 
-    def __call__(self, hidden: Tensor, layer: "OutputLayer", batch: "Batch") -> Tensor:
+    def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
         if self._layer is None:
             self._layer = (*_as_matrix(layer, hidden), layer.transform)
         return hidden
@@ -40,7 +39,7 @@ class TopKTeacher:
     temperature: float
     tokens: int  # that both models have; the rest is padding
 
-    def __call__(self, hidden: Tensor, layer: "OutputLayer", batch: "Batch") -> Tensor:
+    def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
         def top(states: Tensor) -> Tensor:
             log_probs = (
                 layer.transform(layer.logits(states).float())[:, : self.tokens] / self.temperature
@@ -61,7 +60,7 @@ class Divergence:
     temperature: float
     sft_weight: float
 
-    def __call__(self, hidden: Tensor, layer: "OutputLayer", batch: "Batch") -> Tensor:
+    def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
         if not batch.request.real:
             return layer.distribution_loss(hidden, lambda logits, *_: (logits[:, 0] * 0, logits.zero_()))
         given = torch.cat([self.given[place] for place in batch.examples]).to(hidden.device)
@@ -125,7 +124,7 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, T
     return beta * theirs + (1 - beta) * values, gradient.mul_(1 - beta)
 
 
-def _as_matrix(layer: "OutputLayer", hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+def _as_matrix(layer: LastLayer, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
     """A sharded weight is whole only now, so it is copied. An adapted head is still linear, and is read off."""
     module = layer.module
     if type(module) is nn.Linear:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from truetune.core.fields import Fraction, setting
-from truetune.objectives.objective import Inputs, Loss
+from truetune.objectives.interfaces import Inputs, Loss
 from truetune.objectives.pairwise import PairwiseWithSFT, WithReference, logsigmoid, margin
 
 if TYPE_CHECKING:

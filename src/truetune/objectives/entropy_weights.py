@@ -1,19 +1,16 @@
 """EAFT's head: each token's cross-entropy, weighted by how unsure the model is there."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from truetune.core.batch import Batch
-    from truetune.model.layers.heads import OutputLayer
+from truetune.core.batch import Batch
+from truetune.core.head import LastLayer
 
 _TOP_K = 20
 _MOST_ENTROPY = 3.0  # ln 20, rounded as the authors do
 
 
-def entropy_weighted(alpha: float, hidden: Tensor, layer: "OutputLayer", batch: "Batch") -> Tensor:
+def entropy_weighted(alpha: float, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
     """`[targets, 2]`: the weighted loss, and the plain one. No gradient flows through the weight or the plain loss."""
     plain = hidden.new_empty(len(hidden), dtype=torch.float32)
 

@@ -1,18 +1,21 @@
 """Group relative policy optimization: Shao et al., 2024, with the losses of DAPO, Dr. GRPO, CISPO and GSPO."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from truetune.core.fields import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, setting
-from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.interfaces import FrozenSpec, Inputs, Loss, Passes, StepSources, Totals
+from truetune.objectives.objective import BestMetric, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.core.step import StepBatch
+    from truetune.core.batch import Batch
+    from truetune.core.head import Head, LastLayer
+    from truetune.core.step import StepBatch, StepSource
     from truetune.core.tree import Tree
 
 _STD_FLOOR = 1e-4
@@ -63,6 +66,29 @@ class GRPO(Objective):
     def upper_clip(self) -> float:
         return self.epsilon if self.epsilon_high is None else self.epsilon_high
 
+    @property
+    def tempered_head(self) -> "Head | None":
+        """Gives log-probs at the temperature that the completions were sampled at."""
+        if self.temperature == 1:
+            return None
+        return partial(_tempered, self.temperature)
+
+    @property
+    def frozen(self) -> FrozenSpec | None:
+        if not self.beta:
+            return None
+        return FrozenSpec("reference", "ref_model", self.ref_model, stored=False)
+
+    @property
+    def best_metric(self) -> BestMetric:
+        return BestMetric("eval_reward", higher_is_better=True)
+
+    def training_steps(self, sources: StepSources) -> "StepSource":
+        return sources.rollouts()
+
+    def evaluation_steps(self, sources: StepSources) -> None:
+        """Prompts alone have no loss. The run's rewards evaluate them."""
+
     def advantages(self, groups: Sequence[Sequence[float | None]]) -> list[list[float]]:
         """A completion with no reward is no part of its group's baseline, and has no advantage."""
         advantages, everything = [], [reward for group in groups for reward in group if reward is not None]
@@ -88,10 +114,10 @@ class GRPO(Objective):
     def count(self, tree: "Tree") -> int:
         return tree.target_count
 
-    def head(self, step: "StepBatch") -> Callable[..., "Tensor"] | None:
-        return None if self.temperature == 1 else partial(_tempered, self.temperature)
+    def head(self, step: "StepBatch", passes: Passes) -> "Head | None":
+        return self.tempered_head
 
-    def prepare(self, step: "StepBatch", passes: object) -> dict[str, "Tensor"]:
+    def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
         """The Trainer divides by the tokens that get a pass, but the weights are shares of the loss already."""
         return {"count": step.each(sum(map(self.count, step.trees)))}
 
@@ -124,5 +150,5 @@ def has_zero_variance(rewards: Sequence[float | None]) -> bool:
     return len({reward for reward in rewards if reward is not None}) < 2
 
 
-def _tempered(temperature: float, hidden: "Tensor", layer: Any, batch: Any) -> "Tensor":
+def _tempered(temperature: float, hidden: "Tensor", layer: "LastLayer", batch: "Batch") -> "Tensor":
     return layer.target_log_probs(hidden, batch, temperature)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetune.core.fields import NonNegativeFloat, setting
-from truetune.objectives.objective import Inputs, Loss, Passes
+from truetune.objectives.interfaces import Inputs, Loss, Passes, Totals
 from truetune.objectives.pairwise import Preference, WithReference
 
 if TYPE_CHECKING:
@@ -16,36 +16,47 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class KTO(WithReference, Preference):
+    """Its baseline estimates how far the model is from the reference, on prompts with other rows' answers."""
+
     desirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of a desirable row.")
     undesirable_weight: NonNegativeFloat = setting(1.0, "KTO: weight of an undesirable row.")
     max_length: int
+
     name = "kto"
     title = "KTO"
     lesson = "The model will learn to give more answers like the good ones, and fewer like the bad."
-    rows = default_for = ("labelled answers",)
+    rows = ("labelled answers",)
+    default_for = ("labelled answers",)
+    needs_totals = True
 
-    def reference_views(self, step: "StepBatch") -> list["StepBatch"]:
+    def frozen_steps(self, step: "StepBatch") -> list["StepBatch"]:
         return [step, self._mismatched(step)]
 
-    def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
-        """The baseline estimates, over the whole step, how far the model is from the reference."""
-        crossed, baseline = self._mismatched(step), 0.0
-        if (reference := passes.reference_log_probs(crossed)) is not None:
-            ratios = (passes.sequence_log_probs(crossed) - reference)[:, 0]
-            baseline = max(float(ratios[step.each(lambda tree: len(tree.paths)) > 0].mean()), 0.0)
-        return super().prepare(step, passes) | {
+    def totals(self, step: "StepBatch", passes: Passes) -> dict[str, float]:
+        mismatched = self._mismatched(step)
+        rows = sum(bool(tree.paths) for tree in step.trees)
+        reference = passes.frozen_model(self.frozen).sequence_log_probs(mismatched)
+        if reference is None:
+            return {"log_ratio": 0.0, "rows": rows}
+        ratios = passes.sequence_log_probs(mismatched) - reference
+        return {"log_ratio": float(ratios[:, 0].sum()), "rows": rows}
+
+    def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
+        baseline = max(totals["log_ratio"] / max(totals["rows"], 1), 0.0)
+        return super().prepare(step, passes, totals) | {
             "baseline": step.each(baseline),
             "sign": step.each(lambda tree: 1.0 if tree.desirable else -1.0),
             "weight": step.each(lambda tree: self.desirable_weight if tree.desirable else self.undesirable_weight),
         }
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
-        baseline, sign, weight = (inputs.examples[name] for name in ("baseline", "sign", "weight"))
+        baseline = inputs.examples["baseline"]
+        sign = inputs.examples["sign"]
         ratios = self.log_ratios(inputs.sums(log_probs), inputs)[:, 0]
-        losses, margins = weight * (-sign * self.beta * (ratios - baseline)).sigmoid(), sign * self.beta * ratios
-        return Loss(
-            losses.sum(), {"reward_margin": margins.sum(), "accuracy": (margins > 0).sum(), "kl": baseline.sum()}
-        )
+        losses = inputs.examples["weight"] * (-sign * self.beta * (ratios - baseline)).sigmoid()
+        margins = sign * self.beta * ratios
+        metrics = {"reward_margin": margins.sum(), "accuracy": (margins > 0).sum(), "kl": baseline.sum()}
+        return Loss(losses.sum(), metrics)
 
     def _mismatched(self, step: "StepBatch") -> "StepBatch":
         return step.view("mismatched", _Mismatched(step.examples, self.max_length))
@@ -64,13 +75,18 @@ class _Mismatched:
     def __getitem__(self, index: int) -> "Tree":
         from truetune.core.tree import TokenPath, Tree
 
-        if not (own := self.rows[index]).paths:  # a dropped row
+        own = self.rows[index]
+        if not own.paths:  # a dropped row
             return own
-        asked, answered = own.paths[-1], (self.rows[(index + len(self) // 2) % len(self)].paths or own.paths)[-1]
-        prompt, answer = asked.tokens[: asked.targets[0]], slice(answered.targets[0], None)
-        path = TokenPath.of([*prompt, *answered.tokens[answer]], [*[False] * len(prompt), *answered.trained[answer]])
-        images = asked.cut(len(prompt)).images
-        return Tree((replace(path, images=images).cut(self.max_length),))
+        distant = self.rows[(index + len(self) // 2) % len(self)]
+        asked = own.paths[-1]
+        answered = (distant.paths or own.paths)[-1]
+        prompt = asked.cut(asked.targets[0])
+        answer = slice(answered.targets[0], None)
+        tokens = [*prompt.tokens, *answered.tokens[answer]]
+        trained = [*prompt.trained, *answered.trained[answer]]
+        path = replace(TokenPath.of(tokens, trained), images=prompt.images)
+        return Tree((path.cut(self.max_length),))
 
     def origin(self, index: int) -> str:
         return self.rows.origin(index)

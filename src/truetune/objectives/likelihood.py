@@ -1,18 +1,19 @@
 """Pre-training and supervised fine-tuning."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from truetune.core.fields import NonNegativeFloat, setting
 from truetune.errors import InputError
-from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.interfaces import Inputs, Loss, Passes
+from truetune.objectives.objective import BestMetric, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from truetune.core.head import Head
     from truetune.core.step import StepBatch
     from truetune.core.tree import Tree
 
@@ -33,10 +34,15 @@ class _Likelihood(Objective):
     def equal_weights(self) -> bool:
         return self.loss_type != "dft"  # EAFT's weights are inside its head
 
+    @property
+    def best_metric(self) -> BestMetric:
+        """A weighted loss can rise as the model learns, so the plain one ranks."""
+        return BestMetric("eval_cross_entropy" if self.loss_type else "eval_loss")
+
     def count(self, tree: "Tree") -> int:
         return tree.target_count
 
-    def head(self, step: "StepBatch") -> Callable[..., "Tensor"] | None:
+    def head(self, step: "StepBatch", passes: Passes) -> "Head | None":
         from truetune.objectives.entropy_weights import entropy_weighted
 
         return partial(entropy_weighted, self.eaft_alpha) if self.loss_type == "eaft" else None

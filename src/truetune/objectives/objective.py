@@ -1,126 +1,124 @@
-"""What an objective declares, takes and gives."""
+"""The base class of objectives: all that the rest of the package may ask of one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from truetune.errors import InputError
+from truetune.objectives.interfaces import FrozenSpec, Inputs, Loss, Passes, StepSources, Totals
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from truetune.core.step import StepBatch
+    from truetune.core.head import Head
+    from truetune.core.step import StepBatch, StepSource
     from truetune.core.tree import Tree
 
 
-class MissingColumn(InputError, KeyError):
-    __str__ = InputError.__str__  # KeyError's would quote the message
-
-
-class Inputs(dict[str, "Tensor"]):
-    """A micro-batch's named arrays, with a value for each trained token: `example`, `branch` and the rows' columns."""
-
-    def __init__(self, arrays: Mapping[str, Tensor], slots: Tensor, lengths: Tensor) -> None:
-        super().__init__(arrays)
-        self._slots = slots
-        self.lengths = lengths  # [examples, branches]
-        self.examples: dict[str, Tensor] = {}  # what `Objective.prepare` gave, for these examples
-
-    def __missing__(self, name: str) -> Tensor:
-        raise MissingColumn(
-            f"The loss asks for {name!r}, but inputs has {', '.join(self)}. "
-            "A column is there if every row gives it as a list as long as its input_ids."
-        )
-
-    def sums(self, values: Tensor) -> Tensor:
-        """From a value for each token to `[examples, branches]`."""
-        return values.new_zeros(self.lengths.numel()).index_add(0, self._slots, values).view(self.lengths.shape)
-
-    def by_token(self, values: Tensor) -> Tensor:
-        """From a value for each example to one for each of its tokens."""
-        return values[self._slots // self.lengths.shape[1]]
-
-
 @dataclass(frozen=True)
-class Loss:
-    """Sums over a micro-batch. The Trainer divides them by the count of the whole step."""
+class BestMetric:
+    """The metric that ranks a run's evaluations, for its best checkpoint and for early stopping."""
 
-    total: Tensor
-    metrics: dict[str, Tensor] = field(default_factory=dict)
+    name: str
+    higher_is_better: bool = False
 
+    def __str__(self) -> str:
+        return f"{'highest' if self.higher_is_better else 'lowest'} {self.name}"
 
-class Teacher(NamedTuple):
-    """A frozen model that runs on the same examples."""
-
-    setting: str  # that names it
-    model: str
-    quantization: str | None
-    head: Any  # a `heads.Head`
-    stored_width: int  # above 0, the head gives this many values a target, and a run stores them before it trains
-
-
-class Passes(Protocol):
-    """The passes without gradients that an objective can ask for. Log-probs are `[examples, branches]`, on the host."""
-
-    def sequence_log_probs(self, step: StepBatch) -> Tensor: ...
-
-    def reference_log_probs(self, step: StepBatch) -> Tensor | None:
-        """None while the model is still its own reference."""
-
-    def teacher_values(self, step: StepBatch) -> tuple[Any, dict[int, Tensor]]:
-        """The teacher's head, and what it gives for the examples that this rank computes, by their places."""
+    def as_loss(self, metrics: Mapping[str, float]) -> float:
+        """Return the metric of an evaluation, with the sign that makes the best one the lowest."""
+        value = float(metrics[self.name])
+        return -value if self.higher_is_better else value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """A field made with `setting` becomes a setting. Any other field reads the setting of its name."""
+    """A loss, with its settings, its steps, its evaluation and the frozen model that it needs.
 
+    A field made with `setting` becomes a setting. Any other field reads the setting of its name. The smallest
+    objective has a `name`, its `rows` and a `loss`: see `simpo.py`.
+    """
+
+    # How it is named and described.
     name: ClassVar[str] = ""  # the value of the setting `objective`
     title: ClassVar[str] = ""
     lesson: ClassVar[str] = ""  # what the model will learn, in a sentence for a newcomer
     legend: ClassVar[str] = ""  # what becomes of a preview's highlighted tokens, unless they are learned or avoided
-    implied_by: ClassVar[str] = ""  # a setting that chooses it
-    prefers: ClassVar[Literal["text", "chats"] | None] = "chats"  # how it reads a row that could be either
-    continues_text: ClassVar[bool] = False  # its result continues documents, and does not answer chats
-    learns_from_rewards: ClassVar[bool] = False  # its rows are prompts, and reward_funcs score what the model samples
+
+    # Which rows it takes, and what chooses it.
     rows: ClassVar[tuple[str, ...]] = ()  # the kinds of row that it trains
     default_for: ClassVar[tuple[str, ...]] = ()  # the kinds that choose it
+    implied_by: ClassVar[str] = ""  # a setting that chooses it
+    prefers: ClassVar[Literal["text", "chats"] | None] = "chats"  # how it reads a row that could be either
     chosen_only: ClassVar[bool] = False  # of preference data, it reads the good answers alone
+
+    # How it trains.
     learning_rates: ClassVar[tuple[float, float]] = (1e-6, 5e-5)  # with all weights trained, and with LoRA
     dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
     compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
+    learns_from_rewards: ClassVar[bool] = False  # its rows are prompts, and reward_funcs score what the model samples
+    needs_totals: ClassVar[bool] = False  # it has `totals`
+
+    # What it makes of the model.
     classifier: ClassVar[bool] = False  # the model gives a whole chat one score
+    continues_text: ClassVar[bool] = False  # the model continues documents, and does not answer chats
 
     @property
     def equal_weights(self) -> bool:
-        """Whether the loss weighs all of its head's values alike."""
+        """Whether the loss weighs all of its head's values alike, which saves the head a product."""
         return False
 
+    @property
+    def writes_answers(self) -> bool:
+        """Whether it trains on the model's own samples, so that its examples are not known beforehand."""
+        return self.learns_from_rewards
+
+    @property
+    def frozen(self) -> FrozenSpec | None:
+        """The reference or the teacher that it needs."""
+        return None
+
+    @property
+    def best_metric(self) -> BestMetric:
+        return BestMetric("eval_loss")
+
+    def training_steps(self, sources: StepSources) -> StepSource:
+        """Choose where the steps come from."""
+        return sources.as_given()
+
+    def evaluation_steps(self, sources: StepSources) -> StepSource | None:
+        """Choose the steps over which a held-out set's loss is measured. None where it has no loss."""
+        return sources.as_given()
+
+    def frozen_steps(self, step: StepBatch) -> list[StepBatch]:
+        """Return all that this step will ask the frozen model to score, so that a run can do that beforehand."""
+        return [step]
+
     def count(self, tree: Tree) -> int:
-        """What an example adds to the step's denominator."""
+        """Return what an example adds to the step's denominator."""
         return 1
 
-    def head(self, step: StepBatch) -> Callable[..., Tensor] | None:
-        """A `heads.Head` whose values the loss gets in place of the targets' log-probs."""
-        return None
+    def totals(self, step: StepBatch, passes: Passes) -> dict[str, float]:
+        """Return the sums over examples that each example's loss depends on.
 
-    def teacher(self, tokens: int) -> Teacher | None:
-        """`tokens` is the size of the vocabulary that both models have."""
-        return None
-
-    def reference_views(self, step: StepBatch) -> list[StepBatch]:
-        """What `prepare` will ask the reference model for, so that a run can score it all beforehand."""
-        return []
-
-    def prepare(self, step: StepBatch, passes: Passes) -> dict[str, Tensor]:
-        """Values for each example that need the whole step, or another pass. Every rank calls this."""
+        Training takes them over one step. An evaluation adds them up over its whole set first, so that its result
+        does not depend on `batch_size`.
+        """
         return {}
 
+    def prepare(self, step: StepBatch, passes: Passes, totals: Totals) -> dict[str, Tensor]:
+        """Return values for each example that need the totals or another pass. `loss` gets `inputs.examples`."""
+        return {}
+
+    def head(self, step: StepBatch, passes: Passes) -> Head | None:
+        """Return the head whose values the loss gets in place of the targets' log-probs."""
+        return None
+
     def loss(self, log_probs: Tensor, inputs: Inputs) -> Loss:
+        """Return the sum of the loss over a micro-batch's examples."""
         raise NotImplementedError
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        """An evaluation's metrics, with any that follow from their means."""
+        """Return an evaluation's metrics, with any that follow from their means."""
         return metrics

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.objectives.objective import Inputs, Loss
+from truetune.objectives.interfaces import Inputs, Loss
 from truetune.objectives.pairwise import Pairwise, logsigmoid, margin
 
 if TYPE_CHECKING:

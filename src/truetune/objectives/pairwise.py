@@ -1,10 +1,11 @@
-"""What the losses on preference pairs share."""
+"""What the preference losses share."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from truetune.core.fields import NonNegativeFloat, PositiveFloat, setting
-from truetune.objectives.objective import Inputs, Loss, Objective, Passes
+from truetune.objectives.interfaces import FrozenSpec, Inputs, Loss, Passes, Totals
+from truetune.objectives.objective import Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,35 +18,53 @@ BETA = "Strength of a preference loss."
 @dataclass(frozen=True, kw_only=True)
 class Preference(Objective):
     beta: PositiveFloat = setting(0.1, BETA)
+
     compares = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class WithReference(Objective):
+    """Compares the model's log-probs with those of a reference model."""
+
     ref_model: str | None = setting(None, "The reference model.", shown="the model at the start")
 
-    def reference_views(self, step: "StepBatch") -> list["StepBatch"]:
-        return [step]
+    @property
+    def frozen(self) -> FrozenSpec:
+        return FrozenSpec("reference", "ref_model", self.ref_model, stored=True)
 
-    def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
-        reference = passes.reference_log_probs(step)
-        return super().prepare(step, passes) | ({} if reference is None else {"reference": reference})
+    def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
+        prepared = super().prepare(step, passes, totals)
+        reference = passes.frozen_model(self.frozen).sequence_log_probs(step)
+        if reference is not None:
+            prepared["reference"] = reference
+        return prepared
 
     def log_ratios(self, sums: "Tensor", inputs: Inputs) -> "Tensor":
+        """Return each answer's log-prob less the reference's. Before its first update a model is its own."""
         return sums - inputs.examples.get("reference", sums.detach())
 
 
 class Pairwise(Preference):
+    """A loss on a chosen and a rejected answer to one prompt."""
+
     lesson = "The model will learn to prefer the chosen answers to the rejected ones."
     rows = ("preference pairs",)
+    needs_totals = True
 
-    def prepare(self, step: "StepBatch", passes: Passes) -> dict[str, "Tensor"]:
-        chosen = sum(len(path.targets) for tree in step.trees for path in tree.paths if not path.branch)
-        mean = chosen / max(sum(bool(tree.paths) for tree in step.trees), 1)
-        return super().prepare(step, passes) | {"chosen_length": step.each(mean or 1.0)}
+    def totals(self, step: "StepBatch", passes: Passes) -> dict[str, float]:
+        chosen = [path for tree in step.trees for path in tree.paths if not path.branch]
+        return {
+            "chosen_tokens": sum(len(path.targets) for path in chosen),
+            "pairs": sum(bool(tree.paths) for tree in step.trees),
+        }
+
+    def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
+        mean_length = totals["chosen_tokens"] / max(totals["pairs"], 1)
+        return super().prepare(step, passes, totals) | {"chosen_length": step.each(mean_length or 1.0)}
 
     def paired(self, losses: "Tensor", rewards: "Tensor", sums: "Tensor", inputs: Inputs, sft_weight: float) -> Loss:
-        # Dividing by the step's mean length makes the SFT term a mean over all the step's chosen tokens.
+        """Add up each pair's loss, with `sft_weight` times the SFT loss of its chosen answer."""
+        # Dividing by the mean length makes the SFT term a mean over all chosen tokens.
         sft = -(sums[:, 0] / inputs.examples["chosen_length"]).sum()
         return Loss(losses.sum() + sft_weight * sft, reward_metrics(rewards))
 
@@ -56,20 +75,21 @@ class PairwiseWithSFT(Pairwise):
 
 
 def margin(values: "Tensor") -> "Tensor":
-    """Chosen less rejected."""
+    """Return each pair's chosen value less its rejected one."""
     return values[:, 0] - values[:, 1]
 
 
 def reward_metrics(rewards: "Tensor") -> dict[str, "Tensor"]:
     chosen, rejected = rewards.sum(0)
-    lead = margin(rewards)
+    margins = margin(rewards)
     return {
         "reward_chosen": chosen,
         "reward_rejected": rejected,
-        "reward_margin": lead.sum(),
-        "accuracy": (lead > 0).sum(),
+        "reward_margin": margins.sum(),
+        "accuracy": (margins > 0).sum(),
     }
 
 
 def logsigmoid(values: "Tensor") -> "Tensor":
+    """As torch's, in tensor methods alone, since this package imports no torch."""
     return -(-values).logaddexp(values.new_zeros(()))

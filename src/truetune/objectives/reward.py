@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from truetune.core.fields import NonNegativeFloat, setting
-from truetune.objectives.objective import Inputs, Loss, Objective
+from truetune.objectives.interfaces import Inputs, Loss
+from truetune.objectives.objective import Objective
 from truetune.objectives.pairwise import logsigmoid, margin, reward_metrics
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from truetune.core.fields import NonNegativeFloat, PositiveFloat, setting
-from truetune.objectives.objective import Inputs, Loss
+from truetune.objectives.interfaces import Inputs, Loss
 from truetune.objectives.pairwise import BETA, PairwiseWithSFT, logsigmoid, margin
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -26,7 +26,7 @@ from truetune.planning.hardware import GIB, device_bytes
 from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
-from truetune.runs.setup import RunSetup
+from truetune.runs.setup import ModelSetup, RunSetup
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
 # The micro-batch beyond which a device gets no faster, and the one below which recomputing activations is better.
@@ -38,6 +38,7 @@ _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw
 _MLP_TILE = 4096
 # Weights times tokens: a quarter of an hour on an H100, of which compiling saves more than the two minutes it takes.
 _COMPILE_ABOVE = 900 * 400e12 / 6
+Setup = TypeVar("Setup", bound=ModelSetup)
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,20 @@ class Estimator:
     images: ImageSizes | None = None
 
     @classmethod
-    def of(cls, setup: RunSetup, kind: str, ranks: int) -> "Estimator":
-        summary = setup.data.summary
-        typical = setup.plan.batch_size * summary.tokens // max(summary.examples, 1)
-        most = setup.plan.batch_size * summary.largest * getattr(summary, "generations", 1)
-        step_tokens = min(summary.tokens, most, 2 * typical + summary.largest)
+    def of(cls, setup: ModelSetup, kind: str, ranks: int) -> "Estimator":
+        workload = setup.workload
         teacher = None
         if name := setup.settings.teacher_model:
             own = Settings(model=name, num_train_epochs=0, trust_remote_code=setup.settings.trust_remote_code)
             teacher = measure_model(resolve_source(own), own)
         sizes = measure_model(setup.spec, setup.settings)
-        sampled = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
+        estimator = cls(sizes, kind, ranks, workload.largest, workload.step_tokens, teacher)
+        if not isinstance(setup, RunSetup):
+            return estimator
+        prompts, length = setup.task.most_prompts(setup.settings) if setup.task else (0, 0)
         judges = sum(model.parameters for model in setup.task.models.values()) if setup.task else 0
-        return cls(sizes, kind, ranks, summary.largest, step_tokens, teacher, *sampled, judges, measure_images(setup))
+        images = measure_images(setup)
+        return replace(estimator, prompts=prompts, prompt_length=length, reward_parameters=judges, images=images)
 
     def parts(self, settings: Settings) -> dict[str, int]:
         """Bytes by part. `micro_batch_tokens` and `precision` must be set."""
@@ -239,13 +241,13 @@ class Estimator:
         }
 
 
-def on_device(setup: RunSetup, world: World) -> RunSetup:
+def on_device(setup: Setup, world: World) -> Setup:
     """Settle the settings that depend on the machine."""
     settings = replace(setup.settings, fixed_shapes=True) if world.device.type == "neuron" else setup.settings
     return replace(setup, config=fit_to_device(replace(setup, config=settings.to_config()), world).to_config())
 
 
-def fit_to_device(setup: RunSetup, world: World) -> Settings:
+def fit_to_device(setup: ModelSetup, world: World) -> Settings:
     """Fill in `precision`, `micro_batch_tokens` and `gradient_checkpointing`, the same on every rank."""
     settings = replace(setup.settings, precision=choose_precision(setup.settings.precision, world.device))
     estimator = Estimator.of(setup, world.device.type, world.size)
@@ -268,7 +270,7 @@ def fit_to_device(setup: RunSetup, world: World) -> Settings:
     if (
         settings.compile is None
         and not settings.cuda_graphs
-        and estimator.pays_to_compile(settings, setup.total_tokens)
+        and estimator.pays_to_compile(settings, setup.workload.total_tokens)
     ):
         console.notice(
             "The run is long, so the model is compiled first, which takes minutes. --compile false does not."

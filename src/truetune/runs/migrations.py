@@ -6,30 +6,39 @@
 | `state.json` | 3 | notices and the error are records |
 | a checkpoint | 3 | checksums; the step source's state; rsLoRA's scale on fused experts |
 | a checkpoint | 4 | safetensors and an index in JSON, in place of torch.distributed.checkpoint's pickles |
-| `reference.logprobs` | 1 | The first release wrote no checksum, and such a file is used unchecked. |
+| a frozen model's values | 2 | one format in `reference/` and `teacher/`, for `reference.logprobs` and a file a step |
 
 torch is imported only by the functions that need it, since a run's state is read by commands that start at once.
 """
 
 import hashlib
 import io
+import math
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError, safe_open
+
 from truetune.config import RunConfig
 from truetune.config.sources import Source
-from truetune.errors import first_line
+from truetune.errors import check_version, first_line
 from truetune.notices import Notice, notice
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor, nn
 
+    from truetune.core.step import StepBatch
     from truetune.distributed.engines.checkpoint import StateReader, StoredState
+
+    Rows = NDArray[np.float32]
 
 # state.json
 
@@ -121,12 +130,69 @@ def sampled_fingerprint(weight_files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-# reference.logprobs
+# A frozen model's values
 
 
-def reference_checksum_holds(metadata: Mapping[str, str], checksum: str) -> bool:
-    """Compare the checksum that stored reference log-probs carry. The first release wrote none."""
-    return metadata.get("crc32", checksum) == checksum
+def frozen_values(
+    folder: Path, origin: str, steps: Iterable["StepBatch"], resuming: bool
+) -> Iterator[tuple[Path, str, dict[int, "Rows"]]]:
+    """Read what version 1 stored in place of `folder`: each file, a set's name, and the rows of each of its examples.
+
+    Whatever is damaged, or of another origin, is left out. A reference's file names no origin, so it holds only for a
+    run that resumes.
+    """
+    if folder.name == "reference" and resuming:
+        yield from _reference_values(folder.with_name("reference.logprobs"))
+    if folder.name != "teacher":
+        return
+    for step in steps:
+        file = folder / f"{step.name}-{step.indices[0]}.safetensors"
+        metadata, arrays = _read_arrays(file)
+        names = [str(index) for index in step.indices]  # the checksum is in this order
+        if metadata.get("origin") != origin or arrays.keys() != set(names):
+            continue
+        if metadata.get("crc32") == array_checksum(arrays[name] for name in names):
+            yield file, step.name, {int(name): rows for name, rows in arrays.items()}
+
+
+def array_checksum(arrays: Iterable["NDArray[Any]"]) -> str:
+    """Return the CRC-32 that a file of values carries, in every version."""
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    return str(checksum)
+
+
+def frozen_example(file: Path, set_name: str, index: int) -> "Rows":
+    """Read one example's rows from a file that `frozen_values` gave."""
+    with safe_open(file, "np") as stored:
+        if file.suffix == ".logprobs":
+            return stored.get_slice(set_name)[index : index + 1]
+        return stored.get_tensor(str(index))
+
+
+def _reference_values(file: Path) -> Iterator[tuple[Path, str, dict[int, "Rows"]]]:
+    """Each set has a table with a row for each example, which is NaN where it was not computed."""
+    metadata, tables = _read_arrays(file)
+    checksum = array_checksum(tables[name] for name in sorted(tables))
+    if metadata.get("crc32", checksum) != checksum:  # the first release wrote none
+        notice("frozen_values_damaged", f"{file} does not match its checksum, so its values are computed again.")
+        return
+    for name, table in tables.items():
+        known = {index: table[index : index + 1] for index, row in enumerate(table) if not math.isnan(row.sum())}
+        if known:
+            yield file, name, known
+
+
+def _read_arrays(file: Path) -> tuple[dict[str, str], dict[str, "Rows"]]:
+    """A file that is missing or unreadable holds nothing."""
+    try:
+        with safe_open(file, "np") as stored:
+            metadata = stored.metadata() or {}
+            check_version(str(file), int(metadata["format_version"]), 1)
+            return metadata, {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (FileNotFoundError, SafetensorError, KeyError):
+        return {}, {}
 
 
 # Checkpoints

@@ -27,7 +27,7 @@ from truetune.model.weights.folder import TOKENIZER_FILES, write_generation_conf
 from truetune.runs.checkpoints import not_finite
 from truetune.runs.folder import RunFolder
 from truetune.runs.models.saved_tokenizer import tokenizer_files, write_tokenizer
-from truetune.runs.setup import RunSetup
+from truetune.runs.setup import ModelSetup
 
 _LAST = ("config.json", "adapter_config.json")  # with these in place, the folder looks like a model
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -38,7 +38,7 @@ _SAVED_BEFORE = re.compile(
 _UNVERIFIED = "unverified"
 
 
-def save_result(setup: RunSetup, engine: Engine, folder: Path, turn_ends: Sequence[int] = ()) -> None:
+def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequence[int] = ()) -> None:
     """Every rank calls this. The main one writes."""
     other = _LAST[not hasattr(engine.scorer.model, "peft_config")]
     if (folder / other).exists():
@@ -54,7 +54,7 @@ def save_result(setup: RunSetup, engine: Engine, folder: Path, turn_ends: Sequen
         files.remove(partial)
         partial.mkdir()
         with torch.random.fork_rng([]):  # peft draws initial values as it loads
-            _write(setup, model, partial, list(setup.data.stop_token_ids or turn_ends), RunFolder(folder).exists())
+            _write(setup, model, partial, list(setup.stop_token_ids or turn_ends), RunFolder(folder).exists())
         files.flush_to_disk(partial)
         _move_into(folder, partial)
     except LoadsDifferently as error:
@@ -75,7 +75,7 @@ def generation_file(spec: ModelSpec) -> Path | None:
     return own or find_file(spec.base, "generation_config.json", spec.revision)
 
 
-def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: bool) -> None:
+def _write(setup: ModelSetup, model: Any, folder: Path, stops: list[int], in_run: bool) -> None:
     spec, settings = setup.spec, setup.settings
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
@@ -97,7 +97,7 @@ def _write(setup: RunSetup, model: Any, folder: Path, stops: list[int], in_run: 
         write_tokenizer(folder, tokenizer, origin, settings.trust_remote_code)
 
 
-def _write_whole(setup: RunSetup, model: Any, folder: Path) -> None:
+def _write_whole(setup: ModelSetup, model: Any, folder: Path) -> None:
     settings, state = setup.settings, model.state_dict(keep_vars=True)
     weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     if not settings.from_scratch:
@@ -178,7 +178,7 @@ def _needs_whole_embeddings(spec: ModelSpec, model: Any) -> bool:
     return grown and not all({"token_adapter", "modules_to_save"} & table._modules.keys() for table in tables)
 
 
-def _with_stop_tokens(setup: RunSetup, model: Any, tokenizer: Any, trained: list[int]) -> GenerationConfig:
+def _with_stop_tokens(setup: ModelSetup, model: Any, tokenizer: Any, trained: list[int]) -> GenerationConfig:
     """Make every config stop at the tokens that the model was trained to end a turn with."""
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
     if setup.spec.adapter and find_file(setup.spec.adapter, "generation_config.json", setup.spec.adapter_revision):

@@ -1,12 +1,12 @@
 """All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from truetune import console
 from truetune.config import RunConfig, Settings, defaults
-from truetune.config.resolved import objective_of, resolve
+from truetune.config.resolved import resolve
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
 from truetune.data.tokenizers.loading import load_tokenizer
@@ -14,25 +14,39 @@ from truetune.errors import InputError
 from truetune.model.layers.classifier import is_classifier, make_classifier, settle_padding
 from truetune.model.quantization import check_quantization
 from truetune.model.spec import DEFAULT_MAX_LENGTH, ModelSpec, resolve_source, with_earlier_adapter
-from truetune.objectives import OBJECTIVES, Objective
+from truetune.objectives import OBJECTIVES, Objective, implied_objective
 from truetune.objectives.custom import CustomLoss
-from truetune.objectives.objective import Teacher
+from truetune.objectives.interfaces import FrozenSpec
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.rl.rewards.task import Task, open_task
+from truetune.runs.frozen_checks import CheckedModel, check_frozen
 from truetune.runs.lineage import as_trained
-from truetune.runs.models.images import check_sees_alike, for_images, with_processor
+from truetune.runs.models.images import for_images, with_processor
 from truetune.runs.models.reward_model import RewardModel
 
 
 @dataclass(frozen=True)
-class RunSetup:
+class Workload:
+    """How large the examples and the steps are, in tokens. Memory and fixed shapes are planned for this."""
+
+    longest: int  # path
+    largest: int  # example
+    paths: int  # of an example
+    step_examples: int
+    step_tokens: int  # at most
+    total_tokens: int  # over the whole run, about; 0 where that is not known
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    """All that a Trainer needs. It knows no data."""
+
     config: RunConfig
     spec: ModelSpec
     tokenizer: Any
-    data: RunData
-    plan: StepPlan
-    loss: CustomLoss | None = None  # in place of the objective's
-    task: Task | None = None  # where the run has rewards
+    _: KW_ONLY
+    marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that examples use
+    stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
 
     @cached_property
     def settings(self) -> Settings:
@@ -40,31 +54,27 @@ class RunSetup:
 
     @cached_property
     def objective(self) -> Objective:
-        return self.loss or objective_of(self.settings, self.data.objective)
-
-    @property
-    def columns_fingerprint(self) -> str:
-        """Columns that no loss reads are no part of the run."""
-        return self.data.columns_fingerprint if self.loss or self.objective.classifier else ""
+        return self.config.objective_for()
 
     @property
     def vocabulary(self) -> int:
         return vocabulary_size(self.settings, self.spec, self.tokenizer)
 
     @property
-    def total_tokens(self) -> int:
-        """Over the whole run, about."""
-        return round(self.data.summary.tokens * self.plan.total_steps / self.plan.steps_per_epoch)
+    def workload(self) -> Workload:
+        """Rows that are yet to come can have any length up to `max_length`."""
+        length = int(self.config.data.max_length or 0)
+        examples = int(self.config.training.batch_size or 1)
+        return Workload(length, length, 1, examples, examples * length, total_tokens=0)
 
-    def teacher(self) -> Teacher | None:
-        name = self.settings.teacher_model
-        return self.objective.teacher(shared_vocabulary(self, name) if name else self.vocabulary)
+    def check_frozen(self, frozen: FrozenSpec) -> CheckedModel:
+        """Open the teacher or the reference model that `frozen` names, and refuse one that does not match."""
+        return check_frozen(frozen, self.config, self.spec, self.tokenizer, self._longest_example())
 
-    def check_frozen_models(self) -> None:
-        """Refuse a teacher or a reference model that does not match."""
-        if self.settings.ref_model:
-            frozen_source(self, self.settings.ref_model, "ref_model")
-        self.teacher()
+    def check_frozen_model(self) -> None:
+        frozen = self.objective.frozen
+        if frozen and frozen.model:
+            self.check_frozen(frozen)
 
     def fit_config(self) -> None:
         """A new model takes the vocabulary that the data has left the tokenizer with."""
@@ -72,6 +82,53 @@ class RunSetup:
             from truetune.model.scratch import fit_to_tokenizer
 
             fit_to_tokenizer(self.spec.config, self.tokenizer, self.settings)
+
+    def _longest_example(self) -> int:
+        return int(self.config.data.max_length or 0)
+
+
+@dataclass(frozen=True)
+class RunSetup(ModelSetup):
+    """A model with the data and the steps of a run."""
+
+    data: RunData
+    plan: StepPlan
+    loss: CustomLoss | None = None  # in place of the objective's
+    task: Task | None = None  # where the run has rewards
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.loss or self.config.objective_for(self.data.objective)
+
+    @property
+    def columns_fingerprint(self) -> str:
+        """Columns that no loss reads are no part of the run."""
+        return self.data.columns_fingerprint if self.loss or self.objective.classifier else ""
+
+    @property
+    def workload(self) -> Workload:
+        summary = self.data.summary
+        examples = self.plan.batch_size
+        typical = examples * summary.tokens // max(summary.examples, 1)
+        most = examples * summary.largest * getattr(summary, "generations", 1)
+        return Workload(
+            longest=summary.longest,
+            largest=summary.largest,
+            paths=len(self.data.train[0].paths) if len(self.data.train) else 1,
+            step_examples=examples,
+            step_tokens=min(summary.tokens, most, 2 * typical + summary.largest),
+            total_tokens=round(summary.tokens * self.plan.total_steps / self.plan.steps_per_epoch),
+        )
+
+    @property
+    def total_tokens(self) -> int:
+        return self.workload.total_tokens
+
+    def _longest_example(self) -> int:
+        limit = super()._longest_example()
+        if self.data.stream or self.objective.writes_answers:
+            return limit
+        return min(limit, self.data.summary.longest)
 
     def eval_plan(self, size: int) -> StepPlan:
         batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
@@ -100,7 +157,7 @@ def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelS
 
 def _with_head(settings: Settings, spec: ModelSpec, tokenizer: Any) -> Settings:
     """A reward model or a teacher settles the objective, and the objective settles the model's head."""
-    implied = "reward" if is_classifier(spec.config) else "distill" if settings.teacher_model else None
+    implied = implied_objective(is_classifier(spec.config), settings.changed)
     if (objective := settings.objective or implied) and OBJECTIVES[objective].classifier:
         if settings.from_scratch:
             raise InputError("A reward model starts from a language model. Leave from_scratch out.")
@@ -109,43 +166,6 @@ def _with_head(settings: Settings, spec: ModelSpec, tokenizer: Any) -> Settings:
     elif is_classifier(spec.config):
         raise InputError(f"{settings.model} is a reward model, which has no head to train objective {objective} with.")
     return replace(settings, objective=objective)
-
-
-def frozen_source(setup: RunSetup, name: str, setting: str) -> ModelSpec:
-    """A teacher or a reference model, which must be able to score the run's examples. `setting` names it."""
-    try:
-        spec = resolve_source(Settings(model=name, trust_remote_code=setup.settings.trust_remote_code))
-    except InputError as error:
-        raise InputError(f"{setting}: {str(error).removeprefix('model: ')}") from None
-    if is_classifier(spec.config):
-        raise InputError(f"{setting}: {name} is a classifier, which gives no log-probs. Name a language model.")
-    check_sees_alike(setup.spec, spec, setting, setup.settings.trust_remote_code)
-    longest = int(setup.settings.max_length or 0)
-    if not (setup.settings.lmbda or setup.data.stream):  # then all the examples are known
-        longest = min(longest, setup.data.summary.longest)
-    if (limit := spec.position_limit) and longest > limit:
-        raise InputError(
-            f"{setting}: {name} has {limit:,} positions, and examples reach {longest:,} tokens. "
-            f"Set --max_length {limit} or less."
-        )
-    return spec
-
-
-def shared_vocabulary(setup: RunSetup, name: str) -> int:
-    """How many tokens both the model and its teacher have. No weights load."""
-    own = Settings(model=name, trust_remote_code=setup.settings.trust_remote_code)
-    spec = frozen_source(setup, name, "teacher_model")
-    try:
-        theirs = load_tokenizer(own, spec.tokenizer_source).get_vocab()
-    except InputError as error:
-        raise InputError(f"teacher_model: {str(error).removeprefix('model: ')}") from None
-    if differing := sorted(theirs.items() ^ setup.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
-        raise InputError(
-            f"teacher_model: {name} has another tokenizer than {setup.settings.model} (they differ at token "
-            f"{differing[0][1]}, {differing[0][0]!r}), so their distributions cannot be compared. Let it write the "
-            f"answers, with `truetune generate --model {name} --data ROWS --output_file F`, and train on F by SFT."
-        )
-    return min(setup.vocabulary, spec.text_config.vocab_size)
 
 
 def vocabulary_size(settings: Settings, spec: ModelSpec, tokenizer: Any) -> int:
@@ -209,7 +229,16 @@ def open_run(
         _say_ignored(settings, data)
     if settings.trains and settings.lora_r and settings.model_config:
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
-    setup = RunSetup(settings.to_config(), spec, tokenizer, data, plan, task=task)
+    setup = RunSetup(
+        settings.to_config(),
+        spec,
+        tokenizer,
+        data,
+        plan,
+        task=task,
+        marker_token_ids=data.marker_token_ids,
+        stop_token_ids=data.stop_token_ids,
+    )
     setup.fit_config()
-    setup.check_frozen_models()
+    setup.check_frozen_model()
     return setup

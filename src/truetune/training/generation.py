@@ -18,18 +18,17 @@ from truetune.config.groups.sampling import SamplingSettings
 from truetune.data.images.prompt_ids import image_digests
 from truetune.data.prompts import PromptReader, PromptRow
 from truetune.data.rendering.chat_templates import install_template
-from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.inference.answers_file import AnswersFile, Line, line_of
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampling_of
 from truetune.model.precision import choose_precision
 from truetune.model.weights import fingerprints
+from truetune.objectives import objective_class
 from truetune.runs.lineage import QUANTIZATION, settings_behind, trained_system_prompt
-from truetune.runs.setup import RunSetup
+from truetune.runs.setup import ModelSetup
 from truetune.training.sampling import PolicySampler, why_no_sampling
-from truetune.training.scoring.reference import Reference
-from truetune.training.standalone import open_standalone
 from truetune.training.trainer import Trainer
+from truetune.training.trainer_config import TrainerConfig, open_without_data
 
 _GROUPS = ModelSettings, DataSettings, LayoutSettings, SamplingSettings
 _OF_TRAINING = {
@@ -48,7 +47,8 @@ _BATCHES_A_ROUND = 16  # ranks wait for each other after each round
 def generate(settings: Settings) -> list[Line]:
     file = AnswersFile(settings.output_file) if settings.output_file else None
     with console.recorded_notices(), ExitStack() as stack:
-        setup, world = _open(settings, file)
+        opened = _open(settings, file)
+        setup, world = opened.setup, opened.world
         reader = PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
         rows, sampling, count = reader.read(settings.data), sampling_of(settings, True), settings.num_generations or 1
         if count > 1 and not sampling.temperature:
@@ -65,7 +65,7 @@ def generate(settings: Settings) -> list[Line]:
         if lines := world.gather(lines)[0]:
             console.say(f"{settings.output_file} holds {len(lines):,} of the {len(wanted):,} completions already.")
         if len(lines) < len(wanted):
-            sampler = Trainer.of(setup, world, Reference(setup, world)).sampler
+            sampler = Trainer(opened).sampler
             writer = _Writer(sampler, wanted, lines, file.append if file and world.is_main else lambda _: None)
             writer.run(sampling, settings.seed, _BATCHES_A_ROUND * sampler.max_rows * world.size)
         if cut := sum(not line.get("finished") for line in lines):
@@ -76,24 +76,25 @@ def generate(settings: Settings) -> list[Line]:
     return lines
 
 
-def _open(settings: Settings, file: AnswersFile | None) -> tuple[RunSetup, World]:
+def _open(settings: Settings, file: AnswersFile | None) -> TrainerConfig:
     kept: dict[str, Any] = {name: getattr(settings, name) for name in USED - {"data"}}
     kept["template_date"] = settings.template_date or (file and file.record().get("template_date")) or str(date.today())
     earlier = settings_behind(settings.model)
     kept["system_prompt"] = settings.system_prompt or trained_system_prompt(earlier)
-    setup, world, _ = open_standalone(Settings(**kept, num_train_epochs=0), {})
+    opened = open_without_data(Settings(**kept, num_train_epochs=0).to_config())
+    setup, world = opened.setup, opened.world
     if reason := why_no_sampling(setup.settings, world):
         raise InputError(reason)
     if not settings.precision and world.device.type != "cpu":  # evaluation would take fp32, which is far slower here
         setup = replace(setup, config=setup.config.updated(precision=choose_precision(None, world.device)))
-    pretrained = (earlier or settings).objective == "pretrain"
+    pretrained = objective_class((earlier or settings).objective).continues_text
     if not settings.chat_template and (pretrained or not setup.tokenizer.chat_template):
         console.notice("This is not a chat model, so it continues each prompt as text. See --chat_template.")
         install_template(setup.tokenizer, "raw")
-    return setup, world
+    return replace(opened, setup=setup)
 
 
-def _record(setup: RunSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
+def _record(setup: ModelSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
     settings, spec, prompts = setup.settings, setup.spec, hashlib.sha256()
     for row in rows:
         prompts.update(json.dumps([row.number, row.ids, *image_digests(row.ids)]).encode())

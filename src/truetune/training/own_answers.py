@@ -17,9 +17,13 @@ from truetune.training.trainer import Trainer
 class OwnAnswers:
     prefetches = False
 
-    def __init__(self, source: DatasetSteps, trainer: Trainer) -> None:
-        self._source, self._trainer, self._settings = source, trainer, trainer.settings
-        self.name, self.plan = source.name, source.plan
+    def __init__(self, source: DatasetSteps, trainer: Trainer, share: float, held_out: bool) -> None:
+        """A `held_out` example's draws follow from its index, so they are the same whatever its step is."""
+        self._source = source
+        self._trainer = trainer
+        self._settings = trainer.setup.settings
+        self._share = share
+        self._held_out = held_out
         # The teacher may have no row for one of the student's padding ids.
         self._sampling = replace(
             sampling_of(self._settings), vocabulary=max(trainer.tokenizer.get_vocab().values()) + 1
@@ -31,7 +35,7 @@ class OwnAnswers:
         step = self._source.step(number)
         settings, trees = self._settings, list(step.trees)
         draws = np.random.RandomState([settings.seed, number]).random_sample(len(trees))
-        prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < settings.lmbda}
+        prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < self._share}
         groups = self._trainer.sampler.sample(list(prompts.values()), self._sampling)
         for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
             trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
@@ -54,4 +58,5 @@ class OwnAnswers:
         if start == 1 and len(path.targets):
             raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
         room = min(max(int(settings.max_length or 0) - start, 1), self._sampling.max_completion_length)
-        return Prompt(ids_of(path.cut(start)), key=Key(settings.seed, number, place), max_completion_length=room)
+        key = Key(settings.seed, 0, step.indices[place]) if self._held_out else Key(settings.seed, number, place)
+        return Prompt(ids_of(path.cut(start)), key=key, max_completion_length=room)

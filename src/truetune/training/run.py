@@ -1,111 +1,131 @@
-"""A run with its model loaded: the Trainer, the source of its steps, and the sets that it is evaluated on."""
+"""A run with its model loaded: the Trainer, the source of its steps, its frozen model and its evaluations."""
 
-import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from truetune import console
-from truetune.config.resolved import resolve
-from truetune.core.step import StepSource
+from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
-from truetune.model.checkpointing import CheckpointConfig
-from truetune.model.quantization import base_bits
+from truetune.evaluation.metrics import Evaluator, HeldOutSet, LossEvaluator
 from truetune.objectives.grpo import GRPO
+from truetune.rl.rollouts.episodes import EpisodeRunner
 from truetune.rl.rollouts.evaluation import evaluate_rewards
 from truetune.rl.rollouts.wiring import episode_runner, rollout_steps
 from truetune.runs.setup import RunSetup
-from truetune.training.evaluation import evaluate
+from truetune.training.frozen.model import FrozenModel
 from truetune.training.own_answers import OwnAnswers
-from truetune.training.scoring.reference import Reference
-from truetune.training.scoring.teacher import TeacherValues
-from truetune.training.sources import DatasetSteps, training_steps
+from truetune.training.row_steps import RowSteps
+from truetune.training.sources import DatasetSteps, StreamSteps, held_out_steps, training_steps
 from truetune.training.trainer import Trainer
+from truetune.training.trainer_config import TrainerConfig
 
 
 class Run:
-    def __init__(self, setup: RunSetup, world: World, stored: Path | None = None) -> None:
-        """`stored` is the folder of an earlier start, whose reference log-probs still hold."""
-        self.setup, self.world = setup, world
-        plan, data, settings = setup.plan, setup.data, setup.settings
-        held_out = {"eval": data.eval if data.eval is not None or plan.total_steps else data.train, "test": data.test}
-        if data.named_eval:  # their sums make up the whole set's, so nothing is computed twice
-            held_out |= {"eval": None} | {
-                f"eval_{name}" if name else "eval": part for name, part in data.named_eval.items()
-            }
-        self.held_out = {
-            name: DatasetSteps(name, examples, setup.eval_plan(len(examples)))
-            for name, examples in held_out.items()
-            if examples
-        }
-        dataset, reference = training_steps(setup, world.is_main), Reference(setup, world)
-        if setup.objective.compares:
-            steps = dataset.distinct_steps()
-            # Before its first update a model is its own reference, so a step that comes only then needs no pass.
-            reference.want(steps[not settings.ref_model and len(steps) == plan.total_steps :], plan.reach)
-            for source in self.held_out.values():
-                reference.want(source.distinct_steps(), len(source.examples))
-        if stored is not None:
-            reference.load(stored)
-        if not settings.trains and not settings.ref_model:
-            reference.assume_none()
-        if settings.ref_model and reference.missing():  # it is gone before the trained model loads
-            console.say(f"Scoring the data with the reference model {settings.ref_model}.")
-            reference.compute(reference.load_frozen())
-            gc.collect()
-        teacher = None
-        if wanted := setup.teacher():
-            teacher = TeacherValues(wanted, setup, world)
-            if wanted.stored_width and settings.trains:
-                steps = [step for source in (dataset, *self.held_out.values()) for step in source.distinct_steps()]
-                teacher.store(steps, Path(str(settings.output_dir)))
-            else:
-                teacher.load()
-        self.trainer = Trainer.of(setup, world, reference, teacher)
-        self.source: StepSource = dataset
-        if settings.lmbda and isinstance(dataset, DatasetSteps):
-            self.source = OwnAnswers(dataset, self.trainer)
-        self.episodes = episode_runner(self.trainer, setup.task) if setup.task else None
-        if self.episodes and isinstance(setup.objective, GRPO) and settings.trains:
-            self.source = rollout_steps(self.trainer, self.episodes, setup.objective)
+    """Puts together what the objective asks for. Every rank makes each call."""
+
+    def __init__(self, setup: RunSetup, world: World, folder: Path | None = None, resuming: bool = False) -> None:
+        """`folder` is where a run that trains stores its frozen model's values."""
+        self.setup = setup
+        self.world = world
+        self._dataset = training_steps(setup, world.is_main)
+        self._held_out = held_out_steps(setup)
+        self.frozen = self._open_frozen_model(folder, resuming)
+        rows = RowSteps(setup.config, setup.tokenizer, world, setup.vocabulary)
+        self.trainer = Trainer(TrainerConfig(setup, world, rows, self.frozen))
+        self._episodes = episode_runner(self.trainer, setup.task, setup.plan) if setup.task else None
+        self.source: StepSource = self._dataset
+        if setup.config.trains:
+            self.source = setup.objective.training_steps(_Sources(self._dataset, self.trainer, self._episodes))
+
+    def score_starting_model(self, should_stop: Callable[[], bool]) -> None:
+        """Where the reference is the model as it started, store its values. Call this before any weight changes."""
+        if self.frozen and self.frozen.spec.stored and not self.frozen.spec.model and self.setup.config.trains:
+            self.frozen.score_ahead(self._known_steps(with_first=False), should_stop)
+
+    def has_held_out(self, name: str = "eval") -> bool:
+        return any(steps.name.startswith(name) for steps in self._held_out)
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
-        sets: list[Any] = [each for each in self.held_out.values() if each.name.startswith(name)]
-        if self.setup.settings.lmbda:  # held-out prompts with no answers get the student's
-            sets = [each if each.examples[0].target_count else OwnAnswers(each, self.trainer) for each in sets]
-        losses = {} if isinstance(self.setup.objective, GRPO) else evaluate(self.trainer, name, sets)
-        return losses | (evaluate_rewards(self.trainer, self.episodes) if self.episodes and name == "eval" else {})
-
-    @property
-    def evaluates(self) -> bool:
-        return any(name.startswith("eval") for name in self.held_out)
+        """Return the metrics on the held-out sets, "eval" or "test"."""
+        metrics: dict[str, float] = {}
+        for evaluator in self._evaluators(name):
+            metrics |= evaluator()
+        return metrics
 
     def close(self) -> None:
-        if self.episodes:
-            self.episodes.backend.close()
+        if self._episodes:
+            self._episodes.backend.close()
 
-    def summary(self) -> list[tuple[str, str]]:
-        setup, settings, scorer = self.setup, self.setup.settings, self.trainer.engine.scorer
-        trained, total = self.trainer.engine.parameter_counts
-        method = (
-            f"LoRA rank {settings.lora_r}" if settings.lora_r else f"{'chosen' if settings.freezes else 'all'} weights"
-        )
-        method += f", {bits}-bit base" if (bits := base_bits(setup.spec.config, settings)) else ""
-        layout = f"{'packed' if scorer.packing.packed else 'padded'}, {settings.micro_batch_tokens:,} tokens a pass"
-        layers = getattr(setup.spec.text_config, "num_hidden_layers", 0)
-        layout = ", ".join([layout, *resolve(CheckpointConfig, settings).describe(layers)])
-        steps = f"{setup.plan.total_steps:,} of {settings.step_size}; {settings.optim}, "
-        steps += f"{settings.lr_scheduler_type} from {settings.learning_rate:g} after {settings.warmup_steps} warm-up"
-        lines = [
-            ("model", f"{settings.model}{' (new weights)' if settings.from_scratch else ''}"),
-            ("parameters", f"{trained:,} trained of {total:,} ({method})" if settings.trains else f"{total:,}"),
-            ("objective", f"your own loss, {setup.loss.identity}" if setup.loss else setup.data.objective),
-            *setup.data.summary.lines(),
-            *(setup.task.lines() if setup.task else ()),
-            ("evaluation", f"{len(setup.data.eval):,} held-out examples" if setup.data.eval else ""),
-            ("steps", steps if settings.trains else ""),
-            ("device", self.world.describe()),
-            ("precision", str(settings.precision)),
-            ("layout", layout),
-            ("fast paths", ", ".join(scorer.plan.fast_paths)),
-        ]
-        return [line for line in lines if line[1]]
+    def _evaluators(self, name: str) -> list[Evaluator]:
+        objective = self.setup.objective
+        sets = []
+        for steps in self._held_out:
+            if not steps.name.startswith(name):
+                continue
+            source = objective.evaluation_steps(_Sources(steps, self.trainer, self._episodes, held_out=True))
+            if source is not None:
+                sets.append(HeldOutSet(steps.name, source, steps.plan.total_steps, steps.plan.size))
+        evaluators: list[Evaluator] = []
+        if sets:
+            evaluators.append(LossEvaluator(self.trainer, objective, name, sets))
+        if self._episodes and name == "eval":
+            evaluators.append(partial(evaluate_rewards, self.trainer, self._episodes, self.setup.eval_plan))
+        return evaluators
+
+    def _open_frozen_model(self, folder: Path | None, resuming: bool) -> FrozenModel | None:
+        """A named model whose values are stored is gone before the trained model loads."""
+        setup = self.setup
+        spec = setup.objective.frozen
+        if spec is None:
+            return None
+        model = FrozenModel(spec, setup, self.world)
+        stores = spec.stored and (setup.config.trains or model.head is None)  # a head's values need a folder
+        if stores and folder and setup.config.trains:
+            model.keep_in(folder, setup.data.fingerprint, self._known_steps(with_first=True), resuming)
+        if spec.model and stores:
+            model.score_ahead(self._known_steps(with_first=True))
+            if not (setup.data.stream and setup.config.trains):
+                model.unload()
+        elif spec.model and (setup.config.trains or not setup.objective.learns_from_rewards):
+            model.load()
+        return model
+
+    def _known_steps(self, with_first: bool) -> list[StepBatch]:
+        """Return all that the frozen model can score beforehand.
+
+        Before its first update a model is its own reference, so a step that comes only then needs no pass.
+        """
+        steps = self._dataset.distinct_steps()
+        if not with_first and len(steps) == self.setup.plan.total_steps:
+            steps = steps[1:]
+        for held_out in self._held_out:
+            steps += held_out.distinct_steps()
+        return [scored for step in steps for scored in self.setup.objective.frozen_steps(step)]
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """What an objective can make of one set of rows."""
+
+    steps: DatasetSteps | StreamSteps
+    trainer: Trainer
+    episodes: EpisodeRunner | None
+    held_out: bool = False
+
+    @property
+    def has_answers(self) -> bool:
+        return isinstance(self.steps, StreamSteps) or self.steps.examples[0].target_count > 0
+
+    def as_given(self) -> StepSource:
+        return self.steps
+
+    def own_answers(self, share: float) -> StepSource:
+        assert isinstance(self.steps, DatasetSteps), "a stream is refused before this"
+        return OwnAnswers(self.steps, self.trainer, share, self.held_out)
+
+    def rollouts(self) -> StepSource:
+        assert self.episodes is not None, "a run with no rewards is refused before this"
+        assert isinstance(self.steps, DatasetSteps), "a stream is refused before this"
+        return rollout_steps(self.trainer, self.episodes, cast(GRPO, self.trainer.setup.objective), self.steps.examples)

@@ -19,7 +19,7 @@ from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
-from truetune.runs.setup import RunSetup
+from truetune.runs.setup import ModelSetup
 
 _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
 
@@ -40,7 +40,7 @@ def _check_several(prompts: Any) -> None:
 
 
 class PolicySampler:
-    def __init__(self, setup: RunSetup, engine: Engine) -> None:
+    def __init__(self, setup: ModelSetup, engine: Engine) -> None:
         self._setup, self._engine, self._world = setup, engine, engine.world
         settings, scorer = setup.settings, engine.scorer
         packs = scorer.packing.packed or not engine.lockstep  # FSDP2 cannot fail within a pass
@@ -56,7 +56,7 @@ class PolicySampler:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        trained = [*self._setup.data.stop_token_ids, *self.reader.stop_token_ids]
+        trained = [*self._setup.stop_token_ids, *self.reader.stop_token_ids]
         return model_stop_token_ids(self._sampler.model, self._setup.tokenizer, trained)
 
     @property

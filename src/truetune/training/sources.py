@@ -104,3 +104,17 @@ def training_steps(setup: RunSetup, writes: bool) -> DatasetSteps | StreamSteps:
             folder.append(SKIPPED, row)
 
     return StreamSteps(setup.data.stream, setup.plan.batch_size, setup.settings.batch_tokens or 0, skipped)
+
+
+def held_out_steps(setup: RunSetup) -> list[DatasetSteps]:
+    """Return the sets that a run is evaluated on, each named with the prefix of its metrics."""
+    data = setup.data
+    sets: dict[str, Examples | None] = {}
+    if data.named_eval:  # their sums make up the whole set's, so nothing is computed twice
+        sets = {f"eval_{name}" if name else "eval": part for name, part in data.named_eval.items()}
+    elif data.eval is None and not setup.plan.total_steps:
+        sets["eval"] = data.train
+    else:
+        sets["eval"] = data.eval
+    sets["test"] = data.test
+    return [DatasetSteps(name, examples, setup.eval_plan(len(examples))) for name, examples in sets.items() if examples]

@@ -1,158 +1,209 @@
 """The Trainer: a model, its optimizer, and the few operations that every kind of training is made of."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypedDict
 
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.config import Settings
+from truetune.config.resolved import resolve
+from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.distributed.engines.build import build_engine
-from truetune.distributed.world import World
-from truetune.errors import InputError, RunError
+from truetune.distributed.engines.engine import Engine
+from truetune.distributed.engines.snapshot import Snapshot, restore_snapshot, take_snapshot
+from truetune.errors import InputError, RunError, check_version
+from truetune.evaluation.metrics import Measurement
 from truetune.kernels.cuda import allow_tf32
 from truetune.model.experts.bias import BiasBalancer
 from truetune.model.neftune import add_embedding_noise
+from truetune.notices import notice, recorded_notices
 from truetune.objectives import Objective
 from truetune.objectives.custom import CustomLoss, LossFunction
+from truetune.objectives.interfaces import FrozenSpec, Totals
 from truetune.optim.loss_scaling import LossScale
+from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.runs import checkpoints
+from truetune.runs.checkpoints import Progress
+from truetune.runs.folder import RunFolder
+from truetune.runs.given import read_given
 from truetune.runs.saving import save_result
-from truetune.runs.setup import RunSetup
+from truetune.training.frozen.model import FrozenModel
+from truetune.training.frozen.start import ModelAtStart
+from truetune.training.gradients import StepGradients
+from truetune.training.micro_batches import MicroBatcher
+from truetune.training.passes import LossCall, PassRunner
+from truetune.training.row_steps import Rows
 from truetune.training.sampling import PolicySampler
-from truetune.training.scoring.micro_batches import MicroBatcher
-from truetune.training.scoring.passes import LossCall, PassRunner, fits_in_memory
-from truetune.training.scoring.reference import Reference
-from truetune.training.scoring.teacher import TeacherValues, check_logits_known
-from truetune.training.standalone import RowSteps, open_standalone
+from truetune.training.trainer_config import TrainerConfig, open_without_data
 
-_ROWS_NAMED = 16
+STATE_VERSION = 1
+
+
+class TrainerState(TypedDict):
+    format_version: int
+    steps: int
+    loss_scale: dict[str, Any]
+    engine: Snapshot
 
 
 class Trainer:
-    """Takes the settings of `truetune.train`, and needs no data.
+    """A model and its optimizer. A run's loop is built on it, and so can yours be.
 
     Under `torchrun`, every rank makes each call. Rows that are the same on all ranks are divided among them; rows that
     differ are each rank's own share.
+
+    Args:
+        config: A YAML file of settings. A run passes its `TrainerConfig`.
+        **settings: Those of `truetune.train`. They need no data, and `model` may be a loaded object.
+
+    Attributes:
+        tokenizer: The model's tokenizer.
+        world: This process's place among the ranks.
+        steps: The number of updates made.
+
+    Example:
+        >>> trainer = truetune.Trainer(model="HuggingFaceTB/SmolLM2-135M-Instruct", lora_r=16)
+        >>> trainer.forward_backward([{"prompt": "What is 2 + 2?", "completion": "Four."}])
+        >>> trainer.optim_step(learning_rate=1e-4)
+        >>> trainer.save("runs/own-loop")
     """
 
-    def __init__(self, file: str | Path | Settings | None = None, /, **settings: Any) -> None:
-        with console.quiet_libraries(), console.recorded_notices():
-            setup, world, self._rows = open_standalone(file, settings)
-            self._start(setup, world, Reference(setup, world))
-            self.reference.remember_start(self.engine)
-
-    @classmethod
-    def of(cls, setup: RunSetup, world: World, reference: Reference, teacher: TeacherValues | None = None) -> Self:
-        """For a run that is set up already."""
-        trainer = cls.__new__(cls)
-        trainer._rows = RowSteps(setup.settings, setup.tokenizer, world, setup.vocabulary)
-        trainer._start(setup, world, reference)
-        trainer._teacher = teacher
-        if setup.objective.compares:
-            reference.remember_start(trainer.engine)
-        return trainer
-
-    def _start(self, setup: RunSetup, world: World, reference: Reference) -> None:
-        self.setup, self.settings, self.tokenizer, self.world = setup, setup.settings, setup.tokenizer, world
-        on_gpu = world.device.type == "cuda"
-        if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
-            allow_tf32(False)
-        with world.own_random_state():
-            self.engine = build_engine(
-                setup.spec, self.settings, world, len(self.tokenizer), setup.data.marker_token_ids
-            )
-        if on_gpu:
-            allow_tf32(self.settings.precision != "fp32" if self.settings.tf32 is None else self.settings.tf32)
-        self.passes = PassRunner(self.engine, MicroBatcher(self.engine, setup))
-        self.reference, self.loss_scale = reference, LossScale()
-        self._teacher: TeacherValues | None = None
-        rate = self.settings.router_bias_update_rate if self.settings.trains else 0
-        self._balancer = BiasBalancer(self.engine.scorer, rate) if rate else None
-        self.sampler = PolicySampler(setup, self.engine)
-        if self.settings.neftune_noise_alpha and not setup.objective.dropout:
-            console.notice("neftune_noise_alpha is ignored: this objective compares passes, so it takes no noise.")
-        elif self.settings.neftune_noise_alpha:
-            over_ranks = self.engine.context.sum if self.engine.context else None
-            add_embedding_noise(self.engine.scorer, self.settings.neftune_noise_alpha, over_ranks)
-        self.steps = 0  # updates made
-        self._calls: list[LossCall] = []  # since the last one
-        self._discarded = False  # their gradients
+    def __init__(self, config: TrainerConfig | str | Path | Settings | None = None, /, **settings: Any) -> None:
+        with console.quiet_libraries(), recorded_notices():
+            if not isinstance(config, TrainerConfig):
+                given, loaded = read_given(config, settings)
+                config = open_without_data(given.to_config(), loaded)
+            self.setup = config.setup
+            self.config = config.setup.config
+            self.tokenizer = config.setup.tokenizer
+            self.world = config.world
+            self.engine = self._build_engine()
+            self._passes = PassRunner(self.engine, MicroBatcher(self.engine, self.setup))
+            self._balancer = self._bias_balancer()
+            self.sampler = PolicySampler(self.setup, self.engine)
+            self._add_noise()
+        self.steps = 0
+        self._rows = config.rows
+        self._gradients = StepGradients(self._passes, self.config, self._balancer)
+        self._start = ModelAtStart(self._passes, keeps_adapter=self._may_compare_with_its_adapter())
+        self._frozen: dict[str, FrozenModel] = {}  # by role
+        if config.frozen:
+            self._add_frozen(config.frozen)
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The transformers model that is training, or the peft model around it."""
         return self.engine.scorer.eval().model
 
-    def forward_backward(self, rows: Any, loss: LossFunction | Objective | None = None) -> dict[str, float]:
-        """Add the rows' gradients to those since the last step. Returns their mean loss, and the objective's metrics.
+    def forward_backward(
+        self, rows: Rows | StepBatch, loss: LossFunction | Objective | None = None
+    ) -> dict[str, float]:
+        """Add the rows' gradients to those since the last step.
 
-        `loss(log_probs, inputs)` gets the trained tokens of whole examples, and returns a sum.
+        Args:
+            rows: Rows of any shape. Their shape picks the objective, unless `objective` is set.
+            loss: `loss(log_probs, inputs)` takes the objective's place. It gets the trained tokens of whole examples,
+                and returns a sum.
+
+        Returns:
+            The rows' mean `loss`, and the objective's metrics.
+
+        Example:
+            >>> trainer.forward_backward([{"prompt": "What is 2 + 2?", "completion": "Four."}])
+            {'loss': 2.31}
         """
         step, objective = self._rows.step(rows)
         if not step.trees:
-            console.notice("forward_backward was given no rows.")
-        if loss is not None:
-            objective = loss if isinstance(loss, Objective) else CustomLoss(function=loss)
-        call = self._accumulate(step, objective, last=False)
-        return {name: total / max(call.count, 1) for name, total in self.passes.totals([call]).items()}
+            notice("no_rows", "forward_backward was given no rows.")
+        if isinstance(loss, Objective):
+            objective = loss
+        elif loss is not None:
+            objective = CustomLoss(function=loss)
+        call = self._call(step, objective)
+        self._gradients.add(call, self.steps + 1, last=False)
+        return {name: total / max(call.count, 1) for name, total in self._passes.sums([call]).items()}
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
-        """Divide the gradients by the count of all the calls since the last step, clip them, and update the weights."""
-        if not self._calls:
+        """Divide the gradients by the count of all the calls since the last step, clip them, and update the weights.
+
+        Args:
+            learning_rate: By default the setting, which follows its schedule if `max_steps` gives that a length.
+
+        Returns:
+            The step's metrics, such as `loss`, `grad_norm` and `trained_tokens`.
+
+        Example:
+            >>> trainer.optim_step(learning_rate=1e-4)["grad_norm"]
+            0.84
+        """
+        calls = self._gradients.calls
+        if not calls:
             raise InputError("optim_step has no gradients to use. Call forward_backward first.")
         if learning_rate is None:
-            learning_rate = self._rows.learning_rate(self.settings, self._calls[0].objective, self.steps + 1)
+            learning_rate = self._learning_rate(calls[0].objective)
         if not 0 <= learning_rate < math.inf:
             raise InputError(f"learning_rate must be 0 or more; got {learning_rate}.")
-        try:
-            if self._discarded:
-                self._backward(0, last=True)
-            metrics, factor = self._finite_gradients()
-            trees = [tree for call in self._calls for tree in call.step.trees]
-        finally:
-            self._calls = []
-        limit = self.settings.max_grad_norm
-        clip = min(1.0, limit / (metrics["grad_norm"] + 1e-6)) if limit else 1.0
-        try:
-            self.engine.update(float(learning_rate), clip * factor)
-        except RuntimeError as error:  # unfused optimizers refuse a step size past fp32's range
-            if "without overflow" not in str(error):
-                raise
-            raise RunError(f"Step {self.steps + 1}'s update is not finite. Lower learning_rate.") from None
-        if self._balancer:
-            self._balancer.update()
-        self.steps += 1
-        sizes = {"tokens": sum(tree.size for tree in trees), "trained_tokens": sum(tree.target_count for tree in trees)}
-        return metrics | {"learning_rate": learning_rate} | sizes
+        trees = [tree for call in calls for tree in call.step.trees]
+        metrics, factor = self._gradients.reduce(self.steps + 1)
+        limit = self.config.training.max_grad_norm
+        if limit:
+            factor *= min(1.0, limit / (metrics["grad_norm"] + 1e-6))
+        self._update(float(learning_rate), factor)
+        return metrics | {
+            "learning_rate": learning_rate,
+            "tokens": sum(tree.size for tree in trees),
+            "trained_tokens": sum(tree.target_count for tree in trees),
+        }
 
-    def train_step(self, step: StepBatch, objective: Objective, learning_rate: float) -> dict[str, float]:
-        """`forward_backward` and `optim_step` as one, with no wait for the device between them."""
-        if not step.trees:  # rollouts with nothing to teach. Momentum and weight decay must not move the model either.
-            self.steps += 1
-            return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": learning_rate, "tokens": 0, "trained_tokens": 0}
-        self._accumulate(step, objective, last=True)
-        return self.optim_step(learning_rate)
+    def log_probs(self, rows: Rows | StepBatch) -> list[Tensor]:
+        """Score rows, with no gradient and no dropout.
 
-    def log_probs(self, rows: Any) -> list[Tensor]:
-        """For each row, the log-probs of its trained tokens. A pair's chosen answer comes first."""
+        Args:
+            rows: Rows of any shape.
+
+        Returns:
+            For each row, the log-probs of its trained tokens. A pair's chosen answer comes first.
+
+        Example:
+            >>> trainer.log_probs([{"prompt": "What is 2 + 2?", "completion": "Four."}])
+            [tensor([-4.1, -0.9, -1.9])]
+        """
         step, _ = self._rows.step(rows)
-        return self._rows.own(step, self.passes.token_values(step))
+        return self._rows.own(step, self._passes.token_values(step))
 
     def sample(self, prompts: Any, **sampling: Any) -> list[dict[str, Any]]:
-        """A dict for each completion, in order. A prompt is a string, a list of messages or of token ids, or a row.
+        """Write completions with the weights as they are now.
 
-        Takes `num_generations`, `max_completion_length`, `temperature`, `top_p`, `top_k` and `seed`.
+        Args:
+            prompts: Each is a string, a list of messages or of token ids, or a row.
+            **sampling: `num_generations`, `max_completion_length`, `temperature`, `top_p`, `top_k` and `seed`.
+
+        Returns:
+            A dict for each completion, in order, with `completion`, `completion_ids`, `prompt_ids` and `finished`.
+
+        Example:
+            >>> trainer.sample(["What is 2 + 2?"], temperature=0)[0]["completion"]
+            'Four.'
         """
         return self.sampler.sample_given(prompts, self.steps + 1, sampling)
 
     def save(self, folder: str | Path) -> Path:
-        """Write a folder that `from_pretrained` loads. Training can go on afterwards."""
+        """Write the model or adapter with its tokenizer, but no optimizer state. Training can go on afterwards.
+
+        Args:
+            folder: Where `from_pretrained` will load it from.
+
+        Returns:
+            That folder.
+
+        Example:
+            >>> trainer.save("runs/own-loop")
+        """
         folder = Path(folder).expanduser()
         if folder.is_dir() and folder.resolve() == Path(self.setup.spec.base).resolve():
             raise InputError(f"{folder} holds the model that training started from. Save to another folder.")
@@ -161,99 +212,155 @@ class Trainer:
         self.world.barrier()
         return folder
 
-    def measure(self, step: StepBatch, objective: Objective) -> tuple[dict[str, float], int]:
-        """The sums of the loss and the metrics, with no gradients, and their denominator."""
-        call = LossCall(step, objective, objective.prepare(step, self))
-        return self.passes.measure(call), call.count
+    def state_dict(self) -> TrainerState:
+        """Copy all that training has changed, up to the last `optim_step`, into host memory.
+
+        Returns:
+            This rank's part of the trained weights and of the optimizer's state, and the count of steps. It holds
+            tensors and plain values alone, so `torch.load` reads it with `weights_only=True`.
+
+        Example:
+            >>> torch.save(trainer.state_dict(), f"state-{trainer.world.rank}.pt")
+        """
+        return {
+            "format_version": STATE_VERSION,
+            "steps": self.steps,
+            "loss_scale": asdict(self._gradients.loss_scale),
+            "engine": take_snapshot(self.engine),
+        }
+
+    def load_state_dict(self, state: TrainerState) -> None:
+        """Go on from a state, and drop any gradients since the last step.
+
+        Args:
+            state: What `state_dict` gave on this rank, in a Trainer with the same model, settings and layout.
+
+        Example:
+            >>> trainer.load_state_dict(torch.load(f"state-{trainer.world.rank}.pt"))
+        """
+        if not TrainerState.__required_keys__ <= state.keys():
+            raise InputError("load_state_dict takes what a Trainer's state_dict gave, and this is something else.")
+        check_version("The state", state["format_version"], STATE_VERSION)
+        restore_snapshot(self.engine, state["engine"])
+        self._gradients.discard()
+        self._go_on_from(state["steps"], LossScale(**state["loss_scale"]))
+
+    # What a run's loop, its objective and its evaluations use besides.
+
+    def train_step(self, step: StepBatch, objective: Objective, learning_rate: float) -> dict[str, float]:
+        """Do `forward_backward` and `optim_step` as one, with no wait for the device between them."""
+        if not step.trees:  # rollouts with nothing to teach. Momentum and weight decay must not move the model either.
+            self.steps += 1
+            return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": learning_rate, "tokens": 0, "trained_tokens": 0}
+        self._gradients.add(self._call(step, objective), self.steps + 1, last=True)
+        return self.optim_step(learning_rate)
+
+    def prefetch(self, step: StepBatch) -> None:
+        """Build a step's micro-batches ahead of time. Another thread may call this while a step runs."""
+        self._passes.micro_batches(step)
+
+    def measure(self, step: StepBatch, objective: Objective, totals: Totals) -> Measurement:
+        """Compute the loss and the metrics, with no gradients."""
+        call = self._call(step, objective, totals)
+        return Measurement(self._passes.measure(call), call.count)
 
     def sequence_log_probs(self, step: StepBatch) -> Tensor:
-        return self.passes.sequence_log_probs(step)
+        """Return each answer's log-prob, as `[examples, branches]` on the host."""
+        return self._passes.sequence_log_probs(step)
 
-    def reference_log_probs(self, step: StepBatch) -> Tensor | None:
-        if (stored := self.reference.stored(step)) is not None:
-            return stored
-        if not self.steps and not self.settings.ref_model:
-            return None
-        with self.reference_model() as passes:
-            return passes.sequence_log_probs(step)
+    def token_values(self, step: StepBatch, head: Head | None = None) -> list[Tensor]:
+        """Return each example's targets' log-probs, or what `head` gives for them, on the host."""
+        return self._passes.token_values(step, head)
 
-    def teacher_values(self, step: StepBatch) -> tuple[Any, dict[int, Tensor]]:
-        check_logits_known(self.engine.scorer, str(self.settings.model))
-        if self._teacher is None:
-            teacher = self.setup.teacher()
-            assert teacher is not None
-            self._teacher = TeacherValues(teacher, self.setup, self.world)
-        places = [place for micro in self.passes.micro_batches(step) for place in micro.batch.examples]
-        return self._teacher.teacher.head, self._teacher(step, places)
+    def frozen_model(self, spec: FrozenSpec) -> FrozenModel:
+        """Return the reference or the teacher. No weights load until it has to score."""
+        if spec.role not in self._frozen:
+            self._add_frozen(FrozenModel(spec, self.setup, self.world))
+        return self._frozen[spec.role]
 
-    @contextmanager
-    def reference_model(self) -> Iterator[PassRunner]:
-        """`ref_model`, or the model as it started."""
-        with self.reference.model(self.passes) as passes:
-            yield passes
+    def save_checkpoint(self, folder: RunFolder, progress: Progress) -> None:
+        """Write what `state_dict` holds into a run's folder, in a form that any layout can load."""
+        checkpoints.save_checkpoint(folder, self.engine, replace(progress, loss_scale=self._gradients.loss_scale))
 
-    def _accumulate(self, step: StepBatch, objective: Objective, last: bool) -> LossCall:
-        call = LossCall(step, objective, objective.prepare(step, self), gradients=None if last else {})
-        self._calls.append(call)
+    def load_checkpoint(self, folder: RunFolder, step: int | None = None) -> Progress:
+        """Go on from a run's checkpoint: that of `step`, or else the latest that is whole."""
+        if step is None:
+            progress = checkpoints.load_latest(folder, self.engine)
+        else:
+            progress = checkpoints.load_checkpoint(folder, self.engine, step)
+        self._go_on_from(progress.step, progress.loss_scale)
+        return progress
+
+    def _build_engine(self) -> Engine:
+        setup = self.setup
+        on_gpu = self.world.device.type == "cuda"
+        if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
+            allow_tf32(False)
+        with self.world.own_random_state():
+            engine = build_engine(setup.spec, setup.settings, self.world, len(self.tokenizer), setup.marker_token_ids)
+        if on_gpu:
+            tf32 = self.config.layout.tf32
+            allow_tf32(self.config.training.precision != "fp32" if tf32 is None else tf32)
+        return engine
+
+    def _bias_balancer(self) -> BiasBalancer | None:
+        rate = self.config.objective.router_bias_update_rate
+        if rate and self.config.trains:
+            return BiasBalancer(self.engine.scorer, rate)
+        return None
+
+    def _add_noise(self) -> None:
+        alpha = self.config.training.neftune_noise_alpha
+        if alpha and not self.setup.objective.dropout:
+            text = "neftune_noise_alpha is ignored: this objective compares passes, so it takes no noise."
+            notice("settings_unused", text, settings=["neftune_noise_alpha"])
+        elif alpha:
+            over_ranks = self.engine.context.sum if self.engine.context else None
+            add_embedding_noise(self.engine.scorer, alpha, over_ranks)
+
+    def _may_compare_with_its_adapter(self) -> bool:
+        if not self.config.adapter.lora_r or self.config.layout.deepspeed:
+            return False
+        frozen = self.setup.objective.frozen
+        if frozen is not None:
+            return frozen.model is None
+        return self._rows.given.objective.objective is None  # a later call's rows may be pairs
+
+    def _add_frozen(self, model: FrozenModel) -> None:
+        model.attach(self._start)
+        self._frozen[model.spec.role] = model
+
+    def _call(self, step: StepBatch, objective: Objective, totals: Totals | None = None) -> LossCall:
+        if totals is None:
+            totals = objective.totals(step, self)
+        return LossCall(step, objective, objective.prepare(step, self, totals), objective.head(step, self))
+
+    def _learning_rate(self, objective: Objective) -> float:
+        """Return the next step's, for a call that gives none."""
+        training = self.config.training
+        is_default = self._rows.given.training.learning_rate is None and not self.config.model.from_scratch
+        if is_default and objective.compares:
+            training = replace(training, learning_rate=objective.learning_rates[bool(self.config.adapter.lora_r)])
+        if not training.max_steps:
+            return float(training.learning_rate or 0)
+        if self.steps == training.max_steps:
+            text = f"The schedule ended with max_steps, at step {training.max_steps:,}."
+            notice("schedule_ended", text, settings=["max_steps"])
+        return learning_rate_schedule(resolve(ScheduleConfig, training), training.max_steps)(self.steps + 1)  # type: ignore[arg-type]
+
+    def _update(self, learning_rate: float, gradient_factor: float) -> None:
         try:
-            self._backward(0 if self._discarded else len(self._calls) - 1, last)
-        except BaseException:  # half of a call's gradients must not reach the next update
-            self._calls.pop()
-            self._discarded = True
-            self.engine.discard_gradients()
-            raise
-        call.over = not last
-        return call
+            self.engine.update(learning_rate, gradient_factor)
+        except RuntimeError as error:  # unfused optimizers refuse a step size past fp32's range
+            if "without overflow" not in str(error):
+                raise
+            raise RunError(f"Step {self.steps + 1}'s update is not finite.", remedy="Lower `learning_rate`.") from None
+        if self._balancer:
+            self._balancer.update()
+        self.steps += 1
+        self._start.is_current = False
 
-    @property
-    def _weight(self) -> float:
-        """What the gradients carry. The first call's count stands in for the step's, which is not known yet."""
-        return (self.loss_scale.value if self.settings.precision == "fp16" else 1.0) / max(self._calls[0].count, 1)
-
-    def _backward(self, at: int, last: bool) -> None:
-        """Compute the calls from `at` on. If memory runs out, start again from the first, in smaller pieces."""
-        if self._discarded and self.settings.deepspeed:
-            raise RunError("A pass failed, and DeepSpeed cannot take back its gradients. Make a new Trainer.")
-        self._discarded = False
-        while at < len(self._calls):
-            call, ends = self._calls[at], last and at == len(self._calls) - 1
-            with self.world.own_random_state(), torch.enable_grad():
-                # For what keyed dropout does not reach. Ranks that share examples must draw alike.
-                torch.manual_seed((hash((self.settings.seed, self.steps + 1, self.world.data_rank)) + at) % 2**63)
-                fits = fits_in_memory(partial(self.passes.backward, call, self.steps + 1, self._weight, ends))
-            at = at + 1 if fits else 0
-            if not fits:
-                self.engine.discard_gradients()
-                self.passes.micro_batches.use_less_memory(call.step)
-
-    def _finite_gradients(self) -> tuple[dict[str, float], float]:
-        """The step's metrics, and the factor that makes its gradients means. An fp16 overflow repeats the step."""
-        count, scaled = max(sum(call.count for call in self._calls), 1), self.settings.precision == "fp16"
-        while True:
-            self.engine.exchange_gradients()
-            if self._balancer:
-                self._balancer.take_loads()
-            norm = self.engine.gradient_norm()
-            factor = max(self._calls[0].count, 1) / count / (self.loss_scale.value if scaled else 1.0)
-            metrics = {name: total / count for name, total in self.passes.totals(self._calls).items()}
-            metrics["grad_norm"] = float(norm) * factor
-            if math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"]):
-                if scaled:
-                    self.loss_scale.succeeded()
-                return metrics, factor
-            self.engine.discard_gradients()
-            if not scaled or self.loss_scale.value <= 1 or not math.isfinite(metrics["loss"]):
-                raise RunError(self._not_finite(metrics))
-            self.loss_scale.overflowed()
-            self._backward(0, last=True)
-
-    def _not_finite(self, metrics: dict[str, float]) -> str:
-        places = [(call.step, index) for call in self._calls for index in sorted(call.step.indices)]
-        rows = [step.examples.origin(index) for step, index in places[:_ROWS_NAMED]]
-        more = f" and {len(places) - len(rows)} more" if len(places) > len(rows) else ""
-        return (
-            f"Step {self.steps + 1} is not finite: loss {metrics['loss']:.4g}, "
-            f"gradient norm {metrics['grad_norm']:.4g}. "
-            f"No update was made, and the last checkpoint stands. The step's rows: {'; '.join(rows)}{more}. "
-            "A lower learning_rate, or a wider precision, usually helps."
-        )
+    def _go_on_from(self, steps: int, loss_scale: LossScale) -> None:
+        self.steps = steps
+        self._gradients.loss_scale = loss_scale
+        self._start.is_current = False

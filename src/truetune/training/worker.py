@@ -19,12 +19,12 @@ from truetune.reporting.trackers import open_trackers
 from truetune.runs import checkpoints, inputs, resume
 from truetune.runs.folder import SKIPPED, RunFolder, RunState
 from truetune.runs.lineage import judged_as_trained
-from truetune.runs.saving import save_result
 from truetune.runs.setup import RunSetup, open_run
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.loop import Loop
 from truetune.training.run import Run
 from truetune.training.signals import deferred_signals
+from truetune.training.summary import summarize
 
 _SECONDS_TO_APPEAR = 10  # a network file system can lag
 _OWN_TO_A_MACHINE = ("data", "eval_data", "model", "tokenizer", "chat_template", "output_dir", "deepspeed", "nproc")
@@ -71,8 +71,10 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
                     _complete_report(folder)
                 console.say(f"{folder.path} holds this run, already finished.")
                 return
-        run = stack.enter_context(closing(Run(setup, world, folder.path if resuming else None)))
-        state = RunState("running", setup.plan.total_steps, None, run.summary(), notices, setup.data.fingerprint)
+        run = stack.enter_context(closing(Run(setup, world, folder.path, resuming)))
+        state = RunState(
+            "running", setup.plan.total_steps, None, summarize(setup, run.trainer), notices, setup.data.fingerprint
+        )
         if resuming:
             state.last_step = folder.state().result_step
         state.loss = setup.loss.identity if setup.loss else ""
@@ -87,16 +89,17 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
             stack.enter_context(_recorded(folder, setup, state, world))
             callbacks = [stack.enter_context(open_trackers(setup.settings, folder)).log, *hooks.callbacks]
         last_step = Loop(run, folder, callbacks, lambda: world.any(stop.is_set())).train().step
-        state.reference_seconds = run.trainer.reference.seconds
-        save_result(setup, run.trainer.engine, folder.path)
+        state.reference_seconds = run.frozen.seconds if run.frozen else 0.0
+        run.trainer.save(folder.path)
         state.last_step = last_step
 
 
 def _evaluate(settings: Settings, world: World, hooks: Hooks) -> dict[str, Any]:
     setup = _open_run(settings, world, hooks)
     inputs.check_base(setup.spec)
-    with closing(Run(on_device(setup, world), world)) as run:
-        console.say(console.table(run.summary()))
+    setup = on_device(setup, world)
+    with closing(Run(setup, world)) as run:
+        console.say(console.table(summarize(setup, run.trainer)))
         return {"step": 0} | run.evaluate()
 
 

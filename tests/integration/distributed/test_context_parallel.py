@@ -10,8 +10,7 @@ import truetune
 from tests.helpers.layout_runs import CONTEXT, FSDP, LORA, PIPELINE, RECOMPUTING, TENSOR, Runs
 from tests.helpers.tiny import pair_rows
 from tests.helpers.workers import on_workers
-from truetune.objectives import Objective
-from truetune.objectives.objective import Loss
+from truetune.objectives import Loss, Objective
 
 
 @pytest.fixture(scope="module")

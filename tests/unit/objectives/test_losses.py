@@ -172,6 +172,19 @@ def test_evaluation_has_one_denominator(tiny_llama, layout):
     assert line["eval_perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [(UNPAIRED, {"objective": "kto"}), (PAIRS, {"objective": "orpo"}), (PAIRS, {"objective": "dpo", "sft_weight": 1})],
+    ids=["kto", "orpo", "sft_weight"],
+)
+def test_evaluation_does_not_depend_on_the_batch_size(tiny_llama, tmp_path, rows, settings):
+    if settings["objective"] != "orpo":  # a sharp reference puts KTO's baseline above zero
+        settings = settings | {"ref_model": save_model(tmp_path, initializer_range=0.15)}
+    whole, in_threes = (truetune.evaluate(model=tiny_llama, data=rows, batch_size=size, **settings) for size in (8, 3))
+    assert whole.get("eval_kl", 1) > 0
+    assert in_threes == pytest.approx(whole, rel=1e-5)
+
+
 def test_a_dpo_run_is_evaluated_against_the_model_it_started_from(tiny_llama, tmp_path):
     truetune.train(model=tiny_llama, data=PAIRS, output_dir=tmp_path, **ONE_SGD_STEP | {"learning_rate": 0.02})
     line = truetune.evaluate(model=tmp_path, data=PAIRS, precision="fp32")

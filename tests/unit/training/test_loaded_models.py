@@ -48,7 +48,7 @@ def test_a_peft_model_starts_as_the_model_that_was_passed(tmp_path, make):
     own = torch.stack([oracle.log_prob(model, path) for (path,) in oracle.sequences(folder, ROWS)]).detach()
     torch.testing.assert_close(torch.stack([each.sum() for each in trainer.log_probs(ROWS)]), own, rtol=1e-5, atol=0)
     assert (trainer.model.peft_config["default"].base_model_name_or_path == folder) == (make is not changed)
-    assert trainer.settings.lora_dropout == (0.25 if make is with_whole_modules else 0)
+    assert trainer.config.adapter.lora_dropout == (0.25 if make is with_whole_modules else 0)
 
 
 def test_a_merged_adapter_is_not_applied_twice(tiny_llama):

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 import truetune
 from tests.helpers import oracle
 from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, save_model, sft_rows, step_lines
+from truetune.objectives import Loss
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.likelihood import SFT
-from truetune.objectives.objective import Loss
 
 PLAIN = {"precision": "fp32", "optim": "sgd", "max_grad_norm": 0}
 EXAMPLES = Path(__file__).parents[3] / "examples"

@@ -66,6 +66,7 @@ def _loading_data_only() -> Iterator[None]:
 
 class ZeroEngine(Engine):
     lockstep = True
+    holds_own_state = False
     world: Mesh
 
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: Mesh) -> None:

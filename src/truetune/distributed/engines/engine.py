@@ -28,6 +28,7 @@ Receive = Callable[[Batch, Scores], object]
 class Engine:
     fewest_batches = 1  # that a step should be cut into, to keep every rank busy
     lockstep = False  # each pass is a collective of the data ranks
+    holds_own_state = True  # its parameters and optimizer hold all that training changes
     context: ContextParallel | None = None
 
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: World) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from transformers import TrainerState
 
 from truetune import console
+from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.prompts import PromptRow
 from truetune.data.rendering.turns import END_THINK, THINK
@@ -84,7 +85,8 @@ class Started(NamedTuple):
 
 
 class EpisodeRunner:
-    def __init__(self, trainer: Trainer, task: Task, backend: Backend) -> None:
+    def __init__(self, trainer: Trainer, task: Task, backend: Backend, plan: StepPlan) -> None:
+        self.plan = plan
         self.task, self.backend, self._trainer, self._world = task, backend, trainer, trainer.world
         self._parser = ResponseParser(task.turns.template) if task.turns and task.turns.schemas else None
         if self._parser and not self._parser.reads_calls:
@@ -102,7 +104,7 @@ class EpisodeRunner:
         self.backend.sync()
         own, seen, toolbox = [], Counter[int](), self.task.toolbox
         for place, tree in enumerate(prompts):
-            row, key = tree.row, Key(self._trainer.settings.seed, step, tree.row.number)
+            row, key = tree.row, Key(self._trainer.setup.settings.seed, step, tree.row.number)
             first = seen[row.number] * count  # a blend can give a row twice
             seen[row.number] += 1
             for index in range(first, first + count) if place % self._world.size == self._world.rank else ():
@@ -123,7 +125,7 @@ class EpisodeRunner:
             completions = [completion for group in pending() for completion in group]
             for live, completion in zip(running, completions, strict=True):
                 self._add_turn(live, completion)
-            if self._parser is None or rounds == self._trainer.settings.max_tool_calling_iterations:
+            if self._parser is None or rounds == self._trainer.setup.settings.max_tool_calling_iterations:
                 break
             running, rounds = self._call_tools(running, started.sampling), rounds + 1
             if not self._world.any(bool(running)):
@@ -206,7 +208,7 @@ class EpisodeRunner:
         return going_on
 
     def _score(self, own: list[_Live]) -> dict[str, list[float]]:
-        plan, done, answers = self._trainer.setup.plan, self._trainer.steps, []
+        plan, done, answers = self.plan, self._trainer.steps, []
         for live in own:
             prompt, episode = live.row.prompt, live.episode
             if self.task.toolbox:

@@ -1,8 +1,10 @@
 """The mean rewards of the answers that the model writes for held-out prompts."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from truetune import console
+from truetune.data.order import StepPlan
 from truetune.errors import RunError
 from truetune.inference.sampling import Sampling, sampling_of
 from truetune.rl.rollouts.episodes import EpisodeRunner, Scored, episode_metrics
@@ -11,9 +13,9 @@ from truetune.training.trainer import Trainer
 _COMPLETIONS_AT_ONCE = 256  # for each rank
 
 
-def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner) -> dict[str, float]:
+def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner, eval_plan: Callable[[int], StepPlan]) -> dict[str, float]:
     """Any random draws are the same at every evaluation."""
-    setup, settings = trainer.setup, trainer.settings
+    setup, settings = trainer.setup, trainer.setup.settings
     count, sampling = settings.num_generations or 1, sampling_of(settings, greedy=True)
     softens_logits = settings.teacher_model and not settings.num_generations  # its loss needs the temperature too
     if hasattr(setup.objective, "temperature") and (settings.trains or softens_logits):  # they are the objective's
@@ -21,7 +23,7 @@ def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner) -> dict[str, float
     size, sets = max(_COMPLETIONS_AT_ONCE * trainer.world.size // count, 1), defaultdict(list)
     for prompt in runner.task.held_out:
         sets[prompt.set_name].append(prompt)
-    chosen = {name: prompts[: setup.eval_plan(len(prompts)).size] for name, prompts in sets.items()}
+    chosen = {name: prompts[: eval_plan(len(prompts)).size] for name, prompts in sets.items()}
     scored, found = list[Scored](), dict[str, float]()
     with console.progress("answering", sum(map(len, chosen.values()))) as advance:
         for name, prompts in chosen.items():

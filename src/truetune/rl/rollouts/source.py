@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truetune import console
 from truetune.core.step import StepBatch
-from truetune.core.tree import TokenPath, Tree, shared_length, trie_size
+from truetune.core.tree import Examples, TokenPath, Tree, shared_length, trie_size
 from truetune.data.images.prompt_ids import path_of
 from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
@@ -32,9 +32,9 @@ class RolloutSteps:
 
     prefetches = False
 
-    def __init__(self, trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, sampling: Sampling) -> None:
+    def __init__(self, trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, sampling: Sampling, data: Examples) -> None:
         self._trainer, self._runner, self._grpo, self._sampling = trainer, runner, grpo, sampling
-        self._data, self._plan, self._settings = trainer.setup.data.train, trainer.setup.plan, trainer.settings
+        self._data, self._plan, self._settings = data, runner.plan, trainer.setup.settings
         self._log = RolloutLog(str(self._settings.output_dir))
         self._batch: StepBatch | None = None
         self._ahead: Started | None = None
@@ -131,12 +131,11 @@ class RolloutSteps:
         plain, columns = self._step_of(paths, origins, metrics), {}
         checks_server = self._is_first and self._runner.backend.overlaps
         if grpo.num_iterations > 1 or checks_server:
-            columns["old"] = trainer.passes.token_values(plain, grpo.head(plain))
+            columns["old"] = trainer.token_values(plain, grpo.tempered_head)
         if checks_server:
             _check_same_model(paths, columns["old"] if grpo.num_iterations > 1 else columns.pop("old"))
-        if grpo.beta:
-            with trainer.reference_model() as passes:
-                columns["reference"] = passes.token_values(plain, grpo.head(plain))
+        if grpo.frozen:
+            columns["reference"] = trainer.frozen_model(grpo.frozen).token_values(plain, grpo.tempered_head)
         self._is_first = False
         for at, path in enumerate(paths):
             added = {name: _at_targets(path, values[at].numpy()) for name, values in columns.items()}

@@ -32,7 +32,7 @@ class VLLMServer:
     overlaps = True
 
     def __init__(self, trainer: Trainer, stop_token_ids: Sequence[int]) -> None:
-        settings = trainer.settings
+        settings = trainer.setup.settings
         self._trainer, self._stops = trainer, sorted(stop_token_ids)
         self._url = str(settings.vllm_server_base_url).rstrip("/").removesuffix("/v1")
         try:
@@ -72,14 +72,14 @@ class VLLMServer:
         if self._steps == trainer.steps:
             return
         wait(self._in_flight)  # no completion may come from two sets of weights
-        parent = Path(trainer.settings.output_dir or tempfile.gettempdir()).absolute()
+        parent = Path(trainer.setup.settings.output_dir or tempfile.gettempdir()).absolute()
         # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
         name = world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
         folder = trainer.save(parent / name)
         if world.is_main:
             self._load(folder)
         world.barrier()
-        self._model = name if trainer.settings.lora_r else self._model
+        self._model = name if trainer.setup.settings.lora_r else self._model
         self._steps, self._folder = trainer.steps, folder
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class VLLMServer:
 
     def _load(self, folder: Path) -> None:
         try:
-            if self._trainer.settings.lora_r:
+            if self._trainer.setup.settings.lora_r:
                 self._request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
             else:
                 self._request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
@@ -103,7 +103,7 @@ class VLLMServer:
 
     def _drop_previous(self) -> None:
         if self._folder is not None:
-            if self._trainer.settings.lora_r:
+            if self._trainer.setup.settings.lora_r:
                 self._request("/v1/unload_lora_adapter", {"lora_name": self._folder.name})
             files.remove(self._folder)
 
@@ -151,7 +151,7 @@ class VLLMServer:
             raise RunError(f"{self._url}{route} did not answer in JSON. Is it a vLLM server?") from None
 
     def _request(self, route: str, body: dict[str, Any] | None) -> bytes:
-        settings = self._trainer.settings
+        settings = self._trainer.setup.settings
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + route, data, {"Content-Type": "application/json"})
         if key := os.environ.get("VLLM_API_KEY"):

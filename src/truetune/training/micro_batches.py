@@ -16,7 +16,7 @@ from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.objectives import Inputs
-from truetune.runs.setup import RunSetup
+from truetune.runs.setup import ModelSetup
 
 _SMALLEST_PIPELINE_BATCH = 128  # tokens; below that, a pass costs more than the idle time that it saves
 
@@ -29,7 +29,7 @@ class MicroBatch(NamedTuple):
 
 
 class MicroBatcher:
-    def __init__(self, engine: Engine, setup: RunSetup) -> None:
+    def __init__(self, engine: Engine, setup: ModelSetup) -> None:
         self._engine, self._world, settings = engine, engine.world, setup.settings
         self.budget = int(settings.micro_batch_tokens or 0)
         self._recomputes = bool(settings.gradient_checkpointing) and not settings.checkpointed_layers  # every layer
@@ -121,12 +121,13 @@ def _balanced(trees: list[Tree], size: int) -> list[int]:
     return ranks
 
 
-def _fixed_shape(setup: RunSetup, packed: bool) -> Fixed:
+def _fixed_shape(setup: ModelSetup, packed: bool) -> Fixed:
     """As near `micro_batch_tokens` as the examples allow: room for the largest, and for no more than a step."""
-    summary, budget, examples = setup.data.summary, int(setup.settings.micro_batch_tokens or 0), setup.plan.batch_size
+    workload = setup.workload
+    budget = int(setup.config.layout.micro_batch_tokens or 0)
+    examples = workload.step_examples
     if packed:
-        width = max(min(budget, examples * summary.largest), summary.largest)
+        width = max(min(budget, examples * workload.largest), workload.largest)
         return Fixed(1, width + -width % 128, examples)
-    paths = len(setup.data.train[0].paths) if len(setup.data.train) else 1
-    width = min(summary.longest + -summary.longest % 128, int(setup.settings.max_length or 0))
-    return Fixed(max(min(budget // width, examples * paths), paths), width, examples)
+    width = min(workload.longest + -workload.longest % 128, int(setup.config.data.max_length or 0))
+    return Fixed(max(min(budget // width, examples * workload.paths), workload.paths), width, examples)

@@ -1,0 +1,196 @@
+"""A reference or a teacher. It gives stored values where it has them, and loads its weights only for the rest."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truetune import console
+from truetune.config import LayoutSettings, RunConfig
+from truetune.core.head import Head
+from truetune.core.step import StepBatch
+from truetune.core.tree import BRANCHES
+from truetune.distributed import expert_parallel
+from truetune.distributed.engines.build import build_engine
+from truetune.distributed.world import World
+from truetune.errors import InputError
+from truetune.model.loading import skeleton
+from truetune.model.spec import ModelSpec, resolve_source
+from truetune.model.weights import fingerprints
+from truetune.notices import notice
+from truetune.objectives.interfaces import FrozenSpec
+from truetune.runs.lineage import QUANTIZATION, as_trained
+from truetune.runs.setup import ModelSetup
+from truetune.training.frozen.start import ModelAtStart
+from truetune.training.frozen.store import ValueStore
+from truetune.training.micro_batches import MicroBatcher
+from truetune.training.passes import PassRunner
+
+_SECONDS_BETWEEN_WRITES = 60
+_NO_TRAINING = {"num_train_epochs": 0, "compile": False, "gradient_checkpointing": False, "offload_checkpoints": None}
+_AS_IN_THE_RUN = (
+    *("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size"),
+    *QUANTIZATION,
+    *(field.name for field in fields(LayoutSettings)),
+)
+
+
+class FrozenModel:
+    """Every rank makes each call."""
+
+    def __init__(self, spec: FrozenSpec, setup: ModelSetup, world: World) -> None:
+        self.spec = spec
+        self.seconds = 0.0  # that `score_ahead` has taken
+        self.head: Head | None = None
+        self._setup = setup
+        self._world = world
+        self._store = ValueStore(world)
+        self._start: ModelAtStart | None = None
+        self._loaded: PassRunner | None = None
+        self._named = setup.check_frozen(spec) if spec.model else None
+        if spec.head and self._named:
+            self.head = spec.head(min(setup.vocabulary, self._named.vocabulary))
+
+    def attach(self, start: ModelAtStart) -> None:
+        """Meet the trained model, once that has loaded."""
+        self._start = start
+        if self.head:
+            _check_logits_known(start.passes, self._setup.config.model.name)
+
+    def keep_in(self, run_folder: Path, data_fingerprint: str, steps: Sequence[StepBatch], resuming: bool) -> None:
+        """Store the values in a run's folder, and use those that an earlier start left there."""
+        self._store = ValueStore(self._world, run_folder / self.spec.role, self._origin(data_fingerprint))
+        if resuming or self._named:
+            self._store.open(steps, resuming)
+        else:  # only the check of a resumed run shows that its model is the one that gave them
+            self._store.clear()
+
+    def score_ahead(self, steps: Sequence[StepBatch], should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Store the values of those steps that are not stored yet. They are grouped as in training, for its bits."""
+        missing = [step for step in steps if not self._store.holds(step)]
+        if not missing:
+            return
+        if self._named:
+            console.say(f"Scoring the data with the {self.spec.role} model {self.spec.model}.")
+            self.load()
+        began = time.perf_counter()
+        written_at = began
+        with console.progress(f"{self.spec.role} log-probs", sum(len(step.indices) for step in missing)) as advance:
+            for step in missing:
+                self._store.add(step, self._to_store(replace(step)))  # a copy, so that its trees are not kept
+                advance(len(step.indices))
+                if should_stop():
+                    break
+                if self._world.any(time.perf_counter() - written_at > _SECONDS_BETWEEN_WRITES):
+                    self._store.flush()
+                    written_at = time.perf_counter()
+        self._store.flush()
+        self.seconds += time.perf_counter() - began
+
+    def sequence_log_probs(self, step: StepBatch) -> Tensor | None:
+        """Return `[examples, branches]` on the host, or None while the trained model is still its own reference."""
+        if self._store.holds(step):
+            return torch.cat([self._store.get(step, place) for place in range(len(step.indices))])
+        if not self._named and not self._setup.config.trains:  # an evaluation that has no reference
+            return torch.zeros(len(step.indices), BRANCHES)
+        if not self._named and self._trained.is_current:
+            return None
+        with self._live() as passes:
+            return passes.sequence_log_probs(step)
+
+    def own_values(self, step: StepBatch) -> dict[int, Tensor]:
+        """Return what `head` gives for the examples that this rank computes, by their places in the step."""
+        if self._store.holds(step):
+            micro_batches = self._trained.passes.micro_batches(step)
+            return {place: self._store.get(step, place) for micro in micro_batches for place in micro.batch.examples}
+        with self._live() as passes:
+            return passes.own_values(step, self.head)
+
+    def token_values(self, step: StepBatch, head: Head | None) -> list[Tensor]:
+        """Return each example's targets' log-probs, or what `head` gives for them, on the host."""
+        with self._live() as passes:
+            return passes.token_values(step, head)
+
+    def load(self) -> PassRunner:
+        """Load the weights, in the run's layout."""
+        if self._loaded is None:
+            model, config = self._to_load()
+            with console.quiet_libraries(), self._world.own_random_state():
+                engine = build_engine(model, config.flat(), self._world, len(self._setup.tokenizer))
+            self._loaded = PassRunner(engine, MicroBatcher(engine, self._setup))
+            if self.head:
+                _check_logits_known(self._loaded, str(self.spec.model))
+        return self._loaded
+
+    def unload(self) -> None:
+        if self._loaded is not None:
+            self._loaded = None
+            gc.collect()
+
+    @property
+    def _trained(self) -> ModelAtStart:
+        assert self._start is not None, "the trained model has not loaded yet"
+        return self._start
+
+    @contextmanager
+    def _live(self) -> Iterator[PassRunner]:
+        if self._named:
+            yield self.load()
+        elif self._trained.can_be_restored:
+            with self._trained.restored() as passes:
+                yield passes
+        else:
+            if self._loaded is None:
+                text = "A frozen copy is loaded as the reference model. With LoRA, and no ref_model, none is."
+                notice("reference_copy", text, settings=["lora_r"])
+            yield self.load()
+
+    def _to_store(self, step: StepBatch) -> Sequence[Tensor]:
+        if self._named:
+            passes = self.load()
+        else:
+            assert self._trained.is_current, "the model is no longer as it started"
+            passes = self._trained.passes
+        if self.head:
+            return passes.token_values(step, self.head)
+        return passes.sequence_log_probs(step).split(1)
+
+    def _to_load(self) -> tuple[ModelSpec, RunConfig]:
+        setup = self._setup
+        if not self._named:
+            return replace(setup.spec, loaded=None), setup.config.updated(max_steps=None, lora_r=None, **_NO_TRAINING)
+        values = {name: setup.config.value(name) for name in _AS_IN_THE_RUN} | _NO_TRAINING
+        if self.spec.quantization != "same":
+            values["load_in_4bit"] = self.spec.quantization == "4bit"
+            values["load_in_8bit"] = self.spec.quantization == "8bit"
+        settings = as_trained(RunConfig.of(model=self.spec.model, **values).flat())
+        model = resolve_source(settings)
+        config = settings.to_config()
+        experts = config.layout.expert_parallel_size
+        if experts > 1 and expert_parallel.why_not(skeleton(model, settings), experts):
+            config = config.updated(expert_parallel_size=1)  # a dense model, say; FSDP2 still shards it
+        return replace(model, images=setup.spec.images), config
+
+    def _origin(self, data_fingerprint: str) -> str:
+        """Digest all that the values follow from. A named model's are written before the folder holds a run."""
+        config = self._setup.config
+        weights = fingerprints.digest(self._named.spec) if self._named else None
+        quantization: object = self.spec.quantization
+        if quantization == "same":
+            quantization = [config.value(name) for name in QUANTIZATION]
+        rounding = [quantization, config.training.precision, config.adapter.bnb_4bit_quant_type]
+        return fingerprints.digest_of([weights, rounding, repr(self.head), data_fingerprint])
+
+
+def _check_logits_known(passes: PassRunner, name: str) -> None:
+    """Distributions are formed from the last layer's output, so what the model does to that must be known."""
+    if passes.engine.scorer.plan.transform is None:
+        raise InputError(
+            f"{name} cannot take part in distillation: it changes its logits in a way that cannot be repeated a chunk "
+            "at a time. Let the teacher write answers with `truetune generate`, and train on those by SFT."
+        )
