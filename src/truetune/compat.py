@@ -1,12 +1,20 @@
-"""Every patch of another library, with its reason. Nothing heavy is imported here."""
+"""Every patch of another library, with its reason, and every use of its private attributes.
+
+Nothing heavy is imported with this module.
+"""
 
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+    from transformers import PretrainedConfig, PreTrainedModel
 
 
 @contextmanager
@@ -15,7 +23,10 @@ def unless_imported(package: str, module: ModuleType, *tests: str) -> Iterator[N
 
     If nothing has imported the package, no object can be of those classes, so the tests say no for a while.
     """
-    own = {} if package in sys.modules else {test: getattr(module, test) for test in tests if hasattr(module, test)}
+    if package in sys.modules:
+        yield
+        return
+    own = {test: getattr(module, test) for test in tests if hasattr(module, test)}
     vars(module).update(dict.fromkeys(own, lambda: False))
     try:
         yield
@@ -41,7 +52,8 @@ def processor_without_video() -> Iterator[dict[str, Any]]:
     """A processor insists on its video processor, which needs torchvision. Yields the arguments that leave it out."""
     from transformers import ProcessorMixin
 
-    absent, own = False, ProcessorMixin.check_argument_for_proper_class  # None would have it loaded
+    absent = False  # None would have it loaded
+    own = ProcessorMixin.check_argument_for_proper_class
     ProcessorMixin.check_argument_for_proper_class = lambda self, name, part: part is absent or own(self, name, part)
     try:
         yield {"video_processor": absent}
@@ -61,7 +73,8 @@ def integer_parameters_allowed() -> Iterator[None]:
     """FSDP2 in torch 2.11 makes each shard trainable before it copies the true flag, which integers cannot be."""
     from torch.nn import Parameter
 
-    usual, Parameter.__new__.__defaults__ = Parameter.__new__.__defaults__, (None, False)
+    usual = Parameter.__new__.__defaults__
+    Parameter.__new__.__defaults__ = (None, False)
     try:
         yield
     finally:
@@ -86,7 +99,8 @@ def no_allocator_warmup() -> Iterator[None]:
     """Given a device, as quantised weights must be, transformers first reserves room there for the whole model."""
     from transformers import modeling_utils
 
-    usual, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_, **__: None
+    usual = modeling_utils.caching_allocator_warmup
+    modeling_utils.caching_allocator_warmup = lambda *_, **__: None
     try:
         yield
     finally:
@@ -107,7 +121,8 @@ def skip_shared_memory_collective(deepspeed: Any) -> None:
 def stdout_hidden() -> Iterator[None]:
     """DeepSpeed, and some builds of gloo, write to stdout, which is for results."""
     sys.stdout.flush()
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    kept = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         yield
@@ -122,3 +137,92 @@ def in_torch(function: Any) -> Any:
     if hasattr(type(function), "forward"):  # the outermost one is a module, where `kernels` is installed
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function.forward)
     return inspect.unwrap(function)
+
+
+# Libraries' private attributes. Each is used here alone, so that a new version breaks one line.
+
+
+def own_parameters(module: "nn.Module") -> dict[str, Any]:
+    """Return the module's own table of parameters. Writing to it skips the checks and hooks of `setattr`."""
+    return module._parameters
+
+
+def own_buffers(module: "nn.Module") -> dict[str, Any]:
+    """Return the module's own table of buffers."""
+    return module._buffers
+
+
+def own_children(module: "nn.Module") -> dict[str, Any]:
+    """Return the module's own table of children. Unlike `getattr`, it is not handed on by peft's wrappers."""
+    return module._modules
+
+
+def has_forward_hooks(module: "nn.Module") -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: "nn.Module") -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def assert_on_device(condition: "Tensor", message: str) -> None:
+    """Fail if `condition` is false, without making the host wait for the device."""
+    import torch
+
+    torch._assert_async(condition, message)
+
+
+def cpu_has_bf16() -> bool:
+    import torch
+
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def mark_initialised(tensor: "Tensor") -> None:
+    """Make transformers' initialisation skip this tensor."""
+    vars(tensor)["_is_hf_initialized"] = True
+
+
+def initialise_module(model: "PreTrainedModel", module: "nn.Module") -> None:
+    """Run the initialisation that the model's family has for one of its modules."""
+    model._init_weights(module)
+
+
+def weights_kept_wide(model: "PreTrainedModel", dtype: "torch.dtype") -> tuple[str, ...]:
+    """Return parts of the names of the weights that transformers keeps in fp32 when it loads in `dtype`."""
+    return tuple(model._get_dtype_plan(dtype))
+
+
+def weights_not_saved(model: "PreTrainedModel") -> Collection[str]:
+    """Return the names of the weights that `save_pretrained` leaves out."""
+    return model._keys_to_ignore_on_save or ()
+
+
+def attention_of(config: "PretrainedConfig") -> str:
+    """Return the name of the attention that a config selects."""
+    return config._attn_implementation
+
+
+def set_attention(config: "PretrainedConfig", name: str) -> None:
+    """Select the attention of this config alone. The public setter also changes its sub-configs, such as a tower's."""
+    config._attn_implementation_internal = name
+
+
+def can_set_attention(model: "nn.Module") -> bool | None:
+    """Tell whether a model's layers call transformers' attention interface. None: the module is no model."""
+    tell = getattr(model, "_can_set_attn_implementation", None)
+    return None if tell is None else bool(tell())
+
+
+def has_expert_gate(module: "nn.Module") -> bool:
+    return hasattr(module, "_apply_gate")
+
+
+def expert_gate(experts: Any, projected: "Tensor") -> "Tensor":
+    """Apply the gate of a module that follows transformers' interface for experts."""
+    return experts._apply_gate(projected)
+
+
+def expert_norm(experts: Any, outputs: "Tensor", expert_of_row: "Tensor") -> "Tensor":
+    """Apply the norm that some experts have after their last projection."""
+    return experts._apply_post_expert_norm(outputs, expert_of_row)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truetune.core.batch import Batch, BatchImages, Indices, to_device
 from truetune.core.tree import Image
+from truetune.data.images.processor import ImageProcessor
 from truetune.model.capabilities import tower_modules
 from truetune.model.layers.attention import AttentionCall, Kernel
 
@@ -26,11 +28,15 @@ _MOST_LOADERS = 8
 
 
 class ImageUse(NamedTuple):
-    processor: Any  # a `data.images.processor.ImageProcessor`
+    """How a run gives its model images."""
+
+    processor: ImageProcessor
     required: bool  # the data has images. Otherwise a model that fails with them still trains on text.
 
 
 class Encoded(NamedTuple):
+    """What the vision tower made of one image."""
+
     output: Callable[..., Any]  # the class of the tower's output
     features: dict[str, Any]  # tensors, or lists of them
     grid: Tensor | None  # for the models whose positions follow an image's rows and columns
@@ -41,7 +47,7 @@ class Encoded(NamedTuple):
 class Vision:
     """Images are encoded one at a time, so their features do not depend on the batch or the layout."""
 
-    base: Any
+    base: PreTrainedModel
     use: ImageUse
     device: torch.device
     bidirectional: bool = False  # an image's tokens all see each other, as the start-up check finds
@@ -71,12 +77,13 @@ class Vision:
     def inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """The arguments of the model's forward that images add or change."""
         assert batch.images is not None
-        images, token, shape = batch.images, self.use.processor.placeholder_id, batch.input_ids.shape
+        images = batch.images
+        token = self.use.processor.placeholder_id
         encoded = self._encode_all(images)
         marks = np.zeros(batch.tokens, dtype=bool)
         for places in images.placeholders(token):
             marks[places] = True
-        is_image = to_device(torch.from_numpy(marks).view(shape), self.device)
+        is_image = to_device(torch.from_numpy(marks).view(batch.input_ids.shape), self.device)
         inputs: dict[str, Any] = {
             "mm_encoder_outputs": self._joined([encoded[span.image] for span, _ in images.placed])
         }
@@ -86,7 +93,8 @@ class Vision:
             inputs[self.token_types] = is_image.long()
         with ExitStack() as stack:
             # A sampled sequence can hold a placeholder that has no image. It is a token like any other.
-            if (stray := (batch.input_ids == token) & ~is_image).any():
+            stray = (batch.input_ids == token) & ~is_image
+            if stray.any():
                 inputs["input_ids"] = batch.input_ids.masked_fill(stray, 0)
                 embedding = self.base.get_input_embeddings()
                 stack.enter_context(
@@ -98,16 +106,18 @@ class Vision:
         """The arguments of `generate` that stand for these images, in order."""
         encoded = {image: self._encode(image, None) for image in dict.fromkeys(images)}
         inputs: dict[str, Any] = {"mm_encoder_outputs": self._joined([encoded[image] for image in images])}
-        grids = [grid for image in images if (grid := encoded[image].grid) is not None]
-        return inputs | ({_GRID: torch.cat(grids).to(self.device)} if grids else {})
+        grids = _grids([encoded[image] for image in images])
+        if grids:
+            inputs[_GRID] = torch.cat(grids).to(self.device)
+        return inputs
 
     def attention(self, kernel: Kernel, batch: Batch) -> Kernel:
+        """Return `kernel`, extended if need be so that an image's tokens see each other."""
         if not self.bidirectional or batch.images is None:
             return kernel
         blocks = []  # each run of placeholders, with all that comes before it on its path
-        for (span, place), places in zip(
-            batch.images.placed, batch.images.placeholders(self.use.processor.placeholder_id), strict=True
-        ):
+        placeholders = batch.images.placeholders(self.use.processor.placeholder_id)
+        for (span, place), places in zip(batch.images.placed, placeholders, strict=True):
             for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
                 blocks.append((run, place[: span.start + run[-1] + 1 - places[0]]))
         return partial(_with_image_blocks, kernel, _Blocks.of(blocks, self.device))
@@ -130,14 +140,19 @@ class Vision:
             self._cache.clear()
             self._cached_bytes = 0
             return Encoded(type(output), features, pixels.get(_GRID), 0)
+        return self._remember(image, Encoded(type(output), features, pixels.get(_GRID), 0))
+
+    def _remember(self, image: Image, encoded: Encoded) -> Encoded:
+        """Keep a copy on the host, and drop those that were used longest ago."""
         sizes: list[int] = []
 
         def kept(tensor: Tensor) -> Tensor:
             sizes.append(tensor.nbytes)
             return tensor.to("cpu", copy=True)
 
-        features = {name: _each(kept, value) for name, value in features.items()}
-        self._cache[image] = encoded = Encoded(type(output), features, pixels.get(_GRID), sum(sizes))
+        features = {name: _each(kept, value) for name, value in encoded.features.items()}
+        encoded = Encoded(encoded.output, features, encoded.grid, sum(sizes))
+        self._cache[image] = encoded
         self._cached_bytes += encoded.size
         while self._cached_bytes > CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].size
@@ -145,8 +160,13 @@ class Vision:
 
     def _joined(self, encoded: list[Encoded]) -> dict[str, Any]:
         """As if the tower had seen all these images in one call."""
-        sent = partial(_each, lambda tensor: tensor if tensor.device.type != "cpu" else to_device(tensor, self.device))
-        fields = {name: _concatenated([sent(each.features[name]) for each in encoded]) for name in encoded[0].features}
+
+        def sent(tensor: Tensor) -> Tensor:
+            return to_device(tensor, self.device) if tensor.device.type == "cpu" else tensor
+
+        fields = {}
+        for name in encoded[0].features:
+            fields[name] = _concatenated([_each(sent, each.features[name]) for each in encoded])
         return {"image": encoded[0].output(**fields)}
 
     def _positions(self, batch: Batch, marks: np.ndarray, encoded: dict[Image, Encoded]) -> Tensor:
@@ -154,7 +174,7 @@ class Vision:
         assert batch.images is not None
         positions = batch.position_ids.flatten().repeat(3, 1)
         for path, place in batch.images.paths:
-            grids = [grid for span in path.images if (grid := encoded[span.image].grid) is not None]
+            grids = _grids([encoded[span.image] for span in path.images])
             own, _ = self.base.base_model.get_rope_index(
                 torch.from_numpy(path.tokens)[None],
                 mm_token_type_ids=torch.from_numpy(marks[place]).long()[None],
@@ -165,6 +185,8 @@ class Vision:
 
 
 class _Blocks(NamedTuple):
+    """The places of each image's tokens, and of all the tokens that those see."""
+
     queries: Tensor
     keys: Tensor
     query_sizes: list[int]
@@ -173,8 +195,12 @@ class _Blocks(NamedTuple):
     @classmethod
     def of(cls, blocks: list[tuple[Indices, Indices]], device: torch.device) -> "_Blocks":
         queries, keys = zip(*blocks, strict=True)
-        indices = (to_device(torch.from_numpy(np.concatenate(each)), device) for each in (queries, keys))
-        return cls(next(indices), next(indices), list(map(len, queries)), list(map(len, keys)))
+        return cls(
+            queries=to_device(torch.from_numpy(np.concatenate(queries)), device),
+            keys=to_device(torch.from_numpy(np.concatenate(keys)), device),
+            query_sizes=list(map(len, queries)),
+            key_sizes=list(map(len, keys)),
+        )
 
 
 @torch.compiler.disable
@@ -185,11 +211,15 @@ def _with_image_blocks(
     if call.softcap or call.chunk or call.sinks is not None:
         raise NotImplementedError("its attention among image tokens is of an unknown kind")
     queries = query.index_select(2, blocks.queries).split(blocks.query_sizes, 2)
-    keys, values = (each.index_select(2, blocks.keys).split(blocks.key_sizes, 2) for each in (key, value))
-    outputs, dropout = [], call.dropout.probability if call.dropout else 0.0
+    keys = key.index_select(2, blocks.keys).split(blocks.key_sizes, 2)
+    values = value.index_select(2, blocks.keys).split(blocks.key_sizes, 2)
+    dropout = call.dropout.probability if call.dropout else 0.0
+    outputs = []
     for block in zip(queries, keys, values, strict=True):
-        positions = torch.arange(block[1].shape[2], device=query.device)
-        seen = positions > positions[-block[0].shape[2] :, None] - call.window if call.window else None
+        seen = None
+        if call.window:
+            positions = torch.arange(block[1].shape[2], device=query.device)
+            seen = positions > positions[-block[0].shape[2] :, None] - call.window
         outputs.append(
             nn.functional.scaled_dot_product_attention(*block, seen, dropout, scale=call.scale, enable_gqa=True)
         )
@@ -207,6 +237,10 @@ def _in_eval_mode(towers: list[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def _grids(encoded: list[Encoded]) -> list[Tensor]:
+    return [each.grid for each in encoded if each.grid is not None]
 
 
 def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:

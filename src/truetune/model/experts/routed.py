@@ -8,28 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truetune.compat import expert_gate, expert_norm, has_expert_gate
 from truetune.model.experts.formats import PackedFormat
+
+# Modules whose attributes are made at run time.
+Experts = Any  # follows transformers' interface for experts
+Wrapper = Any  # peft's ParamWrapper around `Experts`
 
 _ALIGNMENT = 8  # of a grouped product's rows, in 16-bit numbers
 
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it follows transformers' interface for experts."""
-    return "is_transposed" in vars(module) and hasattr(module, "_apply_gate")
+    return "is_transposed" in vars(module) and has_expert_gate(module)
 
 
-def has_stacked_adapter(module: Any) -> bool:
+def has_stacked_adapter(module: Wrapper) -> bool:
     """Whether it is peft's wrapper around experts."""
     return hasattr(module, "parameter_name") and is_experts(module.get_base_layer())
 
 
 def packed_formats(experts: nn.Module) -> dict[str, PackedFormat]:
+    """Return the formats of the stacks that are kept in few bits, by their names."""
     return vars(experts).get("packed_formats", {})
 
 
-def route_tokens(model: Any, only_packed: bool = False) -> Callable[[], None]:
+def route_tokens(model: nn.Module, only_packed: bool = False) -> Callable[[], None]:
     """Give the experts, and peft's wrappers around them, the forward pass of this file. Returns its undoing."""
     replaced = []
+    module: Wrapper
     for module in model.modules():
         wraps = has_stacked_adapter(module)
         experts = module.get_base_layer() if wraps else module
@@ -63,6 +70,8 @@ class Groups:
         return torch.cat([rows @ matrix for rows, matrix in zip(x.split(self.sizes), matrices.unbind(), strict=True)])
 
     def packed_product(self, x: Tensor, rows: Tensor, packed: PackedFormat, transposed: bool) -> Tensor:
+        """Do as `product` does, for matrices that are packed in `rows`."""
+
         def matrices(some: Tensor) -> Tensor:
             expanded = packed.expand(some).to(x.dtype)
             return expanded.mT if transposed else expanded
@@ -70,50 +79,70 @@ class Groups:
         if has_grouped_kernel(x):
             return self.product(x, matrices(rows))
         parts = [part @ matrices(rows[at : at + 1])[0] for at, part in enumerate(x.split(self.sizes)) if len(part)]
-        return torch.cat(parts) if parts else x.new_zeros(0, packed.shape[not transposed])
+        if parts:
+            return torch.cat(parts)
+        outputs, inputs = packed.shape
+        return x.new_zeros(0, outputs if transposed else inputs)
 
 
 def has_grouped_kernel(x: Tensor) -> bool:
     return x.is_cuda and x.dtype == torch.bfloat16 and len(x) > 0 and torch.cuda.get_device_capability(x.device)[0] >= 8
 
 
-def _through_wrapper(wrapper: Any, *inputs: Any, adapters: Sequence[Any] = (), **named: Any) -> Tensor:
-    active = not (wrapper.disable_adapters or wrapper.merged)
-    return wrapper.base_layer(*inputs, adapters=(*adapters, *[wrapper] * active), **named)
+def _through_wrapper(wrapper: Wrapper, *inputs: Tensor, adapters: Sequence[Wrapper] = (), **named: Tensor) -> Tensor:
+    """Hand the wrapper's adapter on to the experts inside it."""
+    if not (wrapper.disable_adapters or wrapper.merged):
+        adapters = (*adapters, wrapper)
+    return wrapper.base_layer(*inputs, adapters=adapters, **named)
 
 
-def _forward(experts: Any, hidden: Tensor, *routing: Tensor, adapters: Sequence[Any] = (), **named: Tensor) -> Tensor:
-    (choices, weights), kind = (*routing, *named.values()), hidden.device.type
+def _forward(
+    experts: Experts, hidden: Tensor, *routing: Tensor, adapters: Sequence[Wrapper] = (), **named: Tensor
+) -> Tensor:
+    choices, weights = (*routing, *named.values())  # families pass these by place or by name
+    kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    groups, first = Groups(choices, len(experts.down_proj)), "gate_up_proj" if experts.has_gate else "up_proj"
+    groups = Groups(choices, len(experts.down_proj))
     x = hidden.flatten(0, -2).to(dtype).index_select(0, groups.order // choices.shape[-1])
-    x = _project(experts, first, x, groups, adapters)
-    x = experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+    if experts.has_gate:
+        x = expert_gate(experts, _project(experts, "gate_up_proj", x, groups, adapters))
+    else:
+        x = experts.act_fn(_project(experts, "up_proj", x, groups, adapters))
     x = _project(experts, "down_proj", x.to(dtype), groups, adapters)
     if getattr(experts, "has_post_expert_norm", False):
-        x = experts._apply_post_expert_norm(x, groups.experts)
+        x = expert_norm(experts, x, groups.experts)
     by_token = x.index_select(0, groups.order.argsort()).view(*choices.shape, x.shape[-1])
     return (by_token * weights[..., None].to(dtype)).sum(-2).to(hidden.dtype).view(hidden.shape)
 
 
-def _project(experts: Any, name: str, x: Tensor, groups: Groups, adapters: Sequence[Any]) -> Tensor:
+def _project(experts: Experts, name: str, x: Tensor, groups: Groups, adapters: Sequence[Wrapper]) -> Tensor:
+    """Multiply each row by its expert's matrix of the stack `name`, and add the adapters' terms and the bias."""
     stack = getattr(experts, name)
-    if packed := packed_formats(experts).get(name):
+    packed = packed_formats(experts).get(name)
+    if packed:
         out = _PackedProduct.apply(x, stack, packed, groups)
     else:
-        out = groups.product(x, (stack if experts.is_transposed else stack.mT).to(x.dtype))
-    for adapter in (adapter for adapter in adapters if adapter.parameter_name == name):
-        down, up = _factors(adapter, len(stack), x)
-        out = out.add(groups.product(groups.product(x, down.mT), up), alpha=adapter.scaling["default"])
-    return out + getattr(experts, f"{name}_bias")[groups.experts].to(out.dtype) if experts.has_bias else out
+        matrices = stack if experts.is_transposed else stack.mT
+        out = groups.product(x, matrices.to(x.dtype))
+    for adapter in adapters:
+        if adapter.parameter_name == name:
+            down, up = _factors(adapter, len(stack), x)
+            out = out.add(groups.product(groups.product(x, down.mT), up), alpha=adapter.scaling["default"])
+    if experts.has_bias:
+        out = out + getattr(experts, f"{name}_bias")[groups.experts].to(out.dtype)
+    return out
 
 
-def _factors(adapter: Any, count: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    """peft's A as `[experts, rank, inputs]`, and its B as `[experts, rank, outputs]`."""
-    a, b = (factor["default"].weight.to(x.dtype) for factor in (adapter.lora_A, adapter.lora_B))
-    down, up = a.view(count, -1, a.shape[1]), b.view(len(b), -1, count).permute(2, 1, 0)
-    if padding := -down.shape[1] % _ALIGNMENT * has_grouped_kernel(x):
-        down, up = (nn.functional.pad(factor, (0, 0, 0, padding)) for factor in (down, up))
+def _factors(adapter: Wrapper, count: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return peft's A as `[experts, rank, inputs]`, and its B as `[experts, rank, outputs]`."""
+    a = adapter.lora_A["default"].weight.to(x.dtype)
+    b = adapter.lora_B["default"].weight.to(x.dtype)
+    down = a.view(count, -1, a.shape[1])
+    up = b.view(len(b), -1, count).permute(2, 1, 0)
+    padding = -down.shape[1] % _ALIGNMENT
+    if padding and has_grouped_kernel(x):
+        down = nn.functional.pad(down, (0, 0, 0, padding))
+        up = nn.functional.pad(up, (0, 0, 0, padding))
     return down, up.contiguous()
 
 
@@ -123,7 +152,8 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: Tensor, packed: PackedFormat, groups: Groups) -> Tensor:
         ctx.save_for_backward(rows)
-        ctx.packed, ctx.groups = packed, groups
+        ctx.packed = packed
+        ctx.groups = groups
         return groups.packed_product(x, rows, packed, transposed=True)
 
     @staticmethod

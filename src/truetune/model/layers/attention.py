@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
 from truetune.core.batch import Segments, to_device
 from truetune.model.layers.dropout import AttentionDropout, KeyedDropout
@@ -57,6 +56,7 @@ _active: ContextVar[TreeMask] = ContextVar("tree_mask")
 
 @contextmanager
 def attending(mask: TreeMask) -> Iterator[None]:
+    """Make the masks that the model builds inside the block copies of this one."""
     token = _active.set(mask)
     try:
         yield
@@ -71,8 +71,10 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
         if "key_index" not in segments.plans:
             segments.plans["key_index"] = to_device(torch.from_numpy(segments.key_index), key.device)
         index = segments.plans["key_index"]
-        key, value = key.index_select(2, index), value.index_select(2, index)
-    query_sizes, key_sizes = np.diff(segments.query_starts).tolist(), np.diff(segments.key_starts).tolist()
+        key = key.index_select(2, index)
+        value = value.index_select(2, index)
+    query_sizes = np.diff(segments.query_starts).tolist()
+    key_sizes = np.diff(segments.key_starts).tolist()
     pieces = zip(query.split(query_sizes, 2), key.split(key_sizes, 2), value.split(key_sizes, 2), strict=True)
     outputs = [_segment(*piece, int(start), call) for piece, start in zip(pieces, segments.query_starts, strict=False)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
@@ -89,12 +91,15 @@ def visible(query_positions: Tensor, key_positions: Tensor, call: AttentionCall)
 
 
 def _segment(query: Tensor, key: Tensor, value: Tensor, start: int, call: AttentionCall) -> Tensor:
-    queries, keys = query.shape[2], key.shape[2]
+    queries = query.shape[2]
+    keys = key.shape[2]
     groups = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    key = key.repeat_interleave(groups, 1)
+    value = value.repeat_interleave(groups, 1)
     if call.plain_softmax and queries == keys and keys <= (call.window or call.chunk or keys):
         return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=call.scale)
-    if queries <= (rows := max(_MOST_SCORES // (query.shape[1] * keys), 1)):
+    rows = max(_MOST_SCORES // (query.shape[1] * keys), 1)
+    if queries <= rows:
         return _rows(query, key, value, keys - queries, start, call)
     blocks = (  # each is done again in the backward pass, so that the scores are never held whole
         checkpoint(_rows, block, key, value, keys - queries + at, start + at, call, use_reentrant=False)
@@ -105,7 +110,8 @@ def _segment(query: Tensor, key: Tensor, value: Tensor, start: int, call: Attent
 
 def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, call: AttentionCall) -> Tensor:
     """The first query is at `position` among the keys, and at `start` in the batch."""
-    queries, keys = query.shape[2], key.shape[2]
+    queries = query.shape[2]
+    keys = key.shape[2]
     positions = torch.arange(keys, device=query.device)
     seen = visible(positions[position : position + queries, None], positions, call)
     if call.plain_softmax:
@@ -124,7 +130,9 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, 
     return weights.to(value.dtype) @ value
 
 
-def _tree_mask(*_: Any, config: Any = None, local_size: int | None = None, **__: Any) -> TreeMask:
+def _tree_mask(
+    *_: object, config: PretrainedConfig | None = None, local_size: int | None = None, **__: object
+) -> TreeMask:
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
         return replace(_active.get(), chunk=local_size)
     return replace(_active.get(), window=local_size)
@@ -135,19 +143,21 @@ def _tree_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
     if not isinstance(mask, TreeMask):
         raise NotImplementedError("its attention layers build masks of their own")
     if torch.is_autocast_enabled(query.device.type):  # rotary embeddings can leave these in fp32
         dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query = query.to(dtype)
+        key = key.to(dtype)
+        value = value.to(dtype)
     call = AttentionCall(
         segments=mask.segments,
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,

@@ -15,6 +15,8 @@ from truetune.core.batch import Batch
 
 @dataclass(frozen=True)
 class Balance:
+    """The loss, with the model's coefficient and its number of experts for each token."""
+
     coefficient: float
     top_k: int
     over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums  # adds those of a batch's other tokens, if it is split
@@ -32,12 +34,13 @@ class Balance:
         with torch.autocast(chosen.device.type, enabled=False):
             weights = _by_example(batch)
             count = self.over_ranks(weights.sum(1, keepdim=True)).clamp(min=1) * len(router_logits)
-            chosen, probability = (self.over_ranks(weights @ values) / count for values in (chosen, probability))
+            chosen = self.over_ranks(weights @ chosen) / count
+            probability = self.over_ranks(weights @ probability) / count
             return self.coefficient * experts * (chosen * probability).sum(1)
 
 
 def token_weights(batch: Batch) -> Tensor:
-    """`[tokens]`: 0 for filler. Padded rows that repeat their example's beginning divide it among them."""
+    """`[tokens]`: 0 for padding. Padded rows that repeat their example's beginning divide it among them."""
     owners = batch.token_example
     weights = (owners >= 0).flatten().float()
     if batch.segments is None:

@@ -15,8 +15,11 @@ class InBlock(NamedTuple):
 
 
 def in_block(name: str) -> InBlock | None:
+    """Return the block that a module's or a parameter's name lies in, if it lies in one."""
     found = _NUMBERED.search(name)
-    return found and InBlock(int(found[1]), found[2])
+    if found is None:
+        return None
+    return InBlock(int(found[1]), found[2])
 
 
 def block_lists(model: nn.Module) -> list[nn.ModuleList]:
@@ -35,6 +38,7 @@ def parameter_places(model: nn.Module) -> dict[nn.Parameter, list[tuple[Any, str
 
 
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Put `new` in every place of the model that holds `old`."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if child is old:

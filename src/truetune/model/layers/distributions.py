@@ -23,7 +23,9 @@ def distribution_head(
     loss: DistributionLoss,
     call: HeadCall,
 ) -> Tensor:
-    rows, kernel = torch.arange(len(hidden), device=hidden.device), partial(_through_transform, loss)
+    """Compute `loss` for each row of `hidden`. `module` is the output layer, and `logits` calls it."""
+    rows = torch.arange(len(hidden), device=hidden.device)
+    kernel = partial(_through_transform, loss)
     if type(module) is nn.Linear:
         return linear_head(hidden, module.weight, module.bias, call._replace(targets=rows, copies=COPIES), kernel)
 
@@ -31,7 +33,9 @@ def distribution_head(
         raw = logits(states).float()
         with torch.autocast(raw.device.type, enabled=False):
             values, gradient = kernel(raw.detach().clone(), places, call.transform, raw.requires_grad)
-        return values if gradient is None else values + ((raw - raw.detach()) * gradient).sum(1)
+        if gradient is None:
+            return values
+        return values + ((raw - raw.detach()) * gradient).sum(1)  # adds zero, whose gradient is the known one
 
     size = chunk_rows(vocabulary * COPIES, hidden.device)
     pieces = zip(hidden.split(size), rows.split(size), strict=True)
@@ -42,10 +46,14 @@ def _through_transform(
     loss: DistributionLoss, raw: Tensor, rows: Tensor, transform: LogitTransform, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     shaped = transform(raw.float())
-    steepness = 1 - (shaped / transform.cap).square() if transform.cap and wants_gradient else None
+    steepness = None
+    if transform.cap and wants_gradient:  # now, since the loss may overwrite the logits
+        steepness = 1 - (shaped / transform.cap).square()
     values, gradient = loss(shaped, rows, wants_gradient)
     if gradient is None:
         return values, None
     if steepness is not None:
         gradient *= steepness
-    return values, (gradient if transform.scale == 1 else gradient.mul_(transform.scale)).to(raw.dtype)
+    if transform.scale != 1:
+        gradient *= transform.scale
+    return values, gradient.to(raw.dtype)

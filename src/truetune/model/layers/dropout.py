@@ -33,6 +33,8 @@ def plain_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> T
 
 
 class KeyedDropout:
+    """Takes over the model's dropout layers. Outside `keyed`, they draw their masks as usual."""
+
     def __init__(self, model: nn.Module, seed: int) -> None:
         self.seed = seed
         self.step = 0
@@ -48,13 +50,16 @@ class KeyedDropout:
     @contextmanager
     def keyed(self, token_keys: Tensor | None, step: int, kernel: DropoutKernel) -> Iterator[None]:
         outer = self.token_keys, self.step, self.kernel
-        self.token_keys, self.step, self.kernel = token_keys, step, kernel
+        self.token_keys = token_keys
+        self.step = step
+        self.kernel = kernel
         try:
             yield
         finally:
             self.token_keys, self.step, self.kernel = outer
 
     def pool(self, probability: float, device: torch.device) -> Tensor:
+        """Return the fixed random bits, each of which is false with this probability."""
         if (probability, device) not in self._pools:
             draws = torch.rand(POOL_OFFSETS + _LONGEST_SLICE, generator=torch.Generator().manual_seed(self.seed))
             self._pools[probability, device] = (draws >= probability).to(device)

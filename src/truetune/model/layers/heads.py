@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from truetune.compat import assert_on_device
 from truetune.core.batch import Batch
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
@@ -24,10 +25,14 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
             logits = logits * self.scale
-        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        if self.cap:
+            logits = self.cap * torch.tanh(logits / self.cap)
+        return logits
 
 
 class HeadCall(NamedTuple):
+    """All that a head's kernel needs besides the hidden states and the weights."""
+
     targets: Tensor
     transform: LogitTransform
     # The loss weighs all targets alike, so the weight's gradient is known, up to a factor, in the forward pass.
@@ -47,9 +52,10 @@ class OutputLayer(NamedTuple):
     sharded: bool
 
     def target_log_probs(self, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:
-        """To divide the logits is to divide their scale and their cap, so every kernel serves."""
-        scale, cap = self.transform.scale, self.transform.cap
-        transform = LogitTransform(scale / temperature, cap and cap / temperature)
+        """Compute the log-probs of the batch's targets."""
+        # To divide the logits is to divide their scale and their cap, so every kernel serves at any temperature.
+        cap = self.transform.cap
+        transform = LogitTransform(self.transform.scale / temperature, cap and cap / temperature)
         return self.log_probs(hidden, HeadCall(batch.target_tokens, transform, batch.request.equal_weights))
 
 
@@ -58,7 +64,7 @@ Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
 
 
 def score_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
-    """A classifier's one score."""
+    """Compute a reward model's one score."""
     return layer.logits(hidden)[:, 0].float()
 
 
@@ -78,6 +84,7 @@ Sweep = Callable[..., tuple[Tensor, tuple[Tensor | None, ...]]]
 def plain_softmax(
     logits: Tensor, targets: Tensor, transform: LogitTransform, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """The portable `SoftmaxKernel`, and the reference for every faster one."""
     shaped = transform(logits.float())
     all_log_probs = shaped.log_softmax(1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
@@ -94,10 +101,12 @@ def plain_softmax(
 def linear_head(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, softmax: SoftmaxKernel = plain_softmax
 ) -> Tensor:
+    """Compute the targets' log-probs under a head that is one matrix."""
     return swept_head(hidden, weight, bias, call, partial(_sweep, softmax=softmax))
 
 
 def swept_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, sweep: Sweep) -> Tensor:
+    """Do as `linear_head` does, with another way through the chunks."""
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with torch.autocast(kind, enabled=False):
@@ -116,10 +125,12 @@ def module_head(hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: in
 
 
 def pick(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each row's log-prob of its target."""
     return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """Return how many targets' logits are held at once: a multiple of 64."""
     return max(64, _CHUNK_LOGITS.get(device.type, 1 << 26) // vocabulary // 64 * 64)
 
 
@@ -139,7 +150,8 @@ class _LinearHead(torch.autograd.Function):
         trained = recording and any(ctx.needs_input_grad[1:3])
         ctx.redo = trained and not call.equal_weights
         if ctx.redo:
-            ctx.call, ctx.sweep = call, sweep
+            ctx.call = call
+            ctx.sweep = sweep
             ctx.save_for_backward(hidden, weight, bias)
         gradients_now = recording and not ctx.redo
         log_probs, ctx.gradients = sweep(hidden, weight, bias, call, gradients_now, gradients_now and trained)
@@ -154,7 +166,7 @@ class _LinearHead(torch.autograd.Function):
             by_hidden, *by_head = ctx.gradients
             if any(gradient is not None for gradient in by_head):
                 unequal = (upstream - upstream[0]).abs().gt(0).any()
-                torch._assert_async(~unequal, "The objective asks for equal_weights, but weighs its tokens unequally.")
+                assert_on_device(~unequal, "The objective asks for equal_weights, but weighs its tokens unequally.")
             by_head = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in by_head]
         ctx.gradients = None
         assert by_hidden is not None
@@ -173,7 +185,8 @@ def _sweep(
     softmax: SoftmaxKernel,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """Log-probs; each one's gradient by its hidden state; and the head's gradients, weighted by `upstream`."""
-    matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    matrix = weight.to(hidden.dtype)
+    offset = None if bias is None else bias.to(hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = torch.empty_like(hidden) if for_hidden else None
     by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None

@@ -7,13 +7,13 @@ never needs more than one tensor in memory.
 import copy
 import hashlib
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
-from truetune.console import notice
+from truetune.compat import initialise_module, mark_initialised
+from truetune.notices import notice
 
 # The layers whose output is added to the residual stream.
 _RESIDUAL_OUTPUTS = {
@@ -26,7 +26,8 @@ class InitialValues:
     """`values(name)` is a new fp32 CPU tensor for the parameter or buffer of that name in the plain model."""
 
     def __init__(self, config: PretrainedConfig, seed: int, trust_remote_code: bool = False) -> None:
-        self._seed, self._config = seed, config.get_text_config()
+        self._seed = seed
+        self._config = config.get_text_config()
         with torch.device("meta"):
             self._skeleton = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
@@ -35,7 +36,7 @@ class InitialValues:
         first_names: dict[int, str] = {}
         self._names = {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors}  # tied ones agree
         for _, tensor in tensors:
-            tensor._is_hf_initialized = True  # the family's code skips these
+            mark_initialised(tensor)  # the family's code skips these
 
     def __call__(self, name: str) -> Tensor:
         name = self._names.get(name, name)
@@ -47,23 +48,27 @@ class InitialValues:
     def _family_value(self, name: str) -> Tensor:
         """Run the family's own initialisation with this one tensor made real. What it leaves alone stays NaN."""
         *path, leaf = name.split(".")
-        lineage = [self._skeleton.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-        owner, placeholder = lineage[-1], getattr(lineage[-1], leaf)
+        ancestors = [self._skeleton.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        owner = ancestors[-1]
+        placeholder = getattr(owner, leaf)
         value = torch.full_like(placeholder, math.nan if placeholder.is_floating_point() else 0, device="cpu")
         setattr(owner, leaf, nn.Parameter(value, False) if isinstance(placeholder, nn.Parameter) else value)
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 torch.default_generator.manual_seed(self._seed_of(name))
-                for depth in reversed(range(len(lineage))):  # a block may overrule its layers
-                    family: Any = next(m for m in lineage[depth::-1] if isinstance(m, PreTrainedModel))
-                    family._init_weights(lineage[depth])
+                for depth in reversed(range(len(ancestors))):  # a block may overrule its layers
+                    family = next(each for each in ancestors[depth::-1] if isinstance(each, PreTrainedModel))
+                    initialise_module(family, ancestors[depth])
             result: Tensor = getattr(owner, leaf).detach()
             return result
         finally:
             setattr(owner, leaf, placeholder)
 
     def _plain_value(self, name: str, value: Tensor) -> Tensor:
-        notice(f"The model's code does not initialise {name.rpartition('.')[2]} tensors, so they get a plain start.")
+        notice(
+            "plain_start",
+            f"The model's code does not initialise {name.rpartition('.')[2]} tensors, so they get a plain start.",
+        )
         if value.ndim > 1:
             return value.normal_(0, self._spread, generator=torch.Generator().manual_seed(self._seed_of(name)))
         return value.fill_(0.0 if name.endswith("bias") else 1.0)
