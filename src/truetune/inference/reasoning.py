@@ -1,52 +1,88 @@
 """A completion's reasoning, in `<think>` tags or in the marks that its chat template has in their place."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
-from truetune.data.rendering.template import Template, probe_call, probe_tool
+from truetune.data.rendering.template import Template, Tools, probe_call, probe_tool
 from truetune.data.rendering.turns import END_THINK, THINK, Turns
 from truetune.data.schemas.messages import said
-from truetune.data.schemas.rows import Dropped
+from truetune.data.schemas.rows import Dropped, Message
 from truetune.inference.text import before_any
 
-_THOUGHT, _ANSWER = "ProbeThought", "ProbeAnswer"
+_THOUGHT = "ProbeThought"
+_ANSWER = "ProbeAnswer"
 
 
-def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
-    """The reasoning and the rest. A prompt can have opened the block, and a completion can end within it."""
-    if END_THINK not in text and not text.lstrip().startswith(THINK) and not prompt.rstrip().endswith(THINK):
-        return "", text
-    thought, _, rest = text.lstrip().removeprefix(THINK).partition(END_THINK)
-    return thought.strip(), rest.lstrip()
+class Split(NamedTuple):
+    reasoning: str | None  # None where no block was opened
+    answer: str
+    is_closed: bool = True
+
+    def with_think_tags(self) -> str:
+        if self.reasoning is None:
+            return self.answer
+        if not self.is_closed:
+            return THINK + self.reasoning
+        return THINK + self.reasoning + END_THINK + self.answer
 
 
 class ReasoningMarks:
     """What opens and closes reasoning, and what then opens the answer, as gpt-oss's channels do."""
 
     def __init__(self, template: Template) -> None:
-        self._opening = self._closing = self._final = ""
-        call = {"tool_calls": [probe_call("f", _ANSWER)]}  # Gemma 4 prints reasoning beside a call alone
-        for answer, tools in ((said("assistant", _ANSWER), None), (said("assistant", "") | call, [probe_tool("f")])):
+        self._opening = ""
+        self._closing = ""
+        self._answer_opening = ""
+        calling = said("assistant", "") | {"tool_calls": [probe_call("f", _ANSWER)]}
+        with suppress(Dropped):
+            self._learn(template, said("assistant", _ANSWER), None)
+        if not self._opening:  # Gemma 4 prints reasoning beside a call alone
             with suppress(Dropped):
-                plain, reasoned = (
-                    Turns(template).texts([said("user", "Hello"), answer | more], tools)[1].partition(_ANSWER)[0]
-                    for more in ({}, {"reasoning_content": _THOUGHT})
-                )
-                opening, _, between = reasoned.partition(_THOUGHT)
-                shared, closing = between.endswith(plain), between.removesuffix(plain).strip()
-                if opening.strip() and closing and END_THINK not in between and (shared or not tools):
-                    self._opening, self._closing, self._final = opening, closing, plain * (shared and not tools)
-                    return
+                self._learn(template, calling, [probe_tool("f")])
 
-    def as_think(self, text: str, ended: bool = True) -> str:
-        """The same with `<think>` tags. Unless it has ended, an end that could become a mark waits."""
-        if not self._opening:
-            return text
-        if not text.startswith(self._opening):
-            return "" if not ended and self._opening.startswith(text) else self._answer(text, ended)
-        thought, closed, rest = text.removeprefix(self._opening).partition(self._closing)
+    def split(self, text: str, prompt_end: str = "", ended: bool = True) -> Split:
+        """Divide a completion into its reasoning and the rest.
+
+        A block opens at the completion's start, or at the prompt's end. Anywhere else, a mark is text. Unless the
+        completion has ended, an end that could become a mark is held back.
+        """
+        if self._opening and text.startswith(self._opening):
+            return self._block(text.removeprefix(self._opening), self._closing, ended)
+        if prompt_end.rstrip().endswith(THINK) or text.lstrip().startswith(THINK):
+            is_repeated = text.lstrip().startswith(THINK)
+            return self._block(text.partition(THINK)[2] if is_repeated else text, END_THINK, ended)
+        if not ended and (self._opening.startswith(text) or THINK.startswith(text.lstrip())):
+            return Split(None, "")
+        return Split(None, self._answer(text, ended))
+
+    def as_think(self, text: str) -> str:
+        return self.split(text).with_think_tags()
+
+    def _block(self, text: str, closing: str, ended: bool) -> Split:
+        reasoning, closed, rest = text.partition(closing)
         if not closed:
-            return THINK + before_any(thought, [self._closing], ended)
-        return THINK + thought + END_THINK + self._answer(rest, ended)
+            return Split(before_any(reasoning, [closing], ended), "", is_closed=False)
+        return Split(reasoning, self._answer(rest, ended))
 
     def _answer(self, text: str, ended: bool) -> str:
-        return "" if not ended and self._final.startswith(text) else text.removeprefix(self._final)
+        if not ended and self._answer_opening.startswith(text):
+            return ""
+        return text.removeprefix(self._answer_opening)
+
+    def _learn(self, template: Template, answer: Message, tools: Tools) -> None:
+        """Compare what the template prints before an answer, with reasoning and without."""
+        plain = _before_answer(template, answer, tools)
+        reasoned = _before_answer(template, answer | {"reasoning_content": _THOUGHT}, tools)
+        opening, _, between = reasoned.partition(_THOUGHT)
+        ends_as_plain = between.endswith(plain)
+        closing = between.removesuffix(plain).strip()
+        if not opening.strip() or not closing or END_THINK in between or (tools and not ends_as_plain):
+            return
+        self._opening = opening
+        self._closing = closing
+        if ends_as_plain and not tools:
+            self._answer_opening = plain
+
+
+def _before_answer(template: Template, answer: Message, tools: Tools) -> str:
+    return Turns(template).texts([said("user", "Hello"), answer], tools)[1].partition(_ANSWER)[0]

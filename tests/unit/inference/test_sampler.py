@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,6 +79,16 @@ def test_streamed_text_is_the_whole_text(tokenizer):
         text = "".join(rng.choices(["é", "猫", " cat", "🙂", " ", "a"], k=60))
         stream = TextStream(tokenizer, tokenizer.encode("the 猫"))
         assert "".join(stream.add([token]) for token in tokenizer.encode(text)) + stream.add([], last=True) == text
+
+
+def test_any_tokens_stream_as_they_decode(tokenizer):
+    """Stray bytes too, and with a tokenizer that has no stream."""
+    rng = random.Random(0)
+    for each in (tokenizer, SimpleNamespace(decode=tokenizer.decode)):
+        for _ in range(50):
+            ids = rng.choices(range(len(tokenizer)), k=20)
+            stream = TextStream(each, tokenizer.encode("the 猫")[:-1])
+            assert "".join(stream.add([token]) for token in ids) + stream.add([], last=True) == tokenizer.decode(ids)
 
 
 def test_a_context_with_another_name_ends_a_completion():

@@ -1,4 +1,6 @@
+import json
 import random
+import re
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -7,6 +9,7 @@ import pytest
 from tests.helpers.datakit import assistant, stock_tokenizer, user
 from truetune.data.rendering.template import Template
 from truetune.data.tokenizers.encoder import Encoder
+from truetune.inference.argument_types import typed_argument
 from truetune.inference.serving.choices import ChatChoice
 from truetune.inference.tool_calls import ResponseParser
 
@@ -79,3 +82,62 @@ def test_gpt_oss_channels_are_read_whole_and_as_a_stream(text, expected):
 def test_gemmas_thought_channel_is_reasoning(name):
     parser = ResponseParser(Template(Encoder(stock_tokenizer(name)), {"enable_thinking": True}, datetime.now()))
     assert parser.parse("<|channel>thought\nred cat\n<channel|>42") == assistant("42", reasoning_content="red cat")
+
+
+def written(tokenizer, parser, calls):
+    """The calls as a model of that template writes them, up to its stop token."""
+    template = Template(Encoder(tokenizer), {}, datetime.now())
+    whole = template.render(template.adapt([user("Hello"), assistant("", tool_calls=calls)]), TOOLS)
+    text = whole[whole.index(parser.opening, whole.index("Hello")) :]
+    return re.sub(r"(<\|im_end\|>|<\|eot_id\|>|<\|endoftext\|>|</s>|<｜end▁of▁sentence｜>)\s*$", "", text)
+
+
+def streamed(tokenizer, parser, text):
+    choice = ChatChoice(0, tokenizer, [], [], False, parser=parser, tools=TOOLS, prompt_end="")
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    tokens = [SimpleNamespace(id=token, stops=False, last=at == len(ids)) for at, token in enumerate(ids, 1)]
+    deltas = [choice.add(token)["delta"] for token in tokens]
+    arguments = [json.loads(call["function"]["arguments"]) for call in deltas[-1].get("tool_calls", ())]
+    return "".join(delta.get("content", "") for delta in deltas), arguments
+
+
+@pytest.mark.parametrize("name", [*SEVERAL, "deepseekv3_v5", "olmo3_instruct", "llama3_1"])
+def test_marks_in_arguments_and_text_around_calls_are_kept(name):
+    tokenizer, parser = parser_of(name)
+    marks = ["drop </think> tags", "<think>", "a </parameter> </arg_value> b", "</tool_call> f() </function>"]
+    for city in [*marks, f"x {parser.opening}y z"]:
+        calls = [{"type": "function", "function": {"name": "get_weather", "arguments": {"city": city}}}]
+        text = written(tokenizer, parser, calls)
+        assert parser.parse(text, TOOLS) == assistant("", tool_calls=calls)
+        assert parser.parse(f"<think>Hm</think>{text}", TOOLS)["tool_calls"] == calls
+        assert streamed(tokenizer, parser, text) == ("", [{"city": city}])
+    text = written(tokenizer, parser, CALLS[1:])
+    for after in [r"Then I give \boxed{4}.", "Then I wait (a bit)."]:
+        assert parser.parse(f"First.\n{text}\n{after}", TOOLS) == assistant(f"First.\n{after}", tool_calls=CALLS[1:])
+        assert streamed(tokenizer, parser, f"First.\n{text}\n{after}") == (f"First.\n{after}", ARGUMENTS[1:])
+    assert parser.parse(f"{text}\nAnd again.\n{text}", TOOLS) == assistant("And again.", tool_calls=CALLS[1:] * 2)
+    assert parser.parse("It ends at </think>, you see.", TOOLS) == assistant("It ends at </think>, you see.")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
+        ({"oneOf": [{"type": "string"}, {"type": "number"}]}, "7", 7),
+        ({"allOf": [{"$ref": "#/$defs/Code"}]}, "7", "7"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"const": "1.0"}, "1.0", "1.0"),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"$ref": "#/properties/x"}, "7", 7),
+        ({}, "NaN", "NaN"),
+    ],
+)
+def test_a_tagged_value_has_the_type_of_its_schema(schema, text, value):
+    found = typed_argument(text, "x", {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}})
+    assert (found, type(found)) == (value, type(value))
