@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 import urllib.error
@@ -84,19 +85,29 @@ def ollama_server(home):
 class Hub(ThreadingHTTPServer):
     """The calls that huggingface_hub makes to create a repository, commit to it and download from it."""
 
-    WRITER, READER = "hf_writer", "hf_reader"
+    WRITER, READER, XET_TOKEN = "hf_writer", "hf_reader", "xet_writer"
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _HubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.refuse_commits = {}, {}, False
+        self.silent_on = None  # a part of a path: such requests wait for `answering` too
+        self.xorbs, self.xet_shards = [], []
         self.answering = threading.Event()
         self.answering.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client that has given up waiting
+            super().handle_error(request, address)
+
     def answer(self, path, token, body):
+        if self.silent_on and self.silent_on in path:
+            self.answering.clear()
         self.answering.wait()
         parts = path.strip("/").split("/")
+        if parts[0] == "xet":
+            return self._xet(parts[1:], token, body)
         if "resolve" in parts:
             return self._download("/".join(parts[:2]), "/".join(parts[4:]))
         if parts[0] == "blob":
@@ -110,6 +121,8 @@ class Hub(ThreadingHTTPServer):
             return 403, {"error": "Forbidden"}
         if path == "/api/repos/create":
             return self._create(json.loads(body))
+        if "xet-write-token" in parts:
+            return 200, {"casUrl": f"{self.url}/xet", "accessToken": self.XET_TOKEN, "exp": int(time.time()) + 3600}
         if path.endswith("/objects/batch"):
             upload = {"actions": {"upload": {"href": f"{self.url}/blob"}}}
             return 200, {"objects": [entry | upload for entry in json.loads(body)["objects"]]}
@@ -120,6 +133,23 @@ class Hub(ThreadingHTTPServer):
         if "commit" in parts:
             return self._commit("/".join(parts[2:4]), body)
         return (200, {}) if path.endswith(("/validate-yaml", "/auth-check/write")) else (404, {"error": path})
+
+    def _xet(self, parts, token, body):
+        """Xet's storage, for one large file whose chunks are not compressed: each has 8 bytes with its length first."""
+        if token != self.XET_TOKEN:
+            return 401, {"error": "Invalid credentials"}
+        if parts[:2] == ["v1", "xorbs"]:
+            content = b""
+            while body and body[0] == 0:
+                end = 8 + int.from_bytes(body[1:4], "little")
+                content, body = content + body[8:end], body[end:]
+            self.xorbs.append(content)
+            self.blobs[hashlib.sha256(content).hexdigest()] = content
+            return 200, {"was_inserted": True}
+        if parts in (["shards"], ["v1", "shards"]):
+            self.xet_shards.append(body)
+            return 200, {"result": 1}
+        return 404, {"error": "/".join(parts)}
 
     def _download(self, name, file):
         repo = self.repos[name]

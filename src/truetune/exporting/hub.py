@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config import OutputSettings
 from truetune.errors import InputError, RunError, first_line, server_message
+from truetune.notices import notice
 from truetune.reporting.card import card_text, is_local, public_name
 from truetune.runs.folder import RunFolder
 
@@ -25,13 +26,14 @@ _OTHERS = re.compile(
 )
 _ANSWER_SECONDS = 300
 _PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path", "tokenizer_file", "vocab_file")
+_ABOUT_RIGHTS = re.compile("forbidden|token|rights|permission|authoriz", re.IGNORECASE)
 
 
-def check_access(settings: Settings) -> None:
+def check_access(output: OutputSettings) -> None:
     """Find out before training, not after it, whether the result can be pushed. Creates the repository."""
-    if settings.push_to_hub:
-        settings.need("hub_model_id")
-        open_repository(str(settings.hub_model_id), settings.hub_private_repo)
+    if output.push_to_hub:
+        output.need("hub_model_id")
+        open_repository(str(output.hub_model_id), output.hub_private_repo)
 
 
 def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
@@ -42,46 +44,73 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
     names = model_files(folder)
     try:
         repository, present = open_repository(hub_model_id, private)
-        operations: list[Any] = [CommitOperationAdd(name, _content(folder / name, repository)) for name in names]
-        operations += map(CommitOperationDelete, _superseded(present, names))
+        additions = [CommitOperationAdd(name, shared_content(folder / name, repository)) for name in names]
+        deletions = [CommitOperationDelete(name) for name in _superseded(present, names)]
         console.say(f"Pushing {len(names)} files to {repository}")
-        with _waiting_with_a_limit(), _progress_shown():
-            HfApi().create_commit(repository, operations, commit_message="Upload a model trained with truetune")
+        with hub_time_limit(_ANSWER_SECONDS), _progress_shown():
+            message = "Upload a model trained with truetune"
+            HfApi().create_commit(repository, [*additions, *deletions], commit_message=message)
     except Exception as error:  # the client raises its own errors, those of its HTTP library, and OSError
-        again = ["truetune", "export", str(folder), "--push_to_hub", "--hub_model_id", hub_model_id]
-        again += [] if private else ["--hub_private_repo", "false"]
         cause = str(error) if isinstance(error, InputError) else f"Cannot push to {hub_model_id}: {_cause(error)}"
-        raise RunError(f"{cause}\nThe model is safe in {folder}. To push it: {shlex.join(again)}") from None
+        again = ["truetune", "export", str(folder), "--push_to_hub", "--hub_model_id", hub_model_id]
+        if not private:
+            again += ["--hub_private_repo", "false"]
+        text = f"{cause}\nThe model is safe in {folder}."
+        raise RunError(text, remedy=f"To push it: {shlex.join(again)}", code="push_failed") from None
     return f"{HfApi().endpoint}/{repository}"
 
 
 def model_files(folder: Path) -> list[str]:
-    if not any(map(_WEIGHTS.fullmatch, names := shareable_files(folder))):
+    """Return `shareable_files` of a folder that must hold a whole model or adapter."""
+    names = shareable_files(folder)
+    if not any(map(_WEIGHTS.fullmatch, names)):
         raise InputError(f"{folder} holds no model to push. If it is a run that has not finished, resume it first.")
     return names
 
 
 def shareable_files(folder: Path) -> list[str]:
-    """Weights, configs, tokenizer and card. Never data, samples, settings, logs or checkpoints."""
+    """List the weights, configs, tokenizer and card. Never data, samples, settings, logs or checkpoints."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     names = sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return [name for name in names if name in _CONFIGS or _WEIGHTS.fullmatch(name) or _OTHERS.fullmatch(name)]
 
 
+def shared_content(path: Path, repository: str | None = None) -> Path | bytes:
+    """Return a file as others are to get it: no config names a local folder, and our card names the repository."""
+    run = RunFolder(path.parent)
+    if path.name == "README.md" and run.exists() and path.read_bytes() == card_text(run, run.path).encode():
+        return card_text(run, run.path, repository).encode()
+    if path.name not in _CONFIGS:
+        return path
+    config = json.loads(path.read_text(encoding="utf-8"))
+    local_keys = [key for key in _PATH_KEYS if isinstance(config.get(key), str) and is_local(config[key])]
+    if not local_keys:
+        return path
+    if "base_model_name_or_path" in local_keys:
+        notice(
+            "local_base",
+            "The adapter's base model is a local folder, so others cannot load the adapter.",
+            remedy="To share a whole model, export the run with `to` and `push_to_hub`.",
+        )
+    return json.dumps(config | {key: public_name(config[key]) for key in local_keys}, indent=2).encode()
+
+
 def open_repository(hub_model_id: str, private: bool) -> tuple[str, list[str]]:
-    """The full name of a repository that can be written to, created if need be, and the files in it."""
+    """Return the full name of a repository that can be written to, created if need be, and the files in it."""
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.utils import HFValidationError, validate_repo_id
 
     try:
         validate_repo_id(hub_model_id)
     except HFValidationError:
-        raise InputError(f"hub_model_id {hub_model_id!r} is not a repository's name. Give it as owner/name.") from None
+        remedy = "Give `hub_model_id` as owner/name."
+        raise InputError(f"{hub_model_id!r} is not a repository's name.", remedy=remedy) from None
     if not get_token():
-        raise InputError("push_to_hub needs a token that may write. Set HF_TOKEN, or run: hf auth login")
+        remedy = "Set HF_TOKEN, or run: hf auth login"
+        raise InputError("A push to the Hub needs a token that may write.", remedy=remedy, code="no_hub_token")
     api = HfApi()
     try:
-        with _waiting_with_a_limit():
+        with hub_time_limit(_ANSWER_SECONDS):
             repository = api.create_repo(hub_model_id, private=private, exist_ok=True).repo_id
             api.auth_check(repository, write=True)  # an existing repository passes the call above with any token
             info = api.model_info(repository, timeout=_ANSWER_SECONDS)
@@ -89,25 +118,12 @@ def open_repository(hub_model_id: str, private: bool) -> tuple[str, list[str]]:
         raise InputError(f"Cannot write to {hub_model_id} on the Hub: {_cause(error)}") from None
     if private and not info.private:
         raise InputError(
-            f"{repository} exists and is public, so anyone could download the model. "
-            "Choose another hub_model_id, or allow it with --hub_private_repo false."
+            f"{repository} exists and is public, so anyone could download the model.",
+            remedy="Choose another `hub_model_id`, or allow it with `hub_private_repo=false`.",
         )
     if info.private and not private:
-        console.notice(f"{repository} exists and is private. It stays so until you change that on the Hub.")
+        notice("stays_private", f"{repository} exists and is private. It stays so until you change that on the Hub.")
     return repository, [file.rfilename for file in info.siblings or ()]
-
-
-@contextmanager
-def _waiting_with_a_limit() -> Iterator[None]:
-    """Left alone, the client waits for ever for a server that has gone silent."""
-    from huggingface_hub import get_session
-
-    session = get_session()
-    before, session.timeout = session.timeout, _ANSWER_SECONDS
-    try:
-        yield
-    finally:
-        session.timeout = before
 
 
 @contextmanager
@@ -125,45 +141,68 @@ def _progress_shown() -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """The server's own words come first: a 403 can mean a full quota as well as the wrong token."""
-    answered: BaseException | None = error
-    while answered is not None and getattr(answered, "response", None) is None:  # a failed upload is wrapped
-        answered = answered.__cause__
-    status, said = getattr(getattr(answered, "response", None), "status_code", None), server_message(error)
+    """Word a failure. The server's own words come first: a 403 can mean a full quota as well as the wrong token."""
+    status = _status_behind(error)
     if status is None:
-        silent = "Timeout" in type(error).__name__
-        return f"the server did not answer within {_ANSWER_SECONDS} seconds." if silent else first_line(error)
-    answer = f"the server answered {status}{f': {said}' if said else ''}".rstrip(".") + "."
+        if any("Timeout" in type(cause).__name__ for cause in _causes(error)):
+            return f"the server did not answer within {_ANSWER_SECONDS} seconds."
+        return first_line(error)
+    said = server_message(error)
+    answer = f"the server answered {status}: {said.rstrip('.')}." if said else f"the server answered {status}."
     if status == 401:
         return f"{answer} The token was refused. Set HF_TOKEN to a valid one, or run: hf auth login"
-    if status == 403 and (not said or re.search("forbidden|token|rights|permission|authoriz", said, re.IGNORECASE)):
+    if status == 403 and (not said or _ABOUT_RIGHTS.search(said)):
         return f"{answer} The token may not write there. Check the owner's name, and use a token with write access."
     return answer
 
 
+def _status_behind(error: BaseException) -> int | None:
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if response is not None:
+            return int(response.status_code)
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those that it wraps, as that of a failed upload does."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
 def _superseded(present: list[str], pushed: list[str]) -> list[str]:
-    """An earlier model's files, which `from_pretrained` would load in place of the new ones or on top of them."""
+    """List an earlier model's files, which `from_pretrained` would load in place of the new ones or on top of them."""
     if not any(name.endswith(".safetensors") for name in pushed):
         return []
     loaded = [name for name in present if name in _CONFIGS or (_WEIGHTS.fullmatch(name) and "safetensors" in name)]
-    if stale := sorted(set(loaded) - set(pushed)):
-        console.notice(f"The new model replaces {', '.join(stale)}, which stay in the repository's history.")
+    stale = sorted(set(loaded) - set(pushed))
+    if stale:
+        notice("hub_replaced", f"The new model replaces {', '.join(stale)}, which stay in the repository's history.")
     return stale
 
 
-def _content(path: Path, repository: str) -> Path | bytes:
-    """The file, but with no folder of this machine named in a config, and the repository named in our own card."""
-    run = RunFolder(path.parent)
-    if path.name == "README.md" and run.exists() and path.read_bytes() == card_text(run, run.path).encode():
-        return card_text(run, run.path, repository).encode()
-    if path.name not in _CONFIGS:
-        return path
-    config = json.loads(path.read_text(encoding="utf-8"))
-    local = {key: value for key in _PATH_KEYS if isinstance(value := config.get(key), str) and is_local(value)}
-    if "base_model_name_or_path" in local:
-        console.notice(
-            "The adapter's base model is a local folder, so others cannot load the adapter. "
-            "To share a whole model: truetune export RUN --to DIR --push_to_hub --hub_model_id OWNER/NAME"
-        )
-    public = {key: public_name(value) for key, value in local.items()}
-    return json.dumps(config | public, indent=2).encode() if local else path
+@contextmanager
+def hub_time_limit(seconds: float) -> Iterator[None]:
+    """Left alone, the Hub's client waits for ever for a server that has gone silent.
+
+    It makes a new session after a connection error, so the limit goes into its factory too, which may be the user's.
+    """
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import _http
+
+    make_session = _http._GLOBAL_CLIENT_FACTORY
+    own_limit = get_session().timeout
+
+    def make_limited_session() -> Any:
+        session = make_session()
+        session.timeout = seconds
+        return session
+
+    _http._GLOBAL_CLIENT_FACTORY = make_limited_session
+    get_session().timeout = seconds
+    try:
+        yield
+    finally:
+        _http._GLOBAL_CLIENT_FACTORY = make_session
+        get_session().timeout = own_limit

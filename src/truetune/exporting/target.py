@@ -16,21 +16,23 @@ _MOVING = "moving.json"
 
 
 def check_unused(target: Path) -> None:
+    """Refuse a folder that holds anything but what a killed export left, and tidy that away."""
     try:
         for scratch in _scratch(target, target.parent), _scratch(target, target):
             if scratch.is_dir():
                 _tidy(scratch, target)
-        entries = target.iterdir() if target.is_dir() else [target] * target.exists()
-        used = any(not entry.name.startswith(files.PARTIAL_PREFIX) for entry in entries)
+        used = target.exists()
+        if target.is_dir():
+            used = any(not entry.name.startswith(files.PARTIAL_PREFIX) for entry in target.iterdir())
     except OSError as error:
         raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
     if used:
-        raise InputError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another --to.")
+        raise InputError(f"{target} exists and is not an empty folder. Nothing is overwritten.", remedy="Choose another `to`.")
 
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `target` on success. Unlike `files.staged`, it never replaces anything."""
+    """Yield a hidden folder that becomes `target` on success. Unlike `files.staged`, it never replaces anything."""
     from safetensors import SafetensorError
 
     in_place = target.is_dir()  # an empty folder may be a mount point, which cannot move
@@ -45,11 +47,13 @@ def new_folder(target: Path) -> Iterator[Path]:
             raise _busy(target) from None
         raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
     try:
-        (folder := scratch / "model").mkdir()
+        folder = scratch / "model"
+        folder.mkdir()
         yield folder
         files.flush_to_disk(folder)
         names = sorted((entry.name for entry in folder.iterdir()), key=lambda name: name == "config.json")
-        if taken := [name for name in names if (target / name).exists()]:
+        taken = [name for name in names if (target / name).exists()]
+        if taken:
             raise InputError(f"{target / taken[0]} appeared during the export. Nothing is overwritten.")
         if in_place:
             files.write_text(scratch / _MOVING, json.dumps(names))
@@ -66,12 +70,13 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def _scratch(target: Path, parent: Path) -> Path:
-    """The same name each time, so that the next export finds what a killed one left."""
+    """Name the scratch folder: the same each time, so that the next export finds what a killed one left."""
     digest = hashlib.sha256(bytes(Path(target.absolute().name))).hexdigest()[:12]
     return parent / f"{files.PARTIAL_PREFIX}export-{digest}"
 
 
 def _tidy(scratch: Path, target: Path) -> None:
+    """Remove the scratch folder, and the files that an export had moved out of it when it was killed."""
     try:
         with FileLock(scratch / "lock", timeout=0), suppress(FileNotFoundError):
             for name in json.loads((scratch / _MOVING).read_bytes()):
@@ -83,4 +88,4 @@ def _tidy(scratch: Path, target: Path) -> None:
 
 
 def _busy(target: Path) -> InputError:
-    return InputError(f"Another export is writing {target}. Wait for it, or choose another --to.")
+    return InputError(f"Another export is writing {target}.", remedy="Wait for it, or choose another `to`.")

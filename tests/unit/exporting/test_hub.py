@@ -2,11 +2,17 @@
 
 import contextlib
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
+
+import threading
+from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import HfApi, ModelCard, close_session, constants, get_session
 from transformers import AutoModelForCausalLM
 
 import truetune
@@ -135,6 +141,47 @@ def test_a_silent_server_is_not_waited_for(hub, tiny_llama, monkeypatch):
     monkeypatch.setattr(uploads, "_ANSWER_SECONDS", 0.1)
     with pytest.raises(truetune.InputError, match="did not answer within"):
         truetune.export(tiny_llama, push_to_hub=True, hub_model_id="me/tuned")
+
+
+def test_the_limit_holds_after_a_connection_error(hub, tiny_llama, monkeypatch):
+    """The client answers a connection error by closing its session, and making a new one."""
+    commit = HfApi.create_commit
+    monkeypatch.setattr(HfApi, "create_commit", lambda *given, **named: close_session() or commit(*given, **named))
+    monkeypatch.setattr(uploads, "_ANSWER_SECONDS", 1)
+    hub.silent_on = "/commit/"
+    (late := threading.Timer(20, hub.answering.set)).start()  # so that a lost limit fails the test, and does not hang
+    with pytest.raises(truetune.RunError, match="did not answer within"):
+        uploads.push(tiny_llama, "me/tuned")
+    late.cancel()
+    assert get_session().timeout.read is None
+
+
+def push_through_xet(hub, folder, tmp_path, **more):
+    """In a process of its own, since hf_xet reads its settings once. Every address in them is the stand-in's."""
+    pytest.importorskip("hf_xet")
+    environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    environment |= {"HOME": str(tmp_path), "HF_TOKEN": Hub.WRITER, "HF_ENDPOINT": hub.url}
+    environment |= {"HF_XET_DATA_DEFAULT_CAS_ENDPOINT": f"{hub.url}/xet", "HF_XET_XORB_COMPRESSION_POLICY": "none"}
+    environment |= {"HF_XET_TELEMETRY_ENABLED": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-m", "truetune", "export", folder, "--push_to_hub", "--hub_model_id", "me/tuned"]
+    return subprocess.run(command, env=environment | more, capture_output=True, text=True, timeout=40)
+
+
+def test_weights_go_through_xet_as_real_uploads_do(hub, tiny_llama, tmp_path):
+    done = push_through_xet(hub, tiny_llama, tmp_path)
+    assert done.returncode == 0, done.stderr
+    weights = Path(tiny_llama, "model.safetensors").read_bytes()
+    assert hub.xorbs == [weights] and hub.xet_shards
+    assert hub.repos["me/tuned"]["files"]["model.safetensors"] == weights
+
+
+@pytest.mark.parametrize("stage", ["/xorbs/", "/shards"])
+def test_a_silent_xet_server_is_not_waited_for(hub, tiny_llama, tmp_path, stage):
+    hub.silent_on = stage
+    quick = {"HF_XET_CLIENT_READ_TIMEOUT": "1s", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
+    done = push_through_xet(hub, tiny_llama, tmp_path, **quick)
+    assert done.returncode == 1 and "The model is safe" in done.stderr and "Traceback" not in done.stderr
+    assert not hub.answering.is_set() and not hub.repos["me/tuned"]["files"]
 
 
 def test_a_download_shows_its_progress_and_a_refusal_its_reason(hub, monkeypatch):
