@@ -9,22 +9,29 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PREFIX = ".partial-"
+_PIECE_BYTES = 1 << 22
 
 
 def cache_dir() -> Path:
-    """Where token caches and compiled kernels live."""
-    if chosen := os.environ.get("TRUETUNE_CACHE"):
+    """Return the folder of token caches and compiled kernels."""
+    chosen = os.environ.get("TRUETUNE_CACHE")
+    if chosen:
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
 
 
 def checksum(file: Path, start: int = 0, length: int | None = None) -> str:
-    """The CRC-32 of a file, or of a part of it."""
-    value, left = 0, file.stat().st_size - start if length is None else length
+    """Return the CRC-32 of a file, or of `length` bytes from `start`."""
+    left = file.stat().st_size - start if length is None else length
+    value = 0
     with file.open("rb") as stream:
         stream.seek(start)
-        while left > 0 and (piece := stream.read(min(left, 1 << 22))):
-            value, left = zlib.crc32(piece, value), left - len(piece)
+        while left > 0:
+            piece = stream.read(min(left, _PIECE_BYTES))
+            if not piece:
+                break
+            value = zlib.crc32(piece, value)
+            left -= len(piece)
     return f"{value:08x}"
 
 
@@ -35,13 +42,15 @@ def names_in(folder: Path) -> list[str]:
 
 def flush_to_disk(path: Path) -> None:
     """Make a file, or a folder and all in it, survive a power cut."""
-    for entry in [*path.rglob("*"), path] if path.is_dir() else [path]:
-        if os.name == "posix":
-            descriptor = os.open(entry, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    if os.name != "posix":
+        return
+    inside = list(path.rglob("*")) if path.is_dir() else []
+    for entry in [*inside, path]:
+        descriptor = os.open(entry, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def remove(path: Path) -> None:
@@ -50,6 +59,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path.rename(_partial_name(path)), ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def empty(folder: Path) -> None:
+    """Delete all that a folder holds."""
+    for entry in list(folder.iterdir()):
+        remove(entry)
 
 
 @contextmanager
@@ -68,6 +83,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
+    """Write a file as UTF-8, whole or not at all."""
     with staged(target) as partial:
         partial.write_text(text, encoding="utf-8")
 

@@ -27,7 +27,9 @@ def check_unused(target: Path) -> None:
     except OSError as error:
         raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
     if used:
-        raise InputError(f"{target} exists and is not an empty folder. Nothing is overwritten.", remedy="Choose another `to`.")
+        raise InputError(
+            f"{target} exists and is not an empty folder. Nothing is overwritten.", remedy="Choose another `to`."
+        )
 
 
 @contextmanager

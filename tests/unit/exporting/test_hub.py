@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-
 import threading
 from pathlib import Path
 

@@ -107,7 +107,7 @@ def save_state(
 
     error_text = None
     try:
-        write_tensors(folder / _file_name(world.rank), ours)
+        write_tensors(folder / _file_name(world.rank), ours, take_checksums=False)  # the whole file gets one
         if world.is_main:
             (folder / _INDEX).write_text(json.dumps(_index(writers)), encoding="utf-8")
     except OSError as error:

@@ -26,24 +26,28 @@ WEIGHT_PATTERNS = (
 def weight_files(
     name: str, revision: str | None, choices: tuple[str, ...] = MODEL, download: bool = True
 ) -> list[Path]:
-    """The files that `from_pretrained` reads the weights from. Empty if none has a usual name."""
-    first = next(filter(None, (_fetch(name, each, revision, each, download) for each in choices)), None)
-    if first is None or first.suffix != ".json":
-        return [first] if first else []
+    """Return the files that `from_pretrained` reads the weights from: none, if none has a usual name."""
+    candidates = (_fetch(name, choice, revision, choice, download) for choice in choices)
+    first = next(filter(None, candidates), None)
+    if first is None:
+        return []
+    if first.suffix != ".json":
+        return [first]
     try:
         shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot load the weights of {name}: {first.name} is damaged ({first_line(error)}).") from None
     found = []
     for number, shard in enumerate(shards, 1):
-        if (file := _fetch(name, shard, revision, f"{shard} ({number} of {len(shards)})", download)) is None:
+        file = _fetch(name, shard, revision, f"{shard} ({number} of {len(shards)})", download)
+        if file is None:
             raise InputError(f"Cannot load the weights of {name}: {shard}, which {first.name} lists, is missing.")
         found.append(file)
     return found
 
 
 def local_folder(name: str, revision: str | None, only: Sequence[str] = ("*",)) -> Path | None:
-    """The folder itself, or the Hub cache's, with the files that are not weights in it."""
+    """Return the folder itself, or the Hub cache's, with the files that are not weights in it."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     with suppress(Exception):  # with no network, what is cached serves
@@ -56,10 +60,11 @@ def local_folder(name: str, revision: str | None, only: Sequence[str] = ("*",)) 
 
 def _fetch(name: str, filename: str, revision: str | None, label: str, download: bool) -> Path | None:
     if Path(name).is_dir() or Path(name).is_absolute():
-        return file if (file := Path(name, filename)).is_file() else None
+        file = Path(name, filename)
+        return file if file.is_file() else None
     try:
         with ExitStack() as bars:
-            bar: Any = partial(_Bar, bars, f"Downloading {label}, MiB")
+            bar: Any = partial(_Bar, bars, f"Downloading {label}")
             return Path(
                 hf_hub_download(name, filename, revision=revision, tqdm_class=bar, local_files_only=not download)
             )
@@ -78,13 +83,16 @@ class _Bar(tqdm):
 
     def __init__(self, bars: ExitStack, label: str, total: int | None = None, initial: int = 0, **options: Any) -> None:
         super().__init__(total=total, initial=initial, file=io.StringIO(), disable=True)
-        self._bytes, self._advance = initial, None
+        self._bytes = initial
+        self._advance: console.Advance | None = None
+        total_mib = (total or 0) >> 20
         # Xet makes a second bar, for the bytes on the wire, above the one for the file.
-        if (total or 0) >> 20 and options.get("position") != 0:
-            console.say(f"{label.removesuffix(', MiB')}: {(total or 0) >> 20:,} MiB")
-            self._advance = bars.enter_context(console.progress(label, (total or 0) >> 20, initial >> 20))
+        if total_mib and options.get("position") != 0:
+            console.say(f"{label}: {total_mib:,} MiB")
+            self._advance = bars.enter_context(console.progress(f"{label}, MiB", total_mib, initial >> 20))
 
     def update(self, n: float | None = 1) -> None:
-        before, self._bytes = self._bytes, self._bytes + int(n or 0)
+        before = self._bytes
+        self._bytes += int(n or 0)
         if self._advance is not None:
             self._advance((self._bytes >> 20) - (before >> 20))

@@ -1,24 +1,20 @@
 """What a model's config and weights were when a run used them. An adapter or a checkpoint is right on no others."""
 
-import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from truetune import console, files
+from truetune import files
 from truetune.errors import InputError, check_version, first_line
 from truetune.model.spec import ModelSpec, find_file
+from truetune.model.weights.checksums import digest_of, tensor_checksums
 from truetune.model.weights.downloads import ADAPTER, weight_files
-from truetune.model.weights.tensor_files import read_header
 
 FILE = "fingerprints.json"
 FORMAT_VERSION = 1
 # `config` is config.json's values, and `tensors` has a checksum for each name: neither depends on folder or shards.
 Fingerprint = dict[str, dict[str, Any]]
 _NO_EFFECT = ("_name_or_path", "transformers_version", "base_model_name_or_path")
-_REMEMBERED_FROM_BYTES = 1 << 26
 _NAMED = 3
 
 
@@ -36,17 +32,11 @@ def digest(spec: ModelSpec) -> str:
     return digest_of([of_base(spec), *([of_adapter(spec)] if spec.adapter else [])])
 
 
-def digest_of(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
     values = json.loads(config.read_bytes()) if config else {}
     tensors: dict[str, str] = {}
-    with ThreadPoolExecutor(4) as pool, console.progress("Checking the model's files", len(weights)) as advance:
-        for found in pool.map(_remembered_checksums, weights):
-            tensors |= found
-            advance()
+    for found in tensor_checksums(weights):
+        tensors |= found
     return {"config": {key: value for key, value in values.items() if key not in _NO_EFFECT}, "tensors": tensors}
 
 
@@ -102,32 +92,3 @@ def _changed_values(old: dict[str, Any], new: dict[str, Any], prefix: str = "") 
         if was != now and key not in _NO_EFFECT:
             found.append((prefix + key, was, now))
     return found
-
-
-def _remembered_checksums(file: Path) -> dict[str, str]:
-    """A large file is read once, and again only if it has been written to or replaced."""
-    status = file.stat()
-    if status.st_size < _REMEMBERED_FROM_BYTES:
-        return _checksums(file)
-    identity = (FORMAT_VERSION, file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    note = files.cache_dir() / "checksums" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(note.read_bytes()))
-    found = _checksums(file)
-    with suppress(OSError):
-        files.write_text(note, json.dumps(found))
-    return found
-
-
-def _checksums(file: Path) -> dict[str, str]:
-    if file.suffix != ".safetensors":
-        return {file.name: files.checksum(file)}
-    try:
-        header, start = read_header(file)
-    except Exception as error:  # safetensors has an error type of its own
-        raise InputError(f"Cannot load {file}: {first_line(error)}") from None
-    spans = sorted((entry["data_offsets"], key, entry) for key, entry in header.items())
-    return {
-        key: f"{entry['dtype']}{entry['shape']} {files.checksum(file, start + begin, end - begin)}"
-        for (begin, end), key, entry in spans
-    }

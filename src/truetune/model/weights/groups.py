@@ -2,34 +2,47 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers import PreTrainedModel
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+)
 
 
 @dataclass
 class Group:
+    """Weights that are loaded together, from the same stored tensors."""
+
     names: list[str]  # in the model
     keys: list[str] = field(default_factory=list)  # in the files
     converted: bool = False  # else it is one tensor, at most renamed
 
 
-def group_tensors(model: Any, keys: Iterable[str], conversions: Sequence[Any]) -> tuple[list[Group], list[str]]:
-    """The groups, and the keys that the model has no place for."""
-    state, prefix = model.state_dict(), model.base_model_prefix
+def group_tensors(
+    model: PreTrainedModel, keys: Iterable[str], conversions: Sequence[WeightTransform]
+) -> tuple[list[Group], list[str]]:
+    """Return the groups, and the keys that the model has no place for."""
+    state = model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
     groups: dict[str, Group] = {}
     unused = []
     for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name not in state:
             unused.append(key)
             continue
-        made = [name.replace(targets[pattern][0], target) for target in targets[pattern]] if pattern else [name]
+        made = [name]
+        if pattern:
+            made = [name.replace(targets[pattern][0], target) for target in targets[pattern]]
         names = [each for each in dict.fromkeys(made) if each in state]
         groups.setdefault(name, Group(names, converted=pattern is not None)).keys.append(key)
     return list(groups.values()), unused

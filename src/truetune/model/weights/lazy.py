@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ _stacks: deque[Tensor] = deque(maxlen=3)  # a loop over experts slices each of a
 
 
 class _Value:
+    """The values of one or more lazy tensors. They are computed again once nobody holds the last result."""
+
     def __init__(self, compute: Callable[[], Tensor]) -> None:
         self.compute = compute
         self.written: Tensor | None = None  # once it is changed in place, it has to stay in memory
@@ -33,7 +35,7 @@ class LazyTensor(Tensor):
     _value: _Value
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: "Callable[[], Tensor] | _Value") -> Any:
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: "Callable[[], Tensor] | _Value") -> Self:
         tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
         tensor._value = compute if isinstance(compute, _Value) else _Value(compute)
         return tensor
@@ -58,30 +60,37 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = args[0] if args and isinstance(args[0], cls) else None
-        if first is not None and operation in (_aten.detach.default, _aten.alias.default):
+        first = args[0] if args else None
+        if not isinstance(first, cls):
+            return _on_values(operation, args, kwargs)
+        if operation in (_aten.detach.default, _aten.alias.default):
             return cls(first.shape, first.dtype, first._value)
-        if first is not None and operation.overloadpacket is _aten.set_:  # as `parametrize` does, to itself
+        if operation.overloadpacket is _aten.set_:  # as `parametrize` does, to itself
             first.data = args[1]
             return first
-        alias = operation._schema.arguments[0].alias_info if first is not None else None
-        writes = first is not None and alias is not None and alias.is_write
-        if first is not None and writes and first._value.written is None:
-            first._value.written = value_of(first).clone()
-        if first is not None and first.ndim > 2 and operation.overloadpacket in (_aten.select, _aten.index):
+        alias = operation._schema.arguments[0].alias_info
+        if alias is not None and alias.is_write:
+            if first._value.written is None:
+                first._value.written = value_of(first).clone()
+            _on_values(operation, args, kwargs)
+            return first
+        if first.ndim > 2 and operation.overloadpacket in (_aten.select, _aten.index):
             _stacks.append(value_of(first))
-        args, kwargs = tree_map_only(cls, value_of, (args, kwargs or {}))
-        result = operation(*args, **kwargs)
-        return first if writes else result
+        return _on_values(operation, args, kwargs)
+
+
+def _on_values(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(LazyTensor, value_of, (args, kwargs or {}))
+    return operation(*args, **kwargs)
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """A plain tensor on the CPU. It may be shared, so it is not to be written to."""
+    """Return a plain tensor on the CPU. It may be shared, so it is not to be written to."""
     return tensor._value.get() if isinstance(tensor, LazyTensor) else tensor.detach().cpu()
 
 
 def lazily(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
-    """`change` of a tensor, which keeps its shape."""
+    """Apply `change`, which keeps the shape, each time that the values are needed."""
     return LazyTensor(tensor.shape, dtype or tensor.dtype, lambda: change(value_of(tensor)))
 
 

@@ -2,10 +2,10 @@
 
 import json
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TypedDict
 
 import safetensors.torch
 import torch
@@ -15,17 +15,10 @@ from torch import Tensor
 
 from truetune import console
 from truetune.errors import InputError, first_line
+from truetune.model.weights.checksums import HeaderEntry, TensorChecksums, tensor_checksum
 from truetune.model.weights.lazy import LazyTensor, value_of
 
 SHARD_BYTES = 4 * 10**9
-
-
-class HeaderEntry(TypedDict):
-    """What the header of a safetensors file says of one tensor."""
-
-    dtype: str
-    shape: list[int]
-    data_offsets: list[int]
 
 
 def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
@@ -39,24 +32,28 @@ def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write a model's tensors as `save_pretrained` lays them out: one file, or several with an index."""
+def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, TensorChecksums]:
+    """Write a model's tensors as one file, or as several with an index. Returns the checksums by file."""
     split = split_state_dict_into_shards_factory(
         dict(tensors),
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
+    checksums = {}
     with console.progress("Writing tensors", len(tensors)) as advance:
         for name, keys in split.filename_to_tensors.items():
-            write_tensors(folder / name, {key: tensors[key] for key in keys}, advance)
+            checksums[name] = write_tensors(folder / name, {key: tensors[key] for key in keys}, advance)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         text = json.dumps(index, indent=2, sort_keys=True)
         (folder / "model.safetensors.index.json").write_text(text + "\n", encoding="utf-8")
+    return checksums
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], advance: console.Advance | None = None) -> None:
+def write_tensors(
+    file: Path, tensors: Mapping[str, Tensor], advance: console.Advance | None = None, take_checksums: bool = True
+) -> TensorChecksums:
     """Write a safetensors file, computing or fetching the values one by one, in the order given.
 
     safetensors' own writer needs all of a file's tensors in memory.
@@ -70,26 +67,21 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], advance: console.Ad
         end += tensor.nbytes
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    checksums = {}
     with file.open("wb") as out:
         out.write(struct.pack("<Q", len(header)) + header)
         for key, tensor in tensors.items():
             value = value_of(tensor)
             assert (value.shape, value.dtype) == (tensor.shape, tensor.dtype), key
             out.seek(8 + len(header) + entries[key]["data_offsets"][0])
-            if value.numel():
-                flat = value.contiguous().as_strided((value.numel(),), (1,))  # a lone value may have any stride
-                out.write(flat.view(torch.uint8).numpy().data)
+            flat = value.contiguous().as_strided((value.numel(),), (1,))  # a lone value may have any stride
+            content = flat.view(torch.uint8).numpy().data
+            out.write(content)
+            if take_checksums:
+                checksums[key] = tensor_checksum(entries[key], f"{zlib.crc32(content):08x}")
             if advance:
                 advance()
-
-
-def read_header(file: Path) -> tuple[dict[str, HeaderEntry], int]:
-    """Return the entries of a safetensors file, and where its data starts."""
-    with safe_open(file, "pt"), file.open("rb") as stored:  # the library checks it
-        (size,) = struct.unpack("<Q", stored.read(8))
-        header = json.loads(stored.read(size))
-    header.pop("__metadata__", None)
-    return header, 8 + size
+    return checksums
 
 
 def _open_safetensors(file: Path) -> dict[str, Tensor]:
