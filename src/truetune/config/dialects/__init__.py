@@ -20,12 +20,14 @@ def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:
     """Keys that are all truetune's are read as truetune's, even under the names that it shares with others."""
     keys = {*in_file, *flags}
     foreign = {key for key in keys if not is_setting(key)}
-    telling = {key for key in foreign if OWN.rule(key) is None}
+    telling = {key for key in foreign if OWN.rule(key) is None}  # which only another trainer has
     if "train_dataset" in in_file and llama_factory_v1.TELLING & keys:
         return llama_factory_v1.DIALECT
-    if {"model", "data", "format_version"} & {*in_file} or (
-        all(map(is_setting, in_file)) if in_file else "model" in flags
-    ):
+    if {"model", "data", "format_version"} & set(in_file):
+        return OWN
+    if in_file and all(map(is_setting, in_file)):
+        return OWN
+    if not in_file and "model" in flags:
         return OWN
     if "base_model" in keys and any(map(axolotl.DIALECT.rule, telling)):
         return axolotl.DIALECT

@@ -2,13 +2,14 @@
 
 import os
 import re
-from typing import Any
 
+from truetune.config.combinations import FOUR_BIT_OPTIONS
 from truetune.config.dialects import training_arguments as base
 from truetune.config.dialects import trl
 from truetune.config.dialects.axolotl_datasets import datasets
 from truetune.config.dialects.translation import (
     Dialect,
+    Raw,
     Rule,
     Translation,
     boolean,
@@ -17,6 +18,7 @@ from truetune.config.dialects.translation import (
     is_on,
     keys,
     later,
+    nested,
     refused,
     switch,
     words,
@@ -27,147 +29,196 @@ _GRPO = """beta max_completion_length reward_weights num_generations importance_
 top_p top_k chat_template_kwargs num_iterations epsilon epsilon_high loss_type mask_truncated_completions"""
 
 
-def _plugins(t: Translation, value: Any) -> None:
+def _plugins(translation: Translation, value: Raw) -> None:
     for plugin in words(value):
         if plugin.removeprefix("axolotl.integrations.").partition(".")[0] in _HARMLESS_PLUGINS:
-            t.ignored.append(plugin.rpartition(".")[2])
+            translation.ignored.append(plugin.rpartition(".")[2])
         else:
-            t.refuse(f"truetune runs no plugins, and {plugin} changes what is learned")
+            translation.refuse(f"truetune runs no plugins, and {plugin} changes what is learned")
 
 
-def _special_tokens(t: Translation, value: Any) -> None:
-    t.ignored += [f"{t.key}.pad_token"] if "pad_token" in value else []
-    if named := {role: value[role] for role in ("bos_token", "eos_token", "unk_token") if value.get(role)}:
-        t.set("special_tokens", named)
+def _special_tokens(translation: Translation, value: Raw) -> None:
+    if "pad_token" in value:
+        translation.ignored.append(f"{translation.key}.pad_token")
+    named = {role: value[role] for role in ("bos_token", "eos_token", "unk_token") if value.get(role)}
+    if named:
+        translation.set("special_tokens", named)
 
 
-def _model_config(t: Translation, value: Any) -> None:
-    if rest := {key: entry for key, entry in base.mapping(t, value).items() if key != "output_router_logits"}:
-        t.set("model_config", rest)
+def _min_sample_len(translation: Translation, value: Raw) -> None:
+    if is_on(value):
+        translation.set("min_length", value)
+    else:
+        ignored(translation, value)
 
 
-def _default_system_message(t: Translation, value: Any) -> None:
+def _model_config(translation: Translation, value: Raw) -> None:
+    rest = {key: entry for key, entry in base.mapping(translation, value).items() if key != "output_router_logits"}
+    if rest:
+        translation.set("model_config", rest)
+
+
+def _default_system_message(translation: Translation, value: Raw) -> None:
     """Axolotl reads it for this one template."""
-    t.set("system_prompt", value) if t.given.get("chat_template") == "chatml" else ignored(t, value)
+    if translation.given.get("chat_template") == "chatml":
+        translation.set("system_prompt", value)
+    else:
+        ignored(translation, value)
 
 
-def _eaft(t: Translation, value: Any) -> None:
-    if boolean(t, value):
-        t.set("loss_type", "eaft")
-        t.note(
+def _eaft(translation: Translation, value: Raw) -> None:
+    if boolean(translation, value):
+        translation.set("loss_type", "eaft")
+        translation.note(
             "the entropy is divided by 3, as in the paper, so the loss and the gradient's norm are that much smaller"
         )
 
 
-def _unfrozen(t: Translation) -> None:
+def _unfrozen(translation: Translation) -> None:
     """Axolotl matches from a name's start, and reads a dot as itself, except in `.+`."""
-    given = t.get("unfrozen_parameters", [])
+    given = translation.get("unfrozen_parameters", [])
     patterns = [given] if isinstance(given, str) else given
     named = {re.sub(r"^\^?(model\.)?|\.?\*$", "", pattern) for pattern in patterns}
     if named - {"embed_tokens"} == {"language_model", "lm_head"}:  # all but a vision tower, which stays frozen
-        t.ignored.append(t.key)
-    elif named and t.values.get("lora_r"):
-        t.refuse("beside an adapter, name whole modules in lora_modules_to_save")
+        translation.ignored.append(translation.key)
+    elif named and translation.values.get("lora_r"):
+        translation.refuse("beside an adapter, name whole modules in lora_modules_to_save")
     elif any(re.search(r".\[\d*(:\d*)?\]$", pattern) for pattern in patterns):
-        t.refuse("a weight is trained whole, not by a range of its rows", "trainable_parameters")
+        translation.refuse("a weight is trained whole, not by a range of its rows", "trainable_parameters")
     elif named:
         literal = (re.sub(r"\.(?!\+)", r"\\.", pattern.removeprefix("^")) for pattern in patterns)
-        t.set("trainable_parameters", [f"^(?:{each})" if "|" in each else f"^{each}" for each in literal])
+        translation.set("trainable_parameters", [f"^(?:{each})" if "|" in each else f"^{each}" for each in literal])
 
 
-def _model(t: Translation) -> None:
-    if not isinstance(tokens := t.get("tokens", []), list):
-        t.ignored.append("tokens")  # as Axolotl, which reads only a list here
+def _new_tokens(translation: Translation) -> None:
+    tokens = translation.get("tokens", [])
+    if not isinstance(tokens, list):
+        translation.ignored.append("tokens")  # as Axolotl, which reads only a list here
         tokens = []
-    if tokens := [*tokens, *(t.get("special_tokens", {}).get("additional_special_tokens") or [])]:
-        t.set("new_tokens", tokens)
-    if not is_on(t.get("bf16", "auto")):
-        t.default(precision="fp32")
-    if "fsdp_config" in t.given:
-        t.replace("fsdp", True)
-    if not is_on(adapter := t.get("adapter")):
-        t.drop(*base.ADAPTER)
+    special = translation.get("special_tokens", {}).get("additional_special_tokens") or []
+    if tokens or special:
+        translation.set("new_tokens", [*tokens, *special])
+
+
+def _precision_and_sharding(translation: Translation) -> None:
+    if not is_on(translation.get("bf16", "auto")):
+        translation.default(precision="fp32")
+    if "fsdp_config" in translation.given:
+        translation.replace("fsdp", True)
+
+
+def _adapter(translation: Translation) -> None:
+    adapter = translation.get("adapter")
+    if not is_on(adapter):
+        translation.drop(*base.ADAPTER)
         return
     if adapter not in ("lora", "qlora"):
-        t.refuse("the adapters are lora and qlora")
+        translation.refuse("the adapters are lora and qlora")
     if adapter == "qlora":
-        t.default(load_in_4bit=True)
-    if is_on(t.get("lora_target_linear")) and (named := t.values.get("lora_target_modules")):
-        t.replace("lora_target_modules", ["all-linear", *named])
-    if (parameters := t.get("lora_target_parameters")) and not is_on(t.given.get("lora_target_linear")):
-        t.replace("lora_target_modules", [*t.values.get("lora_target_modules", ()), *words(parameters)])
-    if earlier := t.get("lora_model_dir"):
-        base.continue_adapter(t, earlier)
-    if "lora_r" not in t.values:
-        t.get("adapter")
-        t.refuse("it needs lora_r")
+        translation.default(load_in_4bit=True)
+    all_linear = is_on(translation.get("lora_target_linear"))
+    if all_linear and translation.values.get("lora_target_modules"):
+        translation.replace("lora_target_modules", ["all-linear", *translation.values["lora_target_modules"]])
+    parameters = translation.get("lora_target_parameters")
+    if not all_linear:
+        base.add_target_parameters(translation, parameters)
+    earlier = translation.get("lora_model_dir")
+    if earlier:
+        base.continue_adapter(translation, earlier)
+    if not translation.has("lora_r"):
+        translation.key = "adapter"
+        translation.refuse("it needs lora_r")
 
 
-def _objective(t: Translation) -> None:
-    if (method := t.get("rl")) in ("dpo", "ipo", "kto", "orpo", "simpo", "grpo"):
-        t.set("objective", method)
+def _objective(translation: Translation) -> None:
+    method = translation.get("rl")
+    if method in ("dpo", "ipo", "kto", "orpo", "simpo", "grpo"):
+        translation.set("objective", method)
     elif is_on(method):
-        t.refuse(f"truetune has no objective like {method}")
-    if is_on(t.get("reward_model")):
-        t.set("objective", "reward")
+        translation.refuse(f"truetune has no objective like {method}")
+    if is_on(translation.get("reward_model")):
+        translation.set("objective", "reward")
     if method == "simpo":
-        t.default(beta=0.1, sft_weight=1)
+        translation.default(beta=0.1, sft_weight=1)
     if method == "grpo":
-        t.section("trl", t.get("trl", {}), trl.SAMPLING | {name: name for name in _GRPO.split()})
-        trl.vllm_server(t, t.get("trl", {}), "server")
-    elif "trl" in t.given:
-        t.section("trl", t.get("trl"), {"beta": "beta", "*": ignored})
-    for key, (name, methods) in {
-        "orpo_alpha": ("beta", ("orpo",)),
-        "cpo_alpha": ("sft_weight", ("simpo",)),
-    }.items():
-        if (value := t.get(key)) is not None:
-            t.replace(name, value) if method in methods else t.ignored.append(key)
+        translation.section("trl", translation.get("trl", {}), trl.SAMPLING | {name: name for name in _GRPO.split()})
+        trl.vllm_server(translation, translation.get("trl", {}), "server")
+    elif "trl" in translation.given:
+        translation.section("trl", translation.get("trl"), {"beta": "beta", "*": ignored})
+    for key, setting, reader in (("orpo_alpha", "beta", "orpo"), ("cpo_alpha", "sft_weight", "simpo")):
+        value = translation.get(key)
+        if value is not None and method == reader:
+            translation.replace(setting, value)
+        elif value is not None:
+            translation.ignored.append(key)
 
 
-def _steps(t: Translation) -> None:
-    if total := t.get("batch_size"):  # a device's examples in a step
-        t.replace("per_device_train_batch_size", total)
-        t.drop("gradient_accumulation_steps")
-    t.default(per_device_train_batch_size=1, max_length=512, lr_scheduler_type="cosine", warmup_steps=0.03)
-    t.default(num_train_epochs=1, save_total_limit=4, output_dir="model-out")
-    if t.values.get("objective") == "grpo":
-        trl.in_prompts(t)
-    if t.values.get("objective") != "pretrain":
-        t.default(too_long="drop")
-    elif not is_on(t.get("pretrain_multipack_attn", True)):
-        t.set("document_attention", False)
-    t.packs = t.values.get("objective") == "sft" and boolean(t, t.get("sample_packing", False))
-    if t.values.get("objective") == "pretrain" and not is_on(t.get("sample_packing")):
-        t.note("documents are joined into full windows, so a step may hold more tokens than Axolotl's")
+def _steps(translation: Translation) -> None:
+    total = translation.get("batch_size")  # a device's examples in a step
+    if total:
+        translation.replace("per_device_train_batch_size", total)
+        translation.drop("gradient_accumulation_steps")
+    translation.default(per_device_train_batch_size=1, max_length=512, lr_scheduler_type="cosine", warmup_steps=0.03)
+    translation.default(num_train_epochs=1, save_total_limit=4, output_dir="model-out")
+    if translation.values.get("objective") == "grpo":
+        trl.in_prompts(translation)
+
+
+def _packing(translation: Translation) -> None:
+    if translation.values.get("objective") != "pretrain":
+        translation.default(too_long="drop")
+    elif not is_on(translation.get("pretrain_multipack_attn", True)):
+        translation.set("document_attention", False)
+    translation.packs = translation.values.get("objective") == "sft" and boolean(
+        translation, translation.get("sample_packing", False)
+    )
+    if translation.values.get("objective") == "pretrain" and not is_on(translation.get("sample_packing")):
+        translation.note("documents are joined into full windows, so a step may hold more tokens than Axolotl's")
+
+
+def _intervals(translation: Translation) -> None:
     for key, name in {"evals_per_epoch": "eval_steps", "saves_per_epoch": "save_steps"}.items():
-        if (count := float(t.get(key, 0)) * t.values["num_train_epochs"]) > 1:
-            t.replace(name, 1 / count)
-    held_out = t.values.get("eval_data") or t.values.get("eval_fraction")
-    if held_out and is_on(t.get("eval_strategy", t.values.get("eval_steps"))):
-        t.default(eval_on_start=True)
-    if t.get("pretraining_dataset") and not t.values.get("eval_fraction"):
-        t.default(streaming=True)
-    if t.values.get("streaming"):  # Axolotl does not deduplicate a stream either
-        t.drop("deduplicate")
+        count = float(translation.get(key, 0)) * translation.values["num_train_epochs"]
+        if count > 1:
+            translation.replace(name, 1 / count)
+    held_out = translation.values.get("eval_data") or translation.values.get("eval_fraction")
+    if held_out and is_on(translation.get("eval_strategy", translation.values.get("eval_steps"))):
+        translation.default(eval_on_start=True)
 
 
-def _outputs(t: Translation) -> None:
-    if t.values.get("hub_model_id"):
-        t.default(push_to_hub=True)
-    mode = t.get("wandb_mode", "online")
-    wandb = is_on(t.given.get("wandb_project") or t.given.get("use_wandb")) and mode != "disabled"
-    if wandb and mode != "online" and os.environ.get("WANDB_MODE") != mode:
-        t.note(f"nothing is logged to Weights & Biases unless WANDB_MODE={mode} is in the environment")
-        wandb = False
-    mlflow = t.given.get("use_mlflow") or t.given.get("mlflow_experiment_name")
-    asked = {"wandb": wandb, "mlflow": is_on(mlflow), "tensorboard": is_on(t.get("use_tensorboard"))}
-    if any(asked.values()):
-        t.replace("report_to", [name for name in asked if asked[name]])
+def _streaming(translation: Translation) -> None:
+    if translation.get("pretraining_dataset") and not translation.values.get("eval_fraction"):
+        translation.default(streaming=True)
+    if translation.values.get("streaming"):  # Axolotl does not deduplicate a stream either
+        translation.drop("deduplicate")
 
 
-def _in_environment(t: Translation, value: Any) -> None:
-    t.note(f"set {t.key.upper()} in the environment, where the tracker reads it")
+def _outputs(translation: Translation) -> None:
+    if translation.values.get("hub_model_id"):
+        translation.default(push_to_hub=True)
+    trackers = []
+    if _logs_to_wandb(translation):
+        trackers.append("wandb")
+    if is_on(translation.given.get("use_mlflow") or translation.given.get("mlflow_experiment_name")):
+        trackers.append("mlflow")
+    if is_on(translation.get("use_tensorboard")):
+        trackers.append("tensorboard")
+    if trackers:
+        translation.replace("report_to", trackers)
+
+
+def _logs_to_wandb(translation: Translation) -> bool:
+    mode = translation.get("wandb_mode", "online")
+    if not is_on(translation.given.get("wandb_project") or translation.given.get("use_wandb")) or mode == "disabled":
+        return False
+    if mode != "online" and os.environ.get("WANDB_MODE") != mode:
+        translation.note(f"nothing is logged to Weights & Biases unless WANDB_MODE={mode} is in the environment")
+        return False
+    return True
+
+
+def _in_environment(translation: Translation, value: Raw) -> None:
+    translation.note(f"set {translation.key.upper()} in the environment, where the tracker reads it")
 
 
 _LORA_VARIANT = refused("truetune has plain LoRA, DoRA, rsLoRA and LoRA+, with one rank")
@@ -185,21 +236,21 @@ TABLE: dict[str, Rule] = {
     "plugins": _plugins,
     "peft_use_dora": "use_dora",
     "peft_use_rslora": "use_rslora",
-    "bnb_config_kwargs": lambda t, value: t.section(
-        t.key, value, {name: name for name in ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")} | {"*": ignored}
-    ),
+    "bnb_config_kwargs": nested({**{name: name for name in FOUR_BIT_OPTIONS}, "*": ignored}),
     "val_set_size": base.held_out,
     "train_on_inputs": switch(train_on="all"),
     "default_system_message": _default_system_message,
-    "excess_length_strategy": lambda t, value: t.set("too_long", "error" if value == "raise" else value),
+    "excess_length_strategy": lambda translation, value: translation.set(
+        "too_long", "error" if value == "raise" else value
+    ),
     "curriculum_sampling": switch(shuffle=False),
     "micro_batch_size": "per_device_train_batch_size",
     "optimizer": base.optimizer,
-    "cosine_min_lr_ratio": lambda t, value: t.set("min_lr_ratio", min(float(value), 1 - 1e-9)),
-    "gradient_checkpointing": lambda t, value: t.set("gradient_checkpointing", is_on(value)),
+    "cosine_min_lr_ratio": lambda translation, value: translation.set("min_lr_ratio", min(float(value), 1 - 1e-9)),
+    "gradient_checkpointing": lambda translation, value: translation.set("gradient_checkpointing", is_on(value)),
     "bfloat16": switch(precision="bf16"),
     "float32": switch(precision="fp32"),
-    "context_parallel": lambda t, value: t.section(t.key, value, {"size": "context_parallel_size", "*": ignored}),
+    "context_parallel": nested({"size": "context_parallel_size", "*": ignored}),
     "sequence_parallel_degree": "context_parallel_size",
     **keys("beta", "rl_beta dpo_beta"),
     "dpo_label_smoothing": "label_smoothing",
@@ -210,7 +261,7 @@ TABLE: dict[str, Rule] = {
     **keys(_in_environment, "wandb_project wandb_entity mlflow_tracking_uri mlflow_experiment_name"),
     "fp8": differs("the run computes in bf16, which is more exact"),
     "quantize_moe_experts": "quantize_experts",
-    "min_sample_len": lambda t, value: t.set("min_length", value) if is_on(value) else ignored(t, value),
+    "min_sample_len": _min_sample_len,
     "use_dft": switch(loss_type="dft"),
     "use_eaft": _eaft,
     "eaft_k": refused("EAFT takes the entropy of the 20 likeliest tokens", unless=(20,)),
@@ -277,14 +328,17 @@ DIALECT = Dialect(
     base.IN_A_CONFIG | TABLE,
     (
         _objective,
-        _model,
+        _new_tokens,
+        _precision_and_sharding,
+        _adapter,
         _unfrozen,
         base.loraplus,
         datasets,
         _steps,
+        _packing,
+        _intervals,
+        _streaming,
         _outputs,
-        base.trainer_defaults,
-        *base.FINISH,
-        base.without_unused,
+        *base.LAST_STEPS,
     ),
 )

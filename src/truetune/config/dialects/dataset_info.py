@@ -16,92 +16,102 @@ _TAGS = {
     "function_tag": ("function_call", "tool_call"),
     "system_tag": ("system",),
 }
+_CHAT_COLUMNS = {"messages": "conversations"}
+_ALPACA_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 _PARTS = {"response": "completion", "kto_tag": "label"}
 _OPTIONAL = ("system", "history", "tools", "label")  # truetune would find these by name, and LLaMA-Factory does not
 
 
-def datasets(t: Translation) -> None:
+def datasets(translation: Translation) -> None:
+    """Set `data` and `eval_data` to the data sets that the config names."""
     for key, setting in {"dataset": "data", "eval_dataset": "eval_data"}.items():
-        names = by_commas(t.get(key, ""))
-        if not names or setting in t.fixed:
+        names = by_commas(translation.get(key, ""))
+        if not names or setting in translation.fixed:
             continue
-        sources = [_source(t, name) for name in names]
-        if limit := t.given.get("max_samples"):  # of each data set
+        sources = [_source(translation, name) for name in names]
+        limit = translation.given.get("max_samples")  # of each data set
+        if limit:
             sources = [each | {"max_samples": min(int(limit), each.get("max_samples", int(limit)))} for each in sources]
-        if setting == "data" and str(t.given.get("mix_strategy", "concat")) != "concat":
-            shares = by_commas(t.given.get("interleave_probs", "")) or ["1"] * len(names)
-            if len(shares) != len(names):
-                raise InputError(f"interleave_probs has {len(shares)} shares for {len(names)} data sets.")
-            sources = [each | {"weight": share} for each, share in zip(sources, shares, strict=True)]
-            t.note("the shares are those of interleave_probs, and an epoch is as long as the data sets together")
-        apart = setting == "eval_data" and is_on(t.given.get("eval_on_each_dataset"))
-        t.set(setting, dict(zip(names, sources, strict=True)) if apart else sources)
-    if "data" in t.fixed and (limit := t.get("max_samples")):
-        t.set("max_samples", limit)
+        if setting == "data" and str(translation.given.get("mix_strategy", "concat")) != "concat":
+            sources = _interleaved(translation, sources)
+        if setting == "eval_data" and is_on(translation.given.get("eval_on_each_dataset")):
+            translation.set(setting, dict(zip(names, sources, strict=True)))
+        else:
+            translation.set(setting, sources)
+    if "data" in translation.fixed and translation.get("max_samples"):
+        translation.set("max_samples", translation.get("max_samples"))
 
 
-def _source(t: Translation, name: str) -> dict[str, Any]:
-    folder = str(t.given.get("dataset_dir", "data"))
+def _interleaved(translation: Translation, sources: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    shares = by_commas(translation.given.get("interleave_probs", "")) or ["1"] * len(sources)
+    if len(shares) != len(sources):
+        raise InputError(f"interleave_probs has {len(shares)} shares for {len(sources)} data sets.")
+    translation.note("the shares are those of interleave_probs, and an epoch is as long as the data sets together")
+    return [source | {"weight": share} for source, share in zip(sources, shares, strict=True)]
+
+
+def _source(translation: Translation, name: str) -> dict[str, Any]:
+    folder = str(translation.given.get("dataset_dir", "data"))
     if folder == "ONLINE" or Path(name).is_file():
         return {"path": name}
-    file = _info_file(t, folder)
+    file = _info_file(translation, folder)
     try:
         info = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else first_line(error)
-        raise InputError(f"{t.key}: {name} is looked up in {file}, which cannot be read: {cause}.") from None
-    if not isinstance(entry := info.get(name), dict):
-        t.refuse(f"{file} does not define {name}")
+        raise InputError(f"{translation.key}: {name} is looked up in {file}, which cannot be read: {cause}.") from None
+    entry = info.get(name)
+    if not isinstance(entry, dict):
+        translation.refuse(f"{file} does not define {name}")
     elif "hf_hub_url" not in entry and "file_name" not in entry:
-        t.refuse(f"{name} has neither file_name nor hf_hub_url in {file}. Download it first")
+        translation.refuse(f"{name} has neither file_name nor hf_hub_url in {file}. Download it first")
     else:
-        return _place(t, name, entry, file.parent) | _columns(t, name, entry)
+        return _place(translation, name, entry, file.parent) | _columns(translation, name, entry)
     return {"path": name}
 
 
-def _info_file(t: Translation, folder: str) -> Path:
+def _info_file(translation: Translation, folder: str) -> Path:
     if not folder.startswith("REMOTE:"):
-        return t.find(Path(folder, "dataset_info.json"))
+        return translation.find(Path(folder, "dataset_info.json"))
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(folder.removeprefix("REMOTE:"), "dataset_info.json", repo_type="dataset"))
-    except Exception as error:  # the client has no common base for network faults
+    except Exception as error:  # the client has no common base for network errors
         raise InputError(f"dataset_dir: cannot get dataset_info.json of {folder}: {first_line(error)}") from None
 
 
-def _place(t: Translation, name: str, entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _place(translation: Translation, name: str, entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     path = entry.get("hf_hub_url") or str(folder / entry["file_name"])
     if entry.get("folder") and "hf_hub_url" in entry:
         path = f"hf://datasets/{path}/{entry['folder']}"
     if entry.get("num_samples"):
-        t.note(f"num_samples takes the first rows of {name}, and repeats none")
+        translation.note(f"num_samples takes the first rows of {name}, and repeats none")
     split = "hf_hub_url" in entry and entry.get("split", "train")
     place = {"path": path, "config": entry.get("subset"), "split": split, "max_samples": entry.get("num_samples")}
     return {key: value for key, value in place.items() if value}
 
 
-def _columns(t: Translation, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+def _columns(translation: Translation, name: str, entry: dict[str, Any]) -> dict[str, Any]:
     chats = entry.get("formatting", "alpaca") != "alpaca"
-    usual = (
-        {"messages": "conversations"} if chats else {"prompt": "instruction", "query": "input", "response": "output"}
-    )
+    usual = _CHAT_COLUMNS if chats else _ALPACA_COLUMNS
     columns = {_PARTS.get(part, part): column for part, column in entry.get("columns", usual).items() if column}
     for tag, spelled in entry.get("tags", {}).items():
         if spelled not in _TAGS.get(tag, ()):
-            t.refuse(f"{name} has {tag} {spelled!r}, which truetune does not read. Rename it in the data")
+            translation.refuse(f"{name} has {tag} {spelled!r}, which truetune does not read. Rename it in the data")
     if {"videos", "audios"} & columns.keys():
-        t.refuse(f"{name} has video or audio, which truetune does not train on")
+        translation.refuse(f"{name} has video or audio, which truetune does not train on")
     if columns.get("images") == "images":
         del columns["images"]
-    if t.values.get("objective") == "pretrain":
+    if translation.values.get("objective") == "pretrain":
         return {"columns": {"text": columns.get("prompt", "text")}}
     if entry.get("ranking"):
         columns.pop("completion", None)
     columns = dict.fromkeys(_OPTIONAL, "") | columns
     if chats:
         return {"columns": columns}
-    asked = [f"{{{columns.pop(part)}}}" for part in ("prompt", "query") if part in columns]
+    asked = [columns.pop(part) for part in ("prompt", "query") if part in columns]
     if len(asked) == 1:
-        return {"columns": columns | {"prompt": asked[0][1:-1], "input": "", "context": ""}}
-    return {"columns": columns, "prompt_format": ["\n".join(asked), *asked[::-1]]}
+        return {"columns": columns | {"prompt": str(asked[0]), "input": "", "context": ""}}
+    slots = [f"{{{column}}}" for column in asked]
+    return {"columns": columns, "prompt_format": ["\n".join(slots), *reversed(slots)]}

@@ -10,6 +10,7 @@ from truetune.config.dialects.dataset_info import datasets
 from truetune.config.dialects.sources import ALPACA_ALONE, llama3, named_template, turns
 from truetune.config.dialects.translation import (
     Dialect,
+    Raw,
     Rule,
     Translation,
     boolean,
@@ -21,6 +22,7 @@ from truetune.config.dialects.translation import (
     later,
     refused,
     switch,
+    unless_usual,
     words,
 )
 
@@ -53,106 +55,135 @@ _TEMPLATES = {
 }
 
 
-def _objective(t: Translation) -> None:
-    if (objective := _STAGES.get(stage := t.get("stage", "sft"))) is None:
-        t.refuse(f"truetune has no objective like {stage}. For reinforcement learning, it has grpo")
-    if objective == "dpo" and (objective := _PREFERENCE_LOSSES.get(t.get("pref_loss", "sigmoid"))) is None:
-        t.refuse(f"the preference losses are {', '.join(_PREFERENCE_LOSSES)}")
-    t.set("objective", objective)
-    for key, (name, users) in _PREFERENCE.items():
-        if (value := t.get(key)) is None:
-            continue
-        if t.values.get("objective") in users.split():
-            t.set(name, value)
-        elif key == "pref_ftx" and objective in ("orpo", "kto") and is_on(value):
-            t.refuse(f"{objective} takes no further SFT term")
-        else:
-            t.ignored.append(key)
-    for name in ("dft", "eaft") if objective == "sft" else ():  # the other stages do not read these
-        if boolean(t, t.get(f"use_{name}_loss", False)):
-            t.set("loss_type", name)
+def _objective(translation: Translation) -> None:
+    stage = translation.get("stage", "sft")
+    objective = _STAGES.get(stage)
+    if objective is None:
+        translation.refuse(f"truetune has no objective like {stage}. For reinforcement learning, it has grpo")
+    if objective == "dpo":
+        objective = _PREFERENCE_LOSSES.get(translation.get("pref_loss", "sigmoid"))
+        if objective is None:
+            translation.refuse(f"the preference losses are {', '.join(_PREFERENCE_LOSSES)}")
+    translation.set("objective", objective)
+    _preference_keys(translation, objective)
+    if objective == "sft":  # the other stages do not read these
+        for name in ("dft", "eaft"):
+            if boolean(translation, translation.get(f"use_{name}_loss", False)):
+                translation.set("loss_type", name)
     if objective == "simpo":
-        t.default(beta=0.1)
+        translation.default(beta=0.1)
 
 
-def _model(t: Translation) -> None:
-    if (method := t.get("finetuning_type", "lora")) == "lora":
-        t.default(lora_r=8)
+def _preference_keys(translation: Translation, objective: str | None) -> None:
+    for key, (name, users) in _PREFERENCE.items():
+        value = translation.get(key)
+        if value is None:
+            continue
+        if translation.values.get("objective") in users.split():
+            translation.set(name, value)
+        elif key == "pref_ftx" and objective in ("orpo", "kto") and is_on(value):
+            translation.refuse(f"{objective} takes no further SFT term")
+        else:
+            translation.ignored.append(key)
+
+
+def _model(translation: Translation) -> None:
+    method = translation.get("finetuning_type", "lora")
+    if method == "lora":
+        translation.default(lora_r=8)
     elif method in ("full", "freeze"):
-        t.drop(*base.ADAPTER)
+        translation.drop(*base.ADAPTER)
     else:
-        t.refuse(f"truetune trains all weights (full), some (freeze) or LoRA (lora), not {method}")
-    if earlier := by_commas(t.get("adapter_name_or_path", "")):
-        continue_last(t, earlier)
-    quantize(t, t.get("quantization_bit"))
-    if tokens := [token for key in _NEW_TOKENS.split() for token in by_commas(t.get(key, ""))]:
-        t.set("new_tokens", tokens)
-    if is_on(t.get("pure_bf16")):
-        t.replace("precision", "bf16")
-        t.note("the run computes in bf16, and keeps the trained weights in fp32")
-    t.default(precision="fp32", max_length=2048)
+        translation.refuse(f"truetune trains all weights (full), some (freeze) or LoRA (lora), not {method}")
+    earlier = by_commas(translation.get("adapter_name_or_path", ""))
+    if earlier:
+        continue_last(translation, earlier)
+    quantize(translation, translation.get("quantization_bit"))
+    tokens = [token for key in _NEW_TOKENS.split() for token in by_commas(translation.get(key, ""))]
+    if tokens:
+        translation.set("new_tokens", tokens)
+    if is_on(translation.get("pure_bf16")):
+        translation.replace("precision", "bf16")
+        translation.note("the run computes in bf16, and keeps the trained weights in fp32")
+    translation.default(precision="fp32", max_length=2048)
 
 
-def continue_last(t: Translation, adapters: list[str]) -> None:
+def continue_last(translation: Translation, adapters: list[str]) -> None:
     if len(adapters) > 1:
-        t.refuse("merge all but the last adapter first", "model")
+        translation.refuse("merge all but the last adapter first", "model")
     else:
-        base.continue_adapter(t, adapters[0])
+        base.continue_adapter(translation, adapters[0])
 
 
-def quantize(t: Translation, bits: Any) -> None:
-    if is_on(bits):
-        t.set(f"load_in_{bits}bit", True) if str(bits) in ("4", "8") else t.refuse("it can be 4 or 8")
+def quantize(translation: Translation, bits: Raw) -> None:
+    if str(bits) in ("4", "8"):
+        translation.set(f"load_in_{bits}bit", True)
+    elif is_on(bits):
+        translation.refuse("it can be 4 or 8")
 
 
-def freeze(t: Translation, config: Mapping[str, Any]) -> None:
-    if not (count := int(config.get("freeze_trainable_layers", 2))):
-        t.refuse("the layers cannot be 0. To train no layer, train the full model and name trainable_parameters")
-    t.set("trainable_layers", count)
+def freeze(translation: Translation, config: Mapping[str, Any]) -> None:
+    """Translate the keys of `finetuning_type: freeze`, which `config` holds."""
+    count = int(config.get("freeze_trainable_layers", 2))
+    if not count:
+        translation.refuse(
+            "the layers cannot be 0. To train no layer, train the full model and name trainable_parameters"
+        )
+    translation.set("trainable_layers", count)
     inside = words(config.get("freeze_trainable_modules", "all"))
     outside = words(config.get("freeze_extra_modules", []))
     if inside != ["all"] or outside:
         patterns = [r"\.\d+\." + ("" if name == "all" else re.escape(name)) for name in inside]
-        t.set("trainable_parameters", [*patterns, *map(re.escape, outside)])
+        translation.set("trainable_parameters", [*patterns, *map(re.escape, outside)])
 
 
-def _freeze(t: Translation) -> None:
-    if t.get("finetuning_type") == "freeze":
-        t.key = "freeze_trainable_layers"
-        freeze(t, t.given)
-    if boolean(t, t.get("use_llama_pro", False)):
-        if t.values.get("lora_r"):
-            t.refuse("name the new layers' modules in lora_target, or use finetuning_type freeze")
-        t.set("spread_trainable_layers", True) if t.values.get("trainable_layers") else t.ignored.append(t.key)
+def _freeze(translation: Translation) -> None:
+    if translation.get("finetuning_type") == "freeze":
+        translation.key = "freeze_trainable_layers"
+        freeze(translation, translation.given)
+    if boolean(translation, translation.get("use_llama_pro", False)):
+        if translation.values.get("lora_r"):
+            translation.refuse("name the new layers' modules in lora_target, or use finetuning_type freeze")
+        if translation.values.get("trainable_layers"):
+            translation.set("spread_trainable_layers", True)
+        else:
+            translation.ignored.append(translation.key)
 
 
-def _data(t: Translation) -> None:
-    template, pretrains = t.get("template"), t.values.get("objective") == "pretrain"
-    if template and pretrains:
-        t.ignored.append("template")
+def _template(translation: Translation) -> None:
+    template = translation.get("template")
+    if template and translation.values.get("objective") == "pretrain":
+        translation.ignored.append("template")
     elif template:
-        tools = any((source.columns or {}).get("tools") for source in t.values.get("data", ()))
-        named_template(t, template, {"chatml": "chatml"} if tools else _TEMPLATES)
-    neat = boolean(t, t.get("neat_packing", False))
-    packs = neat or boolean(t, t.get("packing", pretrains))
-    t.packs = packs and t.values.get("objective") == "sft"
+        tools = any((source.columns or {}).get("tools") for source in translation.values.get("data", ()))
+        named_template(translation, template, {"chatml": "chatml"} if tools else _TEMPLATES)
+
+
+def _packing(translation: Translation) -> None:
+    pretrains = translation.values.get("objective") == "pretrain"
+    neat = boolean(translation, translation.get("neat_packing", False))
+    packs = neat or boolean(translation, translation.get("packing", pretrains))
+    translation.packs = packs and translation.values.get("objective") == "sft"
     if pretrains and packs:
-        t.default(document_attention=False)
+        translation.default(document_attention=False)
     elif pretrains:
-        t.note("documents are joined into full windows, so a step may hold more tokens than LLaMA-Factory's")
-    elif t.packs and not neat:
-        t.note("rows do not attend to one another, as with neat_packing")
-    if not is_on(t.get("eval_strategy", t.given.get("evaluation_strategy"))):
-        t.drop("eval_steps")
-    if is_on(t.given.get("do_eval")):  # a run trains only if it is asked to
-        t.given.setdefault("do_train", False)
-        if not is_on(t.get("do_train")):
-            t.note("it is not set, so the run only evaluates")
+        translation.note("documents are joined into full windows, so a step may hold more tokens than LLaMA-Factory's")
+    elif translation.packs and not neat:
+        translation.note("rows do not attend to one another, as with neat_packing")
 
 
-def _targets(t: Translation, value: Any) -> None:
+def _evaluation(translation: Translation) -> None:
+    if not is_on(translation.get("eval_strategy", translation.given.get("evaluation_strategy"))):
+        translation.drop("eval_steps")
+    if is_on(translation.given.get("do_eval")):  # a run trains only if it is asked to
+        translation.given.setdefault("do_train", False)
+        if not is_on(translation.get("do_train")):
+            translation.note("it is not set, so the run only evaluates")
+
+
+def _targets(translation: Translation, value: Raw) -> None:
     if words(value) != ["all"]:
-        t.set("lora_target_modules", value)
+        translation.set("lora_target_modules", value)
 
 
 _OPTIMIZER = refused("truetune does not have this optimizer. To save memory, use LoRA or adamw_8bit")
@@ -165,7 +196,7 @@ TABLE: dict[str, Rule] = {
     **{key: rule for key, rule in scripts.TABLE.items() if "parallel" in key or "*" in key},
     **keys(later, FREEZE),
     "train_from_scratch": "from_scratch",
-    "model_revision": lambda t, value: None if value == "main" else t.set("model_revision", value),
+    "model_revision": unless_usual("model_revision", "main"),
     "lora_target": _targets,
     "additional_target": "modules_to_save",
     "quantization_type": "bnb_4bit_quant_type",
@@ -175,7 +206,9 @@ TABLE: dict[str, Rule] = {
     "train_on_prompt": switch(train_on="all"),
     "mask_history": switch(train_on="last"),
     "default_system": "system_prompt",
-    "enable_thinking": lambda t, value: t.set("chat_template_kwargs", {"enable_thinking": boolean(t, value)}),
+    "enable_thinking": lambda translation, value: translation.set(
+        "chat_template_kwargs", {"enable_thinking": boolean(translation, value)}
+    ),
     "disable_shuffling": switch(shuffle=False),
     "disable_gradient_checkpointing": switch(gradient_checkpointing=False),
     "use_muon": switch(optim="muon"),
@@ -197,7 +230,9 @@ TABLE: dict[str, Rule] = {
     "create_new_adapter": refused("merge the earlier adapter with truetune export, and name the result"),
     "new_special_tokens_config": refused("list the tokens in add_tokens"),
     "freeze_language_model": refused("the language model is what truetune trains"),
-    "freeze_multi_modal_projector": lambda t, value: t.note("the projector is frozen or trained with the vision tower"),
+    "freeze_multi_modal_projector": lambda translation, value: translation.note(
+        "the projector is frozen or trained with the vision tower"
+    ),
     **keys(refused("merge the adapter with truetune export, and name it as ref_model"), "ref_model_adapters"),
     "export_dir": refused("use truetune export"),
     **keys(
@@ -226,10 +261,10 @@ DIALECT = Dialect(
         _freeze,
         base.loraplus,
         datasets,
-        _data,
-        base.trainer_defaults,
-        *base.FINISH,
-        base.without_unused,
+        _template,
+        _packing,
+        _evaluation,
+        *base.LAST_STEPS,
     ),
     own_flags=("dataset", "eval_dataset", "packing", "max_samples"),
 )

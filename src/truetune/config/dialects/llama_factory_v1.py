@@ -8,6 +8,7 @@ from truetune.config.dialects import training_arguments as base
 from truetune.config.dialects.sources import named_template
 from truetune.config.dialects.translation import (
     Dialect,
+    Raw,
     Rule,
     Translation,
     by_commas,
@@ -23,13 +24,25 @@ from truetune.errors import InputError
 TELLING = {"template", "model_class", "peft_config", "dist_config", "kernel_config", "quant_config", "cutoff_len"}
 
 
-def _converter(t: Translation, value: Any) -> None:
+def _converter(translation: Translation, value: Raw) -> None:
     if value not in ("alpaca", "sharegpt", "pair"):
-        t.refuse("the converters are alpaca, sharegpt and pair", "data")
+        translation.refuse("the converters are alpaca, sharegpt and pair", "data")
 
 
-def _resume(t: Translation, value: Any) -> None:
-    t.apply(t.key, ignored if value == "auto" else base.TABLE["resume_from_checkpoint"], value)
+def _resume(translation: Translation, value: Raw) -> None:
+    translation.apply(translation.key, ignored if value == "auto" else base.TABLE["resume_from_checkpoint"], value)
+
+
+def _engine(translation: Translation, value: Raw) -> None:
+    if value == "fsdp2":
+        translation.set("fsdp", True)
+
+
+def _model_class(translation: Translation, value: Raw) -> None:
+    if value == "cls":
+        translation.set("objective", "reward")
+    else:
+        ignored(translation, value)
 
 
 _PEFT: dict[str, Rule] = {
@@ -46,7 +59,7 @@ _QUANT: dict[str, Rule] = {
     "compute_dtype": ignored,
 }
 _DIST: dict[str, Rule] = {
-    "name": lambda t, value: t.set("fsdp", True) if value == "fsdp2" else None,
+    "name": _engine,
     "config_file": base.IN_A_CONFIG["deepspeed"],
     "cp_size": "context_parallel_size",
     "offload_params": "fsdp_cpu_offload",
@@ -64,70 +77,86 @@ _ALPACA = {
 }
 
 
-def _peft(t: Translation) -> None:
-    if not (config := base.mapping(t, t.get("peft_config", {}))):
+def _peft(translation: Translation) -> None:
+    config = base.mapping(translation, translation.get("peft_config", {}))
+    if not config:
         return
-    t.section("peft_config", config, _PEFT)
+    translation.section("peft_config", config, _PEFT)
+    earlier = by_commas(config.get("adapter_name_or_path") or "")
     if config.get("name") == "freeze":
-        llama_factory.freeze(t, {key: value for key, value in config.items() if value is not None})
+        llama_factory.freeze(translation, {key: value for key, value in config.items() if value is not None})
     elif config.get("name") != "lora":
-        t.refuse("its name can be lora or freeze")
-    elif earlier := by_commas(config.get("adapter_name_or_path") or ""):
-        t.default(lora_r=8)
-        llama_factory.continue_last(t, earlier)
+        translation.refuse("its name can be lora or freeze")
+    elif earlier:
+        translation.default(lora_r=8)
+        llama_factory.continue_last(translation, earlier)
     else:
-        t.default(lora_r=8, lora_alpha=16, lora_dropout=0.05)
+        translation.default(lora_r=8, lora_alpha=16, lora_dropout=0.05)
 
 
-def _sources(t: Translation, name: str) -> list[dict[str, Any]]:
+def _sources(translation: Translation, name: str) -> list[dict[str, Any]]:
     """`name` is the data itself, or a YAML file that lists data sets."""
     if not name.endswith(".yaml"):
-        return [{"path": str(t.find(Path(name)))}]
+        return [{"path": str(translation.find(Path(name)))}]
     sources = []
-    for title, entry in read_yaml(file := t.find(Path(name))).items():
+    file = translation.find(Path(name))
+    for title, entry in read_yaml(file).items():
         if not isinstance(entry, dict) or not entry.get("path"):
-            raise InputError(f"{t.key}: {title} has no path in {file}.")
-        t.section(title, entry, _DATASET)
-        local = entry.get("source") == "local"
-        source = {"path": str(t.find(Path(entry["path"]))) if local else entry["path"]}
-        source |= {} if local else {"split": entry.get("split", "train")}
-        if size := entry.get("size"):
-            t.note(f"size takes the first rows of {title}, and repeats none")
-            source["max_samples"] = size
-        sources.append(source | (_ALPACA if entry.get("converter") == "alpaca" else {}))
+            raise InputError(f"{translation.key}: {title} has no path in {file}.")
+        translation.section(title, entry, _DATASET)
+        source: dict[str, Any] = {"path": entry["path"]}
+        if entry.get("source") == "local":
+            source["path"] = str(translation.find(Path(entry["path"])))
+        else:
+            source["split"] = entry.get("split", "train")
+        if entry.get("size"):
+            translation.note(f"size takes the first rows of {title}, and repeats none")
+            source["max_samples"] = entry["size"]
+        if entry.get("converter") == "alpaca":
+            source |= _ALPACA
+        sources.append(source)
     return sources
 
 
-def _data(t: Translation) -> None:
+def _data(translation: Translation) -> None:
     for key, setting in {"train_dataset": "data", "eval_dataset": "eval_data"}.items():
-        if (name := t.get(key)) and setting not in t.fixed:
-            t.set(setting, _sources(t, name))
-    named_template(t, t.get("template", "qwen3_nothink"), {})
+        name = translation.get(key)
+        if name and setting not in translation.fixed:
+            translation.set(setting, _sources(translation, name))
+    named_template(translation, translation.get("template", "qwen3_nothink"), {})
 
 
-def _steps(t: Translation) -> None:
-    t.default(max_length=2048, learning_rate=1e-4, lr_scheduler_type="constant", weight_decay=0.01)
-    if not is_on(t.get("bf16", True)):
-        t.default(precision="fp32")
-    strategy = t.get("batching_strategy", "normal")
+def _steps(translation: Translation) -> None:
+    translation.default(max_length=2048, learning_rate=1e-4, lr_scheduler_type="constant", weight_decay=0.01)
+    if not is_on(translation.get("bf16", True)):
+        translation.default(precision="fp32")
+    strategy = translation.get("batching_strategy", "normal")
     if strategy not in ("normal", "padding_free", "dynamic_batching", "dynamic_padding_free"):
-        t.refuse(f"truetune has nothing like {strategy}")
+        translation.refuse(f"truetune has nothing like {strategy}")
     elif strategy == "dynamic_batching":
-        t.note("padding does not count towards a step's tokens, so a step may hold more rows")
+        translation.note("padding does not count towards a step's tokens, so a step may hold more rows")
     in_tokens = strategy.startswith("dynamic")
-    if total := t.get("global_batch_size"):
-        t.drop("per_device_train_batch_size")
-        t.set(*(("batch_tokens", int(total) * t.values["max_length"]) if in_tokens else ("batch_size", total)))
+    total = translation.get("global_batch_size")
+    if total:
+        translation.drop("per_device_train_batch_size")
+        if in_tokens:
+            translation.set("batch_tokens", int(total) * translation.values["max_length"])
+        else:
+            translation.set("batch_size", total)
     else:
-        t.default(per_device_train_batch_size=1)
-        t.packs = in_tokens
+        translation.default(per_device_train_batch_size=1)
+        translation.packs = in_tokens
 
 
 TABLE: dict[str, Rule] = {
     **keys(later, "train_dataset eval_dataset template peft_config batching_strategy global_batch_size"),
-    "quant_config": lambda t, value: t.section(t.key, base.mapping(t, value), _QUANT),
-    "dist_config": lambda t, value: t.section(t.key, base.mapping(t, value), _DIST),
-    "model_class": lambda t, value: t.set("objective", "reward") if value == "cls" else ignored(t, value),
+    "quant_config": lambda translation, value: translation.section(
+        translation.key, base.mapping(translation, value), _QUANT
+    ),
+    "dist_config": lambda translation, value: translation.section(
+        translation.key, base.mapping(translation, value), _DIST
+    ),
+    "model_class": _model_class,
     "resume_from_checkpoint": _resume,
     "micro_batch_size": "per_device_train_batch_size",
     "enable_activation_checkpointing": "gradient_checkpointing",
@@ -139,5 +168,5 @@ TABLE: dict[str, Rule] = {
 DIALECT = Dialect(
     "LLaMA-Factory v1",
     base.IN_A_CONFIG | TABLE,
-    (_peft, _data, _steps, base.trainer_defaults, *base.FINISH, base.without_unused),
+    (_peft, _data, _steps, *base.LAST_STEPS),
 )

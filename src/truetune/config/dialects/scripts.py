@@ -1,35 +1,44 @@
 """The flags of Megatron-LM, and of the hand-written training scripts that follow it or Hugging Face's examples."""
 
 from pathlib import Path
-from typing import Any
 
-from truetune.config.dialects.translation import Rule, Translation, ignored, is_on, keys, later, refused
+from truetune.config.dialects.translation import Raw, Rule, Translation, ignored, is_on, keys, later, refused
 
 
-def _load(t: Translation) -> None:
+def _load(translation: Translation) -> None:
     """Scripts name one folder twice in order to resume, which truetune does by itself."""
-    if load := t.get("load"):
-        if Path(load) == Path(t.values.get("output_dir") or ""):
-            t.ignored.append("load")
-        else:
-            t.set("model", load)
-            t.replace("from_scratch", False)
+    folder = translation.get("load")
+    if not folder:
+        return
+    if Path(folder) == Path(translation.values.get("output_dir") or ""):
+        translation.ignored.append("load")
+    else:
+        translation.set("model", folder)
+        translation.replace("from_scratch", False)
 
 
-def _rates(t: Translation) -> None:
-    if (micro := t.get("micro_batch_size")) and t.values.get("batch_size"):
-        t.ignored.append(t.key)
-    elif micro:
-        t.set("per_device_train_batch_size", micro)
-    if is_on(floor := t.get("min_lr")) and (rate := t.values.get("learning_rate")):
-        t.set("min_lr_ratio", float(floor) / rate)
-    elif is_on(floor):
-        t.refuse("give the learning rate beside it, or min_lr_ratio in its place")
+def _micro_batch(translation: Translation) -> None:
+    size = translation.get("micro_batch_size")
+    if size and translation.values.get("batch_size"):
+        translation.ignored.append(translation.key)
+    elif size:
+        translation.set("per_device_train_batch_size", size)
 
 
-def _decay_style(t: Translation, value: Any) -> None:
+def _min_lr(translation: Translation) -> None:
+    floor = translation.get("min_lr")
+    if not is_on(floor):
+        return
+    rate = translation.values.get("learning_rate")
+    if rate:
+        translation.set("min_lr_ratio", float(floor) / rate)
+    else:
+        translation.refuse("give the learning rate beside it, or min_lr_ratio in its place")
+
+
+def _decay_style(translation: Translation, value: Raw) -> None:
     names = {"constant": "constant_with_warmup", "inverse-square-root": "inverse_sqrt"}
-    t.set("lr_scheduler_type", names.get(value, value))
+    translation.set("lr_scheduler_type", names.get(value, value))
 
 
 TABLE: dict[str, Rule] = {
@@ -59,4 +68,4 @@ TABLE: dict[str, Rule] = {
     **keys(ignored, "num_workers flash use_flash_attn log_interval merge_file distributed_backend data_impl"),
     **keys(ignored, "tensorboard_dir sequence_parallel use_distributed_optimizer overlap_* *_fusion"),
 }
-FINISH = (_load, _rates)
+FINISH = (_load, _micro_batch, _min_lr)

@@ -1,5 +1,6 @@
 """What the dialects share about data: `load_dataset`'s arguments as sources, and chat formats that go by name."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,22 @@ ALPACA_WITH_INPUT = ALPACA_ALONE.replace("task.", "task, paired with an input th
 
 def hub_sources(entry: Mapping[str, Any], evaluation: bool = False, **more: Any) -> list[dict[str, Any]]:
     """`entry` has the `path`, `name`, `split`, `revision` and `data_files` that `datasets.load_dataset` takes."""
-    path, files, split = str(entry["path"]), entry.get("data_files") or [], str(entry.get("split") or "train")
+    path = str(entry["path"])
+    split = str(entry.get("split") or "train")
+    files = entry.get("data_files") or []
     if isinstance(files, Mapping):
         files = files[split.partition("[")[0]]
-    local = path in _BUILDERS or Path(path).exists()
-    paths = [_file(path, name, local) for name in ([files] if isinstance(files, str) else files)] or [path]
-    if one_split := files or Path(path).is_file():  # a file is one split, whatever it is called
+    is_local = path in _BUILDERS or Path(path).exists()
+    names = [files] if isinstance(files, str) else files
+    paths = [_file(path, name, is_local) for name in names] or [path]
+    is_one_split = bool(files) or Path(path).is_file()
+    if is_one_split:  # a file is one split, whatever it is called
         split = "train" + "".join(split.partition("[")[1:])
+    details = {"config": entry.get("name"), "split": None, "revision": entry.get("revision")} | more
     # Left open, a split is `train` for training data only.
-    named = split != "train" or (evaluation and not one_split and entry.get("split"))
-    details = {"config": entry.get("name"), "split": named and split, "revision": entry.get("revision")}
-    return [{"path": each} | {key: value for key, value in (details | more).items() if value} for each in paths]
+    if split != "train" or (evaluation and not is_one_split and entry.get("split")):
+        details["split"] = split
+    return [{"path": each} | {key: value for key, value in details.items() if value} for each in paths]
 
 
 def _file(path: str, name: str, local: bool) -> str:
@@ -38,14 +44,9 @@ def turns(user: str, assistant: str, system: str = "", opening: str = "", conten
     """A chat template from each role's text around `%s`. `</s>` stands for the tokenizer's EOS."""
 
     def text(form: str) -> str:
-        return (
-            " + ".join(
-                content if part == "%s" else "eos_token" if part == "</s>" else repr(part)
-                for part in form.replace("%s", "\0%s\0").replace("</s>", "\0</s>\0").split("\0")
-                if part
-            )
-            or "''"
-        )
+        expressions = {"%s": content, "</s>": "eos_token"}
+        parts = [expressions.get(part, repr(part)) for part in re.split("(%s|</s>)", form) if part]
+        return " + ".join(parts) or "''"
 
     return (
         f"{opening}{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {text(user)} }}}}"
@@ -62,8 +63,9 @@ def llama3(content: str = "message.content") -> str:
     return turns(user, assistant, system, "{{ bos_token or '' }}", content)
 
 
-def named_template(t: Translation, name: str, known: Mapping[str, str]) -> None:
+def named_template(translation: Translation, name: str, known: Mapping[str, str]) -> None:
+    """Set the template of that name if it is among those `known`. Otherwise say that the model's own is used."""
     if name in known:
-        t.set("chat_template", known[name])
-    elif "chat_template" not in t.fixed:
-        t.note(f"the model's own chat template stands in for {name}. See it with truetune inspect")
+        translation.set("chat_template", known[name])
+    elif "chat_template" not in translation.fixed:
+        translation.note(f"the model's own chat template stands in for {name}. See it with truetune inspect")

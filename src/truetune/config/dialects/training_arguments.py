@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.config.combinations import LORA_OPTIONS
 from truetune.config.dialects.translation import (
+    Raw,
     Rule,
     Translation,
     boolean,
@@ -29,95 +30,129 @@ ADAPTER = ("lora_r", *LORA_OPTIONS)
 _SAME_ADAMW = ("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision")
 
 
-def mapping(t: Translation, value: Any) -> dict[str, Any]:
-    return dict(parse_value(t.key, value) if isinstance(value, str) else value)
+def mapping(translation: Translation, value: Raw) -> dict[str, Any]:
+    """Read a mapping, which a flag gives as JSON or YAML text."""
+    return dict(parse_value(translation.key, value) if isinstance(value, str) else value)
 
 
 def _precision(name: str) -> Rule:
-    return lambda t, value: t.set("precision", name) if value != "auto" and boolean(t, value) else None
+    def rule(translation: Translation, value: Raw) -> None:
+        if value != "auto" and boolean(translation, value):
+            translation.set("precision", name)
+
+    return rule
 
 
-def _warmup_ratio(t: Translation, value: Any) -> None:
-    t.set("warmup_steps", value)
-    if (t.values.get("warmup_steps") or 0) >= 1 and "warmup_steps" not in t.given.keys() | t.fixed.keys():
+def _sampling_strategy(translation: Translation, value: Raw) -> None:
+    if value == "sequential":
+        translation.set("shuffle", False)
+    else:
+        ignored(translation, value)
+
+
+def _warmup_ratio(translation: Translation, value: Raw) -> None:
+    translation.set("warmup_steps", value)
+    if (
+        translation.values.get("warmup_steps") or 0
+    ) >= 1 and "warmup_steps" not in translation.given.keys() | translation.fixed.keys():
         raise InputError(f"warmup_ratio must be below 1; got {value!r}. For a number of steps, use warmup_steps.")
 
 
-def _fsdp(t: Translation, value: Any) -> None:
+def _fsdp(translation: Translation, value: Raw) -> None:
     asked = {word.lower() for word in words(value)}
     if not asked or asked & {"full_shard", "shard_grad_op", "hybrid_shard", "hybrid_shard_zero2", "no_shard"}:
         value = bool(asked) and "no_shard" not in asked
-    t.set("fsdp", value)
+    translation.set("fsdp", value)
     if "offload" in asked:
-        t.set("fsdp_cpu_offload", True)
+        translation.set("fsdp_cpu_offload", True)
 
 
-def _fsdp_config(t: Translation, value: Any) -> None:
-    config = read_yaml(value) if isinstance(value, str) and not value.startswith("{") else mapping(t, value)
+def _fsdp_config(translation: Translation, value: Raw) -> None:
+    config = read_yaml(value) if isinstance(value, str) and not value.startswith("{") else mapping(translation, value)
     config = {key.removeprefix("fsdp_"): entry for key, entry in config.items()}
     if is_on(config.get("offload_params") or config.get("cpu_offload")):
-        t.set("fsdp_cpu_offload", True)
-    t.note("FSDP2 shards each block, and only the offloading is taken from here")
+        translation.set("fsdp_cpu_offload", True)
+    translation.note("FSDP2 shards each block, and only the offloading is taken from here")
 
 
-def _optim_args(t: Translation, value: Any) -> None:
+def _optim_args(translation: Translation, value: Raw) -> None:
     names = value if isinstance(value, dict) else [pair.partition("=")[0] for pair in words(value)]
     if set(names) <= {"bf16_stochastic_round", "foreach", "fused"}:  # trained weights are kept in fp32
-        t.ignored.append(t.key)
+        translation.ignored.append(translation.key)
     else:
-        t.refuse("an optimizer takes only adam_beta1, adam_beta2, adam_epsilon and weight_decay")
+        translation.refuse("an optimizer takes only adam_beta1, adam_beta2, adam_epsilon and weight_decay")
 
 
-def _resume(t: Translation, value: Any) -> None:
+def _resume(translation: Translation, value: Raw) -> None:
     if is_on(value) and str(value).lower() != "true" and not (Path(value).parent.parent / "run.yaml").is_file():
-        t.refuse(f"truetune resumes its own runs only. To start from those weights, pass --model {value}", "model")
+        translation.refuse(
+            f"truetune resumes its own runs only. To start from those weights, pass --model {value}", "model"
+        )
     else:
-        t.ignored.append(t.key)
+        translation.ignored.append(translation.key)
 
 
-def _schedule_kwargs(t: Translation) -> None:
-    def min_lr(t: Translation, value: Any) -> None:
-        if rate := t.values.get("learning_rate"):
-            t.set("min_lr_ratio", float(value) / rate)
-        else:
-            t.refuse("give learning_rate beside it, or min_lr_ratio in its place")
+def _min_lr(translation: Translation, value: Raw) -> None:
+    rate = translation.values.get("learning_rate")
+    if rate:
+        translation.set("min_lr_ratio", float(value) / rate)
+    else:
+        translation.refuse("give learning_rate beside it, or min_lr_ratio in its place")
 
+
+def _schedule_kwargs(translation: Translation) -> None:
     table: dict[str, Rule] = {
         **keys("min_lr_ratio", "min_lr_rate min_lr_ratio"),
-        **keys(min_lr, "min_lr lr_end"),
+        **keys(_min_lr, "min_lr lr_end"),
         "num_decay_steps": "decay_steps",
         "num_cycles": refused("schedules run one cycle", unless=(0.5, 1)),
         "power": refused("the polynomial is linear", unless=(1, 1.0)),
         "decay_type": refused("warmup_stable_decay ends in a cosine", unless=("cosine",)),
     }
-    t.section("lr_scheduler_kwargs", mapping(t, t.get("lr_scheduler_kwargs", {})), table)
+    translation.section("lr_scheduler_kwargs", mapping(translation, translation.get("lr_scheduler_kwargs", {})), table)
 
 
-def _strategies(t: Translation) -> None:
-    evaluation = str(t.get("eval_strategy", t.given.get("evaluation_strategy", ""))).lower()
-    if evaluation == "steps" and not t.values.get("eval_steps"):
-        t.replace("eval_steps", t.given.get("logging_steps", 500))
+def _eval_strategy(translation: Translation) -> None:
+    evaluation = str(translation.get("eval_strategy", translation.given.get("evaluation_strategy", ""))).lower()
+    if evaluation == "steps" and not translation.values.get("eval_steps"):
+        translation.replace("eval_steps", translation.given.get("logging_steps", 500))
     elif evaluation and evaluation != "steps":
-        t.drop("eval_steps")
-        t.set("eval_steps", None)
-    saving, epochs = str(t.get("save_strategy", "steps")).lower(), t.values.get("num_train_epochs", 1)
+        translation.drop("eval_steps")
+        translation.set("eval_steps", None)
+
+
+def _save_strategy(translation: Translation) -> None:
+    saving = str(translation.get("save_strategy", "steps")).lower()
+    epochs = translation.values.get("num_train_epochs", 1)
     if saving != "steps":
-        t.drop("save_steps")
+        translation.drop("save_steps")
     if not is_on(saving):
-        t.set("save_steps", 0)
-    elif saving == "epoch" and epochs > 1 and not t.values.get("max_steps"):
-        t.set("save_steps", 1 / epochs)
+        translation.set("save_steps", 0)
+    elif saving == "epoch" and epochs > 1 and not translation.values.get("max_steps"):
+        translation.set("save_steps", 1 / epochs)
     elif saving != "steps":
-        t.ignored.append(t.key)
-    if not is_on(t.get("do_train", True)):
-        t.drop("max_steps")
-        t.replace("num_train_epochs", 0)
-    if t.values.get("load_best_model_at_end") or t.values.get("early_stopping_patience"):
+        translation.ignored.append(translation.key)
+
+
+def _do_train(translation: Translation) -> None:
+    if not is_on(translation.get("do_train", True)):
+        translation.drop("max_steps")
+        translation.replace("num_train_epochs", 0)
+
+
+def _best_model(translation: Translation) -> None:
+    if translation.values.get("load_best_model_at_end") or translation.values.get("early_stopping_patience"):
         why = "the best checkpoint is the one with the lowest eval_loss"
-        t.apply("metric_for_best_model", refused(why, unless=("loss", "eval_loss")), t.get("metric_for_best_model"))
-        t.apply("greater_is_better", refused(why), t.get("greater_is_better"))
+        translation.apply(
+            "metric_for_best_model",
+            refused(why, unless=("loss", "eval_loss")),
+            translation.get("metric_for_best_model"),
+        )
+        translation.apply("greater_is_better", refused(why), translation.get("greater_is_better"))
     else:
-        t.ignored += [key for key in ("metric_for_best_model", "greater_is_better") if key in t.given]
+        translation.ignored += [
+            key for key in ("metric_for_best_model", "greater_is_better") if key in translation.given
+        ]
 
 
 TABLE: dict[str, Rule] = {
@@ -141,7 +176,7 @@ TABLE: dict[str, Rule] = {
     "parallelism_config": refused("use fsdp, tensor_parallel_size and pipeline_parallel_size"),
     "hub_revision": refused("results are pushed to the main branch", unless=("main",)),
     **keys(refused("use truetune generate on the result"), "do_predict predict_with_generate"),
-    "train_sampling_strategy": lambda t, value: t.set("shuffle", False) if value == "sequential" else ignored(t, value),
+    "train_sampling_strategy": _sampling_strategy,
     **keys(
         ignored,
         """
@@ -160,43 +195,45 @@ TABLE: dict[str, Rule] = {
         """,
     ),
 }
-FINISH = (_schedule_kwargs, _strategies)
+FINISH = (_schedule_kwargs, _eval_strategy, _save_strategy, _do_train, _best_model)
 
 
-def optimizer(t: Translation, value: Any) -> None:
+def optimizer(translation: Translation, value: Raw) -> None:
     if value in ("adamw_torch_8bit", "adamw_torch_4bit"):
-        t.note(f"adamw_8bit stands in for {value}. The update is the same, and its moments are kept in 8 bits")
+        translation.note(
+            f"adamw_8bit stands in for {value}. The update is the same, and its moments are kept in 8 bits"
+        )
         value = "adamw_8bit"
-    t.set("optim", "adamw" if value in _SAME_ADAMW else value)
+    translation.set("optim", "adamw" if value in _SAME_ADAMW else value)
 
 
-def trackers(t: Translation, value: Any) -> None:
+def trackers(translation: Translation, value: Raw) -> None:
     known = typing.get_args(typing.get_args(FIELDS["report_to"].type)[0])
-    t.set("report_to", [name for name in words(value) if name in known])
-    t.ignored += [f"report_to {name}" for name in words(value) if name not in known]
+    translation.set("report_to", [name for name in words(value) if name in known])
+    translation.ignored += [f"report_to {name}" for name in words(value) if name not in known]
 
 
-def _deepspeed(t: Translation, value: Any) -> None:
+def _deepspeed(translation: Translation, value: Raw) -> None:
     if isinstance(value, dict):
-        t.refuse("save these keys as a JSON file, and name that", "deepspeed")
+        translation.refuse("save these keys as a JSON file, and name that", "deepspeed")
         return
-    file = t.find(Path(value)) if is_on(value) else None
-    with suppress(OSError, ValueError, LookupError, TypeError):  # the run reads it again, and names the fault
+    file = translation.find(Path(value)) if is_on(value) else None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # the run reads it again, and names the error
         if file and json.loads(file.read_bytes())["zero_optimization"]["stage"] == 0:
-            t.note("ZeRO stage 0 is plain data parallel, which needs no DeepSpeed")
+            translation.note("ZeRO stage 0 is plain data parallel, which needs no DeepSpeed")
             file = None
-    t.set("deepspeed", file)
+    translation.set("deepspeed", file)
 
 
-def _warmup(t: Translation, value: Any) -> None:
+def _warmup(translation: Translation, value: Raw) -> None:
     """Steps, if above 0, win over a ratio."""
-    steps_win = is_on(t.given.get("warmup_steps")) or "warmup_ratio" not in t.given
-    if t.key == "warmup_steps" and steps_win:
-        t.set("warmup_steps", value)
-    elif t.key != "warmup_steps" and not steps_win:
-        _warmup_ratio(t, value)
+    steps_win = is_on(translation.given.get("warmup_steps")) or "warmup_ratio" not in translation.given
+    if translation.key == "warmup_steps" and steps_win:
+        translation.set("warmup_steps", value)
+    elif translation.key != "warmup_steps" and not steps_win:
+        _warmup_ratio(translation, value)
     else:
-        t.ignored.append(t.key)
+        translation.ignored.append(translation.key)
 
 
 # In a whole config of another trainer, these names also take values that truetune's own settings do not.
@@ -208,62 +245,81 @@ IN_A_CONFIG: dict[str, Rule] = TABLE | {
 }
 
 
-def trainer_defaults(t: Translation) -> None:
+def trainer_defaults(translation: Translation) -> None:
     """Those of `TrainingArguments` where truetune has others. A dialect's own defaults come first."""
-    if not {"batch_size", "batch_tokens"} & t.values.keys():
-        t.default(per_device_train_batch_size=8)
-    t.default(**{} if t.values.get("max_steps") else {"num_train_epochs": 3})
-    t.default(learning_rate=5e-5, warmup_steps=0)
-    if t.values.get("from_scratch"):
-        t.default(optim="adamw", weight_decay=0, adam_beta2=0.999)
-    if t.values.get("push_to_hub") and (folder := t.values.get("output_dir")):
-        t.default(hub_model_id=Path(folder).name)
-    if t.packs and not t.values.get("max_length") and not {"batch_size", "batch_tokens"} & t.values.keys():
-        t.get("max_length")
-        t.refuse("with packing it sets the size of a step, so it needs a number")
+    if not translation.has("batch_size", "batch_tokens"):
+        translation.default(per_device_train_batch_size=8)
+    if not translation.values.get("max_steps"):
+        translation.default(num_train_epochs=3)
+    translation.default(learning_rate=5e-5, warmup_steps=0)
+    if translation.values.get("from_scratch"):
+        translation.default(optim="adamw", weight_decay=0, adam_beta2=0.999)
+    if translation.values.get("push_to_hub") and translation.values.get("output_dir"):
+        translation.default(hub_model_id=Path(translation.values["output_dir"]).name)
+    if (
+        translation.packs
+        and not translation.values.get("max_length")
+        and not translation.has("batch_size", "batch_tokens")
+    ):
+        translation.key = "max_length"
+        translation.refuse("with packing it sets the size of a step, so it needs a number")
 
 
-def without_unused(t: Translation) -> None:
+def without_unused(translation: Translation) -> None:
     """The other trainers pass over what truetune's own files may not hold."""
-    if not t.values.get("load_in_4bit"):
-        t.drop("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-    if not (t.values.get("load_in_4bit") or t.values.get("load_in_8bit")):
-        t.drop("quantize_experts")
-    if t.values.get("loss_type") != "eaft":
-        t.drop("eaft_alpha")
-    if not t.values.get("fsdp"):
-        t.drop("fsdp_cpu_offload")
-    if not (t.values.get("eval_data") or t.values.get("eval_fraction")):
-        t.drop("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
-    if t.values.get("max_steps") and t.values.get("num_train_epochs"):
-        t.drop("num_train_epochs")
+    if not translation.values.get("load_in_4bit"):
+        translation.drop("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+    if not (translation.values.get("load_in_4bit") or translation.values.get("load_in_8bit")):
+        translation.drop("quantize_experts")
+    if translation.values.get("loss_type") != "eaft":
+        translation.drop("eaft_alpha")
+    if not translation.values.get("fsdp"):
+        translation.drop("fsdp_cpu_offload")
+    if not (translation.values.get("eval_data") or translation.values.get("eval_fraction")):
+        translation.drop("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
+    if translation.values.get("max_steps") and translation.values.get("num_train_epochs"):
+        translation.drop("num_train_epochs")
 
 
-def continue_adapter(t: Translation, adapter: str) -> None:
+LAST_STEPS = (trainer_defaults, *FINISH, without_unused)  # of every dialect of a whole config
+
+
+def add_target_parameters(translation: Translation, parameters: Raw) -> None:
+    """peft lists the experts' stacked weights apart from modules. Here they are targets like any other."""
+    if parameters:
+        translation.replace(
+            "lora_target_modules", [*translation.values.get("lora_target_modules", ()), *words(parameters)]
+        )
+
+
+def continue_adapter(translation: Translation, adapter: str) -> None:
     """The other trainers go on with the adapter as it was made, whatever the config says of a new one."""
-    if "model" in t.fixed:
+    if "model" in translation.fixed:
         return
-    key = t.key
-    t.replace("model", adapter)
-    with suppress(OSError, ValueError, LookupError, TypeError):  # one on the Hub, or a fault that the run names
+    key = translation.key
+    translation.replace("model", adapter)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # one on the Hub, or an error that the run names
         saved = json.loads(Path(adapter, "adapter_config.json").expanduser().read_bytes())
         kept = {"lora_r": saved["r"], "lora_dropout": saved.get("lora_dropout", 0)}
-        t.drop(*(name for name in ADAPTER if name != "loraplus_lr_ratio"))
+        translation.drop(*(name for name in ADAPTER if name != "loraplus_lr_ratio"))
         for name, value in kept.items():
-            t.set(name, value)
-        t.note(f"the run goes on with that adapter's own settings, and its base, {saved['base_model_name_or_path']}")
-    if t.values.get("objective") in ("dpo", "ipo", "kto") and "ref_model" not in t.values:
-        t.key = key
-        t.note("the reference model has this adapter. For the base model alone, name that as ref_model")
+            translation.set(name, value)
+        translation.note(
+            f"the run goes on with that adapter's own settings, and its base, {saved['base_model_name_or_path']}"
+        )
+    if translation.values.get("objective") in ("dpo", "ipo", "kto") and "ref_model" not in translation.values:
+        translation.key = key
+        translation.note("the reference model has this adapter. For the base model alone, name that as ref_model")
 
 
-def loraplus(t: Translation) -> None:
-    targets = t.values.get("lora_target_modules", ())
-    if "loraplus_lr_ratio" in t.values and any("embed" in name or "wte" in name for name in targets):
-        t.get("loraplus_lr_ratio")
-        t.refuse("truetune has no separate learning rate for an adapter on the embedding")
+def loraplus(translation: Translation) -> None:
+    targets = translation.values.get("lora_target_modules", ())
+    if "loraplus_lr_ratio" in translation.values and any("embed" in name or "wte" in name for name in targets):
+        translation.key = "loraplus_lr_ratio"
+        translation.refuse("truetune has no separate learning rate for an adapter on the embedding")
 
 
-def held_out(t: Translation, value: Any) -> None:
+def held_out(translation: Translation, value: Raw) -> None:
+    """A share or a number of rows to evaluate on, where 0 is none."""
     if float(value):
-        t.set("eval_fraction", value)
+        translation.set("eval_fraction", value)

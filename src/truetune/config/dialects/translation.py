@@ -10,15 +10,20 @@ from truetune.config.dialects.spelling import canonical, is_setting, meant, plai
 from truetune.config.run_config import ALIASES, FIELDS
 from truetune.errors import InputError
 
+Raw = Any  # a value as a file or a flag gave it: text, a number, a list or a mapping
 # The setting that a key becomes, or a function of the key's value.
 Rule = str | Callable[["Translation", Any], None]
 Convert = Callable[[str, Any], Any]
 
-_TRUE, _FALSE = ("true", "yes", "on", "1", "t", "y"), ("false", "no", "off", "0", "f", "n")
+_TRUE = ("true", "yes", "on", "1", "t", "y")
+_FALSE = ("false", "no", "off", "0", "f", "n")
+_WRONG_SHAPE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, OSError)  # what a rule raises then
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one trainer's keys become settings."""
+
     title: str
     table: Mapping[str, Rule]  # a key with `*` is a pattern; truetune's own settings need no entry
     finish: Sequence[Callable[["Translation"], None]] = ()  # for what depends on several keys
@@ -26,6 +31,7 @@ class Dialect:
     blank_is_absent: bool = True  # else a key with no value takes back what an earlier layer of settings said
 
     def rule(self, key: str) -> Rule | None:
+        """Return the rule for a key, or None if this trainer has no such key."""
         if key in self.table:
             return self.table[key]
         if is_setting(key):
@@ -54,25 +60,31 @@ class Translation:
     def __init__(
         self, dialect: Dialect, given: Mapping[str, Any], convert: Convert, fixed: Mapping[str, Any], folder: Path
     ) -> None:
-        self.dialect, self.folder, self.fixed, self._convert = dialect, folder, fixed, convert
+        self.dialect = dialect
+        self.folder = folder  # of the config
+        self.fixed = fixed
+        self._convert = convert
         self.given = _Given({plain_key(key): value for key, value in given.items() if value is not None})
         self.blank = {plain_key(key) for key, value in given.items() if value is None}
         self.values: dict[str, Any] = dict(fixed)
         self.packs = False  # the other trainer would fill each sequence with rows
         self.ignored: list[str] = []
-        self.defaults: list[str] = []
+        self.defaults: list[str] = []  # the settings that took the other trainer's default
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self.key, self._origins = "", dict[str, str]()
+        self.key = ""  # the one being translated, which problems and notes are put down to
+        self._origins: dict[str, str] = {}  # for each setting, the key that set it
         for key, value in given.items():
             if value is not None or not dialect.blank_is_absent:
                 self.apply(key, dialect.rule(plain_key(key)), value)
         for step in dialect.finish:
-            self.apply("", lambda t, step: step(t), step)
+            self.apply("", lambda translation, step: step(translation), step)
         self.ignored += [key for key in self.given if key not in self.given.asked and dialect.rule(key) is later]
 
-    def apply(self, key: str, rule: Rule | None, value: Any) -> None:
-        outer, self.key = self.key, key
+    def apply(self, key: str, rule: Rule | None, value: Raw) -> None:
+        """Translate one key. What goes wrong is added to `problems`."""
+        outer_key = self.key
+        self.key = key
         try:
             if isinstance(rule, str):
                 self.set(rule, value)
@@ -82,18 +94,13 @@ class Translation:
                 rule(self, value)
         except InputError as error:
             self.problems.append(str(error))
-        except (
-            TypeError,
-            ValueError,
-            AttributeError,
-            LookupError,
-            ArithmeticError,
-            OSError,
-        ):  # a value of another shape
-            name = self.key.partition(".")[0] if callable(value) else self.key  # a finishing step has no value
-            shown = self.given.get(plain_key(name), None if callable(value) else value)
-            self.problems.append(f"{name} cannot be {shown!r:.80}.")
-        self.key = outer
+        except _WRONG_SHAPE:
+            name = self.key
+            if callable(value):  # a finishing step, which has no value of its own
+                name = self.key.partition(".")[0]
+                value = None
+            self.problems.append(f"{name} cannot be {self.given.get(plain_key(name), value)!r:.80}.")
+        self.key = outer_key
 
     def section(self, name: str, entry: Mapping[str, Any], table: Mapping[str, Rule]) -> None:
         """A nested mapping, with a table of its own."""
@@ -107,7 +114,8 @@ class Translation:
         self.key = key
         return self.given.get(key, default)
 
-    def set(self, name: str, raw: Any) -> None:
+    def set(self, name: str, raw: Raw) -> None:
+        """Give a setting its value. Two keys that give it different ones are a problem."""
         if name in self.fixed:
             return
         try:
@@ -120,7 +128,8 @@ class Translation:
             self.problems.append(f"{both} both set {name}, to different values. Leave one out.")
         self._origins.setdefault(name, self.key)
 
-    def replace(self, name: str, raw: Any) -> None:
+    def replace(self, name: str, raw: Raw) -> None:
+        """Give a setting its value, whatever another key has said."""
         if name not in self.fixed:
             self.values.pop(name, None)
             self.set(name, raw)
@@ -139,7 +148,12 @@ class Translation:
         for name in names:
             if name in self.values and name not in self.fixed:
                 del self.values[name]
-                self.ignored += [self._origins.pop(name)] if name in self._origins else []
+                if name in self._origins:
+                    self.ignored.append(self._origins.pop(name))
+
+    def has(self, *names: str) -> bool:
+        """Tell whether one of these settings has been given a value."""
+        return any(name in self.values for name in names)
 
     def refuse(self, why: str, setting: str = "") -> None:
         """A problem, unless the command line settles `setting`."""
@@ -153,7 +167,8 @@ class Translation:
     def find(self, file: Path) -> Path:
         """Other trainers are run from their checkout, whose configs lie some folders down."""
         places = (folder / file for folder in (Path(), *(self.folder / "_").absolute().parents))
-        if (found := next(filter(Path.exists, places), file)) != file:
+        found = next(filter(Path.exists, places), file)
+        if found != file:
             self.note(f"there is no {file} here, so {found} is used")
         return found
 
@@ -163,67 +178,100 @@ class Translation:
         self.problems.append(f"Unknown setting {key!r:.80}. {hint}")
 
 
-def is_on(value: Any) -> bool:
+def is_on(value: Raw) -> bool:
     """Whether a value asks for anything. A file's own values come as text."""
     return bool(value) and str(value).lower() not in (*_FALSE, "0.0", "none", "null")
 
 
-def boolean(t: Translation, value: Any) -> bool:
+def boolean(translation: Translation, value: Raw) -> bool:
     if str(value).lower() not in _TRUE + _FALSE:
-        raise InputError(f"{t.key} should be a valid boolean; got {value!r:.80}.")
+        raise InputError(f"{translation.key} should be a valid boolean; got {value!r:.80}.")
     return str(value).lower() in _TRUE
 
 
-def words(value: Any) -> list[str]:
+def words(value: Raw) -> list[str]:
     """A list, or names joined by commas or spaces."""
-    return " ".join(map(str, value if isinstance(value, list | tuple) else [value])).replace(",", " ").split()
+    entries = value if isinstance(value, list | tuple) else [value]
+    return " ".join(map(str, entries)).replace(",", " ").split()
 
 
-def by_commas(value: Any) -> list[str]:
+def by_commas(value: Raw) -> list[str]:
     """A list, or names joined by commas. A name may hold spaces."""
     entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    return [name for entry in entries if (name := str(entry).strip())]
+    return [str(entry).strip() for entry in entries if str(entry).strip()]
 
 
 def keys(rule: Rule, names: str) -> dict[str, Rule]:
+    """Give one rule to several keys, which are separated by spaces."""
     return dict.fromkeys(names.split(), rule)
 
 
-def ignored(t: Translation, value: Any) -> None:
-    t.ignored.append(t.key)
+def ignored(translation: Translation, value: Raw) -> None:
+    """The rule of a key that changes nothing in the result."""
+    translation.ignored.append(translation.key)
 
 
-def later(t: Translation, value: Any) -> None:
+def later(translation: Translation, value: Raw) -> None:
     """One of the dialect's finishing steps reads this key."""
 
 
 def refused(why: str, unless: tuple[Any, ...] = (), setting: str = "") -> Rule:
     """A key that would change the result. It passes at one of the values `unless`, or with none named, when off."""
 
-    def rule(t: Translation, value: Any) -> None:
-        harmless = str(value).lower() in (str(each).lower() for each in unless) if unless else not is_on(value)
-        t.ignored.append(t.key) if harmless else t.refuse(why, setting)
+    def rule(translation: Translation, value: Raw) -> None:
+        is_allowed = str(value).lower() in (str(each).lower() for each in unless)
+        if is_allowed or not (unless or is_on(value)):
+            ignored(translation, value)
+        else:
+            translation.refuse(why, setting)
 
     return rule
 
 
 def differs(how: str) -> Rule:
     """A key whose purpose truetune meets in another way."""
-    return lambda t, value: t.note(how) if is_on(value) else t.ignored.append(t.key)
+
+    def rule(translation: Translation, value: Raw) -> None:
+        if is_on(value):
+            translation.note(how)
+        else:
+            ignored(translation, value)
+
+    return rule
+
+
+def unless_usual(setting: str, usual: str) -> Rule:
+    """A key that becomes `setting`, except at the value that the setting has when it is left open."""
+
+    def rule(translation: Translation, value: Raw) -> None:
+        if value != usual:
+            translation.set(setting, value)
+
+    return rule
+
+
+def nested(table: Mapping[str, Rule]) -> Rule:
+    """A key whose value is a mapping, with a table of its own."""
+    return lambda translation, value: translation.section(translation.key, value, table)
 
 
 def switch(**settings: Any) -> Rule:
     """A key that, when true, stands for these settings."""
 
-    def rule(t: Translation, value: Any) -> None:
-        for name, implied in settings.items() if boolean(t, value) else ():
-            t.set(name, implied)
+    def rule(translation: Translation, value: Raw) -> None:
+        if boolean(translation, value):
+            for name, implied in settings.items():
+                translation.set(name, implied)
 
     return rule
 
 
 def secret(variable: str) -> Rule:
-    def rule(t: Translation, value: Any) -> None:
-        raise InputError(f"{t.key} is not a setting, since settings are saved. Set {variable} in the environment.")
+    """A key that holds a secret, which belongs in this environment variable."""
+
+    def rule(translation: Translation, value: Raw) -> None:
+        raise InputError(
+            f"{translation.key} is not a setting, since settings are saved. Set {variable} in the environment."
+        )
 
     return rule

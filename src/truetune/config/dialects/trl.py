@@ -6,6 +6,7 @@ from truetune.config.dialects import training_arguments as base
 from truetune.config.dialects.sources import hub_sources
 from truetune.config.dialects.translation import (
     Dialect,
+    Raw,
     Rule,
     Translation,
     boolean,
@@ -15,6 +16,7 @@ from truetune.config.dialects.translation import (
     keys,
     later,
     refused,
+    unless_usual,
     words,
 )
 
@@ -22,135 +24,165 @@ _LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo", "kto": "kto"}
 _LACKING = "truetune's objective does not have this variant"
 
 
-def _loss_type(t: Translation, value: Any) -> None:
-    names, weights = words(value), [float(weight) for weight in words(t.given.get("loss_weights", []))]
+def _loss_type(translation: Translation, value: Raw) -> None:
+    names = words(value)
+    weights = [float(weight) for weight in words(translation.given.get("loss_weights", []))]
     weighted = dict(zip(names, weights or [1.0] * len(names), strict=True))
     if len(names) == 2 and "sft" in names:
-        t.set("sft_weight", weighted.pop("sft"))
+        translation.set("sft_weight", weighted.pop("sft"))
     (name, weight), *others = weighted.items()
     if others or weight != 1:
-        t.refuse("one loss, of weight 1, can be joined by an sft term only")
+        translation.refuse("one loss, of weight 1, can be joined by an sft term only")
     elif name in _LOSSES:
-        t.set("objective", _LOSSES[name])
+        translation.set("objective", _LOSSES[name])
     elif name not in ("nll", "chunked_nll"):
-        t.set("loss_type", name)
+        translation.set("loss_type", name)
 
 
-def own_loss_type(t: Translation) -> None:
+def own_loss_type(translation: Translation) -> None:
     """In truetune's own files and flags, `loss_type` also takes DPO's names, beside `objective: dpo` or alone."""
-    if (value := t.get("loss_type")) is not None:
-        if t.values.get("objective") == "dpo" and (kin := {"ipo", "simpo"} & {*words(value)}):
-            t.replace("objective", min(kin))
-        t.apply("loss_type", _loss_type, value)
+    value = translation.get("loss_type")
+    if value is None:
+        return
+    variants = {"ipo", "simpo"} & set(words(value))
+    if variants and translation.values.get("objective") == "dpo":
+        translation.replace("objective", min(variants))
+    translation.apply("loss_type", _loss_type, value)
 
 
-def reward_funcs(t: Translation, value: Any) -> None:
+def reward_funcs(translation: Translation, value: Raw) -> None:
     """A dotted path, `package.module.name`, is `package.module:name` here."""
-    dotted = [name if {"/", ":"} & set(name) else ":".join(name.rsplit(".", 1)) for name in words(value)]
-    if "accuracy_reward" in dotted:
-        t.note("the built-in math reward stands in for accuracy_reward")
-    t.set("reward_funcs", ["math" if name == "accuracy_reward" else name for name in dotted])
+    names = []
+    for name in words(value):
+        if name == "accuracy_reward":
+            translation.note("the built-in math reward stands in for accuracy_reward")
+            names.append("math")
+        elif "/" in name or ":" in name:
+            names.append(name)
+        else:
+            names.append(":".join(name.rsplit(".", 1)))
+    translation.set("reward_funcs", names)
 
 
-def _datasets(t: Translation, value: Any) -> None:
+def _datasets(translation: Translation, value: Raw) -> None:
     table: dict[str, Rule] = {
         **keys(later, "path name split data_files"),
         "columns": differs("the columns that fit a shape are used, and the summary names them"),
         "fraction": refused("give each source of `data` a weight", setting="data"),
     }
     for entry in value:
-        t.section("datasets", entry, table)
-    t.replace("data", [source for entry in value for source in hub_sources(entry)])
+        translation.section("datasets", entry, table)
+    translation.replace("data", [source for entry in value for source in hub_sources(entry)])
 
 
-def _data(t: Translation) -> None:
-    t.apply("datasets", _datasets, t.get("datasets"))
-    evaluates = is_on(t.get("eval_strategy", t.given.get("evaluation_strategy")))
-    if evaluates and t.values.get("data") and not {"eval_data", "eval_fraction"} & t.values.keys():
-        source = {"path": t.values["data"][0].path, "split": t.get("dataset_test_split", "test")}
-        t.set("eval_data", [source | {"config": t.values.get("dataset_config")}])
+def _data(translation: Translation) -> None:
+    translation.apply("datasets", _datasets, translation.get("datasets"))
+    evaluates = is_on(translation.get("eval_strategy", translation.given.get("evaluation_strategy")))
+    if evaluates and translation.values.get("data") and not translation.has("eval_data", "eval_fraction"):
+        source = {"path": translation.values["data"][0].path, "split": translation.get("dataset_test_split", "test")}
+        translation.set("eval_data", [source | {"config": translation.values.get("dataset_config")}])
     if not evaluates:
-        t.drop("eval_steps")
-    if (field := t.get("dataset_text_field", "text")) != "text":
-        t.set("columns", {"text": field})
-    t.packs = boolean(t, t.get("packing", False))
+        translation.drop("eval_steps")
+    field = translation.get("dataset_text_field", "text")
+    if field != "text":
+        translation.set("columns", {"text": field})
+    translation.packs = boolean(translation, translation.get("packing", False))
 
 
-def _model(t: Translation) -> None:
-    if boolean(t, t.get("use_peft", False)):
-        if parameters := t.get("lora_target_parameters"):
-            t.replace("lora_target_modules", [*t.values.get("lora_target_modules", ()), *words(parameters)])
-        t.default(lora_r=16, lora_alpha=32, lora_dropout=0.05, lora_target_modules="peft-default")
+def _model(translation: Translation) -> None:
+    if boolean(translation, translation.get("use_peft", False)):
+        base.add_target_parameters(translation, translation.get("lora_target_parameters"))
+        translation.default(lora_r=16, lora_alpha=32, lora_dropout=0.05, lora_target_modules="peft-default")
     else:
-        t.drop(*base.ADAPTER)
-    if t.values.get("load_in_4bit"):
-        t.default(bnb_4bit_use_double_quant=False)
-    if not is_on(t.get("bf16", True)):
-        t.default(precision="fp32")
+        translation.drop(*base.ADAPTER)
+    if translation.values.get("load_in_4bit"):
+        translation.default(bnb_4bit_use_double_quant=False)
+    if not is_on(translation.get("bf16", True)):
+        translation.default(precision="fp32")
 
 
-def _objective(t: Translation) -> None:
+def _objective(translation: Translation) -> None:
     """A file does not name its trainer. Where no key gives it away, the data's shape decides."""
-    if "center_rewards_coefficient" in t.given or t.get("lora_task_type") == "SEQ_CLS":
-        t.set("objective", "reward")
-    elif "teacher_model" in t.values:
-        t.set("objective", "distill")
-        t.default(lmbda=1, beta=1)
-    elif {"reward_funcs", "num_generations"} & t.values.keys():
-        t.set("objective", "grpo")
-        in_prompts(t)
-    if t.values.get("objective") == "simpo":
-        t.default(beta=0.1, sft_weight=1)
-    if "max_length" in t.blank and "max_length" not in t.values:
-        t.get("max_length")
-        t.note("rows are cut at truetune's default length. To keep them whole, give a length that holds the longest")
-    elif t.values.get("objective") not in ("grpo", "distill"):
-        t.default(max_length=1024)
-    if t.values.get("objective", "sft") not in ("sft", "pretrain") or "beta" in t.values:
-        t.default(learning_rate=1e-4 if t.values.get("objective") == "reward" else 1e-6)
+    if "center_rewards_coefficient" in translation.given or translation.get("lora_task_type") == "SEQ_CLS":
+        translation.set("objective", "reward")
+    elif "teacher_model" in translation.values:
+        translation.set("objective", "distill")
+        translation.default(lmbda=1, beta=1)
+    elif translation.has("reward_funcs", "num_generations"):
+        translation.set("objective", "grpo")
+        in_prompts(translation)
+    if translation.values.get("objective") == "simpo":
+        translation.default(beta=0.1, sft_weight=1)
+
+
+def _length_and_rate(translation: Translation) -> None:
+    """The defaults of the trainer that the objective stands for."""
+    if "max_length" in translation.blank and "max_length" not in translation.values:
+        translation.key = "max_length"
+        translation.note(
+            "rows are cut at truetune's default length. To keep them whole, give a length that holds the longest"
+        )
+    elif translation.values.get("objective") not in ("grpo", "distill"):
+        translation.default(max_length=1024)
+    if translation.values.get("objective", "sft") not in ("sft", "pretrain") or "beta" in translation.values:
+        translation.default(learning_rate=1e-4 if translation.values.get("objective") == "reward" else 1e-6)
         return
-    t.default(learning_rate=2e-5)
-    if not boolean(t, t.get("assistant_only_loss", False)):
-        t.default(train_on="completions" if boolean(t, t.get("completion_only_loss", True)) else "all")
+    translation.default(learning_rate=2e-5)
+    if not boolean(translation, translation.get("assistant_only_loss", False)):
+        translation.default(
+            train_on="completions" if boolean(translation, translation.get("completion_only_loss", True)) else "all"
+        )
 
 
-def in_prompts(t: Translation) -> None:
+def in_prompts(translation: Translation) -> None:
     """TRL's batch counts completions, and truetune's counts prompts."""
-    if {"batch_size", "per_device_train_batch_size"} & t.fixed.keys() or "batch_size" in t.values:
+    if {"batch_size", "per_device_train_batch_size"} & translation.fixed.keys() or "batch_size" in translation.values:
         return
-    completions = t.values.pop("per_device_train_batch_size", 8) * t.values.get("gradient_accumulation_steps", 1)
-    t.values.pop("gradient_accumulation_steps", None)
-    group = t.values.get("num_generations") or 8
-    t.key = "per_device_train_batch_size"
-    t.set("per_device_train_batch_size", max(completions // group, 1))
-    t.note(f"a step has {completions} completions a device, taken as {max(completions // group, 1)} x {group}")
+    completions = translation.values.pop("per_device_train_batch_size", 8) * translation.values.get(
+        "gradient_accumulation_steps", 1
+    )
+    translation.values.pop("gradient_accumulation_steps", None)
+    group = translation.values.get("num_generations") or 8
+    translation.key = "per_device_train_batch_size"
+    prompts = max(completions // group, 1)
+    translation.set("per_device_train_batch_size", prompts)
+    translation.note(f"a step has {completions} completions a device, taken as {prompts} x {group}")
 
 
-def _as_given(t: Translation, name: str, default: int) -> int:
+def _as_given(translation: Translation, name: str, default: int) -> int:
     """Return a whole number from the command line, or else from the config."""
-    return int(t.fixed.get(name) or t.given.get(name, default))
+    return int(translation.fixed.get(name) or translation.given.get(name, default))
 
 
-def steps_per_generation(t: Translation, value: Any) -> None:
+def steps_per_generation(translation: Translation, value: Raw) -> None:
     """At TRL's default, a batch of rollouts serves one update, as it does here."""
-    accumulation = _as_given(t, "gradient_accumulation_steps", 1)
+    accumulation = _as_given(translation, "gradient_accumulation_steps", 1)
     if int(value) != accumulation:
-        t.refuse(f"a step samples for itself alone, so it must equal gradient_accumulation_steps, {accumulation}")
+        translation.refuse(
+            f"a step samples for itself alone, so it must equal gradient_accumulation_steps, {accumulation}"
+        )
 
 
-def _generation_batch_size(t: Translation, value: Any) -> None:
-    per_device = _as_given(t, "per_device_train_batch_size", 8) * _as_given(t, "gradient_accumulation_steps", 1)
-    step = per_device * _as_given(t, "nproc", 1)
+def _generation_batch_size(translation: Translation, value: Raw) -> None:
+    per_device = _as_given(translation, "per_device_train_batch_size", 8) * _as_given(
+        translation, "gradient_accumulation_steps", 1
+    )
+    step = per_device * _as_given(translation, "nproc", 1)
     if int(value) != step:
-        t.refuse(f"a step samples for itself alone, so it must equal the completions of a step, {step}")
+        translation.refuse(f"a step samples for itself alone, so it must equal the completions of a step, {step}")
 
 
-def vllm_server(t: Translation, config: dict[str, Any], mode: str) -> None:
+def vllm_server(translation: Translation, config: dict[str, Any], mode: str) -> None:
+    """`mode` is the other trainer's default for `vllm_mode`."""
     if is_on(config.get("use_vllm")) and (config.get("vllm_mode") or mode) == "server":
         host = str(config.get("vllm_server_host") or "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
-        t.default(vllm_server_base_url=f"http://{host}:{config.get('vllm_server_port') or 8000}")
+        translation.default(vllm_server_base_url=f"http://{host}:{config.get('vllm_server_port') or 8000}")
     else:
-        t.drop("vllm_server_base_url")
+        translation.drop("vllm_server_base_url")
+
+
+def _vllm(translation: Translation) -> None:
+    vllm_server(translation, translation.given, "colocate")
 
 
 # Sampling and GRPO, which Axolotl nests under `trl`.
@@ -173,11 +205,11 @@ TABLE: dict[str, Rule] = {
     **keys(later, "use_peft lora_target_parameters lora_task_type datasets dataset_test_split dataset_text_field"),
     **keys(later, "packing assistant_only_loss completion_only_loss loss_weights"),
     "loss_type": _loss_type,
-    "dataset_train_split": lambda t, value: None if value == "train" else t.set("dataset_split", value),
+    "dataset_train_split": unless_usual("dataset_split", "train"),
     "dataset_streaming": "streaming",
     "test_split_size": base.held_out,
     "chat_template_path": "chat_template",
-    "eos_token": lambda t, value: t.set("special_tokens", {"eos_token": value}),
+    "eos_token": lambda translation, value: translation.set("special_tokens", {"eos_token": value}),
     "use_bnb_nested_quant": "bnb_4bit_use_double_quant",
     "cpo_alpha": "sft_weight",
     "teacher_model_name_or_path": "teacher_model",
@@ -205,8 +237,12 @@ DIALECT = Dialect(
     "TRL",
     base.IN_A_CONFIG | TABLE,
     (
-        *(_data, _model, _objective, lambda t: vllm_server(t, t.given, "colocate")),
-        *(base.trainer_defaults, *base.FINISH, base.without_unused),
+        _data,
+        _model,
+        _objective,
+        _length_and_rate,
+        _vllm,
+        *base.LAST_STEPS,
     ),
     own_flags=("packing", "loss_type"),
 )
