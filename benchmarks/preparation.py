@@ -59,10 +59,13 @@ def write_chats(data: Path, target: Path, count: int) -> None:
 
 
 def truetune_preparation(tokenizer: Any, path: str) -> Callable[[], int]:
-    from truetune.config import Settings, Source
+    from truetune.config import RunConfig, Source
     from truetune.data.preparation import prepare
+    from truetune.data.row_encoder import RowEncoder
 
-    return lambda: len(prepare(Settings(data=(Source(path),), max_length=MAX_LENGTH), tokenizer).train)
+    return lambda: len(
+        prepare(RowEncoder.of(RunConfig.of(data=(Source(path),), max_length=MAX_LENGTH), tokenizer)).train
+    )
 
 
 def trl_preparation(tokenizer: Any, path: str, settings: dict[str, Any], scratch: Path) -> Callable[[], int]:

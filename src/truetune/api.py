@@ -180,6 +180,7 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
     given, _ = _ready(file, _read_only(file, settings))
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.inspection import inspect_data, inspect_prompts
+        from truetune.data.row_encoder import RowEncoder
         from truetune.rl.rewards.task import is_grpo, open_task
         from truetune.runs.models.reward_model import RewardModel
         from truetune.runs.setup import open_model, vocabulary_size
@@ -189,8 +190,8 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
         if is_grpo(given):
             data, task = open_task(given, tokenizer, vocabulary, spec.position_limit, RewardModel)
             assert task is not None
-            return inspect_prompts(data, task.sets, tokenizer)
-        return inspect_data(given, tokenizer, vocabulary)
+            return inspect_prompts(data, task.sets)
+        return inspect_data(RowEncoder.of(given.to_config(), tokenizer, vocabulary))
 
 
 @takes_settings
@@ -235,9 +236,10 @@ def tokenize(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Toke
         given.need("tokenizer")
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.data.pretraining.tokenize import tokenize as write_pair
+        from truetune.data.row_encoder import RowEncoder
         from truetune.data.tokenizers.loading import load_tokenizer
 
-        return write_pair(given, load_tokenizer(given, given.model))
+        return write_pair(RowEncoder.of(given.to_config(), load_tokenizer(given, given.model)))
 
 
 def _same_but_for_length(given: Settings, loss: str, folder: Path) -> Path | None:

@@ -4,11 +4,12 @@ import importlib.util
 import re
 from pathlib import Path
 
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_tokenizer
-from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.config.sources import parse_sources
 from truetune.data.preparation import prepare
+from truetune.data.row_encoder import RowEncoder
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOCK_TEMPLATES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if "_training" not in path.stem)
@@ -28,15 +29,19 @@ def stock_tokenizer(name):
     return tokenizer
 
 
-def settings_for(data, eval_data=None, **settings):
+def config_for(data, eval_data=None, **settings):
     held_out = parse_sources("eval_data", eval_data) if eval_data else ()
-    return Settings(data=parse_sources("data", data), eval_data=held_out, **{"max_length": 4096} | settings)
+    return RunConfig.of(data=parse_sources("data", data), eval_data=held_out, **{"max_length": 4096} | settings)
+
+
+def encoder_for(data, tokenizer, vocabulary=0, context=None, **settings):
+    return RowEncoder.of(config_for(data, **settings), tokenizer, vocabulary, context)
 
 
 def prepared(data, tokenizer, **settings):
     """The prepared data, and the notices as one string."""
-    with console.recorded_notices() as notices:
-        return prepare(settings_for(data, **settings), tokenizer), "\n".join(notices)
+    with said_notices() as notices:
+        return prepare(encoder_for(data, tokenizer, **settings)), "\n".join(notices)
 
 
 def tree_of(row, tokenizer, **settings):

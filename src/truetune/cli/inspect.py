@@ -8,12 +8,22 @@ from typing import TYPE_CHECKING
 from truetune import api, console
 from truetune.cli.options import SettingsParser
 from truetune.errors import InputError
+from truetune.notices import send
+from truetune.objectives import objective_class
 
 if TYPE_CHECKING:
+    from truetune.core.tree import Tree
     from truetune.data.inspection import Inspection, Span
 
-_GREEN, _DIM, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
-_OPEN, _CLOSE = "[[", "]]"
+_GREEN = "\x1b[32m"
+_DIM = "\x1b[2m"
+_RESET = "\x1b[0m"
+_OPEN = "[["
+_CLOSE = "]]"
+# An example is shortened in the middle, so that a few fill a screen and no more.
+_MOST_SEQUENCES = 3
+_MOST_SPANS = 12
+_MOST_LINES = 12  # of a span
 _LONGEST_SPAN = 1200
 _BAR_WIDTH = 40
 
@@ -27,8 +37,8 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"--examples takes a whole number, not {options.examples!r}.")
     inspection = api.inspect(options.file, **options.settings)
     if options.json:
-        for problem in inspection.problems():
-            console.notice(problem)
+        for problem in inspection.notices:
+            send(problem)
         sys.stdout.writelines(json.dumps(record) + "\n" for record in inspection.records())
     else:
         print(report(inspection, int(options.examples), _wants_colour()))
@@ -40,42 +50,66 @@ def main(arguments: list[str]) -> int:
 def report(inspection: "Inspection", count: int, colour: bool) -> str:
     """All that comes from the data goes through `printable`, so the only escapes are the colours."""
     legend = f"{_GREEN}green{_RESET}" if colour else f"between {_OPEN} and {_CLOSE}"
-    examples = inspection.examples(count)
-    sections = [f"Trained tokens are {legend}."] if examples else []
-    if examples and inspection.objective == "grpo":
-        sections = ["These are the prompts. The model trains on what it samples after them."]
-    for index, (origin, sequences) in enumerate(examples):
-        for title, spans in zip(_titles(inspection, index), sequences, strict=True):
-            sections.append(
-                f"--- {console.printable(origin)}{title}\n{''.join(_shown(span, colour) for span in spans)}"
-            )
-    summary = console.table([("objective", inspection.objective), *inspection.summary.lines()])
+    count = min(count, len(inspection.train))
+    sections = []
+    if count and objective_class(inspection.objective).learns_from_rewards:
+        sections.append("These are the prompts. The model trains on what it samples after them.")
+    elif count:
+        sections.append(f"Trained tokens are {legend}.")
+    for index in range(count):
+        sections += _example(inspection, index, colour)
+    plain = []
+    if inspection.histogram:
+        plain.append(f"Lengths, in tokens\n{_bars(inspection.histogram)}")
+    plain.append(f"Summary\n{console.table([('objective', inspection.objective), *inspection.summary.lines()])}")
     problems = "\n".join(f"  - {problem}" for problem in inspection.problems())
-    plain = [
-        *([f"Lengths, in tokens\n{_bars(inspection.histogram)}"] if inspection.histogram else []),
-        f"Summary\n{summary}",
-        f"To check\n{problems}" if problems else "No row is dropped or cut.",
-    ]
+    plain.append(f"To check\n{problems}" if problems else "No row is dropped or cut.")
     return "\n\n".join([*sections, *map(console.printable, plain)])
 
 
-def _titles(inspection: "Inspection", index: int) -> list[str]:
+def _example(inspection: "Inspection", index: int, colour: bool) -> list[str]:
+    """Return a section for each sequence of an example, or for its first and its last where it has many."""
     tree = inspection.train[index]
+    origin = console.printable(inspection.train.origin(index))
+    titled = list(zip(_titles(tree), tree.paths, strict=True))
+    if len(titled) > _MOST_SEQUENCES:
+        titled = [titled[0], titled[-1]]
+    return [f"--- {origin}{title}\n{_sequence(inspection.spans(path), colour)}" for title, path in titled]
+
+
+def _titles(tree: "Tree") -> list[str]:
     if any(path.branch for path in tree.paths):
         return [", rejected" if path.branch else ", chosen" for path in tree.paths]
     label = {None: "", True: ", desirable", False: ", undesirable"}[tree.desirable]
     count = len(tree.paths)
-    return [label + (f", sequence {number} of {count}" if count > 1 else "") for number in range(1, count + 1)]
+    if count == 1:
+        return [label]
+    return [f"{label}, sequence {number} of {count}" for number in range(1, count + 1)]
+
+
+def _sequence(spans: list["Span"], colour: bool) -> str:
+    if len(spans) > 2 * _MOST_SPANS:
+        half = _MOST_SPANS // 2
+        hidden = sum(len(text) for text, _ in spans[half:-half])
+        spans = [*spans[:half], (f" ... ({hidden:,} characters not shown) ... ", False), *spans[-half:]]
+    return "".join(_shown(span, colour) for span in spans)
 
 
 def _shown(span: "Span", colour: bool) -> str:
     text, trained = span
-    if (hidden := len(text) - _LONGEST_SPAN) > _LONGEST_SPAN // 4:
-        text = f"{text[: _LONGEST_SPAN // 2]} ... ({hidden:,} characters not shown) ... {text[-_LONGEST_SPAN // 2 :]}"
-    text = console.printable(text)
+    text = console.printable(_shortened(text))
     if colour:
         return f"{_GREEN if trained else _DIM}{text}{_RESET}"
     return f"{_OPEN}{text}{_CLOSE}" if trained else text
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= 1.25 * _LONGEST_SPAN and text.count("\n") <= 2 * _MOST_LINES:
+        return text
+    middle = len(text) // 2
+    head = "\n".join(text[:middle][: _LONGEST_SPAN // 2].split("\n")[: _MOST_LINES // 2])
+    tail = "\n".join(text[middle:][-_LONGEST_SPAN // 2 :].split("\n")[-_MOST_LINES // 2 :])
+    return f"{head} ... ({len(text) - len(head) - len(tail):,} characters not shown) ... {tail}"
 
 
 def _bars(histogram: list[tuple[int, int, int]]) -> str:

@@ -6,11 +6,11 @@ from itertools import accumulate, compress
 
 import numpy as np
 
-from truetune import console
 from truetune.config import Source
 from truetune.core.tree import Examples, Tree, row_of
 from truetune.data.order import Permutation
 from truetune.errors import InputError
+from truetune.notices import notice
 
 
 class Blend:
@@ -26,7 +26,8 @@ class Blend:
     def __init__(self, parts: Sequence[Examples], weights: Sequence[float], seed: int | None) -> None:
         if len(parts) != len(weights) or not all(map(len, parts)) or min(weights) <= 0:
             raise ValueError("each part of a blend needs examples and a weight above 0")
-        self.parts, self.seed = list(parts), seed
+        self.parts = list(parts)
+        self.seed = seed
         self._sums = [Fraction(0), *accumulate(map(Fraction, weights))]
         self._length = sum(map(len, parts))
 
@@ -56,23 +57,26 @@ class Blend:
     def locate(self, index: int) -> tuple[int, int]:
         """The part that gives example `index`, and the example's index in it."""
         part, drawn = self._draw(int(index))
-        lap, place = divmod(drawn, len(self.parts[part]))
+        passes, place = divmod(drawn, len(self.parts[part]))
         if self.seed is None:
             return part, place
-        seed = int(np.random.SeedSequence([self.seed, part, lap]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.seed, part, passes]).generate_state(1)[0])
         return part, Permutation(len(self.parts[part]), seed)[place]
 
     def _draw(self, position: int) -> tuple[int, int]:
         """Halve the parts until one is left. Of the first n positions, the first half gets n times its share."""
-        low, high = 0, len(self.parts)
+        low = 0
+        high = len(self.parts)
         while high - low > 1:
             middle = (low + high) // 2
             share = (self._sums[middle] - self._sums[low]) / (self._sums[high] - self._sums[low])
             before = int(position * share + Fraction(1, 2))
             if int((position + 1) * share + Fraction(1, 2)) > before:
-                high, position = middle, before
+                high = middle
+                position = before
             else:
-                low, position = middle, position - before
+                low = middle
+                position -= before
         return low, position
 
 
@@ -80,21 +84,25 @@ def weights_of(sources: Sequence[Source]) -> list[float]:
     """One for each source, or none."""
     weights = [source.weight for source in sources if source.weight is not None]
     if 0 < len(weights) < len(sources):
-        raise InputError("data: some sources have a weight and some have none. Give each one a weight, or none.")
+        raise InputError(
+            "data: some sources have a weight and some have none. Give each one a weight, or none.", settings=["data"]
+        )
     return weights
 
 
 def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | None) -> Examples:
     """The training examples of `sources`: mixed by their weights, or one after another if they have none."""
-    if len(weights := weights_of(sources)) < 2:
+    if len(weights_of(sources)) < 2:
         return chained(parts)
     filled = [bool(len(part)) for part in parts]
-    for source in (source for source, has_rows in zip(sources, filled, strict=True) if not has_rows):
-        console.notice(f"{source.path} has no rows of its own, so the other sources share its weight.")
-    parts, weights, sources = [*compress(parts, filled)], [*compress(weights, filled)], [*compress(sources, filled)]
-    blend = Blend(parts, weights, seed)
-    passes = ", ".join(f"{s.path} {count:.3g} times" for s, count in zip(sources, blend.passes(), strict=True))
-    console.notice(f"With these weights, an epoch reads {passes}.")
+    for source, has_rows in zip(sources, filled, strict=True):
+        if not has_rows:
+            text = f"{source.path} has no rows of its own, so the other sources share its weight."
+            notice("empty_source", text, settings=["data"])
+    sources = list(compress(sources, filled))
+    blend = Blend(list(compress(parts, filled)), weights_of(sources), seed)
+    passes = [f"{source.path} {count:.3g} times" for source, count in zip(sources, blend.passes(), strict=True)]
+    notice("blend_passes", f"With these weights, an epoch reads {', '.join(passes)}.", settings=["data"])
     return blend
 
 

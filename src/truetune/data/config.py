@@ -1,43 +1,94 @@
-"""The settings that reading and tokenizing depend on, with their defaults filled in."""
+"""The settings that decide which rows are read, and which of their tokens are trained."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from pathlib import Path
 
-from truetune.config import Settings
-from truetune.config.resolved import resolve
+import yaml
+
+from truetune.config import DataSettings, RunConfig, Source
+from truetune.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    dataset_config: str = ""
-    dataset_split: str = ""
-    dataset_revision: str = ""
+    """The fields are the settings of their names. How the model is prompted is apart, in `Prompting`."""
+
+    data: tuple[Source, ...] = ()
+    eval_data: tuple[Source, ...] = ()
+    eval_fraction: float = 0.0
+    split: tuple[float, ...] = ()
+    dataset_config: str | None = None
+    dataset_split: str | None = None
+    dataset_revision: str | None = None
+    max_samples: int | None = None
+    streaming: bool = False
+    stream_buffer: int = DataSettings.stream_buffer
     columns: dict[str, str] = field(default_factory=dict)
-    prompt_format: str = ""
-    system_prompt: str = ""
-    objective: str = ""  # empty until the rows have chosen it
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prompt_format: str | None = None
+    drop_system_message: bool = False
+    chat_template: str | None = None
+    train_on: str = DataSettings.train_on
     max_length: int = 2048
-    max_samples: int = 0
+    too_long: str = DataSettings.too_long
     min_length: int = 0
-    takes_images: bool = True  # the model
-    deduplicate: bool
-    drop_system_message: bool
-    streaming: bool
-    stream_buffer: int
-    too_long: str
-    train_on: str
-    bad_rows: str
-    document_attention: bool
-    eval_fraction: float
-    shuffle: bool
-    seed: int
+    deduplicate: bool = False
+    bad_rows: str = DataSettings.bad_rows
+    document_attention: bool = DataSettings.document_attention
+    output_prefix: str | None = None
+    objective: str | None = None  # None until the rows have chosen it
+    shuffle: bool = True
+    seed: int = 0
+    has_environment: bool = False  # it can give a prompt to a row that has none
+    given: frozenset[str] = frozenset()  # the data settings that are not at their default
 
     @classmethod
-    def of(cls, settings: Settings, *, takes_images: bool = True, **given: Any) -> "DataConfig":
-        streaming = settings.streaming and settings.trains
-        return resolve(cls, settings, streaming=streaming, takes_images=takes_images, **given)
+    def of(cls, config: RunConfig) -> "DataConfig":
+        """Take the settings from a run's. One that is still open gets the field's default."""
+        own = {each.name for each in fields(cls)}
+        names = [each.name for each in fields(DataSettings)]
+        values = {name: config.value(name) for name in names if name in own and config.value(name) is not None}
+        values["streaming"] = config.data.streaming and config.trains
+        return cls(
+            **values,
+            objective=config.objective.objective,
+            shuffle=config.training.shuffle,
+            seed=config.training.seed,
+            has_environment=bool(config.rewards.environment_factory),
+            given=frozenset(config.changed(*names)),
+        )
+
+    def changed(self, *names: str) -> list[str]:
+        """Return those of `names` that are not at their default."""
+        return [name for name in names if name in self.given]
 
     @property
     def shuffle_seed(self) -> int | None:
         return self.seed if self.shuffle else None
+
+    @property
+    def skips_bad_rows(self) -> bool:
+        return self.bad_rows == "skip"
+
+
+def template_date(config: RunConfig) -> str:
+    """Return the day that the template takes for today. A run keeps its first, to resume on the same examples."""
+    date = config.data.template_date or _stored_date(config.output.output_dir)
+    if not date:
+        return datetime.now().date().isoformat()
+    try:
+        return datetime.fromisoformat(date).date().isoformat()
+    except ValueError:
+        raise InputError(
+            f"template_date: {date!r} is not a date such as 2026-01-31.", settings=["template_date"]
+        ) from None
+
+
+def _stored_date(output_dir: str | None) -> str | None:
+    if not output_dir:
+        return None
+    try:
+        date = yaml.safe_load(Path(output_dir, "run.yaml").expanduser().read_bytes())["template_date"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return None
+    return str(date) if date else None

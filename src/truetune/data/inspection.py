@@ -1,136 +1,175 @@
 """What a run would be trained on, for people and for programs."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
-from truetune.config import Settings
-from truetune.config.groups.objective import ObjectiveName
 from truetune.core.tree import Examples, TokenPath
 from truetune.data import findings
 from truetune.data.blend import Chain
-from truetune.data.cache.token_store import MALFORMED
+from truetune.data.cache.token_store import KEPT, MALFORMED
 from truetune.data.images.placing import described, with_captions
 from truetune.data.preparation import divide, prepare, uses_token_files
 from truetune.data.pretraining.token_files import token_file_rows
-from truetune.data.pretraining.windows import Windows
 from truetune.data.prompt_sets import PromptSets
-from truetune.data.run_data import DataSummary, RunData
-from truetune.data.schemas.rows import without_advice
+from truetune.data.row_encoder import RowEncoder
+from truetune.data.run_data import RunData
+from truetune.data.schemas.rows import Reason
 from truetune.data.selection import Selection, summarize
+from truetune.data.summary import DataSummary
 from truetune.data.tokenized_sources import load
+from truetune.data.windows import Windows
+from truetune.notices import Notice
 
 HELD_OUT = "held out for evaluation"
-_BINS = 10
-_SAMPLED_WINDOWS = 256
 Span = tuple[str, bool]  # text, and whether it is trained
 RowPaths = tuple[str | None, list[TokenPath]]  # why the row is not trained on, and its paths
+
+_BINS = 10
+_SAMPLED_WINDOWS = 256
+_CONTEXT_TOKENS = 8  # before a span: some decoders drop a space that a text begins with, and a character can be split
 
 
 @dataclass(frozen=True)
 class Inspection:
-    objective: ObjectiveName
+    """What `truetune.inspect` returns.
+
+    Attributes:
+        objective: The one that was given, or that the rows call for.
+        summary: Counts of rows and tokens.
+        histogram: For each range of lengths: the shortest, the longest, and how many examples are in it.
+        train: The training examples, as trees.
+        notices: What `problems` words.
+        fault: Why training would refuse this data, or None.
+
+    Example:
+        found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="train.jsonl")
+        print(found.summary.trained_tokens, found.problems())
+    """
+
+    objective: str
     summary: DataSummary
-    histogram: list[tuple[int, int, int]]  # shortest length, longest length, and how many examples have one between
+    histogram: list[tuple[int, int, int]]
     train: Examples = field(repr=False)
-    tokenizer: Any = field(repr=False)
+    tokenizer: PreTrainedTokenizerBase = field(repr=False)
     _rows: Callable[[], Iterator[RowPaths]] = field(repr=False)
-    _problems: list[str] = field(default_factory=list, repr=False)
-    fault: str | None = None  # why training would refuse this data
+    notices: list[Notice] = field(default_factory=list, repr=False)
+    fault: str | None = None
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """One record for each input row, in order."""
+        """Yield a record for each input row, in order: its `row`, why it is `dropped`, and its `sequences`."""
         for row, (dropped, paths) in enumerate(self._rows(), 1):
-            sequences = [{"input_ids": p.tokens.tolist(), "trained": p.trained.astype(int).tolist()} for p in paths]
-            for sequence, path in zip(sequences, paths, strict=True):
-                sequence |= {"images": list(map(described, path.images))} if path.images else {}
-            yield {"row": row, "dropped": dropped, "sequences": sequences}
+            yield {"row": row, "dropped": dropped, "sequences": [_sequence(path) for path in paths]}
 
     def examples(self, count: int) -> list[tuple[str, list[list[Span]]]]:
-        """The first examples: where each is from, and each of its sequences as spans of text."""
+        """Return the first `count` examples: where each is from, and each of its sequences as spans of text."""
         return [
-            (self.train.origin(index), [self._spans(path) for path in self.train[index].paths])
+            (self.train.origin(index), [self.spans(path) for path in self.train[index].paths])
             for index in range(min(count, len(self.train)))
         ]
 
     def problems(self) -> list[str]:
-        """What was dropped or cut, duplicates, and overlap with the evaluation data."""
-        return list(self._problems)
+        """Return what was dropped or cut, duplicates, and overlap with the evaluation data, as sentences."""
+        return [str(notice) for notice in self.notices]
 
-    def _spans(self, path: TokenPath) -> list[Span]:
-        spans, shown, path = [], "", with_captions(path, self.tokenizer)
+    def spans(self, path: TokenPath) -> list[Span]:
+        """Return one sequence of an example as pieces of text, each with whether it is trained."""
+        path = with_captions(path, self.tokenizer)
+        spans = []
         for start, end in pairwise([0, *(np.flatnonzero(np.diff(path.trained)) + 1), len(path)]):
-            # From the start each time, since some decoders drop a space that a span begins with.
-            text = self.tokenizer.decode(path.tokens[:end].tolist(), clean_up_tokenization_spaces=False)
-            text = text if end == len(path) else text.rstrip("\ufffd")
-            spans.append((text[len(shown) :], bool(path.trained[start])))
-            shown = text
+            first = max(start - _CONTEXT_TOKENS, 0)
+            before = self._decode(path.tokens[first:start]).rstrip("\ufffd")
+            text = self._decode(path.tokens[first:end])
+            if end < len(path):  # the rest of a split character is in the next span
+                text = text.rstrip("\ufffd")
+            spans.append((text[len(before) :], bool(path.trained[start])))
         return spans
 
+    def _decode(self, tokens: NDArray[np.int64]) -> str:
+        return str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
 
-def inspect_data(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> Inspection:
-    if uses_token_files(settings.data):
-        return _inspect_token_files(settings, tokenizer, vocab_size)
-    if uses_token_files(settings.eval_data):
-        prepare(settings, tokenizer, vocab_size)  # for its checks
-        settings = replace(settings, eval_data=())
-    loaded = load(settings, tokenizer, vocab_size)
-    train, held_out = divide(loaded)
+
+def inspect_data(encoder: RowEncoder) -> Inspection:
+    """Inspect rows that have answers, text, or Megatron files."""
+    if uses_token_files(encoder.config.data):
+        return _inspect_token_files(encoder)
+    if uses_token_files(encoder.config.eval_data):
+        prepare(encoder)  # for its checks
+        encoder = encoder.with_config(eval_data=())
+    loaded = load(encoder)
+    train, held_out = divide(loaded, encoder.config)
     parts = loaded.train + loaded.eval
-    losses = [line for part in parts for line in findings.losses(part)]
+    losses = [loss for part in parts for loss in findings.losses(part).values()]
+    empty = [part.name for part in parts if part.has_no_rows]
     return Inspection(
         objective=loaded.objective,
         summary=summarize(train),
         histogram=_histogram(np.concatenate([selection.column("longest") for selection in train])),
         train=Chain(train),
-        tokenizer=tokenizer,
+        tokenizer=encoder.tokenizer,
         _rows=lambda: (row for selection in train for row in _rows(selection)),
-        _problems=[*losses, *findings.duplicates(train), *findings.overlap(train, held_out)],
-        fault=next((f"No row of {part.name} is left to train on." for part in parts if part.has_no_rows), None),
+        notices=losses + findings.duplicates(train) + findings.overlap(train, held_out),
+        fault=f"No row of {empty[0]} is left to train on." if empty else None,
     )
 
 
-def inspect_prompts(data: RunData, sets: PromptSets, tokenizer: Any) -> Inspection:
-    """Nothing is marked as trained, since that is yet to be sampled."""
+def inspect_prompts(data: RunData, sets: PromptSets) -> Inspection:
+    """Inspect prompts. Nothing is marked as trained, since that is yet to be sampled."""
 
     def rows() -> Iterator[RowPaths]:
         places = {row.number: at for at, (row, _) in enumerate(sets.rows[: sets.training_rows])}
         for number in range(1, data.summary.rows + 1):
-            if (at := places.get(number)) is None:
-                yield MALFORMED, []
-            elif (tree := sets.rows[at][1]) is None:
-                yield without_advice(sets.reasons[at]), []
+            if number not in places:
+                yield MALFORMED.text, []
+                continue
+            _, tree = sets.rows[places[number]]
+            if tree is None:
+                yield sets.reasons[places[number]].text, []
+            elif tree in sets.held_out:
+                yield HELD_OUT, []
             else:
-                yield (HELD_OUT, []) if tree in sets.held_out else (None, list(tree.paths))
+                yield None, list(tree.paths)
 
-    lengths = np.array([data.train[index].size for index in range(len(data.train))])
-    return Inspection(data.objective, data.summary, _histogram(lengths), data.train, tokenizer, rows, sets.findings)
+    histogram = _histogram(np.array([data.train[index].size for index in range(len(data.train))]))
+    return Inspection(data.objective, data.summary, histogram, data.train, sets.encoder.tokenizer, rows, sets.findings)
 
 
-def _inspect_token_files(settings: Settings, tokenizer: Any, vocab_size: int | None) -> Inspection:
-    prepared = prepare(settings, tokenizer, vocab_size)
-    sample = range(0, len(prepared.train), -(-len(prepared.train) // _SAMPLED_WINDOWS))
-    lengths = np.array([prepared.train[index].size for index in sample])
-    scaled = [(low, high, round(count * len(prepared.train) / len(sample))) for low, high, count in _histogram(lengths)]
+def _inspect_token_files(encoder: RowEncoder) -> Inspection:
+    data = prepare(encoder)
+    count = len(data.train)
+    sample = range(0, count, math.ceil(count / _SAMPLED_WINDOWS))
+    sampled = _histogram(np.array([data.train[index].size for index in sample]))
+    histogram = [(low, high, round(found * count / len(sample))) for low, high, found in sampled]
 
     def rows() -> Iterator[RowPaths]:
-        return ((dropped, paths) for _, dropped, paths in token_file_rows(settings, tokenizer, vocab_size))
+        return ((dropped, paths) for _, dropped, paths in token_file_rows(encoder))
 
-    return Inspection(prepared.objective, prepared.summary, scaled, prepared.train, tokenizer, rows)
+    return Inspection(data.objective, data.summary, histogram, data.train, encoder.tokenizer, rows)
+
+
+def _sequence(path: TokenPath) -> dict[str, Any]:
+    sequence = {"input_ids": path.tokens.tolist(), "trained": path.trained.astype(int).tolist()}
+    if path.images:
+        sequence["images"] = [described(span) for span in path.images]
+    return sequence
 
 
 def _rows(selection: Selection) -> Iterator[RowPaths]:
-    store, examples = selection.part.store, selection.examples
+    store = selection.part.store
+    examples = selection.examples
     trained = np.zeros(len(examples), dtype=bool)
     trained[selection.indices] = True
-    causes, kept = (row["cause"] for row in store.skipped()), 0
-    for code in store.reasons:
-        if reason := store.facts["reasons"][code]:
-            yield f"{reason}: {next(causes)}" if reason == MALFORMED else reason, []
+    causes = (row["cause"] for row in store.skipped())
+    kept = 0
+    for reason in store.reasons():
+        if reason != KEPT:
+            yield f"{reason.text}: {next(causes)}" if reason == MALFORMED else _with_remedy(reason), []
             continue
         if isinstance(examples, Windows):
             first = examples.documents.start(kept) // examples.max_length
@@ -141,10 +180,15 @@ def _rows(selection: Selection) -> Iterator[RowPaths]:
         yield None if paths else HELD_OUT, paths
 
 
-def _histogram(lengths: NDArray[Any]) -> list[tuple[int, int, int]]:
+def _with_remedy(reason: Reason) -> str:
+    return str(Notice("rows_dropped", f"{reason.text}:", remedy=reason.remedy)) if reason.remedy else reason.text
+
+
+def _histogram(lengths: NDArray[np.int64]) -> list[tuple[int, int, int]]:
     if not len(lengths):
         return []
-    low, high = int(lengths.min()), int(lengths.max())
-    width = -(-(high - low + 1) // _BINS)
+    low = int(lengths.min())
+    high = int(lengths.max())
+    width = math.ceil((high - low + 1) / _BINS)
     counts = np.bincount((lengths - low) // width).tolist()
     return [(low + at * width, min(low + (at + 1) * width - 1, high), count) for at, count in enumerate(counts)]

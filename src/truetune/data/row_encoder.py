@@ -1,31 +1,69 @@
-"""Rows that are in memory as trees, with no file and no cache: what the Trainer does with the rows of one call."""
+"""The one way from rows to tokens: trees to train on, and prompts to sample from.
+
+Training, streams, the Trainer's calls, evaluation, samples, `chat`, `serve`, `generate` and rollouts all come through
+here. So a prompt has the very tokens that training puts before its answer.
+"""
 
 import json
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig, Source
+from truetune.core.prompting import Prompting, PromptTokens
 from truetune.core.tree import Tree
-from truetune.data.config import DataConfig
-from truetune.data.findings import rows as counted
+from truetune.data.config import DataConfig, template_date
+from truetune.data.images.processor import processor_of, use_processor_template
+from truetune.data.prompts import PromptRow
 from truetune.data.rendering.chat_templates import install_template
-from truetune.data.rendering.renderer import Options, Rendered, Renderer, TooLong
+from truetune.data.rendering.renderer import Options, Rendered, Renderer
 from truetune.data.rendering.template import Template
-from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.ledger import Ledger, Remark, note, remarks
-from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Pair, Row, kind_of
+from truetune.data.schemas.columns import ShapeFinder, default_objective, label_guess
+from truetune.data.schemas.images import chat_with_images
+from truetune.data.schemas.messages import opens_with_system, read_messages, read_tools, said
+from truetune.data.schemas.prompt_shapes import PromptFinder, Question
+from truetune.data.schemas.remarks import COLUMN, ROWS, Remark, RemarkCounts, collected_remarks, note
+from truetune.data.schemas.rows import (
+    BadRow,
+    Chat,
+    Document,
+    Dropped,
+    Pair,
+    Row,
+    RowError,
+    Tokens,
+    kind_of,
+)
+from truetune.data.sources.formats.readers import read_file
 from truetune.data.sources.in_memory import json_lines
-from truetune.data.tokenized_sources import default_objective, label_guess, template_for_text
+from truetune.data.sources.opening import SKIP_BAD_ROWS, Opened, files_of, first_rows, row_error
 from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.wording import count_rows
 from truetune.errors import InputError
-from truetune.objectives import OBJECTIVES, objectives_for
+from truetune.notices import notice, send
+from truetune.objectives import objective_class, objectives_for
 
-_EXCHANGE = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
+PROMPT_TOO_LONG = "prompt_too_long"  # the code of the error for a prompt that fills the model's context
+_ANY_LENGTH = 1 << 30
+_EXCHANGE = Chat([said("user", "Hello"), said("assistant", "Hello")])
+
+
+class PromptTooLong(BadRow):
+    """A prompt leaves no room for an answer in the model's context."""
+
+
+@dataclass
+class EncodedRow:
+    """What became of one row."""
+
+    rendered: Rendered = field(default_factory=Rendered)  # it has no paths if there is an error
+    error: RowError | None = None
+    remarks: set[Remark] = field(default_factory=set)
 
 
 class EncodedRows(NamedTuple):
@@ -33,97 +71,442 @@ class EncodedRows(NamedTuple):
     objective: str | None  # that the first row calls for
 
 
+class _PromptValue(NamedTuple):
+    """A row that is yet to be read as a prompt."""
+
+    origin: str
+    value: Any
+    finder: PromptFinder
+    folder: Path  # that the paths of its images start from
+
+
 class RowEncoder:
-    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: int) -> None:
-        """May give `tokenizer` a chat template and new tokens."""
-        if settings.chat_template:
-            install_template(tokenizer, settings.chat_template)
-        self._settings, self._tokenizer = settings, tokenizer
-        self._finder = ShapeFinder(
-            settings.columns,
-            settings.objective,
-            settings.prompt_format,
-            settings.system_prompt,
-            settings.drop_system_message,
-        )
-        self._encoder, self._stated = Encoder(tokenizer), set[Remark]()
-        self._options = Options(
-            max_length=DataConfig.of(settings).max_length,
-            too_long=settings.too_long,
-            train_on=settings.train_on,
-            chosen_only=bool(settings.objective) and OBJECTIVES[str(settings.objective)].chosen_only,
-            scored=bool(settings.objective) and OBJECTIVES[str(settings.objective)].classifier,
-            vocabulary=max(vocabulary, len(tokenizer)),
-            whole_text=True,
-            min_length=settings.min_length or 0,
-        )
-        self._shapes: set[str] = set()  # those that have been stated
-        self._without_template = Renderer(self._encoder, None, self._options)
-        self.stop_token_ids: set[int] = set()  # the trained tokens that have ended a turn
+    """Turns rows into trees and prompts, as one model is prompted.
 
-    @cached_property
-    def _with_template(self) -> Renderer:
-        settings = self._settings
-        install_template(self._tokenizer, settings.chat_template)
-        today = datetime.fromisoformat(settings.template_date) if settings.template_date else datetime.now()
-        template = Template(self._encoder, settings.chat_template_kwargs or {}, today)
-        return Renderer(self._encoder, template, self._options)
+    Args:
+        prompting: The tokenizer, which may be given a chat template and new tokens, and the template's defaults.
+        config: How rows are read and cut. The defaults serve where there are only prompts.
+        vocabulary: The model's number of embeddings, where it is above the tokenizer's.
+        context: The model's number of positions. A prompt that fills them is refused.
 
-    @cached_property
-    def _for_text(self) -> Renderer:
-        template = template_for_text(self._encoder, self._settings.chat_template_kwargs or {}, datetime.now())
-        return Renderer(self._encoder, template, self._options)
+    Example:
+        encoder = RowEncoder(Prompting(tokenizer, system_prompt="Route the ticket."))
+        prompt = encoder.chat_prompt([{"role": "user", "content": "My card was declined."}])
+        (tree,) = encoder.trees([{"prompt": "My card was declined.", "completion": "billing"}]).trees
+    """
+
+    def __init__(
+        self,
+        prompting: Prompting,
+        config: DataConfig | None = None,
+        *,
+        vocabulary: int = 0,
+        context: int | None = None,
+    ) -> None:
+        self.prompting = prompting
+        self.config = config or DataConfig()
+        self.tokenizer = prompting.tokenizer
+        self.context = context
+        self.trained_stop_token_ids: set[int] = set()  # the tokens that have ended a turn in `trees`
+        self._vocabulary = vocabulary
+        self._today = datetime.fromisoformat(prompting.date) if prompting.date else datetime.now()
+        self._has_chosen_template = False
+        self._text: Encoder | None = None
+        self._template: Template | None = None
+        self._renderers: dict[tuple[Options, Template | None], Renderer] = {}
+        self._stated_remarks: set[Remark] = set()
+        self._stated_shapes: set[str] = set()
+
+    @classmethod
+    def of(cls, config: RunConfig, tokenizer: Any, vocabulary: int = 0, context: int | None = None) -> "RowEncoder":
+        """Make the encoder that a run's settings describe."""
+        prompting = Prompting(
+            tokenizer,
+            variables=config.data.chat_template_kwargs or {},
+            system_prompt=config.data.system_prompt,
+            date=template_date(config),
+        )
+        return cls(prompting, DataConfig.of(config), vocabulary=vocabulary, context=context)
+
+    def with_config(self, **changes: Any) -> "RowEncoder":
+        """Return an encoder for the same model, with these fields of `config` changed."""
+        config = replace(self.config, **changes)
+        return RowEncoder(self.prompting, config, vocabulary=self._vocabulary, context=self.context)
+
+    # The tokenizer and its template
+
+    @property
+    def vocabulary(self) -> int:
+        return max(self._vocabulary, self.text.size)
+
+    @property
+    def text(self) -> Encoder:
+        """The encoder of text that has been through the template, or needs none."""
+        if self._text is None:
+            self._text = Encoder(self.tokenizer)
+        return self._text
+
+    @property
+    def template(self) -> Template:
+        """The chat template. A tokenizer that has none is given the plain format."""
+        self.use_chosen_template()
+        if self._template is None:
+            install_template(self.tokenizer, None)
+            self._template = Template(self.text, self.prompting.variables, self._today)
+        return self._template
+
+    def template_if_any(self) -> Template | None:
+        """Return the template if the tokenizer has one that works. Text needs none, but one tells a saved chat."""
+        self.use_chosen_template()
+        if self.tokenizer.chat_template:
+            with suppress(InputError):
+                return self.template
+        return None
+
+    def use_chosen_template(self) -> None:
+        """Put the template that `chat_template` names on the tokenizer, with any tokens that it adds."""
+        if self.config.chat_template and not self._has_chosen_template:
+            install_template(self.tokenizer, self.config.chat_template)
+            self._has_chosen_template = True
+            self._text = None
+
+    def use_image_template(self) -> None:
+        """Change to the processor's template, where only that one shows images."""
+        if self.config.chat_template:
+            return
+        before = self.tokenizer.chat_template
+        use_processor_template(self.tokenizer)
+        if self.tokenizer.chat_template != before:
+            self._template = None
+
+    @property
+    def printed_date(self) -> str | None:
+        """The day that the template prints, if it prints one."""
+        return self._today.date().isoformat() if "strftime_now" in str(self.tokenizer.chat_template) else None
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether a lone string is the start of a document, and not a user's message."""
+        if self.config.objective:
+            return objective_class(self.config.objective).continues_text
+        return not self.prompting.is_chat and not self.trained_stop_token_ids
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens that end an answer: the template's, and those that the model brings."""
+        self.use_chosen_template()
+        stops = set(self.prompting.stop_token_ids)
+        if self.tokenizer.chat_template and not self.continues_text:
+            for ending in (self.template.closing, self.template.call_closing):
+                stops |= self.text.marker_id_set.intersection(self.text.encode(ending)[-1:])
+        return sorted(stops)
 
     def marker_token_ids(self) -> tuple[int, ...]:
-        """The special tokens that the template puts around an exchange, whose rows an adapter may have to train."""
-        if not self._tokenizer.chat_template:
+        """Return the special tokens that the template puts around an exchange, whose rows an adapter may train."""
+        self.use_chosen_template()
+        if not self.tokenizer.chat_template:
             return ()
-        whole = replace(self._options, max_length=1 << 20, min_length=0)
-        made = Renderer(self._encoder, self._with_template.template, whole).render(_EXCHANGE)
-        self.stop_token_ids |= made.stops
-        return tuple(sorted({*made.tree.paths[0].tokens.tolist()} & {*self._encoder.marker_ids.values()}))
+        options = replace(self.options(self.config.objective), max_length=_ANY_LENGTH, min_length=0)
+        rendered = self._renderer(options, self.template).render(_EXCHANGE)
+        self.trained_stop_token_ids |= rendered.stops
+        return tuple(sorted(self.text.marker_id_set.intersection(rendered.tree.paths[0].tokens.tolist())))
 
-    def encode(self, rows: Any) -> EncodedRows:
-        if isinstance(rows, str | bytes | Mapping):
-            raise InputError(f"Expected a list of rows; got {rows!r:.80}.")
-        trees, objective, said = [], self._settings.objective, Counter[str]()
-        ledger = Ledger()
-        for number, line in enumerate(json_lines(rows, self._settings.columns), 1):
-            try:
-                with remarks() as found:
-                    row, shape = self._finder.read(json.loads(line))
-                    if guess := label_guess(row, self._finder, self._settings.objective):
-                        note(guess)
-                ledger.add(found - self._stated, 0, number)
-                objective = objective or default_objective(row)
-                self._check_kind(row, objective, number)
-                if shape not in self._shapes:
-                    self._shapes.add(shape)
-                    console.say(f"Rows are read as {shape}, whose objective is {objective}.")
-                made = self._render(row)
-            except Dropped as reason:
-                made = Rendered(notes={f"nothing is trained: it is a row {reason}"})
-            except (BadRow, TooLong) as fault:
-                if self._settings.bad_rows != "skip" or isinstance(fault, TooLong):
-                    raise InputError(f"Row {number}: {fault}.") from None
-                made = Rendered(notes={f"nothing is trained: {fault}"})
-            trees.append(made.tree)
-            self.stop_token_ids |= made.stops
-            said.update([*made.notes, *["the end is cut at max_length, with no end token added"] * made.truncated])
-        for text, count in said.items():
-            console.notice(f"In {counted(count)} of {len(trees):,}, {text}.")
-        for remark in ledger.lines("this call", lambda _, number: f"row {number}"):
-            console.notice(remark)
-        self._stated.update(ledger.entries)  # every call would repeat them
+    # Rows to trees
+
+    def open(self, source: Source, evaluation: bool = False) -> Opened:
+        """Find a source's files and read its first rows. With `evaluation`, its default split is a held-out one."""
+        source, files = files_of(source, self.config, evaluation)
+        return first_rows(source, files, self.finder(source, self.config.objective), self.config.skips_bad_rows)
+
+    def finder(self, source: Source, objective: str | None) -> ShapeFinder:
+        """Return the reader of a source's rows. What the source leaves open, the settings decide."""
+        source = self._with_row_settings(source)
+        return ShapeFinder(
+            source.columns,
+            objective,
+            source.prompt_format,
+            source.system_prompt,
+            source.drop_system_message,
+            takes_images=processor_of(self.tokenizer) is not None,
+        )
+
+    def options(self, objective: str | None, whole_text: bool = False) -> Options:
+        """Return what decides a row's tokens under an objective."""
+        self.use_chosen_template()
+        return Options(
+            max_length=self.config.max_length,
+            too_long=self.config.too_long,
+            train_on=self.config.train_on,
+            chosen_only=objective_class(objective).chosen_only,
+            scored=objective_class(objective).classifier,
+            vocabulary=self.vocabulary,
+            whole_text=whole_text,
+            min_length=self.config.min_length,
+        )
+
+    def encode_row(
+        self, value: Any, finder: ShapeFinder, options: Options, folder: Path, check: Callable[[Row, str], None]
+    ) -> EncodedRow:
+        """Read one row and render it. `check` sees the row and its shape in between, and may refuse it."""
+        with _outcome() as encoded:
+            if isinstance(value, BadRow):
+                raise value
+            row, shape = finder.read(value, folder)
+            check(row, shape)
+            encoded.rendered = self._renderer(options, self._template_for(row, options)).render(row)
+        return encoded
+
+    def trees(self, rows: Any) -> EncodedRows:
+        """Encode rows that are in memory, with no file and no cache. What is dropped, cut or guessed is said."""
+        _check_is_list(rows, "rows")
+        options = self.options(self.config.objective, whole_text=True)
+        objective = self.config.objective
+        trees: list[Tree] = []
+        counts = RemarkCounts()
+        remarks: set[Remark] = set()
+
+        def check(row: Row, shape: str) -> None:
+            nonlocal objective
+            objective = objective or default_objective(row)
+            self._check_given_row(row, shape, objective, len(trees) + 1)
+
+        for number, line in enumerate(json_lines(rows, self.config.columns), 1):
+            encoded = self.encode_row(json.loads(line), self._given_finder, options, Path(), check)
+            counts.add(encoded.remarks - self._stated_remarks, 0, number)
+            counts.add(self._losses(encoded, number), 0, number)
+            remarks |= encoded.remarks
+            self.trained_stop_token_ids |= encoded.rendered.stops
+            trees.append(encoded.rendered.tree)
+        for remark in counts.notices("this call", lambda _, number: f"row {number}").values():
+            send(remark)
+        self._stated_remarks |= remarks  # every call would repeat them
         return EncodedRows(trees, objective)
 
-    def _check_kind(self, row: Row, objective: str, number: int) -> None:
-        kind = kind_of(row)
-        mixes = not self._settings.objective and not OBJECTIVES[objective].compares
-        if OBJECTIVES[default_objective(row)].compares if mixes else objective not in objectives_for(kind):
-            raise InputError(f"Row {number} holds {kind}, so it cannot train objective {objective}.")
+    @cached_property
+    def _given_finder(self) -> ShapeFinder:
+        return self.finder(Source(), self.config.objective)
 
-    def _render(self, row: Row) -> Rendered:
+    def _check_given_row(self, row: Row, shape: str, objective: str, number: int) -> None:
+        kind = kind_of(row)
+        if self.config.objective or objective_class(objective).compares:
+            fits = objective in objectives_for(kind)
+        else:  # chats, text and tokens can share a call
+            fits = not objective_class(default_objective(row)).compares
+        if not fits:
+            raise InputError(f"Row {number} holds {kind}, so it cannot train objective {objective}.")
+        guess = label_guess(row, self._given_finder, self.config.objective)
+        if guess:
+            note(guess.text, guess.remedy)
+        if shape not in self._stated_shapes:
+            self._stated_shapes.add(shape)
+            console.say(f"Rows are read as {shape}, whose objective is {objective}.")
+
+    def _losses(self, encoded: EncodedRow, number: int) -> list[Remark]:
+        """Return what a row that was given lost, or raise if that must stop the call."""
+        error = encoded.error
+        if isinstance(error, Dropped):
+            return [Remark(ROWS, f"nothing is trained: it is a row {error}", error.remedy)]
+        if isinstance(error, BadRow) and self.config.skips_bad_rows:
+            return [Remark(ROWS, f"nothing is trained: {error}", error.remedy)]
+        if error:
+            raise row_error(f"Row {number}", error)
+        if encoded.rendered.truncated:
+            return [Remark(ROWS, "the end is cut at max_length, with no end token added", "Raise `max_length`.")]
+        return []
+
+    def _template_for(self, row: Row, options: Options) -> Template | None:
         if isinstance(row, Chat | Pair):
-            return self._with_template.render(row)
-        return (self._for_text if isinstance(row, Document) else self._without_template).render(row)
+            return self.template
+        if isinstance(row, Document) and options.whole_text:
+            return self.template_if_any()
+        return None
+
+    def _renderer(self, options: Options, template: Template | None) -> Renderer:
+        if (options, template) not in self._renderers:
+            self._renderers[options, template] = Renderer(self.text, template, options)
+        return self._renderers[options, template]
+
+    def _with_row_settings(self, source: Source) -> Source:
+        defaults: dict[str, Any] = {
+            "columns": self.config.columns,
+            "prompt_format": self.config.prompt_format,
+            "system_prompt": self.prompting.system_prompt,
+            "drop_system_message": self.config.drop_system_message,
+        }
+        return replace(source, **{name: value for name, value in defaults.items() if getattr(source, name) is None})
+
+    # Rows to prompts
+
+    def prompt(self, question: Question) -> PromptTokens:
+        """Return the tokens that ask for an answer to a question that has been read. Raises `BadRow` or `Dropped`."""
+        limit = self.context or _ANY_LENGTH
+        if isinstance(question, Chat):
+            if question.images:
+                self.use_image_template()
+            options = Options(max_length=limit, too_long="error", train_on="answers", chosen_only=False, vocabulary=0)
+            prompt = self._renderer(options, self.template).prompt(question)
+        elif isinstance(question, Tokens):
+            prompt = PromptTokens([int(token) for token in question.ids])
+        else:
+            prompt = PromptTokens(self.text.start_of_document(question.text, limit))
+        self._check_prompt(prompt.ids, limit)
+        return prompt
+
+    def text_prompt(self, text: str) -> PromptTokens:
+        """Return the tokens from which the model continues `text`."""
+        with _as_input_error("This prompt"):
+            return self.prompt(Document(text))
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Any = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        with_system: bool = True,
+        with_images: bool = False,
+    ) -> PromptTokens:
+        """Return the tokens that ask for the next answer of a conversation.
+
+        Args:
+            messages: The conversation. A model that continues text is given the last message alone.
+            tools: Definitions of the tools that the model may call.
+            variables: The template's variables, over the model's defaults.
+            with_system: Whether a conversation with no system message gets the model's system prompt.
+            with_images: Whether image parts are read. They can name files, so a server leaves this off.
+
+        Raises:
+            InputError: With the code `PROMPT_TOO_LONG` where the prompt fills the model's context.
+        """
+        with _as_input_error("This conversation"):
+            chat = chat_with_images(messages) if with_images else Chat(read_messages(list(messages), "messages"))
+            if not chat.messages:
+                raise BadRow("it has no messages")
+            if self.continues_text:
+                if chat.images:
+                    raise BadRow("a model with no chat template takes only strings")
+                return self.prompt(Document(chat.messages[-1]["content"]))
+            turns = chat.messages
+            if with_system and self.prompting.system_prompt and not opens_with_system(turns):
+                turns = [said("system", self.prompting.system_prompt), *turns]
+            given = json.dumps(dict(variables)) if variables else None
+            return self._developer_or_system(replace(chat, messages=turns, tools=read_tools(tools), variables=given))
+
+    def prompts(self, given: Any) -> list[PromptRow]:
+        """Encode prompts that are in memory. Each is a string, a list of messages, a list of token ids or a row."""
+        _check_is_list(given, "prompts")
+        for_rows = self._prompt_finder(Source())
+        for_others = self._prompt_finder(Source(columns={}, prompt_format=""))
+        values = []
+        for number, line in enumerate(json_lines(given, self.config.columns), 1):
+            value = json.loads(line)
+            finder = for_rows if isinstance(value, dict) else for_others
+            values.append(_PromptValue(f"Prompt {number}", self._as_row(value), finder, Path()))
+        return self._prompt_rows(values, can_skip=False)
+
+    def read_prompts(self, sources: Sequence[Source], evaluation: bool = False) -> list[PromptRow]:
+        """Read the rows of `sources` as prompts. With `evaluation`, a source's default split is a held-out one."""
+        rows = self._prompt_rows(self._prompt_values(sources, evaluation), can_skip=True)
+        if not rows:
+            raise InputError(f"{', '.join(source.path or 'The data' for source in sources)} has no prompts.")
+        return rows
+
+    def _developer_or_system(self, chat: Chat) -> PromptTokens:
+        """OpenAI's clients say `developer`, where most templates know only `system`."""
+        try:
+            return self.prompt(chat)
+        except Dropped:
+            known = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat.messages]
+            return self.prompt(replace(chat, messages=known))
+
+    def _check_prompt(self, ids: list[int], limit: int) -> None:
+        if not ids:
+            raise BadRow("its prompt has no tokens")
+        if len(ids) >= limit:
+            size = f"{len(ids):,}" if self.text.is_whole(ids, limit) else f"at least {len(ids):,}"
+            raise PromptTooLong(f"its prompt has {size} tokens, and the model's context is {limit:,}")
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.vocabulary:
+                raise BadRow(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
+
+    def _as_row(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, dict):
+            return value
+        if not isinstance(value, list):
+            return {"text" if self.continues_text else "prompt": value}
+        if value and isinstance(value[0], int):
+            return {"input_ids": value}
+        return {"messages": value}
+
+    def _prompt_finder(self, source: Source) -> PromptFinder:
+        source = self._with_row_settings(source)
+        system = (source.system_prompt, source.drop_system_message)
+        return PromptFinder(source.columns, None, source.prompt_format, *system)
+
+    def _prompt_values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[_PromptValue]:
+        for given in sources:
+            source, files = files_of(given, self.config, evaluation)
+            finder = self._prompt_finder(source)
+            for file in files:
+                for line, value in read_file(file, finder.knows):
+                    yield _PromptValue(file.place(line), value, finder, file.path.parent)
+
+    def _prompt_rows(self, values: Iterable[_PromptValue], can_skip: bool) -> list[PromptRow]:
+        self.use_chosen_template()
+        self.use_image_template()
+        rows: list[PromptRow] = []
+        skipped: list[InputError] = []
+        origins: list[str] = []
+        counts = RemarkCounts()
+        for number, entry in enumerate(values, 1):
+            origins.append(entry.origin)
+            with _outcome() as encoded:
+                rows.append(self._prompt_row(number, entry))
+            if encoded.error is None:
+                # No column is unused, since a reward can read any.
+                counts.add((remark for remark in encoded.remarks if remark.about != COLUMN), 0, number)
+            elif can_skip and self.config.skips_bad_rows:
+                skipped.append(row_error(entry.origin, encoded.error))
+            else:
+                raise row_error(entry.origin, encoded.error, SKIP_BAD_ROWS if can_skip else "")
+        if skipped:
+            first = skipped[0].notice
+            text = f"Skipped {count_rows(len(skipped))} with no usable prompt. The first is {first.text}"
+            notice("rows_skipped", text, settings=["bad_rows"], remedy=first.remedy)
+        for remark in counts.notices("the prompts", lambda _, number: origins[number - 1]).values():
+            send(remark)
+        return rows
+
+    def _prompt_row(self, number: int, entry: _PromptValue) -> PromptRow:
+        if isinstance(entry.value, BadRow):
+            raise entry.value
+        question, reference = entry.finder.question(entry.value, entry.folder, self.config.has_environment)
+        columns = entry.value if isinstance(entry.value, dict) else {"messages": entry.value}
+        prompt = self.prompt(question)
+        return PromptRow(number, entry.origin, prompt.ids, question, reference, columns, prompt.images)
+
+
+@contextmanager
+def _outcome() -> Iterator[EncodedRow]:
+    """Collect the remarks on the row that the block encodes, and its error if it has one."""
+    with collected_remarks() as remarks:
+        encoded = EncodedRow(remarks=remarks)
+        try:
+            yield encoded
+        except RowError as error:
+            encoded.error = error
+
+
+@contextmanager
+def _as_input_error(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        code = PROMPT_TOO_LONG if isinstance(error, PromptTooLong) else "bad_prompt"
+        cause = f"it is one {error}" if isinstance(error, Dropped) else str(error)
+        raise InputError(f"{subject} cannot be used: {cause}.", code=code) from None
+
+
+def _check_is_list(given: Any, what: str) -> None:
+    if isinstance(given, str | bytes | Mapping):
+        raise InputError(f"Expected a list of {what}; got {given!r:.80}.")

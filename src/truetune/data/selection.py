@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.tree import Examples, Tree, row_of
+from truetune.data.cache.token_store import TokenStore
 from truetune.data.config import DataConfig
-from truetune.data.pretraining.windows import Documents, Windows
-from truetune.data.run_data import DataSummary
-from truetune.data.schemas.rows import without_advice
+from truetune.data.summary import DataSummary
 from truetune.data.tokenized_sources import Part
+from truetune.data.windows import Documents, Windows
 from truetune.errors import InputError
 
 _NAMED_REASONS = 12
+_NAMED_SHAPES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +42,18 @@ class Selection:
 
     def column(self, name: str) -> NDArray[Any]:
         """The `size`, `longest` or `trained` of each example, in tokens."""
-        if not isinstance(windows := self.examples, Windows):
+        windows = self.examples
+        if not isinstance(windows, Windows):
             return self.part.store.column(name)[self.indices]
         lengths = np.minimum(windows.max_length, windows.token_count - self.indices * windows.max_length)
         if name != "trained":
             return lengths
-        starts = windows.documents.starts[:] if windows.document_attention else np.empty(0, np.int64)
-        inner_starts = np.bincount(
-            starts[starts % windows.max_length > 0] // windows.max_length, minlength=len(windows)
-        )
-        return lengths - 1 - inner_starts[self.indices]
+        if not windows.document_attention:
+            return lengths - 1
+        # The first token of a window is not predicted, and nor is that of a document inside it.
+        starts = windows.documents.starts[:]
+        inner_starts = starts[starts % windows.max_length > 0]
+        return lengths - 1 - np.bincount(inner_starts // windows.max_length, minlength=len(windows))[self.indices]
 
 
 def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selection, Selection]:
@@ -71,7 +74,8 @@ def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
     if size > spare[-1]:
         raise InputError(
             f"eval_fraction asks for {size:,.0f} examples, and the data has {sum(counts):,}. "
-            f"Each source keeps one to train on, so {spare[-1]:,} can be held out at most."
+            f"Each source keeps one to train on, so {spare[-1]:,} can be held out at most.",
+            settings=["eval_fraction"],
         )
     held = np.diff(spare * int(size) // spare[-1])
     return [int(taken) / max(count, 1) for taken, count in zip(held, counts, strict=True)]
@@ -79,7 +83,8 @@ def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
 
 def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[np.bool_]:
     if fraction and count == 1:
-        raise InputError(f"{name} gives one example, so eval_fraction has nothing to hold out. Use --eval_data.")
+        text = f"{name} gives one example, so eval_fraction has nothing to hold out."
+        raise InputError(text, settings=["eval_fraction"], remedy="Use `eval_data`.")
     held = np.zeros(count, dtype=bool)
     if fraction and count:
         # RandomState's stream is frozen, so a newer NumPy holds out the same rows.
@@ -89,29 +94,47 @@ def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[
 
 
 def summarize(selections: Sequence[Selection]) -> DataSummary:
-    shapes: Counter[str] = Counter()
-    dropped: Counter[str] = Counter()
-    for selection in selections:
-        shapes.update(selection.part.store.facts["shapes"])
-        for reason, (count, _) in selection.part.store.dropped().items():
-            cause = without_advice(reason)
-            dropped[cause if cause in dropped or len(dropped) < _NAMED_REASONS else "for other reasons"] += count
-    sizes, trained, longest = (
-        np.concatenate([s.column(name) for s in selections]) for name in ("size", "trained", "longest")
-    )
+    stores = [selection.part.store for selection in selections]
+
+    def of_examples(name: str) -> NDArray[np.int64]:
+        return np.concatenate([selection.column(name) for selection in selections])
+
+    def total_of_rows(name: str) -> int:
+        return sum(int(store.column(name).sum()) for store in stores)
+
+    sizes = of_examples("size")
     return DataSummary(
-        shape="; ".join(shape for shape, _ in shapes.most_common(3)) + ("; and others" if len(shapes) > 3 else ""),
-        rows=sum(len(s.part.store.rows) for s in selections),
-        kept=sum(len(s.part.store) for s in selections),
+        shape=_commonest_shapes(stores),
+        rows=sum(len(store.rows) for store in stores),
+        kept=sum(len(store) for store in stores),
         examples=len(sizes),
         tokens=int(sizes.sum()),
-        trained_tokens=int(trained.sum()),
-        longest=int(longest.max(initial=0)),
+        trained_tokens=int(of_examples("trained").sum()),
+        longest=int(of_examples("longest").max(initial=0)),
         largest=int(sizes.max(initial=0)),
-        truncated=sum(int(s.part.store.column("truncated").sum()) for s in selections),
-        dropped=dict(dropped),
-        typed_special=sum(int(s.part.store.column("typed_special").sum()) for s in selections),
+        truncated=total_of_rows("truncated"),
+        dropped=_dropped_by_reason(stores),
+        typed_special=total_of_rows("typed_special"),
         streamed=selections[0].part.reader is not None,
-        images=sum(int(s.part.store.column("images").sum()) for s in selections),
-        held_out=sum(len(s.examples) - len(s) for s in selections),
+        images=total_of_rows("images"),
+        held_out=sum(len(selection.examples) - len(selection) for selection in selections),
     )
+
+
+def _commonest_shapes(stores: list[TokenStore]) -> str:
+    shapes: Counter[str] = Counter()
+    for store in stores:
+        shapes.update(store.facts["shapes"])
+    names = [shape for shape, _ in shapes.most_common(_NAMED_SHAPES)]
+    if len(shapes) > _NAMED_SHAPES:
+        names.append("and others")
+    return "; ".join(names)
+
+
+def _dropped_by_reason(stores: list[TokenStore]) -> dict[str, int]:
+    dropped: Counter[str] = Counter()
+    for store in stores:
+        for reason, tally in store.dropped().items():
+            is_named = reason.text in dropped or len(dropped) < _NAMED_REASONS
+            dropped[reason.text if is_named else "for other reasons"] += tally.rows
+    return dict(dropped)

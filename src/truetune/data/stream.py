@@ -1,24 +1,26 @@
 """Streamed sources as one sequence of examples: shuffled within chunks, mixed by weight, and resumable."""
 
-import re
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from truetune import console
 from truetune.core.tree import Tree
 from truetune.data import findings
 from truetune.data.cache.chunks import Chunk, Cursor
+from truetune.data.cache.token_store import SkippedRow
 from truetune.data.config import DataConfig
 from truetune.data.selection import select
+from truetune.data.stamps import FileStamps, StampedFile
 from truetune.data.tokenized_sources import Part
 from truetune.errors import InputError, check_version
+from truetune.notices import send
 
 STATE_VERSION = 1
 _MOST_EMPTY_CHUNKS = 20
+_COUNTERS = ("offset", "drawn", "dropped", "truncated", "ended")
 
 
 class Example(NamedTuple):
@@ -28,26 +30,39 @@ class Example(NamedTuple):
 
 
 class _Source:
-    """The examples of one source, lap after lap."""
+    """The examples of one source, epoch after epoch."""
 
     def __init__(self, part: Part, config: DataConfig, index: int) -> None:
         assert part.reader is not None
-        self.part, self.reader, self._config, self._index = part, part.reader, config, index
-        self.drawn = self.dropped = self.truncated = 0
+        self.part = part
+        self.reader = part.reader
+        self.offset = 0  # of the next example, in the chunk's order
+        self.drawn = 0
+        self.dropped = 0
+        self.truncated = 0
         self.ended = False
-        self.skipped: list[dict[str, Any]] = []
-        self._said = set(map(_gist, findings.losses(part)))
+        self.skipped: list[SkippedRow] = []
+        self._config = config
+        self._index = index
+        self._said = set(findings.losses(part))
+        files = part.store.files
+        self._stamps = FileStamps([StampedFile(file.name, file.path) for file in files if file.rows is None])
+        # Their folder may move, and a lone file may be renamed.
+        names = [file.path.name for file in files] if len(files) > 1 else []
+        self._names_checksum = zlib.crc32(repr(names).encode())
         self._enter(self.reader.first)
         self._count()
 
     def ready(self) -> bool:
-        """Go on to a chunk with an example left, if there is one."""
-        empty = 0
+        """Go on to a chunk with an example left, and return whether there is one."""
+        empty_chunks = 0
         while self.offset == len(self._order) and not self.ended:
-            if (empty := empty + 1) > _MOST_EMPTY_CHUNKS:
+            empty_chunks += 1
+            if empty_chunks > _MOST_EMPTY_CHUNKS:
                 raise InputError(f"No more rows of {self.part.name} can be trained on: many in a row were dropped.")
             self._enter(self.reader.chunk(self.chunk.following))
-            self.ended = not len(self.chunk.store.rows) and self.chunk.start[2:] == (0, 0)  # a lap with no row
+            begins_epoch = (self.chunk.start.file, self.chunk.start.row) == (0, 0)
+            self.ended = begins_epoch and not len(self.chunk.store.rows)
             self._count()
         return not self.ended
 
@@ -57,56 +72,59 @@ class _Source:
         return Example(self._examples[index], self._examples.origin(index), row)
 
     def state(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in ("offset", "drawn", "dropped", "truncated", "ended")}
-        kept["files"] = self._files
-        return kept | {"cursor": list(self.chunk.start), "fingerprint": self.chunk.store.facts["fingerprint"]}
+        return {name: getattr(self, name) for name in _COUNTERS} | {
+            "files": self._names_checksum,
+            "stamps": self._stamps.stored,
+            "cursor": list(self.chunk.start),
+            "fingerprint": self.chunk.store.facts["fingerprint"],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        if state["files"] != self._files:
+        if state["files"] != self._names_checksum:
             raise InputError(
                 f"{self.part.name} no longer has the files that it had when the run began, and their order decides "
-                "the steps. Give it the same files, or choose another output_dir."
+                "the steps.",
+                remedy="Give it the same files, or choose another `output_dir`.",
+                code="data_changed",
             )
         if not state["ended"]:
             self._enter(self.reader.chunk(Cursor(*state["cursor"])))
             if self.chunk.store.facts["fingerprint"] != state["fingerprint"]:
                 raise InputError(
                     f"{self.part.name} no longer has the rows that it had where the run stopped, so the run cannot "
-                    "go on. Give it the same rows in the same order, or choose another output_dir."
+                    "go on.",
+                    remedy="Give it the same rows in the same order, or choose another `output_dir`.",
+                    code="data_changed",
                 )
-        for name in ("offset", "drawn", "dropped", "truncated", "ended"):
+        self._stamps.check(state.get("stamps", ()))
+        for name in _COUNTERS:
             setattr(self, name, state[name])
 
-    @cached_property
-    def _files(self) -> int:
-        """Their folder may move, and a lone file may be renamed."""
-        files = self.part.store.files
-        return zlib.crc32(repr([file.path.name for file in files] if len(files) > 1 else []).encode())
-
     def _enter(self, chunk: Chunk) -> None:
-        self.chunk, self.offset = chunk, 0
+        self.chunk = chunk
+        self.offset = 0
         self._examples, _ = select(Part(self.part.source, self.part.kind, chunk.store), self._config)
         self._order = np.arange(len(self._examples))
-        if (seed := self._config.shuffle_seed) is not None:  # RandomState's stream is frozen
+        seed = self._config.shuffle_seed
+        if seed is not None:  # RandomState's stream is frozen, so any NumPy gives this order
             np.random.RandomState([seed, self._index, chunk.start.number]).shuffle(self._order)
 
     def _count(self) -> None:
-        store, start = self.chunk.store, self.chunk.start
+        """Add up what the chunk lost, and say each kind of loss the first time."""
+        store = self.chunk.store
         self.dropped += len(store.rows) - len(store)
         self.truncated += int(store.column("truncated").sum())
-        self.skipped += store.skipped() if start.number and not start.lap else []
-        for finding in findings.losses(self._examples.part):
-            if _gist(finding) not in self._said:
-                self._said.add(_gist(finding))
-                console.notice(f"Further on in the stream: {finding} metrics.jsonl keeps the count from here on.")
-
-
-def _gist(finding: str) -> str:
-    return re.sub(r"[\d,]+( rows?)?", "", finding.partition(". The first is")[0])
+        if self.chunk.start.number and not self.chunk.start.epoch:  # the first chunk's are listed before the run
+            self.skipped += store.skipped()
+        for kind, loss in findings.losses(self._examples.part).items():
+            if kind not in self._said:
+                self._said.add(kind)
+                text = f"Further on in the stream: {loss.text} metrics.jsonl keeps the count from here on."
+                send(replace(loss, text=text))
 
 
 class Stream:
-    """With weights, each source gives its share and starts again when it ends. Without, a lap has each row once."""
+    """With weights, each source gives its share and starts again when it ends. Without, an epoch has each row once."""
 
     def __init__(self, parts: Sequence[Part], config: DataConfig) -> None:
         self._sources = [_Source(part, config, index) for index, part in enumerate(parts)]
@@ -114,7 +132,7 @@ class Stream:
         self._next: _Source | None = None
 
     def peek(self) -> Example | None:
-        """None once a source that cannot start again has ended, or without weights, once all have."""
+        """Return the next example. None once a source that cannot start again has ended; without weights, all."""
         live = [source for source in self._sources if source.ready()]
         if not live or (self._weighted and len(live) < len(self._sources)):
             return None
@@ -128,17 +146,19 @@ class Stream:
         self._next.drawn += 1
 
     def _turn(self, source: _Source) -> tuple[int, float]:
-        return 0 if self._weighted else source.chunk.start.lap, (source.drawn + 0.5) / (source.part.source.weight or 1)
+        """The source that is furthest behind its share has the lowest."""
+        epoch = 0 if self._weighted else source.chunk.start.epoch
+        return epoch, (source.drawn + 0.5) / (source.part.source.weight or 1)
 
     def metrics(self) -> dict[str, float]:
-        """Of the chunks that have been begun."""
+        """Return the counts of the chunks that have been begun."""
         return {
-            "epoch": min(source.chunk.start.lap for source in self._sources),
+            "epoch": min(source.chunk.start.epoch for source in self._sources),
             "dropped_rows": sum(source.dropped for source in self._sources),
             "truncated_rows": sum(source.truncated for source in self._sources),
         }
 
-    def newly_skipped(self) -> list[dict[str, Any]]:
+    def newly_skipped(self) -> list[SkippedRow]:
         found = [row for source in self._sources for row in source.skipped]
         for source in self._sources:
             source.skipped = []

@@ -1,22 +1,18 @@
 """Talking to a run or a model, with the template and stop tokens that it was trained with."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from truetune import console
 from truetune.config.groups.training import Precision
-from truetune.data.images.placing import ChatImages
+from truetune.core.prompting import Prompting, PromptTokens
 from truetune.data.images.processor import use_processor_template
-from truetune.data.images.prompt_ids import IdsWithImages
-from truetune.data.rendering.template import OTHER_TEMPLATE, Template
-from truetune.data.rendering.turns import END_THINK, THINK
+from truetune.data.row_encoder import PROMPT_TOO_LONG, RowEncoder
 from truetune.data.schemas.messages import opens_with_system
-from truetune.data.schemas.rows import BadRow, Dropped
-from truetune.data.tokenizers.encoder import BREAK, Encoder, any_of
 from truetune.errors import InputError, RunError, first_line
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.text import TextStream
@@ -58,10 +54,10 @@ class Chat:
         self.context_length = self._sampler.context_length
         self.has_template = saved.is_chat(self.tokenizer)
         self.system_prompt = trained_system_prompt(saved.settings) if self.has_template else None
-        self._encoder = Encoder(self.tokenizer)
-        self._template = Template(self._encoder, {}, datetime.now()) if self.has_template else None
-        markers = self._template.role_markers if self._template else set()
-        self._special = any_of((self._encoder.special | markers) - {THINK, END_THINK})
+        variables = saved.settings.chat_template_kwargs or {}
+        self.prompting = Prompting(self.tokenizer, variables, self.system_prompt, is_chat=self.has_template)
+        vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        self._encoder = RowEncoder(self.prompting, vocabulary=vocabulary, context=self.context_length)
 
     def answer(self, messages: Messages, **options: Any) -> str:
         return "".join(self.stream(messages, **options))
@@ -78,7 +74,7 @@ class Chat:
         """Yield the answer in new pieces. Temperature 0 is greedy. Closing the iterator stops the model."""
         check_sampling(max_new_tokens, temperature, top_p)
         prompt = self._fitted_prompt(messages, max_new_tokens, notify)
-        text = TextStream(self.tokenizer, prompt)
+        text = TextStream(self.tokenizer, prompt.ids)
         with closing(self._generate(prompt, Sampling(max_new_tokens, temperature, top_p))) as growing:
             for completion in growing:
                 if not completion.finished and (piece := text.add(completion.ids[-1:])):
@@ -91,18 +87,7 @@ class Chat:
 
     def encode(self, messages: Messages) -> list[int]:
         """The prompt's tokens, as training makes them. A model with no template continues the last message."""
-        messages = self.with_system(messages)
-        try:
-            if not all(isinstance(message["content"], str) for message in messages):
-                return self._with_images(messages)
-            if self._template is None:
-                return self._encoder.opening + self._encoder.encode(messages[-1]["content"])
-            turns = [{"role": message["role"], "content": self._as_text(message["content"])} for message in messages]
-            return self._encoder.encode(self._template.render(self._template.adapt(turns), prompt=True))
-        except (BadRow, Dropped) as fault:
-            raise InputError(
-                f"This conversation cannot be used: {str(fault).partition(f': {OTHER_TEMPLATE}')[0]}."
-            ) from None
+        return self._prompt(messages).ids
 
     def with_system(self, messages: Messages) -> list[Any]:
         """With `system_prompt`, where the conversation has no system message."""
@@ -110,48 +95,43 @@ class Chat:
             return list(messages)
         return [{"role": "system", "content": self.system_prompt}, *messages]
 
-    def _with_images(self, messages: Messages) -> list[int]:
-        from truetune.inference.images import chat_with_images
+    def _prompt(self, messages: Messages) -> PromptTokens:
+        return self._encoder.chat_prompt(self.with_system(messages), with_system=False, with_images=True)
 
-        chat = chat_with_images(messages)
-        images = ChatImages(self.tokenizer, chat) if chat.images else None
-        if self._template is None:
-            raise BadRow("a model with no chat template takes only strings")
-        turns = [message | {"content": self._as_text(message["content"])} for message in chat.messages]
-        text = self._template.render(self._template.adapt(turns), prompt=True)
-        ids = self._encoder.encode(images.expand(text, turns) if images else text)
-        return IdsWithImages(ids, images.spans(ids)) if images else ids
-
-    def _as_text(self, content: str) -> str:
-        """A special token that a message spells out stays text."""
-        return self._special.sub(lambda found: f"{found[0][0]}{BREAK}{found[0][1:]}", content)
-
-    def _fitted_prompt(self, messages: Messages, max_new_tokens: int, notify: Callable[[str], None]) -> list[int]:
+    def _fitted_prompt(self, messages: Messages, max_new_tokens: int, notify: Callable[[str], None]) -> PromptTokens:
         """Leave out the oldest exchanges until there is room to answer."""
         if not messages or not messages[-1]["content"]:
             raise InputError("The message is empty.")
-        kept, prompt = list(messages), self.encode(messages)
-        if not self.context_length:
-            return prompt
-        while len(prompt) + min(max_new_tokens, self.context_length // 4) > self.context_length:
-            questions = [index for index, message in enumerate(kept) if message["role"] == "user"]
-            if len(questions) < 2:
-                break
-            del kept[questions[0] : questions[1]]
-            prompt = self.encode(kept)
-        if len(prompt) >= self.context_length:
-            raise InputError(f"The message has {len(prompt):,} tokens; the model's context is {self.context_length:,}.")
-        if len(kept) < len(messages):
-            notify(f"The oldest {len(messages) - len(kept)} messages no longer fit in the model's context.")
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        context = self.context_length
+        if not context or len(questions) < 2:
+            return self._prompt(messages)
+
+        def from_question(first: int) -> Messages:
+            return [*messages[: questions[0]], *messages[first:]]
+
+        def fits(first: int) -> bool:
+            try:
+                return len(self._prompt(from_question(first)).ids) + min(max_new_tokens, context // 4) <= context
+            except InputError as error:
+                if error.notice.code != PROMPT_TOO_LONG:
+                    raise
+                return False
+
+        if fits(questions[0]):
+            return self._prompt(messages)
+        first = questions[bisect_left(questions, True, 1, len(questions) - 1, key=fits)]
+        prompt = self._prompt(from_question(first))
+        notify(f"The oldest {first - questions[0]} messages no longer fit in the model's context.")
         return prompt
 
-    def _generate(self, ids: list[int], sampling: Sampling) -> Generator[Completion, None, None]:
+    def _generate(self, prompt: PromptTokens, sampling: Sampling) -> Generator[Completion, None, None]:
         """The completion, after each token. Its draws follow torch's seed. Threads take turns, a token at a time."""
         import torch
 
         key = Key(int(torch.randint(1 << 62, ())) if sampling.temperature else 0)
         self._sampler.stop_token_ids = frozenset(self.stop_token_ids)
-        steps = self._sampler.stream([Prompt(ids, key=key)], sampling)
+        steps = self._sampler.stream([Prompt(prompt.ids, key=key, images=prompt.images)], sampling)
         while True:
             try:
                 with self._one_at_a_time, console.quiet_libraries():

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from truetune import console
-from truetune.data.images.prompt_ids import spans_of
 from truetune.errors import InputError
 from truetune.inference.decoders.decoder import Decoder
 from truetune.inference.decoders.selection import Choice, choose
@@ -93,7 +92,7 @@ class Queue:
         size, limit = len(prompt.ids), sampling.max_completion_length
         if not size:
             raise InputError("The prompt has no tokens.")
-        if (images := spans_of(prompt.ids)) and not self._sees:
+        if prompt.images and not self._sees:
             raise InputError("The prompt has an image, and this model or layout takes none.")
         if self._context and size >= self._context:
             raise InputError(f"The prompt has {size:,} tokens; the model's context is {self._context:,}.")
@@ -104,7 +103,7 @@ class Queue:
         if rollouts and limit > 0:
             # Past the switch, a model rescales the positions of all the rows in its batch.
             switches = self._switch and size + limit > self._switch
-            decoder = self._stock if prompt.inputs or images or switches else self._usual
+            decoder = self._stock if prompt.inputs or prompt.images or switches else self._usual
             decoder.add(rollouts)
             self._live[decoder].update(rollouts)
         return rollouts

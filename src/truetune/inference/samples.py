@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from truetune.core.prompting import PromptTokens
 from truetune.data.images.placing import with_captions
-from truetune.data.images.prompt_ids import path_of, spans_of
-from truetune.errors import InputError
+from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
@@ -15,29 +15,17 @@ from truetune.model.vision import Vision
 _TOKENS_THAT_REPAY_THE_CHECK = 64
 
 
-def encode_prompts(tokenizer: Any, prompts: Sequence[str], chat: bool) -> list[list[int]]:
-    """With `chat`, each prompt is a user's turn. Otherwise it is the start of a document."""
-    return [_encode(tokenizer, prompt, chat) for prompt in prompts]
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    if chat:
-        turn = [{"role": "user", "content": prompt}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        return list(tokenizer.encode(text, add_special_tokens=False))
-    ids = list(tokenizer.encode(prompt))
-    if ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
-        ids.pop()  # this tokenizer closes every text
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if not ids and start is None:
-        raise InputError("sample_prompts holds an empty prompt, and the tokenizer has no token to start from.")
-    return ids or [start]
+def encode_prompts(encoder: RowEncoder, prompts: Sequence[str]) -> list[PromptTokens]:
+    """Each prompt is a user's turn, as training shows one. For a model that is no chat model, it starts a document."""
+    if not encoder.tokenizer.chat_template:
+        return [encoder.text_prompt(prompt) for prompt in prompts]
+    return [encoder.chat_prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
 
 
 def write_samples(
     model: Any,
     tokenizer: Any,
-    prompts: list[list[int]],
+    prompts: list[PromptTokens],
     max_new_tokens: int,
     stop_token_ids: Sequence[int],
     vision: Vision | None = None,
@@ -47,7 +35,7 @@ def write_samples(
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
     fast = fast and len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
     sampler = Sampler(model, stops, fast=fast, vision=vision)
-    fitted = [Prompt(_fitted(prompt, max_new_tokens, sampler.context_length)) for prompt in prompts]
+    fitted = [_fitted(prompt, max_new_tokens, sampler.context_length) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -56,17 +44,17 @@ def write_samples(
         for module, training in modes.items():
             module.training = training
     return [
-        {"prompt": _shown(prompt, tokenizer), "answer": completion_text(tokenizer, prompt, completion.text_ids)}
+        {"prompt": _shown(prompt, tokenizer), "answer": completion_text(tokenizer, prompt.ids, completion.text_ids)}
         for prompt, (completion,) in zip(prompts, groups, strict=True)
     ]
 
 
-def _shown(prompt: list[int], tokenizer: Any) -> str:
-    return str(tokenizer.decode(with_captions(path_of(prompt), tokenizer).tokens.tolist()))
+def _shown(prompt: PromptTokens, tokenizer: Any) -> str:
+    return str(tokenizer.decode(with_captions(prompt.path(), tokenizer).tokens.tolist()))
 
 
-def _fitted(prompt: list[int], max_new_tokens: int, context: int | None) -> list[int]:
+def _fitted(prompt: PromptTokens, max_new_tokens: int, context: int | None) -> Prompt:
     """The end of a prompt that leaves too little room to answer."""
-    if not context or spans_of(prompt):
-        return prompt
-    return prompt[-max(1, context - min(max_new_tokens, max(1, context // 2))) :]
+    if not context or prompt.images:
+        return Prompt(prompt.ids, images=prompt.images)
+    return Prompt(prompt.ids[-max(1, context - min(max_new_tokens, max(1, context // 2))) :])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from truetune.config import Settings
 from truetune.config.resolved import resolve
+from truetune.core.tree import ImageSpan
 from truetune.errors import InputError
 
 
@@ -51,7 +52,8 @@ class Prompt:
     key: Key = field(default_factory=Key)
     first_index: int = 0  # of its completions. To go on with completion 3 after a tool's output, give 3.
     max_completion_length: int | None = None  # where it has less left than the sampling allows
-    inputs: Mapping[str, Any] = field(default_factory=dict)  # more arguments of the model's forward, such as images
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # more arguments of the model's forward
+    images: tuple[ImageSpan, ...] = ()  # among `ids`
 
 
 @dataclass

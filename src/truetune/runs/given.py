@@ -29,5 +29,5 @@ def with_paths(settings: Settings) -> Settings:
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
         from truetune.data.preparation import with_files
 
-        settings = with_files(settings)
+        settings = with_files(settings.to_config()).flat()
     return defaults.with_absolute_paths(settings)

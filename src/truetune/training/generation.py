@@ -15,9 +15,9 @@ from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.config.groups.model import ModelSettings
 from truetune.config.groups.sampling import SamplingSettings
-from truetune.data.images.prompt_ids import image_digests
-from truetune.data.prompts import PromptReader, PromptRow
+from truetune.data.prompts import PromptRow
 from truetune.data.rendering.chat_templates import install_template
+from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 from truetune.inference.answers_file import AnswersFile, Line, line_of
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampling_of
@@ -49,8 +49,12 @@ def generate(settings: Settings) -> list[Line]:
     with console.recorded_notices(), ExitStack() as stack:
         opened = _open(settings, file)
         setup, world = opened.setup, opened.world
-        reader = PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
-        rows, sampling, count = reader.read(settings.data), sampling_of(settings, True), settings.num_generations or 1
+        encoder = RowEncoder.of(setup.config, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
+        rows, sampling, count = (
+            encoder.read_prompts(settings.data),
+            sampling_of(settings, True),
+            settings.num_generations or 1,
+        )
         if count > 1 and not sampling.temperature:
             console.notice(f"The {count} completions of a prompt are all the same, since temperature is 0.")
         wanted, lines, fault = [(row, index) for row in rows for index in range(count)], [], None
@@ -97,7 +101,7 @@ def _open(settings: Settings, file: AnswersFile | None) -> TrainerConfig:
 def _record(setup: ModelSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
     settings, spec, prompts = setup.settings, setup.spec, hashlib.sha256()
     for row in rows:
-        prompts.update(json.dumps([row.number, row.ids, *image_digests(row.ids)]).encode())
+        prompts.update(json.dumps([row.number, row.ids, *row.tokens.image_digests]).encode())
     parts = [fingerprints.of_base(spec), *([fingerprints.of_adapter(spec)] if spec.adapter else [])]
     model = hashlib.sha256(json.dumps([parts, settings.model_config], sort_keys=True).encode())
     made_from = {"model": model.hexdigest(), "data": prompts.hexdigest()}
@@ -124,7 +128,7 @@ class _Writer:
             while part := self._wanted[len(self._lines) : len(self._lines) + round_size]:
                 groups = [list(group) for _, group in groupby(part, lambda pair: pair[0].number)]
                 prompts = [
-                    Prompt(row.ids, len(group), Key(seed, 1, row.number), first)
+                    Prompt(row.ids, len(group), Key(seed, 1, row.number), first, images=row.images)
                     for group in groups
                     for row, first in group[:1]
                 ]

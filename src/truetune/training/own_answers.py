@@ -7,7 +7,6 @@ import numpy as np
 
 from truetune.core.step import StepBatch
 from truetune.core.tree import TokenPath, Tree
-from truetune.data.images.prompt_ids import ids_of, spans_of
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
 from truetune.training.sources import DatasetSteps
@@ -39,9 +38,7 @@ class OwnAnswers:
         groups = self._trainer.sampler.sample(list(prompts.values()), self._sampling)
         for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
             trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
-            trees[at] = Tree(
-                (replace(TokenPath.of([*prompt.ids, *completion.ids], trained), images=spans_of(prompt.ids)),)
-            )
+            trees[at] = Tree((replace(TokenPath.of([*prompt.ids, *completion.ids], trained), images=prompt.images),))
         origins = [step.origin(at) for at in range(len(trees))]
         return StepBatch.of(trees, origins, metrics={"sampled": len(prompts) / len(trees)})
 
@@ -59,4 +56,5 @@ class OwnAnswers:
             raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
         room = min(max(int(settings.max_length or 0) - start, 1), self._sampling.max_completion_length)
         key = Key(settings.seed, 0, step.indices[place]) if self._held_out else Key(settings.seed, number, place)
-        return Prompt(ids_of(path.cut(start)), key=key, max_completion_length=room)
+        prompt = path.cut(start)
+        return Prompt(prompt.tokens.tolist(), key=key, max_completion_length=room, images=prompt.images)

@@ -32,12 +32,12 @@ class RowSteps:
 
     @cached_property
     def encoder(self) -> RowEncoder:
-        return RowEncoder(self.given.flat(), self._tokenizer, self._vocabulary)
+        return RowEncoder.of(self.given, self._tokenizer, self._vocabulary)
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The trained tokens that have ended a turn."""
-        return sorted(self.encoder.stop_token_ids)
+        return sorted(self.encoder.trained_stop_token_ids)
 
     def step(self, rows: Rows | StepBatch) -> tuple[StepBatch, Objective]:
         """Return the rows of all ranks, and the objective that they call for."""
@@ -59,7 +59,7 @@ class RowSteps:
         """Return each data rank's rows."""
         ours: EncodedRows | InputError
         try:
-            ours = self.encoder.encode(rows)
+            ours = self.encoder.trees(rows)
         except InputError as error:  # every rank must hear of it, or the others would wait
             ours = error
         shares: dict[int, EncodedRows] = {}

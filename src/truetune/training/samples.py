@@ -1,10 +1,11 @@
 """A few answers that the model writes during a run and at its end, for the terminal and the report."""
 
 from truetune import console
+from truetune.core.prompting import PromptTokens
+from truetune.data.row_encoder import RowEncoder
 from truetune.errors import first_line
 from truetune.inference.samples import encode_prompts, write_samples
 from truetune.notices import notice
-from truetune.objectives import objective_class
 from truetune.runs.folder import SAMPLES, RunFolder
 from truetune.runs.setup import RunSetup
 from truetune.training.trainer import Trainer
@@ -17,8 +18,7 @@ _TRAINING_SECONDS_A_TOKEN = 3
 def record_samples(setup: RunSetup, trainer: Trainer, folder: RunFolder, step: int) -> None:
     """Continue the user's prompts, or else a few from the data, and add the answers to the run's folder."""
     evaluation = setup.config.evaluation
-    is_chat = not objective_class(setup.data.objective).continues_text
-    asked = encode_prompts(setup.tokenizer, evaluation.sample_prompts, chat=is_chat)
+    asked = encode_prompts(RowEncoder.of(setup.config, setup.tokenizer), evaluation.sample_prompts)
     reason = _why_no_samples(trainer)
     if reason and asked:
         notice("settings_unused", f"sample_prompts is ignored: {reason}", settings=["sample_prompts"])
@@ -44,7 +44,7 @@ def _why_no_samples(trainer: Trainer) -> str | None:
     return None
 
 
-def _from_the_data(setup: RunSetup, folder: RunFolder) -> tuple[list[list[int]], int]:
+def _from_the_data(setup: RunSetup, folder: RunFolder) -> tuple[list[PromptTokens], int]:
     """Return prompts, and the length of their answers. Generating is slow, so a short run gets a short sample."""
     evaluation = setup.config.evaluation
     length = evaluation.sample_max_new_tokens
@@ -52,11 +52,11 @@ def _from_the_data(setup: RunSetup, folder: RunFolder) -> tuple[list[list[int]],
     tokens = max(_FEWEST_TOKENS, int(seconds / _TRAINING_SECONDS_A_TOKEN))
     if evaluation.changed("sample_max_new_tokens"):
         tokens = max(tokens, length)
-    short = [prompt for prompt in setup.data.sample_prompts if len(prompt) <= _LONGEST_PROMPT]
+    short = [prompt for prompt in setup.data.sample_prompts if len(prompt.ids) <= _LONGEST_PROMPT]
     return short[: max(tokens // length, 1)], min(length, tokens)
 
 
-def _answers(setup: RunSetup, trainer: Trainer, prompts: list[list[int]], length: int) -> list[dict[str, str]]:
+def _answers(setup: RunSetup, trainer: Trainer, prompts: list[PromptTokens], length: int) -> list[dict[str, str]]:
     """A failure is only a notice: the last samples come before the save, and are not worth the training."""
     scorer = trainer.engine.scorer
     stops = setup.data.stop_token_ids

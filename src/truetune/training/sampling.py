@@ -11,7 +11,7 @@ import torch
 from truetune.config import Settings, build_settings
 from truetune.config.build import canonical
 from truetune.config.groups.sampling import SamplingSettings
-from truetune.data.prompts import PromptReader
+from truetune.data.row_encoder import RowEncoder
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.world import World
 from truetune.errors import InputError, TruetuneError
@@ -50,13 +50,13 @@ class PolicySampler:
         self.max_rows, self._sampled = self._sampler.max_rows, False
 
     @cached_property
-    def reader(self) -> PromptReader:
+    def encoder(self) -> RowEncoder:
         setup = self._setup
-        return PromptReader(setup.settings, setup.tokenizer, setup.vocabulary, self._sampler.context_length)
+        return RowEncoder.of(setup.config, setup.tokenizer, setup.vocabulary, self._sampler.context_length)
 
     @property
     def stop_token_ids(self) -> list[int]:
-        trained = [*self._setup.stop_token_ids, *self.reader.stop_token_ids]
+        trained = [*self._setup.stop_token_ids, *self.encoder.stop_token_ids]
         return model_stop_token_ids(self._sampler.model, self._setup.tokenizer, trained)
 
     @property
@@ -98,15 +98,18 @@ class PolicySampler:
         settings = replace(self._setup.settings, **{name: getattr(given, name) for name in names})
         try:
             _check_several(prompts)
-            rows, fault = self.reader.read_given(prompts), None
+            rows, fault = self.encoder.prompts(prompts), None
         except InputError as error:
             rows, fault = [], str(error)
         if fault := self._world.agree(fault):
             raise InputError(fault)
-        shares = self._world.gather([row.ids for row in rows])
+        shares = self._world.gather([row.tokens for row in rows])
         shares = shares[:1] if all(share == shares[0] for share in shares) else shares
-        count, every = settings.num_generations or 1, [ids for share in shares for ids in share]
-        asked = [Prompt(ids, count, Key(settings.seed, step, number)) for number, ids in enumerate(every, 1)]
+        count, every = settings.num_generations or 1, [prompt for share in shares for prompt in share]
+        asked = [
+            Prompt(prompt.ids, count, Key(settings.seed, step, number), images=prompt.images)
+            for number, prompt in enumerate(every, 1)
+        ]
         first = sum(map(len, shares[: self._world.rank])) if len(shares) > 1 else 0
         return [
             {"row": row.number, "prompt_ids": list(row.ids)} | self.fields(row.ids, completion)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.core.step import StepBatch
 from truetune.core.tree import Examples
 from truetune.data.order import StepPlan
+from truetune.data.stamps import FileStamps
 from truetune.data.stream import Example, Stream
 from truetune.errors import InputError
 from truetune.runs.folder import SKIPPED, RunFolder
@@ -20,11 +21,12 @@ class BadStream(InputError):
 
 @dataclass(frozen=True)
 class DatasetSteps:
-    """A step's examples follow from its number, so there is no state."""
+    """A step's examples follow from its number, so the only state is that of files which are read as it goes."""
 
     name: str
     examples: Examples
     plan: StepPlan
+    stamps: FileStamps = field(default_factory=FileStamps)
     prefetches = True
 
     def step(self, number: int) -> StepBatch:
@@ -35,10 +37,10 @@ class DatasetSteps:
         return [StepBatch(self.examples, indices, self.name) for indices in self.plan.groups()]
 
     def state(self, done: int) -> dict[str, Any]:
-        return {}
+        return {"stamps": self.stamps.stored} if self.stamps.stored else {}
 
     def restore(self, done: int, state: dict[str, Any]) -> None:
-        """There is nothing to restore."""
+        self.stamps.check(state.get("stamps", ()))
 
 
 class StreamSteps:
@@ -96,7 +98,7 @@ class StreamSteps:
 
 def training_steps(setup: RunSetup, writes: bool) -> DatasetSteps | StreamSteps:
     if setup.data.stream is None:
-        return DatasetSteps("train", setup.data.train, setup.plan)
+        return DatasetSteps("train", setup.data.train, setup.plan, setup.data.stamps)
     folder = RunFolder(str(setup.settings.output_dir))
 
     def skipped(row: dict[str, Any]) -> None:

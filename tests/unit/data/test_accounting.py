@@ -8,20 +8,18 @@ import truetune
 from tests.helpers.datakit import (
     answers,
     assistant,
+    encoder_for,
     prepared,
-    settings_for,
     stock_tokenizer,
     trained_texts,
     tree_of,
     user,
 )
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_tokenizer, write_jsonl
-from truetune import console
 from truetune.data.inspection import inspect_data
-from truetune.data.prompts import PromptReader
 from truetune.data.rendering import long_chats
 from truetune.data.rendering.template import Template
-from truetune.data.row_encoder import RowEncoder
 from truetune.data.tokenizers.long_text import encode_in_pieces
 from truetune.errors import InputError
 
@@ -54,11 +52,11 @@ def saved(tmp_path):
 def test_unused_keys_are_named_everywhere_and_with_a_warm_cache(tokenizer, tiny_llama, tmp_path):
     rows = [QA, ODD]
     said = [prepared(rows, tokenizer, chat_template="chatml")[1] for _ in range(2)]
-    said.append(" ".join(inspect_data(settings_for(rows), tokenizer).problems()))
-    with console.recorded_notices() as notices:
-        RowEncoder(settings_for(rows), tokenizer, 0).encode(rows)
-    with console.recorded_notices() as of_prompts:
-        PromptReader(settings_for(rows), tokenizer).read_given([ODD])
+    said.append(" ".join(inspect_data(encoder_for(rows, tokenizer)).problems()))
+    with said_notices() as notices:
+        encoder_for(rows, tokenizer).trees(rows)
+    with said_notices() as of_prompts:
+        encoder_for(rows, tokenizer).prompts([ODD])
     assert "odd_message" in " ".join(of_prompts)
     truetune.train(model=tiny_llama, data=rows, output_dir=tmp_path, max_steps=1, chat_template="chatml")
     for text in (*said, " ".join(notices), (tmp_path / "report.html").read_text()):
@@ -104,7 +102,7 @@ def test_text_trains_under_sft_and_beside_chats(tokenizer, saved):
 
 def test_a_label_is_a_stated_guess(tokenizer):
     rows = [{"instruction": "Good?", "output": "no", "label": 0}]
-    assert "kto. If it does not, hide it: --columns label=" in prepared(rows, tokenizer)[1]
+    assert "kto. If it does not, hide it with --columns label=" in prepared(rows, tokenizer)[1]
     assert "hide it" not in prepared(rows, tokenizer, objective="kto")[1]
 
 
@@ -192,7 +190,7 @@ def test_a_glob_names_the_test_split_that_it_trains(tokenizer, tmp_path):
 @pytest.mark.parametrize("layout", ["[%s]", "[\n%s\n]"])
 def test_rows_on_one_line_have_numbers(tokenizer, saved, layout):
     path = saved("a.json", layout % ", ".join([json.dumps(QA)] * 2))
-    assert f"row 2 repeats {path} row 1" in inspect_data(settings_for(path), tokenizer).problems()[0]
+    assert f"row 2 repeats {path} row 1" in inspect_data(encoder_for(path, tokenizer)).problems()[0]
 
 
 def exchanges(count):
@@ -205,8 +203,8 @@ def test_a_long_chat_has_the_tokens_of_one_rendered_answer_by_answer(name, max_l
     tokenizer, found = stock_tokenizer(name), []
     for long in (2, 10**5):
         monkeypatch.setattr(long_chats, "LONG", long)
-        encoder = RowEncoder(settings_for([QA], max_length=max_length), tokenizer, 0)
-        found.append((answers(encoder.encode(exchanges(20)).trees[0]), encoder.stop_token_ids))
+        encoder = encoder_for([QA], tokenizer, max_length=max_length)
+        found.append((answers(encoder.trees(exchanges(20)).trees[0]), encoder.trained_stop_token_ids))
     assert found[0] == found[1]
 
 

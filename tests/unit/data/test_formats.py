@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers.datakit import assistant, prepared, system, user
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.ledger import remarks
+from truetune.data.schemas.remarks import collected_remarks
 from truetune.errors import InputError
 
 Q, A = user("q"), assistant("a")
@@ -73,7 +73,7 @@ VALUED = [user([{"type": "text", "value": "q"}]) | {"loss_weight": 0.0}, assista
     ],
 )
 def test_a_row_means_what_its_plain_form_means_and_all_of_it_is_used(row, plain):
-    with remarks() as found:
+    with collected_remarks() as found:
         assert ShapeFinder().read(row)[0] == ShapeFinder().read(plain)[0]
     assert not found
 

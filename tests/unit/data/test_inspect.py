@@ -42,7 +42,7 @@ def test_json_has_a_line_for_each_row_and_nothing_else(inspect):
         "sequences": [{"input_ids": ids, "trained": [0] * (len(ids) - 2) + [1, 1]}],
     }
     assert dropped == {"row": 2, "dropped": "with no answer", "sequences": []}
-    assert skipped["dropped"].startswith("malformed: no shape fits") and "Dropped 1 row" in output.err
+    assert skipped["dropped"].startswith("malformed: it has no `messages`") and "Dropped 1 row" in output.err
 
 
 def test_json_shows_text_as_its_windows_cut_it_and_names_held_out_rows(inspect):

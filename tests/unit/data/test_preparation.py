@@ -6,10 +6,11 @@ import threading
 
 import pytest
 
-from tests.helpers.datakit import contents, prepared, settings_for, trained_texts
+from tests.helpers.datakit import config_for, contents, prepared, trained_texts
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, write_jsonl
 from truetune.data.cache import lookup, tokenizing
 from truetune.data.preparation import prepare, with_files
+from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 
 SHARED_FILES = {
@@ -165,9 +166,11 @@ def test_datasets_in_memory_and_on_disk(tokenizer, tmp_path):
 
 
 def test_rows_in_memory_get_a_file_named_by_their_content(tokenizer):
-    first, same, other = (with_files(settings_for(rows)) for rows in (sft_rows(3), iter(sft_rows(3)), sft_rows(4)))
+    first, same, other = (with_files(config_for(rows)) for rows in (sft_rows(3), iter(sft_rows(3)), sft_rows(4)))
     assert first.data[0].rows is None and first == same != other
-    assert contents(prepare(first, tokenizer).train) == contents(prepared(sft_rows(3), tokenizer)[0].train)
+    assert contents(prepare(RowEncoder.of(first, tokenizer)).train) == contents(
+        prepared(sft_rows(3), tokenizer)[0].train
+    )
 
 
 def test_sources_are_mixed_by_weight(tokenizer, tmp_path):
@@ -195,7 +198,7 @@ def test_sample_prompts_are_what_inference_shows(tokenizer):
     rows = sft_rows(5)
     prompts = [[{"role": "user", "content": row["prompt"]}] for row in rows[:3]]
     expected = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
-    assert prepared(rows, tokenizer)[0].sample_prompts == expected
+    assert [prompt.ids for prompt in prepared(rows, tokenizer)[0].sample_prompts] == expected
 
 
 @pytest.fixture
@@ -232,10 +235,11 @@ def test_a_damaged_cache_is_made_again(tokenizer, tmp_path, builds):
 
 
 def test_of_several_callers_one_does_the_work(builds):
-    settings, found = with_files(settings_for(sft_rows(300))), []
+    settings, found = with_files(config_for(sft_rows(300))), []
     callers = [
         threading.Thread(
-            target=lambda tokenizer: found.append(prepare(settings, tokenizer).fingerprint), args=[make_tokenizer()]
+            target=lambda tokenizer: found.append(prepare(RowEncoder.of(settings, tokenizer)).fingerprint),
+            args=[make_tokenizer()],
         )
         for _ in range(3)
     ]

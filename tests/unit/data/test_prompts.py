@@ -1,11 +1,11 @@
 import pytest
 
 import truetune
-from tests.helpers.datakit import assistant, settings_for, stock_tokenizer, system, user
+from tests.helpers.datakit import assistant, encoder_for, stock_tokenizer, system, user
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import read_jsonl, write_jsonl
-from truetune import console
-from truetune.config import Settings
-from truetune.data.prompts import PromptReader
+from truetune.core.prompting import Prompting
+from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 
 ASK, CHAT = [user("red")], [system("be quick"), user("red"), assistant("cat"), user("blue")]
@@ -34,13 +34,13 @@ def shown(tokenizer, messages, **options):
     ],
 )
 def test_a_rows_prompt_is_what_the_template_shows(tokenizer, row, messages, reference):
-    (read,) = PromptReader(Settings(), tokenizer).read_given([row])
+    (read,) = RowEncoder(Prompting(tokenizer)).prompts([row])
     assert (read.ids, read.reference, read.columns) == (shown(tokenizer, messages), reference, row)
 
 
 def test_prompts_need_not_be_rows(tokenizer):
     masked = {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, 6, -100, 8, 9]}
-    rows = PromptReader(Settings(), tokenizer).read_given(["red", CHAT, [5, 6], masked, {"text": "red"}])
+    rows = RowEncoder(Prompting(tokenizer)).prompts(["red", CHAT, [5, 6], masked, {"text": "red"}])
     assert [row.prompt for row in rows] == ["red", CHAT, [5, 6], [5, 6, 7], "red"]
     assert [rows[0].ids, rows[4].ids] == [shown(tokenizer, ASK), tokenizer.encode("red")]
 
@@ -50,7 +50,7 @@ def test_prompts_need_not_be_rows(tokenizer):
 )
 def test_the_templates_end_of_a_turn_stops(name, stops):
     tokenizer = stock_tokenizer(name)
-    assert set(tokenizer.convert_ids_to_tokens(PromptReader(Settings(), tokenizer).stop_token_ids)) == stops
+    assert set(tokenizer.convert_ids_to_tokens(RowEncoder(Prompting(tokenizer)).stop_token_ids)) == stops
 
 
 @pytest.mark.parametrize(
@@ -66,22 +66,24 @@ def test_the_templates_end_of_a_turn_stops(name, stops):
 )
 def test_a_bad_row_is_named_or_skipped(tokenizer, tmp_path, row, cause):
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "red"}, row, {"prompt": "blue"}])
-    settings = settings_for(file)
+    encoder = encoder_for(file, tokenizer, context=32)
     with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{cause}"):
-        PromptReader(settings, tokenizer, context=32).read(settings.data)
-    with console.recorded_notices() as notices:
-        rows = PromptReader(settings_for(file, bad_rows="skip"), tokenizer, context=32).read(settings.data)
+        encoder.read_prompts(encoder.config.data)
+    with said_notices() as notices:
+        rows = encoder.with_config(bad_rows="skip").read_prompts(encoder.config.data)
     assert [row.number for row in rows] == [1, 3] and cause in notices[0]
 
 
 def test_columns_name_the_prompt_and_its_answer(tokenizer):
-    settings = settings_for([{"q": "red", "a": 3.5, "prompt": "x"}], columns={"prompt": "q", "completion": "a"})
-    (row,) = PromptReader(settings, tokenizer).read(settings.data)
+    encoder = encoder_for(
+        [{"q": "red", "a": 3.5, "prompt": "x"}], tokenizer, columns={"prompt": "q", "completion": "a"}
+    )
+    (row,) = encoder.read_prompts(encoder.config.data)
     assert (row.prompt, row.reference) == ("red", "3.5")
 
 
 def test_system_prompt_reaches_prompts_that_are_not_rows(tokenizer):
-    rows = PromptReader(Settings(system_prompt="be quick"), tokenizer).read_given(["red", ASK, {"prompt": "red"}])
+    rows = RowEncoder(Prompting(tokenizer, system_prompt="be quick")).prompts(["red", ASK, {"prompt": "red"}])
     assert [row.ids for row in rows] == [shown(tokenizer, CHAT[:2])] * 3
 
 
@@ -101,8 +103,8 @@ def test_the_data_controls_reach_generate_and_grpo(tiny_llama, tmp_path):
 
 
 def test_a_choice_among_columns_is_stated(tokenizer):
-    with console.recorded_notices() as notices:
-        PromptReader(Settings(), tokenizer).read_given([{"prompt": ASK, "messages": CHAT, "context": "cat"}])
+    with said_notices() as notices:
+        RowEncoder(Prompting(tokenizer)).prompts([{"prompt": ASK, "messages": CHAT, "context": "cat"}])
     assert "from `prompt`, and not from `messages`" in str(notices) and "`context` joins the prompt" in str(notices)
 
 
@@ -111,4 +113,4 @@ def test_a_choice_among_columns_is_stated(tokenizer):
 )
 def test_a_tool_call_may_end_in_a_stop_token_of_its_own(name, stops):
     tokenizer = stock_tokenizer(name)
-    assert {*tokenizer.convert_ids_to_tokens(PromptReader(Settings(), tokenizer).stop_token_ids)} == stops
+    assert {*tokenizer.convert_ids_to_tokens(RowEncoder(Prompting(tokenizer)).stop_token_ids)} == stops

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune import console
+from tests.helpers.notices import said_notices
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow
 from truetune.data.sources.formats import csv_files, json_files
@@ -136,7 +136,7 @@ def test_a_text_file_is_one_document(read):
 
 
 def test_a_tsv_with_no_quoting_keeps_its_quotes_and_says_so(read):
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         rows = read("a.tsv", 'prompt\tcompletion\n"Hi," he said\t"open\nb\tc\n')
     assert [row["completion"] for _, row in rows] == ['"open', "c"] and "line 2" in notices[0]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import truetune
-from tests.helpers.datakit import assistant, contents, prepared, settings_for, system, user
+from tests.helpers.datakit import assistant, contents, encoder_for, prepared, system, user
 from tests.helpers.tiny import make_tokenizer, pair_rows, sentence, sft_rows, write_jsonl
 from truetune.config import build_settings
 from truetune.data.pretraining.tokenize import tokenize
@@ -36,7 +36,7 @@ def test_repeats_are_dropped_through_all_sources_before_any_is_held_out(tmp_path
     found, said = prepared(given, make_tokenizer(), deduplicate=True, **more)
     assert_same_data(found, prepared(by_hand, make_tokenizer(), **more)[0])
     assert found.summary.dropped == {"with the same tokens as an earlier row": 40 - len(seen)}
-    assert "To keep them, leave deduplicate out" in said and "a copy of" not in said
+    assert "To keep them, leave --deduplicate out" in said and "a copy of" not in said
     assert prepared(given, make_tokenizer(), **more)[0].summary.kept == 40  # from the same entry of the cache
 
 
@@ -59,7 +59,7 @@ def test_a_prompt_is_a_repeat_only_with_the_same_columns(tiny_llama):
     found = truetune.inspect(model=tiny_llama, data=rows, reward_funcs="exact_match", deduplicate=True)
     reason = "with the same prompt and columns as an earlier row"
     assert [record["dropped"] for record in found.records()] == [None, None, reason]
-    assert found.summary.dropped == {reason: 1} and "leave deduplicate out" in found.problems()[0]
+    assert found.summary.dropped == {reason: 1} and "leave --deduplicate out" in found.problems()[0]
 
 
 def test_a_stream_cannot_be_deduplicated():
@@ -76,7 +76,7 @@ def test_short_rows_are_dropped(make):
     kept = [row for row, length in zip(rows, lengths, strict=True) if length >= least]
     assert_same_data(found, prepared(kept, tokenizer)[0])
     assert f"Dropped {9 - len(kept)} rows shorter than min_length {least}." in said
-    with pytest.raises(InputError, match=r"No row .* is left.*lower it"):
+    with pytest.raises(InputError, match=r"No row .* is left.*lower --min_length"):
         prepared(rows, tokenizer, min_length=max(lengths) + 1)
 
 
@@ -84,7 +84,7 @@ def test_a_token_file_is_filtered_too(tmp_path):
     first, second = ({"text": word * 9} for word in ("cat ", "dog "))
     given = [first, {"text": " "}, first, {"text": "red"}, second]
     for name, rows, more in [("given", given, {"deduplicate": True, "min_length": 5}), ("kept", [first, second], {})]:
-        result = tokenize(settings_for(rows, output_prefix=str(tmp_path / name), **more), make_tokenizer())
+        result = tokenize(encoder_for(rows, make_tokenizer(), output_prefix=str(tmp_path / name), **more))
         assert (result.documents, sum(result.dropped.values())) == (2, len(rows) - 2)
     assert (tmp_path / "given.bin").read_bytes() == (tmp_path / "kept.bin").read_bytes()
 

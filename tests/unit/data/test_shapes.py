@@ -119,7 +119,7 @@ def test_the_setting_that_an_ambiguity_suggests_settles_it():
     row = {"messages": [Q, A], "question": "q", "answer": "b", "text": "t"}
     with pytest.raises(BadRow, match="messages, question, answer, text") as fault:
         read(row)
-    choices = [part.partition("`")[0] for part in str(fault.value).split("--columns ")[1:]]
+    choices = [part.partition("`")[0] for part in fault.value.remedy.split("`columns=")[1:]]
     found = [read(row, **dict(entry.split("=") for entry in choice.split(","))) for choice in choices]
     assert [found[0].messages, found[1].messages, found[2]] == [[Q, A], [Q, B], Document("t")]
 
@@ -127,7 +127,7 @@ def test_the_setting_that_an_ambiguity_suggests_settles_it():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"foo": 1, "bar": 2}, "foo, bar.*--columns"),
+        ({"foo": 1, "bar": 2}, "no shape fits its columns: foo, bar"),
         (["q"], "a list, not an object"),
         ({"prompt": {"0": "q"}, "completion": {"0": "a"}}, "column by column"),
         ({"prompt": "q", "Prompt": "r", "completion": "a"}, "both"),

@@ -9,7 +9,7 @@ from tests.helpers.datakit import (
     VISION_TEMPLATES,
     answers,
     assistant,
-    settings_for,
+    encoder_for,
     stock_tokenizer,
     system,
     user,
@@ -83,7 +83,7 @@ def test_each_answer_is_trained_once_after_what_inference_shows(name):
     tokenizer = stock_tokenizer(name)
     template = tokenizer.chat_template
     rows = [{"messages": messages, "tools": tools_of(case)} for case, messages in CHATS.items()]
-    records = inspect_data(settings_for(rows), tokenizer).records()
+    records = inspect_data(encoder_for(rows, tokenizer)).records()
     assert tokenizer.chat_template == template
     for (case, messages), record in zip(CHATS.items(), records, strict=True):
         if record["dropped"]:

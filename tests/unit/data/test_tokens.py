@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.helpers.datakit import (
     answers,
     assistant,
+    encoder_for,
     prepared,
-    settings_for,
     stock_tokenizer,
     system,
     trained_texts,
@@ -23,7 +23,7 @@ from tests.helpers.datakit import (
 )
 from tests.helpers.tiny import CHATML, WORDS, make_tokenizer
 from truetune.core.tree import CHOSEN, REJECTED
-from truetune.data import tokenized_sources
+from truetune.data import config as data_config
 from truetune.data.cache.token_store import token_type
 from truetune.data.preparation import prepare
 from truetune.data.rendering.renderer import Options, Renderer
@@ -238,7 +238,7 @@ def test_ids_past_16_bits_do_not_wrap(tokenizer):
 
     assert [token_type(size).itemsize for size in (2**16, 2**16 + 1, 2**32 + 1)] == [2, 4, 8]
     for top in (2**16 - 1, 2**16, 2**32):
-        data = prepare(settings_for([{"input_ids": [1, top, 3]}]), tokenizer, vocab_size=top + 1)
+        data = prepare(encoder_for([{"input_ids": [1, top, 3]}], tokenizer, vocabulary=top + 1))
         assert data.train[0].paths[0].tokens.tolist() == [1, top, 3]
 
 
@@ -326,7 +326,7 @@ def test_a_template_that_prints_the_date_resumes_on_the_same_examples(tokenizer,
     tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + CHATML
     first, _ = prepared([QA], tokenizer, output_dir=str(tmp_path))
     (tmp_path / "run.yaml").write_text(f"template_date: {first.template_date}\n")
-    monkeypatch.setattr(tokenized_sources, "datetime", Tomorrow)
+    monkeypatch.setattr(data_config, "datetime", Tomorrow)
     monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "empty"))
     assert prepared([QA], tokenizer, output_dir=str(tmp_path))[0].fingerprint == first.fingerprint
     fresh, _ = prepared([QA], tokenizer)

@@ -4,6 +4,8 @@ import torch
 
 import truetune
 from tests.helpers.tiny import make_model, sft_rows
+from truetune.core.prompting import Prompting, PromptTokens
+from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampler import Sampler
 from truetune.inference.samples import encode_prompts, write_samples
 
@@ -16,8 +18,8 @@ def greedy(model, ids, count):
 
 def test_samples_are_greedy_and_leave_training_as_it_was(tokenizer):
     model = make_model("gpt2", tie_word_embeddings=False).eval()
-    (prompt,) = encode_prompts(tokenizer, ["the red cat"], chat=False)
-    expected = greedy(model, prompt, 6)
+    (prompt,) = encode_prompts(RowEncoder(Prompting(tokenizer, is_chat=False)), ["the red cat"])
+    expected = greedy(model, prompt.ids, 6)
     model.train().transformer.drop.eval()
     model.generation_config.update(do_sample=True, repetition_penalty=5.0)
     state = torch.get_rng_state()
@@ -32,14 +34,16 @@ def test_samples_are_greedy_and_leave_training_as_it_was(tokenizer):
 
 def test_a_sample_stays_within_the_models_positions(tokenizer):
     model = make_model("gpt2", max_position_embeddings=8)
-    samples = write_samples(model, tokenizer, [[40] * 3, [40] * 20], 64, ())
+    samples = write_samples(model, tokenizer, [PromptTokens([40] * 3), PromptTokens([40] * 20)], 64, ())
     assert all(sample["answer"] for sample in samples)
 
 
 def test_prompts_get_the_template_or_a_start(tokenizer):
-    (chat,) = encode_prompts(tokenizer, ["red"], chat=True)
-    assert tokenizer.decode(chat) == "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
-    assert encode_prompts(tokenizer, [""], chat=False) == [[tokenizer.eos_token_id]]
+    (chat,) = encode_prompts(RowEncoder(Prompting(tokenizer, system_prompt="big")), ["red"])
+    expected = "<|im_start|>system\nbig<|im_end|>\n<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+    assert tokenizer.decode(chat.ids) == expected
+    (empty,) = encode_prompts(RowEncoder(Prompting(tokenizer, is_chat=False)), [""])
+    assert empty.ids == [tokenizer.eos_token_id]
 
 
 def test_a_sample_that_runs_out_of_memory_costs_no_result(tiny_llama, tmp_path, monkeypatch, capsys):

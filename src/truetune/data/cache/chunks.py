@@ -3,13 +3,13 @@
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from truetune.data.cache.token_store import TokenStore, token_type, write_store
+from truetune.data.cache.token_store import TokenStore, write_store
 from truetune.data.cache.tokenizing import Entry, TokenizeTask
 from truetune.data.order import Permutation
 from truetune.data.sources.formats.readers import read_file
@@ -24,8 +24,8 @@ class Cursor(NamedTuple):
     """Where a chunk starts."""
 
     number: int = 0
-    lap: int = 0  # passes over the source that are complete
-    file: int = 0  # in the lap's order of the files
+    epoch: int = 0  # passes over the source that are complete
+    file: int = 0  # in the epoch's order of the files
     row: int = 0
 
 
@@ -40,28 +40,34 @@ class Chunk:
 class ChunkReader:
     """A chunk follows from its cursor alone, so any process makes the same one, at any time."""
 
-    def __init__(self, job: TokenizeTask, most_rows: int, seed: int | None) -> None:
-        self._job, self._most_rows, self._seed = job, most_rows, seed
+    def __init__(self, task: TokenizeTask, most_rows: int, seed: int | None) -> None:
+        self._task = task
+        self._most_rows = most_rows
+        self._seed = seed
         self._entries: Iterator[tuple[Cursor, Entry]] = iter(())
-        self._at: Cursor | None = None  # of the row that `_entries` gives next, with no number
+        self._position: Cursor | None = None  # of the row that `_entries` gives next, with no number
         self._coming: tuple[Cursor, Future[Chunk]] | None = None
         self.first = self._make(Cursor())
 
     def chunk(self, start: Cursor) -> Chunk:
-        """Meanwhile the next one is made in a thread, unless the rows come from the caller's own code."""
-        expected, coming = self._coming or (None, None)
-        if coming:
-            coming.exception()  # waits
-        chunk = coming.result() if coming and expected == start else self._make(start) if any(start) else self.first
+        """Return the chunk at `start`, and begin the next in a thread, unless the rows come from the caller's code."""
+        self.close()
+        if self._coming and self._coming[0] == start:
+            chunk = self._coming[1].result()
+        elif start == Cursor():
+            chunk = self.first
+        else:
+            chunk = self._make(start)
         self._coming = None
-        if self._job.files[0].rows is None:
-            self._coming = chunk.following, Future()
+        if self._task.files[0].rows is None:
+            self._coming = (chunk.following, Future())
             threading.Thread(target=self._make_ahead, args=self._coming, daemon=True).start()
         return chunk
 
     def close(self) -> None:
+        """Wait for the thread that reads ahead."""
         if self._coming:
-            self._coming[1].exception()
+            wait([self._coming[1]])
 
     def _make_ahead(self, start: Cursor, future: Future[Chunk]) -> None:
         try:
@@ -71,39 +77,49 @@ class ChunkReader:
 
     def _make(self, start: Cursor) -> Chunk:
         entries, rows, following = self._read(start)
-        job, scratch = self._job, cache_dir()
-        dtype, markers = token_type(job.renderer.options.vocabulary), job.renderer.encoder.marker_ids.values()
+        task = self._task
+        scratch = cache_dir()
         try:
             scratch.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch, ignore_cleanup_errors=True) as folder:
-                write_store(Path(folder, "chunk"), [job.run(entries)], dtype, markers)
-                store = TokenStore(Path(folder, "chunk"), job.files)  # maps outlive files
+                write_store(Path(folder, "chunk"), [task.run(entries)], task.dtype, task.encoder.text.marker_id_set)
+                store = TokenStore(Path(folder, "chunk"), task.files)  # maps outlive files
                 return Chunk(start, store, following, rows)
         except OSError as error:
             raise RunError(f"A chunk of tokens cannot be written in {scratch}: {error.strerror}.") from None
 
     def _read(self, start: Cursor) -> tuple[list[Entry], list[int], Cursor]:
-        at, wanted, self._at = self._at, start._replace(number=0), None
-        if at is None or (at.lap, at.file) != (start.lap, start.file) or at.row > start.row:
-            self._entries = self._from(wanted)
-        else:  # an iterator cannot start again
-            next(islice(self._entries, start.row - at.row, start.row - at.row), None)
+        """Return a chunk's entries, the index of each in its file, and the next chunk's cursor."""
+        self._seek(start)
         most = min(FIRST_ROWS << min(start.number, 32), self._most_rows)
-        entries, rows, room = [], [], most * _BYTES_A_ROW
+        room = most * _BYTES_A_ROW
+        entries = []
+        rows = []
         for after, entry in self._entries:
             entries.append(entry)
             rows.append(after.row - 1)
-            room -= len(repr(entry[2]))
+            room -= len(repr(entry.value))
             if len(entries) == most or room <= 0:
-                self._at = after
+                self._position = after
                 return entries, rows, after._replace(number=start.number + 1)
-        return entries, rows, Cursor(start.number + 1, start.lap + 1)
+        return entries, rows, Cursor(start.number + 1, start.epoch + 1)
+
+    def _seek(self, start: Cursor) -> None:
+        position = self._position
+        self._position = None
+        if position is None or (position.epoch, position.file) != (start.epoch, start.file) or position.row > start.row:
+            self._entries = self._from(start)
+        else:  # read on, since an iterator cannot start again
+            skipped = start.row - position.row
+            next(islice(self._entries, skipped, skipped), None)
 
     def _from(self, start: Cursor) -> Iterator[tuple[Cursor, Entry]]:
-        """The rest of the lap's rows, each with the cursor that follows it."""
-        files = self._job.files
-        order = range(len(files)) if self._seed is None else Permutation(len(files), f"{self._seed}/files/{start.lap}")
+        """Yield the rest of the epoch's rows, each with the cursor that follows it."""
+        files = self._task.files
+        order: range | Permutation = range(len(files))
+        if self._seed is not None:
+            order = Permutation(len(files), f"{self._seed}/files/{start.epoch}")
         for place in range(start.file, len(files)):
-            rows = enumerate(read_file(files[order[place]], self._job.finder.knows), 1)
+            rows = enumerate(read_file(files[order[place]], self._task.finder.knows), 1)
             for row, (line, value) in islice(rows, start.row if place == start.file else 0, None):
-                yield Cursor(0, start.lap, place, row), (order[place], line, value)
+                yield Cursor(0, start.epoch, place, row), Entry(order[place], line, value)

@@ -7,57 +7,71 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import tokenizers
 import transformers
 from filelock import FileLock, Timeout
+from transformers import PreTrainedTokenizerBase
 
 from truetune import console
 from truetune.data.cache import eviction
-from truetune.data.cache.token_store import TokenStore, is_intact, token_type, write_store
+from truetune.data.cache.token_store import TokenStore, is_intact, write_store
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
 from truetune.data.images.stored import cache_key, files_unchanged
 from truetune.data.sources.formats.readers import format_named
 from truetune.errors import InputError
 from truetune.files import cache_dir, remove, staged
+from truetune.notices import notice
 
 
-def tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = (
-        backend.to_str()
-        if backend is not None
-        else (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
-    )
+    rules: object
+    if backend is None:
+        rules = (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
+    else:
+        rules = backend.to_str()
     return _digest([rules, tokenizer.special_tokens_map, tokenizer.encode("a"), tokenizer.chat_template])
 
 
-def cached_store(job: TokenizeTask, label: str, choices: object) -> TokenStore:
-    """`choices` are the tokenizer's digest and the settings that the job was made from."""
-    try:
-        contents = [(format_named(file.path), _file_digest(file.path), file.span) for file in job.files]
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    images = cache_key(job.renderer.encoder.tokenizer, [file.path for file in job.files])
-    key = _digest([contents, choices, images, vars(job.renderer.options), job.skip_bad_rows, _code_digest()])[:32]
-    folder = cache_dir() / "tokens" / key
+def cached_store(task: TokenizeTask, label: str, prompting: object) -> TokenStore:
+    """Return the source's trees. `prompting` stands for the tokenizer and the template's variables in the key."""
+    folder = cache_dir() / "tokens" / _key(task, prompting)
     eviction.limit()  # refuses a wrong one before any work
     try:
-        if (held := _held(folder)) is None:
-            with _turn_to_write(folder):
-                if (held := _held(folder)) is None:
-                    if folder.exists() and not is_intact(folder):
-                        console.notice(f"The cached tokens of {label} fail their checksum, so they are made again.")
-                    _write(folder, job, label)
-                    held = eviction.hold(folder)
-            eviction.trim()
+        held = _held(folder) or _make(folder, task, label)
     except OSError as error:
-        advice = "Free some space (truetune cache --clear), or set TRUETUNE_CACHE to another folder"
-        raise InputError(f"The token cache in {folder.parent} cannot be written: {error.strerror}. {advice}.") from None
-    store = TokenStore(folder, job.files)
+        raise InputError(
+            f"The token cache in {folder.parent} cannot be written: {error.strerror}. "
+            "Free some space (truetune cache --clear), or set TRUETUNE_CACHE to another folder."
+        ) from None
+    store = TokenStore(folder, task.files)
     weakref.finalize(store, held.close)
     return store
+
+
+def _key(task: TokenizeTask, prompting: object) -> str:
+    try:
+        contents = [(format_named(file.path), _file_digest(file.path), file.span) for file in task.files]
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    images = cache_key(task.encoder.tokenizer, [file.path for file in task.files])
+    reading = [task.finder.choices, vars(task.options), task.encoder.config.skips_bad_rows]
+    return _digest([contents, prompting, reading, images, _code_digest()])[:32]
+
+
+def _make(folder: Path, task: TokenizeTask, label: str) -> IO[bytes]:
+    """Write the entry, unless another process has meanwhile, and hold it."""
+    with _turn_to_write(folder):
+        held = _held(folder)
+        if held is None:
+            if folder.exists() and not is_intact(folder):
+                notice("cache_damaged", f"The cached tokens of {label} fail their checksum, so they are made again.")
+            _write(folder, task, label)
+            held = eviction.hold(folder)
+    eviction.trim()
+    return held
 
 
 def _held(folder: Path) -> IO[bytes] | None:
@@ -72,12 +86,11 @@ def _held(folder: Path) -> IO[bytes] | None:
     return None
 
 
-def _write(folder: Path, job: TokenizeTask, label: str) -> None:
+def _write(folder: Path, task: TokenizeTask, label: str) -> None:
     scratch = folder.with_suffix(".partial")  # has a fixed name, so that what a killed process left is cleared
     remove(scratch)
     try:
-        dtype = token_type(job.renderer.options.vocabulary)
-        write_store(scratch, build_blocks(job, label), dtype, job.renderer.encoder.marker_ids.values())
+        write_store(scratch, build_blocks(task, label), task.dtype, task.encoder.text.marker_id_set)
         (scratch / eviction.SOURCE).write_bytes(label.encode(errors="replace"))
         with staged(folder) as partial:
             scratch.rename(partial)
@@ -108,7 +121,8 @@ def _code_digest() -> str:
 def code_files() -> list[Path]:
     """The code that decides a store's contents. What the settings decide is in the key as values."""
     data = Path(__file__).parents[1]
-    return sorted([*data.rglob("*.py"), data.parent / "core" / "tree.py", data.with_name("compat.py")])
+    package = data.parent
+    return sorted([*data.rglob("*.py"), package / "core" / "tree.py", package / "compat.py"])
 
 
 def _file_digest(path: Path) -> str:

@@ -8,57 +8,102 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from truetune.core.tree import TokenPath, Tree
 from truetune.data.cache.token_columns import Schema, pack_columns, unpack_columns
 from truetune.data.images.stored import pack_images, unpack_images
 from truetune.data.rendering.renderer import Rendered
-from truetune.data.schemas.ledger import Ledger
+from truetune.data.schemas.remarks import RemarkCounts
+from truetune.data.schemas.rows import BadRow, Reason
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 
-VERSION = 5
-KEPT, MALFORMED = "", "malformed"
-_ROW = np.dtype(
-    [
-        ("file", "<i4"),
-        ("line", "<i8"),
-        ("reason", "<i4"),  # an index into the store's reasons; 0 is kept
-        ("first_path", "<i8"),
-        ("paths", "<i4"),
-        ("size", "<i8"),
-        ("trained", "<i8"),
-        ("longest", "<i8"),
-        ("truncated", "?"),
-        ("typed_special", "?"),
-        ("desirable", "i1"),  # -1: no label
-        ("digest", "<u8"),
-        ("prompt_digest", "<u8"),
-        ("columns_digest", "<u8"),
-        ("images", "<i4"),
-        ("images_start", "<i8"),
-        ("images_end", "<i8"),
-    ]
-)
-_PATH = np.dtype([("start", "<i8"), ("length", "<i8"), ("branch", "i1"), ("schema", "<i4"), ("columns_start", "<i8")])
+VERSION = 6
+KEPT = Reason("")
+MALFORMED = Reason("malformed")
+SkippedRow = dict[str, Any]  # a line of skipped.jsonl: file, line and cause
+
 _ARRAYS = ("rows", "paths", "tokens", "trained", "images", "image_files", "columns")
+_READ_SIZE = 2**22
+
+
+class RowRecord(NamedTuple):
+    """A row of the store's index. The defaults are those of a row that is not kept."""
+
+    file: int
+    line: int
+    first_path: int
+    reason: int = 0  # an index into the store's reasons; 0 is kept
+    paths: int = 0
+    size: int = 0
+    trained: int = 0
+    longest: int = 0
+    truncated: bool = False
+    typed_special: bool = False
+    desirable: int = -1  # -1: no label
+    digest: int = 0
+    prompt_digest: int = 0
+    columns_digest: int = 0
+    images: int = 0
+    images_start: int = 0
+    images_end: int = 0
+
+
+class PathRecord(NamedTuple):
+    start: int
+    length: int
+    branch: int
+    schema: int  # an index into the store's schemas of columns
+    columns_start: int
+
+
+_NARROW = {"file": "<i4", "reason": "<i4", "paths": "<i4", "images": "<i4", "schema": "<i4"}
+_NARROW |= {"truncated": "?", "typed_special": "?", "desirable": "i1", "branch": "i1"}
+_NARROW |= dict.fromkeys(("digest", "prompt_digest", "columns_digest"), "<u8")
+_ROW = np.dtype([(name, _NARROW.get(name, "<i8")) for name in RowRecord._fields])
+_PATH = np.dtype([(name, _NARROW.get(name, "<i8")) for name in PathRecord._fields])
+
+
+class Facts(TypedDict):
+    """The contents of store.json."""
+
+    version: int
+    dtype: str
+    fingerprint: str
+    columns_fingerprint: str
+    schemas: list[Schema]
+    reasons: list[Reason]
+    skipped: list[tuple[int, int, str]]  # file, line and cause
+    skipped_remedy: str  # of the first
+    shapes: dict[str, int]
+    remarks: list[list[Any]]
+    stops: list[int]
+    markers: list[int]
+
+
+class DroppedRows(NamedTuple):
+    rows: int
+    first: str  # its place
 
 
 def token_type(vocabulary: int) -> np.dtype[Any]:
-    return np.dtype("<u2" if vocabulary <= 2**16 else "<u4" if vocabulary <= 2**32 else "<i8")
+    """Return the narrowest type that holds the ids."""
+    if vocabulary <= 2**16:
+        return np.dtype("<u2")
+    return np.dtype("<u4" if vocabulary <= 2**32 else "<i8")
 
 
 @dataclass
 class Block:
-    """Consecutive rows, as a worker hands them over."""
+    """Consecutive rows, as a worker hands them over. Offsets count from the block's start."""
 
     dtype: np.dtype[Any]
-    rows: list[tuple[Any, ...]] = field(default_factory=list)
-    paths: list[tuple[int, ...]] = field(default_factory=list)
+    rows: list[RowRecord] = field(default_factory=list)
+    paths: list[PathRecord] = field(default_factory=list)
     tokens: bytearray = field(default_factory=bytearray)
     trained: bytearray = field(default_factory=bytearray)
     columns: bytearray = field(default_factory=bytearray)
@@ -66,47 +111,79 @@ class Block:
     image_files: bytearray = field(default_factory=bytearray)
     schemas: list[Schema] = field(default_factory=list)  # of each path
     column_digests: list[int] = field(default_factory=list)  # of each path that has columns
-    reasons: list[str] = field(default_factory=list)  # of each row
+    reasons: list[Reason] = field(default_factory=list)  # of each row
     skipped: list[tuple[int, int, str]] = field(default_factory=list)
+    skipped_remedy: str = ""
     shapes: Counter[str] = field(default_factory=Counter)
-    ledger: Ledger = field(default_factory=Ledger)
+    remarks: RemarkCounts = field(default_factory=RemarkCounts)
     stops: set[int] = field(default_factory=set)
 
-    def keep(self, file: int, line: int, made: Rendered) -> None:
-        tree, first_path, first_token = made.tree, len(self.paths), len(self.trained)
+    def keep(self, file: int, line: int, rendered: Rendered) -> None:
+        tree = rendered.tree
+        first_path = len(self.paths)
+        first_token = len(self.trained)
         first_column = len(self.columns)
-        for path in tree.paths:
-            self.paths.append((len(self.trained), len(path), path.branch, 0, len(self.columns)))
-            schema, stored = pack_columns(path)
-            self.schemas.append(schema)
-            self.columns += stored
-            if schema:
-                self.column_digests.append(_digest(json.dumps(schema).encode() + stored))
-            self.tokens += path.tokens.astype(self.dtype).tobytes()
-            self.trained += path.trained.tobytes()
-        label = -1 if tree.desirable is None else int(tree.desirable)
-        tokens, trained = self.tokens[first_token * self.dtype.itemsize :], self.trained[first_token:]
-        prompt = trained.find(1) * self.dtype.itemsize
-        seen = b"".join(span.image.digest.to_bytes(8) for path in tree.paths for span in path.images)
-        digest = _digest(tokens + trained + bytes([label + 1]) + seen)
-        prompt_digest = _digest(tokens[:prompt] + seen) if prompt > self.dtype.itemsize else digest
-        sizes, flags = (tree.size, trained.count(1), tree.longest), (made.truncated, bool(made.typed))
         images_start = len(self.images)
+        for path in tree.paths:
+            self._add_path(path)
         self.images += pack_images(tree)
-        digests = digest, prompt_digest, _digest(columns) if (columns := self.columns[first_column:]) else 0
-        images = len(tree.images), images_start, len(self.images)
-        self.rows.append((file, line, 0, first_path, len(tree.paths), *sizes, *flags, label, *digests, *images))
+        trained = self.trained[first_token:]
+        columns = self.columns[first_column:]
+        label = -1 if tree.desirable is None else int(tree.desirable)
+        digest, prompt_digest = self._digests(tree, first_token, label)
+        record = RowRecord(
+            file,
+            line,
+            first_path,
+            paths=len(tree.paths),
+            size=tree.size,
+            trained=trained.count(1),
+            longest=tree.longest,
+            truncated=rendered.truncated,
+            typed_special=bool(rendered.typed),
+            desirable=label,
+            digest=digest,
+            prompt_digest=prompt_digest,
+            columns_digest=_digest(columns) if columns else 0,
+            images=len(tree.images),
+            images_start=images_start,
+            images_end=len(self.images),
+        )
+        self.rows.append(record)
         self.reasons.append(KEPT)
-        self.ledger.add_notes(made.notes, file, line)
-        self.stops |= made.stops
+        self.stops |= rendered.stops
 
-    def drop(self, file: int, line: int, reason: str) -> None:
-        self.rows.append((file, line, 0, len(self.paths), 0, 0, 0, 0, False, False, -1, 0, 0, 0, 0, 0, 0))
+    def drop(self, file: int, line: int, reason: Reason) -> None:
+        self.rows.append(RowRecord(file, line, len(self.paths)))
         self.reasons.append(reason)
 
-    def column(self, name: str) -> NDArray[Any]:
-        """One figure of each row."""
-        return np.array(self.rows, dtype=_ROW)[name]
+    def skip(self, file: int, line: int, error: BadRow) -> None:
+        self.drop(file, line, MALFORMED)
+        if not self.skipped:
+            self.skipped_remedy = error.remedy
+        self.skipped.append((file, line, str(error)))
+
+    def _add_path(self, path: TokenPath) -> None:
+        self.paths.append(PathRecord(len(self.trained), len(path), path.branch, 0, len(self.columns)))
+        schema, stored = pack_columns(path)
+        self.schemas.append(schema)
+        self.columns += stored
+        if schema:
+            self.column_digests.append(_digest(json.dumps(schema).encode() + stored))
+        self.tokens += path.tokens.astype(self.dtype).tobytes()
+        self.trained += path.trained.tobytes()
+
+    def _digests(self, tree: Tree, first_token: int, label: int) -> tuple[int, int]:
+        """Return those of the last tree and of its prompt. Runs keep fingerprints that are made of them."""
+        width = self.dtype.itemsize
+        tokens = self.tokens[first_token * width :]
+        trained = self.trained[first_token:]
+        images = b"".join(span.image.digest.to_bytes(8) for path in tree.paths for span in path.images)
+        digest = _digest(tokens + trained + bytes([label + 1]) + images)
+        prompt_length = trained.find(1)
+        if prompt_length <= 1:
+            return digest, digest
+        return digest, _digest(tokens[: prompt_length * width] + images)
 
 
 def _digest(data: bytes | bytearray) -> int:
@@ -114,61 +191,82 @@ def _digest(data: bytes | bytearray) -> int:
 
 
 def write_store(folder: Path, blocks: Iterable[Block], dtype: np.dtype[Any], marker_ids: Iterable[int]) -> None:
+    """Write `blocks` into a new folder. Those of `marker_ids` that occur are listed among its facts."""
     folder.mkdir()
-    whole, reasons, fingerprint = Block(dtype), {KEPT: 0}, hashlib.sha256()
-    markers, seen = np.array(sorted(marker_ids), dtype=np.int64), set()
-    schemas: dict[Schema, int] = {}
-    columns_fingerprint = hashlib.sha256()
-    path_count = token_count = 0
     with ExitStack() as stack:
-        files = [stack.enter_context((folder / name).open("wb")) for name in _ARRAYS]
+        writer = _Writer({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, dtype, marker_ids)
         for block in blocks:
-            rows, paths = np.array(block.rows, dtype=_ROW), np.array(block.paths, dtype=_PATH)
-            rows["reason"] = [reasons.setdefault(reason, len(reasons)) for reason in block.reasons]
-            rows["first_path"] += path_count
-            for edge in ("images_start", "images_end"):
-                rows[edge] += files[_ARRAYS.index("images")].tell()
-            paths["start"] += token_count
-            paths["schema"] = [schemas.setdefault(schema, len(schemas)) for schema in block.schemas]
-            paths["columns_start"] += files[-1].tell()
-            path_count, token_count = path_count + len(paths), token_count + len(block.trained)
-            contents: list[Any] = [rows.tobytes(), paths.tobytes(), block.tokens, block.trained]
-            contents += [block.images, block.image_files, block.columns]
-            for file, data in zip(files, contents, strict=True):
-                file.write(data)
-            columns_fingerprint.update(np.array(block.column_digests, "<u8").tobytes())
-            fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
-            tokens = np.frombuffer(block.tokens, dtype)
-            for some in np.array_split(tokens, len(tokens) // 2**22 + 1):
-                seen.update(np.unique(some[np.isin(some, markers)]).tolist())
-            whole.skipped += block.skipped
-            whole.shapes += block.shapes
-            whole.ledger.update(block.ledger)
-            whole.stops |= block.stops
-    facts = {
-        "version": VERSION,
-        "dtype": dtype.str,
-        "fingerprint": fingerprint.hexdigest(),
-        "columns_fingerprint": columns_fingerprint.hexdigest(),
-        "schemas": list(schemas),
-        "reasons": list(reasons),
-        "skipped": whole.skipped,
-        "shapes": whole.shapes,
-        "ledger": whole.ledger.stored(),
-        "stops": sorted(whole.stops),
-        "markers": sorted(seen),
-    }
-    (folder / "store.json").write_text(json.dumps(facts))
+            writer.add(block)
+    (folder / "store.json").write_text(json.dumps(writer.facts()))
     (folder / "checksum").write_text(_checksum(folder))
+
+
+class _Writer:
+    def __init__(self, files: dict[str, IO[bytes]], dtype: np.dtype[Any], marker_ids: Iterable[int]) -> None:
+        self._files = files
+        self._markers = np.array(sorted(marker_ids), dtype=np.int64)
+        self._seen_markers: set[int] = set()
+        self._totals = Block(dtype)
+        self._reasons = {KEPT: 0}
+        self._schemas: dict[Schema, int] = {}
+        self._fingerprint = hashlib.sha256()
+        self._columns_fingerprint = hashlib.sha256()
+
+    def add(self, block: Block) -> None:
+        files = self._files
+        rows = np.array(block.rows, dtype=_ROW)
+        rows["reason"] = [self._reasons.setdefault(reason, len(self._reasons)) for reason in block.reasons]
+        rows["first_path"] += files["paths"].tell() // _PATH.itemsize
+        rows["images_start"] += files["images"].tell()
+        rows["images_end"] += files["images"].tell()
+        paths = np.array(block.paths, dtype=_PATH)
+        paths["start"] += files["trained"].tell()
+        paths["schema"] = [self._schemas.setdefault(schema, len(self._schemas)) for schema in block.schemas]
+        paths["columns_start"] += files["columns"].tell()
+        files["rows"].write(rows.tobytes())
+        files["paths"].write(paths.tobytes())
+        for name in ("tokens", "trained", "images", "image_files", "columns"):
+            files[name].write(getattr(block, name))
+        self._fingerprint.update(rows["digest"][rows["reason"] == 0].tobytes())
+        self._columns_fingerprint.update(np.array(block.column_digests, "<u8").tobytes())
+        self._count(block)
+
+    def facts(self) -> Facts:
+        totals = self._totals
+        return Facts(
+            version=VERSION,
+            dtype=totals.dtype.str,
+            fingerprint=self._fingerprint.hexdigest(),
+            columns_fingerprint=self._columns_fingerprint.hexdigest(),
+            schemas=list(self._schemas),
+            reasons=list(self._reasons),
+            skipped=totals.skipped,
+            skipped_remedy=totals.skipped_remedy,
+            shapes=totals.shapes,
+            remarks=totals.remarks.stored(),
+            stops=sorted(totals.stops),
+            markers=sorted(self._seen_markers),
+        )
+
+    def _count(self, block: Block) -> None:
+        totals = self._totals
+        tokens = np.frombuffer(block.tokens, totals.dtype)
+        for some in np.array_split(tokens, len(tokens) // _READ_SIZE + 1):
+            self._seen_markers.update(np.unique(some[np.isin(some, self._markers)]).tolist())
+        if not totals.skipped:
+            totals.skipped_remedy = block.skipped_remedy
+        totals.skipped += block.skipped
+        totals.shapes += block.shapes
+        totals.remarks.update(block.remarks)
+        totals.stops |= block.stops
 
 
 def _checksum(folder: Path) -> str:
     total = 0
-    for path in sorted(folder.iterdir()):
-        if path.name in (*_ARRAYS, "store.json"):
-            with path.open("rb") as file:
-                while block := file.read(2**22):
-                    total = zlib.crc32(block, total)
+    for name in (*_ARRAYS, "store.json"):
+        with (folder / name).open("rb") as file:
+            while block := file.read(_READ_SIZE):
+                total = zlib.crc32(block, total)
     return f"crc32 {total:08x}"
 
 
@@ -184,26 +282,33 @@ class TokenStore:
 
     def __init__(self, folder: Path, files: list[DataFile]) -> None:
         self.files = files
-        self.facts = json.loads((folder / "store.json").read_bytes())
+        self.facts: Facts = json.loads((folder / "store.json").read_bytes())
         check_version(f"The token cache {folder}", self.facts["version"], VERSION)
-        self.rows, self.paths = _mapped(folder / "rows", _ROW), _mapped(folder / "paths", _PATH)
-        self.tokens, self._trained = _mapped(folder / "tokens", self.facts["dtype"]), _mapped(folder / "trained", "?")
-        self._columns, self._images = _mapped(folder / "columns", "u1"), _mapped(folder / "images", "u1")
-        self.reasons = self.rows["reason"]
-        self.kept = np.flatnonzero(self.reasons == 0)
+        self.rows = _mapped(folder / "rows", _ROW)
+        self.paths = _mapped(folder / "paths", _PATH)
+        self.tokens = _mapped(folder / "tokens", self.facts["dtype"])
+        self._trained = _mapped(folder / "trained", "?")
+        self._columns = _mapped(folder / "columns", "u1")
+        self._images = _mapped(folder / "images", "u1")
+        self._reasons = [Reason(*reason) for reason in self.facts["reasons"]]
+        self._reason_codes = self.rows["reason"]
+        self.kept = np.flatnonzero(self._reason_codes == 0)
 
     def __len__(self) -> int:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> Tree:
         row = self.rows[self.kept[index]]
-        paths = tuple(self._path(*path) for path in self.paths[row["first_path"] :][: row["paths"]].tolist())
+        records = self.paths[row["first_path"] :][: row["paths"]].tolist()
+        paths = tuple(self._path(PathRecord(*record)) for record in records)
         tree = Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
         return unpack_images(tree, self._images[row["images_start"] : row["images_end"]])
 
-    def _path(self, at: int, length: int, branch: int, schema: int, columns_start: int) -> TokenPath:
-        path = TokenPath(self.tokens[at : at + length].astype(np.int64), self._trained[at : at + length].copy(), branch)
-        return replace(path, columns=unpack_columns(path, self.facts["schemas"][schema], self._columns[columns_start:]))
+    def _path(self, record: PathRecord) -> TokenPath:
+        span = slice(record.start, record.start + record.length)
+        path = TokenPath(self.tokens[span].astype(np.int64), self._trained[span].copy(), record.branch)
+        columns = unpack_columns(path, self.facts["schemas"][record.schema], self._columns[record.columns_start :])
+        return replace(path, columns=columns)
 
     def row(self, index: int) -> int:
         return int(self.kept[index])
@@ -215,42 +320,44 @@ class TokenStore:
         return self.files[self.rows["file"][row]].place(int(self.rows["line"][row]))
 
     def column(self, name: str) -> NDArray[Any]:
-        """One figure of each kept row."""
+        """Return one field of `RowRecord` for each kept row."""
         return self.rows[name][self.kept]
 
-    def drop(self, which: NDArray[np.bool_], reason: str) -> None:
+    def reasons(self) -> Iterable[Reason]:
+        """Yield each row's, which is `KEPT` for most."""
+        return (self._reasons[code] for code in self._reason_codes)
+
+    def drop(self, which: NDArray[np.bool_], reason: Reason) -> None:
         """Leave out some kept rows, as if they had never been written. The cache's entry stays whole."""
-        self.reasons = self.reasons.copy()
-        self.reasons[self.kept[which]] = len(self.facts["reasons"])
-        self.facts["reasons"].append(reason)
+        self._reason_codes = self._reason_codes.copy()
+        self._reason_codes[self.kept[which]] = len(self._reasons)
+        self._reasons.append(reason)
         self.kept = self.kept[~which]
         self.facts["fingerprint"] = hashlib.sha256(self.column("digest").tobytes()).hexdigest()
 
     def documents(self) -> tuple[Any, NDArray[np.int64]]:
-        """Of text: the kept rows' tokens end to end, and where each row starts in them."""
+        """Of text: return the kept rows' tokens end to end, and where each row starts in them."""
         if len(self.kept) == len(self.paths):
             return self.tokens, self.paths["start"]
         paths = self.paths[self.column("first_path")]
         joined = _Joined(self.tokens, paths["start"], np.concatenate([[0], np.cumsum(paths["length"])]))
         return joined, joined.edges[:-1]
 
-    def dropped(self) -> dict[str, tuple[int, str]]:
-        """For each reason: how many rows, and where the first is."""
-        codes, firsts, counts = np.unique(self.reasons, return_index=True, return_counts=True)
+    def dropped(self) -> dict[Reason, DroppedRows]:
+        codes, firsts, counts = np.unique(self._reason_codes, return_index=True, return_counts=True)
         return {
-            self.facts["reasons"][code]: (int(count), self.place(first))
+            self._reasons[code]: DroppedRows(int(count), self.place(first))
             for code, first, count in zip(codes, firsts, counts, strict=True)
             if code
         }
 
-    def remarks(self, source: str) -> list[str]:
-        """What was not used, or was guessed."""
-        return Ledger(self.facts["ledger"]).lines(source, lambda file, line: self.files[file].place(line))
+    def remarks(self) -> RemarkCounts:
+        """Return what was not used, or was guessed."""
+        return RemarkCounts(self.facts["remarks"])
 
-    def skipped(self) -> list[dict[str, Any]]:
-        return [
-            {"file": self.files[file].name, "line": line, "cause": cause} for file, line, cause in self.facts["skipped"]
-        ]
+    def skipped(self) -> list[SkippedRow]:
+        skipped = self.facts["skipped"]
+        return [{"file": self.files[file].name, "line": line, "cause": cause} for file, line, cause in skipped]
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,5 +377,7 @@ class _Joined:
         return self.tokens[self.places[pieces] + offsets - self.edges[pieces]]
 
 
-def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    if not path.stat().st_size:
+        return np.empty(0, dtype)
+    return np.asarray(np.memmap(path, dtype, "r"))

@@ -12,77 +12,93 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from truetune import console
-from truetune.data.cache.token_store import MALFORMED, Block, token_type
+from truetune.data.cache.token_store import Block, token_type
 from truetune.data.images.stored import file_stamps, row_weight
-from truetune.data.rendering.renderer import Renderer, TooLong
+from truetune.data.rendering.renderer import Options
+from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.ledger import FILE, Remark, remarks
-from truetune.data.schemas.rows import BadRow, Document, Dropped, Kind, kind_of
+from truetune.data.schemas.remarks import FILE, Remark
+from truetune.data.schemas.rows import BadRow, Document, Dropped, Kind, Row, kind_of
 from truetune.data.sources.formats.readers import DataFile, read_file
-from truetune.data.sources.opening import bad_row
-from truetune.errors import InputError, RunError
+from truetune.data.sources.opening import SKIP_BAD_ROWS, row_error
+from truetune.errors import RunError
 
 SECONDS_ALONE = 1.0  # a small file is done before other processes would have started
 _BLOCK_ROWS = 256
 _BLOCK_CHARACTERS = 2**21
 _MOST_WORKERS = 32  # one process reads the files, and cannot feed more
-Entry = tuple[int, int, Any]  # the file's index, the line, and the row, its fault or a remark on the line
+
+
+class Entry(NamedTuple):
+    file: int  # its index
+    line: int
+    value: Any  # the row, its `BadRow`, or a `Remark` on the line
 
 
 @dataclass(frozen=True)
 class TokenizeTask:
+    """One source's files, and how their rows are encoded."""
+
+    encoder: RowEncoder
     files: list[DataFile]
     finder: ShapeFinder
-    kind: Kind
-    renderer: Renderer
-    skip_bad_rows: bool
+    kind: Kind  # that all its rows must have
+    options: Options
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return token_type(self.options.vocabulary)
 
     def run(self, entries: list[Entry]) -> Block:
-        block = Block(token_type(self.renderer.options.vocabulary))
-        for file, line, value in entries:
-            if isinstance(value, Remark):
-                block.ledger.add([value], file, line)
-                continue
-            try:
-                with remarks() as found:
-                    row = self._read(value, block, self.files[file])
-                block.ledger.add(found, file, line)
-                block.keep(file, line, self.renderer.render(row))
-            except Dropped as reason:
-                block.drop(file, line, str(reason))
-            except BadRow as fault:
-                if not self.skip_bad_rows:
-                    raise bad_row(self.files[file], line, fault) from None
-                block.drop(file, line, MALFORMED)
-                block.skipped.append((file, line, str(fault)))
-            except TooLong as fault:
-                advice = "Raise --max_length, or set --too_long to truncate or drop"
-                raise InputError(f"{self.files[file].place(line)}: {fault}. {advice}.") from None
+        block = Block(self.dtype)
+        for entry in entries:
+            if isinstance(entry.value, Remark):
+                block.remarks.add([entry.value], entry.file, entry.line)
+            else:
+                self._add_row(entry, block)
         return block
 
     def place(self, file: int, line: int) -> str:
         return self.files[file].place(line)
 
-    def _read(self, value: Any, block: Block, file: DataFile) -> Any:
-        if isinstance(value, BadRow):
-            raise value
-        row, shape = self.finder.read(value, file.path.parent)
+    def _add_row(self, entry: Entry, block: Block) -> None:
+        file, line, value = entry
+        folder = self.files[file].path.parent
+        encoded = self.encoder.encode_row(value, self.finder, self.options, folder, partial(self._check, block))
+        error = encoded.error
+        if error is None:
+            block.keep(file, line, encoded.rendered)
+        elif isinstance(error, Dropped):
+            block.drop(file, line, error.reason)
+        elif not isinstance(error, BadRow):
+            raise row_error(self.place(file, line), error)
+        elif self.encoder.config.skips_bad_rows:
+            block.skip(file, line, error)
+            return
+        else:
+            raise row_error(self.place(file, line), error, SKIP_BAD_ROWS)
+        block.remarks.add(encoded.remarks, file, line)
+
+    def _check(self, block: Block, row: Row, shape: str) -> None:
         block.image_files += file_stamps(row)
-        if kind_of(row) != self.kind and not (isinstance(row, Document) and self.renderer.options.whole_text):
-            mixed = ". To mix text and chats, set --objective sft" * ((self.kind, kind_of(row)) == ("text", "chats"))
-            raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}{mixed}")
-        if self.renderer.template is None and kind_of(row) == "chats":
-            raise BadRow("it is a chat, and the model has no chat template. Set --chat_template plain")
+        kind = kind_of(row)
+        if kind != self.kind and not (isinstance(row, Document) and self.options.whole_text):
+            remedy = "To mix text and chats, set `objective=sft`." if (self.kind, kind) == ("text", "chats") else ""
+            raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}", remedy)
+        # The first rows needed no template, and it is too late to give the tokenizer one.
+        if kind == "chats" and not self.encoder.tokenizer.chat_template:
+            raise BadRow("it is a chat, and the model has no chat template", "Set `chat_template=plain`.")
         block.shapes[shape] += 1
-        return row
 
 
-def build_blocks(job: TokenizeTask, label: str) -> Iterator[Block]:
+def build_blocks(task: TokenizeTask, label: str) -> Iterator[Block]:
     with console.progress(f"Tokenizing {label}", None) as advance:
-        for block in _blocks(job):
+        for block in _blocks(task):
             advance(len(block.rows), "rows")
             yield block
 
@@ -94,40 +110,40 @@ def usable_cores() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
-def _blocks(job: TokenizeTask) -> Iterator[Block]:
-    batches, started, cores = _batches(job), time.monotonic(), usable_cores()
+def _blocks(task: TokenizeTask) -> Iterator[Block]:
+    batches = _batches(task)
+    cores = usable_cores()
+    started = time.monotonic()
     for batch in batches:
         if cores > 1 and time.monotonic() - started >= SECONDS_ALONE:
-            yield from _in_workers(job, chain([batch], batches), cores)
+            yield from _in_workers(task, chain([batch], batches), cores)
             return
-        yield job.run(batch)
+        yield task.run(batch)
 
 
-def _batches(job: TokenizeTask) -> Iterator[list[Entry]]:
+def _batches(task: TokenizeTask) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
 
     def say(index: int, line: int, text: str) -> None:
-        batch.append((index, line, Remark(FILE, text)))
+        batch.append(Entry(index, line, Remark(FILE, text)))
 
-    for index, file in enumerate(job.files):
-        for line, value in read_file(file, job.finder.knows, partial(say, index)):
-            batch.append((index, line, value))
+    for index, file in enumerate(task.files):
+        for line, value in read_file(file, task.finder.knows, partial(say, index)):
+            batch.append(Entry(index, line, value))
             if isinstance(value, dict):
                 size += row_weight(value) + sum(len(cell) for cell in value.values() if isinstance(cell, str | list))
-            if (
-                len(batch) >= _BLOCK_ROWS
-                or size > _BLOCK_CHARACTERS
-                or (isinstance(value, BadRow) and not job.skip_bad_rows)
-            ):
+            stops_here = isinstance(value, BadRow) and not task.encoder.config.skips_bad_rows
+            if len(batch) >= _BLOCK_ROWS or size > _BLOCK_CHARACTERS or stops_here:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
     if batch:
         yield batch
 
 
-def _in_workers(job: TokenizeTask, batches: Iterator[list[Entry]], cores: int) -> Iterator[Block]:
-    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
+def _in_workers(task: TokenizeTask, batches: Iterator[list[Entry]], cores: int) -> Iterator[Block]:
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start_worker, (task, os.getpid()))
     waiting: deque[Future[Block]] = deque()
     try:
         for batch in batches:
@@ -142,12 +158,12 @@ def _in_workers(job: TokenizeTask, batches: Iterator[list[Entry]], cores: int) -
         pool.shutdown(cancel_futures=True)
 
 
-_job: TokenizeTask
+_task: TokenizeTask
 
 
-def _start_worker(job: TokenizeTask, parent: int) -> None:
-    global _job
-    _job = job
+def _start_worker(task: TokenizeTask, parent: int) -> None:
+    global _task
+    _task = task
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -162,4 +178,4 @@ def _exit_with(parent: int) -> None:
 
 
 def _run_in_worker(batch: list[Entry]) -> Block:
-    return _job.run(batch)
+    return _task.run(batch)

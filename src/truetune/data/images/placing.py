@@ -15,7 +15,9 @@ from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
 class ChatImages:
     def __init__(self, tokenizer: Any, chat: Chat) -> None:
         if (processor := processor_of(tokenizer)) is None:
-            raise BadRow("it has images, and the model takes none. To leave out a column of them: `--columns images=`")
+            raise BadRow(
+                "it has images, and the model takes none", "To leave out a column of them, set `columns=images=`."
+            )
         self._processor = processor
         self._images = [processor.examine(source) for source in chat.images]
 
@@ -23,7 +25,9 @@ class ChatImages:
         """The text of `messages`, with each image token replaced as the processor would."""
         first, *rest = prompt.split(self._processor.token)
         if len(rest) != sum(message["content"].count(MARK) for message in messages):
-            raise Dropped("with an image that the chat template leaves out: use the template of the model's processor")
+            raise Dropped(
+                "with an image that the chat template leaves out", "use the template of the model's processor"
+            )
         return first + "".join(expansion.text + text for (_, expansion), text in zip(self._images, rest, strict=False))
 
     def spans(self, ids: Any) -> tuple[ImageSpan, ...]:

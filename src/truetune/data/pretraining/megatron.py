@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from truetune.data.pretraining.windows import Documents
+from truetune.data.windows import Documents
 from truetune.errors import InputError
 from truetune.files import staged
 

@@ -8,19 +8,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
 
-from truetune.config import Settings, Source
-from truetune.console import notice
+from transformers import PreTrainedTokenizerBase
+
+from truetune.config import Source
 from truetune.core.tree import Examples, TokenPath
 from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
-from truetune.data.pretraining.megatron import MAGIC, OLD_MAGIC, Pair, open_pair
-from truetune.data.pretraining.windows import Documents, Windows
-from truetune.data.run_data import DataSummary, RunData
+from truetune.data.pretraining.megatron import MAGIC, OLD_MAGIC, Pair, file_names, open_pair
+from truetune.data.row_encoder import RowEncoder
+from truetune.data.run_data import RunData
+from truetune.data.stamps import FileStamps, StampedFile
+from truetune.data.summary import DataSummary
+from truetune.data.windows import Documents, Windows
 from truetune.errors import InputError
+from truetune.notices import notice
+from truetune.objectives import objective_class, objectives_for
 
 CHECKED_TOKENS = 1 << 26  # read before training, over all pairs: a fraction of a second
+TWO_VALIDATION_SETS = "eval_data and the second share of split both give validation data. Leave one out."
+
 _ENDS_LOOKED_AT = 16
 _SUFFIXES = (".bin", ".idx")
 _SPLITS = ("train", "validation", "test")
@@ -35,6 +42,7 @@ class _Corpus:
     """One source: a pair, or the pairs in a folder or glob."""
 
     source: Source
+    prefixes: list[str]
     pairs: list[Pair]
     splits: list[list[Windows]]  # train, validation and test; in each, the windows of every pair
 
@@ -47,36 +55,45 @@ def is_token_file(source: Source | str) -> bool:
     return bool(_prefixes(source if isinstance(source, str) else source.path))
 
 
-def prepare_token_files(settings: Settings, tokenizer: Any, vocab_size: int | None = None) -> RunData:
-    _check_settings(settings)
-    config = DataConfig.of(settings)
-    corpora = _open(settings.data, _shares(settings), config, tokenizer, vocab_size)
-    held_out = _open(settings.eval_data, (1, 0, 0), config, tokenizer, vocab_size)
-    train = blended([corpus.examples(0) for corpus in corpora], settings.data, config.shuffle_seed)
-    validation = [w for c in held_out for w in c.splits[0]] or [w for c in corpora for w in c.splits[1]]
-    described = [(c.source.weight, [pair.digest for pair in c.pairs]) for c in corpora + held_out]
-    identity = (described, len(corpora), _shares(settings), config.max_length, config.document_attention)
+def prepare_token_files(encoder: RowEncoder) -> RunData:
+    """Make the examples of a run whose `data`, and `eval_data` if it has any, are Megatron pairs."""
+    config = encoder.config
+    _check_settings(config)
+    shares = _shares(config)
+    corpora = _open(config.data, shares, encoder)
+    held_out = _open(config.eval_data, (1, 0, 0), encoder)
+    train = blended([corpus.examples(0) for corpus in corpora], config.data, config.shuffle_seed)
+    validation = _windows(held_out, 0) or _windows(corpora, 1)
+    described = [(corpus.source.weight, [pair.digest for pair in corpus.pairs]) for corpus in corpora + held_out]
+    identity = (described, len(corpora), shares, config.max_length, config.document_attention)
+    files = [file for corpus in corpora + held_out for prefix in corpus.prefixes for file in file_names(prefix)]
     return RunData(
-        objective="pretrain",
+        objective=objectives_for("text")[0],
         train=train,
         summary=_summary(corpora, len(train)),
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         eval=interleaved(validation),
-        test=interleaved([windows for corpus in corpora for windows in corpus.splits[2]]),
+        test=interleaved(_windows(corpora, 2)),
+        stamps=FileStamps([StampedFile(str(file), file) for file in files]),
     )
 
 
-def token_file_rows(
-    settings: Settings, tokenizer: Any, vocab_size: int | None = None
-) -> Iterator[tuple[str, str | None, list[TokenPath]]]:
-    """Each document of `data`, in order: where it is, why it is not trained on (or None), and its pieces."""
-    for corpus in _open(settings.data, _shares(settings), DataConfig.of(settings), tokenizer, vocab_size):
+def token_file_rows(encoder: RowEncoder) -> Iterator[tuple[str, str | None, list[TokenPath]]]:
+    """Yield each document of `data`, in order: where it is, why it is not trained on (or None), and its pieces."""
+    for corpus in _open(encoder.config.data, _shares(encoder.config), encoder):
         for splits in zip(*corpus.splits, strict=True):
             for name, windows in zip(_SPLITS, splits, strict=True):
                 for number in windows.documents.numbers:
-                    pieces = windows.pieces(number) if name == "train" else []
-                    reason = f"held out for {name}" if name != "train" else None if pieces else "empty"
-                    yield windows.documents.origin(number), reason, pieces
+                    origin = windows.documents.origin(number)
+                    if name != "train":
+                        yield origin, f"held out for {name}", []
+                        continue
+                    pieces = windows.pieces(number)
+                    yield origin, None if pieces else "empty", pieces
+
+
+def _windows(corpora: list[_Corpus], split: int) -> list[Windows]:
+    return [windows for corpus in corpora for windows in corpus.splits[split]]
 
 
 def _prefixes(path: str) -> list[str]:
@@ -104,53 +121,62 @@ def _is_index(name: str) -> bool:
         return False
 
 
-def _check_settings(settings: Settings) -> None:
-    if settings.objective not in (None, "pretrain"):
-        raise InputError(f"Megatron files hold plain text, so objective {settings.objective} cannot train on them.")
-    if other := [source for source in settings.data + settings.eval_data if not is_token_file(source)]:
-        raise InputError(
-            f"{other[0].path or 'Data in memory'} is not a Megatron pair, so it cannot be blended with one. "
-            "Check the path, or make a pair of it with truetune tokenize."
-        )
-    if settings.eval_data and _shares(settings)[1]:
-        raise InputError("eval_data and the second share of split both give validation data. Leave one out.")
-    for name in settings.changed(*_ROW_SETTINGS):
-        notice(f"{name} is ignored: Megatron files hold tokens, not rows.")
+def _check_settings(config: DataConfig) -> None:
+    if config.objective and not objective_class(config.objective).continues_text:
+        text = f"Megatron files hold plain text, so objective {config.objective} cannot train on them."
+        raise InputError(text, settings=["objective"])
+    for source in config.data + config.eval_data:
+        if not is_token_file(source):
+            raise InputError(
+                f"{source.path or 'Data in memory'} is not a Megatron pair, so it cannot be blended with one. "
+                "Check the path, or make a pair of it with truetune tokenize.",
+                settings=["data"],
+            )
+    if config.eval_data and _shares(config)[1]:
+        raise InputError(TWO_VALIDATION_SETS, settings=["eval_data", "split"])
+    for name in config.changed(*_ROW_SETTINGS):
+        notice("setting_ignored", f"{name} is ignored: Megatron files hold tokens, not rows.", settings=[name])
 
 
-def _shares(settings: Settings) -> tuple[float, ...]:
-    if settings.eval_fraction > 1:
-        raise InputError("Megatron files are divided by shares. Give an eval_fraction below 1, or split.")
-    if not settings.split:
-        return 1 - settings.eval_fraction, settings.eval_fraction, 0
-    if len(settings.split) > 3 or not settings.split[0]:
-        raise InputError("split takes the train, validation and test shares, the first above 0, as in 969,30,1.")
-    return (*settings.split, 0, 0)[:3]
+def _shares(config: DataConfig) -> tuple[float, ...]:
+    """Return the train, validation and test shares."""
+    if config.eval_fraction > 1:
+        raise InputError("Megatron files are divided by shares.", remedy="Give an `eval_fraction` below 1, or `split`.")
+    if not config.split:
+        return 1 - config.eval_fraction, config.eval_fraction, 0
+    if len(config.split) > 3 or not config.split[0]:
+        text = "split takes the train, validation and test shares, the first above 0, as in 969,30,1."
+        raise InputError(text, settings=["split"])
+    return (*config.split, 0, 0)[:3]
 
 
-def _open(
-    sources: Sequence[Source], shares: Sequence[float], config: DataConfig, tokenizer: Any, vocab_size: int | None
-) -> list[_Corpus]:
+def _open(sources: Sequence[Source], shares: Sequence[float], encoder: RowEncoder) -> list[_Corpus]:
+    config = encoder.config
     prefixes = [_prefixes(source.path) for source in sources]
     pair_count = sum(map(len, prefixes))
     budget = CHECKED_TOKENS // max(1, pair_count)
     _allow_open_files(2 * pair_count)
     corpora = []
     for source, names in zip(sources, prefixes, strict=True):
-        pairs = [open_pair(name, max(vocab_size or 0, len(tokenizer)), budget) for name in names]
-        _describe(source.path, pairs, tokenizer)
+        pairs = [open_pair(name, encoder.vocabulary, budget) for name in names]
+        _describe(source.path, pairs, encoder.tokenizer)
         parts = zip(*(_split(pair.documents, shares) for pair in pairs), strict=True)
-        length, separate = config.max_length, config.document_attention
-        corpus = _Corpus(source, pairs, [[Windows(part, length, separate) for part in split] for split in parts])
-        for at, (name, share) in enumerate(zip(_SPLITS, shares, strict=True)):
-            if share and not any(windows.token_count > 1 for windows in corpus.splits[at]):
-                count = sum(len(pair.documents.numbers) for pair in pairs)
-                raise InputError(
-                    f"{source.path}: the {name} share of its {count:,} documents is empty. Data is split between "
-                    "documents: raise that share, or set it to 0 and use eval_data."
-                )
+        splits = [[Windows(part, config.max_length, config.document_attention) for part in split] for split in parts]
+        corpus = _Corpus(source, names, pairs, splits)
+        _check_shares_are_filled(corpus, shares)
         corpora.append(corpus)
     return corpora
+
+
+def _check_shares_are_filled(corpus: _Corpus, shares: Sequence[float]) -> None:
+    for name, share, split in zip(_SPLITS, shares, corpus.splits, strict=True):
+        if share and not any(windows.token_count > 1 for windows in split):
+            count = sum(len(pair.documents.numbers) for pair in corpus.pairs)
+            raise InputError(
+                f"{corpus.source.path}: the {name} share of its {count:,} documents is empty. Data is split between "
+                "documents.",
+                remedy="Raise that share of `split`, or set it to 0 and use `eval_data`.",
+            )
 
 
 def _allow_open_files(count: int) -> None:
@@ -171,26 +197,29 @@ def _split(documents: Documents, shares: Sequence[float]) -> list[Documents]:
     return [documents.part(first, stop) for first, stop in pairwise(bounds)]
 
 
-def _describe(path: str, pairs: list[Pair], tokenizer: Any) -> None:
-    checked, total = sum(pair.checked_tokens for pair in pairs), sum(len(pair.documents.tokens) for pair in pairs)
+def _describe(path: str, pairs: list[Pair], tokenizer: PreTrainedTokenizerBase) -> None:
+    checked = sum(pair.checked_tokens for pair in pairs)
+    total = sum(len(pair.documents.tokens) for pair in pairs)
     if checked < total:
         notice(
+            "tokens_sampled",
             f"{path}: {checked:,} of {total:,} tokens were checked against the vocabulary, to start quickly. "
-            "The rest are checked as they are read, before the model sees them."
+            "The rest are checked as they are read, before the model sees them.",
         )
     documents = pairs[0].documents
     ends = {documents.start(number + 1) for number in documents.numbers[:_ENDS_LOOKED_AT]}
     last = Counter(int(documents.tokens[end - 1]) for end in ends if end)
     if last and tokenizer.eos_token_id not in last:
         notice(
+            "no_end_token",
             f"{path}: its documents do not end with the tokenizer's end token (id {tokenizer.eos_token_id}; the "
             f"commonest last id is {last.most_common(1)[0][0]}). It was made with another tokenizer, or without "
-            "--append-eod, in which case the model does not learn to stop."
+            "--append-eod, in which case the model does not learn to stop.",
         )
 
 
 def _summary(corpora: list[_Corpus], examples: int) -> DataSummary:
-    train = [windows for corpus in corpora for windows in corpus.splits[0]]
+    train = _windows(corpora, 0)
     documents = sum(len(pair.documents.numbers) for corpus in corpora for pair in corpus.pairs)
     longest = max(windows.longest for windows in train)
     return DataSummary(

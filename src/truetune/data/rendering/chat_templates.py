@@ -1,11 +1,15 @@
 """Choose the chat template: the model's own, a file, or one of the built-in formats."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from truetune import console
 from truetune.errors import InputError
+from truetune.notices import notice
 
+if TYPE_CHECKING:  # the web page imports this module, and starts without transformers
+    from transformers import PreTrainedTokenizerBase
+
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _TOOLS = "{% for tool in tools %}{{ '\\n' + tool | tojson }}{% endfor %}"
 _BODY = (
     "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
@@ -34,28 +38,30 @@ BUILT_IN = {
 }
 
 
-def install_template(tokenizer: Any, choice: str | None) -> None:
+def install_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) -> None:
     """Put the template on the tokenizer, so that the saved model carries it."""
     if choice is None and tokenizer.chat_template:
         return
     if choice is None:
-        console.notice(
-            "The model has no chat template, so it gets the plain format (`### User:`, `### Assistant:`, EOS). "
-            "Others: --chat_template chatml, raw or a Jinja file."
+        notice(
+            "plain_template",
+            "The model has no chat template, so it gets the plain format (`### User:`, `### Assistant:`, EOS).",
+            remedy="For another, set `chat_template` to chatml, raw or a Jinja file.",
         )
-    if (choice := choice or "plain") not in BUILT_IN:
+    choice = choice or "plain"
+    if choice not in BUILT_IN:
         tokenizer.chat_template = _read(choice)
         return
     if choice == "chatml":
-        if new := [token for token in ("<|im_start|>", "<|im_end|>") if token not in tokenizer.get_added_vocab()]:
-            tokenizer.add_tokens(new, special_tokens=True)
+        added = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([token for token in _CHATML_TOKENS if token not in added], special_tokens=True)
     else:
         need_eos(tokenizer)
     opens_with_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     tokenizer.chat_template = ("{{ bos_token }}" if opens_with_bos else "") + BUILT_IN[choice]
 
 
-def need_eos(tokenizer: Any) -> None:
+def need_eos(tokenizer: "PreTrainedTokenizerBase") -> None:
     if tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no EOS token to end a text with. Set `eos_token` in its config.")
 
@@ -73,5 +79,6 @@ def _read(choice: str) -> str:
     except (OSError, UnicodeDecodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise InputError(
-            f"chat_template: {choice} cannot be read ({cause}). Name a Jinja file, or {', '.join(BUILT_IN)}."
+            f"chat_template: {choice} cannot be read ({cause}). Name a Jinja file, or {', '.join(BUILT_IN)}.",
+            settings=["chat_template"],
         ) from None

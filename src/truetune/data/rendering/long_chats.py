@@ -16,6 +16,7 @@ from truetune.data.schemas.rows import Chat, Dropped
 
 LONG = 32  # answers
 MOST_REWRITTEN = 1000  # answers of a chat that has to be rendered anew for each
+MOST_REWRITTEN_TOKENS = 1 << 25  # in all its renderings that do not go on from each other
 
 
 class _Rewritten(Exception):
@@ -30,14 +31,18 @@ def growing_path(turns: Turns, chat: Chat, answers: list[int], limit: int) -> To
 
 
 def _path(turns: Turns, chat: Chat, answers: list[int], limit: int) -> TokenPath:
-    encoder, texts, spans = turns.template.encoder, [], []
+    encoder = turns.template.encoder
+    texts = []  # before each answer, and of it
+    spans = []  # of each answer's tokens
     settled: list[int] = []  # the ids before the last marker, which no later text can change
-    tail, tail_ids = "", list[int]()
+    tail = ""  # the text from that marker on
+    tail_ids: list[int] = []
     for at, (between, answer) in zip(answers, _additions(turns, chat, answers), strict=False):
-        prompt, text = tail + between, tail + between + answer
+        text = tail + between + answer
         if len(text) > 64 * limit:  # mostly past the limit, and not worth tokenizing
             raise _Rewritten
-        prompt_ids, ids = encoder.encode(prompt), encoder.encode(text)
+        prompt_ids = encoder.encode(tail + between)
+        ids = encoder.encode(text)
         if prompt_ids[: len(tail_ids)] != tail_ids or ids[: len(prompt_ids)] != prompt_ids or ids == prompt_ids:
             raise _Rewritten
         texts += [between, answer]

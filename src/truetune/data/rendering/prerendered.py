@@ -6,7 +6,8 @@ from truetune.data.rendering.turns import THINK
 
 class Prerendered:
     def __init__(self, template: Template) -> None:
-        self._template, self._markers = template, template.encoder.markers
+        self._template = template
+        self._markers = template.encoder.markers
         before, self._after = template.frame
         bos = template.encoder.tokenizer.bos_token or ""
         # In some vocabularies BOS is the marker that opens every turn, and then it is no prefix to take off.
@@ -35,10 +36,13 @@ class Prerendered:
         """`text` through the one token that ends its last turn, or None if it is not a whole rendered chat."""
         if not self._user_header or not self._answer_header or self._answer_header not in text:
             return None
-        template, body = self._template, text.removeprefix(self._bos).rstrip()
-        closing, surplus = template.closing.strip(), template.ending.surplus.rstrip()
+        template = self._template
+        body = text.removeprefix(self._bos).rstrip()
+        closing = template.closing.strip()
+        surplus = template.ending.surplus.rstrip()
         for extra in (template.encoder.tokenizer.eos_token or "", surplus):
-            if extra and (shorter := body.removesuffix(extra).rstrip()).endswith((closing, closing + surplus)):
+            shorter = body.removesuffix(extra).rstrip()
+            if extra and shorter.endswith((closing, closing + surplus)):
                 body = shorter
         opens = body.lstrip().startswith(self._user_header) or self._markers.match(body.lstrip())
         if self._user_header not in body or not (opens or body.endswith(closing)):

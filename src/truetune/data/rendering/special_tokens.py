@@ -1,4 +1,8 @@
-"""Keep a special token that a message spells out from acting as that token."""
+"""Keep a special token that a message spells out from acting as that token.
+
+A message's words may name the template's other marks, as a system message that asks for `<think>` does. Inside a
+tool's arguments, its result or a block of reasoning, those would end what they are in, so there they are text too.
+"""
 
 import re
 from dataclasses import replace
@@ -9,35 +13,75 @@ from truetune.data.rendering.turns import END_THINK, THINK, split_reasoning
 from truetune.data.schemas.rows import Chat, Message
 from truetune.data.tokenizers.encoder import BREAK, any_of
 
+_THINKING = {THINK, END_THINK}
+_THINKING_MARK = re.compile(f"({THINK}|{END_THINK})")
+
 
 class Guard:
+    """Breaks typed marks, so that neither the template nor the tokenizer finds them. `Encoder` mends them."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
-        self.control = any_of(template.encoder.special | (template.role_markers - {THINK, END_THINK}))
+        control = template.encoder.special | (template.role_markers - _THINKING)
+        self.control = any_of(control)
+        self._in_reasoning = any_of(control | {END_THINK})
+        self._in_tools = any_of(control | _THINKING | template.tool_markers)
 
     def as_text(self, chat: Chat, typed: set[str]) -> Chat:
-        """The chat with its special tokens broken, which are added to `typed`. An answer's `<think>` block acts."""
+        """Return the chat with its marks broken, which are added to `typed`. An answer's `<think>` block acts."""
         messages = [self._message(message, typed) for message in chat.messages]
-        return replace(chat, messages=messages, tools=self._value(chat.tools, typed))
+        return replace(chat, messages=messages, tools=_broken(chat.tools, self.control, typed))
 
-    def answer(self, text: str, typed: set[str]) -> str:
+    def answer(self, text: str, typed: set[str], has_reasoned: bool = False) -> str:
+        """Return an answer's words, in which only the marks around a block of reasoning act.
+
+        A first `</think>` needs no `<think>`, since some templates open the block, unless the answer `has_reasoned`.
+        """
         if END_THINK not in text:
-            return self._value(text, typed)
-        return END_THINK.join(THINK.join(self._value(block.split(THINK), typed)) for block in text.split(END_THINK))
+            opening = THINK if text.startswith(THINK) and not has_reasoned else ""
+            return opening + _broken(text.removeprefix(opening), self.control, typed)
+        is_open = not has_reasoned
+        pieces = []
+        for piece in _THINKING_MARK.split(text):
+            if piece == THINK or (piece == END_THINK and is_open):
+                is_open = piece == THINK
+                pieces.append(piece)
+            else:
+                pieces.append(_broken(piece, self._in_reasoning, typed))
+        return "".join(pieces)
 
     def _message(self, message: Message, typed: set[str]) -> Message:
-        if message["role"] == "assistant" and END_THINK in message["content"]:
-            message = split_reasoning(message) if self._template.shows_reasoning else message
-            return self._value(message | {"content": ""}, typed) | {"content": self.answer(message["content"], typed)}
-        return self._value(message, typed) if len(message) > 2 or self.control.search(message["content"]) else message
+        if message["role"] == "tool":
+            return _broken(message, self._in_tools, typed)
+        if message["role"] != "assistant":
+            return _broken(message, self.control, typed)
+        has_reasoned = "reasoning_content" in message
+        if END_THINK in message["content"] and self._template.shows_reasoning:
+            whole = message["content"]
+            message = split_reasoning(message)
+            has_reasoned = has_reasoned or message["content"] != whole
+        marks = {"tool_calls": self._in_tools, "reasoning_content": self._in_reasoning}
+        guarded = {}
+        for key, value in message.items():
+            if key == "content":
+                guarded[key] = self.answer(value, typed, has_reasoned)
+            else:
+                guarded[key] = _broken(value, marks.get(key, self.control), typed)
+        return guarded
 
-    def _value(self, value: Any, typed: set[str]) -> Any:
-        def broken(found: re.Match[str]) -> str:
-            typed.add(token := found.group())
-            return f"{token[0]}{BREAK}{token[1:]}"
 
-        if isinstance(value, str):
-            return self.control.sub(broken, value)
-        if isinstance(value, dict):
-            return {self._value(key, typed): self._value(item, typed) for key, item in value.items()}
-        return [self._value(item, typed) for item in value] if isinstance(value, list) else value
+def _broken(value: Any, marks: re.Pattern[str], typed: set[str]) -> Any:
+    """Return `value` with each of `marks` broken, in all its strings."""
+
+    def broken(found: re.Match[str]) -> str:
+        mark = found.group()
+        typed.add(mark)
+        return f"{mark[0]}{BREAK}{mark[1:]}"
+
+    if isinstance(value, str):
+        return marks.sub(broken, value)
+    if isinstance(value, dict):
+        return {_broken(key, marks, typed): _broken(item, marks, typed) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_broken(item, marks, typed) for item in value]
+    return value

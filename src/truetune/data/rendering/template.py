@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -16,10 +17,17 @@ from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.schemas.rows import BadRow, Dropped, Message
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.errors import InputError, first_line
+from truetune.notices import Notice
 
 Tools = list[dict[str, Any]] | None
-OTHER_TEMPLATE = "take that out of the data, or use another --chat_template, such as chatml"
-_ASK, _ANSWER, _AGAIN, _THOUGHT, _VALUE = (f"Probe{word}7" for word in ("Ask", "Answer", "Again", "Thought", "Value"))
+OTHER_TEMPLATE = "take that out of the data, or use another template, such as `chat_template=chatml`"
+
+# Words by which the parts of a probing chat are found in what the template prints.
+_ASK = "ProbeAsk7"
+_ANSWER = "ProbeAnswer7"
+_AGAIN = "ProbeAgain7"
+_THOUGHT = "ProbeThought7"
+_VALUE = "ProbeValue7"
 _NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}
 
 
@@ -56,24 +64,29 @@ class Ending:
 
     surplus: str = ""  # what the template prints after the token that ends the turn
     missing: str = ""  # what it leaves out until another message follows
-    fault: str = ""
+    notice: Notice | None = None  # where the template has no token that ends a turn
 
 
 class Template:
+    """A tokenizer's chat template with its variables. `now` is the time that it takes for the present."""
+
     def __init__(self, encoder: Encoder, variables: Mapping[str, Any], now: datetime) -> None:
-        self.encoder, self._now = encoder, now
         tokenizer = encoder.tokenizer
+        self.encoder = encoder
+        self._now = now
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
         try:
-            plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])
-            self._plain, self._with_tools = _compile_jinja_template(plain), _compile_jinja_template(with_tools)
+            self._plain = _compile_jinja_template(tokenizer.get_chat_template())
+            self._with_tools = _compile_jinja_template(tokenizer.get_chat_template(tools=[probe_tool("f")]))
         except Exception as error:
-            raise InputError(f"The chat template is not valid Jinja: {first_line(error)}.") from None
-        self._parts = False
-        self._parts = _ASK not in self._try(_EXCHANGE[:2]) or _ANSWER not in self._try(_EXCHANGE[:2])
+            text = f"The chat template is not valid Jinja: {first_line(error)}."
+            raise InputError(text, settings=["chat_template"]) from None
+        self._takes_parts = False  # whether content must be a list of parts, and not a string
+        exchange = self._try(_EXCHANGE[:2])
+        self._takes_parts = _ASK not in exchange or _ANSWER not in exchange
         if _ANSWER not in self._try(_EXCHANGE[:2]):
-            self._parts = False
-            raise InputError(f"The chat template cannot be used: {self._why_unusable()}. Try --chat_template chatml.")
+            text = f"The chat template cannot be used: {self._why_unusable()}."
+            raise InputError(text, remedy="Try `chat_template=chatml`.")
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         try:
@@ -87,23 +100,21 @@ class Template:
             template = self._with_tools if tools else self._plain
             return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise Dropped(f"refused by the chat template ({first_line(error):.150}): {OTHER_TEMPLATE}") from None
+            raise Dropped(f"refused by the chat template ({first_line(error):.150})", OTHER_TEMPLATE) from None
 
     def adapt(self, messages: list[Message], style: CallStyle | None = None) -> list[Message]:
         """The messages in the form that this template takes."""
         if any("tool_calls" in message for message in messages):
             messages = _with_calls(messages, style or self._call_style)
-        if any("reasoning_content" in message for message in messages):
-            messages = [
-                m | dict.fromkeys(REASONING_KEYS, m["reasoning_content"]) if "reasoning_content" in m else m
-                for m in messages
-            ]
-        return [self._with_content(message) for message in messages]
+        return [self._with_content(_with_reasoning_keys(message)) for message in messages]
 
     def _with_content(self, message: Message) -> Message:
-        if MARK in (text := message.get("content") or ""):
+        text = message.get("content") or ""
+        if MARK in text:
             return with_parts(message)
-        return message | {"content": [{"type": "text", "text": text}]} if self._parts else message
+        if self._takes_parts:
+            return message | {"content": [{"type": "text", "text": text}]}
+        return message
 
     @cached_property
     def shows_reasoning(self) -> bool:
@@ -117,6 +128,12 @@ class Template:
     def role_markers(self) -> set[str]:
         """The added tokens that frame an ordinary chat. Not every tokenizer calls them special."""
         return set(self.encoder.markers.findall(self._try(_EXCHANGE, prompt=True)))
+
+    @cached_property
+    def tool_markers(self) -> set[str]:
+        """The added tokens that frame a tool call and its result."""
+        found = self.encoder.markers.findall(self._try(_TOOL_EXCHANGE, prompt=True, tools=True))
+        return {marker for marker in found if marker[0] in "<[" and marker[-1] in ">]"}
 
     @cached_property
     def frame(self) -> tuple[str, str]:
@@ -133,7 +150,8 @@ class Template:
     def ending(self) -> Ending:
         markers = self.encoder.markers
         tail = self._try(_EXCHANGE[:2]).partition(_ANSWER)[2]
-        if found := list(markers.finditer(tail)):
+        found = list(markers.finditer(tail))
+        if found:
             # What follows a question too (an EOS after the whole chat, say) is not the answer's to write.
             after_question = self._try(_EXCHANGE[:1]).partition(_ASK)[2]
             shared = len(os.path.commonprefix([tail[::-1], after_question[::-1]]))  # noqa: RUF071
@@ -141,22 +159,25 @@ class Template:
             return Ending(surplus=tail[end.end() :])
         blank = tail[len(tail.rstrip()) :]
         if tail.strip():
-            fault = f"The chat template ends a turn with {tail.strip()!r}, which is not one token of this tokenizer"
-            return Ending(
-                blank, fault=f"{fault}, so generation will not stop there by itself. Add it with --new_tokens."
+            text = (
+                f"The chat template ends a turn with {tail.strip()!r}, which is not one token of this tokenizer, "
+                "so generation will not stop there by itself."
             )
+            return Ending(blank, notice=Notice("no_end_token", text, remedy="Add it with `new_tokens`."))
         between = self._try(_EXCHANGE).partition(_ANSWER)[2].partition(_AGAIN)[0]
-        if marker := markers.search(between):
+        marker = markers.search(between)
+        if marker:
             return Ending(blank, between[: marker.end()])
-        fault = "The chat template has no token that ends a turn, so EOS is trained after each answer."
-        return Ending(blank, self.encoder.tokenizer.eos_token or "", fault)
+        text = "The chat template has no token that ends a turn, so EOS is trained after each answer."
+        return Ending(blank, self.encoder.tokenizer.eos_token or "", Notice("no_end_token", text, ("chat_template",)))
 
     @cached_property
     def call_ending(self) -> Ending:
         """Where the next role's marker ends a turn, a tool call ends in another marker than an answer does."""
-        if not self.ending.missing or self.ending.fault:
+        if not self.ending.missing or self.ending.notice:
             return self.ending
-        tail, whole = (self._try(_TOOL_EXCHANGE[:count], tools=True).partition(_VALUE)[2] for count in (2, 3))
+        tail = self._try(_TOOL_EXCHANGE[:2], tools=True).partition(_VALUE)[2]
+        whole = self._try(_TOOL_EXCHANGE, tools=True).partition(_VALUE)[2]
         between = whole.removeprefix(tail.rstrip()).partition(_AGAIN)[0]
         marker = self.encoder.markers.search(between)
         return Ending(tail[len(tail.rstrip()) :], between[: marker.end()]) if marker else self.ending
@@ -172,7 +193,8 @@ class Template:
     def _call_style(self) -> CallStyle:
         silent = [_TOOL_EXCHANGE[0], _TOOL_EXCHANGE[1] | {NO_CONTENT: True}, _TOOL_EXCHANGE[2]]
         for choices in product((False, True), (False, True), _NO_TEXT):
-            if self._shows_call(silent, style := CallStyle(*choices)):
+            style = CallStyle(*choices)
+            if self._shows_call(silent, style):
                 return replace(style, takes_empty=self._shows_call(_TOOL_EXCHANGE, style))
         return CallStyle(no_content="empty")
 
@@ -196,23 +218,37 @@ class Template:
         return "it does not print the assistant's answer"
 
 
+def _with_reasoning_keys(message: Message) -> Message:
+    """Each family of templates has its own key for an answer's reasoning."""
+    if "reasoning_content" not in message:
+        return message
+    return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+
+
 def _with_calls(messages: list[Message], style: CallStyle) -> list[Message]:
     """Give the calls the template's style, and each result the id of its call where the template needs one."""
-    adapted, waiting, count = [], [], 0
+    adapted = []
+    unanswered: deque[dict[str, Any]] = deque()
+    numbers = count(1)
     for message in messages:
         if "tool_calls" in message:
-            calls = []
-            for call in message["tool_calls"]:
-                count += 1
-                if style.text_arguments:
-                    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-                    call = call | {"function": call["function"] | {"arguments": arguments}}
-                calls.append({"id": f"call{count:05}"} | call if style.ids else call)
-            message, waiting = message | {"tool_calls": calls}, list(calls)
-            if (message.pop(NO_CONTENT, False) or not style.takes_empty) and not message["content"]:
+            calls = [_styled_call(call, style, next(numbers)) for call in message["tool_calls"]]
+            unanswered = deque(calls)
+            message = message | {"tool_calls": calls}
+            came_without_content = message.pop(NO_CONTENT, False)
+            if not message["content"] and (came_without_content or not style.takes_empty):
                 del message["content"]
                 message |= _NO_TEXT[style.no_content]
-        elif message["role"] == "tool" and waiting and style.ids:
-            message = {"tool_call_id": waiting.pop(0)["id"]} | message
+        elif message["role"] == "tool" and unanswered and style.ids:
+            message = {"tool_call_id": unanswered.popleft()["id"]} | message
         adapted.append(message)
     return adapted
+
+
+def _styled_call(call: dict[str, Any], style: CallStyle, number: int) -> dict[str, Any]:
+    if style.text_arguments:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        call = call | {"function": call["function"] | {"arguments": arguments}}
+    if style.ids:
+        call = {"id": f"call{number:05}"} | call
+    return call

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from truetune.data.schemas.images import COLUMNS, RowImages, images_of
-from truetune.data.schemas.ledger import note, unused
 from truetune.data.schemas.messages import opens_with_system, read_messages, said
 from truetune.data.schemas.prompt_format import PromptFormat
-from truetune.data.schemas.rows import BadRow, Chat, Pair, Row, Tokens, describe, tidy
-from truetune.data.schemas.shapes import PARTS, PROMPTS, SHAPES, Shape, token_columns
+from truetune.data.schemas.remarks import COLUMN, ROWS, Remark, note, unused
+from truetune.data.schemas.rows import BadRow, Chat, Pair, Row, Tokens, describe, kind_of, tidy
+from truetune.data.schemas.shapes import ANSWERS, PARTS, PROMPTS, SHAPES, TEXT, Shape, token_columns
+from truetune.data.wording import listed_columns
 from truetune.errors import InputError
+from truetune.objectives import objective_class, objectives_for
 
 # Other names for a part. They count only where the row has no column of the part's own name.
 _SYNONYMS = {
@@ -22,6 +24,7 @@ _SYNONYMS = {
     "tools": ("functions", "toolconfig", "tool_config"),
     "reasoning": ("reasoning_content",),
     "label": ("kto_tag",),
+    "finished": ("finish_reason", "stop_reason"),
     "chosen": ("preferred_output", "chosen_response", "response_chosen", "chosen_messages"),
     "rejected": ("non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
 }
@@ -31,21 +34,37 @@ _LAST_RESORTS = {
     "prompt": ("prompt_messages", "human", "user"),
     "completion": ("assistant", "gpt"),
 }
+# A spreadsheet's headings. They count only where the row has no other prompt, or no other answer.
+_PLURAL_PROMPTS = {part: (f"{part}s",) for part in ("prompt", "instruction", "question", "problem", "input")}
+_PLURAL_PROMPTS |= {"query": ("queries",), "text": ("texts",)}
+_PLURAL_ANSWERS = {part: (f"{part}s",) for part in ("completion", "response", "answer", "output", "solution")}
+_INITIALS = {"question": ("q",), "answer": ("a",)}
+
+_KNOWN = {*PARTS}.union(*(_SYNONYMS | _PLURAL_ANSWERS).values(), *_LAST_RESORTS.values(), *_PLURAL_PROMPTS.values())
+_STARTS = {*PROMPTS, "text", "input_ids"}  # the parts that a shape can begin with
 _FORMATTED = "prompt_format"  # the column that holds the prompt which that setting makes
 _MEDIA = ("audio", "audios", "video", "videos")
-_KNOWN = {*PARTS, *(name for names in (*_SYNONYMS.values(), *_LAST_RESORTS.values()) for name in names)}
-_PART = re.compile(r"(?<=`)\w+(?=`)")
-_LISTED_COLUMNS = 20
-_READ_THEIR_WAY = ("pretrain", "reward", "distill")  # objectives that change what a row's columns mean
-_TEXT = next(shape for shape in SHAPES if shape.title == "text")
+_QUOTED_PART = re.compile(r"(?<=`)\w+(?=`)")
+_NAME_THE_COLUMNS = (
+    "Say which column plays each part, as in `columns=prompt=NAME,completion=NAME`, `columns=messages=NAME`, "
+    "`columns=chosen=NAME,rejected=NAME` or `columns=text=NAME`. "
+    "A table with no header has numbers for names: `columns=prompt=1,completion=2`."
+)
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A shape, laid over a row's columns."""
+
     shape: Shape
     columns: dict[str, str]  # the column that plays each part
     description: str
     unused: tuple[str, ...]
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns without which the row would not have this shape."""
+        return [self.columns[part] for part in self.shape.needs]
 
 
 class ShapeFinder:
@@ -62,37 +81,50 @@ class ShapeFinder:
     ) -> None:
         self._mapped = {tidy(part): tidy("" if name is None else name) for part, name in (columns or {}).items()}
         self._image_columns = (self._mapped.pop("images"),) if "images" in self._mapped else COLUMNS
-        for part, name in self._mapped.items():
-            if part not in PARTS:
-                hint = f"Did you mean {name}={part}? " if name in PARTS else ""
-                raise InputError(f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}, images.")
-        self._objective, self._system_prompt, self._drops_system = objective, system_prompt, bool(drop_system_message)
+        _check_parts(self._mapped)
+        self._prefers = objective_class(objective).prefers
+        self._reads_margin = objective_class(objective).classifier
+        self._system_prompt = system_prompt
+        self._drops_system = bool(drop_system_message)
         self._takes_images = takes_images or self._image_columns != COLUMNS
         # All that decides how a row is read.
         self.choices = (
             self._mapped,
             self._image_columns,
-            objective in _READ_THEIR_WAY and objective,
-            prompt_format,
-            system_prompt,
+            self._prefers,
+            self._reads_margin,
+            prompt_format or None,
+            system_prompt or None,
             self._drops_system,
             self._takes_images,
         )
         self._format = PromptFormat(prompt_format, self._mapped) if prompt_format else None
         if self._format:
             self._mapped = self._mapped | dict.fromkeys((*PROMPTS, "context"), "") | {"prompt": _FORMATTED}
-        self._named = {*self._mapped.values(), *(self._format.columns if self._format else ())} - {""}
+        self._named_parts = [part for part, name in self._mapped.items() if name]
+        self._named = {self._mapped[part] for part in self._named_parts}
+        if self._format:
+            self._named |= self._format.columns
         self._fits = lru_cache(1024)(self._find)
+        self._last_fit: Fit | None = None
 
     def knows(self, name: str) -> bool:
+        """Whether a column of this name can be read."""
         return tidy(name) in _KNOWN or tidy(name) in self._named
 
     def names(self, part: str) -> bool:
         """Whether the user said which column plays `part`."""
-        return bool(self._mapped.get(part))
+        return part in self._named_parts
 
-    def columns_of(self, value: Any) -> dict[str, Any]:
-        """The row as columns. The prompt that `prompt_format` makes takes the place of those that went into it."""
+    def read(self, value: Any, folder: Path = Path()) -> tuple[Row, str]:
+        """Return the row, and its shape in words. What it leaves unused goes to `remarks`."""
+        images = RowImages(folder, seen=self._takes_images)
+        row, shape = self._read(images.take(self._columns_of(value), self._image_columns, self.knows))
+        row = images.put_back(row)
+        return row, f"{shape}, with images" if images_of(row) else shape
+
+    def _columns_of(self, value: Any) -> dict[str, Any]:
+        """The prompt that `prompt_format` makes takes the place of the columns that went into it."""
         if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
             value = {"messages": value}
         if not isinstance(value, dict):
@@ -100,120 +132,183 @@ class ShapeFinder:
         if not self._format:
             return value
         spent = self._format.columns - {*self._mapped.values()}
-        return {_FORMATTED: self._format.fill(value)} | {k: v for k, v in value.items() if tidy(k) not in spent}
-
-    def read(self, value: Any, folder: Path = Path()) -> tuple[Row, str]:
-        """The row, and its shape in words. What it leaves unused goes to `ledger.remarks`."""
-        images = RowImages(folder, seen=self._takes_images)
-        row, shape = self._read(images.take(self.columns_of(value), self._image_columns, self.knows))
-        row = images.put_back(row)
-        return row, f"{shape}, with images" if images_of(row) else shape
+        rest = {name: cell for name, cell in value.items() if tidy(name) not in spent}
+        return {_FORMATTED: self._format.fill(value)} | rest
 
     def _read(self, value: dict[str, Any]) -> tuple[Row, str]:
-        if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
-            raise BadRow(f"it has `{media}`, and only text and images can be trained")
-        if _is_by_column(value):
+        refuse_media(value)
+        if value and all(isinstance(cells, dict) and "0" in cells for cells in value.values()):
             raise BadRow('it holds a whole table, column by column. Save a row at a time (pandas: orient="records")')
         fit = self._fit_of(value)
-        row = {part: value[name] for part, name in fit.columns.items() if value[name] is not None}
-        for part in fit.columns:
-            if part not in row and (part in fit.shape.needs or part == "label"):
-                raise BadRow(f"`{fit.columns[part]}` is null")
+        parts = {part: value[name] for part, name in fit.columns.items() if value[name] is not None}
+        for part, name in fit.columns.items():
+            if part not in parts and (part in fit.shape.needs or part == "label"):
+                raise BadRow(f"`{name}` is null")
         try:
-            read = self.with_system(fit.shape.read(fit.shape, row))
-        except BadRow as fault:  # a reader knows the parts, and the user knows the columns
-            raise BadRow(_PART.sub(lambda part: fit.columns.get(part[0], part[0]), str(fault))) from None
-        if isinstance(read, Chat) and read.column_reasoning and self.names("reasoning"):
-            read = replace(read, column_reasoning=False)
+            row = self._with_system(fit.shape.read(fit.shape, parts))
+        except BadRow as error:  # a reader knows the parts, and the user knows the columns
+            text = _QUOTED_PART.sub(lambda part: fit.columns.get(part[0], part[0]), str(error))
+            raise BadRow(text, error.remedy) from None
+        if isinstance(row, Chat) and row.column_reasoning and self.names("reasoning"):
+            row = replace(row, column_reasoning=False)
         others = [name for name in fit.unused if value[name] not in (None, "")]
-        if not isinstance(read, Tokens):
-            unused("column", others)
-            return read, fit.description
-        columns = token_columns(row, {k: v for k, v in value.items() if k != fit.columns["input_ids"]})
-        unused("column", (name for name in others if name not in columns))
-        for name in (name for name in others if name in columns and "mask" in name):
-            note(f"only a loss of your own reads `{name:.60}`. As a mask: --columns completion_mask={name:.60}")
-        return replace(read, columns=columns), _described(fit.shape.title, fit.columns, tuple(value), tuple(columns))
+        if isinstance(row, Tokens):
+            return _with_token_columns(row, fit, parts, value, others)
+        unused(COLUMN, others)
+        return row, fit.description
 
-    def with_system(self, row: Row) -> Row:
-        """With `system_prompt`, where the row has no system message, or its own is dropped."""
-        if not self._system_prompt and not self._drops_system:
-            return row
+    def _with_system(self, row: Row) -> Row:
+        """Add `system_prompt`, where the row has no system message, or its own is dropped."""
         if isinstance(row, Pair):
-            return replace(row, chosen=self._with_system(row.chosen), rejected=self._with_system(row.rejected))
+            return replace(
+                row, chosen=self._chat_with_system(row.chosen), rejected=self._chat_with_system(row.rejected)
+            )
         if isinstance(row, Chat):
-            return self._with_system(row)
+            return self._chat_with_system(row)
         if self._system_prompt:
             note("system_prompt is not used, as only a chat can have it")
         if self._drops_system:
             note("drop_system_message has no effect, as text and tokens are taken as they are")
         return row
 
-    def _with_system(self, chat: Chat) -> Chat:
+    def _chat_with_system(self, chat: Chat) -> Chat:
         while self._drops_system and len(chat.messages) > 1 and opens_with_system(chat.messages):
             note("the system message is left out, by drop_system_message")
             chat = replace(chat, messages=chat.messages[1:], start=max(chat.start - 1, 0))
         if not self._system_prompt:
             return chat
         if opens_with_system(chat.messages):
-            note("the row's own system message is used, and system_prompt is not")
+            if chat.messages[0]["content"] != self._system_prompt:
+                note("the row's own system message is used, and system_prompt is not")
             return chat
         messages = [said("system", self._system_prompt), *chat.messages]
-        return replace(chat, messages=messages, start=chat.start and chat.start + 1)
+        return replace(chat, messages=messages, start=chat.start + 1 if chat.start else 0)
 
     def _fit_of(self, value: dict[str, Any]) -> Fit:
-        fits = self._fits(tuple(value))
+        names = tuple(value)
+        fits = self._fits(names)
+        if not fits:
+            raise self._no_shape(names)
         fit = fits[0] if len(fits) == 1 else _settle(fits, value)
         # In a table of text and chats, each row has the other kind's columns too, with nothing in them.
-        if value.get("text") and not self._named and not any(value[fit.columns[part]] for part in fit.shape.needs):
-            return _fit(_TEXT, {"text": "text"}, tuple(value))
+        if value.get("text") and not self._named and not any(value[name] for name in fit.needed):
+            return _fit(TEXT, {"text": "text"}, names)
+        self._last_fit = fit
         return fit
 
+    def _no_shape(self, names: tuple[str, ...]) -> BadRow:
+        """Name the missing column where the earlier rows, or this one's other columns, tell it."""
+        columns = listed_columns(names)
+        missing = [name for name in self._last_fit.needed if name not in names] if self._last_fit else []
+        if missing:
+            lacking = " and no ".join(f"`{name:.60}`" for name in missing)
+            return BadRow(f"it has no {lacking}, which earlier rows have. Its columns are {columns}")
+        parts = self._parts(names)
+        begun = [shape for shape in SHAPES if len(shape.needs) == 2 and shape.needs[0] in parts]
+        answers = dict.fromkeys(f"`{shape.needs[1]}`" for shape in begun if shape.needs[1] not in parts)
+        lacking = f". It has no {' or '.join(answers)}" if answers else ""
+        return BadRow(f"no shape fits its columns: {columns}{lacking}", _NAME_THE_COLUMNS)
+
     def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for name in names:
-            if found.setdefault(tidy(name), name) != name and self.knows(name):
-                raise BadRow(f"it has both `{found[tidy(name)]}` and `{name}`. Rename one of them")
-        if missing := [name for name in self._mapped.values() if name and name not in found]:
-            raise BadRow(f"it has no column `{missing[0]}`, which `columns` names. Its columns are {_listed(names)}")
+        """Return the column that would play each part. Any other column is listed under its own tidy name."""
+        found = self._by_tidy_name(names)
         parts = {part: name for part, name in found.items() if part not in self._mapped.values()}
-        for part, others in _SYNONYMS.items():
-            if part not in parts and (other := next((other for other in others if other in parts), None)):
-                parts[part] = parts[other]
-        if not {*parts, *filter(self._mapped.get, self._mapped)} & {*PROMPTS, "text", "input_ids"}:
-            for part, others in _LAST_RESORTS.items():
-                if part not in parts and (other := next((other for other in others if other in parts), None)):
-                    parts[part] = parts[other]
+
+        def has_any(wanted: set[str]) -> bool:
+            return not wanted.isdisjoint([*parts, *self._named_parts])
+
+        _add_other_names(parts, _SYNONYMS)
+        if not has_any(_STARTS):
+            _add_other_names(parts, _LAST_RESORTS)
+        if not has_any(_STARTS | {"chosen"}):
+            _add_other_names(parts, _INITIALS if {"q", "a"} <= parts.keys() else _PLURAL_PROMPTS)
+        if not has_any(ANSWERS | {"text", "messages", "chosen", "rejected"}):
+            _add_other_names(parts, _PLURAL_ANSWERS)
         if self._format and "solution" in parts and not parts.keys() & {"completion", "response", "answer", "output"}:
             parts["completion"] = parts["solution"]
         parts = {part: name for part, name in parts.items() if part not in self._mapped}
-        if "rejected" in parts and not {"chosen"} & {*parts, *self._mapped}:  # then the plain answer is the chosen one
-            for answer in filter(parts.get, ("output", "response", "completion")):
-                parts["chosen"] = parts[answer]
-        return parts | {part: found[name] for part, name in self._mapped.items() if name}
+        if "rejected" in parts and "chosen" not in self._mapped:  # then the plain answer is the chosen one
+            _add_other_names(parts, {"chosen": ("completion", "response", "output")})
+        return parts | {part: found[self._mapped[part]] for part in self._named_parts}
+
+    def _by_tidy_name(self, names: tuple[str, ...]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in names:
+            first = found.setdefault(tidy(name), name)
+            if first != name and self.knows(name):
+                raise BadRow(f"it has both `{first}` and `{name}`. Rename one of them")
+        for name in self._mapped.values():
+            if name and name not in found:
+                raise BadRow(
+                    f"it has no column `{name}`, which `columns` names. Its columns are {listed_columns(names)}"
+                )
+        return found
 
     def _find(self, names: tuple[str, ...]) -> list[Fit]:
+        """Return the shapes that fit these columns best."""
         parts = self._parts(names)
-        if self._objective != "reward":
+        if not self._reads_margin:
             parts.pop("margin", None)
-        named = {part for part, name in self._mapped.items() if name}
+        named = set(self._named_parts)
         shapes = [shape for shape in SHAPES if {*shape.needs} <= {*parts} and named <= shape.uses]
         shapes = [shape for shape in shapes if {*shape.needs} <= named] or shapes
-        if self._objective and self._objective != "distill":  # which takes text and chats alike
-            shapes = [s for s in shapes if (s.title == "text") == (self._objective == "pretrain") or s.rank] or shapes
-        if not shapes:
-            raise BadRow(
-                f"no shape fits its columns: {_listed(names)}. Say which column plays each part, as in "
-                "`--columns prompt=NAME,completion=NAME`, `messages=NAME`, `chosen=NAME,rejected=NAME` or `text=NAME`. "
-                "A table with no header has numbers for names: `--columns prompt=1,completion=2`"
-            )
-        shapes = [shape for shape in shapes if shape.rank == max(other.rank for other in shapes)]
-        fits = [_fit(shape, parts, names) for shape in shapes]
+        if self._prefers:
+            wants_text = self._prefers == "text"
+            shapes = [shape for shape in shapes if (shape is TEXT) == wants_text or shape.rank] or shapes
+        top_rank = max((shape.rank for shape in shapes), default=0)
+        fits = [_fit(shape, parts, names) for shape in shapes if shape.rank == top_rank]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
 
 
-def _is_by_column(value: dict[str, Any]) -> bool:
-    return bool(value) and all(isinstance(cells, dict) and "0" in cells for cells in value.values())
+def default_objective(row: Row) -> str:
+    """Return the objective that a row calls for. Tokens with a mask are a prompt and its answer."""
+    if isinstance(row, Tokens) and row.trained is not None and not all(row.trained[1:]):
+        return objectives_for("chats")[0]
+    return objectives_for(kind_of(row))[0]
+
+
+def label_guess(row: Row, finder: ShapeFinder, objective: str | None) -> Remark | None:
+    """Say how a `label` that the user did not name is read. Many a label is a class, and not the answer's worth."""
+    kind = kind_of(row)
+    if kind != "labelled answers" or finder.names("label") or kind in objective_class(objective).default_for:
+        return None
+    outcome = "" if objective else f", so the objective is {default_objective(row)}"
+    text = f"`label` is taken to say whether an answer is desirable{outcome}"
+    return Remark(ROWS, text, "If it does not, hide it with `columns=label=`.")
+
+
+def refuse_media(value: dict[str, Any]) -> None:
+    for name in _MEDIA:
+        if isinstance(value.get(name), list | dict) and value[name]:
+            raise BadRow(f"it has `{name}`, and only text and images can be used")
+
+
+def _check_parts(mapped: dict[str, str]) -> None:
+    for part, name in mapped.items():
+        if part not in PARTS:
+            hint = f"Did you mean {name}={part}? " if name in PARTS else ""
+            text = f"columns: there is no part {part!r}. {hint}The parts are {', '.join(PARTS)}, images."
+            raise InputError(text, settings=["columns"])
+
+
+def _add_other_names(parts: dict[str, str], other_names: Mapping[str, tuple[str, ...]]) -> None:
+    """Give each part that has no column the first of its other names that the row has."""
+    for part, others in other_names.items():
+        for other in others:
+            if other in parts:
+                parts.setdefault(part, parts[other])
+
+
+def _with_token_columns(
+    row: Tokens, fit: Fit, parts: dict[str, Any], value: dict[str, Any], others: list[str]
+) -> tuple[Row, str]:
+    """Keep the columns that have a number for each token, for a loss to read."""
+    columns = token_columns(parts, {name: cell for name, cell in value.items() if name != fit.columns["input_ids"]})
+    unused(COLUMN, (name for name in others if name not in columns))
+    for name in others:
+        if name in columns and "mask" in name:
+            note(f"only a loss of your own reads `{name:.60}`", "To mask with it, set `columns=completion_mask=NAME`.")
+    return replace(row, columns=columns), _described(fit.shape.title, fit.columns, tuple(value), tuple(columns))
 
 
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
@@ -229,27 +324,24 @@ def _described(title: str, columns: dict[str, str], names: tuple[str, ...], per_
         "for a loss": [name for name in others if name in per_token],
         "not used": [name for name in others if name not in per_token],
     }
-    rest = "".join(f"; {role}: {_listed(group)}" for role, group in groups.items() if group)
+    rest = "".join(f"; {role}: {listed_columns(group)}" for role, group in groups.items() if group)
     return f"{title} ({', '.join(columns.values())}{rest})"
 
 
 def _settle(fits: list[Fit], value: dict[str, Any]) -> Fit:
     """Several shapes fit the columns. The values may still leave only one."""
-    fits = [fit for fit in fits if all(value[fit.columns[part]] not in (None, "") for part in fit.shape.needs)] or fits[
-        :1
-    ]
+    filled = [fit for fit in fits if all(value[name] not in (None, "") for name in fit.needed)]
+    fits = filled or fits[:1]
     fits = [fit for fit in fits if not _prompt_is_answered(fit, value)] or fits
-    others = [fit for fit in fits if fit.shape.title != "text"]
     if len(fits) == 1:
         return fits[0]
-    if len(others) == 1 and _restates(
-        value[next(f for f in fits if f not in others).columns["text"]], others[0], value
-    ):
+    texts = [fit for fit in fits if fit.shape is TEXT]
+    others = [fit for fit in fits if fit.shape is not TEXT]
+    if len(others) == 1 and _restates(value[texts[0].columns["text"]], others[0], value):
         return others[0]
-    choices = " or ".join(
-        f"`--columns {','.join(f'{part}={fit.columns[part]}' for part in fit.shape.needs)}`" for fit in fits
-    )
-    raise BadRow(f"more than one shape fits its columns: {_listed(tuple(value))}. Choose one with {choices}")
+    choices = [",".join(f"{part}={fit.columns[part]}" for part in fit.shape.needs) for fit in fits]
+    remedy = f"Choose one with {' or '.join(f'`columns={choice}`' for choice in choices)}."
+    raise BadRow(f"more than one shape fits its columns: {listed_columns(tuple(value))}", remedy)
 
 
 def _prompt_is_answered(fit: Fit, value: dict[str, Any]) -> bool:
@@ -262,10 +354,5 @@ def _prompt_is_answered(fit: Fit, value: dict[str, Any]) -> bool:
 
 def _restates(text: Any, fit: Fit, value: dict[str, Any]) -> bool:
     """Many sets carry a `text` column that is only their other columns in some prompt format."""
-    originals = [value[fit.columns[part]] for part in fit.shape.needs]
+    originals = [value[name] for name in fit.needed]
     return isinstance(text, str) and all(isinstance(piece, str) and piece.strip() in text for piece in originals)
-
-
-def _listed(names: tuple[str, ...] | list[str]) -> str:
-    shown = ", ".join(f"{name!s:.60}" for name in names[:_LISTED_COLUMNS]) or "none"
-    return f"{shown} and {len(names) - _LISTED_COLUMNS:,} more" if len(names) > _LISTED_COLUMNS else shown

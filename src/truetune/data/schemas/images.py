@@ -6,19 +6,21 @@ They are taken out before the row's shape is read. Each leaves a mark in the tex
 import base64
 import io
 import re
-from collections.abc import Callable, Mapping
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from truetune.data.schemas.ledger import note, unused
+from truetune.data.schemas.messages import read_messages
+from truetune.data.schemas.remarks import note, unused
 from truetune.data.schemas.rows import BadRow, Chat, Message, Pair, Row, describe, tidy
 from truetune.data.schemas.strict_json import embedded
 
 Source = str | bytes  # a file's absolute path, or its contents
-_EDGE = "5d41c7e09b3fa862"
+_EDGE = f"x{secrets.token_hex(8)}"  # drawn anew in each process, so no text can hold it
 MARK = _EDGE * 2  # where an image stands in a message's text
 COLUMNS = ("images", "image")
 _OF_A_PART = re.compile(rf"{_EDGE}(\d*){_EDGE}")  # with a number: an image that its part carried
@@ -46,7 +48,7 @@ class RowImages:
             if tidy(name) not in columns or not _holds_images(cell, named=columns != COLUMNS):
                 rest[name] = _with_parts_changed(cell, self._mark) if _may_hold_parts(cell) and knows(name) else cell
             elif self.listed and cell:
-                raise BadRow(f"it has both `{self.column}` and `{name}`. Choose one with `--columns images={name}`")
+                raise BadRow(f"it has both `{self.column}` and `{name}`", "Choose one with `columns=images=NAME`.")
             elif not self.listed:
                 self.column, self.listed = name, cell
         return rest
@@ -105,6 +107,13 @@ class RowImages:
         images = tuple(self.carried[int(number)] if number else next(waiting) for _, number in places)
         messages = [message | {"content": place.sub(MARK, message["content"])} for message in messages]
         return replace(chat, messages=messages, images=images, bare_prompt=False)
+
+
+def chat_with_images(messages: Sequence[Mapping[str, Any]]) -> Chat:
+    """Read a conversation whose image parts carry a path, a data URL, bytes or a PIL image. `<image>` stays text."""
+    images = RowImages(Path(), typed_marks=False)
+    row = images.take(portable({"messages": [dict(message) for message in messages]}), COLUMNS, lambda _: True)
+    return images.put_back(Chat(read_messages(row["messages"], "messages")))
 
 
 def images_of(row: Row) -> tuple[Source, ...]:

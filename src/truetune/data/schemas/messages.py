@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from truetune.data.schemas.ledger import Fields, note
 from truetune.data.schemas.parts import WHOLE_OR_NOT, Content, read_content, tool_output, trained_marks
-from truetune.data.schemas.rows import BadRow, Message, describe
+from truetune.data.schemas.remarks import Fields, note
+from truetune.data.schemas.rows import BadRow, Chat, Message, describe
 from truetune.data.schemas.strict_json import embedded
 from truetune.data.schemas.tools import read_call
 from truetune.data.schemas.tools import read_tools as read_tools
 
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = 10_000  # in a chat; also of its tool calls, and of its tools
+MAX_CHAT_CHARACTERS = 32 * 2**20
 NO_CONTENT = "no_content"  # marks a tool call that came with no `content`, which some templates tell from an empty one
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {  # in the order in which they speak
@@ -48,6 +49,28 @@ def opens_with_system(messages: Sequence[Mapping[str, Any]]) -> bool:
     return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
+def check_size(chat: Chat) -> None:
+    """Refuse a chat that is past the limits, before a template or a tokenizer sees it."""
+    counts = {
+        "tool calls": sum(len(message.get("tool_calls", ())) for message in chat.messages),
+        "tools": len(chat.tools or ()),
+    }
+    for what, count in counts.items():
+        if count > MAX_MESSAGES:
+            raise BadRow(f"it has {count:,} {what}; the limit is {MAX_MESSAGES:,}")
+    characters = _characters([chat.messages, chat.tools])
+    if characters > MAX_CHAT_CHARACTERS:
+        raise BadRow(f"it has {characters:,} characters; the limit for a chat is {MAX_CHAT_CHARACTERS:,}")
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(len(str(key)) + _characters(item) for key, item in value.items())
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1
+
+
 def spells_messages(value: Any) -> bool:
     """Whether `value` is a list of messages that was written as a string."""
     return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
@@ -78,8 +101,8 @@ def read_messages(value: Any, column: str) -> list[Message]:
         try:
             for message in _messages(entry):
                 _append(messages, message)
-        except BadRow as fault:
-            raise BadRow(f"message {number} of `{column}`: {fault}") from None
+        except BadRow as error:
+            raise error.within(f"message {number} of `{column}`: ") from None
     return messages
 
 
@@ -191,7 +214,7 @@ def _weight(role: str, fields: Fields, parts: Set[bool] = frozenset()) -> Messag
     marks = trained_marks(fields)
     if role != "assistant":
         for key in filter(marks.get, marks):
-            note(f"`{key}` marks a {role} message to be trained, which only --train_on all does")
+            note(f"`{key}` marks a {role} message to be trained, and it is not", "`train_on=all` trains every message.")
         return {}
     if not all(marks.values()) or parts == {False}:
         return {"weight": 0}

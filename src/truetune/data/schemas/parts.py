@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.data.schemas.ledger import Fields, note, unused
+from truetune.data.schemas.remarks import Fields, note, unused
 from truetune.data.schemas.rows import BadRow, Message, describe
 from truetune.data.schemas.tools import read_call
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from truetune.data.schemas.ledger import unused
+from truetune.data.schemas.remarks import unused
 from truetune.data.schemas.rows import BadRow, Formatted, WrittenFloat, describe, tidy
 from truetune.errors import InputError
 

@@ -5,33 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.data.schemas.columns import ShapeFinder
+from truetune.data.schemas.columns import ShapeFinder, refuse_media
 from truetune.data.schemas.images import RowImages
-from truetune.data.schemas.ledger import note
 from truetune.data.schemas.messages import read_messages, said
+from truetune.data.schemas.remarks import note
 from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat
 from truetune.data.schemas.shapes import SHAPES, Shape
+from truetune.data.wording import listed_columns
 
 PLACEHOLDER = "Answer"
 Question = Chat | Document | Tokens  # a chat's messages end before the answer
 _PROMPTS = ("input_ids", "messages", "prompt", "instruction", "question", "query", "problem", "input", "text")
 _REFERENCES = ("ground_truth", "reference", "reference_answer", "correct_answer", "answer", "solution", "target")
-_MEDIA = ("audio", "audios", "video", "videos")
 
 
 class PromptFinder(ShapeFinder):
     def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, str | None]:
         """What is asked, and the row's own answer if it has one. It is `optional` where an environment can ask."""
         images = RowImages(folder)
-        columns = images.take(self.columns_of(value), self._image_columns, self.knows)
+        columns = images.take(self._columns_of(value), self._image_columns, self.knows)
         question, reference = self._question(columns, optional)
         return images.put_back(question), reference
 
     def _question(self, value: dict[str, Any], optional: bool) -> tuple[Question, str | None]:
-        if media := next((name for name in _MEDIA if isinstance(value.get(name), list | dict) and value[name]), None):
-            raise BadRow(f"it has `{media}`, and only text and images can be read")
+        refuse_media(value)
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
-        named = [part for part, name in self._mapped.items() if name]
+        named = self._named_parts
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
             return _before_answer(pair.chosen)
         # As in TRL, a chat in `prompt` comes first. A string there often restates `messages`.
@@ -40,16 +39,18 @@ class PromptFinder(ShapeFinder):
         if part is None and optional:
             part, row = "messages", row | {"messages": [said("user", "")]}
         if part is None:
-            columns = ", ".join(f"{name!s:.60}" for name in list(value)[:20]) or "none"
-            raise BadRow(f"it has no prompt. Name one of its columns ({columns}) with `--columns prompt=NAME`")
+            raise BadRow(
+                f"it has no prompt among its columns: {listed_columns(list(value))}",
+                "Name one with `columns=prompt=NAME`.",
+            )
         for other in (each for each in _PROMPTS[:3] if each != part and each in row and part not in named):
-            note(f"the prompt is taken from `{part}`, and not from `{other}`. To choose, set --columns")
+            note(f"the prompt is taken from `{part}`, and not from `{other}`", "To choose, set `columns`.")
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
         answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
         if optional and is_blank(question):
             note("there is no prompt, so the environment's reset must return one")
-        question = self._with_system(question) if isinstance(question, Chat) else question
+        question = self._chat_with_system(question) if isinstance(question, Chat) else question
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
         candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]
@@ -66,12 +67,12 @@ def is_blank(question: Question) -> bool:
 def _read(shape: Shape, row: dict[str, Any], optional: bool) -> tuple[Question, str | None]:
     """As training reads the row, with a stand-in for its answer."""
     part = shape.needs[0]
-    used = {name: row[name] for name in shape.uses - {"label"} if name in row}
+    used = {name: row[name] for name in shape.uses - {"label", "finished"} if name in row}
     for extra in {"input", "context"} - {part}:  # what is not text is for a reward function
         if not isinstance(used.get(extra, ""), str | int | float):
             del used[extra]
         elif str(used.get(extra, "")).strip() and part != "instruction":
-            note(f"`{extra}` joins the prompt. To keep it from the model, set --columns {extra}=")
+            note(f"`{extra}` joins the prompt", f"To keep it from the model, set `columns={extra}=`.")
     read = shape.read(shape, used | dict.fromkeys(shape.needs[1:], PLACEHOLDER))
     if isinstance(read, Tokens):
         marks = "".join("01"[mark] for mark in read.trained or ())

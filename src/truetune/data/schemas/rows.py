@@ -1,31 +1,55 @@
 """What a row means, whatever its file and its columns were."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and maybe tool calls or reasoning
 Kind = Literal["chats", "preference pairs", "labelled answers", "text", "tokens"]
 
+_JSON_TYPES = {str: "a string", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
-class BadRow(Exception):
+
+class RowError(Exception):
+    """One row cannot be used. Whoever knows the row's place words it for the user, with `remedy` as a notice's."""
+
+    def __init__(self, text: str, remedy: str = "") -> None:
+        super().__init__(text)
+        self.remedy = remedy
+
+
+class BadRow(RowError):
     """The row is malformed. It stops the run, unless `bad_rows` is `skip`."""
+
+    def within(self, prefix: str) -> "BadRow":
+        """Return the same error, with the part of the row that it is in before its text."""
+        return BadRow(f"{prefix}{self}", self.remedy)
+
+
+class Dropped(RowError):
+    """The row is valid, but cannot be trained on. The text reads on from a count: "3 rows with no answer"."""
+
+    @property
+    def reason(self) -> "Reason":
+        return Reason(str(self), self.remedy)
+
+
+class TooLong(RowError):
+    """The row is over `max_length` and `too_long` is `error`. It stops the run, whatever `bad_rows` is."""
+
+
+class Reason(NamedTuple):
+    """Why rows are left out, and how to keep them."""
+
+    text: str
+    remedy: str = ""
 
 
 class Unreadable(Exception):
-    """A fault after which the next row cannot be found."""
+    """An error in a file, after which the next row cannot be found."""
 
     def __init__(self, line: int, cause: object) -> None:
         super().__init__(str(cause))
         self.line = line
-
-
-class Dropped(Exception):
-    """The row is valid, but cannot be trained on. The reason reads on from a count: "3 with no answer"."""
-
-
-def without_advice(reason: str) -> str:
-    """A reason for dropping rows may end with a colon, and how to keep them."""
-    return reason.rsplit(": ", 1)[0]
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,7 @@ class Chat:
     whole: bool = False  # the row is one list of messages, not a prompt and an answer
     column_reasoning: bool = False  # the last answer's reasoning is from a column that the user did not name
     images: tuple[str | bytes, ...] = ()  # a path or the contents, for each `images.MARK` in the messages
+    finished: bool = True  # False: the last answer was cut short, so its turn does not end
 
 
 @dataclass(frozen=True)
@@ -80,7 +105,7 @@ class Formatted(str):
 
 
 def tidy(name: object) -> str:
-    """A column's name, as it is compared."""
+    """Return a column's name as it is compared: in lower case, with underscores for spaces."""
     return "_".join(str(name).strip("\ufeff").lower().split())
 
 
@@ -92,9 +117,13 @@ def kind_of(row: Row) -> Kind:
     return "text" if isinstance(row, Document) else "tokens"
 
 
-def describe(value: Any) -> str:
-    """A value's type, in JSON's words."""
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else str(value).lower()
-    names = {str: "a string", int: "a number", float: "a number", list: "a list", dict: "an object"}
-    return next((name for kind, name in names.items() if isinstance(value, kind)), f"of type {type(value).__name__}")
+def describe(value: object) -> str:
+    """Name a value's type in JSON's words."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    for kind, name in _JSON_TYPES.items():
+        if isinstance(value, kind):
+            return name
+    return f"of type {type(value).__name__}"

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-from truetune.data.schemas.ledger import Fields, note, unused
 from truetune.data.schemas.messages import (
     note_brackets,
     read_messages,
@@ -19,6 +18,7 @@ from truetune.data.schemas.messages import (
     spells_messages,
 )
 from truetune.data.schemas.parts import FLAGS
+from truetune.data.schemas.remarks import Fields, note, unused
 from truetune.data.schemas.rows import (
     BadRow,
     Chat,
@@ -36,6 +36,7 @@ from truetune.data.schemas.tools import read_tools
 
 IGNORED_LABEL = -100
 Columns = Mapping[str, Any]
+_CUT_SHORT = ("length", "max_tokens")
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,8 @@ def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
         return chat
     if (label := FLAGS.get(str(row["label"]).strip().lower())) is None:
         raise BadRow(
-            f"`label` is {row['label']!r:.40}, not true or false. "
-            "If it does not say whether the answer is desirable, hide it with `--columns label=`"
+            f"`label` is {row['label']!r:.40}, not true or false",
+            "If it does not say whether the answer is desirable, hide it with `columns=label=`.",
         )
     return replace(chat, desirable=label, start=start)
 
@@ -148,7 +149,22 @@ def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
 def _read_chat(shape: Shape, row: Columns) -> Row:
     chat = _chat(row, _prompt(shape, row), [], train_history=True)
     answers = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    return _labelled(row, _with_reasoning(row, replace(chat, whole="label" not in row)), max(answers, default=0))
+    chat = _with_ending(row, _with_reasoning(row, replace(chat, whole="label" not in row)))
+    return _labelled(row, chat, max(answers, default=0))
+
+
+def _with_ending(row: Columns, chat: Chat) -> Chat:
+    """`finished` is as `truetune generate` writes it, or the reason for stopping that a server gave."""
+    if "finished" not in row:
+        return chat
+    value = str(row["finished"]).strip().lower()
+    if FLAGS.get(value) is not False and value not in _CUT_SHORT:
+        return chat
+    note(
+        "the answer is marked as cut short, so no end token is trained after it",
+        "If the column means something else, hide it with `columns=finished=`.",
+    )
+    return replace(chat, finished=False)
 
 
 def _with_reasoning(row: Columns, chat: Chat) -> Chat:
@@ -168,7 +184,7 @@ def _with_reasoning(row: Columns, chat: Chat) -> Chat:
 def _read_instruction(shape: Shape, row: Columns) -> Row:
     prompt, answer = _prompt(shape, row), _side(row, shape.needs[1], "assistant")
     chat = _chat(row, prompt, answer, train_history=len(prompt) == 1)
-    return _labelled(row, _with_reasoning(row, chat), len(chat.messages) - len(answer))
+    return _labelled(row, _with_ending(row, _with_reasoning(row, chat)), len(chat.messages) - len(answer))
 
 
 def _read_pair(shape: Shape, row: Columns) -> Row:
@@ -199,7 +215,7 @@ def _split_shared_text(chosen: str, rejected: str) -> tuple[list[Message], list[
     cut = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
     if not cut:
         raise BadRow(
-            "it has no prompt, and `chosen` and `rejected` do not begin alike. Name one: `--columns prompt=NAME`"
+            "it has no prompt, and `chosen` and `rejected` do not begin alike", "Name one with `columns=prompt=NAME`."
         )
     return [said("user", shared[:cut])], [[said("assistant", text[cut:])] for text in (chosen, rejected)]
 
@@ -216,7 +232,9 @@ def _split_shared_messages(
     prompt = chosen[:cut]
     missing = [message for message in given if not any(message["content"].strip() in m["content"] for m in chosen)]
     if any(message["role"] != "system" for message in missing):
-        raise BadRow("its prompt differs from the one inside `chosen` and `rejected`. Hide it with `--columns prompt=`")
+        raise BadRow(
+            "its prompt differs from the one inside `chosen` and `rejected`", "Hide it with `columns=prompt=`."
+        )
     return [*missing, *prompt], [chosen[cut:], rejected[cut:]]
 
 
@@ -267,6 +285,7 @@ _ANSWERS = {
     "input": ("output",),
     "messages": ("completion",),
 }
+ANSWERS = {answer for answers in _ANSWERS.values() for answer in answers}
 _TITLES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
 
 
@@ -275,13 +294,14 @@ def _context_of(prompt: str) -> tuple[str, ...]:
     return (*_AROUND, "history", *extras)
 
 
+TEXT = Shape("text", ("text",), (), lambda _, row: Document(_plain_text(row, "text")))
 SHAPES = (
-    Shape("chat", ("messages",), (*_AROUND, "label", "reasoning"), _read_chat),
+    Shape("chat", ("messages",), (*_AROUND, "label", "reasoning", "finished"), _read_chat),
     *(
         Shape(
             _TITLES.get((prompt, answer), "prompt and answer"),
             (prompt, answer),
-            (*_context_of(prompt), "label", "reasoning"),
+            (*_context_of(prompt), "label", "reasoning", "finished"),
             _read_instruction,
         )
         for prompt, answers in _ANSWERS.items()
@@ -292,7 +312,7 @@ SHAPES = (
         for part in PROMPTS
     ),
     Shape("preference pairs", ("chosen", "rejected"), (*_AROUND, "margin"), _read_pair, 1),
-    Shape("text", ("text",), (), lambda _, row: Document(_plain_text(row, "text"))),
+    TEXT,
     Shape(
         "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3
     ),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truetune.data.schemas.ledger import Fields, unused
+from truetune.data.schemas.remarks import Fields, unused
 from truetune.data.schemas.rows import BadRow, describe
 from truetune.data.schemas.strict_json import embedded
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from truetune import console
-from truetune.data.schemas.ledger import listed
 from truetune.data.sources.formats.readers import format_named
 from truetune.data.sources.splits import in_number_order
+from truetune.data.wording import listed
 
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|dataset_infos?\.json|requirements([-_]\w+)?\.txt|[._].*|~\$.*",

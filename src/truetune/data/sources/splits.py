@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from truetune import console
 from truetune.config.sources import Source
-from truetune.data.schemas.ledger import listed
+from truetune.data.wording import listed
 from truetune.errors import InputError
 
 _SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from truetune import console
-from truetune.data.images.prompt_ids import spans_of
 from truetune.errors import is_out_of_memory
 from truetune.inference.images import image_inputs
 from truetune.inference.sampling import Rollout
@@ -89,8 +88,8 @@ class StockDecoder:
         inputs = {
             name: part.to(device) if isinstance(part, Tensor) else part for name, part in prompts[0].inputs.items()
         }
-        if self._vision and any(spans_of(prompt.ids) for prompt in prompts):
-            inputs |= image_inputs(self._vision, [prompt.ids for prompt in prompts], ids)
+        if self._vision and any(prompt.images for prompt in prompts):
+            inputs |= image_inputs(self._vision, prompts, ids)
         config = GenerationConfig(
             max_new_tokens=max(rollout.limit for rollout in self._batch),
             num_return_sequences=copies,

@@ -21,10 +21,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from truetune import console
-from truetune.config import Settings
-from truetune.data.prompts import PromptReader
 from truetune.data.rendering.chat_templates import install_template
-from truetune.data.rendering.template import OTHER_TEMPLATE
+from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas import rows
 from truetune.data.schemas.messages import read_messages, read_tools
 from truetune.errors import InputError, RunError
@@ -69,10 +67,10 @@ class Server:
             console.notice("This is not a chat model, so it continues a chat's messages as plain text.")
             install_template(chat.tokenizer, "raw")
         vocabulary = chat.model.config.get_text_config(decoder=True).vocab_size
-        self._reader = PromptReader(Settings(), chat.tokenizer, vocabulary, chat.context_length)
-        self._with_system = chat.with_system
-        self._parser, self._started = ResponseParser(self._reader.template), int(time.time())
-        sampler = Sampler(chat.model, [*chat.stop_token_ids, *self._reader.stop_token_ids], max_rows)
+        prompting = replace(chat.prompting, system_prompt=chat.system_prompt, is_chat=True)
+        self._encoder = RowEncoder(prompting, vocabulary=vocabulary, context=chat.context_length)
+        self._parser, self._started = ResponseParser(self._encoder.template), int(time.time())
+        sampler = Sampler(chat.model, [*chat.stop_token_ids, *self._encoder.stop_token_ids], max_rows)
         sampler.say_if_slow()
         self._batcher = Batcher(sampler)
         routes = [
@@ -102,7 +100,7 @@ class Server:
             except InputError as error:
                 raise HTTPException(400, str(error)) from None
             except (rows.BadRow, rows.Dropped) as fault:
-                cause = "it is one " * isinstance(fault, rows.Dropped) + str(fault).partition(f": {OTHER_TEMPLATE}")[0]
+                cause = "it is one " * isinstance(fault, rows.Dropped) + str(fault)
                 raise HTTPException(400, f"This request cannot be used: {cause}.") from None
             except RunError as error:
                 raise HTTPException(500, str(error)) from None
@@ -122,13 +120,7 @@ class Server:
             raise InputError("The last message is the assistant's, and an answer that has begun cannot be continued.")
         tools = read_tools(request.tools) if request.tool_choice == "auto" else None
         effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-        variables = json.dumps(given) if (given := effort | request.chat_template_kwargs) else None
-        chat = rows.Chat(self._with_system(messages), tools=tools, variables=variables)
-        try:
-            ids = self._reader.encode(chat)
-        except rows.Dropped:  # OpenAI's clients say developer, where most templates know only system
-            known = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat.messages]
-            ids = self._reader.encode(replace(chat, messages=known))
+        ids = self._encoder.chat_prompt(request.messages, tools, effort | request.chat_template_kwargs).ids
         if tools and not self._parser.reads_calls:
             raise InputError("tools: this model's chat template writes calls in a form that truetune cannot read.")
         make = partial(ChatChoice, parser=self._parser, tools=tools, prompt_end=self._tokenizer.decode(ids[-8:]))
@@ -141,7 +133,8 @@ class Server:
         given = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(given) * request.n > MOST_CHOICES:
             raise InputError(f"A request can ask for {MOST_CHOICES:,} completions at most.")
-        prompts = [self._reader.encode(rows.Document(x) if isinstance(x, str) else rows.Tokens(x, None)) for x in given]
+        questions = [rows.Document(each) if isinstance(each, str) else rows.Tokens(each, None) for each in given]
+        prompts = [self._encoder.prompt(question).ids for question in questions]
         return await self._answer(http, request, prompts, request.max_tokens, TextChoice, request.logprobs is not None)
 
     async def _answer(

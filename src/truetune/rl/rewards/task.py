@@ -11,12 +11,13 @@ from truetune.config.groups.objective import DECLARED
 from truetune.config.resolved import resolve
 from truetune.data.config import DataConfig
 from truetune.data.preparation import prepare
+from truetune.data.pretraining.token_files import is_token_file
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
-from truetune.data.prompts import PromptReader
+from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import RunData
-from truetune.data.schemas.rows import Chat
-from truetune.data.sources.opening import open_source
+from truetune.data.sources.opening import has_answers
 from truetune.errors import InputError
+from truetune.notices import send
 from truetune.objectives import OBJECTIVES
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rewards.functions import ModelReward, OpenModel, load_reward_functions
@@ -70,13 +71,14 @@ def open_task(
     """The run's data, and its task if it has rewards. Without `loads_code` there is no task, to open a checkpoint."""
     if settings.lmbda and settings.trains and (divided := settings.changed(*_CANNOT_SAMPLE)):
         raise InputError(f"With {divided[0]}, the student cannot sample the answers that lmbda asks for. Use fsdp.")
+    encoder = RowEncoder.of(settings.to_config(), tokenizer, vocabulary)
     length = settings.max_completion_length or _USUAL_COMPLETION
     student_answers_all = settings.lmbda == 1 and _has_no_answers(replace(settings, eval_data=()))
     if not settings.has_rewards and settings.objective != "grpo":
         if student_answers_all:
-            data = PromptSets(settings, tokenizer, vocabulary).as_run_data("distill", 1, length)
+            data = PromptSets(encoder).as_run_data("distill", 1, length)
         else:
-            data = _with_answers(settings, tokenizer, vocabulary)
+            data = _with_answers(settings, encoder)
         _say_unused(settings, data.objective)
         return data, None
     toolbox = Toolbox(settings) if loads_code and (settings.tools or settings.environment_factory) else None
@@ -88,18 +90,17 @@ def open_task(
         raise InputError(f"objective {settings.objective or 'grpo'} needs reward_funcs{also}: what scores an answer.")
     _check_layout(settings)
     if student_answers_all:
-        sets = PromptSets(settings, tokenizer, vocabulary, tools)
+        sets = PromptSets(encoder, tools)
         data = sets.as_run_data("distill", 1, length)
         _check_evaluates(settings, data)
         held_out = _evaluated(settings, data)
-    elif not is_grpo(settings) and (answered := _for_a_loss(settings, tokenizer, vocabulary)):
-        dated = replace(settings, template_date=answered.template_date)
-        sets = PromptSets(dated, tokenizer, vocabulary, tools)
+    elif not is_grpo(settings) and (answered := _for_a_loss(settings, encoder)):
+        sets = PromptSets(encoder, tools)
         held_out = _held_out_prompts(settings, answered, sets)
         data = replace(answered, fingerprint=f"{answered.fingerprint} {sets.fingerprint}")
     else:
         grpo = _checked_grpo(settings)
-        sets = PromptSets(settings, tokenizer, vocabulary, tools)
+        sets = PromptSets(encoder, tools)
         data = sets.as_run_data("grpo", grpo.num_generations, grpo.max_completion_length)
         held_out = _evaluated(settings, data)
     if not loads_code:
@@ -107,7 +108,7 @@ def open_task(
     rows = [row for row, _ in sets.rows]
     rewards = Rewards(functions, rows, settings.reward_timeout)
     rewards.check_arguments(environments=bool(settings.environment_factory))
-    turns = ToolTurns(sets.reader, toolbox.schemas, rows, context) if toolbox else None
+    turns = ToolTurns(encoder, toolbox.schemas, rows, context) if toolbox else None
     return data, Task(rewards, toolbox, turns, sets, held_out)
 
 
@@ -121,32 +122,31 @@ def is_grpo(settings: Settings) -> bool:
 
 
 def _has_no_answers(settings: Settings) -> bool:
-    try:
-        first = open_source((*settings.eval_data, *settings.data)[0], DataConfig.of(settings), bool(settings.eval_data))
-    except InputError:  # no shape has a prompt alone. If the rows are no prompts either, their reader says so.
-        return True
-    return isinstance(first.first, Chat) and first.first.messages[-1]["role"] != "assistant"
+    source = (*settings.eval_data, *settings.data)[0]
+    if is_token_file(source):
+        return False
+    return not has_answers(source, DataConfig.of(settings.to_config()), evaluation=bool(settings.eval_data))
 
 
-def _with_answers(settings: Settings, tokenizer: Any, vocabulary: int) -> RunData:
+def _with_answers(settings: Settings, encoder: RowEncoder) -> RunData:
     try:
-        return prepare(settings, tokenizer, vocabulary)
+        return prepare(encoder)
     except InputError as error:
-        if settings.teacher_model and _has_no_answers(settings) and _are_prompts(settings, tokenizer, vocabulary):
+        if settings.teacher_model and not settings.streaming and _has_no_answers(settings) and _are_prompts(encoder):
             raise InputError(f"{error}\nOr set --lmbda 1, and the student writes the answers.") from None
         raise
 
 
-def _are_prompts(settings: Settings, tokenizer: Any, vocabulary: int) -> bool:
+def _are_prompts(encoder: RowEncoder) -> bool:
     with suppress(InputError):
-        return not settings.streaming and bool(PromptReader(settings, tokenizer, vocabulary).read(settings.data))
+        return bool(encoder.read_prompts(encoder.config.data))
     return False
 
 
-def _for_a_loss(settings: Settings, tokenizer: Any, vocabulary: int) -> RunData | None:
+def _for_a_loss(settings: Settings, encoder: RowEncoder) -> RunData | None:
     """An evaluation that was asked for rewards alone can do without a loss."""
     try:
-        return _with_answers(settings, tokenizer, vocabulary)
+        return _with_answers(settings, encoder)
     except InputError as error:
         if settings.objective or settings.changed(*DECLARED):
             raise
@@ -179,7 +179,7 @@ def _held_out_prompts(settings: Settings, data: RunData, sets: PromptSets) -> li
         if not (prompts := [tree for tree in prompts if tree.row.origin in origins]):
             raise InputError("eval_fraction holds out windows of text, which are no prompts. Give eval_data instead.")
     for finding in sets.losses():
-        console.notice(finding)
+        send(finding)
     return prompts
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from truetune import console
-from truetune.data.prompts import PromptReader, PromptRow
+from truetune.data.prompts import PromptRow
 from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import probe_call
+from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.prompt_shapes import is_blank
 from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
@@ -19,13 +20,13 @@ _ANCHOR, _RESULT = "ProbeCall7", "ProbeResult7"
 
 class ToolTurns:
     def __init__(
-        self, reader: PromptReader, schemas: list[dict[str, Any]], rows: Sequence[PromptRow], context: int | None
+        self, encoder: RowEncoder, schemas: list[dict[str, Any]], rows: Sequence[PromptRow], context: int | None
     ) -> None:
         if other := next((row for row in rows if not isinstance(row.question, Chat)), None):
             raise InputError(f"{other.origin}: tools and environments need a chat, and its prompt is text or tokens.")
-        self._reader, self.template, self.schemas = reader, reader.template, schemas
+        self._encoder, self.template, self.schemas = encoder, encoder.template, schemas
         self._guard, self._context = Guard(self.template), context
-        self._stops = {*reader.stop_token_ids, self.template.encoder.tokenizer.eos_token_id}
+        self._stops = {*encoder.stop_token_ids, self.template.encoder.tokenizer.eos_token_id}
         if not schemas:
             return
         name = schemas[0]["function"]["name"]
@@ -50,10 +51,10 @@ class ToolTurns:
         if not text:
             return row
         try:
-            ids = self._reader.encode(question)
-            if self._context and len(ids) >= self._context:
-                raise BadRow(f"its prompt has {len(ids):,} tokens, and the model's context is {self._context:,}")
-            return replace(row, question=question, ids=ids)
+            row = row.asking(question, self._encoder.prompt(question))
+            if self._context and len(row.ids) >= self._context:
+                raise BadRow(f"its prompt has {len(row.ids):,} tokens, and the model's context is {self._context:,}")
+            return row
         except (BadRow, Dropped) as fault:
             raise RunError(f"{row.origin}, with what the environment's reset returned: {fault}.") from None
 

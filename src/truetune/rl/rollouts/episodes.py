@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, groupby
 from statistics import fmean
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from transformers import TrainerState
 
 from truetune import console
+from truetune.core.tree import ImageSpan, TokenPath
 from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.prompts import PromptRow
@@ -49,6 +50,12 @@ class Episode:
     rewards: dict[str, float | None] = field(default_factory=dict)
     reward: float | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    images: tuple[ImageSpan, ...] = ()  # among `prompt_ids`
+
+    def path(self) -> TokenPath:
+        """Return the prompt and the completion, in which the sampled tokens are trained."""
+        path = TokenPath.of(self.prompt_ids + self.ids, [False] * len(self.prompt_ids) + self.trained)
+        return replace(path, images=self.images)
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -97,7 +104,7 @@ class EpisodeRunner:
 
     @cached_property
     def _reasoning(self) -> ReasoningMarks:
-        return ReasoningMarks(self.task.sets.reader.template)
+        return ReasoningMarks(self.task.sets.encoder.template)
 
     def start(self, prompts: Sequence[PromptTree], count: int, sampling: Sampling, step: int) -> Started:
         """Ask for the first turns, from the weights as they are now. Every rank gives the same prompts."""
@@ -108,7 +115,9 @@ class EpisodeRunner:
             first = seen[row.number] * count  # a blend can give a row twice
             seen[row.number] += 1
             for index in range(first, first + count) if place % self._world.size == self._world.rank else ():
-                episode = Episode(row.number, row.origin, row.ids, tool_calls=0 if self._parser else None)
+                episode = Episode(
+                    row.number, row.origin, row.ids, tool_calls=0 if self._parser else None, images=row.images
+                )
                 own.append(_Live(episode, row, place, key, index, None))
         if toolbox:
             for live, (environment, text) in zip(own, toolbox.reset([live.row for live in own]), strict=True):
@@ -116,6 +125,7 @@ class EpisodeRunner:
                 if self.task.turns:
                     live.row = self.task.turns.with_observation(live.row, text)
                     live.episode.prompt_ids = live.row.ids
+                    live.episode.images = live.row.images
         return Started(own, sampling, step, self._submit(own, sampling))
 
     def finish(self, started: Started) -> Scored:
@@ -151,7 +161,9 @@ class EpisodeRunner:
         for (*_, prompt_ids, ids), entries in groupby(enumerate(running), context):
             first, *others = (live for _, live in entries)
             left = sampling.max_completion_length - len(ids)
-            prompts.append(Prompt(prompt_ids + ids, 1 + len(others), first.key, first.index, left))
+            prompts.append(
+                Prompt(prompt_ids + ids, 1 + len(others), first.key, first.index, left, images=first.episode.images)
+            )
         return self.backend.submit(prompts, sampling)
 
     def _add_turn(self, live: _Live, completion: Completion) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from truetune import console
 from truetune.core.step import StepBatch
 from truetune.core.tree import Examples, TokenPath, Tree, shared_length, trie_size
-from truetune.data.images.prompt_ids import path_of
 from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
 from truetune.data.prompt_sets import PromptTree, prompts_of
@@ -91,7 +90,7 @@ class RolloutSteps:
         if trainer.world.is_main:
             pairs = zip([*unused, *episodes], [*[0.0] * len(unused), *advantages], strict=True)
             self._log.append([_line(number, *pair) for pair in pairs], self._settings.rollouts_log_mb)
-        metrics["tokens"] = trie_size([path_of(each.prompt_ids + each.ids).keys for each in (*episodes, *unused)])
+        metrics["tokens"] = trie_size([each.path().keys for each in (*episodes, *unused)])
         metrics |= {"resampled_groups": len(replaced)} if grpo.max_resample_times else {}
         return self._to_train(episodes, advantages, metrics)
 
@@ -171,7 +170,7 @@ def _metrics(scored: Scored) -> dict[str, float]:
 
 
 def _path(episode: Episode, advantage: float, weight: float) -> TokenPath:
-    path = path_of(episode.prompt_ids + episode.ids, [False] * len(episode.prompt_ids) + episode.trained)
+    path = episode.path()
     columns = {"advantage": advantage, "weight": weight, "sampled": episode.log_probs}
     return replace(path, columns={name: _at_targets(path, values) for name, values in columns.items()})
 

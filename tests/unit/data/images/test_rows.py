@@ -122,7 +122,7 @@ def test_the_cache_follows_the_image_files(model, tmp_path, monkeypatch):
     picture(4).save(tmp_path / "0.png")
     assert paths_of(model, data, bad_rows="skip")[0].images[0].image != before.images[0].image
     with pytest.raises(RunError, match=r"0\.png has changed"):
-        truetune.Trainer(model=model).setup.source.images.processor.pixels(before.images[0].image)
+        truetune.Trainer(model=model).setup.spec.images.processor.pixels(before.images[0].image)
 
 
 def test_a_stream_trains_as_the_file_does_in_16_bits(model, tmp_path):

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune.config import Settings, build_settings
-from truetune.console import recorded_notices
+from tests.helpers.notices import said_notices
+from truetune.config import Settings, build_config
 from truetune.data.pretraining import token_files
 from truetune.data.pretraining.megatron import open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files, token_file_rows
+from truetune.data.row_encoder import RowEncoder
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
 
@@ -33,8 +34,12 @@ def make_pair(prefix, token=7, documents=20):
     return str(prefix)
 
 
+def encoder_of(tokenizer, **settings):
+    return RowEncoder.of(build_config(**{"max_length": 8} | settings), tokenizer, 384)
+
+
 def prepare(tokenizer, **settings):
-    return prepare_token_files(build_settings(**{"max_length": 8} | settings), tokenizer, 384)
+    return prepare_token_files(encoder_of(tokenizer, **settings))
 
 
 def stream(examples):
@@ -44,8 +49,8 @@ def stream(examples):
 def test_a_real_pair_is_split_with_no_token_lost(shared_data):
     prefix = shared_data / "megatron" / "meg-gpt2-openwebtext_text_document"
     tokenizer = load_tokenizer(Settings(tokenizer=str(prefix.with_name("gpt2-tiny-vocab.json"))), None)
-    with recorded_notices() as notices:
-        prepared = prepare_token_files(build_settings(data=prefix, split="969,30,1", max_length=1024), tokenizer)
+    with said_notices() as notices:
+        prepared = prepare(tokenizer, data=prefix, split="969,30,1", max_length=1024)
     splits = [stream(examples) for examples in (prepared.train, prepared.eval, prepared.test)]
     assert np.array_equal(np.concatenate(splits), np.fromfile(f"{prefix}.bin", np.uint16))
     assert [split.count(4999) for split in splits] == [969, 30, 1]
@@ -126,7 +131,7 @@ def test_a_huge_pair_is_sampled_and_still_no_bad_id_gets_through(tmp_path, token
         file.truncate(2 * count * size)
         file.seek(2 * bad)
         file.write(b"\xff\xff")
-    with recorded_notices() as notices:
+    with said_notices() as notices:
         train = prepare(tokenizer, data=tmp_path / "a", max_length=1024).train
     assert "1,048,576 of 5,000,000,000 tokens were checked" in notices[0]
     tracemalloc.start()
@@ -195,12 +200,12 @@ def test_settings_that_cannot_be_met(tmp_path, tokenizer, settings, words):
 
 def test_another_tokenizers_end_token_is_noticed(tmp_path, tokenizer):
     write_pair(tmp_path / "a", [np.array([5, 6, 99])] * 4, 384)
-    with recorded_notices() as notices:
+    with said_notices() as notices:
         prepare(tokenizer, data=tmp_path / "a")
     assert "commonest last id is 99" in notices[0]
 
 
 def test_rows_show_each_document_and_its_split(tmp_path, tokenizer):
-    settings = build_settings(data=make_pair(tmp_path / "a", documents=4), split="2,1,1", max_length=8)
-    rows = [(reason, [len(path) for path in paths]) for _, reason, paths in token_file_rows(settings, tokenizer)]
+    encoder = encoder_of(tokenizer, data=make_pair(tmp_path / "a", documents=4), split="2,1,1", max_length=8)
+    rows = [(reason, [len(path) for path in paths]) for _, reason, paths in token_file_rows(encoder)]
     assert rows == [(None, [4]), (None, [4, 1]), ("held out for validation", []), ("held out for test", [])]

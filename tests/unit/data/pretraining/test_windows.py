@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truetune.data.blend import Blend, Chain, interleaved
-from truetune.data.pretraining.windows import Documents, Windows
+from truetune.data.windows import Documents, Windows
 from truetune.errors import InputError
 
 LENGTHS = st.lists(st.integers(0, 20), min_size=1, max_size=12)

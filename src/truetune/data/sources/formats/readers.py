@@ -89,6 +89,11 @@ def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[
         raise InputError(f"{file.name} cannot be read: {cause}. Is it damaged or cut short?") from None
 
 
+def read_quietly(file: DataFile, knows: Knows) -> Iterator[tuple[int, Any]]:
+    """As `read_file`, for a first look or a count: what else a line is taken for is not said."""
+    return read_file(file, knows, lambda *_: None)
+
+
 def _read(file: DataFile, knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
     format = _format(file)
     if format in ("parquet", "arrow"):

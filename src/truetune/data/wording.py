@@ -1,0 +1,23 @@
+"""Counts, lists and sizes as messages word them."""
+
+from collections.abc import Sequence
+
+_LISTED_NAMES = 20
+
+
+def count_rows(count: int) -> str:
+    """Return "1 row" or "1,200 rows"."""
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join the first names, and count the rest."""
+    shown = ", ".join(names[:_LISTED_NAMES])
+    if len(names) > _LISTED_NAMES:
+        return f"{shown} and {len(names) - _LISTED_NAMES:,} more"
+    return shown
+
+
+def listed_columns(names: Sequence[object]) -> str:
+    """List a row's columns, whose names can be of any type and length."""
+    return listed([f"{name!s:.60}" for name in names]) or "none"
