@@ -30,12 +30,11 @@ import truetune.model.lora.adapters  # noqa: F401  (imported once, before the fo
 from scripts.tiny_configs import VOCABULARY, tiny_config
 from truetune import console
 from truetune.config import Settings
-from truetune.config.resolved import resolve
 from truetune.core.batch import build_batch, split
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.errors import InputError, first_line
-from truetune.kernels.selection import KernelConfig
-from truetune.kernels.startup_check import configure
+from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.startup_check import build_plan
 from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
@@ -85,7 +84,7 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 def open_scorer(settings: Settings) -> Scorer:
     model = load_model(resolve_source(settings), settings, CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
-    configure(scorer, resolve(KernelConfig, settings))
+    scorer.adopt(build_plan(scorer, KernelConfig.of(settings.to_config(), Passes())))
     return scorer.train(dropout=False)
 
 

@@ -20,6 +20,7 @@ from truetune.distributed.collectives import all_reduce, all_to_all, differentia
 from truetune.distributed.world import Axis
 from truetune.errors import first_line
 from truetune.kernels.probe import probe_trees
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.attention import AttentionCall, Kernel
 from truetune.model.layers.heads import Head, OutputLayer
 from truetune.model.layers.recurrence import is_recurrent
@@ -42,17 +43,21 @@ def why_not(config: Any, ranks: int) -> str | None:
 
 class ContextParallel:
     def __init__(self, scorer: Scorer, axis: Axis) -> None:
-        """For a scorer that has passed its start-up check."""
-        self._scorer, self._axis, plan = scorer, axis, scorer.plan
-        scorer.replan(
-            packing=replace(plan.packing, multiple=math.lcm(plan.packing.multiple, axis.size)),
+        self._scorer = scorer
+        self._axis = axis
+
+    def divided(self, plan: ExecutionPlan) -> ExecutionPlan:
+        """Return the plan, which has passed the start-up check, for batches whose tokens the ranks divide."""
+        return replace(
+            plan,
+            packing=replace(plan.packing, multiple=math.lcm(plan.packing.multiple, self._axis.size)),
             attention=torch.compiler.disable(partial(self._attend, plan.attention)),
             balance=plan.balance and replace(plan.balance, over_ranks=self.sum),
         )
 
     def fault(self) -> str | None:
         """Why this model gives other results when its tokens are divided. All the context ranks call this."""
-        scorer, packing = self._scorer.eval(), self._scorer.packing
+        scorer, packing = self._scorer.eval(), replace(self._scorer.packing, fixed=None)
         if is_recurrent(scorer.base):
             return "its recurrent layers need all of a sequence on one device"
         if not packing.packed:

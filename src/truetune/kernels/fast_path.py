@@ -1,58 +1,102 @@
 """Tuned replacements for plain code. The start-up check tries each against its reference before a run relies on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import _StopRecomputationError
 
-from truetune import console
 from truetune.errors import first_line
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
+from truetune.model.execution import ExecutionPlan
+from truetune.model.scorer import Scorer
+from truetune.notices import notice
 
 Undo = Callable[[], None]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_failures: dict[Callable[..., Any], str] = {}
+
+# Plain globals, since a GPU's backward pass runs in another thread.
+_failures: dict[Callable[..., object], str] = {}
+_fallbacks_allowed = True
 
 
-class FastPath(NamedTuple):
+@dataclass(frozen=True)
+class FastPath:
+    """A tuned replacement. It changes the model's modules, or names a kernel in the execution plan, or both.
+
+    Attributes:
+        name: What the summary and the notices call it.
+        apply: Changes the scorer's modules, and returns a function that undoes that.
+        plan: Returns the plan with this path's kernels in it.
+    """
+
     name: str
-    apply: Callable[["Scorer"], Undo]
+    apply: Callable[[Scorer], Undo] = lambda scorer: lambda: None
+    plan: Callable[[ExecutionPlan], ExecutionPlan] = lambda plan: plan
+
+    @classmethod
+    def kernel(cls, name: str, **fields: Any) -> "FastPath":
+        """Make a path that only sets fields of the plan, as in `FastPath.kernel("the head", head_kernel=fused)`."""
+        return cls(name, plan=lambda plan: replace(plan, **fields))
 
 
-def assign(owner: object, name: str, value: Any) -> Undo:
+def assign(owner: object, name: str, value: object) -> Undo:
+    """Set an attribute, and return a function that puts its old value back."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     return lambda: setattr(owner, name, before)
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    """Return the type in which a matrix product of `x` is computed just now."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+@contextmanager
+def no_fallbacks() -> Iterator[None]:
+    """Let a kernel that fails raise its error. A check must not pass on the strength of the reference."""
+    global _fallbacks_allowed
+    before = _fallbacks_allowed
+    _fallbacks_allowed = False
+    try:
+        yield
+    finally:
+        _fallbacks_allowed = before
+
+
+def fallbacks_allowed() -> bool:
+    return _fallbacks_allowed
 
 
 def falls_back_to(
     reference: Callable[..., Any], name: str
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """A kernel can fail to build long after the start-up check. From then on, its `reference` takes its calls."""
+    """Decorate a kernel so that `reference` takes its calls once it has failed.
+
+    A kernel can fail to build for a new shape long after the start-up check.
+    """
 
     def guard(kernel: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(kernel)
         def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            if kernel not in _failures:
-                try:
-                    return kernel(*arguments, **keywords)
-                except (torch.OutOfMemoryError, _StopRecomputationError):  # a smaller batch; a checkpoint's signal
-                    raise
-                except Exception as error:
-                    reason = first_line(error.__cause__ or error)  # Triton's own message starts with source code
-                    _failures[kernel] = f"The kernel for {name} failed, so a slower one is used: {reason}."
-                    console.notice(_failures[kernel])
+            if kernel in _failures:
+                return reference(*arguments, **keywords)
+            try:
+                return kernel(*arguments, **keywords)
+            except (torch.OutOfMemoryError, _StopRecomputationError):  # a smaller batch; a checkpoint's signal
+                raise
+            except Exception as error:
+                reason = first_line(error.__cause__ or error)  # Triton's own message starts with source code
+                if not _fallbacks_allowed:
+                    raise RuntimeError(f"the kernel for {name} failed: {reason}") from error
+                _failures[kernel] = f"The kernel for {name} failed, so a slower one is used: {reason}."
+                notice("kernel_failed", _failures[kernel])
             return reference(*arguments, **keywords)
 
         return run
@@ -60,13 +104,8 @@ def falls_back_to(
     return guard
 
 
-def failures() -> list[str]:
-    """What was said of each kernel that has failed, in order."""
-    return list(_failures.values())
-
-
 def forget_failures() -> list[str]:
-    """Give those kernels another try, as a new run does."""
-    said = failures()
+    """Give the kernels that have failed another try, as a new run does. Returns what was said of each."""
+    said = list(_failures.values())
     _failures.clear()
     return said

@@ -1,27 +1,33 @@
 """The start-up check of the image path: one picture through the scorer, against the model's own forward."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truetune import console
-from truetune.core.batch import Batch, Packing, build_batch
+from truetune.core.batch import Batch, build_batch
 from truetune.core.tree import ImageSpan, TokenPath, Tree
 from truetune.data.images.processor import pixel_inputs
-from truetune.errors import InputError, first_line
-from truetune.kernels.attention_check import ERROR_FACTOR
-from truetune.kernels.probe import Check
+from truetune.errors import InputError, first_line, is_out_of_memory
+from truetune.kernels.tolerance import CEILINGS, ERROR_FACTOR
+from truetune.kernels.trials import Candidate, Trials, own_forward
 from truetune.model.capabilities import text_modules
+from truetune.model.execution import ExecutionPlan
 from truetune.model.vision import Vision
+from truetune.notices import notice
 
-_BEFORE = 4  # tokens of text before the image
-_MOST = {torch.float32: 1e-2, torch.float16: 0.2, torch.bfloat16: 0.6}  # mean error of a log-prob
+_TEXT_BEFORE = 4  # tokens before the image
+
+
+class _Difference(NamedTuple):
+    size: float  # mean error of a log-prob
+    failure: str | None = None
 
 
 class _OwnInputs(Vision):
@@ -35,87 +41,123 @@ class _OwnInputs(Vision):
 
 
 class ImageCheck:
-    """Made before any fast path is applied, and settled after the last."""
+    """Made before any fast path is applied, and settled after the last.
 
-    def __init__(self, check: Check, model: str) -> None:
-        self._check, self._scorer, self._model = check, check.scorer, model
+    Attributes:
+        vision: The plan's image path, or None if it has none or the model fails with images.
+    """
+
+    def __init__(self, trials: Trials, padded: ExecutionPlan, model: str) -> None:
+        self.vision = padded.vision
+        self._trials = trials
+        self._scorer = trials.scorer
+        self._model = model
         self._packable = True
-        if (vision := self._scorer.plan.vision) is None:
+        if self.vision is None:
             return
-        fault = None
+        failure = None
         try:
-            self._run_own_forward(vision)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
+            self._run_own_forward(self.vision, own_forward(padded))
         except Exception as error:  # the model's code, or its processor's
-            fault = f"it fails with {type(error).__name__}: {first_line(error)}"
-        if fault := check.agree(fault):
-            self._refuse(vision, fault)
+            failure = _failure(error)
+        failure = trials.agree(failure)
+        if failure is not None:
+            self._refuse(failure)
 
-    def settle(self, padded: Packing) -> str | None:
-        """Returns why batches are padded now, if images have made them so."""
-        scorer, agree, reason = self._scorer, self._check.agree, None
-        if (vision := scorer.plan.vision) is None:
-            return None
-        error, fault = self._error() if self._packable or not scorer.packing.packed else (np.inf, None)
-        if scorer.packing.packed and agree("differs" if error > 2 * self._check.limits.value else None):
-            undo, packed_error = scorer.replan(packing=padded), error
-            error, fault = self._error()
-            reason = agree("packing changes what it makes of an image" if packed_error > ERROR_FACTOR * error else None)
-            if reason is None:
-                undo()
-        differs = f"its log-probs differ from those of its own forward by {error:.2g}. Try --fast_paths false"
-        if fault := agree(fault or (differs if error > _MOST[scorer.dtype] else None)):
-            self._refuse(vision, fault)
-        return reason
+    def settle(self, chosen: Candidate, padded: Candidate) -> tuple[Candidate, str | None]:
+        """Try the installed candidate on the picture.
 
-    def _run_own_forward(self, vision: Vision) -> None:
-        scorer, token = self._scorer, vision.use.processor.placeholder_id
-        image, made = vision.use.processor.probe()
-        text = self._check.trees[0].paths[0].tokens
-        text = text[text != token]
-        tokens = np.concatenate([text[:_BEFORE], made["input_ids"][0].numpy(), text[_BEFORE:]])
-        first, last = np.flatnonzero(tokens == token)[[0, -1]].tolist()
-        path = replace(TokenPath.of(tokens, np.arange(len(tokens)) > last), images=(ImageSpan(first, last + 1, image),))
-        self._tree, self._pixels = Tree((path,)), pixel_inputs(made)
+        Returns:
+            The candidate to use, and why that is the `padded` one, if images have made it so.
+        """
+        if self.vision is None:
+            return chosen, None
+        agree = self._trials.agree
+        packed = chosen.layout.packing.packed
+        difference = _Difference(math.inf)
+        if self._packable or not packed:
+            difference = self._difference(chosen)
+
+        why_padded = None
+        if packed and agree("differs" if difference.size > 2 * self._trials.near.limits.value else None):
+            when_packed = difference
+            difference = self._difference(padded)
+            if agree("worse" if when_packed.size > ERROR_FACTOR * difference.size else None):
+                chosen = padded
+                why_padded = "packing changes what it makes of an image"
+
+        failure = difference.failure
+        remedy = ""
+        if failure is None and difference.size > CEILINGS[self._trials.precision].value:
+            failure = f"its log-probs differ from those of its own forward by {difference.size:.2g}"
+            remedy = "Try `fast_paths=false`."
+        failure = agree(failure)
+        if failure is not None:
+            self._refuse(failure, remedy)
+            chosen = replace(chosen, layout=replace(chosen.layout, vision=None))
+        return chosen, why_padded
+
+    def _run_own_forward(self, vision: Vision, plan: ExecutionPlan) -> None:
+        """Note the log-probs of a text with a picture in it, and whether the picture's tokens see each other."""
+        placeholder = vision.use.processor.placeholder_id
+        image, processed = vision.use.processor.probe()
+        text = self._trials.probe.trees[0].paths[0].tokens
+        text = text[text != placeholder]
+        tokens = np.concatenate([text[:_TEXT_BEFORE], processed["input_ids"][0].numpy(), text[_TEXT_BEFORE:]])
+        first, last = np.flatnonzero(tokens == placeholder)[[0, -1]].tolist()
+        path = TokenPath.of(tokens, np.arange(len(tokens)) > last)
+        self._tree = Tree((replace(path, images=(ImageSpan(first, last + 1, image),)),))
+        self._pixels = pixel_inputs(processed)
 
         own = _OwnInputs(vision.base, vision.use, vision.device)
-        marks = torch.from_numpy(scorer.packing.inputs(replace(path, images=())) == token).long()[None]
-        own.given = self._pixels | ({vision.token_types: marks} if vision.token_types else {})
+        own.given = dict(self._pixels)
+        if vision.token_types:
+            own.given[vision.token_types] = torch.from_numpy(plan.packing.inputs(path) == placeholder).long()[None]
         sees_ahead: set[bool] = set()
 
-        def read_mask(_module: object, _args: object, named: dict[str, Any]) -> None:
-            if torch.is_tensor(mask := named.get("attention_mask")) and mask.ndim == 4 and first < last:
+        def read_mask(_module: object, _arguments: object, keywords: dict[str, Any]) -> None:
+            mask = keywords.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.ndim == 4 and first < last:
                 sees_ahead.add(bool(mask[0, 0, first, first + 1] == 0))
 
-        with ExitStack() as stack:
-            padded = replace(scorer.packing, packed=False)
-            stack.callback(scorer.replan(vision=own, packing=padded, transform=None, padded_attention="eager"))
-            for module in text_modules(scorer.base).values():
+        with ExitStack() as hooks:
+            for module in text_modules(self._scorer.base).values():
                 if type(module).__name__.endswith("Attention"):
-                    stack.enter_context(module.register_forward_pre_hook(read_mask, with_kwargs=True))
-            self._expected = self._log_probs([self._tree])
-        vision.bidirectional, self._packable = True in sees_ahead, len(sees_ahead) < 2
+                    hooks.enter_context(module.register_forward_pre_hook(read_mask, with_kwargs=True))
+            self._expected = self._log_probs(replace(plan, vision=own), [self._tree])
+        vision.bidirectional = True in sees_ahead
+        self._packable = len(sees_ahead) < 2  # all layers treat it alike
 
-    def _error(self) -> tuple[float, str | None]:
-        """Beside other examples, as in training."""
+    def _difference(self, candidate: Candidate) -> _Difference:
+        """Run the picture beside other examples, as in training."""
         try:
-            found = self._log_probs([*self._check.trees, self._tree])[-len(self._expected) :]
+            found = self._log_probs(candidate.plan(), [*self._trials.probe.trees, self._tree])
         except Exception as error:  # whatever goes wrong, another layout may do
-            return np.inf, f"it fails with {type(error).__name__}: {first_line(error)}"
-        return float((found - self._expected).abs().mean().nan_to_num(np.inf)), None
+            return _Difference(math.inf, _failure(error))
+        errors = (found[-len(self._expected) :] - self._expected).abs()
+        return _Difference(float(errors.mean().nan_to_num(math.inf)))
 
     @torch.no_grad()
-    def _log_probs(self, trees: list[Tree]) -> Tensor:
-        batch = build_batch(trees, self._scorer.packing).to(self._scorer.device)
+    def _log_probs(self, plan: ExecutionPlan, trees: list[Tree]) -> Tensor:
+        batch = build_batch(trees, plan.packing).to(self._scorer.device)
         assert batch.images is not None
-        batch.images.pixels[self._tree.images[0]] = loaded = Future[dict[str, Tensor]]()
+        loaded: Future[dict[str, Tensor]] = Future()
         loaded.set_result(self._pixels)
-        return self._scorer(batch).log_probs[: sum(tree.target_count for tree in trees)]
+        batch.images.pixels[self._tree.images[0]] = loaded
+        with self._scorer.trying(plan):
+            return self._scorer(batch).log_probs
 
-    def _refuse(self, vision: Vision, fault: str) -> None:
-        message = f"{self._model} cannot be trained on images: {fault.rstrip('.')}."
-        if vision.use.required:
-            raise InputError(message)
-        console.notice(message)
-        self._scorer.replan(vision=None)
+    def _refuse(self, reason: str, remedy: str = "") -> None:
+        assert self.vision is not None
+        message = f"{self._model} cannot be trained on images: {reason.rstrip('.')}."
+        if self.vision.use.required:
+            raise InputError(message, remedy=remedy)
+        notice("no_images", message, remedy=remedy)
+        self.vision = None
+
+
+def _failure(error: Exception) -> str:
+    """Describe an error of the model's. Running out of memory is none, and is raised again."""
+    if is_out_of_memory(error):
+        raise error
+    return f"it fails with {type(error).__name__}: {first_line(error)}"

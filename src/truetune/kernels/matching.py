@@ -254,7 +254,10 @@ def _rebound(kind: type[nn.Module], kernel_for: Callable[[Rotary], Any]) -> Call
     rebound.__kwdefaults__ = forward.__kwdefaults__
 
     def choose(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses the rotation itself, and would look the copied names up in the class's own module.
         # The decorators that were unwrapped rename the arguments of a key-value cache.
-        return (kind.forward if has_cache(kwargs) else rebound)(module, *args, **kwargs)
+        if torch.compiler.is_compiling() or has_cache(kwargs):
+            return kind.forward(module, *args, **kwargs)
+        return rebound(module, *args, **kwargs)
 
     return choose

@@ -1,165 +1,319 @@
-"""The start-up check: every shortcut is compared with the model's own forward, on the real weights."""
+"""Builds the execution plan. Every shortcut is first compared with the model's own forward, on the real weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from truetune import console
-from truetune.core.batch import Batch, Packing, build_batch
-from truetune.errors import InputError, TruetuneError, first_line
-from truetune.kernels import token_rows
+from truetune.core.batch import Packing, build_batch
+from truetune.errors import InputError, TruetuneError, first_line, is_out_of_memory
+from truetune.kernels import tf32
+from truetune.kernels.config import KernelConfig
 from truetune.kernels.fast_path import FastPath, forget_failures
+from truetune.kernels.findings import Findings, examine
+from truetune.kernels.fixed_shapes import dense_attention
 from truetune.kernels.image_check import ImageCheck
-from truetune.kernels.probe import Agree, Check, local
-from truetune.kernels.selection import KernelConfig, fast_paths_for
-from truetune.model.capabilities import has_experts, rope_switch_length, why_not_packed
+from truetune.kernels.probe import local
+from truetune.kernels.remembered import CheckRecord
+from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.trials import Agree, Candidate, Installation, Trials, alone, own_forward
+from truetune.model.capabilities import rope_switch_length, why_not_packed
+from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.execution import ExecutionPlan
-from truetune.model.layers.balance import Balance
-from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
+from truetune.model.vision import Vision
+from truetune.notices import notice
 
-_PACKING: dict[str, Any] = {"cuda": {"multiple": 64, "most_copies": 3}, "mps": {"most_copies": 3}}
 
+def build_plan(
+    scorer: Scorer,
+    config: KernelConfig,
+    vision: Vision | None = None,
+    agree: Agree = alone,
+    identity: str | None = None,
+) -> ExecutionPlan:
+    """Find the fastest layout, head and kernels that give the model's own results.
 
-def configure(scorer: Scorer, config: KernelConfig, agree: Agree = lambda fault: fault) -> ExecutionPlan:
-    """Give the scorer the fastest layout, head and kernels that match the model's own results."""
+    The fast paths that pass, and the run's checkpointing, offloading and tiling, are left installed in the model.
+
+    Args:
+        scorer: The model. It has adopted no plan yet.
+        config: What the run asks for, and the passes that it will make.
+        vision: The model's image path, if the run has images.
+        agree: Makes the ranks that check together come to one result.
+        identity: A digest of the weights and their layout. With it, a check that has passed is not made again.
+
+    Returns:
+        The plan, for `scorer.adopt`.
+    """
     scorer.eval()
     forget_failures()
-    with _adapters_in_use(scorer, config.trains):
-        check = _check_own_forward(scorer, config, agree)
-        images = ImageCheck(check, config.model)
-        alone = build_batch(check.trees[:1], scorer.packing).to(scorer.device)
-        scorer.replan(transform=LogitTransform() if scorer.classifies else _find_transform(scorer, alone))
-        balance = _find_balance(scorer, config, alone) if config.trains else None
-        switch = rope_switch_length(scorer.base.config)
-        if switch is not None and switch < config.max_length:
-            scorer.replan(packing=replace(scorer.packing, minimal=False, alone_above=switch))
-            console.notice(f"Examples above {switch:,} tokens run alone, since they change the model's positions.")
-        if balance is not None:
-            scorer.replan(packing=replace(scorer.packing, minimal=False))
-        reason = why_not_packed(scorer.base) if config.packing else "packing is off"
-        paths = (token_rows.fast_paths(scorer) if config.fast_paths else []) + fast_paths_for(scorer, config)
-        padded = scorer.packing
-        if reason is None:
-            scorer.replan(packing=replace(padded, packed=True, **_PACKING.get(scorer.device.type, {})))
-        if check.keep(paths) is not None:
-            check.allow_for_noise()
-            if check.keep(paths) is not None:
-                reason = _keep_what_matches(check, padded, paths) or reason
-        reason = images.settle(padded) or reason
-        if not scorer.packing.packed and check.feels_padding():
-            raise InputError(f"{config.model} cannot be trained: its predictions change with a batch's padding.")
-    scorer.replan(balance=balance)
-    if reason is not None:
-        console.notice(f"Batches are padded, which is slower: {reason}.")
-    if scorer.plan.transform is None:
-        console.notice("Logits are computed at every position, which takes more memory: the model's head is unusual.")
-    return scorer.plan
+    if scorer.device.type == "cuda":
+        tf32.turn_off()  # the reference runs without it, and it is then tried as a fast path
+    builder = _PlanBuilder(scorer, config, vision, agree)
+    plan = builder.build(identity if vision is None else None)
+
+    shape = config.passes.packed_shape if plan.packing.packed else config.passes.padded_shape
+    return replace(plan, packing=replace(plan.packing, fixed=shape))
 
 
-def _check_own_forward(scorer: Scorer, config: KernelConfig, agree: Agree) -> Check:
-    refused = f"{config.model} cannot be trained"
-    try:
-        check = Check(scorer, agree, config.trains, all_weights=config.compile)
-    except (TruetuneError, torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:  # the model's code, or a remote model's
-        raise InputError(
-            f"{refused}: on text alone it fails with {type(error).__name__}: {first_line(error)}"
-        ) from None
-    if not check.expected.log_probs.isfinite().all():
-        way_out = "Its weights are broken." if scorer.dtype == torch.float32 else "Try --precision fp32."
-        raise InputError(f"{refused}: its predictions are not finite. {way_out}")
-    if check.sees_ahead():
-        raise InputError(f"{refused}: it is not causal. Its predictions change with the tokens that come later.")
-    return check
+class _PlanBuilder:
+    def __init__(self, scorer: Scorer, config: KernelConfig, vision: Vision | None, agree: Agree) -> None:
+        self._scorer = scorer
+        self._config = config
+        self._agree = agree
+        self._installation = Installation(scorer)
+        self._paths = tuple(fast_paths_for(scorer, config))
+        self._padded = replace(scorer.plan, packing=_padded_packing(scorer, config), vision=vision)
+        if config.fixed_shapes:
+            self._padded = replace(self._padded, attention=dense_attention)
+        self._why_padded = why_not_packed(scorer.base) if config.packing else "packing is off"
+        self._at_full_size = True
 
+    def build(self, identity: str | None) -> ExecutionPlan:
+        record = None
+        findings = None
+        if identity is not None:
+            identity += f" {self._padded.packing}"
+            record = CheckRecord(identity, self._scorer, self._config, self._paths)
+            findings = record.read()
 
-def _keep_what_matches(check: Check, padded: Packing, paths: list[FastPath]) -> str | None:
-    """Something differs: find out what, a part at a time. Returns the packed layout's fault, if it has one."""
-    scorer = check.scorer
-    layout, transform = scorer.packing, scorer.plan.transform
-    scorer.replan(packing=padded, transform=None)
-    if check.fault() is not None:
-        scorer.replan(padded_attention="eager")
-    scorer.replan(transform=transform)
-    if check.fault() is not None:
-        scorer.replan(transform=None)
-    scorer.replan(packing=layout)
-    if (reason := check.fault() if layout.packed else None) is not None:
-        scorer.replan(packing=padded)
-    if paths and (reason is None or check.keep(paths) is not None):
-        for path in paths:
-            if (fault := check.keep([path])) is not None:
-                console.notice(
-                    f"The fast path for {path.name} is off, and its slower reference implementation is used: {fault}."
+        if self._agree("unchecked" if findings is None else None) is None:
+            assert findings is not None
+            chosen = self._wanted(findings)
+            self._installation.install(chosen)
+        else:
+            with _adapters_in_use(self._scorer, self._config.trains):
+                findings, chosen, passed_whole = self._check()
+            if record is not None and passed_whole:
+                record.write(findings)
+        self._say(findings, chosen.layout)
+        return chosen.plan()
+
+    def _wanted(self, findings: Findings) -> Candidate:
+        """Return the fastest candidate, which is what a run gets if nothing differs."""
+        packing = self._padded.packing
+        if findings.balance is not None:
+            packing = replace(packing, minimal=False)
+        if self._why_padded is None:
+            packing = _packed(packing, self._scorer.device)
+        layout = replace(self._padded, packing=packing, transform=findings.transform, balance=findings.balance)
+        return Candidate(layout, self._paths, self._config.memory)
+
+    def _check(self) -> tuple[Findings, Candidate, bool]:
+        """Return the findings, the candidate that is kept, and whether that is the wanted one at the run's size."""
+        trials = self._own_forward_trials(self._config.passes.dropout)
+        is_random = trials.is_random and self._config.passes.dropout
+        if is_random:
+            trials = self._own_forward_trials(dropout=False)
+        self._refuse_if_untrainable(trials)
+        trials.calibrate()
+        images = ImageCheck(trials, self._padded, self._config.model)
+        self._padded = replace(self._padded, vision=images.vision)
+
+        sequence = build_batch(trials.probe.trees[:1], self._padded.packing).to(self._scorer.device)
+        with self._scorer.trying(self._padded):
+            findings = examine(self._scorer, self._config, sequence)
+        wanted = self._wanted(findings)
+
+        chosen = wanted
+        kernel_trials = trials
+        if is_random:
+            chosen = replace(wanted, layout=self._matching_layout(trials, wanted.layout))
+            kernel_trials = self._trials_with_dropout(chosen.layout) or trials
+        if not _passes(kernel_trials, chosen):
+            chosen = self._keep_what_matches(trials, kernel_trials, chosen)
+        self._installation.install(chosen)
+
+        chosen, why_padded = images.settle(chosen, _unpacked(chosen))
+        self._why_padded = why_padded or self._why_padded
+        if not chosen.layout.packing.packed and trials.feels_padding():
+            raise InputError(f"{self._config.model} cannot be trained: its predictions change with a batch's padding.")
+        if kernel_trials.fitted_tokens is not None:
+            notice(
+                "check_out_of_memory",
+                f"The start-up check ran out of memory on a pass of {self._config.passes.pass_tokens:,} tokens, "
+                f"so it was made on {kernel_trials.fitted_tokens:,}.",
+                settings=["micro_batch_tokens"],
+            )
+        return findings, chosen, chosen == wanted and self._at_full_size and kernel_trials.fitted_tokens is None
+
+    def _own_forward_trials(self, dropout: bool) -> Trials:
+        reference = own_forward(self._padded)
+        try:
+            return Trials(self._scorer, self._config, reference, self._installation, self._agree, dropout)
+        except Exception as error:  # the model's code, or a remote model's
+            if isinstance(error, TruetuneError) or is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{self._config.model} cannot be trained: on text alone it fails with "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from None
+
+    def _refuse_if_untrainable(self, trials: Trials) -> None:
+        refusal = f"{self._config.model} cannot be trained"
+        if not trials.is_finite and self._scorer.dtype == torch.float32:
+            raise InputError(f"{refusal}: its predictions are not finite. Its weights are broken.")
+        if not trials.is_finite:
+            raise InputError(f"{refusal}: its predictions are not finite.", remedy="Try `precision=fp32`.")
+        if trials.sees_ahead():
+            raise InputError(f"{refusal}: it is not causal. Its predictions change with the tokens that come later.")
+
+    def _trials_with_dropout(self, layout: ExecutionPlan) -> Trials | None:
+        """Return trials against the plain packed layout, whose attention dropout is keyed as the kernels' is."""
+        if not layout.packing.packed:
+            return None
+        trials = Trials(self._scorer, self._config, layout, self._installation, self._agree, dropout=True)
+        if trials.is_random:  # router noise, say
+            return None
+        trials.calibrate()
+        return trials
+
+    def _keep_what_matches(self, trials: Trials, kernel_trials: Trials, wanted: Candidate) -> Candidate:
+        """Something differs: find out what, a part at a time."""
+        kept = Candidate(wanted.layout)
+        if kernel_trials is trials:
+            kept = Candidate(self._matching_layout(trials, wanted.layout))
+        kept = self._with_memory_savings(trials, kept)
+        if not kept.layout.packing.packed:
+            kernel_trials = trials
+
+        with_all_paths = replace(kept, paths=wanted.paths)
+        changed = with_all_paths != wanted or not self._at_full_size
+        if changed and kernel_trials.mismatch(with_all_paths, self._at_full_size) is None:
+            return with_all_paths
+        for path in wanted.paths:
+            candidate = replace(kept, paths=(*kept.paths, path))
+            mismatch = kernel_trials.mismatch(candidate, self._at_full_size)
+            if mismatch is None:
+                kept = candidate
+            else:
+                _say_path_is_off(path, mismatch)
+        return kept
+
+    def _matching_layout(self, trials: Trials, wanted: ExecutionPlan) -> ExecutionPlan:
+        """Add the model's faster attention, the chunked head and packing to its own forward, each if it matches."""
+
+        def mismatch(layout: ExecutionPlan) -> str | None:
+            found = trials.mismatch(Candidate(layout), at_full_size=False)
+            if found is not None and trials.allow_for_noise():
+                return trials.mismatch(Candidate(layout), at_full_size=False)
+            return found
+
+        if mismatch(wanted) is None:
+            return wanted
+        layout = replace(_unpacked(Candidate(wanted)).layout, transform=None)
+        if mismatch(layout) is not None:
+            layout = replace(layout, padded_attention="eager")
+        with_head = replace(layout, transform=wanted.transform)
+        if mismatch(with_head) is None:
+            layout = with_head
+        if not wanted.packing.packed:
+            return layout
+        packed = replace(layout, packing=wanted.packing)
+        self._why_padded = mismatch(packed)
+        return packed if self._why_padded is None else layout
+
+    def _with_memory_savings(self, trials: Trials, plain: Candidate) -> Candidate:
+        """Add the run's memory savings and its size to a layout that has matched on short sequences."""
+        memory = self._config.memory
+        candidate = replace(plain, memory=memory)
+        mismatch = trials.mismatch(candidate)
+        if mismatch is None:
+            return candidate
+        if plain.layout.packing.packed and trials.mismatch(_unpacked(candidate)) is None:
+            self._why_padded = mismatch
+            return _unpacked(candidate)
+
+        if memory != CheckpointConfig():
+            fails_when_short = trials.mismatch(candidate, at_full_size=False) is not None
+            if fails_when_short or trials.mismatch(plain) is None:
+                raise InputError(
+                    f"{self._config.model} gives other results with {' and '.join(memory.describe(0))}: {mismatch}.",
+                    remedy="Train with `gradient_checkpointing=false` and `mlp_tile_tokens=0`.",
                 )
-    return reason
+        self._at_full_size = False
+        notice(
+            "check_on_short_sequences",
+            "The start-up check was made on short sequences only, since the model's own results change with the size "
+            f"of its batch: {mismatch}.",
+        )
+        return candidate
+
+    def _say(self, findings: Findings, layout: ExecutionPlan) -> None:
+        if findings.lacks_balance:
+            notice("no_balance_loss", "No balance loss is added: transformers defines none for this model's experts.")
+        if layout.balance is not None:
+            notice(
+                "balance_loss",
+                f"The loss includes the experts' balance loss, times {layout.balance.coefficient:g} "
+                "(router_aux_loss_coef).",
+                settings=["router_aux_loss_coef"],
+            )
+        if layout.packing.alone_above is not None:
+            notice(
+                "long_examples_alone",
+                f"Examples above {layout.packing.alone_above:,} tokens run alone, "
+                "since they change the model's positions.",
+            )
+        if not layout.packing.packed:
+            notice("padded", f"Batches are padded, which is slower: {self._why_padded}.", settings=["packing"])
+        if layout.transform is None:
+            notice(
+                "whole_logits",
+                "Logits are computed at every position, which takes more memory: the model's head is unusual.",
+            )
+
+
+def _passes(trials: Trials, candidate: Candidate) -> bool:
+    if trials.mismatch(candidate) is None:
+        return True
+    return trials.allow_for_noise() and trials.mismatch(candidate) is None
+
+
+def _say_path_is_off(path: FastPath, mismatch: str) -> None:
+    notice(
+        "fast_path_off",
+        f"The fast path for {path.name} is off, and its slower reference implementation is used: {mismatch}.",
+    )
+
+
+def _padded_packing(scorer: Scorer, config: KernelConfig) -> Packing:
+    packing = replace(scorer.plan.packing, minimal=not config.whole_examples)
+    switch = rope_switch_length(scorer.base.config)
+    if switch is not None and switch < config.max_length:
+        return replace(packing, minimal=False, alone_above=switch)
+    return packing
+
+
+def _packed(padded: Packing, device: torch.device) -> Packing:
+    if device.type == "cuda":
+        return replace(padded, packed=True, multiple=64, most_copies=3)
+    if device.type == "mps":
+        return replace(padded, packed=True, most_copies=3)
+    return replace(padded, packed=True)
+
+
+def _unpacked(candidate: Candidate) -> Candidate:
+    packing = replace(candidate.layout.packing, packed=False, multiple=1, most_copies=None)
+    return replace(candidate, layout=replace(candidate.layout, packing=packing))
 
 
 @contextmanager
-def _adapters_in_use(scorer: Scorer, wanted: bool) -> Iterator[None]:
-    """A new adapter adds zero, which would hide a fault in its arithmetic. Give it small values for a while."""
-    named = scorer.named_parameters() if wanted else ()
-    ups = (parameter for name, parameter in named if ".lora_B." in name)
-    idle = [parameter for parameter in ups if local(parameter).numel() and not local(parameter).any()]  # ZeRO 3: empty
+def _adapters_in_use(scorer: Scorer, trains: bool) -> Iterator[None]:
+    """Give a new adapter small values for a while. It adds zero, which would hide an error in its arithmetic."""
+    idle = []
+    for name, weight in scorer.named_parameters():
+        # Under ZeRO 3 a weight is empty here.
+        if trains and ".lora_B." in name and local(weight).numel() and not local(weight).any():
+            idle.append(weight)
     generator = torch.Generator().manual_seed(0)
-    for values in map(local, idle):
+    for weight in idle:
+        values = local(weight)
         values.copy_(torch.randn(values.shape, generator=generator) * 0.02 / values.shape[1] ** 0.5)
     try:
         yield
     finally:
-        for values in map(local, idle):  # FSDP2 may have moved them since
-            values.zero_()
-
-
-def _find_transform(scorer: Scorer, batch: Batch) -> LogitTransform | None:
-    """Put known values in place of the head's output, and see what the model makes of them."""
-    probe = torch.tensor([[[2.0**-10, 2.0**20, -40.0, -3.0, 1.0, 12.0, 70.0]]], device=scorer.device)
-    try:
-        with torch.no_grad(), scorer.head_replaced(lambda _, hidden: hidden, lambda _: probe.clone()):
-            seen = scorer(batch, raw=True).logits.float()
-        small, large = seen[0, 0, :2].tolist()
-    except Exception:  # a head that cannot be stood in for
-        return None
-    scale = small * 2**10
-    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, large if large < scale * 2**19 else None)
-    return transform if seen.shape == probe.shape and torch.allclose(transform(probe), seen, rtol=1e-4) else None
-
-
-def _find_balance(scorer: Scorer, config: KernelConfig, batch: Batch) -> Balance | None:
-    """The model's own balance loss, if it has one and ours equals it on one sequence."""
-    asked = config.router_aux_loss_coef
-    if asked == 0 or (asked is None and not has_experts(scorer.base)):
-        return None
-    with torch.no_grad():
-        output = scorer(batch, raw=True, routing=has_experts(scorer.base))
-    if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
-        if asked:
-            raise InputError(f"router_aux_loss_coef has no effect: {config.model} has no balance loss. Leave it out.")
-        console.notice("No balance loss is added: transformers defines none for this model's experts.")
-        return None
-    coefficient = asked or _setting(scorer.base, "router_aux_loss_coef", "aux_loss_coef")
-    if not coefficient:
-        return None
-    try:
-        with scorer.autocast():
-            balance = Balance(1.0, _setting(scorer.base, "num_experts_per_tok"))
-            same = torch.allclose(balance(output.router_logits, batch)[0], own.float(), rtol=5e-3)
-    except (RuntimeError, TypeError):  # routers of another shape
-        same = False
-    if not same:
-        raise InputError(
-            f"The balance loss of {config.model} is of a kind that cannot be taken an example at a time. "
-            "Train without it: --router_aux_loss_coef 0."
-        )
-    console.notice(f"The loss includes the experts' balance loss, times {coefficient:g} (router_aux_loss_coef).")
-    return replace(balance, coefficient=coefficient)
-
-
-def _setting(model: Any, *names: str) -> Any:
-    owners = model, model.config.get_text_config(decoder=True)
-    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)
+        for weight in idle:
+            local(weight).zero_()  # FSDP2 may have moved its values since

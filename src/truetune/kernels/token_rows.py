@@ -3,42 +3,50 @@
 peft copies the whole table in each pass, and forms a gradient of the whole table's size. These touch the rows alone.
 """
 
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truetune.kernels.fast_path import FastPath, Undo
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.distributions import DistributionLoss, distribution_head
 from truetune.model.layers.heads import HeadCall
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
+from truetune.model.scorer import Scorer
 
 
-def fast_paths(scorer: "Scorer") -> list[FastPath]:
-    tables = scorer.base.get_input_embeddings(), scorer.base.get_output_embeddings()
+def fast_paths(scorer: Scorer) -> list[FastPath]:
+    tables = (scorer.base.get_input_embeddings(), scorer.base.get_output_embeddings())
     if scorer.sharded or not all(hasattr(table, "token_adapter") for table in tables):
         return []
-    return [FastPath("token rows", _install)]
+    head = tables[1].token_adapter
+    ids = _token_ids(head, scorer.device)
+
+    def with_rows(plan: ExecutionPlan) -> ExecutionPlan:
+        return replace(
+            plan, adapted_head=partial(_head, scorer, head, ids), adapted_distribution=partial(_distribution, head, ids)
+        )
+
+    return [FastPath("token rows", _install, with_rows)]
 
 
-def _install(scorer: "Scorer") -> Undo:
-    embedding, head = (
-        scorer.base.get_input_embeddings().token_adapter,
-        scorer.base.get_output_embeddings().token_adapter,
-    )
-    ids, head_ids = (torch.tensor(layer.token_indices["default"]).to(scorer.device) for layer in (embedding, head))
+def _token_ids(layer: Any, device: torch.device) -> Tensor:
+    return torch.tensor(layer.token_indices["default"]).to(device)
+
+
+def _install(scorer: Scorer) -> Undo:
+    embedding = scorer.base.get_input_embeddings().token_adapter
+    head = scorer.base.get_output_embeddings().token_adapter
+    ids = _token_ids(embedding, scorer.device)
     slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
     slots[ids] = torch.arange(len(ids), device=scorer.device)
-    embedding.forward, head.forward = partial(_embed, embedding, slots), partial(_logits, head, head_ids)
-    log_probs, distribution = partial(_head, scorer, head, head_ids), partial(_distribution, head, head_ids)
-    restore = scorer.replan(adapted_head=log_probs, adapted_distribution=distribution)
+    embedding.forward = partial(_embed, embedding, slots)
+    head.forward = partial(_logits, head, _token_ids(head, scorer.device))
 
     def undo() -> None:
         del embedding.forward, head.forward
-        restore()
 
     return undo
 
@@ -59,7 +67,7 @@ def _logits(layer: Any, ids: Tensor, hidden: Tensor) -> Tensor:
     return frozen.index_copy(-1, ids, own.to(frozen.dtype))
 
 
-def _head(scorer: "Scorer", layer: Any, ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:
+def _head(scorer: Scorer, layer: Any, ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:
     """The frozen head, with the rows' values written into it, gives all but the rows' own gradient."""
     weight, bias, rows = layer.base_layer.weight, layer.base_layer.bias, layer.trainable_tokens_delta["default"]
     weight.data[ids] = rows.detach().to(weight.dtype)

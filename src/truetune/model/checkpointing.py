@@ -1,7 +1,7 @@
 """Activations that are not kept: checkpointed blocks, their inputs in host memory, and the MLP a tile at a time."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,8 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from truetune import console
 from truetune.model.capabilities import has_experts, text_modules
+from truetune.notices import notice
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
@@ -38,24 +38,32 @@ class CheckpointConfig:
         return [words for words, used in parts.items() if used]
 
 
-def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> None:
-    """It can be called again, with more layers."""
-    base = scorer.base
-    if config.gradient_checkpointing and not base.supports_gradient_checkpointing:
-        console.notice("Activation checkpointing is off: this model's code does not support it.")
+def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> Callable[[], None]:
+    """Install the savings, and return a function that removes them. It can be called again, with more layers."""
+    undos = ExitStack()
+    if config.gradient_checkpointing and not scorer.base.supports_gradient_checkpointing:
+        notice("no_checkpointing", "Activation checkpointing is off: this model's code does not support it.")
     elif config.gradient_checkpointing:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
-        base.disable_input_require_grads()  # only the reentrant kind needs that
-        text = set(text_modules(base).values())
-        for block in checkpointed_blocks(base):
-            own = block._gradient_checkpointing_func
-            block._gradient_checkpointing_func = partial(_checkpoint, scorer, block, own, config.offload_checkpoints)
-        for block in [block for block in checkpointed_blocks(base) if block in text][config.checkpointed_layers :]:
-            block.gradient_checkpointing = False
-        mode = scorer.training, scorer.drops
-        scorer.eval().train(*mode)  # the scorer sets its blocks' modes only when its own changes
+        _checkpoint_blocks(scorer, config)
+        undos.callback(scorer.base.gradient_checkpointing_disable)
     if config.mlp_tile_tokens:
-        _tile_mlps(scorer, config.mlp_tile_tokens)
+        undos.callback(_tile_mlps(scorer, config.mlp_tile_tokens))
+    return undos.close
+
+
+def _checkpoint_blocks(scorer: "Scorer", config: CheckpointConfig) -> None:
+    base = scorer.base
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    base.disable_input_require_grads()  # only the reentrant kind needs that
+    for block in checkpointed_blocks(base):
+        own = block._gradient_checkpointing_func
+        block._gradient_checkpointing_func = partial(_checkpoint, scorer, block, own, config.offload_checkpoints)
+    text = set(text_modules(base).values())
+    text_blocks = [block for block in checkpointed_blocks(base) if block in text]
+    for block in text_blocks[config.checkpointed_layers :]:
+        block.gradient_checkpointing = False
+    mode = scorer.training, scorer.drops
+    scorer.eval().train(*mode)  # the scorer sets its blocks' modes only when its own changes
 
 
 def checkpointed_blocks(model: nn.Module) -> list[Any]:
@@ -106,16 +114,26 @@ def _checkpoint(
         return own(run, *args, **kwargs)
 
 
-def _tile_mlps(scorer: "Scorer", tokens: int) -> None:
+def _tile_mlps(scorer: "Scorer", tokens: int) -> Callable[[], None]:
     """Experts are left whole: their routers report on the whole batch."""
     found = [part for name, part in text_modules(scorer.base).items() if name.rpartition(".")[2] in _MLP_NAMES]
-    if not (dense := [mlp for mlp in found if not has_experts(mlp)]):
-        console.notice("mlp_tile_tokens has no effect: the model has no dense MLP.")
+    dense = [mlp for mlp in found if not has_experts(mlp)]
+    if not dense:
+        notice("no_tiles", "mlp_tile_tokens has no effect: the model has no dense MLP.", settings=["mlp_tile_tokens"])
+    replaced = {mlp: vars(mlp).get("forward") for mlp in dense}
     for mlp in dense:
-        # A loaded model may come from an earlier run, whose scorer no longer has a batch.
         own = mlp.forward
-        own = own.args[1] if isinstance(own, partial) and own.func is _tiled else own
+        if isinstance(own, partial) and own.func is _tiled:  # by an earlier run, whose scorer no longer has a batch
+            own = own.args[1]
         mlp.forward = partial(_tiled, scorer, own, tokens)
+
+    def undo() -> None:
+        for mlp, forward in replaced.items():
+            del mlp.forward
+            if forward is not None:
+                mlp.forward = forward
+
+    return undo
 
 
 def _tiled(scorer: "Scorer", forward: Any, tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

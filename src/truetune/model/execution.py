@@ -1,4 +1,4 @@
-"""How a model's passes are computed. The start-up check returns the fastest plan that matches its own forward."""
+"""How a model's passes are computed. `kernels/startup_check.py` builds the plan, and the scorer adopts it once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,4 +29,4 @@ class ExecutionPlan:
     delta_rule_kernel: DeltaRuleKernel | None = None  # None: transformers' own code
     balance: Balance | None = None
     vision: Vision | None = None
-    fast_paths: tuple[str, ...] = ()
+    fast_paths: tuple[str, ...] = ()  # the names of those that passed the check

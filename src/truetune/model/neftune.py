@@ -1,7 +1,6 @@
 """NEFTune (Jain et al., 2023): uniform noise on the embeddings. As with dropout, a token's noise follows its text."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,7 +18,7 @@ def add_embedding_noise(scorer: "Scorer", alpha: float, over_ranks: Callable[[Te
 
     `over_ranks` sums over the ranks that hold the rest of a batch's tokens.
     """
-    scorer.replan(packing=replace(scorer.packing, minimal=False))
+    assert not scorer.packing.minimal
     draws = torch.rand(POOL_OFFSETS + (1 << 16), generator=torch.Generator().manual_seed(scorer.dropout.seed))
     pool = (2 * draws - 1).to(scorer.device)
 

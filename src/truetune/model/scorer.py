@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,12 +38,19 @@ class Scores(NamedTuple):
 class Scorer(nn.Module):
     """Runs batches by its `plan`. Between passes, `model` is an ordinary model."""
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, seed: int = 0, plan: ExecutionPlan | None = None
+    ) -> None:
+        """Until it adopts a plan, it runs by `plan`: by default, the model's own forward on padded rows."""
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
         self.classifies = is_classifier(self.base.config)
-        self.plan = ExecutionPlan(Packing(packed=False, reads_target=self.classifies), own_attention(self.base))
+        self._plan = plan or ExecutionPlan(
+            Packing(packed=False, reads_target=self.classifies), own_attention(self.base)
+        )
+        self._frozen = False
+        self._around_model: Callable[[], AbstractContextManager[object]] = nullcontext
         self.dropout = KeyedDropout(self.base, seed)
         self.sharded = False  # weights are whole only inside their module's forward
         self.batch: Batch | None = None  # inside `running` only
@@ -59,18 +65,43 @@ class Scorer(nn.Module):
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     @property
+    def plan(self) -> ExecutionPlan:
+        return self._plan
+
+    @property
     def packing(self) -> Packing:
         return self.plan.packing
 
-    def replan(self, **changes: Any) -> Callable[[], None]:
-        """Take a plan with these changes. Returns a function that undoes them."""
-        before = {name: getattr(self.plan, name) for name in changes}
-        self.plan = replace(self.plan, **changes)
+    def adopt(self, plan: ExecutionPlan) -> None:
+        """Take the plan by which every pass runs from now on. It cannot be changed afterwards."""
+        self._check_not_frozen()
+        self._plan = plan
+        self._frozen = True
 
-        def undo() -> None:
-            self.plan = replace(self.plan, **before)
+    @contextmanager
+    def trying(self, plan: ExecutionPlan) -> Iterator[None]:
+        """Run by `plan` inside the block. This is for the start-up check, before a plan is adopted."""
+        self._check_not_frozen()
+        outer = self._plan
+        self._plan = plan
+        try:
+            yield
+        finally:
+            self._plan = outer
 
-        return undo
+    @contextmanager
+    def around_model(self, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        """Enter `context()` wherever the model runs inside the block, also where a backward pass recomputes it."""
+        outer = self._around_model
+        self._around_model = context
+        try:
+            yield
+        finally:
+            self._around_model = outer
+
+    def _check_not_frozen(self) -> None:
+        if self._frozen:
+            raise RuntimeError("The scorer has adopted its execution plan, which cannot be changed.")
 
     def train(self, mode: bool = True, dropout: bool = True) -> "Scorer":
         """Without `dropout`, only the blocks that checkpoint themselves are told that they train."""
@@ -130,6 +161,7 @@ class Scorer(nn.Module):
             with (
                 self.dropout.keyed(keys, step, self.plan.dropout_kernel),
                 self._recurrence.over(batch, self.plan.delta_rule_kernel),
+                self._around_model(),
             ):
                 yield
         finally:
@@ -165,13 +197,13 @@ class Scorer(nn.Module):
     @contextmanager
     def _randomness_watched(self) -> Iterator[None]:
         """Keyed dropout draws nothing from torch's generator. See, once, whether the model does."""
-        if not (self.training and self.drops and self._watches_randomness):
+        if not (self._frozen and self.training and self.drops and self._watches_randomness):
             yield
             return
         self._watches_randomness = False
-        before = _generator_state(self.device)
+        before = generator_state(self.device)
         yield
-        if not torch.equal(before, _generator_state(self.device)):
+        if not torch.equal(before, generator_state(self.device)):
             console.notice(
                 "This model draws random numbers of its own while it trains (attention dropout in padded batches, "
                 "say). They follow the seed, but change with micro_batch_tokens and the number of devices."
@@ -228,5 +260,6 @@ def switchable_configs(model: Any) -> list[PretrainedConfig]:
     return list({id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values())
 
 
-def _generator_state(device: torch.device) -> Tensor:
+def generator_state(device: torch.device) -> Tensor:
+    """Return the state of torch's random numbers on the device."""
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

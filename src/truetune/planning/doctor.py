@@ -3,6 +3,7 @@
 import platform
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
@@ -12,15 +13,15 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from truetune import __version__, console
-from truetune.kernels.cuda import allow_tf32
-from truetune.kernels.fast_path import failures
-from truetune.kernels.probe import Check
-from truetune.kernels.selection import KernelConfig, fast_paths_for
-from truetune.kernels.startup_check import configure
+from truetune import __version__
+from truetune.kernels.config import KernelConfig
+from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.startup_check import build_plan
+from truetune.kernels.trials import Candidate, Installation, Trials, own_forward
 from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
+from truetune.notices import recorded_notices
 from truetune.planning.memory import gibibytes
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "deepspeed", "datasets", "gradio", "triton")
@@ -57,22 +58,33 @@ def machine() -> list[tuple[str, str]]:
 
 def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, str, str | None]]:
     """The model and precision, the path, and what went wrong with it, if anything did."""
-    if device.type == "cuda":
-        allow_tf32(False)
     precisions = ["fp32", "bf16"] if has_fast_bf16(device) else ["fp32", "fp16"] if device.type == "cuda" else ["fp32"]
     for precision in precisions:
         for name in _MODELS:
             if name.endswith("QLoRA") and not find_spec("bitsandbytes"):
                 continue
             scorer = Scorer(_tiny_model(name, device, DTYPES[precision]).to(device), device, DTYPES[precision])
-            with console.recorded_notices() as notices:
-                configure(scorer, KernelConfig(fast_paths=False))
-            trial, packed = f"{name}, {precision}", scorer.packing.packed and scorer.plan.transform is not None
-            yield trial, "packed batches", None if packed else " ".join(notices)
-            check = Check(scorer, lambda fault: fault, gradients=True)
-            for path in fast_paths_for(scorer, KernelConfig(compile=compile)):
-                known = len(failures())  # a kernel that falls back passes the check, on its reference
-                yield trial, path.name, check.keep([path]) or " ".join(failures()[known:]) or None
+            for path, mismatch in _try_each_path(scorer, KernelConfig(compile=compile)):
+                yield f"{name}, {precision}", path, mismatch
+
+
+def _try_each_path(scorer: Scorer, config: KernelConfig) -> Iterator[tuple[str, str | None]]:
+    with recorded_notices() as notices:
+        layout = build_plan(scorer, KernelConfig(fast_paths=False))
+    if layout.packing.packed and layout.transform is not None:
+        yield "packed batches", None
+    else:
+        yield "packed batches", " ".join(map(str, notices))
+
+    comparison = Trials(scorer, config, own_forward(layout), Installation(scorer))
+    comparison.calibrate()
+    kept = Candidate(layout)
+    for path in fast_paths_for(scorer, config):
+        candidate = replace(kept, paths=(*kept.paths, path))
+        mismatch = comparison.mismatch(candidate)
+        if mismatch is None:
+            kept = candidate
+        yield path.name, mismatch
 
 
 def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:

@@ -1,6 +1,5 @@
 """This rank's share of a step, cut into micro-batches. The update does not depend on the cuts."""
 
-from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.core.batch import Batch, Fixed, build_batch, split, to_device
+from truetune.core.batch import Batch, build_batch, split, to_device
 from truetune.core.step import StepBatch
 from truetune.core.tree import BRANCHES, Tree
 from truetune.distributed.engines.engine import Engine
@@ -37,9 +36,6 @@ class MicroBatcher:
         self._made: WeakKeyDictionary[StepBatch, tuple[int, list[MicroBatch]]] = WeakKeyDictionary()
         # The loss's tensors follow the number of examples, so with fixed shapes they are kept off the device.
         self.loss_device = torch.device("cpu") if settings.fixed_shapes else self._world.device
-        if settings.fixed_shapes:
-            packing = engine.scorer.packing
-            engine.scorer.replan(packing=replace(packing, fixed=_fixed_shape(setup, packing.packed)))
 
     def __call__(self, step: StepBatch) -> list[MicroBatch]:
         """Remembered for as long as the step lives, so another thread can call this ahead of time."""
@@ -119,15 +115,3 @@ def _balanced(trees: list[Tree], size: int) -> list[int]:
         ranks[at] = loads.index(min(loads))
         loads[ranks[at]] += trees[at].size
     return ranks
-
-
-def _fixed_shape(setup: ModelSetup, packed: bool) -> Fixed:
-    """As near `micro_batch_tokens` as the examples allow: room for the largest, and for no more than a step."""
-    workload = setup.workload
-    budget = int(setup.config.layout.micro_batch_tokens or 0)
-    examples = workload.step_examples
-    if packed:
-        width = max(min(budget, examples * workload.largest), workload.largest)
-        return Fixed(1, width + -width % 128, examples)
-    width = min(workload.longest + -workload.longest % 128, int(setup.config.data.max_length or 0))
-    return Fixed(max(min(budget // width, examples * workload.paths), workload.paths), width, examples)

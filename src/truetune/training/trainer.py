@@ -18,7 +18,6 @@ from truetune.distributed.engines.engine import Engine
 from truetune.distributed.engines.snapshot import Snapshot, restore_snapshot, take_snapshot
 from truetune.errors import InputError, RunError, check_version
 from truetune.evaluation.metrics import Measurement
-from truetune.kernels.cuda import allow_tf32
 from truetune.model.experts.bias import BiasBalancer
 from truetune.model.neftune import add_embedding_noise
 from truetune.notices import notice, recorded_notices
@@ -27,6 +26,7 @@ from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.objectives.interfaces import FrozenSpec, Totals
 from truetune.optim.loss_scaling import LossScale
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.planning.passes import passes_of
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import RunFolder
@@ -293,15 +293,10 @@ class Trainer:
 
     def _build_engine(self) -> Engine:
         setup = self.setup
-        on_gpu = self.world.device.type == "cuda"
-        if on_gpu:  # until the start-up check is done, since it holds fp32 to fp32's tolerance
-            allow_tf32(False)
         with self.world.own_random_state():
-            engine = build_engine(setup.spec, setup.settings, self.world, len(self.tokenizer), setup.marker_token_ids)
-        if on_gpu:
-            tf32 = self.config.layout.tf32
-            allow_tf32(self.config.training.precision != "fp32" if tf32 is None else tf32)
-        return engine
+            return build_engine(
+                setup.spec, setup.settings, self.world, len(self.tokenizer), setup.marker_token_ids, passes_of(setup)
+            )
 
     def _bias_balancer(self) -> BiasBalancer | None:
         rate = self.config.objective.router_bias_update_rate

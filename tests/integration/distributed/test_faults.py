@@ -79,7 +79,7 @@ def _train_with_other_paths(settings, kind):
             raise ValueError("no kernel")
         return plain(*arguments) * (2 if odd_one else 1)
 
-    paths = [FastPath("trial", lambda scorer: scorer.replan(attention=attention))]
+    paths = [FastPath.kernel("trial", attention=attention)]
     cpu.fast_paths = lambda _: [] if odd_one and kind == "missing" else paths
     return truetune.train(**settings)
 

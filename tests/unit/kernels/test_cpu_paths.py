@@ -18,6 +18,7 @@ from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels.cpu import allocator, fast_paths, native
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 
@@ -38,9 +39,8 @@ def with_lora(model, **options):
 
 
 def make_scorer(model, dtype=FP32):
-    scorer = Scorer(model, torch.device("cpu"), dtype).train()
-    scorer.replan(packing=Packing(multiple=16), transform=LogitTransform())
-    return scorer
+    plan = ExecutionPlan(Packing(multiple=16), transform=LogitTransform())
+    return Scorer(model, torch.device("cpu"), dtype, plan=plan).train()
 
 
 @contextmanager
@@ -52,6 +52,7 @@ def tuned(scorer, own_products=True):
         patch.setattr("truetune.kernels.cpu.product.beats_torch", lambda _: own_products)
         for path in fast_paths(scorer):
             stack.callback(path.apply(scorer))
+            stack.enter_context(scorer.trying(path.plan(scorer.plan)))
         yield called
 
 

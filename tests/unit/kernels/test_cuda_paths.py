@@ -21,10 +21,10 @@ from truetune.cli.main import main
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import compiled, cuda, fast_path, startup_check
+from truetune.kernels.config import KernelConfig
 from truetune.kernels.cuda import adapters, attention, indexing
 from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
 from truetune.kernels.cuda.indexing import block_plan
-from truetune.kernels.selection import KernelConfig
 from truetune.model.layers.attention import plain_attention
 from truetune.model.scorer import Scorer
 
@@ -99,9 +99,9 @@ def test_only_long_or_recurring_shapes_are_dense():
 def test_a_wrong_dense_kernel_is_turned_off_alone(monkeypatch):
     monkeypatch.setattr(attention, "_causal", lambda rows, scale, causal=attention._causal: causal(rows, scale * 1.01))
     kinds = {"tree attention": {"tree": plain_attention}, "dense attention": {"dense": True}}
-    paths = [fast_path.FastPath(name, attention.installer(**kernels)) for name, kernels in kinds.items()]
+    paths = [attention.fast_path(name, **kernels) for name, kernels in kinds.items()]
     monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
-    plan = startup_check.configure(Scorer(make_model(), CPU, torch.float32), KernelConfig())
+    plan = startup_check.build_plan(Scorer(make_model(), CPU, torch.float32), KernelConfig())
     assert plan.fast_paths == ("tree attention",) and plan.attention == FusedAttention(
         packed=False, tree=plain_attention
     )
@@ -197,11 +197,12 @@ def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
     assert f"torch         {torch.__version__}"[:18] in report
     assert "llama with LoRA, fp32  ok: packed batches" in report
 
-    def blind(scorer):
-        return scorer.replan(attention=lambda query, key, value, call: query.transpose(1, 2) * 9)
+    def blind(query, key, value, call):
+        return query.transpose(1, 2) * 9
 
     monkeypatch.setattr(
-        "truetune.planning.doctor.fast_paths_for", lambda *_: [fast_path.FastPath("blind attention", blind)]
+        "truetune.planning.doctor.fast_paths_for",
+        lambda *_: [fast_path.FastPath.kernel("blind attention", attention=blind)],
     )
     assert main(["doctor"]) == 1
     assert "FAILED: blind attention" in capsys.readouterr().out

@@ -16,7 +16,6 @@ from tests.helpers.tiny import pair_rows, save_model, sft_rows
 from truetune import console
 from truetune.kernels import cpu
 from truetune.kernels.cuda import attention, capture, graphs
-from truetune.kernels.fast_path import FastPath
 
 RUN = SHORT_RUN | {"precision": "fp32", "device": "cpu", "lora_r": 4, "data": sft_rows(24)}
 
@@ -26,7 +25,7 @@ def captured(monkeypatch):
     """The shapes that have been captured, and the number of replays."""
     seen, kernel = {"shapes": [], "replays": 0}, graph_stand_in.varlen_on_the_device
     monkeypatch.setattr(attention, "varlen_attention", partial(attention.varlen_attention, kernel=kernel))
-    monkeypatch.setattr(cpu, "fast_paths", lambda _: [FastPath("attention", attention.installer(packed=True))])
+    monkeypatch.setattr(cpu, "fast_paths", lambda _: [attention.fast_path("attention", packed=True)])
     monkeypatch.setattr(capture, "capture", graph_stand_in.capture)
     monkeypatch.setattr(capture, "new_pool", object)
     monkeypatch.setattr(graphs, "_TOKEN_STEP", 32)

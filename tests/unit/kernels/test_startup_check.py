@@ -1,20 +1,27 @@
 """The start-up check, with faults planted in the model and in the fast paths."""
 
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import truetune
 from tests.helpers.architectures import save_family
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_model, sft_rows
 from tests.helpers.workers import on_workers
-from truetune import console
 from truetune.config import Settings
+from truetune.core.batch import build_batch
+from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
-from truetune.kernels import probe, reference, startup_check
-from truetune.kernels.fast_path import FastPath
-from truetune.kernels.selection import KernelConfig
+from truetune.kernels import compiled, matching, reference, startup_check, tf32, tolerance
+from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.fast_path import FastPath, falls_back_to
+from truetune.model import checkpointing
+from truetune.model.checkpointing import CheckpointConfig
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.attention import plain_attention
 from truetune.model.layers.heads import linear_head
 from truetune.model.loading import load_model
@@ -26,10 +33,10 @@ CPU = torch.device("cpu")
 either_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 
 
-def checked(model, precision):
+def checked(model, precision, **config):
     scorer = Scorer(model, CPU, DTYPES[precision])
-    with console.recorded_notices() as notices:
-        startup_check.configure(scorer, KernelConfig())
+    with said_notices() as notices:
+        scorer.adopt(startup_check.build_plan(scorer, KernelConfig(**config)))
     return scorer, " ".join(notices)
 
 
@@ -42,7 +49,7 @@ def mixing(shift, weight):
 
 
 def setting(name, value):
-    return lambda scorer: scorer.replan(**{name: value})
+    return FastPath.kernel("faulty", **{name: value})
 
 
 def hooking(ending, hook):
@@ -50,7 +57,7 @@ def hooking(ending, hook):
         hooks = [part.register_forward_hook(hook) for name, part in scorer.named_modules() if name.endswith(ending)]
         return lambda: [handle.remove() for handle in hooks]
 
-    return apply
+    return FastPath("faulty", apply)
 
 
 def steeper(values, by=1.0):
@@ -74,9 +81,8 @@ def blind_past_a_block(query, key, value, call):
     return plain_attention(query, key, value, replace(call, window=256))
 
 
-def faulty_paths(monkeypatch, apply):
-    paths = [FastPath("faulty", apply), FastPath("sound", lambda _: lambda: None)]
-    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: paths)
+def faulty_paths(monkeypatch, path):
+    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: [path, FastPath("sound")])
 
 
 FAULTS = {
@@ -143,7 +149,7 @@ def test_bf16_raises_no_false_alarm(family, tmp_path):
 
 
 def test_a_model_that_magnifies_rounding_gets_a_wider_limit(monkeypatch):
-    monkeypatch.setitem(probe._LEAST, torch.float32, probe.Limits(1e-9, 1e-9))
+    monkeypatch.setitem(tolerance.FLOORS, torch.float32, tolerance.Bounds(1e-9, 1e-9))
     scorer, notices = checked(make_model(), "fp32")
     assert scorer.packing.packed and "is off" not in notices
 
@@ -176,7 +182,7 @@ def test_the_fp32_reference_of_16_bit_weights_is_exact_and_keeps_no_copy(monkeyp
 
 
 def _train_with_a_steep_head(settings):
-    with pytest.MonkeyPatch.context() as patch, console.recorded_notices() as notices:
+    with pytest.MonkeyPatch.context() as patch, said_notices() as notices:
         faulty_paths(patch, setting("head_kernel", lambda h, w, b, call: linear_head(steeper(h, 0.15), w, b, call)))
         truetune.train(**settings)
     return " ".join(notices)
@@ -193,3 +199,156 @@ def test_a_sound_model_costs_five_short_passes():
     model.register_forward_pre_hook(lambda _, __, inputs: passes.append(inputs["input_ids"].numel()), with_kwargs=True)
     checked(model, "fp32")
     assert len(passes) <= 5 and sum(passes) < 128
+
+
+LONG = Passes(longest=2300, pass_tokens=2400)
+CHECKPOINTING = CheckpointConfig(gradient_checkpointing=True)
+
+
+def long_model(family="llama"):
+    return make_model(family, max_position_embeddings=4096)
+
+
+def rounded_positions(scorer):
+    """As TF32 has them: exact up to 2,048."""
+
+    def round_them(_, arguments, keywords):
+        if "position_ids" in keywords:
+            return arguments, keywords | {"position_ids": keywords["position_ids"].half().long()}
+        return (arguments[0], arguments[1].half().long()), keywords
+
+    return scorer.base.model.rotary_emb.register_forward_pre_hook(round_them, with_kwargs=True).remove
+
+
+def zero_past_a_size(_, __, output):
+    return output * (torch.arange(output.shape[1]) < 2048)[:, None]
+
+
+def steeper_when_recomputed(_, __, output):
+    return output * (2 if torch._C._current_graph_task_id() != -1 else 1)
+
+
+LONG_FAULTS = {
+    "positions": FastPath("faulty", rounded_positions),
+    "the batch's size": hooking("mlp", zero_past_a_size),
+    "a sequence's length": setting("attention", lambda *qkv: plain_attention(*qkv[:3], replace(qkv[3], window=2048))),
+}
+
+
+@pytest.mark.parametrize("fault", LONG_FAULTS)
+def test_a_fault_past_2048_tokens_is_caught_in_runs_that_reach_it(fault, monkeypatch):
+    faulty_paths(monkeypatch, LONG_FAULTS[fault])
+    model = long_model()
+    for layer in model.model.layers:  # attention as sharp as a trained model's, so that positions matter
+        layer.self_attn.q_proj.weight.data *= 3
+    assert checked(deepcopy(model), "bf16", passes=Passes(500, 600))[0].plan.fast_paths == ("faulty", "sound")
+    scorer, notices = checked(model, "bf16", passes=LONG)
+    assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
+
+
+def test_a_fault_under_checkpointing_alone_is_caught(monkeypatch):
+    faulty_paths(monkeypatch, hooking("up_proj", steeper_when_recomputed))
+    assert checked(make_model(), "fp32")[0].plan.fast_paths == ("faulty", "sound")
+    scorer, notices = checked(make_model(), "fp32", memory=CHECKPOINTING)
+    assert scorer.plan.fast_paths == ("sound",) and "its gradients for" in notices
+    assert scorer.base.is_gradient_checkpointing
+
+
+def test_checkpointing_that_changes_the_gradients_is_refused():
+    model = make_model()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(steeper_when_recomputed)
+    with pytest.raises(InputError, match="other results with activation checkpointing"):
+        checked(model, "fp32", memory=CHECKPOINTING)
+
+
+def test_wrong_tiles_are_refused(monkeypatch):
+    tiled = checkpointing._tiled
+    monkeypatch.setattr(checkpointing, "_tiled", lambda *a: tiled(*a) * (1.5 if a[3].shape[:-1].numel() > a[2] else 1))
+    with pytest.raises(InputError, match="other results with the MLP in tiles"):
+        checked(make_model(), "fp32", memory=CheckpointConfig(mlp_tile_tokens=64), passes=Passes(100, 200))
+
+
+def test_a_fault_in_training_mode_alone_is_caught(monkeypatch):
+    faulty_paths(monkeypatch, setting("dropout_kernel", lambda values, *_: values))
+    scorer, _ = checked(make_model("gpt2"), "fp32", passes=Passes(dropout=True))
+    assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_compiled_blocks_are_checked_as_they_will_run(wrong, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: [each * 1.1 if wrong and torch.is_tensor(each) else each for each in graph(*inputs)]
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    rotary = FastPath("rotary", lambda scorer: matching.replace_rotary(scorer.model, lambda own: partial(own.own)))
+    monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: [rotary, compiled.FAST_PATH])
+    config = {"compile": True, "memory": CHECKPOINTING, "passes": Passes(60, 100, dropout=True)}
+    scorer, notices = checked(make_model(num_hidden_layers=1), "fp32", **config)
+    assert scorer.plan.fast_paths == (("rotary",) if wrong else ("rotary", "compiled blocks"))
+    assert graphs and ("is off" in notices) == wrong
+
+    graphs.clear()
+    batch = build_batch([Tree((TokenPath.of(range(77)),))], scorer.packing)
+    scorer.train()(batch).log_probs.sum().backward()
+    assert not graphs
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_runs_own_size_and_savings_raise_no_false_alarm(family, packing, tmp_path):
+    memory = CheckpointConfig(gradient_checkpointing=True, offload_checkpoints=True, mlp_tile_tokens=64)
+    passes = Passes(100, 300, dropout=True)
+    scorer, notices = checked(save_family(tmp_path, family)[1], "bf16", memory=memory, passes=passes, packing=packing)
+    assert scorer.packing.packed == packing and "is off:" not in notices.replace("packing is off", "")
+    assert "fast path" not in notices and "start-up check" not in notices
+
+
+def test_running_out_of_memory_is_no_mismatch(monkeypatch):
+    def crowded(_, __, output):
+        if output.shape[1] > 400:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    faulty_paths(monkeypatch, hooking("mlp", crowded))
+    scorer, notices = checked(make_model(), "fp32", passes=Passes(100, 1200))
+    assert scorer.plan.fast_paths == ("faulty", "sound") and scorer.packing.packed
+    assert "ran out of memory on a pass of 1,200 tokens, so it was made on 300" in notices
+
+
+def test_a_kernel_that_falls_back_is_not_listed(monkeypatch):
+    @falls_back_to(linear_head, "the head")
+    def unbuildable(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    faulty_paths(monkeypatch, setting("head_kernel", unbuildable))
+    scorer, notices = checked(make_model(), "fp32")
+    assert scorer.plan.fast_paths == ("sound",) and "C compiler" in notices and "slower one" not in notices
+
+
+def test_tf32_leaves_the_rotary_angles_exact():
+    model = make_model()
+    seen = {}
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func.__name__] = torch.get_float32_matmul_precision()
+            return func(*args, **kwargs or {})
+
+    undo = tf32.FAST_PATH.apply(Scorer(model, CPU, torch.float32))
+    try:
+        with Watch():
+            model(torch.arange(5)[None])
+    finally:
+        undo()
+    assert (seen["cos"], seen["linear"], torch.get_float32_matmul_precision()) == ("highest", "high", "highest")
+
+
+def test_an_adopted_plan_is_frozen():
+    scorer, _ = checked(make_model(), "fp32")
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        scorer.adopt(ExecutionPlan())
+    with pytest.raises(RuntimeError, match="cannot be changed"), scorer.trying(ExecutionPlan()):
+        pass

@@ -22,6 +22,7 @@ from truetune.kernels.cuda import feed_forward, head, linear, norms, projection,
 from truetune.kernels.cuda.jit import launch as launching
 from truetune.kernels.fast_path import forget_failures
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.heads import LogitTransform
 from truetune.model.scorer import Scorer
 from truetune.planning import doctor
@@ -47,9 +48,7 @@ def make_scorer(family="llama", lora=None, dtype=torch.float32, **changes):
 
 def scorer_of(model, dtype=torch.float32):
     torch.set_float32_matmul_precision("highest")
-    scorer = Scorer(model.to(DEVICE), DEVICE, dtype).train()
-    scorer.replan(packing=Packing(), transform=LogitTransform())
-    return scorer
+    return Scorer(model.to(DEVICE), DEVICE, dtype, plan=ExecutionPlan(Packing(), transform=LogitTransform())).train()
 
 
 @contextmanager
@@ -62,6 +61,7 @@ def tuned(scorer):
             patch.setattr(module, "launch", lambda *a, **k: (called.append(a[0].__name__), launching.launch(*a, **k)))
         for path in cuda.triton_paths(scorer):
             stack.callback(path.apply(scorer))
+            stack.enter_context(scorer.trying(path.plan(scorer.plan)))
         yield called
     assert not forget_failures()
 

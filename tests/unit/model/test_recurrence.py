@@ -15,8 +15,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import truetune
 from tests.helpers import oracle
 from tests.helpers.architectures import save_family
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import pair_rows, sft_rows
-from truetune import console
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import cpu, cuda
@@ -102,8 +102,8 @@ def test_fla_is_used_only_if_it_passes_the_start_up_check(backward, packing, not
     as_installed = use_kernel_func_from_hub_with_fallback("stand_in", "fla_on_any_device")
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", as_installed(torch_chunk_gated_delta_rule))
     monkeypatch.setattr(cpu, "fast_paths", cuda.delta_rule_paths)
-    monkeypatch.setattr(console, "notice", (notices := []).append)
-    trainer = truetune.Trainer(model=folder, precision="fp32", packing=packing)
+    with said_notices() as notices:
+        trainer = truetune.Trainer(model=folder, precision="fp32", packing=packing)
     calls.clear()
     trainer.forward_backward(sft_rows(2))
     assert trainer.engine.scorer.packing.packed == packing and bool(calls) == (notice is None)

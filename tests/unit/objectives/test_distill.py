@@ -129,7 +129,7 @@ def test_a_frozen_model_that_cannot_score_the_rows_is_refused(tiny_llama, tmp_pa
 
 
 def test_logits_that_change_in_an_unknown_way_are_refused(tiny_llama, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr("truetune.kernels.startup_check._find_transform", lambda *_: None)
+    monkeypatch.setattr("truetune.kernels.findings.find_transform", lambda *_: None)
     with pytest.raises(truetune.InputError, match=f"{teacher} cannot take part"):
         distil(tiny_llama, teacher, tmp_path)
     with pytest.raises(truetune.InputError, match=f"{tiny_llama} cannot take part"):

@@ -1,16 +1,12 @@
 """Fast paths for CPUs. docs/cpu.md says what each does and when it applies."""
 
-from typing import TYPE_CHECKING
-
-from truetune import console
 from truetune.kernels.cpu.build import Unavailable
 from truetune.kernels.fast_path import FastPath
+from truetune.model.scorer import Scorer
+from truetune.notices import notice
 
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
 
-
-def fast_paths(scorer: "Scorer") -> list[FastPath]:
+def fast_paths(scorer: Scorer) -> list[FastPath]:
     from truetune.kernels.cpu import (
         allocator,
         attention,
@@ -30,12 +26,12 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
     try:
         native.library()
     except Unavailable as error:
-        console.notice(f"The native CPU kernels are off, so training is slower: {error}.")
+        notice("no_native_kernels", f"The native CPU kernels are off, so training is slower: {error}.")
         return paths
     paths += [
-        FastPath("attention", lambda scorer: scorer.replan(attention=attention.native_attention)),
-        FastPath("the head", lambda scorer: scorer.replan(head_kernel=head.native_head)),
-        FastPath("dropout", lambda scorer: scorer.replan(dropout_kernel=dropout.native_drop)),
+        FastPath.kernel("attention", attention=attention.native_attention),
+        FastPath.kernel("the head", head_kernel=head.native_head),
+        FastPath.kernel("dropout", dropout_kernel=dropout.native_drop),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
     ]
     if not scorer.sharded:  # these hold on to weights between the two passes

@@ -1,5 +1,6 @@
 """Fast paths for NVIDIA GPUs. docs/gpu.md says when each applies."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,8 @@ import torch
 
 from truetune import console
 from truetune.errors import first_line
-from truetune.kernels.fast_path import FastPath, Undo
+from truetune.kernels.fast_path import FastPath
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.recurrence import has_delta_rule
 
 if TYPE_CHECKING:
@@ -18,9 +20,9 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
     from truetune.kernels.cuda import adapters, attention
 
     generation, half = torch.cuda.get_device_capability(scorer.device)[0], scorer.dtype != torch.float32
-    paths = [FastPath("attention", attention.installer(flash=half and generation >= 8, packed=True))]
+    paths = [attention.fast_path("attention", flash=half and generation >= 8, packed=True)]
     if half and generation >= 9:  # earlier, cuDNN is no faster than the variable-length kernel
-        paths.append(FastPath("dense attention", attention.installer(dense=True)))
+        paths.append(attention.fast_path("dense attention", dense=True))
     try:
         paths += triton_paths(scorer, attends=half)
     except Exception as error:
@@ -30,25 +32,25 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
 
 
 def delta_rule_paths(scorer: "Scorer") -> list[FastPath]:
-    def install(scorer: "Scorer") -> Undo:
+    def with_kernel(plan: ExecutionPlan) -> ExecutionPlan:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        return scorer.replan(delta_rule_kernel=chunk_gated_delta_rule)
+        return replace(plan, delta_rule_kernel=chunk_gated_delta_rule)
 
     if not has_delta_rule(scorer.base):
         return []
     if find_spec("fla") is None:
         console.notice("The model's recurrent layers are much slower without their kernel (pip install fla-core).")
         return []
-    return [FastPath("the delta rule", install)]
+    return [FastPath("the delta rule", plan=with_kernel)]
 
 
 def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:
     from truetune.kernels.cuda import attention, feed_forward, head, linear, norms, rotary, tree_attention
 
-    paths = [FastPath("tree attention", attention.installer(tree=tree_attention.tree_attention))] if attends else []
+    paths = [attention.fast_path("tree attention", tree=tree_attention.tree_attention)] if attends else []
     paths += [
-        FastPath("the head", lambda scorer: scorer.replan(head_kernel=head.fused_head)),
+        FastPath.kernel("the head", head_kernel=head.fused_head),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
     ]
     # These keep weights for the backward pass. FSDP2 gathers them again in place; ZeRO 3 does not.
@@ -59,7 +61,3 @@ def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:
             FastPath("norms", lambda scorer: norms.install(scorer.base)),
         ]
     return paths
-
-
-def allow_tf32(allowed: bool) -> None:
-    torch.set_float32_matmul_precision("high" if allowed else "highest")

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,10 @@ from torch.nn.attention.varlen import varlen_attn
 from truetune import console
 from truetune.core.batch import Segments
 from truetune.kernels.cuda.indexing import dense_plan, varlen_plan
-from truetune.kernels.fast_path import Undo, falls_back_to
+from truetune.kernels.fast_path import FastPath, falls_back_to
+from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
+from truetune.model.scorer import Scorer
 
 _LARGEST_HEAD = 256
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -61,24 +60,21 @@ def is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
     return call.plain_softmax and call.chunk is None and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
 
 
-def installer(**kernels: Any) -> Callable[["Scorer"], Undo]:
-    def install(scorer: "Scorer") -> Undo:
-        before = scorer.plan.attention
-        fused = replace(before if isinstance(before, FusedAttention) else FusedAttention(packed=False), **kernels)
+def fast_path(name: str, **kernels: Any) -> FastPath:
+    """Return the path that sets these fields of the plan's `FusedAttention`."""
 
-        def prepare(_module: Any, arguments: tuple[Any, ...]) -> None:  # here, outside any compiled block
-            if (segments := getattr(arguments[0], "segments", None)) is not None:
-                fused.prepare(segments, scorer.device)
+    def with_kernels(plan: ExecutionPlan) -> ExecutionPlan:
+        fused = plan.attention if isinstance(plan.attention, FusedAttention) else FusedAttention(packed=False)
+        return replace(plan, attention=replace(fused, **kernels))
 
-        hook, restore = scorer.register_forward_pre_hook(prepare), scorer.replan(attention=fused)
+    return FastPath(name, lambda scorer: scorer.register_forward_pre_hook(_prepare).remove, with_kernels)
 
-        def undo() -> None:
-            hook.remove()
-            restore()
 
-        return undo
-
-    return install
+def _prepare(scorer: Scorer, arguments: tuple[Any, ...]) -> None:
+    """Build a batch's index tensors before the model runs, and so outside any compiled block."""
+    segments = getattr(arguments[0], "segments", None)
+    if segments is not None and isinstance(scorer.plan.attention, FusedAttention):
+        scorer.plan.attention.prepare(segments, scorer.device)
 
 
 @torch.compiler.disable

@@ -4,7 +4,6 @@ The bias becomes a parameter whose "gradient" is each expert's load. So it is su
 checkpointed and saved as the others are. It is taken out before the norm, and moved by its own rule.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +33,7 @@ class BiasBalancer:
     def __init__(self, scorer: "Scorer", rate: float) -> None:
         self._rate, self._routers = rate, []
         self._loads: list[Tensor | None] = []
-        scorer.replan(packing=replace(scorer.packing, minimal=False))  # each example counts all its own tokens
+        assert not scorer.packing.minimal  # each example counts all its own tokens
         for block in scorer.base.modules():
             if experts := next(filter(is_experts, block.children()), None):
                 router = next(module for module in block.modules() if hasattr(module, _BIAS))

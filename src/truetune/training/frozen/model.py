@@ -24,6 +24,7 @@ from truetune.model.spec import ModelSpec, resolve_source
 from truetune.model.weights import fingerprints
 from truetune.notices import notice
 from truetune.objectives.interfaces import FrozenSpec
+from truetune.planning.passes import passes_of
 from truetune.runs.lineage import QUANTIZATION, as_trained
 from truetune.runs.setup import ModelSetup
 from truetune.training.frozen.start import ModelAtStart
@@ -120,8 +121,9 @@ class FrozenModel:
         """Load the weights, in the run's layout."""
         if self._loaded is None:
             model, config = self._to_load()
+            passes = replace(passes_of(self._setup), dropout=False)
             with console.quiet_libraries(), self._world.own_random_state():
-                engine = build_engine(model, config.flat(), self._world, len(self._setup.tokenizer))
+                engine = build_engine(model, config.flat(), self._world, len(self._setup.tokenizer), passes=passes)
             self._loaded = PassRunner(engine, MicroBatcher(engine, self._setup))
             if self.head:
                 _check_logits_known(self._loaded, str(self.spec.model))

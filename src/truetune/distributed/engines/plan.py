@@ -1,0 +1,88 @@
+"""Gives an engine's scorer its execution plan: one that passed the start-up check, and that all ranks can share."""
+
+from dataclasses import replace
+
+from truetune.config import RunConfig
+from truetune.distributed.context_parallel import ContextParallel
+from truetune.distributed.engines.engine import Engine
+from truetune.distributed.mesh import Mesh
+from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.remembered import weights_identity
+from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.startup_check import build_plan
+from truetune.model.execution import ExecutionPlan
+from truetune.model.scorer import Scorer
+from truetune.model.spec import ModelSpec
+from truetune.model.vision import Vision
+from truetune.notices import notice, recorded_notices, send
+
+_REMEMBERED_FROM_WEIGHTS = 10_000_000  # a smaller model is checked in about the time that a look-up takes
+_NOT_IN_GRAPHS = (
+    *("compile", "offload_checkpoints", "mlp_tile_tokens", "fsdp", "deepspeed"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+)
+
+
+def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, passes: Passes) -> None:
+    """Build the plan, and freeze it. Every rank calls this."""
+    scorer = engine.scorer
+    world = engine.world
+    kernels = KernelConfig.of(config, passes)
+    vision = Vision(scorer.base, spec.images, world.device) if spec.images else None
+    identity = None
+    if engine.parameter_counts[1] >= _REMEMBERED_FROM_WEIGHTS:
+        identity = weights_identity(spec, config, world.rank, world.size)
+
+    if isinstance(world, Mesh):
+        plan = _build_together(scorer, kernels, vision, identity, world)
+        if world.context.size > 1:
+            engine.context = ContextParallel(scorer, world.context)
+            plan = engine.context.divided(plan)
+    else:
+        plan = build_plan(scorer, kernels, vision, identity=identity)
+    if config.layout.cuda_graphs and config.trains:
+        plan = _with_graphs(scorer, plan, config)
+    scorer.adopt(plan)
+
+
+def _build_together(
+    scorer: Scorer, kernels: KernelConfig, vision: Vision | None, identity: str | None, mesh: Mesh
+) -> ExecutionPlan:
+    """Ranks of one stage make the start-up check in step. Stages make it apart, and then settle on one packing."""
+    collective = scorer.sharded or mesh.tensor.size > 1
+    with recorded_notices() as notices:
+        offered = [path.name for path in fast_paths_for(scorer, kernels)]
+        everywhere = mesh.gather(offered)
+        if any(everywhere[rank] != offered for rank in mesh.peers.members):
+            notice(
+                "fast_paths_differ",
+                "The fast paths are off, which is slower: the workers do not all have the same ones.",
+            )
+            kernels = replace(kernels, fast_paths=False)
+        plan = build_plan(scorer, kernels, vision, lambda found: mesh.agree_in_stage(found, collective), identity)
+    for packing, heard in mesh.gather((plan.packing, notices)):
+        if not packing.packed:
+            plan = replace(plan, packing=packing)
+        for record in heard:
+            if record not in notices:  # only the main rank speaks
+                send(record)
+    return plan
+
+
+def _with_graphs(scorer: Scorer, plan: ExecutionPlan, config: RunConfig) -> ExecutionPlan:
+    from truetune.kernels.cuda import graphs
+
+    conflicts = [name for name in config.changed(*_NOT_IN_GRAPHS) if config.value(name)]
+    reason: str | None
+    if not config.adapter.lora_r:
+        reason = "it is for adapters, since it holds their gradients twice"
+    elif conflicts:
+        reason = f"it cannot be used with {conflicts[0]}"
+    else:
+        with scorer.trying(plan):
+            reason = graphs.why_not(scorer)
+    if reason is not None:
+        notice("cuda_graphs_ignored", f"cuda_graphs is ignored: {reason}.", settings=["cuda_graphs"])
+        return plan
+    graphs.GraphedDecoder(scorer)
+    return replace(plan, fast_paths=(*plan.fast_paths, "CUDA graphs"))
