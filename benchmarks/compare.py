@@ -1,4 +1,4 @@
-"""Time truetune beside TRL, or beside transformers.Trainer for pre-training, and print a Markdown table.
+"""Time truetune beside TRL, Unsloth, or transformers.Trainer for pre-training, and print a Markdown table.
 
 Each contender runs alone in a process of its own, on the same rows in the same order, with the same hyperparameters.
 One scorer then scores each result on held-out rows, outside the timed process. Keep the machine otherwise idle.
@@ -7,6 +7,7 @@ One difference remains: on prompt and answer rows, TRL also trains the line brea
     python -m benchmarks.compare
     python -m benchmarks.compare --workloads sft-64 dpo-16 short-dpo --contenders default best truetune
     python -m benchmarks.compare --workloads chats --reuse --no-score --set micro_batch_tokens=2048
+    python -m benchmarks.compare --workloads sft-96 --contenders unsloth cold truetune --unsloth ENV/bin/python
 """
 
 import argparse
@@ -17,9 +18,10 @@ from pathlib import Path
 
 from benchmarks import arithmetic, contenders, options, records, report
 from benchmarks.measure import CommandFailed
-from benchmarks.workloads import WITHOUT_BF16, WORKLOADS, Row, write_rows
+from benchmarks.workloads import UNSLOTH_BEST, WITHOUT_BF16, WORKLOADS, Row, write_rows
 
-CONTENDERS = ("default", "best", "truetune")
+CONTENDERS = ("default", "best", "unsloth", "cold", "truetune")
+OURS = ("cold", "truetune")
 FULL_TABLE = ("sft-128", "dpo-32", "short-dpo-128", "chats", "full-sft", "qlora", "gpt2")
 
 
@@ -46,19 +48,22 @@ def _utilisation(settings: Row, steps: list[Row]) -> Row:
     return {"useful_flops": flops, "matrix_product_rate": arithmetic.matrix_product_rate()}
 
 
-def run(trial: Trial, folder: Path, *, scored: bool) -> Row:
+def run(trial: Trial, folder: Path, flags: argparse.Namespace) -> Row:
     if trial.contender == "untrained":
         return {"score": contenders.run_scorer(trial.settings, None, trial.held_out, folder)}
     settings = trial.settings | {"data": str(write_rows(trial.train, folder))}
-    if trial.contender == "truetune":
-        measured = contenders.run_truetune(settings | trial.tuning, folder)
+    if trial.contender in OURS:
+        cache = flags.caches / trial.workload if "cold" in flags.contenders else None
+        measured = contenders.run_truetune(settings | trial.tuning, folder, cache)
         measured |= _utilisation(trial.settings, measured["steps"])
+    elif trial.contender == "unsloth":
+        measured = contenders.run_unsloth(settings, trial.tuning, folder, flags.unsloth)
     else:
         measured = contenders.run_peer(settings, trial.tuning, folder)
     due = len(trial.train) // settings["batch_size"]
     if len(measured["steps"]) != due:
         raise CommandFailed(f"it took {len(measured['steps'])} steps where the workload has {due}")
-    if scored:
+    if not flags.no_score:
         measured["score"] = contenders.run_scorer(trial.settings, folder / "result", trial.held_out, folder)
     return measured
 
@@ -67,7 +72,7 @@ def stored(trial: Trial, flags: argparse.Namespace) -> Row | None:
     """An earlier record that can stand in for this trial. truetune always runs; an untrained score never changes."""
     if trial.contender == "untrained":
         return records.latest(flags.log, trial.identity["fingerprint"])
-    if trial.contender == "truetune" or not flags.reuse:
+    if trial.contender in OURS or not flags.reuse:
         return None
     record = records.latest(flags.log, trial.identity["fingerprint"])
     return record | {"reused": True} if record and ("score" in record or flags.no_score) else None
@@ -79,7 +84,7 @@ def run_or_reuse(trial: Trial, flags: argparse.Namespace) -> Row:
     print(f"{trial.workload}: {trial.contender}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return records.append(flags.log, trial.identity | run(trial, Path(folder), scored=not flags.no_score))
+            return records.append(flags.log, trial.identity | run(trial, Path(folder), flags))
         except CommandFailed as error:
             print(f"{trial.workload}: {trial.contender} failed: {error}", file=sys.stderr)
             return trial.identity | {"error": str(error)}
@@ -88,7 +93,8 @@ def run_or_reuse(trial: Trial, flags: argparse.Namespace) -> Row:
 def trials(name: str, flags: argparse.Namespace) -> list[Trial]:
     workload = WORKLOADS[name]
     best = workload.peer_best | ({} if arithmetic.cpu_has_bf16() else WITHOUT_BF16) | dict(flags.peer)
-    tunings = {"default": {}, "best": best, "truetune": dict(flags.set)}
+    unsloth = UNSLOTH_BEST | ({} if arithmetic.cpu_has_bf16() else WITHOUT_BF16) | dict(flags.peer)
+    tunings = {"default": {}, "best": best, "unsloth": unsloth, "cold": dict(flags.set), "truetune": dict(flags.set)}
     chosen = {contender: tunings[contender] for contender in CONTENDERS if contender in flags.contenders}
     if not (flags.no_score or workload.settings.get("from_scratch")):
         chosen = {"untrained": {}} | chosen
@@ -103,16 +109,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=CONTENDERS[1:],
-        help="the peer at its defaults, the peer at its best, truetune (default: the last two)",
+        default=("best", "truetune"),
+        help="TRL at its defaults; TRL at its best; Unsloth; truetune with an empty cache; "
+        "truetune, which then has the cache that `cold` left (default: best truetune)",
     )
+    parser.add_argument("--unsloth", type=Path, metavar="PYTHON", help="the interpreter of an environment with Unsloth")
     parser.add_argument("--reuse", action="store_true", help="take the peer's results from the log where it has them")
     parser.add_argument("--no-score", action="store_true", help="skip the held-out scoring")
     parser.add_argument(
         "--log", type=Path, default=records.FOLDER / "compare.jsonl", help="where measurements are kept"
     )
     options.add_assignments(parser, "--peer", "change the peer's best settings, such as attn_implementation=sdpa")
-    return parser.parse_args(arguments)
+    flags = parser.parse_args(arguments)
+    if "unsloth" in flags.contenders and flags.unsloth is None:
+        parser.error("the contender unsloth needs --unsloth")
+    return flags
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -124,10 +135,13 @@ def main(arguments: list[str] | None = None) -> int:
     except (OSError, ValueError) as error:
         print(f"cannot prepare the workloads: {error}", file=sys.stderr)
         return 2
-    table = {
-        WORKLOADS[name].description: {trial.contender: run_or_reuse(trial, flags) for trial in planned[name]}
-        for name in planned
-    }
+    table = {}
+    with tempfile.TemporaryDirectory() as caches:
+        flags.caches = Path(caches)
+        for name in planned:
+            table[WORKLOADS[name].description] = {
+                trial.contender: run_or_reuse(trial, flags) for trial in planned[name]
+            }
     print(report.comparison(table))
     return int(any("error" in record for row in table.values() for record in row.values()))
 

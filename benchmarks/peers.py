@@ -108,32 +108,48 @@ def _pretrainer(settings: dict[str, Any], tuning: dict[str, Any]) -> transformer
 
 def _tuner(settings: dict[str, Any], tuning: dict[str, Any]) -> transformers.Trainer:
     import peft
-    import trl
 
-    rows = [json.loads(line) for line in Path(settings["data"]).read_text(encoding="utf-8").splitlines()]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"])
-    arguments = trainer_arguments(settings, tuning) | {"max_length": settings["max_length"]}
-    if "messages" in rows[0]:
-        tokenizer.chat_template = MARKED_CHATML
-        arguments["assistant_only_loss"] = True
-    parts = {"model": _model(settings, tuning), "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+    adapter = None
     if "lora_r" in settings:
-        parts["peft_config"] = peft.LoraConfig(
+        adapter = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=settings["lora_r"],
             lora_alpha=settings["lora_alpha"],
             lora_dropout=settings["lora_dropout"],
             target_modules=settings["lora_target_modules"],
         )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"])
+    return trl_trainer(settings, tuning, _model(settings, tuning), tokenizer, adapter)
+
+
+def trl_trainer(
+    settings: dict[str, Any],
+    tuning: dict[str, Any],
+    model: torch.nn.Module,
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    adapter: object = None,
+) -> transformers.Trainer:
+    """Return TRL's trainer for the workload. `adapter` is a peft config, if TRL is to add the adapter."""
+    import trl
+
+    rows = [json.loads(line) for line in Path(settings["data"]).read_text(encoding="utf-8").splitlines()]
+    arguments = trainer_arguments(settings, tuning) | {"max_length": settings["max_length"]}
+    if "messages" in rows[0]:
+        tokenizer.chat_template = MARKED_CHATML
+        arguments["assistant_only_loss"] = True
+    parts = {
+        "model": model,
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": tokenizer,
+        "peft_config": adapter,
+    }
     if settings["objective"] == "dpo":
         return trl.DPOTrainer(args=trl.DPOConfig(beta=settings["beta"], **arguments), **parts)
     return trl.SFTTrainer(args=trl.SFTConfig(**arguments), **parts)
 
 
-def train(settings: dict[str, Any], tuning: dict[str, Any]) -> None:
+def train_and_save(trainer: transformers.Trainer, settings: dict[str, Any]) -> None:
     """Train, then save the result beside a `metrics.jsonl` with each step's loss and seconds."""
-    transformers.set_seed(settings["seed"])
-    trainer = (_pretrainer if settings["objective"] == "pretrain" else _tuner)(settings, tuning)
     timer = StepTimer()
     trainer.add_callback(timer)
     trainer.train()
@@ -141,6 +157,12 @@ def train(settings: dict[str, Any], tuning: dict[str, Any]) -> None:
     steps = [line for line in trainer.state.log_history if "loss" in line]
     lines = [json.dumps(line | {"seconds": seconds}) + "\n" for line, seconds in zip(steps, timer.seconds, strict=True)]
     Path(settings["output_dir"], "metrics.jsonl").write_text("".join(lines))
+
+
+def train(settings: dict[str, Any], tuning: dict[str, Any]) -> None:
+    transformers.set_seed(settings["seed"])
+    make_trainer = _pretrainer if settings["objective"] == "pretrain" else _tuner
+    train_and_save(make_trainer(settings, tuning), settings)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ HEADER = (
     "share of matmul rate",
 )
 LEGEND = (
-    "Ratios are against the peer at its best. Useful arithmetic counts products with weights only, for every token of "
+    "Ratios are against TRL at its best, or against Unsloth where that alone ran. "
+    "Useful arithmetic counts products with weights only, for every token of "
     "every example and a pair's prompt once; a prefix shared between examples can take the share past 100%. "
     "DPO has no training speed-up: TRL's steps include the reference pass, and truetune runs it before them."
 )
@@ -88,12 +89,14 @@ def _share(record: Row) -> str:
 
 def _label(contender: str, record: Row) -> str:
     peer = "Trainer" if record["settings"]["objective"] == "pretrain" else "TRL"
-    name = {"default": f"{peer}, defaults", "best": f"{peer}, best"}.get(contender, contender)
+    names = {"default": f"{peer}, defaults", "best": f"{peer}, best", "unsloth": "Unsloth", "cold": "truetune, cold"}
+    name = names.get(contender, contender)
     return f"{name} († {record['time']})" if record.get("reused") else name
 
 
 def workload_rows(description: str, records: dict[str, Row]) -> list[list[str]]:
     """A row for each contender. The one named `untrained` has a score and no cost."""
+    baseline = records.get("best") or records.get("unsloth")
     rows = []
     for contender, record in records.items():
         cells = [""] * (len(HEADER) - 2)
@@ -103,7 +106,7 @@ def workload_rows(description: str, records: dict[str, Row]) -> list[list[str]]:
             cells[6:8] = _quality(record, record)
         else:
             quality = _quality(record, records.get("untrained"))
-            cells = [*_cost(record), *_ratios(record, records.get("best")), *quality, _share(record)]
+            cells = [*_cost(record), *_ratios(record, baseline), *quality, _share(record)]
         rows.append(["" if rows else description, _label(contender, record), *cells])
     return rows
 

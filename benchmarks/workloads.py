@@ -161,11 +161,13 @@ def _best(attention: str, micro_batch: int = 1) -> dict[str, Any]:
 
 # What changes in the peer's best setup on a CPU that has no bf16 instructions.
 WITHOUT_BF16 = {"dtype": "float32", "bf16": False, "attn_implementation": "sdpa"}
+UNSLOTH_BEST = {"dtype": "bfloat16", "per_device_train_batch_size": 2, "gradient_checkpointing": False}
 
 WORKLOADS = {
     "sft-64": Workload("LoRA SFT, 64 Alpaca rows", alpaca_rows, 64, 16, LORA_SFT, _best("eager")),
     "dpo-16": Workload("LoRA DPO, 16 long pairs", long_pairs, 16, 8, LORA_DPO, _best("sdpa")),
     "short-dpo": Workload("LoRA DPO, 64 short pairs", short_pairs, 64, 32, LORA_DPO, _best("eager", 2)),
+    "sft-96": Workload("LoRA SFT, 96 Alpaca rows", alpaca_rows, 96, 16, LORA_SFT, _best("eager")),
     "sft-128": Workload("LoRA SFT, 128 Alpaca rows", alpaca_rows, 128, 16, LORA_SFT, _best("eager")),
     "dpo-32": Workload("LoRA DPO, 32 long pairs", long_pairs, 32, 8, LORA_DPO, _best("sdpa")),
     "short-dpo-128": Workload("LoRA DPO, 128 short pairs", short_pairs, 128, 32, LORA_DPO, _best("eager", 2)),

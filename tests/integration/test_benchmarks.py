@@ -148,3 +148,15 @@ def test_a_contender_that_skips_steps_gets_no_ratio(compare_with_stand_ins):
     status, table, _ = compare_with_stand_ins("--set", "max_steps=1")
     assert status == 1
     assert "| truetune | failed |" in table
+
+
+def test_a_cold_run_leaves_its_cache_to_the_warm_one_and_both_are_set_against_unsloth(
+    compare_with_stand_ins, monkeypatch
+):
+    caches, run = [], contenders.run_truetune
+    monkeypatch.setattr(contenders, "run_truetune", lambda *arguments: caches.append(arguments[2]) or run(*arguments))
+    monkeypatch.setattr(contenders, "run_unsloth", contenders.run_peer)
+    _, table, started = compare_with_stand_ins("--contenders", "unsloth", "cold", "truetune", "--unsloth=python")
+    assert started == ["peer", "truetune", "truetune"]
+    assert caches[0] == caches[1] and not caches[0].exists()
+    assert "| truetune, cold | 30.0 | 20.0 | 1.00 | 3.00x |" in table
