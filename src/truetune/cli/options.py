@@ -35,10 +35,12 @@ class Parser(argparse.ArgumentParser):
         self._kinds: dict[str, type] = {}
 
     def option(self, name: str, help: str, **details: Any) -> None:
+        """Add a flag that takes a value. `details` are argparse's."""
         self._kinds[name] = str
         self.add_argument(f"--{name}", help=help, **details)
 
     def switch(self, name: str, help: str, default: bool = False) -> None:
+        """Add a flag that is on or off."""
         self.option(name, help, type=_boolean, nargs="?", default=default, metavar="true|false")
         self._kinds[name] = bool
 
@@ -59,24 +61,38 @@ class Parser(argparse.ArgumentParser):
         return self._kinds.get(name) is bool
 
     def _respelled(self, rest: deque[str]) -> Iterator[str]:
-        """Each flag as `--name=value`, which argparse reads alike whatever the value looks like."""
+        """Yield each flag as `--name=value`, which argparse reads alike whatever the value looks like."""
         while rest:
             word = rest.popleft()
             key, equals, value = word.removeprefix("--").partition("=")
             if word.startswith(("--no-", "--no_")) and not equals and self._is_switch(plain_key(key[3:])):
                 yield f"--{self._name(key[3:])}=false"
-            elif FLAG.match(word) and (name := self._name(key)):
-                yield from (f"--{name}={each}" for each in ([value] if equals else self._values(name, rest)))
-            else:
+                continue
+            name = self._name(key) if FLAG.match(word) else None
+            if name is None:
                 yield word
+            elif equals:
+                yield f"--{name}={value}"
+            else:
+                yield from (f"--{name}={each}" for each in self._values(name, rest))
 
     def _values(self, name: str, rest: deque[str]) -> Iterator[str]:
+        """Take the values of the flag `name` from the words that follow it."""
         if self._kinds[name] is bool:
-            yield rest.popleft() if rest and rest[0].lower() in _BOOLEANS else "true"
-        else:
-            yield rest.popleft() if rest and not rest[0].startswith("--") else self.error(f"--{name} needs a value")
-        while self._kinds[name] is tuple and rest and not (FLAG.match(rest[0]) or rest[0].lower().endswith(_YAML)):
-            yield rest.popleft()
+            has_value = rest and rest[0].lower() in _BOOLEANS
+            yield rest.popleft() if has_value else "true"
+            return
+        if not rest or rest[0].startswith("--"):
+            self.error(f"--{name} needs a value")
+        yield rest.popleft()
+        if self._kinds[name] is tuple:
+            yield from _further_entries(rest)
+
+
+def _further_entries(rest: deque[str]) -> Iterator[str]:
+    """Take a list's entries, up to the next flag or the settings file."""
+    while rest and not FLAG.match(rest[0]) and not rest[0].lower().endswith(_YAML):
+        yield rest.popleft()
 
 
 class SettingsParser(Parser):
@@ -110,7 +126,8 @@ class SettingsParser(Parser):
 
     def _name(self, key: str) -> str:
         """Any other key is taken too, so that `build_settings` can translate it, or list it with every problem."""
-        if not (name := plain_key(key)).isidentifier():
+        name = plain_key(key)
+        if not name.isidentifier():
             raise InputError(f"Unexpected '--{key}'. Give a setting as --key value or key=value.")
         if name not in self._kinds:
             self._kinds[name] = kind(canonical(name)) if is_setting(name) else object
@@ -133,8 +150,8 @@ class SettingsParser(Parser):
             yield "true"  # another trainer's switch
             return
         yield rest.popleft()
-        while _takes_list(name) and rest and not (FLAG.match(rest[0]) or rest[0].lower().endswith(_YAML)):
-            yield rest.popleft()
+        if _takes_list(name):
+            yield from _further_entries(rest)
 
 
 def _takes_list(name: str) -> bool:
@@ -148,10 +165,15 @@ class _Setting(argparse.Action):
     def __init__(self, option_strings: list[str], dest: str, help: str) -> None:
         super().__init__(option_strings, dest, default=argparse.SUPPRESS, help=help, metavar="")
 
-    def __call__(self, parser: Any, namespace: Any, text: Any, flag: Any = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: object, flag: str | None = None
+    ) -> None:
         text = "--" if text == [] else text  # argparse drops a value of "--"
-        same = [namespace.settings.pop(key) for key in [*namespace.settings] if canonical(key) == canonical(self.dest)]
-        namespace.settings[self.dest] = [*(same[0] if same else []), text] if _takes_list(self.dest) else text
+        earlier = []
+        for key in list(namespace.settings):
+            if canonical(key) == canonical(self.dest):
+                earlier = namespace.settings.pop(key)
+        namespace.settings[self.dest] = [*earlier, text] if _takes_list(self.dest) else text
 
 
 def settings_from_flags(arguments: Sequence[str], command: str = "train", description: str = "") -> Settings:

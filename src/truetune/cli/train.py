@@ -9,18 +9,27 @@ from truetune.errors import InputError
 
 def main(arguments: list[str]) -> int:
     options = SettingsParser("train", "Train; the same command again resumes.").parse(arguments)
-    if functions := sorted({"loss", "callbacks"} & options.settings.keys()):
-        raise InputError(f"Unknown setting {functions[0]!r}. It is an argument of truetune.train, in Python.")
+    for name in ("callbacks", "loss"):
+        if name in options.settings:
+            raise InputError(f"Unknown setting {name!r}. It is an argument of truetune.train, in Python.")
     result = api.train(options.file, **options.settings)
-    figures = [f"last loss {result.loss:.4f}"] if result.loss is not None else []
-    if rewards := [line["reward"] for line in result.metrics if "reward" in line]:
-        figures = [f"last reward {rewards[-1]:.4f}"]
-    figures += [
-        f"{name} {value:.4f}" for name, value in (result.eval or {}).items() if name in ("eval_loss", "eval_reward")
-    ]
-    folder = shlex.quote(str(result.output_dir))
-    console.result(f"Trained {result.steps:,} steps; {', '.join(figures)}.")
+    console.result(f"Trained {result.steps:,} steps; {', '.join(_last_figures(result))}.")
     lines = [("result", str(result.output_dir)), ("report", str(result.output_dir / "report.html"))]
-    lines += [("on the Hub", result.hub_url)] if result.hub_url else []
-    console.result(console.table([*lines, ("try next", f"truetune chat {folder}")]))
+    if result.hub_url:
+        lines.append(("on the Hub", result.hub_url))
+    lines.append(("try next", f"truetune chat {shlex.quote(str(result.output_dir))}"))
+    console.result(console.table(lines))
     return 0
+
+
+def _last_figures(result: api.TrainResult) -> list[str]:
+    figures = []
+    rewards = [line["reward"] for line in result.metrics if "reward" in line]
+    if rewards:
+        figures.append(f"last reward {rewards[-1]:.4f}")
+    elif result.loss is not None:
+        figures.append(f"last loss {result.loss:.4f}")
+    for name, value in (result.eval or {}).items():
+        if name in ("eval_loss", "eval_reward"):
+            figures.append(f"{name} {value:.4f}")
+    return figures

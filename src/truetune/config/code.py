@@ -18,6 +18,8 @@ FROM_PYTHON = "<python>"  # in place of a module, for a callable that another pr
 
 @dataclass(frozen=True)
 class Code:
+    """A built-in reward, a reward model, or a function of the user's."""
+
     name: str  # what run.yaml holds
     passed: Any = field(default=None, compare=False, repr=False)  # the callable itself. Workers get a copy.
 
@@ -31,17 +33,26 @@ class Code:
         return ":" in self.name and not self.is_built_in
 
     def with_absolute_path(self) -> "Code":
+        """Make a file's or a reward model's path absolute. A module's name and a Hub id stay."""
         if self.is_built_in:
             return self
-        place, colon, attribute = self.name.rpartition(":") if ":" in self.name else (self.name, "", "")
-        path = Path(place).expanduser()
-        is_path = place.endswith(".py") if colon else path.exists()
-        return replace(self, name=f"{os.path.abspath(path)}{colon}{attribute}") if is_path else self  # noqa: PTH100
+        if self.is_python:
+            file, _, attribute = self.name.rpartition(":")
+            return replace(self, name=f"{_absolute(file)}:{attribute}") if file.endswith(".py") else self
+        if Path(self.name).expanduser().exists():
+            return replace(self, name=_absolute(self.name))
+        return self
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - it leaves links as they are
 
 
 def parse_code(setting: str, value: Any) -> tuple[Code, ...]:
+    """Read names, which may be joined by commas, or callables, or a list of those."""
     found = []
-    for entry in value if isinstance(value, list | tuple) else [value]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    for entry in entries:
         if isinstance(entry, Code):
             found.append(entry)
         elif isinstance(entry, str | os.PathLike):
@@ -57,13 +68,12 @@ def parse_code(setting: str, value: Any) -> tuple[Code, ...]:
 
 
 def _name_of(function: Any) -> str:
-    module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
+    """Return `MODULE:NAME` if that imports this very function. Otherwise the name is only for people to read."""
+    module = getattr(function, "__module__", "")
+    name = getattr(function, "__qualname__", "")
+    is_script = module in ("__main__", "__mp_main__")  # to import it would run its training again
     with suppress(AttributeError, KeyError):
-        # To import a script would run its training again.
-        if (
-            module not in ("__main__", "__mp_main__")
-            and operator.attrgetter(name)(sys.modules[str(module)]) is function
-        ):
+        if not is_script and operator.attrgetter(name)(sys.modules[module]) is function:
             return f"{module}:{name}"
     function = getattr(function, "func", function)  # of a partial
     return f"{FROM_PYTHON}:{getattr(function, '__name__', type(function).__name__).strip('<>')}"

@@ -38,28 +38,40 @@ layouts: see [Scaling](scaling.md)."""
 
 
 def help_text(field: Field[Any]) -> str:
-    options = (field.type, *typing.get_args(field.type))
-    choices = next((typing.get_args(option) for option in options if typing.get_origin(option) is typing.Literal), ())
-    return field.metadata["help"] + (f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else "")
+    """Return what a setting means, with its choices if it has some."""
+    for option in (field.type, *typing.get_args(field.type)):
+        if typing.get_origin(option) is typing.Literal:
+            choices = ", ".join(f"`{choice}`" for choice in typing.get_args(option))
+            return f"{field.metadata['help']} One of {choices}."
+    return str(field.metadata["help"])
 
 
 def default_text(field: Field[Any]) -> str:
+    """Return a setting's default in words, or nothing if it has none."""
     if field.metadata["shown"] or field.default in (None, ()):
         return str(field.metadata["shown"])
     return f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
 
 
 def markdown() -> str:
+    """Return the text of docs/settings.md."""
     lines = [_PREFACE]
     for group in GROUPS:
         lines += ["", f"## {group.__doc__}", "", "| setting | meaning | default |", "|---|---|---|"]
-        for field in fields(group):
-            aliases = ", ".join(f"`{alias}`" for alias in field.metadata["aliases"])
-            meaning = help_text(field) + (f" Also named {aliases}." if aliases else "")
-            lines.append(f"| `{field.name}`{' †' * field.metadata['free']} | {meaning} | {default_text(field)} |")
+        lines += map(_setting_row, fields(group))
     lines += ["", _COMBINATIONS, "", "| any of | | any of | why |", "|---|---|---|---|"]
     lines += map(_rule_row, combinations.TABLE)
     return "\n".join(lines)
+
+
+def _setting_row(field: Field[Any]) -> str:
+    name = f"`{field.name}`"
+    if field.metadata["free"]:
+        name += " †"
+    meaning = help_text(field)
+    if field.metadata["aliases"]:
+        meaning += f" Also named {', '.join(f'`{alias}`' for alias in field.metadata['aliases'])}."
+    return f"| {name} | {meaning} | {default_text(field)} |"
 
 
 def _rule_row(rule: rules.Rule) -> str:

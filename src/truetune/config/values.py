@@ -26,8 +26,7 @@ def kind(name: str) -> Any:
 def convert(name: str, value: Any) -> Any:
     """Return `value` in the type of the setting `name`, or raise `InputError`."""
     field = FIELDS[name]
-    blank = isinstance(value, str) and value.lower() in ("none", "null", "auto") and kind(name) is not str
-    if value is None or (blank and field.default is None) or (name == "max_steps" and str(value) == "-1"):
+    if _leaves_open(name, value):
         return field.default
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -48,6 +47,13 @@ def convert(name: str, value: Any) -> Any:
     elif isinstance(value, str) and not value.strip():
         raise InputError(f"{name} is empty. {field.metadata['help']}")
     return validate(name, field.type, value)
+
+
+def _leaves_open(name: str, value: object) -> bool:
+    if value is None or (name == "max_steps" and str(value) == "-1"):  # as in transformers
+        return True
+    is_a_word_for_none = isinstance(value, str) and value.lower() in ("none", "null", "auto")
+    return is_a_word_for_none and kind(name) is not str and FIELDS[name].default is None
 
 
 def _structured(name: str, value: Any) -> Any:
@@ -81,6 +87,7 @@ def _as_mapping(name: str, text: str) -> Any:
 
 
 def validate(name: str, annotation: Any, value: Any) -> Any:
+    """Return `value` as an `annotation`, or raise an `InputError` that begins with `name`."""
     from pydantic import ConfigDict, TypeAdapter, ValidationError  # slow to import, and --help does without
 
     try:

@@ -10,6 +10,11 @@ from truetune.errors import InputError
 
 _LARGEST = 1 << 20  # bytes in a file, and values once its aliases are written out
 _PADDING = "\ufeff\x1a\x00"  # which some editors and copies leave at a file's ends
+_CAUSES = {
+    rb"^```": "Remove the ``` lines around the settings.",
+    rb"^ *\t": "Indent with spaces, and not with tabs.",
+    rb"(^ *|:|-)\xc2\xa0": "The file has non-breaking spaces. Replace them with plain ones.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,7 +27,8 @@ class _Loader(yaml.SafeLoader):
 
     def get_single_node(self) -> yaml.Node | None:
         self.buffer = self.buffer.strip(_PADDING) + "\0"
-        nodes = [root := super().get_single_node()]
+        root = super().get_single_node()
+        nodes = [root]  # it grows as it is walked, with each alias written out
         for node in nodes:
             if len(nodes) > _LARGEST:
                 raise yaml.MarkedYAMLError(problem="an alias stands for itself, or for too many values")
@@ -57,13 +63,15 @@ def parse_value(name: str, text: str) -> Any:
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
+    """Read a file of `key: value` lines. A plain value is given as text, so that `1.10` can name a folder."""
     try:
         with Path(path).open("rb") as file:
             raw = file.read(_LARGEST + 1)
         if len(raw) > _LARGEST:
             raise InputError(f"{path} is too large for a settings file. Pass training data with --data.")
         loader = _Loader(raw)
-        if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}: expected lines of `key: value`, such as `lora_r: 16`.")
         loader.flatten_mapping(root)
         for _, value in root.value:
@@ -77,6 +85,11 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         raise InputError(f"{path} line {number}: not UTF-8 text ({error.reason}). Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
+        raise InputError(f"{path}{line}: {error.problem}.{_likely_cause(raw)}") from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply for a settings file.") from None
+
+
+def _likely_cause(raw: bytes) -> str:
+    """Name what a file that does not parse often has, when it was pasted from a page or typed in a plain editor."""
+    return next((f" {cause}" for pattern, cause in _CAUSES.items() if re.search(pattern, raw, re.MULTILINE)), "")

@@ -92,6 +92,9 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("model: a\nbase_model: b", "both set model"),
         ("bf16: true\nfp16: true", "both set precision"),
         ("model: [a", "line 1"),
+        ("```yaml\nseed: 1\n```", "Remove the ``` lines"),
+        ("data:\n\t- a", "line 2: .* not with tabs"),
+        ("model:\xa0a\nseed: 1", "non-breaking spaces"),
         ("- model", "key: value"),
         ("batch_size: 0", "batch_size should be greater than 0"),
         ("batch_size: true", "batch_size should be a valid integer"),
@@ -106,7 +109,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         build_settings(tmp_path / "run.yaml")
 

@@ -10,6 +10,7 @@ PRECISION_FLAGS = ("bf16", "fp16")
 
 
 def plain_key(key: object) -> str:
+    """Return a key in lower case, with underscores for its hyphens."""
     return str(key).strip().lower().replace("-", "_")
 
 
@@ -29,6 +30,7 @@ def meant(typed: str, names: Iterable[str]) -> str | None:
 
 
 def _misspells(typed: str, name: str) -> bool:
+    """Tell whether the two differ in their underscores alone, or by a slip in one word."""
     if typed.replace("_", "") == name.replace("_", ""):
         return True
     if typed.count("_") != name.count("_") or re.sub(r"\D", "", typed) != re.sub(r"\D", "", name):

@@ -15,11 +15,18 @@ else:
     ObjectiveName = Literal[tuple(OBJECTIVES)]
 Group = TypeVar("Group", bound=type)
 
+
+def _declarations() -> dict[str, dict[str, Field[Any]]]:
+    declared: dict[str, dict[str, Field[Any]]] = {}
+    for name, objective in OBJECTIVES.items():
+        for entry in fields(objective):
+            if entry.metadata:  # a field with none reads a setting that a group declares
+                declared.setdefault(entry.name, {})[name] = entry
+    return declared
+
+
 # For each of the objectives' settings, its declaration in each objective that has it.
-DECLARED: dict[str, dict[str, Field[Any]]] = {}
-for _name, _objective in OBJECTIVES.items():
-    for _field in filter(lambda entry: entry.metadata, fields(_objective)):
-        DECLARED.setdefault(_field.name, {})[_name] = _field
+DECLARED = _declarations()
 
 
 def _either(annotations: list[Any]) -> Any:
@@ -30,17 +37,20 @@ def _either(annotations: list[Any]) -> Any:
 
 
 def _with_declared(group: Group) -> Group:
-    """Where objectives differ on a default, the setting stays open until the objective is known."""
+    """Give the class a field for each setting that an objective declares."""
     for name, users in DECLARED.items():
-        (_, first), *others = users.items()
-        annotation: Any = _either([each.type for each in users.values()])
+        first = next(iter(users.values()))
+        annotation = _either([each.type for each in users.values()])
+        default = first.default
         helps = dict.fromkeys(each.metadata["help"] for each in users.values())
-        default, metadata = first.default, first.metadata | {"help": " ".join(helps)}
+        metadata = first.metadata | {"help": " ".join(helps)}
         if name.endswith("_model"):  # a reference or a teacher
-            metadata |= {"path": "read"}
-        if unusual := [f"{each.default} for {user}" for user, each in others if each.default != default]:
-            metadata |= {"shown": "; ".join([str(first.metadata["shown"] or default), *unusual])}
-            annotation, default = annotation | None, None
+            metadata["path"] = "read"
+        unusual = [f"{each.default} for {user}" for user, each in users.items() if each.default != default]
+        if unusual:  # then the setting stays open until the objective is known
+            metadata["shown"] = "; ".join([str(first.metadata["shown"] or default), *unusual])
+            annotation = annotation | None
+            default = None
         group.__annotations__[name] = annotation
         setattr(group, name, field(default=default, metadata=metadata))
     return group
