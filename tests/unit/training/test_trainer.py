@@ -185,7 +185,7 @@ def test_a_loaded_model_trains_from_the_weights_that_it_has(tmp_path):
 
 
 def test_a_loaded_model_is_copied_only_if_no_folder_holds_it(tiny_llama):
-    assert truetune.Trainer(model=oracle.load(tiny_llama), **PLAIN).settings.model == tiny_llama
+    assert truetune.Trainer(model=oracle.load(tiny_llama), **PLAIN).config.model.name == tiny_llama
     model = make_model(seed=3)
     assert truetune.Trainer(model=model, tokenizer=make_tokenizer(), **PLAIN).model is model
     with pytest.raises(truetune.InputError, match="Pass tokenizer="):
@@ -242,7 +242,7 @@ def test_the_same_call_with_a_loaded_model_resumes_and_a_peft_model_trains_its_a
     with pytest.raises(truetune.InputError, match="has an adapter inside it"):
         truetune.train(**settings | {"output_dir": tmp_path / "other"})
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run", is_trainable=True)
-    assert truetune.Trainer(model=adapted).settings.lora_r == 2
+    assert truetune.Trainer(model=adapted).config.adapter.lora_r == 2
 
 
 def test_example_is_the_row_in_a_stream_too(tiny_llama, tmp_path):
