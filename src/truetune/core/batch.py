@@ -37,13 +37,16 @@ class Packing:
     alone_above: int | None = None
     # Where attention copies each path's keys, shared ones included, the paths may sum to this many budgets.
     most_copies: int | None = None
-    # Filler brings every tensor to this shape. An example too large for it gets a multiple of it.
+    # Padding brings every tensor to this shape. An example too large for it gets a multiple of it.
     fixed: Fixed | None = None
     # A classifier reads the model's output at a marked token. A language model predicts it from the one before.
     reads_target: bool = False
 
     def inputs(self, path: TokenPath) -> Indices:
-        return path.keys[: len(path.context) + self.reads_target] if self.minimal else path.keys
+        """Return the keys of the tokens that the model has to read."""
+        if not self.minimal:
+            return path.keys
+        return path.keys[: len(path.context) + self.reads_target]
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ class Request:
 
     step: int = 0  # dropout's masks follow it
     equal_weights: bool = False  # the loss weighs all targets alike, which saves the head a product
-    head: Callable[..., Tensor] | None = None  # a `heads.Head`, in place of the targets' log-probs
-    real: bool = False  # it holds a step's examples, and is no filler
+    head: Callable[..., Tensor] | None = None  # a `Head`, in place of the targets' log-probs
+    real: bool = False  # it holds a step's examples, and is no dummy batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +65,7 @@ class Segments:
 
     Segment s owns tokens `query_starts[s]:query_starts[s + 1]`. Its keys are the tokens
     `key_index[key_starts[s]:key_starts[s + 1]]`: its ancestors from position 0, then its own tokens. So attention
-    is causal within a segment, aligned at the bottom right. Segments cover the batch, filler included.
+    is causal within a segment, aligned at the bottom right. Segments cover the batch, padding included.
     """
 
     query_starts: Indices
@@ -121,12 +124,12 @@ class Batch:
     position_ids: Tensor
     attention_mask: Tensor | None  # padded layout only
     segments: Segments | None  # packed layout only
-    token_example: Tensor  # an example that each token belongs to, or -1 for filler
+    token_example: Tensor  # an example that each token belongs to, or -1 for padding
     token_keys: Tensor  # a hash of the path up to each token, the same in any layout
     target_index: Tensor  # the flat index of the token whose output predicts the target
     target_tokens: Tensor
     target_slot: Tensor  # example * BRANCHES + branch
-    target_counts: Tensor  # [examples, BRANCHES]; with fixed shapes, more rows follow, and filler goes to the last
+    target_counts: Tensor  # [examples, BRANCHES]; with fixed shapes, more rows follow, and padding goes to the last
     examples: tuple[int, ...]  # each example's place among the trees of its step
     request: Request = Request()
     images: BatchImages | None = None
@@ -138,17 +141,18 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         moved: dict[str, Any] = {
-            each.name: to_device(value, device)
-            for each in fields(self)
-            if isinstance(value := getattr(self, each.name), Tensor)
+            name: to_device(value, device) for name, value in values.items() if isinstance(value, Tensor)
         }
         return replace(self, **moved)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only CUDA keeps the source alive until an asynchronous copy is done."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """Copy a tensor, without waiting on CUDA, which alone keeps the source alive until the copy is done."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class _Placed(NamedTuple):
@@ -157,42 +161,54 @@ class _Placed(NamedTuple):
     segments: Segments | None
 
 
+class _Owned(NamedTuple):
+    owner: int  # its example's place in the batch
+    path: TokenPath
+
+
 def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int] | None = None) -> Batch:
     """Lay out the trees that `examples` picks (default: all)."""
-    examples = range(len(trees)) if examples is None else examples
-    owned = [(at, path) for at, index in enumerate(examples) for path in trees[index].paths if len(path.targets)]
+    if examples is None:
+        examples = range(len(trees))
+    owned = [
+        _Owned(owner, path) for owner, index in enumerate(examples) for path in trees[index].paths if len(path.targets)
+    ]
     sequences = [packing.inputs(path) for _, path in owned]
-    if packing.packed:
-        groups = [0 if packing.minimal else owner for owner, _ in owned]
-        targets = sum(len(path.targets) for _, path in owned)
-        placed = _pack(sequences, groups, *((packing.fixed.width, targets) if packing.fixed else (packing.multiple, 0)))
-    else:
-        placed = _pad(sequences, packing.fixed)
+    placed = _place(owned, sequences, packing)
 
-    size = placed.shape[0] * placed.shape[1]
-    ids, positions, keys, owners = np.zeros((4, size), dtype=np.int64)
-    owners -= 1
+    rows, width = placed.shape
+    size = rows * width
+    ids = np.zeros(size, dtype=np.int64)
+    positions = np.zeros(size, dtype=np.int64)
+    keys = np.zeros(size, dtype=np.int64)
+    owners = np.full(size, -1, dtype=np.int64)
+    predictors = []
     with_images = []
     for (owner, path), sequence, place in zip(owned, sequences, placed.places, strict=True):
-        ids[place], positions[place] = path.tokens[: len(place)], np.arange(len(place))
-        keys[place], owners[place] = _hash(sequence), owner
-        if path.images and (seen := path.cut(len(place))).images:
-            with_images.append((seen, place))
-    slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
-    predictors = [
-        place[path.targets - 1 + packing.reads_target] for (_, path), place in zip(owned, placed.places, strict=True)
-    ]
-    count_rows = max(len(examples), packing.fixed.examples) + 1 if packing.fixed else len(examples)
+        ids[place] = path.tokens[: len(place)]
+        positions[place] = np.arange(len(place))
+        keys[place] = _hash(sequence)
+        owners[place] = owner
+        predictors.append(place[path.targets - 1 + packing.reads_target])
+        if path.images:
+            seen = path.cut(len(place))
+            if seen.images:
+                with_images.append((seen, place))
     attended = owners >= 0
-    attended[:: placed.shape[1]] = True  # a row of filler must see something
+    attended[::width] = True  # a row of padding must see something
+
+    slots = np.concatenate([np.full(len(path.targets), owner * BRANCHES + path.branch) for owner, path in owned])
+    count_rows = len(examples)
+    if packing.fixed:
+        count_rows = max(count_rows, packing.fixed.examples) + 1
 
     def grid(values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).view(placed.shape)
 
-    def flat(values: Indices, filler: int = 0) -> Tensor:
-        return torch.from_numpy(
-            np.pad(values, (0, size - len(values)), constant_values=filler) if packing.fixed else values
-        )
+    def flat(values: Indices, padding: int = 0) -> Tensor:
+        if packing.fixed:
+            values = np.pad(values, (0, size - len(values)), constant_values=padding)
+        return torch.from_numpy(values)
 
     return Batch(
         input_ids=grid(ids),
@@ -210,42 +226,66 @@ def build_batch(trees: Sequence[Tree], packing: Packing, examples: Sequence[int]
     )
 
 
+def _place(owned: list[_Owned], sequences: list[Indices], packing: Packing) -> _Placed:
+    if not packing.packed:
+        return _pad(sequences, packing.fixed)
+    groups = [0 if packing.minimal else owner for owner, _ in owned]
+    if packing.fixed:
+        targets = sum(len(path.targets) for _, path in owned)
+        return _pack(sequences, groups, packing.fixed.width, least=targets)
+    return _pack(sequences, groups, packing.multiple, least=0)
+
+
 def split(
     trees: Sequence[Tree], packing: Packing, budget: int, examples: Sequence[int] | None = None
 ) -> list[list[int]]:
     """Group examples into micro-batches of at most `budget` tokens. A longer example runs alone."""
-    examples = range(len(trees)) if examples is None else examples
-    inputs = {index: [packing.inputs(path) for path in trees[index].paths] for index in examples}
-    limit = packing.alone_above
-    groups = [[index] for index in examples if limit is not None and trees[index].longest > limit]
-    rest = [index for index in examples if limit is None or trees[index].longest <= limit]
-    if packing.fixed:
-        return groups + _fill_fixed(((index, trees[index]) for index in rest), packing.packed, packing.fixed)
-    if packing.packed:  # neighbours in this order share the longest beginnings
-        rest.sort(key=lambda index: inputs[index][0].tobytes())
-    else:
-        rest.sort(key=lambda index: -trees[index].longest)
-
-    group: list[int] = []
-    used = keys = 0
-    for index in rest:
-        alone = trie_size(inputs[index]) if packing.packed else len(inputs[index]) * trees[index].longest
-        if not group:
-            extra = alone
-        elif not packing.packed:
-            extra = len(inputs[index]) * trees[group[0]].longest
-        elif packing.minimal:
-            extra = trie_size(inputs[group[-1]] + inputs[index]) - trie_size(inputs[group[-1]])
+    if examples is None:
+        examples = range(len(trees))
+    alone = []
+    rest = []
+    for index in examples:
+        if packing.alone_above is not None and trees[index].longest > packing.alone_above:
+            alone.append([index])
         else:
-            extra = alone
+            rest.append(index)
+    if packing.fixed:
+        return alone + _fill_fixed(((index, trees[index]) for index in rest), packing.packed, packing.fixed)
+    return alone + _fill_budget(trees, rest, packing, budget)
+
+
+def _fill_budget(trees: Sequence[Tree], examples: list[int], packing: Packing, budget: int) -> list[list[int]]:
+    inputs = {index: [packing.inputs(path) for path in trees[index].paths] for index in examples}
+    if packing.packed:  # neighbours in this order share the longest beginnings
+        examples = sorted(examples, key=lambda index: inputs[index][0].tobytes())
+    else:
+        examples = sorted(examples, key=lambda index: -trees[index].longest)
+
+    def added_tokens(index: int, group: list[int]) -> int:
+        if not packing.packed:
+            widest = group[0] if group else index
+            return len(inputs[index]) * trees[widest].longest
+        if group and packing.minimal:
+            neighbour = inputs[group[-1]]
+            return trie_size(neighbour + inputs[index]) - trie_size(neighbour)
+        return trie_size(inputs[index])
+
+    groups: list[list[int]] = []
+    tokens = 0  # of the last group
+    keys = 0
+    for index in examples:
         own_keys = sum(map(len, inputs[index]))
-        crowded = packing.most_copies is not None and keys + own_keys > packing.most_copies * budget
-        if group and (used + extra > budget or crowded):
-            groups.append(group)
-            group, used, keys, extra = [], 0, 0, alone
-        group.append(index)
-        used, keys = used + extra, keys + own_keys
-    return [*groups, group] if group else groups
+        if groups:
+            tokens += added_tokens(index, groups[-1])
+            keys += own_keys
+            crowded = packing.most_copies is not None and keys > packing.most_copies * budget
+            if tokens <= budget and not crowded:
+                groups[-1].append(index)
+                continue
+        groups.append([index])
+        tokens = added_tokens(index, [])
+        keys = own_keys
+    return groups
 
 
 def _fill_fixed(trees: Iterable[tuple[int, Tree]], packed: bool, fixed: Fixed) -> list[list[int]]:
@@ -255,24 +295,28 @@ def _fill_fixed(trees: Iterable[tuple[int, Tree]], packed: bool, fixed: Fixed) -
     def room_for(tree: Tree) -> int:
         if packed:
             return max(tree.size, tree.target_count)
-        return len(tree.paths) if tree.longest <= fixed.width else capacity
+        if tree.longest > fixed.width:
+            return capacity
+        return len(tree.paths)
 
     groups: list[list[int]] = []
     free: list[int] = []
     for need, index in sorted(((room_for(tree), index) for index, tree in trees), reverse=True):
-        open_groups = (at for at, group in enumerate(groups) if need <= free[at] and len(group) < fixed.examples)
-        if (at := next(open_groups, len(groups))) == len(groups):
+        with_room = (at for at, group in enumerate(groups) if need <= free[at] and len(group) < fixed.examples)
+        chosen = next(with_room, len(groups))
+        if chosen == len(groups):
             groups.append([])
             free.append(capacity)
-        groups[at].append(index)
-        free[at] -= need
+        groups[chosen].append(index)
+        free[chosen] -= need
     return groups
 
 
 def _pack(sequences: list[Indices], groups: list[int], multiple: int, least: int) -> _Placed:
-    """Lay the trie of each group of sequences end to end, depth first."""
+    """Lay the trie of each group of sequences end to end, depth first, and pad to a multiple that holds `least`."""
     places: list[Indices] = [np.empty(0, dtype=np.int64)] * len(sequences)
-    query_starts, keys = [0], []
+    query_starts = [0]
+    keys = []
 
     def add_segment(ancestors: Indices, count: int) -> Indices:
         place = np.concatenate([ancestors, np.arange(query_starts[-1], query_starts[-1] + count)])
@@ -287,16 +331,20 @@ def _pack(sequences: list[Indices], groups: list[int], multiple: int, least: int
     previous = np.empty(0, dtype=np.int64)
     for indices in members.values():
         for at, shared in depth_first([sequences[index] for index in indices]):
-            previous = places[indices[at]] = add_segment(previous[:shared], len(sequences[indices[at]]) - shared)
+            index = indices[at]
+            places[index] = add_segment(previous[:shared], len(sequences[index]) - shared)
+            previous = places[index]
     add_segment(previous[:0], _round_up(max(query_starts[-1], least), multiple) - query_starts[-1])
     key_starts = np.cumsum([0, *map(len, keys)])
     return _Placed((1, query_starts[-1]), places, Segments(np.array(query_starts), key_starts, np.concatenate(keys)))
 
 
 def _pad(sequences: list[Indices], fixed: Fixed | None) -> _Placed:
-    rows, width = len(sequences), max(map(len, sequences))
+    rows = len(sequences)
+    width = max(map(len, sequences))
     if fixed:
-        rows, width = _round_up(rows, fixed.rows), _round_up(width, fixed.width)
+        rows = _round_up(rows, fixed.rows)
+        width = _round_up(width, fixed.width)
     places = [row * width + np.arange(len(tokens)) for row, tokens in enumerate(sequences)]
     return _Placed((rows, width), places, None)
 
@@ -306,8 +354,8 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _hash(tokens: Indices) -> Indices:
-    mixed = (tokens.astype(np.uint64) + (np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32))) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    """Return a hash of each beginning of the sequence: a running sum of tokens mixed with their positions."""
+    positions = np.arange(1, len(tokens) + 1, dtype=np.uint64)
+    mixed = (tokens.astype(np.uint64) + (positions << np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     return (np.cumsum(mixed) >> np.uint64(33)).astype(np.int64)

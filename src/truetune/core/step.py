@@ -13,7 +13,7 @@ from truetune.core.tree import Examples, Tree, row_of
 
 @dataclass(eq=False)
 class StepBatch:
-    """The same on every rank. Each rank computes its share."""
+    """One step's examples. It is the same on every rank, and each rank computes its share."""
 
     examples: Examples
     indices: Sequence[int]
@@ -22,7 +22,6 @@ class StepBatch:
     labels: Sequence[int] | None = None  # what a loss gets as `example`; by default, each one's row
     metrics: dict[str, float] = field(default_factory=dict)  # for the step's line, from its source
     last: bool = False  # its source has no more, though the plan may have
-    attached: dict[str, Any] = field(default_factory=dict)  # what an objective prepared for its head
 
     @classmethod
     def of(cls, trees: Sequence[Tree], origins: Sequence[str], **options: Any) -> "StepBatch":
@@ -36,19 +35,24 @@ class StepBatch:
         return self.examples.origin(self.indices[place])
 
     def label(self, place: int) -> int:
-        return row_of(self.examples, self.indices[place]) if self.labels is None else self.labels[place]
+        """Return what a loss gets as `example` for the example at this place."""
+        if self.labels is not None:
+            return self.labels[place]
+        return row_of(self.examples, self.indices[place])
 
     def view(self, name: str, examples: Examples) -> "StepBatch":
-        """The same places of examples that are made from these."""
+        """Return the step over other examples, each made from the one at the same index of these."""
         return StepBatch(examples, self.indices, self.name and f"{self.name}-{name}")
 
     def each(self, value: float | Callable[[Tree], float]) -> Tensor:
-        """A value for each example."""
+        """Return a tensor with a value for each example: a constant, or a function of its tree."""
         return torch.tensor([value(tree) if callable(value) else value for tree in self.trees], dtype=torch.float32)
 
 
 @dataclass(frozen=True)
 class TreeList:
+    """`Examples` that are in memory."""
+
     trees: Sequence[Tree]
     origins: Sequence[str]
 
@@ -75,4 +79,5 @@ class StepSource(Protocol):
     def state(self, done: int) -> dict[str, Any]:
         """What a checkpoint keeps, as JSON, to go on after step `done`. Later steps may have been made already."""
 
-    def restore(self, done: int, state: dict[str, Any]) -> None: ...
+    def restore(self, done: int, state: dict[str, Any]) -> None:
+        """Go on after step `done`, from what `state` gave."""

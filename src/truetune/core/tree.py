@@ -7,18 +7,20 @@ paths of different examples can share a beginning too.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-CHOSEN, REJECTED = 0, 1
+CHOSEN = 0
+REJECTED = 1
 BRANCHES = 2
 
 
 @dataclass(frozen=True)
 class Image:
-    """Its pixels are read only when a step needs them."""
+    """An image of an example. Its pixels are read only when a step needs them."""
 
     digest: int  # 62 bits of a hash of its file
     size: tuple[int, int]  # width and height, upright
@@ -57,7 +59,7 @@ class TokenPath:
         return len(self.tokens)
 
     def cut(self, length: int) -> "TokenPath":
-        """An image that would be cut is left out whole."""
+        """Return the first `length` tokens. An image that would be cut is left out whole."""
         length = next((span.start for span in self.images if span.start < length < span.end), length)
         columns = {name: values[:length] for name, values in self.columns.items()}
         images = tuple(span for span in self.images if span.end <= length)
@@ -95,7 +97,7 @@ class Tree:
 
     @property
     def images(self) -> list[Image]:
-        """Each one once."""
+        """The images of all the paths, each one once."""
         return list(dict.fromkeys(span.image for path in self.paths for span in path.images))
 
     @property
@@ -121,7 +123,9 @@ class Examples(Protocol):
 
 def row_of(examples: Examples, index: int) -> int:
     """An example's row within its own source, from 0, with dropped and held-out rows counted."""
-    return examples.row(index) if hasattr(examples, "row") else index
+    if hasattr(examples, "row"):
+        return examples.row(index)
+    return index
 
 
 def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
@@ -134,13 +138,12 @@ def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 def depth_first(sequences: Sequence[NDArray[np.int64]]) -> list[tuple[int, int]]:
     """Walk the trie of `sequences`: each one's index, and the length that it shares with the one before it."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
-    return [
-        (index, shared_length(sequences[order[at - 1]], sequences[index]) if at else 0)
-        for at, index in enumerate(order)
-    ]
+    shared = [shared_length(sequences[before], sequences[index]) for before, index in pairwise(order)]
+    return list(zip(order, [0, *shared], strict=False))
 
 
 def trie_size(sequences: Sequence[NDArray[np.int64]]) -> int:
+    """Count the tokens of the sequences, with each shared beginning counted once."""
     if len(sequences) == 1:
         return len(sequences[0])
     return sum(len(sequences[index]) - shared for index, shared in depth_first(sequences))

@@ -13,12 +13,12 @@ Operation = Callable[[Tensor, Axis], Tensor]
 
 
 def differentiable(values: Tensor, operation: Operation, adjoint: Operation, axis: Axis) -> Tensor:
-    """One operation forward, and its adjoint backward."""
+    """Apply `operation` in the forward pass, and `adjoint` to the gradient."""
     return _Collective.apply(values, operation, adjoint, axis)
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-    """Rank r gets the next `sent[r]` rows, and gives `received[r]`."""
+    """Trade rows: rank r gets the next `sent[r]` rows, and gives `received[r]`."""
     return differentiable(rows, partial(_all_to_all, sent, received), partial(_all_to_all, received, sent), axis)
 
 
@@ -52,7 +52,8 @@ def _all_to_all(sent: list[int], received: list[int], rows: Tensor, axis: Axis) 
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, operation: Operation, adjoint: Operation, axis: Axis) -> Tensor:
-        ctx.adjoint, ctx.axis = adjoint, axis
+        ctx.adjoint = adjoint
+        ctx.axis = axis
         return operation(values, axis)
 
     @staticmethod

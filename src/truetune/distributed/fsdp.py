@@ -19,7 +19,8 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], exp
 
     `experts` are modules that expert parallel has divided. Each is sharded over the ranks that have the same ones.
     """
-    places, offload = parameter_places(scorer), mesh.config.fsdp_cpu_offload
+    places = parameter_places(scorer)
+    offload = mesh.config.fsdp_cpu_offload
     options: dict[str, Any] = {
         "mesh": mesh.device_mesh["dp"],
         "ignored_params": {parameter for parameter in places if parameter not in shards},
@@ -31,7 +32,8 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], exp
             policy = _precision(list(module.parameters()), scorer.dtype)
             fully_shard(module, mp_policy=policy, **options | {"mesh": mesh.expert_mesh["dp"]})
         for block in (block for blocks in block_lists(scorer.model) for block in blocks):
-            if own := [parameter for parameter in block.parameters() if parameter in shards]:
+            own = [parameter for parameter in block.parameters() if parameter in shards]
+            if own:
                 fully_shard(block, mp_policy=_precision(own, scorer.dtype), **options)
         fully_shard(scorer, **options)
     for module in scorer.modules():

@@ -7,13 +7,15 @@ torch.distributed.pipelining wants a fixed number of micro-batches of one shape.
 batches and so knows each one's shape, and nothing is padded.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from truetune.core.batch import Batch
 from truetune.distributed.world import Axis
@@ -21,14 +23,16 @@ from truetune.model.capabilities import output_layer
 from truetune.model.layers.blocks import block_lists, replace_module
 from truetune.model.scorer import Scorer, Scores
 
-_PREVIOUS, _NEXT = -1, 1
+_PREVIOUS = -1
+_NEXT = 1
 Receive = Callable[[Batch, Scores], object]
 _PLACEHOLDER_TOKENS = 61
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _SHARED_BETWEEN_LAYERS = ("num_kv_shared_layers", "hidden_size_per_layer_input")
 
 
-def why_not(config: Any, stages: int) -> str | None:
+def why_not(config: PretrainedConfig, stages: int) -> str | None:
+    """Say why the model cannot be cut into so many stages."""
     plan = getattr(config, "base_model_pp_plan", None) or {}
     if config.model_type != "gpt2" and list(plan.get("layers", ((), ()))[1]) != ["hidden_states"]:
         return "transformers has no pipeline plan for it"
@@ -42,8 +46,8 @@ def why_not(config: Any, stages: int) -> str | None:
 
 
 def layers_of(stage: Axis, count: int) -> range:
-    """An even share. Earlier stages take what is left over, since the last has the head to compute."""
-    return range(-(-count * stage.rank // stage.size), -(-count * (stage.rank + 1) // stage.size))
+    """Return a stage's even share of the layers. Earlier stages take the rest, since the last has the head."""
+    return range(math.ceil(count * stage.rank / stage.size), math.ceil(count * (stage.rank + 1) / stage.size))
 
 
 @dataclass
@@ -56,19 +60,23 @@ class Link:
     entering: Tensor | None = None
     leaving: Tensor | None = None
 
-    def as_output(self, *_: Any) -> Tensor | None:
+    def as_output(self, *_: object) -> Tensor | None:
         """A forward hook for the root, since FSDP2 learns of a backward pass from the root's output."""
-        leaving, self.entering, self.leaving = self.leaving, None, None
+        leaving = self.leaving
+        self.entering = None
+        self.leaving = None
         return leaving
 
 
-def keep_stage(model: Any, stage: Axis) -> Link:
+def keep_stage(model: PreTrainedModel, stage: Axis) -> Link:
     """Replace the other stages' blocks, embedding and head, in the model without peft's wrapper."""
     (blocks,) = block_lists(model)
-    embedding, head = model.get_input_embeddings(), output_layer(model)
+    embedding = model.get_input_embeddings()
+    head = output_layer(model)
     with torch.no_grad():
         sample = embedding(torch.zeros(1, 1, dtype=torch.long, device=next(embedding.parameters()).device))
-    link, own = Link(model.config.hidden_size, sample.dtype), layers_of(stage, len(blocks))
+    link = Link(model.config.hidden_size, sample.dtype)
+    own = layers_of(stage, len(blocks))
     for number, block in enumerate(blocks):
         if number not in own:
             blocks[number] = _AbsentBlock(block, link, enters=number == own.start - 1, leaves=number == own.stop)
@@ -80,15 +88,21 @@ def keep_stage(model: Any, stage: Axis) -> Link:
 
 
 class _AbsentBlock(nn.Module):
+    """Stands in for another stage's block. Those next to this stage's own hand over the hidden states."""
+
     def __init__(self, block: nn.Module, link: Link, enters: bool, leaves: bool) -> None:
         super().__init__()
         vars(self).update({name: value for name, value in vars(block).items() if isinstance(value, str)})  # its kind
-        self.link, self.enters, self.leaves = link, enters, leaves
+        self.link = link
+        self.enters = enters
+        self.leaves = leaves
 
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+    def forward(self, hidden_states: Tensor, *_: object, **__: object) -> Tensor | None:
         if self.link.active and self.leaves:
             self.link.leaving = hidden_states.to(self.link.dtype)
-        return self.link.entering if self.link.active and self.enters else hidden_states
+        if self.link.active and self.enters:
+            return self.link.entering
+        return hidden_states
 
 
 class _AbsentEmbedding(nn.Module):
@@ -124,32 +138,41 @@ class _Pass(NamedTuple):
 
 class Pipeline:
     def __init__(self, scorer: Scorer, link: Link, stage: Axis) -> None:
-        self.scorer, self.link, self.stage = scorer, link, stage
+        self.scorer = scorer
+        self.link = link
+        self.stage = stage
 
     def train(self, batches: Sequence[Batch], loss_of: Receive) -> None:
         """A stage runs ahead by as many batches as there are stages after it, then alternates, then catches up."""
         ahead = min(self.stage.size - 1 - self.stage.rank, len(batches))
         waiting: deque[_Pass] = deque()
         for batch in batches[:ahead]:
-            waiting.append(self._forward(batch, self._swap(_PREVIOUS, None, batch), loss_of))
+            entering = self._swap(_PREVIOUS, None, batch)
+            waiting.append(self._forward(batch, entering, loss_of))
             self._swap(_NEXT, waiting[-1].result, None)
         returning = None
         for batch in batches[ahead:]:
-            waiting.append(self._forward(batch, self._swap(_PREVIOUS, returning, batch), loss_of))
+            entering = self._swap(_PREVIOUS, returning, batch)
+            waiting.append(self._forward(batch, entering, loss_of))
             gradient = self._swap(_NEXT, waiting[-1].result, waiting[0].batch)
             returning = self._backward(waiting.popleft(), gradient)
         self._swap(_PREVIOUS, returning, None)
         while waiting:
             gradient = self._swap(_NEXT, None, waiting[0].batch)
-            self._swap(_PREVIOUS, self._backward(waiting.popleft(), gradient), None)
+            returning = self._backward(waiting.popleft(), gradient)
+            self._swap(_PREVIOUS, returning, None)
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         for batch in batches:
-            self._swap(_NEXT, self._forward(batch, self._swap(_PREVIOUS, None, batch), receive).result, None)
+            entering = self._swap(_PREVIOUS, None, batch)
+            done = self._forward(batch, entering, receive)
+            self._swap(_NEXT, done.result, None)
 
     def _forward(self, batch: Batch, entering: Tensor | None, receive: Receive) -> _Pass:
         self.link.active = True
-        self.link.entering = None if entering is None else entering.requires_grad_(torch.is_grad_enabled())
+        self.link.entering = entering
+        if entering is not None:
+            entering.requires_grad_(torch.is_grad_enabled())
         if self.stage.is_last:
             return _Pass(batch, entering, receive(batch, self.scorer(batch)))  # type: ignore[arg-type]
         with self.scorer.head_replaced(lambda _, hidden: hidden[..., :1], lambda unread: unread):
@@ -162,15 +185,19 @@ class Pipeline:
 
     def _swap(self, direction: int, outgoing: Tensor | None, incoming: Batch | None) -> Tensor | None:
         """Send to a neighbour and receive from it at once, since it is doing the same."""
-        if not 0 <= (neighbour := self.stage.rank + direction) < self.stage.size:
+        neighbour = self.stage.rank + direction
+        if not 0 <= neighbour < self.stage.size:
             return None
-        peer, group = self.stage.members[neighbour], self.stage.group
-        operations, received = [], None
+        peer = self.stage.members[neighbour]
+        group = self.stage.group
+        operations = []
+        received = None
         if outgoing is not None:
             operations.append(distributed.P2POp(distributed.isend, outgoing.detach().contiguous(), peer, group))
         if incoming is not None:
             received = incoming.input_ids.new_empty(*incoming.input_ids.shape, self.link.width, dtype=self.link.dtype)
             operations.append(distributed.P2POp(distributed.irecv, received, peer, group))
-        for request in distributed.batch_isend_irecv(operations) if operations else ():
-            request.wait()
+        if operations:
+            for request in distributed.batch_isend_irecv(operations):
+                request.wait()
         return received

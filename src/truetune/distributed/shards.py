@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
-from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,11 @@ class ShardSpec:
     def rows(self, rank: int, size: int) -> "ShardSpec":
         """The local tensor's rows that `torch.chunk` gives to `rank`, as in FSDP2. There may be none."""
         length = -(-self.local_shape[0] // size)
-        start, stop, kept = rank * length, (rank + 1) * length, []
+        start = rank * length  # counted from the start of the run in hand
+        kept = []
         for run in self.runs[0]:
-            kept.append(run[max(start, 0) : max(stop, 0)])
-            start, stop = start - len(run), stop - len(run)
+            kept.append(run[max(start, 0) : max(start + length, 0)])
+            start -= len(run)
         return self._with(0, [run for run in kept if run])
 
     def blocks(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
@@ -66,28 +67,33 @@ class ShardedParameter:
     name: str  # in the whole model
     parameter: nn.Parameter
     spec: ShardSpec
-    reduce_groups: tuple[Any, ...] = ()  # process groups whose gradients add up to the true one, times `replicas`
+    reduce_groups: tuple[ProcessGroup | None, ...] = ()  # whose gradients add up to the true one, times `replicas`
     replicas: int = 1
-    divided: tuple[ShardSpec, Any] | None = None  # what a tensor or expert rank holds before FSDP2, and their group
+    # What a tensor or expert rank holds before FSDP2 shards it, and the group of those ranks.
+    divided: tuple[ShardSpec, ProcessGroup | None] | None = None
 
-    def gather(self, part: Any) -> Tensor:
+    def gather(self, part: Tensor) -> Tensor:
         """Whole matrices, of a tensor that is sharded as this parameter is. All the ranks that share it call this."""
         if len(self.spec.shape) == 3:  # a stack is cut between its matrices
             return local(part)
         values: Tensor = part.full_tensor() if hasattr(part, "full_tensor") else part
         if self.divided is None:
             return values
-        (spec, group), whole = self.divided, values.new_zeros(self.spec.shape)
+        spec, group = self.divided
+        whole = values.new_zeros(self.spec.shape)
         for outer, inner in spec.blocks():
             whole[outer] = values[inner]
         distributed.all_reduce(whole, group=group)
         return whole
 
     def take(self, whole: Tensor) -> Tensor:
-        return whole if whole.ndim == 3 else self.spec.take(whole, local(self.parameter).device)
+        """Return this rank's part of what `gather` gave."""
+        if whole.ndim == 3:
+            return whole
+        return self.spec.take(whole, local(self.parameter).device)
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """The data itself, whether or not FSDP2 has wrapped it."""
-    data: Tensor = tensor.detach()
+    data = tensor.detach()
     return data.to_local() if hasattr(data, "to_local") else data

@@ -4,10 +4,11 @@ The plan is the one in the model's transformers config. Each rank keeps plain te
 around whole linear layers, so adapters and fused kernels work inside them unchanged.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from truetune.distributed.collectives import all_gather_columns, all_reduce, differentiable, identity, own_columns
@@ -16,7 +17,9 @@ from truetune.distributed.world import Axis
 from truetune.model.layers.blocks import block_lists, in_block
 from truetune.model.layers.dropout import KeyedDropout
 
-_OUTPUTS, _INPUTS = 0, 1  # the dimensions of a linear layer's weight
+# The dimensions of a linear layer's weight.
+_OUTPUTS = 0
+_INPUTS = 1
 
 
 class Style(NamedTuple):
@@ -41,65 +44,81 @@ _GPT2 = {
 }
 
 
-def _named_styles(config: Any) -> dict[str, str]:
+def _named_styles(config: PretrainedConfig) -> dict[str, str]:
     plan = getattr(config, "base_model_tp_plan", None) or {}
     return {key.partition(".*.")[2]: style for key, style in plan.items() if ".*." in key}
 
 
-def plan_for(config: Any) -> dict[str, Style]:
+def plan_for(config: PretrainedConfig) -> dict[str, Style]:
     """Styles by a module's path within its block."""
     if config.model_type == "gpt2":
         return _GPT2
     return {path: _STYLES[style] for path, style in _named_styles(config).items()}
 
 
-def why_not(model: Any, size: int) -> str | None:
+def why_not(model: PreTrainedModel, size: int) -> str | None:
+    """Say why the model cannot be divided among so many tensor ranks."""
     config = model.config
-    if unknown := sorted(set(_named_styles(config).values()) - set(_STYLES)):
+    unknown = sorted(set(_named_styles(config).values()) - set(_STYLES))
+    if unknown:
         return f"its plan has the style {unknown[0]}, which is not supported"
-    if not (plan := plan_for(config)):
+    plan = plan_for(config)
+    if not plan:
         return "transformers has no plan for it"
     for name in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(config, name, None) or size) % size:
-            fits = [str(count) for count in range(2, heads + 1) if heads % count == 0]
-            return f"{name} is {heads}" + (f", which divides by {', '.join(fits)}" if fits else "")
+        heads = getattr(config, name, None) or size
+        if heads % size == 0:
+            continue
+        divisors = ", ".join(str(count) for count in range(2, heads + 1) if heads % count == 0)
+        return f"{name} is {heads}, which divides by {divisors}" if divisors else f"{name} is {heads}"
     divided = tuple(f"{path.rpartition('.')[0]}." for path, style in plan.items() if style == Style(_OUTPUTS))
     for name, parameter in model.named_parameters():
-        if (found := in_block(name)) is None:
+        found = in_block(name)
+        if found is None:
             continue
         style, _ = _style_of(plan, found.path)
         if style is None and found.path.startswith(divided):  # it might see a part of the activations only
             return f"its plan does not say what to do with {found.path}"
-        if (dim := _divided_dim(plan, found.path)) is not None and parameter.shape[dim] % size:
+        dim = _divided_dim(plan, found.path)
+        if dim is not None and parameter.shape[dim] % size:
             return f"{found.path} has the shape {list(parameter.shape)}"
     return None
 
 
 def _style_of(plan: dict[str, Style], path: str) -> tuple[Style | None, str]:
     """The style of the layer that a parameter is in, and the parameter's name there."""
-    key = next((key for key in plan if path.startswith(f"{key}.")), None)
-    return (None, "") if key is None else (plan[key], path[len(key) + 1 :])
+    for layer, style in plan.items():
+        if path.startswith(f"{layer}."):
+            return style, path.removeprefix(f"{layer}.")
+    return None, ""
 
 
 def _divided_dim(plan: dict[str, Style], path: str) -> int | None:
+    """Return the dimension along which the parameter at `path` is divided, or None if it stays whole."""
     style, name = _style_of(plan, path)
     if style is None or style.divides is None:
         return None
     if name.endswith("bias"):
         return 0 if style.divides == _OUTPUTS else None
     if name.startswith("lora_"):  # the narrow side of an adapter stays whole
-        return style.divides if name.startswith("lora_B" if style.divides == _OUTPUTS else "lora_A") else None
+        divided_side = "lora_B" if style.divides == _OUTPUTS else "lora_A"
+        return style.divides if name.startswith(divided_side) else None
     return style.divides ^ style.transposed
 
 
 class TensorParallel:
-    def __init__(self, config: Any, axis: Axis) -> None:
-        self.config, self.axis = config, axis
+    def __init__(self, config: PretrainedConfig, axis: Axis) -> None:
+        self.config = config
+        self.axis = axis
         self.plan = plan_for(config) if axis.size > 1 else {}
 
     def spec(self, name: str, shape: torch.Size) -> ShardSpec:
-        whole, found = ShardSpec.whole(shape), in_block(name)
-        if found is None or (dim := _divided_dim(self.plan, found.path)) is None:
+        whole = ShardSpec.whole(shape)
+        found = in_block(name)
+        if found is None:
+            return whole
+        dim = _divided_dim(self.plan, found.path)
+        if dim is None:
             return whole
         style, _ = _style_of(self.plan, found.path)
         return whole.divided(dim, self.axis.rank, self.axis.size, style.parts if style else 1)
@@ -110,7 +129,7 @@ class TensorParallel:
         return style is not None and style.divides == _INPUTS and name.endswith("bias")
 
     def has_partial_gradient(self, name: str) -> bool:
-        """Of a parameter that is whole on every rank."""
+        """Whether a parameter that is whole on every rank gets only a part of its gradient on each."""
         return self._style(name) is not None
 
     def connect(self, model: nn.Module, dropout: KeyedDropout) -> None:
@@ -120,12 +139,14 @@ class TensorParallel:
             entry = _SharedInput(self.axis)
             block.register_forward_hook(entry.forget)
             for path, module in block.named_modules():
-                if (style := self.plan.get(path)) is not None and style.divides is not None:
-                    self._connect_layer(module, style, entry)
-                    if style.divides == _INPUTS:
-                        shifted.update(inner for inner in module.modules() if isinstance(inner, nn.Dropout))
-                    if style.parts > 1:
-                        block.attn.split_size //= self.axis.size  # type: ignore[union-attr, operator]
+                style = self.plan.get(path)
+                if style is None or style.divides is None:
+                    continue
+                self._connect_layer(module, style, entry)
+                if style.divides == _INPUTS:
+                    shifted.update(inner for inner in module.modules() if isinstance(inner, nn.Dropout))
+                if style.parts > 1:
+                    block.attn.split_size //= self.axis.size  # type: ignore[union-attr, operator]
         self._shift_dropout(dropout, shifted)
 
     def _connect_layer(self, module: nn.Module, style: Style, entry: "_SharedInput") -> None:
@@ -148,7 +169,9 @@ class TensorParallel:
 
     def _shift_dropout(self, dropout: KeyedDropout, divided_inputs: set[nn.Module]) -> None:
         """Give this rank's heads and columns the masks that they have in the whole model."""
-        whole_offsets, (rank, size) = dropout.offsets, (self.axis.rank, self.axis.size)
+        whole_offsets = dropout.offsets
+        rank = self.axis.rank
+        size = self.axis.size
         widths: dict[nn.Module, int] = {}
         for module in divided_inputs:
             module.register_forward_pre_hook(lambda module, inputs: widths.update({module: inputs[0].shape[-1]}))
@@ -177,5 +200,5 @@ class _SharedInput:
             self._last = values, differentiable(values, identity, all_reduce, self._axis)
         return self._last[1]
 
-    def forget(self, *_: Any) -> None:
+    def forget(self, *_: object) -> None:
         self._last = None

@@ -3,10 +3,11 @@
 import importlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from truetune.errors import InputError, first_line
 
@@ -18,7 +19,7 @@ class Axis(NamedTuple):
 
     rank: int = 0  # this one's coordinate
     members: tuple[int, ...] = (0,)
-    group: Any = None
+    group: ProcessGroup | None = None
 
     @property
     def size(self) -> int:
@@ -31,14 +32,14 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class World:
-    """One process, alone."""
+    """One process, alone. `Mesh` gives the same calls their meaning for several, and every rank makes each."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
     data_rank: int = 0  # ranks with the same one see the same examples
     data_size: int = 1
-    control: Any = None  # the gloo group of all ranks
+    control: ProcessGroup | None = None  # the gloo group of all ranks
 
     @property
     def is_main(self) -> bool:
@@ -62,9 +63,11 @@ class World:
     def any(self, flag: bool) -> bool:
         return bool(self.all_reduce_max(int(flag)))
 
-    def agree(self, fault: str | None) -> str | None:
-        """The first fault that any rank found."""
-        return next(filter(None, self.gather(fault)), None) if self.any(bool(fault)) else None
+    def agree(self, problem: str | None) -> str | None:
+        """Return the first problem that any rank found."""
+        if not self.any(bool(problem)):
+            return None
+        return next(found for found in self.gather(problem) if found)
 
     def barrier(self) -> None:
         self.all_reduce_max(0)
@@ -80,7 +83,9 @@ class World:
     def describe(self) -> str:
         if self.device.type == "cuda":
             return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
-        return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
+        if self.device.type == "cpu":
+            return f"cpu ({torch.get_num_threads()} threads)"
+        return str(self.device)
 
 
 def choose_device(asked: str | None, local_rank: int = 0, mps: bool = True) -> torch.device:
@@ -94,10 +99,15 @@ def choose_device(asked: str | None, local_rank: int = 0, mps: bool = True) -> t
     count = torch.cuda.device_count()
     if not available.get(kind) or (index and not (index.isdecimal() and int(index) < count)):
         present = ", ".join(kind for kind, present in available.items() if present)
-        raise InputError(f"device: this machine has no {asked!r}. It has: {present}.")
+        raise InputError(f"device: this machine has no {asked!r}. It has: {present}.", settings=["device"])
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index) if index else local_rank * (count > 1)  # Slurm can show each task its own GPU alone
+    if index:
+        number = int(index)
+    elif count == 1:  # Slurm can show each task its own GPU alone
+        number = 0
+    else:
+        number = local_rank
     if number >= count:
         raise InputError(f"Worker {local_rank} of this machine has no GPU: there are {count}. Start one for each GPU.")
     torch.cuda.set_device(number)
@@ -110,6 +120,6 @@ def _neuron_core() -> torch.device:
         return torch.device("neuron")  # the core that the runtime gives this rank
     except (ImportError, RuntimeError) as error:
         raise InputError(
-            f"device: neuron needs AWS's native torch-neuronx package, on a Trainium machine ({first_line(error)}). "
-            "To try the same fixed shapes here, use --device cpu --fixed_shapes."
+            f"device: neuron needs AWS's native torch-neuronx package, on a Trainium machine ({first_line(error)}).",
+            remedy="To try the same fixed shapes here, use `device=cpu` `fixed_shapes=true`.",
         ) from None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truetune.kernels.compiled import compiled_or_plain
 
+_STATE = ("exp_avg", "exp_avg_sq", "compensation")
 _PIECE = 1 << 20  # values at a time where the update is not fused, so that its fp32 copies stay in the cache
 
 
@@ -28,26 +29,41 @@ class KahanAdamW(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         factor = 1.0 if self.grad_scale is None else 1 / float(self.grad_scale)
         for group in self.param_groups:
-            scalars: dict[int, Tensor] = {}  # by step; as a tensor, so that a compiled update serves every step
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if not (state := self.state[weight]):
-                    state.update({name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq", "compensation")})
-                state["step"] = step = int(state.get("step", 0)) + 1
-                tensors = [weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["compensation"]]
-                flat = [
-                    (each.to_local() if hasattr(each, "to_local") else each.detach()).reshape(-1) for each in tensors
-                ]
-                if step not in scalars:
-                    (beta1, beta2), rate = group["betas"], group["lr"]
-                    values = [factor, beta1, beta2, rate / (1 - beta1**step), (1 - beta2**step) ** 0.5, group["eps"]]
-                    scalars[step] = torch.tensor([*values, rate * group["weight_decay"], step % 2**15]).to(
-                        flat[0].device
-                    )
-                if self._fused_update is not None and flat[0].is_cuda:
-                    self._fused_update(*flat, scalars[step])
+            scalars: dict[int, Tensor] = {}  # by step
+            for weight in group["params"]:
+                if weight.grad is None:
                     continue
-                for pieces in zip(*(each.split(_PIECE) for each in flat), strict=True):
-                    _update(*pieces, scalars[step])  # type: ignore[call-arg]
+                state = self.state[weight]
+                if not state:
+                    state.update({name: torch.zeros_like(weight) for name in _STATE})
+                step = int(state.get("step", 0)) + 1
+                state["step"] = step
+                tensors = [_flat(each) for each in (weight, weight.grad, *(state[name] for name in _STATE))]
+                if step not in scalars:
+                    scalars[step] = _scalars(group, step, factor).to(tensors[0].device)
+                self._apply(tensors, scalars[step])
+
+    def _apply(self, tensors: list[Tensor], scalars: Tensor) -> None:
+        if self._fused_update is not None and tensors[0].is_cuda:
+            self._fused_update(*tensors, scalars)
+            return
+        for weight, gradient, mean, square, compensation in zip(*(each.split(_PIECE) for each in tensors), strict=True):
+            _update(weight, gradient, mean, square, compensation, scalars)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Return this rank's values, as a view."""
+    own: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor.detach()
+    return own.reshape(-1)
+
+
+def _scalars(group: dict[str, Any], step: int, gradient_factor: float) -> Tensor:
+    """Return the numbers of one update as a tensor, so that a compiled update serves every step."""
+    beta1, beta2 = group["betas"]
+    step_size = group["lr"] / (1 - beta1**step)
+    correction = (1 - beta2**step) ** 0.5
+    decay = group["lr"] * group["weight_decay"]
+    return torch.tensor([gradient_factor, beta1, beta2, step_size, correction, group["eps"], decay, step % 2**15])
 
 
 def _update(
@@ -55,12 +71,14 @@ def _update(
 ) -> None:
     factor, beta1, beta2, step_size, correction, epsilon, decay, step = scalars.unbind()
     gradient = gradient.float() * factor
-    first, second = gradient.lerp(mean.float(), beta1), gradient.square().lerp(square.float(), beta2)
+    first = gradient.lerp(mean.float(), beta1)
+    second = gradient.square().lerp(square.float(), beta2)
     exact = weight.float() + compensation.float()
     exact = exact - exact * decay - step_size * first / (second.sqrt() / correction + epsilon)
     # By its bits, since a compiler may leave out a cast to bf16 and back.
     rounded = _without_low_bits(exact, 0x8000) if weight.dtype == torch.bfloat16 else exact
-    noise = ((second.view(torch.int32).long() ^ step.long() * 0x9E3779B1) & 0x7FFFFFFF) * 0x5BD1E995 >> 24 & 0xFFFF
+    seed = (second.view(torch.int32).long() ^ (step.long() * 0x9E3779B1)) & 0x7FFFFFFF
+    noise = ((seed * 0x5BD1E995) >> 24) & 0xFFFF
     weight.copy_(rounded)
     compensation.copy_(exact - rounded)
     mean.copy_(first)
@@ -68,4 +86,5 @@ def _update(
 
 
 def _without_low_bits(values: Tensor, added: Tensor | int) -> Tensor:
+    """Round fp32 values to bf16's precision: add to their low 16 bits, and then drop those."""
     return ((values.view(torch.int32) + added) & -0x10000).view(torch.float32)

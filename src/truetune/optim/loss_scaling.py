@@ -14,7 +14,8 @@ class LossScale:
     good_steps: int = 0
 
     def overflowed(self) -> None:
-        self.value, self.good_steps = self.value / 2, 0
+        self.value /= 2
+        self.good_steps = 0
 
     def succeeded(self) -> None:
         self.good_steps += 1

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 MOMENTUM = 0.95
@@ -22,13 +22,16 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of the last two dimensions near 1, by Newton-Schulz iteration."""
     tall = matrices.size(-2) > matrices.size(-1)
     x = matrices.reshape(-1, *matrices.shape[-2:])
-    x = x.mT if tall else x
+    if tall:
+        x = x.mT
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).reshape(matrices.shape)
+    if tall:
+        x = x.mT
+    return x.reshape(matrices.shape)
 
 
 class Shard(Protocol):
@@ -54,10 +57,12 @@ class Muon(torch.optim.Optimizer):
         eps: float,
         dtype: torch.dtype = torch.float32,
         fused: bool | None = None,
-        shards: Mapping[Any, Shard] | None = None,
+        shards: Mapping[nn.Parameter, Shard] | None = None,
     ) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0, "muon": False})
-        self._dtype, self._fused, self._shards = dtype, fused, shards or {}
+        self._dtype = dtype
+        self._fused = fused
+        self._shards = shards or {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -69,27 +74,34 @@ class Muon(torch.optim.Optimizer):
             elif parameters:
                 self._adamw_step(parameters, group)
 
-    def _muon_step(self, parameter: Any, group: dict[str, Any]) -> None:
+    def _muon_step(self, parameter: nn.Parameter, group: dict[str, Any]) -> None:
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
+        assert parameter.grad is not None
         momentum = state["momentum_buffer"].lerp_(parameter.grad, 1 - MOMENTUM)
-        update, shard = parameter.grad.lerp(momentum, MOMENTUM).to(self._dtype), self._shards.get(parameter)
-        whole = orthogonalize(shard.gather(update) if shard else update)
-        size = group["lr"] * _ADAMW_RMS * math.sqrt(max(whole.shape[-2:]))
+        update = parameter.grad.lerp(momentum, MOMENTUM).to(self._dtype)
+        shard = self._shards.get(parameter)
+        if shard:
+            update = shard.gather(update)
+        update = orthogonalize(update)
+        size = group["lr"] * _ADAMW_RMS * math.sqrt(max(update.shape[-2:]))
+        if shard:
+            update = shard.take(update)
         data = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-        data.mul_(1 - group["lr"] * group["weight_decay"]).add_(shard.take(whole) if shard else whole, alpha=-size)
+        data.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-size)
 
-    def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+    def _adamw_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
-                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(parameter))
-                state.update(exp_avg_sq=torch.zeros_like(parameter))
+                state["step"] = torch.zeros(())
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
             state["step"] = state["step"].to(parameter.device if self._fused else "cpu")
         adamw(
             parameters,
-            [parameter.grad for parameter in parameters],
+            [parameter.grad for parameter in parameters if parameter.grad is not None],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [],

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from truetune.compat import skip_shared_memory_collective, stdout_hidden
 from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
 from truetune.distributed.engines.checkpoint import StateReader, read_state
-from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, weightless
+from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, zero_loss
 from truetune.distributed.engines.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
@@ -32,7 +33,8 @@ FORMAT_VERSION = 1
 _LAYOUT = "zero.json"
 
 
-def start_deepspeed(mesh: Mesh) -> Any:
+def start_deepspeed(mesh: Mesh) -> ModuleType:
+    """Import DeepSpeed, and have it join the ranks' process group."""
     os.environ["DS_ACCELERATOR"] = mesh.device.type
     os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)  # it picks the device by this
     with stdout_hidden():
@@ -77,7 +79,8 @@ class ZeroEngine(Engine):
         self._config = engine_config(world.config.deepspeed, config.precision, width)
         self.stage = self._config["zero_optimization"]["stage"]
         self._engine: Any = None
-        self._overflowed = self._reduced = False
+        self._overflowed = False
+        self._reduced = False
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -99,15 +102,16 @@ class ZeroEngine(Engine):
             raise InputError(f"DeepSpeed refuses {self.world.config.deepspeed}: {reason}") from None
 
     def exchange_gradients(self) -> None:
-        """DeepSpeed does it within the pass that it is told is the last. If none was, a filler is."""
+        """DeepSpeed does it within the pass that it is told is the last. If none was, a dummy batch is."""
         if not self._reduced:
-            self._train([self._filler()], lambda _, scores: weightless(scores), last=True)
+            self._train([self._dummy_batch()], lambda _, scores: zero_loss(scores), last=True)
         self._reduced = False
 
     def gradient_norm(self) -> Tensor:
         """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""
         zero = self._engine.optimizer
-        norms = [float(norm) for norm in (zero._get_norm_groups() if self.stage == 3 else [zero.scaled_global_norm()])]
+        by_group = zero._get_norm_groups() if self.stage == 3 else [zero.scaled_global_norm()]
+        norms = [float(norm) for norm in by_group]
         self._overflowed = not all(0 <= norm < math.inf for norm in norms)  # -1 stands for infinity there
         return torch.tensor(math.inf if self._overflowed else math.hypot(*norms))
 
@@ -144,7 +148,8 @@ class ZeroEngine(Engine):
     def whole_model(self, scratch: Path) -> Any:
         parameters = dict(self.scorer.model.named_parameters())
         whole = empty_copy(self._whole) if self.world.is_main else None
-        blanks, places = (dict(whole.named_parameters()), parameter_places(whole)) if whole else ({}, {})
+        blanks = dict(whole.named_parameters()) if whole else {}
+        places = parameter_places(whole) if whole else {}
         for name in saved_names(self.scorer.model):
             value = self._whole_value(parameters[name])
             if whole:

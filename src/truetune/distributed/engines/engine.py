@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_s
 ZERO_FOLDER = "deepspeed"  # within a checkpoint
 # A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.
 LossOf = Callable[[Batch, Scores], Tensor]
+Result = TypeVar("Result")
 Receive = Callable[[Batch, Scores], object]
 
 
@@ -32,7 +33,9 @@ class Engine:
     context: ContextParallel | None = None
 
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: World) -> None:
-        self.scorer, self.config, self.world = scorer, config, world
+        self.scorer = scorer
+        self.config = config
+        self.world = world
         self.parameter_counts = count_parameters(scorer.model)  # of the whole model
 
     @cached_property
@@ -50,16 +53,25 @@ class Engine:
     def accumulate(self, batches: Sequence[Batch], loss_of: LossOf, dropout: bool, last: bool) -> None:
         """Add up the gradients of this rank's batches. It may have none. `last` says that no more come in this step."""
         self.scorer.train(dropout=dropout)
-        self._train(*self._passes(batches, lambda b, s: loss_of(b, s) if b in batches else weightless(s)), last)
+
+        def real_or_zero(batch: Batch, scores: Scores) -> Tensor:
+            return loss_of(batch, scores) if batch in batches else zero_loss(scores)
+
+        passes, receive = self._passes(batches, real_or_zero)
+        self._train(passes, receive, last)
 
     def score(self, batches: Sequence[Batch], receive: Receive) -> None:
         """Run the batches with no gradients and no dropout."""
         self.scorer.eval()
+
+        def if_real(batch: Batch, scores: Scores) -> object:
+            return receive(batch, scores) if batch in batches else None
+
         with torch.no_grad():
-            self._score(*self._passes(batches, lambda batch, scores: batch in batches and receive(batch, scores)))
+            self._score(*self._passes(batches, if_real))
 
     def exchange_gradients(self) -> None:
-        """Sum them over all ranks, once a step."""
+        """Sum the gradients over all ranks, once a step."""
 
     def gradient_norm(self) -> Tensor:
         return norm_of(gradients_of(self.trained)).to(self.world.device)
@@ -102,24 +114,38 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group.get("lr_scale", 1)
 
-    def _passes(self, batches: Sequence[Batch], receive: Any) -> tuple[Sequence[Batch], Any]:
-        """What this rank runs, and what takes the scores. Fillers make as many passes as the busiest rank has."""
-        missing = self.world.all_reduce_max(len(batches)) - len(batches) if self.lockstep else 0
-        batches = [*batches, *[self._filler()] * missing] if missing else batches
-        return (batches, receive) if self.context is None else self.context.split(batches, receive)
+    def _passes(
+        self, batches: Sequence[Batch], receive: Callable[[Batch, Scores], Result]
+    ) -> tuple[Sequence[Batch], Callable[[Batch, Scores], Result]]:
+        """Return what this rank runs, and what takes the scores.
 
-    def _filler(self) -> Batch:
+        Where passes are collectives, dummy batches bring every rank to as many as the busiest has.
+        """
+        if self.lockstep:
+            missing = self.world.all_reduce_max(len(batches)) - len(batches)
+            if missing:
+                batches = [*batches, *[self._dummy_batch()] * missing]
+        if self.context is None:
+            return batches, receive
+        return self.context.split(batches, receive)
+
+    def _dummy_batch(self) -> Batch:
         return build_batch([Tree((TokenPath.of([0, 0, 0]),))], self.scorer.packing).to(self.world.device)
 
 
-def weightless(scores: Scores) -> Tensor:
-    """A filler's loss. Its backward pass must meet the same modules in the same order as a real one's."""
-    return (scores.log_probs.sum() + (0 if scores.balance is None else scores.balance.sum())) * 0
+def zero_loss(scores: Scores) -> Tensor:
+    """Return a dummy batch's loss. Its backward pass must meet the same modules in the same order as a real one's."""
+    total = scores.log_probs.sum()
+    if scores.balance is not None:
+        total = total + scores.balance.sum()
+    return total * 0
 
 
 def norm_of(gradients: list[Tensor]) -> Tensor:
-    """In fp32, whatever the gradients are kept in."""
-    norms = torch._foreach_norm(gradients, 2, torch.float32) if gradients else [torch.zeros(())]
+    """Return the norm of all the gradients together, in fp32, whatever they are kept in."""
+    if not gradients:
+        return torch.zeros(())
+    norms = torch._foreach_norm(gradients, 2, torch.float32)
     return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
 
 

@@ -5,11 +5,11 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed import ProcessGroup
 
 from truetune import files
 from truetune.distributed.mesh import Mesh
@@ -20,8 +20,10 @@ _BUCKET_BYTES = 32 << 20
 
 
 def sum_gradients(trained: Sequence[ShardedParameter], mesh: Mesh) -> None:
+    """Give every rank the whole step's gradient for the parameters that it holds."""
     for group in dict.fromkeys(axis.group for axis in (mesh.tensor, mesh.data, mesh.stage, mesh.ends)):
-        if parameters := [shard.parameter for shard in trained if group in shard.reduce_groups]:
+        parameters = [shard.parameter for shard in trained if group in shard.reduce_groups]
+        if parameters:
             for bucket in _buckets(_gradients_anywhere(parameters, group, mesh.device)):
                 _sum(bucket, group)
     for shard in trained:
@@ -29,7 +31,9 @@ def sum_gradients(trained: Sequence[ShardedParameter], mesh: Mesh) -> None:
             local(shard.parameter.grad).div_(shard.replicas)
 
 
-def _gradients_anywhere(parameters: list[nn.Parameter], group: Any, device: torch.device) -> list[Tensor]:
+def _gradients_anywhere(
+    parameters: list[nn.Parameter], group: ProcessGroup | None, device: torch.device
+) -> list[Tensor]:
     """A parameter that no rank used keeps no gradient, so that the optimizer leaves it alone, as on one process."""
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.float32).to(device)
     distributed.all_reduce(used, group=group)
@@ -56,7 +60,7 @@ def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
     yield from filling.values()
 
 
-def _sum(bucket: list[Tensor], group: Any) -> None:
+def _sum(bucket: list[Tensor], group: ProcessGroup | None) -> None:
     if len(bucket) == 1 and bucket[0].is_contiguous():
         distributed.all_reduce(bucket[0], group=group)
         return
@@ -75,27 +79,34 @@ def first_owners(parameters: Sequence[ShardedParameter], mesh: Mesh) -> dict[str
     return owners
 
 
-def fill_whole_model(whole: Any, parameters: Sequence[ShardedParameter], mesh: Mesh, scratch: Path) -> None:
-    """Gather what is to be saved into the main rank's empty model, a part at a time."""
+def fill_whole_model(
+    whole: nn.Module | None, parameters: Sequence[ShardedParameter], mesh: Mesh, scratch: Path
+) -> None:
+    """Gather what is to be saved into the main rank's empty model, a part at a time. The others pass None."""
     parts = {each.name: each.parameter for each in parameters}
-    blanks = dict(whole.named_parameters()) if mesh.is_main else {}
-    places = parameter_places(whole) if mesh.is_main else {}
     owners = first_owners(parameters, mesh)
-    names = mesh.gather(saved_names(whole) if mesh.is_main else [])[0]
-    roomy = sum(blanks[name].nbytes for name in names if name in blanks) < psutil.virtual_memory().available / 2
+    names = mesh.gather([] if whole is None else saved_names(whole))[0]
+    if whole is None:
+        for name in names:
+            if mesh.rank in owners[name].values() and local(parts[name]).numel():
+                distributed.send(local(parts[name]).cpu().contiguous(), 0, mesh.control)
+        return
+    blanks = dict(whole.named_parameters())
+    places = parameter_places(whole)
+    fits_in_memory = sum(blanks[name].nbytes for name in names) < psutil.virtual_memory().available / 2
     for name in names:
-        if not mesh.is_main:
-            if mesh.rank in owners[name].values() and (part := local(parts[name])).numel():
-                distributed.send(part.cpu().contiguous(), 0, mesh.control)
-            continue
-        value = torch.empty_like(blanks[name], device="cpu") if roomy else on_disk(blanks[name], scratch)
+        value = torch.empty_like(blanks[name], device="cpu") if fits_in_memory else on_disk(blanks[name], scratch)
         for spec, rank in owners[name].items():
-            part = local(parts[name]) if rank == 0 else value.new_empty(spec.local_shape)
-            if rank and part.numel():
-                distributed.recv(part, rank, mesh.control)
+            part = local(parts[name]) if rank == 0 else _receive(value.new_empty(spec.local_shape), rank, mesh)
             for outer, inner in spec.blocks():
                 value[outer] = part[inner]
         assign(places[blanks[name]], value)
+
+
+def _receive(part: Tensor, rank: int, mesh: Mesh) -> Tensor:
+    if part.numel():
+        distributed.recv(part, rank, mesh.control)
+    return part
 
 
 def on_disk(like: Tensor, folder: Path) -> Tensor:
@@ -106,14 +117,15 @@ def on_disk(like: Tensor, folder: Path) -> Tensor:
         return torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
 
 
-def saved_names(model: Any) -> list[str]:
+def saved_names(model: nn.Module) -> list[str]:
     """With an adapter, the frozen weights of the blocks are not part of the result."""
     adapted = hasattr(model, "peft_config")
     names = (name for name, _ in model.named_parameters())
     return [name for name in names if not adapted or ".default" in name or in_block(name) is None]
 
 
-def assign(places: list[tuple[Any, str]], value: Tensor) -> None:
+def assign(places: list[tuple[nn.Module, str]], value: Tensor) -> None:
+    """Put a new parameter in all the places that share one."""
     parameter = nn.Parameter(value, getattr(*places[0]).requires_grad)
     for module, attribute in places:
         setattr(module, attribute, parameter)

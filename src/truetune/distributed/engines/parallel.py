@@ -34,6 +34,7 @@ class ReplicatedEngine(Engine):
 
     @cached_property
     def _counted(self) -> list[ShardedParameter]:
+        """The trained parameters of which this rank is the first to hold its part."""
         owners = first_owners(self.trained, self.world)
         return [shard for shard in self.trained if self.world.rank in owners[shard.name].values()]
 
@@ -52,10 +53,12 @@ class ShardedEngine(ReplicatedEngine):
 
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: Mesh, parallelizer: Parallelizer) -> None:
         super().__init__(scorer, config, world)
-        self.parameters, self._whole = parallelizer.connect(scorer), parallelizer.whole
+        self.parameters = parallelizer.connect(scorer)
+        self._whole = parallelizer.whole
         self.lockstep = world.config.fsdp
-        self._pipeline = None if parallelizer.link is None else Pipeline(scorer, parallelizer.link, world.stage)
-        if self._pipeline is not None:
+        self._pipeline: Pipeline | None = None
+        if parallelizer.link is not None:
+            self._pipeline = Pipeline(scorer, parallelizer.link, world.stage)
             self.fewest_batches = _BATCHES_A_STAGE * world.stage.size
 
     @cached_property
@@ -81,5 +84,8 @@ class ShardedEngine(ReplicatedEngine):
             self._pipeline.train(batches, loss_of)
 
     def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
-        (super()._score if self._pipeline is None else self._pipeline.score)(batches, receive)
+        if self._pipeline is None:
+            super()._score(batches, receive)
+        else:
+            self._pipeline.score(batches, receive)
         self.reshard()

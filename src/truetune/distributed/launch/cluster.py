@@ -24,7 +24,7 @@ class Place:
 
 
 def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
-    """None for a process that nobody started as a worker."""
+    """Read this process's place from the environment. None for one that nobody started as a worker."""
 
     def number(name: str, default: int | None = None) -> int:
         text = environment.get(name, "" if default is None else str(default))
@@ -40,7 +40,8 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
     if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun; a batch script alone is one process
         address = environment.get("MASTER_ADDR") or first_host(environment.get("SLURM_STEP_NODELIST", ""))
         port = 15000 + (number("SLURM_JOB_ID", 0) * 16 + number("SLURM_STEP_ID", 0)) % 15000
-        rank, size = number("SLURM_PROCID"), number("SLURM_STEP_NUM_TASKS")
+        rank = number("SLURM_PROCID")
+        size = number("SLURM_STEP_NUM_TASKS")
         return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port))
     return None
 
@@ -61,14 +62,19 @@ def interface_towards(address: str) -> str | None:
             own = probe.getsockname()[0]
     except OSError:
         return None
-    found = (name for name, entries in psutil.net_if_addrs().items() if any(e.address == own for e in entries))
-    return None if own.startswith("127.") else next(found, None)
+    if own.startswith("127."):
+        return None
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
+            return name
+    return None
 
 
 def check_devices(devices: Sequence[tuple[str, str | None]]) -> None:
-    """Each worker's kind of device, and the identity of its GPU."""
+    """Refuse workers on different kinds of device, or on one GPU. Each gives its kind and its GPU's identity."""
     for rank, (kind, card) in enumerate(devices):
         if kind != devices[0][0]:
             raise InputError(f"Worker 0 has a {devices[0][0]} device, and worker {rank} a {kind}. Check their drivers.")
-        if card is not None and (first := devices.index((kind, card))) != rank:
+        first = devices.index((kind, card))
+        if card is not None and first != rank:
             raise InputError(f"Workers {first} and {rank} have the same GPU. Start one for each, and leave device out.")

@@ -1,6 +1,11 @@
-"""Starts workers on this machine, as new interpreters, so that the caller's script needs no `__main__` guard."""
+"""Starts workers on this machine, as new interpreters, so that the caller's script needs no `__main__` guard.
+
+A worker's task, which may hold the user's loss function, travels as a pickle in a temporary file that has no name. Only
+the launcher and that worker have it open, and it is gone when they end. Nothing pickled reaches a run's folder.
+"""
 
 import importlib
+import math
 import multiprocessing
 import os
 import pickle
@@ -16,7 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import IO, Any, NoReturn
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 
@@ -25,6 +30,9 @@ from truetune.config import Settings
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK
 from truetune.errors import Interrupted, RunError, TruetuneError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _GRACE_SECONDS = 20.0  # from the first failure until the rest are killed
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -61,21 +69,24 @@ def launch(function: str, settings: Settings, count: int, *arguments: Any, relay
     """Call `module:function` with the settings and `arguments` in `count` workers. Returns the first one's result."""
     store, port = open_store()
     with ExitStack() as stack:
-        letters: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        task_files: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
         workers: list[subprocess.Popen[bytes]] = []
         signals = stack.enter_context(_forwarding_signals(workers))
-        for rank, letter in enumerate(letters):
-            _write(letter, (function, (settings, *arguments)))
-            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({letter.fileno()})"]
+        for rank, task_file in enumerate(task_files):
+            _write(task_file, (function, (settings, *arguments)))
+            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({task_file.fileno()})"]
             environment = worker_environment(rank, count, port)
-            shared = [letter.fileno(), *([relay.far.fileno()] if relay else [])]
+            shared = [task_file.fileno()]
+            if relay:
+                shared.append(relay.far.fileno())
             worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=shared)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
-        _wait(workers, letters, store, signals, relay.serve if relay else time.sleep)
-        if cause := faults.posted(store):
+        _wait(workers, task_files, store, signals, relay.serve if relay else time.sleep)
+        cause = faults.posted(store)
+        if cause:
             raise cause
-        outcome = _read(letters[0])
+        outcome = _read(task_files[0])
     if isinstance(outcome, TruetuneError):
         raise outcome
     return outcome
@@ -84,10 +95,11 @@ def launch(function: str, settings: Settings, count: int, *arguments: Any, relay
 def serve(descriptor: int) -> NoReturn:
     """A worker's whole life. The open file holds its task, and takes its outcome."""
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    letter, status = os.fdopen(descriptor, "r+b"), 0
+    task_file = os.fdopen(descriptor, "r+b")
+    status = 0
     try:
-        function, arguments = _read(letter)
-        _write(letter, None)
+        function, arguments = _read(task_file)
+        _write(task_file, None)
         module, _, name = function.partition(":")
         with console.quiet_libraries():
             outcome = getattr(importlib.import_module(module), name)(*arguments)
@@ -97,7 +109,7 @@ def serve(descriptor: int) -> NoReturn:
             traceback.print_exc()
         outcome = faults.as_ours(error, int(os.environ["RANK"]))
         status = outcome.exit_status
-    _write(letter, outcome)
+    _write(task_file, outcome)
     sys.stdout.flush()
     os._exit(status)  # a device library can hang in its own tidying, once a peer has gone
 
@@ -108,7 +120,8 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def open_store() -> tuple[Any, int]:
+def open_store() -> tuple["Store", int]:
+    """Start the key-value store that the workers meet at, on loopback. Returns it with its port."""
     from torch import distributed
 
     listener = socket.create_server((_ADDRESS, 0))  # left to itself, the store listens on every interface
@@ -154,22 +167,25 @@ def _forwarding_signals(workers: list[subprocess.Popen[bytes]]) -> Iterator[list
 
 def _wait(
     workers: list[subprocess.Popen[bytes]],
-    letters: list[IO[bytes]],
-    store: Any,
+    task_files: list[IO[bytes]],
+    store: "Store",
     signals: list[int],
     pause: Callable[[float], None],
 ) -> None:
-    """Until all have ended, or the rest have had their time after one failed."""
-    running, deadline = set(range(len(workers))), float("inf")
+    """Wait until all have ended, or the rest have had their time after one failed."""
+    running = set(range(len(workers)))
+    deadline = math.inf
     while running and time.monotonic() < deadline:
         pause(0.05)
         for rank in [rank for rank in running if workers[rank].poll() is not None]:
             running.remove(rank)
-            if status := workers[rank].returncode:
-                outcome = _read(letters[rank]) if status > 0 else None
-                cause = outcome if isinstance(outcome, TruetuneError) else _death(rank, status, signals)
-                faults.post(store, cause, rank)
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            status = workers[rank].returncode
+            if status == 0:
+                continue
+            outcome = _read(task_files[rank]) if status > 0 else None
+            cause = outcome if isinstance(outcome, TruetuneError) else _death(rank, status, signals)
+            faults.post(store, cause, rank)
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
 
 
 def _death(rank: int, status: int, signals: list[int]) -> TruetuneError:
@@ -180,11 +196,10 @@ def _death(rank: int, status: int, signals: list[int]) -> TruetuneError:
     return RunError(f"Worker {rank} {how}.{hint} The same command resumes.")
 
 
-def _write(letter: IO[bytes], value: object) -> None:
-    os.pwrite(
-        letter.fileno(), cloudpickle.dumps(value), 0
-    )  # a pickle ends itself, so an older, longer one does no harm
+def _write(task_file: IO[bytes], value: object) -> None:
+    """A pickle marks its own end, so the rest of an older, longer one does no harm."""
+    os.pwrite(task_file.fileno(), cloudpickle.dumps(value), 0)
 
 
-def _read(letter: IO[bytes]) -> Any:
-    return pickle.loads(os.pread(letter.fileno(), os.fstat(letter.fileno()).st_size, 0))
+def _read(task_file: IO[bytes]) -> Any:
+    return pickle.loads(os.pread(task_file.fileno(), os.fstat(task_file.fileno()).st_size, 0))
