@@ -13,6 +13,20 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from threads, and tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
 
+UNIT_TESTS = Path(__file__).with_name("unit")
+# Unit tests that are left out of the quick tier, as patterns under tests/unit.
+SLOW = ()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = {file for pattern in SLOW for file in UNIT_TESTS.glob(pattern)}
+    for item in items:
+        if "shared_data" in item.fixturenames:
+            item.add_marker("public_data")
+        elif item.path.is_relative_to(UNIT_TESTS) and item.path not in slow:
+            item.add_marker("quick")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from truetune.inference.chat import Chat
     from truetune.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Chat",
     "InputError",

@@ -4,12 +4,15 @@ import re
 import shlex
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
+import truetune
 from truetune.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def test_the_tutorial_runs(tiny_llama, tmp_path, monkeypatch):
@@ -25,6 +28,22 @@ def test_the_tutorial_runs(tiny_llama, tmp_path, monkeypatch):
             assert (program, main(arguments)) == ("truetune", 0), command
     made = {path.parent.name for path in tmp_path.glob("runs/*/*.safetensors")}
     assert made == {"pirate", "polite-pirate", "merged", "python"}
+
+
+def test_the_tutorials_notebook_runs(tiny_llama, tmp_path):
+    text = (ROOT / "examples/tutorial.ipynb").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_llama)
+    for rows in ROOT.glob("examples/pirate*.jsonl"):
+        (tmp_path / rows.name).symlink_to(rows)
+    notebook = nbformat.reads(text, as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    made = {path.parent.name for path in tmp_path.glob("runs/*/*.safetensors")}
+    assert made == {"pirate", "polite-pirate", "merged"}
+    assert "eval_accuracy" in str([cell.get("outputs") for cell in notebook.cells])
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: truetune\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(truetune.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
