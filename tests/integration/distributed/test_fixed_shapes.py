@@ -31,7 +31,7 @@ def passes(monkeypatch):
     found, forward = [], Scorer.forward
 
     def recorded(scorer, batch, *arguments, **keywords):
-        if not scorer.training:
+        if not (scorer.training and batch.request.real):
             return forward(scorer, batch, *arguments, **keywords)
         with Shapes() as shapes:
             scores = forward(scorer, batch, *arguments, **keywords)

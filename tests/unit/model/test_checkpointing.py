@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import truetune
 from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows
 from truetune.model import checkpointing
+from truetune.model.scorer import Scorer
 
 ROWS = sft_rows(4)
 
@@ -29,6 +30,8 @@ def test_some_layers_offloaded_and_tiled_give_the_same_gradients_under_dropout(a
             lambda x: offloaded.append(x.shape[-1:]) or x.clone(), lambda x: x
         )
 
+    adopt = Scorer.adopt
+    monkeypatch.setattr(Scorer, "adopt", lambda *a: adopt(*a) or offloaded.clear())  # the start-up check offloads too
     monkeypatch.setattr(checkpointing, "save_on_cpu", watched)
     found, calls = step(model, **adapter, checkpointed_layers=2, offload_checkpoints=True, mlp_tile_tokens=16)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
