@@ -7,6 +7,9 @@ from typing import Self
 
 from truetune.notices import Notice
 
+# Names a file in which a command that fails leaves its error, as JSON. The page's queue reads it.
+FAILURE_FILE_VARIABLE = "TRUETUNE_FAILURE_FILE"
+
 
 class TruetuneError(Exception):
     """An error that the user can act on. Its arguments are those of a `Notice`, which it keeps as `notice`.
@@ -66,6 +69,13 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def notice_of(error: Exception) -> Notice:
+    """Return any error as a record that can be stored, and worded by a front end."""
+    if isinstance(error, TruetuneError):
+        return error.notice
+    return Notice("unexpected_error", f"{type(error).__name__}: {first_line(error)}")
 
 
 def server_message(error: BaseException | None) -> str | None:

@@ -55,15 +55,14 @@ def current_wording() -> Wording:
 
 
 @contextmanager
-def worded_as_flags() -> Iterator[None]:
-    """Word remedies as flags inside the block, here and in the processes that it starts."""
-    was_set = _FLAGS_VARIABLE in os.environ
-    os.environ[_FLAGS_VARIABLE] = "1"
+def worded_as_flags(flags: bool = True) -> Iterator[None]:
+    """Word remedies as flags inside the block, or else as keywords, here and in the processes that it starts."""
+    before = os.environ.get(_FLAGS_VARIABLE, "")
+    os.environ[_FLAGS_VARIABLE] = "1" if flags else ""
     try:
         yield
     finally:
-        if not was_set:
-            os.environ.pop(_FLAGS_VARIABLE, None)
+        os.environ[_FLAGS_VARIABLE] = before
 
 
 class StoredNotice(TypedDict):
@@ -95,8 +94,11 @@ class Notice:
     remedy: str = ""
 
     def __post_init__(self) -> None:
-        in_remedy = [mention["name"] for mention in _MENTION.finditer(self.remedy)]
-        object.__setattr__(self, "settings", tuple(dict.fromkeys([*self.settings, *in_remedy])))
+        object.__setattr__(self, "settings", tuple(dict.fromkeys([*self.settings, *self.remedy_settings])))
+
+    @property
+    def remedy_settings(self) -> list[str]:
+        return [mention["name"] for mention in _MENTION.finditer(self.remedy)]
 
     def __str__(self) -> str:
         return self.worded(current_wording())

@@ -12,7 +12,6 @@ import zipfile
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -20,6 +19,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import truetune
+from tests.helpers.browser import PATIENCE, browser, choose, expect, fill, on_a_phone, opened, press
 from tests.helpers.local_servers import Hub
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
 from truetune.console import printable
@@ -29,11 +29,8 @@ from truetune.web.folders import Folders
 from truetune.web.runs import Runs
 
 gradio_client = pytest.importorskip("gradio_client")
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
 
 PASSWORD = "a test's password"
-PATIENCE = 120_000  # milliseconds; the machine may be busy
 MARKUP = "<img src=/x class=planted> **bold** {{7*7}} ${7*7}"
 pytestmark = pytest.mark.xdist_group("web")
 
@@ -128,46 +125,8 @@ def test_the_api_refuses_with_the_cause_and_reports_a_run(site):
 
 @pytest.fixture
 def page(site):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs chromium on PATH")
-    requests, faults = [], []
-    expect.set_options(timeout=PATIENCE)
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        credentials = {"username": "me", "password": PASSWORD}
-        page = browser.new_page(http_credentials=credentials, reduced_motion="reduce")
-        page.set_default_timeout(PATIENCE)
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        # The page's policy would block a request to another host before it is made, and say so here.
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.goto(site.address)
+    with browser() as chromium, opened(chromium, site.address, {"username": "me", "password": PASSWORD}) as page:
         yield page
-        browser.close()
-    assert {urlsplit(url).netloc for url in requests if url.startswith(("http", "ws"))} == {
-        urlsplit(site.address).netloc
-    }
-    assert not faults
-
-
-def press(page, name, role="button"):
-    page.get_by_role(role, name=name, exact=True).click()
-
-
-def fill(page, label, value):
-    page.get_by_label(re.compile(rf"^\s*{label}\b")).locator("visible=true").first.fill(value)
-
-
-def choose(page, box, name):
-    page.locator(f"{box} input").click()
-    press(page, name, "option")
-
-
-@contextmanager
-def on_a_phone(page):
-    before = page.viewport_size
-    page.set_viewport_size({"width": 390, "height": 800})
-    yield
-    page.set_viewport_size(before)
 
 
 def test_the_whole_journey(site, page, tmp_path):
@@ -237,7 +196,6 @@ def train_stop_and_resume(site, page):
     press(page, "Resume")
     expect(headline.locator(".badge")).not_to_have_text("stopped")
     page.reload()
-    press(page, "2. Watch", "tab")
     expect(headline.locator(".badge")).to_have_text("finished")
     expect(page.locator("#curves")).to_contain_text("held-back data")
     assert [line["step"] for line in step_lines(site.workspace / "runs/mine")] == list(range(1, 121))
@@ -371,7 +329,7 @@ def edit_and_try_again(site, page):
 
 
 def remove_a_run(site, page):
-    page.locator('#runs [data-run="runs/steep"]').click()
+    page.locator('#runs [data-run="steep"]').click()
     expect(page.locator("#headline h2")).to_have_text("steepfailed")
     press(page, "Remove")
     expect(page.locator("#watch-message")).to_contain_text("This deletes runs/steep and")

@@ -6,13 +6,16 @@ import difflib
 import gc
 import importlib
 import io
+import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from truetune import __version__, console
 from truetune.cli.options import HelpShown
-from truetune.errors import InputError, Interrupted, TruetuneError, first_line
+from truetune.errors import FAILURE_FILE_VARIABLE, InputError, Interrupted, TruetuneError, notice_of
 from truetune.notices import worded_as_flags
 
 # A command is a line here, and a module beside this one with `main(arguments) -> int`.
@@ -63,8 +66,11 @@ def main(arguments: Sequence[str]) -> int:
         return status
     except HelpShown:
         return 0
+    except Interrupted as error:
+        console.say(str(error))
+        return error.exit_status
     except TruetuneError as error:
-        console.say(str(error) if isinstance(error, Interrupted) else f"error: {error}")
+        _report(error)
         return error.exit_status
     except KeyboardInterrupt:
         console.say("Interrupted.")
@@ -75,8 +81,17 @@ def main(arguments: Sequence[str]) -> int:
     except Exception as error:
         if os.environ.get("TRUETUNE_DEBUG"):
             raise
-        console.say(f"error: {type(error).__name__}: {first_line(error)}\nSet TRUETUNE_DEBUG=1 to see the traceback.")
+        _report(error)
+        console.say("Set TRUETUNE_DEBUG=1 to see the traceback.")
         return 1
+
+
+def _report(error: Exception) -> None:
+    record = notice_of(error)
+    console.say(f"error: {record}")
+    if FAILURE_FILE_VARIABLE in os.environ:
+        with suppress(OSError):  # the disk may be what failed
+            Path(os.environ[FAILURE_FILE_VARIABLE]).write_text(json.dumps(record.to_json()), encoding="utf-8")
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -13,8 +13,8 @@ def main(arguments: list[str]) -> int:
     refuse_urls(workspace=options.workspace)
     for folder in options.allow:
         refuse_urls(allow=folder)
+    from truetune.web.access import PASSWORD_VARIABLE, Access
     from truetune.web.folders import Folders
-    from truetune.web.guard import PASSWORD_VARIABLE, Access
     from truetune.web.server import serve
 
     access = Access(options.host, os.environ.get(PASSWORD_VARIABLE), options.hostname)

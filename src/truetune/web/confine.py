@@ -145,6 +145,8 @@ def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
         folders.check_beside(what, path)
     if path.exists():
         return str(path)
+    if Path(name).is_absolute():
+        raise InputError(f"{what}: the folder {folders.short(name)} does not exist. Was it moved?")
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"{what}: {folders.short(name)} is neither a folder here nor a Hub id, as in owner/name.")
     return name

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import gradio as gr
 
@@ -10,27 +9,31 @@ from truetune import console
 from truetune.config import Settings, build_settings
 from truetune.config.dialects import OWN
 from truetune.config.dialects.spelling import is_setting, plain_key
-from truetune.errors import TruetuneError
+from truetune.errors import InputError, TruetuneError
 from truetune.web.runs import Runs
 
 
 def add(runs: Runs) -> None:
+    """Add the endpoints to the page that is being built. Gradio reads their names, types and docstrings."""
+
     def train(settings: dict) -> str:
         """Check these settings and their data, queue the run, and return its folder."""
         with _refusals():
-            if not isinstance(settings, dict):
-                raise TruetuneError('settings must be a mapping, as in {"model": ..., "data": ...}.')
-            if foreign := [key for key in settings if not is_setting(key) and OWN.rule(plain_key(key))]:
-                raise TruetuneError(f"{foreign[0]} is another trainer's name. truetune convert gives truetune's.")
-            return runs.start(build_settings(Settings(), **settings))  # no dialect, as those read files unconfined
+            return runs.start(_settings(settings))
 
     def status(run: str) -> dict:
-        """A run's status, its progress, its last losses and the cause of its failure."""
+        """Return a run's status, its progress, its last losses and the cause of its failure."""
         with _refusals():
             found = runs.get(run)
-        last: dict[str, Any] = {key: value for line in found.metrics() for key, value in line.items()}
-        progress = {"status": found.status, "step": found.step(), "total_steps": found.state.total_steps}
-        return progress | {"loss": last.get("loss"), "eval_loss": last.get("eval_loss"), "error": found.cause}
+        latest = {key: value for line in found.metrics() for key, value in line.items()}
+        return {
+            "status": found.status,
+            "step": found.step(),
+            "total_steps": found.state.total_steps,
+            "loss": latest.get("loss"),
+            "eval_loss": latest.get("eval_loss"),
+            "error": str(found.cause) if found.cause else None,
+        }
 
     def stop(run: str) -> str:
         """Ask a run to save and stop, and return its status."""
@@ -45,6 +48,16 @@ def add(runs: Runs) -> None:
 
     for endpoint in (train, status, stop, resume):
         gr.api(endpoint, api_name=endpoint.__name__)
+
+
+def _settings(given: object) -> Settings:
+    """Read truetune's own settings only: other trainers' configs can name files outside the page's folders."""
+    if not isinstance(given, dict):
+        raise InputError('settings must be a mapping, as in {"model": ..., "data": ...}.')
+    for key in given:
+        if not is_setting(key) and OWN.rule(plain_key(key)):
+            raise InputError(f"{key} is another trainer's name. truetune convert gives truetune's.")
+    return build_settings(Settings(), **given)
 
 
 @contextmanager

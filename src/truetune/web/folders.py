@@ -5,8 +5,8 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 from truetune.errors import InputError
 
@@ -26,15 +26,17 @@ class Folders:
         self.workspace = self.roots[0]
         self.runs = self.workspace / "runs"
         self.private = self.workspace / ".truetune-ui"
+        self.incoming = self.private / "incoming"  # where Gradio puts uploads
 
     def readable(self, what: str, name: str | Path, unread: Sequence[str] = ()) -> Path:
-        """The real path of `name`, which need not exist. What a folder links to or lists is checked too."""
+        """Return the real path of `name`, which need not exist. What a folder links to or lists is checked too."""
         path = self._inside(what, name, self.roots)
         for entry in _contents(path, unread) if path.is_dir() else [path]:
             self._check_entry(what, entry)
         return path
 
     def writable(self, what: str, name: str | Path) -> Path:
+        """Return the real path of a folder in the workspace, no link in which leads out of it."""
         path = self._inside(what, name, [self.workspace])
         if path == self.workspace:
             raise InputError(f"{what}: name a folder inside the workspace, not the workspace itself.")
@@ -44,24 +46,30 @@ class Folders:
         return path
 
     def place(self, what: str, name: str | Path) -> Path:
-        """The real path of `name`, with no look at what is in it."""
+        """Return the real path of `name`, with no look at what is in it."""
         return self._inside(what, name, self.roots)
 
     def check_beside(self, what: str, file: Path) -> None:
-        """For a file that is read together with its neighbours, as vocab.json is with merges.txt."""
+        """Check a file's neighbours, where those are read with it, as merges.txt is with vocab.json."""
         for entry in file.parent.iterdir():
             if entry.is_file() and not entry.name.startswith("."):
                 self._check_entry(what, entry)
 
     def data(self, what: str, name: str) -> str:
-        """A file, folder, glob or Megatron prefix, made absolute. Any other name is left for the Hub."""
+        """Return a file, folder, glob or Megatron prefix, made absolute. Any other name is left for the Hub."""
         path = self.readable(what, name)
         given = str(self.workspace / Path(name).expanduser())
-        pairs = [stem + end for stem in (given, given[:-4]) for end in (".bin", ".idx") if os.path.lexists(stem + end)]
-        for half in pairs:
+        halves = [stem + end for stem in (given, given[:-4]) for end in (".bin", ".idx") if os.path.lexists(stem + end)]
+        for half in halves:
             self.readable(what, half)
-        if path.exists() or not _WILDCARD.search(name):
-            return str(path) if path.exists() else given if pairs else name
+        if path.exists():
+            return str(path)
+        if _WILDCARD.search(name):
+            return self._pattern(what, name)
+        return given if halves else name
+
+    def _pattern(self, what: str, name: str) -> str:
+        """Return a glob made absolute, if all that it matches may be read."""
         if ".." in Path(name).parts:
             raise InputError(f"{what}: a pattern cannot hold `..`. Write {name} without it.")
         pattern = str(Path(glob.escape(str(self.workspace))) / Path(name).expanduser())
@@ -72,8 +80,20 @@ class Folders:
                     self.data(what, match)
         return name if name.startswith("hf://") else pattern
 
+    def local_models(self) -> list[str]:
+        """Return the folders that hold a model or an adapter, down to two levels below each root."""
+        found = set()
+        for root, depth, name in product(self.roots, range(3), ("config.json", "adapter_config.json")):
+            for file in root.glob("[!.]*/" * depth + name):
+                if file.parent.resolve() == file.parent:
+                    found.add(self.short(file.parent))
+        return sorted(found)
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.workspace).as_posix()
+
     def short(self, text: str | Path) -> str:
-        """`text`, with paths in the workspace made relative to it."""
+        """Return `text`, with paths in the workspace made relative to it."""
         return str(text).replace(f"{self.workspace}{os.sep}", "")
 
     def _check_entry(self, what: str, entry: Path) -> None:
@@ -85,7 +105,7 @@ class Folders:
             self._check_named_files(what, entry)
 
     def _check_named_files(self, what: str, index: Path) -> None:
-        """Any string may be taken for a file. Only some are taken for folders, which is as well: `/` is a token."""
+        """Check each string as a file's name. Only some keys can name folders, since `/` is also a token."""
         named = {(value, any(map(_FOLDER_KEYS.fullmatch, keys))) for keys, value in strings(read_json(index))}
         for value, may_be_folder in named:
             for path in (index.parent / value, self.workspace / value):
@@ -100,16 +120,17 @@ class Folders:
             raise InputError(f"{what}: {str(name)!r:.200} cannot be used as a path.") from None
         below = [path.relative_to(root).parts for root in roots if path.is_relative_to(root)]
         if not below:
-            way_out = "Move it there, or start the page with: truetune ui --allow FOLDER"
-            way_out = way_out if roots is self.roots else "The page writes only in its workspace."
+            way_out = "The page writes only in its workspace."
+            if roots is self.roots:
+                way_out = "Move it there, or start the page with: truetune ui --allow FOLDER"
             raise InputError(f"{what}: {said or self.short(name)} is outside the folders of this page. {way_out}")
         if all(any(part.startswith(".") for part in parts) for parts in below):
             raise InputError(f"{what}: {said or self.short(name)} is hidden, and the page leaves hidden files alone.")
         return path
 
 
-def read_json(file: Path) -> Any:
-    """None for what is not JSON: whatever reads it next says what is wrong with it."""
+def read_json(file: Path) -> object:
+    """Return a file's value, or None if it is not JSON: whatever reads it next says what is wrong with it."""
     try:
         if not file.is_file():
             return None
@@ -122,9 +143,9 @@ def read_json(file: Path) -> Any:
     raise InputError(f"{file} is too large, or too deeply nested, for the page to check the files that it names.")
 
 
-def strings(value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each string in a JSON value, with the keys that lead to it."""
-    pending: list[tuple[tuple[str, ...], Any]] = [((), value)]
+def strings(value: object) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield each string in a JSON value, with the keys that lead to it."""
+    pending: list[tuple[tuple[str, ...], object]] = [((), value)]
     while pending:
         keys, value = pending.pop()
         if isinstance(value, str):
@@ -136,7 +157,7 @@ def strings(value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _contents(folder: Path, unread: Sequence[str]) -> Iterator[Path]:
-    """All in a folder but what is hidden, which no reader opens, and what is in its `unread` folders."""
+    """Yield all in a folder but what is hidden, which no reader opens, and what is in its `unread` folders."""
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from (Path(parent, name) for name in (*folders, *files) if not name.startswith("."))

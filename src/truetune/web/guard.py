@@ -1,22 +1,17 @@
-"""Who may talk to the page, and which of Gradio's routes are open at all."""
+"""The checks that every request passes before it reaches Gradio."""
 
-import base64
-import ipaddress
 import json
 import re
-import secrets
-import socket
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from truetune.errors import InputError
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from truetune.web.access import Access
 from truetune.web.folders import strings
 
-PASSWORD_VARIABLE = "TRUETUNE_UI_PASSWORD"
-_SHORTEST_PASSWORD = 8
 _LARGEST_EVENT = 4 << 20
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
 # Gradio also serves files, fetches URLs, runs ffmpeg and stores history on the Hub. The page needs none of that.
 _OPEN_ROUTES = re.compile(
     r"/(|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte|download)/.+"
@@ -30,133 +25,132 @@ _RESPONSE_HEADERS = {
     b"referrer-policy": b"same-origin",
     b"cross-origin-resource-policy": b"same-origin",
 }
-
-
-@dataclass(frozen=True)
-class Access:
-    host: str = "127.0.0.1"
-    password: str | None = field(default=None, repr=False)
-    names: Sequence[str] = ()  # what else a browser may call this machine
-
-    def __post_init__(self) -> None:
-        if (self.names or not _is_loopback(self.host)) and not self.password:
-            raise InputError(
-                f"Other computers could reach the page at {[*self.names, self.host][0]}, so it needs a password. "
-                f"Set {PASSWORD_VARIABLE} in the environment."
-            )
-        if self.password and len(self.password) < _SHORTEST_PASSWORD:
-            raise InputError(f"{PASSWORD_VARIABLE} needs at least {_SHORTEST_PASSWORD} characters.")
-
-    def knows(self, host_header: str) -> bool:
-        """Another site can point a name of its own at this machine, and its scripts then count as this page's."""
-        if not (match := _HOST.fullmatch(host_header.lower())):
-            return False
-        name = match[1] or match[2]
-        if _is_loopback(name) or name in map(str.lower, self.names):
-            return True
-        own_names = self.host.lower(), socket.gethostname().lower()
-        return not _is_loopback(self.host) and (name in own_names or _address(name) is not None)
-
-    def admits(self, authorization: str) -> bool:
-        if not self.password:
-            return True
-        scheme, _, encoded = authorization.partition(" ")
-        try:
-            given = base64.b64decode(encoded).partition(b":")[2]
-        except ValueError:
-            return False
-        return scheme.lower() == "basic" and secrets.compare_digest(given, self.password.encode())
+_NEEDS_TOKEN = (
+    "This page needs its token. Open the whole link that truetune ui printed; each start makes a new one.\n"
+    "A script sends the token as the header “Authorization: Bearer TOKEN”."
+)
 
 
 class Guard:
     """ASGI middleware around the whole server."""
 
-    def __init__(self, app: Any, access: Access) -> None:
-        self.app, self.access = app, access
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self.app(scope, receive, send)
+            await self._app(scope, receive, send)
             return
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
 
-        async def send_with_policy(message: Any) -> None:
-            if message["type"] == "http.response.start":
-                kept = [pair for pair in message.get("headers", ()) if not pair[0].startswith(b"access-control-")]
-                message = message | {"headers": [*kept, *_RESPONSE_HEADERS.items()]}
-            await send(message)
-
-        if refusal := self._refusal(scope):
-            await _refuse(send_with_policy, *refusal)
-            return
-        if scope["method"] == "POST" and scope["path"] != "/gradio_api/upload":
-            body = await _body(receive)
-            if not _is_plain_event(body):
-                await _refuse(send_with_policy, 400, "Expected a small JSON value that names no file by its URL.")
-                return
+        send = _with_policy(send)
+        request = Request(scope, receive)
+        own_answer = self._own_answer(request)
+        if own_answer is None and request.method == "POST" and scope["path"] != "/gradio_api/upload":
+            body = await _bounded_body(receive)
             receive = _replayed(body, receive)
-        headers = [pair for pair in scope["headers"] if pair[0] not in _UNTRUSTED_HEADERS]
-        await self.app(scope | {"headers": headers}, receive, send_with_policy)
+            own_answer = _refused_event(body)
+        if own_answer is not None:
+            await own_answer(scope, receive, send)
+            return
+        headers = [(name, value) for name, value in scope["headers"] if name not in _UNTRUSTED_HEADERS]
+        await self._app({**scope, "headers": headers}, receive, send)
 
-    def _refusal(self, scope: Any) -> tuple[int, str] | None:
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        if not self.access.knows(headers.get("host", "")):
-            return 403, "This page is not served under that name. See truetune ui --help for --hostname."
-        if _is_cross_site(scope, headers):
-            return 403, "Requests from other sites are refused."
-        if not self.access.admits(headers.get("authorization", "")):
-            return 401, "This page needs its password. Any user name will do."
-        return None if _OPEN_ROUTES.fullmatch(scope["path"]) else (404, "Not found.")
+    def _own_answer(self, request: Request) -> Response | None:
+        """Return a refusal or a login, or None for a request that goes on to the page."""
+        path = request.scope["path"]
+        if not self._access.knows(request.headers.get("host", "")):
+            text = "This page is not served under that name. See truetune ui --help for --hostname."
+            return PlainTextResponse(text, 403)
+        if _is_cross_site(request):
+            return PlainTextResponse("Requests from other sites are refused.", 403)
+        if path == "/" and self._access.admits_link(request.query_params.get("token", "")):
+            return self._login(request)
+        if not self._is_logged_in(request):
+            return self._challenge()
+        if not _OPEN_ROUTES.fullmatch(path):
+            return PlainTextResponse("Not found.", 404)
+        return None
+
+    def _is_logged_in(self, request: Request) -> bool:
+        if self._access.admits(request.headers.get("authorization", "")):
+            return True
+        return self._access.is_token(request.cookies.get(_cookie_name(request.headers), ""))
+
+    def _login(self, request: Request) -> Response:
+        """Move the token from the link to a cookie, so that it leaves the address bar."""
+        response = RedirectResponse("/", 303)
+        response.set_cookie(_cookie_name(request.headers), str(self._access.token), httponly=True, samesite="lax")
+        return response
+
+    def _challenge(self) -> Response:
+        if self._access.token:
+            return PlainTextResponse(_NEEDS_TOKEN, 401)
+        headers = {"www-authenticate": 'Basic realm="truetune", charset="UTF-8"'}
+        return PlainTextResponse("This page needs its password. Any user name will do.", 401, headers)
 
 
-def _is_cross_site(scope: Any, headers: dict[str, str]) -> bool:
+def _cookie_name(headers: Headers) -> str:
+    """Name it after the port too: a host's cookies are shared by all the pages that it serves."""
+    return "truetune-" + re.sub(r"\W", "-", headers["host"])
+
+
+def _is_cross_site(request: Request) -> bool:
+    headers = request.headers
     if "origin" in headers and headers["origin"].partition("://")[2].lower() != headers["host"].lower():
         return True
-    follows_link = (scope["method"], scope["path"], headers.get("sec-fetch-dest")) == ("GET", "/", "document")
-    return headers.get("sec-fetch-site", "none") not in ("same-origin", "none") and not follows_link
+    if headers.get("sec-fetch-site", "none") in ("same-origin", "none"):
+        return False
+    follows_link = request.method == "GET" and request.scope["path"] == "/"
+    return not (follows_link and headers.get("sec-fetch-dest") == "document")
 
 
-def _is_plain_event(body: bytes) -> bool:
-    """Gradio downloads any input that looks like a file and has a URL for its path."""
+def _refused_event(body: bytes) -> Response | None:
+    """Refuse an event that is too large, or names a file by its URL: Gradio would download that."""
+    if len(body) > _LARGEST_EVENT:
+        return PlainTextResponse(f"A request can have {_LARGEST_EVENT >> 20} MB at most. Upload data as a file.", 413)
     try:
         paths = [text for keys, text in strings(json.loads(body)) if keys[-1:] == ("path",)]
     except (ValueError, RecursionError):
-        return False
-    return len(body) <= _LARGEST_EVENT and not any(path.lower().startswith(("http:", "https:")) for path in paths)
+        return PlainTextResponse("Expected a JSON value.", 400)
+    if any(path.lower().startswith(("http:", "https:")) for path in paths):
+        return PlainTextResponse("A file cannot be named by its URL.", 400)
+    return None
 
 
-async def _body(receive: Any) -> bytes:
-    body, more = b"", True
-    while more and len(body) <= _LARGEST_EVENT:
+def _with_policy(send: Send) -> Send:
+    """Give each response the page's security headers, in place of Gradio's CORS ones."""
+
+    async def send_with_policy(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            kept = [pair for pair in message.get("headers", ()) if not pair[0].startswith(b"access-control-")]
+            message = {**message, "headers": [*kept, *_RESPONSE_HEADERS.items()]}
+        await send(message)
+
+    return send_with_policy
+
+
+async def _bounded_body(receive: Receive) -> bytes:
+    """Read the body, but no further than it takes to see that it is too large."""
+    body = b""
+    while len(body) <= _LARGEST_EVENT:
         message = await receive()
-        body, more = body + message.get("body", b""), message.get("more_body", False)
+        body += message.get("body", b"")
+        if not message.get("more_body", False):
+            break
     return body
 
 
-def _replayed(body: bytes, receive: Any) -> Any:
-    pending = [{"type": "http.request", "body": body}]
+def _replayed(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that first gives the body that was read already."""
+    pending: list[Message] = [{"type": "http.request", "body": body}]
 
-    async def replay() -> Any:
-        return pending.pop() if pending else await receive()
+    async def replay() -> Message:
+        if pending:
+            return pending.pop()
+        return await receive()
 
     return replay
-
-
-async def _refuse(send: Any, status: int, text: str) -> None:
-    headers = [(b"content-type", b"text/plain; charset=utf-8")]
-    headers += [(b"www-authenticate", b'Basic realm="truetune", charset="UTF-8"')] if status == 401 else []
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": text.encode()})
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
-
-
-def _is_loopback(name: str) -> bool:
-    return name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)

@@ -11,35 +11,41 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from truetune import files
 from truetune.errors import InputError, RunError, check_version, first_line
+from truetune.notices import Notice
 
 FORMAT_VERSION = 1
 # -P: files in the workspace must not be imported in place of modules.
 PYTHON = (sys.executable, "-P", "-m")
-_DETACHED: dict[str, Any] = {"creationflags": 0x208} if sys.platform == "win32" else {"start_new_session": True}
+_DETACHED_ON_WINDOWS = 0x208  # DETACHED_PROCESS and CREATE_NEW_PROCESS_GROUP
 _LOG_TAIL = 16_000
 
 
 @dataclass(frozen=True)
 class Record:
     output_dir: str  # relative to the workspace
-    ticket: int
+    ticket: int  # jobs start in the order of their tickets
     started: bool = False
     exit_status: int | None = None
 
 
 class QueuedRun:
+    """The files of one job."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.record_file = path, path / "job.json"
-        self.settings_file, self.log_file = path / "settings.yaml", path / "log.txt"
-        self.lock_file, self.stop_file = path / "keeper.lock", path / "stop"
+        self.path = path
+        self.record_file = path / "job.json"
+        self.settings_file = path / "settings.yaml"
+        self.log_file = path / "log.txt"
+        self.failure_file = path / "failure.json"
+        self.lock_file = path / "keeper.lock"  # the supervisor holds it
+        self.stop_file = path / "stop"  # asks the supervisor to stop the run
 
     def exists(self) -> bool:
         return self.record_file.is_file()
@@ -56,10 +62,15 @@ class QueuedRun:
     def write(self, record: Record) -> None:
         files.write_text(self.record_file, json.dumps({"format_version": FORMAT_VERSION} | asdict(record)))
 
-    def update(self, **changes: Any) -> None:
-        self.write(replace(self.record(), **changes))
+    def failure(self) -> Notice | None:
+        """Return the error that `truetune train` ended with, if it recorded one."""
+        try:
+            return Notice.from_json(json.loads(self.failure_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
 
     def is_alive(self) -> bool:
+        """Return whether the job has a supervisor, and so is waiting or running."""
         if not self.exists() or self.record().exit_status is not None:
             return False
         try:
@@ -69,7 +80,7 @@ class QueuedRun:
             return True
 
     def log(self) -> str:
-        """The end of what the run has printed."""
+        """Return the end of what the run has printed."""
         try:
             with self.log_file.open("rb") as file:
                 file.seek(max(0, self.log_file.stat().st_size - _LOG_TAIL))
@@ -80,17 +91,20 @@ class QueuedRun:
 
 class Queue:
     def __init__(self, path: Path, workspace: Path, environment: Mapping[str, str] | None = None) -> None:
-        self.path, self.workspace, self._environment = path, workspace, dict(environment or {})
+        self.path = path
+        self.workspace = workspace
+        self._environment = dict(environment or {})
 
     def job(self, output_dir: str) -> QueuedRun:
         return QueuedRun(self.path / hashlib.sha256(output_dir.encode(errors="replace")).hexdigest()[:16])
 
     def records(self) -> list[tuple[QueuedRun, Record]]:
-        """The jobs in the order of their turns. One whose record cannot be read holds nobody up."""
+        """Return the jobs in the order of their turns. One whose record cannot be read holds nobody up."""
         found = []
         for file in self.path.glob("*/job.json"):
+            job = QueuedRun(file.parent)
             try:
-                found.append((QueuedRun(file.parent), QueuedRun(file.parent).record()))
+                found.append((job, job.record()))
             except InputError:
                 continue
         return sorted(found, key=lambda entry: entry[1].ticket)
@@ -107,6 +121,7 @@ class Queue:
             ticket = max([time.time_ns(), *(record.ticket + 1 for _, record in self.records())])
             files.write_text(job.settings_file, settings_yaml)
             job.stop_file.unlink(missing_ok=True)
+            job.failure_file.unlink(missing_ok=True)
             self._start_supervisor(job, Record(output_dir, ticket))
 
     def _start_supervisor(self, job: QueuedRun, record: Record) -> None:
@@ -119,7 +134,8 @@ class Queue:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=os.environ | self._environment,
-                **_DETACHED,
+                start_new_session=True,
+                creationflags=_DETACHED_ON_WINDOWS if sys.platform == "win32" else 0,
             )
         assert supervisor.stdout is not None
         with supervisor.stdout:

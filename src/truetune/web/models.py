@@ -4,11 +4,14 @@ import gc
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetune.errors import InputError
+from truetune.errors import InputError, TruetuneError
+from truetune.notices import Notice
 from truetune.web import confine
-from truetune.web.runs import Run, Runs
+from truetune.web.run import ResultKey, Run
+from truetune.web.runs import Runs
 
 if TYPE_CHECKING:
     from truetune.inference.chat import Chat
@@ -17,49 +20,78 @@ _IDLE_SECONDS = 600
 _SECONDS_BETWEEN_LOOKS = 2
 
 
+@dataclass(frozen=True)
+class Pair:
+    start: "Chat | Notice"  # the model that the run started from, or why it cannot be shown
+    tuned: "Chat"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """What the pair in memory is of."""
+
+    result: ResultKey
+    beside_a_run: bool  # and so on the CPU
+
+
 class Models:
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self._lock = threading.Lock()
-        self._key: object = None
-        self._pair: tuple[Chat | None, Chat] | None = None
+        self._loaded: _Loaded | None = None
+        self._pair: Pair | None = None
         self._used_at = 0.0
 
-    def pair(self, run: Run) -> "tuple[Chat | None, Chat]":
-        """The model that the run started from, if that is still there, and its result. On the CPU while any trains."""
+    def pair(self, run: Run) -> Pair:
+        """Load a run's models, unless they are in memory. While any run trains, they go on the CPU."""
+        if run.is_reward_model:
+            raise InputError(f"{run.name} is a reward model. It gives scores and not text, so it cannot chat.")
+        wanted = _Loaded(run.result_key, self.runs.device_is_wanted())
+        with self._lock:
+            self._used_at = time.monotonic()
+            if self._pair is None or self._loaded != wanted:
+                self._release()
+                self._pair = self._load(run, "cpu" if wanted.beside_a_run else None)
+                self._loaded = wanted
+                threading.Thread(target=self._release_in_time, args=(wanted,), daemon=True).start()
+            return self._pair
+
+    def _load(self, run: Run, device: str | None) -> Pair:
+        from truetune.inference.chat import Chat
+
+        tuned = Chat(confine.model(self.runs.folders, "run", run.id), device=device)
+        try:
+            return Pair(self._load_start(run, device), tuned)
+        except TruetuneError as error:  # a whole model does not need it
+            return Pair(Notice("no_starting_model", f"The starting model cannot be shown. {error.notice.text}"), tuned)
+
+    def _load_start(self, run: Run, device: str | None) -> "Chat":
         from truetune.inference.chat import Chat
         from truetune.runs.inputs import changed_start
 
-        if run.is_reward_model:
-            raise InputError(f"{run.name} is a reward model. It gives scores and not text, so it cannot chat.")
-        folders, settings, busy = self.runs.folders, run.folder.settings(), self._device_is_wanted()
-        key = run.result_key, busy
-        with self._lock:
-            self._used_at = time.monotonic()
-            if self._pair is None or self._key != key:
-                self._release()
-                tuned = confine.model(folders, "run", run.id)
-                unknown = settings.from_scratch or settings.model_revision  # a chat loads the latest revision only
-                base = None if unknown else confine.model(folders, "base model", str(settings.model))
-                base = None if base and changed_start(run.folder, "model") else base
-                device = "cpu" if busy else None
-                self._key, self._pair = key, (Chat(base, device=device) if base else None, Chat(tuned, device=device))
-                threading.Thread(target=self._release_in_time, args=(key, busy), daemon=True).start()
-            return self._pair
+        settings = run.folder.settings()
+        if settings.from_scratch:
+            raise InputError("This run began from scratch.")
+        if settings.model_revision:
+            raise InputError("This run began from a pinned revision.")
+        name = confine.model(self.runs.folders, "model", str(settings.model))
+        change = changed_start(run.folder, "model")
+        if change:
+            raise InputError(f"It has changed since the run began: {change}.")
+        return Chat(name, device=device)
 
-    def _device_is_wanted(self) -> bool:
-        return any(run.is_busy for run in self.runs.all())
-
-    def _release_in_time(self, key: object, was_busy: bool) -> None:
-        while self._key is key:
+    def _release_in_time(self, loaded: _Loaded) -> None:
+        while self._loaded is loaded:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-            if time.monotonic() - self._used_at > _IDLE_SECONDS or (not was_busy and self._device_is_wanted()):
+            is_idle = time.monotonic() - self._used_at > _IDLE_SECONDS
+            if is_idle or (not loaded.beside_a_run and self.runs.device_is_wanted()):
                 with self._lock:
-                    if self._key is key:
+                    if self._loaded is loaded:
                         self._release()
 
     def _release(self) -> None:
-        self._key = self._pair = None
+        self._loaded = None
+        self._pair = None
         gc.collect()
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()

@@ -3,37 +3,51 @@
 import os
 import socket
 import webbrowser
-from typing import Any
+from typing import TYPE_CHECKING
 
 from truetune import console
 from truetune.errors import InputError, require
+from truetune.notices import worded_as_flags
+from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
-from truetune.web.guard import PASSWORD_VARIABLE, Access, Guard
+from truetune.web.runs import Runs
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 DEFAULT_PORT = 7860
 _PORTS_TRIED = 20
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(folders: Folders, access: Access, port: int | None = None, open_browser: bool = False) -> None:
-    """Until Ctrl-C. Runs go on after that."""
-    _enter(folders)
-    with _listen(access.host, port) as listener:
-        app = _app(folders, access)
+    """Serve the page until Ctrl-C. Its runs go on after that."""
+    _enter_workspace(folders)
+    with _listen(access.host, port) as listener, worded_as_flags(False):
+        require("gradio", "ui", "truetune ui")
+        app = build_app(Runs(folders), access)
         import uvicorn
 
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(access.host, access.host)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        address = _address(access.host, listener.getsockname()[1])
         console.say(f"Runs, uploads and exports go in {folders.workspace}. Ctrl-C closes the page; runs go on.")
-        console.result(f"Open {address}")
+        if access.token:
+            console.result(f"Open {address}/?token={access.token}")
+        else:
+            console.result(f"Open {address}")
         if open_browser:
-            webbrowser.open(address)
-        # An open tab keeps a connection for ever, so shutting down does not wait for it.
-        level = "info" if os.environ.get("TRUETUNE_DEBUG") else "critical"
-        config = uvicorn.Config(app, log_level=level, timeout_graceful_shutdown=1, ws="none", server_header=False)
+            webbrowser.open(f"{address}/?token={access.new_single_use_token()}" if access.token else address)
+        config = uvicorn.Config(
+            app,
+            log_level="info" if os.environ.get("TRUETUNE_DEBUG") else "critical",
+            access_log=False,  # it would hold the token
+            timeout_graceful_shutdown=1,  # an open tab keeps a connection for ever
+            ws="none",
+            server_header=False,
+        )
         uvicorn.Server(config).run([listener])
 
 
-def _enter(folders: Folders) -> None:
+def _enter_workspace(folders: Folders) -> None:
     for root in folders.roots[1:]:
         if not root.is_dir():
             raise InputError(f"allow: {root} is not a folder.")
@@ -42,41 +56,52 @@ def _enter(folders: Folders) -> None:
     except OSError as error:
         raise InputError(f"workspace: cannot write to {folders.workspace}: {error.strerror}.") from None
     os.chdir(folders.workspace)  # a relative path means here what it means to a run
-    for name in [name for name in os.environ if name.startswith("GRADIO_") or name == PASSWORD_VARIABLE]:
-        del os.environ[name]  # Gradio's variables could open what the page keeps shut
-    os.environ |= {
-        "GRADIO_ANALYTICS_ENABLED": "False",
-        "GRADIO_TEMP_DIR": str(folders.private / "incoming"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
+    os.environ.pop(PASSWORD_VARIABLE, None)  # runs need not have it
+    for name in list(os.environ):
+        if name.startswith("GRADIO_"):  # these could open what the page keeps shut
+            del os.environ[name]
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    os.environ["GRADIO_TEMP_DIR"] = str(folders.incoming)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for number in range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED) if port is None else [port]:
+    ports = range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED) if port is None else [port]
+    for number in ports:
         try:
             return socket.create_server((host, number), family=family)
-        except (OSError, OverflowError) as error:
-            cause = str(error).partition(" (while")[0]
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+        except OverflowError:
+            cause = "a port is between 0 and 65535"
     raise InputError(f"Cannot listen on {host}, port {number}: {cause}. Choose another --port or --host.")
 
 
-def _app(folders: Folders, access: Access) -> Guard:
-    gradio = require("gradio", "ui", "truetune ui")
+def _address(host: str, port: int) -> str:
+    host = _LOOPBACK_OF.get(host, host)
+    if ":" in host:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
+
+
+def build_app(runs: Runs, access: Access) -> "ASGIApp":
+    """Return the page, its API and its downloads, behind the guard."""
+    import gradio
     from fastapi import FastAPI
 
     from truetune.web import download, page
-    from truetune.web.runs import Runs
+    from truetune.web.guard import Guard
 
-    app: Any = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
-    download.add_route(app, folders)
+    app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
+    download.add_route(app, runs.folders)
     gradio.mount_gradio_app(
         app,
-        page.build(Runs(folders)),
+        page.build(runs),
         "/",
         server_name=access.host,
         theme=page.theme(),
-        head=page.style(),
+        head=page.head(),
         footer_links=[],
         show_error=False,
         run_history=False,

@@ -1,15 +1,18 @@
 """One job's supervisor: `python -m truetune.web.supervisor JOB_FOLDER RECORD`, started in the workspace."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
+from truetune.errors import FAILURE_FILE_VARIABLE
 from truetune.runs.folder import RunFolder
 from truetune.web.jobs import PYTHON, Queue, QueuedRun, Record
 
@@ -17,6 +20,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def supervise(job: QueuedRun, record: Record) -> None:
+    """Wait for the job's turn, train, and record how that ended."""
     signal.signal(signal.SIGTERM, lambda *_: job.stop_file.touch())  # at shutdown, the run saves first
     with FileLock(job.lock_file, timeout=10):
         job.write(record)
@@ -24,11 +28,15 @@ def supervise(job: QueuedRun, record: Record) -> None:
         queue = Queue(job.path.parent, Path.cwd())
         while not job.stop_file.exists() and (queue.ahead_of(record.ticket) or _device_in_use(queue)):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-        job.update(exit_status=1 if job.stop_file.exists() else _train(job))
+        if job.stop_file.exists():
+            job.write(replace(record, exit_status=1))
+            return
+        job.write(replace(record, started=True))
+        job.write(replace(record, started=True, exit_status=_train(job)))
 
 
 def _device_in_use(queue: Queue) -> bool:
-    """By a run that has no supervisor: one started from a terminal, or one whose supervisor was killed."""
+    """Look for a run with no supervisor: one started from a terminal, or one whose supervisor was killed."""
     folders = {*queue.workspace.glob("runs/*"), *(queue.workspace / record.output_dir for _, record in queue.records())}
     for folder in folders:
         with suppress(OSError):
@@ -38,8 +46,9 @@ def _device_in_use(queue: Queue) -> bool:
 
 
 def _train(job: QueuedRun) -> int:
-    job.update(started=True)
-    with subprocess.Popen([*PYTHON, "truetune", "train", str(job.settings_file)], stdout=sys.stderr) as training:
+    command = [*PYTHON, "truetune", "train", str(job.settings_file)]
+    environment = os.environ | {FAILURE_FILE_VARIABLE: str(job.failure_file)}
+    with subprocess.Popen(command, stdout=sys.stderr, env=environment) as training:
         while training.poll() is None and not job.stop_file.exists():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         training.terminate()  # it finishes the step, and saves

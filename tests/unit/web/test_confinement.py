@@ -12,7 +12,7 @@ from truetune.config import Source, build_settings
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.schema import ALIASES, FIELDS
 from truetune.errors import InputError
-from truetune.web import form
+from truetune.web import form, uploads
 from truetune.web.confine import TREATMENT, confine, holds_text
 from truetune.web.folders import Folders
 
@@ -232,13 +232,13 @@ def test_a_name_that_is_no_path_is_bad_input(folders, name):
 
 def test_an_upload_never_replaces_other_content(folders, outside):
     def upload(content):
-        return form.keep_upload(folders, str(write(folders.private / "incoming/1/my rows.jsonl", content)))
+        return uploads.keep_upload(folders, str(write(folders.private / "incoming/1/my rows.jsonl", content)))
 
     first, second = upload("one"), upload("two")
     assert first == upload("one") == f"uploads{os.sep}my rows.jsonl"
     assert [(folders.workspace / name).read_text() for name in (first, second)] == ["one", "two"]
     with pytest.raises(InputError, match="not uploaded"):
-        form.keep_upload(folders, str(outside / "secret.jsonl"))
+        uploads.keep_upload(folders, str(outside / "secret.jsonl"))
 
 
 def test_a_run_as_the_model_brings_nothing_past_the_checks(folders, outside):

@@ -26,11 +26,11 @@ def test_the_images_that_rows_name_are_held_to_the_pages_folders(tmp_path):
         data = write_jsonl(work / "rows.jsonl", [{"prompt": "a", "completion": "b", "image": image}])
         return confine(build_settings(model=model, data=data), folders)
 
-    assert "[image: open.png, 40x24, 9 tokens]" in preview(naming("open.png"), folders)
+    assert "[image: open.png, 40x24, 9 tokens]" in preview(naming("open.png"), Runs(folders))
     truetune.inspect(naming(str(secret)))  # from a terminal it is allowed, and it is in the token cache now
     for name in (str(secret), secret.as_uri(), "../secret.png", "../absent.png", "link.png", ".hidden.png"):
         with pytest.raises(InputError, match=r"line 1: .* is hidden, or outside the folders"):
-            preview(naming(name), folders)
+            preview(naming(name), Runs(folders))
 
     with mock.patch.object(subprocess, "Popen") as started:
         Runs(folders).queue.submit("runs/a", "")

@@ -22,11 +22,11 @@ from truetune.config.flags import to_command
 from truetune.errors import InputError
 from truetune.runs.folder import METRICS, RunFolder, RunState
 from truetune.web import form
+from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
-from truetune.web.guard import PASSWORD_VARIABLE, Access
 from truetune.web.jobs import Record
 from truetune.web.runs import Runs
-from truetune.web.views import markup, run_views
+from truetune.web.views import curves, markup, run_views
 
 
 @pytest.fixture
@@ -74,6 +74,7 @@ def test_hosts_and_passwords():
     assert not any(map(local.knows, ["", "a.invalid", "localhost.a.invalid", "127.0.0.1@a.invalid", "192.0.2.1"]))
     assert shared.knows("192.0.2.1:7860") and shared.knows("box.invalid") and not shared.knows("a.invalid")
     assert shared.admits("Basic " + base64.b64encode(b"anyone:long enough").decode())
+    assert shared.admits("Bearer long enough") and shared.token is None and not shared.admits_link("None")
     assert not any(map(shared.admits, ["", "Basic", "Basic é", "Basic " + base64.b64encode(b"long enough:").decode()]))
     assert "long enough" not in repr(shared)
     with pytest.raises(InputError, match="at least 8"):
@@ -118,7 +119,7 @@ def test_runs_from_a_terminal_are_found_with_their_states(runs):
     for status in ("running", "stopped", "failed", "finished"):
         plant(runs, status, status)
     (plant(runs, "newer", "finished").path / "state.json").write_text('{"format_version": 99}')
-    found = {run.name: (run.status, run.cause) for run in runs.all()}
+    found = {run.name: (run.status, run.cause and run.cause.text) for run in runs.all()}
     assert found["stopped"] == ("stopped", None) and found["finished"] == ("finished", None)
     assert found["failed"] == ("failed", "the loss is not finite")
     assert found["running"][0] == "failed" and "ended from outside" in found["running"][1]
@@ -145,9 +146,9 @@ def test_progress_time_left_and_rewards(runs):
         run = runs.get("<b>")
     headline = run_views.headline(run, runs.folders)
     assert all(part in headline for part in ("&lt;b&gt;", "4 of 10", "time left<b>1:30", "<b>0.75"))
-    assert "step 4: 2<" in run_views.curves(run, runs.folders).partition("Reward margin")[2]
+    assert "step 4: 2<" in curves.of_run(run).partition("Reward margin")[2]
     plant(runs, "other", "stopped").write_lines(METRICS, [{"step": 1, "loss": 2.0}])
-    margins = run_views.comparison([runs.get("other"), run]).partition("Reward margin: &lt;b&gt;")[2]
+    margins = curves.comparison([runs.get("other"), run]).partition("Reward margin: &lt;b&gt;")[2]
     assert "series-1" in margins and "series-0" not in margins
 
 
@@ -173,7 +174,7 @@ def test_the_queue_keeps_its_order_with_no_server(runs):
         assert (runs.get("a").status, runs.get("c").ahead) == ("waiting", 1)
     wait_for(lambda: not runs.get("c").is_busy)
     first, second, third = (runs.get(name) for name in "abc")
-    assert (first.status, third.status) == ("failed", "failed") and "Unknown setting 'wrong_c'" in third.cause
+    assert (first.status, third.status) == ("failed", "failed") and "Unknown setting 'wrong_c'" in third.cause.text
     assert (first.job.path / "job.json").stat().st_mtime <= third.job.log_file.stat().st_mtime
     assert not second.job.record().started
 

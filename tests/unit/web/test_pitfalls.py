@@ -1,4 +1,4 @@
-"""What went wrong on the page in use, where no browser is needed to show it. The rest is in test_web_journey.py."""
+"""What went wrong on the page in use, where no browser is needed to show it. The rest is in tests/integration."""
 
 import base64
 import io
@@ -7,7 +7,6 @@ import re
 import shutil
 import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from html import unescape
 from pathlib import Path
@@ -18,29 +17,30 @@ import pytest
 import truetune
 from tests.helpers.tiny import CHATML, pair_rows, sft_rows, write_jsonl
 from tests.helpers.vision import picture, save_vision_model
-from tests.unit.web.test_parts import plant
-from truetune import console
+from tests.unit.web.test_parts import plant, wait_for
 from truetune.config import build_settings, dump_settings
 from truetune.data.images.files import decode
 from truetune.errors import InputError
 from truetune.exporting import hub
 from truetune.inference.chat import Chat
+from truetune.notices import Notice, notice, recorded_notices
+from truetune.planning import planner
 from truetune.runs.folder import METRICS
 from truetune.web import form
 from truetune.web.folders import Folders
 from truetune.web.jobs import Queue, Record
 from truetune.web.runs import Runs
-from truetune.web.views import run_views
-from truetune.web.views.wording import for_page
+from truetune.web.views import curves, run_views
+from truetune.web.views.wording import Controls, for_page
 
 gr = pytest.importorskip("gradio")
 
 from truetune.web import download  # noqa: E402
-from truetune.web.exports import Exports  # noqa: E402
+from truetune.web.exports import AS_TRAINED, FORMS, MERGED, Exports  # noqa: E402
+from truetune.web.models import Pair  # noqa: E402
 from truetune.web.tabs import chat, setup, share  # noqa: E402
 from truetune.web.tabs.parts import Page  # noqa: E402
-
-MERGED = "merged", None
+from truetune.web.visits import Visit  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +60,8 @@ def workspace(tmp_path_factory, tiny_llama):
 @pytest.fixture(scope="module")
 def tabs(workspace):
     with gr.Blocks(analytics_enabled=False) as blocks:
-        selected = gr.State()
-        with gr.Tabs() as all_tabs, gr.Tab() as tab:
-            page = Page(Runs(Folders(workspace)), blocks, all_tabs, selected)
+        page = Page(Runs(Folders(workspace)), blocks)
+        with page.tabs, page.tab("All", "all") as tab:
             made = {"setup": setup.SetupTab(page), "chat": chat.ChatTab(page, tab), "share": share.ShareTab(page, tab)}
     return SimpleNamespace(page=page, runs=page.runs, **made)
 
@@ -82,11 +81,40 @@ def values(tabs, **filled):
 
 
 def check(tabs, **filled):
-    return unescape(list(tabs.setup._check(values(tabs, **filled)))[-1][0])
+    return unescape(list(tabs.setup._check(values(tabs, **filled)))[-1][tabs.setup.preview])
 
 
 def train(tabs, **filled):
-    return unescape(list(tabs.setup._train(values(tabs, **filled)))[-1][0])
+    given = values(tabs, **filled) | {tabs.page.visit: Visit()}
+    return unescape(list(tabs.setup._train(given))[-1][tabs.setup.message])
+
+
+def ask(tabs, visit, name, question, file=None, system=""):
+    """What Chat shows once both answers have ended."""
+    tabs.chat._ask(visit, name, question, file and str(file), system, 16, 0)
+    wait_for(lambda: not tabs.chat._conversation(visit).is_answering)
+    drawn = tabs.chat._draw(visit)
+    return SimpleNamespace(
+        **{part: unescape(drawn[getattr(tabs.chat, part)]) for part in ("before", "after", "message")}
+    )
+
+
+def shared(tabs, name, form, folder="", repository=None):
+    """What Share shows once its work has ended."""
+    visit = Visit()
+    tabs.share._submit(visit, name, form.label, folder, repository)
+    wait_for(lambda: all(task.is_done for task in tabs.share.exports.tasks))
+    return unescape(tabs.share._draw(visit)[tabs.share.outcome])
+
+
+def downloaded(tabs, shown):
+    """The zip behind the link in `shown`, or None if the server refuses it."""
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    download.add_route(app := FastAPI(), tabs.runs.folders)
+    answer = TestClient(app).get(re.search('href="(.*?)"', shown)[1])
+    return zipfile.ZipFile(io.BytesIO(answer.content)) if answer.is_success else None
 
 
 def goal(objective):
@@ -124,7 +152,7 @@ def test_resume_checks_the_data_too(tabs, workspace, queued):
         ({"name": "notes"}, "holds README.md, which this run would overwrite"),
         ({"trainable_layers": "1"}, "Or choose “The whole model” under “What to train”"),
         ({"method": "The whole model", "use_dora": True}, "Or choose “A small adapter (LoRA)”"),
-        ({"eval_fraction": "100"}, "eval_fraction is in Set up, under"),
+        ({"eval_fraction": "100"}, "under “All other settings”: eval_fraction in"),
     ],
 )
 def test_a_refusal_comes_at_once_and_names_the_control_behind_it(tabs, workspace, queued, filled, words):
@@ -143,20 +171,32 @@ def test_a_field_that_has_no_effect_is_named(tabs, queued):
 
 
 def test_edit_says_which_folded_settings_it_has_filled(tabs):
-    note = tabs.setup._edit("runs/first", tabs.setup._form(values(tabs)))[tabs.setup.message]
+    note = tabs.setup.edit(tabs.runs.get("runs/first"), list(values(tabs).values()))[tabs.setup.message]
     assert re.search(r"win over the choices in view: .*objective.*max_steps", note)
+
+
+def test_a_run_that_will_not_fit_is_stopped_at_check(tabs, queued, monkeypatch):
+    make_plan = planner.make_plan
+    monkeypatch.setattr(planner, "make_plan", lambda config: replace(make_plan(config), available=1))
+    shown = check(tabs)
+    assert "It will not fit in memory" in shown and "message good" not in shown
+    assert "will not fit in memory" in train(tabs) and not queued
+    with plant(tabs.runs, "busy", "running").claimed():  # the memory is that run's, for now
+        assert "once the runs before it have ended" in check(tabs)
+        assert train(tabs) == "" and queued
+    tabs.runs.remove("busy")
 
 
 def test_both_sides_of_a_chat_get_the_run_s_system_prompt(tabs, monkeypatch):
     asked = []
 
     def side(prompt):
-        stream = lambda messages, **_: (asked.append(messages[0]["content"]) for _ in "a")  # noqa: E731
+        stream = lambda messages, **_: (asked.append(messages[0]["content"]) or "" for _ in "a")  # noqa: E731
         return SimpleNamespace(system_prompt=prompt, has_template=True, stream=stream)
 
-    monkeypatch.setattr(tabs.chat.models, "pair", lambda _: (side(None), side("Be brief.")))
+    monkeypatch.setattr(tabs.chat.models, "pair", lambda _: Pair(side(None), side("Be brief.")))
     for typed in ("", "Be kind."):
-        list(tabs.chat._answer(chat.Conversations(), "first", "cat", None, typed, 16, 0))
+        ask(tabs, Visit(), "first", "cat", system=typed)
     assert asked == ["Be brief."] * 2 + ["Be kind."] * 2
 
 
@@ -204,38 +244,73 @@ def test_a_goal_needs_its_field_and_takes_no_code(tabs, queued):
 
 
 def test_a_reward_model_is_offered_no_chat_and_no_gguf(tabs):
-    note, forms = tabs.share._offer("runs/judge", "GGUF at half the size (8 bits)")
-    assert "no GGUF" in note and forms["value"] in forms["choices"] and "GGUF" not in str(forms["choices"])
-    assert tabs.share._offer("runs/first", forms["value"]) == ("", gr.update(choices=list(share.FORMS)))
-    note, question, send, *_ = tabs.chat._show("runs/judge", chat.Conversations())
-    assert "cannot chat" in note and not question["interactive"] and not send["interactive"]
+    visit = Visit(run_name="first", form=FORMS[2])
+    forms = tabs.share._choose_run(visit, "judge")[tabs.share.form]
+    assert forms["value"] == visit.form.label and "GGUF" not in str(forms)
+    assert "no GGUF" in tabs.share._draw(visit)[tabs.share.note]
+    drawn = tabs.chat._draw(visit)
+    assert "cannot chat" in drawn[tabs.chat.note] and not drawn[tabs.chat.send]["interactive"]
+    assert tabs.share._choose_run(visit, "first")[tabs.share.form]["choices"] == [form.label for form in FORMS]
 
 
 def test_an_export_is_always_of_the_run_that_was_asked_for(tabs, workspace):
-    from fastapi import FastAPI
-    from fastapi.testclient import TestClient
-
-    download.add_route(app := FastAPI(), tabs.runs.folders)
-    exports, web = Exports(tabs.runs), TestClient(app)
-    one, other = tabs.runs.finished("first"), tabs.runs.finished("./first")
+    one, other = tabs.runs.named("first"), tabs.runs.named("./first")
     assert (one.id, other.id) == ("runs/first", "first") == (tabs.runs.get("runs/first").id, tabs.runs.get("first").id)
 
-    def weights(export):
-        answer = web.get(download.address(export.folder.name, export.stamp))
-        return answer.is_success and zipfile.ZipFile(io.BytesIO(answer.content)).read("out/model.safetensors")
+    def weights(shown):
+        archive = downloaded(tabs, shown)
+        return archive and archive.read("out/model.safetensors")
 
-    first = exports.of(one, MERGED, "out")
+    first = shared(tabs, "first", MERGED, "out")
     own = weights(first)
-    assert own and exports.of(one, MERGED, "out") is first
+    assert own and shared(tabs, "first", MERGED, "out") == first
     shutil.rmtree(workspace / "out")
-    assert weights(exports.of(other, MERGED, "out")) not in (own, False)
-    assert not weights(first)  # the link that is still on view
-    refusal = list(tabs.share._export("first", next(iter(share.FORMS)), "out"))[-1]
-    assert "choose another “Folder”" in refusal
-    with pytest.raises(InputError, match="Nothing is overwritten"):
-        exports.of(one, MERGED, "out")
+    assert weights(shared(tabs, "./first", MERGED, "out")) not in (own, None)
+    assert not weights(first)  # a link that was copied
+    refusal = shared(tabs, "first", MERGED, "out")
+    assert "Nothing is overwritten" in refusal and "another “Folder”" in refusal and "Download" not in refusal
     shutil.rmtree(workspace / "out")
-    assert weights(exports.of(one, MERGED, "out")) == own
+    assert weights(shared(tabs, "first", MERGED, "out")) == own
+
+
+def test_an_export_outlasts_a_restart_and_an_edit(tabs, workspace, monkeypatch):
+    link = shared(tabs, "first", MERGED, "kept")
+    monkeypatch.setattr(tabs.share, "exports", Exports(tabs.runs))
+    shown = lambda: tabs.share._draw(Visit(run_name="first"))[tabs.share.outcome]  # noqa: E731
+    assert "Download kept.zip" in shown() and "edited" not in shown()
+    (workspace / "kept/README.md").write_text("My own card")
+    assert downloaded(tabs, link).read("kept/README.md") == b"My own card" and "edited" in shown()
+    (workspace / "kept/model.safetensors").write_bytes(b"other weights")
+    assert "were changed or removed" in shown() and "Download" not in shown()
+
+
+def test_what_does_not_need_a_moved_base_works_and_the_rest_says_why(tabs, workspace, queued):
+    shutil.copytree(workspace / "tiny", workspace / "base")
+    usual = {"model": "base", "data": "rows.jsonl", "max_steps": 1, "fast_paths": False, "save_steps": 0}
+    truetune.train(output_dir="runs/whole", **usual)
+    truetune.train(output_dir="runs/adapter", lora_r=2, **usual)
+    shutil.copy(workspace / "first/model.safetensors", workspace / "base")
+    assert "has changed since the run began" in ask(tabs, Visit(), "whole", "cat").before
+    (workspace / "base").rename(workspace / "moved")
+    tabs.chat.models._release()
+
+    whole = ask(tabs, Visit(), "whole", "cat")
+    assert "base does not exist" in whole.before and "bubble assistant" in whole.after and not whole.message
+    refusal = ask(tabs, Visit(), "adapter", "my long question").message
+    assert "base does not exist" in refusal and "my long question" in refusal
+    shown = shared(tabs, "adapter", AS_TRAINED)
+    assert "does not load by itself" in shown
+    assert tabs.share._draw(Visit(run_name="adapter", form=AS_TRAINED))[tabs.share.merge_instead]["visible"]
+    archive = downloaded(tabs, shown)
+    assert "adapter/adapter_model.safetensors" in archive.namelist()
+    assert not [name for name in archive.namelist() if str(workspace).encode() in archive.read(name)]
+
+
+def test_a_push_with_no_token_gets_its_remedy_once(tabs, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    shown = shared(tabs, "first", AS_TRAINED, repository="me/first")
+    assert "Nothing was pushed" in shown and shown.count("HF_TOKEN") == 1 and "Set up" not in shown
+    assert "Fill in “Repository”" in shared(tabs, "first", AS_TRAINED, repository="")
 
 
 def test_check_runs_during_a_push_and_says_when_it_waits(tabs, queued, monkeypatch):
@@ -244,41 +319,40 @@ def test_check_runs_during_a_push_and_says_when_it_waits(tabs, queued, monkeypat
     def slow_push(*_):
         pushing.set()
         assert checked.wait(100)
-        console.notice("of the push")
+        notice("test", "of the push")
         return "its address"
 
     monkeypatch.setattr(hub, "open_repository", lambda *_: None)
     monkeypatch.setattr(hub, "push", slow_push)
-    with ThreadPoolExecutor() as pool:
-        push = pool.submit(list, tabs.share._push("first", "As it was trained", "", "me/first", True))
-        assert pushing.wait(100)
-        with console.recorded_notices() as notices:
-            assert "will learn" in check(tabs)
-            console.notice("of the check")
-            checked.set()
-            pushed = push.result()[-1]
-    assert "of the push" in pushed and "of the check" not in pushed and "of the push" not in notices
+    visit = Visit()
+    tabs.share._push(visit, "first", AS_TRAINED.label, "", "me/first", True)
+    assert pushing.wait(100)
+    with recorded_notices() as notices:
+        assert "will learn" in check(tabs)
+        notice("test", "of the check")
+        checked.set()
+        wait_for(lambda: tabs.share.exports.tasks[-1].is_done)
+    pushed = tabs.share._draw(visit)[tabs.share.outcome]
+    assert "of the push" in pushed and "of the check" not in pushed and "of the push" not in str(notices)
     with tabs.runs.turns.take("an export"):
-        assert "waits for an export" in next(tabs.setup._check(values(tabs)))[0]
+        assert "waits for an export" in next(tabs.setup._check(values(tabs)))[tabs.setup.preview]
 
 
 def test_start_again_ends_an_answer_and_another_run_keeps_the_conversation(tabs):
-    talks = chat.Conversations()
-    ask = lambda question: tabs.chat._answer(talks, "first", question, None, "", 16, 0)  # noqa: E731
-    assert "by “Longest answer" in list(ask("kept question"))[-1][-1]
-    assert "kept question" not in tabs.chat._show("first", talks)[-1]
-    assert "kept question" in tabs.chat._show("runs/first", talks)[-1]
-    answer = ask("another question")
-    assert all("another question" in next(answer)[-1] for _ in range(2))
-    cleared = chat._start_again(talks)[-2:]
-    assert [update[-2:] for update in answer] == [cleared] and cleared == chat.Conversation().panes()
-
-
-def test_only_another_run_s_name_changes_the_selection(tabs):
-    assert tabs.page._choose("runs/first", "first") == (gr.skip(), gr.skip())
-    assert tabs.page._choose("runs/first", "./first")[0] == "first"
-    selected, chooser = tabs.page._choose("runs/first", "half a na")
-    assert selected == gr.skip() and chooser["value"] == "first"
+    visit = Visit()
+    after = lambda: tabs.chat._draw(visit)[tabs.chat.after]  # noqa: E731
+    assert "“Longest answer" in ask(tabs, visit, "first", "kept question").after
+    tabs.page.choose_run(visit, "./first")
+    assert "kept question" not in after()
+    tabs.page.choose_run(visit, "first")
+    assert "kept question" in after()
+    with tabs.runs.turns.take("an export"):
+        tabs.chat._ask(visit, "first", "another question", None, "", 16, 0)
+        conversation = tabs.chat._conversation(visit)
+        assert "another question" in after()
+        tabs.chat._start_again(visit)
+    wait_for(lambda: not conversation.is_answering)
+    assert "bubble" not in after() and len(conversation.after.exchanges) == 1
 
 
 @pytest.mark.parametrize(
@@ -335,29 +409,55 @@ def test_removing_a_run_deletes_its_folder_and_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("said", "shown"),
     [
-        ("Lower learning_rate.", "Lower “Learning rate”."),
-        ("Raise --max_length.", "Raise “max_length”.\nmax_length is in Set up, under “All other settings”, in “Data”."),
-        ("Pass --converter DIR.", "Pass --converter DIR.\nThe page has no control for converter: it needs a terminal."),
-        ("got '--data', in `learning_rate` of output_dir/learning_rate.csv", None),
-        ("Merge it (truetune export RUN --model A --to DIR), and go on", None),
+        (Notice("a", "Too steep.", remedy="Lower `learning_rate`."), ["Too steep. Lower “Learning rate”."]),
+        (Notice("a", "learning_rate is 0.", ("learning_rate",)), ["“Learning rate” is 0."]),
+        (
+            Notice("a", "Bad.", remedy="Set `bad_rows=skip`."),
+            ["Bad. Set “bad_rows” to skip.", "In Set up, under “All other settings”: bad_rows in “Data”."],
+        ),
+        (
+            Notice("a", "No.", remedy="Pass `converter`."),
+            ["No. Pass “converter”.", "The page has no control for converter: that needs a terminal."],
+        ),
+        (Notice("a", "got '--data', in `learning_rate` of a/learning_rate.csv", ("learning_rate",)), None),
+        (Notice("a", "The row says: lower learning_rate."), None),
     ],
 )
 def test_messages_name_the_page_s_controls(tmp_path, said, shown):
-    assert for_page(said, Folders(tmp_path)) == (shown or said)
+    assert for_page([said], Folders(tmp_path)) == (shown or [said.text])
 
 
-def test_every_setting_that_a_message_names_can_be_found(tmp_path):
-    for name in truetune.config.schema.FIELDS:
-        shown = for_page(f"Try --{name}.", Folders(tmp_path))
-        assert any(words in shown for words in (f"“{form.LABELS.get(name)}”", "is in Set up", "needs a terminal")), name
+def test_a_control_s_place_is_said_once_and_only_where_it_helps(tmp_path):
+    said = [Notice("cut", f"{count} rows are cut.", remedy="Raise `max_length`.") for count in (1, 2, 3)]
+    assert "".join(for_page(said, Folders(tmp_path))).count("All other settings") == 1
+    assert "Set up" not in "".join(for_page(said, Folders(tmp_path), Controls({"to": "Folder"})))
 
 
-def test_a_run_with_rewards_leads_with_them(tmp_path):
+def test_every_setting_that_a_remedy_names_can_be_found(tmp_path):
+    for name in truetune.config.FIELDS:
+        shown = " ".join(for_page([Notice("a", "", remedy=f"Try `{name}`.")], Folders(tmp_path)))
+        assert any(words in shown for words in (f"“{form.LABELS.get(name)}”", "In Set up", "needs a terminal")), name
+
+
+def test_a_run_with_rewards_leads_with_them_and_says_if_it_learned_nothing(tmp_path):
     runs = Runs(Folders(tmp_path))
-    lines = [{"step": step, "loss": 0.0, "reward": step / 4} for step in (1, 2)]
-    plant(runs, "rl", "finished").write_lines(METRICS, lines)
-    first = run_views.curves(runs.get("rl"), runs.folders).partition("</figure>")[0]
-    assert "Reward (higher is better)" in first and "step 2: 0.5<" in first
+    for norm in (0.0, 0.5):
+        lines = [{"step": step, "loss": 0.0, "reward": step / 4, "grad_norm": norm * (step - 1)} for step in (1, 2)]
+        plant(runs, f"rl{norm}", "finished").write_lines(METRICS, lines)
+        run = runs.get(f"rl{norm}")
+        first = curves.of_run(run).partition("</figure>")[0]
+        assert "Reward (higher is better)" in first and "step 2: 0.5<" in first and "Loss" not in curves.of_run(run)
+        headline = run_views.headline(run, runs.folders)
+        assert ("Nothing was learned" in headline, "Ready to try" in headline) == (norm == 0, norm != 0)
+        assert "reward<b>" in headline and "loss" not in headline
+
+
+def test_named_evaluation_sets_are_charted(tabs, workspace, queued):
+    sets = {"easy": "rows.jsonl", "hard": write_jsonl(workspace / "hard.jsonl", sft_rows(12)[8:])}
+    result = truetune.train(model="tiny", data="rows.jsonl", eval_data=sets, output_dir="runs/sets", fast_paths=False)
+    run = tabs.runs.get("sets")
+    for shown in (curves.of_run(run), curves.comparison([run])):
+        assert all(name in shown and f"{result.eval[f'eval_{name}_loss']:.5g}<" in shown for name in sets)
 
 
 def test_check_shows_images_and_chat_takes_one(tabs, workspace, queued):
@@ -372,14 +472,14 @@ def test_check_shows_images_and_chat_takes_one(tabs, workspace, queued):
     assert decode(base64.b64decode(encoded), "it").size == picture(0).size
 
     truetune.train(model="seeing", data="seen.jsonl", lora_r=2, output_dir="runs/seen", fast_paths=False)
-    talks = chat.Conversations()
-    assert [tabs.chat._show(id, talks)[3]["visible"] for id in ("runs/first", "runs/seen")] == [False, True]
-    ask = lambda file: list(tabs.chat._answer(talks, "seen", "what", str(file), "", 16, 0))[-1]  # noqa: E731
-    assert "not uploaded here" in ask(workspace / "a.png")[2]
-    assert "data:image/jpeg" in ask(upload)[-1]
+    drawn = [tabs.chat._draw(Visit(run_name=name))[tabs.chat.image_box]["visible"] for name in ("first", "seen")]
+    assert drawn == [False, True]
+    visit = Visit()
+    assert "not uploaded here" in ask(tabs, visit, "seen", "what", workspace / "a.png").message
+    assert "data:image/jpeg" in ask(tabs, visit, "seen", "what", upload).after
     question = [{"type": "image", "image": picture(0)}, {"type": "text", "text": "what"}]
     seen, unseen = (
         Chat("runs/seen").answer([{"role": "user", "content": content}], max_new_tokens=16)
         for content in (question, "what")
     )
-    assert talks.by_run[talks.shown].sides[1][-1]["content"] == seen != unseen
+    assert tabs.chat._conversation(visit).after.exchanges[-1].answer == seen != unseen

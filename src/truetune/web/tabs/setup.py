@@ -1,121 +1,114 @@
-"""The first tab: model, data and settings; then Check and Train."""
+"""The Set up tab: model, data and settings; then Check and Train."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
 import gradio as gr
+from gradio.components import Component
 
-from truetune import console
-from truetune.config import dump_settings
+from truetune.config import FIELDS, dump_settings
 from truetune.config.code import BUILT_IN_REWARDS, REGEX
 from truetune.config.flags import to_command
 from truetune.config.manual import default_text
-from truetune.config.schema import FIELDS, GROUPS
+from truetune.config.run_config import GROUPS
 from truetune.errors import InputError
-from truetune.web import form
-from truetune.web.tabs.parts import LONG, QUIET, Page, html
+from truetune.notices import recorded_notices
+from truetune.web import form, uploads
+from truetune.web.form import Filled
+from truetune.web.run import Run
+from truetune.web.tabs.parts import LONG, QUIET, TYPED, Page, Updates, html
 from truetune.web.views import markup
 from truetune.web.views.preview import preview
-from truetune.web.views.wording import FOLDED_TITLE, for_page
+from truetune.web.views.wording import FOLDED_TITLE, Controls
 
 _NO_PREVIEW = markup.empty(
     "See it before you train",
     "Press Check to see the exact text that the model will learn, any rows that would be left out, "
     "and whether it all fits in this computer's memory.",
 )
-_CHECKING = "Reading the model's description and your data…", "The first time takes longest."
+_CHECKING = ("Reading the model's description and your data…", "The first time takes longest.")
 _STALE = markup.message(
     "warn", "You have changed something since this check. Press Check again to bring it up to date."
 )
+_CHOSEN_ABOVE = ("lora_r", "load_in_4bit", "eval_fraction", "output_dir")
 
 
 class SetupTab:
     def __init__(self, page: Page) -> None:
-        self.page, self.folders = page, page.runs.folders
-        self.fields: dict[str, Any] = {}
-        self.checked = gr.State()  # the form as it was when it was last checked
+        self.page = page
+        self.folders = page.folders
+        self.fields: dict[str, Component] = {}
+        self.checked = gr.State()  # the form that the preview is of
         with gr.Row():
             with gr.Column(scale=2, min_width=340):
-                upload = self._steps()
+                self._lay_out_model_and_data()
+                self._lay_out_method()
             with gr.Column(scale=3, min_width=340):
                 html(markup.heading("Check it, then train"))
                 with gr.Row(elem_classes="buttons"):
-                    check, train = gr.Button("Check", size="lg"), gr.Button("Train", variant="primary", size="lg")
+                    self.check = gr.Button("Check", size="lg")
+                    self.train = gr.Button("Train", variant="primary", size="lg")
                 self.message = html(elem_id="setup-message")
-                self.stale = html()
+                self.stale = html(elem_id="stale")
                 self.preview = html(_NO_PREVIEW, elem_id="preview")
         with gr.Accordion(FOLDED_TITLE, open=False):
-            self._folded_fields()
+            self._lay_out_folded_fields()
         with gr.Accordion("The same run from a terminal", open=False):
-            shown: dict[str, Any] = {"interactive": False, "buttons": ["copy"], "elem_classes": "code"}
-            command = gr.Textbox(label="Command", elem_id="command", info="Run it in the workspace.", **shown)
-            yaml = gr.Textbox(
-                label="YAML", elem_id="yaml", info="Save it as run.yaml, then: `truetune train run.yaml`", **shown
-            )
+            self.command = _copyable("Command", "command", "Run it in the workspace.")
+            self.yaml = _copyable("YAML", "yaml", "Save it as run.yaml, then: `truetune train run.yaml`")
 
-        inputs = set(self.fields.values())
-        upload.upload(self._upload, upload, [upload, self.fields["data"], self.message], **QUIET)
-        check.click(self._check, inputs, [self.preview, self.stale, self.message, self.checked], **LONG)
-        train.click(self._train, inputs, [self.message, page.selected, page.tabs], **LONG)
-        goal, for_goal = self.fields["goal"], [self.fields[name] for name in form.FOR_GOAL]
-        goal.input(_shown_for, goal, for_goal, trigger_mode="always_last", **QUIET)
-        changes = [field.change for field in inputs]
-        outputs = [command, yaml, self.stale]
-        gr.on(changes, self._describe, inputs | {self.checked}, outputs, trigger_mode="always_last", **QUIET)
-        page.blocks.load(self._models, None, [self.fields["model"], self.fields["teacher_model"]], **QUIET)
+        self.inputs = list(self.fields.values())
+        self.edited = [*self.inputs, self.message, self.preview, self.checked, page.tabs]  # what `edit` updates
+        self._listen()
 
-    def edit_on(self, click: Any, run_id: gr.State, message: gr.HTML) -> None:
-        """Make a button of another tab fill the form from a run. `message` is where it says that it cannot."""
-        outputs = {*self.fields.values(), self.message, self.preview, self.checked, self.page.tabs, message}
-
-        def edit(values: dict[Any, Any]) -> dict[Any, Any]:
-            try:
-                return self._edit(values[run_id], self._form(values))
-            except Exception as error:
-                return {message: self.page.failure("Its settings cannot be edited here", error)}
-
-        click(edit, {run_id, *self.fields.values()}, outputs, **QUIET)
-
-    def _edit(self, id: str | None, before: dict[str, Any]) -> dict[Any, Any]:
-        run = self.page.runs.get(id)
+    def edit(self, run: Run, values: Sequence[object]) -> Updates:
+        """Fill the form from a run, and open this tab. `values` are those that `inputs` have now."""
+        before = dict(zip(self.fields, values, strict=True))
         settings = run.settings_as_given()
         filled = form.from_settings(settings, self.folders, self.page.runs.name_for_retry(run))
-        folded = ", ".join(form.folded_settings(filled))
-        note = markup.message(
-            "note",
-            f"These are the settings of {run.name}",
-            "Change what you need, and press Train.",
-            folded and f"These are under “{FOLDED_TITLE}”, and win over the choices in view: {folded}.",
-        )
-        if run.status == "failed":
-            note += self.page.failure("It failed because", InputError(str(run.cause)))
-        if lost := form.not_carried(settings, filled, self.folders):
-            note += self.page.failure("Not as they were", InputError(f"The form cannot hold its {', '.join(lost)}."))
-        shown = dict(zip(form.FOR_GOAL, _shown_for(filled["goal"]), strict=True))
-        # Each field that is set sends a request, and one for every field would hang the browser.
-        changed = [name for name in self.fields if name in shown or (filled[name] or "") != (before[name] or "")]
-        updates = {self.fields[name]: shown.get(name, gr.update()) | {"value": filled[name]} for name in changed}
-        rest = {self.message: note, self.preview: _NO_PREVIEW, self.checked: None}
-        return updates | rest | {self.page.tabs: gr.Tabs(selected="setup")}
 
-    def _steps(self) -> gr.File:
+        lines = ["Change what you need, and press Train."]
+        folded = form.folded_settings(filled)
+        if folded:
+            lines.append(f"These are under “{FOLDED_TITLE}”, and win over the choices in view: {', '.join(folded)}.")
+        note = markup.message("note", f"These are the settings of {run.name}", *lines)
+        if run.status == "failed" and run.cause is not None:
+            note += self.page.message("bad", "It failed because", [run.cause])
+        lost = form.not_carried(settings, filled, self.folders)
+        if lost:
+            note += markup.message("bad", "Not as they were", f"The form cannot hold its {', '.join(lost)}.")
+
+        updates: Updates = {self.message: note, self.preview: _NO_PREVIEW, self.checked: None}
+        updates[self.page.tabs] = gr.Tabs(selected="setup")
+        for name, field in self.fields.items():
+            if name in form.FOR_GOAL:
+                updates[field] = gr.update(value=filled[name], visible=form.is_for_goal(name, filled["goal"]))
+            elif (filled[name] or "") != (
+                before[name] or ""
+            ):  # each update sends a request; all would hang the browser
+                updates[field] = gr.update(value=filled[name])
+        return updates
+
+    def _lay_out_model_and_data(self) -> None:
         html(markup.heading("Choose a model to start from"))
         self.fields["model"] = gr.Dropdown(
             list(form.SUGGESTED_MODELS),
-            allow_custom_value=True,
             label=form.LABELS["model"],
             info="Pick one, or type a Hugging Face name or a folder. The first is small enough for a laptop.",
+            **TYPED,
         )
         html(markup.heading("Add your data", "Questions and answers, chats, preferred answers, or plain text."))
         with gr.Group():
-            upload = gr.File(label="JSON, JSONL, CSV, Parquet or text", height=130, elem_id="upload")
+            self.upload = gr.File(label="JSON, JSONL, CSV, Parquet or text", height=130, elem_id="upload")
             self.fields["data"] = gr.Textbox(
                 label=form.LABELS["data"], placeholder="Or type a file, a folder or a Hugging Face dataset", max_lines=4
             )
+
+    def _lay_out_method(self) -> None:
         html(markup.heading("Decide how to train", "The defaults suit most runs."))
         with gr.Group():
-            self._goal()
+            self._lay_out_goal()
             methods = list(form.METHODS)
             self.fields["method"] = gr.Radio(
                 methods, value=methods[0], label=form.METHOD_LABEL, info="An adapter is quicker and needs less memory."
@@ -127,101 +120,140 @@ class SetupTab:
                 )
             self.fields["name"] = gr.Textbox(label=form.LABELS["output_dir"], placeholder="automatic", max_lines=1)
             self.fields["hold_out"] = gr.Checkbox(True, label=form.LABELS["eval_fraction"])
-        return upload
 
-    def _goal(self) -> None:
+    def _lay_out_goal(self) -> None:
         goals = list(form.GOALS)
-        self.fields["goal"] = gr.Radio(goals, value=goals[0], label=form.GOAL_LABEL)
-        typed: dict[str, Any] = {"value": None, "allow_custom_value": True, "visible": False, "interactive": True}
+        self.goal = gr.Radio(goals, value=goals[0], label=form.GOAL_LABEL)
+        self.fields["goal"] = self.goal
         self.fields["teacher_model"] = gr.Dropdown(
-            [], label=form.LABELS["teacher_model"], info="A better model with the same tokenizer.", **typed
+            [],
+            value=None,
+            visible=False,
+            label=form.LABELS["teacher_model"],
+            info="A better model with the same tokenizer.",
+            **TYPED,
         )
         self.fields["reward_funcs"] = gr.Dropdown(
             [name for name in BUILT_IN_REWARDS if not name.startswith(REGEX)],
+            value=None,
+            visible=False,
             multiselect=True,
+            allow_custom_value=True,
+            interactive=True,
             label=form.LABELS["reward_funcs"],
             info="`exact_match` and `math` compare with each row's answer. Or type `regex:PATTERN`, and press Enter.",
-            **typed,
         )
 
-    def _folded_fields(self) -> None:
+    def _lay_out_folded_fields(self) -> None:
         html(markup.hint("A blank field keeps its default. What you set here wins over the choices above."))
         for group in GROUPS:
-            names = [field.name for field in fields(group) if field.name in form.FOLDED]
             with gr.Accordion(group.__doc__, open=False), gr.Row(elem_classes="settings"):
-                self.fields |= {name: _field(name) for name in names}
+                for field in fields(group):
+                    if field.name in form.FOLDED:
+                        self.fields[field.name] = _control(field.name)
 
-    def _form(self, values: dict[Any, Any]) -> dict[str, Any]:
+    def _listen(self) -> None:
+        page = self.page
+        inputs = set(self.inputs)
+        describe = (self._describe, inputs | {self.checked}, [self.command, self.yaml, self.stale])
+        gr.on([field.change for field in self.inputs], *describe, trigger_mode="always_last", **QUIET)
+        checked = [self.preview, self.stale, self.message, self.checked]
+        # The form can change during a check, so it is compared again at the end.
+        self.check.click(self._check, inputs, checked, trigger_mode="always_last", **LONG).then(*describe, **QUIET)
+        self.train.click(self._train, inputs | {page.visit}, [self.message, page.tabs], **LONG)
+        self.upload.upload(self._keep_upload, self.upload, [self.upload, self.fields["data"], self.message], **QUIET)
+        for_goal = [self.fields[name] for name in form.FOR_GOAL]
+        self.goal.input(_shown_for, self.goal, for_goal, trigger_mode="always_last", **QUIET)
+        page.blocks.load(self._offer_models, None, [self.fields["model"], self.fields["teacher_model"]], **QUIET)
+
+    def _filled(self, values: Updates) -> Filled:
         return {name: values[field] for name, field in self.fields.items()}
 
-    def _models(self) -> Any:
-        names = [*form.SUGGESTED_MODELS, *form.local_models(self.folders)]
-        return gr.update(choices=names), gr.update(choices=names)
+    def _offer_models(self) -> list[dict[str, Any]]:
+        names = [*form.SUGGESTED_MODELS, *self.folders.local_models()]
+        return [gr.update(choices=names), gr.update(choices=names)]
 
-    def _upload(self, file: str) -> tuple[Any, ...]:
+    def _keep_upload(self, file: str) -> Updates:
         try:
-            return None, form.keep_upload(self.folders, file), ""
+            return {self.upload: None, self.fields["data"]: uploads.keep_upload(self.folders, file), self.message: ""}
         except Exception as error:
-            return None, gr.skip(), self.page.failure("The file could not be kept", error)
+            return {self.upload: None, self.message: self.page.failure("The file could not be kept", error)}
 
-    def _describe(self, values: dict[Any, Any]) -> tuple[str, str, str]:
-        checked, filled = values[self.checked], self._form(values)
-        stale = _STALE if checked and checked != _what_is_checked(filled) else ""
+    def _describe(self, values: Updates) -> Updates:
+        """Give the form as a command and as YAML, and say if the preview is of another form."""
+        filled = self._filled(values)
+        checked = values[self.checked]
+        updates: Updates = {self.stale: _STALE if checked and checked != _without_blanks(filled) else ""}
         try:
-            with console.recorded_notices():  # else they would join those of another event
+            with recorded_notices():  # else they would join those of another event
                 settings = form.to_settings(filled)
         except InputError as error:
-            return f"# {error}", "", stale
-        return to_command(settings), dump_settings(settings, only_changed=True), stale
+            return updates | {self.command: f"# {error}", self.yaml: ""}
+        return updates | {self.command: to_command(settings), self.yaml: dump_settings(settings, only_changed=True)}
 
-    def _check(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
-        yield self.page.working(*_CHECKING), "", "", None
-        filled = self._form(values)
+    def _check(self, values: Updates) -> Iterator[Updates]:
+        yield {self.preview: self.page.working(*_CHECKING), self.stale: "", self.message: "", self.checked: None}
+        filled = self._filled(values)
+        runs = self.page.runs
         try:
-            with console.recorded_notices() as notices:
-                settings = self.page.runs.for_new_run(form.to_settings(filled))
-            with self.page.runs.turns.take("another check"):
-                shown = preview(settings, self.folders, notices)
+            with recorded_notices() as notices:
+                settings = runs.for_new_run(form.to_settings(filled))
+            with runs.turns.take("another check"):
+                shown = preview(settings, runs, notices)
         except Exception as error:
-            shown = self.page.failure("This cannot be trained yet", error, form.labels(filled))
-        yield shown, gr.skip(), gr.skip(), _what_is_checked(filled)
+            shown = self.page.failure("This cannot be trained yet", error, _controls(filled))
+        yield {self.preview: shown, self.checked: _without_blanks(filled)}
 
-    def _train(self, values: dict[Any, Any]) -> Iterator[tuple[Any, ...]]:
-        yield self.page.working(*_CHECKING), gr.skip(), gr.skip()
-        filled = self._form(values)
+    def _train(self, values: Updates) -> Iterator[Updates]:
+        yield {self.message: self.page.working(*_CHECKING)}
+        filled = self._filled(values)
+        visit = values[self.page.visit]
         try:
-            with console.recorded_notices() as notices:
+            with recorded_notices() as notices:
                 settings = form.to_settings(filled)
-            started = self.page.runs.start(settings)
+            id = self.page.runs.start(settings)
         except Exception as error:
-            yield self.page.failure("The run was not started", error, form.labels(filled)), gr.skip(), gr.skip()
+            yield {self.message: self.page.failure("The run was not started", error, _controls(filled))}
             return
+        is_in_view = visit.tab == "setup"  # in another tab, the user is at work on another run
+        if is_in_view:
+            visit.run_name = Run.name_of(id)
         if notices:  # the run does not repeat them, so they stay in view
-            said = (for_page(notice, self.folders) for notice in notices)
-            yield markup.message("warn", "The run has started. Worth a look", *said), started, gr.skip()
+            yield {self.message: self.page.message("warn", "The run has started. Worth a look", notices)}
+        elif is_in_view:
+            yield {self.message: "", self.page.tabs: gr.Tabs(selected="watch")}
         else:
-            yield "", started, gr.Tabs(selected="watch")
+            yield {self.message: markup.message("good", f"{Run.name_of(id)} has started", "Watch shows how it stands.")}
 
 
-def _shown_for(goal: str) -> list[Any]:
-    return [gr.update(visible=form.GOALS.get(goal) == objective) for objective in form.FOR_GOAL.values()]
+def _controls(filled: Filled) -> Controls:
+    return Controls(form.labels(filled), has_folded_settings=True)
 
 
-def _what_is_checked(filled: dict[str, Any]) -> dict[str, Any]:
+def _shown_for(goal: str) -> list[dict[str, Any]]:
+    return [gr.update(visible=form.is_for_goal(name, goal)) for name in form.FOR_GOAL]
+
+
+def _without_blanks(filled: Filled) -> Filled:
     return {name: value for name, value in filled.items() if value not in (None, "", [])}
 
 
-def _field(name: str) -> Any:
-    """A control made from the setting's own declaration."""
+def _copyable(label: str, elem_id: str, info: str) -> gr.Textbox:
+    return gr.Textbox(label=label, elem_id=elem_id, info=info, interactive=False, buttons=["copy"], elem_classes="code")
+
+
+def _control(name: str) -> Component:
+    """Make a control from the setting's own declaration."""
     field = FIELDS[name]
-    options = {"label": name, "info": field.metadata["help"]}
+    help = field.metadata["help"]
+    default = "as chosen above" if name in _CHOSEN_ABOVE else default_text(field)
+    choices = form.choices(name)
     if isinstance(field.default, bool):
-        return gr.Checkbox(field.default, **options)
-    if choices := form.choices(name):
-        return gr.Dropdown([(f"default: {default_text(field)}", ""), *choices], value="", filterable=False, **options)
+        return gr.Checkbox(field.default, label=name, info=help)
+    if choices:
+        return gr.Dropdown([(f"default: {default}", ""), *choices], value="", filterable=False, label=name, info=help)
     if name in form.PARAGRAPHS:
-        return gr.Textbox(lines=2, **options)
+        return gr.Textbox(lines=2, label=name, info=help)
     if name in form.ONE_A_LINE:
-        return gr.Textbox(lines=2, placeholder="one a line", **options)
-    chosen_above = name in ("lora_r", "eval_fraction", "output_dir")
-    return gr.Textbox(placeholder="as chosen above" if chosen_above else default_text(field), max_lines=1, **options)
+        return gr.Textbox(lines=2, placeholder="one a line", label=name, info=help)
+    return gr.Textbox(placeholder=default, max_lines=1, label=name, info=help)

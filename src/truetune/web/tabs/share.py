@@ -1,93 +1,108 @@
-"""Export, download and push."""
+"""The Share tab: export, download and push."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
 
-from truetune import console
-from truetune.errors import InputError
-from truetune.exporting import hub
-from truetune.web import download
-from truetune.web.exports import Export, Exports, Form
-from truetune.web.runs import Run
-from truetune.web.tabs.parts import LONG, QUIET, Page, html
-from truetune.web.views import markup, run_views
-from truetune.web.views.wording import for_page
-
-FORMS: dict[str, Form] = {
-    "One whole model, for transformers or vLLM": ("merged", None),
-    "GGUF, for Ollama, LM Studio or llama.cpp": ("gguf", "f16"),
-    "GGUF at half the size (8 bits)": ("gguf", "q8_0"),
-    "As it was trained": None,
-}
-LABELS = {"to": "Folder", "hub_model_id": "Repository", "hub_private_repo": "Keep it private"}
-LABELS |= dict.fromkeys(("format", "dtype"), "In what form?")
-_NOTHING_YET = markup.empty("Nothing exported yet", "Choose a run and a form, and press Export.")
-_PATIENCE = "A large model takes a few minutes."
+from truetune.web.exports import AS_TRAINED, FORMS, MERGED, Exports, Form, Request
+from truetune.web.run import Run
+from truetune.web.tabs.parts import IN_ORDER, Page, Updates, html, reveal_on
+from truetune.web.views import markup, run_views, sharing
+from truetune.web.visits import Visit
 
 
 class ShareTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
-        self.page, self.folders, self.exports = page, page.runs.folders, Exports(page.runs)
+        self.page = page
+        self.exports = Exports(page.runs)
+        labels = sharing.CONTROLS.labels
         with gr.Row():
             with gr.Column(scale=2, min_width=340):
                 html(markup.heading("Take the model with you"))
-                note = html(elem_id="share-note")
+                self.note = html(elem_id="share-note")
                 with gr.Group():
-                    run = page.run_chooser(tab, "share-run")
-                    form = gr.Radio(list(FORMS), value=next(iter(FORMS)), label=LABELS["format"])
-                    target = gr.Textbox(label=LABELS["to"], placeholder="automatic, under exports/", max_lines=1)
+                    chooser = page.run_chooser(tab, "share-run")
+                    self.form = gr.Radio([form.label for form in FORMS], value=MERGED.label, label=labels["format"])
+                    folder = gr.Textbox(label=labels["to"], placeholder="automatic, under exports/", max_lines=1)
                 export = gr.Button("Export", variant="primary")
                 html(markup.heading("Or put it on Hugging Face", "Only the model is sent, never your data."))
                 with gr.Group():
-                    repository = gr.Textbox(label=LABELS["hub_model_id"], placeholder="your-name/my-model", max_lines=1)
-                    private = gr.Checkbox(True, label=LABELS["hub_private_repo"])
+                    repository = gr.Textbox(label=labels["hub_model_id"], placeholder="your-name/my-model", max_lines=1)
+                    private = gr.Checkbox(True, label=labels["hub_private_repo"])
                 push = gr.Button("Push")
-            with gr.Column(scale=3, min_width=340):
-                outcome = html(_NOTHING_YET, elem_id="shared")
-        export.click(self._export, [run, form, target], outcome, **LONG)
-        push.click(self._push, [run, form, target, repository, private], outcome, **LONG)
-        page.follow(tab, self._offer, [form], [note, form])
-        page.selected.change(lambda: _NOTHING_YET, None, outcome, **QUIET)
+            with gr.Column(scale=3, min_width=340, elem_id="share-result"):
+                self.outcome = html(elem_id="shared")
+                self.merge_instead = gr.Button("Export one whole model instead", visible=False)
+                self.elsewhere = html(elem_id="shared-elsewhere")
 
-    def _offer(self, selected: str | None, form: str) -> tuple[str, Any]:
-        run = self.page.runs.find(selected)
-        scores = run is not None and run.is_reward_model
-        forms = [label for label, kind in FORMS.items() if not (scores and kind and kind[0] == "gguf")]
-        chosen = {} if form in forms else {"value": forms[0]}
-        return run_views.limits(run, "it has no GGUF"), gr.update(choices=forms, **chosen)
+        opened = tab.select(self._offer_forms, page.visit, self.form, **IN_ORDER)
+        view = page.view(tab, [self.note, self.outcome, self.merge_instead, self.elsewhere], self._draw)
+        view.draw_on(opened.then)
+        view.on([chooser.input], self._choose_run, [chooser], [self.form])
+        view.on([self.form.input], _choose_form, [self.form])
+        view.on([export.click], self._submit, [chooser, self.form, folder])
+        view.on([push.click], self._push, [chooser, self.form, folder, repository, private])
+        view.on([self.merge_instead.click], self._merge_instead, [chooser], [self.form])
+        reveal_on([export.click, push.click], "share-result")
 
-    def _export(self, name: str | None, form: str, target: str) -> Iterator[str]:
-        yield self.page.working("Exporting…", _PATIENCE)
-        try:
-            run = self.page.runs.finished(name)
-            yield self._report(run, self.exports.of(run, FORMS[form], (target or "").strip()))
-        except Exception as error:
-            yield self.page.failure("Nothing was exported", error, LABELS)
+    def _draw(self, visit: Visit) -> Updates:
+        run = self.page.chosen_run(visit)
+        note = run_views.limits(run, visit.run_name, "it has no GGUF")
+        if run is None or run.status != "finished":
+            outcome = note
+            note = ""
+        else:
+            outcome = sharing.outcome(self.exports, run, visit.form)
+        needs_base = run is not None and visit.form == AS_TRAINED and sharing.local_base(run) is not None
+        return {
+            self.note: note,
+            self.outcome: outcome,
+            self.merge_instead: gr.update(visible=needs_base),
+            self.elsewhere: sharing.other_work(self.exports, run, visit.form),
+        }
 
-    def _push(self, name: str | None, form: str, target: str, repository: str, private: bool) -> Iterator[str]:
-        yield self.page.working("Pushing…", _PATIENCE)
-        try:
-            run = self.page.runs.finished(name)
-            if not (repository := (repository or "").strip()):
-                raise InputError("Name the repository, as your-name/my-model.")
-            with console.recorded_notices() as notices:
-                hub.open_repository(repository, private)  # before the long part
-            export = self.exports.of(run, FORMS[form], (target or "").strip())
-            with console.recorded_notices() as later:
-                address = hub.push(export.folder, repository, private)
-            said = self._said([*notices, *later])
-            yield markup.message("good", f"Pushed {run.name}", address, *said) + self._report(run, export)
-        except Exception as error:
-            yield self.page.failure("Nothing was pushed", error, LABELS)
+    def _offer_forms(self, visit: Visit) -> dict[str, Any]:
+        forms = _forms_of(self.page.chosen_run(visit))
+        if visit.form not in forms:
+            visit.form = forms[0]
+        return gr.update(choices=[form.label for form in forms], value=visit.form.label)
 
-    def _said(self, notices: list[str]) -> list[str]:
-        return [for_page(notice, self.folders, LABELS) for notice in dict.fromkeys(notices)]
+    def _choose_run(self, visit: Visit, name: str | None) -> Updates | None:
+        offered = _forms_of(self.page.chosen_run(visit))
+        self.page.choose_run(visit, name)
+        if _forms_of(self.page.chosen_run(visit)) == offered:
+            return None  # an update could undo a click on its way
+        return {self.form: self._offer_forms(visit)}
 
-    def _report(self, run: Run, export: Export) -> str:
-        address = download.address(export.folder.relative_to(self.folders.workspace).as_posix(), export.stamp)
-        link = f'<a class="download" href="{address}" download>Download {markup.text(export.folder.name)}.zip</a>'
-        table = markup.table((label, self.folders.short(value)) for label, value in export.lines)
-        warning = markup.message("warn", "Worth a look", *self._said(export.notices)) if export.notices else ""
-        return markup.card(f"The model of {run.name} is ready", table + link) + warning
+    def _submit(
+        self,
+        visit: Visit,
+        name: str | None,
+        label: str,
+        folder: str,
+        repository: str | None = None,
+        private: bool = True,
+    ) -> None:
+        """Queue the work for what the controls show, and make that the visit's run and form."""
+        self.page.choose_run(visit, name)
+        _choose_form(visit, label)
+        run = self.page.chosen_run(visit)
+        if run is not None and run.status == "finished":  # else the view says why not
+            self.exports.submit(run, Request(run.name, visit.form, (folder or "").strip(), repository, private))
+
+    def _push(self, visit: Visit, name: str | None, label: str, folder: str, repository: str, private: bool) -> None:
+        self._submit(visit, name, label, folder, (repository or "").strip(), private)
+
+    def _merge_instead(self, visit: Visit, name: str | None) -> Updates:
+        self._submit(visit, name, MERGED.label, "")
+        return {self.form: MERGED.label}
+
+
+def _forms_of(run: Run | None) -> list[Form]:
+    if run is not None and run.is_reward_model:
+        return [form for form in FORMS if form.format != "gguf"]
+    return list(FORMS)
+
+
+def _choose_form(visit: Visit, label: str) -> None:
+    visit.form = next(form for form in FORMS if form.label == label)

@@ -1,128 +1,144 @@
-"""The runs, live: progress, curves and what can be done with each; and their curves compared."""
+"""The Watch tab: the runs, live, and what can be done with each."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import gradio as gr
 
-from truetune.web.tabs.parts import IN_ORDER, LONG, QUIET, Page, html
+from truetune.web.run import Run
+from truetune.web.tabs.parts import IN_ORDER, LONG, QUIET, Page, Updates, html
 from truetune.web.tabs.setup import SetupTab
-from truetune.web.views import markup, run_views
+from truetune.web.views import curves, markup, run_views
+from truetune.web.visits import Visit
 
-_SECONDS_BETWEEN_LOOKS = 2
 _NO_RUNS = markup.empty("No runs yet", "Set one up and press Train. It will appear here.")
-_ON_CLICK = """element.addEventListener('click', (event) => {
-    const row = event.target.closest('[data-run]');
-    if (row) trigger('click', {run: row.dataset.run});
-});"""
 
 
 class WatchTab:
     def __init__(self, page: Page, tab: gr.Tab, setup: SetupTab) -> None:
-        self.page, self.runs = page, page.runs
+        self.page = page
+        self.runs = page.runs
         with gr.Row():
             with gr.Column(scale=1, min_width=240):
-                listing = html(elem_id="runs", js_on_load=_ON_CLICK)
+                self.listing = html(elem_id="runs", js_on_load="truetune.runList(element, trigger, watch);")
             with gr.Column(scale=3, min_width=340):
-                headline = html(elem_id="headline")
-                with gr.Row(elem_classes="actions"):
-                    stop = gr.Button("Stop and save", variant="stop", visible=False)
-                    resume = gr.Button("Resume", variant="primary", visible=False)
-                    chat = gr.Button("Chat with it", variant="primary", visible=False)
-                    edit = gr.Button("Edit and try again", visible=False)
-                    remove = gr.Button("Remove", visible=False)
-                message = html(elem_id="watch-message")
-                with gr.Row(elem_classes="actions"):
-                    answers = [gr.Button("Yes, remove it", variant="stop", visible=False)]
-                    answers += [gr.Button("Keep it", visible=False)]
-                curves, details = html(elem_id="curves"), []
-                for title in run_views.DETAILS:
-                    with gr.Accordion(title, open=False):
-                        details.append(html())
-        sent = gr.State()  # what this browser tab shows already
-        views = [listing, headline, curves, *details, stop, resume, chat, edit, remove]
-        refresh = self._refresh, [page.selected, sent], [sent, page.selected, *views]
+                self._lay_out_run()
+        self.texts = [self.listing, self.headline, self.message, self.curves, *self.details]
+        self.buttons = [self.stop, self.resume, self.chat, self.edit, self.remove, self.confirm, self.keep]
+        self.view = page.view(tab, [*self.texts, *self.buttons], self._draw)
 
-        gr.Timer(_SECONDS_BETWEEN_LOOKS).tick(*refresh, **IN_ORDER)
-        page.selected.change(*refresh, **IN_ORDER)
-        gr.on([tab.select, page.blocks.load], lambda id: self._refresh(id, None), page.selected, refresh[2], **IN_ORDER)
-        listing.click(_clicked, None, page.selected, trigger_mode="always_last", **IN_ORDER)
-        stop.click(self._action(self.runs.stop), page.selected, message, **QUIET).then(*refresh, **IN_ORDER)
-        resume.click(self._resume, page.selected, message, **LONG).then(*refresh, **IN_ORDER)
-        chat.click(lambda: gr.Tabs(selected="chat"), None, page.tabs, **QUIET)
-        setup.edit_on(edit.click, page.selected, message)
+        self.listing.click(self._clicked, page.visit, self.view.components, trigger_mode="multiple", **IN_ORDER)
+        self.view.on([self.stop.click], lambda visit: self._act(visit, visit.run_name, self.runs.stop))
+        self.view.on([self.remove.click], self._ask)
+        self.view.on([self.keep.click], _keep)
+        self.view.on([self.confirm.click], self._remove)
+        self.chat.click(lambda: gr.Tabs(selected="chat"), None, page.tabs, **QUIET)
+        self.view.on([self.edit.click], lambda visit, *form: self._edit(visit, setup, form), setup.inputs, setup.edited)
+        resumed = self.resume.click(self._resume, page.visit, None, trigger_mode="multiple", **LONG)
+        self.view.draw_on(self.resume.click)
+        self.view.draw_on(resumed.then)
 
-        asked = gr.State()  # the run that the question on view is about
-        question = [asked, message, *answers]
-        remove.click(self._ask, page.selected, question, **IN_ORDER)
-        answers[0].click(self._remove, asked, question, **QUIET).then(*refresh, **IN_ORDER)
-        gr.on([answers[1].click, page.selected.change], lambda: _question(None, ""), None, question, **IN_ORDER)
+    def _lay_out_run(self) -> None:
+        self.headline = html(elem_id="headline")
+        with gr.Row(elem_classes="actions"):
+            self.stop = gr.Button("Stop and save", variant="stop", visible=False)
+            self.resume = gr.Button("Resume", variant="primary", visible=False)
+            self.chat = gr.Button("Chat with it", variant="primary", visible=False)
+            self.edit = gr.Button("Edit and try again", visible=False)
+            self.remove = gr.Button("Remove", visible=False)
+        self.message = html(elem_id="watch-message")
+        with gr.Row(elem_classes="actions"):
+            self.confirm = gr.Button("Yes, remove it", variant="stop", visible=False)
+            self.keep = gr.Button("Keep it", visible=False)
+        self.curves = html(elem_id="curves")
+        self.details = []
+        for title in run_views.DETAILS:
+            with gr.Accordion(title, open=False):
+                self.details.append(html())
 
-    def _refresh(self, selected: str | None, sent: list[Any] | None) -> list[Any]:
-        """Only what has changed is sent, so that the page keeps still. With no run selected, the newest is."""
-        runs, folders = self.runs.all(), self.runs.folders
-        run = next((run for run in runs if run.id == selected), runs[0] if runs else None)
-        views: list[Any] = ["", _NO_RUNS, "", *[""] * len(run_views.DETAILS), *[False] * 5]
-        if run is not None:
-            views = [run_views.run_list(runs, run.id), run_views.headline(run, folders)]
-            views += [run_views.curves(run, folders), *run_views.details(run, folders)]
-            views += [run.is_busy and run.status != "stopping", run.can_resume]
-            views += [run.status == "finished" and not run.is_reward_model, not run.is_busy, not run.is_busy]
-        updates = [gr.update(visible=view) if isinstance(view, bool) else view for view in views]
-        changes = [gr.skip() if sent and sent[at] == views[at] else update for at, update in enumerate(updates)]
-        return [views, run.id if run and run.id != selected else gr.skip(), *changes]
+    def _draw(self, visit: Visit) -> Updates:
+        run = self.page.chosen_run(visit)
+        if run is None:  # it was removed, or its name was mistyped in another tab
+            visit.run_name = None
+            run = self.page.chosen_run(visit)
+        drawn: Updates = dict.fromkeys(self.texts, "")
+        visible = dict.fromkeys(self.buttons, False)
+        if run is None:
+            drawn[self.headline] = _NO_RUNS
+        else:
+            drawn |= self._texts(visit, run)
+            visible |= self._visible_buttons(visit, run)
+        return drawn | {button: gr.update(visible=shown) for button, shown in visible.items()}
 
-    def _resume(self, id: str | None) -> Iterator[str]:
-        yield self.page.working("Checking its data…")
-        yield self._action(self.runs.resume)(id)
+    def _texts(self, visit: Visit, run: Run) -> Updates:
+        folders = self.page.folders
+        texts: Updates = {
+            self.listing: run_views.run_list(self.runs.all(), run.name),
+            self.headline: run_views.headline(run, folders),
+            self.message: visit.messages.get(run.name, ""),
+            self.curves: curves.of_run(run) + run_views.notices(run, folders),
+        }
+        return texts | dict(zip(self.details, run_views.details(run, folders), strict=True))
 
-    def _ask(self, id: str | None) -> list[Any]:
+    def _visible_buttons(self, visit: Visit, run: Run) -> dict[gr.Button, bool]:
+        return {
+            self.stop: run.is_busy and run.status != "stopping",
+            self.resume: run.can_resume,
+            self.chat: run.status == "finished" and not run.is_reward_model,
+            self.edit: not run.is_busy,
+            self.remove: not run.is_busy,
+            self.confirm: visit.removing == run.name,
+            self.keep: visit.removing == run.name,
+        }
+
+    def _clicked(self, visit: Visit, event: gr.EventData) -> Updates:
+        _keep(visit)
+        visit.run_name = str(event.run)
+        return self.view.updates(visit)
+
+    def _act(self, visit: Visit, name: str | None, act: Callable[[str], object]) -> None:
+        """Do something to a run, and keep a failure under that run's name."""
         try:
-            run = self.runs.get(id)
+            act(self.runs.get_named(name).id)
+        except Exception as error:
+            visit.messages[str(name)] = self.page.failure("That did not work", error)
+        else:
+            visit.messages.pop(str(name), None)
+
+    def _resume(self, visit: Visit) -> None:
+        _keep(visit)
+        name = visit.run_name
+        visit.messages[str(name)] = self.page.working("Checking its data…")
+        self._act(visit, name, self.runs.resume)
+
+    def _edit(self, visit: Visit, setup: SetupTab, form: tuple[object, ...]) -> Updates | None:
+        _keep(visit)
+        try:
+            return setup.edit(self.runs.get_named(visit.run_name), form)
+        except Exception as error:
+            visit.messages[str(visit.run_name)] = self.page.failure("Its settings cannot be edited here", error)
+            return None
+
+    def _ask(self, visit: Visit) -> None:
+        try:
+            run = self.runs.get_named(visit.run_name)
             deleted = self.runs.folder_to_delete(run)
         except Exception as error:
-            return _question(None, self.page.failure("It cannot be removed", error))
-        outcome = f"This deletes {run.id} and all that is in it, for good. Exports elsewhere are kept."
-        outcome = outcome if deleted else "It leaves the list. None of your files is deleted."
-        return _question(run.id, markup.message("warn", f"Remove {run.name}?", outcome))
+            visit.messages[str(visit.run_name)] = self.page.failure("It cannot be removed", error)
+            return
+        outcome = "It leaves the list. None of your files is deleted."
+        if deleted:
+            outcome = f"This deletes {run.id} and all that is in it, for good. Exports elsewhere are kept."
+        visit.removing = run.name
+        visit.messages[run.name] = markup.message("warn", f"Remove {run.name}?", outcome)
 
-    def _remove(self, id: str | None) -> list[Any]:
-        return _question(None, self._action(self.runs.remove)(id))
-
-    def _action(self, act: Callable[[str | None], object]) -> Callable[[str | None], str]:
-        def handle(id: str | None) -> str:
-            try:
-                act(id)
-            except Exception as error:
-                return self.page.failure("That did not work", error)
-            return ""
-
-        return handle
+    def _remove(self, visit: Visit) -> None:
+        name = visit.removing
+        visit.removing = None
+        self._act(visit, name, self.runs.remove)
 
 
-def _question(id: str | None, message: str) -> list[Any]:
-    return [id, message, *(gr.update(visible=id is not None) for _ in range(2))]
-
-
-def _clicked(event: gr.EventData) -> str:
-    return str(event.run)
-
-
-class CompareTab:
-    def __init__(self, page: Page, tab: gr.Tab) -> None:
-        self.runs = page.runs
-        most = run_views.MOST_COMPARED
-        chosen = gr.Dropdown(
-            [], multiselect=True, max_choices=most, allow_custom_value=True, label="Runs", info=f"Up to {most}."
-        )
-        charts = html(elem_id="comparison")
-        tab.select(self._choices, chosen, chosen, **QUIET).then(self._charts, chosen, charts, **QUIET)
-        chosen.change(self._charts, chosen, charts, **QUIET)
-
-    def _choices(self, chosen: list[str] | None) -> Any:
-        names = [run.name for run in self.runs.all() if run.metrics()]
-        kept = [name for name in chosen or () if name in names]
-        return gr.update(choices=names, value=kept if len(kept) > 1 else names[: run_views.MOST_COMPARED])
-
-    def _charts(self, chosen: list[str] | None) -> str:
-        return run_views.comparison([run for run in self.runs.all() if run.name in (chosen or ())])
+def _keep(visit: Visit) -> None:
+    """Withdraw the question that Remove asked."""
+    if visit.removing is not None:
+        visit.messages.pop(visit.removing, None)
+        visit.removing = None

@@ -1,37 +1,39 @@
 """Small pieces of HTML. Every argument is text, unless its name says `html`.
 
 Gradio's toasts and Markdown render tags, so all that comes from data, models or errors is shown through these.
+A piece that would have no content is "".
 """
 
-import html as html_library
+import base64
+import io
 import re
 from collections.abc import Iterable
+from html import escape
 from typing import Literal
 
 from truetune import console
-from truetune.errors import TruetuneError, first_line
+from truetune.data.images.files import decode
+from truetune.data.schemas.rows import BadRow
+from truetune.errors import InputError
 
 Tone = Literal["good", "note", "warn", "bad"]
 _TEMPLATE_SIGNS = re.compile(r"[{}$`@\\]")  # Gradio passes HTML through template engines
+_THUMBNAIL_SIZE = (192, 192)
 
 
 def text(value: object) -> str:
-    return inert(html_library.escape(console.printable(str(value))))
+    return inert(escape(console.printable(str(value))))
 
 
-def inert(escaped: str) -> str:
-    return _TEMPLATE_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", escaped)
+def inert(html: str) -> str:
+    """Hide from Gradio's template engines the signs that they would act on."""
+    return _TEMPLATE_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", html)
 
 
 def message(tone: Tone, title: str, *details: str) -> str:
+    role = "alert" if tone == "bad" else "status"
     lines = "".join(f"<p>{text(detail)}</p>" for detail in details if detail)
-    return (
-        f'<div class="message {tone}" role="{"alert" if tone == "bad" else "status"}"><b>{text(title)}</b>{lines}</div>'
-    )
-
-
-def cause(error: Exception) -> str:
-    return str(error) if isinstance(error, TruetuneError) else f"{type(error).__name__}: {first_line(error)}"
+    return f'<div class="message {tone}" role="{role}"><b>{text(title)}</b>{lines}</div>'
 
 
 def heading(title: str, below: str = "") -> str:
@@ -39,26 +41,63 @@ def heading(title: str, below: str = "") -> str:
 
 
 def hint(words: str) -> str:
-    return words and f'<p class="hint">{text(words)}</p>'
+    if not words:
+        return ""
+    return f'<p class="hint">{text(words)}</p>'
 
 
-def empty(title: str, hint: str) -> str:
-    return f'<div class="empty"><b>{text(title)}</b><p>{text(hint)}</p></div>'
+def empty(title: str, advice: str) -> str:
+    """Stand in for something that is not there yet."""
+    return f'<div class="empty"><b>{text(title)}</b><p>{text(advice)}</p></div>'
+
+
+def tokens(plain: str, highlighted: str = "") -> str:
+    """Show a model's text or a log, with its spaces and lines as they are."""
+    html = text(plain)
+    if highlighted:
+        html += f"<mark>{text(highlighted)}</mark>"
+    if not html:
+        return ""
+    return f'<div class="tokens">{html}</div>'
 
 
 def card(title: str, html: str) -> str:
-    return html and f'<section class="card"><h3>{text(title)}</h3>{html}</section>'
+    if not html:
+        return ""
+    return f'<section class="card"><h3>{text(title)}</h3>{html}</section>'
 
 
 def folded(title: str, html: str) -> str:
-    return html and f'<details class="card"><summary>{text(title)}</summary>{html}</details>'
+    if not html:
+        return ""
+    return f'<details class="card"><summary>{text(title)}</summary>{html}</details>'
 
 
 def table(rows: Iterable[tuple[str, object]]) -> str:
     cells = "".join(f"<tr><th>{text(label)}</th><td>{text(value)}</td></tr>" for label, value in rows)
-    return cells and f'<table class="facts">{cells}</table>'
+    if not cells:
+        return ""
+    return f'<table class="facts">{cells}</table>'
 
 
 def metric_cards(values: Iterable[tuple[str, object]]) -> str:
     cells = "".join(f"<div>{text(label)}<b>{text(value)}</b></div>" for label, value in values)
-    return cells and f'<div class="metrics">{cells}</div>'
+    if not cells:
+        return ""
+    return f'<div class="metrics">{cells}</div>'
+
+
+def thumbnail(contents: bytes) -> str:
+    """Decode an image and write it anew into the page, which serves no files."""
+    from PIL import Image
+
+    try:
+        decoded = decode(contents, "The image").convert("RGBA")
+    except BadRow as error:
+        raise InputError(f"{error}.") from None
+    decoded.thumbnail(_THUMBNAIL_SIZE)
+    image = Image.alpha_composite(Image.new("RGBA", decoded.size, "white"), decoded).convert("RGB")
+    file = io.BytesIO()
+    image.save(file, "JPEG")
+    encoded = base64.b64encode(file.getvalue()).decode()
+    return f'<img class="thumbnail" alt="image" src="data:image/jpeg;base64,{encoded}">'

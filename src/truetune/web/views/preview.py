@@ -1,116 +1,123 @@
 """What the Check button shows: the trained tokens, the data's problems and the memory plan."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from truetune import api, console
+from truetune import api
 from truetune.config import Settings
 from truetune.core.tree import TokenPath, Tree
 from truetune.data.images.files import read_bytes
+from truetune.errors import notice_of
+from truetune.notices import Notice, recorded_notices
+from truetune.objectives import Objective, objective_class
 from truetune.web.confine import images_inside
 from truetune.web.folders import Folders
+from truetune.web.runs import Runs
 from truetune.web.views import markup
-from truetune.web.views.images import thumbnail
 from truetune.web.views.wording import facts, for_page
 
 if TYPE_CHECKING:
-    from truetune.data.inspection import Inspection
+    from truetune.data.inspection import Inspection, Span
     from truetune.planning.planner import Plan
 
 _EXAMPLES = 3
 _IMAGES = 4  # of an example
 _LONGEST_SPAN = 600
-_LESSONS = {
-    "pretrain": "The model will learn to continue text like yours.",
-    "sft": "The model will learn to answer as your examples do.",
-    "grpo": "The model will answer each prompt several times, and learn from its better answers.",
-    "reward": "The model will learn to score the chosen answers above the rejected ones.",
-    "distill": "The model will learn to predict each token as its teacher does.",
-    "kto": "The model will learn to give more answers like the good ones, and fewer like the bad.",
-}
-_LABELS = {None: "", True: ", a good answer", False: ", a bad answer"}
-_PREFERENCE_LESSON = "The model will learn to prefer the chosen answers to the rejected ones."
-_NO_LESSON = "With 0 passes over the data, the model learns nothing", "This run would only measure it, as it is now."
-_LEGENDS = {
-    "grpo": "These are the prompts. It learns from the answers that it writes to them.",
-    "reward": "It reads each chat, and gives its score at the <mark>highlighted token</mark>.",
-    "distill": "It learns to predict the <mark>highlighted text</mark> as its teacher does. It only reads the rest.",
-}
-_LEGEND = "It learns to write the <mark>highlighted text</mark>{}. It only reads the rest."
-_AVOIDED = ', and to avoid the <mark class="avoided">text that is struck out</mark>'
+_NO_LESSON = ("With 0 passes over the data, the model learns nothing", "This run would only measure it, as it is now.")
+_GIST_OF_PLAN = ("peak memory", "steps", "rewards")
 
 
-def preview(settings: Settings, folders: Folders, said: Sequence[str] = ()) -> str:
-    """`said` has the notices from reading the form."""
-    with console.recorded_notices() as notices, images_inside(folders):
+def preview(settings: Settings, runs: Runs, said: Sequence[Notice] = ()) -> str:
+    """Read the data and plan the run, and show both. `said` has the notices from reading the form."""
+    folders = runs.folders
+    with recorded_notices() as notices, images_inside(folders):
         inspection = api.inspect(settings)
         if inspection.fault:
-            return markup.message(
-                "bad", *(for_page(line, folders) for line in (inspection.fault, *inspection.problems()))
-            )
+            return markup.message("bad", *for_page([inspection.fault, *inspection.problems()], folders))
         try:
-            plan = _plan(api.plan(settings), folders)
+            plan = api.plan(settings)
         except Exception as error:  # the data's preview is still worth showing
-            plan, verdict = (
-                "",
-                markup.message("bad", "This cannot be trained yet", for_page(markup.cause(error), folders)),
-            )
+            verdict = markup.message("bad", "This cannot be trained yet", *for_page([notice_of(error)], folders))
+            details = ""
         else:
-            lesson = _LESSONS.get(inspection.objective, _PREFERENCE_LESSON)
-            verdict = markup.message("good", lesson) if settings.trains else markup.message("warn", *_NO_LESSON)
+            verdict, details = _verdict_and_plan(plan, inspection, settings, runs)
         examples = "".join(_examples(inspection, folders))
+    parts = [verdict, _counts(inspection)]
+    problems = for_page([*said, *inspection.problems(), *notices], folders)
+    if problems:
+        parts.append(markup.message("warn", "Worth a look", *problems))
+    return "".join([*parts, details, markup.card("What the model sees", examples)])
+
+
+def _verdict_and_plan(plan: "Plan", inspection: "Inspection", settings: Settings, runs: Runs) -> tuple[str, str]:
+    rows = facts(plan.lines(), runs.folders)
+    gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in _GIST_OF_PLAN]
+    in_full = markup.folded("The plan in full", markup.table(rows))
+    if not runs.will_fit(plan):
+        advice = for_page(plan.advice, runs.folders)
+        return markup.message("bad", "It will not fit in memory, so it cannot be trained yet", *gist, *advice), in_full
+    verdict = markup.message("warn", *_NO_LESSON)
+    if settings.trains:
+        verdict = markup.message("good", objective_class(inspection.objective).lesson)
+    fit = "It should fit in memory" if plan.fits else "It should fit in memory, once the runs before it have ended"
+    return verdict, markup.message("good", fit, *gist) + in_full
+
+
+def _counts(inspection: "Inspection") -> str:
     summary = inspection.summary
-    counts = {
-        "rows": summary.rows,
-        "kept": summary.kept,
-        "cut short": summary.truncated,
-        "held back": summary.held_out,
-    }
-    counts |= {} if inspection.objective == "grpo" else {"trained tokens": summary.trained_tokens}
-    counts |= {"images": summary.images} if summary.images else {}
-    problems = [for_page(line, folders) for line in dict.fromkeys([*said, *inspection.problems(), *notices])]
-    return "".join(
-        [
-            verdict,
-            markup.metric_cards((label, f"{count:,}") for label, count in counts.items()),
-            markup.message("warn", "Worth a look", *problems) if problems else "",
-            plan,
-            markup.card("What the model sees", examples),
-        ]
-    )
-
-
-def _plan(plan: "Plan", folders: Folders) -> str:
-    verdict = "It should fit in memory" if plan.fits else "It will probably not fit in memory"
-    rows = facts(plan.lines(), folders)
-    gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in ("peak memory", "steps", "rewards")]
-    advice = [for_page(line, folders) for line in plan.advice]
-    summary = markup.message("good" if plan.fits else "bad", verdict, *gist, *advice)
-    return summary + markup.folded("The plan in full", markup.table(rows))
+    counts = {"rows": summary.rows, "kept": summary.kept, "cut short": summary.truncated, "held back": summary.held_out}
+    if not objective_class(inspection.objective).learns_from_rewards:
+        counts["trained tokens"] = summary.trained_tokens
+    if summary.images:
+        counts["images"] = summary.images
+    return markup.metric_cards((label, f"{count:,}") for label, count in counts.items())
 
 
 def _examples(inspection: "Inspection", folders: Folders) -> Iterator[str]:
-    examples, objective = inspection.examples(_EXAMPLES), inspection.objective
+    objective = objective_class(inspection.objective)
+    examples = inspection.examples(_EXAMPLES)
     trees = [inspection.train[index] for index in range(len(examples))]
-    avoids = any(_is_avoided(tree, path, objective) for tree in trees for path in tree.paths)
-    yield f'<p class="hint">{_LEGENDS.get(objective, _LEGEND.format(_AVOIDED * avoids))}</p>'
+    yield _legend(objective, any(_is_avoided(tree, path, objective) for tree in trees for path in tree.paths))
     for tree, (origin, sequences) in zip(trees, examples, strict=True):
-        paired = any(path.branch for path in tree.paths)
         for path, spans in zip(tree.paths, sequences, strict=True):
-            title = (", rejected" if path.branch else ", chosen") if paired else _LABELS[tree.desirable]
-            mark = '<mark class="avoided">' if _is_avoided(tree, path, objective) else "<mark>"
-            pieces = (f"{mark}{_clipped(text)}</mark>" if trained else _clipped(text) for text, trained in spans)
-            yield f"<h4>{markup.text(folders.short(origin) + title)}</h4>"
-            yield from (thumbnail(read_bytes(span.image.source)) for span in path.images[:_IMAGES])
-            yield f'<div class="tokens">{"".join(pieces)}</div>'
+            yield f"<h4>{markup.text(folders.short(origin) + _kind_of_answer(tree, path))}</h4>"
+            for span in path.images[:_IMAGES]:
+                yield markup.thumbnail(read_bytes(span.image.source))
+            yield _tokens(spans, _is_avoided(tree, path, objective))
 
 
-def _is_avoided(tree: Tree, path: TokenPath, objective: str) -> bool:
-    return objective not in _LEGENDS and (bool(path.branch) or tree.desirable is False)
+def _legend(objective: type[Objective], has_avoided_text: bool) -> str:
+    if objective.legend:
+        html = re.sub(r"highlighted \w+", r"<mark>\g<0></mark>", markup.text(objective.legend))
+    else:
+        avoided = ', and to avoid the <mark class="avoided">text that is struck out</mark>' if has_avoided_text else ""
+        html = f"It learns to write the <mark>highlighted text</mark>{avoided}. It only reads the rest."
+    return f'<p class="hint">{html}</p>'
+
+
+def _kind_of_answer(tree: Tree, path: TokenPath) -> str:
+    if any(other.branch for other in tree.paths):
+        return ", rejected" if path.branch else ", chosen"
+    if tree.desirable is None:
+        return ""
+    return ", a good answer" if tree.desirable else ", a bad answer"
+
+
+def _is_avoided(tree: Tree, path: TokenPath, objective: type[Objective]) -> bool:
+    return not objective.legend and (bool(path.branch) or tree.desirable is False)
+
+
+def _tokens(spans: Sequence["Span"], is_avoided: bool) -> str:
+    mark = '<mark class="avoided">' if is_avoided else "<mark>"
+    pieces = [f"{mark}{_clipped(text)}</mark>" if is_trained else _clipped(text) for text, is_trained in spans]
+    return f'<div class="tokens">{"".join(pieces)}</div>'
 
 
 def _clipped(text: str) -> str:
-    if (hidden := len(text) - _LONGEST_SPAN) < _LONGEST_SPAN // 4:
+    hidden = len(text) - _LONGEST_SPAN
+    if hidden < _LONGEST_SPAN // 4:
         return markup.text(text)
-    start, end = markup.text(text[: _LONGEST_SPAN // 2]), markup.text(text[-_LONGEST_SPAN // 2 :])
+    start = markup.text(text[: _LONGEST_SPAN // 2])
+    end = markup.text(text[-_LONGEST_SPAN // 2 :])
     return f"{start}<i> … {hidden:,} more characters … </i>{end}"

@@ -1,50 +1,89 @@
-"""Errors and notices name flags and settings. On the page they name its controls, and say where those are."""
+"""Notices and errors in the page's terms: a setting is its control's label, and a folded one has its place said."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
 
-from truetune.config.schema import FIELDS, GROUPS
+from truetune.config.run_config import GROUPS
+from truetune.notices import Notice
 from truetune.web import form
 from truetune.web.folders import Folders
 
 FOLDED_TITLE = "All other settings"
-_GROUP = {field.name: group.__doc__ for group in GROUPS for field in fields(group) if field.name in form.FOLDED}
-_TERMINAL_ONLY = (*form.NOT_OFFERED, "converter", "dequantize")
-_MENTION = re.compile(
-    r"(?<!\w)'[^'\n]*'"  # the user's own text
-    r"|\btruetune (?:train|export|eval|generate|cache|ui)\b.*?(?=[.,)`](?:\s|$)|$)"  # a command stays one
-    r"|(?<![\w/-])(?P<verb>[Ss]et )?--(?P<flag>[a-z][a-z0-9_]*)(?![\w-])(?P<value> (?!to |or |and )(?=\w))?"
-    r"|(?<![\w`/.-])(?P<name>[a-z]+(?:_[a-z0-9]+)+)(?![\w/`-]|\.\w)",
-    re.MULTILINE,
-)
+_GROUP_OF = {field.name: str(group.__doc__) for group in GROUPS for field in fields(group) if field.name in form.FOLDED}
+_SET_TWICE = re.compile(r"\b([Ss]et “[^”]+”) set to")
 _STEPS = re.compile(r"^([\d,]+) of ")
 
 
-def for_page(text: str, folders: Folders, labels: Mapping[str, str] = form.LABELS) -> str:
-    """`labels` are the controls that are in view, by the flag or setting that each stands for."""
-    places: dict[str, str] = {}
+@dataclass(frozen=True)
+class Controls:
+    """The controls in view where a message is shown."""
 
-    def named(found: re.Match[str]) -> str:
-        name = found["flag"] or found["name"]
-        if name in _TERMINAL_ONLY:
-            places[name] = f"The page has no control for {name}: it needs a terminal."
-        if name in _TERMINAL_ONLY or not (name in labels or name in FIELDS):
-            return found[0]
-        if name not in labels and name in _GROUP:
-            places[name] = f"{name} is in Set up, under “{FOLDED_TITLE}”, in “{_GROUP[name]}”."
-        label = labels.get(name) or (name if name in _GROUP else form.LABELS[name])
-        if found["name"] and label == name:
-            return name
-        verb, value = found["verb"] or "", found["value"] or ""
-        return f"{verb}“{label}”{' to ' if verb and value else value}"
-
-    return "\n".join([_MENTION.sub(named, folders.short(text)), *places.values()])
+    labels: Mapping[str, str]  # by the setting that each stands for
+    has_folded_settings: bool = False  # whether Set up's other fields bear on what the message is about
 
 
-def facts(lines: list[tuple[str, str]], folders: Folders) -> list[tuple[str, str]]:
-    """A plan's or a summary's lines. "8 of 16 examples" would read as a share of the data."""
-    return [
-        (label, _STEPS.sub(r"\1, each of ", value) if label == "steps" else folders.short(value))
-        for label, value in lines
-    ]
+SETUP = Controls(form.LABELS, has_folded_settings=True)
+
+
+def for_page(given: Iterable[Notice | str], folders: Folders, controls: Controls = SETUP) -> list[str]:
+    """Return a line for each notice, and then where their controls are, once for all of them."""
+    notices = list(dict.fromkeys(map(_converted, given)))
+    lines = [folders.short(_worded(notice, controls)) for notice in notices]
+    return lines + _places(notices, controls)
+
+
+def facts(lines: Iterable[tuple[str, str]], folders: Folders) -> list[tuple[str, str]]:
+    """Reword the lines of a plan or a summary."""
+    reworded = []
+    for label, value in lines:
+        if label == "steps":  # "8 of 16 examples" would read as a share of the data
+            value = _STEPS.sub(r"\1, each of ", value)
+        reworded.append((label, folders.short(value)))
+    return reworded
+
+
+def _converted(given: Notice | str) -> Notice:
+    """Find the settings in a message that does not carry them yet."""
+    notice = Notice("unclassified", given) if isinstance(given, str) else given
+    if notice.settings or notice.code not in ("error", "unclassified"):
+        return notice
+    text, flag, rest = notice.text.partition(" --")
+    remedy = re.sub(
+        r"--(\w+)(?: (skip))?", lambda found: f"`{'='.join(filter(None, found.groups()))}`", flag[1:] + rest
+    )
+    return Notice(notice.code, text, tuple(re.findall(r"\b[a-z]+(?:_[a-z0-9]+)+\b", text)), remedy)
+
+
+def _worded(notice: Notice, controls: Controls) -> str:
+    def as_control(name: str, value: str | None) -> str:
+        control = f"“{controls.labels.get(name, name)}”"
+        if value is None or value == "true":
+            return control
+        return f"{control} set to {value}"
+
+    text = notice.text
+    for name in notice.settings:
+        if name in controls.labels and "_" in name:  # "data" and "model" read well as they are
+            text = re.sub(rf"(?<![\w'`/.-]){name}(?![\w'/`-]|\.\w)", as_control(name, None), text)
+    return _SET_TWICE.sub(r"\1 to", replace(notice, text=text).worded(as_control))
+
+
+def _places(notices: list[Notice], controls: Controls) -> list[str]:
+    folded: dict[str, dict[str, None]] = {}
+    absent: dict[str, None] = {}
+    for notice in notices:
+        for name in notice.settings:
+            if name in controls.labels:
+                continue
+            if controls.has_folded_settings and name in _GROUP_OF:
+                folded.setdefault(_GROUP_OF[name], {})[name] = None
+            elif name in notice.remedy_settings:
+                absent[name] = None
+    places = []
+    if folded:
+        groups = "; ".join(f"{', '.join(names)} in “{group}”" for group, names in folded.items())
+        places.append(f"In Set up, under “{FOLDED_TITLE}”: {groups}.")
+    if absent:
+        places.append(f"The page has no control for {', '.join(absent)}: that needs a terminal.")
+    return places
