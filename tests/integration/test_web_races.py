@@ -98,13 +98,13 @@ def test_enter_takes_what_was_typed(site, page):
         expect(page.get_by_role("option", name="Qwen/Qwen2.5-0.5B-Instruct")).to_be_visible()
         box.press("Enter")
     command = page.locator("#command").get_by_role("textbox")
-    expect(command).to_have_value(re.compile(r"--model Qwen/Qwen2.5-0.5B .*--teacher_model Qwen/Qwen2.5-0.5B "))
+    expect(command).to_have_value(re.compile(r"--model Qwen/Qwen2.5-0.5B .*--teacher_model Qwen/Qwen2.5-0.5B$"))
 
     box.fill("")
     box.press_sequentially("tin")
     box.press("ArrowDown")
     box.press("Enter")
-    expect(command).to_have_value(re.compile("--teacher_model tiny "))
+    expect(command).to_have_value(re.compile("--teacher_model tiny$"))
 
 
 def test_a_form_that_changes_during_its_check_is_marked(site, page):

@@ -92,7 +92,7 @@ def _zipped(folder: Path) -> Iterator[bytes]:
 
 def _opened(file: Path) -> IO[bytes]:
     """Open a file as a push would send it, with no path of this machine in it."""
-    content = hub._content(file, "")
+    content = hub.shared_content(file)
     if isinstance(content, bytes):
         return io.BytesIO(content)
     return content.open("rb")

@@ -46,7 +46,7 @@ def facts(lines: Iterable[tuple[str, str]], folders: Folders) -> list[tuple[str,
 def _converted(given: Notice | str) -> Notice:
     """Find the settings in a message that does not carry them yet."""
     notice = Notice("unclassified", given) if isinstance(given, str) else given
-    if notice.settings or notice.code not in ("error", "unclassified"):
+    if notice.settings or notice.remedy:
         return notice
     text, flag, rest = notice.text.partition(" --")
     remedy = re.sub(
