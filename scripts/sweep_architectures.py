@@ -39,7 +39,7 @@ from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.spec import resolve_source
+from truetune.runs.models.reading import read_spec
 
 SECONDS, BYTES = 60, 2 << 30
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"
@@ -82,7 +82,7 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 
 
 def open_scorer(settings: Settings) -> Scorer:
-    model = load_model(resolve_source(settings), settings, CPU, VOCABULARY)
+    model = load_model(read_spec(settings.to_config()), settings.to_config(), CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
     scorer.adopt(build_plan(scorer, KernelConfig.of(settings.to_config(), Passes())))
     return scorer.train(dropout=False)

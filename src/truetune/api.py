@@ -21,9 +21,8 @@ from truetune.config.values import convert
 from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
 from truetune.objectives.custom import CustomLoss, LossFunction
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.given import read_given
-from truetune.runs.lineage import is_checkpoint, run_behind
 from truetune.runs.train_result import TrainResult
 from truetune.training.hooks import Callback, Hooks
 
@@ -182,16 +181,15 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
         from truetune.data.inspection import inspect_data, inspect_prompts
         from truetune.data.row_encoder import RowEncoder
         from truetune.rl.rewards.task import is_grpo, open_task
-        from truetune.runs.models.reward_model import RewardModel
-        from truetune.runs.setup import open_model, vocabulary_size
+        from truetune.runs.setup import open_reward_model, open_start
 
-        given, spec, tokenizer = open_model(given)
-        vocabulary = vocabulary_size(given, spec, tokenizer)
+        config, spec = open_start(given.to_config())
+        given = config.flat()
         if is_grpo(given):
-            data, task = open_task(given, tokenizer, vocabulary, spec.position_limit, RewardModel)
+            data, task = open_task(given, spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model)
             assert task is not None
             return inspect_prompts(data, task.sets)
-        return inspect_data(RowEncoder.of(given.to_config(), tokenizer, vocabulary))
+        return inspect_data(RowEncoder.of(config, spec.tokenizer, spec.vocabulary))
 
 
 @takes_settings
@@ -314,6 +312,7 @@ def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
         dropped |= {"eval_data", "eval_fraction", "split"} - overridden
     if "model" in overridden and "from_scratch" not in overridden:
         dropped |= {field.name for field in fields(ModelSettings)} - overridden - {"trust_remote_code"}
+        dropped |= {name for name in ("load_in_4bit", "load_in_8bit") if not getattr(settings, name)} - overridden
     elif settings.output_dir and RunFolder(settings.output_dir).exists():
         console.notice(
             f"This scores the model that the run started from. For its result: --model {settings.output_dir}"

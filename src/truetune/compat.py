@@ -226,3 +226,22 @@ def expert_gate(experts: Any, projected: "Tensor") -> "Tensor":
 def expert_norm(experts: Any, outputs: "Tensor", expert_of_row: "Tensor") -> "Tensor":
     """Apply the norm that some experts have after their last projection."""
     return experts._apply_post_expert_norm(outputs, expert_of_row)
+
+
+def forget_outside_kernels(config: "PretrainedConfig") -> list[str]:
+    """Unset the attention and the experts that a config and its parts choose, unless torch alone computes them.
+
+    Returns:
+        The names that were unset.
+    """
+    forgotten = []
+    for attribute in ("_attn_implementation_internal", "_experts_implementation_internal"):
+        chosen = vars(config).get(attribute)
+        if chosen not in (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm"):
+            forgotten.append(str(chosen))
+            vars(config)[attribute] = None
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        if hasattr(part, "sub_configs"):
+            forgotten += forget_outside_kernels(part)
+    return list(dict.fromkeys(forgotten))

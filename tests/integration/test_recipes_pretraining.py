@@ -17,7 +17,8 @@ SHRUNK = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
 
 def test_gpt2_on_megatron_files(tmp_path, shared_data):
     recipe = RECIPES / "gpt2_124m_megatron.yaml"
-    full = scratch_config(build_settings(recipe))
+    given = build_settings(recipe)
+    full = scratch_config(given, given.max_length)
     assert (full.n_layer, full.n_head, full.n_embd, full.n_positions, full.resid_pdrop) == (12, 12, 768, 1024, 0.1)
     result = truetune.train(
         recipe,

@@ -96,9 +96,17 @@ def test_a_finished_run_opens_and_evaluates_as_released(workspace, name):
     metrics = read_jsonl(folder / "metrics.jsonl")
     result = train_again(folder)
     assert (result.output_dir, result.steps, result.metrics) == (folder, 5, metrics)
-    found = truetune.evaluate(model=folder, **RUNS[name]["evaluated_on"], **ON_CPU)
+    # That release left a run's system prompt out of an evaluation.
+    found = truetune.evaluate(model=folder, **RUNS[name]["evaluated_on"], system_prompt="", **ON_CPU)
     expected = RUNS[name]["evaluation"]
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+def test_a_finished_run_is_evaluated_with_its_system_prompt(workspace):
+    folder = workspace / "runs/prompted-finished"
+    own = [line["eval_loss"] for line in read_jsonl(folder / "metrics.jsonl") if "eval_loss" in line][-1]
+    found = truetune.evaluate(model=folder, data="held_out.jsonl", **ON_CPU)
+    assert found["eval_loss"] == pytest.approx(own, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("reward", "quantized")])
@@ -138,7 +146,9 @@ def test_a_checkpoint_of_a_stopped_run_exports(workspace, name):
 
 
 def test_a_checkpoint_that_was_written_as_a_model_evaluates_as_released(workspace):
-    found = truetune.evaluate(model="runs/prompted-finished/checkpoints/step-5", data="held_out.jsonl", **ON_CPU)
+    found = truetune.evaluate(
+        model="runs/prompted-finished/checkpoints/step-5", data="held_out.jsonl", system_prompt="", **ON_CPU
+    )
     assert found["eval_loss"] == pytest.approx(FIGURES["checkpoint_evaluation"]["eval_loss"], rel=1e-4)
 
 

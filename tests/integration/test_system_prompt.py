@@ -10,10 +10,10 @@ from tests.helpers.datakit import system, user
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_serve import serving
 from truetune.cli.main import main
-from truetune.config import build_settings
+from truetune.config import build_config
 from truetune.inference.chat import Chat
 from truetune.inference.sampler import Sampler
-from truetune.runs.lineage import trained_system_prompt
+from truetune.runs.models.saved import shared_system_prompts
 
 ASKED = user("red cat")
 
@@ -28,7 +28,7 @@ def run(tiny_llama, tmp_path_factory):
 
 def ids(run, *messages):
     return AutoTokenizer.from_pretrained(run).apply_chat_template(
-        list(messages), add_generation_prompt=True, return_dict=False
+        list(messages), add_generation_prompt=True, return_dict=False, default_system_prompt=""
     )
 
 
@@ -62,5 +62,5 @@ def test_serve(run):
 
 def test_sources_must_agree():
     own = {"path": "a.jsonl", "system_prompt": "sing"}
-    assert trained_system_prompt(build_settings(data=[own], system_prompt="run")) == "sing"
-    assert trained_system_prompt(build_settings(data=[own, "b.jsonl"], system_prompt="run")) is None
+    assert shared_system_prompts(build_config(data=[own], system_prompt="run").data) == {"sing"}
+    assert shared_system_prompts(build_config(data=[own, "b.jsonl"], system_prompt="run").data) == {"sing", "run"}

@@ -77,6 +77,9 @@ def default_output_dir(settings: Settings, loss: str = "") -> str:
     """The same settings give the same folder, so the same command resumes."""
     plain = to_plain(with_absolute_paths(settings), only_changed=True)
     fixed = {name: value for name, value in plain.items() if not FIELDS[name].metadata["free"]}
+    for name in ("load_in_4bit", "load_in_8bit"):
+        if fixed.get(name) is False:  # other trainers' configs spell this default out
+            del fixed[name]
     digest = hashlib.sha256((json.dumps(fixed, sort_keys=True) + loss).encode()).hexdigest()[:6]
     words = Path(str(settings.model)).name, Path(settings.data[0].path).name.partition(".")[0]
     return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))

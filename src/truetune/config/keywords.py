@@ -97,7 +97,7 @@ class SettingKeywords(TypedDict, total=False):
     prompt_format: str | None
     """Makes the prompt from columns, as in `{context} Question: {question}`."""
     system_prompt: str | None
-    """The system message of each chat that has none."""
+    """The system message of each chat that has none. An empty one gives none."""
     drop_system_message: bool | None
     """Leave out each chat's own system message."""
     chat_template: LocalPath | None

@@ -44,7 +44,7 @@ def convert(name: str, value: Any) -> Any:
         value = value.lower()
     elif isinstance(value, bool) and kind(name) is not bool:
         raise InputError(f"{name} needs a value, not {str(value).lower()}. {field.metadata['help']}")
-    elif isinstance(value, str) and not value.strip():
+    elif isinstance(value, str) and not value.strip() and (name, value) != ("system_prompt", ""):  # which is none
         raise InputError(f"{name} is empty. {field.metadata['help']}")
     return validate(name, field.type, value)
 

@@ -27,13 +27,11 @@ class Parallelizer:
         self.model_spec, self.config, self.mesh = model_spec, mesh.config, mesh
         self.tensor = TensorParallel(model_spec.text_config, mesh.tensor)
         divides_experts = mesh.config.expert_parallel_size > 1
-        self.experts = ExpertParallel(skeleton(model_spec, settings), mesh.expert) if divides_experts else None
+        self.experts = ExpertParallel(skeleton(model_spec), mesh.expert) if divides_experts else None
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
         self.loader = ShardedLoader(model_spec, settings, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
-        self._towers = (
-            [f".{name}." for name in tower_modules(skeleton(model_spec, settings))] if model_spec.images else []
-        )
+        self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))] if model_spec.images else []
         self.link: Link | None = None
         self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}

@@ -47,13 +47,13 @@ class ShardedLoader:
         if settings.use_dora or (model_spec.adapter and settings.trains and not settings.lora_r):
             why = "DoRA starts from whole matrices" if settings.use_dora else "the adapter is merged first"
             console.notice(f"Each rank loads the whole model into host memory before it is divided: {why}.")
-            return load_model(model_spec, settings, _HOST, vocab_size, marker_token_ids)
+            return load_model(model_spec, settings.to_config(), _HOST, vocab_size, marker_token_ids)
         with self._setting_aside(spec_of):
-            return load_model(model_spec, settings, self._device, vocab_size, marker_token_ids)
+            return load_model(model_spec, settings.to_config(), self._device, vocab_size, marker_token_ids)
 
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:
-            return spec.take(self._initial_values(name), device).to(storage_dtype(self._settings))
+            return spec.take(self._initial_values(name), device).to(storage_dtype(self._settings.to_config()))
         _, part = self._parts.pop(parameter.data_ptr(), (None, None))
         if part is not None:
             return part.to(device)

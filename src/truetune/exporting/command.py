@@ -9,13 +9,12 @@ from truetune.errors import InputError, RunError, require
 from truetune.exporting import hub
 from truetune.exporting.target import check_unused, new_folder
 from truetune.reporting.card import card_text
-from truetune.runs.checkpoint_model import find_saved
-from truetune.runs.folder import RunFolder
-from truetune.runs.lineage import is_checkpoint
-from truetune.runs.models.saved_model import SavedModel
+from truetune.runs.folder import RunFolder, is_checkpoint
+from truetune.runs.opening import open_model
 
 if TYPE_CHECKING:
     from truetune.exporting.drift import Drift
+    from truetune.model.spec import ModelSpec
 
 DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("f16", "q8_0")}
 _SPELLINGS = {
@@ -77,24 +76,24 @@ def export(
         if to:
             check_unused(target := Path(to).expanduser())
             moved = Path(model).expanduser() if model else None
-            saved = find_saved(
+            spec = open_model(
                 source, trust_remote_code, str(moved.absolute() if moved.exists() else model) if moved else None
             )
-            if model and not saved.is_adapter and not is_checkpoint(source):
+            if model and not spec.adapter and not is_checkpoint(source):
                 console.notice(f"model has no effect: {source} holds a whole model, which needs no base.")
         else:
             result = ExportResult(source, tuple(hub.model_files(source)))
         if hub_model_id:
             hub.open_repository(hub_model_id, hub_private_repo)
         if to:
-            result = _write(saved, target, format, dtype, dequantize, converter, hub_model_id)
+            result = _write(spec, target, format, dtype, dequantize, converter, hub_model_id)
         if hub_model_id:
             result = replace(result, url=hub.push(result.path, hub_model_id, hub_private_repo))
     return result
 
 
 def _write(
-    saved: SavedModel,
+    spec: "ModelSpec",
     target: Path,
     format: str,
     dtype: str | None,
@@ -105,17 +104,18 @@ def _write(
     from truetune.exporting import drift, merge
     from truetune.model.verification import LoadsDifferently
 
-    tokenizer, config = saved.tokenizer(), saved.spec.config
-    run = RunFolder(saved.name)
+    tokenizer = spec.tokenizer_to_save()
+    config = spec.config
+    run = RunFolder(spec.name)
     if format == "gguf":
         require("gguf", "gguf", "--format gguf")
         from truetune.exporting.gguf_file import choose_writer
 
-        write_gguf = choose_writer(config, tokenizer, converter, saved.is_chat(tokenizer))
+        write_gguf = choose_writer(config, tokenizer, converter, spec.is_chat)
     with new_folder(target) as folder:
-        console.say(f"{'Merging' if saved.is_adapter else 'Loading'} {saved.name}")
+        console.say(f"{'Merging' if spec.adapter else 'Loading'} {spec.name}")
         probes = drift.probe_sequences(tokenizer, config, run.samples())
-        merged = merge.merge(saved, tokenizer, probes, dequantize)
+        merged = merge.merge(spec, tokenizer, probes, dequantize)
         try:
             if format == "gguf":
                 measured = write_gguf(merged, tokenizer, folder, dtype := dtype or "f16")
@@ -128,7 +128,7 @@ def _write(
             raise RunError(f"The export would not load as the trained model: {error}. The run is unchanged.") from None
         if run.exists():
             (folder / "README.md").write_text(card_text(run, folder, hub_model_id), encoding="utf-8")
-    if merge.quantized_by_run(saved) and not dequantize:
+    if merge.quantized_by_run(spec) and not dequantize:
         console.notice(
             "The adapter was trained on quantised weights and is merged into the original ones, which accounts for "
             "the drift. --dequantize merges it into the very values that it was trained on."

@@ -16,18 +16,19 @@ from truetune.exporting.drift import Drift, measure_drift, predictions
 from truetune.model.experts.formats import PackedFormat
 from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
-from truetune.model.loading import quantization_options, skeleton
+from truetune.model.loading import quantization_options, skeleton, with_saved_adapter
 from truetune.model.precision import DTYPES
 from truetune.model.quantization import stored_method
+from truetune.model.saved_spec import write_spec
+from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import add_to_model_config, stop_token_ids
 from truetune.model.verification import verify_model
-from truetune.model.vocabulary import grow_embeddings
+from truetune.model.vocabulary import grow_embeddings, rows_needed, token_tables
 from truetune.model.weights.downloads import local_folder
 from truetune.model.weights.folder import TOKENIZER_FILES, say_files_left_out, write_generation_config, write_model
 from truetune.model.weights.lazy import LazyTensor, lazily, value_of
 from truetune.model.weights.reader import StoredModel
 from truetune.model.weights.writer import main_dtype
-from truetune.runs.models.saved_model import SavedModel
 from truetune.runs.models.saved_tokenizer import write_tokenizer
 from truetune.runs.saving import copy_processor, generation_file
 
@@ -38,7 +39,7 @@ _READABLE = (None, "bitsandbytes", "mxfp4", "fp8")
 class Merged:
     """A plain model whose weights are not in memory, and what the model as trained predicted on the probe sequences."""
 
-    saved: SavedModel
+    spec: ModelSpec
     base: StoredModel
     model: Any
     changed: set[str]  # names of the weights that the adapter acts on
@@ -54,74 +55,75 @@ class Merged:
 
     def default_dtype(self) -> str:
         """The base's type; fp32 if an adapter was trained in it, or small updates would be lost."""
-        stored = self.saved.spec.config.dtype or main_dtype(self.base.tensors)
+        stored = self.spec.config.dtype or main_dtype(self.base.tensors)
         name = next((name for name, dtype in DTYPES.items() if dtype == stored), "fp32")
-        return "fp32" if self.saved.is_adapter and self.saved.settings.precision == "fp32" else name
+        return "fp32" if self.spec.adapter and self.spec.precision == "fp32" else name
 
 
-def quantized_by_run(saved: SavedModel) -> bool:
+def quantized_by_run(spec: ModelSpec) -> bool:
     """Of a base that is stored quantised, only stacked experts are left for a run to quantise."""
-    left = not stored_method(saved.spec.config) or hasattr(saved.spec.text_config, "num_experts_per_tok")
-    return saved.is_adapter and saved.settings.quantized and left
+    left = not stored_method(spec.config) or hasattr(spec.text_config, "num_experts_per_tok")
+    return bool(spec.adapter) and spec.quantization is not None and left
 
 
-def merge(saved: SavedModel, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:
-    method = stored_method(saved.spec.config)
+def merge(spec: ModelSpec, tokenizer: Any, probes: list[list[int]], dequantize: bool) -> Merged:
+    method = stored_method(spec.config)
     if method not in _READABLE:
-        raise InputError(f"{saved.spec.base} is stored as {method}, which cannot be expanded to plain weights.")
-    if dequantize and not (quantized_by_run(saved) or method):
-        raise InputError(f"dequantize has no effect: {saved.name} was not trained on quantised weights.")
-    base, model, modules = _open(saved, tokenizer, quantized_by_run(saved))
+        raise InputError(f"{spec.base} is stored as {method}, which cannot be expanded to plain weights.")
+    if dequantize and not (quantized_by_run(spec) or method):
+        raise InputError(f"dequantize has no effect: {spec.name} was not trained on quantised weights.")
+    base, model, modules = _open(spec, tokenizer, quantized_by_run(spec))
     trained = predictions(model, probes)
     if trained.isnan().any():
-        raise InputError(f"{saved.name} predicts values that are not finite, so its weights are broken.")
-    if quantized_by_run(saved) and not dequantize:
-        base, model, modules = _open(saved, tokenizer, False)
-    weights, changed = _merged_weights(model, modules, base) if saved.is_adapter else (base.weights, set())
+        raise InputError(f"{spec.name} predicts values that are not finite, so its weights are broken.")
+    if quantized_by_run(spec) and not dequantize:
+        base, model, modules = _open(spec, tokenizer, False)
+    weights, changed = _merged_weights(model, modules, base) if spec.adapter else (base.weights, set())
     merged = base.model(weights, _with_tying(model, base, weights))
     merged.generation_config = model.generation_config
     merged.generation_config.eos_token_id = stop_token_ids(model.generation_config, tokenizer) or None
     # config.json is all that some programs read.
     add_to_model_config(merged, stop_token_ids(merged.generation_config))
     if lacking := [name for name in base.missing if name not in changed]:
-        raise InputError(f"{saved.spec.base} lacks {len(lacking)} of its model's weights, such as {lacking[0]}.")
-    return Merged(saved, base, merged, changed, probes, trained)
+        raise InputError(f"{spec.base} lacks {len(lacking)} of its model's weights, such as {lacking[0]}.")
+    return Merged(spec, base, merged, changed, probes, trained)
 
 
 def write_folder(merged: Merged, tokenizer: Any, folder: Path, dtype: str, cast_unchanged: bool) -> None:
-    spec, trusted = merged.saved.spec, merged.saved.settings.trust_remote_code
+    spec = merged.spec
+    trusted = spec.trust_remote_code
     write_model(folder, merged.model, merged.weights, merged.changed, spec, trusted, DTYPES[dtype], cast_unchanged)
     write_generation_config(folder, merged.model.generation_config, generation_file(spec))
+    write_spec(folder, spec.saved(whole=True))
     copy_processor(spec, folder)
     write_tokenizer(folder, tokenizer, local_folder(str(spec.tokenizer_source), None, TOKENIZER_FILES), trusted)
 
 
 def save_safetensors(merged: Merged, tokenizer: Any, folder: Path, dtype: str | None) -> Drift:
     """Write a folder that `from_pretrained` loads, and measure the drift on it as it loads."""
-    chosen, trusted = dtype or merged.default_dtype(), merged.saved.settings.trust_remote_code
+    chosen, trusted = dtype or merged.default_dtype(), merged.spec.trust_remote_code
     write_folder(merged, tokenizer, folder, chosen, cast_unchanged=dtype is not None)
-    say_files_left_out(merged.saved.spec)
+    say_files_left_out(merged.spec)
     return merged.drift(verify_model(folder, merged.model, merged.weights, trusted, DTYPES[chosen]).model())
 
 
-def _open(saved: SavedModel, tokenizer: Any, quantized: bool) -> tuple[StoredModel, Any, dict[str, nn.Module]]:
+def _open(spec: ModelSpec, tokenizer: Any, quantized: bool) -> tuple[StoredModel, Any, dict[str, nn.Module]]:
     """The base; the model, with its adapter unmerged; and the model's modules by their names in the base."""
-    spec, settings = saved.spec, replace(saved.settings, precision="fp32")
     if not quantized:
-        settings = replace(settings, load_in_4bit=False, load_in_8bit=False)
-    blank = skeleton(spec, settings)
-    quantization = quantization_options(spec, settings, torch.float32, "cpu").get("quantization_config")
+        spec = replace(spec, quantization=None)
+    blank = skeleton(spec)
+    quantization = quantization_options(spec, torch.float32, "cpu").get("quantization_config")
     base = StoredModel(type(blank), spec.base, spec.revision, blank.config, quantization)
-    if quantized and (kind := packed_kind(spec.config, settings, adapted=True)):
+    if quantized and (kind := packed_kind(spec.config, spec.quantization, adapted=True)):
         base.weights |= _as_packed(blank, base.weights, kind)
     model = base.model()
-    if not saved.is_adapter:
+    if not spec.adapter:
         return base, model, {}
-    if saved.vocabulary(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+    if rows_needed(spec, len(tokenizer)) > model.get_input_embeddings().weight.shape[0]:
         _read_tables(model)
-        grow_embeddings(model, saved.vocabulary(tokenizer))
+        grow_embeddings(model, rows_needed(spec, len(tokenizer)))
     modules = dict(model.named_modules(remove_duplicate=False))
-    return base, saved.with_adapter(model, tokenizer).get_base_model().eval(), modules
+    return base, with_saved_adapter(model, spec).get_base_model().eval(), modules
 
 
 def _as_packed(model: Any, weights: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
@@ -141,10 +143,9 @@ def _as_packed(model: Any, weights: dict[str, Tensor], kind: str) -> dict[str, T
 
 
 def _read_tables(model: Any) -> None:
-    """The embedding and the head, which must be in memory to grow."""
+    """Read the embeddings and the head, which must be in memory to grow."""
     read: dict[int, nn.Parameter] = {}
-    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
-    for table, weight in [(table, table.weight) for table in tables]:
+    for table, weight in [(table, table.weight) for table in token_tables(model)]:
         if id(weight) not in read:
             read[id(weight)] = nn.Parameter(value_of(weight).clone(), requires_grad=False)
         table.weight = read[id(weight)]

@@ -9,16 +9,15 @@ from typing import Any
 
 from truetune import console
 from truetune.config.groups.training import Precision
-from truetune.core.prompting import Prompting, PromptTokens
+from truetune.core.prompting import PromptTokens
 from truetune.data.images.processor import use_processor_template
 from truetune.data.row_encoder import PROMPT_TOO_LONG, RowEncoder
 from truetune.data.schemas.messages import opens_with_system
 from truetune.errors import InputError, RunError, first_line
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling
 from truetune.inference.text import TextStream
-from truetune.model.stop_tokens import stop_token_ids
-from truetune.runs.checkpoint_model import find_saved
-from truetune.runs.lineage import trained_system_prompt
+from truetune.notices import notice
+from truetune.runs.opening import open_model
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -36,26 +35,29 @@ class Chat:
     ) -> None:
         from truetune.inference.images import vision_of
         from truetune.inference.sampler import Sampler
-        from truetune.model.layers.classifier import is_classifier
+        from truetune.model.loading import load_for_inference
 
-        saved = find_saved(model, trust_remote_code)
-        if is_classifier(saved.spec.config):
+        with console.quiet_libraries():
+            spec = open_model(model, trust_remote_code)
+        if not spec.head.predicts_tokens:
             raise InputError(f"{model} is a reward model, which gives scores and not text. Use truetune eval.")
         self._one_at_a_time = threading.Lock()
         with console.quiet_libraries():
-            device, precision = _placement(device, precision, saved.settings.precision)
-            self.tokenizer = saved.tokenizer()
-            self.model = saved.load(self.tokenizer, precision, device)
-        self.stop_token_ids = stop_token_ids(self.model.generation_config)
+            device, precision = _placement(device, precision, spec.precision)
+            self.tokenizer = spec.tokenizer
+            self.model = load_for_inference(spec, device, precision)
+        self.stop_token_ids = list(spec.prompting.stop_token_ids)
         self._sampler = Sampler(
             self.model, self.stop_token_ids, max_rows=1, vision=vision_of(self.model, self.tokenizer)
         )
         use_processor_template(self.tokenizer)
         self.context_length = self._sampler.context_length
-        self.has_template = saved.is_chat(self.tokenizer)
-        self.system_prompt = trained_system_prompt(saved.settings) if self.has_template else None
-        variables = saved.settings.chat_template_kwargs or {}
-        self.prompting = Prompting(self.tokenizer, variables, self.system_prompt, is_chat=self.has_template)
+        self.has_template = spec.is_chat
+        self.system_prompt = spec.prompting.system_prompt if self.has_template else None
+        if self.system_prompt:
+            text = f"A chat with no system message gets the run's system_prompt: {self.system_prompt!r:.80}"
+            notice("inherited", text)
+        self.prompting = spec.prompted(system_prompt=self.system_prompt, is_chat=self.has_template).prompting
         vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
         self._encoder = RowEncoder(self.prompting, vocabulary=vocabulary, context=self.context_length)
 

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
-from truetune.model.layers.classifier import SCORE, is_classifier
+from truetune.model.head_kinds import SCORE_HEAD, SCORE_LAYER, head_of
 from truetune.model.layers.recurrence import packs_recurrence
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -17,7 +17,7 @@ _OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech|vq")
 
 def model_class(config: PretrainedConfig) -> Any:
     """The auto class that loads all of a checkpoint. For some multimodal ones, the causal-LM class loads a part."""
-    if is_classifier(config):
+    if head_of(config) is SCORE_HEAD:
         return modeling_auto.AutoModelForSequenceClassification
     remote = getattr(config, "auto_map", None) or {}
     if "AutoModelForCausalLM" in remote and type(config).__module__.startswith("transformers_modules"):
@@ -31,7 +31,7 @@ def model_class(config: PretrainedConfig) -> Any:
 
 def output_layer(model: Any) -> Any:
     """A language model's head, or a classifier's score layer."""
-    return model.get_output_embeddings() or getattr(model, SCORE, None)
+    return model.get_output_embeddings() or getattr(model, SCORE_LAYER, None)
 
 
 def why_not_trainable(config: PretrainedConfig) -> str | None:

@@ -1,101 +1,198 @@
-"""From a model source to a model that is ready to train."""
+"""From a model's spec to the model: frozen, or ready to train."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from truetune import console
-from truetune.config import Settings
+from truetune.compat import weights_kept_wide
+from truetune.config import RunConfig
+from truetune.config.groups.training import Precision
 from truetune.errors import InputError, first_line
-from truetune.model.capabilities import model_class, trainable_modules
+from truetune.model import quantization
+from truetune.model.capabilities import model_class, trainable_modules, why_not_trainable
 from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
 from truetune.model.freezing import freeze_others
-from truetune.model.layers.classifier import is_classifier, start_score
+from truetune.model.head_kinds import check_score_layer, start_score_layer
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
-from truetune.model.quantization import (
-    check_quantization,
-    is_quantized,
-    make_steady,
-    quantization_config,
-    stored_method,
-    weight_count,
-)
+from truetune.model.scratch import new_model
 from truetune.model.spec import ModelSpec
-from truetune.model.vocabulary import grow_embeddings, untrained_tokens
+from truetune.model.vocabulary import grow_embeddings, rows_needed, untrained_tokens
 from truetune.model.weights.downloads import weight_files
 from truetune.model.weights.fingerprints import check_base
+from truetune.notices import notice
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 def load_model(
-    spec: ModelSpec, settings: Settings, device: torch.device, vocab_size: int, marker_token_ids: Sequence[int] = ()
-) -> Any:
-    """The model, or a peft model around it. `vocab_size` is the tokenizer's."""
-    torch.manual_seed(settings.seed)
-    return make_trainable(load_base(spec, settings, device), spec, settings, vocab_size, marker_token_ids).to(device)
+    spec: ModelSpec, config: RunConfig, device: torch.device, vocab_size: int, marker_token_ids: Sequence[int] = ()
+) -> "PreTrainedModel | PeftModel":
+    """Load a model onto a device. If `config` trains, the weights that it trains require gradients.
+
+    Args:
+        spec: The model.
+        config: Gives the precision, the seed, and what is trained.
+        device: Where the weights go.
+        vocab_size: The rows that the embedding needs at least.
+        marker_token_ids: The added tokens that the data uses. The rows of those that were never trained now are.
+    """
+    torch.manual_seed(config.training.seed)
+    base = _load_base(spec, config, device)
+    return make_trainable(base, spec, config, vocab_size, marker_token_ids).to(device)
+
+
+def load_for_inference(
+    spec: ModelSpec, device: torch.device | str, precision: Precision
+) -> "PreTrainedModel | PeftModel":
+    """Load a model as it was trained, in eval mode and with its adapter unmerged. Random state is left as it was."""
+    device = torch.device(device)
+    config = RunConfig.of(precision=precision, num_train_epochs=0)
+    with torch.random.fork_rng([]):  # peft draws initial values as it loads
+        model = make_trainable(_load_base(spec, config, device), spec, config, len(spec.tokenizer))
+    if spec.head.predicts_tokens:
+        model.generation_config.eos_token_id = list(spec.prompting.stop_token_ids) or None
+    return model.to(device).eval()
 
 
 def make_trainable(
-    model: Any, spec: ModelSpec, settings: Settings, vocab_size: int, marker_token_ids: Sequence[int] = ()
-) -> Any:
+    model: PreTrainedModel, spec: ModelSpec, config: RunConfig, vocab_size: int, marker_token_ids: Sequence[int] = ()
+) -> "PreTrainedModel | PeftModel":
     """Make room for new tokens, attach the adapter, and freeze what is not trained."""
-    grow_embeddings(model, vocab_size)
-    partly = (settings.lora_r or settings.freezes) and settings.trains
-    markers = [token for token in marker_token_ids if token != getattr(spec.config, "image_token_id", None)]
-    tokens = untrained_tokens(model, spec, settings, vocab_size, markers) if partly else []
+    settings = config.adapter
+    grow_embeddings(model, rows_needed(spec, vocab_size, config.trains))
+    if spec.adapter:
+        _take_generation_config(model, spec)
+    tokens = []
+    if config.trains and (settings.lora_r or settings.freezes):
+        tokens = untrained_tokens(model, spec, config, vocab_size, marker_token_ids)
     if spec.adapter or settings.lora_r:
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
 
-        model = attach_adapter(model, spec, settings, tokens)
-    if not settings.lora_r and settings.trains:
-        _freeze_other_modalities(model, spec, settings)
-    if settings.freezes and settings.trains:
-        freeze_others(model, settings, tokens)
-    if settings.router_bias_update_rate and settings.trains:
+        model = attach_adapter(model, spec, config, tokens)
+    if not config.trains:
+        return model
+    if not settings.lora_r:
+        _freeze_other_modalities(model, spec, settings.freeze_vision_tower)
+    if settings.freezes:
+        freeze_others(model, config, tokens)
+    if config.value("router_bias_update_rate"):
         train_biases(model)
     return model
 
 
-def load_base(spec: ModelSpec, settings: Settings, device: torch.device) -> PreTrainedModel:
-    if settings.from_scratch:
-        from truetune.model.scratch import new_model
+def with_saved_adapter(base: PreTrainedModel, spec: ModelSpec) -> "PeftModel":
+    """Put the spec's adapter, frozen, on a base that was loaded in another way."""
+    return make_trainable(base, spec, RunConfig.of(num_train_epochs=0), len(spec.tokenizer))
 
-        model = new_model(spec.config, settings.seed, settings.trust_remote_code)
-        for parameter in model.parameters() if settings.trains else ():
-            parameter.data = parameter.data.to(storage_dtype(settings))
+
+def skeleton(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """Build the model's modules, with no weights."""
+    with torch.device("meta"):
+        config = copy.deepcopy(spec.config)
+        return model_class(config).from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+
+
+def count_parameters(model: torch.nn.Module) -> tuple[int, int]:
+    """Count the weights that are trained, and all weights."""
+    parameters = list(model.parameters())
+    trained = sum(quantization.weight_count(parameter) for parameter in parameters if parameter.requires_grad)
+    total = sum(map(quantization.weight_count, parameters)) + hidden_weights(model)
+    return trained, total
+
+
+def check_can_run(spec: ModelSpec, config: RunConfig) -> None:
+    """Refuse, before any weights load, a model that a run cannot train or evaluate with these settings."""
+    reason = None if spec.from_scratch else why_not_trainable(spec.config)
+    if reason:
+        raise InputError(f"{spec.base} is not a causal language model: {reason}.")
+    quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
+
+
+def quantization_options(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device | str, config: RunConfig | None = None
+) -> dict[str, Any]:
+    """Return the arguments with which `from_pretrained` quantises the base. Modules that train whole are left out."""
+    settings = (config or RunConfig()).adapter
+    whole = [*settings.modules_to_save, *(spec.adapter_config.get("modules_to_save") or ())]
+    skip = None
+    if spec.quantization and whole:
+        from transformers.quantizers.base import get_keys_to_not_convert
+
+        shell = skeleton(spec, dtype)
+        skip = [*get_keys_to_not_convert(shell), *find_whole(shell, whole)]
+    made = quantization.quantization_config(spec, dtype, skip, has_adapter=bool(settings.lora_r or spec.adapter))
+    if made is not None:
+        return {"quantization_config": made, "device_map": {"": device}}
+    if quantization.stored_method(spec.config):
+        return {"device_map": {"": device}}
+    return {}
+
+
+def _load_base(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreTrainedModel:
+    dtype = storage_dtype(config)
+    if spec.from_scratch:
+        model = new_model(spec.config, config.training.seed, spec.trust_remote_code)
+        if config.trains:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
         return model
-    check_quantization(spec.base, spec.config, settings)
+    quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
     check_base(spec)
-    dtype = storage_dtype(settings)
     if spec.loaded is not None:
-        if _trains_in_place(spec, settings, dtype):
-            for parameter in spec.loaded.parameters() if dtype == torch.float32 else ():
-                parameter.data = parameter.data.float()
-            if settings.trains and not any(weight.requires_grad for weight in spec.loaded.parameters()):
-                spec.loaded.requires_grad_(True)  # peft leaves a merged model frozen
-            if spec.loaded.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
-                spec.loaded.gradient_checkpointing_disable()
-                spec.loaded.disable_input_require_grads()
-            if is_classifier(spec.config):
-                spec.loaded.config.update(
-                    {"architectures": spec.config.architectures, "pad_token_id": spec.config.pad_token_id}
-                )
-            return spec.loaded
-        console.notice("These settings need the model loaded anew, so the object that was passed stays as it is.")
-    options = quantization_options(spec, settings, dtype, device)
+        if _trains_in_place(spec.loaded, spec, config):
+            return _prepare_in_place(spec.loaded, spec, config)
+        notice(
+            "loaded_anew", "These settings need the model loaded anew, so the object that was passed stays as it is."
+        )
+    return _read_weights(spec, config, device)
+
+
+def _trains_in_place(loaded: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> bool:
+    """Tell whether the caller's own object can be trained, with no copy."""
+    if spec.quantization or spec.config_changes or spec.adapter or getattr(loaded, "is_quantized", False):
+        return False
+    if spec.head.predicts_tokens != (loaded.get_output_embeddings() is not None):
+        return False
+    if config.changed("deepspeed", "fsdp", "tensor_parallel_size", "pipeline_parallel_size"):
+        return False
+    if loaded.dtype == torch.float32 and config.adapter.lora_r:
+        return True
+    return storage_dtype(config) in (torch.float32, loaded.dtype)  # it must lose no bits
+
+
+def _prepare_in_place(model: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> PreTrainedModel:
+    if storage_dtype(config) == torch.float32:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.float()
+    if config.trains and not any(weight.requires_grad for weight in model.parameters()):
+        model.requires_grad_(True)  # peft leaves a merged model frozen
+    if model.is_gradient_checkpointing:  # its own would recompute outside the scorer's batch
+        model.gradient_checkpointing_disable()
+        model.disable_input_require_grads()
+    if not spec.head.predicts_tokens:
+        model.config.update({"architectures": spec.config.architectures, "pad_token_id": spec.config.pad_token_id})
+    return model
+
+
+def _read_weights(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreTrainedModel:
+    dtype = storage_dtype(config)
+    options = quantization_options(spec, dtype, device, config)
     weight_files(spec.base, spec.revision)  # downloads them, with a progress bar
+    experts = packed_kind(spec.config, spec.quantization, adapted=bool(config.adapter.lora_r or spec.adapter))
     try:
-        with packing_experts(packed_kind(spec.config, settings, bool(settings.lora_r or spec.adapter)), device):
+        with packing_experts(experts, device):
             model, report = model_class(spec.config).from_pretrained(
                 spec.base,
                 config=copy.deepcopy(spec.config),
                 revision=spec.revision,
                 dtype=dtype,
-                trust_remote_code=settings.trust_remote_code,
+                trust_remote_code=spec.trust_remote_code,
                 output_loading_info=True,
                 use_kernels=False,  # they are downloaded code, and each switch of mode would undo the fast paths
                 **options,
@@ -103,96 +200,83 @@ def load_base(spec: ModelSpec, settings: Settings, device: torch.device) -> PreT
     except Exception as error:  # transformers, safetensors and the Hub client raise many kinds
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{spec.base} comes with code of its own. Read it, then pass --trust_remote_code."
+                f"{spec.base} comes with code of its own.", remedy="Read it, then pass `trust_remote_code=true`."
             ) from None
         raise InputError(f"Cannot load the weights of {spec.base}: {first_line(error)}") from None
-    if is_classifier(spec.config):
-        report["missing_keys"] = start_score(model, set(report["missing_keys"]), settings.seed)
-        report["unexpected_keys"] = set(report["unexpected_keys"]) - {"lm_head.weight"}
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{spec.base} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
-    if (unused := sorted(report["unexpected_keys"])) and settings.trains:
-        console.notice(f"{len(unused)} tensors of the checkpoint are not part of the model, such as {unused[0]}.")
+    _check_complete(model, spec, config, set(report["missing_keys"]), set(report["unexpected_keys"]))
     if options:
-        _settle_quantized(model, spec, settings, dtype)
+        _settle_quantized(model, spec, config)
     return model
 
 
-def _trains_in_place(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> bool:
-    changed = bool(settings.quantized or settings.model_config or spec.adapter or settings.deepspeed)
-    changed = changed or is_classifier(spec.config) != (spec.loaded.get_output_embeddings() is None)
-    divided = settings.changed("fsdp", "tensor_parallel_size", "pipeline_parallel_size")
-    keeps_bits = dtype in (torch.float32, spec.loaded.dtype) or (
-        spec.loaded.dtype == torch.float32 and bool(settings.lora_r)
-    )
-    return keeps_bits and not (changed or divided or getattr(spec.loaded, "is_quantized", False))
-
-
-def quantization_options(
-    spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device | str
-) -> dict[str, Any]:
-    """What `from_pretrained` needs to quantise the base as the run does. Modules that train whole are left out."""
-    skip = None
-    whole = [*settings.modules_to_save, *(spec.adapter_config.get("modules_to_save") or ())]
-    if settings.quantized and whole:
-        from transformers.quantizers.base import get_keys_to_not_convert
-
-        shell = skeleton(spec, settings)
-        skip = [*get_keys_to_not_convert(shell), *find_whole(shell, whole)]
-    if (config := quantization_config(spec.config, settings, dtype, skip)) is not None:
-        return {"quantization_config": config, "device_map": {"": device}}
-    return {"device_map": {"": device}} if getattr(spec.config, "quantization_config", None) else {}
-
-
-def skeleton(spec: ModelSpec, settings: Settings) -> PreTrainedModel:
-    """The model's modules, with no weights."""
-    with torch.device("meta"):
-        return model_class(spec.config).from_config(
-            copy.deepcopy(spec.config), dtype=storage_dtype(settings), trust_remote_code=settings.trust_remote_code
+def _check_complete(
+    model: PreTrainedModel, spec: ModelSpec, config: RunConfig, missing: set[str], unused: set[str]
+) -> None:
+    """Refuse a checkpoint that lacks weights, but for a head that the run or the adapter brings."""
+    if not spec.head.predicts_tokens and (config.objective.objective or spec.adapter):
+        check_score_layer(model)
+        missing = start_score_layer(model, missing, config.training.seed)
+        unused = unused - {"lm_head.weight"}
+    if missing:
+        raise InputError(f"{spec.base} lacks {len(missing)} of its model's weights, such as {min(missing)}.")
+    if unused and config.trains:
+        notice(
+            "unused_tensors",
+            f"{len(unused)} tensors of the checkpoint are not part of the model, such as {min(unused)}.",
         )
 
 
-def count_parameters(model: torch.nn.Module) -> tuple[int, int]:
-    """Trained and all."""
-    parameters = list(model.parameters())
-    return sum(weight_count(p) for p in parameters if p.requires_grad), sum(
-        map(weight_count, parameters)
-    ) + hidden_weights(model)
-
-
-def _settle_quantized(model: Any, spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> None:
+def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> None:
+    dtype = storage_dtype(config)
     quantizer = getattr(model, "hf_quantizer", None)
-    if settings.trains and quantizer is not None and not quantizer.is_trainable:
+    if config.trains and quantizer is not None and not quantizer.is_trainable:
         raise InputError(f"{spec.base} is quantised in a format that has no backward pass. Name the original model.")
     # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
-    if stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
-        exact = tuple(model._get_dtype_plan(dtype))
-        for name, parameter in model.named_parameters():
-            plain = parameter.is_floating_point() and not is_quantized(parameter) and all(parameter.stride())
-            if plain and not any(part in name for part in exact):
-                parameter.data = parameter.data.to(dtype)
-    make_steady(model, dtype)
-    stacked = sum(
-        p.numel() for name, p in model.named_parameters() if "expert" in name and p.ndim == 3 and "lora" not in name
-    )
-    if settings.quantized and stacked:
-        share = stacked / count_parameters(model)[1]
-        console.notice(
-            f"The experts, {share:.0%} of the weights, stay unquantised: "
-            + ("quantize_experts is off." if settings.quantize_experts is False else "their layer or size is unusual.")
-        )
+    if quantization.stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
+        _cast_plain_weights(model, dtype)
+    quantization.make_steady(model, dtype)
+    stacks = [
+        weight
+        for name, weight in model.named_parameters()
+        if "expert" in name and weight.ndim == 3 and "lora" not in name
+    ]
+    if spec.quantization and stacks:
+        share = sum(stack.numel() for stack in stacks) / count_parameters(model)[1]
+        reason = "their layer or size is unusual" if spec.quantization.experts else "quantize_experts is off"
+        notice("experts_unquantized", f"The experts, {share:.0%} of the weights, stay unquantised: {reason}.")
 
 
-def _freeze_other_modalities(model: Any, spec: ModelSpec, settings: Settings) -> None:
-    modules = trainable_modules(model, not settings.freeze_vision_tower)
+def _cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    kept_wide = weights_kept_wide(model, dtype)
+    for name, parameter in model.named_parameters():
+        is_placeholder = not all(parameter.stride())  # of a weight that another rank holds
+        if is_placeholder or quantization.is_quantized(parameter) or not parameter.is_floating_point():
+            continue
+        if not any(part in name for part in kept_wide):
+            parameter.data = parameter.data.to(dtype)
+
+
+def _take_generation_config(model: PreTrainedModel, spec: ModelSpec) -> None:
+    """An adapter's own generation config replaces its base's."""
+    file = spec.own_file("generation_config.json")
+    if file is not None:
+        model.generation_config = GenerationConfig.from_pretrained(file.parent, file.name)
+
+
+def _freeze_other_modalities(model: PreTrainedModel, spec: ModelSpec, freeze_vision_tower: bool) -> None:
+    modules = trainable_modules(model, with_tower=not freeze_vision_tower)
     used = {parameter for module in modules.values() for parameter in module.parameters(recurse=False)}
-    if unused := [parameter for parameter in model.parameters() if parameter not in used]:
-        for parameter in unused:
-            parameter.requires_grad_(False)
-        count = sum(map(weight_count, unused))
-        if spec.images and settings.freeze_vision_tower:
-            console.notice(
-                f"The vision tower's {count:,} weights are frozen. To train them: --freeze_vision_tower false"
-            )
-        else:
-            console.notice(f"The model trains on text. Its {count:,} weights for other inputs are saved as they are.")
+    unused = [parameter for parameter in model.parameters() if parameter not in used]
+    if not unused:
+        return
+    for parameter in unused:
+        parameter.requires_grad_(False)
+    count = sum(map(quantization.weight_count, unused))
+    if spec.images and freeze_vision_tower:
+        notice(
+            "tower_frozen",
+            f"The vision tower's {count:,} weights are frozen.",
+            remedy="To train them, set `freeze_vision_tower=false`.",
+        )
+    else:
+        notice("text_only", f"The model trains on text. Its {count:,} weights for other inputs are saved as they are.")

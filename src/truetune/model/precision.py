@@ -2,10 +2,10 @@
 
 import torch
 
-from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.config.groups.training import Precision
 from truetune.errors import InputError
+from truetune.notices import notice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,10 +24,14 @@ def choose_precision(asked: Precision | None, device: torch.device) -> Precision
         return "bf16" if has_fast_bf16(device) else "fp32"
     if asked == "bf16" and not has_fast_bf16(device):
         if device.type == "cuda":
-            raise InputError("This GPU has no bf16. Use --precision fp16 or fp32.")
-        console.notice(f"This {device.type} has no bf16 instructions, so bf16 is slower here than fp32.")
+            raise InputError("This GPU has no bf16.", remedy="Use `precision=fp16` or fp32.")
+        notice("slow_precision", f"This {device.type} has no bf16 instructions, so bf16 is slower here than fp32.")
     if asked == "fp16" and device.type == "cpu":
-        console.notice("fp16 is slow on most CPUs. Leave precision unset for bf16 where supported, else fp32.")
+        notice(
+            "slow_precision",
+            "fp16 is slow on most CPUs.",
+            remedy="Leave `precision` unset for bf16 where supported, else fp32.",
+        )
     return asked
 
 
@@ -38,7 +42,13 @@ def inference_precision(device: torch.device, trained_in: Precision | None) -> P
     return "fp16" if trained_in == "fp16" and not has_fast_bf16(device) else choose_precision(None, device)
 
 
-def storage_dtype(settings: Settings) -> torch.dtype:
-    """Frozen weights are stored as they are computed. Trained ones stay in fp32, or small updates would be lost."""
-    narrow = settings.lora_r or not settings.trains or settings.optim == "adamw_kahan"  # which keeps them apart
-    return DTYPES[settings.precision or "fp32"] if narrow else torch.float32
+def storage_dtype(config: RunConfig) -> torch.dtype:
+    """Return the type of the base's weights.
+
+    Frozen weights are stored as they are computed. Trained ones stay in fp32, or small updates would be lost, unless
+    the optimizer keeps those apart.
+    """
+    is_frozen = config.adapter.lora_r or not config.trains
+    if is_frozen or config.training.optim == "adamw_kahan":
+        return DTYPES[config.training.precision or "fp32"]
+    return torch.float32

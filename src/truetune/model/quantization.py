@@ -3,84 +3,95 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PretrainedConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from truetune import console
 from truetune.compat import no_hub_kernels
-from truetune.config import Settings
 from truetune.errors import InputError, require
+from truetune.model.spec import ModelSpec
+from truetune.notices import notice
 
 # Formats that have no backward pass, and that transformers can expand while it loads them.
 _EXPANDABLE = ("mxfp4", "fp8")
 
 
-def import_bitsandbytes() -> Any:
+def import_bitsandbytes() -> ModuleType:
     with no_hub_kernels():
         return require("bitsandbytes", "quantize", "A model in 4 or 8 bits")
 
 
-def stored_method(config: Any) -> str | None:
-    """How the checkpoint itself is quantised, if it is."""
-    stored = getattr(config, "quantization_config", None)
+def stored_method(config: PretrainedConfig) -> str | None:
+    """Return how the checkpoint itself is quantised, if it is."""
+    stored = _stored_quantization(config)
     if not stored:
         return None
-    method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
+    method = stored.get("quant_method", "bitsandbytes")
     return str(getattr(method, "value", method))
 
 
-def stored_bits(config: Any) -> int | None:
-    """4 or 8, for a checkpoint in bitsandbytes' format."""
+def stored_bits(config: PretrainedConfig) -> int | None:
+    """Return 4 or 8 for a checkpoint in bitsandbytes' format."""
     if stored_method(config) != "bitsandbytes":
         return None
-    stored = config.quantization_config
-    return 4 if (stored if isinstance(stored, dict) else stored.to_dict()).get("load_in_4bit") else 8
+    return 4 if _stored_quantization(config).get("load_in_4bit") else 8
 
 
-def base_bits(config: Any, settings: Settings) -> int | None:
-    """The size of a frozen weight in a linear layer, if it is quantised."""
-    return stored_bits(config) or (4 if settings.load_in_4bit else 8 if settings.load_in_8bit else None)
+def _stored_quantization(config: PretrainedConfig) -> dict[str, Any]:
+    stored = getattr(config, "quantization_config", None) or {}
+    return stored if isinstance(stored, dict) else stored.to_dict()
 
 
-def check_quantization(name: str, config: Any, settings: Settings) -> None:
-    method = stored_method(config)
-    if settings.trains and not settings.lora_r:
-        if settings.quantized:
-            asked = settings.changed("load_in_4bit", "load_in_8bit")[0]
-            raise InputError(
-                f"Quantised weights cannot be trained. Add an adapter (--lora_r 16), or leave {asked} out."
-            )
-        if method not in (None, *_EXPANDABLE):
-            raise InputError(
-                f"{name} is stored quantised ({method}), so its weights cannot be trained. "
-                "Add an adapter (--lora_r 16), or name the original model."
-            )
-    if method and settings.quantized and stored_bits(config) != (4 if settings.load_in_4bit else 8):
-        asked = settings.changed("load_in_4bit", "load_in_8bit")[0]
-        raise InputError(f"{name} is stored quantised ({method}) already. Leave {asked} out.")
+def base_bits(spec: ModelSpec) -> int | None:
+    """Return the size of a frozen weight in a linear layer, if it is quantised."""
+    if spec.quantization:
+        return spec.quantization.bits
+    return stored_bits(spec.config)
 
 
-def quantization_config(config: Any, settings: Settings, dtype: torch.dtype, skip: Sequence[str] | None = None) -> Any:
-    """For `from_pretrained`; None where it needs none. `skip` names all the modules to leave as they are."""
-    from transformers import BitsAndBytesConfig
+def check_quantization(spec: ModelSpec, trains_base: bool) -> None:
+    """Refuse to train a checkpoint that is stored quantised, or to quantise it again."""
+    method = stored_method(spec.config)
+    if method is None:
+        return
+    if trains_base and method not in _EXPANDABLE:
+        raise InputError(
+            f"{spec.base} is stored quantised ({method}), so its weights cannot be trained.",
+            remedy="Add an adapter (`lora_r=16`), or name the original model.",
+        )
+    if spec.quantization and spec.quantization.bits != stored_bits(spec.config):
+        raise InputError(
+            f"{spec.base} is stored quantised ({method}) already.", remedy=f"Leave `{spec.quantization.setting}` out."
+        )
+
+
+def quantization_config(
+    spec: ModelSpec, dtype: torch.dtype, skip: Sequence[str] | None, has_adapter: bool
+) -> QuantizationConfigMixin | None:
+    """Make the config for `from_pretrained`, where it needs one. `skip` names all the modules to leave as they are."""
     from transformers.quantizers import AutoQuantizationConfig
 
-    method = stored_method(config)
+    method = stored_method(spec.config)
     if method in _EXPANDABLE:
-        if not (method == "mxfp4" and settings.lora_r):  # beside an adapter, the experts are packed again as they load
-            console.notice(f"The checkpoint's {method} weights are expanded, since that format has no backward pass.")
-        return AutoQuantizationConfig.from_dict(dict(config.quantization_config) | {"dequantize": True})
-    if settings.quantized or method == "bitsandbytes":
+        if not (method == "mxfp4" and has_adapter):  # beside an adapter, the experts are packed again as they load
+            notice(
+                "weights_expanded",
+                f"The checkpoint's {method} weights are expanded, since that format has no backward pass.",
+            )
+        return AutoQuantizationConfig.from_dict(_stored_quantization(spec.config) | {"dequantize": True})
+    if spec.quantization or method == "bitsandbytes":
         import_bitsandbytes()
-    if method or not settings.quantized:
+    if method or spec.quantization is None:
         return None
     return BitsAndBytesConfig(
-        load_in_4bit=settings.load_in_4bit,
-        load_in_8bit=settings.load_in_8bit,
-        bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
-        bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
+        load_in_4bit=spec.quantization.bits == 4,
+        load_in_8bit=spec.quantization.bits == 8,
+        bnb_4bit_quant_type=spec.quantization.kind,
+        bnb_4bit_use_double_quant=spec.quantization.double,
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=None if skip is None else list(skip),
     )

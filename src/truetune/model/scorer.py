@@ -14,8 +14,8 @@ from truetune.core.batch import Batch, Packing
 from truetune.model.capabilities import output_layer, own_attention, text_modules, uses_attention_interface
 from truetune.model.checkpointing import checkpointed_blocks
 from truetune.model.execution import ExecutionPlan
+from truetune.model.head_kinds import head_of
 from truetune.model.layers import attention
-from truetune.model.layers.classifier import is_classifier
 from truetune.model.layers.distributions import distribution_head
 from truetune.model.layers.dropout import KeyedDropout
 from truetune.model.layers.heads import (
@@ -45,7 +45,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
-        self.classifies = is_classifier(self.base.config)
+        self.classifies = not head_of(self.base.config).predicts_tokens
         self._plan = plan or ExecutionPlan(
             Packing(packed=False, reads_target=self.classifies), own_attention(self.base)
         )

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Pretr
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from truetune.config import Settings
+from truetune.config import ModelSettings
 from truetune.errors import InputError, first_line
 from truetune.model.layers.init_weights import InitialValues
 
@@ -29,14 +29,14 @@ _FAMILY_SIZES = {
 }
 
 
-def scratch_config(settings: Settings) -> PretrainedConfig:
+def scratch_config(settings: ModelSettings, max_length: int | None = None) -> PretrainedConfig:
     """The new model's config, apart from what depends on the tokenizer. No weights are downloaded."""
     base = _base_config(settings)
     given = {_known_key(base, key): value for key, value in (settings.model_config or {}).items()}
     for name in settings.changed(*_SIZES):
         if given.setdefault(_known_key(base, name), getattr(settings, name)) != getattr(settings, name):
             raise InputError(f"{name} and model_config give different values for the same size. Leave one out.")
-    values = base.to_dict() | _implied(base, given, settings.max_length) | given
+    values = base.to_dict() | _implied(base, given, max_length) | given
     values = {key: value for key, value in values.items() if key not in ("quantization_config", "_name_or_path")}
     try:
         config = type(base).from_dict(values | {"dtype": "float32"})
@@ -46,7 +46,7 @@ def scratch_config(settings: Settings) -> PretrainedConfig:
     return config
 
 
-def scratch_tokenizer_source(settings: Settings) -> str | None:
+def scratch_tokenizer_source(settings: ModelSettings) -> str | None:
     """Where the architecture's own tokenizer is, if it has one."""
     model = str(settings.model)
     path = Path(model)
@@ -60,7 +60,7 @@ def scratch_tokenizer_source(settings: Settings) -> str | None:
     return _FAMILY_TOKENIZERS.get(_base_config(settings).model_type)
 
 
-def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Any, settings: Settings) -> None:
+def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Any, settings: ModelSettings) -> None:
     """Give the config the tokenizer's vocabulary and special tokens, unless `model_config` names them."""
     given, needed = settings.model_config or {}, max(tokenizer.get_vocab().values()) + 1
     if "vocab_size" in given and config.vocab_size < needed:
@@ -95,7 +95,7 @@ def _is_family(model: str) -> bool:
     return model.lower() in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (path / "config.json").exists()
 
 
-def _base_config(settings: Settings) -> PretrainedConfig:
+def _base_config(settings: ModelSettings) -> PretrainedConfig:
     settings.need("model")
     model = str(settings.model)
     if _is_family(model):
@@ -110,7 +110,7 @@ def _base_config(settings: Settings) -> PretrainedConfig:
     return copy.deepcopy(config.get_text_config())
 
 
-def _read_config(model: str, settings: Settings) -> PretrainedConfig:
+def _read_config(model: str, settings: ModelSettings) -> PretrainedConfig:
     if Path(model).is_file():
         values = json.loads(Path(model).read_bytes())  # takes a BOM and UTF-16, which transformers does not
         if "model_type" not in values:

@@ -1,65 +1,111 @@
 """Tokens that the model has not learned: room for new ones, and which rows must train beside an adapter."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedModel
 
-from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
+from truetune.errors import InputError, first_line
 from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
+from truetune.notices import notice
+from truetune.objectives import objective_class
 
 _EMPTY_ROW = 0.05  # of the usual row's length
+_SAMPLED_ROWS = 256
+_TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head|word_embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
-def grow_embeddings(model: Any, vocab_size: int) -> None:
-    """New rows start at the mean of the others, which leaves the model's predictions nearly as they were."""
-    if vocab_size <= (known := model.get_input_embeddings().weight.shape[0]):
+def per_layer_embedding(model: PreTrainedModel) -> nn.Embedding | None:
+    """Return the second embedding that Gemma 3n and Gemma 4 can have, which gives each layer an input of its own."""
+    if getattr(model.config.get_text_config(decoder=True), "hidden_size_per_layer_input", None):
+        return model.get_per_layer_input_embeddings()
+    return None
+
+
+def token_tables(model: PreTrainedModel) -> list[nn.Embedding | nn.Linear]:
+    """Return the modules that have a row for each token."""
+    tables = [model.get_input_embeddings(), model.get_output_embeddings(), per_layer_embedding(model)]
+    return [table for table in tables if table is not None]
+
+
+def grow_embeddings(model: PreTrainedModel, vocab_size: int) -> None:
+    """Add rows up to `vocab_size`. They start at the mean of the others, so predictions stay nearly as they were."""
+    if vocab_size <= model.get_input_embeddings().weight.shape[0]:
         return
-    console.notice(f"The embedding grows to {vocab_size:,} rows, for the tokenizer's new tokens.")
+    notice("embedding_grows", f"The embedding grows to {vocab_size:,} rows, for the tokenizer's new tokens.")
+    known_rows = [table.weight.shape[0] for table in token_tables(model)]
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+    for table, known in zip(token_tables(model), known_rows, strict=True):
         for parameter in table.parameters():
             parameter.data[known:] = parameter.data[:known].mean(0)
 
 
+def rows_needed(spec: ModelSpec, vocab_size: int, trains: bool = False) -> int:
+    """Return the rows that the embedding must have: an adapter's own copy of it may have more than `vocab_size`."""
+    saved = _rows_in_adapter(spec)
+    if saved is None:
+        return vocab_size
+    return max(saved, vocab_size) if trains else saved
+
+
 def untrained_tokens(
-    model: Any, spec: ModelSpec, settings: Settings, vocab_size: int, markers: Sequence[int]
+    model: PreTrainedModel, spec: ModelSpec, config: RunConfig, vocab_size: int, marker_token_ids: Sequence[int]
 ) -> list[int]:
-    """New tokens, and those of the data's `markers` that the model shows no sign of having been trained on."""
+    """Find the new tokens, and those of the data's markers that the model shows no sign of having been trained on."""
+    markers = [token for token in marker_token_ids if token != getattr(spec.config, "image_token_id", None)]
     stops = set(stop_token_ids(model.config.get_text_config(decoder=True), getattr(model, "generation_config", None)))
     found = set(range(spec.text_config.vocab_size, vocab_size)) | _empty_rows(model, markers)
-    if settings.objective != "pretrain" and stops and stops.isdisjoint(markers):
-        found |= set(markers)  # it does not stop at the template's markers, so it is a base model
-    if spec.tokenizer_source and (settings.new_tokens or settings.chat_template or settings.tokenizer):
-        found |= _unknown_to_own_tokenizer(spec, settings, vocab_size, markers) - stops
+    is_base_model = bool(stops) and stops.isdisjoint(markers)  # it does not stop at the template's markers
+    if is_base_model and not objective_class(config.objective.objective).continues_text:
+        found |= set(markers)
+    if spec.tokenizer_source and config.changed("new_tokens", "chat_template", "tokenizer"):
+        found |= _unknown_to_own_tokenizer(spec, config, vocab_size, markers) - stops
     return sorted(found)
 
 
-def _empty_rows(model: Any, markers: Sequence[int]) -> set[int]:
+def _rows_in_adapter(spec: ModelSpec) -> int | None:
+    file = spec.own_file("adapter_model.safetensors") if spec.adapter else None
+    if file is None:
+        return None
+    try:
+        with safe_open(file, "pt") as weights:
+            names = filter(_TABLE.search, weights.keys())
+            return next((int(weights.get_slice(name).get_shape()[0]) for name in names), None)
+    except SafetensorError as error:
+        raise InputError(f"Cannot load the adapter {spec.adapter}: {first_line(error)}") from None
+
+
+def _empty_rows(model: PreTrainedModel, markers: Sequence[int]) -> set[int]:
     weight = model.get_input_embeddings().weight
     if weight.is_meta or type(weight.data) is not torch.Tensor or not weight.numel():
         return set()
-    usual = weight[:: len(weight) // 256 + 1].float().norm(dim=1).median()
-    return {token for token in markers if weight[token].float().norm() < _EMPTY_ROW * usual}
+    sample = weight[:: len(weight) // _SAMPLED_ROWS + 1]
+    usual_length = sample.float().norm(dim=1).median()
+    return {token for token in markers if weight[token].float().norm() < _EMPTY_ROW * usual_length}
 
 
-def _unknown_to_own_tokenizer(spec: ModelSpec, settings: Settings, vocab_size: int, markers: Sequence[int]) -> set[int]:
-    revision = settings.model_revision if spec.tokenizer_source == settings.model else spec.revision
+def _unknown_to_own_tokenizer(spec: ModelSpec, config: RunConfig, vocab_size: int, markers: Sequence[int]) -> set[int]:
+    """Find the tokens that the model's own tokenizer lacks, or that its own template never uses."""
+    revision = spec.adapter_revision if spec.tokenizer_source == spec.adapter else spec.revision
     try:
         own = AutoTokenizer.from_pretrained(
-            spec.tokenizer_source, revision=revision, trust_remote_code=settings.trust_remote_code
+            spec.tokenizer_source, revision=revision, trust_remote_code=spec.trust_remote_code
         )
     except Exception:  # the model brings no tokenizer, so there is nothing to compare with
         return set()
     if len(own) <= len(own.added_tokens_decoder) + 1:  # nor does it here: these are special tokens alone
         return set()
     found = set(range(len(own), vocab_size))
-    found |= {index for token in settings.new_tokens if (index := own.get_added_vocab().get(token)) is not None}
-    if settings.chat_template:
-        usual = {own.bos_token_id, own.eos_token_id}
-        added = {index: token.content for index, token in own.added_tokens_decoder.items() if index not in usual}
-        found |= {index for index in markers if index in added and added[index] not in str(own.chat_template)}
+    added_ids = own.get_added_vocab()
+    found |= {added_ids[token] for token in config.model.new_tokens if token in added_ids}
+    if config.data.chat_template:
+        for index in set(markers) - {own.bos_token_id, own.eos_token_id}:
+            token = own.added_tokens_decoder.get(index)
+            if token is not None and token.content not in str(own.chat_template):
+                found.add(index)
     return found

@@ -51,7 +51,7 @@ def measure_images(setup: RunSetup) -> ImageSizes | None:
     largest, tower = max(spans, key=lambda span: span.end - span.start), setup.spec.config.vision_config
     pixels, hidden = use.processor.pixels(largest.image), getattr(tower, "embed_dim", None) or tower.hidden_size
     patch = 3 * tower.patch_size**2 * getattr(tower, "temporal_patch_size", 1)
-    modules = tower_modules(skeleton(setup.spec, setup.settings)).values()
+    modules = tower_modules(skeleton(setup.spec)).values()
     an_example = sum(len(tree.images) for tree in trees) / len(trees)
     return ImageSizes(
         parameters=sum(weight.numel() for module in modules for weight in module.parameters()),

@@ -20,12 +20,12 @@ from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import choose_precision, storage_dtype
-from truetune.model.spec import resolve_source
 from truetune.objectives.grpo import GRPO
 from truetune.planning.hardware import GIB, device_bytes
 from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
+from truetune.runs.models.reading import read_spec
 from truetune.runs.setup import ModelSetup, RunSetup
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
@@ -60,7 +60,7 @@ class Estimator:
         teacher = None
         if name := setup.settings.teacher_model:
             own = Settings(model=name, num_train_epochs=0, trust_remote_code=setup.settings.trust_remote_code)
-            teacher = measure_model(resolve_source(own), own)
+            teacher = measure_model(read_spec(own.to_config()), own)
         sizes = measure_model(setup.spec, setup.settings)
         estimator = cls(sizes, kind, ranks, workload.largest, workload.step_tokens, teacher)
         if not isinstance(setup, RunSetup):
@@ -148,7 +148,7 @@ class Estimator:
 
     def offloaded(self, settings: Settings) -> int:
         """Bytes of checkpoints in the host's memory, for each rank. torch pins memory in powers of two."""
-        each = self._tokens(settings) * self.sizes.hidden * storage_dtype(settings).itemsize
+        each = self._tokens(settings) * self.sizes.hidden * storage_dtype(settings.to_config()).itemsize
         return self._checkpointed(settings) * (1 << (each - 1).bit_length()) * bool(settings.offload_checkpoints)
 
     def pays_to_compile(self, settings: Settings, tokens: float) -> bool:
@@ -177,7 +177,7 @@ class Estimator:
 
     def _checkpoints(self, settings: Settings) -> int:
         """Bytes a token."""
-        return self._checkpointed(settings) * self.sizes.hidden * storage_dtype(settings).itemsize
+        return self._checkpointed(settings) * self.sizes.hidden * storage_dtype(settings.to_config()).itemsize
 
     def _state(self, settings: Settings) -> dict[str, float]:
         sizes, element = self.sizes, _element_bytes(settings)
@@ -217,7 +217,7 @@ class Estimator:
     def _working(self, settings: Settings) -> dict[str, float]:
         sizes, element = self.sizes, _element_bytes(settings)
         full = sizes.trained == sizes.parameters or (settings.freezes and settings.trains)
-        tokens, residual = self._tokens(settings), storage_dtype(settings).itemsize
+        tokens, residual = self._tokens(settings), storage_dtype(settings.to_config()).itemsize
         tuned = self.kind == "cpu" and settings.fast_paths and sizes.packed and self.ranks == 1
         # Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
         copies = 1 if tuned else 1.25 if self.kind == "cuda" and settings.fast_paths else 2

@@ -13,10 +13,11 @@ from truetune.model.experts.formats import BYTES_A_WEIGHT
 from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
 from truetune.model.freezing import chosen_weights
-from truetune.model.layers.classifier import SCORE, is_classifier
+from truetune.model.head_kinds import head_of
 from truetune.model.loading import skeleton
 from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
 from truetune.model.quantization import stored_bits
+from truetune.model.saved_spec import Quantization
 from truetune.model.spec import ModelSpec
 
 
@@ -42,7 +43,7 @@ class ModelSizes:
 
 def measure_model(spec: ModelSpec, settings: Settings) -> ModelSizes:
     try:
-        model = skeleton(spec, settings)
+        model = skeleton(spec)
     except Exception as error:  # a config can fail in any way that its model's code does
         raise InputError(f"{settings.model} cannot be built as a causal language model: {first_line(error)}") from None
     text, embedding, head = spec.text_config, model.get_input_embeddings(), output_layer(model)
@@ -69,7 +70,7 @@ def measure_model(spec: ModelSpec, settings: Settings) -> ModelSizes:
         experts=sum(stack.numel() for stack in stacks),
         active=parameters - sum(stack.numel() * (1 - used / len(stack)) for stack in stacks),
         packed_experts=BYTES_A_WEIGHT.get(
-            packed_kind(spec.config, settings, bool(settings.lora_r or spec.adapter)) or "", 0
+            packed_kind(spec.config, Quantization.of(settings), bool(settings.lora_r or spec.adapter)) or "", 0
         ),
         trained=_adapter_size(model, settings) if settings.lora_r else whole,
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
@@ -85,7 +86,7 @@ def measure_model(spec: ModelSpec, settings: Settings) -> ModelSizes:
 
 
 def _adapter_size(model: Any, settings: Settings) -> int:
-    whole = find_whole(model, [*settings.modules_to_save, *[SCORE] * is_classifier(model.config)])
+    whole = find_whole(model, [*settings.modules_to_save, *head_of(model.config).always_trained])
     targets = find_targets(
         model, settings.lora_target_modules or (ALL_LINEAR,), whole, not settings.freeze_vision_tower
     )

@@ -10,16 +10,10 @@ from truetune import console, files
 from truetune.config import Settings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.errors import InputError
-from truetune.runs.folder import RunFolder
-from truetune.runs.lineage import CHECKPOINT_MODEL, is_checkpoint
-from truetune.runs.models.saved_model import SavedModel, open_saved
+from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder, is_checkpoint
+from truetune.runs.models.saved import as_begun
 
 _CHECKSUMS = "model.checksums"
-
-
-def find_saved(name: str | Path, trust_remote_code: bool = False, moved_base: str | None = None) -> SavedModel:
-    """A run, a model or a checkpoint, ready to load."""
-    return open_saved(as_model(str(name), trust_remote_code, moved_base), trust_remote_code, moved_base)
 
 
 def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None = None) -> str:
@@ -75,7 +69,8 @@ def _write(run: RunFolder, settings: Settings, target: Path) -> None:
     from truetune.runs.setup import open_run
 
     plain = vars(LayoutSettings(fast_paths=False))
-    setup = open_run(replace(settings, **plain), loads_code=False)
+    config = settings.to_config().updated(**plain)
+    setup = open_run(as_begun(config, config), loads_code=False)
     check_same_run(setup, run, trains=False)
     engine = build_engine(
         setup.spec, setup.settings, World(torch.device("cpu")), len(setup.tokenizer), setup.data.marker_token_ids

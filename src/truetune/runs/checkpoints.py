@@ -20,8 +20,7 @@ from truetune.errors import InputError, RunError, check_version, first_line
 from truetune.notices import notice
 from truetune.optim.loss_scaling import LossScale
 from truetune.runs import migrations
-from truetune.runs.folder import RunFolder
-from truetune.runs.lineage import CHECKPOINT_MODEL
+from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder
 
 FORMAT_VERSION = 4
 _PROGRESS = "progress.json"

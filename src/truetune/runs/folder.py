@@ -19,12 +19,13 @@ from truetune.errors import InputError, check_version, first_line
 FORMAT_VERSION = 2  # 1 had no `loss`
 METRICS, SAMPLES, SKIPPED = "metrics.jsonl", "samples.jsonl", "skipped_rows.jsonl"
 ROLLOUTS = "rollouts.jsonl"
+CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
 _LOCK = ".lock"
 _UNUSED_REASONING = re.compile(r"not used:[^)]*\breasoning(_content)?\b", re.IGNORECASE)
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, "checkpoints", "README.md", "report.html", "chat_template.jinja"),
-    *("fingerprints.json", ROLLOUTS),
+    *("fingerprints.json", "model_spec.json", ROLLOUTS),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
 
@@ -223,6 +224,23 @@ class RunFolder:
                 f"{self.path} holds {found[0]}, which this run would overwrite, and is not a run that can be resumed. "
                 "Choose another output_dir."
             )
+
+
+def run_behind(model: str | Path | None) -> RunFolder | None:
+    """Find the run whose result or checkpoint this is. Its settings count even where its state is gone."""
+    folder = Path(str(model)).absolute()
+    if folder.name == CHECKPOINT_MODEL and is_checkpoint(folder.parent):
+        folder = folder.parents[2]
+    run = RunFolder(folder)
+    if run.exists() or all((folder / name).is_file() for name in ("run.yaml", METRICS)):
+        return run
+    return None
+
+
+def is_checkpoint(path: Path) -> bool:
+    folder = path.absolute()
+    run = RunFolder(folder.parent.parent)
+    return folder.parent.name == "checkpoints" and run.exists() and folder in run.checkpoints()
 
 
 def without_reasoning(settings: Settings) -> Settings:

@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from truetune.config import RunConfig
-from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
-from truetune.model.layers.classifier import is_classifier
-from truetune.model.spec import ModelSpec, resolve_source
+from truetune.model.spec import ModelSpec
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.runs.models.images import check_sees_alike
+from truetune.runs.models.reading import read_spec
 
 
 class CheckedModel(NamedTuple):
@@ -18,28 +15,25 @@ class CheckedModel(NamedTuple):
     vocabulary: int  # rows of its head
 
 
-def check_frozen(
-    frozen: FrozenSpec, config: RunConfig, trained: ModelSpec, tokenizer: PreTrainedTokenizerBase, longest: int
-) -> CheckedModel:
+def check_frozen(frozen: FrozenSpec, trained: ModelSpec, longest: int) -> CheckedModel:
     """Open the model that `frozen` names, and refuse one that does not match the trained model.
 
     `longest` is the most tokens that an example can have.
     """
-    trust = config.model.trust_remote_code
-    own = RunConfig.of(model=frozen.model, trust_remote_code=trust).flat()
     try:
-        spec = resolve_source(own)
-        vocabulary = load_tokenizer(own, spec.tokenizer_source).get_vocab()
+        spec = read_spec(
+            RunConfig.of(model=frozen.model, trust_remote_code=trained.trust_remote_code, num_train_epochs=0)
+        )
     except InputError as error:
         raise InputError(f"{frozen.setting}: {str(error).removeprefix('model: ')}", settings=[frozen.setting]) from None
-    if is_classifier(spec.config):
+    if not spec.head.predicts_tokens:
         raise _refusal(frozen, "is a classifier, which gives no log-probs. Name a language model.")
-    check_sees_alike(trained, spec, frozen.setting, trust)
+    check_sees_alike(trained, spec, frozen.setting)
     limit = spec.position_limit
     if limit and longest > limit:
         reason = f"has {limit:,} positions, and examples reach {longest:,} tokens."
         raise _refusal(frozen, reason, remedy=f"Set `max_length={limit}` or less.")
-    _check_tokens(frozen, vocabulary, tokenizer.get_vocab(), config.model.name)
+    _check_tokens(frozen, spec.tokenizer.get_vocab(), trained.tokenizer.get_vocab(), trained.name)
     return CheckedModel(spec, spec.text_config.vocab_size)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from truetune import console, files
 from truetune.config import Settings
 from truetune.errors import InputError
-from truetune.model.spec import ModelSpec, resolve_source
+from truetune.model.files import ModelFiles, locate
 from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.fingerprints import Fingerprint
@@ -20,11 +20,11 @@ MODEL_SETTINGS = ("model", "model_revision", *_OTHER_MODELS)
 _PIECES = 256
 
 
-def record_inputs(folder: RunFolder, settings: Settings, spec: ModelSpec) -> None:
+def record_inputs(folder: RunFolder, settings: Settings, spec: ModelFiles) -> None:
     fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(settings, spec)})
 
 
-def changed_inputs(folder: RunFolder, settings: Settings, spec: ModelSpec) -> list[str] | None:
+def changed_inputs(folder: RunFolder, settings: Settings, spec: ModelFiles) -> list[str] | None:
     """What differs from the models that the run started with. None if the folder cannot tell."""
     if (recorded := fingerprints.read_fingerprints(folder.path)) is None:
         if not (sampled := folder.state().model_fingerprint):
@@ -39,7 +39,7 @@ def changed_inputs(folder: RunFolder, settings: Settings, spec: ModelSpec) -> li
     ]
 
 
-def changed_start(folder: RunFolder, role: str, trust_remote_code: bool = False) -> str | None:
+def changed_start(folder: RunFolder, role: str) -> str | None:
     """How the model that a run's setting names differs from the one that it started with, if that is recorded."""
     settings, recorded = folder.settings(), fingerprints.read_fingerprints(folder.path) or {}
     if role not in recorded:
@@ -47,7 +47,7 @@ def changed_start(folder: RunFolder, role: str, trust_remote_code: bool = False)
     name, revision = getattr(settings, role), settings.model_revision if role == "model" else None
     if Path(name).is_absolute() and not Path(name).exists():
         return f"{name} does not exist"
-    spec = resolve_source(Settings(model=name, model_revision=revision, trust_remote_code=trust_remote_code))
+    spec = locate(name, revision)
     changes = (
         f"{each}: {change}"
         for part, each, now in _of_source(role, spec)
@@ -56,7 +56,7 @@ def changed_start(folder: RunFolder, role: str, trust_remote_code: bool = False)
     return next(changes, None)
 
 
-def check_base(spec: ModelSpec) -> None:
+def check_base(spec: ModelFiles) -> None:
     """Before an adapter is used. A run from before fingerprints.json kept a hash of pieces of the weights."""
     fingerprints.check_base(spec)
     run = RunFolder(str(spec.adapter))
@@ -71,7 +71,7 @@ def check_base(spec: ModelSpec) -> None:
         )
 
 
-def relink(folder: RunFolder, settings: Settings, spec: ModelSpec) -> None:
+def relink(folder: RunFolder, settings: Settings, spec: ModelFiles) -> None:
     """Make a finished run name the place that its models and data have moved to."""
     earlier = folder.settings()
     names = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
@@ -88,15 +88,15 @@ def relink(folder: RunFolder, settings: Settings, spec: ModelSpec) -> None:
             console.say(f"The adapter in {file.parent} now names {spec.base} as its base.")
 
 
-def _sources(settings: Settings, spec: ModelSpec) -> Iterator[tuple[str, ModelSpec]]:
+def _sources(settings: Settings, spec: ModelFiles) -> Iterator[tuple[str, ModelFiles]]:
     if not settings.from_scratch:
         yield "model", spec
     for role in _OTHER_MODELS:
         if name := getattr(settings, role):
-            yield role, resolve_source(Settings(model=name, trust_remote_code=settings.trust_remote_code))
+            yield role, locate(name)
 
 
-def _inputs(settings: Settings, spec: ModelSpec) -> Iterator[tuple[str, str, Fingerprint]]:
+def _inputs(settings: Settings, spec: ModelFiles) -> Iterator[tuple[str, str, Fingerprint]]:
     """Each one's role, name and fingerprint."""
     if settings.from_scratch and (path := Path(spec.base)).exists():
         config = path / "config.json" if path.is_dir() else path
@@ -105,13 +105,13 @@ def _inputs(settings: Settings, spec: ModelSpec) -> Iterator[tuple[str, str, Fin
         yield from _of_source(role, each)
 
 
-def _of_source(role: str, spec: ModelSpec) -> Iterator[tuple[str, str, Fingerprint]]:
+def _of_source(role: str, spec: ModelFiles) -> Iterator[tuple[str, str, Fingerprint]]:
     yield role, spec.base, fingerprints.of_base(spec)
     if spec.adapter:
         yield f"{role} adapter", spec.adapter, fingerprints.of_adapter(spec)
 
 
-def _sampled_weights(sources: list[ModelSpec]) -> str:
+def _sampled_weights(sources: list[ModelFiles]) -> str:
     """`model_fingerprint` in a state.json of format 1."""
     digest = hashlib.sha256()
     for spec in sources:

@@ -15,10 +15,12 @@ from truetune.notices import notice
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.runs import checkpoints, inputs
 from truetune.runs.folder import RunFolder, without_reasoning
+from truetune.runs.models.saved import as_begun
 from truetune.runs.setup import RunSetup
 
 # These name files, which may move. What is in them is covered by the data's fingerprint.
-_BY_CONTENT = ("data", "eval_data", "chat_template", "tokenizer", "bad_rows")
+_BY_CONTENT = ("data", "eval_data", "chat_template", "chat_template_kwargs", "tokenizer", "bad_rows")
+_OFF_IF_UNSET = ("load_in_4bit", "load_in_8bit", "system_prompt")  # once the model has had its say
 _OTHER_TOKENS = "the data's contents, or the tokenizer or template that reads them, have changed"
 # The last two may be shares of the length.
 _LENGTH = ("num_train_epochs", "max_steps", "early_stopping_patience", "warmup_steps", "eval_steps")
@@ -35,12 +37,13 @@ def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
     if (earlier.columns or {}).get("reasoning") == "" and "reasoning" not in (settings.columns or {}):
         console.notice("This run began without its data's `reasoning` column, and goes on so: --columns reasoning=")
         settings = without_reasoning(settings)
-    return replace(settings, **kept)
+    return as_begun(replace(settings, **kept).to_config(), earlier.to_config()).flat()
 
 
 def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> None:
     now, earlier = to_plain(setup.settings), to_plain(folder.settings())
     changed = [name for name in FIELDS if now[name] != earlier[name] and not FIELDS[name].metadata["free"]]
+    changed = [name for name in changed if name not in _OFF_IF_UNSET or now[name] or earlier[name]]
     if trains and is_longer(setup, folder):
         changed = [name for name in changed if name not in _LENGTH]
     same_data = setup.data.fingerprint == folder.state().data_fingerprint

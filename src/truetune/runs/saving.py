@@ -18,7 +18,9 @@ from truetune.compat import unless_imported
 from truetune.data.images.processor import processor_of
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
-from truetune.model.spec import ModelSpec, find_file
+from truetune.model.files import find_file
+from truetune.model.saved_spec import write_spec
+from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import add_to_model_config, set_stop_tokens, stop_token_ids
 from truetune.model.verification import LoadsDifferently, verify_adapter, verify_model
 from truetune.model.weights import fingerprints
@@ -26,6 +28,7 @@ from truetune.model.weights.downloads import local_folder
 from truetune.model.weights.folder import TOKENIZER_FILES, write_generation_config, write_json, write_model
 from truetune.runs.checkpoints import not_finite
 from truetune.runs.folder import RunFolder
+from truetune.runs.models.inheritance import as_trained
 from truetune.runs.models.saved_tokenizer import tokenizer_files, write_tokenizer
 from truetune.runs.setup import ModelSetup
 
@@ -71,16 +74,15 @@ def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequ
 
 
 def generation_file(spec: ModelSpec) -> Path | None:
-    own = spec.adapter and find_file(spec.adapter, "generation_config.json", spec.adapter_revision)
-    return own or find_file(spec.base, "generation_config.json", spec.revision)
+    return spec.file("generation_config.json")
 
 
 def _write(setup: ModelSetup, model: Any, folder: Path, stops: list[int], in_run: bool) -> None:
-    spec, settings = setup.spec, setup.settings
+    spec = as_trained(setup.spec, setup.config, stops)
+    settings = setup.settings
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    tokenizer = copy.deepcopy(setup.tokenizer)  # training may go on with the one that it has
+    tokenizer = spec.tokenizer_to_save()
     base.generation_config = generation = _with_stop_tokens(setup, base, tokenizer, stops)
-    set_template_defaults(tokenizer, settings.chat_template_kwargs)
     try:
         if model is base:
             _write_whole(setup, model, folder)
@@ -88,6 +90,7 @@ def _write(setup: ModelSetup, model: Any, folder: Path, stops: list[int], in_run
             _write_adapter(spec, model, folder, in_run)
     finally:  # also beside weights that fail their check
         write_generation_config(folder, generation, None if settings.from_scratch else generation_file(spec))
+        write_spec(folder, spec.saved(whole=model is base))
         copy_processor(spec, folder)
         if processor := processor_of(setup.tokenizer):
             processor.write_overrides(folder)
@@ -148,17 +151,6 @@ def _move_into(folder: Path, partial: Path) -> None:
             files.remove(folder / file.name)
         if file.suffix not in ("", ".md") or not (folder / file.name).exists():
             file.replace(folder / file.name)
-
-
-def set_template_defaults(tokenizer: Any, variables: dict[str, Any] | None) -> None:
-    """Other programs know nothing of a run's `chat_template_kwargs`, so the template itself gets them as defaults."""
-    if tokenizer.chat_template and variables:
-        defaults = "".join(
-            f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
-            for name, value in variables.items()
-            if name.isidentifier()
-        )
-        tokenizer.chat_template = defaults + tokenizer.get_chat_template().removeprefix(defaults)
 
 
 def copy_processor(spec: ModelSpec, folder: Path) -> None:

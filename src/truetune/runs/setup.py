@@ -4,25 +4,29 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from truetune import console
 from truetune.config import RunConfig, Settings, defaults
 from truetune.config.resolved import resolve
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
-from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
-from truetune.model.layers.classifier import is_classifier, make_classifier, settle_padding
-from truetune.model.quantization import check_quantization
-from truetune.model.spec import DEFAULT_MAX_LENGTH, ModelSpec, resolve_source, with_earlier_adapter
-from truetune.objectives import OBJECTIVES, Objective, implied_objective
+from truetune.model.loading import check_can_run
+from truetune.model.scratch import fit_to_tokenizer
+from truetune.model.spec import ModelSpec
+from truetune.objectives import Objective, implied_objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
 from truetune.rl.rewards.task import Task, open_task
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
-from truetune.runs.lineage import as_trained
-from truetune.runs.models.images import for_images, with_processor
+from truetune.runs.models.images import for_images
+from truetune.runs.models.inheritance import as_trained, with_inherited
+from truetune.runs.models.reading import read_spec
 from truetune.runs.models.reward_model import RewardModel
+
+DEFAULT_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,13 @@ class ModelSetup:
 
     config: RunConfig
     spec: ModelSpec
-    tokenizer: Any
     _: KW_ONLY
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that examples use
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.spec.tokenizer
 
     @cached_property
     def settings(self) -> Settings:
@@ -58,7 +65,7 @@ class ModelSetup:
 
     @property
     def vocabulary(self) -> int:
-        return vocabulary_size(self.settings, self.spec, self.tokenizer)
+        return self.spec.vocabulary
 
     @property
     def workload(self) -> Workload:
@@ -69,7 +76,7 @@ class ModelSetup:
 
     def check_frozen(self, frozen: FrozenSpec) -> CheckedModel:
         """Open the teacher or the reference model that `frozen` names, and refuse one that does not match."""
-        return check_frozen(frozen, self.config, self.spec, self.tokenizer, self._longest_example())
+        return check_frozen(frozen, self.spec, self._longest_example())
 
     def check_frozen_model(self) -> None:
         frozen = self.objective.frozen
@@ -78,10 +85,8 @@ class ModelSetup:
 
     def fit_config(self) -> None:
         """A new model takes the vocabulary that the data has left the tokenizer with."""
-        if self.settings.from_scratch:
-            from truetune.model.scratch import fit_to_tokenizer
-
-            fit_to_tokenizer(self.spec.config, self.tokenizer, self.settings)
+        if self.spec.from_scratch:
+            fit_to_tokenizer(self.spec.config, self.tokenizer, self.config.model)
 
     def _longest_example(self) -> int:
         return int(self.config.data.max_length or 0)
@@ -135,41 +140,30 @@ class RunSetup(ModelSetup):
         return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
 
 
-def open_model(settings: Settings, loaded: Any = None) -> tuple[Settings, ModelSpec, Any]:
-    """The model's source and tokenizer, and the settings with `max_length` resolved."""
-    settings = as_trained(settings)
-    spec = replace(resolve_source(settings), loaded=loaded)
-    settings = with_earlier_adapter(settings, spec)
-    tokenizer = with_processor(load_tokenizer(settings, spec.tokenizer_source), spec, settings)
-    settings = _with_head(settings, spec, tokenizer)
+def open_start(config: RunConfig, loaded: PreTrainedModel | None = None) -> tuple[RunConfig, ModelSpec]:
+    """Read the spec of the model that a run starts from, and fill in the settings that the model settles."""
+    spec = read_spec(config, loaded)
+    config = with_inherited(config, spec)
+    check_can_run(spec, config)
+    objective = implied_objective(not spec.head.predicts_tokens, config.changed)
+    return config.with_defaults(objective=objective, max_length=_max_length(config, spec)), spec
+
+
+def _max_length(config: RunConfig, spec: ModelSpec) -> int:
+    asked = config.data.max_length
     limit = spec.position_limit
-    if limit and (settings.max_length or 0) > limit:
-        way_out = f"Set --max_length {limit} or less."
-        if settings.from_scratch or getattr(spec.text_config, "rope_parameters", None):  # no table of positions
-            longer = f"--model_config '{{max_position_embeddings: {settings.max_length}}}'"
-            way_out += f" Or train it for longer sequences: {longer}"
-        raise InputError(
-            f"max_length is {settings.max_length:,}, but {settings.model} has {limit:,} positions. {way_out}"
-        )
-    max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
-    return replace(settings, max_length=max_length), spec, tokenizer
+    if not asked:
+        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    if limit and asked > limit:
+        remedy = f"Set `max_length={limit}` or less."
+        if spec.from_scratch or getattr(spec.text_config, "rope_parameters", None):  # no table of positions
+            remedy += f" Or train it for longer sequences: `model_config='{{max_position_embeddings: {asked}}}'`"
+        raise InputError(f"max_length is {asked:,}, but {spec.name} has {limit:,} positions.", remedy=remedy)
+    return asked
 
 
-def _with_head(settings: Settings, spec: ModelSpec, tokenizer: Any) -> Settings:
-    """A reward model or a teacher settles the objective, and the objective settles the model's head."""
-    implied = implied_objective(is_classifier(spec.config), settings.changed)
-    if (objective := settings.objective or implied) and OBJECTIVES[objective].classifier:
-        if settings.from_scratch:
-            raise InputError("A reward model starts from a language model. Leave from_scratch out.")
-        make_classifier(spec.config, str(settings.model))
-        settle_padding(spec.config, tokenizer)
-    elif is_classifier(spec.config):
-        raise InputError(f"{settings.model} is a reward model, which has no head to train objective {objective} with.")
-    return replace(settings, objective=objective)
-
-
-def vocabulary_size(settings: Settings, spec: ModelSpec, tokenizer: Any) -> int:
-    return len(tokenizer) if settings.from_scratch else max(len(tokenizer), spec.text_config.vocab_size)
+def open_reward_model(name: str, settings: Settings) -> RewardModel:
+    return RewardModel(name, settings.to_config())
 
 
 def _step_plan(settings: Settings, data: RunData) -> StepPlan:
@@ -209,12 +203,13 @@ def open_run(
 ) -> RunSetup:
     settings = config.flat() if isinstance(config, RunConfig) else config
     settings.need("model", "data")
-    settings, spec, tokenizer = open_model(settings, loaded)
-    check_quantization(spec.base, spec.config, settings)
-    vocabulary = vocabulary_size(settings, spec, tokenizer)
-    data, task = open_task(settings, tokenizer, vocabulary, spec.position_limit, RewardModel, loads_code)
+    config, spec = open_start(settings.to_config(), loaded)
+    settings = config.flat()
+    data, task = open_task(
+        settings, spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model, loads_code
+    )
     settings = replace(settings, template_date=data.template_date)
-    spec = for_images(spec, settings, tokenizer, data.has_images)
+    spec = for_images(spec, config, data.has_images)
     width = getattr(spec.text_config, "hidden_size", 0)
     settings = defaults.for_objective(settings.to_config(), data.objective, data_ranks, width).flat()
     needs_evaluation = settings.changed(
@@ -231,8 +226,7 @@ def open_run(
         console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
     setup = RunSetup(
         settings.to_config(),
-        spec,
-        tokenizer,
+        as_trained(spec, settings.to_config(), data.stop_token_ids),
         data,
         plan,
         task=task,

@@ -22,9 +22,9 @@ from truetune.errors import InputError
 from truetune.inference.answers_file import AnswersFile, Line, line_of
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampling_of
 from truetune.model.precision import choose_precision
+from truetune.model.saved_spec import QUANTIZATION_SETTINGS
 from truetune.model.weights import fingerprints
 from truetune.objectives import objective_class
-from truetune.runs.lineage import QUANTIZATION, settings_behind, trained_system_prompt
 from truetune.runs.setup import ModelSetup
 from truetune.training.sampling import PolicySampler, why_no_sampling
 from truetune.training.trainer import Trainer
@@ -38,7 +38,7 @@ _OF_TRAINING = {
 USED = {
     "seed",
     "precision",
-    *QUANTIZATION,
+    *QUANTIZATION_SETTINGS,
     *(field.name for group in _GROUPS for field in fields(group)),
 } - _OF_TRAINING
 _BATCHES_A_ROUND = 16  # ranks wait for each other after each round
@@ -83,16 +83,14 @@ def generate(settings: Settings) -> list[Line]:
 def _open(settings: Settings, file: AnswersFile | None) -> TrainerConfig:
     kept: dict[str, Any] = {name: getattr(settings, name) for name in USED - {"data"}}
     kept["template_date"] = settings.template_date or (file and file.record().get("template_date")) or str(date.today())
-    earlier = settings_behind(settings.model)
-    kept["system_prompt"] = settings.system_prompt or trained_system_prompt(earlier)
     opened = open_without_data(Settings(**kept, num_train_epochs=0).to_config())
     setup, world = opened.setup, opened.world
     if reason := why_no_sampling(setup.settings, world):
         raise InputError(reason)
     if not settings.precision and world.device.type != "cpu":  # evaluation would take fp32, which is far slower here
         setup = replace(setup, config=setup.config.updated(precision=choose_precision(None, world.device)))
-    pretrained = objective_class((earlier or settings).objective).continues_text
-    if not settings.chat_template and (pretrained or not setup.tokenizer.chat_template):
+    is_chat = setup.spec.is_chat and not objective_class(settings.objective).continues_text
+    if not settings.chat_template and not is_chat:
         console.notice("This is not a chat model, so it continues each prompt as text. See --chat_template.")
         install_template(setup.tokenizer, "raw")
     return replace(opened, setup=setup)
@@ -104,8 +102,9 @@ def _record(setup: ModelSetup, rows: list[PromptRow], sampling: Sampling) -> dic
         prompts.update(json.dumps([row.number, row.ids, *row.tokens.image_digests]).encode())
     parts = [fingerprints.of_base(spec), *([fingerprints.of_adapter(spec)] if spec.adapter else [])]
     model = hashlib.sha256(json.dumps([parts, settings.model_config], sort_keys=True).encode())
-    made_from = {"model": model.hexdigest(), "data": prompts.hexdigest()}
-    names = "seed", "template_date", "load_in_4bit", "load_in_8bit"
+    made_from: dict[str, Any] = {"model": model.hexdigest(), "data": prompts.hexdigest()}
+    made_from |= {name: bool(getattr(settings, name)) for name in ("load_in_4bit", "load_in_8bit")}
+    names = "seed", "template_date"
     given = {name: getattr(settings, name) for name in names} | {"num_generations": settings.num_generations or 1}
     return made_from | given | {name: value for name, value in asdict(sampling).items() if name in USED}
 

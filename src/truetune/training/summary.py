@@ -44,7 +44,7 @@ def _parameters(setup: RunSetup, trainer: Trainer) -> str:
         method = "chosen weights"
     else:
         method = "all weights"
-    bits = base_bits(setup.spec.config, setup.settings)
+    bits = base_bits(setup.spec)
     if bits:
         method += f", {bits}-bit base"
     return f"{trained:,} trained of {total:,} ({method})"

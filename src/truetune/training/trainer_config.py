@@ -15,7 +15,7 @@ from truetune.notices import notice
 from truetune.objectives import objectives_for
 from truetune.planning.memory import on_device
 from truetune.runs.models.images import for_images
-from truetune.runs.setup import ModelSetup, open_model, vocabulary_size
+from truetune.runs.setup import ModelSetup, open_start
 from truetune.training.frozen.model import FrozenModel
 from truetune.training.row_steps import RowSteps
 
@@ -47,13 +47,12 @@ def open_without_data(given: RunConfig, loaded: PreTrainedModel | None = None) -
     if given.layout.deepspeed:
         check_agrees(given.flat(), world.size)
     _say_unused(given)
-    settings, spec, tokenizer = open_model(given.flat(), loaded)
-    spec = for_images(spec, settings, tokenizer, None)
-    given = settings.to_config()
-    rows = RowSteps(given, tokenizer, world, vocabulary_size(settings, spec, tokenizer))
+    given, spec = open_start(given, loaded)
+    spec = for_images(spec, given, None)
+    rows = RowSteps(given, spec.tokenizer, world, spec.vocabulary)
     config = defaults.for_objective(given, _likely_objective(given))
     config = defaults.for_length(config, given.training.max_steps or 0)
-    setup = ModelSetup(config, spec, tokenizer, marker_token_ids=rows.encoder.marker_token_ids())
+    setup = ModelSetup(config, spec, marker_token_ids=rows.encoder.marker_token_ids())
     setup.fit_config()
     setup.check_frozen_model()
     return TrainerConfig(on_device(setup, world), world, rows)

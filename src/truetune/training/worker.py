@@ -18,9 +18,9 @@ from truetune.reporting.report import write_report
 from truetune.reporting.trackers import open_trackers
 from truetune.runs import checkpoints, inputs, resume
 from truetune.runs.folder import SKIPPED, RunFolder, RunState
-from truetune.runs.lineage import judged_as_trained
 from truetune.runs.setup import RunSetup, open_run
 from truetune.training.hooks import Callback, Hooks
+from truetune.training.judging import judged_as_trained
 from truetune.training.loop import Loop
 from truetune.training.run import Run
 from truetune.training.signals import deferred_signals
@@ -133,7 +133,7 @@ def _open_run(settings: Settings, world: World, hooks: Hooks) -> RunSetup:
     if world.is_main:
         world.barrier()
     world.barrier()  # a machine with a cache of its own prepares the data again
-    return setup if settings.trains else judged_as_trained(setup, settings)
+    return setup if settings.trains else judged_as_trained(setup, settings.to_config())
 
 
 def _check_setup(setup: RunSetup, world: World) -> None:

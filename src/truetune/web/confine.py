@@ -15,7 +15,8 @@ from truetune.config.schema import FIELDS
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
-from truetune.runs.lineage import is_checkpoint, settings_behind
+from truetune.runs.folder import is_checkpoint, run_behind
+from truetune.runs.models.saved import saved_spec_in
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -61,8 +62,10 @@ def confine(settings: Settings, folders: Folders) -> Settings:
     for name in settings.changed(*TREATMENT["path"]):
         paths[name] = _path(folders, name, getattr(settings, name), settings)
     settings = replace(settings, **paths)
-    if not settings.trains and (earlier := settings_behind(settings.model)):  # its reference would be loaded
-        for name in filter(None, (earlier.ref_model, earlier.model)):
+    run = None if settings.trains else run_behind(settings.model)
+    if run:  # its reference would be loaded
+        earlier = run.config()
+        for name in filter(None, (earlier.value("ref_model"), earlier.model.model)):
             model(folders, "the run's reference model", name)
     if settings.output_dir:
         return settings
@@ -139,8 +142,7 @@ def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
     path = folders.readable(what, name, TRACKER_FOLDERS)
     if is_checkpoint(path):  # it would be unpickled, and its run's files read
         raise InputError(f"{what}: the page takes no checkpoint. Export it first: truetune export CHECKPOINT --to DIR")
-    if earlier := settings_behind(path):
-        _check_model_config(earlier.model_config)
+    _check_model_config(saved_spec_in(path).config_changes)
     if path.is_file():
         folders.check_beside(what, path)
     if path.exists():

@@ -26,7 +26,7 @@ from truetune.distributed.pipeline_parallel import layers_of
 from truetune.distributed.rules import ParallelConfig, process_count, why_refused
 from truetune.distributed.shards import ShardSpec
 from truetune.model.loading import load_model
-from truetune.model.spec import resolve_source
+from truetune.runs.models.reading import read_spec
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 CONTEXT = {"context_parallel_size": 2}
@@ -176,7 +176,7 @@ def test_stages_share_the_layers_evenly(stages, more):
 def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
     settings = Settings(model=tiny_llama, precision="fp32")
     mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=axis == "data"), **{axis: Axis(1, (0, 1))})
-    parallelizer = Parallelizer(resolve_source(settings), settings, mesh)
+    parallelizer = Parallelizer(read_spec(settings.to_config()), settings, mesh)
     matrices = [p for p in parallelizer.load(384, ()).model.layers.parameters() if p.ndim > 1]
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
     aside = [part for _, part in parallelizer.loader._parts.values() if part is not None]
@@ -188,9 +188,9 @@ def test_sharded_loading_reserves_no_room_for_the_whole_quantised_model(tiny_lla
     monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", reserve := mock.Mock())
     settings = Settings(model=tiny_llama, precision="fp32", load_in_4bit=True, lora_r=2)
     mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=True), data=Axis(1, (0, 1)))
-    Parallelizer(resolve_source(settings), settings, mesh).load(384, ())
+    Parallelizer(read_spec(settings.to_config()), settings, mesh).load(384, ())
     assert not reserve.called
-    load_model(resolve_source(settings), settings, mesh.device, 384)
+    load_model(read_spec(settings.to_config()), settings.to_config(), mesh.device, 384)
     assert reserve.called
 
 

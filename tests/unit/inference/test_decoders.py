@@ -23,9 +23,9 @@ from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
-from truetune.model.spec import resolve_source
 from truetune.planning.model_sizes import measure_model
 from truetune.planning.sampler_memory import sampler_bytes
+from truetune.runs.models.reading import read_spec
 
 STOPS, SAMPLING = range(20, 50), Sampling(10, 1.0)
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -208,7 +208,7 @@ def test_a_model_that_is_not_what_its_class_says_is_found_out():
 
 def test_the_plan_covers_the_cache(tiny_llama):
     settings = Settings(model=tiny_llama, precision="fp32")
-    sizes, queue = measure_model(resolve_source(settings), settings), Sampler(make_model().eval(), (), 8).queue()
+    sizes, queue = measure_model(read_spec(settings.to_config()), settings), Sampler(make_model().eval(), (), 8).queue()
 
     def planned(length):
         shape = {"prompts": 2, "num_generations": 4, "prompt_length": 20, "max_completion_length": length}

@@ -27,7 +27,7 @@ from truetune.model.layers.heads import linear_head
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
-from truetune.model.spec import resolve_source
+from truetune.runs.models.reading import read_spec
 
 CPU = torch.device("cpu")
 either_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -103,7 +103,7 @@ FAULTS = {
 def test_a_faulty_fast_path_is_turned_off_alone(fault, precision, tiny_llama, monkeypatch):
     faulty_paths(monkeypatch, FAULTS[fault])
     settings = Settings(model=tiny_llama, precision=precision, lora_r=2 if "LoRA" in fault else None)
-    scorer, notices = checked(load_model(resolve_source(settings), settings, CPU, 384), precision)
+    scorer, notices = checked(load_model(read_spec(settings.to_config()), settings.to_config(), CPU, 384), precision)
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
     assert scorer.plan.attention is plain_attention and scorer.plan.head_kernel is linear_head
     assert not any(p.grad is not None or ("lora_B" in name and p.any()) for name, p in scorer.named_parameters())

@@ -14,22 +14,23 @@ import truetune
 from scripts import sweep_architectures as sweep
 from tests.helpers.architectures import save_family
 from tests.helpers.oracle import ONE_SGD_STEP, dpo_loss, load, sequences, sft_loss
-from tests.helpers.tiny import pair_rows, save_model, sft_rows, step_lines, write_jsonl
+from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines, write_jsonl
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig, Settings, combinations
 from truetune.core.batch import build_batch
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters, load_model, make_trainable, skeleton
 from truetune.model.quantization import import_bitsandbytes
-from truetune.model.spec import resolve_source
+from truetune.runs.models.reading import read_spec
 
 QUICK = {"precision": "fp32", "max_steps": 2, "learning_rate": 2e-2, "lr_scheduler_type": "constant"}
 TOKENS = torch.arange(0, 384, 13)[None]
 
 
 def opened(model, vocabulary=384, markers=(), **given):
-    settings = Settings(**{"model": str(model), "precision": "fp32"} | given)
-    return load_model(resolve_source(settings), settings, torch.device("cpu"), vocabulary, markers).eval()
+    config = RunConfig.of(**{"model": str(model), "precision": "fp32"} | given)
+    combinations.check(config)
+    return load_model(read_spec(config), config, torch.device("cpu"), vocabulary, markers).eval()
 
 
 def by_peft(run, **options):
@@ -153,9 +154,9 @@ def test_only_markers_that_a_chat_model_has_not_learned_are_trained(tiny_llama, 
 
 def test_initial_values_depend_on_the_seed_and_the_name_alone(tiny_llama):
     name = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.default.weight"
-    settings = Settings(model=tiny_llama, lora_r=4, lora_target_modules=("v_proj",), precision="bf16")
-    source = resolve_source(settings)
-    without_weights = make_trainable(skeleton(source, settings), source, settings, 384)
+    config = RunConfig.of(model=tiny_llama, lora_r=4, lora_target_modules=("v_proj",), precision="bf16")
+    spec = read_spec(config)
+    without_weights = make_trainable(skeleton(spec, torch.bfloat16), spec, config, 384)
     values = opened(tiny_llama, lora_r=4).get_parameter(name)
     assert torch.equal(values, without_weights.get_parameter(name))
     assert not torch.equal(values, opened(tiny_llama, lora_r=4, seed=1).get_parameter(name))
@@ -282,6 +283,7 @@ def test_a_checkpoint_stored_in_4_bits_takes_an_adapter_as_it_is(models, tmp_pat
     import_bitsandbytes()
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     AutoModelForCausalLM.from_pretrained(models["wide"], quantization_config=config).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
     stored, fresh = opened(tmp_path, lora_r=2), opened(models["wide"], lora_r=2, load_in_4bit=True)
     torch.testing.assert_close(stored(TOKENS).logits, fresh(TOKENS).logits)
     with pytest.raises(InputError, match="stored quantised"):

@@ -15,7 +15,7 @@ SMALL = {"from_scratch": True, "hidden_size": 64, "num_hidden_layers": 3, "num_a
 
 def config_for(model, tokenizer=None, **settings):
     settings = build_settings(model=model, **SMALL | settings)
-    config = scratch_config(settings)
+    config = scratch_config(settings, settings.max_length)
     fit_to_tokenizer(config, tokenizer or make_tokenizer(), settings)
     return config
 

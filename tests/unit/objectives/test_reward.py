@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 import truetune
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.runs.models.reward_model import RewardModel
 
 ENDS_IN_EOS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -145,7 +145,7 @@ def test_a_reward_model_is_in_the_plan_and_may_not_change_within_a_run(adapter, 
 
 
 def test_a_reward_model_reads_the_text_of_a_prompt_with_images(tiny_llama, tmp_path, capsys):
-    judge = RewardModel(str(truetune.Trainer(model=tiny_llama, objective="reward").save(tmp_path)), Settings())
+    judge = RewardModel(str(truetune.Trainer(model=tiny_llama, objective="reward").save(tmp_path)), RunConfig())
     parts = [{"type": "image"}, {"type": "text", "text": "red cat"}]
     with_image, plain = judge([[{"role": "user", "content": parts}], "red cat"], ["runs"] * 2)
     assert with_image == pytest.approx(plain) and "does not see its images" in capsys.readouterr().err
@@ -160,7 +160,7 @@ def classifier(folder, family, template=ENDS_IN_EOS, **sizes):
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    return RewardModel(str(folder), Settings()), tokenizer
+    return RewardModel(str(folder), RunConfig()), tokenizer
 
 
 @pytest.mark.parametrize("pad", [None, 2, 50])

@@ -34,7 +34,9 @@ class DataSettings(Part):
     stream_buffer: PositiveInt = setting(10_000, "Rows of a stream that are shuffled together.")
     columns: dict[str, str] | None = setting(None, "Which column plays each part, as in `prompt=q,completion=a`.")
     prompt_format: str | None = setting(None, "Makes the prompt from columns, as in `{context} Question: {question}`.")
-    system_prompt: str | None = setting(None, "The system message of each chat that has none.")
+    system_prompt: str | None = setting(
+        None, "The system message of each chat that has none. An empty one gives none.", shown="as `model` was trained"
+    )
     drop_system_message: bool = setting(False, "Leave out each chat's own system message.")
     chat_template: str | None = setting(
         None, "A Jinja file, `chatml`, `plain` or `raw`.", shown="the model's", path="read"

@@ -67,15 +67,17 @@ class AdapterSettings(Part):
     use_dora: bool = setting(False, "DoRA: learn each weight's length apart from its direction.")
     use_rslora: bool = setting(False, "rsLoRA: scale by `lora_alpha / sqrt(lora_r)`.")
     loraplus_lr_ratio: PositiveFloat = setting(1.0, "LoRA+: the B matrices' learning rate over `learning_rate`.")
-    load_in_4bit: bool = setting(False, "QLoRA: keep the frozen weights in 4 bits.")
-    load_in_8bit: bool = setting(False, "Keep the frozen weights in 8 bits.")
+    load_in_4bit: bool | None = setting(
+        None, "QLoRA: keep the frozen weights in 4 bits.", shown="as `model` was trained"
+    )
+    load_in_8bit: bool | None = setting(None, "Keep the frozen weights in 8 bits.", shown="as `model` was trained")
     quantize_experts: bool | None = setting(None, "Quantise a mixture's stacked experts too.", shown="true")
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit code.")
     bnb_4bit_use_double_quant: bool = setting(True, "Quantise the 4-bit scales too.")
 
     @property
     def quantized(self) -> bool:
-        return self.load_in_4bit or self.load_in_8bit
+        return bool(self.load_in_4bit or self.load_in_8bit)
 
     @property
     def freezes(self) -> bool:

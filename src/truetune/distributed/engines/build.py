@@ -50,7 +50,7 @@ def build_engine(
         return Scorer(model, world.device, DTYPES[optimizer.precision], settings.seed)
 
     def load(device: torch.device) -> Scorer:
-        return scorer_of(load_model(spec, settings, device, vocab_size, marker_token_ids))
+        return scorer_of(load_model(spec, settings.to_config(), device, vocab_size, marker_token_ids))
 
     if not isinstance(world, Mesh):
         engine = Engine(load(world.device), optimizer, world)

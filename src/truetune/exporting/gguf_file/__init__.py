@@ -15,7 +15,7 @@ from truetune.exporting.gguf_file.ollama import modelfile
 from truetune.exporting.gguf_file.vocabulary import adds_bos, describe_stop_tokens, describe_vocabulary
 from truetune.exporting.gguf_file.weights import Weights, rounded_like_gguf
 from truetune.exporting.merge import Merged
-from truetune.model.layers.classifier import is_classifier
+from truetune.model.head_kinds import head_of
 from truetune.model.stop_tokens import stop_token_ids
 
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
@@ -29,7 +29,7 @@ def choose_writer(
     config: Any, tokenizer: Any, converter: str | Path | None, chat: bool
 ) -> Callable[[Merged, Any, Path, str], Drift]:
     """llama.cpp's converter if it is installed, else our own writer. Refuses a model before its weights are read."""
-    if is_classifier(config):
+    if not head_of(config).predicts_tokens:
         raise InputError(
             "This is a reward model, which gives scores and not text, so it has no GGUF. Use --format merged."
         )

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
+from transformers import PretrainedConfig
 
-from truetune.config import Settings
 from truetune.model.experts.formats import PackedFormat
 from truetune.model.experts.routed import is_experts, packed_formats, route_tokens
 from truetune.model.quantization import stored_method
+from truetune.model.saved_spec import Quantization
 
 
-def packed_kind(config: Any, settings: Settings, adapted: bool) -> str | None:
-    """The format that the experts are kept in, if it is not their own."""
+def packed_kind(config: PretrainedConfig, quantization: Quantization | None, adapted: bool) -> str | None:
+    """Return the format that the experts are kept in, if it is not their own."""
     if stored_method(config) == "mxfp4":
         return "mxfp4" if adapted else None
-    if not settings.quantized or settings.quantize_experts is False:
+    if quantization is None or not quantization.experts:
         return None
-    return settings.bnb_4bit_quant_type if settings.load_in_4bit else "int8"
+    return quantization.kind if quantization.bits == 4 else "int8"
 
 
 @contextmanager

@@ -2,29 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from truetune import console
-from truetune.compat import unless_imported
+from truetune.compat import own_children, unless_imported
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer
 from truetune.model.experts.packing import shown_whole, unpack_experts
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.lora.text_model_names import fit_to_model
 from truetune.model.spec import ModelSpec
+from truetune.notices import notice
+
+Wrapper = TypeVar("Wrapper")
 
 # With any of these, an adapter is more than its matrices, or its base is not the stored one.
-_UNUSUAL = ("lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
+_UNUSUAL = ("lora_bias", "alora_invocation_tokens", "use_qalora")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass
 class Factors:
+    """One layer's LoRA matrices, and DoRA's lengths if it has them."""
+
     a: Tensor
     b: Tensor  # times the adapter's scale
     magnitude: Tensor | None
@@ -40,7 +46,8 @@ class Learned:
     rows: dict[str, dict[int, Tensor]] = field(default_factory=dict)
 
 
-def with_config(model: Any, config: Any, spec: ModelSpec) -> Any:
+def with_config(model: PreTrainedModel, config: peft.PeftConfig, spec: ModelSpec) -> peft.PeftModel:
+    """Put a new adapter of this config on the model."""
     with (
         unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"),
         shown_whole(model),
@@ -48,13 +55,16 @@ def with_config(model: Any, config: Any, spec: ModelSpec) -> Any:
         return peft.get_peft_model(model, config, revision=spec.revision)
 
 
-def load_adapter(model: Any, spec: ModelSpec) -> Any:
-    """The peft model, frozen. peft itself only warns of weights that do not fit."""
+def load_adapter(model: PreTrainedModel, spec: ModelSpec) -> peft.PeftModel:
+    """Load the spec's adapter onto the model, frozen. peft itself only warns of weights that do not fit."""
     try:
         config = peft.PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
         if config.is_prompt_learning:
             raise ValueError("it is a learned prompt, and not a change to the weights")
-        config.inference_mode, config.base_model_name_or_path = False, spec.base
+        config.inference_mode = False
+        config.base_model_name_or_path = spec.base
+        if getattr(config, "megatron_config", None):  # peft would import a module that the file names
+            raise ValueError("it is for Megatron's layers")
         renamed = fit_to_model(config, model, spec)
         adapted = with_config(model, config, spec)
         keep_in_fp32(adapted)
@@ -65,13 +75,14 @@ def load_adapter(model: Any, spec: ModelSpec) -> Any:
         raise InputError(f"Cannot load the adapter {spec.adapter}: {first_line(error)}") from None
     copies = (".modules_to_save.", ".original_module.", ".token_adapter.")  # peft may save these tables twice
     unexpected = [key for key in report.unexpected_keys if not any(part in key for part in copies)]
-    if unfit := [*report.missing_keys, *unexpected]:
+    unfit = [*report.missing_keys, *unexpected]
+    if unfit:
         raise InputError(f"The adapter {spec.adapter} does not fit {spec.base}: see its weight {unfit[0]}.")
     return adapted.requires_grad_(False)
 
 
-def keep_in_fp32(adapted: Any) -> None:
-    """Trained weights go to fp32. A module that is trained whole still hands on the frozen model's type."""
+def keep_in_fp32(adapted: peft.PeftModel) -> None:
+    """Cast the trained weights to fp32. A module that is trained whole still hands on the frozen model's type."""
     base = adapted.get_base_model()
     for wrapper in _wrappers(base, peft.utils.ModulesToSaveWrapper).values():
         dtype = next(wrapper.original_module.parameters()).dtype
@@ -87,32 +98,40 @@ def keep_in_fp32(adapted: Any) -> None:
                 setattr(adapted.get_submodule(owner), leaf, nn.Parameter(torch.empty_like(parameter, device="cpu")))
 
 
-def merge_adapter(adapted: Any) -> Any:
-    """The plain model with the adapter folded in."""
+def merge_adapter(adapted: peft.PeftModel) -> PreTrainedModel:
+    """Return the plain model with the adapter folded in."""
     base = adapted.get_base_model()
     unpack_experts(base)
-    embedding, head = _innermost(base.get_input_embeddings()), _innermost(output_layer(base))
-    if tied := head.weight is embedding.weight:  # or what is merged into one would reach the other too
+    head = _innermost(output_layer(base))
+    tied = head.weight is _innermost(base.get_input_embeddings()).weight
+    if tied:  # or what is merged into one would reach the other too
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     try:
         model = adapted.merge_and_unload(safe_merge=True)
     except (ValueError, AttributeError, NotImplementedError) as error:
         raise InputError(f"This adapter cannot be merged: {first_line(error)}") from None
     if tied:
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if equal := torch.equal(head.weight, embedding.weight):
-            head.weight = embedding.weight
-        else:
-            console.notice("The adapter changes the head and the embedding differently, so they are no longer tied.")
-        for config in (model.config, model.config.get_text_config(decoder=True)):
-            config.tie_word_embeddings = equal
+        _tie_if_equal(model)
     return model
 
 
-def read_adapter(model: Any, spec: ModelSpec) -> Learned:
-    """Leaves `model` as it was."""
+def _tie_if_equal(model: PreTrainedModel) -> None:
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    equal = torch.equal(head.weight, embedding.weight)
+    if equal:
+        head.weight = embedding.weight
+    else:
+        notice("untied", "The adapter changes the head and the embedding differently, so they are no longer tied.")
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        config.tie_word_embeddings = equal
+
+
+def read_adapter(model: PreTrainedModel, spec: ModelSpec) -> Learned:
+    """Read what the spec's adapter has learned. `model` is left as it was."""
     adapted = load_adapter(model, spec)
-    config, learned = adapted.peft_config["default"], Learned()
+    config = adapted.peft_config["default"]
+    learned = Learned()
     plain = config.peft_type == "LORA" and config.bias == "none" and config.init_lora_weights in _PLAIN_STARTS
     if not plain or any(getattr(config, name, None) for name in _UNUSUAL):
         raise _not_continued(spec, "it is not plain LoRA or DoRA")
@@ -134,31 +153,38 @@ def read_adapter(model: Any, spec: ModelSpec) -> Learned:
     return learned
 
 
-def carry_over(learned: Learned, model: Any, spec: ModelSpec) -> None:
+def carry_over(learned: Learned, model: PreTrainedModel, spec: ModelSpec) -> None:
     """Make the new adapter on `model` compute what the earlier one did. Ranks beyond the earlier ones add zero."""
     for name, layer in lora_layers(model):
-        if (old := learned.factors.get(name)) is None:
+        old = learned.factors.get(name)
+        if old is None:
             continue
-        (a, b), rank = _factors(layer), old.a.shape[1]
+        a, b = _factors(layer)
+        rank = old.a.shape[1]
         if rank > a.shape[1]:
             raise _not_continued(spec, f"its {name} has rank {rank}, which a lower rank cannot hold")
-        a[:, :rank], b[:, :rank], b[:, rank:] = old.a, old.b / layer.scaling["default"], 0
+        a[:, :rank] = old.a
+        b[:, :rank] = old.b / layer.scaling["default"]
+        b[:, rank:] = 0
         if "default" in layer.lora_magnitude_vector:
             magnitude = layer.lora_magnitude_vector["default"].weight.data
             magnitude.copy_(_lengths(layer) if old.magnitude is None else old.magnitude)
     whole = _wrappers(model, peft.utils.ModulesToSaveWrapper)
-    if lost := sorted(learned.whole.keys() - whole.keys() | learned.factors.keys() - dict(lora_layers(model)).keys()):
-        raise _not_continued(spec, f"these settings would train its {lost[0]} in another way")
+    lost = (learned.whole.keys() - whole.keys()) | (learned.factors.keys() - dict(lora_layers(model)).keys())
+    if lost:
+        raise _not_continued(spec, f"these settings would train its {min(lost)} in another way")
     for name, state in learned.whole.items():
         whole[name].modules_to_save["default"].load_state_dict(state)
     _carry_rows(learned, model, spec)
+    _check_still_tied(learned, model, spec)
 
 
-def _carry_rows(learned: Learned, model: Any, spec: ModelSpec) -> None:
+def _carry_rows(learned: Learned, model: PreTrainedModel, spec: ModelSpec) -> None:
     for name, rows in learned.rows.items():
         table = model.get_submodule(name)
         if isinstance(table, peft.utils.ModulesToSaveWrapper):
-            values, tokens = table.modules_to_save["default"].weight, range(max(rows) + 1)
+            values = table.modules_to_save["default"].weight
+            tokens = range(max(rows) + 1)
         elif isinstance(table, peft.utils.TrainableTokensWrapper):
             values = table.token_adapter.trainable_tokens_delta["default"]
             tokens = table.token_adapter.token_indices["default"]
@@ -166,45 +192,52 @@ def _carry_rows(learned: Learned, model: Any, spec: ModelSpec) -> None:
             raise _not_continued(spec, f"these settings would train its rows of {name} in another way")
         for token, row in rows.items():
             values.data[tokens.index(token)] = row
+
+
+def _check_still_tied(learned: Learned, model: PreTrainedModel, spec: ModelSpec) -> None:
     names = table_names(model)
-    if len(kept := [learned.whole[name] for name in names if name in learned.whole]) and (
-        model.get_input_embeddings().weight is output_layer(model).weight
-        and (len(kept) < len(names) or not torch.equal(kept[0]["weight"], kept[-1]["weight"]))
-    ):
+    kept = [learned.whole[name] for name in names if name in learned.whole]
+    if not kept or model.get_input_embeddings().weight is not output_layer(model).weight:
+        return
+    if len(kept) < len(names) or not torch.equal(kept[0]["weight"], kept[-1]["weight"]):
         raise _not_continued(spec, "it trained the tied embedding and head apart, without ensure_weight_tying")
 
 
-def lora_layers(model: Any) -> Iterator[tuple[str, Any]]:
+def lora_layers(model: nn.Module) -> Iterator[tuple[str, LoraLayer]]:
     """Each adapted layer, by the name of the module or the stacked weight that it adapts."""
-    for name, layer in _wrappers(model, peft.tuners.lora.LoraLayer).items():
+    for name, layer in _wrappers(model, LoraLayer).items():
         name = name.replace(".base_layer", "")
-        yield f"{name}.{layer.parameter_name}" if hasattr(layer, "parameter_name") else name, layer
+        if hasattr(layer, "parameter_name"):
+            name += f".{layer.parameter_name}"
+        yield name, layer
 
 
-def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+def _factors(layer: LoraLayer) -> tuple[Tensor, Tensor]:
     """Views of A as `[experts, rank, inputs]` and of B as `[outputs, rank, experts]`."""
     if "default" in layer.lora_embedding_A:
-        a, b = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+        a = layer.lora_embedding_A["default"]
+        b = layer.lora_embedding_B["default"]
     else:
-        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        a = layer.lora_A["default"].weight
+        b = layer.lora_B["default"].weight
     rank = layer.r["default"]
     return a.data.view(-1, rank, a.shape[1]), b.data.view(len(b), rank, -1)
 
 
-def _lengths(layer: Any) -> Tensor:
+def _lengths(layer: LoraLayer) -> Tensor:
     """The DoRA magnitudes that leave a LoRA layer as it is."""
     weight = dequantize_module_weight(layer.get_base_layer()).float()
     weight = weight + layer.get_delta_weight("default").to(weight)
     return weight.norm(dim=0 if layer.fan_in_fan_out or "default" in layer.lora_embedding_A else 1)
 
 
-def _wrappers(model: Any, kind: type) -> dict[str, Any]:
+def _wrappers(model: nn.Module, kind: type[Wrapper]) -> dict[str, Wrapper]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
-def _innermost(module: Any) -> Any:
+def _innermost(module: nn.Embedding | nn.Linear) -> nn.Embedding | nn.Linear:
     """The plain layer inside peft's wrappers."""
-    inner = [module._modules.get(name) for name in ("original_module", "base_layer", "token_adapter")]
+    inner = [own_children(module).get(name) for name in ("original_module", "base_layer", "token_adapter")]
     return next((_innermost(layer) for layer in inner if layer is not None), module)
 
 

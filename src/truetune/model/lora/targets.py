@@ -4,16 +4,17 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
 from truetune.model.capabilities import output_layer, text_modules, trainable_modules
 from truetune.model.experts.routed import packed_formats
 
-ALL_LINEAR, PEFT_DEFAULT = "all-linear", "peft-default"
+ALL_LINEAR = "all-linear"
+PEFT_DEFAULT = "peft-default"
 FUSED = "gate_up_proj"
 # What an expert's matrices are called in checkpoints, and the stacked weight that holds them in transformers.
 _STACKED = {"gate_proj": FUSED, "up_proj": FUSED, "w1": FUSED, "w3": FUSED, "w2": "down_proj"}
@@ -22,7 +23,7 @@ _PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "
 
 @dataclass(frozen=True)
 class Targets:
-    """Full names."""
+    """The full names of what gets an adapter."""
 
     modules: frozenset[str] = frozenset()
     experts: frozenset[str] = frozenset()  # parameters that stack a matrix for each expert
@@ -32,13 +33,15 @@ class Targets:
 
 
 def matching(names: Iterable[str], endings: Iterable[str]) -> set[str]:
+    """Return the dotted names that end in one of `endings`."""
     suffixes = tuple(f".{ending}" for ending in endings)
     return {name for name in names if f".{name}".endswith(suffixes)}
 
 
 def shortest(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
     """Endings that pick `wanted` and nothing else, for adapter_config.json."""
-    wanted, among = set(wanted), list(among)
+    wanted = set(wanted)
+    among = list(among)
     for parts in (1, 2):
         endings = {".".join(name.split(".")[-parts:]) for name in wanted}
         if matching(among, endings) == wanted:
@@ -46,20 +49,16 @@ def shortest(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(wanted)
 
 
-def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] = (), tower: bool = False) -> Targets:
+def find_targets(
+    model: PreTrainedModel, asked: Sequence[str], trained_whole: Iterable[str] = (), tower: bool = False
+) -> Targets:
     """What `lora_target_modules` names in the text model, and maybe the vision `tower`, outside `trained_whole`."""
     inside = tuple(f"{name}." for name in trained_whole)
     modules = {
         name: module for name, module in trainable_modules(model, tower).items() if not f"{name}.".startswith(inside)
     }
     layers = {name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)}
-    stacks = {
-        f"{name}.{leaf}"
-        for name, module in modules.items()
-        for leaf, parameter in module.named_parameters(recurse=False)
-        if leaf in packed_formats(module)
-        or ("Expert" in type(module).__name__ and len(getattr(parameter, "ds_shape", parameter.shape)) == 3)
-    }
+    stacks = {f"{name}.{leaf}" for name, module in modules.items() for leaf in _stacked_weights(module)}
     found = Targets()
     if PEFT_DEFAULT in asked:
         asked = [*(name for name in asked if name != PEFT_DEFAULT), *_peft_default(model)]
@@ -67,25 +66,41 @@ def find_targets(model: Any, asked: Sequence[str], trained_whole: Iterable[str] 
         if name == ALL_LINEAR:
             usual = {layer for layer in layers if _is_usual_target(model, layer)}
             found |= Targets(frozenset(usual), frozenset(stacks))
-            continue
-        path, dot, leaf = name.rpartition(".")
-        stacked = matching(stacks, [name, f"{path}{dot}{_STACKED.get(leaf, leaf)}"])
-        named = Targets(frozenset(matching(layers, [name])), frozenset(stacked))
-        if named == Targets() and set(name) & set("*|[(\\"):
-            named = Targets(_by_pattern(name, layers), _by_pattern(name, stacks))
-        if named == Targets():
-            raise InputError(f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}")
-        partner = f"{path}{dot}{_PARTNERS.get(leaf)}"
-        if leaf in _PARTNERS and matching(stacked, [FUSED]) and {partner, ALL_LINEAR}.isdisjoint(asked):
-            raise InputError(f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.")
-        found |= named
+        else:
+            found |= _named(name, layers, stacks, asked)
     return found
 
 
-def _peft_default(model: Any) -> list[str]:
+def _stacked_weights(module: nn.Module) -> list[str]:
+    """Name the module's own weights that hold a matrix for each expert."""
+    found = []
+    for name, weight in module.named_parameters(recurse=False):
+        shape = getattr(weight, "ds_shape", weight.shape)  # ZeRO 3 empties the weight itself
+        if name in packed_formats(module) or ("Expert" in type(module).__name__ and len(shape) == 3):
+            found.append(name)
+    return found
+
+
+def _named(name: str, layers: set[str], stacks: set[str], asked: Sequence[str]) -> Targets:
+    """Find what one entry of `lora_target_modules` stands for, as the end of a name or else as a pattern."""
+    path, dot, leaf = name.rpartition(".")
+    stacked = matching(stacks, [name, f"{path}{dot}{_STACKED.get(leaf, leaf)}"])
+    named = Targets(frozenset(matching(layers, [name])), frozenset(stacked))
+    if named == Targets() and set(name) & set("*|[(\\"):
+        named = Targets(_by_pattern(name, layers), _by_pattern(name, stacks))
+    if named == Targets():
+        raise InputError(f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}")
+    partner = f"{path}{dot}{_PARTNERS.get(leaf)}"
+    if leaf in _PARTNERS and matching(stacked, [FUSED]) and {partner, ALL_LINEAR}.isdisjoint(asked):
+        raise InputError(f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.")
+    return named
+
+
+def _peft_default(model: PreTrainedModel) -> list[str]:
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
 
-    if (family := model.config.model_type) not in DEFAULTS:
+    family = model.config.model_type
+    if family not in DEFAULTS:
         raise InputError(f"lora_target_modules: peft has no default for {family}. Name the modules, or {ALL_LINEAR}.")
     return list(DEFAULTS[family])
 
@@ -97,33 +112,38 @@ def _by_pattern(pattern: str, names: Iterable[str]) -> frozenset[str]:
         raise InputError(f"lora_target_modules: {pattern!r} is not a regular expression: {error}.") from None
 
 
-def find_whole(model: Any, asked: Sequence[str]) -> set[str]:
+def find_whole(model: PreTrainedModel, asked: Sequence[str]) -> set[str]:
     """What `modules_to_save` names. Of a tied embedding and head, either stands for both."""
     modules = {name: module for name, module in text_modules(model).items() if name and list(module.parameters())}
     for name in asked:
         if not matching(modules, [name]):
             raise InputError(f"modules_to_save: {no_such(name, 'module', modules)}")
-    found, tables = matching(modules, asked), table_names(model)
-    return found | set(tables) if is_tied(model) and not found.isdisjoint(tables) else found
+    found = matching(modules, asked)
+    tables = table_names(model)
+    if is_tied(model) and not found.isdisjoint(tables):
+        found.update(tables)
+    return found
 
 
-def table_names(model: Any) -> list[str]:
+def table_names(model: PreTrainedModel) -> list[str]:
     """The embedding's name, and the head's."""
     names = {module: name for name, module in model.named_modules()}
     return [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table in names]
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: PreTrainedModel) -> bool:
     return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 
 def no_such(name: str, kind: str, known: Iterable[str]) -> str:
-    leaves = sorted({leaf for full in known if not (leaf := full.rpartition(".")[2]).isdigit()})
+    """Word the error for a name that is none of the `known` ones."""
+    endings = {full.rpartition(".")[2] for full in known}
+    leaves = sorted(ending for ending in endings if not ending.isdigit())
     guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, leaves, 1))
     return f"the model has no {kind} named {name!r} that can be used here.{guess} It has {', '.join(leaves)}."
 
 
-def _is_usual_target(model: Any, name: str) -> bool:
+def _is_usual_target(model: PreTrainedModel, name: str) -> bool:
     module = model.get_submodule(name)
     path, _, leaf = name.rpartition(".")
     parent = model.get_submodule(path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from truetune import files
 from truetune.errors import InputError, check_version, first_line
-from truetune.model.spec import ModelSpec, find_file
+from truetune.model.files import ModelFiles, find_file
 from truetune.model.weights.checksums import digest_of, tensor_checksums
 from truetune.model.weights.downloads import ADAPTER, weight_files
 
@@ -18,16 +18,16 @@ _NO_EFFECT = ("_name_or_path", "transformers_version", "base_model_name_or_path"
 _NAMED = 3
 
 
-def of_base(spec: ModelSpec) -> Fingerprint:
+def of_base(spec: ModelFiles) -> Fingerprint:
     return fingerprint(find_file(spec.base, "config.json", spec.revision), weight_files(spec.base, spec.revision))
 
 
-def of_adapter(spec: ModelSpec) -> Fingerprint:
+def of_adapter(spec: ModelFiles) -> Fingerprint:
     name, revision = str(spec.adapter), spec.adapter_revision
     return fingerprint(find_file(name, "adapter_config.json", revision), weight_files(name, revision, ADAPTER))
 
 
-def digest(spec: ModelSpec) -> str:
+def digest(spec: ModelFiles) -> str:
     """Of a model with its adapter, if it has one."""
     return digest_of([of_base(spec), *([of_adapter(spec)] if spec.adapter else [])])
 
@@ -70,7 +70,7 @@ def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
     return found
 
 
-def check_base(spec: ModelSpec) -> None:
+def check_base(spec: ModelFiles) -> None:
     """Refuse to put an adapter on another base than the one that it was trained on."""
     recorded = read_fingerprints(Path(spec.adapter)) if spec.adapter else None
     if recorded and "model" in recorded and (changes := differences(recorded["model"], of_base(spec))):

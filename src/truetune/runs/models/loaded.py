@@ -20,8 +20,8 @@ from truetune.data.cache.lookup import tokenizer_digest
 from truetune.data.images.processor import PROCESSOR_FILES
 from truetune.errors import InputError
 from truetune.model.capabilities import text_modules
+from truetune.model.files import find_file
 from truetune.model.lora.targets import shortest
-from truetune.model.spec import find_file
 from truetune.runs.folder import RunFolder
 
 _NOT_COMPARED = ("dtype", "use_cache", "architectures", "transformers_version")

@@ -20,12 +20,12 @@ from truetune.distributed.engines.build import build_engine
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import skeleton
-from truetune.model.spec import ModelSpec, resolve_source
+from truetune.model.saved_spec import QUANTIZATION_SETTINGS, Quantization
+from truetune.model.spec import ModelSpec
 from truetune.model.weights import fingerprints
 from truetune.notices import notice
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.planning.passes import passes_of
-from truetune.runs.lineage import QUANTIZATION, as_trained
 from truetune.runs.setup import ModelSetup
 from truetune.training.frozen.start import ModelAtStart
 from truetune.training.frozen.store import ValueStore
@@ -33,10 +33,16 @@ from truetune.training.micro_batches import MicroBatcher
 from truetune.training.passes import PassRunner
 
 _SECONDS_BETWEEN_WRITES = 60
-_NO_TRAINING = {"num_train_epochs": 0, "compile": False, "gradient_checkpointing": False, "offload_checkpoints": None}
+_NO_TRAINING = {
+    "num_train_epochs": 0,
+    "compile": False,
+    "gradient_checkpointing": False,
+    "offload_checkpoints": None,
+    "checkpointed_layers": None,
+}
 _AS_IN_THE_RUN = (
-    *("objective", "precision", "seed", "trust_remote_code", "max_length", "batch_size"),
-    *QUANTIZATION,
+    *("precision", "seed", "trust_remote_code", "max_length", "batch_size"),
+    *QUANTIZATION_SETTINGS,
     *(field.name for field in fields(LayoutSettings)),
 )
 
@@ -170,11 +176,16 @@ class FrozenModel:
         if self.spec.quantization != "same":
             values["load_in_4bit"] = self.spec.quantization == "4bit"
             values["load_in_8bit"] = self.spec.quantization == "8bit"
-        settings = as_trained(RunConfig.of(model=self.spec.model, **values).flat())
-        model = resolve_source(settings)
-        config = settings.to_config()
+        config = RunConfig.of(model=self.spec.model, **values)
+        model = self._named.spec
+        if config.adapter.quantized:
+            model = replace(model, quantization=Quantization.of(config.adapter))
+        elif model.quantization:  # it is loaded as it was trained
+            config = config.updated(**model.quantization.to_settings())
+            text = f"Taken from the run in {model.name}: {model.quantization.setting}."
+            notice("inherited", text, settings=[self.spec.setting])
         experts = config.layout.expert_parallel_size
-        if experts > 1 and expert_parallel.why_not(skeleton(model, settings), experts):
+        if experts > 1 and expert_parallel.why_not(skeleton(model), experts):
             config = config.updated(expert_parallel_size=1)  # a dense model, say; FSDP2 still shards it
         return replace(model, images=setup.spec.images), config
 
@@ -184,7 +195,7 @@ class FrozenModel:
         weights = fingerprints.digest(self._named.spec) if self._named else None
         quantization: object = self.spec.quantization
         if quantization == "same":
-            quantization = [config.value(name) for name in QUANTIZATION]
+            quantization = [config.value(name) for name in QUANTIZATION_SETTINGS]
         rounding = [quantization, config.training.precision, config.adapter.bnb_4bit_quant_type]
         return fingerprints.digest_of([weights, rounding, repr(self.head), data_fingerprint])
 

@@ -1,0 +1,141 @@
+"""Where a model's files are: a base, and perhaps an adapter on it. No weights are read."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truetune.config.yaml_file import read_yaml
+from truetune.errors import InputError, first_line
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    """The folders or Hub repositories that hold a model.
+
+    Attributes:
+        base: Where the whole model is.
+        revision: The base's branch, tag or commit on the Hub.
+        adapter: Where the adapter is, if there is one.
+        adapter_revision: The adapter's branch, tag or commit on the Hub.
+        adapter_config: The values of its adapter_config.json.
+    """
+
+    base: str
+    revision: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """What the user calls the model: its adapter if it has one, or else its base."""
+        return self.adapter or self.base
+
+    def own_file(self, filename: str) -> Path | None:
+        """Find a file in the folder or repository that `name` stands for."""
+        if self.adapter:
+            return find_file(self.adapter, filename, self.adapter_revision)
+        return find_file(self.base, filename, self.revision)
+
+    def file(self, filename: str) -> Path | None:
+        """Find a file with the adapter, or else with the base."""
+        found = self.own_file(filename)
+        if found is None and self.adapter:
+            return find_file(self.base, filename, self.revision)
+        return found
+
+
+def locate(name: str, revision: str | None = None, moved_base: str | None = None) -> ModelFiles:
+    """Find the base and the adapter that a folder or a Hub id stands for.
+
+    `moved_base` is where an adapter's base is now, if it is not where the adapter says.
+    """
+    _check_folder(name)
+    adapter_config = _read_adapter_config(name, revision)
+    if adapter_config is None:
+        return ModelFiles(base=name, revision=revision)
+    if moved_base:
+        return ModelFiles(base=moved_base, adapter=name, adapter_revision=revision, adapter_config=adapter_config)
+    base = adapter_config.get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise InputError(_base_is_gone(name, base))
+    return ModelFiles(
+        base=base,
+        revision=adapter_config.get("revision"),
+        adapter=name,
+        adapter_revision=revision,
+        adapter_config=adapter_config,
+    )
+
+
+def find_file(name: str, filename: str, revision: str | None) -> Path | None:
+    """Find a file of a folder or a Hub repository, and download it if need be."""
+    from transformers.utils import cached_file
+
+    try:
+        found = cached_file(name, filename, revision=revision)
+    except Exception:  # it is absent; or loading the config meets the same error, and reports it
+        return None
+    return Path(found) if found else None
+
+
+def _check_folder(name: str) -> None:
+    folder = Path(name)
+    if folder.is_file():
+        raise InputError(
+            f"model: {name} is a file.", remedy="Name the model's folder, or set `from_scratch` for a config file."
+        )
+    if not folder.exists():
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise InputError(f"model: the folder {name} does not exist.")
+        return
+    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
+        return
+    message = f"model: {name} holds no config.json or adapter_config.json."
+    if (folder / "run.yaml").exists():
+        message += f" Its run has not finished; resume it with: truetune train {folder / 'run.yaml'}"
+    raise InputError(message)
+
+
+def _read_adapter_config(name: str, revision: str | None) -> dict[str, Any] | None:
+    path = find_file(name, "adapter_config.json", revision)
+    if path is None:
+        return None
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from None
+    if values.get("layer_replication"):
+        raise InputError(
+            f"The adapter {name} repeats layers of its base (layer_replication), so it is another model than its "
+            "base's config describes. Merge it with peft's merge_and_unload, save that, and name its folder."
+        )
+    if values.get("task_type") == "SEQ_CLS":  # peft lists the names of every family's score layer
+        listed = values.get("modules_to_save") or ()
+        values["modules_to_save"] = sorted({module for module in listed if "classifier" not in module})
+    return values
+
+
+def _base_is_gone(adapter: str, base: str) -> str:
+    run = Path(adapter, "run.yaml")
+    for_good = "edit the path in its adapter_config.json"
+    if run.exists():
+        for_good = ", then ".join(_commands_to_relink(run, base))
+    return (
+        f"The base of {adapter}, {base}, does not exist. If it has moved to NEW:\n"
+        f"  to export: truetune export {adapter} --model NEW --to DIR\n  for every command: {for_good}"
+    )
+
+
+def _commands_to_relink(run: Path, base: str) -> list[str]:
+    """An adapter that continues another reaches its base through that one."""
+    with suppress(InputError, KeyError, TypeError):
+        started_from = read_yaml(run)["model"]
+        parent = Path(started_from, "run.yaml")
+        if started_from != base and parent.exists():
+            return [*_commands_to_relink(parent, base), f"truetune train {run}"]
+    return [f"truetune train {run} --model NEW"]

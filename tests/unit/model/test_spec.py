@@ -1,0 +1,151 @@
+"""What a saved model brings with it, and what a further run takes from that."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import truetune
+from tests.helpers.tiny import make_model, save_model, sft_rows
+from truetune.config import build_config
+from truetune.errors import InputError
+from truetune.model.loading import load_for_inference
+from truetune.model.saved_spec import SPEC_FILE, Quantization
+from truetune.notices import recorded_notices
+from truetune.runs.opening import open_model
+from truetune.runs.setup import open_start
+
+PLAIN = {"precision": "fp32", "fast_paths": False}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """An adapter on a 4-bit base, with a system prompt, a variable and a change to the config."""
+    folder = tmp_path_factory.mktemp("spec")
+    trainer = truetune.Trainer(
+        model=save_model(folder / "base", hidden_size=64),
+        lora_r=4,
+        load_in_4bit=True,
+        bnb_4bit_quant_type="fp4",
+        system_prompt="be quick",
+        chat_template_kwargs={"mood": "calm"},
+        model_config={"rms_norm_eps": 0.01},
+        **PLAIN,
+    )
+    return Path(trainer.save(folder / "adapter"))
+
+
+def changed_copy(folder, target, name, **values):
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("checksums.json"))
+    (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | values))
+    return target
+
+
+def start(model, **settings):
+    with recorded_notices() as notices:
+        config, spec = open_start(build_config(model=model, **settings))
+    return config, spec, " ".join(each.text for each in notices if each.code == "inherited")
+
+
+def test_a_folder_with_no_run_keeps_its_spec(saved):
+    spec = open_model(saved)
+    assert spec.quantization == Quantization(4, "fp4")
+    assert (spec.prompting.system_prompt, spec.prompting.variables) == ("be quick", {"mood": "calm"})
+    assert (spec.config.rms_norm_eps, spec.precision) == (0.01, "fp32")
+    assert "be quick" not in spec.tokenizer.chat_template
+
+
+def test_a_further_run_inherits_and_says_so(saved):
+    config, _, said = start(saved)
+    adapter = config.adapter
+    assert (adapter.load_in_4bit, adapter.bnb_4bit_quant_type, adapter.lora_r) == (True, "fp4", 4)
+    assert (config.data.system_prompt, config.data.chat_template_kwargs) == ("be quick", {"mood": "calm"})
+    for name in ("load_in_4bit", "lora_r", "system_prompt", "chat_template_kwargs", "model_config"):
+        assert name in said
+
+
+@pytest.mark.parametrize(
+    ("given", "bits", "rank"),
+    [
+        ({"load_in_4bit": False}, None, None),
+        ({"load_in_4bit": False, "lora_r": 4}, None, 4),
+        ({"load_in_8bit": True, "lora_r": 8}, 8, 8),
+        ({"load_in_8bit": False, "lora_r": 8}, 4, 8),
+        ({"trainable_layers": 1}, None, None),
+    ],
+    ids=str,
+)
+def test_the_settings_choose_another_quantisation(saved, given, bits, rank):
+    config, spec, _ = start(saved, **given)
+    assert (spec.quantization and spec.quantization.bits, config.adapter.lora_r) == (bits, rank)
+    assert config.adapter.quantized == bool(bits)
+
+
+@pytest.mark.parametrize(("given", "expected"), [("sing", "sing"), ("", None)])
+def test_the_settings_choose_another_system_prompt(saved, given, expected):
+    _, spec, said = start(saved, system_prompt=given, chat_template_kwargs={"pace": 2})
+    assert spec.prompting.system_prompt == expected
+    assert spec.prompting.variables == {"mood": "calm", "pace": 2}
+    assert "system_prompt" not in said
+    assert "be quick" not in spec.tokenizer_to_save().chat_template
+
+
+def test_an_object_is_prompted_as_its_folder_is(saved):
+    spec = open_model(peft.AutoPeftModelForCausalLM.from_pretrained(saved))
+    assert spec.adapter and spec.base == open_model(saved).base
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        (SPEC_FILE, {"format_version": 2}, "format version 2"),
+        (SPEC_FILE, {"quantization": {"bits": 3}}, r"model_spec.json is damaged \(quantization.bits"),
+        (SPEC_FILE, {"config_changes": {"_attn_implementation": "someone/kernel"}}, "can name code"),
+        ("adapter_config.json", {"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
+        ("adapter_config.json", {"megatron_config": {"a": 1}, "megatron_core": "megatron.core"}, "Megatron's layers"),
+    ],
+)
+def test_files_that_cannot_be_used_are_named(saved, tmp_path, name, values, message):
+    with pytest.raises(InputError, match=message):
+        load_for_inference(open_model(changed_copy(saved, tmp_path / "copy", name, **values)), "cpu", "fp32")
+
+
+def test_a_config_chooses_no_kernel_to_download(tiny_llama, tmp_path):
+    folder = changed_copy(tiny_llama, tmp_path / "copy", "config.json", attn_implementation="someone/kernel")
+    with recorded_notices() as notices:
+        model = load_for_inference(open_model(folder), "cpu", "fp32")
+    assert model.config._attn_implementation == "sdpa"
+    assert [each.code for each in notices] == ["kernel_ignored"]
+
+
+def test_every_embedding_that_grew_is_saved_and_exported(tmp_path):
+    sizes = {"hidden_size_per_layer_input": 8, "head_dim": 8, "global_head_dim": 8, "pad_token_id": 0}
+    tokenizer = AutoTokenizer.from_pretrained(save_model(tmp_path / "base"))
+    rows = len(tokenizer)
+    make_model("gemma4_text", vocab_size=rows, vocab_size_per_layer_input=rows, **sizes).save_pretrained(
+        tmp_path / "base"
+    )
+    data = [row | {"prompt": "red pears"} for row in sft_rows(2)]
+    folder = tmp_path / "base"
+    for number, token in enumerate(["pears", "plums"]):
+        trainer = truetune.Trainer(model=folder, lora_r=2, new_tokens=[token], **PLAIN)
+        trainer.forward_backward(data)
+        trainer.optim_step(0.01)
+        folder = trainer.save(tmp_path / f"run-{number}")
+    ids = torch.tensor([trainer.tokenizer.encode("red pears and plums run")])
+    assert ids.max() == rows + 1
+    exported = truetune.export(folder, to=tmp_path / "merged").path
+    assert len(load_file(exported / "model.safetensors")["model.embed_tokens_per_layer.weight"]) == rows + 2
+    with torch.no_grad():
+        expected = trainer.model.eval()(ids).logits
+        for model in (
+            load_for_inference(open_model(folder), "cpu", "fp32"),
+            peft.AutoPeftModelForCausalLM.from_pretrained(folder),
+            AutoModelForCausalLM.from_pretrained(exported),
+        ):
+            torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
