@@ -145,3 +145,10 @@ def test_the_student_samples_no_padding_row(teacher, tmp_path):
     student = save_model(tmp_path / "student", vocab_size=4000)
     (line,) = step_lines(distil(student, teacher, tmp_path / "run", lmbda=1, max_completion_length=4))
     assert line["sampled"] == 1 and line["loss"] > 0
+
+
+def test_held_out_prompts_get_the_same_answers_at_any_batch_size(tiny_llama, teacher):
+    prompts = [{"prompt": row["prompt"]} for row in ROWS]
+    settings = {"model": tiny_llama, "teacher_model": teacher, "data": prompts, "lmbda": 1, "max_completion_length": 6}
+    whole, in_twos = (truetune.evaluate(**settings, batch_size=size) for size in (len(ROWS), 2))
+    assert in_twos == pytest.approx(whole, rel=1e-5)
