@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from truetune.core.batch import Batch, build_batch
 from truetune.distributed.collectives import all_reduce, all_to_all, differentiable, identity
@@ -31,12 +32,14 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention",
 Receive = Callable[[Batch, Scores], Any]
 
 
-def why_not(config: Any, ranks: int) -> str | None:
-    """`ranks` share the heads: the context ranks, times the tensor ranks."""
+def why_not(config: PretrainedConfig, ranks: int) -> str | None:
+    """Say why the model cannot divide its tokens among `ranks`: the context ranks, times the tensor ranks."""
     config = config.get_text_config(decoder=True)
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if kinds:
         return f"its {', '.join(sorted(kinds))} layers need all of a sequence on one device"
-    if (heads := getattr(config, "num_attention_heads", 0)) < ranks:
+    heads = getattr(config, "num_attention_heads", 0)
+    if heads < ranks:
         return f"it has {heads} attention heads, and each of {ranks} ranks needs one"
     return None
 
@@ -57,7 +60,8 @@ class ContextParallel:
 
     def fault(self) -> str | None:
         """Why this model gives other results when its tokens are divided. All the context ranks call this."""
-        scorer, packing = self._scorer.eval(), replace(self._scorer.packing, fixed=None)
+        scorer = self._scorer.eval()
+        packing = replace(scorer.packing, fixed=None)
         if is_recurrent(scorer.base):
             return "its recurrent layers need all of a sequence on one device"
         if not packing.packed:
@@ -65,9 +69,8 @@ class ContextParallel:
         if packing.alone_above:
             return f"the model rescales its positions above {packing.alone_above:,} tokens, which max_length exceeds"
         trees = probe_trees(scorer.base.config.get_text_config(decoder=True).vocab_size)
-        whole, padded = (
-            build_batch(trees, replace(packing, packed=packed)).to(scorer.device) for packed in (True, False)
-        )
+        whole = build_batch(trees, packing).to(scorer.device)
+        padded = build_batch(trees, replace(packing, packed=False)).to(scorer.device)
         with torch.no_grad():
             expected = scorer(whole).log_probs
             rounding = (scorer(padded).log_probs - expected).abs().mean()
@@ -77,11 +80,16 @@ class ContextParallel:
             except (RuntimeError, ValueError, IndexError) as failure:
                 return f"the model fails on a part of a batch ({first_line(failure)})"
         limit = 4 * rounding + max(1e-4, torch.finfo(scorer.dtype).eps)
-        return None if error <= limit else "the model looks across tokens outside its attention"
+        if error <= limit:
+            return None
+        return "the model looks across tokens outside its attention"
 
     def split(self, batches: Sequence[Batch], receive: Receive) -> tuple[list[Batch], Receive]:
         """This rank's share of each batch, and a function that gives `receive` the whole batch and its scores."""
-        wholes = {share: (batch, own) for batch in batches for share, own in [self._share(batch)]}
+        wholes = {}
+        for batch in batches:
+            share, own = self._share(batch)
+            wholes[share] = batch, own
 
         def gathered(share: Batch, scores: Scores) -> Any:
             batch, own = wholes[share]
@@ -90,7 +98,7 @@ class ContextParallel:
         return list(wholes), gathered
 
     def _share(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """With the places of its targets among the batch's."""
+        """Return this rank's tokens of a batch, and the places of their targets among the batch's."""
         length = batch.tokens // self._axis.size
         start = self._axis.rank * length
         own = (batch.target_index // length == self._axis.rank).nonzero()[:, 0]
@@ -98,10 +106,10 @@ class ContextParallel:
         scored = own if len(own) else own.new_zeros(1)
         tokens = {name: getattr(batch, name)[..., start : start + length].contiguous() for name in _PER_TOKEN}
         share = replace(batch, **tokens, target_index=batch.target_index[scored] % length)
-        if (head := batch.request.head) is None:
+        if batch.request.head is None:
             return replace(share, target_tokens=batch.target_tokens[scored], target_slot=batch.target_slot[scored]), own
         whole = replace(batch, request=replace(batch.request, equal_weights=False))  # other ranks' targets weigh 0
-        head = partial(self._whole_head, head, whole, own, scored)
+        head = partial(self._whole_head, batch.request.head, whole, own, scored)
         return replace(share, request=replace(whole.request, head=head)), own
 
     def _whole_head(
@@ -112,21 +120,27 @@ class ContextParallel:
         return head(hidden, layer, batch)[scored]
 
     def sum(self, values: Tensor) -> Tensor:
-        """For what every rank goes on to use alike."""
+        """Sum over the context ranks a value that each goes on to use alike."""
         return differentiable(values, all_reduce, identity, self._axis)
 
     def _attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
         if query.shape[2] == call.segments.query_starts[-1]:  # a batch that was not split
             return kernel(query, key, value, call)
-        axis, heads = self._axis, query.shape[1]
+        axis = self._axis
+        heads = query.shape[1]
         bounds = [heads * rank // axis.size for rank in range(axis.size + 1)]
-        counts, own = [stop - start for start, stop in pairwise(bounds)], slice(*bounds[axis.rank : axis.rank + 2])
+        counts = [stop - start for start, stop in pairwise(bounds)]
+        own = slice(bounds[axis.rank], bounds[axis.rank + 1])
         # A key head is repeated as far as is needed for no rank to share one with another.
         group = math.gcd(heads // key.shape[1], *bounds)
-        if (copies := heads // group // key.shape[1]) > 1:
-            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+        copies = heads // group // key.shape[1]
+        if copies > 1:
+            key = key.repeat_interleave(copies, 1)
+            value = value.repeat_interleave(copies, 1)
         query = self._all_tokens(query[0], counts)[None]
-        key, value = (self._all_tokens(part[0], [count // group for count in counts])[None] for part in (key, value))
+        key_counts = [count // group for count in counts]
+        key = self._all_tokens(key[0], key_counts)[None]
+        value = self._all_tokens(value[0], key_counts)[None]
         if call.sinks is not None:
             call = replace(call, sinks=call.sinks[own])
         if call.dropout:

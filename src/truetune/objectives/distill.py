@@ -47,14 +47,9 @@ class Distill(Objective):
     equal_weights = True
 
     def __post_init__(self) -> None:
-        if not self.teacher_model:
-            raise InputError("objective distill needs teacher_model: the model to learn from.")
         if self.beta > 1:
-            raise InputError(f"beta must be from 0 (forward KL) to 1 (reverse KL) for distill; got {self.beta}.")
-        if not self.temperature:
-            raise InputError("temperature must be above 0 for distill, since it divides both models' logits.")
-        if self.lmbda and self.teacher_top_k:
-            raise InputError("teacher_top_k scores the data before training, so it cannot score lmbda's samples.")
+            text = f"beta must be from 0 (forward KL) to 1 (reverse KL) for distill; got {self.beta}."
+            raise InputError(text, settings=["beta"])
 
     @property
     def writes_answers(self) -> bool:

@@ -1,8 +1,9 @@
 """Distillation's heads: what the teacher gives for each target, and the student's divergence from that."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,21 @@ _TOP_K_LOGITS = 1 << 24  # at a time
 _LEAST_REST = 1e-9  # of the probability outside the top k
 
 
+class _TeacherLayer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    transform: Callable[[Tensor], Tensor]
+
+
 class WholeTeacher:
     """Keeps the teacher's hidden states and its last matrix, so that its logits can be formed a chunk at a time."""
 
     def __init__(self) -> None:
-        self._layer: tuple[Tensor, Tensor | None, Any] | None = None
+        self._layer: _TeacherLayer | None = None
 
     def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
         if self._layer is None:
-            self._layer = (*_as_matrix(layer, hidden), layer.transform)
+            self._layer = _TeacherLayer(*_as_matrix(layer, hidden), layer.transform)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -41,9 +48,8 @@ class TopKTeacher:
 
     def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
         def top(states: Tensor) -> Tensor:
-            log_probs = (
-                layer.transform(layer.logits(states).float())[:, : self.tokens] / self.temperature
-            ).log_softmax(1)
+            logits = layer.transform(layer.logits(states).float())[:, : self.tokens]
+            log_probs = (logits / self.temperature).log_softmax(1)
             values, ids = log_probs.topk(self.k)
             return torch.cat([values, ids.float()], 1)
 
@@ -61,7 +67,7 @@ class Divergence:
     sft_weight: float
 
     def __call__(self, hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
-        if not batch.request.real:
+        if not batch.request.real:  # a dummy batch, which the teacher has not seen
             return layer.distribution_loss(hidden, lambda logits, *_: (logits[:, 0] * 0, logits.zero_()))
         given = torch.cat([self.given[place] for place in batch.examples]).to(hidden.device)
         given = nn.functional.pad(given, (0, 0, 0, len(hidden) - len(given)))  # fixed shapes
@@ -84,7 +90,8 @@ class Divergence:
             )
         if self.temperature != 1:
             gradient /= self.temperature
-        if padding := logits.shape[1] - gradient.shape[1]:
+        padding = logits.shape[1] - gradient.shape[1]
+        if padding:
             gradient = nn.functional.pad(gradient, (0, padding))
         if self.sft_weight:
             log_probs = logits.log_softmax(1)
@@ -95,7 +102,8 @@ class Divergence:
 
     def _top_k(self, logits: Tensor, theirs: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The divergence over the teacher's k tokens and one more outcome, which stands for all the others."""
-        ids, log_probs = ids.long(), self._tempered(logits)
+        ids = ids.long()
+        log_probs = self._tempered(logits)
         ours = log_probs.gather(1, ids)
         log_probs.scatter_(1, ids, -math.inf)
         our_rest = log_probs.logsumexp(1, keepdim=True).clamp(min=math.log(_LEAST_REST))
@@ -105,11 +113,13 @@ class Divergence:
         return values, gradient.scatter_(1, ids, by_outcome[:, :-1])
 
     def _tempered(self, logits: Tensor) -> Tensor:
-        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(1)
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        return logits.log_softmax(1)
 
 
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """Of two sets of log-probs, overwritten: each row's divergence, and its gradient by the student's logits."""
+    """Return each row's divergence, and its gradient by the student's logits. It overwrites both log-probs."""
     if beta == 0:
         theirs = teacher.exp()
         return torch.linalg.vecdot(theirs, teacher.sub_(student)), student.exp_().sub_(theirs)
@@ -128,9 +138,9 @@ def _as_matrix(layer: LastLayer, hidden: Tensor) -> tuple[Tensor, Tensor | None]
     """A sharded weight is whole only now, so it is copied. An adapted head is still linear, and is read off."""
     module = layer.module
     if type(module) is nn.Linear:
-        weight, bias = (None if each is None else each.detach() for each in (module.weight, module.bias))
-        assert weight is not None
-        return (weight.clone(), None if bias is None else bias.clone()) if layer.sharded else (weight, bias)
+        weight = module.weight.detach()
+        bias = None if module.bias is None else module.bias.detach().clone()
+        return weight.clone() if layer.sharded else weight, bias
     identity = torch.eye(hidden.shape[1], device=hidden.device, dtype=hidden.dtype)
     bias = layer.logits(identity[:1] * 0)[0]
     return (layer.logits(identity) - bias).T.contiguous(), bias

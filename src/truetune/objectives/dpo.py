@@ -14,12 +14,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class DPO(WithReference, PairwiseWithSFT):
     label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
+
     name = "dpo"
     title = "DPO"
     default_for = ("preference pairs",)
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
-        sums, smoothing = inputs.sums(log_probs), self.label_smoothing
+        sums = inputs.sums(log_probs)
+        smoothing = self.label_smoothing
         rewards = self.beta * self.log_ratios(sums, inputs)
         losses = -(1 - smoothing) * logsigmoid(margin(rewards)) - smoothing * logsigmoid(-margin(rewards))
         return self.paired(losses, rewards, sums, inputs, self.sft_weight)

@@ -90,19 +90,23 @@ class GRPO(Objective):
         """Prompts alone have no loss. The run's rewards evaluate them."""
 
     def advantages(self, groups: Sequence[Sequence[float | None]]) -> list[list[float]]:
-        """A completion with no reward is no part of its group's baseline, and has no advantage."""
-        advantages, everything = [], [reward for group in groups for reward in group if reward is not None]
+        """Return each completion's. One with no reward is no part of its group's baseline, and has no advantage."""
+        everything = [reward for group in groups for reward in group if reward is not None]
         batch_spread = statistics.stdev(everything) if len(everything) > 1 else 0.0
-        for group in groups:
-            if has_zero_variance(group):
-                advantages.append([0.0] * len(group))
-                continue
-            scored = [reward for reward in group if reward is not None]
-            mean = statistics.mean(scored)
-            spread = statistics.stdev(scored) if self.scale_rewards == "group" else batch_spread
-            scale = 1.0 if self.scale_rewards == "none" else spread + _STD_FLOOR
-            advantages.append([0.0 if reward is None else (reward - mean) / scale for reward in group])
-        return advantages
+        return [self._group_advantages(group, batch_spread) for group in groups]
+
+    def _group_advantages(self, group: Sequence[float | None], batch_spread: float) -> list[float]:
+        if has_zero_variance(group):
+            return [0.0] * len(group)
+        scored = [reward for reward in group if reward is not None]
+        mean = statistics.mean(scored)
+        if self.scale_rewards == "group":
+            scale = statistics.stdev(scored) + _STD_FLOOR
+        elif self.scale_rewards == "batch":
+            scale = batch_spread + _STD_FLOOR
+        else:
+            scale = 1.0
+        return [0.0 if reward is None else (reward - mean) / scale for reward in group]
 
     def token_weights(self, lengths: Sequence[int]) -> list[float]:
         """From the unmasked tokens of all of a step's completions, what each one's tokens weigh in the loss."""
@@ -122,18 +126,13 @@ class GRPO(Objective):
         return {"count": step.each(sum(map(self.count, step.trees)))}
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
-        advantage, old = inputs["advantage"], inputs.get("old", log_probs.detach())
+        old = inputs.get("old", log_probs.detach())
         log_ratio = log_probs - old
         if self.importance_sampling_level == "sequence":
             ratio = inputs.by_token(inputs.sums(log_ratio)[:, 0] / inputs.lengths[:, 0]).exp()
         else:
             ratio = log_ratio.exp()
-        if self.loss_type == "cispo":
-            capped = ratio.detach().clamp(max=self.upper_clip)
-            losses, clipped = -capped * advantage * log_probs, (ratio > capped) & (advantage > 0)
-        else:
-            free, held = ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + self.upper_clip) * advantage
-            losses, clipped = -free.minimum(held), held < free
+        losses, clipped = self._clipped_losses(ratio, inputs["advantage"], log_probs)
         gap = old - inputs["sampled"]
         metrics = {"clip_ratio": clipped.sum(), "logprob_gap": gap.abs().sum()}
         if self.vllm_server_base_url:
@@ -142,8 +141,18 @@ class GRPO(Objective):
         if self.beta:
             behind = inputs["reference"] - log_probs
             kl = (behind.exp() - behind - 1) * log_ratio.exp()  # the ratio makes its gradient unbiased
-            losses, metrics["kl"] = losses + self.beta * kl, kl.sum()
+            losses = losses + self.beta * kl
+            metrics["kl"] = kl.sum()
         return Loss((losses * inputs["weight"]).sum() * inputs.examples["count"][0], metrics)
+
+    def _clipped_losses(self, ratio: "Tensor", advantage: "Tensor", log_probs: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """Return each token's loss, and whether its ratio was clipped."""
+        if self.loss_type == "cispo":
+            capped = ratio.detach().clamp(max=self.upper_clip)
+            return -capped * advantage * log_probs, (ratio > capped) & (advantage > 0)
+        free = ratio * advantage
+        held = ratio.clamp(1 - self.epsilon, 1 + self.upper_clip) * advantage
+        return -free.minimum(held), held < free
 
 
 def has_zero_variance(rewards: Sequence[float | None]) -> bool:

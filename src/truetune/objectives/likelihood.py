@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from truetune.core.fields import NonNegativeFloat, setting
-from truetune.errors import InputError
 from truetune.objectives.interfaces import Inputs, Loss, Passes
 from truetune.objectives.objective import BestMetric, Objective
 
@@ -24,11 +23,8 @@ class _Likelihood(Objective):
         None, "SFT: `dft` weighs a token by its probability, and `eaft` by its entropy.", shown="the plain loss"
     )
     eaft_alpha: NonNegativeFloat = setting(1.0, "EAFT: the power of a token's weight.")
-    dropout = True
 
-    def __post_init__(self) -> None:
-        if self.eaft_alpha != 1 and self.loss_type != "eaft":
-            raise InputError("eaft_alpha has no effect without loss_type eaft.")
+    dropout = True
 
     @property
     def equal_weights(self) -> bool:
@@ -45,7 +41,9 @@ class _Likelihood(Objective):
     def head(self, step: "StepBatch", passes: Passes) -> "Head | None":
         from truetune.objectives.entropy_weights import entropy_weighted
 
-        return partial(entropy_weighted, self.eaft_alpha) if self.loss_type == "eaft" else None
+        if self.loss_type == "eaft":
+            return partial(entropy_weighted, self.eaft_alpha)
+        return None
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
         if self.loss_type == "eaft":
@@ -66,7 +64,8 @@ class Pretrain(_Likelihood):
     lesson = "The model will learn to continue text like yours."
     prefers = "text"
     continues_text = True
-    rows = default_for = ("text", "tokens")
+    rows = ("text", "tokens")
+    default_for = ("text", "tokens")
     learning_rates = (5e-5, 2e-4)
 
 
@@ -74,6 +73,7 @@ class SFT(_Likelihood):
     name = "sft"
     title = "supervised fine-tuning"
     lesson = "The model will learn to answer as your examples do."
-    rows, default_for = ("chats", "preference pairs", "labelled answers", "tokens", "text"), ("chats",)
+    rows = ("chats", "preference pairs", "labelled answers", "tokens", "text")
+    default_for = ("chats",)
     chosen_only = True
     learning_rates = (2e-5, 2e-4)

@@ -17,15 +17,19 @@ class Reward(Objective):
     center_rewards_coefficient: NonNegativeFloat = setting(
         0.0, "Reward models: weight of a term that centres the scores on 0."
     )
+
     name = "reward"
     title = "reward modelling"
     lesson = "The model will learn to score the chosen answers above the rejected ones."
     legend = "It reads each chat, and gives its score at the highlighted token."
     rows = ("preference pairs",)
     learning_rates = (1e-5, 1e-4)
-    compares = classifier = True
+    compares = True
+    classifier = True
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
         scores = inputs.sums(log_probs)  # a classifier gives one value for each side of a pair
-        losses = -logsigmoid(margin(scores) - inputs.sums(inputs["margin"])[:, 0])
-        return Loss((losses + self.center_rewards_coefficient * scores.sum(1).square()).sum(), reward_metrics(scores))
+        wanted_margin = inputs.sums(inputs["margin"])[:, 0]
+        losses = -logsigmoid(margin(scores) - wanted_margin)
+        off_centre = scores.sum(1).square()
+        return Loss((losses + self.center_rewards_coefficient * off_centre).sum(), reward_metrics(scores))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class SimPO(PairwiseWithSFT):
     beta: PositiveFloat = setting(2.0, BETA)
     simpo_gamma: NonNegativeFloat = setting(0.5, "SimPO's target margin.")
+
     name = "simpo"
     title = "SimPO"
 

@@ -18,6 +18,12 @@ class Hooks:
 
 
 def asks_to_stop(callbacks: Sequence[Callback], line: dict[str, Any]) -> bool:
-    """All are called. Only a boolean counts, since a callback may end in a call that returns a count."""
+    """Give the line to every callback, and return whether one asked to end the run."""
     answers = [callback(dict(line)) for callback in callbacks]
-    return any(answer is True or ("bool" in str(getattr(answer, "dtype", "")) and answer) for answer in answers)
+    return any(map(_is_true, answers))
+
+
+def _is_true(answer: object) -> bool:
+    """Only a boolean counts, NumPy's and torch's too, since a callback may end in a call that returns a count."""
+    is_boolean = isinstance(answer, bool) or "bool" in str(getattr(answer, "dtype", ""))
+    return is_boolean and bool(answer)

@@ -20,26 +20,26 @@ class OwnAnswers:
         """A `held_out` example's draws follow from its index, so they are the same whatever its step is."""
         self._source = source
         self._trainer = trainer
-        self._settings = trainer.setup.settings
+        self._seed = trainer.config.training.seed
+        self._max_length = int(trainer.config.data.max_length or 0)
         self._share = share
         self._held_out = held_out
         # The teacher may have no row for one of the student's padding ids.
-        self._sampling = replace(
-            sampling_of(self._settings), vocabulary=max(trainer.tokenizer.get_vocab().values()) + 1
-        )
-        if reason := trainer.sampler.why_unavailable:
-            raise InputError(f"lmbda needs the student's samples. {reason}")
+        vocabulary = max(trainer.tokenizer.get_vocab().values()) + 1
+        self._sampling = replace(sampling_of(trainer.setup.settings), vocabulary=vocabulary)
 
     def step(self, number: int) -> StepBatch:
         step = self._source.step(number)
-        settings, trees = self._settings, list(step.trees)
-        draws = np.random.RandomState([settings.seed, number]).random_sample(len(trees))
-        prompts = {at: self._prompt(step, at, number) for at in range(len(trees)) if draws[at] < self._share}
-        groups = self._trainer.sampler.sample(list(prompts.values()), self._sampling)
-        for (at, prompt), (completion,) in zip(prompts.items(), groups, strict=True):
+        trees = list(step.trees)
+        draws = np.random.RandomState([self._seed, number]).random_sample(len(trees))
+        places = [place for place, draw in enumerate(draws) if draw < self._share]
+        prompts = [self._prompt(step, place, number) for place in places]
+        groups = self._trainer.sampler.sample(prompts, self._sampling)
+        for place, prompt, (completion,) in zip(places, prompts, groups, strict=True):
             trained = [False] * len(prompt.ids) + [True] * len(completion.ids)
-            trees[at] = Tree((replace(TokenPath.of([*prompt.ids, *completion.ids], trained), images=prompt.images),))
-        origins = [step.origin(at) for at in range(len(trees))]
+            path = TokenPath.of([*prompt.ids, *completion.ids], trained)
+            trees[place] = Tree((replace(path, images=prompt.images),))
+        origins = [step.origin(place) for place in range(len(trees))]
         return StepBatch.of(trees, origins, metrics={"sampled": len(prompts) / len(trees)})
 
     def state(self, done: int) -> dict[str, Any]:
@@ -49,12 +49,16 @@ class OwnAnswers:
         self._source.restore(done, state)
 
     def _prompt(self, step: StepBatch, place: int, number: int) -> Prompt:
-        """What comes before the example's last answer."""
-        path, settings = step.trees[place].paths[-1], self._settings
-        start = int(np.flatnonzero(~path.trained[: path.targets[-1]])[-1]) + 1 if len(path.targets) else len(path)
-        if start == 1 and len(path.targets):
-            raise InputError(f"{step.origin(place)} has no prompt for the student to answer. Leave lmbda out.")
-        room = min(max(int(settings.max_length or 0) - start, 1), self._sampling.max_completion_length)
-        key = Key(settings.seed, 0, step.indices[place]) if self._held_out else Key(settings.seed, number, place)
+        """Return what comes before the example's last answer."""
+        path = step.trees[place].paths[-1]
+        start = len(path)
+        if len(path.targets):
+            untrained = np.flatnonzero(~path.trained[: path.targets[-1]])
+            start = int(untrained[-1]) + 1
+            if start == 1:
+                text = f"{step.origin(place)} has no prompt for the student to answer."
+                raise InputError(text, remedy="Leave `lmbda` out.")
+        room = min(max(self._max_length - start, 1), self._sampling.max_completion_length)
+        key = Key(self._seed, 0, step.indices[place]) if self._held_out else Key(self._seed, number, place)
         prompt = path.cut(start)
         return Prompt(prompt.tokens.tolist(), key=key, max_completion_length=room, images=prompt.images)

@@ -16,7 +16,7 @@ from truetune.runs.setup import RunSetup
 
 
 class BadStream(InputError):
-    """Every rank meets this fault at the same step, so a checkpoint can still be saved."""
+    """Every rank meets this error at the same step, so a checkpoint can still be saved."""
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,18 @@ class StreamSteps:
 
     def __init__(self, stream: Stream, examples: int, tokens: int, skipped: Callable[[dict[str, Any]], None]) -> None:
         """A step has up to `tokens` tokens, or if that is 0, `examples` examples. `skipped` gets malformed rows."""
-        self._stream, self._examples, self._tokens, self._skipped = stream, examples, tokens, skipped
-        self._states = {0: stream.state()}
-        self._fault: InputError | None = None
+        self._stream = stream
+        self._examples = examples
+        self._tokens = tokens
+        self._skipped = skipped
+        self._states = {0: stream.state()}  # after each of the latest steps, since one may be made ahead
+        self._error: InputError | None = None
 
     def step(self, number: int) -> StepBatch | None:
-        taken: list[Example] = []
-        room, metrics = self._tokens or self._examples, {}
-        while example := self._peek():
-            if (room := room - (example.tree.size if self._tokens else 1)) < 0 and taken:
-                break
-            self._stream.take()
-            taken.append(example)
-            metrics = self._stream.metrics()
-            if room <= 0:
-                break
-        self._states = {done: self._states[done] for done in self._states if done >= number - 2}
-        self._states[number], last = self._stream.state(), False
+        taken, metrics = self._take_examples()
+        self._states = {done: state for done, state in self._states.items() if done >= number - 2}
+        self._states[number] = self._stream.state()
+        last = False
         with suppress(BadStream):  # it is the next step's
             last = self._peek() is None
         for row in self._stream.newly_skipped():
@@ -76,13 +71,30 @@ class StreamSteps:
         trees, origins, rows = zip(*taken, strict=True)
         return StepBatch.of(trees, origins, labels=rows, metrics=metrics, last=last)
 
+    def _take_examples(self) -> tuple[list[Example], dict[str, float]]:
+        """Take as many as fit, and at least one. Returns them with the stream's metrics after the last."""
+        taken: list[Example] = []
+        metrics: dict[str, float] = {}
+        room = self._tokens or self._examples
+        while room > 0:
+            example = self._peek()
+            if example is None:
+                break
+            room -= example.tree.size if self._tokens else 1
+            if room < 0 and taken:
+                break
+            self._stream.take()
+            taken.append(example)
+            metrics = self._stream.metrics()
+        return taken, metrics
+
     def _peek(self) -> Example | None:
-        if self._fault is None:
+        if self._error is None:
             try:
                 return self._stream.peek()
             except InputError as error:
-                self._fault = error
-        raise BadStream(str(self._fault))
+                self._error = error
+        raise BadStream.from_notice(self._error.notice)
 
     def distinct_steps(self) -> list[StepBatch]:
         """None is known beforehand."""
@@ -97,15 +109,16 @@ class StreamSteps:
 
 
 def training_steps(setup: RunSetup, writes: bool) -> DatasetSteps | StreamSteps:
+    """Return the run's training rows as steps. The rank that `writes` lists the rows that a stream skips."""
     if setup.data.stream is None:
         return DatasetSteps("train", setup.data.train, setup.plan, setup.data.stamps)
-    folder = RunFolder(str(setup.settings.output_dir))
+    folder = RunFolder(str(setup.config.output.output_dir))
 
     def skipped(row: dict[str, Any]) -> None:
         if writes:
             folder.append(SKIPPED, row)
 
-    return StreamSteps(setup.data.stream, setup.plan.batch_size, setup.settings.batch_tokens or 0, skipped)
+    return StreamSteps(setup.data.stream, setup.plan.batch_size, setup.config.training.batch_tokens or 0, skipped)
 
 
 def held_out_steps(setup: RunSetup) -> list[DatasetSteps]:
