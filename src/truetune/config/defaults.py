@@ -6,12 +6,12 @@ import math
 import re
 from pathlib import Path
 
-from truetune import console
 from truetune.config import paths
 from truetune.config.build import check_declared, to_plain
 from truetune.config.groups.objective import DECLARED, ObjectiveName
 from truetune.config.run_config import RunConfig
 from truetune.config.schema import FIELDS, Settings
+from truetune.notices import notice
 from truetune.objectives import OBJECTIVES
 
 DEFAULT_BATCH_SIZE = 16
@@ -93,6 +93,7 @@ def _default_optimizer(config: RunConfig, width: int) -> str:
     if not (config.model.from_scratch and config.objective.objective == "pretrain" and is_large):
         return "adamw"
     if config.layout.deepspeed:
-        console.notice("optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs.")
+        text = "optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs."
+        notice("no_muon", text, settings=["optim", "deepspeed"])
         return "adamw"
     return "muon"

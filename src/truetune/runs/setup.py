@@ -1,20 +1,21 @@
 """All that is settled before any weights load: the model's config, the tokenizer, the data and the steps."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from truetune import console
-from truetune.config import RunConfig, Settings, defaults
+from truetune.config import RunConfig, Settings, combinations, defaults
 from truetune.config.resolved import resolve
+from truetune.config.rules import Fact, Known
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
 from truetune.errors import InputError
 from truetune.model.loading import check_can_run
 from truetune.model.scratch import fit_to_tokenizer
 from truetune.model.spec import ModelSpec
+from truetune.notices import notice
 from truetune.objectives import Objective, implied_objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
@@ -136,7 +137,9 @@ class RunSetup(ModelSetup):
         return min(limit, self.data.summary.longest)
 
     def eval_plan(self, size: int) -> StepPlan:
-        batch_size, limit = self.plan.batch_size, self.settings.eval_max_batches
+        """Return the steps of an evaluation on `size` examples."""
+        batch_size = self.plan.batch_size
+        limit = self.config.evaluation.eval_max_batches
         return StepPlan(min(size, limit * batch_size) if limit else size, batch_size)
 
 
@@ -144,8 +147,8 @@ def open_start(config: RunConfig, loaded: PreTrainedModel | None = None) -> tupl
     """Read the spec of the model that a run starts from, and fill in the settings that the model settles."""
     spec = read_spec(config, loaded)
     config = with_inherited(config, spec)
-    check_can_run(spec, config)
     objective = implied_objective(not spec.head.predicts_tokens, config.changed)
+    check_can_run(spec, config)
     return config.with_defaults(objective=objective, max_length=_max_length(config, spec)), spec
 
 
@@ -166,67 +169,76 @@ def open_reward_model(name: str, settings: Settings) -> RewardModel:
     return RewardModel(name, settings.to_config())
 
 
-def _step_plan(settings: Settings, data: RunData) -> StepPlan:
-    shared: dict[str, Any] = {"size": len(data.train), "seed": settings.seed, "shuffle": settings.shuffle}
-    shared |= {"epochs": settings.num_train_epochs, "max_steps": settings.max_steps}
-    shared["endless"] = getattr(data.train, "endless", False)
-    summary, tokens = data.summary, settings.batch_tokens
-    if data.stream:
-        if not settings.max_steps:
-            raise InputError("A stream has no known length, and the schedule needs one. Set max_steps.")
-        typical = tokens and max(round(tokens * summary.examples / summary.tokens), 1)
-        return StreamPlan(batch_size=typical or int(settings.batch_size or 1), **shared)
-    if not tokens:
-        return StepPlan(batch_size=int(settings.batch_size or 1), repeats=settings.num_iterations, **shared)
-    if tokens < summary.largest:
-        console.notice(f"An example of {summary.largest:,} tokens is above batch_tokens, and makes a step of its own.")
-    if summary.tokens > (summary.examples - len(settings.data)) * summary.largest:  # equal windows need no index
-        return StepPlan(batch_size=max(tokens // summary.largest, 1), **shared)
-    mean = max(round(tokens * summary.examples / summary.tokens), 1)
-    return TokenStepPlan(batch_size=mean, tokens=tokens, sizes=partial(example_sizes, data.train), **shared)
-
-
-def _say_ignored(settings: Settings, data: RunData) -> None:
-    """Notices and not errors, since stored runs have these settings and must open."""
-    reasons = {
-        "eval_max_batches": data.eval is None and data.test is None and "there is no data to evaluate on",
-        "hub_private_repo": not settings.push_to_hub and "nothing is uploaded without push_to_hub",
-        "output_prefix": "it is for truetune tokenize, and a run writes to output_dir",
-        **dict.fromkeys(("adam_beta1", "adam_epsilon"), settings.optim == "adafactor" and "optim is adafactor"),
+def _step_plan(config: RunConfig, data: RunData) -> StepPlan:
+    """Decide which examples make each step."""
+    training = config.training
+    shared: dict[str, Any] = {
+        "size": len(data.train),
+        "seed": training.seed,
+        "shuffle": training.shuffle,
+        "epochs": training.num_train_epochs,
+        "max_steps": training.max_steps,
+        "endless": getattr(data.train, "endless", False),
     }
-    for name in filter(reasons.get, settings.changed(*reasons)):
-        console.notice(f"{name} is ignored: {reasons[name]}.")
+    tokens = training.batch_tokens
+    summary = data.summary
+    examples = training.batch_size or 1
+    if tokens:
+        examples = max(round(tokens * summary.examples / summary.tokens), 1)  # on average
+    if data.stream:
+        return StreamPlan(batch_size=examples, **shared)
+    if not tokens:
+        return StepPlan(batch_size=examples, repeats=config.objective.num_iterations, **shared)
+    if tokens < summary.largest:
+        text = f"An example of {summary.largest:,} tokens is above batch_tokens, and makes a step of its own."
+        notice("example_above_step", text, settings=["batch_tokens"])
+    if summary.tokens > (summary.examples - len(config.data.sources)) * summary.largest:  # equal windows need no index
+        return StepPlan(batch_size=max(tokens // summary.largest, 1), **shared)
+    return TokenStepPlan(batch_size=examples, tokens=tokens, sizes=partial(example_sizes, data.train), **shared)
+
+
+def _check_training(config: RunConfig, plan: StepPlan, known: Known) -> None:
+    """Refuse a schedule that does not fit the run, and say which settings have no effect on it."""
+    learning_rate_schedule(resolve(ScheduleConfig, config), plan.total_steps)
+    combinations.say_ignored(config, known)
+    if config.adapter.lora_r and config.model.model_config:
+        text = "An adapter cannot hold model_config. truetune applies it again, but plain peft will not."
+        notice("model_config_beside_adapter", text, settings=["model_config"])
 
 
 def open_run(
-    config: RunConfig | Settings, data_ranks: int = 1, loaded: Any = None, loads_code: bool = True
+    config: RunConfig | Settings, data_ranks: int = 1, loaded: PreTrainedModel | None = None, loads_code: bool = True
 ) -> RunSetup:
-    settings = config.flat() if isinstance(config, RunConfig) else config
-    settings.need("model", "data")
-    config, spec = open_start(settings.to_config(), loaded)
-    settings = config.flat()
+    """Settle a run in stages: the model, the data with its objective, and the steps. Each fills in its defaults.
+
+    Args:
+        config: The settings as they were given.
+        data_ranks: How many ranks share a step's examples.
+        loaded: The model, if it was passed as an object.
+        loads_code: False leaves the user's rewards and tools unloaded, and the run with no task.
+    """
+    config = config if isinstance(config, RunConfig) else config.to_config()
+    config.need("model", "data")
+    config, spec = open_start(config, loaded)
+    combinations.check(config)
+
     data, task = open_task(
-        settings, spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model, loads_code
+        config.flat(), spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model, loads_code
     )
-    settings = replace(settings, template_date=data.template_date)
+    known = {Fact.HELD_OUT: data.eval is not None, Fact.TEST_DATA: data.test is not None}
+    config = config.updated(objective=data.objective, template_date=data.template_date)
+    combinations.check(config, known)
     spec = for_images(spec, config, data.has_images)
-    width = getattr(spec.text_config, "hidden_size", 0)
-    settings = defaults.for_objective(settings.to_config(), data.objective, data_ranks, width).flat()
-    needs_evaluation = settings.changed(
-        "eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience"
-    )
-    if settings.trains and data.eval is None and needs_evaluation:
-        raise InputError(f"{needs_evaluation[0]} needs data to evaluate on. Set eval_data or eval_fraction.")
-    plan = _step_plan(settings, data)
-    settings = defaults.for_length(settings.to_config(), plan.total_steps).flat()
-    if settings.trains:
-        learning_rate_schedule(resolve(ScheduleConfig, settings), plan.total_steps)  # refuses one that does not fit
-        _say_ignored(settings, data)
-    if settings.trains and settings.lora_r and settings.model_config:
-        console.notice("An adapter cannot hold model_config. truetune applies it again, but plain peft will not.")
+    config = defaults.for_objective(config, data.objective, data_ranks, getattr(spec.text_config, "hidden_size", 0))
+
+    plan = _step_plan(config, data)
+    config = defaults.for_length(config, plan.total_steps)
+    if config.trains:
+        _check_training(config, plan, known)
+
     setup = RunSetup(
-        settings.to_config(),
-        as_trained(spec, settings.to_config(), data.stop_token_ids),
+        config,
+        as_trained(spec, config, data.stop_token_ids),
         data,
         plan,
         task=task,
