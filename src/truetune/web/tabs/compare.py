@@ -27,7 +27,7 @@ class CompareTab:
         opened = tab.select(self._offer, page.visit, chooser, **IN_ORDER)
         view = page.view(tab, [self.charts], self._draw)
         view.draw_on(opened.then)
-        view.on([chooser.input], _choose, [chooser])
+        view.on([chooser.change], _choose, [chooser])
 
     def _offer(self, visit: Visit) -> dict[str, Any]:
         """List the runs that have curves. Unless two of them are chosen already, the newest are."""
