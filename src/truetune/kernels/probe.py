@@ -121,7 +121,7 @@ class Probe:
 
     def _batch(self, plan: ExecutionPlan, trees: Sequence[Tree]) -> Batch:
         batch = build_batch(trees, plan.packing)
-        if plan.transform is not None and not self.scorer.classifies:
+        if plan.transform is not None and self.scorer.head.predicts_tokens:
             batch = replace(batch, request=Request(head=_head_both_ways))
         return batch.to(self.scorer.device)
 

@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from truetune.compat import attention_of, can_set_attention
 from truetune.model.head_kinds import SCORE_HEAD, SCORE_LAYER, head_of
 from truetune.model.layers.recurrence import packs_recurrence
 
@@ -15,7 +16,7 @@ _HYBRID_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 _OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech|vq")
 
 
-def model_class(config: PretrainedConfig) -> Any:
+def model_class(config: PretrainedConfig) -> type[AutoModelForCausalLM]:
     """The auto class that loads all of a checkpoint. For some multimodal ones, the causal-LM class loads a part."""
     if head_of(config) is SCORE_HEAD:
         return modeling_auto.AutoModelForSequenceClassification
@@ -29,22 +30,20 @@ def model_class(config: PretrainedConfig) -> Any:
     return AutoModelForCausalLM
 
 
-def output_layer(model: Any) -> Any:
+def output_layer(model: PreTrainedModel) -> Any:
     """A language model's head, or a classifier's score layer."""
     return model.get_output_embeddings() or getattr(model, SCORE_LAYER, None)
 
 
 def why_not_trainable(config: PretrainedConfig) -> str | None:
-    """What the config gives away. The start-up check finds the rest."""
-    text, kind = config.get_text_config(decoder=True), config.model_type
+    """Return why this is no causal language model, as far as the config shows. The start-up check finds the rest."""
+    text = config.get_text_config(decoder=True)
+    kind = config.model_type
     if getattr(config, "is_encoder_decoder", False):
         return "it is an encoder-decoder model"
     native = type(config).__module__.startswith("transformers.")
-    if (
-        native
-        and model_class(config) is AutoModelForCausalLM
-        and type(config) not in AutoModelForCausalLM._model_mapping
-    ):
+    has_class = type(config) in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING
+    if native and model_class(config) is AutoModelForCausalLM and not has_class:
         return f"transformers has no causal language model of the type {kind}"
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and kind not in ("bart", "mbart", "mvp"):
         flag = "causal" if hasattr(config, "causal") else "is_decoder"
@@ -55,17 +54,20 @@ def why_not_trainable(config: PretrainedConfig) -> str | None:
     return None
 
 
-def uses_attention_interface(model: Any) -> bool:
-    inner = text_model(model)
-    return bool((inner if hasattr(inner, "_can_set_attn_implementation") else model)._can_set_attn_implementation())
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    """Tell whether the text layers can be given another attention after loading."""
+    of_text = can_set_attention(text_model(model))
+    return bool(can_set_attention(model)) if of_text is None else of_text
 
 
-def why_not_packed(model: Any) -> str | None:
+def why_not_packed(model: PreTrainedModel) -> str | None:
+    """Return why examples cannot share a row in this model, if that is known before it runs."""
     config = model.config.get_text_config(decoder=True)
     if not uses_attention_interface(model):
         return "it does not use transformers' attention interface"
     known = _ATTENTION_LAYERS | (_HYBRID_LAYERS if packs_recurrence(model) else set())
-    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
+    kinds = set(getattr(config, "layer_types", None) or ()) - known
+    if kinds:
         return f"its {', '.join(sorted(kinds))} layers cannot keep packed examples apart"
     # The next two act only on sequences that are far longer than those of the start-up check.
     if getattr(config, "attn_temperature_tuning", False):
@@ -77,13 +79,14 @@ def why_not_packed(model: Any) -> str | None:
     return None
 
 
-def own_attention(model: Any) -> str:
+def own_attention(model: PreTrainedModel) -> str:
     """The attention of the padded layout. SDPA would leave out a soft cap."""
     config = model.config.get_text_config(decoder=True)
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else attention_of(config)
 
 
-def position_limit(config: Any) -> int | None:
+def position_limit(config: PretrainedConfig) -> int | None:
+    """Return the longest sequence that the config allows, if it states one."""
     names = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
     limits = (getattr(config.get_text_config(decoder=True), name, None) for name in names)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -103,12 +106,12 @@ def has_experts(model: nn.Module) -> bool:
     )
 
 
-def text_model(model: Any) -> Any:
+def text_model(model: PreTrainedModel) -> PreTrainedModel:
     """The language model inside a multimodal one, or the model itself."""
     return model if model.config.get_text_config(decoder=True) is model.config else model.get_decoder()
 
 
-def tower_modules(model: Any) -> dict[str, nn.Module]:
+def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """By name, the outermost modules that only images pass through: the vision tower and its projector."""
     text = text_modules(model)
     around = {name.rsplit(".", depth)[0] for name in text for depth in range(name.count(".") + 1)} | {""}
@@ -119,17 +122,22 @@ def tower_modules(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def trainable_modules(model: Any, with_tower: bool) -> dict[str, nn.Module]:
-    towers = tower_modules(model) if with_tower else {}
-    return text_modules(model) | {n: m for name, tower in towers.items() for n, m in tower.named_modules(prefix=name)}
+def trainable_modules(model: PreTrainedModel, with_tower: bool) -> dict[str, nn.Module]:
+    """By name, the modules that a run can train: those of the text, and perhaps of the vision tower."""
+    modules = text_modules(model)
+    if with_tower:
+        for name, tower in tower_modules(model).items():
+            modules.update(tower.named_modules(prefix=name))
+    return modules
 
 
-def text_modules(model: Any) -> dict[str, nn.Module]:
+def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """By name, the modules that text passes through: no vision or audio tower, and no projector."""
     roots = text_model(model), model.get_input_embeddings(), output_layer(model)
     kept = {module for root in roots if root is not None for module in root.modules()}
     others = [getattr(model.config, key) for key in model.config.sub_configs if _OTHER_MODALITY.search(key)]
-    if kinds := {type(config) for config in others if config is not None}:
+    kinds = {type(config) for config in others if config is not None}
+    if kinds:
         for module in model.modules():
             if type(vars(module).get("config")) in kinds:
                 kept -= set(module.modules())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +13,24 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truetune.model.capabilities import has_experts, text_modules
+from truetune.model.layers.blocks import checkpointed_blocks
+from truetune.model.scorer import Scorer
 from truetune.notices import notice
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
 
 _MLP_NAMES = ("mlp", "feed_forward")
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """The settings that trade time for the memory of activations."""
+
     gradient_checkpointing: bool = False
     checkpointed_layers: int = 1 << 20  # the first ones, whose activations would wait longest
     offload_checkpoints: bool = False
     mlp_tile_tokens: int = 0
 
     def describe(self, layers: int) -> list[str]:
+        """Word each saving that is on, for a model of so many layers."""
         some = f" of {self.checkpointed_layers} of {layers} layers" if self.checkpointed_layers < layers else ""
         parts = {
             f"activation checkpointing{some}": self.gradient_checkpointing,
@@ -38,7 +40,7 @@ class CheckpointConfig:
         return [words for words, used in parts.items() if used]
 
 
-def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> Callable[[], None]:
+def save_activation_memory(scorer: Scorer, config: CheckpointConfig) -> Callable[[], None]:
     """Install the savings, and return a function that removes them. It can be called again, with more layers."""
     undos = ExitStack()
     if config.gradient_checkpointing and not scorer.base.supports_gradient_checkpointing:
@@ -51,7 +53,7 @@ def save_activation_memory(scorer: "Scorer", config: CheckpointConfig) -> Callab
     return undos.close
 
 
-def _checkpoint_blocks(scorer: "Scorer", config: CheckpointConfig) -> None:
+def _checkpoint_blocks(scorer: Scorer, config: CheckpointConfig) -> None:
     base = scorer.base
     base.gradient_checkpointing_enable({"use_reentrant": False})
     base.disable_input_require_grads()  # only the reentrant kind needs that
@@ -64,13 +66,6 @@ def _checkpoint_blocks(scorer: "Scorer", config: CheckpointConfig) -> None:
         block.gradient_checkpointing = False
     mode = scorer.training, scorer.drops
     scorer.eval().train(*mode)  # the scorer sets its blocks' modes only when its own changes
-
-
-def checkpointed_blocks(model: nn.Module) -> list[Any]:
-    """The innermost modules that can checkpoint and do: the blocks, or in older code the stack around them."""
-    able = {name: part for name, part in model.named_modules() if name and "gradient_checkpointing" in vars(part)}
-    parents = {name[:at] for name in able for at, letter in enumerate(name) if letter == "."}
-    return [part for name, part in able.items() if part.gradient_checkpointing and name not in parents]
 
 
 def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,13 +89,21 @@ def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[...
 
 
 def _checkpoint(
-    scorer: "Scorer", block: nn.Module, own: Any, offload: bool, function: Any, *args: Any, **kwargs: Any
+    scorer: Scorer,
+    block: nn.Module,
+    own: Callable[..., Any],
+    offload: bool,
+    function: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """A block checkpoints only while it trains, and some also apply dropout by that flag."""
-    batch, drops = scorer.batch, scorer.drops
+    batch = scorer.batch
+    drops = scorer.drops
 
     def run(*inputs: Any, **named: Any) -> Any:
-        training, block.training = block.training, drops
+        training = block.training
+        block.training = drops
         try:
             with scorer.running(batch):
                 return function(*inputs, **named)
@@ -114,7 +117,7 @@ def _checkpoint(
         return own(run, *args, **kwargs)
 
 
-def _tile_mlps(scorer: "Scorer", tokens: int) -> Callable[[], None]:
+def _tile_mlps(scorer: Scorer, tokens: int) -> Callable[[], None]:
     """Experts are left whole: their routers report on the whole batch."""
     found = [part for name, part in text_modules(scorer.base).items() if name.rpartition(".")[2] in _MLP_NAMES]
     dense = [mlp for mlp in found if not has_experts(mlp)]
@@ -136,7 +139,7 @@ def _tile_mlps(scorer: "Scorer", tokens: int) -> Callable[[], None]:
     return undo
 
 
-def _tiled(scorer: "Scorer", forward: Any, tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _tiled(scorer: Scorer, forward: Callable[..., Tensor], tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     batch = scorer.batch
     if batch is None or args or kwargs or batch.tokens <= tokens or x.shape[:-1].numel() != batch.tokens:
         return forward(x, *args, **kwargs)

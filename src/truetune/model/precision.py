@@ -2,6 +2,7 @@
 
 import torch
 
+from truetune.compat import cpu_has_bf16
 from truetune.config import RunConfig
 from truetune.config.groups.training import Precision
 from truetune.errors import InputError
@@ -14,7 +15,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return cpu_has_bf16()
     return device.type == "neuron"
 
 

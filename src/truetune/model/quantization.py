@@ -99,11 +99,13 @@ def quantization_config(
 
 def make_steady(model: nn.Module, dtype: torch.dtype) -> None:
     """Make each quantised layer's output depend on its own token alone, in either mode."""
-    if (bitsandbytes := sys.modules.get("bitsandbytes")) is None:
+    bitsandbytes = sys.modules.get("bitsandbytes")
+    if bitsandbytes is None:
         return
     for module in model.modules():
         if isinstance(module, bitsandbytes.nn.Linear4bit):
-            module.compute_dtype, module.compute_type_is_set = dtype, True
+            module.compute_dtype = dtype
+            module.compute_type_is_set = True
             if module.weight.quant_state is not None:  # a stored one expands to the type that it was made from
                 module.weight.quant_state.dtype = dtype
             # In eval mode it would repack its weight for a CPU kernel that has no backward pass.
@@ -125,9 +127,11 @@ def dequantized(parameter: Any) -> Tensor:
 
 
 def weight_count(parameter: Tensor) -> int:
-    """A packed parameter holds two weights a byte."""
+    """Count a parameter's weights, also where two share a byte, or ZeRO 3 has taken them away."""
     state = getattr(parameter, "quant_state", None)
-    return int(state.shape.numel() if state is not None else getattr(parameter, "ds_numel", parameter.numel()))
+    if state is not None:
+        return int(state.shape.numel())
+    return int(getattr(parameter, "ds_numel", parameter.numel()))
 
 
 @cache

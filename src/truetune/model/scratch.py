@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -48,7 +55,7 @@ def scratch_config(settings: ModelSettings, max_length: int | None = None) -> Pr
 
 def scratch_tokenizer_source(settings: ModelSettings) -> str | None:
     """Where the architecture's own tokenizer is, if it has one."""
-    model = str(settings.model)
+    model = settings.name
     path = Path(model)
     if _is_family(model):
         return _FAMILY_TOKENIZERS.get(model.lower())
@@ -60,9 +67,10 @@ def scratch_tokenizer_source(settings: ModelSettings) -> str | None:
     return _FAMILY_TOKENIZERS.get(_base_config(settings).model_type)
 
 
-def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Any, settings: ModelSettings) -> None:
+def fit_to_tokenizer(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, settings: ModelSettings) -> None:
     """Give the config the tokenizer's vocabulary and special tokens, unless `model_config` names them."""
-    given, needed = settings.model_config or {}, max(tokenizer.get_vocab().values()) + 1
+    given = settings.model_config or {}
+    needed = max(tokenizer.get_vocab().values()) + 1
     if "vocab_size" in given and config.vocab_size < needed:
         raise InputError(f"model_config: vocab_size is {config.vocab_size}, but the tokenizer has {needed} tokens.")
     padded_for_this_tokenizer = not settings.tokenizer and 0 <= config.vocab_size - needed < 1024
@@ -96,8 +104,7 @@ def _is_family(model: str) -> bool:
 
 
 def _base_config(settings: ModelSettings) -> PretrainedConfig:
-    settings.need("model")
-    model = str(settings.model)
+    model = settings.name
     if _is_family(model):
         return AutoConfig.for_model(model.lower(), **_FAMILY_SIZES.get(model.lower(), {}))
     try:
@@ -131,7 +138,8 @@ def _key(config: PretrainedConfig, name: str) -> str | None:
 
 
 def _known_key(config: PretrainedConfig, name: str) -> str:
-    if key := _key(config, name):
+    key = _key(config, name)
+    if key:
         return key
     if name in (getattr(config, "rope_parameters", None) or {}) or name == "tie_word_embeddings":
         return name
@@ -143,30 +151,47 @@ def _known_key(config: PretrainedConfig, name: str) -> str:
 def _implied(base: PretrainedConfig, given: dict[str, Any], max_length: int | None) -> dict[str, Any]:
     """The values that have to follow the given ones, keeping the architecture's proportions."""
 
-    def wanted(name: str) -> Any:
+    def wanted(name: str) -> int | None:
         value = given.get(_key(base, name) or "")
         if value is not None and (type(value) is not int or value < 1):
             raise InputError(f"model_config: {name} must be a whole number above 0, not {value!r:.80}.")
         return value
 
     implied: dict[str, Any] = {}
-    if layers := wanted("num_hidden_layers"):
+    layers = wanted("num_hidden_layers")
+    if layers:
         for key, value in base.to_dict().items():
             if isinstance(value, list) and len(value) == base.num_hidden_layers and "layer" in key:
                 implied[key] = list(islice(cycle(value), layers))
     width = wanted("hidden_size")
-    for name in _MLP_WIDTHS if width else ():
-        if isinstance(old := getattr(base, _key(base, name) or "", None), int):
+    for name in _MLP_WIDTHS:
+        old = getattr(base, _key(base, name) or "", None)
+        if width and isinstance(old, int):
             implied[name] = 32 * math.ceil(old * width / base.hidden_size / 32)
     if (width or wanted("num_attention_heads")) and _key(base, "num_attention_heads"):
         sizes = map(wanted, ("num_attention_heads", "num_key_value_heads", "head_dim"))
         implied |= _attention_sizes(base, width or base.hidden_size, *sizes)
     if max_length and max_length > (getattr(base, "max_position_embeddings", None) or max_length):
         implied["max_position_embeddings"] = max_length
-    implied = {key: value for name, value in implied.items() if (key := _key(base, name))}
-    if rope := getattr(base, "rope_parameters", None):
-        implied["rope_parameters"] = rope | {key: value for key, value in given.items() if key in rope}
-    return implied
+    return _by_own_keys(base, implied) | _rope(base, given)
+
+
+def _by_own_keys(config: PretrainedConfig, values: dict[str, Any]) -> dict[str, Any]:
+    """Rename values as this family calls them, and leave out those that it lacks."""
+    renamed = {}
+    for name, value in values.items():
+        key = _key(config, name)
+        if key:
+            renamed[key] = value
+    return renamed
+
+
+def _rope(base: PretrainedConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """Values such as `rope_theta` are given by their own names, and stored inside `rope_parameters`."""
+    rope = getattr(base, "rope_parameters", None)
+    if not rope:
+        return {}
+    return {"rope_parameters": rope | {key: value for key, value in given.items() if key in rope}}
 
 
 def _attention_sizes(

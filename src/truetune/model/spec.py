@@ -35,7 +35,7 @@ class ModelSpec(ModelFiles):
         loaded: The caller's own object, which holds the weights of `base`.
         images: How the model is given images, where it is.
 
-    Example:
+    Examples:
         >>> spec = open_model("runs/router")
         >>> spec.prompting.system_prompt, spec.quantization.bits
         ('Name the team that gets this ticket.', 4)

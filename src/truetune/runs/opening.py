@@ -29,7 +29,7 @@ def open_model(
     Returns:
         The model's spec, which `model.loading.load_for_inference` loads.
 
-    Example:
+    Examples:
         >>> open_model("runs/router/checkpoints/step-200").prompting.system_prompt
         'Name the team that gets this ticket.'
     """

@@ -38,7 +38,7 @@ def record_samples(setup: RunSetup, trainer: Trainer, folder: RunFolder, step: i
 
 
 def _why_no_samples(trainer: Trainer) -> str | None:
-    if trainer.engine.scorer.classifies:
+    if not trainer.engine.scorer.head.predicts_tokens:
         return "a reward model writes no text."
     if trainer.engine.scorer.sharded:
         return "no rank holds the whole model. Use truetune chat."

@@ -149,3 +149,14 @@ def test_every_embedding_that_grew_is_saved_and_exported(tmp_path):
             AutoModelForCausalLM.from_pretrained(exported),
         ):
             torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_neftune_leaves_no_hook_on_a_model_that_was_passed(tiny_llama):
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    losses = []
+    for alpha in (50.0, 0.0):
+        trainer = truetune.Trainer(model=model, neftune_noise_alpha=alpha, **PLAIN)
+        losses.append(trainer.forward_backward(sft_rows(2))["loss"])
+        assert trainer.model is model
+        assert not model.get_input_embeddings()._forward_hooks
+    assert losses[0] != pytest.approx(losses[1], rel=1e-3)

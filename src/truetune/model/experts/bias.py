@@ -5,7 +5,7 @@ checkpointed and saved as the others are. It is taken out before the norm, and m
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from truetune.errors import InputError
 from truetune.model.experts.routed import is_experts
 from truetune.model.layers.balance import token_weights
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
+from truetune.model.scorer import Scorer
 
 _BIAS = "e_score_correction_bias"
 
 
 def train_biases(model: nn.Module) -> None:
-    if not (routers := [module for module in model.modules() if hasattr(module, _BIAS)]):
+    """Make each router's bias a parameter."""
+    routers = [module for module in model.modules() if hasattr(module, _BIAS)]
+    if not routers:
         raise InputError("router_bias_update_rate has no effect: the model's routers have no bias. Leave it out.")
     for router in routers:
         values = getattr(router, _BIAS).detach().float()
@@ -30,18 +30,22 @@ def train_biases(model: nn.Module) -> None:
 
 
 class BiasBalancer:
-    def __init__(self, scorer: "Scorer", rate: float) -> None:
-        self._rate, self._routers = rate, []
+    """Counts each expert's tokens during a step, and moves its bias by `rate` towards an even load."""
+
+    def __init__(self, scorer: Scorer, rate: float) -> None:
+        self._rate = rate
+        self._routers: list[nn.Module] = []
         self._loads: list[Tensor | None] = []
         assert not scorer.packing.minimal  # each example counts all its own tokens
         for block in scorer.base.modules():
-            if experts := next(filter(is_experts, block.children()), None):
+            experts = next(filter(is_experts, block.children()), None)
+            if experts is not None:
                 router = next(module for module in block.modules() if hasattr(module, _BIAS))
                 experts.register_forward_pre_hook(partial(_count, scorer, router), prepend=True)
                 self._routers.append(router)
 
     def take_loads(self) -> None:
-        """Once the ranks have summed their gradients."""
+        """Take the loads out of the gradients, once the ranks have summed them."""
         self._loads = [getattr(router, _BIAS).grad for router in self._routers]
         for router in self._routers:
             getattr(router, _BIAS).grad = None
@@ -52,16 +56,22 @@ class BiasBalancer:
                 getattr(router, _BIAS).data += self._rate * (load.sum() - load * load.numel()).sign()
 
 
-def _count(scorer: "Scorer", router: nn.Module, _experts: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
-    if (batch := scorer.batch) is None or not torch.is_grad_enabled():
+def _count(
+    scorer: Scorer, router: nn.Module, _experts: nn.Module, inputs: tuple[Tensor, ...]
+) -> tuple[Tensor, ...] | None:
+    batch = scorer.batch
+    if batch is None or not torch.is_grad_enabled():
         return None
-    (hidden, choices, weights), bias = inputs, getattr(router, _BIAS)
+    hidden, choices, weights = inputs
+    bias = getattr(router, _BIAS)
     counted = (token_weights(batch) * batch.request.real).repeat_interleave(choices.shape[-1])
     load = bias.new_zeros(bias.numel()).index_add_(0, choices.flatten(), counted).view(bias.shape)
     return hidden, choices, _WithLoad.apply(weights, bias, load)
 
 
 class _WithLoad(torch.autograd.Function):
+    """Passes the routing weights on, and gives the bias the load as its gradient."""
+
     @staticmethod
     def forward(ctx: Any, weights: Tensor, bias: Tensor, load: Tensor) -> Tensor:
         ctx.load = load

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from transformers import PretrainedConfig
 
+from truetune.compat import mark_initialised, own_parameters
 from truetune.model.experts.formats import PackedFormat
-from truetune.model.experts.routed import is_experts, packed_formats, route_tokens
+from truetune.model.experts.routed import Experts, is_experts, packed_formats, route_tokens
 from truetune.model.quantization import stored_method
 from truetune.model.saved_spec import Quantization
 
@@ -28,9 +28,9 @@ def packed_kind(config: PretrainedConfig, quantization: Quantization | None, ada
 @contextmanager
 def packing_experts(kind: str | None, device: torch.device) -> Iterator[None]:
     """Each stack is packed as the loader hands it to its module, so that no more than one is ever whole."""
-    watched: list[Any] = []
+    watched: list[Experts] = []
 
-    def watch(_parent: nn.Module, _name: str, child: Any) -> None:
+    def watch(_parent: nn.Module, _name: str, child: Experts) -> None:
         if kind and child is not None and is_experts(child) and "register_parameter" not in vars(child):
             child.register_parameter = partial(_register, child, kind, device)
             watched.append(child)
@@ -44,17 +44,19 @@ def packing_experts(kind: str | None, device: torch.device) -> Iterator[None]:
             route_tokens(experts, only_packed=True)
 
 
-def _register(experts: Any, kind: str, device: torch.device, name: str, stack: Any) -> None:
+def _register(experts: Experts, kind: str, device: torch.device, name: str, stack: nn.Parameter | None) -> None:
     if stack is not None and stack.ndim == 3 and not stack.is_meta:
         matrices = stack.data.mT if experts.is_transposed else stack.data
-        if (packed := PackedFormat(kind, tuple(matrices.shape[1:]), stack.dtype)).fits:
+        packed = PackedFormat(kind, (matrices.shape[1], matrices.shape[2]), stack.dtype)
+        if packed.fits:
             stack = nn.Parameter(torch.stack([packed.pack(matrix.to(device)) for matrix in matrices]), False)
-            stack._is_hf_initialized = True
+            mark_initialised(stack)
             experts.packed_formats = packed_formats(experts) | {name: packed}
     nn.Module.register_parameter(experts, name, stack)
 
 
-def packed_stacks(model: nn.Module) -> Iterator[tuple[Any, str, PackedFormat]]:
+def packed_stacks(model: nn.Module) -> Iterator[tuple[Experts, str, PackedFormat]]:
+    """Yield each packed stack's module, name and format."""
     for experts in list(model.modules()):
         yield from ((experts, name, packed) for name, packed in packed_formats(experts).items())
 
@@ -68,15 +70,15 @@ def hidden_weights(model: nn.Module) -> int:
 @contextmanager
 def shown_whole(model: nn.Module) -> Iterator[None]:
     """For peft, which sizes an adapter by the stack: stand-ins of the whole shape, which take no memory."""
-    stacks = [(experts, name, packed, experts._parameters[name]) for experts, name, packed in packed_stacks(model)]
+    stacks = [(experts, name, packed, own_parameters(experts)[name]) for experts, name, packed in packed_stacks(model)]
     for experts, name, packed, rows in stacks:
         blank = rows.new_zeros((), dtype=packed.dtype).expand(len(rows), *packed.shape)
-        experts._parameters[name] = nn.Parameter(_as_stored(experts, blank), False)
+        own_parameters(experts)[name] = nn.Parameter(_as_stored(experts, blank), False)
     try:
         yield
     finally:
         for experts, name, _, rows in stacks:
-            experts._parameters[name] = rows
+            own_parameters(experts)[name] = rows
         route_tokens(model, only_packed=True)
 
 
@@ -88,5 +90,5 @@ def unpack_experts(model: nn.Module) -> None:
         del experts.packed_formats[name]
 
 
-def _as_stored(experts: Any, matrices: Tensor) -> Tensor:
+def _as_stored(experts: Experts, matrices: Tensor) -> Tensor:
     return matrices.mT if experts.is_transposed else matrices

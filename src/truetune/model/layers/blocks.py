@@ -43,3 +43,10 @@ def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if child is old:
                 setattr(parent, name, new)
+
+
+def checkpointed_blocks(model: nn.Module) -> list[Any]:
+    """Find the innermost modules that can checkpoint and do: the blocks, or in older code the stack around them."""
+    able = {name: part for name, part in model.named_modules() if name and "gradient_checkpointing" in vars(part)}
+    parents = {name.rsplit(".", depth)[0] for name in able for depth in range(1, name.count(".") + 1)}
+    return [part for name, part in able.items() if part.gradient_checkpointing and name not in parents]

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from truetune.core.head import DistributionLoss
 from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, linear_head
 
-# (fp32 logits, which targets they are of, whether the gradient is wanted) -> a loss for each, and its gradient by the
-# logits. It may overwrite the logits.
-DistributionLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 COPIES = 4  # two distributions and their terms are held at once, so a chunk has fewer rows
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from truetune.compat import assert_on_device
 from truetune.core.batch import Batch
+from truetune.core.head import DistributionLoss, LastLayer
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
 
@@ -48,7 +49,7 @@ class OutputLayer(NamedTuple):
     transform: LogitTransform
     vocabulary: int
     log_probs: Callable[[Tensor, HeadCall], Tensor]  # of the targets, by the plan's kernel
-    distribution_loss: Callable[[Tensor, Any], Tensor]  # of hidden states, by a `DistributionLoss`
+    distribution_loss: Callable[[Tensor, DistributionLoss], Tensor]  # of hidden states
     sharded: bool
 
     def target_log_probs(self, hidden: Tensor, batch: Batch, temperature: float = 1.0) -> Tensor:
@@ -63,12 +64,12 @@ class OutputLayer(NamedTuple):
 Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
 
 
-def score_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
+def score_head(hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
     """Compute a reward model's one score."""
     return layer.logits(hidden)[:, 0].float()
 
 
-def vocabulary_head(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
+def vocabulary_head(hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
     return layer.target_log_probs(hidden, batch)
 
 
