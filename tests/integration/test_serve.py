@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,9 +12,13 @@ import pytest
 import torch
 
 from tests.helpers.datakit import TRL_TEMPLATES, user
+from tests.helpers.limits import memory_cap
 from truetune.cli.main import main
+from truetune.data.row_encoder import RowEncoder
 from truetune.inference import sampler
 from truetune.inference.chat import Chat
+from truetune.inference.sampling import Key, Prompt, Sampling
+from truetune.inference.serving.batcher import Batcher, Job
 from truetune.inference.serving.server import Server, listen
 
 WEIGH = {"name": "weigh", "description": "Weighs", "parameters": {"type": "object", "properties": {}}}
@@ -127,6 +132,52 @@ def test_requests_share_steps_and_a_closed_one_leaves(client, script):
         if steps == [[[7]]] * 3:
             return
     pytest.fail("a request that was closed still runs")
+
+
+def test_a_request_past_the_limits_is_refused_before_it_is_tokenized(client, monkeypatch):
+    monkeypatch.setattr(RowEncoder, "prompt", lambda *_: pytest.fail("it was tokenized"))
+    with pytest.raises(openai.APIStatusError, match="8 MiB at most"):
+        client.completions.create(model="tiny", prompt="stone " * 2_500_000)
+    with pytest.raises(openai.BadRequestError, match="1,048,576 new tokens at most"):
+        client.chat.completions.create(**ASK, n=1024, max_tokens=2000)
+    with pytest.raises(openai.BadRequestError, match="1,048,576 new tokens at most"):
+        client.completions.create(model="tiny", prompt=["a"] * 32, n=32, max_tokens=2000)
+
+
+def test_the_largest_requests_are_refused_in_little_memory(client):
+    large = [
+        {"prompt": "stone " * 1_300_000},
+        {"prompt": "x" * 7_800_000},
+        {"prompt": [7] * 2_000_000},
+        {"prompt": [0.5] * 1_000_000},
+    ]
+    with memory_cap(500):
+        for request in large:
+            with pytest.raises(openai.BadRequestError, match=r"context is 4,096|prompt: "):
+                client.post("/completions", cast_to=object, body=request)
+        with pytest.raises(openai.BadRequestError, match="context is 4,096"):
+            client.chat.completions.create(model="tiny", messages=[user("stone " * 1_300_000)])
+
+
+def test_a_small_request_does_not_wait_for_a_large_one_whose_answers_stay_the_same(chat):
+    prompt, sampling, steps = Prompt([5, 6, 7], 9, Key(3)), Sampling(12, temperature=1), []
+    model = sampler.Sampler(chat.model, (), max_rows=4)
+    (expected,) = model.sample([prompt], sampling)
+    batcher, written, ended = Batcher(model), defaultdict(list), threading.Event()
+
+    def of_large(token):
+        written[token.choice].append(token.id)
+        steps.append("large")
+        if len(steps) == 8:  # it holds every row
+            batcher.submit(Job([Prompt([9], 2)], Sampling(2), lambda _: steps.append("small")))
+        if steps.count("large") == 9 * 12:
+            ended.set()
+
+    with batcher:
+        batcher.submit(Job([prompt], sampling, of_large))
+        assert ended.wait(60)
+    assert steps[:16].count("small") == 4
+    assert [written[at] for at in range(9)] == [completion.ids for completion in expected]
 
 
 def test_a_tool_call_and_its_result(client, chat, script):

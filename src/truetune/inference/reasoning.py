@@ -1,7 +1,10 @@
 """A completion's reasoning, in `<think>` tags or in the marks that its chat template has in their place."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from truetune.data.rendering.template import Template, Tools, probe_call, probe_tool
 from truetune.data.rendering.turns import END_THINK, THINK, Turns
@@ -11,6 +14,12 @@ from truetune.inference.text import before_any
 
 _THOUGHT = "ProbeThought"
 _ANSWER = "ProbeAnswer"
+_OPENING_TOKENS = 8
+
+
+def prompt_end(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
+    """Return enough of a prompt's end to see whether it has opened a reasoning block."""
+    return str(tokenizer.decode(list(ids[-_OPENING_TOKENS:])))
 
 
 class Split(NamedTuple):
@@ -29,10 +38,12 @@ class Split(NamedTuple):
 class ReasoningMarks:
     """What opens and closes reasoning, and what then opens the answer, as gpt-oss's channels do."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template | None) -> None:
         self._opening = ""
         self._closing = ""
         self._answer_opening = ""
+        if template is None:
+            return
         calling = said("assistant", "") | {"tool_calls": [probe_call("f", _ANSWER)]}
         with suppress(Dropped):
             self._learn(template, said("assistant", _ANSWER), None)
@@ -54,9 +65,6 @@ class ReasoningMarks:
         if not ended and (self._opening.startswith(text) or THINK.startswith(text.lstrip())):
             return Split(None, "")
         return Split(None, self._answer(text, ended))
-
-    def as_think(self, text: str) -> str:
-        return self.split(text).with_think_tags()
 
     def _block(self, text: str, closing: str, ended: bool) -> Split:
         reasoning, closed, rest = text.partition(closing)

@@ -1,12 +1,16 @@
 """The bodies of OpenAI's requests. A field that would change the answer, and is not built, is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from truetune.errors import InputError
+from truetune.inference.sampling import Sampling
 
+LARGEST_BODY = 8 << 20  # twice the text of a million tokens
 MOST_CHOICES = 1024
+MOST_NEW_TOKENS = 1 << 20  # of all its choices: 32 of 32,768 tokens, or 1,024 of 1,024
+# Fields that are not built, and the values with which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
     **dict.fromkeys(("repetition_penalty", "best_of"), (1,)),
@@ -18,6 +22,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 Count = Annotated[int, Field(gt=0)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
@@ -33,15 +39,35 @@ class Request(BaseModel):
     n: Annotated[int, Field(gt=0, le=MOST_CHOICES)] = 1
     max_tokens: Count | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=32, fail_fast=True)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def sampling(self, max_tokens: int) -> Sampling:
+        if self.top_p == 0:  # to OpenAI, that keeps the likeliest token
+            return Sampling(max_tokens, self.temperature, top_k=1)
+        return Sampling(max_tokens, self.temperature, self.top_p, max(self.top_k, 0))
+
+    def check_size(self, prompts: int, max_tokens: int) -> None:
+        """Refuse a request for too much. A lone completion is bounded by the model's context."""
+        choices = prompts * self.n
+        if choices > MOST_CHOICES:
+            raise InputError(f"A request can ask for {MOST_CHOICES:,} completions at most.")
+        if choices > 1 and choices * max_tokens > MOST_NEW_TOKENS:
+            raise InputError(
+                f"A request can ask for {MOST_NEW_TOKENS:,} new tokens at most, and this one has {choices:,} "
+                f"completions of up to {max_tokens:,}. Lower n or max_tokens, or send several requests."
+            )
+
 
 class ChatRequest(Request):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[Objects, Field(min_length=1)]
     max_completion_tokens: Count | None = None
-    tools: list[dict[str, Any]] = []
+    tools: Objects = []
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
@@ -49,12 +75,24 @@ class ChatRequest(Request):
 
 
 class TextRequest(Request):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    # Without each entry of a list leaves an error for every form that it does not have.
+    prompt: (
+        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
     max_tokens: Count = 16
     logprobs: Annotated[int, Field(ge=0, le=0)] | None = None  # how many other tokens to give
 
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is a string or a list of token ids."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
 
-def read_request(kind: type[Request], body: Any) -> Any:
+
+SomeRequest = TypeVar("SomeRequest", bound=Request)
+
+
+def read_request(kind: type[SomeRequest], body: object) -> SomeRequest:
     if not isinstance(body, dict):
         raise InputError("The body must be a JSON object.")
     given = {name: value for name, value in body.items() if value is not None}
