@@ -29,8 +29,8 @@ def seed_of(key: Key, index: int) -> int:
 
 
 def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
-    """For each row of `logits`: a token, its log-prob, and the entropy if the sampling asks for it."""
-    alike = defaultdict(list)
+    """Return for each row of `logits` a token, its log-prob, and the entropy if the sampling asks for it."""
+    alike = defaultdict(list)  # rows, by how they are drawn
     for at, rollout in enumerate(rollouts):
         sampling = rollout.sampling
         alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies, sampling.vocabulary].append(at)
@@ -49,18 +49,22 @@ def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
 
 
 def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Tensor]:
-    sampling, rows = rollouts[0].sampling, torch.arange(len(logits), device=logits.device)
+    sampling = rollouts[0].sampling
+    rows = torch.arange(len(logits), device=logits.device)
     logits = logits[:, : sampling.vocabulary or None]
     scores = logits - logits.amax(1, keepdim=True).float()
     if sampling.temperature not in (0, 1):
         scores /= max(sampling.temperature, 1e-30)
-    if spare := -scores.shape[1] % _BLOCK:
+    spare = -scores.shape[1] % _BLOCK
+    if spare:
         scores = torch.nn.functional.pad(scores, (0, spare), value=-math.inf)
     weights = scores.exp()
     blocks = weights.view(len(weights), -1, _BLOCK)
     sums = blocks.sum(2)
     total = sums.sum(1)
-    entropies = [total.log() - scores.clamp(min=-_FAR).mul_(weights).sum(1) / total] if sampling.entropies else []
+    entropies = []
+    if sampling.entropies:
+        entropies.append(total.log() - scores.clamp(min=-_FAR).mul_(weights).sum(1) / total)
     if not sampling.temperature:
         by_block = scores.view(blocks.shape)
         block = by_block.amax(2).argmax(1)  # on a CPU, amax is far quicker than argmax
@@ -75,26 +79,26 @@ def _draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Tensor]:
 
 
 def _least_kept(weights: Tensor, total: Tensor, sampling: Sampling) -> Tensor:
-    """`[rows, 1]`: top_k, and then top_p of what that leaves, as in transformers."""
+    """Return each row's smallest weight that is kept: by top_k, and then top_p of what that leaves."""
     count = sampling.top_k or _FIRST_NUCLEUS
     while True:
         top = weights.topk(min(count, weights.shape[1])).values
         if sampling.top_p == 1:
             return top[:, -1:]
         sums = top.cumsum(1)
-        short = sums < sampling.top_p * (sums[:, -1:] if sampling.top_k else total[:, None])
+        whole = sums[:, -1:] if sampling.top_k else total[:, None]
+        short = sums < sampling.top_p * whole
         if count >= weights.shape[1] or not short[:, -1].any():
             return top.gather(1, short.sum(1, keepdim=True).clamp(max=top.shape[1] - 1))
         count *= 16
 
 
 def _exponentials(rollouts: Sequence[Rollout], count: int) -> np.ndarray:
-    """`[rows, count]` draws of SplitMix64, whose counter is the token's position and the column."""
+    """Return `[rows, count]` draws of SplitMix64, whose counter is the token's position and the column."""
     seeds = np.array([rollout.seed for rollout in rollouts], np.uint64)[:, None]
     positions = np.array([rollout.length for rollout in rollouts], np.uint64)[:, None]
-    bits: Any = seeds + ((positions << np.uint64(24)) + np.arange(count, dtype=np.uint64)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    counters = (positions << np.uint64(24)) + np.arange(count, dtype=np.uint64)
+    bits: np.ndarray = seeds + counters * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return -np.log(((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52).astype(np.float32)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import chain
 
 import torch
+from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.errors import InputError
+from truetune.inference.decoders.continuous import ContinuousDecoder
 from truetune.inference.decoders.decoder import Decoder
 from truetune.inference.decoders.selection import Choice, choose
 from truetune.inference.decoders.stock import StockDecoder
@@ -15,6 +17,7 @@ from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 from truetune.model.capabilities import position_limit, rope_switch_length
 from truetune.model.vision import Vision
+from truetune.notices import notice
 from truetune.planning.sampler_memory import default_rows
 
 
@@ -22,11 +25,15 @@ class Sampler:
     """Samples from `model` as it is at each call, in the mode and autocast that the caller has set.
 
     Without `fast` it runs the model's own cache. `packs` is False where the start-up check has ruled packing out.
+
+    Attributes:
+        kept_bytes: How much of its cache and CUDA graphs it may keep from one `sample` to the next. Between the two,
+            only the values of the weights may change.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         stop_token_ids: Iterable[int],
         max_rows: int | None = None,
         *,
@@ -34,35 +41,48 @@ class Sampler:
         packs: bool = True,
         vision: Vision | None = None,
     ) -> None:
-        self.vision = vision
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self.stop_token_ids, self._fast, self._packs = frozenset(stop_token_ids), fast, packs
+        self.stop_token_ids = frozenset(stop_token_ids)
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
         self.context_length = position_limit(model.config)
+        self.vision = vision
+        self.kept_bytes = 0
+        self._fast = fast
+        self._packs = packs
+        self._kept: ContinuousDecoder | None = None
+        self._kept_addresses: list[int] = []
 
     @cached_property
     def choice(self) -> Choice:
+        if not self._fast:
+            return Choice()
         with torch.no_grad(), console.quiet_libraries():
-            return choose(self.model, self._packs) if self._fast else Choice()
+            choice = choose(self.model, self._packs)
+        torch.clear_autocast_cache()  # the comparison's copies of the weights
+        return choice
 
     def say_if_slow(self) -> None:
         if self.choice.faults:
-            console.notice(f"Sampling runs on {self.choice.name}, which is slower: {self.choice.faults[0]}.")
+            text = f"Sampling runs on {self.choice.name}, which is slower: {self.choice.faults[0]}."
+            notice("sampler_slow", text)
 
     def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
     ) -> list[list[Completion]]:
-        """For each prompt, its completions."""
-        queue = self.queue()
+        """Return each prompt's completions. `on_done` hears of each as it ends."""
+        decoder = self._take_kept() or self._new_decoder()
+        queue = Queue(self, decoder)
         groups = [queue.add(prompt, sampling) for prompt in prompts]
         while queue:
             for rollout in queue.step():
                 if on_done and rollout.done:
                     on_done(rollout)
+        if decoder and self.kept_bytes:
+            self._keep(decoder)
         return [[rollout.completion for rollout in group] for group in groups]
 
     def stream(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[Rollout]:
-        """A rollout each time that it has got a token. The model runs only while the next one is asked for."""
+        """Yield a rollout each time that it has got a token. The model runs only while the next one is asked for."""
         queue = self.queue()
         for prompt in prompts:
             queue.add(prompt, sampling)
@@ -70,39 +90,70 @@ class Sampler:
             yield from queue.step()
 
     def queue(self) -> "Queue":
-        return Queue(self)
+        return Queue(self, self._new_decoder())
+
+    def release(self) -> bool:
+        """Free what is kept, and keep nothing from now on. Return whether there was any."""
+        had_kept = self._kept is not None
+        self._kept = None
+        self.kept_bytes = 0
+        return had_kept
+
+    def _new_decoder(self) -> ContinuousDecoder | None:
+        return self.choice.continuous(self.max_rows) if self.choice.continuous else None
+
+    def _keep(self, decoder: ContinuousDecoder) -> None:
+        if decoder.held_bytes > self.kept_bytes:
+            say_rebuilt()
+            return
+        self._kept = decoder
+        self._kept_addresses = self._addresses()
+
+    def _take_kept(self) -> ContinuousDecoder | None:
+        """A call that fails keeps nothing. Nor do graphs outlast a move of the weights, which they read by address."""
+        decoder = self._kept
+        self._kept = None
+        if decoder is None or self._addresses() != self._kept_addresses:
+            return None
+        decoder.follow_weights()
+        return decoder
+
+    def _addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]
+
+
+def say_rebuilt() -> None:
+    notice(
+        "sampler_rebuilt",
+        "Training leaves no room to keep the sampler's cache, so it is built again for some steps, which is slower.",
+        remedy="A lower `max_num_seqs` or `micro_batch_tokens` makes room.",
+    )
 
 
 class Queue:
     """Completions in progress, on weights that do not change. Prompts can join between any two steps."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        choice, rows = sampler.choice, sampler.max_rows
-        self._stops, self._context = sampler.stop_token_ids, sampler.context_length
-        self._switch = rope_switch_length(sampler.model.config)
-        self._stock = StockDecoder(sampler.model, rows, choice.pads and not self._switch, self._context, sampler.vision)
-        self._sees = sampler.vision is not None
-        self._usual = choice.continuous(rows) if choice.continuous else self._stock
+    def __init__(self, sampler: Sampler, continuous: ContinuousDecoder | None) -> None:
+        self._stops = sampler.stop_token_ids
+        self._context = sampler.context_length
+        self._takes_images = sampler.vision is not None
+        self._rope_switch = rope_switch_length(sampler.model.config)
+        pads = sampler.choice.pads and not self._rope_switch
+        self._stock = StockDecoder(sampler.model, sampler.max_rows, pads, self._context, sampler.vision)
+        self._usual: Decoder = continuous or self._stock
         self._live: dict[Decoder, set[Rollout]] = {self._usual: set(), self._stock: set()}
 
     def __len__(self) -> int:
         return sum(map(len, self._live.values()))
 
     def add(self, prompt: Prompt, sampling: Sampling) -> list[Rollout]:
-        size, limit = len(prompt.ids), sampling.max_completion_length
-        if not size:
-            raise InputError("The prompt has no tokens.")
-        if prompt.images and not self._sees:
-            raise InputError("The prompt has an image, and this model or layout takes none.")
-        if self._context and size >= self._context:
-            raise InputError(f"The prompt has {size:,} tokens; the model's context is {self._context:,}.")
-        limit = min(limit, self._context - size) if self._context else limit
-        limit = limit if prompt.max_completion_length is None else min(limit, prompt.max_completion_length)
+        self._check(prompt)
+        limit = sampling.limit_for(prompt, self._context)
         indices = range(prompt.first_index, prompt.first_index + prompt.count)
         rollouts = [Rollout(prompt, at, sampling, limit, seed_of(prompt.key, at), done=limit < 1) for at in indices]
         if rollouts and limit > 0:
             # Past the switch, a model rescales the positions of all the rows in its batch.
-            switches = self._switch and size + limit > self._switch
+            switches = self._rope_switch and len(prompt.ids) + limit > self._rope_switch
             decoder = self._stock if prompt.inputs or prompt.images or switches else self._usual
             decoder.add(rollouts)
             self._live[decoder].update(rollouts)
@@ -115,7 +166,7 @@ class Queue:
 
     @torch.no_grad()
     def step(self) -> list[Rollout]:
-        """Returns the rollouts that got a token."""
+        """Run the model once, and return the rollouts that got a token."""
         advanced = []
         for decoder in [decoder for decoder, live in self._live.items() if live]:
             rollouts, logits = decoder.step()
@@ -129,3 +180,12 @@ class Queue:
                     self.cancel(rollout)
             advanced += rollouts
         return advanced
+
+    def _check(self, prompt: Prompt) -> None:
+        size = len(prompt.ids)
+        if not size:
+            raise InputError("The prompt has no tokens.")
+        if prompt.images and not self._takes_images:
+            raise InputError("The prompt has an image, and this model or layout takes none.")
+        if self._context and size >= self._context:
+            raise InputError(f"The prompt has {size:,} tokens; the model's context is {self._context:,}.")

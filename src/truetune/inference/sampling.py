@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from truetune.config import Settings
-from truetune.config.resolved import resolve
+from truetune.config import SamplingSettings
 from truetune.core.tree import ImageSpan
 from truetune.errors import InputError
 
@@ -30,11 +29,28 @@ class Sampling:
         if self.top_k < 0:
             raise InputError(f"top_k must be 0 or more; got {self.top_k}.")
 
+    def limit_for(self, prompt: "Prompt", context: int | None) -> int:
+        """Return the most tokens that a completion of `prompt` can get, in a model of `context` positions."""
+        limits = [self.max_completion_length]
+        if prompt.max_completion_length is not None:
+            limits.append(prompt.max_completion_length)
+        if context:
+            limits.append(context - len(prompt.ids))
+        return min(limits)
 
-def sampling_of(settings: Settings, greedy: bool = False, entropies: bool = False) -> Sampling:
-    """`greedy` decides a temperature that the settings leave open."""
-    temperature = float(not greedy) if settings.temperature is None else settings.temperature
-    return resolve(Sampling, settings, temperature=temperature, entropies=entropies, vocabulary=0)
+
+def sampling_of(settings: SamplingSettings, greedy: bool = False, entropies: bool = False) -> Sampling:
+    """Return what the settings ask for. `greedy` decides a temperature that they leave open."""
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = 0.0 if greedy else 1.0
+    return Sampling(
+        max_completion_length=settings.max_completion_length or Sampling.max_completion_length,
+        temperature=temperature,
+        top_p=settings.top_p or Sampling.top_p,
+        top_k=settings.top_k or Sampling.top_k,
+        entropies=entropies,
+    )
 
 
 class Key(NamedTuple):

@@ -17,18 +17,23 @@ class Rows:
     """A step's `Place`s as a tensor, and what the layers share of them. No row has more than `width` keys."""
 
     def __init__(self, places: Tensor, width: int) -> None:
-        self.places, self.width = places, width
+        self.places = places
+        self.width = width
         self.token, self.position, self.prompt_start, self.prompt_length, self.own_start = places.unbind(1)
-        self.plans: dict[Any, Any] = {}
+        self.plans: dict[tuple[object, ...], Any] = {}  # what a kernel works out once for all the layers
 
     @cached_property
     def slot(self) -> Tensor:
         return self.own_start + self.position - self.prompt_length
 
     def first(self, call: AttentionCall) -> Tensor:
-        """The earliest position that each row sees."""
-        first = self.position // call.chunk * call.chunk if call.chunk else torch.zeros_like(self.position)
-        return torch.maximum(first, self.position - call.window + 1) if call.window else first
+        """Return the earliest position that each row sees."""
+        first = torch.zeros_like(self.position)
+        if call.chunk:
+            first = self.position // call.chunk * call.chunk
+        if call.window:
+            first = torch.maximum(first, self.position - call.window + 1)
+        return first
 
 
 # (query [1, heads, rows, size], key, value, the cache, the layer's number, rows, call) -> [1, rows, heads, value size].
@@ -41,17 +46,21 @@ def gathered_attention(
 ) -> Tensor:
     """The portable kernel, and the reference implementation of the others."""
     cache.store(layer, rows.slot, key, value)
-    if (plan := ("gathered", call.window, call.chunk)) not in rows.plans:
+    plan = ("gathered", call.window, call.chunk)
+    if plan not in rows.plans:
         width = min(rows.width, call.window or call.chunk or rows.width)
         wanted = rows.first(call)[:, None] + torch.arange(width, device=query.device)
-        position, length = rows.position[:, None], rows.prompt_length[:, None]
+        position = rows.position[:, None]
+        length = rows.prompt_length[:, None]
         at = torch.minimum(wanted, position)  # slots that were never written may hold anything
         slots = at + torch.where(at < length, rows.prompt_start[:, None], rows.own_start[:, None] - length)
         rows.plans[plan] = slots, wanted > position
     slots, unseen = rows.plans[plan]
-    keys, values = cache.keys[layer], cache.values[layer]
+    keys = cache.keys[layer]
+    values = cache.values[layer]
     grouped = query[0].unflatten(0, (len(keys), -1)).transpose(1, 2).to(keys.dtype)  # [key heads, rows, group, size]
-    size, outputs = max(_GATHERED // (slots.shape[1] * keys[:, 0].numel()), 1), []
+    size = max(_GATHERED // (slots.shape[1] * keys[:, 0].numel()), 1)
+    outputs = []
     for queries, index, hidden in zip(grouped.split(size, 1), slots.split(size), unseen.split(size), strict=True):
         logits = (queries @ keys[:, index].transpose(2, 3)).float() * call.scale
         if call.softcap:
@@ -70,17 +79,20 @@ class FlashDecoding:
     def __init__(self, kernel: Callable[..., Any] | None = None) -> None:
         from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-        self._kernel, self._with_log_sums = kernel or varlen_attn, AuxRequest(lse=True)
+        self._kernel = kernel or varlen_attn
+        self._with_log_sums = AuxRequest(lse=True)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, cache: KVCache, layer: int, rows: Rows, call: AttentionCall
     ) -> Tensor:
-        size, (key_heads, count) = query.shape[3], key.shape[1:3]
+        size = query.shape[3]
+        key_heads, count = key.shape[1:3]
         if call.softcap or call.sinks is not None or size != value.shape[3] or size % 8 or size > 256:
             return gathered_attention(query, key, value, cache, layer, rows, call)
         cache.store(layer, rows.slot, key, value)
         group = query.shape[1] // key_heads
-        if (plan := ("flash", call.window, call.chunk, group)) not in rows.plans:
+        plan = ("flash", call.window, call.chunk, group)
+        if plan not in rows.plans:
             rows.plans[plan] = _ranges(rows, call, group)
         starts, ranges, has_prompt = rows.plans[plan]
         # The heads that share a key go as the queries of one sequence.
@@ -99,8 +111,10 @@ class FlashDecoding:
 
 def _ranges(rows: Rows, call: AttentionCall, group: int) -> tuple[Tensor, list[tuple[Tensor, Tensor]], Tensor]:
     """A row whose window has left its prompt reads the key of its own token in its place, and weighs that 0."""
-    first, length = rows.first(call), rows.prompt_length
-    has_prompt, own_first = first < length, torch.maximum(first, length)
+    first = rows.first(call)
+    length = rows.prompt_length
+    has_prompt = first < length
+    own_first = torch.maximum(first, length)
     prompt = torch.where(has_prompt, rows.prompt_start + first, rows.slot), (length - first).clamp(min=1)
     own = rows.own_start + own_first - length, rows.position + 1 - own_first
     ranges = [(torch.cat([start, start[-1:] + used[-1:]]).int(), used.int()) for start, used in (prompt, own)]
@@ -109,5 +123,5 @@ def _ranges(rows: Rows, call: AttentionCall, group: int) -> tuple[Tensor, list[t
 
 
 def _by_row(out: Tensor) -> Tensor:
-    """From `[rows, key heads, group, size]`."""
+    """Turn `[rows, key heads, group, size]` into `[1, rows, heads, size]`."""
     return out.flatten(1, 2)[None].contiguous()

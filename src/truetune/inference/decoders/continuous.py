@@ -5,15 +5,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
-from truetune import console
+from truetune.inference.decoders.cuda_graphs import GraphedStep
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
 from truetune.inference.decoders.passes import Passes, Step
 from truetune.inference.sampling import Rollout
+from truetune.notices import notice
 from truetune.planning.hardware import device_bytes
 from truetune.planning.sampler_memory import prefill_tokens
 
@@ -24,6 +26,8 @@ _LOOK_AHEAD = 16  # batches of waiting prompts that the cache is sized for
 
 @dataclass(eq=False)
 class _Group:
+    """The completions of one prompt."""
+
     ids: Sequence[int]
     waiting: deque[Rollout]
     running: int = 0
@@ -31,102 +35,146 @@ class _Group:
     logits: Tensor | None = None  # after the prompt, kept while some of its rollouts wait
 
 
+class _Row(NamedTuple):
+    group: _Group
+    slots: range  # of the completion's own tokens
+
+
 class ContinuousDecoder:
     def __init__(
         self, passes: Passes, layers: Sequence[Layer], make_step: Callable[[KVCache, int], Step], max_rows: int
     ) -> None:
-        self._passes, self._make_step, self._max_rows = passes, make_step, max_rows
+        self._passes = passes
+        self._make_step = make_step
+        self._max_rows = max_rows
         self._cache = KVCache(layers, passes.device)
-        self._most_slots = int(_free_bytes(passes.device) * _SHARE_OF_FREE_MEMORY) // self._cache.slot_bytes
+        self._most_slots = self._slots_that_fit()
         self._groups: deque[_Group] = deque()  # that have waiting rollouts
-        self._running: dict[Rollout, tuple[_Group, range]] = {}
+        self._running: dict[Rollout, _Row] = {}
         self._step: Step | None = None
         self._said_full = False
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory of its cache and its graphs."""
+        graphs = self._step.held_bytes if isinstance(self._step, GraphedStep) else 0
+        return self._cache.slots * self._cache.slot_bytes + graphs
+
+    def follow_weights(self) -> None:
+        """Make ready for new prompts, after all rollouts have ended and the weights have changed in place."""
+        self._most_slots = self._slots_that_fit()
+        if isinstance(self._step, GraphedStep):
+            self._step.follow_weights()
+        else:
+            self._step = None
 
     def add(self, rollouts: list[Rollout]) -> None:
         self._groups.append(_Group(rollouts[0].prompt.ids, deque(rollouts)))
 
     def step(self) -> tuple[list[Rollout], Tensor]:
         for rollout in [rollout for rollout in self._running if rollout.done]:
-            group, slots = self._running.pop(rollout)
-            self._cache.release(slots)
-            group.running -= 1
-            self._release_if_ended(group)
-        if admitted := self._admit():
-            return admitted, self._first_logits([self._running[rollout][0] for rollout in admitted])
+            row = self._running.pop(rollout)
+            self._cache.release(row.slots)
+            row.group.running -= 1
+            self._release_if_ended(row.group)
+        admitted = self._admit()
+        if admitted:
+            return admitted, self._first_logits([self._running[rollout].group for rollout in admitted])
         places = [
             Place(rollout.completion.ids[-1], rollout.length - 1, group.slots.start, len(group.ids), slots.start)
             for rollout, (group, slots) in self._running.items()
             if group.slots
         ]
-        self._step = self._step or self._make_step(self._cache, self._max_rows)
+        if self._step is None:
+            self._step = self._make_step(self._cache, self._max_rows)
         return list(self._running), self._step(places)
 
+    def _slots_that_fit(self) -> int:
+        room = _free_bytes(self._passes.device) + (self._cache.slots - 1) * self._cache.slot_bytes
+        return int(room * _SHARE_OF_FREE_MEMORY) // self._cache.slot_bytes
+
     def _first_logits(self, groups: list[_Group]) -> Tensor:
-        if unread := [group for group in dict.fromkeys(groups) if group.logits is None]:
+        unread = [group for group in dict.fromkeys(groups) if group.logits is None]
+        if unread:
             slots = [group.slots for group in unread if group.slots]
             read = self._passes.prefill([group.ids for group in unread], slots, self._cache)
             for group, row in zip(unread, read, strict=True):
                 group.logits = row
         logits = torch.stack([group.logits for group in groups if group.logits is not None])
         for group in groups:
-            group.logits = group.logits if group.waiting else None
+            if not group.waiting:
+                group.logits = None
         return logits
 
     def _admit(self) -> list[Rollout]:
+        """Start waiting rollouts, as far as rows, slots and one pass over new prompts allow."""
+        free_rows = self._max_rows - len(self._running)
+        waiting = sum(len(group.waiting) for group in islice(self._groups, free_rows + 1))
+        reads_prompts = free_rows >= min(self._max_rows // _SHARE_TO_REFILL, waiting)
         admitted: list[Rollout] = []
-        free, tokens = self._max_rows - len(self._running), 0
-        refills = free >= min(
-            self._max_rows // _SHARE_TO_REFILL, sum(len(g.waiting) for g in islice(self._groups, free + 1))
-        )
-        while self._groups and len(admitted) < free:
+        prompt_tokens = 0
+        while self._groups and len(admitted) < free_rows:
             group = self._groups[0]
-            if not group.waiting[0].done:
+            rollout = group.waiting[0]
+            if not rollout.done:
                 if group.slots is None:
-                    tokens += len(group.ids)
-                    if not refills or (admitted and tokens > prefill_tokens(self._cache.device.type)):
+                    prompt_tokens += len(group.ids)
+                    if not reads_prompts or (admitted and prompt_tokens > prefill_tokens(self._cache.device.type)):
                         break
-                if not self._place(group, group.waiting[0]):
+                if not self._place(group, rollout):
                     break
-                admitted.append(group.waiting[0])
+                admitted.append(rollout)
             group.waiting.popleft()
             if not group.waiting:
                 self._release_if_ended(self._groups.popleft())
         return admitted
 
     def _place(self, group: _Group, rollout: Rollout) -> bool:
-        prompt = group.slots or self._take(len(group.ids))
-        own = prompt and self._take(rollout.limit)
-        if not own:
-            if prompt and not group.slots:
-                self._cache.release(prompt)
+        prompt_slots = group.slots or self._take(len(group.ids))
+        if prompt_slots is None:
             return False
-        group.slots, group.running = prompt, group.running + 1
-        self._running[rollout] = group, own
+        own_slots = self._take(rollout.limit)
+        if own_slots is None:
+            if group.slots is None:
+                self._cache.release(prompt_slots)
+            return False
+        group.slots = prompt_slots
+        group.running += 1
+        self._running[rollout] = _Row(group, own_slots)
         return True
 
     def _take(self, count: int) -> range | None:
         cache = self._cache
-        if slots := cache.take(count):
+        slots = cache.take(count)
+        if slots:
             return slots
-        groups = list(islice(self._groups, _LOOK_AHEAD * self._max_rows))
-        limits = [rollout.limit for group in groups for rollout in group.waiting]
-        limits += [rollout.limit for rollout in self._running]
-        lengths = [len(group.ids) for group in {*groups, *(group for group, _ in self._running.values())}]
-        wanted = 1 + sum(heapq.nlargest(self._max_rows, limits)) + sum(heapq.nlargest(self._max_rows, lengths))
-        if cache.slots > 1 and wanted > cache.slots:  # prompts are joining, and more may follow
-            wanted = max(wanted, cache.slots * 3 // 2)
-        size = max(min(wanted, self._most_slots), 0 if self._running else cache.slots + count)
+        wanted = self._slots_wanted()
+        size = min(wanted, self._most_slots)
+        if not self._running:  # one completion must run, whatever it takes
+            size = max(size, cache.slots + count)
         if size > cache.slots:
             self._step = None
             cache.grow(size)
         elif wanted > size and not self._said_full:
             self._said_full = True
-            console.notice(
-                f"Memory has room for fewer than {self._max_rows} completions at once, so sampling is slower. "
-                "A lower max_completion_length makes room for more."
+            notice(
+                "sampler_memory_full",
+                f"Memory has room for fewer than {self._max_rows} completions at once, so sampling is slower.",
+                remedy="A lower `max_completion_length` makes room for more.",
             )
         return cache.take(count)
+
+    def _slots_wanted(self) -> int:
+        """Return enough for a full batch of the longest prompts and completions in sight."""
+        waiting = list(islice(self._groups, _LOOK_AHEAD * self._max_rows))
+        limits = [rollout.limit for group in waiting for rollout in group.waiting]
+        limits += [rollout.limit for rollout in self._running]
+        groups = {*waiting, *(row.group for row in self._running.values())}
+        lengths = [len(group.ids) for group in groups]
+        wanted = 1 + sum(heapq.nlargest(self._max_rows, limits)) + sum(heapq.nlargest(self._max_rows, lengths))
+        if 1 < self._cache.slots < wanted:  # prompts are joining, and more may follow
+            return max(wanted, self._cache.slots * 3 // 2)
+        return wanted
 
     def _release_if_ended(self, group: _Group) -> None:
         if group.slots and not group.running and not group.waiting:
@@ -136,6 +184,9 @@ class ContinuousDecoder:
 
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return device_bytes(device) - torch.cuda.memory_allocated(device)
-    held = torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+        held = torch.cuda.memory_allocated(device)
+    elif device.type == "mps":
+        held = torch.mps.current_allocated_memory()
+    else:
+        held = psutil.Process().memory_info().rss
     return device_bytes(device) - held

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truetune.inference.decoders.attention import Rows, gathered_attention
 from truetune.inference.decoders.kv_cache import KVCache, Place
@@ -44,7 +45,7 @@ def _attention_arguments(cache: KVCache, layer: int, places: Tensor, call: Atten
 
 
 def fused_step(passes: Passes, cache: KVCache, max_rows: int) -> Step:
-    """`FusedStep` where the model, as it is just now, allows it."""
+    """Return a `FusedStep` where the model, as it is just now, allows it."""
     try:
         return FusedStep(passes.model, cache, max_rows)
     except NotImplementedError:
@@ -57,35 +58,41 @@ class FusedStep:
     The model's modules would spend as long in Python as the kernels take for a few rows.
     """
 
-    def __init__(self, model: Any, cache: KVCache, max_rows: int) -> None:
-        stack, layers = model.get_decoder(), cache.layers
+    def __init__(self, model: PreTrainedModel, cache: KVCache, max_rows: int) -> None:
+        stack = model.get_decoder()
+        layers = cache.layers
         if type(stack).__name__ not in _LLAMA_LIKE or len(stack.layers) != len(layers):
             raise NotImplementedError
         if any(module._forward_hooks or module._forward_pre_hooks for module in stack.modules()):
             raise NotImplementedError
-        self._stack, self._head, self._cache, self._max_rows = stack, model.get_output_embeddings(), cache, max_rows
+        self._stack = stack
+        self._head = model.get_output_embeddings()
+        self._cache = cache
+        self._max_rows = max_rows
         self._calls: list[Callable[[], object]] = []
         self._kept: list[Any] = []  # what the calls point to
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._views: dict[tuple[str, int, int], Matrix] = {}
         self._places = torch.zeros(max_rows, len(Place._fields), dtype=torch.int64)
-        self._width, self._head_size = len(stack.norm.weight), layers[0].key_size
-        residual, normed = self._view("residual", self._width), self._view("normed", self._width)
-        for number, block in enumerate(stack.layers[: len(layers)]):
+        self._width = len(stack.norm.weight)
+        self._head_size = layers[0].key_size
+        residual = self._view("residual", self._width)
+        normed = self._view("normed", self._width)
+        for number, block in enumerate(stack.layers):
             self._norm(normed, residual, block.input_layernorm)
             self._attention(block.self_attn, number, normed)
             self._norm(normed, residual, block.post_attention_layernorm)
-            gate, up = (
-                self._project("gate", normed, block.mlp.gate_proj),
-                self._project("up", normed, block.mlp.up_proj),
-            )
-            if (curve := activation_curve(block.mlp.act_fn)) is None:
+            gate = self._project("gate", normed, block.mlp.gate_proj)
+            up = self._project("up", normed, block.mlp.up_proj)
+            curve = activation_curve(block.mlp.act_fn)
+            if curve is None:
                 raise NotImplementedError
             self._add("activate", gate, gate, up, *curve)
             self._project("residual", gate, block.mlp.down_proj)
         self._norm(normed, residual, stack.norm)
-        plain_head = supported(read_inner(self._head))
-        self._vocabulary = self._project("logits", normed, self._head).columns if plain_head else 0
+        self._vocabulary = 0  # where the head is left to its own module
+        if supported(read_inner(self._head)):
+            self._vocabulary = self._project("logits", normed, self._head).columns
 
     def __call__(self, places: Sequence[Place]) -> Tensor:
         count = len(places)
@@ -126,9 +133,10 @@ class FusedStep:
         statistics = self._view("statistics", 2 * self._cache.layers[0].heads, self._cache.layers[0].heads)
         self._add("norm", out, statistics, x, module.weight, None, float(module.variance_epsilon), False)
 
-    def _project(self, name: str, x: Matrix, module: Any) -> Matrix:
-        """Into the buffer of that name. The residual is added to."""
-        if not supported(layer := read_inner(module)) or layer.transposed:
+    def _project(self, name: str, x: Matrix, module: nn.Module) -> Matrix:
+        """Add a linear layer that writes the buffer of that name, or adds to the residual."""
+        layer = read_inner(module)
+        if not supported(layer) or layer.transposed:
             raise NotImplementedError
         narrow = None
         if layer.lora_a is not None:
@@ -143,7 +151,7 @@ class FusedStep:
         return out
 
     def _view(self, name: str, width: int, parts: int = 1) -> Matrix:
-        """A buffer, with each row cut in `parts`. All its calls share this object, whose rows each step sets."""
+        """Return a buffer, with each row cut in `parts`. All its calls share this object, whose rows each step sets."""
         if (name, width) not in self._buffers:
             self._buffers[name, width] = torch.empty(self._max_rows, width, dtype=torch.float32)
         view = native.matrix(self._buffers[name, width].view(-1, width // parts))
@@ -158,10 +166,13 @@ def _quantized_product(out: Matrix, x: Matrix, layer: Projection, rest: tuple[An
     native.call("thin_product", out, x, dense(layer, torch.float32), *rest)
 
 
-def _converted(value: Any) -> object:
+def _converted(value: object) -> object:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return native.matrix(torch.atleast_2d(value))
     if isinstance(value, Tensor):
-        floats = value.is_floating_point()
-        return native.matrix(torch.atleast_2d(value)) if floats else ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, int | float):
-        return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
     return Matrix() if value is None else value

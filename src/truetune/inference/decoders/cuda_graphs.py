@@ -2,24 +2,28 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from truetune import console
 from truetune.inference.decoders.attention import Rows
-from truetune.inference.decoders.kv_cache import FILLER, KVCache, Place
-from truetune.inference.decoders.passes import Passes
+from truetune.inference.decoders.kv_cache import PADDING, KVCache, Place
+from truetune.inference.decoders.passes import Passes, autocast_cache_off
 from truetune.kernels.cuda import capture as capturing
 from truetune.kernels.cuda.capture import Uncapturable
+from truetune.notices import notice
 
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
-_FEWEST_ROWS, _NARROWEST = 32, 512
+_FEWEST_ROWS = 32
+_NARROWEST = 512
+_LOGITS_A_GRAPH = 3  # its memory, in multiples of its result
 
 
 def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """A function that does what `run` does to the same tensors, and overwrites its last result."""
+    """Return a function that does what `run` does to the same tensors, and overwrites its last result."""
     last: deque[Tensor] = deque(maxlen=1)
     (graph,) = capturing.capture([lambda: last.append(run())])
 
@@ -30,34 +34,94 @@ def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
+class _WeightCasts(TorchDispatchMode):
+    """Stands in for autocast's cache of trained weights, whose copies are freed and made anew after each update.
+
+    A graph reads by address, so these copies stay where they are, and `refresh` writes the new values into them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.casts: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_cast = operator is torch.ops.aten._to_copy.default and kwargs.get("dtype") is not None
+        if not (is_cast and isinstance(args[0], nn.Parameter) and args[0].requires_grad):
+            return operator(*args, **kwargs)
+        key = (id(args[0]), kwargs["dtype"])
+        if key not in self.casts:
+            self.casts[key] = (args[0], operator(*args, **kwargs))
+        return self.casts[key][1]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for weight, cast in self.casts.values():
+            cast.copy_(weight)
+
+
+class _Graph(NamedTuple):
+    places: Tensor
+    replay: Callable[[], Tensor]
+
+
 class GraphedStep:
-    """Filler brings the rows to one of a few shapes, each with its graph. Running a step again does no harm."""
+    """Padding brings the rows to one of a few shapes, each with its graph. Running a step again does no harm."""
 
     def __init__(self, passes: Passes, cache: KVCache, max_rows: int, capture: Capture = capture) -> None:
-        self._passes, self._cache, self._max_rows, self._capture = passes, cache, max_rows, capture
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], Tensor]]] | None = {}
+        self._passes = passes
+        self._cache = cache
+        self._max_rows = max_rows
+        self._capture = capture
+        self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys
+        self._result_bytes: dict[tuple[int, int], int] = {}
+        self._casts = _WeightCasts()
+        self._can_capture = True
 
     def __call__(self, places: Sequence[Place]) -> Tensor:
-        if self._graphs is not None:
+        if self._can_capture:
             try:
-                return self._replayed(places, self._graphs)
+                return self._replayed(places)
             except Uncapturable as error:
-                console.notice(f"Sampling runs without CUDA graphs, which is slower: {error}.")
-                self._graphs = None
+                notice("sampler_not_graphed", f"Sampling runs without CUDA graphs, which is slower: {error}.")
+                self._can_capture = False
+                self._graphs.clear()
+                self._result_bytes.clear()
+                self._casts = _WeightCasts()
         return self._passes.eager_step(self._cache, self._max_rows)(places)
 
-    def _replayed(
-        self, places: Sequence[Place], graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], Tensor]]]
-    ) -> Tensor:
+    @property
+    def held_bytes(self) -> int:
+        casts = sum(cast.nbytes for _, cast in self._casts.casts.values())
+        return casts + _LOGITS_A_GRAPH * sum(self._result_bytes.values())
+
+    def follow_weights(self) -> None:
+        """Call this after the weights have changed in place."""
+        self._casts.refresh()
+
+    def _replayed(self, places: Sequence[Place]) -> Tensor:
         count = min(_power_of_two(len(places), _FEWEST_ROWS), self._max_rows)
         width = _power_of_two(max(place.position for place in places) + 1, _NARROWEST)
-        values = torch.from_numpy(np.array([*places, *[FILLER] * (count - len(places))], dtype=np.int64))
-        if (count, width) not in graphs:
-            fixed = values.to(self._passes.device)
-            graphs[count, width] = fixed, self._capture(lambda: self._passes.decode(Rows(fixed, width), self._cache))
-        inputs, replay = graphs[count, width]
-        inputs.copy_(values)
-        return replay()[: len(places)]
+        padded = [*places, *[PADDING] * (count - len(places))]
+        values = torch.from_numpy(np.array(padded, dtype=np.int64))
+        if (count, width) not in self._graphs:
+            self._graphs[count, width] = self._captured(values.to(self._passes.device), width)
+        graph = self._graphs[count, width]
+        graph.places.copy_(values)
+        logits = graph.replay()
+        self._result_bytes[count, width] = logits.nbytes
+        return logits[: len(places)]
+
+    def _captured(self, places: Tensor, width: int) -> _Graph:
+        passes = self._passes
+        cache = self._cache
+        casts = self._casts
+
+        def decode() -> Tensor:  # it does not hold `self`, so the cache is freed with no wait for the collector
+            with autocast_cache_off(), casts:
+                return passes.decode(Rows(places, width), cache)
+
+        return _Graph(places, self._capture(decode))
 
 
 def _power_of_two(number: int, least: int) -> int:

@@ -33,21 +33,26 @@ class Place(NamedTuple):
     own_start: int
 
 
-FILLER = Place(0, 0, 0, 0, 0)  # slot 0 is kept for it
+PADDING = Place(0, 0, 0, 0, 0)  # slot 0 is kept for it
 
 
 class KVCache:
     def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
-        self.layers, self.device, self.slots = layers, device, 1
+        self.layers = layers
+        self.device = device
+        self.slots = 1
         self.slot_bytes = sum(x.key_heads * (x.key_size + x.value_size) * x.dtype.itemsize for x in layers)
         self.keys = [self._empty((x.key_heads, 1, x.key_size), x.dtype) for x in layers]
         self.values = [self._empty((x.key_heads, 1, x.value_size), x.dtype) for x in layers]
         self._holes: list[tuple[int, int]] = []
 
     def take(self, count: int) -> range | None:
+        """Return the first free run of so many slots, if there is one."""
         for at, (start, end) in enumerate(self._holes):
             if end - start >= count:
-                self._holes[at : at + 1] = [(start + count, end)] if end - start > count else []
+                self._holes[at] = (start + count, end)
+                if start + count == end:
+                    del self._holes[at]
                 return range(start, start + count)
         return None
 
@@ -55,7 +60,7 @@ class KVCache:
         add_hole(self._holes, slots.start, slots.stop)
 
     def grow(self, slots: int) -> None:
-        """The tensors move."""
+        """Make room for `slots` in all. The tensors move, so whatever holds their addresses is void."""
         for tensors in (self.keys, self.values):
             for at, old in enumerate(tensors):
                 tensors[at] = self._empty((len(old), slots, old.shape[2]), old.dtype)

@@ -1,13 +1,13 @@
 """The model's own forward over packed tokens, with attention that fills and reads the cache."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truetune.core.batch import Segments
 from truetune.inference.decoders.attention import DecodeKernel, Rows
@@ -22,14 +22,27 @@ _NO_SEGMENTS = Segments(np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(0
 _NO_DROPOUT = KeyedDropout(nn.Identity(), 0)
 
 
+@contextmanager
+def autocast_cache_off() -> Iterator[None]:
+    """Keep autocast from holding a copy of each trained weight."""
+    was_on = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_on)
+
+
 class Passes:
-    def __init__(self, model: Any, prefill_kernel: Kernel, decode_kernel: DecodeKernel) -> None:
-        self.model, self._prefill_kernel, self._decode_kernel = model, prefill_kernel, decode_kernel
+    def __init__(self, model: PreTrainedModel, prefill_kernel: Kernel, decode_kernel: DecodeKernel) -> None:
+        self.model = model
+        self._prefill_kernel = prefill_kernel
+        self._decode_kernel = decode_kernel
         self.device = model.get_input_embeddings().weight.device
         self._configs = switchable_configs(model)
 
     def layers(self) -> list[Layer]:
-        """What attention is called with, seen in one short pass."""
+        """Return what attention is called with, as seen in one short pass."""
         found = []
 
         def note(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
@@ -40,8 +53,9 @@ class Passes:
         return found
 
     def prefill(self, prompts: Sequence[Sequence[int]], slots: Sequence[range], cache: KVCache) -> Tensor:
-        """The logits after each prompt."""
-        index, layers = torch.tensor([slot for run in slots for slot in run], device=self.device), itertools.count()
+        """Store the prompts' keys and values in their slots, and return the logits after each."""
+        index = torch.tensor([slot for run in slots for slot in run], device=self.device)
+        layers = itertools.count()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
             cache.store(next(layers), index, key, value)
@@ -66,17 +80,16 @@ class Passes:
 
     def _read(self, prompts: Sequence[Sequence[int]], kernel: Kernel) -> Tensor:
         starts = np.cumsum([0, *map(len, prompts)])
-        tokens, positions, lasts = (
-            torch.as_tensor(values, dtype=torch.long, device=self.device)
-            for values in (
-                np.concatenate(prompts),
-                np.concatenate([np.arange(len(x)) for x in prompts]),
-                starts[1:] - 1,
-            )
-        )
+        tokens = self._on_device(np.concatenate(prompts))
+        positions = self._on_device(np.concatenate([np.arange(len(prompt)) for prompt in prompts]))
+        lasts = self._on_device(starts[1:] - 1)
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, lasts], *inputs[1:])):
+        only_lasts = head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, lasts], *inputs[1:]))
+        with only_lasts, autocast_cache_off():  # a graphed step has copies of its own
             return self._run(tokens, positions, Segments(starts, starts, np.arange(starts[-1])), kernel)
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
     def _run(self, tokens: Tensor, positions: Tensor, segments: Segments, kernel: Kernel) -> Tensor:
         with ExitStack() as stack:

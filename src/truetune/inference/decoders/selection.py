@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from truetune.errors import first_line
 from truetune.inference.decoders import cpu
@@ -28,41 +28,59 @@ from truetune.model.layers.attention import plain_attention
 from truetune.model.layers.recurrence import is_recurrent
 
 # Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
-_EXACT, _ROUNDED = 1e-3, 0.1
-_PROMPTS, _TOKENS = ((31, 17, 58, 40), (23, 61)), 4
+_EXACT = 1e-3
+_ROUNDED = 0.1
+_PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61))
+_TOKENS = 4
 
 
 @dataclass(frozen=True)
 class Choice:
     name: str = "the model's own cache"
-    continuous: Callable[[int], Decoder] | None = None  # from the most rows
+    continuous: Callable[[int], ContinuousDecoder] | None = None  # from the most rows
     pads: bool = False  # the model's own cache can take prompts of different lengths at once
     faults: tuple[str, ...] = ()  # why faster ones are not used
 
 
-def choose(model: Any, packs: bool) -> Choice:
-    """Without `packs`, it is known that the model cannot take packed tokens."""
+def choose(model: PreTrainedModel, packs: bool) -> Choice:
+    """Return the first decoder that agrees with the model. Without `packs`, it is known to take no packed tokens."""
     probe = _Probe(model)
-    reason = "its recurrent layers keep a state" if is_recurrent(model) else why_not_packed(model)
-    faults = [reason or "its batches are padded"] if reason or not packs else []
-    for name, passes, make_step in () if faults else _candidates(model):
+    reason = _why_only_stock(model, packs)
+    if reason:
+        return Choice(pads=_can_pad(model, probe), faults=(reason,))
+    faults: list[str] = []
+    for name, passes, make_step in _candidates(model):
         try:
             continuous = partial(ContinuousDecoder, passes, passes.layers(), make_step)
-            if (fault := probe.fault(continuous(len(probe.sequences)))) is None:
-                return Choice(name, continuous, faults=tuple(faults))
+            reason = probe.mismatch(continuous(len(probe.sequences)))
         except Exception as error:  # a model's own code can raise anything
-            fault = first_line(error)
-        faults.append(f"with {name}, {fault}")
+            reason = first_line(error)
+        if reason is None:
+            return Choice(name, continuous, faults=tuple(faults))
+        faults.append(f"with {name}, {reason}")
+    return Choice(pads=_can_pad(model, probe), faults=tuple(faults))
+
+
+def _why_only_stock(model: PreTrainedModel, packs: bool) -> str | None:
+    if is_recurrent(model):
+        return "its recurrent layers keep a state"
+    reason = why_not_packed(model)
+    if not reason and not packs:
+        return "its batches are padded"
+    return reason
+
+
+def _can_pad(model: PreTrainedModel, probe: "_Probe") -> bool:
     try:
-        pads = probe.fault(StockDecoder(model, len(probe.sequences), True, None)) is None
-    except Exception:
-        pads = False
-    return Choice(pads=pads, faults=tuple(faults))
+        return probe.mismatch(StockDecoder(model, len(probe.sequences), True, None)) is None
+    except Exception:  # a model's own code can raise anything
+        return False
 
 
-def _candidates(model: Any) -> Iterator[tuple[str, Passes, Callable[[KVCache, int], Step]]]:
+def _candidates(model: PreTrainedModel) -> Iterator[tuple[str, Passes, Callable[[KVCache, int], Step]]]:
     portable = Passes(model, plain_attention, gathered_attention)
-    device, dtype = portable.device, _dtype(model)
+    device = portable.device
+    dtype = _dtype(model)
     if device.type == "cpu" and dtype in native.DTYPES and _has_native_kernels():
         passes = Passes(model, native_attention, cpu.native_decoding)
         if beats_torch(dtype):
@@ -90,7 +108,7 @@ def _has_native_kernels() -> bool:
     return True
 
 
-def _dtype(model: Any) -> torch.dtype:
+def _dtype(model: PreTrainedModel) -> torch.dtype:
     weight = model.get_input_embeddings().weight
     kind = weight.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
@@ -99,9 +117,9 @@ def _dtype(model: Any) -> torch.dtype:
 class _Probe:
     """Two prompts, one of them with two completions, whose tokens are given."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         table = model.get_input_embeddings().weight
-        self.prompts = [Prompt([token % len(table) for token in ids]) for ids in (*_PROMPTS[:1], *_PROMPTS)]
+        self.prompts = [Prompt([token % len(table) for token in ids]) for ids in _PROMPTS]
         self.sequences = [
             [*prompt.ids, *((45 + 7 * row + 3 * at) % len(table) for at in range(_TOKENS))]
             for row, prompt in enumerate(self.prompts)
@@ -113,7 +131,8 @@ class _Probe:
         exact = _dtype(model) == torch.float32 and torch.get_float32_matmul_precision() == "highest"
         self._tolerance = _EXACT if exact and not getattr(model, "is_quantized", False) else _ROUNDED
 
-    def fault(self, decoder: Decoder) -> str | None:
+    def mismatch(self, decoder: Decoder) -> str | None:
+        """Return how the decoder's logits differ from the model's own, if they do."""
         rollouts = [Rollout(prompt, 0, Sampling(), _TOKENS, 0) for prompt in self.prompts]
         found: dict[Rollout, list[Tensor]] = {rollout: [] for rollout in rollouts}
         decoder.add(rollouts[:2])
@@ -125,7 +144,9 @@ class _Probe:
                 rollout.done = len(found[rollout]) == _TOKENS
         difference = _centred([torch.stack(rows) for rows in found.values()]) - self._expected
         error = float((difference.norm(dim=1) / self._expected.norm(dim=1).clamp(min=1e-12)).mean())
-        return None if error <= self._tolerance else f"logits differ from the model's own by {error:.1%}"
+        if error <= self._tolerance:
+            return None
+        return f"logits differ from the model's own by {error:.1%}"
 
 
 def _centred(parts: list[Tensor]) -> Tensor:
