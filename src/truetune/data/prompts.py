@@ -8,7 +8,7 @@ from truetune.core.tree import ImageSpan
 from truetune.data.rendering.template import Tools
 from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.messages import NO_CONTENT
-from truetune.data.schemas.prompt_shapes import Question
+from truetune.data.schemas.prompt_shapes import Question, Reference
 from truetune.data.schemas.rows import Chat, Document, Message, Tokens
 
 
@@ -18,9 +18,17 @@ class PromptRow:
     origin: str
     ids: list[int]
     question: Question
-    reference: str | None  # the row's own answer
+    answer: Reference | None  # the row's own
     columns: dict[str, Any]  # the whole row, as it was read
     images: tuple[ImageSpan, ...] = ()  # among `ids`
+
+    @property
+    def reference(self) -> str | None:
+        return self.answer.text if self.answer else None
+
+    @property
+    def accepted_answers(self) -> tuple[str, ...]:
+        return self.answer.accepted if self.answer else ()
 
     @property
     def tokens(self) -> PromptTokens:

@@ -10,12 +10,12 @@ from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
 from truetune.evaluation.metrics import Evaluator, HeldOutSet, LossEvaluator
 from truetune.objectives.grpo import GRPO
-from truetune.rl.rollouts.episodes import EpisodeRunner
 from truetune.rl.rollouts.evaluation import evaluate_rewards
-from truetune.rl.rollouts.wiring import episode_runner, rollout_steps
+from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.runs.setup import RunSetup
 from truetune.training.frozen.model import FrozenModel
 from truetune.training.own_answers import OwnAnswers
+from truetune.training.rollouts import episode_runner, rollout_steps
 from truetune.training.row_steps import RowSteps
 from truetune.training.sources import DatasetSteps, StreamSteps, held_out_steps, training_steps
 from truetune.training.trainer import Trainer
@@ -71,7 +71,7 @@ class Run:
         if sets:
             evaluators.append(LossEvaluator(self.trainer, objective, name, sets))
         if self._episodes and name == "eval":
-            evaluators.append(partial(evaluate_rewards, self.trainer, self._episodes, self.setup.eval_plan))
+            evaluators.append(partial(evaluate_rewards, self._episodes, objective, self.setup.eval_plan))
         return evaluators
 
     def _open_frozen_model(self, folder: Path | None, resuming: bool) -> FrozenModel | None:

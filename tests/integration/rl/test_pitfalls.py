@@ -13,7 +13,11 @@ import truetune
 from tests.helpers.oracle import assert_step_matches, load, log_prob
 from tests.helpers.rollouts import PROMPTS, SMALL, divisible, rollouts, scripted, sequence, weights
 from tests.helpers.tiny import save_model, step_lines, write_jsonl
+from truetune.data.prompts import PromptRow
+from truetune.data.schemas.rows import Document
 from truetune.model.scorer import Scorer
+from truetune.rl.rewards.functions import RewardFunction
+from truetune.rl.rewards.scoring import Answer, Rewards
 
 pytest_plugins = ["tests.helpers.rollouts"]
 
@@ -93,6 +97,14 @@ def test_a_faulty_reward_is_named_with_its_row_and_the_checkpoint_stands(policy,
 
     assert train(policy, run, judge, **settings).steps == 2
     assert "code of judge has changed" in notices(run)
+
+
+@pytest.mark.parametrize("returned", [{0.0, 1.0}, b"ab", {0: 1, 1: 0}, [[1], [0]], ["1", "0"], 1.0])
+def test_anything_but_a_number_for_each_completion_in_order_is_refused(returned):
+    row = PromptRow(1, "row 1", [5], Document("cat"), None, {})
+    rewards = Rewards([RewardFunction("mine", lambda: returned)], [row], 60)
+    with pytest.raises(truetune.RunError, match="mine returned"):
+        rewards.score([Answer(row, "cat", "", [], None, "")] * 2, None)
 
 
 def test_a_cap_that_cuts_the_answers_is_named_before_the_first_update(tiny_llama, tmp_path, capsys):

@@ -8,10 +8,12 @@ import pytest
 
 import truetune
 from tests.helpers.datakit import stock_tokenizer
+from tests.helpers.limits import memory_cap
 from tests.helpers.oracle import assert_step_matches, load, log_prob
 from tests.helpers.rollouts import SMALL, rollouts, scripted, sequence
 from tests.helpers.tiny import make_tokenizer, save_model, step_lines
 from tests.helpers.workers import on_workers
+from truetune.notices import recorded_notices
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{{ tools | map(attribute='function.name') | join(' ') }}<|im_end|>\n{% endif %}"
@@ -89,6 +91,37 @@ def test_faults_reach_the_model_as_text_and_every_rollout_ends(caller, tmp_path,
     assert all(long["trained"]) and not long["finished"]
     (line,) = step_lines(tmp_path)
     assert (line["tool_calls"], line["tool_failures"], line["reward"]) == pytest.approx((7 / 6, 3 / 6, 4 / 6))
+
+
+def flood(megabytes: int) -> str:
+    """Print a great deal.
+
+    Args:
+        megabytes: How much.
+    """
+    return "stone " * (megabytes * 1_000_000 // 6)
+
+
+def test_a_huge_result_is_bounded_and_never_tokenized(caller, tmp_path, monkeypatch):
+    scripted(monkeypatch, turns(*[[call("flood", megabytes=40), "done"]] * 16))
+    with memory_cap(400), recorded_notices() as notices:
+        settings = RUN | {"num_generations": 16}
+        truetune.train(model=caller, output_dir=tmp_path, tools=flood, reward_funcs="regex:done", **settings)
+    assert {"tool_result_cut", "tool_result_too_long"} <= {each.code for each in notices}
+    assert not any(line["finished"] for line in rollouts(tmp_path))
+
+
+def test_special_tokens_that_mark_an_answer_reach_the_rewards(tmp_path, monkeypatch):
+    tokenizer, folder, seen = make_tokenizer(), save_model(tmp_path / "model", vocab_size=448), []
+    tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    written = ["Not 7.<|im_start|> <answer>42</answer>.", "<answer>7</answer> or 42"]
+    scripted(monkeypatch, lambda _, index: [*tokenizer.encode(written[index]), 2])
+    rewards = ["exact_match", lambda completions: seen.extend(completions) or [0, 0]]
+    settings = RUN | {"data": [{"prompt": "cat", "answer": "42"}]}
+    truetune.train(model=folder, output_dir=tmp_path / "run", reward_funcs=rewards, **settings)
+    assert seen == [text.replace("<|im_start|>", "") for text in written]
+    assert [line["reward"] for line in rollouts(tmp_path / "run")] == [1, 0]
 
 
 @pytest.mark.parametrize("tools", [[], [echo]], ids=["plain", "tools"])

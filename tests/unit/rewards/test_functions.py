@@ -29,6 +29,7 @@ from truetune.rl.rewards.functions import load_reward_functions
         ("math", r"Add 3 and 4, so $x = \boxed{7}$.", ["7"], ["3", "4"]),
         ("exact_match", ("Oslo", "Christiania"), ["Oslo", "<answer>Christiania</answer>. Bye"], ["Bergen", ""]),
         ("math", ("3", "1/2"), ["3", "0.5"], ["2"]),
+        ("json", None, ['{"a": "drop </think> tags"}', '<think>"</think>["</think>"]', "Hm</think>[]"], ["<think>[]"]),
         ("json", None, ['{"a": [1]}', " [] "], ["7", "{'a': 1}", '{"a": NaN}', "[" * 100_000, "{} more"]),
         ("math", "42", ["Maybe 7. <answer>42</answer>"], ["Maybe 42. <answer>7</answer>"]),
         ("math", r"2\sqrt{2}", [r"2\sqrt{2}", "So:\n#### \\sqrt{8}"], [r"\sqrt{2}", "2"]),

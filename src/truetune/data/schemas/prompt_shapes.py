@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetune.data.schemas.columns import ShapeFinder, refuse_media
 from truetune.data.schemas.images import RowImages
@@ -17,25 +17,35 @@ PLACEHOLDER = "Answer"
 Question = Chat | Document | Tokens  # a chat's messages end before the answer
 _PROMPTS = ("input_ids", "messages", "prompt", "instruction", "question", "query", "problem", "input", "text")
 _REFERENCES = ("ground_truth", "reference", "reference_answer", "correct_answer", "answer", "solution", "target")
+_LAST_REFERENCES = ("answers", "gold", "gold_answer", "golden_answers", "final_answer", "expected_answer", "label")
+_KEYS_OF_ALTERNATIVES = ({"target"}, {"text", "answer_start"})  # verl's, and SQuAD's
+
+
+class Reference(NamedTuple):
+    """A row's own answer."""
+
+    text: str
+    accepted: tuple[str, ...]  # each answer that counts as right
 
 
 class PromptFinder(ShapeFinder):
-    def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, str | None]:
+    def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, Reference | None]:
         """What is asked, and the row's own answer if it has one. It is `optional` where an environment can ask."""
         images = RowImages(folder)
         columns = images.take(self._columns_of(value), self._image_columns, self.knows)
         question, reference = self._question(columns, optional)
         return images.put_back(question), reference
 
-    def _question(self, value: dict[str, Any], optional: bool) -> tuple[Question, str | None]:
+    def _question(self, value: dict[str, Any], optional: bool) -> tuple[Question, Reference | None]:
         refuse_media(value)
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
         named = self._named_parts
         if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
-            return _before_answer(pair.chosen)
+            chat, chosen = _before_answer(pair.chosen)
+            return chat, _reference(chosen)
         # As in TRL, a chat in `prompt` comes first. A string there often restates `messages`.
-        chat = ["prompt"] if isinstance(row.get("prompt"), list) else []
-        part = next((part for part in (*named, *chat, *_PROMPTS) if part in _PROMPTS and part in row), None)
+        first = ["prompt"] if isinstance(row.get("prompt"), list) else []
+        part = next((part for part in (*named, *first, *_PROMPTS) if part in _PROMPTS and part in row), None)
         if part is None and optional:
             part, row = "messages", row | {"messages": [said("user", "")]}
         if part is None:
@@ -53,11 +63,16 @@ class PromptFinder(ShapeFinder):
         question = self._chat_with_system(question) if isinstance(question, Chat) else question
         verl = row.get("reward_model")
         candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
-        candidates += [verl.get("ground_truth") if isinstance(verl, dict) else None]
+        truth = verl.get("ground_truth") if isinstance(verl, dict) else row.get("ground_truth")
+        candidates.append(truth)
         candidates += map(row.get, _REFERENCES)
         if row.get("label") is not False:  # KTO's mark of an answer to avoid
             candidates += [answer, *map(row.get, answers)]
-        return question, next((_as_text(found) for found in candidates if found is not None), None)
+        last_resorts = [row.get(name) for name in _LAST_REFERENCES]
+        if not isinstance(row.get("label"), bool):
+            candidates += last_resorts
+        found = next((each for each in candidates if each is not None), None)
+        return question, _reference(found, lists_numbers=found is truth)
 
 
 def is_blank(question: Question) -> bool:
@@ -97,6 +112,24 @@ def _before_answer(chat: Chat) -> tuple[Chat, str]:
     if not last:
         raise BadRow("nothing precedes its answer")
     return replace(chat, messages=chat.messages[:last]), chat.messages[last]["content"]
+
+
+def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
+    """Return None for a blank cell. A list of numbers is one answer, except with `lists_numbers`."""
+    if value is None:
+        return None
+    text = _as_text(value)
+    entries = value
+    if isinstance(value, dict) and set(value) in _KEYS_OF_ALTERNATIVES:
+        entries = value.get("target", value.get("text"))
+        entries = entries if isinstance(entries, list) else [entries]
+    kinds = (str, int, float, type(None)) if lists_numbers else (str, type(None))
+    if not isinstance(entries, list) or not all(isinstance(entry, kinds) for entry in entries):
+        return Reference(text, (text,)) if text.strip() else None
+    accepted = tuple(_as_text(entry) for entry in entries if entry is not None and str(entry).strip())
+    if len(accepted) > 1:
+        note("the reference is a list, so a built-in reward takes any one of its entries as right")
+    return Reference(text, accepted) if accepted else None
 
 
 def _as_text(value: Any) -> str:

@@ -33,9 +33,21 @@ class MathText(NamedTuple):
 
 
 def without_reasoning(completion: str) -> str:
-    """Return what follows the reasoning. Reasoning that never ends is no answer."""
-    text = completion.rpartition(END_THINK)[2].strip()
-    return "" if text.startswith(THINK) else text
+    """Return what follows the reasoning. Reasoning that never ends is no answer, and a mark in quotes is text."""
+    text = completion.strip()
+    if not text.startswith(THINK):
+        text = _after_unopened_reasoning(text)
+    while text.startswith(THINK):
+        text = text.partition(END_THINK)[2].strip()
+    return text
+
+
+def _after_unopened_reasoning(text: str) -> str:
+    for mark in reversed(list(re.finditer(END_THINK, text))):
+        is_quoted = any(text.count(quote, 0, mark.start()) % 2 for quote in '"`')
+        if not is_quoted:
+            return text[mark.end() :].strip()
+    return text
 
 
 def final_text(text: str) -> str:

@@ -58,9 +58,8 @@ class RewardFunction:
     def required(self) -> list[str]:
         return [each.name for each in self._parameters if each.name in self.named and each.default is each.empty]
 
-    @property
-    def takes_any(self) -> bool:
-        return any(each.kind is each.VAR_KEYWORD for each in self._parameters)
+    def takes(self, name: str) -> bool:
+        return name in self.named or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
 
 def load_reward_functions(

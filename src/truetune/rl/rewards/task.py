@@ -21,6 +21,7 @@ from truetune.notices import send
 from truetune.objectives import OBJECTIVES
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rewards.functions import ModelReward, OpenModel, load_reward_functions
+from truetune.rl.rewards.reference_check import check_built_in_rewards
 from truetune.rl.rewards.scoring import Rewards
 from truetune.rl.rewards.tool_turns import ToolTurns
 from truetune.rl.rewards.tools import Toolbox
@@ -108,6 +109,9 @@ def open_task(
     rows = [row for row, _ in sets.rows]
     rewards = Rewards(functions, rows, settings.reward_timeout)
     rewards.check_arguments(environments=bool(settings.environment_factory))
+    for finding in check_built_in_rewards(functions, rows):
+        send(finding)
+        sets.findings.append(finding)
     turns = ToolTurns(encoder, toolbox.schemas, rows, context) if toolbox else None
     return data, Task(rewards, toolbox, turns, sets, held_out)
 

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import operator
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,12 +16,14 @@ from truetune.errors import InputError, first_line
 
 
 def load_callable(setting: str, code: Code) -> Callable[..., Any]:
-    if not callable(function := load_named(setting, code)):
+    function = load_named(setting, code)
+    if not callable(function):
         raise InputError(f"{setting}: {code.name} is of type {type(function).__name__}, and cannot be called.")
     return function
 
 
-def load_named(setting: str, code: Code) -> Any:
+def load_named(setting: str, code: Code) -> object:
+    """Return the object that was passed, or import the one that is named."""
     if code.passed is not None:
         return code.passed
     place, _, name = code.name.rpartition(":")
@@ -34,8 +37,9 @@ def load_named(setting: str, code: Code) -> Any:
     is_file = place.endswith(".py")
     if is_file and not Path(place).is_file():
         raise InputError(f"{setting}: there is no file {place}.")
-    if (folder := str(Path(place).absolute().parent if is_file else Path.cwd())) not in sys.path:
-        sys.path.append(folder)  # as for a script, or for `python -m`
+    folder = Path(place).absolute().parent if is_file else Path.cwd()
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # as for a script, or for `python -m`
     try:
         module = _run_file(place, Path(place).read_bytes()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -49,21 +53,25 @@ def load_named(setting: str, code: Code) -> Any:
 
 @cache
 def _run_file(path: str, source: bytes) -> ModuleType:
-    """Once for each content, so that a tool and a reward from one file share its state."""
+    """Run a file once for each content, so that a tool and a reward from one file share its state."""
     name = f"{Path(path).stem}_{hashlib.sha256(path.encode()).hexdigest()[:8]}"
-    module = sys.modules[name] = ModuleType(name)
+    module = ModuleType(name)
+    sys.modules[name] = module
     module.__file__ = path
     exec(compile(source, path, "exec"), vars(module))
     return module
 
 
 def describe(error: BaseException) -> str:
-    """A user's error, with the line that raised it."""
-    place, trace = "", error.__traceback__
-    while trace:
-        file = trace.tb_frame.f_code.co_filename
-        if not file.startswith(("<", str(Path(__file__).parents[2]), sys.prefix, sys.base_prefix)):
-            place = f" ({Path(file).name} line {trace.tb_lineno})"
-        trace = trace.tb_next
-    kind, words = type(error).__name__, first_line(error)
-    return (kind if words == kind else f"{kind}: {words}") + place
+    """Return a user's error in words, with the last line of their own code that it passed."""
+    not_theirs = ("<", str(Path(__file__).parents[2]), sys.prefix, sys.base_prefix)
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
+        if not file.startswith(not_theirs):
+            place = f" ({Path(file).name} line {line})"
+    kind = type(error).__name__
+    words = first_line(error)
+    if words == kind:
+        return kind + place
+    return f"{kind}: {words}{place}"

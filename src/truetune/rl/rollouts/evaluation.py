@@ -4,45 +4,77 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from truetune import console
+from truetune.config import RunConfig
 from truetune.data.order import StepPlan
+from truetune.data.prompt_sets import PromptTree
 from truetune.errors import RunError
 from truetune.inference.sampling import Sampling, sampling_of
-from truetune.rl.rollouts.episodes import EpisodeRunner, Scored, episode_metrics
-from truetune.training.trainer import Trainer
+from truetune.notices import notice
+from truetune.objectives import Objective
+from truetune.rl.rollouts.episodes import Scored, episode_metrics, episodes_of
+from truetune.rl.rollouts.runner import EpisodeRunner
 
 _COMPLETIONS_AT_ONCE = 256  # for each rank
 
 
-def evaluate_rewards(trainer: Trainer, runner: EpisodeRunner, eval_plan: Callable[[int], StepPlan]) -> dict[str, float]:
-    """Any random draws are the same at every evaluation."""
-    setup, settings = trainer.setup, trainer.setup.settings
-    count, sampling = settings.num_generations or 1, sampling_of(settings, greedy=True)
-    softens_logits = settings.teacher_model and not settings.num_generations  # its loss needs the temperature too
-    if hasattr(setup.objective, "temperature") and (settings.trains or softens_logits):  # they are the objective's
-        count, sampling = 1, Sampling(sampling.max_completion_length)
-    size, sets = max(_COMPLETIONS_AT_ONCE * trainer.world.size // count, 1), defaultdict(list)
-    for prompt in runner.task.held_out:
+def evaluate_rewards(
+    runner: EpisodeRunner, objective: Objective, eval_plan: Callable[[int], StepPlan]
+) -> dict[str, float]:
+    """Return the metrics of all held-out prompts, and of each named set. Any random draws are the same each time."""
+    count, sampling = _how_to_sample(runner.config, objective)
+    batch_size = max(_COMPLETIONS_AT_ONCE * runner.policy.world.size // count, 1)
+    sets = _sets(runner.task.held_out, eval_plan)
+    every: list[Scored] = []
+    of_sets: dict[str, float] = {}
+    with console.progress("answering", sum(map(len, sets.values()))) as advance:
+        for name, prompts in sets.items():
+            batches = []
+            for start in range(0, len(prompts), batch_size):
+                batches.append(runner.finish(runner.start(prompts[start : start + batch_size], count, sampling, 0)))
+                advance(len(batches[-1].groups))
+            every += batches
+            if name:
+                of_sets |= _named(f"eval_{name}", batches)
+    metrics = _named("eval", every) | of_sets
+    if "eval_reward" not in metrics:
+        raise RunError(f"Every reward function gave None for all {metrics['eval_prompts']:,} evaluation prompts.")
+    _say_unscored(every)
+    if metrics["eval_truncated"] > 0.5:
+        notice(
+            "answers_cut",
+            f"Most evaluation answers are cut at max_completion_length {sampling.max_completion_length:,}.",
+            settings=["max_completion_length"],
+        )
+    return metrics
+
+
+def _how_to_sample(config: RunConfig, objective: Objective) -> tuple[int, Sampling]:
+    """Return how many answers a prompt gets, and how. Settings that the objective reads are not the evaluation's."""
+    count = config.sampling.num_generations
+    sampling = sampling_of(config.sampling, greedy=True)
+    softens_logits = config.objective.teacher_model and not count  # its loss needs the temperature too
+    if hasattr(objective, "temperature") and (config.trains or softens_logits):
+        return 1, Sampling(sampling.max_completion_length)
+    return count or 1, sampling
+
+
+def _sets(prompts: list[PromptTree], eval_plan: Callable[[int], StepPlan]) -> dict[str, list[PromptTree]]:
+    sets = defaultdict(list)
+    for prompt in prompts:
         sets[prompt.set_name].append(prompt)
-    chosen = {name: prompts[: eval_plan(len(prompts)).size] for name, prompts in sets.items()}
-    scored, found = list[Scored](), dict[str, float]()
-    with console.progress("answering", sum(map(len, chosen.values()))) as advance:
-        for name, prompts in chosen.items():
-            first = len(scored)
-            for start in range(0, len(prompts), size):
-                scored.append(runner.finish(runner.start(prompts[start : start + size], count, sampling, step=0)))
-                advance(len(scored[-1].groups))
-            found |= _named(f"eval_{name}", scored[first:]) if name else {}
-    found = _named("eval", scored) | found
-    if "eval_reward" not in found:
-        raise RunError(f"Every reward function gave None for all {found['eval_prompts']:,} evaluation prompts.")
-    for name in (each.name for each in runner.task.rewards.functions):
-        if any(episode.rewards[name] is None for each in scored for group in each.groups for episode in group):
-            console.notice(f"The reward function {name} gave None for some evaluation rows. Its mean leaves them out.")
-    if found["eval_truncated"] > 0.5:
-        console.notice(f"Most evaluation answers are cut at max_completion_length {sampling.max_completion_length:,}.")
-    return found
+    return {name: own[: eval_plan(len(own)).size] for name, own in sets.items()}
 
 
-def _named(prefix: str, scored: list[Scored]) -> dict[str, float]:
-    metrics = episode_metrics(scored) | {"prompts": sum(len(each.groups) for each in scored)}
+def _named(prefix: str, batches: list[Scored]) -> dict[str, float]:
+    metrics = episode_metrics(batches) | {"prompts": sum(len(batch.groups) for batch in batches)}
     return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+
+def _say_unscored(batches: list[Scored]) -> None:
+    episodes = [episode for batch in batches for episode in episodes_of(batch.groups)]
+    for name in episodes[0].rewards:
+        if any(episode.rewards[name] is None for episode in episodes):
+            notice(
+                "reward_is_none",
+                f"The reward function {name} gave None for some evaluation rows. Its mean leaves them out.",
+            )

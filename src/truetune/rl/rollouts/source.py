@@ -1,27 +1,28 @@
 """GRPO's steps: sample groups of completions, score them, and keep those that have something to teach."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, count, islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from truetune import console
 from truetune.core.step import StepBatch
 from truetune.core.tree import Examples, TokenPath, Tree, shared_length, trie_size
 from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
 from truetune.data.prompt_sets import PromptTree, prompts_of
 from truetune.errors import InputError
-from truetune.inference.sampling import Sampling
+from truetune.inference.sampling import sampling_of
+from truetune.notices import notice
 from truetune.objectives.grpo import GRPO, has_zero_variance
-from truetune.rl.rollouts.diagnosis import diagnose, say_what_is_left_out
-from truetune.rl.rollouts.episodes import Episode, EpisodeRunner, Group, Scored, Started, episode_metrics
+from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_left_out
+from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
+from truetune.rl.rollouts.runner import EpisodeRunner, Started
 from truetune.runs.rollout_log import RolloutLog
-from truetune.training.trainer import Trainer
 
 _MOST_SERVER_GAP = 0.25  # nats a token; rounding and a 4-bit base stay well below it
 
@@ -31,25 +32,30 @@ class RolloutSteps:
 
     prefetches = False
 
-    def __init__(self, trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, sampling: Sampling, data: Examples) -> None:
-        self._trainer, self._runner, self._grpo, self._sampling = trainer, runner, grpo, sampling
-        self._data, self._plan, self._settings = data, runner.plan, trainer.setup.settings
-        self._log = RolloutLog(str(self._settings.output_dir))
+    def __init__(self, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> None:
+        self.sampling = sampling_of(runner.config.sampling, entropies=True)
+        self._runner = runner
+        self._grpo = grpo
+        self._data = data
+        self._policy = runner.policy
+        self._world = runner.policy.world
+        self._log = RolloutLog(str(runner.config.output.output_dir))
         self._batch: StepBatch | None = None
         self._ahead: Started | None = None
-        self._is_first = True  # in this process
+        self._must_check_server = runner.backend.overlaps
 
     def step(self, number: int) -> StepBatch:
-        if self._batch is None and self._trainer.world.is_main:
+        if self._batch is None and self._world.is_main:
             self._log.rewind(number - 1)
         if self._batch is None or (number - 1) % self._grpo.num_iterations == 0:
             self._batch = self._sample(number)
         return self._batch
 
     def state(self, done: int) -> dict[str, Any]:
-        if self._trainer.world.is_main:
+        if self._world.is_main:
             self._log.flush()
-        if (batch := self._batch) is None or done % self._grpo.num_iterations == 0:
+        batch = self._batch
+        if batch is None or done % self._grpo.num_iterations == 0:
             return {}
         paths = [tree.paths[0] for tree in batch.trees]
         arrays = [{"tokens": path.tokens, "trained": path.trained, **path.columns} for path in paths]
@@ -63,7 +69,7 @@ class RolloutSteps:
     def restore(self, done: int, state: dict[str, Any]) -> None:
         if not state:
             return
-        if self._trainer.world.is_main:
+        if self._world.is_main:
             self._log.rewind(done)
         paths = []
         for stored, images in zip(map(dict, state["completions"]), state["images"], strict=True):
@@ -72,110 +78,132 @@ class RolloutSteps:
         self._batch = self._step_of(paths, state["origins"], state["metrics"])
 
     def _sample(self, number: int) -> StepBatch:
-        grpo, trainer = self._grpo, self._trainer
+        grpo = self._grpo
         scored = self._runner.finish(self._ahead or self._start(self._prompts(number), number))
         metrics = _metrics(scored)
         if number == 1:
-            for finding in diagnose(scored.groups, grpo, trainer.tokenizer, trainer.sampler.stop_token_ids):
-                console.notice(finding)
+            diagnose_first_batch(scored.groups, grpo, self._runner.tokenizer, self._policy.stop_token_ids)
         say_what_is_left_out(scored.groups, grpo)
         groups, replaced = self._resampled(scored.groups, number)
-        following = number + grpo.num_iterations
-        overlaps = self._runner.backend.overlaps and following <= self._plan.total_steps
-        self._ahead = self._start(self._prompts(following), following) if overlaps else None
+        self._start_ahead(number + grpo.num_iterations)
 
-        episodes = [episode for group in groups for episode in group]
-        advantages = [value for group in grpo.advantages([_rewards(group) for group in groups]) for value in group]
-        unused = [episode for group in replaced for episode in group]
-        if trainer.world.is_main:
-            pairs = zip([*unused, *episodes], [*[0.0] * len(unused), *advantages], strict=True)
-            self._log.append([_line(number, *pair) for pair in pairs], self._settings.rollouts_log_mb)
-        metrics["tokens"] = trie_size([each.path().keys for each in (*episodes, *unused)])
-        metrics |= {"resampled_groups": len(replaced)} if grpo.max_resample_times else {}
+        episodes = episodes_of(groups)
+        advantages = [value for group in grpo.advantages(list(map(rewards_of, groups))) for value in group]
+        unused = episodes_of(replaced)
+        if self._world.is_main:
+            lines = [_line(number, episode, 0.0) for episode in unused]
+            lines += [_line(number, *pair) for pair in zip(episodes, advantages, strict=True)]
+            self._log.append(lines, self._runner.config.rewards.rollouts_log_mb)
+        metrics["tokens"] = trie_size([episode.path().keys for episode in (*episodes, *unused)])
+        if grpo.max_resample_times:
+            metrics["resampled_groups"] = len(replaced)
         return self._to_train(episodes, advantages, metrics)
 
     def _prompts(self, number: int) -> list[PromptTree]:
-        return list(prompts_of(self._data, self._plan.examples(number)))
+        return list(prompts_of(self._data, self._runner.plan.examples(number)))
 
     def _start(self, prompts: list[PromptTree], number: int) -> Started:
-        return self._runner.start(prompts, self._grpo.num_generations, self._sampling, number)
+        return self._runner.start(prompts, self._grpo.num_generations, self.sampling, number)
+
+    def _start_ahead(self, number: int) -> None:
+        """Have a server sample the next batch while this one trains."""
+        self._ahead = None
+        if self._runner.backend.overlaps and number <= self._runner.plan.total_steps:
+            self._ahead = self._start(self._prompts(number), number)
 
     def _resampled(self, groups: list[Group], number: int) -> tuple[list[Group], list[Group]]:
-        """The step's groups, and those that they replace. Fresh prompts follow from the step's number alone."""
-        order = Permutation(len(self._data), f"{self._settings.seed}/fresh/{number}")
-        seen, replaced, places = {group[0].row for group in groups}, list[Group](), count()
+        """Return the step's groups, and those with equal rewards that they replace."""
+        candidates = self._fresh_prompts(number, seen={group[0].row for group in groups})
+        replaced: list[Group] = []
         for _ in range(self._grpo.max_resample_times):
-            flat, fresh = [group for group in groups if has_zero_variance(_rewards(group))], list[PromptTree]()
-            while len(fresh) < len(flat) and (place := next(places)) < len(order):
-                (prompt,) = prompts_of(self._data, [order[place]])
-                fresh += [] if prompt.row.number in seen else [prompt]
-                seen.add(prompt.row.number)
+            flat = [group for group in groups if has_zero_variance(rewards_of(group))]
+            fresh = list(islice(candidates, len(flat)))
             if not fresh:
                 break
-            replaced += islice(flat, len(fresh))
+            replaced += flat[: len(fresh)]
             groups = [group for group in groups if group not in replaced]
             groups += self._runner.finish(self._start(fresh, number)).groups
         return groups, replaced
 
+    def _fresh_prompts(self, number: int, seen: set[int]) -> Iterator[PromptTree]:
+        """Yield the other rows, in an order that follows from the step's number alone."""
+        order = Permutation(len(self._data), f"{self._runner.config.training.seed}/fresh/{number}")
+        for place in range(len(order)):
+            (prompt,) = prompts_of(self._data, [order[place]])
+            if prompt.row.number not in seen:
+                seen.add(prompt.row.number)
+                yield prompt
+
     def _to_train(self, episodes: list[Episode], advantages: list[float], metrics: dict[str, float]) -> StepBatch:
-        grpo, trainer = self._grpo, self._trainer
-        lengths = [len(each.log_probs) * (each.finished or not grpo.mask_truncated_completions) for each in episodes]
-        weights = grpo.token_weights(lengths)
-        kept = [at for at, length in enumerate(lengths) if length and (advantages[at] or grpo.beta)]
+        lengths = [self._trained_tokens(episode) for episode in episodes]
+        weights = self._grpo.token_weights(lengths)
+        kept = [at for at, length in enumerate(lengths) if length and (advantages[at] or self._grpo.beta)]
+        if not kept:
+            notice(
+                "no_update", "Some steps make no update: no completion in them has an advantage and tokens to train."
+            )
+            return self._step_of([], [], metrics | {"clip_ratio": 0.0, "logprob_gap": 0.0})
         paths = [_path(episodes[at], advantages[at], weights[at]) for at in kept]
         origins = [episodes[at].origin for at in kept]
-        if not kept:
-            console.notice("Some steps make no update: no completion in them has an advantage and tokens to train.")
-            return self._step_of([], [], metrics | {"clip_ratio": 0.0, "logprob_gap": 0.0})
-        plain, columns = self._step_of(paths, origins, metrics), {}
-        checks_server = self._is_first and self._runner.backend.overlaps
-        if grpo.num_iterations > 1 or checks_server:
-            columns["old"] = trainer.token_values(plain, grpo.tempered_head)
-        if checks_server:
-            _check_same_model(paths, columns["old"] if grpo.num_iterations > 1 else columns.pop("old"))
-        if grpo.frozen:
-            columns["reference"] = trainer.frozen_model(grpo.frozen).token_values(plain, grpo.tempered_head)
-        self._is_first = False
+        columns = self._log_prob_columns(self._step_of(paths, origins, metrics), paths)
         for at, path in enumerate(paths):
             added = {name: _at_targets(path, values[at].numpy()) for name, values in columns.items()}
             paths[at] = replace(path, columns={**path.columns, **added})
         return self._step_of(paths, origins, metrics)
 
+    def _trained_tokens(self, episode: Episode) -> int:
+        if self._grpo.mask_truncated_completions and not episode.finished:
+            return 0
+        return len(episode.log_probs)
+
+    def _log_prob_columns(self, step: StepBatch, paths: list[TokenPath]) -> dict[str, Sequence[Tensor]]:
+        """Return the log-probs that the loss needs from before the first update, and from the reference model."""
+        grpo = self._grpo
+        columns = {}
+        if grpo.num_iterations > 1 or self._must_check_server:
+            own = self._policy.log_probs(step, grpo.tempered_head)
+            if self._must_check_server:
+                _check_same_model(paths, own)
+                self._must_check_server = False
+            if grpo.num_iterations > 1:
+                columns["old"] = own
+        if grpo.frozen:
+            columns["reference"] = self._policy.reference_log_probs(step, grpo.tempered_head)
+        return columns
+
     def _step_of(self, paths: list[TokenPath], origins: list[str], metrics: dict[str, float]) -> StepBatch:
-        """Each completion is an example, so a group can span micro-batches. Within one, its prompt is packed once.
+        """Make each completion an example, so that a group can span micro-batches. Within one, its prompt is shared.
 
         Ranks get equal runs of neighbours, which keeps most groups whole.
         """
-        sizes = [
-            len(path) - (shared_length(path.keys, paths[at - 1].keys) if at else 0) for at, path in enumerate(paths)
-        ]
-        ends, ranks = list(accumulate(sizes)), self._trainer.world.data_size
+        sizes = [len(path) for path in paths]
+        for at in range(1, len(paths)):
+            sizes[at] -= shared_length(paths[at].keys, paths[at - 1].keys)
+        ends = list(accumulate(sizes))
+        ranks = self._world.data_size
         shares = [min((end - size // 2) * ranks // ends[-1], ranks - 1) for end, size in zip(ends, sizes, strict=True)]
         return StepBatch.of([Tree((path,)) for path in paths], origins, ranks=shares, metrics=metrics)
 
 
-def _rewards(group: Group) -> list[float | None]:
-    return [episode.reward for episode in group]
-
-
 def _metrics(scored: Scored) -> dict[str, float]:
-    """Of the step's own prompts, before any is replaced, so that resampling does not bias them."""
-    episodes = [episode for group in scored.groups for episode in group]
+    """Measure the step's own prompts, before any is replaced, so that resampling does not bias the figures."""
+    episodes = episodes_of(scored.groups)
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    sampled_tokens = sum(len(episode.log_probs) for episode in episodes)
     return episode_metrics([scored]) | {
         "reward_std": statistics.stdev(rewards) if len(rewards) > 1 else 0.0,
-        "zero_variance_groups": statistics.fmean(has_zero_variance(_rewards(group)) for group in scored.groups),
-        "entropy": sum(each.entropy for each in episodes) / max(sum(len(each.log_probs) for each in episodes), 1),
+        "zero_variance_groups": statistics.fmean(has_zero_variance(rewards_of(group)) for group in scored.groups),
+        "entropy": sum(episode.entropy for episode in episodes) / max(sampled_tokens, 1),
     }
 
 
 def _path(episode: Episode, advantage: float, weight: float) -> TokenPath:
     path = episode.path()
-    columns = {"advantage": advantage, "weight": weight, "sampled": episode.log_probs}
+    columns: dict[str, ArrayLike] = {"advantage": advantage, "weight": weight, "sampled": episode.log_probs}
     return replace(path, columns={name: _at_targets(path, values) for name, values in columns.items()})
 
 
-def _at_targets(path: TokenPath, values: Any) -> np.ndarray:
+def _at_targets(path: TokenPath, values: ArrayLike) -> np.ndarray:
     column = np.zeros(len(path), np.float32)
     column[path.targets] = values
     return column
@@ -183,16 +211,29 @@ def _at_targets(path: TokenPath, values: Any) -> np.ndarray:
 
 def _check_same_model(paths: Sequence[TokenPath], own: Sequence[Tensor]) -> None:
     sampled = np.concatenate([path.columns["sampled"][path.targets] for path in paths])
-    if not (gap := float(np.abs(np.concatenate(own) - sampled).mean())) <= _MOST_SERVER_GAP:
+    gap = float(np.abs(np.concatenate(own) - sampled).mean())
+    if not gap <= _MOST_SERVER_GAP:
         raise InputError(
             f"The vLLM server's log-probs differ from this model's by {gap:.2g} nats a token, so it does not sample "
             "from the weights that are training. Start it with the same model."
         )
 
 
-def _line(step: int, episode: Episode, advantage: float) -> dict[str, Any]:
-    line = {"step": step, "row": episode.row, "prompt": episode.prompt, "prompt_ids": episode.prompt_ids}
-    line |= {"completion_ids": episode.ids, "completion": episode.text, "finished": episode.finished}
-    line |= {"rewards": episode.rewards, "reward": episode.reward, "advantage": advantage}
-    line |= {} if episode.tool_calls is None else {"trained": [int(mark) for mark in episode.trained]}
-    return line | ({"extra": episode.extra} if episode.extra else {})
+def _line(step: int, episode: Episode, advantage: float) -> dict[str, object]:
+    line: dict[str, object] = {
+        "step": step,
+        "row": episode.row,
+        "prompt": episode.prompt,
+        "prompt_ids": episode.prompt_ids,
+        "completion_ids": episode.ids,
+        "completion": episode.text,
+        "finished": episode.finished,
+        "rewards": episode.rewards,
+        "reward": episode.reward,
+        "advantage": advantage,
+    }
+    if episode.tool_calls is not None:
+        line["trained"] = [int(mark) for mark in episode.trained]
+    if episode.extra:
+        line["extra"] = episode.extra
+    return line

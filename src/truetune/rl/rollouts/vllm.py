@@ -10,16 +10,17 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from truetune import files
+from truetune.config import RunConfig
 from truetune.errors import InputError, RunError, first_line
 from truetune.inference.draw import seed_of
 from truetune.inference.sampling import Completion, Prompt, Sampling
-from truetune.rl.rollouts.backends import Pending
-from truetune.training.trainer import Trainer
+from truetune.rl.rollouts.backends import Pending, Policy
 
 _MOST_REQUESTS = 256
 _NEEDS = {
@@ -31,15 +32,19 @@ _NEEDS = {
 class VLLMServer:
     overlaps = True
 
-    def __init__(self, trainer: Trainer, stop_token_ids: Sequence[int]) -> None:
-        settings = trainer.setup.settings
-        self._trainer, self._stops = trainer, sorted(stop_token_ids)
-        self._url = str(settings.vllm_server_base_url).rstrip("/").removesuffix("/v1")
+    def __init__(self, policy: Policy, config: RunConfig) -> None:
+        self._policy = policy
+        self._stops = sorted(policy.stop_token_ids)
+        self._url = str(config.rewards.vllm_server_base_url).rstrip("/").removesuffix("/v1")
+        self._seconds = config.rewards.vllm_server_timeout
+        self._lora_rank = config.adapter.lora_r
+        self._parent = Path(config.output.output_dir or tempfile.gettempdir()).absolute()  # of the weights' folders
         try:
             served = next(model for model in self._get("/v1/models")["data"] if not model.get("parent"))
         except (KeyError, TypeError, StopIteration):
             raise InputError(f"vllm_server_base_url: {self._url} lists no model. Is it a vLLM server?") from None
-        self._model, self._context = served["id"], served.get("max_model_len") or trainer.setup.spec.position_limit
+        self._model = served["id"]
+        self._context = served.get("max_model_len") or policy.context_length
         self._steps: int | None = None  # of the weights that the server has
         self._folder: Path | None = None
         self._in_flight: list[Future[list[Completion]]] = []
@@ -47,17 +52,19 @@ class VLLMServer:
 
     def check_log_probs(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         """A training pass applies the temperature, but not top_p or top_k. vLLM's log-probs have all three, or none."""
-        tempered, cut = sampling.temperature != 1, sampling.top_p < 1 or sampling.top_k > 0
+        tempered = sampling.temperature != 1
+        cut = sampling.top_p < 1 or sampling.top_k > 0
         if tempered and cut:
             raise InputError("With vllm_server_base_url, change either temperature, or top_p and top_k, not both.")
         if not tempered and not cut:
             return
         (probe,) = self._complete(Prompt(prompt), Sampling(8, temperature=1, top_k=1))
-        if tempered != (is_processed := not any(probe.log_probs)):
+        is_processed = not any(probe.log_probs)
+        if tempered != is_processed:
+            mode = "processed_logprobs" if tempered else "raw_logprobs"
             raise InputError(
                 f"The log-probs of the vLLM server at {self._url} would not be those of a training pass. "
-                f"With these sampling settings, start it with --logprobs-mode {'raw' if is_processed else 'processed'}"
-                "_logprobs."
+                f"With these sampling settings, start it with --logprobs-mode {mode}."
             )
 
     def submit(self, prompts: Sequence[Prompt], sampling: Sampling) -> Pending:
@@ -68,30 +75,32 @@ class VLLMServer:
         return lambda: [future.result() for future in futures]
 
     def sync(self) -> None:
-        trainer, world = self._trainer, self._trainer.world
-        if self._steps == trainer.steps:
+        world = self._policy.world
+        if self._steps == self._policy.steps:
             return
         wait(self._in_flight)  # no completion may come from two sets of weights
-        parent = Path(trainer.setup.settings.output_dir or tempfile.gettempdir()).absolute()
         # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
         name = world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
-        folder = trainer.save(parent / name)
+        folder = self._policy.save(self._parent / name)
         if world.is_main:
             self._load(folder)
         world.barrier()
-        self._model = name if trainer.setup.settings.lora_r else self._model
-        self._steps, self._folder = trainer.steps, folder
+        if self._lora_rank:
+            self._model = name
+        self._steps = self._policy.steps
+        self._folder = folder
 
     def close(self) -> None:
-        if self._folder is not None and self._trainer.world.is_main:
+        if self._folder is not None and self._policy.world.is_main:
             with suppress(RunError):  # the server may be why the run ends
                 self._drop_previous()
             files.remove(self._folder)
-        self._steps = self._folder = None
+        self._steps = None
+        self._folder = None
 
     def _load(self, folder: Path) -> None:
         try:
-            if self._trainer.setup.settings.lora_r:
+            if self._lora_rank:
                 self._request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
             else:
                 self._request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
@@ -103,7 +112,7 @@ class VLLMServer:
 
     def _drop_previous(self) -> None:
         if self._folder is not None:
-            if self._trainer.setup.settings.lora_r:
+            if self._lora_rank:
                 self._request("/v1/unload_lora_adapter", {"lora_name": self._folder.name})
             files.remove(self._folder)
 
@@ -115,8 +124,7 @@ class VLLMServer:
             future.set_exception(error)
 
     def _complete(self, prompt: Prompt, sampling: Sampling) -> list[Completion]:
-        room = self._context and self._context - len(prompt.ids)
-        limit = min(x for x in (sampling.max_completion_length, prompt.max_completion_length, room) if x is not None)
+        limit = sampling.limit_for(prompt, self._context)
         if limit < 1:
             return [Completion() for _ in range(prompt.count)]
         body = {
@@ -139,10 +147,10 @@ class VLLMServer:
             completions = [_completion(choice) for choice in choices]
             if len(completions) == prompt.count:
                 return completions
-            fault = f"{len(completions)} completions for {prompt.count}"
+            problem = f"{len(completions)} completions for {prompt.count}"
         except (KeyError, TypeError, ValueError) as error:
-            fault = f"{type(error).__name__}: {first_line(error)}"
-        raise RunError(f"The vLLM server at {self._url} gave an answer that cannot be trained on ({fault}).")
+            problem = f"{type(error).__name__}: {first_line(error)}"
+        raise RunError(f"The vLLM server at {self._url} gave an answer that cannot be trained on ({problem}).")
 
     def _get(self, route: str, body: dict[str, Any] | None = None) -> Any:
         try:
@@ -151,25 +159,31 @@ class VLLMServer:
             raise RunError(f"{self._url}{route} did not answer in JSON. Is it a vLLM server?") from None
 
     def _request(self, route: str, body: dict[str, Any] | None) -> bytes:
-        settings = self._trainer.setup.settings
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + route, data, {"Content-Type": "application/json"})
         if key := os.environ.get("VLLM_API_KEY"):
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
-            with urllib.request.urlopen(request, timeout=settings.vllm_server_timeout) as response:
+            with urllib.request.urlopen(request, timeout=self._seconds) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
-            needs = _NEEDS.get(route, "").format(rank=settings.lora_r)
-            advice = "Set VLLM_API_KEY" if error.code == 401 else needs and f"{needs}, where it can read output_dir"
-            fault = f"answered {error.code}: {error.read(300).decode(errors='replace')}. {advice}".rstrip(". ")
+            advice = self._advice(route, error.code)
+            problem = f"answered {error.code}: {error.read(300).decode(errors='replace')}. {advice}".rstrip(". ")
         except (OSError, HTTPException) as error:
-            fault = f"cannot be reached: {first_line(error)}"
-        raise RunError(f"The vLLM server's {self._url}{route} {fault}.")
+            problem = f"cannot be reached: {first_line(error)}"
+        raise RunError(f"The vLLM server's {self._url}{route} {problem}.")
+
+    def _advice(self, route: str, status: int) -> str:
+        if status == HTTPStatus.UNAUTHORIZED:
+            return "Set VLLM_API_KEY"
+        if route in _NEEDS:
+            return f"{_NEEDS[route].format(rank=self._lora_rank)}, where it can read output_dir"
+        return ""
 
 
 def _completion(choice: dict[str, Any]) -> Completion:
-    ids, log_probs = list(choice["token_ids"]), [float(value) for value in choice["logprobs"]["token_logprobs"]]
+    ids = list(choice["token_ids"])
+    log_probs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
     if len(ids) != len(log_probs) or choice["finish_reason"] not in ("stop", "length"):
         raise ValueError(f"{len(ids)} tokens, {len(log_probs)} log-probs, finish_reason {choice['finish_reason']}")
     return Completion(ids, log_probs, finished=choice["finish_reason"] == "stop")

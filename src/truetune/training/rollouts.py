@@ -1,0 +1,73 @@
+"""What a run with rewards adds to its Trainer: where it samples, and GRPO's steps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from truetune.core.head import Head
+from truetune.core.step import StepBatch
+from truetune.core.tree import Examples
+from truetune.data.order import StepPlan
+from truetune.errors import InputError
+from truetune.inference.sampling import Completion, Prompt, Sampling
+from truetune.objectives.grpo import GRPO
+from truetune.rl.rewards.task import Task
+from truetune.rl.rollouts.backends import Backend, OwnSampler
+from truetune.rl.rollouts.runner import EpisodeRunner
+from truetune.rl.rollouts.source import RolloutSteps
+from truetune.rl.rollouts.vllm import VLLMServer
+from truetune.training.trainer import Trainer
+
+
+class TrainerPolicy:
+    """A Trainer, as rollouts see it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.world = trainer.world
+        self.context_length: int | None = trainer.setup.spec.position_limit
+
+    @property
+    def steps(self) -> int:
+        return self._trainer.steps
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        return self._trainer.sampler.stop_token_ids
+
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
+        return self._trainer.sampler.sample(prompts, sampling)
+
+    def log_probs(self, step: StepBatch, head: Head | None) -> Sequence[Tensor]:
+        return self._trainer.token_values(step, head)
+
+    def reference_log_probs(self, step: StepBatch, head: Head | None) -> Sequence[Tensor]:
+        frozen = self._trainer.setup.objective.frozen
+        assert frozen is not None, "only an objective with a reference model asks"
+        return self._trainer.frozen_model(frozen).token_values(step, head)
+
+    def save(self, folder: Path) -> Path:
+        return self._trainer.save(folder)
+
+
+def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunner:
+    config = trainer.setup.config
+    policy = TrainerPolicy(trainer)
+    backend: Backend = OwnSampler(policy)
+    if config.rewards.vllm_server_base_url:
+        backend = VLLMServer(policy, config)
+    return EpisodeRunner(policy, backend, task, config, plan)
+
+
+def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> RolloutSteps:
+    if grpo.temperature != 1 and trainer.engine.scorer.plan.transform is None:
+        raise InputError(
+            "temperature must be 1 for this run: its log-probs come from the model's own logits, and not from the "
+            "chunked head, which applies a temperature.",
+            settings=["temperature"],
+        )
+    steps = RolloutSteps(runner, grpo, data)
+    if isinstance(runner.backend, VLLMServer):
+        runner.backend.check_log_probs(steps.sampling, runner.task.sets.rows[0][0].ids)
+    return steps
