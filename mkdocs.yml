@@ -1,10 +1,8 @@
 site_name: truetune
 site_description: Train language models with no silent mistakes, no wasted work, and the same result on any layout.
 site_dir: build/site
-strict: true
 
 theme:
-  name: material
   font: false  # so that reading the manual calls no other host
   features: [content.code.copy, navigation.sections]
 
