@@ -40,7 +40,7 @@ from truetune.data.schemas.rows import (
     kind_of,
 )
 from truetune.data.sources.formats.readers import read_file
-from truetune.data.sources.in_memory import json_lines
+from truetune.data.sources.in_memory import read_rows
 from truetune.data.sources.opening import SKIP_BAD_ROWS, Opened, files_of, first_rows, row_error
 from truetune.data.tokenizers.encoder import Encoder
 from truetune.data.wording import count_rows
@@ -270,8 +270,8 @@ class RowEncoder:
             objective = objective or default_objective(row)
             self._check_given_row(row, shape, objective, len(trees) + 1)
 
-        for number, line in enumerate(json_lines(rows, self.config.columns), 1):
-            encoded = self.encode_row(json.loads(line), self._given_finder, options, Path(), check)
+        for number, value in enumerate(read_rows(rows, self.config.columns), 1):
+            encoded = self.encode_row(value, self._given_finder, options, Path(), check)
             counts.add(encoded.remarks - self._stated_remarks, 0, number)
             counts.add(self._losses(encoded, number), 0, number)
             remarks |= encoded.remarks
@@ -398,8 +398,7 @@ class RowEncoder:
         for_rows = self._prompt_finder(Source())
         for_others = self._prompt_finder(Source(columns={}, prompt_format=""))
         values = []
-        for number, line in enumerate(json_lines(given, self.config.columns), 1):
-            value = json.loads(line)
+        for number, value in enumerate(read_rows(given, self.config.columns), 1):
             finder = for_rows if isinstance(value, dict) else for_others
             values.append(_PromptValue(f"Prompt {number}", self._as_row(value), finder, Path()))
         return self._prompt_rows(values, can_skip=False)
@@ -429,8 +428,8 @@ class RowEncoder:
             if not 0 <= token < self.vocabulary:
                 raise BadRow(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
 
-    def _as_row(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, dict):
+    def _as_row(self, value: Any) -> dict[str, Any] | BadRow:
+        if isinstance(value, dict | BadRow):
             return value
         if not isinstance(value, list):
             return {"text" if self.continues_text else "prompt": value}

@@ -59,7 +59,7 @@ class FileStamps:
             shared = now.keys() & then.keys()
             if any(now.get(key) != then.get(key) for key in shared - {"time"}):
                 changed.append(file.name)
-            elif "crc32" not in shared and now.get("time") != then.get("time"):
+            elif "crc32" not in shared and "time" in shared and now["time"] != then["time"]:
                 touched.append(file.name)
         if changed:
             raise InputError(

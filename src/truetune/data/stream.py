@@ -46,7 +46,9 @@ class _Source:
         self._index = index
         self._said = set(findings.losses(part))
         files = part.store.files
-        self._stamps = FileStamps([StampedFile(file.name, file.path) for file in files if file.rows is None])
+        self._stamps = FileStamps(
+            [StampedFile(file.name, file.path, file.version) for file in files if file.rows is None]
+        )
         # Their folder may move, and a lone file may be renamed.
         names = [file.path.name for file in files] if len(files) > 1 else []
         self._names_checksum = zlib.crc32(repr(names).encode())

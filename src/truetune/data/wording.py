@@ -21,3 +21,12 @@ def listed(names: Sequence[str]) -> str:
 def listed_columns(names: Sequence[object]) -> str:
     """List a row's columns, whose names can be of any type and length."""
     return listed([f"{name!s:.60}" for name in names]) or "none"
+
+
+def in_bytes(size: int) -> str:
+    """Return a size as "12 kB", "3.4 MB" or "5.6 GB"."""
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    if size >= 1e6:
+        return f"{size / 1e6:.1f} MB"
+    return f"{size / 1e3:.0f} kB"

@@ -37,6 +37,12 @@ FILES = {
         "data/a.csv": answer("a"),
         "data/b.xz": "",
     },
+    ("classes", MAIN): {
+        "README.md": "---\ndataset_info:\n  features:\n  - {name: prompt, dtype: string}\n"
+        "  - {name: completion, dtype: {class_label: {names: {'0': cat, '1': dog}}}}\n"
+        "configs:\n- {config_name: default, data_files: '**.jsonl'}\n---\n",
+        "deep/er/a.jsonl": '{"prompt": "red", "completion": 1}',
+    },
     ("plain", OLD): {"rows.csv": answer("old")},
     ("configs", MAIN): {
         "README.md": CARD,
@@ -56,7 +62,10 @@ class Hub(BaseHTTPRequestHandler):
                 link = f'<http://{self.headers["Host"]}/{"/".join(words)}?page={page + 1}>; rel="next"'
                 entry = {"type": "file", "path": names[page], "size": 1, "oid": MAIN}
                 return self.reply(200, json.dumps([entry]), {"Link": link} if names[page + 1 :] else {})
-            name, commit = words[3], {"main": MAIN, "v1": OLD}.get(words[5] if words[5:] else "main")
+            name, commit = (
+                words[3],
+                {"main": MAIN, "v1": OLD, MAIN: MAIN, OLD: OLD}.get(words[5] if words[5:] else "main"),
+            )
             if (name, commit) not in FILES:
                 return self.reply(404, "", {"X-Error-Code": "RepoNotFound" if commit else "RevisionNotFound"})
             siblings = [{"rfilename": file} for file in FILES[name, commit]][:1]  # cut short
@@ -98,6 +107,8 @@ def hub(monkeypatch, tmp_path):
     ("name", "settings", "expected"),
     [
         ("local/plain", {}, "007"),
+        ("local/classes", {}, "dog"),
+        ("hf://datasets/local/configs/two", {}, "c"),
         ("hf://datasets/local/plain", {"dataset_split": "test_hard"}, "1"),
         ("hf://datasets/local/configs/two/*.csv", {}, "c"),
         ("local/plain", {"dataset_revision": "v1"}, "old"),
@@ -119,7 +130,7 @@ def test_config_split_and_revision_pick_the_rows(hub, tokenizer, name, settings,
         ("local/plain", {"dataset_revision": "v9"}, "no revision 'v9'"),
         ("local/plain", {"dataset_split": "dev"}, "no split 'dev'.*test_hard"),
         ("local/script", {}, "made by a script"),
-        ("local/configs", {}, "--dataset_config: one, two"),
+        ("local/configs", {}, "one, two. Choose one with --dataset_config"),
     ],
 )
 def test_a_wrong_choice_lists_the_right_ones(hub, tokenizer, name, settings, message):

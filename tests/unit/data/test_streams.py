@@ -23,7 +23,7 @@ import truetune
 from tests.helpers.tiny import pair_rows, read_jsonl, sft_rows, step_lines, write_jsonl
 from tests.helpers.workers import train_on
 from truetune import InputError
-from truetune.data.sources import remote
+from truetune.data.sources.formats import readers
 from truetune.runs.given import read_given
 from truetune.runs.setup import open_run
 from truetune.training.sources import training_steps
@@ -257,20 +257,20 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(remote, "BLOCK_BYTES", 1000)
-        remote._block.cache_clear()
+        monkeypatch.setattr(readers, "REMOTE_BLOCK_BYTES", 200_000)
         yield server
         server.shutdown()
 
 
-def test_a_hub_dataset_streams_with_no_download(hub, stream, tmp_path):
-    hub.files["train-2.jsonl"] *= 100  # far more than a reader looks at to tell the format
+def test_a_hub_dataset_streams_with_no_download(hub, stream, monkeypatch):
+    hub.files["train-2.jsonl"] *= 300  # far more than a reader looks at to tell the format
     streamed = stream("local/rows", shuffle=False)
     assert flat(streamed.steps(1, 10)) == list(range(50))
+    streamed.source._stream.close()
+    monkeypatch.setattr(readers, "REMOTE_BLOCK_BYTES", 500)
     table = stream("hf://datasets/local/rows/test.parquet", shuffle=False, dataset_split="train[50%:]")
     assert flat(table.steps(1, 3)) == list(range(15, 30))
-    for each in (streamed, table):
-        each.source._stream.close()
+    table.source._stream.close()
     assert not hub.downloads and hub.sent["train-2.jsonl"] < len(hub.files["train-2.jsonl"]) / 2
 
 

@@ -20,6 +20,7 @@ from truetune.data.cache.token_store import TokenStore, is_intact, write_store
 from truetune.data.cache.tokenizing import TokenizeTask, build_blocks
 from truetune.data.images.stored import cache_key, files_unchanged
 from truetune.data.sources.formats.readers import format_named
+from truetune.data.tokenizers.overrides import overridden_rules
 from truetune.errors import InputError
 from truetune.files import cache_dir, remove, staged
 from truetune.notices import notice
@@ -53,11 +54,17 @@ def cached_store(task: TokenizeTask, label: str, prompting: object) -> TokenStor
 
 def _key(task: TokenizeTask, prompting: object) -> str:
     try:
-        contents = [(format_named(file.path), _file_digest(file.path), file.span) for file in task.files]
+        contents = [(format_named(file.path), _file_digest(file.path), file.span, file.features) for file in task.files]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     images = cache_key(task.encoder.tokenizer, [file.path for file in task.files])
-    reading = [task.finder.choices, vars(task.options), task.encoder.config.skips_bad_rows]
+    overridden = overridden_rules(task.encoder.tokenizer)
+    reading = [
+        task.finder.choices,
+        vars(task.options),
+        task.encoder.config.skips_bad_rows,
+        overridden and overridden.digest,
+    ]
     return _digest([contents, prompting, reading, images, _code_digest()])[:32]
 
 

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from truetune.data.schemas.images import Source
 from truetune.data.schemas.rows import BadRow
 from truetune.errors import first_line, require
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 FOLDERS_VARIABLE = "TRUETUNE_IMAGE_FOLDERS"  # a JSON list; if it is set, images are read from these folders only
 MOST_PIXELS = 80_000_000
@@ -49,7 +52,8 @@ def read_bytes(source: Source) -> bytes:
     if isinstance(source, bytes):
         return source
     try:
-        size = (path := _allowed(source)).stat().st_size
+        path = _allowed(source)
+        size = path.stat().st_size
         if not path.is_file():
             raise BadRow(f"{name_of(source)} is not a file")
         if size > MOST_BYTES:
@@ -63,7 +67,7 @@ def digest_of(contents: bytes) -> int:
     return int.from_bytes(hashlib.sha256(contents).digest()[:8]) >> 2
 
 
-def decode(contents: bytes, name: str) -> Any:
+def decode(contents: bytes, name: str) -> "PIL.Image.Image":
     """A PIL image, turned as its EXIF data says."""
     pillow = require("PIL.Image", "vision", "An image")
     from PIL.ImageOps import exif_transpose
@@ -86,6 +90,14 @@ def decode(contents: bytes, name: str) -> Any:
         raise BadRow(f"{name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # each decoder fails in its own ways
         raise BadRow(f"{name} is damaged: {first_line(error)}") from None
+
+
+def on_white(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Return a picture in RGB, as a page would show it. Dropping its transparency would leave black ink on black."""
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    pillow = require("PIL.Image", "vision", "An image")
+    return pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
 
 
 def _allowed(path: str) -> Path:

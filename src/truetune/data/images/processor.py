@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from truetune import console
 from truetune.compat import processor_without_video
 from truetune.core.tree import Image
-from truetune.data.images.files import decode, digest_of, name_of, read_bytes
+from truetune.data.images.files import decode, digest_of, name_of, on_white, read_bytes
 from truetune.data.schemas.images import Source
 from truetune.data.schemas.rows import BadRow
 from truetune.errors import InputError, RunError, first_line, require
@@ -161,15 +161,29 @@ class ImageProcessor:
             config.get("image_processor", {}).update(inner)
             (folder / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
+    @cached_property
+    def _converts_to_rgb(self) -> bool:
+        """Learned by trying it: a processor can turn that on at each call, whatever its image processor says."""
+        pillow = require("PIL.Image", "vision", "An image")
+        picture = pillow.new("RGB", (160, 96), (200, 100, 50))
+        expected = self._process(picture, "a small picture")["pixel_values"]
+        try:
+            made = self.own(images=[[picture.convert("RGBA")]], text=[self.token], return_tensors="pt")
+        except Exception:  # each fails on a fourth channel in its own way
+            return False
+        return bool(made["pixel_values"].equal(expected))
+
     def _process(self, picture: Any, name: str, **options: Any) -> Any:
-        own = self.own
+        if picture.mode != "RGB" and not self._converts_to_rgb:
+            picture = on_white(picture)
         if os.getpid() != self._process_id:  # OpenMP's threads do not survive a fork
             import torch
 
             torch.set_num_threads(1)
-        picture = picture if getattr(own.image_processor, "do_convert_rgb", False) else picture.convert("RGB")
         try:
-            return own(images=[[picture]], text=[self.token], add_special_tokens=False, return_tensors="pt", **options)
+            return self.own(
+                images=[[picture]], text=[self.token], add_special_tokens=False, return_tensors="pt", **options
+            )
         except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
             size = "x".join(map(str, picture.size))
             raise BadRow(f"the model's processor refuses {name} ({size}): {first_line(error)}") from None

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from truetune.data.schemas.remarks import unused
-from truetune.data.schemas.rows import BadRow, Formatted, WrittenFloat, describe, tidy
+from truetune.data.schemas.remarks import COLUMN, unused
+from truetune.data.schemas.rows import BadRow, Formatted, as_written, describe, tidy
 from truetune.errors import InputError
 
+Pieces = list[tuple[str, str | None]]  # words, and the column that follows them
 _BRACES = "Write a column as {name}, and a brace that is text twice: {{ or }}"
 
 
@@ -24,27 +25,35 @@ class PromptFormat:
     def fill(self, row: Mapping[str, Any]) -> Formatted:
         cells = {tidy(name): cell for name, cell in row.items()}
         filled = {name for name in self.columns if _text(cells.get(name), name).strip()}
-        pieces = next((p for p in self._formats if all(name in filled for _, name in p if name)), self._formats[-1])
-        names = {name for _, name in pieces if name}
-        if missing := sorted(names - cells.keys()):
+        pieces = next((each for each in self._formats if _names(each) <= filled), self._formats[-1])
+        missing = sorted(_names(pieces) - cells.keys())
+        if missing:
             raise BadRow(f"it has no column `{missing[0]}`, which prompt_format names. It has {', '.join(row):.400}")
-        unused("column", filled - names)
+        unused(COLUMN, filled - _names(pieces))
         return Formatted("".join(words + (_text(cells[name], name) if name else "") for words, name in pieces))
 
 
-def _pieces(text: str, mapped: Mapping[str, str]) -> list[tuple[str, str | None]]:
+def _names(pieces: Pieces) -> set[str]:
+    return {name for _, name in pieces if name}
+
+
+def _pieces(text: str, mapped: Mapping[str, str]) -> Pieces:
     try:
         pieces = list(Formatter().parse(text))
     except ValueError as error:
-        raise InputError(f"prompt_format: {error}. {_BRACES}.") from None
+        raise InputError(f"prompt_format: {error}. {_BRACES}.", settings=["prompt_format"]) from None
     if any(name == "" or spec or conversion for _, name, spec, conversion in pieces):
-        raise InputError(f"prompt_format: a field holds a column's name and nothing else. {_BRACES}.")
+        raise InputError(
+            f"prompt_format: a field holds a column's name and nothing else. {_BRACES}.", settings=["prompt_format"]
+        )
     if not any(name for _, name, _, _ in pieces):
-        raise InputError(f"prompt_format names no column, so every prompt would be the same. {_BRACES}.")
+        raise InputError(
+            f"prompt_format names no column, so every prompt would be the same. {_BRACES}.", settings=["prompt_format"]
+        )
     return [(words, name and (mapped.get(tidy(name)) or tidy(name))) for words, name, _, _ in pieces]
 
 
 def _text(cell: Any, name: str) -> str:
     if isinstance(cell, list | dict):
         raise BadRow(f"`{name}` is {describe(cell)}, and prompt_format takes strings and numbers")
-    return cell.text if isinstance(cell, WrittenFloat) else "" if cell is None else str(cell)
+    return "" if cell is None else as_written(cell)

@@ -100,6 +100,23 @@ class WrittenFloat(float):
         return number
 
 
+class ClassIndex(int):
+    """The number of a dataset's class. Where text is wanted, as for an answer, its name stands for it."""
+
+    text: str
+
+    @classmethod
+    def named(cls, index: int, name: str) -> "ClassIndex":
+        number = cls(index)
+        number.text = name
+        return number
+
+
+def as_written(value: object) -> str:
+    """Return a cell's text: a number in its own spelling, and a class by its name."""
+    return value.text if isinstance(value, WrittenFloat | ClassIndex) else str(value)
+
+
 class Formatted(str):
     """A prompt that `prompt_format` made. It is one message, whatever it looks like."""
 

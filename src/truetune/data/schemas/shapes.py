@@ -28,7 +28,7 @@ from truetune.data.schemas.rows import (
     Pair,
     Row,
     Tokens,
-    WrittenFloat,
+    as_written,
     describe,
 )
 from truetune.data.schemas.strict_json import embedded
@@ -57,7 +57,7 @@ def _text(row: Columns, part: str) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return value.text if isinstance(value, WrittenFloat) else str(value)
+        return as_written(value)
     raise BadRow(f"`{part}` is {describe(value)}, not a string")
 
 
@@ -138,9 +138,11 @@ def _variables(row: Columns) -> str | None:
 def _labelled(row: Columns, chat: Chat, start: int) -> Chat:
     if "label" not in row:
         return chat
-    if (label := FLAGS.get(str(row["label"]).strip().lower())) is None:
+    # A class's name comes before its number, which is 0 for the first of ["true", "false"].
+    label = FLAGS.get(as_written(row["label"]).strip().lower(), FLAGS.get(str(row["label"])))
+    if label is None:
         raise BadRow(
-            f"`label` is {row['label']!r:.40}, not true or false",
+            f"`label` is {as_written(row['label'])!r:.40}, not true or false",
             "If it does not say whether the answer is desirable, hide it with `columns=label=`.",
         )
     return replace(chat, desirable=label, start=start)

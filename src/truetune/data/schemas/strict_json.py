@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from truetune.data.schemas.rows import BadRow, WrittenFloat
+from truetune.data.schemas.rows import BadRow, ClassIndex, WrittenFloat
 
 MAX_DEPTH = 64
+CLASS_KEY = "$class_label"  # of an object that holds a class's number and name, in rows that were written from memory
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _SLIPS = {
     "```": "it has a Markdown fence",
@@ -15,7 +16,10 @@ _SLIPS = {
 }
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | ClassIndex:
+    match pairs:
+        case [(key, [int(index), str(name)])] if key == CLASS_KEY:
+            return ClassIndex.named(index, name)
     made = dict(pairs)
     if len(made) < len(pairs):
         seen: dict[str, Any] = {}
@@ -35,6 +39,7 @@ DECODER = json.JSONDecoder(
 
 
 def check_depth(value: Any) -> None:
+    """Refuse a value that is nested so deep that later code could run out of stack."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [item for item in level if isinstance(item, dict | list)]
@@ -44,7 +49,8 @@ def check_depth(value: Any) -> None:
     raise BadRow(TOO_DEEP)
 
 
-def syntax_fault(error: Exception) -> BadRow:
+def syntax_error(error: Exception) -> BadRow:
+    """Word what the decoder raised."""
     if isinstance(error, RecursionError):
         return BadRow(TOO_DEEP)
     if isinstance(error, json.JSONDecodeError):
@@ -54,8 +60,9 @@ def syntax_fault(error: Exception) -> BadRow:
 
 def _cause(error: json.JSONDecodeError) -> str:
     here = error.doc[error.pos : error.pos + 20]
-    if slip := next((slip for start, slip in _SLIPS.items() if here.startswith(start)), None):
-        return slip
+    for start, slip in _SLIPS.items():
+        if here.startswith(start):
+            return slip
     if here[:1] in ("}", "]") and error.doc[max(error.pos - 200, 0) : error.pos].rstrip().endswith(","):
         return f"a comma comes just before {here[0]}"
     where = f"column {error.colno}, before {here!r}" if here else "its end"
@@ -63,10 +70,11 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def parse(text: str) -> Any:
+    """Return the value of a JSON text, or raise `BadRow`."""
     try:
         value = DECODER.decode(text)
     except (ValueError, RecursionError) as error:
-        raise syntax_fault(error) from None
+        raise syntax_error(error) from None
     if text.count("[") + text.count("{") > MAX_DEPTH:
         check_depth(value)
     return value
@@ -78,5 +86,5 @@ def embedded(value: Any, what: str) -> Any:
         return value
     try:
         return parse(value)
-    except BadRow as fault:
-        raise BadRow(f"{what} is a string, and {fault}") from None
+    except BadRow as error:
+        raise error.within(f"{what} is a string, and ") from None

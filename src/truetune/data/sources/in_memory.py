@@ -1,44 +1,58 @@
-"""Give rows that are in memory a file, so that `run.yaml` and other processes can name them."""
+"""Rows that are in memory, as a file would give them, and such a file for `run.yaml` and other processes to name."""
 
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
 from truetune.config.sources import Source
+from truetune.data.schemas import strict_json
 from truetune.data.schemas.images import portable
+from truetune.data.schemas.rows import BadRow, ClassIndex
+from truetune.data.sources.formats.class_labels import labelled_columns, with_class_names
 from truetune.data.sources.splits import pick_split
 from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
+from truetune.notices import notice
 
 ITERABLE = "<iterable>"  # in place of a path, for rows that are streamed from Python
+_BATCH_ROWS = 1000
 
 
 class StreamedRows:
     """An iterable's rows as a file would give them. The first ones are read twice, since they settle the shape."""
 
-    def __init__(self, rows: Any) -> None:
-        self._rows, self._readings = rows, 0
-        self._first, self._second = tee(json_lines(rows))
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self._rows = rows
+        self._readings = 0
+        self._first, self._second = tee(_json_lines(rows))
 
     def __iter__(self) -> Iterator[Any]:
         self._readings += 1
         if self._readings == 1:
-            return map(json.loads, self._first)
+            return map(_parse, self._first)
         if self._readings == 2:
             del self._first  # or every row would be kept for it
-            return map(json.loads, self._second)
-        return iter(()) if isinstance(self._rows, Iterator) else map(json.loads, json_lines(self._rows))
+            return map(_parse, self._second)
+        if isinstance(self._rows, Iterator):  # it cannot start again
+            return iter(())
+        return read_rows(self._rows)
+
+
+def read_rows(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -> Iterator[Any]:
+    """Yield each row of a list, a `Dataset` or a `DataFrame` as the reader of a file would, or its `BadRow`."""
+    return map(_parse, _json_lines(rows, columns))
 
 
 def with_file(source: Source, evaluation: bool) -> Source:
-    if source.rows is None:
-        return source
+    """Write a source's rows to a file that is named by their contents, unless they are a stream."""
     rows = source.rows
+    if rows is None:
+        return source
     if isinstance(rows, Mapping):  # a DatasetDict
         rows = rows[pick_split(replace(source, path="The dataset"), [str(split) for split in rows], evaluation)]
     if source.streams and not hasattr(rows, "__len__"):
@@ -47,29 +61,65 @@ def with_file(source: Source, evaluation: bool) -> Source:
     folder.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
-        with (partial := Path(scratch, "rows")).open("wb") as file:
-            for line in islice(json_lines(rows, source.columns), None if source.part else source.max_samples):
+        partial = Path(scratch, "rows")
+        with partial.open("wb") as file:
+            for line in islice(_json_lines(rows, source.columns), None if source.part else source.max_samples):
                 digest.update(line)
                 file.write(line)
         path = partial.replace(folder / f"rows-{digest.hexdigest()[:20]}.jsonl")
     return replace(source, path=str(path), rows=None, split=None)
 
 
-def json_lines(rows: Any, columns: Mapping[str, str] | None = None) -> Iterator[bytes]:
+def _parse(line: bytes) -> Any:
+    try:
+        return strict_json.parse(line.decode())
+    except BadRow as error:
+        return error
+
+
+def _json_lines(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -> Iterator[bytes]:
     images = (columns or {}).get("images")
     return (_line(portable(row, images), number) for number, row in enumerate(_plain_rows(rows), 1))
 
 
 def _plain_rows(rows: Any) -> Iterator[Any]:
-    if hasattr(rows, "with_format") and hasattr(rows, "__len__") and rows.format["type"] != "custom":
-        from truetune.data.sources.formats.arrow_files import rows_of
-
-        for table in rows.with_format("arrow").iter(batch_size=1000):
-            yield from rows_of(table)
-    elif hasattr(rows, "iterrows"):  # a pandas DataFrame
+    if hasattr(rows, "iterrows"):  # a pandas DataFrame
         yield from rows.to_dict("records")
+    elif hasattr(rows, "with_format"):
+        features = labelled_columns(rows.features.to_dict()) if rows.features else {}
+        for row in _dataset_rows(rows):
+            row = with_class_names(row, features)
+            yield row | {name: _spelled_out(row[name]) for name in features if name in row} if features else row
     else:
         yield from rows
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Any]:
+    """A `Dataset` is read from its tables, unless it has a transform, or is an `IterableDataset`."""
+    if not hasattr(dataset, "__len__") or dataset.format["type"] == "custom":
+        yield from dataset
+        return
+    from truetune.data.sources.formats.arrow_files import rows_of
+
+    said: set[str] = set()
+
+    def notice_once(number: int, text: str) -> None:
+        if text not in said:
+            said.add(text)
+            notice("file_remark", f"Row {number} of the dataset: {text}.")
+
+    # Its own features count, and a table's copy of them can be older.
+    tables = (table.replace_schema_metadata() for table in dataset.with_format("arrow").iter(batch_size=_BATCH_ROWS))
+    yield from (row for _, row in rows_of(tables, notice_once))
+
+
+def _spelled_out(cell: Any) -> Any:
+    """JSON would keep a class's number alone."""
+    if isinstance(cell, ClassIndex):
+        return {strict_json.CLASS_KEY: [int(cell), cell.text]}
+    if isinstance(cell, list):
+        return [_spelled_out(item) for item in cell]
+    return cell
 
 
 def _line(row: Any, number: int) -> bytes:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from truetune import console
 from truetune.data.sources.formats.readers import format_named
 from truetune.data.sources.splits import in_number_order
 from truetune.data.wording import listed
+from truetune.notices import notice
 
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|dataset_infos?\.json|requirements([-_]\w+)?\.txt|[._].*|~\$.*",
@@ -20,11 +20,13 @@ class Listing:
     """The only way to lose a file is to give a reason."""
 
     def __init__(self, source: str, names: Iterable[str]) -> None:
-        self._source, self.names = source, in_number_order(names)
+        self.names = in_number_order(names)
+        self._source = source
         self._left_out: dict[str, list[str]] = {}
 
     def leave_out(self, reason: str, which: Callable[[str], object]) -> None:
-        if gone := set(filter(which, self.names)):
+        gone = set(filter(which, self.names))
+        if gone:
             self._left_out.setdefault(reason, []).extend(name for name in self.names if name in gone)
             self.names = [name for name in self.names if name not in gone]
 
@@ -54,8 +56,12 @@ class Listing:
     def close(self) -> list[str]:
         """Say what is left out, and return the rest."""
         for reason, names in self._left_out.items():
-            console.notice(f"Not read in {self._source} ({reason}): {listed(names)}.")
-        if len(formats := self.formats()) > 1 and "text" in formats:
+            notice("files_not_read", f"Not read in {self._source} ({reason}): {listed(names)}.")
+        formats = self.formats()
+        if len(formats) > 1 and "text" in formats:
             texts = [name for name in self.names if format_named(Path(name)) == "text"]
-            console.notice(f"Beside the rows in {self._source}, these are read as documents: {listed(texts)}.")
+            notice(
+                "files_as_documents",
+                f"Beside the rows in {self._source}, these are read as documents: {listed(texts)}.",
+            )
         return self.names

@@ -10,17 +10,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from truetune import console
 from truetune.config.sources import Source
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Document
-from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_file
-from truetune.data.sources.formats.text_files import COMPRESSED_SUFFIXES
+from truetune.data.sources.formats.compression import COMPRESSED_SUFFIXES
+from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_quietly
 from truetune.data.sources.in_memory import ITERABLE, StreamedRows
 from truetune.data.sources.listing import Listing
 from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
+from truetune.notices import notice
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
 _HUB_FILES = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)/(.+)")
@@ -28,6 +28,7 @@ _OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".bin", ".idx")
 
 
 def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
+    """Return the files of a path, a glob or a Hub dataset. With `evaluation`, the default split is a held-out one."""
     if source.rows is not None:
         return sliced([DataFile(Path(source.path), source.path, rows=StreamedRows(source.rows))], source)
     if source.path == ITERABLE:
@@ -38,26 +39,37 @@ def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
     except (OSError, RuntimeError) as error:
         raise InputError(f"{source.path:.300} cannot be read: {getattr(error, 'strerror', error)}.") from None
     if files is not None:
-        unused = {
-            "config": source.config,
-            "revision": source.revision,
-            "split": not (path.is_dir() or source.part) and source.split,
-        }
-        for name in filter(unused.get, unused):
-            console.notice(f"dataset_{name} does not apply to {source.path}, which is read whole.")
+        _say_unused(source, path)
         return sliced(files, source)
-    looks_local = format_named(path) or path.suffix in _OTHER_SUFFIXES or path.parent.exists()
-    if (hub_id := _HUB_ID.fullmatch(source.path)) and (source.path.startswith("hf://") or not looks_local):
+    on_the_hub = _hub_address(source.path)
+    if on_the_hub:
         from truetune.data.sources.hub import hub_files
 
-        return hub_files(hub_id.group(1), source, evaluation)
-    if in_hub := _HUB_FILES.fullmatch(source.path):
-        from truetune.data.sources.hub import hub_files
-
-        return hub_files(in_hub.group(1), source, evaluation, in_hub.group(2))
+        repository, pattern = on_the_hub
+        return hub_files(repository, source, evaluation, pattern)
     if re.match(r"\w+://", source.path):
         raise InputError(f"{source.path} is a URL. Download the file first, or name a Hub dataset as OWNER/NAME.")
     raise InputError(f"{source.path} does not exist.{_suggestion(path)}")
+
+
+def _hub_address(name: str) -> tuple[str, str] | None:
+    """Return the repository that a name which is no local path stands for, and a glob of its files or ""."""
+    path = Path(name)
+    looks_local = format_named(path) or path.suffix in _OTHER_SUFFIXES or path.parent.exists()
+    whole = _HUB_ID.fullmatch(name)
+    if whole and (name.startswith("hf://") or not looks_local):
+        return whole[1], ""
+    some = _HUB_FILES.fullmatch(name)
+    return (some[1], some[2]) if some else None
+
+
+def _say_unused(source: Source, path: Path) -> None:
+    given = {"dataset_config": source.config, "dataset_revision": source.revision}
+    if not path.is_dir() and not source.part:
+        given["dataset_split"] = source.split
+    for name, value in given.items():
+        if value:
+            notice("setting_ignored", f"{name} does not apply to {source.path}, which is read whole.", settings=[name])
 
 
 def _local_files(path: Path, source: Source, evaluation: bool) -> list[DataFile] | None:
@@ -70,10 +82,11 @@ def _local_files(path: Path, source: Source, evaluation: bool) -> list[DataFile]
     if not re.search(r"[*?\[]", source.path) or "://" in source.path:
         return None
     found = glob.glob(str(path), recursive=True)  # noqa: PTH207
-    if not (files := [name for name in found if Path(name).is_file()]):
+    files = [name for name in found if Path(name).is_file()]
+    if not files:
         raise InputError(f"No file matches {source.path}.")
-    listing, parents = Listing(source.path, found), {parent for name in files for parent in Path(name).parents}
-    listing.names = [name for name in listing.names if Path(name) not in parents]
+    parents = {parent for name in files for parent in Path(name).parents}
+    listing = Listing(source.path, (name for name in found if Path(name) not in parents))
     listing.leave_out("not files", lambda name: not Path(name).is_file())
     shared = os.path.commonpath([Path(name).parent for name in files])
     say_mixed_splits([os.path.relpath(name, shared or None) for name in listing.names], source, evaluation)
@@ -106,7 +119,7 @@ def _in_folder(folder: Path, source: Source, evaluation: bool) -> list[Path]:
 
 def _holds_text(path: Path, source: Source) -> bool:
     finder = ShapeFinder(source.columns)
-    for _, value in islice(read_file(DataFile(path, str(path)), finder.knows, lambda *_: None), 10):
+    for _, value in islice(read_quietly(DataFile(path, str(path)), finder.knows), 10):
         with suppress(BadRow):
             return isinstance(finder.read(value)[0], Document)
     return False
@@ -121,6 +134,7 @@ def _listed_in(path: Path, key: str) -> list[Any]:
 
 def _suggestion(path: Path) -> str:
     names = [entry.name for entry in path.parent.glob("*")] if path.parent.is_dir() else []
-    if close := difflib.get_close_matches(path.name, names, 1, 0.75):
+    close = difflib.get_close_matches(path.name, names, 1, 0.75)
+    if close:
         return f" Did you mean {path.with_name(close[0])}?"
     return "" if path.suffix or len(path.parts) > 1 else " A Hub dataset is named OWNER/NAME."

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from truetune import console
 from truetune.config.sources import Source
 from truetune.data.wording import listed
 from truetune.errors import InputError
+from truetune.notices import notice
 
 _SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
 _SPELLINGS = {
@@ -17,19 +17,24 @@ _SPELLINGS = {
 
 
 def in_number_order(names: Iterable[str]) -> list[str]:
+    """Sort names so that part-2 comes before part-10."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits.group().zfill(20), name))
 
 
 def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
     """`evaluation` prefers the validation or test split, where the source names none."""
-    wanted = [source.split] if source.split else ["validation", "test"] if evaluation else ["train"]
+    wanted = ["validation", "test"] if evaluation else ["train"]
+    if source.split:
+        wanted = [source.split]
     found = [split for name in wanted for split in splits if re.fullmatch(_spellings(name), split)]
     if not found and (source.split or len(splits) != 1):
-        setting = "`split` in its `eval_data` entry" if evaluation else "--dataset_split"
-        raise InputError(f"{source.path} has no split {wanted[0]!r}. Choose one with {setting}: {', '.join(splits)}.")
+        remedy = "Give its entry in `eval_data` a split." if evaluation else "Choose one with `dataset_split`."
+        raise InputError(
+            f"{source.path} has no split {wanted[0]!r}. Its splits are {', '.join(splits)}.", remedy=remedy
+        )
     split = source.split if source.split in splits else (found or splits)[0]
     if not source.split and (len(splits) > 1 or not found):
-        console.notice(f"{source.path} has the splits {', '.join(splits)}. Using {split}.")
+        notice("split_chosen", f"{source.path} has the splits {', '.join(splits)}. Using {split}.")
     return split
 
 
@@ -46,16 +51,18 @@ def files_of_split(names: list[str], source: Source, evaluation: bool) -> list[s
 def say_mixed_splits(names: list[str], source: Source, evaluation: bool) -> None:
     """All of `names` are read. Say so where one is named as a split that does not belong."""
     splits = _by_word(names, "train")
+    held_out = [*splits.get("test", ()), *splits.get("validation", ())]
     if evaluation and len(splits) > 1 and "train" in splits:
-        console.notice(f"All files of {source.path} are evaluated on, and so is {listed(splits['train'])}.")
-    elif not evaluation and (held_out := [*splits.get("test", ()), *splits.get("validation", ())]):
-        console.notice(f"All files of {source.path} are trained on, and so is {listed(held_out)}.")
+        notice("splits_mixed", f"All files of {source.path} are evaluated on, and so is {listed(splits['train'])}.")
+    elif not evaluation and held_out:
+        notice("splits_mixed", f"All files of {source.path} are trained on, and so is {listed(held_out)}.")
 
 
 def _by_shard_name(names: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for name in names:
-        if not (shard := _SHARD.fullmatch(name)):
+        shard = _SHARD.fullmatch(name)
+        if not shard:
             return {}
         splits.setdefault(shard.group(1), []).append(name)
     return splits if any("train" in split for split in splits) else {}
@@ -65,7 +72,8 @@ def _by_word(names: list[str], asked: str) -> dict[str, list[str]]:
     splits = {}
     for split in dict.fromkeys([*_SPELLINGS, asked]):
         word = re.compile(rf"(?<![a-z])({_spellings(split)})(?![a-z])", re.IGNORECASE)
-        if named := [name for name in names if word.search(name)]:
+        named = [name for name in names if word.search(name)]
+        if named:
             splits[split] = named
     if asked == "train" and "train" in splits:  # training_set/test.jsonl is a test file
         others = {name for split, named in splits.items() if split != "train" for name in named}

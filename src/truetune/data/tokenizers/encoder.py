@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from truetune.data.schemas.remarks import note
 from truetune.data.schemas.rows import BadRow
 from truetune.data.tokenizers.long_text import PIECE_CHARACTERS, encode_in_pieces
+from truetune.data.tokenizers.overrides import USE_THE_FILE, overridden_rules
 
 # Put inside a special token that a message spells out, so that it passes through the template as text. It is drawn
 # anew in each process, so no text can hold it.
@@ -21,6 +23,7 @@ BREAK = secrets.token_hex(8)
 _CACHED_PIECES = 512
 _LONGEST_CACHED_PIECE = 20_000
 _LONGEST_AT_ONCE = 8 * PIECE_CHARACTERS  # the tokenizer takes a hundred times a text's size in memory
+_COMPARED_AT_ONCE = 64
 _SPARE_TOKENS = 256
 _CHARACTERS_A_TOKEN = 16  # more than most text has
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -83,6 +86,8 @@ class Encoder:
             self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
         self._last = _NO_PREFIX
         self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
+        self._remembered_comparison = lru_cache(_CACHED_PIECES)(self._differs_from_file)
+        self._overridden = overridden_rules(tokenizer)
         self.opening = self._opening()
 
     def encode(self, text: str) -> list[int]:
@@ -133,6 +138,7 @@ class Encoder:
 
     def document(self, text: str) -> NDArray[np.int64]:
         """Return a whole document, between the tokenizer's own opening tokens and one EOS."""
+        self._compare_with_file(text)
         (ids,) = encode_in_pieces(self._encode_many, [text])
         eos = [self.tokenizer.eos_token_id]
         opening = [] if ids[: len(self.opening)].tolist() == self.opening else self.opening
@@ -155,7 +161,29 @@ class Encoder:
         return []
 
     def _cached_piece(self, text: str) -> list[int]:
+        self._compare_with_file(text)
         return self._remembered(text) if len(text) < _LONGEST_CACHED_PIECE else self._piece(text)
+
+    def _compare_with_file(self, text: str) -> None:
+        if self._overridden is None:
+            return
+        differs = self._remembered_comparison if len(text) < _LONGEST_CACHED_PIECE else self._differs_from_file
+        if differs(text):
+            kind = type(self.tokenizer).__name__
+            note(f"{kind} gives other ids than the model's tokenizer.json, whose rules it overrides", USE_THE_FILE)
+
+    def _differs_from_file(self, text: str) -> bool:
+        """The words between markers are compared, since the file lacks the tokens that a run has added."""
+        assert self._overridden is not None
+        stored = self._overridden.tokenizer
+        words = self.markers.split(text.replace(BREAK, ""))
+        pieces = [each[at : at + PIECE_CHARACTERS] for each in words for at in range(0, len(each), PIECE_CHARACTERS)]
+        for at in range(0, len(pieces), _COMPARED_AT_ONCE):
+            some = pieces[at : at + _COMPARED_AT_ONCE]
+            ours = self._encode_many(some)
+            if ours != [encoding.ids for encoding in stored.encode_batch_fast(some, add_special_tokens=False)]:
+                return True
+        return False
 
     def _piece(self, text: str) -> list[int]:
         if BREAK not in text:

@@ -97,7 +97,7 @@ def _byte_pairs(vocabulary_file: Path, merges_file: Path) -> "PreTrainedTokenize
     from transformers import PreTrainedTokenizerFast
 
     vocabulary = json.loads(vocabulary_file.read_bytes())
-    with open_text(merges_file) as lines:
+    with merges_file.open("rb") as file, open_text(file) as lines:
         merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     if not all(type(index) is int for index in vocabulary.values()):
         raise InputError(f"{vocabulary_file} must map each token to a whole number.")

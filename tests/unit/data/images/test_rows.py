@@ -18,6 +18,7 @@ from truetune.core import tree
 from truetune.core.batch import Packing, build_batch
 from truetune.data.cache import tokenizing
 from truetune.data.images import files
+from truetune.data.images.processor import ImageProcessor
 from truetune.errors import InputError, RunError
 
 TEXT = {"type": "text", "text": "the cat"}
@@ -173,3 +174,17 @@ def test_paths_share_exactly_their_common_text_and_images(rows):
     images = sorted(ord(item) for item in ends if isinstance(item, str))
     assert batch.tokens == 1 + len(ends) + len(images)
     assert sorted(span.image.digest for span, _ in (batch.images.placed if batch.images else ())) == images
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize(("family", "converts"), [("gemma3", None), ("qwen3_vl", False)])
+def test_black_ink_on_a_transparent_picture_is_seen(tmp_path, family, converts, mode):
+    model = save_vision_model(tmp_path / "model", family)
+    processor = ImageProcessor([(model, None)], {}, False)
+    processor.own.image_processor.do_convert_rgb = converts
+    ink, on_paper = Image.new("RGBA", (64, 64), (0, 0, 0, 0)), Image.new("RGB", (64, 64), "white")
+    for each, name in ((ink, "ink.png"), (on_paper, "paper.png")):
+        each.paste("black", (8, 8, 40, 24))
+        (each.convert(mode) if each is ink else each).save(tmp_path / name)
+    seen, expected = (processor.pixels(processor.examine(str(tmp_path / name))[0]) for name in ("ink.png", "paper.png"))
+    assert seen["pixel_values"].equal(expected["pixel_values"])

@@ -1,84 +1,122 @@
 """Read Parquet and Arrow files a batch at a time."""
 
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import pyarrow as pa
 
 from truetune.data.schemas import strict_json
 from truetune.data.schemas.rows import BadRow
-from truetune.data.sources.formats.text_files import is_remote
+from truetune.data.sources.formats.class_labels import features_in_metadata, labelled_columns, with_class_names
+from truetune.data.sources.formats.null_arguments import ARGUMENT_KEYS, Struct, restore_null_arguments
+from truetune.data.sources.formats.tables import Say
 
+Cleaner = Callable[[Any], Any]
 _BATCH_ROWS = 256
 
 
-def read_arrow(path: Path, parquet: bool) -> Iterator[tuple[int, Any]]:
+def read_arrow(file: IO[bytes], say: Say, parquet: bool) -> Iterator[tuple[int, Any]]:
+    """Yield each row's number, with its value or its error."""
+    return rows_of(_parquet_batches(file) if parquet else _arrow_batches(file), say)
+
+
+def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[tuple[int, Any]]:
+    """Yield the numbered rows of Arrow batches or tables, as they were before a schema was laid over them."""
     number = 0
-    for batch in _batches(path, parquet):
+    for batch in batches:
+        cleaners = {field.name: _cleaner(field.type) for field in batch.schema}
+        features = labelled_columns(features_in_metadata(batch.schema.metadata))
+        has_calls = any(_has_arguments(field.type) for field in batch.schema)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            for row in rows_of(batch.slice(start, _BATCH_ROWS)):
+            for stored in batch.slice(start, _BATCH_ROWS).to_pylist():
                 number += 1
+                try:
+                    row = {name: _apply(cleaners[name], cell) for name, cell in stored.items()}
+                except BadRow as error:
+                    yield number, error
+                    continue
+                row = with_class_names(row, features)
+                if has_calls:
+                    for guess in sorted(restore_null_arguments(row)):
+                        say(number, guess)
                 yield number, row
 
 
-def rows_of(batch: Any) -> Iterator[dict[str, Any] | BadRow]:
-    """The rows of an Arrow batch or table, as they were before a schema was laid over them."""
-    cleaners = {field.name: cleaner for field in batch.schema if (cleaner := _cleaner(field.type))}
-    for row in batch.to_pylist():
-        try:
-            yield row | {name: clean(row[name]) for name, clean in cleaners.items() if row[name] is not None}
-        except BadRow as fault:
-            yield fault
-
-
-def parquet_rows(path: Path) -> int | None:
-    """From the file's footer. None if it has none: reading it then names the fault."""
+def parquet_rows(file: IO[bytes]) -> int | None:
+    """Return the count in the file's footer. None if it has none: reading it then names the error."""
     from pyarrow.parquet import read_metadata
 
-    with suppress(OSError, ValueError), _open(path) as file:
+    with suppress(OSError, ValueError):
         return int(read_metadata(file).num_rows)
     return None
 
 
-def _open(path: Path) -> Any:
-    return pa.PythonFile(path.open("rb"), "r") if is_remote(path) else pa.OSFile(str(path))
+def _parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    from pyarrow.parquet import ParquetFile
+
+    parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    return parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _batches(path: Path, parquet: bool) -> Iterator[Any]:
-    with _open(path) as file:
-        if parquet:
-            from pyarrow.parquet import ParquetFile
-
-            yield from ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(
-                _BATCH_ROWS, use_threads=False
-            )
-        elif file.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            file.seek(0)
-            yield from pa.ipc.open_stream(file)
+def _arrow_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if file.read(6) == b"ARROW1":
+        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+        return
+    file.seek(0)
+    while file.tell() < size:  # a reader stops at the end of one stream
+        yield from pa.ipc.open_stream(file)
 
 
-def _cleaner(kind: Any) -> Callable[[Any], Any] | None:
-    """What restores a value of this type, if anything must. A struct gives a row the other rows' keys, as nulls."""
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _has_arguments(kind: pa.DataType) -> bool:
+    """Whether a value of this type can hold a tool call whose arguments are a struct."""
+    if _is_list(kind):
+        return _has_arguments(kind.value_type)
+    if not pa.types.is_struct(kind):
+        return False
+    return any(
+        (field.name in ARGUMENT_KEYS and pa.types.is_struct(field.type)) or _has_arguments(field.type) for field in kind
+    )
+
+
+def _cleaner(kind: pa.DataType) -> Cleaner | None:
+    """Return what restores a value of this type, if anything must."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return strict_json.parse
     if pa.types.is_struct(kind):
-        inner = {field.name: _cleaner(field.type) for field in kind}
-        return lambda value: {key: _apply(inner[key], item) for key, item in value.items() if item is not None}
+        cleaners = {field.name: _cleaner(field.type) for field in kind}
+        never_filled = {field.name for field in kind if pa.types.is_null(field.type)}
+        return partial(_clean_struct, cleaners, list(cleaners), never_filled)
     if pa.types.is_map(kind):
         of_value = _cleaner(kind.item_type)
         return lambda pairs: {str(key): _apply(of_value, item) for key, item in pairs}
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if _is_list(kind):
         of_item = _cleaner(kind.value_type)
         return of_item and (lambda items: [_apply(of_item, item) for item in items])
     if pa.types.is_floating(kind):
-        return lambda number: number if number == number else None
-    return str if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else None
+        return lambda number: number if number == number else None  # pandas writes a missing value as NaN
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return str
+    return None
 
 
-def _apply(cleaner: Callable[[Any], Any] | None, value: Any) -> Any:
+def _clean_struct(
+    cleaners: dict[str, Cleaner | None], keys: list[str], never_filled: set[str], value: dict[str, Any]
+) -> Struct:
+    struct = Struct((key, _apply(cleaners[key], item)) for key, item in value.items() if item is not None)
+    struct.keys_in_schema = keys
+    struct.never_filled = never_filled
+    return struct
+
+
+def _apply(cleaner: Cleaner | None, value: Any) -> Any:
     return value if cleaner is None or value is None else cleaner(value)

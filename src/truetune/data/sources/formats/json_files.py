@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import IO, Any
 
 from truetune.data.schemas import strict_json
 from truetune.data.schemas.messages import is_message
 from truetune.data.schemas.rows import BadRow, Unreadable
+from truetune.data.sources.formats.tables import Knows
 from truetune.data.sources.formats.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, check_decoded, open_text
 
 _BLOCK = 2**20
@@ -18,37 +18,46 @@ _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|instances|items|trai
 _SPREAD_OBJECT = re.compile(r'\{[ \t]*\n\s*"')
 
 
-def read_json(path: Path, knows: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """Each row's line, or its number in a one-line array, with its value or its fault."""
-    head = _head(path)
+def read_json(file: IO[bytes], knows: Knows) -> Iterator[tuple[int, Any]]:
+    """Yield each row's line, or its number in a one-line array, with its value or its error."""
+    head = _head(file)
     first, _, rest = head.partition("\n")
-    wrapper = None if rest.lstrip().startswith("{") and first.rstrip().endswith("}") else _WRAPPER.match(head)
-    lines_of_lists = first.rstrip().endswith("]") and rest.lstrip().startswith("{")
-    with open_text(path) as stream:
-        if _opens_a_chat(head, knows):
-            yield from _lines(stream) if first.rstrip(", ").endswith("]") else _Values(stream, False).values()
-        elif wrapper or _SPREAD_OBJECT.match(head) or (head.startswith("[") and not lines_of_lists):
-            yield from _Values(stream, is_one_line_array(path)).rows(wrapper.end() if wrapper else 0)
+    first = first.rstrip()
+    object_follows = rest.lstrip().startswith("{")
+    wrapper = None if object_follows and first.endswith("}") else _WRAPPER.match(head)
+    is_array = head.startswith("[") and not (object_follows and first.endswith("]"))
+    with open_text(file) as stream:
+        if _opens_a_chat(head, knows):  # each list is a row
+            one_a_line = first.rstrip(", ").endswith("]")
+            yield from _lines(stream) if one_a_line else _Values(stream, by_row=False).values()
+        elif wrapper or is_array or _SPREAD_OBJECT.match(head):
+            yield from _Values(stream, _is_one_line(head)).rows(wrapper.end() if wrapper else 0)
         else:
             yield from _lines(stream)
 
 
-def _opens_a_chat(head: str, knows: Callable[[str], bool]) -> bool:
-    """Whether the file's first list holds messages, and not rows."""
-    try:
-        entry = json.JSONDecoder(strict=False).raw_decode(head[1:].lstrip())[0] if head.startswith("[") else None
-    except (ValueError, RecursionError):
-        return False
-    return is_message(entry) and not any(knows(key) for key in entry or () if key != "content")
+def is_one_line_array(file: IO[bytes]) -> bool:
+    """Whether the file's rows are known by their numbers, since they have no lines."""
+    return _is_one_line(_head(file))
 
 
-def is_one_line_array(path: Path) -> bool:
-    head = _head(path)
+def _is_one_line(head: str) -> bool:
     return "\n" not in head.strip("[]" + _BLANK) and bool(head.startswith("[") or _WRAPPER.match(head))
 
 
-def _head(path: Path) -> str:
-    with open_text(path) as stream:
+def _opens_a_chat(head: str, knows: Knows) -> bool:
+    """Whether the file's first list holds messages, and not rows."""
+    if not head.startswith("["):
+        return False
+    try:
+        entry, _ = json.JSONDecoder(strict=False).raw_decode(head[1:].lstrip())
+    except (ValueError, RecursionError):
+        return False
+    return is_message(entry) and not any(knows(key) for key in entry if key != "content")
+
+
+def _head(file: IO[bytes]) -> str:
+    with open_text(file) as stream:
         return stream.read(_BLOCK).strip(_BLANK)
 
 
@@ -58,12 +67,14 @@ def _lines(stream: IO[str]) -> Iterator[tuple[int, Any]]:
             yield number, BadRow(TOO_LARGE)
             while line and not line.endswith("\n"):
                 line = stream.readline(_BLOCK)
-        elif line := line.strip(_BLANK):
+            continue
+        line = line.strip(_BLANK)
+        if line:
             try:
                 check_decoded(line)
                 yield number, strict_json.parse(line.removesuffix(","))
-            except BadRow as fault:
-                yield number, fault
+            except BadRow as error:
+                yield number, error
 
 
 class _Values:
@@ -73,8 +84,11 @@ class _Values:
     """
 
     def __init__(self, stream: IO[str], by_row: bool) -> None:
-        self._stream, self._text, self._at = stream, "", 0
-        self._line, self._by_row = 1, by_row  # `_line` counts rows if `by_row`
+        self._stream = stream
+        self._by_row = by_row
+        self._text = ""  # the window
+        self._at = 0  # in it
+        self._line = 1  # or the row's number, if `by_row`
 
     def rows(self, wrapper_length: int) -> Iterator[tuple[int, Any]]:
         if wrapper_length:
@@ -100,7 +114,8 @@ class _Values:
             if not mark:
                 raise Unreadable(self._line, "the file ends before its closing ]. Is it cut short?")
             yield self._value()
-            if (mark := self._peek()) == ",":
+            mark = self._peek()
+            if mark == ",":
                 self._move(self._at + 1)
             elif mark not in ("]", ""):
                 raise Unreadable(self._line, "it is not valid JSON (a comma or ] must follow a row)")
@@ -114,10 +129,12 @@ class _Values:
             check_decoded(self._text[start:end])
             if self._text.count("[", start, end) + self._text.count("{", start, end) > strict_json.MAX_DEPTH:
                 strict_json.check_depth(value)
-        except BadRow as fault:
-            value, end = fault, self._decode(json.JSONDecoder(strict=False))[1]
+        except BadRow as error:
+            value = error
+            _, end = self._decode(json.JSONDecoder(strict=False))
         self._move(end)
-        self._line += self._by_row
+        if self._by_row:
+            self._line += 1
         return line, value
 
     def _decode(self, decoder: json.JSONDecoder) -> tuple[Any, int]:
@@ -130,11 +147,12 @@ class _Values:
                     raise Unreadable(self._line, TOO_LARGE) from None
                 if not (cut_off and self._fill()):
                     self._move(error.pos)
-                    raise Unreadable(self._line, strict_json.syntax_fault(error)) from None
+                    raise Unreadable(self._line, strict_json.syntax_error(error)) from None
             except (ValueError, RecursionError) as error:
-                raise Unreadable(self._line, strict_json.syntax_fault(error)) from None
+                raise Unreadable(self._line, strict_json.syntax_error(error)) from None
 
     def _peek(self) -> str:
+        """Move to the next character that is not blank, and return it. Empty at the end of the file."""
         while not (found := _NOT_BLANK.search(self._text, self._at)):
             self._move(len(self._text))
             if not self._fill():
@@ -143,11 +161,15 @@ class _Values:
         return found.group()
 
     def _move(self, to: int) -> None:
-        self._line += 0 if self._by_row else self._text.count("\n", self._at, to)
+        if not self._by_row:
+            self._line += self._text.count("\n", self._at, to)
         self._at = to
 
     def _fill(self) -> bool:
+        """Read more into the window, and return whether there was more."""
         held = len(self._text) - self._at
-        if more := self._stream.read(max(_BLOCK, min(held, MAX_ROW_CHARACTERS + 1 - held))):
-            self._text, self._at = self._text[self._at :] + more, 0
+        more = self._stream.read(max(_BLOCK, min(held, MAX_ROW_CHARACTERS + 1 - held)))
+        if more:
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

@@ -3,33 +3,41 @@
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from truetune.data.schemas.rows import BadRow
-from truetune.data.sources.formats.tables import HEADER_WITHIN_LINES, Header, Knows, Say, choose_header, table_rows
+from truetune.data.sources.formats.tables import (
+    HEADER_WITHIN_LINES,
+    Header,
+    Knows,
+    Record,
+    Say,
+    choose_header,
+    table_rows,
+)
 from truetune.errors import require
 
-Record = tuple[int, list[str] | BadRow]
 
-
-def read_xlsx(path: Path, knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
+def read_xlsx(file: IO[bytes], knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
+    """Yield each row's number, with its cells by column or its error."""
     openpyxl = require("openpyxl", "xlsx", "An Excel workbook")
-    with path.open("rb") as first, path.open("rb") as second:  # one view has the results, and one the formulas
-        results = openpyxl.load_workbook(first, read_only=True, data_only=True)
-        formulas = openpyxl.load_workbook(second, read_only=True)
-        name, *others = (sheet.title for sheet in sorted(results.worksheets, key=lambda s: s.sheet_state != "visible"))
-        if others:
-            say(1, f"only the sheet {name!r} is read, and not {', '.join(map(repr, others)):.300}")
-        records = _records(results[name], formulas[name], say)
-        head = list(islice(records, HEADER_WITHIN_LINES))
-        lines = [(number, cells) for number, cells in head if isinstance(cells, list) and cells]
-        width = max((len(cells) for _, cells in lines), default=0)
-        header = choose_header([Header(number, _padded(cells, width)) for number, cells in lines], knows, say)
-        below = (
-            (n, c if isinstance(c, BadRow) else _padded(c, width)) for n, c in chain(head, records) if n > header.line
-        )
-        yield from table_rows(header, below, knows, say)
+    results = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    formulas = openpyxl.load_workbook(file, read_only=True)
+    visible_first = sorted(results.worksheets, key=lambda sheet: sheet.sheet_state != "visible")
+    name, *others = (sheet.title for sheet in visible_first)
+    if others:
+        say(1, f"only the sheet {name!r} is read, and not {', '.join(map(repr, others)):.300}")
+    records = _records(results[name], formulas[name], say)
+    head = list(islice(records, HEADER_WITHIN_LINES))
+    lines = [(number, cells) for number, cells in head if isinstance(cells, list) and cells]
+    width = max((len(cells) for _, cells in lines), default=0)
+    header = choose_header([Header(number, _padded(cells, width)) for number, cells in lines], knows, say)
+    below = (
+        (number, cells if isinstance(cells, BadRow) else _padded(cells, width))
+        for number, cells in chain(head, records)
+        if number > header.line
+    )
+    yield from table_rows(header, below, knows, say)
 
 
 def _padded(cells: list[str], width: int) -> list[str]:
@@ -44,8 +52,8 @@ def _records(results: Any, formulas: Any, say: Say) -> Iterator[Record]:
             say(number, "a number is read as it is stored, and not as its cell's format shows it")
         try:
             cells = list(map(_text, row, written))
-        except BadRow as fault:
-            yield number, fault
+        except BadRow as error:
+            yield number, error
             continue
         yield number, cells[: max((at + 1 for at, cell in enumerate(cells) if cell), default=0)]
 
@@ -55,10 +63,13 @@ def _text(cell: Any, written: Any) -> str:
 
     if cell.data_type == "e":
         raise BadRow(f"cell {cell.coordinate} holds the error {cell.value}")
-    if (value := cell.value) is None and written.data_type == "f" and cell.data_type == "n":
+    value = cell.value
+    if value is None and written.data_type == "f" and cell.data_type == "n":
         raise BadRow(f"cell {written.coordinate} has a formula and no result. Open the workbook, and save it again")
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n")
-    return "" if value is None else str(value).upper() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    return "" if value is None else str(value)
