@@ -67,7 +67,7 @@ def train(
     if not all(map(callable, callbacks)):
         raise InputError("Each of callbacks must be a function that takes a line of metrics.")
     custom = None if loss is None else CustomLoss(function=loss)
-    with console.recorded_notices() as notices:
+    with recorded_notices() as notices:
         given, loaded = _ready(file, dict(settings), resumes=True)
     if custom and (unused := given.changed(*DECLARED)):
         raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")

@@ -3,6 +3,7 @@
 Nothing heavy is imported with this module.
 """
 
+import copy
 import inspect
 import os
 import sys
@@ -245,3 +246,41 @@ def forget_outside_kernels(config: "PretrainedConfig") -> list[str]:
         if hasattr(part, "sub_configs"):
             forgotten += forget_outside_kernels(part)
     return list(dict.fromkeys(forgotten))
+
+
+def kept_in_fp32(model: "PreTrainedModel") -> Collection[str]:
+    """Return patterns for the weights that transformers loads in fp32, whatever type it is asked for."""
+    return model._keep_in_fp32_modules_strict or ()
+
+
+def with_weight_conversions(model: "PreTrainedModel", conversions: list[Any] | None) -> "PreTrainedModel":
+    """Return a shallow copy for which `revert_weight_conversion` undoes these. None stands for its kind's own."""
+    changed = copy.copy(model)
+    changed._weight_conversions = conversions
+    return changed
+
+
+@contextmanager
+def hub_time_limit(seconds: float) -> Iterator[None]:
+    """Left alone, the Hub's client waits for ever for a server that has gone silent.
+
+    It makes a new session after a connection error, so the limit goes into its factory too, which may be the user's.
+    """
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import _http
+
+    make_session = _http._GLOBAL_CLIENT_FACTORY
+    own_limit = get_session().timeout
+
+    def make_limited_session() -> Any:
+        session = make_session()
+        session.timeout = seconds
+        return session
+
+    _http._GLOBAL_CLIENT_FACTORY = make_limited_session
+    get_session().timeout = seconds
+    try:
+        yield
+    finally:
+        _http._GLOBAL_CLIENT_FACTORY = make_session
+        get_session().timeout = own_limit

@@ -1,10 +1,11 @@
 """Writes that are complete or absent, whatever happens to the process or the disk."""
 
+import json
 import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -86,6 +87,13 @@ def write_text(target: Path, text: str) -> None:
     """Write a file as UTF-8, whole or not at all."""
     with staged(target) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_json(file: Path, values: Mapping[str, object], original: str = "{}") -> None:
+    """Write a JSON object. If the text `original` holds the same values, that is written, byte for byte."""
+    if values != json.loads(original):
+        original = json.dumps(values, indent=2, ensure_ascii=False) + "\n"
+    file.write_text(original, encoding="utf-8")
 
 
 def _partial_name(path: Path) -> Path:

@@ -14,7 +14,7 @@ from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, sft_rows, 
 from tests.integration.test_resume import assert_same_bits, contents, on_call
 from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
-from truetune.exporting import merge
+from truetune.model.writing import writer
 from truetune.runs import checkpoints, saving
 from truetune.runs.folder import RunFolder
 from truetune.training import worker
@@ -188,7 +188,7 @@ def test_a_kill_during_the_last_save(monkeypatch, owner, name):
 def test_a_kill_during_an_export(monkeypatch, moment):
     if "folder" in moment:
         Path("out").mkdir()
-    place = (Path, "rename", 3) if "moving" in moment else (merge, "write_tokenizer", 1)
+    place = (Path, "rename", 3) if "moving" in moment else (writer, "write_tokenizer", 1)
     as_a_kill_leaves_it(monkeypatch, *place[:2], lambda: truetune.export("finished", to="out"), place[2])
     assert list(Path().rglob(".partial-*"))
     assert "config.json" in truetune.export("finished", to="out").files and not list(Path().rglob(".partial-*"))

@@ -21,7 +21,12 @@ def _parser() -> Parser:
     parser.option("model", "where the run's base model is now, if it has moved", metavar="DIR")
     parser.option("format", "merged (the default) or gguf", default="merged")
     parser.option("dtype", "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default) or q8_0")
-    parser.switch("dequantize", "merge a QLoRA adapter into the quantised values that it was trained on")
+    parser.switch(
+        "dequantize",
+        "merge a QLoRA adapter into the quantised values that it was trained on; false: into the original weights "
+        "(default: whichever keeps more of the run's gain)",
+        default=None,
+    )
     parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
     parser.switch("push_to_hub", "upload the result")
     parser.option("hub_model_id", "the Hub repository (default: the run's)", metavar="OWNER/NAME")

@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         self._kinds[name] = str
         self.add_argument(f"--{name}", help=help, **details)
 
-    def switch(self, name: str, help: str, default: bool = False) -> None:
+    def switch(self, name: str, help: str, default: bool | None = False) -> None:
         """Add a flag that is on or off."""
         self.option(name, help, type=_boolean, nargs="?", default=default, metavar="true|false")
         self._kinds[name] = bool

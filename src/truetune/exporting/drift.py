@@ -1,33 +1,31 @@
-"""How far an exported model's predictions are from those of the model as it was trained."""
+"""How far an exported model is from the model as it was trained, and how much of the run's gain it keeps."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from truetune.model.capabilities import position_limit
+from truetune.core.tree import TokenPath
 from truetune.model.weights.lazy import release
+from truetune.runs.probe import Probe
 
-_MOST_TOKENS = 128
-_MOST_SAMPLES = 4
-_EXCHANGES = (
-    (
-        "Why does the tide come in twice a day?",
-        "The Moon pulls the sea into two bulges, one on each side of the Earth. As the Earth turns, every coast "
-        "passes through both, so high water returns after about 12 hours and 25 minutes.",
-    ),
-    (
-        "Write a Python function that counts the words in a text.",
-        'def count_words(text):\n    """Words are separated by white space."""\n    return len(text.split())',
-    ),
-)
+_TOKENS_A_PASS = 4096  # each pass reads all the weights
+_POSITIONS_A_PASS = 1024  # whose logits are in memory at once
+_WHOLE_DISTRIBUTIONS = 512
+_SMALLEST_CHANGE = 1e-5  # in nats a token; below it, fp32's own rounding is what would be measured
 
 
 @dataclass(frozen=True)
 class Drift:
-    """`kl` is the mean KL divergence in nats a token; `agreement`, the share of equal most likely tokens."""
+    """How far an export's predictions are from the trained model's.
+
+    Attributes:
+        kl: The mean KL divergence, in nats a token.
+        agreement: The share of positions with the same most likely token.
+        tokens: The number of positions that were compared.
+    """
 
     kl: float
     agreement: float
@@ -37,42 +35,148 @@ class Drift:
         return f"KL {self.kl:.2g} nats a token; the same top token at {self.agreement:.1%} of {self.tokens} positions"
 
 
-def probe_sequences(tokenizer: Any, config: Any, samples: Sequence[dict[str, Any]] = ()) -> list[list[int]]:
-    """Two fixed exchanges, and the run's last sample answers, which are closest to what it learned."""
-    texts = [_as_chat(tokenizer, question, answer) for question, answer in _EXCHANGES]
-    texts += [sample["prompt"] + sample["answer"] for sample in samples[-_MOST_SAMPLES:]]
-    limit = min(_MOST_TOKENS, position_limit(config) or _MOST_TOKENS)
-    bos = tokenizer.bos_token
-    encoded = [tokenizer(text, add_special_tokens=not (bos and text.startswith(bos)))["input_ids"] for text in texts]
-    return [ids[:limit] for ids in encoded if ids]
+@dataclass(frozen=True)
+class Predictions:
+    """What a model makes of a probe.
+
+    Attributes:
+        values: The log-prob of each trained token. For a reward model, the score of each chat.
+        signs: For each value, 1 if more is better, and -1 if it belongs to an answer to avoid.
+        distributions: Log-probs of the whole vocabulary, at the first of those positions. A reward model's score s
+            stands for a choice between two, with the odds e^s.
+    """
+
+    values: Tensor
+    signs: Tensor
+    distributions: Tensor
+
+    @property
+    def score(self) -> float:
+        """For plain answers this is minus the loss, and for pairs the margin."""
+        return float((self.signs * self.values).mean())
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """What every form of an export is compared with.
+
+    Attributes:
+        trained: The predictions of the model as it was trained.
+        start: Those of the model that its run started from, if that is known and at hand.
+        start_dtype: The number type of that model's files.
+    """
+
+    probe: Probe
+    trained: Predictions
+    start: Predictions | None = None
+    start_dtype: torch.dtype | None = None
+
+    @property
+    def gain(self) -> float | None:
+        """By how much the run improved the probe's score, if it did and that can be known."""
+        if self.start is None or not self.probe.shows_gain:
+            return None
+        gain = self.trained.score - self.start.score
+        return gain if gain > _SMALLEST_CHANGE else None
+
+    def predict(self, model: PreTrainedModel) -> Predictions:
+        return predict(model, self.probe)
+
+    def drift(self, exported: Predictions) -> Drift:
+        trained = self.trained.distributions
+        rows = zip(trained, exported.distributions, strict=True)  # one at a time, since a vocabulary can be very large
+        divergence = torch.stack([torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum() for p, q in rows])
+        agreement = (trained.argmax(-1) == exported.distributions.argmax(-1)).float().mean()
+        return Drift(float(divergence.mean().clamp(min=0)), float(agreement), len(trained))
+
+    def gain_kept(self, exported: Predictions) -> float | None:
+        """Return the export's share of the gain, or where there is no gain, of the run's change in log-probs."""
+        if self.start is None:
+            return None
+        if self.gain is not None:
+            return (exported.score - self.start.score) / self.gain
+        change = self.trained.values - self.start.values
+        if not change.square().mean().sqrt() > _SMALLEST_CHANGE:
+            return None
+        return float(change @ (exported.values - self.start.values) / (change @ change))
+
+    def merit(self, exported: Predictions) -> float:
+        """Rank the forms that an export can take: the greatest is the best."""
+        if self.gain is not None:
+            return exported.score
+        kept = self.gain_kept(exported)
+        return -self.drift(exported).kl if kept is None else -abs(1 - kept)
+
+    def describe(self, kept: float) -> str:
+        """Word a value of `gain_kept`."""
+        what = "change in log-probs" if self.gain is None else "gain"
+        return f"{kept:.0%} of the run's {what}, on {len(self.probe.trees)} {self.probe.kind}"
 
 
 @torch.no_grad()
-def predictions(model: Any, sequences: list[list[int]]) -> torch.Tensor:
-    """Log-probabilities of the next token, a row for each position. One pass, since each reads all the weights.
+def predict(model: PreTrainedModel, probe: Probe) -> Predictions:
+    """Run a model on a probe, in fp32 on the CPU."""
+    head = model.get_output_embeddings()
+    values = []
+    signs = []
+    distributions = []
+    room = _WHOLE_DISTRIBUTIONS
+    for group in _groups(probe):
+        paths = [path for path, _ in group]
+        if head is None:
+            scores = _scores(model, paths)
+            log_probs = torch.stack([scores, torch.zeros_like(scores)], dim=-1).log_softmax(-1)
+            values.append(scores)
+            signs += [sign for _, sign in group]
+        else:
+            log_probs = _log_probs(model, head, paths)
+            targets = torch.cat([torch.from_numpy(path.tokens[path.targets]) for path in paths])
+            values.append(log_probs.gather(1, targets[:, None])[:, 0])
+            signs += [sign for path, sign in group for _ in path.targets]
+        distributions.append(log_probs[:room].clone())
+        room -= len(distributions[-1])
+        release()
+    return Predictions(torch.cat(values).double(), torch.tensor(signs), torch.cat(distributions))
 
-    A reward model's score s stands for a choice between two, with the odds e^s.
-    """
-    longest = max(map(len, sequences))
-    batch = torch.tensor([ids + ids[-1:] * (longest - len(ids)) for ids in sequences])  # no token sees later ones
-    if model.get_output_embeddings() is None:
-        scores = model.score(model.base_model(input_ids=batch, use_cache=False).last_hidden_state)
-        logits = torch.cat([scores, torch.zeros_like(scores[..., :1])], dim=-1)
-    else:
-        logits = model(input_ids=batch, use_cache=False).logits
-    release()
-    return torch.cat([row[: len(ids)].float().log_softmax(-1) for row, ids in zip(logits, sequences, strict=True)])
+
+def _groups(probe: Probe) -> Iterator[list[tuple[TokenPath, int]]]:
+    """Divide the paths, with their signs, into passes."""
+    group: list[tuple[TokenPath, int]] = []
+    for signed in probe.signed_paths():
+        paths = [path for path, _ in [*group, signed]]
+        too_many_tokens = len(paths) * max(map(len, paths)) > _TOKENS_A_PASS
+        too_many_positions = sum(len(path.targets) for path in paths) > _POSITIONS_A_PASS
+        if group and (too_many_tokens or too_many_positions):
+            yield group
+            group = []
+        group.append(signed)
+    yield group
 
 
-def measure_drift(trained: torch.Tensor, exported: torch.Tensor) -> Drift:
-    rows = zip(trained, exported, strict=True)  # one at a time, since a vocabulary can be very large
-    divergence = torch.stack([torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum() for p, q in rows])
-    agreement = (trained.argmax(-1) == exported.argmax(-1)).float().mean()
-    return Drift(float(divergence.mean().clamp(min=0)), float(agreement), len(trained))
+def _padded(paths: list[TokenPath]) -> Tensor:
+    """Pad on the right, with each path's last token. No token sees later ones, so no mask is needed."""
+    longest = max(map(len, paths))
+    rows = [path.tokens.tolist() for path in paths]
+    return torch.tensor([ids + ids[-1:] * (longest - len(ids)) for ids in rows])
 
 
-def _as_chat(tokenizer: Any, question: str, answer: str) -> str:
-    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    with suppress(Exception):  # there is no template, or it wants other roles
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
-    return f"{question}\n{answer}"
+def _scores(model: PreTrainedModel, paths: list[TokenPath]) -> Tensor:
+    hidden = model.base_model(input_ids=_padded(paths), use_cache=False).last_hidden_state
+    last = torch.stack([row[len(path) - 1] for row, path in zip(hidden, paths, strict=True)])
+    return model.get_submodule("score")(last)[:, 0].float()
+
+
+def _log_probs(model: PreTrainedModel, head: nn.Module, paths: list[TokenPath]) -> Tensor:
+    """Return a row for each trained token. The head is given those positions alone, since a prompt may be long."""
+    rows = torch.tensor([row for row, path in enumerate(paths) for _ in path.targets])
+    columns = torch.cat([torch.from_numpy(path.targets) - 1 for path in paths])
+    narrowed = []
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        narrowed.append(True)
+        return inputs[0][rows, columns][None], *inputs[1:]
+
+    with head.register_forward_pre_hook(narrow):
+        logits = model(input_ids=_padded(paths), use_cache=False).logits
+    wanted = logits[0] if narrowed else logits[rows, columns]  # a model may use its head's weight without calling it
+    return wanted.float().log_softmax(-1)

@@ -7,17 +7,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from truetune import console
+from truetune.compat import hub_time_limit
 from truetune.config import OutputSettings
 from truetune.errors import InputError, RunError, first_line, server_message
+from truetune.model.saved_spec import SPEC_FILE
+from truetune.model.weights import checksums
 from truetune.notices import notice
 from truetune.reporting.card import card_text, is_local, public_name
 from truetune.runs.folder import RunFolder
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0)\.gguf")
-_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", SPEC_FILE)
 _OTHERS = re.compile(
     r"README\.md|Modelfile|generation_config\.json|chat_template\.jinja|additional_chat_templates/\w+\.jinja"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken)\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model"
@@ -61,10 +63,11 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
 
 
 def model_files(folder: Path) -> list[str]:
-    """Return `shareable_files` of a folder that must hold a whole model or adapter."""
+    """Return `shareable_files` of a folder that must hold an undamaged model or adapter."""
     names = shareable_files(folder)
     if not any(map(_WEIGHTS.fullmatch, names)):
         raise InputError(f"{folder} holds no model to push. If it is a run that has not finished, resume it first.")
+    checksums.verify(folder)
     return names
 
 
@@ -180,29 +183,3 @@ def _superseded(present: list[str], pushed: list[str]) -> list[str]:
     if stale:
         notice("hub_replaced", f"The new model replaces {', '.join(stale)}, which stay in the repository's history.")
     return stale
-
-
-@contextmanager
-def hub_time_limit(seconds: float) -> Iterator[None]:
-    """Left alone, the Hub's client waits for ever for a server that has gone silent.
-
-    It makes a new session after a connection error, so the limit goes into its factory too, which may be the user's.
-    """
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import _http
-
-    make_session = _http._GLOBAL_CLIENT_FACTORY
-    own_limit = get_session().timeout
-
-    def make_limited_session() -> Any:
-        session = make_session()
-        session.timeout = seconds
-        return session
-
-    _http._GLOBAL_CLIENT_FACTORY = make_limited_session
-    get_session().timeout = seconds
-    try:
-        yield
-    finally:
-        _http._GLOBAL_CLIENT_FACTORY = make_session
-        get_session().timeout = own_limit

@@ -10,7 +10,7 @@ from truetune import __version__, files
 from truetune.config import Settings
 from truetune.objectives import OBJECTIVES
 from truetune.reporting.metrics import final_metrics, format_value
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import RunFolder, best_metric_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
@@ -43,7 +43,7 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         "## Training",
         _table("setting", chosen),
     ]
-    if results := final_metrics(folder.result_metrics(), settings.load_best_model_at_end):
+    if results := final_metrics(folder.result_metrics(), best_metric_of(folder.config())):
         sections += ["## Results", _table("metric", list(results.items()))]
     return "\n\n".join(sections) + "\n"
 

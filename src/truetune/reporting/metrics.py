@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from truetune.objectives.objective import BestMetric
 from truetune.runs.folder import saved_evaluation
 
 Line = dict[str, Any]  # one step's metrics, or one evaluation's
@@ -48,7 +49,7 @@ def named_sets(metrics: Sequence[Line]) -> list[str]:
     return list(dict.fromkeys(size[1] for size in sizes if size))
 
 
-def final_metrics(metrics: list[Line], best: bool = False) -> dict[str, float]:
+def final_metrics(metrics: list[Line], best: BestMetric | None = None) -> dict[str, float]:
     """Return the totals, the last step's loss or reward, and the last evaluation or the best, each by its label."""
     final: dict[str, float] = {}
     steps = training_steps(metrics)

@@ -9,6 +9,7 @@ from importlib.resources import files as package_files
 from truetune import __version__, console, files
 from truetune.config import RunConfig
 from truetune.notices import Notice, as_yaml
+from truetune.objectives.objective import BestMetric
 from truetune.reporting.charts import line_chart
 from truetune.reporting.metrics import (
     NOTHING_LEARNED,
@@ -20,7 +21,7 @@ from truetune.reporting.metrics import (
     named_sets,
     training_steps,
 )
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import RunFolder, best_metric_of
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
 
 _NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows", "prompts"}
@@ -63,7 +64,7 @@ def _body(folder: RunFolder, config: RunConfig, name_html: str) -> str:
     if learned_nothing(metrics):
         parts.append(f'<div class="card error">Nothing was learned. {NOTHING_LEARNED}</div>')
     parts += [
-        _metric_cards(metrics, state.total_steps, config.evaluation.load_best_model_at_end),
+        _metric_cards(metrics, state.total_steps, best_metric_of(config)),
         _section("Curves", _charts(metrics)),
         _section("Notices", _notices(state.notices)),
         _section("Data and plan", _summary(state.summary)),
@@ -75,7 +76,7 @@ def _body(folder: RunFolder, config: RunConfig, name_html: str) -> str:
     return "\n".join(part for part in parts if part)
 
 
-def _metric_cards(metrics: list[Line], total_steps: int, best: bool) -> str:
+def _metric_cards(metrics: list[Line], total_steps: int, best: BestMetric | None) -> str:
     values = {label: format_value(value) for label, value in final_metrics(metrics, best).items()}
     if "steps" in values:
         if total_steps:
@@ -129,15 +130,15 @@ def _title(metric: str) -> str:
     return _TITLES.get(metric, metric.replace("_", " ").capitalize())
 
 
-def _notices(notices: Sequence[Notice | str]) -> str:
+def _notices(notices: Sequence[Notice]) -> str:
     if not notices:
         return ""
     items = "".join(f"<li>{_worded(notice)}</li>" for notice in notices)
     return f'<div class="card"><ul>{items}</ul></div>'
 
 
-def _worded(notice: Notice | str) -> str:
-    return _text(notice if isinstance(notice, str) else notice.worded(as_yaml))
+def _worded(notice: Notice) -> str:
+    return _text(notice.worded(as_yaml))
 
 
 def _summary(rows: Sequence[tuple[str, str]]) -> str:

@@ -1,124 +1,146 @@
 """The models that a run starts from. They may move, and may not change."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from truetune import console, files
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.errors import InputError
 from truetune.model.files import ModelFiles, locate
 from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.fingerprints import Fingerprint
+from truetune.notices import notice
+from truetune.runs import migrations, results
 from truetune.runs.folder import RunFolder
 
-_OTHER_MODELS = ("ref_model", "teacher_model")
-MODEL_SETTINGS = ("model", "model_revision", *_OTHER_MODELS)
-_PIECES = 256
+_FROZEN_ROLES = ("ref_model", "teacher_model")
+MODEL_SETTINGS = ("model", "model_revision", *_FROZEN_ROLES)
+_MOVABLE = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
+
+# A model's role in the run, its name, and its fingerprint. An adapter's role is its setting with " adapter" after it.
+_Input = tuple[str, str, Fingerprint]
 
 
-def record_inputs(folder: RunFolder, settings: Settings, spec: ModelFiles) -> None:
-    fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(settings, spec)})
+def record_inputs(folder: RunFolder, config: RunConfig, model: ModelFiles) -> None:
+    """Write fingerprints.json."""
+    fingerprints.write_fingerprints(folder.path, {role: found for role, _, found in _inputs(config, model)})
 
 
-def changed_inputs(folder: RunFolder, settings: Settings, spec: ModelFiles) -> list[str] | None:
-    """What differs from the models that the run started with. None if the folder cannot tell."""
-    if (recorded := fingerprints.read_fingerprints(folder.path)) is None:
-        if not (sampled := folder.state().model_fingerprint):
+def changed_inputs(folder: RunFolder, config: RunConfig, model: ModelFiles) -> list[str] | None:
+    """Describe what differs from the models that the run started with. None if the folder cannot tell."""
+    recorded = fingerprints.read_fingerprints(folder.path)
+    if recorded is None:
+        if not folder.state().model_fingerprint:
             return None
-        same = sampled == _sampled_weights([each for _, each in _sources(settings, spec)])
+        same = _has_sampled_fingerprint(folder, [each for _, each in _models(config, model)])
         return [] if same else ["the weights that `model` or `ref_model` names have changed"]
-    inputs = list(_inputs(settings, spec))
-    if other := sorted(recorded.keys() ^ {role for role, _, _ in inputs}):
-        return [f"it started {'with' if other[0] in recorded else 'without'} a {other[0]}"]
+    inputs = list(_inputs(config, model))
+    unmatched = sorted(recorded.keys() ^ {role for role, _, _ in inputs})
+    if unmatched:
+        return [f"it started {'with' if unmatched[0] in recorded else 'without'} a {unmatched[0]}"]
     return [
         f"{name}: {change}" for role, name, now in inputs for change in fingerprints.differences(recorded[role], now)
     ]
 
 
-def changed_start(folder: RunFolder, role: str) -> str | None:
-    """How the model that a run's setting names differs from the one that it started with, if that is recorded."""
-    settings, recorded = folder.settings(), fingerprints.read_fingerprints(folder.path) or {}
+def changed_start(folder: RunFolder, role: str, config: RunConfig | None = None) -> str | None:
+    """Describe how the model that a setting names differs from the one that the run started with, if that is recorded.
+
+    The setting is read from `config`, or else from the run's own.
+    """
+    config = config or folder.config()
+    recorded = fingerprints.read_fingerprints(folder.path) or {}
     if role not in recorded:
         return None
-    name, revision = getattr(settings, role), settings.model_revision if role == "model" else None
+    name = config.value(role)
     if Path(name).is_absolute() and not Path(name).exists():
         return f"{name} does not exist"
-    spec = locate(name, revision)
-    changes = (
-        f"{each}: {change}"
-        for part, each, now in _of_source(role, spec)
-        for change in fingerprints.differences(recorded.get(part, now), now)
-    )
-    return next(changes, None)
+    revision = config.model.model_revision if role == "model" else None
+    for part, part_name, now in _parts(role, locate(name, revision)):
+        for change in fingerprints.differences(recorded.get(part, now), now):
+            return f"{part_name}: {change}"
+    return None
 
 
-def check_base(spec: ModelFiles) -> None:
-    """Before an adapter is used. A run from before fingerprints.json kept a hash of pieces of the weights."""
-    fingerprints.check_base(spec)
-    run = RunFolder(str(spec.adapter))
-    if not spec.adapter or not run.exists() or (run.path / fingerprints.FILE).exists():
+def as_started(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """Where a setting names a run that has been extended since this one began, name the result that it had then."""
+    for role in ("model", *_FROZEN_ROLES):
+        name = config.value(role)
+        kept_results = RunFolder(name).kept_results() if name else []
+        if not kept_results or not changed_start(folder, role, config):
+            continue
+        for kept in kept_results:
+            earlier = config.updated(**{role: str(kept)})
+            if not changed_start(folder, role, earlier):
+                text = f"{name} has been extended since {folder.path} began, so its earlier result is used: {kept}"
+                notice("earlier_result_used", text, settings=[role])
+                config = earlier
+                break
+    return config
+
+
+def check_base(model: ModelFiles) -> None:
+    """Refuse a damaged result, and an adapter on another base than its own."""
+    fingerprints.check_base(model)
+    run = RunFolder(str(model.adapter))
+    if not model.adapter or not run.exists() or (run.path / fingerprints.FILE).exists():
         return
-    settings, sampled = run.settings(), run.state().model_fingerprint
-    of_base_alone = settings.model == spec.adapter_config.get("base_model_name_or_path") and not settings.ref_model
-    if sampled and of_base_alone and sampled != _sampled_weights([replace(spec, adapter=None)]):
+    config = run.config()
+    named_base = model.adapter_config.get("base_model_name_or_path")
+    is_of_base_alone = config.model.model == named_base and not config.value("ref_model")
+    if not is_of_base_alone or not run.state().model_fingerprint:
+        return
+    if not _has_sampled_fingerprint(run, [replace(model, adapter=None)]):
         raise InputError(
-            f"The weights of {spec.base} have changed since {spec.adapter} was trained on them. Put the original "
-            f"back, or name a copy of it: truetune export {spec.adapter} --model COPY --to DIR"
+            f"The weights of {model.base} have changed since {model.adapter} was trained on them. Put the original "
+            f"back, or name a copy of it: truetune export {model.adapter} --model COPY --to DIR"
         )
 
 
-def relink(folder: RunFolder, settings: Settings, spec: ModelFiles) -> None:
+def relink(folder: RunFolder, config: RunConfig, model: ModelFiles) -> None:
     """Make a finished run name the place that its models and data have moved to."""
-    earlier = folder.settings()
-    names = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
-    if (moved := replace(earlier, **{name: getattr(settings, name) for name in names})) != earlier:
-        folder.write_settings(moved)
-    for file in [
-        *folder.path.glob("checkpoints/*/model/adapter_config.json"),
-        *folder.path.glob("adapter_config.json"),
-    ]:
-        config = json.loads(file.read_bytes())
-        if config.get("base_model_name_or_path") != spec.base:
-            config |= {"base_model_name_or_path": spec.base, "revision": spec.revision}
-            files.write_text(file, json.dumps(config, indent=2, sort_keys=True))
-            console.say(f"The adapter in {file.parent} now names {spec.base} as its base.")
+    earlier = folder.config()
+    moved = earlier.updated(**{name: config.value(name) for name in _MOVABLE})
+    if moved != earlier:
+        folder.write_config(moved)
+    for pattern in ("adapter_config.json", "results/*/adapter_config.json", "checkpoints/*/model/adapter_config.json"):
+        for file in folder.path.glob(pattern):
+            named = json.loads(file.read_bytes()).get("base_model_name_or_path")
+            if named not in (model.base, *map(str, RunFolder(model.base).kept_results())):
+                results.rename_base(file, results.lasting_base(model, folder), model.revision)
 
 
-def _sources(settings: Settings, spec: ModelFiles) -> Iterator[tuple[str, ModelFiles]]:
-    if not settings.from_scratch:
-        yield "model", spec
-    for role in _OTHER_MODELS:
-        if name := getattr(settings, role):
-            yield role, locate(name)
+def _models(config: RunConfig, model: ModelFiles) -> Iterator[tuple[str, ModelFiles]]:
+    """Yield each model whose weights the run reads, with the setting that names it."""
+    if not config.model.from_scratch:
+        yield "model", model
+    for role in _FROZEN_ROLES:
+        if config.value(role):
+            yield role, locate(config.value(role))
 
 
-def _inputs(settings: Settings, spec: ModelFiles) -> Iterator[tuple[str, str, Fingerprint]]:
-    """Each one's role, name and fingerprint."""
-    if settings.from_scratch and (path := Path(spec.base)).exists():
-        config = path / "config.json" if path.is_dir() else path
-        yield "config", spec.base, fingerprints.fingerprint(config if config.suffix == ".json" else None, [])
-    for role, each in _sources(settings, spec):
-        yield from _of_source(role, each)
+def _inputs(config: RunConfig, model: ModelFiles) -> Iterator[_Input]:
+    path = Path(model.base)
+    if config.model.from_scratch and path.exists():
+        file = path / "config.json" if path.is_dir() else path
+        yield "config", model.base, fingerprints.fingerprint(file if file.suffix == ".json" else None, [])
+    for role, each in _models(config, model):
+        yield from _parts(role, each)
 
 
-def _of_source(role: str, spec: ModelFiles) -> Iterator[tuple[str, str, Fingerprint]]:
-    yield role, spec.base, fingerprints.of_base(spec)
-    if spec.adapter:
-        yield f"{role} adapter", spec.adapter, fingerprints.of_adapter(spec)
+def _parts(role: str, model: ModelFiles) -> Iterator[_Input]:
+    yield role, model.base, fingerprints.of_base(model)
+    if model.adapter:
+        yield f"{role} adapter", model.adapter, fingerprints.of_adapter(model)
 
 
-def _sampled_weights(sources: list[ModelFiles]) -> str:
-    """`model_fingerprint` in a state.json of format 1."""
-    digest = hashlib.sha256()
-    for spec in sources:
-        adapter = weight_files(spec.adapter, spec.adapter_revision, ADAPTER[:1]) if spec.adapter else []
-        for file in [*adapter, *weight_files(spec.base, spec.revision)[:1]]:
-            with file.open("rb") as weights:
-                for piece in range(_PIECES):
-                    weights.seek(file.stat().st_size * piece // _PIECES)
-                    digest.update(weights.read(1024))
-    return digest.hexdigest()
+def _has_sampled_fingerprint(folder: RunFolder, models: list[ModelFiles]) -> bool:
+    """Compare models with what a run kept of them before there was fingerprints.json."""
+    first_files = []
+    for model in models:
+        if model.adapter:
+            first_files += weight_files(model.adapter, model.adapter_revision, ADAPTER[:1])
+        first_files += weight_files(model.base, model.revision)[:1]
+    return folder.state().model_fingerprint == migrations.sampled_fingerprint(first_files)

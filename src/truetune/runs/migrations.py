@@ -6,6 +6,7 @@
 | `state.json` | 3 | notices and the error are records |
 | a checkpoint | 3 | checksums; the step source's state; rsLoRA's scale on fused experts |
 | a checkpoint | 4 | safetensors and an index in JSON, in place of torch.distributed.checkpoint's pickles |
+| a result | | truetune_checksums.json, model_spec.json and probe.jsonl; one that lacks them is used unchecked |
 | a frozen model's values | 2 | one format in `reference/` and `teacher/`, for `reference.logprobs` and a file a step |
 
 torch is imported only by the functions that need it, since a run's state is read by commands that start at once.
@@ -25,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from truetune import files
 from truetune.config import RunConfig
 from truetune.config.sources import Source
 from truetune.errors import check_version, first_line
@@ -44,10 +46,10 @@ if TYPE_CHECKING:
 
 
 def upgrade_state(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the values of a state.json in the newest form. `format_version` stays that of the run's last start."""
-    values = dict(values)
-    if values["format_version"] < 2 and values["status"] == "finished":
-        values["last_step"] = values["total_steps"]  # unless it stopped early, which that version did not record
+    """Return the values of a state.json in the newest form."""
+    values = {"trained_in_format": values["format_version"]} | values
+    if values["status"] == "finished" and values.get("last_step") is None:
+        values["last_step"] = values["total_steps"]  # unless it stopped early, which version 1 did not record
     if values["format_version"] < 3:
         values["notices"] = [Notice("stored", text).to_json() for text in values["notices"]]
         if values["error"] is not None:
@@ -202,6 +204,15 @@ def has_checksums(checkpoint_version: int) -> bool:
     return checkpoint_version >= 3
 
 
+def checkpoint_model_is_whole(model: Path) -> bool:
+    """Check a checkpoint's model that an earlier release wrote, by the list beside it. The first wrote no list."""
+    record = model.with_name("model.checksums")
+    if not record.exists():
+        return True
+    found = "".join(f"{files.checksum(file)} {file.name}\n" for file in sorted(model.glob("*.safetensors")))
+    return record.read_bytes() == found.encode()
+
+
 def state_reader(checkpoint: Path, checkpoint_version: int) -> "StateReader":
     """Return the function that lists the tensors of a checkpoint."""
     from truetune.distributed.engines.checkpoint import read_state
@@ -270,7 +281,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 def _read_pickled_state(folder: Path) -> "StoredState":
     """List the tensors of a checkpoint in torch.distributed.checkpoint's format."""
-    from truetune.distributed.engines.checkpoint import StoredBlock, StoredTensor
+    from truetune.distributed.engines.checkpoint import StoredBlock, StoredTensor, UnreadableState
 
     def position(size: _Inert) -> tuple[int, ...]:
         return tuple(map(int, size.arguments[0]))
@@ -292,12 +303,14 @@ def _read_pickled_state(folder: Path) -> "StoredState":
                 blocks.append(StoredBlock(corner, position(chunk.state["sizes"]), read))
             state[key] = StoredTensor(position(tensor.state["size"]), tensor.state["properties"].state[0], blocks)
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise RuntimeError(f"{_PICKLED_INDEX} cannot be used: {first_line(error)}") from None
+        raise UnreadableState(f"{_PICKLED_INDEX} cannot be used: {first_line(error)}") from None
     return state
 
 
 def _read_pickled_block(file: Path, offset: int, length: int) -> "Tensor":
     import torch
+
+    from truetune.distributed.engines.checkpoint import UnreadableState
 
     with file.open("rb") as stream:
         stream.seek(offset)
@@ -307,5 +320,5 @@ def _read_pickled_block(file: Path, offset: int, length: int) -> "Tensor":
     except Exception:  # its message advises turning that list off
         block = None
     if not isinstance(block, torch.Tensor):
-        raise RuntimeError(f"{file.name} holds something other than tensors. Nothing in it was run")
+        raise UnreadableState(f"{file.name} holds something other than tensors. Nothing in it was run")
     return block

@@ -1,20 +1,17 @@
 """Whether the settings in hand continue the run that a folder holds."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from truetune import console
 from truetune.code_digest import Change, change_between
-from truetune.config import Settings, to_plain
+from truetune.config import FIELDS, RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.config.resolved import resolve
-from truetune.config.schema import FIELDS
 from truetune.errors import InputError
+from truetune.model.weights import checksums
 from truetune.notices import notice
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
-from truetune.runs import checkpoints, inputs
-from truetune.runs.folder import RunFolder, without_reasoning
+from truetune.runs import checkpoints, inputs, migrations
+from truetune.runs.folder import RunFolder
 from truetune.runs.models.saved import as_begun
 from truetune.runs.setup import RunSetup
 
@@ -27,56 +24,136 @@ _LENGTH = ("num_train_epochs", "max_steps", "early_stopping_patience", "warmup_s
 _LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
 
 
-def with_earlier_choices(settings: Settings, earlier: Settings) -> Settings:
-    """What was chosen for the machine stays as it was, so that a resumed run ends with the same bits."""
-    same_layout = all(getattr(settings, name) == getattr(earlier, name) for name in _LAYOUT)
-    names = ("precision", "micro_batch_tokens", *CHECKPOINTING) if same_layout else ("precision",)
-    kept: dict[str, Any] = {
-        name: getattr(earlier, name) for name in (*names, "quantize_experts") if getattr(settings, name) is None
-    }
-    if (earlier.columns or {}).get("reasoning") == "" and "reasoning" not in (settings.columns or {}):
-        console.notice("This run began without its data's `reasoning` column, and goes on so: --columns reasoning=")
-        settings = without_reasoning(settings)
-    return as_begun(replace(settings, **kept).to_config(), earlier.to_config()).flat()
+def with_earlier_choices(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """Keep what was chosen as the run began, for its machine too, so that a resumed run ends with the same bits."""
+    earlier = folder.config()
+    kept = ["precision", "quantize_experts"]
+    if all(config.value(name) == earlier.value(name) for name in _LAYOUT):
+        kept += ["micro_batch_tokens", *CHECKPOINTING]
+    config = config.with_defaults(**{name: earlier.value(name) for name in kept})
+    config = migrations.keep_reasoning_unread(config, earlier)
+    return as_begun(inputs.as_started(config, folder), earlier)
 
 
 def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> None:
-    now, earlier = to_plain(setup.settings), to_plain(folder.settings())
-    changed = [name for name in FIELDS if now[name] != earlier[name] and not FIELDS[name].metadata["free"]]
-    changed = [name for name in changed if name not in _OFF_IF_UNSET or now[name] or earlier[name]]
-    if trains and is_longer(setup, folder):
-        changed = [name for name in changed if name not in _LENGTH]
-    same_data = setup.data.fingerprint == folder.state().data_fingerprint
-    moved = not set(inputs.MODEL_SETTINGS).isdisjoint(changed)
-    uses_models = moved or not trains or folder.state().status != "finished" or is_longer(setup, folder)
-    other_models = inputs.changed_inputs(folder, setup.settings, setup.spec) if uses_models else []
-    same_models = other_models == [] and (not setup.settings.from_scratch or Path(setup.spec.base).exists())
-    by_content = _BY_CONTENT + (() if setup.settings.streaming else ("columns",))  # a stream is not read ahead
-    differences = [
-        f"{name} was {earlier[name]}, and is now {now[name]}"
-        for name in changed
-        if not (same_data and name in by_content) and not (same_models and name in inputs.MODEL_SETTINGS)
-    ]
+    """Refuse to go on with another run's folder. Without `trains`, its checkpoint is only to be written as a model."""
+    state = folder.state()
+    same_data = setup.data.fingerprint == state.data_fingerprint
+    extends = trains and is_longer(setup, folder)
+    changes = _changed_settings(setup.config, folder.config(), ignored=_LENGTH if extends else ())
+
+    models_moved = not changes.keys().isdisjoint(inputs.MODEL_SETTINGS)
+    uses_models = models_moved or extends or not trains or state.status != "finished"
+    other_models = inputs.changed_inputs(folder, setup.config, setup.spec) if uses_models else []
+    harmless: list[str] = []
+    if other_models == [] and (not setup.spec.from_scratch or Path(setup.spec.base).exists()):
+        harmless += inputs.MODEL_SETTINGS
+    if same_data:
+        harmless += _BY_CONTENT
+    if same_data and not setup.config.data.streaming:  # a stream is not read ahead
+        harmless.append("columns")
+
+    differences = [change for name, change in changes.items() if name not in harmless]
     differences += other_models or []
     if trains:
         differences += _changes_of_loss(setup, folder) + _changes_of_rewards(setup, folder)
-    if not same_data and not differences and folder.state().format_version == 1:
-        _read_otherwise(folder, trains)
-    elif not same_data and not differences and not trains:
-        console.notice(f"Since the run began, {_OTHER_TOKENS}. The checkpoint is saved all the same.")
-    elif not same_data and not differences:
-        differences = [_OTHER_TOKENS]
-    if trains and not differences and folder.state().columns_fingerprint != setup.columns_fingerprint:
-        differences = ["the data's per-token columns, which the loss can read, have changed"]
     if differences:
-        listed = "".join(f"\n  {difference}" for difference in differences)
-        moving = "\nIf the model that it started with is elsewhere now, add: --model FOLDER" if other_models else ""
-        first = "put those back and " if differences == [_OTHER_TOKENS] else ""
+        remedy = "If the model that it started with is elsewhere now, name it in `model`." if other_models else ""
+        raise _another_run(folder, differences, remedy=remedy)
+    if not same_data:
+        _judge_other_tokens(folder, trains)
+    elif trains and state.columns_fingerprint != setup.columns_fingerprint:
+        raise _another_run(folder, ["the data's per-token columns, which the loss can read, have changed"])
+
+
+def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
+    return setup.plan.total_steps > folder.state().total_steps > 0
+
+
+def say_extended(setup: RunSetup, folder: RunFolder) -> None:
+    """Say that a run which is asked for more steps goes on from its last checkpoint, or refuse if it cannot."""
+    state = folder.state()
+    saved = max(folder.checkpoint_steps(), default=0)
+    if state.status == "finished" and saved < (state.last_step or 0):
         raise InputError(
-            f"{folder.path} holds another run, which is left as it is:{listed}\n"
-            f"Choose another output_dir, or {first}go on with that run: "
-            f"truetune train {folder.path / 'run.yaml'}{moving}"
+            f"{folder.path} kept no checkpoint of its last step, so its optimizer's state is gone.",
+            remedy=f"Start a new run from its weights: `model={folder.path}`, with another `output_dir`.",
         )
+    patience = setup.config.evaluation.early_stopping_patience
+    if saved and patience and checkpoints.read_progress(folder, saved)[0].evaluations_since_best >= patience:
+        raise InputError(
+            f"{folder.path} stopped early, after step {saved:,}, so more steps alone would train nothing.",
+            remedy=f"Raise `early_stopping_patience` above {patience} as well.",
+        )
+    total = setup.plan.total_steps
+    rate = learning_rate_schedule(resolve(ScheduleConfig, setup.settings), total)(saved + 1)
+    last = [line["learning_rate"] for line in folder.metrics() if line["step"] == saved and "learning_rate" in line]
+    after = f", after {last[-1]:.3g}" if last else ""
+    notice(
+        "run_extended",
+        f"The run is extended from {state.total_steps:,} to {total:,} steps, with its optimizer state and data order. "
+        f"The schedule is now that of a run of {total:,} steps, so step {saved + 1:,} has the learning rate "
+        f"{rate:.3g}{after}.",
+    )
+
+
+def revisit_finished(setup: RunSetup, folder: RunFolder) -> None:
+    """Answer the same command on a run that has finished: check its result, and follow its models if they moved."""
+    if not any(folder.path.glob("*.safetensors")):
+        raise InputError(
+            f"{folder.path} holds this run, finished, but its weights are gone.", remedy="Use a new `output_dir`."
+        )
+    checksums.verify(folder.path)
+    inputs.relink(folder, setup.config, setup.spec)
+    state = folder.state()
+    if migrations.knows_its_last_step(state.trained_in_format, setup.config):
+        folder.say_missing_metrics(state.last_step or 0)
+
+
+def _changed_settings(now: RunConfig, earlier: RunConfig, ignored: tuple[str, ...]) -> dict[str, str]:
+    """Describe, by name, each setting that differs and that decides what the run learns."""
+    new = now.to_plain()
+    old = earlier.to_plain()
+    changes = {}
+    for name, field in FIELDS.items():
+        both_off = name in _OFF_IF_UNSET and not new[name] and not old[name]
+        if new[name] != old[name] and not (field.metadata["free"] or both_off or name in ignored):
+            changes[name] = f"{name} was {old[name]}, and is now {new[name]}"
+    return changes
+
+
+def _another_run(folder: RunFolder, differences: list[str], first: str = "", remedy: str = "") -> InputError:
+    listed = "".join(f"\n  {difference}" for difference in differences)
+    return InputError(
+        f"{folder.path} holds another run, which is left as it is:{listed}\n"
+        f"Choose another output_dir, or {first}go on with that run: truetune train {folder.path / 'run.yaml'}"
+        + ("\n" if remedy else ""),
+        settings=["output_dir"],
+        remedy=remedy,
+        code="another_run",
+    )
+
+
+def _judge_other_tokens(folder: RunFolder, trains: bool) -> None:
+    """The settings are the same, and the data gives other tokens. A checkpoint's weights are of use all the same."""
+    state = folder.state()
+    misread = migrations.why_read_otherwise(state.trained_in_format)
+    if misread is None and trains:
+        raise _another_run(folder, [_OTHER_TOKENS], first="put those back and ")
+    if misread is None:
+        notice("data_changed", f"Since the run began, {_OTHER_TOKENS}. The checkpoint is saved all the same.")
+        return
+    cause = f"The data of {folder.path} gives other tokens than it was trained on. {misread} Otherwise {_OTHER_TOKENS}."
+    if not trains:
+        notice("data_changed", f"{cause} The checkpoint is saved with the tokenizer and template as they are now.")
+        return
+    weights = [folder.path] if state.status == "finished" else folder.checkpoints()[-1:]
+    start = "".join(f", and --model {path} to keep what it has learnt" for path in weights)
+    raise InputError(
+        f"{cause} The run is left as it is.\n"
+        "truetune inspect shows how rows are read now. `--columns PART=` hides a column that was not read then.\n"
+        f"Or go on with the release that began it. Or start a new run with another output_dir{start}."
+    )
 
 
 def _changes_of_loss(setup: RunSetup, folder: RunFolder) -> list[str]:
@@ -129,59 +206,3 @@ def _say_not_compared(name: str) -> None:
         "code_not_compared",
         f"An earlier release began this run and kept no record of the source text of {name}. It is taken as unchanged.",
     )
-
-
-def _read_otherwise(folder: RunFolder, trains: bool) -> None:
-    """Nothing tells a corrected reading from changed files. The weights are of use either way."""
-    cause = (
-        f"The data of {folder.path} gives other tokens than it was trained on. Version 0.1.0 began that run, and the "
-        "likely cause is that it misread some rows, such as answers marked as context, tool calls in a row or rendered "
-        f"chats. Otherwise {_OTHER_TOKENS}."
-    )
-    if not trains:
-        console.notice(f"{cause} The checkpoint is saved with the tokenizer and template as they are now.")
-        return
-    weights = [folder.path] if folder.state().status == "finished" else folder.checkpoints()[-1:]
-    start = "".join(f", and --model {path} to keep what it has learnt" for path in weights)
-    raise InputError(
-        f"{cause} The run is left as it is.\n"
-        "truetune inspect shows how rows are read now. `--columns PART=` hides a column that was not read then.\n"
-        f"Or go on with version 0.1.0. Or start a new run with another output_dir{start}."
-    )
-
-
-def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
-    return setup.plan.total_steps > folder.state().total_steps > 0
-
-
-def say_extended(setup: RunSetup, folder: RunFolder) -> None:
-    """A run that is asked for more steps goes on from its last checkpoint."""
-    state, saved = folder.state(), max(folder.checkpoint_steps(), default=0)
-    if state.status == "finished" and saved < (state.result_step or 0):
-        raise InputError(
-            f"{folder.path} kept no checkpoint of its last step, so its optimizer's state is gone. "
-            f"Start a new run from its weights: --model {folder.path}, with another output_dir."
-        )
-    total, patience = setup.plan.total_steps, setup.settings.early_stopping_patience
-    if saved and patience and checkpoints.read_progress(folder, saved)[0].evaluations_since_best >= patience:
-        raise InputError(
-            f"{folder.path} stopped early, after step {saved:,}, so more steps alone would train nothing. "
-            f"Raise early_stopping_patience above {patience} as well."
-        )
-    rate = learning_rate_schedule(resolve(ScheduleConfig, setup.settings), total)(saved + 1)
-    last = [line["learning_rate"] for line in folder.metrics() if line["step"] == saved and "learning_rate" in line]
-    console.notice(
-        f"The run is extended from {state.total_steps:,} to {total:,} steps, with its optimizer state and data order. "
-        f"The schedule is now that of a run of {total:,} steps, so step {saved + 1:,} has the learning rate {rate:.3g}"
-        + (f", after {last[-1]:.3g}." if last else ".")
-    )
-
-
-def revisit_finished(setup: RunSetup, folder: RunFolder) -> None:
-    """The same command, on a run that has finished. Its models may have moved since."""
-    if not any(folder.path.glob("*.safetensors")):
-        raise InputError(f"{folder.path} holds this run, finished, but its weights are gone. Use a new output_dir.")
-    inputs.relink(folder, setup.settings, setup.spec)
-    state = folder.state()
-    planned = 0 if setup.settings.early_stopping_patience else state.total_steps  # format 1 has no last_step
-    folder.say_missing_metrics(planned if state.last_step is None else state.last_step)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.config import Settings
-from truetune.runs.folder import RunFolder, saved_evaluation
+from truetune.runs.folder import RunFolder, best_metric_of, saved_evaluation
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,6 @@ class TrainResult:
     def read(cls, folder: RunFolder) -> "TrainResult":
         metrics, settings = folder.metrics(), folder.settings()
         steps = [line for line in metrics if "loss" in line]
-        evaluation = saved_evaluation(metrics, settings.load_best_model_at_end)
+        evaluation = saved_evaluation(metrics, best_metric_of(folder.config()))
         last_loss = steps[-1]["loss"] if steps else None
         return cls(folder.path, steps[-1]["step"] if steps else 0, last_loss, evaluation, metrics, settings)

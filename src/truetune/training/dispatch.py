@@ -13,7 +13,7 @@ from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.launch.launcher import Relay, launch
 from truetune.distributed.rules import check_layout, check_machine, process_count
 from truetune.distributed.world import World
-from truetune.errors import InputError, Interrupted, TruetuneError
+from truetune.errors import InputError, TruetuneError
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
 from truetune.training.hooks import Hooks, asks_to_stop
@@ -81,8 +81,6 @@ def _note_ending(folder: RunFolder, error: TruetuneError) -> None:
         if error.exit_status == 1 and folder.exists() and not folder.is_active():
             state = folder.state()
             if state.status == "running":
-                state.status, state.error = (
-                    ("stopped", None) if isinstance(error, Interrupted) else ("failed", str(error))
-                )
+                state.end_with(error)
                 folder.write_state(state)
                 write_report(folder)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.notices import Notice
 from truetune.objectives.custom import CustomLoss
 
 Callback = Callable[[dict[str, Any]], object]
@@ -14,7 +15,7 @@ class Hooks:
     loss: CustomLoss | None = None
     callbacks: Sequence[Callback] = ()
     model: Any = None  # loaded already
-    notices: Sequence[str] = ()  # given while the settings were read
+    notices: Sequence[Notice] = ()  # given while the settings were read
 
 
 def asks_to_stop(callbacks: Sequence[Callback], line: dict[str, Any]) -> bool:

@@ -11,14 +11,16 @@ from truetune.config import Settings, to_plain
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.mesh import joined
 from truetune.distributed.world import World
-from truetune.errors import InputError, Interrupted, RunError, first_line
+from truetune.errors import InputError, RunError, first_line
+from truetune.notices import Notice, recorded_notices
 from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import open_trackers
 from truetune.runs import checkpoints, inputs, resume
-from truetune.runs.folder import SKIPPED, RunFolder, RunState
+from truetune.runs.folder import SKIPPED, RunFolder
 from truetune.runs.setup import RunSetup, open_run
+from truetune.runs.state import RunState
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.judging import judged_as_trained
 from truetune.training.loop import Loop
@@ -32,7 +34,7 @@ _OWN_TO_A_MACHINE = ("data", "eval_data", "model", "tokenizer", "chat_template",
 
 def train(settings: Settings, hooks: Hooks) -> int:
     """Returns this worker's rank."""
-    with console.recorded_notices() as notices, joined(settings) as world:
+    with recorded_notices() as notices, joined(settings) as world:
         _check_deepspeed(settings, world)
         notices[:0] = hooks.notices
         _train(settings, world, hooks, notices)
@@ -41,12 +43,12 @@ def train(settings: Settings, hooks: Hooks) -> int:
 
 def evaluate(settings: Settings, hooks: Hooks) -> dict[str, Any]:
     """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
-    with console.recorded_notices(), joined(settings) as world:
+    with recorded_notices(), joined(settings) as world:
         _check_deepspeed(settings, world)
         return _evaluate(settings, world, hooks)
 
 
-def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -> None:
+def _train(settings: Settings, world: World, hooks: Hooks, notices: list[Notice]) -> None:
     folder = RunFolder(str(settings.output_dir))
     with ExitStack() as stack:
         if world.is_main:
@@ -54,7 +56,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
         _check_shared(folder, world)
         resuming = folder.exists()
         if resuming:
-            settings = resume.with_earlier_choices(settings, folder.settings())
+            settings = resume.with_earlier_choices(settings.to_config(), folder).flat()
         setup = on_device(_open_run(settings, world, hooks), world)
         if setup.data.stream:
             stack.callback(setup.data.stream.close)
@@ -76,7 +78,7 @@ def _train(settings: Settings, world: World, hooks: Hooks, notices: list[str]) -
             "running", setup.plan.total_steps, None, summarize(setup, run.trainer), notices, setup.data.fingerprint
         )
         if resuming:
-            state.last_step = folder.state().result_step
+            state.last_step = folder.state().last_step
         state.loss = setup.loss.identity if setup.loss else ""
         state.columns_fingerprint = setup.columns_fingerprint
         state.code = setup.task.digests if setup.task else {}
@@ -154,7 +156,7 @@ def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World)
     """Start the run's folder, and note there how the run ends."""
     folder.write_state(state)
     folder.write_settings(replace(setup.settings, output_dir=str(folder.path.resolve())))
-    inputs.record_inputs(folder, setup.settings, setup.spec)
+    inputs.record_inputs(folder, setup.config, setup.spec)
     if setup.data.skipped and not (setup.data.stream and (folder.path / SKIPPED).exists()):  # a stream adds to it
         folder.write_lines(SKIPPED, setup.data.skipped)
         console.notice(f"The {len(setup.data.skipped):,} skipped rows are listed in {folder.path / SKIPPED}.")
@@ -166,8 +168,7 @@ def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World)
         if isinstance(error, OSError):
             cause = RunError(f"Could not write to {folder.path}: {first_line(error)}. The same command resumes.")
         told = world.explain(cause)
-        stopped = isinstance(told, Interrupted | KeyboardInterrupt)
-        state.status, state.error = ("stopped", None) if stopped else ("failed", str(told) or type(told).__name__)
+        state.end_with(told)
         with suppress(OSError):  # the disk may be what failed
             folder.write_state(state)
             write_report(folder)

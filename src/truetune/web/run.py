@@ -12,7 +12,8 @@ from truetune.errors import InputError
 from truetune.notices import Notice
 from truetune.objectives import OBJECTIVES
 from truetune.reporting.metrics import Line, training_steps
-from truetune.runs.folder import METRICS, RunFolder, RunState
+from truetune.runs.folder import METRICS, RunFolder
+from truetune.runs.state import RunState
 from truetune.web.jobs import Queue, QueuedRun
 
 Status = Literal["waiting", "starting", "training", "stopping", "stopped", "failed", "finished"]
@@ -172,7 +173,7 @@ def _ending(job: QueuedRun, folder: RunFolder, state: RunState | None) -> tuple[
     if failure is not None:
         return "failed", failure
     if state is not None and status == "failed":
-        return "failed", Notice("unclassified", str(state.error))
+        return "failed", state.error
     if status == "stopped" or was_stopped:
         return "stopped", None
     if exited_with_error:

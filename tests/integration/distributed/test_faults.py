@@ -56,7 +56,7 @@ def test_an_error_on_one_rank_is_the_cause_on_all_and_the_same_command_resumes(r
     for error in on_workers(2, _train_with_fault, settings, "error"):
         assert isinstance(error, truetune.RunError) and "Worker 1 failed with ValueError: a bad day" in str(error)
     state = RunFolder(settings["output_dir"]).state()
-    assert state.status == "failed" and "a bad day" in state.error
+    assert state.status == "failed" and "a bad day" in state.error.text
     assert_same_run(train_on(2, **settings), runs.alone("llama", "sft"))
 
 

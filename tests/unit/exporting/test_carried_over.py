@@ -13,13 +13,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import truetune
 from tests.helpers.architectures import save_family
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import CHATML, make_model, make_tokenizer, save_model, sft_rows
-from truetune import console
 from truetune.data.tokenizers.overrides import PROBE
 from truetune.model.quantization import import_bitsandbytes
-from truetune.model.weights import folder as model_folder
 from truetune.model.weights import tensor_files
-from truetune.runs import saving
+from truetune.model.writing import writer
 
 IDS = torch.arange(30, 384, 17)[None]
 QUICK = {"precision": "fp32", "fast_paths": False, "learning_rate": 0.01, "device": "cpu"}
@@ -51,7 +50,7 @@ def trained(base, folder, **settings):
     trainer = truetune.Trainer(model=base, **QUICK | settings)
     trainer.forward_backward(sft_rows(2))
     trainer.optim_step()
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         trainer.save(folder)
     assert not [notice for notice in notices if "only what the loaded model" in notice or "saved config" in notice]
     with trainer.engine.scorer.plain_model() as model:
@@ -109,7 +108,7 @@ def test_tensors_dtypes_and_files_that_the_run_left_alone_are_kept(tmp_path, met
     for name in ("LICENSE", "consolidated.pth"):
         (base / name).write_text(name)
     _, run = trained(base, tmp_path / "run", **method)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         default, narrow = (truetune.export(run, to=tmp_path / f"{each}", dtype=each).path for each in (None, "bf16"))
     for folder in (default, narrow):
         found = stored(folder)
@@ -184,7 +183,7 @@ def test_a_qwen2_config_with_ones_own_tokenizer_reloads_with_the_trained_ids(tmp
 
 
 def test_a_class_that_overrides_tokenizer_json_is_named(tmp_path):
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         truetune.inspect(model=save_model(tmp_path, "qwen2"), data=sft_rows(2))
     assert any("Qwen2Tokenizer, whose own rules override tokenizer.json" in notice for notice in notices)
 
@@ -230,9 +229,7 @@ def change_a_value(tensors):
 
 @pytest.mark.parametrize("fault", [lose_a_tensor, change_a_value])
 def test_an_export_that_loads_as_another_model_is_refused(tiny_llama, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(
-        model_folder, "write_shards", lambda to, each: fault(each) or tensor_files.write_shards(to, each)
-    )
+    monkeypatch.setattr(writer, "write_shards", lambda to, each: fault(each) or tensor_files.write_shards(to, each))
     with pytest.raises(truetune.RunError, match=r"would not load as the trained model.*layers\.1\.mlp\.up_proj"):
         truetune.export(tiny_llama, to=tmp_path / "out")
     assert not list(tmp_path.iterdir())
@@ -249,7 +246,7 @@ def test_a_save_that_loads_as_another_model_fails_and_keeps_its_files(tiny_llama
         return call
 
     for name in ("verify_model", "verify_adapter"):
-        monkeypatch.setattr(saving, name, corrupted(getattr(saving, name)))
+        monkeypatch.setattr(writer, name, corrupted(getattr(writer, name)))
     with pytest.raises(truetune.RunError, match="has other values"):
         truetune.Trainer(model=tiny_llama, **QUICK, **method).save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["unverified"] and stored(tmp_path / "unverified")

@@ -14,11 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from tests.helpers.export_runs import EXCHANGES, TEMPLATE, conversation
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_model, make_tokenizer, save_model, sft_rows, write_jsonl
-from truetune import console
 from truetune.cli.export import main
-from truetune.exporting.drift import probe_sequences
-from truetune.runs.folder import RunFolder
 
 pytest_plugins = ["tests.helpers.export_runs"]
 
@@ -111,20 +109,26 @@ def test_an_adapter_trained_on_quantised_weights(tmp_path, capsys, bits):
     pytest.importorskip("bitsandbytes")
     base = save_model(tmp_path / "base", hidden_size=64)
     run = train_lora(tmp_path, base, **{bits: True})
-    with console.recorded_notices() as notices:
-        result = truetune.export(run, to=tmp_path / "out")
+    with said_notices() as notices:
+        result = truetune.export(run, to=tmp_path / "out", dequantize=False)
     assert "quantization_config" not in json.loads((result.path / "config.json").read_text())
     on_original = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run)
     torch.testing.assert_close(logits(exported(result)), logits(on_original), atol=1e-4, rtol=0)
 
     trained = PeftModel.from_pretrained(with_rounded_weights(base, bits), run)
-    probes = [
-        torch.tensor([ids]) for ids in probe_sequences(make_tokenizer(), trained.config, RunFolder(run).samples())
-    ]
-    before, after = (torch.cat([logits(m, ids)[0] for ids in probes]).log_softmax(-1) for m in (trained, on_original))
+    paths = [record["sequences"][0] for record in truetune.inspect(run / "run.yaml").records()]
+    before, after = (
+        torch.cat(
+            [
+                logits(model, torch.tensor([p["input_ids"]]))[0, :-1][torch.tensor(p["trained"][1:]).bool()]
+                for p in paths
+            ]
+        ).log_softmax(-1)
+        for model in (trained, on_original)
+    )
     kl = torch.nn.functional.kl_div(after, before, log_target=True, reduction="batchmean")
     assert result.drift.kl == pytest.approx(float(kl), rel=0.01) and kl > 1e-5
-    assert any("--dequantize" in notice for notice in notices)
+    assert any("dequantize=True" in notice for notice in notices)
 
     assert main([str(run), "--to", str(tmp_path / "exact"), "--dequantize"]) == 0
     shown = float(capsys.readouterr().out.partition("KL ")[2].split()[0])
@@ -171,14 +175,14 @@ def test_a_full_disk_leaves_nothing_and_the_export_can_be_repeated(tiny_llama, t
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ([], "--to is missing"),
+        ([], "to is missing"),
         (["--to"], "needs a value"),
         (["to=out", "format=onnx"], "merged or gguf"),
         (["--to=out", "--dtype", "q8_0"], "one of fp32"),
         (["--to", "out", "--hub-model-id", "a/b"], "without push_to_hub"),
         (["--to", "out", "--dequantize"], "not trained on quantised"),
         (["--to", "out", "--format", "gguf", "--converter", "nowhere"], "does not exist"),
-        (["--push_to_hub"], "--hub_model_id is missing"),
+        (["--push_to_hub"], "hub_model_id is missing"),
         (["--to", "out", "--fromat", "gguf"], "--fromat"),
     ],
 )

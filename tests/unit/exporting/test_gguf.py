@@ -15,8 +15,8 @@ from transformers.tokenization_utils_base import generate_merges
 import truetune
 from tests.helpers.export_runs import EXCHANGES, conversation
 from tests.helpers.local_servers import llama_server, ollama_server
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import CHATML, WORDS, make_model, make_tokenizer, sentence
-from truetune import console
 from truetune.inference.chat import Chat
 
 pytest_plugins = ["tests.helpers.export_runs"]
@@ -167,7 +167,7 @@ def test_llama_cpp_gives_the_same_tokens_and_answer(tmp_path, family, dtype):
 
 def test_llama_cpp_has_the_trained_template_and_stops(talker, tmp_path):
     result = truetune.export(talker, to=tmp_path / "out", format="gguf")
-    assert result.files == ("Modelfile", "README.md", "model-f16.gguf")
+    assert result.files == ("Modelfile", "README.md", "model-f16.gguf", "truetune_checksums.json")
     with llama_server(result.path / "model-f16.gguf") as call:
         for count, (_, answer) in zip((1, 3), EXCHANGES, strict=True):
             (choice,) = call("/v1/chat/completions", messages=conversation(count), temperature=0, max_tokens=30)[
@@ -221,7 +221,7 @@ def test_a_template_that_ollama_cannot_follow_is_said(template, said):
 
     tokenizer = make_tokenizer()
     tokenizer.chat_template = template
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         modelfile("model.gguf", tokenizer, [2], chat=True, bos_is_added=False)
     assert any(said in notice for notice in notices)
 
@@ -247,42 +247,87 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(tmp_path, family, wor
 
 def test_rows_that_q8_0_cannot_hold_stay_f16_and_are_counted(tmp_path):
     saved_family(tmp_path, "qwen2", intermediate_size=48)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf", dtype="Q8_0")
     assert any(notice.startswith("2 tensors stay F16") for notice in notices)
 
 
-def test_a_converter_that_is_found_is_tried_first(talker, tmp_path, monkeypatch):
-    script = tmp_path / "convert_hf_to_gguf.py"
-    script.write_text(
-        "import json, sys\nsys.exit('EOS is ' + json.load(open(sys.argv[1] + '/tokenizer_config.json'))['eos_token'])\n"
-    )
+def converter_script(folder, text):
+    script = folder / "convert_hf_to_gguf.py"
+    script.write_text(text)
     script.chmod(0o755)
+
+
+def test_a_converter_on_the_path_runs_only_where_it_is_needed(talker, tmp_path, monkeypatch):
+    converter_script(
+        tmp_path,
+        "import json, sys\nopen(__file__ + '.ran', 'w')\n"
+        "sys.exit('EOS is ' + json.load(open(sys.argv[1] + '/tokenizer_config.json'))['eos_token'])\n",
+    )
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert "model-f16.gguf" in truetune.export(talker, to=tmp_path / "own", format="gguf").files
+    assert not list(tmp_path.glob("*.ran"))
     with pytest.raises(truetune.RunError, match=r"converter failed: EOS is <\|im_end\|>"):
         truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    with console.recorded_notices() as notices:
-        result = truetune.export(talker, to=tmp_path / "out", format="gguf")
-    assert any("built-in GGUF writer" in notice for notice in notices)
-    assert result.files == ("Modelfile", "README.md", "model-f16.gguf")
+    saved_family(tmp_path, "phi", byte_tokenizer(None))
+    with said_notices() as notices, pytest.raises(truetune.RunError, match="converter failed"):
+        truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")
+    assert any("this model is phi" in notice and "found on PATH" in notice for notice in notices)
+
+
+def convert_by_copying(folder, file):
+    """A stand-in for the converter, which hands over a file that was made before."""
+    converter_script(
+        folder, f"import shutil, sys\nshutil.copy({str(file)!r}, sys.argv[sys.argv.index('--outfile') + 1])\n"
+    )
+
+
+def test_a_converters_file_is_read_back(talker, tmp_path):
+    own = truetune.export(talker, to=tmp_path / "own", format="gguf")
+    right = (own.path / "model-f16.gguf").read_bytes()
+    of_the_base = truetune.export(talker.parent / "base", to=tmp_path / "base", format="gguf").path / "model-f16.gguf"
+    data_start = gguf.GGUFReader(own.path / "model-f16.gguf").data_offset
+    base_weights = of_the_base.read_bytes()[gguf.GGUFReader(of_the_base).data_offset :]
+    convert_by_copying(tmp_path, handed := tmp_path / "handed.gguf")
+    for content, said in [
+        (right[: len(right) // 2], "cannot be read"),
+        (of_the_base.read_bytes(), "trained chat template"),
+        (right[:data_start] + base_weights, "lacks most of the model's weights"),
+    ]:
+        handed.write_bytes(content)
+        with pytest.raises(truetune.RunError, match=said):
+            truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path)
+    handed.write_bytes(right)
+    assert truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path).drift == own.drift
+    handed.write_bytes(right[:-4000] + bytes(4000))
+    with said_notices() as notices:
+        assert truetune.export(talker, to=tmp_path / "torn", format="gguf", converter=tmp_path).drift.kl > 0.01
+    assert any("not found in the converter's file" in notice for notice in notices)
 
 
 def test_a_converter_that_names_another_splitter_is_caught(talker, tmp_path, monkeypatch):
-    from truetune.exporting.gguf_file import converter
-
-    def convert(script, model, tokenizer, file, dtype):
-        writer = gguf.GGUFWriter(file, "llama")
-        writer.add_tokenizer_pre("smollm")
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-
-    monkeypatch.setattr(converter, "find", lambda named: tmp_path)
-    monkeypatch.setattr(converter, "convert", convert)
-    with console.recorded_notices() as notices:
-        result = truetune.export(talker, to=tmp_path / "out", format="gguf")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            gguf.GGUFWriter, "add_tokenizer_pre", lambda writer, _: writer.add_string("tokenizer.ggml.pre", "smollm")
+        )
+        convert_by_copying(tmp_path, truetune.export(talker, tmp_path / "own", "gguf").path / "model-f16.gguf")
+    with said_notices() as notices:
+        truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path)
     assert any("as smollm does" in notice for notice in notices)
-    assert gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.pre"].contents() == "gpt-2"
+
+
+@pytest.mark.parametrize("prompt", ["be quick\nand {{ .Small }}", 'say """\nPARAMETER stop "a"'])
+def test_llama_cpp_and_ollama_give_a_chat_the_runs_system_prompt(tiny_llama, tmp_path, prompt):
+    trainer = truetune.Trainer(model=tiny_llama, system_prompt=prompt, lora_r=2, device="cpu", fast_paths=False)
+    out = truetune.export(trainer.save(tmp_path / "run"), to=tmp_path / "out", format="gguf").path
+    assert ("\nSYSTEM " in (out / "Modelfile").read_text()) == ('"""' not in prompt)
+    with llama_server(out / "model-f16.gguf") as llama, ollama_server(tmp_path) as (create, ollama):
+        create("router", out)
+        for asked, meant in ((CHAT[1:2], [{"role": "system", "content": prompt}, CHAT[1]]), (CHAT[:2], CHAT[:2])):
+            expected = make_tokenizer().apply_chat_template(meant, add_generation_prompt=True, tokenize=False)
+            assert llama("/apply-template", messages=asked)["prompt"] == expected
+            reply = ollama("/api/chat", model="router", messages=asked, stream=False, _debug_render_only=True)
+            assert reply["_debug_info"]["rendered_template"] == expected
 
 
 def test_an_added_token_beyond_the_embedding_is_left_out_and_said(tmp_path):
@@ -290,7 +335,7 @@ def test_an_added_token_beyond_the_embedding_is_left_out_and_said(tmp_path):
     rows = len(tokenizer)
     tokenizer.add_tokens(["<image>"], special_tokens=True)
     saved_family(tmp_path, "gemma", tokenizer, vocab_size=rows)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         result = truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf")
     assert any("<image>" in notice for notice in notices)
     assert len(gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.tokens"].contents()) == rows

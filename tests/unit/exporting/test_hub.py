@@ -26,6 +26,7 @@ from truetune.runs.folder import RunFolder
 pytest_plugins = ["tests.helpers.export_runs"]
 
 MODEL_FILES = {"README.md", "chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+MODEL_FILES |= {"model_spec.json"}
 
 
 @pytest.fixture

@@ -13,10 +13,12 @@ import truetune
 from tests.helpers.export_runs import SECRET
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines
 from truetune.config import build_settings
+from truetune.notices import Notice
 from truetune.reporting.card import write_card
 from truetune.reporting.charts import line_chart, ticks
 from truetune.reporting.report import write_report
-from truetune.runs.folder import METRICS, SAMPLES, RunFolder, RunState
+from truetune.runs.folder import METRICS, SAMPLES, RunFolder
+from truetune.runs.state import RunState
 
 pytest_plugins = ["tests.helpers.export_runs"]
 
@@ -61,7 +63,7 @@ def test_a_run_leaves_a_report_that_loads_nothing_else(talker):
 
 
 def test_text_stays_text(tmp_path):
-    state = RunState("failed", 2, MARKUP, [(MARKUP, MARKUP)], [MARKUP])
+    state = RunState("failed", 2, Notice("error", MARKUP), [(MARKUP, MARKUP)], [Notice("any", MARKUP)])
     folder = made_up_run(tmp_path, state, run_name=MARKUP, model=MARKUP)
     folder.write_lines(SAMPLES, [{"step": step, "prompt": MARKUP, "answer": f"{MARKUP}\ud800"} for step in (1, 2)])
     folder.write_lines(

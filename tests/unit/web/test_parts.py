@@ -20,7 +20,9 @@ from truetune.cli.options import settings_from_flags
 from truetune.config import Settings, build_settings
 from truetune.config.flags import to_command
 from truetune.errors import InputError
-from truetune.runs.folder import METRICS, RunFolder, RunState
+from truetune.notices import Notice
+from truetune.runs.folder import METRICS, RunFolder
+from truetune.runs.state import RunState
 from truetune.web import form
 from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
@@ -39,7 +41,7 @@ def runs(tmp_path):
 def plant(runs, name, status, **settings):
     folder = RunFolder(runs.folders.runs / name)
     folder.write_settings(Settings(model="model", **settings))
-    folder.write_state(RunState(status, 10, "the loss is not finite" if status == "failed" else None))
+    folder.write_state(RunState(status, 10, Notice("error", "the loss is not finite") if status == "failed" else None))
     return folder
 
 

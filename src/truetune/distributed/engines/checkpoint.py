@@ -28,6 +28,10 @@ _INDEX = "tensors.json"
 Position = tuple[int, ...]
 
 
+class UnreadableState(RuntimeError):
+    """A checkpoint's files do not hold what they should."""
+
+
 @dataclass(frozen=True)
 class StoredBlock:
     """A rectangular part of a tensor, which `read` fetches from its file."""
@@ -58,7 +62,7 @@ class StoredTensor:
             target[_slices(starts, stops, corner)] = overlap
             filled += overlap.numel()
         if filled != target.numel():
-            raise RuntimeError("its blocks do not make up a whole tensor")
+            raise UnreadableState("its blocks do not make up a whole tensor")
 
     def read(self) -> Tensor:
         """Return the whole tensor."""
@@ -123,7 +127,10 @@ def read_state(folder: Path) -> StoredState:
         return safe_open(folder / _file_name(rank), "pt")
 
     def read(rank: int, name: str) -> Tensor:
-        return opened(rank).get_tensor(name)
+        try:
+            return opened(rank).get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise UnreadableState(f"{_file_name(rank)}: {first_line(error)}") from None
 
     state = {}
     try:
@@ -135,7 +142,7 @@ def read_state(folder: Path) -> StoredState:
                 blocks.append(StoredBlock(tuple(block["corner"]), tuple(block["size"]), read_block))
             state[key] = StoredTensor(tuple(entry["shape"]), dtype_named(entry["dtype"]), blocks)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise RuntimeError(f"{_INDEX} is damaged: {first_line(error)}") from None
+        raise UnreadableState(f"{_INDEX} is damaged: {first_line(error)}") from None
     return state
 
 
@@ -153,7 +160,7 @@ def load_state(
     try:
         for shard in trained:
             _load_parameter(by_parameter[shard.name], shard, optimizer)
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except (OSError, RuntimeError) as error:
         error_text = first_line(error)
     _raise_on_every_rank(error_text, world)
 
@@ -167,7 +174,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def _load_parameter(stored: StoredState, shard: ShardedParameter, optimizer: torch.optim.Optimizer) -> None:
     if WEIGHT not in stored or stored[WEIGHT].shape != shard.spec.shape:
-        raise RuntimeError(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
+        raise UnreadableState(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
     state = {key: _blank(shard, tensor, optimizer) for key, tensor in stored.items() if key != WEIGHT}
     if state:
         _check_same_kind("state1" in state, optimizer)

@@ -1,5 +1,6 @@
 """ZeRO stages 1 to 3, on DeepSpeed's own engine."""
 
+import io
 import json
 import logging
 import math
@@ -7,7 +8,7 @@ import os
 import pickle
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ from torch import Tensor
 from truetune.compat import skip_shared_memory_collective, stdout_hidden
 from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
-from truetune.distributed.engines.checkpoint import StateReader, read_state
+from truetune.distributed.engines.checkpoint import StateReader, UnreadableState, read_state
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, zero_loss
 from truetune.distributed.engines.exchange import assign, saved_names
 from truetune.distributed.mesh import Mesh
@@ -27,6 +28,7 @@ from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require
 from truetune.model.layers.blocks import parameter_places
 from truetune.model.scorer import Scorer
+from truetune.model.weights.lazy import LazyTensor
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 
 FORMAT_VERSION = 1
@@ -61,9 +63,26 @@ def _loading_data_only() -> Iterator[None]:
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         content = named[1] if named else "something other than data"
-        raise RuntimeError(f"DeepSpeed's files hold {content}. Nothing in them was run") from None
+        raise UnreadableState(f"DeepSpeed's files hold {content}. Nothing in them was run") from None
     finally:
         os.environ.update(before)
+
+
+def read_zero_weights(folder: Path) -> dict[str, Tensor]:
+    """Return the trained weights of a DeepSpeed checkpoint, in fp32 and by their names in the model."""
+    with stdout_hidden():
+        require("deepspeed", "deepspeed", "A checkpoint in DeepSpeed's format")
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidate
+
+        try:
+            with _loading_data_only(), redirect_stderr(io.StringIO()):  # it draws bars
+                found = consolidate(str(folder), ZERO_FOLDER, exclude_frozen_parameters=True, lazy_mode=True)
+        except (OSError, ValueError, KeyError) as error:
+            raise UnreadableState(first_line(error)) from None
+    return {
+        name.removeprefix("model."): LazyTensor(parts.shape, parts.dtype, parts.contiguous)  # the scorer's `model`
+        for name, parts in found.items()
+    }
 
 
 class ZeroEngine(Engine):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
+from transformers import PretrainedConfig
 
 from truetune.errors import InputError
 
@@ -42,9 +43,11 @@ class Architecture:
     caveats: list[str] = field(default_factory=list)
 
 
-def describe_architecture(full_config: Any) -> Architecture:
+def describe_architecture(full_config: PretrainedConfig) -> Architecture:
+    """Translate a config. Raises `InputError` for a model that the built-in writer cannot write."""
     config = full_config.get_text_config()
-    if (name := ARCHITECTURES.get(config.model_type)) is None:
+    name = ARCHITECTURES.get(config.model_type)
+    if name is None:
         raise InputError(f"truetune writes GGUF for {', '.join(ARCHITECTURES)}; this model is {config.model_type}.")
     _check_assumptions(name, config)
     values = {
@@ -64,9 +67,10 @@ def describe_architecture(full_config: Any) -> Architecture:
         "layer_norm_rms_eps": config.rms_norm_eps,
     }
     architecture = Architecture(name, values | _rope(name, config.rope_parameters) | _experts(config))
+    window = getattr(config, "sliding_window", None)
     if name in _GEMMA_27B_LAYERS:
         _describe_gemma(architecture, config)
-    elif (window := getattr(config, "sliding_window", None)) and window < config.max_position_embeddings:
+    elif window and window < config.max_position_embeddings:
         architecture.caveats.append(
             f"llama.cpp ignores this model's sliding window, so they differ past {window:,} tokens."
         )
@@ -75,9 +79,9 @@ def describe_architecture(full_config: Any) -> Architecture:
     return architecture
 
 
-def _check_assumptions(name: str, config: Any) -> None:
+def _check_assumptions(name: str, config: PretrainedConfig) -> None:
     keys = ("hidden_activation", "hidden_act", "activation_function")
-    activation = next(value for key in keys if (value := getattr(config, key, None)))
+    activation = next(filter(None, (getattr(config, key, None) for key in keys)))
     if activation not in (_GELU if name.startswith(("gemma", "gpt2")) else ("silu", "swish")):
         raise InputError(f"llama.cpp's {name} has no {activation} activation.")
     for key, assumed in _ASSUMED.items():
@@ -101,7 +105,7 @@ def _rope(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return values | {"rope_scaling_type": gguf.RopeScalingType(kind), "rope_scaling_factor": float(rope["factor"])}
 
 
-def _experts(config: Any) -> dict[str, Any]:
+def _experts(config: PretrainedConfig) -> dict[str, Any]:
     count = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
     if not count:
         return {}
@@ -109,14 +113,15 @@ def _experts(config: Any) -> dict[str, Any]:
     return {"expert_count": count, "expert_used_count": config.num_experts_per_tok, "expert_feed_forward_length": width}
 
 
-def _describe_gemma(architecture: Architecture, config: Any) -> None:
+def _describe_gemma(architecture: Architecture, config: PretrainedConfig) -> None:
     windowed = [kind == "sliding_attention" for kind in config.layer_types]
     period = windowed.index(False) + 1 if False in windowed else 0
     if not period or windowed != [(layer + 1) % period != 0 for layer in range(len(windowed))]:
         raise InputError("llama.cpp's Gemma needs full-attention layers, at even intervals.")
     architecture.values |= {"sliding_window": config.sliding_window, "sliding_window_pattern": period}
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-        if cap := getattr(config, key, None):
+        cap = getattr(config, key, None)
+        if cap:
             architecture.values[key] = float(cap)
         elif architecture.name == "gemma2":
             raise InputError(f"llama.cpp's gemma2 needs {key}.")

@@ -8,15 +8,18 @@ from typing import Any
 
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
+from transformers import PreTrainedTokenizerBase
 
-from truetune import console
 from truetune.errors import InputError
+from truetune.notices import notice
 
 _SPACE = "\u2581"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # llama.cpp has a fixed set of ways to cut text into words. These are the patterns of each, applied in turn.
 SPLITTERS = {
@@ -39,8 +42,8 @@ class Vocabulary:
     caveats: list[str] = field(default_factory=list)
 
 
-def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
-    """`rows` is the embedding's size, which may exceed the tokenizer's."""
+def describe_vocabulary(tokenizer: PreTrainedTokenizerBase, rows: int, chat: bool) -> Vocabulary:
+    """Translate a tokenizer. `rows` is the embedding's size, which may exceed the tokenizer's."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     model = json.loads(backend.to_str())["model"] if backend else {}
     if model.get("type") != "BPE":
@@ -61,7 +64,8 @@ def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
         merges = [" ".join(pair) for pair in model["merges"]]
         splitter = splitter_name(tokenizer)
         vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
-    if beyond := [token for index, token in by_id.items() if index >= rows]:
+    beyond = [token for index, token in by_id.items() if index >= rows]
+    if beyond:
         vocabulary.caveats.append(f"The model has no weights for {len(beyond)} of its tokens, such as {beyond[0]}.")
     vocabulary.values |= {"token_list": tokens, "token_types": types}
     vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat), "add_eos_token": False}
@@ -74,27 +78,29 @@ def describe_vocabulary(tokenizer: Any, rows: int, chat: bool) -> Vocabulary:
     return vocabulary
 
 
-def describe_stop_tokens(tokenizer: Any, stops: list[int]) -> dict[str, int]:
+def describe_stop_tokens(tokenizer: PreTrainedTokenizerBase, stops: list[int]) -> dict[str, int]:
     """GGUF has three places for them. Templates print the first as `eos_token`."""
     ordered = sorted(stops, key=lambda index: index != tokenizer.eos_token_id)
-    if left := tokenizer.convert_ids_to_tokens(ordered[3:]):
-        console.notice(f"GGUF holds three stop tokens. Give llama.cpp the rest as stop words: {' '.join(left)}")
+    left = tokenizer.convert_ids_to_tokens(ordered[3:])
+    if left:
+        notice("gguf_differs", f"GGUF holds three stop tokens. Give llama.cpp the rest as stop words: {' '.join(left)}")
     return dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ordered, strict=False))
 
 
-def adds_bos(tokenizer: Any, chat: bool) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerBase, chat: bool) -> bool:
     """Whether every input starts with BOS: plain text, and a chat too."""
     bos = [tokenizer.bos_token_id]
     return tokenizer("a")["input_ids"][:1] == bos and (not chat or _chat_prompt(tokenizer)[:1] == bos)
 
 
-def _chat_prompt(tokenizer: Any) -> list[int]:
+def _chat_prompt(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     with suppress(Exception):  # a template may raise anything
         return list(tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False))
     return []
 
 
-def splitter_name(tokenizer: Any) -> str:
+def splitter_name(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return llama.cpp's name for the way that the tokenizer cuts text into words, found by trying each."""
     backend = tokenizer.backend_tokenizer
     pieces = backend.pre_tokenizer.pre_tokenize_str(_SPLITTER_PROBE) if backend.pre_tokenizer else []
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -107,7 +113,7 @@ def splitter_name(tokenizer: Any) -> str:
 
 
 def _sentence_pieces(
-    tokenizer: Any, merges: list[list[str]], tokens: list[str], types: list[TokenType], chat: bool
+    tokenizer: PreTrainedTokenizerBase, merges: list[list[str]], tokens: list[str], types: list[TokenType], chat: bool
 ) -> Vocabulary:
     # llama.cpp joins the pair whose result scores highest, so a token's score is its place among the merges.
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -117,12 +123,14 @@ def _sentence_pieces(
             types[index] = TokenType.BYTE
         elif types[index] == TokenType.USER_DEFINED and _SPACE in token:  # runs of spaces, which merges make
             types[index] = TokenType.NORMAL
-    at_start, after_special = (_gains_space(tokenizer, before) for before in ("", tokenizer.eos_token or ""))
+    at_start = _gains_space(tokenizer, "")
+    after_special = _gains_space(tokenizer, tokenizer.eos_token or "")
     starts_special = chat and any(types[index] == TokenType.CONTROL for index in _chat_prompt(tokenizer)[:1])
     prefix = after_special if starts_special else at_start
     vocabulary = Vocabulary({"tokenizer_model": "llama", "token_scores": scores, "add_space_prefix": prefix})
     if at_start != after_special:
-        exact, other = ("a chat", "plain text") if starts_special else ("plain text", "text after a special token")
+        exact = "a chat" if starts_special else "plain text"
+        other = "plain text" if starts_special else "text after a special token"
         vocabulary.caveats.append(
             f"This tokenizer adds a space at a text's start only, which llama.cpp cannot do. It gives {exact} the "
             f"trained tokens; {other} may differ in its first one."
@@ -130,5 +138,5 @@ def _sentence_pieces(
     return vocabulary
 
 
-def _gains_space(tokenizer: Any, before: str) -> bool:
+def _gains_space(tokenizer: PreTrainedTokenizerBase, before: str) -> bool:
     return _SPACE in "".join(tokenizer.tokenize(f"{before}a")).removeprefix(before)

@@ -4,10 +4,10 @@ An adapter that was made on either must load on the other.
 """
 
 import re
-from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truetune.model.spec import ModelSpec
@@ -46,12 +46,11 @@ def make_portable(config: Any, model: Any) -> None:
         config.trainable_token_indices = {name.removeprefix(_LONG): value for name, value in rows.items()}
 
 
-def add_short_names(file: Path, model: Any) -> None:
+def with_short_names(weights: dict[str, Tensor], model: PreTrainedModel) -> dict[str, Tensor]:
     """peft does not rename an adapter's weights as transformers does a model's, so each is stored under both names."""
-    if _has_two_forms(model):
-        weights = load_file(file)
-        weights |= {key.replace(_LONG, _SHORT): value for key, value in weights.items()}
-        save_file({key: value.clone() for key, value in weights.items()}, file, {"format": "pt"})
+    if not _has_two_forms(model):
+        return weights
+    return weights | {key.replace(_LONG, _SHORT): value for key, value in weights.items()}
 
 
 def _has_two_forms(model: Any) -> bool:

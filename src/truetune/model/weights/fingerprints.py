@@ -1,41 +1,51 @@
 """What a model's config and weights were when a run used them. An adapter or a checkpoint is right on no others."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from truetune import files
 from truetune.errors import InputError, check_version, first_line
 from truetune.model.files import ModelFiles, find_file
-from truetune.model.weights.checksums import digest_of, tensor_checksums
+from truetune.model.weights import checksums
+from truetune.model.weights.checksums import TensorChecksums, digest_of
 from truetune.model.weights.downloads import ADAPTER, weight_files
 
 FILE = "fingerprints.json"
 FORMAT_VERSION = 1
-# `config` is config.json's values, and `tensors` has a checksum for each name: neither depends on folder or shards.
-Fingerprint = dict[str, dict[str, Any]]
 _NO_EFFECT = ("_name_or_path", "transformers_version", "base_model_name_or_path")
 _NAMED = 3
 
 
-def of_base(spec: ModelFiles) -> Fingerprint:
-    return fingerprint(find_file(spec.base, "config.json", spec.revision), weight_files(spec.base, spec.revision))
+class Fingerprint(TypedDict):
+    """A model's config values, and a checksum for each tensor. Neither depends on its folder or its shards."""
+
+    config: dict[str, Any]
+    tensors: TensorChecksums
 
 
-def of_adapter(spec: ModelFiles) -> Fingerprint:
-    name, revision = str(spec.adapter), spec.adapter_revision
-    return fingerprint(find_file(name, "adapter_config.json", revision), weight_files(name, revision, ADAPTER))
+def of_base(model: ModelFiles) -> Fingerprint:
+    return fingerprint(find_file(model.base, "config.json", model.revision), weight_files(model.base, model.revision))
 
 
-def digest(spec: ModelFiles) -> str:
-    """Of a model with its adapter, if it has one."""
-    return digest_of([of_base(spec), *([of_adapter(spec)] if spec.adapter else [])])
+def of_adapter(model: ModelFiles) -> Fingerprint:
+    weights = weight_files(str(model.adapter), model.adapter_revision, ADAPTER)
+    return fingerprint(model.own_file("adapter_config.json"), weights)
+
+
+def digest(model: ModelFiles) -> str:
+    """Return a short hash of a model, with its adapter if it has one."""
+    parts = [of_base(model)]
+    if model.adapter:
+        parts.append(of_adapter(model))
+    return digest_of(parts)
 
 
 def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
     values = json.loads(config.read_bytes()) if config else {}
-    tensors: dict[str, str] = {}
-    for found in tensor_checksums(weights):
+    tensors: TensorChecksums = {}
+    for found in checksums.tensor_checksums(weights):
         tensors |= found
     return {"config": {key: value for key, value in values.items() if key not in _NO_EFFECT}, "tensors": tensors}
 
@@ -46,49 +56,57 @@ def write_fingerprints(folder: Path, fingerprints: dict[str, Fingerprint]) -> No
 
 
 def read_fingerprints(folder: Path) -> dict[str, Fingerprint] | None:
-    """By the setting that names each. None for a folder that has no record."""
+    """Return a folder's fingerprints, by the setting that names each model. None if it has no record."""
     file = folder / FILE
     if not file.is_file():
         return None
+    found: dict[str, Fingerprint] = {}
     try:
         values = json.loads(file.read_bytes())
-        version, models = values["format_version"], values["models"].items()
-        found = {role: {part: dict(each[part]) for part in ("config", "tensors")} for role, each in models}
+        check_version(str(file), values["format_version"], FORMAT_VERSION)
+        for role, each in values["models"].items():
+            found[role] = {"config": dict(each["config"]), "tensors": dict(each["tensors"])}
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {first_line(error)}. Remove it to go on without its check.") from None
-    check_version(str(file), version, FORMAT_VERSION)
     return found
 
 
 def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
-    old, new = (json.loads(json.dumps(each["config"])) for each in (before, now))
-    found = [f"its config's {key} was {was}, and is now {value}" for key, was, value in _changed_values(old, new)]
+    """Describe each config value that differs, and then the tensors that do."""
+    found = list(_changed_values(before["config"], now["config"]))
     names = before["tensors"].keys() | now["tensors"].keys()
-    if changed := sorted(name for name in names if before["tensors"].get(name) != now["tensors"].get(name)):
-        listed = ", ".join(changed[:_NAMED]) + ", ..." * (len(changed) > _NAMED)
-        found.append(f"its weights in {len(changed):,} of {len(names):,} tensors have changed: {listed}")
+    changed = sorted(name for name in names if before["tensors"].get(name) != now["tensors"].get(name))
+    if changed:
+        listed = changed if len(changed) <= _NAMED else [*changed[:_NAMED], "..."]
+        found.append(f"its weights in {len(changed):,} of {len(names):,} tensors have changed: {', '.join(listed)}")
     return found
 
 
-def check_base(spec: ModelFiles) -> None:
-    """Refuse to put an adapter on another base than the one that it was trained on."""
-    recorded = read_fingerprints(Path(spec.adapter)) if spec.adapter else None
-    if recorded and "model" in recorded and (changes := differences(recorded["model"], of_base(spec))):
+def check_base(model: ModelFiles) -> None:
+    """Refuse a result whose files are damaged, and an adapter on another base than the one that it was trained on."""
+    checksums.verify(model.base)
+    if not model.adapter:
+        return
+    checksums.verify(model.adapter)
+    recorded = read_fingerprints(Path(model.adapter)) or {}
+    changes = differences(recorded["model"], of_base(model)) if "model" in recorded else []
+    if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
-            f"{spec.base} is not the base that {spec.adapter} was trained on:{listed}\n"
-            f"Put the original back, or name a copy of it: truetune export {spec.adapter} --model COPY --to DIR\n"
-            f"To use this one all the same, remove {Path(str(spec.adapter), FILE)}."
+            f"{model.base} is not the base that {model.adapter} was trained on:{listed}\n"
+            f"Put the original back, or name a copy of it: truetune export {model.adapter} --model COPY --to DIR\n"
+            f"To use this one all the same, remove {Path(model.adapter, FILE)}."
         )
 
 
-def _changed_values(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[tuple[str, str, str]]:
-    found = []
+def _changed_values(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in sorted(old.keys() | new.keys()):
         if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
-            found += _changed_values(old[key], new[key], f"{prefix}{key}.")
+            yield from _changed_values(old[key], new[key], f"{prefix}{key}.")
             continue
-        was, now = (json.dumps(values[key]) if key in values else "absent" for values in (old, new))
+        was = json.dumps(old[key]) if key in old else "absent"
+        now = json.dumps(new[key]) if key in new else "absent"
         if was != now and key not in _NO_EFFECT:
-            found.append((prefix + key, was, now))
-    return found
+            yield f"its config's {prefix}{key} was {was}, and is now {now}"

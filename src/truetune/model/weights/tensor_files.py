@@ -14,11 +14,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from truetune import console
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, RunError, first_line
 from truetune.model.weights.checksums import HeaderEntry, TensorChecksums, tensor_checksum
 from truetune.model.weights.lazy import LazyTensor, value_of
 
 SHARD_BYTES = 4 * 10**9
+
+
+class LoadsDifferently(RunError):
+    """The files that were written do not give the model that they were written from."""
 
 
 def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:

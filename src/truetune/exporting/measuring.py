@@ -1,0 +1,139 @@
+"""What an export is measured on, and against: the run's own rows, and the model that the run started from."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel
+
+from truetune.config import RunConfig
+from truetune.core.tree import TokenPath, Tree
+from truetune.data.row_encoder import RowEncoder
+from truetune.errors import InputError
+from truetune.exporting.drift import Yardstick, predict
+from truetune.exporting.merge import Unmerged, merge, open_unmerged
+from truetune.model.files import locate
+from truetune.model.spec import ModelSpec
+from truetune.model.weights.downloads import weight_files
+from truetune.model.writing.layout import main_dtype
+from truetune.model.writing.writer import weights_of
+from truetune.notices import notice
+from truetune.runs import inputs
+from truetune.runs.folder import run_behind
+from truetune.runs.models.reading import read_spec
+from truetune.runs.probe import Probe, read_probe
+from truetune.runs.rollout_log import RolloutLog
+
+_WEIGHTS_TIMES_TOKENS = 4 * 10**11  # of one pass over the probe, which runs on the CPU
+_FEWEST_TOKENS = 1024
+_EXCHANGES = (
+    (
+        "Why does the tide come in twice a day?",
+        "The Moon pulls the sea into two bulges, one on each side of the Earth. As the Earth turns, every coast "
+        "passes through both, so high water returns after about 12 hours and 25 minutes.",
+    ),
+    (
+        "Write a Python function that counts the words in a text.",
+        'def count_words(text):\n    """Words are separated by white space."""\n    return len(text.split())',
+    ),
+)
+
+
+def make_yardstick(unmerged: Unmerged) -> Yardstick:
+    """Run the model as it was trained, and the one that its run started from, on the best probe that there is."""
+    spec = unmerged.spec
+    weight_count = sum(weight.numel() for weight in unmerged.bare.parameters())
+    probe = find_probe(spec).limited(max(_WEIGHTS_TIMES_TOKENS // weight_count, _FEWEST_TOKENS))
+    trained = predict(unmerged.model, probe)
+    if trained.distributions.isnan().any() or trained.values.isnan().any():
+        raise InputError(f"{spec.name} predicts values that are not finite, so its weights are broken.")
+    start = (unmerged.bare, main_dtype(unmerged.base.tensors)) if spec.adapter else _start_of_run(unmerged)
+    if start is None:
+        return Yardstick(probe, trained)
+    model, dtype = start
+    return Yardstick(probe, trained, predict(model, probe), dtype)
+
+
+def find_probe(spec: ModelSpec) -> Probe:
+    """Return the rows that were kept with the result, or else its run's last rollouts, or else two fixed exchanges."""
+    own = read_probe(Path(spec.name), spec.vocabulary)
+    if own:
+        return own
+    rollouts = Probe.of(_last_rollouts(spec), "of its last rollouts")
+    if rollouts.trees:
+        return rollouts
+    return Probe.of(_fixed_exchanges(spec), "fixed exchanges", whole_paths=not spec.head.predicts_tokens)
+
+
+def check_prompting(folder: Path, spec: ModelSpec) -> None:
+    """Say so if plain transformers, given only the export's files, puts other tokens before an answer than the run."""
+    if not spec.prompting.is_chat or not spec.tokenizer.chat_template:
+        return
+    question = [{"role": "user", "content": _EXCHANGES[0][0]}]
+    try:
+        expected = RowEncoder(replace(spec.prompting, date=None)).chat_prompt(question).ids
+    except InputError:  # the template wants other roles
+        return
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    found = None
+    with suppress(Exception):  # a template may raise anything
+        found = list(tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False))
+    if found != expected:
+        notice(
+            "export_prompted_otherwise",
+            "In other programs, the exported chat template gives a question other tokens than the run gave it: "
+            f"{tokenizer.decode(found or [])!r:.200}, and not {tokenizer.decode(expected)!r:.200}.",
+        )
+
+
+def _last_rollouts(spec: ModelSpec) -> Iterator[Tree]:
+    for line in RolloutLog(spec.name).latest():
+        with suppress(KeyError, TypeError, ValueError):
+            tokens = line["prompt_ids"] + line["completion_ids"]
+            trained = [0] * len(line["prompt_ids"]) + line.get("trained", [1] * len(line["completion_ids"]))
+            if not spec.images and 0 <= min(tokens) <= max(tokens) < spec.vocabulary:
+                yield Tree((TokenPath.of(tokens, trained),))
+
+
+def _fixed_exchanges(spec: ModelSpec) -> Iterator[Tree]:
+    encoder = RowEncoder(spec.prompting)
+    for question, answer in _EXCHANGES:
+        prompt = encoder.text_prompt(f"{question}\n").ids
+        if spec.prompting.is_chat and spec.tokenizer.chat_template:
+            with suppress(InputError):  # the template wants other roles
+                prompt = encoder.chat_prompt([{"role": "user", "content": question}]).ids
+        completion = spec.tokenizer.encode(answer, add_special_tokens=False)
+        tokens = prompt + completion
+        trained = [False] * len(prompt) + [True] * len(completion)
+        limit = spec.position_limit or len(tokens)
+        yield Tree((TokenPath.of(tokens[-limit:], trained[-limit:]),))
+
+
+def _start_of_run(unmerged: Unmerged) -> tuple[PreTrainedModel, torch.dtype] | None:
+    """Return the model that a whole model's run started from, and its stored type, if it is on this machine unchanged.
+
+    What the run added, such as a score layer or a larger embedding, is the trained model's own.
+    """
+    run = run_behind(unmerged.spec.name)
+    if run is None:
+        return None
+    try:
+        config = inputs.as_started(run.config(), run)
+        if config.model.from_scratch:
+            return None
+        files = locate(config.model.name, config.model.model_revision)
+        if not weight_files(files.base, files.revision, download=False) or inputs.changed_start(run, "model", config):
+            return None
+        named = RunConfig.of(model=config.model.name, model_revision=config.model.model_revision, num_train_epochs=0)
+        spec = read_spec(named.updated(trust_remote_code=unmerged.spec.trust_remote_code))
+        start = merge(open_unmerged(replace(spec, quantization=None)))
+    except InputError:
+        return None
+    earlier = weights_of(start.model)
+    weights = weights_of(unmerged.model)
+    weights |= {
+        name: earlier[name] for name in weights if name in earlier and earlier[name].shape == weights[name].shape
+    }
+    return unmerged.base.model(weights), start.stored_dtype
