@@ -1,4 +1,4 @@
-"""Everything that truetune says. Results go to stdout; progress and notices go to stderr."""
+"""What truetune prints. Results go to stdout; progress and notices go to stderr."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -33,11 +33,13 @@ def mute(muted: bool = True) -> None:
 
 
 def say(text: str) -> None:
+    """Print a line of progress, to stderr."""
     if not _muted:
         print(printable(text), file=sys.stderr, flush=True)
 
 
 def result(text: str) -> None:
+    """Print a command's result, to stdout."""
     if not _muted:
         print(printable(text), flush=True)
 
@@ -74,56 +76,69 @@ def recorded_notices() -> Iterator[list[str]]:
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:
+    """Lay out labels and values in two indented columns."""
     width = max((len(label) for label, _ in rows), default=0)
     return "\n".join(f"  {label:<{width}}  {value}" for label, value in rows)
 
 
 def duration(seconds: float) -> str:
+    """Format a time as 4:05 or 1:04:05."""
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+    if hours:
+        return f"{hours}:{minute:02}:{second:02}"
+    return f"{minute}:{second:02}"
 
 
 class Advance(Protocol):
+    """Moves a bar on by `amount`, and shows `detail` beside it."""
+
     def __call__(self, amount: int = 1, detail: str = "") -> None: ...
 
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0, every: float = _PLAIN_PROGRESS_SECONDS) -> Iterator[Advance]:
-    """A bar on a terminal. When piped, a plain line at most `every` so many seconds."""
+    """Show a bar on a terminal. Where stderr is piped, print a plain line at most `every` so many seconds."""
     if _muted or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield _noted(_plain_progress(label, total, done, every))
+        yield _plain_progress(label, total, done, every)
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-    text: Callable[[str], TextColumn] = lambda template: TextColumn(template, markup=False)  # noqa: E731
-    columns = text("{task.description}"), BarColumn(20), MofNCompleteColumn(), text("{task.fields[detail]}")
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(printable(label), total=total, completed=done, detail="")
-        yield _noted(lambda amount=1, detail="": bar.update(task, advance=amount, detail=printable(detail)))
 
+        def advance(amount: int = 1, detail: str = "") -> None:
+            _note_progress()
+            bar.update(task, advance=amount, detail=printable(detail))
 
-def _noted(advance: Advance) -> Advance:
-    def noted(amount: int = 1, detail: str = "") -> None:
-        global last_progress
-        last_progress = time.monotonic()
-        advance(amount, detail)
-
-    return noted
+        yield advance
 
 
 def _plain_progress(label: str, total: int | None, done: int, every: float) -> Advance:
-    last = time.monotonic()
+    printed_at = time.monotonic()
+    of_total = f"/{total:,}" if total else ""
 
     def advance(amount: int = 1, detail: str = "") -> None:
-        nonlocal done, last
+        nonlocal done, printed_at
+        _note_progress()
         done += amount
-        if time.monotonic() - last >= every:
-            last = time.monotonic()
-            say(f"{label} {done:,}{f'/{total:,}' if total else ''}  {detail}".rstrip())
+        if time.monotonic() - printed_at >= every:
+            printed_at = time.monotonic()
+            say(f"{label} {done:,}{of_total}  {detail}".rstrip())
 
     return advance
+
+
+def _note_progress() -> None:
+    global last_progress
+    last_progress = time.monotonic()
 
 
 class _LibraryLogs:

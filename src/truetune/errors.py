@@ -14,7 +14,7 @@ FAILURE_FILE_VARIABLE = "TRUETUNE_FAILURE_FILE"
 class TruetuneError(Exception):
     """An error that the user can act on. Its arguments are those of a `Notice`, which it keeps as `notice`.
 
-    Example:
+    Examples:
         >>> error = TruetuneError("No row fits in 64 tokens.", remedy="Raise `max_length`.")
         >>> error.settings
         ('max_length',)

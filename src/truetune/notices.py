@@ -82,7 +82,7 @@ class Notice:
         settings: The settings that it concerns. Those that the remedy names are added.
         remedy: What to do, with settings in backticks. It never quotes the user's data.
 
-    Example:
+    Examples:
         >>> slow = Notice("no_bf16", "This GPU has no bf16.", remedy="Set `precision=fp16`.")
         >>> slow.worded(as_flag)
         'This GPU has no bf16. Set --precision fp16.'
@@ -131,7 +131,7 @@ _recordings_lock = threading.Lock()
 def notice(code: str, text: str, *, settings: Iterable[str] = (), remedy: str = "") -> None:
     """Say that something is dropped, cut, guessed or slowed. The arguments are those of `Notice`.
 
-    Example:
+    Examples:
         >>> notice("rows_cut", "12 rows are cut at 1,024 tokens.", remedy="Raise `max_length`.")
     """
     send(Notice(code, text, tuple(settings), remedy))

@@ -9,40 +9,111 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal
 
-from truetune.config import Settings, Source, defaults
+from truetune.config import FIELDS, Settings, Source, defaults
 from truetune.config.code import BUILT_IN_REWARDS
-from truetune.config.schema import FIELDS
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
-from truetune.runs.folder import is_checkpoint, run_behind
+from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.models.saved import saved_spec_in
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WORD = re.compile(r"\w*")
 _PATH_KEY = re.compile(r".*(path|dir|file|folder|job_name)s?")
-_MOST_ADAPTERS = 8
+_MOST_BASES = 8
 # What the page does with each setting that can hold free text. One that is not listed here is refused.
 TREATMENT = {
     "path": ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed", "output_dir"),
     "sources": ("data", "eval_data"),
     "part of a path": (
-        *("model_revision", "dataset_config", "dataset_split", "dataset_revision", "template_date", "device", "gpu"),
-        *("run_name", "hub_model_id", "output_prefix", "output_file"),
+        "model_revision",
+        "dataset_config",
+        "dataset_split",
+        "dataset_revision",
+        "template_date",
+        "device",
+        "gpu",
+        "run_name",
+        "hub_model_id",
+        "output_prefix",
+        "output_file",
     ),
     "own rule": ("model_config", "processor_kwargs", "reward_funcs"),
     "refused": ("tools", "environment_factory", "vllm_server_base_url"),  # code, or an address that a visitor chooses
     "never opened or run": (
-        *("columns", "prompt_format", "system_prompt", "chat_template_kwargs", "sample_prompts", "new_tokens"),
-        *("special_tokens", "lora_target_modules", "modules_to_save", "trainable_parameters"),
+        "columns",
+        "prompt_format",
+        "system_prompt",
+        "chat_template_kwargs",
+        "sample_prompts",
+        "new_tokens",
+        "special_tokens",
+        "lora_target_modules",
+        "modules_to_save",
+        "trainable_parameters",
     ),
 }
 
 
 def confine(settings: Settings, folders: Folders) -> Settings:
-    """The settings with every local path absolute and `output_dir` chosen, or an error."""
+    """Return the settings with every local path absolute and `output_dir` chosen, or refuse them."""
     settings.need("model", "data")
+    _check_runs_no_code(settings)
+    for name in settings.changed(*TREATMENT["part of a path"]):
+        _check_word(folders, name, getattr(settings, name))
+    paths: dict[str, Any] = {}
+    for name in TREATMENT["sources"]:
+        paths[name] = tuple(_source(folders, name, source) for source in getattr(settings, name))
+    for name in settings.changed(*TREATMENT["path"]):
+        paths[name] = _path(folders, name, settings)
+    settings = replace(settings, **paths)
+    if not settings.trains:
+        _check_reference_model(folders, settings)
+    if settings.output_dir:
+        return settings
+    return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
+
+
+def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:
+    """Return a model's folder or Hub id. What an adapter or a checkpoint is built on is held to the same folders."""
+    if depth > _MOST_BASES:
+        raise InputError(f"{what}: the base models go round in a circle.")
+    found = _folder_or_hub_id(folders, what, name)
+    what_base = what if depth else f"{what}, the base model of {folders.short(name)}"
+    if is_checkpoint(Path(found)):
+        _check_run_of_checkpoint(folders, what_base, Path(found), depth)
+        return found
+    config = _adapter_config(found, revision)
+    if isinstance(config, dict) and config.get("base_model_name_or_path"):
+        model(folders, what_base, str(config["base_model_name_or_path"]), config.get("revision"), depth + 1)
+    return found
+
+
+def holds_text(annotation: object) -> bool:
+    """Return whether a setting of this type can be more than numbers, switches and fixed choices."""
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
+    if origin is None:
+        return annotation not in (int, float, bool, NoneType, ...)
+    if origin is Literal:
+        return False
+    if origin is Annotated:
+        return holds_text(arguments[0])
+    return any(holds_text(argument) for argument in arguments)
+
+
+def images_inside(folders: Folders) -> AbstractContextManager[None]:
+    """Hold each image's path to the folders as it is opened: rows name images, and can change after any check."""
+    return only_from(folders.roots)
+
+
+def job_environment(folders: Folders) -> dict[str, str]:
+    """Return the variables that do for a run's own processes what `images_inside` does."""
+    return {FOLDERS_VARIABLE: json.dumps([str(root) for root in folders.roots])}
+
+
+def _check_runs_no_code(settings: Settings) -> None:
     if settings.trust_remote_code:
         raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
     allowed = {name for treatment, names in TREATMENT.items() if treatment != "refused" for name in names}
@@ -50,78 +121,73 @@ def confine(settings: Settings, folders: Folders) -> Settings:
         if name not in allowed and holds_text(FIELDS[name].type):
             raise InputError(f"{name} cannot be set from the page. Use truetune train for such a run.")
     _check_model_config(settings.model_config)
-    _check_rewards(settings)
-    if named := next(strings(settings.processor_kwargs), None):  # a string could name a file or a class
-        raise InputError(f"processor_kwargs: {named[0][-1]} cannot be set to text from the page.")
-    paths: dict[str, Any] = {
-        name: tuple(_source(folders, name, source) for source in getattr(settings, name))
-        for name in TREATMENT["sources"]
-    }
-    for name in settings.changed(*TREATMENT["part of a path"]):
-        _check_word(folders, name, getattr(settings, name))
-    for name in settings.changed(*TREATMENT["path"]):
-        paths[name] = _path(folders, name, getattr(settings, name), settings)
-    settings = replace(settings, **paths)
-    run = None if settings.trains else run_behind(settings.model)
-    if run:  # its reference would be loaded
-        earlier = run.config()
-        for name in filter(None, (earlier.value("ref_model"), earlier.model.model)):
+    if not all(code.is_built_in for code in settings.reward_funcs):
+        raise InputError(
+            f"reward_funcs: the page takes the built-in rewards only: {', '.join(BUILT_IN_REWARDS)}.",
+            settings=["reward_funcs"],
+            remedy="Use truetune train for a function of your own.",
+        )
+    for keys, _ in strings(settings.processor_kwargs):  # a string could name a file or a class
+        raise InputError(f"processor_kwargs: {keys[-1]} cannot be set to text from the page.")
+
+
+def _check_model_config(config: object) -> None:
+    """Refuse the strings that could name a file, or a Hub repository of kernels to download and run."""
+    for keys, value in strings(config):
+        if not _WORD.fullmatch(value) or any("_implementation" in key for key in keys):
+            raise InputError(f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.")
+
+
+def _check_reference_model(folders: Folders, settings: Settings) -> None:
+    """Check the model that an earlier run is measured against, which evaluating that run loads too."""
+    run = run_behind(settings.model)
+    if run is None:
+        return
+    earlier = run.settings()
+    for name in (earlier.ref_model, earlier.model):
+        if name:
             model(folders, "the run's reference model", name)
-    if settings.output_dir:
-        return settings
-    return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
 
 
-def holds_text(annotation: Any) -> bool:
-    """Whether a setting of this type can be more than numbers, switches and fixed choices."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is None:
-        return annotation not in (int, float, bool, NoneType, ...)
-    return origin is not Literal and any(map(holds_text, arguments[:1] if origin is Annotated else arguments))
+def _check_run_of_checkpoint(folders: Folders, what: str, checkpoint: Path, depth: int) -> None:
+    """Check what is opened to make a model of a checkpoint. That model is written inside it."""
+    run = RunFolder(folders.writable(what, checkpoint.parent.parent))
+    settings = run.settings()
+    _check_model_config(settings.model_config)
+    model(folders, what, str(settings.model), settings.model_revision, depth + 1)
+    if settings.tokenizer:
+        _folder_or_hub_id(folders, "tokenizer", settings.tokenizer)
+    if settings.chat_template:
+        _path(folders, "chat_template", settings)
+    for source in (*settings.data, *settings.eval_data):
+        _source(folders, "the data of the checkpoint's run", source)
 
 
-def images_inside(folders: Folders) -> AbstractContextManager[None]:
-    """Rows name images, and can change after any check. So each path is held to the folders as it is opened."""
-    return only_from(folders.roots)
-
-
-def job_environment(folders: Folders) -> dict[str, str]:
-    """`images_inside`, for a run's own processes."""
-    return {FOLDERS_VARIABLE: json.dumps(list(map(str, folders.roots)))}
-
-
-def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:
-    """A model's folder or Hub id. If it is an adapter, its base model is held to the same folders."""
-    found = _folder_or_hub_id(folders, what, name)
-    config = _adapter_config(found, revision)
-    if isinstance(config, dict) and (base := config.get("base_model_name_or_path")):
-        if depth == _MOST_ADAPTERS:
-            raise InputError(f"{what}: the adapters' base models go round in a circle.")
-        label = what if depth else f"{what}, the base model of {folders.short(name)}"
-        model(folders, label, str(base), config.get("revision"), depth + 1)
-    return found
-
-
-def _path(folders: Folders, name: str, value: str, settings: Settings) -> str:
+def _path(folders: Folders, name: str, settings: Settings) -> str:
+    value: str = getattr(settings, name)
     if name == "output_dir":
         return str(folders.writable(name, value))
-    if name in ("model", "ref_model", "teacher_model"):
-        if name == "model" and settings.from_scratch:  # a family's name, such as llama, is no repository
-            return _folder_or_hub_id(folders, name, value)
-        return model(folders, name, value, settings.model_revision if name == "model" else None)
-    if name == "tokenizer":
-        return _folder_or_hub_id(folders, name, value)
-    if name == "chat_template":
-        return value if value in BUILT_IN or is_inline(value) else _file(folders, name, value)
-    return _deepspeed(folders, value) if name == "deepspeed" else _file(folders, name, value)
+    if name == "tokenizer" or (name == "model" and settings.from_scratch):  # a family, such as llama, is no repository
+        found = _folder_or_hub_id(folders, name, value)
+        return model(folders, name, found) if is_checkpoint(Path(found)) else found
+    if name == "model":
+        return model(folders, name, value, settings.model_revision)
+    if name in ("ref_model", "teacher_model"):
+        return model(folders, name, value)
+    if name == "deepspeed":
+        return _deepspeed(folders, value)
+    if name == "chat_template" and (value in BUILT_IN or is_inline(value)):
+        return value
+    return _file(folders, name, value)
 
 
 def _check_word(folders: Folders, what: str, value: str | None) -> None:
-    """A revision, a split or a run's name becomes part of a path somewhere."""
-    if value:
-        folders.place(what, value)
-        if ".." in Path(value).parts:
-            raise InputError(f"{what} cannot hold `..`.")
+    """Check a revision, a split or a run's name, each of which becomes part of a path somewhere."""
+    if not value:
+        return
+    folders.place(what, value)
+    if ".." in Path(value).parts:
+        raise InputError(f"{what} cannot hold `..`.")
 
 
 def _source(folders: Folders, what: str, source: Source) -> Source:
@@ -133,15 +199,14 @@ def _source(folders: Folders, what: str, source: Source) -> Source:
 
 
 def _file(folders: Folders, what: str, name: str) -> str:
-    if not (path := folders.readable(what, name)).is_file():
-        raise InputError(f"{what}: there is no file {name}.")
+    path = folders.readable(what, name)
+    if not path.is_file():
+        raise InputError(f"{what}: there is no file {name}.", settings=[what])
     return str(path)
 
 
 def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
     path = folders.readable(what, name, TRACKER_FOLDERS)
-    if is_checkpoint(path):  # it would be unpickled, and its run's files read
-        raise InputError(f"{what}: the page takes no checkpoint. Export it first: truetune export CHECKPOINT --to DIR")
     _check_model_config(saved_spec_in(path).config_changes)
     if path.is_file():
         folders.check_beside(what, path)
@@ -154,7 +219,7 @@ def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
     return name
 
 
-def _adapter_config(name: str, revision: str | None) -> Any:
+def _adapter_config(name: str, revision: str | None) -> object:
     if Path(name).is_absolute():
         return read_json(Path(name) / "adapter_config.json")
     from huggingface_hub import hf_hub_download
@@ -167,27 +232,12 @@ def _adapter_config(name: str, revision: str | None) -> Any:
 
 
 def _deepspeed(folders: Folders, name: str) -> str:
-    """DeepSpeed's config can name folders of its own, for offloading and for logs."""
+    """Return DeepSpeed's config, if the folders that it names for offloading and logs are in the workspace."""
     file = _file(folders, "deepspeed", name)
-    if not isinstance(config := read_json(Path(file)), dict):
-        raise InputError(f"deepspeed: {name} is not a JSON object.")
+    config = read_json(Path(file))
+    if not isinstance(config, dict):
+        raise InputError(f"deepspeed: {name} is not a JSON object.", settings=["deepspeed"])
     for keys, value in strings(config):
         if value and _PATH_KEY.fullmatch(keys[-1]):
             folders.writable(f"deepspeed, {keys[-1]}", value)
     return file
-
-
-def _check_rewards(settings: Settings) -> None:
-    """The page loads no code."""
-    if not all(code.is_built_in for code in settings.reward_funcs):
-        raise InputError(
-            f"reward_funcs: the page takes the built-in rewards only: {', '.join(BUILT_IN_REWARDS)}. "
-            "Use truetune train for a function of your own."
-        )
-
-
-def _check_model_config(config: dict[str, Any] | None) -> None:
-    """A string in a model's config can name a file, or a Hub repository of kernels to download and run."""
-    for keys, value in strings(config):
-        if not _WORD.fullmatch(value) or any("_implementation" in key for key in keys):
-            raise InputError(f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.")

@@ -248,6 +248,12 @@ def test_a_run_as_the_model_brings_nothing_past_the_checks(folders, outside):
         write(folders.workspace / name / "run.yaml", settings)
         return name
 
-    refused(folders, "no checkpoint", model=f"{run('plain', model='owner/name')}/checkpoints/step-1")
+    def checkpoint(name, **settings):
+        return f"{run(name, **{'model': 'owner/name'} | settings)}/checkpoints/step-1"
+
+    assert confined(folders, model=checkpoint("plain")).model.endswith("plain/checkpoints/step-1")
+    for setting in ("model", "tokenizer", "chat_template", "data"):
+        refused(folders, model=checkpoint(f"far-{setting}", **{setting: str(outside / "secret.jsonl")}))
+    refused(folders, "circle", model=checkpoint("round", model=str(folders.workspace / "round/checkpoints/step-1")))
     refused(folders, "model_config", model=run("coded", model_config={"_attn_implementation": "owner/kernel"}))
     refused(folders, model=run("far", model=str(outside)), num_train_epochs=0)

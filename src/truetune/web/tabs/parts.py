@@ -118,7 +118,7 @@ class Page:
     def run_chooser(self, tab: gr.Tab, elem_id: str) -> gr.Dropdown:
         """Make a dropdown of the runs. It is filled only when its tab is opened, so it never undoes what is typed."""
         chooser = gr.Dropdown([], label="Run", elem_id=elem_id, **TYPED)
-        tab.select(self._run_choices, self.visit, chooser, trigger_mode="multiple", **IN_ORDER)
+        tab.select(self._run_choices, [self.visit, chooser], chooser, trigger_mode="multiple", **IN_ORDER)
         return chooser
 
     def message(self, tone: markup.Tone, title: str, notices: Sequence[Notice], controls: Controls = SETUP) -> str:
@@ -134,9 +134,12 @@ class Page:
             detail = f"It waits for {holder} to end first."
         return markup.message("note", title, detail)
 
-    def _run_choices(self, visit: Visit) -> dict[str, Any]:
+    def _run_choices(self, visit: Visit, shown_name: str | None) -> dict[str, Any]:
         self.chosen_run(visit)
-        return gr.update(choices=[run.name for run in self.runs.all()], value=visit.run_name)
+        update = gr.update(choices=[run.name for run in self.runs.all()])
+        if visit.run_name != shown_name:
+            update["value"] = visit.run_name
+        return update
 
     def _draw_open_tab(self, visit: Visit) -> Updates | dict[str, Any]:
         if visit.tab not in self._views:

@@ -35,7 +35,7 @@ class ShareTab:
                 self.merge_instead = gr.Button("Export one whole model instead", visible=False)
                 self.elsewhere = html(elem_id="shared-elsewhere")
 
-        opened = tab.select(self._offer_forms, page.visit, self.form, **IN_ORDER)
+        opened = tab.select(self._offer_forms, [page.visit, self.form], self.form, **IN_ORDER)
         view = page.view(tab, [self.note, self.outcome, self.merge_instead, self.elsewhere], self._draw)
         view.draw_on(opened.then)
         view.on([chooser.input], self._choose_run, [chooser], [self.form])
@@ -61,18 +61,19 @@ class ShareTab:
             self.elsewhere: sharing.other_work(self.exports, run, visit.form),
         }
 
-    def _offer_forms(self, visit: Visit) -> dict[str, Any]:
+    def _offer_forms(self, visit: Visit, shown_label: str) -> dict[str, Any]:
+        """List the chosen run's forms. The value is sent only where it must be: it could undo a click on its way."""
         forms = _forms_of(self.page.chosen_run(visit))
         if visit.form not in forms:
             visit.form = forms[0]
-        return gr.update(choices=[form.label for form in forms], value=visit.form.label)
+        update = gr.update(choices=[form.label for form in forms])
+        if visit.form.label != shown_label:
+            update["value"] = visit.form.label
+        return update
 
-    def _choose_run(self, visit: Visit, name: str | None) -> Updates | None:
-        offered = _forms_of(self.page.chosen_run(visit))
+    def _choose_run(self, visit: Visit, name: str | None) -> Updates:
         self.page.choose_run(visit, name)
-        if _forms_of(self.page.chosen_run(visit)) == offered:
-            return None  # an update could undo a click on its way
-        return {self.form: self._offer_forms(visit)}
+        return {self.form: self._offer_forms(visit, visit.form.label)}
 
     def _submit(
         self,
