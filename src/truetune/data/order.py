@@ -4,10 +4,11 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from truetune.core.tree import Examples
 
 _ROUNDS = 6
 
@@ -35,7 +36,8 @@ class Permutation:
         left, right = divmod(value, 1 << self._half_bits)
         for turn in range(_ROUNDS):
             digest = hashlib.blake2b(self._key + (right << 3 | turn).to_bytes(8, "little"), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(digest, "little") % (1 << self._half_bits)
+            mixed = left ^ (int.from_bytes(digest, "little") % (1 << self._half_bits))
+            left, right = right, mixed
         return left << self._half_bits | right
 
 
@@ -61,6 +63,7 @@ class StepPlan:
         return self.max_steps or math.ceil(round(self.epochs * self.steps_per_epoch, 9))
 
     def epoch(self, step: int) -> float:
+        """Return how many epochs are done after a step."""
         return round(step / self.steps_per_epoch, 4)
 
     def ends_epoch(self, step: int) -> bool:
@@ -125,44 +128,58 @@ class TokenStepPlan(StepPlan):
 
     def examples(self, step: int) -> list[int]:
         epoch, start, stop = self._span(step)
-        return [index + epoch * self.size * self.endless for index in self._order(epoch)[start:stop].tolist()]
+        first = epoch * self.size if self.endless else 0
+        return [first + index for index in self._order(epoch)[start:stop].tolist()]
 
     @property
     def reach(self) -> int:
-        return self.size * (self._span(max(self.total_steps, 1))[0] + 1 if self.endless else 1)
+        if not self.endless:
+            return self.size
+        last_epoch, _, _ = self._span(max(self.total_steps, 1))
+        return self.size * (last_epoch + 1)
 
     def _span(self, step: int) -> tuple[int, int, int]:
-        """A step's epoch, and its places in that epoch's order."""
+        """Return a step's epoch, and where it starts and stops in that epoch's order."""
         epoch = 0
-        while step > len(ends := self._step_ends(epoch)):
-            epoch, step = epoch + 1, step - len(ends)
-        return epoch, int(ends[step - 2]) if step > 1 else 0, int(ends[step - 1])
+        while step > len(self._step_ends(epoch)):
+            step -= len(self._step_ends(epoch))
+            epoch += 1
+        ends = self._step_ends(epoch)
+        start = int(ends[step - 2]) if step > 1 else 0
+        return epoch, start, int(ends[step - 1])
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
-        if (order := self._orders.get(epoch)) is None:
-            mixes = self.shuffle and not self.endless  # RandomState's stream is frozen, so any NumPy gives this order
-            order = np.random.RandomState([self.seed, epoch]).permutation(self.size) if mixes else np.arange(self.size)
+        order = self._orders.get(epoch)
+        if order is None:
+            order = np.arange(self.size)
+            if self.shuffle and not self.endless:  # RandomState's stream is frozen, so any NumPy gives this order
+                order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
             self._orders.clear()
             self._orders[epoch] = order
         return order
 
     def _step_ends(self, epoch: int) -> NDArray[np.int64]:
         while len(self._ends) <= epoch:
-            coming = len(self._ends)
-            totals, ends = np.cumsum([0, *self.sizes(coming)[self._order(coming)]]), [0]
-            while ends[-1] < self.size:  # a larger example is a step of its own
-                ends.append(
-                    max(int(np.searchsorted(totals, totals[ends[-1]] + self.tokens, "right")) - 1, ends[-1] + 1)
-                )
-            self._ends.append(np.array(ends[1:]))
+            self._ends.append(self._cut_into_steps(len(self._ends)))
         return self._ends[epoch]
 
+    def _cut_into_steps(self, epoch: int) -> NDArray[np.int64]:
+        totals = np.cumsum([0, *self.sizes(epoch)[self._order(epoch)]])
+        ends = []
+        start = 0
+        while start < self.size:
+            fitting = int(np.searchsorted(totals, totals[start] + self.tokens, "right")) - 1
+            start = max(fitting, start + 1)  # a larger example is a step of its own
+            ends.append(start)
+        return np.array(ends)
 
-def example_sizes(examples: Any, epoch: int) -> NDArray[np.int64]:
-    """The tokens of each example of an epoch, from the cache's index where it has them."""
+
+def example_sizes(examples: Examples, epoch: int) -> NDArray[np.int64]:
+    """Return the tokens of each example of an epoch, from the cache's index where it has them."""
     if hasattr(examples, "column"):
         return examples.column("size")
-    if not getattr(examples, "endless", False) and hasattr(examples, "parts"):
+    endless = getattr(examples, "endless", False)
+    if hasattr(examples, "parts") and not endless:
         return np.concatenate([example_sizes(part, epoch) for part in examples.parts])
-    first = epoch * len(examples) * getattr(examples, "endless", False)
+    first = epoch * len(examples) if endless else 0
     return np.array([examples[first + index].size for index in range(len(examples))])

@@ -38,6 +38,7 @@ class Documents:
         return range(len(self.starts)) if self.span is None else self.span
 
     def start(self, number: int) -> int:
+        """Return a document's offset in `tokens`. The one after the last starts at their end."""
         return int(self.starts[number]) if number < len(self.starts) else len(self.tokens)
 
     def part(self, first: int, stop: int) -> "Documents":
@@ -72,14 +73,20 @@ class Windows:
 
     def __init__(self, documents: Documents, max_length: int, document_attention: bool) -> None:
         if max_length < 2:
-            raise InputError("max_length must be at least 2: a window's first token is context, not a target.")
-        self.documents, self.max_length, self.document_attention = documents, max_length, document_attention
-        self._first, self._stop = documents.start(documents.numbers.start), documents.start(documents.numbers.stop)
+            raise InputError(
+                "max_length must be at least 2: a window's first token is context, not a target.",
+                settings=["max_length"],
+            )
+        self.documents = documents
+        self.max_length = max_length
+        self.document_attention = document_attention
+        self._first = documents.start(documents.numbers.start)
+        self._stop = documents.start(documents.numbers.stop)
         self.token_count = self._stop - self._first
         self.longest = min(max_length, self.token_count)
 
     def __len__(self) -> int:
-        return -(-self.token_count // self.max_length)
+        return (self.token_count + self.max_length - 1) // self.max_length
 
     def __getitem__(self, index: int) -> Tree:
         start, stop = self._bounds(index)
@@ -93,7 +100,8 @@ class Windows:
 
     def pieces(self, number: int) -> list[TokenPath]:
         """One document as it is trained on: cut where windows end, with the first token of a path not predicted."""
-        start, stop = self.documents.start(number), self.documents.start(number + 1)
+        start = self.documents.start(number)
+        stop = self.documents.start(number + 1)
         next_window = start + self.max_length - (start - self._first) % self.max_length
         cuts = [start, *range(next_window, stop, self.max_length), stop]
         paths = [TokenPath.of(self.documents.read(first, last)) for first, last in pairwise(cuts) if last > first]

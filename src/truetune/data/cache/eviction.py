@@ -14,7 +14,8 @@ from truetune import console
 from truetune.errors import InputError
 from truetune.files import cache_dir, remove
 
-LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "TRUETUNE_CACHE_GB", 50
+LIMIT_VARIABLE = "TRUETUNE_CACHE_GB"
+DEFAULT_LIMIT_GB = 50
 SOURCE = "source"  # the file in an entry that says what was tokenized
 
 
@@ -27,6 +28,7 @@ class Entry:
 
 
 def limit() -> int:
+    """Return the most bytes that the token cache may hold."""
     text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_GB)
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:
@@ -83,8 +85,11 @@ def evict(entry: Entry) -> bool:
 
 
 def trim() -> None:
-    found, most = entries(), limit()
-    size = before = sum(entry.size for entry in found)
+    """Remove the entries that were used longest ago, until the cache is within its limit."""
+    found = entries()
+    most = limit()
+    before = sum(entry.size for entry in found)
+    size = before
     for entry in found:
         if size > most and evict(entry):
             size -= entry.size

@@ -21,20 +21,29 @@ _DERIVED: dict[str, Callable[[TokenPath], NDArray[np.int64]]] = {
 
 
 def pack_columns(path: TokenPath) -> tuple[Schema, bytes]:
-    schema, stored = [], b""
+    """Return the schema of a path's columns, and the bytes of those that cannot be derived."""
+    schema = []
+    stored = b""
     for name, values in sorted(path.columns.items()):
         if values.dtype.hasobject:  # whole numbers past 64 bits, which no tensor holds
             continue
-        rules = _DERIVED.items() if values.dtype == np.int64 else ()
-        rule = next((rule for rule, derive in rules if np.array_equal(derive(path), values)), None)
+        rule = _rule_for(path, values)
         schema.append((name, rule or values.dtype.str))
-        stored += b"" if rule else values.tobytes()
+        if not rule:
+            stored += values.tobytes()
     return tuple(schema), stored
+
+
+def _rule_for(path: TokenPath, values: NDArray[Any]) -> str | None:
+    if values.dtype != np.int64:
+        return None
+    return next((rule for rule, derive in _DERIVED.items() if np.array_equal(derive(path), values)), None)
 
 
 def unpack_columns(path: TokenPath, schema: Sequence[Sequence[str]], stored: NDArray[np.uint8]) -> dict[str, Any]:
     """`stored` begins with this path's bytes."""
-    columns, at = {}, 0
+    columns = {}
+    at = 0
     for name, kind in schema:
         if kind in _DERIVED:
             columns[name] = _DERIVED[kind](path)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from truetune.data.schemas.images import Source
+from truetune.data.schemas.images import ImageSource
 from truetune.data.schemas.rows import BadRow
 from truetune.errors import first_line, require
 
@@ -35,7 +35,7 @@ def only_from(folders: Sequence[Path]) -> Iterator[None]:
         _folders.reset(token)
 
 
-def name_of(source: Source) -> str:
+def name_of(source: ImageSource) -> str:
     return f"the image {source:.300}" if isinstance(source, str) else "an embedded image"
 
 
@@ -48,7 +48,8 @@ def stamp(path: str) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_mode]
 
 
-def read_bytes(source: Source) -> bytes:
+def read_bytes(source: ImageSource) -> bytes:
+    """Return an image's contents, or raise `BadRow`."""
     if isinstance(source, bytes):
         return source
     try:
@@ -101,6 +102,7 @@ def on_white(picture: "PIL.Image.Image") -> "PIL.Image.Image":
 
 
 def _allowed(path: str) -> Path:
+    """Return the path to open, or refuse one that lies outside the folders which images may be read from."""
     folders = _folders.get()
     if folders is None and FOLDERS_VARIABLE in os.environ:
         folders = list(map(Path, json.loads(os.environ[FOLDERS_VARIABLE])))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from truetune.core.tree import Image, ImageSpan, TokenPath
 from truetune.data.images.processor import processor_of
@@ -13,8 +14,11 @@ from truetune.data.schemas.rows import BadRow, Chat, Dropped, Message
 
 
 class ChatImages:
-    def __init__(self, tokenizer: Any, chat: Chat) -> None:
-        if (processor := processor_of(tokenizer)) is None:
+    """The images of one chat, each with the tokens that the model's processor gives it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: Chat) -> None:
+        processor = processor_of(tokenizer)
+        if processor is None:
             raise BadRow(
                 "it has images, and the model takes none", "To leave out a column of them, set `columns=images=`."
             )
@@ -30,25 +34,28 @@ class ChatImages:
             )
         return first + "".join(expansion.text + text for (_, expansion), text in zip(self._images, rest, strict=False))
 
-    def spans(self, ids: Any) -> tuple[ImageSpan, ...]:
+    def spans(self, ids: list[int]) -> tuple[ImageSpan, ...]:
         """Of the images that `ids` reach. The last may be cut, far past `max_length`."""
-        found, spans = np.flatnonzero(np.asarray(ids) == self._processor.placeholder_id), []
+        found = np.flatnonzero(np.asarray(ids) == self._processor.placeholder_id)
+        spans = []
         for image, expansion in self._images:
-            own, found = found[: expansion.placeholders], found[expansion.placeholders :]
+            own, found = np.split(found, [expansion.placeholders])
             if len(own):
                 spans.append(ImageSpan(int(own[0]), int(own[-1]) + 1, image))
         return tuple(spans)
 
 
 def described(span: ImageSpan) -> dict[str, Any]:
-    (width, height), source = span.image.size, span.image.source
-    file = source if isinstance(source, str) else None
+    """Return an image as `truetune inspect --json` lists it."""
+    width, height = span.image.size
+    file = span.image.source if isinstance(span.image.source, str) else None
     return {"start": span.start, "end": span.end, "file": file, "width": width, "height": height}
 
 
-def with_captions(path: TokenPath, tokenizer: Any) -> TokenPath:
+def with_captions(path: TokenPath, tokenizer: PreTrainedTokenizerBase) -> TokenPath:
     """For people to read: each image's tokens give way to a few words about it."""
-    tokens, trained = path.tokens, path.trained
+    tokens = path.tokens
+    trained = path.trained
     for start, end, image in reversed(path.images):
         caption = tokenizer.encode(f"[{_label(image)}, {end - start:,} tokens]", add_special_tokens=False)
         tokens = np.concatenate([tokens[:start], caption, tokens[end:]])

@@ -11,18 +11,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetune import console
 from truetune.compat import processor_without_video
 from truetune.core.tree import Image
 from truetune.data.images.files import decode, digest_of, name_of, on_white, read_bytes
-from truetune.data.schemas.images import Source
+from truetune.data.schemas.images import ImageSource
 from truetune.data.schemas.rows import BadRow
+from truetune.data.tokenizers.overrides import find_file
 from truetune.errors import InputError, RunError, first_line, require
 
+if TYPE_CHECKING:
+    import PIL.Image
+    from transformers import PreTrainedTokenizerBase
+
 _ATTRIBUTE = "truetune_image_processor"
-PROCESSOR_FILES = _OUTER, _INNER = "processor_config.json", "preprocessor_config.json"
+_OUTER = "processor_config.json"
+_INNER = "preprocessor_config.json"
+PROCESSOR_FILES = (_OUTER, _INNER)
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
 
 
@@ -33,12 +40,22 @@ class Expansion(NamedTuple):
     placeholders: int
 
 
+class _Files(NamedTuple):
+    """The model that has the processor's files, and their contents by name."""
+
+    name: str
+    revision: str | None
+    configs: dict[str, Any]
+
+
 class ImageProcessor:
     def __init__(
         self, models: Sequence[tuple[str, str | None]], overrides: Mapping[str, Any], trust_remote_code: bool
     ) -> None:
         """The first of `models`, each a name and a revision, that has a processor's files gives them."""
-        self._models, self.overrides, self._trusts = models, dict(overrides), trust_remote_code
+        self.overrides = dict(overrides)
+        self._models = models
+        self._trusts = trust_remote_code
         self._process_id = os.getpid()
         self._expansions: dict[tuple[int, int], Expansion] = {}  # by size, which is all that they depend on
         self._examined = lru_cache(16)(self._examine)  # a pair's answers, and a chat's turns, come one after another
@@ -50,30 +67,24 @@ class ImageProcessor:
         return ImageProcessor, (self._models, self.overrides, self._trusts)
 
     @cached_property
-    def _found(self) -> tuple[str, str | None, dict[str, Any]]:
-        from transformers.utils import cached_file
-
+    def _found(self) -> _Files:
         for name, revision in self._models:
-            try:
-                files = {
-                    each: cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False)
-                    for each in PROCESSOR_FILES
-                }
-                configs = {each: json.loads(Path(file).read_bytes()) for each, file in files.items() if file}
-            except (OSError, ValueError):  # loading the processor meets the same fault, and reports it
-                configs = {}
-            if configs:
-                break
-        return name, revision, configs
+            files = {each: find_file(name, each, revision) for each in PROCESSOR_FILES}
+            with suppress(OSError, ValueError):  # loading the processor meets the same error, and reports it
+                configs = {each: json.loads(file.read_bytes()) for each, file in files.items() if file}
+                if configs:
+                    return _Files(name, revision, configs)
+        return _Files(*self._models[-1], {})
 
     @property
     def identity(self) -> list[Any]:
         """All that decides an image's tokens."""
-        return [self._found[2], self.overrides]
+        return [self._found.configs, self.overrides]
 
     def differences(self, other: "ImageProcessor") -> list[str]:
         """The settings in which two processors differ."""
-        ours, theirs = (each.own.image_processor.to_dict() for each in (self, other))
+        ours = self.own.image_processor.to_dict()
+        theirs = other.own.image_processor.to_dict()
         return sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
 
     @cached_property
@@ -96,10 +107,10 @@ class ImageProcessor:
             raise InputError(f"{name} has no processor that puts images among its tokens.")
         known = {*own.image_processor.valid_kwargs.__annotations__, *_own_settings(own)}
         known -= {*getattr(own, "images_kwargs", ())}  # the processor sets these at each call
-        if unknown := sorted(self.overrides.keys() - known):
-            raise InputError(
-                f"processor_kwargs: {unknown[0]} cannot be set for {name}. It takes {', '.join(sorted(known))}."
-            )
+        unknown = sorted(self.overrides.keys() - known)
+        if unknown:
+            text = f"processor_kwargs: {unknown[0]} cannot be set for {name}. It takes {', '.join(sorted(known))}."
+            raise InputError(text, settings=["processor_kwargs"])
         return own
 
     @property
@@ -112,11 +123,11 @@ class ImageProcessor:
         """The token whose embedding gives way to an image's features."""
         return int(self.own.image_token_ids[0])
 
-    def examine(self, source: Source) -> tuple[Image, Expansion]:
-        """Decodes all of it, so that a fault shows before training."""
+    def examine(self, source: ImageSource) -> tuple[Image, Expansion]:
+        """Decodes all of it, so that damage shows before training."""
         return self._examined(source, read_bytes(source))
 
-    def _examine(self, source: Source, contents: bytes) -> tuple[Image, Expansion]:
+    def _examine(self, source: ImageSource, contents: bytes) -> tuple[Image, Expansion]:
         picture = decode(contents, name_of(source))
         if picture.size not in self._expansions:
             made = self._process(picture, name_of(source), return_text_replacement_offsets=True)
@@ -127,23 +138,26 @@ class ImageProcessor:
     def pixels(self, image: Image) -> dict[str, Any]:
         """The arguments of the model's forward that describe this image."""
         try:
-            if digest_of(contents := read_bytes(image.source)) != image.digest:
+            contents = read_bytes(image.source)
+            if digest_of(contents) != image.digest:
                 raise BadRow(f"{name_of(image.source)} has changed")
             made = self._process(decode(contents, name_of(image.source)), name_of(image.source))
-        except BadRow as fault:
-            raise RunError(f"Since the data was read, {fault}.") from None
+        except BadRow as error:
+            raise RunError(f"Since the data was read, {error}.") from None
         return pixel_inputs(made)
 
     def probe(self) -> tuple[Image, dict[str, Any]]:
         """A small picture for the start-up check, and all that the processor makes of it."""
         pillow = require("PIL.Image", "vision", "An image")
         bands = [make("L").resize((160, 96)) for make in (pillow.linear_gradient, pillow.radial_gradient)]
-        (picture := pillow.merge("RGB", [*bands, bands[0].rotate(180)])).save(file := io.BytesIO(), "PNG")
+        picture = pillow.merge("RGB", [*bands, bands[0].rotate(180)])
+        file = io.BytesIO()
+        picture.save(file, "PNG")
         whole = {"do_image_splitting": False} if hasattr(self.own.image_processor, "do_image_splitting") else {}
         try:
             made = self._process(picture, "a small picture", **whole)
-        except BadRow as fault:
-            raise InputError(f"With these settings, {fault}.") from None
+        except BadRow as error:
+            raise InputError(f"With these settings, {error}.") from None
         return Image(digest_of(file.getvalue()), picture.size, file.getvalue()), dict(made)
 
     def write_overrides(self, folder: Path) -> None:
@@ -173,7 +187,7 @@ class ImageProcessor:
             return False
         return bool(made["pixel_values"].equal(expected))
 
-    def _process(self, picture: Any, name: str, **options: Any) -> Any:
+    def _process(self, picture: "PIL.Image.Image", name: str, **options: Any) -> Any:
         if picture.mode != "RGB" and not self._converts_to_rgb:
             picture = on_white(picture)
         if os.getpid() != self._process_id:  # OpenMP's threads do not survive a fork
@@ -193,16 +207,16 @@ def pixel_inputs(made: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in made.items() if name not in _OF_THE_TEXT}
 
 
-def attach_processor(tokenizer: Any, processor: ImageProcessor) -> None:
+def attach_processor(tokenizer: "PreTrainedTokenizerBase", processor: ImageProcessor) -> None:
     setattr(tokenizer, _ATTRIBUTE, processor)
 
 
-def processor_of(tokenizer: Any) -> ImageProcessor | None:
+def processor_of(tokenizer: "PreTrainedTokenizerBase") -> ImageProcessor | None:
     """None where the model takes no images."""
     return vars(tokenizer).get(_ATTRIBUTE)
 
 
-def use_processor_template(tokenizer: Any) -> None:
+def use_processor_template(tokenizer: "PreTrainedTokenizerBase") -> None:
     """Some vision models keep the template that shows images with their processor alone."""
     processor = processor_of(tokenizer)
     if processor and "image" not in str(tokenizer.chat_template):

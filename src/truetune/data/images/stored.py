@@ -1,6 +1,7 @@
 """A row's images in the token cache, and the files whose change makes that cache stale."""
 
 import base64
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from truetune.core.tree import Image, ImageSpan, TokenPath, Tree
 from truetune.data.images.files import stamp
@@ -20,24 +22,30 @@ _ROW_WEIGHT = 2**17  # in characters of text that take as long, and as much memo
 
 def pack_images(tree: Tree) -> bytes:
     """A line of JSON, then the bytes of each embedded image."""
-    if not (images := tree.images):
+    images = tree.images
+    if not images:
         return b""
-    listed = [
-        [each.digest, each.size, each.source if isinstance(each.source, str) else len(each.source)] for each in images
-    ]
+    listed = []
+    embedded = []
+    for image in images:
+        if isinstance(image.source, bytes):
+            embedded.append(image.source)
+            listed.append([image.digest, image.size, len(image.source)])
+        else:
+            listed.append([image.digest, image.size, image.source])
     spans = [[[start, end, images.index(image)] for start, end, image in path.images] for path in tree.paths]
-    embedded = (each.source for each in images if isinstance(each.source, bytes))
     return b"".join([json.dumps([listed, spans]).encode(), b"\n", *embedded])
 
 
 def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
+    """Give a tree the images that `pack_images` took from it."""
     if not len(stored):
         return tree
-    line, _, embedded = stored.tobytes().partition(b"\n")
-    (listed, spans), images = json.loads(line), []
-    for digest, (width, height), source in listed:
-        if isinstance(size := source, int):
-            source, embedded = embedded[:size], embedded[size:]
+    file = io.BytesIO(stored.tobytes())
+    listed, spans = json.loads(file.readline())
+    images = []
+    for digest, (width, height), path_or_size in listed:
+        source = file.read(path_or_size) if isinstance(path_or_size, int) else path_or_size
         images.append(Image(digest, (width, height), source))
     paths = (
         replace(path, images=tuple(ImageSpan(start, end, images[at]) for start, end, at in own))
@@ -67,7 +75,7 @@ def files_unchanged(stamps: Path) -> bool:
         return all(stamp(path) == before for path, before in map(json.loads, lines))
 
 
-def cache_key(tokenizer: Any, data_files: list[Path]) -> Any:
+def cache_key(tokenizer: PreTrainedTokenizerBase, data_files: list[Path]) -> object:
     """Paths are relative to the data file, so for a model that takes images its place matters too."""
     processor = processor_of(tokenizer)
     return processor and [processor.identity, [str(file.absolute().parent) for file in data_files]]

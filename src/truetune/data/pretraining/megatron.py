@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -22,6 +22,10 @@ _UINT16_VOCABULARY = 65500  # Megatron's own limit
 _LONGEST_SEQUENCE = 2**31 - 1
 _BLOCK = 1 << 16
 _AGAIN = "Copy both files again, or tokenize the text again."
+
+
+class _Digest(Protocol):
+    def update(self, data: bytes, /) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,8 @@ class _DocumentStarts:
 
 @dataclass(frozen=True)
 class Pair:
+    """A .bin and its .idx, mapped and checked."""
+
     documents: Documents
     digest: str  # of the sizes and of the blocks that were read
     checked_tokens: int
@@ -100,10 +106,11 @@ def _map_index(index: Path) -> tuple[np.dtype[Any], NDArray[np.int32], NDArray[n
     if code not in _DTYPES:
         held = "floats" if code in (6, 7) else f"an unknown type (code {code})"
         raise InputError(f"{index} says that its .bin holds {held}, not token ids.")
-    expected, found = _HEADER.size + 12 * sequences + 8 * entries, index.stat().st_size
+    expected = _HEADER.size + 12 * sequences + 8 * entries
+    found = index.stat().st_size
     if found not in (expected, expected + sequences):  # multimodal files add a byte for each sequence
-        fault = "truncated" if found < expected else "damaged"
-        raise InputError(f"{index} is {fault}: it has {found:,} bytes, and its header needs {expected:,}. {_AGAIN}")
+        state = "truncated" if found < expected else "damaged"
+        raise InputError(f"{index} is {state}: it has {found:,} bytes, and its header needs {expected:,}. {_AGAIN}")
     if not sequences or not entries:
         raise InputError(f"{index} lists no documents.")
     raw = np.memmap(index, np.uint8, "r").view(np.ndarray)[_HEADER.size : expected]
@@ -124,35 +131,37 @@ def _read(file: Path, dtype: DTypeLike, base: int, start: int, stop: int) -> NDA
     return np.fromfile(file, dtype, stop - start, offset=base + start * np.dtype(dtype).itemsize)
 
 
-def _check_index(index: Path, sequences: int, entries: int, item_size: int, budget: int, digest: Any) -> None:
-    sound: Any = True
+def _check_index(index: Path, sequences: int, entries: int, item_size: int, budget: int, digest: _Digest) -> None:
+    damaged = InputError(f"{index} is damaged: its sizes, offsets and documents do not agree. {_AGAIN}")
     for start, stop in _blocks(sequences, budget, _BLOCK // 4):
         sizes = _read(index, "<i4", _HEADER.size, start, stop).astype(np.int64)
         pointers = _read(index, "<i8", _HEADER.size + 4 * sequences, start, min(stop + 1, sequences))
-        sound = sound and sizes.min() >= 0 and (start > 0 or pointers[0] == 0)
-        sound = sound and np.array_equal(np.diff(pointers), sizes[: len(pointers) - 1] * item_size)
+        if sizes.min() < 0 or (start == 0 and pointers[0] != 0):
+            raise damaged
+        if not np.array_equal(np.diff(pointers), sizes[: len(pointers) - 1] * item_size):
+            raise damaged
         digest.update(sizes.tobytes())
     for start, stop in _blocks(entries, budget, _BLOCK // 4):
         firsts = _read(index, "<i8", _HEADER.size + 12 * sequences, start, min(stop + 1, entries))
-        sound = sound and (start > 0 or firsts[0] == 0) and (np.diff(firsts, append=sequences) >= 0).all()
+        if (start == 0 and firsts[0] != 0) or (np.diff(firsts, append=sequences) < 0).any():
+            raise damaged
         digest.update(firsts.tobytes())
-    if not sound:
-        raise InputError(f"{index} is damaged: its sizes, offsets and documents do not agree. {_AGAIN}")
 
 
 def _check_length(data: Path, index: Path, expected: int) -> None:
     found = data.stat().st_size
     if found != expected:
-        fault = "is truncated, or does not match" if found < expected else "does not match"
-        raise InputError(f"{data} {fault} {index.name}: it has {found:,} bytes, not {expected:,}. {_AGAIN}")
+        state = "is truncated, or does not match" if found < expected else "does not match"
+        raise InputError(f"{data} {state} {index.name}: it has {found:,} bytes, not {expected:,}. {_AGAIN}")
     if not found:
         raise InputError(f"{data} holds no tokens.")
 
 
-def _check_tokens(data: Path, documents: Documents, budget: int, digest: Any) -> int:
-    blocks, dtype = _blocks(len(documents.tokens), budget, _BLOCK), documents.tokens.dtype
+def _check_tokens(data: Path, documents: Documents, budget: int, digest: _Digest) -> int:
+    """Check a sample of the tokens against the vocabulary, and return its size."""
+    blocks = _blocks(len(documents.tokens), budget, _BLOCK)
     for start, stop in blocks:
-        tokens = _read(data, dtype, 0, start, stop)
+        tokens = _read(data, documents.tokens.dtype, 0, start, stop)
         documents.check(tokens, start)
         digest.update(tokens.tobytes())
     return sum(stop - start for start, stop in blocks)
@@ -177,7 +186,7 @@ def write_pair(prefix: str | Path, documents: Iterable[NDArray[Any]], vocab_size
     return len(sizes), int(sizes.sum())
 
 
-def _write_document(file: Any, tokens: NDArray[Any], dtype: np.dtype[Any]) -> int:
+def _write_document(file: IO[bytes], tokens: NDArray[Any], dtype: np.dtype[Any]) -> int:
     if len(tokens) > _LONGEST_SEQUENCE:
         raise InputError(f"A document has {len(tokens):,} tokens, more than Megatron's index can count. Split it.")
     stored = tokens.astype(dtype)

@@ -15,11 +15,11 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from truetune.data.schemas.messages import read_messages
-from truetune.data.schemas.remarks import note, unused
+from truetune.data.schemas.remarks import COLUMN, note, unused
 from truetune.data.schemas.rows import BadRow, Chat, Message, Pair, Row, describe, tidy
 from truetune.data.schemas.strict_json import embedded
 
-Source = str | bytes  # a file's absolute path, or its contents
+ImageSource = str | bytes  # a file's absolute path, or its contents
 _EDGE = f"x{secrets.token_hex(8)}"  # drawn anew in each process, so no text can hold it
 MARK = _EDGE * 2  # where an image stands in a message's text
 COLUMNS = ("images", "image")
@@ -33,25 +33,34 @@ _REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 @dataclass
 class RowImages:
+    """One row's images: `take` them out of its columns, and `put_back` once its shape is read."""
+
     folder: Path  # that relative paths start from
     typed_marks: bool = True  # whether `<image>` in a message stands for an image
     seen: bool = True  # whether the model takes images. If not, a lone path that no message refers to is a plain column
     column: str = ""
     listed: Any = None  # the column's value
-    carried: list[Source] = field(default_factory=list)
+    carried: list[ImageSource] = field(default_factory=list)
     has_parts: bool = False
 
     def take(self, value: dict[str, Any], columns: tuple[str, ...], knows: Callable[[str], bool]) -> dict[str, Any]:
         """The row without its image column, and with a mark in place of each image part."""
         rest = {}
         for name, cell in value.items():
-            if tidy(name) not in columns or not _holds_images(cell, named=columns != COLUMNS):
-                rest[name] = _with_parts_changed(cell, self._mark) if _may_hold_parts(cell) and knows(name) else cell
-            elif self.listed and cell:
-                raise BadRow(f"it has both `{self.column}` and `{name}`", "Choose one with `columns=images=NAME`.")
-            elif not self.listed:
-                self.column, self.listed = name, cell
+            if tidy(name) in columns and _holds_images(cell, named=columns != COLUMNS):
+                self._take_column(name, cell)
+            elif _may_hold_parts(cell) and knows(name):
+                rest[name] = _with_parts_changed(cell, self._mark)
+            else:
+                rest[name] = cell
         return rest
+
+    def _take_column(self, name: str, cell: Any) -> None:
+        if self.listed and cell:
+            raise BadRow(f"it has both `{self.column}` and `{name}`", "Choose one with `columns=images=NAME`.")
+        if not self.listed:
+            self.column = name
+            self.listed = cell
 
     def put_back(self, row: Row) -> Any:
         """The same kind of row, with its images."""
@@ -63,13 +72,16 @@ class RowImages:
             return self._chat(row)
         if self.listed and not isinstance(self.listed, str):
             raise BadRow(f"it has `{self.column}`, which only chats and prompts can have")
-        unused("column", [self.column] if self.listed else [])
+        unused(COLUMN, [self.column] if self.listed else [])
         return row
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[ImageSource]:
         listed = self.listed or []
-        listed = embedded(listed, f"`{self.column}`") if isinstance(listed, str) and listed[0] == "[" else listed
-        return [source_of(each, self.folder) for each in (listed if isinstance(listed, list) else [listed])]
+        if isinstance(listed, str) and listed.startswith("["):
+            listed = embedded(listed, f"`{self.column}`")
+        if not isinstance(listed, list):
+            listed = [listed]
+        return [source_of(each, self.folder) for each in listed]
 
     def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
         self.has_parts = True
@@ -77,15 +89,18 @@ class RowImages:
         unused("image part key", (key for key in keys if keys[key] and key not in ("type", *_SOURCE_KEYS)))
         if not any(part.get(key) for key in _SOURCE_KEYS):
             return {"type": "text", "text": MARK}
-        if (source := source_of(part, self.folder)) not in self.carried:  # a pair may repeat its prompt
+        source = source_of(part, self.folder)
+        if source not in self.carried:  # a pair may repeat its prompt
             self.carried.append(source)
         return {"type": "text", "text": f"{_EDGE}{self.carried.index(source)}{_EDGE}"}
 
     def _chat(self, chat: Chat) -> Chat:
-        messages, place = list(chat.messages), _ANY_PLACE if self.typed_marks else _OF_A_PART
+        messages = list(chat.messages)
+        place = _ANY_PLACE if self.typed_marks else _OF_A_PART
+        # Each place's role, and the number of the image that its part carried, or "" for the column's next.
         places = [(m["role"], number) for m in messages for number in place.findall(m["content"])]
         if not places and not self.seen and isinstance(self.listed, str) and tidy(self.column) == "image":
-            unused("column", [self.column])
+            unused(COLUMN, [self.column])
             return chat
         listed = self._sources()
         if not places and not listed:
@@ -116,7 +131,7 @@ def chat_with_images(messages: Sequence[Mapping[str, Any]]) -> Chat:
     return images.put_back(Chat(read_messages(row["messages"], "messages")))
 
 
-def images_of(row: Row) -> tuple[Source, ...]:
+def images_of(row: Row) -> tuple[ImageSource, ...]:
     if isinstance(row, Pair):
         return tuple(dict.fromkeys(row.chosen.images + row.rejected.images))
     return row.images if isinstance(row, Chat) else ()
@@ -126,11 +141,15 @@ def with_parts(message: Message) -> Message:
     """A message with marks, in the form that the templates of vision models take."""
     parts: list[dict[str, str]] = []
     for at, text in enumerate(message["content"].split(MARK)):
-        parts += [{"type": "image"}] * (at > 0) + [{"type": "text", "text": text}] * bool(text)
+        if at:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
     return message | {"content": parts}
 
 
-def source_of(value: Any, folder: Path) -> Source:
+def source_of(value: Any, folder: Path) -> ImageSource:
+    """Return the path or the contents of an image in any of its forms. Relative paths start from `folder`."""
     while isinstance(value, dict):  # in Parquet, `path` only names the `bytes`
         value = next((value[key] for key in reversed(_SOURCE_KEYS) if value.get(key)), None)
     if isinstance(value, bytes):
@@ -153,7 +172,8 @@ def portable(row: Any, column: str | None = None) -> Any:
     """A row from Python as JSON can hold it, wherever its file lies: images become data URLs, and paths absolute."""
     if not isinstance(row, Mapping):  # a prompt can be a list of messages
         return _with_parts_changed(row, _portable) if isinstance(row, list) and _may_hold_parts(row) else row
-    columns, changed = (tidy(column),) if column else COLUMNS, dict(row)
+    columns = (tidy(column),) if column else COLUMNS
+    changed = dict(row)
     for name, cell in row.items():
         if tidy(name) in columns and (not isinstance(cell, str) or _holds_images(cell, bool(column))):
             changed[name] = _portable(cell)
@@ -168,17 +188,23 @@ def _portable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _portable(item) if key in _SOURCE_KEYS else item for key, item in value.items()}
     if hasattr(value, "getexif"):  # a PIL image
-        from PIL.ImageOps import exif_transpose
-
-        upright = exif_transpose(value)
-        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "HSV") else upright).save(
-            file := io.BytesIO(), "TIFF" if upright.mode in ("I", "F") else "PNG", compress_level=1
-        )
-        value = file.getvalue()
+        value = _file_contents(value)
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     is_path = isinstance(value, str) and value and not (value.startswith(("data:", "[")) or _REMOTE.match(value))
     return str(Path(value).absolute()) if is_path or isinstance(value, Path) else value
+
+
+def _file_contents(picture: Any) -> bytes:
+    """Return a PIL image as a file that loses nothing."""
+    from PIL.ImageOps import exif_transpose
+
+    upright = exif_transpose(picture)
+    if upright.mode in ("CMYK", "YCbCr", "HSV"):
+        upright = upright.convert("RGB")
+    file = io.BytesIO()
+    upright.save(file, "TIFF" if upright.mode in ("I", "F") else "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _holds_images(cell: Any, named: bool) -> bool:
@@ -209,7 +235,8 @@ def _with_parts_changed(cell: Any, change: Callable[[dict[str, Any]], dict[str, 
         return [_with_parts_changed(each, change) if isinstance(each, dict) else each for each in cell]
     if isinstance(cell.get("messages"), list):
         return cell | {"messages": _with_parts_changed(cell["messages"], change)}
-    if not isinstance(parts := cell.get("content"), list):
+    parts = cell.get("content")
+    if not isinstance(parts, list):
         return cell
     return cell | {"content": [change(part) if _is_image_part(part) else part for part in parts]}
 

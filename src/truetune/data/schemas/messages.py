@@ -42,6 +42,7 @@ _WRITTEN_STRUCTURE = re.compile(
 
 
 def said(role: str, content: str) -> Message:
+    """Return a message that has words alone."""
     return {"role": role, "content": content}
 
 
@@ -89,6 +90,7 @@ def is_message(entry: Any) -> bool:
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
+    """Return a chat in any of its forms as the messages that templates take. `column` names it in an error."""
     value = embedded(value, f"`{column}`")
     if isinstance(value, dict):
         value = [value]
@@ -114,8 +116,8 @@ def read_system(value: list[Any] | dict[str, Any]) -> str:
             value = fields.take("parts", "content", "text")
     try:
         return read_content(value).text
-    except BadRow as fault:
-        raise BadRow(f"`system`: {fault}") from None
+    except BadRow as error:
+        raise error.within("`system`: ") from None
 
 
 def read_transcript(text: str) -> list[Message] | None:
@@ -129,92 +131,120 @@ def read_transcript(text: str) -> list[Message] | None:
 
 def _append(messages: list[Message], new: Message) -> None:
     """Some formats give each tool call a message of its own. The model writes them in one turn."""
-    last = messages[-1] if messages else said("", "")
-    if last["role"] != "assistant" or new["role"] != "assistant":
+    if not messages or messages[-1]["role"] != "assistant" or new["role"] != "assistant":
         messages.append(new)
-    elif "tool_calls" in new and not new["content"].strip() and last.get("weight") == new.get("weight"):
-        last["tool_calls"] = [*last.get("tool_calls", ()), *new["tool_calls"]]
-        if "reasoning_content" in new:
-            last["reasoning_content"] = "\n".join(
-                m["reasoning_content"] for m in (last, new) if "reasoning_content" in m
-            )
-    else:
+        return
+    last = messages[-1]
+    if "tool_calls" not in new or new["content"].strip() or last.get("weight") != new.get("weight"):
         note("two of the assistant's messages follow each other, and each is a turn of its own")
         messages.append(new)
+        return
+    last.setdefault("tool_calls", []).extend(new["tool_calls"])
+    if "reasoning_content" in new:
+        thoughts = [message["reasoning_content"] for message in (last, new) if "reasoning_content" in message]
+        last["reasoning_content"] = "\n".join(thoughts)
 
 
 def _messages(entry: Any) -> list[Message]:
+    """Return the messages that one entry of a chat stands for."""
     if not isinstance(entry, dict):
         raise BadRow(f"it is {describe(entry)}, not an object with `role` and `content`")
-    if len(entry) == 2 and isinstance(text := entry.get("content"), str) and entry.get("role") in ("user", "assistant"):
-        note_brackets(text, "a message's content")
-        return [said(entry["role"], text)]
+    if len(entry) == 2 and isinstance(entry.get("content"), str) and entry.get("role") in ("user", "assistant"):
+        note_brackets(entry["content"], "a message's content")
+        return [said(entry["role"], entry["content"])]
     with Fields(entry, "message") as fields:
         name = fields.take("role", "from", default="user" if "parts" in fields else None)
-        if name is None and (turn := _turn(fields)):
+        turn = _turn(fields) if name is None else []
+        if turn:
             return turn
         if not isinstance(name, str):
             raise BadRow("it has no `role`")
-        if (role := _ROLES.get(name.strip().lower())) is None:
+        role = _ROLES.get(name.strip().lower())
+        if role is None:
             raise BadRow(f"its role is {name!r:.40}, not system, developer, user, assistant or tool")
         return _spoken(role, fields)
 
 
 def _turn(fields: Fields) -> list[Message]:
-    """A question and its answer in one object."""
-    given = [(role, text) for role, keys in _TURN_KEYS if (text := fields.take(*keys)) is not None]
-    if wrong := [text for _, text in given if not isinstance(text, str)]:
-        raise BadRow(f"a side of its turn is {describe(wrong[0])}, not a string")
-    messages = [said(role, text) for role, text in given if text or role != "system"]
-    return [*messages[:-1], messages[-1] | _weight(messages[-1]["role"], fields)] if messages else []
+    """Read a question and its answer that are in one object."""
+    messages = []
+    for role, keys in _TURN_KEYS:
+        text = fields.take(*keys)
+        if text is None:
+            continue
+        if not isinstance(text, str):
+            raise BadRow(f"a side of its turn is {describe(text)}, not a string")
+        if text or role != "system":
+            messages.append(said(role, text))
+    if messages:
+        messages[-1] |= _weight(messages[-1]["role"], fields)
+    return messages
 
 
 def _spoken(role: str, fields: Fields) -> list[Message]:
-    """The message, after any results of tools that it carries."""
-    if media := next((key for key in _MEDIA_KEYS if fields.take(key)), None):
-        raise BadRow(f"it has `{media}`, and only the text and images in its `content` can be trained")
+    """Return the message, after any results of tools that it carries."""
+    for key in _MEDIA_KEYS:
+        if fields.take(key):
+            raise BadRow(f"it has `{key}`, and only the text and images in its `content` can be trained")
     value = fields.take(next((key for key in ("content", "value") if key in fields), "parts"))
     if role == "call":
-        role, calls, value = "assistant", value, ""
+        role = "assistant"
+        calls = value
+        value = ""
     else:
         calls = fields.take("tool_calls", "function_call", "tool_call")
-    if not isinstance(reasoning := fields.take(*REASONING_KEYS) or "", str):
+    content = _content(role, value, calls, fields)
+    if content.results and not (content.text.strip() or content.thought or content.calls):
+        return content.results
+    only_call_parts = isinstance(value, list) and not calls and not content.text
+    message = _message(role, content, has_no_content=value is None or only_call_parts)
+    message |= {key: str(fields.take(key)) for key in ("name", "tool_call_id") if key in fields}
+    return [*content.results, message | _weight(role, fields, content.trained)]
+
+
+def _content(role: str, value: Any, calls: Any, fields: Fields) -> Content:
+    """Join a message's content with the reasoning and the calls that stand beside it."""
+    reasoning = fields.take(*REASONING_KEYS) or ""
+    if not isinstance(reasoning, str):
         raise BadRow(f"its reasoning is {describe(reasoning)}, not a string")
-    silent = value is None
-    if silent and not (value := fields.take("refusal", default="")) and not (calls or reasoning):
-        raise BadRow("it has no `content`")
-    if role != "tool":
+    if value is None:
+        value = fields.take("refusal", default="")
+        if not (value or calls or reasoning):
+            raise BadRow("it has no `content`")
+    if role == "tool":
+        value = tool_output(value)
+    else:
         note_brackets(value, "a message's content")
-    content = read_content(tool_output(value) if role == "tool" else value)
+    content = read_content(value)
     content.thought = reasoning + content.thought
     if calls:
         calls = embedded(calls, "its tool call")
         content.calls += map(read_call, calls if isinstance(calls, list) else [calls])
         content.trained.add(True)
-    if content.results and not (content.text.strip() or content.thought or content.calls):
-        return content.results
-    message = _message(role, content, silent or (isinstance(value, list) and not calls and not content.text))
-    message |= {key: str(fields.take(key)) for key in ("name", "tool_call_id") if key in fields}
-    return [*content.results, message | _weight(role, fields, content.trained)]
+    return content
 
 
-def _message(role: str, content: Content, silent: bool) -> Message:
+def _message(role: str, content: Content, has_no_content: bool) -> Message:
     if (content.thought or content.calls) and role != "assistant":
         raise BadRow(f"only an assistant's message can have reasoning or tool calls, and this is the {role}'s")
     message = said(role, content.text)
     if content.thought.strip():
         message["reasoning_content"] = content.thought
     if content.calls:
-        message |= {"tool_calls": content.calls} | ({NO_CONTENT: True} if silent else {})
+        message["tool_calls"] = content.calls
+        if has_no_content:
+            message[NO_CONTENT] = True
     return message
 
 
 def _weight(role: str, fields: Fields, parts: Set[bool] = frozenset()) -> Message:
-    """`parts` holds whether each part of the content is to be trained."""
+    """Return the key that makes an answer context only, if it is. `parts` holds whether each part is to be trained."""
     marks = trained_marks(fields)
     if role != "assistant":
-        for key in filter(marks.get, marks):
-            note(f"`{key}` marks a {role} message to be trained, and it is not", "`train_on=all` trains every message.")
+        for key, trained in marks.items():
+            if trained:
+                text = f"`{key}` marks a {role} message to be trained, and such marks count on answers alone"
+                note(text, "To train every message, set `train_on=all`.")
         return {}
     if not all(marks.values()) or parts == {False}:
         return {"weight": 0}

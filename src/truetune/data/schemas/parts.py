@@ -24,6 +24,8 @@ _MEDIA = ("image", "image_url", "input_audio")
 
 @dataclass
 class Content:
+    """What a message's parts hold, by kind."""
+
     text: str = ""
     thought: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
@@ -32,6 +34,7 @@ class Content:
 
 
 def read_content(value: Any) -> Content:
+    """Return what a string or a list of parts holds."""
     if isinstance(value, str):
         return Content(value)
     if not isinstance(value, list):
@@ -49,9 +52,11 @@ def trained_marks(fields: Fields) -> dict[str, bool]:
     """Each trainer has its own key for a message or a part that is context only."""
     marks = {}
     for key in filter(fields.__contains__, _TRAINED_KEYS):
-        if (flag := FLAGS.get(str(value := fields.take(key)).lower())) is None:
+        value = fields.take(key)
+        flag = FLAGS.get(str(value).lower())
+        if flag is None:
             raise BadRow(f"its `{key}` is {value!r:.40}, not 0 or 1. {WHOLE_OR_NOT}")
-        marks[key] = flag ^ (key == "masked")
+        marks[key] = not flag if key == "masked" else flag
     return marks
 
 
@@ -68,6 +73,7 @@ def _is_part(part: dict[str, Any], kinds: tuple[str, ...]) -> bool:
 
 
 def _add(part: dict[str, Any], content: Content) -> None:
+    """Add a part to `content`. Bedrock's and Gemini's have no `type`, and are known by their key."""
     keyed = (key for key in ("text", *_CALLS, *_RESULTS, "reasoningContent") if part.get(key) is not None)
     kind = part.get("type") or next(keyed, None) or next(iter(part), "empty")
     if kind in _OPAQUE:
@@ -108,15 +114,17 @@ def _add_fields(kind: Any, fields: Fields, content: Content) -> None:
 
 
 def _words(fields: Fields, kind: str) -> str:
-    if not isinstance(words := fields.take("text", kind, "value"), str):
+    words = fields.take("text", kind, "value")
+    if not isinstance(words, str):
         raise BadRow(f"a {kind} part of its `content` has no text")
     return words
 
 
 def _result(part: Any) -> Message:
+    """Return a tool's result that came as a part, as a message of its own."""
     with Fields(_object(part, "tool result"), "tool result") as fields:
         fields.take("type")
-        output = fields.take("content", default="") if "response" not in fields else _json(fields.take("response"))
+        output = _json(fields.take("response")) if "response" in fields else fields.take("content", default="")
         message = {"role": "tool", "content": read_content(output).text}
         if part.get("status", "success") == "success" and not part.get("is_error"):
             fields.take("status", "is_error")  # a result is taken for a success anyway

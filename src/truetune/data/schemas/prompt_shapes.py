@@ -13,7 +13,7 @@ from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, Wri
 from truetune.data.schemas.shapes import SHAPES, Shape
 from truetune.data.wording import listed_columns
 
-PLACEHOLDER = "Answer"
+_STAND_IN_ANSWER = "Answer"
 Question = Chat | Document | Tokens  # a chat's messages end before the answer
 _PROMPTS = ("input_ids", "messages", "prompt", "instruction", "question", "query", "problem", "input", "text")
 _REFERENCES = ("ground_truth", "reference", "reference_answer", "correct_answer", "answer", "solution", "target")
@@ -39,40 +39,52 @@ class PromptFinder(ShapeFinder):
     def _question(self, value: dict[str, Any], optional: bool) -> tuple[Question, Reference | None]:
         refuse_media(value)
         row = {part: value[name] for part, name in self._parts(tuple(value)).items() if value[name] is not None}
-        named = self._named_parts
-        if "rejected" in row and "input_ids" not in row and isinstance(pair := self._read(value)[0], Pair):
-            chat, chosen = _before_answer(pair.chosen)
-            return chat, _reference(chosen)
-        # As in TRL, a chat in `prompt` comes first. A string there often restates `messages`.
-        first = ["prompt"] if isinstance(row.get("prompt"), list) else []
-        part = next((part for part in (*named, *first, *_PROMPTS) if part in _PROMPTS and part in row), None)
+        if "rejected" in row and "input_ids" not in row:
+            pair, _ = self._read(value)
+            if isinstance(pair, Pair):
+                chat, chosen = _before_answer(pair.chosen)
+                return chat, _reference(chosen)
+        part = self._prompt_part(row)
         if part is None and optional:
-            part, row = "messages", row | {"messages": [said("user", "")]}
+            part = "messages"
+            row[part] = [said("user", "")]
         if part is None:
-            raise BadRow(
-                f"it has no prompt among its columns: {listed_columns(list(value))}",
-                "Name one with `columns=prompt=NAME`.",
-            )
-        for other in (each for each in _PROMPTS[:3] if each != part and each in row and part not in named):
-            note(f"the prompt is taken from `{part}`, and not from `{other}`", "To choose, set `columns`.")
+            text = f"it has no prompt among its columns: {listed_columns(list(value))}"
+            raise BadRow(text, "Name one with `columns=prompt=NAME`.")
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
-        answers = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
         if optional and is_blank(question):
             note("there is no prompt, so the environment's reset must return one")
-        question = self._chat_with_system(question) if isinstance(question, Chat) else question
+        if isinstance(question, Chat):
+            question = self._chat_with_system(question)
+        answer_parts = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
+        return question, self._find_reference(row, answer, answer_parts)
+
+    def _prompt_part(self, row: dict[str, Any]) -> str | None:
+        # As in TRL, a chat in `prompt` comes first. A string there often restates `messages`.
+        first = ["prompt"] if isinstance(row.get("prompt"), list) else []
+        part = next(
+            (each for each in (*self._named_parts, *first, *_PROMPTS) if each in _PROMPTS and each in row), None
+        )
+        if part not in self._named_parts:
+            for other in _PROMPTS[:3]:
+                if other != part and other in row:
+                    note(f"the prompt is taken from `{part}`, and not from `{other}`", "To choose, set `columns`.")
+        return part
+
+    def _find_reference(self, row: dict[str, Any], answer: str | None, answer_parts: list[str]) -> Reference | None:
+        """`answer` is the last of the row's own chat, and `answer_parts` are the columns that SFT would train on."""
         verl = row.get("reward_model")
-        candidates = [row.get(name) for name in named if name in answers or name in _REFERENCES]
         truth = verl.get("ground_truth") if isinstance(verl, dict) else row.get("ground_truth")
+        candidates = [row.get(name) for name in self._named_parts if name in answer_parts or name in _REFERENCES]
         candidates.append(truth)
         candidates += map(row.get, _REFERENCES)
         if row.get("label") is not False:  # KTO's mark of an answer to avoid
-            candidates += [answer, *map(row.get, answers)]
-        last_resorts = [row.get(name) for name in _LAST_REFERENCES]
+            candidates += [answer, *map(row.get, answer_parts)]
         if not isinstance(row.get("label"), bool):
-            candidates += last_resorts
+            candidates += map(row.get, _LAST_REFERENCES)
         found = next((each for each in candidates if each is not None), None)
-        return question, _reference(found, lists_numbers=found is truth)
+        return _reference(found, lists_numbers=found is truth)
 
 
 def is_blank(question: Question) -> bool:
@@ -88,10 +100,9 @@ def _read(shape: Shape, row: dict[str, Any], optional: bool) -> tuple[Question, 
             del used[extra]
         elif str(used.get(extra, "")).strip() and part != "instruction":
             note(f"`{extra}` joins the prompt", f"To keep it from the model, set `columns={extra}=`.")
-    read = shape.read(shape, used | dict.fromkeys(shape.needs[1:], PLACEHOLDER))
+    read = shape.read(shape, used | dict.fromkeys(shape.needs[1:], _STAND_IN_ANSWER))
     if isinstance(read, Tokens):
-        marks = "".join("01"[mark] for mark in read.trained or ())
-        return Tokens(read.ids[: marks.rstrip("0").rfind("0") + 1 or None] if "1" in marks else read.ids, None), None
+        return _before_last_trained(read), None
     if not isinstance(read, Chat):
         assert isinstance(read, Document)
         return read, None
@@ -105,6 +116,17 @@ def _read(shape: Shape, row: dict[str, Any], optional: bool) -> tuple[Question, 
             f"its `{part}` ends with the assistant's message, and an answer that has begun cannot be continued"
         )
     return _before_answer(chat)
+
+
+def _before_last_trained(row: Tokens) -> Tokens:
+    """Return the tokens before the last stretch that is trained. With no mask, or all of it trained, all of them."""
+    marks = row.trained or []
+    end = len(marks)
+    while end and not marks[end - 1]:
+        end -= 1
+    while end and marks[end - 1]:
+        end -= 1
+    return Tokens(row.ids[:end] if end else row.ids, None)
 
 
 def _before_answer(chat: Chat) -> tuple[Chat, str]:

@@ -18,7 +18,7 @@ from truetune.data.schemas.messages import (
     spells_messages,
 )
 from truetune.data.schemas.parts import FLAGS
-from truetune.data.schemas.remarks import Fields, note, unused
+from truetune.data.schemas.remarks import COLUMN, Fields, note, unused
 from truetune.data.schemas.rows import (
     BadRow,
     Chat,
@@ -41,6 +41,8 @@ _CUT_SHORT = ("length", "max_tokens")
 
 @dataclass(frozen=True)
 class Shape:
+    """A kind of row: the parts that it must have, those that it may have, and its reader."""
+
     title: str
     needs: tuple[str, ...]
     may_use: tuple[str, ...]
@@ -66,15 +68,20 @@ def _side(row: Columns, part: str, role: str) -> list[Message]:
     value = row[part]
     if isinstance(value, list | dict):
         return read_messages(value, part)
-    # A model can be asked about a whole chat, or to write one. So the messages must fit their place.
     if type(value) is str and spells_messages(value):
         with suppress(BadRow):
             messages = read_messages(value, part)
-            roles = [message["role"] for message in messages]
-            if roles[-1:] == [role] and (role != "assistant" or roles[0] == role or part in ("chosen", "rejected")):
+            if _fit_their_place(messages, part, role):
                 note(f"`{part}` is a list of messages written as a string, and is read as those messages")
                 return messages
     return [said(role, _plain_text(row, part))]
+
+
+def _fit_their_place(messages: list[Message], part: str, role: str) -> bool:
+    """A model can be asked about a whole chat, or to write one. Such a string is text."""
+    if not messages or messages[-1]["role"] != role:
+        return False
+    return role != "assistant" or messages[0]["role"] == role or part in ("chosen", "rejected")
 
 
 def _plain_text(row: Columns, part: str) -> str:
@@ -86,11 +93,13 @@ def _history(row: Columns) -> list[Message]:
     history = embedded(row.get("history") or [], "`history`")
     if isinstance(history, list) and all(isinstance(item, dict) for item in history):
         return read_messages(history, "history")
-    if not isinstance(history, list) or not all(
-        isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item) for item in history
-    ):
+    if not isinstance(history, list) or not all(map(_is_exchange, history)):
         raise BadRow("`history` must be a list of [prompt, answer] pairs")
     return [said(role, text) for item in history for role, text in zip(("user", "assistant"), item, strict=True)]
+
+
+def _is_exchange(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 
 def _prompt(shape: Shape, row: Columns) -> list[Message]:
@@ -102,9 +111,10 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
             if part == "input" and not row.get("tools"):
                 fields.take("tools")  # `_chat` reads them
             return read_messages(fields.take("messages"), f"{part}.messages")
-    literal = isinstance(row[part], Formatted)
-    if part == "prompt" and isinstance(row[part], str) and not literal and (transcript := read_transcript(row[part])):
-        return transcript[:-1] if not transcript[-1]["content"].strip() else transcript
+    if part == "prompt" and isinstance(row[part], str) and not isinstance(row[part], Formatted):
+        transcript = read_transcript(row[part])
+        if transcript:
+            return transcript if transcript[-1]["content"].strip() else transcript[:-1]
     prompt = _side(row, part, "user")
     extras = [_text(row, extra) for extra in ("input", "context") if extra in shape.may_use]
     if prompt and any(extra.strip() for extra in extras):
@@ -114,6 +124,7 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
 
 
 def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_history: bool = False) -> Chat:
+    """Join a prompt and its answer with the row's system text, history, tools and variables."""
     before = _history(row)
     system = read_system(row["system"]) if isinstance(row.get("system"), list | dict) else _text(row, "system")
     if system.strip():
@@ -124,13 +135,16 @@ def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_hist
     nested = row.get("input")
     tools = read_tools(row.get("tools") or (nested.get("tools") if isinstance(nested, dict) else None))
     start = 0 if train_history else len(before) + len(prompt)
-    bare = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in PROMPTS)
-    bare = bare and [len(message) for message in answer] == [2]
-    return Chat([*before, *prompt, *answer], start, tools, bare_prompt=bare, variables=_variables(row))
+    one_string = len(before) + len(prompt) == 1 and not any(isinstance(row.get(part), list) for part in PROMPTS)
+    plain_answer = len(answer) == 1 and answer[0].keys() == {"role", "content"}
+    return Chat(
+        [*before, *prompt, *answer], start, tools, bare_prompt=one_string and plain_answer, variables=_variables(row)
+    )
 
 
 def _variables(row: Columns) -> str | None:
-    if not isinstance(given := embedded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`"), dict):
+    given = embedded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
+    if not isinstance(given, dict):
         raise BadRow(f"`chat_template_kwargs` is {describe(given)}, not an object")
     return json.dumps(given, default=str) if given else None
 
@@ -171,12 +185,13 @@ def _with_ending(row: Columns, chat: Chat) -> Chat:
 
 def _with_reasoning(row: Columns, chat: Chat) -> Chat:
     """A `reasoning` column belongs to the last answer, unless that has reasoning of its own."""
-    if not (reasoning := row.get("reasoning")) or not chat.messages:
+    reasoning = row.get("reasoning")
+    if not reasoning or not chat.messages:
         return chat
     *before, last = chat.messages
     has_own = "reasoning_content" in last or "</think>" in last["content"]
     if not isinstance(reasoning, str) or has_own or last["role"] != "assistant" or not last["content"].strip():
-        unused("column", ["reasoning"])
+        unused(COLUMN, ["reasoning"])
         return chat
     if not reasoning.strip():
         return chat
@@ -184,9 +199,11 @@ def _with_reasoning(row: Columns, chat: Chat) -> Chat:
 
 
 def _read_instruction(shape: Shape, row: Columns) -> Row:
-    prompt, answer = _prompt(shape, row), _side(row, shape.needs[1], "assistant")
+    prompt = _prompt(shape, row)
+    answer = _side(row, shape.needs[1], "assistant")
     chat = _chat(row, prompt, answer, train_history=len(prompt) == 1)
-    return _labelled(row, _with_ending(row, _with_reasoning(row, chat)), len(chat.messages) - len(answer))
+    chat = _with_ending(row, _with_reasoning(row, chat))
+    return _labelled(row, chat, len(chat.messages) - len(answer))
 
 
 def _read_pair(shape: Shape, row: Columns) -> Row:
@@ -207,7 +224,8 @@ def _read_pair(shape: Shape, row: Columns) -> Row:
 
 def _margin(row: Columns) -> float:
     with suppress(TypeError, ValueError):
-        if math.isfinite(margin := float(row.get("margin") or 0)):
+        margin = float(row.get("margin") or 0)
+        if math.isfinite(margin):
             return margin
     raise BadRow(f"`margin` is {row['margin']!r:.40}, not a number")
 
@@ -256,13 +274,16 @@ def _read_tokens(shape: Shape, row: Columns) -> Row:
         mask = given.pop("attention_mask")
         if not set(mask) <= {0, 1}:
             raise BadRow("`attention_mask` holds other values than 0 and 1")
-        ids = [token for token, real in zip(ids, mask, strict=True) if real]
-        given = {part: [v for v, real in zip(values, mask, strict=True) if real] for part, values in given.items()}
-    if labels := given.get("labels"):
+        ids = list(compress(ids, mask))
+        given = {part: list(compress(values, mask)) for part, values in given.items()}
+    labels = given.get("labels")
+    if labels:
         if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
             raise BadRow(f"each of `labels` must be {IGNORED_LABEL} or the input id at its place. Do not shift them")
         given["labels"] = [label != IGNORED_LABEL for label in labels]
-    return Tokens(ids, [all(marks) for marks in zip(*given.values(), strict=True)] if given else None)
+    if not given:
+        return Tokens(ids, None)
+    return Tokens(ids, [all(marks) for marks in zip(*given.values(), strict=True)])
 
 
 def token_columns(row: Columns, others: Columns) -> dict[str, list[float]]:

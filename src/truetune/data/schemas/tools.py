@@ -24,22 +24,27 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def read_call(call: Any) -> dict[str, Any]:
-    if not isinstance(call := embedded(call, "a tool call"), dict):
+    """Return a tool call in OpenAI's form, with its arguments as an object."""
+    call = embedded(call, "a tool call")
+    if not isinstance(call, dict):
         raise BadRow("a tool call has no `name`")
     with Fields(call, "tool call") as fields:
         identity = fields.take("id", "toolUseId")
         if call.get("type") in ("function", "tool_use", "tool_call", "function_call"):
             fields.take("type")
-        if isinstance(inner := fields.take("function"), dict):
+        inner = fields.take("function")
+        if isinstance(inner, dict):
             with Fields(inner, "tool call") as inner_fields:
                 function = _function(inner_fields)
         else:
             function = _function(fields)
-    return ({} if identity is None else {"id": str(identity)}) | {"type": "function", "function": function}
+    read = {"type": "function", "function": function}
+    return read if identity is None else {"id": str(identity)} | read
 
 
 def _function(fields: Fields) -> dict[str, Any]:
-    if not isinstance(name := fields.take("name"), str) or not name:
+    name = fields.take("name")
+    if not isinstance(name, str) or not name:
         raise BadRow("a tool call has no `name`")
     what = f"`arguments` of the call to {name!r:.60}"
     arguments = embedded(fields.take("arguments", "parameters", "input", "args") or {}, what)
@@ -49,6 +54,7 @@ def _function(fields: Fields) -> dict[str, Any]:
 
 
 def _unwrapped(entry: Any) -> list[Any]:
+    """Return the definitions inside Bedrock's or Gemini's wrapper."""
     if not isinstance(entry, dict) or not entry.keys() & {"toolSpec", "cachePoint", *_DECLARATIONS}:
         return [entry]
     with Fields(entry, "tool") as fields:
@@ -57,13 +63,15 @@ def _unwrapped(entry: Any) -> list[Any]:
 
 
 def _definition(tool: Any) -> dict[str, Any]:
-    if not isinstance(tool, dict) or not isinstance(function := tool.get("function", tool), dict):
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
         raise BadRow("`tools` must be a list of objects")
     if not isinstance(function.get("name"), str):
         raise BadRow("a tool in `tools` has no name")
     if "function" in tool:
         return tool
-    if key := next((key for key in _SCHEMAS if key in tool and "parameters" not in tool), None):
+    key = next((key for key in _SCHEMAS if key in tool), None)
+    if key and "parameters" not in tool:
         schema = tool[key]
         if isinstance(schema, dict) and schema.keys() == {"json"}:
             schema = embedded(schema["json"], "a tool's schema")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truetune.config import Settings
+from truetune.config import ModelSettings
 from truetune.data.sources.formats.text_files import open_text
 from truetune.data.tokenizers.overrides import complete_tokenizer
 from truetune.errors import InputError, first_line, require
@@ -12,35 +12,36 @@ from truetune.errors import InputError, first_line, require
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_FORMS = "a Hub id, a folder, tokenizer.json, vocab.json beside merges.txt, or a SentencePiece model"
+_NAME_ONE = (
+    "Set `tokenizer` to a Hub id, a folder, tokenizer.json, vocab.json beside merges.txt, or a SentencePiece model."
+)
 _END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]")
 
 
-def load_tokenizer(settings: Settings, model_source: str | None) -> "PreTrainedTokenizerBase":
-    """`settings.tokenizer` if it is given, else the model's; with `settings.new_tokens` added."""
+def load_tokenizer(settings: ModelSettings, model_source: str | None) -> "PreTrainedTokenizerBase":
+    """Load `settings.tokenizer` if it is given, else the model's, and add `settings.new_tokens`."""
     source = settings.tokenizer or model_source
     if not source:
-        raise InputError(f"--tokenizer is missing, and the model brings none. Name {_FORMS}.")
+        raise InputError("No tokenizer is named, and the model brings none.", remedy=_NAME_ONE)
     try:
         tokenizer = _load(source, settings)
     except InputError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(
-            f"Cannot load a tokenizer from {source}: {first_line(error)}\nSet --tokenizer to {_FORMS}."
-        ) from None
+        raise InputError(f"Cannot load a tokenizer from {source}: {first_line(error)}", remedy=_NAME_ONE) from None
     # For a folder that holds a config and no vocabulary, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"{source} holds no tokenizer. Set --tokenizer to {_FORMS}.")
+        raise InputError(f"{source} holds no tokenizer.", remedy=_NAME_ONE)
     tokenizer.add_tokens(list(settings.new_tokens))
     for role, token in (settings.special_tokens or {}).items():
         if token not in tokenizer.get_vocab():
-            raise InputError(f"special_tokens: the tokenizer has no token {token!r}. Add it with --new_tokens.")
+            text = f"special_tokens: the tokenizer has no token {token!r}."
+            raise InputError(text, settings=["special_tokens"], remedy="Add it with `new_tokens`.")
         tokenizer.add_special_tokens({role: token})
     return tokenizer
 
 
-def _load(source: str, settings: Settings) -> "PreTrainedTokenizerBase":
+def _load(source: str, settings: ModelSettings) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     path = Path(source).expanduser()
@@ -51,7 +52,7 @@ def _load(source: str, settings: Settings) -> "PreTrainedTokenizerBase":
             return _from_file(_only_file(path))
         source = str(path)
     elif source.startswith((".", "/", "~")) or path.suffix in (".json", ".txt", ".model"):
-        raise InputError(f"The tokenizer {source} does not exist. Name {_FORMS}.")
+        raise InputError(f"The tokenizer {source} does not exist.", remedy=_NAME_ONE)
     revision = settings.model_revision if source == settings.model else None
     tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=settings.trust_remote_code)
     return complete_tokenizer(tokenizer, source, revision)
@@ -61,10 +62,10 @@ def _only_file(folder: Path) -> Path:
     for pattern in ("tokenizer.json", "*vocab.json", "encoder.json", "*.model"):
         found = sorted(folder.glob(pattern))
         if len(found) > 1:
-            raise InputError(f"{folder} holds {found[0].name} and {found[1].name}. Name one as --tokenizer.")
+            raise InputError(f"{folder} holds {found[0].name} and {found[1].name}.", remedy="Name one as `tokenizer`.")
         if found:
             return found[0]
-    raise InputError(f"{folder} holds no tokenizer. Set --tokenizer to {_FORMS}.")
+    raise InputError(f"{folder} holds no tokenizer.", remedy=_NAME_ONE)
 
 
 def _from_file(path: Path) -> "PreTrainedTokenizerBase":

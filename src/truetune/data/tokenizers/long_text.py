@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,28 +37,37 @@ def encode_in_pieces(encode: Encode, texts: Sequence[str], size: int = PIECE_CHA
 
 def _unbroken(encode: Encode, text: str, size: int) -> Iterator[NDArray[np.int32]]:
     """The ids of a text with no likely boundary. Where a token ends depends on all before it, so this goes in order."""
-    start, context, reach = 0, 0, size + 4 * _CONTEXT_CHARACTERS
-    while (stop := start + reach) < len(text):
+    end_length = 4 * _CONTEXT_CHARACTERS
+    start = 0
+    context = 0  # tokens at the start that the last piece has given already
+    reach = size + end_length
+    while start + reach < len(text):
+        stop = start + reach
         ids = list(encode([text[start:stop]])[0])
-        if (seam := _seam(encode, text[stop - 4 * _CONTEXT_CHARACTERS : stop], ids)) is None:
+        seam = _seam(encode, text[stop - end_length : stop], ids)
+        if seam is None:
             reach *= 2
             continue
-        back, next_context, following = seam
-        yield np.asarray(ids[context:-following], dtype=np.int32)
-        start, context, reach = stop - back, next_context, size + 4 * _CONTEXT_CHARACTERS
+        yield np.asarray(ids[context : -seam.following], dtype=np.int32)
+        start = stop - seam.back
+        context = seam.context
+        reach = size + end_length
     yield np.asarray(encode([text[start:]])[0][context:], dtype=np.int32)
 
 
-def _seam(encode: Encode, end: str, ids: list[int]) -> tuple[int, int, int] | None:
-    """Find a fresh start within `end`, the last of the text that gave `ids`, whose tokens fall in step with those.
+class _Seam(NamedTuple):
+    back: int  # its distance from the end, in characters
+    context: int  # how many of its tokens are context
+    following: int  # and how many follow them
 
-    Returns its distance from the end, how many of its tokens are context, and how many follow them.
-    """
+
+def _seam(encode: Encode, end: str, ids: list[int]) -> _Seam | None:
+    """Find a fresh start within `end`, the last of the text that gave `ids`, whose tokens fall in step with those."""
     for start in range(_CONTEXT_CHARACTERS):
         fresh = list(encode([end[start:]])[0])
         following = len(fresh) // 2
         if following and fresh[-following - 1 :] == ids[-following - 1 :]:
-            return len(end) - start, len(fresh) - following, following
+            return _Seam(len(end) - start, len(fresh) - following, following)
     return None
 
 

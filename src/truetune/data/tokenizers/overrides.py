@@ -42,11 +42,11 @@ def complete_tokenizer(
 ) -> "PreTrainedTokenizerBase":
     """Take a template that only a processor would read, and see whether the class has kept tokenizer.json's rules."""
     for name in ("chat_template.json", "processor_config.json"):
-        file = None if tokenizer.chat_template else _find(source, name, revision)
+        file = None if tokenizer.chat_template else find_file(source, name, revision)
         if file:
             tokenizer.chat_template = _template_in(file)
     rebuilds = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer).__name__ != "TokenizersBackend"
-    file = _find(source, "tokenizer.json", revision) if rebuilds else None
+    file = find_file(source, "tokenizer.json", revision) if rebuilds else None
     if file:
         _compare_rules(tokenizer, file, source)
     return tokenizer
@@ -88,7 +88,8 @@ def _without_offsets(step: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in step.items() if key != "trim_offsets"}
 
 
-def _find(source: str, name: str, revision: str | None) -> Path | None:
+def find_file(source: str, name: str, revision: str | None) -> Path | None:
+    """Return a file of a model's folder or Hub repository, if it has it."""
     from transformers.utils import cached_file
 
     try:

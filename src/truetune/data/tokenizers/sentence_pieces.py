@@ -13,11 +13,16 @@ from transformers import PreTrainedTokenizerFast
 from truetune.errors import InputError, require
 
 _SPACE = "▁"
-_UNIGRAM, _BPE = 1, 2
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
+# Kinds of model, and of piece, in SentencePiece's own numbers.
+_UNIGRAM = 1
+_BPE = 2
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
 
 
 def convert(path: Path) -> PreTrainedTokenizerFast:
+    """Return the tokenizer of a .model file."""
     schema = require("sentencepiece.sentencepiece_model_pb2", "sentencepiece", "A SentencePiece tokenizer")
     proto = schema.ModelProto.FromString(path.read_bytes())
     spec = proto.trainer_spec
@@ -35,7 +40,8 @@ def convert(path: Path) -> PreTrainedTokenizerFast:
     tokenizer.add_tokens([AddedToken(p.piece, normalized=False) for p in proto.pieces if p.type == _USER_DEFINED])
     ids = {role: getattr(spec, f"{role}_id") for role in ("bos", "eos", "unk", "pad")}
     roles = {f"{role}_token": proto.pieces[index].piece for role, index in ids.items() if index >= 0}
-    if start := roles.get("bos_token"):
+    start = roles.get("bos_token")
+    if start:
         tokenizer.post_processor = processors.TemplateProcessing([start, "$A"], special_tokens=[(start, ids["bos"])])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
 
