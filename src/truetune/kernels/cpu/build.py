@@ -15,7 +15,7 @@ from pathlib import Path
 from truetune.files import cache_dir, staged
 
 _SOURCES = Path(__file__).with_name("csrc")
-_FLAGS = "-O2 -march=native -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -fPIC"
+_FLAGS = "-O2 -march=native -mtune=generic -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -fPIC"
 
 
 class Unavailable(RuntimeError):

@@ -2,37 +2,52 @@
 #include "vectors.h"
 
 // SiLU and the tanh form of GELU are both x * sigmoid(x * (linear + cubic * x * x)). `up` may be left out.
-void activate(Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
-    EACH_ROW(r, gate) EACH_VECTOR(c, gate) {
-        vec x = load(gate, r, c), y = x * sigmoid(x * (linear + cubic * x * x));
-        store(out, r, c, up.data ? y * load(up, r, c) : y);
+INLINE void activate_row(Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
+    EACH_VECTOR(c, gate) {
+        vec x = load(gate, 0, c), y = x * sigmoid(x * (linear + cubic * x * x));
+        store(out, 0, c, up.data ? y * load(up, 0, c) : y);
     }
+}
+
+void activate(Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
+    EACH_ROW(r, gate) activate_row(row_of(out, r), row_of(gate, r), row_of(up, r), linear, cubic);
 }
 
 // `grad` becomes the gradient of `gate`. `out` is formed again, since that is cheaper than keeping it.
-void activate_backward(Matrix grad, Matrix grad_up, Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
-    EACH_ROW(r, gate) EACH_VECTOR(c, gate) {
-        vec x = load(gate, r, c), g = load(grad, r, c), s = sigmoid(x * (linear + cubic * x * x)), y = x * s;
+INLINE void activate_row_backward(Matrix grad, Matrix grad_up, Matrix out, Matrix gate, Matrix up, float linear,
+                                  float cubic) {
+    EACH_VECTOR(c, gate) {
+        vec x = load(gate, 0, c), g = load(grad, 0, c), s = sigmoid(x * (linear + cubic * x * x)), y = x * s;
         vec derivative = s + y * (1.0f - s) * (linear + 3 * cubic * x * x);
-        vec factor = up.data ? load(up, r, c) : splat(1);
-        store(grad, r, c, g * derivative * factor);
-        if (up.data) store(grad_up, r, c, g * y);
-        store(out, r, c, y * factor);
+        vec factor = up.data ? load(up, 0, c) : splat(1);
+        store(grad, 0, c, g * derivative * factor);
+        if (up.data) store(grad_up, 0, c, g * y);
+        store(out, 0, c, y * factor);
     }
 }
 
+void activate_backward(Matrix grad, Matrix grad_up, Matrix out, Matrix gate, Matrix up, float linear, float cubic) {
+    EACH_ROW(r, gate)
+        activate_row_backward(row_of(grad, r), row_of(grad_up, r), row_of(out, r), row_of(gate, r), row_of(up, r),
+                              linear, cubic);
+}
+
 // x * cos + rotate_half(x) * sin for each head, or with `backward` the transpose of that map.
-void rotate(Matrix out, Matrix x, Matrix cos, Matrix sin, long backward) {
+INLINE void rotate_row(Matrix out, Matrix x, Matrix cos, Matrix sin, bool backward) {
     long half = cos.columns / 2;
-    EACH_ROW(r, x) for (long head = 0; head < x.columns; head += 2 * half) {
-        Matrix low = part(x, r, 1, head, half), high = part(x, r, 1, head + half, half);
-        Matrix low_out = part(out, r, 1, head, half), high_out = part(out, r, 1, head + half, half);
+    for (long head = 0; head < x.columns; head += 2 * half) {
+        Matrix low = part(x, 0, 1, head, half), high = part(x, 0, 1, head + half, half);
+        Matrix low_out = part(out, 0, 1, head, half), high_out = part(out, 0, 1, head + half, half);
         EACH_VECTOR(c, low) {
-            vec a = load(low, 0, c), b = load(high, 0, c), sin_a = load(sin, r, c), sin_b = load(sin, r, half + c);
-            store(low_out, 0, c, a * load(cos, r, c) + b * (backward ? sin_b : -sin_a));
-            store(high_out, 0, c, b * load(cos, r, half + c) + a * (backward ? -sin_a : sin_b));
+            vec a = load(low, 0, c), b = load(high, 0, c), sin_a = load(sin, 0, c), sin_b = load(sin, 0, half + c);
+            store(low_out, 0, c, a * load(cos, 0, c) + b * (backward ? sin_b : -sin_a));
+            store(high_out, 0, c, b * load(cos, 0, half + c) + a * (backward ? -sin_a : sin_b));
         }
     }
+}
+
+void rotate(Matrix out, Matrix x, Matrix cos, Matrix sin, long backward) {
+    EACH_ROW(r, x) rotate_row(row_of(out, r), row_of(x, r), row_of(cos, r), row_of(sin, r), backward);
 }
 
 // Two 4-bit codes a byte, the high one first; a scale for each `block` elements. Rows hold whole blocks.

@@ -135,6 +135,12 @@ INLINE Matrix part(Matrix m, long row, long rows, long column, long columns) {
     return m;
 }
 
+// Row r as a matrix of its own. A thread's copy stays in registers; a shared one is read again after every store.
+INLINE Matrix row_of(Matrix m, long r) {
+    char *data = m.data ? address(m, r, 0) : 0;
+    return (Matrix){.data = data, .rows = 1, .columns = m.columns, .bf16 = m.bf16};
+}
+
 // The first `bytes` bytes at `source`, then zeros.
 INLINE vec load_bytes(const char *source, long bytes) {
 #if defined(__AVX512BW__)
