@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from truetune.compat import allow_recompilations, block_classes, is_compiler_error
 from truetune.errors import first_line
 from truetune.files import cache_dir
 from truetune.kernels.fast_path import FastPath, Undo, assign, fallbacks_allowed
@@ -27,16 +28,15 @@ def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[.
     cache = os.environ.get(_CACHE_VARIABLE)
     if cache is None or "torchinductor_" in cache:  # torch's own default, which is a temporary folder
         os.environ[_CACHE_VARIABLE] = str(cache_dir() / "compiled")
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
+    allow_recompilations(_RECOMPILE_LIMIT)
     chosen = torch.compile(function, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         nonlocal chosen
         try:
             return chosen(*arguments, **keywords)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if not fallbacks_allowed():
+        except Exception as error:
+            if not (is_compiler_error(error) and fallbacks_allowed()):
                 raise
             notice(
                 "compile_failed",
@@ -49,7 +49,7 @@ def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[.
 
 
 def _compile_blocks(scorer: Scorer) -> Undo:
-    names = set(scorer.base._no_split_modules or ())
+    names = block_classes(scorer.base)
     blocks = [module for module in scorer.base.modules() if type(module).__name__ in names]
     if not blocks:
         raise NotImplementedError("the model does not say which of its modules are blocks")

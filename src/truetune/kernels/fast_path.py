@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import _StopRecomputationError
 
+from truetune.compat import ends_recomputation
 from truetune.errors import first_line
 from truetune.model.execution import ExecutionPlan
 from truetune.model.scorer import Scorer
@@ -89,9 +89,9 @@ def falls_back_to(
                 return reference(*arguments, **keywords)
             try:
                 return kernel(*arguments, **keywords)
-            except (torch.OutOfMemoryError, _StopRecomputationError):  # a smaller batch; a checkpoint's signal
-                raise
             except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError) or ends_recomputation(error):  # no error of the kernel's
+                    raise
                 reason = first_line(error.__cause__ or error)  # Triton's own message starts with source code
                 if not _fallbacks_allowed:
                     raise RuntimeError(f"the kernel for {name} failed: {reason}") from error

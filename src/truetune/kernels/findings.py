@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from transformers import PreTrainedModel
 
 from truetune.core.batch import Batch
 from truetune.errors import InputError
@@ -79,9 +79,9 @@ def find_transform(scorer: Scorer, batch: Batch) -> LogitTransform | None:
     return None
 
 
-def _model_setting(model: nn.Module, *names: str) -> Any:
+def _model_setting(model: PreTrainedModel, *names: str) -> Any:
     """Return the first of these attributes that the model or its config has."""
-    for owner in model, model.config.get_text_config(decoder=True):  # type: ignore[union-attr,operator]
+    for owner in model, model.config.get_text_config(decoder=True):
         for name in names:
             if hasattr(owner, name):
                 return getattr(owner, name)

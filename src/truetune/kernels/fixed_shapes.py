@@ -9,12 +9,15 @@ from truetune.model.layers.attention import AttentionCall, visible
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-    positions, until = _tables(call.segments, query.device)
-    places = torch.arange(len(until), device=query.device)
-    on_path = (places <= places[:, None]) & (places[:, None] < until)
+    """Attend over the whole packed batch at once, under a mask of all its tokens by all its tokens."""
+    positions, visible_until = _tables(call.segments, query.device)
+    tokens = len(positions)
+    places = torch.arange(tokens, device=query.device)
+    on_path = (places <= places[:, None]) & (places[:, None] < visible_until)
     seen = on_path & visible(positions[:, None], positions, call)
     groups = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    key = key.repeat_interleave(groups, 1)
+    value = value.repeat_interleave(groups, 1)
     if call.plain_softmax:
         return nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=call.scale).transpose(1, 2)
 
@@ -23,8 +26,8 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
         logits = call.softcap * torch.tanh(logits / call.softcap)
     logits = logits.masked_fill(~seen, -torch.inf)
     if call.sinks is not None:
-        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, len(places), 1)], dim=3)
-    weights = logits.softmax(3)[..., : len(places)]
+        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, tokens, 1)], dim=3)
+    weights = logits.softmax(3)[..., :tokens]
     if call.dropout:
         probability, pool, offsets = call.dropout
         weights = weights * pool[offsets[:, :, None] + positions] / (1 - probability)
@@ -32,9 +35,10 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
 
 
 def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each token's position on its path, and the end of the tokens that see it."""
-    if __name__ not in segments.plans:
-        ancestors = np.diff(segments.key_starts) - segments.query_starts[1:]
-        positions = np.arange(segments.query_starts[-1]) + np.repeat(ancestors, np.diff(segments.query_starts))
-        segments.plans[__name__] = tuple(torch.from_numpy(x).to(device) for x in (positions, segments.visible_until))
-    return segments.plans[__name__]
+    """Return each token's position on its path, and the end of the tokens that see it."""
+    if "dense tables" not in segments.plans:
+        shifts = np.diff(segments.key_starts) - segments.query_starts[1:]  # from a place in the batch to a position
+        positions = np.arange(segments.query_starts[-1]) + np.repeat(shifts, np.diff(segments.query_starts))
+        tables = (positions, segments.visible_until)
+        segments.plans["dense tables"] = tuple(torch.from_numpy(table).to(device) for table in tables)
+    return segments.plans["dense tables"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.models.gemma import modeling_gemma as gemma
 from transformers.models.glm import modeling_glm as glm
 from transformers.models.glm4_moe import modeling_glm4_moe as glm4_moe
@@ -17,12 +18,14 @@ from transformers.models.phi import modeling_phi as phi
 from transformers.models.phi3 import modeling_phi3 as phi3
 from transformers.pytorch_utils import Conv1D
 
-from truetune.compat import in_torch
+from truetune.compat import has_backward_hooks, has_forward_hooks, in_torch, norm_method, own_children
 from truetune.kernels.fast_path import Undo
 
 _ACTIVATIONS = {
-    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
-    **dict.fromkeys(("NewGELUActivation", "GELUTanh"), "gelu_tanh"),
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "NewGELUActivation": "gelu_tanh",
+    "GELUTanh": "gelu_tanh",
     "GELUActivation": "gelu",
 }
 # Each is x * sigmoid(x * (linear + cubic * x * x)).
@@ -46,10 +49,12 @@ class Projection(NamedTuple):
     lora_b: Tensor | None = None
     scale: float = 1.0
     transposed: bool = False  # GPT-2 stores [inputs, outputs]
-    quant_state: Any = None
+    quant_state: Any = None  # bitsandbytes' `QuantState`, of a 4-bit weight
 
 
 class Norm(NamedTuple):
+    """What a norm computes, besides its weights."""
+
     epsilon: float
     centred: bool = False  # a layer norm, which may have a bias
     offset: float = 0.0  # Gemma adds 1 to the weight
@@ -65,6 +70,8 @@ class FeedForward(NamedTuple):
 
 
 class Rotary(NamedTuple):
+    """A family's function for rotary embeddings, and how it rotates."""
+
     own: Callable[..., Any]
     partial: bool  # it leaves a head's values past the angles' width as they are
     interleaved: bool  # it pairs neighbours, and not the two halves
@@ -76,15 +83,19 @@ _FEED_FORWARDS = {
     phi.PhiMLP: FeedForward(("fc2", "fc1"), "activation_fn"),
     gpt2.GPT2MLP: FeedForward(("c_proj", "c_fc"), "act", "dropout"),
 }
+# By the module that defines it: whether a rotation is partial, and whether it is interleaved.
 _ROTARIES = {llama: (False, False), phi3: (True, False), glm: (True, True), glm4_moe: (True, False)}
 
 
 def flattened(layers: Sequence[Projection]) -> tuple[Any, ...]:
-    """As arguments of an autograd function: all that is no tensor, and then each tensor."""
-    return [layer[TENSORS:] for layer in layers], *(tensor for layer in layers for tensor in layer[:TENSORS])
+    """Return projections as arguments of an autograd function: all that is no tensor, and then each tensor."""
+    rests = [layer[TENSORS:] for layer in layers]
+    tensors = [tensor for layer in layers for tensor in layer[:TENSORS]]
+    return rests, *tensors
 
 
-def restored(rests: list[tuple[Any, ...]], tensors: Any) -> list[Projection]:
+def restored(rests: list[tuple[Any, ...]], tensors: Sequence[Any]) -> list[Projection]:
+    """Undo `flattened`."""
     return [Projection(*tensors[at * TENSORS : (at + 1) * TENSORS], *rest) for at, rest in enumerate(rests)]
 
 
@@ -93,42 +104,50 @@ def _class_name(module: nn.Module) -> str:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) or _class_name(module) in {*_LORA_CLASSES, _FOUR_BIT_CLASS}
+    """Tell whether `read_projection` knows the module's class."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    return _class_name(module) in _LORA_CLASSES or _class_name(module) == _FOUR_BIT_CLASS
 
 
 def read_projection(module: Any) -> Projection | None:
-    """What calling `module` computes just now, or None if that is more than a `Projection` can say."""
+    """Return what calling `module` computes just now, or None if that is more than a `Projection` can say."""
     if type(module) in (nn.Linear, Conv1D):
         return Projection(module.weight, module.bias, transposed=type(module) is Conv1D)
-    if _class_name(module) in _LORA_CLASSES:
+    name = _class_name(module)
+    if name in _LORA_CLASSES:
         return _read_lora(module)
-    if _class_name(module) == _FOUR_BIT_CLASS and _is_plain_four_bit(module.weight):
+    if name == _FOUR_BIT_CLASS and _is_plain_four_bit(module.weight):
         return Projection(module.weight.data, module.bias, quant_state=module.weight.quant_state)
     return None
 
 
 def read_inner(module: nn.Module) -> Projection | None:
-    """Likewise, for a module that will not be called."""
-    return read_projection(module) if can_bypass(module) else None
+    """Return the projection of a module that will not be called, unless something waits for that call."""
+    if not can_bypass(module):
+        return None
+    return read_projection(module)
 
 
 def _read_lora(module: Any) -> Projection | None:
     base = read_inner(module.base_layer)
     if base is None or base.lora_a is not None or module.merged:
         return None
-    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in module.lora_A]
-    if not active:
+    active = [name for name in module.active_adapters if name in module.lora_A]
+    if module.disable_adapters or not active:
         return base
     name = active[0]
     if len(active) > 1 or name in module.lora_variant or type(module.lora_dropout[name]) is not nn.Identity:
         return None
-    a, b = read_inner(module.lora_A[name]), read_inner(module.lora_B[name])
-    if a is None or b is None or b.bias is not None:
+    down = read_inner(module.lora_A[name])
+    up = read_inner(module.lora_B[name])
+    if down is None or up is None or up.bias is not None:
         return None
-    return Projection(base.weight, base.bias, a.weight, b.weight, module.scaling[name], *base[-2:])
+    scale = module.scaling[name]
+    return Projection(base.weight, base.bias, down.weight, up.weight, scale, base.transposed, base.quant_state)
 
 
-def _is_plain_four_bit(weight: Any) -> bool:
+def _is_plain_four_bit(weight: Tensor) -> bool:
     state = getattr(weight, "quant_state", None)
     if state is None or getattr(state, "packing_format_for_cpu", False):
         return False
@@ -136,14 +155,17 @@ def _is_plain_four_bit(weight: Any) -> bool:
 
 
 def same_code(first: Callable[..., Any] | None, second: Callable[..., Any]) -> bool:
-    """transformers copies functions between families under new names. Their bytecode tells the true copies."""
+    """Tell whether two functions have the same bytecode, as those do that transformers copies between families."""
+    return first is not None and _bytecode(first) == _bytecode(second)
 
-    def essence(function: Any) -> object:
-        function = in_torch(function)
-        code = getattr(function, "__code__", None)
-        return code and (code.co_code, code.co_names, [x for x in code.co_consts if x != function.__doc__])
 
-    return first is not None and essence(first) == essence(second)
+def _bytecode(function: Callable[..., Any]) -> object:
+    function = in_torch(function)
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return None
+    constants = [constant for constant in code.co_consts if constant != function.__doc__]
+    return code.co_code, code.co_names, constants
 
 
 def replace_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Undo:
@@ -160,79 +182,96 @@ def replace_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -
 
 
 def can_bypass(module: nn.Module) -> bool:
-    """Whether nothing waits for this module to be called: no hook, and no foreign `forward`."""
+    """Tell whether nothing waits for this module to be called: no hook, and no foreign `forward`."""
+    if has_hooks(module):
+        return False
     forward = vars(module).get("forward")
-    return not has_hooks(module) and (forward is None or getattr(forward, "__module__", "").startswith(__package__))
+    return forward is None or getattr(forward, "__module__", "").startswith(__package__)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+    return has_forward_hooks(module) or has_backward_hooks(module)
 
 
 def has_cache(arguments: dict[str, Any]) -> bool:
+    """Tell whether a layer's keyword arguments hold a key-value cache, under its old name or its new one."""
     return arguments.get("cache") is not None or arguments.get("past_key_values") is not None
 
 
 def read_feed_forward(module: nn.Module) -> FeedForward | None:
+    """Return the names of the module's parts, if it is a feed-forward block of a known kind."""
     for kind, block in _FEED_FORWARDS.items():
-        if block.layers[1] in module._modules and same_code(type(module).forward, kind.forward):
+        if block.layers[1] in own_children(module) and same_code(type(module).forward, kind.forward):
             return block
     return None
 
 
 def feed_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, FeedForward]]:
-    return ((module, block) for module in model.modules() if (block := read_feed_forward(module)))
+    for module in model.modules():
+        block = read_feed_forward(module)
+        if block is not None:
+            yield module, block
 
 
 def activation_kind(activation: nn.Module) -> str | None:
-    return _ACTIVATIONS.get(type(activation).__name__) if can_bypass(activation) else None
+    if not can_bypass(activation):
+        return None
+    return _ACTIVATIONS.get(type(activation).__name__)
 
 
 def activation_curve(activation: nn.Module) -> tuple[float, float] | None:
+    """Return `linear` and `cubic`, if the activation is `x * sigmoid(x * (linear + cubic * x * x))`."""
     return _CURVES.get(activation_kind(activation) or "")
 
 
 def attention_inputs(module: nn.Module) -> list[Any]:
-    """The projections that read the same input, if this is an attention layer that is known to have them."""
-    group: list[Any] = [module._modules.get(name) for name in ("q_proj", "k_proj", "v_proj")]
-    return group if type(module).__name__ in _SHARING_ATTENTION and all(map(is_linear, group)) else []
+    """Return the projections that read the same input, if this is an attention layer that is known to have them."""
+    if type(module).__name__ not in _SHARING_ATTENTION:
+        return []
+    group: list[Any] = [own_children(module).get(name) for name in ("q_proj", "k_proj", "v_proj")]
+    return group if all(map(is_linear, group)) else []
 
 
 def read_norm(module: Any) -> Norm | None:
+    """Return what the module computes, if it is a layer norm, or Llama's or Gemma's RMS norm."""
     kind = type(module)
     if kind is nn.LayerNorm:
-        plain = len(module.normalized_shape) == 1 and module.elementwise_affine
-        return Norm(float(module.eps), centred=True) if plain else None
+        if len(module.normalized_shape) == 1 and module.elementwise_affine:
+            return Norm(float(module.eps), centred=True)
+        return None
     if hasattr(module, "variance_epsilon") and same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return Norm(float(module.variance_epsilon))
     own = gemma.GemmaRMSNorm
-    if same_code(getattr(kind, "_norm", None), own._norm) and same_code(kind.forward, own.forward):
+    if same_code(norm_method(kind), norm_method(own)) and same_code(kind.forward, own.forward):
         return Norm(float(module.eps), offset=1.0)
     return None
 
 
-def norms(model: Any) -> Iterator[tuple[nn.Module, Norm, bool]]:
-    """Each norm, and whether matrix products alone read its output."""
+def norms(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Norm, bool]]:
+    """Yield each norm, what it computes, and whether matrix products alone read its output."""
     if getattr(model, "use_kernels", False):  # transformers would put its own forward back at each train() or eval()
         model.use_kernels = False
     for parent in model.modules():
         for name, module in parent.named_children():
-            if norm := read_norm(module):
-                ordinary = "mlp" in parent._modules and read_feed_forward(parent.mlp) is not None
-                yield module, norm, name in _BEFORE_PROJECTIONS and ordinary
+            norm = read_norm(module)
+            if norm is None:
+                continue
+            mlp = own_children(parent).get("mlp")
+            in_ordinary_block = mlp is not None and read_feed_forward(mlp) is not None
+            yield module, norm, in_ordinary_block and name in _BEFORE_PROJECTIONS
 
 
 def is_pre_norm_block(module: nn.Module) -> bool:
-    """Llama's block: `x += self_attn(input_layernorm(x))`, then `x += mlp(post_attention_layernorm(x))`."""
-    parts = (module._modules.get(name) for name in ("input_layernorm", "post_attention_layernorm"))
+    """Tell whether this is Llama's block: `x += self_attn(norm(x))`, then `x += mlp(norm(x))`."""
+    parts = (own_children(module).get(name) for name in ("input_layernorm", "post_attention_layernorm"))
     return all(map(read_norm, parts)) and same_code(type(module).forward, llama.LlamaDecoderLayer.forward)
 
 
 def replace_rotary(model: nn.Module, kernel_for: Callable[[Rotary], Callable[..., Any] | None]) -> Undo:
-    forwards = ((module, _rebound(type(module), kernel_for)) for module in model.modules())
-    return replace_forwards((module, forward) for module, forward in forwards if forward)
+    """Make each attention layer rotate with the kernel that `kernel_for` gives for its kind of rotation."""
+    forwards = {kind: _rebound(kind, kernel_for) for kind in {type(module) for module in model.modules()}}
+    pairs = [(module, forwards[type(module)]) for module in model.modules()]
+    return replace_forwards((module, forward) for module, forward in pairs if forward is not None)
 
 
 def _read_rotary(names: dict[str, Any]) -> Rotary | None:
@@ -243,12 +282,14 @@ def _read_rotary(names: dict[str, Any]) -> Rotary | None:
 
 
 def _rebound(kind: type[nn.Module], kernel_for: Callable[[Rotary], Any]) -> Callable[..., Any] | None:
-    """The class's own `forward`, seeing a kernel in place of its function. Other models keep the original."""
+    """Return the class's own `forward`, seeing a kernel in place of its function. Other models keep the original."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
         return None
     names = forward.__globals__
-    if (rotary := _read_rotary(names)) is None or (rotate := kernel_for(rotary)) is None:
+    rotary = _read_rotary(names)
+    rotate = kernel_for(rotary) if rotary is not None else None
+    if rotate is None:
         return None
     rebound = FunctionType(forward.__code__, names | {_ROTARY: rotate}, None, forward.__defaults__, forward.__closure__)
     rebound.__kwdefaults__ = forward.__kwdefaults__

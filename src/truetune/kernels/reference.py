@@ -1,14 +1,14 @@
 """How the start-up check runs its reference: in fp32 whatever the weights are stored in, and with fixed experts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from truetune.compat import dispatch_mode, writes_to_arguments
 from truetune.core.batch import Batch
 from truetune.kernels.fast_path import assign
 from truetune.model.scorer import Scorer
@@ -28,7 +28,7 @@ def in_fp32(scorer: Scorer) -> Iterator[None]:
                 stack.callback(assign(module, "compute_dtype", torch.float32))
         embedding = scorer.base.get_input_embeddings()
         stack.enter_context(embedding.register_forward_hook(lambda _module, _inputs, output: output.float()))
-        with _Upcast():
+        with dispatch_mode(_with_upcasts):
             yield
 
 
@@ -45,17 +45,15 @@ def with_rounding_noise(scorer: Scorer) -> Iterator[None]:
         yield
 
 
-class _Upcast(TorchDispatchMode):
-    """Upcasts a weight where it meets fp32 activations. That is below autograd, which so keeps no copy of it."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtypes = {value.dtype for value in args if isinstance(value, Tensor)}
-        is_mixed = torch.float32 in dtypes and len(dtypes) > 1
-        if not is_mixed or func.namespace != "aten" or func._schema.is_mutable:
-            return func(*args, **kwargs or {})
-        if func is torch.ops.aten.mm.default and args[1].numel() > _MOST_UPCAST:
-            return _product_in_parts(*args)
-        return func(*map(_upcast, args), **kwargs or {})
+def _with_upcasts(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Upcast a weight where it meets fp32 activations. That is below autograd, which so keeps no copy of it."""
+    dtypes = {value.dtype for value in arguments if isinstance(value, Tensor)}
+    is_mixed = torch.float32 in dtypes and len(dtypes) > 1
+    if not is_mixed or operator.namespace != "aten" or writes_to_arguments(operator):
+        return operator(*arguments, **keywords)
+    if operator is torch.ops.aten.mm.default and arguments[1].numel() > _MOST_UPCAST:
+        return _product_in_parts(*arguments)
+    return operator(*map(_upcast, arguments), **keywords)
 
 
 def _upcast(value: object) -> object:

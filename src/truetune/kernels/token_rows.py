@@ -5,7 +5,7 @@ peft copies the whole table in each pass, and forms a gradient of the whole tabl
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.distributions import DistributionLoss, distribution_head
 from truetune.model.layers.heads import HeadCall
 from truetune.model.scorer import Scorer
+
+if TYPE_CHECKING:  # peft is slow to import
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 
 def fast_paths(scorer: Scorer) -> list[FastPath]:
@@ -32,7 +35,7 @@ def fast_paths(scorer: Scorer) -> list[FastPath]:
     return [FastPath("token rows", _install, with_rows)]
 
 
-def _token_ids(layer: Any, device: torch.device) -> Tensor:
+def _token_ids(layer: "TrainableTokensLayer", device: torch.device) -> Tensor:
     return torch.tensor(layer.token_indices["default"]).to(device)
 
 
@@ -51,55 +54,78 @@ def _install(scorer: Scorer) -> Undo:
     return undo
 
 
-def _embed(layer: Any, slots: Tensor, tokens: Tensor) -> Tensor:
-    frozen, slot = layer.base_layer(tokens), slots[tokens]
+def _embed(layer: "TrainableTokensLayer", slots: Tensor, tokens: Tensor) -> Tensor:
+    """`slots` has each token's place among the trained rows, or -1."""
+    frozen = layer.base_layer(tokens)
+    slot = slots[tokens]
     rows = nn.functional.embedding(slot.clamp(min=0), layer.trainable_tokens_delta["default"]).to(frozen.dtype)
-    if (scale := getattr(layer.base_layer, "embed_scale", None)) is not None:
+    scale = getattr(layer.base_layer, "embed_scale", None)
+    if scale is not None:
         rows = rows * torch.as_tensor(scale).to(rows)
     return torch.where(slot[..., None] >= 0, rows, frozen)
 
 
-def _logits(layer: Any, ids: Tensor, hidden: Tensor) -> Tensor:
-    """For the sampler, and for a teacher."""
-    frozen, bias = layer.base_layer(hidden), layer.base_layer.bias
+def _logits(layer: "TrainableTokensLayer", ids: Tensor, hidden: Tensor) -> Tensor:
+    """Compute all the logits, for the sampler and for a teacher."""
+    frozen = layer.base_layer(hidden)
+    bias = layer.base_layer.bias
     rows = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight.dtype)
-    own = nn.functional.linear(hidden, rows, None if bias is None else bias[ids])
-    return frozen.index_copy(-1, ids, own.to(frozen.dtype))
+    trained = nn.functional.linear(hidden, rows, None if bias is None else bias[ids])
+    return frozen.index_copy(-1, ids, trained.to(frozen.dtype))
 
 
-def _head(scorer: Scorer, layer: Any, ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:
-    """The frozen head, with the rows' values written into it, gives all but the rows' own gradient."""
-    weight, bias, rows = layer.base_layer.weight, layer.base_layer.bias, layer.trainable_tokens_delta["default"]
+def _head(scorer: Scorer, layer: "TrainableTokensLayer", ids: Tensor, hidden: Tensor, call: HeadCall) -> Tensor:
+    """Compute the targets' log-probs.
+
+    The frozen head, with the rows' values written into it, gives all but the rows' own gradient. That comes from a
+    term whose value is zero.
+    """
+    weight = layer.base_layer.weight
+    bias = layer.base_layer.bias
+    rows = layer.trainable_tokens_delta["default"]
     weight.data[ids] = rows.detach().to(weight.dtype)
     log_probs = scorer.plan.head_kernel(hidden, weight, bias, call)
     if not torch.is_grad_enabled():
         return log_probs
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(scorer.dtype).float()
+
     with torch.autocast(hidden.device.type, enabled=False):
-        inputs = hidden.detach().to(scorer.dtype).float()
-        logits, targets = inputs @ rows.to(scorer.dtype).float().T, (inputs * weight[call.targets]).sum(1)
+        inputs = rounded(hidden.detach())
+        row_logits = inputs @ rounded(rows).T
+        target_logits = (inputs * weight[call.targets]).sum(1)
         if bias is not None:
-            logits, targets = logits + bias[ids], targets + bias[call.targets]
-        logits, targets = (call.transform(raw.to(scorer.dtype).float()) for raw in (logits, targets))
-        probabilities = (logits.detach() - (targets - log_probs.detach())[:, None]).exp().clamp(max=1)
-        surrogate = ((call.targets[:, None] == ids).float() - probabilities) * logits
+            row_logits = row_logits + bias[ids]
+            target_logits = target_logits + bias[call.targets]
+        row_logits = call.transform(rounded(row_logits))
+        log_totals = call.transform(rounded(target_logits)) - log_probs.detach()
+        probabilities = (row_logits.detach() - log_totals[:, None]).exp().clamp(max=1)
+        surrogate = ((call.targets[:, None] == ids).float() - probabilities) * row_logits
     return log_probs + (surrogate - surrogate.detach()).sum(1)
 
 
-def _distribution(layer: Any, ids: Tensor, hidden: Tensor, loss: DistributionLoss, call: HeadCall) -> Tensor:
-    """Likewise. The loss's gradient by the rows' own logits is noted as each chunk passes."""
-    frozen, rows, columns = layer.base_layer, layer.trainable_tokens_delta["default"], []
+def _distribution(
+    layer: "TrainableTokensLayer", ids: Tensor, hidden: Tensor, loss: DistributionLoss, call: HeadCall
+) -> Tensor:
+    """Compute a loss over the whole distribution. Its gradient by the rows' logits is noted as each chunk passes."""
+    frozen = layer.base_layer
+    rows = layer.trainable_tokens_delta["default"]
     frozen.weight.data[ids] = rows.detach().to(frozen.weight.dtype)
+    by_row_logits: list[Tensor] = []
 
     def noting(logits: Tensor, places: Tensor, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
         values, gradient = loss(logits, places, wants_gradient)
         if gradient is not None:
-            columns.append(gradient[:, ids])
+            by_row_logits.append(gradient[:, ids])
         return values, gradient
 
     values = distribution_head(frozen, frozen, len(frozen.weight), hidden, noting, call)
-    if not columns:
+    if not by_row_logits:
         return values
     with torch.autocast(hidden.device.type, enabled=False):
-        logits = hidden.detach().float() @ rows.float().T + (0 if frozen.bias is None else frozen.bias[ids])
-        surrogate = (call.transform(logits) * torch.cat(columns)).sum(1)
+        row_logits = hidden.detach().float() @ rows.float().T
+        if frozen.bias is not None:
+            row_logits = row_logits + frozen.bias[ids]
+        surrogate = (call.transform(row_logits) * torch.cat(by_row_logits)).sum(1)
     return values + (surrogate - surrogate.detach())

@@ -7,6 +7,7 @@ from truetune.notices import notice
 
 
 def fast_paths(scorer: Scorer) -> list[FastPath]:
+    """List the paths that this machine can run, building the kernels on first use."""
     from truetune.kernels.cpu import (
         allocator,
         attention,

@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -21,11 +22,18 @@ from torch import Tensor
 
 from truetune.kernels.fast_path import Undo
 
-_SMALLEST = 128 << 10
+_SMALLEST = 128 << 10  # bytes
 _ALIGNMENT = 64
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _USUAL = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}  # where glibc's own adjustment ends up
 _NEVER = 2**31 - 1
+
+
+class _Block(NamedTuple):
+    watcher: object  # a weak reference to the view, which must itself stay alive
+    start: int
+    end: int
 
 
 class Region:
@@ -34,23 +42,28 @@ class Region:
     def __init__(self, size: int) -> None:
         self.memory = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
         self.holes = [(0, size)]
-        self.taken: dict[int, tuple[object, int, int]] = {}
-        self.released: deque[object] = deque()  # a tensor can die at any moment, so its place waits here
+        self.taken: dict[int, _Block] = {}  # by the id of its watcher
+        self.released: deque[object] = deque()  # a tensor can die at any moment, so its watcher waits here
         self.lock = threading.Lock()
 
     def take(self, size: int) -> memoryview | None:
-        """`size` bytes, which return to the region when the view dies. None if there is no room."""
+        """Return `size` bytes, which come back to the region when the view dies. None if there is no room."""
         padded = size + -size % _ALIGNMENT
         with self.lock:
             while self.released:
-                add_hole(self.holes, *self.taken.pop(id(self.released.popleft()))[1:])
+                block = self.taken.pop(id(self.released.popleft()))
+                add_hole(self.holes, block.start, block.end)
             for at, (start, end) in enumerate(self.holes):
-                if end - start >= padded:
-                    self.holes[at : at + 1] = [(start + padded, end)] if end - start > padded else []
-                    view = self.memory[start : start + size]
-                    watcher = weakref.ref(view, self.released.append)
-                    self.taken[id(watcher)] = watcher, start, start + padded
-                    return view
+                if end - start < padded:
+                    continue
+                if end - start == padded:
+                    del self.holes[at]
+                else:
+                    self.holes[at] = (start + padded, end)
+                view = self.memory[start : start + size]
+                watcher = weakref.ref(view, self.released.append)
+                self.taken[id(watcher)] = _Block(watcher, start, start + padded)
+                return view
         return None
 
 
@@ -70,13 +83,13 @@ _regions: list[Region] = []  # one entry for each user; all are the same region
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a tensor of unset values: from the region if it is large and there is room, else from torch."""
     size = math.prod(shape) * dtype.itemsize
-    view = _regions[0].take(size) if size >= _SMALLEST and _regions else None
-    return (
-        torch.empty(shape, dtype=dtype, device="cpu")
-        if view is None
-        else torch.frombuffer(view, dtype=dtype).resize_(shape)
-    )
+    if size >= _SMALLEST and _regions:
+        view = _regions[0].take(size)
+        if view is not None:
+            return torch.frombuffer(view, dtype=dtype).resize_(shape)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def empty_like(tensor: Tensor) -> Tensor:
@@ -90,7 +103,8 @@ def can_reuse_memory() -> bool:
 
 def reuse_memory(owner: object) -> Undo:
     """Keep freed memory in the process, until this is undone or `owner` dies."""
-    _regions.append(_regions[0] if _regions else Region(psutil.virtual_memory().total // 2))
+    region = _regions[0] if _regions else Region(psutil.virtual_memory().total // 2)
+    _regions.append(region)
     for option in _USUAL:
         ctypes.CDLL(None).mallopt(option, _NEVER)
     finalizer = weakref.finalize(owner, _let_go)

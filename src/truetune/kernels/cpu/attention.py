@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,12 @@ from truetune.model.layers.attention import AttentionCall, plain_attention
 _MOST_SHARES = 16  # each share of a key head's work has its own copy of the key and value gradients
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class _Problem(ctypes.Structure):
-    """`Problem` of kernels/attention.h."""
+    """`Problem` of csrc/attention.h."""
 
     _fields_ = [
         *_fields(native.Matrix, "query key value out"),
@@ -30,14 +30,15 @@ class _Problem(ctypes.Structure):
 
 
 class _Gradients(ctypes.Structure):
-    """`Gradients` of kernels/attention_backward.c."""
+    """`Gradients` of csrc/attention_backward.c."""
 
     _fields_ = [*_fields(native.Matrix, "out query key value"), *_fields(ctypes.c_int64, "sinks sums")]
 
 
 @torch.compiler.disable
 def native_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-    if not all(map(native.supports, (query, key, value))) or not (call.sinks is None or native.supports(call.sinks)):
+    """Stand in for `plain_attention`."""
+    if not all(tensor is None or native.supports(tensor) for tensor in (query, key, value, call.sinks)):
         return plain_attention(query, key, value, call)
     if (
         len(query) != 1
@@ -53,13 +54,26 @@ def native_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionC
 
 
 def _shares(key_heads: int) -> int:
+    """Return the number of tasks for each key head that keeps all threads equally busy."""
     threads = torch.get_num_threads()
     return min(threads // math.gcd(threads, key_heads), _MOST_SHARES)
 
 
-def _run(name: str, ctx: Any, tensors: tuple[Any, ...], *more: object) -> None:
+class _Tensors(NamedTuple):
+    """What both passes read."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out: Tensor
+    log_sums: Tensor  # [heads, tokens]
+    sinks: Tensor | None
+
+
+def _run(name: str, call: AttentionCall, key_heads: int, tensors: _Tensors, *more: object) -> None:
+    """Describe the problem to the kernel `name`, give it working memory, and run it."""
     query, key, value, out, log_sums, sinks = tensors
-    call, segments = ctx.call, ctx.call.segments
+    segments = call.segments
     if segments.query_starts[-1] != len(query) or len(key) != len(query):
         raise ValueError(f"the segments cover {segments.query_starts[-1]} tokens, not {len(query)} and {len(key)}")
     indices = [
@@ -67,8 +81,8 @@ def _run(name: str, ctx: Any, tensors: tuple[Any, ...], *more: object) -> None:
     ]
     problem = _Problem(
         *map(native.matrix, (query, key, value, out)),
-        ctx.heads,
-        ctx.key_heads,
+        len(log_sums),
+        key_heads,
         len(segments),
         *(array.ctypes.data for array in indices),
         longest=int(np.diff(segments.key_starts).max()),
@@ -79,17 +93,20 @@ def _run(name: str, ctx: Any, tensors: tuple[Any, ...], *more: object) -> None:
         kept_scale=1.0,
         sinks=0 if sinks is None else sinks.data_ptr(),
         log_sums=log_sums.data_ptr(),
-        shares=_shares(ctx.key_heads),
+        shares=_shares(key_heads),
     )
     if call.dropout:
         offsets = call.dropout.offsets.contiguous()
         native.check_pool(call.dropout.pool, offsets.view(log_sums.shape), problem.longest)
-        problem.kept, problem.kept_offsets = call.dropout.pool.data_ptr(), offsets.data_ptr()
+        problem.kept = call.dropout.pool.data_ptr()
+        problem.kept_offsets = offsets.data_ptr()
         problem.kept_scale = 1 / (1 - call.dropout.probability)
     size = ctypes.c_int64()
     native.call(f"{name}_space", ctypes.byref(problem), ctypes.byref(size))
     space = allocator.empty((torch.get_num_threads(), size.value), torch.float32)
-    problem.space, problem.space_step, problem.threads = space.data_ptr(), size.value, len(space)
+    problem.space = space.data_ptr()
+    problem.space_step = size.value
+    problem.threads = len(space)
     native.call(name, ctypes.byref(problem), *more)
 
 
@@ -98,21 +115,26 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Any, heads: int, key_heads: int
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: AttentionCall, heads: int, key_heads: int
     ) -> Tensor:
-        ctx.call, ctx.heads, ctx.key_heads = call, heads, key_heads
+        ctx.call = call
+        ctx.key_heads = key_heads
         out = allocator.empty((len(query), value.shape[1] // key_heads * heads), query.dtype)
-        tensors = query, key, value, out, torch.empty(heads, len(query), dtype=torch.float32), sinks
-        _run("attention_forward", ctx, tensors)
+        log_sums = torch.empty(heads, len(query), dtype=torch.float32)
+        tensors = _Tensors(query, key, value, out, log_sums, sinks)
+        _run("attention_forward", call, key_heads, tensors)
         ctx.save_for_backward(*tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = query, key, value, _, log_sums, sinks = ctx.saved_tensors
-        grad, grads = native.rows(grad), [allocator.empty_like(x) for x in (query, key, value)]
-        sink_grads = torch.empty_like(log_sums)
-        sums = allocator.empty((_shares(ctx.key_heads), len(key), key.shape[1] + value.shape[1]), torch.float32).zero_()
-        gradients = _Gradients(*map(native.matrix, (grad, *grads)), sink_grads.data_ptr(), sums.data_ptr())
-        _run("attention_backward", ctx, tensors, ctypes.byref(gradients))
-        return *grads, None if sinks is None else sink_grads.sum(1), None, None, None
+        tensors = _Tensors(*ctx.saved_tensors)
+        grad = native.rows(grad)
+        grads = [allocator.empty_like(x) for x in (tensors.query, tensors.key, tensors.value)]
+        sink_shares = torch.empty_like(tensors.log_sums)
+        width = tensors.key.shape[1] + tensors.value.shape[1]
+        sums = allocator.empty((_shares(ctx.key_heads), len(tensors.key), width), torch.float32).zero_()
+        gradients = _Gradients(*map(native.matrix, (grad, *grads)), sink_shares.data_ptr(), sums.data_ptr())
+        _run("attention_backward", ctx.call, ctx.key_heads, tensors, ctypes.byref(gradients))
+        grad_sinks = None if tensors.sinks is None else sink_shares.sum(1)
+        return *grads, grad_sinks, None, None, None

@@ -9,12 +9,14 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from truetune.files import cache_dir, staged
 
 _SOURCES = Path(__file__).with_name("csrc")
+# GCC tunes for a newer CPU as for the last one that it knows, which is slower than tuning for none.
 _FLAGS = "-O2 -march=native -mtune=generic -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -fPIC"
 
 
@@ -24,15 +26,16 @@ class Unavailable(RuntimeError):
 
 @cache
 def cpu_features() -> frozenset[str]:
-    try:
-        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-            return frozenset(next(line for line in lines if line.startswith(("flags", "Features"))).split())
-    except (OSError, StopIteration):
-        return frozenset()
+    """Return the names of this CPU's instruction sets, as Linux lists them. Empty elsewhere."""
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return frozenset(line.split())
+    return frozenset()
 
 
 def load(extra_flags: str) -> ctypes.CDLL:
-    """The kernels, from the cache if this source was built for this kind of CPU before."""
+    """Return the kernels, from the cache if this source was built for this kind of CPU before."""
     if platform.system() != "Linux" or ctypes.sizeof(ctypes.c_long) != 8:
         raise Unavailable("they are written for 64-bit Linux")
     flags = shlex.split(f"{_FLAGS} {extra_flags}")
@@ -54,14 +57,18 @@ def _build(target: Path, flags: list[str]) -> None:
     compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
     if shutil.which(compiler[0]) is None:
         raise Unavailable(f"no C compiler {compiler[0]} was found; install GCC, or name it in CC")
+    command = [*compiler, *flags]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(_compile, [*command, "-c", source], folder) for source in _SOURCES.glob("*.c")]
+        for job in jobs:
+            job.result()
+        _compile([*command, "-shared", *sorted(Path(folder).glob("*.o")), "-lm", "-o", target.absolute()], folder)
 
-        def run(*arguments: str | Path) -> None:
-            command = [*compiler, *flags, *arguments]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-                raise Unavailable(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[-1])}")
 
-        list(pool.map(lambda source: run("-c", source), _SOURCES.glob("*.c")))
-        run("-shared", *sorted(Path(folder).glob("*.o")), "-lm", "-o", target.absolute())
+def _compile(command: list[str | Path], folder: str) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return
+    lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+    errors = [line for line in lines if "error" in line]
+    raise Unavailable(f"{command[0]} failed: {errors[0] if errors else lines[-1]}")

@@ -17,17 +17,18 @@ def native_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> 
     return _Drop.apply(values, pool, offsets.contiguous(), scale)
 
 
-def _dropped(values: Tensor, *mask: Any) -> Tensor:
-    out, rows = allocator.empty_like(values), native.rows(values)
-    native.call("drop", out.view(rows.shape), rows, *mask)
+def _dropped(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
+    out = allocator.empty_like(values)
+    rows = native.rows(values)
+    native.call("drop", out.view(rows.shape), rows, pool, offsets, scale)
     return out
 
 
 class _Drop(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, *mask: Any) -> Tensor:
-        ctx.mask = mask
-        return _dropped(values, *mask)
+    def forward(ctx: Any, values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
+        ctx.mask = (pool, offsets, scale)
+        return _dropped(values, pool, offsets, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -29,7 +29,8 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding = weight, padding
+        ctx.weight = weight
+        ctx.padding = padding
         return nn.functional.embedding(ids, weight).detach()
 
     @staticmethod
@@ -38,6 +39,8 @@ class _Embedding(torch.autograd.Function):
         if ctx.padding is not None:
             grad = grad.masked_fill((ids == ctx.padding)[..., None], 0)
         standing = standing_gradient(ctx.weight)
-        total = allocator.empty_like(ctx.weight).zero_() if standing is None else standing
-        total.index_add_(0, ids.flatten(), native.rows(grad))
-        return None, total if standing is None else None, None
+        if standing is not None:
+            standing.index_add_(0, ids.flatten(), native.rows(grad))
+            return None, None, None
+        gradient = allocator.empty_like(ctx.weight).zero_()
+        return None, gradient.index_add_(0, ids.flatten(), native.rows(grad)), None

@@ -27,22 +27,28 @@ def install(model: nn.Module) -> Undo:
 
 
 def _forward(block: FeedForward) -> Callable[..., Tensor]:
-    def forward(module: Any, x: Tensor) -> Tensor:
-        out = _fused(x, *(getattr(module, name) for name in (block.activation, *block.layers)))
+    def forward(module: nn.Module, x: Tensor) -> Tensor:
+        out = _fused(x, getattr(module, block.activation), [getattr(module, name) for name in block.layers])
         if out is None:
             return type(module).forward(module, x)
-        return getattr(module, block.dropout)(out) if block.dropout else out
+        if block.dropout:
+            return getattr(module, block.dropout)(out)
+        return out
 
     return forward
 
 
-def _fused(x: Tensor, activation: nn.Module, *modules: nn.Module) -> Tensor | None:
+def _fused(x: Tensor, activation: nn.Module, modules: list[nn.Module]) -> Tensor | None:
+    """Return the block's output, or None if the kernels cannot compute it."""
     curve = activation_curve(activation)
     if not (curve and takes(x) and product_dtype(x) in native.DTYPES):
         return None
-    layers = [layer for module in modules if supported(layer := read_inner(module))]
-    if len(layers) < len(modules):
-        return None
+    layers = []
+    for module in modules:
+        layer = read_inner(module)
+        if not supported(layer):
+            return None
+        layers.append(layer)
     return _FeedForward.apply(x.to(product_dtype(x)), curve, *flattened(layers))
 
 
@@ -51,32 +57,41 @@ class _FeedForward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, curve: tuple[float, float], rests: list[tuple[Any, ...]], *tensors: Any) -> Tensor:
-        ctx.shape, ctx.curve, ctx.rests = x.shape, curve, rests
+        ctx.shape = x.shape
+        ctx.curve = curve
+        ctx.rests = rests
         x = native.rows(x)
-        last, *first = restored(rests, tensors)
+        down_layer, gate_layer, *up_layers = restored(rests, tensors)
+        up = up_narrow = None
         with native.in_one_go():
-            gate, gate_narrow = project(x, first[0])
-            up, up_narrow = project(x, first[1]) if len(first) > 1 else (None, None)
+            gate, gate_narrow = project(x, gate_layer)
+            if up_layers:
+                up, up_narrow = project(x, up_layers[0])
             hidden = allocator.empty_like(gate)
             native.call("activate", hidden, gate, up, *curve)
-            out, last_narrow = project(hidden, last)
-        ctx.save_for_backward(x, gate, up, last_narrow, gate_narrow, up_narrow, *tensors)
+            out, down_narrow = project(hidden, down_layer)
+        ctx.save_for_backward(x, gate, up, down_narrow, gate_narrow, up_narrow, *tensors)
         return out.view(*ctx.shape[:-1], -1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, up, *saved = ctx.saved_tensors
-        narrows, (last, *first) = saved[:3], restored(ctx.rests, saved[3:])
+        x, gate, up, down_narrow, gate_narrow, up_narrow, *tensors = ctx.saved_tensors
+        down_layer, gate_layer, *up_layers = restored(ctx.rests, tensors)
         with native.in_one_go():
-            outer = Backward(last, native.rows(grad))
-            grad_gate = product(outer.input_terms(), x.dtype)
-            grad_up, hidden = None if up is None else allocator.empty_like(up), allocator.empty_like(gate)
+            down = Backward(down_layer, native.rows(grad))
+            grad_gate = product(down.input_terms(), x.dtype)  # that of `hidden`, until the kernel overwrites it
+            grad_up = allocator.empty_like(up) if up_layers else None
+            hidden = allocator.empty_like(gate)
             native.call("activate_backward", grad_gate, grad_up, hidden, gate, up, *ctx.curve)
-            inner = [Backward(layer, g) for layer, g in zip(first, (grad_gate, grad_up), strict=False) if g is not None]
+            widening = [(Backward(gate_layer, grad_gate), gate_narrow)]
+            if grad_up is not None:
+                widening.append((Backward(up_layers[0], grad_up), up_narrow))
 
-            grads: list[Tensor | None] = [None, None, None]
+            grads: list[Tensor | None] = [None, None, None]  # of `x`, `curve` and `rests`
             if ctx.needs_input_grad[0]:
-                grads[0] = product([term for part in inner for term in part.input_terms()], x.dtype).view(ctx.shape)
-            for part, source, narrow in zip((outer, *inner), (hidden, x, x), narrows, strict=False):
-                grads += part.tensor_gradients(source, narrow, ctx.needs_input_grad[len(grads) :])
+                terms = [term for backward, _ in widening for term in backward.input_terms()]
+                grads[0] = product(terms, x.dtype).view(ctx.shape)
+            grads += down.tensor_gradients(hidden, down_narrow, ctx.needs_input_grad[len(grads) :])
+            for backward, narrow in widening:
+                grads += backward.tensor_gradients(x, narrow, ctx.needs_input_grad[len(grads) :])
         return tuple(grads)

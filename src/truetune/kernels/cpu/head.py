@@ -33,29 +33,41 @@ def _sweep(
     for_head: bool,
     upstream: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-    hidden, targets, dtype = native.rows(hidden), call.targets.long().contiguous(), hidden.dtype
+    """Compute the log-probs a chunk of rows at a time, with the gradients by `hidden`, the weight and the bias."""
+    dtype = hidden.dtype
+    hidden = native.rows(hidden)
+    targets = call.targets.long().contiguous()
+    scale = float(call.transform.scale)
+    cap = float(call.transform.cap or 0)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = allocator.empty_like(hidden) if for_hidden else None
     by_weight = by_bias = None
-    most_rows = max(_FEWEST_ROWS, _CHUNK_BYTES // (len(weight) * dtype.itemsize))
-    chunks = math.ceil(max(len(hidden), 1) / most_rows)
-    row_length = (len(weight) // _ROW_GAP + 1 | 1) * _ROW_GAP
-    buffer = allocator.empty((math.ceil(max(len(hidden), 1) / chunks), row_length), dtype)
-    scale, cap = float(call.transform.scale), float(call.transform.cap or 0)
+    buffer = _logit_buffer(len(hidden), len(weight), dtype)
 
     for start in range(0, len(hidden), len(buffer)):
         rows = slice(start, start + len(buffer))
-        logits = product([(hidden[rows], weight.T)], dtype, start=bias, out=buffer[: len(hidden[rows]), : len(weight)])
+        logits = product([(hidden[rows], weight.T)], dtype, start=bias, out=buffer[: len(hidden[rows])])
+        # With gradients, the kernel leaves each log-prob's gradient in the place of its logits.
         native.call("pick_targets", log_probs[rows], logits, targets[rows], scale, cap, for_hidden)
         if by_hidden is not None:
             product([(logits, weight)], dtype, out=by_hidden[rows])
         if for_head:
             weights = log_probs.new_ones(len(logits), 1) if upstream is None else upstream[rows, None]
-            by_weight = _add(by_weight, logits.T, (hidden[rows] * weights).to(dtype))
-            by_bias = None if bias is None else _add(by_bias, weights.T, logits)
+            by_weight = _add_product(by_weight, logits.T, (hidden[rows] * weights).to(dtype))
+            if bias is not None:
+                by_bias = _add_product(by_bias, weights.T, logits)
     return log_probs, (by_hidden, by_weight, None if by_bias is None else by_bias[0])
 
 
-def _add(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+def _logit_buffer(rows: int, vocabulary: int, dtype: torch.dtype) -> Tensor:
+    """Return room for the logits of one of the equal chunks into which `rows` are divided."""
+    rows = max(rows, 1)
+    most_rows = max(_FEWEST_ROWS, _CHUNK_BYTES // (vocabulary * dtype.itemsize))
+    chunks = math.ceil(rows / most_rows)
+    gaps = (vocabulary // _ROW_GAP + 1) | 1  # an odd number
+    return allocator.empty((math.ceil(rows / chunks), gaps * _ROW_GAP), dtype)[:, :vocabulary]
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     out = allocator.empty((len(a), b.shape[1]), torch.float32) if total is None else total
     return product([(a, b)], b.dtype, out=out, start=total)

@@ -18,27 +18,34 @@ def install(model: nn.Module) -> Undo:
 
 
 def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    usable = not args and not kwargs and takes(x) and product_dtype(x) in native.DTYPES
-    layer = read_projection(module) if usable else None
-    if not supported(layer):
-        return type(module).forward(module, x, *args, **kwargs)
-    return _Linear.apply(x.to(product_dtype(x)), *layer)
+    if not args and not kwargs and takes(x) and product_dtype(x) in native.DTYPES:
+        layer = read_projection(module)
+        if supported(layer):
+            return _Linear.apply(x.to(product_dtype(x)), *layer)
+    return type(module).forward(module, x, *args, **kwargs)
 
 
 class _Linear(torch.autograd.Function):
+    """Takes the input, and then the fields of a `Projection`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, *fields: Any) -> Tensor:
-        ctx.shape, ctx.rest = x.shape, fields[TENSORS:]
+        ctx.shape = x.shape
+        ctx.rest = fields[TENSORS:]
         x = native.rows(x)
         with native.in_one_go():
             out, narrow = project(x, Projection(*fields))
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, narrow, *fields[:TENSORS])
+        trains = any(ctx.needs_input_grad[1:])
+        ctx.save_for_backward(x if trains else None, narrow, *fields[:TENSORS])
         return out.view(*ctx.shape[:-1], -1).detach()  # not a view, so that callers may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, *tensors = ctx.saved_tensors
+        grad_x = None
         with native.in_one_go():
             backward = Backward(Projection(*tensors, *ctx.rest), native.rows(grad))
-            grad_x = product(backward.input_terms(), grad.dtype).view(ctx.shape) if ctx.needs_input_grad[0] else None
-            return grad_x, *backward.tensor_gradients(x, narrow, ctx.needs_input_grad[1:]), *[None] * len(ctx.rest)
+            if ctx.needs_input_grad[0]:
+                grad_x = product(backward.input_terms(), grad.dtype).view(ctx.shape)
+            gradients = backward.tensor_gradients(x, narrow, ctx.needs_input_grad[1:])
+        return grad_x, *gradients, *[None] * len(ctx.rest)

@@ -18,13 +18,14 @@ _WIDEST_VECTOR = 16
 
 
 class Matrix(ctypes.Structure):
-    """`Matrix` of kernels/vectors.h."""
+    """`Matrix` of csrc/vectors.h."""
 
     _fields_ = [(name, ctypes.c_int64) for name in ("data", "rows", "columns", "stride", "bf16", "transposed", "index")]
 
 
 @cache
 def library() -> ctypes.CDLL:
+    """Return the compiled kernels. Raises `Unavailable` where they cannot be built."""
     return load(os.environ.get("TRUETUNE_CFLAGS", ""))
 
 
@@ -34,15 +35,17 @@ def supports(tensor: Tensor) -> bool:
 
 
 def rows(tensor: Tensor) -> Tensor:
-    """`tensor` as a matrix whose rows are contiguous, copied only if need be."""
+    """Return `tensor` as a matrix whose rows are contiguous, copied only if need be."""
     flat = tensor.reshape(-1, tensor.shape[-1])
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
 def matrix(tensor: Tensor, transposable: bool = False) -> Matrix:
+    """Describe a tensor's memory to the kernels. Its rows must be contiguous, or if `transposable` its columns."""
     if tensor.dtype not in DTYPES or not tensor.is_cpu:
         raise TypeError(f"the CPU kernels cannot read {tensor.dtype} on {tensor.device}")
-    (height, width), (down, across) = tensor.shape, tensor.stride()
+    height, width = tensor.shape
+    down, across = tensor.stride()
     bf16 = tensor.dtype is torch.bfloat16
     if across == 1 or width == 1:
         return Matrix(tensor.data_ptr(), height, width, down, bf16)
@@ -52,7 +55,7 @@ def matrix(tensor: Tensor, transposable: bool = False) -> Matrix:
 
 
 def check_pool(pool: Tensor, offsets: Tensor, length: int) -> None:
-    """Dropout reads its pool from each offset on, a whole vector at a time."""
+    """Refuse a pool that is too short: dropout reads it from each offset on, a whole vector at a time."""
     if offsets.dtype is not torch.int64 or int(offsets.max()) + length + _WIDEST_VECTOR > len(pool):
         raise ValueError(f"dropout's pool is too short for rows of {length}")
 
@@ -77,7 +80,7 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def run(name: str, _arguments: tuple[Any, ...], converted: list[object]) -> None:
-    """`_arguments` own the memory that `converted` points to."""
+    """Call the C function. `_arguments` own the memory that `converted` points to."""
     getattr(library(), name)(*converted)
 
 
@@ -97,10 +100,12 @@ def in_one_go() -> Iterator[None]:
 
 
 def flush() -> None:
-    if calls := _queue.calls:
-        for waiting in calls:
-            run(*waiting)
-        calls.clear()
+    """Run the kernels that `in_one_go` has held back."""
+    if not _queue.calls:
+        return
+    for waiting in _queue.calls:
+        run(*waiting)
+    _queue.calls.clear()
 
 
 def _tensor(tensor: Tensor) -> object:

@@ -20,18 +20,23 @@ def product(
     start: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """`start + scale * sum(a @ b for a, b in terms)`, multiplied in `dtype`. `start` may be one row, or `out`."""
-    height, width = terms[0][0].shape[0], terms[0][1].shape[1]
-    out = allocator.empty((height, width), dtype) if out is None else out
-    operands, empty = [], not (height and width)
+    """Return `start + scale * sum(a @ b for a, b in terms)`, multiplied in `dtype`. `start` may be a row, or `out`."""
+    height = terms[0][0].shape[0]
+    width = terms[0][1].shape[1]
+    if out is None:
+        out = allocator.empty((height, width), dtype)
+    operands = []
+    is_empty = height == 0 or width == 0
     for a, b in terms:
-        (rows, depth), (other_depth, columns) = a.shape, b.shape
+        rows, depth = a.shape
+        other_depth, columns = b.shape
         if (rows, columns) != out.shape or depth != other_depth:
             raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
         operands += [a, b]
-        empty = empty or not depth
-    start = start if start is None or start is out else start.expand(height, width)
-    if empty or not beats_torch(dtype):
+        is_empty = is_empty or depth == 0
+    if start is not None and start is not out:
+        start = start.expand(height, width)
+    if is_empty or not beats_torch(dtype):
         native.flush()
         return plain_product(terms, dtype, out, start, scale)
     native.call("product", out, operands, len(terms), start, float(scale), dtype is torch.bfloat16)
@@ -39,11 +44,14 @@ def product(
 
 
 def plain_product(terms: Sequence[Term], dtype: torch.dtype, out: Tensor, start: Tensor | None, scale: float) -> Tensor:
+    """Compute `product` with torch's own kernels."""
     with torch.autocast("cpu", enabled=False):
         total = terms[0][0].to(dtype) @ terms[0][1].to(dtype)
         for a, b in terms[1:]:
             total.addmm_(a.to(dtype), b.to(dtype))
-    return torch.mul(total, scale, out=out) if start is None else torch.add(start, total, alpha=scale, out=out)
+    if start is None:
+        return torch.mul(total, scale, out=out)
+    return torch.add(start, total, alpha=scale, out=out)
 
 
 @cache

@@ -17,12 +17,19 @@ def install(model: nn.Module) -> Undo:
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-    fits = unsqueeze_dim == 1 and not (cos.requires_grad or sin.requires_grad) and cos.shape[-1] % 2 == 0
-    fits = fits and all(x.dim() == 4 and (len(x), *x.shape[2:]) == cos.shape == sin.shape for x in (query, key))
-    if not (fits and all(map(takes, (query, key, cos, sin)))):
+    """Stand in for Llama's `apply_rotary_pos_emb`."""
+    if unsqueeze_dim != 1 or not (_fits(query, cos, sin) and _fits(key, cos, sin)):
         return apply_rotary_pos_emb(query, key, cos, sin, unsqueeze_dim)
-    cos, sin = native.rows(cos), native.rows(sin)
+    cos = native.rows(cos)
+    sin = native.rows(sin)
     return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+
+
+def _fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    """Tell whether `x` is `[rows, heads, tokens, size]`, with a fixed angle for each of a token's values."""
+    if cos.requires_grad or sin.requires_grad or cos.shape[-1] % 2 or x.dim() != 4:
+        return False
+    return (len(x), *x.shape[2:]) == cos.shape == sin.shape and takes(x) and takes(cos) and takes(sin)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
