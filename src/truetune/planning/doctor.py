@@ -22,7 +22,7 @@ from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
 from truetune.notices import recorded_notices
-from truetune.planning.memory import gibibytes
+from truetune.planning.hardware import gibibytes
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "deepspeed", "datasets", "gradio", "triton")
 _SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -40,6 +40,7 @@ _MODELS: dict[str, dict[str, Any]] = {
 
 
 def machine() -> list[tuple[str, str]]:
+    """Return the versions and the devices, as labelled lines."""
     cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     lines = [
         ("truetune", __version__),
@@ -53,12 +54,18 @@ def machine() -> list[tuple[str, str]]:
         card = torch.cuda.get_device_properties(index)
         details = f"sm_{card.major}{card.minor}, {gibibytes(card.total_memory)}, CUDA {torch.version.cuda}"
         lines.append((f"cuda:{index}", f"{card.name}, {details}"))
-    return [*lines, ("mps", "available")] if torch.backends.mps.is_available() else lines
+    if torch.backends.mps.is_available():
+        lines.append(("mps", "available"))
+    return lines
 
 
 def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, str, str | None]]:
-    """The model and precision, the path, and what went wrong with it, if anything did."""
-    precisions = ["fp32", "bf16"] if has_fast_bf16(device) else ["fp32", "fp16"] if device.type == "cuda" else ["fp32"]
+    """Try each fast path on tiny models. Yields the model and precision, the path, and any mismatch."""
+    precisions = ["fp32"]
+    if has_fast_bf16(device):
+        precisions.append("bf16")
+    elif device.type == "cuda":
+        precisions.append("fp16")
     for precision in precisions:
         for name in _MODELS:
             if name.endswith("QLoRA") and not find_spec("bitsandbytes"):
@@ -87,7 +94,7 @@ def _try_each_path(scorer: Scorer, config: KernelConfig) -> Iterator[tuple[str, 
         yield path.name, mismatch
 
 
-def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     torch.manual_seed(0)
     options = _SIZES | _MODELS[name] | {"initializer_range": 0.05, "bos_token_id": 1, "eos_token_id": 2}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name.split()[0], **options))

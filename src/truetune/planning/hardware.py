@@ -2,7 +2,9 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -28,50 +30,98 @@ GPUS = {
     "h200": 139.7,
     "b200": 178.3,
 }
-# A limit's file, the file of what is in use, and the statistic of file pages that the kernel can take back.
-_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+_WITHOUT_BF16 = ("t4", "v100")
+
+
+class _CgroupFiles(NamedTuple):
+    limit: str
+    usage: str
+    reclaimable: str  # the statistic of file pages that the kernel can take back
+
+
+_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+class MemoryLimit(NamedTuple):
+    size: int
+    room: int  # what is left under it
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / GIB:,.2f} GiB"
 
 
 def gpu_bytes(name: str) -> int:
-    """A card by name, or any size such as `24gb`."""
-    plain = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+    """Return the memory of a card by its name, or any size such as `24gb`."""
+    plain = _plain_name(name)
     for card, size in GPUS.items():
         spelled = card.replace("-", "")
         if plain in (spelled, spelled.removeprefix("rtx")) or (plain == f"{card}80gb" and size > 70):
             return int(size * GIB)
-    if size_given := re.fullmatch(r"(\d+(?:\.\d+)?)gi?b?", plain):
-        return int(float(size_given[1]) * GIB)
-    raise InputError(f"gpu: {name!r} is not known. Give a size such as 24gb, or one of {', '.join(GPUS)}.")
+    given = re.fullmatch(r"(\d+(?:\.\d+)?)gi?b?", plain)
+    if given is None:
+        raise InputError(
+            f"gpu: {name!r} is not known. Give a size such as 24gb, or one of {', '.join(GPUS)}.", settings=["gpu"]
+        )
+    return int(float(given[1]) * GIB)
+
+
+def gpu_has_bf16(name: str) -> bool:
+    return not _plain_name(name).startswith(_WITHOUT_BF16)
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
 
 
 def device_bytes(device: torch.device) -> int:
-    """What this process may hold in all, counting what it holds now."""
+    """Return what this process may hold in all, counting what it holds now."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return min(
-            free + torch.cuda.memory_reserved(device), int(total * torch.cuda.get_per_process_memory_fraction(device))
-        )
+        free, _ = torch.cuda.mem_get_info(device)
+        return min(free + torch.cuda.memory_reserved(device), device_capacity(device))
     if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    free = min([psutil.virtual_memory().available, *container_room()])
+        return device_capacity(device)
+    free = min([psutil.virtual_memory().available, *(limit.room for limit in container_limits())])
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + psutil.Process().memory_info().rss
 
 
-def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """The room left under each memory limit that applies to this process."""
-    rooms = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+def device_capacity(device: torch.device) -> int:
+    """Return what a process could hold if nothing else ran on the device."""
+    if device.type == "cuda":
+        _, total = torch.cuda.mem_get_info(device)
+        return int(total * torch.cuda.get_per_process_memory_fraction(device))
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return min([psutil.virtual_memory().total, *(limit.size for limit in container_limits())])
+
+
+def container_limits(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> list[MemoryLimit]:
+    """List the limits on memory that apply to this process: those of its control groups, and of their parents."""
+    if not membership.exists():
+        return []
+    limits = []
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:
+            top = root
+            files = _CGROUP_V2
+        elif "memory" in controllers.split(","):
+            top = root / "memory"
+            files = _CGROUP_V1
+        else:
             continue
-        top, (limit, usage, cache) = (root / "memory", _CGROUP_V1) if controllers else (root, _CGROUP_V2)
         relative = Path(group.lstrip("/"))
-        for folder in (top / part for part in (relative, *relative.parents)):
-            try:
-                statistics = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
-                rooms.append(int((folder / limit).read_text()) - used)
-            except (OSError, ValueError):  # no such group here, or its limit is "max"
-                continue
-    return rooms
+        for folder in relative, *relative.parents:
+            with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
+                limits.append(_read_limit(top / folder, files))
+    return limits
+
+
+def _read_limit(folder: Path, files: _CgroupFiles) -> MemoryLimit:
+    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    used = int((folder / files.usage).read_text()) - int(statistics.get(files.reclaimable, 0))
+    size = int((folder / files.limit).read_text())
+    return MemoryLimit(size, size - used)

@@ -1,12 +1,13 @@
 """The sizes that decide a model's memory, counted on a copy that holds no weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from truetune.config import Settings
+from truetune.config import AdapterSettings, RunConfig
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer, why_not_packed
 from truetune.model.experts.formats import BYTES_A_WEIGHT
@@ -41,68 +42,85 @@ class ModelSizes:
     stored_bits: int | None = None  # of a checkpoint that is quantised already
 
 
-def measure_model(spec: ModelSpec, settings: Settings) -> ModelSizes:
+def measure_model(spec: ModelSpec, config: RunConfig) -> ModelSizes:
     try:
         model = skeleton(spec)
     except Exception as error:  # a config can fail in any way that its model's code does
-        raise InputError(f"{settings.model} cannot be built as a causal language model: {first_line(error)}") from None
-    text, embedding, head = spec.text_config, model.get_input_embeddings(), output_layer(model)
+        raise InputError(f"{spec.name} cannot be built as a causal language model: {first_line(error)}") from None
+    text = spec.text_config
+    embedding = model.get_input_embeddings()
+    head = output_layer(model)
     vocabulary, hidden = embedding.weight.shape
-    linear = {
-        name: module.weight
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-    }
-    parameters = sum(weight.numel() for weight in model.parameters())
-    heads = _size(text, "num_attention_heads") or 1
-    head_size = _size(text, "head_dim", "qk_head_dim") or hidden // heads
-    inner = _size(text, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
-    if used := _size(text, "num_experts_per_tok"):
-        inner = (_size(text, "moe_intermediate_size") or inner) * (used + _size(text, "n_shared_experts"))
-    gated = any("gate" in name for name, _ in model.named_parameters())
+    linear = [part.weight for part in model.modules() if isinstance(part, nn.Linear | Conv1D) and part is not head]
     stacks = [each for part in filter(is_experts, model.modules()) for each in part.parameters() if each.ndim == 3]
-    trained = chosen_weights(model, settings) if settings.freezes and settings.trains else model.parameters()
-    whole = sum(weight.numel() for weight in trained) * settings.trains
+    parameters = _count(model.parameters())
+    experts_used = _size(text, "num_experts_per_tok")
+
+    heads = _size(text, "num_attention_heads") or 1
+    key_heads = _size(text, "num_key_value_heads") or heads
+    head_size = _size(text, "head_dim", "qk_head_dim") or hidden // heads
+    has_adapter = bool(config.adapter.lora_r or spec.adapter)
+    experts_format = packed_kind(spec.config, Quantization.of(config.adapter), has_adapter)
     return ModelSizes(
         parameters=parameters,
-        embedding=sum(weight.numel() for weight in {embedding.weight, getattr(head, "weight", embedding.weight)}),
-        linear=sum(weight.numel() for weight in linear.values()),
-        experts=sum(stack.numel() for stack in stacks),
-        active=parameters - sum(stack.numel() * (1 - used / len(stack)) for stack in stacks),
-        packed_experts=BYTES_A_WEIGHT.get(
-            packed_kind(spec.config, Quantization.of(settings), bool(settings.lora_r or spec.adapter)) or "", 0
-        ),
-        trained=_adapter_size(model, settings) if settings.lora_r else whole,
+        embedding=_count({embedding.weight, getattr(head, "weight", embedding.weight)}),
+        linear=_count(linear),
+        experts=_count(stacks),
+        active=parameters - sum(stack.numel() * (1 - experts_used / len(stack)) for stack in stacks),
+        packed_experts=BYTES_A_WEIGHT.get(experts_format or "", 0),
+        trained=_trained_count(model, config),
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
         hidden=hidden,
         heads=heads,
-        attention_width=2 * head_size * (heads + (_size(text, "num_key_value_heads") or heads)),
-        kv_width=2 * head_size * (_size(text, "num_key_value_heads") or heads),
-        mlp_width=inner * (2 if gated else 1),
+        attention_width=2 * head_size * (heads + key_heads),
+        kv_width=2 * head_size * key_heads,
+        mlp_width=_mlp_width(model, text, hidden),
         vocabulary=vocabulary,
-        packed=settings.packing and why_not_packed(model) is None,
+        packed=config.layout.packing and why_not_packed(model) is None,
         stored_bits=stored_bits(spec.config),
     )
 
 
-def _adapter_size(model: Any, settings: Settings) -> int:
-    whole = find_whole(model, [*settings.modules_to_save, *head_of(model.config).always_trained])
-    targets = find_targets(
-        model, settings.lora_target_modules or (ALL_LINEAR,), whole, not settings.freeze_vision_tower
-    )
+def _mlp_width(model: PreTrainedModel, text: PretrainedConfig, hidden: int) -> int:
+    width = _size(text, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+    experts_used = _size(text, "num_experts_per_tok")
+    if experts_used:
+        width = (_size(text, "moe_intermediate_size") or width) * (experts_used + _size(text, "n_shared_experts"))
+    is_gated = any("gate" in name for name, _ in model.named_parameters())
+    return 2 * width if is_gated else width
+
+
+def _trained_count(model: PreTrainedModel, config: RunConfig) -> int:
+    if config.adapter.lora_r:
+        return _adapter_count(model, config.adapter, config.adapter.lora_r)
+    if not config.trains:
+        return 0
+    if config.adapter.freezes:
+        return _count(chosen_weights(model, config.adapter))
+    return _count(model.parameters())
+
+
+def _adapter_count(model: PreTrainedModel, adapter: AdapterSettings, rank: int) -> int:
+    whole = find_whole(model, [*adapter.modules_to_save, *head_of(model.config).always_trained])
+    targets = find_targets(model, adapter.lora_target_modules or (ALL_LINEAR,), whole, not adapter.freeze_vision_tower)
     sides = sum(sum(model.get_submodule(name).weight.shape) for name in targets.modules)
     for name in targets.experts:
-        count, *matrix = model.get_parameter(name).shape
-        sides += count * sum(matrix) * (2 if name.endswith(FUSED) else 1)  # two projections, so twice the rank
-    saved = {weight for name in whole for weight in model.get_submodule(name).parameters()}
-    return sides * int(settings.lora_r or 0) + sum(weight.numel() for weight in saved)
+        experts, *matrix = model.get_parameter(name).shape
+        projections = 2 if name.endswith(FUSED) else 1  # each has the whole rank
+        sides += experts * sum(matrix) * projections
+    return sides * rank + _count({weight for name in whole for weight in model.get_submodule(name).parameters()})
 
 
-def _size(config: Any, *names: str) -> int:
-    """The first of these that the config has. Where layers differ, the largest."""
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _size(config: PretrainedConfig, *names: str) -> int:
+    """Return the first of these sizes that the config has, or 0. Where layers differ, the largest."""
     for name in names:
         value = getattr(config, name, None)
-        value = max(value) if isinstance(value, list | tuple) and value else value
+        if isinstance(value, list | tuple) and value:
+            value = max(value)
         if isinstance(value, int) and value > 0:
             return value
     return 0

@@ -1,94 +1,157 @@
 """What a run would take, from the model's config and the data alone, and what to change if it does not fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
-from truetune.config.resolved import resolve
+from truetune.config.groups.training import Precision
 from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
-from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
 from truetune.model.quantization import stored_method
-from truetune.planning.hardware import device_bytes, gpu_bytes
-from truetune.planning.memory import HEADROOM, Estimator, gibibytes
+from truetune.notices import Notice
+from truetune.planning.estimate import Estimator
+from truetune.planning.hardware import device_bytes, device_capacity, gibibytes, gpu_bytes, gpu_has_bf16
+from truetune.planning.memory import HEADROOM, fastest_that_fits, savings_in_words
 from truetune.runs.setup import RunSetup, open_run
 
 _MOST_DEVICES = 512
-_AUTO = ("micro_batch_tokens", *CHECKPOINTING)
+_AUTOMATIC = ("micro_batch_tokens", *CHECKPOINTING)
+
+Change = dict[str, int | bool | str]  # new values of settings
 
 
 @dataclass(frozen=True)
 class Plan:
-    parts: dict[str, int]  # bytes on each device
+    """What a run would take on each of its devices.
+
+    Attributes:
+        parts: Bytes by part, such as "weights" and "activations".
+        available: The bytes of a device that are free now.
+        capacity: The bytes of a device when nothing else runs on it.
+        device: The devices, in words.
+        steps: The run's optimizer steps.
+        tokens: About how many tokens the whole run reads.
+        parameters: The model's weights.
+        trained_parameters: Those that are trained, an adapter's included.
+        config: The settings, with the automatic ones filled in.
+        data: What the data holds, as labelled lines.
+        advice: If the run does not fit, the simplest change of each kind that does.
+        savings: The ways in which the run would save activation memory, in words.
+
+    Examples:
+        >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="24gb")
+        >>> plan.fits
+        False
+        >>> for change in plan.advice:
+        ...     print(change)
+    """
+
+    parts: dict[str, int]
     available: int
+    capacity: int
     device: str
     steps: int
-    tokens: int  # over the whole run
+    tokens: int
     parameters: int
     trained_parameters: int
-    settings: Settings = field(repr=False)
+    config: RunConfig = field(repr=False)
     data: list[tuple[str, str]] = field(repr=False)
-    advice: list[str] = field(default_factory=list)
-    savings: list[str] = field(default_factory=list)  # of activation memory
+    advice: list[Notice] = field(default_factory=list)
+    savings: list[str] = field(default_factory=list)
 
     @property
     def peak(self) -> int:
+        """The most bytes that a device holds at once."""
         return sum(self.parts.values())
 
     @property
     def fits(self) -> bool:
+        """Whether the peak is within what is free now."""
         return self.peak <= self.available
 
     def lines(self) -> list[tuple[str, str]]:
-        settings = self.settings
-        passes = f"{settings.micro_batch_tokens:,} tokens a pass, {settings.precision}"
+        """Return the plan as the labelled lines that `truetune plan` prints."""
+        config = self.config
+        passes = f"{config.layout.micro_batch_tokens:,} tokens a pass, {config.training.precision}"
+        verdict = "fits" if self.fits else "does not fit"
         return [
-            ("model", str(settings.model)),
+            ("model", config.model.name),
             ("parameters", f"{self.trained_parameters:,} trained of {self.parameters:,}"),
-            ("objective", str(settings.objective)),
+            ("objective", str(config.objective.objective)),
             *self.data,
-            ("steps", f"{self.steps:,} of {settings.step_size}; about {self.tokens:,} tokens in all"),
+            ("steps", f"{self.steps:,} of {config.training.step_size}; about {self.tokens:,} tokens in all"),
             ("layout", ", ".join([passes, *self.savings])),
             *((f"memory: {name}", gibibytes(size)) for name, size in self.parts.items()),
             ("peak memory", gibibytes(self.peak)),
-            ("verdict", f"{'fits' if self.fits else 'does not fit'} on {self.device} ({gibibytes(self.available)})"),
+            ("verdict", f"{verdict} on {self.device} ({gibibytes(self.available)})"),
         ]
 
 
-def make_plan(settings: Settings) -> Plan:
-    if settings.gpu:
-        kind, available, name = "cuda", gpu_bytes(settings.gpu), settings.gpu
-        precision = settings.precision or ("fp32" if name.lower().startswith(("t4", "v100")) else "bf16")
-    else:
-        device = choose_device(settings.device)
-        kind, available, name = device.type, device_bytes(device), f"this machine's {device.type}"
-        precision = choose_precision(settings.precision, device)
-    model_ranks = group_size(settings)
-    ranks = (settings.nproc or fewest_processes(settings)) if settings.gpu else process_count(settings)
-    if kind == "cpu":  # the workers share it
-        available //= ranks
+class _Devices(NamedTuple):
+    """The devices that a plan is for."""
 
-    setup = open_run(replace(settings, precision=precision), max(ranks // model_ranks, 1))
-    check_layout(setup.settings, ranks, setup.spec.config)
-    estimator = Estimator.of(setup, kind, ranks)
-    chosen = estimator.with_auto_settings(setup.settings, available)
-    sampling = [("sampler", f"{gibibytes(size)}, between passes")] if (size := estimator.sampler(chosen)) else []
+    kind: str
+    name: str
+    count: int
+    available: int  # bytes of each
+    capacity: int
+    precision: Precision
+
+
+def make_plan(config: RunConfig) -> Plan:
+    devices = _named_gpus(config, config.layout.gpu) if config.layout.gpu else _own_devices(config)
+    data_ranks = max(devices.count // group_size(config.flat()), 1)
+    setup = open_run(config.updated(precision=devices.precision), data_ranks)
+    check_layout(setup.settings, devices.count, setup.spec.config)
+    estimator = Estimator.of(setup, devices.kind, devices.count)
+    chosen = fastest_that_fits(estimator, setup.config, devices.available)
+
+    data = setup.data.summary.lines()
+    if setup.task is not None:
+        data += setup.task.lines()
+    sampler = estimator.sampler(chosen)
+    if sampler:
+        data.append(("sampler", f"{gibibytes(sampler)}, between passes"))
     plan = Plan(
         parts=estimator.parts(chosen),
-        available=available,
-        device=name if ranks == 1 else f"each of {ranks} x {name}",
+        available=devices.available,
+        capacity=devices.capacity,
+        device=devices.name if devices.count == 1 else f"each of {devices.count} x {devices.name}",
         steps=setup.plan.total_steps,
-        tokens=setup.total_tokens,
+        tokens=setup.workload.total_tokens,
         parameters=estimator.sizes.parameters,
         trained_parameters=estimator.sizes.trained,
-        settings=chosen,
-        data=[*setup.data.summary.lines(), *(setup.task.lines() if setup.task else ()), *sampling],
-        savings=resolve(CheckpointConfig, chosen).describe(estimator.sizes.layers),
+        config=chosen,
+        data=data,
+        savings=savings_in_words(estimator, chosen),
     )
-    return plan if plan.fits else replace(plan, advice=_Adviser(setup, estimator, available).advice())
+    if plan.fits:
+        return plan
+    return replace(plan, advice=_Adviser(setup, estimator, devices.available).advice())
+
+
+def _named_gpus(config: RunConfig, name: str) -> _Devices:
+    size = gpu_bytes(name)
+    count = config.layout.nproc or fewest_processes(config.flat())
+    usual: Precision = "bf16" if gpu_has_bf16(name) else "fp32"
+    return _Devices("cuda", name, count, size, size, config.training.precision or usual)
+
+
+def _own_devices(config: RunConfig) -> _Devices:
+    device = choose_device(config.layout.device)
+    count = process_count(config.flat())
+    sharing = count if device.type == "cpu" else 1  # workers on a CPU share its memory
+    return _Devices(
+        kind=device.type,
+        name=f"this machine's {device.type}",
+        count=count,
+        available=device_bytes(device) // sharing,
+        capacity=device_capacity(device) // sharing,
+        precision=choose_precision(config.training.precision, device),
+    )
 
 
 @dataclass(frozen=True)
@@ -97,73 +160,94 @@ class _Adviser:
     estimator: Estimator
     available: int
 
-    def advice(self) -> list[str]:
-        """The simplest change of each kind that fits."""
-        in_fp32 = self.estimator.kind == "cuda" and self.setup.settings.precision == "fp32"
-        kinds: dict[str, Iterator[dict[str, Any]]] = {
-            "The same result on this device": iter([{}]),  # with the micro-batch and checkpointing on auto
-            "The same result on more devices": self._layouts(),
-            "Compute in 16 bits": iter([{"precision": "fp16"}] if in_fp32 else []),
-            "Keep the weights in bf16": iter([{"optim": "adamw_kahan"}] if self._trains_all_in_bf16() else []),
-            "Make the teacher smaller": self._teachers(),
-            "Sample fewer at once": ({"max_num_seqs": 256 >> shift} for shift in range(1, 8) if self.estimator.prompts),
-            "Train fewer weights": self._adapters(),
-            "Cut long examples": self._shorter_examples(),
-        }
-        found = {kind: next(filter(None, map(self._if_it_fits, changes)), None) for kind, changes in kinds.items()}
-        advice = [f"{kind}: {flags}" for kind, flags in found.items() if flags]
-        return advice or ["No one change makes it fit. Choose a smaller model or a larger device."]
+    def advice(self) -> list[Notice]:
+        """Return the simplest change of each kind that fits."""
+        kinds: list[tuple[str, str, Iterable[Change]]] = [
+            ("automatic_settings", "The same result on this device", [{}]),
+            ("more_devices", "The same result on more devices", self._layouts()),
+            ("half_precision", "Compute in 16 bits", self._precisions()),
+            ("bf16_weights", "Keep the weights in bf16", self._optimizers()),
+            ("smaller_teacher", "Make the teacher smaller", self._teachers()),
+            ("fewer_samples", "Sample fewer at once", self._samplers()),
+            ("fewer_weights", "Train fewer weights", self._adapters()),
+            ("shorter_examples", "Cut long examples", self._shorter_examples()),
+        ]
+        advice = []
+        for code, text, changes in kinds:
+            remedy = next(filter(None, map(self._remedy_if_it_fits, changes)), None)
+            if remedy is not None:
+                advice.append(Notice(code, f"{text}:", remedy=remedy))
+        if not advice:
+            return [Notice("nothing_fits", "No one change makes it fit. Choose a smaller model or a larger device.")]
+        return advice
 
-    def _if_it_fits(self, change: dict[str, Any]) -> str | None:
-        given = self.setup.settings
-        reset: dict[str, Any] = dict.fromkeys(_AUTO)
-        settings = replace(given, **reset | change)
-        ranks = change.get("nproc", self.estimator.ranks)
-        if why_refused(settings, self.setup.spec.config, ranks):
+    def _remedy_if_it_fits(self, change: Change) -> str | None:
+        """Try the change with the micro-batch and the memory savings on automatic. Returns the settings to give."""
+        given = self.setup.config
+        config = given.updated(**dict.fromkeys(_AUTOMATIC)).updated(**change)
+        ranks = int(change.get("nproc", self.estimator.ranks))
+        if why_refused(config.flat(), self.setup.spec.config, ranks):
             return None
-        estimator = replace(self.estimator, ranks=ranks, largest=change.get("max_length", self.estimator.largest))
-        if "lora_r" in change:
-            estimator = Estimator.of(replace(self.setup, config=settings.to_config()), estimator.kind, ranks)
-        chosen = estimator.with_auto_settings(settings, self.available)
-        if (peak := estimator.peak(chosen)) > HEADROOM * self.available:
+        estimator = replace(self.estimator, ranks=ranks, largest=int(change.get("max_length", self.estimator.largest)))
+        if change.keys() & {"lora_r", "teacher_quantization", "teacher_top_k"}:
+            estimator = Estimator.of(replace(self.setup, config=config), estimator.kind, ranks)
+        chosen = fastest_that_fits(estimator, config, self.available)
+        peak = estimator.peak(chosen)
+        if peak > HEADROOM * self.available:
             return None
-        pinned = {name: getattr(chosen, name) for name in given.changed(*_AUTO)}
-        flags = " ".join(f"--{name} {str(value).lower()}" for name, value in (change | pinned).items())
-        return f"{flags} ({gibibytes(peak)})"
+        values = change | {name: chosen.value(name) for name in given.changed(*_AUTOMATIC)}
+        settings = " ".join(f"`{name}={_as_yaml(value)}`" for name, value in values.items())
+        return f"{settings} ({gibibytes(peak)})"
 
-    def _layouts(self) -> Iterator[dict[str, Any]]:
+    def _layouts(self) -> Iterator[Change]:
         """Fewest devices first. FSDP2 alone is the simplest, so it is tried up to a whole machine before the rest."""
         if self.estimator.kind == "cpu":
             return
         counts = [2**power for power in range(1, _MOST_DEVICES.bit_length())]
-        yield from ({"nproc": count, "fsdp": True} for count in counts[:2])
-        for count in counts[2:]:
-            sharded = {"nproc": count, "fsdp": True}
+        for count in counts:
+            sharded: Change = {"nproc": count, "fsdp": True}
             yield sharded
+            if count < 8:
+                continue
+            divisors = [size for size in counts if size <= count]
             if self.estimator.sizes.experts:
-                yield from (sharded | {"expert_parallel_size": size} for size in counts if size <= count)
+                yield from (sharded | {"expert_parallel_size": size} for size in divisors)
             yield from (sharded | {"tensor_parallel_size": size} for size in (2, 4, 8))
-            yield from (sharded | {"context_parallel_size": size} for size in counts if size <= count)
+            yield from (sharded | {"context_parallel_size": size} for size in divisors)
             yield from (sharded | {"tensor_parallel_size": 8, "pipeline_parallel_size": size} for size in (2, 4))
 
-    def _trains_all_in_bf16(self) -> bool:
-        settings = self.setup.settings
-        return settings.precision == "bf16" and not (settings.lora_r or settings.deepspeed)
+    def _precisions(self) -> Iterator[Change]:
+        if self.estimator.kind == "cuda" and self.setup.config.training.precision == "fp32":
+            yield {"precision": "fp16"}
 
-    def _teachers(self) -> Iterator[dict[str, Any]]:
-        if self.estimator.teacher:
+    def _optimizers(self) -> Iterator[Change]:
+        config = self.setup.config
+        if config.training.precision == "bf16" and not (config.adapter.lora_r or config.layout.deepspeed):
+            yield {"optim": "adamw_kahan"}
+
+    def _teachers(self) -> Iterator[Change]:
+        if self.estimator.teacher is not None:
             yield {"teacher_quantization": "4bit"}
             yield {"teacher_top_k": 64}
 
-    def _adapters(self) -> Iterator[dict[str, Any]]:
-        settings = self.setup.settings
-        if settings.freezes:
-            return
-        if not settings.from_scratch and not settings.lora_r:
-            yield {"lora_r": 16}
-        if not (settings.from_scratch or settings.quantized or stored_method(self.setup.spec.config)):
-            yield {"lora_r": settings.lora_r or 16, "load_in_4bit": True}
+    def _samplers(self) -> Iterator[Change]:
+        if self.estimator.sampling is not None:
+            yield from ({"max_num_seqs": rows} for rows in (128, 64, 32, 16, 8, 4, 2))
 
-    def _shorter_examples(self) -> Iterator[dict[str, Any]]:
+    def _adapters(self) -> Iterator[Change]:
+        adapter = self.setup.config.adapter
+        if adapter.freezes or self.setup.spec.from_scratch:
+            return
+        if not adapter.lora_r:
+            yield {"lora_r": 16}
+        if not (adapter.quantized or stored_method(self.setup.spec.config)):
+            yield {"lora_r": adapter.lora_r or 16, "load_in_4bit": True}
+
+    def _shorter_examples(self) -> Iterator[Change]:
+        """Yield the powers of two below the longest example, down to 256."""
         longest = self.setup.data.summary.longest
         yield from ({"max_length": 2**power} for power in range((longest - 1).bit_length() - 1, 7, -1))
+
+
+def _as_yaml(value: object) -> str:
+    return "null" if value is None else str(value).lower()

@@ -4,8 +4,7 @@ import pytest
 from transformers import LlamaConfig, MixtralConfig
 
 from tests.helpers.tiny import make_tokenizer, write_jsonl
-from truetune.config import build_settings
-from truetune.planning.planner import make_plan
+import truetune
 
 
 def plan(folder, config, tokens, **settings):
@@ -13,18 +12,8 @@ def plan(folder, config, tokens, **settings):
     make_tokenizer().save_pretrained(folder)
     data = write_jsonl(folder / "rows.jsonl", [{"input_ids": [5] * tokens}] * 2)
     given = {"model": str(folder), "data": data, "max_length": tokens, "gpu": "h100", "fsdp": True, "nproc": 8}
-    return make_plan(
-        build_settings(
-            **given
-            | {
-                "gradient_checkpointing": True,
-                "offload_checkpoints": False,
-                "mlp_tile_tokens": tokens,
-                "micro_batch_tokens": tokens,
-            }
-            | settings
-        )
-    )
+    given |= {"gradient_checkpointing": True, "offload_checkpoints": False}
+    return truetune.plan(**given | {"mlp_tile_tokens": tokens, "micro_batch_tokens": tokens} | settings)
 
 
 def test_context_parallel_divides_the_activations_and_is_advised(tmp_path):
@@ -33,7 +22,7 @@ def test_context_parallel_divides_the_activations_and_is_advised(tmp_path):
     assert divided.parts["activations"] == pytest.approx(whole.parts["activations"] / 8, rel=0.01)
     assert divided.parts["weights"] == whole.parts["weights"]
     assert divided.fits and not whole.fits
-    assert "--context_parallel_size" in " ".join(plan(tmp_path, config, 2**20).advice)
+    assert any("context_parallel_size" in change.settings for change in plan(tmp_path, config, 2**20).advice)
 
 
 def test_expert_parallel_gathers_fewer_weights(tmp_path):

@@ -11,7 +11,7 @@ import truetune
 from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
 from truetune.cli.main import main
 from truetune.planning import memory
-from truetune.planning.hardware import GIB, container_room, gpu_bytes
+from truetune.planning.hardware import GIB, container_limits, gpu_bytes
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_a_plan_needs_no_weights_and_its_advice_fits(large, capsys):
     assert re.search(r"memory: optimizer +50\.21 GiB", out)  # two fp32 moments
     assert "does not fit on H100" in out
     changes = re.findall(r": (--.*) \(", out)
-    assert changes == ["--nproc 2 --fsdp true", "--optim adamw_kahan", "--lora_r 16"]
+    assert changes == ["--nproc 2 --fsdp", "--optim adamw_kahan", "--lora_r 16"]
     for change in changes:
         main([*large, "--gpu", "H100", *shlex.split(change)])
         assert re.search(r"verdict +fits", capsys.readouterr().out)
@@ -39,7 +39,7 @@ def test_a_plan_needs_no_weights_and_its_advice_fits(large, capsys):
 
 def test_a_small_card_is_told_to_quantise(large, capsys):
     main([*large, "--gpu", "10gb", "--lora_r", "8"])
-    assert "--lora_r 8 --load_in_4bit true" in capsys.readouterr().out
+    assert "--lora_r 8 --load_in_4bit (" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("adapter", [{}, {"lora_target_modules": "q_proj,down_proj"}])
@@ -53,12 +53,12 @@ def test_the_plan_counts_what_the_run_does(tiny_llama, tmp_path, adapter):
 
 def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
     def chosen(size):
-        settings = truetune.plan(model=large[2], data=large[4], lora_r=16, gpu=size).settings
+        settings = truetune.plan(model=large[2], data=large[4], lora_r=16, gpu=size).config.layout
         return settings.micro_batch_tokens, settings.gradient_checkpointing
 
     assert chosen("400gb") == (4096, False)
     sharded = truetune.plan(model=large[2], data=large[4], gpu="400gb", nproc=2, fsdp=True)
-    assert sharded.settings.micro_batch_tokens == 16384
+    assert sharded.config.layout.micro_batch_tokens == 16384
     assert chosen("48gb")[1] is False
     assert chosen("18gb")[1] is True
 
@@ -86,7 +86,7 @@ def test_a_containers_limit_is_found(tmp_path, membership, folder, names):
     (tmp_path / folder).mkdir()
     for name, text in {names[0]: "1000\n", names[1]: "300\n", "memory.stat": f"{names[2]} 50\n"}.items():
         (tmp_path / folder / name).write_text(text)
-    assert container_room(tmp_path, tmp_path / "self") == [750]
+    assert container_limits(tmp_path, tmp_path / "self") == [(1000, 750)]
 
 
 def test_gpu_names():
@@ -100,9 +100,20 @@ def test_long_examples_get_room_to_share_their_system_text(tiny_llama):
     rows = [row | {"system": "big dog " * 600} for row in sft_rows(3)]
     long_context = {"model_config": {"max_position_embeddings": 2048}, "device": "cpu"}
     longest = truetune.inspect(model=tiny_llama, data=rows, **long_context).summary.longest
-    assert 1024 < longest < truetune.plan(model=tiny_llama, data=rows, **long_context).settings.micro_batch_tokens - 200
+    assert 1024 < longest < truetune.plan(model=tiny_llama, data=rows, **long_context).config.layout.micro_batch_tokens - 200
 
 
 def test_a_card_with_no_bf16_is_advised_fp16(large, capsys):
     main([*large, "--gpu", "v100-32gb", "--lora_r", "256"])
     assert "Compute in 16 bits: --precision fp16" in capsys.readouterr().out
+
+
+def test_an_old_card_is_known_by_its_full_name(large):
+    plan = truetune.plan(model=large[2], data=large[4], lora_r=8, gpu="Tesla T4")
+    assert plan.config.training.precision == "fp32" and plan.capacity == plan.available
+
+
+def test_a_busy_devices_capacity_is_all_of_its_memory(tiny_llama, monkeypatch):
+    monkeypatch.setattr("truetune.planning.planner.device_bytes", lambda device: 1 << 20)
+    plan = truetune.plan(model=tiny_llama, data=sft_rows(4), device="cpu")
+    assert not plan.fits and plan.peak < plan.capacity

@@ -1,0 +1,276 @@
+"""An estimate of one rank's peak memory, by part."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from truetune.config import LayoutSettings, RunConfig
+from truetune.config.groups.layout import GRAPH_TOKENS
+from truetune.model.layers.distributions import COPIES
+from truetune.model.layers.heads import chunk_rows
+from truetune.model.precision import storage_dtype
+from truetune.objectives.grpo import GRPO
+from truetune.objectives.interfaces import FrozenSpec
+from truetune.planning.hardware import GIB
+from truetune.planning.image_memory import ImageSizes, measure_images
+from truetune.planning.model_sizes import ModelSizes, measure_model
+from truetune.planning.sampler_memory import sampler_bytes
+from truetune.runs.setup import ModelSetup, RunSetup
+
+_RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}  # Python and the libraries; CUDA's context
+# Bytes a trained weight, where they are not AdamW's 8.
+_OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2, "adamw_kahan": 6}
+_TEACHER_BYTES = {"4bit": 0.53, "8bit": 1.03}  # a weight, with its scales
+_FOUR_BIT_BYTES = 0.52
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a run asks of its sampler at once."""
+
+    prompts: int  # over all ranks
+    prompt_length: int
+    completions: int  # of a prompt
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """All that memory depends on, besides the settings."""
+
+    sizes: ModelSizes
+    kind: str  # of device
+    ranks: int  # over the whole layout
+    largest: int  # tokens in the largest example
+    step_tokens: int  # at most, in one step
+    frozen: FrozenSpec | None = None  # the objective's reference or teacher
+    teacher: ModelSizes | None = None
+    sampling: Sampling | None = None
+    reward_parameters: int = 0  # each rank holds all of them
+    images: ImageSizes | None = None
+
+    @classmethod
+    def of(cls, setup: ModelSetup, kind: str, ranks: int) -> "Estimator":
+        workload = setup.workload
+        frozen = setup.objective.frozen
+        teacher = None
+        if frozen is not None and frozen.head is not None and frozen.model:
+            teacher = measure_model(setup.check_frozen(frozen).spec, RunConfig.of(num_train_epochs=0))
+        sizes = measure_model(setup.spec, setup.config)
+        estimator = cls(sizes, kind, ranks, workload.largest, workload.step_tokens, frozen, teacher)
+        if not isinstance(setup, RunSetup):
+            return estimator
+        estimator = replace(estimator, images=measure_images(setup))
+        if setup.task is None:
+            return estimator
+        prompts, length = setup.task.most_prompts(setup.settings)
+        usual = GRPO.num_generations if setup.objective.learns_from_rewards else 1
+        sampling = Sampling(prompts, length, setup.config.sampling.num_generations or usual) if prompts else None
+        reward_parameters = sum(model.parameters for model in setup.task.models.values())
+        return replace(estimator, sampling=sampling, reward_parameters=reward_parameters)
+
+    def parts(self, config: RunConfig) -> dict[str, int]:
+        """Return bytes by part. `micro_batch_tokens` and `precision` must be set."""
+        return _Estimate(self, config).parts()
+
+    def peak(self, config: RunConfig) -> int:
+        return sum(self.parts(config).values())
+
+    def sampler(self, config: RunConfig) -> int:
+        """Return the bytes that the sampler takes between passes."""
+        return _Estimate(self, config).sampler()
+
+    def offloaded(self, config: RunConfig) -> int:
+        """Return the bytes of checkpoints in the host's memory, for each rank."""
+        return _Estimate(self, config).offloaded()
+
+
+class _Estimate:
+    """The arithmetic, for one choice of settings. Sizes are in bytes."""
+
+    def __init__(self, run: Estimator, config: RunConfig) -> None:
+        self.run = run
+        self.sizes = run.sizes
+        self.config = config
+        self.layout = layout = config.layout
+        self.element = 4 if config.training.precision == "fp32" else 2  # of a value that is computed
+        self.residual = storage_dtype(config).itemsize  # of a value of the residual stream
+        tokens = max(min(layout.micro_batch_tokens or 0, run.step_tokens), run.largest)
+        self.tokens = -(-tokens // layout.context_parallel_size)  # of a pass, on one rank
+        self.model_ranks = layout.tensor_parallel_size * layout.pipeline_parallel_size
+        self.data_ranks = max(run.ranks // self.model_ranks, 1)
+        self.zero_stage = _zero_stage(layout)
+        self.checkpointed = 0  # layers
+        if layout.gradient_checkpointing:
+            self.checkpointed = min(layout.checkpointed_layers or self.sizes.layers, self.sizes.layers)
+
+    def parts(self) -> dict[str, int]:
+        run = self.run
+        parts = {"runtime": _RUNTIME_BYTES.get(run.kind, GIB), **self._state(), **self._working()}
+        if run.kind == "cpu":
+            parts["reward models"] = run.reward_parameters * 4
+            parts["sampler"] = self.sampler()  # a CPU keeps the activations' memory for the next step
+        else:
+            parts["reward models"] = run.reward_parameters * self.element
+            parts["sampler, beyond activations"] = max(self.sampler() - parts["activations"] - parts["head"], 0)
+        if run.images is not None:
+            parts |= run.images.parts(self.config, run.kind, run.ranks, self.tokens, self.sizes.hidden)
+        teacher = self._teacher()
+        if teacher and run.frozen is not None and run.frozen.stored:  # it is gone before the student loads
+            teacher = max(teacher + parts["runtime"] - sum(parts.values()), 0)
+        parts["teacher"] = teacher
+        return {name: int(size) for name, size in parts.items() if size}
+
+    def sampler(self) -> int:
+        sampling = self.run.sampling
+        if sampling is None or self.config.rewards.vllm_server_base_url:
+            return 0
+        return sampler_bytes(
+            self.sizes,
+            self.run.kind,
+            self.element,
+            prompts=-(-sampling.prompts // self.run.ranks),
+            num_generations=sampling.completions,
+            prompt_length=sampling.prompt_length,
+            max_completion_length=self.config.sampling.max_completion_length or GRPO.max_completion_length,
+            max_rows=self.config.sampling.max_num_seqs,
+        )
+
+    def offloaded(self) -> int:
+        if not self.layout.offload_checkpoints:
+            return 0
+        each = self.tokens * self.sizes.hidden * self.residual
+        return self.checkpointed * (1 << (each - 1).bit_length())  # torch pins memory in powers of two
+
+    def _state(self) -> dict[str, float]:
+        """Return what lasts from step to step, and the weights that a pass expands or gathers."""
+        sizes = self.sizes
+        trained = 2 if self.config.training.optim == "adamw_kahan" else 4  # a trained weight, and its gradient
+        experts = sizes.experts / self.layout.expert_parallel_size  # those that a rank computes
+        parts = {
+            "weights": self._share(self._frozen_weights(trained) + trained * sizes.trained, sharded_from=3),
+            "gradients": self._share(trained * sizes.trained, sharded_from=2),
+        }
+        if self._holds_reference():
+            parts["reference model"] = self._share(sizes.parameters * self.element, sharded_from=3)
+        parts["optimizer"] = self._share(self._optimizer(), sharded_from=1)
+        if sizes.packed_experts:
+            parts["expanded experts"] = experts / sizes.layers * self.element
+        if self.zero_stage == 3 and self.data_ranks > 1:
+            blocks = sizes.parameters - sizes.embedding - sizes.experts + experts
+            two_layers = 2 * blocks / sizes.layers / self.layout.tensor_parallel_size
+            each = self.element if self.config.adapter.lora_r else 8  # a trained weight comes with its gradient
+            parts["gathered weights"] = (sizes.embedding + two_layers) * each
+        return parts
+
+    def _share(self, size: float, sharded_from: int) -> float:
+        """Return this rank's share of something as large as the model, which ZeRO shards from that stage on."""
+        if self.run.kind != "cpu" and self.layout.fsdp_cpu_offload:
+            return 0
+        sizes = self.sizes
+        blocks = sizes.parameters - sizes.embedding
+        share = (sizes.embedding + blocks / self.model_ranks) / sizes.parameters
+        if self.zero_stage >= sharded_from:
+            return size * share / self.data_ranks
+        return size * share
+
+    def _frozen_weights(self, trained_bytes: int) -> float:
+        sizes = self.sizes
+        adapter = self.config.adapter
+        if adapter.freezes and self.config.trains:  # frozen weights are stored as the trained ones are
+            return (sizes.parameters - sizes.trained) * (self.element if self.layout.deepspeed else trained_bytes)
+        size: float = 0
+        if sizes.trained != sizes.parameters:
+            size = sizes.parameters * self.element
+        if adapter.quantized or sizes.stored_bits:
+            quantized = _FOUR_BIT_BYTES if adapter.load_in_4bit or sizes.stored_bits == 4 else 1
+            size -= sizes.linear * (self.element - quantized)
+        if sizes.packed_experts:
+            size -= sizes.experts * (self.element - sizes.packed_experts)
+        return size
+
+    def _optimizer(self) -> float:
+        sizes = self.sizes
+        name = str(self.config.training.optim)
+        size = _OPTIMIZER_BYTES.get(name, 8) * sizes.trained
+        if name == "muon":  # a matrix has one moment, not two
+            matrices = sizes.trained if self.config.adapter.lora_r else min(sizes.linear, sizes.trained)
+            size -= 4 * matrices
+        return size
+
+    def _holds_reference(self) -> bool:
+        """Tell whether a reference model stays loaded beside the trained one."""
+        frozen = self.run.frozen
+        if frozen is None or frozen.head is not None or not self.config.trains:
+            return False
+        if frozen.stored and not self.config.data.streaming:
+            return False
+        # Otherwise the trained model is its own reference, with its adapter off.
+        return bool(frozen.model or self.layout.deepspeed or not self.config.adapter.lora_r)
+
+    def _working(self) -> dict[str, float]:
+        """Return what a pass takes."""
+        sizes = self.sizes
+        layout = self.layout
+        config = self.config
+        trains_base = sizes.trained == sizes.parameters or (config.adapter.freezes and config.trains)
+        native = self.run.kind == "cpu" and layout.fast_paths and sizes.packed and self.run.ranks == 1
+        fused = native or (self.run.kind == "cuda" and layout.fast_paths)
+        # Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
+        copies = 2.0
+        if fused:
+            copies = 1.0 if native else 1.25
+        per_token = self._activations_of_a_token(copies)
+
+        parts: dict[str, float] = {}
+        if layout.cuda_graphs and config.adapter.lora_r and config.trains and self.run.kind == "cuda":
+            parts["CUDA graphs"] = min(self.tokens, GRAPH_TOKENS) * per_token
+        parts["activations"] = self.tokens * per_token
+        if trains_base and self.element != self.residual and not (native or layout.gradient_checkpointing):
+            parts["activations"] += sizes.linear * self.element / layout.tensor_parallel_size  # autocast's copies
+
+        rows = min(self.tokens, chunk_rows(sizes.vocabulary, torch.device(self.run.kind)))
+        parts["head"] = rows * sizes.vocabulary * (self.element if fused else 10)
+        if trains_base:
+            parts["head"] += 8 * sizes.vocabulary * sizes.hidden
+        return parts
+
+    def _activations_of_a_token(self, copies: float) -> float:
+        sizes = self.sizes
+        layout = self.layout
+        tiled = min((layout.mlp_tile_tokens or self.tokens) / self.tokens, 1)
+        inner = (sizes.attention_width + sizes.mlp_width * tiled) / layout.tensor_parallel_size
+        in_a_layer = copies * (2 * sizes.hidden * self.residual + (2 * sizes.hidden + inner) * self.element)
+        size = in_a_layer * (1.5 if self.run.kind == "cuda" else 2)  # the layer at work, with its gradients
+        if self.config.trains:
+            # A pipeline's first stage has fewer layers, but as many more micro-batches in flight.
+            size += (sizes.layers - self.checkpointed) * in_a_layer
+        if self.run.kind == "cpu" or not layout.offload_checkpoints:
+            size += self.checkpointed * sizes.hidden * self.residual
+        return size
+
+    def _teacher(self) -> float:
+        """Return its weights, its hidden states for a step, and the chunks of both distributions."""
+        run = self.run
+        sizes = run.teacher
+        if sizes is None or run.frozen is None:
+            return 0
+        quantized = _TEACHER_BYTES.get(str(run.frozen.quantization), self.element)
+        weights = sizes.parameters * self.element - (sizes.linear + sizes.experts) * (self.element - quantized)
+        weights /= run.ranks if self.layout.fsdp else self.model_ranks
+        groups = run.ranks / (self.model_ranks * self.layout.context_parallel_size)
+        hidden = run.step_tokens * sizes.hidden * self.element / groups
+        rows = min(self.tokens, chunk_rows(sizes.vocabulary * COPIES, torch.device(run.kind)))
+        return weights + hidden + 16 * rows * sizes.vocabulary
+
+
+def _zero_stage(layout: LayoutSettings) -> int:
+    if layout.fsdp:
+        return 3
+    if layout.deepspeed is None:
+        return 0
+    try:
+        return int(json.loads(Path(layout.deepspeed).read_bytes())["zero_optimization"]["stage"])
+    except (OSError, ValueError, KeyError, TypeError):  # no ZeRO, or an error that the layout's own check reports
+        return 0
