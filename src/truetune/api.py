@@ -205,13 +205,13 @@ def plan(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Plan":
 
     Example:
         >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="h100")
-        >>> print(plan.fits, plan.advice)
+        >>> print(plan.fits, *plan.advice)
     """
     given, _ = _ready(file, _read_only(file, settings))
     with console.quiet_libraries(), console.recorded_notices():
         from truetune.planning.planner import make_plan
 
-        return make_plan(given)
+        return make_plan(given.to_config())
 
 
 @takes_settings

@@ -7,8 +7,8 @@ import copy
 import inspect
 import os
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -284,3 +284,59 @@ def hub_time_limit(seconds: float) -> Iterator[None]:
     finally:
         _http._GLOBAL_CLIENT_FACTORY = make_session
         get_session().timeout = own_limit
+
+
+def has_gradient_hooks(tensor: "Tensor") -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def backward_accumulates() -> bool:
+    """Tell whether the running backward pass adds to every `.grad`, as `torch.autograd.grad` does not."""
+    import torch
+
+    return torch.autograd._is_checkpoint_valid()
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Tell whether this is the signal by which activation checkpointing stops once it has all that it needs."""
+    from torch.utils.checkpoint import _StopRecomputationError
+
+    return isinstance(error, _StopRecomputationError)
+
+
+def is_compiler_error(error: Exception) -> bool:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
+
+
+def allow_recompilations(count: int) -> None:
+    """Let `torch.compile` compile one function at least so many times."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
+def block_classes(model: "PreTrainedModel") -> set[str]:
+    """Return the names of the classes that a model counts as its blocks."""
+    return set(model._no_split_modules or ())
+
+
+def norm_method(kind: type) -> Any:
+    """Return the method in which Gemma's norm, and copies of it, normalise. None for a class that has none."""
+    return getattr(kind, "_norm", None)
+
+
+def dispatch_mode(run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> AbstractContextManager[object]:
+    """Return a context in which `run(operator, arguments, keywords)` takes each operator's place, below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)

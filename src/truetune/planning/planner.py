@@ -95,7 +95,7 @@ class _Devices(NamedTuple):
 
     kind: str
     name: str
-    count: int
+    ranks: int
     available: int  # bytes of each
     capacity: int
     precision: Precision
@@ -103,10 +103,10 @@ class _Devices(NamedTuple):
 
 def make_plan(config: RunConfig) -> Plan:
     devices = _named_gpus(config, config.layout.gpu) if config.layout.gpu else _own_devices(config)
-    data_ranks = max(devices.count // group_size(config.flat()), 1)
+    data_ranks = max(devices.ranks // group_size(config.flat()), 1)
     setup = open_run(config.updated(precision=devices.precision), data_ranks)
-    check_layout(setup.settings, devices.count, setup.spec.config)
-    estimator = Estimator.of(setup, devices.kind, devices.count)
+    check_layout(setup.settings, devices.ranks, setup.spec.config)
+    estimator = Estimator.of(setup, devices.kind, devices.ranks)
     chosen = fastest_that_fits(estimator, setup.config, devices.available)
 
     data = setup.data.summary.lines()
@@ -119,7 +119,7 @@ def make_plan(config: RunConfig) -> Plan:
         parts=estimator.parts(chosen),
         available=devices.available,
         capacity=devices.capacity,
-        device=devices.name if devices.count == 1 else f"each of {devices.count} x {devices.name}",
+        device=devices.name if devices.ranks == 1 else f"each of {devices.ranks} x {devices.name}",
         steps=setup.plan.total_steps,
         tokens=setup.workload.total_tokens,
         parameters=estimator.sizes.parameters,
@@ -147,7 +147,7 @@ def _own_devices(config: RunConfig) -> _Devices:
     return _Devices(
         kind=device.type,
         name=f"this machine's {device.type}",
-        count=count,
+        ranks=count,
         available=device_bytes(device) // sharing,
         capacity=device_capacity(device) // sharing,
         precision=choose_precision(config.training.precision, device),
@@ -232,7 +232,8 @@ class _Adviser:
 
     def _samplers(self) -> Iterator[Change]:
         if self.estimator.sampling is not None:
-            yield from ({"max_num_seqs": rows} for rows in (128, 64, 32, 16, 8, 4, 2))
+            for rows in 128, 64, 32, 16, 8, 4, 2:
+                yield {"max_num_seqs": rows}
 
     def _adapters(self) -> Iterator[Change]:
         adapter = self.setup.config.adapter
@@ -246,7 +247,8 @@ class _Adviser:
     def _shorter_examples(self) -> Iterator[Change]:
         """Yield the powers of two below the longest example, down to 256."""
         longest = self.setup.data.summary.longest
-        yield from ({"max_length": 2**power} for power in range((longest - 1).bit_length() - 1, 7, -1))
+        for power in range((longest - 1).bit_length() - 1, 7, -1):
+            yield {"max_length": 2**power}
 
 
 def _as_yaml(value: object) -> str:

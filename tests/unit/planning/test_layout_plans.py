@@ -3,8 +3,8 @@
 import pytest
 from transformers import LlamaConfig, MixtralConfig
 
-from tests.helpers.tiny import make_tokenizer, write_jsonl
 import truetune
+from tests.helpers.tiny import make_tokenizer, write_jsonl
 
 
 def plan(folder, config, tokens, **settings):

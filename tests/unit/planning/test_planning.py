@@ -100,7 +100,11 @@ def test_long_examples_get_room_to_share_their_system_text(tiny_llama):
     rows = [row | {"system": "big dog " * 600} for row in sft_rows(3)]
     long_context = {"model_config": {"max_position_embeddings": 2048}, "device": "cpu"}
     longest = truetune.inspect(model=tiny_llama, data=rows, **long_context).summary.longest
-    assert 1024 < longest < truetune.plan(model=tiny_llama, data=rows, **long_context).config.layout.micro_batch_tokens - 200
+    assert (
+        1024
+        < longest
+        < truetune.plan(model=tiny_llama, data=rows, **long_context).config.layout.micro_batch_tokens - 200
+    )
 
 
 def test_a_card_with_no_bf16_is_advised_fp16(large, capsys):

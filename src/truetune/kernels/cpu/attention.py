@@ -115,7 +115,14 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: AttentionCall, heads: int, key_heads: int
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        call: AttentionCall,
+        heads: int,
+        key_heads: int,
     ) -> Tensor:
         ctx.call = call
         ctx.key_heads = key_heads
