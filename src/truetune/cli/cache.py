@@ -9,10 +9,10 @@ from truetune.data.cache.eviction import in_words
 from truetune.files import cache_dir
 
 _KEPT = {
-    "rows": "data that was passed from Python; runs may name it",
-    "models": "models that were passed from Python; adapters may name them as their base",
-    "kernels": "compiled kernels",
-    "hub": "lists of Hub datasets' files, for working offline",
+    "rows": "data passed from Python, until its process ends; runs of version 0.1 may name older files",
+    "models": "models passed from Python, likewise",
+    "kernels": "compiled kernels, never cleared",
+    "hub": "lists of Hub datasets' files for working offline, never cleared",
 }
 
 
@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     found = eviction.entries()
     tokens = f"{in_words(sum(entry.size for entry in found))} of at most {in_words(most)} ({eviction.LIMIT_VARIABLE})"
     sizes = {name: in_words(eviction.size_of(cache_dir() / name)) for name in _KEPT}
-    kept = [(name, f"{sizes[name]}, never cleared: {what}") for name, what in _KEPT.items()]
+    kept = [(name, f"{sizes[name]}: {what}") for name, what in _KEPT.items()]
     console.result(f"{cache_dir()}\n{console.table([('tokens', tokens), *kept])}")
     if found:
         lines = [

@@ -23,6 +23,7 @@ from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, check_version
 from truetune.notices import Notice, notice
 from truetune.objectives import OBJECTIVES
+from truetune.passed import INPUTS
 
 Base = str | Path | RunConfig | Part | None  # a file, or settings that are built: the public `Settings` is a `Part`
 
@@ -189,5 +190,18 @@ def _read_file(file: str | Path) -> dict[str, Any]:
     version = str(values.get("format_version", FORMAT_VERSION))
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)
     if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
-        values["output_dir"] = str(Path(file).parent)  # the run may have been moved
+        folder = Path(file).parent  # the run may have been moved
+        values = _with_inputs_in(values, Path(str(values.get("output_dir")), INPUTS), folder.absolute() / INPUTS)
+        values["output_dir"] = str(folder)
     return values
+
+
+def _with_inputs_in(value: Any, before: Path, now: Path) -> Any:
+    """Point the paths of what a run keeps in its own folder to where that folder is now."""
+    if isinstance(value, dict):
+        return {key: _with_inputs_in(entry, before, now) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_with_inputs_in(entry, before, now) for entry in value]
+    if isinstance(value, str) and Path(value).parent == before:
+        return str(now / Path(value).name)
+    return value

@@ -8,6 +8,9 @@ from typing import Any
 
 from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, first_line
+from truetune.passed import INPUTS
+
+_DEEPEST_IN_A_RUN = 3  # checkpoints/step-N/model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +60,13 @@ def locate(name: str, revision: str | None = None, moved_base: str | None = None
     if adapter_config is None:
         return ModelFiles(base=name, revision=revision)
     if moved_base:
-        return ModelFiles(base=moved_base, adapter=name, adapter_revision=revision, adapter_config=adapter_config)
+        moved = locate(moved_base)  # an adapter that this one continues stands for its own base
+        return ModelFiles(base=moved.base, adapter=name, adapter_revision=revision, adapter_config=adapter_config)
     base = adapter_config.get("base_model_name_or_path")
     if not base:
         raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
     if Path(base).is_absolute() and not Path(base).exists():
-        raise InputError(_base_is_gone(name, base))
+        base = _moved_with(name, base)
     return ModelFiles(
         base=base,
         revision=adapter_config.get("revision"),
@@ -118,6 +122,17 @@ def _read_adapter_config(name: str, revision: str | None) -> dict[str, Any] | No
         listed = values.get("modules_to_save") or ()
         values["modules_to_save"] = sorted({module for module in listed if "classifier" not in module})
     return values
+
+
+def _moved_with(adapter: str, base: str) -> str:
+    """Find a base that was kept with the adapter, or with its run, after their folder has moved."""
+    folder = Path(adapter).absolute()
+    if Path(base).parent.name == INPUTS:
+        for place in (folder, *folder.parents[:_DEEPEST_IN_A_RUN]):
+            kept = place / INPUTS / Path(base).name
+            if kept.is_dir():
+                return str(kept)
+    raise InputError(_base_is_gone(adapter, base))
 
 
 def _base_is_gone(adapter: str, base: str) -> str:

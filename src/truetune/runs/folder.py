@@ -5,13 +5,14 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from truetune import files
+from truetune import files, passed
 from truetune.config import RunConfig, Settings, build_config, dump_config
 from truetune.errors import InputError, first_line
 from truetune.notices import notice
@@ -64,7 +65,14 @@ class RunFolder:
         return self.config().flat()
 
     def write_config(self, config: RunConfig) -> None:
-        files.write_text(self.path / "run.yaml", dump_config(config))
+        """Write run.yaml. Rows and models that were passed from Python are kept in the folder, and named there."""
+        paths: dict[str, Any] = {}
+        for name in config.changed("model", "ref_model", "teacher_model", "tokenizer"):
+            paths[name] = passed.kept_in(self.path, config.value(name))
+        for name in ("data", "eval_data"):
+            sources = config.value(name)
+            paths[name] = tuple(replace(source, path=passed.kept_in(self.path, source.path)) for source in sources)
+        files.write_text(self.path / "run.yaml", dump_config(config.updated(**paths)))
 
     def write_settings(self, settings: Settings) -> None:
         self.write_config(settings.to_config())

@@ -23,8 +23,14 @@ def read_given(
 
 
 def with_paths(settings: Settings) -> Settings:
-    names = settings.changed("model", "ref_model", "teacher_model")
-    models: dict[str, Any] = {name: as_model(getattr(settings, name), settings.trust_remote_code) for name in names}
+    """Name files alone, by absolute paths. A checkpoint is written as a model, wherever one can stand."""
+    trusted = settings.trust_remote_code
+    names = settings.changed("model", "ref_model", "teacher_model", "tokenizer")
+    models: dict[str, Any] = {name: as_model(getattr(settings, name), trusted) for name in names}
+    models["reward_funcs"] = tuple(
+        code if code.is_built_in or code.is_python else replace(code, name=as_model(code.name, trusted))
+        for code in settings.reward_funcs
+    )
     settings = replace(settings, **models)
     if any(source.rows is not None for source in (*settings.data, *settings.eval_data)):
         from truetune.data.preparation import with_files

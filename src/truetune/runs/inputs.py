@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from truetune import passed
 from truetune.config import RunConfig
 from truetune.errors import InputError
 from truetune.model.files import ModelFiles, locate
@@ -105,6 +106,7 @@ def relink(folder: RunFolder, config: RunConfig, model: ModelFiles) -> None:
     moved = earlier.updated(**{name: config.value(name) for name in _MOVABLE})
     if moved != earlier:
         folder.write_config(moved)
+    model = replace(model, base=passed.kept_in(folder.path, model.base))
     for pattern in ("adapter_config.json", "results/*/adapter_config.json", "checkpoints/*/model/adapter_config.json"):
         for file in folder.path.glob(pattern):
             named = json.loads(file.read_bytes()).get("base_model_name_or_path")

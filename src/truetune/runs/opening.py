@@ -43,6 +43,8 @@ def open_model(
         refuse_urls(model=model)
     else:
         settings = with_folders({}, settings, resumes=False)
+    if moved_base:
+        moved_base = as_model(moved_base, trust_remote_code)
     name = as_model(os.path.expanduser(settings.pop("model")), trust_remote_code, moved_base)  # noqa: PTH111
     run = RunFolder(name)
     if run.exists() and run.is_active() and run.state().status == "running":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import PreTrainedModel
 
-from truetune import files
+from truetune import files, passed
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError, first_line
 from truetune.model.spec import ModelSpec
@@ -58,7 +58,7 @@ def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequ
     try:
         files.remove(partial)
         partial.mkdir()
-        write_result(partial, model, setup, turn_ends, run if run.exists() else None)
+        write_result(partial, model, setup, turn_ends, run if run.exists() else None, home=folder)
         if not run.exists() and not isinstance(model, PreTrainedModel):  # a run has had them since it started
             fingerprints.write_fingerprints(partial, {"model": fingerprints.of_base(setup.spec)})
         files.flush_to_disk(partial)
@@ -95,14 +95,19 @@ def write_result(
     setup: ModelSetup,
     turn_ends: Sequence[int] = (),
     run: RunFolder | None = None,
+    home: Path | None = None,
 ) -> None:
-    """Fill an empty folder with a trained model, and with a few of the examples of its `run`."""
+    """Fill an empty folder with a trained model, and with a few of the examples of its `run`.
+
+    An adapter's base that was passed from Python is kept in `home`: by default, the run's folder or else `folder`.
+    """
     spec = as_trained(setup.spec, setup.config, setup.stop_token_ids or turn_ends)
     spec = replace(spec, tokenizer_source=setup.config.model.tokenizer or spec.tokenizer_source)
     if isinstance(model, PreTrainedModel):
         options = WriteOptions(changed=_trained_names(model, setup), may_lack_base=True)
     else:
-        options = WriteOptions(base_name=results.lasting_base(spec, run))
+        home = home or (run.path if run else folder)
+        options = WriteOptions(base_name=passed.kept_in(home, results.lasting_base(spec, run)))
     with torch.random.fork_rng([]):  # peft draws initial values as it loads
         stored = write_model(folder, model, spec, options)
     if stored is not None and not spec.from_scratch:

@@ -95,9 +95,13 @@ def test_the_settings_choose_another_system_prompt(saved, given, expected):
     assert "be quick" not in spec.tokenizer_to_save().chat_template
 
 
-def test_an_object_is_prompted_as_its_folder_is(saved):
-    spec = open_model(peft.AutoPeftModelForCausalLM.from_pretrained(saved))
-    assert spec.adapter and spec.base == open_model(saved).base
+def test_an_object_is_prompted_as_its_folder_is(saved, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(truetune.export(saved, to=tmp_path / "merged").path)
+    assert open_model(model).name == str(tmp_path / "merged")
+    model.model.norm.weight.data += 1
+    changed = open_model(model)
+    assert changed.name != str(tmp_path / "merged")
+    assert (changed.prompting.system_prompt, changed.quantization) == ("be quick", None)
 
 
 @pytest.mark.parametrize(

@@ -173,4 +173,21 @@ def test_anothers_classifier_gives_its_own_scores(tmp_path, pad):
 
 def test_a_long_chat_is_cut_to_the_positions_that_roberta_can_use(tmp_path, capsys):
     judge, _ = classifier(tmp_path, "roberta", None, max_position_embeddings=34)
-    assert len(judge(["cat"], ["dog " * 99])) == 1 and "reads 32 tokens" in capsys.readouterr().err
+    assert len(judge(["cat", "cat"], ["dog " * 99, "dog"])) == 2
+    said = " ".join(capsys.readouterr().err.split())
+    assert "reads 32 tokens" in said and "1 of 2 so far" in said
+    judge(["cat"] * 3, ["dog " * 99] * 3)
+    assert "4 of 5 so far" in " ".join(capsys.readouterr().err.split())
+
+
+def test_every_loader_gets_an_adapters_trained_score_layer(tiny_llama, tmp_path):
+    """On transformers 5.17, its own loader finds the layer by another name than peft's does."""
+    trainer = truetune.Trainer(model=tiny_llama, objective="reward", lora_r=2, precision="fp32", fast_paths=False)
+    rows = chats(2)
+    trainer.forward_backward(rows)
+    trainer.optim_step(0.05)
+    folder = trainer.save(tmp_path)
+    options = {"num_labels": 1, "pad_token_id": trainer.tokenizer.pad_token_id}
+    for loader in (AutoModelForSequenceClassification, AutoPeftModelForSequenceClassification):
+        found = scores(loader.from_pretrained(folder, **options).eval(), trainer.tokenizer, rows, together=False)
+        torch.testing.assert_close(found, torch.stack(trainer.log_probs(rows)), atol=1e-5, rtol=1e-4)

@@ -9,6 +9,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
+from truetune import passed
 from truetune.config.sources import Source
 from truetune.data.schemas import strict_json
 from truetune.data.schemas.images import portable
@@ -66,7 +67,7 @@ def with_file(source: Source, evaluation: bool) -> Source:
             for line in islice(_json_lines(rows, source.columns), None if source.part else source.max_samples):
                 digest.update(line)
                 file.write(line)
-        path = partial.replace(folder / f"rows-{digest.hexdigest()[:20]}.jsonl")
+        path = partial.replace(passed.reserve("rows", f"rows-{digest.hexdigest()[:20]}.jsonl"))
     return replace(source, path=str(path), rows=None, split=None)
 
 

@@ -116,7 +116,7 @@ def write_adapter(
     """Write an adapter as peft loads it. `whole_tables` says whether the embedding and the head go with it."""
     from peft import get_peft_model_state_dict  # peft is slow to import
 
-    from truetune.model.lora.text_model_names import make_portable, with_short_names
+    from truetune.model.lora.text_model_names import make_portable, with_head_names, with_short_names
 
     base = model.get_base_model()
     own = model.peft_config[adapter_name]
@@ -127,7 +127,7 @@ def write_adapter(
         tensors = get_peft_model_state_dict(model, dict(model.state_dict()), adapter_name, False, whole_tables)
     finally:
         model.peft_config[adapter_name] = own
-    checksums = write_tensors(folder / _ADAPTER_FILE, with_short_names(tensors, base))
+    checksums = write_tensors(folder / _ADAPTER_FILE, with_head_names(with_short_names(tensors, base), base))
     config.base_model_name_or_path = base_name
     config.inference_mode = True
     config.save_pretrained(str(folder))
