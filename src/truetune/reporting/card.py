@@ -1,24 +1,56 @@
 """The model card, README.md. It is published with the model, so it holds no data and names no local path."""
 
+import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from truetune import __version__, files
-from truetune.config import Settings
-from truetune.objectives import OBJECTIVES
+from truetune.config import RunConfig
+from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec
+from truetune.objectives import Objective, objective_class
 from truetune.reporting.metrics import final_metrics, format_value
 from truetune.runs.folder import RunFolder, best_metric_of
+from truetune.runs.models.saved import saved_spec_in
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
-_SHOWN = (
-    *("objective", "beta", "lora_r", "lora_alpha", "use_dora", "use_rslora", "load_in_4bit", "load_in_8bit"),
-    *("max_length", "batch_size", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
-    *("num_generations", "max_completion_length", "temperature", "precision", "seed"),
+_SHOWN_SETTINGS = (
+    "objective",
+    "beta",
+    "lora_r",
+    "lora_alpha",
+    "use_dora",
+    "use_rslora",
+    "load_in_4bit",
+    "load_in_8bit",
+    "max_length",
+    "batch_size",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "optim",
+    "weight_decay",
+    "num_generations",
+    "max_completion_length",
+    "temperature",
+    "precision",
+    "seed",
 )
+
+
+@dataclass(frozen=True)
+class _Published:
+    """The model that a card describes."""
+
+    name: str  # what `from_pretrained` is given
+    spec: SavedSpec
+    objective: type[Objective]
+    is_adapter: bool
+    is_chat: bool
+    gguf_file: str | None
 
 
 def write_card(folder: RunFolder) -> None:
@@ -26,108 +58,184 @@ def write_card(folder: RunFolder) -> None:
 
 
 def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = None) -> str:
-    """The card of the model in `model_folder`, which is the run's own folder or an export of it."""
-    settings = folder.settings()
-    name = hub_model_id or settings.hub_model_id
-    adapter = (model_folder / "adapter_config.json").is_file()
-    gguf = next((path.name for path in sorted(model_folder.glob("*.gguf"))), None)
-    header = yaml.safe_dump(_metadata(settings, adapter, gguf is not None), sort_keys=False, allow_unicode=True)
-    chosen = [(key, value) for key in _SHOWN if (value := getattr(settings, key)) is not None and value is not False]
-    usage = _usage(name, adapter, (model_folder / "chat_template.jinja").is_file())
+    """Return the card of the model in `model_folder`, which is the run's own folder or an export of it."""
+    config = folder.config()
+    repository = hub_model_id or config.output.hub_model_id
+    spec = saved_spec_in(model_folder if (model_folder / SPEC_FILE).is_file() else folder.path)
+    gguf_file = min((path.name for path in model_folder.glob("*.gguf")), default=None)
+    model = _Published(
+        name=repository or ".",
+        spec=spec,
+        objective=objective_class(config.objective.objective),
+        is_adapter=(model_folder / "adapter_config.json").is_file(),
+        is_chat=spec.is_chat and (gguf_file is not None or (model_folder / "chat_template.jinja").is_file()),
+        gguf_file=gguf_file,
+    )
+    header = yaml.safe_dump(_metadata(config, model), sort_keys=False, allow_unicode=True)
+    settings = {name: config.value(name) for name in _SHOWN_SETTINGS}
     sections = [
         f"---\n{header}---",
-        f"# {_code(name or folder.path.resolve().name)}",
-        _origin(settings, adapter),
+        f"# {_inline_code(repository or folder.path.resolve().name)}",
+        _origin(config, model),
         "## Use",
-        _gguf_usage(gguf) if gguf else _scoring_usage(name, adapter) if _scores(settings) else usage,
+        _example(model),
+        *_prompting(model),
         "## Training",
-        _table("setting", chosen),
+        _table(
+            "setting", {name: value for name, value in settings.items() if value is not None and value is not False}
+        ),
     ]
-    if results := final_metrics(folder.result_metrics(), best_metric_of(folder.config())):
-        sections += ["## Results", _table("metric", list(results.items()))]
+    results = final_metrics(folder.result_metrics(), best_metric_of(config))
+    if results:
+        sections += ["## Results", _table("metric", dict(results))]
     return "\n\n".join(sections) + "\n"
 
 
 def is_local(name: str) -> bool:
-    """Whether this is a path on this machine rather than a Hub id."""
-    return bool(name) and (not _HUB_ID.fullmatch(name) or bool(_FILE_ENDING.search(name)) or Path(name).exists())
+    """Return whether this is a path on this machine, and not a Hub id."""
+    if not name:
+        return False
+    return not _HUB_ID.fullmatch(name) or bool(_FILE_ENDING.search(name)) or Path(name).exists()
 
 
 def public_name(name: str) -> str:
-    """A Hub id as it is; of a path, the last part only."""
+    """Return a Hub id as it is, and of a path the last part only."""
     return Path(name).name if is_local(name) else name
 
 
-def _scores(settings: Settings) -> bool:
-    return OBJECTIVES[settings.objective or "sft"].classifier
-
-
-def _metadata(settings: Settings, adapter: bool, gguf: bool) -> dict[str, Any]:
-    metadata: dict[str, Any] = {
-        "library_name": "gguf" if gguf else "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if _scores(settings) else "text-generation",
-        "tags": ["truetune", *filter(None, [settings.objective, settings.lora_r and "lora"])],
+def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
+    library = "peft" if model.is_adapter else "transformers"
+    tags = ["truetune"]
+    if config.objective.objective:
+        tags.append(config.objective.objective)
+    if config.adapter.lora_r:
+        tags.append("lora")
+    metadata: dict[str, object] = {
+        "library_name": "gguf" if model.gguf_file else library,
+        "pipeline_tag": "text-classification" if model.objective.classifier else "text-generation",
+        "tags": tags,
     }
-    if settings.model and not settings.from_scratch and not is_local(settings.model):
-        metadata["base_model"] = settings.model
+    base = config.model.model
+    if base and not config.model.from_scratch and not is_local(base):
+        metadata["base_model"] = base
     # The first part of a Megatron prefix such as data/corpus is a folder, though the whole names no file.
-    paths = [source.path for source in settings.data if not Path(source.path.partition("/")[0]).exists()]
-    if datasets := [path for path in paths if not is_local(path)]:
+    paths = [source.path for source in config.data.data if not Path(source.path.partition("/")[0]).exists()]
+    datasets = [path for path in paths if path and not is_local(path)]
+    if datasets:
         metadata["datasets"] = datasets
     return metadata
 
 
-def _origin(settings: Settings, adapter: bool) -> str:
-    name = settings.objective or "sft"
-    objective = OBJECTIVES[name].title or name.upper()
-    base = "a local model" if is_local(settings.model or "") else _code(str(settings.model))
-    if settings.from_scratch:
+def _origin(config: RunConfig, model: _Published) -> str:
+    base = "a local model" if is_local(config.model.name) else _inline_code(config.model.name)
+    if config.model.from_scratch:
         what = f"A language model with the architecture of {base}, trained from scratch"
+    elif model.is_adapter:
+        what = f"A LoRA adapter for {base}, trained"
     else:
-        what = f"A LoRA adapter for {base}, trained" if adapter else f"A version of {base}, trained further"
-    return f"{what} by {objective} with truetune {__version__}."
+        what = f"A version of {base}, trained further"
+    method = model.objective.title or model.objective.name.upper()
+    if method:
+        what += f" by {method}"
+    return f"{what} with truetune {__version__}."
 
 
-def _usage(name: str | None, adapter: bool, chat: bool) -> str:
-    prompt = '[{"role": "user", "content": "Hello"}]' if chat else '"Once upon a time"'
-    lines = ["from transformers import pipeline", "", f'generate = pipeline("text-generation", {name or "."!r})']
-    if adapter:  # unlike transformers, this class grows the base model to the adapter's vocabulary
-        lines = [
-            "from peft import AutoPeftModelForCausalLM",
-            "from transformers import GenerationConfig, pipeline",
+def _prompting(model: _Published) -> list[str]:
+    """Return the paragraphs on what the saved template adds to a chat."""
+    paragraphs = []
+    if model.is_chat and model.spec.system_prompt:
+        paragraphs.append("It was trained with this system prompt. Its template adds it to a chat that has none.")
+        paragraphs.append(_code_block("text", model.spec.system_prompt))
+    if model.is_chat and model.spec.template_variables:
+        paragraphs.append("Its template's variables default to the values that it was trained with.")
+        paragraphs.append(_code_block("json", json.dumps(model.spec.template_variables, ensure_ascii=False)))
+    return paragraphs
+
+
+def _example(model: _Published) -> str:
+    if model.gguf_file:
+        commands = f"llama-cli -m {model.gguf_file}\nollama create my-model -f Modelfile && ollama run my-model"
+        return _code_block("sh", commands)
+    lines = _scoring_example(model) if model.objective.classifier else _generating_example(model)
+    return _code_block("python", "\n".join(lines))
+
+
+def _generating_example(model: _Published) -> list[str]:
+    prompt = '[{"role": "user", "content": "Hello"}]' if model.is_chat else '"Once upon a time"'
+    answer = f'print(generate({prompt}, max_new_tokens=64)[0]["generated_text"])'
+    if not model.is_adapter:
+        return [
+            "from transformers import pipeline",
             "",
-            f"name = {name or '.'!r}",
-            "model = AutoPeftModelForCausalLM.from_pretrained(name)",
-            "model.generation_config = GenerationConfig.from_pretrained(name)  # the stop tokens",
-            'generate = pipeline("text-generation", model, tokenizer=name)',
+            f'generate = pipeline("text-generation", {model.name!r})',
+            answer,
         ]
-    return "\n".join(["```python", *lines, f'print(generate({prompt}, max_new_tokens=64)[0]["generated_text"])', "```"])
-
-
-def _scoring_usage(name: str | None, adapter: bool) -> str:
-    loader = f"Auto{'Peft' * adapter}ModelForSequenceClassification"
-    options = ", num_labels=1, pad_token_id=tokenizer.pad_token_id" * adapter  # an adapter's folder has no config
-    lines = [
-        *[f"from peft import {loader}"] * adapter,
-        f"from transformers import {'' if adapter else f'{loader}, '}AutoTokenizer",
+    return [
+        "from peft import AutoPeftModelForCausalLM",  # it grows the base to the adapter's vocabulary
+        _transformers_import(model, "GenerationConfig", "pipeline"),
         "",
-        f"name = {name or '.'!r}",
-        "tokenizer = AutoTokenizer.from_pretrained(name)",
-        f"model = {loader}.from_pretrained(name{options})",
-        'chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]',
-        'print(model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item())',
+        f"name = {model.name!r}",
+        *_loading(model, "AutoPeftModelForCausalLM"),
+        "model.generation_config = GenerationConfig.from_pretrained(name)  # the stop tokens",
+        'generate = pipeline("text-generation", model, tokenizer=name)',
+        answer,
     ]
-    return "\n".join(["```python", *lines, "```"])
 
 
-def _gguf_usage(file: str) -> str:
-    return f"```sh\nllama-cli -m {file}\nollama create my-model -f Modelfile && ollama run my-model\n```"
+def _scoring_example(model: _Published) -> list[str]:
+    if model.is_adapter:
+        loader = "AutoPeftModelForSequenceClassification"
+        imports = [f"from peft import {loader}", _transformers_import(model, "AutoTokenizer")]
+        loading = _loading(model, loader, "num_labels=1", "pad_token_id=tokenizer.pad_token_id")  # it has no config
+    else:
+        imports = ["from transformers import AutoModelForSequenceClassification, AutoTokenizer"]
+        loading = ["model = AutoModelForSequenceClassification.from_pretrained(name)"]
+    return [
+        *imports,
+        "",
+        f"name = {model.name!r}",
+        "tokenizer = AutoTokenizer.from_pretrained(name)",
+        *loading,
+        'chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]',
+        'print(model(**tokenizer.apply_chat_template(chat, return_tensors="pt").to(model.device)).logits.item())',
+    ]
 
 
-def _table(heading: str, rows: list[tuple[str, Any]]) -> str:
-    lines = [f"| {key} | {format_value(value)} |" for key, value in rows]
-    return "\n".join([f"| {heading} | value |", "|---|---|", *lines])
+def _transformers_import(model: _Published, *names: str) -> str:
+    if model.spec.quantization:
+        names = (*names, "BitsAndBytesConfig")
+    return f"from transformers import {', '.join(sorted(names))}"
 
 
-def _code(text: str) -> str:
+def _loading(model: _Published, loader: str, *arguments: str) -> list[str]:
+    """Return the lines that load an adapter on its base as it was in training: rounded, and with changed config."""
+    lines = []
+    if model.spec.quantization:
+        lines.append(f"quantization = {_quantization_config(model.spec.quantization)}  # as in training")
+        arguments = (*arguments, "quantization_config=quantization")
+    if model.spec.config_changes:
+        arguments = (*arguments, f"**{model.spec.config_changes!r}")
+    return [*lines, f"model = {loader}.from_pretrained({', '.join(['name', *arguments])})"]
+
+
+def _quantization_config(quantization: Quantization) -> str:
+    if quantization.bits == 8:
+        return "BitsAndBytesConfig(load_in_8bit=True)"
+    options = f'bnb_4bit_quant_type="{quantization.kind}", bnb_4bit_use_double_quant={quantization.double}'
+    return f"BitsAndBytesConfig(load_in_4bit=True, {options})"
+
+
+def _table(heading: str, values: dict[str, object]) -> str:
+    rows = [f"| {key} | {format_value(value)} |" for key, value in values.items()]
+    return "\n".join([f"| {heading} | value |", "|---|---|", *rows])
+
+
+def _inline_code(text: str) -> str:
     return "`" + re.sub(r"[`\s]+", " ", text) + "`"
+
+
+def _code_block(language: str, text: str) -> str:
+    """Fence text with more backticks than it holds in a row, so that nothing in it is read as Markdown."""
+    longest = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}{language}\n{text}\n{fence}"

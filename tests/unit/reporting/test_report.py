@@ -1,5 +1,6 @@
 """report.html and the model card."""
 
+import json
 import math
 import re
 from html.parser import HTMLParser
@@ -8,10 +9,12 @@ import pytest
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from transformers import GenerationMixin
 
 import truetune
 from tests.helpers.export_runs import SECRET
-from tests.helpers.tiny import pair_rows, sft_rows, step_lines
+from tests.helpers.tiny import CHATML, pair_rows, save_model, step_lines
 from truetune.config import build_settings
 from truetune.notices import Notice
 from truetune.reporting.card import write_card
@@ -107,12 +110,29 @@ def test_the_card_names_hub_sources_and_no_local_ones(tmp_path, monkeypatch):
     assert "payroll" not in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("lora_r", [None, 2])
-def test_the_cards_example_runs(tiny_llama, tmp_path, monkeypatch, capsys, lora_r):
-    truetune.train(model=tiny_llama, data=sft_rows(2), output_dir=tmp_path, lora_r=lora_r)
+@pytest.mark.parametrize("method", [{}, {"lora_r": 2}, {"lora_r": 2, "load_in_4bit": True}])
+def test_the_cards_example_runs_and_is_prompted_as_in_training(tmp_path_factory, tmp_path, monkeypatch, capsys, method):
+    if "load_in_4bit" in method:
+        pytest.importorskip("bitsandbytes")
+    system_prompt = "Be brief.\n```\n# It's <b>text</b>"
+    model = save_model(tmp_path_factory.mktemp("model"), hidden_size=64, intermediate_size=64)  # whole 4-bit blocks
+    given = {"model": model, "data": [{"prompt": "Hello", "completion": "Hi"}], "system_prompt": system_prompt}
+    given |= {"chat_template": "{{ mood }}" + CHATML, "chat_template_kwargs": {"mood": "calm"}}
+    truetune.train(output_dir=tmp_path, **given, **method)
+    ((trained,),) = (record["sequences"] for record in truetune.inspect(**given).records())
+
+    card = (tmp_path / "README.md").read_text()
+    blocks = {token.info: token.content for token in MarkdownIt().parse(card) if token.type == "fence"}
+    assert blocks["text"] == f"{system_prompt}\n" and json.loads(blocks["json"]) == {"mood": "calm"}
+    prompts, generate = [], GenerationMixin.generate
+    monkeypatch.setattr(
+        GenerationMixin, "generate", lambda *a, **k: prompts.append(k["input_ids"]) or generate(*a, **k)
+    )
     monkeypatch.chdir(tmp_path)
-    exec(re.search("```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1], {})
+    exec(blocks["python"], names := {})
     assert "'role': 'assistant'" in capsys.readouterr().out
+    assert prompts[0][0].tolist() == trained["input_ids"][: trained["trained"].index(1)]
+    assert getattr(names["generate"].model, "is_loaded_in_4bit", False) == ("load_in_4bit" in method)
 
 
 @pytest.mark.parametrize("lora_r", [None, 2])
