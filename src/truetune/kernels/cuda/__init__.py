@@ -2,24 +2,23 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
 
-from truetune import console
 from truetune.errors import first_line
 from truetune.kernels.fast_path import FastPath
 from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.recurrence import has_delta_rule
+from truetune.model.scorer import Scorer
+from truetune.notices import notice
 
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
 
-
-def fast_paths(scorer: "Scorer") -> list[FastPath]:
+def fast_paths(scorer: Scorer) -> list[FastPath]:
+    """Return the paths that the scorer's card and precision allow, in the order in which they are installed."""
     from truetune.kernels.cuda import adapters, attention
 
-    generation, half = torch.cuda.get_device_capability(scorer.device)[0], scorer.dtype != torch.float32
+    generation, _ = torch.cuda.get_device_capability(scorer.device)
+    half = scorer.dtype != torch.float32
     paths = [attention.fast_path("attention", flash=half and generation >= 8, packed=True)]
     if half and generation >= 9:  # earlier, cuDNN is no faster than the variable-length kernel
         paths.append(attention.fast_path("dense attention", dense=True))
@@ -27,11 +26,15 @@ def fast_paths(scorer: "Scorer") -> list[FastPath]:
         paths += triton_paths(scorer, attends=half)
     except Exception as error:
         reason = first_line(error) if find_spec("triton") else "it is not installed (pip install triton)"
-        console.notice(f"The Triton kernels are off, so training is slower and takes more memory: {reason}.")
-    return [*paths, *(delta_rule_paths(scorer) if half else ()), FastPath("adapters", adapters.install)]
+        notice("no_triton", f"The Triton kernels are off, so training is slower and takes more memory: {reason}.")
+    if half:
+        paths += delta_rule_paths(scorer)
+    return [*paths, FastPath("adapters", adapters.install)]
 
 
-def delta_rule_paths(scorer: "Scorer") -> list[FastPath]:
+def delta_rule_paths(scorer: Scorer) -> list[FastPath]:
+    """Return the path for a hybrid model's recurrent layers, if it has such layers and fla-core is installed."""
+
     def with_kernel(plan: ExecutionPlan) -> ExecutionPlan:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -40,15 +43,18 @@ def delta_rule_paths(scorer: "Scorer") -> list[FastPath]:
     if not has_delta_rule(scorer.base):
         return []
     if find_spec("fla") is None:
-        console.notice("The model's recurrent layers are much slower without their kernel (pip install fla-core).")
+        notice("no_fla", "The model's recurrent layers are much slower without their kernel (pip install fla-core).")
         return []
     return [FastPath("the delta rule", plan=with_kernel)]
 
 
-def triton_paths(scorer: "Scorer", attends: bool = True) -> list[FastPath]:
+def triton_paths(scorer: Scorer, attends: bool = True) -> list[FastPath]:
+    """Return the paths that need Triton. `attends` adds the tree kernel, which takes 16 bits only."""
     from truetune.kernels.cuda import attention, feed_forward, head, linear, norms, rotary, tree_attention
 
-    paths = [attention.fast_path("tree attention", tree=tree_attention.tree_attention)] if attends else []
+    paths = []
+    if attends:
+        paths.append(attention.fast_path("tree attention", tree=tree_attention.tree_attention))
     paths += [
         FastPath.kernel("the head", head_kernel=head.fused_head),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),

@@ -3,23 +3,22 @@
 This is plain torch, for what the fused layers leave: adapters with dropout, hooked layers and compiled blocks.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from truetune.kernels.fast_path import Undo
 from truetune.kernels.matching import has_hooks, replace_forwards
-
-if TYPE_CHECKING:
-    from truetune.model.scorer import Scorer
+from truetune.model.scorer import Scorer
 
 
-def install(scorer: "Scorer") -> Undo:
+def install(scorer: Scorer) -> Undo:
     return replace_forwards((module, forward) for module in scorer.base.modules() if is_plain_lora(module))
 
 
 def is_plain_lora(module: Any) -> bool:
+    """Whether it is peft's LoRA layer with one adapter, and no variant such as DoRA."""
     kind = type(module)
     known = kind.__module__.startswith("peft.tuners.lora") and kind.__name__ in ("Linear", "Linear4bit")
     return known and list(module.lora_A) == ["default"] and not module.lora_variant

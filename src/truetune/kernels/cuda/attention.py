@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 
-from truetune import console
 from truetune.core.batch import Segments
-from truetune.kernels.cuda.indexing import dense_plan, varlen_plan
+from truetune.kernels.cuda.indexing import DensePlan, VarlenPlan, dense_plan, varlen_plan
 from truetune.kernels.fast_path import FastPath, falls_back_to
 from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.attention import AttentionCall, Kernel, plain_attention
 from truetune.model.scorer import Scorer
+from truetune.notices import notice
 
 _LARGEST_HEAD = 256
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -38,16 +39,18 @@ class FusedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
         if is_stock(query, value, call):
             plans = self.prepare(call.segments, query.device)
-            dense = plans["dense"] if self.dense and query.shape[-1] == value.shape[-1] else None
-            if dense is not None and query.shape[-1] % 8 == 0 and dense.length <= (call.window or dense.length):
+            if self.dense and _takes_dense(plans["dense"], query, value, call):
                 return dense_attention(query, key, value, call)
             if self.packed and self.flash:
                 return varlen_attention(query, key, value, call)
             if self.packed and (call.window is None or plans["varlen"].most_keys <= call.window):
                 return efficient_attention(query, key, value, call)  # its backward pass takes no window
-        return (self.tree or _one_at_a_time)(query, key, value, call)
+        if self.tree is not None:
+            return self.tree(query, key, value, call)
+        return _one_at_a_time(query, key, value, call)
 
     def prepare(self, segments: Segments, device: torch.device) -> dict[Any, Any]:
+        """Build the index tensors that these kernels need, once for a batch, and return all that it has."""
         if "varlen" not in segments.plans:
             segments.plans["varlen"] = varlen_plan(segments, device)
         if self.dense and "dense" not in segments.plans:
@@ -58,6 +61,12 @@ class FusedAttention:
 def is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
     """Whether PyTorch's own kernels can take the call."""
     return call.plain_softmax and call.chunk is None and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
+
+
+def _takes_dense(plan: DensePlan | None, query: Tensor, value: Tensor, call: AttentionCall) -> bool:
+    if plan is None or query.shape[-1] != value.shape[-1] or query.shape[-1] % 8:
+        return False
+    return call.window is None or plan.length <= call.window
 
 
 def fast_path(name: str, **kernels: Any) -> FastPath:
@@ -80,68 +89,92 @@ def _prepare(scorer: Scorer, arguments: tuple[Any, ...]) -> None:
 @torch.compiler.disable
 def _one_at_a_time(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
     if query.dtype == torch.float32:  # in 16 bits, the start-up check says which kernel is off
-        console.notice("Attention runs an example at a time: its fused kernel for this model needs bf16 or fp16.")
+        notice(
+            "slow_attention", "Attention runs an example at a time: its fused kernel for this model needs bf16 or fp16."
+        )
     return plain_attention(query, key, value, call)
 
 
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, call: AttentionCall, kernel: Callable[..., Any] = varlen_attn
 ) -> Tensor:
+    """FlashAttention, with each segment and its ancestors' keys as one sequence."""
     # The kernel aligns its window at the bottom right, where a segment's own keys are.
     window = (call.window - 1 if call.window else -1, 0)
-    arguments = _sequences(query, key, value, call)
-    return kernel(*arguments, scale=call.scale, window_size=window, **_GROUPED)[None, ..., : value.shape[-1]]
+    plan = _varlen_plan(call, query.device)
+    sequences = _sequences(query, key, value, plan)
+    output = kernel(*sequences, *plan.bounds(), scale=call.scale, window_size=window, **_GROUPED)
+    return _narrowed(output[None], value.shape[-1])
 
 
 @torch.compiler.disable
 @falls_back_to(plain_attention, "packed attention")
 def efficient_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
     """CUTLASS's kernel runs before Ampere, and in fp32. This call is how torch's nested tensors reach it."""
-    size, groups = value.shape[-1], query.shape[1] // key.shape[1]
-    query, key, value, *starts = _sequences(query, key, value, call)
+    plan = _varlen_plan(call, query.device)
+    groups = query.shape[1] // key.shape[1]
+    queries, keys, values = _sequences(query, key, value, plan)
     if groups > 1:
-        key, value = (part[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2).contiguous() for part in (key, value))
-    arguments = query[None], key[None], value[None], None, *starts, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True
-    return torch.ops.aten._efficient_attention_forward(*arguments, scale=call.scale)[0][..., :size]
+        keys = _repeated_heads(keys, groups)
+        values = _repeated_heads(values, groups)
+    arguments = (queries[None], keys[None], values[None], None, *plan.bounds(), 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True)
+    output = torch.ops.aten._efficient_attention_forward(*arguments, scale=call.scale)[0]
+    return _narrowed(output, value.shape[-1])
+
+
+def _repeated_heads(part: Tensor, groups: int) -> Tensor:
+    return part[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2).contiguous()
 
 
 @torch.compiler.disable
 @falls_back_to(plain_attention, "dense attention")
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
     """Paths of one length as the rows of an ordinary batch, which cuDNN can take."""
-    plan = call.segments.plans["dense"]
-    parts = [part[0].transpose(0, 1) for part in (query, key, value)]
-    whole, rest = parts, []
-    if plan.tokens < len(parts[0]):
-        pieces = [part.split([plan.tokens, len(part) - plan.tokens]) for part in parts]
-        whole, rest = ([piece[at] for piece in pieces] for at in (0, 1))
-    if plan.gather is not None:
-        whole = [_Copies.apply(part, *plan.gather) for part in whole]
-    rows = [part.unflatten(0, (-1, plan.length)) for part in whole]
+    plan: DensePlan = call.segments.plans["dense"]
+    rows = []
+    padding = []
+    for part in map(_by_token, (query, key, value)):
+        if plan.tokens < len(part):
+            part, rest = part.split([plan.tokens, len(part) - plan.tokens])
+            padding.append(rest[None])
+        if plan.gather is not None:
+            part = _Copies.apply(part, *plan.gather)
+        rows.append(part.unflatten(0, (-1, plan.length)))
     with sdpa_kernel(_DENSE_BACKENDS, set_priority=True):
-        out = _causal(rows, call.scale)
-    out = out if plan.own is None else out.index_select(0, plan.own)
-    if rest:  # the filler, whose length varies
+        output = _causal(rows, call.scale)
+    if plan.own is not None:
+        output = output.index_select(0, plan.own)
+    if padding:  # its length varies, so cuDNN would build a kernel each time
         with sdpa_kernel(SDPBackend.MATH):
-            out = torch.cat([out, _causal([part[None] for part in rest], call.scale)])
-    return out[None]
+            output = torch.cat([output, _causal(padding, call.scale)])
+    return output[None]
 
 
 def _causal(rows: list[Tensor], scale: float) -> Tensor:
     query, key, value = (part.transpose(1, 2) for part in rows)
-    options: dict[str, Any] = {"is_causal": True, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(0, 1)
+    grouped = query.shape[1] != key.shape[1]
+    output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
+    return output.transpose(1, 2).flatten(0, 1)
 
 
-def _sequences(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> tuple[Any, ...]:
-    """The first arguments of a variable-length kernel."""
-    plan = call.segments.plans.get("varlen") or varlen_plan(call.segments, query.device)
-    size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8  # one head size for all three, in whole 16-byte words
-    query, key, value = (_widened(part[0].transpose(0, 1), size) for part in (query, key, value))
+def _by_token(part: Tensor) -> Tensor:
+    """`[1, heads, tokens, size]` as `[tokens, heads, size]`. Indexing would make the backward pass fill and copy."""
+    return part.squeeze(0).transpose(0, 1)
+
+
+def _varlen_plan(call: AttentionCall, device: torch.device) -> VarlenPlan:
+    return call.segments.plans.get("varlen") or varlen_plan(call.segments, device)
+
+
+def _sequences(query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan) -> tuple[Tensor, Tensor, Tensor]:
+    """Return queries, keys and values as a variable-length kernel takes them."""
+    size = max(query.shape[-1], value.shape[-1])
+    size += -size % 8  # one head size for all three, in whole 16-byte words
+    query, key, value = (_widened(_by_token(part), size) for part in (query, key, value))
     if plan.keys is not None:
         key = _Copies.apply(key, *plan.keys)
         value = _Copies.apply(value, *plan.keys)
-    return query, key, value, plan.query_starts, plan.key_starts, plan.most_queries, plan.most_keys
+    return query, key, value
 
 
 class _Copies(torch.autograd.Function):
@@ -160,4 +193,10 @@ class _Copies(torch.autograd.Function):
 
 
 def _widened(part: Tensor, size: int) -> Tensor:
-    return torch.nn.functional.pad(part, (0, size - part.shape[-1])) if part.shape[-1] < size else part.contiguous()
+    if part.shape[-1] < size:
+        return torch.nn.functional.pad(part, (0, size - part.shape[-1]))
+    return part.contiguous()
+
+
+def _narrowed(output: Tensor, size: int) -> Tensor:
+    return output[..., :size] if size < output.shape[-1] else output

@@ -8,24 +8,28 @@ import torch
 from truetune.errors import first_line
 
 Work = Callable[[], object]
+Pool = Any  # torch's handle, whose type is private
 
 
 class Uncapturable(RuntimeError):
-    pass
+    """The work cannot be recorded as a graph."""
 
 
-def capture(stages: Sequence[Work], pool: Any = None) -> list[Work]:
-    """For each stage, a function that does to the same tensors what it did. Graphs of one `pool` share memory."""
+def capture(stages: Sequence[Work], pool: Pool | None = None) -> list[Work]:
+    """Return, for each stage, a function that does to the same tensors what it did. A `pool`'s graphs share memory."""
     for stage in stages:  # libraries set themselves up, and autocast makes its copies, outside the graph
         stage()
-    mode, stream, replays = torch.cuda.get_sync_debug_mode(), torch.cuda.current_stream(), []
+    mode = torch.cuda.get_sync_debug_mode()
+    stream = torch.cuda.current_stream()
+    replays: list[Work] = []
     try:
         torch.cuda.set_sync_debug_mode("error")  # a wait for the device inside a capture would spoil the stream
         for stage in stages:
             stage()
         torch.cuda.set_sync_debug_mode(mode)
         for stage in stages:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 stage()
             replays.append(graph.replay)
     except RuntimeError as error:
@@ -33,8 +37,8 @@ def capture(stages: Sequence[Work], pool: Any = None) -> list[Work]:
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.set_stream(stream)  # after a spoiled capture torch stays on its side stream, beside the prefetching
-    return [*replays]
+    return replays
 
 
-def new_pool() -> Any:
+def new_pool() -> Pool:
     return torch.cuda.graph_pool_handle()

@@ -21,20 +21,27 @@ def _plain_softmax(
 ) -> Tensor:
     log_probs, grad_logits = plain_softmax(logits[:, :vocabulary], targets, transform, gradient)
     if grad_logits is not None:
-        logits[:, :vocabulary], logits[:, vocabulary:] = grad_logits, 0
+        logits[:, :vocabulary] = grad_logits
+        logits[:, vocabulary:] = 0
     return log_probs
 
 
 @falls_back_to(_plain_softmax, "the head")
 def softmax(logits: Tensor, targets: Tensor, transform: LogitTransform, vocabulary: int, gradient: bool) -> Tensor:
-    """The targets' log-probs. With `gradient`, the logits are replaced by theirs."""
-    log_probs, width = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
+    """Return the targets' log-probs. With `gradient`, the logits are replaced by theirs."""
+    rows, width = logits.shape
+    log_probs = logits.new_empty(rows, dtype=torch.float32)
+    arguments = (log_probs, logits, targets.contiguous(), int(gradient))
     launch(
         kernels.softmax,
-        (len(logits),),
-        *(log_probs, logits, targets.contiguous(), int(gradient)),
-        **{"VOCABULARY": vocabulary, "WIDTH": width, "SCALE": float(transform.scale), "CAP": transform.cap or None},
-        **{"COLUMNS": min(power_of_two(width), _MOST_COLUMNS), "num_warps": 16},
+        (rows,),
+        *arguments,
+        VOCABULARY=vocabulary,
+        WIDTH=width,
+        SCALE=float(transform.scale),
+        CAP=transform.cap or None,
+        COLUMNS=min(power_of_two(width), _MOST_COLUMNS),
+        num_warps=16,
     )
     return log_probs
 
@@ -58,8 +65,10 @@ def _sweep(
     for_head: bool,
     upstream: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """Go through the rows in chunks. Returns the log-probs, and the gradients by hidden state, weight and bias."""
     vocabulary = len(weight)
-    matrix, offset = _aligned(weight, hidden.dtype), None if bias is None else _aligned(bias, hidden.dtype)
+    matrix = _aligned(weight, hidden.dtype)
+    offset = None if bias is None else _aligned(bias, hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = hidden.new_empty(hidden.shape) if for_hidden else None
     by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None

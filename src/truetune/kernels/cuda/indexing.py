@@ -1,6 +1,6 @@
 """A packed batch as the attention kernels want it. This is arithmetic only, and runs on any device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from truetune.core.batch import Segments, to_device
 
 # cuDNN builds a kernel for each shape. That pays where a shape recurs, or where one example takes seconds.
-_SHORTEST_WINDOW, _SHORTEST_ALONE = 512, 16384
-_LONGEST_FILLER = 64
+_SHORTEST_WINDOW = 512
+_SHORTEST_ALONE = 16384
+_LONGEST_PADDING = 64
 _MOST_REPEATED = 1.1  # the dense rows' tokens over the batch's, where rows share their beginnings
 
 
@@ -31,6 +32,10 @@ class VarlenPlan(NamedTuple):
     keys: Gather | None  # None where the keys are in place already
     most_queries: int
     most_keys: int
+
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        """Return the kernels' arguments that say where the sequences are."""
+        return self.query_starts, self.key_starts, self.most_queries, self.most_keys
 
     def tensors(self) -> list[Tensor]:
         return [self.query_starts, self.key_starts, *(self.keys or ())]
@@ -68,12 +73,16 @@ def varlen_plan(segments: Segments, device: torch.device) -> VarlenPlan:
 
 
 def dense_plan(segments: Segments, device: torch.device) -> DensePlan | None:
-    queries, keys = np.diff(segments.query_starts), np.diff(segments.key_starts)
-    rows = len(keys) - int(len(keys) > 1 and queries[-1] == keys[-1] < _LONGEST_FILLER)
-    length, tokens = int(keys[0]), int(segments.query_starts[rows])
-    if (keys[:rows] != length).any() or length < (_SHORTEST_WINDOW if rows > 1 else _SHORTEST_ALONE):
-        return None
-    if rows * length > _MOST_REPEATED * tokens:
+    """Return the batch as rows of one length, or None if it is not that, or if dense attention would not pay."""
+    queries = np.diff(segments.query_starts)
+    keys = np.diff(segments.key_starts)
+    rows = len(keys)
+    if rows > 1 and queries[-1] == keys[-1] < _LONGEST_PADDING:
+        rows -= 1
+    length = int(keys[0])
+    tokens = int(segments.query_starts[rows])
+    shortest = _SHORTEST_WINDOW if rows > 1 else _SHORTEST_ALONE
+    if (keys[:rows] != length).any() or length < shortest or rows * length > _MOST_REPEATED * tokens:
         return None
     if rows * length == tokens:
         return DensePlan(length, tokens, None, None)
@@ -83,12 +92,14 @@ def dense_plan(segments: Segments, device: torch.device) -> DensePlan | None:
 
 
 def block_plan(segments: Segments, block: int, window: int | None, device: torch.device) -> BlockPlan:
+    """Return, for each block of queries, the blocks of keys that it can see, and the reverse."""
     tokens = int(segments.query_starts[-1])
     size = tokens + -tokens % block
-    until, positions = np.arange(1, size + 1), np.zeros(size, dtype=np.int64)  # padding sees itself alone
+    until = np.arange(1, size + 1)  # padding sees itself alone
     until[:tokens] = segments.visible_until
     # A segment's last token is the last of its keys.
     shifts = np.diff(segments.key_starts) - segments.query_starts[1:]
+    positions = np.zeros(size, dtype=np.int64)
     positions[:tokens] = np.arange(tokens) + np.repeat(shifts, np.diff(segments.query_starts))
 
     blocks = np.arange(size // block)
@@ -96,8 +107,11 @@ def block_plan(segments: Segments, block: int, window: int | None, device: torch
     if window:
         by_block = positions.reshape(-1, block)
         seen &= by_block.max(1) > by_block.min(1)[:, None] - window
-    lists = (part for side in (seen, seen.T) for part in (side.sum(1), np.argsort(~side, axis=1, kind="stable")))
-    return BlockPlan(*(_send(part, device) for part in (until, positions, *lists)))
+    tables = [until, positions]
+    for visits in (seen, seen.T):
+        tables.append(visits.sum(1))
+        tables.append(np.argsort(~visits, axis=1, kind="stable"))
+    return BlockPlan(*(_send(table, device) for table in tables))
 
 
 def _gather(tokens: NDArray[np.int64], device: torch.device) -> Gather:
@@ -107,5 +121,5 @@ def _gather(tokens: NDArray[np.int64], device: torch.device) -> Gather:
     return Gather(*(_send(part, device, np.int64) for part in parts))
 
 
-def _send(values: NDArray[Any], device: torch.device, dtype: Any = np.int32) -> Tensor:
+def _send(values: NDArray[np.integer], device: torch.device, dtype: type[np.integer] = np.int32) -> Tensor:
     return to_device(torch.from_numpy(values.astype(dtype, order="C")), device)

@@ -16,7 +16,7 @@ _WIDEST = 16384  # a row must fit in a program's registers
 _MOST_SUMS = 512  # programs that each sum a share of the weight's gradient
 
 
-def install(model: Any) -> Undo:
+def install(model: nn.Module) -> Undo:
     forwards = [(module, _norm_forward(norm, feeds)) for module, norm, feeds in norms(model)]
     forwards += [(block, _block_forward(block)) for block in model.modules() if is_pre_norm_block(block)]
     return replace_forwards(forwards)
@@ -27,7 +27,7 @@ def _fits(module: Any, x: Tensor) -> bool:
 
 
 def _norm_forward(norm: Norm, feeds_products: bool) -> Callable[..., Tensor]:
-    def forward(module: Any, x: Tensor) -> Tensor:
+    def forward(module: nn.Module, x: Tensor) -> Tensor:
         if not _fits(module, x):
             return type(module).forward(module, x)
         return _normalise(module, norm, x, None, feeds_products)[0]
@@ -36,20 +36,22 @@ def _norm_forward(norm: Norm, feeds_products: bool) -> Callable[..., Tensor]:
 
 
 def _block_forward(block: Any) -> Callable[..., Tensor]:
-    first, second = read_norm(block.input_layernorm), read_norm(block.post_attention_layernorm)
-    feeds = {module: feeds for module, _, feeds in norms(block)}[block.input_layernorm]
+    """Return a Llama block's forward, in which the second norm adds attention's output to the residual."""
+    first = read_norm(block.input_layernorm)
+    second = read_norm(block.post_attention_layernorm)
+    feeds_products = next(feeds for module, _, feeds in norms(block) if module is block.input_layernorm)
 
-    def fused(hidden_states: Tensor, **kwargs: Any) -> Tensor:
+    def fused(hidden_states: Tensor, **kwargs: object) -> Tensor:
         assert first and second
-        normed, residual = _normalise(block.input_layernorm, first, hidden_states, None, feeds)
+        normed, residual = _normalise(block.input_layernorm, first, hidden_states, None, feeds_products)
         update, _ = block.self_attn(hidden_states=normed, **kwargs)
-        normed, residual = _normalise(block.post_attention_layernorm, second, residual, update, feeds)
+        normed, residual = _normalise(block.post_attention_layernorm, second, residual, update, feeds_products)
         return residual + block.mlp(normed)
 
     checkpointed = checkpointed_as_own(block, fused)
 
-    def forward(block: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        modules = block.input_layernorm, block.post_attention_layernorm
+    def forward(block: Any, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
+        modules = (block.input_layernorm, block.post_attention_layernorm)
         if args or has_cache(kwargs) or not all(_fits(part, hidden_states) and can_bypass(part) for part in modules):
             return type(block).forward(block, hidden_states, *args, **kwargs)
         return checkpointed(hidden_states, **kwargs)
@@ -57,20 +59,28 @@ def _block_forward(block: Any) -> Callable[..., Tensor]:
     return forward
 
 
-def _normalise(module: Any, norm: Norm, x: Tensor, update: Tensor | None, feeds: bool) -> tuple[Tensor, Tensor]:
-    """The norm of `x + update`, and that sum, whose gradient the backward kernel then adds in passing."""
-    dtype = x.dtype if update is None else torch.promote_types(x.dtype, update.dtype)
-    if torch.is_autocast_enabled(x.device.type) and feeds:  # rounded once here, not once by each projection
+def _normalise(
+    module: Any, norm: Norm, x: Tensor, update: Tensor | None, feeds_products: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the norm of `x + update`, and that sum, whose gradient the backward kernel then adds in passing."""
+    dtype = _sum_dtype(x, update)
+    if torch.is_autocast_enabled(x.device.type) and feeds_products:  # rounded once here, not by each projection
         dtype = product_dtype(x)
     elif norm.centred and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
     elif not (norm.centred or norm.offset):
         dtype = torch.promote_types(dtype, module.weight.dtype)
-    return _Norm.apply(x, update, module.weight, module.bias if norm.centred else None, norm, dtype)
+    bias = module.bias if norm.centred else None
+    return _Norm.apply(x, update, module.weight, bias, norm, dtype)
+
+
+def _sum_dtype(x: Tensor, update: Tensor | None) -> torch.dtype:
+    return x.dtype if update is None else torch.promote_types(x.dtype, update.dtype)
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
-    x, gain = x.float(), weight.float() + norm.offset
+    x = x.float()
+    gain = weight.float() + norm.offset
     if norm.centred:
         return nn.functional.layer_norm(x, gain.shape, gain, None if bias is None else bias.float(), norm.epsilon)
     return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * gain
@@ -87,17 +97,20 @@ def _plain_backward(
     grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, norm: Norm, trained: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     with torch.enable_grad():
-        values, gain = (part.detach().float().requires_grad_() for part in (x, weight))
+        values = x.detach().float().requires_grad_()
+        gain = weight.detach().float().requires_grad_()
         grad_x, by_weight = torch.autograd.grad(_plain(values, gain, None, norm), (values, gain), grad.float())
-    grad_x = grad_x if grad_total is None else grad_x + grad_total
+    if grad_total is not None:
+        grad_x = grad_x + grad_total
     return grad_x.to(x.dtype), by_weight, grad.float().flatten(0, -2).sum(0)
 
 
-def _shape(x: Tensor, norm: Norm) -> tuple[int, dict[str, Any]]:
-    width = x.shape[-1]
+def _launch_constants(width: int, norm: Norm) -> dict[str, Any]:
     columns = power_of_two(width)
-    sizes = {"WIDTH": width, "ROWS": max(TILE // columns, 1), "COLUMNS": columns}
-    return x.numel() // width, sizes | {
+    return {
+        "WIDTH": width,
+        "ROWS": max(TILE // columns, 1),
+        "COLUMNS": columns,
         "CENTRED": norm.centred,
         "OFFSET": norm.offset,
         "num_warps": 8 if columns <= TILE else 16,
@@ -108,9 +121,10 @@ def _shape(x: Tensor, norm: Norm) -> tuple[int, dict[str, Any]]:
 def norm_forward(
     x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    count, constants = _shape(x, norm)
+    count = x.numel() // x.shape[-1]
+    constants = _launch_constants(x.shape[-1], norm)
     out = torch.empty_like(x, dtype=dtype)
-    total = x if update is None else torch.empty_like(x, dtype=torch.promote_types(x.dtype, update.dtype))
+    total = x if update is None else torch.empty_like(x, dtype=_sum_dtype(x, update))
     grid = (tiles(count, constants["ROWS"]),)
     launch(kernels.norm_forward, grid, out, total, x, update, weight, bias, count, norm.epsilon, **constants)
     return out, total
@@ -120,16 +134,20 @@ def norm_forward(
 def norm_backward(
     grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, norm: Norm, trained: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    count, constants = _shape(x, norm)
+    count = x.numel() // x.shape[-1]
+    constants = _launch_constants(x.shape[-1], norm)
     programs = tiles(count, constants["ROWS"])
-    programs = min(programs, _MOST_SUMS) if trained else programs
-    wanted = trained, trained and norm.centred
-    sums = [x.new_empty(programs, len(weight), dtype=torch.float32) if kept else None for kept in wanted]
+    weight_sums = bias_sums = None
+    if trained:
+        programs = min(programs, _MOST_SUMS)
+        weight_sums = x.new_empty(programs, len(weight), dtype=torch.float32)
+        if norm.centred:
+            bias_sums = torch.empty_like(weight_sums)
     grad_x = torch.empty_like(x)
-    launch(
-        kernels.norm_backward, (programs,), grad_x, *sums, grad, grad_total, x, weight, count, norm.epsilon, **constants
-    )
-    by_weight, by_bias = (None if part is None else part.sum(0) for part in sums)
+    arguments = (grad_x, weight_sums, bias_sums, grad, grad_total, x, weight, count, norm.epsilon)
+    launch(kernels.norm_backward, (programs,), *arguments, **constants)
+    by_weight = None if weight_sums is None else weight_sums.sum(0)
+    by_bias = None if bias_sums is None else bias_sums.sum(0)
     return grad_x, by_weight, by_bias
 
 
@@ -138,7 +156,8 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        update = None if update is None else update.expand_as(x).contiguous()
+        if update is not None:
+            update = update.expand_as(x).contiguous()
         out, total = norm_forward(x.contiguous(), update, weight, bias, norm, dtype)
         ctx.save_for_backward(total, weight)
         ctx.norm = norm
@@ -147,10 +166,14 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        grads: tuple[Tensor | None, ...] = grad_total, grad_total, None, None
+        x, weight = ctx.saved_tensors
+        needed = ctx.needs_input_grad[:4]
+        grad_x = grad_total
+        by_weight = by_bias = None
         if grad is not None:
-            passing = None if grad_total is None else grad_total.contiguous()
-            grad_x, *sums = norm_backward(grad.contiguous(), passing, x, weight, ctx.norm, any(needed[2:4]))
-            grads = grad_x, grad_x, *sums
-        return *(part if wanted else None for part, wanted in zip(grads, needed, strict=False)), None, None
+            if grad_total is not None:
+                grad_total = grad_total.contiguous()
+            trained = any(needed[2:])
+            grad_x, by_weight, by_bias = norm_backward(grad.contiguous(), grad_total, x, weight, ctx.norm, trained)
+        grads = (grad_x, grad_x, by_weight, by_bias)
+        return *(part if wanted else None for part, wanted in zip(grads, needed, strict=True)), None, None

@@ -19,25 +19,34 @@ def install(model: nn.Module) -> Undo:
 def rotate(
     rotary: Rotary, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    def fits(x: Tensor) -> bool:
-        if not (takes(x) and x.dim() == 4 and len(cos) in (1, len(x)) and cos.shape[1] == x.shape[2]):
-            return False
-        return cos.shape[2] <= x.shape[3] if rotary.partial else cos.shape[2] == x.shape[3]
-
-    plain = unsqueeze_dim == 1 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0
-    if not (plain and fits(query) and fits(key)) or cos.requires_grad or sin.requires_grad:
+    """Take the place of transformers' `apply_rotary_pos_emb`."""
+    usual = unsqueeze_dim == 1 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0
+    if not usual or cos.requires_grad or sin.requires_grad or not all(_fits(x, cos, rotary) for x in (query, key)):
         return rotary.own(query, key, cos, sin, unsqueeze_dim)
     query, key = _Rotate.apply(query, key, cos.contiguous(), sin.contiguous(), rotary.interleaved)
     return query, key
 
 
+def _fits(x: Tensor, cos: Tensor, rotary: Rotary) -> bool:
+    if not takes(x) or x.dim() != 4 or cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[2]:
+        return False
+    return cos.shape[2] <= x.shape[3] if rotary.partial else cos.shape[2] == x.shape[3]
+
+
 def _plain_rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
     size = cos.shape[-1]
-    low, high = slice(size // 2), slice(size // 2, size)
-    first, second = (slice(0, size, 2), slice(1, size, 2)) if interleaved else (low, high)
-    cos, sin, out = cos[:, :, None].float(), sin[:, :, None].float(), x.clone(memory_format=torch.contiguous_format)
-    high = low if interleaved else high
-    to_first, to_second = (sin[..., high], -sin[..., low]) if backward else (-sin[..., low], sin[..., high])
+    # Where the two values of each pair are in `x`, and where their angles are.
+    first = low = slice(size // 2)
+    second = high = slice(size // 2, size)
+    if interleaved:
+        first = slice(0, size, 2)
+        second = slice(1, size, 2)
+        high = low
+    cos = cos[:, :, None].float()
+    sin = sin[:, :, None].float()
+    to_first = sin[..., high] if backward else -sin[..., low]
+    to_second = -sin[..., low] if backward else sin[..., high]
+    out = x.clone(memory_format=torch.contiguous_format)
     out[..., first] = x[..., first] * cos[..., low] + x[..., second] * to_first
     out[..., second] = x[..., second] * cos[..., high] + x[..., first] * to_second
     return out
@@ -45,17 +54,28 @@ def _plain_rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backw
 
 @falls_back_to(_plain_rotated, "rotary embeddings")
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
-    """`x` is `[rows, tokens, heads, size]`."""
-    out, (heads, size), turned = x.new_empty(x.shape), x.shape[2:], cos.shape[-1]
+    """Rotate `x`, which is `[rows, tokens, heads, size]`. With `backward`, `x` is a gradient."""
+    out = x.new_empty(x.shape)
+    heads, size = x.shape[2:]
+    turned = cos.shape[-1]
     x = x.flatten(0, 1)
-    x = x if x.stride(2) == 1 else x.contiguous()
-    count, rows = len(x) * heads, max(TILE // 2 // power_of_two(size), 1)
+    if x.stride(2) != 1:
+        x = x.contiguous()
+    count = x.shape[0] * heads
+    rows = max(TILE // 2 // power_of_two(size), 1)
+    arguments = (out, x, cos, sin, count, cos.numel() // turned, x.stride(0), x.stride(1))
     launch(
         pointwise.rotate,
         (tiles(count, rows),),
-        *(out, x, cos, sin, count, cos.numel() // turned, x.stride(0), x.stride(1)),
-        **{"HEADS": heads, "SIZE": size, "ROTATED": turned, "INTERLEAVED": interleaved, "BACKWARD": backward},
-        **{"ROWS": rows, "PAIRS": power_of_two(turned // 2), "REST": power_of_two(max(size - turned, 1))},
+        *arguments,
+        HEADS=heads,
+        SIZE=size,
+        ROTATED=turned,
+        INTERLEAVED=interleaved,
+        BACKWARD=backward,
+        ROWS=rows,
+        PAIRS=power_of_two(turned // 2),
+        REST=power_of_two(max(size - turned, 1)),
     )
     return out
 

@@ -10,7 +10,7 @@ DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 TILE = 4096  # values that one program holds
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Triton uses the current device, so that is set to the one of the first tensor."""
     with torch.cuda.device_of(next(value for value in arguments if value is not None)):
         kernel[grid](*arguments, enable_fp_fusion=True, **constants)  # Triton 3.9 warns unless it is told
