@@ -48,6 +48,13 @@ def no_hub_kernels() -> Iterator[None]:
             sys.modules["kernels"] = before
 
 
+def compile_chat_template(text: str) -> Any:
+    """Return a chat template in transformers' own sandbox, with its filters. No public function gives that."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(text)
+
+
 @contextmanager
 def processor_without_video() -> Iterator[dict[str, Any]]:
     """A processor insists on its video processor, which needs torchvision. Yields the arguments that leave it out."""

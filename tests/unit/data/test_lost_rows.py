@@ -117,7 +117,7 @@ def test_a_class_has_its_name_in_a_call_and_a_prompt_and_its_number_for_a_reward
     encoder = encoder_for(tickets, tokenizer, columns={"prompt": "text", "completion": "label"})
     assert trained_texts(encoder.trees(tickets).trees[0], tokenizer) == ["other<|im_end|>"]
     row = encoder.read_prompts(encoder.config.data)[0]
-    assert json.dumps(row.columns) == '{"text": "red", "label": 2}'
+    assert (row.reference, json.dumps(row.columns)) == ("other", '{"text": "red", "label": 2}')
     assert encoder_for(tickets, tokenizer, prompt_format="{label}: {text}").prompts(tickets)[0].prompt == "other: red"
 
 

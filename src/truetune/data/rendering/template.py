@@ -10,8 +10,7 @@ from functools import cached_property
 from itertools import count, product
 from typing import Any
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
+from truetune.compat import compile_chat_template
 from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.schemas.rows import BadRow, Dropped, Message
@@ -76,8 +75,8 @@ class Template:
         self._now = now
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": now.strftime, **variables}
         try:
-            self._plain = _compile_jinja_template(tokenizer.get_chat_template())
-            self._with_tools = _compile_jinja_template(tokenizer.get_chat_template(tools=[probe_tool("f")]))
+            self._plain = compile_chat_template(tokenizer.get_chat_template())
+            self._with_tools = compile_chat_template(tokenizer.get_chat_template(tools=[probe_tool("f")]))
         except Exception as error:
             text = f"The chat template is not valid Jinja: {first_line(error)}."
             raise InputError(text, settings=["chat_template"]) from None

@@ -39,6 +39,7 @@ _PLURAL_PROMPTS = {part: (f"{part}s",) for part in ("prompt", "instruction", "qu
 _PLURAL_PROMPTS |= {"query": ("queries",), "text": ("texts",)}
 _PLURAL_ANSWERS = {part: (f"{part}s",) for part in ("completion", "response", "answer", "output", "solution")}
 _INITIALS = {"question": ("q",), "answer": ("a",)}
+_MOST_BESIDE_INITIALS = 6  # columns: among many, a letter can mean anything
 
 _KNOWN = {*PARTS}.union(*(_SYNONYMS | _PLURAL_ANSWERS).values(), *_LAST_RESORTS.values(), *_PLURAL_PROMPTS.values())
 _STARTS = {*PROMPTS, "text", "input_ids"}  # the parts that a shape can begin with
@@ -221,7 +222,8 @@ class ShapeFinder:
         if not has_any(_STARTS):
             _add_other_names(parts, _LAST_RESORTS)
         if not has_any(_STARTS | {"chosen"}):
-            _add_other_names(parts, _INITIALS if {"q", "a"} <= parts.keys() else _PLURAL_PROMPTS)
+            has_initials = {"q", "a"} <= parts.keys() and len(parts) <= _MOST_BESIDE_INITIALS
+            _add_other_names(parts, _INITIALS if has_initials else _PLURAL_PROMPTS)
         if not has_any(ANSWERS | {"text", "messages", "chosen", "rejected"}):
             _add_other_names(parts, _PLURAL_ANSWERS)
         if self._format and "solution" in parts and not parts.keys() & {"completion", "response", "answer", "output"}:

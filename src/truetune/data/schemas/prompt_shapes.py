@@ -9,7 +9,7 @@ from truetune.data.schemas.columns import ShapeFinder, refuse_media
 from truetune.data.schemas.images import RowImages
 from truetune.data.schemas.messages import read_messages, said
 from truetune.data.schemas.remarks import note
-from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Tokens, WrittenFloat
+from truetune.data.schemas.rows import BadRow, Chat, ClassIndex, Document, Pair, Tokens, WrittenFloat
 from truetune.data.schemas.shapes import SHAPES, Shape
 from truetune.data.wording import listed_columns
 
@@ -145,7 +145,7 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
     if isinstance(value, dict) and set(value) in _KEYS_OF_ALTERNATIVES:
         entries = value.get("target", value.get("text"))
         entries = entries if isinstance(entries, list) else [entries]
-    kinds = (str, int, float, type(None)) if lists_numbers else (str, type(None))
+    kinds = (str, int, float, type(None)) if lists_numbers else (str, ClassIndex, type(None))
     if not isinstance(entries, list) or not all(isinstance(entry, kinds) for entry in entries):
         return Reference(text, (text,)) if text.strip() else None
     accepted = tuple(_as_text(entry) for entry in entries if entry is not None and str(entry).strip())
@@ -157,6 +157,6 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
 def _as_text(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
         return str(read_messages(value, "answer")[-1]["content"])
-    if isinstance(value, WrittenFloat):
+    if isinstance(value, WrittenFloat | ClassIndex):
         return value.text
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

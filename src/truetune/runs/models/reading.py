@@ -44,7 +44,7 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
     model_config = _read_config(files, settings, changes)
     has_own_tokenizer = files.own_file("tokenizer_config.json") is not None
     tokenizer_source = files.name if has_own_tokenizer else files.base
-    tokenizer = load_tokenizer(config.flat(), tokenizer_source)
+    tokenizer = load_tokenizer(config.model, tokenizer_source)
     stops = stop_token_ids(_generation_config(files, model_config), tokenizer, first=saved.stop_token_ids)
     spec = ModelSpec(
         **vars(files),
@@ -67,7 +67,7 @@ def _new_model(config: RunConfig) -> ModelSpec:
         combinations.check(config)  # it cannot start from scratch
     model_config = scratch.scratch_config(config.model, config.data.max_length)
     tokenizer_source = scratch.scratch_tokenizer_source(config.model)
-    tokenizer = load_tokenizer(config.flat(), tokenizer_source)
+    tokenizer = load_tokenizer(config.model, tokenizer_source)
     take_defaults(tokenizer)  # they were another model's
     spec = ModelSpec(
         base=config.model.name,
