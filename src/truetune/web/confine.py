@@ -143,8 +143,8 @@ def _check_reference_model(folders: Folders, settings: Settings) -> None:
     run = run_behind(settings.model)
     if run is None:
         return
-    earlier = run.settings()
-    for name in (earlier.ref_model, earlier.model):
+    earlier = run.config()
+    for name in (earlier.value("ref_model"), earlier.model.model):
         if name:
             model(folders, "the run's reference model", name)
 

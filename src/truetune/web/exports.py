@@ -11,7 +11,9 @@ from truetune import files
 from truetune.errors import InputError, check_version, notice_of
 from truetune.exporting import hub
 from truetune.exporting.command import export
+from truetune.model.weights import checksums
 from truetune.notices import Notice, recorded_notices
+from truetune.runs.models.saved import saved_spec_in
 from truetune.web import confine, download
 from truetune.web.folders import read_json
 from truetune.web.run import Run
@@ -148,7 +150,7 @@ class Exports:
             if earlier is not None and self._serves(earlier, request):
                 return earlier
             source = confine.model(self.folders, "run", run.id)
-            if run.folder.settings().quantized and self.runs.device_is_wanted():
+            if saved_spec_in(run.folder.path).quantization and self.runs.device_is_wanted():
                 raise InputError("Exporting a quantised run needs the device, and a run is using it. Try again later.")
             folder = self.folders.writable("Folder", request.folder or self._unused_folder(run, request.form))
             with recorded_notices() as notices:
@@ -169,7 +171,9 @@ class Exports:
             raise InputError("The model as it was trained stays in its run's folder.", remedy="Leave `to` blank.")
         folder = self.folders.writable("run", run.id)
         lines = [("folder", str(folder)), ("files", ", ".join(hub.model_files(folder)))]
-        return self._record(run, request.form, folder, lines, [])
+        with recorded_notices() as notices:
+            checksums.verify(folder)
+        return self._record(run, request.form, folder, lines, notices)
 
     def _record(self, run: Run, form: Form, folder: Path, lines: list[tuple[str, str]], said: list[Notice]) -> Export:
         made = Export(folder, download.weights_stamp(folder), download.files_stamp(folder), lines, said)

@@ -71,7 +71,7 @@ class Runs:
 
     def will_fit(self, plan: "Plan") -> bool:
         """Return whether a run will fit when its turn comes, by which time the runs before it have ended."""
-        return plan.fits or (self.device_is_wanted() and plan.peak <= getattr(plan, "capacity", plan.peak))
+        return plan.fits or (self.device_is_wanted() and plan.peak <= plan.capacity)
 
     def start(self, settings: Settings) -> str:
         """Queue a run, and return its id. Nothing is queued that would fail on its data, or not fit in memory."""
