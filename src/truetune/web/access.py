@@ -56,7 +56,7 @@ class Access:
         """Return whether an Authorization header has the token or password, as a bearer token or by basic login."""
         scheme, _, credentials = authorization.partition(" ")
         if scheme.lower() in ("bearer", "token"):
-            return _same(credentials.encode(), self._secret)
+            return _same(credentials.encode("latin-1", "replace"), self._secret)  # the bytes that were sent
         if scheme.lower() != "basic":
             return False
         try:

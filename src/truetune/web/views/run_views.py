@@ -105,7 +105,7 @@ def _state(run: Run, folders: Folders) -> str:
         return markup.hint("You can close this page. The run goes on, and will be here when you come back.")
     if run.status == "failed":
         return markup.message("bad", "This run failed", *cause)
-    if learned_nothing(run.metrics()) or not run.step():
+    if learned_nothing(run.metrics()) or not run.state.total_steps:
         return markup.message("bad", "Nothing was learned", NOTHING_LEARNED, _why_no_update(run), *cause)
     if cause:
         return markup.message("warn", "Trained, but the last part failed", *cause)
