@@ -4,6 +4,7 @@ python -m benchmarks.context_parallel
 python -m benchmarks.context_parallel --tokens 16384 --sizes 1 2 4 8
 """
 
+from truetune.config import RunConfig
 import argparse
 import resource
 import sys
@@ -18,9 +19,9 @@ from truetune.distributed.launch.launcher import launch
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 8}
 
 
-def one_step(settings: Settings, tokens: int) -> tuple[float, float, float]:
+def one_step(config: RunConfig, tokens: int) -> tuple[float, float, float]:
     """The most that any rank grows by, in MiB, and the step's loss and gradient norm."""
-    trainer = truetune.Trainer(settings)
+    trainer = truetune.Trainer(config)
     row = [3 + at * 7 % 300 for at in range(tokens)]
     trainer.forward_backward([{"input_ids": row[:64]}])  # the gradients and the libraries' buffers are not counted
     trainer.optim_step(0.0)
@@ -43,8 +44,8 @@ def main() -> None:
         save_model(folder, **SIZES, num_key_value_heads=8, max_position_embeddings=options.tokens)
         common = {"device": "cpu", "precision": "fp32", "max_length": options.tokens, "gradient_checkpointing": False}
         for size in options.sizes:
-            settings = Settings(model=folder, context_parallel_size=size, **common)
-            memory, loss, norm = launch("benchmarks.context_parallel:one_step", settings, size, options.tokens)
+            config = RunConfig.of(model=folder, context_parallel_size=size, **common)
+            memory, loss, norm = launch("benchmarks.context_parallel:one_step", config, size, options.tokens)
             print(f"| {size} | {memory:.0f} | {loss:.5f} | {norm:.4f} |", flush=True)
 
 

@@ -1,5 +1,6 @@
 """Each pre-training recipe, shrunk by overrides."""
 
+from truetune.config import build_config
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,7 @@ def test_llama_on_instructions(tmp_path, tiny_llama, size):
     )
     text = tokenizer.decode(sequence["input_ids"]).removeprefix(tokenizer.bos_token or "")
     assert text == rows[0]["instruction"] + rows[0]["content"] + tokenizer.eos_token
-    check_agrees(build_settings(result.settings, deepspeed=RECIPES / "llama_instructions_deepspeed.json"), processes=2)
+    check_agrees(build_config(result.settings, deepspeed=RECIPES / "llama_instructions_deepspeed.json"), processes=2)
 
 
 def test_shakespeare(tmp_path, shared_data, tiny_gpt2):

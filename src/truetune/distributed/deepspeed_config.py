@@ -2,10 +2,11 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.errors import InputError, first_line
 
 # Values that are settings too, by their place in the config.
@@ -52,32 +53,43 @@ def read_zero_config(path: str) -> dict[str, Any]:
     return dict(config)
 
 
-def check_agrees(settings: Settings, processes: int) -> None:
-    """Refuse a value that contradicts a setting. Settings that are still open pass."""
-    config = read_zero_config(str(settings.deepspeed))
+def zero_stage(path: str) -> int:
+    return int(read_zero_config(path)["zero_optimization"]["stage"])
 
-    def compare(key: str, name: str, same: Any) -> None:
-        theirs, ours = _value(config, key), getattr(settings, name)
-        if theirs not in (None, "auto") and ours is not None and not same(theirs, ours):
-            raise InputError(
-                f"{settings.deepspeed} sets {key} to {json.dumps(theirs):.80}, but {name} is {ours}. "
-                f'Change {name}, or write "auto" there.'
-            )
 
+def check_agrees(config: RunConfig, processes: int) -> None:
+    """Refuse a value of DeepSpeed's config that contradicts a setting. Settings that are still open pass."""
+    path = str(config.layout.deepspeed)
+    zero_config = read_zero_config(path)
+
+    def compare(key: str, name: str, same: Callable[[Any, Any], bool]) -> None:
+        theirs = _value(zero_config, key)
+        ours = config.value(name)
+        if theirs in (None, "auto") or ours is None or same(theirs, ours):
+            return
+        raise InputError(
+            f"{path} sets {key} to {json.dumps(theirs):.80}, but {name} is {ours}.",
+            settings=["deepspeed"],
+            remedy=f'Change `{name}`, or write "auto" there.',
+        )
+
+    warmup_is_a_share = 0 < (config.training.warmup_steps or 0) < 1
     for key, name in _SETTINGS.items():
-        if not (name == "warmup_steps" and 0 < (settings.warmup_steps or 0) < 1):  # still a share of the steps
+        if not (name == "warmup_steps" and warmup_is_a_share):
             compare(key, name, lambda theirs, ours: isinstance(theirs, int | float) and math.isclose(theirs, ours))
-    for key, kind in {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}.items():
-        compare(key, "precision", lambda theirs, ours, kind=kind: theirs == (ours == kind))
+    compare("fp16.enabled", "precision", lambda enabled, precision: enabled == (precision == "fp16"))
+    for key in ("bf16.enabled", "bfloat16.enabled"):
+        compare(key, "precision", lambda enabled, precision: enabled == (precision == "bf16"))
     compare("optimizer.type", "optim", lambda theirs, ours: _OPTIMIZERS.get(str(theirs).lower(), "?") in ours)
     compare("scheduler.type", "lr_scheduler_type", lambda theirs, ours: _SCHEDULES.get(str(theirs)) == ours)
     compare("scheduler.params.warmup_min_lr", "lr_scheduler_type", lambda theirs, _: theirs == 0)
-    if type(steps := config.get("gradient_accumulation_steps")) is int:
-        compare("train_micro_batch_size_per_gpu", "batch_size", lambda each, all_: each * steps * processes == all_)
+    steps = zero_config.get("gradient_accumulation_steps")
+    if type(steps) is int:
+        compare("train_micro_batch_size_per_gpu", "batch_size", lambda each, total: each * steps * processes == total)
 
 
 def engine_config(path: str, precision: str, hidden_size: int) -> dict[str, Any]:
-    """What the engine is given. It sees each micro-batch as one example, and is told where a step ends."""
+    """Return the engine's config. It takes a micro-batch for one example, and is told where a step ends."""
     config = read_zero_config(path)
     sizes = {
         "reduce_bucket_size": hidden_size**2,
@@ -100,20 +112,25 @@ def engine_config(path: str, precision: str, hidden_size: int) -> dict[str, Any]
 
 
 def _value(config: Any, key: str) -> Any:
+    """Look up a dotted key, in which a number is a place in a list. None where there is nothing."""
     for part in key.split("."):
-        config = {str(at): item for at, item in enumerate(config)} if isinstance(config, list) else config
-        config = config.get(part) if isinstance(config, dict) else None
+        if isinstance(config, list):
+            config = {str(place): item for place, item in enumerate(config)}
+        if not isinstance(config, dict):
+            return None
+        config = config.get(part)
     return config
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed's own defaults stand for the rest."""
+    """Leave out every "auto", so that DeepSpeed's own defaults stand."""
     values = {name: value for name, value in section.items() if value != "auto"}
     return {name: _without_auto(value) if isinstance(value, dict) else value for name, value in values.items()}
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
-    if len(values := dict(pairs)) < len(pairs):
+    values = dict(pairs)
+    if len(values) < len(pairs):
         raise ValueError(f"{next(name for name in values if names.count(name) > 1)} is given twice")
     return values

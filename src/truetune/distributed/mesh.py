@@ -13,18 +13,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed import ProcessGroup, Store
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from truetune import console
 from truetune.compat import stdout_hidden
-from truetune.config import Settings
-from truetune.config.resolved import resolve
+from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.collectives import all_to_all
+from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
-from truetune.distributed.rules import ParallelConfig, check_layout
+from truetune.distributed.rules import check_layout, group_size
 from truetune.distributed.world import Axis, Value, World, choose_device
 from truetune.errors import Interrupted, RunError, first_line
+from truetune.notices import notice
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)
@@ -37,10 +39,12 @@ _calls = itertools.count()
 
 @dataclass(frozen=True)
 class Mesh(World):
-    device_mesh: Any = None
+    """This process among several. Each axis is its process group along one dimension of the layout."""
+
+    device_mesh: Any = None  # a DeviceMesh
     expert_mesh: Any = None  # the same ranks, with the data ranks split into "dp" and "ep"
     watch: faults.Watch | None = None
-    config: ParallelConfig = ParallelConfig()
+    config: LayoutSettings = LayoutSettings()
     stage: Axis = Axis()
     data: Axis = Axis()  # the ranks whose gradients add up, so the context ranks too
     tensor: Axis = Axis()
@@ -52,7 +56,8 @@ class Mesh(World):
 
     @property
     def _has_results(self) -> bool:
-        return self.tensor.rank == self.context.rank == 0 and self.stage.is_last
+        """Whether this is the rank that computes its data rank's loss."""
+        return self.tensor.rank == 0 and self.context.rank == 0 and self.stage.is_last
 
     def barrier(self) -> None:
         if self.watch is not None:
@@ -60,7 +65,8 @@ class Mesh(World):
         super().barrier()
 
     def gather_results(self, value: Value) -> list[Value]:
-        return [each for (each,) in filter(None, self.gather((value,) if self._has_results else None))]
+        shares = self.gather([value] if self._has_results else [])
+        return [each for share in shares for each in share]
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         values = values.clone() if self._has_results else torch.zeros_like(values)
@@ -77,22 +83,26 @@ class Mesh(World):
         distributed.all_reduce(value, distributed.ReduceOp.MAX, self.control)
         return int(value)
 
-    def agree_in_stage(self, fault: str | None, collective: bool) -> str | None:
-        """Where passes are `collective`, a rank that fails alone has left its peers inside a collective."""
-        count = torch.tensor(int(bool(fault)))
-        arrival: Any = distributed.all_reduce(count, group=self.peers.group, async_op=True)
+    def agree_in_stage(self, problem: str | None, collective: bool) -> str | None:
+        """Return the first problem that a rank of this stage found in the start-up check.
+
+        Where passes are `collective`, a rank that fails alone has left its peers inside one, and cannot wait for them.
+        """
+        count = torch.tensor(int(bool(problem)))
+        arrival = distributed.all_reduce(count, group=self.peers.group, async_op=True)
+        assert arrival is not None
         deadline = time.monotonic() + _SECONDS_TO_FAIL_ALIKE
-        while fault and collective and not arrival.is_completed():
+        while problem and collective and not arrival.is_completed():
             if time.monotonic() > deadline:
-                raise RunError(
-                    f"The start-up check failed on worker {self.rank} alone: {fault}. Try --fast_paths false."
-                )
+                text = f"The start-up check failed on worker {self.rank} alone: {problem}."
+                raise RunError(text, remedy="Try `fast_paths=false`.")
             time.sleep(0.05)
         arrival.wait()
-        found = [fault] * self.peers.size
-        if count:
-            distributed.all_gather_object(found, fault, self.peers.group)
-        return next(filter(None, found), None)
+        if not count:
+            return None
+        found = [problem] * self.peers.size
+        distributed.all_gather_object(found, problem, self.peers.group)
+        return next(filter(None, found))
 
     def explain(self, error: BaseException) -> BaseException:
         if self.watch is None or isinstance(error, Interrupted):  # that is raised by all ranks together
@@ -100,7 +110,12 @@ class Mesh(World):
         return self.watch.blame(error)
 
     def describe(self) -> str:
-        method = "DeepSpeed" if self.config.deepspeed else "FSDP2" if self.config.fsdp else "data parallel"
+        if self.config.deepspeed:
+            method = "DeepSpeed"
+        elif self.config.fsdp:
+            method = "FSDP2"
+        else:
+            method = "data parallel"
         sizes = {
             method: self.data.size if self.config.fsdp else self.data_size,
             "context parallel": self.context.size,
@@ -112,25 +127,27 @@ class Mesh(World):
         return f"{self.size} x {super().describe()}: {', '.join(used)}"
 
 
-def join(settings: Settings) -> World:
-    """This process among its peers, for as long as it lives. Its launcher ends them all if one fails."""
-    if (place := _place_in_group(settings)) is None:
-        return World(choose_device(settings.device))
+def join(config: RunConfig) -> World:
+    """Place this process among its peers, for as long as it lives. Its launcher ends them all if one fails."""
+    place = _place_in_group(config)
+    if place is None:
+        return World(choose_device(config.layout.device))
     with stdout_hidden():
-        return _init_mesh(resolve(ParallelConfig, settings), place, _open_store(place), None)
+        return _init_mesh(config.layout, place, _open_store(place), None)
 
 
 @contextmanager
-def joined(settings: Settings) -> Iterator[World]:
-    """This process among its peers. An error inside the block ends them all, and each raises its first cause."""
-    if (place := _place_in_group(settings)) is None:
-        yield World(choose_device(settings.device))
+def joined(config: RunConfig) -> Iterator[World]:
+    """Place this process among its peers. An error inside the block ends them all, and each raises the first cause."""
+    place = _place_in_group(config)
+    if place is None:
+        yield World(choose_device(config.layout.device))
         return
     store = _open_store(place)
     watch = faults.Watch(store, place) if place.size > 1 else None
     try:
         with stdout_hidden():
-            mesh = _init_mesh(resolve(ParallelConfig, settings), place, store, watch)
+            mesh = _init_mesh(config.layout, place, store, watch)
         try:
             yield mesh
         except Interrupted:  # all ranks stop together, and the main one may have more to write
@@ -138,7 +155,10 @@ def joined(settings: Settings) -> Iterator[World]:
             raise
         mesh.barrier()
     except BaseException as error:
-        if watch is None or isinstance(error, Interrupted) or (cause := watch.blame(error)) is error:
+        if watch is None or isinstance(error, Interrupted):
+            raise
+        cause = watch.blame(error)
+        if cause is error:
             raise
         raise cause from (error if os.environ.get("TRUETUNE_DEBUG") else None)
     finally:
@@ -146,19 +166,25 @@ def joined(settings: Settings) -> Iterator[World]:
             watch.end()
 
 
-def _place_in_group(settings: Settings) -> Place | None:
-    """None where no process group is needed."""
+def _place_in_group(config: RunConfig) -> Place | None:
+    """Return None where no process group is needed."""
+    layout = config.layout
     place = find_place()
-    check_layout(settings, place.size if place else 1)
-    if not (settings.deepspeed or settings.fsdp_cpu_offload or (place and (place.size > 1 or settings.fsdp))):
-        if settings.fsdp:
-            console.notice("fsdp has nothing to shard over with one process. Set nproc, or fsdp_cpu_offload.")
-        return None
-    console.mute(place is not None and place.rank > 0)
-    return place or Place()
+    processes = place.size if place else 1
+    check_layout(config, processes)
+    if layout.deepspeed:
+        check_agrees(config, processes)  # while the batch settings are as the user gave them
+    if processes > 1 or layout.deepspeed or layout.fsdp_cpu_offload or (place and layout.fsdp):
+        place = place or Place()
+        console.mute(place.rank > 0)
+        return place
+    if layout.fsdp:
+        text = "fsdp has nothing to shard over with one process."
+        notice("settings_unused", text, settings=["fsdp"], remedy="Set `nproc`, or `fsdp_cpu_offload=true`.")
+    return None
 
 
-def _open_store(place: Place) -> Any:
+def _open_store(place: Place) -> Store:
     if place.size == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         return distributed.HashStore()
@@ -167,7 +193,7 @@ def _open_store(place: Place) -> Any:
 
 
 @cache
-def _meet(place: Place) -> Any:
+def _meet(place: Place) -> Store:
     hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return distributed.TCPStore(place.address, place.port, place.size, hosts, _MEETING_TIME, multi_tenant=True)
@@ -178,44 +204,63 @@ def _meet(place: Place) -> Any:
         ) from None
 
 
-def _init_mesh(config: ParallelConfig, place: Place, store: Any, watch: faults.Watch | None) -> Mesh:
-    device = choose_device(config.device, place.local_rank, mps=False)
-    if interface := interface_towards(place.address):  # gloo goes by the host's name, which often means loopback
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if not distributed.is_initialized():  # it outlives the run, since DeepSpeed and FSDP2 remember it
-        backend = _BACKENDS[device.type]
-        distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE)
-        if place.size == 1 or device.type == "cpu":  # NCCL would wait here for a peer that has died
-            atexit.register(_leave)
-    # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
-    stages, data_size = config.pipeline_parallel_size, place.size // config.group_size
+def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: faults.Watch | None) -> Mesh:
+    device = choose_device(layout.device, place.local_rank, mps=False)
+    _init_process_group(device, place, store)
+    stages = layout.pipeline_parallel_size
+    context_size = layout.context_parallel_size
+    expert_size = layout.expert_parallel_size
+    data_size = place.size // group_size(layout)
 
-    def mesh_of(**data_dims: int) -> Any:
-        sizes = {"pp": stages, **data_dims, "tp": config.tensor_parallel_size}
+    def mesh_of(**data_dims: int) -> DeviceMesh:
+        # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
+        sizes = {"pp": stages, **data_dims, "tp": layout.tensor_parallel_size}
         return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
-    device_mesh = mesh_of(dp=data_size * config.context_parallel_size)
+    device_mesh = mesh_of(dp=data_size * context_size)
     axes = {name: _axis(device_mesh.get_group(dim)) for name, dim in _DIMENSIONS.items()}
     axes["ends"] = axes["stage"]
     if stages > 2:
         pairs = device_mesh.mesh[[0, -1]].flatten(1).T.tolist()
         axes["ends"] = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
-    if config.context_parallel_size > 1:
-        axes["context"] = _axis(mesh_of(dp=data_size, cp=config.context_parallel_size).get_group("cp"))
+    if context_size > 1:
+        axes["context"] = _axis(mesh_of(dp=data_size, cp=context_size).get_group("cp"))
     expert_mesh = None
-    if config.expert_parallel_size > 1:
-        expert_mesh = mesh_of(dp=axes["data"].size // config.expert_parallel_size, ep=config.expert_parallel_size)
-        axes |= {"expert": _axis(expert_mesh.get_group("ep")), "expert_data": _axis(expert_mesh.get_group("dp"))}
+    if expert_size > 1:
+        expert_mesh = mesh_of(dp=axes["data"].size // expert_size, ep=expert_size)
+        axes["expert"] = _axis(expert_mesh.get_group("ep"))
+        axes["expert_data"] = _axis(expert_mesh.get_group("dp"))
     axes["peers"] = _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
-    control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    data_rank = axes["data"].rank // config.context_parallel_size
     mesh = Mesh(
-        device, place.rank, place.size, data_rank, data_size, control, device_mesh, expert_mesh, watch, config, **axes
+        device=device,
+        rank=place.rank,
+        size=place.size,
+        data_rank=axes["data"].rank // context_size,
+        data_size=data_size,
+        control=distributed.new_group(backend="gloo", timeout=_PATIENCE),
+        device_mesh=device_mesh,
+        expert_mesh=expert_mesh,
+        watch=watch,
+        config=layout,
+        **axes,
     )
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     check_devices(mesh.gather((device.type, card)))
     _open_communicators(mesh)
     return mesh
+
+
+def _init_process_group(device: torch.device, place: Place, store: Store) -> None:
+    """The group outlives the run, since DeepSpeed and FSDP2 remember it."""
+    interface = interface_towards(place.address)
+    if interface:  # gloo goes by the host's name, which often means loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if distributed.is_initialized():
+        return
+    backend = _BACKENDS[device.type]
+    distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE)
+    if place.size == 1 or device.type == "cpu":  # NCCL would wait here for a peer that has died
+        atexit.register(_leave)
 
 
 def _open_communicators(mesh: Mesh) -> None:
@@ -229,7 +274,7 @@ def _open_communicators(mesh: Mesh) -> None:
             all_to_all(torch.zeros(axis.size, device=mesh.device), [1] * axis.size, [1] * axis.size, axis)
 
 
-def _axis(group: Any) -> Axis:
+def _axis(group: ProcessGroup | None) -> Axis:
     if group is None:  # this rank is in none
         return Axis()
     group.set_timeout(_PATIENCE)

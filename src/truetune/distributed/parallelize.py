@@ -1,12 +1,13 @@
 """Divides a model among the ranks: by stage, then by tensor or expert rank, then by data rank."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
 
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed.expert_parallel import ExpertParallel
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.pipeline_parallel import Link, keep_stage, layers_of
@@ -23,27 +24,29 @@ _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 
 
 class Parallelizer:
-    def __init__(self, model_spec: ModelSpec, settings: Settings, mesh: Mesh) -> None:
-        self.model_spec, self.config, self.mesh = model_spec, mesh.config, mesh
+    def __init__(self, model_spec: ModelSpec, config: RunConfig, mesh: Mesh) -> None:
+        self.model_spec = model_spec
+        self.mesh = mesh
         self.tensor = TensorParallel(model_spec.text_config, mesh.tensor)
         divides_experts = mesh.config.expert_parallel_size > 1
         self.experts = ExpertParallel(skeleton(model_spec), mesh.expert) if divides_experts else None
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
-        self.loader = ShardedLoader(model_spec, settings, mesh.device, self.home)
+        self.loader = ShardedLoader(model_spec, config, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
         self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))] if model_spec.images else []
         self.link: Link | None = None
-        self.whole: Any = None  # on the main rank, an empty copy of the model as it was loaded
+        self.whole: PreTrainedModel | None = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
-        self._on_stages: dict[str, Any] = {}  # the group of the stages that hold a parameter, if several do
+        self._on_stages: dict[str, ProcessGroup | None] = {}  # the stages that hold a parameter, if several do
         self._shards: dict[nn.Parameter, Tensor] = {}
         self._kept: list[tuple[str, ShardSpec, tuple[nn.Module, str]]] = []
 
-    def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
+    def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
         """The whole model's modules. Only `keep_own` knows where its weights are."""
         return self.loader.load(self._spec, vocab_size, marker_token_ids)
 
-    def keep_own(self, model: Any) -> None:
+    def keep_own(self, model: PreTrainedModel) -> None:
+        """Leave in the model only this rank's part of each weight."""
         self.whole = empty_copy(model) if self.mesh.is_main else None
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         if self.mesh.stage.size > 1:
@@ -63,7 +66,7 @@ class Parallelizer:
             self.tensor.connect(scorer.model, scorer.dropout)
         if self.link is not None:
             scorer.register_forward_hook(self.link.as_output)
-        if self.config.fsdp:
+        if self.mesh.config.fsdp:
             from truetune.distributed.fsdp import shard
 
             experts = self.experts.connect(scorer.model) if self.experts else []
@@ -74,22 +77,29 @@ class Parallelizer:
     def _is_sharded(self, name: str, shape: Sequence[int]) -> bool:
         """Norms and biases are small, and stay whole and in fp32."""
         in_tower = any(tower in f".{name}" for tower in self._towers)
-        return self.config.fsdp and len(shape) > 1 and not name.endswith("A_log") and not in_tower
+        return self.mesh.config.fsdp and len(shape) > 1 and not name.endswith("A_log") and not in_tower
 
     def _divider(self, name: str) -> TensorParallel | ExpertParallel:
         """What divides a parameter before FSDP2 shards it."""
-        return self.experts if self.experts and self.experts.divides(name) else self.tensor
+        if self.experts and self.experts.divides(name):
+            return self.experts
+        return self.tensor
 
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
-        stage, data = self.mesh.stage, self.mesh.data if self._divider(name) is self.tensor else self.mesh.expert_data
+        """Return this rank's part of a parameter, or None if it is another stage's."""
+        stage = self.mesh.stage
+        data = self.mesh.data if self._divider(name) is self.tensor else self.mesh.expert_data
         found = in_block(name) if stage.size > 1 else None
         if found and found.number not in layers_of(stage, self.model_spec.text_config.num_hidden_layers):
             return None
         spec = self._divider(name).spec(name, shape)
-        return spec.rows(data.rank, data.size) if self._is_sharded(name, shape) else spec
+        if self._is_sharded(name, shape):
+            return spec.rows(data.rank, data.size)
+        return spec
 
-    def _keep_stage(self, base: Any) -> None:
-        first, last = set(base.get_input_embeddings().parameters()), set(output_layer(base).parameters())
+    def _keep_stage(self, base: PreTrainedModel) -> None:
+        first = set(base.get_input_embeddings().parameters())
+        last = set(output_layer(base).parameters())
         for parameter, name in self._names.items():
             if parameter in first and parameter in last:
                 self._on_stages[name] = self.mesh.ends.group
@@ -97,13 +107,14 @@ class Parallelizer:
                 self._on_stages[name] = self.mesh.stage.group  # a final norm, say: small, and not worth placing
         self.link = keep_stage(base, self.mesh.stage)
 
-    def _keep_part(self, name: str, parameter: nn.Parameter, places: list[tuple[Any, str]]) -> None:
+    def _keep_part(self, name: str, parameter: nn.Parameter, places: list[tuple[nn.Module, str]]) -> None:
         if self.tensor.adds_once(name) and self.mesh.tensor.rank > 0:
             for module, attribute in places:
                 delattr(module, attribute)
                 module.register_buffer(attribute, torch.zeros_like(parameter.data), persistent=False)
             return
-        spec, sharded = self._spec(name, parameter.shape), self._is_sharded(name, parameter.shape)
+        sharded = self._is_sharded(name, parameter.shape)
+        spec = self._spec(name, parameter.shape)
         assert spec is not None
         part = self.loader.part(name, parameter, spec, self.home if sharded else self.mesh.device)
         gathered = self._divider(name).spec(name, parameter.shape).local_shape
@@ -116,7 +127,10 @@ class Parallelizer:
         self._kept.append((name, spec, places[0]))
 
     def _describe(self, name: str, parameter: nn.Parameter, spec: ShardSpec) -> ShardedParameter:
-        mesh, groups, replicas = self.mesh, [], 1
+        """Say how a parameter is divided, and which ranks' gradients add up to its own."""
+        mesh = self.mesh
+        groups = []
+        replicas = 1
         own = self._divider(name).spec(name, torch.Size(spec.shape))
         undivided = own == ShardSpec.whole(spec.shape)
         if mesh.tensor.size > 1 and undivided and not self.tensor.adds_once(name):
@@ -127,14 +141,17 @@ class Parallelizer:
             groups.append(mesh.data.group)
         if name in self._on_stages:
             groups.append(self._on_stages[name])
-        return ShardedParameter(
-            name, parameter, spec, tuple(groups), replicas, None if undivided else (own, self._divider(name).axis.group)
-        )
+        divided = None if undivided else (own, self._divider(name).axis.group)
+        return ShardedParameter(name, parameter, spec, tuple(groups), replicas, divided)
 
 
 def _keep_quantization(module: nn.Module, attribute: str, original: nn.Parameter, device: torch.device) -> None:
     """The codes are sharded. Their scales, a thirtieth of the size, stay whole, and join them for each pass."""
-    scales = {name: value for name in _QUANTIZATION if (value := getattr(original, name, None)) is not None}
-    scales = {name: moved if (moved := value.to(device)) is not None else value for name, value in scales.items()}
+    scales = {}
+    for name in _QUANTIZATION:
+        value = getattr(original, name, None)
+        if value is not None:
+            moved = value.to(device)  # a quant_state moves in place, and returns nothing
+            scales[name] = value if moved is None else moved
     if scales:
         module.register_forward_pre_hook(lambda module, _: vars(getattr(module, attribute)).update(scales))

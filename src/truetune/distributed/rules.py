@@ -1,130 +1,138 @@
-"""How many processes a layout takes, and which layouts cannot work. No weights are read."""
+"""How many processes a layout takes, and which layouts a model or a machine cannot have. No weights are read.
+
+What depends on the settings alone is in the table of what combines.
+"""
 
 import copy
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from truetune import console
-from truetune.config import Settings, combinations
-from truetune.config.resolved import resolve
-from truetune.config.rules import Fact, Known
+from truetune.config import LayoutSettings, RunConfig, combinations
+from truetune.config.rules import Fact
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.errors import InputError
+from truetune.notices import Notice, notice
+
+if TYPE_CHECKING:  # a launcher does without transformers, and so starts its workers sooner
+    from transformers import PretrainedConfig, PreTrainedModel
 
 _GROUPING = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
-_INSTEAD = "Use fsdp, which shards any model."
+_USE_FSDP = "Use `fsdp`, which shards any model."
+_FOR_LONG_SEQUENCES = "Use `fsdp` with `gradient_checkpointing`, or a lower `max_length`."
 
 
-@dataclass(frozen=True)
-class ParallelConfig:
-    device: str = "auto"
-    fsdp: bool = False
-    fsdp_cpu_offload: bool = False
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    context_parallel_size: int = 1
-    expert_parallel_size: int = 1
-    deepspeed: str = ""
-
-    @property
-    def group_size(self) -> int:
-        """The ranks that work on one example together."""
-        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+def group_size(layout: LayoutSettings) -> int:
+    """Return the number of ranks that work on one example together."""
+    return layout.tensor_parallel_size * layout.pipeline_parallel_size * layout.context_parallel_size
 
 
-def group_size(settings: Settings) -> int:
-    return resolve(ParallelConfig, settings).group_size
+def fewest_processes(layout: LayoutSettings) -> int:
+    return math.lcm(group_size(layout), layout.expert_parallel_size)
 
 
-def fewest_processes(settings: Settings) -> int:
-    return math.lcm(group_size(settings), settings.expert_parallel_size)
+def process_count(layout: LayoutSettings) -> int:
+    """Return the number of workers to start on this machine."""
+    count = layout.nproc or _gpu_count(layout) or fewest_processes(layout)
+    if count == 1 or sys.platform != "win32":
+        return count
+    dividing = layout.changed(*_GROUPING, "expert_parallel_size")
+    if dividing:
+        text = f"{dividing[0]} needs several workers, which truetune cannot start on Windows. Use WSL."
+        raise InputError(text, settings=dividing[:1])
+    text = f"One process is used, not {count}: truetune cannot start workers on Windows. It can in WSL."
+    notice("one_process_on_windows", text, settings=["nproc"])
+    return 1
 
 
-def process_count(settings: Settings) -> int:
-    """Workers to start on this machine."""
-    count = settings.nproc or _gpu_count(settings) or fewest_processes(settings)
-    if count > 1 and sys.platform == "win32":
-        if needs := settings.changed(*_GROUPING, "expert_parallel_size"):
-            raise InputError(f"{needs[0]} needs several workers, which truetune cannot start on Windows. Use WSL.")
-        console.notice(f"One process is used, not {count}: truetune cannot start workers on Windows. It can in WSL.")
-        return 1
-    return count
-
-
-def check_machine(settings: Settings, processes: int) -> None:
+def check_machine(layout: LayoutSettings, processes: int) -> None:
     """Refuse more local workers than there are devices for."""
-    device = str(settings.device).lower()
+    device = str(layout.device).lower()
     if processes > 1 and device.startswith(("cuda:", "mps")):
-        raise InputError(f"device {device} is one device, for one process. Leave device out, or set nproc to 1.")
-    if 0 < (gpus := _gpu_count(settings)) < processes:
-        raise InputError(f"nproc is {processes}, but there are {gpus} GPUs. Lower it, or use --device cpu.")
+        text = f"device {device} is one device, for one process."
+        raise InputError(text, remedy="Leave `device` out, or set `nproc=1`.")
+    gpus = _gpu_count(layout)
+    if 0 < gpus < processes:
+        text = f"nproc is {processes}, but there are {gpus} GPUs."
+        raise InputError(text, remedy="Lower `nproc`, or use `device=cpu`.")
 
 
-def check_layout(settings: Settings, processes: int, config: Any = None, dora: bool = False) -> None:
-    combinations.check(settings.to_config(), _known(config, dora))
-    if reason := why_refused(settings, config, processes, dora):
-        raise InputError(reason)
-    if settings.deepspeed:
-        read_zero_config(settings.deepspeed)
+def check_layout(
+    config: RunConfig, processes: int, model: "PretrainedConfig | None" = None, dora: bool = False
+) -> None:
+    """Raise what `why_refused` gives, and refuse a DeepSpeed config that cannot be read."""
+    refusal = why_refused(config, model, processes, dora)
+    if refusal:
+        raise InputError.from_notice(refusal)
+    if config.layout.deepspeed:
+        read_zero_config(config.layout.deepspeed)
 
 
-def _known(config: Any, dora: bool) -> Known:
-    return {Fact.STORED_QUANTIZED: bool(getattr(config, "quantization_config", None)), Fact.DORA_ADAPTER: dora}
+def why_refused(
+    config: RunConfig, model: "PretrainedConfig | None", processes: int, dora: bool = False
+) -> Notice | None:
+    """Say why this run cannot take place on so many processes, and what can. Without `model`, that is not judged."""
+    known = {Fact.STORED_QUANTIZED: bool(getattr(model, "quantization_config", None)), Fact.DORA_ADAPTER: dora}
+    refusal = combinations.refusal(config, known) or _why_not_on(config.layout, processes)
+    if refusal is None and model is not None:
+        return _why_not_with(model, config)
+    return refusal
 
 
-def why_refused(settings: Settings, config: Any, processes: int, dora: bool = False) -> str | None:
-    """Why this layout cannot run on so many processes, and one that can. With no config, the model is not judged."""
-    if refusal := combinations.refusal(settings.to_config(), _known(config, dora)):
-        return str(refusal)
-    tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
-    dividing = settings.changed("tensor_parallel_size", "pipeline_parallel_size")
-    grouping, together, context = settings.changed(*_GROUPING), group_size(settings), settings.context_parallel_size
-    experts = settings.expert_parallel_size
-    if processes % together:
-        return (
-            f"{' x '.join(grouping)} is {together}, which does not divide the number of processes, {processes}. "
-            f"Use a multiple of {together}, as in --nproc {together}."
-        )
-    if processes % experts:
-        return (
-            f"expert_parallel_size is {experts}, which does not divide the number of processes, {processes}. "
-            f"Use a multiple of it, as in --nproc {fewest_processes(settings)}."
-        )
-    if config is None or not (grouping or experts > 1):
-        return None
-    if dividing and config.get_text_config(decoder=True) is not config:
-        return f"{dividing[0]} is for models of text alone, and {config.model_type} is multimodal. {_INSTEAD}"
-    from truetune.distributed import context_parallel, expert_parallel, pipeline_parallel, tensor_parallel
+def refusal_of(setting: str, size: int, model: "PretrainedConfig", reason: str) -> Notice:
+    """Word why this model cannot be divided as `setting` asks."""
+    text = f"{setting} {size} cannot be used with this {model.model_type}: {reason}."
+    remedy = _FOR_LONG_SEQUENCES if setting == "context_parallel_size" else _USE_FSDP
+    return Notice("layout_refused", text, (setting,), remedy)
 
-    if context > 1 and (reason := context_parallel.why_not(config, context * tensor)):
-        return refusal_of_context(context, config, reason)
-    if experts > 1 and (reason := expert_parallel.why_not(_skeleton(config, settings), experts)):
-        return f"expert_parallel_size {experts} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
-    if stages > 1 and (reason := pipeline_parallel.why_not(config, stages)):
-        return f"pipeline_parallel_size {stages} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
-    if tensor > 1 and (reason := tensor_parallel.why_not(_skeleton(config, settings), tensor)):
-        return f"tensor_parallel_size {tensor} cannot be used with this {config.model_type}: {reason}. {_INSTEAD}"
+
+def _why_not_on(layout: LayoutSettings, processes: int) -> Notice | None:
+    divisors = {
+        tuple(layout.changed(*_GROUPING)): group_size(layout),
+        ("expert_parallel_size",): layout.expert_parallel_size,
+    }
+    for settings, size in divisors.items():
+        if processes % size:
+            text = f"{' x '.join(settings)} is {size}, which does not divide the number of processes, {processes}."
+            remedy = f"Use a multiple of {size}, as in `nproc={fewest_processes(layout)}`."
+            return Notice("layout_refused", text, settings, remedy)
     return None
 
 
-def refusal_of_context(size: int, config: Any, reason: str) -> str:
-    return (
-        f"context_parallel_size {size} cannot be used with this {config.model_type}: {reason}. "
-        "Use fsdp with gradient_checkpointing, or a lower max_length."
-    )
+def _why_not_with(model: "PretrainedConfig", config: RunConfig) -> Notice | None:
+    layout = config.layout
+    if fewest_processes(layout) == 1:
+        return None
+    dividing = layout.changed("tensor_parallel_size", "pipeline_parallel_size")
+    if dividing and model.get_text_config(decoder=True) is not model:
+        text = f"{dividing[0]} is for models of text alone, and {model.model_type} is multimodal."
+        return Notice("layout_refused", text, (dividing[0],), _USE_FSDP)
+    from truetune.distributed import context_parallel, expert_parallel, pipeline_parallel, tensor_parallel
+
+    why_not = {
+        "context_parallel_size": lambda size: context_parallel.why_not(model, size * layout.tensor_parallel_size),
+        "expert_parallel_size": lambda size: expert_parallel.why_not(_skeleton(model, config), size),
+        "pipeline_parallel_size": lambda size: pipeline_parallel.why_not(model, size),
+        "tensor_parallel_size": lambda size: tensor_parallel.why_not(_skeleton(model, config), size),
+    }
+    for setting in layout.changed(*why_not):
+        size = config.value(setting)
+        reason = why_not[setting](size)
+        if reason:
+            return refusal_of(setting, size, model, reason)
+    return None
 
 
-def _gpu_count(settings: Settings) -> int:
-    device = str(settings.device or "auto").lower()
-    return torch.cuda.device_count() if device in ("auto", "cuda") else 0
+def _gpu_count(layout: LayoutSettings) -> int:
+    if str(layout.device or "auto").lower() in ("auto", "cuda"):
+        return torch.cuda.device_count()
+    return 0
 
 
-def _skeleton(config: Any, settings: Settings) -> Any:
+def _skeleton(model: "PretrainedConfig", config: RunConfig) -> "PreTrainedModel":
     from truetune.model.capabilities import model_class
 
     with torch.device("meta"):
-        return model_class(config).from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+        return model_class(model).from_config(copy.deepcopy(model), trust_remote_code=config.model.trust_remote_code)

@@ -8,17 +8,16 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from truetune import console
 from truetune.compat import loading_one_tensor_at_a_time, no_allocator_warmup
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed.shards import ShardSpec
 from truetune.errors import RunError
 from truetune.model.layers.blocks import in_block
@@ -26,34 +25,43 @@ from truetune.model.layers.init_weights import InitialValues
 from truetune.model.loading import load_model
 from truetune.model.precision import storage_dtype
 from truetune.model.spec import ModelSpec
+from truetune.notices import notice
 
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]
+Model = TypeVar("Model", bound=nn.Module)
 _HOST = torch.device("cpu")
 
 
 class ShardedLoader:
-    def __init__(self, model_spec: ModelSpec, settings: Settings, device: torch.device, home: torch.device) -> None:
+    def __init__(self, model_spec: ModelSpec, config: RunConfig, device: torch.device, home: torch.device) -> None:
         """`home` is where the parts wait: the device, unless they are to be offloaded."""
-        self._model_spec, self._settings, self._device, self._home = model_spec, settings, device, home
+        self._model_spec = model_spec
+        self._config = config
+        self._device = device
+        self._home = home
         self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # placeholder and part, by the placeholder's address
         self._initial_values: InitialValues | None = None
 
-    def load(self, spec_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> Any:
-        model_spec, settings = self._model_spec, self._settings
-        if settings.from_scratch:
-            self._initial_values = InitialValues(model_spec.config, settings.seed, settings.trust_remote_code)
-            return _uninitialised(model_spec.config, settings)
-        if settings.use_dora or (model_spec.adapter and settings.trains and not settings.lora_r):
-            why = "DoRA starts from whole matrices" if settings.use_dora else "the adapter is merged first"
-            console.notice(f"Each rank loads the whole model into host memory before it is divided: {why}.")
-            return load_model(model_spec, settings.to_config(), _HOST, vocab_size, marker_token_ids)
+    def load(self, spec_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
+        """Return the whole model's modules. `part` gives this rank's share of their weights."""
+        model_spec = self._model_spec
+        config = self._config
+        if model_spec.from_scratch:
+            seed = config.training.seed
+            self._initial_values = InitialValues(model_spec.config, seed, model_spec.trust_remote_code)
+            return _uninitialised(model_spec, seed)
+        reason = self._why_whole()
+        if reason:
+            text = f"Each rank loads the whole model into host memory before it is divided: {reason}."
+            notice("whole_model_on_host", text)
+            return load_model(model_spec, config, _HOST, vocab_size, marker_token_ids)
         with self._setting_aside(spec_of):
-            return load_model(model_spec, settings.to_config(), self._device, vocab_size, marker_token_ids)
+            return load_model(model_spec, config, self._device, vocab_size, marker_token_ids)
 
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:
-            return spec.take(self._initial_values(name), device).to(storage_dtype(self._settings.to_config()))
+            return spec.take(self._initial_values(name), device).to(storage_dtype(self._config))
         _, part = self._parts.pop(parameter.data_ptr(), (None, None))
         if part is not None:
             return part.to(device)
@@ -61,13 +69,19 @@ class ShardedLoader:
             raise RunError(f"{name} is not a number after loading. If the model's files are sound, train it unsharded.")
         return spec.take(parameter.data, device)
 
+    def _why_whole(self) -> str | None:
+        adapter = self._config.adapter
+        if adapter.use_dora:
+            return "DoRA starts from whole matrices"
+        if self._model_spec.adapter and self._config.trains and not adapter.lora_r:
+            return "the adapter is merged first"
+        return None
+
     @contextmanager
     def _setting_aside(self, spec_of: ShardSpecOf) -> Iterator[None]:
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
-        whole = [
-            ".default",
-            *(f".{name}." for name in self._settings.modules_to_save),
-        ]  # adapters, and what peft copies
+        # These stay whole: adapters, and what peft copies.
+        whole = [".default", *(f".{name}." for name in self._config.adapter.modules_to_save)]
 
         def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
             parents.setdefault(child, (parent, name))
@@ -96,22 +110,24 @@ class ShardedLoader:
         parameter.data = placeholder
 
 
-def empty_copy(model: nn.Module) -> Any:
+def empty_copy(model: Model) -> Model:
     """The same modules, with their parameters on the meta device."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         blank = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         memo[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
-        if (state := getattr(parameter, "quant_state", None)) is not None:
+        state = getattr(parameter, "quant_state", None)
+        if state is not None:
             memo[id(state)] = None
     return copy.deepcopy(model, memo)
 
 
-def _uninitialised(config: Any, settings: Settings) -> Any:
+def _uninitialised(spec: ModelSpec, seed: int) -> PreTrainedModel:
     """Its buffers are real. Its weights are allocated and never touched, so the system gives them no memory."""
     with no_init_weights(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        remote = settings.trust_remote_code
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=remote)
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(
+            spec.config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
+        )
     model.tie_weights()
     return model

@@ -1,16 +1,17 @@
 """The optimizer that the settings name, over the model's trained parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import nn
 
 from truetune.compat import own_overrides
-from truetune.console import notice
+from truetune.config import RunConfig
 from truetune.errors import InputError, first_line, require
 from truetune.model.precision import has_fast_bf16
+from truetune.notices import notice
 from truetune.optim.kahan import KahanAdamW
 from truetune.optim.muon import Muon, Shard
 
@@ -27,6 +28,8 @@ _VOCABULARY_MODULES = {"lm_head", "embed_out", "embed_tokens", "wte"}
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The settings, from three parts of a config, that an optimizer is built from."""
+
     optim: str = "adamw"
     learning_rate: float = 0.0
     weight_decay: float = 0.0
@@ -38,20 +41,26 @@ class OptimizerConfig:
     precision: str = "fp32"
     fast_paths: bool = True
 
+    @classmethod
+    def of(cls, config: RunConfig) -> "OptimizerConfig":
+        """A setting that is still open, as for a model that only scores, takes its default here."""
+        values = {field.name: config.value(field.name) for field in fields(cls)}
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
 
 def build_optimizer(
-    model: nn.Module, config: OptimizerConfig, device: torch.device, shards: Mapping[Any, Shard] | None = None
+    model: nn.Module, config: OptimizerConfig, device: torch.device, shards: Mapping[nn.Parameter, Shard] | None = None
 ) -> torch.optim.Optimizer:
-    """`shards` is given where the optimizer sees parts of the weights only."""
+    """Build the optimizer that `optim` names. `shards` is given where it sees parts of the weights only."""
     name = config.optim
     groups = parameter_groups(model, config.weight_decay, name == "muon", config.loraplus_lr_ratio)
     if not groups and config.pipeline_parallel_size == 1:
-        raise InputError("The model has no parameter to train. Check lora_target_modules.")
+        raise InputError("The model has no parameter to train.", remedy="Check `lora_target_modules`.")
     groups = groups or [{"params": []}]  # a stage whose layers are all frozen
     if name == "sgd":
         for ignored in ("adam_beta1", "adam_epsilon"):
             if getattr(config, ignored) != getattr(OptimizerConfig, ignored):
-                notice(f"{ignored} is ignored: optim is sgd.")
+                notice("settings_unused", f"{ignored} is ignored: optim is sgd.", settings=[ignored])
         return torch.optim.SGD(groups, lr=config.learning_rate)
     if name == "adafactor":  # as transformers' Trainer sets it up
         from transformers.optimization import Adafactor
@@ -66,18 +75,22 @@ def build_optimizer(
         dtype = torch.bfloat16 if config.precision == "bf16" and has_fast_bf16(device) else torch.float32
         return Muon(groups, **adam, dtype=dtype, fused=fused, shards=shards)
     if name in _BITSANDBYTES and shards is not None:
-        notice(f"optim {name} cannot update sharded weights: {_INSTEAD}")
-    elif name in _BITSANDBYTES and (optimizer := _bitsandbytes(model, groups, adam, name, device)):
-        return optimizer
+        _say_replaced(f"optim {name} cannot update sharded weights: {_INSTEAD}")
+    elif name in _BITSANDBYTES:
+        optimizer = _bitsandbytes(model, groups, adam, name, device)
+        if optimizer is not None:
+            return optimizer
     return torch.optim.AdamW(groups, **adam, fused=fused)
 
 
 def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) -> None:
-    """A step on the gradients times `factor`. A fused optimizer applies it in the pass that updates the weights."""
-    plain = not any(hasattr(first, "device_mesh") for group in optimizer.param_groups for first in group["params"][:1])
+    """Step on the gradients times `factor`. A fused optimizer applies it in the pass that updates the weights."""
+    firsts = [group["params"][0] for group in optimizer.param_groups if group["params"]]
+    is_sharded = any(hasattr(parameter, "device_mesh") for parameter in firsts)
+    can_fuse = bool(gradients) and gradients[0].device.type in ("cpu", "cuda") and not is_sharded
     if isinstance(optimizer, KahanAdamW):
         optimizer.grad_scale = torch.tensor(1 / factor, dtype=torch.float64)
-    elif optimizer.defaults.get("fused") and plain and gradients and gradients[0].device.type in ("cpu", "cuda"):
+    elif optimizer.defaults.get("fused") and can_fuse:
         optimizer.grad_scale = None if factor == 1 else gradients[0].new_full((), 1 / factor, dtype=torch.float32)
     elif factor != 1 and gradients:
         torch._foreach_mul_(gradients, factor)
@@ -122,30 +135,35 @@ def _vocabulary_parameters(model: nn.Module) -> set[int]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) or name.rpartition(".")[2] in _VOCABULARY_MODULES:
             found.update(map(id, module.parameters()))
-        elif hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):
-            found.update(map(id, head.parameters()))
+        elif hasattr(type(module), "get_output_embeddings") and module.get_output_embeddings():
+            found.update(map(id, module.get_output_embeddings().parameters()))
     return found
 
 
 def _bitsandbytes(
     model: nn.Module, groups: list[dict[str, Any]], adam: dict[str, Any], name: str, device: torch.device
 ) -> torch.optim.Optimizer | None:
-    """None, after a notice, where torch's AdamW is used instead."""
+    """Return None, after a notice, where torch's AdamW is used instead."""
     bits, paged = _BITSANDBYTES[name]
     if paged and device.type != "cuda":
         paged = False
         used = _INSTEAD if bits == 32 else "adamw_8bit, which is not paged, is used in its place."
-        notice(f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}: {used}")
+        _say_replaced(f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}: {used}")
         if bits == 32:
             return None
     library = require("bitsandbytes", "quantize", f"optim {name}").optim
     kind = getattr(library, f"{'Paged' if paged else ''}AdamW{bits}bit")
-    if problem := _fails_on(kind, device):
-        notice(f"bitsandbytes cannot run optim {name} on {device.type} ({problem}): {_INSTEAD}")
+    problem = _fails_on(kind, device)
+    if problem:
+        _say_replaced(f"bitsandbytes cannot run optim {name} on {device.type} ({problem}): {_INSTEAD}")
         return None
     optimizer: torch.optim.Optimizer = kind(groups, **adam)
     _keep_embedding_state_exact(optimizer, model)
     return optimizer
+
+
+def _say_replaced(text: str) -> None:
+    notice("optimizer_replaced", text, settings=["optim"])
 
 
 def _fails_on(kind: Any, device: torch.device) -> str | None:

@@ -5,15 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
 from truetune import console
-from truetune.config.resolved import resolve
 from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted
 from truetune.notices import notice
-from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import METRICS, RunFolder
@@ -50,7 +50,7 @@ class Loop:
         """Resume if there is a checkpoint, train to the end, and leave the Trainer with the run's result."""
         self._start()
         total = self.plan.total_steps
-        learning_rate = learning_rate_schedule(resolve(ScheduleConfig, self.run.setup.settings), total)
+        learning_rate = learning_rate_schedule(self.config.training, total)
         recent: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
         seconds_between_lines = 0 if total <= _MOST_STEPS_ALL_SHOWN else 5
         with console.progress("step", total, self.progress.step, every=seconds_between_lines) as advance:
@@ -112,7 +112,8 @@ class Loop:
         except BadStream as error:
             if self.world.any(self.progress.step not in (0, *self.folder.checkpoint_steps())):
                 self._save(self.progress.best_step)
-            raise InputError(f"{error} The steps so far are saved, and the run can resume.") from None
+            text = f"{error.notice.text} The steps so far are saved, and the run can resume."
+            raise InputError.from_notice(replace(error.notice, text=text)) from None
 
     def _fetch(self, number: int) -> StepBatch | None:
         step = self.run.source.step(number)

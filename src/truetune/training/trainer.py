@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.config import Settings
-from truetune.config.resolved import resolve
 from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.distributed.engines.build import build_engine
@@ -25,7 +24,7 @@ from truetune.objectives import Objective
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.objectives.interfaces import FrozenSpec, Totals
 from truetune.optim.loss_scaling import LossScale
-from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.optim.schedules import learning_rate_schedule
 from truetune.planning.passes import passes_of
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
@@ -66,7 +65,7 @@ class Trainer:
         world: This process's place among the ranks.
         steps: The number of updates made.
 
-    Example:
+    Examples:
         >>> trainer = truetune.Trainer(model="HuggingFaceTB/SmolLM2-135M-Instruct", lora_r=16)
         >>> trainer.forward_backward([{"prompt": "What is 2 + 2?", "completion": "Four."}])
         >>> trainer.optim_step(learning_rate=1e-4)
@@ -113,7 +112,7 @@ class Trainer:
         Returns:
             The rows' mean `loss`, and the objective's metrics.
 
-        Example:
+        Examples:
             >>> trainer.forward_backward([{"prompt": "What is 2 + 2?", "completion": "Four."}])
             {'loss': 2.31}
         """
@@ -137,7 +136,7 @@ class Trainer:
         Returns:
             The step's metrics, such as `loss`, `grad_norm` and `trained_tokens`.
 
-        Example:
+        Examples:
             >>> trainer.optim_step(learning_rate=1e-4)["grad_norm"]
             0.84
         """
@@ -169,7 +168,7 @@ class Trainer:
         Returns:
             For each row, the log-probs of its trained tokens. A pair's chosen answer comes first.
 
-        Example:
+        Examples:
             >>> trainer.log_probs([{"prompt": "What is 2 + 2?", "completion": "Four."}])
             [tensor([-4.1, -0.9, -1.9])]
         """
@@ -186,7 +185,7 @@ class Trainer:
         Returns:
             A dict for each completion, in order, with `completion`, `completion_ids`, `prompt_ids` and `finished`.
 
-        Example:
+        Examples:
             >>> trainer.sample(["What is 2 + 2?"], temperature=0)[0]["completion"]
             'Four.'
         """
@@ -201,7 +200,7 @@ class Trainer:
         Returns:
             That folder.
 
-        Example:
+        Examples:
             >>> trainer.save("runs/own-loop")
         """
         folder = Path(folder).expanduser()
@@ -219,7 +218,7 @@ class Trainer:
             This rank's part of the trained weights and of the optimizer's state, and the count of steps. It holds
             tensors and plain values alone, so `torch.load` reads it with `weights_only=True`.
 
-        Example:
+        Examples:
             >>> torch.save(trainer.state_dict(), f"state-{trainer.world.rank}.pt")
         """
         return {
@@ -235,7 +234,7 @@ class Trainer:
         Args:
             state: What `state_dict` gave on this rank, in a Trainer with the same model, settings and layout.
 
-        Example:
+        Examples:
             >>> trainer.load_state_dict(torch.load(f"state-{trainer.world.rank}.pt"))
         """
         if not TrainerState.__required_keys__ <= state.keys():
@@ -295,7 +294,7 @@ class Trainer:
         setup = self.setup
         with self.world.own_random_state():
             return build_engine(
-                setup.spec, setup.settings, self.world, len(self.tokenizer), setup.marker_token_ids, passes_of(setup)
+                setup.spec, setup.config, self.world, len(self.tokenizer), setup.marker_token_ids, passes_of(setup)
             )
 
     def _bias_balancer(self) -> BiasBalancer | None:
@@ -341,7 +340,7 @@ class Trainer:
         if self.steps == training.max_steps:
             text = f"The schedule ended with max_steps, at step {training.max_steps:,}."
             notice("schedule_ended", text, settings=["max_steps"])
-        return learning_rate_schedule(resolve(ScheduleConfig, training), training.max_steps)(self.steps + 1)  # type: ignore[arg-type]
+        return learning_rate_schedule(training, training.max_steps)(self.steps + 1)
 
     def _update(self, learning_rate: float, gradient_factor: float) -> None:
         try:

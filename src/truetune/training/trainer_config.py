@@ -6,7 +6,6 @@ from transformers import PreTrainedModel
 
 from truetune.config import EvaluationSettings, OutputSettings, RewardSettings, RunConfig, defaults
 from truetune.config.build import objectives_taking
-from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.mesh import join
 from truetune.distributed.world import World
@@ -43,9 +42,7 @@ def open_without_data(given: RunConfig, loaded: PreTrainedModel | None = None) -
     workers = given.layout.nproc or 1
     if workers > 1 and find_place() is None:
         raise InputError(f"A Trainer starts no workers. Run the script with: torchrun --nproc_per_node {workers}")
-    world = join(given.flat())
-    if given.layout.deepspeed:
-        check_agrees(given.flat(), world.size)
+    world = join(given)
     _say_unused(given)
     given, spec = open_start(given, loaded)
     spec = for_images(spec, given, None)

@@ -1,5 +1,6 @@
 """What is refused before weights load, and the small pieces that layouts are made of. One process is enough."""
 
+from truetune.config import LayoutSettings, RunConfig
 import json
 import math
 from pathlib import Path
@@ -15,7 +16,7 @@ from transformers import AutoConfig, modeling_utils
 import truetune
 from tests.helpers.tiny import make_model, sft_rows, write_jsonl
 from truetune.config import Settings
-from truetune.console import recorded_notices
+from truetune.notices import recorded_notices
 from truetune.core.batch import to_device
 from truetune.distributed import rules
 from truetune.distributed.deepspeed_config import check_agrees, engine_config
@@ -23,7 +24,7 @@ from truetune.distributed.launch.cluster import Place, find_place, first_host
 from truetune.distributed.mesh import Axis, Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import layers_of
-from truetune.distributed.rules import ParallelConfig, process_count, why_refused
+from truetune.distributed.rules import process_count, why_refused
 from truetune.distributed.shards import ShardSpec
 from truetune.model.loading import load_model
 from truetune.runs.models.reading import read_spec
@@ -35,7 +36,7 @@ CONTEXT = {"context_parallel_size": 2}
 @pytest.mark.parametrize(
     ("layout", "family", "processes", "words"),
     [
-        (TENSOR | PIPELINE, "llama", 6, "--nproc 4"),
+        (TENSOR | PIPELINE, "llama", 6, "nproc=4"),
         (TENSOR | {"deepspeed": "zero.json"}, "llama", 2, "deepspeed alone"),
         (PIPELINE | {"load_in_4bit": True}, "llama", 2, "with fsdp"),
         ({"deepspeed": "zero.json", "optim": "muon"}, "llama", 2, 'optim="adamw"'),
@@ -50,38 +51,38 @@ CONTEXT = {"context_parallel_size": 2}
         (CONTEXT | {"packing": False}, "llama", 2, "cannot be used with packing false"),
         ({"context_parallel_size": 8}, "llama", 8, "it has 4 attention heads"),
         ({"expert_parallel_size": 2, "fsdp": True} | TENSOR, "mixtral", 4, "cannot be used with tensor_parallel_size"),
-        ({"expert_parallel_size": 2, "fsdp": True}, "mixtral", 3, "--nproc 2"),
+        ({"expert_parallel_size": 2, "fsdp": True}, "mixtral", 3, "nproc=2"),
         ({"expert_parallel_size": 3, "fsdp": True}, "mixtral", 3, "8 experts, which divides by 2, 4, 8"),
         ({"expert_parallel_size": 2, "fsdp": True}, "llama", 2, "no stacked experts"),
         (CONTEXT, "qwen3_next", 2, "linear_attention layers"),
     ],
 )
 def test_a_refusal_names_what_works(layout, family, processes, words):
-    assert words in why_refused(Settings(**layout), make_model(family).config, processes)
+    assert words in str(why_refused(RunConfig.of(**layout), make_model(family).config, processes))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "olmo2"])
 def test_the_usual_families_divide_both_ways(family):
-    assert why_refused(Settings(**TENSOR, **PIPELINE, fsdp=True), make_model(family).config, 8) is None
+    assert why_refused(RunConfig.of(**TENSOR, **PIPELINE, fsdp=True), make_model(family).config, 8) is None
 
 
 def test_a_multimodal_model_is_sent_to_fsdp():
-    assert "Use fsdp" in why_refused(Settings(**TENSOR), AutoConfig.for_model("gemma3"), 2)
+    assert "Use fsdp" in str(why_refused(RunConfig.of(**TENSOR), AutoConfig.for_model("gemma3"), 2))
 
 
 def test_a_cpu_gets_as_many_workers_as_the_layout_needs():
-    assert process_count(Settings(device="cpu")) == 1
-    assert process_count(Settings(device="cpu", **TENSOR, **PIPELINE)) == 4
+    assert process_count(LayoutSettings(device="cpu")) == 1
+    assert process_count(LayoutSettings(device="cpu", **TENSOR, **PIPELINE)) == 4
 
 
 def test_windows_with_two_gpus_gets_one_process_and_a_notice(monkeypatch):
     monkeypatch.setattr(rules, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with recorded_notices() as notices:
-        assert process_count(Settings()) == 1
-    assert "One process is used, not 2" in notices[0]
+        assert process_count(LayoutSettings()) == 1
+    assert "One process is used, not 2" in notices[0].text
     with pytest.raises(truetune.InputError, match=r"tensor_parallel_size .* WSL"):
-        process_count(Settings(**TENSOR))
+        process_count(LayoutSettings(**TENSOR))
 
 
 def test_a_count_that_does_not_divide_starts_nothing(tiny_llama, tmp_path):
@@ -94,7 +95,7 @@ def test_a_count_that_does_not_divide_starts_nothing(tiny_llama, tmp_path):
 def zero(tmp_path, config, **settings):
     file = tmp_path / "zero.json"
     file.write_text(config if isinstance(config, str) else json.dumps({"zero_optimization": {"stage": 2}} | config))
-    return Settings(deepspeed=str(file), batch_size=8, learning_rate=1e-4, precision="bf16", optim="adamw", **settings)
+    return RunConfig.of(deepspeed=str(file), batch_size=8, learning_rate=1e-4, precision="bf16", optim="adamw", **settings)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_auto_values_come_from_the_settings_and_the_model(tmp_path):
         "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": 0, "warmup_max_lr": "auto"}},
     }
     check_agrees(settings := zero(tmp_path, config), 2)
-    given = engine_config(settings.deepspeed, settings.precision, hidden_size=32)
+    given = engine_config(settings.layout.deepspeed, settings.training.precision, hidden_size=32)
     assert given["zero_optimization"] == {"stage": 3, "reduce_bucket_size": 1024}
     assert given["bf16"]["enabled"] and not given["fp16"]["enabled"]
 
@@ -174,9 +175,9 @@ def test_stages_share_the_layers_evenly(stages, more):
 
 @pytest.mark.parametrize("axis", ["data", "tensor", "stage"])
 def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
-    settings = Settings(model=tiny_llama, precision="fp32")
-    mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=axis == "data"), **{axis: Axis(1, (0, 1))})
-    parallelizer = Parallelizer(read_spec(settings.to_config()), settings, mesh)
+    settings = RunConfig.of(model=tiny_llama, precision="fp32")
+    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=axis == "data"), **{axis: Axis(1, (0, 1))})
+    parallelizer = Parallelizer(read_spec(settings), settings, mesh)
     matrices = [p for p in parallelizer.load(384, ()).model.layers.parameters() if p.ndim > 1]
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
     aside = [part for _, part in parallelizer.loader._parts.values() if part is not None]
@@ -186,11 +187,11 @@ def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
 def test_sharded_loading_reserves_no_room_for_the_whole_quantised_model(tiny_llama, monkeypatch):
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", reserve := mock.Mock())
-    settings = Settings(model=tiny_llama, precision="fp32", load_in_4bit=True, lora_r=2)
-    mesh = Mesh(torch.device("cpu"), config=ParallelConfig(fsdp=True), data=Axis(1, (0, 1)))
-    Parallelizer(read_spec(settings.to_config()), settings, mesh).load(384, ())
+    settings = RunConfig.of(model=tiny_llama, precision="fp32", load_in_4bit=True, lora_r=2)
+    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=True), data=Axis(1, (0, 1)))
+    Parallelizer(read_spec(settings), settings, mesh).load(384, ())
     assert not reserve.called
-    load_model(read_spec(settings.to_config()), settings.to_config(), mesh.device, 384)
+    load_model(read_spec(settings), settings, mesh.device, 384)
     assert reserve.called
 
 

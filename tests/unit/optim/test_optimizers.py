@@ -1,3 +1,4 @@
+from truetune.config import RunConfig
 import copy
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from tests.helpers.tiny import make_model
 from truetune.config import Settings
 from truetune.config.resolved import resolve
-from truetune.console import recorded_notices
+from truetune.notices import recorded_notices
 from truetune.distributed.rules import ParallelConfig
 from truetune.optim import optimizers
 from truetune.optim.muon import orthogonalize
@@ -98,7 +99,7 @@ def test_8bit_state_is_real_and_spares_embeddings():
     take_steps(model, [optimizer], [0])
     assert optimizer.state[model.model.layers[0].mlp.up_proj.weight]["state1"].dtype == torch.uint8
     assert optimizer.state[model.model.embed_tokens.weight]["state1"].dtype == torch.float32
-    assert "adamw_8bit, which is not paged" in notices[0]
+    assert "adamw_8bit, which is not paged" in notices[0].text
 
 
 @pytest.mark.parametrize("optim", ["paged_adamw_32bit", "adamw_8bit"])
@@ -106,10 +107,9 @@ def test_a_fallback_is_named(optim, monkeypatch):
     monkeypatch.setattr(optimizers, "_fails_on", lambda kind, device: "no kernel")
     with recorded_notices() as notices:
         assert type(build(make_model(), optim)) is torch.optim.AdamW
-    assert optim in notices[0]
-    assert "torch's AdamW" in notices[0]
+    assert optim in notices[0].text
+    assert "torch's AdamW" in notices[0].text
 
 
-def test_the_configs_have_the_defaults_of_the_settings():
-    for config in (OptimizerConfig, ScheduleConfig, ParallelConfig):
-        assert resolve(config, Settings()) == config()
+def test_the_config_has_the_defaults_of_the_settings():
+    assert OptimizerConfig.of(RunConfig()) == OptimizerConfig()

@@ -1,16 +1,17 @@
+from truetune.config import TrainingSettings
 import pytest
 import torch
 from transformers import get_scheduler
 
-from truetune.console import recorded_notices
+from truetune.notices import recorded_notices
 from truetune.errors import InputError
-from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.optim.schedules import learning_rate_schedule
 
 PEAK, STEPS = 3e-4, 40
 
 
 def rates(name, **settings):
-    schedule = learning_rate_schedule(ScheduleConfig(lr_scheduler_type=name, learning_rate=PEAK, **settings), STEPS)
+    schedule = learning_rate_schedule(TrainingSettings(lr_scheduler_type=name, learning_rate=PEAK, **settings), STEPS)
     return [schedule(step) for step in range(1, STEPS + 1)]
 
 
@@ -78,7 +79,7 @@ def test_says_what_has_no_effect(name, settings, words):
     with recorded_notices() as notices:
         rates(name, **settings)
     assert len(notices) == 1
-    assert words in notices[0]
+    assert words in str(notices[0])
 
 
 def test_phases_longer_than_the_run_are_refused():

@@ -3,22 +3,20 @@
 import ctypes
 import platform
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedModel
 
-from truetune import console
-from truetune.config import Settings
-from truetune.config.resolved import resolve
-from truetune.distributed.deepspeed_config import read_zero_config
+from truetune.config import LayoutSettings, RunConfig
+from truetune.distributed.deepspeed_config import zero_stage
 from truetune.distributed.engines.deepspeed import ZeroEngine, start_deepspeed
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.engines.parallel import ReplicatedEngine, ShardedEngine
 from truetune.distributed.engines.plan import settle_plan
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
-from truetune.distributed.rules import ParallelConfig, check_layout, refusal_of_context
+from truetune.distributed.rules import check_layout, refusal_of
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.kernels.config import Passes
@@ -26,63 +24,96 @@ from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
+from truetune.notices import notice
 from truetune.optim.optimizers import OptimizerConfig
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def build_engine(
     spec: ModelSpec,
-    settings: Settings,
+    config: RunConfig,
     world: World,
     vocab_size: int,
     marker_token_ids: Sequence[int] = (),
     passes: Passes | None = None,
 ) -> Engine:
     """Load the model, and give its scorer a plan that is checked for the run's `passes`."""
-    parallel = resolve(ParallelConfig, settings)
-    if parallel.deepspeed and not settings.trains:  # DeepSpeed's engine is for updates; FSDP2 shards the same weights
-        parallel = replace(parallel, deepspeed="", fsdp=_zero_stage(parallel) == 3)
-    check_layout(settings, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
-    optimizer = resolve(OptimizerConfig, settings)
-
-    def scorer_of(model: Any) -> Scorer:
-        return Scorer(model, world.device, DTYPES[optimizer.precision], settings.seed)
-
-    def load(device: torch.device) -> Scorer:
-        return scorer_of(load_model(spec, settings.to_config(), device, vocab_size, marker_token_ids))
-
-    if not isinstance(world, Mesh):
-        engine = Engine(load(world.device), optimizer, world)
-    elif (mesh := replace(world, config=parallel)).config.deepspeed:
-        start_deepspeed(mesh)  # if it is missing, say so before weights load
-        if (on_host := _zero_stage(parallel) == 3) and mesh.size > 1:
-            console.notice("Each worker loads the whole model into host memory before ZeRO 3 shards it. fsdp does not.")
-        engine = ZeroEngine(load(torch.device("cpu") if on_host else mesh.device), optimizer, mesh)
-        engine.start()
-        engine.scorer.sharded = True
-    elif parallel.fsdp or mesh.data.size < mesh.size:
-        parallelizer = Parallelizer(spec, settings, mesh)
-        model = parallelizer.load(vocab_size, marker_token_ids)
-        counts = count_parameters(model)
-        parallelizer.keep_own(model)
-        engine = ShardedEngine(scorer_of(model), optimizer, mesh, parallelizer)
-        engine.parameter_counts = counts
-        engine.scorer.sharded = parallel.fsdp  # the other layouts leave plain weights, which every fast path can use
+    check_layout(config, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
+    builder = _Builder(spec, config, vocab_size, marker_token_ids)
+    if isinstance(world, Mesh):
+        engine = builder.on_mesh(replace(world, config=_layout_in_use(config)))
     else:
-        engine = ReplicatedEngine(load(mesh.device), optimizer, mesh)
+        engine = Engine(builder.whole_scorer(world, world.device), OptimizerConfig.of(config), world)
     gathers_weights = engine.scorer.sharded
-    settle_plan(engine, spec, settings.to_config(), passes or Passes())
+    settle_plan(engine, spec, config, passes or Passes())
     if gathers_weights and world.device.type == "cpu":
         _return_freed_memory()
     if isinstance(engine, ShardedEngine):
         engine.scorer.sharded = True
-    if engine.context is not None and isinstance(world, Mesh):
+    if engine.context is not None:
         reason = world.agree(engine.context.fault())
         if reason is not None:
-            raise InputError(refusal_of_context(world.context.size, spec.config, reason))
+            size = config.layout.context_parallel_size
+            raise InputError.from_notice(refusal_of("context_parallel_size", size, spec.config, reason))
     engine.reshard()
     return engine
+
+
+def _layout_in_use(config: RunConfig) -> LayoutSettings:
+    """DeepSpeed's engine is for updates. A model that only scores has the same weights sharded by FSDP2."""
+    layout = config.layout
+    if layout.deepspeed and not config.trains:
+        return replace(layout, deepspeed=None, fsdp=zero_stage(layout.deepspeed) == 3)
+    return layout
+
+
+@dataclass(frozen=True)
+class _Builder:
+    spec: ModelSpec
+    config: RunConfig
+    vocab_size: int
+    marker_token_ids: Sequence[int]
+
+    def on_mesh(self, mesh: Mesh) -> Engine:
+        if mesh.config.deepspeed:
+            return self._with_deepspeed(mesh, mesh.config.deepspeed)
+        if mesh.config.fsdp or mesh.data.size < mesh.size:
+            return self._in_parts(mesh)
+        return ReplicatedEngine(self.whole_scorer(mesh, mesh.device), OptimizerConfig.of(self.config), mesh)
+
+    def whole_scorer(self, world: World, device: torch.device) -> Scorer:
+        """Load the whole model onto `device`."""
+        return self._scorer(load_model(self.spec, self.config, device, self.vocab_size, self.marker_token_ids), world)
+
+    def _with_deepspeed(self, mesh: Mesh, zero_config: str) -> Engine:
+        start_deepspeed(mesh)  # if it is missing, say so before weights load
+        device = mesh.device
+        if zero_stage(zero_config) == 3:
+            device = torch.device("cpu")
+            if mesh.size > 1:
+                text = "Each worker loads the whole model into host memory before ZeRO 3 shards it. fsdp does not."
+                notice("whole_model_on_host", text, settings=["deepspeed"])
+        engine = ZeroEngine(self.whole_scorer(mesh, device), OptimizerConfig.of(self.config), mesh)
+        engine.start()
+        engine.scorer.sharded = True
+        return engine
+
+    def _in_parts(self, mesh: Mesh) -> Engine:
+        parallelizer = Parallelizer(self.spec, self.config, mesh)
+        model = parallelizer.load(self.vocab_size, self.marker_token_ids)
+        counts = count_parameters(model)
+        parallelizer.keep_own(model)
+        engine = ShardedEngine(self._scorer(model, mesh), OptimizerConfig.of(self.config), mesh, parallelizer)
+        engine.parameter_counts = counts
+        engine.scorer.sharded = mesh.config.fsdp  # the other layouts leave plain weights, which every fast path can use
+        return engine
+
+    def _scorer(self, model: PreTrainedModel, world: World) -> Scorer:
+        training = self.config.training
+        return Scorer(model, world.device, DTYPES[training.precision or "fp32"], training.seed)
 
 
 def _return_freed_memory() -> None:
@@ -92,7 +123,3 @@ def _return_freed_memory() -> None:
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             libc.mallopt(option, 1 << 20)
         libc.malloc_trim(0)
-
-
-def _zero_stage(parallel: ParallelConfig) -> int:
-    return int(read_zero_config(parallel.deepspeed)["zero_optimization"]["stage"])

@@ -73,7 +73,7 @@ class ShardedEngine(ReplicatedEngine):
             self.scorer.reshard()  # type: ignore[operator]
 
     def whole_model(self, scratch: Path) -> Any:
-        whole = empty_copy(self._whole) if self.world.is_main else None
+        whole = None if self._whole is None else empty_copy(self._whole)
         fill_whole_model(whole, self.parameters, self.world, scratch)
         return whole
 

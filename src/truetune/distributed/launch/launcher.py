@@ -26,7 +26,7 @@ from typing import IO, TYPE_CHECKING, Any, NoReturn
 import cloudpickle
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed.launch import faults
 from truetune.distributed.launch.cluster import LOOPBACK
 from truetune.errors import Interrupted, RunError, TruetuneError
@@ -65,15 +65,15 @@ def _call_launcher(descriptor: int, argument: Any) -> Any:
         return launcher.recv()
 
 
-def launch(function: str, settings: Settings, count: int, *arguments: Any, relay: Relay | None = None) -> Any:
-    """Call `module:function` with the settings and `arguments` in `count` workers. Returns the first one's result."""
+def launch(function: str, config: RunConfig, count: int, *arguments: Any, relay: Relay | None = None) -> Any:
+    """Call `module:function` with the config and `arguments` in `count` workers. Returns the first one's result."""
     store, port = open_store()
     with ExitStack() as stack:
         task_files: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
         workers: list[subprocess.Popen[bytes]] = []
         signals = stack.enter_context(_forwarding_signals(workers))
         for rank, task_file in enumerate(task_files):
-            _write(task_file, (function, (settings, *arguments)))
+            _write(task_file, (function, (config, *arguments)))
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({task_file.fileno()})"]
             environment = worker_environment(rank, count, port)
             shared = [task_file.fileno()]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from truetune import console
-from truetune.config import LayoutSettings, RunConfig
+from truetune.config import AdapterSettings, LayoutSettings, RunConfig
 from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.core.tree import BRANCHES
@@ -129,7 +129,7 @@ class FrozenModel:
             model, config = self._to_load()
             passes = replace(passes_of(self._setup), dropout=False)
             with console.quiet_libraries(), self._world.own_random_state():
-                engine = build_engine(model, config.flat(), self._world, len(self._setup.tokenizer), passes=passes)
+                engine = build_engine(model, config, self._world, len(self._setup.tokenizer), passes=passes)
             self._loaded = PassRunner(engine, MicroBatcher(engine, self._setup))
             if self.head:
                 _check_logits_known(self._loaded, str(self.spec.model))
@@ -171,7 +171,9 @@ class FrozenModel:
     def _to_load(self) -> tuple[ModelSpec, RunConfig]:
         setup = self._setup
         if not self._named:
-            return replace(setup.spec, loaded=None), setup.config.updated(max_steps=None, lora_r=None, **_NO_TRAINING)
+            quantization = {name: setup.config.value(name) for name in QUANTIZATION_SETTINGS}
+            config = replace(setup.config, adapter=AdapterSettings(**quantization))
+            return replace(setup.spec, loaded=None), config.updated(max_steps=None, **_NO_TRAINING)
         values = {name: setup.config.value(name) for name in _AS_IN_THE_RUN} | _NO_TRAINING
         if self.spec.quantization != "same":
             values["load_in_4bit"] = self.spec.quantization == "4bit"
