@@ -22,6 +22,8 @@ _REGISTERED: tuple[type[Objective], ...] = (
     distill.Distill,
 )
 OBJECTIVES = {objective.name: objective for objective in _REGISTERED}
+# The settings that name a second model.
+FROZEN_SETTINGS = tuple(dict.fromkeys(each.frozen_setting for each in _REGISTERED if each.frozen_setting))
 
 
 class Undecided(Objective):
@@ -33,7 +35,7 @@ class Undecided(Objective):
 def objective_class(name: str | None) -> type[Objective]:
     """Return the objective of this name, or `Undecided` for None.
 
-    Example:
+    Examples:
         >>> objective_class("pretrain").continues_text
         True
     """
@@ -57,4 +59,4 @@ def implied_objective(is_classifier: bool, is_set: Callable[[str], object]) -> s
     return None
 
 
-__all__ = ["OBJECTIVES", "Inputs", "Loss", "Objective", "implied_objective", "objective_class", "objectives_for"]
+__all__ = ["FROZEN_SETTINGS", "OBJECTIVES", "Inputs", "Loss", "Objective", "implied_objective", "objective_class", "objectives_for"]

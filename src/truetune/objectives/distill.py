@@ -40,6 +40,7 @@ class Distill(Objective):
     legend = "It learns to predict the highlighted text as its teacher does. It only reads the rest."
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
     implied_by = "teacher_model"
+    frozen_setting = "teacher_model"
     prefers = None
     chosen_only = True
     learning_rates = (2e-5, 2e-4)
@@ -59,7 +60,7 @@ class Distill(Objective):
     def frozen(self) -> FrozenSpec:
         return FrozenSpec(
             role="teacher",
-            setting="teacher_model",
+            setting=self.frozen_setting,
             model=self.teacher_model,
             stored=bool(self.teacher_top_k),
             quantization=self.teacher_quantization,

@@ -59,6 +59,7 @@ class GRPO(Objective):
     lesson = "The model will answer each prompt several times, and learn from its better answers."
     legend = "These are the prompts. It learns from the answers that it writes to them."
     learns_from_rewards = True
+    frozen_setting = "ref_model"
     rows = ("prompts",)
     learning_rates = (1e-6, 1e-5)
 
@@ -77,7 +78,7 @@ class GRPO(Objective):
     def frozen(self) -> FrozenSpec | None:
         if not self.beta:
             return None
-        return FrozenSpec("reference", "ref_model", self.ref_model, stored=False)
+        return FrozenSpec("reference", self.frozen_setting, self.ref_model, stored=False)
 
     @property
     def best_metric(self) -> BestMetric:

@@ -50,7 +50,7 @@ class Inputs(dict[str, "Tensor"]):
         Returns:
             `[examples, 2]`. The second column is for a pair's rejected answer, and is 0 where there is none.
 
-        Example:
+        Examples:
             >>> chosen, rejected = inputs.sums(log_probs).unbind(1)
         """
         zeros = values.new_zeros(self.lengths.numel())

@@ -58,6 +58,7 @@ class Objective:
     dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
     compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
     learns_from_rewards: ClassVar[bool] = False  # its rows are prompts, and reward_funcs score what the model samples
+    frozen_setting: ClassVar[str] = ""  # the setting that can name its frozen model
     needs_totals: ClassVar[bool] = False  # it has `totals`
 
     # What it makes of the model.

@@ -28,9 +28,11 @@ class WithReference(Objective):
 
     ref_model: str | None = setting(None, "The reference model.", shown="the model at the start")
 
+    frozen_setting = "ref_model"
+
     @property
     def frozen(self) -> FrozenSpec:
-        return FrozenSpec("reference", "ref_model", self.ref_model, stored=True)
+        return FrozenSpec("reference", self.frozen_setting, self.ref_model, stored=True)
 
     def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
         prepared = super().prepare(step, passes, totals)

@@ -20,7 +20,7 @@ def judged_as_trained(setup: RunSetup, given: RunConfig) -> RunSetup:
     run = run_behind(given.model.name)
     if run:
         setup = _with_its_loss(setup, given, run.config())
-    if setup.data.objective not in DECLARED["ref_model"]:
+    if setup.objective.frozen is None:
         return setup
     if run:
         _check_reference_unchanged(setup, run)

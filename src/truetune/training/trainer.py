@@ -3,13 +3,16 @@
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, Unpack
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config.build import Base
+from truetune.config.editors import takes_settings
+from truetune.config.keywords import SettingKeywords
+from truetune.config.paths import refuse_urls
 from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.distributed.engines.build import build_engine
@@ -72,10 +75,11 @@ class Trainer:
         >>> trainer.save("runs/own-loop")
     """
 
-    def __init__(self, config: TrainerConfig | str | Path | Settings | None = None, /, **settings: Any) -> None:
+    @takes_settings
+    def __init__(self, config: TrainerConfig | Base = None, /, **settings: Unpack[SettingKeywords]) -> None:
         with console.quiet_libraries(), recorded_notices():
             if not isinstance(config, TrainerConfig):
-                given, loaded = read_given(config, settings)
+                given, loaded = read_given(config, dict(settings))
                 config = open_without_data(given.to_config(), loaded)
             self.setup = config.setup
             self.config = config.setup.config
@@ -203,6 +207,7 @@ class Trainer:
         Examples:
             >>> trainer.save("runs/own-loop")
         """
+        refuse_urls(folder=folder)
         folder = Path(folder).expanduser()
         if folder.is_dir() and folder.resolve() == Path(self.setup.spec.base).resolve():
             raise InputError(f"{folder} holds the model that training started from. Save to another folder.")
