@@ -4,7 +4,6 @@ python -m benchmarks.context_parallel
 python -m benchmarks.context_parallel --tokens 16384 --sizes 1 2 4 8
 """
 
-from truetune.config import RunConfig
 import argparse
 import resource
 import sys
@@ -13,7 +12,7 @@ import tempfile
 import psutil
 
 import truetune
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed.launch.launcher import launch
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 8}

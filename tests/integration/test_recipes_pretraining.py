@@ -1,6 +1,5 @@
 """Each pre-training recipe, shrunk by overrides."""
 
-from truetune.config import build_config
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import truetune
 from tests.helpers.tiny import read_jsonl, sft_rows, step_lines
-from truetune.config import build_settings
+from truetune.config import build_config, build_settings
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.model.scratch import scratch_config
 

@@ -59,4 +59,13 @@ def implied_objective(is_classifier: bool, is_set: Callable[[str], object]) -> s
     return None
 
 
-__all__ = ["FROZEN_SETTINGS", "OBJECTIVES", "Inputs", "Loss", "Objective", "implied_objective", "objective_class", "objectives_for"]
+__all__ = [
+    "FROZEN_SETTINGS",
+    "OBJECTIVES",
+    "Inputs",
+    "Loss",
+    "Objective",
+    "implied_objective",
+    "objective_class",
+    "objectives_for",
+]

@@ -83,7 +83,7 @@ def _with_weights(setup: RunSetup, trained: dict[str, torch.Tensor]) -> "PreTrai
     def held(name: str, shape: torch.Size) -> ShardSpec | None:
         return None if is_adapter or name in trained else ShardSpec.whole(shape)
 
-    loader = ShardedLoader(replace(setup.spec, quantization=None), setup.settings, _CPU, _CPU)
+    loader = ShardedLoader(replace(setup.spec, quantization=None), setup.config, _CPU, _CPU)
     with torch.random.fork_rng([]):
         model = loader.load(held, len(setup.tokenizer), setup.marker_token_ids)
     places = parameter_places(model)

@@ -5,11 +5,10 @@ from pathlib import Path
 from truetune.code_digest import Change, change_between
 from truetune.config import FIELDS, RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
-from truetune.config.resolved import resolve
 from truetune.errors import InputError
 from truetune.model.weights import checksums
 from truetune.notices import notice
-from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints, inputs, migrations
 from truetune.runs.folder import RunFolder
 from truetune.runs.models.saved import as_begun
@@ -86,7 +85,7 @@ def say_extended(setup: RunSetup, folder: RunFolder) -> None:
             remedy=f"Raise `early_stopping_patience` above {patience} as well.",
         )
     total = setup.plan.total_steps
-    rate = learning_rate_schedule(resolve(ScheduleConfig, setup.settings), total)(saved + 1)
+    rate = learning_rate_schedule(setup.config.training, total)(saved + 1)
     last = [line["learning_rate"] for line in folder.metrics() if line["step"] == saved and "learning_rate" in line]
     after = f", after {last[-1]:.3g}" if last else ""
     notice(

@@ -5,15 +5,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
-
-from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.launch.launcher import Relay, launch
 from truetune.distributed.rules import check_layout, check_machine, process_count
-from truetune.distributed.world import World
 from truetune.errors import InputError, TruetuneError
+from truetune.notices import notice
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
 from truetune.training.hooks import Hooks, asks_to_stop
@@ -21,66 +18,72 @@ from truetune.training.hooks import Hooks, asks_to_stop
 _WORKER = "truetune.training.worker"  # a launcher never imports it, and so starts its workers sooner
 
 
-def run_training(settings: Settings, hooks: Hooks) -> World:
-    if (count := _workers_to_start(settings)) == 1:
+def run_training(config: RunConfig, hooks: Hooks) -> bool:
+    """Train. Returns whether this process speaks for the run, which under another launcher only the first rank does."""
+    count = _workers_to_start(config)
+    if count == 1:
         from truetune.training.worker import train
 
-        rank = train(settings, hooks)
-        return World(torch.device("cpu"), rank)
+        return train(config, hooks)
     try:
-        _launch("train", settings, hooks, count)
+        _launch("train", config, hooks, count)
     except TruetuneError as error:
-        _note_ending(RunFolder(str(settings.output_dir)), error)
+        _note_ending(RunFolder(str(config.output.output_dir)), error)
         raise
-    return World(torch.device("cpu"))
+    return True
 
 
-def run_evaluation(settings: Settings, hooks: Hooks) -> dict[str, Any]:
-    if (count := _workers_to_start(settings)) == 1:
+def run_evaluation(config: RunConfig, hooks: Hooks) -> dict[str, float]:
+    count = _workers_to_start(config)
+    if count == 1:
         from truetune.training.worker import evaluate
 
-        return evaluate(settings, hooks)
-    return dict(_launch("evaluate", settings, hooks, count))
+        return evaluate(config, hooks)
+    return dict(_launch("evaluate", config, hooks, count))
 
 
-def run_generation(settings: Settings) -> list[dict[str, Any]]:
-    if (count := _workers_to_start(settings)) == 1:
+def run_generation(config: RunConfig) -> list[dict[str, Any]]:
+    count = _workers_to_start(config)
+    if count == 1:
         from truetune.training.generation import generate
 
-        return generate(settings)
-    return list(launch("truetune.training.generation:generate", settings, count))
+        return generate(config.flat())
+    return list(launch("truetune.training.generation:generate", config.flat(), count))
 
 
-def _launch(function: str, settings: Settings, hooks: Hooks, count: int) -> Any:
+def _launch(function: str, config: RunConfig, hooks: Hooks, count: int) -> Any:
     """Workers get a copy of the loss. Callbacks stay in this process, where their effects are wanted."""
-    if any(isinstance(source.rows, Iterator) for source in settings.data):
+    if any(isinstance(source.rows, Iterator) for source in config.data.sources):
         raise InputError(
-            f"A generator cannot be copied to {count} workers. Pass an object whose __iter__ starts the rows anew, "
-            "such as datasets.IterableDataset.from_generator(FUNCTION), or set nproc 1."
+            f"A generator cannot be copied to {count} workers.",
+            remedy="Pass an object whose __iter__ starts the rows anew, such as "
+            "datasets.IterableDataset.from_generator(FUNCTION), or set `nproc=1`.",
         )
     if hooks.model is not None:
-        console.notice("The workers load copies of the model, so the object that was passed stays as it is.")
+        text = "The workers load copies of the model, so the object that was passed stays as it is."
+        notice("model_copied", text, settings=["nproc"])
     with Relay(partial(asks_to_stop, hooks.callbacks)) as relay:
         sent = Hooks(hooks.loss, [relay.remote] if hooks.callbacks else [], notices=hooks.notices)
-        return launch(f"{_WORKER}:{function}", settings, count, sent, relay=relay)
+        return launch(f"{_WORKER}:{function}", config, count, sent, relay=relay)
 
 
-def _workers_to_start(settings: Settings) -> int:
-    """1 where this process does the work itself, alone or as the worker of another launcher."""
+def _workers_to_start(config: RunConfig) -> int:
+    """Return 1 where this process does the work itself, alone or as the worker of another launcher."""
     if find_place() is not None:
         return 1
-    count = process_count(settings)
-    check_machine(settings, count)
-    check_layout(settings, count)
+    count = process_count(config.layout)
+    check_machine(config.layout, count)
+    check_layout(config, count)
     return count
 
 
 def _note_ending(folder: RunFolder, error: TruetuneError) -> None:
-    """The main worker does this, unless it was the one to die."""
+    """Write into the run's state how it ended. The main worker does this, unless it was the one to die."""
     with suppress(OSError, TruetuneError):
-        if error.exit_status == 1 and folder.exists() and not folder.is_active():
-            state = folder.state()
-            if state.status == "running":
-                state.end_with(error)
-                folder.write_state(state)
-                write_report(folder)
+        if isinstance(error, InputError) or not folder.exists() or folder.is_active():
+            return
+        state = folder.state()
+        if state.status == "running":
+            state.end_with(error)
+            folder.write_state(state)
+            write_report(folder)

@@ -18,7 +18,7 @@ import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
 from tests.helpers.workers import on_workers, train_on
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.launch import cluster, faults
@@ -98,7 +98,7 @@ def test_a_check_that_fails_on_one_rank_midway_does_not_hang(runs):
 
 def _prepare_slowly(advancing):
     faults._BEAT_SECONDS, faults._SILENT_BEATS = 0.05, 1000
-    with mesh.joined(Settings(device="cpu")) as world:
+    with mesh.joined(RunConfig.of(device="cpu")) as world:
         mesh._PATIENCE = timedelta(seconds=1.5)
         with console.progress("preparing", None) as advance:
             for _ in range(30 * world.is_main):
@@ -117,7 +117,7 @@ def test_ranks_wait_as_long_as_one_makes_progress():
 
 def _groups_used_at_the_start():
     with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as reduce:
-        world = mesh.join(Settings(device="cpu", **FSDP, **TENSOR))
+        world = mesh.join(RunConfig.of(device="cpu", **FSDP, **TENSOR))
     used = [call.kwargs["group"] for call in reduce.call_args_list]
     return [group in used for group in (distributed.group.WORLD, world.data.group, world.tensor.group)]
 
@@ -178,10 +178,10 @@ def sleepers(tmp_path):
     """A launcher whose workers import nothing heavy, and do as their rank's word in `run_name` says."""
     (tmp_path / "sleeper.py").write_text(
         "import os, pathlib, time, truetune\n"
-        "def work(settings):\n"
+        "def work(config):\n"
         "    rank = int(os.environ['RANK'])\n"
         f"    pathlib.Path({str(tmp_path)!r}, f'{{rank}}.started').touch()\n"
-        "    word = settings.run_name.split()[rank]\n"
+        "    word = config.output.run_name.split()[rank]\n"
         "    if word == 'refuse':\n        raise truetune.InputError('a bad row')\n"
         "    if word == 'die':\n        os.kill(os.getpid(), 9)\n"
         "    time.sleep(600 if word == 'sleep' else 0)\n"
@@ -201,13 +201,13 @@ def test_the_launcher_raises_the_cause_and_leaves_no_worker(sleepers, monkeypatc
     monkeypatch.setattr(launcher, "_GRACE_SECONDS", 0.5)
     before = set(psutil.Process().children())
     with pytest.raises(kind, match=message):
-        launcher.launch("sleeper:work", Settings(run_name=words), 2)
+        launcher.launch("sleeper:work", RunConfig.of(run_name=words), 2)
     assert set(psutil.Process().children()) <= before
 
 
 def test_workers_end_when_their_launcher_is_killed(sleepers):
     code = "from truetune.distributed.launch.launcher import *\n"
-    code += "launch('sleeper:work', Settings(run_name='sleep sleep'), 2)"
+    code += "launch('sleeper:work', RunConfig.of(run_name='sleep sleep'), 2)"
     with start("-c", code, PYTHONPATH=str(sleepers)) as process:
         while len(list(sleepers.glob("*.started"))) < 2:
             assert process.poll() is None, process.communicate()

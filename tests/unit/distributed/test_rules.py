@@ -1,6 +1,5 @@
 """What is refused before weights load, and the small pieces that layouts are made of. One process is enough."""
 
-from truetune.config import LayoutSettings, RunConfig
 import json
 import math
 from pathlib import Path
@@ -15,8 +14,7 @@ from transformers import AutoConfig, modeling_utils
 
 import truetune
 from tests.helpers.tiny import make_model, sft_rows, write_jsonl
-from truetune.config import Settings
-from truetune.notices import recorded_notices
+from truetune.config import LayoutSettings, RunConfig
 from truetune.core.batch import to_device
 from truetune.distributed import rules
 from truetune.distributed.deepspeed_config import check_agrees, engine_config
@@ -27,6 +25,7 @@ from truetune.distributed.pipeline_parallel import layers_of
 from truetune.distributed.rules import process_count, why_refused
 from truetune.distributed.shards import ShardSpec
 from truetune.model.loading import load_model
+from truetune.notices import recorded_notices
 from truetune.runs.models.reading import read_spec
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -95,7 +94,9 @@ def test_a_count_that_does_not_divide_starts_nothing(tiny_llama, tmp_path):
 def zero(tmp_path, config, **settings):
     file = tmp_path / "zero.json"
     file.write_text(config if isinstance(config, str) else json.dumps({"zero_optimization": {"stage": 2}} | config))
-    return RunConfig.of(deepspeed=str(file), batch_size=8, learning_rate=1e-4, precision="bf16", optim="adamw", **settings)
+    return RunConfig.of(
+        deepspeed=str(file), batch_size=8, learning_rate=1e-4, precision="bf16", optim="adamw", **settings
+    )
 
 
 @pytest.mark.parametrize(

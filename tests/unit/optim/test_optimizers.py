@@ -1,18 +1,14 @@
-from truetune.config import RunConfig
 import copy
 
 import pytest
 import torch
 
 from tests.helpers.tiny import make_model
-from truetune.config import Settings
-from truetune.config.resolved import resolve
+from truetune.config import RunConfig
 from truetune.notices import recorded_notices
-from truetune.distributed.rules import ParallelConfig
 from truetune.optim import optimizers
 from truetune.optim.muon import orthogonalize
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
-from truetune.optim.schedules import ScheduleConfig
 
 
 def build(model, optim):

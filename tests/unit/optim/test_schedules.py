@@ -1,10 +1,10 @@
-from truetune.config import TrainingSettings
 import pytest
 import torch
 from transformers import get_scheduler
 
-from truetune.notices import recorded_notices
+from truetune.config import TrainingSettings
 from truetune.errors import InputError
+from truetune.notices import recorded_notices
 from truetune.optim.schedules import learning_rate_schedule
 
 PEAK, STEPS = 3e-4, 40

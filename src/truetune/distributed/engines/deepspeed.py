@@ -95,7 +95,7 @@ class ZeroEngine(Engine):
         self._library = start_deepspeed(world)
         self._whole: Any = empty_copy(scorer.model) if world.is_main else None
         width = scorer.base.config.get_text_config(decoder=True).hidden_size
-        self._config = engine_config(world.config.deepspeed, config.precision, width)
+        self._config = engine_config(str(world.config.deepspeed), config.precision, width)
         self.stage = self._config["zero_optimization"]["stage"]
         self._engine: Any = None
         self._overflowed = False
