@@ -83,9 +83,9 @@ def train(
         from truetune.training.dispatch import run_training
 
         hub.check_access(given)
-        world = run_training(given, Hooks(custom, callbacks, loaded, notices))
+        is_main = run_training(given.to_config(), Hooks(custom, callbacks, loaded, notices))
         result = TrainResult.read(RunFolder(str(given.output_dir)))
-        if given.push_to_hub and world.is_main:
+        if given.push_to_hub and is_main:
             return replace(result, hub_url=hub.push(result.output_dir, str(given.hub_model_id), given.hub_private_repo))
         return result
 
@@ -126,7 +126,7 @@ def evaluate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> dict[
                 "These are the rows that the run trains on, so the scores say nothing of rows that it has not seen.",
                 remedy="Name other rows with `data`.",
             )
-        metrics = run_evaluation(given, Hooks())
+        metrics = run_evaluation(given.to_config(), Hooks())
     if are_training_rows and "data" not in named:
         return {re.sub("^eval_", "train_", name): value for name, value in metrics.items()}
     return metrics
@@ -158,7 +158,7 @@ def generate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> list[
 
         if unused := sorted(named & FIELDS.keys() - USED):
             console.notice(f"These have no effect on generate: {', '.join(unused)}.")
-        return run_generation(given)
+        return run_generation(given.to_config())
 
 
 @takes_settings

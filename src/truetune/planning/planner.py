@@ -103,9 +103,9 @@ class _Devices(NamedTuple):
 
 def make_plan(config: RunConfig) -> Plan:
     devices = _named_gpus(config, config.layout.gpu) if config.layout.gpu else _own_devices(config)
-    data_ranks = max(devices.ranks // group_size(config.flat()), 1)
+    data_ranks = max(devices.ranks // group_size(config.layout), 1)
     setup = open_run(config.updated(precision=devices.precision), data_ranks)
-    check_layout(setup.settings, devices.ranks, setup.spec.config)
+    check_layout(setup.config, devices.ranks, setup.spec.config)
     estimator = Estimator.of(setup, devices.kind, devices.ranks)
     chosen = fastest_that_fits(estimator, setup.config, devices.available)
 
@@ -135,14 +135,14 @@ def make_plan(config: RunConfig) -> Plan:
 
 def _named_gpus(config: RunConfig, name: str) -> _Devices:
     size = gpu_bytes(name)
-    count = config.layout.nproc or fewest_processes(config.flat())
+    count = config.layout.nproc or fewest_processes(config.layout)
     usual: Precision = "bf16" if gpu_has_bf16(name) else "fp32"
     return _Devices("cuda", name, count, size, size, config.training.precision or usual)
 
 
 def _own_devices(config: RunConfig) -> _Devices:
     device = choose_device(config.layout.device)
-    count = process_count(config.flat())
+    count = process_count(config.layout)
     sharing = count if device.type == "cpu" else 1  # workers on a CPU share its memory
     return _Devices(
         kind=device.type,
@@ -186,7 +186,7 @@ class _Adviser:
         given = self.setup.config
         config = given.updated(**dict.fromkeys(_AUTOMATIC)).updated(**change)
         ranks = int(change.get("nproc", self.estimator.ranks))
-        if why_refused(config.flat(), self.setup.spec.config, ranks):
+        if why_refused(config, self.setup.spec.config, ranks):
             return None
         estimator = replace(self.estimator, ranks=ranks, largest=int(change.get("max_length", self.estimator.largest)))
         if change.keys() & {"lora_r", "teacher_quantization", "teacher_top_k"}:
