@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+import truetune
 from tests.helpers.datakit import config_for, contents, prepared, trained_texts
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, write_jsonl
 from truetune.data.cache import lookup, tokenizing
@@ -103,7 +104,6 @@ def test_sft_on_preference_rows_trains_the_better_answers_and_says_so(tokenizer)
         (pair_rows(2), {"objective": "kto"}, "dpo or ipo"),
         ([{"text": "red"}], {"objective": "dpo"}, "holds text"),
         (pair_rows(2), {"eval_data": sft_rows(2)}, "holds chats"),
-        (pair_rows(2), {"train_on": "all"}, "train_on all"),
         (sft_rows(1) + pair_rows(1), {}, "line 2: .* rows before it are chats"),
         (sft_rows(1), {"eval_fraction": 0.5}, "nothing to hold out"),
         (sft_rows(2), {"split": (9, 1)}, "Megatron"),
@@ -165,9 +165,14 @@ def test_datasets_in_memory_and_on_disk(tokenizer, tmp_path):
         prepared(tmp_path, tokenizer, dataset_split="dev")
 
 
+def test_pairs_cannot_be_trained_whole(tiny_llama):
+    with pytest.raises(InputError, match=r"train_on.*compares answers only"):
+        truetune.plan(model=tiny_llama, data=pair_rows(2), train_on="all")
+
+
 def test_rows_in_memory_get_a_file_named_by_their_content(tokenizer):
     first, same, other = (with_files(config_for(rows)) for rows in (sft_rows(3), iter(sft_rows(3)), sft_rows(4)))
-    assert first.data[0].rows is None and first == same != other
+    assert first.data.sources[0].rows is None and first == same != other
     assert contents(prepare(RowEncoder.of(first, tokenizer)).train) == contents(
         prepared(sft_rows(3), tokenizer)[0].train
     )

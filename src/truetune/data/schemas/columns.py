@@ -111,7 +111,7 @@ class ShapeFinder:
 
     def knows(self, name: str) -> bool:
         """Whether a column of this name can be read."""
-        return tidy(name) in _KNOWN or tidy(name) in self._named
+        return is_usual_name(name) or tidy(name) in self._named
 
     def names(self, part: str) -> bool:
         """Whether the user said which column plays `part`."""
@@ -260,6 +260,11 @@ class ShapeFinder:
         top_rank = max((shape.rank for shape in shapes), default=0)
         fits = [_fit(shape, parts, names) for shape in shapes if shape.rank == top_rank]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
+
+
+def is_usual_name(name: str) -> bool:
+    """Whether a column of this name is read with no `columns` to name it."""
+    return tidy(name) in _KNOWN
 
 
 def default_objective(row: Row) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truetune.data.schemas.columns import is_usual_name
 from truetune.data.schemas.messages import spells_messages
 from truetune.data.schemas.rows import BadRow, Unreadable, tidy
 from truetune.data.schemas.strict_json import embedded
@@ -115,7 +116,7 @@ def table_rows(header: Header, records: Iterable[Record], knows: Knows, say: Say
             say(line, "it is another header, and the rows below it are read by it")
             header = replace(header, line=line, names=cells)
             keys = _keys(header, knows)
-        elif header.line and _is_other_header(cells, header, knows):
+        elif header.line and _is_other_header(cells, header):
             yield line, BadRow("it looks like the header of another table. Save each table as a file of its own")
         else:
             try:
@@ -149,12 +150,14 @@ def _has_same_columns(cells: list[str], header: Header, knows: Knows) -> bool:
     return (len(read) > 1 and read <= names) or (len(own) > 1 and own == names)
 
 
-def _is_other_header(cells: list[str], header: Header, knows: Knows) -> bool:
+def _is_other_header(cells: list[str], header: Header) -> bool:
+    """Whether a line has other usual names than the header's. Under `english,french`, such words are a row."""
     if any(len(cell) >= _LONGEST_NAME for cell in cells):
         return False
     names = _as_names(cells)
-    known = [name for name in names if knows(name) and not name.isdecimal()]
-    return len(known) > 1 and all(knows(name) for name in names - _as_names(header.names))
+    own = _as_names(header.names)
+    both_are_usual = sum(map(is_usual_name, names)) > 1 and sum(map(is_usual_name, own)) > 1
+    return both_are_usual and all(map(is_usual_name, names - own))
 
 
 def _row(names: list[str], cells: list[str], delimiter: str, knows: Knows) -> dict[str, Any]:
