@@ -7,8 +7,8 @@ from truetune.errors import InputError, Interrupted, RunError, TruetuneError
 
 if TYPE_CHECKING:
     from truetune.api import evaluate, generate, inspect, plan, tokenize, train
+    from truetune.chat import Chat
     from truetune.exporting.command import export
-    from truetune.inference.chat import Chat
     from truetune.training.trainer import Trainer
 
 __version__ = "0.2.0"
@@ -31,7 +31,7 @@ __all__ = [
 
 # Each is imported on first use, so that the command line starts at once.
 _MODULE_OF = {
-    "Chat": "truetune.inference.chat",
+    "Chat": "truetune.chat",
     "Trainer": "truetune.training.trainer",
     "export": "truetune.exporting.command",
     **dict.fromkeys(("evaluate", "generate", "inspect", "plan", "tokenize", "train"), "truetune.api"),

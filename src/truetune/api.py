@@ -178,18 +178,11 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
     """
     given, _ = _ready(file, _read_only(file, settings))
     with console.quiet_libraries(), console.recorded_notices():
-        from truetune.data.inspection import inspect_data, inspect_prompts
-        from truetune.data.row_encoder import RowEncoder
-        from truetune.rl.rewards.task import is_grpo, open_task
-        from truetune.runs.setup import open_reward_model, open_start
+        from truetune.runs.data_setup import inspect_run
+        from truetune.runs.setup import open_start
 
         config, spec = open_start(given.to_config())
-        given = config.flat()
-        if is_grpo(given):
-            data, task = open_task(given, spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model)
-            assert task is not None
-            return inspect_prompts(data, task.sets)
-        return inspect_data(RowEncoder.of(config, spec.tokenizer, spec.vocabulary))
+        return inspect_run(config, spec)
 
 
 @takes_settings

@@ -40,9 +40,7 @@ def test_the_command_answers_as_transformers_does_in_lines_that_train(tmp_path, 
     assert [(line["row"], line.get("reference")) for line in lines] == [(1, "#### 4"), (2, "runs"), (3, None)]
     assert (lines[0]["prompt"], lines[1]["messages"]) == ("red cat", CHAT)
     trees = prepared(lines[:2], tokenizer, shuffle=False)[0].train
-    assert [trained_texts(trees[at], tokenizer) for at in (0, 1)] == [
-        [f"{x['completion']}<|im_end|>"] for x in lines[:2]
-    ]
+    assert [trained_texts(trees[at], tokenizer) for at in (0, 1)] == [[f"{x['completion']}"] for x in lines[:2]]
 
 
 def test_a_model_with_no_template_continues_the_text(tiny_gpt2, capsys):

@@ -13,10 +13,10 @@ import torch
 
 from tests.helpers.datakit import TRL_TEMPLATES, user
 from tests.helpers.limits import memory_cap
+from truetune.chat import Chat
 from truetune.cli.main import main
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference import sampler
-from truetune.inference.chat import Chat
 from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.inference.serving.batcher import Batcher, Job
 from truetune.inference.serving.server import Server, listen

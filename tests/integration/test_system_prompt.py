@@ -9,9 +9,9 @@ import truetune
 from tests.helpers.datakit import system, user
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_serve import serving
+from truetune.chat import Chat
 from truetune.cli.main import main
 from truetune.config import build_config
-from truetune.inference.chat import Chat
 from truetune.inference.sampler import Sampler
 from truetune.runs.models.saved import shared_system_prompts
 

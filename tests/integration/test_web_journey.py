@@ -22,9 +22,9 @@ import truetune
 from tests.helpers.browser import PATIENCE, browser, choose, expect, fill, on_a_phone, opened, press
 from tests.helpers.local_servers import Hub
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
+from truetune.chat import Chat
 from truetune.console import printable
 from truetune.errors import RunError
-from truetune.inference.chat import Chat
 from truetune.web.folders import Folders
 from truetune.web.runs import Runs
 

@@ -13,7 +13,7 @@ from truetune.config.paths import refuse_urls
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
-    from truetune.inference.chat import Chat
+    from truetune.chat import Chat
 
 
 def main(arguments: list[str]) -> int:
@@ -21,10 +21,11 @@ def main(arguments: list[str]) -> int:
     refuse_urls(model=options.model)
     from transformers import set_seed
 
-    from truetune.inference.chat import Chat, check_sampling
+    from truetune.chat import Chat
+    from truetune.inference.sampling import chat_sampling
 
     sampling = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p")}
-    check_sampling(**sampling)
+    chat_sampling(**sampling)
     chat = Chat(
         options.model, device=options.device, precision=options.precision, trust_remote_code=options.trust_remote_code
     )

@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
 
     key = os.environ.get(KEY_VARIABLE) or None
     with listen(options.host, options.port, key) as listener, suppress(KeyboardInterrupt):
-        from truetune.inference.chat import Chat
+        from truetune.chat import Chat
 
         chat = Chat(
             options.model,

@@ -23,19 +23,25 @@ _ESCAPED = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # line breaks to some 
 
 
 def line_of(row: PromptRow, answer: Line) -> Line:
-    """With the prompt in columns that training reads, and none that it would take for another shape."""
-    question, asked = row.question, dict[str, Any]()
+    """Return a line with the prompt in columns that training reads, and none that it would take for another shape."""
+    line: Line = {"row": row.number}
+    question = row.question
     if isinstance(question, Tokens):
-        mask = [0] * len(row.ids) + [1] * len(answer["completion_ids"])
-        asked = {"input_ids": row.ids + answer["completion_ids"], "completion_mask": mask}
+        line["input_ids"] = row.ids + answer["completion_ids"]
+        line["completion_mask"] = [0] * len(row.ids) + [1] * len(answer["completion_ids"])
     elif isinstance(question, Chat) and question.images:
-        asked = {"messages": row.messages} | portable({"images": question.images})
+        line |= {"messages": row.messages} | portable({"images": question.images})
+    elif isinstance(row.prompt, str):
+        line["prompt"] = row.prompt
     else:
-        asked["prompt" if isinstance(row.prompt, str) else "messages"] = row.prompt
+        line["messages"] = row.prompt
     if isinstance(question, Chat):
         around = {"tools": question.tools, "chat_template_kwargs": json.loads(question.variables or "{}")}
-        asked |= {name: value for name, value in around.items() if value}
-    return {"row": row.number} | asked | answer | ({} if row.reference is None else {"reference": row.reference})
+        line |= {name: value for name, value in around.items() if value}
+    line |= answer
+    if row.reference is not None:
+        line["reference"] = row.reference
+    return line
 
 
 def _as_json(line: Line) -> str:
@@ -50,7 +56,7 @@ class AnswersFile:
         self._record = self.path.parent / f".{self.path.name}.generate.json"
 
     def record(self) -> dict[str, Any]:
-        """Empty unless `generate` has written lines here."""
+        """Return the record, which is empty unless `generate` has written lines here."""
         if not (self.path.is_file() and self.path.stat().st_size and self._record.is_file()):
             return {}
         try:
@@ -71,7 +77,7 @@ class AnswersFile:
             yield
 
     def start(self, record: dict[str, Any], rows: list[int]) -> list[Line]:
-        """The whole lines that it holds already. `rows` has the row of each line that it is to hold."""
+        """Return the whole lines that it holds already. `rows` has the row of each line that it is to hold."""
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"output_file: {self.path} is not a file.")
         try:
@@ -92,9 +98,11 @@ class AnswersFile:
 
     def _resume(self, record: dict[str, Any], rows: list[int]) -> list[Line]:
         advice = "It is left as it is. Remove it, or choose another output_file."
-        if not (earlier := self.record()):
+        earlier = self.record()
+        if not earlier:
             raise InputError(f"{self.path} exists, and truetune generate did not write it. {advice}")
-        if changed := [name for name in record if record[name] != earlier.get(name)]:
+        changed = [name for name in record if record[name] != earlier.get(name)]
+        if changed:
             raise InputError(f"{self.path} was written with other values of: {', '.join(changed)}. {advice}")
         content = self.path.read_bytes()
         whole = content[: content.rfind(b"\n") + 1]

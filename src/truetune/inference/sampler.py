@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.errors import InputError
+from truetune.inference.batch_sizes import default_rows
 from truetune.inference.decoders.continuous import ContinuousDecoder
 from truetune.inference.decoders.decoder import Decoder
 from truetune.inference.decoders.selection import Choice, choose
@@ -18,7 +19,6 @@ from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 from truetune.model.capabilities import position_limit, rope_switch_length
 from truetune.model.vision import Vision
 from truetune.notices import notice
-from truetune.planning.sampler_memory import default_rows
 
 
 class Sampler:
@@ -27,8 +27,8 @@ class Sampler:
     Without `fast` it runs the model's own cache. `packs` is False where the start-up check has ruled packing out.
 
     Attributes:
-        kept_bytes: How much of its cache and CUDA graphs it may keep from one `sample` to the next. Between the two,
-            only the values of the weights may change.
+        kept_bytes: How much of its cache and CUDA graphs it may keep from one `sample` to the next, if any. Between
+            the two, only the values of the weights may change.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Sampler:
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
         self.context_length = position_limit(model.config)
         self.vision = vision
-        self.kept_bytes = 0
+        self.kept_bytes: int | None = None
         self._fast = fast
         self._packs = packs
         self._kept: ContinuousDecoder | None = None
@@ -62,8 +62,8 @@ class Sampler:
         return choice
 
     def say_if_slow(self) -> None:
-        if self.choice.faults:
-            text = f"Sampling runs on {self.choice.name}, which is slower: {self.choice.faults[0]}."
+        if self.choice.rejections:
+            text = f"Sampling runs on {self.choice.name}, which is slower: {self.choice.rejections[0]}."
             notice("sampler_slow", text)
 
     def sample(
@@ -77,7 +77,7 @@ class Sampler:
             for rollout in queue.step():
                 if on_done and rollout.done:
                     on_done(rollout)
-        if decoder and self.kept_bytes:
+        if decoder:
             self._keep(decoder)
         return [[rollout.completion for rollout in group] for group in groups]
 
@@ -96,15 +96,19 @@ class Sampler:
         """Free what is kept, and keep nothing from now on. Return whether there was any."""
         had_kept = self._kept is not None
         self._kept = None
-        self.kept_bytes = 0
+        self.kept_bytes = None
+        if had_kept:
+            _say_rebuilt()
         return had_kept
 
     def _new_decoder(self) -> ContinuousDecoder | None:
         return self.choice.continuous(self.max_rows) if self.choice.continuous else None
 
     def _keep(self, decoder: ContinuousDecoder) -> None:
+        if self.kept_bytes is None:
+            return
         if decoder.held_bytes > self.kept_bytes:
-            say_rebuilt()
+            _say_rebuilt()
             return
         self._kept = decoder
         self._kept_addresses = self._addresses()
@@ -122,7 +126,7 @@ class Sampler:
         return [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]
 
 
-def say_rebuilt() -> None:
+def _say_rebuilt() -> None:
     notice(
         "sampler_rebuilt",
         "Training leaves no room to keep the sampler's cache, so it is built again for some steps, which is slower.",

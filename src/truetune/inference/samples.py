@@ -1,7 +1,8 @@
 """Text that the model writes during a run."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from truetune.core.prompting import PromptTokens
 from truetune.data.images.placing import with_captions
@@ -11,6 +12,7 @@ from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
 from truetune.model.vision import Vision
+from truetune.notices import notice
 
 _TOKENS_THAT_REPAY_THE_CHECK = 64
 
@@ -23,15 +25,15 @@ def encode_prompts(encoder: RowEncoder, prompts: Sequence[str]) -> list[PromptTo
 
 
 def write_samples(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     prompts: list[PromptTokens],
     max_new_tokens: int,
     stop_token_ids: Sequence[int],
     vision: Vision | None = None,
     fast: bool = True,
 ) -> list[dict[str, str]]:
-    """Greedy answers. The model's modes and the random state are left as they were."""
+    """Return greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
     fast = fast and len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
     sampler = Sampler(model, stops, fast=fast, vision=vision)
@@ -49,12 +51,18 @@ def write_samples(
     ]
 
 
-def _shown(prompt: PromptTokens, tokenizer: Any) -> str:
+def _shown(prompt: PromptTokens, tokenizer: PreTrainedTokenizerBase) -> str:
     return str(tokenizer.decode(with_captions(prompt.path(), tokenizer).tokens.tolist()))
 
 
 def _fitted(prompt: PromptTokens, max_new_tokens: int, context: int | None) -> Prompt:
-    """The end of a prompt that leaves too little room to answer."""
+    """Keep only the end of a prompt that leaves too little room to answer."""
     if not context or prompt.images:
         return Prompt(prompt.ids, images=prompt.images)
-    return Prompt(prompt.ids[-max(1, context - min(max_new_tokens, max(1, context // 2))) :])
+    for_the_answer = min(max_new_tokens, max(1, context // 2))
+    room = max(1, context - for_the_answer)
+    if len(prompt.ids) > room:
+        notice(
+            "sample_prompt_cut", f"To leave room for a sample answer, the model sees a prompt's last {room:,} tokens."
+        )
+    return Prompt(prompt.ids[-room:])

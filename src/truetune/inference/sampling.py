@@ -53,6 +53,13 @@ def sampling_of(settings: SamplingSettings, greedy: bool = False, entropies: boo
     )
 
 
+def chat_sampling(max_new_tokens: int, temperature: float, top_p: float) -> Sampling:
+    """Return what a chat's options ask for. A chat has transformers' name for the length."""
+    if max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1; got {max_new_tokens}.")
+    return Sampling(max_new_tokens, temperature, top_p)
+
+
 class Key(NamedTuple):
     """With a completion's index and a token's position, all that the token's random draw depends on."""
 

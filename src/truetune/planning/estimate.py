@@ -64,7 +64,7 @@ class Estimator:
         estimator = replace(estimator, images=measure_images(setup))
         if setup.task is None:
             return estimator
-        prompts, length = setup.task.most_prompts(setup.settings)
+        prompts, length = setup.task.most_prompts(setup.config)
         usual = GRPO.num_generations if setup.objective.learns_from_rewards else 1
         sampling = Sampling(prompts, length, setup.config.sampling.num_generations or usual) if prompts else None
         reward_parameters = sum(model.parameters for model in setup.task.models.values())

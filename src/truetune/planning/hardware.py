@@ -1,13 +1,6 @@
-"""How much memory a run has: on this machine, or on a named GPU."""
+"""How much memory a named GPU has."""
 
-import os
 import re
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
-
-import psutil
-import torch
 
 from truetune.errors import InputError
 
@@ -31,21 +24,6 @@ GPUS = {
     "b200": 178.3,
 }
 _WITHOUT_BF16 = ("t4", "v100")
-
-
-class _CgroupFiles(NamedTuple):
-    limit: str
-    usage: str
-    reclaimable: str  # the statistic of file pages that the kernel can take back
-
-
-_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-
-
-class MemoryLimit(NamedTuple):
-    size: int
-    room: int  # what is left under it
 
 
 def gibibytes(size: float) -> str:
@@ -73,55 +51,3 @@ def gpu_has_bf16(name: str) -> bool:
 
 def _plain_name(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
-
-
-def device_bytes(device: torch.device) -> int:
-    """Return what this process may hold in all, counting what it holds now."""
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        return min(free + torch.cuda.memory_reserved(device), device_capacity(device))
-    if device.type == "mps":
-        return device_capacity(device)
-    free = min([psutil.virtual_memory().available, *(limit.room for limit in container_limits())])
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + psutil.Process().memory_info().rss
-
-
-def device_capacity(device: torch.device) -> int:
-    """Return what a process could hold if nothing else ran on the device."""
-    if device.type == "cuda":
-        _, total = torch.cuda.mem_get_info(device)
-        return int(total * torch.cuda.get_per_process_memory_fraction(device))
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    return min([psutil.virtual_memory().total, *(limit.size for limit in container_limits())])
-
-
-def container_limits(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> list[MemoryLimit]:
-    """List the limits on memory that apply to this process: those of its control groups, and of their parents."""
-    if not membership.exists():
-        return []
-    limits = []
-    for line in membership.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top = root
-            files = _CGROUP_V2
-        elif "memory" in controllers.split(","):
-            top = root / "memory"
-            files = _CGROUP_V1
-        else:
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in relative, *relative.parents:
-            with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
-                limits.append(_read_limit(top / folder, files))
-    return limits
-
-
-def _read_limit(folder: Path, files: _CgroupFiles) -> MemoryLimit:
-    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    used = int((folder / files.usage).read_text()) - int(statistics.get(files.reclaimable, 0))
-    size = int((folder / files.limit).read_text())
-    return MemoryLimit(size, size - used)

@@ -8,13 +8,14 @@ import psutil
 
 from truetune.config import LayoutSettings, RunConfig
 from truetune.config.resolved import resolve
+from truetune.distributed.device_memory import device_bytes
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
 from truetune.notices import notice
 from truetune.planning.estimate import Estimator
-from truetune.planning.hardware import device_bytes, gibibytes
+from truetune.planning.hardware import gibibytes
 from truetune.runs.setup import ModelSetup
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
@@ -54,6 +55,12 @@ def fastest_that_fits(estimator: Estimator, config: RunConfig, available: int) -
         fewer = [replace(chosen, checkpointed_layers=count) for count in range(1, estimator.sizes.layers)]
         chosen = next(filter(fits, fewer), chosen)
     return replace(config, layout=chosen)
+
+
+def spare_bytes(setup: ModelSetup, world: World) -> int:
+    """Return the memory that training leaves free on this rank's device at its peak."""
+    estimator = replace(Estimator.of(setup, world.device.type, world.size), sampling=None)
+    return max(int(HEADROOM * device_bytes(world.device)) - estimator.peak(setup.config), 0)
 
 
 def savings_in_words(estimator: Estimator, config: RunConfig) -> list[str]:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from truetune.config import RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.config.groups.training import Precision
+from truetune.distributed.device_memory import device_bytes, device_capacity
 from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.precision import choose_precision
 from truetune.model.quantization import stored_method
 from truetune.notices import Notice
 from truetune.planning.estimate import Estimator
-from truetune.planning.hardware import device_bytes, device_capacity, gibibytes, gpu_bytes, gpu_has_bf16
+from truetune.planning.hardware import gibibytes, gpu_bytes, gpu_has_bf16
 from truetune.planning.memory import HEADROOM, fastest_that_fits, savings_in_words
 from truetune.runs.setup import RunSetup, open_run
 

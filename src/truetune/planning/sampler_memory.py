@@ -1,18 +1,9 @@
 """What sampling needs beside the weights."""
 
+from truetune.inference.batch_sizes import default_rows, prefill_tokens
 from truetune.planning.model_sizes import ModelSizes
 
 _LOGIT_BYTES = {"cpu": 4, "cuda": 18}  # a GPU draws from all rows at once, through a few fp32 copies
-
-
-def default_rows(device_type: str) -> int:
-    """Completions that a device writes at once."""
-    return 256 if device_type == "cuda" else 64
-
-
-def prefill_tokens(device_type: str) -> int:
-    """Prompt tokens in one pass, unless a single prompt is longer."""
-    return 16384 if device_type == "cuda" else 1024
 
 
 def sampler_bytes(
@@ -26,7 +17,7 @@ def sampler_bytes(
     max_completion_length: int,
     max_rows: int | None = None,
 ) -> int:
-    """The most that one rank takes for `prompts` of its own, with `element` bytes a number. It is freed afterwards.
+    """The most that one rank takes for `prompts` of its own, with `element` bytes a number.
 
     With less memory than this, the sampler writes fewer completions at once.
     """

@@ -20,12 +20,12 @@ from truetune.objectives import Objective, implied_objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
-from truetune.rl.rewards.task import Task, open_task
+from truetune.rl.rewards.task import Task
+from truetune.runs.data_setup import open_data
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
 from truetune.runs.models.images import for_images
 from truetune.runs.models.inheritance import as_trained, with_inherited
 from truetune.runs.models.reading import read_spec
-from truetune.runs.models.reward_model import RewardModel
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -165,10 +165,6 @@ def _max_length(config: RunConfig, spec: ModelSpec) -> int:
     return asked
 
 
-def open_reward_model(name: str, settings: Settings) -> RewardModel:
-    return RewardModel(name, settings.to_config())
-
-
 def _step_plan(config: RunConfig, data: RunData) -> StepPlan:
     """Decide which examples make each step."""
     training = config.training
@@ -222,9 +218,7 @@ def open_run(
     config, spec = open_start(config, loaded)
     combinations.check(config)
 
-    data, task = open_task(
-        config.flat(), spec.tokenizer, spec.vocabulary, spec.position_limit, open_reward_model, loads_code
-    )
+    data, task = open_data(config, spec, loads_code)
     known = {Fact.HELD_OUT: data.eval is not None, Fact.TEST_DATA: data.test is not None}
     config = config.updated(objective=data.objective, template_date=data.template_date)
     combinations.check(config, known)

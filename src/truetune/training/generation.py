@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from datetime import date
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig, Settings
 from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.config.groups.model import ModelSettings
@@ -24,9 +23,10 @@ from truetune.inference.sampling import Completion, Key, Prompt, Sampling, sampl
 from truetune.model.precision import choose_precision
 from truetune.model.saved_spec import QUANTIZATION_SETTINGS
 from truetune.model.weights import fingerprints
+from truetune.notices import notice, recorded_notices
 from truetune.objectives import objective_class
 from truetune.runs.setup import ModelSetup
-from truetune.training.sampling import PolicySampler, why_no_sampling
+from truetune.training.sampling import PolicySampler, check_can_sample
 from truetune.training.trainer import Trainer
 from truetune.training.trainer_config import TrainerConfig, open_without_data
 
@@ -44,109 +44,148 @@ USED = {
 _BATCHES_A_ROUND = 16  # ranks wait for each other after each round
 
 
+class _Wanted(NamedTuple):
+    """One line of the output."""
+
+    row: PromptRow
+    draw_index: int
+
+
 def generate(settings: Settings) -> list[Line]:
-    file = AnswersFile(settings.output_file) if settings.output_file else None
-    with console.recorded_notices(), ExitStack() as stack:
-        opened = _open(settings, file)
-        setup, world = opened.setup, opened.world
+    config = settings.to_config()
+    file = AnswersFile(config.sampling.output_file) if config.sampling.output_file else None
+    with recorded_notices(), ExitStack() as stack:
+        opened = _open(config, file)
+        setup = opened.setup
         encoder = RowEncoder.of(setup.config, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
-        rows, sampling, count = (
-            encoder.read_prompts(settings.data),
-            sampling_of(settings, True),
-            settings.num_generations or 1,
-        )
+        rows = encoder.read_prompts(config.data.data)
+        sampling = sampling_of(config.sampling, greedy=True)
+        count = config.sampling.num_generations or 1
         if count > 1 and not sampling.temperature:
-            console.notice(f"The {count} completions of a prompt are all the same, since temperature is 0.")
-        wanted, lines, fault = [(row, index) for row in rows for index in range(count)], [], None
-        try:
-            if file and world.is_main:
-                stack.enter_context(file.claimed())
-                lines = file.start(_record(setup, rows, sampling), [row.number for row, _ in wanted])
-        except InputError as error:
-            fault = str(error)
-        if fault := world.agree(fault):
-            raise InputError(fault)
-        if lines := world.gather(lines)[0]:
-            console.say(f"{settings.output_file} holds {len(lines):,} of the {len(wanted):,} completions already.")
+            text = f"The {count} completions of a prompt are all the same, since temperature is 0."
+            notice("completions_the_same", text, settings=["temperature"])
+        wanted = [_Wanted(row, index) for row in rows for index in range(count)]
+        lines = _earlier_lines(file, opened, wanted, sampling, stack) if file else []
         if len(lines) < len(wanted):
             sampler = Trainer(opened).sampler
-            writer = _Writer(sampler, wanted, lines, file.append if file and world.is_main else lambda _: None)
-            writer.run(sampling, settings.seed, _BATCHES_A_ROUND * sampler.max_rows * world.size)
-        if cut := sum(not line.get("finished") for line in lines):
-            console.notice(
+            writer = _Writer(sampler, wanted, lines, file if opened.world.is_main else None)
+            writer.run(sampling, config.training.seed, _BATCHES_A_ROUND * sampler.max_rows * opened.world.size)
+        cut = sum(not line.get("finished") for line in lines)
+        if cut:
+            notice(
+                "completions_cut",
                 f"{cut:,} of {len(lines):,} completions were cut by max_completion_length "
-                f"({sampling.max_completion_length:,}) or the model's context. Their `finished` is false."
+                f"({sampling.max_completion_length:,}) or the model's context. Their `finished` is false.",
+                settings=["max_completion_length"],
             )
     return lines
 
 
-def _open(settings: Settings, file: AnswersFile | None) -> TrainerConfig:
-    kept: dict[str, Any] = {name: getattr(settings, name) for name in USED - {"data"}}
-    kept["template_date"] = settings.template_date or (file and file.record().get("template_date")) or str(date.today())
-    opened = open_without_data(Settings(**kept, num_train_epochs=0).to_config())
-    setup, world = opened.setup, opened.world
-    if reason := why_no_sampling(setup.settings, world):
-        raise InputError(reason)
-    if not settings.precision and world.device.type != "cpu":  # evaluation would take fp32, which is far slower here
-        setup = replace(setup, config=setup.config.updated(precision=choose_precision(None, world.device)))
-    is_chat = setup.spec.is_chat and not objective_class(settings.objective).continues_text
-    if not settings.chat_template and not is_chat:
-        console.notice("This is not a chat model, so it continues each prompt as text. See --chat_template.")
+def _open(config: RunConfig, file: AnswersFile | None) -> TrainerConfig:
+    kept = RunConfig.of(**{name: config.value(name) for name in USED - {"data"}}, num_train_epochs=0)
+    earlier_date = file.record().get("template_date") if file else None
+    kept = kept.with_defaults(template_date=earlier_date or str(date.today()))
+    check_can_sample(kept)
+    opened = open_without_data(kept)
+    setup = opened.setup
+    device = opened.world.device
+    if not config.training.precision and device.type != "cpu":  # evaluation would take fp32, which is far slower here
+        setup = replace(setup, config=setup.config.updated(precision=choose_precision(None, device)))
+    is_chat = setup.spec.is_chat and not objective_class(config.objective.objective).continues_text
+    if not config.data.chat_template and not is_chat:
+        text = "This is not a chat model, so it continues each prompt as text."
+        notice("not_a_chat_model", text, remedy="See `chat_template`.")
         install_template(setup.tokenizer, "raw")
     return replace(opened, setup=setup)
 
 
+def _earlier_lines(
+    file: AnswersFile, opened: TrainerConfig, wanted: list[_Wanted], sampling: Sampling, stack: ExitStack
+) -> list[Line]:
+    """Claim the file until `stack` closes, and return on every rank the lines that it holds already."""
+    lines = []
+    problem = None
+    if opened.world.is_main:
+        rows = [each.row for each in wanted if not each.draw_index]
+        try:
+            stack.enter_context(file.claimed())
+            lines = file.start(_record(opened.setup, rows, sampling), [each.row.number for each in wanted])
+        except InputError as error:
+            problem = str(error)
+    problem = opened.world.agree(problem)
+    if problem:
+        raise InputError(problem)
+    lines = opened.world.gather(lines)[0]
+    if lines:
+        console.say(f"{file.path} holds {len(lines):,} of the {len(wanted):,} completions already.")
+    return lines
+
+
 def _record(setup: ModelSetup, rows: list[PromptRow], sampling: Sampling) -> dict[str, Any]:
-    settings, spec, prompts = setup.settings, setup.spec, hashlib.sha256()
+    """Return what the lines are made from. A file is continued only where all of it is the same."""
+    config = setup.config
+    prompts = hashlib.sha256()
     for row in rows:
         prompts.update(json.dumps([row.number, row.ids, *row.tokens.image_digests]).encode())
-    parts = [fingerprints.of_base(spec), *([fingerprints.of_adapter(spec)] if spec.adapter else [])]
-    model = hashlib.sha256(json.dumps([parts, settings.model_config], sort_keys=True).encode())
-    made_from: dict[str, Any] = {"model": model.hexdigest(), "data": prompts.hexdigest()}
-    made_from |= {name: bool(getattr(settings, name)) for name in ("load_in_4bit", "load_in_8bit")}
-    names = "seed", "template_date"
-    given = {name: getattr(settings, name) for name in names} | {"num_generations": settings.num_generations or 1}
-    return made_from | given | {name: value for name, value in asdict(sampling).items() if name in USED}
+    parts = [fingerprints.of_base(setup.spec)]
+    if setup.spec.adapter:
+        parts.append(fingerprints.of_adapter(setup.spec))
+    model = hashlib.sha256(json.dumps([parts, config.value("model_config")], sort_keys=True).encode())
+    return {
+        "model": model.hexdigest(),
+        "data": prompts.hexdigest(),
+        **{name: bool(config.value(name)) for name in ("load_in_4bit", "load_in_8bit")},
+        **{name: config.value(name) for name in ("seed", "template_date")},
+        "num_generations": config.sampling.num_generations or 1,
+        **{name: value for name, value in asdict(sampling).items() if name in USED},
+    }
 
 
 class _Writer:
-    """Completions end in any order. Each is written once all before it are."""
+    """Completions end in any order. Each joins `lines` and the file once all before it have."""
 
     def __init__(
-        self,
-        sampler: PolicySampler,
-        wanted: list[tuple[PromptRow, int]],
-        lines: list[Line],
-        write: Callable[[list[Line]], None],
+        self, sampler: PolicySampler, wanted: list[_Wanted], lines: list[Line], file: AnswersFile | None
     ) -> None:
-        self._sampler, self._wanted, self._lines, self._write = sampler, wanted, lines, write
-        self._ended: dict[tuple[int, int], Completion] = {}
+        self._sampler = sampler
+        self._wanted = wanted
+        self._lines = lines
+        self._file = file
+        self._ended: dict[tuple[int, int], Completion] = {}  # by row and index
 
     def run(self, sampling: Sampling, seed: int, round_size: int) -> None:
         with console.progress("generating", len(self._wanted), len(self._lines)) as self._advance:
-            while part := self._wanted[len(self._lines) : len(self._lines) + round_size]:
-                groups = [list(group) for _, group in groupby(part, lambda pair: pair[0].number)]
-                prompts = [
-                    Prompt(row.ids, len(group), Key(seed, 1, row.number), first, images=row.images)
-                    for group in groups
-                    for row, first in group[:1]
-                ]
-                self._ended.clear()
-                results = self._sampler.sample(
-                    prompts, sampling, lambda done: self._take(done.prompt, done.index, done.completion)
-                )
-                for prompt, completions in zip(prompts, results, strict=True):
-                    for index, completion in enumerate(completions, prompt.first_index):
-                        self._take(prompt, index, completion)
+            while len(self._lines) < len(self._wanted):
+                start = len(self._lines)
+                self._run_round(_prompts(self._wanted[start : start + round_size], seed), sampling)
+
+    def _run_round(self, prompts: list[Prompt], sampling: Sampling) -> None:
+        self._ended.clear()
+        groups = self._sampler.sample(prompts, sampling, lambda own: self._take(own.prompt, own.index, own.completion))
+        for prompt, completions in zip(prompts, groups, strict=True):  # with those of the other ranks
+            for index, completion in enumerate(completions, prompt.first_index):
+                self._take(prompt, index, completion)
 
     def _take(self, prompt: Prompt, index: int, completion: Completion) -> None:
         if (prompt.key.row, index) in self._ended:
             return
-        self._ended[prompt.key.row, index], start = completion, len(self._lines)
+        self._ended[prompt.key.row, index] = completion
         self._advance()
-        for row, at in map(self._wanted.__getitem__, range(start, len(self._wanted))):
-            if (row.number, at) not in self._ended:
+        start = len(self._lines)
+        while len(self._lines) < len(self._wanted):
+            row, next_index = self._wanted[len(self._lines)]
+            ended = self._ended.get((row.number, next_index))
+            if ended is None:
                 break
-            self._lines.append(line_of(row, self._sampler.fields(row.ids, self._ended[row.number, at])))
-        if len(self._lines) > start:
-            self._write(self._lines[start:])
+            self._lines.append(line_of(row, self._sampler.fields(row.ids, ended)))
+        if self._file and len(self._lines) > start:
+            self._file.append(self._lines[start:])
+
+
+def _prompts(wanted: list[_Wanted], seed: int) -> list[Prompt]:
+    prompts = []
+    for _, group in groupby(wanted, lambda each: each.row.number):
+        of_row = list(group)
+        row, first_index = of_row[0]
+        prompts.append(Prompt(row.ids, len(of_row), Key(seed, 1, row.number), first_index, images=row.images))
+    return prompts

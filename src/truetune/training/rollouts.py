@@ -12,11 +12,13 @@ from truetune.data.order import StepPlan
 from truetune.errors import InputError
 from truetune.inference.sampling import Completion, Prompt, Sampling
 from truetune.objectives.grpo import GRPO
+from truetune.planning.memory import spare_bytes
 from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.backends import Backend, OwnSampler
 from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.rl.rollouts.source import RolloutSteps
 from truetune.rl.rollouts.vllm import VLLMServer
+from truetune.runs.rollout_log import RolloutLog
 from truetune.training.trainer import Trainer
 
 
@@ -51,12 +53,20 @@ class TrainerPolicy:
         return self._trainer.save(folder)
 
 
+def keep_sampler_between_steps(trainer: Trainer) -> None:
+    """For a run that samples in every step. Only a GPU gains, since it need not capture its graphs again."""
+    if trainer.world.device.type == "cuda":
+        trainer.sampler.keep_between_steps(spare_bytes(trainer.setup, trainer.world))
+
+
 def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunner:
     config = trainer.setup.config
     policy = TrainerPolicy(trainer)
     backend: Backend = OwnSampler(policy)
     if config.rewards.vllm_server_base_url:
         backend = VLLMServer(policy, config)
+    elif config.trains and trainer.setup.objective.learns_from_rewards:
+        keep_sampler_between_steps(trainer)
     return EpisodeRunner(policy, backend, task, config, plan)
 
 
@@ -67,7 +77,7 @@ def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Exa
             "chunked head, which applies a temperature.",
             settings=["temperature"],
         )
-    steps = RolloutSteps(runner, grpo, data)
+    steps = RolloutSteps(runner, grpo, data, RolloutLog(str(runner.config.output.output_dir)))
     if isinstance(runner.backend, VLLMServer):
         runner.backend.check_log_probs(steps.sampling, runner.task.sets.rows[0][0].ids)
     return steps

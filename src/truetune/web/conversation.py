@@ -12,7 +12,7 @@ from truetune.web.models import Models
 from truetune.web.run import Run
 
 if TYPE_CHECKING:
-    from truetune.inference.chat import Chat
+    from truetune.chat import Chat
 
 _NO_TEMPLATE = Notice("not_a_chat_model", "This model does not chat. It continues your text.")
 

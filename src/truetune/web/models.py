@@ -14,7 +14,7 @@ from truetune.web.run import ResultKey, Run
 from truetune.web.runs import Runs
 
 if TYPE_CHECKING:
-    from truetune.inference.chat import Chat
+    from truetune.chat import Chat
 
 _IDLE_SECONDS = 600
 _SECONDS_BETWEEN_LOOKS = 2
@@ -57,7 +57,7 @@ class Models:
             return self._pair
 
     def _load(self, run: Run, device: str | None) -> Pair:
-        from truetune.inference.chat import Chat
+        from truetune.chat import Chat
 
         tuned = Chat(confine.model(self.runs.folders, "run", run.id), device=device)
         try:
@@ -66,7 +66,7 @@ class Models:
             return Pair(Notice("no_starting_model", f"The starting model cannot be shown. {error.notice.text}"), tuned)
 
     def _load_start(self, run: Run, device: str | None) -> "Chat":
-        from truetune.inference.chat import Chat
+        from truetune.chat import Chat
         from truetune.runs.inputs import changed_start
 
         settings = run.folder.settings()

@@ -119,7 +119,7 @@ def test_a_line_can_be_a_chat_alone(policy, tmp_path, count):
 
 def test_distillation_says_what_prompts_alone_need(policy, capsys):
     settings = {"model": policy, "teacher_model": policy, "data": PROMPTS}
-    with pytest.raises(truetune.InputError, match="Or set --lmbda 1"):
+    with pytest.raises(truetune.InputError, match="Or set lmbda=1"):
         truetune.plan(**settings)
     truetune.plan(**settings, lmbda=1, num_generations=4)
     assert "num_generations has no effect" in capsys.readouterr().err

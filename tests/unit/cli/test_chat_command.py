@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import truetune
 from tests.helpers.export_runs import EXCHANGES, conversation
+from truetune.chat import Chat
 from truetune.cli.chat import main
-from truetune.inference.chat import Chat
 
 pytest_plugins = ["tests.helpers.export_runs"]
 

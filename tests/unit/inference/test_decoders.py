@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 import truetune
 from benchmarks import sampling as benchmark
+from tests.helpers import graph_stand_in
 from tests.helpers.tiny import make_model, save_model, sft_rows
-from truetune import console
 from truetune.config import Settings
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
@@ -21,8 +21,10 @@ from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
+from truetune.kernels.cuda import capture as capturing
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
+from truetune.notices import recorded_notices
 from truetune.planning.model_sizes import measure_model
 from truetune.planning.sampler_memory import sampler_bytes
 from truetune.runs.models.reading import read_spec
@@ -80,7 +82,7 @@ def with_kernel(model, kernel, make_step=None):
 def test_the_chosen_decoder_and_the_portable_one(family):
     sampler = Sampler(tiny(family), STOPS, 7)
     fast = assert_own_log_probs(sampler)
-    assert sampler.choice.continuous and not sampler.choice.faults
+    assert sampler.choice.continuous and not sampler.choice.rejections
     portable = assert_own_log_probs(with_kernel(sampler.model, gathered_attention))
     assert [c.ids for group in fast for c in group] == [c.ids for group in portable for c in group]
 
@@ -142,10 +144,58 @@ def uncapturable(run):
 
 @pytest.mark.parametrize(("family", "capture"), [("mistral", lambda run: run), ("llama4_text", uncapturable)])
 def test_the_gpus_arithmetic_on_a_cpu(family, capture):
-    with console.recorded_notices() as notices:
+    with recorded_notices() as notices:
         kernel = FlashDecoding(varlen_by_the_book)
         assert_own_log_probs(with_kernel(tiny(family), kernel, partial(GraphedStep, capture=capture)))
-    assert ["without CUDA graphs" in notice for notice in notices] == [True] * (capture is uncapturable)
+    assert [notice.code == "sampler_not_graphed" for notice in notices] == [True] * (capture is uncapturable)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_cache_and_its_graphs_outlast_an_update(lora, monkeypatch):
+    """In mixed precision, where a graph reads copies of the trained weights."""
+    captures = []
+    monkeypatch.setattr(capturing, "capture", lambda stages: captures.append(1) or graph_stand_in.capture(stages))
+    model = tiny("llama")
+    if lora:
+        get_peft_model(model, LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False))
+
+    def sample(sampler):
+        with torch.autocast("cpu", torch.bfloat16):
+            return sampler.sample(asked((3, 9)), SAMPLING)
+
+    def graphed():
+        with torch.autocast("cpu", torch.bfloat16):
+            return with_kernel(model, gathered_attention, GraphedStep)
+
+    def update():
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+
+    kept = graphed()
+    kept.kept_bytes = 1 << 30
+    before = sample(kept)
+    cache = kept._kept._cache.keys[0]
+    update()
+    after = sample(kept)
+    assert len(captures) == 1 and kept._kept._cache.keys[0] is cache
+    assert after == sample(graphed()) != before
+
+    update()
+    with monkeypatch.context() as planted:
+        planted.setattr(GraphedStep, "follow_weights", lambda _: None)
+        assert sample(kept) != sample(graphed())
+    model.model.norm.weight.data = model.model.norm.weight.data * 2  # it has moved
+    assert sample(kept) == sample(graphed())
+
+
+def test_the_sampler_keeps_nothing_that_training_needs_the_room_of():
+    sampler = Sampler(tiny("llama"), STOPS, 4)
+    for spare, keeps in [(None, False), (100, False), (1 << 30, True)]:
+        sampler.kept_bytes = spare
+        with recorded_notices() as notices:
+            sampler.sample(asked((3, 9)), SAMPLING)
+            assert sampler.release() == keeps
+        assert [each.code for each in notices] == ["sampler_rebuilt"] * (spare is not None)
 
 
 def test_a_prompt_is_read_once_and_a_finished_row_is_replaced():
@@ -164,7 +214,7 @@ def test_little_memory_late_prompts_and_cancelling_change_no_sample(monkeypatch)
     for free in (1, 130_000, 1 << 30):
         monkeypatch.setattr(continuous, "_free_bytes", lambda _, free=free: free)
         queue, rollouts, cancelled = sampler.queue(), [], set()
-        with console.recorded_notices() as notices:
+        with recorded_notices() as notices:
             for prompt in prompts:
                 rollouts += queue.add(prompt, SAMPLING)
                 cancelled.add(victim := rng.choice(rollouts))
@@ -183,9 +233,9 @@ def test_other_models_keep_their_own_cache(family):
     changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
     sampler = Sampler(tiny(family, **changes), STOPS, 7)
     assert_own_log_probs(sampler, asked((3, 1, 9)))
-    with console.recorded_notices() as notices:
+    with recorded_notices() as notices:
         sampler.say_if_slow()
-    assert sampler.choice.pads and "own cache, which is slower" in notices[0]
+    assert sampler.choice.pads and "own cache, which is slower" in notices[0].text
 
 
 def test_a_row_past_the_rope_switch_does_not_change_the_others():
@@ -203,7 +253,7 @@ def test_a_model_that_is_not_what_its_class_says_is_found_out():
     block.forward = lambda x, own=block.forward: own(x) * 1.02
     sampler = Sampler(model, STOPS)
     assert_own_log_probs(sampler, asked((4,)))
-    assert sampler.choice.name == "native attention" and "differ" in sampler.choice.faults[0]
+    assert sampler.choice.name == "native attention" and "differ" in sampler.choice.rejections[0]
 
 
 def test_the_plan_covers_the_cache(tiny_llama):
@@ -231,7 +281,9 @@ def test_a_trainer_samples_from_four_bit_weights_and_leaves_them(tmp_path, monke
     monkeypatch.setattr(cpu, "fused_step", strict_fused)
     ((completion,),) = trainer.sampler.sample([Prompt([5, 6, 7])], SAMPLING)
     (own,) = trainer.log_probs([{"input_ids": [5, 6, 7, *completion.ids], "completion_mask": [0] * 3 + [1] * 10}])
-    assert completion.log_probs == pytest.approx(own.tolist(), abs=1e-3) and not trainer.sampler._sampler.choice.faults
+    assert (
+        completion.log_probs == pytest.approx(own.tolist(), abs=1e-3) and not trainer.sampler._sampler.choice.rejections
+    )
     assert all(torch.equal(parameter.data, before[name]) for name, parameter in trainer.model.named_parameters())
 
 

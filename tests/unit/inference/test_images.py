@@ -8,9 +8,9 @@ import truetune
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import read_jsonl, step_lines
 from tests.helpers.vision import Own, image_rows, picture, save_vision_model
+from truetune.chat import Chat
 from truetune.cli.main import main
 from truetune.errors import InputError
-from truetune.inference.chat import Chat
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_5", "gemma3"])

@@ -10,8 +10,9 @@ from transformers import LlamaConfig
 import truetune
 from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
 from truetune.cli.main import main
+from truetune.distributed.device_memory import container_limits
 from truetune.planning import memory
-from truetune.planning.hardware import GIB, container_limits, gpu_bytes
+from truetune.planning.hardware import GIB, gpu_bytes
 
 
 @pytest.fixture(scope="module")

@@ -18,11 +18,11 @@ import truetune
 from tests.helpers.tiny import CHATML, pair_rows, sft_rows, write_jsonl
 from tests.helpers.vision import picture, save_vision_model
 from tests.unit.web.test_parts import plant, wait_for
+from truetune.chat import Chat
 from truetune.config import build_settings, dump_settings
 from truetune.data.images.files import decode
 from truetune.errors import InputError
 from truetune.exporting import hub
-from truetune.inference.chat import Chat
 from truetune.notices import Notice, notice, recorded_notices
 from truetune.planning import planner
 from truetune.runs.folder import METRICS

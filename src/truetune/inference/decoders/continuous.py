@@ -11,13 +11,13 @@ import psutil
 import torch
 from torch import Tensor
 
+from truetune.distributed.device_memory import device_bytes
+from truetune.inference.batch_sizes import prefill_tokens
 from truetune.inference.decoders.cuda_graphs import GraphedStep
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
 from truetune.inference.decoders.passes import Passes, Step
 from truetune.inference.sampling import Rollout
 from truetune.notices import notice
-from truetune.planning.hardware import device_bytes
-from truetune.planning.sampler_memory import prefill_tokens
 
 _SHARE_OF_FREE_MEMORY = 0.6
 _SHARE_TO_REFILL = 8  # reading prompts holds up all the rows, so it waits until one in this many is free

@@ -39,7 +39,7 @@ class Choice:
     name: str = "the model's own cache"
     continuous: Callable[[int], ContinuousDecoder] | None = None  # from the most rows
     pads: bool = False  # the model's own cache can take prompts of different lengths at once
-    faults: tuple[str, ...] = ()  # why faster ones are not used
+    rejections: tuple[str, ...] = ()  # why faster ones are not used
 
 
 def choose(model: PreTrainedModel, packs: bool) -> Choice:
@@ -47,8 +47,8 @@ def choose(model: PreTrainedModel, packs: bool) -> Choice:
     probe = _Probe(model)
     reason = _why_only_stock(model, packs)
     if reason:
-        return Choice(pads=_can_pad(model, probe), faults=(reason,))
-    faults: list[str] = []
+        return Choice(pads=_can_pad(model, probe), rejections=(reason,))
+    rejections: list[str] = []
     for name, passes, make_step in _candidates(model):
         try:
             continuous = partial(ContinuousDecoder, passes, passes.layers(), make_step)
@@ -56,9 +56,9 @@ def choose(model: PreTrainedModel, packs: bool) -> Choice:
         except Exception as error:  # a model's own code can raise anything
             reason = first_line(error)
         if reason is None:
-            return Choice(name, continuous, faults=tuple(faults))
-        faults.append(f"with {name}, {reason}")
-    return Choice(pads=_can_pad(model, probe), faults=tuple(faults))
+            return Choice(name, continuous, rejections=tuple(rejections))
+        rejections.append(f"with {name}, {reason}")
+    return Choice(pads=_can_pad(model, probe), rejections=tuple(rejections))
 
 
 def _why_only_stock(model: PreTrainedModel, packs: bool) -> str | None:

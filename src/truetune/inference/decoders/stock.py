@@ -5,23 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from truetune import console
 from truetune.errors import is_out_of_memory
 from truetune.inference.images import image_inputs
 from truetune.inference.sampling import Rollout
 from truetune.model.vision import Vision
+from truetune.notices import notice
 
 
 class StockDecoder:
     """Writes a batch to its end before it starts the next. Without `pads`, a batch's prompts are equally long."""
 
     def __init__(
-        self, model: Any, max_rows: int, pads: bool, context: int | None, vision: Vision | None = None
+        self, model: PreTrainedModel, max_rows: int, pads: bool, context: int | None, vision: Vision | None = None
     ) -> None:
         self._vision = vision
-        self.model, self._max_rows, self._pads, self._context = model, max_rows, pads, context
+        self.model = model
+        self._max_rows = max_rows
+        self._pads = pads
+        self._context = context
         self._waiting: deque[Rollout] = deque()
         self._batch: list[Rollout] = []
         self._ids: Tensor | None = None
@@ -32,10 +36,7 @@ class StockDecoder:
 
     def step(self) -> tuple[list[Rollout], Tensor]:
         while all(rollout.done for rollout in self._batch):
-            self._batch, self._ids, self._state = [], None, {}
-            while self._waiting and (not self._batch or self._joins(self._waiting[0])):
-                if not (rollout := self._waiting.popleft()).done:
-                    self._batch.append(rollout)
+            self._take_batch()
             try:
                 return [*self._batch], self._logits()
             except (RuntimeError, MemoryError) as error:  # each row reads its whole prompt here
@@ -43,13 +44,26 @@ class StockDecoder:
                 if not is_out_of_memory(error) or len(self._batch) < 2 or in_lockstep:
                     raise
             self._waiting.extendleft(reversed(self._batch))
-            self._max_rows, self._batch = len(self._batch) // 2, []
-            console.notice(f"Out of memory: {self._max_rows} completions are written at once, which is slower.")
+            self._max_rows = len(self._batch) // 2
+            self._batch = []
+            text = f"Out of memory: {self._max_rows} completions are written at once, which is slower."
+            notice("sampler_memory_full", text, settings=["max_num_seqs"])
         live = [at for at, rollout in enumerate(self._batch) if not rollout.done]
         return [self._batch[at] for at in live], self._logits()[live]
 
+    def _take_batch(self) -> None:
+        self._batch = []
+        self._ids = None
+        self._state = {}
+        while self._waiting and (not self._batch or self._joins(self._waiting[0])):
+            rollout = self._waiting.popleft()
+            if not rollout.done:
+                self._batch.append(rollout)
+
     def _joins(self, rollout: Rollout) -> bool:
-        first, prompt, batch = self._batch[0].prompt, rollout.prompt, [*self._batch, rollout]
+        first = self._batch[0].prompt
+        prompt = rollout.prompt
+        batch = [*self._batch, rollout]
         if len(batch) > self._max_rows or (first is not prompt and (first.inputs or prompt.inputs)):
             return False
         lengths = {len(each.prompt.ids) for each in batch}
@@ -75,11 +89,17 @@ class StockDecoder:
         """`generate` knows each model's cache and positions. It makes them, and hands them over before any pass."""
 
         def hand_over(
-            model: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **state: Any
+            model: object,
+            ids: Tensor,
+            logits_processor: object,
+            stopping_criteria: object,
+            generation_config: object,
+            **state: Any,
         ) -> tuple[Tensor, dict[str, Any]]:
             return ids, state
 
-        prompts, device = [rollout.prompt for rollout in self._batch], self.model.device
+        prompts = [rollout.prompt for rollout in self._batch]
+        device = self.model.device
         copies = len(prompts) if prompts[0].inputs else 1  # the model knows how to repeat its images
         rows = [list(prompt.ids) for prompt in prompts[::copies]]
         width = max(map(len, rows))

@@ -25,7 +25,7 @@ from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.messages import read_messages, read_tools
 from truetune.data.schemas.rows import BadRow, Document, Dropped, Tokens
 from truetune.errors import InputError, RunError
-from truetune.inference.chat import Chat
+from truetune.inference.loaded_model import LoadedModel
 from truetune.inference.reasoning import prompt_end
 from truetune.inference.sampler import Sampler
 from truetune.inference.serving.answer import Answer, error_body, json_response
@@ -60,20 +60,21 @@ def _is_loopback(host: str) -> bool:
 class Server:
     """Serves one model under `name`. `default_length` is the `max_tokens` of a chat that gives none."""
 
-    def __init__(self, chat: Chat, name: str, key: str | None, default_length: int, max_rows: int | None) -> None:
+    def __init__(
+        self, model: LoadedModel, name: str, key: str | None, default_length: int, max_rows: int | None
+    ) -> None:
         self._name = name
         self._key = key
         self._default_length = default_length
-        self._tokenizer = chat.tokenizer
+        self._tokenizer = model.tokenizer
         self._started = int(time.time())
-        if not chat.has_template:
+        if not model.has_template:
             notice("not_a_chat_model", "This is not a chat model, so it continues a chat's messages as plain text.")
-            install_template(chat.tokenizer, "raw")
-        vocabulary = chat.model.config.get_text_config(decoder=True).vocab_size
-        prompting = replace(chat.prompting, system_prompt=chat.system_prompt, is_chat=True)
-        self._encoder = RowEncoder(prompting, vocabulary=vocabulary, context=chat.context_length)
+            install_template(model.tokenizer, "raw")
+        prompting = replace(model.prompting, is_chat=True)
+        self._encoder = RowEncoder(prompting, vocabulary=model.vocabulary, context=model.context_length)
         self._parser = ResponseParser(self._encoder.template)
-        sampler = Sampler(chat.model, [*chat.stop_token_ids, *self._encoder.stop_token_ids], max_rows)
+        sampler = Sampler(model.model, [*model.stop_token_ids, *self._encoder.stop_token_ids], max_rows)
         sampler.say_if_slow()
         self._batcher = Batcher(sampler)
         # Beside the event loop, which goes on with other clients' answers. The encoder serves one thread at a time.

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from truetune.code_digest import code_digest
-from truetune.config import Settings
+from truetune.config import RewardSettings
 from truetune.config.code import BUILT_IN_REWARDS, Code
 from truetune.errors import InputError
 from truetune.rl.rewards.built_in import built_in
@@ -24,18 +24,18 @@ class ModelReward(ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """Of its config and weights, which this downloads."""
+        """A digest of its config and weights, which this downloads."""
 
     @property
     @abstractmethod
     def parameters(self) -> int:
-        """From its config alone."""
+        """Their number, from its config alone."""
 
     @abstractmethod
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]: ...
 
 
-OpenModel = Callable[[str, Settings], ModelReward]
+OpenModel = Callable[[str], ModelReward]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class RewardFunction:
     weight: float = 1.0
     digest: str = ""  # of a user's code
     is_built_in: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name if self.weight == 1 else f"{self.name} x {self.weight:g}"
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -63,24 +67,26 @@ class RewardFunction:
 
 
 def load_reward_functions(
-    settings: Settings, open_model: OpenModel | None = None, more: Sequence[RewardFunction] = ()
+    settings: RewardSettings, open_model: OpenModel | None = None, more: Sequence[RewardFunction] = ()
 ) -> list[RewardFunction]:
-    """Those of the settings and then `more`, each under a name of its own."""
-    functions, named = [], dict[str, RewardFunction]()
+    """Return the functions of the settings and then `more`, each under a name of its own."""
+    functions = []
     weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
     for code, weight in zip(settings.reward_funcs, weights, strict=True):
-        name, function = _load(code, settings, open_model)
-        digest = "" if code.is_built_in or isinstance(function, ModelReward) else code_digest(function)
+        name, function = _load(code, open_model)
+        is_users_code = not code.is_built_in and not isinstance(function, ModelReward)
+        digest = code_digest(function) if is_users_code else ""
         functions.append(RewardFunction(name, function, weight, digest, code.is_built_in))
+    named: dict[str, RewardFunction] = {}
     for each in (*functions, *more):
-        names = (each.name + f"_{number}" * (number > 1) for number in count(1))
-        name = next(name for name in names if name not in named)
+        candidates = chain([each.name], (f"{each.name}_{number}" for number in count(2)))
+        name = next(name for name in candidates if name not in named)
         named[name] = replace(each, name=name)
     return list(named.values())
 
 
-def _load(code: Code, settings: Settings, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
-    """Each kind of entry becomes a name and a function with TRL's arguments. `inspect` and `plan` call this too."""
+def _load(code: Code, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
+    """Turn any kind of entry into a name, and a function with TRL's arguments. No weights load."""
     if code.is_built_in:
         return code.name.partition(":")[0], built_in(code.name)
     if hasattr(code.passed, "save_pretrained"):
@@ -93,7 +99,7 @@ def _load(code: Code, settings: Settings, open_model: OpenModel | None) -> tuple
     reason = ""
     if "/" in code.name and open_model:
         try:
-            return re.sub(r"\W+", "_", Path(code.name).name), open_model(code.name, settings)
+            return re.sub(r"\W+", "_", Path(code.name).name), open_model(code.name)
         except InputError as error:
             reason = f" As a reward model: {error}"
     raise InputError(

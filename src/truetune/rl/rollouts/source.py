@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,9 +22,19 @@ from truetune.objectives.grpo import GRPO, has_zero_variance
 from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_left_out
 from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
 from truetune.rl.rollouts.runner import EpisodeRunner, Started
-from truetune.runs.rollout_log import RolloutLog
 
 _MOST_SERVER_GAP = 0.25  # nats a token; rounding and a 4-bit base stay well below it
+
+
+class Log(Protocol):
+    """Where a run keeps a line for each completion."""
+
+    def append(self, lines: Sequence[dict[str, Any]], megabytes: float) -> None: ...
+
+    def rewind(self, step: int) -> None:
+        """Forget what was sampled after `step`."""
+
+    def flush(self) -> None: ...
 
 
 class RolloutSteps:
@@ -32,14 +42,14 @@ class RolloutSteps:
 
     prefetches = False
 
-    def __init__(self, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> None:
+    def __init__(self, runner: EpisodeRunner, grpo: GRPO, data: Examples, log: Log) -> None:
         self.sampling = sampling_of(runner.config.sampling, entropies=True)
         self._runner = runner
         self._grpo = grpo
         self._data = data
         self._policy = runner.policy
         self._world = runner.policy.world
-        self._log = RolloutLog(str(runner.config.output.output_dir))
+        self._log = log
         self._batch: StepBatch | None = None
         self._ahead: Started | None = None
         self._must_check_server = runner.backend.overlaps
