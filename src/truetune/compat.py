@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -138,6 +139,26 @@ def stdout_hidden() -> Iterator[None]:
         os.dup2(kept, 1)
         os.close(kept)
         os.close(nowhere)
+
+
+def scan_models_once() -> None:
+    """transformers reads all its models' source files as it is imported, and again when the first model is.
+
+    The second scan misses the cache of the first, which named the folder where this one names its `__init__.py`.
+    """
+    from transformers.utils import import_utils
+
+    own = import_utils.define_import_structure
+    if "transformers.models" in sys.modules or not hasattr(own, "cache_info"):  # scanned, or patched already
+        return
+
+    def define(module_path: str, *arguments: Any, **keywords: Any) -> Any:
+        if Path(module_path).parts[-3:] == ("transformers", "models", "__init__.py"):
+            import_utils.define_import_structure = own
+            return own(Path(module_path).parent, *arguments, **keywords)
+        return own(module_path, *arguments, **keywords)
+
+    import_utils.define_import_structure = define
 
 
 def in_torch(function: Any) -> Any:

@@ -42,6 +42,7 @@ def program() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000, 50, 100)
+    gc.callbacks.append(_ImportedObjects().skip)
     atexit.register(_hide_leak_report)  # first, so that it runs after the libraries' own
     status = main(sys.argv[1:])
     if status and {"RANK", "SLURM_PROCID"} & os.environ.keys():  # tearing down can wait for a peer that is gone
@@ -49,6 +50,19 @@ def program() -> int:
         os._exit(status)
     gc.freeze()
     return status
+
+
+class _ImportedObjects:
+    """What a library makes as it is imported lives on, so the collection of young objects need not look at it."""
+
+    def __init__(self) -> None:
+        self._modules = len(sys.modules)
+
+    def skip(self, phase: str, _details: dict[str, int]) -> None:
+        if phase == "start" and len(sys.modules) > self._modules + 100 and not gc.get_freeze_count():
+            self._modules = len(sys.modules)
+            gc.freeze()
+            gc.unfreeze()  # into the oldest generation, which a full collection still clears
 
 
 def _hide_leak_report() -> None:

@@ -41,19 +41,22 @@ def weights_identity(spec: ModelSpec, config: RunConfig, rank: int, ranks: int) 
 
     A file is known by its place, size and times, so one that is written to or replaced is checked again.
     """
-    if spec.loaded is not None or config.model.trust_remote_code:  # an object, or code, that may have been changed
+    if spec.loaded is not None or spec.trust_remote_code:  # an object, or code, that may have been changed
         return None
     weights = []
-    if not config.model.from_scratch:
-        weights += weight_files(spec.base, spec.revision)
+    if not spec.from_scratch:
+        weights += weight_files(spec.base, spec.revision, download=False)
     if spec.adapter:
-        weights += weight_files(spec.adapter, spec.adapter_revision, ADAPTER)
+        weights += weight_files(spec.adapter, spec.adapter_revision, ADAPTER, download=False)
+    if not weights and not spec.from_scratch:
+        return None
     stamps = []
     for file in weights:
         status = file.stat()
         stamps.append((str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     layout = replace(config.layout, micro_batch_tokens=None)
-    return repr((stamps, spec.adapter_config, config.model, config.adapter, config.training.seed, layout, rank, ranks))
+    settings = (config.model, config.adapter, config.training.seed, layout)
+    return repr((stamps, spec.adapter_config, spec.quantization, settings, rank, ranks))
 
 
 class CheckRecord:

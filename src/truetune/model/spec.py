@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from tokenizers import Tokenizer
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
@@ -105,6 +106,12 @@ class ModelSpec(ModelFiles):
 
     def tokenizer_to_save(self) -> PreTrainedTokenizerBase:
         """Return a copy of the tokenizer whose template has the system prompt and the variables as its defaults."""
-        tokenizer = copy.deepcopy(self.tokenizer)
+        # The vocabulary is not changed in the copy, and copying it would take a large share of a small run's save.
+        shared = [value for value in vars(self.tokenizer).values() if _holds_a_vocabulary(value)]
+        tokenizer = copy.deepcopy(self.tokenizer, {id(value): value for value in shared})
         put_defaults(tokenizer, TemplateDefaults(self.prompting.system_prompt, self.prompting.variables))
         return tokenizer
+
+
+def _holds_a_vocabulary(value: object) -> bool:
+    return isinstance(value, Tokenizer) or (isinstance(value, dict | list) and len(value) > 10_000)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from truetune.compat import scan_models_once
 from truetune.config import RunConfig
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.launch.launcher import Relay, launch
@@ -22,6 +23,7 @@ def run_training(config: RunConfig, hooks: Hooks) -> bool:
     """Train. Returns whether this process speaks for the run, which under another launcher only the first rank does."""
     count = _workers_to_start(config)
     if count == 1:
+        scan_models_once()
         from truetune.training.worker import train
 
         return train(config, hooks)
