@@ -16,6 +16,7 @@ from truetune.cli.main import main
 from truetune.distributed.engines.engine import Engine
 from truetune.model.writing import writer
 from truetune.runs import checkpoints, saving
+from truetune.runs.checkpoint_model import as_model
 from truetune.runs.folder import RunFolder
 from truetune.training import worker
 
@@ -39,6 +40,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def copied(original, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # no push may leave
     root = shutil.copytree(original, tmp_path / "copy")
     for file in [*root.glob("*/run.yaml"), *root.glob("*/adapter_config.json")]:
         file.write_text(file.read_text().replace(str(original), str(root)))
@@ -78,6 +80,59 @@ def test_a_changed_base_is_refused_by_every_command(capsys, change):
     ):
         assert main(command.split()) == 2 and named in capsys.readouterr().err, command
     assert contents("stopped") == before
+
+
+def zero_the_tail(file):
+    Path(file).write_bytes(Path(file).read_bytes()[:-4000] + bytes(4000))
+
+
+def test_a_damaged_result_is_found_by_every_command(capsys):
+    assert main("export finished --to whole".split()) == 0
+    zero_the_tail("finished/adapter_model.safetensors")
+    zero_the_tail("whole/model.safetensors")
+    commands = ["train finished/run.yaml", "eval finished", "export finished --push_to_hub --hub_model_id me/tuned"]
+    for model in ("finished", "whole"):
+        commands += [
+            f"export {model} --to out",
+            f"chat {model} --prompt cat",
+            f"eval --model {model} --data held.jsonl",
+        ]
+        commands += [f"train --model {model} --data rows.jsonl --output_dir more"]
+        commands += [f"train --model base --teacher_model {model} --data rows.jsonl --output_dir more"]
+    for command in commands:
+        capsys.readouterr()
+        assert main(command.split()) == 2 and "does not match the checksum" in capsys.readouterr().err, command
+    assert truetune.evaluate("finished/checkpoints/step-3") == truetune.evaluate(
+        truetune.train("stopped/run.yaml").output_dir
+    )
+
+
+def test_an_edited_template_is_named_and_used(capsys):
+    file = Path("finished/chat_template.jinja")
+    file.write_text(f"stone{file.read_text()}")
+    out = truetune.export("finished", to="out").path
+    assert "chat_template.jinja has changed since it was saved" in capsys.readouterr().err
+    assert (out / file.name).read_text() == file.read_text()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"new_tokens": [f"<{number}>" for number in range(70)]},
+        {"trainable_parameters": ["layers.1"]},
+        {"lora_r": 2, "use_dora": True, "modules_to_save": ["norm"]},
+        {"lora_r": 2, "load_in_4bit": True},
+        {"objective": "reward", "data": pair_rows(4)},
+        {"from_scratch": True},
+    ],
+    ids=lambda settings: list(settings)[-1],
+)
+def test_the_last_checkpoint_as_a_model_is_the_result(settings):
+    truetune.train(**{"model": "base", "data": "rows.jsonl", "output_dir": "run", "max_steps": 1} | QUICK | settings)
+    model = Path(as_model("run/checkpoints/step-1"))
+    names = json.loads(Path("run/truetune_checksums.json").read_text())
+    for name in [*names["weights"], *names["others"]]:
+        assert (model / name).read_bytes() == Path("run", name).read_bytes(), name
 
 
 def test_a_base_may_move_and_be_sharded_anew(capsys):
@@ -279,7 +334,7 @@ def test_the_reference_and_its_stored_log_probs_are_verified(capsys):
     shutil.copytree("base", "kept")
     expected, changed = truetune.evaluate("dpo"), change_a_weight()
     assert truetune.evaluate("damaged", ref_model="kept") == pytest.approx(expected, rel=1e-3)
-    with pytest.raises(truetune.InputError, match=f"{changed}.*--ref_model"):
+    with pytest.raises(truetune.InputError, match=f"{changed}.*ref_model"):
         truetune.evaluate("dpo")
 
 

@@ -15,9 +15,10 @@ import torch
 import truetune
 from tests.helpers.layout_runs import Runs
 from tests.helpers.workers import train_on
-from tests.integration.test_released_46ac0d5 import train_again, workspace  # noqa: F401
+from tests.integration.test_released_46ac0d5 import train_again, weights, workspace  # noqa: F401
 from truetune import files
 from truetune.cli.main import main
+from truetune.runs.checkpoint_model import as_model
 
 CHECKPOINT = Path("runs/prompted-stopped/checkpoints/step-2")
 
@@ -89,16 +90,21 @@ def test_a_new_checkpoint_holds_no_pickle(workspace):  # noqa: F811
     assert written and not any(map(is_pickle, written))
 
 
-def test_deepspeeds_files_are_not_run(tmp_path):
+@pytest.mark.parametrize(("stage", "method"), [(2, {}), (3, {"lora_r": 2})])
+def test_deepspeeds_files_are_read_and_not_run(tmp_path, stage, method):
     pytest.importorskip("deepspeed")
     runs = Runs(tmp_path)
-    settings = runs.settings("llama", "sft", save_steps=1, max_steps=1) | runs.zero(2)
+    settings = runs.settings("llama", "sft", save_steps=1, max_steps=1) | runs.zero(stage) | method
     checkpoint = train_on(2, **settings).output_dir / "checkpoints/step-1"
     longer = shutil.copytree(checkpoint.parents[1], tmp_path / "longer")
     assert train_on(2, **settings | {"max_steps": 2, "output_dir": str(longer)}).steps == 2
+    as_a_model = weights(as_model(str(longer / "checkpoints/step-2")))
+    torch.testing.assert_close(as_a_model, weights(longer), rtol=0, atol=0)
     for file in checkpoint.glob("deepspeed/*optim_states.pt"):
         torch.save(Planted(marker := tmp_path / "marker"), file)
     renew_checksums(checkpoint)
     with pytest.raises(truetune.InputError, match="Nothing in them was run"):
         train_on(2, **settings | {"max_steps": 2})
+    with pytest.raises(truetune.InputError, match="Nothing in them was run"):
+        truetune.export(checkpoint, tmp_path / "out")
     assert not marker.exists()

@@ -1,0 +1,82 @@
+"""What was trained on a run's result stays right when that run is extended."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+import truetune
+from tests.helpers.tiny import sft_rows, write_jsonl
+from truetune.notices import recorded_notices
+
+QUICK = {"precision": "fp32", "fast_paths": False, "batch_size": 2, "learning_rate": 0.01, "sample_max_new_tokens": 1}
+
+
+@torch.no_grad()
+def logits(folder):
+    kind = AutoPeftModelForCausalLM if Path(folder, "adapter_config.json").exists() else AutoModelForCausalLM
+    return kind.from_pretrained(folder).eval()(torch.arange(3, 384, 13)[None]).logits
+
+
+def train(model, folder, **settings):
+    return truetune.train(model=model, data="rows.jsonl", output_dir=folder, **{"max_steps": 2} | QUICK | settings)
+
+
+@pytest.fixture(autouse=True)
+def first(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl("rows.jsonl", sft_rows(6))
+    train(tiny_llama, "runs/first")
+
+
+def test_adapters_stay_right_wherever_they_are():
+    train("runs/first", "runs/adapter", lora_r=2)
+    trainer = truetune.Trainer(model="runs/first", lora_r=2, **QUICK)
+    trainer.forward_backward(sft_rows(2))
+    trainer.optim_step()
+    adapters = ["runs/adapter", shutil.copytree("runs/adapter", "far/copy"), trainer.save("far/own-loop")]
+    assert Path("runs/first/model.safetensors").samefile("runs/first/results/step-2/model.safetensors")
+    before = {folder: logits(folder) for folder in [*adapters, "runs/first"]}
+
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    assert (logits("runs/first") - before["runs/first"]).abs().max() > 1e-2
+    assert torch.equal(logits("runs/first/results/step-2"), before["runs/first"])
+    train("runs/first", "runs/adapter", lora_r=2)  # the same command finds it finished, and leaves it right
+    for folder in adapters:
+        assert torch.equal(logits(folder), before[folder])
+    torch.testing.assert_close(logits(truetune.export("far/copy", "out").path), before["runs/adapter"])
+
+
+@pytest.mark.parametrize("method", [{}, {"lora_r": 2}], ids=["full", "lora"])
+def test_a_run_that_began_on_the_earlier_result_goes_on_from_it(method):
+    constant = method | {"lr_scheduler_type": "constant", "warmup_steps": 0}
+    train("runs/first", "runs/whole", max_steps=3, **constant)
+    train("runs/first", "runs/second", max_steps=1, **constant)
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    with recorded_notices() as notices:
+        train("runs/first", "runs/second", max_steps=3, **constant)
+    assert "earlier_result_used" in {notice.code for notice in notices}
+    assert torch.equal(logits("runs/second"), logits("runs/whole"))
+
+
+def test_an_adapter_that_names_the_run_itself_follows_its_base(monkeypatch):
+    """As one does that an earlier release made, or that was made where files cannot be linked."""
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    train("runs/first", "runs/adapter", lora_r=2)
+    config = Path("runs/adapter/adapter_config.json")
+    assert Path(json.loads(config.read_text())["base_model_name_or_path"]).samefile("runs/first")
+    before = logits("runs/adapter")
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    assert torch.equal(logits("runs/adapter"), before)
+    with recorded_notices() as notices:
+        torch.testing.assert_close(logits(truetune.export("runs/adapter", "out").path), before)
+    assert not notices
