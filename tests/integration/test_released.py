@@ -240,7 +240,8 @@ def test_errors_and_console(caplog):
 
 
 def test_settings_keep_their_names_defaults_and_values():
-    assert to_plain(Settings()).items() >= (SURFACE["defaults"] | {"compile": None}).items()  # now auto
+    now_open = dict.fromkeys(("compile", "load_in_4bit", "load_in_8bit"))  # the machine or the model settles these
+    assert to_plain(Settings()).items() >= (SURFACE["defaults"] | now_open).items()
     for spelled, name in ({name: name for name in SURFACE["defaults"]} | SURFACE["aliases"]).items():
         sample = SURFACE["samples"][name]
         settings = build_settings(**sample["needs"], **{spelled: sample["typed"]})
