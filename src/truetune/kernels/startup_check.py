@@ -137,7 +137,8 @@ class _PlanBuilder:
                 f"so it was made on {kernel_trials.fitted_tokens:,}.",
                 settings=["micro_batch_tokens"],
             )
-        return findings, chosen, chosen == wanted and self._at_full_size and kernel_trials.fitted_tokens is None
+        was_strict = self._at_full_size and kernel_trials.fitted_tokens is None and not trials.has_widest_limits
+        return findings, chosen, chosen == wanted and was_strict
 
     def _own_forward_trials(self, dropout: bool) -> Trials:
         reference = own_forward(self._padded)

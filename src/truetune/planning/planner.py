@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from truetune.config import RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
@@ -39,7 +39,7 @@ class Plan:
         trained_parameters: Those that are trained, an adapter's included.
         config: The settings, with the automatic ones filled in.
         data: What the data holds, as labelled lines.
-        advice: If the run does not fit, the simplest change of each kind that does.
+        changes: If the run does not fit, the simplest change of each kind that does. `advice` has them as text.
         savings: The ways in which the run would save activation memory, in words.
 
     Examples:
@@ -60,8 +60,18 @@ class Plan:
     trained_parameters: int
     config: RunConfig = field(repr=False)
     data: list[tuple[str, str]] = field(repr=False)
-    advice: list[Notice] = field(default_factory=list)
+    changes: list[Notice] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
+
+    @property
+    def settings(self) -> Any:
+        """`config` as the flat `truetune.settings.Settings`."""
+        return self.config.flat()
+
+    @property
+    def advice(self) -> list[str]:
+        """A line for each of `changes`."""
+        return [str(change) for change in self.changes]
 
     @property
     def peak(self) -> int:
@@ -131,7 +141,7 @@ def make_plan(config: RunConfig) -> Plan:
     )
     if plan.fits:
         return plan
-    return replace(plan, advice=_Adviser(setup, estimator, devices.available).advice())
+    return replace(plan, changes=_Adviser(setup, estimator, devices.available).advice())
 
 
 def _named_gpus(config: RunConfig, name: str) -> _Devices:

@@ -22,7 +22,7 @@ def test_context_parallel_divides_the_activations_and_is_advised(tmp_path):
     assert divided.parts["activations"] == pytest.approx(whole.parts["activations"] / 8, rel=0.01)
     assert divided.parts["weights"] == whole.parts["weights"]
     assert divided.fits and not whole.fits
-    assert any("context_parallel_size" in change.settings for change in plan(tmp_path, config, 2**20).advice)
+    assert any("context_parallel_size" in change.settings for change in plan(tmp_path, config, 2**20).changes)
 
 
 def test_expert_parallel_gathers_fewer_weights(tmp_path):

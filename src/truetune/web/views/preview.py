@@ -55,7 +55,7 @@ def _verdict_and_plan(plan: "Plan", inspection: "Inspection", settings: Settings
     gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in _GIST_OF_PLAN]
     in_full = markup.folded("The plan in full", markup.table(rows))
     if not runs.will_fit(plan):
-        advice = for_page(plan.advice, runs.folders)
+        advice = for_page(plan.changes, runs.folders)
         return markup.message("bad", "It will not fit in memory, so it cannot be trained yet", *gist, *advice), in_full
     verdict = markup.message("warn", *_NO_LESSON)
     if settings.trains:
