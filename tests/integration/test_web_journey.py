@@ -10,7 +10,6 @@ import sys
 import time
 import zipfile
 from contextlib import chdir, contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -324,8 +323,8 @@ def edit_and_try_again(site, page):
     fill(page, "Learning rate", "1e-3")
     press(page, "Train")
     expect(page.locator("#headline h2")).to_have_text("steep-2finished")
-    failed, again = (site.runs.get(name).folder.settings() for name in ("steep", "steep-2"))
-    assert again == replace(failed, learning_rate=1e-3, output_dir=again.output_dir)
+    failed, again = (site.runs.get(name).folder.config() for name in ("steep", "steep-2"))
+    assert again == failed.updated(learning_rate=1e-3, output_dir=again.output.output_dir)
 
 
 def remove_a_run(site, page):

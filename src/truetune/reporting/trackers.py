@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from truetune import console, files
 from truetune.config import RunConfig
 from truetune.errors import Interrupted, first_line, require
 from truetune.notices import notice
 from truetune.reporting.metrics import Line
-from truetune.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -231,7 +230,3 @@ _TRACKERS: dict[str, Callable[[RunConfig, Path], _Tracker]] = {
     "wandb": _WeightsAndBiases,
     "mlflow": _MLflow,
 }
-
-
-def open_trackers(config: Any, folder: RunFolder) -> Trackers:
-    return Trackers(config if isinstance(config, RunConfig) else config.to_config(), folder.path)

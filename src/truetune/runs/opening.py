@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 def open_model(
-    model: "str | Path | PreTrainedModel", trust_remote_code: bool = False, moved_base: str | None = None
+    model: "str | Path | PreTrainedModel",
+    trust_remote_code: bool = False,
+    moved_base: str | None = None,
+    revision: str | None = None,
 ) -> "ModelSpec":
     """Open a model as it was saved. No weights load.
 
@@ -25,6 +28,7 @@ def open_model(
         model: A run, a checkpoint, a model's folder, a Hub id, or a model that transformers or peft has loaded.
         trust_remote_code: Let code that comes with the model run. A folder's own files can never allow that.
         moved_base: Where an adapter's base is now, if it has moved.
+        revision: The branch, tag or commit of a Hub id.
 
     Returns:
         The model's spec, which `model.loading.load_for_inference` loads.
@@ -50,6 +54,7 @@ def open_model(
     if run.exists() and run.is_active() and run.state().status == "running":
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")
     config = RunConfig.of(**settings, model=name, trust_remote_code=trust_remote_code, num_train_epochs=0)
+    config = config.with_defaults(model_revision=revision)
     spec = read_spec(config, moved_base=moved_base)
     check_base(spec)
     return spec

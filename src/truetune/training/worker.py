@@ -15,7 +15,7 @@ from truetune.notices import Notice, notice, recorded_notices
 from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
-from truetune.reporting.trackers import open_trackers
+from truetune.reporting.trackers import Trackers
 from truetune.runs import checkpoints, inputs, resume
 from truetune.runs.folder import SKIPPED, RunFolder
 from truetune.runs.setup import RunSetup, open_run
@@ -71,7 +71,7 @@ def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:
         world.barrier()  # every rank has read the folder as it was
         if world.is_main:
             stack.enter_context(_recorded(folder, run.setup, state, world))
-            trackers = stack.enter_context(open_trackers(run.setup.config, folder))
+            trackers = stack.enter_context(Trackers(run.setup.config, folder.path))
             callbacks = [trackers.log, *hooks.callbacks]
         progress = Loop(run, folder, callbacks, interrupted=lambda: world.any(stop.is_set())).train()
         if run.frozen:

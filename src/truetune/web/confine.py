@@ -9,7 +9,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal
 
-from truetune.config import FIELDS, Settings, Source, defaults
+from truetune.config import FIELDS, RunConfig, Source, defaults
 from truetune.config.code import BUILT_IN_REWARDS
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
@@ -56,23 +56,23 @@ TREATMENT = {
 }
 
 
-def confine(settings: Settings, folders: Folders) -> Settings:
+def confine(config: RunConfig, folders: Folders) -> RunConfig:
     """Return the settings with every local path absolute and `output_dir` chosen, or refuse them."""
-    settings.need("model", "data")
-    _check_runs_no_code(settings)
-    for name in settings.changed(*TREATMENT["part of a path"]):
-        _check_word(folders, name, getattr(settings, name))
+    config.need("model", "data")
+    _check_runs_no_code(config)
+    for name in config.changed(*TREATMENT["part of a path"]):
+        _check_word(folders, name, config.value(name))
     paths: dict[str, Any] = {}
     for name in TREATMENT["sources"]:
-        paths[name] = tuple(_source(folders, name, source) for source in getattr(settings, name))
-    for name in settings.changed(*TREATMENT["path"]):
-        paths[name] = _path(folders, name, settings)
-    settings = replace(settings, **paths)
-    if not settings.trains:
-        _check_reference_model(folders, settings)
-    if settings.output_dir:
-        return settings
-    return replace(settings, output_dir=str(folders.writable("output_dir", defaults.default_output_dir(settings))))
+        paths[name] = tuple(_source(folders, name, source) for source in config.value(name))
+    for name in config.changed(*TREATMENT["path"]):
+        paths[name] = _path(folders, name, config)
+    config = config.updated(**paths)
+    if not config.trains:
+        _check_reference_model(folders, config)
+    if config.output.output_dir:
+        return config
+    return config.updated(output_dir=str(folders.writable("output_dir", defaults.default_output_dir(config.flat()))))
 
 
 def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:
@@ -113,21 +113,21 @@ def job_environment(folders: Folders) -> dict[str, str]:
     return {FOLDERS_VARIABLE: json.dumps([str(root) for root in folders.roots])}
 
 
-def _check_runs_no_code(settings: Settings) -> None:
-    if settings.trust_remote_code:
+def _check_runs_no_code(config: RunConfig) -> None:
+    if config.model.trust_remote_code:
         raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
     allowed = {name for treatment, names in TREATMENT.items() if treatment != "refused" for name in names}
-    for name in settings.changed(*FIELDS):
+    for name in config.changed(*FIELDS):
         if name not in allowed and holds_text(FIELDS[name].type):
             raise InputError(f"{name} cannot be set from the page. Use truetune train for such a run.")
-    _check_model_config(settings.model_config)
-    if not all(code.is_built_in for code in settings.reward_funcs):
+    _check_model_config(config.model.model_config)
+    if not all(code.is_built_in for code in config.rewards.reward_funcs):
         raise InputError(
             f"reward_funcs: the page takes the built-in rewards only: {', '.join(BUILT_IN_REWARDS)}.",
             settings=["reward_funcs"],
             remedy="Use truetune train for a function of your own.",
         )
-    for keys, _ in strings(settings.processor_kwargs):  # a string could name a file or a class
+    for keys, _ in strings(config.value("processor_kwargs")):  # a string could name a file or a class
         raise InputError(f"processor_kwargs: {keys[-1]} cannot be set to text from the page.")
 
 
@@ -138,9 +138,9 @@ def _check_model_config(config: object) -> None:
             raise InputError(f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.")
 
 
-def _check_reference_model(folders: Folders, settings: Settings) -> None:
+def _check_reference_model(folders: Folders, config: RunConfig) -> None:
     """Check the model that an earlier run is measured against, which evaluating that run loads too."""
-    run = run_behind(settings.model)
+    run = run_behind(config.model.name)
     if run is None:
         return
     earlier = run.config()
@@ -152,26 +152,28 @@ def _check_reference_model(folders: Folders, settings: Settings) -> None:
 def _check_run_of_checkpoint(folders: Folders, what: str, checkpoint: Path, depth: int) -> None:
     """Check what is opened to make a model of a checkpoint. That model is written inside it."""
     run = RunFolder(folders.writable(what, checkpoint.parent.parent))
-    settings = run.settings()
-    _check_model_config(settings.model_config)
-    model(folders, what, str(settings.model), settings.model_revision, depth + 1)
-    if settings.tokenizer:
-        _folder_or_hub_id(folders, "tokenizer", settings.tokenizer)
-    if settings.chat_template:
-        _path(folders, "chat_template", settings)
-    for source in (*settings.data, *settings.eval_data):
+    config = run.config()
+    _check_model_config(config.model.model_config)
+    model(folders, what, config.model.name, config.model.model_revision, depth + 1)
+    if config.model.tokenizer:
+        _folder_or_hub_id(folders, "tokenizer", config.model.tokenizer)
+    if config.data.chat_template:
+        _path(folders, "chat_template", config)
+    for source in (*config.data.data, *config.data.eval_data):
         _source(folders, "the data of the checkpoint's run", source)
 
 
-def _path(folders: Folders, name: str, settings: Settings) -> str:
-    value: str = getattr(settings, name)
+def _path(folders: Folders, name: str, config: RunConfig) -> str:
+    value: str = config.value(name)
     if name == "output_dir":
         return str(folders.writable(name, value))
-    if name == "tokenizer" or (name == "model" and settings.from_scratch):  # a family, such as llama, is no repository
+    if name == "tokenizer" or (
+        name == "model" and config.model.from_scratch
+    ):  # a family, such as llama, is no repository
         found = _folder_or_hub_id(folders, name, value)
         return model(folders, name, found) if is_checkpoint(Path(found)) else found
     if name == "model":
-        return model(folders, name, value, settings.model_revision)
+        return model(folders, name, value, config.model.model_revision)
     if name in ("ref_model", "teacher_model"):
         return model(folders, name, value)
     if name == "deepspeed":

@@ -1,12 +1,12 @@
 """A conversation with a run's starting model and its tuned one. Answers are written by a thread of their own."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from truetune.errors import notice_of
+from truetune.errors import TruetuneError, notice_of
 from truetune.notices import Notice, recorded_notices
 from truetune.web.models import Models
 from truetune.web.run import Run
@@ -115,24 +115,29 @@ class Conversation:
             self.before.notices.append(pair.start)
         else:
             chats.insert(0, (self.before, pair.start))
-        # Both get the run's system prompt, or its effect would pass for that of training.
-        system_prompt = question.system_prompt or pair.tuned.system_prompt
         with ExitStack() as stack:
-            writing = [
-                (side, stack.enter_context(closing(_pieces(chat, side, question, system_prompt))))
-                for side, chat in chats
-            ]
+            writing = [(side, stack.enter_context(closing(_pieces(chat, side, question)))) for side, chat in chats]
             while writing and not self._stopped.is_set():
                 side, pieces = writing.pop(0)
                 with turns.take("a chat's next word"), recorded_notices(side.notices):
-                    piece = next(pieces, None)
+                    piece = self._next_piece(side, pieces, question)
                 if piece is not None:
                     side.exchanges[-1].answer += piece
                     writing.append((side, pieces))
 
+    def _next_piece(self, side: Side, pieces: Iterator[str], question: Question) -> str | None:
+        try:
+            return next(pieces, None)
+        except TruetuneError as error:
+            if side is self.after:
+                raise
+            side.withdraw(question)  # the tuned model answers all the same
+            side.notices.append(error.notice)
+            return None
 
-def _pieces(chat: "Chat", side: Side, question: Question, system_prompt: str | None) -> Generator[str, None, None]:
+
+def _pieces(chat: "Chat", side: Side, question: Question) -> Generator[str, None, None]:
     if not chat.has_template:
         side.notices.append(_NO_TEMPLATE)
-    messages = side.messages(system_prompt)
+    messages = side.messages(question.system_prompt)
     yield from chat.stream(messages, max_new_tokens=question.max_new_tokens, temperature=question.temperature)

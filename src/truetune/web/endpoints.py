@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import gradio as gr
 
 from truetune import console
-from truetune.config import Settings, build_settings
+from truetune.config import RunConfig, build_config
 from truetune.config.dialects import OWN
 from truetune.config.dialects.spelling import is_setting, plain_key
 from truetune.errors import InputError, TruetuneError
@@ -19,7 +19,7 @@ def add(runs: Runs) -> None:
     def train(settings: dict) -> str:
         """Check these settings and their data, queue the run, and return its folder."""
         with _refusals():
-            return runs.start(_settings(settings))
+            return runs.start(_config(settings))
 
     def status(run: str) -> dict:
         """Return a run's status, its progress, its last losses and the cause of its failure."""
@@ -50,14 +50,14 @@ def add(runs: Runs) -> None:
         gr.api(endpoint, api_name=endpoint.__name__)
 
 
-def _settings(given: object) -> Settings:
+def _config(given: object) -> RunConfig:
     """Read truetune's own settings only: other trainers' configs can name files outside the page's folders."""
     if not isinstance(given, dict):
         raise InputError('settings must be a mapping, as in {"model": ..., "data": ...}.')
     for key in given:
         if not is_setting(key) and OWN.rule(plain_key(key)):
             raise InputError(f"{key} is another trainer's name. truetune convert gives truetune's.")
-    return build_settings(Settings(), **given)
+    return build_config(RunConfig(), **given)
 
 
 @contextmanager

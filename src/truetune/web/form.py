@@ -5,7 +5,7 @@ import typing
 from dataclasses import replace
 from typing import Any
 
-from truetune.config import FIELDS, Settings, build_settings, combinations, to_plain
+from truetune.config import FIELDS, RunConfig, build_config, combinations
 from truetune.config.values import kind
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
@@ -64,7 +64,7 @@ SUGGESTED_MODELS = (
 )
 
 
-def to_settings(filled: Filled) -> Settings:
+def to_config(filled: Filled) -> RunConfig:
     """Read the form. Settings that do not combine are refused here, before any model or data is opened."""
     given = [name for name in (*IN_VIEW, *FOLDED) if _is_given(name, filled.get(name))]
     values = {name: _parsed(name, filled[name]) for name in given}
@@ -90,18 +90,18 @@ def to_settings(filled: Filled) -> Settings:
     return _with_method(values, filled["method"])
 
 
-def from_settings(settings: Settings, folders: Folders, name: str) -> Filled:
+def from_config(config: RunConfig, folders: Folders, name: str) -> Filled:
     """Return the form that gives these settings, for a run called `name`."""
-    not_offered = settings.changed(*NOT_OFFERED)
+    not_offered = config.changed(*NOT_OFFERED)
     if not_offered:
         raise InputError(
             f"This run sets {not_offered[0]}. Edit a copy of its run.yaml, and give that to truetune train."
         )
-    values = to_plain(settings, only_changed=True)
+    values = config.to_plain(only_changed=True)
     values.pop("output_dir", None)
     fitting = [label for label, own in METHODS.items() if own.keys() <= values.keys()]
     method = max(fitting, key=lambda label: len(METHODS[label]))
-    objective = next((goal for setting, goal in FOR_GOAL.items() if setting in values), settings.objective)
+    objective = next((goal for setting, goal in FOR_GOAL.items() if setting in values), config.objective.objective)
     if objective not in GOALS.values():
         objective = None
 
@@ -111,17 +111,17 @@ def from_settings(settings: Settings, folders: Folders, name: str) -> Filled:
     return filled | {
         "goal": next(label for label, goal in GOALS.items() if goal == objective),
         "method": method,
-        "hold_out": settings.eval_fraction == HELD_OUT,
-        "num_train_epochs": settings.num_train_epochs,
+        "hold_out": config.value("eval_fraction") == HELD_OUT,
+        "num_train_epochs": config.training.num_train_epochs,
         "reward_funcs": values.get("reward_funcs", []),
         "name": name,
     }
 
 
-def not_carried(settings: Settings, filled: Filled, folders: Folders) -> list[str]:
+def not_carried(config: RunConfig, filled: Filled, folders: Folders) -> list[str]:
     """Return the settings that the form could not take as they were, such as a sample prompt of several lines."""
-    wanted = to_plain(settings)
-    given = to_plain(to_settings(filled))
+    wanted = config.to_plain()
+    given = to_config(filled).to_plain()
     names = [name for name in FIELDS if name not in ("output_dir", "objective")]
     return [name for name in names if folders.short(repr(wanted[name])) != folders.short(repr(given[name]))]
 
@@ -163,7 +163,7 @@ def _with_goal(values: dict[str, Any], goal_label: str) -> dict[str, Any]:
     return {"objective": objective} | values
 
 
-def _with_method(values: dict[str, Any], method: str) -> Settings:
+def _with_method(values: dict[str, Any], method: str) -> RunConfig:
     """Add the method's settings. They are in no field, so where another method would do, the error names it."""
     if not METHODS[method] and "lora_r" in values:
         notice("field_overruled", f"An adapter is trained: lora_r wins over “{METHOD_LABEL}”.", settings=["lora_r"])
@@ -177,10 +177,10 @@ def _with_method(values: dict[str, Any], method: str) -> Settings:
         raise InputError.from_notice(replace(error.notice, remedy=remedy)) from None
 
 
-def _checked(values: dict[str, Any]) -> Settings:
-    settings = build_settings(**values)
-    combinations.check(settings.to_config())
-    return settings
+def _checked(values: dict[str, Any]) -> RunConfig:
+    config = build_config(**values)
+    combinations.check(config)
+    return config
 
 
 def _is_accepted(values: dict[str, Any]) -> bool:

@@ -4,17 +4,20 @@ import gc
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from truetune import console
 from truetune.errors import InputError, TruetuneError
 from truetune.notices import Notice
+from truetune.runs.opening import open_model
 from truetune.web import confine
 from truetune.web.run import ResultKey, Run
 from truetune.web.runs import Runs
 
 if TYPE_CHECKING:
     from truetune.chat import Chat
+    from truetune.model.spec import ModelSpec
 
 _IDLE_SECONDS = 600
 _SECONDS_BETWEEN_LOOKS = 2
@@ -59,26 +62,30 @@ class Models:
     def _load(self, run: Run, device: str | None) -> Pair:
         from truetune.chat import Chat
 
-        tuned = Chat(confine.model(self.runs.folders, "run", run.id), device=device)
-        try:
-            return Pair(self._load_start(run, device), tuned)
-        except TruetuneError as error:  # a whole model does not need it
-            return Pair(Notice("no_starting_model", f"The starting model cannot be shown. {error.notice.text}"), tuned)
+        with console.quiet_libraries():
+            spec = open_model(confine.model(self.runs.folders, "run", run.id))
+            tuned = Chat(spec, device=device)
+            try:
+                return Pair(Chat(self._starting_model(run, spec), device=device), tuned)
+            except TruetuneError as error:  # a whole model does not need it
+                text = f"The starting model cannot be shown. {error.notice.text}"
+                return Pair(Notice("no_starting_model", text), tuned)
 
-    def _load_start(self, run: Run, device: str | None) -> "Chat":
-        from truetune.chat import Chat
-        from truetune.runs.inputs import changed_start
+    def _starting_model(self, run: Run, tuned: "ModelSpec") -> "ModelSpec":
+        """Open it prompted and rounded as the tuned model is, or the effect of that would pass for that of training."""
+        from truetune.runs.inputs import as_started, changed_start
 
-        settings = run.folder.settings()
-        if settings.from_scratch:
+        config = run.folder.config()
+        if config.model.from_scratch:
             raise InputError("This run began from scratch.")
-        if settings.model_revision:
-            raise InputError("This run began from a pinned revision.")
-        name = confine.model(self.runs.folders, "model", str(settings.model))
-        change = changed_start(run.folder, "model")
+        confine.model(self.runs.folders, "model", config.model.name, config.model.model_revision)
+        config = as_started(config, run.folder)
+        change = changed_start(run.folder, "model", config)
         if change:
             raise InputError(f"It has changed since the run began: {change}.")
-        return Chat(name, device=device)
+        spec = open_model(config.model.name, revision=config.model.model_revision)
+        spec = replace(spec, quantization=tuned.quantization or spec.quantization)
+        return spec.prompted(system_prompt=tuned.prompting.system_prompt, variables=tuned.prompting.variables)
 
     def _release_in_time(self, loaded: _Loaded) -> None:
         while self._loaded is loaded:

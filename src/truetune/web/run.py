@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from truetune.config import Settings, build_settings
+from truetune.config import RunConfig, build_config
 from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError
 from truetune.notices import Notice
@@ -82,11 +82,11 @@ class Run:
         except InputError:
             return {}
 
-    def settings_as_given(self) -> Settings:
+    def config_as_given(self) -> RunConfig:
         """Return the queued settings, which leave open what was automatic. A run from a terminal has only run.yaml."""
         if self.job.exists() and not _taken_up_since(self.job, self.folder):
-            return build_settings(self.job.settings_file)
-        return self.folder.settings()
+            return build_config(self.job.settings_file)
+        return self.folder.config()
 
     def metrics(self) -> list[Line]:
         return self._metrics

@@ -1,13 +1,12 @@
 """The workspace's runs: listing, starting, stopping, resuming and removing them."""
 
 import re
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetune import api, console, files
-from truetune.config import Settings, build_settings, dump_settings
+from truetune.config import RunConfig, build_config, dump_config
 from truetune.errors import InputError
 from truetune.notices import recorded_notices
 from truetune.runs.folder import RunFolder
@@ -55,10 +54,10 @@ class Runs:
     def device_is_wanted(self) -> bool:
         return any(run.is_busy for run in self.all())
 
-    def for_new_run(self, settings: Settings) -> Settings:
+    def for_new_run(self, config: RunConfig) -> RunConfig:
         """Return the settings held to the page's folders, or refuse them if their run's folder is taken."""
-        settings = confine(settings, self.folders)
-        folder = RunFolder(str(settings.output_dir))
+        config = confine(config, self.folders)
+        folder = RunFolder(str(config.output.output_dir))
         id = self.folders.relative(folder.path)
         if self._is_taken(id):
             raise InputError(
@@ -67,20 +66,20 @@ class Runs:
         if folder.path.exists():
             with folder.claimed():  # refuses a file, and a folder whose files the run would overwrite
                 pass
-        return settings
+        return config
 
     def will_fit(self, plan: "Plan") -> bool:
         """Return whether a run will fit when its turn comes, by which time the runs before it have ended."""
         return plan.fits or (self.device_is_wanted() and plan.peak <= plan.capacity)
 
-    def start(self, settings: Settings) -> str:
+    def start(self, config: RunConfig) -> str:
         """Queue a run, and return its id. Nothing is queued that would fail on its data, or not fit in memory."""
-        settings = self.for_new_run(settings)
+        config = self.for_new_run(config)
         with self.turns.take("a check"), images_inside(self.folders):
-            plan = api.plan(settings)  # the run reuses the tokens that this makes
+            plan = api.plan(config.flat())  # the run reuses the tokens that this makes
         if not self.will_fit(plan):
             raise _too_large(plan)
-        return self._submit(self.for_new_run(settings))  # the name may have been taken meanwhile
+        return self._submit(self.for_new_run(config))  # the name may have been taken meanwhile
 
     def name_for_retry(self, run: Run) -> str:
         """Return a free name like the run's. That is its own, if it left nothing that would be overwritten."""
@@ -95,10 +94,10 @@ class Runs:
         run = self.get(id)
         if not run.can_resume:
             raise InputError(f"{run.name} is {run.status}, so there is nothing to resume.")
-        settings = run.folder.settings() if run.folder.exists() else build_settings(run.job.settings_file)
-        settings = confine(replace(settings, output_dir=run.id), self.folders)
-        self._check_can_resume(settings, run.folder)
-        return self._submit(settings)
+        config = run.folder.config() if run.folder.exists() else build_config(run.job.settings_file)
+        config = confine(config.updated(output_dir=run.id), self.folders)
+        self._check_can_resume(config, run.folder)
+        return self._submit(config)
 
     def stop(self, id: str) -> None:
         run = self.get(id)
@@ -130,22 +129,22 @@ class Runs:
                     )
         return folder
 
-    def _check_can_resume(self, settings: Settings, folder: RunFolder) -> None:
+    def _check_can_resume(self, config: RunConfig, folder: RunFolder) -> None:
         # The notices are dropped, since the run gives them again.
         with self.turns.take("a check"), console.quiet_libraries(), images_inside(self.folders), recorded_notices():
             from truetune.runs.resume import check_same_run
             from truetune.runs.setup import open_run
 
-            setup = open_run(settings)
+            setup = open_run(config)
             if folder.exists():
                 check_same_run(setup, folder)
 
     def _is_taken(self, id: str) -> bool:
         return RunFolder(self.folders.workspace / id).exists() or self.queue.job(id).is_alive()
 
-    def _submit(self, settings: Settings) -> str:
-        id = self.folders.relative(Path(str(settings.output_dir)))
-        self.queue.submit(id, dump_settings(settings, only_changed=True))
+    def _submit(self, config: RunConfig) -> str:
+        id = self.folders.relative(Path(str(config.output.output_dir)))
+        self.queue.submit(id, dump_config(config, only_changed=True))
         return id
 
     def _look_at(self, id: str) -> Run | None:

@@ -4,11 +4,12 @@ import json
 import os
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
-from truetune.config import Source, build_settings
+from truetune.config import Source, build_config
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.schema import ALIASES, FIELDS
 from truetune.errors import InputError
@@ -43,7 +44,8 @@ def outside(folders):
 def confined(folders, **settings):
     names = {ALIASES.get(name, name) for name in settings}
     usual = {name: value for name, value in {"model": "model", "data": "rows.jsonl"}.items() if name not in names}
-    return confine(build_settings(**usual | settings), folders)
+    config = confine(build_config(**usual | settings), folders)
+    return SimpleNamespace(**{name: config.value(name) for name in FIELDS})
 
 
 def refused(folders, match="outside the folders", **settings):
@@ -222,7 +224,7 @@ def test_no_code_can_be_brought_in(folders):
     for config in ({"_attn_implementation": "owner/kernel"}, {"auto_map": {"AutoConfig": "owner/x--a.B"}}):
         refused(folders, "cannot be set", model_config=config)
     assert confined(folders, model_config={"hidden_act": "gelu", "rope_theta": 1e4}).model_config["rope_theta"] == 1e4
-    assert not form.to_settings({"model": "m", "data": "d", "trust_remote_code": True}).trust_remote_code
+    assert not form.to_config({"model": "m", "data": "d", "trust_remote_code": True}).model.trust_remote_code
 
 
 @pytest.mark.parametrize("name", ["a\0b", "x" * 5000, "https://example.invalid/model"], ids=["nul", "long", "url"])

@@ -7,7 +7,7 @@ import pytest
 import truetune
 from tests.helpers.tiny import write_jsonl
 from tests.helpers.vision import picture, save_vision_model
-from truetune.config import build_settings
+from truetune.config import build_config
 from truetune.errors import InputError
 from truetune.web.confine import confine
 from truetune.web.folders import Folders
@@ -24,7 +24,7 @@ def test_the_images_that_rows_name_are_held_to_the_pages_folders(tmp_path):
 
     def naming(image):
         data = write_jsonl(work / "rows.jsonl", [{"prompt": "a", "completion": "b", "image": image}])
-        return confine(build_settings(model=model, data=data), folders)
+        return confine(build_config(model=model, data=data), folders)
 
     assert "[image: open.png, 40x24, 9 tokens]" in preview(naming("open.png"), Runs(folders))
     truetune.inspect(naming(str(secret)))  # from a terminal it is allowed, and it is in the token cache now

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from truetune import console
 from truetune.cli.main import main
 from truetune.cli.options import settings_from_flags
-from truetune.config import Settings, build_settings
+from truetune.config import RunConfig, build_config
 from truetune.config.flags import to_command
 from truetune.errors import InputError
 from truetune.notices import Notice
@@ -40,7 +40,7 @@ def runs(tmp_path):
 
 def plant(runs, name, status, **settings):
     folder = RunFolder(runs.folders.runs / name)
-    folder.write_settings(Settings(model="model", **settings))
+    folder.write_config(RunConfig.of(model="model", **settings))
     folder.write_state(RunState(status, 10, Notice("error", "the loss is not finite") if status == "failed" else None))
     return folder
 
@@ -86,8 +86,8 @@ def test_hosts_and_passwords():
 def test_the_form_gives_settings_and_the_command_gives_them_back():
     filled = {"model": " m ", "data": "a b.jsonl\n\nc, d.csv\n", "method": next(iter(form.METHODS)), "hold_out": True}
     filled |= {"name": "it's $mine", "learning_rate": "1e-4", "shuffle": False, "tf32": "false", "seed": " "}
-    settings = form.to_settings(filled | {"packing": True, "num_train_epochs": 0})
-    assert settings == build_settings(
+    settings = form.to_config(filled | {"packing": True, "num_train_epochs": 0})
+    assert settings == build_config(
         model="m",
         data=["a b.jsonl", "c, d.csv"],
         lora_r=16,
@@ -98,12 +98,12 @@ def test_the_form_gives_settings_and_the_command_gives_them_back():
         tf32=False,
         num_train_epochs=0,
     )
-    assert settings_from_flags(shlex.split(to_command(settings))[2:]) == settings
-    other = form.to_settings(filled | {"lora_r": "4", "eval_data": "e.jsonl"})
-    assert (other.lora_r, other.eval_fraction) == (4, 0)
-    assert form.to_settings(filled | {"from_scratch": True}).lora_r is None
+    assert build_config(settings_from_flags(shlex.split(to_command(settings.flat()))[2:])) == settings
+    other = form.to_config(filled | {"lora_r": "4", "eval_data": "e.jsonl"})
+    assert (other.adapter.lora_r, other.value("eval_fraction")) == (4, 0)
+    assert form.to_config(filled | {"from_scratch": True}).adapter.lora_r is None
     with pytest.raises(InputError, match="slash"):
-        form.to_settings(filled | {"name": "a/b"})
+        form.to_config(filled | {"name": "a/b"})
 
 
 @given(st.text(st.sampled_from("<>&\"'`${}@\\/ab;#\n\x1b") | st.characters()))
@@ -131,11 +131,11 @@ def test_runs_from_a_terminal_are_found_with_their_states(runs):
         with pytest.raises(InputError, match="not started from this page"):
             runs.stop("running")
     with pytest.raises(InputError, match="exists already"):
-        runs.start(build_settings(model="model", data="rows.jsonl", output_dir="runs/finished"))
+        runs.start(build_config(model="model", data="rows.jsonl", output_dir="runs/finished"))
 
 
 def test_a_run_that_trusts_remote_code_is_not_resumed(runs):
-    plant(runs, "old", "stopped", data=build_settings(data="rows.jsonl").data, trust_remote_code=True)
+    plant(runs, "old", "stopped", data=build_config(data="rows.jsonl").data.data, trust_remote_code=True)
     with pytest.raises(InputError, match="cannot be turned on"):
         runs.resume("old")
 

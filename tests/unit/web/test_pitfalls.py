@@ -19,7 +19,7 @@ from tests.helpers.tiny import CHATML, pair_rows, sft_rows, write_jsonl
 from tests.helpers.vision import picture, save_vision_model
 from tests.unit.web.test_parts import plant, wait_for
 from truetune.chat import Chat
-from truetune.config import build_settings, dump_settings
+from truetune.config import build_config, dump_config
 from truetune.data.images.files import decode
 from truetune.errors import InputError
 from truetune.exporting import hub
@@ -128,16 +128,16 @@ def test_nothing_is_queued_that_would_fail_on_its_data(tabs, workspace, queued):
     assert "cut.jsonl line 7" in refusal and "set “bad_rows” to skip" in refusal and "--" not in refusal
     for name in ("data", "eval_data"):
         with pytest.raises(InputError, match=r"absent\.jsonl does not exist"):
-            tabs.runs.start(build_settings(**{"model": "tiny", "data": "rows.jsonl", name: "absent.jsonl"}))
+            tabs.runs.start(build_config(**{"model": "tiny", "data": "rows.jsonl", name: "absent.jsonl"}))
     assert not queued
     assert train(tabs, data="cut.jsonl", bad_rows="skip", name="mended") == "" and list(queued) == ["runs/mended"]
 
 
 def test_resume_checks_the_data_too(tabs, workspace, queued):
-    given = build_settings(model="tiny", data="later.jsonl", chat_template=CHATML, output_dir="runs/later")
+    given = build_config(model="tiny", data="later.jsonl", chat_template=CHATML, output_dir="runs/later")
     job = tabs.runs.queue.job("runs/later")
     job.write(Record("runs/later", 1, True, 2))
-    job.settings_file.write_text(dump_settings(given))
+    job.settings_file.write_text(dump_config(given))
     with pytest.raises(InputError, match=r"later\.jsonl does not exist"):
         tabs.runs.resume("later")
     assert not queued
@@ -187,17 +187,33 @@ def test_a_run_that_will_not_fit_is_stopped_at_check(tabs, queued, monkeypatch):
     tabs.runs.remove("busy")
 
 
-def test_both_sides_of_a_chat_get_the_run_s_system_prompt(tabs, monkeypatch):
-    asked = []
+def test_both_sides_of_a_chat_are_prompted_as_in_training(tabs, workspace, queued, monkeypatch):
+    shutil.copytree(workspace / "tiny", workspace / "moody")
+    (workspace / "moody/chat_template.jinja").write_text("{{ mood }}" + CHATML)
+    given = {"system_prompt": "Be brief.", "chat_template_kwargs": {"mood": "calm"}, "fast_paths": False}
+    truetune.train(model="moody", data="rows.jsonl", output_dir="runs/brief", max_steps=1, lora_r=2, **given)
+    asked, stream = [], Chat.stream
 
-    def side(prompt):
-        stream = lambda messages, **_: (asked.append(messages[0]["content"]) or "" for _ in "a")  # noqa: E731
-        return SimpleNamespace(system_prompt=prompt, has_template=True, stream=stream)
+    def recorded(chat, messages, **options):
+        asked.append(chat.tokenizer.decode(chat.encode(messages)))
+        return stream(chat, messages, **options)
 
-    monkeypatch.setattr(tabs.chat.models, "pair", lambda _: Pair(side(None), side("Be brief.")))
+    monkeypatch.setattr(Chat, "stream", recorded)
     for typed in ("", "Be kind."):
-        ask(tabs, Visit(), "first", "cat", system=typed)
-    assert asked == ["Be brief."] * 2 + ["Be kind."] * 2
+        ask(tabs, Visit(), "brief", "cat", system=typed)
+    openings = [prompt.partition("<|im_end|>")[0] for prompt in asked]
+    assert openings == ["calm<|im_start|>system\nBe brief."] * 2 + ["calm<|im_start|>system\nBe kind."] * 2
+
+
+def test_the_tuned_model_answers_where_the_starting_one_cannot(tabs, monkeypatch):
+    def refusing(*_, **__):
+        raise InputError("This conversation cannot be used.")
+
+    start = SimpleNamespace(has_template=True, stream=refusing)
+    tuned = SimpleNamespace(has_template=True, stream=lambda *_, **__: iter(["an answer"]))
+    monkeypatch.setattr(tabs.chat.models, "pair", lambda _: Pair(start, tuned))
+    shown = ask(tabs, Visit(), "first", "cat")
+    assert "cannot be used" in shown.before and "an answer" in shown.after and not shown.message
 
 
 def test_check_is_not_green_for_what_would_not_train(tabs, queued):
@@ -372,17 +388,17 @@ def test_start_again_ends_an_answer_and_another_run_keeps_the_conversation(tabs)
     ],
 )
 def test_a_run_s_settings_go_back_into_the_form(tmp_path, given):
-    settings, folders = build_settings(model="m", data=["a b.jsonl", "c.csv"], **given), Folders(tmp_path)
-    filled = form.from_settings(replace(settings, model=str(tmp_path / "m")), folders, "again")
-    assert form.to_settings(filled) == replace(settings, output_dir="runs/again")
+    settings, folders = build_config(model="m", data=["a b.jsonl", "c.csv"], **given), Folders(tmp_path)
+    filled = form.from_config(settings.updated(model=str(tmp_path / "m")), folders, "again")
+    assert form.to_config(filled) == settings.updated(output_dir="runs/again")
     assert not form.not_carried(settings, filled, folders)
 
 
 def test_what_the_form_cannot_hold_is_named(tmp_path):
-    settings, folders = build_settings(model="m", data="d", sample_prompts=["a\nb"]), Folders(tmp_path)
-    assert form.not_carried(settings, form.from_settings(settings, folders, "a"), folders) == ["sample_prompts"]
+    settings, folders = build_config(model="m", data="d", sample_prompts=["a\nb"]), Folders(tmp_path)
+    assert form.not_carried(settings, form.from_config(settings, folders, "a"), folders) == ["sample_prompts"]
     with pytest.raises(InputError, match="sets trust_remote_code"):
-        form.from_settings(replace(settings, trust_remote_code=True), folders, "a")
+        form.from_config(settings.updated(trust_remote_code=True), folders, "a")
 
 
 def test_removing_a_run_deletes_its_folder_and_nothing_else(tmp_path):
@@ -391,7 +407,7 @@ def test_removing_a_run_deletes_its_folder_and_nothing_else(tmp_path):
     elsewhere = plant(runs, "../project", "finished")
     for id in ("project", "runs/never"):
         runs.queue.job(id).write(Record(id, 1, True, 2))
-        runs.queue.job(id).settings_file.write_text(dump_settings(build_settings(model="model")))
+        runs.queue.job(id).settings_file.write_text(dump_config(build_config(model="model")))
     assert [runs.name_for_retry(runs.get(name)) for name in ("base", "base-2", "never")] == [
         "base-3",
         "base-3",

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from gradio.components import Component
 
-from truetune.config import FIELDS, dump_settings
+from truetune.config import FIELDS, dump_config
 from truetune.config.code import BUILT_IN_REWARDS, REGEX
 from truetune.config.flags import to_command
 from truetune.config.manual import default_text
@@ -65,8 +65,8 @@ class SetupTab:
     def edit(self, run: Run, values: Sequence[object]) -> Updates:
         """Fill the form from a run, and open this tab. `values` are those that `inputs` have now."""
         before = dict(zip(self.fields, values, strict=True))
-        settings = run.settings_as_given()
-        filled = form.from_settings(settings, self.folders, self.page.runs.name_for_retry(run))
+        config = run.config_as_given()
+        filled = form.from_config(config, self.folders, self.page.runs.name_for_retry(run))
 
         lines = ["Change what you need, and press Train."]
         folded = form.folded_settings(filled)
@@ -75,7 +75,7 @@ class SetupTab:
         note = markup.message("note", f"These are the settings of {run.name}", *lines)
         if run.status == "failed" and run.cause is not None:
             note += self.page.message("bad", "It failed because", [run.cause])
-        lost = form.not_carried(settings, filled, self.folders)
+        lost = form.not_carried(config, filled, self.folders)
         if lost:
             note += markup.message("bad", "Not as they were", f"The form cannot hold its {', '.join(lost)}.")
 
@@ -186,10 +186,10 @@ class SetupTab:
         updates: Updates = {self.stale: _STALE if checked and checked != _without_blanks(filled) else ""}
         try:
             with recorded_notices():  # else they would join those of another event
-                settings = form.to_settings(filled)
+                config = form.to_config(filled)
         except InputError as error:
             return updates | {self.command: f"# {error}", self.yaml: ""}
-        return updates | {self.command: to_command(settings), self.yaml: dump_settings(settings, only_changed=True)}
+        return updates | {self.command: to_command(config.flat()), self.yaml: dump_config(config, only_changed=True)}
 
     def _check(self, values: Updates) -> Iterator[Updates]:
         yield {self.preview: self.page.working(*_CHECKING), self.stale: "", self.message: "", self.checked: None}
@@ -197,9 +197,9 @@ class SetupTab:
         runs = self.page.runs
         try:
             with recorded_notices() as notices:
-                settings = runs.for_new_run(form.to_settings(filled))
+                config = runs.for_new_run(form.to_config(filled))
             with runs.turns.take("another check"):
-                shown = preview(settings, runs, notices)
+                shown = preview(config.flat(), runs, notices)
         except Exception as error:
             shown = self.page.failure("This cannot be trained yet", error, _controls(filled))
         yield {self.preview: shown, self.checked: _without_blanks(filled)}
@@ -210,8 +210,8 @@ class SetupTab:
         visit = values[self.page.visit]
         try:
             with recorded_notices() as notices:
-                settings = form.to_settings(filled)
-            id = self.page.runs.start(settings)
+                config = form.to_config(filled)
+            id = self.page.runs.start(config)
         except Exception as error:
             yield {self.message: self.page.failure("The run was not started", error, _controls(filled))}
             return
