@@ -20,6 +20,7 @@ from truetune.config.schema import FIELDS
 from truetune.config.values import convert
 from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
+from truetune.objectives import objective_class
 from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.given import read_given
@@ -71,7 +72,7 @@ def train(
         given, loaded = _ready(file, dict(settings), resumes=True)
     if custom and (unused := given.changed(*DECLARED)):
         raise InputError(f"{unused[0]} belongs to a built-in objective, and has no effect beside a loss of your own.")
-    if custom and given.has_rewards and given.objective in (None, "grpo"):
+    if custom and given.has_rewards and (not given.objective or objective_class(given.objective).learns_from_rewards):
         raise InputError("grpo has its own loss. For another one, use Trainer.sample in a loop of your own.")
     identity = custom.identity if custom else ""  # now, before the loss has run
     folder = given.output_dir or defaults.default_output_dir(given, identity)
@@ -299,7 +300,7 @@ def _same_rows(first: DataSettings, second: DataSettings) -> bool:
 def _to_evaluate(settings: Settings, overridden: set[str]) -> Settings:
     """A training run's file can serve: what it says of the model or the data goes when those are overridden."""
     dropped = {"num_train_epochs", "max_steps"}
-    if settings.objective == "grpo":  # they are for its rollouts
+    if objective_class(settings.objective).learns_from_rewards:  # they are for its rollouts
         dropped |= {"num_generations", "temperature", "top_p", "top_k"} - overridden
     if "data" in overridden:
         dropped |= {"eval_data", "eval_fraction", "split"} - overridden

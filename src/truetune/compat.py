@@ -368,3 +368,27 @@ def dispatch_mode(run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> A
 
 def writes_to_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def fp32_norms(tensors: list["Tensor"]) -> Sequence["Tensor"]:
+    """Return each tensor's norm, by a few kernels for them all. torch's public function has no fp32 sum for bf16."""
+    import torch
+
+    return torch._foreach_norm(tensors, 2, torch.float32)
+
+
+def multiply_all(tensors: list["Tensor"], factor: float) -> None:
+    import torch
+
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
+    import torch
+
+    torch._foreach_copy_(targets, values)
+
+
+def zero3_gradient_norms(optimizer: Any) -> list[float]:
+    """Return the norm of each group's gradients. ZeRO 3 offers them only after its step."""
+    return [float(norm) for norm in optimizer._get_norm_groups()]

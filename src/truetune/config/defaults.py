@@ -12,7 +12,7 @@ from truetune.config.groups.objective import DECLARED, ObjectiveName
 from truetune.config.run_config import RunConfig
 from truetune.config.schema import FIELDS, Settings
 from truetune.notices import notice
-from truetune.objectives import OBJECTIVES
+from truetune.objectives import OBJECTIVES, objective_class
 
 DEFAULT_BATCH_SIZE = 16
 BUILT_IN_TEMPLATES = paths.BUILT_IN_TEMPLATES
@@ -90,7 +90,8 @@ def _default_optimizer(config: RunConfig, width: int) -> str:
     training = config.training
     step_tokens = training.batch_tokens or (training.batch_size or 0) * (config.data.max_length or 0)
     is_large = step_tokens >= _MUON_TOKENS_BY_WIDTH * max(width, 1)
-    if not (config.model.from_scratch and config.objective.objective == "pretrain" and is_large):
+    pretrains = config.model.from_scratch and objective_class(config.objective.objective).continues_text
+    if not (pretrains and is_large):
         return "adamw"
     if config.layout.deepspeed:
         text = "optim is adamw, where other layouts would use muon: DeepSpeed cuts up the matrices it needs."

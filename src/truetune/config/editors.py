@@ -12,11 +12,12 @@ from truetune.config.code import Code
 from truetune.config.dialects.spelling import PRECISION_FLAGS
 from truetune.config.run_config import FIELDS
 from truetune.config.sources import Source
+from truetune.objectives import FROZEN_SETTINGS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WIDTH = 120
-_MAY_BE_OBJECTS = ("model", "ref_model", "teacher_model", "tokenizer")
+_MAY_BE_OBJECTS = ("model", *FROZEN_SETTINGS, "tokenizer")
 _HEADER = '''"""The settings as keywords, for type checkers. `python -m truetune.config.manual` writes this file."""
 
 # fmt: off

@@ -58,8 +58,8 @@ class ContextParallel:
             balance=plan.balance and replace(plan.balance, over_ranks=self.sum),
         )
 
-    def fault(self) -> str | None:
-        """Why this model gives other results when its tokens are divided. All the context ranks call this."""
+    def why_results_differ(self) -> str | None:
+        """Say why this model gives other results when its tokens are divided. All the context ranks call this."""
         scorer = self._scorer.eval()
         packing = replace(scorer.packing, fixed=None)
         if is_recurrent(scorer.base):

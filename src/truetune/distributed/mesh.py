@@ -21,7 +21,7 @@ from truetune.compat import stdout_hidden
 from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.collectives import all_to_all
 from truetune.distributed.deepspeed_config import check_agrees
-from truetune.distributed.launch import faults
+from truetune.distributed.launch import failures
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.distributed.rules import check_layout, group_size
 from truetune.distributed.world import Axis, Value, World, choose_device
@@ -31,7 +31,7 @@ from truetune.notices import notice
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)
 _DIMENSIONS = {"stage": "pp", "data": "dp", "tensor": "tp"}
-# For a collective; at a barrier, since any rank last made progress. Deaths are found by `faults.Watch`, not by this.
+# For a collective; at a barrier, since any rank last made progress. Deaths are found by `failures.Watch`, not by this.
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
@@ -43,7 +43,7 @@ class Mesh(World):
 
     device_mesh: Any = None  # a DeviceMesh
     expert_mesh: Any = None  # the same ranks, with the data ranks split into "dp" and "ep"
-    watch: faults.Watch | None = None
+    watch: failures.Watch | None = None
     config: LayoutSettings = LayoutSettings()
     stage: Axis = Axis()
     data: Axis = Axis()  # the ranks whose gradients add up, so the context ranks too
@@ -144,7 +144,7 @@ def joined(config: RunConfig) -> Iterator[World]:
         yield World(choose_device(config.layout.device))
         return
     store = _open_store(place)
-    watch = faults.Watch(store, place) if place.size > 1 else None
+    watch = failures.Watch(store, place) if place.size > 1 else None
     try:
         with stdout_hidden():
             mesh = _init_mesh(config.layout, place, store, watch)
@@ -188,7 +188,7 @@ def _open_store(place: Place) -> Store:
     if place.size == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         return distributed.HashStore()
-    prefix = faults.store_prefix(next(_calls), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    prefix = failures.store_prefix(next(_calls), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     return distributed.PrefixStore(prefix, _meet(place))
 
 
@@ -204,7 +204,7 @@ def _meet(place: Place) -> Store:
         ) from None
 
 
-def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: faults.Watch | None) -> Mesh:
+def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failures.Watch | None) -> Mesh:
     device = choose_device(layout.device, place.local_rank, mps=False)
     _init_process_group(device, place, store)
     stages = layout.pipeline_parallel_size

@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass
 
 from truetune.config import RunConfig
-from truetune.config.resolved import resolve
 from truetune.core.batch import Fixed
 from truetune.model.checkpointing import CheckpointConfig
 
@@ -54,6 +53,6 @@ class KernelConfig:
             max_length=config.data.max_length or sys.maxsize,
             router_aux_loss_coef=config.objective.router_aux_loss_coef,
             whole_examples=config.trains and (adds_noise or counts_loads),
-            memory=resolve(CheckpointConfig, config),
+            memory=CheckpointConfig.of(config.layout),
             passes=passes,
         )

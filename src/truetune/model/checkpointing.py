@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from truetune.config import LayoutSettings
 from truetune.model.capabilities import has_experts, text_modules
 from truetune.model.layers.blocks import checkpointed_blocks
 from truetune.model.scorer import Scorer
@@ -28,6 +29,12 @@ class CheckpointConfig:
     checkpointed_layers: int = 1 << 20  # the first ones, whose activations would wait longest
     offload_checkpoints: bool = False
     mlp_tile_tokens: int = 0
+
+    @classmethod
+    def of(cls, layout: LayoutSettings) -> "CheckpointConfig":
+        """A setting that is still open takes its default here."""
+        values = {field.name: getattr(layout, field.name) for field in fields(cls)}
+        return cls(**{name: value for name, value in values.items() if value is not None})
 
     def describe(self, layers: int) -> list[str]:
         """Word each saving that is on, for a model of so many layers."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.compat import own_overrides
+from truetune.compat import multiply_all, own_overrides
 from truetune.config import RunConfig
 from truetune.errors import InputError, first_line, require
 from truetune.model.precision import has_fast_bf16
@@ -93,7 +93,7 @@ def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) ->
     elif optimizer.defaults.get("fused") and can_fuse:
         optimizer.grad_scale = None if factor == 1 else gradients[0].new_full((), 1 / factor, dtype=torch.float32)
     elif factor != 1 and gradients:
-        torch._foreach_mul_(gradients, factor)
+        multiply_all(gradients, factor)
     optimizer.step()
 
 

@@ -11,7 +11,6 @@ _POLYNOMIAL_END = 1e-7  # Hugging Face's `lr_end`
 _INVERSE_SQRT_TIMESCALE = 10_000  # Hugging Face's, when there is no warm-up
 _EXPONENTIAL_END = 0.01  # an exponential never gets to 0
 
-ScheduleConfig = TrainingSettings
 Factor = Callable[[int], float]
 
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 import psutil
 
 from truetune.config import LayoutSettings, RunConfig
-from truetune.config.resolved import resolve
 from truetune.distributed.device_memory import device_bytes
 from truetune.distributed.world import World
 from truetune.errors import InputError
@@ -64,7 +63,7 @@ def spare_bytes(setup: ModelSetup, world: World) -> int:
 
 
 def savings_in_words(estimator: Estimator, config: RunConfig) -> list[str]:
-    return resolve(CheckpointConfig, config).describe(estimator.sizes.layers)
+    return CheckpointConfig.of(config.layout).describe(estimator.sizes.layers)
 
 
 def _micro_batch_sizes(estimator: Estimator, layout: LayoutSettings) -> list[int]:

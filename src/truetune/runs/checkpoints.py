@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truetune import files
 from truetune.distributed.engines.engine import Engine
-from truetune.distributed.launch.faults import is_lost_contact
+from truetune.distributed.launch.failures import is_lost_contact
 from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError, RunError, check_version, first_line

@@ -82,7 +82,8 @@ def _is_rl(config: RunConfig, encoder: RowEncoder) -> bool:
     """An evaluation keeps the objective of rows that have answers, so as to give their loss too."""
     if config.objective.objective or not config.rewards.has_rewards:
         return _names_rl(config)
-    if config.trains or objectives_taking(config.objective) == [GRPO.name]:
+    fitting = [objective_class(name) for name in objectives_taking(config.objective)]
+    if config.trains or (fitting and all(objective.learns_from_rewards for objective in fitting)):
         return True
     return not _has_answers(encoder, evaluation=bool(config.data.eval_data))
 

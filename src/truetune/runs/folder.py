@@ -16,6 +16,7 @@ from truetune import files, passed
 from truetune.config import RunConfig, Settings, build_config, dump_config
 from truetune.errors import InputError, first_line
 from truetune.notices import notice
+from truetune.objectives import FROZEN_SETTINGS
 from truetune.objectives.objective import BestMetric
 from truetune.runs import migrations
 from truetune.runs.state import RunState
@@ -67,7 +68,7 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         """Write run.yaml. Rows and models that were passed from Python are kept in the folder, and named there."""
         paths: dict[str, Any] = {}
-        for name in config.changed("model", "ref_model", "teacher_model", "tokenizer"):
+        for name in config.changed("model", *FROZEN_SETTINGS, "tokenizer"):
             paths[name] = passed.kept_in(self.path, config.value(name))
         for name in ("data", "eval_data"):
             sources = config.value(name)

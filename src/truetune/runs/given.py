@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.config import Settings, build_settings, defaults
 from truetune.config.build import canonical
+from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs.checkpoint_model import as_model
 
 
@@ -25,7 +26,7 @@ def read_given(
 def with_paths(settings: Settings) -> Settings:
     """Name files alone, by absolute paths. A checkpoint is written as a model, wherever one can stand."""
     trusted = settings.trust_remote_code
-    names = settings.changed("model", "ref_model", "teacher_model", "tokenizer")
+    names = settings.changed("model", *FROZEN_SETTINGS, "tokenizer")
     models: dict[str, Any] = {name: as_model(getattr(settings, name), trusted) for name in names}
     models["reward_funcs"] = tuple(
         code if code.is_built_in or code.is_python else replace(code, name=as_model(code.name, trusted))

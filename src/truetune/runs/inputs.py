@@ -13,11 +13,11 @@ from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.fingerprints import Fingerprint
 from truetune.notices import notice
+from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs import migrations, results
 from truetune.runs.folder import RunFolder
 
-_FROZEN_ROLES = ("ref_model", "teacher_model")
-MODEL_SETTINGS = ("model", "model_revision", *_FROZEN_ROLES)
+MODEL_SETTINGS = ("model", "model_revision", *FROZEN_SETTINGS)
 _MOVABLE = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
 
 # A model's role in the run, its name, and its fingerprint. An adapter's role is its setting with " adapter" after it.
@@ -67,7 +67,7 @@ def changed_start(folder: RunFolder, role: str, config: RunConfig | None = None)
 
 def as_started(config: RunConfig, folder: RunFolder) -> RunConfig:
     """Where a setting names a run that has been extended since this one began, name the result that it had then."""
-    for role in ("model", *_FROZEN_ROLES):
+    for role in ("model", *FROZEN_SETTINGS):
         name = config.value(role)
         kept_results = RunFolder(name).kept_results() if name else []
         if not kept_results or not changed_start(folder, role, config):
@@ -118,7 +118,7 @@ def _models(config: RunConfig, model: ModelFiles) -> Iterator[tuple[str, ModelFi
     """Yield each model whose weights the run reads, with the setting that names it."""
     if not config.model.from_scratch:
         yield "model", model
-    for role in _FROZEN_ROLES:
+    for role in FROZEN_SETTINGS:
         if config.value(role):
             yield role, locate(config.value(role))
 

@@ -7,7 +7,6 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from truetune.config import RunConfig, Settings, combinations, defaults
-from truetune.config.resolved import resolve
 from truetune.config.rules import Fact, Known
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
@@ -19,7 +18,7 @@ from truetune.notices import notice
 from truetune.objectives import Objective, implied_objective
 from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
-from truetune.optim.schedules import ScheduleConfig, learning_rate_schedule
+from truetune.optim.schedules import learning_rate_schedule
 from truetune.rl.rewards.task import Task
 from truetune.runs.data_setup import open_data
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
@@ -195,7 +194,7 @@ def _step_plan(config: RunConfig, data: RunData) -> StepPlan:
 
 def _check_training(config: RunConfig, plan: StepPlan, known: Known) -> None:
     """Refuse a schedule that does not fit the run, and say which settings have no effect on it."""
-    learning_rate_schedule(resolve(ScheduleConfig, config), plan.total_steps)
+    learning_rate_schedule(config.training, plan.total_steps)
     combinations.say_ignored(config, known)
     if config.adapter.lora_r and config.model.model_config:
         text = "An adapter cannot hold model_config. truetune applies it again, but plain peft will not."

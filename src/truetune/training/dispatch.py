@@ -49,8 +49,8 @@ def run_generation(config: RunConfig) -> list[dict[str, Any]]:
     if count == 1:
         from truetune.training.generation import generate
 
-        return generate(config.flat())
-    return list(launch("truetune.training.generation:generate", config.flat(), count))
+        return generate(config)
+    return list(launch("truetune.training.generation:generate", config, count))
 
 
 def _launch(function: str, config: RunConfig, hooks: Hooks, count: int) -> Any:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from truetune import console
-from truetune.config import RunConfig, Settings
+from truetune.config import RunConfig
 from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.config.groups.model import ModelSettings
@@ -51,8 +51,7 @@ class _Wanted(NamedTuple):
     draw_index: int
 
 
-def generate(settings: Settings) -> list[Line]:
-    config = settings.to_config()
+def generate(config: RunConfig) -> list[Line]:
     file = AnswersFile(config.sampling.output_file) if config.sampling.output_file else None
     with recorded_notices(), ExitStack() as stack:
         opened = _open(config, file)

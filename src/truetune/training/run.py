@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
@@ -42,7 +42,7 @@ class Run:
     def score_starting_model(self, should_stop: Callable[[], bool]) -> None:
         """Where the reference is the model as it started, store its values. Call this before any weight changes."""
         if self.frozen and self.frozen.spec.stored and not self.frozen.spec.model and self.setup.config.trains:
-            self.frozen.score_ahead(self._known_steps(with_first=False), should_stop)
+            self.frozen.score_ahead(self._steps_to_score(with_first=False), should_stop)
 
     def has_held_out(self, name: str = "eval") -> bool:
         return any(steps.name.startswith(name) for steps in self._held_out)
@@ -83,26 +83,30 @@ class Run:
         model = FrozenModel(spec, setup, self.world)
         stores = spec.stored and (setup.config.trains or model.head is None)  # a head's values need a folder
         if stores and folder and setup.config.trains:
-            model.keep_in(folder, setup.data.fingerprint, self._known_steps(with_first=True), resuming)
+            model.keep_in(folder, setup.data.fingerprint, self._steps_to_score(), resuming)
         if spec.model and stores:
-            model.score_ahead(self._known_steps(with_first=True))
+            model.score_ahead(self._steps_to_score())
             if not (setup.data.stream and setup.config.trains):
                 model.unload()
         elif spec.model and (setup.config.trains or not setup.objective.learns_from_rewards):
             model.load()
         return model
 
-    def _known_steps(self, with_first: bool) -> list[StepBatch]:
+    def _steps_to_score(self, with_first: bool = True) -> list[StepBatch]:
         """Return all that the frozen model can score beforehand.
 
         Before its first update a model is its own reference, so a step that comes only then needs no pass.
         """
-        steps = self._dataset.distinct_steps()
+        steps = list(self._distinct_steps)
         if not with_first and len(steps) == self.setup.plan.total_steps:
             steps = steps[1:]
         for held_out in self._held_out:
             steps += held_out.distinct_steps()
         return [scored for step in steps for scored in self.setup.objective.frozen_steps(step)]
+
+    @cached_property
+    def _distinct_steps(self) -> list[StepBatch]:
+        return self._dataset.distinct_steps()
 
 
 @dataclass(frozen=True)

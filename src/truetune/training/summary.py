@@ -1,6 +1,5 @@
 """The table that a run prints before its first step, and keeps for its report."""
 
-from truetune.config.resolved import resolve
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.quantization import base_bits
 from truetune.runs.setup import RunSetup
@@ -63,6 +62,6 @@ def _layout(setup: RunSetup, trainer: Trainer) -> str:
     parts = [
         "packed" if trainer.engine.scorer.packing.packed else "padded",
         f"{setup.config.layout.micro_batch_tokens:,} tokens a pass",
-        *resolve(CheckpointConfig, setup.settings).describe(layers),
+        *CheckpointConfig.of(setup.config.layout).describe(layers),
     ]
     return ", ".join(parts)

@@ -60,7 +60,7 @@ def _likely_objective(given: RunConfig) -> str:
     if given.objective.objective:
         return given.objective.objective
     usual = objectives_for("chats")[0]
-    fitting = objectives_taking(given.flat())
+    fitting = objectives_taking(given.objective)
     if fitting and usual not in fitting:
         return fitting[0]
     return usual

@@ -2,6 +2,9 @@
 
 import json
 import os
+import pickle
+import pickletools
+import zipfile
 
 import pytest
 import torch
@@ -65,3 +68,21 @@ def test_started_workers_get_the_loss_and_callbacks_run_here(tiny_llama, tmp_pat
         assert truetune.train(**settings, callbacks=callbacks, nproc=count, output_dir=tmp_path / str(count)).steps == 2
     assert {pid for pid, _ in seen} == {os.getpid()}
     assert [loss for _, loss in seen[2:]] == pytest.approx([loss for _, loss in seen[:2]], rel=1e-4)
+    # The loss reached the workers as a pickle, and none may be left where a later command could load it.
+    files = [file for file in (tmp_path / "2").rglob("*") if file.is_file()]
+    assert any("checkpoints" in file.parts for file in files)
+    assert [file for file in files if is_pickle(file)] == []
+    torch.save({"planted": 1}, tmp_path / "planted.pt")
+    (tmp_path / "planted").write_bytes(pickle.dumps({"planted": 1}))
+    assert is_pickle(tmp_path / "planted.pt") and is_pickle(tmp_path / "planted")
+
+
+def is_pickle(file):
+    """torch.save puts its pickle in a zip file."""
+    if zipfile.is_zipfile(file):
+        return True
+    try:
+        operations = [operation.name for operation, _, _ in pickletools.genops(file.read_bytes())]
+    except ValueError:
+        return False
+    return operations[0] == "PROTO"

@@ -54,7 +54,7 @@ def build_engine(
     if isinstance(engine, ShardedEngine):
         engine.scorer.sharded = True
     if engine.context is not None:
-        reason = world.agree(engine.context.fault())
+        reason = world.agree(engine.context.why_results_differ())
         if reason is not None:
             size = config.layout.context_parallel_size
             raise InputError.from_notice(refusal_of("context_parallel_size", size, spec.config, reason))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.compat import skip_shared_memory_collective, stdout_hidden
+from truetune.compat import skip_shared_memory_collective, stdout_hidden, zero3_gradient_norms
 from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
 from truetune.distributed.engines.checkpoint import StateReader, UnreadableState, read_state
@@ -129,8 +129,7 @@ class ZeroEngine(Engine):
     def gradient_norm(self) -> Tensor:
         """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""
         zero = self._engine.optimizer
-        by_group = zero._get_norm_groups() if self.stage == 3 else [zero.scaled_global_norm()]
-        norms = [float(norm) for norm in by_group]
+        norms = zero3_gradient_norms(zero) if self.stage == 3 else [float(zero.scaled_global_norm())]
         self._overflowed = not all(0 <= norm < math.inf for norm in norms)  # -1 stands for infinity there
         return torch.tensor(math.inf if self._overflowed else math.hypot(*norms))
 

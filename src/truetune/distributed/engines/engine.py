@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from truetune.compat import fp32_norms
 from truetune.core.batch import Batch, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
@@ -145,7 +146,7 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
     """Return the norm of all the gradients together, in fp32, whatever they are kept in."""
     if not gradients:
         return torch.zeros(())
-    norms = torch._foreach_norm(gradients, 2, torch.float32)
+    norms = fp32_norms(gradients)
     return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 
 from truetune import files
+from truetune.compat import copy_all
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.model.layers.blocks import in_block, parameter_places
@@ -67,7 +68,7 @@ def _sum(bucket: list[Tensor], group: ProcessGroup | None) -> None:
     flat = torch.cat([gradient.flatten() for gradient in bucket])
     distributed.all_reduce(flat, group=group)
     sums = flat.split([gradient.numel() for gradient in bucket])
-    torch._foreach_copy_(bucket, [total.view(like.shape) for total, like in zip(sums, bucket, strict=True)])
+    copy_all(bucket, [total.view(like.shape) for total, like in zip(sums, bucket, strict=True)])
 
 
 def first_owners(parameters: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:

@@ -27,7 +27,7 @@ import cloudpickle
 
 from truetune import console
 from truetune.config import RunConfig
-from truetune.distributed.launch import faults
+from truetune.distributed.launch import failures
 from truetune.distributed.launch.cluster import LOOPBACK
 from truetune.errors import Interrupted, RunError, TruetuneError
 
@@ -83,7 +83,7 @@ def launch(function: str, config: RunConfig, count: int, *arguments: Any, relay:
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
         _wait(workers, task_files, store, signals, relay.serve if relay else time.sleep)
-        cause = faults.posted(store)
+        cause = failures.posted(store)
         if cause:
             raise cause
         outcome = _read(task_files[0])
@@ -107,7 +107,7 @@ def serve(descriptor: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if os.environ.get("TRUETUNE_DEBUG"):
             traceback.print_exc()
-        outcome = faults.as_ours(error, int(os.environ["RANK"]))
+        outcome = failures.as_ours(error, int(os.environ["RANK"]))
         status = outcome.exit_status
     _write(task_file, outcome)
     sys.stdout.flush()
@@ -129,7 +129,7 @@ def open_store() -> tuple["Store", int]:
     store = distributed.TCPStore(
         _ADDRESS, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    return distributed.PrefixStore(faults.store_prefix(0), store), port
+    return distributed.PrefixStore(failures.store_prefix(0), store), port
 
 
 def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
@@ -143,7 +143,11 @@ def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
     }
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     meeting = {"MASTER_ADDR": _ADDRESS, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
-    ours = {faults.LAUNCHED: 1, "TORCHELASTIC_RESTART_COUNT": 0, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    ours = {
+        failures.LAUNCHED: 1,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+    }
     return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting, **ours}.items()}
 
 
@@ -184,7 +188,7 @@ def _wait(
                 continue
             outcome = _read(task_files[rank]) if status > 0 else None
             cause = outcome if isinstance(outcome, TruetuneError) else _death(rank, status, signals)
-            faults.post(store, cause, rank)
+            failures.post(store, cause, rank)
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""Launchers and faults. Only the tests of launchers start new interpreters."""
+"""Launchers and failures. Only the tests of launchers start new interpreters."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from truetune import console
 from truetune.config import RunConfig
 from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
-from truetune.distributed.launch import cluster, faults
+from truetune.distributed.launch import cluster, failures
 from truetune.kernels import cpu
 from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
@@ -31,20 +31,20 @@ from truetune.runs.train_result import TrainResult
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("faults"))
+    return Runs(tmp_path_factory.mktemp("failures"))
 
 
-def _train_with_fault(settings, fault):
-    """On the second worker, the fault comes in place of the second update."""
-    faults._GRACE_SECONDS, faults._SILENT_BEATS, faults._BEAT_SECONDS = 1, 8, 0.5
+def _train_with_failure(settings, failure):
+    """On the second worker, the failure comes in place of the second update."""
+    failures._GRACE_SECONDS, failures._SILENT_BEATS, failures._BEAT_SECONDS = 1, 8, 0.5
     update, updates = Engine.update, []
 
     def failing(*arguments):
         updates.append(update(*arguments))
         if len(updates) == 2:
-            if fault == "error":
+            if failure == "error":
                 raise ValueError("a bad day")
-            os.kill(os.getpid(), fault)
+            os.kill(os.getpid(), failure)
 
     if os.environ["RANK"] == "1":
         Engine.update = failing
@@ -53,7 +53,7 @@ def _train_with_fault(settings, fault):
 
 def test_an_error_on_one_rank_is_the_cause_on_all_and_the_same_command_resumes(runs):
     settings = runs.settings("llama", "sft", save_steps=1, **FSDP)
-    for error in on_workers(2, _train_with_fault, settings, "error"):
+    for error in on_workers(2, _train_with_failure, settings, "error"):
         assert isinstance(error, truetune.RunError) and "Worker 1 failed with ValueError: a bad day" in str(error)
     state = RunFolder(settings["output_dir"]).state()
     assert state.status == "failed" and "a bad day" in state.error.text
@@ -61,13 +61,13 @@ def test_an_error_on_one_rank_is_the_cause_on_all_and_the_same_command_resumes(r
 
 
 def test_a_dead_worker_ends_the_others(runs):
-    error, status = on_workers(2, _train_with_fault, runs.settings("llama", "sft", **PIPELINE), signal.SIGKILL)
+    error, status = on_workers(2, _train_with_failure, runs.settings("llama", "sft", **PIPELINE), signal.SIGKILL)
     assert status == -signal.SIGKILL
     assert isinstance(error, truetune.RunError) and "lost contact" in str(error)
 
 
 def test_a_silent_worker_ends_the_others(runs):
-    assert on_workers(2, _train_with_fault, runs.settings("llama", "sft"), signal.SIGSTOP, awaited=1) == [1]
+    assert on_workers(2, _train_with_failure, runs.settings("llama", "sft"), signal.SIGSTOP, awaited=1) == [1]
 
 
 def _train_with_other_paths(settings, kind):
@@ -97,7 +97,7 @@ def test_a_check_that_fails_on_one_rank_midway_does_not_hang(runs):
 
 
 def _prepare_slowly(advancing):
-    faults._BEAT_SECONDS, faults._SILENT_BEATS = 0.05, 1000
+    failures._BEAT_SECONDS, failures._SILENT_BEATS = 0.05, 1000
     with mesh.joined(RunConfig.of(device="cpu")) as world:
         mesh._PATIENCE = timedelta(seconds=1.5)
         with console.progress("preparing", None) as advance:
@@ -261,5 +261,5 @@ def test_workers_that_share_a_gpu_or_differ_in_kind_are_refused():
 
 
 def test_an_nccl_error_keeps_its_reason():
-    told = faults.as_ours(RuntimeError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2"), 3)
+    told = failures.as_ours(RuntimeError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2"), 3)
     assert "Worker 3 failed with RuntimeError: NCCL error: unhandled cuda error Cuda failure 2" in str(told)
