@@ -30,7 +30,9 @@ from truetune import files
 from truetune.config import RunConfig
 from truetune.config.sources import Source
 from truetune.errors import check_version, first_line
+from truetune.model.saved_spec import Quantization, SavedSpec
 from truetune.notices import Notice, notice
+from truetune.objectives import objective_class
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,6 +114,23 @@ def why_read_otherwise(state_version: int) -> str | None:
     return (
         "Version 0.1.0 began that run, and the likely cause is that it misread some rows, such as answers marked as "
         "context, tool calls in a row or rendered chats."
+    )
+
+
+# model_spec.json
+
+
+def spec_of_run(config: RunConfig, system_prompts: set[str | None]) -> SavedSpec:
+    """Work out the file for a result that has none, from its run's settings and its sources' system prompts."""
+    is_chat = not objective_class(config.objective.objective).continues_text
+    has_one_prompt = is_chat and len(system_prompts) == 1
+    return SavedSpec(
+        system_prompt=next(iter(system_prompts)) if has_one_prompt else None,
+        template_variables=config.data.chat_template_kwargs or {},
+        is_chat=is_chat,
+        precision=config.training.precision,
+        quantization=Quantization.of(config.adapter),
+        config_changes=config.model.model_config or {},
     )
 
 

@@ -24,6 +24,9 @@ from truetune.model.capabilities import text_modules
 from truetune.model.files import find_file
 from truetune.model.lora.targets import shortest
 from truetune.model.saved_spec import SavedSpec, write_spec
+from truetune.model.weights.reader import shell
+from truetune.model.writing.configs import write_generation_config
+from truetune.model.writing.writer import weights_of, write_adapter, write_whole
 from truetune.notices import notice
 from truetune.runs.folder import RunFolder
 from truetune.runs.models.saved import saved_spec_in
@@ -110,14 +113,14 @@ def _folder_of(
     if not _is_peft(model):
         if _is_stored_at(model, dict(model.named_parameters()), origin):
             return origin
-        return _copy_of(model, model.state_dict(), its_tokenizer(), origin, f"loaded {setting}")
+        return _copy_of(model, weights_of(model), its_tokenizer(), origin, f"loaded {setting}")
     base = model.get_base_model()
     adapters = set(model.peft_config)
     base_folder = origin
     if getattr(base, "is_quantized", False):
         notice("base_read_again", f"The base of the loaded {setting} is quantised, so it is read again from {origin}.")
     elif not _is_stored_at(base, _plain(base.named_parameters(), adapters), origin):
-        weights = _plain(base.state_dict().items(), adapters)
+        weights = _plain(weights_of(base).items(), adapters)
         base_folder = _copy_of(base, weights, its_tokenizer(), origin, f"base of the loaded {setting}")
     return _copy_of_adapter(model, setting, base_folder, its_tokenizer())
 
@@ -139,10 +142,18 @@ def _copy_of(
                 files.write_text(folder / name, file.read_text(encoding="utf-8"))
 
     digest = _digest(_described(model.config), tokenizer_digest(tokenizer), weights)
-    save_weights = partial(model.save_pretrained, state_dict=dict(weights))
-    folder = _written(digest, save_weights, tokenizer.save_pretrained, save_the_rest)
+    folder = _written(digest, partial(_write_weights, model, weights), tokenizer.save_pretrained, save_the_rest)
     notice("object_copied", f"The {what} is not as any folder holds it, so a copy is kept with what is trained on it.")
     return folder
+
+
+def _write_weights(model: PreTrainedModel, weights: dict[str, Tensor], folder: Path) -> None:
+    if getattr(model, "is_quantized", False):  # only transformers knows each quantiser's format
+        model.save_pretrained(folder)
+        return
+    write_whole(folder, shell(type(model), model.config), weights)  # the object's own modules may be wrapped by peft
+    if model.can_generate():
+        write_generation_config(folder, model.generation_config, None)
 
 
 def _plain(named: Iterable[tuple[str, Any]], adapters: set[str]) -> dict[str, Any]:
@@ -155,18 +166,11 @@ def _copy_of_adapter(model: "PeftModel", setting: str, base: str, tokenizer: Pre
     if others or any(getattr(module, "merged", False) for module in model.modules()):
         raise InputError(f"The loaded {setting} must have one active adapter, which is not merged into its base.")
 
-    def save(folder: Path) -> None:
-        model.save_pretrained(folder, selected_adapters=[name])
-        for file in (folder / name).glob("*"):  # peft gives a folder to an adapter that has a name
-            file.replace(folder / file.name)
-        config = json.loads((folder / "adapter_config.json").read_bytes()) | {"base_model_name_or_path": base}
-        (folder / "adapter_config.json").write_text(json.dumps(config))
-
     weights = {key: weight for key, weight in model.state_dict().items() if name in key.split(".")}
     values = model.peft_config[name].to_dict()
     in_order = sorted((key, sorted(value) if isinstance(value, set) else value) for key, value in values.items())
     digest = _digest(repr([base, in_order]), tokenizer_digest(tokenizer), weights)
-    folder = _written(digest, save, tokenizer.save_pretrained)
+    folder = _written(digest, lambda folder: write_adapter(folder, model, base, name), tokenizer.save_pretrained)
     notice("object_copied", f"The adapter of the loaded {setting} is copied, and the object stays as it is.")
     return folder
 
@@ -214,6 +218,7 @@ def _written(digest: str, *savers: Callable[[Path], object]) -> str:
     folder = passed.reserve("models", digest[:20])
     if not folder.is_dir():
         with files.staged(folder) as staged, console.quiet_libraries():
+            staged.mkdir()
             for save in savers:
                 save(staged)
     return str(folder)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from truetune.config import DataSettings, RunConfig
 from truetune.errors import InputError
-from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec, read_spec_file
-from truetune.objectives import objective_class
+from truetune.model.saved_spec import SPEC_FILE, SavedSpec, read_spec_file
+from truetune.runs import migrations
 from truetune.runs.folder import run_behind
 
 _NAMES_OF_CODE = ("_implementation", "auto_map")  # a config's keys that can name code on the Hub
@@ -19,7 +19,8 @@ def saved_spec_in(folder: Path) -> SavedSpec:
     run = run_behind(folder)
     if run is None:
         return SavedSpec()
-    return _trained_by(run.config())
+    config = run.config()
+    return migrations.spec_of_run(config, shared_system_prompts(config.data))
 
 
 def as_begun(config: RunConfig, earlier: RunConfig) -> RunConfig:
@@ -46,16 +47,3 @@ def check_runs_no_code(saved: SavedSpec, name: str) -> None:
             f"{name} sets values in its base's config that can name code to run: {changes:.200}.",
             remedy="If you trust it, pass `trust_remote_code=true`.",
         )
-
-
-def _trained_by(config: RunConfig) -> SavedSpec:
-    is_chat = not objective_class(config.objective.objective).continues_text
-    prompts = shared_system_prompts(config.data)
-    return SavedSpec(
-        system_prompt=prompts.pop() if is_chat and len(prompts) == 1 else None,
-        template_variables=config.data.chat_template_kwargs or {},
-        is_chat=is_chat,
-        precision=config.training.precision,
-        quantization=Quantization.of(config.adapter),
-        config_changes=config.model.model_config or {},
-    )
