@@ -111,7 +111,7 @@ class PromptSets:
         if _UNUSABLE in summary.dropped:  # the encoder has given the notice, with the first one's cause
             text = f"Skipped {count_rows(summary.dropped[_UNUSABLE])} {_UNUSABLE}."
             self.findings.append(Notice("rows_skipped", text, ("bad_rows",)))
-        stops = self.encoder.stop_token_ids
+        stops = self.encoder.template_stop_token_ids
         used_markers = self._used_ids & self.encoder.tokenizer.added_tokens_decoder.keys()
         return RunData(
             objective=objective,

@@ -194,12 +194,17 @@ class RowEncoder:
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens that end an answer: the template's, and those that the model brings."""
+        return sorted({*self.template_stop_token_ids, *self.prompting.stop_token_ids})
+
+    @property
+    def template_stop_token_ids(self) -> list[int]:
+        """The tokens with which the template ends an answer, or a turn of tool calls."""
         self.use_chosen_template()
-        stops = set(self.prompting.stop_token_ids)
-        if self.tokenizer.chat_template and not self.continues_text:
-            for ending in (self.template.closing, self.template.call_closing):
-                stops |= self.text.marker_id_set.intersection(self.text.encode(ending)[-1:])
-        return sorted(stops)
+        if not self.tokenizer.chat_template or self.continues_text:
+            return []
+        endings = (self.template.closing, self.template.call_closing)
+        lasts = {token for ending in endings for token in self.text.encode(ending)[-1:]}
+        return sorted(lasts & self.text.marker_id_set)
 
     def marker_token_ids(self) -> tuple[int, ...]:
         """Return the special tokens that the template puts around an exchange, whose rows an adapter may train."""

@@ -208,6 +208,28 @@ def test_a_long_chat_has_the_tokens_of_one_rendered_answer_by_answer(name, max_l
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "deepseek_r1_distill"])
+@pytest.mark.parametrize("max_length", [1500, 10**5])
+def test_a_long_chat_that_forks_has_the_tokens_of_one_rendered_answer_by_answer(name, max_length, monkeypatch):
+    tokenizer, found = stock_tokenizer(name), []
+    chat = [{"role": "system", "content": "be quick"}]
+    for at in range(12):
+        call = assistant("", tool_calls=[{"name": "f", "arguments": {"at": at}}], reasoning_content=f"dog {at}")
+        calling = [call, {"role": "tool", "content": "cat"}] if at % 3 == 1 and name in ("qwen3", "glm4moe") else []
+        chat += [user(f"red {at}"), *calling, assistant(f"{at} blue", reasoning_content=f"hill {at}")]
+    for long in (2, 10**5):
+        monkeypatch.setattr(long_chats, "LONG", long)
+        found.append(answers(encoder_for([QA], tokenizer, max_length=max_length).trees([{"messages": chat}]).trees[0]))
+    assert found[0] == found[1] and len(found[0]) > 1
+
+
+def test_a_long_chat_that_forks_takes_linear_work_of_the_template(monkeypatch):
+    sizes, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *a, **k: sizes.append(len(a[1])) or render(*a, **k))
+    tree = prepared(exchanges(200), stock_tokenizer("qwen3"), max_length=10**6)[0].train[0]
+    assert len(tree.paths) == 200 and sum(sizes) < 50 * 200
+
+
 def test_a_long_chat_takes_linear_work_or_meets_a_stated_limit(tokenizer, monkeypatch):
     sizes, render = [], Template.render
     monkeypatch.setattr(Template, "render", lambda *a, **k: sizes.append(len(a[1])) or render(*a, **k))

@@ -78,6 +78,15 @@ def test_a_zstd_file_may_begin_with_a_frame_that_is_skipped(tmp_path):
     assert len(rows_in(tmp_path / "a.jsonl.zst", content)) == 2
 
 
+@pytest.mark.parametrize(("first", "second"), [("aa", "bb"), ("a", "bbbbb"), ("aaaa", "bb")])
+def test_parquet_files_that_were_joined_are_refused(tmp_path, first, second):
+    for text in (first, second):
+        pq.write_table(pa.table({"text": [text]}), tmp_path / text, write_page_index=True)
+        assert rows_in(tmp_path / text) == [{"text": text}]
+    with pytest.raises(InputError, match="several Parquet files"):
+        rows_in(tmp_path / "a.parquet", (tmp_path / first).read_bytes() + (tmp_path / second).read_bytes())
+
+
 def test_arrow_streams_that_were_joined_are_all_read(tmp_path):
     with (tmp_path / "a.arrow").open("wb") as file:
         for table in (pa.table({"text": ["a"]}), pa.table({"text": ["b"]})):

@@ -176,7 +176,7 @@ class Renderer:
         self._note_names(chat)
         train_on = self.options.train_on
         everything = train_on == "all" or (train_on == "completions" and chat.whole)
-        if len(chat.messages) > 2 * long_chats.LONG and not chat.images and chat.finished:
+        if _is_long(chat):
             path = self._growing(chat, made)
             if path is not None:
                 return self._fit([replace(path, branch=branch)], made, everything)
@@ -202,8 +202,8 @@ class Renderer:
                 raise Dropped("with no token to train")
             if len(ids) <= limit and turn.ends and ids[-1] in self.encoder.marker_id_set:
                 made.stops.add(ids[-1])
-            if start >= (limit if turn.follows_user else 8 * limit):
-                break  # later prompts are longer still: a template shortens history only when the user speaks
+            if _is_past(limit, start, turn.follows_user):
+                break
         return paths
 
     def _growing(self, chat: Chat, made: Rendered) -> TokenPath | None:
@@ -261,12 +261,32 @@ class Renderer:
             yield self._prerendered_turn(prerendered, chat, made)
             return
         chat = self._guard.as_text(chat, made.typed)
+        texts = self._rewritten_texts(chat, answers) if _is_long(chat) and len(answers) > 1 else None
+        if texts:
+            for at, (prompt, answer) in zip(answers, texts, strict=False):
+                yield _Turn(prompt, answer, chat.messages[at - 1]["role"] == "user")
+            return
         for at in answers:
             ends = chat.finished or at < len(chat.messages) - 1
             prompt, answer = self._turns.texts(chat.messages[: at + 1], chat.tools, ends)
             if images:
                 prompt = images.expand(prompt, chat.messages[:at])
             yield _Turn(prompt, answer, chat.messages[at - 1]["role"] == "user", ends)
+
+    def _rewritten_texts(self, chat: Chat, answers: list[int]) -> list[long_chats.Texts] | None:
+        """Return the texts of a long chat that forks, through the answer at which `_paths` is sure to stop."""
+        limit = self.options.max_length
+        tokens = 0
+
+        def stops(at: int, prompt: str) -> bool:
+            nonlocal tokens
+            _, start = self.encoder.encode_within(prompt, "", limit)
+            tokens += start
+            if tokens > 2 * long_chats.MOST_REWRITTEN_TOKENS:
+                raise Dropped("too large to hold as text")  # `_paths` then takes it an answer at a time
+            return _is_past(limit, start, chat.messages[at - 1]["role"] == "user")
+
+        return long_chats.rewritten_texts(self._turns, chat, answers[: long_chats.MOST_REWRITTEN + 1], stops)
 
     def _prerendered_turn(self, prompt: str, chat: Chat, made: Rendered) -> _Turn:
         last = chat.messages[-1]
@@ -324,6 +344,16 @@ class Renderer:
         if any(path.images for path in paths):
             remedy += ", or shrink its images with `processor_kwargs`"
         raise Dropped(f"whose prompt leaves no room for the answer in max_length {limit}", remedy)
+
+
+def _is_long(chat: Chat) -> bool:
+    """Whether `long_chats` is worth trying, and can take the chat."""
+    return len(chat.messages) > 2 * long_chats.LONG and not chat.images and chat.finished
+
+
+def _is_past(limit: int, prompt_length: int, follows_user: bool) -> bool:
+    """Whether all later prompts are over `limit`. A template shortens history only when the user speaks."""
+    return prompt_length >= (limit if follows_user else 8 * limit)
 
 
 def _too_long(length: int, limit: int) -> TooLong:

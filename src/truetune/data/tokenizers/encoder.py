@@ -84,7 +84,7 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._cuts = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
-        self._last = _NO_PREFIX
+        self._latest = (_NO_PREFIX, _NO_PREFIX)
         self._remembered = lru_cache(_CACHED_PIECES)(self._piece)
         self._remembered_comparison = lru_cache(_CACHED_PIECES)(self._differs_from_file)
         self._overridden = overridden_rules(tokenizer)
@@ -92,9 +92,9 @@ class Encoder:
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of `text`, with no start or end token."""
-        last = self._last  # a chat's texts come one after another and grow
-        if not text.startswith(last.text):
-            last = _NO_PREFIX
+        # A chat's texts grow. Each goes on from the last answer, or where that is rewritten, from its prompt.
+        latest = self._latest
+        last = next((prefix for prefix in latest if text.startswith(prefix.text)), _NO_PREFIX)
         ids = last.ids.copy()
         start = last.marker_start
         end = len(last.text)
@@ -102,7 +102,7 @@ class Encoder:
             if marker.start() > start and marker.group() in self._cuts:
                 ids += self._cached_piece(text[start : marker.start()])
                 start, end = marker.span()
-        self._last = _Prefix(text[:end], start, ids)
+        self._latest = (_Prefix(text[:end], start, ids), latest[0])
         return ids + self._cached_piece(text[start:])
 
     def encode_within(self, prompt: str, answer: str, limit: int) -> tuple[list[int], int]:

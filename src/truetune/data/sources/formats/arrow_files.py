@@ -9,13 +9,15 @@ from typing import IO, Any
 import pyarrow as pa
 
 from truetune.data.schemas import strict_json
-from truetune.data.schemas.rows import BadRow
+from truetune.data.schemas.rows import BadRow, Unreadable
 from truetune.data.sources.formats.class_labels import features_in_metadata, labelled_columns, with_class_names
 from truetune.data.sources.formats.null_arguments import ARGUMENT_KEYS, Struct, restore_null_arguments
 from truetune.data.sources.formats.tables import Say
 
 Cleaner = Callable[[Any], Any]
 _BATCH_ROWS = 256
+_READ_SIZE = 1 << 20
+_SEAM = b"PAR1PAR1"
 
 
 def read_arrow(file: IO[bytes], say: Say, parquet: bool) -> Iterator[tuple[int, Any]]:
@@ -58,7 +60,23 @@ def _parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     from pyarrow.parquet import ParquetFile
 
     parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    if _is_joined(file, parquet.metadata):
+        raise Unreadable(1, "it is several Parquet files joined into one, and only one would be read. Keep them apart")
     return parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _is_joined(file: IO[bytes], metadata: Any) -> bool:
+    """Look for the end of one file and the start of another, where only indexes should be: before the footer."""
+    position = 0
+    if metadata.num_row_groups and metadata.num_columns:
+        last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+        position = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
+    footer = file.seek(0, io.SEEK_END) - metadata.serialized_size
+    for start in range(position, footer, _READ_SIZE):
+        file.seek(start)
+        if _SEAM in file.read(min(_READ_SIZE, footer - start) + len(_SEAM)):
+            return True
+    return False
 
 
 def _arrow_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
