@@ -392,3 +392,35 @@ def copy_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
 def zero3_gradient_norms(optimizer: Any) -> list[float]:
     """Return the norm of each group's gradients. ZeRO 3 offers them only after its step."""
     return [float(norm) for norm in optimizer._get_norm_groups()]
+
+
+def set_checkpoint_function(block: Any, function: Callable[..., Any]) -> None:
+    block._gradient_checkpointing_func = function
+
+
+def checkpoint_function(block: Any) -> Callable[..., Any]:
+    """Return the function through which one of transformers' blocks checkpoints itself."""
+    return block._gradient_checkpointing_func
+
+
+def is_fused(optimizer: Any) -> bool:
+    return bool(optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None))
+
+
+def next_generation_state(model: "PreTrainedModel", output: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `generate`'s next pass, given the last pass's output."""
+    return model._update_model_kwargs_for_generation(output, state)
+
+
+def efficient_attention_operator(*arguments: Any, scale: float) -> Any:
+    """Run torch's memory-efficient attention by its operator, which alone takes sequences of several lengths."""
+    import torch
+
+    return torch.ops.aten._efficient_attention_forward(*arguments, scale=scale)
+
+
+def is_copy_operator(operator: Any) -> bool:
+    """Tell whether this is the operator behind `Tensor.to`."""
+    import torch
+
+    return operator is torch.ops.aten._to_copy.default

@@ -17,13 +17,13 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from truetune.core.batch import Batch, build_batch
+from truetune.core.head import Head, LastLayer
 from truetune.distributed.collectives import all_reduce, all_to_all, differentiable, identity
 from truetune.distributed.world import Axis
 from truetune.errors import first_line
 from truetune.kernels.probe import probe_trees
 from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.attention import AttentionCall, Kernel
-from truetune.model.layers.heads import Head, OutputLayer
 from truetune.model.layers.recurrence import is_recurrent
 from truetune.model.scorer import Scorer, Scores
 
@@ -113,7 +113,7 @@ class ContextParallel:
         return replace(share, request=replace(whole.request, head=head)), own
 
     def _whole_head(
-        self, head: Head, batch: Batch, own: Tensor, scored: Tensor, hidden: Tensor, layer: OutputLayer, _: Batch
+        self, head: Head, batch: Batch, own: Tensor, scored: Tensor, hidden: Tensor, layer: LastLayer, _: Batch
     ) -> Tensor:
         """An objective's own head may read anything of whole examples, so each rank runs it on all the targets."""
         hidden = differentiable(_in_place(hidden, own, batch), all_reduce, all_reduce, self._axis)

@@ -27,7 +27,7 @@ class Findings:
 
 def examine(scorer: Scorer, config: KernelConfig, sequence: Batch) -> Findings:
     """Run the model's own forward on one sequence."""
-    transform = LogitTransform() if scorer.classifies else find_transform(scorer, sequence)
+    transform = find_transform(scorer, sequence) if scorer.head.predicts_tokens else LogitTransform()
     asked = config.router_aux_loss_coef
     routes = has_experts(scorer.base)
     if not config.trains or asked == 0 or (asked is None and not routes):

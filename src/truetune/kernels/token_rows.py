@@ -15,6 +15,7 @@ from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.distributions import DistributionLoss, distribution_head
 from truetune.model.layers.heads import HeadCall
 from truetune.model.scorer import Scorer
+from truetune.model.vocabulary import per_layer_embedding
 
 if TYPE_CHECKING:  # peft is slow to import
     from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -40,16 +41,20 @@ def _token_ids(layer: "TrainableTokensLayer", device: torch.device) -> Tensor:
 
 
 def _install(scorer: Scorer) -> Undo:
-    embedding = scorer.base.get_input_embeddings().token_adapter
+    tables = (scorer.base.get_input_embeddings(), per_layer_embedding(scorer.base))
+    wrapped = (getattr(table, "token_adapter", None) for table in tables)
+    embeddings = [layer for layer in wrapped if layer is not None]
+    for embedding in embeddings:
+        ids = _token_ids(embedding, scorer.device)
+        slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
+        slots[ids] = torch.arange(len(ids), device=scorer.device)
+        embedding.forward = partial(_embed, embedding, slots)
     head = scorer.base.get_output_embeddings().token_adapter
-    ids = _token_ids(embedding, scorer.device)
-    slots = torch.full((len(embedding.base_layer.weight),), -1, device=scorer.device)
-    slots[ids] = torch.arange(len(ids), device=scorer.device)
-    embedding.forward = partial(_embed, embedding, slots)
     head.forward = partial(_logits, head, _token_ids(head, scorer.device))
 
     def undo() -> None:
-        del embedding.forward, head.forward
+        for layer in (*embeddings, head):
+            del layer.forward
 
     return undo
 

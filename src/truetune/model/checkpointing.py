@@ -12,6 +12,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from truetune.compat import checkpoint_function, set_checkpoint_function
 from truetune.config import LayoutSettings
 from truetune.model.capabilities import has_experts, text_modules
 from truetune.model.layers.blocks import checkpointed_blocks
@@ -65,8 +66,8 @@ def _checkpoint_blocks(scorer: Scorer, config: CheckpointConfig) -> None:
     base.gradient_checkpointing_enable({"use_reentrant": False})
     base.disable_input_require_grads()  # only the reentrant kind needs that
     for block in checkpointed_blocks(base):
-        own = block._gradient_checkpointing_func
-        block._gradient_checkpointing_func = partial(_checkpoint, scorer, block, own, config.offload_checkpoints)
+        own = checkpoint_function(block)
+        set_checkpoint_function(block, partial(_checkpoint, scorer, block, own, config.offload_checkpoints))
     text = set(text_modules(base).values())
     text_blocks = [block for block in checkpointed_blocks(base) if block in text]
     for block in text_blocks[config.checkpointed_layers :]:
@@ -89,7 +90,7 @@ def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[...
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
-            return block._gradient_checkpointing_func(partial(once, **kwargs), *args)
+            return checkpoint_function(block)(partial(once, **kwargs), *args)
         return forward(*args, **kwargs)
 
     return run

@@ -80,10 +80,6 @@ class Scorer(nn.Module):
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     @property
-    def classifies(self) -> bool:
-        return not self.head.predicts_tokens
-
-    @property
     def plan(self) -> ExecutionPlan:
         return self._plan
 

@@ -137,7 +137,8 @@ def test_every_embedding_that_grew_is_saved_and_exported(tmp_path):
     data = [row | {"prompt": "red pears"} for row in sft_rows(2)]
     folder = tmp_path / "base"
     for number, token in enumerate(["pears", "plums"]):
-        trainer = truetune.Trainer(model=folder, lora_r=2, new_tokens=[token], **PLAIN)
+        trainer = truetune.Trainer(model=folder, lora_r=2, new_tokens=[token], precision="fp32")
+        assert "token rows" in trainer.engine.scorer.plan.fast_paths
         trainer.forward_backward(data)
         trainer.optim_step(0.01)
         folder = trainer.save(tmp_path / f"run-{number}")

@@ -17,6 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from truetune.compat import is_fused
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
 from truetune.errors import InputError, first_line
@@ -191,7 +192,7 @@ def _load_parameter(stored: StoredState, shard: ShardedParameter, optimizer: tor
 def _blank(shard: ShardedParameter, stored: StoredTensor, optimizer: torch.optim.Optimizer) -> Tensor:
     """Make an empty tensor for one entry of the optimizer's state, where the optimizer would keep it."""
     if stored.shape != shard.spec.shape:
-        fused = optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None)
+        fused = is_fused(optimizer)
         on_host = not stored.shape and not fused
         return torch.empty(stored.shape, dtype=stored.dtype, device="cpu" if on_host else local(shard.parameter).device)
     if hasattr(optimizer, "get_state_buffer"):  # bitsandbytes may page it

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from truetune.compat import has_forward_hooks
 from truetune.inference.decoders.attention import Rows, gathered_attention
 from truetune.inference.decoders.kv_cache import KVCache, Place
 from truetune.inference.decoders.passes import Passes, Step
@@ -63,7 +64,7 @@ class FusedStep:
         layers = cache.layers
         if type(stack).__name__ not in _LLAMA_LIKE or len(stack.layers) != len(layers):
             raise NotImplementedError
-        if any(module._forward_hooks or module._forward_pre_hooks for module in stack.modules()):
+        if any(has_forward_hooks(module) for module in stack.modules()):
             raise NotImplementedError
         self._stack = stack
         self._head = model.get_output_embeddings()

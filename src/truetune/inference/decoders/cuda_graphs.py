@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from truetune.compat import dispatch_mode, is_copy_operator
 from truetune.inference.decoders.attention import Rows
 from truetune.inference.decoders.kv_cache import PADDING, KVCache, Place
 from truetune.inference.decoders.passes import Passes, autocast_cache_off
@@ -34,19 +35,21 @@ def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-class _WeightCasts(TorchDispatchMode):
+class _WeightCasts:
     """Stands in for autocast's cache of trained weights, whose copies are freed and made anew after each update.
 
     A graph reads by address, so these copies stay where they are, and `refresh` writes the new values into them.
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.casts: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
 
-    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_cast = operator is torch.ops.aten._to_copy.default and kwargs.get("dtype") is not None
+    def in_use(self) -> AbstractContextManager[object]:
+        """Inside the block, a cast of a trained weight gives its lasting copy."""
+        return dispatch_mode(self._run)
+
+    def _run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_cast = is_copy_operator(operator) and kwargs.get("dtype") is not None
         if not (is_cast and isinstance(args[0], nn.Parameter) and args[0].requires_grad):
             return operator(*args, **kwargs)
         key = (id(args[0]), kwargs["dtype"])
@@ -118,7 +121,7 @@ class GraphedStep:
         casts = self._casts
 
         def decode() -> Tensor:  # it does not hold `self`, so the cache is freed with no wait for the collector
-            with autocast_cache_off(), casts:
+            with autocast_cache_off(), casts.in_use():
                 return passes.decode(Rows(places, width), cache)
 
         return _Graph(places, self._capture(decode))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from truetune.compat import attention_of, set_attention
 from truetune.core.batch import Segments
 from truetune.inference.decoders.attention import DecodeKernel, Rows
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
@@ -94,8 +95,8 @@ class Passes:
     def _run(self, tokens: Tensor, positions: Tensor, segments: Segments, kernel: Kernel) -> Tensor:
         with ExitStack() as stack:
             for config in self._configs:
-                stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
-                config._attn_implementation_internal = attention.IMPLEMENTATION
+                stack.callback(set_attention, config, attention_of(config))
+                set_attention(config, attention.IMPLEMENTATION)
             stack.enter_context(attention.attending(attention.TreeMask(segments, kernel, _NO_DROPOUT)))
             # Given no mask, transformers reads the positions back from the device to look for packed sequences.
             mask = torch.ones_like(tokens, dtype=torch.bool)

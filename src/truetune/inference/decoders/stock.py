@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from truetune import console
+from truetune.compat import next_generation_state
 from truetune.errors import is_out_of_memory
 from truetune.inference.images import image_inputs
 from truetune.inference.sampling import Rollout
@@ -81,7 +82,7 @@ class StockDecoder:
             new = 1 if self._state["use_cache"] else None
             inputs = model.prepare_inputs_for_generation(self._ids, next_sequence_length=new, **self._state)
         output = model(**inputs, return_dict=True)
-        self._state = model._update_model_kwargs_for_generation(output, self._state)
+        self._state = next_generation_state(model, output, self._state)
         logits: Tensor = output.logits[:, -1]
         return logits
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from truetune.compat import efficient_attention_operator
 from truetune.core.batch import Segments
 from truetune.kernels.cuda.indexing import DensePlan, VarlenPlan, dense_plan, varlen_plan
 from truetune.kernels.fast_path import FastPath, falls_back_to
@@ -118,7 +119,7 @@ def efficient_attention(query: Tensor, key: Tensor, value: Tensor, call: Attenti
         keys = _repeated_heads(keys, groups)
         values = _repeated_heads(values, groups)
     arguments = (queries[None], keys[None], values[None], None, *plan.bounds(), 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True)
-    output = torch.ops.aten._efficient_attention_forward(*arguments, scale=call.scale)[0]
+    output = efficient_attention_operator(*arguments, scale=call.scale)[0]
     return _narrowed(output, value.shape[-1])
 
 

@@ -60,10 +60,6 @@ class OutputLayer(NamedTuple):
         return self.log_probs(hidden, HeadCall(batch.target_tokens, transform, batch.request.equal_weights))
 
 
-# hidden states [targets, width] -> a value, or a row of values, for each target
-Head = Callable[[Tensor, OutputLayer, Batch], Tensor]
-
-
 def score_head(hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
     """Compute a reward model's one score."""
     return layer.logits(hidden)[:, 0].float()
