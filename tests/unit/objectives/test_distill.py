@@ -137,7 +137,7 @@ def test_logits_that_change_in_an_unknown_way_are_refused(tiny_llama, teacher, t
 
 
 def test_a_layout_that_cannot_sample_is_refused_before_any_weights_load(tiny_llama, teacher):
-    with pytest.raises(truetune.InputError, match="With context_parallel_size, the student cannot sample"):
+    with pytest.raises(truetune.InputError, match="with context_parallel_size: the student cannot sample"):
         truetune.plan(model=tiny_llama, teacher_model=teacher, data=ROWS, lmbda=0.5, context_parallel_size=2)
 
 
