@@ -10,6 +10,7 @@ from truetune.config.values import kind
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
 from truetune.notices import notice
+from truetune.runs.models.saved import saved_spec_in
 from truetune.web.folders import Folders
 
 # What the controls hold: settings by name, and `goal`, `method`, `hold_out` and `name`. A blank one is at its default.
@@ -64,8 +65,11 @@ SUGGESTED_MODELS = (
 )
 
 
-def to_config(filled: Filled) -> RunConfig:
-    """Read the form. Settings that do not combine are refused here, before any model or data is opened."""
+def to_config(filled: Filled, folders: Folders | None = None) -> RunConfig:
+    """Read the form. Settings that do not combine are refused here, before any model or data is opened.
+
+    With `folders`, a saved model's own rounding is looked up, which “The whole model” must turn off.
+    """
     given = [name for name in (*IN_VIEW, *FOLDED) if _is_given(name, filled.get(name))]
     values = {name: _parsed(name, filled[name]) for name in given}
     if "model" not in values:
@@ -87,6 +91,10 @@ def to_config(filled: Filled) -> RunConfig:
         values["output_dir"] = f"runs/{name}"
     if values.get("from_scratch") or not filled.get("method"):
         return _checked(values)
+    if folders is not None and not METHODS[filled["method"]] and "lora_r" not in values:
+        inherited = saved_spec_in(folders.place("model", str(values["model"]))).quantization
+        if inherited is not None:  # else the run would go on with that model's adapter
+            values.setdefault(inherited.setting, False)
     return _with_method(values, filled["method"])
 
 
@@ -99,7 +107,7 @@ def from_config(config: RunConfig, folders: Folders, name: str) -> Filled:
         )
     values = config.to_plain(only_changed=True)
     values.pop("output_dir", None)
-    fitting = [label for label, own in METHODS.items() if own.keys() <= values.keys()]
+    fitting = [label for label, own in METHODS.items() if all(values.get(key) for key in own)]
     method = max(fitting, key=lambda label: len(METHODS[label]))
     objective = next((goal for setting, goal in FOR_GOAL.items() if setting in values), config.objective.objective)
     if objective not in GOALS.values():

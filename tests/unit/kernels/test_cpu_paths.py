@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_model
-from truetune import console
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels.cpu import allocator, fast_paths, native
@@ -219,7 +219,7 @@ def test_without_a_working_compiler_the_reference_implementations_are_used(compi
     monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path))
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
     scorer = make_scorer(make_model())
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         assert not assert_same_with_fast_paths(scorer)
     assert len(notices) == 1 and cause in notices[0]
     assert not list(tmp_path.glob("kernels/*"))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import truetune
 from tests.helpers import graph_stand_in
 from tests.helpers.kernel_cases import SHORT_RUN, assert_same_training, forest
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import pair_rows, save_model, sft_rows
-from truetune import console
 from truetune.kernels import cpu
 from truetune.kernels.cuda import attention, capture, graphs
 
@@ -127,7 +127,7 @@ def test_a_spoiled_capture_leaves_the_callers_stream_current(monkeypatch):
     ids=str,
 )
 def test_what_a_graph_cannot_hold_is_said(captured, tiny_llama, more, reason):
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         trainer = truetune.Trainer(model=tiny_llama, precision="fp32", cuda_graphs=True, **{"lora_r": 4} | more)
         trainer.forward_backward(sft_rows(2))
     assert [reason in notice for notice in notices if "graphs" in notice] == [True] and not captured["replays"]

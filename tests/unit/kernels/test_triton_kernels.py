@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 pytest.importorskip("triton")
 
 from tests.helpers.kernel_cases import TREE_CASES, inputs, with_gradients
-from truetune import console
+from tests.helpers.notices import said_notices
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import matching
@@ -38,7 +38,7 @@ def dtype(request, monkeypatch):
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
     forget_failures()
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         yield HALF if request.param == "half" else torch.float32
     assert forget_failures() == notices and bool(notices) == (request.param == "fallback"), notices
 

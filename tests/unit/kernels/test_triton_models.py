@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 import truetune
 from tests.helpers.kernel_cases import SHORT_RUN
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_model, sft_rows, step_lines
 from tests.helpers.workers import on_workers
-from truetune import console
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels import cpu, cuda
@@ -238,7 +238,7 @@ def _train_on_triton(settings):
     cpu.fast_paths = lambda scorer: cuda.triton_paths(scorer, attends=False)[1:]
     groups = []
     linear.LayerGroup = counting_layers(groups)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         truetune.train(**settings)
     return groups, [text for text in notices if "slower" in text]
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import truetune
+from tests.helpers.notices import said_notices
 from tests.helpers.oracle import ONE_SGD_STEP
 from tests.helpers.tiny import step_lines
 from tests.helpers.vision import FAMILIES, Own, image_rows, picture, save_vision_model
-from truetune import console
 from truetune.errors import InputError
 from truetune.model import vision
 
@@ -99,7 +99,7 @@ def test_a_placeholder_with_no_image_is_a_token_like_any_other(models, tmp_path,
 
 
 def test_the_start_up_check_finds_faults_in_the_image_path(models, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, console.recorded_notices() as notices:
+    with monkeypatch.context() as patch, said_notices() as notices:
         patch.setattr(vision.Vision, "attention", lambda self, kernel, batch: kernel)
         assert not trainer_of(models("gemma3")).engine.scorer.packing.packed
     assert any("packing changes what it makes of an image" in notice for notice in notices)

@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 
 import truetune
 from tests.helpers import oracle
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import pair_rows, read_jsonl, save_model, sft_rows
 from tests.unit.objectives.test_distill import logits, paths
-from truetune import console
 
 ROWS = sft_rows(5)
 
@@ -86,6 +86,6 @@ def test_the_best_model_is_not_chosen_by_dfts_loss(tiny_llama, tmp_path):
 
 def test_a_trainer_says_that_pairs_take_no_such_loss(tiny_llama):
     trainer = truetune.Trainer(model=tiny_llama, loss_type="dft", fast_paths=False)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         trainer.forward_backward(pair_rows(2))
     assert "These have no effect on rows whose objective is dpo: loss_type." in notices

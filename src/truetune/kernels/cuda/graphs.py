@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune import console
 from truetune.config.groups.layout import GRAPH_TOKENS
 from truetune.core.batch import Batch, Segments
 from truetune.errors import first_line
@@ -21,6 +20,7 @@ from truetune.kernels.cuda.indexing import varlen_plan
 from truetune.kernels.fast_path import assign
 from truetune.model.layers.attention import AttentionCall, TreeMask, attending
 from truetune.model.layers.recurrence import is_recurrent
+from truetune.notices import notice
 
 if TYPE_CHECKING:
     from truetune.model.scorer import Scorer
@@ -85,7 +85,7 @@ class GraphedDecoder:
         try:
             graph: _Graph | None = self._graphs.get(key) or self._captured(key, batch, inputs)
         except (Uncapturable, torch.OutOfMemoryError) as error:  # no smaller batch would free what the graphs hold
-            console.notice(f"Training runs without CUDA graphs, which is slower: {first_line(error)}.")
+            notice("cuda_graphs_off", f"Training runs without CUDA graphs, which is slower: {first_line(error)}.")
             self._undo()
             self._graphs, self._memory, graph = {}, None, None
         if graph is None:  # only now has the traceback let go of the capture's tensors

@@ -28,7 +28,7 @@ SETUP = Controls(form.LABELS, has_folded_settings=True)
 
 def for_page(given: Iterable[Notice | str], folders: Folders, controls: Controls = SETUP) -> list[str]:
     """Return a line for each notice, and then where their controls are, once for all of them."""
-    notices = list(dict.fromkeys(map(_converted, given)))
+    notices = list(dict.fromkeys(Notice("text", one) if isinstance(one, str) else one for one in given))
     lines = [folders.short(_worded(notice, controls)) for notice in notices]
     return lines + _places(notices, controls)
 
@@ -41,18 +41,6 @@ def facts(lines: Iterable[tuple[str, str]], folders: Folders) -> list[tuple[str,
             value = _STEPS.sub(r"\1, each of ", value)
         reworded.append((label, folders.short(value)))
     return reworded
-
-
-def _converted(given: Notice | str) -> Notice:
-    """Find the settings in a message that does not carry them yet."""
-    notice = Notice("unclassified", given) if isinstance(given, str) else given
-    if notice.settings or notice.remedy:
-        return notice
-    text, flag, rest = notice.text.partition(" --")
-    remedy = re.sub(
-        r"--(\w+)(?: (skip))?", lambda found: f"`{'='.join(filter(None, found.groups()))}`", flag[1:] + rest
-    )
-    return Notice(notice.code, text, tuple(re.findall(r"\b[a-z]+(?:_[a-z0-9]+)+\b", text)), remedy)
 
 
 def _worded(notice: Notice, controls: Controls) -> str:
