@@ -14,7 +14,7 @@ from truetune.model.stop_tokens import model_stop_token_ids
 from truetune.model.vision import Vision
 from truetune.notices import notice
 
-_TOKENS_THAT_REPAY_THE_CHECK = 64
+_TOKENS_THAT_REPAY_THE_CHECK = 64  # on a GPU, where the fast decoder captures graphs first
 
 
 def encode_prompts(encoder: RowEncoder, prompts: Sequence[str]) -> list[PromptTokens]:
@@ -35,8 +35,8 @@ def write_samples(
 ) -> list[dict[str, str]]:
     """Return greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
-    fast = fast and len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
-    sampler = Sampler(model, stops, fast=fast, vision=vision)
+    repays_its_check = model.device.type == "cpu" or len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
+    sampler = Sampler(model, stops, fast=fast and repays_its_check, vision=vision)
     fitted = [_fitted(prompt, max_new_tokens, sampler.context_length) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
     model.eval()

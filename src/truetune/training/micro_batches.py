@@ -1,5 +1,6 @@
 """This rank's share of a step, cut into micro-batches. The update does not depend on the cuts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -33,7 +34,9 @@ class _Cut(NamedTuple):
 
 
 class MicroBatcher:
-    def __init__(self, engine: Engine, setup: ModelSetup) -> None:
+    def __init__(self, engine: Engine, setup: ModelSetup, free_caches: Callable[[], bool] | None = None) -> None:
+        """`free_caches` gives up memory that only saves time, and returns whether there was any."""
+        self._free_caches = free_caches
         layout = setup.config.layout
         self.budget = int(layout.micro_batch_tokens or 0)
         # The loss's tensors follow the number of examples, so with fixed shapes they are kept off the device.
@@ -55,6 +58,8 @@ class MicroBatcher:
 
     def use_less_memory(self, step: StepBatch) -> None:
         """After `step` ran out of memory, halve the micro-batches, or else recompute activations, or else give up."""
+        if self._free_caches and self._free_caches():
+            return
         scorer = self._engine.scorer
         # Other ranks are waiting inside a collective, or the shape is set.
         if scorer.sharded or self._engine.context or scorer.packing.fixed:

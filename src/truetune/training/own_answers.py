@@ -9,6 +9,7 @@ from truetune.core.step import StepBatch
 from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
+from truetune.training.rollouts import keep_sampler_between_steps
 from truetune.training.sources import DatasetSteps
 from truetune.training.trainer import Trainer
 
@@ -26,7 +27,9 @@ class OwnAnswers:
         self._held_out = held_out
         # The teacher may have no row for one of the student's padding ids.
         vocabulary = max(trainer.tokenizer.get_vocab().values()) + 1
-        self._sampling = replace(sampling_of(trainer.setup.settings), vocabulary=vocabulary)
+        self._sampling = replace(sampling_of(trainer.config.sampling), vocabulary=vocabulary)
+        if not held_out:
+            keep_sampler_between_steps(trainer)
 
     def step(self, number: int) -> StepBatch:
         step = self._source.step(number)

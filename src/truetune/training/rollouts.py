@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from truetune import console
 from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.core.tree import Examples
@@ -19,6 +20,7 @@ from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.rl.rollouts.source import RolloutSteps
 from truetune.rl.rollouts.vllm import VLLMServer
 from truetune.runs.rollout_log import RolloutLog
+from truetune.runs.saving import save_weights
 from truetune.training.trainer import Trainer
 
 
@@ -49,8 +51,10 @@ class TrainerPolicy:
         assert frozen is not None, "only an objective with a reference model asks"
         return self._trainer.frozen_model(frozen).token_values(step, head)
 
-    def save(self, folder: Path) -> Path:
-        return self._trainer.save(folder)
+    def save_weights(self, folder: Path) -> None:
+        with console.quiet_libraries():
+            save_weights(self._trainer.setup, self._trainer.engine, folder)
+        self.world.barrier()
 
 
 def keep_sampler_between_steps(trainer: Trainer) -> None:

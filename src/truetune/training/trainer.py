@@ -86,9 +86,9 @@ class Trainer:
             self.tokenizer = config.setup.tokenizer
             self.world = config.world
             self.engine = self._build_engine()
-            self._passes = PassRunner(self.engine, MicroBatcher(self.engine, self.setup))
-            self._balancer = self._bias_balancer()
             self.sampler = PolicySampler(self.setup, self.engine)
+            self._passes = PassRunner(self.engine, MicroBatcher(self.engine, self.setup, self.sampler.release))
+            self._balancer = self._bias_balancer()
             self._add_noise()
         self.steps = 0
         self._rows = config.rows

@@ -11,7 +11,11 @@ from tests.helpers.rollouts import PROMPTS, SMALL, divisible, patchy, rollouts, 
 from tests.helpers.tiny import step_lines
 from tests.helpers.workers import train_on
 from truetune.cli.main import main
+from truetune.inference.decoders.continuous import ContinuousDecoder
+from truetune.notices import recorded_notices
+from truetune.planning.memory import spare_bytes
 from truetune.runs.rollout_log import RolloutLog
+from truetune.training.passes import PassRunner
 
 pytest_plugins = ["tests.helpers.rollouts"]
 
@@ -52,6 +56,49 @@ def test_a_run_resumes_exactly_within_a_batch_and_between_two(whole, policy, tmp
     assert main(["train", str(tmp_path / "run.yaml")]) == 0
     assert rollouts(tmp_path) == rollouts(whole.output_dir) and lines(tmp_path) == lines(whole.output_dir)
     torch.testing.assert_close(weights(tmp_path), weights(whole.output_dir), rtol=0, atol=0)
+
+
+def test_a_kept_sampler_changes_no_rollout_and_gives_way_when_memory_runs_out(policy, tmp_path, monkeypatch):
+    settings = SMALL | {"model": policy, "data": PROMPTS, "reward_funcs": divisible, "max_steps": 3}
+    truetune.train(**settings, output_dir=tmp_path / "plain")
+    built, by_step = [], []
+    make, backward = ContinuousDecoder.__init__, PassRunner.backward
+
+    def short_of_memory(self, call, number, *others):
+        by_step.append(len(built))
+        if len(by_step) == 2:
+            raise torch.OutOfMemoryError
+        return backward(self, call, number, *others)
+
+    def keep(trainer):  # as on a GPU
+        trainer.sampler.keep_between_steps(spare_bytes(trainer.setup, trainer.world))
+
+    monkeypatch.setattr(ContinuousDecoder, "__init__", lambda *arguments: built.append(1) or make(*arguments))
+    monkeypatch.setattr(PassRunner, "backward", short_of_memory)
+    monkeypatch.setattr("truetune.training.rollouts.keep_sampler_between_steps", keep)
+    with recorded_notices() as notices:
+        truetune.train(**settings, output_dir=tmp_path / "kept")
+    assert by_step == [2, 2, 2, 3]  # the check's, one for two steps, and one after it gave way
+    codes = {each.code for each in notices}
+    assert "sampler_rebuilt" in codes and "out_of_memory" not in codes
+    assert rollouts(tmp_path / "kept") == rollouts(tmp_path / "plain")
+
+
+def test_a_changed_global_pattern_is_named_on_resume(policy, tmp_path):
+    source = "import re\nVOWEL = re.compile('[aeiou]')\n"
+    source += "def vowels(completions): return [len(VOWEL.findall(each)) for each in completions]"
+    file = tmp_path / "mine.py"
+    settings = SMALL | {
+        "model": policy,
+        "data": PROMPTS,
+        "output_dir": tmp_path / "run",
+        "reward_funcs": f"{file}:vowels",
+    }
+    for steps, text in enumerate([source, f"# A comment.\n{source}", source.replace("aeiou", "xyz")], 1):
+        file.write_text(text)
+        with recorded_notices() as notices:
+            truetune.train(**settings | {"max_steps": steps})
+        assert ("code_values_changed" in {each.code for each in notices}) == (steps == 3)
 
 
 def test_other_code_does_not_pass_for_the_same_run(policy, tmp_path):

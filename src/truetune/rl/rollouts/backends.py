@@ -36,7 +36,7 @@ class Policy(Protocol):
     def reference_log_probs(self, step: StepBatch, head: Head | None) -> Sequence[Tensor]:
         """Return the same under the reference model."""
 
-    def save(self, folder: Path) -> Path:
+    def save_weights(self, folder: Path) -> None:
         """Write the weights as they are now, for another engine to load."""
 
 

@@ -81,7 +81,8 @@ class VLLMServer:
         wait(self._in_flight)  # no completion may come from two sets of weights
         # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
         name = world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
-        folder = self._policy.save(self._parent / name)
+        folder = self._parent / name
+        self._policy.save_weights(folder)
         if world.is_main:
             self._load(folder)
         world.barrier()
