@@ -75,8 +75,8 @@ def _train_trl(settings: Row, tuning: Row) -> list[Row]:
     from datasets import Dataset
 
     from benchmarks.arithmetic import cpu_has_bf16
-    from truetune.config import build_settings
     from truetune.rl.rewards.functions import load_reward_functions
+    from truetune.settings import build_settings
 
     def as_trl_reward(reward: Any) -> Any:
         def function(completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any) -> Any:

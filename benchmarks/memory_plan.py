@@ -9,9 +9,9 @@ from pathlib import Path
 
 import truetune
 from benchmarks.measure import measure
-from truetune.config import build_settings
 from truetune.config.flags import to_command
 from truetune.planning.hardware import GIB
+from truetune.settings import build_settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = {
@@ -42,7 +42,7 @@ def main() -> None:
             common |= {"device": "cpu", "precision": "fp32"}
             settings = build_settings(**common | RUNS[name])
             planned = truetune.plan(settings).peak
-            measured = measure([sys.executable, "-m", *shlex.split(to_command(settings))]).peak_bytes
+            measured = measure([sys.executable, "-m", *shlex.split(to_command(settings.to_config()))]).peak_bytes
         print(f"| {name} | {planned / GIB:.2f} | {measured / GIB:.2f} | {planned / measured - 1:+.0%} |", flush=True)
 
 

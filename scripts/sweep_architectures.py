@@ -29,7 +29,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import truetune.model.lora.adapters  # noqa: F401  (imported once, before the forks)
 from scripts.tiny_configs import VOCABULARY, tiny_config
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.core.batch import build_batch, split
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.errors import InputError, first_line
@@ -81,10 +81,10 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
     return logits.log_softmax(1).gather(1, ids[1:, None])[:, 0]
 
 
-def open_scorer(settings: Settings) -> Scorer:
-    model = load_model(read_spec(settings.to_config()), settings.to_config(), CPU, VOCABULARY)
+def open_scorer(settings: RunConfig) -> Scorer:
+    model = load_model(read_spec(settings), settings, CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
-    scorer.adopt(build_plan(scorer, KernelConfig.of(settings.to_config(), Passes())))
+    scorer.adopt(build_plan(scorer, KernelConfig.of(settings, Passes())))
     return scorer.train(dropout=False)
 
 
@@ -114,7 +114,7 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
         model = save_random_model(model_type, folder)
     except Exception as error:
         return Verdict("not tried", "no tiny model could be built", f"{type(error).__name__}: {first_line(error)}")
-    settings = Settings(model=folder, precision="fp32", objective="pretrain", max_length=64)
+    settings = RunConfig.of(model=folder, precision="fp32", objective="pretrain", max_length=64)
     with console.recorded_notices() as notices:
         try:
             scorer = open_scorer(settings)

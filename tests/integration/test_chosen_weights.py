@@ -20,8 +20,8 @@ from tests.helpers.layout_runs import (
 )
 from tests.helpers.tiny import make_model, save_model, sft_rows, write_jsonl
 from tests.helpers.workers import train_on
-from truetune.config import Settings
 from truetune.model.freezing import chosen_weights
+from truetune.settings import Settings
 
 PLAIN = {"batch_size": 4, "max_steps": 3, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_grad_norm": 0}
 PLAIN |= {"precision": "fp32", "adam_epsilon": 1e-4, "device": "cpu"}

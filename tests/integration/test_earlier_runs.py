@@ -12,8 +12,8 @@ import truetune
 from tests.helpers.tiny import pair_rows, save_model, sft_rows, write_jsonl
 from tests.integration.test_resume import assert_same_bits, on_call
 from truetune.cli.main import main
-from truetune.config import build_settings, dump_settings
 from truetune.distributed.engines.engine import Engine
+from truetune.settings import build_settings, dump_settings
 
 QUICK = {"batch_size": 4, "learning_rate": 1e-2, "precision": "fp32", "sample_max_new_tokens": 1}
 

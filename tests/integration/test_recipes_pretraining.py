@@ -7,9 +7,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 import truetune
 from tests.helpers.tiny import read_jsonl, sft_rows, step_lines
-from truetune.config import build_config, build_settings
+from truetune.config import build_config
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.model.scratch import scratch_config
+from truetune.settings import build_settings
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 SHRUNK = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}

@@ -14,7 +14,7 @@ from tests.helpers.oracle import sequences, sft_loss
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
 from tests.unit.exporting.test_hub import hub  # noqa: F401
 from tests.unit.reporting.test_trackers import wandb, wandb_history  # noqa: F401
-from truetune.config import build_settings
+from truetune.settings import build_settings
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import truetune
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
-from truetune.config import build_settings, dump_settings
 from truetune.distributed.engines.engine import Engine
 from truetune.model.scorer import Scorer
 from truetune.runs.folder import RunFolder
+from truetune.settings import build_settings, dump_settings
 
 
 @pytest.fixture

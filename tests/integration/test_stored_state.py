@@ -297,7 +297,7 @@ def test_an_extension_with_no_whole_checkpoint_leaves_the_run_finished():
         flip_a_bit(file)
     with pytest.raises(truetune.InputError, match="checksum"):
         truetune.train("finished/run.yaml", max_steps=5)
-    assert RunFolder("finished").state().status == "finished" and RunFolder("finished").settings().max_steps == 3
+    assert RunFolder("finished").state().status == "finished" and RunFolder("finished").config().training.max_steps == 3
 
 
 def test_a_checkpoints_model_is_verified_and_follows_a_move(capsys):

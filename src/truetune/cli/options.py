@@ -8,12 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from truetune.config.build import build_settings
 from truetune.config.dialects import DIALECTS, OWN
 from truetune.config.dialects.spelling import canonical, is_setting, plain_key
 from truetune.config.flags import FLAG
 from truetune.config.manual import default_text, help_text
-from truetune.config.schema import FIELDS, GROUPS, Settings
+from truetune.config.run_config import FIELDS, GROUPS
 from truetune.config.values import kind
 from truetune.errors import InputError
 
@@ -125,7 +124,7 @@ class SettingsParser(Parser):
         return options
 
     def _name(self, key: str) -> str:
-        """Any other key is taken too, so that `build_settings` can translate it, or list it with every problem."""
+        """Any other key is taken too, so that `build_config` can translate it, or list it with every problem."""
         name = plain_key(key)
         if not name.isidentifier():
             raise InputError(f"Unexpected '--{key}'. Give a setting as --key value or key=value.")
@@ -160,7 +159,7 @@ def _takes_list(name: str) -> bool:
 
 
 class _Setting(argparse.Action):
-    """Keeps the text for `build_settings` to check. A later flag wins; a list's flags add up."""
+    """Keeps the text for `build_config` to check. A later flag wins; a list's flags add up."""
 
     def __init__(self, option_strings: list[str], dest: str, help: str) -> None:
         super().__init__(option_strings, dest, default=argparse.SUPPRESS, help=help, metavar="")
@@ -174,11 +173,6 @@ class _Setting(argparse.Action):
             if canonical(key) == canonical(self.dest):
                 earlier = namespace.settings.pop(key)
         namespace.settings[self.dest] = [*earlier, text] if _takes_list(self.dest) else text
-
-
-def settings_from_flags(arguments: Sequence[str], command: str = "train", description: str = "") -> Settings:
-    options = SettingsParser(command, description).parse(arguments)
-    return build_settings(options.file, **options.settings)
 
 
 def _boolean(text: str) -> bool:

@@ -5,6 +5,7 @@ import shlex
 from truetune import api, console
 from truetune.cli.options import SettingsParser
 from truetune.errors import InputError
+from truetune.results import TrainResult
 
 
 def main(arguments: list[str]) -> int:
@@ -22,7 +23,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _last_figures(result: api.TrainResult) -> list[str]:
+def _last_figures(result: TrainResult) -> list[str]:
     figures = []
     rewards = [line["reward"] for line in result.metrics if "reward" in line]
     if rewards:

@@ -1,6 +1,6 @@
 """Typed settings, from Python, YAML or flags. Nothing here imports an ML library, so errors are instant."""
 
-from truetune.config.build import build_config, build_settings, dump_config, dump_settings, to_plain
+from truetune.config.build import build_config, dump_config
 from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.config.groups.model import AdapterSettings, ModelSettings
@@ -10,7 +10,6 @@ from truetune.config.groups.rewards import RewardSettings
 from truetune.config.groups.sampling import SamplingSettings
 from truetune.config.groups.training import EvaluationSettings, TrainingSettings
 from truetune.config.run_config import FIELDS, RunConfig
-from truetune.config.schema import Settings
 from truetune.config.sources import Source
 
 __all__ = [
@@ -25,12 +24,8 @@ __all__ = [
     "RewardSettings",
     "RunConfig",
     "SamplingSettings",
-    "Settings",
     "Source",
     "TrainingSettings",
     "build_config",
-    "build_settings",
     "dump_config",
-    "dump_settings",
-    "to_plain",
 ]

@@ -17,7 +17,6 @@ from truetune.config.groups.objective import DECLARED, ObjectiveSettings
 from truetune.config.groups.part import Part
 from truetune.config.paths import refuse_urls, urls_in
 from truetune.config.run_config import RunConfig, plain_value
-from truetune.config.schema import Settings
 from truetune.config.values import convert, validate
 from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, check_version
@@ -39,11 +38,6 @@ _FORMS = (
     ({"eval_data"}, {"eval_fraction"}),
 )
 _LISTED_PROBLEMS = 40
-
-
-def build_settings(file: str | Path | Settings | None = None, /, **overrides: Any) -> Settings:
-    """Settings from a YAML file, truetune's or another trainer's, or from other settings, with `overrides` on top."""
-    return Settings(**build_config(file, **overrides).values())
 
 
 def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
@@ -167,15 +161,6 @@ def objectives_taking(settings: ObjectiveSettings) -> list[str]:
             check_declared(settings, objective)
             found.append(objective)
     return found
-
-
-def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
-    """Settings as values that YAML and JSON can hold."""
-    return settings.to_config().to_plain(only_changed)
-
-
-def dump_settings(settings: Settings, only_changed: bool = False) -> str:
-    return dump_config(settings.to_config(), only_changed)
 
 
 def dump_config(config: RunConfig, only_changed: bool = False) -> str:

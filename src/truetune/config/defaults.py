@@ -1,4 +1,9 @@
-"""Defaults that depend on the objective, the adapter and the length of the run."""
+"""Defaults that depend on the objective, the adapter and the length of the run.
+
+A run's open settings are filled in stages, each a function from a `RunConfig` to a `RunConfig`: what a resumed run
+chose earlier (`runs/resume.py`), what the model brings (`runs/setup.py`, `open_start`), `for_objective` and
+`for_length` here, and last what fits the machine (`planning/memory.py`).
+"""
 
 import hashlib
 import json
@@ -6,16 +11,14 @@ import math
 import re
 from pathlib import Path
 
-from truetune.config import paths
-from truetune.config.build import check_declared, to_plain
+from truetune.config.build import check_declared
 from truetune.config.groups.objective import DECLARED, ObjectiveName
-from truetune.config.run_config import RunConfig
-from truetune.config.schema import FIELDS, Settings
+from truetune.config.paths import with_absolute_paths
+from truetune.config.run_config import FIELDS, RunConfig
 from truetune.notices import notice
 from truetune.objectives import OBJECTIVES, objective_class
 
 DEFAULT_BATCH_SIZE = 16
-BUILT_IN_TEMPLATES = paths.BUILT_IN_TEMPLATES
 _WARMUP_SHARE = 0.05
 _MUON_TOKENS_BY_WIDTH = 16
 _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
@@ -69,20 +72,15 @@ def for_length(config: RunConfig, total_steps: int) -> RunConfig:
     return config.updated(**steps)
 
 
-def with_absolute_paths(settings: Settings) -> Settings:
-    return paths.with_absolute_paths(settings.to_config()).flat()
-
-
-def default_output_dir(settings: Settings, loss: str = "") -> str:
-    """The same settings give the same folder, so the same command resumes."""
-    plain = to_plain(with_absolute_paths(settings), only_changed=True)
+def default_output_dir(config: RunConfig, loss: str = "") -> str:
+    """Return a folder that the same settings always get, so that the same command resumes."""
+    plain = with_absolute_paths(config).to_plain(only_changed=True)
     fixed = {name: value for name, value in plain.items() if not FIELDS[name].metadata["free"]}
-    for name in ("load_in_4bit", "load_in_8bit"):
-        if fixed.get(name) is False:  # other trainers' configs spell this default out
-            del fixed[name]
     digest = hashlib.sha256((json.dumps(fixed, sort_keys=True) + loss).encode()).hexdigest()[:6]
-    words = Path(str(settings.model)).name, Path(settings.data[0].path).name.partition(".")[0]
-    return str(Path("runs", "-".join([*(re.sub(r"[^\w.-]+", "", word)[:32] for word in words), digest])))
+    model = Path(str(config.model.model)).name
+    data = Path(config.data.sources[0].path).name.partition(".")[0]
+    words = [re.sub(r"[^\w.-]+", "", word)[:32] for word in (model, data)]
+    return str(Path("runs", "-".join([*words, digest])))
 
 
 def _default_optimizer(config: RunConfig, width: int) -> str:

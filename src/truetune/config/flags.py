@@ -4,17 +4,20 @@ import re
 import shlex
 from json import dumps
 
-from truetune.config.build import to_plain
-from truetune.config.schema import Settings
+from truetune.config.run_config import RunConfig
 
 FLAG = re.compile(r"--|[A-Za-z][\w-]*=")  # how a flag starts, and so a bare value may not
 
 
-def to_command(settings: Settings, command: str = "train") -> str:
+def to_command(config: RunConfig, command: str = "train") -> str:
     """The shell command that gives these settings."""
     words = ["truetune", command]
-    for name, value in to_plain(settings, only_changed=True).items():
-        for entry in value if isinstance(value, list) else [value]:
+    for name, value in config.to_plain(only_changed=True).items():
+        entries = value if isinstance(value, list) else [value]
+        for entry in entries:
             text = entry if isinstance(entry, str) else dumps(entry)
-            words += [f"--{name}={text}"] if FLAG.match(text) or text == "-h" else [f"--{name}", text]
+            if FLAG.match(text) or text == "-h":  # on its own, it would be read as a flag
+                words.append(f"--{name}={text}")
+            else:
+                words += [f"--{name}", text]
     return shlex.join(words)

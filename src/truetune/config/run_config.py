@@ -78,12 +78,6 @@ class RunConfig:
         values = {field.name: self.value(field.name) for field in fields(objective)}
         return objective(**{key: value for key, value in values.items() if value is not None})
 
-    def flat(self) -> Any:
-        """Return the flat `Settings`, for a function that does not take parts yet."""
-        import importlib
-
-        return importlib.import_module("truetune.config.schema").Settings(**self.values())
-
     @property
     def trains(self) -> bool:
         return self.training.trains

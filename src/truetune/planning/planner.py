@@ -41,6 +41,7 @@ class Plan:
         data: What the data holds, as labelled lines.
         changes: If the run does not fit, the simplest change of each kind that does. `advice` has them as text.
         savings: The ways in which the run would save activation memory, in words.
+        settings: `config` as a flat `truetune.settings.Settings`.
 
     Examples:
         >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="24gb")
@@ -62,11 +63,7 @@ class Plan:
     data: list[tuple[str, str]] = field(repr=False)
     changes: list[Notice] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
-
-    @property
-    def settings(self) -> Any:
-        """`config` as the flat `truetune.settings.Settings`."""
-        return self.config.flat()
+    settings: Any = field(default=None, repr=False)  # `truetune.plan` adds them: no layer below it knows the class
 
     @property
     def advice(self) -> list[str]:

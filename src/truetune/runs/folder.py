@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truetune import files, passed
-from truetune.config import RunConfig, Settings, build_config, dump_config
+from truetune.config import RunConfig, build_config, dump_config
 from truetune.errors import InputError, first_line
 from truetune.notices import notice
 from truetune.objectives import FROZEN_SETTINGS
@@ -62,9 +62,6 @@ class RunFolder:
             return migrations.upgrade_config(config, None, {})
         return migrations.upgrade_config(config, state.trained_in_format, dict(state.summary))
 
-    def settings(self) -> Settings:
-        return self.config().flat()
-
     def write_config(self, config: RunConfig) -> None:
         """Write run.yaml. Rows and models that were passed from Python are kept in the folder, and named there."""
         paths: dict[str, Any] = {}
@@ -74,9 +71,6 @@ class RunFolder:
             sources = config.value(name)
             paths[name] = tuple(replace(source, path=passed.kept_in(self.path, source.path)) for source in sources)
         files.write_text(self.path / "run.yaml", dump_config(config.updated(**paths)))
-
-    def write_settings(self, settings: Settings) -> None:
-        self.write_config(settings.to_config())
 
     def state(self) -> RunState:
         file = self.path / "state.json"

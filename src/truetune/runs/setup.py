@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from truetune.config import RunConfig, Settings, combinations, defaults
+from truetune.config import RunConfig, combinations, defaults
 from truetune.config.rules import Fact, Known
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
@@ -54,10 +54,6 @@ class ModelSetup:
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.spec.tokenizer
-
-    @cached_property
-    def settings(self) -> Settings:
-        return self.config.flat()
 
     @cached_property
     def objective(self) -> Objective:
@@ -202,7 +198,7 @@ def _check_training(config: RunConfig, plan: StepPlan, known: Known) -> None:
 
 
 def open_run(
-    config: RunConfig | Settings, data_ranks: int = 1, loaded: PreTrainedModel | None = None, loads_code: bool = True
+    config: RunConfig, data_ranks: int = 1, loaded: PreTrainedModel | None = None, loads_code: bool = True
 ) -> RunSetup:
     """Settle a run in stages: the model, the data with its objective, and the steps. Each fills in its defaults.
 
@@ -212,7 +208,6 @@ def open_run(
         loaded: The model, if it was passed as an object.
         loads_code: False leaves the user's rewards and tools unloaded, and the run with no task.
     """
-    config = config if isinstance(config, RunConfig) else config.to_config()
     config.need("model", "data")
     config, spec = open_start(config, loaded)
     combinations.check(config)

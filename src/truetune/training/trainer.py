@@ -79,8 +79,8 @@ class Trainer:
     def __init__(self, config: TrainerConfig | Base = None, /, **settings: Unpack[SettingKeywords]) -> None:
         with console.quiet_libraries(), recorded_notices():
             if not isinstance(config, TrainerConfig):
-                given, loaded = read_given(config, dict(settings))  # type: ignore[arg-type]
-                config = open_without_data(given.to_config(), loaded)
+                given, loaded = read_given(config, settings)
+                config = open_without_data(given, loaded)
             self.setup = config.setup
             self.config = config.setup.config
             self.tokenizer = config.setup.tokenizer

@@ -72,7 +72,7 @@ def confine(config: RunConfig, folders: Folders) -> RunConfig:
         _check_reference_model(folders, config)
     if config.output.output_dir:
         return config
-    return config.updated(output_dir=str(folders.writable("output_dir", defaults.default_output_dir(config.flat()))))
+    return config.updated(output_dir=str(folders.writable("output_dir", defaults.default_output_dir(config))))
 
 
 def model(folders: Folders, what: str, name: str, revision: str | None = None, depth: int = 0) -> str:

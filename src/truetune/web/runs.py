@@ -76,7 +76,7 @@ class Runs:
         """Queue a run, and return its id. Nothing is queued that would fail on its data, or not fit in memory."""
         config = self.for_new_run(config)
         with self.turns.take("a check"), images_inside(self.folders):
-            plan = api.plan(config.flat())  # the run reuses the tokens that this makes
+            plan = api.plan(config)  # the run reuses the tokens that this makes
         if not self.will_fit(plan):
             raise _too_large(plan)
         return self._submit(self.for_new_run(config))  # the name may have been taken meanwhile

@@ -13,6 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 from torch import distributed
+from truetune.runs.train_result import TrainResult
 
 import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
@@ -26,7 +27,6 @@ from truetune.kernels import cpu
 from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
 from truetune.runs.folder import RunFolder
-from truetune.runs.train_result import TrainResult
 
 
 @pytest.fixture(scope="module")

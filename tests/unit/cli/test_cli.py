@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.helpers.tiny import pair_rows, read_jsonl, sft_rows, write_jsonl
 from truetune.cli.main import main
-from truetune.config import build_settings
+from truetune.settings import build_settings
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers.flags import settings_from_flags
 from truetune import InputError
-from truetune.cli.options import settings_from_flags
-from truetune.config import Source, build_settings, defaults, dump_settings, manual
+from truetune.config import Source, defaults, manual
 from truetune.config.flags import to_command
+from truetune.settings import build_settings, dump_settings
 
 ROOT = Path(__file__).parents[3]
 
@@ -34,7 +35,7 @@ def test_lists_mappings_and_switches():
 @pytest.mark.parametrize("text", ["--", "-h", "-x", "--seed", "seed=1", "a b", "100%", "run.yaml"])
 def test_a_value_may_look_like_anything(text):
     settings = build_settings(model=text, sample_prompts=[text, text])
-    assert settings_from_flags(shlex.split(to_command(settings))[2:]) == settings
+    assert settings_from_flags(shlex.split(to_command(settings.to_config()))[2:]) == settings
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_settings_survive_a_file_and_a_command(tmp_path_factory, **values):
     settings, file = build_settings(**values), tmp_path_factory.getbasetemp() / "round-trip.yaml"
     file.write_text(dump_settings(settings), encoding="utf-8")
     assert build_settings(file) == settings
-    assert settings_from_flags(shlex.split(to_command(settings))[2:]) == settings
+    assert settings_from_flags(shlex.split(to_command(settings.to_config()))[2:]) == settings
 
 
 @given(st.text("modelsd: -[]{}&*!\n\t\"'#1.,", max_size=40))

@@ -7,9 +7,9 @@ import pytest
 import truetune
 from tests.helpers.datakit import assistant, contents, encoder_for, prepared, system, user
 from tests.helpers.tiny import make_tokenizer, pair_rows, sentence, sft_rows, write_jsonl
-from truetune.config import build_settings
 from truetune.data.pretraining.tokenize import tokenize
 from truetune.errors import InputError
+from truetune.settings import build_settings
 
 
 def assert_same_data(found, expected):

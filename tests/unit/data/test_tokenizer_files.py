@@ -5,10 +5,10 @@ import pytest
 from tokenizers import ByteLevelBPETokenizer
 
 from tests.helpers.tiny import make_tokenizer, sentence
-from truetune.config import Settings
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.data.tokenizers.long_text import encode_in_pieces
 from truetune.errors import InputError
+from truetune.settings import Settings
 
 TEXTS = ["the red cat sleeps", "  two  spaces\nand a line\n\n", "ﬁne café, 東京 12345 ", ""]
 

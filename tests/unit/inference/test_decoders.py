@@ -11,7 +11,7 @@ import truetune
 from benchmarks import sampling as benchmark
 from tests.helpers import graph_stand_in
 from tests.helpers.tiny import make_model, save_model, sft_rows
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.cuda_graphs import GraphedStep
@@ -257,8 +257,8 @@ def test_a_model_that_is_not_what_its_class_says_is_found_out():
 
 
 def test_the_plan_covers_the_cache(tiny_llama):
-    settings = Settings(model=tiny_llama, precision="fp32")
-    sizes, queue = measure_model(read_spec(settings.to_config()), settings), Sampler(make_model().eval(), (), 8).queue()
+    settings = RunConfig.of(model=tiny_llama, precision="fp32")
+    sizes, queue = measure_model(read_spec(settings), settings), Sampler(make_model().eval(), (), 8).queue()
 
     def planned(length):
         shape = {"prompts": 2, "num_generations": 4, "prompt_length": 20, "max_completion_length": length}

@@ -12,7 +12,7 @@ from tests.helpers.architectures import save_family
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_model, sft_rows
 from tests.helpers.workers import on_workers
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.core.batch import build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
@@ -102,8 +102,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_fast_path_is_turned_off_alone(fault, precision, tiny_llama, monkeypatch):
     faulty_paths(monkeypatch, FAULTS[fault])
-    settings = Settings(model=tiny_llama, precision=precision, lora_r=2 if "LoRA" in fault else None)
-    scorer, notices = checked(load_model(read_spec(settings.to_config()), settings.to_config(), CPU, 384), precision)
+    settings = RunConfig.of(model=tiny_llama, precision=precision, lora_r=2 if "LoRA" in fault else None)
+    scorer, notices = checked(load_model(read_spec(settings), settings, CPU, 384), precision)
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
     assert scorer.plan.attention is plain_attention and scorer.plan.head_kernel is linear_head
     assert not any(p.grad is not None or ("lora_B" in name and p.any()) for name, p in scorer.named_parameters())

@@ -16,7 +16,7 @@ from tests.helpers.architectures import save_family
 from tests.helpers.oracle import ONE_SGD_STEP, dpo_loss, load, sequences, sft_loss
 from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines, write_jsonl
 from truetune import console
-from truetune.config import RunConfig, Settings, combinations
+from truetune.config import RunConfig, combinations
 from truetune.core.batch import build_batch
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters, load_model, make_trainable, skeleton
@@ -164,7 +164,7 @@ def test_initial_values_depend_on_the_seed_and_the_name_alone(tiny_llama):
 
 
 def test_trained_weights_are_fp32_on_a_bf16_base(models):
-    settings = Settings(model=models["gpt2"], precision="bf16", lora_r=2, use_dora=True, modules_to_save=("wte",))
+    settings = RunConfig.of(model=models["gpt2"], precision="bf16", lora_r=2, use_dora=True, modules_to_save=("wte",))
     scorer = sweep.open_scorer(settings)
     kinds = {(parameter.requires_grad, parameter.dtype) for parameter in scorer.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)} and scorer.packing.packed
@@ -261,7 +261,7 @@ def test_a_quantised_run_is_what_bitsandbytes_and_peft_compute(bits, models, row
 
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 def test_quantised_gradients_survive_an_evaluation(bits, models):
-    settings = Settings(model=models["wide"], precision="fp32", lora_r=2, fast_paths=False, **{bits: True})
+    settings = RunConfig.of(model=models["wide"], precision="fp32", lora_r=2, fast_paths=False, **{bits: True})
     scorer, plain = sweep.open_scorer(settings), opened(models["wide"], lora_r=2)
     assert count_parameters(scorer.model) == count_parameters(plain)
     batch = build_batch(sweep.sample_trees(), scorer.packing)

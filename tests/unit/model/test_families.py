@@ -16,7 +16,7 @@ from tests.helpers.architectures import save_family
 from tests.helpers.oracle import ONE_SGD_STEP, assert_step_matches, sequences, sft_loss
 from tests.helpers.tiny import CHATML, pair_rows, save_model, sft_rows, step_lines, write_jsonl
 from truetune import console
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.core.batch import Packing, build_batch
 from truetune.errors import InputError
 
@@ -34,7 +34,7 @@ PADDED = {"jamba": "cannot keep packed examples apart", "bloom": "attention inte
 
 def open_scorer(folder, **settings):
     with console.recorded_notices() as notices:
-        return sweep.open_scorer(Settings(model=folder, precision="fp32", **settings)), " ".join(notices)
+        return sweep.open_scorer(RunConfig.of(model=folder, precision="fp32", **settings)), " ".join(notices)
 
 
 @pytest.fixture(scope="module")

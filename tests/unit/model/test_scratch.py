@@ -5,10 +5,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.helpers.tiny import make_tokenizer
-from truetune.config import build_settings
 from truetune.errors import InputError
 from truetune.model.layers.init_weights import InitialValues
 from truetune.model.scratch import fit_to_tokenizer, new_model, scratch_config, scratch_tokenizer_source
+from truetune.settings import build_settings
 
 SMALL = {"from_scratch": True, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 

@@ -15,7 +15,7 @@ from transformers import GenerationMixin
 import truetune
 from tests.helpers.export_runs import SECRET
 from tests.helpers.tiny import CHATML, pair_rows, save_model, step_lines
-from truetune.config import build_settings
+from truetune.config import build_config
 from truetune.notices import Notice
 from truetune.reporting.card import write_card
 from truetune.reporting.charts import line_chart, ticks
@@ -47,7 +47,7 @@ class Page(HTMLParser):
 
 def made_up_run(path, state=None, **settings):
     folder = RunFolder(path)
-    folder.write_settings(build_settings(**{"model": "owner/base", "objective": "sft"} | settings))
+    folder.write_config(build_config(**{"model": "owner/base", "objective": "sft"} | settings))
     folder.write_state(state or RunState())
     return folder
 

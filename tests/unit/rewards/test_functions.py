@@ -12,11 +12,13 @@ from contextlib import suppress
 
 import pytest
 
-from truetune.config import build_settings, defaults, to_plain
+from truetune.config import build_config
+from truetune.config.paths import with_absolute_paths
 from truetune.errors import InputError
 from truetune.rl.rewards.built_in import built_in
 from truetune.rl.rewards.calls import TimedOut, call_all
 from truetune.rl.rewards.functions import load_reward_functions
+from truetune.settings import build_settings
 
 
 @pytest.mark.parametrize(
@@ -56,10 +58,10 @@ def test_every_spelling_of_a_function_loads(tmp_path, monkeypatch):
     (tmp_path / "beside_it.py").write_text("VALUE = 3\ndef score(completions): return 4")
     (tmp_path / "mine.py").write_text("from beside_it import VALUE\ndef score(completions): return VALUE")
     entries = ["mine.py:score,beside_it:score", "regex:a{1,2}", lambda completions: 5, json.dumps]
-    settings = defaults.with_absolute_paths(build_settings(reward_funcs=entries))
+    settings = with_absolute_paths(build_config(reward_funcs=entries))
     names = [f"{tmp_path}/mine.py:score", "beside_it:score", "regex:a{1,2}", "<python>:lambda", "json:dumps"]
-    assert to_plain(settings)["reward_funcs"] == names
-    functions = load_reward_functions(settings)
+    assert settings.to_plain()["reward_funcs"] == names
+    functions = load_reward_functions(settings.rewards)
     assert [each.name for each in functions] == ["score", "score_2", "regex", "lambda", "dumps"]
     assert [each.function(["a"]) for each in functions] == [3, 4, [1], 5, '["a"]']
 

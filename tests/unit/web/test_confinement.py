@@ -11,7 +11,7 @@ import pytest
 
 from truetune.config import Source, build_config
 from truetune.config.groups.rewards import CODE_SETTINGS
-from truetune.config.schema import ALIASES, FIELDS
+from truetune.config.run_config import ALIASES, FIELDS
 from truetune.errors import InputError
 from truetune.web import form, uploads
 from truetune.web.confine import TREATMENT, confine, holds_text

@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers.flags import settings_from_flags
 from truetune import console
 from truetune.cli.main import main
-from truetune.cli.options import settings_from_flags
 from truetune.config import RunConfig, build_config
 from truetune.config.flags import to_command
 from truetune.errors import InputError
@@ -98,7 +98,7 @@ def test_the_form_gives_settings_and_the_command_gives_them_back():
         tf32=False,
         num_train_epochs=0,
     )
-    assert build_config(settings_from_flags(shlex.split(to_command(settings.flat()))[2:])) == settings
+    assert build_config(settings_from_flags(shlex.split(to_command(settings))[2:])) == settings
     other = form.to_config(filled | {"lora_r": "4", "eval_data": "e.jsonl"})
     assert (other.adapter.lora_r, other.value("eval_fraction")) == (4, 0)
     assert form.to_config(filled | {"from_scratch": True}).adapter.lora_r is None

@@ -189,7 +189,7 @@ class SetupTab:
                 config = form.to_config(filled)
         except InputError as error:
             return updates | {self.command: f"# {error}", self.yaml: ""}
-        return updates | {self.command: to_command(config.flat()), self.yaml: dump_config(config, only_changed=True)}
+        return updates | {self.command: to_command(config), self.yaml: dump_config(config, only_changed=True)}
 
     def _check(self, values: Updates) -> Iterator[Updates]:
         yield {self.preview: self.page.working(*_CHECKING), self.stale: "", self.message: "", self.checked: None}
@@ -199,7 +199,7 @@ class SetupTab:
             with recorded_notices() as notices:
                 config = runs.for_new_run(form.to_config(filled))
             with runs.turns.take("another check"):
-                shown = preview(config.flat(), runs, notices)
+                shown = preview(config, runs, notices)
         except Exception as error:
             shown = self.page.failure("This cannot be trained yet", error, _controls(filled))
         yield {self.preview: shown, self.checked: _without_blanks(filled)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from truetune import api
-from truetune.config import Settings
+from truetune.config import RunConfig
 from truetune.core.tree import TokenPath, Tree
 from truetune.data.images.files import read_bytes
 from truetune.errors import notice_of
@@ -28,20 +28,20 @@ _NO_LESSON = ("With 0 passes over the data, the model learns nothing", "This run
 _GIST_OF_PLAN = ("peak memory", "steps", "rewards")
 
 
-def preview(settings: Settings, runs: Runs, said: Sequence[Notice] = ()) -> str:
+def preview(config: RunConfig, runs: Runs, said: Sequence[Notice] = ()) -> str:
     """Read the data and plan the run, and show both. `said` has the notices from reading the form."""
     folders = runs.folders
     with recorded_notices() as notices, images_inside(folders):
-        inspection = api.inspect(settings)
+        inspection = api.inspect(config)
         if inspection.fault:
             return markup.message("bad", *for_page([inspection.fault, *inspection.problems()], folders))
         try:
-            plan = api.plan(settings)
+            plan = api.plan(config)
         except Exception as error:  # the data's preview is still worth showing
             verdict = markup.message("bad", "This cannot be trained yet", *for_page([notice_of(error)], folders))
             details = ""
         else:
-            verdict, details = _verdict_and_plan(plan, inspection, settings, runs)
+            verdict, details = _verdict_and_plan(plan, inspection, config, runs)
         examples = "".join(_examples(inspection, folders))
     parts = [verdict, _counts(inspection)]
     problems = for_page([*said, *inspection.problems(), *notices], folders)
@@ -50,7 +50,7 @@ def preview(settings: Settings, runs: Runs, said: Sequence[Notice] = ()) -> str:
     return "".join([*parts, details, markup.card("What the model sees", examples)])
 
 
-def _verdict_and_plan(plan: "Plan", inspection: "Inspection", settings: Settings, runs: Runs) -> tuple[str, str]:
+def _verdict_and_plan(plan: "Plan", inspection: "Inspection", config: RunConfig, runs: Runs) -> tuple[str, str]:
     rows = facts(plan.lines(), runs.folders)
     gist = [f"{label.capitalize()}: {value}" for label, value in rows if label in _GIST_OF_PLAN]
     in_full = markup.folded("The plan in full", markup.table(rows))
@@ -58,7 +58,7 @@ def _verdict_and_plan(plan: "Plan", inspection: "Inspection", settings: Settings
         advice = for_page(plan.changes, runs.folders)
         return markup.message("bad", "It will not fit in memory, so it cannot be trained yet", *gist, *advice), in_full
     verdict = markup.message("warn", *_NO_LESSON)
-    if settings.trains:
+    if config.trains:
         verdict = markup.message("good", objective_class(inspection.objective).lesson)
     fit = "It should fit in memory" if plan.fits else "It should fit in memory, once the runs before it have ended"
     return verdict, markup.message("good", fit, *gist) + in_full

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from truetune import console
-from truetune.config import build_settings
+from truetune.settings import build_settings
 
 
 @pytest.fixture

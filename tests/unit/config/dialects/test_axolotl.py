@@ -6,7 +6,8 @@ from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.unit.config.dialects.checks import assert_has, texts
 from truetune import InputError
 from truetune.cli.main import main
-from truetune.config import Source, build_settings, defaults
+from truetune.config import Source, defaults
+from truetune.settings import build_settings
 
 CHATS = {"base_model": "m", "datasets": [{"path": "o/chats", "type": "chat_template"}], "learning_rate": 2e-4}
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8}

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers.tiny import write_jsonl
 from tests.unit.config.dialects.checks import assert_has, texts
 from truetune import InputError
-from truetune.config import build_settings
+from truetune.settings import build_settings
 
 SFT = {"model_name_or_path": "m", "stage": "sft", "dataset": "talk", "template": "qwen"}
 INFO = {

@@ -9,16 +9,18 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, TrainingArguments
 
 import truetune
+from tests.helpers.flags import settings_from_flags
 from tests.helpers.tiny import read_jsonl, sft_rows, write_jsonl
 from tests.unit.config.dialects.checks import assert_has, texts
 from truetune import InputError, console
 from truetune.cli.main import main
-from truetune.cli.options import settings_from_flags
-from truetune.config import Source, build_settings, defaults, dump_settings
+from truetune.config import Source, build_config
 from truetune.config.dialects import DIALECTS
 from truetune.config.dialects.spelling import canonical, meant
-from truetune.config.schema import ALIASES, FIELDS
+from truetune.config.paths import with_absolute_paths
+from truetune.config.run_config import ALIASES, FIELDS
 from truetune.runs.setup import open_run
+from truetune.settings import Settings, build_settings, dump_settings
 
 
 def flags(text):
@@ -122,7 +124,7 @@ def test_a_setting_that_a_run_cannot_use_is_named(tiny_llama, tmp_path, given, u
     data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(4))
     for more in ({}, used_with):
         with console.recorded_notices() as said:
-            open_run(build_settings(model=tiny_llama, data=data, **given | more))
+            open_run(build_config(model=tiny_llama, data=data, **given | more))
         assert (f"{next(iter(given))} is ignored" in " ".join(said)) == (not more)
 
 
@@ -146,7 +148,9 @@ def test_a_template_given_as_text_is_not_made_a_path(tiny_llama, padding):
 
 def test_only_what_exists_or_is_a_glob_of_data_is_made_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    found = defaults.with_absolute_paths(build_settings(model="a[1]", data=["*.json", "hf://datasets/a/b/*.json"]))
+    found = Settings.from_config(
+        with_absolute_paths(build_config(model="a[1]", data=["*.json", "hf://datasets/a/b/*.json"]))
+    )
     assert_has(found, model="a[1]", data=(Source(str(tmp_path / "*.json")), Source("hf://datasets/a/b/*.json")))
 
 

@@ -10,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers.notices import said_notices
-from truetune.config import Settings, build_config
+from truetune.config import build_config
 from truetune.data.pretraining import token_files
 from truetune.data.pretraining.megatron import open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files, token_file_rows
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError
+from truetune.settings import Settings
 
 END = 2  # of the tiny tokenizer
 

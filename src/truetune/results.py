@@ -1,0 +1,52 @@
+"""What `truetune.train` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truetune.runs.folder import RunFolder, best_metric_of, saved_evaluation
+from truetune.settings import Settings
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished run.
+
+    Attributes:
+        output_dir: The run's folder, which holds the model or the adapter.
+        steps: The number of steps that were trained.
+        loss: The last step's loss, or None if the run only evaluated.
+        eval: The evaluation of the saved model, or None if there was no data to evaluate on.
+        metrics: The lines of metrics.jsonl: one a step, and one an evaluation.
+        settings: The run's settings, with their defaults filled in.
+        hub_url: Where the result was pushed to, with `push_to_hub`.
+
+    Example:
+        >>> result = truetune.train("run.yaml", eval_fraction=0.05)
+        >>> result.steps, result.eval["eval_loss"]
+        (120, 1.31)
+    """
+
+    output_dir: Path
+    steps: int
+    loss: float | None
+    eval: dict[str, Any] | None
+    metrics: list[dict[str, Any]] = field(repr=False)
+    settings: Settings = field(repr=False)
+    hub_url: str | None = None
+
+
+def read_result(folder: RunFolder) -> TrainResult:
+    """Read the result of the finished run in `folder`."""
+    config = folder.config()
+    metrics = folder.metrics()
+    step_lines = [line for line in metrics if "loss" in line]
+    last: dict[str, Any] = step_lines[-1] if step_lines else {"step": 0, "loss": None}
+    return TrainResult(
+        output_dir=folder.path,
+        steps=last["step"],
+        loss=last["loss"],
+        eval=saved_evaluation(metrics, best_metric_of(config)),
+        metrics=metrics,
+        settings=Settings.from_config(config),
+    )

@@ -1,0 +1,117 @@
+"""A training run's settings, as the other commands reuse them."""
+
+from collections.abc import Mapping, Set
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from truetune.config import FIELDS, DataSettings, ModelSettings, RunConfig
+from truetune.config.build import Base
+from truetune.config.dialects.spelling import canonical
+from truetune.config.groups.rewards import CODE_SETTINGS
+from truetune.config.paths import refuse_urls
+from truetune.config.values import convert
+from truetune.errors import InputError
+from truetune.notices import notice
+from truetune.objectives import objective_class
+from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
+
+_OF_ROLLOUTS = {"num_generations", "temperature", "top_p", "top_k"}
+_OF_THE_DATA = {"eval_data", "eval_fraction", "split"}
+_OF_THE_MODEL = {field.name for field in fields(ModelSettings)} - {"trust_remote_code"}
+
+
+def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict[str, Any]]:
+    """Turn a run, a checkpoint or a model's folder, given in place of a file, into a file and overrides."""
+    if not isinstance(file, str | Path):
+        return file, dict(given)
+    refuse_urls(run=file)
+    folder = Path(file).expanduser().absolute()
+    if not folder.is_dir():
+        return file, dict(given)
+    run = RunFolder(folder.parents[1] if is_checkpoint(folder) else folder)
+    if not run.exists():
+        return None, {"model": folder, **given}
+    return run.path / "run.yaml", {"model": folder, **_without_its_code(run, given)}
+
+
+def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict[str, Any]:
+    """Return the overrides for a command that only looks at `file`, and so runs no code that a run's file names."""
+    run = _run_of_file(file)
+    if run is None:
+        return dict(given)
+    if loads_rewards:
+        return _without_its_code(run, given)
+    return _with_unset(given, "trust_remote_code")
+
+
+def _run_of_file(file: Base) -> RunFolder | None:
+    """Return the run that wrote `file`, if it is a run's own run.yaml."""
+    if not isinstance(file, str | Path) or Path(file).name != "run.yaml":
+        return None
+    run = RunFolder(Path(file).parent)
+    return run if run.exists() else None
+
+
+def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `given` with the overrides that keep a run's files from running code or calling a server unasked."""
+    asked = {canonical(key): value for key, value in given.items()}
+    if not convert("trust_remote_code", asked.get("trust_remote_code")):
+        earlier = run.config()
+        for name in CODE_SETTINGS:
+            python = [code.name for code in earlier.value(name) if code.is_python]
+            if python and name not in asked:
+                raise InputError(
+                    f"The run's {name} names code, {python[0]}, and a folder's code is not run unasked.",
+                    remedy=f"Give `{name}`, or if you trust the run, `trust_remote_code=true`.",
+                )
+    if "vllm_server_base_url" in asked:
+        return _with_unset(given, "trust_remote_code")
+    return _with_unset(given, "trust_remote_code", "vllm_server_base_url", "vllm_server_timeout")
+
+
+def _with_unset(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Add overrides that put `names` back to their defaults, unless the caller has given them."""
+    asked = set(map(canonical, given))
+    return {name: None for name in names if name not in asked} | dict(given)
+
+
+def without_training(config: RunConfig, overridden: Set[str]) -> RunConfig:
+    """Make a run's settings serve to evaluate or generate. What they say of an overridden model or data goes."""
+    dropped = set()
+    if objective_class(config.objective.objective).learns_from_rewards:
+        dropped |= _OF_ROLLOUTS
+    if "data" in overridden:
+        dropped |= _OF_THE_DATA
+    output_dir = config.output.output_dir
+    if "model" in overridden and "from_scratch" not in overridden:
+        dropped |= _OF_THE_MODEL
+        dropped |= {name for name in ("load_in_4bit", "load_in_8bit") if not config.value(name)}
+    elif output_dir and RunFolder(output_dir).exists():
+        text = "This scores the model that the run started from."
+        notice("scores_start", text, remedy=f"For its result: `model={output_dir}`")
+    reset = {name: FIELDS[name].default for name in dropped - overridden}
+    config = config.updated(**reset, num_train_epochs=0, max_steps=None)
+    if config.data.sources:
+        return config
+    return config.updated(data=config.data.eval_data, eval_data=())
+
+
+def scores_training_rows(config: RunConfig, file: Base) -> bool:
+    """Tell whether nothing is held out of `data`, and it is what the run behind `model` or `file` trains on."""
+    data = config.data
+    if data.eval_data or data.eval_fraction or any(data.split[1:2]):
+        return False
+    earlier = [run.config() for run in (run_behind(config.model.name), _run_of_file(file)) if run]
+    return any(run.trains and _places(data) <= _places(run.data) for run in earlier)
+
+
+def _places(data: DataSettings) -> set[tuple[str, str | None, str | None]]:
+    """Return where the rows come from. Rows that were passed from Python are named by their content, wherever kept."""
+    places = set()
+    for source in data.sources:
+        name = Path(source.path).name
+        is_passed = Path(source.path).parent.name in ("rows", "inputs") and name.startswith("rows-")
+        path = name if is_passed else source.path
+        places.add((path, source.config or data.dataset_config, source.split or data.dataset_split))
+    return places
