@@ -161,7 +161,7 @@ def _best(attention: str, micro_batch: int = 1) -> dict[str, Any]:
 
 # What changes in the peer's best setup on a CPU that has no bf16 instructions.
 WITHOUT_BF16 = {"dtype": "float32", "bf16": False, "attn_implementation": "sdpa"}
-UNSLOTH_BEST = {"dtype": "bfloat16", "per_device_train_batch_size": 2, "gradient_checkpointing": False}
+UNSLOTH_BEST = {"dtype": "bfloat16", "per_device_train_batch_size": 1, "gradient_checkpointing": False}
 
 WORKLOADS = {
     "sft-64": Workload("LoRA SFT, 64 Alpaca rows", alpaca_rows, 64, 16, LORA_SFT, _best("eager")),
