@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from truetune.errors import InputError, Interrupted, RunError, TruetuneError
+from truetune.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from truetune.api import evaluate, generate, inspect, plan, tokenize, train
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from truetune.exporting.command import export
     from truetune.training.trainer import Trainer
 
-__version__ = "0.2.0"
 __all__ = [
     "Chat",
     "InputError",

@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from truetune import __version__, console
+from truetune import console
 from truetune.cli.options import HelpShown
 from truetune.errors import FAILURE_FILE_VARIABLE, InputError, Interrupted, TruetuneError, notice_of
 from truetune.notices import worded_as_flags
+from truetune.version import __version__
 
 # A command is a line here, and a module beside this one with `main(arguments) -> int`.
 COMMANDS = {

@@ -13,7 +13,6 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from truetune import __version__
 from truetune.kernels.config import KernelConfig
 from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import build_plan
@@ -23,6 +22,7 @@ from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
 from truetune.notices import recorded_notices
 from truetune.planning.hardware import gibibytes
+from truetune.version import __version__
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "deepspeed", "datasets", "gradio", "triton")
 _SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

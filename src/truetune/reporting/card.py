@@ -7,13 +7,14 @@ from pathlib import Path
 
 import yaml
 
-from truetune import __version__, files
+from truetune import files
 from truetune.config import RunConfig
 from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec
 from truetune.objectives import Objective, objective_class
 from truetune.reporting.metrics import final_metrics, format_value
 from truetune.runs.folder import RunFolder, best_metric_of
 from truetune.runs.models.saved import saved_spec_in
+from truetune.version import __version__
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)

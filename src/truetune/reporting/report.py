@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files as package_files
 
-from truetune import __version__, console, files
+from truetune import console, files
 from truetune.config import RunConfig
 from truetune.notices import Notice, as_yaml
 from truetune.objectives.objective import BestMetric
@@ -23,6 +23,7 @@ from truetune.reporting.metrics import (
 )
 from truetune.runs.folder import RunFolder, best_metric_of
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
+from truetune.version import __version__
 
 _NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows", "prompts"}
 _TITLES = {
