@@ -60,11 +60,12 @@ def write_chats(data: Path, target: Path, count: int) -> None:
 
 def truetune_preparation(tokenizer: Any, path: str) -> Callable[[], int]:
     from truetune.config import RunConfig, Source
+    from truetune.core.prompting import Prompting
     from truetune.data.preparation import prepare
     from truetune.data.row_encoder import RowEncoder
 
     return lambda: len(
-        prepare(RowEncoder.of(RunConfig.of(data=(Source(path),), max_length=MAX_LENGTH), tokenizer)).train
+        prepare(RowEncoder.of(RunConfig.of(data=(Source(path),), max_length=MAX_LENGTH), Prompting(tokenizer))).train
     )
 
 

@@ -216,11 +216,13 @@ def tokenize(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Toke
     if not config.model.model:
         config.need("tokenizer")
     with console.quiet_libraries(), recorded_notices():
+        from truetune.core.prompting import Prompting
         from truetune.data.pretraining.tokenize import tokenize as write_pair
         from truetune.data.row_encoder import RowEncoder
         from truetune.data.tokenizers.loading import load_tokenizer
 
-        return write_pair(RowEncoder.of(config, load_tokenizer(config.model, config.model.model)))
+        tokenizer = load_tokenizer(config.model, config.model.model)
+        return write_pair(RowEncoder.of(config, Prompting(tokenizer, is_chat=False)))
 
 
 def _checked_callbacks(callbacks: Callback | Iterable[Callback] | None) -> list[Callback]:

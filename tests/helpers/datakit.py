@@ -8,6 +8,7 @@ from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_tokenizer
 from truetune.config import RunConfig
 from truetune.config.sources import parse_sources
+from truetune.core.prompting import Prompting
 from truetune.data.preparation import prepare
 from truetune.data.row_encoder import RowEncoder
 
@@ -35,7 +36,9 @@ def config_for(data, eval_data=None, **settings):
 
 
 def encoder_for(data, tokenizer, vocabulary=0, context=None, **settings):
-    return RowEncoder.of(config_for(data, **settings), tokenizer, vocabulary, context)
+    config = config_for(data, **settings)
+    prompting = Prompting(tokenizer, config.data.chat_template_kwargs or {}, config.data.system_prompt)
+    return RowEncoder.of(config, prompting, vocabulary, context)
 
 
 def prepared(data, tokenizer, **settings):

@@ -118,15 +118,12 @@ class RowEncoder:
         self._stated_shapes: set[str] = set()
 
     @classmethod
-    def of(cls, config: RunConfig, tokenizer: Any, vocabulary: int = 0, context: int | None = None) -> "RowEncoder":
-        """Make the encoder that a run's settings describe."""
-        prompting = Prompting(
-            tokenizer,
-            variables=config.data.chat_template_kwargs or {},
-            system_prompt=config.data.system_prompt,
-            date=template_date(config),
-        )
-        return cls(prompting, DataConfig.of(config), vocabulary=vocabulary, context=context)
+    def of(
+        cls, config: RunConfig, prompting: Prompting, vocabulary: int = 0, context: int | None = None
+    ) -> "RowEncoder":
+        """Make the encoder of a run's rows, for a model that is prompted so. The template gets the run's first day."""
+        dated = replace(prompting, date=template_date(config))
+        return cls(dated, DataConfig.of(config), vocabulary=vocabulary, context=context)
 
     def with_config(self, **changes: Any) -> "RowEncoder":
         """Return an encoder for the same model, with these fields of `config` changed."""

@@ -28,7 +28,7 @@ _SAMPLING = ("num_generations", "max_completion_length", "temperature", "top_p",
 
 def open_data(config: RunConfig, spec: ModelSpec, loads_code: bool = True) -> tuple[RunData, Task | None]:
     """Return a run's data, and its task if it has rewards. Without `loads_code` there is no task."""
-    encoder = RowEncoder.of(config, spec.tokenizer, spec.vocabulary)
+    encoder = RowEncoder.of(config, spec.prompting, spec.vocabulary)
     if not config.rewards.has_rewards and not _names_rl(config):
         if _student_answers_all(config, encoder):
             data = _student_prompts(config, PromptSets(encoder))
@@ -46,7 +46,7 @@ def open_data(config: RunConfig, spec: ModelSpec, loads_code: bool = True) -> tu
 
 def inspect_run(config: RunConfig, spec: ModelSpec) -> Inspection:
     """Return what a run would train on, with what its built-in rewards would misjudge."""
-    encoder = RowEncoder.of(config, spec.tokenizer, spec.vocabulary)
+    encoder = RowEncoder.of(config, spec.prompting, spec.vocabulary)
     if _is_rl(config, encoder):
         combinations.check(config.updated(objective=GRPO.name))
         data, task = open_data(config, spec)
@@ -54,6 +54,8 @@ def inspect_run(config: RunConfig, spec: ModelSpec) -> Inspection:
         inspection = inspect_prompts(data, task.sets)
     else:
         inspection = inspect_data(encoder)
+        if config.changed("train_on"):  # the rows may have chosen an objective that it does not go with
+            combinations.check(config.updated(objective=inspection.objective))
         has_built_in = any(code.is_built_in for code in config.rewards.reward_funcs)
         task = open_data(config, spec)[1] if has_built_in else None
     if task:

@@ -56,7 +56,7 @@ def generate(config: RunConfig) -> list[Line]:
     with recorded_notices(), ExitStack() as stack:
         opened = _open(config, file)
         setup = opened.setup
-        encoder = RowEncoder.of(setup.config, setup.tokenizer, setup.vocabulary, setup.spec.position_limit)
+        encoder = RowEncoder.of(setup.config, setup.spec.prompting, setup.vocabulary, setup.spec.position_limit)
         rows = encoder.read_prompts(config.data.data)
         sampling = sampling_of(config.sampling, greedy=True)
         count = config.sampling.num_generations or 1

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
-from transformers import PreTrainedTokenizerBase
-
 from truetune.config import RunConfig
 from truetune.config.groups.objective import DECLARED
+from truetune.core.prompting import Prompting
 from truetune.core.step import StepBatch
 from truetune.core.tree import Tree
 from truetune.data.row_encoder import EncodedRows, RowEncoder
@@ -22,17 +21,17 @@ Rows = Iterable[Mapping[str, object] | str]
 
 
 class RowSteps:
-    def __init__(self, given: RunConfig, tokenizer: PreTrainedTokenizerBase, world: World, vocabulary: int) -> None:
+    def __init__(self, given: RunConfig, prompting: Prompting, world: World, vocabulary: int) -> None:
         """`given` has no objective's defaults filled in, unless its objective is settled."""
         self.given = given
-        self._tokenizer = tokenizer
+        self._prompting = prompting
         self._world = world
         self._vocabulary = vocabulary
         self._objectives_seen: set[str] = set()
 
     @cached_property
     def encoder(self) -> RowEncoder:
-        return RowEncoder.of(self.given, self._tokenizer, self._vocabulary)
+        return RowEncoder.of(self.given, self._prompting, self._vocabulary)
 
     @property
     def stop_token_ids(self) -> list[int]:

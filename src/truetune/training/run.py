@@ -32,7 +32,7 @@ class Run:
         self._dataset = training_steps(setup, world.is_main)
         self._held_out = held_out_steps(setup)
         self.frozen = self._open_frozen_model(folder, resuming)
-        rows = RowSteps(setup.config, setup.tokenizer, world, setup.vocabulary)
+        rows = RowSteps(setup.config, setup.spec.prompting, world, setup.vocabulary)
         self.trainer = Trainer(TrainerConfig(setup, world, rows, self.frozen))
         self._episodes = episode_runner(self.trainer, setup.task, setup.plan) if setup.task else None
         self.source: StepSource = self._dataset

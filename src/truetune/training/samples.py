@@ -2,7 +2,6 @@
 
 from truetune import console
 from truetune.core.prompting import PromptTokens
-from truetune.data.config import DataConfig
 from truetune.data.row_encoder import RowEncoder
 from truetune.errors import first_line
 from truetune.inference.samples import encode_prompts, write_samples
@@ -19,7 +18,7 @@ _TRAINING_SECONDS_A_TOKEN = 3
 def record_samples(setup: RunSetup, trainer: Trainer, folder: RunFolder, step: int) -> None:
     """Continue the user's prompts, or else a few from the data, and add the answers to the run's folder."""
     evaluation = setup.config.evaluation
-    asked = encode_prompts(RowEncoder(setup.spec.prompting, DataConfig.of(setup.config)), evaluation.sample_prompts)
+    asked = encode_prompts(RowEncoder.of(setup.config, setup.spec.prompting), evaluation.sample_prompts)
     reason = _why_no_samples(trainer)
     if reason and asked:
         notice("settings_unused", f"sample_prompts is ignored: {reason}", settings=["sample_prompts"])

@@ -50,7 +50,7 @@ class PolicySampler:
     @cached_property
     def encoder(self) -> RowEncoder:
         setup = self._setup
-        return RowEncoder.of(setup.config, setup.tokenizer, setup.vocabulary, self._sampler.context_length)
+        return RowEncoder.of(setup.config, setup.spec.prompting, setup.vocabulary, self._sampler.context_length)
 
     @property
     def stop_token_ids(self) -> list[int]:

@@ -46,7 +46,7 @@ def open_without_data(given: RunConfig, loaded: PreTrainedModel | None = None) -
     _say_unused(given)
     given, spec = open_start(given, loaded)
     spec = for_images(spec, given, None)
-    rows = RowSteps(given, spec.tokenizer, world, spec.vocabulary)
+    rows = RowSteps(given, spec.prompting, world, spec.vocabulary)
     config = defaults.for_objective(given, _likely_objective(given))
     config = defaults.for_length(config, given.training.max_steps or 0)
     setup = ModelSetup(config, spec, marker_token_ids=rows.encoder.marker_token_ids())

@@ -9,6 +9,7 @@ import pytest
 import truetune
 from tests.helpers.datakit import config_for, contents, prepared, trained_texts
 from tests.helpers.tiny import make_tokenizer, pair_rows, sft_rows, write_jsonl
+from truetune.core.prompting import Prompting
 from truetune.data.cache import lookup, tokenizing
 from truetune.data.preparation import prepare, with_files
 from truetune.data.row_encoder import RowEncoder
@@ -167,13 +168,13 @@ def test_datasets_in_memory_and_on_disk(tokenizer, tmp_path):
 
 def test_pairs_cannot_be_trained_whole(tiny_llama):
     with pytest.raises(InputError, match=r"train_on.*compares answers only"):
-        truetune.plan(model=tiny_llama, data=pair_rows(2), train_on="all")
+        truetune.inspect(model=tiny_llama, data=pair_rows(2), train_on="all")
 
 
 def test_rows_in_memory_get_a_file_named_by_their_content(tokenizer):
     first, same, other = (with_files(config_for(rows)) for rows in (sft_rows(3), iter(sft_rows(3)), sft_rows(4)))
     assert first.data.sources[0].rows is None and first == same != other
-    assert contents(prepare(RowEncoder.of(first, tokenizer)).train) == contents(
+    assert contents(prepare(RowEncoder.of(first, Prompting(tokenizer))).train) == contents(
         prepared(sft_rows(3), tokenizer)[0].train
     )
 
@@ -243,7 +244,7 @@ def test_of_several_callers_one_does_the_work(builds):
     settings, found = with_files(config_for(sft_rows(300))), []
     callers = [
         threading.Thread(
-            target=lambda tokenizer: found.append(prepare(RowEncoder.of(settings, tokenizer)).fingerprint),
+            target=lambda tokenizer: found.append(prepare(RowEncoder.of(settings, Prompting(tokenizer))).fingerprint),
             args=[make_tokenizer()],
         )
         for _ in range(3)

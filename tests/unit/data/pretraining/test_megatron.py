@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.helpers.notices import said_notices
 from truetune.config import build_config
+from truetune.core.prompting import Prompting
 from truetune.data.pretraining import token_files
 from truetune.data.pretraining.megatron import open_pair, write_pair
 from truetune.data.pretraining.token_files import is_token_file, prepare_token_files, token_file_rows
@@ -36,7 +37,7 @@ def make_pair(prefix, token=7, documents=20):
 
 
 def encoder_of(tokenizer, **settings):
-    return RowEncoder.of(build_config(**{"max_length": 8} | settings), tokenizer, 384)
+    return RowEncoder.of(build_config(**{"max_length": 8} | settings), Prompting(tokenizer), 384)
 
 
 def prepare(tokenizer, **settings):

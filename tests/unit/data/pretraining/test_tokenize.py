@@ -7,6 +7,7 @@ import truetune
 from tests.helpers.tiny import sentence, sft_rows, write_jsonl
 from truetune.cli.main import main
 from truetune.config import build_config
+from truetune.core.prompting import Prompting
 from truetune.data.cache import tokenizing
 from truetune.data.preparation import prepare
 from truetune.data.row_encoder import RowEncoder
@@ -31,7 +32,7 @@ def test_a_pair_trains_exactly_as_its_text_does(tmp_path, tiny_llama, tokenizer,
     assert "601, 1 dropped" in said.out
     assert "rows.jsonl line 601" in said.err
     from_text, from_pair = (
-        prepare(RowEncoder.of(build_config(data=data, max_length=64), tokenizer)) for data in (rows, prefix)
+        prepare(RowEncoder.of(build_config(data=data, max_length=64), Prompting(tokenizer))) for data in (rows, prefix)
     )
     for index in range(len(from_text.train) - 1):
         windows = [[path.tokens.tolist() for path in one.train[index].paths] for one in (from_text, from_pair)]
