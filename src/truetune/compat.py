@@ -6,9 +6,11 @@ Nothing heavy is imported with this module.
 import copy
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -424,3 +426,57 @@ def is_copy_operator(operator: Any) -> bool:
     import torch
 
     return operator is torch.ops.aten._to_copy.default
+
+
+def tensor_without_data(kind: type[Any], shape: Sequence[int], dtype: "torch.dtype") -> Any:
+    """Make a CPU tensor of a subclass whose `__torch_dispatch__` supplies its values."""
+    import torch
+
+    return torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+
+
+def writes_first_argument(operation: Any) -> bool:
+    """Whether an operation that `__torch_dispatch__` is given works in place."""
+    alias = operation._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def map_leaves(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply `change` to each value of this kind in nested tuples, lists and dicts."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, change, nested)
+
+
+def model_from_config(
+    kind: "type[PreTrainedModel]", config: "PretrainedConfig", dtype: "torch.dtype"
+) -> "PreTrainedModel":
+    """Build a model of this very class, where an auto class would choose by the config."""
+    return kind._from_config(config, dtype=dtype)
+
+
+@cache
+def deferring_class(kind: "type[PreTrainedModel]") -> "type[PreTrainedModel]":
+    """Return the class with a `from_pretrained` that reads no weights. Its models keep how it would as `deferred`."""
+
+    def defer(model: Any, state_dict: Any, files: Any, load_config: Any, *_: Any, **__: Any) -> Any:
+        model.deferred = load_config
+        report, index = kind._load_pretrained_model(model, {}, None, load_config)
+        for parameter in model.state_dict(keep_vars=True).values():
+            parameter._is_hf_initialized = True
+        # What is reported as missing gets tied, or else allocated and initialised.
+        optional = model._keys_to_ignore_on_load_missing or ()
+        report.missing_keys = {name for name in report.missing_keys if any(re.search(each, name) for each in optional)}
+        for name in report.missing_keys:
+            model.get_parameter_or_buffer(name)._is_hf_initialized = False
+        report.missing_keys |= model.all_tied_weights_keys.keys()
+        return report, index
+
+    members = {"__module__": kind.__module__, "__doc__": kind.__doc__, "_load_pretrained_model": staticmethod(defer)}
+    return type(kind.__name__, (kind,), members)
+
+
+def load_deferred(kind: "type[PreTrainedModel]", model: "PreTrainedModel", tensors: dict[str, "Tensor"]) -> Any:
+    """Load some stored tensors into a model of `deferring_class(kind)`, and return transformers' report."""
+    report, _ = kind._load_pretrained_model(model, tensors, None, model.deferred)
+    return report

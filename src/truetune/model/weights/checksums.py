@@ -5,11 +5,12 @@ import json
 import struct
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TypedDict
 
+from filelock import FileLock
 from safetensors import safe_open
 
 from truetune import console, files
@@ -138,11 +139,14 @@ def _checksums(file: Path) -> TensorChecksums:
 def _remembered(file: Path, stamp: tuple[int, ...]) -> TensorChecksums:
     """Look the file up in the cache folder, by a stamp that any write to it changes."""
     note = files.cache_dir() / "checksums" / f"{digest_of([FORMAT_VERSION, str(file), stamp])}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(note.read_bytes()))
-    found = _read_checksums(file)
-    with suppress(OSError):
-        files.write_text(note, json.dumps(found))
+    with ExitStack() as stack:
+        with suppress(OSError):  # a machine's workers all ask at once, and one of them reads
+            stack.enter_context(FileLock(note.with_suffix(".lock")))
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(note.read_bytes()))
+        found = _read_checksums(file)
+        with suppress(OSError):
+            files.write_text(note, json.dumps(found))
     return found
 
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from truetune.compat import map_leaves, tensor_without_data, writes_first_argument
 
 _aten = torch.ops.aten
 _stacks: deque[Tensor] = deque(maxlen=3)  # a loop over experts slices each of a layer's stacked weights many times
@@ -32,12 +33,11 @@ class _Value:
 class LazyTensor(Tensor):
     """A model made of these runs in the memory of its largest tensor, with no change to its code."""
 
-    _value: _Value
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    source: _Value
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, compute: "Callable[[], Tensor] | _Value") -> Self:
-        tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
-        tensor._value = compute if isinstance(compute, _Value) else _Value(compute)
+        tensor = tensor_without_data(cls, shape, dtype)
+        tensor.source = compute if isinstance(compute, _Value) else _Value(compute)
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -55,8 +55,8 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if getattr(value, "_value", None) is not self._value:
-            self._value.written = value_of(value).to(self.dtype).view(self.shape)
+        if getattr(value, "source", None) is not self.source:
+            self.source.written = value_of(value).to(self.dtype).view(self.shape)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -64,14 +64,13 @@ class LazyTensor(Tensor):
         if not isinstance(first, cls):
             return _on_values(operation, args, kwargs)
         if operation in (_aten.detach.default, _aten.alias.default):
-            return cls(first.shape, first.dtype, first._value)
+            return cls(first.shape, first.dtype, first.source)
         if operation.overloadpacket is _aten.set_:  # as `parametrize` does, to itself
             first.data = args[1]
             return first
-        alias = operation._schema.arguments[0].alias_info
-        if alias is not None and alias.is_write:
-            if first._value.written is None:
-                first._value.written = value_of(first).clone()
+        if writes_first_argument(operation):
+            if first.source.written is None:
+                first.source.written = value_of(first).clone()
             _on_values(operation, args, kwargs)
             return first
         if first.ndim > 2 and operation.overloadpacket in (_aten.select, _aten.index):
@@ -80,13 +79,13 @@ class LazyTensor(Tensor):
 
 
 def _on_values(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(LazyTensor, value_of, (args, kwargs or {}))
+    args, kwargs = map_leaves(LazyTensor, value_of, (args, kwargs or {}))
     return operation(*args, **kwargs)
 
 
 def value_of(tensor: Tensor) -> Tensor:
     """Return a plain tensor on the CPU. It may be shared, so it is not to be written to."""
-    return tensor._value.get() if isinstance(tensor, LazyTensor) else tensor.detach().cpu()
+    return tensor.source.get() if isinstance(tensor, LazyTensor) else tensor.detach().cpu()
 
 
 def lazily(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
