@@ -10,6 +10,8 @@ from torch import Tensor
 
 from truetune.core.tree import Examples, Tree, row_of
 
+SourceState = dict[str, Any]  # as JSON holds it
+
 
 @dataclass(eq=False)
 class StepBatch:
@@ -76,8 +78,8 @@ class StepSource(Protocol):
     def step(self, number: int) -> StepBatch | None:
         """Steps count from 1. None ends the run: the source has no more."""
 
-    def state(self, done: int) -> dict[str, Any]:
+    def state(self, done: int) -> SourceState:
         """What a checkpoint keeps, as JSON, to go on after step `done`. Later steps may have been made already."""
 
-    def restore(self, done: int, state: dict[str, Any]) -> None:
+    def restore(self, done: int, state: SourceState) -> None:
         """Go on after step `done`, from what `state` gave."""

@@ -120,7 +120,7 @@ def _gather(engine: Engine, folder: Path) -> "PreTrainedModel | PeftModel | None
     """Return the whole model on the main rank, and None on the others."""
     folder.mkdir(parents=True, exist_ok=True)
     model = engine.whole_model(folder)
-    if not engine.world.is_main:
+    if model is None or not engine.world.is_main:
         return None
     broken = not_finite((name, value) for name, value in model.named_parameters() if value.requires_grad)
     if broken:

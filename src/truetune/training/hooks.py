@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.notices import Notice
 from truetune.objectives.custom import CustomLoss
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -14,7 +17,7 @@ Callback = Callable[[dict[str, Any]], object]
 class Hooks:
     loss: CustomLoss | None = None
     callbacks: Sequence[Callback] = ()
-    model: Any = None  # loaded already
+    model: "PreTrainedModel | None" = None  # loaded already
     notices: Sequence[Notice] = ()  # given while the settings were read
 
 

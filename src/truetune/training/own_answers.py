@@ -1,11 +1,10 @@
 """A data set's steps, with some of the answers written anew by the model that is training."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from truetune.core.step import StepBatch
+from truetune.core.step import SourceState, StepBatch
 from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
 from truetune.inference.sampling import Key, Prompt, sampling_of
@@ -45,10 +44,10 @@ class OwnAnswers:
         origins = [step.origin(place) for place in range(len(trees))]
         return StepBatch.of(trees, origins, metrics={"sampled": len(prompts) / len(trees)})
 
-    def state(self, done: int) -> dict[str, Any]:
+    def state(self, done: int) -> SourceState:
         return self._source.state(done)
 
-    def restore(self, done: int, state: dict[str, Any]) -> None:
+    def restore(self, done: int, state: SourceState) -> None:
         self._source.restore(done, state)
 
     def _prompt(self, step: StepBatch, place: int, number: int) -> Prompt:

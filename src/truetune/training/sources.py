@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.core.step import StepBatch
+from truetune.core.step import SourceState, StepBatch
 from truetune.core.tree import Examples
 from truetune.data.order import StepPlan
 from truetune.data.stamps import FileStamps
@@ -36,10 +36,10 @@ class DatasetSteps:
         """The steps, until their examples begin to repeat."""
         return [StepBatch(self.examples, indices, self.name) for indices in self.plan.groups()]
 
-    def state(self, done: int) -> dict[str, Any]:
+    def state(self, done: int) -> SourceState:
         return {"stamps": self.stamps.stored} if self.stamps.stored else {}
 
-    def restore(self, done: int, state: dict[str, Any]) -> None:
+    def restore(self, done: int, state: SourceState) -> None:
         self.stamps.check(state.get("stamps", ()))
 
 
@@ -100,10 +100,10 @@ class StreamSteps:
         """None is known beforehand."""
         return []
 
-    def state(self, done: int) -> dict[str, Any]:
+    def state(self, done: int) -> SourceState:
         return self._states[done]
 
-    def restore(self, done: int, state: dict[str, Any]) -> None:
+    def restore(self, done: int, state: SourceState) -> None:
         self._stream.restore(state)
         self._states = {done: state}
 

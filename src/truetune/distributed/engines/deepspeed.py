@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from truetune.compat import skip_shared_memory_collective, stdout_hidden, zero3_gradient_norms
 from truetune.core.batch import Batch
@@ -163,7 +164,7 @@ class ZeroEngine(Engine):
         if loaded is None:
             raise RuntimeError("DeepSpeed's files are missing")
 
-    def whole_model(self, scratch: Path) -> Any:
+    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
         parameters = dict(self.scorer.model.named_parameters())
         whole = empty_copy(self._whole) if self.world.is_main else None
         blanks = dict(whole.named_parameters()) if whole else {}

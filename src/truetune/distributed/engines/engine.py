@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from truetune.compat import fp32_norms
 from truetune.core.batch import Batch, build_batch
@@ -99,7 +100,7 @@ class Engine:
             raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
         load_state(read(folder), self.trained, self.optimizer, self.world)
 
-    def whole_model(self, scratch: Path) -> Any:
+    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
         """A model that holds all that is to be saved. Every rank calls this, and the main one gets it."""
         return self.scorer.model
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from truetune.core.batch import Batch
 from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of, norm_of
@@ -72,7 +72,7 @@ class ShardedEngine(ReplicatedEngine):
         if self.lockstep:
             self.scorer.reshard()  # type: ignore[operator]
 
-    def whole_model(self, scratch: Path) -> Any:
+    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
         whole = None if self._whole is None else empty_copy(self._whole)
         fill_whole_model(whole, self.parameters, self.world, scratch)
         return whole
