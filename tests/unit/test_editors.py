@@ -12,7 +12,7 @@ import pytest
 import truetune
 from truetune.config import FIELDS, editors, keywords
 
-TAKE_SETTINGS = ["train", "evaluate", "generate", "inspect", "plan", "tokenize"]
+TAKE_SETTINGS = ["train", "evaluate", "generate", "inspect", "plan", "tokenize", "Trainer"]
 
 
 def test_dir_lists_the_public_names():

@@ -1,4 +1,4 @@
-"""truetune cache"""
+"""truetune cache: show what the cache holds, and clear it."""
 
 from datetime import datetime
 
@@ -12,6 +12,7 @@ _KEPT = {
     "rows": "data passed from Python, until its process ends; runs of version 0.1 may name older files",
     "models": "models passed from Python, likewise",
     "kernels": "compiled kernels, never cleared",
+    "checks": "results of start-up checks, for this code and machine",
     "hub": "lists of Hub datasets' files for working offline, never cleared",
 }
 
@@ -19,20 +20,29 @@ _KEPT = {
 def main(arguments: list[str]) -> int:
     parser = Parser("cache", "Show what the cache holds.")
     parser.switch("clear", "remove the tokenized data that no process is using")
-    options, most = parser.parse(arguments), eviction.limit()
+    options = parser.parse(arguments)
+    limit = eviction.limit()
     if options.clear:
-        found = eviction.entries()
-        gone = [entry.size for entry in found if eviction.evict(entry)]
-        stay = f" {len(found) - len(gone):,} in use or not writable, and kept." * (len(gone) < len(found))
-        console.result(f"Removed {len(gone):,} of {len(found):,} token entries, {in_words(sum(gone))}.{stay}\n")
-    found = eviction.entries()
-    tokens = f"{in_words(sum(entry.size for entry in found))} of at most {in_words(most)} ({eviction.LIMIT_VARIABLE})"
-    sizes = {name: in_words(eviction.size_of(cache_dir() / name)) for name in _KEPT}
-    kept = [(name, f"{sizes[name]}: {what}") for name, what in _KEPT.items()]
-    console.result(f"{cache_dir()}\n{console.table([('tokens', tokens), *kept])}")
-    if found:
-        lines = [
-            (f"{datetime.fromtimestamp(e.used):%Y-%m-%d %H:%M}", f"{in_words(e.size):>10}  {e.source}") for e in found
-        ]
-        console.result(f"\nTokenized data, by last use\n{console.table(lines)}")
+        _clear()
+    entries = eviction.entries()
+    used = in_words(sum(entry.size for entry in entries))
+    lines = [("tokens", f"{used} of at most {in_words(limit)} ({eviction.LIMIT_VARIABLE})")]
+    for name, what in _KEPT.items():
+        lines.append((name, f"{in_words(eviction.size_of(cache_dir() / name))}: {what}"))
+    console.result(f"{cache_dir()}\n{console.table(lines)}")
+    if entries:
+        console.result(f"\nTokenized data, by last use\n{console.table([_line(entry) for entry in entries])}")
     return 0
+
+
+def _clear() -> None:
+    entries = eviction.entries()
+    freed = [entry.size for entry in entries if eviction.evict(entry)]
+    text = f"Removed {len(freed):,} of {len(entries):,} token entries, {in_words(sum(freed))}."
+    if len(freed) < len(entries):
+        text += f" {len(entries) - len(freed):,} in use or not writable, and kept."
+    console.result(f"{text}\n")
+
+
+def _line(entry: eviction.Entry) -> tuple[str, str]:
+    return f"{datetime.fromtimestamp(entry.used):%Y-%m-%d %H:%M}", f"{in_words(entry.size):>10}  {entry.source}"

@@ -11,6 +11,7 @@ from truetune import console
 from truetune.cli.options import Parser
 from truetune.config.paths import refuse_urls
 from truetune.errors import InputError
+from truetune.notices import notice
 
 if TYPE_CHECKING:
     from truetune.chat import Chat
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> int:
     if not chat.has_template:
         if options.system:
             raise InputError(f"{options.model} is not a chat model, so it takes no --system.")
-        console.notice("This is not a chat model, so it continues each message as plain text.")
+        notice("not_a_chat_model", "This is not a chat model, so it continues each message as plain text.")
     if options.seed is not None:
         set_seed(options.seed % 2**32)
     if options.system is not None:
@@ -69,17 +70,20 @@ def _question(text: str, images: list[str]) -> dict[str, Any]:
 
 
 def _converse(chat: "Chat", opening: list[dict[str, str]], sampling: dict[str, Any], images: list[str]) -> None:
+    """Answer each line of input. At a terminal, an error or Ctrl-C ends only that exchange."""
     history = opening
     for line in _lines():
         if line in ("/exit", "/quit"):
             break
         if line == "/clear":
-            history, images = opening, []
+            history = opening
+            images = []
             console.say("The conversation is forgotten.")
         elif line.startswith("/image "):
             images = [*images, line.removeprefix("/image ").strip()]
         elif line.strip():
-            asked, images = [*history, _question(line, images)], []
+            asked = [*history, _question(line, images)]
+            images = []
             try:
                 history = [*asked, {"role": "assistant", "content": _answer(chat, asked, sampling)}]
             except InputError as error:
@@ -109,16 +113,17 @@ def _lines() -> Iterator[str]:
 def _answer(chat: "Chat", messages: list[dict[str, str]], sampling: dict[str, Any]) -> str:
     """Print an answer as it comes. Notices wait for the end of its line."""
     pieces: list[str] = []
-    notices: list[str] = []
+    warnings: list[str] = []
     try:
-        with closing(chat.stream(messages, notify=notices.append, **sampling)) as stream:
+        with closing(chat.stream(messages, notify=warnings.append, **sampling)) as stream:
             for piece in stream:
                 pieces.append(piece)
                 print(console.printable(piece), end="", flush=True)
     except BaseException:
-        print(end="\n" if pieces else "", flush=True)
+        if pieces:
+            print(flush=True)
         raise
     print(flush=True)
-    for notice in notices:
-        console.notice(notice)
+    for text in warnings:
+        notice("chat_answer", text)
     return "".join(pieces)

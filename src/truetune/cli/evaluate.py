@@ -1,4 +1,4 @@
-"""truetune eval"""
+"""truetune eval: print a model's metrics as JSON."""
 
 import json
 
@@ -7,6 +7,9 @@ from truetune.cli.options import SettingsParser
 
 
 def main(arguments: list[str]) -> int:
-    options = SettingsParser("eval", "Loss, perplexity or preference accuracy of --model on --data.").parse(arguments)
+    purpose = (
+        "Loss, perplexity or accuracy of --model on --data. A run's folder or a checkpoint can stand for the file."
+    )
+    options = SettingsParser("eval", purpose).parse(arguments)
     console.result(json.dumps(api.evaluate(options.file, **options.settings)))
     return 0

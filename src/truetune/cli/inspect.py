@@ -1,6 +1,7 @@
 """`truetune inspect`: show what would be trained on."""
 
 import json
+import math
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -114,15 +115,12 @@ def _shortened(text: str) -> str:
 
 def _bars(histogram: list[tuple[int, int, int]]) -> str:
     most = max(count for _, _, count in histogram)
-    return console.table(
-        [
-            (
-                f"{low:,}-{high:,}" if low < high else f"{low:,}",
-                f"{'#' * -(-count * _BAR_WIDTH // most)} {count:,}".strip(),
-            )
-            for low, high, count in histogram
-        ]
-    )
+    lines = []
+    for low, high, count in histogram:
+        label = f"{low:,}-{high:,}" if low < high else f"{low:,}"
+        bar = "#" * math.ceil(count * _BAR_WIDTH / most)
+        lines.append((label, f"{bar} {count:,}".strip()))
+    return console.table(lines)
 
 
 def _wants_colour() -> bool:

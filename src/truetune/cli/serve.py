@@ -13,7 +13,8 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
     refuse_urls(model=options.model)
     for name in ("max_completion_length", "max_num_seqs"):
-        if (value := getattr(options, name)) is not None and value < 1:
+        value = getattr(options, name)
+        if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1; got {value}.")
     for module in ("starlette", "uvicorn"):
         require(module, "serve", "truetune serve")
