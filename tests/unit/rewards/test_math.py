@@ -10,8 +10,8 @@ from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, veri
 from truetune.notices import recorded_notices
 from truetune.rl.rewards import built_in
 from truetune.rl.rewards.built_in import math_answer
-from truetune.rl.rewards.final_answer import MathText
 from truetune.rl.rewards.math_judge import MathJudge
+from truetune.rl.rewards.math_text import MathText
 
 # A reference, the same value in another form, and another value. Model-written.
 LATEX = [
@@ -92,6 +92,13 @@ def test_it_agrees_with_math_verify_on_gsm8k(shared_data):
         ("4 and 9", [r"$\boxed{4}$ and $\boxed{9}$"], ["9", r"\boxed{4}"]),
         ("abc + 1", ["1 + abc"], ["1"]),
         ("2", [r"First \boxed{1}. No, wait: \boxed{2}"], [r"2\sqrt{2}", r"\boxed{1} or \boxed{2}", "#### 1 or 2"]),
+        ("42", ["The answer is 42 (6 times 7).", r"\boxed{\text{42 apples}}", "Answer:\n\\[\n42\n\\]\nNot 7"], ["7"]),
+        ("7", ["Answer:\n1. Add 3 and 4.\n2. We get 7.", "The answer is simple.\nIt is 7"], ["Answer: 1. Not 7"]),
+        ("5 million", ["5,000,000", r"5 \times 10^6"], ["5"]),
+        ("2 hours 30 minutes", [r"2\text{ hours } 30\text{ minutes}"], ["2", "30"]),
+        ("no solution", [r"\boxed{\text{no solution}}"], ["0", "one solution"]),
+        ("3 xy", ["3yx"], ["3"]),
+        ("√2 + x²", ["x**2 + sqrt(2)"], ["2"]),
         ("She has 3 + 4 = 7 apples.", ["7"], ["3"]),
     ],
 )

@@ -1,35 +1,20 @@
 """Find the answer in a completion or a reference: past its reasoning, and at its last final-answer mark."""
 
 import re
-from typing import NamedTuple
 
 from truetune.data.rendering.turns import END_THINK, THINK
+from truetune.rl.rewards.math_text import MathText, as_latex, as_prose, leading_latex, with_plain_numbers
 
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _GSM8K_MARK = re.compile(r"(?<!#)####(?!#)\s*(.*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s,$]|\\[()\[\]]|\\q?quad|(?:\\text\{\s*)?(?:and|or)(?:\s*\})?)*")
-_PHRASE = re.compile(r"\banswer(?:\**\s+is\b\**:?|\**:)[\s*]*(.*)", re.IGNORECASE)
+# "The answer is", and then displayed math or the rest of a line.
+_PHRASE = re.compile(r"\banswer(?:\**\s+is\b\**:?|\**:)[\s*]*(\\\[[\s\S]{1,999}?\\\]|\$\$[^$]+\$\$|.*)", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"\.\**\s|[;!]\s+[A-Za-z]{2}")
-_NUMBERED_HEADING = re.compile(r"\**\d+[.):]\**\s+\**[^\W\d]")
-
-_DELIMITED = re.compile(r"(?<![\\\d])\$.+?(?<!\\)\$(?!\d)|(?<!\\)\\[(\[]", re.DOTALL)
-_WHOLLY_DELIMITED = re.compile(r"\$+((?:\\\$|[^$])+?)\$+|\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]", re.DOTALL)
-_LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
-_MATH_WORDS = re.compile(r"\b(?:and|or|pi|sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp|mod|inf)\b")
-_WORD = r"(?<![\w\\])[^\W\d_]{2,}"
-_PROSE = re.compile(rf"{_WORD}(?::|[,.!?]?\s+(?:[\w$*]|-\d))")
-_UNIT = re.compile(rf"(?<=[\d}})%])(?:\s+{_WORD}(?:/\w+)?)+$")
-
-_SCIENTIFIC = re.compile(r"(-?\d+(?:\.\d+)?)[eE]([+-]?\d{1,3})")
-_THOUSANDS_MARK = re.compile(r"(?<=\d)(?:,?\\[,;! ]|\{,\}|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
-_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
-_MINUS = re.compile("\u2212|(?<!\\w)\u2013(?=\\d)")
-
-
-class MathText(NamedTuple):
-    text: str
-    is_latex: bool  # it is one expression, with no delimiters. Otherwise it is prose that may hold one.
+_NUMBER_WITH_REMARK = re.compile(r"(\$?-?[\d,.]+)\**\s+\(.*\)\W*")
+_NUMBERED_ITEM = re.compile(r"\**\d+[.):]\**\s+\**[^\W\d]")
 
 
 def without_reasoning(completion: str) -> str:
@@ -59,18 +44,17 @@ def final_text(text: str) -> str:
 
 def final_math(text: str) -> MathText:
     """Return the part of a text that gives its answer. A mark settles that, whatever text follows it."""
-    text = _in_answer_tags(text)
-    text = _THOUSANDS_MARK.sub("", _MINUS.sub("-", text))
+    text = with_plain_numbers(_in_answer_tags(text))
     mark = _last_gsm8k_mark(text)
     if mark and not _BOX.search(text, mark.start()):
         return _marked(_first_sentence(mark[1]))
     boxed = _last_boxes(text)
     if boxed is not None:
         return _marked(boxed)
-    stated = [_first_sentence(line) for line in _PHRASE.findall(text)]
-    if stated and (re.search(r"[\d$\\]", stated[-1]) or _as_latex(stated[-1])):
-        return _marked(stated[-1])
-    return _as_latex(text) or MathText(_with_delimited_exponents(text), is_latex=False)
+    stated = _stated_answer(text)
+    if stated is not None:
+        return _marked(stated)
+    return as_latex(text) or as_prose(_PHRASE.sub(r" \1", text))  # or math-verify would take the next number
 
 
 def _in_answer_tags(text: str) -> str:
@@ -82,7 +66,7 @@ def _last_gsm8k_mark(text: str) -> re.Match[str] | None:
     """Markdown's headings look the same. Those have more text after them, and start with a word or its number."""
     for mark in reversed(list(_GSM8K_MARK.finditer(text))):
         ends_the_text = not text[mark.end() :].strip()
-        starts_with_math = re.match(r"\W*\d|\**[$\\(]", mark[1]) and not _NUMBERED_HEADING.match(mark[1])
+        starts_with_math = re.match(r"\W*\d|\**[$\\(]", mark[1]) and not _NUMBERED_ITEM.match(mark[1])
         if ends_the_text or starts_with_math:
             return mark
     return None
@@ -107,56 +91,34 @@ def _last_boxes(text: str) -> str | None:
 
 def _closing_brace(text: str, start: int) -> int | None:
     depth = 1
-    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+    for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
             return brace.start()
     return None
 
 
+def _stated_answer(text: str) -> str | None:
+    """Return the sentence after the last "The answer is", unless that only opens a working."""
+    phrases = list(_PHRASE.finditer(text))
+    if not phrases:
+        return None
+    line = phrases[-1][1]
+    rest = text[phrases[-1].end() :].strip()
+    sentence = _first_sentence(line)
+    if _NUMBERED_ITEM.match(line) and re.search(r"^\**2[.):]", rest, re.MULTILINE):
+        return None
+    if re.search(r"[\d$\\]", sentence) or (as_latex(sentence) and not re.search(r"\d", line + rest)):
+        return sentence
+    return None
+
+
 def _first_sentence(line: str) -> str:
-    return _SENTENCE_END.split(line, maxsplit=1)[0]
+    sentence = _SENTENCE_END.split(line, maxsplit=1)[0]
+    remarked = _NUMBER_WITH_REMARK.fullmatch(sentence)
+    return remarked[1] if remarked else sentence
 
 
 def _marked(text: str) -> MathText:
     """In prose, the word `answer` makes math-verify take the first expression, and not the last."""
-    latex = _as_latex(" ".join(text.split()))
-    if latex:
-        return latex
-    leading = _PROSE.split(text, maxsplit=1)[0].rstrip(" ,(")
-    if "=" not in text and re.search(r"\d", leading) and (latex := _as_latex(leading)):
-        return latex
-    return MathText(f"answer: {_with_delimited_exponents(text)}", is_latex=False)
-
-
-def _as_latex(text: str) -> MathText | None:
-    """Data sets write an answer as bare LaTeX, and so does a model that has learned from them. None for prose."""
-    text = text.strip().removesuffix(".").strip("* ").removesuffix(".")
-    if delimited := _WHOLLY_DELIMITED.fullmatch(text):
-        return MathText(delimited[1] or delimited[2], is_latex=True)
-    if _DELIMITED.search(text) or ("\n" in text and "\\begin" not in text):
-        return None
-    unit = _UNIT.search(text)
-    if unit and not _MATH_WORDS.search(unit[0]):
-        text = text[: unit.start()] + "\\%" * ("percent" in unit[0])
-    if not text or _PROSE.search(_MATH_WORDS.sub("+", _LATEX_WORDS.sub("+", text))):
-        return None
-    text = re.sub(r"\\?[$€£¥₹]", "", text)
-    if _SPACED_THOUSANDS.fullmatch(text):
-        text = text.replace(" ", "")
-    if number := _SCIENTIFIC.fullmatch(text):  # as JSON writes a number; in LaTeX, e is Euler's
-        text = _as_power_of_ten(number)
-    return MathText(text, is_latex=True)
-
-
-def _with_delimited_exponents(prose: str) -> str:
-    """In prose, math-verify would read `1e-5` and `2 x 10^{-5}` as their first number."""
-    if _DELIMITED.search(prose):
-        return prose
-    prose = re.sub(rf"(?<![\w.]){_SCIENTIFIC.pattern}\b", _as_power_of_ten, prose)
-    power = r"(-?\d+(?:\.\d+)?)\s*(?:\\times|\\cdot|[×x*])\s*10\^[{(]?([+-]?\d+)[})]?"
-    return re.sub(power, lambda number: f"${_as_power_of_ten(number)}$", prose)
-
-
-def _as_power_of_ten(number: re.Match[str]) -> str:
-    return f"{number[1]} \\times 10^{{{int(number[2])}}}"
+    return as_latex(" ".join(text.split())) or leading_latex(text) or as_prose(f"answer: {text}")

@@ -11,7 +11,7 @@ from functools import cache
 
 from truetune.errors import RunError
 from truetune.rl.rewards import math_worker
-from truetune.rl.rewards.final_answer import MathText
+from truetune.rl.rewards.math_text import MathText
 
 SECONDS_TO_COMPARE = 5
 _ATTEMPTS = 2  # the first may have met a pause of the machine
