@@ -42,7 +42,7 @@ from truetune.data.schemas.rows import (
 from truetune.data.sources.formats.readers import read_file
 from truetune.data.sources.in_memory import read_rows
 from truetune.data.sources.opening import SKIP_BAD_ROWS, Opened, files_of, first_rows, row_error
-from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.data.wording import count_rows
 from truetune.errors import InputError
 from truetune.notices import notice, send
@@ -111,7 +111,7 @@ class RowEncoder:
         self._vocabulary = vocabulary
         self._today = datetime.fromisoformat(prompting.date) if prompting.date else datetime.now()
         self._has_chosen_template = False
-        self._text: Encoder | None = None
+        self._text: TextEncoder | None = None
         self._template: Template | None = None
         self._renderers: dict[tuple[Options, Template | None], Renderer] = {}
         self._stated_remarks: set[Remark] = set()
@@ -137,10 +137,10 @@ class RowEncoder:
         return max(self._vocabulary, self.text.size)
 
     @property
-    def text(self) -> Encoder:
+    def text(self) -> TextEncoder:
         """The encoder of text that has been through the template, or needs none."""
         if self._text is None:
-            self._text = Encoder(self.tokenizer)
+            self._text = TextEncoder(self.tokenizer)
         return self._text
 
     @property

@@ -29,7 +29,7 @@ from truetune.data.preparation import prepare
 from truetune.data.rendering.renderer import Options, Renderer
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.rows import Chat
-from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.errors import InputError
 
 QA = {"prompt": "red", "completion": "blue"}
@@ -337,7 +337,7 @@ PIECES = st.sampled_from(
     [*WORDS[:6], " ", "  ", "\n", "\n\n", "é", "<", "|>", "<r>", "<l>", "<|im_end|>", "<|im_start|>"]
 )
 TEXTS = st.lists(PIECES, max_size=12).map("".join)
-ENCODERS = [Encoder(make_tokenizer()), Encoder(sentencepiece_like())]
+ENCODERS = [TextEncoder(make_tokenizer()), TextEncoder(sentencepiece_like())]
 
 
 @given(TEXTS)
@@ -348,7 +348,7 @@ def test_encoding_in_pieces_equals_the_tokenizer(text):
 
 PLAIN_TEXTS = st.lists(st.sampled_from([*WORDS[:6], " ", "\n", "é"]), max_size=6).map("".join)
 TOKENIZERS = [make_tokenizer(), stock_tokenizer("qwen3"), stock_tokenizer("gemma")]
-TEMPLATES = [Template(Encoder(tokenizer), {}, datetime.now()) for tokenizer in TOKENIZERS]
+TEMPLATES = [Template(TextEncoder(tokenizer), {}, datetime.now()) for tokenizer in TOKENIZERS]
 
 
 @given(

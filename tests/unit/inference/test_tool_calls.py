@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers.datakit import assistant, stock_tokenizer, user
 from truetune.data.rendering.template import Template
-from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.inference.argument_types import typed_argument
 from truetune.inference.serving.choices import ChatChoice
 from truetune.inference.tool_calls import ResponseParser
@@ -24,13 +24,13 @@ SEVERAL = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "glm4moe", "glm5"
 
 def parser_of(name):
     tokenizer = stock_tokenizer(name)
-    return tokenizer, ResponseParser(Template(Encoder(tokenizer), {}, datetime.now()))
+    return tokenizer, ResponseParser(Template(TextEncoder(tokenizer), {}, datetime.now()))
 
 
 @pytest.mark.parametrize("name", [*SEVERAL, "deepseekv3_v5", "olmo3_instruct", "llama3_1", "gptoss"])
 def test_calls_are_read_as_the_template_writes_them(name):
     (tokenizer, parser), calls, rng = parser_of(name), CALLS if name in SEVERAL else CALLS[:1], random.Random(0)
-    template = Template(Encoder(tokenizer), {}, datetime.now())
+    template = Template(TextEncoder(tokenizer), {}, datetime.now())
     whole = template.render(template.adapt([user("Hello"), assistant("", tool_calls=calls)]), TOOLS)
     text = whole[whole.index(parser.opening, whole.index("Hello")) :]
     assert parser.parse(text, TOOLS) == assistant("", tool_calls=calls)
@@ -80,13 +80,13 @@ def test_gpt_oss_channels_are_read_whole_and_as_a_stream(text, expected):
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])
 def test_gemmas_thought_channel_is_reasoning(name):
-    parser = ResponseParser(Template(Encoder(stock_tokenizer(name)), {"enable_thinking": True}, datetime.now()))
+    parser = ResponseParser(Template(TextEncoder(stock_tokenizer(name)), {"enable_thinking": True}, datetime.now()))
     assert parser.parse("<|channel>thought\nred cat\n<channel|>42") == assistant("42", reasoning_content="red cat")
 
 
 def written(tokenizer, parser, calls):
     """The calls as a model of that template writes them, up to its stop token."""
-    template = Template(Encoder(tokenizer), {}, datetime.now())
+    template = Template(TextEncoder(tokenizer), {}, datetime.now())
     whole = template.render(template.adapt([user("Hello"), assistant("", tool_calls=calls)]), TOOLS)
     text = whole[whole.index(parser.opening, whole.index("Hello")) :]
     return re.sub(r"(<\|im_end\|>|<\|eot_id\|>|<\|endoftext\|>|</s>|<｜end▁of▁sentence｜>)\s*$", "", text)

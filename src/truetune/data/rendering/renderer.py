@@ -20,7 +20,7 @@ from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.messages import check_size, said
 from truetune.data.schemas.remarks import note
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens, TooLong
-from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.tokenizers.encoder import TextEncoder
 
 _SILENT_USER = said("user", "")
 _STAND_IN_ANSWER = said("assistant", "Answer")
@@ -61,7 +61,7 @@ class _Turn(NamedTuple):
 class Renderer:
     """Renders rows with one template and one set of options. Text and tokens need no template."""
 
-    def __init__(self, encoder: Encoder, template: Template | None, options: Options) -> None:
+    def __init__(self, encoder: TextEncoder, template: Template | None, options: Options) -> None:
         self.encoder = encoder
         self.template = template
         self.options = options

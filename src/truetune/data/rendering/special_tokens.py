@@ -18,7 +18,7 @@ _THINKING_MARK = re.compile(f"({THINK}|{END_THINK})")
 
 
 class Guard:
-    """Breaks typed marks, so that neither the template nor the tokenizer finds them. `Encoder` mends them."""
+    """Breaks typed marks, so that neither the template nor the tokenizer finds them. `TextEncoder` mends them."""
 
     def __init__(self, template: Template) -> None:
         self._template = template

@@ -14,7 +14,7 @@ from truetune.compat import compile_chat_template
 from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
 from truetune.data.schemas.rows import BadRow, Dropped, Message
-from truetune.data.tokenizers.encoder import Encoder
+from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.errors import InputError, first_line
 from truetune.notices import Notice
 
@@ -69,7 +69,7 @@ class Ending:
 class Template:
     """A tokenizer's chat template with its variables. `now` is the time that it takes for the present."""
 
-    def __init__(self, encoder: Encoder, variables: Mapping[str, Any], now: datetime) -> None:
+    def __init__(self, encoder: TextEncoder, variables: Mapping[str, Any], now: datetime) -> None:
         tokenizer = encoder.tokenizer
         self.encoder = encoder
         self._now = now

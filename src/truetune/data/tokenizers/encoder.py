@@ -59,7 +59,7 @@ class _Prefix(NamedTuple):
 _NO_PREFIX = _Prefix("", 0, [])
 
 
-class Encoder:
+class TextEncoder:
     """A tokenizer never merges across an added token, here a marker. So text is cut before each, and pieces are cached.
 
     Attributes:
