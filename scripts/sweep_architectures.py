@@ -15,7 +15,6 @@ import resource
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import truetune.model.lora.adapters  # noqa: F401  (imported once, before the forks)
 from scripts.tiny_configs import VOCABULARY, tiny_config
+from tests.helpers.tiny import make_tokenizer
 from truetune import console
 from truetune.config import RunConfig
 from truetune.core.batch import build_batch, split
@@ -44,6 +44,7 @@ from truetune.runs.models.reading import read_spec
 SECONDS, BYTES = 60, 2 << 30
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 CPU = torch.device("cpu")
+PASSES = Passes(longest=48, pass_tokens=200, dropout=True)
 _ORDER = ("WRONG", "packed", "padded", "refused", "not tried")
 
 
@@ -84,7 +85,7 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 def open_scorer(settings: RunConfig) -> Scorer:
     model = load_model(read_spec(settings), settings, CPU, VOCABULARY)
     scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
-    scorer.adopt(build_plan(scorer, KernelConfig.of(settings, Passes())))
+    scorer.adopt(build_plan(scorer, KernelConfig.of(settings, PASSES)))
     return scorer.train(dropout=False)
 
 
@@ -114,7 +115,10 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
         model = save_random_model(model_type, folder)
     except Exception as error:
         return Verdict("not tried", "no tiny model could be built", f"{type(error).__name__}: {first_line(error)}")
-    settings = RunConfig.of(model=folder, precision="fp32", objective="pretrain", max_length=64)
+    make_tokenizer().save_pretrained(folder)
+    settings = RunConfig.of(
+        model=folder, precision="fp32", objective="pretrain", max_length=64, gradient_checkpointing=True
+    )
     with console.recorded_notices() as notices:
         try:
             scorer = open_scorer(settings)
@@ -122,10 +126,10 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
             return Verdict("refused", _general(str(error).replace(folder, "it").split(": ", 1)[-1]), str(error))
     if (fault := disagreement(scorer, model)) is not None:
         return Verdict("WRONG", fault)
-    remarks = [notice for notice in notices if "fast path" in notice or "unusual" in notice]
+    remarks = [notice for notice in notices if re.search("fast path|unusual|start-up check", notice)]
     try:
         with console.recorded_notices() as said:
-            adapted = open_scorer(replace(settings, precision="bf16", lora_r=2))
+            adapted = open_scorer(settings.updated(precision="bf16", lora_r=2))
         if (adapted.packing.packed, adapted.plan.fast_paths) != (scorer.packing.packed, scorer.plan.fast_paths):
             remarks += ["With bf16 and LoRA:", *said]
     except InputError as error:

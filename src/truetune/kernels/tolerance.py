@@ -61,6 +61,10 @@ class Expectation:
                 return f"its gradients for {kind} differ from the model's own by {error:.1%}"
         return None
 
+    def holds_for(self, own: Outcome) -> bool:
+        """Tell whether the reference's outcome for another input is as near this truth as its own error explains."""
+        return self.has_exact and self.errors(own).value <= self.limits.value / 2 and self.mismatch(own) is None
+
     def allow_noise(self, noisy: Outcome) -> None:
         """Take the reference's own error from an outcome that it gave with a rounding's worth of noise."""
         self.limits = self._limits_for(self.errors(noisy))

@@ -133,10 +133,15 @@ class Trials:
         self._installation.remove()
         self._expected[0] = self._expectation(0, self._first)
         offset = self._longest - probe.LONGEST_PATH
-        if offset > 0:
-            far = self._if_it_runs(lambda: self.probe.run(self._reference, offset))
-            if far is not None:  # some models take no positions
-                self._expected[offset] = self._expectation(offset, far)
+        if offset <= 0:
+            return
+        far = self._if_it_runs(lambda: self.probe.run(self._reference, offset))
+        if far is None:  # some models take no positions
+            return
+        if self._on_any_rank(not self.near.holds_for(far)):
+            self._expected[offset] = self._expectation(offset, far)
+        else:  # most models see only the distances between tokens, which saves a second pass in fp32
+            self._expected[offset] = self.near
 
     def allow_for_noise(self) -> bool:
         """Widen the limits that no higher precision has set. Returns whether there were any."""

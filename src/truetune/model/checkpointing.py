@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truetune.compat import checkpoint_function, set_checkpoint_function
@@ -36,6 +37,15 @@ class CheckpointConfig:
         """A setting that is still open takes its default here."""
         values = {field.name: getattr(layout, field.name) for field in fields(cls)}
         return cls(**{name: value for name, value in values.items() if value is not None})
+
+    def in_effect(self, model: PreTrainedModel) -> "CheckpointConfig":
+        """Return the config without the savings that this model cannot take."""
+        config = self
+        if not model.supports_gradient_checkpointing:
+            config = CheckpointConfig(mlp_tile_tokens=self.mlp_tile_tokens)
+        if config.mlp_tile_tokens and not _dense_mlps(model):
+            return replace(config, mlp_tile_tokens=0)
+        return config
 
     def describe(self, layers: int) -> list[str]:
         """Word each saving that is on, for a model of so many layers."""
@@ -125,10 +135,14 @@ def _checkpoint(
         return own(run, *args, **kwargs)
 
 
+def _dense_mlps(model: PreTrainedModel) -> list[nn.Module]:
+    found = [part for name, part in text_modules(model).items() if name.rpartition(".")[2] in _MLP_NAMES]
+    return [mlp for mlp in found if not has_experts(mlp)]
+
+
 def _tile_mlps(scorer: Scorer, tokens: int) -> Callable[[], None]:
     """Experts are left whole: their routers report on the whole batch."""
-    found = [part for name, part in text_modules(scorer.base).items() if name.rpartition(".")[2] in _MLP_NAMES]
-    dense = [mlp for mlp in found if not has_experts(mlp)]
+    dense = _dense_mlps(scorer.base)
     if not dense:
         notice("no_tiles", "mlp_tile_tokens has no effect: the model has no dense MLP.", settings=["mlp_tile_tokens"])
     replaced = {mlp: vars(mlp).get("forward") for mlp in dense}

@@ -62,6 +62,6 @@ def _layout(setup: RunSetup, trainer: Trainer) -> str:
     parts = [
         "packed" if trainer.engine.scorer.packing.packed else "padded",
         f"{setup.config.layout.micro_batch_tokens:,} tokens a pass",
-        *CheckpointConfig.of(setup.config.layout).describe(layers),
+        *CheckpointConfig.of(setup.config.layout).in_effect(trainer.engine.scorer.base).describe(layers),
     ]
     return ", ".join(parts)
