@@ -18,21 +18,19 @@ class HeadKind:
     """A kind of output layer.
 
     Attributes:
-        noun: What messages call such a model.
         predicts_tokens: Whether it gives log-probs of tokens, and so can write text.
         peft_task: The `task_type` of its adapters.
         always_trained: Its modules that are trained whole, whatever else is frozen.
     """
 
-    noun: str
     predicts_tokens: bool
     peft_task: str
     always_trained: tuple[str, ...] = ()
 
 
-TOKEN_HEAD = HeadKind("language model", predicts_tokens=True, peft_task="CAUSAL_LM")
+TOKEN_HEAD = HeadKind(predicts_tokens=True, peft_task="CAUSAL_LM")
 # A reward model is transformers' sequence classifier, with one label.
-SCORE_HEAD = HeadKind("reward model", predicts_tokens=False, peft_task="SEQ_CLS", always_trained=(SCORE_LAYER,))
+SCORE_HEAD = HeadKind(predicts_tokens=False, peft_task="SEQ_CLS", always_trained=(SCORE_LAYER,))
 
 
 def head_of(config: PretrainedConfig) -> HeadKind:

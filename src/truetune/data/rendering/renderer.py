@@ -167,7 +167,7 @@ class Renderer:
         if chat.images and self.options.scored:
             raise BadRow("it has images, and a reward model is trained on text alone")
         if chat.variables:
-            return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)
+            return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)  # noqa: SLF001
         check_size(chat)
         if self.options.scored:
             return (self._scored_chat(chat, branch, made),)
