@@ -86,3 +86,24 @@ def is_pickle(file):
     except ValueError:
         return False
     return operations[0] == "PROTO"
+
+
+def _go_on_from_a_state(model):
+    """Each rank keeps its own state. Returns the steps after it, unbroken and in a new Trainer."""
+    settings = {"model": model, "precision": "fp32", "device": "cpu", "fsdp": True, "learning_rate": 1e-2}
+    unbroken, resumed = truetune.Trainer(**settings), truetune.Trainer(**settings)
+
+    def two_steps(trainer):
+        return [(trainer.forward_backward(token_rows(4)), trainer.optim_step())[1] for _ in range(2)]
+
+    two_steps(unbroken)
+    state = unbroken.state_dict()
+    resumed.load_state_dict(state)
+    with pytest.raises(truetune.InputError, match="its rank is 0, and not 1"):
+        resumed.load_state_dict(resumed.world.gather(state)[0])
+    return two_steps(unbroken), two_steps(resumed)
+
+
+def test_sharded_ranks_go_on_from_their_own_states(tiny_llama):
+    for unbroken, resumed in on_workers(2, _go_on_from_a_state, tiny_llama):
+        assert resumed == unbroken
