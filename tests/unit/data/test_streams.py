@@ -196,7 +196,7 @@ def test_plan_and_inspect_read_the_first_rows(tiny_llama):
     plan = truetune.plan(**endless(max_steps=70))
     assert plan.steps == 70 and "first rows" in dict(plan.lines())["stream"]
     assert len(list(truetune.inspect(**endless()).records())) == 9
-    with pytest.raises(InputError, match="Set max_steps"):
+    with pytest.raises(InputError, match="Set --max_steps"):
         truetune.plan(**endless())
     with pytest.raises(InputError, match="generator cannot be copied"):
         truetune.train(**endless(max_steps=1, nproc=2, device="cpu"))
