@@ -1,10 +1,16 @@
+import ast
+import inspect
 import logging
 import pickle
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
+import truetune
 from truetune import console
+from truetune.config import FIELDS
 from truetune.errors import InputError
 from truetune.notices import LOGGER, Notice, as_flag, as_keyword, as_yaml, notice, recorded_notices, worded_as_flags
 
@@ -81,3 +87,24 @@ def test_an_error_carries_its_settings_between_processes():
     error = pickle.loads(pickle.dumps(InputError("Too long.", settings=["data"], remedy="Raise `max_length`.")))
     assert error.settings == ("data", "max_length")
     assert str(InputError.from_notice(error.notice, "rows.jsonl: ")) == "rows.jsonl: Too long. Raise max_length."
+
+
+def test_every_remedy_in_the_source_names_real_settings_and_no_flag_of_ours():
+    known = {
+        *FIELDS,
+        *inspect.signature(truetune.export).parameters,
+        *inspect.signature(truetune.Chat.stream).parameters,
+    }
+    remedies = [
+        (file.name, part.value)
+        for file in Path(truetune.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.keyword) and node.arg == "remedy"
+        for part in ast.walk(node.value)
+        if isinstance(part, ast.Constant) and isinstance(part.value, str)
+    ]
+    assert len(remedies) > 100
+    for file, remedy in remedies:
+        assert set(Notice("a", "", remedy=remedy).settings) <= known, (file, remedy)
+        if "truetune " not in remedy:  # a whole command keeps its flags
+            assert not set(re.findall(r"--(\w+)\b(?!-)", remedy)) & set(FIELDS), (file, remedy)

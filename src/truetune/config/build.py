@@ -133,6 +133,7 @@ def _say_surprises(config: RunConfig, asked: Mapping[str, Any]) -> None:
             "packing only saves compute here: a step still holds batch_size rows. Other trainers' packing fills each "
             "sequence with rows.",
             remedy="For steps of that size, set `batch_tokens` to the batch size times `max_length`.",
+            settings=["batch_size"],
         )
     if asked.get("hub_model_id") and not config.output.push_to_hub:
         notice(

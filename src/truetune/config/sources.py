@@ -103,7 +103,8 @@ def _described_source(name: str, entry: dict[str, Any]) -> Source:
     given = {key: value for key, value in entry.items() if value is not None}
     if "name" in given and (name != "eval_data" or not re.fullmatch(r"[\w.-]+", str(given["name"]))):
         raise InputError(
-            f"{name}: {given['name']!r:.40} cannot be a name. Only eval_data has names, of letters and digits."
+            f"{name}: {given['name']!r:.40} cannot be a name. Only eval_data has names, of letters and digits.",
+            settings=["eval_data"],
         )
     if "weight" in given:
         given["weight"] = _weight(name, path, given["weight"])

@@ -149,7 +149,9 @@ def _repository(source: Path, push_to_hub: bool, hub_model_id: str | None) -> st
     """Return the repository to push to, if there is to be a push."""
     if hub_model_id and not push_to_hub:
         raise InputError(
-            "hub_model_id has no effect without push_to_hub.", remedy="Set `push_to_hub`, or leave it out."
+            "hub_model_id has no effect without push_to_hub.",
+            remedy="Set `push_to_hub`, or leave it out.",
+            settings=["hub_model_id"],
         )
     if hub_model_id or not push_to_hub:
         return hub_model_id

@@ -79,14 +79,16 @@ class AnswersFile:
     def start(self, record: dict[str, Any], rows: list[int]) -> list[Line]:
         """Return the whole lines that it holds already. `rows` has the row of each line that it is to hold."""
         if self.path.exists() and not self.path.is_file():
-            raise InputError(f"output_file: {self.path} is not a file.")
+            raise InputError(f"output_file: {self.path} is not a file.", settings=["output_file"])
         try:
             if self.path.exists() and self.path.stat().st_size:
                 return self._resume(record, rows)
             files.write_text(self._record, json.dumps({"version": FORMAT_VERSION} | record))
             self.path.touch()
         except OSError as error:
-            raise InputError(f"output_file: cannot write {self.path}: {error.strerror}.") from None
+            raise InputError(
+                f"output_file: cannot write {self.path}: {error.strerror}.", settings=["output_file"]
+            ) from None
         return []
 
     def append(self, lines: list[Line]) -> None:

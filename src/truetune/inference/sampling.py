@@ -21,13 +21,16 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if self.max_completion_length < 1:
-            raise InputError(f"max_completion_length must be at least 1; got {self.max_completion_length}.")
+            raise InputError(
+                f"max_completion_length must be at least 1; got {self.max_completion_length}.",
+                settings=["max_completion_length"],
+            )
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"temperature must be 0 or more; got {self.temperature}.")
         if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1; got {self.top_p}.")
+            raise InputError(f"top_p must be above 0 and at most 1; got {self.top_p}.", settings=["top_p"])
         if self.top_k < 0:
-            raise InputError(f"top_k must be 0 or more; got {self.top_k}.")
+            raise InputError(f"top_k must be 0 or more; got {self.top_k}.", settings=["top_k"])
 
     def limit_for(self, prompt: "Prompt", context: int | None) -> int:
         """Return the most tokens that a completion of `prompt` can get, in a model of `context` positions."""

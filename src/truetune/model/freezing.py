@@ -31,7 +31,9 @@ def chosen_weights(model: PreTrainedModel, settings: AdapterSettings) -> set[nn.
         _check_matches(model, pattern, chosen)
     if not chosen:
         raise InputError(
-            "trainable_layers finds no numbered layers in this model.", remedy="Use `trainable_parameters`."
+            "trainable_layers finds no numbered layers in this model.",
+            remedy="Use `trainable_parameters`.",
+            settings=["trainable_layers"],
         )
     for name in head_of(model.config).always_trained:
         chosen.update(model.get_submodule(name).parameters())
@@ -79,10 +81,15 @@ def _in_chosen_layers(
 def _chosen_layers(total: int, settings: AdapterSettings) -> range:
     count = settings.trainable_layers
     if abs(count) > total:
-        raise InputError(f"trainable_layers is {count}, and the model has {total} layers.")
+        raise InputError(
+            f"trainable_layers is {count}, and the model has {total} layers.", settings=["trainable_layers"]
+        )
     if settings.spread_trainable_layers:
         if count < 0 or total % count:
-            raise InputError(f"spread_trainable_layers needs trainable_layers above 0 that divide {total} layers.")
+            raise InputError(
+                f"spread_trainable_layers needs trainable_layers above 0 that divide {total} layers.",
+                settings=["spread_trainable_layers", "trainable_layers"],
+            )
         return range(total // count - 1, total, total // count)
     if count > 0:
         return range(total - count, total)
@@ -98,10 +105,12 @@ def _check_matches(model: PreTrainedModel, pattern: str, chosen: set[nn.Paramete
     for name, weight in found.items():
         if first_names[weight] != name:
             raise InputError(
-                f"trainable_parameters: {name} is tied to {first_names[weight]}. Name that one, to train both."
+                f"trainable_parameters: {name} is tied to {first_names[weight]}. Name that one, to train both.",
+                settings=["trainable_parameters"],
             )
     kinds = list(dict.fromkeys(_LAYER.sub(".N.", name) for name in first_names.values()))
     raise InputError(
         f"trainable_parameters: {pattern} matches no weight that this run can train. "
-        f"With N for a layer's number, the model has {', '.join(kinds[:_LISTED_NAMES])}."
+        f"With N for a layer's number, the model has {', '.join(kinds[:_LISTED_NAMES])}.",
+        settings=["trainable_parameters"],
     )

@@ -242,6 +242,7 @@ class Scorer(nn.Module):
                 "own_randomness",
                 "This model draws random numbers of its own while it trains (attention dropout in padded batches, "
                 "say). They follow the seed, but change with micro_batch_tokens and the number of devices.",
+                settings=["micro_batch_tokens"],
             )
 
     def _through_head(self, batch: Batch, routing: bool) -> tuple[Tensor, ModelOutput]:

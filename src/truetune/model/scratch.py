@@ -42,13 +42,18 @@ def scratch_config(settings: ModelSettings, max_length: int | None = None) -> Pr
     given = {_known_key(base, key): value for key, value in (settings.model_config or {}).items()}
     for name in settings.changed(*_SIZES):
         if given.setdefault(_known_key(base, name), getattr(settings, name)) != getattr(settings, name):
-            raise InputError(f"{name} and model_config give different values for the same size. Leave one out.")
+            raise InputError(
+                f"{name} and model_config give different values for the same size. Leave one out.",
+                settings=["model_config"],
+            )
     values = base.to_dict() | _implied(base, given, max_length) | given
     values = {key: value for key, value in values.items() if key not in ("quantization_config", "_name_or_path")}
     try:
         config = type(base).from_dict(values | {"dtype": "float32"})
     except Exception as error:  # each family validates in its own way
-        raise InputError(f"These sizes and model_config do not make a {base.model_type}: {_gist(error)}") from None
+        raise InputError(
+            f"These sizes and model_config do not make a {base.model_type}: {_gist(error)}", settings=["model_config"]
+        ) from None
     config.name_or_path = base.name_or_path if "auto_map" in values else ""  # remote code is found by this name
     return config
 
@@ -72,7 +77,10 @@ def fit_to_tokenizer(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBas
     given = settings.model_config or {}
     needed = max(tokenizer.get_vocab().values()) + 1
     if "vocab_size" in given and config.vocab_size < needed:
-        raise InputError(f"model_config: vocab_size is {config.vocab_size}, but the tokenizer has {needed} tokens.")
+        raise InputError(
+            f"model_config: vocab_size is {config.vocab_size}, but the tokenizer has {needed} tokens.",
+            settings=["model_config"],
+        )
     padded_for_this_tokenizer = not settings.tokenizer and 0 <= config.vocab_size - needed < 1024
     if "vocab_size" not in given and not padded_for_this_tokenizer:
         config.vocab_size = needed
@@ -88,7 +96,9 @@ def new_model(config: PretrainedConfig, seed: int, trust_remote_code: bool = Fal
     try:
         values = InitialValues(config, seed, trust_remote_code)
     except (ValueError, KeyError, TypeError, AssertionError) as error:
-        raise InputError(f"These sizes and model_config do not make a {config.model_type}: {_gist(error)}") from None
+        raise InputError(
+            f"These sizes and model_config do not make a {config.model_type}: {_gist(error)}", settings=["model_config"]
+        ) from None
     with no_init_weights(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
@@ -112,7 +122,8 @@ def _base_config(settings: ModelSettings) -> PretrainedConfig:
     except Exception as error:  # the Hub, the JSON reader and each family raise their own kinds
         raise InputError(
             f"Cannot read a model config from {model}: {_gist(error)}\n"
-            "With from_scratch, model is a Hub id, a folder, a config file, or a family such as gpt2 or llama."
+            "With from_scratch, model is a Hub id, a folder, a config file, or a family such as gpt2 or llama.",
+            settings=["from_scratch"],
         ) from None
     return copy.deepcopy(config.get_text_config())
 
@@ -145,7 +156,10 @@ def _known_key(config: PretrainedConfig, name: str) -> str:
         return name
     nearest = difflib.get_close_matches(name, [key for key in config.to_dict() if not key.startswith("_")], n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    raise InputError(f"A {config.model_type} config has no {name!r}, so it cannot be set in model_config.{hint}")
+    raise InputError(
+        f"A {config.model_type} config has no {name!r}, so it cannot be set in model_config.{hint}",
+        settings=["model_config"],
+    )
 
 
 def _implied(base: PretrainedConfig, given: dict[str, Any], max_length: int | None) -> dict[str, Any]:
@@ -154,7 +168,9 @@ def _implied(base: PretrainedConfig, given: dict[str, Any], max_length: int | No
     def wanted(name: str) -> int | None:
         value = given.get(_key(base, name) or "")
         if value is not None and (type(value) is not int or value < 1):
-            raise InputError(f"model_config: {name} must be a whole number above 0, not {value!r:.80}.")
+            raise InputError(
+                f"model_config: {name} must be a whole number above 0, not {value!r:.80}.", settings=["model_config"]
+            )
         return value
 
     implied: dict[str, Any] = {}

@@ -156,7 +156,9 @@ def _max_length(config: RunConfig, spec: ModelSpec) -> int:
         remedy = f"Set `max_length={limit}` or less."
         if spec.from_scratch or getattr(spec.text_config, "rope_parameters", None):  # no table of positions
             remedy += f" Or train it for longer sequences: `model_config='{{max_position_embeddings: {asked}}}'`"
-        raise InputError(f"max_length is {asked:,}, but {spec.name} has {limit:,} positions.", remedy=remedy)
+        raise InputError(
+            f"max_length is {asked:,}, but {spec.name} has {limit:,} positions.", remedy=remedy, settings=["max_length"]
+        )
     return asked
 
 

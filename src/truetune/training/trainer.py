@@ -150,7 +150,7 @@ class Trainer:
         if learning_rate is None:
             learning_rate = self._learning_rate(calls[0].objective)
         if not 0 <= learning_rate < math.inf:
-            raise InputError(f"learning_rate must be 0 or more; got {learning_rate}.")
+            raise InputError(f"learning_rate must be 0 or more; got {learning_rate}.", settings=["learning_rate"])
         trees = [tree for call in calls for tree in call.step.trees]
         metrics, factor = self._gradients.reduce(self.steps + 1)
         limit = self.config.training.max_grad_norm

@@ -115,7 +115,10 @@ def job_environment(folders: Folders) -> dict[str, str]:
 
 def _check_runs_no_code(config: RunConfig) -> None:
     if config.model.trust_remote_code:
-        raise InputError("trust_remote_code cannot be turned on from the page. Use truetune train for such a model.")
+        raise InputError(
+            "trust_remote_code cannot be turned on from the page. Use truetune train for such a model.",
+            settings=["trust_remote_code"],
+        )
     allowed = {name for treatment, names in TREATMENT.items() if treatment != "refused" for name in names}
     for name in config.changed(*FIELDS):
         if name not in allowed and holds_text(FIELDS[name].type):
@@ -128,14 +131,18 @@ def _check_runs_no_code(config: RunConfig) -> None:
             remedy="Use truetune train for a function of your own.",
         )
     for keys, _ in strings(config.value("processor_kwargs")):  # a string could name a file or a class
-        raise InputError(f"processor_kwargs: {keys[-1]} cannot be set to text from the page.")
+        raise InputError(
+            f"processor_kwargs: {keys[-1]} cannot be set to text from the page.", settings=["processor_kwargs"]
+        )
 
 
 def _check_model_config(config: object) -> None:
     """Refuse the strings that could name a file, or a Hub repository of kernels to download and run."""
     for keys, value in strings(config):
         if not _WORD.fullmatch(value) or any("_implementation" in key for key in keys):
-            raise InputError(f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.")
+            raise InputError(
+                f"model_config: {keys[-1]} cannot be set to {value!r:.80} from the page.", settings=["model_config"]
+            )
 
 
 def _check_reference_model(folders: Folders, config: RunConfig) -> None:

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import truetune
 from scripts import sweep_architectures as sweep
 from tests.helpers.architectures import save_family
+from tests.helpers.notices import said_notices
 from tests.helpers.oracle import ONE_SGD_STEP, dpo_loss, load, sequences, sft_loss
 from tests.helpers.tiny import make_tokenizer, pair_rows, save_model, sft_rows, step_lines, write_jsonl
-from truetune import console
 from truetune.config import RunConfig, combinations
 from truetune.core.batch import build_batch
 from truetune.errors import InputError
@@ -92,7 +92,7 @@ def test_peft_loads_the_model_that_was_trained(name, settings, models, rows, tmp
 def test_the_gradients_of_token_rows_are_pefts(name, models, rows, tmp_path):
     settings = {"model": models[name], "data": rows, "lora_r": 2, "new_tokens": [" the", " red"], **ONE_SGD_STEP}
     truetune.train(output_dir=tmp_path / "before", **settings | {"learning_rate": 0})
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         truetune.train(output_dir=tmp_path / "after", **settings)
     before, after = by_peft(tmp_path / "before", is_trainable=True), by_peft(tmp_path / "after")
     sft_loss(before, sequences(str(tmp_path / "after"), rows)).backward()

@@ -13,9 +13,9 @@ import truetune
 from scripts import sweep_architectures as sweep
 from scripts.tiny_configs import tiny_config
 from tests.helpers.architectures import save_family
+from tests.helpers.notices import said_notices
 from tests.helpers.oracle import ONE_SGD_STEP, assert_step_matches, sequences, sft_loss
 from tests.helpers.tiny import CHATML, pair_rows, save_model, sft_rows, step_lines, write_jsonl
-from truetune import console
 from truetune.config import RunConfig
 from truetune.core.batch import Packing, build_batch
 from truetune.errors import InputError
@@ -33,7 +33,7 @@ PADDED = {"jamba": "cannot keep packed examples apart", "bloom": "attention inte
 
 
 def open_scorer(folder, **settings):
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         return sweep.open_scorer(RunConfig.of(model=folder, precision="fp32", **settings)), " ".join(notices)
 
 
@@ -129,7 +129,7 @@ def test_dpo_runs_without_dropout(family, dropout, settings, tmp_path):
 @pytest.mark.parametrize("packing", [True, False])
 def test_dropout_that_follows_the_layout_is_announced(packing, rows, tmp_path):
     folder = save_model(tmp_path / "model", attention_dropout=0.2)
-    with console.recorded_notices() as notices:
+    with said_notices() as notices:
         truetune.train(model=folder, data=rows, output_dir=tmp_path / "run", max_steps=1, packing=packing)
     assert any("random numbers of its own" in notice for notice in notices) != packing
 

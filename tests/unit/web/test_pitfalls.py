@@ -23,6 +23,7 @@ from truetune.config import build_config, dump_config
 from truetune.data.images.files import decode
 from truetune.errors import InputError
 from truetune.exporting import hub
+from truetune.model.saved_spec import Quantization, SavedSpec, write_spec
 from truetune.notices import Notice, notice, recorded_notices
 from truetune.planning import planner
 from truetune.runs.folder import METRICS
@@ -159,6 +160,14 @@ def test_a_refusal_comes_at_once_and_names_the_control_behind_it(tabs, workspace
     (workspace / "runs/notes").mkdir(exist_ok=True)
     (workspace / "runs/notes/README.md").touch()
     assert words in check(tabs, **filled) and words in train(tabs, **filled) and not queued
+
+
+def test_the_whole_model_of_a_quantised_run_is_not_its_adapter_again(tmp_path):
+    write_spec(tmp_path / "rounded", SavedSpec(quantization=Quantization(4)))
+    filled = {"model": "rounded", "data": "rows.jsonl"}
+    configs = [form.to_config(filled | {"method": method}, Folders(tmp_path)) for method in form.METHODS]
+    assert [config.adapter.load_in_4bit for config in configs] == [None, False, True]
+    assert [form.from_config(config, Folders(tmp_path), "a")["method"] for config in configs] == list(form.METHODS)
 
 
 def test_a_field_that_has_no_effect_is_named(tabs, queued):

@@ -94,7 +94,8 @@ def tokenize(encoder: RowEncoder) -> TokenizeResult:
 def _prefix(given: str) -> str:
     if given.endswith(("/", "\\")) or Path(given).name in ("", ".."):
         raise InputError(
-            f"output_prefix {given} is a folder. Add the start of the files' names: {Path(given, 'corpus')}."
+            f"output_prefix {given} is a folder. Add the start of the files' names: {Path(given, 'corpus')}.",
+            settings=["output_prefix"],
         )
     path = Path(given).expanduser()
     return str(path.with_suffix("") if path.suffix in (".bin", ".idx") else path)

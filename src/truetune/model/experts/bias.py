@@ -22,7 +22,10 @@ def train_biases(model: nn.Module) -> None:
     """Make each router's bias a parameter."""
     routers = [module for module in model.modules() if hasattr(module, _BIAS)]
     if not routers:
-        raise InputError("router_bias_update_rate has no effect: the model's routers have no bias. Leave it out.")
+        raise InputError(
+            "router_bias_update_rate has no effect: the model's routers have no bias. Leave it out.",
+            settings=["router_bias_update_rate"],
+        )
     for router in routers:
         values = getattr(router, _BIAS).detach().float()
         delattr(router, _BIAS)

@@ -89,10 +89,15 @@ def _named(name: str, layers: set[str], stacks: set[str], asked: Sequence[str]) 
     if named == Targets() and set(name) & set("*|[(\\"):
         named = Targets(_by_pattern(name, layers), _by_pattern(name, stacks))
     if named == Targets():
-        raise InputError(f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}")
+        raise InputError(
+            f"lora_target_modules: {no_such(name, 'layer', layers | stacks)}", settings=["lora_target_modules"]
+        )
     partner = f"{path}{dot}{_PARTNERS.get(leaf)}"
     if leaf in _PARTNERS and matching(stacked, [FUSED]) and {partner, ALL_LINEAR}.isdisjoint(asked):
-        raise InputError(f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.")
+        raise InputError(
+            f"lora_target_modules: the experts hold {name} and {partner} as one weight. Name both.",
+            settings=["lora_target_modules"],
+        )
     return named
 
 
@@ -101,7 +106,10 @@ def _peft_default(model: PreTrainedModel) -> list[str]:
 
     family = model.config.model_type
     if family not in DEFAULTS:
-        raise InputError(f"lora_target_modules: peft has no default for {family}. Name the modules, or {ALL_LINEAR}.")
+        raise InputError(
+            f"lora_target_modules: peft has no default for {family}. Name the modules, or {ALL_LINEAR}.",
+            settings=["lora_target_modules"],
+        )
     return list(DEFAULTS[family])
 
 
@@ -109,7 +117,9 @@ def _by_pattern(pattern: str, names: Iterable[str]) -> frozenset[str]:
     try:
         return frozenset(filter(re.compile(pattern).fullmatch, names))
     except re.error as error:
-        raise InputError(f"lora_target_modules: {pattern!r} is not a regular expression: {error}.") from None
+        raise InputError(
+            f"lora_target_modules: {pattern!r} is not a regular expression: {error}.", settings=["lora_target_modules"]
+        ) from None
 
 
 def find_whole(model: PreTrainedModel, asked: Sequence[str]) -> set[str]:
@@ -117,7 +127,7 @@ def find_whole(model: PreTrainedModel, asked: Sequence[str]) -> set[str]:
     modules = {name: module for name, module in text_modules(model).items() if name and list(module.parameters())}
     for name in asked:
         if not matching(modules, [name]):
-            raise InputError(f"modules_to_save: {no_such(name, 'module', modules)}")
+            raise InputError(f"modules_to_save: {no_such(name, 'module', modules)}", settings=["modules_to_save"])
     found = matching(modules, asked)
     tables = table_names(model)
     if is_tied(model) and not found.isdisjoint(tables):

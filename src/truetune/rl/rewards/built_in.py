@@ -72,11 +72,13 @@ def valid_json(completions: list[str]) -> list[float]:
 
 def _regex(pattern: str) -> Callable[..., list[float]]:
     if not pattern:
-        raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.")
+        raise InputError(f"reward_funcs: {REGEX} needs a pattern after it.", settings=["reward_funcs"])
     try:
         compiled = re.compile(pattern)
     except re.error as error:
-        raise InputError(f"reward_funcs: {pattern!r:.80} is not a regular expression: {error}.") from None
+        raise InputError(
+            f"reward_funcs: {pattern!r:.80} is not a regular expression: {error}.", settings=["reward_funcs"]
+        ) from None
     checks_the_reasoning = "think>" in pattern
     read: Callable[[str], str] = str.strip if checks_the_reasoning else without_reasoning
 

@@ -92,7 +92,8 @@ def _load(code: Code, open_model: OpenModel | None) -> tuple[str, Callable[..., 
     if hasattr(code.passed, "save_pretrained"):
         raise InputError(
             f"reward_funcs: a loaded {type(code.passed).__name__} cannot be in the list. Save it and its tokenizer "
-            "with save_pretrained, and name that folder."
+            "with save_pretrained, and name that folder.",
+            settings=["reward_funcs"],
         )
     if ":" in code.name:
         return code.name.rpartition(":")[2], load_callable("reward_funcs", code)
@@ -104,5 +105,6 @@ def _load(code: Code, open_model: OpenModel | None) -> tuple[str, Callable[..., 
             reason = f" As a reward model: {error}"
     raise InputError(
         f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, a reward model, or one of "
-        f"{', '.join(BUILT_IN_REWARDS)}.{reason}"
+        f"{', '.join(BUILT_IN_REWARDS)}.{reason}",
+        settings=["reward_funcs"],
     )

@@ -148,7 +148,10 @@ class Toolbox:
         route = row.columns.get(_ROUTE)
         if str(route) not in self._pools:
             known = ", ".join(map(str, self._pools))
-            raise InputError(f"{row.origin}: its `{_ROUTE}` is {route!r:.60}, and environment_factory has {known}.")
+            raise InputError(
+                f"{row.origin}: its `{_ROUTE}` is {route!r:.60}, and environment_factory has {known}.",
+                settings=["environment_factory"],
+            )
         return self._pools[str(route)]
 
     def _invoke(self, call: ToolCall) -> str | Awaitable[str | None] | None:
@@ -164,9 +167,14 @@ class Toolbox:
     def _new_environment(self, factory: Factory) -> Environment:
         ((environment, error),) = call_all([factory], self._seconds)
         if error is not None:
-            raise InputError(f"environment_factory {self._why(error)} and made no environment.") from error
+            raise InputError(
+                f"environment_factory {self._why(error)} and made no environment.", settings=["environment_factory"]
+            ) from error
         if not callable(getattr(environment, "reset", None)):
-            raise InputError(f"environment_factory made a {type(environment).__name__}, which has no method reset.")
+            raise InputError(
+                f"environment_factory made a {type(environment).__name__}, which has no method reset.",
+                settings=["environment_factory"],
+            )
         return environment
 
     def _why(self, error: BaseException) -> str:
@@ -190,7 +198,10 @@ def _factories(code: Code) -> dict[str | None, Factory]:
     if callable(named):
         return {None: named}
     if not isinstance(named, Mapping) or not named or not all(map(callable, named.values())):
-        raise InputError(f"environment_factory: {code.name} is neither a callable nor a mapping of names to callables.")
+        raise InputError(
+            f"environment_factory: {code.name} is neither a callable nor a mapping of names to callables.",
+            settings=["environment_factory"],
+        )
     return {str(name): factory for name, factory in named.items()}
 
 

@@ -42,7 +42,10 @@ class VLLMServer:
         try:
             served = next(model for model in self._get("/v1/models")["data"] if not model.get("parent"))
         except (KeyError, TypeError, StopIteration):
-            raise InputError(f"vllm_server_base_url: {self._url} lists no model. Is it a vLLM server?") from None
+            raise InputError(
+                f"vllm_server_base_url: {self._url} lists no model. Is it a vLLM server?",
+                settings=["vllm_server_base_url"],
+            ) from None
         self._model = served["id"]
         self._context = served.get("max_model_len") or policy.context_length
         self._steps: int | None = None  # of the weights that the server has

@@ -171,11 +171,13 @@ def _change(config: PretrainedConfig, changes: dict[str, Any], name: str) -> Non
     for key, value in changes.items():
         owner = config if hasattr(config, key) else config.get_text_config(decoder=True)
         if not hasattr(owner, key):
-            raise InputError(f"model_config: the config of {name} has no {key!r}.")
+            raise InputError(f"model_config: the config of {name} has no {key!r}.", settings=["model_config"])
         try:
             setattr(owner, key, value)
         except Exception as error:  # the config's own validation
-            raise InputError(f"model_config: {key} cannot be {value!r}: {' '.join(str(error).split())}") from None
+            raise InputError(
+                f"model_config: {key} cannot be {value!r}: {' '.join(str(error).split())}", settings=["model_config"]
+            ) from None
 
 
 def _check_sizes(config: PretrainedConfig, settings: ModelSettings, name: str) -> None:

@@ -186,7 +186,7 @@ class SetupTab:
         updates: Updates = {self.stale: _STALE if checked and checked != _without_blanks(filled) else ""}
         try:
             with recorded_notices():  # else they would join those of another event
-                config = form.to_config(filled)
+                config = form.to_config(filled, self.folders)
         except InputError as error:
             return updates | {self.command: f"# {error}", self.yaml: ""}
         return updates | {self.command: to_command(config), self.yaml: dump_config(config, only_changed=True)}
@@ -197,7 +197,7 @@ class SetupTab:
         runs = self.page.runs
         try:
             with recorded_notices() as notices:
-                config = runs.for_new_run(form.to_config(filled))
+                config = runs.for_new_run(form.to_config(filled, self.folders))
             with runs.turns.take("another check"):
                 shown = preview(config, runs, notices)
         except Exception as error:
@@ -210,7 +210,7 @@ class SetupTab:
         visit = values[self.page.visit]
         try:
             with recorded_notices() as notices:
-                config = form.to_config(filled)
+                config = form.to_config(filled, self.folders)
             id = self.page.runs.start(config)
         except Exception as error:
             yield {self.message: self.page.failure("The run was not started", error, _controls(filled))}

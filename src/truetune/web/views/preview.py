@@ -34,7 +34,7 @@ def preview(config: RunConfig, runs: Runs, said: Sequence[Notice] = ()) -> str:
     with recorded_notices() as notices, images_inside(folders):
         inspection = api.inspect(config)
         if inspection.fault:
-            return markup.message("bad", *for_page([inspection.fault, *inspection.problems()], folders))
+            return markup.message("bad", folders.short(inspection.fault), *for_page(inspection.notices, folders))
         try:
             plan = api.plan(config)
         except Exception as error:  # the data's preview is still worth showing
@@ -44,7 +44,7 @@ def preview(config: RunConfig, runs: Runs, said: Sequence[Notice] = ()) -> str:
             verdict, details = _verdict_and_plan(plan, inspection, config, runs)
         examples = "".join(_examples(inspection, folders))
     parts = [verdict, _counts(inspection)]
-    problems = for_page([*said, *inspection.problems(), *notices], folders)
+    problems = for_page([*said, *inspection.notices, *notices], folders)
     if problems:
         parts.append(markup.message("warn", "Worth a look", *problems))
     return "".join([*parts, details, markup.card("What the model sees", examples)])

@@ -26,9 +26,9 @@ class Controls:
 SETUP = Controls(form.LABELS, has_folded_settings=True)
 
 
-def for_page(given: Iterable[Notice | str], folders: Folders, controls: Controls = SETUP) -> list[str]:
+def for_page(notices: Iterable[Notice], folders: Folders, controls: Controls = SETUP) -> list[str]:
     """Return a line for each notice, and then where their controls are, once for all of them."""
-    notices = list(dict.fromkeys(Notice("text", one) if isinstance(one, str) else one for one in given))
+    notices = list(dict.fromkeys(notices))
     lines = [folders.short(_worded(notice, controls)) for notice in notices]
     return lines + _places(notices, controls)
 

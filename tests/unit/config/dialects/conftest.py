@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from truetune import console
+from tests.helpers.notices import said_notices
 from truetune.settings import build_settings
 
 
@@ -12,7 +12,7 @@ def read(tmp_path, monkeypatch):
 
     def read(config, **flags):
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-        with console.recorded_notices() as read.said:
+        with said_notices() as read.said:
             return build_settings("config.yaml", **flags)
 
     return read

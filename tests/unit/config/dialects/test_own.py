@@ -10,9 +10,10 @@ from transformers import AutoTokenizer, TrainingArguments
 
 import truetune
 from tests.helpers.flags import settings_from_flags
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import read_jsonl, sft_rows, write_jsonl
 from tests.unit.config.dialects.checks import assert_has, texts
-from truetune import InputError, console
+from truetune import InputError
 from truetune.cli.main import main
 from truetune.config import Source, build_config
 from truetune.config.dialects import DIALECTS
@@ -38,7 +39,7 @@ def test_every_key_that_is_renamed_becomes_a_setting():
 
 
 def test_a_scripts_flags():
-    with console.recorded_notices() as said:
+    with said_notices() as said:
         found = flags(
             "--local-rank=0 --load ckpt --save out --train-data a b --valid-data c --micro-batch-size 4 --num-layers 2 "
             "--num-workers 8 --logging-dir logs --enable-gradient-checkpointing --flash true --lr 1e-4 --min-lr 1e-5 "
@@ -105,7 +106,7 @@ def test_a_released_file_keeps_truetunes_defaults(read):
 def test_a_hub_id_alone_gets_a_notice_but_a_stored_run_does_not(read, tmp_path):
     (tmp_path / "run.yaml").write_text(dump_settings(read({"hub_model_id": "me/x"})))
     assert "without push_to_hub" in read.said[0]
-    with console.recorded_notices() as said:
+    with said_notices() as said:
         build_settings("run.yaml")
         build_settings(hub_model_id="me/x", push_to_hub=True)
     assert said == []
@@ -123,7 +124,7 @@ def test_a_hub_id_alone_gets_a_notice_but_a_stored_run_does_not(read, tmp_path):
 def test_a_setting_that_a_run_cannot_use_is_named(tiny_llama, tmp_path, given, used_with):
     data = write_jsonl(tmp_path / "rows.jsonl", sft_rows(4))
     for more in ({}, used_with):
-        with console.recorded_notices() as said:
+        with said_notices() as said:
             open_run(build_config(model=tiny_llama, data=data, **given | more))
         assert (f"{next(iter(given))} is ignored" in " ".join(said)) == (not more)
 
