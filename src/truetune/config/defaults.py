@@ -76,6 +76,9 @@ def default_output_dir(config: RunConfig, loss: str = "") -> str:
     """Return a folder that the same settings always get, so that the same command resumes."""
     plain = with_absolute_paths(config).to_plain(only_changed=True)
     fixed = {name: value for name, value in plain.items() if not FIELDS[name].metadata["free"]}
+    for name in ("load_in_4bit", "load_in_8bit"):  # false was their default when stored runs got their names
+        if fixed.get(name) is False:
+            del fixed[name]
     digest = hashlib.sha256((json.dumps(fixed, sort_keys=True) + loss).encode()).hexdigest()[:6]
     model = Path(str(config.model.model)).name
     data = Path(config.data.sources[0].path).name.partition(".")[0]

@@ -1,7 +1,7 @@
 import pytest
 
 import truetune
-from tests.helpers.tiny import sft_rows, write_jsonl
+from tests.helpers.tiny import pair_rows, sft_rows, write_jsonl
 from truetune import InputError
 from truetune.config import FIELDS, RunConfig, build_config, combinations
 from truetune.config.rules import Fact
@@ -72,6 +72,30 @@ def test_plan_refuses_what_training_does(command, tiny_llama, tmp_path):
             output_dir=tmp_path / "run",
         )
     assert refused.value.settings == ("load_in_4bit", "tensor_parallel_size", "nproc", "fsdp")
+
+
+PROMPTS = [{"prompt": "the red cat"}, {"prompt": "a dog"}]
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "words"),
+    [
+        (pair_rows(2), {"train_on": "all"}, "train_on all cannot be used with objective dpo"),
+        (sft_rows(2), {"eval_steps": 1}, "eval_steps needs data to evaluate on"),
+        (sft_rows(2), {"streaming": True}, "streaming needs max_steps"),
+        (sft_rows(2), {"objective": "sft", "reward_funcs": "json"}, "rewards only score evaluations"),
+        (sft_rows(2), {"objective": "distill"}, "objective distill needs teacher_model"),
+        (sft_rows(2), {"load_in_8bit": True}, "load_in_8bit needs lora_r"),
+        (pair_rows(2), {"objective": "reward", "reward_funcs": "json"}, "a reward model writes none"),
+        (PROMPTS, {"reward_funcs": "json", "num_generations": 1}, "compares a prompt's completions"),
+        (PROMPTS, {"reward_funcs": "json", "top_k": 1}, "completions that differ"),
+        (PROMPTS, {"reward_funcs": "json", "batch_tokens": 64}, "yet to be sampled"),
+        (PROMPTS, {"reward_funcs": "json", "ref_model": "other"}, "ref_model has no effect without beta"),
+    ],
+)
+def test_rules_on_what_the_data_settles_are_applied_before_weights_load(tiny_llama, rows, given, words):
+    with pytest.raises(InputError, match=words):
+        truetune.plan(model=tiny_llama, data=rows, **given)
 
 
 @pytest.mark.parametrize("model", ["model", "model_name_or_path"])

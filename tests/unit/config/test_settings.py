@@ -194,3 +194,8 @@ def test_one_mapping_used_twice_survives_a_file(tmp_path):
     settings = build_settings(data={"path": "a", "columns": columns}, eval_data={"path": "b", "columns": columns})
     (tmp_path / "twice.yaml").write_text(dump_settings(settings))
     assert build_settings(tmp_path / "twice.yaml") == settings
+
+
+def test_the_same_command_gets_the_folder_that_earlier_releases_gave_it():
+    given = build_settings(model="a/b", data="c/d", lora_r=4, load_in_4bit=False, lr=1e-4)
+    assert Path(defaults.default_output_dir(given.to_config())) == Path("runs/b-d-9570ee")
