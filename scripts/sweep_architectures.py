@@ -84,7 +84,7 @@ def own_log_probs(model: Any, tokens: Any) -> torch.Tensor:
 
 def open_scorer(settings: RunConfig) -> Scorer:
     model = load_model(read_spec(settings), settings, CPU, VOCABULARY)
-    scorer = Scorer(model, CPU, DTYPES[str(settings.precision)])
+    scorer = Scorer(model, CPU, DTYPES[str(settings.training.precision)])
     scorer.adopt(build_plan(scorer, KernelConfig.of(settings, PASSES)))
     return scorer.train(dropout=False)
 
