@@ -10,6 +10,7 @@ from truetune.errors import InputError
 from truetune.notices import notice
 
 SCORE_LAYER = "score"
+TOKEN_LAYER = "lm_head"
 _USUAL_INITIALIZER_RANGE = 0.02
 
 

@@ -11,12 +11,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
-from tests.helpers.tiny import make_model, save_model, sft_rows
-from truetune.config import build_config
+from tests.helpers.tiny import make_model, pair_rows, save_model, sft_rows, write_jsonl
+from truetune.config import RunConfig, build_config
 from truetune.errors import InputError
 from truetune.model.loading import load_for_inference
 from truetune.model.saved_spec import SPEC_FILE, Quantization
 from truetune.notices import recorded_notices
+from truetune.runs.models.reward_model import RewardModel
 from truetune.runs.opening import open_model
 from truetune.runs.setup import open_start
 
@@ -165,3 +166,36 @@ def test_neftune_leaves_no_hook_on_a_model_that_was_passed(tiny_llama):
         assert trainer.model is model
         assert not model.get_input_embeddings()._forward_hooks
     assert losses[0] != pytest.approx(losses[1], rel=1e-3)
+
+
+def test_a_run_that_began_without_inheriting_resumes_without(saved, tmp_path):
+    """Earlier releases inherited neither, and wrote `system_prompt: null` and `load_in_4bit: false`."""
+    settings = {"model": saved, "data": sft_rows(4), "lora_r": 4, "save_steps": 1, "output_dir": tmp_path} | PLAIN
+    truetune.train(**settings, system_prompt="", load_in_4bit=False, max_steps=1)
+    stored = (tmp_path / "run.yaml").read_text()
+    assert "system_prompt: ''" in stored
+    (tmp_path / "run.yaml").write_text(stored.replace("system_prompt: ''", "system_prompt: null"))
+    for model in (tmp_path / "checkpoints" / "step-1", None):
+        spec = open_model(model or truetune.train(**settings, max_steps=2).output_dir)
+        assert (spec.prompting.system_prompt, spec.quantization) == (None, None)
+
+
+def test_each_sources_own_system_prompt_is_kept_only_if_all_agree(tiny_llama, tmp_path):
+    for name, second, expected in (("same", "sing", "sing"), ("mixed", "hum", None)):
+        file = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+        data = [{"path": file, "system_prompt": "sing"}, {"path": file, "system_prompt": second}]
+        result = truetune.train(model=tiny_llama, data=data, max_steps=1, output_dir=tmp_path / name, **PLAIN)
+        assert open_model(result.output_dir).prompting.system_prompt == expected
+
+
+def test_a_reward_model_goes_on_from_a_quantised_run_and_keeps_its_prompt(saved, tmp_path):
+    truetune.train(model=saved, data=pair_rows(2), objective="reward", save_steps=1, output_dir=tmp_path, **PLAIN)
+    judge = tmp_path / "checkpoints" / "step-1"
+    spec = open_model(judge)
+    assert (spec.head.predicts_tokens, spec.quantization.bits) == (False, 4)
+    rows = [{"prompt": "red cat", "chosen": "runs", "rejected": "sleeps"}]
+    expected = truetune.Trainer(model=judge, **PLAIN).log_probs(rows)[0].tolist()
+    found = RewardModel(spec.name, RunConfig.of(device="cpu"))(["red cat"] * 2, ["runs", "sleeps"])
+    assert found == pytest.approx(expected, abs=1e-4)
+    prompts = [{"prompt": "red cat"}]
+    assert "eval_reward" in truetune.evaluate(model=saved, data=prompts, reward_funcs=judge, max_completion_length=2)

@@ -191,3 +191,30 @@ def test_every_loader_gets_an_adapters_trained_score_layer(tiny_llama, tmp_path)
     for loader in (AutoModelForSequenceClassification, AutoPeftModelForSequenceClassification):
         found = scores(loader.from_pretrained(folder, **options).eval(), trainer.tokenizer, rows, together=False)
         torch.testing.assert_close(found, torch.stack(trainer.log_probs(rows)), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [2, None], ids=["continued", "merged"])
+@pytest.mark.parametrize(
+    ("tied", "earlier"),
+    [
+        (True, {"new_tokens": ["<mark>"]}),
+        (False, {"new_tokens": ["<mark>"]}),
+        (True, {"modules_to_save": ["lm_head"]}),
+        (False, {"lora_target_modules": ["q_proj", "lm_head"]}),
+    ],
+    ids=str,
+)
+def test_a_reward_model_starts_as_a_language_models_adapter(tied, earlier, rank, tmp_path):
+    plain = {"precision": "fp32", "fast_paths": False}
+    sft = truetune.Trainer(model=save_model(tmp_path / "base", tie_word_embeddings=tied), lora_r=2, **earlier, **plain)
+    sft.forward_backward([{"prompt": "red <mark>", "completion": "cat <mark> runs"}])
+    sft.optim_step(0.05)
+    judge = truetune.Trainer(model=sft.save(tmp_path / "sft"), objective="reward", lora_r=rank, **plain)
+    ids = torch.tensor([sft.tokenizer.encode("red <mark> cat")])
+    with torch.no_grad():
+        ours, theirs = (each.model(input_ids=ids, output_hidden_states=True).hidden_states[-1] for each in (judge, sft))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    judge.forward_backward(chats(2))
+    judge.optim_step(0.01)
+    again = truetune.Trainer(model=judge.save(tmp_path / "judge"), num_train_epochs=0, **plain)
+    torch.testing.assert_close(again.log_probs(chats(2)), judge.log_probs(chats(2)), atol=1e-5, rtol=1e-4)

@@ -15,6 +15,7 @@ from truetune.compat import own_children, unless_imported
 from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer
 from truetune.model.experts.packing import shown_whole, unpack_experts
+from truetune.model.head_kinds import TOKEN_LAYER
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.lora.text_model_names import fit_to_model
 from truetune.model.spec import ModelSpec
@@ -65,6 +66,9 @@ def load_adapter(model: PreTrainedModel, spec: ModelSpec) -> peft.PeftModel:
         config.base_model_name_or_path = spec.base
         if getattr(config, "megatron_config", None):  # peft would import a module that the file names
             raise ValueError("it is for Megatron's layers")
+        loses_head = not spec.head.predicts_tokens and config.task_type != spec.head.peft_task
+        if loses_head:
+            _leave_out_token_head(config)
         renamed = fit_to_model(config, model, spec)
         adapted = with_config(model, config, spec)
         keep_in_fp32(adapted)
@@ -75,10 +79,25 @@ def load_adapter(model: PreTrainedModel, spec: ModelSpec) -> peft.PeftModel:
         raise InputError(f"Cannot load the adapter {spec.adapter}: {first_line(error)}") from None
     copies = (".modules_to_save.", ".original_module.", ".token_adapter.")  # peft may save these tables twice
     unexpected = [key for key in report.unexpected_keys if not any(part in key for part in copies)]
+    if loses_head:
+        unexpected = [key for key in unexpected if TOKEN_LAYER not in key.split(".")]
     unfit = [*report.missing_keys, *unexpected]
     if unfit:
         raise InputError(f"The adapter {spec.adapter} does not fit {spec.base}: see its weight {unfit[0]}.")
     return adapted.requires_grad_(False)
+
+
+def _leave_out_token_head(config: peft.PeftConfig) -> None:
+    """Fit a language model's adapter to a reward model, whose score layer has taken the head's place."""
+    config.task_type = None
+    config.ensure_weight_tying = False
+    for setting in ("target_modules", "modules_to_save", "modules_to_tie"):
+        names = getattr(config, setting, None)
+        if isinstance(names, list | set):
+            setattr(config, setting, [name for name in names if name != TOKEN_LAYER] or None)
+    rows = getattr(config, "trainable_token_indices", None)
+    if isinstance(rows, dict):
+        config.trainable_token_indices = {name: ids for name, ids in rows.items() if name != TOKEN_LAYER} or None
 
 
 def keep_in_fp32(adapted: peft.PeftModel) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from truetune.config import RunConfig
 from truetune.data.preparation import uses_token_files
 from truetune.errors import InputError
+from truetune.model.head_kinds import TOKEN_LAYER
 from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.notices import notice
@@ -98,7 +99,7 @@ def _with_earlier_adapter(config: RunConfig, spec: ModelSpec) -> RunConfig:
     continued = config.updated(
         lora_alpha=asked.lora_alpha or round(scale * _divisor(rank, use_rslora), 9),
         lora_target_modules=asked.lora_target_modules or _earlier_targets(spec),
-        modules_to_save=asked.modules_to_save or tuple(sorted(earlier.get("modules_to_save") or ())),
+        modules_to_save=asked.modules_to_save or _still_there(earlier.get("modules_to_save") or (), spec),
         use_dora=asked.use_dora or bool(earlier.get("use_dora")),
         use_rslora=use_rslora,
     )
@@ -124,7 +125,12 @@ def _earlier_targets(spec: ModelSpec) -> tuple[str, ...]:
         )
     if is_pattern:  # it cannot be stated as names, so the default stays: all linear layers
         return ()
-    return tuple(sorted({*targets, *(earlier.get("target_parameters") or ())}))
+    return _still_there([*targets, *(earlier.get("target_parameters") or ())], spec)
+
+
+def _still_there(modules: Sequence[str], spec: ModelSpec) -> tuple[str, ...]:
+    """A language model that becomes a reward model loses its head."""
+    return tuple(sorted({name for name in modules if spec.head.predicts_tokens or name != TOKEN_LAYER}))
 
 
 def _say_taken(before: RunConfig, after: RunConfig, origin: str, names: Sequence[str]) -> None:
