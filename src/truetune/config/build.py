@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,10 @@ def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
     below = Translation(dialect, in_file, convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
 
     values = _overridden(_values_of(base) or below.values, on_top.values, overrides)
-    unread = [f"{path}: {problem}" if path else problem for problem in below.problems] + on_top.problems
+    place = f"{path}: " if path else ""
+    unread = [replace(problem, text=place + problem.text) for problem in below.problems] + on_top.problems
     if unread:  # a setting that seems to be missing may be one of those, but two that conflict are sure
-        _refuse([*(Notice("bad_setting", text) for text in unread), *combinations.conflicts(RunConfig.of(**values))])
+        _refuse([*unread, *combinations.conflicts(RunConfig.of(**values))])
     config = RunConfig.of(**(_in_tokens(values, below) if below.packs else values))
     switches = combinations.switches_needed(config)
     config = config.updated(**dict.fromkeys(switches, True))

@@ -9,6 +9,7 @@ from typing import Any
 from truetune.config.dialects.spelling import canonical, is_setting, meant, plain_key
 from truetune.config.run_config import ALIASES, FIELDS
 from truetune.errors import InputError
+from truetune.notices import Notice
 
 Raw = Any  # a value as a file or a flag gave it: text, a number, a list or a mapping
 # The setting that a key becomes, or a function of the key's value.
@@ -71,7 +72,7 @@ class Translation:
         self.ignored: list[str] = []
         self.defaults: list[str] = []  # the settings that took the other trainer's default
         self.notes: list[str] = []
-        self.problems: list[str] = []
+        self.problems: list[Notice] = []
         self.key = ""  # the one being translated, which problems and notes are put down to
         self._origins: dict[str, str] = {}  # for each setting, the key that set it
         for key, value in given.items():
@@ -93,13 +94,13 @@ class Translation:
             elif value is not None:
                 rule(self, value)
         except InputError as error:
-            self.problems.append(str(error))
+            self.problems.append(error.notice)
         except _WRONG_SHAPE:
             name = self.key
             if callable(value):  # a finishing step, which has no value of its own
                 name = self.key.partition(".")[0]
                 value = None
-            self.problems.append(f"{name} cannot be {self.given.get(plain_key(name), value)!r:.80}.")
+            self._problem(f"{name} cannot be {self.given.get(plain_key(name), value)!r:.80}.")
         self.key = outer_key
 
     def section(self, name: str, entry: Mapping[str, Any], table: Mapping[str, Rule]) -> None:
@@ -121,11 +122,12 @@ class Translation:
         try:
             value = self._convert(name, raw)
         except InputError as error:
-            self.problems.append(str(error) if canonical(self.key) == name else f"{self.key}: {error}")
+            prefix = "" if canonical(self.key) == name else f"{self.key}: "
+            self._problem(prefix + error.notice.text, name, *error.settings, remedy=error.notice.remedy)
             return
         if self.values.setdefault(name, value) != value:
             both = f"{self._origins.get(name, name)} and {self.key}"
-            self.problems.append(f"{both} both set {name}, to different values. Leave one out.")
+            self._problem(f"{both} both set {name}, to different values. Leave one out.", name)
         self._origins.setdefault(name, self.key)
 
     def replace(self, name: str, raw: Raw) -> None:
@@ -158,7 +160,7 @@ class Translation:
     def refuse(self, why: str, setting: str = "") -> None:
         """A problem, unless the command line settles `setting`."""
         if setting not in self.fixed:
-            self.problems.append(f"{self.key}: {why}.")
+            self._problem(f"{self.key}: {why}.")
 
     def note(self, how: str) -> None:
         """Say how the run differs from the other trainer's."""
@@ -172,10 +174,13 @@ class Translation:
             self.note(f"there is no {file} here, so {found} is used")
         return found
 
+    def _problem(self, text: str, *settings: str, remedy: str = "") -> None:
+        self.problems.append(Notice("bad_setting", text, settings, remedy))
+
     def _unknown(self, key: str) -> None:
         name = meant(plain_key(key), [*FIELDS, *ALIASES, *self.dialect.table])
         hint = f"Did you mean {name}?" if name else "See truetune train --help, and docs/migrating.md."
-        self.problems.append(f"Unknown setting {key!r:.80}. {hint}")
+        self._problem(f"Unknown setting {key!r:.80}. {hint}")
 
 
 def is_on(value: Raw) -> bool:
