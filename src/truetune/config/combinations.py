@@ -188,7 +188,8 @@ def refusal(config: RunConfig, known: Known | None = None) -> Notice | None:
 
 def check(config: RunConfig, known: Known | None = None) -> None:
     """Raise the `refusal`, if there is one, as an `InputError`."""
-    if reason := refusal(config, known):
+    reason = refusal(config, known)
+    if reason:
         raise InputError.from_notice(reason)
 
 

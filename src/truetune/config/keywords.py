@@ -43,7 +43,7 @@ class SettingKeywords(TypedDict, total=False):
     special_tokens: Mapping[str, str] | str | None
     """Other tokens for these roles, as in `eos_token=</s>`. Each is in the vocabulary, or in `new_tokens`."""
     trust_remote_code: bool | None
-    """Run code that comes with the model."""
+    """Run code that comes with the model, or that a run's folder names."""
     from_scratch: bool | None
     """New weights for `model`: a Hub id, a config file, `gpt2` or `llama`."""
     num_hidden_layers: int | None

@@ -21,8 +21,10 @@ truetune train run.yaml --lora_r 16 --learning-rate 1e-4 max_steps=200 --no-shuf
 
 - A list is several words (`--data a.jsonl b.jsonl`) or a repeated flag. Names and numbers may be joined by commas.
 - A mapping is JSON, or `key=value,key=value`.
-- Paths are relative to the folder that the command runs in.
-- An unknown key, or one that would have no effect, is an error.
+- Paths are relative to the folder that the command runs in. A URL is refused, except `hf://` for data.
+- An unknown key is an error. One that has no effect is refused or named: see [What combines](#what-combines).
+- A settings file can name code. `train` and `eval` run it if you give them that file, a run's `run.yaml` included.
+  Otherwise the code that a run names is run only with `trust_remote_code`.
 - A setting marked † may change when a run resumes. A change to any other is refused.
 
 | variable | meaning |

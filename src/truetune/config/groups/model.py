@@ -26,7 +26,9 @@ class ModelSettings(Part):
     special_tokens: dict[Literal["bos_token", "eos_token", "unk_token"], str] | None = setting(
         None, "Other tokens for these roles, as in `eos_token=</s>`. Each is in the vocabulary, or in `new_tokens`."
     )
-    trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
+    trust_remote_code: bool = setting(
+        False, "Run code that comes with the model, or that a run's folder names.", free=True
+    )
     from_scratch: bool = setting(False, "New weights for `model`: a Hub id, a config file, `gpt2` or `llama`.")
     num_hidden_layers: PositiveInt | None = setting(
         None, "Layers of a new model. A checkpoint must have the sizes that are given."
