@@ -87,7 +87,7 @@ def test_log_probs_come_in_the_rows_order_and_a_dropped_row_is_said(tiny_llama, 
     rows.insert(1, {"input_ids": [4, 5], "labels": [-100, -100]})
     found = truetune.Trainer(model=tiny_llama, **PLAIN).log_probs(rows)
     torch.testing.assert_close(found, [own_log_probs(model, row) for row in rows], rtol=1e-4, atol=1e-5)
-    assert "In 1 row of 5, nothing is trained" in capsys.readouterr().err
+    assert "In 1 row of this call, nothing is trained" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
