@@ -39,6 +39,7 @@ from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
+from truetune.notices import recorded_notices
 from truetune.runs.models.reading import read_spec
 
 SECONDS, BYTES = 60, 2 << 30
@@ -119,22 +120,24 @@ def try_architecture(model_type: str, folder: str) -> Verdict:
     settings = RunConfig.of(
         model=folder, precision="fp32", objective="pretrain", max_length=64, gradient_checkpointing=True
     )
-    with console.recorded_notices() as notices:
+    with recorded_notices() as notices:
         try:
             scorer = open_scorer(settings)
         except InputError as error:
             return Verdict("refused", _general(str(error).replace(folder, "it").split(": ", 1)[-1]), str(error))
     if (fault := disagreement(scorer, model)) is not None:
         return Verdict("WRONG", fault)
-    remarks = [notice for notice in notices if re.search("fast path|unusual|start-up check", notice)]
+    remarks = [notice.text for notice in notices if re.search("fast path|unusual|start-up check", notice.text)]
     try:
-        with console.recorded_notices() as said:
+        with recorded_notices() as said:
             adapted = open_scorer(settings.updated(precision="bf16", lora_r=2))
         if (adapted.packing.packed, adapted.plan.fast_paths) != (scorer.packing.packed, scorer.plan.fast_paths):
-            remarks += ["With bf16 and LoRA:", *said]
+            remarks += ["With bf16 and LoRA:", *(notice.text for notice in said)]
     except InputError as error:
         remarks.append(f"bf16 LoRA is refused: {error}")
-    reason = next((notice.split(": ", 1)[1] for notice in notices if notice.startswith("Batches are padded")), "")
+    reason = next(
+        (notice.text.split(": ", 1)[1] for notice in notices if notice.text.startswith("Batches are padded")), ""
+    )
     return Verdict("padded" if reason else "packed", _general(reason), " ".join([reason, *remarks]))
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Protocol
 
 from truetune import notices
 
@@ -55,24 +55,6 @@ notices.LOGGER.addHandler(_TerminalHandler())
 notices.LOGGER.propagate = False  # else a program that has set up logging would see each notice twice
 if notices.LOGGER.level == logging.NOTSET:
     notices.LOGGER.setLevel(logging.WARNING)
-
-
-def notice(text: str) -> None:
-    notices.notice("unclassified", text)
-
-
-class _Texts(list[Any]):
-    def append(self, record: object) -> None:
-        super().append(str(record))
-
-    def __contains__(self, record: object) -> bool:
-        return super().__contains__(str(record))
-
-
-@contextmanager
-def recorded_notices() -> Iterator[list[str]]:
-    with notices.recorded_notices(texts := _Texts()):
-        yield texts
 
 
 def table(rows: Sequence[tuple[str, str]]) -> str:
