@@ -113,6 +113,18 @@ def test_an_edited_template_is_named_and_used(capsys):
     out = truetune.export("finished", to="out").path
     assert "chat_template.jinja has changed since it was saved" in capsys.readouterr().err
     assert (out / file.name).read_text() == file.read_text()
+    file.write_bytes(file.read_bytes()[:-20] + bytes(20))
+    with pytest.raises(truetune.InputError, match=r"chat_template\.jinja does not match the checksum"):
+        truetune.export("finished", to="again")
+
+
+def test_rows_that_cannot_be_read_again_do_not_cost_the_result(monkeypatch, capsys):
+    def gone(examples):
+        raise FileNotFoundError("the token file is gone")
+
+    monkeypatch.setattr(saving.probe, "spread_over", gone)
+    assert_same_bits(truetune.train("stopped/run.yaml").output_dir, "finished")
+    assert "rows cannot be read again" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

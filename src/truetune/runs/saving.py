@@ -142,7 +142,13 @@ def _write_probe(folder: Path, setup: RunSetup) -> None:
     examples = held_out if held_out is not None else setup.data.train
     kind = "held-out rows" if held_out is not None else "training rows"
     shows_gain = setup.loss is None and not setup.config.value("teacher_model")
-    probe.write_probe(folder, probe.Probe.of(probe.spread_over(examples), kind, shows_gain, objective.classifier))
+    try:
+        rows = probe.Probe.of(probe.spread_over(examples), kind, shows_gain, objective.classifier)
+    except (OSError, ValueError) as error:  # the result matters more
+        text = f"The run's rows cannot be read again, so an export will be measured on other text: {first_line(error)}"
+        notice("no_probe", text)
+        return
+    probe.write_probe(folder, rows)
 
 
 def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:

@@ -77,10 +77,7 @@ def verify(folder: str | Path) -> None:
         if digest_of(found) != recorded:
             raise _damaged(folder, f"{folder / name} does not match the checksum that it was saved with")
     for name, recorded in record["others"].items():
-        if not (folder / name).is_file():
-            notice("result_edited", f"{folder / name} has been removed since the model was saved.")
-        elif files.checksum(folder / name) != recorded:
-            notice("result_edited", f"{folder / name} has changed since it was saved, and is used as it is now.")
+        _verify_description(folder, folder / name, recorded)
 
 
 def tensor_checksums(weights: list[Path]) -> list[TensorChecksums]:
@@ -100,6 +97,16 @@ def tensor_checksum(entry: HeaderEntry, crc32: str) -> str:
 def digest_of(values: object) -> str:
     """Return a short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _verify_description(folder: Path, file: Path, recorded: str) -> None:
+    if not file.is_file():
+        notice("result_edited", f"{file} has been removed since the model was saved.")
+    elif files.checksum(file) != recorded:
+        content = file.read_bytes()
+        if not content or b"\0" in content:  # what a crash leaves, and no editor
+            raise _damaged(folder, f"{file} does not match the checksum that it was saved with")
+        notice("result_edited", f"{file} has changed since it was saved, and is used as it is now.")
 
 
 def _damaged(folder: Path, cause: str) -> InputError:
