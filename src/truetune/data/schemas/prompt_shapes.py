@@ -1,6 +1,7 @@
 """The prompt in a row of any shape, with or without an answer, and with any other columns."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,9 +139,11 @@ def _before_answer(chat: Chat) -> tuple[Chat, str]:
 
 def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
     """Return None for a blank cell. A list of numbers is one answer, except with `lists_numbers`."""
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     text = _as_text(value)
+    if isinstance(value, float) and value.is_integer():  # one blank cell makes pandas save whole numbers so
+        return Reference(text, (text, str(int(value))))
     entries = value
     if isinstance(value, dict) and set(value) in _KEYS_OF_ALTERNATIVES:
         entries = value.get("target", value.get("text"))
@@ -151,7 +154,10 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
     accepted = tuple(_as_text(entry) for entry in entries if entry is not None and str(entry).strip())
     if len(accepted) > 1:
         note("the reference is a list, so a built-in reward takes any one of its entries as right")
-    return Reference(text, accepted) if accepted else None
+    if not accepted:
+        return None
+    may_be_one_answer = len(accepted) > 1 and entries is value and not lists_numbers
+    return Reference(text, (*accepted, text) if may_be_one_answer else accepted)
 
 
 def _as_text(value: Any) -> str:
