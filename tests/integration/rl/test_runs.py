@@ -127,7 +127,8 @@ def test_a_folder_opens_without_running_the_code_that_it_names(policy, tmp_path)
     with pytest.raises(truetune.InputError, match="not run unasked"):
         truetune.evaluate(run)
     found = truetune.evaluate(run / "checkpoints/step-1", reward_funcs=divisible)
-    assert found == truetune.evaluate(model=run, data=PROMPTS, reward_funcs=divisible, max_completion_length=12)
+    expected = truetune.evaluate(model=run, data=PROMPTS, reward_funcs=divisible, max_completion_length=12)
+    assert found == {name.replace("eval_", "train_"): value for name, value in expected.items()}  # it held none out
 
 
 def test_fresh_prompts_replace_groups_with_equal_rewards(policy, tmp_path):
