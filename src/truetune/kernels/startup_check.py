@@ -137,7 +137,13 @@ class _PlanBuilder:
                 f"so it was made on {kernel_trials.fitted_tokens:,}.",
                 settings=["micro_batch_tokens"],
             )
-        was_strict = self._at_full_size and kernel_trials.fitted_tokens is None and not trials.has_widest_limits
+        if kernel_trials.is_loose:
+            notice(
+                "check_limits_wide",
+                "Rounding moves this model's own results so far that the start-up check finds only gross errors.",
+                remedy="" if self._scorer.dtype == torch.float32 else "`precision=fp32` is more exact.",
+            )
+        was_strict = self._at_full_size and kernel_trials.fitted_tokens is None and not kernel_trials.is_loose
         return findings, chosen, chosen == wanted and was_strict
 
     def _own_forward_trials(self, dropout: bool) -> Trials:

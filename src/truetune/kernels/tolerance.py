@@ -1,6 +1,5 @@
 """How far a result may be from the truth: a few times as far as the reference itself is, in the same precision."""
 
-import math
 import statistics
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from truetune.kernels.probe import Outcome
 
 ERROR_FACTOR = 3
+_FACTOR_PAST_CEILING = 1.5
 
 
 class Errors(NamedTuple):
@@ -23,7 +23,7 @@ class Bounds(NamedTuple):
 
 # The reference's own error can be nothing by chance, so a limit is never below a few roundings.
 FLOORS = {torch.float32: Bounds(1e-4, 2e-3), torch.float16: Bounds(1e-3, 4e-3), torch.bfloat16: Bounds(8e-3, 0.016)}
-# However noisy the reference is, a result that is further off than this is not used.
+# Past these, a result may be only a little worse than the reference, which must always pass.
 CEILINGS = {torch.float32: Bounds(1e-2, 0.05), torch.float16: Bounds(0.2, 0.4), torch.bfloat16: Bounds(0.6, 0.7)}
 
 
@@ -52,7 +52,7 @@ class Expectation:
         return Errors(value, dict(zip(exact, errors.tolist(), strict=True)))
 
     def mismatch(self, found: Outcome) -> str | None:
-        """Say how `found` differs from the truth, if it passes a limit. NaN passes every limit."""
+        """Say how `found` differs from the truth, if it is past a limit. NaN is past every limit."""
         errors = self.errors(found)
         if not errors.value <= self.limits.value:
             return f"its log-probs differ from the model's own by {errors.value:.2g}"
@@ -70,7 +70,16 @@ class Expectation:
         self.limits = self._limits_for(self.errors(noisy))
 
     def allow_the_most(self) -> None:
-        self.limits = self._limits_for(Errors(math.inf, dict.fromkeys(self.limits.gradients, math.inf)))
+        ceiling = CEILINGS[self._precision]
+        gradients = {kind: max(limit, ceiling.gradient) for kind, limit in self.limits.gradients.items()}
+        self.limits = Errors(max(self.limits.value, ceiling.value), gradients)
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether the limit on log-probs, or on most gradients, is so wide that only gross errors exceed it."""
+        ceiling = CEILINGS[self._precision]
+        usual = statistics.median(self.limits.gradients.values() or [0.0])
+        return self.limits.value >= ceiling.value or usual >= ceiling.gradient
 
     def _limits_for(self, own: Errors) -> Errors:
         floor = FLOORS[self._precision]
@@ -84,4 +93,4 @@ class Expectation:
 
 
 def _limit(own_error: float, floor: float, ceiling: float) -> float:
-    return min(max(floor, ERROR_FACTOR * own_error), ceiling)
+    return min(max(floor, ERROR_FACTOR * own_error), max(ceiling, _FACTOR_PAST_CEILING * own_error))

@@ -20,7 +20,6 @@ from truetune.model.capabilities import position_limit
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.execution import ExecutionPlan
 from truetune.model.scorer import Scorer, generator_state
-from truetune.notices import notice
 
 # Given what this rank found wrong, if anything, returns what some rank found, so that all take the same path.
 Agree = Callable[[str | None], str | None]
@@ -112,8 +111,6 @@ class Trials:
         self._pass_tokens = config.passes.pass_tokens
         self.fitted_tokens: int | None = None  # if the last trial's pass had to be smaller than the run's
 
-        self.has_widest_limits = False
-
         installation.remove()
         before = generator_state(scorer.device)
         self._first = self.probe.run(reference)
@@ -127,6 +124,10 @@ class Trials:
     def near(self) -> Expectation:
         """What is expected of the short sequences, from position 0."""
         return self._expected[0]
+
+    @property
+    def is_loose(self) -> bool:
+        return any(expected.is_loose for expected in self._expected.values())
 
     def calibrate(self) -> None:
         """Measure the reference's own error, near and far. This comes before any trial."""
@@ -151,11 +152,6 @@ class Trials:
         for offset, expected in self._expected.items():
             if routing is not None and not routing.choices:  # rounding can tip such a router, too rarely to measure
                 expected.allow_the_most()
-                self.has_widest_limits = True
-                notice(
-                    "check_limits_wide",
-                    "The start-up check takes its widest limits, since it cannot hold this model's routers fixed.",
-                )
                 widened = True
             elif not expected.has_exact:
                 expected.allow_noise(self._noisy(offset))

@@ -352,3 +352,17 @@ def test_an_adopted_plan_is_frozen():
         scorer.adopt(ExecutionPlan())
     with pytest.raises(RuntimeError, match="cannot be changed"), scorer.trying(ExecutionPlan()):
         pass
+
+
+def test_a_model_that_is_noisier_than_the_ceiling_is_not_refused_and_that_is_said(monkeypatch):
+    monkeypatch.setitem(tolerance.CEILINGS, torch.bfloat16, tolerance.Bounds(1e-6, 1e-6))
+    _, notices = checked(make_model(), "bf16", memory=CHECKPOINTING)
+    assert "finds only gross errors" in notices
+
+
+def test_the_summary_leaves_out_savings_that_the_model_cannot_take():
+    model = make_model("mixtral")
+    config = CheckpointConfig(gradient_checkpointing=True, offload_checkpoints=True, mlp_tile_tokens=64)
+    assert config.in_effect(model).describe(2) == ["activation checkpointing", "checkpoints in host memory"]
+    model.supports_gradient_checkpointing = False
+    assert config.in_effect(model).describe(2) == []
