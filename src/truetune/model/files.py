@@ -91,11 +91,13 @@ def _check_folder(name: str) -> None:
     folder = Path(name)
     if folder.is_file():
         raise InputError(
-            f"model: {name} is a file.", remedy="Name the model's folder, or set `from_scratch` for a config file."
+            f"model: {name} is a file.",
+            settings=["model"],
+            remedy="Name the model's folder, or set `from_scratch` for a config file.",
         )
     if not folder.exists():
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise InputError(f"model: the folder {name} does not exist.")
+            raise InputError(f"model: the folder {name} does not exist.", settings=["model"])
         return
     if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
         return

@@ -218,14 +218,19 @@ def _attention_sizes(
     heads = heads or width // max(fitting, default=width)
     head_size = head_size or getattr(base, "qk_rope_head_dim", None)  # latent attention sizes its heads itself
     if width % heads and not head_size:
-        raise InputError(f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads}).")
+        raise InputError(
+            f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads}).", settings=["hidden_size"]
+        )
     head_size = head_size or width // heads
     if head_size % 2 and getattr(base, "rope_parameters", None):
         raise InputError(
             f"Rotary positions need an even head size, and hidden_size / num_attention_heads is {head_size}."
         )
     if groups and heads % groups:
-        raise InputError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({groups}).")
+        raise InputError(
+            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({groups}).",
+            settings=["num_attention_heads"],
+        )
     sharing = old_heads // (getattr(base, "num_key_value_heads", None) or old_heads)
     return {
         "num_attention_heads": heads,
