@@ -102,7 +102,8 @@ class _Deadline:
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
         overdue = time.monotonic() - self._end
-        if not self._is_running or overdue < 0:
+        has_returned = not self._is_running or (frame and frame.f_code is _Deadline.run.__code__)
+        if has_returned or overdue < 0:  # to raise within `run` would skip its cleaning up
             return
         if self._has_expired and overdue > _GRACE_SECONDS:
             _escape_handlers(frame)
