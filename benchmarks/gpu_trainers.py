@@ -91,11 +91,12 @@ def with_truetune(trial: Trial, workload: Workload) -> None:
     }
     clock = Clock(workload)
     lines = []
+    results: list[Result] = []
     activity = torch.profiler.ProfilerActivity
     profile = torch.profiler.profile(activities=[activity.CUDA if torch.cuda.is_available() else activity.CPU])
     profiles = workload.rows != "long"  # one more of those steps would take up to a minute
 
-    def report() -> NoReturn:
+    def measured() -> Result:
         result = clock.result(lines[0]["loss"])
         timed = lines[workload.warm_up : workload.steps]
         result.tokens = sum(line["tokens"] for line in timed) / len(timed)
@@ -108,12 +109,11 @@ def with_truetune(trial: Trial, workload: Workload) -> None:
             print(
                 profile.key_averages().table(sort_by="self_device_time_total", row_limit=30, max_name_column_width=90)
             )
-        # The reference model scores all steps but the first ahead of time; the peers pay for that in each step.
-        result.seconds += RunFolder(folder).state().reference_seconds / workload.steps
         if torch.cuda.is_available():
+            reserved = torch.cuda.max_memory_reserved()
             plan = truetune.plan(**settings)
-            result.planned = (plan.peak - plan.parts["runtime"]) / torch.cuda.max_memory_reserved()
-        finish(trial, result)
+            result.planned = (plan.peak - plan.parts["runtime"]) / reserved
+        return result
 
     def after_step(line: dict[str, float]) -> None:
         clock.tick()
@@ -121,9 +121,14 @@ def with_truetune(trial: Trial, workload: Workload) -> None:
         if len(lines) == workload.steps and profiles:
             profile.start()
         elif clock.done:
-            report()
+            results.append(measured())
+            if workload.rows != "pairs":
+                finish(trial, results[0])
 
     truetune.train(**settings, save_steps=0, output_dir=folder, callbacks=[after_step])
+    # The reference model scores all steps but the first ahead of time, and the peers pay for that in each step.
+    results[0].seconds += RunFolder(folder).state().reference_seconds / workload.steps
+    finish(trial, results[0])
 
 
 def with_trl(trial: Trial, workload: Workload, name: str) -> None:
