@@ -42,7 +42,10 @@ def workspace(tmp_path, monkeypatch):
 
 def weights(folder):
     (file,) = Path(folder).glob("*.safetensors")
-    return load_file(file)
+    found = load_file(file)
+    for key in [key for key in found if ".modules_to_save." in key]:  # a score layer now has a second name
+        assert torch.equal(found.pop(key), found["base_model.model.score.weight"])
+    return found
 
 
 def plain_model(folder, kind=AutoModelForCausalLM, **options):
