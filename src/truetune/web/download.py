@@ -13,6 +13,8 @@ from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 
 from truetune.errors import InputError
 from truetune.exporting import hub
+from truetune.model.weights import checksums
+from truetune.notices import recorded_notices
 from truetune.web.folders import Folders
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ def add_route(app: FastAPI, folders: Folders) -> None:
             return PlainTextResponse("There is no model there.", 404)
         if made not in (None, weights_stamp(folder)):
             return PlainTextResponse("That folder holds other weights now. Press Export again.", 409)
+        try:
+            with recorded_notices():  # an edited config is the user's own doing
+                checksums.verify(folder)
+        except InputError as error:
+            return PlainTextResponse(folders.short(str(error)), 409)
         headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(folder.name, safe='')}.zip"}
         return StreamingResponse(_zipped(folder), media_type="application/zip", headers=headers)
 

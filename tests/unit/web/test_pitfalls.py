@@ -477,6 +477,22 @@ def test_a_run_with_rewards_leads_with_them_and_says_if_it_learned_nothing(tmp_p
         assert "reward<b>" in headline and "loss" not in headline
 
 
+def test_grpo_with_no_better_answer_is_not_ready_to_try(tabs, queued):
+    sampling = {"reward_funcs": "regex:never said", "num_generations": 2, "max_completion_length": 4, "beta": 0.1}
+    truetune.train(model="tiny", data="rows.jsonl", objective="grpo", output_dir="runs/flat", max_steps=2, **sampling)
+    headline = run_views.headline(tabs.runs.get("flat"), tabs.runs.folders)
+    assert "Nothing was learned" in headline and "message good" not in headline
+
+
+def test_damaged_weights_are_not_handed_out(tabs, workspace):
+    shutil.copytree(workspace / "runs/first", workspace / "runs/damaged")
+    link = 'href="/download/runs/damaged"'
+    assert downloaded(tabs, link)
+    weights = workspace / "runs/damaged/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
+    assert "does not match the checksum" in shared(tabs, "damaged", AS_TRAINED) and not downloaded(tabs, link)
+
+
 def test_named_evaluation_sets_are_charted(tabs, workspace, queued):
     sets = {"easy": "rows.jsonl", "hard": write_jsonl(workspace / "hard.jsonl", sft_rows(12)[8:])}
     result = truetune.train(model="tiny", data="rows.jsonl", eval_data=sets, output_dir="runs/sets", fast_paths=False)
