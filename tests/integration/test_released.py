@@ -6,7 +6,6 @@ used here, so that the package can change behind them.
 
 import io
 import json
-import logging
 import os
 import re
 import shutil
@@ -20,6 +19,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -235,7 +235,7 @@ def test_errors_and_console(caplog):
         warnings.simplefilter("always")
         with quiet_libraries():
             warnings.warn("noise", stacklevel=1)
-            logging.getLogger("library").warning("noise")
+            transformers.utils.logging.get_logger("library").warning_advice("noise")
     assert not seen and not caplog.records
 
 
