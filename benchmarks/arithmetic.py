@@ -62,7 +62,8 @@ def matrix_product_rate() -> float:
             inputs, weight = torch.randn(rows, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype)
             output = torch.empty(rows, columns, dtype=dtype)
             deadline = time.perf_counter() + _SECONDS_A_SHAPE
-            while (start := time.perf_counter()) < deadline:
+            while time.perf_counter() < deadline:
+                start = time.perf_counter()
                 torch.mm(inputs, weight.T, out=output)
                 best = max(best, 2 * rows * depth * columns / (time.perf_counter() - start))
     return best

@@ -79,7 +79,8 @@ def stored(trial: Trial, flags: argparse.Namespace) -> Row | None:
 
 
 def run_or_reuse(trial: Trial, flags: argparse.Namespace) -> Row:
-    if record := stored(trial, flags):
+    record = stored(trial, flags)
+    if record is not None:
         return record
     print(f"{trial.workload}: {trial.contender}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:

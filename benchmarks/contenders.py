@@ -43,7 +43,8 @@ def _train(arguments: list[str | Path], folder: Path, env: dict[str, str], pytho
     lines = map(json.loads, (folder / "result" / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     steps = [line for line in lines if "loss" in line]
     seconds = sum(step["seconds"] for step in steps)
-    if (state := folder / "result" / "state.json").exists():  # TRL's steps include the reference pass
+    state = folder / "result" / "state.json"
+    if state.exists():  # TRL's steps include the reference pass
         seconds += json.loads(state.read_text(encoding="utf-8"))["reference_seconds"]
     return vars(cost) | {"training_seconds": seconds, "others_cpu_seconds": others, "steps": steps}
 

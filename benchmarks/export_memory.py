@@ -38,7 +38,8 @@ def main() -> None:
     print("| layers | base, MiB | format | peak, MiB |\n|---|---|---|---|")
     for layers in options.layers:
         with tempfile.TemporaryDirectory() as scratch:
-            size = save_adapter_and_base(folder := Path(scratch), layers, options.width)
+            folder = Path(scratch)
+            size = save_adapter_and_base(folder, layers, options.width)
             for name in options.formats:
                 export = ["export", folder / "adapter", "--to", folder / name, "--format", name]
                 peak = measure([sys.executable, "-m", "truetune", *export]).peak_bytes

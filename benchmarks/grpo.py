@@ -94,7 +94,8 @@ def _train_trl(settings: Row, tuning: Row) -> list[Row]:
         on_step_end = on_train_begin
 
     ends: list[float] = []
-    on_cpu, completions = settings["device"] == "cpu", settings["batch_size"] * settings["num_generations"]
+    on_cpu = settings["device"] == "cpu"
+    completions = settings["batch_size"] * settings["num_generations"]
     bf16 = not on_cpu or cpu_has_bf16()
     best = {
         "bf16": bf16,
@@ -131,7 +132,8 @@ def _train_trl(settings: Row, tuning: Row) -> list[Row]:
 
 
 def measured(side: str, settings: Row, tuning: Row, folder: Path) -> Row:
-    result, job = folder / side, folder / f"{side}.json"
+    result = folder / side
+    job = folder / f"{side}.json"
     job.write_text(json.dumps({"settings": settings | {"output_dir": str(result)}, "tuning": tuning}))
     cost = measure([sys.executable, "-m", "benchmarks.grpo", "--side", side, "--job", job])
     return vars(cost) | json.loads((result / "measured.json").read_text())
@@ -179,7 +181,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    if (flags := parse(arguments)).side:
+    flags = parse(arguments)
+    if flags.side:
         run_side(flags.side, json.loads(Path(flags.job).read_text()))
         return 0
     settings = SHARED | TASKS[flags.task] | {"device": flags.device}

@@ -45,14 +45,18 @@ def draw(rng: random.Random, colour: str, shape: str) -> Image.Image:
 
 
 def write_rows(folder: Path, name: str, count: int) -> Path:
-    rng, lines = random.Random(name), []
+    rng = random.Random(name)
+    lines = []
     for number in range(count):
-        colour, shape = COLOURS[number % len(COLOURS)], SHAPES[number % len(SHAPES)]
-        draw(rng, colour, shape).save(file := folder / f"{name}-{number}.png")
+        colour = COLOURS[number % len(COLOURS)]
+        shape = SHAPES[number % len(SHAPES)]
+        file = folder / f"{name}-{number}.png"
+        draw(rng, colour, shape).save(file)
         prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
         completion = [{"role": "assistant", "content": [{"type": "text", "text": f"{shape}: {colour}"}]}]
         lines.append(json.dumps({"images": [str(file)], "prompt": prompt, "completion": completion}) + "\n")
-    (path := folder / f"{name}.jsonl").write_text("".join(lines))
+    path = folder / f"{name}.jsonl"
+    path.write_text("".join(lines))
     return path
 
 
@@ -157,7 +161,8 @@ def compare(options: argparse.Namespace, folder: Path) -> str:
     tuning = {"dtype": "bfloat16" if bf16 else "float32", "bf16": bf16, "attn_implementation": "sdpa"}
     tuning |= {"gradient_checkpointing": False, "per_device_train_batch_size": size["batch_size"]} | dict(options.trl)
 
-    (ours := folder / "truetune").mkdir()
+    ours = folder / "truetune"
+    ours.mkdir()
     cost = run_truetune(settings | {"sample_max_new_tokens": 1} | dict(options.set), ours)
     job = json.dumps([settings | {"output_dir": str(folder / "trl")}, tuning])
     command = [sys.executable, "-m", "benchmarks.images", "--trl-job", job]

@@ -22,10 +22,12 @@ def plain_perplexity(model_name: str, file: str, max_length: int) -> tuple[float
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).eval()
     text = Path(file).read_text(encoding="utf-8")
     stream = torch.tensor([*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id])
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     with torch.no_grad():
         for window in stream[None].split(max_length, dim=1):
-            if targets := window.shape[1] - 1:
+            targets = window.shape[1] - 1
+            if targets:
                 total += model(window, labels=window).loss.item() * targets
                 count += targets
     return math.exp(total / count), count

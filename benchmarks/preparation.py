@@ -92,7 +92,8 @@ def watch_memory(peak: list[int]) -> None:
     while True:
         try:
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            peak[0] = max(peak[0], sum(getattr(info := p.memory_full_info(), "pss", info.uss) for p in family))
+            usage = [process.memory_full_info() for process in family]
+            peak[0] = max(peak[0], sum(getattr(each, "pss", each.uss) for each in usage))
         except psutil.Error:
             pass  # a worker has just ended
         time.sleep(2)
@@ -106,10 +107,13 @@ def work(contender: str, path: str, scratch: Path) -> None:
         run = truetune_preparation(tokenizer, path)
     else:
         run = trl_preparation(tokenizer, path, TRL_SETTINGS[contender], scratch)
-    peak, started, before = [0], time.perf_counter(), os.times()
+    peak = [0]
+    started = time.perf_counter()
+    before = os.times()
     threading.Thread(target=watch_memory, args=(peak,), daemon=True).start()
     rows = run()
-    seconds, cpu = time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4])
+    seconds = time.perf_counter() - started
+    cpu = sum(os.times()[:4]) - sum(before[:4])
     (scratch / "result.json").write_text(json.dumps({"rows": rows, "seconds": seconds, "cpu": cpu, "all": peak[0]}))
 
 
@@ -132,10 +136,13 @@ def main() -> None:
     parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.work:
-        return work(*flags.work[:2], Path(flags.work[2]))
+        contender, data, scratch = flags.work
+        work(contender, data, Path(scratch))
+        return
     print("| | rows | seconds | CPU seconds | largest process, MB | all processes, MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        write_chats(flags.data, path := Path(scratch, "chats.jsonl"), flags.rows)
+        path = Path(scratch, "chats.jsonl")
+        write_chats(flags.data, path, flags.rows)
         ours = trial("truetune", path)
         lines = [
             f"{trial(peer, path)['seconds'] / ours['seconds']:.2f} times as fast as {peer}" for peer in flags.peers
@@ -146,7 +153,7 @@ def main() -> None:
             more = max(large[key] - ours[key] for key in ("largest", "all")) / 1e6
             growth = f"{large['seconds'] / ours['seconds']:.1f} times the time, and {more:,.0f} MB more"
             lines.append(f"{flags.large / flags.rows:g} times the rows take {growth}")
-    return print("", *lines, sep="\n")
+    print("", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -66,13 +66,15 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         trainer = truetune.Trainer(
             model=options.model, **settings | ({"fast_paths": False} if name == "generate" else {})
         )
-        scorer, rng = trainer.engine.scorer, random.Random(0)
+        scorer = trainer.engine.scorer
+        rng = random.Random(0)
         tokens = range(10, min(len(trainer.tokenizer), 10_000))
         prompts = [rng.choices(tokens, k=options.prompt_length) for _ in range(options.prompts)]
         with scorer.plain_model(), torch.no_grad(), console.quiet_libraries():
             run = partial(theirs, scorer.base, prompts)
             if name == "truetune":
-                run = partial(ours, sampler := Sampler(scorer.base, (), settings.get("max_num_seqs")), prompts)
+                sampler = Sampler(scorer.base, (), settings.get("max_num_seqs"))
+                run = partial(ours, sampler, prompts)
                 result |= {"device": trainer.world.describe(), "decoder": sampler.choice.name}
                 del sampler
             run([[2 for _ in group] for _ in prompts])

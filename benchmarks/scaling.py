@@ -27,7 +27,8 @@ def run(length: int, steps: int, data: Path, extra: Row) -> Row:
     rows = list(islice(token_windows(data, CHAT_MODEL, length), steps))
     with tempfile.TemporaryDirectory() as scratch:
         measured = contenders.run_truetune(settings | {"data": str(write_rows(rows, Path(scratch)))}, Path(scratch))
-    if (seen := [step["tokens"] for step in measured["steps"]]) != [length] * steps:
+    seen = [step["tokens"] for step in measured["steps"]]
+    if seen != [length] * steps:
         raise CommandFailed(f"expected {steps} steps of {length} tokens, and got steps of {seen}")
     return {"length": length, "settings": settings} | measured
 
@@ -36,7 +37,9 @@ def table(runs: list[Row]) -> str:
     """A step's time is the last step's, as the first also builds kernels."""
     rows = []
     for shorter, current in zip([None, *runs], runs, strict=False):
-        length, peak, seconds = current["length"], current["peak_bytes"], current["steps"][-1]["seconds"]
+        length = current["length"]
+        peak = current["peak_bytes"]
+        seconds = current["steps"][-1]["seconds"]
         growth = (
             report.gigabytes(1024 * (peak - shorter["peak_bytes"]) // (length - shorter["length"])) if shorter else ""
         )
@@ -53,7 +56,8 @@ def main(arguments: list[str] | None = None) -> int:
     if flags.steps < 1 or min(flags.lengths) < 2:
         parser.error("--steps must be at least 1, and each length at least 2")
     contenders.download(CHAT_MODEL)
-    runs, status = [], 0
+    runs = []
+    status = 0
     for length in sorted(set(flags.lengths)):
         print(f"{length} tokens", file=sys.stderr)
         try:
