@@ -9,6 +9,11 @@ from truetune.notices import Notice
 
 # Names a file in which a command that fails leaves its error, as JSON. The page's queue reads it.
 FAILURE_FILE_VARIABLE = "TRUETUNE_FAILURE_FILE"
+# CUDA's errors after which every call in the process fails.
+_GPU_FAULTS = (
+    *("illegal memory access", "illegal instruction", "misaligned address", "device-side assert", "launch failure"),
+    *("invalid program counter", "hardware stack error", "uncorrectable ECC", "launch timed out"),
+)
 
 
 class TruetuneError(Exception):
@@ -73,6 +78,8 @@ def first_line(error: BaseException) -> str:
 
 def notice_of(error: Exception) -> Notice:
     """Return any error as a record that can be stored, and worded by a front end."""
+    if lost_gpu(error):
+        return gpu_fault_error(error).notice
     if isinstance(error, TruetuneError):
         return error.notice
     return Notice("unexpected_error", f"{type(error).__name__}: {first_line(error)}")
@@ -89,6 +96,28 @@ def check_version(what: str, found: object, newest: int) -> None:
     """Refuse a stored format that this release does not know."""
     if type(found) is not int or not 1 <= found <= newest:
         raise InputError(f"{what} has format version {found!r}; this truetune reads up to {newest}. Upgrade truetune.")
+
+
+def lost_gpu(error: BaseException | None) -> BaseException | None:
+    """Return the fault behind this error that has left the process unable to use its GPU, if there is one."""
+    fault = None
+    while error is not None:
+        is_cuda_error = isinstance(error, RuntimeError) and not isinstance(error, TruetuneError)
+        if is_cuda_error and any(words in str(error) for words in _GPU_FAULTS):
+            fault = error
+        error = error.__context__
+    return fault
+
+
+def gpu_fault_error(error: BaseException) -> RunError:
+    """Word an error for which `lost_gpu` holds. CUDA reports a fault late, so the call that met it says nothing."""
+    return RunError(
+        f"The GPU faulted, and this process cannot use it again: {first_line(lost_gpu(error) or error)}.",
+        remedy="Start again in a new process with `fast_paths=false`: a run resumes from its last checkpoint. "
+        "If it faults then too, set CUDA_LAUNCH_BLOCKING=1 and TRUETUNE_DEBUG=1 to see where, and look for Xid errors "
+        "in the system's log.",
+        code="gpu_fault",
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,10 +1,10 @@
 """truetune doctor: check this machine's devices and fast paths."""
 
-from itertools import groupby
-
 from truetune import console
 from truetune.cli.options import Parser
 from truetune.notices import recorded_notices
+
+_RECORDS_SHOWN = 5
 
 
 def main(arguments: list[str]) -> int:
@@ -14,19 +14,18 @@ def main(arguments: list[str]) -> int:
     options = parser.parse(arguments)
     with console.quiet_libraries(), recorded_notices():
         from truetune.distributed.world import choose_device
+        from truetune.kernels.screening.verdicts import latest_records, table
         from truetune.planning import doctor
 
         device = choose_device(options.device)
-        console.result(console.table(doctor.machine()))
-        console.result(f"\nOn {device}, beside the model's own forward, in log-probs and gradients:")
+        console.result(console.table(doctor.machine(device)))
+        for record in latest_records(_RECORDS_SHOWN):
+            console.result(f"\nFrom an earlier run: {record.title}\n{table(record.verdicts)}")
+        console.result(f"\nOn {device}, beside the model's own forward. Each path is added to those kept above it.")
         failures = 0
-        for trial, results in groupby(doctor.trials(device, options.compile), key=lambda result: result[0]):
-            errors = {path: error for _, path, error in results}
-            failed = [path for path, error in errors.items() if error]
-            console.result(f"  {trial:<22} ok: {', '.join(path for path in errors if path not in failed)}")
-            for path in failed:
-                console.result(f"  {trial:<22} FAILED: {path}: {errors[path]}")
-            failures += len(failed)
+        for title, verdicts in doctor.screenings(device, options.compile):
+            console.result(f"\n{title}\n{table(verdicts)}")
+            failures += sum(verdict.result not in ("kept", "slower") for verdict in verdicts)
     if failures:
         console.result(f"\n{failures} failed; a run would use their reference implementations.")
         return 1

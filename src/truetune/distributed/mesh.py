@@ -141,7 +141,14 @@ def joined(config: RunConfig) -> Iterator[World]:
     """Place this process among its peers. An error inside the block ends them all, and each raises the first cause."""
     place = _place_in_group(config)
     if place is None:
-        yield World(choose_device(config.layout.device))
+        world = World(choose_device(config.layout.device))
+        try:
+            yield world
+        except Exception as error:
+            cause = world.explain(error)
+            if cause is error:
+                raise
+            raise cause from error
         return
     store = _open_store(place)
     watch = failures.Watch(store, place) if place.size > 1 else None

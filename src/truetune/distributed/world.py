@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, first_line, gpu_fault_error, lost_gpu
 
 Value = TypeVar("Value")
 
@@ -74,7 +74,7 @@ class World:
 
     def explain(self, error: BaseException) -> BaseException:
         """What really went wrong, given what this rank met."""
-        return error
+        return gpu_fault_error(error) if lost_gpu(error) else error
 
     def own_random_state(self) -> AbstractContextManager[None]:
         """Seeds set inside the block leave the caller's random numbers as they were."""

@@ -33,6 +33,7 @@ class KernelConfig:
     whole_examples: bool = False  # something counts each example's tokens, so examples must share none
     memory: CheckpointConfig = CheckpointConfig()
     passes: Passes = Passes()
+    rejected: tuple[str, ...] = ()  # the fast paths that failed their screening
 
     @classmethod
     def of(cls, config: RunConfig, passes: Passes) -> "KernelConfig":

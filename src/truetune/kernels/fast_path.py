@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truetune.compat import ends_recomputation
-from truetune.errors import first_line
+from truetune.errors import first_line, lost_gpu
 from truetune.model.execution import ExecutionPlan
 from truetune.model.scorer import Scorer
 from truetune.notices import notice
@@ -91,6 +91,8 @@ def falls_back_to(
                 return kernel(*arguments, **keywords)
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError) or ends_recomputation(error):  # no error of the kernel's
+                    raise
+                if lost_gpu(error):  # the reference would fail too
                     raise
                 reason = first_line(error.__cause__ or error)  # Triton's own message starts with source code
                 if not _fallbacks_allowed:

@@ -72,7 +72,7 @@ class CheckRecord:
             "model": _describe_model(scorer),
             "settings": repr(any_size),
             "paths": [path.name for path in paths],
-            "code": _describe_code(scorer.model),
+            "code": describe_code(scorer.model),
             "machine": _describe_machine(scorer.device),
         }
         name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
@@ -114,11 +114,12 @@ def _describe_model(scorer: Scorer) -> list[str]:
     return lines
 
 
-def _describe_code(model: nn.Module) -> list[str]:
+def describe_code(model: nn.Module | None = None) -> list[str]:
     """Describe truetune's source, that of the model's modules, and the installed packages."""
     sources = {path for pattern in ("*.py", "*.c", "*.h") for path in _PACKAGE.rglob(pattern)}
     lines = [sys.version]
-    for kind in {type(module) for module in model.modules()}:
+    modules = [] if model is None else model.modules()
+    for kind in {type(module) for module in modules}:
         # Another library may have put its own `forward` on the class.
         forward_module = getattr(kind.forward, "__module__", "")
         lines.append(f"{kind.__module__}.{kind.__qualname__} {forward_module}")
@@ -134,9 +135,16 @@ def _describe_code(model: nn.Module) -> list[str]:
 
 def _describe_machine(device: torch.device) -> list[str]:
     lines = [*platform.uname(), torch.backends.cpu.get_cpu_capability(), str(torch.get_num_threads())]
-    lines += sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith(_VARIABLES))
+    lines += describe_environment()
     if device.type == "cuda":
         lines.append(str(torch.cuda.get_device_properties(device)))  # with the card's UUID
-        with suppress(OSError):
-            lines.append(Path("/proc/driver/nvidia/version").read_text())
+    return lines
+
+
+def describe_environment() -> list[str]:
+    """Describe the GPU's driver, and the variables by which libraries choose their kernels."""
+    names = [name for name in os.environ if name.startswith(_VARIABLES) and name != "CUDA_VISIBLE_DEVICES"]
+    lines = sorted(f"{name}={os.environ[name]}" for name in names)
+    with suppress(OSError):
+        lines.append(Path("/proc/driver/nvidia/version").read_text())
     return lines

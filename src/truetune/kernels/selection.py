@@ -5,6 +5,7 @@ from truetune.kernels.config import KernelConfig
 from truetune.kernels.fast_path import FastPath
 from truetune.model.experts.routed import has_stacked_adapter, route_tokens
 from truetune.model.scorer import Scorer
+from truetune.notices import notice
 
 
 def fast_paths_for(scorer: Scorer, config: KernelConfig) -> list[FastPath]:
@@ -17,9 +18,17 @@ def fast_paths_for(scorer: Scorer, config: KernelConfig) -> list[FastPath]:
         paths += _device_paths(scorer)
         if any(has_stacked_adapter(module) for module in scorer.modules()):
             paths.append(FastPath("LoRA on routed tokens", lambda scorer: route_tokens(scorer.model)))
-    if config.compile:
+    if config.compile and _can_compile(scorer):
         paths.append(compiled.FAST_PATH)
-    return paths
+    return [path for path in paths if path.name not in config.rejected]
+
+
+def _can_compile(scorer: Scorer) -> bool:
+    """On a GPU, the compiler writes Triton kernels."""
+    reason = cuda.why_no_triton() if scorer.device.type == "cuda" else None
+    if reason is not None:
+        notice("compile_failed", f"The model is not compiled: {reason}.", settings=["compile"])
+    return reason is None
 
 
 def _device_paths(scorer: Scorer) -> list[FastPath]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from truetune.core.batch import Packing, build_batch
-from truetune.errors import InputError, TruetuneError, first_line, is_out_of_memory
+from truetune.errors import InputError, TruetuneError, first_line, is_out_of_memory, lost_gpu
 from truetune.kernels import tf32
 from truetune.kernels.config import KernelConfig
 from truetune.kernels.fast_path import FastPath, forget_failures
@@ -84,7 +84,7 @@ class _PlanBuilder:
             chosen = self._wanted(findings)
             self._installation.install(chosen)
         else:
-            with _adapters_in_use(self._scorer, self._config.trains):
+            with adapters_in_use(self._scorer, self._config.trains):
                 findings, chosen, passed_whole = self._check()
             if record is not None and passed_whole:
                 record.write(findings)
@@ -151,7 +151,7 @@ class _PlanBuilder:
         try:
             return Trials(self._scorer, self._config, reference, self._installation, self._agree, dropout)
         except Exception as error:  # the model's code, or a remote model's
-            if isinstance(error, TruetuneError) or is_out_of_memory(error):
+            if isinstance(error, TruetuneError) or is_out_of_memory(error) or lost_gpu(error):
                 raise
             raise InputError(
                 f"{self._config.model} cannot be trained: on text alone it fails with "
@@ -308,7 +308,7 @@ def _unpacked(candidate: Candidate) -> Candidate:
 
 
 @contextmanager
-def _adapters_in_use(scorer: Scorer, trains: bool) -> Iterator[None]:
+def adapters_in_use(scorer: Scorer, trains: bool) -> Iterator[None]:
     """Give a new adapter small values for a while. It adds zero, which would hide an error in its arithmetic."""
     idle = []
     for name, weight in scorer.named_parameters():

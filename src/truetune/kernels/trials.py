@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truetune.core.tree import Tree
-from truetune.errors import RunError, first_line, is_out_of_memory
+from truetune.errors import RunError, first_line, is_out_of_memory, lost_gpu
 from truetune.kernels import probe, tf32
 from truetune.kernels.attention_check import AttentionCheck
 from truetune.kernels.config import KernelConfig
@@ -256,6 +256,10 @@ class Trials:
             with no_fallbacks():
                 mismatch = compare()
         except Exception as error:  # whatever goes wrong, the plain path is the answer
+            if lost_gpu(error):  # every later trial would fail, through no fault of its own
+                raise
+            if self.scorer.device.type == "cuda" and not is_out_of_memory(error):
+                torch.cuda.synchronize(self.scorer.device)  # raises such a fault, where a library has reworded it
             self.probe.abandon_pass()
             if is_out_of_memory(error):
                 mismatch = _OUT_OF_MEMORY

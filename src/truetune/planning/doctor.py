@@ -3,7 +3,7 @@
 import platform
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
@@ -13,14 +13,15 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from truetune.kernels.config import KernelConfig
-from truetune.kernels.selection import fast_paths_for
-from truetune.kernels.startup_check import build_plan
-from truetune.kernels.trials import Candidate, Installation, Trials, own_forward
+from truetune.errors import RunError
+from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.cuda import why_no_triton
+from truetune.kernels.screening.bench import Subject, screen
+from truetune.kernels.screening.child import ChildScreening
+from truetune.kernels.screening.verdicts import Screening
 from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
-from truetune.notices import recorded_notices
 from truetune.planning.hardware import gibibytes
 from truetune.version import __version__
 
@@ -37,9 +38,19 @@ _MODELS: dict[str, dict[str, Any]] = {
     "glm": _GATED | {"pad_token_id": 0},
     "phi3": {"intermediate_size": 256, "hidden_act": "gelu", "partial_rotary_factor": 0.5, "pad_token_id": 0},
 }
+_BLOCK_OF_8B = {
+    "vocab_size": 32768,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "initializer_range": 0.01,
+}
+_TIMED = Passes(longest=2048, pass_tokens=4096)
 
 
-def machine() -> list[tuple[str, str]]:
+def machine(device: torch.device) -> list[tuple[str, str]]:
     """Return the versions and the devices, as labelled lines."""
     cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     lines = [
@@ -54,52 +65,58 @@ def machine() -> list[tuple[str, str]]:
         card = torch.cuda.get_device_properties(index)
         details = f"sm_{card.major}{card.minor}, {gibibytes(card.total_memory)}, CUDA {torch.version.cuda}"
         lines.append((f"cuda:{index}", f"{card.name}, {details}"))
+    if device.type == "cuda":
+        lines.append(("Triton kernels", why_no_triton() or "can be built"))
     if torch.backends.mps.is_available():
         lines.append(("mps", "available"))
     return lines
 
 
-def trials(device: torch.device, compile: bool = False) -> Iterator[tuple[str, str, str | None]]:
-    """Try each fast path on tiny models. Yields the model and precision, the path, and any mismatch."""
+def subjects(device: torch.device, compile: bool = False) -> list[Subject]:
+    """List the models to try each fast path on: tiny ones of each kind, and on a GPU a timed block of a real size."""
     precisions = ["fp32"]
     if has_fast_bf16(device):
         precisions.append("bf16")
     elif device.type == "cuda":
         precisions.append("fp16")
+    config = KernelConfig(compile=compile)
+    found = []
     for precision in precisions:
-        for name in _MODELS:
+        for name, options in _MODELS.items():
             if name.endswith("QLoRA") and not find_spec("bitsandbytes"):
                 continue
-            scorer = Scorer(_tiny_model(name, device, DTYPES[precision]).to(device), device, DTYPES[precision])
-            for path, mismatch in _try_each_path(scorer, KernelConfig(compile=compile)):
-                yield f"{name}, {precision}", path, mismatch
+            load = partial(_random_model, name, _SIZES | options, device, DTYPES[precision])
+            found.append(Subject(f"{name}, {precision}", load, config))
+    if device.type == "cuda":
+        load = partial(_random_model, "llama with LoRA", _BLOCK_OF_8B, device, DTYPES[precisions[-1]])
+        title = f"one block of Llama 8B with LoRA, {precisions[-1]}, {_TIMED.pass_tokens:,} tokens"
+        found.append(Subject(title, load, KernelConfig(passes=_TIMED), _TIMED.pass_tokens, depth=1 / 32))
+    return found
 
 
-def _try_each_path(scorer: Scorer, config: KernelConfig) -> Iterator[tuple[str, str | None]]:
-    with recorded_notices() as notices:
-        layout = build_plan(scorer, KernelConfig(fast_paths=False))
-    if layout.packing.packed and layout.transform is not None:
-        yield "packed batches", None
-    else:
-        yield "packed batches", " ".join(map(str, notices))
+def screenings(device: torch.device, compile: bool = False) -> Iterator[Screening]:
+    """Yield each subject's verdicts. On a GPU they are reached in a child process, which a fault may kill."""
+    listed = subjects(device, compile)
+    if device.type != "cuda":
+        for subject in listed:
+            yield Screening(subject.title, list(screen(subject)))
+        return
+    child = ChildScreening(listed)
+    try:
+        child.wait()
+    finally:
+        child.cancel()
+    for subject, verdicts in zip(listed, child.verdicts, strict=True):
+        if verdicts:
+            yield Screening(subject.title, verdicts)
+    if child.failure is not None:
+        raise RunError(f"The fast paths could not all be tried: {child.failure}.")
 
-    comparison = Trials(scorer, config, own_forward(layout), Installation(scorer))
-    comparison.calibrate()
-    kept = Candidate(layout)
-    for path in fast_paths_for(scorer, config):
-        candidate = replace(kept, paths=(*kept.paths, path))
-        mismatch = comparison.mismatch(candidate)
-        if mismatch is None:
-            kept = candidate
-        yield path.name, mismatch
 
-
-def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+def _random_model(name: str, sizes: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Scorer:
     torch.manual_seed(0)
-    options = _SIZES | _MODELS[name] | {"initializer_range": 0.05, "bos_token_id": 1, "eos_token_id": 2}
+    options = {"initializer_range": 0.05, "bos_token_id": 1, "eos_token_id": 2} | sizes
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name.split()[0], **options))
-    if not name.endswith("LoRA"):
-        return model
     if name.endswith("QLoRA"):
         import_bitsandbytes()
         config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -107,9 +124,14 @@ def _tiny_model(name: str, device: torch.device, dtype: torch.dtype) -> torch.nn
             model.save_pretrained(folder)
             model = type(model).from_pretrained(folder, quantization_config=config, device_map=device, dtype=dtype)
         make_steady(model, dtype)
-    from peft import LoraConfig, get_peft_model
+    elif name.endswith("LoRA"):
+        for weight in model.parameters():  # a frozen base is stored as it is computed
+            weight.data = weight.data.to(dtype)
+    if name.endswith("LoRA"):
+        from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+        model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+    return Scorer(model.to(device), device, dtype)
 
 
 def _version(package: str) -> str:

@@ -1,5 +1,6 @@
 """The GPU paths beside their references. Their arithmetic is tested on any machine, their kernels on a GPU."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -195,17 +196,17 @@ def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert f"torch         {torch.__version__}"[:18] in report
-    assert "llama with LoRA, fp32  ok: packed batches" in report
+    assert re.search(r"llama with LoRA, fp32\n  path .* gradient error\n  packed batches +kept +\d\.\de[-+]\d", report)
 
     def blind(query, key, value, call):
         return query.transpose(1, 2) * 9
 
     monkeypatch.setattr(
-        "truetune.planning.doctor.fast_paths_for",
+        "truetune.kernels.cpu.fast_paths",
         lambda *_: [fast_path.FastPath.kernel("blind attention", attention=blind)],
     )
     assert main(["doctor"]) == 1
-    assert "FAILED: blind attention" in capsys.readouterr().out
+    assert re.search("blind attention +wrong +its log-probs differ", capsys.readouterr().out)
 
 
 def test_the_comparison_of_runs_sees_updates_that_are_one_percent_off(tiny_llama, tmp_path):

@@ -228,8 +228,12 @@ def test_doctor_reports_a_kernel_that_cannot_be_built(monkeypatch):
     monkeypatch.setattr(doctor, "has_fast_bf16", lambda _: False)
     monkeypatch.setattr(cpu, "fast_paths", lambda scorer: cuda.triton_paths(scorer, attends=False)[1:])
     monkeypatch.setattr(rotary, "launch", None)
-    faults = {path: fault for _, path, fault in doctor.trials(DEVICE) if fault}
-    assert list(faults) == ["rotary embeddings"] and "a slower one is used" in faults["rotary embeddings"]
+    ((_, verdicts),) = doctor.screenings(DEVICE)
+    faults = {verdict.path: verdict.reason for verdict in verdicts if verdict.result != "kept"}
+    assert (
+        list(faults) == ["rotary embeddings"]
+        and "the kernel for rotary embeddings failed" in faults["rotary embeddings"]
+    )
     forget_failures()
 
 

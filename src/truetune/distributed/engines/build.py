@@ -14,12 +14,13 @@ from truetune.distributed.engines.deepspeed import ZeroEngine, start_deepspeed
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.engines.parallel import ReplicatedEngine, ShardedEngine
 from truetune.distributed.engines.plan import settle_plan
+from truetune.distributed.engines.screening import screening_meanwhile
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.rules import check_layout, refusal_of
 from truetune.distributed.world import World
 from truetune.errors import InputError
-from truetune.kernels.config import Passes
+from truetune.kernels.config import KernelConfig, Passes
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
@@ -43,12 +44,14 @@ def build_engine(
     """Load the model, and give its scorer a plan that is checked for the run's `passes`."""
     check_layout(config, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
     builder = _Builder(spec, config, vocab_size, marker_token_ids)
-    if isinstance(world, Mesh):
-        engine = builder.on_mesh(replace(world, config=_layout_in_use(config)))
-    else:
-        engine = Engine(builder.whole_scorer(world, world.device), OptimizerConfig.of(config), world)
+    kernels = KernelConfig.of(config, passes or Passes())
+    with screening_meanwhile(spec, config, kernels, world) as rejections:
+        if isinstance(world, Mesh):
+            engine = builder.on_mesh(replace(world, config=_layout_in_use(config)))
+        else:
+            engine = Engine(builder.whole_scorer(world, world.device), OptimizerConfig.of(config), world)
     gathers_weights = engine.scorer.sharded
-    settle_plan(engine, spec, config, passes or Passes())
+    settle_plan(engine, spec, config, replace(kernels, rejected=tuple(rejections.paths)))
     if gathers_weights and world.device.type == "cpu":
         _return_freed_memory()
     if isinstance(engine, ShardedEngine):

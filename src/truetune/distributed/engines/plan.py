@@ -6,7 +6,7 @@ from truetune.config import RunConfig
 from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.mesh import Mesh
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig
 from truetune.kernels.remembered import weights_identity
 from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import build_plan
@@ -23,11 +23,10 @@ _NOT_IN_GRAPHS = (
 )
 
 
-def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, passes: Passes) -> None:
+def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, kernels: KernelConfig) -> None:
     """Build the plan, and freeze it. Every rank calls this."""
     scorer = engine.scorer
     world = engine.world
-    kernels = KernelConfig.of(config, passes)
     vision = Vision(scorer.base, spec.images, world.device) if spec.images else None
     identity = None
     if engine.parameter_counts[1] >= _REMEMBERED_FROM_WEIGHTS:

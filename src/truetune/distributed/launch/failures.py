@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from truetune import console
 from truetune.distributed.launch.cluster import Place
-from truetune.errors import InputError, Interrupted, RunError, TruetuneError, first_line
+from truetune.errors import InputError, Interrupted, RunError, TruetuneError, first_line, gpu_fault_error, lost_gpu
 from truetune.notices import Notice
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ def is_lost_contact(error: BaseException) -> bool:
 
 def as_ours(error: BaseException, rank: int) -> TruetuneError:
     """Word any error of a worker as one that is shown with no traceback."""
+    if lost_gpu(error):
+        return RunError.from_notice(gpu_fault_error(error).notice, f"Worker {rank}: ")
     if isinstance(error, TruetuneError):
         return error
     if isinstance(error, KeyboardInterrupt):

@@ -1,7 +1,10 @@
 """Fast paths for NVIDIA GPUs. docs/gpu.md says when each applies."""
 
+import os
+import shutil
 from dataclasses import replace
 from importlib.util import find_spec
+from subprocess import CalledProcessError
 
 import torch
 
@@ -22,14 +25,36 @@ def fast_paths(scorer: Scorer) -> list[FastPath]:
     paths = [attention.fast_path("attention", flash=half and generation >= 8, packed=True)]
     if half and generation >= 9:  # earlier, cuDNN is no faster than the variable-length kernel
         paths.append(attention.fast_path("dense attention", dense=True))
-    try:
-        paths += triton_paths(scorer, attends=half)
-    except Exception as error:
-        reason = first_line(error) if find_spec("triton") else "it is not installed (pip install triton)"
+    reason = why_no_triton()
+    if reason is None:
+        try:
+            paths += triton_paths(scorer, attends=half)
+        except Exception as error:  # a release of Triton that the kernels are not written for
+            reason = first_line(error)
+    if reason is not None:
         notice("no_triton", f"The Triton kernels are off, so training is slower and takes more memory: {reason}.")
-    if half:
+    elif half:
         paths += delta_rule_paths(scorer)
     return [*paths, FastPath("adapters", adapters.install)]
+
+
+def why_no_triton() -> str | None:
+    """Say why Triton can build no kernel on this machine, with the remedy. It launches each through C code."""
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    try:
+        import triton
+
+        if triton.knobs.runtime.interpret:
+            return None
+        if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+            return "Triton needs a C compiler (install gcc, or name one in CC)"
+        triton.runtime.driver.active.get_current_target()  # builds its first module
+    except CalledProcessError:
+        return "Triton's C code does not compile (it needs Python's headers, as in python3-dev, and libcuda.so)"
+    except Exception as error:
+        return first_line(error)
+    return None
 
 
 def delta_rule_paths(scorer: Scorer) -> list[FastPath]:
