@@ -112,15 +112,18 @@ class Exports:
         if not isinstance(record, dict):
             return None
         check_version(str(file), record.get("format_version"), FORMAT_VERSION)
-        if record["run_stamp"] != download.weights_stamp(run.folder.path):
+        if record.get("run_stamp") != download.weights_stamp(run.folder.path):
             return None
-        return Export(
-            self.folders.workspace / record["folder"],
-            record["weights_stamp"],
-            record["files_stamp"],
-            [(label, value) for label, value in record["lines"]],
-            [Notice.from_json(notice) for notice in record["notices"]],
-        )
+        try:
+            return Export(
+                self.folders.workspace / record["folder"],
+                record["weights_stamp"],
+                record["files_stamp"],
+                [(label, value) for label, value in record["lines"]],
+                [Notice.from_json(notice) for notice in record["notices"]],
+            )
+        except (KeyError, TypeError, ValueError):  # the next export writes it anew
+            return None
 
     def _work(self, run: Run, task: Task) -> None:
         request = task.request

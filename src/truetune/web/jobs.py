@@ -34,6 +34,10 @@ class Record:
     started: bool = False
     exit_status: int | None = None
 
+    def __post_init__(self) -> None:
+        if type(self.ticket) is not int:  # one such record would keep all the jobs from being sorted
+            raise TypeError(f"its ticket is {self.ticket!r}")
+
 
 class QueuedRun:
     """The files of one job."""
@@ -56,7 +60,7 @@ class QueuedRun:
             values = json.loads(file.read_bytes())
             check_version(str(file), values.pop("format_version", None), FORMAT_VERSION)
             return Record(**values)
-        except (OSError, json.JSONDecodeError, TypeError, AttributeError) as error:
+        except (OSError, json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is not a job's record: {first_line(error)}") from None
 
     def write(self, record: Record) -> None:
@@ -66,7 +70,7 @@ class QueuedRun:
         """Return the error that `truetune train` ended with, if it recorded one."""
         try:
             return Notice.from_json(json.loads(self.failure_file.read_bytes()))
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError):  # the log then has its last line
             return None
 
     def is_alive(self) -> bool:

@@ -307,6 +307,12 @@ def test_an_export_outlasts_a_restart_and_an_edit(tabs, workspace, monkeypatch):
     assert downloaded(tabs, link).read("kept/README.md") == b"My own card" and "edited" in shown()
     (workspace / "kept/model.safetensors").write_bytes(b"other weights")
     assert "were changed or removed" in shown() and "Download" not in shown()
+    record = tabs.share.exports._record_file(tabs.runs.named("first"), MERGED)
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"lines": None}))
+    assert "Nothing exported yet" in shown()
+    record.write_text('{"format_version": 2}')
+    assert "Upgrade truetune" in shown()
+    record.unlink()
 
 
 def test_what_does_not_need_a_moved_base_works_and_the_rest_says_why(tabs, workspace, queued):
