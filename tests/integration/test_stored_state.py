@@ -353,7 +353,7 @@ def test_the_reference_and_its_stored_log_probs_are_verified(capsys):
 def test_a_shorter_run_in_a_default_folder_is_named(capsys):
     first, second = (truetune.train(model="base", data="rows.jsonl", max_steps=steps, **QUICK) for steps in (1, 2))
     assert first.output_dir != second.output_dir
-    assert capsys.readouterr().err.count(f"add: --output_dir {first.output_dir}") == 1
+    assert capsys.readouterr().err.count(f'add: output_dir="{first.output_dir}"') == 1
 
 
 def test_sets_with_like_names_and_several_files_stay_apart():

@@ -1,6 +1,5 @@
 """Faults that have been reported against other trainers. Those of tools and servers are beside their own tests."""
 
-import json
 import math
 import time
 
@@ -18,6 +17,7 @@ from truetune.data.schemas.rows import Document
 from truetune.model.scorer import Scorer
 from truetune.rl.rewards.functions import RewardFunction
 from truetune.rl.rewards.scoring import Answer, Rewards
+from truetune.runs.folder import RunFolder
 
 pytest_plugins = ["tests.helpers.rollouts"]
 
@@ -33,7 +33,7 @@ def train(model, run, reward, **settings):
 
 
 def notices(run):
-    return " ".join(json.loads((run / "state.json").read_text())["notices"])
+    return " ".join(map(str, RunFolder(run).state().notices))
 
 
 def test_a_loss_of_zero_has_a_gradient_and_progress_shows_the_reward(tiny_llama, tmp_path, capsys):
