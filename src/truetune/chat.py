@@ -13,7 +13,7 @@ from truetune import console
 from truetune.config.groups.training import Precision
 from truetune.core.prompting import PromptTokens
 from truetune.data.row_encoder import PROMPT_TOO_LONG, RowEncoder
-from truetune.data.schemas.messages import opens_with_system
+from truetune.data.schemas.messages import with_system
 from truetune.errors import InputError, RunError, first_line
 from truetune.inference.images import vision_of
 from truetune.inference.loaded_model import LoadedModel
@@ -152,13 +152,11 @@ class Chat(LoadedModel):
 
     def with_system(self, messages: Messages) -> list[Mapping[str, Any]]:
         """Return the messages, after `system_prompt` if they have no system message."""
-        if not self.system_prompt or opens_with_system(messages):
-            return list(messages)
-        return [{"role": "system", "content": self.system_prompt}, *messages]
+        return with_system(messages, self.system_prompt)
 
     def _prompt(self, messages: Messages) -> PromptTokens:
         with self._one_at_a_time:
-            return self._encoder.chat_prompt(self.with_system(messages), with_system=False, with_images=True)
+            return self._encoder.chat_prompt(self.with_system(messages), adds_system=False, with_images=True)
 
     def _fitted_prompt(self, messages: Messages, max_new_tokens: int, notify: Notify | None) -> PromptTokens:
         """Leave out the oldest exchanges until there is room to answer."""

@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 import truetune
-from tests.helpers.tiny import sft_rows, write_jsonl
+from tests.helpers.tiny import pair_rows, sft_rows, write_jsonl
 from truetune.notices import recorded_notices
 
 QUICK = {"precision": "fp32", "fast_paths": False, "batch_size": 2, "learning_rate": 0.01, "sample_max_new_tokens": 1}
@@ -80,3 +80,33 @@ def test_an_adapter_that_names_the_run_itself_follows_its_base(monkeypatch):
     with recorded_notices() as notices:
         torch.testing.assert_close(logits(truetune.export("runs/adapter", "out").path), before)
     assert not notices
+
+
+def test_a_moved_run_stands_for_the_result_that_an_adapter_was_trained_on():
+    train("runs/first", "runs/adapter", lora_r=2)
+    before = logits("runs/adapter")
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    shutil.move("runs/first", "moved")
+    for index, source in enumerate(["runs/adapter", "runs/adapter/checkpoints/step-2"]):
+        torch.testing.assert_close(logits(truetune.export(source, f"out-{index}", model="moved").path), before)
+
+
+def test_preferences_are_judged_against_the_result_that_the_run_began_on():
+    pairs = write_jsonl("pairs.jsonl", pair_rows(4))
+    truetune.train(model="runs/first", data=pairs, output_dir="runs/dpo", max_steps=1, **QUICK)
+    before = truetune.evaluate("runs/dpo")
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    assert truetune.evaluate("runs/dpo") == before
+
+
+def test_an_earlier_result_is_evaluated_as_its_run_was():
+    before = truetune.evaluate("runs/first")
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    assert truetune.evaluate("runs/first/results/step-2") == before
+
+
+def test_the_export_of_a_checkpoint_has_its_own_card():
+    train("runs/first", "runs/adapter", lora_r=2, system_prompt="be quick", save_steps=1, save_total_limit=2)
+    card = (truetune.export("runs/adapter/checkpoints/step-1", "out").path / "README.md").read_text()
+    assert "be quick" in card
+    assert "| steps | 1 |" in card

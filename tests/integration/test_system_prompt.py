@@ -6,23 +6,25 @@ import pytest
 from transformers import AutoTokenizer
 
 import truetune
-from tests.helpers.datakit import system, user
+from tests.helpers.datakit import assistant, system, user
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_serve import serving
 from truetune.chat import Chat
 from truetune.cli.main import main
 from truetune.config import build_config
 from truetune.inference.sampler import Sampler
-from truetune.runs.models.saved import shared_system_prompts
+from truetune.notices import recorded_notices
+from truetune.runs.models.saved import as_begun, shared_system_prompts
+from truetune.runs.setup import open_run
 
 ASKED = user("red cat")
+QUICK = {"max_steps": 1, "precision": "fp32", "fast_paths": False, "sample_max_new_tokens": 1}
 
 
 @pytest.fixture(scope="module")
 def run(tiny_llama, tmp_path_factory):
-    quick = {"max_steps": 1, "precision": "fp32", "fast_paths": False, "sample_max_new_tokens": 1}
     folder = tmp_path_factory.mktemp("system") / "run"
-    truetune.train(model=tiny_llama, data=sft_rows(2), system_prompt="be quick", output_dir=folder, **quick)
+    truetune.train(model=tiny_llama, data=sft_rows(2), system_prompt="be quick", output_dir=folder, **QUICK)
     return folder
 
 
@@ -64,3 +66,84 @@ def test_sources_must_agree():
     own = {"path": "a.jsonl", "system_prompt": "sing"}
     assert shared_system_prompts(build_config(data=[own], system_prompt="run").data) == {"sing"}
     assert shared_system_prompts(build_config(data=[own, "b.jsonl"], system_prompt="run").data) == {"sing", "run"}
+
+
+def with_systems(*texts):
+    """Return chats, each with one of these system messages, or with none."""
+    return [
+        {"messages": [*([system(text)] if text else []), user(row["prompt"]), assistant(row["completion"])]}
+        for text, row in zip(texts, sft_rows(len(texts)), strict=True)
+    ]
+
+
+def opened(model, tmp_path, rows, **settings):
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    with recorded_notices() as notices:
+        setup = open_run(build_config(model=str(model), data=data, **settings))
+    return setup, {each.code for each in notices}
+
+
+@pytest.mark.parametrize(
+    ("texts", "settings", "default"),
+    [
+        (["sing", "sing"], {}, "sing"),
+        (["sing", "sing"], {"system_prompt": "never used"}, "sing"),
+        (["sing", "sing"], {"objective": "grpo", "reward_funcs": ["exact_match"]}, "sing"),
+        (["sing", "sing"], {"system_prompt": ""}, None),
+        (["sing", "sing"], {"drop_system_message": True}, None),
+        (["sing", "sing"], {"streaming": True, "max_steps": 1}, None),  # later rows may have others
+        (["sing", "run", "sleep"], {}, None),
+        (["sing", None], {}, None),
+        (["sing", None], {"system_prompt": "run"}, "run"),
+    ],
+)
+def test_the_default_is_the_system_message_that_the_rows_had(tiny_llama, tmp_path, texts, settings, default):
+    setup, codes = opened(tiny_llama, tmp_path, with_systems(*texts), **settings)
+    assert setup.spec.prompting.system_prompt == default
+    assert ("system_prompt_of_rows" in codes) == (default == "sing")
+
+
+def test_the_rows_own_system_message_replaces_an_inherited_one_in_the_result(run, tmp_path):
+    result = truetune.train(model=run, data=with_systems("sing", "sing"), output_dir=tmp_path / "next", **QUICK)
+    exported = AutoTokenizer.from_pretrained(truetune.export(result.output_dir, tmp_path / "out").path)
+    found = exported.apply_chat_template([ASKED], add_generation_prompt=True, return_dict=False)
+    assert found == ids(run, system("sing"), ASKED)
+
+
+def test_held_out_rows_get_the_system_prompt_that_all_sources_have(run, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    config = build_config(model=str(run), data=[{"path": rows, "system_prompt": "sing"}], eval_data=rows)
+    data = open_run(config).data
+    assert data.eval[0].paths[0].tokens.tolist() == data.train[0].paths[0].tokens.tolist()
+
+
+def test_a_released_run_resumes_with_the_held_out_rows_that_it_had(tiny_llama, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    config = build_config(model=tiny_llama, data=[{"path": rows, "system_prompt": "sing"}], eval_data=rows)
+    setup = open_run(as_begun(config, earlier=config))
+    assert "sing" not in setup.tokenizer.decode(setup.data.eval[0].paths[0].tokens).split("<|im_start|>user")[0]
+    assert setup.spec.prompting.system_prompt == "sing"
+
+
+@pytest.mark.parametrize(("settings", "default"), [({}, "be quick"), ({"system_prompt": ""}, None)])
+def test_a_template_file_brings_its_default_as_a_setting(run, tiny_llama, tmp_path, settings, default):
+    setup, _ = opened(tiny_llama, tmp_path, sft_rows(2), chat_template=str(run / "chat_template.jinja"), **settings)
+    assert setup.spec.prompting.system_prompt == default
+    assert ("be quick" in setup.tokenizer.decode(setup.data.train[0].paths[0].tokens)) == bool(default)
+
+
+def test_a_prompt_format_is_named_wherever_it_is_not_applied(tiny_llama, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    folder = tmp_path / "run"
+    truetune.train(model=tiny_llama, data=rows, prompt_format="Ticket: {prompt}", output_dir=folder, **QUICK)
+    exported = truetune.export(folder, tmp_path / "out").path
+    assert "Ticket: {prompt}" in (exported / "README.md").read_text()
+
+    def is_said(command, *arguments, **settings):
+        with recorded_notices() as notices:
+            command(*arguments, **settings)
+        return any(each.code == "prompt_format_unused" and "Ticket: {prompt}" in each.text for each in notices)
+
+    assert is_said(Chat, exported)
+    assert is_said(truetune.generate, model=folder, data=rows, max_completion_length=1, fast_paths=False)
+    assert not is_said(truetune.evaluate, folder)

@@ -12,7 +12,7 @@ from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
 from truetune.data.pretraining.token_files import TWO_VALIDATION_SETS, is_token_file, prepare_token_files
 from truetune.data.row_encoder import RowEncoder
-from truetune.data.run_data import SAMPLE_PROMPTS, RunData
+from truetune.data.run_data import SAMPLE_PROMPTS, RunData, the_shared
 from truetune.data.selection import Selection, held_out_shares, select, summarize
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.opening import with_defaults
@@ -95,6 +95,7 @@ def _prepare_rows(loaded: Loaded, config: DataConfig) -> RunData:
         named_eval=_by_name(held_out),
         stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
+        shared_system_text=the_shared(text for part in loaded.train for text in part.store.facts["system_texts"]),
         skipped=[row for part in parts for row in part.store.skipped()],
         sample_prompts=_sample_prompts((held_out or train)[0]),
         has_images=any(part.store.column("images").any() for part in parts),
@@ -104,11 +105,12 @@ def _prepare_rows(loaded: Loaded, config: DataConfig) -> RunData:
 
 
 def _streamed(first: RunData, parts: list[Part], config: DataConfig) -> RunData:
-    """`first` holds the first chunk of each source. A later example may be as long as any can, and have images."""
+    """`first` holds the first chunk of each source. A later example may be longer, and have images or any prompt."""
     paths = 2 if any(part.kind == "preference pairs" for part in parts) else 1
     largest = max(first.summary.largest, paths * config.max_length)
     summary = replace(first.summary, longest=config.max_length, largest=largest)
-    return replace(first, summary=summary, stream=Stream(parts, config), has_images=first.has_images or None)
+    has_images = first.has_images or None
+    return replace(first, summary=summary, stream=Stream(parts, config), has_images=has_images, shared_system_text=None)
 
 
 def _prepare_apart(encoder: RowEncoder) -> RunData:

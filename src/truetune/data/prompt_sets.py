@@ -14,7 +14,8 @@ from truetune.data.findings import dropped_notice, nothing_left, overlap_notice
 from truetune.data.prompts import PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.row_encoder import RowEncoder
-from truetune.data.run_data import SAMPLE_PROMPTS, RunData
+from truetune.data.run_data import SAMPLE_PROMPTS, RunData, the_shared
+from truetune.data.schemas.messages import system_text
 from truetune.data.schemas.prompt_shapes import is_blank
 from truetune.data.schemas.rows import Chat, Reason, RowError
 from truetune.data.selection import held_out_mask, held_out_shares
@@ -113,6 +114,7 @@ class PromptSets:
             self.findings.append(Notice("rows_skipped", text, ("bad_rows",)))
         stops = self.encoder.template_stop_token_ids
         used_markers = self._used_ids & self.encoder.tokenizer.added_tokens_decoder.keys()
+        chats = [tree.row.question for tree in prompts if isinstance(tree.row.question, Chat)]
         return RunData(
             objective=objective,
             train=blended([PromptList(part) for part in train], config.data, config.shuffle_seed),
@@ -121,6 +123,7 @@ class PromptSets:
             eval=interleaved([PromptList(part) for part in held_out]),
             stop_token_ids=tuple(stops),
             marker_token_ids=tuple(sorted(used_markers.union(stops))),
+            shared_system_text=the_shared(map(system_text, chats)),
             sample_prompts=[tree.row.tokens for tree in (evaluated or prompts)[:SAMPLE_PROMPTS]],
             has_images=any(row.images for row, _ in self.rows),
             template_date=self.encoder.printed_date,

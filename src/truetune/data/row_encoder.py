@@ -25,7 +25,7 @@ from truetune.data.rendering.renderer import Options, Rendered, Renderer
 from truetune.data.rendering.template import Template
 from truetune.data.schemas.columns import ShapeFinder, default_objective, label_guess
 from truetune.data.schemas.images import chat_with_images
-from truetune.data.schemas.messages import opens_with_system, read_messages, read_tools, said
+from truetune.data.schemas.messages import read_messages, read_tools, said, with_system
 from truetune.data.schemas.prompt_shapes import PromptFinder, Question
 from truetune.data.schemas.remarks import COLUMN, ROWS, Remark, RemarkCounts, collected_remarks, note
 from truetune.data.schemas.rows import (
@@ -365,7 +365,7 @@ class RowEncoder:
         tools: Any = None,
         variables: Mapping[str, Any] | None = None,
         *,
-        with_system: bool = True,
+        adds_system: bool = True,
         with_images: bool = False,
     ) -> PromptTokens:
         """Return the tokens that ask for the next answer of a conversation.
@@ -374,7 +374,7 @@ class RowEncoder:
             messages: The conversation. A model that continues text is given the last message alone.
             tools: Definitions of the tools that the model may call.
             variables: The template's variables, over the model's defaults.
-            with_system: Whether a conversation with no system message gets the model's system prompt.
+            adds_system: Whether a conversation with no system message gets the model's system prompt.
             with_images: Whether image parts are read. They can name files, so a server leaves this off.
 
         Raises:
@@ -388,9 +388,7 @@ class RowEncoder:
                 if chat.images:
                     raise BadRow("a model with no chat template takes only strings")
                 return self.prompt(Document(chat.messages[-1]["content"]))
-            turns = chat.messages
-            if with_system and self.prompting.system_prompt and not opens_with_system(turns):
-                turns = [said("system", self.prompting.system_prompt), *turns]
+            turns = with_system(chat.messages, self.prompting.system_prompt if adds_system else None)
             given = json.dumps(dict(variables)) if variables else None
             return self._developer_or_system(replace(chat, messages=turns, tools=read_tools(tools), variables=given))
 

@@ -1,5 +1,6 @@
 """What preparing the data gives a run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from truetune.core.prompting import PromptTokens
@@ -10,6 +11,12 @@ from truetune.data.stream import Stream
 from truetune.data.summary import DataSummary
 
 SAMPLE_PROMPTS = 3
+
+
+def the_shared(texts: Iterable[str]) -> str | None:
+    """Return the text that all of these are, or None if they differ or there are none."""
+    different = set(texts)
+    return different.pop() if len(different) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class RunData:
     named_eval: dict[str, Examples] = field(default_factory=dict)  # the parts of `eval`, if any has a name; "" has none
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
+    shared_system_text: str | None = None  # the system message of every training chat; empty if none has one
     skipped: list[SkippedRow] = field(default_factory=list)  # the malformed rows
     sample_prompts: list[PromptTokens] = field(default_factory=list)  # a few prompts, ready for the sampler
     has_images: bool | None = False  # in training or evaluation; None where the rows are not known yet

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 _LISTED_NAMES = 20
+_QUOTED_CHARACTERS = 100
 
 
 def count_rows(count: int) -> str:
@@ -21,6 +22,13 @@ def listed(names: Sequence[str]) -> str:
 def listed_columns(names: Sequence[object]) -> str:
     """List a row's columns, whose names can be of any type and length."""
     return listed([f"{name!s:.60}" for name in names]) or "none"
+
+
+def quoted(text: str) -> str:
+    """Quote a text on one line, or the start of a long one."""
+    if len(text) > _QUOTED_CHARACTERS:
+        return f"{text[:_QUOTED_CHARACTERS]!r}..."
+    return repr(text)
 
 
 def in_bytes(size: int) -> str:

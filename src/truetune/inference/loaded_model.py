@@ -7,6 +7,7 @@ from truetune import console
 from truetune.config.groups.training import Precision
 from truetune.core.prompting import Prompting
 from truetune.data.images.processor import use_processor_template
+from truetune.data.wording import quoted
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError
 from truetune.model.capabilities import position_limit
@@ -34,8 +35,9 @@ class LoadedModel:
         self.has_template = spec.is_chat
         self.system_prompt = spec.prompting.system_prompt if self.has_template else None
         if self.system_prompt:
-            text = f"A chat with no system message gets the run's system_prompt: {self.system_prompt!r:.80}"
+            text = f"A chat with no system message gets the run's system_prompt: {quoted(self.system_prompt)}"
             notice("inherited", text)
+        spec.say_prompt_formats(remedy="Write your messages in that form.")
 
     @property
     def prompting(self) -> Prompting:

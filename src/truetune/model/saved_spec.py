@@ -78,6 +78,7 @@ class SavedSpec:
     Attributes:
         system_prompt: The system message of a chat that has none.
         template_variables: The chat template's defaults.
+        prompt_formats: What made its prompts from the columns of its rows.
         stop_token_ids: The tokens that end a turn.
         is_chat: False for a model that was last trained on plain text.
         precision: What it was trained in.
@@ -87,6 +88,7 @@ class SavedSpec:
 
     system_prompt: str | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
+    prompt_formats: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     is_chat: bool = True
     precision: Precision | None = None

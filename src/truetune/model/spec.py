@@ -10,12 +10,14 @@ from transformers.models.auto import modeling_auto
 
 from truetune.config.groups.training import Precision
 from truetune.core.prompting import Prompting
+from truetune.data.rendering.template_defaults import TemplateDefaults, put_defaults
+from truetune.data.wording import quoted
 from truetune.model.capabilities import position_limit
 from truetune.model.files import ModelFiles
 from truetune.model.head_kinds import HeadKind, head_of
 from truetune.model.saved_spec import Quantization, SavedSpec
-from truetune.model.template_defaults import TemplateDefaults, put_defaults
 from truetune.model.vision import ImageUse
+from truetune.notices import notice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class ModelSpec(ModelFiles):
         quantization: How the base's weights are rounded as they load.
         config_changes: The values that were set in the base's config.
         precision: What the model was trained in, if that is known.
+        prompt_formats: What made its prompts from columns in training. Other rows need not have those columns.
         from_scratch: Whether `base` gives only the architecture, and the weights are new.
         trust_remote_code: Whether the user lets code that comes with the model run. It is never saved.
         loaded: The caller's own object, which holds the weights of `base`.
@@ -48,6 +51,7 @@ class ModelSpec(ModelFiles):
     quantization: Quantization | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)
     precision: Precision | None = None
+    prompt_formats: tuple[str, ...] = ()
     from_scratch: bool = False
     trust_remote_code: bool = False
     loaded: PreTrainedModel | None = None
@@ -92,11 +96,19 @@ class ModelSpec(ModelFiles):
         """Return a copy with other values in these fields of `prompting`."""
         return replace(self, prompting=replace(self.prompting, **changes))
 
+    def say_prompt_formats(self, remedy: str) -> None:
+        """Say so if the model was trained on prompts in a format. Call it where prompts are given in none."""
+        if self.prompt_formats:
+            formats = " or ".join(map(quoted, self.prompt_formats))
+            text = f"{self.name} was trained on prompts of the form {formats}, which is not applied here."
+            notice("prompt_format_unused", text, remedy=remedy)
+
     def saved(self, whole: bool = False) -> SavedSpec:
         """Return what model_spec.json keeps. A `whole` model's own weights and config need no changes as they load."""
         return SavedSpec(
             system_prompt=self.prompting.system_prompt,
             template_variables=dict(self.prompting.variables),
+            prompt_formats=self.prompt_formats,
             stop_token_ids=self.prompting.stop_token_ids,
             is_chat=self.prompting.is_chat,
             precision=self.precision,

@@ -142,7 +142,7 @@ def _origin(config: RunConfig, model: _Published) -> str:
 
 
 def _prompting(model: _Published) -> list[str]:
-    """Return the paragraphs on what the saved template adds to a chat."""
+    """Return the paragraphs on what the saved template adds to a chat, and on what the user must add."""
     paragraphs = []
     if model.is_chat and model.spec.system_prompt:
         paragraphs.append("It was trained with this system prompt. Its template adds it to a chat that has none.")
@@ -150,6 +150,9 @@ def _prompting(model: _Published) -> list[str]:
     if model.is_chat and model.spec.template_variables:
         paragraphs.append("Its template's variables default to the values that it was trained with.")
         paragraphs.append(_code_block("json", json.dumps(model.spec.template_variables, ensure_ascii=False)))
+    if model.spec.prompt_formats:
+        paragraphs.append("Its prompts had this form, with a row's columns in the braces. Write yours the same way.")
+        paragraphs += [_code_block("text", form) for form in model.spec.prompt_formats]
     return paragraphs
 
 

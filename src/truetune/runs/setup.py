@@ -23,8 +23,9 @@ from truetune.rl.rewards.task import Task
 from truetune.runs.data_setup import open_data
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
 from truetune.runs.models.images import for_images
-from truetune.runs.models.inheritance import as_trained, with_inherited
+from truetune.runs.models.inheritance import as_trained, with_default_system_prompt, with_inherited
 from truetune.runs.models.reading import read_spec
+from truetune.runs.models.saved import with_shared_system_prompt
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -140,6 +141,7 @@ class RunSetup(ModelSetup):
 
 def open_start(config: RunConfig, loaded: PreTrainedModel | None = None) -> tuple[RunConfig, ModelSpec]:
     """Read the spec of the model that a run starts from, and fill in the settings that the model settles."""
+    config = with_shared_system_prompt(config)
     spec = read_spec(config, loaded)
     config = with_inherited(config, spec)
     objective = implied_objective(not spec.head.predicts_tokens, config.changed)
@@ -219,6 +221,7 @@ def open_run(
     config = config.updated(objective=data.objective, template_date=data.template_date)
     combinations.check(config, known)
     spec = for_images(spec, config, data.has_images)
+    spec = with_default_system_prompt(spec, config, data.shared_system_text)
     config = defaults.for_objective(config, data.objective, data_ranks, getattr(spec.text_config, "hidden_size", 0))
 
     plan = _step_plan(config, data)

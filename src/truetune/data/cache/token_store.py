@@ -22,7 +22,7 @@ from truetune.data.schemas.rows import BadRow, Reason
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 
-VERSION = 6
+VERSION = 7
 KEPT = Reason("")
 MALFORMED = Reason("malformed")
 SkippedRow = dict[str, Any]  # a line of skipped.jsonl: file, line and cause
@@ -82,6 +82,7 @@ class Facts(TypedDict):
     shapes: dict[str, int]
     remarks: list[list[Any]]
     stops: list[int]
+    system_texts: list[str]  # two at most, which tells whether the chats share one
     markers: list[int]
 
 
@@ -117,6 +118,7 @@ class Block:
     shapes: Counter[str] = field(default_factory=Counter)
     remarks: RemarkCounts = field(default_factory=RemarkCounts)
     stops: set[int] = field(default_factory=set)
+    system_texts: set[str] = field(default_factory=set)
 
     def keep(self, file: int, line: int, rendered: Rendered) -> None:
         tree = rendered.tree
@@ -152,6 +154,7 @@ class Block:
         self.rows.append(record)
         self.reasons.append(KEPT)
         self.stops |= rendered.stops
+        self.system_texts |= rendered.system_texts
 
     def drop(self, file: int, line: int, reason: Reason) -> None:
         self.rows.append(RowRecord(file, line, len(self.paths)))
@@ -245,6 +248,7 @@ class _Writer:
             shapes=totals.shapes,
             remarks=totals.remarks.stored(),
             stops=sorted(totals.stops),
+            system_texts=sorted(totals.system_texts),
             markers=sorted(self._seen_markers),
         )
 
@@ -259,6 +263,7 @@ class _Writer:
         totals.shapes += block.shapes
         totals.remarks.update(block.remarks)
         totals.stops |= block.stops
+        totals.system_texts = set(sorted(totals.system_texts | block.system_texts)[:2])
 
 
 def _checksum(folder: Path) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from truetune.data.rendering.template_defaults import TemplateDefaults, split_defaults
 from truetune.errors import InputError
 from truetune.notices import notice
 
@@ -50,7 +51,7 @@ def install_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) -
         )
     choice = choice or "plain"
     if choice not in BUILT_IN:
-        tokenizer.chat_template = _read(choice)
+        _, tokenizer.chat_template = split_defaults(_read(choice))
         return
     if choice == "chatml":
         added = tokenizer.get_added_vocab()
@@ -59,6 +60,14 @@ def install_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) -
         need_eos(tokenizer)
     opens_with_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     tokenizer.chat_template = ("{{ bos_token }}" if opens_with_bos else "") + BUILT_IN[choice]
+
+
+def defaults_of(choice: str | None) -> TemplateDefaults:
+    """Return the defaults that `install_template` leaves out of a template that a run saved."""
+    if choice is None or choice in BUILT_IN:
+        return TemplateDefaults()
+    defaults, _ = split_defaults(_read(choice))
+    return defaults
 
 
 def need_eos(tokenizer: "PreTrainedTokenizerBase") -> None:

@@ -17,7 +17,7 @@ from truetune.data.rendering.prerendered import Prerendered
 from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import Template
 from truetune.data.rendering.turns import Turns
-from truetune.data.schemas.messages import check_size, said
+from truetune.data.schemas.messages import check_size, said, system_text
 from truetune.data.schemas.remarks import note
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens, TooLong
 from truetune.data.tokenizers.encoder import TextEncoder
@@ -46,6 +46,7 @@ class Rendered:
     tree: Tree = Tree(())
     truncated: bool = False
     stops: set[int] = field(default_factory=set)  # the trained tokens that end a turn
+    system_texts: set[str] = field(default_factory=set)  # of its chats; empty text for one that has none
     typed: set[str] = field(default_factory=set)  # special tokens that its messages spell out
 
 
@@ -169,6 +170,7 @@ class Renderer:
         if chat.variables:
             return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)  # noqa: SLF001
         check_size(chat)
+        made.system_texts.add(system_text(chat))
         if self.options.scored:
             return (self._scored_chat(chat, branch, made),)
         if chat.column_reasoning:

@@ -50,6 +50,20 @@ def opens_with_system(messages: Sequence[Mapping[str, Any]]) -> bool:
     return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
+def with_system(messages: Sequence[Mapping[str, Any]], system_prompt: str | None) -> list[Any]:
+    """Return the messages, after `system_prompt` if they have no system message."""
+    if not system_prompt or opens_with_system(messages):
+        return list(messages)
+    return [said("system", system_prompt), *messages]
+
+
+def system_text(chat: Chat) -> str:
+    """Return the text of the system message that a chat opens with. It is empty if there is none."""
+    if chat.messages and chat.messages[0]["role"] == "system":
+        return str(chat.messages[0]["content"])
+    return ""
+
+
 def check_size(chat: Chat) -> None:
     """Refuse a chat that is past the limits, before a template or a tokenizer sees it."""
     counts = {

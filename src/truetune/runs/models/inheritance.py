@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from truetune.config import RunConfig
 from truetune.data.preparation import uses_token_files
+from truetune.data.rendering.chat_templates import defaults_of
+from truetune.data.wording import quoted
 from truetune.errors import InputError
 from truetune.model.head_kinds import TOKEN_LAYER
 from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
 from truetune.notices import notice
 from truetune.objectives import objective_class
-from truetune.runs.models.saved import shared_system_prompts
+from truetune.runs.models.saved import prompt_formats, shared_system_prompts
 
 _PEFT_RANK = 8  # peft's defaults
 _PEFT_ALPHA = 8
@@ -21,6 +23,8 @@ def with_inherited(config: RunConfig, spec: ModelSpec) -> RunConfig:
     """Fill in the settings that `config` leaves to the model, so that run.yaml has them, and say which they are."""
     config = _with_quantization(config, spec)
     config = _with_system_prompt(config, spec)
+    if not prompt_formats(config.data):
+        spec.say_prompt_formats(remedy="If the rows are not in that form, give it as `prompt_format`.")
     taken = config.updated(
         model_config=spec.config_changes or config.model.model_config,
         chat_template_kwargs=dict(spec.prompting.variables) or config.data.chat_template_kwargs,
@@ -42,10 +46,27 @@ def as_trained(spec: ModelSpec, config: RunConfig, turn_ends: Sequence[int] = ()
     )
     if not config.trains:
         return spec
-    spec = replace(spec, precision=config.training.precision)
+    spec = replace(spec, precision=config.training.precision, prompt_formats=prompt_formats(config.data))
     if objective_class(config.objective.objective).continues_text:
         return spec.prompted(is_chat=False, system_prompt=None)
+    return spec
+
+
+def with_default_system_prompt(spec: ModelSpec, config: RunConfig, of_every_row: str | None) -> ModelSpec:
+    """Choose the system message that a run's result gives to a chat that has none.
+
+    `of_every_row` is the one that all its training chats had, if they had the same. Else the settings decide.
+    """
+    if not config.trains or objective_class(config.objective.objective).continues_text:
+        return spec
     prompts = shared_system_prompts(config.data)
+    if of_every_row and prompts != {of_every_row} and config.data.system_prompt != "":
+        notice(
+            "system_prompt_of_rows",
+            f"Every chat has the same system message, so it is saved as the result's default: {quoted(of_every_row)}.",
+            remedy="For none, make `system_prompt` an empty text.",
+        )
+        return spec.prompted(system_prompt=of_every_row)
     if len(prompts) == 1:
         return spec.prompted(system_prompt=prompts.pop())
     notice(
@@ -75,9 +96,11 @@ def _with_system_prompt(config: RunConfig, spec: ModelSpec) -> RunConfig:
         return config.updated(system_prompt=config.data.system_prompt or None)
     if prompt is None or config.data.system_prompt is not None:
         return config
+    template = config.data.chat_template
+    origin = "the chat template" if defaults_of(template).system_prompt else f"the run in {spec.name}"
     notice(
         "inherited",
-        f"Taken from the run in {spec.name}: system_prompt {prompt!r:.80}.",
+        f"Taken from {origin}: system_prompt {quoted(prompt)}.",
         remedy="For none, make `system_prompt` an empty text.",
     )
     return config.updated(system_prompt=prompt)

@@ -9,6 +9,8 @@ from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrai
 from truetune.compat import forget_outside_kernels
 from truetune.config import ModelSettings, RunConfig, combinations
 from truetune.core.prompting import Prompting
+from truetune.data.rendering.chat_templates import defaults_of
+from truetune.data.rendering.template_defaults import take_defaults
 from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError, first_line, server_message
 from truetune.model import scratch
@@ -18,7 +20,6 @@ from truetune.model.head_kinds import SCORE_HEAD, give_score_head, head_of
 from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec, read_spec_file
 from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
-from truetune.model.template_defaults import take_defaults
 from truetune.notices import notice
 from truetune.objectives import objective_class
 from truetune.runs.models.images import attach_image_processor
@@ -54,6 +55,7 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
         quantization=_quantization(config, saved),
         config_changes=changes,
         precision=saved.precision,
+        prompt_formats=saved.prompt_formats,
         trust_remote_code=settings.trust_remote_code,
         loaded=loaded,
     )
@@ -97,7 +99,7 @@ def _saved_spec(files: ModelFiles, trust_remote_code: bool) -> SavedSpec:
 def _prompting(config: RunConfig, tokenizer: PreTrainedTokenizerBase, saved: SavedSpec) -> Prompting:
     """The settings come first. Then come the template's own defaults, since those are what other programs see."""
     data = config.data
-    in_template = take_defaults(tokenizer)
+    in_template = defaults_of(data.chat_template).over(take_defaults(tokenizer))
     system_prompt = data.system_prompt
     if system_prompt is None:
         system_prompt = in_template.system_prompt or saved.system_prompt

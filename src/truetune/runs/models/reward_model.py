@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.config import RunConfig
-from truetune.data.schemas.messages import opens_with_system
+from truetune.data.schemas.messages import with_system
 from truetune.data.tokenizers.encoder import any_of
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError
@@ -142,8 +142,7 @@ class RewardModel(ModelReward):
         if not tokenizer.chat_template:  # an encoder takes the two as a pair of texts
             return dict(tokenizer("\n\n".join(message["content"] for message in chat[:-1]), chat[-1]["content"]))
         prompting = self._spec.prompting
-        if prompting.system_prompt and not opens_with_system(chat):
-            chat.insert(0, {"role": "system", "content": prompting.system_prompt})
+        chat = with_system(chat, prompting.system_prompt)
         return dict(tokenizer.apply_chat_template(chat, return_dict=True, **prompting.variables))
 
     def _text(self, content: str | list[dict[str, str]]) -> str:

@@ -1,6 +1,7 @@
 """The saved part of a model's spec, from a folder of any release. Nothing here imports torch."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from truetune.config import DataSettings, RunConfig
@@ -20,17 +21,36 @@ def saved_spec_in(folder: Path) -> SavedSpec:
     if run is None:
         return SavedSpec()
     config = run.config()
-    return migrations.spec_of_run(config, shared_system_prompts(config.data))
+    saved = migrations.spec_of_run(config, shared_system_prompts(config.data))
+    return replace(saved, prompt_formats=prompt_formats(config.data))
 
 
 def as_begun(config: RunConfig, earlier: RunConfig) -> RunConfig:
-    """Keep a run that began without its model's quantisation or system prompt from inheriting them as it resumes."""
+    """Keep a run that began without its model's quantisation or a system prompt from getting them as it resumes."""
     for name in ("load_in_4bit", "load_in_8bit"):
         if earlier.value(name) is False:
             config = config.with_defaults(**{name: False})
-    if not earlier.data.system_prompt and saved_spec_in(Path(config.model.name)).system_prompt:
+    would_get_one = with_shared_system_prompt(config) != config or saved_spec_in(Path(config.model.name)).system_prompt
+    if would_get_one and not earlier.data.system_prompt:
         config = config.with_defaults(system_prompt="")
     return config
+
+
+def with_shared_system_prompt(config: RunConfig) -> RunConfig:
+    """Make a system prompt that each source of `data` names the run's own, so that its held-out rows get it too."""
+    prompts = shared_system_prompts(config.data)
+    if not config.trains or len(prompts) > 1:
+        return config
+    return config.with_defaults(system_prompt=prompts.pop())
+
+
+def prompt_formats(data: DataSettings) -> tuple[str, ...]:
+    """Return the different formats that make the prompts of a run's sources."""
+    formats: list[str] = []
+    for own in [source.prompt_format for source in data.data] or [None]:
+        chosen = data.prompt_format if own is None else own
+        formats += chosen if isinstance(chosen, list) else [chosen or ""]
+    return tuple(filter(None, dict.fromkeys(formats)))
 
 
 def shared_system_prompts(data: DataSettings) -> set[str | None]:

@@ -32,27 +32,37 @@ class TemplateDefaults:
     system_prompt: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 
+    def over(self, other: "TemplateDefaults") -> "TemplateDefaults":
+        """Return these defaults, with the other's where these have none."""
+        return TemplateDefaults(self.system_prompt or other.system_prompt, {**other.variables, **self.variables})
+
 
 def take_defaults(tokenizer: "PreTrainedTokenizerBase") -> TemplateDefaults:
     """Take the defaults off the tokenizer's templates, and return them."""
-    values: dict[str, Any] = {}
+    found = TemplateDefaults()
     bare = {}
     for name, template in _templates(tokenizer).items():
-        header = _HEADER.match(template)
-        if header:
-            values |= _values_set_by(header["lines"])
-            template = template[header.end() :]
-        bare[name] = template
+        defaults, bare[name] = split_defaults(template)
+        found = defaults.over(found)
     _set_templates(tokenizer, bare)
+    return found
+
+
+def split_defaults(template: str) -> tuple[TemplateDefaults, str]:
+    """Return the defaults that a template opens with, and the template without them."""
+    header = _HEADER.match(template)
+    if not header:
+        return TemplateDefaults(), template
+    values = _values_set_by(header["lines"])
     system_prompt = values.pop(_SYSTEM_VARIABLE, None)
-    return TemplateDefaults(system_prompt, values)
+    return TemplateDefaults(system_prompt, values), template[header.end() :]
 
 
 def put_defaults(tokenizer: "PreTrainedTokenizerBase", defaults: TemplateDefaults) -> None:
     """Make these the defaults of the tokenizer's templates. A caller's own system message and variables still win."""
-    earlier = take_defaults(tokenizer)  # a template that was named as a file may have some
-    variables = {**earlier.variables, **defaults.variables}
-    system_prompt = defaults.system_prompt or earlier.system_prompt
+    defaults = defaults.over(take_defaults(tokenizer))
+    variables = defaults.variables
+    system_prompt = defaults.system_prompt
     lines = [_default_line(name, value) for name, value in variables.items() if name.isidentifier()]
     if system_prompt and tokenizer.chat_template:
         _say_if_special(tokenizer, system_prompt)

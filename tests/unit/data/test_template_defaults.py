@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.helpers.datakit import TRL_TEMPLATES, system, user
 from tests.helpers.tiny import CHATML, make_tokenizer
-from truetune.model.template_defaults import TemplateDefaults, put_defaults, take_defaults
+from truetune.data.rendering.template_defaults import TemplateDefaults, put_defaults, take_defaults
 from truetune.notices import recorded_notices
 
 PARTS_ONLY = (
