@@ -78,6 +78,9 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
             if isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
                 value.tag = "tag:yaml.org,2002:str"
         return {str(key): value for key, value in loader.construct_document(root).items()}
+    except IsADirectoryError:
+        remedy = f"For the model in it, set `model={path}`. A run's own settings are its run.yaml."
+        raise InputError(f"{path} is a folder, not a settings file.", remedy=remedy) from None
     except OSError as error:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError as error:

@@ -11,7 +11,7 @@ from truetune.exporting import hub
 from truetune.exporting.target import check_unused, new_folder
 from truetune.notices import notice, recorded_notices
 from truetune.reporting.card import card_text
-from truetune.runs.folder import RunFolder, is_checkpoint
+from truetune.runs.folder import RunFolder, is_checkpoint, run_behind, step_behind
 from truetune.runs.opening import open_model
 
 if TYPE_CHECKING:
@@ -189,15 +189,18 @@ def _write(
     spec: "ModelSpec", target: Path, write: "Writer", dtype: str | None, dequantize: bool | None, repository: str | None
 ) -> ExportResult:
     from truetune.exporting.forms import write_best
+    from truetune.exporting.measuring import check_template
     from truetune.model.weights.tensor_files import LoadsDifferently
 
-    run = RunFolder(spec.name)
+    check_template(spec)
+    run = run_behind(spec.name)
     with new_folder(target) as folder:
         try:
             measured = write_best(spec, folder, write, dtype, dequantize)
         except LoadsDifferently as error:
             raise RunError(f"The export would not load as the trained model: {error}. The run is unchanged.") from None
-        if run.exists():
-            (folder / "README.md").write_text(card_text(run, folder, repository), encoding="utf-8")
+        if run and run.exists():
+            card = card_text(run, folder, repository, step_behind(spec.name))
+            (folder / "README.md").write_text(card, encoding="utf-8")
     names = tuple(files.names_in(target))
     return ExportResult(target, names, measured.dtype, measured.drift, None, measured.gain_kept, measured.gain)

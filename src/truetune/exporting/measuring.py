@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from truetune.config import RunConfig
 from truetune.core.tree import TokenPath, Tree
 from truetune.data.row_encoder import RowEncoder
-from truetune.errors import InputError
+from truetune.errors import InputError, first_line
 from truetune.exporting.drift import Yardstick, predict
 from truetune.exporting.merge import Unmerged, merge, open_unmerged
 from truetune.model.files import locate
@@ -65,6 +66,18 @@ def find_probe(spec: ModelSpec) -> Probe:
     if rollouts.trees:
         return rollouts
     return Probe.of(_fixed_exchanges(spec), "fixed exchanges", whole_paths=not spec.head.predicts_tokens)
+
+
+def check_template(spec: ModelSpec) -> None:
+    """Refuse a chat template that no program could use, such as one whose file was cut short."""
+    if not spec.is_chat:
+        return
+    try:
+        spec.tokenizer.apply_chat_template([{"role": "user", "content": _EXCHANGES[0][0]}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise InputError(f"The chat template of {spec.name} is not valid Jinja: {first_line(error)}") from None
+    except Exception:  # a sound template may refuse this chat, in any way
+        return
 
 
 def check_prompting(folder: Path, spec: ModelSpec) -> None:

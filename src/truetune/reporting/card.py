@@ -58,8 +58,11 @@ def write_card(folder: RunFolder) -> None:
     files.write_text(folder.path / "README.md", card_text(folder, folder.path))
 
 
-def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = None) -> str:
-    """Return the card of the model in `model_folder`, which is the run's own folder or an export of it."""
+def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = None, step: int | None = None) -> str:
+    """Return the card of the model in `model_folder`, which is the run's own folder or an export of it.
+
+    `step` is that of the checkpoint or the earlier result that was exported.
+    """
     config = folder.config()
     repository = hub_model_id or config.output.hub_model_id
     spec = saved_spec_in(model_folder if (model_folder / SPEC_FILE).is_file() else folder.path)
@@ -86,7 +89,7 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
             "setting", {name: value for name, value in settings.items() if value is not None and value is not False}
         ),
     ]
-    results = final_metrics(folder.result_metrics(), best_metric_of(config))
+    results = _results(folder, config, step)
     if results:
         sections += ["## Results", _table("metric", dict(results))]
     return "\n\n".join(sections) + "\n"
@@ -102,6 +105,13 @@ def is_local(name: str) -> bool:
 def public_name(name: str) -> str:
     """Return a Hub id as it is, and of a path the last part only."""
     return Path(name).name if is_local(name) else name
+
+
+def _results(folder: RunFolder, config: RunConfig, step: int | None) -> dict[str, float]:
+    if step is None:
+        return final_metrics(folder.result_metrics(), best_metric_of(config))
+    until_then = [line for line in folder.metrics() if line["step"] <= step]
+    return final_metrics([line for line in until_then if "loss" in line or line["step"] == step])
 
 
 def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:

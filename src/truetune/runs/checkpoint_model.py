@@ -6,7 +6,7 @@ Nothing here imports torch until a checkpoint has to be written as a model.
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock
 
 from truetune import console, files
 from truetune.errors import InputError
@@ -25,7 +25,7 @@ def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None 
     target = checkpoint / CHECKPOINT_MODEL
     if _is_whole(target):
         return str(target)
-    with FileLock(checkpoint / ".lock"), console.quiet_libraries():
+    with _locked(checkpoint), console.quiet_libraries():
         for leftover in list(checkpoint.glob(f"{files.PARTIAL_PREFIX}*")):
             files.remove(leftover)
         if _is_whole(target):  # another process was first
@@ -38,6 +38,16 @@ def as_model(name: str, trust_remote_code: bool = False, moved_base: str | None 
         with files.staged(target) as partial:
             write_as_model(checkpoint, partial, trust_remote_code, moved_base)
     return str(target)
+
+
+def _locked(checkpoint: Path) -> AcquireReturnProxy:
+    try:
+        return FileLock(checkpoint / ".lock").acquire()
+    except OSError as error:
+        raise InputError(
+            f"A checkpoint is made a model in its own folder, and {checkpoint} cannot be written: {error.strerror}.",
+            remedy="Copy the run's folder, and name the copy's checkpoint.",
+        ) from None
 
 
 def _say_if_outdated(run: RunFolder) -> None:

@@ -15,8 +15,9 @@ from truetune.distributed.engines.exchange import assign
 from truetune.distributed.sharded_loading import ShardedLoader
 from truetune.distributed.shards import ShardSpec
 from truetune.distributed.world import World
-from truetune.errors import RunError, first_line
+from truetune.errors import InputError, RunError, first_line
 from truetune.model.layers.blocks import parameter_places
+from truetune.model.weights import fingerprints
 from truetune.model.weights.lazy import LazyTensor, value_of
 from truetune.model.weights.tensor_files import LoadsDifferently
 from truetune.runs import inputs, migrations
@@ -46,6 +47,8 @@ def write_as_model(checkpoint: Path, folder: Path, trust_remote_code: bool, move
         migrations.upgrade_weights(model, version)
         folder.mkdir()
         write_result(folder, model, setup, run=run)
+        if setup.config.adapter.lora_r:
+            fingerprints.write_fingerprints(folder, {"model": fingerprints.of_base(setup.spec)})
     except LoadsDifferently as error:
         raise RunError(f"{checkpoint} would not load as the model that was trained: {error}.") from None
     except UnreadableState as error:
@@ -58,8 +61,12 @@ def _open(run: RunFolder, trust_remote_code: bool, moved_base: str | None) -> Ru
     """Set the run up again, on one process. Its data settles the tokenizer and the stop tokens."""
     config = replace(run.config(), layout=LayoutSettings(fast_paths=False))
     config = config.updated(trust_remote_code=trust_remote_code, output_dir=str(run.path))
-    config = config.updated(model=moved_base) if moved_base else inputs.as_started(config, run)
-    setup = open_run(as_begun(config, config), loads_code=False)
+    config = inputs.as_started(config.updated(model=moved_base or config.model.model), run)
+    try:
+        setup = open_run(as_begun(config, config), loads_code=False)
+    except InputError as error:
+        prefix = "A checkpoint is made a model from its run's data and base, which run.yaml names. "
+        raise InputError.from_notice(error.notice, prefix) from None
     check_same_run(setup, run, trains=False)
     return setup
 

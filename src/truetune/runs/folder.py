@@ -119,6 +119,8 @@ class RunFolder:
                 return False
         except Timeout:
             return True
+        except OSError:  # another person's folder, or a read-only one, cannot be locked
+            return False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -239,6 +241,16 @@ def run_behind(model: str | Path | None) -> RunFolder | None:
     if run.exists() or all((folder / name).is_file() for name in ("run.yaml", METRICS)):
         return run
     return None
+
+
+def step_behind(model: str | Path) -> int | None:
+    """Return the step of a checkpoint's model or of an earlier result. None for any other folder."""
+    folder = Path(model).absolute()
+    run = run_behind(folder)
+    if run is None or run.path == folder:
+        return None
+    named = folder.parent if folder.name == CHECKPOINT_MODEL else folder
+    return int(named.name.removeprefix("step-"))
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -41,6 +41,7 @@ def open_model(
     from truetune.runs.inputs import check_base
     from truetune.runs.models.loaded import with_folders
     from truetune.runs.models.reading import read_spec
+    from truetune.runs.results import result_trained_on
 
     settings: dict[str, Any] = {"model": model}
     if isinstance(model, str | Path):
@@ -50,6 +51,8 @@ def open_model(
     if moved_base:
         moved_base = as_model(moved_base, trust_remote_code)
     name = as_model(os.path.expanduser(settings.pop("model")), trust_remote_code, moved_base)  # noqa: PTH111
+    if moved_base:
+        moved_base = result_trained_on(moved_base, Path(name))
     run = RunFolder(name)
     if run.exists() and run.is_active() and run.state().status == "running":
         raise InputError(f"The run in {name} is still training. Wait until it has finished.")

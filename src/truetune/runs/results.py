@@ -42,12 +42,8 @@ def lasting_base(model: ModelFiles, run: RunFolder | None) -> str:
     origin = RunFolder(model.base)
     if not origin.exists():
         return model.base
-    now = fingerprints.of_base(model)
-    recorded = fingerprints.read_fingerprints(run.path) if run else None
-    started_on = (recorded or {}).get("model", now)
-    if fingerprints.differences(started_on, now):  # it was extended while the adapter trained
-        same = (kept for kept in origin.kept_results() if not _differs(started_on, kept))
-        return str(next(same, model.base))
+    if run and _trained_on_another(run.path, origin.path):  # it was extended while the adapter trained
+        return result_trained_on(model.base, run.path)
     with suppress(OSError, InputError):  # the folder may be read-only, or its file system may have no links
         step = origin.state().last_step
         if step is not None:
@@ -55,9 +51,17 @@ def lasting_base(model: ModelFiles, run: RunFolder | None) -> str:
             if not kept.is_dir():
                 _keep(origin, kept, may_copy=False)
                 return str(kept)
-            if _same_files(origin.path, kept) or not _differs(now, kept):
+            if _same_files(origin.path, kept) or not _differs(fingerprints.of_base(model), kept):
                 return str(kept)
     return model.base
+
+
+def result_trained_on(base: str, adapter: Path) -> str:
+    """Return `base`, unless it is a run that has been extended since `adapter` was trained on it: then that result."""
+    kept_results = [kept for kept in RunFolder(base).kept_results() if (kept / "config.json").is_file()]
+    if not kept_results or not _trained_on_another(adapter, Path(base)):
+        return base
+    return str(next((kept for kept in kept_results if not _trained_on_another(adapter, kept)), base))
 
 
 def rename_base(adapter_config: Path, base: str, revision: str | None) -> None:
@@ -97,6 +101,6 @@ def _differs(fingerprint: fingerprints.Fingerprint, folder: Path) -> bool:
     return bool(fingerprints.differences(fingerprint, fingerprints.of_base(ModelFiles(base=str(folder)))))
 
 
-def _trained_on_another(adapter: Path, kept: Path) -> bool:
+def _trained_on_another(adapter: Path, base: Path) -> bool:
     recorded = fingerprints.read_fingerprints(adapter) or {}
-    return "model" in recorded and _differs(recorded["model"], kept)
+    return "model" in recorded and _differs(recorded["model"], base)

@@ -22,15 +22,15 @@ _OF_THE_MODEL = {field.name for field in fields(ModelSettings)} - {"trust_remote
 
 
 def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict[str, Any]]:
-    """Turn a run, a checkpoint or a model's folder, given in place of a file, into a file and overrides."""
+    """Turn a run, its checkpoint or earlier result, or a model's folder into a file and overrides."""
     if not isinstance(file, str | Path):
         return file, dict(given)
     refuse_urls(run=file)
     folder = Path(file).expanduser().absolute()
     if not folder.is_dir():
         return file, dict(given)
-    run = RunFolder(folder.parents[1] if is_checkpoint(folder) else folder)
-    if not run.exists():
+    run = run_behind(folder.parents[1] if is_checkpoint(folder) else folder)
+    if run is None or not run.exists():
         return None, {"model": folder, **given}
     return run.path / "run.yaml", {"model": folder, **_without_its_code(run, given)}
 
@@ -88,7 +88,7 @@ def without_training(config: RunConfig, overridden: Set[str]) -> RunConfig:
         dropped |= _OF_THE_MODEL
         dropped |= {name for name in ("load_in_4bit", "load_in_8bit") if not config.value(name)}
     elif output_dir and RunFolder(output_dir).exists():
-        text = "This scores the model that the run started from."
+        text = "This uses the model that the run started from."
         notice("scores_start", text, remedy=f"For its result: `model={output_dir}`")
     reset = {name: FIELDS[name].default for name in dropped - overridden}
     config = config.updated(**reset, num_train_epochs=0, max_steps=None)

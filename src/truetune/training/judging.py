@@ -9,7 +9,7 @@ from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.objectives import objective_class
 from truetune.runs.folder import RunFolder, run_behind
-from truetune.runs.inputs import changed_start
+from truetune.runs.inputs import as_started, changed_start
 from truetune.runs.setup import RunSetup
 
 
@@ -22,11 +22,10 @@ def judged_as_trained(setup: RunSetup, given: RunConfig) -> RunSetup:
         setup = _with_its_loss(setup, given, run.config())
     if setup.objective.frozen is None:
         return setup
-    if run:
-        _check_reference_unchanged(setup, run)
-    if setup.config.value("ref_model"):
-        return setup
-    return replace(setup, config=setup.config.updated(ref_model=_start_of(setup, run)))
+    reference = setup.config.value("ref_model")
+    if run and reference == run.config().value("ref_model"):
+        reference = _reference_of(run, setup.spec.name)
+    return replace(setup, config=setup.config.updated(ref_model=reference or _base_of(setup)))
 
 
 def _with_its_loss(setup: RunSetup, given: RunConfig, earlier: RunConfig) -> RunSetup:
@@ -39,27 +38,24 @@ def _with_its_loss(setup: RunSetup, given: RunConfig, earlier: RunConfig) -> Run
     return replace(setup, config=config, data=replace(setup.data, objective=name))
 
 
-def _check_reference_unchanged(setup: RunSetup, run: RunFolder) -> None:
-    reference = setup.config.value("ref_model")
-    if reference != run.config().value("ref_model"):
-        return
-    change = changed_start(run, "ref_model" if reference else "model")
+def _reference_of(run: RunFolder, name: str) -> str | None:
+    """Return the reference that a run trained against: the one that it named, or else the model that it began on."""
+    earlier = as_started(run.config(), run)
+    role = "ref_model" if earlier.value("ref_model") else "model"
+    change = changed_start(run, role, earlier)
     if change:
-        raise InputError(
-            f"The reference of {setup.spec.name} is not as it was: {change}.", remedy="Name a copy with `ref_model`."
-        )
+        raise InputError(f"The reference of {name} is not as it was: {change}.", remedy="Name a copy with `ref_model`.")
+    start = earlier.model
+    if role == "model" and start.from_scratch:
+        return None
+    if role == "model" and start.model_revision:
+        text = f"The reference is {start.name} as it is now; the run used its revision {start.model_revision}."
+        notice("reference_revision", text)
+    return str(earlier.value(role))
 
 
-def _start_of(setup: RunSetup, run: RunFolder | None) -> str | None:
-    """Return the model that this one was trained from, if that is known."""
-    earlier = run.config().model if run else None
-    if earlier and not earlier.from_scratch:
-        if earlier.model_revision:
-            notice(
-                "reference_revision",
-                f"The reference is {earlier.name} as it is now; the run used its revision {earlier.model_revision}.",
-            )
-        return earlier.name
+def _base_of(setup: RunSetup) -> str | None:
+    """Return an adapter's base, which is the reference where no run tells another."""
     if setup.spec.adapter:
         return setup.spec.base
     notice(

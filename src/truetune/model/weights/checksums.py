@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 TensorChecksums = dict[str, str]  # by the tensor's name; another kind of weight file has one, by its own name
 _WEIGHTS = ("*.safetensors", "*.gguf")
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.txt")  # configs, the tokenizer and the chat template
+_PROMPTING = ("*.jinja", "tokenizer_config.json")
 _REMEMBERED_FROM_BYTES = 1 << 26
 _READERS = 4
 
@@ -101,6 +102,8 @@ def digest_of(values: object) -> str:
 
 def _verify_description(folder: Path, file: Path, recorded: str) -> None:
     if not file.is_file():
+        if any(map(file.match, _PROMPTING)):  # the base's, or none, would take its place
+            raise _damaged(folder, f"{file} is missing")
         notice("result_edited", f"{file} has been removed since the model was saved.")
     elif files.checksum(file) != recorded:
         content = file.read_bytes()
