@@ -9,10 +9,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -345,6 +345,31 @@ def allow_recompilations(count: int) -> None:
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, count)
+
+
+def compile_backward_with_forward() -> None:
+    """Torch would compile a backward pass when it first runs, where an error has no caller that can fall back."""
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True
+
+
+def set_allocator(options: str) -> None:
+    """Configure the GPU's allocator for this process. Its variable is read only once, and children would inherit it."""
+    import torch
+
+    with suppress(AttributeError, RuntimeError):  # a build without it
+        torch._C._accelerator_setAllocatorSettings(options)
+
+
+def collectives_started(group: Any) -> int:
+    """Count the collectives that this rank has started in a process group."""
+    return int(group._get_sequence_number_for_group())
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """Return the frame that another thread is running."""
+    return sys._current_frames().get(thread)
 
 
 def block_classes(model: "PreTrainedModel") -> set[str]:

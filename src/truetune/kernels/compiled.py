@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.compat import allow_recompilations, block_classes, is_compiler_error
+from truetune.compat import allow_recompilations, block_classes, compile_backward_with_forward, is_compiler_error
 from truetune.errors import first_line
 from truetune.files import cache_dir
 from truetune.kernels.fast_path import FastPath, Undo, assign, fallbacks_allowed
@@ -29,6 +29,7 @@ def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[.
     if cache is None or "torchinductor_" in cache:  # torch's own default, which is a temporary folder
         os.environ[_CACHE_VARIABLE] = str(cache_dir() / "compiled")
     allow_recompilations(_RECOMPILE_LIMIT)
+    compile_backward_with_forward()
     chosen = torch.compile(function, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
