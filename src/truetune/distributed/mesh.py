@@ -251,6 +251,8 @@ def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failur
         config=layout,
         **axes,
     )
+    if watch is not None:
+        watch.stalls.groups = _followed_groups(mesh)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     check_devices(mesh.gather((device.type, card)))
     _open_communicators(mesh)
@@ -268,6 +270,15 @@ def _init_process_group(device: torch.device, place: Place, store: Store) -> Non
     distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE)
     if place.size == 1 or device.type == "cpu":  # NCCL would wait here for a peer that has died
         atexit.register(_leave)
+
+
+def _followed_groups(mesh: Mesh) -> dict[str, ProcessGroup]:
+    """Name the groups whose members all start the same collectives. Stages send and receive, each at its own pace."""
+    groups = {"control": mesh.control, "world": distributed.group.WORLD}
+    for name in "data", "tensor", "context", "expert", "expert_data", "peers":
+        axis: Axis = getattr(mesh, name)
+        groups[f"{name} {axis.members[0]}"] = axis.group
+    return {name: group for name, group in groups.items() if group is not None}
 
 
 def _open_communicators(mesh: Mesh) -> None:

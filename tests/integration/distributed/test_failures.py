@@ -12,8 +12,9 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 from torch import distributed
-from truetune.runs.train_result import TrainResult
+from truetune.results import TrainResult
 
 import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
@@ -22,10 +23,11 @@ from truetune import console
 from truetune.config import RunConfig
 from truetune.distributed import mesh
 from truetune.distributed.engines.engine import Engine
-from truetune.distributed.launch import cluster, failures
+from truetune.distributed.launch import cluster, failures, stalls
 from truetune.kernels import cpu
 from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
+from truetune.notices import recorded_notices
 from truetune.runs.folder import RunFolder
 
 
@@ -113,6 +115,32 @@ def test_ranks_wait_as_long_as_one_makes_progress():
     assert on_workers(2, _prepare_slowly, True) == ["done", "done"]
     for error in on_workers(2, _prepare_slowly, False):
         assert "Worker 1 has waited" in str(error)
+
+
+def _dawdle_before_a_collective(late_ranks):
+    failures._BEAT_SECONDS, failures._SILENT_BEATS, stalls._STALLED_BEATS = 0.05, 1000, 20
+    with mesh.joined(RunConfig.of(device="cpu")) as world:
+        world.barrier()
+        with recorded_notices() as notices:
+            deadline = time.monotonic() + 4
+            while world.rank in late_ranks and time.monotonic() < deadline:
+                time.sleep(0.03)
+                time.sleep(0.04)  # another line, as in code that is at work
+            distributed.all_reduce(torch.zeros(1), group=world.data.group)
+    return [notice.text for notice in notices]
+
+
+def test_a_stuck_collective_is_reported_with_the_rank_that_is_behind():
+    (said,), _ = on_workers(2, _dawdle_before_a_collective, [1])
+    assert "Worker 1 is behind, in _dawdle_before_a_collective (test_failures.py:" in said and "Worker 0" not in said
+    assert on_workers(2, _dawdle_before_a_collective, [0, 1]) == [[], []]
+
+
+def test_workers_that_all_wait_in_one_collective_are_reported():
+    waiting = stalls.Position({"data 0": 7}, "tolist (passes.py:1)", is_still=True)
+    assert "suspect a GPU or the network" in stalls.describe_stall([waiting, waiting])
+    other_group = waiting._replace(counts={"data 1": 3}, is_still=False)
+    assert stalls.describe_stall([waiting, other_group]) is None
 
 
 def _groups_used_at_the_start():

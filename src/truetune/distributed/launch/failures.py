@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from truetune import console
 from truetune.distributed.launch.cluster import Place
+from truetune.distributed.launch.stalls import StallReporter
 from truetune.errors import InputError, Interrupted, RunError, TruetuneError, first_line, gpu_fault_error, lost_gpu
 from truetune.notices import Notice
 
@@ -98,6 +99,7 @@ class Watch:
         self._place = place
         self._ended = threading.Event()
         self._cause: TruetuneError | None = None
+        self.stalls = StallReporter(self._store, place.rank, place.size)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def end(self) -> None:
@@ -122,6 +124,7 @@ class Watch:
 
     def wait_for_all(self, patience: timedelta) -> None:
         """Wait until every worker has called this, or none has made progress for so long."""
+        self.stalls.barriers += 1
         size = self._place.size
         everyone = math.ceil(self._store.add("arrivals", 1) / size) * size
         pause = 0.001
@@ -176,6 +179,7 @@ class Watch:
             if console.last_progress != reported:
                 reported = console.last_progress
                 self._store.add("progress", 1)
+            self.stalls.beat(_BEAT_SECONDS)
             self._store.add(f"beats/{rank}", 1)
             beats = self._read(f"beats/{neighbour}")
             silent = silent + 1 if beats and beats == heard else 0
