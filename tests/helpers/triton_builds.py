@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import TokenPath, Tree
-from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
+from truetune.kernels.cuda import experts, feed_forward, head, norms, projection, rotary, tree_attention
 from truetune.kernels.fast_path import forget_failures
 from truetune.kernels.matching import Norm
 from truetune.model.layers.attention import AttentionCall
@@ -49,6 +49,13 @@ def launch_everything(dtype, tokens, chosen):
     for scales in chosen(codes, floats, codes):
         state = {"shape": (tokens, 64), "blocksize": 64, "code": floats, "absmax": scales, "offset": floats[0]}
         projection.dequantize(codes, SimpleNamespace(nested=scales is codes, state2=inner, **state), dtype)
+
+    ends = torch.zeros(128, dtype=torch.int32)
+    for inputs, outputs in chosen((2048, 16), (2048, 1536), (16, 768)):
+        stack = torch.empty(128, outputs, inputs, dtype=dtype)
+        experts.product(half(inputs), stack.mT, ends)
+        experts.product(half(outputs), stack, ends)
+        experts.weight_gradient(half(inputs), half(outputs), ends)
 
     segments = build_batch([Tree((TokenPath.of([1] * (tokens + 1)),))], Packing()).segments
     dropout = AttentionDropout(0.1, codes.bool(), torch.zeros(8, tokens, dtype=torch.long))

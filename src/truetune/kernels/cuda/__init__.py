@@ -11,24 +11,31 @@ import torch
 from truetune.errors import first_line
 from truetune.kernels.fast_path import FastPath
 from truetune.model.execution import ExecutionPlan
+from truetune.model.experts.routed import is_experts
 from truetune.model.layers.recurrence import has_delta_rule
 from truetune.model.scorer import Scorer
 from truetune.notices import notice
 
+_TORCH_GROUPS_ON = (9, 10)  # the generations of cards for which torch has a grouped kernel
+
 
 def fast_paths(scorer: Scorer) -> list[FastPath]:
     """Return the paths that the scorer's card and precision allow, in the order in which they are installed."""
-    from truetune.kernels.cuda import adapters, attention
+    from truetune.kernels.cuda import adapters, attention, flash_attention
 
     generation, _ = torch.cuda.get_device_capability(scorer.device)
     half = scorer.dtype != torch.float32
     paths = [attention.fast_path("attention", flash=half and generation >= 8, packed=True)]
+    if half:
+        paths += flash_attention.fast_paths(generation)
     if half and generation >= 9:  # earlier, cuDNN is no faster than the variable-length kernel
         paths.append(attention.fast_path("dense attention", dense=True))
     reason = why_no_triton()
     if reason is None:
         try:
             paths += triton_paths(scorer, attends=half)
+            if scorer.dtype == torch.bfloat16 and generation not in _TORCH_GROUPS_ON:
+                paths += expert_paths(scorer)
         except Exception as error:  # a release of Triton that the kernels are not written for
             reason = first_line(error)
     if reason is not None:
@@ -71,6 +78,13 @@ def delta_rule_paths(scorer: Scorer) -> list[FastPath]:
         notice("no_fla", "The model's recurrent layers are much slower without their kernel (pip install fla-core).")
         return []
     return [FastPath("the delta rule", plan=with_kernel)]
+
+
+def expert_paths(scorer: Scorer) -> list[FastPath]:
+    """Return the path for stacked experts, if the model has any."""
+    from truetune.kernels.cuda import experts
+
+    return [FastPath("grouped experts", experts.install)] if any(map(is_experts, scorer.modules())) else []
 
 
 def triton_paths(scorer: Scorer, attends: bool = True) -> list[FastPath]:

@@ -32,6 +32,7 @@ class FusedAttention:
 
     packed: bool = True  # a variable-length kernel: FlashAttention with `flash`, else the memory-efficient one
     flash: bool = True
+    flash_kernel: Kernel | None = None  # a later FlashAttention, in place of PyTorch's
     dense: bool = False
     tree: Kernel | None = None
 
@@ -43,7 +44,7 @@ class FusedAttention:
             if self.dense and _takes_dense(plans["dense"], query, value, call):
                 return dense_attention(query, key, value, call)
             if self.packed and self.flash:
-                return varlen_attention(query, key, value, call)
+                return (self.flash_kernel or varlen_attention)(query, key, value, call)
             if self.packed and (call.window is None or plans["varlen"].most_keys <= call.window):
                 return efficient_attention(query, key, value, call)  # its backward pass takes no window
         if self.tree is not None:

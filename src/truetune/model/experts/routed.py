@@ -15,6 +15,8 @@ from truetune.model.experts.formats import PackedFormat
 Experts = Any  # follows transformers' interface for experts
 Wrapper = Any  # peft's ParamWrapper around `Experts`
 
+GroupedKernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # takes rows, matrices and the groups' ends
+
 _ALIGNMENT = 8  # of a grouped product's rows, in 16-bit numbers
 
 
@@ -54,7 +56,9 @@ def route_tokens(model: nn.Module, only_packed: bool = False) -> Callable[[], No
 class Groups:
     """The routed tokens, sorted by expert."""
 
-    def __init__(self, choices: Tensor, count: int) -> None:
+    def __init__(self, choices: Tensor, count: int, kernel: GroupedKernel | None = None) -> None:
+        """`kernel` is a fast path's product in 16 bits, in place of torch's."""
+        self._kernel = kernel
         self.experts, self.order = choices.flatten().sort(stable=True)
         bounds = torch.arange(1, count + 1, device=choices.device)
         self.ends = torch.searchsorted(self.experts, bounds, out_int32=True)
@@ -65,6 +69,8 @@ class Groups:
 
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each row of `x` times its expert's matrix of `[experts, inputs, outputs]`."""
+        if self._kernel is not None and x.element_size() == 2 and len(x) > 0:
+            return self._kernel(x, matrices, self.ends)
         if has_grouped_kernel(x) and not any(size % _ALIGNMENT for size in matrices.shape[1:]):
             return nn.functional.grouped_mm(x.contiguous(), matrices, offs=self.ends)
         return torch.cat([rows @ matrix for rows, matrix in zip(x.split(self.sizes), matrices.unbind(), strict=True)])
@@ -102,7 +108,7 @@ def _forward(
     choices, weights = (*routing, *named.values())  # families pass these by place or by name
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    groups = Groups(choices, len(experts.down_proj))
+    groups = Groups(choices, len(experts.down_proj), vars(experts).get("grouped_kernel"))
     x = hidden.flatten(0, -2).to(dtype).index_select(0, groups.order // choices.shape[-1])
     if experts.has_gate:
         x = expert_gate(experts, _project(experts, "gate_up_proj", x, groups, adapters))
