@@ -1,12 +1,20 @@
 """How much memory this process may use on its device."""
 
 import os
+import platform
+import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+
+from truetune.compat import set_allocator
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_SEGMENT_BYTES = 32 << 20
 
 
 class _CgroupFiles(NamedTuple):
@@ -31,8 +39,33 @@ def device_bytes(device: torch.device) -> int:
         return min(free + torch.cuda.memory_reserved(device), device_capacity(device))
     if device.type == "mps":
         return device_capacity(device)
+    return host_bytes_free() + psutil.Process().memory_info().rss
+
+
+def host_bytes_free() -> int:
+    """Return this rank's share of the host memory that is free, within any container's limit."""
     free = min([psutil.virtual_memory().available, *(limit.room for limit in container_limits())])
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + psutil.Process().memory_info().rss
+    return free // _local_ranks()
+
+
+def _local_ranks() -> int:
+    """Slurm lists each machine's tasks, as in "8(x2),4". The first count stands for all."""
+    count = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_STEP_TASKS_PER_NODE") or "1"
+    return int(re.split("[(,]", count)[0])
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Batches of many sizes fragment a GPU's memory, unless its segments can grow. A user's own choice stands."""
+    is_configured = any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
+    if device.type != "cuda" or is_configured or sys.platform != "linux" or torch.version.hip:
+        return
+    if "microsoft" in platform.release().lower():  # WSL's driver fails to map them once much is allocated
+        return
+    set_allocator("expandable_segments:True")
+    try:
+        torch.empty(_SEGMENT_BYTES, dtype=torch.uint8, device=device)
+    except RuntimeError:  # a virtual GPU may not map memory in this way
+        set_allocator("expandable_segments:False")
 
 
 def device_capacity(device: torch.device) -> int:

@@ -137,11 +137,9 @@ def quantization_options(
 def _load_base(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreTrainedModel:
     dtype = storage_dtype(config)
     if spec.from_scratch:
-        model = new_model(spec.config, config.training.seed, spec.trust_remote_code)
-        if config.trains:
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(dtype)
-        return model
+        if not config.trains:
+            dtype = torch.float32
+        return new_model(spec.config, config.training.seed, spec.trust_remote_code, _first_home(device), dtype)
     quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
     check_base(spec)
     if spec.loaded is not None:
@@ -151,6 +149,11 @@ def _load_base(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreT
             "loaded_anew", "These settings need the model loaded anew, so the object that was passed stays as it is."
         )
     return _read_weights(spec, config, device)
+
+
+def _first_home(device: torch.device) -> torch.device:
+    """A GPU takes each weight as it is read. Otherwise every rank of a machine would hold the model on the host."""
+    return device if device.type == "cuda" else torch.device("cpu")
 
 
 def _trains_in_place(loaded: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> bool:
@@ -183,6 +186,9 @@ def _prepare_in_place(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
 def _read_weights(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreTrainedModel:
     dtype = storage_dtype(config)
     options = quantization_options(spec, dtype, device, config)
+    is_quantized = bool(options)
+    if _first_home(device).type != "cpu":
+        options["device_map"] = {"": device}
     weight_files(spec.base, spec.revision)  # downloads them, with a progress bar
     experts = packed_kind(spec.config, spec.quantization, adapted=bool(config.adapter.lora_r or spec.adapter))
     try:
@@ -204,7 +210,7 @@ def _read_weights(spec: ModelSpec, config: RunConfig, device: torch.device) -> P
             ) from None
         raise InputError(f"Cannot load the weights of {spec.base}: {first_line(error)}") from None
     _check_complete(model, spec, config, set(report["missing_keys"]), set(report["unexpected_keys"]))
-    if options:
+    if is_quantized:
         _settle_quantized(model, spec, config)
     return model
 

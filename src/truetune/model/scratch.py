@@ -91,8 +91,14 @@ def fit_to_tokenizer(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBas
         setattr(config, name, ids[name])
 
 
-def new_model(config: PretrainedConfig, seed: int, trust_remote_code: bool = False) -> PreTrainedModel:
-    """The whole model, in fp32 on the CPU. `InitialValues` gives the same weights one tensor at a time."""
+def new_model(
+    config: PretrainedConfig,
+    seed: int,
+    trust_remote_code: bool = False,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> PreTrainedModel:
+    """Build the whole model. Each weight is drawn on the host by `InitialValues`, and goes to `device` at once."""
     try:
         values = InitialValues(config, seed, trust_remote_code)
     except (ValueError, KeyError, TypeError, AssertionError) as error:
@@ -104,7 +110,7 @@ def new_model(config: PretrainedConfig, seed: int, trust_remote_code: bool = Fal
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     model.tie_weights()
     for name, parameter in model.named_parameters():
-        parameter.data = values(name)
+        parameter.data = values(name).to(device, dtype)
     return model
 
 

@@ -121,8 +121,14 @@ class StepGradients:
         rows = "; ".join(step.examples.origin(index) for step, index in places[:_ROWS_NAMED])
         if len(places) > _ROWS_NAMED:
             rows += f" and {len(places) - _ROWS_NAMED} more"
+        remedy = "A lower `learning_rate`, or a wider `precision`, usually helps."
+        if self._scales_loss:
+            remedy = (
+                "The model may overflow in fp16: train in a new folder with `precision=fp32`, or bf16 if the device "
+                "has it. A lower `learning_rate` can help too."
+            )
         return RunError(
             f"Step {number} is not finite: loss {metrics['loss']:.4g}, gradient norm {metrics['grad_norm']:.4g}. "
             f"No update was made, and the last checkpoint stands. The step's rows: {rows}.",
-            remedy="A lower `learning_rate`, or a wider `precision`, usually helps.",
+            remedy=remedy,
         )

@@ -14,7 +14,6 @@ import psutil
 import pytest
 import torch
 from torch import distributed
-from truetune.results import TrainResult
 
 import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
@@ -28,6 +27,7 @@ from truetune.kernels import cpu
 from truetune.kernels.fast_path import FastPath
 from truetune.model import scorer
 from truetune.notices import recorded_notices
+from truetune.results import TrainResult
 from truetune.runs.folder import RunFolder
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from truetune.model.precision import inference_precision
+from truetune.model.precision import choose_precision, inference_precision
 
 
 @pytest.mark.parametrize(
@@ -11,3 +11,12 @@ from truetune.model.precision import inference_precision
 def test_a_card_with_no_bf16_loads_a_run_in_its_own_fp16(monkeypatch, capability, trained_in, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert inference_precision(torch.device("cuda"), trained_in) == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "model_type", "expected"),
+    [((7, 5), "llama", "fp16"), ((7, 5), "gemma3_text", "fp32"), ((6, 1), "llama", "fp32"), ((8, 0), "gemma2", "bf16")],
+)
+def test_a_run_takes_the_fastest_precision_that_suits_its_card_and_model(monkeypatch, capability, model_type, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert choose_precision(None, torch.device("cuda"), model_type) == expected

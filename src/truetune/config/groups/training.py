@@ -74,7 +74,9 @@ class TrainingSettings(Part):
     )
     max_grad_norm: NonNegativeFloat = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
     precision: Precision | None = setting(
-        None, "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.", shown="bf16 where supported, else fp32"
+        None,
+        "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.",
+        shown="bf16 where supported; fp16 on a T4 or V100; else fp32",
     )
 
     @property

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.deepspeed_config import zero_stage
+from truetune.distributed.device_memory import use_expandable_segments
 from truetune.distributed.engines.deepspeed import ZeroEngine, start_deepspeed
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.engines.parallel import ReplicatedEngine, ShardedEngine
@@ -43,6 +44,7 @@ def build_engine(
 ) -> Engine:
     """Load the model, and give its scorer a plan that is checked for the run's `passes`."""
     check_layout(config, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
+    use_expandable_segments(world.device)
     builder = _Builder(spec, config, vocab_size, marker_token_ids)
     kernels = KernelConfig.of(config, passes or Passes())
     with screening_meanwhile(spec, config, kernels, world) as rejections:
