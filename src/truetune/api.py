@@ -16,7 +16,7 @@ from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
 from truetune.objectives import objective_class
 from truetune.objectives.custom import CustomLoss, LossFunction
-from truetune.results import TrainResult, read_result
+from truetune.results import TrainResult
 from truetune.runs import reuse
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import choose_output_dir, read_given
@@ -76,7 +76,7 @@ def train(
 
         hub.check_access(output)
         is_main = run_training(config, Hooks(own_loss, callbacks, loaded, notices))
-        result = read_result(RunFolder(folder))
+        result = TrainResult.read(RunFolder(folder))
         if output.push_to_hub and is_main:
             return replace(result, hub_url=hub.push(folder, str(output.hub_model_id), output.hub_private_repo))
         return result

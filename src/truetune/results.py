@@ -35,18 +35,18 @@ class TrainResult:
     settings: Settings = field(repr=False)
     hub_url: str | None = None
 
-
-def read_result(folder: RunFolder) -> TrainResult:
-    """Read the result of the finished run in `folder`."""
-    config = folder.config()
-    metrics = folder.metrics()
-    step_lines = [line for line in metrics if "loss" in line]
-    last: dict[str, Any] = step_lines[-1] if step_lines else {"step": 0, "loss": None}
-    return TrainResult(
-        output_dir=folder.path,
-        steps=last["step"],
-        loss=last["loss"],
-        eval=saved_evaluation(metrics, best_metric_of(config)),
-        metrics=metrics,
-        settings=Settings.from_config(config),
-    )
+    @classmethod
+    def read(cls, folder: RunFolder) -> "TrainResult":
+        """Read the result of the finished run in `folder`."""
+        config = folder.config()
+        metrics = folder.metrics()
+        step_lines = [line for line in metrics if "loss" in line]
+        last: dict[str, Any] = step_lines[-1] if step_lines else {"step": 0, "loss": None}
+        return cls(
+            output_dir=folder.path,
+            steps=last["step"],
+            loss=last["loss"],
+            eval=saved_evaluation(metrics, best_metric_of(config)),
+            metrics=metrics,
+            settings=Settings.from_config(config),
+        )
