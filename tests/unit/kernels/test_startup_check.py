@@ -274,8 +274,14 @@ def test_a_fault_in_training_mode_alone_is_caught(monkeypatch):
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed
 
 
-@pytest.mark.parametrize("wrong", [False, True])
-def test_compiled_blocks_are_checked_as_they_will_run(wrong, monkeypatch):
+def bound_rotation(rotary):
+    """A kernel with an argument bound to it, as a GPU's is. The compiler guards such arguments by name."""
+    return partial(lambda kind, *arguments, **keywords: kind.own(*arguments, **keywords), rotary)
+
+
+@pytest.mark.parametrize(("wrong", "packing"), [(False, True), (False, False), (True, True)])
+def test_compiled_blocks_are_checked_as_they_will_run(wrong, packing, monkeypatch):
+    """Padded, a block is traced whole, as it is with a GPU's attention."""
     graphs = []
 
     def backend(graph, _):
@@ -284,15 +290,15 @@ def test_compiled_blocks_are_checked_as_they_will_run(wrong, monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    rotary = FastPath("rotary", lambda scorer: matching.replace_rotary(scorer.model, lambda own: partial(own.own)))
+    rotary = FastPath("rotary", lambda scorer: matching.replace_rotary(scorer.model, bound_rotation))
     monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: [rotary, compiled.FAST_PATH])
-    config = {"compile": True, "memory": CHECKPOINTING, "passes": Passes(60, 100, dropout=True)}
+    config = {"compile": True, "packing": packing, "memory": CHECKPOINTING, "passes": Passes(60, 100, dropout=True)}
     scorer, notices = checked(make_model(num_hidden_layers=1), "fp32", **config)
     assert scorer.plan.fast_paths == (("rotary",) if wrong else ("rotary", "compiled blocks"))
-    assert graphs and ("is off" in notices) == wrong
+    assert graphs and ("blocks is off" in notices) == wrong
 
     graphs.clear()
-    batch = build_batch([Tree((TokenPath.of(range(77)),))], scorer.packing)
+    batch = build_batch([Tree((TokenPath.of(range(start, 40)),)) for start in range(5)], scorer.packing)
     scorer.train()(batch).log_probs.sum().backward()
     assert not graphs
 
