@@ -147,13 +147,18 @@ class Probe:
         if not offset:
             yield batch
             return
-        positions = batch.position_ids + offset * (batch.token_example >= first_example)
+        if batch.segments is not None:
+            yield replace(batch, position_ids=batch.position_ids + offset * (batch.token_example >= first_example))
+            return
+        # A padded batch is given no positions. These have the shape of the model's own, for compiled code's sake.
+        places = torch.arange(batch.input_ids.shape[1], device=self.scorer.device)
+        positions = offset + places.clamp(max=LONGEST_PATH - 1)[None]
 
         def give_positions(_model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return arguments, keywords | {"position_ids": positions}  # a padded batch is given none otherwise
+            return arguments, keywords | {"position_ids": positions}
 
         with self.scorer.model.register_forward_pre_hook(give_positions, with_kwargs=True):
-            yield replace(batch, position_ids=positions)
+            yield batch
 
     def _gradients(self, log_probs: Tensor) -> dict[str, Tensor]:
         upstream = torch.randn(len(log_probs), generator=torch.Generator().manual_seed(0)) / 16
