@@ -12,7 +12,7 @@ _KEPT = {
     "rows": "data passed from Python, until its process ends; runs of version 0.1 may name older files",
     "models": "models passed from Python, likewise",
     "kernels": "compiled kernels, never cleared",
-    "checks": "results of start-up checks, for this code and machine",
+    "checks": "results of start-up checks and of screening, for this code and machine",
     "hub": "lists of Hub datasets' files for working offline, never cleared",
 }
 

@@ -22,7 +22,7 @@ from truetune.model.scorer import Scorer
 
 LAYOUT = "packed batches"  # the table's first row, on which the paths build
 _NOISE = 1.03  # a path counts as slower only beyond this
-_ROUNDS = 3  # and only if it is so in each
+_ROUNDS = 5  # and only if it is so in each
 _PASSES = 4  # a round. The fastest counts, since the run's weights are loading on the same card.
 
 
