@@ -41,6 +41,7 @@ class Distill(Objective):
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
     implied_by = "teacher_model"
     frozen_setting = "teacher_model"
+    imitates = True
     prefers = None
     chosen_only = True
     learning_rates = (2e-5, 2e-4)

@@ -57,6 +57,7 @@ class Objective:
     learning_rates: ClassVar[tuple[float, float]] = (1e-6, 5e-5)  # with all weights trained, and with LoRA
     dropout: ClassVar[bool] = False  # it would put noise into a difference between two passes
     compares: ClassVar[bool] = False  # answers with each other, or with a reference model's
+    imitates: ClassVar[bool] = False  # it learns a teacher's distribution, and not the rows' own tokens
     learns_from_rewards: ClassVar[bool] = False  # its rows are prompts, and reward_funcs score what the model samples
     frozen_setting: ClassVar[str] = ""  # the setting that can name its frozen model
     needs_totals: ClassVar[bool] = False  # it has `totals`

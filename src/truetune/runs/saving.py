@@ -141,7 +141,7 @@ def _write_probe(folder: Path, setup: RunSetup) -> None:
     held_out = setup.data.eval
     examples = held_out if held_out is not None else setup.data.train
     kind = "held-out rows" if held_out is not None else "training rows"
-    shows_gain = setup.loss is None and not setup.config.value("teacher_model")
+    shows_gain = setup.loss is None and not objective.imitates
     try:
         rows = probe.Probe.of(probe.spread_over(examples), kind, shows_gain, objective.classifier)
     except (OSError, ValueError) as error:  # the result matters more

@@ -52,7 +52,7 @@ def _how_to_sample(config: RunConfig, objective: Objective) -> tuple[int, Sampli
     """Return how many answers a prompt gets, and how. Settings that the objective reads are not the evaluation's."""
     count = config.sampling.num_generations
     sampling = sampling_of(config.sampling, greedy=True)
-    softens_logits = config.objective.teacher_model and not count  # its loss needs the temperature too
+    softens_logits = objective.imitates and not count  # its loss needs the temperature too
     if hasattr(objective, "temperature") and (config.trains or softens_logits):
         return 1, Sampling(sampling.max_completion_length)
     return count or 1, sampling
