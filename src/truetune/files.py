@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PREFIX = ".partial-"
+WORKSPACE_VARIABLE = "TRUETUNE_WORKSPACE"  # set by the page: its runs leave models outside this folder as they are
 _PIECE_BYTES = 1 << 22
 
 
@@ -19,6 +20,14 @@ def cache_dir() -> Path:
     if chosen:
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+
+
+def is_outside_workspace(path: Path) -> bool:
+    """Return whether this process works for the page, and the path is one that the page may only read."""
+    workspace = os.environ.get(WORKSPACE_VARIABLE)
+    if not workspace:
+        return False
+    return not path.resolve().is_relative_to(workspace)
 
 
 def checksum(file: Path, start: int = 0, length: int | None = None) -> str:

@@ -49,6 +49,8 @@ def lasting_base(model: ModelFiles, run: RunFolder | None) -> str:
         if step is not None:
             kept = origin.kept_result(step)
             if not kept.is_dir():
+                if files.is_outside_workspace(kept):
+                    return model.base
                 _keep(origin, kept, may_copy=False)
                 return str(kept)
             if _same_files(origin.path, kept) or not _differs(fingerprints.of_base(model), kept):

@@ -14,6 +14,8 @@ from truetune.config.code import BUILT_IN_REWARDS
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
+from truetune.files import WORKSPACE_VARIABLE
+from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.models.saved import saved_spec_in
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
@@ -24,7 +26,7 @@ _PATH_KEY = re.compile(r".*(path|dir|file|folder|job_name)s?")
 _MOST_BASES = 8
 # What the page does with each setting that can hold free text. One that is not listed here is refused.
 TREATMENT = {
-    "path": ("model", "ref_model", "teacher_model", "tokenizer", "chat_template", "deepspeed", "output_dir"),
+    "path": ("model", *FROZEN_SETTINGS, "tokenizer", "chat_template", "deepspeed", "output_dir"),
     "sources": ("data", "eval_data"),
     "part of a path": (
         "model_revision",
@@ -109,8 +111,11 @@ def images_inside(folders: Folders) -> AbstractContextManager[None]:
 
 
 def job_environment(folders: Folders) -> dict[str, str]:
-    """Return the variables that do for a run's own processes what `images_inside` does."""
-    return {FOLDERS_VARIABLE: json.dumps([str(root) for root in folders.roots])}
+    """Return the variables that hold a run's own processes to the folders: for images, and for what they write."""
+    return {
+        FOLDERS_VARIABLE: json.dumps([str(root) for root in folders.roots]),
+        WORKSPACE_VARIABLE: str(folders.workspace),
+    }
 
 
 def _check_runs_no_code(config: RunConfig) -> None:
@@ -174,14 +179,13 @@ def _path(folders: Folders, name: str, config: RunConfig) -> str:
     value: str = config.value(name)
     if name == "output_dir":
         return str(folders.writable(name, value))
-    if name == "tokenizer" or (
-        name == "model" and config.model.from_scratch
-    ):  # a family, such as llama, is no repository
+    may_be_a_family = name == "model" and config.model.from_scratch  # such as llama, which is no repository
+    if name == "tokenizer" or may_be_a_family:
         found = _folder_or_hub_id(folders, name, value)
         return model(folders, name, found) if is_checkpoint(Path(found)) else found
     if name == "model":
         return model(folders, name, value, config.model.model_revision)
-    if name in ("ref_model", "teacher_model"):
+    if name in FROZEN_SETTINGS:
         return model(folders, name, value)
     if name == "deepspeed":
         return _deepspeed(folders, value)

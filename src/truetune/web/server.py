@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from truetune import console
 from truetune.errors import InputError, require
+from truetune.files import WORKSPACE_VARIABLE
 from truetune.notices import worded_as_flags
 from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
@@ -56,6 +57,7 @@ def _enter_workspace(folders: Folders) -> None:
     except OSError as error:
         raise InputError(f"workspace: cannot write to {folders.workspace}: {error.strerror}.") from None
     os.chdir(folders.workspace)  # a relative path means here what it means to a run
+    os.environ[WORKSPACE_VARIABLE] = str(folders.workspace)
     os.environ.pop(PASSWORD_VARIABLE, None)  # runs need not have it
     for name in list(os.environ):
         if name.startswith("GRADIO_"):  # these could open what the page keeps shut

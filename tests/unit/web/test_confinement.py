@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,12 +10,16 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+import truetune
+from tests.helpers.tiny import sft_rows
 from truetune.config import Source, build_config
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.run_config import ALIASES, FIELDS
 from truetune.errors import InputError
+from truetune.model.files import ModelFiles
+from truetune.runs.results import lasting_base
 from truetune.web import form, uploads
-from truetune.web.confine import TREATMENT, confine, holds_text
+from truetune.web.confine import TREATMENT, confine, holds_text, job_environment
 from truetune.web.folders import Folders
 
 TEXT_SETTINGS = [*TREATMENT["path"], *TREATMENT["sources"], *TREATMENT["part of a path"]]
@@ -259,3 +264,17 @@ def test_a_run_as_the_model_brings_nothing_past_the_checks(folders, outside):
     refused(folders, "circle", model=checkpoint("round", model=str(folders.workspace / "round/checkpoints/step-1")))
     refused(folders, "model_config", model=run("coded", model_config={"_attn_implementation": "owner/kernel"}))
     refused(folders, model=run("far", model=str(outside)), num_train_epochs=0)
+
+
+def test_training_on_a_run_that_may_only_be_read_leaves_it_as_it_is(folders, tiny_llama, monkeypatch):
+    quick = {"data": sft_rows(2), "max_steps": 1, "fast_paths": False, "save_steps": 0, "sample_max_new_tokens": 1}
+    library = folders.roots[1]
+    truetune.train(model=tiny_llama, output_dir=library / "full", **quick)
+    own = shutil.copytree(library / "full", folders.runs / "full")
+    before = sorted(library.rglob("*"))
+
+    for name, value in job_environment(folders).items():
+        monkeypatch.setenv(name, value)
+    assert lasting_base(ModelFiles(base=str(library / "full")), None) == str(library / "full")
+    assert sorted(library.rglob("*")) == before
+    assert lasting_base(ModelFiles(base=str(own)), None) == str(own / "results/step-1")
