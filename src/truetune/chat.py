@@ -29,6 +29,8 @@ Notify = Callable[[str], None]
 
 
 class AnswerOptions(TypedDict, total=False):
+    """The keywords that say how one answer is written."""
+
     max_new_tokens: int
     temperature: float
     top_p: float

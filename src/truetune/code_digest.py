@@ -27,6 +27,8 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Change(Enum):
+    """What differs between two digests of the same function."""
+
     NONE = auto()
     VALUES = auto()
     CODE = auto()

@@ -189,10 +189,12 @@ def own_children(module: "nn.Module") -> dict[str, Any]:
 
 
 def has_forward_hooks(module: "nn.Module") -> bool:
+    """Return whether a hook runs before or after the module's forward."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_backward_hooks(module: "nn.Module") -> bool:
+    """Return whether a hook runs before or after the module's backward."""
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
@@ -204,6 +206,7 @@ def assert_on_device(condition: "Tensor", message: str) -> None:
 
 
 def cpu_has_bf16() -> bool:
+    """Return whether this CPU has instructions for bf16."""
     import torch
 
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -246,6 +249,7 @@ def can_set_attention(model: "nn.Module") -> bool | None:
 
 
 def has_expert_gate(module: "nn.Module") -> bool:
+    """Return whether the module has the gating step of transformers' stacked experts."""
     return hasattr(module, "_apply_gate")
 
 
@@ -317,6 +321,7 @@ def hub_time_limit(seconds: float) -> Iterator[None]:
 
 
 def has_gradient_hooks(tensor: "Tensor") -> bool:
+    """Return whether a hook waits for this tensor's gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
@@ -335,6 +340,7 @@ def ends_recomputation(error: Exception) -> bool:
 
 
 def is_compiler_error(error: Exception) -> bool:
+    """Return whether torch.compile raised the error."""
     from torch._dynamo.exc import TorchDynamoException
 
     return isinstance(error, TorchDynamoException)
@@ -394,6 +400,7 @@ def dispatch_mode(run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> A
 
 
 def writes_to_arguments(operator: Any) -> bool:
+    """Return whether a torch operator changes one of its arguments in place."""
     return bool(operator._schema.is_mutable)
 
 
@@ -405,12 +412,14 @@ def fp32_norms(tensors: list["Tensor"]) -> Sequence["Tensor"]:
 
 
 def multiply_all(tensors: list["Tensor"], factor: float) -> None:
+    """Multiply the tensors in place, in as few kernels as torch can."""
     import torch
 
     torch._foreach_mul_(tensors, factor)
 
 
 def copy_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
+    """Copy each value into its target, in as few kernels as torch can."""
     import torch
 
     torch._foreach_copy_(targets, values)
@@ -422,6 +431,7 @@ def zero3_gradient_norms(optimizer: Any) -> list[float]:
 
 
 def set_checkpoint_function(block: Any, function: Callable[..., Any]) -> None:
+    """Choose the function through which transformers checkpoints a block."""
     block._gradient_checkpointing_func = function
 
 
@@ -431,6 +441,7 @@ def checkpoint_function(block: Any) -> Callable[..., Any]:
 
 
 def is_fused(optimizer: Any) -> bool:
+    """Return whether the optimizer updates in a fused kernel."""
     return bool(optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None))
 
 

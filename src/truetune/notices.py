@@ -66,6 +66,8 @@ def worded_as_flags(flags: bool = True) -> Iterator[None]:
 
 
 class StoredNotice(TypedDict):
+    """A notice as JSON holds it."""
+
     code: str
     text: str
     settings: NotRequired[list[str]]

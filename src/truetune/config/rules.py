@@ -28,6 +28,7 @@ Features = Feature | tuple[Feature, ...]
 
 
 def each(features: Features) -> tuple[Feature, ...]:
+    """Return one feature, or several, as a tuple."""
     return features if isinstance(features, tuple) else (features,)
 
 

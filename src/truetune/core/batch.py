@@ -97,6 +97,8 @@ class Segments:
 
 @dataclass(frozen=True, eq=False)
 class BatchImages:
+    """A batch's images, and where their tokens lie."""
+
     paths: list[tuple[TokenPath, Indices]]  # those with images, each with the flat index of each of its tokens
     pixels: dict[Image, Any] = field(default_factory=dict)  # futures, from when they load until they are encoded
 

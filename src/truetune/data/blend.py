@@ -107,6 +107,7 @@ def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | No
 
 
 def chained(parts: Sequence[Examples]) -> Examples:
+    """Return the parts as one data set, one after another."""
     return parts[0] if len(parts) == 1 else Chain(parts)
 
 

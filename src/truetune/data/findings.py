@@ -42,6 +42,7 @@ def losses(part: Part) -> dict[Hashable, Notice]:
 
 
 def dropped_notice(reason: Reason, count: int, first: str) -> Notice:
+    """Word the rows that were dropped for one reason."""
     remedy = f"To keep them, {reason.remedy}." if reason.remedy else ""
     return Notice("rows_dropped", f"Dropped {count_rows(count)} {reason.text}. The first is {first}.", (), remedy)
 
@@ -54,11 +55,13 @@ def nothing_left(text: str, found: Sequence[Notice]) -> InputError:
 
 
 def need_rows(part: Part) -> None:
+    """Refuse a source that has no row left."""
     if part.has_no_rows:
         raise nothing_left(f"No row of {part.name} is left to train on.", list(losses(part).values()))
 
 
 def duplicates(train: Sequence[Selection]) -> list[Notice]:
+    """Return a notice of the training examples that repeat an earlier one, if any do."""
     digests = _digests(train, "digest")
     found = repeated(digests)
     if not found.any():
@@ -87,6 +90,7 @@ def overlap(train: Sequence[Selection], held_out: Sequence[Selection]) -> list[N
 
 
 def overlap_notice(what: str, count: int, total: int, first: str) -> Notice:
+    """Word how many evaluation rows the training data has too."""
     text = f"Overlap: the training data has {what} {count:,} of {total:,} evaluation rows. The first is {first}."
     return Notice("eval_overlap", text)
 

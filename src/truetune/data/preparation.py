@@ -56,6 +56,7 @@ def prepare(encoder: RowEncoder) -> RunData:
 
 
 def uses_token_files(sources: Sequence[Source]) -> bool:
+    """Return whether any source is a file of ready tokens."""
     return any(map(is_token_file, sources))
 
 

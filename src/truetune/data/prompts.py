@@ -14,6 +14,8 @@ from truetune.data.schemas.rows import Chat, Document, Message, Tokens
 
 @dataclass(frozen=True)
 class PromptRow:
+    """A row's prompt as tokens, with all that a reward function may read of the row."""
+
     number: int  # from 1, through all the sources; a skipped row keeps its number
     origin: str
     ids: list[int]

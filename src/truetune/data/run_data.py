@@ -21,6 +21,8 @@ def the_shared(texts: Iterable[str]) -> str | None:
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's examples, with the objective that they settled."""
+
     objective: str
     train: Examples
     summary: DataSummary

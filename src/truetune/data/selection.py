@@ -82,6 +82,7 @@ def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
 
 
 def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[np.bool_]:
+    """Choose by the seed which of `count` examples are held out."""
     if fraction and count == 1:
         text = f"{name} gives one example, so eval_fraction has nothing to hold out."
         raise InputError(text, settings=["eval_fraction"], remedy="Use `eval_data`.")
@@ -94,6 +95,7 @@ def held_out_mask(count: int, fraction: float, seed: int, name: str) -> NDArray[
 
 
 def summarize(selections: Sequence[Selection]) -> DataSummary:
+    """Count the rows, examples and tokens of the selections together."""
     stores = [selection.part.store for selection in selections]
 
     def of_examples(name: str) -> NDArray[np.int64]:

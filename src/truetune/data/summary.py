@@ -7,6 +7,8 @@ from truetune.data.wording import count_rows
 
 @dataclass(frozen=True)
 class DataSummary:
+    """How much data a run has, and how much of it is trained."""
+
     shape: str
     rows: int  # input rows, or documents
     kept: int

@@ -44,6 +44,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Loaded:
+    """A run's tokenized sources, with the objective and date that they were read under."""
+
     objective: str
     train: list[Part]
     eval: list[Part]

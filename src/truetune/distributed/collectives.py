@@ -23,20 +23,24 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -
 
 
 def identity(values: Tensor, _: Axis) -> Tensor:
+    """Return the values as they are, with no exchange."""
     return values.view_as(values)
 
 
 def all_reduce(values: Tensor, axis: Axis) -> Tensor:
+    """Return the sum of the values over the axis's ranks."""
     total = values.clone(memory_format=torch.contiguous_format)
     distributed.all_reduce(total, group=axis.group)
     return total
 
 
 def own_columns(values: Tensor, axis: Axis) -> Tensor:
+    """Return this rank's share of the last dimension."""
     return values.chunk(axis.size, -1)[axis.rank].contiguous()
 
 
 def all_gather_columns(values: Tensor, axis: Axis) -> Tensor:
+    """Join the ranks' values along the last dimension."""
     values = values.contiguous()
     parts = [torch.empty_like(values) for _ in axis.members]
     distributed.all_gather(parts, values, axis.group)

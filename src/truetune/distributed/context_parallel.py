@@ -45,6 +45,8 @@ def why_not(config: PretrainedConfig, ranks: int) -> str | None:
 
 
 class ContextParallel:
+    """Divides a scorer's batches among the ranks of one axis."""
+
     def __init__(self, scorer: Scorer, axis: Axis) -> None:
         self._scorer = scorer
         self._axis = axis

@@ -33,6 +33,7 @@ _OTHER_ENGINES = ("amp", "torch_autocast", "pipeline", "tensor_parallel", "elast
 
 
 def read_zero_config(path: str) -> dict[str, Any]:
+    """Read a DeepSpeed config, or refuse it with the cause."""
     try:
         config = json.loads(Path(path).read_bytes().rstrip(b"\x1a"), object_pairs_hook=_each_key_once)
     except OSError as error:
@@ -54,6 +55,7 @@ def read_zero_config(path: str) -> dict[str, Any]:
 
 
 def zero_stage(path: str) -> int:
+    """Return the ZeRO stage of the config at this path."""
     return int(read_zero_config(path)["zero_optimization"]["stage"])
 
 

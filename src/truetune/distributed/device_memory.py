@@ -28,6 +28,8 @@ _CGROUP_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "tot
 
 
 class MemoryLimit(NamedTuple):
+    """A limit on memory, in bytes."""
+
     size: int
     room: int  # what is left under it
 

@@ -31,6 +31,8 @@ def why_not(model: nn.Module, size: int) -> str | None:
 
 
 class ExpertParallel:
+    """Divides a model's experts among the ranks of one axis."""
+
     def __init__(self, skeleton: nn.Module, axis: Axis) -> None:
         self.axis = axis
         found = {name: module for name, module in skeleton.named_modules() if is_experts(module)}

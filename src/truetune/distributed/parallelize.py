@@ -24,6 +24,8 @@ _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 
 
 class Parallelizer:
+    """Puts one model into a mesh's layout."""
+
     def __init__(self, model_spec: ModelSpec, config: RunConfig, mesh: Mesh) -> None:
         self.model_spec = model_spec
         self.mesh = mesh

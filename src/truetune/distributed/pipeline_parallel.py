@@ -137,6 +137,8 @@ class _Pass(NamedTuple):
 
 
 class Pipeline:
+    """Runs micro-batches through this rank's stage."""
+
     def __init__(self, scorer: Scorer, link: Link, stage: Axis) -> None:
         self.scorer = scorer
         self.link = link

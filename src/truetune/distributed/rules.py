@@ -30,6 +30,7 @@ def group_size(layout: LayoutSettings) -> int:
 
 
 def fewest_processes(layout: LayoutSettings) -> int:
+    """Return the smallest number of processes that the layout can run on."""
     return math.lcm(group_size(layout), layout.expert_parallel_size)
 
 

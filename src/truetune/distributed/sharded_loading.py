@@ -34,6 +34,8 @@ _HOST = torch.device("cpu")
 
 
 class ShardedLoader:
+    """Reads a model's weights one at a time, and keeps this rank's part of each."""
+
     def __init__(self, model_spec: ModelSpec, config: RunConfig, device: torch.device, home: torch.device) -> None:
         """`home` is where the parts wait: the device, unless they are to be offloaded."""
         self._model_spec = model_spec

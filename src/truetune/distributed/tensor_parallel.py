@@ -23,6 +23,8 @@ _INPUTS = 1
 
 
 class Style(NamedTuple):
+    """How one kind of layer is divided."""
+
     divides: int | None  # None: whole on every rank, but applied to divided activations
     whole_outside: bool = False  # the activations on the divided side are whole outside the layer
     parts: int = 1
@@ -107,6 +109,8 @@ def _divided_dim(plan: dict[str, Style], path: str) -> int | None:
 
 
 class TensorParallel:
+    """Divides a model's layers among the ranks of one axis."""
+
     def __init__(self, config: PretrainedConfig, axis: Axis) -> None:
         self.config = config
         self.axis = axis

@@ -20,16 +20,22 @@ class Evaluator(Protocol):
 
 @dataclass(frozen=True)
 class Measurement:
+    """What one step adds to an evaluation."""
+
     sums: dict[str, float]  # of the loss and of the objective's metrics
     count: int  # their denominator
 
 
 class MeasuredModel(Passes, Protocol):
+    """What an evaluation needs of the Trainer."""
+
     def measure(self, step: StepBatch, objective: Objective, totals: Totals) -> Measurement: ...
 
 
 @dataclass(frozen=True)
 class HeldOutSet:
+    """One set of examples to evaluate on, as steps."""
+
     name: str  # the prefix of its metrics
     source: StepSource
     step_count: int

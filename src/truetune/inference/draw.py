@@ -24,6 +24,7 @@ _FIRST_NUCLEUS = 128  # tokens looked at for top_p, before more are
 
 
 def seed_of(key: Key, index: int) -> int:
+    """Return the seed of one completion of a prompt."""
     digest = hashlib.blake2b(repr([*map(int, key), int(index)]).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 

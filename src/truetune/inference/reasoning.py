@@ -23,6 +23,8 @@ def prompt_end(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
 
 
 class Split(NamedTuple):
+    """A completion, divided into its reasoning and its answer."""
+
     reasoning: str | None  # None where no block was opened
     answer: str
     is_closed: bool = True

@@ -12,6 +12,8 @@ from truetune.errors import InputError
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and how many at most."""
+
     max_completion_length: int = 512
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -73,6 +75,8 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
+    """Tokens to continue, and how many times."""
+
     ids: Sequence[int]
     count: int = 1  # of completions
     key: Key = field(default_factory=Key)
@@ -84,6 +88,8 @@ class Prompt:
 
 @dataclass
 class Completion:
+    """The tokens that were sampled after a prompt."""
+
     ids: list[int] = field(default_factory=list)  # with the stop token, if it was reached
     # At the temperature (at 1, if greedy), and before top_k and top_p: what a training pass gives the same tokens.
     log_probs: list[float] = field(default_factory=list)

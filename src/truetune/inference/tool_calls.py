@@ -28,6 +28,8 @@ _MALFORMED = (ValueError, SyntaxError, TypeError, RecursionError)
 
 
 class Call(NamedTuple):
+    """A call of a tool that the model wrote."""
+
     name: str
     arguments: dict[str, Any]
 

@@ -21,6 +21,8 @@ class Passes:
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """The settings that bear on kernels."""
+
     model: str = "The model"
     trains: bool = True
     packing: bool = True

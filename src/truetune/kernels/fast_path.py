@@ -71,6 +71,7 @@ def no_fallbacks() -> Iterator[None]:
 
 
 def fallbacks_allowed() -> bool:
+    """Return whether a fast path that fails may give way to its reference now."""
     return _fallbacks_allowed
 
 

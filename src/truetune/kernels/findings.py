@@ -20,6 +20,8 @@ _LARGE_LOGIT = 2.0**20  # it shows the cap
 
 @dataclass(frozen=True)
 class Findings:
+    """What one model was found to do."""
+
     transform: LogitTransform | None  # None: the model does more to its logits than a transform can say
     balance: Balance | None = None  # the loss to add
     lacks_balance: bool = False  # it has experts, and transformers defines no such loss for them

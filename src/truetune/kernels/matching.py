@@ -190,6 +190,7 @@ def can_bypass(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module has a hook on its forward or backward."""
     return has_forward_hooks(module) or has_backward_hooks(module)
 
 
@@ -207,6 +208,7 @@ def read_feed_forward(module: nn.Module) -> FeedForward | None:
 
 
 def feed_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, FeedForward]]:
+    """Yield each module that is recognised as a feed-forward block, with its parts."""
     for module in model.modules():
         block = read_feed_forward(module)
         if block is not None:
@@ -214,6 +216,7 @@ def feed_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, FeedForward]]:
 
 
 def activation_kind(activation: nn.Module) -> str | None:
+    """Return the kernels' name for an activation, or None if they cannot stand in for it."""
     if not can_bypass(activation):
         return None
     return _ACTIVATIONS.get(type(activation).__name__)

@@ -36,6 +36,8 @@ _EQUALLY_WEIGHTED = 12  # the last ones, which take the head's shortcut for equa
 
 
 class Outcome(NamedTuple):
+    """What one pass gave."""
+
     log_probs: Tensor
     gradients: dict[str, Tensor]  # projections, by kind of weight
 

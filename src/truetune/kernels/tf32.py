@@ -15,6 +15,7 @@ from truetune.model.scorer import Scorer
 
 
 def turn_off() -> None:
+    """Compute fp32 products in full precision again."""
     torch.set_float32_matmul_precision("highest")
 
 

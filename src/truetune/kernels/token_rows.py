@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # peft is slow to import
 
 
 def fast_paths(scorer: Scorer) -> list[FastPath]:
+    """Return the paths that apply to this model: none, unless single rows of its tables train."""
     tables = (scorer.base.get_input_embeddings(), scorer.base.get_output_embeddings())
     if scorer.sharded or not all(hasattr(table, "token_adapter") for table in tables):
         return []

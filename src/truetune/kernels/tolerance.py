@@ -12,11 +12,15 @@ _FACTOR_PAST_CEILING = 1.5
 
 
 class Errors(NamedTuple):
+    """How far a result is from the truth."""
+
     value: float  # mean error of a log-prob
     gradients: dict[str, float]  # relative error, by kind of weight
 
 
 class Bounds(NamedTuple):
+    """A limit on the error of a log-prob, and one on that of a gradient."""
+
     value: float
     gradient: float
 

@@ -101,6 +101,7 @@ def rope_switch_length(config: PretrainedConfig) -> int | None:
 
 
 def has_experts(model: nn.Module) -> bool:
+    """Return whether any module is named as an expert or a router."""
     return any(
         re.search("expert|router", f"{name} {type(part).__name__}", re.I) for name, part in model.named_modules()
     )

@@ -14,6 +14,7 @@ _OVERFLOW_IN_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "plamo2")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
+    """Return whether the device has instructions for bf16."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
     if device.type == "cpu":

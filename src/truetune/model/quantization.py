@@ -21,6 +21,7 @@ _EXPANDABLE = ("mxfp4", "fp8")
 
 
 def import_bitsandbytes() -> ModuleType:
+    """Import bitsandbytes with no download of kernels, or name its install command."""
     with no_hub_kernels():
         return require("bitsandbytes", "quantize", "A model in 4 or 8 bits")
 
@@ -115,6 +116,7 @@ def make_steady(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def is_quantized(parameter: Tensor) -> bool:
+    """Return whether bitsandbytes holds this parameter in 4 or 8 bits."""
     return type(parameter).__name__ in ("Params4bit", "Int8Params")
 
 

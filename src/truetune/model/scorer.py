@@ -38,6 +38,8 @@ ForwardHook = Callable[[nn.Module, object, Tensor], Tensor]
 
 
 class Scores(NamedTuple):
+    """What the scorer gives for a batch."""
+
     log_probs: Tensor  # [targets]; or what the request's own head gives for each
     balance: Tensor | None = None  # [examples]: the experts' balance loss, times its coefficient
 

@@ -20,6 +20,8 @@ LossFunction = Callable[["Tensor", Inputs], "Tensor"]
 
 @dataclass(frozen=True, kw_only=True)
 class CustomLoss(Objective):
+    """An objective whose loss is the user's function."""
+
     function: LossFunction
     dropout = True
 

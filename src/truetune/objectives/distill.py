@@ -22,6 +22,8 @@ Share = Annotated[float, Ge(0), Le(1)]
 
 @dataclass(frozen=True, kw_only=True)
 class Distill(Objective):
+    """The divergence from a teacher, on the data's answers or on the student's own."""
+
     teacher_model: str | None = setting(None, "The model to distil.", aliases=("teacher_model_name_or_path",))
     teacher_quantization: Literal["4bit", "8bit"] | None = setting(None, "Keep the teacher's weights quantised.")
     teacher_top_k: PositiveInt | None = setting(

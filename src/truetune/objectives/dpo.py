@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class DPO(WithReference, PairwiseWithSFT):
+    """The logistic loss on the margin between a pair's log-ratios to the reference."""
+
     label_smoothing: Fraction = setting(0.0, "DPO: the share of pairs taken to be labelled the wrong way round.")
 
     name = "dpo"

@@ -157,6 +157,7 @@ class GRPO(Objective):
 
 
 def has_zero_variance(rewards: Sequence[float | None]) -> bool:
+    """Return whether a group's rewards are all equal, so that it teaches nothing."""
     return len({reward for reward in rewards if reward is not None}) < 2
 
 

@@ -18,6 +18,8 @@ Totals = Mapping[str, float]
 
 
 class MissingColumn(InputError, KeyError):
+    """A loss asked for a per-token column that the rows do not have."""
+
     __str__ = InputError.__str__  # KeyError's would quote the message
 
 

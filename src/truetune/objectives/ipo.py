@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class IPO(WithReference, PairwiseWithSFT):
+    """The squared distance of a pair's margin from 1 / (2 * beta)."""
+
     name = "ipo"
     title = "IPO"
 

@@ -59,6 +59,8 @@ class _Likelihood(Objective):
 
 
 class Pretrain(_Likelihood):
+    """Cross-entropy on documents."""
+
     name = "pretrain"
     title = "next-token prediction"
     lesson = "The model will learn to continue text like yours."
@@ -70,6 +72,8 @@ class Pretrain(_Likelihood):
 
 
 class SFT(_Likelihood):
+    """Cross-entropy on answers."""
+
     name = "sft"
     title = "supervised fine-tuning"
     lesson = "The model will learn to answer as your examples do."

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ORPO(Pairwise):
+    """A preference loss that needs no reference model."""
+
     name = "orpo"
     title = "ORPO"
     learning_rates = (8e-6, 1e-4)

@@ -17,6 +17,8 @@ BETA = "Strength of a preference loss."
 
 @dataclass(frozen=True, kw_only=True)
 class Preference(Objective):
+    """An objective that compares answers, with a strength `beta`."""
+
     beta: PositiveFloat = setting(0.1, BETA)
 
     compares = True
@@ -73,6 +75,8 @@ class Pairwise(Preference):
 
 @dataclass(frozen=True, kw_only=True)
 class PairwiseWithSFT(Pairwise):
+    """A loss on pairs, to which `sft_weight` adds the chosen answer's cross-entropy."""
+
     sft_weight: NonNegativeFloat = setting(0.0, "Weight of an SFT term on the chosen answer.", aliases=("rpo_alpha",))
 
 
@@ -82,6 +86,7 @@ def margin(values: "Tensor") -> "Tensor":
 
 
 def reward_metrics(rewards: "Tensor") -> dict[str, "Tensor"]:
+    """Return the metrics of `[examples, 2]` rewards, as sums over the examples."""
     chosen, rejected = rewards.sum(0)
     margins = margin(rewards)
     return {

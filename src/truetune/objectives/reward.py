@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Reward(Objective):
+    """The logistic loss on the margin between a pair's two scores."""
+
     center_rewards_coefficient: NonNegativeFloat = setting(
         0.0, "Reward models: weight of a term that centres the scores on 0."
     )

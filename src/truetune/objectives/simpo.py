@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SimPO(PairwiseWithSFT):
+    """A margin loss on length-averaged log-probs, with no reference model."""
+
     beta: PositiveFloat = setting(2.0, BETA)
     simpo_gamma: NonNegativeFloat = setting(0.5, "SimPO's target margin.")
 

@@ -17,6 +17,8 @@ _PIECE = 1 << 20  # values at a time where the update is not fused, so that its 
 
 
 class KahanAdamW(torch.optim.Optimizer):
+    """AdamW that carries what rounding to bf16 loses over to the next update."""
+
     grad_scale: Tensor | None = None  # the gradients are divided by it, as in torch's fused optimizers
 
     def __init__(

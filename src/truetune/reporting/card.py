@@ -55,6 +55,7 @@ class _Published:
 
 
 def write_card(folder: RunFolder) -> None:
+    """Write a run's card into its folder."""
     files.write_text(folder.path / "README.md", card_text(folder, folder.path))
 
 

@@ -16,10 +16,12 @@ _RESULT_ENDINGS = ("loss", "perplexity", "accuracy", "eval_reward")
 
 
 def training_steps(metrics: Sequence[Line]) -> list[Line]:
+    """Return the lines of training steps, without those of evaluations."""
     return [line for line in metrics if "loss" in line]
 
 
 def points(metrics: Sequence[Line], key: str) -> Points:
+    """Return the step and value of each line that has this metric."""
     return [(line["step"], line[key]) for line in metrics if isinstance(line.get(key), int | float)]
 
 

@@ -254,6 +254,7 @@ def step_behind(model: str | Path) -> int | None:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Return whether the path is one of a run's checkpoints."""
     folder = path.absolute()
     run = RunFolder(folder.parent.parent)
     return folder.parent.name == _CHECKPOINTS and run.exists() and folder in run.checkpoints()

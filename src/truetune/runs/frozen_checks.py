@@ -11,6 +11,8 @@ from truetune.runs.models.reading import read_spec
 
 
 class CheckedModel(NamedTuple):
+    """A frozen model that has passed the checks."""
+
     spec: ModelSpec
     vocabulary: int  # rows of its head
 

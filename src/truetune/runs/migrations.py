@@ -220,6 +220,7 @@ def _read_arrays(file: Path) -> tuple[dict[str, str], dict[str, "Rows"]]:
 
 
 def has_checksums(checkpoint_version: int) -> bool:
+    """Return whether checkpoints of this version were written with checksums."""
     return checkpoint_version >= 3
 
 

@@ -69,6 +69,7 @@ def spread_over(examples: Examples) -> Iterator[Tree]:
 
 
 def write_probe(folder: Path, probe: Probe) -> None:
+    """Write the examples into a result's folder, a line each."""
     lines: list[object] = [{"format_version": FORMAT_VERSION, "kind": probe.kind, "shows_gain": probe.shows_gain}]
     for tree in probe.trees:
         paths = [

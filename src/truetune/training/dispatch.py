@@ -36,6 +36,7 @@ def run_training(config: RunConfig, hooks: Hooks) -> bool:
 
 
 def run_evaluation(config: RunConfig, hooks: Hooks) -> dict[str, float]:
+    """Evaluate in this process or in workers, and return the metrics."""
     count = _workers_to_start(config)
     if count == 1:
         from truetune.training.worker import evaluate
@@ -45,6 +46,7 @@ def run_evaluation(config: RunConfig, hooks: Hooks) -> dict[str, float]:
 
 
 def run_generation(config: RunConfig) -> list[dict[str, Any]]:
+    """Generate in this process or in workers, and return the lines."""
     count = _workers_to_start(config)
     if count == 1:
         from truetune.training.generation import generate

@@ -15,6 +15,8 @@ Callback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class Hooks:
+    """The objects of one call, which no settings file can hold."""
+
     loss: CustomLoss | None = None
     callbacks: Sequence[Callback] = ()
     model: "PreTrainedModel | None" = None  # loaded already

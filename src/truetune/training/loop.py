@@ -29,6 +29,8 @@ _MOST_STEPS_ALL_SHOWN = 200
 
 
 class Loop:
+    """Trains one run, from its last checkpoint to its end."""
+
     def __init__(
         self, run: Run, folder: RunFolder, callbacks: Sequence[Callback], interrupted: Callable[[], bool]
     ) -> None:

@@ -22,6 +22,8 @@ _SMALLEST_PIPELINE_BATCH = 128  # tokens; below that, a pass costs more than the
 
 
 class MicroBatch(NamedTuple):
+    """The examples of one pass, with what the loss reads of them."""
+
     batch: Batch
     inputs: Inputs
     places: Tensor  # of its examples, within the step
@@ -34,6 +36,8 @@ class _Cut(NamedTuple):
 
 
 class MicroBatcher:
+    """Cuts steps into micro-batches within a budget of tokens."""
+
     def __init__(self, engine: Engine, setup: ModelSetup, free_caches: Callable[[], bool] | None = None) -> None:
         """`free_caches` gives up memory that only saves time, and returns whether there was any."""
         self._free_caches = free_caches

@@ -14,6 +14,8 @@ from truetune.training.trainer import Trainer
 
 
 class OwnAnswers:
+    """A source of steps in which the model writes a share of the answers."""
+
     prefetches = False
 
     def __init__(self, source: DatasetSteps, trainer: Trainer, share: float, held_out: bool) -> None:

@@ -64,6 +64,7 @@ def keep_sampler_between_steps(trainer: Trainer) -> None:
 
 
 def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunner:
+    """Return a runner that samples from the Trainer's model, here or on the run's vLLM server."""
     config = trainer.setup.config
     policy = TrainerPolicy(trainer)
     backend: Backend = OwnSampler(policy)
@@ -75,6 +76,7 @@ def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunne
 
 
 def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> RolloutSteps:
+    """Return the source of GRPO's steps over these prompts."""
     if grpo.temperature != 1 and trainer.engine.scorer.plan.transform is None:
         raise InputError(
             "temperature must be 1 for this run: its log-probs come from the model's own logits, and not from the "

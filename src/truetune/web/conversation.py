@@ -19,6 +19,8 @@ _NO_TEMPLATE = Notice("not_a_chat_model", "This model does not chat. It continue
 
 @dataclass
 class Question:
+    """A visitor's message, and how it is to be answered."""
+
     text: str
     image: bytes | None = None
     thumbnail: str = ""  # HTML
@@ -35,6 +37,8 @@ class Question:
 
 @dataclass
 class Exchange:
+    """A question, and one model's answer so far."""
+
     question: Question
     answer: str = ""
 
@@ -60,6 +64,8 @@ class Side:
 
 
 class Conversation:
+    """The same questions, with each model's answers."""
+
     def __init__(self) -> None:
         self.before = Side()
         self.after = Side()

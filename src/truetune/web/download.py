@@ -24,6 +24,8 @@ _CHUNK = 1 << 20
 
 
 def add_route(app: FastAPI, folders: Folders) -> None:
+    """Serve the workspace's models at /download/FOLDER."""
+
     @app.get("/download/{name:path}")
     def download(name: str, made: str | None = None) -> Response:
         try:

@@ -73,6 +73,8 @@ class Request:
 
 @dataclass
 class Task:
+    """One export or push, and its outcome."""
+
     request: Request
     run_stamp: str  # tells the run from a later one of the same name
     is_done: bool = False
@@ -83,6 +85,8 @@ class Task:
 
 
 class Exports:
+    """Starts exports and pushes, and keeps their outcomes."""
+
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self.folders = runs.folders

@@ -135,6 +135,7 @@ def not_carried(config: RunConfig, filled: Filled, folders: Folders) -> list[str
 
 
 def is_for_goal(name: str, goal_label: str) -> bool:
+    """Return whether a setting of `FOR_GOAL` belongs to the goal that is chosen."""
     return FOR_GOAL[name] == GOALS.get(goal_label)
 
 
@@ -144,6 +145,7 @@ def labels(filled: Filled) -> dict[str, str]:
 
 
 def folded_settings(filled: Filled) -> list[str]:
+    """Return the names of the folded settings that are filled in."""
     return [name for name in FOLDED if _is_given(name, filled.get(name))]
 
 

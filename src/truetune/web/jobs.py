@@ -29,6 +29,8 @@ _LOG_TAIL = 16_000
 
 @dataclass(frozen=True)
 class Record:
+    """What is stored of a queued run."""
+
     output_dir: str  # relative to the workspace
     ticket: int  # jobs start in the order of their tickets
     started: bool = False
@@ -94,6 +96,8 @@ class QueuedRun:
 
 
 class Queue:
+    """A workspace's queued runs, each with a folder under `path`."""
+
     def __init__(self, path: Path, workspace: Path, environment: Mapping[str, str] | None = None) -> None:
         self.path = path
         self.workspace = workspace

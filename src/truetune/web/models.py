@@ -25,6 +25,8 @@ _SECONDS_BETWEEN_LOOKS = 2
 
 @dataclass(frozen=True)
 class Pair:
+    """A run's model before and after training."""
+
     start: "Chat | Notice"  # the model that the run started from, or why it cannot be shown
     tuned: "Chat"
 
@@ -38,6 +40,8 @@ class _Loaded:
 
 
 class Models:
+    """Loads one run's pair of models at a time."""
+
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self._lock = threading.Lock()

@@ -25,6 +25,8 @@ _KILLED = Notice("killed", "The run was ended from outside, as happens when memo
 
 @dataclass(frozen=True)
 class Run:
+    """A run, as it was when the page looked at it."""
+
     id: str  # its folder, relative to the workspace
     folder: RunFolder
     job: QueuedRun

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Runs:
+    """All that the page and its API can do with a workspace's runs."""
+
     def __init__(self, folders: Folders) -> None:
         self.folders = folders
         self.turns = Turns()

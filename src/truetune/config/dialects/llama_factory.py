@@ -109,6 +109,7 @@ def _model(translation: Translation) -> None:
 
 
 def continue_last(translation: Translation, adapters: list[str]) -> None:
+    """Go on training the one adapter that is named, and refuse several."""
     if len(adapters) > 1:
         translation.refuse("merge all but the last adapter first", "model")
     else:
@@ -116,6 +117,7 @@ def continue_last(translation: Translation, adapters: list[str]) -> None:
 
 
 def quantize(translation: Translation, bits: Raw) -> None:
+    """Translate a number of bits into `load_in_4bit` or `load_in_8bit`."""
     if str(bits) in ("4", "8"):
         translation.set(f"load_in_{bits}bit", True)
     elif is_on(bits):

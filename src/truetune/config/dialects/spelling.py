@@ -20,6 +20,7 @@ def canonical(key: str) -> str:
 
 
 def is_setting(key: str) -> bool:
+    """Return whether the key is a setting, in any of its spellings."""
     return canonical(key) in FIELDS or canonical(key) in PRECISION_FLAGS
 
 

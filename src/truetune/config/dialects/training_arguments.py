@@ -199,6 +199,7 @@ FINISH = (_schedule_kwargs, _eval_strategy, _save_strategy, _do_train, _best_mod
 
 
 def optimizer(translation: Translation, value: Raw) -> None:
+    """Translate the name of an optimizer into `optim`."""
     if value in ("adamw_torch_8bit", "adamw_torch_4bit"):
         translation.note(
             f"adamw_8bit stands in for {value}. The update is the same, and its moments are kept in 8 bits"
@@ -208,6 +209,7 @@ def optimizer(translation: Translation, value: Raw) -> None:
 
 
 def trackers(translation: Translation, value: Raw) -> None:
+    """Translate `report_to`, ignoring the trackers that truetune does not have."""
     known = typing.get_args(typing.get_args(FIELDS["report_to"].type)[0])
     translation.set("report_to", [name for name in words(value) if name in known])
     translation.ignored += [f"report_to {name}" for name in words(value) if name not in known]
@@ -313,6 +315,7 @@ def continue_adapter(translation: Translation, adapter: str) -> None:
 
 
 def loraplus(translation: Translation) -> None:
+    """Refuse LoRA+ together with an adapter on the embedding."""
     targets = translation.values.get("lora_target_modules", ())
     if "loraplus_lr_ratio" in translation.values and any("embed" in name or "wte" in name for name in targets):
         translation.key = "loraplus_lr_ratio"

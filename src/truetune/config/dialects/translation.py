@@ -189,6 +189,7 @@ def is_on(value: Raw) -> bool:
 
 
 def boolean(translation: Translation, value: Raw) -> bool:
+    """Read a value as true or false, or refuse it under its key."""
     if str(value).lower() not in _TRUE + _FALSE:
         raise InputError(f"{translation.key} should be a valid boolean; got {value!r:.80}.")
     return str(value).lower() in _TRUE

@@ -31,6 +31,8 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some tokenized rows of a stream, with the cursors before and after them."""
+
     start: Cursor
     store: TokenStore
     following: Cursor

@@ -21,6 +21,8 @@ SOURCE = "source"  # the file in an entry that says what was tokenized
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the cache, with its size and the time of its last use."""
+
     folder: Path
     size: int
     used: float
@@ -37,10 +39,12 @@ def limit() -> int:
 
 
 def size_of(folder: Path) -> int:
+    """Return the bytes of all files below a folder."""
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def in_words(size: int) -> str:
+    """Word a number of bytes in GB or MB."""
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 

@@ -54,6 +54,8 @@ class RowRecord(NamedTuple):
 
 
 class PathRecord(NamedTuple):
+    """Where one path's tokens and columns lie in the store's files."""
+
     start: int
     length: int
     branch: int
@@ -87,6 +89,8 @@ class Facts(TypedDict):
 
 
 class DroppedRows(NamedTuple):
+    """How many rows were dropped for one reason, and where the first is."""
+
     rows: int
     first: str  # its place
 
@@ -276,6 +280,7 @@ def _checksum(folder: Path) -> str:
 
 
 def is_intact(folder: Path) -> bool:
+    """Return whether a store's files match their checksum."""
     try:
         return (folder / "checksum").read_bytes() == _checksum(folder).encode()
     except OSError:

@@ -35,6 +35,8 @@ _MOST_WORKERS = 32  # one process reads the files, and cannot feed more
 
 
 class Entry(NamedTuple):
+    """One line of a source, as it was read."""
+
     file: int  # its index
     line: int
     value: Any  # the row, its `BadRow`, or a `Remark` on the line
@@ -97,6 +99,7 @@ class TokenizeTask:
 
 
 def build_blocks(task: TokenizeTask, label: str) -> Iterator[Block]:
+    """Yield a source's blocks in order, showing progress."""
     with console.progress(f"Tokenizing {label}", None) as advance:
         for block in _blocks(task):
             advance(len(block.rows), "rows")

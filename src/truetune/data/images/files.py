@@ -36,6 +36,7 @@ def only_from(folders: Sequence[Path]) -> Iterator[None]:
 
 
 def name_of(source: ImageSource) -> str:
+    """Name an image for a message."""
     return f"the image {source:.300}" if isinstance(source, str) else "an embedded image"
 
 
@@ -65,6 +66,7 @@ def read_bytes(source: ImageSource) -> bytes:
 
 
 def digest_of(contents: bytes) -> int:
+    """Return a 62-bit hash of an image's bytes."""
     return int.from_bytes(hashlib.sha256(contents).digest()[:8]) >> 2
 
 

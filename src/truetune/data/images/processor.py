@@ -49,6 +49,8 @@ class _Files(NamedTuple):
 
 
 class ImageProcessor:
+    """A model's processor, with the run's `processor_kwargs`."""
+
     def __init__(
         self, models: Sequence[tuple[str, str | None]], overrides: Mapping[str, Any], trust_remote_code: bool
     ) -> None:
@@ -204,10 +206,12 @@ class ImageProcessor:
 
 
 def pixel_inputs(made: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a processor made of the images, without what it made of the text."""
     return {name: value for name, value in made.items() if name not in _OF_THE_TEXT}
 
 
 def attach_processor(tokenizer: "PreTrainedTokenizerBase", processor: ImageProcessor) -> None:
+    """Keep the processor on its tokenizer, so that the two travel together."""
     setattr(tokenizer, _ATTRIBUTE, processor)
 
 

@@ -60,6 +60,7 @@ def images_as_text(path: TokenPath) -> str:
 
 
 def with_images_from_text(path: TokenPath, text: str) -> TokenPath:
+    """Give a path the images that were packed as base64 text."""
     return unpack_images(Tree((path,)), np.frombuffer(base64.b64decode(text), np.uint8)).paths[0]
 
 
@@ -71,6 +72,7 @@ def file_stamps(row: Row) -> bytes:
 
 
 def files_unchanged(stamps: Path) -> bool:
+    """Return whether each image file still has the stamp that was recorded."""
     with stamps.open("rb") as lines:
         return all(stamp(path) == before for path, before in map(json.loads, lines))
 

@@ -60,6 +60,7 @@ class Pair:
 
 
 def file_names(prefix: str | Path) -> tuple[Path, Path]:
+    """Return the .bin and .idx files of a prefix."""
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 

@@ -71,6 +71,7 @@ def defaults_of(choice: str | None) -> TemplateDefaults:
 
 
 def need_eos(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Refuse a tokenizer that has no end token."""
     if tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no EOS token to end a text with. Set `eos_token` in its config.")
 

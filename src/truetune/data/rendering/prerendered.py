@@ -5,6 +5,8 @@ from truetune.data.rendering.turns import THINK
 
 
 class Prerendered:
+    """Recognises text that is already in one template's format."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._markers = template.encoder.markers

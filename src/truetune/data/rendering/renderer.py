@@ -43,6 +43,8 @@ class Options:
 
 @dataclass
 class Rendered:
+    """A row's tree, and what was noticed while it was made."""
+
     tree: Tree = Tree(())
     truncated: bool = False
     stops: set[int] = field(default_factory=set)  # the trained tokens that end a turn

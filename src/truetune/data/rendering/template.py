@@ -31,6 +31,7 @@ _NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": 
 
 
 def probe_tool(name: str) -> dict[str, Any]:
+    """Return a small tool's schema, to try a template with."""
     parameters = {
         "type": "object",
         "properties": {"key": {"type": "string", "description": "Key"}},
@@ -40,6 +41,7 @@ def probe_tool(name: str) -> dict[str, Any]:
 
 
 def probe_call(name: str, value: str) -> dict[str, Any]:
+    """Return a call of `probe_tool`, to try a template with."""
     return {"type": "function", "function": {"name": name, "arguments": {"key": value}}}
 
 

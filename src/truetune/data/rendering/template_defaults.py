@@ -29,6 +29,8 @@ _PROBE = "ProbeAsk7"
 
 @dataclass(frozen=True)
 class TemplateDefaults:
+    """The system prompt and variables that a template uses where it is given none."""
+
     system_prompt: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 

@@ -41,6 +41,8 @@ def split_reasoning(message: Message) -> Message:
 
 
 class Turns:
+    """Splits a chat's rendered text into a prompt and an answer."""
+
     def __init__(self, template: Template) -> None:
         self.template = template
         self._losses = lru_cache(4096)(self._find_loss)

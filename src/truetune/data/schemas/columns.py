@@ -285,6 +285,7 @@ def label_guess(row: Row, finder: ShapeFinder, objective: str | None) -> Remark 
 
 
 def refuse_media(value: dict[str, Any]) -> None:
+    """Refuse a row that has media other than images."""
     for name in _MEDIA:
         if isinstance(value.get(name), list | dict) and value[name]:
             raise BadRow(f"it has `{name}`, and only text and images can be used")

@@ -132,6 +132,7 @@ def chat_with_images(messages: Sequence[Mapping[str, Any]]) -> Chat:
 
 
 def images_of(row: Row) -> tuple[ImageSource, ...]:
+    """Return a row's images. One that both sides of a pair have comes once."""
     if isinstance(row, Pair):
         return tuple(dict.fromkeys(row.chosen.images + row.rejected.images))
     return row.images if isinstance(row, Chat) else ()

@@ -47,6 +47,7 @@ def said(role: str, content: str) -> Message:
 
 
 def opens_with_system(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the first message is the system's or the developer's."""
     return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
@@ -98,6 +99,7 @@ def note_brackets(value: Any, what: str) -> None:
 
 
 def is_message(entry: Any) -> bool:
+    """Return whether a value has a known role, and content or tool calls."""
     if not isinstance(entry, dict) or not entry.keys() & {"content", "value", "parts", "tool_calls"}:
         return False
     return str(entry.get("role") or entry.get("from")).lower() in _ROLES

@@ -54,6 +54,8 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation. With `desirable`, it is a labelled answer."""
+
     messages: list[Message]
     start: int = 0  # answers before this message are context only
     tools: list[dict[str, Any]] | None = None
@@ -68,6 +70,8 @@ class Chat:
 
 @dataclass(frozen=True)
 class Pair:
+    """A preferred chat, and a rejected one."""
+
     chosen: Chat
     rejected: Chat
     margin: float = 0.0  # by which a reward model should prefer `chosen`
@@ -75,11 +79,15 @@ class Pair:
 
 @dataclass(frozen=True)
 class Document:
+    """Plain text, with no template."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """A row that is tokenized already."""
+
     ids: list[int]
     trained: list[bool] | None
     columns: dict[str, list[float]] = field(default_factory=dict)  # a value for each token, for a loss to read
@@ -127,6 +135,7 @@ def tidy(name: object) -> str:
 
 
 def kind_of(row: Row) -> Kind:
+    """Return the row's kind, by which an objective is chosen."""
     if isinstance(row, Chat):
         return "chats" if row.desirable is None else "labelled answers"
     if isinstance(row, Pair):

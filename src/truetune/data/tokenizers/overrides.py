@@ -34,6 +34,7 @@ class OverriddenRules:
 
 
 def overridden_rules(tokenizer: "PreTrainedTokenizerBase") -> OverriddenRules | None:
+    """Return the rules of tokenizer.json that the tokenizer's class overrides, if it does."""
     return vars(tokenizer).get(_ATTRIBUTE)
 
 

@@ -44,6 +44,8 @@ class StoredBlock:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """One whole tensor of a checkpoint, as the blocks that its ranks wrote."""
+
     shape: Position
     dtype: torch.dtype
     blocks: list[StoredBlock]
@@ -167,6 +169,7 @@ def load_state(
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """Return the torch type of this name, or raise ValueError."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{name!r} is not a number type")

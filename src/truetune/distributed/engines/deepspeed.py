@@ -87,6 +87,8 @@ def read_zero_weights(folder: Path) -> dict[str, Tensor]:
 
 
 class ZeroEngine(Engine):
+    """An engine whose gradients, updates and checkpoints go through DeepSpeed."""
+
     lockstep = True
     holds_own_state = False
     world: Mesh

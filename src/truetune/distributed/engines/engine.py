@@ -29,6 +29,8 @@ Receive = Callable[[Batch, Scores], object]
 
 
 class Engine:
+    """Accumulates gradients, updates the weights, and saves and loads them."""
+
     fewest_batches = 1  # that a step should be cut into, to keep every rank busy
     lockstep = False  # each pass is a collective of the data ranks
     holds_own_state = True  # its parameters and optimizer hold all that training changes
@@ -152,4 +154,5 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
 
 
 def gradients_of(trained: Sequence[ShardedParameter]) -> list[Tensor]:
+    """Return this rank's part of each gradient that exists."""
     return [local(shard.parameter.grad) for shard in trained if shard.parameter.grad is not None]

@@ -13,12 +13,15 @@ _STEP = "step"
 
 
 class Snapshot(TypedDict):
+    """One rank's training state, and its place in the layout."""
+
     place: dict[str, int | str]
     weights: dict[str, Tensor]
     optimizer: dict[str, dict[str, Tensor | int | float]]  # by the weight's name
 
 
 def take_snapshot(engine: Engine) -> Snapshot:
+    """Copy this rank's trained weights and optimizer state to host memory."""
     _check_holds_state(engine)
     weights = {}
     states = {}

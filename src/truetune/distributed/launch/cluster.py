@@ -16,6 +16,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 @dataclass(frozen=True)
 class Place:
+    """A process's rank among the workers."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0

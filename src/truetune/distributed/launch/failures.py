@@ -40,11 +40,14 @@ _LOST_CONTACT = (
 
 
 class Failure(NamedTuple):
+    """An error, and the worker that met it."""
+
     cause: TruetuneError
     rank: int  # that posted it
 
 
 def store_prefix(call: int, restart: str = "0") -> str:
+    """Return the prefix that keeps one call's keys apart from other calls' and restarts'."""
     return f"truetune/{restart}/{call}"
 
 
@@ -80,6 +83,7 @@ def post(store: "Store", error: TruetuneError, rank: int) -> Failure:
 
 
 def posted(store: "Store") -> TruetuneError | None:
+    """Return the failure that a worker has posted, if one has."""
     if not store.check([_KEY]):
         return None
     return _decode(store.get(_KEY)).cause

@@ -133,6 +133,7 @@ def open_store() -> tuple["Store", int]:
 
 
 def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
+    """Return the environment of one of `count` workers on this machine."""
     import torch
 
     defaults = {

@@ -48,6 +48,7 @@ def named_script(name: str | Path) -> Path:
 
 
 def script_on_path() -> Path | None:
+    """Return the converter, if it is on PATH."""
     found = shutil.which(_SCRIPT)
     return Path(found) if found else None
 

@@ -41,6 +41,8 @@ class _Row(NamedTuple):
 
 
 class ContinuousDecoder:
+    """Decodes up to `max_rows` completions at once, over one cache."""
+
     def __init__(
         self, passes: Passes, layers: Sequence[Layer], make_step: Callable[[KVCache, int], Step], max_rows: int
     ) -> None:

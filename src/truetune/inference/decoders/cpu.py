@@ -27,6 +27,7 @@ _LLAMA_LIKE = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "SmolLM
 def native_decoding(
     query: Tensor, key: Tensor, value: Tensor, cache: KVCache, layer: int, rows: Rows, call: AttentionCall
 ) -> Tensor:
+    """Attend from each row's new token to the cache, in plain code where the kernel cannot."""
     if not (all(map(native.supports, (query, key, value))) and _takes(cache, layer)):
         return gathered_attention(query, key, value, cache, layer, rows, call)
     by_row = [native.rows(x[0].transpose(0, 1).flatten(1)) for x in (query, key, value)]

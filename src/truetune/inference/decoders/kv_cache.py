@@ -37,6 +37,8 @@ PADDING = Place(0, 0, 0, 0, 0)  # slot 0 is kept for it
 
 
 class KVCache:
+    """Every layer's keys and values."""
+
     def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
         self.layers = layers
         self.device = device

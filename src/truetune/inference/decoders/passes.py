@@ -35,6 +35,8 @@ def autocast_cache_off() -> Iterator[None]:
 
 
 class Passes:
+    """Runs a model over prompts, or over one new token a row."""
+
     def __init__(self, model: PreTrainedModel, prefill_kernel: Kernel, decode_kernel: DecodeKernel) -> None:
         self.model = model
         self._prefill_kernel = prefill_kernel

@@ -36,6 +36,8 @@ _TOKENS = 4
 
 @dataclass(frozen=True)
 class Choice:
+    """The decoder that was chosen."""
+
     name: str = "the model's own cache"
     continuous: Callable[[int], ContinuousDecoder] | None = None  # from the most rows
     pads: bool = False  # the model's own cache can take prompts of different lengths at once

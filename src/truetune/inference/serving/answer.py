@@ -22,6 +22,8 @@ _CLIENT_HAS_LEFT = 499
 
 
 class Answer:
+    """Collects the tokens of one request's choices."""
+
     def __init__(
         self, request: Request, model: str, prompts: list[list[int]], max_tokens: int, make_choice: MakeChoice
     ) -> None:
@@ -89,10 +91,12 @@ class Answer:
 
 
 def json_response(value: Json, status: int = 200) -> Response:
+    """Return a value as an HTTP response."""
     return Response(json.dumps(value), status, media_type="application/json")
 
 
 def error_body(status: int, message: str) -> Json:
+    """Return an error in OpenAI's form."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 

@@ -16,6 +16,8 @@ from truetune.inference.sampling import Prompt, Rollout, Sampling
 
 
 class Token(NamedTuple):
+    """One sampled token, on its way to a request."""
+
     choice: int  # the completion's place among all those of its request
     id: int
     log_prob: float
@@ -25,6 +27,8 @@ class Token(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """One request's work for the model."""
+
     prompts: Sequence[Prompt]
     sampling: Sampling
     emit: Callable[[Token | RunError], object]  # called on the model's thread

@@ -27,10 +27,14 @@ Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
+    """A request's `stream_options`."""
+
     include_usage: bool = False
 
 
 class Request(BaseModel):
+    """The fields that chats and completions share."""
+
     model_config = ConfigDict(extra="allow")
 
     temperature: float = 1.0
@@ -65,6 +69,8 @@ class Request(BaseModel):
 
 
 class ChatRequest(Request):
+    """The body of /v1/chat/completions."""
+
     messages: Annotated[Objects, Field(min_length=1)]
     max_completion_tokens: Count | None = None
     tools: Objects = []
@@ -75,6 +81,8 @@ class ChatRequest(Request):
 
 
 class TextRequest(Request):
+    """The body of /v1/completions."""
+
     # Without each entry of a list leaves an error for every form that it does not have.
     prompt: (
         str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
@@ -93,6 +101,7 @@ SomeRequest = TypeVar("SomeRequest", bound=Request)
 
 
 def read_request(kind: type[SomeRequest], body: object) -> SomeRequest:
+    """Check a request's body, or refuse it with the cause."""
     if not isinstance(body, dict):
         raise InputError("The body must be a JSON object.")
     given = {name: value for name, value in body.items() if value is not None}

@@ -40,6 +40,7 @@ Handler = Callable[[HttpRequest], Awaitable[Response]]
 
 
 def listen(host: str, port: int, key: str | None) -> socket.socket:
+    """Open the server's socket. Any address but loopback needs a key."""
     if not key and not _is_loopback(host):
         raise InputError(
             f"Other computers could reach {host}, so it needs a key. Set {KEY_VARIABLE} in the environment."

@@ -93,6 +93,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def empty_like(tensor: Tensor) -> Tensor:
+    """Return an uninitialised tensor of the same shape and type, as `empty` does."""
     return empty(tensor.shape, tensor.dtype)
 
 

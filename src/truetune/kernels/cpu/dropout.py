@@ -11,6 +11,7 @@ from truetune.model.layers.dropout import plain_drop
 
 
 def native_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
+    """Apply dropout with the native kernel, or in plain code where it does not take the values."""
     if not takes(values):
         return plain_drop(values, pool, offsets, scale)
     native.check_pool(pool, offsets, values.shape[-1])

@@ -12,6 +12,7 @@ from truetune.kernels.matching import replace_forwards
 
 
 def install(model: nn.Module) -> Undo:
+    """Replace the forward of each plain embedding, and return what undoes that."""
     return replace_forwards((module, _forward) for module in model.modules() if _is_plain_embedding(module))
 
 

@@ -23,6 +23,7 @@ from truetune.kernels.matching import (
 
 
 def install(model: nn.Module) -> Undo:
+    """Replace the forward of each feed-forward block that fits, and return what undoes that."""
     return replace_forwards((module, _forward(block)) for module, block in feed_forwards(model) if not block.joined)
 
 

@@ -16,6 +16,7 @@ _ROW_GAP = 32  # keeps rows whose length is a power of two from crowding the sam
 
 
 def native_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Tensor:
+    """Compute what `linear_head` does, on native kernels where they take the tensors."""
     tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
     if not all(map(native.supports, tensors)) or product_dtype(hidden) not in native.DTYPES:
         return linear_head(hidden, weight, bias, call)

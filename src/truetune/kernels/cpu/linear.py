@@ -14,6 +14,7 @@ from truetune.kernels.matching import TENSORS, Projection, is_linear, read_proje
 
 
 def install(model: nn.Module) -> Undo:
+    """Replace the forward of each linear layer, and return what undoes that."""
     return replace_forwards((module, _forward) for module in model.modules() if is_linear(module))
 
 

@@ -14,6 +14,7 @@ from truetune.kernels.matching import norms, replace_forwards
 
 
 def install(model: PreTrainedModel) -> Undo:
+    """Replace the forward of each norm that fits, and return what undoes that."""
     return replace_forwards(
         (module, partial(_forward, feeds_products=feeds_products))
         for module, norm, feeds_products in norms(model)

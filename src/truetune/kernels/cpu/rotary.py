@@ -13,6 +13,7 @@ from truetune.kernels.matching import replace_rotary
 
 
 def install(model: nn.Module) -> Undo:
+    """Replace each rotation of whole heads, and return what undoes that."""
     return replace_rotary(model, lambda rotary: None if rotary.partial else rotate)
 
 

@@ -48,6 +48,8 @@ class Subject:
 
 
 class Cost(NamedTuple):
+    """The time and memory of one pass."""
+
     seconds: float
     peak_bytes: int  # 0 on a device that does not count them
 

@@ -34,6 +34,8 @@ class Verdict:
 
 
 class Screening(NamedTuple):
+    """The verdicts on one model's fast paths."""
+
     title: str  # the model, the precision, the size of a pass and the card
     verdicts: list[Verdict]
 
@@ -59,6 +61,7 @@ def _cells(verdict: Verdict) -> tuple[str, ...]:
 
 
 def record_file(key: str) -> Path:
+    """Return the file in the cache that holds the screening with this key."""
     return files.cache_dir() / "checks" / f"screening-{key}.json"
 
 
@@ -74,6 +77,7 @@ def read_record(file: Path) -> Screening | None:
 
 
 def write_record(file: Path, screening: Screening) -> None:
+    """Keep a screening for later runs."""
     verdicts = [asdict(verdict) for verdict in screening.verdicts]
     stored = {"format_version": FORMAT_VERSION, "title": screening.title, "verdicts": verdicts}
     with suppress(OSError):  # a cache that cannot be written only costs time

@@ -92,6 +92,7 @@ class Groups:
 
 
 def has_grouped_kernel(x: Tensor) -> bool:
+    """Return whether torch's grouped matrix product takes these tokens."""
     return x.is_cuda and x.dtype == torch.bfloat16 and len(x) > 0 and torch.cuda.get_device_capability(x.device)[0] >= 8
 
 

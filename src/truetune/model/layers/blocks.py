@@ -10,6 +10,8 @@ _NUMBERED = re.compile(r"\.(\d+)\.(.+)")
 
 
 class InBlock(NamedTuple):
+    """The place of a module or parameter among the repeated blocks."""
+
     number: int
     path: str  # within the block
 

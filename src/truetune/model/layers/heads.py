@@ -66,6 +66,7 @@ def score_head(hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
 
 
 def vocabulary_head(hidden: Tensor, layer: LastLayer, batch: Batch) -> Tensor:
+    """Return each target's log-prob. This is the head of a batch that asks for no other."""
     return layer.target_log_probs(hidden, batch)
 
 

@@ -120,10 +120,12 @@ class TreeRecurrence:
 
 
 def is_recurrent(model: nn.Module) -> bool:
+    """Return whether the model has convolutions or recurrent layers that this module knows."""
     return bool(_namespaces(model))
 
 
 def has_delta_rule(model: nn.Module) -> bool:
+    """Return whether any of the model's layers uses the delta rule."""
     return any(_DELTA_RULE in names for names in _namespaces(model))
 
 

@@ -142,6 +142,7 @@ def table_names(model: PreTrainedModel) -> list[str]:
 
 
 def is_tied(model: PreTrainedModel) -> bool:
+    """Return whether the head and the embedding share their weight."""
     return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 

@@ -92,6 +92,7 @@ def tensor_checksums(weights: list[Path]) -> list[TensorChecksums]:
 
 
 def tensor_checksum(entry: HeaderEntry, crc32: str) -> str:
+    """Return one tensor's checksum: its type, its shape and the CRC-32 of its bytes."""
     return f"{entry['dtype']}{entry['shape']} {crc32}"
 
 

@@ -26,10 +26,12 @@ class Fingerprint(TypedDict):
 
 
 def of_base(model: ModelFiles) -> Fingerprint:
+    """Return the fingerprint of a model's base."""
     return fingerprint(find_file(model.base, "config.json", model.revision), weight_files(model.base, model.revision))
 
 
 def of_adapter(model: ModelFiles) -> Fingerprint:
+    """Return the fingerprint of a model's adapter."""
     weights = weight_files(str(model.adapter), model.adapter_revision, ADAPTER)
     return fingerprint(model.own_file("adapter_config.json"), weights)
 
@@ -43,6 +45,7 @@ def digest(model: ModelFiles) -> str:
 
 
 def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
+    """Return a config's values that have an effect, and each tensor's checksum."""
     values = json.loads(config.read_bytes()) if config else {}
     tensors: TensorChecksums = {}
     for found in checksums.tensor_checksums(weights):
@@ -51,6 +54,7 @@ def fingerprint(config: Path | None, weights: list[Path]) -> Fingerprint:
 
 
 def write_fingerprints(folder: Path, fingerprints: dict[str, Fingerprint]) -> None:
+    """Write a folder's fingerprints, by each model's role."""
     values = {"format_version": FORMAT_VERSION, "models": fingerprints}
     files.write_text(folder / FILE, json.dumps(values, sort_keys=True) + "\n")
 

@@ -44,6 +44,7 @@ def write_tokenizer(
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
+    """List a folder's files that belong to its tokenizer."""
     return sorted({file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)})
 
 

@@ -26,6 +26,8 @@ _SECONDS_BETWEEN_INTERRUPTS = 0.1
 
 
 class Outcome(NamedTuple):
+    """What a call returned, or what it raised."""
+
     value: Any = None
     error: BaseException | None = None
 

@@ -40,6 +40,8 @@ OpenModel = Callable[[str], ModelReward]
 
 @dataclass(frozen=True)
 class RewardFunction:
+    """One function, with its name and its weight in the reward."""
+
     name: str  # in metrics and logs
     function: Callable[..., Any]
     weight: float = 1.0

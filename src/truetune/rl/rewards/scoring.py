@@ -25,6 +25,8 @@ _ROWS_NAMED = 4
 
 
 class Answer(NamedTuple):
+    """One completion, with all that a reward function may be given of it."""
+
     row: PromptRow
     prompt: str | list[Message]  # it and the completion are both strings, or both lists
     completion: str | list[Message]
@@ -35,6 +37,8 @@ class Answer(NamedTuple):
 
 @dataclass
 class Scores:
+    """What the reward functions returned and logged for some answers."""
+
     rewards: list[dict[str, float | None]]  # for each answer, by function
     extra: list[dict[str, object]]  # for each answer, from `log_extra`
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # from `log_metric`

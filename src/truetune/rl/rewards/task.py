@@ -38,6 +38,8 @@ class TaskCode:
 
 @dataclass(frozen=True)
 class Task:
+    """What a run with rewards asks of the model, and how its answers are scored."""
+
     rewards: Rewards
     toolbox: Toolbox | None
     turns: ToolTurns | None  # with a toolbox

@@ -20,6 +20,8 @@ _RESULT = "ProbeResult7"
 
 
 class ToolTurns:
+    """Renders what comes between two sampled turns."""
+
     def __init__(self, encoder: RowEncoder, schemas: Schemas, rows: Sequence[PromptRow], context: int | None) -> None:
         for row in rows:
             if not isinstance(row.question, Chat):

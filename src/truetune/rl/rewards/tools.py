@@ -29,6 +29,8 @@ Schemas = list[dict[str, Any]]
 
 
 class ToolCall(NamedTuple):
+    """A call that a rollout makes."""
+
     name: str
     arguments: dict[str, object]
     environment: Environment
@@ -36,6 +38,8 @@ class ToolCall(NamedTuple):
 
 
 class ToolResult(NamedTuple):
+    """The message that answers a call."""
+
     message: Message
     failed: bool
 
@@ -50,6 +54,8 @@ class _Pool(NamedTuple):
 
 
 class Toolbox:
+    """Holds a run's tools and environments, and runs their calls."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._seconds = settings.tool_timeout
         tools = [load_callable("tools", code) for code in settings.tools]

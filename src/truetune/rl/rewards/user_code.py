@@ -16,6 +16,7 @@ from truetune.errors import InputError, first_line
 
 
 def load_callable(setting: str, code: Code) -> Callable[..., Any]:
+    """Import what `code` names, and refuse it under `setting` if it cannot be called."""
     function = load_named(setting, code)
     if not callable(function):
         raise InputError(f"{setting}: {code.name} is of type {type(function).__name__}, and cannot be called.")

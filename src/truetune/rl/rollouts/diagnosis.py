@@ -13,6 +13,7 @@ from truetune.rl.rollouts.episodes import Episode, Group, episodes_of, rewards_o
 def diagnose_first_batch(
     groups: Sequence[Group], grpo: GRPO, tokenizer: PreTrainedTokenizerBase, stop_token_ids: Sequence[int]
 ) -> None:
+    """Give a notice for each thing in these rollouts that would stop learning."""
     episodes = episodes_of(groups)
     if all(has_zero_variance(rewards_of(group)) for group in groups):
         _say_no_spread(groups)

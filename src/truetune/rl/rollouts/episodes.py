@@ -60,15 +60,19 @@ Group = list[Episode]  # of one prompt
 
 
 class Scored(NamedTuple):
+    """A batch of scored completions, in a group for each prompt."""
+
     groups: list[Group]
     logged: dict[str, list[float]]  # what the reward functions gave to `log_metric`
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
+    """Return the groups' episodes as one list."""
     return [episode for group in groups for episode in group]
 
 
 def rewards_of(group: Group) -> list[float | None]:
+    """Return the reward of each episode in a group."""
     return [episode.reward for episode in group]
 
 

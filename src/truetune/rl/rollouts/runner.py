@@ -46,12 +46,16 @@ class _Live:
 
 
 class Started(NamedTuple):
+    """This rank's episodes, whose first turns are being sampled."""
+
     own: list[_Live]
     sampling: Sampling
     first_turns: Pending
 
 
 class EpisodeRunner:
+    """Samples episodes, runs their tools, and scores them."""
+
     def __init__(self, policy: Policy, backend: Backend, task: Task, config: RunConfig, plan: StepPlan) -> None:
         self.policy = policy
         self.backend = backend

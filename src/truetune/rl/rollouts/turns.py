@@ -17,11 +17,15 @@ _NAMED_TOKENS = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 
 
 class Turn(NamedTuple):
+    """One turn that the model wrote."""
+
     message: Message
     for_built_ins: str  # with its reasoning in `<think>` tags, whatever marks the template has
 
 
 class TurnReader:
+    """Decodes sampled turns, and finds their tool calls."""
+
     def __init__(self, encoder: RowEncoder, has_tools: bool) -> None:
         self._encoder = encoder
         self._tokenizer = encoder.tokenizer

@@ -30,6 +30,8 @@ _NEEDS = {
 
 
 class VLLMServer:
+    """The backend that samples on a server, while the last batch trains."""
+
     overlaps = True
 
     def __init__(self, policy: Policy, config: RunConfig) -> None:

@@ -23,6 +23,8 @@ _SECONDS_BETWEEN_PIECES = 0.3
 
 
 class ChatTab:
+    """Builds the tab's controls, and answers their events."""
+
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.page = page
         self.models = Models(page.runs)

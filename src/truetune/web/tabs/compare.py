@@ -12,6 +12,8 @@ _MOST_COMPARED = 4
 
 
 class CompareTab:
+    """Builds the tab's controls, and answers their events."""
+
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.runs = page.runs
         chooser = gr.Dropdown(

@@ -35,6 +35,8 @@ _CHOSEN_ABOVE = ("lora_r", "load_in_4bit", "eval_fraction", "output_dir")
 
 
 class SetupTab:
+    """Builds the tab's controls, and answers their events."""
+
     def __init__(self, page: Page) -> None:
         self.page = page
         self.folders = page.folders

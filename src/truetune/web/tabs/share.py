@@ -12,6 +12,8 @@ from truetune.web.visits import Visit
 
 
 class ShareTab:
+    """Builds the tab's controls, and answers their events."""
+
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.page = page
         self.exports = Exports(page.runs)

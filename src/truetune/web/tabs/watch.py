@@ -14,6 +14,8 @@ _NO_RUNS = markup.empty("No runs yet", "Set one up and press Train. It will appe
 
 
 class WatchTab:
+    """Builds the tab's controls, and answers their events."""
+
     def __init__(self, page: Page, tab: gr.Tab, setup: SetupTab) -> None:
         self.page = page
         self.runs = page.runs

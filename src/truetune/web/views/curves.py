@@ -46,6 +46,7 @@ def of_run(run: Run) -> str:
 
 
 def detailed(run: Run) -> str:
+    """Return small charts of a run's other metrics."""
     metrics = run.metrics()
     return _grid(
         [line_chart(title, {title: points(metrics, key)}, *_NARROW) for key, title in _DETAILED_TITLES.items()]

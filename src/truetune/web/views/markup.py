@@ -22,6 +22,7 @@ _THUMBNAIL_SIZE = (192, 192)
 
 
 def text(value: object) -> str:
+    """Return any value as HTML that shows it, and does nothing else."""
     return inert(escape(console.printable(str(value))))
 
 
@@ -31,16 +32,19 @@ def inert(html: str) -> str:
 
 
 def message(tone: Tone, title: str, *details: str) -> str:
+    """Return a coloured box, with a paragraph for each detail."""
     role = "alert" if tone == "bad" else "status"
     lines = "".join(f"<p>{text(detail)}</p>" for detail in details if detail)
     return f'<div class="message {tone}" role="{role}"><b>{text(title)}</b>{lines}</div>'
 
 
 def heading(title: str, below: str = "") -> str:
+    """Return a title, with a hint below it."""
     return f'<h2 class="heading">{text(title)}</h2>{hint(below)}'
 
 
 def hint(words: str) -> str:
+    """Return a line of small print, or nothing for no words."""
     if not words:
         return ""
     return f'<p class="hint">{text(words)}</p>'
@@ -62,18 +66,21 @@ def tokens(plain: str, highlighted: str = "") -> str:
 
 
 def card(title: str, html: str) -> str:
+    """Return a titled box, or nothing if it would be empty."""
     if not html:
         return ""
     return f'<section class="card"><h3>{text(title)}</h3>{html}</section>'
 
 
 def folded(title: str, html: str) -> str:
+    """Return a box that opens on a click, or nothing if it would be empty."""
     if not html:
         return ""
     return f'<details class="card"><summary>{text(title)}</summary>{html}</details>'
 
 
 def table(rows: Iterable[tuple[str, object]]) -> str:
+    """Return a table of labels and values, or nothing for no rows."""
     cells = "".join(f"<tr><th>{text(label)}</th><td>{text(value)}</td></tr>" for label, value in rows)
     if not cells:
         return ""
@@ -81,6 +88,7 @@ def table(rows: Iterable[tuple[str, object]]) -> str:
 
 
 def metric_cards(values: Iterable[tuple[str, object]]) -> str:
+    """Return a row of labelled figures, or nothing for no values."""
     cells = "".join(f"<div>{text(label)}<b>{text(value)}</b></div>" for label, value in values)
     if not cells:
         return ""

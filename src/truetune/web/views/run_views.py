@@ -28,6 +28,7 @@ _LOG_LINES = 30
 
 
 def run_list(runs: Sequence[Run], chosen_name: str) -> str:
+    """Return a button for each run, with the chosen one pressed."""
     rows = "".join(
         f'<button class="run" data-run="{text(run.name)}" aria-pressed="{str(run.name == chosen_name).lower()}">'
         f"<b>{text(run.name)}</b>{_badge(run)}<small>{_progress(run)}</small></button>"
@@ -46,6 +47,7 @@ def headline(run: Run, folders: Folders) -> str:
 
 
 def notices(run: Run, folders: Folders) -> str:
+    """Return a run's notices in one box, or nothing if it has none."""
     if not run.state.notices:
         return ""
     return markup.message("warn", "Worth a look", *for_page(run.state.notices, folders))

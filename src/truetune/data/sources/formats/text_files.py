@@ -16,6 +16,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def first_bytes(file: IO[bytes]) -> bytes:
+    """Return the start of a file's contents, decompressed."""
     with decompressed(file) as stream:
         return stream.read(4096)
 
