@@ -121,8 +121,9 @@ class AttentionCheck:
 
         rounding = max(_FP32_ERROR, torch.finfo(dtype).eps, torch.finfo(self._precision).eps)
         for name, truth, ours, plain in zip(_PARTS, exact, found, own, strict=False):
-            error = float((ours - truth).norm() / truth.norm())
-            own_error = float((plain - truth).norm() / truth.norm())
+            size = truth.norm().clamp(min=1e-20)  # two results that are all zeros agree
+            error = float((ours - truth).norm() / size)
+            own_error = float((plain - truth).norm() / size)
             floor = rounding * ERROR_FACTOR if truth.dim() == 1 else rounding  # the sinks are few, so chance counts
             if not error <= max(ERROR_FACTOR * own_error, floor):
                 where = "with dropout" if case.dropout else f"over {inputs.tokens:,} tokens"

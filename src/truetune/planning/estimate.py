@@ -8,12 +8,13 @@ import torch
 
 from truetune.config import LayoutSettings, RunConfig
 from truetune.config.groups.layout import GRAPH_TOKENS
+from truetune.distributed.world import World
 from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import storage_dtype
 from truetune.objectives.grpo import GRPO
 from truetune.objectives.interfaces import FrozenSpec
-from truetune.planning.hardware import GIB
+from truetune.planning.hardware import GIB, Speed, speed_of
 from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
@@ -24,6 +25,10 @@ _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}  # Python and the librari
 _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2, "adamw_kahan": 6}
 _TEACHER_BYTES = {"4bit": 0.53, "8bit": 1.03}  # a weight, with its scales
 _FOUR_BIT_BYTES = 0.52
+_LAYER_AT_WORK = 1.5  # on a GPU: with its gradients, as a multiple of what it keeps
+# What a layer keeps besides, as a share of its inputs, where one of these fast paths is off.
+_KEPT_WITHOUT = {"norms": 0.25, "feed-forward blocks": 0.5, "linear layers": 0.25}
+PATHS_THAT_SAVE_MEMORY = frozenset({*_KEPT_WITHOUT, "the head"})
 
 
 @dataclass(frozen=True)
@@ -37,31 +42,36 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Estimator:
-    """All that memory depends on, besides the settings."""
+    """All that memory and time depend on, besides the settings."""
 
     sizes: ModelSizes
     kind: str  # of device
+    speed: Speed
     ranks: int  # over the whole layout
     largest: int  # tokens in the largest example
     step_tokens: int  # at most, in one step
+    usual_step_tokens: int
     frozen: FrozenSpec | None = None  # the objective's reference or teacher
     teacher: ModelSizes | None = None
     sampling: Sampling | None = None
     reward_parameters: int = 0  # each rank holds all of them
     images: ImageSizes | None = None
+    fast_paths: tuple[str, ...] | None = None  # those that the start-up check kept, once it has run
 
     @classmethod
-    def of(cls, setup: ModelSetup, kind: str, ranks: int) -> "Estimator":
+    def of(cls, setup: ModelSetup, kind: str, speed: Speed, ranks: int) -> "Estimator":
         workload = setup.workload
         frozen = setup.objective.frozen
         teacher = None
         if frozen is not None and frozen.head is not None and frozen.model:
             teacher = measure_model(setup.check_frozen(frozen).spec, RunConfig.of(num_train_epochs=0))
         sizes = measure_model(setup.spec, setup.config)
-        estimator = cls(sizes, kind, ranks, workload.largest, workload.step_tokens, frozen, teacher)
+        most = workload.step_tokens
+        estimator = cls(sizes, kind, speed, ranks, workload.largest, most, most, frozen, teacher)
         if not isinstance(setup, RunSetup):
             return estimator
-        estimator = replace(estimator, images=measure_images(setup))
+        usual_step = workload.total_tokens // max(setup.plan.total_steps, 1) or most
+        estimator = replace(estimator, usual_step_tokens=usual_step, images=measure_images(setup))
         if setup.task is None:
             return estimator
         prompts, length = setup.task.most_prompts(setup.config)
@@ -69,6 +79,11 @@ class Estimator:
         sampling = Sampling(prompts, length, setup.config.sampling.num_generations or usual) if prompts else None
         reward_parameters = sum(model.parameters for model in setup.task.models.values())
         return replace(estimator, sampling=sampling, reward_parameters=reward_parameters)
+
+    @classmethod
+    def on(cls, setup: ModelSetup, world: World) -> "Estimator":
+        """Return the estimator for the devices that a run has."""
+        return cls.of(setup, world.device.type, speed_of(world.device), world.size)
 
     def parts(self, config: RunConfig) -> dict[str, int]:
         """Return bytes by part. `micro_batch_tokens` and `precision` must be set."""
@@ -100,7 +115,8 @@ class _Estimate:
         self.tokens = -(-tokens // layout.context_parallel_size)  # of a pass, on one rank
         self.model_ranks = layout.tensor_parallel_size * layout.pipeline_parallel_size
         self.data_ranks = max(run.ranks // self.model_ranks, 1)
-        self.zero_stage = _zero_stage(layout)
+        self.zero_stage = zero_stage_of(layout)
+        self.gathers = self.zero_stage == 3 and self.data_ranks > 1
         self.checkpointed = 0  # layers
         if layout.gradient_checkpointing:
             self.checkpointed = min(layout.checkpointed_layers or self.sizes.layers, self.sizes.layers)
@@ -157,12 +173,18 @@ class _Estimate:
         parts["optimizer"] = self._share(self._optimizer(), sharded_from=1)
         if sizes.packed_experts:
             parts["expanded experts"] = experts / sizes.layers * self.element
-        if self.zero_stage == 3 and self.data_ranks > 1:
-            blocks = sizes.parameters - sizes.embedding - sizes.experts + experts
-            two_layers = 2 * blocks / sizes.layers / self.layout.tensor_parallel_size
-            each = self.element if self.config.adapter.lora_r else 8  # a trained weight comes with its gradient
-            parts["gathered weights"] = (sizes.embedding + two_layers) * each
+        if self.gathers and self.config.adapter.lora_r:
+            parts["gathered weights"] = (sizes.embedding + self._two_layers()) * self.element
+        elif self.gathers:  # a layer comes with its gradient; the embedding's are counted with the head
+            parts["gathered weights"] = sizes.embedding * 4 + self._two_layers() * 8
         return parts
+
+    def _two_layers(self) -> float:
+        """Count the weights that a rank has whole while it computes one layer and gathers the next."""
+        sizes = self.sizes
+        experts = sizes.experts / self.layout.expert_parallel_size
+        blocks = sizes.parameters - sizes.embedding - sizes.experts + experts
+        return 2 * blocks / sizes.layers / self.layout.tensor_parallel_size
 
     def _share(self, size: float, sharded_from: int) -> float:
         """Return this rank's share of something as large as the model, which ZeRO shards from that stage on."""
@@ -216,33 +238,61 @@ class _Estimate:
         config = self.config
         trains_base = sizes.trained == sizes.parameters or (config.adapter.freezes and config.trains)
         native = self.run.kind == "cpu" and layout.fast_paths and sizes.packed and self.run.ranks == 1
-        fused = native or (self.run.kind == "cuda" and layout.fast_paths)
-        # Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too.
-        copies = 2.0
-        if fused:
-            copies = 1.0 if native else 1.25
+        copies = 1.0 if native else self._copies()
         per_token = self._activations_of_a_token(copies)
 
         parts: dict[str, float] = {}
         if layout.cuda_graphs and config.adapter.lora_r and config.trains and self.run.kind == "cuda":
             parts["CUDA graphs"] = min(self.tokens, GRAPH_TOKENS) * per_token
         parts["activations"] = self.tokens * per_token
-        if trains_base and self.element != self.residual and not (native or layout.gradient_checkpointing):
-            parts["activations"] += sizes.linear * self.element / layout.tensor_parallel_size  # autocast's copies
+        keeps_no_casts = native or self.gathers or self._has("linear layers")
+        if trains_base and self.element != self.residual and not keeps_no_casts:
+            not_recomputed = sizes.linear * (1 - self.checkpointed / sizes.layers)
+            parts["activations"] += not_recomputed * self.element / layout.tensor_parallel_size  # autocast's copies
 
         rows = min(self.tokens, chunk_rows(sizes.vocabulary, torch.device(self.run.kind)))
-        parts["head"] = rows * sizes.vocabulary * (self.element if fused else 10)
-        if trains_base:
-            parts["head"] += 8 * sizes.vocabulary * sizes.hidden
+        parts["head"] = rows * sizes.vocabulary * (self.element if native or self._has("the head") else 10)
+        head_weights = sizes.vocabulary * sizes.hidden if trains_base else 0
+        parts["head"] += 4 * head_weights  # a copy in 16 bits, and a chunk's product
+        if self.run.kind == "cuda":  # all that is free again before a layer's backward pass needs its room
+            later = self.tokens * self._in_a_layer(copies) * _LAYER_AT_WORK
+            if self.gathers and trains_base:
+                later += self._two_layers() * 6
+            parts["head"] = max(parts["head"] - later, 0)
+        parts["head"] += 4 * head_weights  # its gradient
+        if (
+            self.gathers and trains_base
+        ):  # the embedding's are copied for their reduction, once the activations are gone
+            parts["head"] = max(parts["head"], 8 * sizes.embedding - parts["activations"])
         return parts
 
-    def _activations_of_a_token(self, copies: float) -> float:
+    def _has(self, path: str) -> bool:
+        """Tell whether a GPU's fast path is on. Before the start-up check, each is taken to pass."""
+        kept = self.run.fast_paths
+        return self.run.kind == "cuda" and self.layout.fast_paths and (kept is None or path in kept)
+
+    def _copies(self) -> float:
+        """Fused kernels keep a layer's inputs only. Autograd keeps most of what lies between them too."""
+        copies = 1.0 + sum(more for path, more in _KEPT_WITHOUT.items() if not self._has(path))
+        adapter = self.config.adapter
+        drops = adapter.lora_r and adapter.lora_dropout and self.config.objective_for().dropout
+        if drops or adapter.use_dora or self.layout.tensor_parallel_size > 1:  # each layer is called by itself
+            return max(copies, 1.25)
+        return copies
+
+    def _in_a_layer(self, copies: float) -> float:
+        """Return what a layer keeps of one token."""
         sizes = self.sizes
         layout = self.layout
         tiled = min((layout.mlp_tile_tokens or self.tokens) / self.tokens, 1)
         inner = (sizes.attention_width + sizes.mlp_width * tiled) / layout.tensor_parallel_size
-        in_a_layer = copies * (2 * sizes.hidden * self.residual + (2 * sizes.hidden + inner) * self.element)
-        size = in_a_layer * (1.5 if self.run.kind == "cuda" else 2)  # the layer at work, with its gradients
+        return copies * (2 * sizes.hidden * self.residual + (2 * sizes.hidden + inner) * self.element)
+
+    def _activations_of_a_token(self, copies: float) -> float:
+        sizes = self.sizes
+        layout = self.layout
+        in_a_layer = self._in_a_layer(copies)
+        size = in_a_layer * (_LAYER_AT_WORK if self.run.kind == "cuda" else 2)
         if self.config.trains:
             # A pipeline's first stage has fewer layers, but as many more micro-batches in flight.
             size += (sizes.layers - self.checkpointed) * in_a_layer
@@ -265,7 +315,7 @@ class _Estimate:
         return weights + hidden + 16 * rows * sizes.vocabulary
 
 
-def _zero_stage(layout: LayoutSettings) -> int:
+def zero_stage_of(layout: LayoutSettings) -> int:
     if layout.fsdp:
         return 3
     if layout.deepspeed is None:

@@ -1,6 +1,9 @@
-"""How much memory a named GPU has."""
+"""How much memory a named GPU has, and about how fast a device is."""
 
 import re
+from typing import NamedTuple
+
+import torch
 
 from truetune.errors import InputError
 
@@ -24,6 +27,31 @@ GPUS = {
     "b200": 178.3,
 }
 _WITHOUT_BF16 = ("t4", "v100")
+_HOPPER_OR_BLACKWELL = ("h100", "h200", "b200")
+
+
+class Speed(NamedTuple):
+    """What a class of device does in a second. These are round figures, of which only the ratios matter."""
+
+    arithmetic: float  # operations of matrix products
+    memory: float  # bytes
+    link: float  # bytes, to or from its peers
+
+
+FASTEST_GPUS = Speed(600e12, 2.5e12, 300e9)
+OTHER_GPUS = Speed(180e12, 1.2e12, 60e9)
+_OTHER_DEVICES = Speed(1e12, 50e9, 5e9)
+
+
+def speed_of(device: torch.device) -> Speed:
+    if device.type != "cuda":
+        return _OTHER_DEVICES
+    generation, _ = torch.cuda.get_device_capability(device)
+    return FASTEST_GPUS if generation in (9, 10) else OTHER_GPUS
+
+
+def gpu_speed(name: str) -> Speed:
+    return FASTEST_GPUS if _plain_name(name).startswith(_HOPPER_OR_BLACKWELL) else OTHER_GPUS
 
 
 def gibibytes(size: float) -> str:

@@ -1,6 +1,8 @@
 """Fits a run to its device: the precision, the micro-batch and the memory savings that the user left open."""
 
-from collections.abc import Iterator
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,16 +15,18 @@ from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.precision import choose_precision
 from truetune.notices import notice
-from truetune.planning.estimate import Estimator
+from truetune.planning.estimate import PATHS_THAT_SAVE_MEMORY, Estimator
 from truetune.planning.hardware import gibibytes
+from truetune.planning.step_time import step_seconds, tokens_of_a_rank, tokens_to_keep_busy
 from truetune.runs.setup import ModelSetup
 
 HEADROOM = 0.9  # the share of memory that a run plans to use
-_FASTEST_TOKENS = {"cpu": 1024, "cuda": 16384}  # the micro-batch beyond which a device gets no faster
-_SMALLEST_TOKENS = 256  # below this, recomputing activations is better
-_FEWEST_TO_FILL = 4096  # tokens that keep a GPU busy, however large the model
-_FILLS_A_GPU = 4e13  # weights times tokens: a quarter of a second on an H100
+_USUAL_TOKENS = {"cpu": 1024, "cuda": 4096}  # of a micro-batch; a CPU gets no faster beyond that
+_MOST_GPU_TOKENS = 16384
+_SMALLEST_TOKENS = 256
+_AS_FAST = 1.02  # the estimate of a step's time cannot tell choices apart that are closer
 _MLP_TILE = 4096
+_SMALLEST_TO_FILL_A_GPU = 1e8  # weights; for a smaller model, no batch of a sensible size does
 # Weights times tokens: a quarter of an hour on an H100, of which compiling saves more than the two minutes it takes.
 _COMPILE_ABOVE = 900 * 400e12 / 6
 _SEE_THE_PLAN = "truetune plan, with the same settings, says what would fit."
@@ -44,21 +48,71 @@ def fastest_that_fits(estimator: Estimator, config: RunConfig, available: int) -
     def fits(layout: LayoutSettings) -> bool:
         return estimator.peak(replace(config, layout=layout)) <= HEADROOM * available
 
-    choices = [
-        replace(layout, micro_batch_tokens=tokens)
-        for layout in _savings(estimator, config)
-        for tokens in _micro_batch_sizes(estimator, config.layout)
-    ]
-    chosen = next(filter(fits, choices), choices[-1])
-    if chosen.gradient_checkpointing and not _asks_for_checkpointing(config.layout):
-        fewer = [replace(chosen, checkpointed_layers=count) for count in range(1, estimator.sizes.layers)]
-        chosen = next(filter(fits, fewer), chosen)
-    return replace(config, layout=chosen)
+    sizes = _micro_batch_sizes(estimator, config.layout)
+    choices = [replace(layout, micro_batch_tokens=tokens) for layout in _savings(estimator, config) for tokens in sizes]
+    if not fits(choices[-1]):
+        return replace(config, layout=choices[-1])
+    fitting = list(filter(fits, choices))
+    if not _asks_for_checkpointing(config.layout):
+        fitting = [_with_fewest_checkpoints(layout, estimator.sizes.layers, fits) for layout in fitting]
+
+    seconds = [step_seconds(estimator, replace(config, layout=layout)) for layout in fitting]
+    as_fast = [(time, layout) for time, layout in zip(seconds, fitting, strict=True) if time <= _AS_FAST * min(seconds)]
+    roomy = _roomy_size(estimator, config.layout)
+
+    def preference(choice: tuple[float, LayoutSettings]) -> tuple[int, float]:
+        """Memory that buys next to no time is left free."""
+        time, layout = choice
+        return max(layout.micro_batch_tokens or 0, roomy), time
+
+    return replace(config, layout=min(as_fast, key=preference)[1])
+
+
+def _with_fewest_checkpoints(
+    layout: LayoutSettings, layers: int, fits: Callable[[LayoutSettings], bool]
+) -> LayoutSettings:
+    if not layout.gradient_checkpointing:
+        return layout
+    counts = range(1, layers)
+    place = bisect_left(counts, True, key=lambda count: fits(replace(layout, checkpointed_layers=count)))
+    if place == len(counts):
+        return layout
+    return replace(layout, checkpointed_layers=counts[place])
+
+
+def with_fast_paths(setup: Setup, world: World, kept: tuple[str, ...]) -> Setup:
+    """Shrink the micro-batch if it no longer fits, now that the start-up check has turned fast paths off."""
+    config = setup.config
+    if world.device.type != "cuda" or config.layout.fixed_shapes or not config.layout.fast_paths:
+        return setup
+    kept = min(world.gather(kept), key=len)
+    if PATHS_THAT_SAVE_MEMORY.issubset(kept):
+        return setup
+    available = min(world.gather(device_bytes(world.device)))
+    smaller = fitted_to_fast_paths(Estimator.on(setup, world), config, available, kept)
+    tokens = smaller.layout.micro_batch_tokens
+    if tokens != config.layout.micro_batch_tokens:
+        text = f"Without the fast paths that are off, a pass takes more memory, so it is cut to {tokens:,} tokens."
+        notice("saves_memory", text, settings=["micro_batch_tokens"])
+    return replace(setup, config=smaller)
+
+
+def fitted_to_fast_paths(estimator: Estimator, config: RunConfig, available: int, kept: tuple[str, ...]) -> RunConfig:
+    """Return the config with a micro-batch that fits as well with the `kept` paths as it did with all."""
+    planned = replace(estimator, sampling=None)
+    checked = replace(planned, fast_paths=kept)
+    room = max(HEADROOM * available, planned.peak(config))
+    tokens = config.layout.micro_batch_tokens or 0
+    smallest = max(estimator.largest, _SMALLEST_TOKENS)
+    while tokens > smallest and checked.peak(config) > room:
+        tokens = max(tokens * 7 // 8, smallest)
+        config = config.updated(micro_batch_tokens=tokens)
+    return config
 
 
 def spare_bytes(setup: ModelSetup, world: World) -> int:
     """Return the memory that training leaves free on this rank's device at its peak."""
-    estimator = replace(Estimator.of(setup, world.device.type, world.size), sampling=None)
+    estimator = replace(Estimator.on(setup, world), sampling=None)
     return max(int(HEADROOM * device_bytes(world.device)) - estimator.peak(setup.config), 0)
 
 
@@ -67,18 +121,23 @@ def savings_in_words(estimator: Estimator, config: RunConfig) -> list[str]:
 
 
 def _micro_batch_sizes(estimator: Estimator, layout: LayoutSettings) -> list[int]:
-    """List the sizes to try, from the fastest down."""
+    """List the sizes to try, from the largest down."""
     if layout.micro_batch_tokens:
         return [layout.micro_batch_tokens]
-    fastest = _FASTEST_TOKENS.get(estimator.kind, _FEWEST_TO_FILL)
-    # A larger model fills a GPU with fewer tokens. But sharded weights are gathered for each pass, so few are best.
-    if not (layout.fsdp or layout.deepspeed):
-        while fastest > _FEWEST_TO_FILL and fastest * estimator.sizes.active > _FILLS_A_GPU:
-            fastest //= 2
-    # With room to spare beyond the largest example, others can join it and share its system text and tools.
-    roomy = estimator.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS
-    fastest = max(fastest * layout.context_parallel_size, roomy)
-    return [fastest >> halvings for halvings in range(8) if fastest >> halvings >= _SMALLEST_TOKENS]
+    roomy = _roomy_size(estimator, layout)
+    largest = roomy
+    if estimator.kind == "cuda":
+        largest = max(_MOST_GPU_TOKENS * layout.context_parallel_size, roomy)
+    sizes = {roomy} | {largest >> halvings for halvings in range(8)}
+    if estimator.kind == "cuda":  # a pass costs more there, so the sizes lie closer
+        sizes |= {size * eighths // 8 for size in sizes for eighths in (5, 6, 7) if size > _USUAL_TOKENS["cuda"]}
+    return sorted((size for size in sizes if size >= _SMALLEST_TOKENS), reverse=True)
+
+
+def _roomy_size(estimator: Estimator, layout: LayoutSettings) -> int:
+    """With room to spare beyond the largest example, others can join it and share its system text and tools."""
+    usual = _USUAL_TOKENS.get(estimator.kind, _USUAL_TOKENS["cuda"]) * layout.context_parallel_size
+    return max(usual, estimator.largest * 3 // 2 // _SMALLEST_TOKENS * _SMALLEST_TOKENS)
 
 
 def _savings(estimator: Estimator, config: RunConfig) -> Iterator[LayoutSettings]:
@@ -105,7 +164,7 @@ def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
     asked_precision = setup.config.training.precision
     precision = choose_precision(asked_precision, world.device)
     config = setup.config.updated(precision=precision)
-    estimator = Estimator.of(setup, world.device.type, world.size)
+    estimator = Estimator.on(setup, world)
     available = min(world.gather(device_bytes(world.device)))
 
     if asked_precision is None and not config.trains:  # bf16 can move a perplexity by 1%
@@ -125,6 +184,7 @@ def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
         text = "The run is long, so the model is compiled first, which takes minutes."
         notice("compiling", text, remedy="`compile=false` does not.")
         chosen = chosen.updated(compile=True)
+    say_if_the_host_limits(estimator, chosen)
     peak = estimator.peak(chosen)
     if peak > available:
         text = f"This run may need {gibibytes(peak)}, and the device has {gibibytes(available)}."
@@ -160,6 +220,26 @@ def _say_added_savings(estimator: Estimator, asked: RunConfig, chosen: RunConfig
     if estimator.kind != "cpu" and on_host > psutil.virtual_memory().available:
         text = f"The offloaded checkpoints take {gibibytes(on_host)} of host memory, which is more than is free."
         notice("host_memory", text, settings=["offload_checkpoints"])
+
+
+def say_if_the_host_limits(estimator: Estimator, config: RunConfig) -> None:
+    """A step's size is the same on any layout, so each further GPU gets less of it."""
+    training = config.training
+    if estimator.kind != "cuda" or estimator.ranks == 1 or not config.trains or config.layout.cuda_graphs:
+        return
+    share = max(tokens_of_a_rank(estimator, config), 1)
+    needed = tokens_to_keep_busy(estimator, config)
+    if share >= needed or estimator.sizes.active < _SMALLEST_TO_FILL_A_GPU:
+        return
+    factor = 2 ** math.ceil(math.log2(needed / share))
+    setting = "batch_tokens" if training.batch_tokens else "batch_size"
+    notice(
+        "host_is_the_limit",
+        f"Each GPU gets about {share:,.0f} tokens of a step. Below about {round(needed, -2):,.0f} it is likely to "
+        "wait for the host.",
+        remedy=f"`{setting}={factor * config.value(setting)}` keeps it busy, in fewer and larger updates. "
+        "With the same updates, a lower `nproc` is about as fast.",
+    )
 
 
 def _pays_to_compile(estimator: Estimator, config: RunConfig, tokens: int) -> bool:

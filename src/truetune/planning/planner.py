@@ -8,14 +8,16 @@ from truetune.config import RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.config.groups.training import Precision
 from truetune.distributed.device_memory import device_bytes, device_capacity
+from truetune.distributed.engines.screening import remembered_rejections
 from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
 from truetune.model.precision import choose_precision
 from truetune.model.quantization import stored_method
 from truetune.notices import Notice
-from truetune.planning.estimate import Estimator
-from truetune.planning.hardware import gibibytes, gpu_bytes, gpu_has_bf16
-from truetune.planning.memory import HEADROOM, fastest_that_fits, savings_in_words
+from truetune.planning.estimate import PATHS_THAT_SAVE_MEMORY, Estimator
+from truetune.planning.hardware import Speed, gibibytes, gpu_bytes, gpu_has_bf16, gpu_speed, speed_of
+from truetune.planning.memory import HEADROOM, fastest_that_fits, fitted_to_fast_paths, savings_in_words
+from truetune.planning.passes import passes_of
 from truetune.runs.setup import RunSetup, open_run
 
 _MOST_DEVICES = 512
@@ -107,6 +109,7 @@ class _Devices(NamedTuple):
     available: int  # bytes of each
     capacity: int
     precision: Precision
+    speed: Speed
 
 
 def make_plan(config: RunConfig) -> Plan:
@@ -114,8 +117,13 @@ def make_plan(config: RunConfig) -> Plan:
     data_ranks = max(devices.ranks // group_size(config.layout), 1)
     setup = open_run(config.updated(precision=devices.precision), data_ranks)
     check_layout(setup.config, devices.ranks, setup.spec.config)
-    estimator = Estimator.of(setup, devices.kind, devices.ranks)
+    estimator = Estimator.of(setup, devices.kind, devices.speed, devices.ranks)
     chosen = fastest_that_fits(estimator, setup.config, devices.available)
+    rejected = [] if config.layout.gpu else _rejected_here(replace(setup, config=chosen))
+    if rejected:
+        kept = tuple(PATHS_THAT_SAVE_MEMORY.difference(rejected))
+        chosen = fitted_to_fast_paths(estimator, chosen, devices.available, kept)
+        estimator = replace(estimator, fast_paths=kept)
 
     data = setup.data.summary.lines()
     if setup.task is not None:
@@ -123,6 +131,8 @@ def make_plan(config: RunConfig) -> Plan:
     sampler = estimator.sampler(chosen)
     if sampler:
         data.append(("sampler", f"{gibibytes(sampler)}, between passes"))
+    if rejected:
+        data.append(("fast paths that are off", ", ".join(rejected)))
     plan = Plan(
         parts=estimator.parts(chosen),
         available=devices.available,
@@ -141,11 +151,17 @@ def make_plan(config: RunConfig) -> Plan:
     return replace(plan, changes=_Adviser(setup, estimator, devices.available).advice())
 
 
+def _rejected_here(setup: RunSetup) -> list[str]:
+    """Name the fast paths that an earlier run of these shapes found to be wrong or slower on this machine's GPU."""
+    device = choose_device(setup.config.layout.device)
+    return remembered_rejections(setup.spec, setup.config, passes_of(setup), device)
+
+
 def _named_gpus(config: RunConfig, name: str) -> _Devices:
     size = gpu_bytes(name)
     count = config.layout.nproc or fewest_processes(config.layout)
     usual: Precision = "bf16" if gpu_has_bf16(name) else "fp32"
-    return _Devices("cuda", name, count, size, size, config.training.precision or usual)
+    return _Devices("cuda", name, count, size, size, config.training.precision or usual, gpu_speed(name))
 
 
 def _own_devices(config: RunConfig) -> _Devices:
@@ -159,6 +175,7 @@ def _own_devices(config: RunConfig) -> _Devices:
         available=device_bytes(device) // sharing,
         capacity=device_capacity(device) // sharing,
         precision=choose_precision(config.training.precision, device),
+        speed=speed_of(device),
     )
 
 
@@ -198,7 +215,7 @@ class _Adviser:
             return None
         estimator = replace(self.estimator, ranks=ranks, largest=int(change.get("max_length", self.estimator.largest)))
         if change.keys() & {"lora_r", "teacher_quantization", "teacher_top_k"}:
-            estimator = Estimator.of(replace(self.setup, config=config), estimator.kind, ranks)
+            estimator = Estimator.of(replace(self.setup, config=config), estimator.kind, estimator.speed, ranks)
         chosen = fastest_that_fits(estimator, config, self.available)
         peak = estimator.peak(chosen)
         if peak > HEADROOM * self.available:

@@ -61,7 +61,7 @@ def _layout(setup: RunSetup, trainer: Trainer) -> str:
     layers = getattr(setup.spec.text_config, "num_hidden_layers", 0)
     parts = [
         "packed" if trainer.engine.scorer.packing.packed else "padded",
-        f"{setup.config.layout.micro_batch_tokens:,} tokens a pass",
+        f"{trainer.config.layout.micro_batch_tokens:,} tokens a pass",
         *CheckpointConfig.of(setup.config.layout).in_effect(trainer.engine.scorer.base).describe(layers),
     ]
     return ", ".join(parts)

@@ -28,6 +28,7 @@ from truetune.objectives.custom import CustomLoss, LossFunction
 from truetune.objectives.interfaces import FrozenSpec, Totals
 from truetune.optim.loss_scaling import LossScale
 from truetune.optim.schedules import learning_rate_schedule
+from truetune.planning.memory import with_fast_paths
 from truetune.planning.passes import passes_of
 from truetune.runs import checkpoints
 from truetune.runs.checkpoints import Progress
@@ -82,10 +83,11 @@ class Trainer:
                 given, loaded = read_given(config, settings)
                 config = open_without_data(given, loaded)
             self.setup = config.setup
-            self.config = config.setup.config
             self.tokenizer = config.setup.tokenizer
             self.world = config.world
             self.engine = self._build_engine()
+            self.setup = with_fast_paths(self.setup, self.world, self.engine.scorer.plan.fast_paths)
+            self.config = self.setup.config
             self.sampler = PolicySampler(self.setup, self.engine)
             self._passes = PassRunner(self.engine, MicroBatcher(self.engine, self.setup, self.sampler.release))
             self._balancer = self._bias_balancer()

@@ -11,8 +11,12 @@ import truetune
 from tests.helpers.tiny import make_tokenizer, sft_rows, write_jsonl
 from truetune.cli.main import main
 from truetune.distributed.device_memory import container_limits
-from truetune.planning import memory
-from truetune.planning.hardware import GIB, gpu_bytes
+from truetune.notices import recorded_notices
+from truetune.planning import memory, planner
+from truetune.planning.estimate import Estimator
+from truetune.planning.hardware import FASTEST_GPUS, GIB, gpu_bytes
+from truetune.runs.given import read_given
+from truetune.runs.setup import open_run
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +61,49 @@ def test_a_tight_device_gets_smaller_passes_and_then_checkpointing(large):
         settings = truetune.plan(model=large[2], data=large[4], lora_r=16, gpu=size).config.layout
         return settings.micro_batch_tokens, settings.gradient_checkpointing
 
-    assert chosen("400gb") == (4096, False)
+    roomy, checkpoints = chosen("400gb")
+    assert 4096 <= roomy < 16384 and not checkpoints
     sharded = truetune.plan(model=large[2], data=large[4], gpu="400gb", nproc=2, fsdp=True)
-    assert sharded.config.layout.micro_batch_tokens == 16384
+    assert sharded.config.layout.micro_batch_tokens > roomy
     assert chosen("48gb")[1] is False
     assert chosen("18gb")[1] is True
+
+
+def test_a_sharded_run_recomputes_to_make_fewer_passes(large):
+    def chosen(**layout):
+        return truetune.plan(model=large[2], data=large[4], gpu="a100-40gb", nproc=8, batch_size=40, **layout).config
+
+    alone = chosen(lora_r=16).layout
+    sharded = chosen(fsdp=True).layout
+    assert not alone.gradient_checkpointing
+    assert 0 < sharded.checkpointed_layers < 32 and sharded.micro_batch_tokens > 9000
+
+
+def test_gpus_that_would_wait_for_the_host_are_told_a_batch_size(large):
+    def said(**settings):
+        config, _ = read_given(None, {"model": large[2], "data": sft_rows(4096), "lora_r": 16, **settings})
+        setup = open_run(config.updated(precision="bf16"), 8)
+        estimator = Estimator.of(setup, "cuda", FASTEST_GPUS, 8)
+        with recorded_notices() as notices:
+            memory.say_if_the_host_limits(estimator, memory.fastest_that_fits(estimator, setup.config, 80 * GIB))
+        return notices
+
+    (notice,) = said()
+    advised = int(re.search(r"batch_size=(\d+)", notice.remedy)[1])
+    assert said(batch_size=advised // 2) and not said(batch_size=advised)
+
+
+def test_a_plan_follows_the_fast_paths_that_were_rejected_here(large, monkeypatch):
+    def plan(rejected):
+        monkeypatch.setattr(planner, "_rejected_here", lambda setup: rejected)
+        return truetune.plan(model=large[2], data=large[4], lora_r=16)
+
+    card = planner._Devices("cuda", "a card", 1, 40 * GIB, 40 * GIB, "bf16", FASTEST_GPUS)
+    monkeypatch.setattr(planner, "_own_devices", lambda config: card)
+    whole = plan([])
+    without = plan(["feed-forward blocks", "the head"])
+    assert without.fits and without.config.layout.micro_batch_tokens < whole.config.layout.micro_batch_tokens
+    assert ("fast paths that are off", "feed-forward blocks, the head") in without.lines()
 
 
 def test_a_run_says_when_memory_slows_it(tiny_llama, tmp_path, monkeypatch, capsys):
