@@ -76,7 +76,7 @@ class _Reader:
         self._strict = strict
         self._seen: dict[int, object] = {}  # holds each, so that its id is not used again
 
-    def add(self, value: Any, is_code: bool, depth: int) -> None:
+    def add(self, value: object, is_code: bool, depth: int) -> None:
         found = self.code if is_code else self.values
         if isinstance(value, str | bytes | int | float | None):
             found.append(value)
@@ -94,7 +94,7 @@ class _Reader:
         for value in list(islice(values, _MOST_ENTRIES)):
             self.add(value, is_code, depth + 1)
 
-    def _add_object(self, value: Any, is_code: bool, depth: int) -> None:
+    def _add_object(self, value: object, is_code: bool, depth: int) -> None:
         state = getattr(value, "__dict__", {})
         if isinstance(value, list):
             self._add_all(value, False, depth)
@@ -213,7 +213,7 @@ def _some_numbers(array: Any) -> object:
         return None
 
 
-def _package_of(function: Any) -> str:
+def _package_of(function: object) -> str:
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__module__", "")).partition(".")[0]

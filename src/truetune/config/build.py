@@ -127,7 +127,7 @@ def _say_how_read(config: RunConfig, below: Translation, on_top: Translation) ->
         notice("dialect_differs", note)
 
 
-def _say_surprises(config: RunConfig, asked: Mapping[str, Any]) -> None:
+def _say_surprises(config: RunConfig, asked: Mapping[str, object]) -> None:
     """Speak of the settings, among those `asked` for, that do less than their names suggest."""
     if asked.get("packing") and not config.training.batch_tokens:
         notice(
@@ -184,7 +184,7 @@ def _read_file(file: str | Path) -> dict[str, Any]:
     return values
 
 
-def _with_inputs_in(value: Any, before: Path, now: Path) -> Any:
+def _with_inputs_in(value: object, before: Path, now: Path) -> Any:
     """Point the paths of what a run keeps in its own folder to where that folder is now."""
     if isinstance(value, dict):
         return {key: _with_inputs_in(entry, before, now) for key, entry in value.items()}

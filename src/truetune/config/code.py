@@ -48,7 +48,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - it leaves links as they are
 
 
-def parse_code(setting: str, value: Any) -> tuple[Code, ...]:
+def parse_code(setting: str, value: object) -> tuple[Code, ...]:
     """Read names, which may be joined by commas, or callables, or a list of those."""
     found = []
     entries = value if isinstance(value, list | tuple) else [value]
@@ -67,7 +67,7 @@ def parse_code(setting: str, value: Any) -> tuple[Code, ...]:
     return tuple(found)
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     """Return `MODULE:NAME` if that imports this very function. Otherwise the name is only for people to read."""
     module = getattr(function, "__module__", "")
     name = getattr(function, "__qualname__", "")

@@ -89,7 +89,7 @@ ALIASES = {alias: name for name, field in FIELDS.items() for alias in field.meta
 _PART_OF = {field.name: part.name for part in fields(RunConfig) for field in fields(getattr(RunConfig, part.name))}
 
 
-def plain_value(value: Any) -> Any:
+def plain_value(value: object) -> Any:
     """Return a setting's value as YAML and JSON can hold it."""
     if isinstance(value, Source):
         return value.to_plain()

@@ -56,7 +56,7 @@ class Source:
 _KEYS = [entry.name for entry in fields(Source) if entry.repr]
 
 
-def parse_sources(name: str, value: Any) -> tuple[Source, ...]:
+def parse_sources(name: str, value: object) -> tuple[Source, ...]:
     """Read a path, a mapping with `path`, rows, a `Dataset`, a list of those, or Megatron's `WEIGHT PATH ...`."""
     if name == "eval_data" and type(value) is dict and value and "path" not in value:
         value = _named_sets(value)
@@ -80,7 +80,7 @@ def _named_sets(sets: dict[str, Any]) -> list[dict[str, Any]]:
     return described
 
 
-def _source(name: str, value: Any) -> Source:
+def _source(name: str, value: object) -> Source:
     if isinstance(value, Source):
         return value
     if isinstance(value, str | os.PathLike):
@@ -145,17 +145,17 @@ def _check_texts(name: str, key: str, texts: list[object]) -> None:
         raise InputError(f"{name}: `{key}` must be a string. In YAML, put quotes around it.")
 
 
-def _lists_sources(value: Any) -> bool:
+def _lists_sources(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and not _is_row(value[0])
 
 
-def _is_row(value: Any) -> bool:
+def _is_row(value: object) -> bool:
     if isinstance(value, list) and value and isinstance(value[0], Mapping):  # a chat, or a source's own rows
         return "role" in value[0] and value[0].keys() <= {"role", "content", "name"}
     return isinstance(value, Mapping) and not ("path" in value and _looks_like_source(value))
 
 
-def _looks_like_source(value: Mapping[str, Any]) -> bool:
+def _looks_like_source(value: Mapping[str, object]) -> bool:
     # A row may have a `path` column of its own, but then it has its text in another one.
     text_columns = {"text", "content", "messages", "conversations", "prompt", "instruction", "question", "chosen"}
     return not text_columns & set(value)

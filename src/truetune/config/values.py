@@ -23,7 +23,7 @@ def kind(name: str) -> Any:
     return typing.get_origin(annotation) or annotation
 
 
-def convert(name: str, value: Any) -> Any:
+def convert(name: str, value: object) -> Any:
     """Return `value` in the type of the setting `name`, or raise `InputError`."""
     field = FIELDS[name]
     if _leaves_open(name, value):
@@ -56,7 +56,7 @@ def _leaves_open(name: str, value: object) -> bool:
     return is_a_word_for_none and kind(name) is not str and FIELDS[name].default is None
 
 
-def _structured(name: str, value: Any) -> Any:
+def _structured(name: str, value: object) -> Any:
     """Read JSON or YAML typed in place of a list or of its entries. A glob such as `[ab]*.json` stays text."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         value = value[0]
@@ -67,7 +67,7 @@ def _structured(name: str, value: Any) -> Any:
     return value
 
 
-def _as_list(name: str, value: Any) -> list[Any]:
+def _as_list(name: str, value: object) -> list[Any]:
     if name not in _FREE_TEXT_LISTS:
         value = _structured(name, value)
     entries = list(value) if isinstance(value, list | tuple) else [value]

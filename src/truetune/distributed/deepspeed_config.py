@@ -113,7 +113,7 @@ def engine_config(path: str, precision: str, hidden_size: int) -> dict[str, Any]
     }
 
 
-def _value(config: Any, key: str) -> Any:
+def _value(config: object, key: str) -> Any:
     """Look up a dotted key, in which a number is a place in a list. None where there is nothing."""
     for part in key.split("."):
         if isinstance(config, list):

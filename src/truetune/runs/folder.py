@@ -167,7 +167,7 @@ class RunFolder:
     def write_lines(self, name: str, lines: list[Any]) -> None:
         files.write_text(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def append(self, name: str, line: Any) -> None:
+    def append(self, name: str, line: object) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 

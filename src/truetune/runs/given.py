@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def read_given(
-    file: Base, settings: Mapping[str, Any], resumes: bool = False
+    file: Base, settings: Mapping[str, object], resumes: bool = False
 ) -> tuple[RunConfig, "PreTrainedModel | None"]:
     """Return the config, and the model if it was passed as an object. `resumes`: the call trains into `output_dir`."""
     objects = {key: value for key, value in settings.items() if hasattr(value, "save_pretrained")}

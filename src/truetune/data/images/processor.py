@@ -52,7 +52,7 @@ class ImageProcessor:
     """A model's processor, with the run's `processor_kwargs`."""
 
     def __init__(
-        self, models: Sequence[tuple[str, str | None]], overrides: Mapping[str, Any], trust_remote_code: bool
+        self, models: Sequence[tuple[str, str | None]], overrides: Mapping[str, object], trust_remote_code: bool
     ) -> None:
         """The first of `models`, each a name and a revision, that has a processor's files gives them."""
         self.overrides = dict(overrides)
@@ -62,7 +62,7 @@ class ImageProcessor:
         self._expansions: dict[tuple[int, int], Expansion] = {}  # by size, which is all that they depend on
         self._examined = lru_cache(16)(self._examine)  # a pair's answers, and a chat's turns, come one after another
 
-    def __deepcopy__(self, memo: Any) -> "ImageProcessor":
+    def __deepcopy__(self, memo: object) -> "ImageProcessor":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,7 +205,7 @@ class ImageProcessor:
             raise BadRow(f"the model's processor refuses {name} ({size}): {first_line(error)}") from None
 
 
-def pixel_inputs(made: Mapping[str, Any]) -> dict[str, Any]:
+def pixel_inputs(made: Mapping[str, object]) -> dict[str, Any]:
     """Return what a processor made of the images, without what it made of the text."""
     return {name: value for name, value in made.items() if name not in _OF_THE_TEXT}
 

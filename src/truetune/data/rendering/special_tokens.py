@@ -70,7 +70,7 @@ class Guard:
         return guarded
 
 
-def _broken(value: Any, marks: re.Pattern[str], typed: set[str]) -> Any:
+def _broken(value: object, marks: re.Pattern[str], typed: set[str]) -> Any:
     """Return `value` with each of `marks` broken, in all its strings."""
 
     def broken(found: re.Match[str]) -> str:

@@ -71,7 +71,7 @@ class Ending:
 class Template:
     """A tokenizer's chat template with its variables. `now` is the time that it takes for the present."""
 
-    def __init__(self, encoder: TextEncoder, variables: Mapping[str, Any], now: datetime) -> None:
+    def __init__(self, encoder: TextEncoder, variables: Mapping[str, object], now: datetime) -> None:
         tokenizer = encoder.tokenizer
         self.encoder = encoder
         self._now = now
@@ -89,7 +89,7 @@ class Template:
             text = f"The chat template cannot be used: {self._why_unusable()}."
             raise InputError(text, remedy="Try `chat_template=chatml`.")
 
-    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+    def with_variables(self, variables: Mapping[str, object]) -> "Template":
         try:
             return Template(self.encoder, {**self._variables, **variables}, self._now)
         except InputError:

@@ -130,7 +130,7 @@ def _literal(value: object) -> str:
     return f"'{str(value).translate(_ESCAPES)}'"
 
 
-def _needs_parts(tokenizer: "PreTrainedTokenizerBase", variables: Mapping[str, Any]) -> bool:
+def _needs_parts(tokenizer: "PreTrainedTokenizerBase", variables: Mapping[str, object]) -> bool:
     """Tell whether the template prints a message only if its content is a list of parts, as some for images do."""
     question = [{"role": "user", "content": _PROBE}]
     try:

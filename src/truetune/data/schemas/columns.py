@@ -117,14 +117,14 @@ class ShapeFinder:
         """Whether the user said which column plays `part`."""
         return part in self._named_parts
 
-    def read(self, value: Any, folder: Path = Path()) -> tuple[Row, str]:
+    def read(self, value: object, folder: Path = Path()) -> tuple[Row, str]:
         """Return the row, and its shape in words. What it leaves unused goes to `remarks`."""
         images = RowImages(folder, seen=self._takes_images)
         row, shape = self._read(images.take(self._columns_of(value), self._image_columns, self.knows))
         row = images.put_back(row)
         return row, f"{shape}, with images" if images_of(row) else shape
 
-    def _columns_of(self, value: Any) -> dict[str, Any]:
+    def _columns_of(self, value: object) -> dict[str, Any]:
         """The prompt that `prompt_format` makes takes the place of the columns that went into it."""
         if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
             value = {"messages": value}
@@ -360,7 +360,7 @@ def _prompt_is_answered(fit: Fit, value: dict[str, Any]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
-def _restates(text: Any, fit: Fit, value: dict[str, Any]) -> bool:
+def _restates(text: object, fit: Fit, value: dict[str, Any]) -> bool:
     """Many sets carry a `text` column that is only their other columns in some prompt format."""
     originals = [value[name] for name in fit.needed]
     return isinstance(text, str) and all(isinstance(piece, str) and piece.strip() in text for piece in originals)

@@ -55,7 +55,7 @@ class RowImages:
                 rest[name] = cell
         return rest
 
-    def _take_column(self, name: str, cell: Any) -> None:
+    def _take_column(self, name: str, cell: object) -> None:
         if self.listed and cell:
             raise BadRow(f"it has both `{self.column}` and `{name}`", "Choose one with `columns=images=NAME`.")
         if not self.listed:
@@ -124,7 +124,7 @@ class RowImages:
         return replace(chat, messages=messages, images=images, bare_prompt=False)
 
 
-def chat_with_images(messages: Sequence[Mapping[str, Any]]) -> Chat:
+def chat_with_images(messages: Sequence[Mapping[str, object]]) -> Chat:
     """Read a conversation whose image parts carry a path, a data URL, bytes or a PIL image. `<image>` stays text."""
     images = RowImages(Path(), typed_marks=False)
     row = images.take(portable({"messages": [dict(message) for message in messages]}), COLUMNS, lambda _: True)
@@ -149,7 +149,7 @@ def with_parts(message: Message) -> Message:
     return message | {"content": parts}
 
 
-def source_of(value: Any, folder: Path) -> ImageSource:
+def source_of(value: object, folder: Path) -> ImageSource:
     """Return the path or the contents of an image in any of its forms. Relative paths start from `folder`."""
     while isinstance(value, dict):  # in Parquet, `path` only names the `bytes`
         value = next((value[key] for key in reversed(_SOURCE_KEYS) if value.get(key)), None)
@@ -169,7 +169,7 @@ def source_of(value: Any, folder: Path) -> ImageSource:
     return str((folder / value).absolute())
 
 
-def portable(row: Any, column: str | None = None) -> Any:
+def portable(row: object, column: str | None = None) -> Any:
     """A row from Python as JSON can hold it, wherever its file lies: images become data URLs, and paths absolute."""
     if not isinstance(row, Mapping):  # a prompt can be a list of messages
         return _with_parts_changed(row, _portable) if isinstance(row, list) and _may_hold_parts(row) else row
@@ -208,14 +208,14 @@ def _file_contents(picture: Any) -> bytes:
     return file.getvalue()
 
 
-def _holds_images(cell: Any, named: bool) -> bool:
+def _holds_images(cell: object, named: bool) -> bool:
     """A column of this name can hold something else, such as a container's tag."""
     if isinstance(cell, str):
         return named or bool(_IMAGE_NAME.search(cell.rstrip('"]')))
     return cell is None or isinstance(cell, list | dict | bytes)
 
 
-def _may_hold_parts(cell: Any) -> bool:
+def _may_hold_parts(cell: object) -> bool:
     if isinstance(cell, str):  # as in a CSV file
         return cell.startswith("[{") and '"role"' in cell and "image" in cell
     if isinstance(cell, list):
@@ -242,7 +242,7 @@ def _with_parts_changed(cell: Any, change: Callable[[dict[str, Any]], dict[str, 
     return cell | {"content": [change(part) if _is_image_part(part) else part for part in parts]}
 
 
-def _is_image_part(part: Any) -> bool:
+def _is_image_part(part: object) -> bool:
     if not isinstance(part, dict):
         return False
     return part["type"] in _PART_TYPES if part.get("type") else any(part.get(key) for key in _PART_TYPES)

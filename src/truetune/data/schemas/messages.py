@@ -46,12 +46,12 @@ def said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def opens_with_system(messages: Sequence[Mapping[str, Any]]) -> bool:
+def opens_with_system(messages: Sequence[Mapping[str, object]]) -> bool:
     """Return whether the first message is the system's or the developer's."""
     return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
-def with_system(messages: Sequence[Mapping[str, Any]], system_prompt: str | None) -> list[Any]:
+def with_system(messages: Sequence[Mapping[str, object]], system_prompt: str | None) -> list[Any]:
     """Return the messages, after `system_prompt` if they have no system message."""
     if not system_prompt or opens_with_system(messages):
         return list(messages)
@@ -79,7 +79,7 @@ def check_size(chat: Chat) -> None:
         raise BadRow(f"it has {characters:,} characters; the limit for a chat is {MAX_CHAT_CHARACTERS:,}")
 
 
-def _characters(value: Any) -> int:
+def _characters(value: object) -> int:
     if isinstance(value, dict):
         return sum(len(str(key)) + _characters(item) for key, item in value.items())
     if isinstance(value, list):
@@ -87,25 +87,25 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def spells_messages(value: Any) -> bool:
+def spells_messages(value: object) -> bool:
     """Whether `value` is a list of messages that was written as a string."""
     return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
 
 
-def note_brackets(value: Any, what: str) -> None:
+def note_brackets(value: object, what: str) -> None:
     """A chat, a message or its parts, saved as a string. That may be meant, so it stays text."""
     if isinstance(value, str) and (_WRITTEN_STRUCTURE.match(value) or spells_messages(value)):
         note(f"{what} looks like messages or their parts, but is read as text, with its brackets")
 
 
-def is_message(entry: Any) -> bool:
+def is_message(entry: object) -> bool:
     """Return whether a value has a known role, and content or tool calls."""
     if not isinstance(entry, dict) or not entry.keys() & {"content", "value", "parts", "tool_calls"}:
         return False
     return str(entry.get("role") or entry.get("from")).lower() in _ROLES
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: object, column: str) -> list[Message]:
     """Return a chat in any of its forms as the messages that templates take. `column` names it in an error."""
     value = embedded(value, f"`{column}`")
     if isinstance(value, dict):
@@ -161,7 +161,7 @@ def _append(messages: list[Message], new: Message) -> None:
         last["reasoning_content"] = "\n".join(thoughts)
 
 
-def _messages(entry: Any) -> list[Message]:
+def _messages(entry: object) -> list[Message]:
     """Return the messages that one entry of a chat stands for."""
     if not isinstance(entry, dict):
         raise BadRow(f"it is {describe(entry)}, not an object with `role` and `content`")
@@ -218,7 +218,7 @@ def _spoken(role: str, fields: Fields) -> list[Message]:
     return [*content.results, message | _weight(role, fields, content.trained)]
 
 
-def _content(role: str, value: Any, calls: Any, fields: Fields) -> Content:
+def _content(role: str, value: object, calls: object, fields: Fields) -> Content:
     """Join a message's content with the reasoning and the calls that stand beside it."""
     reasoning = fields.take(*REASONING_KEYS) or ""
     if not isinstance(reasoning, str):

@@ -33,7 +33,7 @@ class Content:
     trained: set[bool] = field(default_factory=set)  # of each part
 
 
-def read_content(value: Any) -> Content:
+def read_content(value: object) -> Content:
     """Return what a string or a list of parts holds."""
     if isinstance(value, str):
         return Content(value)
@@ -60,7 +60,7 @@ def trained_marks(fields: Fields) -> dict[str, bool]:
     return marks
 
 
-def tool_output(value: Any) -> Any:
+def tool_output(value: object) -> Any:
     """What a tool returned is JSON, unless it is text or parts."""
     kinds = (*_TEXT, *_MEDIA, "tool_result")
     if isinstance(value, list) and any(isinstance(part, dict) and _is_part(part, kinds) for part in value):
@@ -90,7 +90,7 @@ def _add(part: dict[str, Any], content: Content) -> None:
             _add_fields(kind, fields, content)
 
 
-def _add_fields(kind: Any, fields: Fields, content: Content) -> None:
+def _add_fields(kind: object, fields: Fields, content: Content) -> None:
     if kind in (*_CALLS, "tool_call"):
         content.calls.append(read_call(fields.take(kind, "value")))
     elif kind in _RESULTS:
@@ -132,11 +132,11 @@ def _result(part: Any) -> Message:
     return message | {key: str(value) for key, value in given.items() if value is not None}
 
 
-def _object(value: Any, what: str) -> dict[str, Any]:
+def _object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"a {what} part of its `content` is {describe(value)}, not an object")
     return value
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

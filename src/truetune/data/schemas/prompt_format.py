@@ -22,7 +22,7 @@ class PromptFormat:
         self._formats = [_pieces(text, mapped) for text in ([formats] if isinstance(formats, str) else formats)]
         self.columns = {name for pieces in self._formats for _, name in pieces if name}
 
-    def fill(self, row: Mapping[str, Any]) -> Formatted:
+    def fill(self, row: Mapping[str, object]) -> Formatted:
         cells = {tidy(name): cell for name, cell in row.items()}
         filled = {name for name in self.columns if _text(cells.get(name), name).strip()}
         pieces = next((each for each in self._formats if _names(each) <= filled), self._formats[-1])
@@ -53,7 +53,7 @@ def _pieces(text: str, mapped: Mapping[str, str]) -> Pieces:
     return [(words, name and (mapped.get(tidy(name)) or tidy(name))) for words, name, _, _ in pieces]
 
 
-def _text(cell: Any, name: str) -> str:
+def _text(cell: object, name: str) -> str:
     if isinstance(cell, list | dict):
         raise BadRow(f"`{name}` is {describe(cell)}, and prompt_format takes strings and numbers")
     return "" if cell is None else as_written(cell)

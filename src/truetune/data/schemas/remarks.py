@@ -59,7 +59,7 @@ def unused(about: str, names: Iterable[object]) -> None:
 class Fields:
     """An object's keys, whatever their case and underscores. Those not taken by the end of the block are unused."""
 
-    def __init__(self, entry: Mapping[str, Any], what: str) -> None:
+    def __init__(self, entry: Mapping[str, object], what: str) -> None:
         self._what = what
         self._left = {key: value for key, value in entry.items() if value is not None}
         self._keys = {_comparable(key): key for key in self._left}
@@ -67,7 +67,7 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return self._keys.get(_comparable(name)) in self._left
 
-    def take(self, *names: str, default: Any = None) -> Any:
+    def take(self, *names: str, default: object = None) -> Any:
         """Return the first of `names` that has something in it, or else the first that is there. Copies go too."""
         keys = [self._keys[_comparable(name)] for name in names if name in self]
         given = {key: self._left[key] for key in keys}

@@ -98,7 +98,7 @@ def _history(row: Columns) -> list[Message]:
     return [said(role, text) for item in history for role, text in zip(("user", "assistant"), item, strict=True)]
 
 
-def _is_exchange(item: Any) -> bool:
+def _is_exchange(item: object) -> bool:
     return isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 

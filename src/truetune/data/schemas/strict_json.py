@@ -80,7 +80,7 @@ def parse(text: str) -> Any:
     return value
 
 
-def embedded(value: Any, what: str) -> Any:
+def embedded(value: object, what: str) -> Any:
     """A list or object, which a table's cell holds as JSON text."""
     if not isinstance(value, str):
         return value

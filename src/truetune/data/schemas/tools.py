@@ -11,7 +11,7 @@ _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_j
 _GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
+def read_tools(value: object) -> list[dict[str, Any]] | None:
     """Tool definitions, each in OpenAI's wrapper."""
     tools = embedded(value, "`tools`") if value else None
     if isinstance(tools, dict) and tools.keys() & {"tools", "functionCallingConfig", "function_calling_config"}:
@@ -23,7 +23,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     return [_definition(tool) for entry in entries for tool in _unwrapped(entry)] or None
 
 
-def read_call(call: Any) -> dict[str, Any]:
+def read_call(call: object) -> dict[str, Any]:
     """Return a tool call in OpenAI's form, with its arguments as an object."""
     call = embedded(call, "a tool call")
     if not isinstance(call, dict):
@@ -53,7 +53,7 @@ def _function(fields: Fields) -> dict[str, Any]:
     return {"name": name, "arguments": arguments}
 
 
-def _unwrapped(entry: Any) -> list[Any]:
+def _unwrapped(entry: object) -> list[Any]:
     """Return the definitions inside Bedrock's or Gemini's wrapper."""
     if not isinstance(entry, dict) or not entry.keys() & {"toolSpec", "cachePoint", *_DECLARATIONS}:
         return [entry]
@@ -81,7 +81,7 @@ def _definition(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": tool}
 
 
-def _with_json_types(value: Any) -> Any:
+def _with_json_types(value: object) -> Any:
     """Gemini spells a schema's types in capitals, which templates do not know."""
     if isinstance(value, list):
         return list(map(_with_json_types, value))

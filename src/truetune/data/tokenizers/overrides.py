@@ -29,7 +29,7 @@ class OverriddenRules:
     tokenizer: Tokenizer
     digest: str
 
-    def __deepcopy__(self, memo: Any) -> "OverriddenRules":
+    def __deepcopy__(self, memo: object) -> "OverriddenRules":
         return self
 
 

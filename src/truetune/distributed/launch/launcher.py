@@ -59,7 +59,7 @@ class Relay:
         self.far.close()
 
 
-def _call_launcher(descriptor: int, argument: Any) -> Any:
+def _call_launcher(descriptor: int, argument: object) -> Any:
     with Connection(os.dup(descriptor)) as launcher:
         launcher.send(argument)
         return launcher.recv()

@@ -78,7 +78,7 @@ class LazyTensor(Tensor):
         return _on_values(operation, args, kwargs)
 
 
-def _on_values(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _on_values(operation: Callable[..., Any], args: object, kwargs: object) -> Any:
     args, kwargs = map_leaves(LazyTensor, value_of, (args, kwargs or {}))
     return operation(*args, **kwargs)
 

@@ -164,7 +164,7 @@ class Rewards:
         return _error(function, answers, f"raised {describe(error)}")
 
 
-def _as_json(value: Any) -> object:
+def _as_json(value: object) -> object:
     plain = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(plain, str | int | None) or (isinstance(plain, float) and math.isfinite(plain)):
         return plain
@@ -188,7 +188,7 @@ def _form_hint(answer: Answer, error: BaseException) -> str:
     return ""
 
 
-def _checked(function: RewardFunction, answers: Sequence[Answer], returned: Any) -> list[float | None]:
+def _checked(function: RewardFunction, answers: Sequence[Answer], returned: object) -> list[float | None]:
     """Return one number or None for each answer. What has no order, such as a set, is refused."""
     if hasattr(returned, "tolist"):
         returned = returned.tolist()

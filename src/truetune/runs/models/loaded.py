@@ -72,7 +72,7 @@ def with_folders(values: dict[str, Any], loaded: dict[str, Any], resumes: bool) 
     return implied | values | folders
 
 
-def _tokenizer_of(given: Any) -> PreTrainedTokenizerBase | None:
+def _tokenizer_of(given: object) -> PreTrainedTokenizerBase | None:
     """A processor may be passed in a tokenizer's place."""
     if hasattr(given, "image_processor"):
         notice(

@@ -28,7 +28,7 @@ def features_in_card(entries: list[dict[str, Any]]) -> Features:
     return {entry["name"]: _feature_in_card(entry) for entry in entries}
 
 
-def _feature_in_card(entry: Any) -> Any:
+def _feature_in_card(entry: object) -> Any:
     if isinstance(entry, list):
         return features_in_card(entry)
     if not isinstance(entry, dict):
@@ -41,14 +41,14 @@ def _feature_in_card(entry: Any) -> Any:
     return _feature_in_card(next((entry[key] for key in ("dtype", "list", "sequence", "struct") if key in entry), None))
 
 
-def with_class_names(row: Any, features: Features) -> Any:
+def with_class_names(row: object, features: Features) -> Any:
     """Give each class in a row its name. `features` are those that `labelled_columns` keeps."""
     if not features or not isinstance(row, dict):
         return row
     return row | {name: _named(row[name], features[name], False) for name in features.keys() & row.keys()}
 
 
-def _named(value: Any, feature: Any, in_object: bool) -> Any:
+def _named(value: object, feature: object, in_object: bool) -> Any:
     """A column's own class stays a number for a reward to read. Inside an object, such as a role, it is its name."""
     if isinstance(feature, list):
         return _named(value, feature[0], in_object)

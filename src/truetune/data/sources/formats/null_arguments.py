@@ -50,7 +50,7 @@ def _parameter_schemas(row: dict[str, Any]) -> dict[str, Any]:
     return schemas
 
 
-def _calls(value: Any) -> Iterator[tuple[str, str, Struct]]:
+def _calls(value: object) -> Iterator[tuple[str, str, Struct]]:
     """Yield each call's name, the key of its arguments, and those."""
     if isinstance(value, list):
         for item in value:
@@ -63,7 +63,7 @@ def _calls(value: Any) -> Iterator[tuple[str, str, Struct]]:
                 yield from _calls(item)
 
 
-def _restore(value: Any, schema: Any, tool: str) -> Iterator[str]:
+def _restore(value: object, schema: object, tool: str) -> Iterator[str]:
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list):
         for item in value:
