@@ -54,7 +54,7 @@ def train(
         Interrupted: A signal stopped the run. The same call resumes it.
         RunError: The run started, and could not go on.
 
-    Example:
+    Examples:
         >>> result = truetune.train(model="Qwen/Qwen3-0.6B", data="chats.jsonl", lora_r=16)
         >>> print(result.output_dir, result.loss)
     """
@@ -94,7 +94,7 @@ def evaluate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> dict[
         The metrics, such as `eval_loss`. Where a run held no rows out, its training rows are scored, and the names
         begin with `train_`.
 
-    Example:
+    Examples:
         >>> truetune.evaluate("runs/support", data="held_out.jsonl")["eval_loss"]
     """
     base, values = reuse.folder_as_settings(file, settings)
@@ -129,7 +129,7 @@ def generate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> list[
     Returns:
         A line for each completion, in order, with its prompt, `completion`, `completion_ids` and `finished`.
 
-    Example:
+    Examples:
         >>> lines = truetune.generate(model="runs/support", data=[{"prompt": "Where is my order?"}])
         >>> print(lines[0]["completion"])
     """
@@ -160,7 +160,7 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
     Returns:
         The examples with their trained tokens, a summary, and all that would be dropped or cut.
 
-    Example:
+    Examples:
         >>> found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="chats.jsonl")
         >>> print(found.objective, found.problems())
     """
@@ -184,7 +184,7 @@ def plan(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Plan":
     Returns:
         The memory of each part, whether it fits, and if not, the changes that would make it fit.
 
-    Example:
+    Examples:
         >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="h100")
         >>> print(plan.fits, *plan.advice)
     """
@@ -208,7 +208,7 @@ def tokenize(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Toke
     Returns:
         Where the pair is, with its numbers of documents and tokens.
 
-    Example:
+    Examples:
         >>> truetune.tokenize(tokenizer="gpt2", data="corpus/*.jsonl", output_prefix="corpus/tokens")
     """
     config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=False))

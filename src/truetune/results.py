@@ -21,7 +21,7 @@ class TrainResult:
         settings: The run's settings, with their defaults filled in.
         hub_url: Where the result was pushed to, with `push_to_hub`.
 
-    Example:
+    Examples:
         >>> result = truetune.train("run.yaml", eval_fraction=0.05)
         >>> result.steps, result.eval["eval_loss"]
         (120, 1.31)

@@ -43,7 +43,7 @@ class Settings(
 
     `None` stands for a default that depends on the model, the data or the machine.
 
-    Example:
+    Examples:
         >>> truetune.train("run.yaml").settings.learning_rate
         0.0002
     """
@@ -72,7 +72,7 @@ def build_settings(file: str | Path | Settings | None = None, /, **overrides: Un
     Raises:
         InputError: With all the problems that were found.
 
-    Example:
+    Examples:
         >>> base = build_settings("run.yaml", lora_r=16)
         >>> for rate in (1e-4, 3e-4):
         ...     truetune.train(base, learning_rate=rate)
@@ -90,7 +90,7 @@ def to_plain(settings: Settings, only_changed: bool = False) -> dict[str, Any]:
     Returns:
         The values by the settings' names.
 
-    Example:
+    Examples:
         >>> to_plain(build_settings(lr=1e-4), only_changed=True)
         {'learning_rate': 0.0001}
     """
@@ -107,7 +107,7 @@ def dump_settings(settings: Settings, only_changed: bool = False) -> str:
     Returns:
         The text of a file that `build_settings` and every command read.
 
-    Example:
+    Examples:
         >>> Path("run.yaml").write_text(dump_settings(settings, only_changed=True))
     """
     return dump_config(settings.to_config(), only_changed)

@@ -28,7 +28,7 @@ class Source:
         name: The name of an evaluation set that gets metrics of its own.
         max_samples: Read only the first so many rows.
 
-    Example:
+    Examples:
         >>> data = [Source("tickets.csv", weight=3), Source("chats.jsonl", weight=1)]
     """
 

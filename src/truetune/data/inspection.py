@@ -48,7 +48,7 @@ class Inspection:
         notices: What `problems` words.
         fault: Why training would refuse this data, or None.
 
-    Example:
+    Examples:
         found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="train.jsonl")
         print(found.summary.trained_tokens, found.problems())
     """

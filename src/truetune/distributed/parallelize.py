@@ -30,12 +30,15 @@ class Parallelizer:
         self.model_spec = model_spec
         self.mesh = mesh
         self.tensor = TensorParallel(model_spec.text_config, mesh.tensor)
-        divides_experts = mesh.config.expert_parallel_size > 1
-        self.experts = ExpertParallel(skeleton(model_spec), mesh.expert) if divides_experts else None
+        self.experts: ExpertParallel | None = None
+        if mesh.config.expert_parallel_size > 1:
+            self.experts = ExpertParallel(skeleton(model_spec), mesh.expert)
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
         self.loader = ShardedLoader(model_spec, config, mesh.device, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
-        self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))] if model_spec.images else []
+        self._towers: list[str] = []
+        if model_spec.images:
+            self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))]
         self.link: Link | None = None
         self.whole: PreTrainedModel | None = None  # on the main rank, an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
@@ -44,7 +47,7 @@ class Parallelizer:
         self._kept: list[tuple[str, ShardSpec, tuple[nn.Module, str]]] = []
 
     def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
-        """The whole model's modules. Only `keep_own` knows where its weights are."""
+        """Return the whole model's modules. Only `keep_own` knows where its weights are."""
         return self.loader.load(self._spec, vocab_size, marker_token_ids)
 
     def keep_own(self, model: PreTrainedModel) -> None:
@@ -82,7 +85,7 @@ class Parallelizer:
         return self.mesh.config.fsdp and len(shape) > 1 and not name.endswith("A_log") and not in_tower
 
     def _divider(self, name: str) -> TensorParallel | ExpertParallel:
-        """What divides a parameter before FSDP2 shards it."""
+        """Return what divides a parameter before FSDP2 shards it."""
         if self.experts and self.experts.divides(name):
             return self.experts
         return self.tensor
@@ -90,14 +93,16 @@ class Parallelizer:
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
         """Return this rank's part of a parameter, or None if it is another stage's."""
         stage = self.mesh.stage
-        data = self.mesh.data if self._divider(name) is self.tensor else self.mesh.expert_data
-        found = in_block(name) if stage.size > 1 else None
-        if found and found.number not in layers_of(stage, self.model_spec.text_config.num_hidden_layers):
-            return None
-        spec = self._divider(name).spec(name, shape)
-        if self._is_sharded(name, shape):
-            return spec.rows(data.rank, data.size)
-        return spec
+        if stage.size > 1:
+            block = in_block(name)
+            if block and block.number not in layers_of(stage, self.model_spec.text_config.num_hidden_layers):
+                return None
+        divider = self._divider(name)
+        spec = divider.spec(name, shape)
+        if not self._is_sharded(name, shape):
+            return spec
+        data = self.mesh.data if divider is self.tensor else self.mesh.expert_data
+        return spec.rows(data.rank, data.size)
 
     def _keep_stage(self, base: PreTrainedModel) -> None:
         first = set(base.get_input_embeddings().parameters())
@@ -115,14 +120,16 @@ class Parallelizer:
                 delattr(module, attribute)
                 module.register_buffer(attribute, torch.zeros_like(parameter.data), persistent=False)
             return
-        sharded = self._is_sharded(name, parameter.shape)
         spec = self._spec(name, parameter.shape)
         assert spec is not None
-        part = self.loader.part(name, parameter, spec, self.home if sharded else self.mesh.device)
-        gathered = self._divider(name).spec(name, parameter.shape).local_shape
-        kept = nn.Parameter(part.new_empty(gathered, device="meta") if sharded else part, parameter.requires_grad)
-        if sharded:
+        if self._is_sharded(name, parameter.shape):
+            part = self.loader.part(name, parameter, spec, self.home)
+            gathered_shape = self._divider(name).spec(name, parameter.shape).local_shape
+            kept = nn.Parameter(part.new_empty(gathered_shape, device="meta"), parameter.requires_grad)
             self._shards[kept] = part
+        else:
+            part = self.loader.part(name, parameter, spec, self.mesh.device)
+            kept = nn.Parameter(part, parameter.requires_grad)
         for module, attribute in places:
             setattr(module, attribute, kept)
             _keep_quantization(module, attribute, parameter, self.mesh.device)
@@ -138,7 +145,8 @@ class Parallelizer:
         if mesh.tensor.size > 1 and undivided and not self.tensor.adds_once(name):
             groups.append(mesh.tensor.group)
             # Equal gradients are averaged too: a GPU's sums differ in their last bits, and the copies would drift.
-            replicas = 1 if self.tensor.has_partial_gradient(name) else mesh.tensor.size
+            if not self.tensor.has_partial_gradient(name):
+                replicas = mesh.tensor.size
         if mesh.data.size > 1 and not self._is_sharded(name, spec.shape):
             groups.append(mesh.data.group)
         if name in self._on_stages:

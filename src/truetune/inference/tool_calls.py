@@ -145,7 +145,8 @@ def _learn_form(template: Template) -> _Form | None:
     if _NAME not in shown:
         return None
     opening = shown.partition(_NAME)[0]
-    if tag := _TAG.match(opening):
+    tag = _TAG.match(opening)
+    if tag:
         opening = tag.group()
     elif opening.startswith("{"):
         opening = "{"

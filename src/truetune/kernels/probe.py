@@ -156,7 +156,9 @@ class Probe:
         places = torch.arange(batch.input_ids.shape[1], device=self.scorer.device)
         positions = offset + places.clamp(max=LONGEST_PATH - 1)[None]
 
-        def give_positions(_model: nn.Module, arguments: object, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def give_positions(
+            _model: nn.Module, arguments: object, keywords: dict[str, Any]
+        ) -> tuple[Any, dict[str, Any]]:
             return arguments, keywords | {"position_ids": positions}
 
         with self.scorer.model.register_forward_pre_hook(give_positions, with_kwargs=True):

@@ -82,12 +82,13 @@ def _checkpoint_blocks(scorer: Scorer, config: CheckpointConfig) -> None:
     text_blocks = [block for block in checkpointed_blocks(base) if block in text]
     for block in text_blocks[config.checkpointed_layers :]:
         block.gradient_checkpointing = False
-    mode = scorer.training, scorer.drops
-    scorer.eval().train(*mode)  # the scorer sets its blocks' modes only when its own changes
+    training = scorer.training
+    drops = scorer.drops
+    scorer.eval().train(training, drops)  # the scorer sets its blocks' modes only when its own changes
 
 
 def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, to take the place of the block's own. Newer transformers checkpoints there, and not in `__call__`."""
+    """Wrap a block's new `forward` so that it checkpoints. Newer transformers does that there, not in `__call__`."""
     if "__call__" in vars(GradientCheckpointingLayer) or not isinstance(block, GradientCheckpointingLayer):
         return forward
 

@@ -25,7 +25,8 @@ def record_samples(setup: RunSetup, trainer: Trainer, folder: RunFolder, step: i
     if reason or not trainer.world.is_main:
         return
     if asked:
-        prompts, length = asked, evaluation.sample_max_new_tokens
+        prompts = asked
+        length = evaluation.sample_max_new_tokens
     else:
         prompts, length = _from_the_data(setup, folder)
     if not prompts:

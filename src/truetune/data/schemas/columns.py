@@ -39,7 +39,7 @@ _PLURAL_PROMPTS = {part: (f"{part}s",) for part in ("prompt", "instruction", "qu
 _PLURAL_PROMPTS |= {"query": ("queries",), "text": ("texts",)}
 _PLURAL_ANSWERS = {part: (f"{part}s",) for part in ("completion", "response", "answer", "output", "solution")}
 _INITIALS = {"question": ("q",), "answer": ("a",)}
-_MOST_BESIDE_INITIALS = 6  # columns: among many, a letter can mean anything
+_MOST_BESIDE_INITIALS = 6  # columns: among many, an initial can mean anything
 
 _KNOWN = {*PARTS}.union(*(_SYNONYMS | _PLURAL_ANSWERS).values(), *_LAST_RESORTS.values(), *_PLURAL_PROMPTS.values())
 _STARTS = {*PROMPTS, "text", "input_ids"}  # the parts that a shape can begin with
@@ -122,7 +122,9 @@ class ShapeFinder:
         images = RowImages(folder, seen=self._takes_images)
         row, shape = self._read(images.take(self._columns_of(value), self._image_columns, self.knows))
         row = images.put_back(row)
-        return row, f"{shape}, with images" if images_of(row) else shape
+        if images_of(row):
+            shape += ", with images"
+        return row, shape
 
     def _columns_of(self, value: object) -> dict[str, Any]:
         """The prompt that `prompt_format` makes takes the place of the columns that went into it."""

@@ -44,7 +44,7 @@ class RowImages:
     has_parts: bool = False
 
     def take(self, value: dict[str, Any], columns: tuple[str, ...], knows: Callable[[str], bool]) -> dict[str, Any]:
-        """The row without its image column, and with a mark in place of each image part."""
+        """Return the row without its image column, and with a mark in place of each image part."""
         rest = {}
         for name, cell in value.items():
             if tidy(name) in columns and _holds_images(cell, named=columns != COLUMNS):
@@ -63,7 +63,7 @@ class RowImages:
             self.listed = cell
 
     def put_back(self, row: Row) -> Any:
-        """The same kind of row, with its images."""
+        """Return the same kind of row, with its images."""
         if not (self.column or self.has_parts):
             return row
         if isinstance(row, Pair):
@@ -72,7 +72,8 @@ class RowImages:
             return self._chat(row)
         if self.listed and not isinstance(self.listed, str):
             raise BadRow(f"it has `{self.column}`, which only chats and prompts can have")
-        unused(COLUMN, [self.column] if self.listed else [])
+        if self.listed:
+            unused(COLUMN, [self.column])
         return row
 
     def _sources(self) -> list[ImageSource]:
@@ -85,7 +86,9 @@ class RowImages:
 
     def _mark(self, part: dict[str, Any]) -> dict[str, Any]:
         self.has_parts = True
-        keys = part | (part["image_url"] if isinstance(part.get("image_url"), dict) else {})
+        keys = dict(part)
+        if isinstance(part.get("image_url"), dict):
+            keys |= part["image_url"]
         unused("image part key", (key for key in keys if keys[key] and key not in ("type", *_SOURCE_KEYS)))
         if not any(part.get(key) for key in _SOURCE_KEYS):
             return {"type": "text", "text": MARK}
@@ -135,11 +138,13 @@ def images_of(row: Row) -> tuple[ImageSource, ...]:
     """Return a row's images. One that both sides of a pair have comes once."""
     if isinstance(row, Pair):
         return tuple(dict.fromkeys(row.chosen.images + row.rejected.images))
-    return row.images if isinstance(row, Chat) else ()
+    if isinstance(row, Chat):
+        return row.images
+    return ()
 
 
 def with_parts(message: Message) -> Message:
-    """A message with marks, in the form that the templates of vision models take."""
+    """Return a message with marks in the form that the templates of vision models take."""
     parts: list[dict[str, str]] = []
     for at, text in enumerate(message["content"].split(MARK)):
         if at:
@@ -155,8 +160,10 @@ def source_of(value: object, folder: Path) -> ImageSource:
         value = next((value[key] for key in reversed(_SOURCE_KEYS) if value.get(key)), None)
     if isinstance(value, bytes):
         return value
-    if not isinstance(value, str) or not value:
-        raise BadRow(f"an image is {describe(value) if value != '' else 'empty'}, not a path, bytes or a data URL")
+    if not isinstance(value, str):
+        raise BadRow(f"an image is {describe(value)}, not a path, bytes or a data URL")
+    if not value:
+        raise BadRow("an image is empty, not a path, bytes or a data URL")
     if value.startswith("data:"):
         try:
             return base64.b64decode(value.partition(";base64,")[2])
@@ -170,9 +177,11 @@ def source_of(value: object, folder: Path) -> ImageSource:
 
 
 def portable(row: object, column: str | None = None) -> Any:
-    """A row from Python as JSON can hold it, wherever its file lies: images become data URLs, and paths absolute."""
-    if not isinstance(row, Mapping):  # a prompt can be a list of messages
-        return _with_parts_changed(row, _portable) if isinstance(row, list) and _may_hold_parts(row) else row
+    """Return a row from Python as JSON can hold it in any folder: images become data URLs, and paths absolute."""
+    if isinstance(row, list) and _may_hold_parts(row):  # a prompt can be a list of messages
+        return _with_parts_changed(row, _portable)
+    if not isinstance(row, Mapping):
+        return row
     columns = (tidy(column),) if column else COLUMNS
     changed = dict(row)
     for name, cell in row.items():
@@ -193,7 +202,9 @@ def _portable(value: Any) -> Any:
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     is_path = isinstance(value, str) and value and not (value.startswith(("data:", "[")) or _REMOTE.match(value))
-    return str(Path(value).absolute()) if is_path or isinstance(value, Path) else value
+    if is_path or isinstance(value, Path):
+        return str(Path(value).absolute())
+    return value
 
 
 def _file_contents(picture: Any) -> bytes:
@@ -209,7 +220,7 @@ def _file_contents(picture: Any) -> bytes:
 
 
 def _holds_images(cell: object, named: bool) -> bool:
-    """A column of this name can hold something else, such as a container's tag."""
+    """Tell images from what else a column of this name can hold, such as a container's tag."""
     if isinstance(cell, str):
         return named or bool(_IMAGE_NAME.search(cell.rstrip('"]')))
     return cell is None or isinstance(cell, list | dict | bytes)
@@ -224,13 +235,15 @@ def _may_hold_parts(cell: object) -> bool:
 
 
 def _with_parts_changed(cell: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """`cell` is a list of messages, one message, or an object with `messages`."""
+    """Apply `change` to each image part of a list of messages, one message, or an object with `messages`."""
     if isinstance(cell, str):
         try:
             messages = embedded(cell, "")
         except BadRow:
             return cell
-        changed = _with_parts_changed(messages, change) if isinstance(messages, list) else messages
+        if not isinstance(messages, list):
+            return cell
+        changed = _with_parts_changed(messages, change)
         return cell if changed == messages else changed
     if isinstance(cell, list):
         return [_with_parts_changed(each, change) if isinstance(each, dict) else each for each in cell]
@@ -245,4 +258,6 @@ def _with_parts_changed(cell: Any, change: Callable[[dict[str, Any]], dict[str, 
 def _is_image_part(part: object) -> bool:
     if not isinstance(part, dict):
         return False
-    return part["type"] in _PART_TYPES if part.get("type") else any(part.get(key) for key in _PART_TYPES)
+    if part.get("type"):
+        return part["type"] in _PART_TYPES
+    return any(part.get(key) for key in _PART_TYPES)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from string import Formatter
-from typing import Any
 
 from truetune.data.schemas.remarks import COLUMN, unused
 from truetune.data.schemas.rows import BadRow, Formatted, as_written, describe, tidy

@@ -12,14 +12,18 @@ _GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "N
 
 
 def read_tools(value: object) -> list[dict[str, Any]] | None:
-    """Tool definitions, each in OpenAI's wrapper."""
-    tools = embedded(value, "`tools`") if value else None
+    """Return tool definitions, each in OpenAI's wrapper."""
+    if not value:
+        return None
+    tools = embedded(value, "`tools`")
     if isinstance(tools, dict) and tools.keys() & {"tools", "functionCallingConfig", "function_calling_config"}:
         with Fields(tools, "tool config") as config:
             tools = config.take("tools")
     if not tools:
         return None
-    entries = [embedded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
+    if not isinstance(tools, list):
+        tools = [tools]
+    entries = [embedded(tool, "a tool") for tool in tools]
     return [_definition(tool) for entry in entries for tool in _unwrapped(entry)] or None
 
 
@@ -39,7 +43,9 @@ def read_call(call: object) -> dict[str, Any]:
         else:
             function = _function(fields)
     read = {"type": "function", "function": function}
-    return read if identity is None else {"id": str(identity)} | read
+    if identity is None:
+        return read
+    return {"id": str(identity)} | read
 
 
 def _function(fields: Fields) -> dict[str, Any]:
@@ -59,7 +65,9 @@ def _unwrapped(entry: object) -> list[Any]:
         return [entry]
     with Fields(entry, "tool") as fields:
         inner = fields.take("toolSpec", *_DECLARATIONS) or []
-    return _with_json_types(inner) if isinstance(inner, list) else [inner]
+    if isinstance(inner, list):
+        return _with_json_types(inner)
+    return [inner]
 
 
 def _definition(tool: Any) -> dict[str, Any]:

@@ -119,7 +119,8 @@ class FusedStep:
         query, key, value = (self._project(name, x, getattr(module, f"{name}_proj")) for name in "qkv")
         angles = self._view("cos", layer.key_size), self._view("sin", layer.key_size)
         for name, part, heads in (("q", query, layer.heads), ("k", key, layer.key_heads)):
-            if norm := getattr(module, f"{name}_norm", None):
+            norm = getattr(module, f"{name}_norm", None)
+            if norm:
                 by_head = self._view(name, part.columns, heads)
                 self._norm(by_head, by_head, norm)
             if getattr(module, "use_rope", True):

@@ -102,7 +102,8 @@ class ChatChoice(TextChoice):
         if len(self.tokens) == 1:
             delta["role"] = "assistant"
         for field, whole in (("reasoning_content", (split.reasoning or "").strip()), ("content", content)):
-            if piece := self._unsent(field, whole):
+            piece = self._unsent(field, whole)
+            if piece:
                 delta[field] = piece
         if self._calls:
             delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(self._calls)]

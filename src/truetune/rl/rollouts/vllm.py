@@ -167,7 +167,8 @@ class VLLMServer:
     def _request(self, route: str, body: dict[str, Any] | None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + route, data, {"Content-Type": "application/json"})
-        if key := os.environ.get("VLLM_API_KEY"):
+        key = os.environ.get("VLLM_API_KEY")
+        if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
             with urllib.request.urlopen(request, timeout=self._seconds) as response:
