@@ -29,6 +29,7 @@ def verl(truth):
         (verl([42, 42.5]), ("42", "42.5")),
         (verl({"target": 24, "numbers": [4, 6]}), ('{"target": 24, "numbers": [4, 6]}',)),
         ({"answers": {"text": ["Oslo"], "answer_start": [3]}}, ("Oslo",)),
+        ({"answer": {"value": "Oslo", "aliases": ["Christiania"], "type": "city"}}, ("Oslo", "Christiania")),
         ({"answer": ["Oslo", " ", None]}, ("Oslo",)),
         ({"answer": [3, 1, 2]}, ("[3, 1, 2]",)),
         ({"answer": "[1, 2]"}, ("[1, 2]",)),

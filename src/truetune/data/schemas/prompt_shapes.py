@@ -148,6 +148,8 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
     if isinstance(value, dict) and set(value) in _KEYS_OF_ALTERNATIVES:
         entries = value.get("target", value.get("text"))
         entries = entries if isinstance(entries, list) else [entries]
+    elif isinstance(value, dict) and "value" in value and isinstance(value.get("aliases"), list):  # TriviaQA's
+        entries = [value["value"], *value["aliases"]]
     kinds = (str, int, float, type(None)) if lists_numbers else (str, ClassIndex, type(None))
     if not isinstance(entries, list) or not all(isinstance(entry, kinds) for entry in entries):
         return Reference(text, (text,)) if text.strip() else None

@@ -12,6 +12,7 @@ from functools import cache
 from truetune.errors import RunError
 from truetune.rl.rewards import math_worker
 from truetune.rl.rewards.math_text import MathText
+from truetune.rl.rewards.math_units import units_conflict
 
 SECONDS_TO_COMPARE = 5
 _ATTEMPTS = 2  # the first may have met a pause of the machine
@@ -27,12 +28,13 @@ class MathJudge:
 
     def is_equal(self, reference: MathText, answer: MathText) -> bool | None:
         """Return None if the reference holds no expression. Raise TimeoutError if the comparison does not end."""
-        request = json.dumps([reference, answer]) + "\n"
-        with self._lock:
-            for _ in range(_ATTEMPTS):
-                if verdict := self._ask(request):
-                    return json.loads(verdict)
-        raise TimeoutError
+        verdict = self._compare(reference, answer)
+        if verdict:
+            return not units_conflict(reference.unit, answer.unit)
+        as_variables = (reference.with_unit_as_variable(), answer.with_unit_as_variable())
+        if as_variables != (reference, answer) and self._compare(*as_variables):
+            return True
+        return verdict
 
     def close(self) -> None:
         if self._process is None:
@@ -41,6 +43,14 @@ class MathJudge:
         with suppress(OSError, ValueError):
             self._process.communicate()
         self._process = None
+
+    def _compare(self, reference: MathText, answer: MathText) -> bool | None:
+        request = json.dumps([[each.text, each.is_latex] for each in (reference, answer)]) + "\n"
+        with self._lock:
+            for _ in range(_ATTEMPTS):
+                if verdict := self._ask(request):
+                    return json.loads(verdict)
+        raise TimeoutError
 
     def _ask(self, request: str) -> str:
         """Return the worker's line, which is empty if it has ended."""

@@ -4,11 +4,11 @@ An answer such as `9^{9^{9^9}}` never finishes, and only a process can be ended 
 by its path and imports nothing of truetune, so that it starts quickly.
 """
 
-import cmath
 import faulthandler
 import json
 import logging
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -33,11 +33,13 @@ def is_equal(reference: tuple[str, bool], answer: tuple[str, bool]) -> bool | No
 @lru_cache(1024)
 def _parse(text: str, is_latex: bool) -> list[Any]:
     """Return an expression if there is one, and then its text, which is compared where LaTeX cannot be read."""
-    from math_verify import LatexExtractionConfig, parse
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
+    keeping_units = replace(LatexExtractionConfig().normalization_config, units=False)  # they are off already
+    latex = LatexExtractionConfig(normalization_config=keeping_units)
     if is_latex:  # only as a whole: a number within it is not the answer
-        return list(parse(f"\\[{text}\\]", [LatexExtractionConfig()], "first_match", "first_match", None))
-    return list(parse(text, parsing_timeout=None))
+        return list(parse(f"\\[{text}\\]", [latex], "first_match", "first_match", None))
+    return list(parse(text, [latex, ExprExtractionConfig()], parsing_timeout=None))
 
 
 def _differ_by_rounding(one: Any, other: Any) -> bool:
@@ -47,19 +49,23 @@ def _differ_by_rounding(one: Any, other: Any) -> bool:
     pair = (one, other)
     if not all(isinstance(each, Expr) and each.is_number for each in pair) or not any(each.has(Float) for each in pair):
         return False
-    numbers = [number for number in _numbers(one) + _numbers(other) if cmath.isfinite(number)]
-    return len(numbers) == 2 and cmath.isclose(*numbers, rel_tol=_ROUNDING)
+    numbers = _numbers(one) + _numbers(other)
+    return len(numbers) == 2 and _is_close(numbers[0], numbers[1], _ROUNDING)
 
 
 def _small_numbers_agree(one: Any, other: Any) -> bool:
     """math-verify rounds to six decimals, so that to it all tiny numbers are equal."""
     small = [number for number in _numbers(one) if 0 < abs(number) < _SMALL]
     others = _numbers(other) if small else []
-    return all(any(cmath.isclose(number, each, rel_tol=_SIX_DIGITS) for each in others) for number in small)
+    return all(any(_is_close(number, each, _SIX_DIGITS) for each in others) for number in small)
 
 
-def _numbers(expression: Any) -> list[complex]:
-    """Return the values of an expression's largest constant parts."""
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
+    return bool(abs(one - other) <= tolerance * abs(one))
+
+
+def _numbers(expression: Any) -> list[Any]:
+    """Return the finite values of an expression's largest constant parts, as SymPy's floats, which never underflow."""
     from sympy import Expr, MatrixBase
 
     if isinstance(expression, MatrixBase):
@@ -68,7 +74,8 @@ def _numbers(expression: Any) -> list[complex]:
         if isinstance(expression, Expr):
             expression = expression.doit()
             if expression.is_number:
-                return [complex(expression)]
+                value = expression.evalf(20)
+                return [value] if abs(value).is_Number and value.is_finite else []
     except Exception:  # SymPy raises many kinds
         return []
     return [number for part in getattr(expression, "args", ()) for number in _numbers(part)]
