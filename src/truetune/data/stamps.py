@@ -17,6 +17,7 @@ from truetune.notices import notice
 
 CHECKSUMMED_BYTES = 512 << 20  # over all the files: under a second
 _READ_SIZE = 1 << 22
+_SAME_FILES = "Give it the same files, or choose another `output_dir`."
 
 
 class Stamp(TypedDict, total=False):
@@ -53,6 +54,13 @@ class FileStamps:
 
     def check(self, earlier: Sequence[Stamp]) -> None:
         """Refuse files that differ from `earlier`, and name those that may."""
+        if earlier and len(earlier) != len(self._files):
+            raise InputError(
+                f"The run began with {len(earlier):,} of these files, and there are now {len(self._files):,}: "
+                f"{listed([file.name for file in self._files])}.",
+                remedy=_SAME_FILES,
+                code="data_changed",
+            )
         changed = []
         touched = []
         for file, now, then in zip(self._files, self.stored, earlier, strict=False):
@@ -64,15 +72,15 @@ class FileStamps:
         if changed:
             raise InputError(
                 f"The contents of {listed(changed)} have changed since the run began, so the run cannot go on.",
-                remedy="Give it the same files, or choose another `output_dir`.",
+                remedy=_SAME_FILES,
                 code="data_changed",
             )
         if touched:
             notice(
                 "data_touched",
                 f"Since the run began, {listed(touched)} got a new time of change, and kept the same size. "
-                "That is too much to compare, so the run goes on. If it was edited and not only copied, "
-                "the rest of the run trains on the new contents.",
+                "That is too much to compare, so this is taken for the same run. If it was edited and not only copied, "
+                "the steps so far have trained on the old contents.",
                 settings=["data"],
             )
 

@@ -46,7 +46,7 @@ class _Source:
         self._index = index
         self._said = set(findings.losses(part))
         files = part.store.files
-        self._stamps = FileStamps(
+        self.stamps = FileStamps(
             [StampedFile(file.name, file.path, file.version) for file in files if file.rows is None]
         )
         # Their folder may move, and a lone file may be renamed.
@@ -76,7 +76,7 @@ class _Source:
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _COUNTERS} | {
             "files": self._names_checksum,
-            "stamps": self._stamps.stored,
+            "stamps": self.stamps.stored,
             "cursor": list(self.chunk.start),
             "fingerprint": self.chunk.store.facts["fingerprint"],
         }
@@ -98,7 +98,7 @@ class _Source:
                     remedy="Give it the same rows in the same order, or choose another `output_dir`.",
                     code="data_changed",
                 )
-        self._stamps.check(state.get("stamps", ()))
+        self.stamps.check(state.get("stamps", ()))
         for name in _COUNTERS:
             setattr(self, name, state[name])
 
@@ -159,6 +159,11 @@ class Stream:
             "dropped_rows": sum(source.dropped for source in self._sources),
             "truncated_rows": sum(source.truncated for source in self._sources),
         }
+
+    @property
+    def stamps(self) -> list[FileStamps]:
+        """Those of each source's files."""
+        return [source.stamps for source in self._sources]
 
     def newly_skipped(self) -> list[SkippedRow]:
         found = [row for source in self._sources for row in source.skipped]

@@ -5,6 +5,7 @@ from pathlib import Path
 from truetune.code_digest import Change, change_between
 from truetune.config import FIELDS, RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
+from truetune.data.stamps import FileStamps
 from truetune.errors import InputError
 from truetune.model.weights import checksums
 from truetune.notices import notice
@@ -63,6 +64,15 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
         _judge_other_tokens(folder, trains)
     elif trains and state.columns_fingerprint != setup.columns_fingerprint:
         raise _another_run(folder, ["the data's per-token columns, which the loss can read, have changed"])
+    if trains and state.status == "finished":  # any other run compares with its checkpoint's
+        for stamps, earlier in zip(stamps_of(setup), state.data_stamps, strict=False):
+            stamps.check(earlier)
+
+
+def stamps_of(setup: RunSetup) -> list[FileStamps]:
+    """Return those of the token files, and then of each source of the stream."""
+    stream = setup.data.stream
+    return [setup.data.stamps, *(stream.stamps if stream else [])]
 
 
 def is_longer(setup: RunSetup, folder: RunFolder) -> bool:

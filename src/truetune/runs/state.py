@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args
 
+from truetune.data.stamps import Stamp
 from truetune.errors import Interrupted, TruetuneError, check_version
 from truetune.notices import Notice
 from truetune.runs import migrations
@@ -22,6 +23,7 @@ class RunState:
         summary: The table that the run printed as it started.
         notices: Those of its latest start.
         data_fingerprint: Of the examples' tokens.
+        data_stamps: Of the files that are read as the run goes, of which the fingerprint has only a part.
         model_fingerprint: Of the base, where a run is older than fingerprints.json.
         columns_fingerprint: Of the per-token columns that the loss reads.
         reference_seconds: The time of the frozen model's pass before the steps, in the latest start.
@@ -37,6 +39,7 @@ class RunState:
     summary: list[tuple[str, str]] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     data_fingerprint: str = ""
+    data_stamps: list[list[Stamp]] = field(default_factory=list)
     model_fingerprint: str = ""
     columns_fingerprint: str = ""
     reference_seconds: float = 0.0

@@ -104,6 +104,7 @@ def _first_state(run: Run, folder: RunFolder, notices: list[Notice]) -> RunState
         summary=summarize(setup, run.trainer),
         notices=notices,
         data_fingerprint=setup.data.fingerprint,
+        data_stamps=[stamps.stored for stamps in resume.stamps_of(setup)],
         columns_fingerprint=setup.columns_fingerprint,
     )
     if folder.exists():

@@ -6,8 +6,9 @@ import os
 import numpy as np
 import pytest
 
+import truetune
 from tests.helpers.datakit import prepared
-from tests.helpers.tiny import write_jsonl
+from tests.helpers.tiny import save_model, write_jsonl
 from truetune.data import stamps
 from truetune.data.order import StepPlan
 from truetune.data.pretraining import token_files
@@ -68,3 +69,25 @@ def test_a_file_too_large_for_a_checksum_is_named_when_its_time_changes(source, 
     assert restore(opened(), state) == []
     overwrite(file, at)
     assert restore(opened(), state) == ["data_touched"]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_finished_run_is_not_taken_for_one_on_changed_files(tmp_path, streaming, monkeypatch):
+    settings = {"model": save_model(tmp_path / "model"), "output_dir": tmp_path / "run", "fast_paths": False}
+    settings |= {"max_length": 16, "batch_size": 1, "max_steps": 1, "save_steps": 0}
+    if streaming:
+        write_jsonl(file := tmp_path / "a.jsonl", [{"text": "aaaa"}] * 200)
+        settings |= {"data": file, "streaming": True, "stream_buffer": 8}
+    else:
+        monkeypatch.setattr(token_files, "CHECKED_TOKENS", 0)
+        write_pair(tmp_path / "a", [np.full(1 << 18, 97)], 384)
+        settings["data"] = file = tmp_path / "a.bin"
+    truetune.train(**settings)
+    os.utime(file, (1, 1))
+    truetune.train(**settings)
+    state = (tmp_path / "run" / "state.json").read_bytes()
+    overwrite(file, -5 if streaming else 1 << 18)
+    for steps in (1, 2):
+        with pytest.raises(InputError, match=f"{file.name} have changed"):
+            truetune.train(**settings | {"max_steps": steps})
+    assert (tmp_path / "run" / "state.json").read_bytes() == state
