@@ -54,7 +54,10 @@ def cached_store(task: TokenizeTask, label: str, prompting: object) -> TokenStor
 
 def _key(task: TokenizeTask, prompting: object) -> str:
     try:
-        contents = [(format_named(file.path), _file_digest(file.path), file.span, file.features) for file in task.files]
+        contents = [
+            (format_named(file.path), _file_digest(file.path), file.span, file.features, file.partition)
+            for file in task.files
+        ]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     images = cache_key(task.encoder.tokenizer, [file.path for file in task.files])

@@ -85,7 +85,7 @@ def _json_lines(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -
 
 def _plain_rows(rows: Any) -> Iterator[Any]:
     if hasattr(rows, "iterrows"):  # a pandas DataFrame
-        yield from rows.to_dict("records")
+        yield from _frame_rows(rows)
     elif hasattr(rows, "with_format"):
         features = labelled_columns(rows.features.to_dict()) if rows.features else {}
         for row in _dataset_rows(rows):
@@ -93,6 +93,16 @@ def _plain_rows(rows: Any) -> Iterator[Any]:
             yield row | {name: _spelled_out(row[name]) for name in features if name in row} if features else row
     else:
         yield from rows
+
+
+def _frame_rows(frame: Any) -> list[Any]:
+    """An index that has a name is a column. A narrow float gains no digits by being widened."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if named:
+        frame = frame.reset_index(named)
+    narrow = frame.select_dtypes(["float16", "float32"]).columns
+    frame = frame.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
+    return list(frame.to_dict("records"))
 
 
 def _dataset_rows(dataset: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from truetune.config.sources import Source
 from truetune.data.schemas.columns import ShapeFinder
@@ -24,6 +25,9 @@ from truetune.notices import notice
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
 _HUB_FILES = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)/(.+)")
+_WILDCARD = re.compile(r"[*?\[]")
+_PARTITION = re.compile(r"(\w+)=(.*)")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".bin", ".idx")
 
 
@@ -74,12 +78,12 @@ def _say_unused(source: Source, path: Path) -> None:
 
 def _local_files(path: Path, source: Source, evaluation: bool) -> list[DataFile] | None:
     if path.is_dir():
-        return [DataFile(found, str(found)) for found in _in_folder(path, source, evaluation)]
+        return [_found(str(found), len(path.parts)) for found in _in_folder(path, source, evaluation)]
     if path.is_file():
         return [DataFile(path, source.path)]
     if path.exists():
         raise InputError(f"{source.path} is a pipe or a device, and data is read twice. Save it to a file first.")
-    if not re.search(r"[*?\[]", source.path) or "://" in source.path:
+    if not _WILDCARD.search(source.path) or "://" in source.path:
         return None
     found = glob.glob(str(path), recursive=True)  # noqa: PTH207
     files = [name for name in found if Path(name).is_file()]
@@ -90,7 +94,18 @@ def _local_files(path: Path, source: Source, evaluation: bool) -> list[DataFile]
     listing.leave_out("not files", lambda name: not Path(name).is_file())
     shared = os.path.commonpath([Path(name).parent for name in files])
     say_mixed_splits([os.path.relpath(name, shared or None) for name in listing.names], source, evaluation)
-    return [DataFile(Path(name), name) for name in listing.close()]
+    fixed = next((at for at, part in enumerate(path.parts) if _WILDCARD.search(part)), len(path.parts))
+    return [_found(name, fixed) for name in listing.close()]
+
+
+def _found(name: str, given_parts: int) -> DataFile:
+    """A partitioned table keeps columns in the names of its folders: those below the parts that the user gave."""
+    path = Path(name)
+    partition = []
+    if format_named(path) in ("parquet", "arrow"):
+        for column in filter(None, map(_PARTITION.fullmatch, path.parts[given_parts:-1])):
+            partition.append((column[1], None if column[2] == _NULL_PARTITION else unquote(column[2])))
+    return DataFile(path, name, partition=tuple(partition))
 
 
 def _in_folder(folder: Path, source: Source, evaluation: bool) -> list[Path]:

@@ -1,11 +1,13 @@
 """Read Parquet and Arrow files a batch at a time."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from truetune.data.schemas import strict_json
@@ -17,7 +19,7 @@ from truetune.data.sources.formats.tables import Say
 Cleaner = Callable[[Any], Any]
 _BATCH_ROWS = 256
 _READ_SIZE = 1 << 20
-_SEAM = b"PAR1PAR1"
+_JOINED = "it is several {} files joined into one, and only one would be read. Keep them apart"
 
 
 def read_arrow(file: IO[bytes], say: Say, parquet: bool) -> Iterator[tuple[int, Any]]:
@@ -29,12 +31,18 @@ def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[
     """Yield the numbered rows of Arrow batches or tables, as they were before a schema was laid over them."""
     number = 0
     for batch in batches:
+        for name, count in Counter(batch.schema.names).items():
+            if count > 1:
+                raise Unreadable(1, f"it has two columns named {name!r}. Rename one")
         cleaners = {field.name: _cleaner(field.type) for field in batch.schema}
         features = labelled_columns(features_in_metadata(batch.schema.metadata))
         has_calls = any(_has_arguments(field.type) for field in batch.schema)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            for stored in batch.slice(start, _BATCH_ROWS).to_pylist():
+            for stored in _stored_rows(batch.slice(start, _BATCH_ROWS)):
                 number += 1
+                if isinstance(stored, BadRow):
+                    yield number, stored
+                    continue
                 try:
                     row = {name: _apply(cleaners[name], cell) for name, cell in stored.items()}
                 except BadRow as error:
@@ -45,6 +53,23 @@ def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[
                     for guess in sorted(restore_null_arguments(row)):
                         say(number, guess)
                 yield number, row
+
+
+def _stored_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any] | BadRow]:
+    """Arrow can hold what Python cannot, such as a date past the year 9999, or text that is no UTF-8."""
+    with suppress(OverflowError, ValueError):
+        return list(batch.to_pylist())
+    return [_stored_row(batch, index) for index in range(batch.num_rows)]
+
+
+def _stored_row(batch: pa.RecordBatch | pa.Table, index: int) -> dict[str, Any] | BadRow:
+    row = {}
+    for name in batch.schema.names:
+        try:
+            row[name] = batch[name][index].as_py()
+        except (OverflowError, ValueError) as error:
+            return BadRow(f"`{name}` cannot be read: {error}")
+    return row
 
 
 def parquet_rows(file: IO[bytes]) -> int | None:
@@ -59,9 +84,9 @@ def parquet_rows(file: IO[bytes]) -> int | None:
 def _parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     from pyarrow.parquet import ParquetFile
 
-    parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
     if _is_joined(file, parquet.metadata):
-        raise Unreadable(1, "it is several Parquet files joined into one, and only one would be read. Keep them apart")
+        raise Unreadable(1, _JOINED.format("Parquet"))
     return parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
@@ -72,9 +97,13 @@ def _is_joined(file: IO[bytes], metadata: Any) -> bool:
         last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
         position = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
     footer = file.seek(0, io.SEEK_END) - metadata.serialized_size
-    for start in range(position, footer, _READ_SIZE):
+    return _has_seam(file, b"PAR1PAR1", position, footer)
+
+
+def _has_seam(file: IO[bytes], seam: bytes, position: int, end: int) -> bool:
+    for start in range(position, end, _READ_SIZE):
         file.seek(start)
-        if _SEAM in file.read(min(_READ_SIZE, footer - start) + len(_SEAM)):
+        if seam in file.read(min(_READ_SIZE, end - start) + len(seam)):
             return True
     return False
 
@@ -85,6 +114,8 @@ def _arrow_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     if file.read(6) == b"ARROW1":
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
         yield from map(reader.get_batch, range(reader.num_record_batches))
+        if _has_seam(file, b"ARROW1ARROW1", file.tell(), size):  # only the footer should follow the last batch
+            raise Unreadable(1, _JOINED.format("Arrow"))
         return
     file.seek(0)
     while file.tell() < size:  # a reader stops at the end of one stream
@@ -121,10 +152,19 @@ def _cleaner(kind: pa.DataType) -> Cleaner | None:
         of_item = _cleaner(kind.value_type)
         return of_item and (lambda items: [_apply(of_item, item) for item in items])
     if pa.types.is_floating(kind):
-        return lambda number: number if number == number else None  # pandas writes a missing value as NaN
-    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return partial(_clean_float, kind.to_pandas_dtype())
+    if pa.types.is_decimal(kind):
+        return lambda number: f"{number:f}"
+    if pa.types.is_temporal(kind):
         return str
     return None
+
+
+def _clean_float(kind: type[np.floating], number: float) -> float | None:
+    """A 32-bit 0.1 is 0.10000000149 in 64 bits, unless it goes through its own shortest spelling."""
+    if number != number:  # pandas writes a missing value as NaN
+        return None
+    return number if kind is np.float64 else float(str(kind(number)))
 
 
 def _clean_struct(

@@ -29,9 +29,9 @@ FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     ".csv": "csv",
     ".tsv": "tsv",
-    ".xlsx": "xlsx",
 }
 _REMOTE_BLOCKS = 8  # that are kept: a reader goes back to a file's start, and Parquet moves between its columns
 _JSON_ROWS = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]+"\s*:')
@@ -63,6 +63,7 @@ class DataFile:
     remote: Remote | None = None
     version: str | None = None  # what its host calls its contents
     features: Features = field(default_factory=dict, compare=False)  # those with class names, from a dataset's card
+    partition: tuple[tuple[str, str | None], ...] = ()  # columns that its folders hold, as `language=en` does
 
     def open(self) -> IO[bytes]:
         remote = self.remote
@@ -111,6 +112,8 @@ def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[
     try:
         with file.open() as opened:
             for line, value in islice(_read(file, opened, knows, say or notice_once), *file.span):
+                if file.partition and isinstance(value, dict):
+                    value = dict(file.partition) | value
                 yield line, with_class_names(value, file.features)
     except TruetuneError:
         raise
