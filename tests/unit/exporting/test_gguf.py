@@ -11,13 +11,13 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_WORDS
 from transformers.tokenization_utils_base import generate_merges
-from truetune.inference.chat import Chat
 
 import truetune
 from tests.helpers.export_runs import EXCHANGES, conversation
 from tests.helpers.local_servers import llama_server, ollama_server
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import CHATML, WORDS, make_model, make_tokenizer, sentence
+from truetune import Chat
 
 pytest_plugins = ["tests.helpers.export_runs"]
 

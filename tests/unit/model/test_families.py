@@ -165,7 +165,7 @@ def test_remote_code_runs_only_when_asked(rows, tmp_path):
     config = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "homemade.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(InputError, match="--trust_remote_code"):
+    with pytest.raises(InputError, match="trust_remote_code=True"):
         truetune.train(model=str(tmp_path), data=rows, output_dir=tmp_path / "run")
     assert not (tmp_path / "ran").exists()
 
