@@ -1,7 +1,8 @@
 """Errors that are shown to the user as a short message, with no traceback."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Self
 
@@ -118,6 +119,17 @@ def gpu_fault_error(error: BaseException) -> RunError:
         "in the system's log.",
         code="gpu_fault",
     )
+
+
+@contextmanager
+def gpu_faults_explained() -> Iterator[None]:
+    """Raise `gpu_fault_error` in place of whatever a fault on the GPU raises. It also serves as a decorator."""
+    try:
+        yield
+    except Exception as error:
+        if lost_gpu(error):
+            raise gpu_fault_error(error) from error
+        raise
 
 
 def is_out_of_memory(error: BaseException) -> bool:

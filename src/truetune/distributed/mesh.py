@@ -25,7 +25,7 @@ from truetune.distributed.launch import failures
 from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
 from truetune.distributed.rules import check_layout, group_size
 from truetune.distributed.world import Axis, Value, World, choose_device
-from truetune.errors import Interrupted, RunError, first_line
+from truetune.errors import Interrupted, RunError, first_line, gpu_faults_explained
 from truetune.notices import notice
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
@@ -141,14 +141,8 @@ def joined(config: RunConfig) -> Iterator[World]:
     """Place this process among its peers. An error inside the block ends them all, and each raises the first cause."""
     place = _place_in_group(config)
     if place is None:
-        world = World(choose_device(config.layout.device))
-        try:
-            yield world
-        except Exception as error:
-            cause = world.explain(error)
-            if cause is error:
-                raise
-            raise cause from error
+        with gpu_faults_explained():
+            yield World(choose_device(config.layout.device))
         return
     store = _open_store(place)
     watch = failures.Watch(store, place) if place.size > 1 else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from truetune.config import RunConfig
-from truetune.errors import RunError
+from truetune.errors import RunError, gpu_faults_explained
 from truetune.model.experts.bias import BiasBalancer
 from truetune.optim.loss_scaling import LossScale
 from truetune.training.passes import LossCall, PassRunner, fits_in_memory
@@ -34,6 +34,7 @@ class StepGradients:
         self._can_repeat = not config.layout.deepspeed
         self._gradients_discarded = False  # those of `calls`
 
+    @gpu_faults_explained()
     def add(self, call: LossCall, number: int, last: bool) -> None:
         """Compute a call of step `number`. `last` says that the update follows at once."""
         if not last:
@@ -48,6 +49,7 @@ class StepGradients:
             raise
         call.returned = not last
 
+    @gpu_faults_explained()
     def reduce(self, number: int) -> Reduced:
         """Sum the gradients over all ranks, and forget the calls. Raises `RunError` if the step is not finite."""
         try:

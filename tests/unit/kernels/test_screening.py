@@ -202,6 +202,9 @@ def test_a_fault_in_the_run_itself_is_one_message_with_a_remedy(tiny_llama, tmp_
         truetune.train(model=tiny_llama, data=sft_rows(4), output_dir=tmp_path, device="cpu")
     assert "fast_paths" in raised.value.settings and not any("is off" in text or "padded" in text for text in notices)
 
+    with pytest.raises(RunError, match="GPU faulted"):
+        started(model=tiny_llama)
+
     @falls_back_to(lambda: None, "a kernel")
     def kernel():
         raise RuntimeError(FAULT)

@@ -20,7 +20,7 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.rules import check_layout, refusal_of
 from truetune.distributed.world import World
-from truetune.errors import InputError
+from truetune.errors import InputError, gpu_faults_explained
 from truetune.kernels.config import KernelConfig, Passes
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
@@ -34,6 +34,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
+@gpu_faults_explained()
 def build_engine(
     spec: ModelSpec,
     config: RunConfig,
