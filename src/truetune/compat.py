@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 @contextmanager
 def unless_imported(package: str, module: ModuleType, *tests: str) -> Iterator[None]:
-    """`module` imports `package` when one of its `tests` finds it installed, only to look for its classes.
+    """Hide a package from a library inside the block.
+
+    `module` imports `package` when one of its `tests` finds it installed, only to look for its classes.
 
     If nothing has imported the package, no object can be of those classes, so the tests say no for a while.
     """
@@ -40,7 +42,10 @@ def unless_imported(package: str, module: ModuleType, *tests: str) -> Iterator[N
 
 @contextmanager
 def no_hub_kernels() -> Iterator[None]:
-    """Where `kernels` is installed, importing bitsandbytes downloads a CPU kernel that training never uses."""
+    """Keep kernels from being downloaded inside the block.
+
+    Where `kernels` is installed, importing bitsandbytes downloads a CPU kernel that training never uses.
+    """
     before = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
@@ -60,7 +65,7 @@ def compile_chat_template(text: str) -> Any:
 
 @contextmanager
 def processor_without_video() -> Iterator[dict[str, Any]]:
-    """A processor insists on its video processor, which needs torchvision. Yields the arguments that leave it out."""
+    """Yield the arguments that load a processor without its video processor, which needs torchvision."""
     from transformers import ProcessorMixin
 
     absent = False  # None would have it loaded
@@ -124,7 +129,10 @@ def forget_initialised(parameter: Any) -> None:
 
 
 def skip_shared_memory_collective(deepspeed: Any) -> None:
-    """On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses."""
+    """Keep DeepSpeed from building its shared-memory collective.
+
+    On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses.
+    """
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
@@ -472,7 +480,7 @@ def tensor_without_data(kind: type[Any], shape: Sequence[int], dtype: "torch.dty
 
 
 def writes_first_argument(operation: Any) -> bool:
-    """Whether an operation that `__torch_dispatch__` is given works in place."""
+    """Return whether an operation that `__torch_dispatch__` is given works in place."""
     alias = operation._schema.arguments[0].alias_info
     return alias is not None and alias.is_write
 

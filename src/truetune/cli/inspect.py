@@ -49,7 +49,10 @@ def main(arguments: list[str]) -> int:
 
 
 def report(inspection: "Inspection", count: int, colour: bool) -> str:
-    """All that comes from the data goes through `printable`, so the only escapes are the colours."""
+    """Return the inspection as text.
+
+    All that comes from the data goes through `printable`, so the only escapes are the colours.
+    """
     legend = f"{_GREEN}green{_RESET}" if colour else f"between {_OPEN} and {_CLOSE}"
     count = min(count, len(inspection.train))
     sections = []

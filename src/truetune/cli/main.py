@@ -39,7 +39,7 @@ _EXAMPLE = "truetune train --model HuggingFaceTB/SmolLM2-135M-Instruct --data ch
 
 
 def program() -> int:
-    """`main` as a process of its own, which need not scan the libraries' million objects at start-up and exit."""
+    """Run `main` as a process of its own, which need not scan the libraries' million objects at start-up and exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000, 50, 100)

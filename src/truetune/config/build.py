@@ -146,7 +146,10 @@ def _say_surprises(config: RunConfig, asked: Mapping[str, object]) -> None:
 
 
 def check_declared(settings: ObjectiveSettings, objective: str) -> None:
-    """A setting that objectives share takes the values of them all, until the objective is known."""
+    """Check the settings against one objective's own types.
+
+    A setting that objectives share takes the values of them all, until the objective is known.
+    """
     for name in settings.changed(*DECLARED):
         if objective not in DECLARED[name]:
             raise InputError(
@@ -157,7 +160,7 @@ def check_declared(settings: ObjectiveSettings, objective: str) -> None:
 
 
 def objectives_taking(settings: ObjectiveSettings) -> list[str]:
-    """Those that have all the objectives' settings that are given, with those values."""
+    """Return the objectives that have all the objectives' settings that are given, and take those values."""
     found = []
     for objective in OBJECTIVES:
         with suppress(InputError):

@@ -10,7 +10,7 @@ FLAG = re.compile(r"--|[A-Za-z][\w-]*=")  # how a flag starts, and so a bare val
 
 
 def to_command(config: RunConfig, command: str = "train") -> str:
-    """The shell command that gives these settings."""
+    """Return the shell command that gives these settings."""
     words = ["truetune", command]
     for name, value in config.to_plain(only_changed=True).items():
         entries = value if isinstance(value, list) else [value]

@@ -16,7 +16,7 @@ _FREE_TEXT_LISTS = ("sample_prompts", "new_tokens", "trainable_parameters")
 
 
 def kind(name: str) -> Any:
-    """A setting's outer type, such as `bool`, `tuple` or `dict`."""
+    """Return a setting's outer type, such as `bool`, `tuple` or `dict`."""
     annotation: Any = bool if name in PRECISION_FLAGS else FIELDS[name].type
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         annotation = typing.get_args(annotation)[0]

@@ -55,7 +55,7 @@ _Loader.add_constructor("tag:yaml.org,2002:merge", lambda *_: "<<")  # as a valu
 
 
 def parse_value(name: str, text: str) -> Any:
-    """A list or mapping typed on the command line, as JSON or YAML."""
+    """Read a list or mapping that was typed on the command line, as JSON or YAML."""
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:

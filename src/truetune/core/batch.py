@@ -109,7 +109,7 @@ class BatchImages:
         return [found[start] for start in sorted(found)]
 
     def placeholders(self, token: int) -> list[Indices]:
-        """For each of `placed`, the flat indices that its features go to."""
+        """Return, for each of `placed`, the flat indices that its features go to."""
         found = {
             int(place[start]): place[start:end][path.tokens[start:end] == token]
             for path, place in self.paths

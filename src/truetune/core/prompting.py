@@ -34,7 +34,7 @@ class PromptTokens:
         return cls(path.tokens.tolist(), path.images)
 
     def path(self) -> TokenPath:
-        """The prompt as a path in which nothing is trained."""
+        """Return the prompt as a path in which nothing is trained."""
         untrained = TokenPath.of(self.ids, [False] * len(self.ids))
         return TokenPath(untrained.tokens, untrained.trained, images=self.images)
 

@@ -79,7 +79,10 @@ class StepSource(Protocol):
         """Steps count from 1. None ends the run: the source has no more."""
 
     def state(self, done: int) -> SourceState:
-        """What a checkpoint keeps, as JSON, to go on after step `done`. Later steps may have been made already."""
+        """Return what a checkpoint keeps, as JSON, to go on after step `done`.
+
+        Later steps may have been made already.
+        """
 
     def restore(self, done: int, state: SourceState) -> None:
         """Go on after step `done`, from what `state` gave."""

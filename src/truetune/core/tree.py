@@ -47,7 +47,10 @@ class TokenPath:
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike | None = None, branch: int = CHOSEN) -> "TokenPath":
-        """`trained` marks the tokens to predict (default: all). The first has no context, so it never is."""
+        """Make a path.
+
+        `trained` marks the tokens to predict (default: all), but never the first, which has no context.
+        """
         ids = np.asarray(tokens, dtype=np.int64)
         marks = np.ones(len(ids), dtype=bool) if trained is None else np.array(trained, dtype=bool)
         if marks.shape != ids.shape:
@@ -117,19 +120,19 @@ class Examples(Protocol):
     def __getitem__(self, index: int) -> Tree: ...
 
     def origin(self, index: int) -> str:
-        """Where the example came from, as in "train.jsonl row 7"."""
+        """Return where the example came from, as in "train.jsonl row 7"."""
         ...
 
 
 def row_of(examples: Examples, index: int) -> int:
-    """An example's row within its own source, from 0, with dropped and held-out rows counted."""
+    """Return an example's row within its own source, from 0, with dropped and held-out rows counted."""
     if hasattr(examples, "row"):
         return examples.row(index)
     return index
 
 
 def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    """How many tokens two sequences have in common at their start."""
+    """Return how many tokens two sequences have in common at their start."""
     length = min(len(first), len(second))
     differ = np.flatnonzero(first[:length] != second[:length])
     return int(differ[0]) if len(differ) else length

@@ -50,12 +50,12 @@ class Blend:
         return row_of(self.parts[part], index)
 
     def passes(self) -> list[float]:
-        """How many times one epoch goes over each part."""
+        """Return how many times one epoch goes over each part."""
         shares = [(self._sums[at + 1] - self._sums[at]) / self._sums[-1] for at in range(len(self.parts))]
         return [float(share * len(self) / len(part)) for share, part in zip(shares, self.parts, strict=True)]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The part that gives example `index`, and the example's index in it."""
+        """Return the part that gives example `index`, and the example's index in it."""
         part, drawn = self._draw(int(index))
         passes, place = divmod(drawn, len(self.parts[part]))
         if self.seed is None:
@@ -81,7 +81,7 @@ class Blend:
 
 
 def weights_of(sources: Sequence[Source]) -> list[float]:
-    """One for each source, or none."""
+    """Return a weight for each source, or none."""
     weights = [source.weight for source in sources if source.weight is not None]
     if 0 < len(weights) < len(sources):
         raise InputError(
@@ -91,7 +91,7 @@ def weights_of(sources: Sequence[Source]) -> list[float]:
 
 
 def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | None) -> Examples:
-    """The training examples of `sources`: mixed by their weights, or one after another if they have none."""
+    """Return the training examples of `sources`: mixed by their weights, or one after another if they have none."""
     if len(weights_of(sources)) < 2:
         return chained(parts)
     filled = [bool(len(part)) for part in parts]
@@ -112,7 +112,7 @@ def chained(parts: Sequence[Examples]) -> Examples:
 
 
 def interleaved(parts: Sequence[Examples]) -> Examples | None:
-    """Each example once, mixed so that an evaluation on the first few still covers every part."""
+    """Return each example once, mixed so that an evaluation on the first few still covers every part."""
     parts = [part for part in parts if len(part)]
     return Blend(parts, [len(part) for part in parts], None) if parts else None
 

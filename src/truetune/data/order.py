@@ -70,7 +70,7 @@ class StepPlan:
         return step % self.steps_per_epoch == 0
 
     def examples(self, step: int) -> list[int]:
-        """The examples of a step, which counts from 1."""
+        """Return the examples of a step, which counts from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         start = within // self.repeats * self.batch_size
         places = range(start, min(start + self.batch_size, self.size))
@@ -87,7 +87,7 @@ class StepPlan:
         return self.size * math.ceil(self.total_steps / self.steps_per_epoch) if self.endless else self.size
 
     def groups(self) -> list[list[int]]:
-        """The examples of each step, until they begin to repeat."""
+        """Return the examples of each step, until they begin to repeat."""
         last = self.total_steps if self.endless else min(self.total_steps, self.steps_per_epoch)
         return [self.examples(step) for step in range(1, last + 1)]
 

@@ -41,7 +41,7 @@ class Selection:
         return self.examples.origin(int(self.indices[index]))
 
     def column(self, name: str) -> NDArray[Any]:
-        """The `size`, `longest` or `trained` of each example, in tokens."""
+        """Return the `size`, `longest` or `trained` of each example, in tokens."""
         windows = self.examples
         if not isinstance(windows, Windows):
             return self.part.store.column(name)[self.indices]
@@ -57,7 +57,10 @@ class Selection:
 
 
 def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selection, Selection]:
-    """The examples to train on, and those held out. Which are held out depends on their count and the seed alone."""
+    """Return the examples to train on, and those held out.
+
+    Which are held out depends on their count and the seed alone.
+    """
     examples: Examples = part.store
     if part.kind == "text" and len(part.store):
         documents = Documents(*part.store.documents(), part.store.origin)
@@ -67,7 +70,10 @@ def select(part: Part, config: DataConfig, fraction: float = 0.0) -> tuple[Selec
 
 
 def held_out_shares(counts: Sequence[int], size: float) -> list[float]:
-    """The share to hold out of each source. A `size` above 1 is a number of examples, which the sources divide."""
+    """Return the share to hold out of each source.
+
+    A `size` above 1 is a number of examples, which the sources divide.
+    """
     if size < 1:
         return [size] * len(counts)
     spare = np.cumsum([0, *(max(count - 1, 0) for count in counts)])  # each source keeps one to train on

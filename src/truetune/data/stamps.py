@@ -21,6 +21,8 @@ _SAME_FILES = "Give it the same files, or choose another `output_dir`."
 
 
 class Stamp(TypedDict, total=False):
+    """What is recorded of a file, to tell later whether it has changed."""
+
     version: str  # what its host calls these contents; a file that has one needs nothing else
     size: int
     time: int  # of its last change, in nanoseconds
@@ -29,6 +31,8 @@ class Stamp(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class StampedFile:
+    """A file to take a stamp of."""
+
     name: str  # as the user knows it
     path: Path
     version: str | None = None

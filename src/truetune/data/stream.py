@@ -24,6 +24,8 @@ _COUNTERS = ("offset", "drawn", "dropped", "truncated", "ended")
 
 
 class Example(NamedTuple):
+    """A stream's tree, and the row that it came from."""
+
     tree: Tree
     origin: str
     row: int  # in its file. Windows of text are numbered as they come.

@@ -93,7 +93,7 @@ def _settle_template(encoder: RowEncoder, sources: list[Opened]) -> bool:
 
 
 def _holds_chats(encoder: RowEncoder, opened: Opened) -> bool:
-    """Whether chats, rendered or not, are among a source's first rows."""
+    """Return whether chats, rendered or not, are among a source's first rows."""
     if any(kind_of(row) == "chats" for row in opened.sample):
         return True
     template = encoder.template_if_any()

@@ -41,7 +41,7 @@ class ExpertParallel:
         self._count = len(next(iter(found.values())).down_proj)
 
     def divides(self, name: str) -> bool:
-        """Whether the parameter is of the experts, or of an adapter on them."""
+        """Return whether the parameter is of the experts, or of an adapter on them."""
         place = in_block(name)
         return place is not None and place.path.startswith(self._paths)
 

@@ -15,7 +15,7 @@ from truetune.model.scorer import Scorer
 
 
 def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], experts: Sequence[nn.Module]) -> None:
-    """`shards` has this rank's rows of each meta parameter. The other parameters stay whole.
+    """Put the model under FSDP2. `shards` has this rank's rows of each meta parameter. The other parameters stay whole.
 
     `experts` are modules that expert parallel has divided. Each is sharded over the ranks that have the same ones.
     """

@@ -61,7 +61,7 @@ class Link:
     leaving: Tensor | None = None
 
     def as_output(self, *_: object) -> Tensor | None:
-        """A forward hook for the root, since FSDP2 learns of a backward pass from the root's output."""
+        """Serve as the root's forward hook, since FSDP2 learns of a backward pass from the root's output."""
         leaving = self.leaving
         self.entering = None
         self.leaving = None
@@ -145,7 +145,10 @@ class Pipeline:
         self.stage = stage
 
     def train(self, batches: Sequence[Batch], loss_of: Receive) -> None:
-        """A stage runs ahead by as many batches as there are stages after it, then alternates, then catches up."""
+        """Run the batches forward and backward.
+
+        A stage runs ahead by as many batches as there are stages after it, then alternates, then catches up.
+        """
         ahead = min(self.stage.size - 1 - self.stage.rank, len(batches))
         waiting: deque[_Pass] = deque()
         for batch in batches[:ahead]:

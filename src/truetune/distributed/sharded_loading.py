@@ -113,7 +113,7 @@ class ShardedLoader:
 
 
 def empty_copy(model: Model) -> Model:
-    """The same modules, with their parameters on the meta device."""
+    """Return the same modules, with their parameters on the meta device."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         blank = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")

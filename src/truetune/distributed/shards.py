@@ -25,13 +25,13 @@ class ShardSpec:
         return tuple(sum(map(len, runs)) for runs in self.runs)
 
     def divided(self, dim: int, rank: int, size: int, parts: int = 1) -> "ShardSpec":
-        """An even share of a dimension. Where it holds `parts` things side by side, a share of each."""
+        """Return an even share of a dimension. Where it holds `parts` things side by side, a share of each."""
         length = self.shape[dim] // parts // size
         starts = [(part * size + rank) * length for part in range(parts)]
         return self._with(dim, [range(start, start + length) for start in starts])
 
     def rows(self, rank: int, size: int) -> "ShardSpec":
-        """The local tensor's rows that `torch.chunk` gives to `rank`, as in FSDP2. There may be none."""
+        """Return the local tensor's rows that `torch.chunk` gives to `rank`, as in FSDP2. There may be none."""
         length = -(-self.local_shape[0] // size)
         start = rank * length  # counted from the start of the run in hand
         kept = []
@@ -41,7 +41,7 @@ class ShardSpec:
         return self._with(0, [run for run in kept if run])
 
     def blocks(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """Each rectangular block's place in the whole tensor, and in the local one."""
+        """Yield each rectangular block's place in the whole tensor, and in the local one."""
         placed = [list(zip(runs, accumulate(map(len, runs)), strict=True)) for runs in self.runs]
         for block in product(*placed):
             yield (
@@ -50,7 +50,7 @@ class ShardSpec:
             )
 
     def take(self, whole: Tensor, device: torch.device) -> Tensor:
-        """A copy, which keeps neither the whole tensor nor its file alive."""
+        """Return a copy, which keeps neither the whole tensor nor its file alive."""
         part = torch.empty(self.local_shape, dtype=whole.dtype, device=device)
         for outer, inner in self.blocks():
             part[inner] = whole[outer]
@@ -94,6 +94,6 @@ class ShardedParameter:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The data itself, whether or not FSDP2 has wrapped it."""
+    """Return the data itself, whether or not FSDP2 has wrapped it."""
     data = tensor.detach()
     return data.to_local() if hasattr(data, "to_local") else data

@@ -128,12 +128,12 @@ class TensorParallel:
         return whole.divided(dim, self.axis.rank, self.axis.size, style.parts if style else 1)
 
     def adds_once(self, name: str) -> bool:
-        """Whether this is a bias on partial sums. The first rank alone has it."""
+        """Return whether this is a bias on partial sums. The first rank alone has it."""
         style = self._style(name)
         return style is not None and style.divides == _INPUTS and name.endswith("bias")
 
     def has_partial_gradient(self, name: str) -> bool:
-        """Whether a parameter that is whole on every rank gets only a part of its gradient on each."""
+        """Return whether a parameter that is whole on every rank gets only a part of its gradient on each."""
         return self._style(name) is not None
 
     def connect(self, model: nn.Module, dropout: KeyedDropout) -> None:

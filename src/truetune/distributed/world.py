@@ -46,15 +46,15 @@ class World:
         return self.rank == 0
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
-        """The sum over data ranks, on every rank."""
+        """Return the sum over data ranks, on every rank."""
         return values
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value."""
+        """Return each rank's value."""
         return [value]
 
     def gather_results(self, value: Value) -> list[Value]:
-        """Each data rank's value, from the rank that computes its loss."""
+        """Return each data rank's value, from the rank that computes its loss."""
         return [value]
 
     def all_reduce_max(self, count: int) -> int:
@@ -73,7 +73,7 @@ class World:
         self.all_reduce_max(0)
 
     def explain(self, error: BaseException) -> BaseException:
-        """What really went wrong, given what this rank met."""
+        """Return what really went wrong, given what this rank met."""
         return gpu_fault_error(error) if lost_gpu(error) else error
 
     def own_random_state(self) -> AbstractContextManager[None]:
@@ -89,7 +89,7 @@ class World:
 
 
 def choose_device(asked: str | None, local_rank: int = 0, mps: bool = True) -> torch.device:
-    """The device that is asked for, else the best one. Without `mps`, that is never Apple's GPU."""
+    """Return the device that is asked for, else the best one. Without `mps`, that is never Apple's GPU."""
     if str(asked).lower() == "neuron":
         return _neuron_core()
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}

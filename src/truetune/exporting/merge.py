@@ -86,7 +86,10 @@ class Merged:
 
 
 def quantized_by_run(spec: ModelSpec) -> bool:
-    """Whether an adapter's run quantised its base. Of one that is stored quantised, only stacked experts are left."""
+    """Return whether an adapter's run quantised its base.
+
+    Of one that is stored quantised, only stacked experts are left.
+    """
     has_plain_weights = not stored_method(spec.config) or hasattr(spec.text_config, "num_experts_per_tok")
     return bool(spec.adapter) and spec.quantization is not None and has_plain_weights
 

@@ -18,7 +18,10 @@ _TOKENS_THAT_REPAY_THE_CHECK = 64  # on a GPU, where the fast decoder captures g
 
 
 def encode_prompts(encoder: RowEncoder, prompts: Sequence[str]) -> list[PromptTokens]:
-    """Each prompt is a user's turn, as training shows one. For a model that is no chat model, it starts a document."""
+    """Return the tokens of each prompt.
+
+    Each prompt is a user's turn, as training shows one. For a model that is no chat model, it starts a document.
+    """
     if not encoder.tokenizer.chat_template:
         return [encoder.text_prompt(prompt) for prompt in prompts]
     return [encoder.chat_prompt([{"role": "user", "content": prompt}]) for prompt in prompts]

@@ -55,6 +55,8 @@ class _Case:
 
 
 class AttentionCheck:
+    """Tries attention kernels on the kinds of attention that one model asks for."""
+
     def __init__(self, scorer: Scorer, plan: ExecutionPlan, gradients: bool, precision: torch.dtype) -> None:
         """Run the model on two tokens under the packed `plan`, to see which kinds of attention it asks for."""
         self._device = scorer.device

@@ -159,7 +159,10 @@ class Trials:
         return widened
 
     def sees_ahead(self) -> bool:
-        """Whether a token's prediction depends on later tokens. The pair's rows start alike, and must score alike."""
+        """Return whether a token's prediction depends on later tokens.
+
+        The pair's rows start alike, and must score alike.
+        """
         log_probs = self._first.log_probs
         difference = float((log_probs[probe.PROMPT_IN_CHOSEN] - log_probs[probe.PROMPT_IN_REJECTED]).abs().max())
         if not self._on_any_rank(difference > _UNMOVED / 10):
@@ -171,7 +174,7 @@ class Trials:
         return self._on_any_rank(moved > max(limit, ERROR_FACTOR * by_chance))
 
     def feels_padding(self) -> bool:
-        """Whether the model gives a sequence other log-probs alone than in a padded batch."""
+        """Return whether the model gives a sequence other log-probs alone than in a padded batch."""
         single = self.probe.log_probs(self._reference, self.probe.trees[:1])
         error = float((single - self._first.log_probs[: len(single)]).abs().mean())
         if not self._on_any_rank(error > CEILINGS[self.precision].value):

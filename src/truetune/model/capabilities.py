@@ -17,7 +17,10 @@ _OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech|vq")
 
 
 def model_class(config: PretrainedConfig) -> type[AutoModelForCausalLM]:
-    """The auto class that loads all of a checkpoint. For some multimodal ones, the causal-LM class loads a part."""
+    """Return the auto class that loads all of a checkpoint.
+
+    For some multimodal ones, the causal-LM class loads a part.
+    """
     if head_of(config) is SCORE_HEAD:
         return modeling_auto.AutoModelForSequenceClassification
     remote = getattr(config, "auto_map", None) or {}
@@ -31,7 +34,7 @@ def model_class(config: PretrainedConfig) -> type[AutoModelForCausalLM]:
 
 
 def output_layer(model: PreTrainedModel) -> Any:
-    """A language model's head, or a classifier's score layer."""
+    """Return a language model's head, or a classifier's score layer."""
     return model.get_output_embeddings() or getattr(model, SCORE_LAYER, None)
 
 
@@ -80,7 +83,7 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
 
 
 def own_attention(model: PreTrainedModel) -> str:
-    """The attention of the padded layout. SDPA would leave out a soft cap."""
+    """Return the name of the padded layout's attention. SDPA would leave out a soft cap."""
     config = model.config.get_text_config(decoder=True)
     return "eager" if getattr(config, "attn_logit_softcapping", None) else attention_of(config)
 
@@ -93,7 +96,7 @@ def position_limit(config: PretrainedConfig) -> int | None:
 
 
 def rope_switch_length(config: PretrainedConfig) -> int | None:
-    """The length above which the model rescales all the positions of its batch."""
+    """Return the length above which the model rescales all the positions of its batch."""
     rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     switching = [kind for kind in kinds if kind.get("rope_type") == "longrope" or "long_mscale" in kind]
@@ -108,12 +111,12 @@ def has_experts(model: nn.Module) -> bool:
 
 
 def text_model(model: PreTrainedModel) -> PreTrainedModel:
-    """The language model inside a multimodal one, or the model itself."""
+    """Return the language model inside a multimodal one, or the model itself."""
     return model if model.config.get_text_config(decoder=True) is model.config else model.get_decoder()
 
 
 def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """By name, the outermost modules that only images pass through: the vision tower and its projector."""
+    """Return, by name, the outermost modules that only images pass through: the vision tower and its projector."""
     text = text_modules(model)
     around = {name.rsplit(".", depth)[0] for name in text for depth in range(name.count(".") + 1)} | {""}
     return {
@@ -124,7 +127,7 @@ def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def trainable_modules(model: PreTrainedModel, with_tower: bool) -> dict[str, nn.Module]:
-    """By name, the modules that a run can train: those of the text, and perhaps of the vision tower."""
+    """Return, by name, the modules that a run can train: those of the text, and perhaps of the vision tower."""
     modules = text_modules(model)
     if with_tower:
         for name, tower in tower_modules(model).items():
@@ -133,7 +136,7 @@ def trainable_modules(model: PreTrainedModel, with_tower: bool) -> dict[str, nn.
 
 
 def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """By name, the modules that text passes through: no vision or audio tower, and no projector."""
+    """Return, by name, the modules that text passes through: no vision or audio tower, and no projector."""
     roots = text_model(model), model.get_input_embeddings(), output_layer(model)
     kept = {module for root in roots if root is not None for module in root.modules()}
     others = [getattr(model.config, key) for key in model.config.sub_configs if _OTHER_MODALITY.search(key)]

@@ -34,7 +34,7 @@ class CheckpointConfig:
 
     @classmethod
     def of(cls, layout: LayoutSettings) -> "CheckpointConfig":
-        """A setting that is still open takes its default here."""
+        """Make the config of a run's layout. A setting that is still open takes its default here."""
         values = {field.name: getattr(layout, field.name) for field in fields(cls)}
         return cls(**{name: value for name, value in values.items() if value is not None})
 

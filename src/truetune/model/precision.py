@@ -65,7 +65,10 @@ def _has_tensor_cores(device: torch.device) -> bool:
 
 
 def inference_precision(device: torch.device, trained_in: Precision | None) -> Precision:
-    """On a GPU with no bf16, a model that was trained in fp16 may not fit in more."""
+    """Choose the precision to sample in.
+
+    On a GPU with no bf16, a model that was trained in fp16 may not fit in more.
+    """
     if device.type == "cpu":
         return "fp32"
     return "fp16" if trained_in == "fp16" and not has_fast_bf16(device) else choose_precision(None, device)

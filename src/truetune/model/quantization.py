@@ -121,7 +121,7 @@ def is_quantized(parameter: Tensor) -> bool:
 
 
 def dequantized(parameter: Any) -> Tensor:
-    """The values that a quantised parameter computes with, in fp32."""
+    """Return the values that a quantised parameter computes with, in fp32."""
     if type(parameter).__name__ == "Int8Params":
         return _expand(parameter.data, parameter.SCB, torch.float32)
     parameter.quant_state.dtype = torch.float32

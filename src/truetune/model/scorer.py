@@ -125,7 +125,10 @@ class Scorer(nn.Module):
             raise RuntimeError("The scorer has adopted its execution plan, which cannot be changed.")
 
     def train(self, mode: bool = True, dropout: bool = True) -> "Scorer":
-        """Without `dropout`, only the blocks that checkpoint themselves are told that they train."""
+        """Set the model's mode.
+
+        Without `dropout`, only the blocks that checkpoint themselves are told that they train.
+        """
         self.drops = mode and dropout
         if self._last_modes == (mode, self.drops, self.base.training):  # a walk of the modules takes milliseconds
             return self
@@ -293,7 +296,7 @@ class Scorer(nn.Module):
 
 
 def switchable_configs(model: PreTrainedModel) -> list[PretrainedConfig]:
-    """The configs that the text layers read their attention from, where it can change after loading."""
+    """Return the configs that the text layers read their attention from, where it can change after loading."""
     if not uses_attention_interface(model):
         return []
     configs = [model.config, *(vars(module).get("config") for module in text_modules(model).values())]

@@ -37,7 +37,7 @@ _FAMILY_SIZES = {
 
 
 def scratch_config(settings: ModelSettings, max_length: int | None = None) -> PretrainedConfig:
-    """The new model's config, apart from what depends on the tokenizer. No weights are downloaded."""
+    """Return the new model's config, apart from what depends on the tokenizer. No weights are downloaded."""
     base = _base_config(settings)
     given = {_known_key(base, key): value for key, value in (settings.model_config or {}).items()}
     for name in settings.changed(*_SIZES):
@@ -59,7 +59,7 @@ def scratch_config(settings: ModelSettings, max_length: int | None = None) -> Pr
 
 
 def scratch_tokenizer_source(settings: ModelSettings) -> str | None:
-    """Where the architecture's own tokenizer is, if it has one."""
+    """Return where the architecture's own tokenizer is, if it has one."""
     model = settings.name
     path = Path(model)
     if _is_family(model):

@@ -22,7 +22,7 @@ def stop_token_ids(*holders: object, first: Sequence[int] = ()) -> list[int]:
 def model_stop_token_ids(
     model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", trained: Sequence[int] = ()
 ) -> list[int]:
-    """Where sampling stops: at the tokens that the data ends turns with, the model's own, and the tokenizer's."""
+    """Return the tokens that stop sampling: those that the data ends turns with, the model's, and the tokenizer's."""
     return stop_token_ids(getattr(model, "generation_config", None), tokenizer, first=trained)
 
 

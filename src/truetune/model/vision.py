@@ -75,7 +75,7 @@ class Vision:
 
     @contextmanager
     def inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
-        """The arguments of the model's forward that images add or change."""
+        """Yield the arguments of the model's forward that images add or change."""
         assert batch.images is not None
         images = batch.images
         token = self.use.processor.placeholder_id
@@ -103,7 +103,7 @@ class Vision:
             yield inputs
 
     def for_generation(self, images: Sequence[Image]) -> dict[str, Any]:
-        """The arguments of `generate` that stand for these images, in order."""
+        """Return the arguments of `generate` that stand for these images, in order."""
         encoded = {image: self._encode(image, None) for image in dict.fromkeys(images)}
         inputs: dict[str, Any] = {"mm_encoder_outputs": self._joined([encoded[image] for image in images])}
         grids = _grids([encoded[image] for image in images])

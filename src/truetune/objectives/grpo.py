@@ -110,7 +110,7 @@ class GRPO(Objective):
         return [0.0 if reward is None else (reward - mean) / scale for reward in group]
 
     def token_weights(self, lengths: Sequence[int]) -> list[float]:
-        """From the unmasked tokens of all of a step's completions, what each one's tokens weigh in the loss."""
+        """Return what each of a step's completions' tokens weigh in the loss, given their unmasked lengths."""
         if self.loss_type == "grpo":
             return [1 / (len(lengths) * max(length, 1)) for length in lengths]
         total = len(lengths) * self.max_completion_length if self.loss_type == "dr_grpo" else sum(lengths)
@@ -123,7 +123,10 @@ class GRPO(Objective):
         return self.tempered_head
 
     def prepare(self, step: "StepBatch", passes: Passes, totals: Totals) -> dict[str, "Tensor"]:
-        """The Trainer divides by the tokens that get a pass, but the weights are shares of the loss already."""
+        """Return each completion's values for the loss.
+
+        The Trainer divides by the tokens that get a pass, but the weights are shares of the loss already.
+        """
         return {"count": step.each(sum(map(self.count, step.trees)))}
 
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:

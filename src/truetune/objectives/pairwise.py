@@ -98,5 +98,5 @@ def reward_metrics(rewards: "Tensor") -> dict[str, "Tensor"]:
 
 
 def logsigmoid(values: "Tensor") -> "Tensor":
-    """As torch's, in tensor methods alone, since this package imports no torch."""
+    """Compute torch's logsigmoid in tensor methods alone, since this package imports no torch."""
     return -(-values).logaddexp(values.new_zeros(()))

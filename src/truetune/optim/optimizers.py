@@ -43,7 +43,10 @@ class OptimizerConfig:
 
     @classmethod
     def of(cls, config: RunConfig) -> "OptimizerConfig":
-        """A setting that is still open, as for a model that only scores, takes its default here."""
+        """Make the config of a run's optimizer.
+
+        A setting that is still open, as for a model that only scores, takes its default here.
+        """
         values = {field.name: config.value(field.name) for field in fields(cls)}
         return cls(**{name: value for name, value in values.items() if value is not None})
 

@@ -102,7 +102,7 @@ class RunFolder:
         return [self.checkpoint(step) for step in self.checkpoint_steps()]
 
     def kept_result(self, step: int) -> Path:
-        """Where the result of this step outlasts an extension of the run."""
+        """Return where the result of this step outlasts an extension of the run."""
         return self.path / _RESULTS / f"step-{step}"
 
     def kept_results(self) -> list[Path]:
@@ -111,7 +111,7 @@ class RunFolder:
     # The lock
 
     def is_active(self) -> bool:
-        """Whether some process is training into this folder."""
+        """Return whether some process is training into this folder."""
         if not (self.path / _LOCK).exists():
             return False
         try:

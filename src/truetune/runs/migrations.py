@@ -60,7 +60,7 @@ def upgrade_state(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def knows_its_last_step(state_version: int, config: RunConfig) -> bool:
-    """Whether a finished run's `last_step` is a fact, and not the guess of `upgrade_state`."""
+    """Return whether a finished run's `last_step` is a fact, and not the guess of `upgrade_state`."""
     return state_version >= 2 or not config.evaluation.early_stopping_patience
 
 

@@ -76,6 +76,7 @@ def stamps_of(setup: RunSetup) -> list[FileStamps]:
 
 
 def is_longer(setup: RunSetup, folder: RunFolder) -> bool:
+    """Return whether the settings ask for more steps than the folder's run was to have."""
     return setup.plan.total_steps > folder.state().total_steps > 0
 
 

@@ -81,7 +81,7 @@ class ModelSetup:
             self.check_frozen(frozen)
 
     def fit_config(self) -> None:
-        """A new model takes the vocabulary that the data has left the tokenizer with."""
+        """Give a new model the vocabulary that the data has left the tokenizer with."""
         if self.spec.from_scratch:
             fit_to_tokenizer(self.spec.config, self.tokenizer, self.config.model)
 

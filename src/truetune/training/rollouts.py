@@ -58,7 +58,10 @@ class TrainerPolicy:
 
 
 def keep_sampler_between_steps(trainer: Trainer) -> None:
-    """For a run that samples in every step. Only a GPU gains, since it need not capture its graphs again."""
+    """Keep the sampler's memory from one step to the next.
+
+    For a run that samples in every step. Only a GPU gains, since it need not capture its graphs again.
+    """
     if trainer.world.device.type == "cuda":
         trainer.sampler.keep_between_steps(spare_bytes(trainer.setup, trainer.world))
 

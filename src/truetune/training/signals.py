@@ -14,7 +14,10 @@ _ECHO_SECONDS = 0.5  # a terminal and a launcher can both deliver one key press
 
 @contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second Ctrl-C interrupts at once."""
+    """Hold back Ctrl-C and SIGTERM inside the block.
+
+    The event is set by the first signal. A second Ctrl-C interrupts at once.
+    """
     stop = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield stop

@@ -33,7 +33,7 @@ class DatasetSteps:
         return StepBatch(self.examples, self.plan.examples(number), self.name)
 
     def distinct_steps(self) -> list[StepBatch]:
-        """The steps, until their examples begin to repeat."""
+        """Return the steps, until their examples begin to repeat."""
         return [StepBatch(self.examples, indices, self.name) for indices in self.plan.groups()]
 
     def state(self, done: int) -> SourceState:
@@ -97,7 +97,7 @@ class StreamSteps:
         raise BadStream.from_notice(self._error.notice)
 
     def distinct_steps(self) -> list[StepBatch]:
-        """None is known beforehand."""
+        """Return no steps, since none is known beforehand."""
         return []
 
     def state(self, done: int) -> SourceState:

@@ -7,6 +7,7 @@ from truetune.training.trainer import Trainer
 
 
 def summarize(setup: RunSetup, trainer: Trainer) -> list[tuple[str, str]]:
+    """Return the table's lines, each a label and its text."""
     config = setup.config
     model = config.model.name
     if config.model.from_scratch:

@@ -48,6 +48,8 @@ STATE_VERSION = 1
 
 
 class TrainerState(TypedDict):
+    """What `Trainer.state_dict` returns."""
+
     format_version: int
     steps: int
     loss_scale: dict[str, Any]

@@ -15,7 +15,10 @@ ALPACA_WITH_INPUT = ALPACA_ALONE.replace("task.", "task, paired with an input th
 
 
 def hub_sources(entry: Mapping[str, Any], evaluation: bool = False, **more: Any) -> list[dict[str, Any]]:
-    """`entry` has the `path`, `name`, `split`, `revision` and `data_files` that `datasets.load_dataset` takes."""
+    """Return the sources that an entry names.
+
+    `entry` has the `path`, `name`, `split`, `revision` and `data_files` that `datasets.load_dataset` takes.
+    """
     path = str(entry["path"])
     split = str(entry.get("split") or "train")
     files = entry.get("data_files") or []
@@ -41,7 +44,7 @@ def _file(path: str, name: str, local: bool) -> str:
 
 
 def turns(user: str, assistant: str, system: str = "", opening: str = "", content: str = "message.content") -> str:
-    """A chat template from each role's text around `%s`. `</s>` stands for the tokenizer's EOS."""
+    """Make a chat template from each role's text around `%s`. `</s>` stands for the tokenizer's EOS."""
 
     def text(form: str) -> str:
         expressions = {"%s": content, "</s>": "eos_token"}

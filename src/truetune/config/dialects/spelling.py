@@ -15,7 +15,7 @@ def plain_key(key: object) -> str:
 
 
 def canonical(key: str) -> str:
-    """A setting's own name, from any spelling of it. Another key stays as it is."""
+    """Return a setting's own name, from any spelling of it. Another key stays as it is."""
     return ALIASES.get(plain_key(key), plain_key(key))
 
 
@@ -25,7 +25,10 @@ def is_setting(key: str) -> bool:
 
 
 def meant(typed: str, names: Iterable[str]) -> str | None:
-    """The name that `typed` misspells. One that only looks alike, as max_steps does min_steps, is never offered."""
+    """Return the name that `typed` misspells.
+
+    One that only looks alike, as max_steps does min_steps, is never offered.
+    """
     found = {canonical(name): name for name in names if _misspells(typed, name)}
     return next(iter(found)) if len(found) == 1 else None
 

@@ -248,7 +248,7 @@ IN_A_CONFIG: dict[str, Rule] = TABLE | {
 
 
 def trainer_defaults(translation: Translation) -> None:
-    """Those of `TrainingArguments` where truetune has others. A dialect's own defaults come first."""
+    """Take the defaults of `TrainingArguments` where truetune has others. A dialect's own come first."""
     if not translation.has("batch_size", "batch_tokens"):
         translation.default(per_device_train_batch_size=8)
     if not translation.values.get("max_steps"):
@@ -268,7 +268,10 @@ def trainer_defaults(translation: Translation) -> None:
 
 
 def without_unused(translation: Translation) -> None:
-    """The other trainers pass over what truetune's own files may not hold."""
+    """Leave out the settings that this run would not use.
+
+    The other trainers pass over what truetune's own files may not hold.
+    """
     if not translation.values.get("load_in_4bit"):
         translation.drop("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
     if not (translation.values.get("load_in_4bit") or translation.values.get("load_in_8bit")):
@@ -295,7 +298,10 @@ def add_target_parameters(translation: Translation, parameters: Raw) -> None:
 
 
 def continue_adapter(translation: Translation, adapter: str) -> None:
-    """The other trainers go on with the adapter as it was made, whatever the config says of a new one."""
+    """Make an earlier adapter the run's model.
+
+    The other trainers go on with the adapter as it was made, whatever the config says of a new one.
+    """
     if "model" in translation.fixed:
         return
     key = translation.key
@@ -323,6 +329,6 @@ def loraplus(translation: Translation) -> None:
 
 
 def held_out(translation: Translation, value: Raw) -> None:
-    """A share or a number of rows to evaluate on, where 0 is none."""
+    """Translate a share or a number of rows to evaluate on, where 0 is none."""
     if float(value):
         translation.set("eval_fraction", value)

@@ -104,14 +104,14 @@ class Translation:
         self.key = outer_key
 
     def section(self, name: str, entry: Mapping[str, Any], table: Mapping[str, Rule]) -> None:
-        """A nested mapping, with a table of its own."""
+        """Translate a nested mapping by a table of its own."""
         for key, value in entry.items():
             if value is not None:
                 rule = table.get(key) or table.get("*") or refused("truetune has nothing like it", unless=())
                 self.apply(f"{name}.{key}", rule, value)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A key as it was given. What is then set or refused is put down to it."""
+        """Return a key as it was given. What is then set or refused is put down to it."""
         self.key = key
         return self.given.get(key, default)
 
@@ -137,7 +137,7 @@ class Translation:
             self.set(name, raw)
 
     def default(self, **defaults: Any) -> None:
-        """The other trainer's defaults, for what the config leaves open."""
+        """Take the other trainer's defaults, for what the config leaves open."""
         for name, value in defaults.items():
             if name not in self.values:
                 self.key = f"{self.dialect.title}'s default"
@@ -158,7 +158,7 @@ class Translation:
         return any(name in self.values for name in names)
 
     def refuse(self, why: str, setting: str = "") -> None:
-        """A problem, unless the command line settles `setting`."""
+        """Record a problem, unless the command line settles `setting`."""
         if setting not in self.fixed:
             self._problem(f"{self.key}: {why}.")
 
@@ -184,7 +184,7 @@ class Translation:
 
 
 def is_on(value: Raw) -> bool:
-    """Whether a value asks for anything. A file's own values come as text."""
+    """Return whether a value asks for anything. A file's own values come as text."""
     return bool(value) and str(value).lower() not in (*_FALSE, "0.0", "none", "null")
 
 
@@ -196,13 +196,13 @@ def boolean(translation: Translation, value: Raw) -> bool:
 
 
 def words(value: Raw) -> list[str]:
-    """A list, or names joined by commas or spaces."""
+    """Read a list, or names joined by commas or spaces."""
     entries = value if isinstance(value, list | tuple) else [value]
     return " ".join(map(str, entries)).replace(",", " ").split()
 
 
 def by_commas(value: Raw) -> list[str]:
-    """A list, or names joined by commas. A name may hold spaces."""
+    """Read a list, or names joined by commas. A name may hold spaces."""
     entries = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(entry).strip() for entry in entries if str(entry).strip()]
 
@@ -213,16 +213,16 @@ def keys(rule: Rule, names: str) -> dict[str, Rule]:
 
 
 def ignored(translation: Translation, value: Raw) -> None:
-    """The rule of a key that changes nothing in the result."""
+    """Ignore a key that changes nothing in the result."""
     translation.ignored.append(translation.key)
 
 
 def later(translation: Translation, value: Raw) -> None:
-    """One of the dialect's finishing steps reads this key."""
+    """Leave a key for one of the dialect's finishing steps to read."""
 
 
 def refused(why: str, unless: tuple[Any, ...] = (), setting: str = "") -> Rule:
-    """A key that would change the result. It passes at one of the values `unless`, or with none named, when off."""
+    """Return a rule that refuses a key, except at one of the values `unless`, or with none named, when it is off."""
 
     def rule(translation: Translation, value: Raw) -> None:
         is_allowed = str(value).lower() in (str(each).lower() for each in unless)
@@ -235,7 +235,7 @@ def refused(why: str, unless: tuple[Any, ...] = (), setting: str = "") -> Rule:
 
 
 def differs(how: str) -> Rule:
-    """A key whose purpose truetune meets in another way."""
+    """Return the rule of a key whose purpose truetune meets in another way."""
 
     def rule(translation: Translation, value: Raw) -> None:
         if is_on(value):
@@ -247,7 +247,7 @@ def differs(how: str) -> Rule:
 
 
 def unless_usual(setting: str, usual: str) -> Rule:
-    """A key that becomes `setting`, except at the value that the setting has when it is left open."""
+    """Return a rule that sets `setting`, except to the value that it has when it is left open."""
 
     def rule(translation: Translation, value: Raw) -> None:
         if value != usual:
@@ -257,12 +257,12 @@ def unless_usual(setting: str, usual: str) -> Rule:
 
 
 def nested(table: Mapping[str, Rule]) -> Rule:
-    """A key whose value is a mapping, with a table of its own."""
+    """Return the rule of a key whose value is a mapping, with a table of its own."""
     return lambda translation, value: translation.section(translation.key, value, table)
 
 
 def switch(**settings: Any) -> Rule:
-    """A key that, when true, stands for these settings."""
+    """Return the rule of a key that, when true, stands for these settings."""
 
     def rule(translation: Translation, value: Raw) -> None:
         if boolean(translation, value):
@@ -273,7 +273,7 @@ def switch(**settings: Any) -> Rule:
 
 
 def secret(variable: str) -> Rule:
-    """A key that holds a secret, which belongs in this environment variable."""
+    """Return the rule of a key that holds a secret, which belongs in this environment variable."""
 
     def rule(translation: Translation, value: Raw) -> None:
         raise InputError(

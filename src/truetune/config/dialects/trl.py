@@ -40,7 +40,7 @@ def _loss_type(translation: Translation, value: Raw) -> None:
 
 
 def own_loss_type(translation: Translation) -> None:
-    """In truetune's own files and flags, `loss_type` also takes DPO's names, beside `objective: dpo` or alone."""
+    """Let `loss_type` in truetune's own files and flags take DPO's names, beside `objective: dpo` or alone."""
     value = translation.get("loss_type")
     if value is None:
         return
@@ -51,7 +51,7 @@ def own_loss_type(translation: Translation) -> None:
 
 
 def reward_funcs(translation: Translation, value: Raw) -> None:
-    """A dotted path, `package.module.name`, is `package.module:name` here."""
+    """Translate each dotted path, `package.module.name`, into `package.module:name`."""
     names = []
     for name in words(value):
         if name == "accuracy_reward":
@@ -155,7 +155,7 @@ def _as_given(translation: Translation, name: str, default: int) -> int:
 
 
 def steps_per_generation(translation: Translation, value: Raw) -> None:
-    """At TRL's default, a batch of rollouts serves one update, as it does here."""
+    """Accept only TRL's default, at which a batch of rollouts serves one update, as it does here."""
     accumulation = _as_given(translation, "gradient_accumulation_steps", 1)
     if int(value) != accumulation:
         translation.refuse(
@@ -173,7 +173,7 @@ def _generation_batch_size(translation: Translation, value: Raw) -> None:
 
 
 def vllm_server(translation: Translation, config: dict[str, Any], mode: str) -> None:
-    """`mode` is the other trainer's default for `vllm_mode`."""
+    """Translate the keys that name a vLLM server. `mode` is the other trainer's default for `vllm_mode`."""
     if is_on(config.get("use_vllm")) and (config.get("vllm_mode") or mode) == "server":
         host = str(config.get("vllm_server_host") or "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
         translation.default(vllm_server_base_url=f"http://{host}:{config.get('vllm_server_port') or 8000}")

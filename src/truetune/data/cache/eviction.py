@@ -49,7 +49,7 @@ def in_words(size: int) -> str:
 
 
 def entries() -> list[Entry]:
-    """The least recently used first."""
+    """List the cache's entries, the least recently used first."""
     found = []
     for folder in (cache_dir() / "tokens").glob("*/"):
         with suppress(OSError):  # another process has just removed it
@@ -59,7 +59,7 @@ def entries() -> list[Entry]:
 
 
 def hold(folder: Path) -> IO[bytes]:
-    """The entry is in use until the returned file is closed, or its process ends."""
+    """Mark an entry as in use, until the returned file is closed or its process ends."""
     file = (folder / "store.json").open("rb")
     if sys.platform != "win32":  # there, a folder with an open file cannot be renamed
         import fcntl

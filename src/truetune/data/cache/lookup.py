@@ -27,6 +27,7 @@ from truetune.notices import notice
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a hash of the rules by which the tokenizer encodes text."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules: object
     if backend is None:
@@ -129,7 +130,7 @@ def _code_digest() -> str:
 
 
 def code_files() -> list[Path]:
-    """The code that decides a store's contents. What the settings decide is in the key as values."""
+    """Return the code that decides a store's contents. What the settings decide is in the key as values."""
     data = Path(__file__).parents[1]
     package = data.parent
     return sorted([*data.rglob("*.py"), package / "core" / "tree.py", package / "compat.py"])

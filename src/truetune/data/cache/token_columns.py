@@ -41,7 +41,7 @@ def _rule_for(path: TokenPath, values: NDArray[Any]) -> str | None:
 
 
 def unpack_columns(path: TokenPath, schema: Sequence[Sequence[str]], stored: NDArray[np.uint8]) -> dict[str, Any]:
-    """`stored` begins with this path's bytes."""
+    """Read a path's per-token columns. `stored` begins with this path's bytes."""
     columns = {}
     at = 0
     for name, kind in schema:

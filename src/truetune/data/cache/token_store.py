@@ -346,7 +346,7 @@ class TokenStore:
         self.facts["fingerprint"] = hashlib.sha256(self.column("digest").tobytes()).hexdigest()
 
     def documents(self) -> tuple[Any, NDArray[np.int64]]:
-        """Of text: return the kept rows' tokens end to end, and where each row starts in them."""
+        """Return the kept rows' tokens end to end, and where each row starts in them."""
         if len(self.kept) == len(self.paths):
             return self.tokens, self.paths["start"]
         paths = self.paths[self.column("first_path")]

@@ -27,7 +27,7 @@ _folders: ContextVar[Sequence[Path] | None] = ContextVar("image_folders", defaul
 
 @contextmanager
 def only_from(folders: Sequence[Path]) -> Iterator[None]:
-    """As `FOLDERS_VARIABLE`, for what this thread reads."""
+    """Let this thread read images from these folders only, as `FOLDERS_VARIABLE` does for a process."""
     token = _folders.set(folders)
     try:
         yield
@@ -41,7 +41,7 @@ def name_of(source: ImageSource) -> str:
 
 
 def stamp(path: str) -> list[int] | None:
-    """What changes when the file does. None if it cannot be read."""
+    """Return what changes when the file does. None if it cannot be read."""
     try:
         status = _allowed(path).stat()
     except (OSError, ValueError, BadRow):
@@ -71,7 +71,7 @@ def digest_of(contents: bytes) -> int:
 
 
 def decode(contents: bytes, name: str) -> "PIL.Image.Image":
-    """A PIL image, turned as its EXIF data says."""
+    """Return a PIL image, turned as its EXIF data says."""
     pillow = require("PIL.Image", "vision", "An image")
     from PIL.ImageOps import exif_transpose
 

@@ -26,7 +26,7 @@ class ChatImages:
         self._images = [processor.examine(source) for source in chat.images]
 
     def expand(self, prompt: str, messages: list[Message]) -> str:
-        """The text of `messages`, with each image token replaced as the processor would."""
+        """Return the text of `messages`, with each image token replaced as the processor would."""
         first, *rest = prompt.split(self._processor.token)
         if len(rest) != sum(message["content"].count(MARK) for message in messages):
             raise Dropped(
@@ -35,7 +35,7 @@ class ChatImages:
         return first + "".join(expansion.text + text for (_, expansion), text in zip(self._images, rest, strict=False))
 
     def spans(self, ids: list[int]) -> tuple[ImageSpan, ...]:
-        """Of the images that `ids` reach. The last may be cut, far past `max_length`."""
+        """Return the spans of the images that `ids` reach. The last may be cut, far past `max_length`."""
         found = np.flatnonzero(np.asarray(ids) == self._processor.placeholder_id)
         spans = []
         for image, expansion in self._images:
@@ -53,7 +53,7 @@ def described(span: ImageSpan) -> dict[str, Any]:
 
 
 def with_captions(path: TokenPath, tokenizer: PreTrainedTokenizerBase) -> TokenPath:
-    """For people to read: each image's tokens give way to a few words about it."""
+    """Return the path for people to read: each image's tokens give way to a few words about it."""
     tokens = path.tokens
     trained = path.trained
     for start, end, image in reversed(path.images):

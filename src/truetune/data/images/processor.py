@@ -84,7 +84,7 @@ class ImageProcessor:
         return [self._found.configs, self.overrides]
 
     def differences(self, other: "ImageProcessor") -> list[str]:
-        """The settings in which two processors differ."""
+        """Return the settings in which two processors differ."""
         ours = self.own.image_processor.to_dict()
         theirs = other.own.image_processor.to_dict()
         return sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
@@ -138,7 +138,7 @@ class ImageProcessor:
         return Image(digest_of(contents), picture.size, source), self._expansions[picture.size]
 
     def pixels(self, image: Image) -> dict[str, Any]:
-        """The arguments of the model's forward that describe this image."""
+        """Return the arguments of the model's forward that describe this image."""
         try:
             contents = read_bytes(image.source)
             if digest_of(contents) != image.digest:
@@ -149,7 +149,7 @@ class ImageProcessor:
         return pixel_inputs(made)
 
     def probe(self) -> tuple[Image, dict[str, Any]]:
-        """A small picture for the start-up check, and all that the processor makes of it."""
+        """Return a small picture for the start-up check, and all that the processor makes of it."""
         pillow = require("PIL.Image", "vision", "An image")
         bands = [make("L").resize((160, 96)) for make in (pillow.linear_gradient, pillow.radial_gradient)]
         picture = pillow.merge("RGB", [*bands, bands[0].rotate(180)])
@@ -216,12 +216,15 @@ def attach_processor(tokenizer: "PreTrainedTokenizerBase", processor: ImageProce
 
 
 def processor_of(tokenizer: "PreTrainedTokenizerBase") -> ImageProcessor | None:
-    """None where the model takes no images."""
+    """Return the tokenizer's image processor, or None where the model takes no images."""
     return vars(tokenizer).get(_ATTRIBUTE)
 
 
 def use_processor_template(tokenizer: "PreTrainedTokenizerBase") -> None:
-    """Some vision models keep the template that shows images with their processor alone."""
+    """Give the tokenizer its processor's template, where it needs that.
+
+    Some vision models keep the template that shows images with their processor alone.
+    """
     processor = processor_of(tokenizer)
     if processor and "image" not in str(tokenizer.chat_template):
         with suppress(InputError):  # the first image reports it, and text needs no processor

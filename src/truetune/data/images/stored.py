@@ -21,7 +21,7 @@ _ROW_WEIGHT = 2**17  # in characters of text that take as long, and as much memo
 
 
 def pack_images(tree: Tree) -> bytes:
-    """A line of JSON, then the bytes of each embedded image."""
+    """Return a line of JSON, then the bytes of each embedded image."""
     images = tree.images
     if not images:
         return b""
@@ -55,7 +55,7 @@ def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
 
 
 def images_as_text(path: TokenPath) -> str:
-    """For a checkpoint's JSON."""
+    """Return a path's images as text, for a checkpoint's JSON."""
     return base64.b64encode(pack_images(Tree((path,)))).decode()
 
 
@@ -65,7 +65,7 @@ def with_images_from_text(path: TokenPath, text: str) -> TokenPath:
 
 
 def file_stamps(row: Row) -> bytes:
-    """A line for each image file that the row names, whether or not it is kept."""
+    """Return a line for each image file that the row names, whether or not it is kept."""
     return b"".join(
         json.dumps([path, stamp(path)]).encode() + b"\n" for path in images_of(row) if isinstance(path, str)
     )

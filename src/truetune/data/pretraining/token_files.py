@@ -51,7 +51,7 @@ class _Corpus:
 
 
 def is_token_file(source: Source | str) -> bool:
-    """Whether this names Megatron data: a prefix, either file of a pair, or a folder or glob of pairs."""
+    """Return whether this names Megatron data: a prefix, either file of a pair, or a folder or glob of pairs."""
     return bool(_prefixes(source if isinstance(source, str) else source.path))
 
 

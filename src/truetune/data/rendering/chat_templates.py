@@ -77,7 +77,7 @@ def need_eos(tokenizer: "PreTrainedTokenizerBase") -> None:
 
 
 def is_inline(choice: str) -> bool:
-    """Whether it is a template's own text, which is never opened as a file."""
+    """Return whether it is a template's own text, which is never opened as a file."""
     return "{{" in choice or "{%" in choice
 
 

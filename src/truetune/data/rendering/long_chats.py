@@ -27,7 +27,7 @@ class _Rewritten(Exception):
 
 
 def growing_path(turns: Turns, chat: Chat, answers: list[int], limit: int) -> TokenPath | None:
-    """The chat up to the first prompt that fills `limit`, or None if its answers must be rendered one by one."""
+    """Return the chat up to the first prompt that fills `limit`, or None if its answers must be rendered one by one."""
     with suppress(_Rewritten, Dropped):
         return _path(turns, chat, answers, limit)
     return None

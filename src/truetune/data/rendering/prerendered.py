@@ -22,7 +22,7 @@ class Prerendered:
         self._user_end = self._after[: closing.end()] if closing else ""
 
     def prompt(self, text: str) -> str | None:
-        """`text` as inference would show it, or None if it is a plain prompt."""
+        """Return `text` as inference would show it, or None if it is a plain prompt."""
         if not self._user_header or not self._answer_header or self._user_header not in text:
             return None
         body = text.removeprefix(self._bos)
@@ -35,7 +35,7 @@ class Prerendered:
         return None
 
     def chat(self, text: str) -> str | None:
-        """`text` through the one token that ends its last turn, or None if it is not a whole rendered chat."""
+        """Return `text` through the one token that ends its last turn, or None if it is not a whole rendered chat."""
         if not self._user_header or not self._answer_header or self._answer_header not in text:
             return None
         template = self._template
@@ -52,7 +52,7 @@ class Prerendered:
         return self._bos + body + ("" if body.endswith(closing) else template.closing)
 
     def words(self, answer: str) -> str:
-        """The answer to such a prompt, without the turn's end, which it may or may not have."""
+        """Read a list, or names joined by commas or spaces."""
         template = self._template
         for closing in (template.closing + template.ending.surplus, template.closing):
             if closing.strip() and answer.rstrip().endswith(closing.strip()):

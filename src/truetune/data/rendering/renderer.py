@@ -351,12 +351,12 @@ class Renderer:
 
 
 def _is_long(chat: Chat) -> bool:
-    """Whether `long_chats` is worth trying, and can take the chat."""
+    """Return whether `long_chats` is worth trying, and can take the chat."""
     return len(chat.messages) > 2 * long_chats.LONG and not chat.images and chat.finished
 
 
 def _is_past(limit: int, prompt_length: int, follows_user: bool) -> bool:
-    """Whether all later prompts are over `limit`. A template shortens history only when the user speaks."""
+    """Return whether all later prompts are over `limit`. A template shortens history only when the user speaks."""
     return prompt_length >= (limit if follows_user else 8 * limit)
 
 

@@ -96,7 +96,7 @@ class Template:
             raise BadRow("the chat template fails with its `chat_template_kwargs`") from None
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """What `apply_chat_template` gives for messages that went through `adapt`."""
+        """Return what `apply_chat_template` gives for messages that went through `adapt`."""
         try:
             template = self._with_tools if tools else self._plain
             return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
@@ -104,7 +104,7 @@ class Template:
             raise Dropped(f"refused by the chat template ({first_line(error):.150})", OTHER_TEMPLATE) from None
 
     def adapt(self, messages: list[Message], style: CallStyle | None = None) -> list[Message]:
-        """The messages in the form that this template takes."""
+        """Return the messages in the form that this template takes."""
         if any("tool_calls" in message for message in messages):
             messages = _with_calls(messages, style or self._call_style)
         return [self._with_content(_with_reasoning_keys(message)) for message in messages]

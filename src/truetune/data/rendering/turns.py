@@ -161,7 +161,10 @@ def _lost(what: str) -> Reason:
 
 
 def _holds(text: str, content: str) -> bool:
-    """Whether all the words of `content` are in `text`, in order. Templates may change the space between them."""
+    """Return whether all the words of `content` are in `text`, in order.
+
+    Templates may change the space between them.
+    """
     if content.strip() in text:
         return True
     at = 0

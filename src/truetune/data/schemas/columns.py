@@ -110,11 +110,11 @@ class ShapeFinder:
         self._last_fit: Fit | None = None
 
     def knows(self, name: str) -> bool:
-        """Whether a column of this name can be read."""
+        """Return whether a column of this name can be read."""
         return is_usual_name(name) or tidy(name) in self._named
 
     def names(self, part: str) -> bool:
-        """Whether the user said which column plays `part`."""
+        """Return whether the user said which column plays `part`."""
         return part in self._named_parts
 
     def read(self, value: object, folder: Path = Path()) -> tuple[Row, str]:
@@ -265,7 +265,7 @@ class ShapeFinder:
 
 
 def is_usual_name(name: str) -> bool:
-    """Whether a column of this name is read with no `columns` to name it."""
+    """Return whether a column of this name is read with no `columns` to name it."""
     return tidy(name) in _KNOWN
 
 

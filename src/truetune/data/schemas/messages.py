@@ -88,12 +88,12 @@ def _characters(value: object) -> int:
 
 
 def spells_messages(value: object) -> bool:
-    """Whether `value` is a list of messages that was written as a string."""
+    """Return whether `value` is a list of messages that was written as a string."""
     return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
 
 
 def note_brackets(value: object, what: str) -> None:
-    """A chat, a message or its parts, saved as a string. That may be meant, so it stays text."""
+    """Note a string that looks like a chat, a message or its parts. That may be meant, so it stays text."""
     if isinstance(value, str) and (_WRITTEN_STRUCTURE.match(value) or spells_messages(value)):
         note(f"{what} looks like messages or their parts, but is read as text, with its brackets")
 
@@ -125,7 +125,7 @@ def read_messages(value: object, column: str) -> list[Message]:
 
 
 def read_system(value: list[Any] | dict[str, Any]) -> str:
-    """A `system` column that holds parts, or a message."""
+    """Read a `system` column that holds parts, or a message."""
     if isinstance(value, dict):
         with Fields(value, "message") as fields:
             fields.take("role")
@@ -137,7 +137,7 @@ def read_system(value: list[Any] | dict[str, Any]) -> str:
 
 
 def read_transcript(text: str) -> list[Message] | None:
-    """The messages of a `Human: ... Assistant: ...` transcript, or None for other text."""
+    """Return the messages of a `Human: ... Assistant: ...` transcript, or None for other text."""
     before, *turns = _SPEAKER.split(text)
     if before or turns[:1] != ["Human"] or "Assistant" not in turns[::2]:
         return None

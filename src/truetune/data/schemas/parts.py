@@ -49,7 +49,10 @@ def read_content(value: object) -> Content:
 
 
 def trained_marks(fields: Fields) -> dict[str, bool]:
-    """Each trainer has its own key for a message or a part that is context only."""
+    """Return the keys that say whether this is trained.
+
+    Each trainer has its own key for a message or a part that is context only.
+    """
     marks = {}
     for key in filter(fields.__contains__, _TRAINED_KEYS):
         value = fields.take(key)
@@ -61,7 +64,7 @@ def trained_marks(fields: Fields) -> dict[str, bool]:
 
 
 def tool_output(value: object) -> Any:
-    """What a tool returned is JSON, unless it is text or parts."""
+    """Return what a tool gave as JSON, unless it is text or parts."""
     kinds = (*_TEXT, *_MEDIA, "tool_result")
     if isinstance(value, list) and any(isinstance(part, dict) and _is_part(part, kinds) for part in value):
         return value

@@ -30,8 +30,13 @@ class Reference(NamedTuple):
 
 
 class PromptFinder(ShapeFinder):
+    """Finds the prompt, and any reference answer, in a source's rows."""
+
     def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, Reference | None]:
-        """What is asked, and the row's own answer if it has one. It is `optional` where an environment can ask."""
+        """Return what is asked, and the row's own answer if it has one.
+
+        It is `optional` where an environment can ask.
+        """
         images = RowImages(folder)
         columns = images.take(self._columns_of(value), self._image_columns, self.knows)
         question, reference = self._question(columns, optional)
@@ -89,6 +94,7 @@ class PromptFinder(ShapeFinder):
 
 
 def is_blank(question: Question) -> bool:
+    """Return whether the question is a chat with no text in any message."""
     return isinstance(question, Chat) and not any(message["content"].strip() for message in question.messages)
 
 

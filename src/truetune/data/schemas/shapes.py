@@ -287,7 +287,7 @@ def _read_tokens(shape: Shape, row: Columns) -> Row:
 
 
 def token_columns(row: Columns, others: Columns) -> dict[str, list[float]]:
-    """The columns of a token row that hold a number for each token, without its padding."""
+    """Return the columns of a token row that hold a number for each token, without its padding."""
     ids = _whole_numbers(row, "input_ids")
     real = _whole_numbers(row, "attention_mask") if "attention_mask" in row else [1] * len(ids)
     return {

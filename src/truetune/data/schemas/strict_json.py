@@ -81,7 +81,7 @@ def parse(text: str) -> Any:
 
 
 def embedded(value: object, what: str) -> Any:
-    """A list or object, which a table's cell holds as JSON text."""
+    """Return a list or object, which a table's cell holds as JSON text."""
     if not isinstance(value, str):
         return value
     try:

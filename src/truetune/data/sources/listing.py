@@ -43,7 +43,7 @@ class Listing:
             self.leave_out("workbooks beside other data", lambda name: format_named(Path(name)) == "xlsx")
 
     def keep_one_format(self) -> None:
-        """The commonest, as on the Hub. Text files beside rows are notes, however many."""
+        """Keep the files of the commonest format, as on the Hub. Text files beside rows are notes, however many."""
         counts = self.formats()
         best = max(
             counts, key=lambda name: (name != "text", counts[name], name == "parquet", name == "json"), default=""

@@ -22,7 +22,7 @@ def in_number_order(names: Iterable[str]) -> list[str]:
 
 
 def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
-    """`evaluation` prefers the validation or test split, where the source names none."""
+    """Choose the split to read. `evaluation` prefers the validation or test split, where the source names none."""
     wanted = ["validation", "test"] if evaluation else ["train"]
     if source.split:
         wanted = [source.split]
@@ -39,7 +39,10 @@ def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
 
 
 def files_of_split(names: list[str], source: Source, evaluation: bool) -> list[str]:
-    """A folder with train.jsonl and test.jsonl has splits, and the test rows must not be trained on."""
+    """Return the files of the split that is wanted.
+
+    A folder with train.jsonl and test.jsonl has splits, and the test rows must not be trained on.
+    """
     splits = _by_shard_name(names) or _by_word(names, source.split or "train")
     if source.split or len(splits) > 1:
         splits = splits or {"train": names}
@@ -49,7 +52,7 @@ def files_of_split(names: list[str], source: Source, evaluation: bool) -> list[s
 
 
 def say_mixed_splits(names: list[str], source: Source, evaluation: bool) -> None:
-    """All of `names` are read. Say so where one is named as a split that does not belong."""
+    """Say where one of `names`, which are all read, is named as a split that does not belong."""
     splits = _by_word(names, "train")
     held_out = [*splits.get("test", ()), *splits.get("validation", ())]
     if evaluation and len(splits) > 1 and "train" in splits:

@@ -119,7 +119,7 @@ class TextEncoder:
 
     @staticmethod
     def is_whole(ids: list[int], limit: int) -> bool:
-        """Whether ids from `encode_within` are sure to be those of all the text."""
+        """Return whether ids from `encode_within` are sure to be those of all the text."""
         return len(ids) <= limit + _SPARE_TOKENS
 
     def extend(self, prompt: str, prompt_ids: list[int], answer: str) -> list[int]:

@@ -19,7 +19,7 @@ _LIKELY_BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
 
 
 def encode_in_pieces(encode: Encode, texts: Sequence[str], size: int = PIECE_CHARACTERS) -> list[NDArray[np.int32]]:
-    """The ids that `encode(texts)` gives. `encode` must add no start or end token.
+    """Return the ids that `encode(texts)` gives. `encode` must add no start or end token.
 
     A piece is encoded after a little of the text before it, whose tokens are then left off. So a tokenizer that
     treats the start of a text specially, as SentencePiece does, gives the same ids too.

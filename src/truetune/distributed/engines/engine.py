@@ -81,7 +81,7 @@ class Engine:
         return norm_of(gradients_of(self.trained)).to(self.world.device)
 
     def update(self, learning_rate: float, gradient_factor: float) -> None:
-        """One optimizer step, on the gradients times `gradient_factor`."""
+        """Take one optimizer step, on the gradients times `gradient_factor`."""
         self._set_learning_rate(learning_rate)
         scaled_step(self.optimizer, gradients_of(self.trained), gradient_factor)
         self.optimizer.zero_grad()  # the model's own walks every module, while a GPU has nothing to do
@@ -103,7 +103,7 @@ class Engine:
         load_state(read(folder), self.trained, self.optimizer, self.world)
 
     def whole_model(self, scratch: Path) -> PreTrainedModel | None:
-        """A model that holds all that is to be saved. Every rank calls this, and the main one gets it."""
+        """Return a model that holds all that is to be saved. Every rank calls this, and the main one gets it."""
         return self.scorer.model
 
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:

@@ -72,7 +72,7 @@ def _sum(bucket: list[Tensor], group: ProcessGroup | None) -> None:
 
 
 def first_owners(parameters: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:
-    """For each parameter, the lowest rank that holds each of its parts."""
+    """Return, for each parameter, the lowest rank that holds each of its parts."""
     owners: dict[str, dict[ShardSpec, int]] = defaultdict(dict)
     for rank, specs in enumerate(mesh.gather({each.name: each.spec for each in parameters})):
         for name, spec in specs.items():
@@ -111,7 +111,7 @@ def _receive(part: Tensor, rank: int, mesh: Mesh) -> Tensor:
 
 
 def on_disk(like: Tensor, folder: Path) -> Tensor:
-    """An empty tensor in a file that has no name, so that a model larger than memory can be gathered."""
+    """Return an empty tensor in a file that has no name, so that a model larger than memory can be gathered."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix=files.PARTIAL_PREFIX) as file:
         if hasattr(os, "posix_fallocate"):  # on a full disk, fail here rather than at a later page fault
             os.posix_fallocate(file.fileno(), 0, max(like.nbytes, 1))
@@ -119,7 +119,10 @@ def on_disk(like: Tensor, folder: Path) -> Tensor:
 
 
 def saved_names(model: nn.Module) -> list[str]:
-    """With an adapter, the frozen weights of the blocks are not part of the result."""
+    """Return the names of the weights that a result needs.
+
+    With an adapter, the frozen weights of the blocks are not part of the result.
+    """
     adapted = hasattr(model, "peft_config")
     names = (name for name, _ in model.named_parameters())
     return [name for name in names if not adapted or ".default" in name or in_block(name) is None]

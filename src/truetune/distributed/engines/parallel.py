@@ -42,7 +42,10 @@ class ReplicatedEngine(Engine):
         sum_gradients(self.trained, self.world)
 
     def gradient_norm(self) -> Tensor:
-        """Each value counts once, and every rank gets the same bits, since all must clip and stop alike."""
+        """Return the norm of the whole model's gradient.
+
+        Each value counts once, and every rank gets the same bits, since all must clip and stop alike.
+        """
         square = norm_of(gradients_of(self._counted)).cpu().double().square()
         torch.distributed.all_reduce(square, group=self.world.control)
         return square.sqrt().float()

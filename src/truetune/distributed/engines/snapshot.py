@@ -35,7 +35,7 @@ def take_snapshot(engine: Engine) -> Snapshot:
 
 
 def restore_snapshot(engine: Engine, snapshot: Snapshot) -> None:
-    """Every rank checks its own first, so nothing changes unless all of them fit."""
+    """Load a snapshot into the engine. Every rank checks its own first, so nothing changes unless all of them fit."""
     _check_holds_state(engine)
     mismatch = engine.world.agree(_mismatch(engine, snapshot))
     if mismatch:

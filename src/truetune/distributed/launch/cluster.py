@@ -49,7 +49,7 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
 
 
 def first_host(hosts: str) -> str:
-    """The first name in a Slurm list such as `gpu[07-09,12],login1`."""
+    """Return the first name in a Slurm list such as `gpu[07-09,12],login1`."""
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
     if not first:
         raise InputError("Slurm does not say which machines the job has. Set MASTER_ADDR to the first one's name.")
@@ -57,7 +57,10 @@ def first_host(hosts: str) -> str:
 
 
 def interface_towards(address: str) -> str | None:
-    """The network interface by which this machine reaches `address`, unless that is loopback. Nothing is sent."""
+    """Return the network interface by which this machine reaches `address`, unless that is loopback.
+
+    Nothing is sent.
+    """
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 1))

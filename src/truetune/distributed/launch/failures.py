@@ -52,7 +52,7 @@ def store_prefix(call: int, restart: str = "0") -> str:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """Whether this is only the echo of something that happened to another worker."""
+    """Return whether this is only the echo of something that happened to another worker."""
     library_error = isinstance(error, RuntimeError) and not isinstance(error, TruetuneError)
     return library_error and any(words in str(error) for words in _LOST_CONTACT)
 

@@ -93,7 +93,10 @@ def launch(function: str, config: RunConfig, count: int, *arguments: Any, relay:
 
 
 def serve(descriptor: int) -> NoReturn:
-    """A worker's whole life. The open file holds its task, and takes its outcome."""
+    """Be the child process, until it ends.
+
+    A worker's whole life. The open file holds its task, and takes its outcome.
+    """
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     task_file = os.fdopen(descriptor, "r+b")
     status = 0

@@ -88,7 +88,7 @@ def describe_stop_tokens(tokenizer: PreTrainedTokenizerBase, stops: list[int]) -
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerBase, chat: bool) -> bool:
-    """Whether every input starts with BOS: plain text, and a chat too."""
+    """Return whether every input starts with BOS: plain text, and a chat too."""
     bos = [tokenizer.bos_token_id]
     return tokenizer("a")["input_ids"][:1] == bos and (not chat or _chat_prompt(tokenizer)[:1] == bos)
 

@@ -44,7 +44,7 @@ DecodeKernel = Callable[[Tensor, Tensor, Tensor, KVCache, int, Rows, AttentionCa
 def gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: KVCache, layer: int, rows: Rows, call: AttentionCall
 ) -> Tensor:
-    """The portable kernel, and the reference implementation of the others."""
+    """Attend to the cache in plain code. This is the reference for the other kernels."""
     cache.store(layer, rows.slot, key, value)
     plan = ("gathered", call.window, call.chunk)
     if plan not in rows.plans:

@@ -11,7 +11,7 @@ class Decoder(Protocol):
     """It forgets a rollout once that is `done`."""
 
     def add(self, rollouts: list[Rollout]) -> None:
-        """Those of one prompt."""
+        """Take on the rollouts of one prompt."""
 
     def step(self) -> tuple[list[Rollout], Tensor]:
-        """Some of its rollouts, and the logits of each one's next token. Those last until the next step."""
+        """Return some of its rollouts, and the logits of each one's next token. Those last until the next step."""

@@ -71,7 +71,7 @@ class KVCache:
         self.slots = slots
 
     def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        """`key` and `value` are `[1, key heads, tokens, size]`."""
+        """Write keys and values into a layer's slots. `key` and `value` are `[1, key heads, tokens, size]`."""
         self.keys[layer].index_copy_(1, slots, key[0].to(self.keys[layer].dtype))
         self.values[layer].index_copy_(1, slots, value[0].to(self.values[layer].dtype))
 

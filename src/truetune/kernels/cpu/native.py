@@ -30,7 +30,7 @@ def library() -> ctypes.CDLL:
 
 
 def supports(tensor: Tensor) -> bool:
-    """Whether the kernels can read this tensor's memory. Subclasses, such as shards, are not what they seem."""
+    """Return whether the kernels can read this tensor's memory. Subclasses, such as shards, are not what they seem."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype in DTYPES
 
 

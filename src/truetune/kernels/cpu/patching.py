@@ -8,7 +8,7 @@ from truetune.kernels.cpu import native
 
 
 def takes(x: Tensor) -> bool:
-    """Whether this input is for the kernels. Token-by-token generation and compiled code keep torch's own."""
+    """Return whether this input is for the kernels. Token-by-token generation and compiled code keep torch's own."""
     return not torch.compiler.is_compiling() and native.supports(x) and x.dim() > 1 and x.shape[-2] > 1
 
 

@@ -56,6 +56,9 @@ def plain_product(terms: Sequence[Term], dtype: torch.dtype, out: Tensor, start:
 
 @cache
 def beats_torch(dtype: torch.dtype) -> bool:
-    """The kernel is tuned for x86 vectors. Matrix units (AMX) and other processors are left to torch's libraries."""
+    """Return whether to use the native product.
+
+    The kernel is tuned for x86 vectors. Matrix units (AMX) and other processors are left to torch's libraries.
+    """
     features = cpu_features()
     return "avx2" in features and not (dtype is torch.bfloat16 and "amx_bf16" in features)

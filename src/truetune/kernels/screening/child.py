@@ -138,7 +138,10 @@ _SERVE = f"import os; events = os.dup(1); os.dup2(2, 1); from {__name__} import 
 
 
 def serve(descriptor: int) -> NoReturn:
-    """The child's whole life. Its task comes on stdin, and it writes a line of JSON for each event."""
+    """Be the child process, until it ends.
+
+    The child's whole life. Its task comes on stdin, and it writes a line of JSON for each event.
+    """
     events = os.fdopen(descriptor, "w")
 
     def tell(kind: str, value: object = None) -> None:

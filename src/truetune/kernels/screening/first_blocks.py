@@ -73,7 +73,7 @@ class FirstBlocks:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
     def subject(self, memory_share: float = 1.0) -> Subject:
-        """`memory_share` is how much of the card the child may take."""
+        """Return the blocks to screen. `memory_share` is how much of the card the child may take."""
         tokens = min(self._kernels.passes.pass_tokens, _MOST_TIMED_TOKENS)
         title = (
             f"{self._spec.config.model_type}, {self._blocks} of {self._layers} blocks, "

@@ -27,7 +27,10 @@ def packed_kind(config: PretrainedConfig, quantization: Quantization | None, ada
 
 @contextmanager
 def packing_experts(kind: str | None, device: torch.device) -> Iterator[None]:
-    """Each stack is packed as the loader hands it to its module, so that no more than one is ever whole."""
+    """Pack the experts that load inside the block.
+
+    Each stack is packed as the loader hands it to its module, so that no more than one is ever whole.
+    """
     watched: list[Experts] = []
 
     def watch(_parent: nn.Module, _name: str, child: Experts) -> None:
@@ -62,14 +65,14 @@ def packed_stacks(model: nn.Module) -> Iterator[tuple[Experts, str, PackedFormat
 
 
 def hidden_weights(model: nn.Module) -> int:
-    """How many more weights the packed stacks hold than bytes."""
+    """Return how many more weights the packed stacks hold than bytes."""
     stacks = ((getattr(experts, name), packed.shape) for experts, name, packed in packed_stacks(model))
     return sum(len(rows) * shape[0] * shape[1] - rows.numel() for rows, shape in stacks)
 
 
 @contextmanager
 def shown_whole(model: nn.Module) -> Iterator[None]:
-    """For peft, which sizes an adapter by the stack: stand-ins of the whole shape, which take no memory."""
+    """Show peft, which sizes an adapter by the stack, stand-ins of the whole shape that take no memory."""
     stacks = [(experts, name, packed, own_parameters(experts)[name]) for experts, name, packed in packed_stacks(model)]
     for experts, name, packed, rows in stacks:
         blank = rows.new_zeros((), dtype=packed.dtype).expand(len(rows), *packed.shape)

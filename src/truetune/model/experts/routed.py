@@ -21,12 +21,12 @@ _ALIGNMENT = 8  # of a grouped product's rows, in 16-bit numbers
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts."""
+    """Return whether it follows transformers' interface for experts."""
     return "is_transposed" in vars(module) and has_expert_gate(module)
 
 
 def has_stacked_adapter(module: Wrapper) -> bool:
-    """Whether it is peft's wrapper around experts."""
+    """Return whether it is peft's wrapper around experts."""
     return hasattr(module, "parameter_name") and is_experts(module.get_base_layer())
 
 
@@ -68,7 +68,7 @@ class Groups:
         return self.ends.diff(prepend=self.ends.new_zeros(1)).tolist()
 
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Each row of `x` times its expert's matrix of `[experts, inputs, outputs]`."""
+        """Return each row of `x` times its expert's matrix of `[experts, inputs, outputs]`."""
         if self._kernel is not None and x.element_size() == 2 and len(x) > 0:
             return self._kernel(x, matrices, self.ends)
         if has_grouped_kernel(x) and not any(size % _ALIGNMENT for size in matrices.shape[1:]):

@@ -65,7 +65,7 @@ def attending(mask: TreeMask) -> Iterator[None]:
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-    """The portable kernel, and the reference for every faster one: a segment at a time."""
+    """Attend a segment at a time. This is the portable kernel, and the reference for every faster one."""
     segments = call.segments
     if segments.shares_keys:
         if "key_index" not in segments.plans:
@@ -81,7 +81,7 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
 
 
 def visible(query_positions: Tensor, key_positions: Tensor, call: AttentionCall) -> Tensor:
-    """Which keys on its own path each query sees."""
+    """Return which keys on its own path each query sees."""
     seen = key_positions <= query_positions
     if call.window:
         seen = seen & (key_positions > query_positions - call.window)

@@ -40,7 +40,7 @@ class Balance:
 
 
 def token_weights(batch: Batch) -> Tensor:
-    """`[tokens]`: 0 for padding. Padded rows that repeat their example's beginning divide it among them."""
+    """Return a weight for each token: 0 for padding. Padded rows that repeat their example's beginning divide it."""
     owners = batch.token_example
     weights = (owners >= 0).flatten().float()
     if batch.segments is None:

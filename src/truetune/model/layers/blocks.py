@@ -25,13 +25,13 @@ def in_block(name: str) -> InBlock | None:
 
 
 def block_lists(model: nn.Module) -> list[nn.ModuleList]:
-    """The outermost lists of modules. A text model has one: its layers."""
+    """Return the outermost lists of modules. A text model has one: its layers."""
     lists = ((name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
     return [module for name, module in lists if in_block(name) is None]
 
 
 def parameter_places(model: nn.Module) -> dict[nn.Parameter, list[tuple[Any, str]]]:
-    """Each parameter's module and attribute. A tied one has several."""
+    """Return each parameter's module and attribute. A tied one has several."""
     places = defaultdict(list)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):

@@ -27,7 +27,7 @@ class AttentionDropout(NamedTuple):
 
 
 def plain_drop(values: Tensor, pool: Tensor, offsets: Tensor, scale: float) -> Tensor:
-    """Each row of `values` keeps what the pool says from the row's offset on."""
+    """Apply dropout in plain code. Each row of `values` keeps what the pool says from the row's offset on."""
     kept = pool.unfold(0, values.shape[-1], 1).index_select(0, offsets)
     return values * kept.view(values.shape) * scale
 
@@ -66,7 +66,7 @@ class KeyedDropout:
         return self._pools[probability, device]
 
     def offsets(self, module: nn.Module, streams: int = 1) -> Tensor:
-        """`[streams, tokens]` places in the pool."""
+        """Return `[streams, tokens]` places in the pool."""
         assert self.token_keys is not None
         salt = zlib.crc32(self.step.to_bytes(8, "little"), self._salts.get(id(module), 0)) >> 1
         stream = torch.arange(streams, device=self.token_keys.device)[:, None]

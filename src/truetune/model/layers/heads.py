@@ -82,7 +82,7 @@ Sweep = Callable[..., tuple[Tensor, tuple[Tensor | None, ...]]]
 def plain_softmax(
     logits: Tensor, targets: Tensor, transform: LogitTransform, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The portable `SoftmaxKernel`, and the reference for every faster one."""
+    """Serve as the portable `SoftmaxKernel`, and the reference for every faster one."""
     shaped = transform(logits.float())
     all_log_probs = shaped.log_softmax(1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
@@ -112,7 +112,7 @@ def swept_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCa
 
 
 def module_head(hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, call: HeadCall) -> Tensor:
-    """For a head that is more than a matrix, such as one with an adapter. Its logits are redone in the backward."""
+    """Run a head that is more than a matrix, such as one with an adapter. Its logits are redone in the backward."""
 
     def chunk(rows: Tensor, targets: Tensor) -> Tensor:
         return pick(call.transform(head(rows).float()), targets)

@@ -130,7 +130,7 @@ def has_delta_rule(model: nn.Module) -> bool:
 
 
 def packs_recurrence(model: nn.Module) -> bool:
-    """Whether the model's recurrent layers are all of the kinds that this file knows."""
+    """Return whether the model's recurrent layers are all of the kinds that this file knows."""
     scanning = [vars(sys.modules[type(module).__module__]) for module in model.modules() if hasattr(module, "A_log")]
     return is_recurrent(model) and all(names.keys() & {_DELTA_RULE, _MAMBA2} for names in scanning)
 
@@ -143,7 +143,10 @@ def tree_convolution(
     *arguments: Any,
     **keywords: Any,
 ) -> Tensor:
-    """Each segment gets its last few ancestors in front of it, or zeros. `hidden_states` is `[1, channels, tokens]`."""
+    """Convolve over a tree of segments.
+
+    Each segment gets its last few ancestors in front of it, or zeros. `hidden_states` is `[1, channels, tokens]`.
+    """
     keywords = {name: keywords[name] for name in keywords.keys() & {"bias", "activation", "dilation"}}
     reach = (weight.shape[-1] - 1) * keywords.get("dilation", 1)
     if ("convolution", reach) not in segments.plans:
@@ -164,7 +167,7 @@ def tree_delta_rule(
     beta: Tensor,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    """The gated delta rule over a tree, by a variable-length `kernel` if there is one, or else by `plain`."""
+    """Return the gated delta rule over a tree, by a variable-length `kernel` if there is one, or else by `plain`."""
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": keywords.get("use_qk_l2norm_in_kernel", False)}
     groups = value.shape[2] // key.shape[2]
     if groups > 1:

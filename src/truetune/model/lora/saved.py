@@ -223,7 +223,7 @@ def _check_still_tied(learned: Learned, model: PreTrainedModel, spec: ModelSpec)
 
 
 def lora_layers(model: nn.Module) -> Iterator[tuple[str, LoraLayer]]:
-    """Each adapted layer, by the name of the module or the stacked weight that it adapts."""
+    """Yield each adapted layer, by the name of the module or the stacked weight that it adapts."""
     for name, layer in _wrappers(model, LoraLayer).items():
         name = name.replace(".base_layer", "")
         if hasattr(layer, "parameter_name"):

@@ -123,7 +123,7 @@ def _by_pattern(pattern: str, names: Iterable[str]) -> frozenset[str]:
 
 
 def find_whole(model: PreTrainedModel, asked: Sequence[str]) -> set[str]:
-    """What `modules_to_save` names. Of a tied embedding and head, either stands for both."""
+    """Return what `modules_to_save` names. Of a tied embedding and head, either stands for both."""
     modules = {name: module for name, module in text_modules(model).items() if name and list(module.parameters())}
     for name in asked:
         if not matching(modules, [name]):
@@ -136,7 +136,7 @@ def find_whole(model: PreTrainedModel, asked: Sequence[str]) -> set[str]:
 
 
 def table_names(model: PreTrainedModel) -> list[str]:
-    """The embedding's name, and the head's."""
+    """Return the embedding's name, and the head's."""
     names = {module: name for name, module in model.named_modules()}
     return [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table in names]
 

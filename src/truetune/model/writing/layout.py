@@ -159,7 +159,7 @@ def _blank(like: Tensor) -> Tensor:
 
 
 def _loads_as(base: Tensor, value: Tensor) -> bool:
-    """Whether `value` is what loading `base` gives."""
+    """Return whether `value` is what loading `base` gives."""
     plain = base.dtype in _PLAIN or base.dtype == value.dtype
     return plain and base.shape == value.shape and torch.equal(value_of(base).to(value.dtype), value_of(value))
 

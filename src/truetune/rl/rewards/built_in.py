@@ -15,6 +15,7 @@ Reference = str | Sequence[str] | None  # one right answer, or several of which 
 
 
 def built_in(name: str) -> Callable[..., Sequence[float | None]]:
+    """Return the built-in reward function of this name."""
     if name.startswith(REGEX):
         return _regex(name.removeprefix(REGEX))
     if name == "math":

@@ -89,6 +89,7 @@ class MathJudge:
 
 @cache
 def shared_judge() -> MathJudge:
+    """Return this process's judge, which is closed at exit."""
     judge = MathJudge()
     atexit.register(judge.close)
     return judge

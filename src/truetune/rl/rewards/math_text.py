@@ -37,6 +37,8 @@ _SYMBOLS = str.maketrans(
 
 
 class MathText(NamedTuple):
+    """An answer as math-verify is to get it."""
+
     text: str
     is_latex: bool  # it is one expression, with no delimiters. Otherwise it is prose that may hold one.
     unit: str = ""  # that was taken off the text
@@ -78,7 +80,10 @@ def leading_latex(text: str) -> MathText | None:
 
 
 def as_prose(text: str) -> MathText:
-    """In prose, math-verify would read `1e-5`, `2 x 10^{-5}` and `12:30` as one of their numbers."""
+    """Write a text's numbers so that math-verify reads them whole.
+
+    In prose, math-verify would read `1e-5`, `2 x 10^{-5}` and `12:30` as one of their numbers.
+    """
     if not _DELIMITED.search(text):
         text = _SCIENTIFIC.sub(_as_power_of_ten, text)
         text = _TIMES_TEN.sub(lambda number: f"${_as_power_of_ten(number)}$", text)

@@ -82,6 +82,7 @@ def _numbers(expression: Any) -> list[Any]:
 
 
 def main(seconds: float) -> None:
+    """Answer the pairs on stdin. One that takes more than `seconds` ends the process."""
     verdicts = sys.stdout
     sys.stdout = sys.stderr  # the LaTeX parser prints
     logging.disable()

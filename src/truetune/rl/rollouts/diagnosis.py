@@ -42,7 +42,10 @@ def diagnose_first_batch(
 
 
 def say_what_is_left_out(groups: Sequence[Group], grpo: GRPO) -> None:
-    """Each notice is given once in a run, so none holds a figure that changes."""
+    """Give a notice for the completions that are not trained.
+
+    Each notice is given once in a run, so none holds a figure that changes.
+    """
     episodes = episodes_of(groups)
     if any(has_zero_variance(rewards_of(group)) for group in groups):
         effect = "only the KL term trains them" if grpo.beta else "they have no gradient and get no training pass"

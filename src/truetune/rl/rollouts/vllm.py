@@ -56,7 +56,10 @@ class VLLMServer:
         self._slots = threading.Semaphore(_MOST_REQUESTS)
 
     def check_log_probs(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        """A training pass applies the temperature, but not top_p or top_k. vLLM's log-probs have all three, or none."""
+        """Check which log-probs the server gives.
+
+        A training pass applies the temperature, but not top_p or top_k. vLLM's log-probs have all three, or none.
+        """
         tempered = sampling.temperature != 1
         cut = sampling.top_p < 1 or sampling.top_k > 0
         if tempered and cut:

@@ -127,7 +127,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _has_arguments(kind: pa.DataType) -> bool:
-    """Whether a value of this type can hold a tool call whose arguments are a struct."""
+    """Return whether a value of this type can hold a tool call whose arguments are a struct."""
     if _is_list(kind):
         return _has_arguments(kind.value_type)
     if not pa.types.is_struct(kind):

@@ -24,7 +24,7 @@ _LONGEST_HEADER = 100_000
 
 
 def read_csv(file: IO[bytes], knows: Knows, say: Say, tabs: bool) -> Iterator[tuple[int, Any]]:
-    """Each row's first line, with its cells by column or its error."""
+    """Yield each row's first line, with its cells by column or its error."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(file) as stream:
         head = [line[:_LONGEST_HEADER] for line in islice(_lines(stream), HEADER_WITHIN_LINES)]

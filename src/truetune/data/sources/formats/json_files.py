@@ -37,7 +37,7 @@ def read_json(file: IO[bytes], knows: Knows) -> Iterator[tuple[int, Any]]:
 
 
 def is_one_line_array(file: IO[bytes]) -> bool:
-    """Whether the file's rows are known by their numbers, since they have no lines."""
+    """Return whether the file's rows are known by their numbers, since they have no lines."""
     return _is_one_line(_head(file))
 
 
@@ -46,7 +46,7 @@ def _is_one_line(head: str) -> bool:
 
 
 def _opens_a_chat(head: str, knows: Knows) -> bool:
-    """Whether the file's first list holds messages, and not rows."""
+    """Return whether the file's first list holds messages, and not rows."""
     if not head.startswith("["):
         return False
     try:

@@ -56,6 +56,8 @@ class Remote:
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of a source, and the span of its rows that is read."""
+
     path: Path  # of a remote file, only the name counts
     name: str  # as the user knows it
     span: tuple[int, int | None] = (0, None)  # the rows that are read
@@ -127,7 +129,7 @@ def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[
 
 
 def read_quietly(file: DataFile, knows: Knows) -> Iterator[tuple[int, Any]]:
-    """As `read_file`, for a first look or a count: what else a line is taken for is not said."""
+    """Read as `read_file` does, for a first look or a count: what else a line is taken for is not said."""
     return read_file(file, knows, lambda *_: None)
 
 

@@ -23,6 +23,8 @@ _LONGEST_NAME = 100
 
 @dataclass(frozen=True)
 class Header:
+    """A table's column names, and how its cells are written."""
+
     line: int  # 0 where there is none, and the columns have numbers
     names: list[str]
     delimiter: str = ","
@@ -83,7 +85,7 @@ class _FirstLines:
         return sum(map(self._knows, line.names))
 
     def _is_row_above(self, line: Header, header: Header) -> bool:
-        """Whether `line` belongs to the same table as the later `header`, which is then a row."""
+        """Return whether `line` belongs to the same table as the later `header`, which is then a row."""
         if (len(line.names), line.spaced) != (len(header.names), header.spaced):
             return False
         if self._known(line) < self._known(header) and self._reads_as_title(line, header):
@@ -141,7 +143,7 @@ def _as_names(cells: list[str]) -> set[str]:
 
 
 def _has_same_columns(cells: list[str], header: Header, knows: Knows) -> bool:
-    """Whether a line names the columns that are read, in any order or case, with or without others."""
+    """Return whether a line names the columns that are read, in any order or case, with or without others."""
     if sum(len(cell) < _LONGEST_NAME for cell in cells) < 2:
         return False
     names = _as_names(cells)
@@ -151,7 +153,7 @@ def _has_same_columns(cells: list[str], header: Header, knows: Knows) -> bool:
 
 
 def _is_other_header(cells: list[str], header: Header) -> bool:
-    """Whether a line has other usual names than the header's. Under `english,french`, such words are a row."""
+    """Return whether a line has other usual names than the header's. Under `english,french`, such words are a row."""
     if any(len(cell) >= _LONGEST_NAME for cell in cells):
         return False
     names = _as_names(cells)
