@@ -51,7 +51,9 @@ def as_yaml(name: str, value: str | None) -> str:
 
 def current_wording() -> Wording:
     """Return flags under the command line, and keywords elsewhere."""
-    return as_flag if os.environ.get(_FLAGS_VARIABLE) else as_keyword
+    if os.environ.get(_FLAGS_VARIABLE):
+        return as_flag
+    return as_keyword
 
 
 @contextmanager

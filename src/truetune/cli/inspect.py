@@ -104,7 +104,9 @@ def _shown(span: "Span", colour: bool) -> str:
     text = console.printable(_shortened(text))
     if colour:
         return f"{_GREEN if trained else _DIM}{text}{_RESET}"
-    return f"{_OPEN}{text}{_CLOSE}" if trained else text
+    if trained:
+        return f"{_OPEN}{text}{_CLOSE}"
+    return text
 
 
 def _shortened(text: str) -> str:

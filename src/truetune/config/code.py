@@ -38,7 +38,9 @@ class Code:
             return self
         if self.is_python:
             file, _, attribute = self.name.rpartition(":")
-            return replace(self, name=f"{_absolute(file)}:{attribute}") if file.endswith(".py") else self
+            if file.endswith(".py"):
+                return replace(self, name=f"{_absolute(file)}:{attribute}")
+            return self
         if Path(self.name).expanduser().exists():
             return replace(self, name=_absolute(self.name))
         return self

@@ -52,7 +52,9 @@ def default_text(field: Field[Any]) -> str:
     """Return a setting's default in words, or nothing if it has none."""
     if field.metadata["shown"] or field.default in (None, ()):
         return str(field.metadata["shown"])
-    return f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
+    if isinstance(field.default, float):
+        return f"{field.default:g}"
+    return str(field.default).lower()
 
 
 def markdown() -> str:

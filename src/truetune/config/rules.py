@@ -29,7 +29,9 @@ Features = Feature | tuple[Feature, ...]
 
 def each(features: Features) -> tuple[Feature, ...]:
     """Return one feature, or several, as a tuple."""
-    return features if isinstance(features, tuple) else (features,)
+    if isinstance(features, tuple):
+        return features
+    return (features,)
 
 
 def _holds(feature: Feature, config: RunConfig, known: Known) -> bool:
@@ -49,12 +51,16 @@ def _first_held(features: Features, config: RunConfig, known: Known) -> Feature 
 
 
 def _words(feature: Feature) -> str:
-    return feature.value if isinstance(feature, Fact) else feature.replace("=", " ")
+    if isinstance(feature, Fact):
+        return feature.value
+    return feature.replace("=", " ")
 
 
 def _opening(feature: Feature) -> str:
     """Word a feature for the start of a sentence. A setting keeps its case."""
-    return feature.value.capitalize() if isinstance(feature, Fact) else _words(feature)
+    if isinstance(feature, Fact):
+        return feature.value.capitalize()
+    return _words(feature)
 
 
 def _setting_names(*features: Feature) -> tuple[str, ...]:

@@ -108,13 +108,17 @@ def blended(parts: Sequence[Examples], sources: Sequence[Source], seed: int | No
 
 def chained(parts: Sequence[Examples]) -> Examples:
     """Return the parts as one data set, one after another."""
-    return parts[0] if len(parts) == 1 else Chain(parts)
+    if len(parts) == 1:
+        return parts[0]
+    return Chain(parts)
 
 
 def interleaved(parts: Sequence[Examples]) -> Examples | None:
     """Return each example once, mixed so that an evaluation on the first few still covers every part."""
     parts = [part for part in parts if len(part)]
-    return Blend(parts, [len(part) for part in parts], None) if parts else None
+    if not parts:
+        return None
+    return Blend(parts, [len(part) for part in parts], None)
 
 
 class Chain:

@@ -181,7 +181,9 @@ def _rows(selection: Selection) -> Iterator[RowPaths]:
 
 
 def _with_remedy(reason: Reason) -> str:
-    return str(Notice("rows_dropped", f"{reason.text}:", remedy=reason.remedy)) if reason.remedy else reason.text
+    if reason.remedy:
+        return str(Notice("rows_dropped", f"{reason.text}:", remedy=reason.remedy))
+    return reason.text
 
 
 def _histogram(lengths: NDArray[np.int64]) -> list[tuple[int, int, int]]:

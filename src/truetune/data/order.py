@@ -84,7 +84,9 @@ class StepPlan:
     @property
     def reach(self) -> int:
         """One more than the highest index that a step can ask for."""
-        return self.size * math.ceil(self.total_steps / self.steps_per_epoch) if self.endless else self.size
+        if self.endless:
+            return self.size * math.ceil(self.total_steps / self.steps_per_epoch)
+        return self.size
 
     def groups(self) -> list[list[int]]:
         """Return the examples of each step, until they begin to repeat."""

@@ -102,7 +102,9 @@ def _prepare_rows(loaded: Loaded, config: DataConfig) -> RunData:
         has_images=any(part.store.column("images").any() for part in parts),
         template_date=loaded.template_date,
     )
-    return _streamed(data, loaded.train, config) if config.streaming else data
+    if config.streaming:
+        return _streamed(data, loaded.train, config)
+    return data
 
 
 def _streamed(first: RunData, parts: list[Part], config: DataConfig) -> RunData:

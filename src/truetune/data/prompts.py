@@ -68,7 +68,9 @@ class PromptRow:
 
     @property
     def tools(self) -> Tools:
-        return self.question.tools if isinstance(self.question, Chat) else None
+        if not isinstance(self.question, Chat):
+            return None
+        return self.question.tools
 
 
 def _as_written(message: Message) -> Message:

@@ -16,7 +16,9 @@ SAMPLE_PROMPTS = 3
 def the_shared(texts: Iterable[str]) -> str | None:
     """Return the text that all of these are, or None if they differ or there are none."""
     different = set(texts)
-    return different.pop() if len(different) == 1 else None
+    if len(different) == 1:
+        return different.pop()
+    return None
 
 
 @dataclass(frozen=True)

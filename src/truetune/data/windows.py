@@ -35,11 +35,15 @@ class Documents:
 
     @property
     def numbers(self) -> range:
-        return range(len(self.starts)) if self.span is None else self.span
+        if self.span is None:
+            return range(len(self.starts))
+        return self.span
 
     def start(self, number: int) -> int:
         """Return a document's offset in `tokens`. The one after the last starts at their end."""
-        return int(self.starts[number]) if number < len(self.starts) else len(self.tokens)
+        if number < len(self.starts):
+            return int(self.starts[number])
+        return len(self.tokens)
 
     def part(self, first: int, stop: int) -> "Documents":
         return replace(self, span=self.numbers[first:stop])

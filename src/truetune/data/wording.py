@@ -8,7 +8,9 @@ _QUOTED_CHARACTERS = 100
 
 def count_rows(count: int) -> str:
     """Return "1 row" or "1,200 rows"."""
-    return "1 row" if count == 1 else f"{count:,} rows"
+    if count == 1:
+        return "1 row"
+    return f"{count:,} rows"
 
 
 def listed(names: Sequence[str]) -> str:

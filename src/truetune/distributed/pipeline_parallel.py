@@ -186,7 +186,9 @@ class Pipeline:
     def _backward(self, done: _Pass, gradient: Tensor | None) -> Tensor | None:
         if done.result.requires_grad:
             done.result.backward(gradient)
-        return None if done.entering is None else done.entering.grad
+        if done.entering is None:
+            return None
+        return done.entering.grad
 
     def _swap(self, direction: int, outgoing: Tensor | None, incoming: Batch | None) -> Tensor | None:
         """Send to a neighbour and receive from it at once, since it is doing the same."""

@@ -96,4 +96,6 @@ class ShardedParameter:
 def local(tensor: Tensor) -> Tensor:
     """Return the data itself, whether or not FSDP2 has wrapped it."""
     data = tensor.detach()
-    return data.to_local() if hasattr(data, "to_local") else data
+    if hasattr(data, "to_local"):
+        return data.to_local()
+    return data

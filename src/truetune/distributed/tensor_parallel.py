@@ -72,7 +72,9 @@ def why_not(model: PreTrainedModel, size: int) -> str | None:
         if heads % size == 0:
             continue
         divisors = ", ".join(str(count) for count in range(2, heads + 1) if heads % count == 0)
-        return f"{name} is {heads}, which divides by {divisors}" if divisors else f"{name} is {heads}"
+        if divisors:
+            return f"{name} is {heads}, which divides by {divisors}"
+        return f"{name} is {heads}"
     divided = tuple(f"{path.rpartition('.')[0]}." for path, style in plan.items() if style == Style(_OUTPUTS))
     for name, parameter in model.named_parameters():
         found = in_block(name)
@@ -104,7 +106,9 @@ def _divided_dim(plan: dict[str, Style], path: str) -> int | None:
         return 0 if style.divides == _OUTPUTS else None
     if name.startswith("lora_"):  # the narrow side of an adapter stays whole
         divided_side = "lora_B" if style.divides == _OUTPUTS else "lora_A"
-        return style.divides if name.startswith(divided_side) else None
+        if not name.startswith(divided_side):
+            return None
+        return style.divides
     return style.divides ^ style.transposed
 
 

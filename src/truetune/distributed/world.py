@@ -74,7 +74,9 @@ class World:
 
     def explain(self, error: BaseException) -> BaseException:
         """Return what really went wrong, given what this rank met."""
-        return gpu_fault_error(error) if lost_gpu(error) else error
+        if lost_gpu(error):
+            return gpu_fault_error(error)
+        return error
 
     def own_random_state(self) -> AbstractContextManager[None]:
         """Seeds set inside the block leave the caller's random numbers as they were."""

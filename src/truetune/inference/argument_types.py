@@ -70,7 +70,9 @@ def _types(schema: Schema) -> set[str]:
 
 
 def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 def _literal(text: str) -> object:

@@ -102,7 +102,9 @@ class Sampler:
         return had_kept
 
     def _new_decoder(self) -> ContinuousDecoder | None:
-        return self.choice.continuous(self.max_rows) if self.choice.continuous else None
+        if not self.choice.continuous:
+            return None
+        return self.choice.continuous(self.max_rows)
 
     def _keep(self, decoder: ContinuousDecoder) -> None:
         if self.kept_bytes is None:

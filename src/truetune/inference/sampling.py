@@ -98,7 +98,9 @@ class Completion:
 
     @property
     def text_ids(self) -> list[int]:
-        return self.ids[:-1] if self.finished else self.ids
+        if self.finished:
+            return self.ids[:-1]
+        return self.ids
 
 
 @dataclass(eq=False)

@@ -230,7 +230,9 @@ class _PythonCalls:
     def _listed(line: ast.stmt) -> list[ast.expr]:
         if not isinstance(line, ast.Expr):
             raise ValueError("it is a statement")
-        return line.value.elts if isinstance(line.value, ast.Tuple) else [line.value]
+        if isinstance(line.value, ast.Tuple):
+            return line.value.elts
+        return [line.value]
 
     @staticmethod
     def _call(node: ast.expr) -> Call:

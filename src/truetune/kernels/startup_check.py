@@ -220,7 +220,9 @@ class _PlanBuilder:
             return layout
         packed = replace(layout, packing=wanted.packing)
         self._why_padded = mismatch(packed)
-        return packed if self._why_padded is None else layout
+        if self._why_padded is None:
+            return packed
+        return layout
 
     def _with_memory_savings(self, trials: Trials, plain: Candidate) -> Candidate:
         """Add the run's memory savings and its size to a layout that has matched on short sequences."""

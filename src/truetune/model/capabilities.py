@@ -60,7 +60,9 @@ def why_not_trainable(config: PretrainedConfig) -> str | None:
 def uses_attention_interface(model: PreTrainedModel) -> bool:
     """Tell whether the text layers can be given another attention after loading."""
     of_text = can_set_attention(text_model(model))
-    return bool(can_set_attention(model)) if of_text is None else of_text
+    if of_text is None:
+        return bool(can_set_attention(model))
+    return of_text
 
 
 def why_not_packed(model: PreTrainedModel) -> str | None:
@@ -85,7 +87,9 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
 def own_attention(model: PreTrainedModel) -> str:
     """Return the name of the padded layout's attention. SDPA would leave out a soft cap."""
     config = model.config.get_text_config(decoder=True)
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else attention_of(config)
+    if getattr(config, "attn_logit_softcapping", None):
+        return "eager"
+    return attention_of(config)
 
 
 def position_limit(config: PretrainedConfig) -> int | None:
@@ -112,7 +116,9 @@ def has_experts(model: nn.Module) -> bool:
 
 def text_model(model: PreTrainedModel) -> PreTrainedModel:
     """Return the language model inside a multimodal one, or the model itself."""
-    return model if model.config.get_text_config(decoder=True) is model.config else model.get_decoder()
+    if model.config.get_text_config(decoder=True) is model.config:
+        return model
+    return model.get_decoder()
 
 
 def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:

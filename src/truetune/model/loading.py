@@ -153,7 +153,9 @@ def _load_base(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreT
 
 def _first_home(device: torch.device) -> torch.device:
     """A GPU takes each weight as it is read. Otherwise every rank of a machine would hold the model on the host."""
-    return device if device.type == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        return device
+    return torch.device("cpu")
 
 
 def _trains_in_place(loaded: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> bool:

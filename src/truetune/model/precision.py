@@ -32,7 +32,9 @@ def choose_precision(asked: Precision | None, device: torch.device, model_type: 
         return "bf16"
     if asked is None:
         suits_fp16 = model_type is not None and not model_type.startswith(_OVERFLOW_IN_FP16)
-        return "fp16" if suits_fp16 and _has_tensor_cores(device) else "fp32"
+        if suits_fp16 and _has_tensor_cores(device):
+            return "fp16"
+        return "fp32"
     if asked == "bf16" and not has_fast_bf16(device):
         if device.type == "cuda":
             raise InputError("This GPU has no bf16.", remedy="Use `precision=fp16` or fp32.")
@@ -71,7 +73,9 @@ def inference_precision(device: torch.device, trained_in: Precision | None) -> P
     """
     if device.type == "cpu":
         return "fp32"
-    return "fp16" if trained_in == "fp16" and not has_fast_bf16(device) else choose_precision(None, device)
+    if trained_in == "fp16" and not has_fast_bf16(device):
+        return "fp16"
+    return choose_precision(None, device)
 
 
 def storage_dtype(config: RunConfig) -> torch.dtype:

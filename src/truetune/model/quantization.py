@@ -39,12 +39,16 @@ def stored_bits(config: PretrainedConfig) -> int | None:
     """Return 4 or 8 for a checkpoint in bitsandbytes' format."""
     if stored_method(config) != "bitsandbytes":
         return None
-    return 4 if _stored_quantization(config).get("load_in_4bit") else 8
+    if _stored_quantization(config).get("load_in_4bit"):
+        return 4
+    return 8
 
 
 def _stored_quantization(config: PretrainedConfig) -> dict[str, Any]:
     stored = getattr(config, "quantization_config", None) or {}
-    return stored if isinstance(stored, dict) else stored.to_dict()
+    if isinstance(stored, dict):
+        return stored
+    return stored.to_dict()
 
 
 def base_bits(spec: ModelSpec) -> int | None:
@@ -147,7 +151,9 @@ def _weight_only_class() -> type:
             kind = x.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
             out = _EightBitProduct.apply(x.to(dtype), self.weight.data, scales)
-            return out if self.bias is None else out + self.bias.to(dtype)
+            if self.bias is None:
+                return out
+            return out + self.bias.to(dtype)
 
     return Linear8bit
 

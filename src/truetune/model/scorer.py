@@ -79,7 +79,9 @@ class Scorer(nn.Module):
     @property
     def base(self) -> PreTrainedModel:
         """The transformers model, without peft's wrapper."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        if hasattr(self.model, "get_base_model"):
+            return self.model.get_base_model()
+        return self.model
 
     @property
     def plan(self) -> ExecutionPlan:
@@ -305,4 +307,6 @@ def switchable_configs(model: PreTrainedModel) -> list[PretrainedConfig]:
 
 def generator_state(device: torch.device) -> Tensor:
     """Return the state of torch's random numbers on the device."""
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    if device.type == "cuda":
+        return torch.cuda.get_rng_state(device)
+    return torch.get_rng_state()

@@ -162,7 +162,9 @@ class Vision:
         """As if the tower had seen all these images in one call."""
 
         def sent(tensor: Tensor) -> Tensor:
-            return to_device(tensor, self.device) if tensor.device.type == "cpu" else tensor
+            if tensor.device.type == "cpu":
+                return to_device(tensor, self.device)
+            return tensor
 
         fields = {}
         for name in encoded[0].features:
@@ -244,7 +246,9 @@ def _grids(encoded: list[Encoded]) -> list[Tensor]:
 
 
 def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return change(value) if isinstance(value, Tensor) else [_each(change, item) for item in value]
+    if isinstance(value, Tensor):
+        return change(value)
+    return [_each(change, item) for item in value]
 
 
 def _concatenated(values: list[Any]) -> Any:

@@ -65,7 +65,9 @@ class GRPO(Objective):
 
     @property
     def upper_clip(self) -> float:
-        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+        if self.epsilon_high is None:
+            return self.epsilon
+        return self.epsilon_high
 
     @property
     def tempered_head(self) -> "Head | None":

@@ -88,7 +88,9 @@ def _with_weights(setup: RunSetup, trained: dict[str, torch.Tensor]) -> "PreTrai
     is_adapter = bool(setup.config.adapter.lora_r)
 
     def held(name: str, shape: torch.Size) -> ShardSpec | None:
-        return None if is_adapter or name in trained else ShardSpec.whole(shape)
+        if is_adapter or name in trained:
+            return None
+        return ShardSpec.whole(shape)
 
     loader = ShardedLoader(replace(setup.spec, quantization=None), setup.config, _CPU, _CPU)
     with torch.random.fork_rng([]):

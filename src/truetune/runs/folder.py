@@ -272,7 +272,9 @@ def saved_evaluation(metrics: list[Line], best: BestMetric | None) -> Line | Non
 
 def best_metric_of(config: RunConfig) -> BestMetric | None:
     """Return the metric by which a run picks the model that it saves. None if it saves its last."""
-    return config.objective_for().best_metric if config.evaluation.load_best_model_at_end else None
+    if not config.evaluation.load_best_model_at_end:
+        return None
+    return config.objective_for().best_metric
 
 
 def _steps_in(folder: Path) -> list[int]:

@@ -36,7 +36,9 @@ def changed_inputs(folder: RunFolder, config: RunConfig, model: ModelFiles) -> l
         if not folder.state().model_fingerprint:
             return None
         same = _has_sampled_fingerprint(folder, [each for _, each in _models(config, model)])
-        return [] if same else ["the weights that `model` or `ref_model` names have changed"]
+        if same:
+            return []
+        return ["the weights that `model` or `ref_model` names have changed"]
     inputs = list(_inputs(config, model))
     unmatched = sorted(recorded.keys() ^ {role for role, _, _ in inputs})
     if unmatched:

@@ -105,7 +105,9 @@ class RunSetup(ModelSetup):
     @property
     def columns_fingerprint(self) -> str:
         """Columns that no loss reads are no part of the run."""
-        return self.data.columns_fingerprint if self.loss or self.objective.classifier else ""
+        if self.loss or self.objective.classifier:
+            return self.data.columns_fingerprint
+        return ""
 
     @property
     def workload(self) -> Workload:

@@ -51,7 +51,9 @@ class RunState:
     @property
     def outdated_step(self) -> int | None:
         """The result's step, while an extension of the run has not finished."""
-        return None if self.status == "finished" else self.last_step
+        if self.status == "finished":
+            return None
+        return self.last_step
 
     def end_with(self, error: BaseException) -> None:
         """Note that the run was stopped, or why it failed."""

@@ -37,7 +37,9 @@ class DatasetSteps:
         return [StepBatch(self.examples, indices, self.name) for indices in self.plan.groups()]
 
     def state(self, done: int) -> SourceState:
-        return {"stamps": self.stamps.stored} if self.stamps.stored else {}
+        if not self.stamps.stored:
+            return {}
+        return {"stamps": self.stamps.stored}
 
     def restore(self, done: int, state: SourceState) -> None:
         self.stamps.check(state.get("stamps", ()))

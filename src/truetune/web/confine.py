@@ -182,7 +182,9 @@ def _path(folders: Folders, name: str, config: RunConfig) -> str:
     may_be_a_family = name == "model" and config.model.from_scratch  # such as llama, which is no repository
     if name == "tokenizer" or may_be_a_family:
         found = _folder_or_hub_id(folders, name, value)
-        return model(folders, name, found) if is_checkpoint(Path(found)) else found
+        if is_checkpoint(Path(found)):
+            return model(folders, name, found)
+        return found
     if name == "model":
         return model(folders, name, value, config.model.model_revision)
     if name in FROZEN_SETTINGS:

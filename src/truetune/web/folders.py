@@ -78,7 +78,9 @@ class Folders:
                 self._inside(what, match, self.roots, said=name)
                 if Path(match).is_file():
                     self.data(what, match)
-        return name if name.startswith("hf://") else pattern
+        if name.startswith("hf://"):
+            return name
+        return pattern
 
     def local_models(self) -> list[str]:
         """Return the folders that hold a model or an adapter, down to two levels below each root."""

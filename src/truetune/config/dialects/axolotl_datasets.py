@@ -174,7 +174,9 @@ def _read_type(translation: Translation, entry: dict[str, Any], usual: str) -> t
 
 def _template(config: dict[str, Any]) -> str | None:
     named = config.get("chat_template")
-    return config.get("chat_template_jinja") if named in (None, "jinja") else str(named)
+    if named in (None, "jinja"):
+        return config.get("chat_template_jinja")
+    return str(named)
 
 
 def _own_format(translation: Translation, kind: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def hub_sources(entry: Mapping[str, Any], evaluation: bool = False, **more: Any)
 def _file(path: str, name: str, local: bool) -> str:
     if not local:
         return f"hf://datasets/{path}/{name}"
-    return str(Path(path, name)) if Path(path, name).exists() else name
+    if Path(path, name).exists():
+        return str(Path(path, name))
+    return name
 
 
 def turns(user: str, assistant: str, system: str = "", opening: str = "", content: str = "message.content") -> str:

@@ -30,7 +30,9 @@ def meant(typed: str, names: Iterable[str]) -> str | None:
     One that only looks alike, as max_steps does min_steps, is never offered.
     """
     found = {canonical(name): name for name in names if _misspells(typed, name)}
-    return next(iter(found)) if len(found) == 1 else None
+    if len(found) == 1:
+        return next(iter(found))
+    return None
 
 
 def _misspells(typed: str, name: str) -> bool:

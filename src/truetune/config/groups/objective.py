@@ -33,7 +33,9 @@ def _either(annotations: list[Any]) -> Any:
     """Several lists of choices become one, which is what the help, the page and an error show."""
     union = reduce(operator.or_, annotations)
     lists = [each for each in get_args(union) if get_origin(each) is Literal]
-    return Literal[tuple(choice for each in lists for choice in get_args(each))] if len(lists) > 1 else union
+    if len(lists) > 1:
+        return Literal[tuple(choice for each in lists for choice in get_args(each))]
+    return union
 
 
 def _with_declared(group: Group) -> Group:

@@ -45,7 +45,9 @@ def size_of(folder: Path) -> int:
 
 def in_words(size: int) -> str:
     """Word a number of bytes in GB or MB."""
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:,.1f} MB"
 
 
 def entries() -> list[Entry]:

@@ -37,7 +37,9 @@ def only_from(folders: Sequence[Path]) -> Iterator[None]:
 
 def name_of(source: ImageSource) -> str:
     """Name an image for a message."""
-    return f"the image {source:.300}" if isinstance(source, str) else "an embedded image"
+    if isinstance(source, str):
+        return f"the image {source:.300}"
+    return "an embedded image"
 
 
 def stamp(path: str) -> list[int] | None:

@@ -85,4 +85,6 @@ def cache_key(tokenizer: PreTrainedTokenizerBase, data_files: list[Path]) -> obj
 
 def row_weight(value: dict[str, Any]) -> int:
     """Keeps blocks of rows with images small."""
-    return _ROW_WEIGHT if any(value.get(name) for name in COLUMNS) else 0
+    if not any(value.get(name) for name in COLUMNS):
+        return 0
+    return _ROW_WEIGHT

@@ -181,7 +181,9 @@ class Template:
         whole = self._try(_TOOL_EXCHANGE, tools=True).partition(_VALUE)[2]
         between = whole.removeprefix(tail.rstrip()).partition(_AGAIN)[0]
         marker = self.encoder.markers.search(between)
-        return Ending(tail[len(tail.rstrip()) :], between[: marker.end()]) if marker else self.ending
+        if marker:
+            return Ending(tail[len(tail.rstrip()) :], between[: marker.end()])
+        return self.ending
 
     @cached_property
     def call_closing(self) -> str:

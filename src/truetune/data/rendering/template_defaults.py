@@ -78,7 +78,9 @@ def _templates(tokenizer: "PreTrainedTokenizerBase") -> dict[str, str]:
     """Some tokenizers have several, such as one for chats with tools."""
     if isinstance(tokenizer.chat_template, dict):
         return tokenizer.chat_template
-    return {"default": tokenizer.chat_template} if tokenizer.chat_template else {}
+    if not tokenizer.chat_template:
+        return {}
+    return {"default": tokenizer.chat_template}
 
 
 def _set_templates(tokenizer: "PreTrainedTokenizerBase", templates: dict[str, str]) -> None:

@@ -79,7 +79,9 @@ class Turns:
         words = (content.strip() or message.get("reasoning_content", "")).split()
         answer = answer.removesuffix(self.template.closing)
         end = answer.rfind(words[-1]) + len(words[-1])
-        return answer[:end] if answer[end:].strip() else answer
+        if answer[end:].strip():
+            return answer[:end]
+        return answer
 
     def _texts(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
         template = self.template
@@ -153,7 +155,9 @@ def _outline(message: Message) -> _Outline:
 
 
 def _a_message(role: str) -> str:
-    return "an earlier answer" if role == "assistant" else f"a {role} message"
+    if role == "assistant":
+        return "an earlier answer"
+    return f"a {role} message"
 
 
 def _lost(what: str) -> Reason:

@@ -68,7 +68,9 @@ def tool_output(value: object) -> Any:
     kinds = (*_TEXT, *_MEDIA, "tool_result")
     if isinstance(value, list) and any(isinstance(part, dict) and _is_part(part, kinds) for part in value):
         return value
-    return value if isinstance(value, str) else _json(value)
+    if isinstance(value, str):
+        return value
+    return _json(value)
 
 
 def _is_part(part: dict[str, Any], kinds: tuple[str, ...]) -> bool:

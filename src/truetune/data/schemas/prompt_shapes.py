@@ -158,7 +158,9 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
         entries = [value["value"], *value["aliases"]]
     kinds = (str, int, float, type(None)) if lists_numbers else (str, ClassIndex, type(None))
     if not isinstance(entries, list) or not all(isinstance(entry, kinds) for entry in entries):
-        return Reference(text, (text,)) if text.strip() else None
+        if not text.strip():
+            return None
+        return Reference(text, (text,))
     accepted = tuple(_as_text(entry) for entry in entries if entry is not None and str(entry).strip())
     if len(accepted) > 1:
         note("the reference is a list, so a built-in reward takes any one of its entries as right")
@@ -173,4 +175,6 @@ def _as_text(value: Any) -> str:
         return str(read_messages(value, "answer")[-1]["content"])
     if isinstance(value, WrittenFloat | ClassIndex):
         return value.text
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)

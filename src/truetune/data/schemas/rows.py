@@ -122,7 +122,9 @@ class ClassIndex(int):
 
 def as_written(value: object) -> str:
     """Return a cell's text: a number in its own spelling, and a class by its name."""
-    return value.text if isinstance(value, WrittenFloat | ClassIndex) else str(value)
+    if isinstance(value, WrittenFloat | ClassIndex):
+        return value.text
+    return str(value)
 
 
 class Formatted(str):
@@ -137,10 +139,14 @@ def tidy(name: object) -> str:
 def kind_of(row: Row) -> Kind:
     """Return the row's kind, by which an objective is chosen."""
     if isinstance(row, Chat):
-        return "chats" if row.desirable is None else "labelled answers"
+        if row.desirable is None:
+            return "chats"
+        return "labelled answers"
     if isinstance(row, Pair):
         return "preference pairs"
-    return "text" if isinstance(row, Document) else "tokens"
+    if isinstance(row, Document):
+        return "text"
+    return "tokens"
 
 
 def describe(value: object) -> str:

@@ -114,7 +114,9 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
     if part == "prompt" and isinstance(row[part], str) and not isinstance(row[part], Formatted):
         transcript = read_transcript(row[part])
         if transcript:
-            return transcript if transcript[-1]["content"].strip() else transcript[:-1]
+            if transcript[-1]["content"].strip():
+                return transcript
+            return transcript[:-1]
     prompt = _side(row, part, "user")
     extras = [_text(row, extra) for extra in ("input", "context") if extra in shape.may_use]
     if prompt and any(extra.strip() for extra in extras):
@@ -146,7 +148,9 @@ def _variables(row: Columns) -> str | None:
     given = embedded(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
     if not isinstance(given, dict):
         raise BadRow(f"`chat_template_kwargs` is {describe(given)}, not an object")
-    return json.dumps(given, default=str) if given else None
+    if not given:
+        return None
+    return json.dumps(given, default=str)
 
 
 def _labelled(row: Columns, chat: Chat, start: int) -> Chat:

@@ -55,7 +55,9 @@ def syntax_error(error: Exception) -> BadRow:
         return BadRow(TOO_DEEP)
     if isinstance(error, json.JSONDecodeError):
         return BadRow(f"it is not valid JSON ({_cause(error)})")
-    return error if isinstance(error, BadRow) else BadRow("it holds a number with too many digits")
+    if isinstance(error, BadRow):
+        return error
+    return BadRow("it holds a number with too many digits")
 
 
 def _cause(error: json.JSONDecodeError) -> str:

@@ -39,7 +39,9 @@ def hub_files(repository: str, source: Source, evaluation: bool, glob: str = "")
     try:
         dataset = _Dataset(repository, source.revision)
         files = sliced(dataset.choose(source, evaluation, glob), source)
-        return files if source.streams else dataset.downloaded(files)
+        if source.streams:
+            return files
+        return dataset.downloaded(files)
     except InputError:
         raise
     except errors.GatedRepoError:

@@ -152,4 +152,6 @@ def _suggestion(path: Path) -> str:
     close = difflib.get_close_matches(path.name, names, 1, 0.75)
     if close:
         return f" Did you mean {path.with_name(close[0])}?"
-    return "" if path.suffix or len(path.parts) > 1 else " A Hub dataset is named OWNER/NAME."
+    if path.suffix or len(path.parts) > 1:
+        return ""
+    return " A Hub dataset is named OWNER/NAME."

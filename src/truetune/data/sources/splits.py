@@ -68,7 +68,9 @@ def _by_shard_name(names: list[str]) -> dict[str, list[str]]:
         if not shard:
             return {}
         splits.setdefault(shard.group(1), []).append(name)
-    return splits if any("train" in split for split in splits) else {}
+    if not any("train" in split for split in splits):
+        return {}
+    return splits
 
 
 def _by_word(names: list[str], asked: str) -> dict[str, list[str]]:

@@ -162,7 +162,9 @@ class TextEncoder:
 
     def _cached_piece(self, text: str) -> list[int]:
         self._compare_with_file(text)
-        return self._remembered(text) if len(text) < _LONGEST_CACHED_PIECE else self._piece(text)
+        if len(text) < _LONGEST_CACHED_PIECE:
+            return self._remembered(text)
+        return self._piece(text)
 
     def _compare_with_file(self, text: str) -> None:
         if self._overridden is None:

@@ -56,7 +56,9 @@ def complete_tokenizer(
 def _template_in(file: Path) -> str | None:
     try:
         values = json.loads(file.read_bytes())
-        return values.get("chat_template") if file.name == "processor_config.json" else values["chat_template"]
+        if file.name == "processor_config.json":
+            return values.get("chat_template")
+        return values["chat_template"]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} holds no chat template ({first_line(error)}). Mend or remove it.") from None
 

@@ -59,7 +59,9 @@ class Engine:
         self.scorer.train(dropout=dropout)
 
         def real_or_zero(batch: Batch, scores: Scores) -> Tensor:
-            return loss_of(batch, scores) if batch in batches else zero_loss(scores)
+            if batch in batches:
+                return loss_of(batch, scores)
+            return zero_loss(scores)
 
         passes, receive = self._passes(batches, real_or_zero)
         self._train(passes, receive, last)
@@ -69,7 +71,9 @@ class Engine:
         self.scorer.eval()
 
         def if_real(batch: Batch, scores: Scores) -> object:
-            return receive(batch, scores) if batch in batches else None
+            if batch in batches:
+                return receive(batch, scores)
+            return None
 
         with torch.no_grad():
             self._score(*self._passes(batches, if_real))

@@ -70,7 +70,9 @@ def remembered_rejections(spec: ModelSpec, config: RunConfig, passes: Passes, de
         record = read_record(record_file(FirstBlocks(spec, config, kernels, device).key()))
     except Exception:  # a model whose config cannot be cut is never screened
         return []
-    return [verdict.path for verdict in record.verdicts if verdict.is_rejected] if record else []
+    if not record:
+        return []
+    return [verdict.path for verdict in record.verdicts if verdict.is_rejected]
 
 
 class _OwnScreening:

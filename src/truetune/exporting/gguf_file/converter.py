@@ -89,7 +89,9 @@ def read_back(file: Path, merged: Merged, tokenizer: PreTrainedTokenizerBase, dt
 
 
 def _value(reader: gguf.GGUFReader, key: str, default: object = None) -> object:
-    return reader.fields[key].contents() if key in reader.fields else default
+    if key in reader.fields:
+        return reader.fields[key].contents()
+    return default
 
 
 def _check_tokenizer(reader: gguf.GGUFReader, tokenizer: PreTrainedTokenizerBase, stops: tuple[int, ...]) -> None:
@@ -156,7 +158,9 @@ def _check_matrices(file: Path, reader: gguf.GGUFReader, model: PreTrainedModel,
 
 def _matrices(values: Tensor) -> Tensor:
     """View a tensor as a stack of matrices, such as those of experts. A vector has none."""
-    return values.reshape(-1, *values.shape[-2:]) if values.ndim > 1 else values[:0]
+    if values.ndim > 1:
+        return values.reshape(-1, *values.shape[-2:])
+    return values[:0]
 
 
 def _row_lengths(matrix: Tensor) -> Tensor:

@@ -105,7 +105,9 @@ def _gaps(tokenizer: PreTrainedTokenizerBase, roles: str) -> list[str] | None:
         parts = _MARK.split(_render(tokenizer, roles))
     except Exception:
         return None
-    return parts[::2] if "".join(parts[1::2]) == roles else None
+    if "".join(parts[1::2]) == roles:
+        return parts[::2]
+    return None
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, roles: str) -> str:
@@ -136,4 +138,6 @@ def _go_template(layout: _Layout, added_bos: str) -> str:
 
 def _literal(text: str) -> str:
     """As a Go string, so that braces and quotes in it mean nothing to Go or to the Modelfile."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+    if not text:
+        return ""
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"

@@ -108,7 +108,9 @@ def splitter_name(tokenizer: PreTrainedTokenizerBase) -> str:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         if pre_tokenizers.Sequence([*steps, as_bytes]).pre_tokenize_str(_SPLITTER_PROBE) == pieces:
             # The same pattern as Llama 3's, but a word that is a token is still built by merges.
-            return "smaug-bpe" if name == "llama-bpe" and not backend.model.ignore_merges else name
+            if name == "llama-bpe" and not backend.model.ignore_merges:
+                return "smaug-bpe"
+            return name
     raise InputError("truetune does not know llama.cpp's name for the way that this tokenizer cuts text into words.")
 
 

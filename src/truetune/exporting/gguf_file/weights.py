@@ -114,7 +114,9 @@ class Weights:
 
     def _type(self, entry: _Entry) -> Type:
         exact = len(entry.shape) == 1 or entry.name.endswith(_KEPT_EXACT)
-        return Type.F32 if exact else _matrix_type(entry.shape, self._dtype)
+        if exact:
+            return Type.F32
+        return _matrix_type(entry.shape, self._dtype)
 
     def _changes(self, entry: _Entry) -> tuple[float, float, Tensor | None]:
         """The file's values are the model's times a scale, plus an offset, with the rows in this order."""
@@ -176,7 +178,9 @@ def _entries(model: PreTrainedModel, architecture: Architecture) -> Iterator[_En
 
 
 def _matrix_type(shape: torch.Size, dtype: str) -> Type:
-    return Type.Q8_0 if dtype == "q8_0" and shape[-1] % _Q8_BLOCK == 0 else Type.F16
+    if dtype == "q8_0" and shape[-1] % _Q8_BLOCK == 0:
+        return Type.Q8_0
+    return Type.F16
 
 
 def _quantized(name: str, values: Tensor, kind: Type) -> np.ndarray:
@@ -192,7 +196,9 @@ def _quantized(name: str, values: Tensor, kind: Type) -> np.ndarray:
 def _scale(name: str, architecture: Architecture) -> float:
     """llama.cpp fixes Gemma's attention scale, so another one goes into the last weights that a query passes."""
     last = "attn_q_norm" if architecture.name == "gemma3" else "attn_q"
-    return architecture.query_scale if f".{last}." in name else 1.0
+    if f".{last}." in name:
+        return architecture.query_scale
+    return 1.0
 
 
 def _rope_factors(model: PreTrainedModel, architecture: Architecture) -> np.ndarray | None:

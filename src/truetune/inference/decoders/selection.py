@@ -113,7 +113,9 @@ def _has_native_kernels() -> bool:
 def _dtype(model: PreTrainedModel) -> torch.dtype:
     weight = model.get_input_embeddings().weight
     kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    if torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
 
 
 class _Probe:

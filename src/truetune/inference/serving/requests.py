@@ -49,7 +49,9 @@ class Request(BaseModel):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop
 
     def sampling(self, max_tokens: int) -> Sampling:
         if self.top_p == 0:  # to OpenAI, that keeps the likeliest token
@@ -94,7 +96,9 @@ class TextRequest(Request):
     def prompts(self) -> list[Any]:
         """Each is a string or a list of token ids."""
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_one else list(self.prompt)
+        if is_one:
+            return [self.prompt]
+        return list(self.prompt)
 
 
 SomeRequest = TypeVar("SomeRequest", bound=Request)

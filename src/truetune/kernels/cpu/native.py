@@ -37,7 +37,9 @@ def supports(tensor: Tensor) -> bool:
 def rows(tensor: Tensor) -> Tensor:
     """Return `tensor` as a matrix whose rows are contiguous, copied only if need be."""
     flat = tensor.reshape(-1, tensor.shape[-1])
-    return flat if flat.stride(1) == 1 else flat.contiguous()
+    if flat.stride(1) == 1:
+        return flat
+    return flat.contiguous()
 
 
 def matrix(tensor: Tensor, transposable: bool = False) -> Matrix:
@@ -117,7 +119,9 @@ def _tensor(tensor: Tensor) -> object:
 
 
 def _as_it_is(value: object) -> object:
-    return _tensor(value) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return _tensor(value)
+    return value
 
 
 _CONVERTERS: dict[type, Callable[[Any], object]] = {

@@ -16,7 +16,9 @@ def dense(layer: Projection, dtype: torch.dtype) -> Tensor:
     """Return the weight as `[outputs, inputs]`."""
     if layer.quant_state is not None:
         return dequantize(layer.weight, layer.quant_state, dtype)
-    return layer.weight.T if layer.transposed else layer.weight
+    if layer.transposed:
+        return layer.weight.T
+    return layer.weight
 
 
 def supported(layer: Projection | None) -> TypeGuard[Projection]:
@@ -98,4 +100,6 @@ def _gradient_of(parameter: Tensor | None, term: Term, dtype: torch.dtype) -> Te
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor[None]
+    if tensor.dim() == 2:
+        return tensor
+    return tensor[None]

@@ -129,7 +129,9 @@ def _cut(config: PretrainedConfig, blocks: int) -> PretrainedConfig:
 
 
 def _card(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return device.type
 
 
 def _power_of_two(least: int) -> int:

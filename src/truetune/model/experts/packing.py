@@ -22,7 +22,9 @@ def packed_kind(config: PretrainedConfig, quantization: Quantization | None, ada
         return "mxfp4" if adapted else None
     if quantization is None or not quantization.experts:
         return None
-    return quantization.kind if quantization.bits == 4 else "int8"
+    if quantization.bits == 4:
+        return quantization.kind
+    return "int8"
 
 
 @contextmanager
@@ -94,4 +96,6 @@ def unpack_experts(model: nn.Module) -> None:
 
 
 def _as_stored(experts: Experts, matrices: Tensor) -> Tensor:
-    return matrices.mT if experts.is_transposed else matrices
+    if experts.is_transposed:
+        return matrices.mT
+    return matrices

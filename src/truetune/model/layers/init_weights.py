@@ -78,7 +78,9 @@ class InitialValues:
         if value.ndim < 2 or name.removesuffix(".weight").rpartition(".")[2] not in _RESIDUAL_OUTPUTS:
             return value
         has_own_rule = not 0.8 < float(value.std()) / self._spread < 1.25
-        return value if has_own_rule else value.div_(math.sqrt(2 * self._config.num_hidden_layers))
+        if has_own_rule:
+            return value
+        return value.div_(math.sqrt(2 * self._config.num_hidden_layers))
 
     @property
     def _spread(self) -> float:

@@ -158,7 +158,9 @@ def _kept_rows(model: PreTrainedModel, spec: ModelSpec, adapted: frozenset[str])
         return {}
     name = next(name for name, module in model.named_modules() if module is table)
     grown = list(range(spec.text_config.vocab_size_per_layer_input, table.num_embeddings))
-    return {name: grown} if grown and name not in adapted else {}
+    if grown and name not in adapted:
+        return {name: grown}
+    return {}
 
 
 def _start(layer: LoraLayer, name: str, dropout: float, seed: int) -> None:

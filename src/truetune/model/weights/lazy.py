@@ -85,7 +85,9 @@ def _on_values(operation: Callable[..., Any], args: object, kwargs: object) -> A
 
 def value_of(tensor: Tensor) -> Tensor:
     """Return a plain tensor on the CPU. It may be shared, so it is not to be written to."""
-    return tensor.source.get() if isinstance(tensor, LazyTensor) else tensor.detach().cpu()
+    if isinstance(tensor, LazyTensor):
+        return tensor.source.get()
+    return tensor.detach().cpu()
 
 
 def lazily(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:

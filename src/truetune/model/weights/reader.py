@@ -120,7 +120,9 @@ class StoredModel:
                 return value.to(blank.dtype)
         try:
             with self._loaded(group, name) as value:
-                return dequantized(value) if is_quantized(value) else value.detach().to(blank.dtype)
+                if is_quantized(value):
+                    return dequantized(value)
+                return value.detach().to(blank.dtype)
         except TruetuneError:
             raise
         except Exception as error:

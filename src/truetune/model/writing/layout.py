@@ -70,7 +70,9 @@ class Layout:
         main = main_dtype(self._stored)
 
         def unchanged(key: str, tensor: Tensor) -> Tensor:
-            return _cast(key, tensor, dtype) if cast_unchanged and tensor.dtype == main else tensor
+            if cast_unchanged and tensor.dtype == main:
+                return _cast(key, tensor, dtype)
+            return tensor
 
         found: dict[str, Tensor] = {}
         for group in self._with_new_weights(weights):

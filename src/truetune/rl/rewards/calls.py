@@ -63,7 +63,9 @@ def _call(call: Call, seconds: float) -> Outcome:
     thread = threading.Thread(target=lambda: outcomes.append(_caught(call)), daemon=True)
     thread.start()
     thread.join(seconds)
-    return outcomes[0] if outcomes else Outcome(error=TimedOut())
+    if outcomes:
+        return outcomes[0]
+    return Outcome(error=TimedOut())
 
 
 class _Deadline:

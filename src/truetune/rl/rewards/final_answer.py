@@ -86,7 +86,9 @@ def _last_boxes(text: str) -> str | None:
             contents = []
         contents.append(text[opening.end() : closing].strip())
         end = closing + 1
-    return ", ".join(dict.fromkeys(contents)) if contents else None
+    if not contents:
+        return None
+    return ", ".join(dict.fromkeys(contents))
 
 
 def _closing_brace(text: str, start: int) -> int | None:

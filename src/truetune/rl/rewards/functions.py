@@ -50,7 +50,9 @@ class RewardFunction:
 
     @property
     def label(self) -> str:
-        return self.name if self.weight == 1 else f"{self.name} x {self.weight:g}"
+        if self.weight == 1:
+            return self.name
+        return f"{self.name} x {self.weight:g}"
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:

@@ -75,7 +75,9 @@ def _numbers(expression: Any) -> list[Any]:
             expression = expression.doit()
             if expression.is_number:
                 value = expression.evalf(20)
-                return [value] if abs(value).is_Number and value.is_finite else []
+                if abs(value).is_Number and value.is_finite:
+                    return [value]
+                return []
     except Exception:  # SymPy raises many kinds
         return []
     return [number for part in getattr(expression, "args", ()) for number in _numbers(part)]

@@ -174,7 +174,9 @@ def _as_json(value: object) -> object:
 def _evaluated(function: Callable[..., object], arguments: dict[str, object]) -> object:
     """Call a function. A generator does its work when it is read, which must be within the time limit."""
     rewards = function(**arguments)
-    return list(rewards) if isinstance(rewards, Iterator) else rewards
+    if isinstance(rewards, Iterator):
+        return list(rewards)
+    return rewards
 
 
 def _form_hint(answer: Answer, error: BaseException) -> str:

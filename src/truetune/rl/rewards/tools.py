@@ -78,7 +78,9 @@ class Toolbox:
         return _names(self.schemas)
 
     def schemas_for(self, row: PromptRow) -> Schemas:
-        return self._pool(row).schemas if self._pools else self._shared
+        if self._pools:
+            return self._pool(row).schemas
+        return self._shared
 
     def reward_functions(self) -> list[RewardFunction]:
         """Return a function for each environment with `get_reward`. It scores its own rollouts, and no others."""
@@ -168,7 +170,9 @@ class Toolbox:
         else:
             raise ValueError(f"Tool {call.name} not found.")
         value = tool(**call.arguments)
-        return _awaited_text(value) if inspect.isawaitable(value) else _result_text(value)
+        if inspect.isawaitable(value):
+            return _awaited_text(value)
+        return _result_text(value)
 
     def _new_environment(self, factory: Factory) -> Environment:
         ((environment, error),) = call_all([factory], self._seconds)

@@ -201,7 +201,9 @@ class EpisodeRunner:
         if self.task.toolbox:
             return row.messages
         if not isinstance(row.question, Chat):
-            return row.prompt if isinstance(row.prompt, str) else self.tokenizer.decode(row.prompt)
+            if isinstance(row.prompt, str):
+                return row.prompt
+            return self.tokenizer.decode(row.prompt)
         given = row.columns.get("prompt")
         if row.question.bare_prompt or (isinstance(given, str) and given and given in row.last_message):
             return row.last_message

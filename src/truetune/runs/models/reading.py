@@ -200,7 +200,9 @@ def _generation_config(files: ModelFiles, config: PretrainedConfig) -> Generatio
     """Return what names the model's own end tokens, as transformers finds it."""
     file = files.file("generation_config.json")
     if file is None:
-        return config if stop_token_ids(config) else config.get_text_config(decoder=True)
+        if stop_token_ids(config):
+            return config
+        return config.get_text_config(decoder=True)
     try:
         return GenerationConfig.from_pretrained(file.parent, file.name)
     except (OSError, ValueError, TypeError) as error:

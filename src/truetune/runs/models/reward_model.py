@@ -158,4 +158,6 @@ class RewardModel(ModelReward):
 
 
 def _as_messages(turns: Turns, role: str) -> list[dict[str, Any]]:
-    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+    if isinstance(turns, str):
+        return [{"role": role, "content": turns}]
+    return turns

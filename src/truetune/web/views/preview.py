@@ -101,7 +101,9 @@ def _kind_of_answer(tree: Tree, path: TokenPath) -> str:
         return ", rejected" if path.branch else ", chosen"
     if tree.desirable is None:
         return ""
-    return ", a good answer" if tree.desirable else ", a bad answer"
+    if tree.desirable:
+        return ", a good answer"
+    return ", a bad answer"
 
 
 def _is_avoided(tree: Tree, path: TokenPath, objective: type[Objective]) -> bool:

@@ -164,7 +164,9 @@ def _clean_float(kind: type[np.floating], number: float) -> float | None:
     """A 32-bit 0.1 is 0.10000000149 in 64 bits, unless it goes through its own shortest spelling."""
     if number != number:  # pandas writes a missing value as NaN
         return None
-    return number if kind is np.float64 else float(str(kind(number)))
+    if kind is np.float64:
+        return number
+    return float(str(kind(number)))
 
 
 def _clean_struct(
@@ -177,4 +179,6 @@ def _clean_struct(
 
 
 def _apply(cleaner: Cleaner | None, value: Any) -> Any:
-    return value if cleaner is None or value is None else cleaner(value)
+    if cleaner is None or value is None:
+        return value
+    return cleaner(value)

@@ -62,7 +62,9 @@ def _named(value: object, feature: object, in_object: bool) -> Any:
     if kind == "ClassLabel" and type(value) is int:
         names = feature["names"]
         name = str(names[value]) if 0 <= value < len(names) else ""  # -1 marks a row with no label
-        return name if in_object else ClassIndex.named(value, name)
+        if in_object:
+            return name
+        return ClassIndex.named(value, name)
     if isinstance(value, dict) and not isinstance(kind, str):
         named = value.copy()
         for key in feature.keys() & value.keys():

@@ -197,4 +197,6 @@ def _ending_for_rows(text: str, knows: Knows) -> str | None:
     if _JSON_ROWS.match(text):
         return ".jsonl"
     names = re.split("[,;\t]", text[:1000].partition("\n")[0])
-    return ".csv" if sum(map(knows, names)) > 1 else None
+    if sum(map(knows, names)) > 1:
+        return ".csv"
+    return None

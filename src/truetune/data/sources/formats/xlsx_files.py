@@ -175,7 +175,9 @@ def _as_shown(cell: Any) -> str | None:
         number *= 100
     width = len(cell.number_format) - len(percent) + (number < 0)
     shown = f"{number:0{width}.{len(decimals)}f}"
-    return shown + percent if Decimal(shown) == number else None
+    if Decimal(shown) == number:
+        return shown + percent
+    return None
 
 
 def _time(value: time | timedelta, number_format: str) -> str:
