@@ -130,6 +130,8 @@ def write_adapter(
     checksums = write_tensors(folder / _ADAPTER_FILE, with_head_names(with_short_names(tensors, base), base))
     config.base_model_name_or_path = base_name
     config.inference_mode = True
+    if config.task_type is None:  # then peft's auto classes find the base's class by its name
+        config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     config.save_pretrained(str(folder))
     return {_ADAPTER_FILE: checksums}
 
