@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import truetune
 from tests.helpers.tiny import pair_rows, sft_rows, write_jsonl
+from truetune.errors import InputError
 from truetune.notices import recorded_notices
 
 QUICK = {"precision": "fp32", "fast_paths": False, "batch_size": 2, "learning_rate": 0.01, "sample_max_new_tokens": 1}
@@ -110,3 +111,13 @@ def test_the_export_of_a_checkpoint_has_its_own_card():
     card = (truetune.export("runs/adapter/checkpoints/step-1", "out").path / "README.md").read_text()
     assert "be quick" in card
     assert "| steps | 1 |" in card
+
+
+def test_a_student_is_judged_against_the_teacher_that_it_had(tiny_llama):
+    train(tiny_llama, "runs/student", teacher_model="runs/first")
+    before = truetune.evaluate("runs/student")
+    truetune.train("runs/first/run.yaml", max_steps=4)
+    assert truetune.evaluate("runs/student") == before
+    shutil.rmtree("runs/first/results")
+    with pytest.raises(InputError, match=r"teacher_model of .* is not as it was"):
+        truetune.evaluate("runs/student")

@@ -108,6 +108,9 @@ def test_the_rows_own_system_message_replaces_an_inherited_one_in_the_result(run
     exported = AutoTokenizer.from_pretrained(truetune.export(result.output_dir, tmp_path / "out").path)
     found = exported.apply_chat_template([ASKED], add_generation_prompt=True, return_dict=False)
     assert found == ids(run, system("sing"), ASKED)
+    rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(2))
+    with_its_own = truetune.evaluate(result.output_dir, data=rows, system_prompt="sing")
+    assert truetune.evaluate(result.output_dir, data=rows) == with_its_own
 
 
 def test_held_out_rows_get_the_system_prompt_that_all_sources_have(run, tmp_path):

@@ -14,6 +14,9 @@ from truetune.runs.probe import Probe
 _TOKENS_A_PASS = 4096  # each pass reads all the weights
 _POSITIONS_A_PASS = 1024  # whose logits are in memory at once
 _WHOLE_DISTRIBUTIONS = 512
+_NOTABLE_KL = 0.01
+_KL_OF_TIES = 0.001
+_USUAL_AGREEMENT = 0.98
 _SMALLEST_CHANGE = 1e-5  # in nats a token; below it, fp32's own rounding is what would be measured
 
 
@@ -30,6 +33,13 @@ class Drift:
     kl: float
     agreement: float
     tokens: int
+
+    @property
+    def is_notable(self) -> bool:
+        """Whether answers will differ. A top token that changes with next to no divergence was a tie."""
+        if self.agreement < _USUAL_AGREEMENT:
+            return not self.kl < _KL_OF_TIES
+        return not self.kl < _NOTABLE_KL
 
     def __str__(self) -> str:
         return f"KL {self.kl:.2g} nats a token; the same top token at {self.agreement:.1%} of {self.tokens} positions"

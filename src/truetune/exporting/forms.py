@@ -28,7 +28,6 @@ Writer = Callable[[Merged, Path, str | None], PreTrainedModel]
 _SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16, "f16": torch.float16}
 _NEGLIGIBLE_LOSS = 0.02  # as a share of the gain
 _ENOUGH_OF_THE_GAIN = 0.9
-_NOTABLE_KL = 0.01
 
 
 @dataclass(frozen=True)
@@ -144,11 +143,12 @@ def _lost(yardstick: Yardstick, unrounded: Predictions, rounded: Predictions) ->
 
 def _say_if_rounding_lost(name: str, yardstick: Yardstick, unrounded: Predictions, exported: Predictions) -> None:
     kept = yardstick.gain_kept(exported)
-    remedy = "A wider `dtype` keeps more of it."
+    drift = replace(yardstick, trained=unrounded).drift(exported)
+    remedy = "A wider `dtype` stays closer to the trained model."
     if kept is not None and _lost(yardstick, unrounded, exported) > 1 - _ENOUGH_OF_THE_GAIN:
         notice("gain_lost", f"In {name}, the export keeps only {yardstick.describe(kept)}.", remedy=remedy)
-    elif not replace(yardstick, trained=unrounded).drift(exported).kl < _NOTABLE_KL:
-        notice("export_drifts", f"Rounding to {name} has changed the model noticeably.", remedy=remedy)
+    elif drift.is_notable:
+        notice("export_drifts", f"Rounding to {name} will change some answers: {drift}.", remedy=remedy)
 
 
 def _say_if_engines_lose_it(merged: Merged, yardstick: Yardstick, unrounded: Predictions) -> None:

@@ -15,6 +15,7 @@ from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.objectives import objective_class
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
+from truetune.runs.models.saved import shared_system_prompts
 
 _OF_ROLLOUTS = {"num_generations", "temperature", "top_p", "top_k"}
 _OF_THE_DATA = {"eval_data", "eval_fraction", "split"}
@@ -32,7 +33,11 @@ def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict
     run = run_behind(folder.parents[1] if is_checkpoint(folder) else folder)
     if run is None or not run.exists():
         return None, {"model": folder, **given}
-    return run.path / "run.yaml", {"model": folder, **_without_its_code(run, given)}
+    overrides = _without_its_code(run, given)
+    named = set(map(canonical, given))
+    if "data" in named and "model" not in named and len(shared_system_prompts(run.config().data)) == 1:
+        overrides = _with_unset(overrides, "system_prompt")  # the model has it, or the one that its rows had instead
+    return run.path / "run.yaml", {"model": folder, **overrides}
 
 
 def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Evaluating on preferences as the model's run did: with its loss, and against its reference."""
+"""Evaluating as the model's run did: with its loss on preferences, and against its reference or its teacher."""
 
 from dataclasses import replace
 
@@ -14,17 +14,21 @@ from truetune.runs.setup import RunSetup
 
 
 def judged_as_trained(setup: RunSetup, given: RunConfig) -> RunSetup:
-    """Take the loss and the reference from the model's run, where the user's own settings leave them open."""
+    """Take the loss and the frozen model from the model's run, where the user's own settings name no others."""
+    run = run_behind(given.model.name)
+    teacher = setup.config.value("teacher_model")
+    if run and teacher and teacher == run.config().value("teacher_model"):
+        teacher = _as_it_was(run, "teacher_model", copy_setting="teacher_model")
+        return replace(setup, config=setup.config.updated(teacher_model=teacher))
     if not setup.objective.compares:
         return setup
-    run = run_behind(given.model.name)
     if run:
         setup = _with_its_loss(setup, given, run.config())
     if setup.objective.frozen is None:
         return setup
     reference = setup.config.value("ref_model")
     if run and reference == run.config().value("ref_model"):
-        reference = _reference_of(run, setup.spec.name)
+        reference = _reference_of(run)
     return replace(setup, config=setup.config.updated(ref_model=reference or _base_of(setup)))
 
 
@@ -38,19 +42,27 @@ def _with_its_loss(setup: RunSetup, given: RunConfig, earlier: RunConfig) -> Run
     return replace(setup, config=config, data=replace(setup.data, objective=name))
 
 
-def _reference_of(run: RunFolder, name: str) -> str | None:
+def _reference_of(run: RunFolder) -> str | None:
     """Return the reference that a run trained against: the one that it named, or else the model that it began on."""
-    earlier = as_started(run.config(), run)
-    role = "ref_model" if earlier.value("ref_model") else "model"
-    change = changed_start(run, role, earlier)
-    if change:
-        raise InputError(f"The reference of {name} is not as it was: {change}.", remedy="Name a copy with `ref_model`.")
-    start = earlier.model
-    if role == "model" and start.from_scratch:
+    config = run.config()
+    if config.value("ref_model"):
+        return _as_it_was(run, "ref_model", copy_setting="ref_model")
+    start = config.model
+    if start.from_scratch:
         return None
-    if role == "model" and start.model_revision:
+    if start.model_revision:
         text = f"The reference is {start.name} as it is now; the run used its revision {start.model_revision}."
         notice("reference_revision", text)
+    return _as_it_was(run, "model", copy_setting="ref_model")
+
+
+def _as_it_was(run: RunFolder, role: str, copy_setting: str) -> str:
+    """Return where the model is that a run had in this role, or refuse if it has changed and was not kept."""
+    earlier = as_started(run.config(), run)
+    change = changed_start(run, role, earlier)
+    if change:
+        text = f"The {role} of {run.path} is not as it was: {change}."
+        raise InputError(text, remedy=f"Name a copy with `{copy_setting}`.")
     return str(earlier.value(role))
 
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import truetune
 from tests.helpers.tiny import make_model, make_tokenizer, pair_rows, save_model, sft_rows, write_jsonl
 from tests.unit.exporting.test_export import with_rounded_weights
+from truetune.exporting.drift import Drift
 from truetune.model.weights.lazy import value_of
 from truetune.model.writing.rounding import rounded_at_random
 from truetune.notices import recorded_notices
@@ -153,3 +154,11 @@ def test_rounding_at_random_is_right_on_average_and_goes_to_a_neighbour(dtype):
     assert torch.equal(rounded, rounded.to(dtype).float()) and (rounded - values).abs().max() < step
     torch.testing.assert_close(rounded.double().mean(0), values[0].double(), atol=step / 100, rtol=0)
     assert value_of(rounded_at_random("name", torch.tensor([1e6]), torch.float16)) == 1e6  # for the writer to refuse
+
+
+@pytest.mark.parametrize(
+    ("kl", "agreement", "notable"),
+    [(0.02, 1.0, True), (0.008, 0.97, True), (0.008, 0.995, False), (1e-6, 0.9, False), (float("nan"), 1.0, True)],
+)
+def test_rounding_that_changes_answers_is_notable_and_a_broken_tie_is_not(kl, agreement, notable):
+    assert Drift(kl, agreement, tokens=200).is_notable == notable
