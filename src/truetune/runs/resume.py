@@ -145,7 +145,7 @@ def _another_run(folder: RunFolder, differences: list[str], first: str = "", rem
 
 
 def _judge_other_tokens(folder: RunFolder, trains: bool) -> None:
-    """The settings are the same, and the data gives other tokens. A checkpoint's weights are of use all the same."""
+    """Refuse to train on where the same settings give other tokens. A checkpoint's weights are still of use."""
     state = folder.state()
     misread = migrations.why_read_otherwise(state.trained_in_format)
     if misread is None and trains:
@@ -158,11 +158,11 @@ def _judge_other_tokens(folder: RunFolder, trains: bool) -> None:
         notice("data_changed", f"{cause} The checkpoint is saved with the tokenizer and template as they are now.")
         return
     weights = [folder.path] if state.status == "finished" else folder.checkpoints()[-1:]
-    start = "".join(f", and --model {path} to keep what it has learnt" for path in weights)
+    start = "".join(f", and `model={path}` to keep what it has learnt" for path in weights)
     raise InputError(
-        f"{cause} The run is left as it is.\n"
-        "truetune inspect shows how rows are read now. `--columns PART=` hides a column that was not read then.\n"
-        f"Or go on with the release that began it. Or start a new run with another output_dir{start}."
+        f"{cause} The run is left as it is.",
+        remedy="truetune inspect shows how rows are read now. `columns=PART=` hides a column that was not read then.\n"
+        f"Or go on with the release that began it. Or start a new run with another `output_dir`{start}.",
     )
 
 
