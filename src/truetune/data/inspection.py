@@ -49,8 +49,8 @@ class Inspection:
         fault: Why training would refuse this data, or None.
 
     Examples:
-        found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="train.jsonl")
-        print(found.summary.trained_tokens, found.problems())
+        >>> found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="train.jsonl")
+        >>> print(found.summary.trained_tokens, found.problems())
     """
 
     objective: str

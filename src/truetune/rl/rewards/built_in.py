@@ -27,7 +27,7 @@ def built_in(name: str) -> Callable[..., Sequence[float | None]]:
 
 
 def exact_match(completions: list[str], reference: list[Reference]) -> list[float | None]:
-    """Score whether each answer is its reference, to the letter. None where the reference is blank."""
+    """Score whether each answer is exactly its reference. None where the reference is blank."""
     rewards: list[float | None] = []
     for completion, wanted in zip(completions, reference, strict=True):
         accepted = {final_text(text) for text in _accepted(wanted)} - {""}
