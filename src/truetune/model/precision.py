@@ -22,17 +22,24 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "neuron"
 
 
-def choose_precision(asked: Precision | None, device: torch.device, model_type: str | None = None) -> Precision:
-    """bf16 where the hardware has it. A GPU with only fp16 tensor cores takes fp16, if the model is known to suit it.
+def why_not_fp16(config: RunConfig, model_type: str) -> str | None:
+    """Say why a run should not take fp16 unasked."""
+    if model_type.startswith(_OVERFLOW_IN_FP16):
+        return f"{model_type} models can overflow in fp16"
+    if config.layout.deepspeed:
+        return "DeepSpeed cannot repeat a step that overflows in fp16"
+    return None
 
-    A run gives its `model_type`, and stops at a loss that is not finite. Where nothing would notice an overflow, as
-    in a chat, none is given, and fp16 is not chosen unasked.
+
+def choose_precision(asked: Precision | None, device: torch.device, may_take_fp16: bool = False) -> Precision:
+    """bf16 where the hardware has it. A GPU whose tensor cores have only fp16 takes that, if it may.
+
+    A run may, since it stops at a loss that is not finite. A chat may not: nothing there would notice an overflow.
     """
     if asked is None and has_fast_bf16(device):
         return "bf16"
     if asked is None:
-        suits_fp16 = model_type is not None and not model_type.startswith(_OVERFLOW_IN_FP16)
-        if suits_fp16 and _has_tensor_cores(device):
+        if may_take_fp16 and _has_tensor_cores(device):
             return "fp16"
         return "fp32"
     if asked == "bf16" and not has_fast_bf16(device):
@@ -48,18 +55,16 @@ def choose_precision(asked: Precision | None, device: torch.device, model_type: 
     return asked
 
 
-def say_default_precision(precision: Precision, device: torch.device, model_type: str) -> None:
+def say_default_precision(precision: Precision, device: torch.device, reason_against_fp16: str | None) -> None:
     """Say what a GPU with no bf16 runs in, where the user has not chosen."""
     if device.type != "cuda" or precision == "bf16":
         return
     if precision == "fp16":
         remedy = "If the model overflows, the run stops and says so; `precision=fp32` is slower, and does not."
         notice("no_bf16", "This GPU has no bf16, so the run is in fp16.", remedy=remedy)
-    elif _has_tensor_cores(device):
-        text = f"This GPU has no bf16, and {model_type} models can overflow in fp16, so the run is in fp32."
-        notice("no_bf16", text, remedy="`precision=fp16` is faster, in less memory, if this one does not.")
     else:
-        notice("no_bf16", "This GPU has no bf16, so the run is in fp32.", remedy="`precision=fp16` takes less memory.")
+        reason = reason_against_fp16 or "no tensor cores for fp16"
+        notice("no_bf16", f"This GPU has no bf16, and {reason}, so the run is in fp32.", settings=["precision"])
 
 
 def _has_tensor_cores(device: torch.device) -> bool:

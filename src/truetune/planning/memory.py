@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-import psutil
-
 from truetune.config import LayoutSettings, RunConfig
-from truetune.distributed.device_memory import device_bytes
+from truetune.distributed.device_memory import device_bytes, host_bytes_free
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
-from truetune.model.precision import choose_precision
+from truetune.model.precision import choose_precision, say_default_precision, why_not_fp16
 from truetune.notices import notice
 from truetune.planning.estimate import PATHS_THAT_SAVE_MEMORY, Estimator
 from truetune.planning.hardware import gibibytes
@@ -162,7 +160,8 @@ def _asks_for_checkpointing(layout: LayoutSettings) -> bool:
 
 def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
     asked_precision = setup.config.training.precision
-    precision = choose_precision(asked_precision, world.device)
+    against_fp16 = why_not_fp16(setup.config, setup.spec.text_config.model_type)
+    precision = choose_precision(asked_precision, world.device, may_take_fp16=against_fp16 is None)
     config = setup.config.updated(precision=precision)
     estimator = Estimator.on(setup, world)
     available = min(world.gather(device_bytes(world.device)))
@@ -173,9 +172,8 @@ def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
             return exact
         text = f"Evaluating in {precision}, since fp32, which is more exact, may not fit."
         notice("evaluation_precision", text, settings=["precision"])
-    if asked_precision is None and precision == "fp32" and world.device.type == "cuda":
-        remedy = "`precision=fp16` is faster, in less memory."
-        notice("no_bf16", "This GPU has no bf16, so the run is in fp32.", remedy=remedy)
+    if asked_precision is None:
+        say_default_precision(precision, world.device, against_fp16)
 
     chosen = fastest_that_fits(estimator, config, available)
     _check_state_fits(estimator, chosen, available)
@@ -217,8 +215,8 @@ def _say_added_savings(estimator: Estimator, asked: RunConfig, chosen: RunConfig
         text = f"To fit in {gibibytes(available)}, the run uses {' and '.join(added)}, which is slower."
         notice("saves_memory", text, settings=["gradient_checkpointing"])
     on_host = estimator.offloaded(chosen)
-    if estimator.kind != "cpu" and on_host > psutil.virtual_memory().available:
-        text = f"The offloaded checkpoints take {gibibytes(on_host)} of host memory, which is more than is free."
+    if estimator.kind != "cpu" and on_host > host_bytes_free():
+        text = f"The offloaded checkpoints take {gibibytes(on_host)} of host memory a worker, more than is free."
         notice("host_memory", text, settings=["offload_checkpoints"])
 
 

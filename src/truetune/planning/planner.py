@@ -11,7 +11,7 @@ from truetune.distributed.device_memory import device_bytes, device_capacity
 from truetune.distributed.engines.screening import remembered_rejections
 from truetune.distributed.rules import check_layout, fewest_processes, group_size, process_count, why_refused
 from truetune.distributed.world import choose_device
-from truetune.model.precision import choose_precision
+from truetune.model.precision import choose_precision, why_not_fp16
 from truetune.model.quantization import stored_method
 from truetune.notices import Notice
 from truetune.planning.estimate import PATHS_THAT_SAVE_MEMORY, Estimator
@@ -115,7 +115,12 @@ class _Devices(NamedTuple):
 def make_plan(config: RunConfig) -> Plan:
     devices = _named_gpus(config, config.layout.gpu) if config.layout.gpu else _own_devices(config)
     data_ranks = max(devices.ranks // group_size(config.layout), 1)
-    setup = open_run(config.updated(precision=devices.precision), data_ranks)
+    setup = open_run(config, data_ranks)
+    precision = devices.precision
+    is_default_fp16 = precision == "fp16" and config.training.precision is None
+    if is_default_fp16 and why_not_fp16(setup.config, setup.spec.text_config.model_type):
+        precision = "fp32"
+    setup = replace(setup, config=setup.config.updated(precision=precision))
     check_layout(setup.config, devices.ranks, setup.spec.config)
     estimator = Estimator.of(setup, devices.kind, devices.speed, devices.ranks)
     chosen = fastest_that_fits(estimator, setup.config, devices.available)
@@ -160,7 +165,7 @@ def _rejected_here(setup: RunSetup) -> list[str]:
 def _named_gpus(config: RunConfig, name: str) -> _Devices:
     size = gpu_bytes(name)
     count = config.layout.nproc or fewest_processes(config.layout)
-    usual: Precision = "bf16" if gpu_has_bf16(name) else "fp32"
+    usual: Precision = "bf16" if gpu_has_bf16(name) else "fp16"
     return _Devices("cuda", name, count, size, size, config.training.precision or usual, gpu_speed(name))
 
 
@@ -174,7 +179,7 @@ def _own_devices(config: RunConfig) -> _Devices:
         ranks=count,
         available=device_bytes(device) // sharing,
         capacity=device_capacity(device) // sharing,
-        precision=choose_precision(config.training.precision, device),
+        precision=choose_precision(config.training.precision, device, may_take_fp16=True),
         speed=speed_of(device),
     )
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from truetune.model.precision import choose_precision, inference_precision
+from truetune.config import RunConfig
+from truetune.model.precision import choose_precision, inference_precision, why_not_fp16
 
 
 @pytest.mark.parametrize(
@@ -19,4 +20,8 @@ def test_a_card_with_no_bf16_loads_a_run_in_its_own_fp16(monkeypatch, capability
 )
 def test_a_run_takes_the_fastest_precision_that_suits_its_card_and_model(monkeypatch, capability, model_type, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert choose_precision(None, torch.device("cuda"), model_type) == expected
+    assert choose_precision(None, torch.device("cuda"), why_not_fp16(RunConfig(), model_type) is None) == expected
+
+
+def test_fp16_is_no_default_under_deepspeed():
+    assert "DeepSpeed" in why_not_fp16(RunConfig.of(deepspeed="zero.json"), "llama")

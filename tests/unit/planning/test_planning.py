@@ -151,13 +151,13 @@ def test_long_examples_get_room_to_share_their_system_text(tiny_llama):
 
 
 def test_a_card_with_no_bf16_is_advised_fp16(large, capsys):
-    main([*large, "--gpu", "v100-32gb", "--lora_r", "256"])
+    main([*large, "--gpu", "v100-32gb", "--lora_r", "256", "--precision", "fp32"])
     assert "Compute in 16 bits: --precision fp16" in capsys.readouterr().out
 
 
 def test_an_old_card_is_known_by_its_full_name(large):
     plan = truetune.plan(model=large[2], data=large[4], lora_r=8, gpu="Tesla T4")
-    assert plan.config.training.precision == "fp32" and plan.capacity == plan.available
+    assert plan.config.training.precision == "fp16" and plan.capacity == plan.available
 
 
 def test_a_busy_devices_capacity_is_all_of_its_memory(tiny_llama, monkeypatch):
