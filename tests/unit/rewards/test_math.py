@@ -113,7 +113,7 @@ def test_it_agrees_with_math_verify_on_gsm8k(shared_data):
         (r"3 + 2\mathbf{i}", ["2i + 3"], ["5"]),
         (r"3 \text{ cm}, 4 \text{ cm}", ["3, 4"], ["3", "4"]),
         (r"5 \text{ million}", ["5000000", "5 million"], ["5"]),
-        (r"5 \text{ cm}", ["5 centimeters", "5", "5 units"], [r"5 \text{ km}", "5 inches"]),
+        (r"5 \text{ cm}", ["5 centimeters", "5", "5 units"], [r"5 \text{ km}", "5 inches", "5 kg"]),
         ("60 mph", ["60 miles per hour"], ["60 km/h"]),
         ("5 hours", ["5 h", "The answer is 5 hrs."], ["The answer is 5 minutes."]),
         ("12:30", ["It ends at 12:30.", r"12\!:\!30", "12:30 PM"], ["2:5", "0.4", "It ends at 11:30.", "30"]),

@@ -69,12 +69,19 @@ def split_unit(latex: str, math_words: re.Pattern[str]) -> tuple[str, str]:
 
 
 def units_conflict(one: str, other: str) -> bool:
-    """Whether they measure the same thing differently, as hours and minutes do. Apples and fruits do not."""
+    """Whether they name different measures, as hours and minutes or grams do. Apples and fruits do not."""
+    if None not in (_alone(one), _alone(other)):
+        return _alone(one) != _alone(other)
     for units in _MEASURES.values():
         named = {_first_named(one, units), _first_named(other, units)}
         if len(named - {None}) > 1:
             return True
     return False
+
+
+def _alone(text: str) -> str | None:
+    """Return the unit that is all of `text`."""
+    return next((unit for units in _MEASURES.values() for unit in units if re.fullmatch(unit, text.lower())), None)
 
 
 def _first_named(text: str, units: tuple[str, ...]) -> str | None:
