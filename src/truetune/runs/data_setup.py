@@ -12,7 +12,7 @@ from truetune.data.pretraining.token_files import is_token_file
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import RunData
-from truetune.data.sources.opening import has_answers
+from truetune.data.sources.opening import has_answers, why_no_loss
 from truetune.errors import InputError
 from truetune.inference.sampling import sampling_of
 from truetune.model.spec import ModelSpec
@@ -68,10 +68,10 @@ def _with_rewards(config: RunConfig, sets: PromptSets) -> tuple[RunData, list[Pr
     if _student_answers_all(config, sets.encoder):
         data = _student_prompts(config, sets)
         return data, _evaluated(config, data)
-    answered = None if _is_rl(config, sets.encoder) else _for_a_loss(config, sets.encoder)
-    if answered is None:
+    if _is_rl(config, sets.encoder) or not _gives_a_loss(config, sets.encoder):
         data = _rl_prompts(config, sets)
         return data, _evaluated(config, data)
+    answered = _with_answers(config, sets.encoder)
     held_out = _held_out_prompts(config, answered, sets)
     return replace(answered, fingerprint=f"{answered.fingerprint} {sets.fingerprint}"), held_out
 
@@ -113,32 +113,33 @@ def _rl_prompts(config: RunConfig, sets: PromptSets) -> RunData:
 
 
 def _with_answers(config: RunConfig, encoder: RowEncoder) -> RunData:
-    try:
-        return prepare(encoder)
-    except InputError as error:
-        if not config.value("teacher_model") or config.data.streaming or not _are_prompts_alone(encoder):
-            raise
-        remedy = f"{error.notice.remedy} Or set `lmbda=1`, and the student writes the answers."
-        raise InputError.from_notice(replace(error.notice, remedy=remedy.strip())) from None
+    if config.value("teacher_model") and not config.data.streaming and _lacks_answers(encoder):
+        cause = why_no_loss(encoder.config.data[0], replace(encoder.config, bad_rows="error"), evaluation=False)
+        raise InputError(
+            f"The teacher has no answers to score: {cause}.",
+            remedy="Name their column, as in `columns=completion=NAME`. Or set `lmbda=1`, and the student writes them.",
+        )
+    return prepare(encoder)
 
 
-def _are_prompts_alone(encoder: RowEncoder) -> bool:
-    try:
-        is_answered = _has_answers(encoder, evaluation=bool(encoder.config.eval_data))
-        return not is_answered and bool(encoder.read_prompts(encoder.config.data))
-    except InputError:
+def _lacks_answers(encoder: RowEncoder) -> bool:
+    source = encoder.config.data[0]
+    if _has_answers(encoder, evaluation=False):
         return False
+    return why_no_loss(source, replace(encoder.config, bad_rows="skip"), evaluation=False) is not None
 
 
-def _for_a_loss(config: RunConfig, encoder: RowEncoder) -> RunData | None:
+def _gives_a_loss(config: RunConfig, encoder: RowEncoder) -> bool:
     """An evaluation that was asked for rewards alone does without a loss, where an answer cannot give one."""
     if config.objective.objective or config.changed(*DECLARED):
-        return _with_answers(config, encoder)
-    try:
-        return _with_answers(config, encoder)
-    except InputError as error:
-        notice("no_loss", f"The rows are read as prompts, so there is no loss. As rows with answers: {error}")
-        return None
+        return True
+    for evaluation, sources in [(False, encoder.config.data), (True, encoder.config.eval_data)]:
+        for source in sources:
+            cause = None if is_token_file(source) else why_no_loss(source, encoder.config, evaluation)
+            if cause:
+                notice("no_loss", f"The rows are read as prompts, so there is no loss. As rows with answers: {cause}.")
+                return False
+    return True
 
 
 def _evaluated(config: RunConfig, data: RunData) -> list[PromptTree]:

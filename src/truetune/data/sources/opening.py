@@ -8,7 +8,7 @@ from typing import NamedTuple
 from truetune.config import Source
 from truetune.data.config import DataConfig
 from truetune.data.schemas.columns import ShapeFinder
-from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Row, RowError
+from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Row, RowError
 from truetune.data.sources.formats.readers import DataFile, format_named, read_quietly
 from truetune.data.sources.in_memory import with_file
 from truetune.data.sources.locate import find_files
@@ -111,6 +111,23 @@ def has_answers(source: Source, config: DataConfig, evaluation: bool = False) ->
         if not isinstance(read.row, BadRow):
             return True
     return False
+
+
+def why_no_loss(source: Source, config: DataConfig, evaluation: bool) -> str | None:
+    """Read all of a source, and say what keeps its rows from giving a loss. None if nothing does."""
+    source, files = files_of(source, config, evaluation)
+    finder = ShapeFinder(source.columns, config.objective, source.prompt_format)
+    has_answer = False
+    for file, line, row, _ in _rows(files, finder):
+        if not isinstance(row, BadRow):
+            has_answer = has_answer or not isinstance(row, Chat) or any(map(_is_answer, row.messages))
+        elif not config.skips_bad_rows:
+            return f"{file.place(line)}: {row}"
+    return None if has_answer else f"no row of {source.path} has an answer"
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
 def _rows(files: list[DataFile], finder: ShapeFinder) -> Iterator[_Read]:
