@@ -11,6 +11,7 @@ from truetune.config import Source
 from truetune.core.tree import Examples, Tree
 from truetune.data.blend import blended, interleaved
 from truetune.data.findings import dropped_notice, nothing_left, overlap_notice
+from truetune.data.prompt_rows import read_prompts
 from truetune.data.prompts import PromptRow
 from truetune.data.rendering.template import Tools
 from truetune.data.row_encoder import RowEncoder
@@ -81,7 +82,7 @@ class PromptSets:
         rows_before = 0
         seen: set[str] | None = set() if deduplicate else None
         for source in sources:
-            rows = self.encoder.read_prompts([source], evaluation)
+            rows = read_prompts(self.encoder, [source], evaluation)
             self._record(rows, source, evaluation)
             rows = [self._with_tools(replace(row, number=rows_before + row.number)) for row in rows]
             rows_before = rows[-1].number

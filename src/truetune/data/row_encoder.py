@@ -1,33 +1,30 @@
 """The one way from rows to tokens: trees to train on, and prompts to sample from.
 
 Training, streams, the Trainer's calls, evaluation, samples, `chat`, `serve`, `generate` and rollouts all come through
-here. So a prompt has the very tokens that training puts before its answer.
+here. So a prompt has the very tokens that training puts before its answer. The encoder takes a row at a time;
+`given_rows.py`, `prompt_rows.py` and `cache/` take many.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from truetune import console
 from truetune.config import RunConfig, Source
 from truetune.core.prompting import Prompting, PromptTokens
-from truetune.core.tree import Tree
 from truetune.data.config import DataConfig, template_date
 from truetune.data.images.processor import processor_of, use_processor_template
-from truetune.data.prompts import PromptRow
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.rendering.renderer import Options, Rendered, Renderer
 from truetune.data.rendering.template import Template
-from truetune.data.schemas.columns import ShapeFinder, default_objective, label_guess
+from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.images import chat_with_images
 from truetune.data.schemas.messages import read_messages, read_tools, said, with_system
-from truetune.data.schemas.prompt_shapes import PromptFinder, Question
-from truetune.data.schemas.remarks import COLUMN, ROWS, Remark, RemarkCounts, collected_remarks, note
+from truetune.data.schemas.prompt_shapes import Question
+from truetune.data.schemas.remarks import Remark, collected_remarks
 from truetune.data.schemas.rows import (
     BadRow,
     Chat,
@@ -37,16 +34,11 @@ from truetune.data.schemas.rows import (
     Row,
     RowError,
     Tokens,
-    kind_of,
 )
-from truetune.data.sources.formats.readers import read_file
-from truetune.data.sources.in_memory import read_rows
-from truetune.data.sources.opening import SKIP_BAD_ROWS, Opened, files_of, first_rows, row_error
+from truetune.data.sources.opening import Opened, files_of, first_rows
 from truetune.data.tokenizers.encoder import TextEncoder
-from truetune.data.wording import count_rows
 from truetune.errors import InputError
-from truetune.notices import notice, send
-from truetune.objectives import objective_class, objectives_for
+from truetune.objectives import objective_class
 
 PROMPT_TOO_LONG = "prompt_too_long"  # the code of the error for a prompt that fills the model's context
 _ANY_LENGTH = 1 << 30
@@ -66,20 +58,6 @@ class EncodedRow:
     remarks: set[Remark] = field(default_factory=set)
 
 
-class EncodedRows(NamedTuple):
-    trees: list[Tree]  # one for each row; that of a dropped row has no paths
-    objective: str | None  # that the first row calls for
-
-
-class _PromptValue(NamedTuple):
-    """A row that is yet to be read as a prompt."""
-
-    origin: str
-    value: Any
-    finder: PromptFinder
-    folder: Path  # that the paths of its images start from
-
-
 class RowEncoder:
     """Turns rows into trees and prompts, as one model is prompted.
 
@@ -92,7 +70,6 @@ class RowEncoder:
     Example:
         encoder = RowEncoder(Prompting(tokenizer, system_prompt="Route the ticket."))
         prompt = encoder.chat_prompt([{"role": "user", "content": "My card was declined."}])
-        (tree,) = encoder.trees([{"prompt": "My card was declined.", "completion": "billing"}]).trees
     """
 
     def __init__(
@@ -107,15 +84,13 @@ class RowEncoder:
         self.config = config or DataConfig()
         self.tokenizer = prompting.tokenizer
         self.context = context
-        self.trained_stop_token_ids: set[int] = set()  # the tokens that have ended a turn in `trees`
+        self.trained_stop_token_ids: set[int] = set()  # the tokens that have ended a turn in rows that were given
         self._vocabulary = vocabulary
         self._today = datetime.fromisoformat(prompting.date) if prompting.date else datetime.now()
         self._has_chosen_template = False
         self._text: TextEncoder | None = None
         self._template: Template | None = None
         self._renderers: dict[tuple[Options, Template | None], Renderer] = {}
-        self._stated_remarks: set[Remark] = set()
-        self._stated_shapes: set[str] = set()
 
     @classmethod
     def of(
@@ -222,7 +197,7 @@ class RowEncoder:
 
     def finder(self, source: Source, objective: str | None) -> ShapeFinder:
         """Return the reader of a source's rows. What the source leaves open, the settings decide."""
-        source = self._with_row_settings(source)
+        source = self.with_row_settings(source)
         return ShapeFinder(
             source.columns,
             objective,
@@ -250,71 +225,13 @@ class RowEncoder:
         self, value: Any, finder: ShapeFinder, options: Options, folder: Path, check: Callable[[Row, str], None]
     ) -> EncodedRow:
         """Read one row and render it. `check` sees the row and its shape in between, and may refuse it."""
-        with _outcome() as encoded:
+        with row_outcome() as encoded:
             if isinstance(value, BadRow):
                 raise value
             row, shape = finder.read(value, folder)
             check(row, shape)
             encoded.rendered = self._renderer(options, self._template_for(row, options)).render(row)
         return encoded
-
-    def trees(self, rows: Any) -> EncodedRows:
-        """Encode rows that are in memory, with no file and no cache. What is dropped, cut or guessed is said."""
-        _check_is_list(rows, "rows")
-        options = self.options(self.config.objective, whole_text=True)
-        objective = self.config.objective
-        trees: list[Tree] = []
-        counts = RemarkCounts()
-        remarks: set[Remark] = set()
-
-        def check(row: Row, shape: str) -> None:
-            nonlocal objective
-            objective = objective or default_objective(row)
-            self._check_given_row(row, shape, objective, len(trees) + 1)
-
-        for number, value in enumerate(read_rows(rows, self.config.columns), 1):
-            encoded = self.encode_row(value, self._given_finder, options, Path(), check)
-            counts.add(encoded.remarks - self._stated_remarks, 0, number)
-            counts.add(self._losses(encoded, number), 0, number)
-            remarks |= encoded.remarks
-            self.trained_stop_token_ids |= encoded.rendered.stops
-            trees.append(encoded.rendered.tree)
-        for remark in counts.notices("this call", lambda _, number: f"row {number}").values():
-            send(remark)
-        self._stated_remarks |= remarks  # every call would repeat them
-        return EncodedRows(trees, objective)
-
-    @cached_property
-    def _given_finder(self) -> ShapeFinder:
-        return self.finder(Source(), self.config.objective)
-
-    def _check_given_row(self, row: Row, shape: str, objective: str, number: int) -> None:
-        kind = kind_of(row)
-        if self.config.objective or objective_class(objective).compares:
-            fits = objective in objectives_for(kind)
-        else:  # chats, text and tokens can share a call
-            fits = not objective_class(default_objective(row)).compares
-        if not fits:
-            raise InputError(f"Row {number} holds {kind}, so it cannot train objective {objective}.")
-        guess = label_guess(row, self._given_finder, self.config.objective)
-        if guess:
-            note(guess.text, guess.remedy)
-        if shape not in self._stated_shapes:
-            self._stated_shapes.add(shape)
-            console.say(f"Rows are read as {shape}, whose objective is {objective}.")
-
-    def _losses(self, encoded: EncodedRow, number: int) -> list[Remark]:
-        """Return what a row that was given lost, or raise if that must stop the call."""
-        error = encoded.error
-        if isinstance(error, Dropped):
-            return [Remark(ROWS, f"nothing is trained: it is a row {error}", error.remedy)]
-        if isinstance(error, BadRow) and self.config.skips_bad_rows:
-            return [Remark(ROWS, f"nothing is trained: {error}", error.remedy)]
-        if error:
-            raise row_error(f"Row {number}", error)
-        if encoded.rendered.truncated:
-            return [Remark(ROWS, "the end is cut at max_length, with no end token added", "Raise `max_length`.")]
-        return []
 
     def _template_for(self, row: Row, options: Options) -> Template | None:
         if isinstance(row, Chat | Pair):
@@ -328,7 +245,8 @@ class RowEncoder:
             self._renderers[options, template] = Renderer(self.text, template, options)
         return self._renderers[options, template]
 
-    def _with_row_settings(self, source: Source) -> Source:
+    def with_row_settings(self, source: Source) -> Source:
+        """Fill in what a source leaves open about its rows, from the settings and the model."""
         defaults: dict[str, Any] = {
             "columns": self.config.columns,
             "prompt_format": self.config.prompt_format,
@@ -392,24 +310,6 @@ class RowEncoder:
             given = json.dumps(dict(variables)) if variables else None
             return self._developer_or_system(replace(chat, messages=turns, tools=read_tools(tools), variables=given))
 
-    def prompts(self, given: Any) -> list[PromptRow]:
-        """Encode prompts that are in memory. Each is a string, a list of messages, a list of token ids or a row."""
-        _check_is_list(given, "prompts")
-        for_rows = self._prompt_finder(Source())
-        for_others = self._prompt_finder(Source(columns={}, prompt_format=""))
-        values = []
-        for number, value in enumerate(read_rows(given, self.config.columns), 1):
-            finder = for_rows if isinstance(value, dict) else for_others
-            values.append(_PromptValue(f"Prompt {number}", self._as_row(value), finder, Path()))
-        return self._prompt_rows(values, can_skip=False)
-
-    def read_prompts(self, sources: Sequence[Source], evaluation: bool = False) -> list[PromptRow]:
-        """Read the rows of `sources` as prompts. With `evaluation`, a source's default split is a held-out one."""
-        rows = self._prompt_rows(self._prompt_values(sources, evaluation), can_skip=True)
-        if not rows:
-            raise InputError(f"{', '.join(source.path or 'The data' for source in sources)} has no prompts.")
-        return rows
-
     def _developer_or_system(self, chat: Chat) -> PromptTokens:
         """OpenAI's clients say `developer`, where most templates know only `system`."""
         try:
@@ -428,65 +328,9 @@ class RowEncoder:
             if not 0 <= token < self.vocabulary:
                 raise BadRow(f"token id {token} is outside the vocabulary of {self.vocabulary:,}")
 
-    def _as_row(self, value: Any) -> dict[str, Any] | BadRow:
-        if isinstance(value, dict | BadRow):
-            return value
-        if not isinstance(value, list):
-            return {"text" if self.continues_text else "prompt": value}
-        if value and isinstance(value[0], int):
-            return {"input_ids": value}
-        return {"messages": value}
-
-    def _prompt_finder(self, source: Source) -> PromptFinder:
-        source = self._with_row_settings(source)
-        system = (source.system_prompt, source.drop_system_message)
-        return PromptFinder(source.columns, None, source.prompt_format, *system)
-
-    def _prompt_values(self, sources: Sequence[Source], evaluation: bool) -> Iterator[_PromptValue]:
-        for given in sources:
-            source, files = files_of(given, self.config, evaluation)
-            finder = self._prompt_finder(source)
-            for file in files:
-                for line, value in read_file(file, finder.knows):
-                    yield _PromptValue(file.place(line), value, finder, file.path.parent)
-
-    def _prompt_rows(self, values: Iterable[_PromptValue], can_skip: bool) -> list[PromptRow]:
-        self.use_chosen_template()
-        self.use_image_template()
-        rows: list[PromptRow] = []
-        skipped: list[InputError] = []
-        origins: list[str] = []
-        counts = RemarkCounts()
-        for number, entry in enumerate(values, 1):
-            origins.append(entry.origin)
-            with _outcome() as encoded:
-                rows.append(self._prompt_row(number, entry))
-            if encoded.error is None:
-                # No column is unused, since a reward can read any.
-                counts.add((remark for remark in encoded.remarks if remark.about != COLUMN), 0, number)
-            elif can_skip and self.config.skips_bad_rows:
-                skipped.append(row_error(entry.origin, encoded.error))
-            else:
-                raise row_error(entry.origin, encoded.error, SKIP_BAD_ROWS if can_skip else "")
-        if skipped:
-            first = skipped[0].notice
-            text = f"Skipped {count_rows(len(skipped))} with no usable prompt. The first is {first.text}"
-            notice("rows_skipped", text, settings=["bad_rows"], remedy=first.remedy)
-        for remark in counts.notices("the prompts", lambda _, number: origins[number - 1]).values():
-            send(remark)
-        return rows
-
-    def _prompt_row(self, number: int, entry: _PromptValue) -> PromptRow:
-        if isinstance(entry.value, BadRow):
-            raise entry.value
-        question, reference = entry.finder.question(entry.value, entry.folder, self.config.has_environment)
-        columns = entry.value if isinstance(entry.value, dict) else {"messages": entry.value}
-        prompt = self.prompt(question)
-        return PromptRow(number, entry.origin, prompt.ids, question, reference, columns, prompt.images)
-
 
 @contextmanager
-def _outcome() -> Iterator[EncodedRow]:
+def row_outcome() -> Iterator[EncodedRow]:
     """Collect the remarks on the row that the block encodes, and its error if it has one."""
     with collected_remarks() as remarks:
         encoded = EncodedRow(remarks=remarks)
@@ -504,8 +348,3 @@ def _as_input_error(subject: str) -> Iterator[None]:
         code = PROMPT_TOO_LONG if isinstance(error, PromptTooLong) else "bad_prompt"
         cause = f"it is one {error}" if isinstance(error, Dropped) else str(error)
         raise InputError(f"{subject} cannot be used: {cause}.", code=code) from None
-
-
-def _check_is_list(given: Any, what: str) -> None:
-    if isinstance(given, str | bytes | Mapping):
-        raise InputError(f"Expected a list of {what}; got {given!r:.80}.")

@@ -14,6 +14,7 @@ from truetune.config.groups.data import DataSettings
 from truetune.config.groups.layout import LayoutSettings
 from truetune.config.groups.model import ModelSettings
 from truetune.config.groups.sampling import SamplingSettings
+from truetune.data.prompt_rows import read_prompts
 from truetune.data.prompts import PromptRow
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.row_encoder import RowEncoder
@@ -57,7 +58,7 @@ def generate(config: RunConfig) -> list[Line]:
         opened = _open(config, file)
         setup = opened.setup
         encoder = RowEncoder.of(setup.config, setup.spec.prompting, setup.vocabulary, setup.spec.position_limit)
-        rows = encoder.read_prompts(config.data.data)
+        rows = read_prompts(encoder, config.data.data)
         sampling = sampling_of(config.sampling, greedy=True)
         count = config.sampling.num_generations or 1
         if count > 1 and not sampling.temperature:

@@ -10,7 +10,8 @@ from truetune.config.groups.objective import DECLARED
 from truetune.core.prompting import Prompting
 from truetune.core.step import StepBatch
 from truetune.core.tree import Tree
-from truetune.data.row_encoder import EncodedRows, RowEncoder
+from truetune.data.given_rows import EncodedRows, GivenRows
+from truetune.data.row_encoder import RowEncoder
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.notices import notice
@@ -32,6 +33,10 @@ class RowSteps:
     @cached_property
     def encoder(self) -> RowEncoder:
         return RowEncoder.of(self.given, self._prompting, self._vocabulary)
+
+    @cached_property
+    def _given_rows(self) -> GivenRows:
+        return GivenRows(self.encoder)
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -58,7 +63,7 @@ class RowSteps:
         """Return each data rank's rows."""
         ours: EncodedRows | InputError
         try:
-            ours = self.encoder.trees(rows)
+            ours = self._given_rows.trees(rows)
         except InputError as error:  # every rank must hear of it, or the others would wait
             ours = error
         shares: dict[int, EncodedRows] = {}

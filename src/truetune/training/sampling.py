@@ -11,6 +11,7 @@ import torch
 from truetune.config import RunConfig, SamplingSettings, build_config, combinations
 from truetune.config.dialects.spelling import canonical
 from truetune.config.rules import Fact
+from truetune.data.prompt_rows import given_prompts
 from truetune.data.prompts import PromptRow
 from truetune.data.row_encoder import RowEncoder
 from truetune.distributed.engines.engine import Engine
@@ -131,7 +132,7 @@ class PolicySampler:
         problem = None
         try:
             _check_several(prompts)
-            rows = self.encoder.prompts(prompts)
+            rows = given_prompts(self.encoder, prompts)
         except InputError as error:
             problem = str(error)
         problem = self._world.agree(problem)

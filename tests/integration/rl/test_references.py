@@ -6,6 +6,7 @@ import truetune
 from tests.helpers.rollouts import SMALL, rollouts, scripted
 from tests.helpers.tiny import make_tokenizer
 from truetune.core.prompting import Prompting
+from truetune.data.prompt_rows import given_prompts
 from truetune.data.row_encoder import RowEncoder
 from truetune.rl.rewards import reference_check
 from truetune.rl.rewards.functions import RewardFunction
@@ -13,7 +14,7 @@ from truetune.rl.rewards.reference_check import check_built_in_rewards
 
 
 def read(*columns):
-    return RowEncoder(Prompting(make_tokenizer())).prompts([{"prompt": "cat"} | each for each in columns])
+    return given_prompts(RowEncoder(Prompting(make_tokenizer())), [{"prompt": "cat"} | each for each in columns])
 
 
 def verl(truth):
@@ -68,7 +69,7 @@ def test_the_way_to_a_column_of_another_name_works(tiny_llama):
 
 
 def test_inspect_names_the_rows_that_a_reward_cannot_judge(tiny_llama):
-    answers = ["4", "4.0", r"5 \text{ cm}", r"5 \text{ kg}", "see the diagram below", "", r"2\sqrt{5} \text{ inches}"]
+    answers = ["4", "4.0", r"50\%", "50", "see the diagram below", "", r"2\sqrt{5} \text{ inches}"]
     rows = [{"prompt": f"cat {at}", "answer": answer} for at, answer in enumerate(answers)]
     inspection = truetune.inspect(model=tiny_llama, data=rows, reward_funcs=["math", r"regex:\d*"])
     findings = list(map(str, inspection.notices))

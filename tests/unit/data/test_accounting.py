@@ -17,7 +17,9 @@ from tests.helpers.datakit import (
 )
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_tokenizer, write_jsonl
+from truetune.data.given_rows import GivenRows
 from truetune.data.inspection import inspect_data
+from truetune.data.prompt_rows import given_prompts
 from truetune.data.rendering import long_chats
 from truetune.data.rendering.template import Template
 from truetune.data.tokenizers.long_text import encode_in_pieces
@@ -54,9 +56,9 @@ def test_unused_keys_are_named_everywhere_and_with_a_warm_cache(tokenizer, tiny_
     said = [prepared(rows, tokenizer, chat_template="chatml")[1] for _ in range(2)]
     said.append(" ".join(inspect_data(encoder_for(rows, tokenizer)).problems()))
     with said_notices() as notices:
-        encoder_for(rows, tokenizer).trees(rows)
+        GivenRows(encoder_for(rows, tokenizer)).trees(rows)
     with said_notices() as of_prompts:
-        encoder_for(rows, tokenizer).prompts([ODD])
+        given_prompts(encoder_for(rows, tokenizer), [ODD])
     assert "odd_message" in " ".join(of_prompts)
     truetune.train(model=tiny_llama, data=rows, output_dir=tmp_path, max_steps=1, chat_template="chatml")
     for text in (*said, " ".join(notices), (tmp_path / "report.html").read_text()):
@@ -204,7 +206,7 @@ def test_a_long_chat_has_the_tokens_of_one_rendered_answer_by_answer(name, max_l
     for long in (2, 10**5):
         monkeypatch.setattr(long_chats, "LONG", long)
         encoder = encoder_for([QA], tokenizer, max_length=max_length)
-        found.append((answers(encoder.trees(exchanges(20)).trees[0]), encoder.trained_stop_token_ids))
+        found.append((answers(GivenRows(encoder).trees(exchanges(20)).trees[0]), encoder.trained_stop_token_ids))
     assert found[0] == found[1]
 
 
@@ -219,7 +221,9 @@ def test_a_long_chat_that_forks_has_the_tokens_of_one_rendered_answer_by_answer(
         chat += [user(f"red {at}"), *calling, assistant(f"{at} blue", reasoning_content=f"hill {at}")]
     for long in (2, 10**5):
         monkeypatch.setattr(long_chats, "LONG", long)
-        found.append(answers(encoder_for([QA], tokenizer, max_length=max_length).trees([{"messages": chat}]).trees[0]))
+        found.append(
+            answers(GivenRows(encoder_for([QA], tokenizer, max_length=max_length)).trees([{"messages": chat}]).trees[0])
+        )
     assert found[0] == found[1] and len(found[0]) > 1
 
 

@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers.datakit import encoder_for, prepared, trained_texts, user
+from truetune.data.given_rows import GivenRows
+from truetune.data.prompt_rows import given_prompts, read_prompts
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.sources.formats.readers import DataFile, read_file
 from truetune.errors import InputError
@@ -124,10 +126,13 @@ def test_a_class_is_trained_by_its_name(tickets, tmp_path, tokenizer, form):
 
 def test_a_class_has_its_name_in_a_call_and_a_prompt_and_its_number_for_a_reward(tickets, tokenizer):
     encoder = encoder_for(tickets, tokenizer, columns={"prompt": "text", "completion": "label"})
-    assert trained_texts(encoder.trees(tickets).trees[0], tokenizer) == ["other<|im_end|>"]
-    row = encoder.read_prompts(encoder.config.data)[0]
+    assert trained_texts(GivenRows(encoder).trees(tickets).trees[0], tokenizer) == ["other<|im_end|>"]
+    row = read_prompts(encoder, encoder.config.data)[0]
     assert (row.reference, json.dumps(row.columns)) == ("other", '{"text": "red", "label": 2}')
-    assert encoder_for(tickets, tokenizer, prompt_format="{label}: {text}").prompts(tickets)[0].prompt == "other: red"
+    assert (
+        given_prompts(encoder_for(tickets, tokenizer, prompt_format="{label}: {text}"), tickets)[0].prompt
+        == "other: red"
+    )
 
 
 def test_a_class_inside_a_message_is_its_name(tmp_path, tokenizer):

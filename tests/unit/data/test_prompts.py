@@ -5,6 +5,7 @@ from tests.helpers.datakit import assistant, encoder_for, stock_tokenizer, syste
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import read_jsonl, write_jsonl
 from truetune.core.prompting import Prompting
+from truetune.data.prompt_rows import given_prompts, read_prompts
 from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 
@@ -34,13 +35,13 @@ def shown(tokenizer, messages, **options):
     ],
 )
 def test_a_rows_prompt_is_what_the_template_shows(tokenizer, row, messages, reference):
-    (read,) = RowEncoder(Prompting(tokenizer)).prompts([row])
+    (read,) = given_prompts(RowEncoder(Prompting(tokenizer)), [row])
     assert (read.ids, read.reference, read.columns) == (shown(tokenizer, messages), reference, row)
 
 
 def test_prompts_need_not_be_rows(tokenizer):
     masked = {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, 6, -100, 8, 9]}
-    rows = RowEncoder(Prompting(tokenizer)).prompts(["red", CHAT, [5, 6], masked, {"text": "red"}])
+    rows = given_prompts(RowEncoder(Prompting(tokenizer)), ["red", CHAT, [5, 6], masked, {"text": "red"}])
     assert [row.prompt for row in rows] == ["red", CHAT, [5, 6], [5, 6, 7], "red"]
     assert [rows[0].ids, rows[4].ids] == [shown(tokenizer, ASK), tokenizer.encode("red")]
 
@@ -68,9 +69,9 @@ def test_a_bad_row_is_named_or_skipped(tokenizer, tmp_path, row, cause):
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "red"}, row, {"prompt": "blue"}])
     encoder = encoder_for(file, tokenizer, context=32)
     with pytest.raises(InputError, match=f"rows.jsonl line 2: .*{cause}"):
-        encoder.read_prompts(encoder.config.data)
+        read_prompts(encoder, encoder.config.data)
     with said_notices() as notices:
-        rows = encoder.with_config(bad_rows="skip").read_prompts(encoder.config.data)
+        rows = read_prompts(encoder.with_config(bad_rows="skip"), encoder.config.data)
     assert [row.number for row in rows] == [1, 3] and cause in notices[0]
 
 
@@ -78,12 +79,12 @@ def test_columns_name_the_prompt_and_its_answer(tokenizer):
     encoder = encoder_for(
         [{"q": "red", "a": 3.5, "prompt": "x"}], tokenizer, columns={"prompt": "q", "completion": "a"}
     )
-    (row,) = encoder.read_prompts(encoder.config.data)
+    (row,) = read_prompts(encoder, encoder.config.data)
     assert (row.prompt, row.reference) == ("red", "3.5")
 
 
 def test_system_prompt_reaches_prompts_that_are_not_rows(tokenizer):
-    rows = RowEncoder(Prompting(tokenizer, system_prompt="be quick")).prompts(["red", ASK, {"prompt": "red"}])
+    rows = given_prompts(RowEncoder(Prompting(tokenizer, system_prompt="be quick")), ["red", ASK, {"prompt": "red"}])
     assert [row.ids for row in rows] == [shown(tokenizer, CHAT[:2])] * 3
 
 
@@ -104,7 +105,7 @@ def test_the_data_controls_reach_generate_and_grpo(tiny_llama, tmp_path):
 
 def test_a_choice_among_columns_is_stated(tokenizer):
     with said_notices() as notices:
-        RowEncoder(Prompting(tokenizer)).prompts([{"prompt": ASK, "messages": CHAT, "context": "cat"}])
+        given_prompts(RowEncoder(Prompting(tokenizer)), [{"prompt": ASK, "messages": CHAT, "context": "cat"}])
     assert "from `prompt`, and not from `messages`" in str(notices) and "`context` joins the prompt" in str(notices)
 
 

@@ -23,7 +23,9 @@ from tests.helpers.datakit import (
 from tests.helpers.tiny import save_model, write_jsonl
 from truetune.cli.inspect import report
 from truetune.core.prompting import Prompting
+from truetune.data.given_rows import GivenRows
 from truetune.data.inspection import inspect_data
+from truetune.data.prompt_rows import given_prompts, read_prompts
 from truetune.data.rendering import long_chats
 from truetune.data.row_encoder import PROMPT_TOO_LONG, RowEncoder
 from truetune.errors import InputError
@@ -61,9 +63,9 @@ def test_every_route_gives_the_prompt_that_training_shows(tmp_path):
     found = [
         answers(cached.train[0])[0][0],
         cached.sample_prompts[0].ids,
-        answers(encoder.trees([QA]).trees[0])[0][0],
-        encoder.read_prompts(encoder.config.data)[0].ids,
-        encoder.prompts(["red"])[0].ids,
+        answers(GivenRows(encoder).trees([QA]).trees[0])[0][0],
+        read_prompts(encoder, encoder.config.data)[0].ids,
+        given_prompts(encoder, ["red"])[0].ids,
         encoder.chat_prompt([user("red")]).ids,
     ]
     assert found == [expected] * 6
@@ -190,6 +192,7 @@ LIMITS = """
 import resource, sys
 from tests.helpers.tiny import make_tokenizer
 from truetune.core.prompting import Prompting
+from truetune.data.given_rows import GivenRows
 from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 
@@ -205,8 +208,8 @@ for ask in (
     lambda: encoder.text_prompt("x" * 16_000_000),
     lambda: encoder.chat_prompt([user("red " * 9_000_000)]),
     lambda: encoder.chat_prompt([user("red")] * 10_001),
-    lambda: encoder.trees([{"messages": [user("red"), calls(10_001, "b")]}]),
-    lambda: encoder.trees([{"messages": [user("red"), calls(1, "b" * 2**25)]}]),
+    lambda: GivenRows(encoder).trees([{"messages": [user("red"), calls(10_001, "b")]}]),
+    lambda: GivenRows(encoder).trees([{"messages": [user("red"), calls(1, "b" * 2**25)]}]),
 ):
     try:
         ask()

@@ -49,6 +49,12 @@ def read_rows(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -> 
     return map(_parse, _json_lines(rows, columns))
 
 
+def check_is_list(given: Any, what: str) -> None:
+    """Refuse one row or string in place of a list, whose keys or letters would be read as rows."""
+    if isinstance(given, str | bytes | Mapping):
+        raise InputError(f"Expected a list of {what}; got {given!r:.80}.")
+
+
 def with_file(source: Source, evaluation: bool) -> Source:
     """Write a source's rows to a file that is named by their contents, unless they are a stream."""
     rows = source.rows
