@@ -91,6 +91,16 @@ def test_what_would_be_lost_or_changed_is_refused(tmp_path, tokenizer):
             prepared(tmp_path / name, tokenizer)
 
 
+def test_a_delta_tables_deleted_rows_are_never_trained(tmp_path, reads_as):
+    write_parquet(tmp_path, completion=["a"])
+    (log := tmp_path / "_delta_log").mkdir()
+    (log / "0.json").write_text('{"add":{"path":"a.parquet"}}')
+    reads_as(tmp_path, answering("a"))
+    (log / "1.json").write_text('{"remove":{"path":"a.parquet"}}')
+    with pytest.raises(InputError, match="Delta table"):
+        reads_as(tmp_path, answering("a"))
+
+
 def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path, reads_as):
     cells = [["Export"], ["system", *HEADER], ["s", "q", "a"], [None, "q", "b"], [], [None, "q", "c"]]
 

@@ -109,6 +109,11 @@ def _found(name: str, given_parts: int) -> DataFile:
 
 
 def _in_folder(folder: Path, source: Source, evaluation: bool) -> list[Path]:
+    if any(b'"remove":' in log.read_bytes() for log in folder.glob("_delta_log/*.json")):
+        raise InputError(
+            f"{source.path} is a Delta table, and its files still hold rows that were deleted or replaced.",
+            remedy="Write its present rows to a new folder, as plain Parquet.",
+        )
     if (folder / "dataset_dict.json").is_file():
         folder /= pick_split(source, _listed_in(folder / "dataset_dict.json", "splits"), evaluation)
     entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
