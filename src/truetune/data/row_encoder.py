@@ -67,9 +67,9 @@ class RowEncoder:
         vocabulary: The model's number of embeddings, where it is above the tokenizer's.
         context: The model's number of positions. A prompt that fills them is refused.
 
-    Example:
-        encoder = RowEncoder(Prompting(tokenizer, system_prompt="Route the ticket."))
-        prompt = encoder.chat_prompt([{"role": "user", "content": "My card was declined."}])
+    Examples:
+        >>> encoder = RowEncoder(Prompting(tokenizer, system_prompt="Route the ticket."))
+        >>> prompt = encoder.chat_prompt([{"role": "user", "content": "My card was declined."}])
     """
 
     def __init__(
@@ -215,7 +215,7 @@ class RowEncoder:
             too_long=self.config.too_long,
             train_on=self.config.train_on,
             chosen_only=objective_class(objective).chosen_only,
-            scored=objective_class(objective).classifier,
+            classifier=objective_class(objective).classifier,
             vocabulary=self.vocabulary,
             whole_text=whole_text,
             min_length=self.config.min_length,

@@ -36,7 +36,7 @@ class Options:
     train_on: str
     chosen_only: bool  # SFT on preference data
     vocabulary: int
-    scored: bool = False  # a classifier reads each whole chat, and scores its last token
+    classifier: bool = False  # the model reads each whole chat, and scores its last token
     whole_text: bool = False  # a text is an example, and not a document that is cut into windows
     min_length: int = 0
 
@@ -158,7 +158,7 @@ class Renderer:
     def _pair(self, row: Pair, made: Rendered) -> Tree:
         chosen = self._chat(row.chosen, CHOSEN, made)
         rejected = self._chat(row.rejected, REJECTED, made)
-        if self.options.scored:
+        if self.options.classifier:
             chosen = (replace(chosen[0], columns={"margin": np.full(len(chosen[0]), row.margin)}),)
             rejected = (replace(rejected[0], columns={"margin": np.zeros(len(rejected[0]))}),)
         if [path.keys.tobytes() for path in chosen] == [path.keys.tobytes() for path in rejected]:
@@ -167,13 +167,13 @@ class Renderer:
         return Tree(chosen + rejected)
 
     def _chat(self, chat: Chat, branch: int, made: Rendered) -> tuple[TokenPath, ...]:
-        if chat.images and self.options.scored:
+        if chat.images and self.options.classifier:
             raise BadRow("it has images, and a reward model is trained on text alone")
         if chat.variables:
             return self._variant(chat.variables)._chat(replace(chat, variables=None), branch, made)  # noqa: SLF001
         check_size(chat)
         made.system_texts.add(system_text(chat))
-        if self.options.scored:
+        if self.options.classifier:
             return (self._scored_chat(chat, branch, made),)
         if chat.column_reasoning:
             chat = self._without_lost_reasoning(chat)
