@@ -72,7 +72,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for use inside one of ours."""
+    """Return the gist of a library's error, for use inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
@@ -87,7 +87,7 @@ def notice_of(error: Exception) -> Notice:
 
 
 def server_message(error: BaseException | None) -> str | None:
-    """What the Hub itself said, if its answer is behind this error."""
+    """Return what the Hub itself said, if its answer is behind this error."""
     while error is not None and not getattr(error, "server_message", None):
         error = error.__cause__
     return " ".join(error.server_message.split())[:500] if error else None  # type: ignore[attr-defined]
@@ -133,5 +133,6 @@ def gpu_faults_explained() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the error says that a device or the host ran out of memory."""
     words = ("out of memory", "can't allocate memory", "not enough memory")
     return type(error).__name__.endswith("MemoryError") or any(word in str(error) for word in words)

@@ -220,6 +220,7 @@ class PromptSets:
 
 
 def prompts_of(examples: Examples, indices: Sequence[int]) -> Iterator[PromptTree]:
+    """Yield the examples at these indices, which must be prompts."""
     for index in indices:
         tree = examples[index]
         assert isinstance(tree, PromptTree)

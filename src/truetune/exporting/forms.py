@@ -131,7 +131,7 @@ def _at_random(merged: Merged, name: str) -> Merged:
 
 
 def _is_fine_tuned(spec: ModelSpec) -> bool:
-    """Whether truetune trained the model, starting from other weights."""
+    """Return whether truetune trained the model, starting from other weights."""
     run = run_behind(spec.name)
     return spec.precision is not None and not (run and run.config().model.from_scratch)
 

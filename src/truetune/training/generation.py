@@ -53,6 +53,7 @@ class _Wanted(NamedTuple):
 
 
 def generate(config: RunConfig) -> list[Line]:
+    """Answer the prompts of `data`, and return a line for each completion."""
     file = AnswersFile(config.sampling.output_file) if config.sampling.output_file else None
     with recorded_notices(), ExitStack() as stack:
         opened = _open(config, file)

@@ -16,6 +16,8 @@ _ROWS_NAMED = 16
 
 
 class Reduced(NamedTuple):
+    """A step's result, once its gradients are summed over the ranks."""
+
     metrics: dict[str, float]  # the step's means and its `grad_norm`
     factor: float  # the gradients times this are means over the step
 

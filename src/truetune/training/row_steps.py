@@ -22,6 +22,8 @@ Rows = Iterable[Mapping[str, object] | str]
 
 
 class RowSteps:
+    """Encodes the rows of each call, and picks their objective."""
+
     def __init__(self, given: RunConfig, prompting: Prompting, world: World, vocabulary: int) -> None:
         """`given` has no objective's defaults filled in, unless its objective is settled."""
         self.given = given

@@ -26,12 +26,15 @@ _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"o
 
 
 def check_can_sample(config: RunConfig) -> None:
+    """Refuse settings under which the model cannot sample."""
     reason = combinations.why_not(Fact.SAMPLING, config)
     if reason:
         raise InputError.from_notice(reason)
 
 
 class PolicySampler:
+    """The sampler of a Trainer's model, in its layout."""
+
     def __init__(self, setup: ModelSetup, engine: Engine) -> None:
         self._setup = setup
         self._engine = engine
@@ -70,7 +73,10 @@ class PolicySampler:
     def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
     ) -> list[list[Completion]]:
-        """Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own."""
+        """Sample the prompts, over all ranks.
+
+        Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own.
+        """
         check_can_sample(self._setup.config)
         if not self._setup.spec.head.predicts_tokens:
             raise InputError("A reward model scores text, and cannot write any.")

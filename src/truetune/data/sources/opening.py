@@ -21,6 +21,8 @@ _SAMPLED_ROWS = 64
 
 @dataclass(frozen=True)
 class Opened:
+    """A source whose files are found and whose shape is known."""
+
     source: Source
     files: list[DataFile]
     finder: ShapeFinder
@@ -102,7 +104,7 @@ def first_rows(source: Source, files: list[DataFile], finder: ShapeFinder, skips
 
 
 def has_answers(source: Source, config: DataConfig, evaluation: bool = False) -> bool:
-    """Whether a source's first rows have answers to train on, or are prompts alone."""
+    """Return whether a source's first rows have answers to train on, or are prompts alone."""
     source, files = files_of(source, config, evaluation)
     finder = ShapeFinder(source.columns, config.objective, source.prompt_format)
     for read in islice(_rows(files, finder), _SAMPLED_ROWS if config.skips_bad_rows else 1):

@@ -188,7 +188,7 @@ def _tokenizer_folder(model: ModelFiles, source: str | None) -> Path | None:
 
 
 def _needs_whole_tables(model: PreTrainedModel, spec: ModelSpec) -> bool:
-    """Whether the vocabulary grew by rows that the adapter does not hold in another way."""
+    """Return whether the vocabulary grew by rows that the adapter does not hold in another way."""
     if model.config.get_text_config(decoder=True).vocab_size <= spec.text_config.vocab_size:
         return False
     return not all(

@@ -69,7 +69,7 @@ def split_unit(latex: str, math_words: re.Pattern[str]) -> tuple[str, str]:
 
 
 def units_conflict(one: str, other: str) -> bool:
-    """Whether they name different measures, as hours and minutes or grams do. Apples and fruits do not."""
+    """Return whether they name different measures, as hours and minutes or grams do. Apples and fruits do not."""
     if None not in (_alone(one), _alone(other)):
         return _alone(one) != _alone(other)
     for units in _MEASURES.values():
