@@ -15,7 +15,23 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 UNIT_TESTS = Path(__file__).with_name("unit")
 # Unit tests that are left out of the quick tier, as patterns under tests/unit.
-SLOW = ()
+SLOW = (
+    "data/test_preparation.py",
+    "data/test_streams.py",
+    "exporting/test_g*.py",
+    "exporting/test_carried_over.py",
+    "exporting/test_hub.py",
+    "kernels/*.py",
+    "model/test_adapters.py",
+    "model/test_experts.py",
+    "model/test_families.py",
+    "model/test_vision.py",
+    "objectives/test_distill.py",
+    "objectives/test_grpo.py",
+    "objectives/test_reward.py",
+    "optim/test_kahan.py",
+    "web/test_pitfalls.py",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
