@@ -7,13 +7,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 pytest.importorskip("triton")
 
 import truetune
 from tests.helpers.kernel_cases import SHORT_RUN
 from tests.helpers.notices import said_notices
-from tests.helpers.tiny import make_model, sft_rows, step_lines
+from tests.helpers.tiny import make_model, save_model, sft_rows, step_lines
 from tests.helpers.workers import on_workers
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import REJECTED, TokenPath, Tree
@@ -24,6 +25,7 @@ from truetune.kernels.fast_path import forget_failures
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.heads import LogitTransform
+from truetune.model.quantization import import_bitsandbytes, make_steady
 from truetune.model.scorer import Scorer
 from truetune.planning import doctor
 
@@ -116,11 +118,17 @@ def test_other_kinds_of_adapter(options):
     assert assert_same_with_fast_paths(make_scorer(lora=options)) >= EVERY_MODEL
 
 
-def test_four_bit_weights():
+def test_four_bit_weights(tmp_path):
     pytest.importorskip("bitsandbytes")
-    assert "dequantize" in assert_same_with_fast_paths(
-        scorer_of(doctor._tiny_model("llama with QLoRA", DEVICE, torch.float32))
+    import_bitsandbytes()
+    folder = save_model(tmp_path, hidden_size=64, intermediate_size=128, num_hidden_layers=1)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=nf4, device_map=DEVICE, dtype=torch.float32
     )
+    make_steady(model, torch.float32)
+    model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+    assert "dequantize" in assert_same_with_fast_paths(scorer_of(model))
 
 
 def test_hooks_still_run_and_checkpoints_and_tiles_change_nothing():
