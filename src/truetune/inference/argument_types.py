@@ -1,4 +1,4 @@
-"""Give a tool's argument the type that its JSON Schema asks for, where the model writes values with no quotes."""
+"""Give a tool's argument the type that its JSON Schema asks for."""
 
 import ast
 import json
@@ -20,19 +20,40 @@ _JSON_TYPES = {
 
 def typed_argument(text: str, name: str, parameters: Schema) -> object:
     """Return the value of the argument `name`. Only the tool's schema tells the string 7 from the number."""
+    allowed = _allowed_types(name, parameters)
+    value = _whole_if_wanted(_literal(text), allowed)
+    if "string" in allowed and (isinstance(value, str) or _JSON_TYPES[type(value)] not in allowed):
+        return text
+    return value
+
+
+def retyped_argument(value: object, name: str, parameters: Schema) -> object:
+    """Return a value that came with a type, such as "4" in JSON, in its schema's type where that loses nothing."""
+    allowed = _allowed_types(name, parameters)
+    if _JSON_TYPES.get(type(value)) in allowed:
+        return value
+    if type(value) is int and "string" in allowed:
+        return str(value)
+    converted = _literal(value) if isinstance(value, str) else value
+    converted = _whole_if_wanted(converted, allowed)
+    return converted if _JSON_TYPES.get(type(converted)) in allowed else value
+
+
+def _allowed_types(name: str, parameters: Schema) -> set[str]:
     allowed: set[str] = set()
     for schema in _alternatives(parameters, parameters):
         properties = schema.get("properties")
         own = properties.get(name) if isinstance(properties, dict) else None
         for alternative in _alternatives(own or schema.get("additionalProperties"), parameters):
             allowed |= _types(alternative)
-    value = _literal(text)
     if "number" in allowed:
         allowed.add("integer")
-    elif "integer" in allowed and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if "string" in allowed and (isinstance(value, str) or _JSON_TYPES[type(value)] not in allowed):
-        return text
+    return allowed
+
+
+def _whole_if_wanted(value: object, allowed: set[str]) -> object:
+    if isinstance(value, float) and value.is_integer() and "integer" in allowed and "number" not in allowed:
+        return int(value)
     return value
 
 

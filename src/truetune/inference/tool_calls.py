@@ -13,7 +13,7 @@ from truetune.data.rendering.template import Template, Tools, probe_tool
 from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Dropped, Message
-from truetune.inference.argument_types import Schema, typed_argument
+from truetune.inference.argument_types import Schema, retyped_argument, typed_argument
 from truetune.inference.reasoning import ReasoningMarks
 
 _NAME = "probe_name"
@@ -133,7 +133,12 @@ def _checked_read(reader: Reader, start: re.Match[str], schemas: dict[str, Schem
     json.dumps(calls, allow_nan=False)
     if not calls or not all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls):
         raise ValueError("it is no call")
-    return calls, end
+    return [_retyped(call, schemas.get(call.name) or {}) for call in calls], end
+
+
+def _retyped(call: Call, parameters: Schema) -> Call:
+    arguments = {name: retyped_argument(value, name, parameters) for name, value in call.arguments.items()}
+    return Call(call.name, arguments)
 
 
 def _learn_form(template: Template) -> _Form | None:

@@ -141,3 +141,19 @@ def test_marks_in_arguments_and_text_around_calls_are_kept(name):
 def test_a_tagged_value_has_the_type_of_its_schema(schema, text, value):
     found = typed_argument(text, "x", {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}})
     assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"days": "4", "metric": "true", "hours": "[1, 2]"}, {"days": 4, "metric": True, "hours": [1, 2]}),
+        ({"days": 4.0, "code": 7}, {"days": 4, "code": "7"}),
+        ({"days": "four", "code": 1.5, "city": "7", "other": "4"}, None),
+        ({"days": "4.5", "metric": 1, "code": None}, None),
+    ],
+)
+def test_a_json_argument_takes_its_schemas_type_where_nothing_is_lost(given, expected):
+    _, parser = parser_of("qwen3")
+    text = f"<tool_call>\n{json.dumps({'name': 'get_weather', 'arguments': given})}\n</tool_call>"
+    (call,) = parser.parse(text, TOOLS)["tool_calls"]
+    assert json.dumps(call["function"]["arguments"]) == json.dumps(expected or given)
