@@ -81,7 +81,7 @@ class PinnedRouting(TorchFunctionMode):
         self._places: dict[int, int] = {}  # in the first pass, by the hash of a token's path
         self._rows: Tensor | None = None  # those places for the batch in hand, or -1
         self._tokens = 0
-        self._scores: list[Tensor] = []  # of each call of the forward pass in hand
+        self._scores: list[tuple[Tensor, int]] = []  # and the k, of each call of the forward pass in hand
         self._entered = False
 
     @contextmanager
@@ -122,7 +122,7 @@ class PinnedRouting(TorchFunctionMode):
         if input.dim() < 2 or dim % input.dim() != input.dim() - 1 or not by_token:
             return own
         indices = own.indices.reshape(self._tokens, -1)
-        call = self._number_of_call(input)
+        call = self._number_of_call(input, k)
         if self._rows is None:
             if not self.recomputing:
                 self.choices.append(indices.clone())
@@ -134,16 +134,19 @@ class PinnedRouting(TorchFunctionMode):
         indices = torch.where(known, pinned, indices).view(own.indices.shape)
         return type(own)((input.gather(-1, indices), indices))
 
-    def _number_of_call(self, input: Tensor) -> int:
-        """Count the calls of the forward pass. A recomputed call has the number of the one with the same scores."""
+    def _number_of_call(self, input: Tensor, k: int) -> int:
+        """Count the calls of the forward pass. A recomputed call has the number of the one with the same scores.
+
+        A router with one group of experts, such as GLM's, ranks the same scores twice, with another `k`.
+        """
         scores = input.detach().reshape(self._tokens, -1)
         scores = torch.cat([scores[:_COMPARED_TOKENS], scores[-_COMPARED_TOKENS:]]).float().nan_to_num(0, 0, 0)
         if not self.recomputing:
-            self._scores.append(scores)
+            self._scores.append((scores, k))
             return len(self._scores) - 1
         distances = {
             call: float((earlier - scores).abs().sum())
-            for call, earlier in enumerate(self._scores)
-            if earlier.shape == scores.shape
+            for call, (earlier, earlier_k) in enumerate(self._scores)
+            if earlier.shape == scores.shape and earlier_k == k
         }
         return min(distances, key=distances.__getitem__, default=len(self.choices))
