@@ -25,6 +25,7 @@ _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}  # Python and the librari
 _OPTIMIZER_BYTES = {"sgd": 0, "adamw_8bit": 2, "adamw_bnb_8bit": 2, "paged_adamw_8bit": 2, "adamw_kahan": 6}
 _TEACHER_BYTES = {"4bit": 0.53, "8bit": 1.03}  # a weight, with its scales
 _FOUR_BIT_BYTES = 0.52
+_FOUR_BIT_BYTES_WITH_WIDE_SCALES = 0.5 + 4 / 64
 _LAYER_AT_WORK = 1.5  # on a GPU: with its gradients, as a multiple of what it keeps
 # What a layer keeps besides, as a share of its inputs, where one of these fast paths is off.
 _KEPT_WITHOUT = {"norms": 0.25, "feed-forward blocks": 0.5, "linear layers": 0.25}
@@ -207,6 +208,8 @@ class _Estimate:
             size = sizes.parameters * self.element
         if adapter.quantized or sizes.stored_bits:
             quantized = _FOUR_BIT_BYTES if adapter.load_in_4bit or sizes.stored_bits == 4 else 1
+            if adapter.load_in_4bit and adapter.bnb_4bit_use_double_quant is False:
+                quantized = _FOUR_BIT_BYTES_WITH_WIDE_SCALES
             size -= sizes.linear * (self.element - quantized)
         if sizes.packed_experts:
             size -= sizes.experts * (self.element - sizes.packed_experts)
@@ -263,7 +266,8 @@ class _Estimate:
         if (
             self.gathers and trains_base
         ):  # the embedding's are copied for their reduction, once the activations are gone
-            parts["head"] = max(parts["head"], 8 * sizes.embedding - parts["activations"])
+            freed = parts["activations"] + self._two_layers() * 6
+            parts["head"] = max(parts["head"], 8 * sizes.embedding - freed)
         return parts
 
     def _has(self, path: str) -> bool:
