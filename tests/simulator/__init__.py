@@ -1,0 +1,1 @@
+"""A simulated NVIDIA GPU. docs/gpu.md says what it shows, and what it cannot."""
