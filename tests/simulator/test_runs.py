@@ -96,6 +96,15 @@ def test_two_cards_train_as_one_cpu_does(simulator, runs, objective, card, preci
     assert compare(simulator, runs, card, settings, precision, layout, ranks=2)["collectives"]
 
 
+@pytest.mark.parametrize(("precision", "factor"), [("fp16", 1.15), ("bf16", 1.5)])
+def test_the_tolerances_catch_updates_of_the_wrong_size(runs, precision, factor):
+    settings = runs.settings("wide", "sft", **LORA)
+    wrong = settings | {"learning_rate": factor * settings["learning_rate"], "output_dir": str(runs.folder())}
+    updates_only = TOLERANCES[precision]._replace(metrics=1.0)
+    with pytest.raises(AssertionError):
+        assert_same_run(truetune.train(**wrong), truetune.train(**settings), updates_only)
+
+
 def test_experts_take_the_grouped_product(simulator, runs):
     # Every token takes both experts, so no rounding tips a router.
     model = save_model(runs.folder(), "mixtral", num_local_experts=2, num_experts_per_tok=2, hidden_size=64)
