@@ -128,7 +128,7 @@ def test_a_corrected_reading_is_named_with_a_way_out_that_works(workspace):
     write_jsonl("sft.jsonl", rows)
     with pytest.raises(truetune.InputError, match=r"Version 0\.1\.0 .* likely cause") as refusal:
         truetune.train("runs/full-stopped/run.yaml")
-    (checkpoint,) = re.findall(r"--model (\S+)", str(refusal.value))
+    (checkpoint,) = re.findall(r'model="([^"]+)"', str(refusal.value))
     truetune.train("runs/full-stopped/run.yaml", model=checkpoint, output_dir="new", max_steps=1, learning_rate=0)
     torch.testing.assert_close(weights("new"), weights(f"{checkpoint}/model"))
     assert (logits(plain_model("new")) - logits(plain_model("base"))).abs().max() > 1e-3

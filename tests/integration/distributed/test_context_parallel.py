@@ -43,7 +43,7 @@ def test_distillation_and_reward_models(runs):
 class Centred(Objective):
     """Its head gives a row for each target, and reads all the batch's targets."""
 
-    def head(self, step):
+    def head(self, step, passes):
         def head(hidden, layer, batch):
             logits = layer.logits(hidden).gather(1, torch.stack([batch.target_tokens, batch.target_slot], 1))
             return logits - logits.mean(0)

@@ -90,7 +90,7 @@ def _train_with_other_paths(settings, kind):
 def test_a_fast_path_that_one_rank_cannot_use_is_left_out_and_said(runs, kind, layout):
     result, _ = on_workers(2, _train_with_other_paths, runs.settings("llama", "sft", **layout), kind)
     assert_same_run(result, runs.alone("llama", "sft"))
-    assert any("fast path" in text for text in RunFolder(result.output_dir).state().notices)
+    assert any("fast path" in notice.text for notice in RunFolder(result.output_dir).state().notices)
 
 
 def test_a_check_that_fails_on_one_rank_midway_does_not_hang(runs):

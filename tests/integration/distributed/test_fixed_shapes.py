@@ -59,5 +59,5 @@ def test_fixed_shapes_with_tensor_parallel(runs):
 
 
 def test_neuron_without_its_package_names_the_way_out(runs):
-    with pytest.raises(truetune.InputError, match=r"torch-neuronx.*--fixed_shapes"):
+    with pytest.raises(truetune.InputError, match=r"torch-neuronx.*fixed_shapes=True"):
         truetune.train(**runs.settings("llama", "sft", device="neuron"))
