@@ -1,0 +1,267 @@
+"""The one client for OpenAI-compatible endpoints: judges, teachers, vLLM, `compare` and `verify` all use it."""
+
+import ipaddress
+import json
+import os
+import random
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from http import HTTPStatus
+from http.client import HTTPException
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from truetune.console import printable
+from truetune.errors import InputError, RunError, first_line
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+_OPENAI = "https://api.openai.com/v1"  # only to tell whom OPENAI_API_KEY is meant for
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_FIRST_PAUSE = 0.5  # seconds; it doubles with each retry
+_LONGEST_PAUSE = 60.0
+_LONGEST_MESSAGE = 8000  # characters: more than any server's error, and less than a proxy's web page
+
+
+class EndpointError(RunError):
+    """A request failed.
+
+    Attributes:
+        status: The HTTP status, or None where no answer came.
+        said: The server's own message, whole.
+    """
+
+    status: int | None = None
+    said: str = ""
+
+
+class Endpoint:
+    """A server that speaks OpenAI's API. It can be used from many threads.
+
+    The key comes from the environment. It is that of `key_variable`, else `NAME_API_KEY` for any `NAME_BASE_URL` that
+    has this URL's scheme, host and port. So OPENAI_API_KEY goes to OPENAI_BASE_URL, or to OpenAI, and nowhere else.
+    Redirects are not followed.
+
+    Args:
+        url: Such as `http://127.0.0.1:8000/v1`. A bare host gets `/v1`.
+        setting: The setting or option that gave the URL, for errors.
+        key_variable: A variable that holds the key for that setting alone, such as `VLLM_API_KEY`.
+        timeout: Seconds that a request has. One that runs out of them is not sent again.
+        concurrency: The most requests that are under way at once.
+        retries: How often a request is sent again after a lost connection, or a status that says to try later.
+
+    Examples:
+        >>> judge = Endpoint("http://127.0.0.1:8000/v1", "judge_base_url")
+        >>> body = {"model": judge.models()[0]["id"], "messages": [{"role": "user", "content": "Hi"}]}
+        >>> judge.post("chat/completions", body)["choices"][0]["message"]["content"]
+        'Hello!'
+    """
+
+    def __init__(
+        self,
+        url: str,
+        setting: str,
+        *,
+        key_variable: str | None = None,
+        timeout: float = 600.0,
+        concurrency: int = 16,
+        retries: int = 4,
+    ) -> None:
+        problem = url_problem(url)
+        if problem:
+            raise InputError(f"{setting} {problem}", settings=[setting])
+        self.url = url.rstrip("/")
+        if not urlsplit(self.url).path:
+            self.url += "/v1"
+        self.root = self.url.removesuffix("/v1")
+        self._setting = setting
+        self._key_variable = key_variable
+        self._timeout = timeout
+        self._retries = retries
+        self._slots = threading.Semaphore(concurrency)
+        handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+        if is_loopback(urlsplit(url).hostname or ""):
+            handlers.append(urllib.request.ProxyHandler({}))
+        self._opener = urllib.request.build_opener(*handlers)
+
+    def get(self, route: str) -> Json:
+        """Return the JSON object at a route. `models` is under the URL, and `/version` under the server's root."""
+        return self._parsed(route, self.send(route))
+
+    def post(self, route: str, body: Mapping[str, object]) -> Json:
+        """Send a JSON body to a route, and return the JSON object that comes back."""
+        return self._parsed(route, self.send(route, body))
+
+    def post_all(self, route: str, bodies: Iterable[Mapping[str, object]]) -> list[Json]:
+        """Send many bodies side by side, and return their answers in order. The first failure is raised."""
+        futures = [self.submit(self.post, route, body) for body in bodies]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def submit(self, call: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Run a function that makes requests in the background, as soon as fewer than `concurrency` are running."""
+        future: Future[Result] = Future()
+
+        def work() -> None:
+            with self._slots:
+                if not future.set_running_or_notify_cancel():
+                    return
+                try:
+                    future.set_result(call(*arguments))
+                except Exception as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()  # a daemon, so that a stopped run need not wait
+        return future
+
+    def models(self) -> list[Json]:
+        """Return the models that the server lists, each with an `id`. There is at least one."""
+        listed = self.get("models").get("data")
+        if not isinstance(listed, list) or not listed or not all(_has_id(model) for model in listed):
+            raise InputError(f"{self._setting}: {self.url}/models lists no model.", settings=[self._setting])
+        return listed
+
+    def send(self, route: str, body: Mapping[str, object] | None = None) -> bytes:
+        """Make a request, a POST if it has a body, and return the bytes of the answer."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._address(route), data, {"Content-Type": "application/json"})
+        request.add_header("User-Agent", "truetune")
+        key = self._key()
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        attempt = 0
+        while True:
+            try:
+                with self._opener.open(request, timeout=self._timeout) as response:
+                    return bytes(response.read())
+            except (OSError, HTTPException) as error:
+                if attempt == self._retries or not _may_pass(error):
+                    raise self._failure(route, error) from None
+                time.sleep(_pause(error, attempt))
+            attempt += 1
+
+    def _address(self, route: str) -> str:
+        if route.startswith("/"):
+            return self.root + route
+        return f"{self.url}/{route}"
+
+    def _key(self) -> str:
+        names = [self._key_variable] if self._key_variable else []
+        addresses = {"OPENAI_BASE_URL": _OPENAI, **os.environ}
+        for name, address in sorted(addresses.items()):
+            if name.endswith("_BASE_URL") and not url_problem(address) and _origin(address) == _origin(self.url):
+                names.append(name.removesuffix("BASE_URL") + "API_KEY")
+        for name in names:
+            key = os.environ.get(name, "").strip()
+            if not (key.isascii() and key.isprintable()):  # http.client would quote it in its error
+                raise InputError(f"{name} has a character that a key cannot have.")
+            if key:
+                return key
+        return ""
+
+    def _parsed(self, route: str, answer: bytes) -> Json:
+        with suppress(ValueError):
+            value = json.loads(answer)
+            if isinstance(value, dict):
+                return value
+        text = f"{self._address(route)} did not answer in JSON. Is it an OpenAI-compatible server?"
+        raise EndpointError(text, settings=[self._setting], code="endpoint_failed")
+
+    def _failure(self, route: str, error: Exception) -> EndpointError:
+        status = None
+        said = ""
+        problem = f"cannot be reached: {first_line(error)}"
+        if isinstance(error, urllib.error.HTTPError):
+            status = error.code
+            said = self._without_key(_message(error))
+            problem = f"answered {status}: {said.rstrip('.')}"
+        elif _timed_out(error):
+            problem = f"did not answer in {self._timeout:g} seconds"
+        text = f"{self._address(route)} {problem}."
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            text += f" {self._key_advice()}"
+        failure = EndpointError(text, settings=[self._setting], code="endpoint_failed")
+        failure.status = status
+        failure.said = said
+        return failure
+
+    def _without_key(self, text: str) -> str:
+        key = self._key()
+        return text.replace(key, "[the key]") if key else text
+
+    def _key_advice(self) -> str:
+        if self._key_variable:
+            return f"Set {self._key_variable} to its key."
+        return f"Set OPENAI_API_KEY to its key, and OPENAI_BASE_URL to {self.url} to say whom that key is for."
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Makes a redirect an error. urllib would drop the body, and ask a host that the user did not name."""
+
+    def redirect_request(self, *arguments: object, **keywords: object) -> None:
+        return None
+
+
+def url_problem(url: str) -> str | None:
+    """Return why this is no endpoint's address, as the rest of a sentence. It never quotes the URL, or a key in it."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isascii() and url.isprintable() and not any(mark in url for mark in " @?#")
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return None
+    return "must be an address such as http://localhost:8000/v1. A key goes in the environment, never in the address."
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether only this machine can be reached at a host name or address."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}[parts.scheme]
+
+
+def _has_id(model: object) -> bool:
+    return isinstance(model, dict) and isinstance(model.get("id"), str)
+
+
+def _timed_out(error: Exception) -> bool:
+    return isinstance(error, TimeoutError) or isinstance(getattr(error, "reason", None), TimeoutError)
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code in _PASSING_STATUSES
+    return isinstance(getattr(error, "reason", error), ConnectionError | HTTPException)
+
+
+def _pause(error: Exception, attempt: int) -> float:
+    asked = error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
+    if asked.isdecimal():
+        return min(float(asked), _LONGEST_PAUSE)
+    # A generator of its own, as a run's results must not depend on how many requests failed.
+    return min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.Random().uniform(0.5, 1)
+
+
+def _message(error: urllib.error.HTTPError) -> str:
+    """Return what the server said: the message of an error in OpenAI's form, else its whole answer."""
+    text = ""
+    with suppress(OSError, HTTPException):
+        text = error.read().decode(errors="replace")
+    with suppress(ValueError, KeyError, TypeError):
+        text = str(json.loads(text)["error"]["message"])
+    if "Location" in error.headers:
+        text = f"it has moved to {error.headers['Location']}"
+    return printable(text.strip()[:_LONGEST_MESSAGE]) or str(error.reason)
