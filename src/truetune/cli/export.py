@@ -27,6 +27,8 @@ def _parser() -> Parser:
         "(default: whichever keeps more of the run's gain)",
         default=None,
     )
+    parser.option("calibration_data", "rows to calibrate on (default: the run's training rows)", metavar="FILE")
+    parser.option("calibration_tokens", "how many of their tokens to use; 0 rounds plainly", type=int, metavar="N")
     parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
     parser.switch("push_to_hub", "upload the result")
     parser.option("hub_model_id", "the Hub repository (default: the run's)", metavar="OWNER/NAME")

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from truetune import console, files
 from truetune.config.paths import refuse_urls
 from truetune.errors import InputError, RunError, require
 from truetune.exporting import hub
+from truetune.exporting.formats import FORMATS
+from truetune.exporting.options import ExportOptions, Format
 from truetune.exporting.target import check_unused, new_folder
 from truetune.notices import notice, recorded_notices
 from truetune.reporting.card import card_text
@@ -16,14 +19,8 @@ from truetune.runs.opening import open_model
 
 if TYPE_CHECKING:
     from truetune.exporting.drift import Drift
-    from truetune.exporting.forms import Writer
+    from truetune.exporting.writer import Writer
     from truetune.model.spec import ModelSpec
-
-DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("f16", "q8_0")}
-_SPELLINGS = {
-    "merged": {"f32": "fp32", "float32": "fp32", "bfloat16": "bf16", "f16": "fp16", "float16": "fp16"},
-    "gguf": {"fp16": "f16", "float16": "f16"},
-}
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,8 @@ def export(
     model: str | Path | None = None,
     dtype: str | None = None,
     dequantize: bool | None = None,
+    calibration_data: str | Path | None = None,
+    calibration_tokens: int | None = None,
     converter: str | Path | None = None,
     push_to_hub: bool = False,
     hub_model_id: str | None = None,
@@ -87,6 +86,8 @@ def export(
         dtype: "fp32", "bf16" or "fp16"; for GGUF, "f16" or "q8_0". By default, the stored type, or "f16".
         dequantize: Whether a QLoRA adapter is merged into the quantised values that it was trained on, or into the
             original weights. By default, whichever keeps more of the run's gain.
+        calibration_data: Rows to calibrate a quantised export on, in place of the run's training rows.
+        calibration_tokens: How many of their tokens to use. With 0, each weight is rounded by itself.
         converter: llama.cpp's folder, to use its own GGUF converter.
         push_to_hub: Upload the result.
         hub_model_id: The repository, as owner/name. By default, the run's.
@@ -105,12 +106,19 @@ def export(
         >>> result.gain_kept, result.drift.kl
     """
     refuse_urls(run_dir=run_dir, to=to, model=model, converter=converter)
-    format = str(format).lower()
-    dtype = _checked_dtype(format, dtype)
+    options = ExportOptions(
+        dtype=dtype,
+        dequantize=dequantize,
+        calibration_data=calibration_data,
+        calibration_tokens=calibration_tokens,
+        converter=converter,
+    )
+    chosen = _checked_format(format, options)
+    options = chosen.with_dtype(options)
     source = Path(run_dir).expanduser()
-    if converter and format != "gguf":
-        raise InputError("converter has no effect without format gguf.", remedy="Set `format=gguf`, or leave it out.")
-    only_pushes = push_to_hub and format == "merged" and not (dtype or dequantize or model or is_checkpoint(source))
+    only_pushes = (
+        push_to_hub and chosen.name == "merged" and not (any(vars(options).values()) or model or is_checkpoint(source))
+    )
     if not to and not only_pushes:
         raise InputError("The export has no folder.", remedy="`to` is missing: name a new one.")
     repository = _repository(source, push_to_hub, hub_model_id)
@@ -120,10 +128,10 @@ def export(
             target = Path(to).expanduser()
             check_unused(target)
             spec = _open(source, model, trust_remote_code)
-            write = _writer(spec, format, converter)
+            writer = _writer(spec, chosen, options)
             if repository:
                 hub.open_repository(repository, hub_private_repo)  # before the long part
-            result = _write(spec, target, write, dtype, dequantize, repository)
+            result = _write(writer, target, repository)
         else:
             result = ExportResult(source, tuple(hub.model_files(source)))
             hub.open_repository(str(repository), hub_private_repo)
@@ -132,17 +140,21 @@ def export(
         return result
 
 
-def _checked_dtype(format: str, dtype: str | None) -> str | None:
-    if format not in DTYPES:
-        raise InputError(f"format must be merged or gguf; got {format!r}.", settings=["format"])
-    if dtype is None:
-        return "f16" if format == "gguf" else None
-    spelled = str(dtype).lower()
-    name = _SPELLINGS[format].get(spelled, spelled)
-    if name not in DTYPES[format]:
-        choices = ", ".join(DTYPES[format])
-        raise InputError(f"With format {format}, dtype must be one of {choices}; got {dtype!r}.", settings=["dtype"])
-    return name
+def _checked_format(name: str, options: ExportOptions) -> Format:
+    """Return the format of this name. An option that only other formats read is refused."""
+    chosen = FORMATS.get(str(name).lower())
+    if chosen is None:
+        raise InputError(f"format must be {' or '.join(FORMATS)}; got {name!r}.", settings=["format"])
+    for other in FORMATS.values():
+        for option in other.takes:
+            if option not in chosen.takes and getattr(options, option) is not None:
+                text = f"{option} has no effect without format {other.name}."
+                raise InputError(text, remedy=f"Set `format={other.name}`, or leave it out.", settings=[option])
+    tokens = options.calibration_tokens
+    if tokens is not None and (not isinstance(tokens, int) or tokens < 0):
+        text = f"calibration_tokens must be a whole number, 0 or more; got {tokens!r}."
+        raise InputError(text, settings=["calibration_tokens"])
+    return chosen
 
 
 def _repository(source: Path, push_to_hub: bool, hub_model_id: str | None) -> str | None:
@@ -173,30 +185,24 @@ def _open(source: Path, moved_base: str | Path | None, trust_remote_code: bool) 
     return spec
 
 
-def _writer(spec: "ModelSpec", format: str, converter: str | Path | None) -> "Writer":
-    """Choose the format's writer, and refuse a model that it cannot hold before any weights are read."""
-    if format == "merged":
-        from truetune.exporting.forms import write_safetensors
-
-        return write_safetensors
-    require("gguf", "gguf", "An export as GGUF")
-    from truetune.exporting.gguf_file import GgufWriter
-
-    return GgufWriter(spec, converter).write
+def _writer(spec: "ModelSpec", chosen: Format, options: ExportOptions) -> "Writer":
+    """Make the format's writer, which refuses a model that it cannot hold before any weights are read."""
+    if chosen.extra:
+        require(*chosen.extra, f"An export as {chosen.name}")
+    return resolve_name(chosen.writer)(spec, options)
 
 
-def _write(
-    spec: "ModelSpec", target: Path, write: "Writer", dtype: str | None, dequantize: bool | None, repository: str | None
-) -> ExportResult:
+def _write(writer: "Writer", target: Path, repository: str | None) -> ExportResult:
     from truetune.exporting.forms import write_best
     from truetune.exporting.measuring import check_template
     from truetune.model.weights.tensor_files import LoadsDifferently
 
+    spec = writer.spec
     check_template(spec)
     run = run_behind(spec.name)
     with new_folder(target) as folder:
         try:
-            measured = write_best(spec, folder, write, dtype, dequantize)
+            measured = write_best(writer, folder)
         except LoadsDifferently as error:
             raise RunError(f"The export would not load as the trained model: {error}. The run is unchanged.") from None
         if run and run.exists():

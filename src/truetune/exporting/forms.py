@@ -6,24 +6,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
 from truetune import console, files
 from truetune.errors import InputError
 from truetune.exporting.drift import Drift, Predictions, Yardstick
-from truetune.exporting.measuring import check_prompting, make_yardstick
+from truetune.exporting.measuring import make_yardstick
 from truetune.exporting.merge import Merged, Unmerged, merge, open_unmerged, quantized_by_run
-from truetune.model.precision import DTYPES
+from truetune.exporting.writer import Writer
 from truetune.model.quantization import stored_method
 from truetune.model.spec import ModelSpec
-from truetune.model.writing.configs import say_files_left_out
 from truetune.model.writing.rounding import rounded_at_random, rounded_to_nearest
-from truetune.model.writing.writer import WriteOptions, write_model
 from truetune.notices import notice
 from truetune.runs.folder import run_behind
-
-# Fills an empty folder in the type that is asked for, if one is. Returns the model as those files hold it.
-Writer = Callable[[Merged, Path, str | None], PreTrainedModel]
 
 _SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16, "f16": torch.float16}
 _NEGLIGIBLE_LOSS = 0.02  # as a share of the gain
@@ -40,32 +34,24 @@ class Measured:
     gain: str | None
 
 
-def write_safetensors(merged: Merged, folder: Path, dtype: str | None) -> PreTrainedModel:
-    """Write a folder that `from_pretrained` loads. Weights that the run left alone are cast only if that is asked."""
-    chosen = DTYPES[dtype or merged.default_dtype()]
-    options = WriteOptions(changed=merged.changed, dtype=chosen, cast_unchanged=dtype is not None)
-    stored = write_model(folder, merged.model, merged.spec, options)
-    assert stored is not None
-    say_files_left_out(merged.spec)
-    check_prompting(folder, merged.spec)
-    return stored.model()
-
-
-def write_best(spec: ModelSpec, folder: Path, write: Writer, dtype: str | None, dequantize: bool | None) -> Measured:
+def write_best(writer: Writer, folder: Path) -> Measured:
     """Merge the model, write it, and measure the files. If rounding has lost some of the gain, try another way."""
+    spec = writer.spec
+    dequantize = writer.options.dequantize
     if dequantize and not (quantized_by_run(spec) or stored_method(spec.config)):
         raise InputError(f"dequantize has no effect: {spec.name} was not trained on quantised weights.")
     console.say(f"{'Merging' if spec.adapter else 'Loading'} {spec.name}")
     unmerged = open_unmerged(spec)
     yardstick = make_yardstick(unmerged)
-    merged, unrounded = _better_merge(unmerged, yardstick, dequantize)
-    name = dtype or merged.default_dtype()
+    merged, unrounded = _better_merge(unmerged, yardstick, dequantize if writer.merges else True)
+    name = writer.type_name(merged)
 
     def written(form: Merged) -> Predictions:
         files.empty(folder)
-        return yardstick.predict(write(form, folder, dtype))
+        return yardstick.predict(writer.write(form, folder))
 
     can_lose_update = name in _SIXTEEN_BITS and (spec.adapter or merged.stored_dtype == torch.float32)
+    can_lose_update = can_lose_update and writer.merges
     if can_lose_update and yardstick.start is not None:
         exported = _with_better_rounding(merged, name, yardstick, unrounded, written)
     elif can_lose_update and _is_fine_tuned(spec):
@@ -79,7 +65,7 @@ def write_best(spec: ModelSpec, folder: Path, write: Writer, dtype: str | None, 
         exported = written(merged)
     if name == "fp32":
         _say_if_engines_lose_it(merged, yardstick, unrounded)
-    _say_if_rounding_lost(name, yardstick, unrounded, exported)
+    _say_if_rounding_lost(name, writer.remedy(), yardstick, unrounded, exported)
     kept = yardstick.gain_kept(exported)
     return Measured(name, yardstick.drift(exported), kept, None if kept is None else yardstick.describe(kept))
 
@@ -141,10 +127,11 @@ def _lost(yardstick: Yardstick, unrounded: Predictions, rounded: Predictions) ->
     return (yardstick.gain_kept(unrounded) or 0) - (yardstick.gain_kept(rounded) or 0)
 
 
-def _say_if_rounding_lost(name: str, yardstick: Yardstick, unrounded: Predictions, exported: Predictions) -> None:
+def _say_if_rounding_lost(
+    name: str, remedy: str, yardstick: Yardstick, unrounded: Predictions, exported: Predictions
+) -> None:
     kept = yardstick.gain_kept(exported)
     drift = replace(yardstick, trained=unrounded).drift(exported)
-    remedy = "A wider `dtype` stays closer to the trained model."
     if kept is not None and _lost(yardstick, unrounded, exported) > 1 - _ENOUGH_OF_THE_GAIN:
         notice("gain_lost", f"In {name}, the export keeps only {yardstick.describe(kept)}.", remedy=remedy)
     elif drift.is_notable:

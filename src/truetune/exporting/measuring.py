@@ -1,6 +1,5 @@
 """What an export is measured on, and against: the run's own rows, and the model that the run started from."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,11 @@ from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from truetune.config import RunConfig
-from truetune.core.tree import TokenPath, Tree
 from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError, first_line
 from truetune.exporting.drift import Yardstick, predict
 from truetune.exporting.merge import Unmerged, merge, open_unmerged
+from truetune.exporting.rows import QUESTION, find_probe
 from truetune.model.files import locate
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.downloads import weight_files
@@ -24,22 +23,9 @@ from truetune.notices import notice
 from truetune.runs import inputs
 from truetune.runs.folder import run_behind
 from truetune.runs.models.reading import read_spec
-from truetune.runs.probe import Probe, read_probe
-from truetune.runs.rollout_log import RolloutLog
 
 _WEIGHTS_TIMES_TOKENS = 4 * 10**11  # of one pass over the probe, which runs on the CPU
 _FEWEST_TOKENS = 1024
-_EXCHANGES = (
-    (
-        "Why does the tide come in twice a day?",
-        "The Moon pulls the sea into two bulges, one on each side of the Earth. As the Earth turns, every coast "
-        "passes through both, so high water returns after about 12 hours and 25 minutes.",
-    ),
-    (
-        "Write a Python function that counts the words in a text.",
-        'def count_words(text):\n    """Words are separated by white space."""\n    return len(text.split())',
-    ),
-)
 
 
 def make_yardstick(unmerged: Unmerged) -> Yardstick:
@@ -57,23 +43,12 @@ def make_yardstick(unmerged: Unmerged) -> Yardstick:
     return Yardstick(probe, trained, predict(model, probe), dtype)
 
 
-def find_probe(spec: ModelSpec) -> Probe:
-    """Return the rows that were kept with the result, or else its run's last rollouts, or else two fixed exchanges."""
-    own = read_probe(Path(spec.name), spec.vocabulary)
-    if own:
-        return own
-    rollouts = Probe.of(_last_rollouts(spec), "of its last rollouts")
-    if rollouts.trees:
-        return rollouts
-    return Probe.of(_fixed_exchanges(spec), "fixed exchanges", whole_paths=not spec.head.predicts_tokens)
-
-
 def check_template(spec: ModelSpec) -> None:
     """Refuse a chat template that no program could use, such as one whose file was cut short."""
     if not spec.is_chat:
         return
     try:
-        spec.tokenizer.apply_chat_template([{"role": "user", "content": _EXCHANGES[0][0]}], tokenize=False)
+        spec.tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], tokenize=False)
     except TemplateSyntaxError as error:
         raise InputError(f"The chat template of {spec.name} is not valid Jinja: {first_line(error)}") from None
     except Exception:  # a sound template may refuse this chat, in any way
@@ -84,7 +59,7 @@ def check_prompting(folder: Path, spec: ModelSpec) -> None:
     """Say so if plain transformers, given only the export's files, puts other tokens before an answer than the run."""
     if not spec.prompting.is_chat or not spec.tokenizer.chat_template:
         return
-    question = [{"role": "user", "content": _EXCHANGES[0][0]}]
+    question = [{"role": "user", "content": QUESTION}]
     try:
         expected = RowEncoder(replace(spec.prompting, date=None)).chat_prompt(question).ids
     except InputError:  # the template wants other roles
@@ -99,29 +74,6 @@ def check_prompting(folder: Path, spec: ModelSpec) -> None:
             "In other programs, the exported chat template gives a question other tokens than the run gave it: "
             f"{tokenizer.decode(found or [])!r:.200}, and not {tokenizer.decode(expected)!r:.200}.",
         )
-
-
-def _last_rollouts(spec: ModelSpec) -> Iterator[Tree]:
-    for line in RolloutLog(spec.name).latest():
-        with suppress(KeyError, TypeError, ValueError):
-            tokens = line["prompt_ids"] + line["completion_ids"]
-            trained = [0] * len(line["prompt_ids"]) + line.get("trained", [1] * len(line["completion_ids"]))
-            if not spec.images and 0 <= min(tokens) <= max(tokens) < spec.vocabulary:
-                yield Tree((TokenPath.of(tokens, trained),))
-
-
-def _fixed_exchanges(spec: ModelSpec) -> Iterator[Tree]:
-    encoder = RowEncoder(spec.prompting)
-    for question, answer in _EXCHANGES:
-        prompt = encoder.text_prompt(f"{question}\n").ids
-        if spec.prompting.is_chat and spec.tokenizer.chat_template:
-            with suppress(InputError):  # the template wants other roles
-                prompt = encoder.chat_prompt([{"role": "user", "content": question}]).ids
-        completion = spec.tokenizer.encode(answer, add_special_tokens=False)
-        tokens = prompt + completion
-        trained = [False] * len(prompt) + [True] * len(completion)
-        limit = spec.position_limit or len(tokens)
-        yield Tree((TokenPath.of(tokens[-limit:], trained[-limit:]),))
 
 
 def _start_of_run(unmerged: Unmerged) -> tuple[PreTrainedModel, torch.dtype] | None:

@@ -32,7 +32,8 @@ _LOCK = ".lock"
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, ROLLOUTS, _CHECKPOINTS, "README.md", "report.html"),
-    *("fingerprints.json", "model_spec.json", "probe.jsonl", "truetune_checksums.json", "chat_template.jinja"),
+    *("fingerprints.json", "model_spec.json", "truetune_checksums.json", "chat_template.jinja"),
+    *("probe.jsonl", "calibration.jsonl"),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
 

@@ -1,4 +1,4 @@
-"""A few of a run's own examples, kept beside its result. An export is measured on them, wherever the data is."""
+"""A few of a run's own examples, kept beside its result. An export is calibrated and measured on them."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -12,11 +12,16 @@ from truetune.errors import InputError, check_version, first_line
 from truetune.notices import notice
 
 FILE = "probe.jsonl"
+CALIBRATION_FILE = "calibration.jsonl"
+FILES = (FILE, CALIBRATION_FILE)
 FORMAT_VERSION = 1
+CALIBRATION_TOKENS = 131_072
+CALIBRATION_EXAMPLES = 1024
+_CALIBRATION_PATH = 2048
 _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
 _MOST_TARGETS = 256  # of a path, so that one long answer is not the whole sample
-_LONGEST_PATH = 4096
+LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Probe:
         tokens = 0
         for tree in trees:
             paths = tree.paths if whole_paths else tuple(_shortened(path) for path in tree.paths if len(path.targets))
-            if tree.images or not paths or max(map(len, paths)) > _LONGEST_PATH:
+            if tree.images or not paths or max(map(len, paths)) > LONGEST_PATH:
                 continue
             kept.append(Tree(paths, tree.desirable))
             tokens += sum(map(len, paths))
@@ -61,14 +66,28 @@ class Probe:
                 yield path, -1 if is_bad else 1
 
 
-def spread_over(examples: Examples) -> Iterator[Tree]:
+def spread_over(examples: Examples, most: int = _MOST_EXAMPLES) -> Iterator[Tree]:
     """Yield examples from all over a set, in an order in which the first few are far apart too."""
-    places = np.linspace(0, len(examples) - 1, min(len(examples), _MOST_EXAMPLES)).round().astype(int)
+    places = np.linspace(0, len(examples) - 1, min(len(examples), most)).round().astype(int)
     for place in np.random.RandomState(0).permutation(places):
         yield examples[int(place)]
 
 
-def write_probe(folder: Path, probe: Probe) -> None:
+def for_calibration(trees: Iterable[Tree], kind: str, tokens: int = CALIBRATION_TOKENS) -> Probe:
+    """Take about so many tokens of examples. Of each, the first path is kept, and no image."""
+    kept: list[Tree] = []
+    for tree in trees:
+        path = tree.paths[0]
+        path = path.cut(min([_CALIBRATION_PATH, *(span.start for span in path.images)]))
+        if len(path):
+            kept.append(Tree((TokenPath.of(path.tokens, np.zeros(len(path))),)))
+        tokens -= len(path)
+        if tokens <= 0:
+            break
+    return Probe(kept, kind)
+
+
+def write_probe(folder: Path, probe: Probe, name: str = FILE) -> None:
     """Write the examples into a result's folder, a line each."""
     lines: list[object] = [{"format_version": FORMAT_VERSION, "kind": probe.kind, "shows_gain": probe.shows_gain}]
     for tree in probe.trees:
@@ -77,12 +96,12 @@ def write_probe(folder: Path, probe: Probe) -> None:
             for path in tree.paths
         ]
         lines.append({"paths": paths, "desirable": tree.desirable})
-    (folder / FILE).write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+    (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
 
 
-def read_probe(folder: Path, vocabulary: int) -> Probe | None:
+def read_probe(folder: Path, vocabulary: int, name: str = FILE) -> Probe | None:
     """Return the examples that were kept with a result. None if it has none that can be used."""
-    file = folder / FILE
+    file = folder / name
     if not file.is_file():
         return None
     try:
@@ -91,11 +110,13 @@ def read_probe(folder: Path, vocabulary: int) -> Probe | None:
         trees = [
             Tree(tuple(_read_path(vocabulary, **path) for path in line["paths"]), line["desirable"]) for line in lines
         ]
-        probe = Probe.of(trees, str(header["kind"]), bool(header["shows_gain"]), whole_paths=True)
+        probe = Probe(trees, str(header["kind"]), bool(header["shows_gain"]))
+        if name == FILE:
+            probe = Probe.of(trees, probe.kind, probe.shows_gain, whole_paths=True)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
-        notice("probe_damaged", f"{file} is damaged ({first_line(error)}), so the export is measured on other text.")
+        notice("probe_damaged", f"{file} is damaged ({first_line(error)}), so the export does without its rows.")
         return None
     return probe if probe.trees else None
 

@@ -82,7 +82,7 @@ def _keep(run: RunFolder, kept: Path, may_copy: bool) -> None:
                 shutil.copytree(entry, partial / entry.name)
             elif entry.suffix == ".safetensors":
                 _link(entry, partial / entry.name, may_copy)
-            elif entry.name == probe.FILE or (entry.is_file() and not any(map(entry.match, _NOT_OF_THE_RESULT))):
+            elif entry.name in probe.FILES or (entry.is_file() and not any(map(entry.match, _NOT_OF_THE_RESULT))):
                 shutil.copyfile(entry, partial / entry.name)
 
 

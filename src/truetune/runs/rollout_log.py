@@ -47,10 +47,14 @@ class RolloutLog:
         if self.path.exists():
             files.flush_to_disk(self.path)
 
+    def recent(self, most_bytes: int = 4 * _MEGABYTE) -> list[dict[str, Any]]:
+        """Return the lines that lie within `most_bytes` of the end."""
+        size = self.path.stat().st_size if self.path.exists() else 0
+        return [line for _, _, line in self._lines(max(size - most_bytes, 0))]
+
     def latest(self, most_bytes: int = 4 * _MEGABYTE) -> list[dict[str, Any]]:
         """Return the last step's lines, as far as they lie within `most_bytes` of the end."""
-        size = self.path.stat().st_size if self.path.exists() else 0
-        lines = [line for _, _, line in self._lines(max(size - most_bytes, 0))]
+        lines = self.recent(most_bytes)
         return [line for line in lines if line["step"] == lines[-1]["step"]]
 
     def _lines(self, start: int = 0) -> Iterator[tuple[int, int, dict[str, Any]]]:

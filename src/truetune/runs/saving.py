@@ -36,7 +36,7 @@ _WHOLE_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _SAVED_BEFORE = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.(jinja|json)|additional_chat_templates"
-    r"|(added_tokens|special_tokens_map|tokenizer)\.json|probe\.jsonl"
+    r"|(added_tokens|special_tokens_map|tokenizer)\.json|(probe|calibration)\.jsonl"
 )
 _UNVERIFIED = "unverified"
 _ENOUGH_OF_THE_UPDATE = 0.9
@@ -144,11 +144,15 @@ def _write_probe(folder: Path, setup: RunSetup) -> None:
     shows_gain = setup.loss is None and not objective.imitates
     try:
         rows = probe.Probe.of(probe.spread_over(examples), kind, shows_gain, objective.classifier)
+        trained = probe.for_calibration(
+            probe.spread_over(setup.data.train, probe.CALIBRATION_EXAMPLES), "training rows"
+        )
     except (OSError, ValueError) as error:  # the result matters more
         text = f"The run's rows cannot be read again, so an export will be measured on other text: {first_line(error)}"
         notice("no_probe", text)
         return
     probe.write_probe(folder, rows)
+    probe.write_probe(folder, trained, probe.CALIBRATION_FILE)
 
 
 def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:
@@ -169,7 +173,7 @@ def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:
 
 def _move_into(folder: Path, partial: Path) -> None:
     """Replace an earlier save, with its files that would load in place of these. A licence or a card stays."""
-    for stale in [*folder.glob("model*.safetensors*"), *folder.glob(probe.FILE), *tokenizer_files(folder)]:
+    for stale in [*folder.glob("model*.safetensors*"), *folder.glob("*.jsonl"), *tokenizer_files(folder)]:
         if _SAVED_BEFORE.fullmatch(stale.name) and not (partial / stale.name).exists():
             files.remove(stale)
     # With its config in place the folder looks like a model, so that goes last.

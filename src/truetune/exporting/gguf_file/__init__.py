@@ -12,6 +12,8 @@ from truetune.exporting.gguf_file.ollama import modelfile
 from truetune.exporting.gguf_file.vocabulary import adds_bos, describe_stop_tokens, describe_vocabulary
 from truetune.exporting.gguf_file.weights import Weights
 from truetune.exporting.merge import Merged
+from truetune.exporting.options import ExportOptions
+from truetune.exporting.writer import Prompter, Writer
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.checksums import write_checksums
 from truetune.notices import notice
@@ -23,27 +25,28 @@ _SPELLED_OUT = {  # keys that not every supported version of the gguf package ha
 }
 
 
-class GgufWriter:
+class GgufWriter(Writer):
     """Writes a model as GGUF: by itself where it can, and else, or where one is named, with llama.cpp's converter.
 
     Making one refuses a model that neither can write, before its weights are read.
     """
 
-    def __init__(self, spec: ModelSpec, converter: str | Path | None) -> None:
+    def __init__(self, spec: ModelSpec, options: ExportOptions) -> None:
+        super().__init__(spec, options)
+        converter = options.converter
         if not spec.head.predicts_tokens:
             raise InputError(
                 "This is a reward model, which gives scores and not text, so it has no GGUF.",
                 remedy="Use `format=merged`.",
             )
-        self._spec = spec
         self._tokenizer = spec.tokenizer_to_save()
         self._is_chat = spec.prompting.is_chat and bool(self._tokenizer.chat_template)
         self._stops = list(spec.prompting.stop_token_ids)
         self._script = llama_cpp.named_script(converter) if converter else self._script_if_needed()
 
-    def write(self, merged: Merged, folder: Path, dtype: str | None) -> PreTrainedModel:
+    def write(self, merged: Merged, folder: Path) -> PreTrainedModel:
         """Write the file and its Modelfile. Returns the model as the file holds it."""
-        dtype = dtype or "f16"
+        dtype = self.type_name(merged)
         file = folder / f"model-{dtype}.gguf"
         if self._script:
             llama_cpp.convert(self._script, merged, file, dtype)
@@ -53,16 +56,20 @@ class GgufWriter:
         else:
             weights = self._write_file(merged.model, file, dtype).read(file)
             bos_is_added = adds_bos(self._tokenizer, self._is_chat)
-        system_prompt = self._spec.prompting.system_prompt
+        system_prompt = self.spec.prompting.system_prompt
         text = modelfile(file.name, self._tokenizer, self._stops, self._is_chat, bos_is_added, system_prompt)
         (folder / "Modelfile").write_text(text, encoding="utf-8")
         write_checksums(folder)
         return merged.with_weights(weights).model
 
+    def prompter(self, folder: Path) -> Prompter:
+        tokenizer = self._tokenizer
+        return lambda chat: list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+
     def _script_if_needed(self) -> Path | None:
         try:
-            describe_architecture(self._spec.config)
-            describe_vocabulary(self._tokenizer, self._spec.vocabulary, self._is_chat)
+            describe_architecture(self.spec.config)
+            describe_vocabulary(self._tokenizer, self.spec.vocabulary, self._is_chat)
         except InputError as refusal:
             script = llama_cpp.script_on_path()
             if script is None:
