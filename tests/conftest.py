@@ -34,6 +34,10 @@ SLOW = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-request", action="store_true", help="also run the tests that take minutes")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     slow = {file for pattern in SLOW for file in UNIT_TESTS.glob(pattern)}
@@ -47,6 +51,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("on_request") and not item.config.getoption("--on-request"):
+        pytest.skip("takes too long for every run: add --on-request")
 
 
 @pytest.fixture(scope="session", autouse=True)
