@@ -17,7 +17,7 @@ from truetune.chat import Chat
 from truetune.cli.main import main
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference import sampler
-from truetune.inference.sampling import Key, Prompt, Sampling
+from truetune.inference.sampling import Drawn, Key, Prompt, Sampling
 from truetune.inference.serving.batcher import Batcher, Job
 from truetune.inference.serving.server import Server, listen
 
@@ -65,7 +65,7 @@ def script(chat, monkeypatch):
         def draw(logits, rollouts):
             steps.append([rollout.prompt.ids for rollout in rollouts])
             time.sleep(pause)
-            return [(ids[len(rollout.completion.ids)] if ids else 70, -1.0) for rollout in rollouts]
+            return [Drawn(ids[len(rollout.completion.ids)] if ids else 70, -1.0) for rollout in rollouts]
 
         monkeypatch.setattr(sampler, "draw", draw)
         return steps

@@ -8,14 +8,13 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from truetune.errors import RunError
-from truetune.inference.sampling import Key, Rollout, Sampling
+from truetune.inference.sampling import Drawn, Key, Rollout, Sampling, TokenScore
 
 _BLOCK = 256
 _FAR = 1e4  # a score this far below the best has no weight
@@ -29,13 +28,45 @@ def seed_of(key: Key, index: int) -> int:
     return int.from_bytes(digest, "little")
 
 
-def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
-    """Return for each row of `logits` a token, its log-prob, and the entropy if the sampling asks for it."""
+def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Drawn]:
+    """Return a token for each row of `logits`."""
+    drawn = _draw_rows(logits, rollouts)
+    guides = {at: rollout.guide for at, rollout in enumerate(rollouts) if rollout.guide}
+    if guides:
+        bent = logits[list(guides)].float()
+        guided = [rollouts[at] for at in guides]
+        forced = [guide.bend(row) for guide, row in zip(guides.values(), bent, strict=True)]
+        for at, chosen, is_forced in zip(guides, _draw_rows(bent, guided), forced, strict=True):
+            # The token is the guide's. Its log-prob stays the model's own, as a training pass will see no guide.
+            gap = float(logits[at, chosen.token]) - float(logits[at, drawn[at].token])
+            log_prob = drawn[at].log_prob + gap / (rollouts[at].sampling.temperature or 1)
+            drawn[at] = Drawn(chosen.token, log_prob, drawn[at].entropy, is_forced)
+    counts = {at: each.sampling.alternatives for at, each in enumerate(rollouts)}
+    for count in set(counts.values()):
+        if count is not None:
+            rows = [at for at in counts if counts[at] == count]
+            scores = score_tokens(logits[rows], [drawn[at].token for at in rows], count)
+            for at, score in zip(rows, scores, strict=True):
+                drawn[at] = drawn[at]._replace(score=score)
+    return drawn
+
+
+def score_tokens(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenScore]:
+    """Return the score of one token for each row of `logits`."""
+    log_probs = logits.log_softmax(1, dtype=torch.float32)
+    own = log_probs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+    ranks = (log_probs > own).sum(1) + 1
+    top = log_probs.topk(min(alternatives, log_probs.shape[1]))
+    rows = zip(own[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
+    return [TokenScore(value, rank, list(zip(ids, values, strict=True))) for value, rank, ids, values in rows]
+
+
+def _draw_rows(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Drawn]:
     alike = defaultdict(list)  # rows, by how they are drawn
     for at, rollout in enumerate(rollouts):
         sampling = rollout.sampling
         alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies, sampling.vocabulary].append(at)
-    drawn: dict[int, tuple[Any, ...]] = {}
+    drawn: dict[int, Drawn] = {}
     size = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
     for group in alike.values():
         for rows in (group[start : start + size] for start in range(0, len(group), size)):
@@ -45,7 +76,7 @@ def draw(logits: Tensor, rollouts: Sequence[Rollout]) -> list[tuple[Any, ...]]:
                 raise RunError(
                     "The model's logits are not finite. Its weights are broken, or it needs a wider precision."
                 )
-            drawn.update(zip(rows, zip(*columns, strict=True), strict=True))
+            drawn.update(zip(rows, map(Drawn, *columns), strict=True))
     return [drawn[at] for at in range(len(rollouts))]
 
 

@@ -176,13 +176,8 @@ class Queue:
         advanced = []
         for decoder in [decoder for decoder, live in self._live.items() if live]:
             rollouts, logits = decoder.step()
-            for rollout, (token, log_prob, *entropy) in zip(rollouts, draw(logits, rollouts), strict=True):
-                completion = rollout.completion
-                completion.ids.append(token)
-                completion.log_probs.append(log_prob)
-                completion.entropies += entropy
-                completion.finished = token in self._stops
-                if completion.finished or len(completion.ids) >= rollout.limit:
+            for rollout, drawn in zip(rollouts, draw(logits, rollouts), strict=True):
+                if rollout.append(drawn, self._stops):
                     self.cancel(rollout)
             advanced += rollouts
         return advanced

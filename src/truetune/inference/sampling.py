@@ -1,13 +1,16 @@
 """What the sampler is asked, and what it gives."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from truetune.config import SamplingSettings
 from truetune.core.tree import ImageSpan
 from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     entropies: bool = False  # whether completions get them
     vocabulary: int = 0  # above 0, no later id is drawn
+    alternatives: int | None = None  # if given, each token gets a `TokenScore` with this many of the likeliest
+    stop_token_ids: frozenset[int] | None = None  # in place of the sampler's
 
     def __post_init__(self) -> None:
         if self.max_completion_length < 1:
@@ -73,6 +78,34 @@ class Key(NamedTuple):
     row: int = 0
 
 
+class Guide(Protocol):
+    """Bends the draws of one completion, as penalties and grammars do."""
+
+    def bend(self, logits: "Tensor") -> bool:
+        """Change the next token's logits in place, and return whether only one token is left."""
+
+    def follow(self, token: int) -> None:
+        """Take note of the token that was drawn."""
+
+
+class TokenScore(NamedTuple):
+    """What the model itself makes of a token: at temperature 1, and before any guide."""
+
+    log_prob: float
+    rank: int  # 1 for the likeliest
+    alternatives: list[tuple[int, float]]  # the likeliest ids with their log-probs, in order
+
+
+class Drawn(NamedTuple):
+    """One sampled token, with what `Completion` keeps of it."""
+
+    token: int
+    log_prob: float
+    entropy: float | None = None
+    forced: bool = False
+    score: TokenScore | None = None
+
+
 @dataclass(frozen=True)
 class Prompt:
     """Tokens to continue, and how many times."""
@@ -84,6 +117,7 @@ class Prompt:
     max_completion_length: int | None = None  # where it has less left than the sampling allows
     inputs: Mapping[str, Any] = field(default_factory=dict)  # more arguments of the model's forward
     images: tuple[ImageSpan, ...] = ()  # among `ids`
+    guides: Mapping[int, Guide] = field(default_factory=dict)  # by a completion's index
 
 
 @dataclass
@@ -91,10 +125,12 @@ class Completion:
     """The tokens that were sampled after a prompt."""
 
     ids: list[int] = field(default_factory=list)  # with the stop token, if it was reached
-    # At the temperature (at 1, if greedy), and before top_k and top_p: what a training pass gives the same tokens.
+    # At the temperature (at 1, if greedy), before top_k, top_p and a guide: what a training pass gives the tokens.
     log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)  # of the same distributions
     finished: bool = False  # False: cut by its length, or by the end of the model's context
+    forced: list[int] = field(default_factory=list)  # the places of the tokens that were a guide's only choice
+    scores: list[TokenScore] = field(default_factory=list)  # if the sampling asks for alternatives
 
     @property
     def text_ids(self) -> list[int]:
@@ -118,3 +154,25 @@ class Rollout:
     @property
     def length(self) -> int:
         return len(self.prompt.ids) + len(self.completion.ids)
+
+    @property
+    def guide(self) -> Guide | None:
+        return self.prompt.guides.get(self.index)
+
+    def append(self, drawn: Drawn, stop_token_ids: Set[int]) -> bool:
+        """Add a token to the completion, and return whether it is the last."""
+        completion = self.completion
+        if drawn.forced:
+            completion.forced.append(len(completion.ids))
+        completion.ids.append(drawn.token)
+        completion.log_probs.append(drawn.log_prob)
+        if drawn.entropy is not None:
+            completion.entropies.append(drawn.entropy)
+        if drawn.score is not None:
+            completion.scores.append(drawn.score)
+        if self.guide:
+            self.guide.follow(drawn.token)
+        if self.sampling.stop_token_ids is not None:
+            stop_token_ids = self.sampling.stop_token_ids
+        completion.finished = drawn.token in stop_token_ids
+        return completion.finished or len(completion.ids) >= self.limit

@@ -4,15 +4,18 @@ import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from truetune import console
 from truetune.errors import RunError, first_line
 from truetune.inference.sampler import Sampler
-from truetune.inference.sampling import Prompt, Rollout, Sampling
+from truetune.inference.sampling import Prompt, Rollout, Sampling, TokenScore
+
+Result = TypeVar("Result")
 
 
 class Token(NamedTuple):
@@ -23,6 +26,16 @@ class Token(NamedTuple):
     log_prob: float
     stops: bool  # it is a stop token
     last: bool
+    forced: bool = False  # a grammar left no other choice
+    score: TokenScore | None = None
+
+    @classmethod
+    def newest(cls, choice: int, rollout: Rollout) -> "Token":
+        """Return the token that a rollout has just got."""
+        written = rollout.completion
+        forced = written.forced[-1:] == [len(written.ids) - 1]
+        score = written.scores[-1] if written.scores else None
+        return cls(choice, written.ids[-1], written.log_probs[-1], written.finished, rollout.done, forced, score)
 
 
 @dataclass(eq=False)
@@ -68,6 +81,21 @@ class Batcher:
     def cancel(self, job: Job, number: int | None = None) -> None:
         """End one of a job's completions, or all."""
         self._orders.put(partial(self._cancel, job, number))
+
+    def between_steps(self, call: Callable[[], Result]) -> Future[Result]:
+        """Run a function that uses the model, on the model's thread."""
+        future: Future[Result] = Future()
+
+        def order() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                future.set_result(call())
+            except Exception as error:  # a model's own code can raise anything
+                future.set_exception(RunError(f"The model could not answer: {first_line(error)}"))
+
+        self._orders.put(order)
+        return future
 
     def _add(self, job: Job) -> None:
         draws = [(prompt, prompt.first_index + at) for prompt in job.prompts for at in range(prompt.count)]
@@ -139,10 +167,7 @@ class Batcher:
             choice = self._running[rollout]
             if rollout.done:
                 del self._running[rollout]
-            written = rollout.completion
-            choice.job.emit(
-                Token(choice.number, written.ids[-1], written.log_probs[-1], written.finished, rollout.done)
-            )
+            choice.job.emit(Token.newest(choice.number, rollout))
 
     def _fail(self, error: RunError) -> None:
         console.say(f"error: {error}")
