@@ -1,1 +1,1 @@
-"""How good a model is: its loss and metrics on held-out rows."""
+"""How good a model is: its scores on held-out rows, beside those of another model."""

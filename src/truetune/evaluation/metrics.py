@@ -7,23 +7,20 @@ from typing import Protocol
 
 from truetune import console
 from truetune.core.step import StepBatch, StepSource
+from truetune.evaluation.scores import Evaluation, prompt_group
 from truetune.objectives import Objective
 from truetune.objectives.interfaces import Passes, Totals
 
-
-class Evaluator(Protocol):
-    """Measures the model as it is now. Every rank makes the call."""
-
-    def __call__(self) -> dict[str, float]:
-        """Return metrics by their full names, such as `eval_loss`."""
+_ROW_METRICS = ("loss", "cross_entropy", "accuracy")  # the others say nothing of which model is better
+_TIE = 1e-6
 
 
 @dataclass(frozen=True)
 class Measurement:
     """What one step adds to an evaluation."""
 
-    sums: dict[str, float]  # of the loss and of the objective's metrics
-    count: int  # their denominator
+    examples: dict[int, dict[str, float]]  # by their places: the sums of the loss and of the objective's metrics
+    count: int  # their denominator, over all the examples
 
 
 class MeasuredModel(Passes, Protocol):
@@ -57,7 +54,8 @@ class LossEvaluator:
     name: str
     sets: Sequence[HeldOutSet]
 
-    def __call__(self) -> dict[str, float]:
+    def __call__(self) -> Evaluation:
+        evaluation = Evaluation(leading=self.objective.best_metric.name.removeprefix("eval_"))
         pools: dict[str, _Pool] = {}
         with console.progress("evaluating", sum(held_out.size for held_out in self.sets)) as advance:
             for held_out in self.sets:
@@ -66,12 +64,24 @@ class LossEvaluator:
                     measured = self.model.measure(step, self.objective, totals)
                     for name in dict.fromkeys([self.name, held_out.name]):
                         pools.setdefault(name, _Pool()).add(step, measured)
+                    self._score_rows(evaluation, step, measured)
                     advance(len(step.trees))
-        return {
+        evaluation.metrics = {
             f"{name}_{metric}": value
             for name, pool in pools.items()
             for metric, value in pool.metrics(self.objective).items()
         }
+        return evaluation
+
+    def _score_rows(self, evaluation: Evaluation, step: StepBatch, measured: Measurement) -> None:
+        for place, sums in measured.examples.items():
+            tree = step.trees[place]
+            count = self.objective.count(tree)
+            values = {metric: sums[metric] / count for metric in _ROW_METRICS if metric in sums}
+            # A model that is its own reference prefers neither answer, which is chance and not a miss.
+            if "reward_margin" in sums and abs(sums["reward_margin"]) < _TIE:
+                values["accuracy"] = 0.5
+            evaluation.row(step.origin(place), prompt_group(tree.paths[0])).add(values, count)
 
     def _totals(self, held_out: HeldOutSet) -> Totals:
         totals: Counter[str] = Counter()
@@ -85,13 +95,15 @@ class LossEvaluator:
 class _Pool:
     """Sums over steps, with one denominator."""
 
-    sums: Counter[str] = field(default_factory=Counter)
+    sums: dict[str, float] = field(default_factory=lambda: {"loss": 0.0})
     count: int = 0
     examples: int = 0
     tokens: int = 0
 
     def add(self, step: StepBatch, measured: Measurement) -> None:
-        self.sums.update(measured.sums)
+        for sums in measured.examples.values():
+            for name, value in sums.items():
+                self.sums[name] = self.sums.get(name, 0.0) + value
         self.count += measured.count
         self.examples += len(step.trees)
         self.tokens += sum(tree.target_count for tree in step.trees)

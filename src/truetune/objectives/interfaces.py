@@ -58,6 +58,12 @@ class Inputs(dict[str, "Tensor"]):
         zeros = values.new_zeros(self.lengths.numel())
         return zeros.index_add(0, self._slots, values).view(self.lengths.shape)
 
+    def of_example(self, number: int, tokens: slice) -> Inputs:
+        """Return the arrays of one of the examples alone, whose trained tokens are at `tokens`."""
+        arrays = {name: values[tokens] for name, values in self.items()}
+        slots = self._slots[tokens] - number * self.lengths.shape[1]
+        return Inputs(arrays, slots, self.lengths[number : number + 1])
+
     def by_token(self, values: Tensor) -> Tensor:
         """Repeat a value for each example over that example's trained tokens."""
         return values[self._slots // self.lengths.shape[1]]

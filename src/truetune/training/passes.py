@@ -55,15 +55,20 @@ class PassRunner:
         loss_of = _BatchLoss(call, batches, self.micro_batches.loss_device, weight)
         self.engine.accumulate(list(batches), loss_of, call.objective.dropout, last)
 
-    def measure(self, call: LossCall) -> dict[str, float]:
-        """Return the loss and the objective's metrics, summed over all ranks."""
+    def measure(self, call: LossCall) -> dict[int, dict[str, float]]:
+        """Return each example's sums of the loss and the objective's metrics, by its place, on every rank."""
+        own: dict[int, dict[str, float]] = {}
 
         def attempt() -> None:
             batches = self._requested(call.step, Request(head=call.head))
-            self.engine.score(list(batches), _BatchLoss(call, batches, self.micro_batches.loss_device))
+            loss_of = _BatchLoss(call, batches, self.micro_batches.loss_device)
+            self.engine.score(list(batches), lambda batch, scores: own.update(loss_of.by_example(batch, scores)))
 
         self._within_memory(call.step, attempt)
-        return self.sums([call])
+        found: dict[int, dict[str, float]] = {}
+        for theirs in self.world.gather_results(own):
+            found |= theirs
+        return dict(sorted(found.items()))
 
     def sums(self, calls: list[LossCall]) -> dict[str, float]:
         """Return the loss and the metrics of calls that have run, summed over them and over all ranks."""
@@ -155,6 +160,26 @@ class _BatchLoss:
             for name, value in metrics.items():
                 call.sums[name] = call.sums.get(name, 0.0) + value.detach().float()
         return metrics["loss"] * self._weight
+
+    def by_example(self, batch: Batch, scores: Scores) -> dict[int, dict[str, float]]:
+        """Return the loss and the metrics of each of a micro-batch's examples alone, by their places in the step."""
+        micro = self._batches[batch]
+        values = _without_padding(micro, scores, self._device)
+        results = []
+        start = 0
+        for number, place in enumerate(batch.examples):
+            tokens = slice(start, start + self._call.step.trees[place].target_count)
+            start = tokens.stop
+            inputs = micro.inputs.of_example(number, tokens)
+            inputs.examples = {name: each[place : place + 1] for name, each in self._prepared.items()}
+            loss = self._call.objective.loss(values[tokens], inputs)
+            metrics = {"loss": loss.total} | loss.metrics
+            if scores.balance is not None:
+                balance = scores.balance[number].to(self._device) * self._counts[place]
+                metrics |= {"loss": loss.total + balance, "balance_loss": balance}
+            results.append(torch.stack([value.float() for value in metrics.values()]))
+        rows = torch.stack(results).tolist()  # one wait for the device
+        return {place: dict(zip(metrics, row, strict=True)) for place, row in zip(batch.examples, rows, strict=True)}
 
     def _loss(self, micro: MicroBatch, values: Tensor) -> Loss:
         call = self._call

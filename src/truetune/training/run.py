@@ -8,9 +8,10 @@ from typing import cast
 
 from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
-from truetune.evaluation.metrics import Evaluator, HeldOutSet, LossEvaluator
+from truetune.evaluation.metrics import HeldOutSet, LossEvaluator
+from truetune.evaluation.rewards import evaluate_rewards
+from truetune.evaluation.scores import Evaluation, Evaluator
 from truetune.objectives.grpo import GRPO
-from truetune.rl.rollouts.evaluation import evaluate_rewards
 from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.runs.setup import RunSetup
 from truetune.training.frozen.model import FrozenModel
@@ -49,10 +50,14 @@ class Run:
 
     def evaluate(self, name: str = "eval") -> dict[str, float]:
         """Return the metrics on the held-out sets, "eval" or "test"."""
-        metrics: dict[str, float] = {}
+        return self.evaluation(name).metrics
+
+    def evaluation(self, name: str = "eval") -> Evaluation:
+        """Return those metrics with each row's scores. Of the evaluators that name a leading metric, the last wins."""
+        evaluation = Evaluation()
         for evaluator in self._evaluators(name):
-            metrics |= evaluator()
-        return metrics
+            evaluation.update(evaluator())
+        return evaluation
 
     def close(self) -> None:
         if self._episodes:

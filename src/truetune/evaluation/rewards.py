@@ -8,19 +8,20 @@ from truetune.config import RunConfig
 from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
 from truetune.errors import RunError
+from truetune.evaluation.scores import Evaluation, prompt_group
 from truetune.inference.sampling import Sampling, sampling_of
 from truetune.notices import notice
 from truetune.objectives import Objective
-from truetune.rl.rollouts.episodes import Scored, episode_metrics, episodes_of
+from truetune.rl.rollouts.episodes import Group, Scored, episode_metrics, episodes_of
 from truetune.rl.rollouts.runner import EpisodeRunner
 
+NOTHING_SCORED = "nothing_scored"  # the code of the error
 _COMPLETIONS_AT_ONCE = 256  # for each rank
 
 
-def evaluate_rewards(
-    runner: EpisodeRunner, objective: Objective, eval_plan: Callable[[int], StepPlan]
-) -> dict[str, float]:
-    """Return the metrics of all held-out prompts, and of each named set. Any random draws are the same each time."""
+def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Callable[[int], StepPlan]) -> Evaluation:
+    """Score all held-out prompts, and each named set. Any random draws are the same each time."""
+    evaluation = Evaluation(leading="reward")
     count, sampling = _how_to_sample(runner.config, objective)
     batch_size = max(_COMPLETIONS_AT_ONCE * runner.policy.world.size // count, 1)
     sets = _sets(runner.task.held_out, eval_plan)
@@ -33,11 +34,15 @@ def evaluate_rewards(
                 batches.append(runner.finish(runner.start(prompts[start : start + batch_size], count, sampling, 0)))
                 advance(len(batches[-1].groups))
             every += batches
+            groups = [group for batch in batches for group in batch.groups]
+            for prompt, group in zip(prompts, groups, strict=True):
+                _score_row(evaluation, prompt, group)
             if name:
                 of_sets |= _named(f"eval_{name}", batches)
     metrics = _named("eval", every) | of_sets
     if "eval_reward" not in metrics:
-        raise RunError(f"Every reward function gave None for all {metrics['eval_prompts']:,} evaluation prompts.")
+        text = f"Every reward function gave None for all {metrics['eval_prompts']:,} evaluation prompts."
+        raise RunError(text, code=NOTHING_SCORED)
     _say_unscored(every)
     if metrics["eval_truncated"] > 0.5:
         notice(
@@ -45,7 +50,19 @@ def evaluate_rewards(
             f"Most evaluation answers are cut at max_completion_length {sampling.max_completion_length:,}.",
             settings=["max_completion_length"],
         )
-    return metrics
+    evaluation.metrics = metrics
+    return evaluation
+
+
+def _score_row(evaluation: Evaluation, prompt: PromptTree, group: Group) -> None:
+    row = evaluation.row(prompt.row.origin, prompt_group(prompt.paths[0]))
+    for episode in group:
+        row.add({"reward": episode.reward})
+        if len(episode.rewards) > 1:
+            row.add({f"rewards/{name}": reward for name, reward in episode.rewards.items()})
+    row.prompt = group[0].prompt
+    row.answer = group[0].text
+    row.reference = prompt.row.reference
 
 
 def _how_to_sample(config: RunConfig, objective: Objective) -> tuple[int, Sampling]:
