@@ -67,17 +67,21 @@ class Sampler:
             notice("sampler_slow", text)
 
     def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        on_done: Callable[[Rollout], object] | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> list[list[Completion]]:
-        """Return each prompt's completions. `on_done` hears of each as it ends."""
+        """Return each prompt's completions. `on_done` hears of each as it ends. `should_stop` can cut them short."""
         decoder = self._take_kept() or self._new_decoder()
         queue = Queue(self, decoder)
         groups = [queue.add(prompt, sampling) for prompt in prompts]
-        while queue:
+        while queue and not should_stop():
             for rollout in queue.step():
                 if on_done and rollout.done:
                     on_done(rollout)
-        if decoder:
+        if decoder and not queue:
             self._keep(decoder)
         return [[rollout.completion for rollout in group] for group in groups]
 

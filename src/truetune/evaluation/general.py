@@ -1,0 +1,145 @@
+"""Forgetting: what became of a model on a few general prompts, which no run trains on.
+
+The prompts and their answers are model-written. They are easy on purpose: any chat model answers most of them, so one
+that no longer does has lost something.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from truetune.runs.verdicts import Collapse, CollapsedAnswer, GeneralComparison
+
+
+class GeneralPrompt(NamedTuple):
+    """A question, an answer along which the KL is measured, and a pattern that any right answer has."""
+
+    question: str
+    answer: str
+    expected: str
+
+
+PROMPTS = (
+    GeneralPrompt("What is 2 + 2?", "2 + 2 is 4.", r"\b(4|four)\b"),
+    GeneralPrompt("What is the capital of Spain?", "The capital of Spain is Madrid.", r"madrid"),
+    GeneralPrompt("How many days are in a week?", "There are seven days in a week.", r"\b(7|seven)\b"),
+    GeneralPrompt("What is the opposite of hot?", "The opposite of hot is cold.", r"cold"),
+    GeneralPrompt("Who wrote Hamlet?", "William Shakespeare wrote Hamlet.", r"shakespeare"),
+    GeneralPrompt("Translate to French: thank you", "In French, that is merci.", r"merci"),
+    GeneralPrompt("What is the plural of child?", "The plural of child is children.", r"children"),
+    GeneralPrompt("Which Python function gives a list's length?", "Use the `len()` function.", r"\blen\b"),
+    GeneralPrompt("What is the chemical symbol for gold?", "The symbol for gold is Au.", r"\bau\b"),
+    GeneralPrompt("Ana has a red hat. What color is her hat?", "Her hat is red.", r"\bred\b"),
+)
+
+_MOST_KL = 1.0  # nats a token. A change of style stays well below it.
+_COLLAPSED_SHARE = 0.3
+_LOOP = re.compile(r"(.{1,40}?)\1{2,}", re.DOTALL)
+_SHORTEST_LOOP = 20  # characters
+_LEAST_PROBABILITY = 1e-9
+
+
+@dataclass(frozen=True)
+class WrittenAnswer:
+    """A model's greedy answer."""
+
+    text: str
+    tokens: int
+    finished: bool  # with a stop token
+    out_of_time: bool = False  # it is unfinished, and shorter than it was allowed to be
+
+
+@dataclass(frozen=True)
+class Distributions:
+    """A baseline's likeliest tokens at each place of one answer. They stand in for the model once it is gone."""
+
+    tokens: list[int]  # of the prompt and the answer
+    text: str  # of those, by which another tokenizer shows that it reads them alike
+    likeliest: list[list[int]]
+    log_probs: list[list[float]]
+
+
+@dataclass
+class GeneralResults:
+    """What was measured of one model on the general prompts, by their questions."""
+
+    answer_length: int = 0  # the most tokens that an answer was allowed
+    answers: dict[str, WrittenAnswer] = field(default_factory=dict)
+    distributions: dict[str, Distributions] = field(default_factory=dict)  # of a baseline
+    kl: float | None = None  # of a candidate, from its baseline
+
+
+def divergence(baseline: Sequence[float], candidate: Sequence[float]) -> float:
+    """Return the KL at one place, from both models' log-probs for the same tokens. All others count as one token."""
+    total = sum(math.exp(ours) * (ours - theirs) for ours, theirs in zip(baseline, candidate, strict=True))
+    our_rest = max(1 - math.fsum(map(math.exp, baseline)), _LEAST_PROBABILITY)
+    their_rest = max(1 - math.fsum(map(math.exp, candidate)), _LEAST_PROBABILITY)
+    return max(total + our_rest * math.log(our_rest / their_rest), 0.0)
+
+
+def compare_general(baseline: GeneralResults, candidate: GeneralResults) -> GeneralComparison | None:
+    """Say whether the candidate has forgotten what the baseline knew. None where nothing was measured."""
+    answered = [prompt for prompt in PROMPTS if _is_whole(prompt, baseline.answers, candidate.answers)]
+    if candidate.kl is None and not answered:
+        return None
+    collapsed = []
+    for prompt in answered:
+        before = baseline.answers[prompt.question]
+        after = candidate.answers[prompt.question]
+        kind = collapse(prompt, before, after)
+        if kind:
+            collapsed.append(
+                CollapsedAnswer(
+                    prompt=prompt.question, kind=kind, baseline_answer=before.text, candidate_answer=after.text
+                )
+            )
+    forgot = len(collapsed) >= _COLLAPSED_SHARE * len(PROMPTS)
+    compared = GeneralComparison(prompts=len(PROMPTS), forgot=forgot, answered=len(answered))
+    if answered:
+        compared["collapsed"] = collapsed
+    if candidate.kl is not None:
+        compared["kl"] = candidate.kl
+        if candidate.kl > _MOST_KL and not _could_not_answer(baseline.answers):
+            compared["forgot"] = True
+    return compared
+
+
+def collapse(prompt: GeneralPrompt, before: WrittenAnswer, after: WrittenAnswer) -> Collapse | None:
+    """Name what is wrong with the candidate's answer, and was not wrong with the baseline's."""
+    if not after.text.strip() and before.text.strip():
+        return "empty"
+    if _repeats(after.text) and not _repeats(before.text):
+        return "repeating"
+    if before.finished and not after.finished and after.tokens >= 2 * before.tokens:
+        return "no_stop"
+    if not _is_right(prompt, before) or _is_right(prompt, after) or not after.finished:
+        return None
+    if before.text.strip().startswith(after.text.strip()):
+        return "cut"
+    return "wrong"
+
+
+def _is_whole(prompt: GeneralPrompt, before: Mapping[str, WrittenAnswer], after: Mapping[str, WrittenAnswer]) -> bool:
+    """An answer that ran out of time still counts once it shows that it is right, or that it has collapsed."""
+    if prompt.question not in before or prompt.question not in after:
+        return False
+    answer = after[prompt.question]
+    return not answer.out_of_time or _is_right(prompt, answer) or _repeats(answer.text)
+
+
+def _could_not_answer(answers: Mapping[str, WrittenAnswer]) -> bool:
+    """Such a baseline had little to forget: a large KL from it may be a base model's learning to chat."""
+    given = [(prompt, answers[prompt.question]) for prompt in PROMPTS if prompt.question in answers]
+    missed = [answer for prompt, answer in given if not answer.out_of_time and not _is_right(prompt, answer)]
+    return len(missed) > len(PROMPTS) / 2
+
+
+def _is_right(prompt: GeneralPrompt, answer: WrittenAnswer) -> bool:
+    return re.search(prompt.expected, answer.text, re.IGNORECASE) is not None
+
+
+def _repeats(text: str) -> bool:
+    longest = max((len(loop[0]) for loop in _LOOP.finditer(text)), default=0)
+    return longest >= max(_SHORTEST_LOOP, len(text) / 2)
