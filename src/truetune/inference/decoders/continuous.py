@@ -1,4 +1,7 @@
-"""Continuous batching: a prompt is read once for all its completions, and one that ends makes room for the next."""
+"""Continuous batching: a prompt is read once for all its completions, and one that ends makes room for the next.
+
+A decoder that remembers keeps ended completions in the cache, so that a conversation's next turn reads only what is new.
+"""
 
 import heapq
 from collections import deque
@@ -7,32 +10,37 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from truetune.core.batch import Indices
 from truetune.distributed.device_memory import device_bytes
 from truetune.inference.batch_sizes import prefill_tokens
 from truetune.inference.decoders.cuda_graphs import GraphedStep
 from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
-from truetune.inference.decoders.passes import Passes, Step
+from truetune.inference.decoders.passes import Passes, Reading, Step
+from truetune.inference.decoders.prefixes import Cached, Prefixes
 from truetune.inference.sampling import Rollout
 from truetune.notices import notice
 
 _SHARE_OF_FREE_MEMORY = 0.6
 _SHARE_TO_REFILL = 8  # reading prompts holds up all the rows, so it waits until one in this many is free
 _LOOK_AHEAD = 16  # batches of waiting prompts that the cache is sized for
+_COPIES_A_TOKEN = 8  # so many known tokens of a prompt count as one that is computed
 
 
 @dataclass(eq=False)
 class _Group:
     """The completions of one prompt."""
 
-    ids: Sequence[int]
+    ids: Indices
     waiting: deque[Rollout]
-    running: int = 0
+    rows: int = 0  # that run, or are remembered
     slots: range | None = None
     logits: Tensor | None = None  # after the prompt, kept while some of its rollouts wait
+    cached: Cached | None = None  # once it is read, in a decoder that remembers
 
 
 class _Row(NamedTuple):
@@ -41,7 +49,12 @@ class _Row(NamedTuple):
 
 
 class ContinuousDecoder:
-    """Decodes up to `max_rows` completions at once, over one cache."""
+    """Decodes up to `max_rows` completions at once, over one cache.
+
+    Attributes:
+        remembered: How many ended completions stay in the cache, as far as memory allows. With 0, no prompt takes
+            anything from another.
+    """
 
     def __init__(
         self, passes: Passes, layers: Sequence[Layer], make_step: Callable[[KVCache, int], Step], max_rows: int
@@ -53,6 +66,9 @@ class ContinuousDecoder:
         self._most_slots = self._slots_that_fit()
         self._groups: deque[_Group] = deque()  # that have waiting rollouts
         self._running: dict[Rollout, _Row] = {}
+        self._ended: dict[Cached, _Row] = {}  # the least recently used first
+        self._prefixes = Prefixes()
+        self.remembered = 0
         self._step: Step | None = None
         self._said_full = False
 
@@ -63,7 +79,12 @@ class ContinuousDecoder:
         return self._cache.slots * self._cache.slot_bytes + graphs
 
     def follow_weights(self) -> None:
-        """Make ready for new prompts, after all rollouts have ended and the weights have changed in place."""
+        """Forget all rollouts, and make ready for new ones after the weights have changed in place."""
+        self._groups.clear()
+        self._running.clear()
+        self._ended.clear()
+        self._prefixes = Prefixes()
+        self._cache.release_all()
         self._most_slots = self._slots_that_fit()
         if isinstance(self._step, GraphedStep):
             self._step.follow_weights()
@@ -71,14 +92,12 @@ class ContinuousDecoder:
             self._step = None
 
     def add(self, rollouts: list[Rollout]) -> None:
-        self._groups.append(_Group(rollouts[0].prompt.ids, deque(rollouts)))
+        first = rollouts[0]
+        self._groups.append(_Group(np.array([*first.prompt.ids, *first.completion.ids], np.int64), deque(rollouts)))
 
     def step(self) -> tuple[list[Rollout], Tensor]:
         for rollout in [rollout for rollout in self._running if rollout.done]:
-            row = self._running.pop(rollout)
-            self._cache.release(row.slots)
-            row.group.running -= 1
-            self._release_if_ended(row.group)
+            self._end(rollout, self._running.pop(rollout))
         admitted = self._admit()
         if admitted:
             return admitted, self._first_logits([self._running[rollout].group for rollout in admitted])
@@ -98,15 +117,66 @@ class ContinuousDecoder:
     def _first_logits(self, groups: list[_Group]) -> Tensor:
         unread = [group for group in dict.fromkeys(groups) if group.logits is None]
         if unread:
-            slots = [group.slots for group in unread if group.slots]
-            read = self._passes.prefill([group.ids for group in unread], slots, self._cache)
-            for group, row in zip(unread, read, strict=True):
+            for group, row in zip(unread, self._read(unread), strict=True):
                 group.logits = row
         logits = torch.stack([group.logits for group in groups if group.logits is not None])
         for group in groups:
             if not group.waiting:
                 group.logits = None
         return logits
+
+    def _read(self, groups: list[_Group]) -> Tensor:
+        """Read prompts in one pass. Each takes its beginning from the cache, or from one before it."""
+        readings = []
+        outgrown = []
+        for group in groups:
+            assert group.slots
+            source, known = self._prefixes.longest(group.ids[:-1])  # the last token gives the logits
+            readings.append(Reading(group.ids, group.slots, known))
+            if source and len(known) == len(source.ids):
+                outgrown.append(source)
+            if self.remembered:
+                group.cached = Cached(group.ids, np.concatenate([known, _indices(group.slots)[len(known) :]]))
+                self._prefixes.add(group.cached)
+        logits = self._passes.prefill(readings, self._cache)
+        for group in groups:
+            if group.cached and group.slots:
+                group.cached.slots = _indices(group.slots)
+        for source in outgrown:  # a new prompt has a copy of all of it
+            if source in self._ended:
+                self._forget(source)
+        return logits
+
+    def _end(self, rollout: Rollout, row: _Row) -> None:
+        """Free an ended rollout's slots, or keep those that hold its tokens. The last token has none."""
+        prompt = row.group.cached
+        if prompt is None:
+            self._release(row)
+            return
+        ids = np.array([*rollout.prompt.ids, *rollout.completion.ids[:-1]], np.int64)
+        used = max(len(ids) - len(prompt.ids), 1)
+        self._cache.release(row.slots[used:])
+        cached = Cached(ids, np.concatenate([prompt.slots, _indices(row.slots[:used])]))
+        self._prefixes.add(cached)
+        self._ended[cached] = _Row(row.group, row.slots[:used])
+        while len(self._ended) > self.remembered:
+            self._forget(next(iter(self._ended)))
+
+    def _forget(self, cached: Cached) -> None:
+        self._prefixes.remove(cached)
+        self._release(self._ended.pop(cached))
+
+    def _release(self, row: _Row) -> None:
+        self._cache.release(row.slots)
+        row.group.rows -= 1
+        self._release_if_ended(row.group)
+
+    def _work_to_read(self, group: _Group) -> int:
+        """Return what a prompt costs, in tokens, and make what it will reuse the last to be forgotten."""
+        source, known = self._prefixes.longest(group.ids[:-1])
+        if source in self._ended:
+            self._ended[source] = self._ended.pop(source)
+        return len(group.ids) - len(known) + len(known) // _COPIES_A_TOKEN
 
     def _admit(self) -> list[Rollout]:
         """Start waiting rollouts, as far as rows, slots and one pass over new prompts allow."""
@@ -120,7 +190,7 @@ class ContinuousDecoder:
             rollout = group.waiting[0]
             if not rollout.done:
                 if group.slots is None:
-                    prompt_tokens += len(group.ids)
+                    prompt_tokens += self._work_to_read(group)
                     if not reads_prompts or (admitted and prompt_tokens > prefill_tokens(self._cache.device.type)):
                         break
                 if not self._place(group, rollout):
@@ -141,7 +211,7 @@ class ContinuousDecoder:
                 self._cache.release(prompt_slots)
             return False
         group.slots = prompt_slots
-        group.running += 1
+        group.rows += 1
         self._running[rollout] = _Row(group, own_slots)
         return True
 
@@ -152,6 +222,11 @@ class ContinuousDecoder:
             return slots
         wanted = self._slots_wanted()
         size = min(wanted, self._most_slots)
+        while size <= cache.slots and self._ended:
+            self._forget(next(iter(self._ended)))
+            slots = cache.take(count)
+            if slots:
+                return slots
         if not self._running:  # one completion must run, whatever it takes
             size = max(size, cache.slots + count)
         if size > cache.slots:
@@ -174,14 +249,22 @@ class ContinuousDecoder:
         groups = {*waiting, *(row.group for row in self._running.values())}
         lengths = [len(group.ids) for group in groups]
         wanted = 1 + sum(heapq.nlargest(self._max_rows, limits)) + sum(heapq.nlargest(self._max_rows, lengths))
+        if self._ended:  # with room for the holes between them
+            wanted = (wanted + sum(len(cached.ids) for cached in self._ended)) * 3 // 2
         if 1 < self._cache.slots < wanted:  # prompts are joining, and more may follow
             return max(wanted, self._cache.slots * 3 // 2)
         return wanted
 
     def _release_if_ended(self, group: _Group) -> None:
-        if group.slots and not group.running and not group.waiting:
+        if group.slots and not group.rows and not group.waiting:
             self._cache.release(group.slots)
             group.slots = None
+            if group.cached:
+                self._prefixes.remove(group.cached)
+
+
+def _indices(slots: range) -> Indices:
+    return np.arange(slots.start, slots.stop)
 
 
 def _free_bytes(device: torch.device) -> int:

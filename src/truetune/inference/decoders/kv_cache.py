@@ -59,7 +59,12 @@ class KVCache:
         return None
 
     def release(self, slots: range) -> None:
-        add_hole(self._holes, slots.start, slots.stop)
+        if slots:
+            add_hole(self._holes, slots.start, slots.stop)
+
+    def release_all(self) -> None:
+        self._holes = []
+        self.release(range(1, self.slots))
 
     def grow(self, slots: int) -> None:
         """Make room for `slots` in all. The tensors move, so whatever holds their addresses is void."""
@@ -74,6 +79,10 @@ class KVCache:
         """Write keys and values into a layer's slots. `key` and `value` are `[1, key heads, tokens, size]`."""
         self.keys[layer].index_copy_(1, slots, key[0].to(self.keys[layer].dtype))
         self.values[layer].index_copy_(1, slots, value[0].to(self.values[layer].dtype))
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Return copies of the keys and values in these slots, shaped as `store` takes them."""
+        return self.keys[layer].index_select(1, slots)[None], self.values[layer].index_select(1, slots)[None]
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":

@@ -30,7 +30,7 @@ from truetune.model.layers.recurrence import is_recurrent
 # Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
 _EXACT = 1e-3
 _ROUNDED = 0.1
-_PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61))
+_PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61), (31, 17, 58, 9, 12))
 _TOKENS = 4
 
 
@@ -54,7 +54,9 @@ def choose(model: PreTrainedModel, packs: bool) -> Choice:
     for name, passes, make_step in _candidates(model):
         try:
             continuous = partial(ContinuousDecoder, passes, passes.layers(), make_step)
-            reason = probe.mismatch(continuous(len(probe.sequences)))
+            decoder = continuous(len(probe.sequences))
+            decoder.remembered = 1
+            reason = probe.mismatch(decoder)
         except Exception as error:  # a model's own code can raise anything
             reason = first_line(error)
         if reason is None:
@@ -119,7 +121,7 @@ def _dtype(model: PreTrainedModel) -> torch.dtype:
 
 
 class _Probe:
-    """Two prompts, one of them with two completions, whose tokens are given."""
+    """Prompts whose completions are given. One has two, and the last comes late and begins as that one does."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         table = model.get_input_embeddings().weight
@@ -140,12 +142,15 @@ class _Probe:
         rollouts = [Rollout(prompt, 0, Sampling(), _TOKENS, 0) for prompt in self.prompts]
         found: dict[Rollout, list[Tensor]] = {rollout: [] for rollout in rollouts}
         decoder.add(rollouts[:2])
-        decoder.add(rollouts[2:])
+        decoder.add(rollouts[2:3])
+        late = rollouts[3:]
         while not all(rollout.done for rollout in rollouts):
             for rollout, logits in zip(*decoder.step(), strict=True):
                 found[rollout].append(logits.clone())
                 rollout.completion.ids.append(self.sequences[rollouts.index(rollout)][rollout.length])
                 rollout.done = len(found[rollout]) == _TOKENS
+            if late:
+                decoder.add([late.pop()])
         difference = _centred([torch.stack(rows) for rows in found.values()]) - self._expected
         error = float((difference.norm(dim=1) / self._expected.norm(dim=1).clamp(min=1e-12)).mean())
         if error <= self._tolerance:

@@ -1,6 +1,7 @@
 """The model's own forward and cache, which work for every model that transformers can generate from."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class StockDecoder:
         batch = [*self._batch, rollout]
         if len(batch) > self._max_rows or (first is not prompt and (first.inputs or prompt.inputs)):
             return False
-        lengths = {len(each.prompt.ids) for each in batch}
+        lengths = {each.length for each in batch}
         longest = max(lengths) + max(each.limit for each in batch)  # rows that have ended are still computed
         return len(lengths) == 1 or (self._pads and longest <= (self._context or longest))
 
@@ -99,7 +100,7 @@ class StockDecoder:
         ) -> tuple[Tensor, dict[str, Any]]:
             return ids, state
 
-        prompts = [rollout.prompt for rollout in self._batch]
+        prompts = [replace(each.prompt, ids=[*each.prompt.ids, *each.completion.ids]) for each in self._batch]
         device = self.model.device
         copies = len(prompts) if prompts[0].inputs else 1  # the model knows how to repeat its images
         rows = [list(prompt.ids) for prompt in prompts[::copies]]

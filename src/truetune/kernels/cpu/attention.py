@@ -74,7 +74,7 @@ def _run(name: str, call: AttentionCall, key_heads: int, tensors: _Tensors, *mor
     """Describe the problem to the kernel `name`, give it working memory, and run it."""
     query, key, value, out, log_sums, sinks = tensors
     segments = call.segments
-    if segments.query_starts[-1] != len(query) or len(key) != len(query):
+    if segments.query_starts[-1] != len(query) or segments.key_index.max(initial=-1) >= len(key):
         raise ValueError(f"the segments cover {segments.query_starts[-1]} tokens, not {len(query)} and {len(key)}")
     indices = [
         np.ascontiguousarray(x, np.int64) for x in (segments.query_starts, segments.key_starts, segments.key_index)
