@@ -1,5 +1,6 @@
 """A tiny model whose answers end at many lengths, rewards that it can earn, and TRL on recorded rollouts."""
 
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,9 @@ def scripted(monkeypatch, write):
         ids = write(list(prompt.ids), index)[: prompt.max_completion_length]
         return Completion(ids, [0.0] * len(ids), finished=ids[-1] == 2)
 
-    def submit(self, prompts, sampling):
-        return lambda: [[completion(each, each.first_index + at) for at in range(each.count)] for each in prompts]
+    def submit(self, prompt, sampling, on_token=None):
+        future = Future()
+        future.set_result([completion(prompt, prompt.first_index + at) for at in range(prompt.count)])
+        return future
 
     monkeypatch.setattr(OwnSampler, "submit", submit)

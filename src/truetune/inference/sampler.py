@@ -1,8 +1,9 @@
 """The one sampler, behind chat, a run's samples, `generate`, `serve` and rollouts."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 
 import torch
 from transformers import PreTrainedModel
@@ -74,15 +75,12 @@ class Sampler:
         should_stop: Callable[[], bool] = lambda: False,
     ) -> list[list[Completion]]:
         """Return each prompt's completions. `on_done` hears of each as it ends. `should_stop` can cut them short."""
-        decoder = self._take_kept() or self._new_decoder()
-        queue = Queue(self, decoder)
-        groups = [queue.add(prompt, sampling) for prompt in prompts]
-        while queue and not should_stop():
-            for rollout in queue.step():
-                if on_done and rollout.done:
-                    on_done(rollout)
-        if decoder and not queue:
-            self._keep(decoder)
+        with self.kept_queue() as queue:
+            groups = [queue.add(prompt, sampling) for prompt in prompts]
+            while queue and not should_stop():
+                for rollout in queue.step():
+                    if on_done and rollout.done:
+                        on_done(rollout)
         return [[rollout.completion for rollout in group] for group in groups]
 
     def stream(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[Rollout]:
@@ -93,8 +91,17 @@ class Sampler:
         while queue:
             yield from queue.step()
 
-    def queue(self) -> "Queue":
-        return Queue(self, self._new_decoder())
+    def queue(self, remembered: int = 0) -> "Queue":
+        """Return an empty batch. Its prompts reuse the keys and values of the last `remembered` completions."""
+        return Queue(self, self._new_decoder(), remembered)
+
+    @contextmanager
+    def kept_queue(self, remembered: int = 0) -> Iterator["Queue"]:
+        """Give an empty batch, whose memory serves the next one too, as far as `kept_bytes` allows."""
+        decoder = self._take_kept() or self._new_decoder()
+        yield Queue(self, decoder, remembered)
+        if decoder:
+            self._keep(decoder)
 
     def release(self) -> bool:
         """Free what is kept, and keep nothing from now on. Return whether there was any."""
@@ -143,7 +150,9 @@ def _say_rebuilt() -> None:
 class Queue:
     """Completions in progress, on weights that do not change. Prompts can join between any two steps."""
 
-    def __init__(self, sampler: Sampler, continuous: ContinuousDecoder | None) -> None:
+    def __init__(self, sampler: Sampler, continuous: ContinuousDecoder | None, remembered: int) -> None:
+        if continuous:
+            continuous.remembered = remembered
         self._stops = sampler.stop_token_ids
         self._context = sampler.context_length
         self._takes_images = sampler.vision is not None
@@ -162,12 +171,13 @@ class Queue:
         indices = range(prompt.first_index, prompt.first_index + prompt.count)
         rollouts = [Rollout(prompt, at, sampling, limit, seed_of(prompt.key, at), done=limit < 1) for at in indices]
         if rollouts and limit > 0:
-            # Past the switch, a model rescales the positions of all the rows in its batch.
-            switches = self._rope_switch and len(prompt.ids) + limit > self._rope_switch
-            decoder = self._stock if prompt.inputs or prompt.images or switches else self._usual
-            decoder.add(rollouts)
-            self._live[decoder].update(rollouts)
+            self._start(rollouts)
         return rollouts
+
+    def resume(self, rollouts: Iterable[Rollout]) -> None:
+        """Go on with rollouts that another queue has left unfinished. What they have written is read again."""
+        for _, alike in groupby(rollouts, lambda rollout: (id(rollout.prompt), rollout.completion.ids)):
+            self._start(list(alike))
 
     def cancel(self, rollout: Rollout) -> None:
         rollout.done = True
@@ -185,6 +195,14 @@ class Queue:
                     self.cancel(rollout)
             advanced += rollouts
         return advanced
+
+    def _start(self, rollouts: list[Rollout]) -> None:
+        prompt = rollouts[0].prompt
+        # Past the switch, a model rescales the positions of all the rows in its batch.
+        switches = self._rope_switch and len(prompt.ids) + rollouts[0].limit > self._rope_switch
+        decoder = self._stock if prompt.inputs or prompt.images or switches else self._usual
+        decoder.add(rollouts)
+        self._live[decoder].update(rollouts)
 
     def _check(self, prompt: Prompt) -> None:
         size = len(prompt.ids)

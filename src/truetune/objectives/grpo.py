@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from truetune.core.tree import Tree
 
 _STD_FLOOR = 1e-4
-MOST_CORRECTION = 3.0  # of a token that another engine sampled
+MOST_CORRECTION = 3.0  # of a token that another engine, or older weights, sampled
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPO(Objective):
-    """An example is one completion, with the columns `advantage`, `weight` and `sampled`, its sampler's log-probs.
+    """An example is one rollout, with the columns `advantage`, `weight` and `sampled`, its sampler's log-probs.
 
     `old` has the log-probs before the batch's first update, and `reference` those of the reference model.
     """
@@ -48,6 +48,12 @@ class GRPO(Objective):
     mask_truncated_completions: bool = setting(False, "GRPO: leave cut completions out of the loss.")
     max_resample_times: NonNegativeInt = setting(
         0, "GRPO: rounds of fresh prompts in place of groups with equal rewards."
+    )
+    max_staleness: NonNegativeInt | None = setting(
+        None,
+        "GRPO: how many updates old a rollout's weights may be. Above 0, later batches run while one trains.",
+        shown="0; one batch with vLLM",
+        free=True,
     )
     num_generations: int = 8
     max_completion_length: int = 512
@@ -141,7 +147,7 @@ class GRPO(Objective):
         losses, clipped = self._clipped_losses(ratio, inputs["advantage"], log_probs)
         gap = old - inputs["sampled"]
         metrics = {"clip_ratio": clipped.sum(), "logprob_gap": gap.abs().sum()}
-        if self.vllm_server_base_url:
+        if self.vllm_server_base_url or self.max_staleness:
             losses = losses * gap.exp().clamp(max=MOST_CORRECTION)
             metrics["capped_corrections"] = (gap.exp() > MOST_CORRECTION).sum()
         if self.beta:

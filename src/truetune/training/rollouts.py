@@ -1,6 +1,7 @@
 """What a run with rewards adds to its Trainer: where it samples, and GRPO's steps."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from torch import Tensor
@@ -11,12 +12,13 @@ from truetune.core.step import StepBatch
 from truetune.core.tree import Examples
 from truetune.data.order import StepPlan
 from truetune.errors import InputError
-from truetune.inference.sampling import Completion, Prompt, Sampling
+from truetune.inference.sampler import Queue
 from truetune.objectives.grpo import GRPO
 from truetune.planning.memory import spare_bytes
 from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.backends import Backend, OwnSampler
 from truetune.rl.rollouts.runner import EpisodeRunner
+from truetune.rl.rollouts.server_sampler import ServerSampler
 from truetune.rl.rollouts.source import RolloutSteps
 from truetune.rl.rollouts.vllm import VLLMServer
 from truetune.runs.rollout_log import RolloutLog
@@ -40,8 +42,11 @@ class TrainerPolicy:
     def stop_token_ids(self) -> list[int]:
         return self._trainer.sampler.stop_token_ids
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        return self._trainer.sampler.sample(prompts, sampling)
+    def queue(self, remembered: int) -> AbstractContextManager[Queue]:
+        return self._trainer.sampler.queue(remembered)
+
+    def keep_in_step(self) -> bool:
+        return self._trainer.sampler.keep_in_step()
 
     def log_probs(self, step: StepBatch, head: Head | None) -> Sequence[Tensor]:
         return self._trainer.token_values(step, head)
@@ -72,7 +77,7 @@ def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunne
     policy = TrainerPolicy(trainer)
     backend: Backend = OwnSampler(policy)
     if config.rewards.vllm_server_base_url:
-        backend = VLLMServer(policy, config)
+        backend = ServerSampler(VLLMServer(policy, config))
     elif config.trains and trainer.setup.objective.learns_from_rewards:
         keep_sampler_between_steps(trainer)
     return EpisodeRunner(policy, backend, task, config, plan)
@@ -87,6 +92,6 @@ def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Exa
             settings=["temperature"],
         )
     steps = RolloutSteps(runner, grpo, data, RolloutLog(str(runner.config.output.output_dir)))
-    if isinstance(runner.backend, VLLMServer):
-        runner.backend.check_log_probs(steps.sampling, runner.task.sets.rows[0][0].ids)
+    if isinstance(runner.backend, ServerSampler):
+        runner.backend.server.check_log_probs(steps.sampling, runner.task.sets.rows[0][0].ids)
     return steps

@@ -61,7 +61,7 @@ class Run:
 
     def close(self) -> None:
         if self._episodes:
-            self._episodes.backend.close()
+            self._episodes.close()
 
     def _evaluators(self, name: str) -> list[Evaluator]:
         objective = self.setup.objective

@@ -16,13 +16,17 @@ from truetune.data.prompts import PromptRow
 from truetune.data.row_encoder import RowEncoder
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, TruetuneError
-from truetune.inference.sampler import Sampler
+from truetune.inference.sampler import Queue, Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
 from truetune.runs.setup import ModelSetup
 
 _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
+# What ranks tell each other under FSDP2. The highest holds for all.
+_FINISHED = 0
+_WAITING = 1
+_IN_A_PASS = 2
 
 
 def check_can_sample(config: RunConfig) -> None:
@@ -50,6 +54,7 @@ class PolicySampler:
         )
         self.max_rows = self._sampler.max_rows
         self._has_sampled = False
+        self._is_joining = False  # another rank's pass
 
     @cached_property
     def encoder(self) -> RowEncoder:
@@ -71,24 +76,22 @@ class PolicySampler:
         return self._sampler.release()
 
     def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, on_done: Callable[[Rollout], object] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        on_done: Callable[[Rollout], object] | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> list[list[Completion]]:
         """Sample the prompts, over all ranks.
 
-        Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own.
+        Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own, and
+        `should_stop` can cut them short.
         """
-        check_can_sample(self._setup.config)
-        if not self._setup.spec.head.predicts_tokens:
-            raise InputError("A reward model scores text, and cannot write any.")
         world = self._world
-        self._sampler.stop_token_ids = frozenset(self.stop_token_ids)
         share: list[list[Completion]] | TruetuneError
-        with self._engine.scorer.plain_model(), torch.no_grad(), self._in_lockstep():
-            if not self._has_sampled:
-                self._has_sampled = True
-                self._sampler.say_if_slow()
+        with self._ready():
             try:
-                share = self._sampler.sample(prompts[world.rank :: world.size], sampling, on_done)
+                share = self._sampler.sample(prompts[world.rank :: world.size], sampling, on_done, should_stop)
             except TruetuneError as error:  # every rank must hear of it, or the others would wait
                 share = error
         groups: list[list[Completion]] = [[] for _ in prompts]
@@ -97,6 +100,16 @@ class PolicySampler:
                 raise theirs
             groups[rank :: world.size] = theirs
         return groups
+
+    @contextmanager
+    def queue(self, remembered: int) -> Iterator[Queue]:
+        """Give this rank's batch, which prompts can join at any time. While it is empty, call `keep_in_step`."""
+        with self._ready(), self._sampler.kept_queue(remembered) as queue:
+            yield queue
+
+    def keep_in_step(self) -> bool:
+        """Join a pass that another rank needs under FSDP2, and return whether there was one."""
+        return self._engine.lockstep and self._join_others(_WAITING) == _IN_A_PASS
 
     def sample_given(self, prompts: Any, step: int, options: dict[str, Any]) -> list[dict[str, Any]]:
         """Do `Trainer.sample`. Prompts that differ between ranks are each rank's own."""
@@ -147,6 +160,19 @@ class PolicySampler:
         return rows
 
     @contextmanager
+    def _ready(self) -> Iterator[None]:
+        """Set the model up to sample. Every rank enters this."""
+        check_can_sample(self._setup.config)
+        if not self._setup.spec.head.predicts_tokens:
+            raise InputError("A reward model scores text, and cannot write any.")
+        self._sampler.stop_token_ids = frozenset(self.stop_token_ids)
+        with self._engine.scorer.plain_model(), torch.no_grad(), self._in_lockstep():
+            if not self._has_sampled:
+                self._has_sampled = True
+                self._sampler.say_if_slow()
+            yield
+
+    @contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         """Under FSDP2 each pass is a collective, so a rank that has finished makes empty ones until all have."""
         if not self._engine.lockstep:
@@ -155,16 +181,29 @@ class PolicySampler:
         scorer: Any = self._engine.scorer  # FSDP2 has given it more methods
 
         def announce(*_: object) -> None:
-            self._world.any(True)
+            if not self._is_joining:
+                self._world.all_reduce_max(_IN_A_PASS)
 
         scorer.unshard()  # the embedding and the head
         try:
             with scorer.base.register_forward_pre_hook(announce):
                 yield
-            while self._world.any(False):
-                scorer.base(input_ids=torch.zeros(1, 2, dtype=torch.long, device=scorer.device), use_cache=False)
+                while self._join_others(_FINISHED) != _FINISHED:
+                    pass
         finally:
             scorer.reshard()
+
+    def _join_others(self, own_state: int) -> int:
+        """Make an empty pass if another rank makes a pass, and return the state of all ranks."""
+        state = self._world.all_reduce_max(own_state)
+        if state == _IN_A_PASS:
+            scorer = self._engine.scorer
+            self._is_joining = True
+            try:
+                scorer.base(input_ids=torch.zeros(1, 2, dtype=torch.long, device=scorer.device), use_cache=False)
+            finally:
+                self._is_joining = False
+        return state
 
 
 def _check_several(prompts: Any) -> None:

@@ -1,6 +1,6 @@
 """Continuous batching: a prompt is read once for all its completions, and one that ends makes room for the next.
 
-A decoder that remembers keeps ended completions in the cache, so that a conversation's next turn reads only what is new.
+A decoder that remembers keeps ended completions in the cache, so that a next turn reads only what is new.
 """
 
 import heapq

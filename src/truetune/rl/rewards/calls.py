@@ -32,35 +32,80 @@ class Outcome(NamedTuple):
     error: BaseException | None = None
 
 
+Offload = Callable[[Callable[[], list[Outcome]]], Awaitable[list[Outcome]]]  # runs sync work on another thread
+
+
 def call_all(calls: Sequence[Call], seconds: float) -> list[Outcome]:
     """Return each call's outcome. Sync calls run in turn. Async ones run together, on one event loop that lasts."""
     seconds = min(seconds, _LONGEST_LIMIT)
+    outcomes = _begin(calls, seconds)
+    wait(_futures(outcomes), seconds)
+    if _end(outcomes):
+        replace_loop_if_blocked()
+    return outcomes
+
+
+async def await_all(calls: Sequence[Call], seconds: float, offload: Offload) -> list[Outcome]:
+    """Do as `call_all` does, without holding up the event loop that awaits this."""
+    seconds = min(seconds, _LONGEST_LIMIT)
+    outcomes = await offload(partial(_begin, calls, seconds))
+    futures = [asyncio.wrap_future(future) for future in _futures(outcomes)]
+    try:
+        if futures:
+            await asyncio.wait(futures, timeout=seconds)
+    finally:
+        any_late = _end(outcomes)
+    if any_late:
+        await asyncio.to_thread(replace_loop_if_blocked)
+    return outcomes
+
+
+def start_awaiting(result: Awaitable[object]) -> Future[Outcome]:
+    """Await something of the user's, on the event loop that all their async code shares."""
+    return asyncio.run_coroutine_threadsafe(_await(result), _loop())
+
+
+class _Awaiting(NamedTuple):
+    """Stands for the value of an async call that has begun."""
+
+    future: Future[Outcome]
+
+
+def _begin(calls: Sequence[Call], seconds: float) -> list[Outcome]:
     outcomes = []
-    futures: dict[int, Future[Outcome]] = {}
-    for at, call in enumerate(calls):
+    for call in calls:
         outcome = _call(call, seconds)
-        outcomes.append(outcome)
         if inspect.isawaitable(outcome.value):
-            futures[at] = asyncio.run_coroutine_threadsafe(_await(outcome.value), _loop())
-    late = wait(futures.values(), seconds).not_done
-    for at, future in futures.items():
-        if future in late:
-            future.cancel()
+            outcome = Outcome(_Awaiting(start_awaiting(outcome.value)))
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _futures(outcomes: list[Outcome]) -> list[Future[Outcome]]:
+    return [outcome.value.future for outcome in outcomes if isinstance(outcome.value, _Awaiting)]
+
+
+def _end(outcomes: list[Outcome]) -> bool:
+    """Put in the outcomes of the async calls, cancel those that have none yet, and return whether there were such."""
+    any_late = False
+    for at, outcome in enumerate(outcomes):
+        if not isinstance(outcome.value, _Awaiting):
+            continue
+        if outcome.value.future.cancel():
+            any_late = True
             outcomes[at] = Outcome(error=TimedOut())
         else:
-            outcomes[at] = future.result()
-    if late and _loop_is_blocked():
-        _loop.cache_clear()  # or all later calls would wait behind the one that blocks it
-    return outcomes
+            outcomes[at] = outcome.value.future.result()
+    return any_late
 
 
 def _call(call: Call, seconds: float) -> Outcome:
     """Call on the main thread where that is ours: math-verify and sqlite3, among others, work nowhere else."""
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
         # In a generator, whose record of the exception being handled goes with it: `_escape_handlers` leaves one.
-        return next(_caught(partial(deadline.run, call)) for deadline in [_Deadline(seconds)])
+        return next(outcome_of(partial(deadline.run, call)) for deadline in [_Deadline(seconds)])
     outcomes: list[Outcome] = []
-    thread = threading.Thread(target=lambda: outcomes.append(_caught(call)), daemon=True)
+    thread = threading.Thread(target=lambda: outcomes.append(outcome_of(call)), daemon=True)
     thread.start()
     thread.join(seconds)
     if outcomes:
@@ -129,7 +174,8 @@ def _escape_handlers(frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
-def _caught(call: Call) -> Outcome:
+def outcome_of(call: Call) -> Outcome:
+    """Make a call, with no time limit."""
     try:
         return Outcome(call())
     except _FAILURES as error:
@@ -150,6 +196,9 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _loop_is_blocked() -> bool:
-    probe = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _loop())
-    return bool(wait([probe], _GRACE_SECONDS).not_done)
+def replace_loop_if_blocked() -> None:
+    """Call this after a time-out, or all later async calls might wait behind one that blocks the loop."""
+    loop = _loop()
+    probe = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)
+    if wait([probe], _GRACE_SECONDS).not_done and _loop() is loop:
+        _loop.cache_clear()

@@ -15,7 +15,7 @@ from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Message
 from truetune.errors import InputError, RunError, first_line
 from truetune.notices import notice
-from truetune.rl.rewards.calls import Outcome, TimedOut, call_all
+from truetune.rl.rewards.calls import Offload, Outcome, TimedOut, await_all, call_all
 from truetune.rl.rewards.functions import RewardFunction
 from truetune.rl.rewards.user_code import describe, load_callable, load_named
 
@@ -93,31 +93,30 @@ class Toolbox:
             functions.append(RewardFunction(kind.__name__, partial(score, only)))
         return functions
 
-    def reset(self, rows: Sequence[PromptRow]) -> list[tuple[Environment, str]]:
-        """Return for each row an environment of its own, and the text that it adds to the prompt."""
+    def take(self, row: PromptRow) -> Environment:
+        """Return an environment that is the rollout's own until it is released, or None if the run has none."""
         if not self._pools:
-            return [(None, "")] * len(rows)
-        environments = []
-        calls = []
-        for row in rows:
-            pool = self._pool(row)
-            environment = pool.idle.pop() if pool.idle else self._new_environment(pool.factory)
-            columns = deepcopy(row.columns)  # a group's rollouts share the row
-            if None not in self._pools:
-                columns.pop(_ROUTE, None)
-            environments.append(environment)
-            calls.append(partial(environment.reset, **columns))
-        outcomes = call_all(calls, self._seconds)
-        texts = [self._observation(row, outcome) for row, outcome in zip(rows, outcomes, strict=True)]
-        return list(zip(environments, texts, strict=True))
+            return None
+        pool = self._pool(row)
+        return pool.idle.pop() if pool.idle else self._new_environment(pool.factory)
+
+    async def reset(self, row: PromptRow, environment: Environment, offload: Offload) -> str:
+        """Return the text that the environment adds to the prompt."""
+        if not self._pools:
+            return ""
+        columns = deepcopy(row.columns)  # a group's rollouts share the row
+        if None not in self._pools:
+            columns.pop(_ROUTE, None)
+        (outcome,) = await await_all([partial(environment.reset, **columns)], self._seconds, offload)
+        return self._observation(row, outcome)
 
     def release(self, row: PromptRow, environment: Environment) -> None:
         if self._pools:
             self._pool(row).idle.append(environment)
 
-    def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+    async def run(self, calls: Sequence[ToolCall], offload: Offload) -> list[ToolResult]:
         """Make the calls. The model reads a failure, as it does a result."""
-        outcomes = call_all([partial(self._invoke, call) for call in calls], self._seconds)
+        outcomes = await await_all([partial(self._invoke, call) for call in calls], self._seconds, offload)
         return [self._result(call, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
 
     def _observation(self, row: PromptRow, outcome: Outcome) -> str:

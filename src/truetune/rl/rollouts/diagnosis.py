@@ -50,7 +50,7 @@ def say_what_is_left_out(groups: Sequence[Group], grpo: GRPO) -> None:
     if any(has_zero_variance(rewards_of(group)) for group in groups):
         effect = "only the KL term trains them" if grpo.beta else "they have no gradient and get no training pass"
         notice("equal_rewards", f"Some groups have equal rewards, so {effect}. zero_variance_groups is their share.")
-    if any(episode.reward is None for episode in episodes):
+    if any(episode.reward is None and not episode.failure for episode in episodes):
         notice("reward_is_none", "Some completions got None from every reward function, and so have no advantage.")
     if 2 * sum(not episode.finished for episode in episodes) > len(episodes):
         text = f"In some steps, most completions are cut at max_completion_length {grpo.max_completion_length:,}"
@@ -62,7 +62,7 @@ def say_what_is_left_out(groups: Sequence[Group], grpo: GRPO) -> None:
 def _say_no_spread(groups: Sequence[Group]) -> None:
     text = f"The first {len(groups):,} groups have no spread in their rewards, so they teach nothing."
     rewards = {episode.reward for episode in episodes_of(groups)}
-    if all(len({tuple(episode.ids) for episode in group}) == 1 for group in groups):
+    if all(len({tuple(episode.sampled_ids) for episode in group}) == 1 for group in groups):
         remedy = "Each group's completions are the same: raise `temperature`, `top_p` or `top_k`."
     elif len(rewards) == 1:
         remedy = f"Every reward is {rewards.pop()}: check the function on rollouts.jsonl, or give partial credit."

@@ -1,13 +1,13 @@
 """GRPO's steps: sample groups of completions, score them, and keep those that have something to teach."""
 
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from truetune.core.step import StepBatch
@@ -21,6 +21,7 @@ from truetune.notices import notice
 from truetune.objectives.grpo import GRPO, has_zero_variance
 from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_left_out
 from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
+from truetune.rl.rollouts.log_lines import log_line
 from truetune.rl.rollouts.runner import EpisodeRunner, Started
 
 _MOST_SERVER_GAP = 0.25  # nats a token; rounding and a 4-bit base stay well below it
@@ -38,7 +39,11 @@ class Log(Protocol):
 
 
 class RolloutSteps:
-    """A batch of rollouts serves `num_iterations` steps, so a checkpoint between them keeps it."""
+    """A batch of rollouts serves `num_iterations` steps, so a checkpoint between them keeps it.
+
+    Later batches may be under way meanwhile. A step always gets its own prompts, so slow rollouts are never left out,
+    and a run that resumes starts those batches again.
+    """
 
     prefetches = False
 
@@ -51,7 +56,11 @@ class RolloutSteps:
         self._world = runner.policy.world
         self._log = log
         self._batch: StepBatch | None = None
-        self._ahead: Started | None = None
+        self._under_way: dict[int, Started] = {}  # by the first step that each will serve
+        self._batches_ahead = _batches_ahead(grpo, runner.backend.overlaps)
+        self._measured_until = time.perf_counter()
+        self._busy_seconds = 0.0  # the sampler's, until then
+        self._waited_seconds = 0.0  # the trainer's
         self._must_check_server = runner.backend.overlaps
 
     def step(self, number: int) -> StepBatch:
@@ -67,12 +76,13 @@ class RolloutSteps:
         batch = self._batch
         if batch is None or done % self._grpo.num_iterations == 0:
             return {}
-        paths = [tree.paths[0] for tree in batch.trees]
+        paths = [path for tree in batch.trees for path in tree.paths]
         arrays = [{"tokens": path.tokens, "trained": path.trained, **path.columns} for path in paths]
         return {
             "completions": [{name: values.tolist() for name, values in each.items()} for each in arrays],
             "images": [images_as_text(path) for path in paths],
-            "origins": [batch.origin(at) for at in range(len(paths))],
+            "origins": [batch.origin(at) for at in range(len(batch.trees))],
+            "paths": [len(tree.paths) for tree in batch.trees],
             "metrics": batch.metrics,
         }
 
@@ -85,26 +95,30 @@ class RolloutSteps:
         for stored, images in zip(map(dict, state["completions"]), state["images"], strict=True):
             path = with_images_from_text(TokenPath.of(stored.pop("tokens"), stored.pop("trained")), images)
             paths.append(replace(path, columns={name: np.array(values, np.float32) for name, values in stored.items()}))
-        self._batch = self._step_of(paths, state["origins"], state["metrics"])
+        remaining = iter(paths)
+        trees = [Tree(tuple(islice(remaining, count))) for count in state.get("paths", [1] * len(paths))]
+        self._batch = self._step_of(trees, state["origins"], state["metrics"])
 
     def _sample(self, number: int) -> StepBatch:
         grpo = self._grpo
-        scored = self._runner.finish(self._ahead or self._start(self._prompts(number), number))
+        self._start_batches(number)
+        scored = self._runner.finish(self._under_way.pop(number))
         metrics = _metrics(scored)
         if number == 1:
             diagnose_first_batch(scored.groups, grpo, self._runner.tokenizer, self._policy.stop_token_ids)
         say_what_is_left_out(scored.groups, grpo)
         groups, replaced = self._resampled(scored.groups, number)
-        self._start_ahead(number + grpo.num_iterations)
+        if grpo.max_staleness is not None or self._batches_ahead:
+            metrics |= self._overlap_metrics(episodes_of(groups))
 
         episodes = episodes_of(groups)
         advantages = [value for group in grpo.advantages(list(map(rewards_of, groups))) for value in group]
         unused = episodes_of(replaced)
         if self._world.is_main:
-            lines = [_line(number, episode, 0.0) for episode in unused]
-            lines += [_line(number, *pair) for pair in zip(episodes, advantages, strict=True)]
+            logged = zip([*unused, *episodes], [0.0] * len(unused) + advantages, strict=True)
+            lines = [log_line(number, episode, advantage, self._runner.tokenizer) for episode, advantage in logged]
             self._log.append(lines, self._runner.config.rewards.rollouts_log_mb)
-        metrics["tokens"] = trie_size([episode.path().keys for episode in (*episodes, *unused)])
+        metrics["tokens"] = trie_size([path.keys for episode in (*episodes, *unused) for path in episode.tree().paths])
         if grpo.max_resample_times:
             metrics["resampled_groups"] = len(replaced)
         return self._to_train(episodes, advantages, metrics)
@@ -115,11 +129,29 @@ class RolloutSteps:
     def _start(self, prompts: list[PromptTree], number: int) -> Started:
         return self._runner.start(prompts, self._grpo.num_generations, self.sampling, number)
 
-    def _start_ahead(self, number: int) -> None:
-        """Have a server sample the next batch while this one trains."""
-        self._ahead = None
-        if self._runner.backend.overlaps and number <= self._runner.plan.total_steps:
-            self._ahead = self._start(self._prompts(number), number)
+    def _start_batches(self, number: int) -> None:
+        """Start this step's batch, and those that may be sampled while it trains."""
+        every = self._grpo.num_iterations
+        last = min(number + self._batches_ahead * every, self._runner.plan.total_steps)
+        for first in range(number, last + 1, every):
+            if first not in self._under_way:
+                self._under_way[first] = self._start(self._prompts(first), first)
+
+    def _overlap_metrics(self, episodes: list[Episode]) -> dict[str, float]:
+        """Return how old the batch's weights are, and how long each side was idle since the last batch."""
+        now = time.perf_counter()
+        busy = self._runner.backend.busy_seconds
+        waited = self._runner.waited_seconds
+        ages = [self._policy.steps - call.updates for episode in episodes for call in episode.calls]
+        metrics = {
+            "staleness": statistics.fmean(ages or [0]),
+            "sampler_idle_seconds": max(now - self._measured_until - (busy - self._busy_seconds), 0.0),
+            "trainer_idle_seconds": waited - self._waited_seconds,
+        }
+        self._measured_until = now
+        self._busy_seconds = busy
+        self._waited_seconds = waited
+        return metrics
 
     def _resampled(self, groups: list[Group], number: int) -> tuple[list[Group], list[Group]]:
         """Return the step's groups, and those with equal rewards that they replace."""
@@ -153,27 +185,26 @@ class RolloutSteps:
                 "no_update", "Some steps make no update: no completion in them has an advantage and tokens to train."
             )
             return self._step_of([], [], metrics | {"clip_ratio": 0.0, "logprob_gap": 0.0})
-        paths = [_path(episodes[at], advantages[at], weights[at]) for at in kept]
+        trees = [_with_columns(episodes[at].tree(), advantage=advantages[at], weight=weights[at]) for at in kept]
         origins = [episodes[at].origin for at in kept]
-        columns = self._log_prob_columns(self._step_of(paths, origins, metrics), paths)
-        for at, path in enumerate(paths):
-            added = {name: _at_targets(path, values[at].numpy()) for name, values in columns.items()}
-            paths[at] = replace(path, columns={**path.columns, **added})
-        return self._step_of(paths, origins, metrics)
+        columns = self._log_prob_columns(self._step_of(trees, origins, metrics))
+        for at, tree in enumerate(trees):
+            trees[at] = _with_columns(tree, **{name: values[at].numpy() for name, values in columns.items()})
+        return self._step_of(trees, origins, metrics)
 
     def _trained_tokens(self, episode: Episode) -> int:
-        if self._grpo.mask_truncated_completions and not episode.finished:
+        if episode.failure or (self._grpo.mask_truncated_completions and not episode.finished):
             return 0
-        return len(episode.log_probs)
+        return sum(len(call.completion.ids) - len(call.completion.forced) for call in episode.calls)
 
-    def _log_prob_columns(self, step: StepBatch, paths: list[TokenPath]) -> dict[str, Sequence[Tensor]]:
+    def _log_prob_columns(self, step: StepBatch) -> dict[str, Sequence[Tensor]]:
         """Return the log-probs that the loss needs from before the first update, and from the reference model."""
         grpo = self._grpo
         columns = {}
         if grpo.num_iterations > 1 or self._must_check_server:
             own = self._policy.log_probs(step, grpo.tempered_head)
             if self._must_check_server:
-                _check_same_model(paths, own)
+                _check_same_model([path for tree in step.trees for path in tree.paths], own)
                 self._must_check_server = False
             if grpo.num_iterations > 1:
                 columns["old"] = own
@@ -181,25 +212,25 @@ class RolloutSteps:
             columns["reference"] = self._policy.reference_log_probs(step, grpo.tempered_head)
         return columns
 
-    def _step_of(self, paths: list[TokenPath], origins: list[str], metrics: dict[str, float]) -> StepBatch:
-        """Make each completion an example, so that a group can span micro-batches. Within one, its prompt is shared.
+    def _step_of(self, trees: list[Tree], origins: list[str], metrics: dict[str, float]) -> StepBatch:
+        """Make each rollout an example, so that a group can span micro-batches. Within one, its prompt is shared.
 
         Ranks get equal runs of neighbours, which keeps most groups whole.
         """
-        sizes = [len(path) for path in paths]
-        for at in range(1, len(paths)):
-            sizes[at] -= shared_length(paths[at].keys, paths[at - 1].keys)
+        sizes = [tree.size for tree in trees]
+        for at in range(1, len(trees)):
+            sizes[at] -= shared_length(trees[at].paths[0].keys, trees[at - 1].paths[0].keys)
         ends = list(accumulate(sizes))
         ranks = self._world.data_size
         shares = [min((end - size // 2) * ranks // ends[-1], ranks - 1) for end, size in zip(ends, sizes, strict=True)]
-        return StepBatch.of([Tree((path,)) for path in paths], origins, ranks=shares, metrics=metrics)
+        return StepBatch.of(trees, origins, ranks=shares, metrics=metrics)
 
 
 def _metrics(scored: Scored) -> dict[str, float]:
     """Measure the step's own prompts, before any is replaced, so that resampling does not bias the figures."""
     episodes = episodes_of(scored.groups)
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    sampled_tokens = sum(len(episode.log_probs) for episode in episodes)
+    sampled_tokens = sum(len(episode.sampled_ids) for episode in episodes)
     return episode_metrics([scored]) | {
         "reward_std": statistics.stdev(rewards) if len(rewards) > 1 else 0.0,
         "zero_variance_groups": statistics.fmean(has_zero_variance(rewards_of(group)) for group in scored.groups),
@@ -207,16 +238,34 @@ def _metrics(scored: Scored) -> dict[str, float]:
     }
 
 
-def _path(episode: Episode, advantage: float, weight: float) -> TokenPath:
-    path = episode.path()
-    columns: dict[str, ArrayLike] = {"advantage": advantage, "weight": weight, "sampled": episode.log_probs}
-    return replace(path, columns={name: _at_targets(path, values) for name, values in columns.items()})
+def _batches_ahead(grpo: GRPO, server_overlaps: bool) -> int:
+    """Return how many later batches may be under way. A batch's own iterations make it older too."""
+    if grpo.max_staleness is None:
+        return int(server_overlaps)
+    ahead = max((grpo.max_staleness + 1) // grpo.num_iterations - 1, 0)
+    if grpo.max_staleness and not ahead:
+        notice(
+            "no_overlap",
+            f"A batch serves {grpo.num_iterations} steps, so sampling and training do not overlap.",
+            remedy=f"`max_staleness={2 * grpo.num_iterations - 1}` is the least with which they do.",
+        )
+    return ahead
 
 
-def _at_targets(path: TokenPath, values: ArrayLike) -> np.ndarray:
-    column = np.zeros(len(path), np.float32)
-    column[path.targets] = values
-    return column
+def _with_columns(tree: Tree, **values: float | np.ndarray) -> Tree:
+    """Add columns, each given as one value, or as a value for each of the tree's targets. Paths with none go."""
+    paths = []
+    start = 0
+    for path in tree.paths:
+        end = start + len(path.targets)
+        columns = dict(path.columns)
+        for name, given in values.items():
+            columns[name] = np.zeros(len(path), np.float32)
+            columns[name][path.targets] = given[start:end] if isinstance(given, np.ndarray) else given
+        if end > start:
+            paths.append(replace(path, columns=columns))
+        start = end
+    return Tree(tuple(paths))
 
 
 def _check_same_model(paths: Sequence[TokenPath], own: Sequence[Tensor]) -> None:
@@ -227,23 +276,3 @@ def _check_same_model(paths: Sequence[TokenPath], own: Sequence[Tensor]) -> None
             f"The vLLM server's log-probs differ from this model's by {gap:.2g} nats a token, so it does not sample "
             "from the weights that are training. Start it with the same model."
         )
-
-
-def _line(step: int, episode: Episode, advantage: float) -> dict[str, object]:
-    line: dict[str, object] = {
-        "step": step,
-        "row": episode.row,
-        "prompt": episode.prompt,
-        "prompt_ids": episode.prompt_ids,
-        "completion_ids": episode.ids,
-        "completion": episode.text,
-        "finished": episode.finished,
-        "rewards": episode.rewards,
-        "reward": episode.reward,
-        "advantage": advantage,
-    }
-    if episode.tool_calls is not None:
-        line["trained"] = [int(mark) for mark in episode.trained]
-    if episode.extra:
-        line["extra"] = episode.extra
-    return line
