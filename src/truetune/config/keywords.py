@@ -218,6 +218,8 @@ class SettingKeywords(TypedDict, total=False):
     """GRPO: leave cut completions out of the loss."""
     max_resample_times: int | None
     """GRPO: rounds of fresh prompts in place of groups with equal rewards."""
+    max_staleness: int | None
+    """GRPO: how many updates old a rollout's weights may be. Above 0, later batches run while one trains."""
     center_rewards_coefficient: float | None
     """Reward models: weight of a term that centres the scores on 0."""
     teacher_model: LocalPath | Loaded | None
