@@ -41,7 +41,11 @@ def imagine_peers():
 
     def all_reduce(*arguments, async_op=False, **options):
         unfinished_all_reduce(*arguments, **options)
-        return SimpleNamespace(is_completed=lambda: True, wait=lambda *limit: True) if async_op else None
+        if not async_op:
+            return None
+        future = torch.futures.Future()
+        future.set_result([arguments[0]])
+        return SimpleNamespace(is_completed=lambda: True, wait=lambda *limit: True, get_future=lambda: future)
 
     unfinished_all_reduce = distributed.all_reduce  # the fake backend's work never says that it is done
     distributed.all_reduce = all_reduce

@@ -41,6 +41,7 @@ _SET_EVAL_DATA = "Set `eval_data` or `eval_fraction`."
 SETTING_RULES: tuple[Rule, ...] = (
     TurnsOn("expert_parallel_size", "fsdp", "it shards the weights outside the experts"),
     TurnsOn("fsdp_cpu_offload", "fsdp", "what is offloaded is its shards"),
+    TurnsOn("fsdp_shard_size", "fsdp", "it is the size of FSDP2's groups"),
     Needs(LORA_OPTIONS, "lora_r"),
     Needs(FOUR_BIT_OPTIONS, "load_in_4bit"),
     Needs("spread_trainable_layers", "trainable_layers"),

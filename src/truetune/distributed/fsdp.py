@@ -22,7 +22,7 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], exp
     places = parameter_places(scorer)
     offload = mesh.config.fsdp_cpu_offload
     options: dict[str, Any] = {
-        "mesh": mesh.device_mesh["dp"],
+        "mesh": mesh.sharding.device_mesh,
         "ignored_params": {parameter for parameter in places if parameter not in shards},
     }
     if offload:
@@ -30,7 +30,7 @@ def shard(scorer: Scorer, mesh: Mesh, shards: Mapping[nn.Parameter, Tensor], exp
     with integer_parameters_allowed():
         for module in experts:
             policy = _precision(list(module.parameters()), scorer.dtype)
-            fully_shard(module, mp_policy=policy, **options | {"mesh": mesh.expert_mesh["dp"]})
+            fully_shard(module, mp_policy=policy, **options | {"mesh": mesh.expert_sharding.device_mesh})
         for block in (block for blocks in block_lists(scorer.model) for block in blocks):
             own = [parameter for parameter in block.parameters() if parameter in shards]
             if own:

@@ -1,4 +1,7 @@
-"""Workers on a named `DeviceMesh`: pipeline stages, data and context ranks, and tensor ranks."""
+"""Workers on a grid: pipeline stages, data and context ranks, and tensor ranks.
+
+A rank makes only the process groups that it is in. `init_device_mesh` would have it walk through everyone's.
+"""
 
 import atexit
 import itertools
@@ -6,15 +9,15 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import ProcessGroup, Store
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed import Store
+from torch.distributed.device_mesh import DeviceMesh
 
 from truetune import console
 from truetune.compat import stdout_hidden
@@ -22,37 +25,96 @@ from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.collectives import all_to_all
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.launch import failures
-from truetune.distributed.launch.cluster import LOOPBACK, Place, check_devices, find_place, interface_towards
+from truetune.distributed.launch.cluster import LOOPBACK, Place, claim_device, find_place, interface_towards
 from truetune.distributed.rules import check_layout, group_size
 from truetune.distributed.world import Axis, Value, World, choose_device
-from truetune.errors import Interrupted, RunError, first_line, gpu_faults_explained
+from truetune.errors import InputError, Interrupted, RunError, first_line, gpu_faults_explained
 from truetune.notices import notice
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _MEETING_TIME = timedelta(minutes=10)
-_DIMENSIONS = {"stage": "pp", "data": "dp", "tensor": "tp"}
 # For a collective; at a barrier, since any rank last made progress. Deaths are found by `failures.Watch`, not by this.
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
 
 
+class Sharding(NamedTuple):
+    """The ranks that FSDP2 divides some weights among, and those that hold the same shards."""
+
+    shard: Axis = Axis()
+    replica: Axis = Axis()
+    device_mesh: Any = None  # the DeviceMesh of both
+
+
 @dataclass(frozen=True)
 class Mesh(World):
     """This process among several. Each axis is its process group along one dimension of the layout."""
 
-    device_mesh: Any = None  # a DeviceMesh
-    expert_mesh: Any = None  # the same ranks, with the data ranks split into "dp" and "ep"
     watch: failures.Watch | None = None
     config: LayoutSettings = LayoutSettings()
     stage: Axis = Axis()
     data: Axis = Axis()  # the ranks whose gradients add up, so the context ranks too
     tensor: Axis = Axis()
     context: Axis = Axis()
-    expert: Axis = Axis()
-    expert_data: Axis = Axis()  # the ranks that have the same experts
     ends: Axis = Axis()  # the first and last stages
     peers: Axis = Axis()  # the ranks of this stage, over gloo
+    # `in_layout` makes these, since the planner may choose them once the workers have met.
+    sharding: Sharding = Sharding()
+    expert: Axis = Axis()
+    expert_sharding: Sharding = Sharding()  # among the ranks that have the same experts
+    _made: dict[tuple[int, int], "Mesh"] = field(default_factory=dict, compare=False, repr=False)
+
+    def in_layout(self, layout: LayoutSettings) -> "Mesh":
+        """Return this mesh with the groups that one model's sharding needs. Every rank calls this."""
+        if not layout.fsdp:
+            return replace(self, config=layout)
+        sizes = layout.fsdp_shard_size or self.data.size, layout.expert_parallel_size
+        if sizes not in self._made:
+            self._made[sizes] = self._sharded(*sizes)
+        return replace(self._made[sizes], config=layout)
+
+    def _sharded(self, shard_size: int, expert_size: int) -> "Mesh":
+        """A shard's ranks are neighbours, so that weights are gathered within a machine."""
+        grid = torch.tensor(self.data.members).view(-1, shard_size)
+        if shard_size == self.data.size:
+            sharding = self._sharding(grid, self.data, Axis(0, (self.rank,)))
+        else:
+            sharding = self._sharding(grid, _own_axis(grid, 1), _own_axis(grid, 0))
+        mesh = replace(self, sharding=sharding)
+        axes = {"shard": sharding.shard, "replica": sharding.replica}
+        if expert_size > 1:
+            grid = grid.view(len(grid), -1, expert_size)
+            expert = _own_axis(grid, 2)
+            same_experts = grid[:, :, expert.rank]
+            expert_sharding = self._sharding(same_experts, _own_axis(same_experts, 1), sharding.replica)
+            mesh = replace(mesh, expert=expert, expert_sharding=expert_sharding)
+            axes |= {"expert": expert, "expert shard": expert_sharding.shard}
+        self.open_groups({f"{name} of {shard_size}/{expert_size}": axis for name, axis in axes.items()})
+        self.connect_pairs(mesh.expert)
+        return mesh
+
+    def _sharding(self, grid: Tensor, shard: Axis, replica: Axis) -> Sharding:
+        groups: list[Any] = [replica.group, shard.group]
+        if replica.size == 1:
+            device_mesh = DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shard",))
+        else:
+            device_mesh = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replica", "shard"))
+        return Sharding(shard, replica, device_mesh)
+
+    def open_groups(self, axes: dict[str, Axis], followed: bool = True) -> None:
+        """NCCL takes its buffers on a group's first use, and by then torch's cache may have left no room."""
+        for name, axis in axes.items():
+            if axis.size == 1 or axis.group is None:
+                continue
+            distributed.all_reduce(torch.zeros(1, device=self.device), group=axis.group)
+            if followed and self.watch is not None:
+                self.watch.stalls.follow(f"{name} {axis.members[0]}", axis.group)
+
+    def connect_pairs(self, axis: Axis) -> None:
+        """An all-to-all connects each pair of ranks, with buffers of its own."""
+        if axis.size > 1:
+            all_to_all(torch.zeros(axis.size, device=self.device), [1] * axis.size, [1] * axis.size, axis)
 
     @property
     def _has_results(self) -> bool:
@@ -77,6 +139,11 @@ class Mesh(World):
         values = [value] * self.size
         distributed.all_gather_object(values, value, self.control)
         return values
+
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        values = [value]
+        distributed.broadcast_object_list(values, source, self.control)
+        return values[0]
 
     def all_reduce_max(self, count: int) -> int:
         value = torch.tensor(count)
@@ -117,7 +184,8 @@ class Mesh(World):
         else:
             method = "data parallel"
         sizes = {
-            method: self.data.size if self.config.fsdp else self.data_size,
+            method: self.sharding.shard.size if self.config.fsdp else self.data_size,
+            "replicas": self.sharding.replica.size,
             "context parallel": self.context.size,
             "expert parallel": self.expert.size,
             "tensor parallel": self.tensor.size,
@@ -208,48 +276,47 @@ def _meet(place: Place) -> Store:
 def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failures.Watch | None) -> Mesh:
     device = choose_device(layout.device, place.local_rank, mps=False)
     _init_process_group(device, place, store)
-    stages = layout.pipeline_parallel_size
-    context_size = layout.context_parallel_size
-    expert_size = layout.expert_parallel_size
     data_size = place.size // group_size(layout)
-
-    def mesh_of(**data_dims: int) -> DeviceMesh:
-        # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
-        sizes = {"pp": stages, **data_dims, "tp": layout.tensor_parallel_size}
-        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-    device_mesh = mesh_of(dp=data_size * context_size)
-    axes = {name: _axis(device_mesh.get_group(dim)) for name, dim in _DIMENSIONS.items()}
-    axes["ends"] = axes["stage"]
+    # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
+    stages = layout.pipeline_parallel_size
+    grid = torch.arange(place.size).view(stages, -1, layout.tensor_parallel_size)
+    stage = _own_axis(grid, 0)
+    data = _own_axis(grid, 1)
+    ends = stage
     if stages > 2:
-        pairs = device_mesh.mesh[[0, -1]].flatten(1).T.tolist()
-        axes["ends"] = _axis(distributed.new_subgroups_by_enumeration(pairs)[0])
-    if context_size > 1:
-        axes["context"] = _axis(mesh_of(dp=data_size, cp=context_size).get_group("cp"))
-    expert_mesh = None
-    if expert_size > 1:
-        expert_mesh = mesh_of(dp=axes["data"].size // expert_size, ep=expert_size)
-        axes["expert"] = _axis(expert_mesh.get_group("ep"))
-        axes["expert_data"] = _axis(expert_mesh.get_group("dp"))
-    axes["peers"] = _axis(distributed.new_subgroups(place.size // stages, backend="gloo")[0])
+        is_end = stage.rank == 0 or stage.is_last
+        ends = _axis([stage.members[0], stage.members[-1]] if is_end else [place.rank])
+    context = Axis()
+    if layout.context_parallel_size > 1:
+        context = _own_axis(torch.tensor(data.members).view(data_size, -1), 1)
     mesh = Mesh(
         device=device,
         rank=place.rank,
         size=place.size,
-        data_rank=axes["data"].rank // context_size,
+        data_rank=data.rank // layout.context_parallel_size,
         data_size=data_size,
+        machine_size=place.local_size,
         control=distributed.new_group(backend="gloo", timeout=_PATIENCE),
-        device_mesh=device_mesh,
-        expert_mesh=expert_mesh,
         watch=watch,
         config=layout,
-        **axes,
+        stage=stage,
+        data=data,
+        tensor=_own_axis(grid, 2),
+        context=context,
+        ends=ends,
+        peers=_own_axis(grid.flatten(1), 1, backend="gloo"),
     )
-    if watch is not None:
-        watch.stalls.groups = _followed_groups(mesh)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    check_devices(mesh.gather((device.type, card)))
-    _open_communicators(mesh)
+    problem = mesh.agree(claim_device(store, place.rank, device.type, card))
+    if problem:
+        raise InputError(problem)
+    everyone = Axis(place.rank, tuple(range(place.size)), distributed.group.WORLD)
+    mesh.open_groups({"world": everyone, "data": data, "tensor": mesh.tensor, "context": context})
+    mesh.open_groups({"stage": stage, "ends": ends}, followed=False)  # stages send and receive, each at its own pace
+    mesh.connect_pairs(context)
+    if watch is not None:
+        watch.stalls.follow("control", mesh.control)
+        watch.stalls.follow(f"peers {mesh.peers.members[0]}", mesh.peers.group)
     return mesh
 
 
@@ -266,31 +333,17 @@ def _init_process_group(device: torch.device, place: Place, store: Store) -> Non
         atexit.register(_leave)
 
 
-def _followed_groups(mesh: Mesh) -> dict[str, ProcessGroup]:
-    """Name the groups whose members all start the same collectives. Stages send and receive, each at its own pace."""
-    groups = {"control": mesh.control, "world": distributed.group.WORLD}
-    for name in "data", "tensor", "context", "expert", "expert_data", "peers":
-        axis: Axis = getattr(mesh, name)
-        groups[f"{name} {axis.members[0]}"] = axis.group
-    return {name: group for name, group in groups.items() if group is not None}
+def _own_axis(grid: Tensor, dim: int, backend: str | None = None) -> Axis:
+    """Make the group of the ranks that lie along one dimension of the grid with this one."""
+    lines = grid.movedim(dim, -1).reshape(-1, grid.shape[dim])
+    (members,) = lines[(lines == distributed.get_rank()).any(1)].tolist()
+    return _axis(members, backend)
 
 
-def _open_communicators(mesh: Mesh) -> None:
-    """NCCL takes its buffers on a group's first use, and by then torch's cache may have left no room."""
-    everyone = Axis(mesh.rank, tuple(range(mesh.size)), distributed.group.WORLD)
-    for axis in (everyone, mesh.stage, mesh.data, mesh.tensor, mesh.ends, mesh.context, mesh.expert, mesh.expert_data):
-        if axis.size > 1:
-            distributed.all_reduce(torch.zeros(1, device=mesh.device), group=axis.group)
-    for axis in (mesh.context, mesh.expert):
-        if axis.size > 1:  # these connect each pair of ranks
-            all_to_all(torch.zeros(axis.size, device=mesh.device), [1] * axis.size, [1] * axis.size, axis)
-
-
-def _axis(group: ProcessGroup | None) -> Axis:
-    if group is None:  # this rank is in none
-        return Axis()
-    group.set_timeout(_PATIENCE)
-    return Axis(group.rank(), tuple(distributed.get_process_group_ranks(group)), group)
+def _axis(members: list[int], backend: str | None = None) -> Axis:
+    """torch names such a group by its members and the count of groups so far, so all ranks must make as many."""
+    group = distributed.new_group(members, _PATIENCE, backend, use_local_synchronization=True)
+    return Axis(members.index(distributed.get_rank()), tuple(members), group)
 
 
 def _leave() -> None:

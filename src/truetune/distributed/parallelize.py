@@ -101,8 +101,8 @@ class Parallelizer:
         spec = divider.spec(name, shape)
         if not self._is_sharded(name, shape):
             return spec
-        data = self.mesh.data if divider is self.tensor else self.mesh.expert_data
-        return spec.rows(data.rank, data.size)
+        sharding = self.mesh.sharding if divider is self.tensor else self.mesh.expert_sharding
+        return spec.rows(sharding.shard.rank, sharding.shard.size)
 
     def _keep_stage(self, base: PreTrainedModel) -> None:
         first = set(base.get_input_embeddings().parameters())

@@ -3,8 +3,9 @@
 A stage runs the model's own forward, with placeholders for what the other stages hold. That makes it a small language
 model of its own, so the start-up check runs on it with no word between stages.
 
-torch.distributed.pipelining wants a fixed number of micro-batches of one shape. Here every stage builds the same
-batches and so knows each one's shape, and nothing is padded.
+torch.distributed.pipelining builds its schedule for a fixed number of micro-batches, and its receive buffers from the
+shapes of the first. Packed steps vary in both. Here every stage builds the same batches and so knows each one's shape,
+and nothing is padded.
 """
 
 import math
@@ -144,8 +145,8 @@ class Pipeline:
         self.link = link
         self.stage = stage
 
-    def train(self, batches: Sequence[Batch], loss_of: Receive) -> None:
-        """Run the batches forward and backward.
+    def train(self, batches: Sequence[Batch], loss_of: Receive, before_last: Callable[[], None]) -> None:
+        """Run the batches forward and backward. `before_last` is called before this stage's last backward pass.
 
         A stage runs ahead by as many batches as there are stages after it, then alternates, then catches up.
         """
@@ -156,14 +157,18 @@ class Pipeline:
             waiting.append(self._forward(batch, entering, loss_of))
             self._swap(_NEXT, waiting[-1].result, None)
         returning = None
-        for batch in batches[ahead:]:
+        for number, batch in enumerate(batches[ahead:], ahead + 1):
             entering = self._swap(_PREVIOUS, returning, batch)
             waiting.append(self._forward(batch, entering, loss_of))
             gradient = self._swap(_NEXT, waiting[-1].result, waiting[0].batch)
+            if number == len(batches) and len(waiting) == 1:
+                before_last()
             returning = self._backward(waiting.popleft(), gradient)
         self._swap(_PREVIOUS, returning, None)
         while waiting:
             gradient = self._swap(_NEXT, None, waiting[0].batch)
+            if len(waiting) == 1:
+                before_last()
             returning = self._backward(waiting.popleft(), gradient)
             self._swap(_PREVIOUS, returning, None)
 

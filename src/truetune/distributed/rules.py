@@ -31,7 +31,14 @@ def group_size(layout: LayoutSettings) -> int:
 
 def fewest_processes(layout: LayoutSettings) -> int:
     """Return the smallest number of processes that the layout can run on."""
-    return math.lcm(group_size(layout), layout.expert_parallel_size)
+    return math.lcm(group_size(layout), layout.expert_parallel_size, _replica_size(layout))
+
+
+def _replica_size(layout: LayoutSettings) -> int:
+    """Return the number of ranks that hold one copy of the model under hybrid sharding, and else 1."""
+    if layout.fsdp_shard_size is None:
+        return 1
+    return layout.fsdp_shard_size * layout.tensor_parallel_size * layout.pipeline_parallel_size
 
 
 def process_count(layout: LayoutSettings) -> int:
@@ -39,7 +46,7 @@ def process_count(layout: LayoutSettings) -> int:
     count = layout.nproc or _gpu_count(layout) or fewest_processes(layout)
     if count == 1 or sys.platform != "win32":
         return count
-    dividing = layout.changed(*_GROUPING, "expert_parallel_size")
+    dividing = layout.changed(*_GROUPING, "expert_parallel_size", "fsdp_shard_size")
     if dividing:
         text = f"{dividing[0]} needs several workers, which truetune cannot start on Windows. Use WSL."
         raise InputError(text, settings=dividing[:1])
@@ -90,7 +97,15 @@ def refusal_of(setting: str, size: int, model: "PretrainedConfig", reason: str) 
 
 
 def _why_not_on(layout: LayoutSettings, processes: int) -> Notice | None:
+    if layout.fsdp_shard_size and layout.fsdp_shard_size % layout.expert_parallel_size:
+        text = (
+            f"expert_parallel_size is {layout.expert_parallel_size}, which does not divide fsdp_shard_size, "
+            f"{layout.fsdp_shard_size}: each replica holds all the experts."
+        )
+        remedy = f"Use a multiple, as in `fsdp_shard_size={layout.expert_parallel_size}`."
+        return Notice("layout_refused", text, ("fsdp_shard_size", "expert_parallel_size"), remedy)
     divisors = {
+        tuple(layout.changed("fsdp_shard_size", *_GROUPING[:2])): _replica_size(layout),
         tuple(layout.changed(*_GROUPING)): group_size(layout),
         ("expert_parallel_size",): layout.expert_parallel_size,
     }

@@ -2,6 +2,9 @@
 
 The plan is the one in the model's transformers config. Each rank keeps plain tensors, and the collectives are hooks
 around whole linear layers, so adapters and fused kernels work inside them unchanged.
+
+torch.distributed.tensor.parallel makes the weights DTensors, which Triton and C kernels cannot take. Its styles refuse
+any module but `nn.Linear` and `nn.Embedding`, so also peft's layers and GPT-2's `Conv1D`.
 """
 
 from typing import NamedTuple

@@ -39,6 +39,7 @@ class World:
     size: int = 1
     data_rank: int = 0  # ranks with the same one see the same examples
     data_size: int = 1
+    machine_size: int = 1  # the workers on this machine
     control: ProcessGroup | None = None  # the gloo group of all ranks
 
     @property
@@ -50,8 +51,23 @@ class World:
         return values
 
     def gather(self, value: Value) -> list[Value]:
-        """Return each rank's value."""
+        """Return each rank's value. Its cost grows with the ranks, as that of `broadcast` and `distinct` does not."""
         return [value]
+
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        """Return the value of rank `source`."""
+        return value
+
+    def distinct(self, value: Value) -> list[Value]:
+        """Return the ranks' different values, in the order of the first rank that has each."""
+        found: list[Value] = []
+        is_found = False
+        while True:
+            source = self.minimum(self.size if is_found else self.rank)
+            if source == self.size:
+                return found
+            found.append(self.broadcast(value, source))
+            is_found = is_found or source == self.rank or found[-1] == value
 
     def gather_results(self, value: Value) -> list[Value]:
         """Return each data rank's value, from the rank that computes its loss."""
@@ -60,14 +76,18 @@ class World:
     def all_reduce_max(self, count: int) -> int:
         return count
 
+    def minimum(self, count: int) -> int:
+        return -self.all_reduce_max(-count)
+
     def any(self, flag: bool) -> bool:
         return bool(self.all_reduce_max(int(flag)))
 
     def agree(self, problem: str | None) -> str | None:
         """Return the first problem that any rank found."""
-        if not self.any(bool(problem)):
+        source = self.minimum(self.rank if problem else self.size)
+        if source == self.size:
             return None
-        return next(found for found in self.gather(problem) if found)
+        return self.broadcast(problem, source)
 
     def barrier(self) -> None:
         self.all_reduce_max(0)

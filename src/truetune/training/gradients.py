@@ -58,7 +58,7 @@ class StepGradients:
             if self._gradients_discarded:
                 self._compute(number, first=0, last=True)
             while True:
-                reduced = self._exchange()
+                reduced = self._exchange(number)
                 if math.isfinite(reduced.metrics["loss"]) and math.isfinite(reduced.metrics["grad_norm"]):
                     break
                 self._repeat_at_lower_scale(number, reduced.metrics)
@@ -102,9 +102,11 @@ class StepGradients:
             torch.manual_seed((hash((self._seed, number, world.data_rank)) + index) % 2**63)
             return fits_in_memory(partial(self._passes.backward, self.calls[index], number, self._weight, last))
 
-    def _exchange(self) -> Reduced:
+    def _exchange(self, number: int) -> Reduced:
         count = max(sum(call.count for call in self.calls), 1)
-        self._engine.exchange_gradients()
+        while not self._engine.exchange_gradients():  # a rank's pass failed while the sums were under way
+            self._engine.discard_gradients()
+            self._compute(number, first=0, last=True)
         if self._balancer:
             self._balancer.take_loads()
         norm = self._engine.gradient_norm()

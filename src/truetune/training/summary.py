@@ -25,7 +25,7 @@ def summarize(setup: RunSetup, trainer: Trainer) -> list[tuple[str, str]]:
     if config.trains:
         lines.append(("steps", _steps(setup)))
     lines += [
-        ("device", trainer.world.describe()),
+        ("device", trainer.engine.world.describe()),
         ("precision", str(config.training.precision)),
         ("layout", _layout(setup, trainer)),
         ("fast paths", ", ".join(trainer.engine.scorer.plan.fast_paths)),

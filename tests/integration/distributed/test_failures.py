@@ -280,12 +280,13 @@ def test_two_machines_under_slurm(runs):
 
 
 def test_workers_that_share_a_gpu_or_differ_in_kind_are_refused():
-    cluster.check_devices([("cuda", "a"), ("cuda", "b")])
-    cluster.check_devices([("cpu", None)] * 2)
-    with pytest.raises(truetune.InputError, match="Workers 0 and 2 have the same GPU"):
-        cluster.check_devices([("cuda", "a"), ("cuda", "b"), ("cuda", "a")])
-    with pytest.raises(truetune.InputError, match="worker 1 a cpu"):
-        cluster.check_devices([("cuda", "a"), ("cpu", None)])
+    def problems(*devices):
+        store = distributed.HashStore()
+        return [cluster.claim_device(store, rank, *device) for rank, device in enumerate(devices)]
+
+    assert problems(("cuda", "a"), ("cuda", "b")) == problems(("cpu", None), ("cpu", None)) == [None, None]
+    assert "Workers 0 and 2 have the same GPU" in problems(("cuda", "a"), ("cuda", "b"), ("cuda", "a"))[2]
+    assert "worker 1 a cpu" in problems(("cuda", "a"), ("cpu", None))[1]
 
 
 def test_an_nccl_error_keeps_its_reason():

@@ -19,7 +19,7 @@ from truetune.core.batch import to_device
 from truetune.distributed import rules
 from truetune.distributed.deepspeed_config import check_agrees, engine_config
 from truetune.distributed.launch.cluster import Place, find_place, first_host
-from truetune.distributed.mesh import Axis, Mesh
+from truetune.distributed.mesh import Axis, Mesh, Sharding
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import layers_of
 from truetune.distributed.rules import process_count, why_refused
@@ -177,7 +177,10 @@ def test_stages_share_the_layers_evenly(stages, more):
 @pytest.mark.parametrize("axis", ["data", "tensor", "stage"])
 def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
     settings = RunConfig.of(model=tiny_llama, precision="fp32")
-    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=axis == "data"), **{axis: Axis(1, (0, 1))})
+    axes = {axis: Axis(1, (0, 1))}
+    if axis == "data":
+        axes["sharding"] = Sharding(axes["data"])
+    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=axis == "data"), **axes)
     parallelizer = Parallelizer(read_spec(settings), settings, mesh)
     matrices = [p for p in parallelizer.load(384, ()).model.layers.parameters() if p.ndim > 1]
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
@@ -189,7 +192,7 @@ def test_sharded_loading_reserves_no_room_for_the_whole_quantised_model(tiny_lla
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", reserve := mock.Mock())
     settings = RunConfig.of(model=tiny_llama, precision="fp32", load_in_4bit=True, lora_r=2)
-    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=True), data=Axis(1, (0, 1)))
+    mesh = Mesh(torch.device("cpu"), config=LayoutSettings(fsdp=True), sharding=Sharding(Axis(1, (0, 1))))
     Parallelizer(read_spec(settings), settings, mesh).load(384, ())
     assert not reserve.called
     load_model(read_spec(settings), settings, mesh.device, 384)

@@ -41,6 +41,9 @@ class LayoutSettings(Part):
     )
     nproc: PositiveInt | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
     fsdp: bool = setting(False, "Shard weights, gradients and optimizer state with FSDP2.", free=True)
+    fsdp_shard_size: PositiveInt | None = setting(
+        None, "Shard within groups of so many devices, and replicate across them.", shown="all devices", free=True
+    )
     fsdp_cpu_offload: bool = setting(False, "Keep FSDP2's shards in host memory.", free=True)
     tensor_parallel_size: PositiveInt = setting(1, "Devices that share each layer.", free=True)
     pipeline_parallel_size: PositiveInt = setting(1, "Stages that the layers are divided into.", free=True)

@@ -50,7 +50,7 @@ def build_engine(
     kernels = KernelConfig.of(config, passes or Passes())
     with screening_meanwhile(spec, config, kernels, world) as rejections:
         if isinstance(world, Mesh):
-            engine = builder.on_mesh(replace(world, config=_layout_in_use(config)))
+            engine = builder.on_mesh(world.in_layout(_layout_in_use(config)))
         else:
             engine = Engine(builder.whole_scorer(world, world.device), OptimizerConfig.of(config), world)
     gathers_weights = engine.scorer.sharded

@@ -123,11 +123,12 @@ class ZeroEngine(Engine):
             reason = " ".join(str(error).split())[:300] or first_line(error)
             raise InputError(f"DeepSpeed refuses {self.world.config.deepspeed}: {reason}") from None
 
-    def exchange_gradients(self) -> None:
+    def exchange_gradients(self) -> bool:
         """DeepSpeed does it within the pass that it is told is the last. If none was, a dummy batch is."""
         if not self._reduced:
             self._train([self._dummy_batch()], lambda _, scores: zero_loss(scores), last=True)
         self._reduced = False
+        return True
 
     def gradient_norm(self) -> Tensor:
         """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""

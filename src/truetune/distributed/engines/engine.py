@@ -78,8 +78,9 @@ class Engine:
         with torch.no_grad():
             self._score(*self._passes(batches, if_real))
 
-    def exchange_gradients(self) -> None:
-        """Sum the gradients over all ranks, once a step."""
+    def exchange_gradients(self) -> bool:
+        """Finish summing the gradients over all ranks, once a step. False, on every rank, asks for the step again."""
+        return True
 
     def gradient_norm(self) -> Tensor:
         return norm_of(gradients_of(self.trained)).to(self.world.device)

@@ -1,74 +1,19 @@
-"""What ranks send each other between steps: gradients, and at the end the weights."""
+"""The weights that ranks send each other at the end."""
 
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor, distributed, nn
-from torch.distributed import ProcessGroup
 
 from truetune import files
-from truetune.compat import copy_all
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.model.layers.blocks import in_block, parameter_places
-
-_BUCKET_BYTES = 32 << 20
-
-
-def sum_gradients(trained: Sequence[ShardedParameter], mesh: Mesh) -> None:
-    """Give every rank the whole step's gradient for the parameters that it holds."""
-    for group in dict.fromkeys(axis.group for axis in (mesh.tensor, mesh.data, mesh.stage, mesh.ends)):
-        parameters = [shard.parameter for shard in trained if group in shard.reduce_groups]
-        if parameters:
-            for bucket in _buckets(_gradients_anywhere(parameters, group, mesh.device)):
-                _sum(bucket, group)
-    for shard in trained:
-        if shard.replicas > 1 and shard.parameter.grad is not None:
-            local(shard.parameter.grad).div_(shard.replicas)
-
-
-def _gradients_anywhere(
-    parameters: list[nn.Parameter], group: ProcessGroup | None, device: torch.device
-) -> list[Tensor]:
-    """A parameter that no rank used keeps no gradient, so that the optimizer leaves it alone, as on one process."""
-    used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.float32).to(device)
-    distributed.all_reduce(used, group=group)
-    for parameter, count in zip(parameters, used.tolist(), strict=True):
-        if count and parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-
-
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors travel together. A large one goes alone, with no copy."""
-    filling: dict[object, list[Tensor]] = defaultdict(list)
-    sizes: dict[object, int] = defaultdict(int)
-    for gradient in gradients:
-        kind = gradient.device, gradient.dtype
-        if gradient.nbytes >= _BUCKET_BYTES:
-            yield [gradient]
-            continue
-        filling[kind].append(gradient)
-        sizes[kind] += gradient.nbytes
-        if sizes[kind] >= _BUCKET_BYTES:
-            del sizes[kind]
-            yield filling.pop(kind)
-    yield from filling.values()
-
-
-def _sum(bucket: list[Tensor], group: ProcessGroup | None) -> None:
-    if len(bucket) == 1 and bucket[0].is_contiguous():
-        distributed.all_reduce(bucket[0], group=group)
-        return
-    flat = torch.cat([gradient.flatten() for gradient in bucket])
-    distributed.all_reduce(flat, group=group)
-    sums = flat.split([gradient.numel() for gradient in bucket])
-    copy_all(bucket, [total.view(like.shape) for total, like in zip(sums, bucket, strict=True)])
 
 
 def first_owners(parameters: Sequence[ShardedParameter], mesh: Mesh) -> dict[str, dict[ShardSpec, int]]:

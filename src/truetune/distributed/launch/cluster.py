@@ -4,12 +4,16 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import psutil
 
 from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -23,6 +27,7 @@ class Place:
     local_rank: int = 0
     address: str = "127.0.0.1"  # where the workers meet
     port: int = 0
+    local_size: int = 1  # the workers on this machine
 
 
 def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
@@ -38,13 +43,15 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
         if number("WORLD_SIZE") == 1 and "MASTER_PORT" not in environment:
             return None
         address = environment.get("MASTER_ADDR", "127.0.0.1")
-        return Place(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", 0), address, number("MASTER_PORT"))
+        ranks = number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", 0)
+        return Place(*ranks, address, number("MASTER_PORT"), number("LOCAL_WORLD_SIZE", 1))
     if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun; a batch script alone is one process
         address = environment.get("MASTER_ADDR") or first_host(environment.get("SLURM_STEP_NODELIST", ""))
         port = 15000 + (number("SLURM_JOB_ID", 0) * 16 + number("SLURM_STEP_ID", 0)) % 15000
         rank = number("SLURM_PROCID")
         size = number("SLURM_STEP_NUM_TASKS")
-        return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port))
+        local_size = max(size // number("SLURM_STEP_NUM_NODES", size), 1)
+        return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port), local_size)
     return None
 
 
@@ -75,11 +82,15 @@ def interface_towards(address: str) -> str | None:
     return None
 
 
-def check_devices(devices: Sequence[tuple[str, str | None]]) -> None:
-    """Refuse workers on different kinds of device, or on one GPU. Each gives its kind and its GPU's identity."""
-    for rank, (kind, card) in enumerate(devices):
-        if kind != devices[0][0]:
-            raise InputError(f"Worker 0 has a {devices[0][0]} device, and worker {rank} a {kind}. Check their drivers.")
-        first = devices.index((kind, card))
-        if card is not None and first != rank:
-            raise InputError(f"Workers {first} and {rank} have the same GPU. Start one for each, and leave device out.")
+def claim_device(store: "Store", rank: int, kind: str, card: str | None) -> str | None:
+    """Say why this worker cannot use its device: another has that GPU, or another kind of device."""
+    first, _, first_kind = store.compare_set("device", "", f"{rank} {kind}").decode().partition(" ")
+    if kind != first_kind:
+        return f"Worker {first} has a {first_kind} device, and worker {rank} a {kind}. Check their drivers."
+    if card is None:
+        return None
+    owner = int(store.compare_set(f"cards/{card}", "", str(rank)))
+    if owner == rank:
+        return None
+    first, second = sorted([str(owner), str(rank)], key=int)
+    return f"Workers {first} and {second} have the same GPU. Start one for each, and leave device out."

@@ -40,6 +40,11 @@ class StallReporter:
         self._progress = 0
         self._beats_without_progress = 0
 
+    def follow(self, name: str, group: "ProcessGroup | None") -> None:
+        """Count a group's collectives, which all its members start alike. They all give it the same name."""
+        if group is not None:
+            self.groups = self.groups | {name: group}  # a new dict, since another thread reads it
+
     def beat(self, seconds: float) -> None:
         """Publish this worker's position. The first worker also reports a stall. `seconds` is a beat's length."""
         counts = {"barriers": self.barriers}
