@@ -375,6 +375,8 @@ class SettingKeywords(TypedDict, total=False):
     """Worker processes on this machine."""
     fsdp: bool | None
     """Shard weights, gradients and optimizer state with FSDP2."""
+    fsdp_shard_size: int | None
+    """Shard within groups of so many devices, and replicate across them."""
     fsdp_cpu_offload: bool | None
     """Keep FSDP2's shards in host memory."""
     tensor_parallel_size: int | None
