@@ -55,6 +55,7 @@ class Endpoint:
         timeout: Seconds that a request has. One that runs out of them is not sent again.
         concurrency: The most requests that are under way at once.
         retries: How often a request is sent again after a lost connection, or a status that says to try later.
+        retries_server_errors: Whether it is also sent again after the status 500.
 
     Examples:
         >>> judge = Endpoint("http://127.0.0.1:8000/v1", "judge_base_url")
@@ -72,6 +73,7 @@ class Endpoint:
         timeout: float = 600.0,
         concurrency: int = 16,
         retries: int = 4,
+        retries_server_errors: bool = False,
     ) -> None:
         problem = url_problem(url)
         if problem:
@@ -84,6 +86,7 @@ class Endpoint:
         self._key_variable = key_variable
         self._timeout = timeout
         self._retries = retries
+        self._passing = (*_PASSING_STATUSES, 500) if retries_server_errors else _PASSING_STATUSES
         self._slots = threading.Semaphore(concurrency)
         handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
         if is_loopback(urlsplit(url).hostname or ""):
@@ -144,7 +147,7 @@ class Endpoint:
                 with self._opener.open(request, timeout=self._timeout) as response:
                     return bytes(response.read())
             except (OSError, HTTPException) as error:
-                if attempt == self._retries or not _may_pass(error):
+                if attempt == self._retries or not _may_pass(error, self._passing):
                     raise self._failure(route, error) from None
                 time.sleep(_pause(error, attempt))
             attempt += 1
@@ -241,9 +244,9 @@ def _timed_out(error: Exception) -> bool:
     return isinstance(error, TimeoutError) or isinstance(getattr(error, "reason", None), TimeoutError)
 
 
-def _may_pass(error: Exception) -> bool:
+def _may_pass(error: Exception, statuses: tuple[int, ...]) -> bool:
     if isinstance(error, urllib.error.HTTPError):
-        return error.code in _PASSING_STATUSES
+        return error.code in statuses
     return isinstance(getattr(error, "reason", error), ConnectionError | HTTPException)
 
 

@@ -5,21 +5,22 @@ from datetime import datetime
 from truetune import console
 from truetune.cli.options import Parser
 from truetune.data.cache import eviction
-from truetune.data.cache.eviction import in_words
-from truetune.files import cache_dir
+from truetune.data.cache.eviction import JUDGE_REPLIES, in_words
+from truetune.files import cache_dir, remove
 
 _KEPT = {
     "rows": "data passed from Python, until its process ends; runs of version 0.1 may name older files",
     "models": "models passed from Python, likewise",
     "kernels": "compiled kernels, never cleared",
     "checks": "results of start-up checks and of screening, for this code and machine",
+    JUDGE_REPLIES: "what judges have replied",
     "hub": "lists of Hub datasets' files for working offline, never cleared",
 }
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("cache", "Show what the cache holds.")
-    parser.switch("clear", "remove the tokenized data that no process is using")
+    parser.switch("clear", "remove the tokenized data that no process is using, and judges' replies")
     options = parser.parse(arguments)
     limit = eviction.limit()
     if options.clear:
@@ -36,6 +37,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _clear() -> None:
+    remove(cache_dir() / JUDGE_REPLIES)
     entries = eviction.entries()
     freed = [entry.size for entry in entries if eviction.evict(entry)]
     text = f"Removed {len(freed):,} of {len(entries):,} token entries, {in_words(sum(freed))}."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from truetune.config.run_config import RunConfig
+from truetune.endpoint import url_problem
 from truetune.notices import Notice
 
 _STEP_COUNTS = ("warmup_steps", "decay_steps", "eval_steps", "save_steps")
@@ -48,6 +49,9 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if len(rewards.environment_factory) > 1:
         text = "environment_factory takes one factory, or one dict of them for the rows to choose from."
         yield "environment_factory", text
+    problem = url_problem(rewards.judge_base_url) if rewards.judge_base_url else None
+    if problem:
+        yield "judge_base_url", f"judge_base_url {problem}"
     if rewards.vllm_server_base_url and not re.fullmatch(r"https?://[^\s@?#]+", rewards.vllm_server_base_url):
         text = "vllm_server_base_url must be an address such as http://localhost:8000. A key goes in VLLM_API_KEY."
         yield "vllm_server_base_url", text

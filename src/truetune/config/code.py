@@ -13,12 +13,13 @@ from truetune.errors import InputError
 
 BUILT_IN_REWARDS = ("exact_match", "math", "json", "regex:PATTERN")
 REGEX = "regex:"
+JUDGE = "judge:"
 FROM_PYTHON = "<python>"  # in place of a module, for a callable that another process could not import
 
 
 @dataclass(frozen=True)
 class Code:
-    """A built-in reward, a reward model, or a function of the user's."""
+    """A built-in reward, a reward model, a grader, a judge's rubric, or a function of the user's."""
 
     name: str  # what run.yaml holds
     passed: Any = field(default=None, compare=False, repr=False)  # the callable itself. Workers get a copy.
@@ -28,14 +29,30 @@ class Code:
         return self.passed is None and (self.name in BUILT_IN_REWARDS or self.name.startswith(REGEX))
 
     @property
+    def rubric(self) -> str | None:
+        """The file of `judge:RUBRIC_FILE`. A bare name that is no file is a function of a module called judge."""
+        file = self.name.removeprefix(JUDGE)
+        if self.passed is not None or file == self.name or (file.isidentifier() and not Path(file).is_file()):
+            return None
+        return file
+
+    @property
+    def is_grader(self) -> bool:
+        """Whether it is the file of one of OpenAI's graders, which may hold code."""
+        is_file = self.passed is None and not self.is_built_in and self.rubric is None
+        return is_file and self.name.lower().endswith(".json")
+
+    @property
     def is_python(self) -> bool:
-        """Whether to load it is to run someone's code, which is not so for a built-in or a reward model."""
-        return ":" in self.name and not self.is_built_in
+        """Whether it names a function, so that to load it is to run someone's code."""
+        return ":" in self.name and not self.is_built_in and self.rubric is None and not self.is_grader
 
     def with_absolute_path(self) -> "Code":
         """Make a file's or a reward model's path absolute. A module's name and a Hub id stay."""
         if self.is_built_in:
             return self
+        if self.rubric:
+            return replace(self, name=JUDGE + _absolute(self.rubric))
         if self.is_python:
             file, _, attribute = self.name.rpartition(":")
             if file.endswith(".py"):

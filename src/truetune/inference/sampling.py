@@ -1,7 +1,7 @@
 """What the sampler is asked, and what it gives."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -118,6 +118,7 @@ class Prompt:
     inputs: Mapping[str, Any] = field(default_factory=dict)  # more arguments of the model's forward
     images: tuple[ImageSpan, ...] = ()  # among `ids`
     guides: Mapping[int, Guide] = field(default_factory=dict)  # by a completion's index
+    is_done: Callable[[Sequence[int]], bool] | None = None  # of a completion's ids so far, as at a stop text
 
 
 @dataclass
@@ -175,4 +176,6 @@ class Rollout:
         if self.sampling.stop_token_ids is not None:
             stop_token_ids = self.sampling.stop_token_ids
         completion.finished = drawn.token in stop_token_ids
+        if self.prompt.is_done and self.prompt.is_done(completion.ids):
+            return True
         return completion.finished or len(completion.ids) >= self.limit

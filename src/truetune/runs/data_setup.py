@@ -21,6 +21,7 @@ from truetune.objectives import objective_class
 from truetune.objectives.distill import Distill
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rewards.task import Task, TaskCode
+from truetune.runs.models.judge_model import LocalJudge
 from truetune.runs.models.reward_model import RewardModel
 
 _SAMPLING = ("num_generations", "max_completion_length", "temperature", "top_p", "top_k")
@@ -36,7 +37,9 @@ def open_data(config: RunConfig, spec: ModelSpec, loads_code: bool = True) -> tu
             data = _with_answers(config, encoder)
         _say_unused(config, data.objective)
         return data, None
-    code = TaskCode.load(config, partial(RewardModel, config=config)) if loads_code else None
+    code = None
+    if loads_code:
+        code = TaskCode.load(config, partial(RewardModel, config=config), partial(LocalJudge, config=config))
     sets = PromptSets(encoder, code.toolbox.schemas_for if code and code.toolbox else None)
     data, held_out = _with_rewards(config, sets)
     if code is None:
@@ -56,8 +59,8 @@ def inspect_run(config: RunConfig, spec: ModelSpec) -> Inspection:
         inspection = inspect_data(encoder)
         if config.changed("train_on"):  # the rows may have chosen an objective that it does not go with
             combinations.check(config.updated(objective=inspection.objective))
-        has_built_in = any(code.is_built_in for code in config.rewards.reward_funcs)
-        task = open_data(config, spec)[1] if has_built_in else None
+        is_checked = any(code.is_built_in or code.is_grader or code.rubric for code in config.rewards.reward_funcs)
+        task = open_data(config, spec)[1] if is_checked else None
     if task:
         inspection.notices.extend(task.findings)
     return inspection
@@ -72,6 +75,8 @@ def _with_rewards(config: RunConfig, sets: PromptSets) -> tuple[RunData, list[Pr
         data = _rl_prompts(config, sets)
         return data, _evaluated(config, data)
     answered = _with_answers(config, sets.encoder)
+    if answered.labels:  # a row's text is then asked as a user's message
+        sets.encoder = sets.encoder.with_config(objective=answered.objective)
     held_out = _held_out_prompts(config, answered, sets)
     return replace(answered, fingerprint=f"{answered.fingerprint} {sets.fingerprint}"), held_out
 

@@ -67,6 +67,7 @@ def knows_its_last_step(state_version: int, config: RunConfig) -> bool:
 # run.yaml
 
 _UNUSED_REASONING = re.compile(r"not used:[^)]*\breasoning(_content)?\b", re.IGNORECASE)
+_UNUSED_LABEL = re.compile(r"text \([^)]*not used:", re.IGNORECASE)  # a long list of columns may not show it
 
 
 def upgrade_config(config: RunConfig, state_version: int | None, summary: Mapping[str, str]) -> RunConfig:
@@ -89,6 +90,13 @@ def keep_reasoning_unread(config: RunConfig, earlier: RunConfig) -> RunConfig:
         settings=["columns"],
     )
     return _without_reasoning(config)
+
+
+def keep_labels_unread(config: RunConfig, earlier: RunConfig, summary: Mapping[str, str]) -> RunConfig:
+    """Resume on the text alone if the run began so, as releases before `classify` read rows with a `label`."""
+    if config.objective.objective or not _UNUSED_LABEL.match(summary.get("shape", "")):
+        return config
+    return config.updated(objective=earlier.objective.objective)
 
 
 def _without_reasoning(config: RunConfig) -> RunConfig:

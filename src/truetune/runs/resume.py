@@ -32,6 +32,7 @@ def with_earlier_choices(config: RunConfig, folder: RunFolder) -> RunConfig:
         kept += ["micro_batch_tokens", *CHECKPOINTING]
     config = config.with_defaults(**{name: earlier.value(name) for name in kept})
     config = migrations.keep_reasoning_unread(config, earlier)
+    config = migrations.keep_labels_unread(config, earlier, dict(folder.state().summary))
     return as_begun(inputs.as_started(config, folder), earlier)
 
 
@@ -194,6 +195,8 @@ def _changes_of_rewards(setup: RunSetup, folder: RunFolder) -> list[str]:
             continue
         if name in setup.task.models:
             differences.append(f"the reward model {name} has changed")
+        elif name == "judge_model":
+            differences.append("the weights of judge_model have changed")
         elif change is Change.UNKNOWN:
             _say_not_compared(name)
         elif change is Change.VALUES:

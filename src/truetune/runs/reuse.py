@@ -7,6 +7,7 @@ from typing import Any
 
 from truetune.config import FIELDS, DataSettings, ModelSettings, RunConfig
 from truetune.config.build import Base
+from truetune.config.code import Code
 from truetune.config.dialects.spelling import canonical
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.paths import refuse_urls
@@ -64,15 +65,35 @@ def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
     if not convert("trust_remote_code", asked.get("trust_remote_code")):
         earlier = run.config()
         for name in CODE_SETTINGS:
-            python = [code.name for code in earlier.value(name) if code.is_python]
-            if python and name not in asked:
+            python = [code.name for code in earlier.value(name) if name not in asked and _runs_code(code)]
+            if python:
                 raise InputError(
                     f"The run's {name} names code, {python[0]}, and a folder's code is not run unasked.",
                     remedy=f"Give `{name}`, or if you trust the run, `trust_remote_code=true`.",
                 )
+        if earlier.rewards.judge_base_url and "judge_base_url" not in asked:
+            given = _without_its_judge(earlier, given, asked)
     if "vllm_server_base_url" in asked:
         return _with_unset(given, "trust_remote_code")
     return _with_unset(given, "trust_remote_code", "vllm_server_base_url", "vllm_server_timeout")
+
+
+def _runs_code(code: Code) -> bool:
+    if not code.is_grader:
+        return code.is_python
+    from truetune.rl.rewards.graders.spec import read_grader, runs_python  # slow to import
+
+    return runs_python(read_grader(code.name))
+
+
+def _without_its_judge(earlier: RunConfig, given: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Rows and a key go to no address that only a folder names. Other rewards, or another judge, need none."""
+    if asked.keys().isdisjoint({"reward_funcs", "judge_model"}):
+        raise InputError(
+            f"The run's judge is at {earlier.rewards.judge_base_url}, and a folder's endpoint is not called unasked.",
+            remedy="Give `judge_base_url`, or if you trust the run, `trust_remote_code=true`.",
+        )
+    return _with_unset(given, "judge_base_url", "judge_model")
 
 
 def _with_unset(given: Mapping[str, Any], *names: str) -> dict[str, Any]:

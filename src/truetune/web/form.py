@@ -53,6 +53,8 @@ NOT_OFFERED = (
     "tool_timeout",
     "vllm_server_base_url",
     "vllm_server_timeout",
+    "judge_model",
+    "judge_base_url",
 )
 FOLDED = tuple(name for name in FIELDS if name not in (*IN_VIEW, *NOT_OFFERED))
 ONE_A_LINE = ("data", "eval_data", "sample_prompts", "new_tokens", "reward_funcs", "trainable_parameters")

@@ -13,11 +13,16 @@ class RewardSettings(Part):
 
     reward_funcs: tuple[Code, ...] = setting(
         (),
-        "What scores an answer: `FILE.py:NAME`, `MODULE:NAME`, or the built-in "
+        "What scores an answer: `FILE.py:NAME`, `MODULE:NAME`, `judge:RUBRIC_FILE`, an OpenAI grader's `.json`, or the "
+        "built-in "
         f"{', '.join(f'`{name}`' for name in BUILT_IN_REWARDS)}.",
     )
     reward_weights: tuple[float, ...] = setting((), "The weight of each of `reward_funcs`.", shown="1 each")
     reward_timeout: PositiveFloat = setting(600.0, "Seconds that a reward function has for a batch.", free=True)
+    judge_model: str | None = setting(None, "The judge: a model to load, or its name at `judge_base_url`.")
+    judge_base_url: str | None = setting(
+        None, "The judge's OpenAI-compatible endpoint. A key goes in `JUDGE_API_KEY`.", free=True
+    )
     tools: tuple[Code, ...] = setting((), "Functions that the model can call, as `FILE.py:NAME` or `MODULE:NAME`.")
     environment_factory: tuple[Code, ...] = setting(
         (),

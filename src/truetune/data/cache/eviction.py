@@ -16,6 +16,7 @@ from truetune.files import cache_dir, remove
 
 LIMIT_VARIABLE = "TRUETUNE_CACHE_GB"
 DEFAULT_LIMIT_GB = 50
+JUDGE_REPLIES = "judges"  # a folder beside the tokens
 SOURCE = "source"  # the file in an entry that says what was tokenized
 
 

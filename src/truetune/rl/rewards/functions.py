@@ -15,6 +15,10 @@ from truetune.config import RewardSettings
 from truetune.config.code import BUILT_IN_REWARDS, Code
 from truetune.errors import InputError
 from truetune.rl.rewards.built_in import built_in
+from truetune.rl.rewards.graders.reward import GraderReward
+from truetune.rl.rewards.judges.opening import JudgeSource
+from truetune.rl.rewards.judges.rubric import RubricReward
+from truetune.rl.rewards.row_rewards import RowReward
 from truetune.rl.rewards.user_code import load_callable
 
 
@@ -45,7 +49,7 @@ class RewardFunction:
     name: str  # in metrics and logs
     function: Callable[..., Any]
     weight: float = 1.0
-    digest: str = ""  # of a user's code
+    digest: str = ""  # of a user's code, a grader or a rubric
     is_built_in: bool = False
 
     @property
@@ -71,28 +75,46 @@ class RewardFunction:
 
 
 def load_reward_functions(
-    settings: RewardSettings, open_model: OpenModel | None = None, more: Sequence[RewardFunction] = ()
+    settings: RewardSettings,
+    open_model: OpenModel | None = None,
+    more: Sequence[RewardFunction] = (),
+    judges: JudgeSource | None = None,
 ) -> list[RewardFunction]:
     """Return the functions of the settings and then `more`, each under a name of its own."""
     functions = []
+    judges = judges or JudgeSource(settings, None)
     weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
     for code, weight in zip(settings.reward_funcs, weights, strict=True):
-        name, function = _load(code, open_model)
-        is_users_code = not code.is_built_in and not isinstance(function, ModelReward)
-        digest = code_digest(function) if is_users_code else ""
-        functions.append(RewardFunction(name, function, weight, digest, code.is_built_in))
+        name, function = _load(code, open_model, judges)
+        functions.append(RewardFunction(name, function, weight, _digest(code, function), code.is_built_in))
     named: dict[str, RewardFunction] = {}
     for each in (*functions, *more):
         candidates = chain([each.name], (f"{each.name}_{number}" for number in count(2)))
         name = next(name for name in candidates if name not in named)
         named[name] = replace(each, name=name)
+        if isinstance(each.function, RowReward):
+            each.function.name = name
     return list(named.values())
 
 
-def _load(code: Code, open_model: OpenModel | None) -> tuple[str, Callable[..., Any]]:
+def _digest(code: Code, function: Callable[..., Any]) -> str:
+    if isinstance(function, RowReward):
+        return function.digest
+    if code.is_built_in or isinstance(function, ModelReward):
+        return ""
+    return code_digest(function)
+
+
+def _load(code: Code, open_model: OpenModel | None, judges: JudgeSource) -> tuple[str, Callable[..., Any]]:
     """Turn any kind of entry into a name, and a function with TRL's arguments. No weights load."""
     if code.is_built_in:
         return code.name.partition(":")[0], built_in(code.name)
+    if code.rubric is not None:
+        rubric = RubricReward(code.rubric, judges.judge_for(code.name))
+        return rubric.name, rubric
+    if code.is_grader:
+        grader = GraderReward(code.name, judges)
+        return grader.name, grader
     if hasattr(code.passed, "save_pretrained"):
         raise InputError(
             f"reward_funcs: a loaded {type(code.passed).__name__} cannot be in the list. Save it and its tokenizer "
@@ -109,6 +131,6 @@ def _load(code: Code, open_model: OpenModel | None) -> tuple[str, Callable[..., 
             reason = f" As a reward model: {error}"
     raise InputError(
         f"reward_funcs: {code.name!r:.80} is not FILE.py:NAME, MODULE:NAME, a reward model, or one of "
-        f"{', '.join(BUILT_IN_REWARDS)}.{reason}",
+        f"{', '.join(BUILT_IN_REWARDS)}, judge:RUBRIC_FILE, GRADER.json.{reason}",
         settings=["reward_funcs"],
     )

@@ -12,10 +12,11 @@ from transformers import TrainerState
 
 from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Message
-from truetune.errors import InputError, RunError
+from truetune.errors import InputError, RunError, TruetuneError
 from truetune.notices import notice
 from truetune.rl.rewards.calls import Call, TimedOut, call_all
 from truetune.rl.rewards.functions import ModelReward, RewardFunction
+from truetune.rl.rewards.row_rewards import RowReward, Sample
 from truetune.rl.rewards.user_code import describe
 
 _OF_ONE_ANSWER = ("prompt", "completion", "completion_ids")
@@ -77,7 +78,7 @@ class Rewards:
             known.add("reference")
         for function in self.functions:
             for name in function.required:
-                if name not in known:
+                if name not in known and not isinstance(function.function, RowReward):
                     raise self._missing_argument(function, name)
 
     def total(self, rewards: dict[str, float | None]) -> float | None:
@@ -133,6 +134,8 @@ class Rewards:
 
     def _lists(self, function: RewardFunction, answers: Sequence[Answer]) -> dict[str, Sequence[object]]:
         """Return the arguments that have a value for each answer."""
+        if isinstance(function.function, RowReward):
+            return {"samples": [_as_sample(answer) for answer in answers]}
         if function.is_built_in:
             return {
                 "completions": [answer.last_turn for answer in answers],
@@ -155,6 +158,8 @@ class Rewards:
     ) -> RunError:
         if isinstance(error, TimedOut):
             return _error(function, answers, f"took more than reward_timeout, {self._seconds:g} seconds,")
+        if isinstance(function.function, RowReward) and isinstance(error, TruetuneError):  # its judge, and no row
+            return RunError.from_notice(error.notice, f"The judge of the reward {function.name} failed: ")
         for answer in answers:  # one at a time, to find the row
             (alone,) = call_all([self._call(function, [answer], state, Scores([], []))], self._seconds)
             if type(alone.error) is type(error) and str(alone.error) == str(error):
@@ -162,6 +167,12 @@ class Rewards:
             if isinstance(alone.error, TimedOut):
                 break
         return _error(function, answers, f"raised {describe(error)}")
+
+
+def _as_sample(answer: Answer) -> Sample:
+    messages = [] if isinstance(answer.completion, str) else answer.completion
+    calls = tuple(call for message in messages for call in message.get("tool_calls") or ())
+    return Sample(answer.row, answer.last_turn, calls)
 
 
 def _as_json(value: object) -> object:

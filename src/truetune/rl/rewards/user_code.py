@@ -42,7 +42,7 @@ def load_named(setting: str, code: Code) -> object:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # as for a script, or for `python -m`
     try:
-        module = _run_file(place, Path(place).read_bytes()) if is_file else importlib.import_module(place)
+        module = run_source(place, Path(place).read_bytes()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{setting}: {place} cannot be imported: {describe(error)}") from error
     try:
@@ -53,7 +53,7 @@ def load_named(setting: str, code: Code) -> object:
 
 
 @cache
-def _run_file(path: str, source: bytes) -> ModuleType:
+def run_source(path: str, source: bytes) -> ModuleType:
     """Run a file once for each content, so that a tool and a reward from one file share its state."""
     name = f"{Path(path).stem}_{hashlib.sha256(path.encode()).hexdigest()[:8]}"
     module = ModuleType(name)

@@ -1,0 +1,1 @@
+"""OpenAI's graders, read from their JSON and run here."""
