@@ -20,6 +20,7 @@ class Prompting:
     date: str | None = None  # the day that the template takes for today, as 2026-01-31; None is today
     stop_token_ids: tuple[int, ...] = ()  # those known beside the template's end of a turn
     is_chat: bool = True  # False: the model continues text, whatever template its tokenizer has
+    labels: tuple[str, ...] = ()  # what it was trained to choose among. A row's `text` is then a user's message.
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,11 @@ class TokenPath:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """Paths in the order shown to users: chosen before rejected. `desirable` is an unpaired row's label."""
+    """Paths in the order shown to users: chosen before rejected."""
 
     paths: tuple[TokenPath, ...]
-    desirable: bool | None = None
+    desirable: bool | None = None  # of an unpaired row's answer
+    label: str | None = field(default=None, kw_only=True)  # the answer, where that is one of a set
 
     @cached_property
     def size(self) -> int:

@@ -15,6 +15,7 @@ from truetune.data import findings
 from truetune.data.blend import Chain
 from truetune.data.cache.token_store import KEPT, MALFORMED
 from truetune.data.images.placing import described, with_captions
+from truetune.data.labels import all_labels, label_findings
 from truetune.data.preparation import divide, prepare, uses_token_files
 from truetune.data.pretraining.token_files import token_file_rows
 from truetune.data.prompt_sets import PromptSets
@@ -106,6 +107,7 @@ def inspect_data(encoder: RowEncoder) -> Inspection:
     train, held_out = divide(loaded, encoder.config)
     parts = loaded.train + loaded.eval
     losses = [loss for part in parts for loss in findings.losses(part).values()]
+    all_labels(train + held_out)  # refuses too many
     empty = [part.name for part in parts if part.has_no_rows]
     return Inspection(
         objective=loaded.objective,
@@ -114,7 +116,10 @@ def inspect_data(encoder: RowEncoder) -> Inspection:
         train=Chain(train),
         tokenizer=encoder.tokenizer,
         _rows=lambda: (row for selection in train for row in _rows(selection)),
-        notices=losses + findings.duplicates(train) + findings.overlap(train, held_out),
+        notices=losses
+        + findings.duplicates(train)
+        + findings.overlap(train, held_out)
+        + label_findings(train, held_out),
         fault=f"No row of {empty[0]} is left to train on." if empty else None,
     )
 

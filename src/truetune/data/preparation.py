@@ -10,6 +10,7 @@ from truetune.core.tree import Examples
 from truetune.data import findings
 from truetune.data.blend import blended, chained, interleaved
 from truetune.data.config import DataConfig
+from truetune.data.labels import all_labels, label_findings
 from truetune.data.pretraining.token_files import TWO_VALIDATION_SETS, is_token_file, prepare_token_files
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import SAMPLE_PROMPTS, RunData, the_shared
@@ -52,7 +53,7 @@ def prepare(encoder: RowEncoder) -> RunData:
         return _prepare_apart(encoder)
     if trains_on_pairs:
         return prepare_token_files(encoder)
-    return _prepare_rows(load(encoder), config)
+    return _prepare_rows(load(encoder), config, encoder.prompting.labels)
 
 
 def uses_token_files(sources: Sequence[Source]) -> bool:
@@ -73,13 +74,14 @@ def divide(loaded: Loaded, config: DataConfig) -> tuple[list[Selection], list[Se
     return train, held_out + [select(part, config)[0] for part in loaded.eval]
 
 
-def _prepare_rows(loaded: Loaded, config: DataConfig) -> RunData:
+def _prepare_rows(loaded: Loaded, config: DataConfig, model_labels: Sequence[str]) -> RunData:
     parts = loaded.train + loaded.eval
     for part in parts:
         findings.need_rows(part)
     train, held_out = divide(loaded, config)
     losses = [loss for part in parts for loss in findings.losses(part).values()]
-    for finding in losses + findings.overlap(train, held_out):
+    labels = all_labels(train + held_out, model_labels)
+    for finding in losses + findings.overlap(train, held_out) + label_findings(train, held_out):
         send(finding)
     if config.streaming:
         examples = chained(train)
@@ -97,6 +99,7 @@ def _prepare_rows(loaded: Loaded, config: DataConfig) -> RunData:
         stop_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["stops"]})),
         marker_token_ids=tuple(sorted({token for part in loaded.train for token in part.store.facts["markers"]})),
         shared_system_text=the_shared(text for part in loaded.train for text in part.store.facts["system_texts"]),
+        labels=labels,
         skipped=[row for part in parts for row in part.store.skipped()],
         sample_prompts=_sample_prompts((held_out or train)[0]),
         has_images=any(part.store.column("images").any() for part in parts),

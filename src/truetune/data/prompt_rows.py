@@ -10,6 +10,7 @@ from truetune.data.row_encoder import RowEncoder, row_outcome
 from truetune.data.schemas.prompt_shapes import PromptFinder
 from truetune.data.schemas.remarks import COLUMN, RemarkCounts
 from truetune.data.schemas.rows import (
+    WITH_LABELS,
     BadRow,
 )
 from truetune.data.sources.formats.readers import read_file
@@ -18,6 +19,7 @@ from truetune.data.sources.opening import SKIP_BAD_ROWS, files_of, row_error
 from truetune.data.wording import count_rows
 from truetune.errors import InputError
 from truetune.notices import notice, send
+from truetune.objectives import objective_class, objectives_for
 
 
 class _PromptValue(NamedTuple):
@@ -62,7 +64,9 @@ def _as_row(encoder: RowEncoder, value: Any) -> dict[str, Any] | BadRow:
 def _prompt_finder(encoder: RowEncoder, source: Source) -> PromptFinder:
     source = encoder.with_row_settings(source)
     system = (source.system_prompt, source.drop_system_message)
-    return PromptFinder(source.columns, None, source.prompt_format, *system)
+    has_labels = encoder.prompting.labels or objective_class(encoder.config.objective).has_labels
+    objective = objectives_for(WITH_LABELS)[0] if has_labels else None
+    return PromptFinder(source.columns, objective, source.prompt_format, *system)
 
 
 def _prompt_values(encoder: RowEncoder, sources: Sequence[Source], evaluation: bool) -> Iterator[_PromptValue]:

@@ -37,6 +37,7 @@ class RunData:
     stop_token_ids: tuple[int, ...] = ()  # the trained tokens that end a turn
     marker_token_ids: tuple[int, ...] = ()  # the special and added tokens that the examples use
     shared_system_text: str | None = None  # the system message of every training chat; empty if none has one
+    labels: tuple[str, ...] = ()  # all that a row can get, where the objective has labels
     skipped: list[SkippedRow] = field(default_factory=list)  # the malformed rows
     sample_prompts: list[PromptTokens] = field(default_factory=list)  # a few prompts, ready for the sampler
     has_images: bool | None = False  # in training or evaluation; None where the rows are not known yet

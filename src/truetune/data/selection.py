@@ -126,7 +126,18 @@ def summarize(selections: Sequence[Selection]) -> DataSummary:
         streamed=selections[0].part.reader is not None,
         images=total_of_rows("images"),
         held_out=sum(len(selection.examples) - len(selection) for selection in selections),
+        labels=dict(label_counts(selections).most_common()),
     )
+
+
+def label_counts(selections: Sequence[Selection]) -> Counter[str]:
+    """Count the examples of each label."""
+    counts: Counter[str] = Counter()
+    for selection in selections:
+        labels = selection.part.store.facts["labels"]
+        if labels:
+            counts.update(dict(zip(labels, np.bincount(selection.column("label")).tolist(), strict=False)))
+    return +counts
 
 
 def _commonest_shapes(stores: list[TokenStore]) -> str:

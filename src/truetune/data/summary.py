@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from truetune.data.wording import count_rows
+from truetune.data.wording import count_rows, listed
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class DataSummary:
     held_out: int = 0  # examples that `eval_fraction` took; their tokens are not counted here
     streamed: bool = False  # the counts are of a stream's first rows
     images: int = 0
+    labels: dict[str, int] = field(default_factory=dict)  # each one's examples, the commonest first
 
     def lines(self) -> list[tuple[str, str]]:
         """Return the summary as the rows of a table."""
@@ -33,6 +34,9 @@ class DataSummary:
         else:
             tokens += f", longest {self.longest:,}"
         lines += [("rows", self._rows()), ("tokens", tokens)]
+        if self.labels:
+            counts = [f"{' '.join(label.split()):.40} ({count:,})" for label, count in self.labels.items()]
+            lines.append(("labels", listed(counts)))
         if self.images:
             lines.append(("images", f"{self.images:,}"))
         if self.typed_special:

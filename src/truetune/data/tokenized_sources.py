@@ -16,8 +16,8 @@ from truetune.data.repeats import REPEATED, drop_repeats
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.columns import default_objective, label_guess
 from truetune.data.schemas.images import images_of
-from truetune.data.schemas.rows import Document, Kind, kind_of
-from truetune.data.sources.opening import Opened
+from truetune.data.schemas.rows import WITH_LABELS, Document, Kind, kind_of
+from truetune.data.sources.opening import Opened, first_rows
 from truetune.errors import InputError
 from truetune.notices import notice, send
 from truetune.objectives import objective_class, objectives_for
@@ -58,8 +58,13 @@ def load(encoder: RowEncoder) -> Loaded:
     weights_of(config.data)  # refuses before any tokenizing
     train = [encoder.open(source) for source in config.data]
     sources = train + [encoder.open(source, evaluation=True) for source in config.eval_data]
+    given = config.objective
+    if not given and all(_has_labels(encoder, opened) for opened in train):
+        given = _objective_for_labels(train[0])
+        sources = [_read_as(encoder, opened, given) for opened in sources]
+        train = sources[: len(train)]
     has_chats = _settle_template(encoder, sources)
-    objective = _settle_objective(encoder, train, sources)
+    objective = _settle_objective(encoder, given, train, sources)
     _check_settings(config, has_chats)
     date = encoder.printed_date if has_chats else None
     prompting = [tokenizer_digest(encoder.tokenizer), dict(encoder.prompting.variables), date]
@@ -75,6 +80,26 @@ def load(encoder: RowEncoder) -> Loaded:
     if config.deduplicate:
         drop_repeats([part.store for part in parts[: len(train)]])
     return Loaded(objective, parts[: len(train)], parts[len(train) :], date)
+
+
+def _has_labels(encoder: RowEncoder, opened: Opened) -> bool:
+    has_label = any(isinstance(row, Document) and row.has_label for row in opened.sample)
+    return has_label and not _holds_chats(encoder, opened)
+
+
+def _objective_for_labels(opened: Opened) -> str:
+    objective = objectives_for(WITH_LABELS)[0]
+    notice(
+        "objective_guessed",
+        f"{opened.source.path} has a text and a label in its rows, so the objective is {objective}.",
+        remedy=f"To learn the text alone, set `objective={objectives_for('text')[0]}`.",
+    )
+    return objective
+
+
+def _read_as(encoder: RowEncoder, opened: Opened, objective: str) -> Opened:
+    finder = encoder.finder(opened.source, objective)
+    return first_rows(opened.source, opened.files, finder, encoder.config.skips_bad_rows)
 
 
 def _settle_template(encoder: RowEncoder, sources: list[Opened]) -> bool:
@@ -129,9 +154,8 @@ def _task(encoder: RowEncoder, opened: Opened, objective: str, has_chats: bool) 
     return TokenizeTask(encoder, opened.files, encoder.finder(opened.source, objective), kind, options)
 
 
-def _settle_objective(encoder: RowEncoder, train: list[Opened], sources: list[Opened]) -> str:
+def _settle_objective(encoder: RowEncoder, given: str | None, train: list[Opened], sources: list[Opened]) -> str:
     """Return the objective that was given, or that the first source calls for. Every source must fit it."""
-    given = encoder.config.objective
     objective = given or default_objective(sources[0].first)
     guessed_text = not given and objective_class(objective).continues_text
     if guessed_text and any(_holds_chats(encoder, opened) for opened in train):
@@ -155,6 +179,8 @@ def _check_fits(opened: Opened, objective: str, chosen_by: str | None) -> None:
         remedy = "Change `objective`, or choose other `columns`."
         if traits.continues_text:
             remedy = "To train on every token of a chat, set `train_on=all`."
+        if traits.has_labels and kind == "text":
+            remedy = "Name the column of its labels with `columns=label=NAME`, or change `objective`."
         raise InputError(
             f"{name} holds {kind}, so it cannot train objective {objective}{why}. "
             f"Its shape is {opened.shape}, which trains {' or '.join(objectives_for(kind))}.",

@@ -81,6 +81,7 @@ class SavedSpec:
         prompt_formats: What made its prompts from the columns of its rows.
         stop_token_ids: The tokens that end a turn.
         is_chat: False for a model that was last trained on plain text.
+        labels: The answers that it was trained to choose among.
         precision: What it was trained in.
         quantization: How an adapter's base was rounded.
         config_changes: The values that were set in the config of an adapter's base.
@@ -91,6 +92,7 @@ class SavedSpec:
     prompt_formats: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     is_chat: bool = True
+    labels: tuple[str, ...] = ()
     precision: Precision | None = None
     quantization: Quantization | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)

@@ -111,6 +111,7 @@ class ModelSpec(ModelFiles):
             prompt_formats=self.prompt_formats,
             stop_token_ids=self.prompting.stop_token_ids,
             is_chat=self.prompting.is_chat,
+            labels=self.prompting.labels,
             precision=self.precision,
             quantization=None if whole else self.quantization,
             config_changes={} if whole else self.config_changes,

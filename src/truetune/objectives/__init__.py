@@ -12,6 +12,7 @@ from truetune.objectives.objective import Objective
 _REGISTERED: tuple[type[Objective], ...] = (
     likelihood.Pretrain,
     likelihood.SFT,
+    likelihood.Classify,
     dpo.DPO,
     ipo.IPO,
     simpo.SimPO,

@@ -1,4 +1,4 @@
-"""Pre-training and supervised fine-tuning."""
+"""Pre-training, supervised fine-tuning, and classification by fine-tuning."""
 
 import math
 from dataclasses import dataclass
@@ -80,4 +80,16 @@ class SFT(_Likelihood):
     rows = ("chats", "preference pairs", "labelled answers", "tokens", "text")
     default_for = ("chats",)
     chosen_only = True
+    learning_rates = (2e-5, 2e-4)
+
+
+class Classify(_Likelihood):
+    """Cross-entropy on a label, written as an answer. So the result is an ordinary chat model."""
+
+    name = "classify"
+    title = "fine-tuning to classify"
+    lesson = "The model will learn to answer each text with its label."
+    rows = ("texts with labels",)
+    default_for = ("texts with labels",)
+    has_labels = True
     learning_rates = (2e-5, 2e-4)

@@ -233,7 +233,7 @@ def open_run(
 
     setup = RunSetup(
         config,
-        as_trained(spec, config, data.stop_token_ids),
+        as_trained(spec.prompted(labels=data.labels or spec.prompting.labels), config, data.stop_token_ids),
         data,
         plan,
         task=task,

@@ -8,6 +8,7 @@ from typing import cast
 
 from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
+from truetune.evaluation.labels import LabelEvaluator
 from truetune.evaluation.metrics import HeldOutSet, LossEvaluator
 from truetune.evaluation.rewards import evaluate_rewards
 from truetune.evaluation.scores import Evaluation, Evaluator
@@ -75,6 +76,9 @@ class Run:
         evaluators: list[Evaluator] = []
         if sets:
             evaluators.append(LossEvaluator(self.trainer, objective, name, sets))
+        if sets and self.setup.data.labels:
+            encoder = self.trainer.sampler.encoder
+            evaluators.append(LabelEvaluator(self.trainer, encoder, name, sets, not self.setup.config.trains))
         if self._episodes and name == "eval":
             evaluators.append(partial(evaluate_rewards, self._episodes, objective, self.setup.eval_plan))
         return evaluators

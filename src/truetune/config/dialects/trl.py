@@ -86,6 +86,8 @@ def _data(translation: Translation) -> None:
     field = translation.get("dataset_text_field", "text")
     if field != "text":
         translation.set("columns", {"text": field})
+    elif "dataset_text_field" in translation.given:  # TRL reads no label beside it, and still reads chats
+        translation.set("columns", {"label": ""})
     translation.packs = boolean(translation, translation.get("packing", False))
 
 

@@ -22,7 +22,7 @@ from truetune.data.schemas.rows import BadRow, Reason
 from truetune.data.sources.formats.readers import DataFile
 from truetune.errors import check_version
 
-VERSION = 7
+VERSION = 8
 KEPT = Reason("")
 MALFORMED = Reason("malformed")
 SkippedRow = dict[str, Any]  # a line of skipped.jsonl: file, line and cause
@@ -44,7 +44,8 @@ class RowRecord(NamedTuple):
     longest: int = 0
     truncated: bool = False
     typed_special: bool = False
-    desirable: int = -1  # -1: no label
+    desirable: int = -1  # -1: it is not said
+    label: int = -1  # an index into the store's labels, if it has one
     digest: int = 0
     prompt_digest: int = 0
     columns_digest: int = 0
@@ -63,7 +64,7 @@ class PathRecord(NamedTuple):
     columns_start: int
 
 
-_NARROW = {"file": "<i4", "reason": "<i4", "paths": "<i4", "images": "<i4", "schema": "<i4"}
+_NARROW = {"file": "<i4", "reason": "<i4", "paths": "<i4", "images": "<i4", "label": "<i4", "schema": "<i4"}
 _NARROW |= {"truncated": "?", "typed_special": "?", "desirable": "i1", "branch": "i1"}
 _NARROW |= dict.fromkeys(("digest", "prompt_digest", "columns_digest"), "<u8")
 _ROW = np.dtype([(name, _NARROW.get(name, "<i8")) for name in RowRecord._fields])
@@ -86,6 +87,7 @@ class Facts(TypedDict):
     stops: list[int]
     system_texts: list[str]  # two at most, which tells whether the chats share one
     markers: list[int]
+    labels: list[str]
 
 
 class DroppedRows(NamedTuple):
@@ -117,6 +119,7 @@ class Block:
     schemas: list[Schema] = field(default_factory=list)  # of each path
     column_digests: list[int] = field(default_factory=list)  # of each path that has columns
     reasons: list[Reason] = field(default_factory=list)  # of each row
+    labels: dict[int, str] = field(default_factory=dict)  # by the place of each row that has one
     skipped: list[tuple[int, int, str]] = field(default_factory=list)
     skipped_remedy: str = ""
     shapes: Counter[str] = field(default_factory=Counter)
@@ -155,6 +158,8 @@ class Block:
             images_start=images_start,
             images_end=len(self.images),
         )
+        if tree.label is not None:
+            self.labels[len(self.rows)] = tree.label
         self.rows.append(record)
         self.reasons.append(KEPT)
         self.stops |= rendered.stops
@@ -216,6 +221,7 @@ class _Writer:
         self._totals = Block(dtype)
         self._reasons = {KEPT: 0}
         self._schemas: dict[Schema, int] = {}
+        self._labels: dict[str, int] = {}
         self._fingerprint = hashlib.sha256()
         self._columns_fingerprint = hashlib.sha256()
 
@@ -223,6 +229,8 @@ class _Writer:
         files = self._files
         rows = np.array(block.rows, dtype=_ROW)
         rows["reason"] = [self._reasons.setdefault(reason, len(self._reasons)) for reason in block.reasons]
+        for place, label in block.labels.items():
+            rows["label"][place] = self._labels.setdefault(label, len(self._labels))
         rows["first_path"] += files["paths"].tell() // _PATH.itemsize
         rows["images_start"] += files["images"].tell()
         rows["images_end"] += files["images"].tell()
@@ -254,6 +262,7 @@ class _Writer:
             stops=sorted(totals.stops),
             system_texts=sorted(totals.system_texts),
             markers=sorted(self._seen_markers),
+            labels=list(self._labels),
         )
 
     def _count(self, block: Block) -> None:
@@ -311,7 +320,9 @@ class TokenStore:
         row = self.rows[self.kept[index]]
         records = self.paths[row["first_path"] :][: row["paths"]].tolist()
         paths = tuple(self._path(PathRecord(*record)) for record in records)
-        tree = Tree(paths, None if row["desirable"] < 0 else bool(row["desirable"]))
+        desirable = None if row["desirable"] < 0 else bool(row["desirable"])
+        label = None if row["label"] < 0 else self.facts["labels"][row["label"]]
+        tree = Tree(paths, desirable, label=label)
         return unpack_images(tree, self._images[row["images_start"] : row["images_end"]])
 
     def _path(self, record: PathRecord) -> TokenPath:

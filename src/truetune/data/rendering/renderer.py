@@ -150,7 +150,7 @@ class Renderer:
 
     def _labelled_chat(self, chat: Chat, made: Rendered) -> Tree:
         if not self.options.chosen_only:
-            return Tree(self._chat(chat, CHOSEN, made), chat.desirable)
+            return Tree(self._chat(chat, CHOSEN, made), chat.desirable, label=chat.label)
         if chat.desirable is False:
             raise Dropped("labelled undesirable, which SFT does not train on")
         return Tree(self._chat(chat, CHOSEN, made))

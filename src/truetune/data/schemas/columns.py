@@ -11,8 +11,19 @@ from truetune.data.schemas.images import COLUMNS, RowImages, images_of
 from truetune.data.schemas.messages import opens_with_system, read_messages, said
 from truetune.data.schemas.prompt_format import PromptFormat
 from truetune.data.schemas.remarks import COLUMN, ROWS, Remark, note, unused
-from truetune.data.schemas.rows import BadRow, Chat, Pair, Row, Tokens, describe, kind_of, tidy
-from truetune.data.schemas.shapes import ANSWERS, PARTS, PROMPTS, SHAPES, TEXT, Shape, token_columns
+from truetune.data.schemas.rows import BadRow, Chat, Document, Pair, Row, Tokens, describe, kind_of, tidy
+from truetune.data.schemas.shapes import (
+    ANSWERS,
+    LABEL_SHAPES,
+    PARTS,
+    PROMPTS,
+    SHAPES,
+    TEXT,
+    Shape,
+    is_label,
+    token_columns,
+    with_answer_as_label,
+)
 from truetune.data.wording import listed_columns
 from truetune.errors import InputError
 from truetune.objectives import objective_class, objectives_for
@@ -61,6 +72,7 @@ class Fit:
     columns: dict[str, str]  # the column that plays each part
     description: str
     unused: tuple[str, ...]
+    label_column: str | None = None  # that would make plain text a text with a label
 
     @property
     def needed(self) -> list[str]:
@@ -85,6 +97,8 @@ class ShapeFinder:
         _check_parts(self._mapped)
         self._prefers = objective_class(objective).prefers
         self._reads_margin = objective_class(objective).classifier
+        self._reads_labels = objective_class(objective).has_labels
+        self._is_undecided = objective is None
         self._system_prompt = system_prompt
         self._drops_system = bool(drop_system_message)
         self._takes_images = takes_images or self._image_columns != COLUMNS
@@ -94,6 +108,7 @@ class ShapeFinder:
             self._image_columns,
             self._prefers,
             self._reads_margin,
+            self._reads_labels,
             prompt_format or None,
             system_prompt or None,
             self._drops_system,
@@ -152,6 +167,10 @@ class ShapeFinder:
         except BadRow as error:  # a reader knows the parts, and the user knows the columns
             text = _QUOTED_PART.sub(lambda part: fit.columns.get(part[0], part[0]), str(error))
             raise BadRow(text, error.remedy) from None
+        if isinstance(row, Chat) and self._reads_labels:
+            row = with_answer_as_label(row)
+        if isinstance(row, Document) and fit.label_column:
+            row = replace(row, has_label=is_label(value[fit.label_column]))
         if isinstance(row, Chat) and row.column_reasoning and self.names("reasoning"):
             row = replace(row, column_reasoning=False)
         others = [name for name in fit.unused if value[name] not in (None, "")]
@@ -228,6 +247,8 @@ class ShapeFinder:
             _add_other_names(parts, _INITIALS if has_initials else _PLURAL_PROMPTS)
         if not has_any(ANSWERS | {"text", "messages", "chosen", "rejected"}):
             _add_other_names(parts, _PLURAL_ANSWERS)
+        if self._reads_labels and "label_text" in parts:  # many sets have it beside their classes' numbers
+            parts["label"] = parts["label_text"]
         if self._format and "solution" in parts and not parts.keys() & {"completion", "response", "answer", "output"}:
             parts["completion"] = parts["solution"]
         parts = {part: name for part, name in parts.items() if part not in self._mapped}
@@ -254,13 +275,19 @@ class ShapeFinder:
         if not self._reads_margin:
             parts.pop("margin", None)
         named = set(self._named_parts)
-        shapes = [shape for shape in SHAPES if {*shape.needs} <= {*parts} and named <= shape.uses]
-        shapes = [shape for shape in shapes if {*shape.needs} <= named] or shapes
+        if self._is_undecided and named <= {"text", "label"} and "label" in named and "text" in parts:
+            return [replace(_fit(TEXT, parts, names), label_column=parts["label"])]
+        candidates = (*SHAPES, *LABEL_SHAPES) if self._reads_labels else SHAPES
+        shapes = [shape for shape in candidates if {*shape.needs} <= {*parts} and named <= shape.uses]
+        if not (self._reads_labels and named == {"text"}):
+            shapes = [shape for shape in shapes if {*shape.needs} <= named] or shapes
         if self._prefers:
             wants_text = self._prefers == "text"
             shapes = [shape for shape in shapes if (shape is TEXT) == wants_text or shape.rank] or shapes
         top_rank = max((shape.rank for shape in shapes), default=0)
         fits = [_fit(shape, parts, names) for shape in shapes if shape.rank == top_rank]
+        if not named:  # to name the text alone is to ask for text
+            fits = [replace(fit, label_column=parts.get("label")) for fit in fits]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
 
 
@@ -323,7 +350,7 @@ def _with_token_columns(
 
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
     columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
-    title = "labelled answers" if "label" in columns else shape.title
+    title = "labelled answers" if "label" in columns and "label" in shape.may_use else shape.title
     others = tuple(name for name in names if name not in columns.values())
     return Fit(shape, columns, _described(title, columns, names), others)
 

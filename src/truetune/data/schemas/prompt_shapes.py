@@ -11,7 +11,7 @@ from truetune.data.schemas.images import RowImages
 from truetune.data.schemas.messages import read_messages, said
 from truetune.data.schemas.remarks import note
 from truetune.data.schemas.rows import BadRow, Chat, ClassIndex, Document, Pair, Tokens, WrittenFloat
-from truetune.data.schemas.shapes import SHAPES, Shape
+from truetune.data.schemas.shapes import LABEL_SHAPES, SHAPES, Shape, is_label, label_text
 from truetune.data.wording import listed_columns
 
 _STAND_IN_ANSWER = "Answer"
@@ -58,11 +58,15 @@ class PromptFinder(ShapeFinder):
             text = f"it has no prompt among its columns: {listed_columns(list(value))}"
             raise BadRow(text, "Name one with `columns=prompt=NAME`.")
         shapes = [shape for shape in SHAPES if shape.needs[0] == part and len(shape.needs) < 3]
+        if self._reads_labels and part == "text":
+            shapes = [shape for shape in LABEL_SHAPES if shape.needs[0] == part]
         question, answer = _read(max(shapes, key=lambda shape: len(shape.needs)), row, optional)
         if optional and is_blank(question):
             note("there is no prompt, so the environment's reset must return one")
         if isinstance(question, Chat):
             question = self._chat_with_system(question)
+        if self._reads_labels and is_label(row.get("label")):
+            return question, _reference(label_text(row["label"]))
         answer_parts = [shape.needs[1] for shape in shapes if len(shape.needs) == 2]
         return question, self._find_reference(row, answer, answer_parts)
 

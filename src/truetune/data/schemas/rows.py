@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]  # as chat templates take it: role, content, and maybe tool calls or reasoning
-Kind = Literal["chats", "preference pairs", "labelled answers", "text", "tokens"]
+Kind = Literal["chats", "preference pairs", "labelled answers", "texts with labels", "text", "tokens"]
+WITH_LABELS: Kind = "texts with labels"
 
 _JSON_TYPES = {str: "a string", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
@@ -66,6 +67,7 @@ class Chat:
     column_reasoning: bool = False  # the last answer's reasoning is from a column that the user did not name
     images: tuple[str | bytes, ...] = ()  # a path or the contents, for each `images.MARK` in the messages
     finished: bool = True  # False: the last answer was cut short, so its turn does not end
+    label: str | None = None  # the last answer, where that is one of a set
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Document:
     """Plain text, with no template."""
 
     text: str
+    has_label: bool = field(default=False, compare=False)  # its row could be read as a text with a label
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ def tidy(name: object) -> str:
 def kind_of(row: Row) -> Kind:
     """Return the row's kind, by which an objective is chosen."""
     if isinstance(row, Chat):
+        if row.label is not None:
+            return WITH_LABELS
         if row.desirable is None:
             return "chats"
         return "labelled answers"

@@ -210,6 +210,39 @@ def _read_instruction(shape: Shape, row: Columns) -> Row:
     return _labelled(row, chat, len(chat.messages) - len(answer))
 
 
+def is_label(value: object) -> bool:
+    """Return whether a cell can name a class. A fraction is a score."""
+    return isinstance(value, str | int) or (isinstance(value, float) and value.is_integer())
+
+
+def label_text(value: object) -> str:
+    """Return a label as it is trained: a class by its name, and a truth value as JSON spells it."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if not is_label(value):
+        raise BadRow(f"`label` is {value!r:.40}, and a label is one text or whole number")
+    return as_written(value).strip()
+
+
+def _read_label(shape: Shape, row: Columns) -> Row:
+    prompt = _prompt(shape, row)
+    if prompt and prompt[-1]["role"] == "assistant":
+        raise BadRow(f"its `{shape.needs[0]}` ends with the assistant's message, so `label` cannot answer it")
+    return _chat(row, prompt, [said("assistant", label_text(row["label"]))])
+
+
+def with_answer_as_label(chat: Chat) -> Chat:
+    """Take a chat's last answer for its label. All before that is context."""
+    last = chat.messages[-1] if chat.messages else said("user", "")
+    if last["role"] != "assistant":
+        raise BadRow("it has no label", "Name its column with `columns=label=NAME`.")
+    if last.keys() & {"tool_calls", "reasoning_content"}:
+        raise BadRow("its answer has reasoning or tool calls, so it is no label", "Set `objective=sft`.")
+    label = last["content"].strip()
+    messages = [*chat.messages[:-1], last | {"content": label}]
+    return replace(chat, messages=messages, start=len(messages) - 1, whole=False, desirable=None, label=label)
+
+
 def _read_pair(shape: Shape, row: Columns) -> Row:
     sides = [_side(row, part, "assistant") for part in ("chosen", "rejected")]
     prompt = _prompt(shape, row) if len(shape.needs) == 3 else []
@@ -343,5 +376,10 @@ SHAPES = (
     Shape(
         "tokens", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _read_tokens, 3
     ),
+)
+# Only an objective with labels reads these. To any other, a `label` says whether an answer is desirable.
+LABEL_SHAPES = tuple(
+    Shape("texts with labels", (part, "label"), _context_of(part) if part in PROMPTS else _AROUND, _read_label, 1)
+    for part in ("text", *PROMPTS)
 )
 PARTS = sorted({part for shape in SHAPES for part in shape.uses})

@@ -113,6 +113,7 @@ def _prompting(config: RunConfig, tokenizer: PreTrainedTokenizerBase, saved: Sav
         date=data.template_date,
         stop_token_ids=saved.stop_token_ids,
         is_chat=is_chat,
+        labels=() if config.trains else saved.labels,
     )
 
 
