@@ -176,7 +176,7 @@ class SettingKeywords(TypedDict, total=False):
     """The 4-bit code."""
     bnb_4bit_use_double_quant: bool | None
     """Quantise the 4-bit scales too."""
-    objective: Literal["pretrain", "sft", "dpo", "ipo", "simpo", "orpo", "kto", "grpo", "reward", "distill"] | None
+    objective: Literal["pretrain", "sft", "classify", "dpo", "ipo", "simpo", "orpo", "kto", "grpo", "reward", "distill"] | None
     """What is learned."""
     router_aux_loss_coef: float | None
     """Weight of the experts' balance loss."""
@@ -233,12 +233,16 @@ class SettingKeywords(TypedDict, total=False):
     lmbda: float | None
     """Distillation: the share of answers that the student samples."""
     reward_funcs: Function | Sequence[Function] | None
-    """What scores an answer: `FILE.py:NAME`, `MODULE:NAME`, or the built-in `exact_match`, `math`, `json`,
-    `regex:PATTERN`."""
+    """What scores an answer: `FILE.py:NAME`, `MODULE:NAME`, `judge:RUBRIC_FILE`, an OpenAI grader's `.json`, or the
+    built-in `exact_match`, `math`, `json`, `regex:PATTERN`."""
     reward_weights: Sequence[float] | str | None
     """The weight of each of `reward_funcs`."""
     reward_timeout: float | None
     """Seconds that a reward function has for a batch."""
+    judge_model: str | None
+    """The judge: a model to load, or its name at `judge_base_url`."""
+    judge_base_url: str | None
+    """The judge's OpenAI-compatible endpoint. A key goes in `JUDGE_API_KEY`."""
     tools: Function | Sequence[Function] | None
     """Functions that the model can call, as `FILE.py:NAME` or `MODULE:NAME`."""
     environment_factory: Function | Sequence[Function] | None
