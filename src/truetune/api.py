@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from truetune import console
+from truetune import console, storage
 from truetune.config import FIELDS, RunConfig
 from truetune.config.build import Base
 from truetune.config.dialects.spelling import canonical
@@ -76,6 +76,7 @@ def train(
 
         hub.check_access(output)
         is_main = run_training(config, Hooks(own_loss, callbacks, loaded, notices))
+        storage.fetch(folder, weights=is_main)  # the main worker may have been on another machine
         result = TrainResult.read(RunFolder(folder))
         if output.push_to_hub and is_main:
             return replace(result, hub_url=hub.push(folder, str(output.hub_model_id), output.hub_private_repo))
@@ -164,7 +165,7 @@ def inspect(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Inspe
         >>> found = truetune.inspect(model="Qwen/Qwen3-0.6B", data="chats.jsonl")
         >>> print(found.objective, found.problems())
     """
-    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=True))
+    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=True), weights=False)
     config.need("model", "data")
     with console.quiet_libraries(), recorded_notices():
         from truetune.runs.data_setup import inspect_run
@@ -188,7 +189,7 @@ def plan(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Plan":
         >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="h100")
         >>> print(plan.fits, *plan.advice)
     """
-    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=True))
+    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=True), weights=False)
     config.need("model", "data")
     with console.quiet_libraries(), recorded_notices():
         from truetune.planning.planner import make_plan
@@ -211,7 +212,7 @@ def tokenize(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Toke
     Examples:
         >>> truetune.tokenize(tokenizer="gpt2", data="corpus/*.jsonl", output_prefix="corpus/tokens")
     """
-    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=False))
+    config, _ = read_given(file, reuse.untrusted(file, settings, loads_rewards=False), weights=False)
     config.need("data", "output_prefix")
     if not config.model.model:
         config.need("tokenizer")

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Protocol
 
-from truetune import notices
+from truetune import notices, urls
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_PROGRESS_SECONDS = 10.0
@@ -35,13 +35,13 @@ def mute(muted: bool = True) -> None:
 def say(text: str) -> None:
     """Print a line of progress, to stderr."""
     if not _muted:
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(urls.with_urls(text)), file=sys.stderr, flush=True)
 
 
 def result(text: str) -> None:
     """Print a command's result, to stdout."""
     if not _muted:
-        print(printable(text), flush=True)
+        print(printable(urls.with_urls(text)), flush=True)
 
 
 class _TerminalHandler(logging.Handler):

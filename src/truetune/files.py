@@ -50,11 +50,11 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def flush_to_disk(path: Path) -> None:
+def flush_to_disk(path: Path, with_contents: bool = True) -> None:
     """Make a file, or a folder and all in it, survive a power cut."""
     if os.name != "posix":
         return
-    inside = list(path.rglob("*")) if path.is_dir() else []
+    inside = list(path.rglob("*")) if with_contents and path.is_dir() else []
     for entry in [*inside, path]:
         descriptor = os.open(entry, os.O_RDONLY)
         try:

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
+from truetune.urls import with_urls
+
 LOGGER = logging.getLogger("truetune")
 
 # Takes a setting's name, and the value that is advised, if one is.
@@ -98,6 +100,8 @@ class Notice:
     remedy: str = ""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "text", with_urls(self.text))
+        object.__setattr__(self, "remedy", with_urls(self.remedy))
         object.__setattr__(self, "settings", tuple(dict.fromkeys([*self.settings, *self.remedy_settings])))
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetune.config.paths import with_urls
 from truetune.runs.folder import RunFolder, best_metric_of, saved_evaluation
 from truetune.settings import Settings
 
@@ -13,7 +14,7 @@ class TrainResult:
     """A finished run.
 
     Attributes:
-        output_dir: The run's folder, which holds the model or the adapter.
+        output_dir: The run's folder, which holds the model or the adapter. For a URL, its local copy.
         steps: The number of steps that were trained.
         loss: The last step's loss, or None if the run only evaluated.
         eval: The evaluation of the saved model, or None if there was no data to evaluate on.
@@ -48,5 +49,5 @@ class TrainResult:
             loss=last["loss"],
             eval=saved_evaluation(metrics, best_metric_of(config)),
             metrics=metrics,
-            settings=Settings.from_config(config),
+            settings=Settings.from_config(with_urls(config)),
         )

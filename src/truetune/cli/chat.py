@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune import console
 from truetune.cli.options import Parser
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import refuse_other_urls
 from truetune.errors import InputError
 from truetune.notices import notice
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
-    refuse_urls(model=options.model)
+    refuse_other_urls(model=options.model)
     from transformers import set_seed
 
     from truetune.chat import Chat

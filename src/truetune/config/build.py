@@ -16,7 +16,7 @@ from truetune.config.dialects.spelling import canonical, is_setting, plain_key
 from truetune.config.dialects.translation import Dialect, Translation
 from truetune.config.groups.objective import DECLARED, ObjectiveSettings
 from truetune.config.groups.part import Part
-from truetune.config.paths import refuse_urls, urls_in
+from truetune.config.paths import settings_file, urls_in
 from truetune.config.run_config import RunConfig, plain_value
 from truetune.config.values import convert, validate
 from truetune.config.yaml_file import read_yaml
@@ -176,13 +176,14 @@ def dump_config(config: RunConfig, only_changed: bool = False) -> str:
 
 
 def _read_file(file: str | Path) -> dict[str, Any]:
-    refuse_urls(config=file)
+    file = settings_file(file)
     values = read_yaml(file)
     version = str(values.get("format_version", FORMAT_VERSION))
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)
     if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
         folder = Path(file).parent  # the run may have been moved
-        values = _with_inputs_in(values, Path(str(values.get("output_dir")), INPUTS), folder.absolute() / INPUTS)
+        before = Path(str(values.get("output_dir")), INPUTS)
+        values = _with_inputs_in(values, before, folder.absolute() / INPUTS)
         values["output_dir"] = str(folder)
     return values
 

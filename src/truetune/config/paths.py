@@ -1,11 +1,12 @@
-"""Settings and arguments that name files: URLs are refused, and paths are made absolute."""
+"""Settings and arguments that name files: which may be URLs, and paths made absolute."""
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from truetune import storage, urls
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.run_config import FIELDS, RunConfig
 from truetune.errors import InputError
@@ -13,22 +14,66 @@ from truetune.notices import Notice
 
 BUILT_IN_TEMPLATES = ("chatml", "plain", "raw")
 DATA_SETTINGS = ("data", "eval_data")
-# One slash is enough, since `Path` drops the second. A scheme has two letters or more, unlike a Windows drive.
-_URL = re.compile(r"\s*(\w+::)*[a-z][a-z0-9+.-]+:[/\\]", re.IGNORECASE)
-_SECRETS = re.compile(r"(?<=/)[^/]*@|\?.*", re.DOTALL)  # a URL's password, or its signature
 _HUB_DATA = "hf://"
+_LOCAL_ONLY = ("output_file", "output_prefix", *CODE_SETTINGS)
 
 
 def refuse_urls(**paths: str | os.PathLike[str] | None) -> None:
     """Raise `InputError` if one of these arguments, which take local paths, is a URL."""
     for name, path in paths.items():
-        if path is not None and _URL.match(str(path)):
+        if path is not None and urls.looks_like_url(path):
             raise InputError.from_notice(_is_a_url(name, str(path)))
 
 
-def urls_in(config: RunConfig) -> list[Notice]:
-    """Return a notice for each URL that stands where a local path or a Hub id belongs."""
-    return [_is_a_url(name, path) for name, path in _paths(config) if _URL.match(path)]
+def refuse_other_urls(**paths: str | os.PathLike[str] | None) -> None:
+    """Raise `InputError` if one of these arguments is a URL, and not one of object storage."""
+    for name, path in paths.items():
+        if path is not None and urls.looks_like_url(path) and urls.why_not_storage(path):
+            raise InputError.from_notice(_is_a_url(name, str(path)))
+
+
+def settings_file(name: str | Path) -> str | Path:
+    """Fetch a settings file that is named by a URL. A run's URL stands for its run.yaml."""
+    refuse_other_urls(config=name)
+    if not urls.looks_like_url(name):
+        return name
+    path = Path(urls.as_local(name))
+    own = Path(storage.fetch(path / "run.yaml", weights=False))
+    if own.is_file():
+        return own
+    return storage.fetch(path, weights=False)
+
+
+def urls_in(config: RunConfig, takes_storage: bool = True) -> list[Notice]:
+    """Return a notice for each URL that its setting does not take."""
+    found = []
+    for name, path in _paths(config):
+        if urls.looks_like_url(path) and (not takes_storage or name in _LOCAL_ONLY or urls.why_not_storage(path)):
+            found.append(_is_a_url(name, path))
+    return found
+
+
+def with_copies(config: RunConfig) -> RunConfig:
+    """Name the local copy in place of each storage URL. Nothing is fetched."""
+    return _with_each_path(config, urls.as_local)
+
+
+def with_urls(config: RunConfig) -> RunConfig:
+    """Name the URL in place of each local copy, so that the settings hold on any machine."""
+    return _with_each_path(config, urls.as_url)
+
+
+def copies_read(config: RunConfig) -> list[tuple[str, str]]:
+    """Return each local copy that the settings read, with its setting's name."""
+    return [(name, path) for name, path in _paths(config) if name != "output_dir" and urls.is_copy(path)]
+
+
+def _with_each_path(config: RunConfig, change: Callable[[str], str]) -> RunConfig:
+    single = _single_paths(config, "read") | _single_paths(config, "written")
+    paths: dict[str, Any] = {name: change(path) for name, path in single.items()}
+    for name in DATA_SETTINGS:
+        paths[name] = tuple(replace(source, path=change(source.path)) for source in config.value(name))
+    return config.updated(**paths)
 
 
 def _is_a_url(name: str, url: str) -> Notice:
@@ -36,7 +81,10 @@ def _is_a_url(name: str, url: str) -> Notice:
         remedy = "Download the file first, or name a Hub dataset as OWNER/NAME."
     else:
         remedy = "Copy the files to or from there yourself, or mount that storage. On the Hub, a name is OWNER/NAME."
-    return Notice("url_for_path", f"{name}: {_SECRETS.sub('', url):.200} is a URL, not a path.", (name,), remedy)
+    problem = urls.why_not_storage(url) or "is a URL, not a path"
+    if urls.without_secrets(url) != url:
+        remedy = ""
+    return Notice("url_for_path", f"{name}: {urls.without_secrets(url):.200} {problem}.", (name,), remedy)
 
 
 def _paths(config: RunConfig) -> Iterator[tuple[str, str]]:

@@ -9,15 +9,19 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from truetune import files
+from truetune import files, storage, urls
 from truetune.errors import InputError, RunError, first_line
+from truetune.storage import objects
 
 _MOVING = "moving.json"
 
 
 def check_unused(target: Path) -> None:
     """Refuse a folder that holds anything but what a killed export left, and tidy that away."""
+    is_stored = urls.is_copy(target) and bool(objects.listing(target))
     try:
+        if urls.is_copy(target) and not is_stored:
+            storage.fetch(target)  # which clears what the store no longer has
         for scratch in _scratch(target, target.parent), _scratch(target, target):
             if scratch.is_dir():
                 _tidy(scratch, target)
@@ -26,7 +30,7 @@ def check_unused(target: Path) -> None:
             used = any(not entry.name.startswith(files.PARTIAL_PREFIX) for entry in target.iterdir())
     except OSError as error:
         raise InputError(f"Cannot write to {target}: {error.strerror}.") from None
-    if used:
+    if used or is_stored:
         raise InputError(
             f"{target} exists and is not an empty folder. Nothing is overwritten.", remedy="Choose another `to`."
         )
@@ -69,6 +73,7 @@ def new_folder(target: Path) -> Iterator[Path]:
     finally:
         lock.release()
         _tidy(scratch, target)
+    storage.publish(target)
 
 
 def _scratch(target: Path, parent: Path) -> Path:

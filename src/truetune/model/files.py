@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetune import storage
 from truetune.config.yaml_file import read_yaml
 from truetune.errors import InputError, first_line
 from truetune.passed import INPUTS
@@ -55,6 +56,7 @@ def locate(name: str, revision: str | None = None, moved_base: str | None = None
 
     `moved_base` is where an adapter's base is now, if it is not where the adapter says.
     """
+    name = storage.fetch(name, weights=False)
     _check_folder(name)
     adapter_config = _read_adapter_config(name, revision)
     if adapter_config is None:
@@ -65,6 +67,7 @@ def locate(name: str, revision: str | None = None, moved_base: str | None = None
     base = adapter_config.get("base_model_name_or_path")
     if not base:
         raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
+    base = storage.fetch(base, weights=False)
     if Path(base).is_absolute() and not Path(base).exists():
         base = _moved_with(name, base)
     return ModelFiles(

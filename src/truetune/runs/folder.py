@@ -3,23 +3,27 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from truetune import files, passed
+from truetune import files, passed, urls
 from truetune.config import RunConfig, build_config, dump_config
+from truetune.config.paths import with_copies, with_urls
 from truetune.errors import InputError, first_line
 from truetune.notices import notice
 from truetune.objectives import FROZEN_SETTINGS
 from truetune.objectives.objective import BestMetric
 from truetune.runs import migrations
 from truetune.runs.state import RunState
+from truetune.storage import StorageError, lease
+from truetune.storage.waiting import Background
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
@@ -40,11 +44,27 @@ _OUTPUTS = (
 Line = dict[str, Any]  # of one of the run's logs; it has a `step`
 
 
+class RunUploads(Protocol):
+    """What a run that trains into a URL sends its files with. `runs.remote` has it."""
+
+    jobs: Background
+    holder: lease.Holder
+
+    def send(self, names: Iterable[Path]) -> None: ...
+    def send_run(self) -> None: ...
+    def commit(self, step: int) -> None: ...
+    def discard(self, step: int) -> None: ...
+    def set_aside(self, step: int, aside: Path) -> None: ...
+    def free_disk(self, step: int) -> None: ...
+    def watch(self) -> None: ...
+
+
 class RunFolder:
-    """The files of one run. Making one reads and writes nothing."""
+    """The files of one run. Making one reads and writes nothing, and a URL stands for its local copy as it is."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(urls.as_local(path))
+        self.uploads: RunUploads | None = None
 
     def exists(self) -> bool:
         return (self.path / "state.json").is_file() and (self.path / "run.yaml").is_file()
@@ -56,7 +76,7 @@ class RunFolder:
 
     def config(self) -> RunConfig:
         """Read run.yaml, with what the run's release did that it had no setting for."""
-        config = build_config(self.path / "run.yaml")
+        config = with_copies(build_config(self.path / "run.yaml"))
         try:
             state = self.state()
         except InputError:
@@ -71,7 +91,7 @@ class RunFolder:
         for name in ("data", "eval_data"):
             sources = config.value(name)
             paths[name] = tuple(replace(source, path=passed.kept_in(self.path, source.path)) for source in sources)
-        files.write_text(self.path / "run.yaml", dump_config(config.updated(**paths)))
+        files.write_text(self.path / "run.yaml", dump_config(with_urls(config.updated(**paths))))
 
     def state(self) -> RunState:
         file = self.path / "state.json"
@@ -92,7 +112,10 @@ class RunFolder:
         return self.path / _CHECKPOINTS / f"step-{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        return _steps_in(self.path / _CHECKPOINTS)
+        steps = _steps_in(self.path / _CHECKPOINTS)
+        if urls.is_copy(self.path):  # there, a checkpoint is written in its place
+            return [step for step in steps if (self.checkpoint(step) / "progress.json").exists()]
+        return steps
 
     @cached_property
     def kept_steps(self) -> deque[int]:
@@ -112,7 +135,15 @@ class RunFolder:
     # The lock
 
     def is_active(self) -> bool:
-        """Return whether some process is training into this folder."""
+        """Return whether some process is training into this folder, or into the URL that it stands for."""
+        if self._is_locked():
+            return True
+        if urls.is_copy(self.path):
+            with suppress(StorageError):
+                return lease.is_held_elsewhere(self.path)
+        return False
+
+    def _is_locked(self) -> bool:
         if not (self.path / _LOCK).exists():
             return False
         try:
@@ -124,8 +155,8 @@ class RunFolder:
             return False
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder against other runs. If no run gets to start, leave no trace."""
+    def claimed(self, in_store: AbstractContextManager[object] | None = None) -> Iterator[None]:
+        """Hold the folder against other runs, and then a URL's `in_store`. If no run gets to start, leave no trace."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = FileLock(self.path / _LOCK)
         try:
@@ -138,9 +169,11 @@ class RunFolder:
             text = f"output_dir: cannot write to {self.path}: {error.strerror}."
             raise InputError(text, settings=["output_dir"]) from None
         try:
-            self._refuse_foreign_files()
-            self._remove_leftovers()
-            yield
+            with in_store or nullcontext():
+                if not self.exists():
+                    self.refuse_foreign_files(entry.name for entry in self.path.iterdir())
+                self._remove_leftovers()
+                yield
         finally:
             lock.release()
             if not self.exists():
@@ -216,9 +249,11 @@ class RunFolder:
             return "Remove it: the trained model is there, and can be used without it."
         return "Restore it from a backup, or start again with another output_dir."
 
-    def _refuse_foreign_files(self) -> None:
-        found = [path.name for pattern in _OUTPUTS for path in self.path.glob(pattern)]
-        if found and not self.exists():
+    def refuse_foreign_files(self, names: Iterable[str]) -> None:
+        """Refuse to start a run where it would overwrite one of these files."""
+        names = sorted(names)
+        found = [name for pattern in _OUTPUTS for name in names if fnmatch(name, pattern)]
+        if found:
             raise InputError(
                 f"{self.path} holds {found[0]}, which this run would overwrite, and is not a run that can be resumed.",
                 remedy="Choose another `output_dir`.",

@@ -6,25 +6,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from truetune import storage
 from truetune.config import RunConfig, build_config
 from truetune.config.build import Base
 from truetune.config.defaults import default_output_dir
 from truetune.config.dialects.spelling import canonical
-from truetune.config.paths import with_absolute_paths
+from truetune.config.paths import DATA_SETTINGS, copies_read, with_absolute_paths, with_copies
 from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs.checkpoint_model import as_model
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder, is_checkpoint
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 def read_given(
-    file: Base, settings: Mapping[str, object], resumes: bool = False
+    file: Base, settings: Mapping[str, object], resumes: bool = False, weights: bool = True
 ) -> tuple[RunConfig, "PreTrainedModel | None"]:
-    """Return the config, and the model if it was passed as an object. `resumes`: the call trains into `output_dir`."""
+    """Return the config, and the model if it was passed as an object.
+
+    Args:
+        file: A YAML file, or settings that are built.
+        settings: What overrides those.
+        resumes: Whether the call trains into `output_dir`.
+        weights: Whether a model at a URL is fetched with its weights.
+    """
     objects = {key: value for key, value in settings.items() if hasattr(value, "save_pretrained")}
     values = {key: value for key, value in settings.items() if key not in objects}
     loaded = {canonical(key): value for key, value in objects.items()}
@@ -32,7 +40,21 @@ def read_given(
         from truetune.runs.models.loaded import with_folders
 
         values = with_folders(values, loaded, resumes)
-    return _with_paths(build_config(file, **values)), loaded.get("model")
+    config = _with_paths(fetched(build_config(file, **values), weights))
+    if resumes:
+        for _, path in copies_read(config):
+            if Path(path).name == CHECKPOINT_MODEL and is_checkpoint(Path(path).parent):
+                storage.publish(path)  # the new run names it, and may resume on any machine
+    return config, loaded.get("model")
+
+
+def fetched(config: RunConfig, weights: bool = True) -> RunConfig:
+    """Name local copies in place of URLs, and bring those that are read up to date. A stream is read in place."""
+    config = with_copies(config)
+    for name, path in copies_read(config):
+        if not (name == "data" and config.data.streaming):
+            storage.fetch(path, weights or name in DATA_SETTINGS)
+    return config
 
 
 def _with_paths(config: RunConfig) -> RunConfig:

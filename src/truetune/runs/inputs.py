@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from truetune import passed
+from truetune import passed, storage, urls
 from truetune.config import RunConfig
 from truetune.errors import InputError
 from truetune.model.files import ModelFiles, locate
@@ -57,7 +57,7 @@ def changed_start(folder: RunFolder, role: str, config: RunConfig | None = None)
     recorded = fingerprints.read_fingerprints(folder.path) or {}
     if role not in recorded:
         return None
-    name = config.value(role)
+    name = storage.fetch(config.value(role), weights=False)
     if Path(name).is_absolute() and not Path(name).exists():
         return f"{name} does not exist"
     revision = config.model.model_revision if role == "model" else None
@@ -111,7 +111,7 @@ def relink(folder: RunFolder, config: RunConfig, model: ModelFiles) -> None:
     model = replace(model, base=passed.kept_in(folder.path, model.base))
     for pattern in ("adapter_config.json", "results/*/adapter_config.json", "checkpoints/*/model/adapter_config.json"):
         for file in folder.path.glob(pattern):
-            named = json.loads(file.read_bytes()).get("base_model_name_or_path")
+            named = urls.as_local(json.loads(file.read_bytes()).get("base_model_name_or_path") or "")
             if named not in (model.base, *map(str, RunFolder(model.base).kept_results())):
                 results.rename_base(file, results.lasting_base(model, folder), model.revision)
 

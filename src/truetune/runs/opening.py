@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truetune import storage
 from truetune.config import RunConfig
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import refuse_other_urls
 from truetune.errors import InputError
 from truetune.runs.checkpoint_model import as_model
 from truetune.runs.folder import RunFolder
@@ -25,7 +26,8 @@ def open_model(
     """Open a model as it was saved. No weights load.
 
     Args:
-        model: A run, a checkpoint, a model's folder, a Hub id, or a model that transformers or peft has loaded.
+        model: A run, a checkpoint, a model's folder, a Hub id, a URL of one, or a model that transformers or peft has
+            loaded.
         trust_remote_code: Let code that comes with the model run. A folder's own files can never allow that.
         moved_base: Where an adapter's base is now, if it has moved.
         revision: The branch, tag or commit of a Hub id.
@@ -45,11 +47,12 @@ def open_model(
 
     settings: dict[str, Any] = {"model": model}
     if isinstance(model, str | Path):
-        refuse_urls(model=model)
+        refuse_other_urls(model=model)
+        settings["model"] = storage.fetch(model)
     else:
         settings = with_folders({}, settings, resumes=False)
     if moved_base:
-        moved_base = as_model(moved_base, trust_remote_code)
+        moved_base = as_model(storage.fetch(moved_base), trust_remote_code)
     name = as_model(os.path.expanduser(settings.pop("model")), trust_remote_code, moved_base)  # noqa: PTH111
     if moved_base:
         moved_base = result_trained_on(moved_base, Path(name))

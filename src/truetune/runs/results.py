@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from truetune import console, files
+from truetune import console, files, urls
 from truetune.errors import InputError
 from truetune.model.files import ModelFiles
 from truetune.model.weights import checksums, fingerprints
@@ -44,6 +44,8 @@ def lasting_base(model: ModelFiles, run: RunFolder | None) -> str:
         return model.base
     if run and _trained_on_another(run.path, origin.path):  # it was extended while the adapter trained
         return result_trained_on(model.base, run.path)
+    if urls.is_copy(origin.path):  # a store has no links, so the earlier result is found once it has been kept
+        return model.base
     with suppress(OSError, InputError):  # the folder may be read-only, or its file system may have no links
         step = origin.state().last_step
         if step is not None:
@@ -68,7 +70,10 @@ def result_trained_on(base: str, adapter: Path) -> str:
 
 def rename_base(adapter_config: Path, base: str, revision: str | None) -> None:
     """Make an adapter_config.json name its base's new place."""
-    values = json.loads(adapter_config.read_bytes()) | {"base_model_name_or_path": base, "revision": revision}
+    values = json.loads(adapter_config.read_bytes()) | {
+        "base_model_name_or_path": urls.as_url(base),
+        "revision": revision,
+    }
     files.write_text(adapter_config, json.dumps(values, indent=2, sort_keys=True))
     checksums.renew_checksum(adapter_config)
     console.say(f"The adapter in {adapter_config.parent} now names {base} as its base.")

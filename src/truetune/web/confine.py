@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from truetune.config import FIELDS, RunConfig, Source, defaults
 from truetune.config.code import BUILT_IN_REWARDS
+from truetune.config.paths import refuse_urls, urls_in
 from truetune.data.images.files import FOLDERS_VARIABLE, only_from
 from truetune.data.rendering.chat_templates import BUILT_IN, is_inline
 from truetune.errors import InputError
@@ -62,6 +63,8 @@ def confine(config: RunConfig, folders: Folders) -> RunConfig:
     """Return the settings with every local path absolute and `output_dir` chosen, or refuse them."""
     config.need("model", "data")
     _check_runs_no_code(config)
+    for problem in urls_in(config, takes_storage=False):  # a visitor would read and write with the server's keys
+        raise InputError(f"{problem.text} Use truetune train for object storage.", settings=problem.settings)
     for name in config.changed(*TREATMENT["part of a path"]):
         _check_word(folders, name, config.value(name))
     paths: dict[str, Any] = {}
@@ -221,6 +224,7 @@ def _file(folders: Folders, what: str, name: str) -> str:
 
 
 def _folder_or_hub_id(folders: Folders, what: str, name: str) -> str:
+    refuse_urls(**{what: name})
     path = folders.readable(what, name, TRACKER_FOLDERS)
     _check_model_config(saved_spec_in(path).config_changes)
     if path.is_file():

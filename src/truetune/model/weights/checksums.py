@@ -13,7 +13,7 @@ from typing import TypedDict
 from filelock import FileLock
 from safetensors import safe_open
 
-from truetune import console, files
+from truetune import console, files, storage
 from truetune.errors import InputError, check_version, first_line
 from truetune.notices import notice
 
@@ -66,7 +66,7 @@ def verify(folder: str | Path) -> None:
 
     People edit configs and templates on purpose, so a change in one of those gets a notice.
     """
-    folder = Path(folder)
+    folder = Path(storage.fetch(folder))
     record = _read_record(folder)
     if record is None:
         return

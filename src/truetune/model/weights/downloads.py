@@ -1,4 +1,4 @@
-"""Where a model's files are. Those on the Hub are downloaded first, with a progress bar."""
+"""Where a model's files are. Those on the Hub or at a URL are downloaded first, with a progress bar."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from tqdm import tqdm
 
-from truetune import console
+from truetune import console, storage
 from truetune.errors import InputError, first_line, server_message
 
 MODEL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -27,6 +27,8 @@ def weight_files(
     name: str, revision: str | None, choices: tuple[str, ...] = MODEL, download: bool = True
 ) -> list[Path]:
     """Return the files that `from_pretrained` reads the weights from: none, if none has a usual name."""
+    if download:
+        name = storage.fetch(name)
     candidates = (_fetch(name, choice, revision, choice, download) for choice in choices)
     first = next(filter(None, candidates), None)
     if first is None:

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from torch import Tensor
 
-from truetune import files
+from truetune import files, urls
 from truetune.core.step import StepBatch
 from truetune.distributed.world import World
 from truetune.errors import check_version
@@ -160,7 +160,8 @@ class ValueStore:
         assert self._folder is not None and shard.values is not None
         file = self._folder / f"{_PREFIX}{self._next_file:06d}.safetensors"
         self._next_file += 1
-        if self._world.is_main:
+        is_read_back = self._bytes_in_memory + shard.values.nbytes > _IN_MEMORY_BYTES
+        if self._world.is_main or (is_read_back and urls.is_copy(file)):  # each machine has a copy of its own
             arrays: dict[str, NDArray[Any]] = {"indices": shard.indices, "ends": shard.ends, "values": shard.values}
             metadata = {
                 "format_version": str(FORMAT_VERSION),

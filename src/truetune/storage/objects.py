@@ -1,0 +1,146 @@
+"""The few calls that are made to a store. Each names its object by the path of the local copy."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from truetune import urls
+from truetune.errors import InputError, RunError, TruetuneError, first_line, require
+from truetune.files import PARTIAL_PREFIX
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3")}
+# These have no folders, and an object appears whole or not at all. To make a "folder" there would make a bucket.
+_FLAT = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss", "tos", "lakefs", "memory"}
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "modify", "modificationTime", "created")
+
+
+class StorageError(RunError):
+    """A store did not do what was asked. It may later."""
+
+
+class Entry(NamedTuple):
+    """What a store says of an object. Its `version` changes with its contents."""
+
+    size: int
+    version: str
+
+
+def filesystem(path: Path) -> "tuple[AbstractFileSystem, str]":
+    """Return the store's client, which takes its address and credentials from the environment, and the object's key."""
+    from fsspec.core import url_to_fs
+
+    url = urls.as_url(path)
+    scheme = _scheme(path)
+    if scheme in _EXTRAS:
+        require(*_EXTRAS[scheme], url)
+    try:
+        client, key = url_to_fs(url, use_listings_cache=False)
+    except ImportError as error:
+        raise InputError(f"{url} needs a package that is missing: {first_line(error)}") from None
+    return client, key
+
+
+def listing(path: Path) -> dict[Path, Entry]:
+    """Return the object at this path, or all those below it."""
+    found = {}
+    with _reached(path) as (client, key), suppress(FileNotFoundError):
+        for name, details in client.find(key, detail=True).items():
+            parts = PurePosixPath(name).relative_to(key).parts
+            if details["type"] != "directory" and not name.endswith("/") and ".." not in parts:
+                found[path.joinpath(*parts)] = _entry(details)
+    return found
+
+
+def entry(path: Path) -> Entry | None:
+    """Describe one object. None if there is none."""
+    with _reached(path) as (client, key), suppress(FileNotFoundError):
+        details = client.info(key)
+        if details["type"] != "directory":
+            return _entry(details)
+    return None
+
+
+def read(path: Path) -> bytes | None:
+    """Return a small object's contents. None if there is no such object."""
+    with _reached(path) as (client, key), suppress(FileNotFoundError):
+        return bytes(client.cat_file(key))
+    return None
+
+
+def create(path: Path, content: bytes) -> bool:
+    """Write a small object, unless there is one. Returns whether it did."""
+    with _reached(path) as (client, key), suppress(FileExistsError):
+        if _scheme(path) not in _FLAT:
+            client.makedirs(str(PurePosixPath(key).parent), exist_ok=True)
+        client.pipe_file(key, content, mode="create")
+        return True
+    return False
+
+
+def write(path: Path, content: bytes) -> None:
+    """Write a small object, whole or not at all."""
+    with _replaced(path) as (client, key):
+        client.pipe_file(key, content)
+
+
+def upload(path: Path) -> None:
+    """Write the local file as its object, whole or not at all."""
+    with _replaced(path) as (client, key):
+        client.put_file(str(path), key)
+
+
+def download(path: Path, target: Path) -> None:
+    """Write an object into the local file `target`."""
+    target.touch()  # a folder that cannot be written is no fault of the store's
+    with _reached(path) as (client, key):
+        client.get_file(key, str(target))
+
+
+def copy(path: Path, target: Path) -> None:
+    """Copy an object within its store."""
+    with _replaced(target) as (client, key):
+        client.cp_file(filesystem(path)[1], key)
+
+
+def delete(path: Path) -> None:
+    """Remove an object, if there is one."""
+    with _reached(path) as (client, key), suppress(FileNotFoundError):
+        client.rm_file(key)
+
+
+@contextmanager
+def _reached(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
+    try:
+        yield filesystem(path)
+    except TruetuneError:
+        raise
+    except Exception as error:  # the clients have no common base for their errors
+        raise StorageError(f"{path}: {first_line(error).rstrip('.')}.", code="storage") from None
+
+
+@contextmanager
+def _replaced(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
+    """Yield the key to write to. A store with folders shows a file as it grows, so there it is renamed at the end."""
+    with _reached(path) as (client, key):
+        if _scheme(path) in _FLAT:
+            yield client, key
+            return
+        folder = PurePosixPath(key).parent
+        partial = str(folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}")
+        client.makedirs(str(folder), exist_ok=True)
+        yield client, partial
+        client.mv(partial, key)
+
+
+def _entry(details: Mapping[str, Any]) -> Entry:
+    mark = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
+    return Entry(details["size"], f"{details['size']} {mark}".replace('"', ""))
+
+
+def _scheme(path: Path) -> str:
+    return path.relative_to(urls.copies_dir()).parts[0]
