@@ -264,7 +264,12 @@ class RowEncoder:
             if question.images:
                 self.use_image_template()
             options = Options(max_length=limit, too_long="error", train_on="answers", chosen_only=False, vocabulary=0)
-            prompt = self._renderer(options, self.template).prompt(question)
+            renderer = self._renderer(options, self.template)
+            if question.finished:
+                prompt = renderer.prompt(question)
+            else:  # it ends with the start of its answer, which gets the tokens that training gives one that was cut
+                (path,) = renderer.render(replace(question, start=len(question.messages) - 1)).tree.paths
+                prompt = PromptTokens(path.tokens.tolist(), path.images)
         elif isinstance(question, Tokens):
             prompt = PromptTokens([int(token) for token in question.ids])
         else:
@@ -285,6 +290,7 @@ class RowEncoder:
         *,
         adds_system: bool = True,
         with_images: bool = False,
+        continues: bool = False,
     ) -> PromptTokens:
         """Return the tokens that ask for the next answer of a conversation.
 
@@ -293,7 +299,8 @@ class RowEncoder:
             tools: Definitions of the tools that the model may call.
             variables: The template's variables, over the model's defaults.
             adds_system: Whether a conversation with no system message gets the model's system prompt.
-            with_images: Whether image parts are read. They can name files, so a server leaves this off.
+            with_images: Whether image parts are read. They can name files, so a server checks them first.
+            continues: Whether the last message is an answer that has begun, which the model is to go on with.
 
         Raises:
             InputError: With the code `PROMPT_TOO_LONG` where the prompt fills the model's context.
@@ -308,7 +315,8 @@ class RowEncoder:
                 return self.prompt(Document(chat.messages[-1]["content"]))
             turns = with_system(chat.messages, self.prompting.system_prompt if adds_system else None)
             given = json.dumps(dict(variables)) if variables else None
-            return self._developer_or_system(replace(chat, messages=turns, tools=read_tools(tools), variables=given))
+            chat = replace(chat, messages=turns, tools=read_tools(tools), variables=given, finished=not continues)
+            return self._developer_or_system(chat)
 
     def _developer_or_system(self, chat: Chat) -> PromptTokens:
         """OpenAI's clients say `developer`, where most templates know only `system`."""

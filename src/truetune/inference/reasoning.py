@@ -14,7 +14,7 @@ from truetune.inference.text import before_any
 
 _THOUGHT = "ProbeThought"
 _ANSWER = "ProbeAnswer"
-_OPENING_TOKENS = 8
+_OPENING_TOKENS = 16
 
 
 def prompt_end(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
@@ -41,15 +41,15 @@ class ReasoningMarks:
     """What opens and closes reasoning, and what then opens the answer, as gpt-oss's channels do."""
 
     def __init__(self, template: Template | None) -> None:
-        self._opening = ""
-        self._closing = ""
-        self._answer_opening = ""
+        self.opening = ""
+        self.closing = ""
+        self.answer_opening = ""
         if template is None:
             return
         calling = said("assistant", "") | {"tool_calls": [probe_call("f", _ANSWER)]}
         with suppress(Dropped):
             self._learn(template, said("assistant", _ANSWER), None)
-        if not self._opening:  # Gemma 4 prints reasoning beside a call alone
+        if not self.opening:  # Gemma 4 prints reasoning beside a call alone
             with suppress(Dropped):
                 self._learn(template, calling, [probe_tool("f")])
 
@@ -59,12 +59,12 @@ class ReasoningMarks:
         A block opens at the completion's start, or at the prompt's end. Anywhere else, a mark is text. Unless the
         completion has ended, an end that could become a mark is held back.
         """
-        if self._opening and text.startswith(self._opening):
-            return self._block(text.removeprefix(self._opening), self._closing, ended)
+        if self.opening and text.startswith(self.opening):
+            return self._block(text.removeprefix(self.opening), self.closing, ended)
         if prompt_end.rstrip().endswith(THINK) or text.lstrip().startswith(THINK):
             is_repeated = text.lstrip().startswith(THINK)
             return self._block(text.partition(THINK)[2] if is_repeated else text, END_THINK, ended)
-        if not ended and (self._opening.startswith(text) or THINK.startswith(text.lstrip())):
+        if not ended and (self.opening.startswith(text) or THINK.startswith(text.lstrip())):
             return Split(None, "")
         return Split(None, self._answer(text, ended))
 
@@ -75,9 +75,9 @@ class ReasoningMarks:
         return Split(reasoning, self._answer(rest, ended))
 
     def _answer(self, text: str, ended: bool) -> str:
-        if not ended and self._answer_opening.startswith(text):
+        if not ended and self.answer_opening.startswith(text):
             return ""
-        return text.removeprefix(self._answer_opening)
+        return text.removeprefix(self.answer_opening)
 
     def _learn(self, template: Template, answer: Message, tools: Tools) -> None:
         """Compare what the template prints before an answer, with reasoning and without."""
@@ -88,10 +88,10 @@ class ReasoningMarks:
         closing = between.removesuffix(plain).strip()
         if not opening.strip() or not closing or END_THINK in between or (tools and not ends_as_plain):
             return
-        self._opening = opening
-        self._closing = closing
+        self.opening = opening
+        self.closing = closing
         if ends_as_plain and not tools:
-            self._answer_opening = plain
+            self.answer_opening = plain
 
 
 def _before_answer(template: Template, answer: Message, tools: Tools) -> str:

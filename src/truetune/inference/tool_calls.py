@@ -4,7 +4,7 @@ import ast
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -141,12 +141,17 @@ def _retyped(call: Call, parameters: Schema) -> Call:
     return Call(call.name, arguments)
 
 
+def printed_calls(template: Template, calls: Sequence[Call]) -> str:
+    """Return a turn of calls as the model is to write it, after any reasoning. It is empty if the template cannot."""
+    calling = said("assistant", "") | {"tool_calls": [{"type": "function", "function": c._asdict()} for c in calls]}
+    usual_start = _printed(template, said("assistant", _VALUE)).partition(_VALUE)[0]
+    return _printed(template, calling).removeprefix(usual_start).lstrip()
+
+
 def _learn_form(template: Template) -> _Form | None:
     """Have the template print a known call, and take the first reader that gets it back."""
     probe = Call(_NAME, {_KEY: _VALUE, _OTHER_KEY: _NUMBER})
-    calling = said("assistant", "") | {"tool_calls": [{"type": "function", "function": probe._asdict()}]}
-    usual_start = _printed(template, said("assistant", _VALUE)).partition(_VALUE)[0]
-    shown = _printed(template, calling).removeprefix(usual_start).lstrip()
+    shown = printed_calls(template, [probe])
     if _NAME not in shown:
         return None
     opening = shown.partition(_NAME)[0]

@@ -56,7 +56,7 @@ def test_draws_follow_the_distribution_that_transformers_samples(top_p, top_k):
     expected = TopPLogitsWarper(top_p)(None, scores).softmax(1)[0]
     sampling = Sampling(1, 0.9, top_p, top_k)
     rollouts = [Rollout(Prompt([0] * (at % 50)), 0, sampling, 1, seed_of(Key(), at // 50)) for at in range(count)]
-    seen = Counter(token for token, _ in draw(logits.expand(count, -1), rollouts))
+    seen = Counter(drawn.token for drawn in draw(logits.expand(count, -1), rollouts))
     assert all(expected[token] > 0 for token in seen)
     for token in expected.topk(20).indices.tolist():
         assert abs(seen[token] - count * expected[token]) <= 4 * (count * expected[token]) ** 0.5

@@ -10,7 +10,7 @@ from tests.helpers.datakit import assistant, stock_tokenizer, user
 from truetune.data.rendering.template import Template
 from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.inference.argument_types import typed_argument
-from truetune.inference.serving.choices import ChatChoice
+from truetune.inference.serving.choices import ChatChoice, ChatReading, Showing
 from truetune.inference.tool_calls import ResponseParser
 
 KINDS = {"city": "string", "code": "string", "days": "integer", "metric": "boolean", "hours": "array"}
@@ -68,7 +68,7 @@ def test_gpt_oss_channels_are_read_whole_and_as_a_stream(text, expected):
     tokenizer, parser = parser_of("gptoss")
     assert parser.parse(text, TOOLS) == expected
     choice, ids = (
-        ChatChoice(0, tokenizer, [], [], False, parser=parser, tools=TOOLS, prompt_end=""),
+        ChatChoice(0, [], Showing(tokenizer), ChatReading(parser, TOOLS)),
         tokenizer.encode(text),
     )
     tokens = [SimpleNamespace(id=token, stops=False, last=at == len(ids)) for at, token in enumerate(ids, 1)]
@@ -93,7 +93,7 @@ def written(tokenizer, parser, calls):
 
 
 def streamed(tokenizer, parser, text):
-    choice = ChatChoice(0, tokenizer, [], [], False, parser=parser, tools=TOOLS, prompt_end="")
+    choice = ChatChoice(0, [], Showing(tokenizer), ChatReading(parser, TOOLS))
     ids = tokenizer.encode(text, add_special_tokens=False)
     tokens = [SimpleNamespace(id=token, stops=False, last=at == len(ids)) for at, token in enumerate(ids, 1)]
     deltas = [choice.add(token)["delta"] for token in tokens]

@@ -1,62 +1,130 @@
-"""The answer to one request: its choices, fed by the batcher, as one body or as a stream of events."""
+"""The answer to one request: its choices, fed by a writer, as one body or as a stream of events."""
 
 import asyncio
 import json
-import secrets
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from typing import Protocol
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
+from torch import Tensor
 
-from truetune.errors import RunError
-from truetune.inference.sampling import Key, Prompt
-from truetune.inference.serving.batcher import Batcher, Job, Token
-from truetune.inference.serving.choices import Json, TextChoice
+from truetune.endpoint import Json
+from truetune.errors import InputError, RunError, TruetuneError
+from truetune.inference.draw import draw, seed_of
+from truetune.inference.sampling import Prompt, Rollout, TokenScore
+from truetune.inference.serving.batcher import Job, Token
+from truetune.inference.serving.choices import Choice, TextChoice
+from truetune.inference.serving.logprobs import Scored
+from truetune.inference.serving.reader import Asked
 from truetune.inference.serving.requests import ChatRequest, Request
+from truetune.inference.steering import Steering
 
-MakeChoice = Callable[[int, Sequence[int]], TextChoice]  # from its index and its prompt
 _CLIENT_HAS_LEFT = 499
+
+
+class Writer(Protocol):
+    """What samples for a request: the served model, or a rollout of a run that records what is sampled."""
+
+    def submit(self, job: Job) -> None:
+        """Start a job, whose `emit` gets each token."""
+
+    def cancel(self, job: Job, number: int | None = None) -> None:
+        """End one of a job's completions, or all."""
+
+    def finished(self, job: Job, choices: Sequence[Choice]) -> None:
+        """Hear what a job's client gets, before the last of it is sent."""
+
+    def score(self, ids: Sequence[int], alternatives: int) -> Future[tuple[list[TokenScore], Tensor]]:
+        """Start `score_prompt`, or raise an `InputError`."""
 
 
 class Answer:
     """Collects the tokens of one request's choices."""
 
-    def __init__(
-        self, request: Request, model: str, prompts: list[list[int]], max_tokens: int, make_choice: MakeChoice
-    ) -> None:
-        self._request = request
-        self._sampling = request.sampling(max_tokens)
-        seed = secrets.randbits(62) if request.seed is None else request.seed
-        self._prompts = [Prompt(ids, request.n, Key(seed, 1, row)) for row, ids in enumerate(prompts, 1)]
-        self._choices = [make_choice(at, prompts[at // request.n]) for at in range(len(prompts) * request.n)]
-        self._head = _head(request, model)
+    def __init__(self, asked: Asked, model: str, writer: Writer) -> None:
+        self._asked = asked
+        self._request = asked.request
+        self._choices = asked.choices
+        self._writer = writer
+        self._head = _head(asked.request, model)
+        self._prompt_scores: list[Scored] = []
 
-    async def response(self, http: HttpRequest, batcher: Batcher) -> Response:
+    async def response(self, http: HttpRequest) -> Response:
         if self._request.stream:
-            return StreamingResponse(self._events(batcher), media_type="text/event-stream")
-        async with aclosing(self._pieces(batcher)) as pieces:
+            return StreamingResponse(self._events(), media_type="text/event-stream")
+        async with aclosing(self._pieces()) as pieces:
             async for _ in pieces:
                 if await http.is_disconnected():
                     return Response(status_code=_CLIENT_HAS_LEFT)
-        choices = [choice.whole() for choice in self._choices]
-        return json_response(self._head | {"choices": choices, "usage": self._usage()})
+        return await asyncio.to_thread(lambda: json_response(self._whole()))  # many log-probs take a while to word
 
-    async def _events(self, batcher: Batcher) -> AsyncIterator[str]:
+    def _whole(self) -> Json:
+        choices = [choice.whole() for choice in self._choices]
+        body = self._head | {"choices": choices, "usage": self._usage()} | self._chat_prompt_ids()
+        if self._request.prompt_logprobs is not None:
+            scores = [self._asked.logprobs.of_prompt(scored) for scored in self._prompt_scores]
+            if isinstance(self._request, ChatRequest):
+                return body | {"prompt_logprobs": scores[0]}
+            for at, choice in enumerate(choices):
+                choice["prompt_logprobs"] = scores[at // self._request.n]
+        return body
+
+    def _chat_prompt_ids(self) -> Json:
+        if self._request.return_token_ids and isinstance(self._request, ChatRequest):
+            return {"prompt_token_ids": list(self._asked.prompts[0].ids)}
+        return {}
+
+    async def _events(self) -> AsyncIterator[str]:
+        first = self._chat_prompt_ids()
         try:
-            async with aclosing(self._pieces(batcher)) as pieces:
+            async with aclosing(self._pieces()) as pieces:
                 async for piece in pieces:
-                    yield _event(self._head | {"choices": [piece]})
-        except RunError as error:
-            yield _event(error_body(500, str(error)))
+                    if piece:
+                        yield _event(self._head | {"choices": [piece]} | first)
+                        first = {}
+        except TruetuneError as error:
+            yield _event(error_body(400 if isinstance(error, InputError) else 500, str(error)))
             return
         if self._request.stream_options.include_usage:
             yield _event(self._head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    async def _pieces(self, batcher: Batcher) -> AsyncGenerator[Json, None]:
+    async def _pieces(self) -> AsyncGenerator[Json | None, None]:
+        """Yield each piece of the answer, or None where work was done that gives none."""
+        for number, prompt in enumerate(self._asked.prompts):
+            for piece in await self._read_prompt(prompt, self._choices[number * prompt.count :][: prompt.count]):
+                yield piece
+        if not all(choice.finish_reason for choice in self._choices):
+            async with aclosing(self._written()) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def _read_prompt(self, prompt: Prompt, choices: Sequence[Choice]) -> list[Json | None]:
+        """Score and echo a prompt. A lone new token is drawn from the same pass, as evaluations ask for one."""
+        asked = self._asked
+        scored: Scored = ()
+        logits = None
+        if asked.prompt_alternatives is not None:
+            scores, logits = await asyncio.wrap_future(self._writer.score(prompt.ids, asked.prompt_alternatives))
+            scored = list(zip(prompt.ids, [None, *scores], strict=True))
+            self._prompt_scores.append(scored)
+        pieces: list[Json | None] = []
+        for index, choice in enumerate(choices):
+            if not asked.writes:
+                choice.finish_reason = "length"
+            pieces.append(choice.open(scored) if isinstance(choice, TextChoice) else None)
+            if asked.writes and logits is not None and asked.sampling.max_completion_length == 1:
+                rollout = Rollout(prompt, index, asked.sampling, 1, seed_of(prompt.key, index))
+                rollout.done = rollout.append(draw(logits[None], [rollout])[0], frozenset())
+                pieces.append(self._add(Token.newest(choice.index, rollout)))
+        return pieces
+
+    async def _written(self) -> AsyncGenerator[Json, None]:
         """Yield each token's piece. Closing this frees the request's rows."""
         tokens = asyncio.Queue[Token | RunError]()
         loop = asyncio.get_running_loop()
@@ -65,8 +133,8 @@ class Answer:
             with suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(tokens.put_nowait, token)
 
-        job = Job(self._prompts, self._sampling, emit)
-        batcher.submit(job)
+        job = Job(self._asked.prompts, self._asked.sampling, emit)
+        self._writer.submit(job)
         unfinished = len(self._choices)
         try:
             while unfinished:
@@ -76,16 +144,26 @@ class Answer:
                 choice = self._choices[token.choice]
                 if choice.finish_reason:
                     continue
-                yield choice.add(token)
+                piece = self._add(token)
                 if choice.finish_reason:
                     unfinished -= 1
-                    batcher.cancel(job, token.choice)
+                    self._writer.cancel(job, token.choice)
+                if not unfinished:
+                    self._writer.finished(job, self._choices)
+                yield piece
                 await asyncio.sleep(0)  # a backlog of tokens must not hold up other clients
         finally:
-            batcher.cancel(job)
+            self._writer.cancel(job)
+
+    def _add(self, token: Token) -> Json:
+        prompt, index = divmod(token.choice, self._request.n)
+        guide = self._asked.prompts[prompt].guides.get(index)
+        if isinstance(guide, Steering) and guide.failure:
+            raise InputError(f"The answer could not be finished as the request asks: {guide.failure}.")
+        return self._choices[token.choice].add(token)
 
     def _usage(self) -> Json:
-        read = sum(len(prompt.ids) for prompt in self._prompts)
+        read = sum(len(prompt.ids) for prompt in self._asked.prompts)
         written = sum(len(choice.tokens) for choice in self._choices)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 

@@ -1,16 +1,14 @@
-"""OpenAI's routes for chats, completions and models."""
+"""OpenAI's routes for chats, completions and models, and vLLM's for tokens."""
 
 import asyncio
-import ipaddress
 import json
 import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import uvicorn
 from starlette.applications import Starlette
@@ -18,30 +16,34 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
+from torch import Tensor
 
 from truetune import console
 from truetune.data.rendering.chat_templates import install_template
 from truetune.data.row_encoder import RowEncoder
-from truetune.data.schemas.messages import read_messages, read_tools
-from truetune.data.schemas.rows import BadRow, Document, Dropped, Tokens
+from truetune.data.schemas.rows import BadRow, Dropped
+from truetune.endpoint import Json, is_loopback
 from truetune.errors import InputError, RunError
+from truetune.inference.images import vision_of
 from truetune.inference.loaded_model import LoadedModel
-from truetune.inference.reasoning import prompt_end
+from truetune.inference.prompt_scores import score_prompt
 from truetune.inference.sampler import Sampler
-from truetune.inference.serving.answer import Answer, error_body, json_response
-from truetune.inference.serving.batcher import Batcher
-from truetune.inference.serving.choices import ChatChoice, TextChoice
-from truetune.inference.serving.requests import LARGEST_BODY, ChatRequest, TextRequest, read_request
-from truetune.inference.tool_calls import ResponseParser
+from truetune.inference.sampling import TokenScore
+from truetune.inference.serving.answer import Answer, Writer, error_body, json_response
+from truetune.inference.serving.batcher import Batcher, Job
+from truetune.inference.serving.choices import Choice
+from truetune.inference.serving.reader import Asked, RequestReader
+from truetune.inference.serving.requests import LARGEST_BODY
 from truetune.notices import notice
 
 KEY_VARIABLE = "TRUETUNE_API_KEY"
-Handler = Callable[[HttpRequest], Awaitable[Response]]
+Handler = Callable[[HttpRequest, Writer], Awaitable[Response]]
+Read = TypeVar("Read")
 
 
 def listen(host: str, port: int, key: str | None) -> socket.socket:
     """Open the server's socket. Any address but loopback needs a key."""
-    if not key and not _is_loopback(host):
+    if not key and not is_loopback(host):
         raise InputError(
             f"Other computers could reach {host}, so it needs a key. Set {KEY_VARIABLE} in the environment."
         )
@@ -52,53 +54,49 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
         raise InputError(f"Cannot listen on {host} port {port}: {cause}.", remedy="Choose another --port.") from None
 
 
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+def http_server(app: Starlette) -> uvicorn.Server:
+    """Return the server that runs an app on a socket from `listen`."""
+    config = uvicorn.Config(app, ws="none", log_level="critical", timeout_graceful_shutdown=1, server_header=False)
+    return uvicorn.Server(config)
 
 
-class Server:
-    """Serves one model under `name`. `default_length` is the `max_tokens` of a chat that gives none."""
+def bearer_key(http: HttpRequest) -> bytes:
+    """Return the key that a client has sent. It is empty if there is none."""
+    return http.headers.get("authorization", "").partition(" ")[2].encode("latin-1")
 
-    def __init__(
-        self, model: LoadedModel, name: str, key: str | None, default_length: int, max_rows: int | None
-    ) -> None:
+
+class Api:
+    """The routes of one model, in `app`.
+
+    Args:
+        reader: Turns bodies into prompts.
+        name: The model's name in answers.
+        writer_for: Returns what samples for a client, or raises an `HTTPException` that refuses it.
+    """
+
+    def __init__(self, reader: RequestReader, name: str, writer_for: Callable[[HttpRequest], Writer]) -> None:
+        self._reader = reader
         self._name = name
-        self._key = key
-        self._default_length = default_length
-        self._tokenizer = model.tokenizer
+        self._writer_for = writer_for
         self._started = int(time.time())
-        if not model.has_template:
-            notice("not_a_chat_model", "This is not a chat model, so it continues a chat's messages as plain text.")
-            install_template(model.tokenizer, "raw")
-        prompting = replace(model.prompting, is_chat=True)
-        self._encoder = RowEncoder(prompting, vocabulary=model.vocabulary, context=model.context_length)
-        self._parser = ResponseParser(self._encoder.template)
-        sampler = Sampler(model.model, [*model.stop_token_ids, *self._encoder.stop_token_ids], max_rows)
-        sampler.say_if_slow()
-        self._batcher = Batcher(sampler)
         # Beside the event loop, which goes on with other clients' answers. The encoder serves one thread at a time.
         self._reading = ThreadPoolExecutor(1)
         routes = [
-            Route("/v1/chat/completions", self._guarded(self._answering(self._chat)), methods=["POST"]),
-            Route("/v1/completions", self._guarded(self._answering(self._text)), methods=["POST"]),
-            Route("/v1/models", self._guarded(self._models)),
-            Route("/v1/models/{name:path}", self._guarded(self._models)),
+            self._route("POST", "/v1/chat/completions", self._answering(reader.chat)),
+            self._route("POST", "/v1/completions", self._answering(reader.text)),
+            self._route("GET", "/v1/models", self._models),
+            self._route("GET", "/v1/models/{name:path}", self._models),
+            self._route("POST", "/tokenize", self._converting(reader.tokenize)),
+            self._route("POST", "/detokenize", self._converting(reader.detokenize)),
+            self._route("GET", "/tokenizer_info", self._tokenizer_info),
         ]
-        app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
-        config = uvicorn.Config(app, ws="none", log_level="critical", timeout_graceful_shutdown=1, server_header=False)
-        self.http = uvicorn.Server(config)
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
 
-    def run(self, listener: socket.socket) -> None:
-        with self._batcher, self._reading, console.quiet_libraries():
-            self.http.run([listener])
-
-    def _guarded(self, handler: Handler) -> Handler:
+    def _route(self, method: str, path: str, handler: Handler) -> Route:
         async def guarded(http: HttpRequest) -> Response:
-            self._check_client(http)
+            writer = self._writer_for(http)
             try:
-                return await handler(http)
+                return await handler(http, writer)
             except InputError as error:
                 raise HTTPException(400, str(error)) from None
             except BadRow as error:
@@ -108,63 +106,93 @@ class Server:
             except RunError as error:
                 raise HTTPException(500, str(error)) from None
 
-        return guarded
+        return Route(path, guarded, methods=[method])
 
-    def _check_client(self, http: HttpRequest) -> None:
-        given = http.headers.get("authorization", "").partition(" ")[2].encode("latin-1")
-        if self._key and not secrets.compare_digest(given, self._key.encode()):
-            raise HTTPException(401, "The API key is wrong or missing.")
-        # With no key, a web page could use the browser to reach this machine's loopback.
-        if not self._key and ("origin" in http.headers or not _is_loopback(http.url.hostname or "")):
-            raise HTTPException(403, f"Web pages and other host names are served only with {KEY_VARIABLE} set.")
+    async def _read(self, http: HttpRequest, read: Callable[[object], Read]) -> Read:
+        body = await _body(http)
+        return await asyncio.get_running_loop().run_in_executor(self._reading, lambda: read(_parsed(body)))
 
-    def _answering(self, read: Callable[[object], Answer]) -> Handler:
-        async def handler(http: HttpRequest) -> Response:
-            body = await _body(http)
-            answer = await asyncio.get_running_loop().run_in_executor(self._reading, lambda: read(_parsed(body)))
-            return await answer.response(http, self._batcher)
+    def _answering(self, read: Callable[[object], Asked]) -> Handler:
+        async def handler(http: HttpRequest, writer: Writer) -> Response:
+            return await Answer(await self._read(http, read), self._name, writer).response(http)
 
         return handler
 
-    async def _models(self, http: HttpRequest) -> Response:
-        model = {"id": self._name, "object": "model", "created": self._started, "owned_by": "truetune"}
+    def _converting(self, convert: Callable[[object], Json]) -> Handler:
+        async def handler(http: HttpRequest, _: Writer) -> Response:
+            return json_response(await self._read(http, convert))
+
+        return handler
+
+    async def _models(self, http: HttpRequest, _: Writer) -> Response:
+        model = {
+            "id": self._name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "truetune",
+            "max_model_len": self._reader.encoder.context,
+        }
         if not http.path_params:
             return json_response({"object": "list", "data": [model]})
         if http.path_params["name"] != self._name:
             raise HTTPException(404, f"The only model here is {self._name}.")
         return json_response(model)
 
-    def _chat(self, body: object) -> Answer:
-        request = read_request(ChatRequest, body)
-        max_tokens = request.max_completion_tokens or request.max_tokens or self._default_length
-        request.check_size(1, max_tokens)
-        if read_messages(request.messages, "messages")[-1]["role"] == "assistant":
-            raise InputError("The last message is the assistant's, and an answer that has begun cannot be continued.")
-        tools = read_tools(request.tools) if request.tool_choice == "auto" else None
-        variables = dict(request.chat_template_kwargs)
-        if request.reasoning_effort:
-            variables.setdefault("reasoning_effort", request.reasoning_effort)
-        ids = self._encoder.chat_prompt(request.messages, tools, variables).ids
-        if tools and not self._parser.reads_calls:
-            raise InputError("tools: this model's chat template writes calls in a form that truetune cannot read.")
-        end = prompt_end(self._tokenizer, ids)
+    async def _tokenizer_info(self, http: HttpRequest, _: Writer) -> Response:
+        tokenizer = self._reader.encoder.tokenizer
+        names = ("bos_token", "eos_token", "pad_token", "chat_template")
+        return json_response({name: getattr(tokenizer, name) for name in names})
 
-        def make_choice(index: int, prompt: Sequence[int]) -> ChatChoice:
-            shared = (index, self._tokenizer, prompt, request.stops, request.logprobs)
-            return ChatChoice(*shared, parser=self._parser, tools=tools, prompt_end=end)
 
-        return Answer(request, self._name, [ids], max_tokens, make_choice)
+class Server:
+    """Serves one model under `name`. `default_length` is the `max_tokens` of a chat that gives none."""
 
-    def _text(self, body: object) -> Answer:
-        request = read_request(TextRequest, body)
-        request.check_size(len(request.prompts), request.max_tokens)
-        questions = [Document(each) if isinstance(each, str) else Tokens(each, None) for each in request.prompts]
-        prompts = [self._encoder.prompt(question).ids for question in questions]
+    def __init__(
+        self, model: LoadedModel, name: str, key: str | None, default_length: int, max_rows: int | None
+    ) -> None:
+        self._key = key
+        if not model.has_template:
+            notice("not_a_chat_model", "This is not a chat model, so it continues a chat's messages as plain text.")
+            install_template(model.tokenizer, "raw")
+        prompting = replace(model.prompting, is_chat=True)
+        encoder = RowEncoder(prompting, vocabulary=model.vocabulary, context=model.context_length)
+        reader = RequestReader(encoder, model.stop_token_ids, default_length)
+        sampler = Sampler(model.model, reader.stop_token_ids, max_rows, vision=vision_of(model.model, model.tokenizer))
+        sampler.say_if_slow()
+        self._writer = _ModelWriter(sampler)
+        self.http = http_server(Api(reader, name, self._writer_for).app)
 
-        def make_choice(index: int, prompt: Sequence[int]) -> TextChoice:
-            return TextChoice(index, self._tokenizer, prompt, request.stops, request.logprobs is not None)
+    def run(self, listener: socket.socket) -> None:
+        with self._writer.batcher, console.quiet_libraries():
+            self.http.run([listener])
 
-        return Answer(request, self._name, prompts, request.max_tokens, make_choice)
+    def _writer_for(self, http: HttpRequest) -> Writer:
+        if self._key and not secrets.compare_digest(bearer_key(http), self._key.encode()):
+            raise HTTPException(401, "The API key is wrong or missing.")
+        # With no key, a web page could use the browser to reach this machine's loopback.
+        if not self._key and ("origin" in http.headers or not is_loopback(http.url.hostname or "")):
+            raise HTTPException(403, f"Web pages and other host names are served only with {KEY_VARIABLE} set.")
+        return self._writer
+
+
+class _ModelWriter:
+    """Samples for all the clients of one model."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.batcher = Batcher(sampler)
+        self._model = sampler.model
+
+    def submit(self, job: Job) -> None:
+        self.batcher.submit(job)
+
+    def cancel(self, job: Job, number: int | None = None) -> None:
+        self.batcher.cancel(job, number)
+
+    def finished(self, job: Job, choices: Sequence[Choice]) -> None:
+        """Nothing is kept."""
+
+    def score(self, ids: Sequence[int], alternatives: int) -> Future[tuple[list[TokenScore], Tensor]]:
+        return self.batcher.between_steps(lambda: score_prompt(self._model, ids, alternatives))
 
 
 async def _body(http: HttpRequest) -> bytearray:
