@@ -5,7 +5,10 @@ import shlex
 from truetune import api, console
 from truetune.cli.options import SettingsParser
 from truetune.errors import InputError
+from truetune.reporting.verdict import headline
 from truetune.results import TrainResult
+from truetune.runs.folder import RunFolder
+from truetune.runs.verdicts import Verdict, verdict_of
 
 
 def main(arguments: list[str]) -> int:
@@ -16,11 +19,18 @@ def main(arguments: list[str]) -> int:
     result = api.train(options.file, **options.settings)
     console.result(f"Trained {result.steps:,} steps; {', '.join(_last_figures(result))}.")
     lines = [("result", str(result.output_dir)), ("report", str(result.output_dir / "report.html"))]
+    lines.insert(0, ("verdict", _in_short(verdict_of(RunFolder(result.output_dir)))))
     if result.hub_url:
         lines.append(("on the Hub", result.hub_url))
     lines.append(("try next", f"truetune chat {shlex.quote(str(result.output_dir))}"))
     console.result(console.table(lines))
     return 0
+
+
+def _in_short(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return "none; it needs held-out rows, from --eval_fraction or --eval_data"
+    return headline(verdict)
 
 
 def _last_figures(result: TrainResult) -> list[str]:

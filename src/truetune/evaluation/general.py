@@ -112,9 +112,11 @@ def collapse(prompt: GeneralPrompt, before: WrittenAnswer, after: WrittenAnswer)
         return "empty"
     if _repeats(after.text) and not _repeats(before.text):
         return "repeating"
-    if before.finished and not after.finished and after.tokens >= 2 * before.tokens:
-        return "no_stop"
-    if not _is_right(prompt, before) or _is_right(prompt, after) or not after.finished:
+    if after.out_of_time:
+        return None
+    if before.finished and not after.finished:
+        return "no_stop" if after.tokens >= 2 * before.tokens else None
+    if not _is_right(prompt, before) or _is_right(prompt, after):
         return None
     if before.text.strip().startswith(after.text.strip()):
         return "cut"

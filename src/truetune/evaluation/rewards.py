@@ -7,6 +7,7 @@ from truetune import console
 from truetune.config import RunConfig
 from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
+from truetune.data.schemas.prompt_shapes import is_blank
 from truetune.errors import RunError
 from truetune.evaluation.scores import Evaluation, prompt_group
 from truetune.inference.sampling import Sampling, sampling_of
@@ -55,7 +56,9 @@ def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Cal
 
 
 def _score_row(evaluation: Evaluation, prompt: PromptTree, group: Group) -> None:
-    row = evaluation.row(prompt.row.origin, prompt_group(prompt.paths[0]))
+    origin = prompt.row.origin
+    is_posed_elsewhere = is_blank(prompt.row.question)  # by an environment or an agent
+    row = evaluation.row(origin, f"row {prompt.row.number}" if is_posed_elsewhere else prompt_group(prompt.paths[0]))
     for episode in group:
         row.add({"reward": episode.reward})
         if len(episode.rewards) > 1:

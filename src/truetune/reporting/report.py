@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files as package_files
+from pathlib import Path
 
 from truetune import console, files
 from truetune.config import RunConfig
@@ -21,8 +22,10 @@ from truetune.reporting.metrics import (
     named_sets,
     training_steps,
 )
+from truetune.reporting.verdict import NO_VERDICT, examples, label_table, tone, verdict_lines
 from truetune.runs.folder import RunFolder, best_metric_of
 from truetune.runs.rollout_log import RolloutLog, best_and_worst
+from truetune.runs.verdicts import Verdict, verdict_of
 from truetune.version import __version__
 
 _NOT_CHARTED = {"step", "epoch", "seconds", "tokens", "trained_tokens", "examples", "rows", "prompts"}
@@ -40,16 +43,21 @@ _Curve = dict[str, list[tuple[float, float]]]  # one metric's series, by name
 def write_report(folder: RunFolder) -> None:
     """Write report.html from what the run's folder holds now."""
     config = folder.config()
-    name = _text(config.output.run_name or folder.path.resolve().name)
+    name = config.output.run_name or folder.path.resolve().name
+    write_page(folder.path / "report.html", name, _body(folder, config, _text(name)))
+
+
+def write_page(file: Path, title: str, body_html: str) -> None:
+    """Write a page in the report's style, which loads nothing else."""
     style = (package_files("truetune.reporting") / "report.css").read_text(encoding="utf-8")
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">\n"""
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{name} · truetune</title>\n<style>\n{style}</style></head>\n"
-        f"<body>\n{_body(folder, config, name)}\n</body></html>\n"
+        f"<title>{_text(title)} · truetune</title>\n<style>\n{style}</style></head>\n"
+        f"<body>\n{body_html}\n</body></html>\n"
     )
-    files.write_text(folder.path / "report.html", page)
+    files.write_text(file, page)
 
 
 def _body(folder: RunFolder, config: RunConfig, name_html: str) -> str:
@@ -64,8 +72,10 @@ def _body(folder: RunFolder, config: RunConfig, name_html: str) -> str:
         parts.append(f'<div class="card error">{_worded(state.error)}</div>')
     if learned_nothing(metrics):
         parts.append(f'<div class="card error">Nothing was learned. {NOTHING_LEARNED}</div>')
+    parts.append(_metric_cards(metrics, state.total_steps, best_metric_of(config)))
+    if state.status == "finished" and state.total_steps:
+        parts.append(_section("Verdict", _verdict(verdict_of(folder), metrics)))
     parts += [
-        _metric_cards(metrics, state.total_steps, best_metric_of(config)),
         _section("Curves", _charts(metrics)),
         _section("Notices", _notices(state.notices)),
         _section("Data and plan", _summary(state.summary)),
@@ -85,6 +95,29 @@ def _metric_cards(metrics: list[Line], total_steps: int, best: BestMetric | None
         values["training time"] = console.duration(sum(line.get("seconds", 0) for line in training_steps(metrics)))
     cards = "".join(f'<div class="card">{_text(label)}<b>{_text(value)}</b></div>' for label, value in values.items())
     return f'<div class="metrics">{cards}</div>'
+
+
+def _verdict(verdict: Verdict | None, metrics: list[Line]) -> str:
+    if verdict is None:
+        was_evaluated = len(training_steps(metrics)) < len(metrics)
+        return "" if was_evaluated else f'<div class="card">{_worded(NO_VERDICT)}</div>'
+    headline, *findings = verdict_lines(verdict)
+    items = "".join(f"<li>{_text(finding)}</li>" for finding in findings)
+    cards = [f'<div class="card verdict {tone(verdict)}"><h3>{_text(headline)}</h3><ul>{items}</ul></div>']
+    cards.append(grid_card(label_table(verdict)))
+    for example in examples(verdict):
+        cards.append(f'<div class="card sample"><h3>{_text(example.title)}</h3>{_table(example.fields)}</div>')
+    return "".join(cards)
+
+
+def grid_card(table: Sequence[Sequence[str]]) -> str:
+    """Return a table whose first line is its heading, or nothing for no lines."""
+    if not table:
+        return ""
+    heading = "".join(f"<th>{_text(cell)}</th>" for cell in table[0])
+    lines = ["".join(f"<td>{_text(cell)}</td>" for cell in line) for line in table[1:]]
+    rows = "".join(f"<tr>{cells}</tr>" for cells in [heading, *lines])
+    return f'<div class="card columns"><table>{rows}</table></div>'
 
 
 def _charts(metrics: list[Line]) -> str:

@@ -10,8 +10,14 @@ from typing import Literal, NotRequired, cast
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
+from truetune import files
 from truetune.errors import InputError, check_version, first_line
+from truetune.notices import notice
+from truetune.runs.folder import RunFolder
 
+VERDICT = "verdict.json"
+START_SCORES = "scores/start.json"  # each row's, of the model that the run started from
+RESULT_SCORES = "scores/result.json"
 FORMAT_VERSION = 1
 Outcome = Literal["better", "worse", "unclear"]
 Collapse = Literal["empty", "cut", "repeating", "no_stop", "wrong"]
@@ -102,8 +108,24 @@ class Verdict(TypedDict):
     shown_from: NotRequired[int]  # where those were picked among fewer rows: the ones that have both answers
 
 
-def read_verdict(file: Path) -> Verdict:
-    """Read a stored verdict, or refuse a file that holds none."""
+def verdict_of(run: RunFolder) -> Verdict | None:
+    """Return the verdict on the result that a run's folder holds. None if it has none, or a damaged one."""
+    file = run.path / VERDICT
+    if not file.is_file():
+        return None
+    try:
+        return _read(file)
+    except InputError as error:
+        notice("verdict_damaged", f"{error} truetune compare gives it again.")
+        return None
+
+
+def write_verdict(run: RunFolder, verdict: Verdict) -> None:
+    """Keep a verdict in a run's folder."""
+    files.write_text(run.path / VERDICT, json.dumps(verdict, indent=1) + "\n")
+
+
+def _read(file: Path) -> Verdict:
     try:
         values = json.loads(file.read_bytes())
         check_version(str(file), values["format_version"], FORMAT_VERSION)

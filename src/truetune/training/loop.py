@@ -12,6 +12,7 @@ import torch
 from truetune import console
 from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted
+from truetune.evaluation.scores import Evaluation
 from truetune.notices import notice
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints
@@ -21,6 +22,7 @@ from truetune.training.hooks import Callback, asks_to_stop
 from truetune.training.run import Run
 from truetune.training.samples import record_samples
 from truetune.training.sources import BadStream
+from truetune.training.verdict import Ending, RunVerdict
 
 _SECONDS_BETWEEN_SAVES = 600
 _DEFAULT_CHECKPOINTS_KEPT = 2
@@ -47,6 +49,8 @@ class Loop:
         self.progress = Progress()
         self.saved_at = time.monotonic()
         self.stopped_by_callback = False
+        self.verdict = RunVerdict(run, folder)
+        self._evaluations: dict[int, Evaluation] = {}  # the latest and the best, by their steps
 
     def train(self) -> Progress:
         """Resume if there is a checkpoint, train to the end, and leave the Trainer with the run's result."""
@@ -75,16 +79,27 @@ class Loop:
         self._finish()
         return self.progress
 
+    def ending(self) -> Ending:
+        """Describe the model that `train` has left in the Trainer."""
+        step = self.progress.step
+        keeps_best = self.config.evaluation.load_best_model_at_end
+        had_a_choice = any(0 < line["step"] < step and "loss" not in line for line in self.folder.metrics())
+        if keeps_best and self.progress.best_step:
+            step = self.progress.best_step
+        was_chosen = (keeps_best and had_a_choice) or self._out_of_patience()
+        return Ending(step, self._evaluations.get(step), was_chosen)
+
     def _start(self) -> None:
         self.run.score_starting_model(self.interrupted)
         if self.interrupted():
             raise Interrupted("Stopped before the next step. The same command resumes.")
+        at_start = self.verdict.assess_start()
         if self.folder.checkpoint_steps():
             self._resume()
         if self.world.is_main:
             self.folder.rewind(self.progress.step)
         if self.config.evaluation.eval_on_start and self.plan.total_steps and not self.progress.step:
-            self._report(self.run.evaluate())
+            self._report(at_start.metrics if at_start else self.run.evaluate())
 
     def _resume(self) -> None:
         self.progress = self.trainer.load_checkpoint(self.folder)
@@ -176,9 +191,12 @@ class Loop:
         return patience is not None and self.progress.evaluations_since_best >= patience
 
     def _evaluate(self) -> None:
-        metrics = self.run.evaluate()
+        evaluation = self.run.evaluation()
+        metrics = evaluation.metrics
         self._report(metrics)
         progress = self.progress
+        self._evaluations = {step: kept for step, kept in self._evaluations.items() if step == progress.best_step}
+        self._evaluations[progress.step] = evaluation
         loss = self.objective.best_metric.as_loss(metrics)
         if math.isfinite(loss) and (progress.best_loss is None or loss < progress.best_loss):
             progress.best_step = progress.step

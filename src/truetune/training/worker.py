@@ -73,11 +73,13 @@ def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:
             stack.enter_context(_recorded(folder, run.setup, state, world))
             trackers = stack.enter_context(Trackers(run.setup.config, folder.path))
             callbacks = [trackers.log, *hooks.callbacks]
-        progress = Loop(run, folder, callbacks, interrupted=lambda: world.any(stop.is_set())).train()
+        loop = Loop(run, folder, callbacks, interrupted=lambda: world.any(stop.is_set()))
+        progress = loop.train()
         if run.frozen:
             state.reference_seconds = run.frozen.seconds
         run.trainer.save(folder.path)
         state.last_step = progress.step
+        loop.verdict.give(loop.ending())
 
 
 def _has_more_to_do(setup: RunSetup, folder: RunFolder, world: World) -> bool:

@@ -1,0 +1,220 @@
+"""Assessing the model that a run holds, as a baseline or as a candidate, within a time limit."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+
+from truetune.config import combinations
+from truetune.config.rules import Fact
+from truetune.core.prompting import PromptTokens
+from truetune.core.tree import CHOSEN, TokenPath, Tree
+from truetune.data.images.placing import with_captions
+from truetune.data.prompt_sets import PromptTree
+from truetune.data.schemas.prompt_shapes import is_blank
+from truetune.errors import InputError, first_line
+from truetune.evaluation.assessment import Assessment, FoundCopies
+from truetune.evaluation.comparison import extremes
+from truetune.evaluation.general import WrittenAnswer
+from truetune.evaluation.scores import Evaluation, answer_start
+from truetune.inference.sampling import Prompt, Sampling
+from truetune.inference.text import completion_text
+from truetune.notices import notice
+from truetune.training.forgetting import GeneralPasses
+from truetune.training.run import Run
+from truetune.training.sampling import PolicySampler
+from truetune.training.sources import held_out_steps
+
+_SHORT_ANSWER = 32  # tokens
+_LONG_ANSWER = 96
+_SECONDS_FOR_LONG_ANSWERS = 20
+_FEWEST_ROWS_ANSWERED = 8
+_MOST_ROWS_ANSWERED = 256
+_MOST_TOKENS_AT_ONCE = 1 << 14  # in the sampler's cache, so that it needs less memory than a step
+_TEXT_PROMPT_TOKENS = 16
+_COMPARED_TOKENS = 4096  # of a row, to find its copies
+_VOCABULARY_PROBES = 256
+_NEAR_COPIES_SHARE = 0.4  # of the time
+
+
+class TimeLimit:
+    """Counts this thread's CPU time. That is the time that passes, unless other programs crowd the machine."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._began = time.thread_time()
+
+    @property
+    def spent(self) -> float:
+        return time.thread_time() - self._began
+
+    def is_over(self) -> bool:
+        return self.spent >= self.seconds
+
+
+class Assessor:
+    """Adds to an evaluation what else a comparison needs. Every rank makes each call."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._setup = run.setup
+        self._trainer = run.trainer
+        self._general = GeneralPasses(run.trainer)
+
+    def as_baseline(self, name: str, evaluation: Evaluation, limit: TimeLimit, seconds_a_row: float = 0) -> Assessment:
+        """Keep what a candidate will be held against, once this model is gone.
+
+        Nobody knows yet which rows will change most, so it answers as many as the time allows.
+        """
+        assessment = self._assessment(name, evaluation)
+        assessment.general.distributions = self._general.distributions()
+        affordable = min(limit.seconds / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
+        count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
+        is_long = self._run.world.any(limit.seconds >= _SECONDS_FOR_LONG_ANSWERS)
+        assessment.general.answer_length = _LONG_ANSWER if is_long else _SHORT_ANSWER
+        self._add_answers(assessment, dict(islice(self._held_out(), count)), limit)
+        return assessment
+
+    def as_candidate(
+        self, name: str, evaluation: Evaluation, baseline: Assessment, limit: TimeLimit, trained: Iterable[int] | None
+    ) -> Assessment:
+        """Measure the model against a baseline. `trained` has the indices of its training examples, if it has any."""
+        assessment = self._assessment(name, evaluation)
+        assessment.general.kl = self._general.kl_from(baseline.general.distributions)
+        assessment.general.answer_length = baseline.general.answer_length or _SHORT_ANSWER
+        if trained is not None and evaluation.rows:
+            assessment.near_copies = self._near_copies(trained, TimeLimit(limit.seconds * _NEAR_COPIES_SHARE))
+        changed = extremes(baseline, assessment)
+        shown = {*changed.improved, *changed.worsened}
+        trees = {origin: tree for origin, tree in self._held_out() if origin in shown}
+        self._add_answers(assessment, trees, limit)
+        return assessment
+
+    def _held_out(self) -> Iterator[tuple[str, Tree]]:
+        """Yield the examples that an evaluation scores, each after its origin."""
+        for steps in held_out_steps(self._setup):
+            if not steps.name.startswith("eval"):
+                continue
+            for index in range(steps.plan.size):
+                tree = steps.examples[index]
+                if tree.paths:
+                    yield steps.examples.origin(index), tree
+
+    def _assessment(self, name: str, evaluation: Evaluation) -> Assessment:
+        setup = self._setup
+        definitions = {"loss": setup.loss.identity if setup.loss else repr(setup.objective)}
+        if setup.objective.frozen:
+            definitions["loss"] += setup.objective.frozen.model or setup.config.model.name
+        if setup.task:
+            labels = [function.label for function in setup.task.rewards.functions]
+            definitions["reward"] = repr([labels, setup.task.digests])
+        return Assessment(
+            name,
+            evaluation,
+            definitions=definitions,
+            tokenizer=self._vocabulary_digest(),
+            data_fingerprint=setup.data.fingerprint,
+        )
+
+    def _vocabulary_digest(self) -> str:
+        """Digest some of the tokens. Those that a run has added do not change how the others cut text."""
+        tokenizer = self._trainer.tokenizer
+        probed = range(0, tokenizer.vocab_size, max(tokenizer.vocab_size // _VOCABULARY_PROBES, 1))
+        return hashlib.sha256(repr(tokenizer.convert_ids_to_tokens(list(probed))).encode()).hexdigest()[:16]
+
+    def _near_copies(self, trained: Iterable[int], limit: TimeLimit) -> FoundCopies:
+        from truetune.evaluation.near_copies import find_near_copies  # its library is slow to import
+
+        world = self._run.world
+        examples = self._setup.data.train
+        held_out = {origin: self._whole_text(tree) for origin, tree in self._held_out()}
+        share = (self._whole_text(examples[index]) for index in islice(trained, world.rank, None, world.size))
+        by_rank = world.gather(find_near_copies(held_out, share, limit.is_over))
+        origins = {origin for found in by_rank for origin in found.origins}
+        return FoundCopies(
+            [origin for origin in held_out if origin in origins],
+            training_rows=sum(found.training_rows for found in by_rank),
+            complete=all(found.complete for found in by_rank) and self._setup.data.stream is None,
+        )
+
+    def _whole_text(self, tree: Tree) -> str:
+        """Return an example's text. An image stands as its digest, so that one question on two images is no copy."""
+        if isinstance(tree, PromptTree) and is_blank(tree.row.question):
+            return ""
+        tokens = [token for path in tree.paths if path.branch == CHOSEN for token in path.tokens.tolist()]
+        text = str(self._trainer.tokenizer.decode(tokens[:_COMPARED_TOKENS], skip_special_tokens=True))
+        return text + "".join(hashlib.shake_128(str(image.digest).encode()).hexdigest(64) for image in tree.images)
+
+    def _add_answers(self, assessment: Assessment, trees: Mapping[str, Tree], limit: TimeLimit) -> None:
+        """Answer the general prompts, and those of these rows that the evaluation has not answered."""
+        length = assessment.general.answer_length
+        rows = assessment.evaluation.rows
+        unanswered = {}
+        room = _MOST_TOKENS_AT_ONCE
+        for origin, tree in trees.items():
+            if origin not in rows or rows[origin].answer is not None:
+                continue
+            path = tree.paths[0]
+            start = _prompt_length(path)
+            rows[origin].prompt = self._shown(path.cut(start))
+            rows[origin].reference = self._shown(TokenPath.of(path.tokens[start:])) or None
+            if 0 < start < (self._setup.spec.position_limit or room) and start + length <= room:
+                unanswered[origin] = PromptTokens.of(path.cut(start))
+                room -= start + length
+        answers = self._write(self._general.prompts | unanswered, length, limit)
+        for key, answer in answers.items():
+            if key in unanswered:
+                rows[key].answer = answer.text if answer.finished else f"{answer.text}…"
+            else:
+                assessment.general.answers[key] = answer
+
+    def _shown(self, path: TokenPath) -> str:
+        tokenizer = self._trainer.tokenizer
+        return str(tokenizer.decode(with_captions(path, tokenizer).tokens.tolist(), skip_special_tokens=True)).strip()
+
+    def _write(self, prompts: Mapping[str, PromptTokens], length: int, limit: TimeLimit) -> dict[str, WrittenAnswer]:
+        """Return greedy answers to the prompts that there was time for. A failure is not worth the training."""
+        setup = self._trainer.setup
+        engine = self._trainer.engine
+        if not setup.spec.head.predicts_tokens or combinations.why_not(Fact.SAMPLING, setup.config):
+            return {}
+        # So few tokens would not repay the check of a faster decoder.
+        sampler = PolicySampler(replace(setup, config=setup.config.updated(fast_paths=False)), engine)
+        answers = {}
+        try:
+            for keys in _of_like_length(prompts):
+                asked = [Prompt(prompts[key].ids, images=prompts[key].images) for key in keys]
+                groups = sampler.sample(asked, Sampling(length), should_stop=limit.is_over)
+                for key, prompt, (completion,) in zip(keys, asked, groups, strict=True):
+                    tokens = len(completion.ids)
+                    if tokens:
+                        text = completion_text(setup.tokenizer, prompt.ids, completion.text_ids)
+                        is_short = tokens < length and not completion.finished
+                        answers[key] = WrittenAnswer(text, tokens, completion.finished, out_of_time=is_short)
+        except (RuntimeError, MemoryError, InputError) as error:
+            if engine.lockstep and not isinstance(error, InputError):  # the other ranks wait inside a pass
+                raise
+            notice("no_samples", f"No answers were written for the verdict: {first_line(error)}")
+        return answers
+
+
+def _prompt_length(path: TokenPath) -> int:
+    """Return where the model is to take over: at the last answer, or a little way into plain text."""
+    start = answer_start(path)
+    if start == len(path) and len(path.targets):
+        return min(_TEXT_PROMPT_TOKENS, len(path) // 2)
+    return start
+
+
+def _of_like_length(prompts: Mapping[str, PromptTokens]) -> list[list[str]]:
+    """Group the prompts, shortest first, so that padding at most doubles any."""
+    groups: list[list[str]] = []
+    longest = 0
+    for key in sorted(prompts, key=lambda key: len(prompts[key].ids)):
+        size = len(prompts[key].ids)
+        if size > longest:
+            groups.append([])
+            longest = 2 * size + _SHORT_ANSWER
+        groups[-1].append(key)
+    return groups
