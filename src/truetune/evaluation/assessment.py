@@ -1,7 +1,7 @@
 """All that a comparison needs to know of one model, so that the two never have to be loaded together."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -45,7 +45,7 @@ class Assessment:
     near_copies: FoundCopies | None = None
 
     def write(self, file: Path) -> None:
-        files.write_text(file, json.dumps({"format_version": FORMAT_VERSION} | asdict(self)) + "\n")
+        files.write_text(file, json.dumps({"format_version": FORMAT_VERSION} | vars(self), default=vars) + "\n")
 
     @classmethod
     def read(cls, file: Path) -> "Assessment | None":

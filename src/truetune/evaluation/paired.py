@@ -28,7 +28,7 @@ def compare_metric(pairs: Sequence[Pair], metric: str) -> MetricComparison:
 
     The interval is Student's, on the jackknife's standard error over groups of rows. With equal weights and no shared
     prompts, that is the paired t-test's. It is widened in two cases where that test is too sure of itself: for
-    scores that are right or wrong, and where only a few groups differ at all.
+    scores that are right, wrong or tied, and where only a few groups differ at all.
 
     Args:
         pairs: At least one pair. Both rows of each have the metric.
@@ -83,7 +83,7 @@ def _jackknife_variance(sums: NDArray[np.float64], weights: NDArray[np.float64])
 
 
 def _are_right_or_wrong(pairs: Sequence[Pair], metric: str) -> bool:
-    return all(row.mean(metric) in (0, 1) for pair in pairs for row in pair)
+    return all(row.mean(metric) in (0, 0.5, 1) for pair in pairs for row in pair)
 
 
 def _outcome(low: float, high: float, metric: str) -> Outcome:

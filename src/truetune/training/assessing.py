@@ -3,7 +3,6 @@
 import hashlib
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 
 from truetune.config import combinations
@@ -23,7 +22,6 @@ from truetune.inference.text import completion_text
 from truetune.notices import notice
 from truetune.training.forgetting import GeneralPasses
 from truetune.training.run import Run
-from truetune.training.sampling import PolicySampler
 from truetune.training.sources import held_out_steps
 
 _SHORT_ANSWER = 32  # tokens
@@ -42,15 +40,17 @@ class TimeLimit:
     """Counts this thread's CPU time. That is the time that passes, unless other programs crowd the machine."""
 
     def __init__(self, seconds: float) -> None:
+        """It begins with `start`, or else when it is first asked."""
         self.seconds = seconds
-        self._began = time.thread_time()
+        self._began: float | None = None
 
-    @property
-    def spent(self) -> float:
-        return time.thread_time() - self._began
+    def start(self) -> float:
+        if self._began is None:
+            self._began = time.thread_time()
+        return self._began
 
     def is_over(self) -> bool:
-        return self.spent >= self.seconds
+        return time.thread_time() >= self.start() + self.seconds
 
 
 class Assessor:
@@ -80,6 +80,7 @@ class Assessor:
         self, name: str, evaluation: Evaluation, baseline: Assessment, limit: TimeLimit, trained: Iterable[int] | None
     ) -> Assessment:
         """Measure the model against a baseline. `trained` has the indices of its training examples, if it has any."""
+        limit.start()
         assessment = self._assessment(name, evaluation)
         assessment.general.kl = self._general.kl_from(baseline.general.distributions)
         assessment.general.answer_length = baseline.general.answer_length or _SHORT_ANSWER
@@ -176,26 +177,23 @@ class Assessor:
     def _write(self, prompts: Mapping[str, PromptTokens], length: int, limit: TimeLimit) -> dict[str, WrittenAnswer]:
         """Return greedy answers to the prompts that there was time for. A failure is not worth the training."""
         setup = self._trainer.setup
-        engine = self._trainer.engine
-        if not setup.spec.head.predicts_tokens or combinations.why_not(Fact.SAMPLING, setup.config):
+        if not prompts or not setup.spec.head.predicts_tokens or combinations.why_not(Fact.SAMPLING, setup.config):
             return {}
-        # So few tokens would not repay the check of a faster decoder.
-        sampler = PolicySampler(replace(setup, config=setup.config.updated(fast_paths=False)), engine)
-        answers = {}
+        asked = [Prompt(prompt.ids, images=prompt.images) for prompt in prompts.values()]
         try:
-            for keys in _of_like_length(prompts):
-                asked = [Prompt(prompts[key].ids, images=prompts[key].images) for key in keys]
-                groups = sampler.sample(asked, Sampling(length), should_stop=limit.is_over)
-                for key, prompt, (completion,) in zip(keys, asked, groups, strict=True):
-                    tokens = len(completion.ids)
-                    if tokens:
-                        text = completion_text(setup.tokenizer, prompt.ids, completion.text_ids)
-                        is_short = tokens < length and not completion.finished
-                        answers[key] = WrittenAnswer(text, tokens, completion.finished, out_of_time=is_short)
+            groups = self._trainer.sampler.sample(asked, Sampling(length), should_stop=limit.is_over)
         except (RuntimeError, MemoryError, InputError) as error:
-            if engine.lockstep and not isinstance(error, InputError):  # the other ranks wait inside a pass
+            if self._run.world.size > 1 and not isinstance(error, InputError):  # the other ranks wait for this one
                 raise
             notice("no_samples", f"No answers were written for the verdict: {first_line(error)}")
+            return {}
+        answers = {}
+        for key, prompt, (completion,) in zip(prompts, asked, groups, strict=True):
+            tokens = len(completion.ids)
+            if tokens:
+                text = completion_text(setup.tokenizer, prompt.ids, completion.text_ids)
+                is_short = tokens < length and not completion.finished
+                answers[key] = WrittenAnswer(text, tokens, completion.finished, out_of_time=is_short)
         return answers
 
 
@@ -205,16 +203,3 @@ def _prompt_length(path: TokenPath) -> int:
     if start == len(path) and len(path.targets):
         return min(_TEXT_PROMPT_TOKENS, len(path) // 2)
     return start
-
-
-def _of_like_length(prompts: Mapping[str, PromptTokens]) -> list[list[str]]:
-    """Group the prompts, shortest first, so that padding at most doubles any."""
-    groups: list[list[str]] = []
-    longest = 0
-    for key in sorted(prompts, key=lambda key: len(prompts[key].ids)):
-        size = len(prompts[key].ids)
-        if size > longest:
-            groups.append([])
-            longest = 2 * size + _SHORT_ANSWER
-        groups[-1].append(key)
-    return groups

@@ -13,7 +13,6 @@ from truetune.core.head import LastLayer
 from truetune.core.prompting import PromptTokens
 from truetune.core.step import StepBatch
 from truetune.core.tree import TokenPath, Tree
-from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError
 from truetune.evaluation.general import PROMPTS, Distributions, GeneralPrompt, divergence
 from truetune.objectives.divergence import TopKTeacher
@@ -32,7 +31,7 @@ class GeneralPasses:
     def __init__(self, trainer: Trainer) -> None:
         setup = trainer.setup
         self._trainer = trainer
-        self._encoder = RowEncoder.of(setup.config, setup.spec.prompting, setup.vocabulary, setup.spec.position_limit)
+        self._encoder = trainer.sampler.encoder
         self._is_chat = bool(trainer.tokenizer.chat_template) and not self._encoder.continues_text
         self.prompts: dict[str, PromptTokens] = {}
         if setup.spec.from_scratch or not setup.spec.head.predicts_tokens:

@@ -3,7 +3,7 @@
 The starting model's assessment is kept in the run's folder, so a resumed run has it and no second model is loaded.
 """
 
-import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -89,7 +89,7 @@ class RunVerdict:
 
     def _measure_start(self) -> Assessment | None:
         run = self._run
-        clock = TimeLimit(math.inf)
+        began = time.thread_time()
         try:
             evaluation = run.evaluation()
         except RunError as error:
@@ -98,7 +98,7 @@ class RunVerdict:
             notice("no_verdict", "The run gets no verdict: no reward function scored the starting model's answers.")
             return None
         plan = run.setup.plan
-        seconds_a_row = clock.spent / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
+        seconds_a_row = (time.thread_time() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
         limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * plan.batch_size * plan.total_steps))
         baseline = Assessor(run).as_baseline(run.setup.config.model.name, evaluation, limit, seconds_a_row)
         if run.world.is_main:
