@@ -3,6 +3,7 @@
 from truetune import console
 from truetune.cli.options import Parser
 from truetune.config.paths import refuse_urls
+from truetune.core.schemes import SCHEMES
 
 
 def main(arguments: list[str]) -> int:
@@ -21,6 +22,7 @@ def _parser() -> Parser:
     parser.option("model", "where the run's base model is now, if it has moved", metavar="DIR")
     parser.option("format", "merged (the default) or gguf", default="merged")
     parser.option("dtype", "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default) or q8_0")
+    parser.option("quantize", f"{', '.join(SCHEMES)} or none, for vLLM (default: the run's qat)", metavar="SCHEME")
     parser.switch(
         "dequantize",
         "merge a QLoRA adapter into the quantised values that it was trained on; false: into the original weights "
@@ -29,6 +31,7 @@ def _parser() -> Parser:
     )
     parser.option("calibration_data", "rows to calibrate on (default: the run's training rows)", metavar="FILE")
     parser.option("calibration_tokens", "how many of their tokens to use; 0 rounds plainly", type=int, metavar="N")
+    parser.option("device", "where to calibrate: cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
     parser.switch("push_to_hub", "upload the result")
     parser.option("hub_model_id", "the Hub repository (default: the run's)", metavar="OWNER/NAME")

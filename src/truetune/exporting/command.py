@@ -30,7 +30,7 @@ class ExportResult:
     Attributes:
         path: The folder of the files.
         files: Their names in it.
-        dtype: The number type of the weights. None where nothing was written.
+        dtype: The number type or the scheme of the weights. None where nothing was written.
         drift: How far the files' predictions are from those of the model as it was trained.
         url: The Hub repository's address, if it was pushed.
         gain_kept: The share of the run's gain that the files keep, on the run's own rows; 1 is all of it. None where
@@ -43,7 +43,7 @@ class ExportResult:
     drift: "Drift | None" = None
     url: str | None = None
     gain_kept: float | None = None
-    _gain_in_words: str | None = field(default=None, repr=False)
+    _figures: dict[str, str] = field(default_factory=dict, repr=False)
 
     def lines(self) -> list[tuple[str, str]]:
         """Return the table that the command prints, as labels and values."""
@@ -53,8 +53,8 @@ class ExportResult:
             "files": ", ".join(self.files),
             "size": f"{size / 2**20:,.1f} MiB",
             "weights": self.dtype,
+            **self._figures,
             "drift": self.drift,
-            "keeps": self._gain_in_words,
             "pushed to": self.url,
         }
         return [(label, str(value)) for label, value in rows.items() if value is not None]
@@ -67,16 +67,18 @@ def export(
     *,
     model: str | Path | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     dequantize: bool | None = None,
     calibration_data: str | Path | None = None,
     calibration_tokens: int | None = None,
+    device: str | None = None,
     converter: str | Path | None = None,
     push_to_hub: bool = False,
     hub_model_id: str | None = None,
     hub_private_repo: bool = True,
     trust_remote_code: bool = False,
 ) -> ExportResult:
-    """Write a run as a plain model or as GGUF, or push it to the Hub.
+    """Write a run as a plain or a quantised model or as GGUF, and score it; or push it to the Hub.
 
     Args:
         run_dir: A finished run, a checkpoint, a model's or an adapter's folder, or a Hub id.
@@ -84,10 +86,13 @@ def export(
         format: "merged" for safetensors, or "gguf".
         model: Where the run's base is now, if it has moved.
         dtype: "fp32", "bf16" or "fp16"; for GGUF, "f16" or "q8_0". By default, the stored type, or "f16".
+        quantize: "w4a16", "w8a8", "fp8" or "nvfp4" writes compressed-tensors, for vLLM and transformers. `dtype` is
+            then that of the embeddings and norms. By default the run's `qat`, which "none" turns off.
         dequantize: Whether a QLoRA adapter is merged into the quantised values that it was trained on, or into the
             original weights. By default, whichever keeps more of the run's gain.
         calibration_data: Rows to calibrate a quantised export on, in place of the run's training rows.
         calibration_tokens: How many of their tokens to use. With 0, each weight is rounded by itself.
+        device: Where to calibrate: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one.
         converter: llama.cpp's folder, to use its own GGUF converter.
         push_to_hub: Upload the result.
         hub_model_id: The repository, as owner/name. By default, the run's.
@@ -102,22 +107,24 @@ def export(
         RunError: The files could not be written or pushed. The run is unchanged.
 
     Examples:
-        >>> result = truetune.export("runs/router", to="router", dtype="bf16")
+        >>> result = truetune.export("runs/router", to="router", quantize="w4a16")
         >>> result.gain_kept, result.drift.kl
     """
     refuse_urls(run_dir=run_dir, to=to, model=model, converter=converter)
     options = ExportOptions(
         dtype=dtype,
+        quantize=quantize,
         dequantize=dequantize,
         calibration_data=calibration_data,
         calibration_tokens=calibration_tokens,
+        device=device,
         converter=converter,
     )
     chosen = _checked_format(format, options)
     options = chosen.with_dtype(options)
     source = Path(run_dir).expanduser()
     only_pushes = (
-        push_to_hub and chosen.name == "merged" and not (any(vars(options).values()) or model or is_checkpoint(source))
+        push_to_hub and chosen.name == "merged" and not (options != ExportOptions() or model or is_checkpoint(source))
     )
     if not to and not only_pushes:
         raise InputError("The export has no folder.", remedy="`to` is missing: name a new one.")
@@ -209,4 +216,4 @@ def _write(writer: "Writer", target: Path, repository: str | None) -> ExportResu
             card = card_text(run, folder, repository, step_behind(spec.name))
             (folder / "README.md").write_text(card, encoding="utf-8")
     names = tuple(files.names_in(target))
-    return ExportResult(target, names, measured.dtype, measured.drift, None, measured.gain_kept, measured.gain)
+    return ExportResult(target, names, measured.dtype, measured.drift, None, measured.gain_kept, measured.figures)

@@ -117,6 +117,19 @@ class Yardstick:
         kept = self.gain_kept(exported)
         return -self.drift(exported).kl if kept is None else -abs(1 - kept)
 
+    def figures(self, exported: Predictions) -> dict[str, str]:
+        """Word the share of the gain that is kept, and the scores that it comes from, by their labels."""
+        found = {}
+        kept = self.gain_kept(exported)
+        if kept is not None:
+            found["keeps"] = self.describe(kept)
+        if self.probe.shows_gain:
+            is_loss = bool((exported.signs > 0).all())
+            models = {"before the run": self.start, "as trained": self.trained, "as exported": exported}
+            scores = {when: -each.score if is_loss else each.score for when, each in models.items() if each is not None}
+            found["loss" if is_loss else "margin"] = ", ".join(f"{score:.4f} {when}" for when, score in scores.items())
+        return found
+
     def describe(self, kept: float) -> str:
         """Word a value of `gain_kept`."""
         what = "change in log-probs" if self.gain is None else "gain"

@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
 from truetune import console, files
 from truetune.errors import InputError
-from truetune.exporting.drift import Drift, Predictions, Yardstick
+from truetune.exporting.drift import Drift, Predictions, Yardstick, predict
 from truetune.exporting.measuring import make_yardstick
 from truetune.exporting.merge import Merged, Unmerged, merge, open_unmerged, quantized_by_run
+from truetune.exporting.strangers import Stranger
 from truetune.exporting.writer import Writer
 from truetune.model.quantization import stored_method
 from truetune.model.spec import ModelSpec
@@ -26,12 +28,16 @@ _ENOUGH_OF_THE_GAIN = 0.9
 
 @dataclass(frozen=True)
 class Measured:
-    """What was written, and how it compares with the trained model. `gain` puts `gain_kept` in words."""
+    """What was written, and how it compares with the trained model.
+
+    Attributes:
+        figures: The details of the rounding, the share of the gain and the losses, in words and by their labels.
+    """
 
     dtype: str
     drift: Drift
     gain_kept: float | None
-    gain: str | None
+    figures: dict[str, str]
 
 
 def write_best(writer: Writer, folder: Path) -> Measured:
@@ -46,9 +52,13 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     merged, unrounded = _better_merge(unmerged, yardstick, dequantize if writer.merges else True)
     name = writer.type_name(merged)
 
+    as_written = merged.model
+
     def written(form: Merged) -> Predictions:
+        nonlocal as_written
         files.empty(folder)
-        return yardstick.predict(writer.write(form, folder))
+        as_written = writer.write(form, folder)
+        return yardstick.predict(as_written)
 
     can_lose_update = name in _SIXTEEN_BITS and (spec.adapter or merged.stored_dtype == torch.float32)
     can_lose_update = can_lose_update and writer.merges
@@ -66,8 +76,31 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     if name == "fp32":
         _say_if_engines_lose_it(merged, yardstick, unrounded)
     _say_if_rounding_lost(name, writer.remedy(), yardstick, unrounded, exported)
+    if spec.is_chat:
+        exported = _as_strangers_prompt_it(Stranger(spec, writer.prompter(folder)), as_written, yardstick, exported)
+    figures = {"rounding": writer.details(), **yardstick.figures(exported)}
+    shown = {label: text for label, text in figures.items() if text}
+    return Measured(name, yardstick.drift(exported), yardstick.gain_kept(exported), shown)
+
+
+def _as_strangers_prompt_it(
+    stranger: Stranger, model: PreTrainedModel, yardstick: Yardstick, as_trained: Predictions
+) -> Predictions:
+    """Score the export on the prompts that its own files make of the rows' messages."""
+    stranger.check_template()
+    probe = stranger.reprompted(yardstick.probe)
+    if probe is None:
+        return as_trained
+    exported = predict(model, probe)
     kept = yardstick.gain_kept(exported)
-    return Measured(name, yardstick.drift(exported), kept, None if kept is None else yardstick.describe(kept))
+    if kept is not None and _lost(yardstick, as_trained, exported) > 1 - _ENOUGH_OF_THE_GAIN:
+        notice(
+            "gain_lost_to_prompts",
+            f"Prompted through its own template, the export keeps only {yardstick.describe(kept)}. With the run's very "
+            f"prompts it keeps {yardstick.gain_kept(as_trained):.0%}.",
+            remedy="Send the run's system prompt and template variables with each request.",
+        )
+    return exported
 
 
 def _better_merge(unmerged: Unmerged, yardstick: Yardstick, dequantize: bool | None) -> tuple[Merged, Predictions]:
@@ -134,6 +167,13 @@ def _say_if_rounding_lost(
     drift = replace(yardstick, trained=unrounded).drift(exported)
     if kept is not None and _lost(yardstick, unrounded, exported) > 1 - _ENOUGH_OF_THE_GAIN:
         notice("gain_lost", f"In {name}, the export keeps only {yardstick.describe(kept)}.", remedy=remedy)
+    elif kept is not None and _lost(yardstick, unrounded, exported) < -1:
+        notice(
+            "gain_within_noise",
+            f"Rounding to {name} moves the score further than the run did, so this is chance and not a better model: "
+            f"it keeps {yardstick.describe(kept)}.",
+            remedy=remedy,
+        )
     elif drift.is_notable:
         notice("export_drifts", f"Rounding to {name} will change some answers: {drift}.", remedy=remedy)
 

@@ -1,15 +1,12 @@
 """What an export is measured on, and against: the run's own rows, and the model that the run started from."""
 
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from truetune.config import RunConfig
-from truetune.data.row_encoder import RowEncoder
 from truetune.errors import InputError, first_line
 from truetune.exporting.drift import Yardstick, predict
 from truetune.exporting.merge import Unmerged, merge, open_unmerged
@@ -19,20 +16,19 @@ from truetune.model.spec import ModelSpec
 from truetune.model.weights.downloads import weight_files
 from truetune.model.writing.layout import main_dtype
 from truetune.model.writing.writer import weights_of
-from truetune.notices import notice
 from truetune.runs import inputs
 from truetune.runs.folder import run_behind
 from truetune.runs.models.reading import read_spec
 
-_WEIGHTS_TIMES_TOKENS = 4 * 10**11  # of one pass over the probe, which runs on the CPU
-_FEWEST_TOKENS = 1024
+_WEIGHTS_TIMES_TOKENS = 10**12  # of one pass over the probe, which runs on the CPU
+_FEWEST_TOKENS = 2048
 
 
-def make_yardstick(unmerged: Unmerged) -> Yardstick:
-    """Run the model as it was trained, and the one that its run started from, on the best probe that there is."""
+def make_yardstick(unmerged: Unmerged, probe: Probe | None = None) -> Yardstick:
+    """Run the model as it was trained, and the one that its run started from, on `probe` or else the best there is."""
     spec = unmerged.spec
     weight_count = sum(weight.numel() for weight in unmerged.bare.parameters())
-    probe = find_probe(spec).limited(max(_WEIGHTS_TIMES_TOKENS // weight_count, _FEWEST_TOKENS))
+    probe = (probe or find_probe(spec)).limited(max(_WEIGHTS_TIMES_TOKENS // weight_count, _FEWEST_TOKENS))
     trained = predict(unmerged.model, probe)
     if trained.distributions.isnan().any() or trained.values.isnan().any():
         raise InputError(f"{spec.name} predicts values that are not finite, so its weights are broken.")
@@ -53,27 +49,6 @@ def check_template(spec: ModelSpec) -> None:
         raise InputError(f"The chat template of {spec.name} is not valid Jinja: {first_line(error)}") from None
     except Exception:  # a sound template may refuse this chat, in any way
         return
-
-
-def check_prompting(folder: Path, spec: ModelSpec) -> None:
-    """Say so if plain transformers, given only the export's files, puts other tokens before an answer than the run."""
-    if not spec.prompting.is_chat or not spec.tokenizer.chat_template:
-        return
-    question = [{"role": "user", "content": QUESTION}]
-    try:
-        expected = RowEncoder(replace(spec.prompting, date=None)).chat_prompt(question).ids
-    except InputError:  # the template wants other roles
-        return
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-    found = None
-    with suppress(Exception):  # a template may raise anything
-        found = list(tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False))
-    if found != expected:
-        notice(
-            "export_prompted_otherwise",
-            "In other programs, the exported chat template gives a question other tokens than the run gave it: "
-            f"{tokenizer.decode(found or [])!r:.200}, and not {tokenizer.decode(expected)!r:.200}.",
-        )
 
 
 def _start_of_run(unmerged: Unmerged) -> tuple[PreTrainedModel, torch.dtype] | None:

@@ -19,6 +19,8 @@ from truetune.model.experts.routed import is_experts
 from truetune.model.loading import quantization_options, skeleton, with_saved_adapter
 from truetune.model.precision import DTYPES
 from truetune.model.quantization import stored_method
+from truetune.model.schemes.layers import TrainedLinear, rounded_weight
+from truetune.model.schemes.qat import round_layers
 from truetune.model.spec import ModelSpec
 from truetune.model.vocabulary import grow_embeddings, rows_needed, token_tables
 from truetune.model.weights.lazy import LazyTensor, lazily, value_of
@@ -27,7 +29,7 @@ from truetune.model.writing.layout import kept_exact, main_dtype
 from truetune.model.writing.writer import weights_of
 from truetune.notices import notice
 
-_READABLE = (None, "bitsandbytes", "mxfp4", "fp8")
+_READABLE = (None, "bitsandbytes", "mxfp4", "fp8", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,11 @@ def open_unmerged(spec: ModelSpec) -> Unmerged:
         base.weights |= _as_packed(blank, base.weights, experts)
     model = base.model()
     if not spec.adapter:
-        return Unmerged(spec, base, model, model, {})
+        trained = model
+        if getattr(spec, "qat", ""):
+            trained = base.model()
+            round_layers(trained, getattr(spec, "qat", ""))
+        return Unmerged(spec, base, model, trained, dict(trained.named_modules(remove_duplicate=False)))
     rows = rows_needed(spec, len(spec.tokenizer))
     if rows > model.get_input_embeddings().weight.shape[0]:
         _read_tables(model)
@@ -121,11 +127,11 @@ def open_unmerged(spec: ModelSpec) -> Unmerged:
 
 
 def merge(unmerged: Unmerged) -> Merged:
-    """Fold the adapter in, if there is one. Nothing is computed yet."""
+    """Fold the adapter in, if there is one, and round as `qat` did. Nothing is computed yet."""
     base = unmerged.base
     weights = dict(base.weights)
     changed: set[str] = set()
-    if unmerged.spec.adapter:
+    if unmerged.spec.adapter or getattr(unmerged.spec, "qat", ""):
         weights, changed = _merged_weights(unmerged)
     lacking = [name for name in base.missing if name not in changed]
     if lacking:
@@ -168,7 +174,7 @@ def _read_tables(model: PreTrainedModel) -> None:
 
 
 def _merged_weights(unmerged: Unmerged) -> tuple[dict[str, Tensor], set[str]]:
-    """Return every weight by its name in the base, and the names of those that the adapter changes."""
+    """Return every weight by its name in the base, and the names of those that the adapter or `qat` changes."""
     trained_copies: dict[nn.Module, nn.Module] = {}
     layers: dict[nn.Module, list[BaseTunerLayer]] = defaultdict(list)
     for module in unmerged.model.modules():
@@ -186,9 +192,13 @@ def _merged_weights(unmerged: Unmerged) -> tuple[dict[str, Tensor], set[str]]:
         value = getattr(module, leaf)
         acting = [layer for layer in layers.get(module, ()) if getattr(layer, "parameter_name", leaf) == leaf]
         weights[name] = value
-        if acting:
+        is_rounded = isinstance(module, TrainedLinear) and leaf == "weight"
+        if is_rounded:
+            update = acting[0].update() if acting else None
+            weights[name] = lazily(value, partial(rounded_weight, module.scheme, update=update))
+        elif acting:
             weights[name] = LazyTensor(value.shape, value.dtype, partial(_merged, module, leaf, acting))
-        if module is not original or (acting and value.ndim > 1):
+        if is_rounded or module is not original or (acting and value.ndim > 1):
             changed.add(name)
     return weights, changed
 

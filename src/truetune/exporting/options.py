@@ -31,7 +31,7 @@ class Format:
         dtypes: The values of `dtype`.
         default_dtype: None leaves the choice to the writer.
         spellings: Other names for those values.
-        takes: The options that it reads, beside `dtype`, `dequantize` and `device`.
+        takes: The options that it reads, beside `dtype` and `dequantize`.
     """
 
     name: str

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.config import RunConfig
+from truetune.config.values import convert
 from truetune.core.tree import TokenPath, Tree
 from truetune.data.preparation import prepare
 from truetune.data.row_encoder import RowEncoder
@@ -19,6 +20,7 @@ from truetune.exporting.options import ExportOptions
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 from truetune.runs import probe
+from truetune.runs.folder import run_behind
 from truetune.runs.probe import Probe
 from truetune.runs.rollout_log import RolloutLog
 
@@ -76,9 +78,9 @@ def calibration_rows(spec: ModelSpec, options: ExportOptions, tokens: int = DEFA
 
 
 def find_probe(spec: ModelSpec) -> Probe:
-    """Return the rows that were kept with the result, or else its run's last rollouts, or else two fixed exchanges."""
-    own = probe.read_probe(Path(spec.name), spec.vocabulary)
-    if own:
+    """Return the run's held-out or training rows, or else its last rollouts, or else two fixed exchanges."""
+    own = probe.read_probe(Path(spec.name), spec.vocabulary) or _read_again(spec).get(probe.FILE)
+    if own and own.trees:
         return own
     rollouts = Probe.of(_rollouts(spec, RolloutLog(spec.name).latest()), "of its last rollouts")
     if rollouts.trees:
@@ -88,13 +90,31 @@ def find_probe(spec: ModelSpec) -> Probe:
 
 def _calibration_sources(spec: ModelSpec, options: ExportOptions, tokens: int) -> Iterator[Probe | None]:
     if options.calibration_data:
-        given = _read(spec, RunConfig.of(data=str(options.calibration_data), num_train_epochs=0)).train
+        sources = convert("data", options.calibration_data)
+        given = _read(spec, RunConfig.of(data=sources, num_train_epochs=0)).train
         kind = f"rows of {Path(options.calibration_data).name}"
         yield probe.for_calibration(probe.spread_over(given, len(given)), kind, tokens)
     yield probe.read_probe(Path(spec.name), spec.vocabulary, probe.CALIBRATION_FILE)
+    yield _read_again(spec).get(probe.CALIBRATION_FILE)
     recent = RolloutLog(spec.name).recent()
     earlier = [line for line in reversed(recent) if line["step"] != recent[-1]["step"]]  # the last step's are scored
     yield probe.for_calibration(_rollouts(spec, earlier or recent), "rollouts", tokens)
+
+
+def _read_again(spec: ModelSpec) -> dict[str, Probe]:
+    """Return the rows that a result would have kept, by file, if its run's data is at hand and has not changed."""
+    run = run_behind(spec.name)
+    if run is None or not run.exists():
+        return {}
+    with suppress(InputError, OSError):
+        config = run.config()
+        objective = config.objective_for()
+        if objective.writes_answers:
+            return {}
+        data = _read(spec, config)
+        if data.fingerprint == run.state().data_fingerprint.partition(" ")[0]:
+            return probe.of_run(data, objective, has_own_loss=bool(run.state().loss))
+    return {}
 
 
 def _read(spec: ModelSpec, config: RunConfig) -> RunData:

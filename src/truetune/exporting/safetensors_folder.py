@@ -1,15 +1,42 @@
 """The writer of a folder that `from_pretrained` loads."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from truetune.exporting.measuring import check_prompting
+from truetune.core.schemes import SCHEMES
+from truetune.errors import InputError
+from truetune.exporting.compressed.writer import CompressedWriter
 from truetune.exporting.merge import Merged
+from truetune.exporting.options import ExportOptions
 from truetune.exporting.writer import Writer
 from truetune.model.precision import DTYPES
+from truetune.model.spec import ModelSpec
 from truetune.model.writing.configs import say_files_left_out
 from truetune.model.writing.writer import WriteOptions, write_model
+from truetune.notices import notice
+
+
+def choose_writer(spec: ModelSpec, options: ExportOptions) -> Writer:
+    """Return the writer of plain weights, or of a scheme: the one that is asked for, or else the run's `qat`."""
+    scheme = str(options.quantize or getattr(spec, "qat", "") or "none").lower()
+    if scheme == "none":
+        for name in ("calibration_data", "calibration_tokens", "device"):
+            if getattr(options, name) is not None:
+                text = f"{name} has no effect on an export that is not quantised."
+                raise InputError(text, remedy="Set `quantize`, or leave it out.", settings=[name])
+        return SafetensorsWriter(spec, options)
+    if scheme not in SCHEMES:
+        text = f"quantize must be one of {', '.join(SCHEMES)} or none; got {options.quantize!r}."
+        raise InputError(text, settings=["quantize"])
+    if not options.quantize:
+        text = f"The run was trained with qat, so it is exported in {scheme}."
+        notice("inherited", text, remedy="For the same values as plain weights, set `quantize=none`.")
+    elif getattr(spec, "qat", "") and getattr(spec, "qat", "") != scheme:
+        text = f"The run was trained for {getattr(spec, 'qat', '')}, so {scheme} rounds its weights a second time."
+        notice("rounded_twice", text, remedy="For the very model that was trained, leave `quantize` out.")
+    return CompressedWriter(spec, replace(options, quantize=scheme))
 
 
 class SafetensorsWriter(Writer):
@@ -21,5 +48,4 @@ class SafetensorsWriter(Writer):
         stored = write_model(folder, merged.model, merged.spec, options)
         assert stored is not None
         say_files_left_out(merged.spec)
-        check_prompting(folder, merged.spec)
         return stored.model()

@@ -33,6 +33,10 @@ class Writer(ABC):
         """Name the number type or the scheme that the weights are written in."""
         return self.options.dtype or merged.default_dtype()
 
+    def details(self) -> str:
+        """Say how the weights were rounded, in a few words that name no path. They are printed after the type."""
+        return ""
+
     def prompter(self, folder: Path) -> Prompter:
         """Return how a program that has only the written files turns a chat into tokens."""
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.spec.trust_remote_code)

@@ -19,11 +19,14 @@ from truetune.model.freezing import freeze_others
 from truetune.model.head_kinds import check_score_layer, start_score_layer
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
+from truetune.model.schemes import stored as stored_schemes
+from truetune.model.schemes.qat import qat_coverage, round_layers
 from truetune.model.scratch import new_model
 from truetune.model.spec import ModelSpec
 from truetune.model.vocabulary import grow_embeddings, rows_needed, untrained_tokens
 from truetune.model.weights.downloads import weight_files
 from truetune.model.weights.fingerprints import check_base
+from truetune.model.weights.tensor_files import open_tensors
 from truetune.notices import notice
 
 if TYPE_CHECKING:
@@ -63,7 +66,7 @@ def load_for_inference(
 def make_trainable(
     model: PreTrainedModel, spec: ModelSpec, config: RunConfig, vocab_size: int, marker_token_ids: Sequence[int] = ()
 ) -> "PreTrainedModel | PeftModel":
-    """Make room for new tokens, attach the adapter, and freeze what is not trained."""
+    """Make room for new tokens, round layers for `qat`, attach the adapter, and freeze what is not trained."""
     settings = config.adapter
     grow_embeddings(model, rows_needed(spec, vocab_size, config.trains))
     if spec.adapter:
@@ -71,10 +74,14 @@ def make_trainable(
     tokens = []
     if config.trains and (settings.lora_r or settings.freezes):
         tokens = untrained_tokens(model, spec, config, vocab_size, marker_token_ids)
+    if getattr(spec, "qat", ""):
+        round_layers(model, getattr(spec, "qat", ""))
     if spec.adapter or settings.lora_r:
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
+        from truetune.model.schemes.adapted import round_with_adapter
 
         model = attach_adapter(model, spec, config, tokens)
+        round_with_adapter(model)
     if not config.trains:
         return model
     if not settings.lora_r:
@@ -112,6 +119,8 @@ def check_can_run(spec: ModelSpec, config: RunConfig) -> None:
     if reason:
         raise InputError(f"{spec.base} is not a causal language model: {reason}.")
     quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
+    if getattr(spec, "qat", ""):
+        qat_coverage(skeleton(spec), getattr(spec, "qat", ""))
 
 
 def quantization_options(
@@ -160,7 +169,13 @@ def _first_home(device: torch.device) -> torch.device:
 
 def _trains_in_place(loaded: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> bool:
     """Tell whether the caller's own object can be trained, with no copy."""
-    if spec.quantization or spec.config_changes or spec.adapter or getattr(loaded, "is_quantized", False):
+    if (
+        spec.quantization
+        or getattr(spec, "qat", "")
+        or spec.config_changes
+        or spec.adapter
+        or getattr(loaded, "is_quantized", False)
+    ):
         return False
     if spec.head.predicts_tokens != (loaded.get_output_embeddings() is not None):
         return False
@@ -211,7 +226,8 @@ def _read_weights(spec: ModelSpec, config: RunConfig, device: torch.device) -> P
                 f"{spec.base} comes with code of its own.", remedy="Read it, then pass `trust_remote_code=true`."
             ) from None
         raise InputError(f"Cannot load the weights of {spec.base}: {first_line(error)}") from None
-    _check_complete(model, spec, config, set(report["missing_keys"]), set(report["unexpected_keys"]))
+    unused = {key for key in report["unexpected_keys"] if not key.endswith(stored_schemes.INPUT_SCALE)}
+    _check_complete(model, spec, config, set(report["missing_keys"]), unused)
     if is_quantized:
         _settle_quantized(model, spec, config)
     return model
@@ -242,6 +258,8 @@ def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
     # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
     if quantization.stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
         _cast_plain_weights(model, dtype)
+    if quantization.stored_method(spec.config) == stored_schemes.METHOD:
+        _settle_compressed(model, spec, config)
     quantization.make_steady(model, dtype)
     stacks = [
         weight
@@ -252,6 +270,16 @@ def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
         share = sum(stack.numel() for stack in stacks) / count_parameters(model)[1]
         reason = "their layer or size is unusual" if spec.quantization.experts else "quantize_experts is off"
         notice("experts_unquantized", f"The experts, {share:.0%} of the weights, stay unquantised: {reason}.")
+
+
+def _settle_compressed(model: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> None:
+    """A compressed-tensors model computes as a server does, unless it is the start of another model."""
+    if config.trains:
+        text = f"The weights of {spec.base} are expanded to be trained on, and the result is not quantised."
+        notice("weights_expanded", text)
+    elif not spec.adapter and not getattr(spec, "qat", ""):
+        tensors = open_tensors(weight_files(spec.base, spec.revision))
+        stored_schemes.round_inputs_as_stored(model, quantization.stored_quantization(spec.config), tensors)
 
 
 def _cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:

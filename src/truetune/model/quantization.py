@@ -13,11 +13,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from truetune.compat import no_hub_kernels
 from truetune.errors import InputError, require
+from truetune.model.schemes import stored as stored_schemes
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 
 # Formats that have no backward pass, and that transformers can expand while it loads them.
-_EXPANDABLE = ("mxfp4", "fp8")
+_EXPANDABLE = ("mxfp4", "fp8", stored_schemes.METHOD)
 
 
 def import_bitsandbytes() -> ModuleType:
@@ -28,7 +29,7 @@ def import_bitsandbytes() -> ModuleType:
 
 def stored_method(config: PretrainedConfig) -> str | None:
     """Return how the checkpoint itself is quantised, if it is."""
-    stored = _stored_quantization(config)
+    stored = stored_quantization(config)
     if not stored:
         return None
     method = stored.get("quant_method", "bitsandbytes")
@@ -39,12 +40,13 @@ def stored_bits(config: PretrainedConfig) -> int | None:
     """Return 4 or 8 for a checkpoint in bitsandbytes' format."""
     if stored_method(config) != "bitsandbytes":
         return None
-    if _stored_quantization(config).get("load_in_4bit"):
+    if stored_quantization(config).get("load_in_4bit"):
         return 4
     return 8
 
 
-def _stored_quantization(config: PretrainedConfig) -> dict[str, Any]:
+def stored_quantization(config: PretrainedConfig) -> dict[str, Any]:
+    """Return the checkpoint's `quantization_config`, which is empty for plain weights."""
     stored = getattr(config, "quantization_config", None) or {}
     if isinstance(stored, dict):
         return stored
@@ -74,20 +76,29 @@ def check_quantization(spec: ModelSpec, trains_base: bool) -> None:
         )
 
 
+def expanding_config(config: PretrainedConfig) -> QuantizationConfigMixin:
+    """Make the config with which `from_pretrained` turns a checkpoint's codes into plain weights."""
+    from transformers.quantizers import AutoQuantizationConfig
+
+    if stored_method(config) == stored_schemes.METHOD:
+        stored_schemes.require_library()
+    return AutoQuantizationConfig.from_dict(stored_quantization(config) | {"dequantize": True})
+
+
 def quantization_config(
     spec: ModelSpec, dtype: torch.dtype, skip: Sequence[str] | None, has_adapter: bool
 ) -> QuantizationConfigMixin | None:
     """Make the config for `from_pretrained`, where it needs one. `skip` names all the modules to leave as they are."""
-    from transformers.quantizers import AutoQuantizationConfig
-
     method = stored_method(spec.config)
+    if method == stored_schemes.METHOD:
+        return expanding_config(spec.config)
     if method in _EXPANDABLE:
         if not (method == "mxfp4" and has_adapter):  # beside an adapter, the experts are packed again as they load
             notice(
                 "weights_expanded",
                 f"The checkpoint's {method} weights are expanded, since that format has no backward pass.",
             )
-        return AutoQuantizationConfig.from_dict(_stored_quantization(spec.config) | {"dequantize": True})
+        return expanding_config(spec.config)
     if spec.quantization or method == "bitsandbytes":
         import_bitsandbytes()
     if method or spec.quantization is None:

@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from truetune.core.tree import REJECTED, Examples, TokenPath, Tree
+from truetune.data.run_data import RunData
 from truetune.errors import InputError, check_version, first_line
 from truetune.notices import notice
+from truetune.objectives import Objective
 
 FILE = "probe.jsonl"
 CALIBRATION_FILE = "calibration.jsonl"
 FILES = (FILE, CALIBRATION_FILE)
 FORMAT_VERSION = 1
 CALIBRATION_TOKENS = 131_072
-CALIBRATION_EXAMPLES = 1024
+_CALIBRATION_EXAMPLES = 1024
 _CALIBRATION_PATH = 2048
 _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
@@ -85,6 +87,17 @@ def for_calibration(trees: Iterable[Tree], kind: str, tokens: int = CALIBRATION_
         if tokens <= 0:
             break
     return Probe(kept, kind)
+
+
+def of_run(data: RunData, objective: Objective, has_own_loss: bool) -> dict[str, Probe]:
+    """Choose the rows that a result keeps, by the name of their file."""
+    examples = data.train if data.eval is None else data.eval
+    kind = "training rows" if data.eval is None else "held-out rows"
+    shows_gain = not has_own_loss and not objective.imitates
+    return {
+        FILE: Probe.of(spread_over(examples), kind, shows_gain, objective.classifier),
+        CALIBRATION_FILE: for_calibration(spread_over(data.train, _CALIBRATION_EXAMPLES), "training rows"),
+    }
 
 
 def write_probe(folder: Path, probe: Probe, name: str = FILE) -> None:

@@ -138,21 +138,14 @@ def _write_probe(folder: Path, setup: RunSetup) -> None:
     objective = setup.objective
     if objective.writes_answers:  # its examples are samples, which are not known here
         return
-    held_out = setup.data.eval
-    examples = held_out if held_out is not None else setup.data.train
-    kind = "held-out rows" if held_out is not None else "training rows"
-    shows_gain = setup.loss is None and not objective.imitates
     try:
-        rows = probe.Probe.of(probe.spread_over(examples), kind, shows_gain, objective.classifier)
-        trained = probe.for_calibration(
-            probe.spread_over(setup.data.train, probe.CALIBRATION_EXAMPLES), "training rows"
-        )
+        kept = probe.of_run(setup.data, objective, has_own_loss=setup.loss is not None)
     except (OSError, ValueError) as error:  # the result matters more
         text = f"The run's rows cannot be read again, so an export will be measured on other text: {first_line(error)}"
         notice("no_probe", text)
         return
-    probe.write_probe(folder, rows)
-    probe.write_probe(folder, trained, probe.CALIBRATION_FILE)
+    for name, rows in kept.items():
+        probe.write_probe(folder, rows, name)
 
 
 def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:

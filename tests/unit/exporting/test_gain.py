@@ -27,7 +27,7 @@ def loaded(folder, dtype=torch.float32):
 def answer_log_probs(model, prompt, answer):
     tokenizer = make_tokenizer()
     chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
-    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    asked = tokenizer.apply_chat_template(chat if SYSTEM else chat[1:], add_generation_prompt=True, return_dict=False)
     ids = torch.tensor(asked + tokenizer.encode(f"{answer}<|im_end|>"))
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[len(asked) - 1 :, 0]
 

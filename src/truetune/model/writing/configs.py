@@ -51,8 +51,8 @@ class BaseConfig:
     def has_the_layers_of(self, other: PretrainedConfig) -> bool:
         return _layer_count(self.loaded) == _layer_count(other)
 
-    def write_for(self, folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        """Write this file with the values in which the model's config differs."""
+    def write_for(self, folder: Path, model: PreTrainedModel, dtype: torch.dtype, quantization: ConfigValues) -> None:
+        """Write this file with the values in which the model's config differs. `quantization` may be empty."""
         values = self.stored
         _apply_changes(values, config_values(self.loaded), config_values(model.config))
         values.pop("quantization_config", None)
@@ -61,6 +61,8 @@ class BaseConfig:
         if not any(map(values.get, _DTYPE_KEYS)):
             values["dtype"] = name
         _set_dtype(values, name)
+        if quantization:
+            values["quantization_config"] = quantization
         files.write_json(folder / "config.json", values, self.text)
 
 

@@ -88,6 +88,15 @@ class Layout:
             found.setdefault(key, unchanged(key, value))
         return found
 
+    def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Cut a tensor as the weight `name` is cut in the files, by key. Empty if it is stored with other weights."""
+        group = next((group for group in self._groups if name in group.names), Group([name], converted=True))
+        if len(group.names) > 1:
+            return {}
+        if not group.converted:
+            return dict.fromkeys(group.keys, tensor)
+        return dict(revert_weight_conversion(self._model, {name: tensor}))
+
     def leave_out_unused(self, why: str) -> None:
         """Do not carry over the tensors that the model has no place for."""
         if self._unused:

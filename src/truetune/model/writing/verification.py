@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedModel
 from truetune import console
 from truetune.compat import weights_not_saved
 from truetune.errors import InputError, first_line
+from truetune.model.quantization import expanding_config, stored_method
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.lazy import value_of
 from truetune.model.weights.reader import StoredModel, put_weights, shell, zeros_like
@@ -33,7 +34,8 @@ def verify_model(
     """Check that every weight loads as it is in `weights`, or as that rounds to `dtype`. Returns the loaded model."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        stored = StoredModel(type(model), str(folder), None, config)
+        expanding = expanding_config(config) if stored_method(config) else None
+        stored = StoredModel(type(model), str(folder), None, config, expanding)
         lacking = [name for name in weights if name in stored.missing or name not in stored.weights]
         if lacking:
             raise LoadsDifferently(f"{len(lacking):,} weights are missing, such as {lacking[0]}")

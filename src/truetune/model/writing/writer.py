@@ -39,6 +39,26 @@ FileChecksums = dict[str, TensorChecksums]
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Weights that are stored in few bits.
+
+    Attributes:
+        tensors: For the key of each such weight, the tensors that take its place, by their keys.
+        config: The `quantization_config` that describes them.
+    """
+
+    tensors: Mapping[str, Mapping[str, Tensor]]
+    config: configs.ConfigValues
+
+    def applied(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a model's tensors with the packed ones in their places."""
+        found: dict[str, Tensor] = {}
+        for key, tensor in tensors.items():
+            found |= self.tensors.get(key, {key: tensor})
+        return found
+
+
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions:
     """How a model is written.
@@ -49,6 +69,7 @@ class WriteOptions:
         cast_unchanged: Whether the other weights take `dtype` too.
         may_lack_base: Write what the model itself holds if the base's files are gone, so that training is never lost.
         base_name: What an adapter calls its base, if not what the spec does.
+        packing: How some weights are stored, whose values the model has.
     """
 
     changed: Collection[str] = ()
@@ -56,6 +77,7 @@ class WriteOptions:
     cast_unchanged: bool = False
     may_lack_base: bool = False
     base_name: str | None = None
+    packing: Packing | None = None
 
 
 def write_model(
@@ -166,8 +188,9 @@ def _write_on_base(folder: Path, model: PreTrainedModel, spec: ModelSpec, option
     if not base_config.has_the_layers_of(model.config):
         layout.leave_out_unused("the run changed the number of layers")
     tensors = layout.tensors(weights_of(model), options.changed, options.dtype, options.cast_unchanged)
-    checksums = write_shards(folder, tensors)
-    base_config.write_for(folder, model, options.dtype or model.dtype)
+    packing = options.packing or Packing({}, {})
+    checksums = write_shards(folder, packing.applied(tensors))
+    base_config.write_for(folder, model, options.dtype or model.dtype, packing.config)
     configs.copy_other_files(base_folder, folder, spec.base)
     return checksums
 

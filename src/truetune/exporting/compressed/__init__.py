@@ -1,0 +1,1 @@
+"""Quantised exports, in the compressed-tensors format that vLLM and transformers load."""

@@ -1,0 +1,128 @@
+"""Linear layers that compute as a scheme's kernels do. Gradients pass straight through the rounding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from truetune.model.schemes.arithmetic import Scheme
+
+KeptWeights = dict[nn.Module, Tensor]
+_kept: ContextVar[KeptWeights | None] = ContextVar("kept", default=None)
+
+
+class Update(NamedTuple):
+    """What an adapter adds to a weight: `scale * b @ a`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+class SchemeLinear(nn.Linear):
+    """A layer whose weight has been rounded already, and which rounds its inputs."""
+
+    scheme: Scheme
+    input_global_scale: float | None = None
+    has_exact_inputs = False
+
+    @classmethod
+    def adopt(cls, layer: nn.Module, scheme: Scheme, input_global_scale: float | None = None) -> None:
+        """Turn a plain layer into one of these. No fast path then takes it for a plain one."""
+        layer.__class__ = cls
+        vars(layer).update(scheme=scheme, input_global_scale=input_global_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.rounded_inputs(x))
+
+    def rounded_inputs(self, x: Tensor) -> Tensor:
+        if self.has_exact_inputs or not self.scheme.rounds_inputs:
+            return x
+        rounded = self.scheme.rounded_inputs(x.detach().float(), self.input_global_scale).to(x.dtype)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+class TrainedLinear(SchemeLinear):
+    """A layer of a run with `qat`. It holds the weight that is trained, and computes with that weight rounded."""
+
+    def forward(self, x: Tensor, update: Update | None = None) -> Tensor:
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        x = self.rounded_inputs(x).to(dtype)
+        kept = _kept.get() if x.is_cpu and not torch.compiler.is_compiling() else None
+        if kept is None:
+            out = _RoundedProduct.apply(self.scheme, x, self.weight, *(update or ()))
+        else:
+            if self not in kept:
+                kept[self] = rounded_weight(self.scheme, self.weight, update).to(dtype)
+            out = nn.functional.linear(x, kept[self])
+        return out if self.bias is None else out + self.bias.to(dtype)
+
+
+@torch.no_grad()
+def rounded_weight(scheme: Scheme, weight: Tensor, update: Update | None = None) -> Tensor:
+    """Return, in fp32, the values that a trained layer computes with and is exported with.
+
+    All starts from bf16, which is what some layouts gather. So every layout and precision gets the same codes.
+    """
+    values = weight.bfloat16().float()
+    if update is not None:
+        with torch.autocast(weight.device.type, enabled=False):
+            values.addmm_(update.b.bfloat16().float(), update.a.bfloat16().float(), alpha=update.scale)
+    return scheme.rounded(values)
+
+
+@contextmanager
+def exact_inputs(model: nn.Module) -> Iterator[None]:
+    """Leave inputs unrounded, while two ways of computing are compared. Rounding makes a step of a last digit."""
+    layers = [layer for layer in model.modules() if isinstance(layer, SchemeLinear) and not layer.has_exact_inputs]
+    for layer in layers:
+        layer.has_exact_inputs = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.has_exact_inputs = False
+
+
+@contextmanager
+def keeping_weights(kept: KeptWeights) -> Iterator[None]:
+    """Round each weight once, into `kept`, for passes with no gradient. A GPU's memory is not spent on that."""
+    token = _kept.set(kept)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+class _RoundedProduct(torch.autograd.Function):
+    """The weight is rounded again in the backward pass, so no second copy of the model is held."""
+
+    @staticmethod
+    def forward(ctx: Any, scheme: Scheme, x: Tensor, weight: Tensor, *fields: Any) -> Tensor:
+        update = Update(*fields) if fields else None
+        ctx.scheme = scheme
+        ctx.scale = update.scale if update else None
+        ctx.save_for_backward(x, weight, *fields[:2])
+        return nn.functional.linear(x, rounded_weight(scheme, weight, update).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *factors = ctx.saved_tensors
+        update = Update(factors[0], factors[1], ctx.scale) if factors else None
+        inputs = x.flatten(0, -2)
+        rows = grad.flatten(0, -2).to(x.dtype)
+        grad_x = None
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_x = (rows @ rounded_weight(ctx.scheme, weight, update).to(x.dtype)).view(x.shape)
+        if ctx.needs_input_grad[2]:
+            grad_weight = rows.T @ inputs
+        if update is None:
+            return None, grad_x, grad_weight
+        grad_a = (rows @ update.b.to(x.dtype) * update.scale).T @ inputs
+        grad_b = rows.T @ (inputs @ update.a.to(x.dtype).T * update.scale)
+        return None, grad_x, grad_weight, grad_a, grad_b, None
