@@ -19,6 +19,7 @@ from truetune.model.writing.writer import weights_of
 from truetune.runs import inputs
 from truetune.runs.folder import run_behind
 from truetune.runs.models.reading import read_spec
+from truetune.runs.probe import Probe
 
 _WEIGHTS_TIMES_TOKENS = 10**12  # of one pass over the probe, which runs on the CPU
 _FEWEST_TOKENS = 2048
