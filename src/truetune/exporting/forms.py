@@ -46,6 +46,9 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     dequantize = writer.options.dequantize
     if dequantize and not (quantized_by_run(spec) or stored_method(spec.config)):
         raise InputError(f"dequantize has no effect: {spec.name} was not trained on quantised weights.")
+    if spec.qat and not writer.merges:
+        text = f"The adapter was trained with qat, inside the rounding to {spec.qat}, so it cannot stand alone."
+        raise InputError(text, remedy="Choose another `format`.")
     console.say(f"{'Merging' if spec.adapter else 'Loading'} {spec.name}")
     unmerged = open_unmerged(spec)
     yardstick = make_yardstick(unmerged)

@@ -18,7 +18,7 @@ from truetune.model.experts.packing import packed_kind
 from truetune.model.experts.routed import is_experts
 from truetune.model.loading import quantization_options, skeleton, with_saved_adapter
 from truetune.model.precision import DTYPES
-from truetune.model.quantization import stored_method
+from truetune.model.quantization import COMPRESSED_TENSORS, stored_method
 from truetune.model.schemes.layers import TrainedLinear, rounded_weight
 from truetune.model.schemes.qat import round_layers
 from truetune.model.spec import ModelSpec
@@ -29,7 +29,7 @@ from truetune.model.writing.layout import kept_exact, main_dtype
 from truetune.model.writing.writer import weights_of
 from truetune.notices import notice
 
-_READABLE = (None, "bitsandbytes", "mxfp4", "fp8", "compressed-tensors")
+_READABLE = (None, "bitsandbytes", "mxfp4", "fp8", COMPRESSED_TENSORS)
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ def open_unmerged(spec: ModelSpec) -> Unmerged:
     model = base.model()
     if not spec.adapter:
         trained = model
-        if getattr(spec, "qat", ""):
+        if spec.qat:
             trained = base.model()
-            round_layers(trained, getattr(spec, "qat", ""))
+            round_layers(trained, spec.qat)
         return Unmerged(spec, base, model, trained, dict(trained.named_modules(remove_duplicate=False)))
     rows = rows_needed(spec, len(spec.tokenizer))
     if rows > model.get_input_embeddings().weight.shape[0]:
@@ -131,7 +131,7 @@ def merge(unmerged: Unmerged) -> Merged:
     base = unmerged.base
     weights = dict(base.weights)
     changed: set[str] = set()
-    if unmerged.spec.adapter or getattr(unmerged.spec, "qat", ""):
+    if unmerged.spec.adapter or unmerged.spec.qat:
         weights, changed = _merged_weights(unmerged)
     lacking = [name for name in base.missing if name not in changed]
     if lacking:
@@ -139,7 +139,7 @@ def merge(unmerged: Unmerged) -> Merged:
     config = _settle_tying(unmerged.model.config, base, weights)
     model = base.model(weights, config)
     model.generation_config = unmerged.model.generation_config
-    return Merged(unmerged.spec, base, model, changed)
+    return Merged(replace(unmerged.spec, qat=None), base, model, changed)
 
 
 def _as_packed(model: PreTrainedModel, weights: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
@@ -192,13 +192,13 @@ def _merged_weights(unmerged: Unmerged) -> tuple[dict[str, Tensor], set[str]]:
         value = getattr(module, leaf)
         acting = [layer for layer in layers.get(module, ()) if getattr(layer, "parameter_name", leaf) == leaf]
         weights[name] = value
-        is_rounded = isinstance(module, TrainedLinear) and leaf == "weight"
-        if is_rounded:
+        if isinstance(module, TrainedLinear) and leaf == "weight":
             update = acting[0].update() if acting else None
             weights[name] = lazily(value, partial(rounded_weight, module.scheme, update=update))
+            changed.add(name)
         elif acting:
             weights[name] = LazyTensor(value.shape, value.dtype, partial(_merged, module, leaf, acting))
-        if is_rounded or module is not original or (acting and value.ndim > 1):
+        if module is not original or (acting and value.ndim > 1):
             changed.add(name)
     return weights, changed
 

@@ -20,7 +20,7 @@ from truetune.notices import notice
 
 def choose_writer(spec: ModelSpec, options: ExportOptions) -> Writer:
     """Return the writer of plain weights, or of a scheme: the one that is asked for, or else the run's `qat`."""
-    scheme = str(options.quantize or getattr(spec, "qat", "") or "none").lower()
+    scheme = str(options.quantize or spec.qat or "none").lower()
     if scheme == "none":
         for name in ("calibration_data", "calibration_tokens", "device"):
             if getattr(options, name) is not None:
@@ -33,8 +33,8 @@ def choose_writer(spec: ModelSpec, options: ExportOptions) -> Writer:
     if not options.quantize:
         text = f"The run was trained with qat, so it is exported in {scheme}."
         notice("inherited", text, remedy="For the same values as plain weights, set `quantize=none`.")
-    elif getattr(spec, "qat", "") and getattr(spec, "qat", "") != scheme:
-        text = f"The run was trained for {getattr(spec, 'qat', '')}, so {scheme} rounds its weights a second time."
+    elif spec.qat and spec.qat != scheme:
+        text = f"The run was trained for {spec.qat}, so {scheme} rounds its weights a second time."
         notice("rounded_twice", text, remedy="For the very model that was trained, leave `quantize` out.")
     return CompressedWriter(spec, replace(options, quantize=scheme))
 

@@ -18,6 +18,7 @@ from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 from truetune.model.capabilities import position_limit, rope_switch_length
+from truetune.model.schemes.layers import KeptWeights, exact_inputs, keeping_weights
 from truetune.model.vision import Vision
 from truetune.notices import notice
 
@@ -57,7 +58,7 @@ class Sampler:
     def choice(self) -> Choice:
         if not self._fast:
             return Choice()
-        with torch.no_grad(), console.quiet_libraries():
+        with torch.no_grad(), console.quiet_libraries(), exact_inputs(self.model), keeping_weights({}):
             choice = choose(self.model, self._packs)
         torch.clear_autocast_cache()  # the comparison's copies of the weights
         return choice
@@ -161,6 +162,7 @@ class Queue:
         self._stock = StockDecoder(sampler.model, sampler.max_rows, pads, self._context, sampler.vision)
         self._usual: Decoder = continuous or self._stock
         self._live: dict[Decoder, set[Rollout]] = {self._usual: set(), self._stock: set()}
+        self._rounded: KeptWeights = {}  # under qat
 
     def __len__(self) -> int:
         return sum(map(len, self._live.values()))
@@ -189,7 +191,8 @@ class Queue:
         """Run the model once, and return the rollouts that got a token."""
         advanced = []
         for decoder in [decoder for decoder, live in self._live.items() if live]:
-            rollouts, logits = decoder.step()
+            with keeping_weights(self._rounded):
+                rollouts, logits = decoder.step()
             for rollout, drawn in zip(rollouts, draw(logits, rollouts), strict=True):
                 if rollout.append(drawn, self._stops):
                     self.cancel(rollout)

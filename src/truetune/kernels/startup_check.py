@@ -21,6 +21,7 @@ from truetune.kernels.trials import Agree, Candidate, Installation, Trials, alon
 from truetune.model.capabilities import rope_switch_length, why_not_packed
 from truetune.model.checkpointing import CheckpointConfig
 from truetune.model.execution import ExecutionPlan
+from truetune.model.schemes.layers import exact_inputs
 from truetune.model.scorer import Scorer
 from truetune.model.vision import Vision
 from truetune.notices import notice
@@ -84,7 +85,7 @@ class _PlanBuilder:
             chosen = self._wanted(findings)
             self._installation.install(chosen)
         else:
-            with adapters_in_use(self._scorer, self._config.trains):
+            with adapters_in_use(self._scorer, self._config.trains), exact_inputs(self._scorer):
                 findings, chosen, passed_whole = self._check()
             if record is not None and passed_whole:
                 record.write(findings)

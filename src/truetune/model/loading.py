@@ -74,8 +74,8 @@ def make_trainable(
     tokens = []
     if config.trains and (settings.lora_r or settings.freezes):
         tokens = untrained_tokens(model, spec, config, vocab_size, marker_token_ids)
-    if getattr(spec, "qat", ""):
-        round_layers(model, getattr(spec, "qat", ""))
+    if spec.qat:
+        round_layers(model, spec.qat)
     if spec.adapter or settings.lora_r:
         from truetune.model.lora.adapters import attach_adapter  # peft is slow to import
         from truetune.model.schemes.adapted import round_with_adapter
@@ -119,8 +119,8 @@ def check_can_run(spec: ModelSpec, config: RunConfig) -> None:
     if reason:
         raise InputError(f"{spec.base} is not a causal language model: {reason}.")
     quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
-    if getattr(spec, "qat", ""):
-        qat_coverage(skeleton(spec), getattr(spec, "qat", ""))
+    if spec.qat:
+        qat_coverage(skeleton(spec), spec.qat)
 
 
 def quantization_options(
@@ -169,13 +169,7 @@ def _first_home(device: torch.device) -> torch.device:
 
 def _trains_in_place(loaded: PreTrainedModel, spec: ModelSpec, config: RunConfig) -> bool:
     """Tell whether the caller's own object can be trained, with no copy."""
-    if (
-        spec.quantization
-        or getattr(spec, "qat", "")
-        or spec.config_changes
-        or spec.adapter
-        or getattr(loaded, "is_quantized", False)
-    ):
+    if spec.quantization or spec.qat or spec.config_changes or spec.adapter or getattr(loaded, "is_quantized", False):
         return False
     if spec.head.predicts_tokens != (loaded.get_output_embeddings() is not None):
         return False
@@ -258,7 +252,7 @@ def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
     # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
     if quantization.stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
         _cast_plain_weights(model, dtype)
-    if quantization.stored_method(spec.config) == stored_schemes.METHOD:
+    if quantization.stored_method(spec.config) == quantization.COMPRESSED_TENSORS:
         _settle_compressed(model, spec, config)
     quantization.make_steady(model, dtype)
     stacks = [
@@ -277,7 +271,7 @@ def _settle_compressed(model: PreTrainedModel, spec: ModelSpec, config: RunConfi
     if config.trains:
         text = f"The weights of {spec.base} are expanded to be trained on, and the result is not quantised."
         notice("weights_expanded", text)
-    elif not spec.adapter and not getattr(spec, "qat", ""):
+    elif not spec.adapter and not spec.qat:
         tensors = open_tensors(weight_files(spec.base, spec.revision))
         stored_schemes.round_inputs_as_stored(model, quantization.stored_quantization(spec.config), tensors)
 

@@ -13,18 +13,23 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from truetune.compat import no_hub_kernels
 from truetune.errors import InputError, require
-from truetune.model.schemes import stored as stored_schemes
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 
+COMPRESSED_TENSORS = "compressed-tensors"
 # Formats that have no backward pass, and that transformers can expand while it loads them.
-_EXPANDABLE = ("mxfp4", "fp8", stored_schemes.METHOD)
+_EXPANDABLE = ("mxfp4", "fp8", COMPRESSED_TENSORS)
 
 
 def import_bitsandbytes() -> ModuleType:
     """Import bitsandbytes with no download of kernels, or name its install command."""
     with no_hub_kernels():
         return require("bitsandbytes", "quantize", "A model in 4 or 8 bits")
+
+
+def require_compressed_tensors() -> None:
+    """Name the install command of compressed-tensors, if it is missing."""
+    require("compressed_tensors", "compress", "A model in the compressed-tensors format")
 
 
 def stored_method(config: PretrainedConfig) -> str | None:
@@ -80,8 +85,8 @@ def expanding_config(config: PretrainedConfig) -> QuantizationConfigMixin:
     """Make the config with which `from_pretrained` turns a checkpoint's codes into plain weights."""
     from transformers.quantizers import AutoQuantizationConfig
 
-    if stored_method(config) == stored_schemes.METHOD:
-        stored_schemes.require_library()
+    if stored_method(config) == COMPRESSED_TENSORS:
+        require_compressed_tensors()
     return AutoQuantizationConfig.from_dict(stored_quantization(config) | {"dequantize": True})
 
 
@@ -90,7 +95,7 @@ def quantization_config(
 ) -> QuantizationConfigMixin | None:
     """Make the config for `from_pretrained`, where it needs one. `skip` names all the modules to leave as they are."""
     method = stored_method(spec.config)
-    if method == stored_schemes.METHOD:
+    if method == COMPRESSED_TENSORS:
         return expanding_config(spec.config)
     if method in _EXPANDABLE:
         if not (method == "mxfp4" and has_adapter):  # beside an adapter, the experts are packed again as they load

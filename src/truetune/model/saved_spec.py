@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from truetune import files
 from truetune.config import AdapterSettings
 from truetune.config.groups.training import Precision
+from truetune.core.schemes import SchemeName
 from truetune.errors import InputError, check_version, first_line
 
 SPEC_FILE = "model_spec.json"
@@ -84,6 +85,7 @@ class SavedSpec:
         labels: The answers that it was trained to choose among.
         precision: What it was trained in.
         quantization: How an adapter's base was rounded.
+        qat: The scheme that it was trained under, where its files hold the weights before that rounding.
         config_changes: The values that were set in the config of an adapter's base.
     """
 
@@ -95,6 +97,7 @@ class SavedSpec:
     labels: tuple[str, ...] = ()
     precision: Precision | None = None
     quantization: Quantization | None = None
+    qat: SchemeName | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)
 
 

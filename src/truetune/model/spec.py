@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from truetune.config.groups.training import Precision
 from truetune.core.prompting import Prompting
+from truetune.core.schemes import SchemeName
 from truetune.data.rendering.template_defaults import TemplateDefaults, put_defaults
 from truetune.data.wording import quoted
 from truetune.model.capabilities import position_limit
@@ -31,6 +32,7 @@ class ModelSpec(ModelFiles):
         prompting: The tokenizer with its template, the system prompt, the template's variables and the stop tokens.
         tokenizer_source: The folder or Hub id of the model's own tokenizer, if it has one.
         quantization: How the base's weights are rounded as they load.
+        qat: The scheme under whose rounding it computes. Its files hold the weights before that rounding.
         config_changes: The values that were set in the base's config.
         precision: What the model was trained in, if that is known.
         prompt_formats: What made its prompts from columns in training. Other rows need not have those columns.
@@ -49,6 +51,7 @@ class ModelSpec(ModelFiles):
     prompting: Prompting
     tokenizer_source: str | None = None
     quantization: Quantization | None = None
+    qat: SchemeName | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)
     precision: Precision | None = None
     prompt_formats: tuple[str, ...] = ()
@@ -114,6 +117,7 @@ class ModelSpec(ModelFiles):
             labels=self.prompting.labels,
             precision=self.precision,
             quantization=None if whole else self.quantization,
+            qat=self.qat,
             config_changes={} if whole else self.config_changes,
         )
 

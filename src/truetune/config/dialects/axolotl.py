@@ -7,6 +7,7 @@ from truetune.config.combinations import FOUR_BIT_OPTIONS
 from truetune.config.dialects import training_arguments as base
 from truetune.config.dialects import trl
 from truetune.config.dialects.axolotl_datasets import datasets
+from truetune.config.dialects.qat import axolotl_qat
 from truetune.config.dialects.translation import (
     Dialect,
     Raw,
@@ -284,7 +285,8 @@ TABLE: dict[str, Rule] = {
     ),
     "num_labels": refused("a reward model has one score", unless=(1,)),
     "model_quantization_config": refused("truetune quantises with bitsandbytes only", unless=("Mxfp4Config",)),
-    **keys(refused("truetune quantises with bitsandbytes only, and not for QAT"), "gptq qat use_onebitllms nvfp4_*"),
+    **keys(refused("truetune quantises with bitsandbytes only"), "gptq use_onebitllms nvfp4_*"),
+    "qat": axolotl_qat,
     **keys(_LORA_VARIANT, "peft peft_layer* peft_init_lora_weights peft_trainable_token_indices"),
     **keys(_LORA_VARIANT, "lora_rank_pattern lora_alpha_pattern relora relora_steps lisa_n_layers"),
     **keys(_LOSS_VARIANT, "ebft dpo_use_weighting dpo_ld_alpha process_reward_model"),

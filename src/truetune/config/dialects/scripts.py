@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from truetune.config.dialects.qat import unsloth_qat_scheme
 from truetune.config.dialects.translation import Raw, Rule, Translation, ignored, is_on, keys, later, refused
 
 
@@ -44,6 +45,7 @@ def _decay_style(translation: Translation, value: Raw) -> None:
 TABLE: dict[str, Rule] = {
     **keys(later, "load micro_batch_size min_lr"),
     "save": "output_dir",
+    "qat_scheme": unsloth_qat_scheme,
     **keys("data", "train_data train_data_path dataset_path"),
     **keys("eval_data", "valid_data valid_data_path val_data"),
     "vocab_file": "tokenizer",

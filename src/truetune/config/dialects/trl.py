@@ -3,6 +3,7 @@
 from typing import Any
 
 from truetune.config.dialects import training_arguments as base
+from truetune.config.dialects.qat import unsloth_qat_scheme
 from truetune.config.dialects.sources import hub_sources
 from truetune.config.dialects.translation import (
     Dialect,
@@ -212,6 +213,7 @@ TABLE: dict[str, Rule] = {
     "test_split_size": base.held_out,
     "chat_template_path": "chat_template",
     "eos_token": lambda translation, value: translation.set("special_tokens", {"eos_token": value}),
+    "qat_scheme": unsloth_qat_scheme,
     "use_bnb_nested_quant": "bnb_4bit_use_double_quant",
     "cpo_alpha": "sft_weight",
     "teacher_model_name_or_path": "teacher_model",

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from truetune.config.groups.part import Part
 from truetune.core.fields import Fraction, PositiveFloat, PositiveInt, setting
+from truetune.core.schemes import SchemeName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,15 @@ class ModelSettings(Part):
     intermediate_size: PositiveInt | None = setting(None, "MLP width of a new model.")
     num_attention_heads: PositiveInt | None = setting(None, "Attention heads of a new model.")
     model_config: dict[str, Any] | None = setting(None, "Values to set in the model's config.")
+    qat: Literal[SchemeName, "off"] | None = setting(
+        None, "Train under the rounding of this `--quantize` scheme.", shown="as `model` was trained"
+    )
+
+    def qat_over(self, saved: SchemeName | None) -> SchemeName | None:
+        """Return the scheme to compute under, given the one that the model was trained under."""
+        if self.qat == "off":
+            return None
+        return self.qat or saved
 
     @property
     def name(self) -> str:

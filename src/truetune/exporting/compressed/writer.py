@@ -26,6 +26,7 @@ from truetune.exporting.writer import Writer
 from truetune.model.layers.blocks import in_block
 from truetune.model.loading import skeleton
 from truetune.model.precision import DTYPES
+from truetune.model.quantization import require_compressed_tensors
 from truetune.model.schemes import stored
 from truetune.model.schemes.arithmetic import Float4, Scheme
 from truetune.model.schemes.coverage import coverage_of
@@ -44,11 +45,11 @@ class CompressedWriter(Writer):
 
     def __init__(self, spec: ModelSpec, options: ExportOptions) -> None:
         super().__init__(spec, options)
-        stored.require_library()
+        require_compressed_tensors()
         self._coverage = coverage_of(skeleton(spec), str(options.quantize))
         self._scheme = self._coverage.scheme
         self._device = choose_device(options.device, mps=False)
-        self._is_trained_for = getattr(spec, "qat", "") == options.quantize
+        self._is_trained_for = spec.qat == options.quantize
         self._calibrates = not self._is_trained_for and options.calibration_tokens != 0
         self._rows = self._choose_rows()
 

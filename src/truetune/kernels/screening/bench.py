@@ -18,6 +18,7 @@ from truetune.kernels.screening.verdicts import Verdict
 from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import adapters_in_use, build_plan
 from truetune.kernels.trials import Candidate, Installation, Trials, own_forward
+from truetune.model.schemes.layers import exact_inputs
 from truetune.model.scorer import Scorer
 
 LAYOUT = "packed batches"  # the table's first row, on which the paths build
@@ -73,7 +74,7 @@ def screen(
     """
     scorer = subject.load()
     results = {verdict.path: verdict.result for verdict in known}
-    with adapters_in_use(scorer, subject.config.trains):
+    with adapters_in_use(scorer, subject.config.trains), exact_inputs(scorer):
         bench = _Bench(scorer, subject)
         if LAYOUT not in results:
             yield bench.layout_verdict()

@@ -6,20 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truetune.errors import require
 from truetune.model.layers.blocks import in_block
 from truetune.model.schemes.arithmetic import KINDS, Scheme
 from truetune.model.schemes.layers import SchemeLinear
 from truetune.model.weights.lazy import value_of
 from truetune.notices import notice
 
-METHOD = "compressed-tensors"
 INPUT_SCALE = "input_global_scale"
 _ROUNDING = ("num_bits", "type", "symmetric", "strategy", "group_size", "dynamic")
-
-
-def require_library() -> None:
-    require("compressed_tensors", "compress", "A model in the compressed-tensors format")
 
 
 def config_of(scheme: Scheme, ignored: Sequence[str]) -> dict[str, Any]:

@@ -22,6 +22,10 @@ _PEFT_ALPHA = 8
 def with_inherited(config: RunConfig, spec: ModelSpec) -> RunConfig:
     """Fill in the settings that `config` leaves to the model, so that run.yaml has them, and say which they are."""
     config = _with_quantization(config, spec)
+    if spec.qat and not config.model.qat:
+        text = f"Taken from the run in {spec.name}: qat {spec.qat}."
+        notice("inherited", text, remedy="For its weights before that rounding, set `qat=off`.")
+        config = config.updated(qat=spec.qat)
     config = _with_system_prompt(config, spec)
     if not prompt_formats(config.data):
         spec.say_prompt_formats(remedy="If the rows are not in that form, give it as `prompt_format`.")

@@ -53,6 +53,7 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
         prompting=_prompting(config, tokenizer, replace(saved, stop_token_ids=tuple(stops))),
         tokenizer_source=tokenizer_source,
         quantization=_quantization(config, saved),
+        qat=settings.qat_over(saved.qat),
         config_changes=changes,
         precision=saved.precision,
         prompt_formats=saved.prompt_formats,
@@ -76,6 +77,7 @@ def _new_model(config: RunConfig) -> ModelSpec:
         config=model_config,
         prompting=_prompting(config, tokenizer, SavedSpec()),
         tokenizer_source=tokenizer_source,
+        qat=config.model.qat_over(None),
         from_scratch=True,
         trust_remote_code=config.model.trust_remote_code,
     )
