@@ -56,6 +56,8 @@ class SettingKeywords(TypedDict, total=False):
     """Attention heads of a new model."""
     model_config: Mapping[str, Any] | str | None
     """Values to set in the model's config."""
+    qat: Literal["w4a16", "w8a8", "fp8", "nvfp4", "off"] | None
+    """Train under the rounding of this `--quantize` scheme."""
     data: Data | None
     """File, folder, glob, Hub dataset, `save_to_disk` folder or Megatron prefix; or a list of them."""
     dataset: Data | None
