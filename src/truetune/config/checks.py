@@ -1,6 +1,7 @@
 """Checks of single values that a setting's type cannot express."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from truetune.config.run_config import RunConfig
@@ -46,6 +47,12 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
     functions = len(rewards.reward_funcs)
     if weights and functions and weights != functions:
         yield "reward_weights", f"reward_weights has {weights} weights for {functions} reward_funcs. Give one for each."
+    if len(rewards.agent) > 1:
+        yield "agent", "agent takes one function. For several tasks, have it look at its row."
+    try:
+        shlex.split(rewards.agent_command or "")
+    except ValueError as error:
+        yield "agent_command", f"agent_command cannot be read as a command line: {error}."
     if len(rewards.environment_factory) > 1:
         text = "environment_factory takes one factory, or one dict of them for the rows to choose from."
         yield "environment_factory", text

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from truetune.errors import InputError
 BUILT_IN_REWARDS = ("exact_match", "math", "json", "regex:PATTERN")
 REGEX = "regex:"
 JUDGE = "judge:"
+_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh", ".rb")
 FROM_PYTHON = "<python>"  # in place of a module, for a callable that another process could not import
 
 
@@ -65,6 +67,19 @@ class Code:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - it leaves links as they are
+
+
+def scripts_of(words: list[str]) -> list[str]:
+    """Return the words of a command that are files of its code. Others may be files that it writes."""
+    named = [word for at, word in enumerate(words) if word.endswith(_SCRIPTS) or (at == 0 and os.sep in word)]
+    return [word for word in named if os.path.isfile(word)]  # noqa: PTH113 - `Path` fails on a long text
+
+
+def with_absolute_scripts(command: str) -> str:
+    """Return a command that finds its code from any folder."""
+    words = shlex.split(command)
+    scripts = scripts_of(words)
+    return shlex.join(_absolute(word) if word in scripts else word for word in words)
 
 
 def parse_code(setting: str, value: object) -> tuple[Code, ...]:

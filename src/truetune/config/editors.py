@@ -88,7 +88,7 @@ def _accepted(name: str, field: Field[Any]) -> str:
         return "Function | Sequence[Function]"
     if name == "scale_rewards":  # as in TRL
         return f"{_source_of(field.type)} | bool"
-    if name == "loss_type":  # it takes DPO's names too
+    if name in ("loss_type", "agent_command"):  # DPO's names; a command's words
         return "str | Sequence[str]"
     return _source_of(field.type)
 

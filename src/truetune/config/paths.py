@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune import storage, urls
+from truetune.config.code import with_absolute_scripts
 from truetune.config.groups.rewards import CODE_SETTINGS
 from truetune.config.run_config import FIELDS, RunConfig
 from truetune.errors import InputError
@@ -117,6 +118,8 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
         paths[name] = tuple(replace(source, path=_absolute(source.path, may_be_glob=True)) for source in sources)
     for name in CODE_SETTINGS:
         paths[name] = tuple(code.with_absolute_path() for code in config.value(name))
+    if config.rewards.agent_command:
+        paths["agent_command"] = with_absolute_scripts(config.rewards.agent_command)
     return config.updated(**paths)
 
 

@@ -1,6 +1,7 @@
 """One setting's value, as it was typed or passed, to the type that the setting has."""
 
 import os
+import shlex
 import types
 import typing
 from typing import Any
@@ -34,6 +35,8 @@ def convert(name: str, value: object) -> Any:
         return parse_sources(name, _structured(name, value))
     if field.type == tuple[Code, ...]:
         return parse_code(name, _structured(name, value))
+    if name == "agent_command" and isinstance(value, list | tuple):
+        value = shlex.join(map(str, value))
     if name == "scale_rewards":  # TRL takes a boolean too
         value = {"true": "group", "false": "none"}.get(str(value).lower(), value)
     if kind(name) is tuple:

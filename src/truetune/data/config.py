@@ -40,6 +40,7 @@ class DataConfig:
     shuffle: bool = True
     seed: int = 0
     has_environment: bool = False  # it can give a prompt to a row that has none
+    has_agent: bool = False  # it reads the rows, and makes its own prompts
     given: frozenset[str] = frozenset()  # the data settings that are not at their default
 
     @classmethod
@@ -55,6 +56,7 @@ class DataConfig:
             shuffle=config.training.shuffle,
             seed=config.training.seed,
             has_environment=bool(config.rewards.environment_factory),
+            has_agent=config.rewards.has_agent,
             given=frozenset(config.changed(*names)),
         )
 

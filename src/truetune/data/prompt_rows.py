@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from truetune.config import Source
 from truetune.data.prompts import PromptRow
 from truetune.data.row_encoder import RowEncoder, row_outcome
+from truetune.data.schemas.messages import said
 from truetune.data.schemas.prompt_shapes import PromptFinder
 from truetune.data.schemas.remarks import COLUMN, RemarkCounts
 from truetune.data.schemas.rows import (
     WITH_LABELS,
     BadRow,
+    Chat,
 )
 from truetune.data.sources.formats.readers import read_file
 from truetune.data.sources.in_memory import check_is_list, read_rows
@@ -108,7 +110,17 @@ def _prompt_rows(encoder: RowEncoder, values: Iterable[_PromptValue], can_skip: 
 def _prompt_row(encoder: RowEncoder, number: int, entry: _PromptValue) -> PromptRow:
     if isinstance(entry.value, BadRow):
         raise entry.value
-    question, reference = entry.finder.question(entry.value, entry.folder, encoder.config.has_environment)
     columns = entry.value if isinstance(entry.value, dict) else {"messages": entry.value}
-    prompt = encoder.prompt(question)
-    return PromptRow(number, entry.origin, prompt.ids, question, reference, columns, prompt.images)
+
+    def read(value: Any, prompt_is_optional: bool) -> PromptRow:
+        question, reference = entry.finder.question(value, entry.folder, prompt_is_optional)
+        prompt = encoder.prompt(question)
+        return PromptRow(number, entry.origin, prompt.ids, question, reference, columns, prompt.images)
+
+    if not encoder.config.has_agent:
+        return read(entry.value, encoder.config.has_environment)
+    # Only the agent knows what its rows mean. A prompt, if one can be found, is for rewards and logs.
+    with row_outcome():
+        return read(entry.value, prompt_is_optional=True)
+    blank = Chat([said("user", "")])
+    return PromptRow(number, entry.origin, encoder.prompt(blank).ids, blank, None, columns)

@@ -64,8 +64,11 @@ def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
     asked = {canonical(key): value for key, value in given.items()}
     if not convert("trust_remote_code", asked.get("trust_remote_code")):
         earlier = run.config()
-        for name in CODE_SETTINGS:
-            python = [code.name for code in earlier.value(name) if name not in asked and _runs_code(code)]
+        unasked = [name for name in CODE_SETTINGS if name not in asked]
+        named = {name: [code.name for code in earlier.value(name) if _runs_code(code)] for name in unasked}
+        if earlier.rewards.agent_command and "agent_command" not in asked:
+            named["agent_command"] = [earlier.rewards.agent_command]
+        for name, python in named.items():
             if python:
                 raise InputError(
                     f"The run's {name} names code, {python[0]}, and a folder's code is not run unasked.",

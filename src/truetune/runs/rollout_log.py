@@ -70,7 +70,19 @@ class RolloutLog:
 
 
 def best_and_worst(lines: Sequence[dict[str, Any]], count: int = 3) -> dict[str, list[dict[str, Any]]]:
-    """Return the lines with the highest and the lowest rewards, by title. None is in both."""
+    """Return the lines with the highest and the lowest rewards, and some whose agent failed, by title."""
     ranked = sorted((line for line in lines if line.get("reward") is not None), key=lambda line: -line["reward"])
     best = ranked[: min(count, (len(ranked) + 1) // 2)]
-    return {"Best": best, "Worst": ranked[len(best) :][::-1][:count]}
+    failed = [line for line in lines if line.get("failure")]
+    return {"Best": best, "Worst": ranked[len(best) :][::-1][:count], "Failed": failed[:count]}
+
+
+def trajectory(line: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Return each call of an agent's rollout: a title, the part of its prompt that is new, and what the model wrote."""
+    calls = []
+    for number, call in enumerate(line.get("calls", ()), 1):
+        title = f"call {number}"
+        if call["shared"]:
+            title += f", after {call['shared']:,} earlier tokens"
+        calls.append((title, call["prompt"], call["completion"]))
+    return calls

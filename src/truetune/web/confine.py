@@ -43,7 +43,8 @@ TREATMENT = {
         "output_file",
     ),
     "own rule": ("model_config", "processor_kwargs", "reward_funcs"),
-    "refused": ("tools", "environment_factory", "vllm_server_base_url"),  # code, or an address that a visitor chooses
+    # Code, or an address that a visitor chooses.
+    "refused": ("tools", "environment_factory", "agent", "agent_command", "vllm_server_base_url"),
     "never opened or run": (
         "columns",
         "prompt_format",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.config import FIELDS, RunConfig, build_config, combinations
+from truetune.config.groups.rewards import AGENT_OPTIONS
 from truetune.config.values import kind
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
@@ -51,6 +52,9 @@ NOT_OFFERED = (
     "environment_factory",
     "max_tool_calling_iterations",
     "tool_timeout",
+    "agent",
+    "agent_command",
+    *AGENT_OPTIONS,
     "vllm_server_base_url",
     "vllm_server_timeout",
     "judge_model",

@@ -8,6 +8,7 @@ from truetune.errors import InputError
 from truetune.notices import Notice, send
 from truetune.objectives import objective_class
 from truetune.objectives.grpo import GRPO
+from truetune.rl.rewards.agent_programs import Agent, load_agent
 from truetune.rl.rewards.functions import ModelReward, OpenModel, RewardFunction, load_reward_functions
 from truetune.rl.rewards.judges.judge import Judge
 from truetune.rl.rewards.judges.opening import JudgeSource, OpenJudge
@@ -26,6 +27,7 @@ class TaskCode:
     functions: list[RewardFunction]
     toolbox: Toolbox | None
     judge: Judge | None = field(default=None, kw_only=True)
+    agent: Agent | None = field(default=None, kw_only=True)
 
     @classmethod
     def load(cls, config: RunConfig, open_model: OpenModel, open_judge: OpenJudge) -> "TaskCode":
@@ -34,13 +36,14 @@ class TaskCode:
         judges = JudgeSource(settings, open_judge)
         functions = load_reward_functions(settings, open_model, toolbox.reward_functions() if toolbox else [], judges)
         judges.say_if_unused()
-        if not functions:
+        agent = load_agent(settings)
+        if not functions and not agent:
             wanted = "reward_funcs"
             if settings.environment_factory:
                 wanted += ", or an environment with a get_reward method"
             text = f"objective {config.objective.objective or GRPO.name} needs {wanted}: what scores an answer."
             raise InputError(text, settings=["reward_funcs"])
-        return cls(functions, toolbox, judge=judges.judge)
+        return cls(functions, toolbox, judge=judges.judge, agent=agent)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Task:
     held_out: list[PromptTree]  # what an evaluation answers
     findings: list[Notice]  # of the check of the built-in rewards
     judge: Judge | None = field(default=None, kw_only=True)
+    agent: Agent | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(
@@ -70,7 +74,7 @@ class Task:
         findings = check_built_in_rewards(code.functions, rows)
         for finding in findings:
             send(finding)
-        return cls(rewards, code.toolbox, turns, sets, held_out, findings, judge=code.judge)
+        return cls(rewards, code.toolbox, turns, sets, held_out, findings, judge=code.judge, agent=code.agent)
 
     @property
     def digests(self) -> dict[str, str]:
@@ -81,6 +85,8 @@ class Task:
             digests["judge_model"] = self.judge.model.digest
         if self.toolbox:
             digests |= self.toolbox.digests
+        if self.agent:
+            digests["the agent"] = self.agent.digest
         return digests
 
     @property
@@ -107,7 +113,11 @@ class Task:
 
     def lines(self) -> list[tuple[str, str]]:
         """Return its part of a run's summary."""
-        lines = [("rewards", ", ".join(each.label for each in self.rewards.functions))]
+        lines = []
+        if self.agent:
+            lines.append(("agent", f"{self.agent.name}, which gets each whole row and makes its own prompts"))
+        if self.rewards.functions:
+            lines.append(("rewards", ", ".join(each.label for each in self.rewards.functions)))
         if self.judge:
             lines.append(("judge", self.judge.model.title))
         if self.toolbox and self.toolbox.names:

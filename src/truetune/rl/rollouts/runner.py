@@ -25,8 +25,8 @@ from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.backends import Backend, Policy
 from truetune.rl.rollouts.episodes import AGENT_REWARD, Episode, Group, Scored, episodes_of
 from truetune.rl.rollouts.live import Live, Play, Player
-from truetune.rl.rollouts.threads import MainThread, RolloutLoop
 from truetune.rl.rollouts.tool_loop import ToolLoop
+from truetune.rl.threads import MainThread, RolloutLoop
 
 _IDLE_SECONDS = 0.004  # between two looks for work
 _CONTEXTS_A_ROLLOUT = 2  # that keep their keys and values
@@ -58,8 +58,8 @@ class EpisodeRunner:
         self._updates = 0  # of the weights that the backend has
         self._unfinished = 0  # rollouts, of all batches
         self._main = MainThread()
-        self._player = self._new_player()
         self._loop = RolloutLoop()
+        self._player = self._new_player()
 
     def start(self, prompts: Sequence[PromptTree], count: int, sampling: Sampling, step: int) -> Started:
         """Start `count` rollouts of each prompt, from the newest weights. Every rank gives the same prompts."""
@@ -100,8 +100,14 @@ class EpisodeRunner:
         self.backend.close()
 
     def _new_player(self) -> Player:
-        context = self.policy.context_length
-        return ToolLoop(self.task, self.config, self.backend, lambda: self._updates, self._main, context)
+        def updates() -> int:
+            return self._updates
+
+        if not self.task.agent:
+            return ToolLoop(self.task, self.config, self.backend, updates, self._main, self.policy.context_length)
+        from truetune.rl.rollouts.agents.player import AgentPlayer  # it needs the extra `serve`
+
+        return AgentPlayer(self.task, self.config, self.policy, self.backend, updates, self._loop)
 
     def _wait_for(self, started: Started) -> TruetuneError | None:
         """Sample for all batches until this one has ended. An error is returned, since every rank must hear of it."""
@@ -124,7 +130,7 @@ class EpisodeRunner:
         for live in own:
             prompt = self._prompt_for_rewards(live.row)
             episode = live.episode
-            episode.prompt = live.row.last_message or str(prompt)
+            episode.prompt = episode.prompt or live.row.last_message or str(prompt)
             episode.rewards = {function.name: None for function in self.task.rewards.functions}
             if not episode.failure:
                 completion = episode.text if isinstance(prompt, str) else live.messages

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from truetune import console
 from truetune.reporting.metrics import NOTHING_LEARNED, format_value, leading_metric, learned_nothing, points
-from truetune.runs.rollout_log import RolloutLog, best_and_worst
+from truetune.runs.rollout_log import RolloutLog, best_and_worst, trajectory
 from truetune.web.folders import Folders
 from truetune.web.run import Run
 from truetune.web.views import curves, markup
@@ -89,8 +89,12 @@ def _rollouts(run: Run) -> str:
     parts = []
     for kind, lines in best_and_worst(RolloutLog(run.folder.path).latest()).items():
         for line in lines:
-            parts.append(f"<h4>{kind} of step {text(line['step'])}: reward {text(format_value(line['reward']))}</h4>")
-            parts.append(markup.tokens(f"{line['prompt']}\n", line["completion"]))
+            outcome = f"reward {format_value(line['reward'])}"
+            if line.get("failure"):
+                outcome = f"the agent {line['failure']}"
+            parts.append(f"<h4>{kind} of step {text(line['step'])}: {text(outcome)}</h4>")
+            turns = [(prompt, completion) for _, prompt, completion in trajectory(line)]
+            parts += [markup.tokens(*turn) for turn in turns or [(f"{line['prompt']}\n", line["completion"])]]
     return "".join(parts)
 
 

@@ -1,0 +1,1 @@
+"""Training the user's own agent, which calls the model through OpenAI's API."""
