@@ -253,6 +253,20 @@ class SettingKeywords(TypedDict, total=False):
     """Rounds of tool calls in a rollout."""
     tool_timeout: float | None
     """Seconds that a tool call has."""
+    agent: Function | Sequence[Function] | None
+    """A function that does a row's task through OpenAI's API, as `FILE.py:NAME` or `MODULE:NAME`. It gets those of
+    `row`, `base_url`, `api_key` and `model` that it takes, and returns a reward, or a string to score."""
+    agent_command: str | Sequence[str] | None
+    """The same as a program: the row is JSON on stdin, OPENAI_BASE_URL and OPENAI_API_KEY are set, and the result is
+    JSON on stdout's last line."""
+    agent_timeout: float | None
+    """Seconds that an agent has for a rollout, besides its waits for the model."""
+    max_agent_calls: int | None
+    """Completions that an agent may ask for in a rollout."""
+    max_agent_failures: float | None
+    """The share of a batch's rollouts whose agent may fail before the run ends."""
+    max_running_agents: int | None
+    """Agents that each worker runs at once."""
     vllm_server_base_url: str | None
     """Sample from the vLLM server at this address."""
     vllm_server_timeout: float | None

@@ -25,9 +25,8 @@ from truetune.code_digest import code_digest
 from truetune.config import RewardSettings
 from truetune.config.code import Code, scripts_of
 from truetune.errors import InputError, first_line, require
-from truetune.rl.rewards.calls import Outcome, TimedOut, outcome_of, replace_loop_if_blocked, start_awaiting
+from truetune.rl.rewards.calls import Outcome, TimedOut, replace_loop_if_blocked, start_awaiting, start_calling
 from truetune.rl.rewards.user_code import describe, load_callable
-from truetune.rl.threads import start_thread
 
 _ARGUMENTS = ("row", "base_url", "api_key", "model")
 _KEPT_BYTES = 4 << 20  # of the end of a command's output
@@ -92,7 +91,7 @@ class FunctionAgent:
             with noting_processes(children):
                 return await result
 
-        thread, returned = start_thread(lambda: outcome_of(call))
+        thread, returned = start_calling(call)
         outcome = Outcome(error=TimedOut())
         try:
             begun = await asyncio.wrap_future(returned)
@@ -104,7 +103,7 @@ class FunctionAgent:
             if returned.running():
                 _interrupt(thread)
             else:
-                start_thread(replace_loop_if_blocked)
+                start_calling(replace_loop_if_blocked)
             raise
         finally:
             if outcome.error is not None:

@@ -65,6 +65,15 @@ def start_awaiting(result: Awaitable[object]) -> Future[Outcome]:
     return asyncio.run_coroutine_threadsafe(_await(result), _loop())
 
 
+def start_calling(call: Call) -> tuple[threading.Thread, Future[Outcome]]:
+    """Make a call in a thread of its own, with no time limit."""
+    future: Future[Outcome] = Future()
+    future.set_running_or_notify_cancel()
+    thread = threading.Thread(target=lambda: future.set_result(_caught(call)), daemon=True)
+    thread.start()
+    return thread, future
+
+
 class _Awaiting(NamedTuple):
     """Stands for the value of an async call that has begun."""
 
@@ -103,13 +112,11 @@ def _call(call: Call, seconds: float) -> Outcome:
     """Call on the main thread where that is ours: math-verify and sqlite3, among others, work nowhere else."""
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
         # In a generator, whose record of the exception being handled goes with it: `_escape_handlers` leaves one.
-        return next(outcome_of(partial(deadline.run, call)) for deadline in [_Deadline(seconds)])
-    outcomes: list[Outcome] = []
-    thread = threading.Thread(target=lambda: outcomes.append(outcome_of(call)), daemon=True)
-    thread.start()
+        return next(_caught(partial(deadline.run, call)) for deadline in [_Deadline(seconds)])
+    thread, future = start_calling(call)
     thread.join(seconds)
-    if outcomes:
-        return outcomes[0]
+    if future.done():
+        return future.result()
     return Outcome(error=TimedOut())
 
 
@@ -174,8 +181,7 @@ def _escape_handlers(frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
-def outcome_of(call: Call) -> Outcome:
-    """Make a call, with no time limit."""
+def _caught(call: Call) -> Outcome:
     try:
         return Outcome(call())
     except _FAILURES as error:

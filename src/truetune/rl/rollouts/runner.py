@@ -25,8 +25,8 @@ from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.backends import Backend, Policy
 from truetune.rl.rollouts.episodes import AGENT_REWARD, Episode, Group, Scored, episodes_of
 from truetune.rl.rollouts.live import Live, Play, Player
+from truetune.rl.rollouts.threads import MainThread, RolloutLoop
 from truetune.rl.rollouts.tool_loop import ToolLoop
-from truetune.rl.threads import MainThread, RolloutLoop
 
 _IDLE_SECONDS = 0.004  # between two looks for work
 _CONTEXTS_A_ROLLOUT = 2  # that keep their keys and values

@@ -8,8 +8,8 @@ from functools import partial
 
 from truetune.inference.sampling import Completion, Prompt, Sampling
 from truetune.rl.rollouts.backends import Advance, OnToken
+from truetune.rl.rollouts.threads import start_thread
 from truetune.rl.rollouts.vllm import VLLMServer
-from truetune.rl.threads import start_thread
 
 
 class ServerSampler:

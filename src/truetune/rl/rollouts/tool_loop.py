@@ -14,8 +14,8 @@ from truetune.rl.rewards.tools import ToolCall, ToolResult
 from truetune.rl.rollouts.backends import Backend
 from truetune.rl.rollouts.episodes import Episode
 from truetune.rl.rollouts.live import Live, Play, Updates
+from truetune.rl.rollouts.threads import MainThread, in_new_thread
 from truetune.rl.rollouts.turns import TurnReader
-from truetune.rl.threads import MainThread, in_new_thread
 
 _SLOW_SECONDS = 1.0
 

@@ -21,7 +21,7 @@ from truetune.inference.serving.server import Api, bearer_key, http_server, list
 from truetune.notices import notice
 from truetune.rl.rewards.agent_programs import Connection
 from truetune.rl.rollouts.agents.session import Session
-from truetune.rl.threads import RolloutLoop
+from truetune.rl.rollouts.threads import RolloutLoop
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_STOP = 10

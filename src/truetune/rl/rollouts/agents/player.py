@@ -21,7 +21,7 @@ from truetune.rl.rollouts.agents.session import Session
 from truetune.rl.rollouts.backends import Backend, Policy
 from truetune.rl.rollouts.episodes import AGENT_REWARD, Episode
 from truetune.rl.rollouts.live import Live, Play, Updates
-from truetune.rl.threads import RolloutLoop
+from truetune.rl.rollouts.threads import RolloutLoop
 
 _LEAST_WAIT = 0.05  # seconds between two looks at an agent's clock
 
