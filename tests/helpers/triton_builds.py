@@ -13,13 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from truetune.core.batch import Packing, build_batch
-from truetune.core.tree import TokenPath, Tree
-from truetune.kernels.cuda import experts, feed_forward, head, norms, projection, rotary, tree_attention
+from truetune.kernels.cuda import experts, feed_forward, head, norms, projection, rotary
 from truetune.kernels.fast_path import forget_failures
 from truetune.kernels.matching import Norm
-from truetune.model.layers.attention import AttentionCall
-from truetune.model.layers.dropout import AttentionDropout
 from truetune.model.layers.heads import LogitTransform
 
 CAPABILITIES = 75, 80, 90
@@ -57,13 +53,6 @@ def launch_everything(dtype, tokens, chosen):
         experts.product(half(outputs), stack, ends)
         experts.weight_gradient(half(inputs), half(outputs), ends)
 
-    segments = build_batch([Tree((TokenPath.of([1] * (tokens + 1)),))], Packing()).segments
-    dropout = AttentionDropout(0.1, codes.bool(), torch.zeros(8, tokens, dtype=torch.long))
-    cases = (128, {"sinks": torch.zeros(8)}), (256, {"softcap": 50.0}), (64, {"dropout": dropout})
-    for size, options in chosen(*cases):
-        parts = [half(heads, size).transpose(0, 1)[None].requires_grad_() for heads in (8, 4, 4)]
-        tree_attention.tree_attention(*parts, AttentionCall(segments, 0.1, **options)).sum().backward()
-
 
 def build_for(capability, every_variant):
     target, builds = GPUTarget("cuda", capability, 32), {}
@@ -83,7 +72,6 @@ def build_for(capability, every_variant):
         return variants if every_variant else [variants[CAPABILITIES.index(capability)]]
 
     triton.JITFunction.__getitem__ = build
-    tree_attention.generation = lambda _: capability // 10
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     launch_everything(dtype, 64, chosen)
     first = len(builds)

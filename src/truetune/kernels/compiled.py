@@ -23,14 +23,19 @@ _RECOMPILE_LIMIT = 64
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Any:
-    """Compile `function`. A new shape can fail to compile long after the start-up check; then `plain` takes over."""
+def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Call `torch.compile`, with a cache that lasts. A backward pass that cannot be built fails with its forward."""
     cache = os.environ.get(_CACHE_VARIABLE)
     if cache is None or "torchinductor_" in cache:  # torch's own default, which is a temporary folder
         os.environ[_CACHE_VARIABLE] = str(cache_dir() / "compiled")
     allow_recompilations(_RECOMPILE_LIMIT)
     compile_backward_with_forward()
-    chosen = torch.compile(function, **options)
+    return torch.compile(function, **options)
+
+
+def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Any:
+    """Compile `function`. A new shape can fail to compile long after the start-up check; then `plain` takes over."""
+    chosen = compile_function(function, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         nonlocal chosen

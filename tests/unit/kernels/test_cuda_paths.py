@@ -121,12 +121,8 @@ def test_without_triton_torchs_kernels_stay_on_and_that_is_said(capability, dens
 @pytest.mark.parametrize("seed", range(5))
 def test_no_block_that_a_query_sees_is_skipped(seed, window):
     batch = forest(seed)
-    plan = block_plan(batch.segments, BLOCK, window, CPU)
-    listed, seen_by = (
-        [set(row[:count].tolist()) for row, count in zip(blocks, counts, strict=True)]
-        for blocks, counts in ((plan.key_blocks, plan.key_counts), (plan.query_blocks, plan.query_counts))
-    )
-    assert listed == [{key for key, queries in enumerate(seen_by) if at in queries} for at in range(len(listed))]
+    plan = block_plan(batch.segments, batch.tokens + BLOCK, BLOCK, window, CPU)
+    listed = [set(row[:count].tolist()) for row, count in zip(plan.key_blocks, plan.key_counts, strict=True)]
     for segment in range(len(batch.segments)):
         keys = batch.segments.keys(segment)
         for position, token in enumerate(keys):
@@ -136,7 +132,7 @@ def test_no_block_that_a_query_sees_is_skipped(seed, window):
 
 def test_blocks_of_other_documents_are_skipped():
     documents = [Tree((TokenPath.of([token] * (2 * BLOCK + 1)),)) for token in (1, 2)]
-    plan = block_plan(build_batch(documents, Packing()).segments, BLOCK, None, CPU)
+    plan = block_plan(build_batch(documents, Packing()).segments, 4 * BLOCK, BLOCK, None, CPU)
     assert plan.key_counts.tolist() == [1, 2, 1, 2]
 
 

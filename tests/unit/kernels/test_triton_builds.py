@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-KERNELS = "norm_forward norm_backward rotate activate softmax dequantize attend query_gradients key_gradients"
+KERNELS = "norm_forward norm_backward rotate activate softmax dequantize"
 KERNELS += " grouped_product grouped_weight_gradient"
 SHARED_MEMORY = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}  # for 80, that of the smaller cards, sm_86 and sm_89
 

@@ -1,7 +1,5 @@
 """Each Triton kernel against plain torch, in values and gradients: on a GPU, or else under Triton's interpreter."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
@@ -9,21 +7,17 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 pytest.importorskip("triton")
 
-from tests.helpers.kernel_cases import TREE_CASES, inputs, with_gradients
 from tests.helpers.notices import said_notices
-from truetune.core.batch import Packing, build_batch
-from truetune.core.tree import TokenPath, Tree
 from truetune.kernels import matching
-from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary, tree_attention
+from truetune.kernels.cuda import feed_forward, head, norms, projection, rotary
 from truetune.kernels.cuda.jit.launch import DEVICE
 from truetune.kernels.fast_path import forget_failures
-from truetune.model.layers.attention import plain_attention
 from truetune.model.layers.heads import HeadCall, LogitTransform, pick
 from truetune.model.quantization import import_bitsandbytes
 
 HALF = torch.bfloat16 if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-MODULES = feed_forward, head, norms, projection, rotary, tree_attention
+MODULES = feed_forward, head, norms, projection, rotary
 
 
 @pytest.fixture(params=["fp32", "half", "fallback"])
@@ -135,23 +129,3 @@ def test_dequantisation(kind, nested, dtype):
     codes, state = library.quantize_4bit(weight, compress_statistics=nested, quant_type=kind)
     found, expected = projection.dequantize(codes, state, dtype), library.dequantize_4bit(codes, state)
     torch.testing.assert_close(found.float(), expected, rtol=max(TOLERANCE[dtype], 1e-3), atol=1e-3)
-
-
-@pytest.mark.parametrize("options", TREE_CASES, ids=str)
-def test_tree_attention(options, dtype):
-    """Three blocks, the last one part full. The second answer's block skips the first's."""
-    answers = tuple(TokenPath.of([1] * 30 + [token] * length) for token, length in ((2, 100), (3, 25)))
-    batch = build_batch([Tree((TokenPath.of([0] * 6),)), Tree(answers)], Packing())
-    tensors, call = inputs(batch, torch.device(DEVICE), dtype, heads=(2, 1, 1), **options)
-    exact = [tensor.detach().float().requires_grad_() for tensor in tensors]
-    found = with_gradients(tree_attention.tree_attention, tensors, call)
-    assert_close(found, with_gradients(plain_attention, exact, replace(call)), dtype)
-
-
-def test_a_backward_kernel_that_fails_alone_falls_back(monkeypatch):
-    batch = build_batch([Tree((TokenPath.of([0] * 9),))], Packing())
-    tensors, call = inputs(batch, torch.device(DEVICE), sinks=True)
-    monkeypatch.setattr(tree_attention.kernels, "key_gradients", None)
-    found = with_gradients(tree_attention.tree_attention, tensors, call)
-    assert "the gradients of tree attention failed" in " ".join(forget_failures())
-    assert_close(found, with_gradients(plain_attention, tensors, call), torch.float32)

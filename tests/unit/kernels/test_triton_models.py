@@ -19,7 +19,7 @@ from tests.helpers.workers import on_workers
 from truetune.core.batch import Packing, build_batch
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.kernels import cpu, cuda
-from truetune.kernels.cuda import feed_forward, head, linear, norms, projection, rotary, tree_attention
+from truetune.kernels.cuda import feed_forward, head, linear, norms, projection, rotary
 from truetune.kernels.cuda.jit import launch as launching
 from truetune.kernels.fast_path import forget_failures
 from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
@@ -32,7 +32,7 @@ from truetune.planning import doctor
 DEVICE = torch.device(launching.DEVICE)
 IDS = np.random.default_rng(0).integers(3, 384, 20)
 TREES = [Tree((TokenPath.of(IDS[:7]), TokenPath.of([*IDS[:4], *IDS[10:13]], branch=REJECTED)))]
-EVERY_MODEL = {"attend", "query_gradients", "key_gradients", "softmax", "norm_forward", "norm_backward", "activate"}
+EVERY_MODEL = {"softmax", "norm_forward", "norm_backward", "activate"}
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
 interpreted = pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU, tests/gpu has this")
 
@@ -59,7 +59,7 @@ def tuned(scorer):
     called = []
     forget_failures()
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        for module in feed_forward, head, norms, projection, rotary, tree_attention:
+        for module in feed_forward, head, norms, projection, rotary:
             patch.setattr(module, "launch", lambda *a, **k: (called.append(a[0].__name__), launching.launch(*a, **k)))
         for path in cuda.triton_paths(scorer):
             stack.callback(path.apply(scorer))
@@ -234,7 +234,7 @@ def test_generation_is_unchanged():
 def test_doctor_reports_a_kernel_that_cannot_be_built(monkeypatch):
     monkeypatch.setattr(doctor, "_MODELS", {"llama with LoRA": doctor._MODELS["llama with LoRA"]})
     monkeypatch.setattr(doctor, "has_fast_bf16", lambda _: False)
-    monkeypatch.setattr(cpu, "fast_paths", lambda scorer: cuda.triton_paths(scorer, attends=False)[1:])
+    monkeypatch.setattr(cpu, "fast_paths", lambda scorer: cuda.triton_paths(scorer)[1:])
     monkeypatch.setattr(rotary, "launch", None)
     ((_, verdicts),) = doctor.screenings(DEVICE)
     faults = {verdict.path: verdict.reason for verdict in verdicts if verdict.result != "kept"}
@@ -247,7 +247,7 @@ def test_doctor_reports_a_kernel_that_cannot_be_built(monkeypatch):
 
 def _train_on_triton(settings):
     # The head is left out, since the interpreter takes its rows one at a time.
-    cpu.fast_paths = lambda scorer: cuda.triton_paths(scorer, attends=False)[1:]
+    cpu.fast_paths = lambda scorer: cuda.triton_paths(scorer)[1:]
     groups = []
     linear.LayerGroup = counting_layers(groups)
     with said_notices() as notices:

@@ -21,7 +21,7 @@ _TORCH_GROUPS_ON = (9, 10)  # the generations of cards for which torch has a gro
 
 def fast_paths(scorer: Scorer) -> list[FastPath]:
     """Return the paths that the scorer's card and precision allow, in the order in which they are installed."""
-    from truetune.kernels.cuda import adapters, attention, flash_attention
+    from truetune.kernels.cuda import adapters, attention, flash_attention, flex
 
     generation, _ = torch.cuda.get_device_capability(scorer.device)
     half = scorer.dtype != torch.float32
@@ -33,7 +33,9 @@ def fast_paths(scorer: Scorer) -> list[FastPath]:
     reason = why_no_triton()
     if reason is None:
         try:
-            paths += triton_paths(scorer, attends=half)
+            if half:
+                paths.append(attention.fast_path("tree attention", tree=flex.tree_attention))
+            paths += triton_paths(scorer)
             if scorer.dtype == torch.bfloat16 and generation not in _TORCH_GROUPS_ON:
                 paths += expert_paths(scorer)
         except Exception as error:  # a release of Triton that the kernels are not written for
@@ -87,14 +89,11 @@ def expert_paths(scorer: Scorer) -> list[FastPath]:
     return [FastPath("grouped experts", experts.install)] if any(map(is_experts, scorer.modules())) else []
 
 
-def triton_paths(scorer: Scorer, attends: bool = True) -> list[FastPath]:
-    """Return the paths that need Triton. `attends` adds the tree kernel, which takes 16 bits only."""
-    from truetune.kernels.cuda import attention, feed_forward, head, linear, norms, rotary, tree_attention
+def triton_paths(scorer: Scorer) -> list[FastPath]:
+    """Return the paths that run our own Triton kernels."""
+    from truetune.kernels.cuda import feed_forward, head, linear, norms, rotary
 
-    paths = []
-    if attends:
-        paths.append(attention.fast_path("tree attention", tree=tree_attention.tree_attention))
-    paths += [
+    paths = [
         FastPath.kernel("the head", head_kernel=head.fused_head),
         FastPath("rotary embeddings", lambda scorer: rotary.install(scorer.model)),
     ]

@@ -37,9 +37,6 @@ class VarlenPlan(NamedTuple):
         """Return the kernels' arguments that say where the sequences are."""
         return self.query_starts, self.key_starts, self.most_queries, self.most_keys
 
-    def tensors(self) -> list[Tensor]:
-        return [self.query_starts, self.key_starts, *(self.keys or ())]
-
 
 class DensePlan(NamedTuple):
     """The first `tokens` tokens are paths of one length. The few after them are a sequence of their own."""
@@ -51,14 +48,12 @@ class DensePlan(NamedTuple):
 
 
 class BlockPlan(NamedTuple):
-    """For the tree kernel, over the tokens padded to whole blocks. In each list, the blocks to visit come first."""
+    """For FlexAttention, over the tokens and their padding. In each list, the blocks to visit come first."""
 
     visible_until: Tensor
     positions: Tensor
     key_counts: Tensor  # [query blocks]
     key_blocks: Tensor  # [query blocks, key blocks]
-    query_counts: Tensor  # [key blocks]
-    query_blocks: Tensor  # [key blocks, query blocks]
 
 
 def varlen_plan(segments: Segments, device: torch.device) -> VarlenPlan:
@@ -91,10 +86,9 @@ def dense_plan(segments: Segments, device: torch.device) -> DensePlan | None:
     return DensePlan(length, tokens, gather, _send(own, device, np.int64))
 
 
-def block_plan(segments: Segments, block: int, window: int | None, device: torch.device) -> BlockPlan:
-    """Return, for each block of queries, the blocks of keys that it can see, and the reverse."""
+def block_plan(segments: Segments, size: int, block: int, window: int | None, device: torch.device) -> BlockPlan:
+    """Return, for each block of queries, the blocks of keys that it can see. `size` counts the padding too."""
     tokens = int(segments.query_starts[-1])
-    size = tokens + -tokens % block
     until = np.arange(1, size + 1)  # padding sees itself alone
     until[:tokens] = segments.visible_until
     # A segment's last token is the last of its keys.
@@ -107,10 +101,7 @@ def block_plan(segments: Segments, block: int, window: int | None, device: torch
     if window:
         by_block = positions.reshape(-1, block)
         seen &= by_block.max(1) > by_block.min(1)[:, None] - window
-    tables = [until, positions]
-    for visits in (seen, seen.T):
-        tables.append(visits.sum(1))
-        tables.append(np.argsort(~visits, axis=1, kind="stable"))
+    tables = [until, positions, seen.sum(1), np.argsort(~seen, axis=1, kind="stable")]
     return BlockPlan(*(_send(table, device) for table in tables))
 
 
