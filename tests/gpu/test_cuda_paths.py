@@ -48,7 +48,7 @@ def assert_attends(kernel, batch, **options):
 @pytest.mark.parametrize("flash", [True, False])
 @pytest.mark.parametrize("options", [*VARLEN_CASES, *TREE_CASES, {"softcap": 5.0, "sizes": (256,) * 3}], ids=str)
 def test_attention_over_trees(options, flash):
-    from truetune.kernels.cuda.tree_attention import tree_attention
+    from truetune.kernels.cuda.flex import tree_attention
 
     kernel = FusedAttention(flash=flash and half() == "bf16", tree=tree_attention)
     assert_attends(kernel, forest(3), **options)
@@ -102,16 +102,6 @@ def test_a_gpu_run_follows_the_cpus(tmp_path, capsys, family, on_gpu, settings):
     assert "cuda:0" in report
     assert not re.search("is off|are off|a slower one|slower reference", report)
     assert "padded" not in report
-
-
-@pytest.mark.parametrize("more", [{}, {"load_in_4bit": True, "gradient_checkpointing": True}], ids=str)
-def test_graphs_give_the_curve_and_weights_of_plain_launches(more, tmp_path, capsys):
-    if half() != "bf16":
-        pytest.skip("needs Ampere or later")
-    settings = SHORT_RUN | more | {"model": save_model(tmp_path / "model", hidden_size=64), "lora_r": 8}
-    settings |= {"data": pair_rows(400), "max_steps": 50, "micro_batch_tokens": 512}
-    assert_same_training(tmp_path, settings, {"cuda_graphs": True}, {}, {"fast_paths": False, "precision": "fp32"})
-    assert not re.search("without CUDA graphs|cuda_graphs is ignored", capsys.readouterr().err)
 
 
 def test_checkpoints_save_memory_beside_the_fused_kernels(tmp_path):

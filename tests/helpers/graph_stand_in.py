@@ -36,20 +36,3 @@ def capture(stages, pool=None):
         with recording:
             stage()
     return [recording.replay for recording in recordings]
-
-
-def varlen_on_the_device(
-    query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size, **_
-):
-    """`varlen_attn` with no read by the host. What its bounds or its sequences leave out comes back as NaN."""
-    queries, keys = torch.arange(len(query)), torch.arange(len(key))
-    of_query = torch.searchsorted(query_starts[1:], queries, right=True)
-    of_key = torch.searchsorted(key_starts[1:], keys, right=True)
-    ahead = keys - (queries - query_starts[of_query + 1] + key_starts[of_query + 1])[:, None]
-    left, right = window_size
-    seen = (of_query[:, None] == of_key) & (ahead <= right) & ((ahead >= -left) | (left < 0))
-    whole = (query_starts.diff().max() <= most_queries) & (key_starts.diff().max() <= most_keys)
-    whole = whole & (key_starts[-1] == len(key))
-    heads_first = [part.transpose(0, 1) for part in (query, key, value)]
-    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=True)
-    return torch.where(whole, output.transpose(0, 1), torch.nan)

@@ -4,12 +4,20 @@ from collections.abc import Collection
 
 from truetune.config.dialects import axolotl, llama_factory, llama_factory_v1, scripts, training_arguments, trl
 from truetune.config.dialects.spelling import is_setting
-from truetune.config.dialects.translation import Dialect, later
+from truetune.config.dialects.translation import Dialect, Raw, Translation, is_on, later
 
+
+def _cuda_graphs(translation: Translation, value: Raw) -> None:
+    """Stored runs have this key, mostly as false."""
+    if is_on(value):
+        translation.note("training passes are not replayed as graphs. `compile` launches fewer kernels")
+
+
+_OWN_KEYS = {"loss_type": later, "steps_per_generation": trl.steps_per_generation, "cuda_graphs": _cuda_graphs}
 # truetune's own files and flags also take the names of TrainingArguments and of the scripts, with truetune's defaults.
 OWN = Dialect(
     "truetune",
-    training_arguments.TABLE | scripts.TABLE | {"loss_type": later, "steps_per_generation": trl.steps_per_generation},
+    training_arguments.TABLE | scripts.TABLE | _OWN_KEYS,
     (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
     blank_is_absent=False,
 )

@@ -6,7 +6,6 @@ from truetune.config.groups.part import Part
 from truetune.core.fields import NonNegativeInt, PositiveInt, setting
 
 CHECKPOINTING = ("gradient_checkpointing", "checkpointed_layers", "offload_checkpoints", "mlp_tile_tokens")
-GRAPH_TOKENS = 8192  # from this size on, a micro-batch keeps a GPU busy without CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,6 @@ class LayoutSettings(Part):
     compile: bool | None = setting(
         None, "Compile the model's blocks.", shown="on a GPU, for long runs", aliases=("torch_compile",), free=True
     )
-    cuda_graphs: bool = setting(False, "Replay LoRA's small micro-batches as CUDA graphs.", free=True)
     tf32: bool | None = setting(None, "TF32 matrix products on NVIDIA GPUs.", shown="on unless fp32", free=True)
     fixed_shapes: bool = setting(False, "Give every micro-batch the same shapes. On for `neuron`.", free=True)
     device: str | None = setting(
@@ -42,7 +40,7 @@ class LayoutSettings(Part):
     nproc: PositiveInt | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
     fsdp: bool = setting(False, "Shard weights, gradients and optimizer state with FSDP2.", free=True)
     fsdp_shard_size: PositiveInt | None = setting(
-        None, "Shard within groups of so many devices, and replicate across them.", shown="all devices", free=True
+        None, "Shard within groups of so many devices, and replicate across them.", shown="auto", free=True
     )
     fsdp_cpu_offload: bool = setting(False, "Keep FSDP2's shards in host memory.", free=True)
     tensor_parallel_size: PositiveInt = setting(1, "Devices that share each layer.", free=True)
