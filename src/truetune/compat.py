@@ -524,3 +524,17 @@ def load_deferred(kind: "type[PreTrainedModel]", model: "PreTrainedModel", tenso
     """Load some stored tensors into a model of `deferring_class(kind)`, and return transformers' report."""
     report, _ = kind._load_pretrained_model(model, tensors, None, model.deferred)
     return report
+
+
+def float8_product(config: Any) -> "Callable[[Tensor, Tensor], Tensor]":
+    """Return torchao's FP8 `linear`. Its public call swaps the modules, and peft and the writers know them by type."""
+    import torch
+    from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+
+    with torch.device("meta"):
+        products = Float8Linear(1, 1, config=config).linear_mm_config
+
+    def linear(x: "Tensor", weight: "Tensor") -> "Tensor":
+        return matmul_with_hp_or_float8_args.apply(x, weight.t(), products, config)
+
+    return linear

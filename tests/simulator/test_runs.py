@@ -26,7 +26,7 @@ from tests.helpers.tiny import make_tokenizer, save_model, sft_rows, write_jsonl
 from tests.helpers.vision import image_rows, save_vision_model
 from tests.simulator.cards import A100, H100, RTX4090, T4
 
-TOLERANCES = {"fp32": FP32, "fp16": Tolerance(0.01, 0.1), "bf16": Tolerance(0.02, 0.3)}
+TOLERANCES = {"fp32": FP32, "fp16": Tolerance(0.01, 0.1), "bf16": Tolerance(0.02, 0.3), "fp8": Tolerance(0.02, 0.3)}
 LORA = {"lora_r": 8}
 QLORA = {"lora_r": 8, "load_in_4bit": True}
 SMALL_PASSES = {"max_length": 64, "micro_batch_tokens": 64}  # the start-up check makes one of full size
@@ -138,9 +138,18 @@ def test_images(simulator, runs, tmp_path):
     compare(simulator, runs, A100, settings, "fp16")
 
 
-def test_cuda_graphs_replay_the_steps(simulator, runs):
-    counts = compare(simulator, runs, RTX4090, runs.settings("wide", "ipo", **LORA), "fp16", {"cuda_graphs": True})
-    assert counts["graph replays"] >= 6
+def test_soft_caps_and_windows_take_flex_attention(simulator, runs):
+    model = save_model(runs.folder(), "gemma2", head_dim=16, sliding_window=6, attn_logit_softcapping=2.0)
+    counts = compare(simulator, runs, RTX4090, runs.settings("wide", "ipo", **LORA) | {"model": model}, "fp16")
+    assert counts["operation aten::tanh"]
+
+
+def test_fp8(simulator, runs):
+    settings = runs.settings("wide", "sft", micro_batch_tokens=128, precision="fp8", compile=False)
+    on_card = settings | {"device": "cuda", "output_dir": str(runs.folder())}
+    found, counts = simulator.call(H100, train, on_card)
+    assert counts["operation aten::_scaled_mm"]
+    assert_same_run(found, truetune.train(**settings), TOLERANCES["fp8"])
 
 
 def sample(model, settings):

@@ -33,6 +33,7 @@ _DIVIDED = ("tensor_parallel_size", "pipeline_parallel_size")
 _CANNOT_SAMPLE = (*_DIVIDED, "context_parallel_size", "expert_parallel_size", "deepspeed")
 _COMPARING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.compares)
 _CLASSIFYING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.classifier)
+_WITH_REFERENCE = tuple(f"objective={name}" for name, each in OBJECTIVES.items() if each.frozen_setting == "ref_model")
 _GRPO = "objective=grpo"
 _ALONE_OR_FSDP = "Use `nproc` alone, or with `fsdp`."
 _SET_EVAL_DATA = "Set `eval_data` or `eval_fraction`."
@@ -70,7 +71,7 @@ SETTING_RULES: tuple[Rule, ...] = (
     ),
     Excludes(
         "optim=adamw_kahan",
-        ("precision=fp32", "precision=fp16", "lora_r", "deepspeed"),
+        ("precision=fp32", "precision=fp16", "precision=fp8", "lora_r", "deepspeed"),
         "it trains all weights in bf16",
     ),
     Excludes(
@@ -95,6 +96,18 @@ RUN_RULES: tuple[Rule, ...] = (
     Excludes(_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
     Excludes(Fact.STORED_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
     Excludes("optim=muon", "deepspeed", "it needs whole matrices", "Use `fsdp`, or `optim=adamw`."),
+    Excludes(
+        "precision=fp8",
+        (*_QUANTIZED, "deepspeed", "tensor_parallel_size"),
+        "it scales whole 16-bit matrices",
+        "Use `precision=bf16`.",
+    ),
+    Excludes(
+        "precision=fp8",
+        _WITH_REFERENCE,
+        "its rounding would be taken for a change from the reference model",
+        "Use `precision=bf16`.",
+    ),
     Excludes("use_dora", "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
     Excludes(Fact.DORA_ADAPTER, "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
     Needs(

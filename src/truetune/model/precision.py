@@ -5,10 +5,12 @@ import torch
 from truetune.compat import cpu_has_bf16
 from truetune.config import RunConfig
 from truetune.config.groups.training import Precision
-from truetune.errors import InputError
+from truetune.errors import InputError, require
 from truetune.notices import notice
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Under fp8, all but the linear layers' products is in bf16.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+_FP8_FROM = (8, 9)  # Ada's compute capability
 # The start of the types of models whose activations are reported to pass fp16's largest value.
 _OVERFLOW_IN_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "plamo2")
 
@@ -46,6 +48,8 @@ def choose_precision(asked: Precision | None, device: torch.device, may_take_fp1
         if device.type == "cuda":
             raise InputError("This GPU has no bf16.", remedy="Use `precision=fp16` or fp32.")
         notice("slow_precision", f"This {device.type} has no bf16 instructions, so bf16 is slower here than fp32.")
+    if asked == "fp8":
+        _check_fp8(device)
     if asked == "fp16" and device.type == "cpu":
         notice(
             "slow_precision",
@@ -53,6 +57,14 @@ def choose_precision(asked: Precision | None, device: torch.device, may_take_fp1
             remedy="Leave `precision` unset for bf16 where the CPU has it, else fp32.",
         )
     return asked
+
+
+def _check_fp8(device: torch.device) -> None:
+    require("torchao.float8", "fp8", "precision: fp8")
+    if device.type == "cpu":
+        notice("slow_precision", "A CPU only emulates FP8, which is slower than any other precision.")
+    elif device.type != "cuda" or torch.cuda.get_device_capability(device) < _FP8_FROM:
+        raise InputError("This device has no FP8, which came with Ada and Hopper.", remedy="Leave `precision` unset.")
 
 
 def say_default_precision(precision: Precision, device: torch.device, reason_against_fp16: str | None) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from truetune.compat import multiply_all, own_overrides
 from truetune.config import RunConfig
 from truetune.errors import InputError, first_line, require
-from truetune.model.precision import has_fast_bf16
+from truetune.model.precision import DTYPES, has_fast_bf16
 from truetune.notices import notice
 from truetune.optim.kahan import KahanAdamW
 from truetune.optim.muon import Muon, Shard
@@ -75,7 +75,8 @@ def build_optimizer(
     if name == "adamw_kahan":
         return KahanAdamW(groups, **adam, fuse=device.type == "cuda" and config.fast_paths)
     if name == "muon":
-        dtype = torch.bfloat16 if config.precision == "bf16" and has_fast_bf16(device) else torch.float32
+        in_bf16 = DTYPES[config.precision] == torch.bfloat16 and has_fast_bf16(device)
+        dtype = torch.bfloat16 if in_bf16 else torch.float32
         return Muon(groups, **adam, dtype=dtype, fused=fused, shards=shards)
     if name in _BITSANDBYTES and shards is not None:
         _say_replaced(f"optim {name} cannot update sharded weights: {_INSTEAD}")

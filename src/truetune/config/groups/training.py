@@ -6,7 +6,7 @@ from typing import Literal
 from truetune.config.groups.part import Part
 from truetune.core.fields import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, setting
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 OptimizerName = Literal[
     "adamw",
     "adamw_torch",
@@ -75,7 +75,7 @@ class TrainingSettings(Part):
     max_grad_norm: NonNegativeFloat = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.")
     precision: Precision | None = setting(
         None,
-        "Also `--bf16`, `--fp16`. Trained weights are kept in fp32.",
+        "Also `--bf16`, `--fp16`. Trained weights are kept in fp32. `fp8` is bf16 with FP8 linear layers.",
         shown="bf16 where supported; fp16 on a T4 or V100; else fp32",
     )
 

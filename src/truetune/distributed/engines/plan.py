@@ -11,16 +11,13 @@ from truetune.kernels.remembered import weights_identity
 from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import build_plan
 from truetune.model.execution import ExecutionPlan
+from truetune.model.layers.fp8 import Fp8Layers
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
 from truetune.model.vision import Vision
 from truetune.notices import notice, recorded_notices, send
 
 _REMEMBERED_FROM_WEIGHTS = 10_000_000  # a smaller model is checked in about the time that a look-up takes
-_NOT_IN_GRAPHS = (
-    *("compile", "offload_checkpoints", "mlp_tile_tokens", "fsdp", "deepspeed"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
-)
 
 
 def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, kernels: KernelConfig) -> None:
@@ -31,6 +28,7 @@ def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, kernels: Ker
     identity = None
     if engine.parameter_counts[1] >= _REMEMBERED_FROM_WEIGHTS:
         identity = weights_identity(spec, config, world.rank, world.size)
+    fp8 = Fp8Layers(scorer) if config.training.precision == "fp8" and config.trains else None
 
     if isinstance(world, Mesh):
         plan = _build_together(scorer, kernels, vision, identity, world)
@@ -39,9 +37,9 @@ def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, kernels: Ker
             plan = engine.context.divided(plan)
     else:
         plan = build_plan(scorer, kernels, vision, identity=identity)
-    if config.layout.cuda_graphs and config.trains:
-        plan = _with_graphs(scorer, plan, config)
     scorer.adopt(plan)
+    if fp8 is not None:  # after the check, since its rounding would hide the errors of other kernels
+        fp8.start()
 
 
 def _build_together(
@@ -51,37 +49,18 @@ def _build_together(
     collective = scorer.sharded or mesh.tensor.size > 1
     with recorded_notices() as notices:
         offered = [path.name for path in fast_paths_for(scorer, kernels)]
-        everywhere = mesh.gather(offered)
-        if any(everywhere[rank] != offered for rank in mesh.peers.members):
+        everywhere = mesh.distinct((mesh.stage.rank, offered))
+        if any(stage == mesh.stage.rank and theirs != offered for stage, theirs in everywhere):
             notice(
                 "fast_paths_differ",
                 "The fast paths are off, which is slower: the workers do not all have the same ones.",
             )
             kernels = replace(kernels, fast_paths=False)
         plan = build_plan(scorer, kernels, vision, lambda found: mesh.agree_in_stage(found, collective), identity)
-    for packing, heard in mesh.gather((plan.packing, notices)):
+    for packing, heard in mesh.distinct((plan.packing, notices)):
         if not packing.packed:
             plan = replace(plan, packing=packing)
         for record in heard:
             if record not in notices:  # only the main rank speaks
                 send(record)
     return plan
-
-
-def _with_graphs(scorer: Scorer, plan: ExecutionPlan, config: RunConfig) -> ExecutionPlan:
-    from truetune.kernels.cuda import graphs
-
-    conflicts = [name for name in config.changed(*_NOT_IN_GRAPHS) if config.value(name)]
-    reason: str | None
-    if not config.adapter.lora_r:
-        reason = "it is for adapters, since it holds their gradients twice"
-    elif conflicts:
-        reason = f"it cannot be used with {conflicts[0]}"
-    else:
-        with scorer.trying(plan):
-            reason = graphs.why_not(scorer)
-    if reason is not None:
-        notice("cuda_graphs_ignored", f"cuda_graphs is ignored: {reason}.", settings=["cuda_graphs"])
-        return plan
-    graphs.GraphedDecoder(scorer)
-    return replace(plan, fast_paths=(*plan.fast_paths, "CUDA graphs"))

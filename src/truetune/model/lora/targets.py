@@ -64,7 +64,7 @@ def find_targets(
         asked = [*(name for name in asked if name != PEFT_DEFAULT), *_peft_default(model)]
     for name in asked or [ALL_LINEAR]:
         if name == ALL_LINEAR:
-            usual = {layer for layer in layers if _is_usual_target(model, layer)}
+            usual = {layer for layer in layers if is_usual_target(model, layer)}
             found |= Targets(frozenset(usual), frozenset(stacks))
         else:
             found |= _named(name, layers, stacks, asked)
@@ -154,7 +154,8 @@ def no_such(name: str, kind: str, known: Iterable[str]) -> str:
     return f"the model has no {kind} named {name!r} that can be used here.{guess} It has {', '.join(leaves)}."
 
 
-def _is_usual_target(model: PreTrainedModel, name: str) -> bool:
+def is_usual_target(model: PreTrainedModel, name: str) -> bool:
+    """Tell whether a layer is an ordinary projection: no table, no router, and one that its parent calls."""
     module = model.get_submodule(name)
     path, _, leaf = name.rpartition(".")
     parent = model.get_submodule(path)
