@@ -35,6 +35,7 @@ def imagine_peers():
     from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
     def all_gather_object(found, own, group=None):
+        _native.count("objects gathered", len(found))
         for rank in range(len(found)):
             theirs = pickle.dumps(own).replace(card_identity(0).encode(), card_identity(rank).encode())
             found[rank] = pickle.loads(theirs)
@@ -67,6 +68,7 @@ def _on_host(operator, kind):
         first = [each for each in tree_leaves(arguments[0]) if isinstance(each, torch.Tensor)]
         whole = max(sum(tensor.nbytes for tensor in first), *(tensor.nbytes for tensor in tensors))
         _native.count(f"bytes {kind}", whole)
+        _native.count(f"bytes of {operator.__name__.partition('.')[0]}", whole)
         _native.count("collectives", 1)
 
         is_left_out = any(map(_native.is_left_out, tensors))

@@ -52,12 +52,25 @@ def assert_as_planned(step):
     assert planned == pytest.approx(step.peak, rel=0.1)
 
 
+def assert_traffic_as_planned(step):
+    operators = {
+        "all-gather": "_allgather_base_",
+        "reduce-scatter": "_reduce_scatter_base_",
+        "all-reduce": "allreduce_",
+        "all-to-all": "alltoall_base_",
+    }
+    counted = {kind: step.counts[f"bytes of {name}"] for kind, name in operators.items()}
+    planned = {kind: sum(each.payload for each in step.exchanges if each.kind == kind) for kind in operators}
+    assert planned == pytest.approx(counted, rel=0.05, abs=0.001 * sum(counted.values()))
+
+
 def test_8b_lora_launches_little(step_of):
     step = step_of(H100, "llama-8b", chats(32), LORA)
     assert sum(step.passes) > 6000
     assert step.operations <= 4500
     assert step.copies <= 308
     assert step.counts["waits"] <= 2  # for the loss, and for the gradient's norm
+    assert step.peak < 32 * GIB  # Unsloth's on such rows
     assert_as_planned(step)
 
 
@@ -83,7 +96,45 @@ def test_70b_lora_on_eight_cards_gathers_little(step_of):
     step = step_of(H100, "llama-70b", chats(64), LORA | {"fsdp": True, "batch_size": 64}, ranks=8, steps=1)
     assert sum(step.passes) > 3500
     assert 140e9 < step.counts["bytes gathered"] <= 839e9 / 2
+    assert_traffic_as_planned(step)
     assert_as_planned(step)
+
+
+def test_glm_flash_on_eight_cards(step_of):
+    step = step_of(H100, "glm-4.7-flash", chats(64), recipe("glm_flash_sft"), ranks=8, steps=1)
+    assert step.counts["operation aten::_grouped_mm"]
+    assert_as_planned(step)
+    assert_traffic_as_planned(step)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("llama-8b-4-layers", LORA),
+        ("llama-8b-4-layers", {"fsdp": True}),
+        ("llama-8b-4-layers", {"fsdp_shard_size": 256, "tensor_parallel_size": 4, "gradient_checkpointing": True}),
+        ("llama-8b-4-layers", QLORA | {"fsdp": True, "context_parallel_size": 4}),
+        ("experts-4-layers", {"expert_parallel_size": 8, "fsdp_shard_size": 16}),
+    ],
+    ids=["ddp", "fsdp", "tensor", "context", "experts"],
+)
+def test_the_plans_traffic_is_what_one_of_1024_ranks_counts(step_of, model, layout):
+    rows = [tokenized(128, random.Random(seed)) for seed in range(2048)]
+    settings = layout | {"batch_size": 2048, "micro_batch_tokens": 128}
+    step = step_of(H100, model, rows, settings, ranks=1024, steps=1)
+    assert len(step.passes) > 1
+    assert_traffic_as_planned(step)
+    assert not step.start_up["objects gathered"] and not step.counts["objects gathered"]
+    if layout == {"fsdp": True}:
+        assert step.config.layout.fsdp_shard_size in (8, 16) and "hybrid_sharding" in step.notices
+
+
+def test_a_rank_starts_with_the_same_work_among_16_as_among_1024(step_of):
+    settings = {"fsdp_shard_size": 8, "batch_size": 16}
+    few, many = (step_of(H100, "llama-8b-4-layers", chats(16), settings, ranks, steps=1) for ranks in (16, 1024))
+    assert few.start_up["collectives"] > 10
+    assert many.start_up == few.start_up
+    assert many.peak == few.peak
 
 
 def test_gemma_7b_qlora_dpo_fits_in_15_gib(step_of):

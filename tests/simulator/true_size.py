@@ -18,6 +18,7 @@ from truetune.distributed import mesh
 from truetune.notices import recorded_notices
 from truetune.planning.estimate import Estimator
 from truetune.planning.memory import on_device
+from truetune.planning.traffic import Exchange, exchanges
 from truetune.runs.given import read_given
 from truetune.runs.setup import open_run
 from truetune.training.run import Run
@@ -29,6 +30,10 @@ MODELS = {
     "llama-70b": _LLAMA
     | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64},
     "gemma-7b": {"model_type": "gemma"},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "llama-8b-4-layers": _LLAMA
+    | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 4, "num_attention_heads": 32},
+    "experts-4-layers": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128},
 }
 _COPIES = ("aten::copy_", "aten::_foreach_copy_")
 
@@ -78,6 +83,8 @@ class Step:
     passes: list[int]  # tokens of each
     fast_paths: tuple[str, ...]
     notices: dict[str, str]
+    exchanges: list[Exchange]  # as planned, for this step's passes
+    start_up: Counter  # the counts up to the first step
 
     @property
     def operations(self):
@@ -100,6 +107,7 @@ def take_steps(settings, steps=2):
         setup = on_device(open_run(config, world.data_size), world)
         run = Run(setup, world)
         run.score_starting_model(should_stop=lambda: False)
+        start_up = device.counts()
         passes = []
         run.trainer.engine.scorer.register_forward_pre_hook(lambda _, given: passes.append(given[0].tokens))
         for number in range(1, steps + 1):
@@ -118,6 +126,8 @@ def take_steps(settings, steps=2):
         passes=passes,
         fast_paths=fast_paths,
         notices={notice.code: notice.text for notice in notices},
+        exchanges=exchanges(estimator, run.trainer.config, len(passes), sum(passes)),
+        start_up=start_up,
     )
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 import torch
 
 from truetune.config import LayoutSettings, RunConfig
-from truetune.config.groups.layout import GRAPH_TOKENS
 from truetune.distributed.world import World
 from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
 from truetune.model.precision import storage_dtype
 from truetune.objectives.grpo import GRPO
 from truetune.objectives.interfaces import FrozenSpec
-from truetune.planning.hardware import GIB, Speed, speed_of
+from truetune.planning.hardware import GIB, GPUS_A_MACHINE, Speed, speed_of
 from truetune.planning.image_memory import ImageSizes, measure_images
 from truetune.planning.model_sizes import ModelSizes, measure_model
 from truetune.planning.sampler_memory import sampler_bytes
@@ -58,6 +57,8 @@ class Estimator:
     reward_parameters: int = 0  # each rank holds all of them
     images: ImageSizes | None = None
     fast_paths: tuple[str, ...] | None = None  # those that the start-up check kept, once it has run
+    machine_size: int = GPUS_A_MACHINE  # ranks on a machine
+    usual_length: int = 0  # tokens of an example
 
     @classmethod
     def of(cls, setup: ModelSetup, kind: str, speed: Speed, ranks: int) -> "Estimator":
@@ -72,7 +73,8 @@ class Estimator:
         if not isinstance(setup, RunSetup):
             return estimator
         usual_step = workload.total_tokens // max(setup.plan.total_steps, 1) or most
-        estimator = replace(estimator, usual_step_tokens=usual_step, images=measure_images(setup))
+        length = min(usual_step // max(workload.step_examples, 1), workload.longest)
+        estimator = replace(estimator, usual_step_tokens=usual_step, usual_length=length, images=measure_images(setup))
         if setup.task is None:
             return estimator
         prompts, length = setup.task.most_prompts(setup.config)
@@ -84,7 +86,8 @@ class Estimator:
     @classmethod
     def on(cls, setup: ModelSetup, world: World) -> "Estimator":
         """Return the estimator for the devices that a run has."""
-        return cls.of(setup, world.device.type, speed_of(world.device), world.size)
+        estimator = cls.of(setup, world.device.type, speed_of(world.device), world.size)
+        return replace(estimator, machine_size=world.machine_size)
 
     def parts(self, config: RunConfig) -> dict[str, int]:
         """Return bytes by part. `micro_batch_tokens` and `precision` must be set."""
@@ -101,6 +104,14 @@ class Estimator:
         """Return the bytes of checkpoints in the host's memory, for each rank."""
         return _Estimate(self, config).offloaded()
 
+    def checkpoint_bytes(self, config: RunConfig) -> tuple[int, int]:
+        """Return the size of a checkpoint, and of the part of it that one rank holds."""
+        return _Estimate(self, config).checkpoint_bytes()
+
+    def saved_by_quantization(self, config: RunConfig) -> float:
+        """Return the bytes that the frozen weights take less than they would in the run's precision."""
+        return _Estimate(self, config).saved_by_quantization()
+
 
 class _Estimate:
     """The arithmetic, for one choice of settings. Sizes are in bytes."""
@@ -115,9 +126,9 @@ class _Estimate:
         tokens = max(min(layout.micro_batch_tokens or 0, run.step_tokens), run.largest)
         self.tokens = -(-tokens // layout.context_parallel_size)  # of a pass, on one rank
         self.model_ranks = layout.tensor_parallel_size * layout.pipeline_parallel_size
-        self.data_ranks = max(run.ranks // self.model_ranks, 1)
+        self.shard_ranks = layout.fsdp_shard_size or max(run.ranks // self.model_ranks, 1)
         self.zero_stage = zero_stage_of(layout)
-        self.gathers = self.zero_stage == 3 and self.data_ranks > 1
+        self.gathers = self.zero_stage == 3 and self.shard_ranks > 1
         self.checkpointed = 0  # layers
         if layout.gradient_checkpointing:
             self.checkpointed = min(layout.checkpointed_layers or self.sizes.layers, self.sizes.layers)
@@ -160,6 +171,11 @@ class _Estimate:
         each = self.tokens * self.sizes.hidden * self.residual
         return self.checkpointed * (1 << (each - 1).bit_length())  # torch pins memory in powers of two
 
+    def checkpoint_bytes(self) -> tuple[int, int]:
+        weight = 2 if self.config.training.optim == "adamw_kahan" else 4
+        size = weight * self.sizes.trained + self._optimizer()
+        return int(size), int(self._share(size, sharded_from=1))
+
     def _state(self) -> dict[str, float]:
         """Return what lasts from step to step, and the weights that a pass expands or gathers."""
         sizes = self.sizes
@@ -195,7 +211,7 @@ class _Estimate:
         blocks = sizes.parameters - sizes.embedding
         share = (sizes.embedding + blocks / self.model_ranks) / sizes.parameters
         if self.zero_stage >= sharded_from:
-            return size * share / self.data_ranks
+            return size * share / self.shard_ranks
         return size * share
 
     def _frozen_weights(self, trained_bytes: int) -> float:
@@ -206,13 +222,19 @@ class _Estimate:
         size: float = 0
         if sizes.trained != sizes.parameters:
             size = sizes.parameters * self.element
+        return size - self.saved_by_quantization()
+
+    def saved_by_quantization(self) -> float:
+        sizes = self.sizes
+        adapter = self.config.adapter
+        size: float = 0
         if adapter.quantized or sizes.stored_bits:
             quantized = _FOUR_BIT_BYTES if adapter.load_in_4bit or sizes.stored_bits == 4 else 1
             if adapter.load_in_4bit and adapter.bnb_4bit_use_double_quant is False:
                 quantized = _FOUR_BIT_BYTES_WITH_WIDE_SCALES
-            size -= sizes.linear * (self.element - quantized)
+            size += sizes.linear * (self.element - quantized)
         if sizes.packed_experts:
-            size -= sizes.experts * (self.element - sizes.packed_experts)
+            size += sizes.experts * (self.element - sizes.packed_experts)
         return size
 
     def _optimizer(self) -> float:
@@ -245,8 +267,6 @@ class _Estimate:
         per_token = self._activations_of_a_token(copies)
 
         parts: dict[str, float] = {}
-        if layout.cuda_graphs and config.adapter.lora_r and config.trains and self.run.kind == "cuda":
-            parts["CUDA graphs"] = min(self.tokens, GRAPH_TOKENS) * per_token
         parts["activations"] = self.tokens * per_token
         keeps_no_casts = native or self.gathers or self._has("linear layers")
         if trains_base and self.element != self.residual and not keeps_no_casts:
@@ -312,7 +332,7 @@ class _Estimate:
             return 0
         quantized = _TEACHER_BYTES.get(str(run.frozen.quantization), self.element)
         weights = sizes.parameters * self.element - (sizes.linear + sizes.experts) * (self.element - quantized)
-        weights /= run.ranks if self.layout.fsdp else self.model_ranks
+        weights /= self.model_ranks * (self.shard_ranks if self.layout.fsdp else 1)
         groups = run.ranks / (self.model_ranks * self.layout.context_parallel_size)
         hidden = run.step_tokens * sizes.hidden * self.element / groups
         rows = min(self.tokens, chunk_rows(sizes.vocabulary * COPIES, torch.device(run.kind)))

@@ -31,16 +31,19 @@ _HOPPER_OR_BLACKWELL = ("h100", "h200", "b200")
 
 
 class Speed(NamedTuple):
-    """What a class of device does in a second. These are round figures, of which only the ratios matter."""
+    """What a class of device does in a second. These are round figures."""
 
     arithmetic: float  # operations of matrix products
     memory: float  # bytes
-    link: float  # bytes, to or from its peers
+    link: float  # bytes, to or from its peers in a machine
+    network: float  # bytes, to or from another machine
 
 
-FASTEST_GPUS = Speed(600e12, 2.5e12, 300e9)
-OTHER_GPUS = Speed(180e12, 1.2e12, 60e9)
-_OTHER_DEVICES = Speed(1e12, 50e9, 5e9)
+FASTEST_GPUS = Speed(600e12, 2.5e12, 300e9, 25e9)
+OTHER_GPUS = Speed(180e12, 1.2e12, 60e9, 3e9)
+_OTHER_DEVICES = Speed(1e12, 50e9, 5e9, 1e9)
+HOST_LINK = 20e9  # bytes a second, between a GPU and pinned memory
+GPUS_A_MACHINE = 8  # in a plan for named GPUs
 
 
 def speed_of(device: torch.device) -> Speed:

@@ -22,7 +22,7 @@ HEADROOM = 0.9  # the share of memory that a run plans to use
 _USUAL_TOKENS = {"cpu": 1024, "cuda": 4096}  # of a micro-batch; a CPU gets no faster beyond that
 _MOST_GPU_TOKENS = 16384
 _SMALLEST_TOKENS = 256
-_AS_FAST = 1.02  # the estimate of a step's time cannot tell choices apart that are closer
+_AS_FAST = 1.05  # the estimate of a step's time cannot tell choices apart that are closer
 _MLP_TILE = 4096
 _SMALLEST_TO_FILL_A_GPU = 1e8  # weights; for a smaller model, no batch of a sensible size does
 # Weights times tokens: a quarter of an hour on an H100, of which compiling saves more than the two minutes it takes.
@@ -42,6 +42,27 @@ def on_device(setup: Setup, world: World) -> Setup:
 def fastest_that_fits(estimator: Estimator, config: RunConfig, available: int) -> RunConfig:
     """Return the fastest choice that fits, of what the user left open; failing that, the smallest."""
     estimator = replace(estimator, sampling=None)  # the sampler fits itself to what is free
+    sizes = _shard_sizes(estimator, config.layout)
+    choices = [_fastest_passes(estimator, config.updated(fsdp_shard_size=size), available) for size in sizes]
+    fitting = [choice for choice in choices if estimator.peak(choice) <= HEADROOM * available]
+    if not fitting:
+        return choices[0]
+    seconds = [step_seconds(estimator, choice) for choice in fitting]
+    return next(choice for choice, time in zip(fitting, seconds, strict=True) if time <= _AS_FAST * min(seconds))
+
+
+def _shard_sizes(estimator: Estimator, layout: LayoutSettings) -> list[int | None]:
+    """List the sizes of FSDP2's groups to try: all the ranks, and then fewer and fewer whole machines."""
+    if not layout.fsdp or layout.fsdp_shard_size or estimator.kind != "cuda":
+        return [layout.fsdp_shard_size]
+    ranks = estimator.ranks // (layout.tensor_parallel_size * layout.pipeline_parallel_size)
+    on_a_machine = max(estimator.machine_size // layout.tensor_parallel_size, 1)
+    unit = math.lcm(on_a_machine, layout.expert_parallel_size, layout.context_parallel_size)
+    return [None, *(size for size in reversed(range(unit, ranks, unit)) if size > 1 and ranks % size == 0)]
+
+
+def _fastest_passes(estimator: Estimator, config: RunConfig, available: int) -> RunConfig:
+    """Choose the micro-batch and the memory savings."""
 
     def fits(layout: LayoutSettings) -> bool:
         return estimator.peak(replace(config, layout=layout)) <= HEADROOM * available
@@ -83,10 +104,10 @@ def with_fast_paths(setup: Setup, world: World, kept: tuple[str, ...]) -> Setup:
     config = setup.config
     if world.device.type != "cuda" or config.layout.fixed_shapes or not config.layout.fast_paths:
         return setup
-    kept = min(world.gather(kept), key=len)
+    kept = min(world.distinct(kept), key=len)
     if PATHS_THAT_SAVE_MEMORY.issubset(kept):
         return setup
-    available = min(world.gather(device_bytes(world.device)))
+    available = world.minimum(device_bytes(world.device))
     smaller = fitted_to_fast_paths(Estimator.on(setup, world), config, available, kept)
     tokens = smaller.layout.micro_batch_tokens
     if tokens != config.layout.micro_batch_tokens:
@@ -164,7 +185,7 @@ def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
     precision = choose_precision(asked_precision, world.device, may_take_fp16=against_fp16 is None)
     config = setup.config.updated(precision=precision)
     estimator = Estimator.on(setup, world)
-    available = min(world.gather(device_bytes(world.device)))
+    available = world.minimum(device_bytes(world.device))
 
     if asked_precision is None and not config.trains:  # bf16 can move a perplexity by 1%
         exact = fastest_that_fits(estimator, config.updated(precision="fp32"), available)
@@ -178,10 +199,17 @@ def _fit_to_device(setup: ModelSetup, world: World) -> RunConfig:
     chosen = fastest_that_fits(estimator, config, available)
     _check_state_fits(estimator, chosen, available)
     _say_added_savings(estimator, config, chosen, available)
+    if _is_fp8_on_a_gpu(estimator, chosen) and chosen.layout.compile is None:
+        text = "FP8's casts cost more than it saves unless they are fused, so the model is compiled first."
+        notice("compiling", text, settings=["precision"])
+        chosen = chosen.updated(compile=True)
     if _pays_to_compile(estimator, chosen, setup.workload.total_tokens):
         text = "The run is long, so the model is compiled first, which takes minutes."
         notice("compiling", text, remedy="`compile=false` does not.")
         chosen = chosen.updated(compile=True)
+    if chosen.layout.fsdp_shard_size != config.layout.fsdp_shard_size:
+        text = f"Weights are sharded within groups of {chosen.layout.fsdp_shard_size} GPUs, to keep traffic near."
+        notice("hybrid_sharding", text, settings=["fsdp_shard_size"])
     say_if_the_host_limits(estimator, chosen)
     peak = estimator.peak(chosen)
     if peak > available:
@@ -223,7 +251,7 @@ def _say_added_savings(estimator: Estimator, asked: RunConfig, chosen: RunConfig
 def say_if_the_host_limits(estimator: Estimator, config: RunConfig) -> None:
     """A step's size is the same on any layout, so each further GPU gets less of it."""
     training = config.training
-    if estimator.kind != "cuda" or estimator.ranks == 1 or not config.trains or config.layout.cuda_graphs:
+    if estimator.kind != "cuda" or estimator.ranks == 1 or not config.trains:
         return
     share = max(tokens_of_a_rank(estimator, config), 1)
     needed = tokens_to_keep_busy(estimator, config)
@@ -240,9 +268,13 @@ def say_if_the_host_limits(estimator: Estimator, config: RunConfig) -> None:
     )
 
 
+def _is_fp8_on_a_gpu(estimator: Estimator, config: RunConfig) -> bool:
+    return estimator.kind == "cuda" and config.trains and config.training.precision == "fp8"
+
+
 def _pays_to_compile(estimator: Estimator, config: RunConfig, tokens: int) -> bool:
     """Tell whether a run of so many tokens is long enough, even at an H100's speed, to win back the compiling."""
-    if config.layout.compile is not None or config.layout.cuda_graphs:
+    if config.layout.compile is not None:
         return False
     work = estimator.sizes.active * tokens / estimator.ranks
     return estimator.kind == "cuda" and config.trains and work > _COMPILE_ABOVE

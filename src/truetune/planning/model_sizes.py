@@ -30,6 +30,7 @@ class ModelSizes:
     experts: int  # parameters of the stacked experts
     packed_experts: float  # their bytes a weight, where they are kept in few bits; else 0
     active: float  # parameters that a token meets
+    experts_used: int  # by a token, in a layer
     trained: int
     layers: int
     hidden: int
@@ -68,6 +69,7 @@ def measure_model(spec: ModelSpec, config: RunConfig) -> ModelSizes:
         experts=_count(stacks),
         active=parameters - sum(stack.numel() * (1 - experts_used / len(stack)) for stack in stacks),
         packed_experts=BYTES_A_WEIGHT.get(experts_format or "", 0),
+        experts_used=experts_used,
         trained=_trained_count(model, config),
         layers=_size(text, "num_hidden_layers", "num_layers") or 1,
         hidden=hidden,

@@ -15,12 +15,13 @@ from truetune.model.precision import choose_precision, why_not_fp16
 from truetune.model.quantization import stored_method
 from truetune.notices import Notice
 from truetune.planning.estimate import PATHS_THAT_SAVE_MEMORY, Estimator
+from truetune.planning.forecast import Forecast, make_forecast
 from truetune.planning.hardware import Speed, gibibytes, gpu_bytes, gpu_has_bf16, gpu_speed, speed_of
 from truetune.planning.memory import HEADROOM, fastest_that_fits, fitted_to_fast_paths, savings_in_words
 from truetune.planning.passes import passes_of
 from truetune.runs.setup import RunSetup, open_run
 
-_MOST_DEVICES = 512
+_MOST_DEVICES = 1024
 _AUTOMATIC = ("micro_batch_tokens", *CHECKPOINTING)
 
 Change = dict[str, int | bool | str]  # new values of settings
@@ -43,6 +44,7 @@ class Plan:
         data: What the data holds, as labelled lines.
         changes: If the run does not fit, the simplest change of each kind that does. `advice` has them as text.
         savings: The ways in which the run would save activation memory, in words.
+        forecast: On GPUs, an estimate of the time, the traffic, and what checkpoints and failures cost.
         settings: `config` as a flat `truetune.settings.Settings`.
 
     Examples:
@@ -65,6 +67,7 @@ class Plan:
     data: list[tuple[str, str]] = field(repr=False)
     changes: list[Notice] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
+    forecast: Forecast | None = None
     settings: Any = field(default=None, repr=False)  # `truetune.plan` adds them: no layer below it knows the class
 
     @property
@@ -86,6 +89,8 @@ class Plan:
         """Return the plan as the labelled lines that `truetune plan` prints."""
         config = self.config
         passes = f"{config.layout.micro_batch_tokens:,} tokens a pass, {config.training.precision}"
+        if config.layout.fsdp_shard_size:
+            passes += f", sharded within groups of {config.layout.fsdp_shard_size}"
         verdict = "fits" if self.fits else "does not fit"
         return [
             ("model", config.model.name),
@@ -96,6 +101,7 @@ class Plan:
             ("layout", ", ".join([passes, *self.savings])),
             *((f"memory: {name}", gibibytes(size)) for name, size in self.parts.items()),
             ("peak memory", gibibytes(self.peak)),
+            *(self.forecast.lines() if self.forecast else []),
             ("verdict", f"{verdict} on {self.device} ({gibibytes(self.available)})"),
         ]
 
@@ -151,9 +157,11 @@ def make_plan(config: RunConfig) -> Plan:
         data=data,
         savings=savings_in_words(estimator, chosen),
     )
-    if plan.fits:
-        return plan
-    return replace(plan, changes=_Adviser(setup, estimator, devices.available).advice())
+    if not plan.fits:
+        return replace(plan, changes=_Adviser(setup, estimator, devices.available).advice())
+    if devices.kind == "cuda" and plan.steps:
+        return replace(plan, forecast=make_forecast(estimator, chosen, plan.steps))
+    return plan
 
 
 def _rejected_here(setup: RunSetup) -> list[str]:

@@ -116,7 +116,7 @@ def _earlier_lines(
     problem = opened.world.agree(problem)
     if problem:
         raise InputError(problem)
-    lines = opened.world.gather(lines)[0]
+    lines = opened.world.broadcast(lines)
     if lines:
         console.say(f"{file.path} holds {len(lines):,} of the {len(wanted):,} completions already.")
     return lines

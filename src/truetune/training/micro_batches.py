@@ -1,5 +1,6 @@
 """This rank's share of a step, cut into micro-batches. The update does not depend on the cuts."""
 
+import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -148,9 +149,9 @@ def _shared_columns(trees: list[Tree]) -> list[str]:
 
 def _balanced(trees: list[Tree], size: int) -> list[int]:
     """Return each example's rank. The largest go first, each to the rank that has least."""
-    loads = [0] * size
+    loads = [(0, rank) for rank in range(min(size, len(trees)))]  # a heap
     ranks = [0] * len(trees)
     for place in sorted(range(len(trees)), key=lambda place: -trees[place].size):
-        ranks[place] = loads.index(min(loads))
-        loads[ranks[place]] += trees[place].size
+        load, ranks[place] = loads[0]
+        heapq.heapreplace(loads, (load + trees[place].size, ranks[place]))
     return ranks

@@ -6,6 +6,8 @@ from typing import Literal
 from truetune.config.groups.part import Part
 from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 
+SECONDS_BETWEEN_SAVES = 600  # without `save_steps`
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings(Part):

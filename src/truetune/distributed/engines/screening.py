@@ -48,13 +48,13 @@ def screening_meanwhile(
         return
     own = _OwnScreening(spec, config, kernels, world)
     try:
-        if own.key is not None and world.rank == own.keys.index(own.key):
+        if own.key is not None and own.is_first:
             own.start()
         yield rejections
         found = own.finish()
     finally:
         own.cancel()
-    for theirs in world.gather(found):
+    for theirs in world.distinct(found):
         rejections.paths += theirs.paths
         rejections.notices += theirs.notices
     for record in rejections.notices:
@@ -91,7 +91,9 @@ class _OwnScreening:
                     self.key = self._blocks.key()
         except Exception as error:  # a model whose config cannot be cut
             self._failure = first_line(error)
-        self.keys = world.gather(self.key)
+        keys = world.distinct(self.key)
+        first_ranks = [world.minimum(world.rank if key == self.key else world.size) for key in keys]
+        self.is_first = world.rank in first_ranks  # of those with its kind of card
 
     def start(self) -> None:
         self._result = read_record(record_file(str(self.key)))
@@ -144,7 +146,7 @@ class _OwnScreening:
             return 1.0
         weights = self._blocks.whole_weights * storage_dtype(self._config).itemsize  # at most
         if self._config.layout.fsdp:
-            weights //= self._world.size
+            weights //= self._config.layout.fsdp_shard_size or self._world.size
         free, total = torch.cuda.mem_get_info(device)
         if weights > free / 2:
             return None
