@@ -329,8 +329,8 @@ class SettingKeywords(TypedDict, total=False):
     """NEFTune: the size of the noise that is added to the embeddings."""
     max_grad_norm: float | None
     """Gradients are clipped to this norm. 0 turns clipping off."""
-    precision: Literal["fp32", "bf16", "fp16"] | None
-    """Also `--bf16`, `--fp16`. Trained weights are kept in fp32."""
+    precision: Literal["fp32", "bf16", "fp16", "fp8"] | None
+    """Also `--bf16`, `--fp16`. Trained weights are kept in fp32. `fp8` is bf16 with FP8 linear layers."""
     eval_steps: float | None
     """Steps between evaluations; below 1, a share of all steps."""
     eval_on_start: bool | None
@@ -383,8 +383,6 @@ class SettingKeywords(TypedDict, total=False):
     """Compile the model's blocks."""
     torch_compile: bool | None
     """Another name for `compile`."""
-    cuda_graphs: bool | None
-    """Replay LoRA's small micro-batches as CUDA graphs."""
     tf32: bool | None
     """TF32 matrix products on NVIDIA GPUs."""
     fixed_shapes: bool | None
