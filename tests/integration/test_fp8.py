@@ -10,7 +10,7 @@ from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.helpers.workers import train_on
 from truetune.compat import float8_product
 from truetune.errors import InputError
-from truetune.model.layers import fp8
+from truetune.model import fp8
 
 
 @pytest.fixture(scope="module")

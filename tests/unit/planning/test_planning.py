@@ -98,7 +98,7 @@ def test_a_plan_follows_the_fast_paths_that_were_rejected_here(large, monkeypatc
         monkeypatch.setattr(planner, "_rejected_here", lambda setup: rejected)
         return truetune.plan(model=large[2], data=large[4], lora_r=16)
 
-    card = planner._Devices("cuda", "a card", 1, 40 * GIB, 40 * GIB, "bf16", FASTEST_GPUS)
+    card = planner._Devices("cuda", "a card", 1, 30 * GIB, 30 * GIB, "bf16", FASTEST_GPUS)
     monkeypatch.setattr(planner, "_own_devices", lambda config: card)
     whole = plan([])
     without = plan(["feed-forward blocks", "the head"])

@@ -11,7 +11,7 @@ from truetune.kernels.remembered import weights_identity
 from truetune.kernels.selection import fast_paths_for
 from truetune.kernels.startup_check import build_plan
 from truetune.model.execution import ExecutionPlan
-from truetune.model.layers.fp8 import Fp8Layers
+from truetune.model.fp8 import Fp8Layers
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
 from truetune.model.vision import Vision
