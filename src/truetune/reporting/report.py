@@ -24,7 +24,7 @@ from truetune.reporting.metrics import (
 )
 from truetune.reporting.verdict import NO_VERDICT, examples, label_table, tone, verdict_lines
 from truetune.runs.folder import RunFolder, best_metric_of
-from truetune.runs.rollout_log import RolloutLog, best_and_worst
+from truetune.runs.rollout_log import RolloutLog, best_and_worst, trajectory
 from truetune.runs.verdicts import Verdict, verdict_of
 from truetune.version import __version__
 
@@ -185,12 +185,24 @@ def _rollouts(lines: list[Line]) -> str:
     cards = []
     for kind, chosen in best_and_worst(lines).items():
         for line in chosen:
-            title = f"{kind} of step {line['step']:,}: reward {format_value(line['reward'])}, row {line['row']:,}"
-            rewards = ", ".join(f"{name} {format_value(value)}" for name, value in line["rewards"].items())
-            answer = "completion" if line["finished"] else "completion, cut"
-            rows = [("prompt", line["prompt"]), (answer, line["completion"]), ("rewards", rewards)]
-            cards.append(f'<div class="card sample"><h3>{_text(title)}</h3>{_table(rows)}</div>')
+            outcome = "no reward" if line["reward"] is None else f"reward {format_value(line['reward'])}"
+            title = f"{kind} of step {line['step']:,}: {outcome}, row {line['row']:,}"
+            cards.append(f'<div class="card sample"><h3>{_text(title)}</h3>{_rollout(line)}</div>')
     return "".join(cards)
+
+
+def _rollout(line: Line) -> str:
+    """Show how a rollout ended, and below that each call of its agent."""
+    rows = [("prompt", line["prompt"])]
+    if line.get("failure"):
+        rows.append(("the agent", line["failure"]))
+    else:
+        rows.append(("completion" if line["finished"] else "completion, cut", line["completion"]))
+        rows.append(("rewards", ", ".join(f"{name} {format_value(value)}" for name, value in line["rewards"].items())))
+    calls = [row for title, prompt, written in trajectory(line) for row in ((title, prompt), ("the model", written))]
+    if not calls:
+        return _table(rows)
+    return _table(rows) + _folded("The whole trajectory", calls)
 
 
 def _samples(samples: list[Line]) -> str:
