@@ -40,6 +40,7 @@ struct State {
   bool computes = true;
   bool refuses_waits = false;
   std::map<std::string, int64_t> counts;
+  std::set<const void*> pinned;
   std::vector<at::Generator> generators{at::detail::createCPUGenerator()};  // the first is the default
 };
 State& state = *new State;  // tensors can outlive static objects
@@ -64,6 +65,10 @@ struct Block {
 
 void release(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (!block->on_device) {
+    Lock lock(state.mutex);
+    state.pinned.erase(block->data);
+  }
   if (block->size >= kMappedFrom) {
     munmap(block->data, block->size);
   } else {
@@ -104,6 +109,10 @@ struct Allocator : c10::Allocator {
       state.peak = std::max(state.peak, wanted);
     }
     auto* block = new Block{zeroed(size), size, on_device};
+    if (!on_device) {
+      Lock lock(state.mutex);
+      state.pinned.insert(block->data);
+    }
     return {block->data, block, &release, device};
   }
 
@@ -413,6 +422,10 @@ struct CUDAHooks : CUDAHooksInterface {
   DeviceIndex current_device() const override { return simulator::current_card; }
   DeviceIndex getCurrentDevice() const override { return simulator::current_card; }
   Allocator* getPinnedMemoryAllocator() const override { return &simulator::pinned_memory; }
+  bool isPinnedPtr(const void* data) const override {
+    Lock lock(simulator::state.mutex);
+    return simulator::state.pinned.count(data) > 0;
+  }
   Allocator* getCUDADeviceAllocator() const override { return &simulator::device_memory; }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return simulator::state.generators.front(); }
   Generator getNewGenerator(DeviceIndex) const override {

@@ -37,7 +37,7 @@ class GradientReducer:
         self._buckets.restore_discarded()
         with torch.enable_grad():
             anchor = self._ddp()
-        self._buckets.waiting = {parameter for parameter in self._ddp.parameters() if parameter.requires_grad}
+        self._buckets.waiting = {parameter for parameter in self._ddp.module.values if parameter.requires_grad}
         torch.autograd.backward([anchor] if loss is None else [anchor, loss])
         assert not self._buckets.waiting, "a parameter was moved or cast after training began"
         self._buckets.used.clear()
@@ -96,9 +96,11 @@ class _Parameters(nn.Module):
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
         self.values = nn.ParameterList(parameters)
+        # DDP prints a warning on every rank unless it finds one parameter that is not used.
+        self.spare = nn.ParameterList([parameters[-1].new_zeros(1)])
 
     def forward(self) -> Tensor:
-        return _Anchor.apply(*self.parameters())
+        return _Anchor.apply(*self.values)
 
 
 class _Anchor(torch.autograd.Function):

@@ -146,7 +146,7 @@ def test_workers_that_all_wait_in_one_collective_are_reported():
 def _groups_used_at_the_start():
     with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as reduce:
         world = mesh.join(RunConfig.of(device="cpu", **FSDP, **TENSOR))
-    used = [call.kwargs["group"] for call in reduce.call_args_list]
+    used = [call.kwargs.get("group") for call in reduce.call_args_list]
     return [group in used for group in (distributed.group.WORLD, world.data.group, world.tensor.group)]
 
 
