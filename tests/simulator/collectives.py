@@ -22,6 +22,7 @@ def install():
     for kind, names in _KINDS.items():
         for name in names:
             _library.impl(name, _on_host(getattr(torch.ops.c10d, name).default, kind), "CUDA", allow_override=True)
+    distributed.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP times itself with CUDA events
     new_group = distributed_c10d._new_process_group_helper
 
     def new_group_without_nccl(size, rank, ranks, backend, *arguments, **keywords):
