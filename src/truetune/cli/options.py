@@ -43,6 +43,11 @@ class Parser(argparse.ArgumentParser):
         self.option(name, help, type=_boolean, nargs="?", default=default, metavar="true|false")
         self._kinds[name] = bool
 
+    def pairs(self, name: str, help: str) -> None:
+        """Add a flag that takes all the `key=value` words that follow it."""
+        self.option(name, help, action="append", default=[], metavar="KEY=VALUES ...")
+        self._kinds[name] = list
+
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_args(list(self._respelled(deque(arguments))))
 
@@ -86,6 +91,8 @@ class Parser(argparse.ArgumentParser):
         yield rest.popleft()
         if self._kinds[name] is tuple:
             yield from _further_entries(rest)
+        while self._kinds[name] is list and rest and "=" in rest[0] and not rest[0].startswith("--"):
+            yield rest.popleft()
 
 
 def _further_entries(rest: deque[str]) -> Iterator[str]:
@@ -97,10 +104,13 @@ def _further_entries(rest: deque[str]) -> Iterator[str]:
 class SettingsParser(Parser):
     """For a command that takes a run's settings. `parse` gives `file` and `settings` beside the command's options."""
 
-    def __init__(self, command: str, description: str) -> None:
-        how = "Give a setting as --key value, --key-name value or key=value. It overrides the YAML file."
-        super().__init__(command, f"{description} {how}", usage="%(prog)s [RUN.yaml] [settings]")
-        self.add_argument("file", nargs="?", help=argparse.SUPPRESS)
+    def __init__(self, command: str, description: str, operands: str = "") -> None:
+        """A command with `operands`, as its usage shows them, takes those in place of a file."""
+        how = "Give a setting as --key value, --key-name value or key=value."
+        if not operands:
+            how += " It overrides the YAML file."
+        super().__init__(command, f"{description} {how}", usage=f"%(prog)s {operands or '[RUN.yaml]'} [settings]")
+        self._takes_operands = bool(operands)
         for group in GROUPS:
             section = self.add_argument_group(group.__doc__)
             for field in fields(group):
@@ -108,11 +118,16 @@ class SettingsParser(Parser):
                 text = help_text(field) + (f" Default: {default}." if default else "")
                 section.add_argument(f"--{field.name}", action=_Setting, help=text.replace("`", "").replace("%", "%%"))
         self._kinds |= {name: kind(name) for name in FIELDS}
-        self.option("config", "the YAML file: truetune's, Axolotl's, LLaMA-Factory's or TRL's", metavar="FILE")
+        if not operands:
+            self.add_argument("file", nargs="?", help=argparse.SUPPRESS)
+            self.option("config", "the YAML file: truetune's, Axolotl's, LLaMA-Factory's or TRL's", metavar="FILE")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         words = ["--help"] if {"-h", "--help"} & set(arguments) else list(self._respelled(deque(arguments)))
         options, stray = self.parse_known_args(words, argparse.Namespace(settings={}))
+        if self._takes_operands:
+            options.operands = stray
+            return options
         file = options.file
         if file and file != arguments[0] and not (file.lower().endswith(_YAML) or Path(file).is_file()):
             stray.insert(0, file)

@@ -53,6 +53,18 @@ class PromptRow:
         return self.messages
 
     @property
+    def as_given(self) -> str | list[Message] | None:
+        """The prompt as a reward function gets it: a system message from elsewhere changes nothing. None for tokens."""
+        if isinstance(self.question, Tokens):
+            return None
+        if isinstance(self.question, Document):
+            return self.question.text
+        given = self.columns.get("prompt")
+        if self.question.bare_prompt or (isinstance(given, str) and given and given in self.last_message):
+            return self.last_message
+        return self.messages
+
+    @property
     def messages(self) -> list[Message]:
         """The messages as a user would write them. Empty where the prompt is no chat."""
         if not isinstance(self.question, Chat):

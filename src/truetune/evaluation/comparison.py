@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from truetune.evaluation.assessment import Assessment, FoundCopies
-from truetune.evaluation.general import compare_general
+from truetune.evaluation.general import GeneralResults, compare_general
 from truetune.evaluation.paired import Pair, compare_metric, scored_by_both
 from truetune.evaluation.scores import RowScores, lower_is_better
-from truetune.runs.verdicts import FORMAT_VERSION, MetricComparison, NearCopies, RowComparison, Verdict
+from truetune.runs.folder import RunFolder
+from truetune.runs.verdicts import FORMAT_VERSION, RESULT_SCORES, MetricComparison, NearCopies, RowComparison, Verdict
 
 _ROWS_SHOWN = 3  # of those that improved, and of those that got worse
 _LONGEST_TEXT = 2000  # characters of a prompt or an answer
@@ -51,6 +52,26 @@ def compare_assessments(baseline: Assessment, candidate: Assessment) -> Verdict 
     if leading in metrics:
         _describe_rows(verdict, baseline, candidate, pairs)
     return cast(Verdict, {**verdict, **candidate.evaluation.parts})
+
+
+def compare_results(baseline: RunFolder, candidate: RunFolder, same_files: bool = False) -> Verdict | None:
+    """Compare two runs' results from the scores that they keep. None unless they held out the same rows.
+
+    With `same_files`, the caller knows that the files have not changed, so the rows may have been prompted otherwise.
+    """
+    first = Assessment.read(baseline.path / RESULT_SCORES)
+    second = Assessment.read(candidate.path / RESULT_SCORES)
+    if first is None or second is None or first.evaluation.rows.keys() != second.evaluation.rows.keys():
+        return None
+    pairs = _paired(first.evaluation.rows, second.evaluation.rows).values()
+    if not same_files and any(before.group != after.group for before, after in pairs):
+        return None
+    # Each one's KL is from its own start, and its answers are to the rows that changed most from there.
+    rows = [row for pair in pairs for row in pair]
+    if any(row.answer is None for row in rows):
+        for row in rows:
+            row.answer = None
+    return compare_assessments(first, replace(second, general=GeneralResults(), near_copies=None))
 
 
 def extremes(baseline: Assessment, candidate: Assessment) -> Extremes:

@@ -1,10 +1,11 @@
-"""Line charts as inline SVG, so that a report needs no script and no other file."""
+"""Charts as inline SVG, so that a report needs no script and no other file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean
+from typing import NamedTuple
 
 from truetune.reporting.metrics import Points
 
@@ -61,6 +62,48 @@ def line_chart(title: str, series: Mapping[str, Points], width: int = 480, heigh
     return (
         f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
         f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)} by step">{"".join(shapes)}</svg>'
+        "</figure>"
+    )
+
+
+class Dot(NamedTuple):
+    """One point of a scatter chart."""
+
+    x: float  # a value, or the index of a choice
+    y: float
+    series: str
+    note: str  # shown when it is pointed at
+
+
+def scatter_chart(title: str, dots: Sequence[Dot], choices: Sequence[str] = (), is_log: bool = False) -> str:
+    """Draw at least one dot, over a range of values or over named `choices`."""
+    width = 480
+    height = 220
+    scaled = math.log10 if is_log else float
+    if choices:
+        labels = {float(place): choice for place, choice in enumerate(choices)}
+        across = _Axis(-0.5, len(choices) - 0.5, _LEFT, width - _RIGHT)
+    else:
+        places = [scaled(dot.x) for dot in dots]
+        marks = ticks(min(places), max(places))
+        labels = {mark: _label(float(f"{10**mark:.2g}") if is_log else mark) for mark in marks}
+        across = _Axis(marks[0], marks[-1], _LEFT, width - _RIGHT)
+    value_ticks = ticks(min(dot.y for dot in dots), max(dot.y for dot in dots))
+    up = _Axis(value_ticks[0], value_ticks[-1], height - _BOTTOM, _TOP)
+
+    shapes = _value_labels(value_ticks, across, up)
+    for place, label in labels.items():
+        shapes.append(f'<text x="{across.pixel(place)}" y="{height - 5}" text-anchor="middle">{escape(label)}</text>')
+    colours = {name: f"series-{at % COLOURS}" for at, name in enumerate(dict.fromkeys(dot.series for dot in dots))}
+    for dot in reversed(dots):
+        shapes.append(
+            f'<circle class="{colours[dot.series]}" cx="{across.pixel(scaled(dot.x))}" cy="{up.pixel(dot.y)}" r="4.5">'
+            f"<title>{escape(dot.note)}: {dot.y:.5g}</title></circle>"
+        )
+    legend = "".join(f'<span class="key {colour}">{escape(name)}</span>' for name, colour in colours.items())
+    return (
+        f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="by {escape(title)}">{"".join(shapes)}</svg>'
         "</figure>"
     )
 

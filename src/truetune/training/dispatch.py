@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.compat import scan_models_once
 from truetune.config import RunConfig
@@ -15,6 +15,9 @@ from truetune.notices import notice
 from truetune.reporting.report import write_report
 from truetune.runs.folder import RunFolder
 from truetune.training.hooks import Hooks, asks_to_stop
+
+if TYPE_CHECKING:
+    from truetune.evaluation.assessment import Assessment
 
 _WORKER = "truetune.training.worker"  # a launcher never imports it, and so starts its workers sooner
 
@@ -43,6 +46,17 @@ def run_evaluation(config: RunConfig, hooks: Hooks) -> dict[str, float]:
 
         return evaluate(config, hooks)
     return dict(_launch("evaluate", config, hooks, count))
+
+
+def run_assessment(config: RunConfig, reference: str | None, baseline: "Assessment | None") -> "Assessment":
+    """Assess a model for a comparison, in this process or in workers."""
+    count = _workers_to_start(config)
+    if count == 1:
+        from truetune.training.worker import assess
+
+        return assess(config, Hooks(), reference, baseline)
+    assessment: Assessment = launch(f"{_WORKER}:assess", config, count, Hooks(), reference, baseline)
+    return assessment
 
 
 def run_generation(config: RunConfig) -> list[dict[str, Any]]:

@@ -32,6 +32,23 @@ def judged_as_trained(setup: RunSetup, given: RunConfig) -> RunSetup:
     return replace(setup, config=setup.config.updated(ref_model=reference or _base_of(setup)))
 
 
+def held_against(setup: RunSetup, reference: str | None) -> RunSetup:
+    """Give a loss on preferences this reference, unless one is named. Two models compare only under the same one."""
+    if not setup.objective.compares or setup.objective.frozen is None or setup.config.value("ref_model"):
+        return setup
+    return replace(setup, config=setup.config.updated(ref_model=reference))
+
+
+def starting_model_of(run: RunFolder) -> str:
+    """Return where the model is that a run started from, or refuse if it has changed and was not kept."""
+    earlier = as_started(run.config(), run)
+    change = changed_start(run, "model", earlier)
+    if change:
+        text = f"The model that {run.path} started from is not as it was: {change}."
+        raise InputError(text, remedy="Name a copy of it first, as the baseline.")
+    return earlier.model.name
+
+
 def _with_its_loss(setup: RunSetup, given: RunConfig, earlier: RunConfig) -> RunSetup:
     name = earlier.objective.objective
     if not name or objective_class(name).rows != setup.objective.rows or given.objective.objective not in (None, name):

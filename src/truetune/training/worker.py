@@ -1,5 +1,6 @@
 """A run from its settings to its saved model, as one worker sees it."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -11,17 +12,19 @@ from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.mesh import joined
 from truetune.distributed.world import World
 from truetune.errors import InputError, RunError, first_line
+from truetune.evaluation.assessment import Assessment
 from truetune.notices import Notice, notice, recorded_notices
 from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import Trackers
 from truetune.runs import checkpoints, inputs, resume
-from truetune.runs.folder import SKIPPED, RunFolder
+from truetune.runs.folder import SKIPPED, RunFolder, run_behind
 from truetune.runs.setup import RunSetup, open_run
 from truetune.runs.state import RunState
+from truetune.training.assessing import Assessor, TimeLimit
 from truetune.training.hooks import Callback, Hooks
-from truetune.training.judging import judged_as_trained
+from truetune.training.judging import held_against, judged_as_trained
 from truetune.training.loop import Loop
 from truetune.training.run import Run
 from truetune.training.signals import deferred_signals
@@ -42,7 +45,10 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         resuming = folder.exists()
         if resuming:
             config = resume.with_earlier_choices(config, folder)
-        setup = on_device(_open_run(config, world, hooks), world)
+        setup = _open_run(config, world, hooks)
+        if not config.trains:
+            setup = judged_as_trained(setup, config)
+        setup = on_device(setup, world)
         if setup.data.stream:
             stack.callback(setup.data.stream.close)
         _check_workers_agree(setup, world)
@@ -55,12 +61,27 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
 def evaluate(config: RunConfig, hooks: Hooks) -> dict[str, float]:
     """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
     with recorded_notices(), joined(config) as world:
-        setup = _open_run(config, world, hooks)
+        setup = judged_as_trained(_open_run(config, world, hooks), config)
         inputs.check_base(setup.spec)
         setup = on_device(setup, world)
         with closing(Run(setup, world)) as run:
             console.say(console.table(summarize(setup, run.trainer)))
             return {"step": 0} | run.evaluate()
+
+
+def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Assessment | None) -> Assessment:
+    """Assess `model` for a comparison: as its baseline, or as a candidate against `baseline`."""
+    with recorded_notices(), joined(config) as world:
+        setup = held_against(_open_run(config, world, hooks), reference)
+        inputs.check_base(setup.spec)
+        with closing(Run(on_device(setup, world), world)) as run:
+            assessor = Assessor(run)
+            name = config.model.name
+            if baseline is None:
+                return assessor.as_baseline(name, run.evaluation(), TimeLimit(math.inf))
+            is_of_its_run = run_behind(name) is not None and setup.data.eval is not None
+            trained = range(len(setup.data.train)) if is_of_its_run else None
+            return assessor.as_candidate(name, run.evaluation(), baseline, TimeLimit(math.inf), trained)
 
 
 def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:
@@ -145,9 +166,7 @@ def _open_run(config: RunConfig, world: World, hooks: Hooks) -> RunSetup:
     if world.is_main:
         world.barrier()
     world.barrier()  # a machine with a cache of its own prepares the data again
-    if config.trains:
-        return setup
-    return judged_as_trained(setup, config)
+    return setup
 
 
 def _check_workers_agree(setup: RunSetup, world: World) -> None:

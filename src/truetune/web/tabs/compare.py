@@ -1,11 +1,11 @@
-"""The Compare tab: several runs' curves together."""
+"""The Compare tab: several runs' verdicts and curves together."""
 
 from typing import Any
 
 import gradio as gr
 
 from truetune.web.tabs.parts import IN_ORDER, Page, Updates, html
-from truetune.web.views import curves, markup
+from truetune.web.views import curves, markup, verdicts
 from truetune.web.visits import Visit
 
 _MOST_COMPARED = 4
@@ -16,13 +16,14 @@ class CompareTab:
 
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.runs = page.runs
+        self.folders = page.folders
         chooser = gr.Dropdown(
             [],
             multiselect=True,
             max_choices=_MOST_COMPARED,
             allow_custom_value=True,  # else Gradio fails on a name that a restarted server has not offered yet
             label="Runs",
-            info=f"Up to {_MOST_COMPARED}.",
+            info=f"Up to {_MOST_COMPARED}. The first is held against each of the others.",
             elem_id="compared",
         )
         self.charts = html(elem_id="comparison")
@@ -41,7 +42,8 @@ class CompareTab:
 
     def _draw(self, visit: Visit) -> Updates:
         runs = {run.name: run for run in self.runs.all()}
-        shown = curves.comparison([runs[name] for name in visit.compared if name in runs])
+        chosen = [runs[name] for name in visit.compared if name in runs]
+        shown = verdicts.of_runs(chosen, self.folders) + curves.comparison(chosen)
         unknown = [name for name in visit.compared if name not in runs]
         if unknown:
             shown = markup.message("bad", f"There is no run named {' or '.join(unknown)}") + shown
