@@ -9,7 +9,9 @@ from truetune.errors import InputError
 
 
 def main(arguments: list[str]) -> int:
-    parser = SettingsParser("convert", "Print an Axolotl, LLaMA-Factory or TRL config as truetune's YAML.")
+    parser = SettingsParser(
+        "convert", "Print an Axolotl, LLaMA-Factory or TRL config, or an OpenAI job, as truetune's YAML."
+    )
     options = parser.parse(arguments)
     if not options.file and not options.settings:
         raise InputError("Name the config to convert, as in: truetune convert axolotl.yml > run.yaml")

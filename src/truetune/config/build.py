@@ -53,7 +53,7 @@ def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
         for key in [key for key in overrides if path is None or _is_theirs(dialect, plain_key(key))]:
             in_file[plain_key(key)] = overrides.pop(key)
     on_top = Translation(OWN, overrides, convert, {}, Path())
-    below = Translation(dialect, in_file, convert, {} if dialect is OWN else on_top.values, Path(path or "").parent)
+    below = Translation(dialect, in_file, convert, {} if dialect is OWN else on_top.values, Path(path or ""))
 
     values = _overridden(_values_of(base) or below.values, on_top.values, overrides)
     place = f"{path}: " if path else ""

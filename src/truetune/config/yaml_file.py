@@ -69,7 +69,8 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
             raw = file.read(_LARGEST + 1)
         if len(raw) > _LARGEST:
             raise InputError(f"{path} is too large for a settings file. Pass training data with --data.")
-        loader = _Loader(raw)
+        is_json = Path(path).suffix.lower() == ".json"  # which may be indented with tabs, as YAML may not
+        loader = _Loader(raw.replace(b"\t", b" ") if is_json else raw)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}: expected lines of `key: value`, such as `lora_r: 16`.")

@@ -62,8 +62,11 @@ def _with_paths(config: RunConfig) -> RunConfig:
     trusted = config.model.trust_remote_code
     names = config.changed("model", *FROZEN_SETTINGS, "tokenizer")
     models = {name: as_model(config.value(name), trusted) for name in names}
+    judge = config.rewards.judge_model
+    if judge and not config.rewards.judge_base_url and Path(judge).expanduser().exists():  # else it is only a name
+        models["judge_model"] = as_model(str(Path(judge).expanduser().absolute()), trusted)
     rewards = tuple(
-        code if code.is_built_in or code.is_python else replace(code, name=as_model(code.name, trusted))
+        code if code.is_built_in or code.is_python or code.rubric else replace(code, name=as_model(code.name, trusted))
         for code in config.rewards.reward_funcs
     )
     config = config.updated(**models, reward_funcs=rewards)

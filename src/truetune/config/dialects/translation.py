@@ -59,10 +59,11 @@ class Translation:
     """One config's keys as checked settings. `fixed` holds those that the command line has set, which stay."""
 
     def __init__(
-        self, dialect: Dialect, given: Mapping[str, Any], convert: Convert, fixed: Mapping[str, Any], folder: Path
+        self, dialect: Dialect, given: Mapping[str, Any], convert: Convert, fixed: Mapping[str, Any], file: Path
     ) -> None:
         self.dialect = dialect
-        self.folder = folder  # of the config
+        self.file = file  # the config
+        self.folder = file.parent
         self.fixed = fixed
         self._convert = convert
         self.given = _Given({plain_key(key): value for key, value in given.items() if value is not None})

@@ -54,7 +54,7 @@ class RubricReward(RowReward):
     def __call__(self, samples: list[Sample], log_metric: LogMetric) -> list[float | None]:
         questions = []
         for sample in samples:
-            texts = _context(_conversation(sample.row), sample.row.reference) | {"answer": _answer(sample)}
+            texts = _context(conversation_of(sample.row), sample.row.reference) | {"answer": _answer(sample)}
             questions.append(self._question(texts, _SCORE_IT, _SCORE))
         scores = self.judge.ask(questions, read_score)
         for score in scores:
@@ -117,7 +117,8 @@ def _context(conversation: str, reference: str | None) -> dict[str, str]:
     return {"conversation": conversation, "reference": reference}
 
 
-def _conversation(row: PromptRow) -> str:
+def conversation_of(row: PromptRow) -> str:
+    """Return a row's prompt as a judge reads it."""
     if not isinstance(row.question, Chat):
         return str(row.prompt)
     lines = []
