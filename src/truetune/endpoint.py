@@ -8,7 +8,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from http import HTTPStatus
@@ -132,6 +132,22 @@ class Endpoint:
         if not isinstance(listed, list) or not listed or not all(_has_id(model) for model in listed):
             raise InputError(f"{self._setting}: {self.url}/models lists no model.", settings=[self._setting])
         return listed
+
+    def prompt_log_probs(self, model: str, ids: Sequence[int], alternatives: int = 0) -> list[dict[int, float]]:
+        """Have vLLM or `truetune serve` score tokens.
+
+        Returns:
+            For each place, the log-probs of its own token and of the likeliest, by id. The first place has none.
+        """
+        body = {"model": model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": alternatives}
+        answer = self.post("completions", body)
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            places = answer["choices"][0]["prompt_logprobs"][1:]
+            scored = [{int(token): float(entry["logprob"]) for token, entry in place.items()} for place in places]
+            if all(token in place for token, place in zip(ids[1:], scored, strict=True)):
+                return [{}, *scored]
+        text = f"{self.url} does not give the log-probs of a prompt's tokens, as vLLM and truetune serve do."
+        raise EndpointError(text, settings=[self._setting], code="endpoint_failed")
 
     def send(self, route: str, body: Mapping[str, object] | None = None) -> bytes:
         """Make a request, a POST if it has a body, and return the bytes of the answer."""

@@ -88,6 +88,19 @@ class Grammar:
 
     lark: str
     start: "LLMatcher"
+    vocabulary: int
+
+    def forced_places(self, ids: Sequence[int], stop_token_ids: frozenset[int]) -> list[int]:
+        """Return the places of the tokens that had no alternative, in a completion that another engine wrote."""
+        matcher = self.matcher()
+        places = []
+        for place, token in enumerate(ids):
+            allowed = matcher.allowed(self.vocabulary)
+            allowed[list(stop_token_ids)] = False
+            if int(allowed.sum()) + matcher.may_end == 1:
+                places.append(place)
+            matcher.follow(token)
+        return places
 
     def matcher(self) -> Matcher:
         return Matcher(self.start.deep_copy())
@@ -113,7 +126,7 @@ class Grammars:
         if start.is_error():
             cause = start.get_error().partition("\n")[0][:_LONGEST_ERROR].rstrip(".")
             raise InputError(f"The schema or grammar cannot be enforced: {cause}.")
-        return Grammar(lark, start)
+        return Grammar(lark, start, self._tokenizer.vocab_size)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

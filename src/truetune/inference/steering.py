@@ -55,7 +55,7 @@ class Steering:
             logits.masked_fill_(~allowed.to(logits.device), -math.inf)
         if rules.min_p:
             logits.masked_fill_(logits < logits.max() + self._temperature * math.log(rules.min_p), -math.inf)
-        return choices == 1
+        return choices == 1 or choices == int(allowed[self._stops].sum())  # to end is one choice
 
     def follow(self, token: int) -> None:
         self._written[token] += 1

@@ -65,7 +65,23 @@ def untrained_tokens(
         found |= set(markers)
     if spec.tokenizer_source and config.changed("new_tokens", "chat_template", "tokenizer"):
         found |= _unknown_to_own_tokenizer(spec, config, vocab_size, markers) - stops
+    if found and config.rewards.vllm_server_base_url and config.adapter.lora_r:
+        _leave_rows_for_vllm(config, len(found))
+        return []
     return sorted(found)
+
+
+def _leave_rows_for_vllm(config: RunConfig, count: int) -> None:
+    """vLLM loads no adapter with rows. Rewards can do without them, but rows of answers need their end token."""
+    text = f"The model seems untrained on {count} of the chat template's tokens, whose rows vLLM cannot take."
+    if not objective_class(config.objective.objective).learns_from_rewards:
+        raise InputError(text, remedy="Leave `vllm_server_base_url` out.")
+    notice(
+        "token_rows_frozen",
+        f"{text} They stay as they are, so it may learn slowly to end its turn.",
+        settings=["vllm_server_base_url"],
+        remedy="To avoid that, start from a short SFT run's export.",
+    )
 
 
 def _rows_in_adapter(spec: ModelSpec) -> int | None:

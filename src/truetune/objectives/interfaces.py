@@ -89,6 +89,7 @@ class FrozenSpec:
         quantization: How its weights are kept. "same" follows the trained model's settings.
         head: Builds the head that gives its values at each target, from the number of tokens that both models have.
             That compares whole distributions, so the tokenizers must be equal. Without one, it gives log-probs.
+        url: The server that gives its values, in place of `model`.
     """
 
     role: str
@@ -97,6 +98,7 @@ class FrozenSpec:
     stored: bool
     quantization: Literal["4bit", "8bit", "same"] | None = "same"
     head: Callable[[int], Head] | None = None
+    url: str | None = None
 
 
 class FrozenScores(Protocol):

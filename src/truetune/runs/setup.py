@@ -20,6 +20,7 @@ from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.rl.rewards.task import Task
+from truetune.rl.rollouts.vllm_limits import check_server_can_follow
 from truetune.runs.data_setup import open_data
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
 from truetune.runs.models.images import for_images
@@ -73,7 +74,7 @@ class ModelSetup:
 
     def check_frozen(self, frozen: FrozenSpec) -> CheckedModel:
         """Open the teacher or the reference model that `frozen` names, and refuse one that does not match."""
-        return check_frozen(frozen, self.spec, self._longest_example())
+        return check_frozen(frozen, self.spec, self.longest_example())
 
     def check_frozen_model(self) -> None:
         frozen = self.objective.frozen
@@ -85,7 +86,7 @@ class ModelSetup:
         if self.spec.from_scratch:
             fit_to_tokenizer(self.spec.config, self.tokenizer, self.config.model)
 
-    def _longest_example(self) -> int:
+    def longest_example(self) -> int:
         return int(self.config.data.max_length or 0)
 
 
@@ -128,8 +129,8 @@ class RunSetup(ModelSetup):
     def total_tokens(self) -> int:
         return self.workload.total_tokens
 
-    def _longest_example(self) -> int:
-        limit = super()._longest_example()
+    def longest_example(self) -> int:
+        limit = super().longest_example()
         if self.data.stream or self.objective.writes_answers:
             return limit
         return min(limit, self.data.summary.longest)
@@ -222,6 +223,7 @@ def open_run(
     known = {Fact.HELD_OUT: data.eval is not None, Fact.TEST_DATA: data.test is not None}
     config = config.updated(objective=data.objective, template_date=data.template_date)
     combinations.check(config, known)
+    check_server_can_follow(config, spec)
     spec = for_images(spec, config, data.has_images)
     spec = with_default_system_prompt(spec, config, data.shared_system_text)
     config = defaults.for_objective(config, data.objective, data_ranks, getattr(spec.text_config, "hidden_size", 0))

@@ -13,6 +13,7 @@ from truetune.core.tree import Examples
 from truetune.data.order import StepPlan
 from truetune.errors import InputError
 from truetune.inference.sampler import Queue
+from truetune.model.quantization import stored_method
 from truetune.objectives.grpo import GRPO
 from truetune.planning.memory import spare_bytes
 from truetune.rl.rewards.task import Task
@@ -33,6 +34,7 @@ class TrainerPolicy:
         self._trainer = trainer
         self.world = trainer.world
         self.context_length: int | None = trainer.setup.spec.position_limit
+        self.vocabulary = trainer.setup.vocabulary
 
     @property
     def steps(self) -> int:
@@ -77,10 +79,18 @@ def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunne
     policy = TrainerPolicy(trainer)
     backend: Backend = OwnSampler(policy)
     if config.rewards.vllm_server_base_url:
-        backend = ServerSampler(VLLMServer(policy, config))
+        quantized = config.adapter.quantized or bool(stored_method(trainer.setup.spec.config))
+        prompt = next(row.ids for rows in task.sets.rows for row in rows)
+        backend = ServerSampler(VLLMServer(policy, config, prompt, quantized))
     elif config.trains and trainer.setup.objective.learns_from_rewards:
         keep_sampler_between_steps(trainer)
     return EpisodeRunner(policy, backend, task, config, plan)
+
+
+def leave_result_on_servers(runner: EpisodeRunner) -> None:
+    """Give the run's vLLM servers, if it has any, the weights that it has ended with."""
+    if isinstance(runner.backend, ServerSampler):
+        runner.backend.server.leave_result(is_other_step=runner.config.evaluation.load_best_model_at_end)
 
 
 def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> RolloutSteps:
@@ -93,5 +103,5 @@ def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Exa
         )
     steps = RolloutSteps(runner, grpo, data, RolloutLog(str(runner.config.output.output_dir)))
     if isinstance(runner.backend, ServerSampler):
-        runner.backend.server.check_log_probs(steps.sampling, runner.task.sets.rows[0][0].ids)
+        runner.backend.server.check_log_probs(steps.sampling)
     return steps

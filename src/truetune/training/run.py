@@ -17,7 +17,7 @@ from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.runs.setup import RunSetup
 from truetune.training.frozen.model import FrozenModel
 from truetune.training.own_answers import OwnAnswers
-from truetune.training.rollouts import episode_runner, rollout_steps
+from truetune.training.rollouts import episode_runner, leave_result_on_servers, rollout_steps
 from truetune.training.row_steps import RowSteps
 from truetune.training.sources import DatasetSteps, StreamSteps, held_out_steps, training_steps
 from truetune.training.trainer import Trainer
@@ -59,6 +59,11 @@ class Run:
         for evaluator in self._evaluators(name):
             evaluation.update(evaluator())
         return evaluation
+
+    def hand_over(self) -> None:
+        """Leave the result with the servers that the run sampled from. Call this once it is saved."""
+        if self._episodes:
+            leave_result_on_servers(self._episodes)
 
     def close(self) -> None:
         if self._episodes:

@@ -266,6 +266,8 @@ class Trainer:
     def prefetch(self, step: StepBatch) -> None:
         """Build a step's micro-batches ahead of time. Another thread may call this while a step runs."""
         self._passes.micro_batches(step)
+        for frozen in self._frozen.values():
+            frozen.prefetch(step)
 
     def measure(self, step: StepBatch, objective: Objective, totals: Totals) -> Measurement:
         """Compute the loss and the metrics, with no gradients."""
@@ -326,7 +328,7 @@ class Trainer:
             return False
         frozen = self.setup.objective.frozen
         if frozen is not None:
-            return frozen.model is None
+            return frozen.model is None and frozen.url is None
         return self._rows.given.objective.objective is None  # a later call's rows may be pairs
 
     def _add_frozen(self, model: FrozenModel) -> None:

@@ -19,7 +19,6 @@ from truetune.errors import InputError
 from truetune.inference.sampler import Queue
 from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
 
-Pending = Callable[[], list[list[Completion]]]
 OnToken = Callable[[Completion], object]  # gets a completion each time that it has grown, on the model's thread
 Advance = Callable[[], bool]  # does a little sampling, and returns whether there was any to do
 
@@ -29,6 +28,7 @@ class Policy(Protocol):
 
     world: World
     context_length: int | None
+    vocabulary: int
 
     @property
     def steps(self) -> int:

@@ -44,7 +44,7 @@ class ServerSampler:
     def _complete(self, prompt: Prompt, sampling: Sampling) -> list[Completion]:
         self._count(1)
         try:
-            return self.server.submit([prompt], sampling)()[0]
+            return self.server.complete(prompt, sampling)
         finally:
             self._count(-1)
 

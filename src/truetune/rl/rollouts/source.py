@@ -15,7 +15,6 @@ from truetune.core.tree import Examples, TokenPath, Tree, shared_length, trie_si
 from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
 from truetune.data.prompt_sets import PromptTree, prompts_of
-from truetune.errors import InputError
 from truetune.inference.sampling import sampling_of
 from truetune.notices import notice
 from truetune.objectives.grpo import GRPO, has_zero_variance
@@ -23,8 +22,6 @@ from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_lef
 from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
 from truetune.rl.rollouts.log_lines import log_line
 from truetune.rl.rollouts.runner import EpisodeRunner, Started
-
-_MOST_SERVER_GAP = 0.25  # nats a token; rounding and a 4-bit base stay well below it
 
 
 class Log(Protocol):
@@ -61,7 +58,6 @@ class RolloutSteps:
         self._measured_until = time.perf_counter()
         self._busy_seconds = 0.0  # the sampler's, until then
         self._waited_seconds = 0.0  # the trainer's
-        self._must_check_server = runner.backend.overlaps
 
     def step(self, number: int) -> StepBatch:
         if self._batch is None and self._world.is_main:
@@ -201,13 +197,8 @@ class RolloutSteps:
         """Return the log-probs that the loss needs from before the first update, and from the reference model."""
         grpo = self._grpo
         columns = {}
-        if grpo.num_iterations > 1 or self._must_check_server:
-            own = self._policy.log_probs(step, grpo.tempered_head)
-            if self._must_check_server:
-                _check_same_model([path for tree in step.trees for path in tree.paths], own)
-                self._must_check_server = False
-            if grpo.num_iterations > 1:
-                columns["old"] = own
+        if grpo.num_iterations > 1:
+            columns["old"] = self._policy.log_probs(step, grpo.tempered_head)
         if grpo.frozen:
             columns["reference"] = self._policy.reference_log_probs(step, grpo.tempered_head)
         return columns
@@ -266,13 +257,3 @@ def _with_columns(tree: Tree, **values: float | np.ndarray) -> Tree:
             paths.append(replace(path, columns=columns))
         start = end
     return Tree(tuple(paths))
-
-
-def _check_same_model(paths: Sequence[TokenPath], own: Sequence[Tensor]) -> None:
-    sampled = np.concatenate([path.columns["sampled"][path.targets] for path in paths])
-    gap = float(np.abs(np.concatenate(own) - sampled).mean())
-    if not gap <= _MOST_SERVER_GAP:
-        raise InputError(
-            f"The vLLM server's log-probs differ from this model's by {gap:.2g} nats a token, so it does not sample "
-            "from the weights that are training. Start it with the same model."
-        )

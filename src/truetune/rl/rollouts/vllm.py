@@ -1,62 +1,77 @@
-"""Rollouts from a stock `vllm serve`, which reads new weights from a folder that both machines see."""
+"""Rollouts from stock `vllm serve` servers, which read new weights from a folder that all the machines see."""
 
-import json
-import os
+import math
 import tempfile
 import threading
-import urllib.error
-import urllib.request
 import uuid
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from http import HTTPStatus
-from http.client import HTTPException
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
 
 from truetune import files
 from truetune.config import RunConfig
-from truetune.errors import InputError, RunError, first_line
-from truetune.inference.draw import seed_of
-from truetune.inference.sampling import Completion, Prompt, Sampling
-from truetune.rl.rollouts.backends import Pending, Policy
+from truetune.core.step import StepBatch
+from truetune.core.tree import TokenPath, Tree
+from truetune.errors import InputError, TruetuneError
+from truetune.inference.sampling import Completion, Key, Prompt, Sampling
+from truetune.notices import notice
+from truetune.rl.rollouts.backends import Policy
+from truetune.rl.rollouts.vllm_api import VLLMApi, Weights
+from truetune.rl.rollouts.vllm_proof import LogProbs, SyncProof
 
-_MOST_REQUESTS = 256
-_NEEDS = {
-    "/v1/load_lora_adapter": "Start it with --enable-lora --max-lora-rank {rank}, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
-    "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1",
-}
+Result = TypeVar("Result")
+
+_MOST_REQUESTS = 256  # to each server, from each rank
+_REMEMBERED_PROMPTS = 1 << 14
+_PROBE_TOKENS = 128  # in all the answers that prove a sync
+_MOST_PROBE_ANSWERS = 8
+_LONGEST_PROBE_PROMPT = 128
 
 
 class VLLMServer:
-    """The backend that samples on a server, while the last batch trains."""
+    """Spreads requests over the run's servers, and keeps their weights those that are training.
 
-    overlaps = True
+    A completion comes from one set of weights. Under a new adapter, those in progress end on the old one. For all
+    weights, new requests wait while those in progress end and the servers load.
 
-    def __init__(self, policy: Policy, config: RunConfig) -> None:
+    Args:
+        prompt: One of the run's prompts. Answers to it prove each sync.
+        quantized: Whether the trainer's base is quantised.
+    """
+
+    def __init__(self, policy: Policy, config: RunConfig, prompt: Sequence[int], quantized: bool) -> None:
         self._policy = policy
-        self._stops = sorted(policy.stop_token_ids)
-        self._url = str(config.rewards.vllm_server_base_url).rstrip("/").removesuffix("/v1")
-        self._seconds = config.rewards.vllm_server_timeout
-        self._lora_rank = config.adapter.lora_r
+        self._world = policy.world
+        self._stops = frozenset(policy.stop_token_ids)
+        seconds = config.rewards.vllm_server_timeout
+        self._servers = [VLLMApi(url, seconds) for url in str(config.rewards.vllm_server_base_url).split(",")]
+        self._proofs = [SyncProof(server.url, quantized) for server in self._servers]
+        limits = [policy.context_length, *(server.context for server in self._servers)]
+        self._context = min(filter(None, limits), default=None)
         self._parent = Path(config.output.output_dir or tempfile.gettempdir()).absolute()  # of the weights' folders
-        try:
-            served = next(model for model in self._get("/v1/models")["data"] if not model.get("parent"))
-        except (KeyError, TypeError, StopIteration):
-            raise InputError(
-                f"vllm_server_base_url: {self._url} lists no model. Is it a vLLM server?",
-                settings=["vllm_server_base_url"],
-            ) from None
-        self._model = served["id"]
-        self._context = served.get("max_model_len") or policy.context_length
-        self._steps: int | None = None  # of the weights that the server has
-        self._folder: Path | None = None
-        self._in_flight: list[Future[list[Completion]]] = []
-        self._slots = threading.Semaphore(_MOST_REQUESTS)
+        self._prompt = list(prompt[-_LONGEST_PROBE_PROMPT:]) or [0]
+        self._probe_length = min(config.sampling.max_completion_length or _PROBE_TOKENS, _PROBE_TOKENS // 2)
+        self._probe: list[list[int]] = []  # answers to the prompt
+        self._steps: int | None = None  # of the weights that the servers have
+        self._adapter: str | None = None  # that new requests name
+        self._loaded_adapters: list[str] = []
+        self._slots = threading.Semaphore(_MOST_REQUESTS * len(self._servers))
+        self._changed = threading.Condition()  # guards what follows
+        self._held_back = False
+        self._by_adapter = Counter[str | None]()  # requests in progress
+        self._by_server = Counter[VLLMApi]()
+        self._turns = self._world.rank
+        # A row's completions and their later turns go to the server that has their beginning in its cache.
+        self._server_for = lru_cache(_REMEMBERED_PROMPTS)(self._least_busy)
 
-    def check_log_probs(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        """Check which log-probs the server gives.
+    def check_log_probs(self, sampling: Sampling) -> None:
+        """Check which log-probs the servers give.
 
         A training pass applies the temperature, but not top_p or top_k. vLLM's log-probs have all three, or none.
         """
@@ -66,134 +81,159 @@ class VLLMServer:
             raise InputError("With vllm_server_base_url, change either temperature, or top_p and top_k, not both.")
         if not tempered and not cut:
             return
-        (probe,) = self._complete(Prompt(prompt), Sampling(8, temperature=1, top_k=1))
-        is_processed = not any(probe.log_probs)
-        if tempered != is_processed:
-            mode = "processed_logprobs" if tempered else "raw_logprobs"
-            raise InputError(
-                f"The log-probs of the vLLM server at {self._url} would not be those of a training pass. "
-                f"With these sampling settings, start it with --logprobs-mode {mode}."
-            )
+        for server in self._servers:
+            if tempered != server.processes_log_probs(self._prompt):
+                mode = "processed_logprobs" if tempered else "raw_logprobs"
+                raise InputError(
+                    f"The log-probs of the vLLM server at {server.url} would not be those of a training pass. "
+                    f"With these sampling settings, start it with --logprobs-mode {mode}."
+                )
 
-    def submit(self, prompts: Sequence[Prompt], sampling: Sampling) -> Pending:
-        futures: list[Future[list[Completion]]] = [Future() for _ in prompts]
-        for future, prompt in zip(futures, prompts, strict=True):  # daemons, so that a stopped run need not wait
-            threading.Thread(target=self._fulfil, args=(future, prompt, sampling), daemon=True).start()
-        self._in_flight = [*(future for future in self._in_flight if not future.done()), *futures]
-        return lambda: [future.result() for future in futures]
-
-    def sync(self) -> None:
-        world = self._policy.world
-        if self._steps == self._policy.steps:
-            return
-        wait(self._in_flight)  # no completion may come from two sets of weights
-        # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
-        name = world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
-        folder = self._parent / name
-        self._policy.save_weights(folder)
-        if world.is_main:
-            self._load(folder)
-        world.barrier()
-        if self._lora_rank:
-            self._model = name
-        self._steps = self._policy.steps
-        self._folder = folder
-
-    def close(self) -> None:
-        if self._folder is not None and self._policy.world.is_main:
-            with suppress(RunError):  # the server may be why the run ends
-                self._drop_previous()
-            files.remove(self._folder)
-        self._steps = None
-        self._folder = None
-
-    def _load(self, folder: Path) -> None:
-        try:
-            if self._lora_rank:
-                self._request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
-            else:
-                self._request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-                self._request("/reset_prefix_cache", {})
-        except RunError:
-            files.remove(folder)
-            raise
-        self._drop_previous()
-
-    def _drop_previous(self) -> None:
-        if self._folder is not None:
-            if self._lora_rank:
-                self._request("/v1/unload_lora_adapter", {"lora_name": self._folder.name})
-            files.remove(self._folder)
-
-    def _fulfil(self, future: Future[list[Completion]], prompt: Prompt, sampling: Sampling) -> None:
-        try:
-            with self._slots:
-                future.set_result(self._complete(prompt, sampling))
-        except Exception as error:
-            future.set_exception(error)
-
-    def _complete(self, prompt: Prompt, sampling: Sampling) -> list[Completion]:
+    def complete(self, prompt: Prompt, sampling: Sampling) -> list[Completion]:
+        """Return a prompt's completions. Any number of threads can call this."""
         limit = sampling.limit_for(prompt, self._context)
         if limit < 1:
             return [Completion() for _ in range(prompt.count)]
-        body = {
-            "model": self._model,
-            "prompt": list(prompt.ids),
-            "n": prompt.count,
-            "seed": seed_of(prompt.key, prompt.first_index) >> 2,
-            "max_tokens": limit,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-            # What a request leaves out, vLLM takes from the model's generation_config.json.
-            **{"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-            "stop_token_ids": self._stops,
-            "logprobs": 0,
-            "return_token_ids": True,
-        }
+        with self._slots, self._in_progress(prompt.key) as (server, model):
+            return server.complete(model, prompt, replace(sampling, max_completion_length=limit), self._stops)
+
+    def sync(self) -> None:
+        """Give the servers the weights as they are now, and prove that they have them. Every rank calls this."""
+        if self._steps == self._policy.steps:
+            return
+        # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
+        name = self._world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
+        folder = self._parent / name
+        self._policy.save_weights(folder)
+        weights = self._on_main(lambda: Weights.read(folder))
+        if weights.rank:
+            self._sync_adapter(weights)
+        else:
+            self._sync_whole(weights)
+        self._steps = self._policy.steps
+
+    def leave_result(self, is_other_step: bool) -> None:
+        """After training all weights, give the servers the run's result: the last step's, or another step's."""
+        if self._adapter or self._steps is None:
+            return
+        if is_other_step:
+            self._steps = None
         try:
-            choices = sorted(self._get("/v1/completions", body)["choices"], key=lambda choice: choice["index"])
-            completions = [_completion(choice) for choice in choices]
-            if len(completions) == prompt.count:
-                return completions
-            problem = f"{len(completions)} completions for {prompt.count}"
-        except (KeyError, TypeError, ValueError) as error:
-            problem = f"{type(error).__name__}: {first_line(error)}"
-        raise RunError(f"The vLLM server at {self._url} gave an answer that cannot be trained on ({problem}).")
+            self.sync()
+        except TruetuneError as error:  # the run itself is whole
+            notice("result_not_served", f"The vLLM server keeps older weights than the run's result: {error}")
 
-    def _get(self, route: str, body: dict[str, Any] | None = None) -> Any:
+    def close(self) -> None:
+        """Take the run's adapters off the servers."""
+        self._steps = None
+        self._unload(self._loaded_adapters)
+
+    @contextmanager
+    def _in_progress(self, key: Key) -> Iterator[tuple[VLLMApi, str]]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._held_back)
+            server = self._server_for(key)
+            adapter = self._adapter
+            self._by_adapter[adapter] += 1
+            self._by_server[server] += 1
         try:
-            return json.loads(self._request(route, body))
-        except ValueError:
-            raise RunError(f"{self._url}{route} did not answer in JSON. Is it a vLLM server?") from None
+            yield server, adapter or server.base
+        finally:
+            with self._changed:
+                self._by_adapter[adapter] -= 1
+                self._by_server[server] -= 1
+                self._changed.notify_all()
 
-    def _request(self, route: str, body: dict[str, Any] | None) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + route, data, {"Content-Type": "application/json"})
-        key = os.environ.get("VLLM_API_KEY")
-        if key:
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+    def _least_busy(self, key: Key) -> VLLMApi:
+        first = self._turns % len(self._servers)  # idle servers take turns
+        self._turns += 1
+        return min([*self._servers[first:], *self._servers[:first]], key=self._by_server.__getitem__)
+
+    def _sync_adapter(self, weights: Weights) -> None:
+        name = weights.folder.name
+        self._loaded_adapters.append(name)
+        self._load_and_prove(weights, name)
+        with self._changed:
+            self._adapter = name
+            self._by_adapter = +self._by_adapter
+            own = {name, *self._by_adapter}
+        in_use = set().union(*self._world.gather(own))
+        self._unload([adapter for adapter in self._loaded_adapters if adapter not in in_use])
+
+    def _sync_whole(self, weights: Weights) -> None:
+        with self._changed:
+            self._held_back = True
+            self._changed.wait_for(lambda: not self._by_server.total())
         try:
-            with urllib.request.urlopen(request, timeout=self._seconds) as response:
-                return bytes(response.read())
-        except urllib.error.HTTPError as error:
-            advice = self._advice(route, error.code)
-            problem = f"answered {error.code}: {error.read(300).decode(errors='replace')}. {advice}".rstrip(". ")
-        except (OSError, HTTPException) as error:
-            problem = f"cannot be reached: {first_line(error)}"
-        raise RunError(f"The vLLM server's {self._url}{route} {problem}.")
+            self._world.barrier()
+            self._load_and_prove(weights, None)
+        finally:
+            with self._changed:
+                self._held_back = False
+                self._changed.notify_all()
+            if self._world.is_main:
+                files.remove(weights.folder)
 
-    def _advice(self, route: str, status: int) -> str:
-        if status == HTTPStatus.UNAUTHORIZED:
-            return "Set VLLM_API_KEY"
-        if route in _NEEDS:
-            return f"{_NEEDS[route].format(rank=self._lora_rank)}, where it can read output_dir"
-        return ""
+    def _unload(self, adapters: list[str]) -> None:
+        """A server reads an adapter again if it has had to drop it, so its folder stays as long as its name."""
+        self._loaded_adapters = [name for name in self._loaded_adapters if name not in adapters]
+        if not self._world.is_main:
+            return
+        for name in adapters:
+            self._on_each(partial(VLLMApi.unload, adapter=name))
+            files.remove(self._parent / name)
 
+    def _load_and_prove(self, weights: Weights, adapter: str | None) -> None:
+        self._on_main(lambda: self._on_each(lambda server: server.load(weights)))
+        if not self._probe:
+            self._probe = self._on_main(lambda: self._sample_probe(adapter))
+        own = self._own_log_probs()
 
-def _completion(choice: dict[str, Any]) -> Completion:
-    ids = list(choice["token_ids"])
-    log_probs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
-    if len(ids) != len(log_probs) or choice["finish_reason"] not in ("stop", "length"):
-        raise ValueError(f"{len(ids)} tokens, {len(log_probs)} log-probs, finish_reason {choice['finish_reason']}")
-    return Completion(ids, log_probs, finished=choice["finish_reason"] == "stop")
+        def prove() -> None:
+            served = self._on_each(lambda server: self._served_log_probs(server, adapter or server.base))
+            for proof, log_probs in zip(self._proofs, served, strict=True):
+                proof.check(own, log_probs, self._policy.steps)
+
+        self._on_main(prove)
+
+    def _sample_probe(self, adapter: str | None) -> list[list[int]]:
+        """The model's own answers are likely ones, whose log-probs rounding moves least."""
+        server = self._servers[0]
+        count = min(math.ceil(_PROBE_TOKENS / self._probe_length), _MOST_PROBE_ANSWERS)
+        prompt = Prompt(self._prompt, count)
+        length = Sampling(self._probe_length).limit_for(prompt, self._context and self._context - 1)
+        sampling = Sampling(max(length, 1), temperature=1, stop_token_ids=frozenset())
+        answers = [each.ids for each in server.complete(adapter or server.base, prompt, sampling, self._stops)]
+        if max(map(max, answers)) >= self._policy.vocabulary:
+            raise InputError(f"The vLLM server at {server.url} has another vocabulary. Start it with the same model.")
+        return answers
+
+    def _own_log_probs(self) -> LogProbs:
+        read = [False] * len(self._prompt)
+        trees = [Tree((TokenPath.of(self._prompt + ids, read + [True] * len(ids)),)) for ids in self._probe]
+        step = StepBatch.of(trees, ["an answer that proves the server's weights"] * len(trees))
+        return np.concatenate(self._policy.log_probs(step, None), dtype=np.float64)
+
+    def _served_log_probs(self, server: VLLMApi, model: str) -> LogProbs:
+        values = []
+        for ids in self._probe:
+            places = server.endpoint.prompt_log_probs(model, self._prompt + ids)
+            values += [place[token] for token, place in zip(ids, places[len(self._prompt) :], strict=True)]
+        return np.array(values)
+
+    def _on_each(self, work: Callable[[VLLMApi], Result]) -> list[Result]:
+        futures = [server.endpoint.submit(work, server) for server in self._servers]
+        return [future.result() for future in futures]
+
+    def _on_main(self, work: Callable[[], Result]) -> Result:
+        """Return on every rank what `work` gives on the main one, or raise its error on every rank."""
+        outcome: Result | TruetuneError | None = None
+        if self._world.is_main:
+            try:
+                outcome = work()
+            except TruetuneError as error:
+                outcome = error
+        result: Result | TruetuneError = self._world.gather(outcome)[0]  # type: ignore[assignment]
+        if isinstance(result, TruetuneError):
+            raise result
+        return result

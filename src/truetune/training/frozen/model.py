@@ -24,9 +24,11 @@ from truetune.model.saved_spec import QUANTIZATION_SETTINGS, Quantization
 from truetune.model.spec import ModelSpec
 from truetune.model.weights import fingerprints
 from truetune.notices import notice
+from truetune.objectives.divergence import TopKTeacher
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.planning.passes import passes_of
 from truetune.runs.setup import ModelSetup
+from truetune.training.frozen.served import ServedTeacher
 from truetune.training.frozen.start import ModelAtStart
 from truetune.training.frozen.store import ValueStore
 from truetune.training.micro_batches import MicroBatcher
@@ -62,6 +64,11 @@ class FrozenModel:
         self._named = setup.check_frozen(spec) if spec.model else None
         if spec.head and self._named:
             self.head = spec.head(min(setup.vocabulary, self._named.vocabulary))
+        self._served: ServedTeacher | None = None
+        if spec.head and spec.url:
+            self.head = spec.head(setup.vocabulary)
+            assert isinstance(self.head, TopKTeacher)
+            self._served = ServedTeacher(spec.url, self.head, setup.tokenizer, setup.longest_example())
 
     def attach(self, start: ModelAtStart) -> None:
         """Meet the trained model, once that has loaded."""
@@ -112,11 +119,17 @@ class FrozenModel:
 
     def own_values(self, step: StepBatch) -> dict[int, Tensor]:
         """Return what `head` gives for the examples that this rank computes, by their places in the step."""
+        if self._served:
+            return self._served.values(step, self._own_places(step))
         if self._store.holds(step):
-            micro_batches = self._trained.passes.micro_batches(step)
-            return {place: self._store.get(step, place) for micro in micro_batches for place in micro.batch.examples}
+            return {place: self._store.get(step, place) for place in self._own_places(step)}
         with self._live() as passes:
             return passes.own_values(step, self.head)
+
+    def prefetch(self, step: StepBatch) -> None:
+        """Have a server score a step while the one before it trains. Another thread may call this."""
+        if self._served:
+            self._served.ask(step, self._own_places(step))
 
     def token_values(self, step: StepBatch, head: Head | None) -> list[Tensor]:
         """Return each example's targets' log-probs, or what `head` gives for them, on the host."""
@@ -144,6 +157,9 @@ class FrozenModel:
     def _trained(self) -> ModelAtStart:
         assert self._start is not None, "the trained model has not loaded yet"
         return self._start
+
+    def _own_places(self, step: StepBatch) -> list[int]:
+        return [place for micro in self._trained.passes.micro_batches(step) for place in micro.batch.examples]
 
     @contextmanager
     def _live(self) -> Iterator[PassRunner]:
