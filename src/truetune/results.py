@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.config.paths import with_urls
 from truetune.runs.folder import RunFolder, best_metric_of, saved_evaluation
+from truetune.runs.verdicts import Verdict, verdict_of
 from truetune.settings import Settings
 
 
@@ -21,6 +22,7 @@ class TrainResult:
         metrics: The lines of metrics.jsonl: one a step, and one an evaluation.
         settings: The run's settings, with their defaults filled in.
         hub_url: Where the result was pushed to, with `push_to_hub`.
+        verdict: The result beside the model that it started from, if rows were held out. See `truetune.compare`.
 
     Examples:
         >>> result = truetune.train("run.yaml", eval_fraction=0.05)
@@ -35,6 +37,7 @@ class TrainResult:
     metrics: list[dict[str, Any]] = field(repr=False)
     settings: Settings = field(repr=False)
     hub_url: str | None = None
+    verdict: Verdict | None = field(default=None, repr=False)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "TrainResult":
@@ -50,4 +53,5 @@ class TrainResult:
             eval=saved_evaluation(metrics, best_metric_of(config)),
             metrics=metrics,
             settings=Settings.from_config(with_urls(config)),
+            verdict=verdict_of(folder),
         )

@@ -145,6 +145,17 @@ def assert_same_run(found, expected, tolerance=FP32):
     assert_same_updates(saved_weights(found), saved_weights(expected), first_weights(expected), tolerance.updates)
     counts = [dict(json.loads((run.output_dir / "state.json").read_text())["summary"]) for run in (found, expected)]
     assert counts[0]["parameters"] == counts[1]["parameters"]
+    assert_same_verdict(found.verdict, expected.verdict, tolerance)
+
+
+def assert_same_verdict(found, expected, tolerance=FP32):
+    def figures(verdict):
+        loss = verdict["metrics"]["loss"]
+        return [verdict["rows"], verdict["near_copies"]["rows"], loss["baseline"], loss["candidate"]]
+
+    assert figures(found) == pytest.approx(figures(expected), rel=tolerance.metrics, abs=tolerance.metrics / 4)
+    kls = [verdict.get("general", {}).get("kl", 0) for verdict in (found, expected)]
+    assert kls[0] == pytest.approx(kls[1], rel=10 * tolerance.updates, abs=tolerance.metrics / 100)
 
 
 def named(*layouts):

@@ -7,8 +7,7 @@ from truetune.cli.options import SettingsParser
 from truetune.errors import InputError
 from truetune.reporting.verdict import headline
 from truetune.results import TrainResult
-from truetune.runs.folder import RunFolder
-from truetune.runs.verdicts import Verdict, verdict_of
+from truetune.runs.verdicts import Verdict
 
 
 def main(arguments: list[str]) -> int:
@@ -18,8 +17,11 @@ def main(arguments: list[str]) -> int:
             raise InputError(f"Unknown setting {name!r}. It is an argument of truetune.train, in Python.")
     result = api.train(options.file, **options.settings)
     console.result(f"Trained {result.steps:,} steps; {', '.join(_last_figures(result))}.")
-    lines = [("result", str(result.output_dir)), ("report", str(result.output_dir / "report.html"))]
-    lines.insert(0, ("verdict", _in_short(verdict_of(RunFolder(result.output_dir)))))
+    lines = [
+        ("verdict", _in_short(result.verdict)),
+        ("result", str(result.output_dir)),
+        ("report", str(result.output_dir / "report.html")),
+    ]
     if result.hub_url:
         lines.append(("on the Hub", result.hub_url))
     lines.append(("try next", f"truetune chat {shlex.quote(str(result.output_dir))}"))

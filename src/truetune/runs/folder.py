@@ -37,7 +37,7 @@ _LOCK = ".lock"
 _OUTPUTS = (
     *("run.yaml", METRICS, SAMPLES, SKIPPED, ROLLOUTS, _CHECKPOINTS, "README.md", "report.html"),
     *("fingerprints.json", "model_spec.json", "truetune_checksums.json", "chat_template.jinja"),
-    *("probe.jsonl", "calibration.jsonl"),
+    *("probe.jsonl", "calibration.jsonl", "verdict.json", "scores/start.json", "scores/result.json"),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
 

@@ -140,7 +140,8 @@ def test_an_sft_run_answers_the_rows_that_it_holds_out(tiny_llama, tmp_path):
     held = [each["row"] for each in truetune.inspect(**settings).records() if each["dropped"]]
     settings |= {"objective": "sft", "max_steps": 2, "eval_steps": 1, "max_completion_length": 2}
     result = truetune.train(**settings, output_dir=tmp_path, reward_funcs=lambda id: seen.append(id) or id)
-    assert seen == [held, held] and result.eval["eval_reward"] == sum(held) / 2 and "eval_loss" in result.eval
+    assert seen == [held] * 3  # before the first step, for the verdict, and after each
+    assert result.eval["eval_reward"] == sum(held) / 2 and "eval_loss" in result.eval
 
 
 def test_a_student_that_learns_from_prompts_alone_is_scored_on_greedy_answers(policy, tiny_llama, tmp_path):

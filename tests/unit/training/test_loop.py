@@ -117,6 +117,7 @@ def test_mlflow_gets_one_run_over_two_starts(train, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setattr("truetune.reporting.trackers.find_spec", lambda _: None)  # Optuna brings SQLAlchemy
     monkeypatch.chdir(tmp_path)
     from mlflow import MlflowClient
 

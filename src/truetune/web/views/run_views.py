@@ -7,7 +7,7 @@ from truetune.reporting.metrics import NOTHING_LEARNED, format_value, leading_me
 from truetune.runs.rollout_log import RolloutLog, best_and_worst, trajectory
 from truetune.web.folders import Folders
 from truetune.web.run import Run
-from truetune.web.views import curves, markup
+from truetune.web.views import curves, markup, verdicts
 from truetune.web.views.markup import text
 from truetune.web.views.wording import facts, for_page
 
@@ -39,7 +39,8 @@ def run_list(runs: Sequence[Run], chosen_name: str) -> str:
 
 def headline(run: Run, folders: Folders) -> str:
     """Show a run's name, how it stands, and its latest figures."""
-    parts = [f'<h2 class="title">{text(run.name)}{_badge(run)}</h2>', _state(run, folders)]
+    title = f'<h2 class="title">{text(run.name)}{_badge(run)}</h2>'
+    parts = [title, verdicts.of_run(run, folders), _state(run, folders)]
     if run.step():
         parts.append(f'<progress max="{int(run.state.total_steps)}" value="{run.step()}"></progress>')
     parts.append(markup.metric_cards(_latest_metrics(run)))
@@ -115,7 +116,8 @@ def _state(run: Run, folders: Folders) -> str:
         return markup.message("bad", "Nothing was learned", NOTHING_LEARNED, _why_no_update(run), *cause)
     if cause:
         return markup.message("warn", "Trained, but the last part failed", *cause)
-    return limits(run, run.name, "it cannot chat, and has no GGUF") or markup.message("good", "Ready to try")
+    ready = markup.message(verdicts.tone_of(run), "Ready to try")
+    return limits(run, run.name, "it cannot chat, and has no GGUF") or ready
 
 
 def _why_no_update(run: Run) -> str:

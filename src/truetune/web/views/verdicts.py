@@ -27,6 +27,14 @@ def of_run(run: Run, folders: Folders) -> str:
     return markup.hint(" ".join(for_page([NO_VERDICT], folders)))
 
 
+def tone_of(run: Run) -> markup.Tone:
+    """A finished run is shown in green, unless its verdict says otherwise."""
+    verdict = _stored(run.folder.path, run.result_key)
+    if verdict and tone(verdict) != "good":
+        return "note"
+    return "good"
+
+
 def of_runs(runs: Sequence[Run], folders: Folders) -> str:
     """Hold the first run against each of the others, and then each run against its own start."""
     finished = [run for run in runs if run.status == "finished"]
