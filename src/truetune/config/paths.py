@@ -95,7 +95,7 @@ def _paths(config: RunConfig) -> Iterator[tuple[str, str]]:
     for name in DATA_SETTINGS:
         yield from ((name, source.path) for source in config.value(name) if not source.path.startswith(_HUB_DATA))
     for name in CODE_SETTINGS:
-        yield from ((name, code.name) for code in config.value(name) if not code.is_built_in)
+        yield from ((name, code.rubric or code.name) for code in config.value(name) if not code.is_built_in)
 
 
 def _single_paths(config: RunConfig, kind: str) -> dict[str, str]:
@@ -118,9 +118,17 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
         paths[name] = tuple(replace(source, path=_absolute(source.path, may_be_glob=True)) for source in sources)
     for name in CODE_SETTINGS:
         paths[name] = tuple(code.with_absolute_path() for code in config.value(name))
+    paths["eval_tasks"] = tuple(
+        _absolute(task) if is_task_file(task) else task for task in config.evaluation.eval_tasks
+    )
     if config.rewards.agent_command:
         paths["agent_command"] = with_absolute_scripts(config.rewards.agent_command)
     return config.updated(**paths)
+
+
+def is_task_file(name: str) -> bool:
+    """Return whether one of `eval_tasks` is a file, and not the name of a task."""
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 def _absolute(name: str, may_be_glob: bool = False) -> str:

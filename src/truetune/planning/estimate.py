@@ -80,7 +80,7 @@ class Estimator:
         prompts, length = setup.task.most_prompts(setup.config)
         usual = GRPO.num_generations if setup.objective.learns_from_rewards else 1
         sampling = Sampling(prompts, length, setup.config.sampling.num_generations or usual) if prompts else None
-        reward_parameters = sum(model.parameters for model in setup.task.models.values())
+        reward_parameters = setup.task.parameters
         return replace(estimator, sampling=sampling, reward_parameters=reward_parameters)
 
     @classmethod

@@ -10,7 +10,7 @@ from truetune.config.build import Base
 from truetune.config.code import Code
 from truetune.config.dialects.spelling import canonical
 from truetune.config.groups.rewards import CODE_SETTINGS
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import is_task_file, refuse_urls
 from truetune.config.values import convert
 from truetune.errors import InputError
 from truetune.notices import notice
@@ -74,6 +74,12 @@ def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
                     f"The run's {name} names code, {python[0]}, and a folder's code is not run unasked.",
                     remedy=f"Give `{name}`, or if you trust the run, `trust_remote_code=true`.",
                 )
+        if any(map(is_task_file, earlier.evaluation.eval_tasks)) and "eval_tasks" not in asked:
+            text = "The run's eval_tasks are left out: a task's file can name code, which is not run unasked."
+            notice(
+                "tasks_left_out", text, remedy="Give `eval_tasks`, or if you trust the run, `trust_remote_code=true`."
+            )
+            given = _with_unset(given, "eval_tasks")
         if earlier.rewards.judge_base_url and "judge_base_url" not in asked:
             given = _without_its_judge(earlier, given, asked)
     if "vllm_server_base_url" in asked:

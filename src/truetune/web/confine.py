@@ -44,7 +44,16 @@ TREATMENT = {
     ),
     "own rule": ("model_config", "processor_kwargs", "reward_funcs"),
     # Code, or an address that a visitor chooses.
-    "refused": ("tools", "environment_factory", "agent", "agent_command", "vllm_server_base_url"),
+    "refused": (
+        "eval_tasks",
+        "judge_model",
+        "judge_base_url",
+        "tools",
+        "environment_factory",
+        "agent",
+        "agent_command",
+        "vllm_server_base_url",
+    ),
     "never opened or run": (
         "columns",
         "prompt_format",

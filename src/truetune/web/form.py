@@ -24,6 +24,8 @@ METHODS: dict[str, dict[str, object]] = {
 }
 GOALS: dict[str, str | None] = {
     "What my data shows": None,
+    "To pick a label (classification)": "classify",
+    "To continue text (pre-training)": "pretrain",
     "To score answers (a reward model)": "reward",
     "To imitate a teacher (distillation)": "distill",
     "To earn rewards (GRPO)": "grpo",
@@ -57,6 +59,7 @@ NOT_OFFERED = (
     *AGENT_OPTIONS,
     "vllm_server_base_url",
     "vllm_server_timeout",
+    "eval_tasks",
     "judge_model",
     "judge_base_url",
 )

@@ -2,7 +2,15 @@
 
 from collections.abc import Collection
 
-from truetune.config.dialects import axolotl, llama_factory, llama_factory_v1, scripts, training_arguments, trl
+from truetune.config.dialects import (
+    axolotl,
+    llama_factory,
+    llama_factory_v1,
+    openai_job,
+    scripts,
+    training_arguments,
+    trl,
+)
 from truetune.config.dialects.spelling import is_setting
 from truetune.config.dialects.translation import Dialect, Raw, Translation, is_on, later
 
@@ -21,7 +29,7 @@ OWN = Dialect(
     (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
     blank_is_absent=False,
 )
-DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, llama_factory_v1.DIALECT, trl.DIALECT)
+DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, llama_factory_v1.DIALECT, trl.DIALECT, openai_job.DIALECT)
 
 
 def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:
@@ -29,6 +37,8 @@ def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:
     keys = {*in_file, *flags}
     foreign = {key for key in keys if not is_setting(key)}
     telling = {key for key in foreign if OWN.rule(key) is None}  # which only another trainer has
+    if "training_file" in in_file:
+        return openai_job.DIALECT
     if "train_dataset" in in_file and llama_factory_v1.TELLING & keys:
         return llama_factory_v1.DIALECT
     if {"model", "data", "format_version"} & set(in_file):

@@ -100,6 +100,9 @@ class EvaluationSettings(Part):
     )
     eval_on_start: bool = setting(False, "Also evaluate before the first step.")
     eval_max_batches: PositiveInt | None = setting(None, "Evaluate on at most this many times `batch_size` examples.")
+    eval_tasks: tuple[str, ...] = setting(
+        (), "lm-evaluation-harness tasks, by name or YAML file, to score before and after training."
+    )
     load_best_model_at_end: bool = setting(
         False, "The result is the checkpoint with the lowest `eval_loss`, or GRPO's best reward."
     )
