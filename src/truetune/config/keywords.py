@@ -337,6 +337,8 @@ class SettingKeywords(TypedDict, total=False):
     """Also evaluate before the first step."""
     eval_max_batches: int | None
     """Evaluate on at most this many times `batch_size` examples."""
+    eval_tasks: Sequence[str] | str | None
+    """lm-evaluation-harness tasks, by name or YAML file, to score before and after training."""
     load_best_model_at_end: bool | None
     """The result is the checkpoint with the lowest `eval_loss`, or GRPO's best reward."""
     early_stopping_patience: int | None

@@ -109,9 +109,9 @@ def test_a_field_that_the_endpoint_refuses_is_left_out(rubric, field):
 
 
 def test_an_endpoint_that_fails_ends_the_run_with_its_own_words(rubric):
-    with judge_server(lambda _: (401, {"error": {"message": "no key"}})) as (url, _):
-        with pytest.raises(RunError, match=r"judge failed: .*no key.*JUDGE_API_KEY"):
-            scored(rubric, ["a"], judge_base_url=url)
+    refused = pytest.raises(RunError, match=r"judge failed: .*no key.*JUDGE_API_KEY")
+    with judge_server(lambda _: (401, {"error": {"message": "no key"}})) as (url, _), refused:
+        scored(rubric, ["a"], judge_base_url=url)
 
 
 def test_an_answer_cannot_close_its_tags_or_end_the_judges_turn(rubric):
