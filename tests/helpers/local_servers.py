@@ -42,6 +42,7 @@ def _serving(command, port, ready, log, env=None):
         with _DIRECT.open(request, timeout=120) as response:
             return json.load(response)
 
+    call.url = f"http://127.0.0.1:{port}/v1"
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     try:
@@ -59,10 +60,11 @@ def _serving(command, port, ready, log, env=None):
         process.wait(30)
 
 
-def llama_server(file):
+def llama_server(file, *options):
     port = free_port()
     command = [program("llama-server"), "-m", str(file), "--host", "127.0.0.1", "--port", str(port), "--jinja"]
-    command += ["-t", "1", "-c", "256", "-np", "1", "--no-warmup", "--offline", "-fa", "off", "--threads-http", "2"]
+    command += ["-t", "1", "-c", "512", "-np", "1", "--no-warmup", "--offline", "-fa", "off", "--threads-http", "2"]
+    command += map(str, options)
     return _serving(command, port, "/health", Path(file).parent.with_suffix(".log"))
 
 
@@ -72,10 +74,9 @@ def ollama_server(home):
     ollama, port = program("ollama"), free_port()
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
 
-    def create(name, folder):
-        done = subprocess.run(
-            [ollama, "create", name], cwd=folder, env=env, capture_output=True, text=True, timeout=120
-        )
+    def create(name, folder, modelfile="Modelfile"):
+        command = [ollama, "create", name, "-f", modelfile]
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
 
     with _serving([ollama, "serve"], port, "/api/version", home / "ollama.log", env) as call:

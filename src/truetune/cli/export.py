@@ -20,8 +20,12 @@ def _parser() -> Parser:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, a model's or adapter's folder, or a Hub id")
     parser.option("to", "a new or empty folder; without it, --push_to_hub pushes RUN_DIR as it is", metavar="DIR")
     parser.option("model", "where the run's base model is now, if it has moved", metavar="DIR")
-    parser.option("format", "merged (the default) or gguf", default="merged")
-    parser.option("dtype", "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default) or q8_0")
+    parser.option("format", "merged (the default), gguf, or gguf_adapter for an adapter alone", default="merged")
+    parser.option(
+        "dtype",
+        "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default), bf16, q8_0, "
+        "or one of llama.cpp's smaller types, such as q4_k_m",
+    )
     parser.option("quantize", f"{', '.join(SCHEMES)} or none, for vLLM (default: the run's qat)", metavar="SCHEME")
     parser.switch(
         "dequantize",
@@ -33,6 +37,9 @@ def _parser() -> Parser:
     parser.option("calibration_tokens", "how many of their tokens to use; 0 rounds plainly", type=int, metavar="N")
     parser.option("device", "where to calibrate: cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.option("converter", "llama.cpp's folder, to use its own GGUF converter", metavar="DIR")
+    parser.option(
+        "llama_cpp", "the folder of llama.cpp's programs, for small GGUF types (default: PATH)", metavar="DIR"
+    )
     parser.switch("push_to_hub", "upload the result")
     parser.option("hub_model_id", "the Hub repository (default: the run's)", metavar="OWNER/NAME")
     parser.switch("hub_private_repo", "false creates a public repository", default=True)

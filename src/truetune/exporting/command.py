@@ -73,6 +73,7 @@ def export(
     calibration_tokens: int | None = None,
     device: str | None = None,
     converter: str | Path | None = None,
+    llama_cpp: str | Path | None = None,
     push_to_hub: bool = False,
     hub_model_id: str | None = None,
     hub_private_repo: bool = True,
@@ -83,9 +84,10 @@ def export(
     Args:
         run_dir: A finished run, a checkpoint, a model's or an adapter's folder, or a Hub id.
         to: A new or empty folder. Without it, `push_to_hub` pushes `run_dir` as it is.
-        format: "merged" for safetensors, or "gguf".
+        format: "merged" for safetensors, "gguf", or "gguf_adapter" for an adapter alone.
         model: Where the run's base is now, if it has moved.
-        dtype: "fp32", "bf16" or "fp16"; for GGUF, "f16" or "q8_0". By default, the stored type, or "f16".
+        dtype: "fp32", "bf16" or "fp16"; for GGUF, one of llama.cpp's, such as "q8_0" or "q4_k_m". By default, the
+            stored type, or "f16".
         quantize: "w4a16", "w8a8", "fp8" or "nvfp4" writes compressed-tensors, for vLLM and transformers. `dtype` is
             then that of the embeddings and norms. By default the run's `qat`, which "none" turns off.
         dequantize: Whether a QLoRA adapter is merged into the quantised values that it was trained on, or into the
@@ -94,6 +96,7 @@ def export(
         calibration_tokens: How many of their tokens to use. With 0, each weight is rounded by itself.
         device: Where to calibrate: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one.
         converter: llama.cpp's folder, to use its own GGUF converter.
+        llama_cpp: The folder of llama.cpp's programs, which make the GGUF types below 8 bits. By default, PATH.
         push_to_hub: Upload the result.
         hub_model_id: The repository, as owner/name. By default, the run's.
         hub_private_repo: False allows a public repository.
@@ -110,7 +113,7 @@ def export(
         >>> result = truetune.export("runs/router", to="router", quantize="w4a16")
         >>> result.gain_kept, result.drift.kl
     """
-    refuse_urls(run_dir=run_dir, to=to, model=model, converter=converter)
+    refuse_urls(run_dir=run_dir, to=to, model=model, converter=converter, llama_cpp=llama_cpp)
     options = ExportOptions(
         dtype=dtype,
         quantize=quantize,
@@ -119,6 +122,7 @@ def export(
         calibration_tokens=calibration_tokens,
         device=device,
         converter=converter,
+        llama_cpp=llama_cpp,
     )
     chosen = _checked_format(format, options)
     options = chosen.with_dtype(options)

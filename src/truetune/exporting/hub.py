@@ -18,7 +18,7 @@ from truetune.notices import notice
 from truetune.reporting.card import card_text, is_local, public_name
 from truetune.runs.folder import RunFolder
 
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0)\.gguf")
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(model|adapter)-\w+\.gguf")
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", SPEC_FILE)
 _OTHERS = re.compile(
     r"README\.md|Modelfile|generation_config\.json|chat_template\.jinja|additional_chat_templates/\w+\.jinja"

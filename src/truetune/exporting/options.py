@@ -18,6 +18,7 @@ class ExportOptions:
     calibration_tokens: int | None = None
     device: str | None = None
     converter: str | Path | None = None
+    llama_cpp: str | Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

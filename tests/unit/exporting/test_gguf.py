@@ -1,166 +1,48 @@
 """GGUF files, run by real llama.cpp and Ollama and compared with transformers."""
 
-import functools
-import io
 import os
-import random
 
 import pytest
-import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
-from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_WORDS
-from transformers.tokenization_utils_base import generate_merges
 
 import truetune
 from tests.helpers.export_runs import EXCHANGES, conversation
+from tests.helpers.gguf_models import (
+    CHAT,
+    EXACT_CACHE,
+    FAMILIES,
+    TEXT,
+    assert_llama_cpp_follows,
+    byte_tokenizer,
+    gemma_tokenizer,
+    gguf,
+    mistral_tokenizer,
+    saved_family,
+)
 from tests.helpers.local_servers import llama_server, ollama_server
 from tests.helpers.notices import said_notices
-from tests.helpers.tiny import CHATML, WORDS, make_model, make_tokenizer, sentence
+from tests.helpers.tiny import CHATML, make_tokenizer
 from truetune import Chat
 
 pytest_plugins = ["tests.helpers.export_runs"]
 
-gguf = pytest.importorskip("gguf")
-sentencepiece = pytest.importorskip("sentencepiece")
 
-TEXT = "The cat's 12345 dogs, I'LL runOver\n\n  hills.\tcafé 漢字 🙂 (a+b)/2!\n"
-CHAT = [
-    {"role": "system", "content": "be quick"},
-    {"role": "user", "content": "the red cat"},
-    {"role": "assistant", "content": "sleeps {{ .Here }}"},
-    {"role": "user", "content": "a blue bird 123"},
-]
-LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-TEKKEN_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}"
-    r"\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-INST = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}<<{{ m.content }}>>"
-    "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]{% else %} {{ m.content }}{{ eos_token }}{% endif %}"
-    "{% endfor %}"
-)
-TURNS = (
-    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<done>\n{% endfor %}"
-    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
-)
+# In 16 bits, these two choose other experts where their routers nearly tie.
+TYPES = dict.fromkeys(FAMILIES, "f16") | {"qwen3_5_moe_text": "f32", "gemma4_text": "f32"}
 
 
-def corpus():
-    rng = random.Random(0)
-    return [sentence(rng, 12) for _ in range(100)] + [TEXT] * 30
-
-
-def byte_tokenizer(words, ignore_merges=False, digits=False):
-    """Trained with no splitting, so that its merges cross words and any other splitter gives other ids."""
-    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
-    tokenizer.pre_tokenizer = as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    special, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=380, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator([*WORDS, *[TEXT] * 3], trainer)
-    steps = [pre_tokenizers.Split(Regex(words), "isolated"), as_bytes] if words else [pre_tokenizers.ByteLevel(False)]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True)] * digits + steps)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHATML)
-
-
-@functools.cache
-def pieces():
-    file = io.BytesIO()
-    options = {"model_type": "bpe", "vocab_size": 376, "byte_fallback": True, "minloglevel": 2, "num_threads": 1}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(corpus()), model_writer=file, **options)
-    model = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
-    vocab = {model.id_to_piece(index): index for index in range(len(model))}
-    return {"vocab": vocab, "merges": generate_merges(vocab)}
-
-
-def mistral_tokenizer():
-    return LlamaTokenizer(**pieces(), add_bos_token=True, chat_template=INST)
-
-
-def gemma_tokenizer():
-    names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
-    tokenizer = GemmaTokenizer(**pieces(), **names, add_bos_token=True, chat_template=TURNS)
-    tokenizer.add_tokens(["<turn>", "<done>"], special_tokens=True)
-    return tokenizer
-
-
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
-GEMMA = {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 4}
-FAMILIES = {
-    "llama": (
-        lambda: byte_tokenizer(LLAMA3_WORDS, ignore_merges=True),
-        {"rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}, "attention_bias": True},
-    ),
-    "mistral": (mistral_tokenizer, {"tie_word_embeddings": False, "head_dim": 16}),
-    "mixtral": (lambda: byte_tokenizer(TEKKEN_WORDS, ignore_merges=True), {"num_local_experts": 4}),
-    "qwen2": (lambda: byte_tokenizer(QWEN_WORDS), {}),
-    "qwen3": (
-        lambda: byte_tokenizer(None, digits=True),
-        {"head_dim": 16, "rope_parameters": LLAMA3_ROPE | {"rope_type": "yarn", "factor": 16.0}},
-    ),
-    "qwen3_moe": (
-        lambda: byte_tokenizer(LLAMA3_WORDS),
-        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
-    ),
-    "gemma": (gemma_tokenizer, {"head_dim": 16}),
-    "gemma2": (gemma_tokenizer, GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
-    "gemma3_text": (gemma_tokenizer, GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
-    "gpt2": (lambda: byte_tokenizer(None), {}),
-}
-
-
-def saved_family(folder, family, tokenizer=None, **changes):
-    tokenizer = tokenizer or FAMILIES[family][0]()
-    ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id}
-    model = make_model(family, **{"initializer_range": 0.2} | ids | FAMILIES.get(family, (None, {}))[1] | changes)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.config._attn_implementation = "eager"  # the one that caps Gemma 2's scores
-    model.save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    return model.eval(), AutoTokenizer.from_pretrained(folder / "model")
-
-
-def greedy(model, prompt, count):
-    ids = torch.tensor([prompt])
-    options = {"max_new_tokens": count, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
-    return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1)
-
-
-@pytest.mark.parametrize(
-    ("family", "dtype"), [*((name, "f16") for name in FAMILIES), ("llama", "q8_0"), ("gpt2", "q8_0")]
-)
+@pytest.mark.parametrize(("family", "dtype"), [*TYPES.items(), ("llama", "q8_0"), ("gpt2", "q8_0"), ("qwen2", "bf16")])
 def test_llama_cpp_gives_the_same_tokens_and_answer(tmp_path, family, dtype):
     model, tokenizer = saved_family(tmp_path, family)
     result = truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf", dtype=dtype)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-    answer, log_probs = greedy(model, prompt, 6)
-    with llama_server(tmp_path / "out" / f"model-{dtype}.gguf") as call:
+    with llama_server(tmp_path / "out" / f"model-{dtype}.gguf", *EXACT_CACHE * (dtype == "f32")) as call:
         rendered = call("/apply-template", messages=CHAT)["prompt"]
         assert call("/tokenize", content=rendered, add_special=True)["tokens"] == prompt
         text = (tokenizer.bos_token or "") + TEXT
         assert call("/tokenize", content=text)["tokens"] == tokenizer.encode(text, add_special_tokens=False)
-        for step, token in enumerate(answer):
-            # The grammar keeps the reply valid text. The probabilities are from before it is applied.
-            found = call(
-                "/completion",
-                prompt=prompt + answer[:step],
-                n_predict=1,
-                temperature=0,
-                n_probs=5,
-                grammar='root ::= "a"',
-            )
-            top = found["completion_probabilities"][0]["top_logprobs"]
-            assert top[0]["id"] == token or dtype == "q8_0"
-            expected = [float(log_probs[step, entry["id"]]) for entry in top]
-            assert [entry["logprob"] for entry in top] == pytest.approx(expected, abs=0.02 if dtype == "f16" else 0.25)
-    assert 0 < result.drift.kl < (1e-4 if dtype == "f16" else 1e-2)
+        assert_llama_cpp_follows(call, model, prompt, 0.02 if dtype in ("f16", "f32") else 0.25)
+    least, most = {"f32": (-1, 1e-6), "f16": (0, 1e-4)}.get(dtype, (0, 1e-2))
+    assert least < result.drift.kl < most
     kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(result.path / f"model-{dtype}.gguf").tensors}
     assert kinds == {"F32", dtype.upper()}
 
@@ -235,6 +117,8 @@ def test_a_template_that_ollama_cannot_follow_is_said(template, said):
         ("qwen2", None, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
         ("llama", r"\S+", {}, "cuts text into words"),
         ("gemma3_text", None, {"layer_types": ["sliding_attention"] * 2}, "full-attention layers"),
+        ("qwen3_5_text", None, {"linear_value_head_dim": 8}, "keys and values of one size"),
+        ("gemma4_text", None, {"vocab_size_per_layer_input": 382}, "per-layer embedding for every token"),
         ("gemma", None, {"tie_word_embeddings": False}, "no head apart"),
     ],
 )
@@ -341,9 +225,7 @@ def test_an_added_token_beyond_the_embedding_is_left_out_and_said(tmp_path):
     assert len(gguf.GGUFReader(result.path / "model-f16.gguf").fields["tokenizer.ggml.tokens"].contents()) == rows
 
 
-def test_gemma_needs_no_method_that_gguf_0_17_lacks(tmp_path, monkeypatch):
-    for name in ("add_sliding_window_pattern", "add_rope_freq_base_swa"):
-        monkeypatch.delattr(gguf.GGUFWriter, name, raising=False)
+def test_gemmas_windowed_layers_are_described(tmp_path):
     saved_family(tmp_path, "gemma3_text")
     fields = gguf.GGUFReader(
         truetune.export(tmp_path / "model", tmp_path / "out", "gguf").path / "model-f16.gguf"

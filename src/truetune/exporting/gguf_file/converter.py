@@ -1,13 +1,17 @@
 """llama.cpp's own converter, a script that comes with its source, and the check of the file that it writes."""
 
 import copy
+import hashlib
 import shutil
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import torch
@@ -18,24 +22,65 @@ from truetune import console
 from truetune.errors import InputError, RunError, first_line
 from truetune.exporting.gguf_file.architecture import describe_architecture
 from truetune.exporting.gguf_file.vocabulary import SPLITTERS, splitter_name
-from truetune.exporting.gguf_file.weights import Weights, read_tensor, rounded_like_gguf
+from truetune.exporting.gguf_file.weights import Weights, read_tensor, rounded_like_gguf, tensors_in, with_replacements
 from truetune.exporting.merge import Merged
-from truetune.model.weights.lazy import value_of
+from truetune.model.weights.lazy import LazyTensor, value_of
 from truetune.model.weights.tensor_files import LoadsDifferently
 from truetune.model.writing.writer import WriteOptions, write_model
 from truetune.notices import notice
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _TOKENIZER = "tokenizer.ggml."
-_ROW_TOLERANCE = 1e-3
+
+
+class _Place(NamedTuple):
+    """Where a matrix is in a file: the tensor, its place in that tensor's stack, and the place of each of its rows."""
+
+    tensor: str
+    position: int
+    rows: Tensor
+
+
+class _Source(NamedTuple):
+    """The places of a model's matrix: one, or two if the file has it in halves."""
+
+    places: list[_Place]
+    transposed: bool
 
 
 @dataclass(frozen=True)
 class Converted:
-    """What the converter's file holds: the weights by their names in the model, and whether it adds BOS."""
+    """What the converter's file holds. `sources` has each weight that was found in it, by the weight's name."""
 
-    weights: dict[str, Tensor]
+    model: PreTrainedModel
+    architecture: str
     adds_bos: bool
+    sources: dict[str, list[_Source]]
+
+    def weights_in(self, file: Path) -> dict[str, Tensor]:
+        """Return the model's weights as this file has them, which is the converter's or was quantised from it."""
+        with suppress(InputError):  # a layout that the built-in writer does not know
+            return Weights(self.model, describe_architecture(self.model.config)).read(file)
+        notice(
+            "converter_not_run",
+            "truetune does not know this architecture's GGUF. The export is measured with the file's matrices, which "
+            "were found by their values, and the model's other weights.",
+        )
+        stored = tensors_in(file)
+
+        def matrix(source: _Source) -> Tensor:
+            parts = [_matrices(read_tensor(file, stored[at.tensor]))[at.position][at.rows] for at in source.places]
+            return torch.cat(parts).T if source.transposed else torch.cat(parts)
+
+        def read(name: str, shape: torch.Size) -> Tensor:
+            return torch.stack([matrix(source) for source in self.sources[name]]).reshape(shape)
+
+        found = {
+            id(weight): LazyTensor(weight.shape, torch.float32, partial(read, name, weight.shape))
+            for name, weight in self.model.named_parameters()
+            if name in self.sources
+        }
+        return with_replacements(self.model, found)
 
 
 def named_script(name: str | Path) -> Path:
@@ -67,25 +112,17 @@ def convert(script: Path, merged: Merged, file: Path, dtype: str) -> None:
         raise RunError(f"llama.cpp's converter failed: {cause.rstrip('.')}.")
 
 
-def read_back(file: Path, merged: Merged, tokenizer: PreTrainedTokenizerBase, dtype: str) -> Converted:
+def check(file: Path, merged: Merged, tokenizer: PreTrainedTokenizerBase, dtype: str) -> Converted:
     """Read the converter's file, and raise `LoadsDifferently` unless it holds this model."""
     try:
         reader = gguf.GGUFReader(file)
     except Exception as error:  # numpy's errors come through
         raise LoadsDifferently(f"the converter's file cannot be read: {first_line(error)}") from None
     _check_tokenizer(reader, tokenizer, merged.spec.prompting.stop_token_ids)
-    expected = rounded_like_gguf(merged.model, dtype)
-    _check_matrices(file, reader, merged.model, expected)
+    sources = _find_matrices(file, reader, merged.model, rounded_like_gguf(merged.model, dtype))
     is_sentencepiece = _value(reader, f"{_TOKENIZER}model") == "llama"  # for which llama.cpp adds it by default
     adds_bos = bool(_value(reader, f"{_TOKENIZER}add_bos_token", is_sentencepiece))
-    with suppress(InputError):  # a layout that the built-in writer does not know
-        return Converted(Weights(merged.model, describe_architecture(merged.model.config), dtype).read(file), adds_bos)
-    notice(
-        "converter_not_run",
-        "truetune cannot run this architecture's GGUF. Its matrices were compared with the model's, and the drift is "
-        "that of the same rounding.",
-    )
-    return Converted(expected, adds_bos)
+    return Converted(merged.model, str(_value(reader, "general.architecture")), adds_bos, sources)
 
 
 def _value(reader: gguf.GGUFReader, key: str, default: object = None) -> object:
@@ -121,31 +158,37 @@ def _check_tokenizer(reader: gguf.GGUFReader, tokenizer: PreTrainedTokenizerBase
             )
 
 
-def _check_matrices(file: Path, reader: gguf.GGUFReader, model: PreTrainedModel, expected: dict[str, Tensor]) -> None:
-    """Find each of the model's matrices in the file, under whatever name, by the lengths of its rows.
+def _find_matrices(
+    file: Path, reader: gguf.GGUFReader, model: PreTrainedModel, expected: dict[str, Tensor]
+) -> dict[str, list[_Source]]:
+    """Find each of the model's matrices in the file, under whatever name, by the values of its rows.
 
     The converter renames tensors and reorders their rows. It also splits, joins or rescales a few, and leaves out a
     vision tower, so those are only counted.
     """
-    stored: dict[int, list[Tensor]] = {}
+    stored: dict[bytes, _Place] = {}
     for tensor in reader.tensors:
         values = read_tensor(file, tensor)
         if not values.isfinite().all():
             raise LoadsDifferently(f"{tensor.name} in the converter's file is not finite")
-        for matrix in _matrices(values):
-            stored.setdefault(matrix.numel(), []).append(_row_lengths(matrix))
+        for index, matrix in enumerate(_matrices(values)):
+            digest, order = _fingerprint(matrix)
+            stored[digest] = _Place(tensor.name, index, order)
     text_model = {id(weight) for weight in model.get_decoder().parameters()}
+    sources = {}
     found = 0
     lacking: dict[str, int] = {}
     for name, weight in model.named_parameters():
-        if weight.ndim < 2 or id(weight) not in text_model:
+        if weight.ndim < 2:
             continue
-        if all(_is_among(matrix, stored) for matrix in _matrices(value_of(expected[name]))):
+        stack = [_source(matrix, stored) for matrix in _matrices(value_of(expected[name]))]
+        if all(stack):
+            sources[name] = [source for source in stack if source]
             found += weight.numel()
-        else:
+        elif id(weight) in text_model:
             lacking[name] = weight.numel()
     if not lacking:
-        return
+        return sources
     first = next(iter(lacking))
     if sum(lacking.values()) > found:
         raise LoadsDifferently(f"the converter's file lacks most of the model's weights, such as {first}")
@@ -154,6 +197,7 @@ def _check_matrices(file: Path, reader: gguf.GGUFReader, model: PreTrainedModel,
         f"{len(lacking):,} of the model's matrices, such as {first}, were not found in the converter's file. It may "
         "have split or rescaled them, which cannot be checked here.",
     )
+    return sources
 
 
 def _matrices(values: Tensor) -> Tensor:
@@ -163,19 +207,23 @@ def _matrices(values: Tensor) -> Tensor:
     return values[:0]
 
 
-def _row_lengths(matrix: Tensor) -> Tensor:
-    return matrix.norm(dim=1).sort().values
+def _fingerprint(matrix: Tensor) -> tuple[bytes, Tensor]:
+    """Return a digest that the order of the rows does not change, and the order that sorts them by their own."""
+    rows = [hashlib.sha256(row).digest() for row in (matrix.half() + 0.0).contiguous().numpy()]  # + 0.0 ends -0.0
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    return hashlib.sha256(b"".join(sorted(rows))).digest(), torch.tensor(order, dtype=torch.long)
 
 
-def _is_among(matrix: Tensor, stored: dict[int, list[Tensor]]) -> bool:
-    """Whether the file has this matrix: as it is, transposed, or in two halves, as fused gate and up weights are."""
-
-    def has(part: Tensor) -> bool:
-        lengths = _row_lengths(part)
-        candidates = (each for each in stored.get(part.numel(), ()) if each.shape == lengths.shape)
-        return any(torch.allclose(each, lengths, rtol=_ROW_TOLERANCE, atol=0) for each in candidates)
-
-    return any(has(form) or all(map(has, form.chunk(2))) for form in (matrix, matrix.T))
+def _source(matrix: Tensor, stored: dict[bytes, _Place]) -> _Source | None:
+    """Find a matrix: as it is, transposed, or in two halves, as fused gate and up weights are."""
+    for transposed, pieces in product((False, True), (1, 2)):
+        fingerprints = [_fingerprint(part) for part in (matrix.T if transposed else matrix).chunk(pieces)]
+        if all(digest in stored for digest, _ in fingerprints):
+            places = [(stored[digest], order) for digest, order in fingerprints]
+            return _Source(
+                [_Place(at.tensor, at.position, at.rows[order.argsort()]) for at, order in places], transposed
+            )
+    return None
 
 
 def _ending_turns_with_eos(tokenizer: PreTrainedTokenizerBase, stops: list[int]) -> PreTrainedTokenizerBase:

@@ -1,41 +1,24 @@
-"""The Modelfile. Ollama's templates are Go, not Jinja, so one is worked out from what the trained template prints."""
+"""The Modelfile. Ollama's templates are Go, not Jinja, so one is worked out from what the trained template prints.
 
-import json
-import re
-from dataclasses import dataclass
+Newer versions of Ollama run the GGUF's own Jinja template where that seems to do more than the Modelfile's, with
+tools or reasoning. Both are the trained one, so either choice is right.
+"""
+
+from datetime import datetime
 
 from transformers import PreTrainedTokenizerBase
 
+from truetune.data.rendering.template import Template
+from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.errors import first_line
+from truetune.exporting.gguf_file.go_template import go_template
+from truetune.exporting.gguf_file.layout import JsonCall, Layout, learn_layout
+from truetune.inference.tool_calls import ResponseParser
 from truetune.notices import notice
 
-_ROLES = {"S": "system", "U": "user", "A": "assistant"}
-_MARK = re.compile(r"truetune(\w)\dmark")
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """The fixed text around the messages of a conversation."""
-
-    start: str
-    around_system: tuple[str, str] | None
-    before_answer: str
-    before_question: str
-    end: str
-
-    def render(self, roles: str) -> str:
-        """Lay out messages of these roles, as the Modelfile's template will."""
-        marks = [_mark(role, index) for index, role in enumerate(roles)]
-        text = self.start
-        if roles[0] == "S" and self.around_system:
-            text = marks.pop(0).join(self.around_system)
-        for index, mark in enumerate(marks):
-            if index % 2:
-                text += self.before_answer
-            elif index:
-                text += self.before_question
-            text += mark
-        return text + self.end
+NO_REASONING = {"enable_thinking": False}
+_QWEN_CALL = "<tool_call>\n<function="  # the one form of tagged call that Ollama reads beside any template
+_GEMMA_TURN = "<|turn>"
 
 
 def modelfile(
@@ -45,21 +28,46 @@ def modelfile(
     chat: bool,
     bos_is_added: bool,
     system_prompt: str | None = None,
+    *,
+    architecture: str = "",
+    adapter: str | None = None,
+    answers: str = "",
 ) -> str:
-    """Return a Modelfile's text. The tokenizer's template has `system_prompt` as its default, and so has TEMPLATE."""
+    """Return a Modelfile's text.
+
+    Args:
+        gguf_name: The model's file.
+        tokenizer: Its template has `system_prompt` as its default, and so has the Modelfile's.
+        stop_ids: The tokens that end an answer.
+        chat: Whether the model answers chats. Otherwise it continues text.
+        bos_is_added: Whether the file has Ollama put BOS before a prompt.
+        system_prompt: The run's.
+        architecture: llama.cpp's name for the model's family.
+        adapter: The file of an adapter to put on the model.
+        answers: Some that the model was trained to give, which show whether it reasons.
+    """
     lines = [f"FROM ./{gguf_name}"]
-    template = _template(tokenizer, bos_is_added) if chat else "{{ .Prompt }}"
-    if template:
-        lines.append(f'TEMPLATE """{template}"""')
+    if adapter:
+        lines.append(f"ADAPTER ./{adapter}")
+    prompting = ['TEMPLATE """{{ .Prompt }}"""']
+    if chat:
+        prompting = _prompting(tokenizer, architecture, tokenizer.bos_token if bos_is_added else "", answers)
+    lines += prompting
     if chat and system_prompt:
         if _can_be_quoted(system_prompt):
             lines.append(f'SYSTEM """{system_prompt}"""')
-        elif not template:
+        elif not any(line.startswith("TEMPLATE") for line in prompting):
             notice("modelfile_differs", "A Modelfile cannot quote this system prompt. Send it with each chat.")
     for stop in filter(None, (tokenizer.decode([index]) for index in stop_ids)):
         quote = '"""' if '"' in stop else '"'
         lines.append(f"PARAMETER stop {quote}{stop}{quote}")
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's default changes even the answers at temperature 0
     return "\n".join(lines) + "\n"
+
+
+def template_of(tokenizer: PreTrainedTokenizerBase) -> Template:
+    """Return the tokenizer's template as a program runs it that gives it no variables."""
+    return Template(TextEncoder(tokenizer), {}, datetime.now())
 
 
 def _can_be_quoted(text: str) -> bool:
@@ -68,76 +76,67 @@ def _can_be_quoted(text: str) -> bool:
     return not ('"""' in text or text.startswith('"') or text.endswith('"') or has_control_characters)
 
 
-def _template(tokenizer: PreTrainedTokenizerBase, bos_is_added: bool) -> str | None:
+def _prompting(tokenizer: PreTrainedTokenizerBase, architecture: str, added_bos: str, answers: str) -> list[str]:
+    """Return the lines that say how chats are laid out, and how answers are read."""
     try:
-        return _go_template(_layout(tokenizer), tokenizer.bos_token if bos_is_added else "")
-    except Exception as error:  # a template may raise anything
+        template = template_of(tokenizer)
+        if architecture == "gemma4":
+            return _gemma4(template)
+        return _with_own_template(template, added_bos, answers)
+    except ValueError as error:
         notice("modelfile_differs", f"The Modelfile has no TEMPLATE, so Ollama will guess one: {first_line(error)}")
-        return None
+        return []
 
 
-def _layout(tokenizer: PreTrainedTokenizerBase) -> _Layout:
-    plain = _gaps(tokenizer, "UAU")
-    if plain is None:
-        raise ValueError("the chat template does not print each message once and in order.")
-    start, before_answer, before_question, end = plain
-    with_system = _gaps(tokenizer, "SU")
-    around_system = (with_system[0], with_system[1]) if with_system else None
-    layout = _Layout(start, around_system, before_answer, before_question, end)
-    if around_system is None:
-        notice(
-            "modelfile_differs",
-            "The chat template takes no system message, so the Modelfile's template leaves one out.",
-        )
-    conversations = ["U", "UAUAU", *(["SU", "SUAUAU"] if around_system else [])]
-    if any(layout.render(roles) != _render(tokenizer, roles) for roles in conversations):
+def _gemma4(template: Template) -> list[str]:
+    """Ollama lays out this family's chats in code of its own, whatever the Modelfile's template is."""
+    unreasoned = template.with_variables(NO_REASONING)
+    if _GEMMA_TURN not in template.frame[0]:
+        text = "Ollama gives every Gemma 4 that family's own chat template, and this model was trained with another."
+        notice("modelfile_differs", f"{text} Serve it with llama.cpp.")
+    size = "large" if unreasoned.frame[1].endswith("<channel|>") else "small"
+    parser = "gemma4-no-thinking" if template.frame == unreasoned.frame else "gemma4"
+    return [f"RENDERER gemma4-{size}", f"PARSER {parser}"]
+
+
+def _with_own_template(template: Template, added_bos: str, answers: str) -> list[str]:
+    layout = learn_layout(template)
+    is_tagged = layout.tools is not None and not isinstance(layout.tools.call, JsonCall)
+    if is_tagged and not layout.before_call.endswith(_QWEN_CALL):
+        is_tagged = False
+        layout = learn_layout(template, with_tools=False)
+    _say_what_differs(template, layout)
+    without_reasoning = None
+    unreasoned = template.with_variables(NO_REASONING)
+    if unreasoned.frame != template.frame:
+        without_reasoning = learn_layout(unreasoned, with_tools=layout.tools is not None)
+    # Ollama holds back structured output until reasoning has ended, so only a model that reasons is said to.
+    tags = layout.reasoning_tags()
+    opens_reasoning = layout.ending.rstrip().endswith(tags[0])
+    reasons = opens_reasoning or without_reasoning is not None or tags[0] in answers
+    call_tag = ResponseParser(template).opening.partition("{")[0]
+    if "}}" in call_tag or '"' in call_tag:
+        call_tag = ""
+    text = go_template(layout, without_reasoning, added_bos, tags if reasons else None, call_tag)
+    lines = [f'TEMPLATE """{text}"""']
+    if is_tagged:
+        lines.append(f"PARSER {'qwen3.5' if opens_reasoning else 'qwen3-coder'}")
+    return lines
+
+
+def _say_what_differs(template: Template, layout: Layout) -> None:
+    if (True, False) not in layout.heads and layout.is_exact:
+        text = "The chat template takes no system message, so the Modelfile's template leaves one out."
+        notice("modelfile_differs", text)
+    if not layout.is_exact:
         notice(
             "modelfile_differs",
             "The chat template lays out a message by its place in the conversation, which the Modelfile's template "
             "follows only in part. llama.cpp uses the trained template itself.",
         )
-    return layout
-
-
-def _gaps(tokenizer: PreTrainedTokenizerBase, roles: str) -> list[str] | None:
-    """The text before, between and after these messages."""
-    try:
-        parts = _MARK.split(_render(tokenizer, roles))
-    except Exception:
-        return None
-    if "".join(parts[1::2]) == roles:
-        return parts[::2]
-    return None
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, roles: str) -> str:
-    messages = [{"role": _ROLES[role], "content": _mark(role, index)} for index, role in enumerate(roles)]
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-
-
-def _mark(role: str, index: int) -> str:
-    return f"truetune{role}{index}mark"
-
-
-def _go_template(layout: _Layout, added_bos: str) -> str:
-    start = _literal(layout.start.removeprefix(added_bos))
-    if layout.around_system:
-        before = _literal(layout.around_system[0].removeprefix(added_bos))
-        after = _literal(layout.around_system[1])
-        start = f"{{{{- if .System }}}}{before}{{{{ .System }}}}{after}\n{{{{- else }}}}{start}{{{{ end }}}}"
-    lines = [
-        start,
-        "{{- $later := false }}{{ range .Messages }}",
-        '{{- if eq .Role "user" }}{{ if $later }}' + _literal(layout.before_question) + "{{ end }}",
-        "{{- $later = true }}{{ .Content }}",
-        '{{- else if eq .Role "assistant" }}' + _literal(layout.before_answer) + "{{ .Content }}",
-        "{{- end }}{{ end }}" + _literal(layout.end),
-    ]
-    return "\n".join(lines)
-
-
-def _literal(text: str) -> str:
-    """As a Go string, so that braces and quotes in it mean nothing to Go or to the Modelfile."""
-    if not text:
-        return ""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
+    if layout.tools is None and ResponseParser(template).reads_calls:
+        notice(
+            "modelfile_differs",
+            "The chat template has tools in a form that a Modelfile cannot follow. Ollama refuses a chat with tools, "
+            "unless it is new enough to run the GGUF's own template. llama.cpp takes them.",
+        )

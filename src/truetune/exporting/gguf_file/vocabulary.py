@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ SPLITTERS = {
     "smollm": [r"\p{N}", _GPT2],
     "llama-bpe": [rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
     "qwen2": [rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
+    "qwen35": [rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"],
     "tekken": [
         rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
     ],
@@ -42,8 +44,18 @@ class Vocabulary:
     caveats: list[str] = field(default_factory=list)
 
 
-def describe_vocabulary(tokenizer: PreTrainedTokenizerBase, rows: int, chat: bool) -> Vocabulary:
-    """Translate a tokenizer. `rows` is the embedding's size, which may exceed the tokenizer's."""
+def describe_vocabulary(
+    tokenizer: PreTrainedTokenizerBase, rows: int, chat: bool, architecture: str, shown: Collection[str] = ()
+) -> Vocabulary:
+    """Translate a tokenizer.
+
+    Args:
+        tokenizer: The one to translate, with its chat template.
+        rows: The embedding's size, which may exceed the tokenizer's.
+        chat: Whether the model answers chats.
+        architecture: llama.cpp's name for the model's family.
+        shown: Special tokens that an engine must print, since it finds tool calls and reasoning by them.
+    """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     model = json.loads(backend.to_str())["model"] if backend else {}
     if model.get("type") != "BPE":
@@ -57,18 +69,23 @@ def describe_vocabulary(tokenizer: PreTrainedTokenizerBase, rows: int, chat: boo
     types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(rows)]
     for index, added in tokenizer.added_tokens_decoder.items():
         if index < rows:
-            types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+            is_hidden = added.special and added.content not in shown
+            types[index] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
+    merges = [" ".join(pair) for pair in model["merges"]]
     if model.get("byte_fallback"):
         vocabulary = _sentence_pieces(tokenizer, model["merges"], tokens, types, chat)
+        if architecture == "gemma4" and not vocabulary.values["add_space_prefix"]:
+            vocabulary.values |= {"tokenizer_model": "gemma4", "tokenizer_pre": "gemma4", "token_merges": merges}
     else:
-        merges = [" ".join(pair) for pair in model["merges"]]
         splitter = splitter_name(tokenizer)
         vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
     beyond = [token for index, token in by_id.items() if index >= rows]
     if beyond:
         vocabulary.caveats.append(f"The model has no weights for {len(beyond)} of its tokens, such as {beyond[0]}.")
     vocabulary.values |= {"token_list": tokens, "token_types": types}
-    vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat), "add_eos_token": False}
+    # Ollama prints BOS before Gemma 4's chats, and would add a second. llama.cpp adds one whatever the file says.
+    is_printed = chat and vocabulary.values["tokenizer_model"] == "gemma4"
+    vocabulary.values |= {"add_bos_token": adds_bos(tokenizer, chat) and not is_printed, "add_eos_token": False}
     ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "unk", "pad")}
     if ids["bos_token_id"] is None:  # or llama.cpp takes a fixed id for it
         ids["bos_token_id"] = tokenizer.eos_token_id
