@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from truetune import files
+from truetune.core.schemes import SCHEMES
 from truetune.errors import InputError, check_version, notice_of
 from truetune.exporting import hub
 from truetune.exporting.command import export
@@ -29,14 +30,27 @@ class Form:
     label: str
     format: str | None = None  # None for the run's own files
     dtype: str | None = None
+    quantize: str | None = None
+
+    @property
+    def short_name(self) -> str | None:
+        """What tells it from the other forms, for a folder's name."""
+        return self.quantize or self.dtype or self.format
 
 
 MERGED = Form("One whole model, for transformers or vLLM", "merged")
+GGUF_ADAPTER = Form("GGUF of the adapter alone", "gguf_adapter")
 AS_TRAINED = Form("As it was trained")
 FORMS = (
     MERGED,
     Form("GGUF, for Ollama, LM Studio or llama.cpp", "gguf", "f16"),
     Form("GGUF at half the size (8 bits)", "gguf", "q8_0"),
+    Form("GGUF in 6 bits (q6_k)", "gguf", "q6_k"),
+    Form("GGUF in 5 bits (q5_k_m)", "gguf", "q5_k_m"),
+    Form("GGUF in 4 bits (q4_k_m), the usual small one", "gguf", "q4_k_m"),
+    Form("GGUF in 3 bits (q3_k_m)", "gguf", "q3_k_m"),
+    GGUF_ADAPTER,
+    *(Form(f"For vLLM, with {words} ({name})", "merged", quantize=name) for name, words in SCHEMES.items()),
     AS_TRAINED,
 )
 
@@ -160,8 +174,12 @@ class Exports:
             if saved_spec_in(run.folder.path).quantization and self.runs.device_is_wanted():
                 raise InputError("Exporting a quantised run needs the device, and a run is using it. Try again later.")
             folder = self.folders.writable("Folder", request.folder or self._unused_folder(run, request.form))
+            form = request.form
+            device = "cpu" if form.quantize and self.runs.device_is_wanted() else None  # a run has the GPU
             with recorded_notices() as notices:
-                result = export(source, folder, request.form.format, dtype=request.form.dtype)
+                result = export(
+                    source, folder, str(form.format), dtype=form.dtype, quantize=form.quantize, device=device
+                )
             return self._record(run, request.form, folder, result.lines(), notices)
 
     def _serves(self, earlier: Export, request: Request) -> bool:
@@ -197,10 +215,10 @@ class Exports:
         return made
 
     def _record_file(self, run: Run, form: Form) -> Path:
-        key = json.dumps([run.id, form.format, form.dtype])
+        key = json.dumps([run.id, form.format, form.quantize or form.dtype])
         return self.folders.private / "exports" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
     def _unused_folder(self, run: Run, form: Form) -> str:
-        stem = f"exports/{run.folder.path.name}-{form.dtype or form.format}"
+        stem = f"exports/{run.folder.path.name}-{form.short_name}"
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         return next(name for name in names if not (self.folders.workspace / name).exists())

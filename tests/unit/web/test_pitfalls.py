@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import threading
+import time
 import zipfile
 from dataclasses import replace
 from html import unescape
@@ -275,7 +276,23 @@ def test_a_reward_model_is_offered_no_chat_and_no_gguf(tabs):
     assert "no GGUF" in tabs.share._draw(visit)[tabs.share.note]
     drawn = tabs.chat._draw(visit)
     assert "cannot chat" in drawn[tabs.chat.note] and not drawn[tabs.chat.send]["interactive"]
-    assert tabs.share._choose_run(visit, "first")[tabs.share.form]["choices"] == [form.label for form in FORMS]
+    offered = tabs.share._choose_run(visit, "first")[tabs.share.form]["choices"]
+    assert offered == [form.label for form in FORMS if form.format != "gguf_adapter"]  # it is a whole model
+
+
+def test_the_page_exports_a_quantised_form_and_says_how_to_get_llama_cpp(tabs, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    monkeypatch.setenv("PATH", "")
+    shown = {}
+    for name in ("w8a8", "q4_k_m"):
+        form = next(form for form in FORMS if form.short_name == name)
+        visit = Visit(run_name="first")
+        tabs.share._submit(visit, "first", form.label, "")
+        while not all(task.is_done for task in tabs.share.exports.tasks):
+            time.sleep(0.02)
+        shown[name] = tabs.share._draw(visit)[tabs.share.outcome]
+    assert "Download first-w8a8.zip" in shown["w8a8"] and "keeps" in shown["w8a8"]
+    assert "conda install" in shown["q4_k_m"] and "machine that serves this page" in shown["q4_k_m"]
 
 
 def test_an_export_is_always_of_the_run_that_was_asked_for(tabs, workspace):

@@ -17,12 +17,16 @@ CONTROLS = Controls(
         "to": "Folder",
         "format": "In what form?",
         "dtype": "In what form?",
+        "quantize": "In what form?",
         "hub_model_id": "Repository",
         "hub_private_repo": "Keep it private",
     }
 )
 # By a notice's code, where the usual remedy is a command for a terminal.
-_REMEDIES = {"push_failed": "Press Push to try again."}
+_REMEDIES = {
+    "push_failed": "Press Push to try again.",
+    "no_llama_cpp": "Install it on the machine that serves this page, so that it is on PATH, and press Export again.",
+}
 _NOTHING_YET = markup.empty("Nothing exported yet", "Choose a run and a form, and press Export.")
 
 
