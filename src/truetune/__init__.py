@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from truetune.api import evaluate, generate, inspect, plan, tokenize, train
     from truetune.chat import Chat
     from truetune.exporting.command import export
+    from truetune.exporting.verification.command import verify
     from truetune.training.trainer import Trainer
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "plan",
     "tokenize",
     "train",
+    "verify",
 ]
 
 
@@ -34,6 +36,7 @@ _MODULE_OF = {
     "Chat": "truetune.chat",
     "Trainer": "truetune.training.trainer",
     "export": "truetune.exporting.command",
+    "verify": "truetune.exporting.verification.command",
     **dict.fromkeys(("evaluate", "generate", "inspect", "plan", "tokenize", "train"), "truetune.api"),
 }
 

@@ -30,6 +30,7 @@ COMMANDS = {
     "generate": ("generate", "answer every prompt of --data, into --output_file"),
     "serve": ("serve", "an OpenAI-compatible endpoint for a run or a model"),
     "export": ("export", "write a run as a plain model or as GGUF, or push it to the Hub"),
+    "verify": ("verify", "check that an endpoint behaves as a run, and name what differs"),
     "convert": ("convert", "print another trainer's config as truetune's YAML"),
     "ui": ("ui", "the web page"),
     "cache": ("cache", "show what the cache holds; --clear removes tokenized data"),

@@ -1,6 +1,7 @@
 """Read rows as prompts to sample from: those of files, and those that are given in Python."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,9 +46,15 @@ def given_prompts(encoder: RowEncoder, given: Any) -> list[PromptRow]:
     return _prompt_rows(encoder, values, can_skip=False)
 
 
-def read_prompts(encoder: RowEncoder, sources: Sequence[Source], evaluation: bool = False) -> list[PromptRow]:
-    """Read the rows of `sources` as prompts. With `evaluation`, a source's default split is a held-out one."""
-    rows = _prompt_rows(encoder, _prompt_values(encoder, sources, evaluation), can_skip=True)
+def read_prompts(
+    encoder: RowEncoder, sources: Sequence[Source], evaluation: bool = False, limit: int | None = None
+) -> list[PromptRow]:
+    """Read the rows of `sources` as prompts, or the first `limit` rows of each.
+
+    With `evaluation`, a source's default split is a held-out one.
+    """
+    values = chain.from_iterable(islice(_prompt_values(encoder, [source], evaluation), limit) for source in sources)
+    rows = _prompt_rows(encoder, values, can_skip=True)
     if not rows:
         raise InputError(f"{', '.join(source.path or 'The data' for source in sources)} has no prompts.")
     return rows
