@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +14,10 @@ from truetune.config import RunConfig
 from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec
 from truetune.objectives import Objective, objective_class
 from truetune.reporting.metrics import final_metrics, format_value
+from truetune.reporting.verdict import verdict_lines
 from truetune.runs.folder import RunFolder, best_metric_of
 from truetune.runs.models.saved import saved_spec_in
+from truetune.runs.verdicts import verdict_of
 from truetune.version import __version__
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -27,6 +31,7 @@ _SHOWN_SETTINGS = (
     "use_rslora",
     "load_in_4bit",
     "load_in_8bit",
+    "qat",
     "max_length",
     "batch_size",
     "learning_rate",
@@ -52,6 +57,7 @@ class _Published:
     is_adapter: bool
     is_chat: bool
     gguf_file: str | None
+    is_compressed: bool
 
 
 def write_card(folder: RunFolder) -> None:
@@ -59,10 +65,17 @@ def write_card(folder: RunFolder) -> None:
     files.write_text(folder.path / "README.md", card_text(folder, folder.path))
 
 
-def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = None, step: int | None = None) -> str:
+def card_text(
+    folder: RunFolder,
+    model_folder: Path,
+    hub_model_id: str | None = None,
+    step: int | None = None,
+    figures: Mapping[str, str] | None = None,
+) -> str:
     """Return the card of the model in `model_folder`, which is the run's own folder or an export of it.
 
-    `step` is that of the checkpoint or the earlier result that was exported.
+    `step` is that of the checkpoint or the earlier result that was exported. `figures` are what the export
+    has measured of its files, by their labels.
     """
     config = folder.config()
     repository = hub_model_id or config.output.hub_model_id
@@ -75,6 +88,7 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         is_adapter=(model_folder / "adapter_config.json").is_file(),
         is_chat=spec.is_chat and (gguf_file is not None or (model_folder / "chat_template.jinja").is_file()),
         gguf_file=gguf_file,
+        is_compressed=_is_compressed(model_folder),
     )
     header = yaml.safe_dump(_metadata(config, model), sort_keys=False, allow_unicode=True)
     settings = {name: config.value(name) for name in _SHOWN_SETTINGS}
@@ -82,8 +96,10 @@ def card_text(folder: RunFolder, model_folder: Path, hub_model_id: str | None = 
         f"---\n{header}---",
         f"# {_inline_code(repository or folder.path.resolve().name)}",
         _origin(config, model),
+        *(_verdict(folder) if step is None else ()),
+        *_figures(figures or {}),
         "## Use",
-        _example(model),
+        *_use(model),
         *_prompting(model),
         "## Training",
         _table(
@@ -115,6 +131,30 @@ def _results(folder: RunFolder, config: RunConfig, step: int | None) -> dict[str
     return final_metrics([line for line in until_then if "loss" in line or line["step"] == step])
 
 
+def _is_compressed(model_folder: Path) -> bool:
+    config = model_folder / "config.json"
+    return config.is_file() and b'"compressed-tensors"' in config.read_bytes()
+
+
+def _verdict(folder: RunFolder) -> list[str]:
+    verdict = verdict_of(folder)
+    if verdict is None:
+        return []
+    headline, *findings = map(_as_text, verdict_lines(verdict))
+    return ["## Verdict", f"**{headline}**", "\n".join(f"- {finding}" for finding in findings)]
+
+
+def _figures(figures: Mapping[str, str]) -> list[str]:
+    if not figures:
+        return []
+    lines = "\n".join(f"- {label}: {_as_text(text)}" for label, text in figures.items())
+    return [
+        "## These files",
+        "They were read back after the export, and scored beside the model as it was trained.",
+        lines,
+    ]
+
+
 def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
     library = "peft" if model.is_adapter else "transformers"
     tags = ["truetune"]
@@ -122,6 +162,8 @@ def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
         tags.append(config.objective.objective)
     if config.adapter.lora_r:
         tags.append("lora")
+    if model.is_compressed:
+        tags.append("compressed-tensors")
     metadata: dict[str, object] = {
         "library_name": "gguf" if model.gguf_file else library,
         "pipeline_tag": "text-classification" if model.objective.classifier else "text-generation",
@@ -167,22 +209,58 @@ def _prompting(model: _Published) -> list[str]:
     return paragraphs
 
 
-def _example(model: _Published) -> str:
+def _use(model: _Published) -> list[str]:
+    """Return an example that works as it is pasted, with what it needs."""
+    in_folder = ["Run this in the folder that holds the model's files."]
     if model.gguf_file:
-        commands = f"llama-cli -m {model.gguf_file}\nollama create my-model -f Modelfile && ollama run my-model"
-        return _code_block("sh", commands)
+        return [*in_folder, _code_block("sh", _gguf_example(model))]
+    paragraphs = in_folder if model.name == "." else []
+    if model.spec.qat:
+        paragraphs.append(
+            f"It was trained under the rounding of {model.spec.qat}, and these files hold its weights before that "
+            "rounding. truetune applies it, and other programs do not. For them, export the model."
+        )
+        paragraphs.append(_code_block("sh", f"truetune export {shlex.quote(model.name)} --to exported"))
+    if model.is_compressed:
+        paragraphs.append("transformers needs the package `compressed-tensors` for it. `vllm serve` takes it as it is.")
     lines = _scoring_example(model) if model.objective.classifier else _generating_example(model)
-    return _code_block("python", "\n".join(lines))
+    return [*paragraphs, _code_block("python", "\n".join(lines))]
+
+
+def _question(model: _Published) -> str:
+    """Return a prompt of the form that the model was trained on. No row is quoted."""
+    if model.spec.prompt_formats:
+        return re.sub(r"\{\w+\}", "Hello", model.spec.prompt_formats[0])
+    return "Hello" if model.is_chat else "Once upon a time"
+
+
+def _gguf_example(model: _Published) -> str:
+    if model.gguf_file and model.gguf_file.startswith("adapter"):
+        return f"llama-server -m base.gguf --lora {model.gguf_file}  # base.gguf is the model that it adapts"
+    program = "llama-cli --single-turn" if model.is_chat else "llama-completion -no-cnv"
+    return (
+        f"{program} -m {model.gguf_file} --temp 0 -n 64 -p {shlex.quote(_question(model))}\n"
+        f"ollama create my-model -f Modelfile && ollama run my-model {shlex.quote(_question(model))}"
+    )
 
 
 def _generating_example(model: _Published) -> list[str]:
-    prompt = '[{"role": "user", "content": "Hello"}]' if model.is_chat else '"Once upon a time"'
-    answer = f'print(generate({prompt}, max_new_tokens=64)[0]["generated_text"])'
+    chat = repr([{"role": "user", "content": _question(model)}])
+    if model.spec.qat:
+        return [
+            "import truetune",
+            "",
+            f"name = {model.name!r}",
+            f"print(truetune.Chat(name).answer({chat}, max_new_tokens=64))",
+        ]
+    prompt = chat if model.is_chat else repr(_question(model))
+    answer = f'print(generate({prompt}, max_new_tokens=64, do_sample=False)[0]["generated_text"])'
     if not model.is_adapter:
         return [
             "from transformers import pipeline",
             "",
-            f'generate = pipeline("text-generation", {model.name!r})',
+            f"name = {model.name!r}",
+            'generate = pipeline("text-generation", name)',
             answer,
         ]
     return [
@@ -243,6 +321,11 @@ def _quantization_config(quantization: Quantization) -> str:
 def _table(heading: str, values: dict[str, object]) -> str:
     rows = [f"| {key} | {format_value(value)} |" for key, value in values.items()]
     return "\n".join([f"| {heading} | value |", "|---|---|", *rows])
+
+
+def _as_text(text: str) -> str:
+    """Keep a line, which may hold a label or a file's name, from being read as Markdown or HTML."""
+    return re.sub(r"([\\`*<\[\]&]|\b_|_\b)", r"\\\1", " ".join(text.split()))
 
 
 def _inline_code(text: str) -> str:

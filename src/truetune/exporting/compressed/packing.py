@@ -12,7 +12,7 @@ from truetune.exporting.compressed.blocks import Quantized
 from truetune.model.experts.routed import is_experts
 from truetune.model.layers.blocks import in_block
 from truetune.model.schemes import stored
-from truetune.model.schemes.arithmetic import Int4
+from truetune.model.schemes.arithmetic import Float4, Int4
 from truetune.model.schemes.coverage import Coverage
 from truetune.model.weights.lazy import LazyTensor, value_of
 from truetune.model.writing.layout import Layout
@@ -57,7 +57,9 @@ class Packer:
                     )
                     for part, blank in self._pack(codes, scales, weight).items()
                 }
-        return Packing(tensors, stored.config_of(self._scheme, self._ignored(tensors, base_keys)))
+        config = stored.config_of(self._scheme, self._ignored(tensors, base_keys))
+        # compressed-tensors expands nvfp4 to bf16, so a model that is loaded in another type cannot run.
+        return Packing(tensors, config, torch.bfloat16 if isinstance(self._scheme, Float4) else None)
 
     def _can_pack_stack(self, name: str) -> bool:
         experts = self._model.get_submodule(name.rpartition(".")[0])

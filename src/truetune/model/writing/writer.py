@@ -46,10 +46,12 @@ class Packing:
     Attributes:
         tensors: For the key of each such weight, the tensors that take its place, by their keys.
         config: The `quantization_config` that describes them.
+        dtype: The type that the model must be loaded in, if that is not the type of its other weights.
     """
 
     tensors: Mapping[str, Mapping[str, Tensor]]
     config: configs.ConfigValues
+    dtype: torch.dtype | None = None
 
     def applied(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return a model's tensors with the packed ones in their places."""
@@ -190,7 +192,7 @@ def _write_on_base(folder: Path, model: PreTrainedModel, spec: ModelSpec, option
     tensors = layout.tensors(weights_of(model), options.changed, options.dtype, options.cast_unchanged)
     packing = options.packing or Packing({}, {})
     checksums = write_shards(folder, packing.applied(tensors))
-    base_config.write_for(folder, model, options.dtype or model.dtype, packing.config)
+    base_config.write_for(folder, model, packing.dtype or options.dtype or model.dtype, packing.config)
     configs.copy_other_files(base_folder, folder, spec.base)
     return checksums
 

@@ -214,3 +214,16 @@ def test_a_pattern_of_harmless_keys_hides_none_that_changes_the_result(read):
         read(CHATS | {"s2_attention": True})
     found = read(CHATS | {"sdp_attention": True, "fix_untrained_tokens": True, "noisy_embedding_alpha": 5})
     assert found.neftune_noise_alpha == 5 and read.said[1].endswith("sdp_attention.") and "embeddings" in read.said[2]
+
+
+def test_qat_becomes_a_scheme_or_is_refused(read):
+    assert read(CHATS | {"qat": {"weight_dtype": "int4", "group_size": 32}}).qat == "w4a16"
+    assert any("size of a group" in said for said in read.said)
+    assert read(CHATS | {"qat": {"weight_dtype": "float8", "activation_dtype": "fp8"}}).qat == "fp8"
+    assert read({"model": "m", "qat_scheme": "fp8-fp8"}).qat == "fp8"
+    mixed = CHATS | {"qat": {"weight_dtype": "int4", "activation_dtype": "int8"}}
+    with pytest.raises(InputError, match="no scheme of int4 weights and int8 activations"):
+        read(mixed)
+    assert read(mixed, qat="w4a16").qat == "w4a16"
+    with pytest.raises(InputError, match="embeddings are never rounded"):
+        read(CHATS | {"qat": {"weight_dtype": "int4", "quantize_embedding": True}})
