@@ -217,7 +217,9 @@ def _write(writer: "Writer", target: Path, repository: str | None) -> ExportResu
         except LoadsDifferently as error:
             raise RunError(f"The export would not load as the trained model: {error}. The run is unchanged.") from None
         if run and run.exists():
-            card = card_text(run, folder, repository, step_behind(spec.name))
+            card = card_text(
+                run, folder, repository, step_behind(spec.name), {"weights": measured.dtype, **measured.figures}
+            )
             (folder / "README.md").write_text(card, encoding="utf-8")
     names = tuple(files.names_in(target))
     return ExportResult(target, names, measured.dtype, measured.drift, None, measured.gain_kept, measured.figures)

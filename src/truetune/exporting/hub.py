@@ -15,7 +15,7 @@ from truetune.errors import InputError, RunError, first_line, server_message
 from truetune.model.saved_spec import SPEC_FILE
 from truetune.model.weights import checksums
 from truetune.notices import notice
-from truetune.reporting.card import card_text, is_local, public_name
+from truetune.reporting.card import card_text, for_repository, is_local, public_name
 from truetune.runs.folder import RunFolder
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(model|adapter)-\w+\.gguf")
@@ -83,6 +83,8 @@ def shared_content(path: Path, repository: str | None = None) -> Path | bytes:
     run = RunFolder(path.parent)
     if path.name == "README.md" and run.exists() and path.read_bytes() == card_text(run, run.path).encode():
         return card_text(run, run.path, repository).encode()
+    if path.name == "README.md" and repository and not run.exists():  # an export's
+        return for_repository(path.read_bytes(), repository)
     if path.name not in _CONFIGS:
         return path
     config = json.loads(path.read_text(encoding="utf-8"))

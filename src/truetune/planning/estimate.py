@@ -188,6 +188,9 @@ class _Estimate:
         if self._holds_reference():
             parts["reference model"] = self._share(sizes.parameters * self.element, sharded_from=3)
         parts["optimizer"] = self._share(self._optimizer(), sharded_from=1)
+        if self._has_qat():  # the largest matrix, in bf16 and rounded, and a few copies of the part that is at work
+            matrix = sizes.linear / sizes.layers / 3
+            parts["rounding for qat"] = matrix * (2 + self.element) + min(matrix, 1 << 24) * 20
         if sizes.packed_experts:
             parts["expanded experts"] = experts / sizes.layers * self.element
         if self.gathers and self.config.adapter.lora_r:
@@ -195,6 +198,9 @@ class _Estimate:
         elif self.gathers:  # a layer comes with its gradient; the embedding's are counted with the head
             parts["gathered weights"] = sizes.embedding * 4 + self._two_layers() * 8
         return parts
+
+    def _has_qat(self) -> bool:
+        return self.config.model.qat_over(None) is not None
 
     def _two_layers(self) -> float:
         """Count the weights that a rank has whole while it computes one layer and gathers the next."""
@@ -263,12 +269,12 @@ class _Estimate:
         config = self.config
         trains_base = sizes.trained == sizes.parameters or (config.adapter.freezes and config.trains)
         native = self.run.kind == "cpu" and layout.fast_paths and sizes.packed and self.run.ranks == 1
-        copies = 1.0 if native else self._copies()
+        copies = 1.0 if native and not self._has_qat() else self._copies()
         per_token = self._activations_of_a_token(copies)
 
         parts: dict[str, float] = {}
         parts["activations"] = self.tokens * per_token
-        keeps_no_casts = native or self.gathers or self._has("linear layers")
+        keeps_no_casts = native or self.gathers or self._has("linear layers") or self._has_qat()
         if trains_base and self.element != self.residual and not keeps_no_casts:
             not_recomputed = sizes.linear * (1 - self.checkpointed / sizes.layers)
             parts["activations"] += not_recomputed * self.element / layout.tensor_parallel_size  # autocast's copies
@@ -292,6 +298,8 @@ class _Estimate:
 
     def _has(self, path: str) -> bool:
         """Tell whether a GPU's fast path is on. Before the start-up check, each is taken to pass."""
+        if self._has_qat() and path in ("linear layers", "feed-forward blocks"):  # they take plain layers only
+            return False
         kept = self.run.fast_paths
         return self.run.kind == "cuda" and self.layout.fast_paths and (kept is None or path in kept)
 

@@ -22,6 +22,7 @@ from truetune.version import __version__
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
+_IN_FOLDER = "Run this in the folder that holds the model's files."
 _SHOWN_SETTINGS = (
     "objective",
     "beta",
@@ -110,6 +111,14 @@ def card_text(
     if results:
         sections += ["## Results", _table("metric", dict(results))]
     return "\n\n".join(sections) + "\n"
+
+
+def for_repository(card: bytes, repository: str) -> bytes:
+    """Make the example of a card that was written for a folder load the model from a repository."""
+    local = b"\nname = '.'\n"
+    if local not in card:
+        return card
+    return card.replace(local, f"\nname = {repository!r}\n".encode()).replace(f"{_IN_FOLDER}\n\n".encode(), b"")
 
 
 def is_local(name: str) -> bool:
@@ -211,10 +220,9 @@ def _prompting(model: _Published) -> list[str]:
 
 def _use(model: _Published) -> list[str]:
     """Return an example that works as it is pasted, with what it needs."""
-    in_folder = ["Run this in the folder that holds the model's files."]
     if model.gguf_file:
-        return [*in_folder, _code_block("sh", _gguf_example(model))]
-    paragraphs = in_folder if model.name == "." else []
+        return [_IN_FOLDER, _code_block("sh", _gguf_example(model))]
+    paragraphs = [_IN_FOLDER] if model.name == "." else []
     if model.spec.qat:
         paragraphs.append(
             f"It was trained under the rounding of {model.spec.qat}, and these files hold its weights before that "

@@ -136,6 +136,7 @@ def _record(setup: ModelSetup, rows: list[PromptRow], sampling: Sampling) -> dic
         "model": model.hexdigest(),
         "data": prompts.hexdigest(),
         **{name: bool(config.value(name)) for name in ("load_in_4bit", "load_in_8bit")},
+        **({"qat": setup.spec.qat} if setup.spec.qat else {}),
         **{name: config.value(name) for name in ("seed", "template_date")},
         "num_generations": config.sampling.num_generations or 1,
         **{name: value for name, value in asdict(sampling).items() if name in USED},

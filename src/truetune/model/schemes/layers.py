@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from truetune.model.schemes.arithmetic import Scheme
 
+_VALUES_AT_ONCE = 1 << 24
+
 KeptWeights = dict[nn.Module, Tensor]
 _kept: ContextVar[KeptWeights | None] = ContextVar("kept", default=None)
 
@@ -57,22 +59,30 @@ class TrainedLinear(SchemeLinear):
             out = _RoundedProduct.apply(self.scheme, x, self.weight, *(update or ()))
         else:
             if self not in kept:
-                kept[self] = rounded_weight(self.scheme, self.weight, update).to(dtype)
+                kept[self] = rounded_weight(self.scheme, self.weight, update, dtype)
             out = nn.functional.linear(x, kept[self])
         return out if self.bias is None else out + self.bias.to(dtype)
 
 
 @torch.no_grad()
-def rounded_weight(scheme: Scheme, weight: Tensor, update: Update | None = None) -> Tensor:
-    """Return, in fp32, the values that a trained layer computes with and is exported with.
+def rounded_weight(
+    scheme: Scheme, weight: Tensor, update: Update | None = None, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return the values that a trained layer computes with, and is exported with.
 
     All starts from bf16, which is what some layouts gather. So every layout and precision gets the same codes.
     """
-    values = weight.bfloat16().float()
-    if update is not None:
-        with torch.autocast(weight.device.type, enabled=False):
-            values.addmm_(update.b.bfloat16().float(), update.a.bfloat16().float(), alpha=update.scale)
-    return scheme.rounded(values)
+    narrow = weight.to(torch.bfloat16)
+    rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    rows = max(_VALUES_AT_ONCE // weight.shape[1], 1)
+    for start in range(0, len(weight), rows):
+        values = narrow[start : start + rows].float()
+        if update is not None:
+            b = update.b[start : start + rows].bfloat16().float()
+            with torch.autocast(weight.device.type, enabled=False):
+                values.addmm_(b, update.a.bfloat16().float(), alpha=update.scale)
+        rounded[start : start + rows] = scheme.rounded(values)
+    return rounded
 
 
 @contextmanager
@@ -107,7 +117,7 @@ class _RoundedProduct(torch.autograd.Function):
         ctx.scheme = scheme
         ctx.scale = update.scale if update else None
         ctx.save_for_backward(x, weight, *fields[:2])
-        return nn.functional.linear(x, rounded_weight(scheme, weight, update).to(x.dtype))
+        return nn.functional.linear(x, rounded_weight(scheme, weight, update, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,7 +128,7 @@ class _RoundedProduct(torch.autograd.Function):
         grad_x = None
         grad_weight = None
         if ctx.needs_input_grad[1]:
-            grad_x = (rows @ rounded_weight(ctx.scheme, weight, update).to(x.dtype)).view(x.shape)
+            grad_x = (rows @ rounded_weight(ctx.scheme, weight, update, x.dtype)).view(x.shape)
         if ctx.needs_input_grad[2]:
             grad_weight = rows.T @ inputs
         if update is None:
