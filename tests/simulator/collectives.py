@@ -49,6 +49,14 @@ def imagine_peers():
         future.set_result([arguments[0]])
         return SimpleNamespace(is_completed=lambda: True, wait=lambda *limit: True, get_future=lambda: future)
 
+    def all_to_all_single(found, own, *arguments):
+        """The fake backend leaves `found` unwritten, and ranks tell each other in this way how much will come."""
+        unwritten_all_to_all(found, own, *arguments)
+        if not own.is_floating_point():
+            found.copy_(own)
+
+    unwritten_all_to_all = distributed.all_to_all_single
+    distributed.all_to_all_single = all_to_all_single
     unfinished_all_reduce = distributed.all_reduce  # the fake backend's work never says that it is done
     distributed.all_reduce = all_reduce
     _backend[0] = "fake"

@@ -31,9 +31,9 @@ MODELS = {
     | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64},
     "gemma-7b": {"model_type": "gemma"},
     "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
-    "llama-8b-4-layers": _LLAMA
-    | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 4, "num_attention_heads": 32},
-    "experts-4-layers": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128},
+    "llama-8b-2-layers": _LLAMA
+    | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 2, "num_attention_heads": 32},
+    "experts-2-layers": {"model_type": "qwen3_moe", "num_hidden_layers": 2, "head_dim": 128},
 }
 _COPIES = ("aten::copy_", "aten::_foreach_copy_")
 

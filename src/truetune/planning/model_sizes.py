@@ -16,7 +16,7 @@ from truetune.model.experts.routed import is_experts
 from truetune.model.freezing import chosen_weights
 from truetune.model.head_kinds import head_of
 from truetune.model.loading import skeleton
-from truetune.model.lora.targets import ALL_LINEAR, FUSED, find_targets, find_whole
+from truetune.model.lora.targets import ALL_LINEAR, FUSED, Targets, find_targets, find_whole
 from truetune.model.quantization import stored_bits
 from truetune.model.saved_spec import Quantization
 from truetune.model.spec import ModelSpec
@@ -41,6 +41,8 @@ class ModelSizes:
     vocabulary: int
     packed: bool
     stored_bits: int | None = None  # of a checkpoint that is quantised already
+    expert_count: int = 0  # in a layer
+    adapter_inputs: int = 0  # the input sizes of the layers that have an adapter, added up
 
 
 def measure_model(spec: ModelSpec, config: RunConfig) -> ModelSizes:
@@ -80,6 +82,8 @@ def measure_model(spec: ModelSpec, config: RunConfig) -> ModelSizes:
         vocabulary=vocabulary,
         packed=config.layout.packing and why_not_packed(model) is None,
         stored_bits=stored_bits(spec.config),
+        expert_count=max((len(stack) for stack in stacks), default=0),
+        adapter_inputs=_adapter_inputs(model, config.adapter),
     )
 
 
@@ -102,9 +106,23 @@ def _trained_count(model: PreTrainedModel, config: RunConfig) -> int:
     return _count(model.parameters())
 
 
-def _adapter_count(model: PreTrainedModel, adapter: AdapterSettings, rank: int) -> int:
+def _adapted(model: PreTrainedModel, adapter: AdapterSettings) -> tuple[Targets, set[str]]:
+    """Return what gets an adapter, and the modules that are trained whole."""
     whole = find_whole(model, [*adapter.modules_to_save, *head_of(model.config).always_trained])
-    targets = find_targets(model, adapter.lora_target_modules or (ALL_LINEAR,), whole, not adapter.freeze_vision_tower)
+    asked = adapter.lora_target_modules or (ALL_LINEAR,)
+    return find_targets(model, asked, whole, not adapter.freeze_vision_tower), whole
+
+
+def _adapter_inputs(model: PreTrainedModel, adapter: AdapterSettings) -> int:
+    if not adapter.lora_r:
+        return 0
+    targets, _ = _adapted(model, adapter)
+    layers = [model.get_submodule(name) for name in targets.modules]
+    return sum(layer.weight.shape[1 if isinstance(layer, nn.Linear) else 0] for layer in layers)
+
+
+def _adapter_count(model: PreTrainedModel, adapter: AdapterSettings, rank: int) -> int:
+    targets, whole = _adapted(model, adapter)
     sides = sum(sum(model.get_submodule(name).weight.shape) for name in targets.modules)
     for name in targets.experts:
         experts, *matrix = model.get_parameter(name).shape

@@ -89,7 +89,8 @@ class _Step:
         blocks = (sizes.parameters - sizes.embedding) * self.element - self.run.saved_by_quantization(self.config)
         if self.config.adapter.lora_r:
             blocks += 4 * sizes.trained
-        experts = self._divided_share * blocks
+        experts = self._share_of_experts * blocks
+        blocks += 4 * self._adapter_padding
         times = self.passes * self.directions
         tables = self.passes * sizes.embedding * storage_dtype(self.config).itemsize
         payload = times * (blocks - experts) / self.model_ranks + tables
@@ -106,8 +107,8 @@ class _Step:
             size = self._trained * (2 if self.config.training.optim == "adamw_kahan" else 4)
             calls = max(min(size / _DDP_BUCKET_BYTES, 7 * self.layers), 1)
             return [Exchange("gradients", "all-reduce", size, calls, self.data_ranks, stride)]
-        size = 4 * self._trained
-        experts = 4 * self._divided_share * self._trained_in_blocks
+        size = 4 * (self._trained + self._adapter_padding / self.model_ranks)
+        experts = 4 * self._share_of_experts * self._trained_in_blocks
         calls = self.passes * self.layers
         replicas = self.data_ranks // self.shard_ranks
         return [
@@ -148,15 +149,23 @@ class _Step:
         return self.sizes.trained - self._trained_in_blocks * (1 - 1 / self.model_ranks)
 
     @property
-    def _divided_share(self) -> float:
-        """The share of the blocks' weights that expert parallel divides."""
-        if self.layout.expert_parallel_size == 1:
-            return 0.0
+    def _share_of_experts(self) -> float:
         return self.sizes.experts / (self.sizes.parameters - self.sizes.embedding)
+
+    @property
+    def _adapter_padding(self) -> int:
+        """FSDP2 gives every rank as many rows, and a LoRA's first matrix has only `lora_r` of them."""
+        if not self.layout.fsdp:
+            return 0
+        return self.sizes.adapter_inputs * (-(self.config.adapter.lora_r or 0) % self.shard_ranks)
 
     def _over_shards(self, what: str, kind: Kind, payload: float, calls: float) -> Exchange:
         return Exchange(what, kind, payload, calls, self.shard_ranks, self.layout.tensor_parallel_size)
 
     def _over_same_experts(self, what: str, kind: Kind, all_experts: float, calls: float) -> Exchange:
+        """A stack is sharded by expert, and padded in the same way."""
         size = self.layout.expert_parallel_size
-        return Exchange(what, kind, all_experts / size, calls, self.shard_ranks // size, size)
+        ranks = self.shard_ranks // size
+        own = max(self.sizes.expert_count // size, 1)
+        padded = own + -own % ranks if self.layout.fsdp else own
+        return Exchange(what, kind, all_experts / size * padded / own, calls, ranks, size)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from truetune import console
+from truetune.config.groups.output import SECONDS_BETWEEN_SAVES
 from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted
 from truetune.evaluation.scores import Evaluation
@@ -24,7 +25,6 @@ from truetune.training.samples import record_samples
 from truetune.training.sources import BadStream
 from truetune.training.verdict import Ending, RunVerdict
 
-_SECONDS_BETWEEN_SAVES = 600
 _DEFAULT_CHECKPOINTS_KEPT = 2
 _RECENT_STEPS = 20  # that the speed is measured over
 _MOST_STEPS_ALL_SHOWN = 200
@@ -173,7 +173,7 @@ class Loop:
         if is_best or ending:
             return True
         if save_steps is None:
-            return self.world.any(time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES)
+            return self.world.any(time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES)
         return self.progress.step % save_steps == 0
 
     def _stops_early(self) -> bool:

@@ -175,14 +175,11 @@ def _check_workers_agree(setup: RunSetup, world: World) -> None:
         check_agrees(setup.config.updated(max_steps=setup.plan.total_steps or None), world.size)
     ours = {name: value for name, value in setup.config.to_plain().items() if name not in _OWN_TO_A_MACHINE}
     ours["the data"] = setup.data.fingerprint + setup.columns_fingerprint
-    first, *others = world.gather(ours)
-    for rank, theirs in enumerate(others, 1):
-        name = next((name for name in first if theirs[name] != first[name]), None)
-        if name:
-            raise InputError(
-                f"Workers 0 and {rank} differ in {name}: {first[name]} and {theirs[name]}. "
-                "Start every machine with the same command and files."
-            )
+    first = world.broadcast(ours)
+    name = next((name for name in first if ours[name] != first[name]), None)
+    difference = world.agree(name and f"Workers 0 and {world.rank} differ in {name}: {first[name]} and {ours[name]}.")
+    if difference:
+        raise InputError(f"{difference} Start every machine with the same command and files.")
 
 
 @contextmanager
