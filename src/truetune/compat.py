@@ -7,10 +7,12 @@ import copy
 import inspect
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, wraps
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -538,3 +540,34 @@ def float8_product(config: Any) -> "Callable[[Tensor, Tensor], Tensor]":
         return matmul_with_hp_or_float8_args.apply(x, weight.t(), products, config)
 
     return linear
+
+
+_noted_processes: ContextVar[list["subprocess.Popen[Any]"] | None] = ContextVar("noted_processes", default=None)
+
+
+@contextmanager
+def noting_processes(processes: list["subprocess.Popen[Any]"]) -> Iterator[None]:
+    """Add to a list each process that the block, or a task that it makes, starts through `subprocess` or asyncio.
+
+    Agents share the training process, and nothing else tells whose child a process is.
+    """
+    _patch_popen()
+    token = _noted_processes.set(processes)
+    try:
+        yield
+    finally:
+        _noted_processes.reset(token)
+
+
+@cache
+def _patch_popen() -> None:
+    start = subprocess.Popen.__init__
+
+    @wraps(start)
+    def start_and_note(process: "subprocess.Popen[Any]", *arguments: Any, **keywords: Any) -> None:
+        start(process, *arguments, **keywords)
+        processes = _noted_processes.get()
+        if processes is not None:
+            processes.append(process)
+
+    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]

@@ -6,7 +6,7 @@ What depends on a model's architecture or on the number of workers is judged in 
 from dataclasses import fields
 
 from truetune import notices
-from truetune.config.groups.rewards import RewardSettings
+from truetune.config.groups.rewards import AGENT_OPTIONS, RewardSettings
 from truetune.config.rules import Excludes, Fact, IgnoredWith, IgnoredWithout, Known, Needs, Rule, TurnsOn, each
 from truetune.config.run_config import RunConfig
 from truetune.errors import InputError
@@ -26,7 +26,8 @@ FOUR_BIT_OPTIONS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 _QUANTIZED = ("load_in_4bit", "load_in_8bit")
 _CHOSEN_WEIGHTS = ("trainable_layers", "trainable_parameters")
 _PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_REWARDS = ("reward_funcs", "environment_factory")
+_AGENTS = ("agent", "agent_command")
+_REWARDS = ("reward_funcs", "environment_factory", *_AGENTS)
 _REWARD_OPTIONS = tuple(field.name for field in fields(RewardSettings) if field.name not in _REWARDS)
 _EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
 _DIVIDED = ("tensor_parallel_size", "pipeline_parallel_size")
@@ -53,8 +54,15 @@ SETTING_RULES: tuple[Rule, ...] = (
     Needs("eaft_alpha", "loss_type=eaft"),
     Needs("reward_weights", "reward_funcs"),
     Needs("vllm_server_timeout", "vllm_server_base_url"),
+    Needs(AGENT_OPTIONS, _AGENTS),
     Needs(_REWARD_OPTIONS, _REWARDS, unless="reward_weights"),
     Needs(("max_tool_calling_iterations", "tool_timeout"), ("tools", "environment_factory"), when="reward_funcs"),
+    Excludes("agent", "agent_command"),
+    Excludes(
+        ("tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout"),
+        _AGENTS,
+        "an agent runs its own tools",
+    ),
     Excludes("load_in_4bit", "load_in_8bit"),
     Excludes("batch_size", _PER_DEVICE),
     Excludes("batch_tokens", ("batch_size", *_PER_DEVICE)),

@@ -11,17 +11,16 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Awaitable
+from contextlib import suppress
 from copy import deepcopy
-from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import psutil
 
 from truetune.code_digest import code_digest
+from truetune.compat import noting_processes
 from truetune.config import RewardSettings
 from truetune.config.code import Code, scripts_of
 from truetune.errors import InputError, first_line, require
@@ -230,34 +229,3 @@ def _kill_with_children(pid: int) -> None:
     if os.name == "posix":
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
-
-
-_noted_processes: ContextVar[list["subprocess.Popen[Any]"] | None] = ContextVar("noted_processes", default=None)
-
-
-@contextmanager
-def noting_processes(processes: list["subprocess.Popen[Any]"]) -> Iterator[None]:
-    """Add to a list each process that the block, or a task that it makes, starts through `subprocess` or asyncio.
-
-    Agents share the training process, and nothing else tells whose child a process is.
-    """
-    _patch_popen()
-    token = _noted_processes.set(processes)
-    try:
-        yield
-    finally:
-        _noted_processes.reset(token)
-
-
-@cache
-def _patch_popen() -> None:
-    start = subprocess.Popen.__init__
-
-    @wraps(start)
-    def start_and_note(process: "subprocess.Popen[Any]", *arguments: Any, **keywords: Any) -> None:
-        start(process, *arguments, **keywords)
-        processes = _noted_processes.get()
-        if processes is not None:
-            processes.append(process)
-
-    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]
