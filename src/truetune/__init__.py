@@ -9,8 +9,10 @@ from truetune.version import __version__ as __version__
 if TYPE_CHECKING:
     from truetune.api import evaluate, generate, inspect, plan, tokenize, train
     from truetune.chat import Chat
+    from truetune.comparing import compare
     from truetune.exporting.command import export
     from truetune.exporting.verification.command import verify
+    from truetune.sweeps.command import sweep
     from truetune.training.trainer import Trainer
 
 __all__ = [
@@ -20,11 +22,13 @@ __all__ = [
     "RunError",
     "Trainer",
     "TruetuneError",
+    "compare",
     "evaluate",
     "export",
     "generate",
     "inspect",
     "plan",
+    "sweep",
     "tokenize",
     "train",
     "verify",
@@ -35,6 +39,8 @@ __all__ = [
 _MODULE_OF = {
     "Chat": "truetune.chat",
     "Trainer": "truetune.training.trainer",
+    "compare": "truetune.comparing",
+    "sweep": "truetune.sweeps.command",
     "export": "truetune.exporting.command",
     "verify": "truetune.exporting.verification.command",
     **dict.fromkeys(("evaluate", "generate", "inspect", "plan", "tokenize", "train"), "truetune.api"),

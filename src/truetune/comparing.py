@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from truetune import console, storage
+from truetune import console, storage, urls
 from truetune.config import RunConfig
 from truetune.config.build import Base
 from truetune.config.dialects.spelling import canonical
@@ -85,6 +85,8 @@ def compare(
         else:
             verdict = _side_by_side(_located(baseline), _located(candidate), given, (baseline_name, candidate_name))
         stored = None if given.keys() & {"data", "eval_data"} else verdict_of(RunFolder(verdict["candidate"]))
+    verdict["baseline"] = urls.as_url(verdict["baseline"])
+    verdict["candidate"] = urls.as_url(verdict["candidate"])
     if stored and "chosen_step" in stored:
         verdict["chosen_step"] = stored["chosen_step"]
     return verdict

@@ -25,6 +25,8 @@ COMMANDS = {
     "inspect": ("inspect", "show what would be trained on; loads no weights"),
     "plan": ("plan", "memory, steps and tokens, before any weights are downloaded"),
     "eval": ("evaluate", "loss, perplexity or preference accuracy of --model on --data"),
+    "compare": ("compare", "is a run better than its start, or one model than another, and what did it forget"),
+    "sweep": ("sweep", "train many times with other settings, and name the best run"),
     "tokenize": ("tokenize", "text to a Megatron pair at --output_prefix"),
     "chat": ("chat", "talk to a run or a model; --prompt TEXT answers once"),
     "generate": ("generate", "answer every prompt of --data, into --output_file"),

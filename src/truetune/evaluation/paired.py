@@ -52,7 +52,7 @@ def compare_metric(pairs: Sequence[Pair], metric: str) -> MetricComparison:
     if _are_right_or_wrong(pairs, metric):
         variance += 1 / (groups * (groups - 1))  # one more disagreement, as in Agresti and Min, 2005
     error = math.sqrt(variance)
-    reach = float(stdtrit(groups - 1, (1 + _CONFIDENCE) / 2)) * error
+    reach = float(stdtrit(_degrees_of_freedom(weights[:, 0]), (1 + _CONFIDENCE) / 2)) * error
     low = difference - reach
     high = difference + reach
     if differing < _FEWEST_DIFFERING:
@@ -80,6 +80,11 @@ def _by_group(pairs: Sequence[Pair], metric: str) -> tuple[NDArray[np.float64], 
 def _jackknife_variance(sums: NDArray[np.float64], weights: NDArray[np.float64]) -> float:
     without_each = (sums.sum(0) - sums) / (weights.sum(0) - weights)
     return float(np.diff(without_each).var() * (len(sums) - 1))
+
+
+def _degrees_of_freedom(weights: NDArray[np.float64]) -> float:
+    """Count the groups as Kish does: where a few carry most of the weight, the others tell little."""
+    return max(float(weights.sum() ** 2 / np.square(weights).sum()) - 1, 1.0)
 
 
 def _are_right_or_wrong(pairs: Sequence[Pair], metric: str) -> bool:

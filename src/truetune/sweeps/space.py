@@ -1,16 +1,18 @@
 """What a sweep varies: a range or some choices for each setting."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from truetune.config import FIELDS, RunConfig, build_config
 from truetune.config.dialects.spelling import canonical, meant
-from truetune.config.values import convert, kind
+from truetune.config.values import convert
 from truetune.errors import InputError
 
 Value = str | int | float | bool | None
 Over = str | Iterable[str] | Mapping[str, str | Sequence[Value]]
 
+_RANGE = re.compile(r"[\d.eE+-]*\d\.\.[\d.eE+-]+")
 _LOG_RATIO = 10  # a range this wide is searched on a log scale
 _EXAMPLE = "as in learning_rate=1e-5..1e-3 or lora_r=8,32"
 _THE_SAME_IN_ALL = ("output_dir", "run_name", "nproc", "device", "eval_data", "eval_fraction", "split")
@@ -36,7 +38,7 @@ class Dimension:
 
     @property
     def is_whole(self) -> bool:
-        return kind(self.name) is int
+        return isinstance(self.values[0], int)
 
 
 def read_space(over: Over, base: RunConfig) -> list[Dimension]:
@@ -83,9 +85,9 @@ def _setting(key: str) -> str:
 
 
 def _dimension(name: str, given: str | Sequence[Value]) -> Dimension:
-    if isinstance(given, str) and ".." in given and kind(name) in (int, float):
+    if isinstance(given, str) and _RANGE.fullmatch(given):
         low, high = (convert(name, end) for end in given.split("..", 1))
-        if low is None or high is None or low >= high:
+        if not isinstance(low, int | float) or low >= high:
             raise InputError(f"over: {name}={given} is no range. Write the lower end first, {_EXAMPLE}.")
         return Dimension(name, (low, high), is_range=True)
     listed = given.split(",") if isinstance(given, str) else given

@@ -12,7 +12,7 @@ from truetune.core.tree import CHOSEN, TokenPath, Tree
 from truetune.data.images.placing import with_captions
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.schemas.prompt_shapes import is_blank
-from truetune.errors import InputError, first_line
+from truetune.errors import TruetuneError, first_line
 from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.comparison import extremes
 from truetune.evaluation.general import WrittenAnswer
@@ -127,6 +127,7 @@ class Assessor:
     def _near_copies(self, trained: Iterable[int], limit: TimeLimit) -> FoundCopies:
         from truetune.evaluation.near_copies import find_near_copies  # its library is slow to import
 
+        limit.start()
         world = self._run.world
         examples = self._setup.data.train
         held_out = {origin: self._whole_text(tree) for origin, tree in self._held_out()}
@@ -158,8 +159,9 @@ class Assessor:
                 continue
             path = tree.paths[0]
             start = _prompt_length(path)
-            rows[origin].prompt = self._shown(path.cut(start))
-            rows[origin].reference = self._shown(TokenPath.of(path.tokens[start:])) or None
+            asked = with_captions(path.cut(start), self._trainer.tokenizer).tokens.tolist()
+            rows[origin].prompt = self._shown(self._general.without_template(asked))
+            rows[origin].reference = self._shown(path.tokens[start:].tolist()) or None
             if 0 < start < (self._setup.spec.position_limit or room) and start + length <= room:
                 unanswered[origin] = PromptTokens.of(path.cut(start))
                 room -= start + length
@@ -170,9 +172,8 @@ class Assessor:
             else:
                 assessment.general.answers[key] = answer
 
-    def _shown(self, path: TokenPath) -> str:
-        tokenizer = self._trainer.tokenizer
-        return str(tokenizer.decode(with_captions(path, tokenizer).tokens.tolist(), skip_special_tokens=True)).strip()
+    def _shown(self, tokens: list[int]) -> str:
+        return str(self._trainer.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
     def _write(self, prompts: Mapping[str, PromptTokens], length: int, limit: TimeLimit) -> dict[str, WrittenAnswer]:
         """Return greedy answers to the prompts that there was time for. A failure is not worth the training."""
@@ -182,8 +183,8 @@ class Assessor:
         asked = [Prompt(prompt.ids, images=prompt.images) for prompt in prompts.values()]
         try:
             groups = self._trainer.sampler.sample(asked, Sampling(length), should_stop=limit.is_over)
-        except (RuntimeError, MemoryError, InputError) as error:
-            if self._run.world.size > 1 and not isinstance(error, InputError):  # the other ranks wait for this one
+        except (RuntimeError, MemoryError, TruetuneError) as error:
+            if self._trainer.engine.lockstep and not isinstance(error, TruetuneError):  # the others wait inside a pass
                 raise
             notice("no_samples", f"No answers were written for the verdict: {first_line(error)}")
             return {}

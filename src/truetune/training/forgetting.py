@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from truetune.core.batch import Batch
 from truetune.core.head import LastLayer
 from truetune.core.prompting import PromptTokens
 from truetune.core.step import StepBatch
-from truetune.core.tree import TokenPath, Tree
+from truetune.core.tree import TokenPath, Tree, shared_length
 from truetune.errors import InputError
 from truetune.evaluation.general import PROMPTS, Distributions, GeneralPrompt, divergence
 from truetune.objectives.divergence import TopKTeacher
@@ -72,6 +73,19 @@ class GeneralPasses:
             divergences += list(map(divergence, theirs.log_probs, ours.tolist()))
         return fmean(divergences)
 
+    def without_template(self, asked: list[int]) -> list[int]:
+        """Remove what every question has before and after it: the system prompt, and the marks of the turns."""
+        known = [prompt.ids for prompt in self.prompts.values()]
+        if len(known) < 2 or not self._is_chat:
+            return asked
+        opening = _shared_start(known)
+        closing = _shared_start([ids[::-1] for ids in known])[::-1]
+        if asked[: len(opening)] == opening:
+            asked = asked[len(opening) :]
+        if closing and asked[-len(closing) :] == closing:
+            asked = asked[: -len(closing)]
+        return asked
+
     def _asking(self, question: str) -> PromptTokens:
         if not self._is_chat:
             return self._encoder.text_prompt(f"Question: {question}\nAnswer:")
@@ -117,6 +131,11 @@ class _LogProbsOf:
         logits = layer.transform(layer.logits(hidden[: len(tokens)]).float())
         values = logits.log_softmax(1).gather(1, tokens.to(hidden.device))
         return torch.nn.functional.pad(values, (0, 0, 0, len(hidden) - len(tokens)))  # fixed shapes
+
+
+def _shared_start(sequences: list[list[int]]) -> list[int]:
+    first = np.array(sequences[0])
+    return sequences[0][: min(shared_length(first, np.array(other)) for other in sequences)]
 
 
 def _step(paths: Mapping[str, TokenPath]) -> StepBatch:

@@ -88,15 +88,19 @@ class PolicySampler:
         `should_stop` can cut them short.
         """
         world = self._world
-        share: list[list[Completion]] | TruetuneError
+        share: list[list[Completion]] | Exception
         with self._ready():
             try:
                 share = self._sampler.sample(prompts[world.rank :: world.size], sampling, on_done, should_stop)
             except TruetuneError as error:  # every rank must hear of it, or the others would wait
                 share = error
+            except (RuntimeError, MemoryError) as error:
+                if world.size == 1 or self._engine.lockstep:  # in lockstep, the others wait inside a pass
+                    raise
+                share = error
         groups: list[list[Completion]] = [[] for _ in prompts]
         for rank, theirs in enumerate(world.gather(share)):
-            if isinstance(theirs, TruetuneError):
+            if isinstance(theirs, Exception):
                 raise theirs
             groups[rank :: world.size] = theirs
         return groups

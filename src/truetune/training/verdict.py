@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from truetune import console, files
+from truetune import console, files, urls
 from truetune.errors import RunError
 from truetune.evaluation.assessment import Assessment
 from truetune.evaluation.comparison import compare_assessments
@@ -71,7 +71,7 @@ class RunVerdict:
         training_seconds = sum(line.get("seconds", 0) for line in self._folder.metrics())
         limit = TimeLimit(_allowance(training_seconds))
         baseline = _renamed_like(self._baseline, evaluation)
-        name = str(self._folder.path.resolve())
+        name = urls.as_url(self._folder.path.resolve())
         trained = self._trained_examples(ending.step)
         candidate = Assessor(run).as_candidate(name, evaluation, baseline, limit, trained)
         if not run.world.is_main:
@@ -100,7 +100,7 @@ class RunVerdict:
         plan = run.setup.plan
         seconds_a_row = (time.thread_time() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
         limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * plan.batch_size * plan.total_steps))
-        baseline = Assessor(run).as_baseline(run.setup.config.model.name, evaluation, limit, seconds_a_row)
+        baseline = Assessor(run).as_baseline(urls.as_url(run.setup.config.model.name), evaluation, limit, seconds_a_row)
         if run.world.is_main:
             baseline.write(self._folder.path / START_SCORES)
         return baseline

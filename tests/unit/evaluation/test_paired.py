@@ -9,7 +9,7 @@ from truetune.evaluation.paired import compare_metric
 
 
 def test_with_equal_weights_it_is_the_paired_t_test():
-    before, after = np.random.default_rng(0).normal([[2.0], [1.7]], 0.4, (2, 25))
+    before, after = np.random.default_rng(0).normal([[2.0], [1.4]], 0.4, (2, 25))
     found = compare_metric(as_pairs(before, after), "loss")
     assert found["interval"] == pytest.approx(list(stats.ttest_rel(after, before).confidence_interval()))
     assert (found["baseline"], found["candidate"]) == pytest.approx((before.mean(), after.mean()))

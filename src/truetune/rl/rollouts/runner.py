@@ -17,7 +17,7 @@ from truetune.config import RunConfig
 from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.prompts import PromptRow
-from truetune.data.schemas.rows import Chat, Message
+from truetune.data.schemas.rows import Message
 from truetune.errors import TruetuneError
 from truetune.inference.sampling import Key, Sampling
 from truetune.rl.rewards.scoring import Answer
@@ -153,17 +153,12 @@ class EpisodeRunner:
         return dict(scores.metrics)
 
     def _prompt_for_rewards(self, row: PromptRow) -> str | list[Message]:
-        """Return it as the row gave it. A system message from elsewhere must not change what a function is handed."""
+        """Return it as the row gave it, and token ids as their text."""
         if self.task.toolbox:
             return row.messages
-        if not isinstance(row.question, Chat):
-            if isinstance(row.prompt, str):
-                return row.prompt
+        if row.as_given is None:
             return self.tokenizer.decode(row.prompt)
-        given = row.columns.get("prompt")
-        if row.question.bare_prompt or (isinstance(given, str) and given and given in row.last_message):
-            return row.last_message
-        return row.messages
+        return row.as_given
 
     def _gathered(self, own: list[Live], logged: dict[str, list[float]]) -> Scored:
         groups: dict[int, Group] = defaultdict(list)
