@@ -440,6 +440,19 @@ def zero3_gradient_norms(optimizer: Any) -> list[float]:
     return [float(norm) for norm in optimizer._get_norm_groups()]
 
 
+def zero_fragment(parameter: Any) -> "tuple[int, torch.Tensor]":
+    """Return the start and a view of this rank's fp32 part of a flattened weight.
+
+    Under ZeRO 1 and 2, DeepSpeed's public calls only gather the whole tensor on every rank.
+    """
+    import torch
+
+    fragment = parameter._hp_mapping
+    if fragment is None:
+        return 0, torch.empty(0)
+    return fragment.lp_fragment_address.start, fragment.hp_fragment
+
+
 def set_checkpoint_function(block: Any, function: Callable[..., Any]) -> None:
     """Choose the function through which transformers checkpoints a block."""
     block._gradient_checkpointing_func = function

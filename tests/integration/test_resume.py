@@ -17,6 +17,7 @@ import truetune
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
 from truetune.distributed.engines.engine import Engine
 from truetune.model.scorer import Scorer
+from truetune.runs import checkpoint_writer
 from truetune.runs.folder import RunFolder
 from truetune.settings import build_settings, dump_settings
 
@@ -85,12 +86,12 @@ def test_a_signal_midway_through_the_second_epoch_saves(job, tmp_path, monkeypat
 
 
 def test_a_full_disk_during_a_save_leaves_the_last_checkpoint(job, tmp_path, monkeypatch):
-    def fill_disk(engine, folder):
-        (folder / "half").write_text("of a file")
+    def fill_disk(file, blocks):
+        file.write_text("of a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     job |= {"save_steps": 2, "save_total_limit": 1}
-    on_call(monkeypatch, Engine, "save", 2, fill_disk)
+    on_call(monkeypatch, checkpoint_writer, "write_blocks", 2, fill_disk)
     with pytest.raises(truetune.RunError, match="No space left"):
         truetune.train(**job)
     checkpoints = job["output_dir"] / "checkpoints"

@@ -17,6 +17,7 @@ from truetune.distributed.engines.engine import Engine
 from truetune.model.writing import writer
 from truetune.runs import checkpoints, saving
 from truetune.runs.checkpoint_model import as_model
+from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.folder import RunFolder
 from truetune.training import worker
 
@@ -266,9 +267,11 @@ def test_saving_never_lists_the_checkpoints_again(monkeypatch, limit):
     folder, listings = RunFolder("finished"), []
     monkeypatch.setattr(RunFolder, "checkpoint_steps", lambda _: listings.append(1) or list(range(1, 20_001)))
     engine = truetune.Trainer(model="base", lora_r=2, fast_paths=False).engine
-    for step in (20_001, 20_002):
-        checkpoints.save_checkpoint(folder, engine, checkpoints.Progress(step))
-        checkpoints.rotate(folder, limit, best_step=1)
+    saves = CheckpointWriter(folder, engine.world)
+    with saves:
+        for step in (20_001, 20_002):
+            saves.save(engine.state_blocks(), checkpoints.Progress(step), lambda: checkpoints.rotate(folder, limit, 1))
+        saves.finish()
     assert len(listings) == 1 and folder.checkpoint(1).exists() and folder.checkpoint(2).exists() == (limit is None)
 
 

@@ -14,10 +14,11 @@ import torch
 
 import truetune
 from tests.helpers.layout_runs import Runs
-from tests.helpers.workers import train_on
+from tests.helpers.workers import on_workers, train_on
 from tests.integration.test_released_46ac0d5 import train_again, weights, workspace  # noqa: F401
 from truetune import files
 from truetune.cli.main import main
+from truetune.distributed.engines.deepspeed import ZeroEngine
 from truetune.runs.checkpoint_model import as_model
 
 CHECKPOINT = Path("runs/prompted-stopped/checkpoints/step-2")
@@ -90,14 +91,38 @@ def test_a_new_checkpoint_holds_no_pickle(workspace):  # noqa: F811
     assert written and not any(map(is_pickle, written))
 
 
+def _train_and_save_as_released(settings):
+    """Also have DeepSpeed write its own files, as release 46ac0d5 did."""
+    state_blocks = ZeroEngine.state_blocks
+
+    def both(engine):
+        folder = f"{settings['output_dir']}/.released"
+        engine._engine.save_checkpoint(folder, "deepspeed", save_latest=False, exclude_frozen_parameters=True)
+        return state_blocks(engine)
+
+    ZeroEngine.state_blocks = both
+    return truetune.train(**settings)
+
+
 @pytest.mark.parametrize(("stage", "method"), [(2, {}), (3, {"lora_r": 2})])
 def test_deepspeeds_files_are_read_and_not_run(tmp_path, stage, method):
     pytest.importorskip("deepspeed")
     runs = Runs(tmp_path)
     settings = runs.settings("llama", "sft", save_steps=1, max_steps=1) | runs.zero(stage) | method
-    checkpoint = train_on(2, **settings).output_dir / "checkpoints/step-1"
+    checkpoint = on_workers(2, _train_and_save_as_released, settings)[0].output_dir / "checkpoints/step-1"
+    assert not any(map(is_pickle, filter(Path.is_file, checkpoint.iterdir())))
+    for file in [*checkpoint.glob("*.tensors"), checkpoint / "tensors.json"]:
+        file.unlink()
+    shutil.copytree(checkpoint.parents[1] / ".released", checkpoint, dirs_exist_ok=True)
+    (checkpoint / "zero.json").write_text(json.dumps({"format_version": 1, "stage": stage, "processes": 2}))
+    progress = json.loads((checkpoint / "progress.json").read_text())
+    (checkpoint / "progress.json").write_text(json.dumps(progress | {"format_version": 3}))
+    (checkpoint / "checksums.json").unlink()
+    (checkpoint / "checksums.json").write_text(json.dumps(dict.fromkeys(files.names_in(checkpoint))))
+    renew_checksums(checkpoint)
     longer = shutil.copytree(checkpoint.parents[1], tmp_path / "longer")
     assert train_on(2, **settings | {"max_steps": 2, "output_dir": str(longer)}).steps == 2
+    torch.testing.assert_close(weights(as_model(str(longer / "checkpoints/step-1"))), weights(checkpoint.parents[1]))
     as_a_model = weights(as_model(str(longer / "checkpoints/step-2")))
     torch.testing.assert_close(as_a_model, weights(longer), rtol=0, atol=0)
     for file in checkpoint.glob("deepspeed/*optim_states.pt"):

@@ -2,13 +2,13 @@
 
 from truetune import console
 from truetune.cli.options import Parser
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import refuse_other_urls
 from truetune.core.schemes import SCHEMES
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
-    refuse_urls(run_dir=options.run_dir, to=options.to, model=options.model, converter=options.converter)
+    refuse_other_urls(run_dir=options.run_dir, to=options.to, model=options.model)
     from truetune.exporting.command import export
 
     console.result(console.table(export(**vars(options)).lines()))

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from truetune import console
 from truetune.cli.options import Parser
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import refuse_other_urls
 from truetune.errors import InputError, require
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
-    refuse_urls(model=options.model)
+    refuse_other_urls(model=options.model)
     for name in ("max_completion_length", "max_num_seqs"):
         value = getattr(options, name)
         if value is not None and value < 1:

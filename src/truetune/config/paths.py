@@ -39,9 +39,8 @@ def settings_file(name: str | Path) -> str | Path:
     if not urls.looks_like_url(name):
         return name
     path = Path(urls.as_local(name))
-    own = Path(storage.fetch(path / "run.yaml", weights=False))
-    if own.is_file():
-        return own
+    if path.suffix not in (".yaml", ".yml", ".json") and Path(storage.fetch(path / "run.yaml", False)).is_file():
+        return path / "run.yaml"
     return storage.fetch(path, weights=False)
 
 

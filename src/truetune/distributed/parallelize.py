@@ -40,7 +40,7 @@ class Parallelizer:
         if model_spec.images:
             self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))]
         self.link: Link | None = None
-        self.whole: PreTrainedModel | None = None  # on the main rank, an empty copy of the model as it was loaded
+        self.whole: PreTrainedModel  # an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
         self._on_stages: dict[str, ProcessGroup | None] = {}  # the stages that hold a parameter, if several do
         self._shards: dict[nn.Parameter, Tensor] = {}
@@ -52,7 +52,7 @@ class Parallelizer:
 
     def keep_own(self, model: PreTrainedModel) -> None:
         """Leave in the model only this rank's part of each weight."""
-        self.whole = empty_copy(model) if self.mesh.is_main else None
+        self.whole = empty_copy(model)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         if self.mesh.stage.size > 1:
             self._keep_stage(model.get_base_model() if hasattr(model, "get_base_model") else model)

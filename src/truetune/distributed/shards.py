@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank holds. Loading, checkpoints and the final gathering all go by this."""
+"""Which part of a whole tensor a rank holds. Loading, checkpoints and the result all go by this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

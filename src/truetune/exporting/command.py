@@ -5,8 +5,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from truetune import console, files
-from truetune.config.paths import refuse_urls
+from truetune import console, files, storage, urls
+from truetune.config.paths import refuse_other_urls, refuse_urls
 from truetune.errors import InputError, RunError, require
 from truetune.exporting import hub
 from truetune.exporting.formats import FORMATS
@@ -113,7 +113,8 @@ def export(
         >>> result = truetune.export("runs/router", to="router", quantize="w4a16")
         >>> result.gain_kept, result.drift.kl
     """
-    refuse_urls(run_dir=run_dir, to=to, model=model, converter=converter, llama_cpp=llama_cpp)
+    refuse_other_urls(run_dir=run_dir, to=to, model=model)
+    refuse_urls(converter=converter, llama_cpp=llama_cpp)
     options = ExportOptions(
         dtype=dtype,
         quantize=quantize,
@@ -126,7 +127,7 @@ def export(
     )
     chosen = _checked_format(format, options)
     options = chosen.with_dtype(options)
-    source = Path(run_dir).expanduser()
+    source = Path(storage.fetch(run_dir)).expanduser()
     only_pushes = (
         push_to_hub and chosen.name == "merged" and not (options != ExportOptions() or model or is_checkpoint(source))
     )
@@ -136,7 +137,7 @@ def export(
 
     with console.quiet_libraries(), recorded_notices():
         if to:
-            target = Path(to).expanduser()
+            target = Path(urls.as_local(to)).expanduser()
             check_unused(target)
             spec = _open(source, model, trust_remote_code)
             writer = _writer(spec, chosen, options)
@@ -188,7 +189,7 @@ def _repository(source: Path, push_to_hub: bool, hub_model_id: str | None) -> st
 def _open(source: Path, moved_base: str | Path | None, trust_remote_code: bool) -> "ModelSpec":
     if not moved_base:
         return open_model(source, trust_remote_code)
-    folder = Path(moved_base).expanduser()
+    folder = Path(storage.fetch(moved_base)).expanduser()
     spec = open_model(source, trust_remote_code, str(folder.absolute() if folder.exists() else moved_base))
     if not spec.adapter and not is_checkpoint(source):
         text = f"model has no effect: {source} holds a whole model, which needs no base."

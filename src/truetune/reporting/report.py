@@ -7,7 +7,7 @@ from html import escape
 from importlib.resources import files as package_files
 from pathlib import Path
 
-from truetune import console, files
+from truetune import console, files, urls
 from truetune.config import RunConfig
 from truetune.notices import Notice, as_yaml
 from truetune.objectives.objective import BestMetric
@@ -57,7 +57,7 @@ def write_page(file: Path, title: str, body_html: str) -> None:
         f"<title>{_text(title)} · truetune</title>\n<style>\n{style}</style></head>\n"
         f"<body>\n{body_html}\n</body></html>\n"
     )
-    files.write_text(file, page)
+    files.write_text(file, urls.with_urls(page))
 
 
 def _body(folder: RunFolder, config: RunConfig, name_html: str) -> str:

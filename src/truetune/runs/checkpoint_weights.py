@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from truetune.config import LayoutSettings
-from truetune.distributed.engines.checkpoint import WEIGHT, UnreadableState
+from truetune.distributed.engines.blocks import WEIGHT
+from truetune.distributed.engines.checkpoint import UnreadableState
 from truetune.distributed.engines.deepspeed import read_zero_weights
 from truetune.distributed.engines.engine import ZERO_FOLDER
-from truetune.distributed.engines.exchange import assign
+from truetune.distributed.engines.lending import assign
 from truetune.distributed.sharded_loading import ShardedLoader
 from truetune.distributed.shards import ShardSpec
 from truetune.distributed.world import World

@@ -1,30 +1,28 @@
-"""Checkpoints that are complete or absent, their checksums, and their rotation."""
+"""Reading checkpoints, their checksums, and their rotation. `checkpoint_writer` writes them."""
 
 import json
-import shutil
+import re
 import uuid
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from truetune import files
+from truetune import files, storage
+from truetune.distributed.engines.blocks import WEIGHT, Blocks
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.launch.failures import is_lost_contact
-from truetune.distributed.shards import local
 from truetune.distributed.world import World
-from truetune.errors import InputError, RunError, check_version, first_line
+from truetune.errors import InputError, RunError, TruetuneError, check_version, first_line
 from truetune.notices import notice
 from truetune.optim.loss_scaling import LossScale
 from truetune.runs import migrations
 from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder
 
 FORMAT_VERSION = 4
-_PROGRESS = "progress.json"
-_CHECKSUMS = "checksums.json"
+PROGRESS = "progress.json"
+CHECKSUMS = "checksums.json"
 _LARGEST_WEIGHT = torch.finfo(torch.float32).max ** 0.5  # past it, the next product or norm is not finite
 
 
@@ -53,43 +51,20 @@ class DamagedCheckpoint(InputError):
         return InputError.from_notice, (self.notice,)
 
 
-def save_checkpoint(folder: RunFolder, engine: Engine, progress: Progress) -> None:
-    """Write the checkpoint of `progress.step`. Every rank calls this."""
-    world = engine.world
-    broken = world.agree(not_finite((held.name, local(held.parameter)) for held in engine.trained))
+def check_finite(blocks: Blocks, world: World) -> None:
+    """Raise on every rank if a weight is broken. A step's own check comes before its update, so it cannot see this."""
+    broken = None
+    for block, value in blocks.items():
+        name, _, key = block.key.rpartition("/")
+        if key == WEIGHT and value.numel() and not all(abs(float(end)) < _LARGEST_WEIGHT for end in value.aminmax()):
+            broken = name
+            break
+    broken = world.agree(broken)
     if broken:
-        raise RunError(broken)
-    target = folder.checkpoint(progress.step)
-    partial = target.with_name(f"{files.PARTIAL_PREFIX}{target.name}")  # the same name on every rank
-    try:
-        _write(folder, engine, progress, partial)
-        if world.is_main:
-            folder.flush()
-            files.flush_to_disk(partial)
-            kept = folder.kept_steps  # listed before the new one appears
-            partial.rename(target)
-            kept.append(progress.step)
-    except (OSError, RuntimeError) as error:
-        if is_lost_contact(error):
-            raise
-        if world.is_main:
-            files.remove(partial)
         raise RunError(
-            f"Could not save {target}: {first_line(error)}. Is the disk full? "
-            "Earlier checkpoints stand, and the same command resumes."
-        ) from None
-    world.barrier()
-
-
-def not_finite(weights: Iterable[tuple[str, Tensor]]) -> str | None:
-    """Describe the first weight that is broken. A step's own check comes before its update, so it cannot see this."""
-    for name, weight in weights:
-        if weight.numel() and not all(abs(float(end)) < _LARGEST_WEIGHT for end in weight.detach().aminmax()):
-            return (
-                f"The last update left weights that are not finite, or too large to compute with, such as {name}. "
-                "They are not saved, and earlier checkpoints stand. A lower learning_rate usually helps."
-            )
-    return None
+            f"The last update left weights that are not finite, or too large to compute with, such as {broken}. "
+            "They are not saved, and earlier checkpoints stand. A lower learning_rate usually helps."
+        )
 
 
 def load_checkpoint(folder: RunFolder, engine: Engine, step: int) -> Progress:
@@ -107,7 +82,10 @@ def load_latest(folder: RunFolder, engine: Engine) -> Progress:
     if engine.world.is_main:
         for later, error in damaged.items():
             aside = folder.checkpoint(later).with_name(f"damaged-step-{later}-{uuid.uuid4().hex[:6]}")
-            folder.checkpoint(later).rename(aside)
+            if folder.uploads:
+                folder.uploads.set_aside(later, aside)
+            else:
+                folder.checkpoint(later).rename(aside)
             text = f"{error.description} It is set aside as {aside.name}, and step {progress.step:,}'s is used."
             notice("checkpoint_damaged", text)
     engine.world.barrier()
@@ -147,13 +125,15 @@ def discard(folder: RunFolder, step: int) -> None:
     """Remove a checkpoint, unless it was written as a model: another run may have that as its base."""
     if step in folder.kept_steps:
         folder.kept_steps.remove(step)
-    if not (folder.checkpoint(step) / CHECKPOINT_MODEL).is_dir():
+    if folder.uploads:
+        folder.uploads.discard(step)
+    elif not (folder.checkpoint(step) / CHECKPOINT_MODEL).is_dir():
         files.remove(folder.checkpoint(step))
 
 
 def read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
     """Return a checkpoint's progress, and the version of its format."""
-    file = folder.checkpoint(step) / _PROGRESS
+    file = storage.fetch_file(folder.checkpoint(step) / PROGRESS)
     try:
         values = json.loads(file.read_text(encoding="utf-8"))
         version = values.pop("format_version")
@@ -165,21 +145,24 @@ def read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise DamagedCheckpoint(folder, step, f"{_PROGRESS} is damaged: {cause}") from None
+        raise DamagedCheckpoint(folder, step, f"{PROGRESS} is damaged: {cause}") from None
 
 
 def verify_checkpoint(folder: RunFolder, step: int, world: World) -> Progress:
     """Compare a checkpoint's files with their checksums, and return its progress. The ranks share the reading."""
     checkpoint = folder.checkpoint(step)
     progress, version = read_progress(folder, step)
-    if not migrations.has_checksums(version) and not (checkpoint / _CHECKSUMS).exists():
+    if version < FORMAT_VERSION:
+        storage.fetch_files(checkpoint)
+    storage.fetch_file(checkpoint / CHECKSUMS)
+    if not migrations.has_checksums(version) and not (checkpoint / CHECKSUMS).exists():
         return progress
     try:
-        recorded = dict(json.loads((checkpoint / _CHECKSUMS).read_bytes()))
-        if _PROGRESS not in recorded:
+        recorded = dict(json.loads((checkpoint / CHECKSUMS).read_bytes()))
+        if PROGRESS not in recorded:
             raise ValueError("it is not complete")
     except (OSError, ValueError, TypeError) as error:
-        raise DamagedCheckpoint(folder, step, f"{_CHECKSUMS} is damaged: {first_line(error)}") from None
+        raise DamagedCheckpoint(folder, step, f"{CHECKSUMS} is damaged: {first_line(error)}") from None
     for name, found in _checksums(checkpoint, list(recorded), world).items():
         if found is None:
             raise DamagedCheckpoint(folder, step, f"{name} is missing")
@@ -188,33 +171,13 @@ def verify_checkpoint(folder: RunFolder, step: int, world: World) -> Progress:
     return progress
 
 
-def _write(folder: RunFolder, engine: Engine, progress: Progress, partial: Path) -> None:
-    world = engine.world
-    partial.mkdir(parents=True, exist_ok=True)
-    engine.save(partial)
-    world.barrier()
-    names = []
-    if world.is_main:
-        values = {"format_version": FORMAT_VERSION} | asdict(progress)
-        (partial / _PROGRESS).write_text(json.dumps(values), encoding="utf-8")
-        if folder.exists():
-            shutil.copyfile(folder.path / "state.json", partial / "state.json")  # in case that one is damaged
-        names = files.names_in(partial)
-    checksums = _checksums(partial, world.gather(names)[0], world)
-    for name, checksum in checksums.items():
-        if checksum is None:
-            raise OSError(f"{name} cannot be read back")
-    if world.is_main:
-        (partial / _CHECKSUMS).write_text(json.dumps(checksums, indent=1), encoding="utf-8")
-
-
 def _load(folder: RunFolder, engine: Engine, step: int) -> None:
     checkpoint = folder.checkpoint(step)
     _, version = read_progress(folder, step)
     try:
         engine.load(checkpoint, migrations.state_reader(checkpoint, version))
     except (OSError, RuntimeError) as error:
-        if is_lost_contact(error):
+        if is_lost_contact(error) or isinstance(error, TruetuneError):
             raise
         raise DamagedCheckpoint(folder, step, first_line(error)) from None
     migrations.upgrade_weights(engine.scorer.model, version)
@@ -223,9 +186,12 @@ def _load(folder: RunFolder, engine: Engine, step: int) -> None:
 def _checksums(checkpoint: Path, names: list[str], world: World) -> dict[str, str | None]:
     """Compute each file's checksum on one of the ranks. None stands for a file that cannot be read."""
     ours: dict[str, str | None] = {}
-    for name in names[world.rank :: world.size]:
+    for place, name in enumerate(names):
+        of_a_rank = re.fullmatch(r"rank-(\d+)\.tensors", name)  # that rank is the likeliest to need it
+        if (int(of_a_rank[1]) if of_a_rank else place) % world.size != world.rank:
+            continue
         try:
-            ours[name] = files.checksum(checkpoint / name)
+            ours[name] = files.checksum(storage.fetch_file(checkpoint / name))
         except (OSError, ValueError):
             ours[name] = None
     return dict(sorted(item for share in world.gather(ours) for item in share.items()))

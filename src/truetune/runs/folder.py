@@ -104,7 +104,7 @@ class RunFolder:
             raise InputError(f"{file} is not a run's state: {cause}. {self._way_past_lost_state()}") from None
 
     def write_state(self, state: RunState) -> None:
-        files.write_text(self.path / "state.json", json.dumps(state.to_json(), indent=1) + "\n")
+        files.write_text(self.path / "state.json", urls.with_urls(json.dumps(state.to_json(), indent=1)) + "\n")
 
     # Checkpoints and earlier results
 

@@ -1,8 +1,12 @@
 """Saving the model that is being trained, into a folder that may hold a run or an earlier save."""
 
+import errno
+import math
+import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,19 +16,21 @@ from transformers import PreTrainedModel
 
 from truetune import files, passed
 from truetune.distributed.engines.engine import Engine
-from truetune.errors import InputError, RunError, first_line
+from truetune.distributed.engines.lending import group_of
+from truetune.errors import InputError, RunError, TruetuneError, first_line
 from truetune.model.spec import ModelSpec
-from truetune.model.weights import fingerprints
+from truetune.model.weights import fingerprints, tensor_files
 from truetune.model.weights.downloads import weight_files
 from truetune.model.weights.reader import StoredModel
 from truetune.model.weights.tensor_files import LoadsDifferently, open_tensors
 from truetune.model.writing.layout import main_dtype
 from truetune.model.writing.rounding import share_of_update_kept
+from truetune.model.writing.team import ALONE, Team
 from truetune.model.writing.tokenizer_files import tokenizer_files
-from truetune.model.writing.writer import WriteOptions, write_model, write_weights
+from truetune.model.writing.writer import WriteOptions, write_model, write_share, write_weights
 from truetune.notices import notice
 from truetune.runs import probe, results
-from truetune.runs.checkpoints import not_finite
+from truetune.runs.checkpoints import check_finite
 from truetune.runs.folder import RunFolder
 from truetune.runs.models.inheritance import as_trained
 from truetune.runs.setup import ModelSetup, RunSetup
@@ -40,25 +46,44 @@ _SAVED_BEFORE = re.compile(
 )
 _UNVERIFIED = "unverified"
 _ENOUGH_OF_THE_UPDATE = 0.9
+_BYTES_OF_A_WEIGHT = 4
 
 
 def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequence[int] = ()) -> None:
-    """Save the model in a folder, and check it by loading it. Every rank calls this, and the main one writes.
+    """Save the model in a folder, and check it by loading it. Every rank calls this, and nothing is gathered.
 
     `turn_ends` are the tokens that ended a turn in the rows, where the setup has no data to say so.
     """
     other_kind = _WHOLE_CONFIG if hasattr(engine.scorer.model, "peft_config") else _ADAPTER_CONFIG
     if (folder / other_kind).exists():
         raise InputError(f"{folder} holds {other_kind}, so it would not load as this model. Choose another folder.")
-    model = _gather(engine, folder)
-    if model is None:
-        return
-    run = RunFolder(folder)
     partial = folder / f"{files.PARTIAL_PREFIX}result"
+    if engine.world.is_main:
+        try:
+            files.remove(partial)
+            partial.mkdir(parents=True)
+        except OSError as error:
+            raise _not_saved(folder, error) from None
     try:
-        files.remove(partial)
-        partial.mkdir()
-        write_result(partial, model, setup, turn_ends, run if run.exists() else None, home=folder)
+        with _shared_out(engine, partial) as (model, team):
+            if engine.world.is_main:
+                _save_as_main(setup, model, team, partial, turn_ends)
+            elif model is not None:
+                options = WriteOptions(changed=_trained_names(model, setup), may_lack_base=True, team=team)
+                with suppress(TruetuneError, OSError), torch.random.fork_rng([]):  # the main rank has the same error
+                    write_share(partial, model, setup.spec, options)
+    finally:
+        if engine.world.is_main:
+            files.remove(partial)
+
+
+def _save_as_main(
+    setup: ModelSetup, model: "PreTrainedModel | PeftModel", team: Team, partial: Path, turn_ends: Sequence[int]
+) -> None:
+    folder = partial.parent
+    run = RunFolder(folder)
+    try:
+        write_result(partial, model, setup, turn_ends, run if run.exists() else None, folder, team)
         if not run.exists() and not isinstance(model, PreTrainedModel):  # a run has had them since it started
             fingerprints.write_fingerprints(partial, {"model": fingerprints.of_base(setup.spec)})
         files.flush_to_disk(partial)
@@ -73,18 +98,17 @@ def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequ
             f"Its files are kept in {folder / _UNVERIFIED}."
         ) from None
     except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
-        raise RunError(f"Could not save the result in {folder}: {first_line(error)}") from error
-    finally:
-        files.remove(partial)
+        raise _not_saved(folder, error) from error
 
 
 def save_weights(setup: ModelSetup, engine: Engine, folder: Path) -> None:
     """Write the weights and their config alone into a new folder, for a server to load. Every rank calls this."""
-    model = _gather(engine, folder)
-    if model is None:
-        return
     try:
-        write_weights(folder, model, setup.spec, WriteOptions(changed=_trained_names(model, setup)))
+        if engine.world.is_main:
+            folder.mkdir(parents=True, exist_ok=True)
+        with _shared_out(engine, folder) as (model, team):
+            if model is not None:
+                write_weights(folder, model, setup.spec, WriteOptions(changed=_trained_names(model, setup), team=team))
     except OSError as error:
         raise RunError(f"Could not write the weights to {folder}: {first_line(error)}") from None
 
@@ -96,6 +120,7 @@ def write_result(
     turn_ends: Sequence[int] = (),
     run: RunFolder | None = None,
     home: Path | None = None,
+    team: Team = ALONE,
 ) -> None:
     """Fill an empty folder with a trained model, and with a few of the examples of its `run`.
 
@@ -104,7 +129,7 @@ def write_result(
     spec = as_trained(setup.spec, setup.config, setup.stop_token_ids or turn_ends)
     spec = replace(spec, tokenizer_source=setup.config.model.tokenizer or spec.tokenizer_source)
     if isinstance(model, PreTrainedModel):
-        options = WriteOptions(changed=_trained_names(model, setup), may_lack_base=True)
+        options = WriteOptions(changed=_trained_names(model, setup), may_lack_base=True, team=team)
     else:
         home = home or (run.path if run else folder)
         options = WriteOptions(base_name=passed.kept_in(home, results.lasting_base(spec, run)))
@@ -116,16 +141,41 @@ def write_result(
         _write_probe(folder, setup)
 
 
-def _gather(engine: Engine, folder: Path) -> "PreTrainedModel | PeftModel | None":
-    """Return the whole model on the main rank, and None on the others."""
-    folder.mkdir(parents=True, exist_ok=True)
-    model = engine.whole_model(folder)
-    if model is None or not engine.world.is_main:
-        return None
-    broken = not_finite((name, value) for name, value in model.named_parameters() if value.requires_grad)
-    if broken:
-        raise RunError(broken)
-    return model
+@contextmanager
+def _shared_out(engine: Engine, folder: Path) -> "Iterator[tuple[PreTrainedModel | PeftModel | None, Team]]":
+    """Choose the ranks that write in a folder which the main one has made. Those get the whole model, others None."""
+    world = engine.world
+    check_finite(engine.weight_blocks(), world)
+    writers = _writers(engine, folder)
+    team = ALONE
+    if len(writers) > 1:
+        group = group_of(world.control, writers)
+        if world.rank in writers:
+            team = Team(writers.index(world.rank), len(writers), group)
+    with engine.whole_model(writers) as model:
+        yield model, team
+
+
+def _writers(engine: Engine, folder: Path) -> tuple[int, ...]:
+    """Return a rank for each file, from those that see the main rank's folder, spread over their machines."""
+    world = engine.world
+    file_count = math.ceil(_BYTES_OF_A_WEIGHT * engine.parameter_counts[1] / tensor_files.SHARD_BYTES)
+    if world.size == 1 or file_count == 1 or hasattr(engine.scorer.model, "peft_config"):
+        return (0,)
+    mark = folder / world.broadcast(f"{files.PARTIAL_PREFIX}{uuid.uuid4().hex}")
+    if world.is_main:
+        mark.touch()
+    world.barrier()
+    able = [rank for rank, sees in enumerate(world.gather(mark.exists())) if sees]
+    if world.is_main:
+        mark.unlink()
+    return tuple(able[:: max(len(able) // file_count, 1)][:file_count])
+
+
+def _not_saved(folder: Path, error: Exception) -> RunError:
+    is_full = os.strerror(errno.ENOSPC) in str(error)
+    text = f"Could not save the result in {folder}: {first_line(error)}"
+    return RunError(text, code="disk_full" if is_full else "save_failed")
 
 
 def _trained_names(model: torch.nn.Module, setup: ModelSetup) -> set[str]:

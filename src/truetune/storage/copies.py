@@ -80,10 +80,14 @@ def fetch_files(checkpoint: Path) -> None:
         _each(fetch_file, list(Patience(_SECONDS_OF_OUTAGE).retry(partial(objects.listing, checkpoint))))
 
 
-def publish(name: urls.Name) -> None:
+def publish(name: urls.Name, replacing: str | None = None) -> None:
     """Send a file or folder that was written in a URL's copy. A local path needs nothing.
 
     A run that is training sends its own files, so this is for those that are written at other times.
+
+    Args:
+        name: The file or folder.
+        replacing: A pattern for the names of a folder's objects that are removed if the copy does not have them.
 
     Examples:
         >>> files.write_text(run.path / "notes.txt", "Worth another epoch.")
@@ -95,6 +99,9 @@ def publish(name: urls.Name) -> None:
     patience = Patience(_SECONDS_OF_OUTAGE)
     try:
         send_all(unsent(path), lambda file: patience.retry(partial(send, file)))
+        for file in objects.listing(path) if replacing else ():
+            if file.parent == path and file.match(str(replacing)) and not file.exists():
+                objects.delete(file)
     except StorageError as error:
         raise StorageError(f"Cannot write {error}", code="storage") from None
 

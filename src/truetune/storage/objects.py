@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3")}
 # These have no folders, and an object appears whole or not at all. To make a "folder" there would make a bucket.
 _FLAT = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss", "tos", "lakefs", "memory"}
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "modify", "modificationTime", "created")
 
 
@@ -48,17 +49,18 @@ def filesystem(path: Path) -> "tuple[AbstractFileSystem, str]":
 def listing(path: Path) -> dict[Path, Entry]:
     """Return the object at this path, or all those below it."""
     found = {}
-    with _reached(path) as (client, key), suppress(FileNotFoundError):
+    with _reached(path) as (client, key), suppress(*_ABSENT):
         for name, details in client.find(key, detail=True).items():
             parts = PurePosixPath(name).relative_to(key).parts
-            if details["type"] != "directory" and not name.endswith("/") and ".." not in parts:
+            is_folder = details["type"] == "directory" or name.endswith("/") or not (parts or details["size"])
+            if not is_folder and ".." not in parts:
                 found[path.joinpath(*parts)] = _entry(details)
     return found
 
 
 def entry(path: Path) -> Entry | None:
     """Describe one object. None if there is none."""
-    with _reached(path) as (client, key), suppress(FileNotFoundError):
+    with _reached(path) as (client, key), suppress(*_ABSENT):
         details = client.info(key)
         if details["type"] != "directory":
             return _entry(details)
@@ -67,19 +69,23 @@ def entry(path: Path) -> Entry | None:
 
 def read(path: Path) -> bytes | None:
     """Return a small object's contents. None if there is no such object."""
-    with _reached(path) as (client, key), suppress(FileNotFoundError):
+    with _reached(path) as (client, key), suppress(*_ABSENT):
         return bytes(client.cat_file(key))
     return None
 
 
 def create(path: Path, content: bytes) -> bool:
     """Write a small object, unless there is one. Returns whether it did."""
-    with _reached(path) as (client, key), suppress(FileExistsError):
-        if _scheme(path) not in _FLAT:
-            client.makedirs(str(PurePosixPath(key).parent), exist_ok=True)
-        client.pipe_file(key, content, mode="create")
-        return True
-    return False
+    try:
+        with _reached(path) as (client, key):
+            if _scheme(path) not in _FLAT:
+                client.makedirs(str(PurePosixPath(key).parent), exist_ok=True)
+            client.pipe_file(key, content, mode="create")
+    except StorageError:
+        if entry(path) is None:  # each store words its refusal in its own way
+            raise
+        return False
+    return True
 
 
 def write(path: Path, content: bytes) -> None:
@@ -109,8 +115,11 @@ def copy(path: Path, target: Path) -> None:
 
 def delete(path: Path) -> None:
     """Remove an object, if there is one."""
-    with _reached(path) as (client, key), suppress(FileNotFoundError):
+    with _reached(path) as (client, key), suppress(*_ABSENT):
         client.rm_file(key)
+        if _scheme(path) not in _FLAT:
+            with suppress(OSError):  # unless it is empty
+                client.rmdir(str(PurePosixPath(key).parent))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from truetune.model.saved_spec import QUANTIZATION_SETTINGS
 from truetune.model.weights import fingerprints
 from truetune.notices import notice, recorded_notices
 from truetune.objectives import objective_class
+from truetune.runs.given import fetched
 from truetune.runs.setup import ModelSetup
 from truetune.training.sampling import PolicySampler, check_can_sample
 from truetune.training.trainer import Trainer
@@ -54,6 +55,7 @@ class _Wanted(NamedTuple):
 
 def generate(config: RunConfig) -> list[Line]:
     """Answer the prompts of `data`, and return a line for each completion."""
+    config = fetched(config)
     file = AnswersFile(config.sampling.output_file) if config.sampling.output_file else None
     with recorded_notices(), ExitStack() as stack:
         opened = _open(config, file)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ from truetune.evaluation.scores import Evaluation
 from truetune.notices import notice
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints
+from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import METRICS, RunFolder
 from truetune.training.hooks import Callback, asks_to_stop
@@ -47,6 +49,8 @@ class Loop:
         self.callbacks = callbacks
         self.interrupted = interrupted
         self.progress = Progress()
+        self.checkpoints = CheckpointWriter(folder, run.world)
+        self.saved_step = 0
         self.saved_at = time.monotonic()
         self.stopped_by_callback = False
         self.verdict = RunVerdict(run, folder)
@@ -54,7 +58,14 @@ class Loop:
 
     def train(self) -> Progress:
         """Resume if there is a checkpoint, train to the end, and leave the Trainer with the run's result."""
-        self._start()
+        with self.checkpoints:
+            self._start()
+            self._train_steps()
+            self.checkpoints.finish()
+        self._finish()
+        return self.progress
+
+    def _train_steps(self) -> None:
         total = self.plan.total_steps
         learning_rate = learning_rate_schedule(self.config.training, total)
         recent: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
@@ -76,8 +87,6 @@ class Loop:
                 if self._stops_early():
                     break
                 began = time.perf_counter()
-        self._finish()
-        return self.progress
 
     def ending(self) -> Ending:
         """Describe the model that `train` has left in the Trainer."""
@@ -98,11 +107,14 @@ class Loop:
             self._resume()
         if self.world.is_main:
             self.folder.rewind(self.progress.step)
+            if self.folder.uploads:
+                self.folder.uploads.jobs.add(self.folder.uploads.send_run)
         if self.config.evaluation.eval_on_start and self.plan.total_steps and not self.progress.step:
             self._report(at_start.metrics if at_start else self.run.evaluate())
 
     def _resume(self) -> None:
         self.progress = self.trainer.load_checkpoint(self.folder)
+        self.saved_step = self.progress.step
         self.run.source.restore(self.progress.step, self.progress.source)
         best = self.progress.best_step
         if self.config.evaluation.load_best_model_at_end and best not in (None, *self.folder.checkpoint_steps()):
@@ -127,8 +139,9 @@ class Loop:
                     return
                 yield step
         except BadStream as error:
-            if self.world.any(self.progress.step not in (0, *self.folder.checkpoint_steps())):
-                self._save(self.progress.best_step)
+            if self.progress.step != self.saved_step:
+                self._save(self.progress.best_step, background=False)
+            self.checkpoints.finish()
             text = f"{error.notice.text} The steps so far are saved, and the run can resume."
             raise InputError.from_notice(replace(error.notice, text=text)) from None
 
@@ -157,9 +170,11 @@ class Loop:
 
         ending = last or self.stopped_by_callback or self._out_of_patience()
         stopping = not ending and self.interrupted()
-        if self._checkpoint_due(ending) or stopping:
-            self._save(best_before)
+        self.checkpoints.check()
+        if stopping or self._checkpoint_due(ending):
+            self._save(best_before, background=not (ending or stopping))
         if stopping:
+            self.checkpoints.finish()
             raise Interrupted(f"Stopped after step {step:,} and saved. The same command resumes.")
 
     def _checkpoint_due(self, ending: bool) -> bool:
@@ -173,8 +188,13 @@ class Loop:
         if is_best or ending:
             return True
         if save_steps is None:
-            return self.world.any(time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES)
-        return self.progress.step % save_steps == 0
+            is_due = self.world.any(time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES)
+        else:
+            is_due = self.progress.step % save_steps == 0
+        if is_due and self.checkpoints.is_behind(saves_by_time=save_steps is None):
+            notice("checkpoints_left_out", "Checkpoints are left out while earlier ones are still on their way.")
+            return False
+        return is_due
 
     def _stops_early(self) -> bool:
         if self.stopped_by_callback:
@@ -205,14 +225,16 @@ class Loop:
         else:
             progress.evaluations_since_best += 1
 
-    def _save(self, best_before: int | None) -> None:
+    def _save(self, best_before: int | None, background: bool) -> None:
         self.progress.source = self.run.source.state(self.progress.step)
-        self.trainer.save_checkpoint(self.folder, self.progress)
+        rotate = partial(self._rotate, best_before, self.progress.best_step)
+        self.trainer.save_checkpoint(self.checkpoints, self.progress, rotate, background)
+        self.saved_step = self.progress.step
         self.saved_at = time.monotonic()
-        if not self.world.is_main:
-            return
+
+    def _rotate(self, best_before: int | None, best: int | None) -> None:
+        """The main rank's writer calls this, once the new checkpoint is committed."""
         output = self.config.output
-        best = self.progress.best_step
         if best_before and best_before != best and output.save_steps and best_before % output.save_steps:
             checkpoints.discard(self.folder, best_before)  # it was kept only for being the best
         limit = output.save_total_limit

@@ -1,6 +1,7 @@
 """The Trainer: a model, its optimizer, and the few operations that every kind of training is made of."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -8,11 +9,11 @@ from typing import Any, TypedDict, Unpack
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from truetune import console
+from truetune import console, storage
 from truetune.config.build import Base
 from truetune.config.editors import takes_settings
 from truetune.config.keywords import SettingKeywords
-from truetune.config.paths import refuse_urls
+from truetune.config.paths import refuse_other_urls
 from truetune.core.head import Head
 from truetune.core.step import StepBatch
 from truetune.distributed.engines.build import build_engine
@@ -31,6 +32,7 @@ from truetune.optim.schedules import learning_rate_schedule
 from truetune.planning.memory import with_fast_paths
 from truetune.planning.passes import passes_of
 from truetune.runs import checkpoints
+from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import read_given
@@ -203,20 +205,22 @@ class Trainer:
         """Write the model or adapter with its tokenizer, but no optimizer state. Training can go on afterwards.
 
         Args:
-            folder: Where `from_pretrained` will load it from.
+            folder: Where `from_pretrained` will load it from, or a URL.
 
         Returns:
-            That folder.
+            That folder, or the URL's local copy.
 
         Examples:
             >>> trainer.save("runs/own-loop")
         """
-        refuse_urls(folder=folder)
-        folder = Path(folder).expanduser()
+        refuse_other_urls(folder=folder)
+        folder = Path(storage.fetch(folder, weights=False)).expanduser()
         if folder.is_dir() and folder.resolve() == Path(self.setup.spec.base).resolve():
             raise InputError(f"{folder} holds the model that training started from. Save to another folder.")
         with console.quiet_libraries():
             save_result(self.setup, self.engine, folder, self._rows.stop_token_ids)
+        if self.world.is_main:
+            storage.publish(folder, replacing="model*.safetensors*")
         self.world.barrier()
         return folder
 
@@ -288,9 +292,12 @@ class Trainer:
             self._add_frozen(FrozenModel(spec, self.setup, self.world))
         return self._frozen[spec.role]
 
-    def save_checkpoint(self, folder: RunFolder, progress: Progress) -> None:
-        """Write what `state_dict` holds into a run's folder, in a form that any layout can load."""
-        checkpoints.save_checkpoint(folder, self.engine, replace(progress, loss_scale=self._gradients.loss_scale))
+    def save_checkpoint(
+        self, writer: CheckpointWriter, progress: Progress, then: Callable[[], None], background: bool
+    ) -> None:
+        """Hand what `state_dict` holds to a run's writer of checkpoints, in a form that any layout can load."""
+        progress = replace(progress, loss_scale=self._gradients.loss_scale)
+        writer.save(self.engine.state_blocks(), progress, then, background)
 
     def load_checkpoint(self, folder: RunFolder, step: int | None = None) -> Progress:
         """Go on from a run's checkpoint: that of `step`, or else the latest that is whole."""

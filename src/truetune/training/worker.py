@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
-from truetune import console
+from truetune import console, urls
 from truetune.config import RunConfig
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.mesh import joined
@@ -18,8 +18,9 @@ from truetune.planning.memory import on_device
 from truetune.reporting.card import write_card
 from truetune.reporting.report import write_report
 from truetune.reporting.trackers import Trackers
-from truetune.runs import checkpoints, inputs, resume
+from truetune.runs import checkpoints, inputs, remote, resume
 from truetune.runs.folder import SKIPPED, RunFolder, run_behind
+from truetune.runs.given import fetched
 from truetune.runs.setup import RunSetup, open_run
 from truetune.runs.state import RunState
 from truetune.training.assessing import Assessor, TimeLimit
@@ -38,10 +39,9 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
     """Train or resume the run. Returns whether this worker is the main one."""
     with recorded_notices() as notices, joined(config) as world, ExitStack() as stack:
         notices[:0] = hooks.notices
+        config = fetched(config)
         folder = RunFolder(str(config.output.output_dir))
-        if world.is_main:
-            stack.enter_context(folder.claimed())
-        _check_shared(folder, world)
+        _hold(folder, world, stack)
         resuming = folder.exists()
         if resuming:
             config = resume.with_earlier_choices(config, folder)
@@ -61,6 +61,7 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
 def evaluate(config: RunConfig, hooks: Hooks) -> dict[str, float]:
     """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
     with recorded_notices(), joined(config) as world:
+        config = fetched(config)
         setup = judged_as_trained(_open_run(config, world, hooks), config)
         inputs.check_base(setup.spec)
         setup = on_device(setup, world)
@@ -72,6 +73,7 @@ def evaluate(config: RunConfig, hooks: Hooks) -> dict[str, float]:
 def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Assessment | None) -> Assessment:
     """Assess `model` for a comparison: as its baseline, or as a candidate against `baseline`."""
     with recorded_notices(), joined(config) as world:
+        config = fetched(config)
         setup = held_against(_open_run(config, world, hooks), reference)
         inputs.check_base(setup.spec)
         with closing(Run(on_device(setup, world), world)) as run:
@@ -146,6 +148,25 @@ def _complete_report(folder: RunFolder) -> None:
         write_report(folder)
 
 
+def _hold(folder: RunFolder, world: World, stack: ExitStack) -> None:
+    """Hold the run against others until `stack` ends. A folder must be shared; a URL has a copy on each machine."""
+    if not urls.is_copy(folder.path):
+        if world.is_main:
+            stack.enter_context(folder.claimed())
+        _check_shared(folder, world)
+        return
+    holder = None
+    if world.is_main:
+        stack.enter_context(folder.claimed(remote.leased(folder)))
+        assert folder.uploads
+        holder = folder.uploads.holder
+    world.barrier()
+    holder = world.broadcast(holder)
+    if holder and not world.is_main:
+        stack.enter_context(remote.followed(folder, holder))
+    world.barrier()
+
+
 def _check_shared(folder: RunFolder, world: World) -> None:
     """Each rank writes its part of a checkpoint, so all must see the lock that the main one has made."""
     world.barrier()
@@ -155,7 +176,7 @@ def _check_shared(folder: RunFolder, world: World) -> None:
             return
         time.sleep(1)
     text = f"output_dir: not every machine sees {folder.path}."
-    raise InputError(text, remedy="Choose an `output_dir` on a shared file system.")
+    raise InputError(text, remedy="Choose an `output_dir` on a shared file system, or in object storage.")
 
 
 def _open_run(config: RunConfig, world: World, hooks: Hooks) -> RunSetup:

@@ -229,7 +229,7 @@ def change_a_value(tensors):
 
 @pytest.mark.parametrize("fault", [lose_a_tensor, change_a_value])
 def test_an_export_that_loads_as_another_model_is_refused(tiny_llama, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(writer, "write_shards", lambda to, each: fault(each) or tensor_files.write_shards(to, each))
+    monkeypatch.setattr(writer, "write_shards", lambda to, each, _: fault(each) or tensor_files.write_shards(to, each))
     with pytest.raises(truetune.RunError, match=r"would not load as the trained model.*layers\.1\.mlp\.up_proj"):
         truetune.export(tiny_llama, to=tmp_path / "out")
     assert not list(tmp_path.iterdir())

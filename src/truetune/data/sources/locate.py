@@ -6,28 +6,32 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from truetune import storage, urls
 from truetune.config.sources import Source
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.schemas.rows import BadRow, Document
 from truetune.data.sources.formats.compression import COMPRESSED_SUFFIXES
-from truetune.data.sources.formats.readers import FORMATS, DataFile, format_named, read_quietly
+from truetune.data.sources.formats.readers import FORMATS, DataFile, Remote, format_named, read_quietly
 from truetune.data.sources.in_memory import ITERABLE, StreamedRows
 from truetune.data.sources.listing import Listing
 from truetune.data.sources.slices import sliced
 from truetune.data.sources.splits import files_of_split, pick_split, say_mixed_splits
 from truetune.errors import InputError, first_line
 from truetune.notices import notice
+from truetune.storage import copies, objects
 
 _HUB_ID = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)")
 _HUB_FILES = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)/(.+)")
 _WILDCARD = re.compile(r"[*?\[]")
 _PARTITION = re.compile(r"(\w+)=(.*)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_LAYOUT_MARKS = {"_delta_log", "dataset_dict.json", "dataset_info.json", "run.yaml"}
 _OTHER_SUFFIXES = (*COMPRESSED_SUFFIXES, ".zip", ".bin", ".idx")
 
 
@@ -37,6 +41,11 @@ def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
         return sliced([DataFile(Path(source.path), source.path, rows=StreamedRows(source.rows))], source)
     if source.path == ITERABLE:
         raise InputError("This run streamed a Python iterable. To go on, call truetune.train with the same rows again.")
+    if urls.is_copy(source.path):
+        in_place = _stored_files(source, evaluation) if source.streams else None
+        if in_place:
+            return sliced(in_place, source)
+        storage.fetch(source.path)
     try:
         path = Path(source.path).expanduser()
         files = _local_files(path, source, evaluation)
@@ -54,6 +63,32 @@ def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
     if re.match(r"\w+://", source.path):
         raise InputError(f"{source.path} is a URL. Download the file first, or name a Hub dataset as OWNER/NAME.")
     raise InputError(f"{source.path} does not exist.{_suggestion(path)}")
+
+
+def _stored_files(source: Source, evaluation: bool) -> list[DataFile] | None:
+    """Return a URL's files, to be read in place. None for a folder with a layout of its own, which is downloaded."""
+    path = Path(source.path)
+    entries = copies.matching(path)
+    if not entries or any(_LAYOUT_MARKS.intersection(file.parts[len(path.parts) :]) for file in entries):
+        return None
+    fixed = next((at for at, part in enumerate(path.parts) if _WILDCARD.search(part)), len(path.parts))
+    folder = Path(*path.parts[:fixed])
+    listing = Listing(source.path, (file.relative_to(folder).as_posix() for file in entries))
+    if folder != path:
+        say_mixed_splits(listing.names, source, evaluation)
+    elif path not in entries:
+        listing.keep_data_files()
+        listing.keep(files_of_split(listing.names, source, evaluation), "not of the chosen split")
+        if len(listing.formats()) != 1:
+            return None
+    if folder != path or path in entries:
+        _say_unused(source, path)
+    found = []
+    for file in (folder / name for name in listing.close()):
+        remote = Remote(*objects.filesystem(file), entries[file].size)
+        version = entries[file].version
+        found.append(replace(_found(str(file), fixed), name=urls.as_url(file), remote=remote, version=version))
+    return found
 
 
 def _hub_address(name: str) -> tuple[str, str] | None:

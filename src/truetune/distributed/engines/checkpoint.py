@@ -5,28 +5,27 @@ any other. An index in JSON says where each block belongs.
 """
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from truetune import files, storage
 from truetune.compat import is_fused
-from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.distributed.engines.blocks import WEIGHT, Block, Blocks, Position, blocks_of
+from truetune.distributed.shards import ShardedParameter, local
 from truetune.distributed.world import World
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.weights.tensor_files import write_tensors
 
-WEIGHT = "weight"  # a key is `parameter name/weight`, or `parameter name/the optimizer's key`
-_INDEX = "tensors.json"
-
-Position = tuple[int, ...]
+INDEX = "tensors.json"
 
 
 class UnreadableState(RuntimeError):
@@ -78,16 +77,6 @@ StoredState = dict[str, StoredTensor]
 StateReader = Callable[[Path], StoredState]
 
 
-class _Block(NamedTuple):
-    """What the ranks tell each other about a block that they hold."""
-
-    key: str
-    shape: Position  # of the whole tensor
-    dtype: str
-    corner: Position
-    size: Position
-
-
 class _IndexedBlock(TypedDict):
     rank: int
     corner: Position
@@ -100,26 +89,29 @@ class _IndexedTensor(TypedDict):
     blocks: list[_IndexedBlock]
 
 
-def save_state(
-    folder: Path, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
-) -> None:
-    """Write the weights and the optimizer's state. Every rank calls this, and all raise if one cannot write."""
-    held: dict[_Block, Tensor] = {}
+def state_blocks(trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer) -> Blocks:
+    """Return this rank's blocks of the weights and of the optimizer's state."""
+    held: Blocks = {}
     for shard in trained:
         values = {WEIGHT: shard.parameter} | optimizer.state.get(shard.parameter, {})
         for key, value in values.items():
-            held.update(_blocks_of(shard, key, torch.as_tensor(value)))
-    writers = _choose_writers(world.gather(list(held)))
-    ours = {_block_name(block.key, block.corner): held[block] for block in held if writers[block] == world.rank}
+            held |= blocks_of(shard, key, torch.as_tensor(value))
+    return held
 
-    error_text = None
-    try:
-        write_tensors(folder / _file_name(world.rank), ours, take_checksums=False)  # the whole file gets one
-        if world.is_main:
-            (folder / _INDEX).write_text(json.dumps(_index(writers)), encoding="utf-8")
-    except OSError as error:
-        error_text = first_line(error)
-    _raise_on_every_rank(error_text, world)
+
+def write_blocks(file: Path, blocks: Blocks) -> None:
+    """Write one rank's file."""
+    named = {_block_name(block.key, block.corner): value for block, value in blocks.items()}
+    write_tensors(file, named, take_checksums=False)  # the whole file gets one
+
+
+def write_index(folder: Path, writers: dict[Block, int]) -> None:
+    """Write which rank's file has each block."""
+    index: dict[str, _IndexedTensor] = {}
+    for block, rank in writers.items():
+        entry = index.setdefault(block.key, {"shape": block.shape, "dtype": block.dtype, "blocks": []})
+        entry["blocks"].append({"rank": rank, "corner": block.corner, "size": block.size})
+    files.write_text(folder / INDEX, json.dumps(index))
 
 
 def read_state(folder: Path) -> StoredState:
@@ -127,17 +119,17 @@ def read_state(folder: Path) -> StoredState:
 
     @cache
     def opened(rank: int) -> safe_open:
-        return safe_open(folder / _file_name(rank), "pt")
+        return safe_open(storage.fetch_file(folder / file_name(rank)), "pt")
 
     def read(rank: int, name: str) -> Tensor:
         try:
             return opened(rank).get_tensor(name)
         except (OSError, SafetensorError) as error:
-            raise UnreadableState(f"{_file_name(rank)}: {first_line(error)}") from None
+            raise UnreadableState(f"{file_name(rank)}: {first_line(error)}") from None
 
     state = {}
     try:
-        index: dict[str, _IndexedTensor] = json.loads((folder / _INDEX).read_bytes())
+        index: dict[str, _IndexedTensor] = json.loads(storage.fetch_file(folder / INDEX).read_bytes())
         for key, entry in index.items():
             blocks = []
             for block in entry["blocks"]:
@@ -145,7 +137,7 @@ def read_state(folder: Path) -> StoredState:
                 blocks.append(StoredBlock(tuple(block["corner"]), tuple(block["size"]), read_block))
             state[key] = StoredTensor(tuple(entry["shape"]), dtype_named(entry["dtype"]), blocks)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UnreadableState(f"{_INDEX} is damaged: {first_line(error)}") from None
+        raise UnreadableState(f"{INDEX} is damaged: {first_line(error)}") from None
     return state
 
 
@@ -153,19 +145,40 @@ def load_state(
     stored: StoredState, trained: Sequence[ShardedParameter], optimizer: torch.optim.Optimizer, world: World
 ) -> None:
     """Put the stored values into this rank's weights and optimizer. All ranks raise if one cannot read."""
+    by_parameter = states_by_parameter(stored)
+    optimizer.state.clear()
+    with read_by_all(world):
+        for shard in trained:
+            _load_parameter(by_parameter[shard.name], shard, optimizer)
+
+
+def states_by_parameter(stored: StoredState) -> dict[str, StoredState]:
+    """Group a checkpoint's tensors by their parameter's name. One that it lacks has none."""
     by_parameter: dict[str, StoredState] = defaultdict(dict)
     for full_key, tensor in stored.items():
         name, _, key = full_key.rpartition("/")
         by_parameter[name][key] = tensor
+    return by_parameter
 
-    optimizer.state.clear()
+
+@contextmanager
+def read_by_all(world: World) -> Iterator[None]:
+    """Raise `UnreadableState` on every rank if the block could not read a checkpoint on any."""
     error_text = None
     try:
-        for shard in trained:
-            _load_parameter(by_parameter[shard.name], shard, optimizer)
+        yield
+    except TruetuneError:  # such as a store's outage, which says nothing of the files
+        raise
     except (OSError, RuntimeError) as error:
         error_text = first_line(error)
-    _raise_on_every_rank(error_text, world)
+    first = world.agree(error_text)
+    if first:
+        raise UnreadableState(first)
+
+
+def check_has_weight(stored: StoredState, name: str, shape: Position) -> None:
+    if WEIGHT not in stored or stored[WEIGHT].shape != shape:
+        raise UnreadableState(f"it has no {name} of shape {list(shape)}")
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -177,13 +190,12 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def _load_parameter(stored: StoredState, shard: ShardedParameter, optimizer: torch.optim.Optimizer) -> None:
-    if WEIGHT not in stored or stored[WEIGHT].shape != shard.spec.shape:
-        raise UnreadableState(f"it has no {shard.name} of shape {list(shard.spec.shape)}")
+    check_has_weight(stored, shard.name, shard.spec.shape)
     state = {key: _blank(shard, tensor, optimizer) for key, tensor in stored.items() if key != WEIGHT}
     if state:
-        _check_same_kind("state1" in state, optimizer)
+        check_same_kind("state1" in state, optimizer)
     for key, value in ({WEIGHT: shard.parameter} | state).items():
-        for block, view in _blocks_of(shard, key, value):
+        for block, view in blocks_of(shard, key, value).items():
             stored[key].copy_into(view, block.corner)
     if not state:
         return
@@ -203,53 +215,13 @@ def _blank(shard: ShardedParameter, stored: StoredTensor, optimizer: torch.optim
     return torch.empty_like(shard.parameter, dtype=stored.dtype)
 
 
-def _check_same_kind(stored_by_bitsandbytes: bool, optimizer: torch.optim.Optimizer) -> None:
+def check_same_kind(stored_by_bitsandbytes: bool, optimizer: torch.optim.Optimizer) -> None:
     if stored_by_bitsandbytes != type(optimizer).__module__.startswith("bitsandbytes"):
         kind = "a bitsandbytes" if stored_by_bitsandbytes else "a torch"
         raise InputError(
             f"The checkpoint holds the state of {kind} optimizer, and this layout uses the other kind. "
             "bitsandbytes runs without fsdp and tensor parallel. Resume as the run began."
         )
-
-
-def _blocks_of(shard: ShardedParameter, key: str, value: Tensor) -> Iterator[tuple[_Block, Tensor]]:
-    """Yield each block of a weight, or of an entry of its state, with a view of its values."""
-    data = local(value)
-    is_sharded_alike = value.shape == shard.parameter.shape
-    spec = shard.spec if is_sharded_alike else ShardSpec.whole(value.shape)
-    dtype = str(data.dtype).removeprefix("torch.")
-    for outer, inner in spec.blocks():
-        view = data[inner]
-        corner = tuple(part.start for part in outer)
-        yield _Block(f"{shard.name}/{key}", spec.shape, dtype, corner, tuple(view.shape)), view
-
-
-def _choose_writers(held_by_rank: list[list[_Block]]) -> dict[_Block, int]:
-    """Give each block to one of the ranks that hold it: the one that has the least to write so far."""
-    holders: dict[_Block, list[int]] = defaultdict(list)
-    for rank, blocks in enumerate(held_by_rank):
-        for block in blocks:
-            holders[block].append(rank)
-    loads = [0] * len(held_by_rank)
-    writers = {}
-    for block, ranks in holders.items():
-        writers[block] = min(ranks, key=loads.__getitem__)
-        loads[writers[block]] += math.prod(block.size)
-    return writers
-
-
-def _index(writers: dict[_Block, int]) -> dict[str, _IndexedTensor]:
-    index: dict[str, _IndexedTensor] = {}
-    for block, rank in writers.items():
-        entry = index.setdefault(block.key, {"shape": block.shape, "dtype": block.dtype, "blocks": []})
-        entry["blocks"].append({"rank": rank, "corner": block.corner, "size": block.size})
-    return index
-
-
-def _raise_on_every_rank(error_text: str | None, world: World) -> None:
-    first = world.agree(error_text)
-    if first:
-        raise RuntimeError(first)
 
 
 def _slices(starts: Sequence[int], stops: Sequence[int], origin: Position) -> tuple[slice, ...]:
@@ -260,5 +232,5 @@ def _block_name(key: str, corner: Position) -> str:
     return f"{key}@{','.join(map(str, corner))}"
 
 
-def _file_name(rank: int) -> str:
+def file_name(rank: int) -> str:
     return f"rank-{rank}.tensors"  # not .safetensors, which inference engines would take for a model

@@ -16,24 +16,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from transformers import PreTrainedModel
 
-from truetune.compat import skip_shared_memory_collective, stdout_hidden, zero3_gradient_norms
+from truetune.compat import skip_shared_memory_collective, stdout_hidden, zero3_gradient_norms, zero_fragment
 from truetune.core.batch import Batch
 from truetune.distributed.deepspeed_config import engine_config
-from truetune.distributed.engines.checkpoint import StateReader, UnreadableState, read_state
+from truetune.distributed.engines.blocks import WEIGHT, Blocks, flat_blocks
+from truetune.distributed.engines.checkpoint import (
+    StateReader,
+    StoredState,
+    UnreadableState,
+    check_has_weight,
+    check_same_kind,
+    read_by_all,
+    read_state,
+    states_by_parameter,
+)
 from truetune.distributed.engines.engine import ZERO_FOLDER, Engine, LossOf, zero_loss
-from truetune.distributed.engines.exchange import assign, saved_names
+from truetune.distributed.engines.lending import lent_model, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require
-from truetune.model.layers.blocks import parameter_places
 from truetune.model.scorer import Scorer
 from truetune.model.weights.lazy import LazyTensor
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 
 FORMAT_VERSION = 1
 _LAYOUT = "zero.json"
+_STEP = "step"
 
 
 def start_deepspeed(mesh: Mesh) -> ModuleType:
@@ -70,7 +81,7 @@ def _loading_data_only() -> Iterator[None]:
 
 
 def read_zero_weights(folder: Path) -> dict[str, Tensor]:
-    """Return the trained weights of a DeepSpeed checkpoint, in fp32 and by their names in the model."""
+    """Return the trained weights of a checkpoint in DeepSpeed's own format, in fp32 and by their names."""
     with stdout_hidden():
         require("deepspeed", "deepspeed", "A checkpoint in DeepSpeed's format")
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidate
@@ -87,7 +98,7 @@ def read_zero_weights(folder: Path) -> dict[str, Tensor]:
 
 
 class ZeroEngine(Engine):
-    """An engine whose gradients, updates and checkpoints go through DeepSpeed."""
+    """An engine whose gradients and updates go through DeepSpeed."""
 
     lockstep = True
     holds_own_state = False
@@ -96,7 +107,7 @@ class ZeroEngine(Engine):
     def __init__(self, scorer: Scorer, config: OptimizerConfig, world: Mesh) -> None:
         super().__init__(scorer, config, world)
         self._library = start_deepspeed(world)
-        self._whole: Any = empty_copy(scorer.model) if world.is_main else None
+        self._whole: Any = empty_copy(scorer.model)
         width = scorer.base.config.get_text_config(decoder=True).hidden_size
         self._config = engine_config(str(world.config.deepspeed), config.precision, width)
         self.stage = self._config["zero_optimization"]["stage"]
@@ -147,17 +158,112 @@ class ZeroEngine(Engine):
         if self._overflowed and self.config.precision == "fp16":
             self._engine.step()  # it sees the overflow too, and only clears up
 
-    def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), ZERO_FOLDER, save_latest=False, exclude_frozen_parameters=True)
-        if self.world.is_main:
-            (folder / _LAYOUT).write_text(json.dumps({"format_version": FORMAT_VERSION} | self._layout()))
+    def weight_blocks(self) -> Blocks:
+        return self._blocks(WEIGHT)
+
+    def state_blocks(self) -> Blocks:
+        """DeepSpeed keeps stretches of flattened tensors. As blocks, they make the checkpoint of every other layout."""
+        held = self._blocks(WEIGHT)
+        for key, value in self._any_state().items():
+            if key != _STEP:
+                held |= self._blocks(key)
+            elif self.world.is_main:
+                for name in self._trained:
+                    held |= flat_blocks(f"{name}/{_STEP}", (), 0, value.view(1))
+        return held
 
     def load(self, folder: Path, read: StateReader = read_state) -> None:
-        if not (folder / _LAYOUT).exists():
-            raise InputError(f"{folder} was saved without DeepSpeed, which cannot read it. Leave deepspeed out.")
+        if (folder / ZERO_FOLDER).exists():
+            self._load_own_format(folder)
+            return
+        stored = states_by_parameter(read(folder))
+        with read_by_all(self.world):
+            for name, parameter in self._trained.items():
+                check_has_weight(stored[name], name, _shape(parameter))
+                if len(stored[name]) > 1:
+                    check_same_kind("state1" in stored[name], self.optimizer)
+            self._fill(stored, WEIGHT)
+        # A step that moves nothing has DeepSpeed make the optimizer's state, and hand the weights to the model.
+        self.exchange_gradients()
+        self.update(learning_rate=0.0, gradient_factor=1.0)
+        with read_by_all(self.world):
+            for key in self._any_state().keys() - {_STEP}:
+                self._fill(stored, key)
+            steps = max((float(each[_STEP].read()) for each in stored.values() if _STEP in each), default=0.0)
+            for state in self.optimizer.state.values():
+                if _STEP in state:
+                    state[_STEP].fill_(steps)
+
+    @contextmanager
+    def whole_model(self, ranks: tuple[int, ...]) -> Iterator[PreTrainedModel | None]:
+        held = self.weight_blocks()
+        parameters = dict(self.scorer.model.named_parameters())
+        frozen = [name for name in saved_names(self.scorer.model) if name not in self._trained]
+        for number, name in enumerate(frozen):
+            parameter = parameters[name]
+            with self._library.zero.GatheredParameters([parameter], enabled=self.stage == 3):
+                if number % self.world.size == self.world.rank:
+                    value = parameter.detach().to("cpu", copy=True)
+                    held |= flat_blocks(f"{name}/{WEIGHT}", _shape(parameter), 0, value.flatten())
+        with lent_model(self._whole, held, self.world, ranks) as model:
+            yield model
+
+    @cached_property
+    def _trained(self) -> dict[str, Parameter]:
+        return {name: value for name, value in self.scorer.model.named_parameters() if value.requires_grad}
+
+    def _any_state(self) -> dict[str, Tensor]:
+        """Return the optimizer's state of one flattened group. All have the same keys and the same count of steps."""
+        return next(filter(None, self.optimizer.state.values()), {})
+
+    def _stretch(self, parameter: Parameter, key: str) -> tuple[int, Tensor]:
+        """Return the start and the values of this rank's fp32 part of a flattened weight, or of its state."""
+        if self.stage < 3:
+            start, weights = zero_fragment(parameter)
+            if key == WEIGHT or not weights.numel():
+                return start, weights
+            return start, self._state_beside(weights, key)
+        utils = self._library.utils
+        if key == WEIGHT:
+            values = utils.safe_get_local_fp32_param(parameter)
+        else:
+            values = utils.safe_get_local_optimizer_state(parameter, key)
+        if self._config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none":
+            values = values.to("cpu", copy=True)  # the device has no room for them all, and swap buffers are reused
+        return torch.distributed.get_rank(vars(parameter)["ds_process_group"]) * values.numel(), values
+
+    def _state_beside(self, weights: Tensor, key: str) -> Tensor:
+        """Return the state of a part of a flattened group. DeepSpeed's own link to it can be missing."""
+        address = weights.untyped_storage().data_ptr()
+        (group,) = (flat for flat in self.optimizer.state if flat.untyped_storage().data_ptr() == address)
+        offset = weights.storage_offset() - group.storage_offset()
+        return self.optimizer.state[group][key].narrow(0, offset, weights.numel())
+
+    def _blocks(self, key: str) -> Blocks:
+        held: Blocks = {}
+        for name, parameter in self._trained.items():
+            held |= flat_blocks(f"{name}/{key}", _shape(parameter), *self._stretch(parameter, key))
+        return held
+
+    def _fill(self, stored: dict[str, StoredState], key: str) -> None:
+        utils = self._library.utils
+        for name, parameter in self._trained.items():
+            start, values = self._stretch(parameter, key)
+            for block, view in flat_blocks(key, _shape(parameter), start, values).items():
+                if len(stored[name]) == 1 and key != WEIGHT:  # another layout's weight that never had a gradient
+                    view.zero_()
+                else:
+                    stored[name][key].copy_into(view, block.corner)
+            if self.stage == 3 and key == WEIGHT:
+                utils.safe_set_local_fp32_param(parameter, values)
+            elif self.stage == 3:
+                utils.safe_set_local_optimizer_state(parameter, values, key)
+
+    def _load_own_format(self, folder: Path) -> None:
+        """Earlier releases had DeepSpeed write its pickles."""
         saved = json.loads((folder / _LAYOUT).read_bytes())
         check_version(str(folder), saved.pop("format_version", None), FORMAT_VERSION)
-        if saved != self._layout():
+        if saved != {"stage": self.stage, "processes": self.world.size}:
             raise InputError(
                 f"{folder} was saved by ZeRO stage {saved['stage']} on {saved['processes']} processes, "
                 "and DeepSpeed resumes it only in the same way."
@@ -167,23 +273,6 @@ class ZeroEngine(Engine):
         if loaded is None:
             raise RuntimeError("DeepSpeed's files are missing")
 
-    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
-        parameters = dict(self.scorer.model.named_parameters())
-        whole = empty_copy(self._whole) if self.world.is_main else None
-        blanks = dict(whole.named_parameters()) if whole else {}
-        places = parameter_places(whole) if whole else {}
-        for name in saved_names(self.scorer.model):
-            value = self._whole_value(parameters[name])
-            if whole:
-                assign(places[blanks[name]], value.to("cpu", blanks[name].dtype, copy=True))
-        return whole
-
-    def _whole_value(self, parameter: torch.nn.Parameter) -> Tensor:
-        if parameter.requires_grad:
-            return self._library.utils.safe_get_full_fp32_param(parameter).detach()
-        with self._library.zero.GatheredParameters([parameter], enabled=self.stage == 3):
-            return parameter.detach().clone()
-
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         for number, batch in enumerate(batches, 1):
             self._reduced = last and number == len(batches)
@@ -192,5 +281,7 @@ class ZeroEngine(Engine):
             if not self._reduced:
                 self._engine.step()  # short of the boundary, this only counts
 
-    def _layout(self) -> dict[str, int]:
-        return {"stage": self.stage, "processes": self.world.size}
+
+def _shape(parameter: Parameter) -> tuple[int, ...]:
+    """Stage 3 leaves an empty tensor in a parameter's place."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))

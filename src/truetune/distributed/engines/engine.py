@@ -1,6 +1,7 @@
 """The model and its optimizer on one device. Other layouts change how these few steps are done."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +14,8 @@ from truetune.compat import fp32_norms
 from truetune.core.batch import Batch, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
-from truetune.distributed.engines.checkpoint import StateReader, load_state, read_state, save_state
+from truetune.distributed.engines.blocks import Blocks, weight_blocks
+from truetune.distributed.engines.checkpoint import StateReader, load_state, read_state, state_blocks
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.distributed.world import World
 from truetune.errors import InputError
@@ -21,7 +23,7 @@ from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_step
 
-ZERO_FOLDER = "deepspeed"  # within a checkpoint
+ZERO_FOLDER = "deepspeed"  # within a checkpoint of an earlier release
 # A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.
 LossOf = Callable[[Batch, Scores], Tensor]
 Result = TypeVar("Result")
@@ -97,9 +99,13 @@ class Engine:
     def discard_gradients(self) -> None:
         self.scorer.zero_grad()
 
-    def save(self, folder: Path) -> None:
-        """Write the trained weights and the optimizer's state. Every rank calls this."""
-        save_state(folder, self.trained, self.optimizer, self.world)
+    def weight_blocks(self) -> Blocks:
+        """Return this rank's parts of the trained weights."""
+        return weight_blocks(self.trained)
+
+    def state_blocks(self) -> Blocks:
+        """Return this rank's parts of all that a checkpoint holds: the trained weights and the optimizer's state."""
+        return state_blocks(self.trained, self.optimizer)
 
     def load(self, folder: Path, read: StateReader = read_state) -> None:
         """Take the trained weights and the optimizer's state from a checkpoint, whose tensors `read` lists."""
@@ -107,9 +113,10 @@ class Engine:
             raise InputError(f"{folder} is in DeepSpeed's format. Resume with the same deepspeed config and nproc.")
         load_state(read(folder), self.trained, self.optimizer, self.world)
 
-    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
-        """Return a model that holds all that is to be saved. Every rank calls this, and the main one gets it."""
-        return self.scorer.model
+    @contextmanager
+    def whole_model(self, ranks: tuple[int, ...]) -> Iterator[PreTrainedModel | None]:
+        """Give these ranks a model that has all that is to be saved, and the others None. Every rank enters this."""
+        yield self.scorer.model if self.world.rank in ranks else None
 
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         for batch in batches:

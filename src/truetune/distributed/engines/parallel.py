@@ -1,8 +1,8 @@
 """Engines for several ranks: each with the whole model, or each with a part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, distributed, nn
@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 
 from truetune.core.batch import Batch
 from truetune.distributed.data_parallel import GradientReducer
+from truetune.distributed.engines.blocks import weight_blocks
 from truetune.distributed.engines.engine import Engine, LossOf, Receive, gradients_of, norm_of, zero_loss
-from truetune.distributed.engines.exchange import fill_whole_model
+from truetune.distributed.engines.lending import lent_model, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import Pipeline
-from truetune.distributed.sharded_loading import empty_copy
 from truetune.distributed.shards import ShardedParameter, ShardSpec, local
 from truetune.model.scorer import Scorer
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
@@ -129,10 +129,12 @@ class ShardedEngine(ReplicatedEngine):
         if self.lockstep:
             self.scorer.reshard()  # type: ignore[operator]
 
-    def whole_model(self, scratch: Path) -> PreTrainedModel | None:
-        whole = None if self._whole is None else empty_copy(self._whole)
-        fill_whole_model(whole, self.parameters, self.world, scratch)
-        return whole
+    @contextmanager
+    def whole_model(self, ranks: tuple[int, ...]) -> Iterator[PreTrainedModel | None]:
+        names = set(saved_names(self._whole))
+        held = weight_blocks(shard for shard in self.parameters if shard.name in names)
+        with lent_model(self._whole, held, self.world, ranks) as model:
+            yield model
 
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         if self._pipeline is None and not self.lockstep:

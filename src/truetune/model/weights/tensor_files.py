@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -36,8 +36,13 @@ def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, TensorChecksums]:
-    """Write a model's tensors as one file, or as several with an index. Returns the checksums by file."""
+def write_shards(
+    folder: Path, tensors: Mapping[str, Tensor], share: Callable[[Iterable[str]], list[str]] = list
+) -> dict[str, TensorChecksums]:
+    """Write a model's tensors as one file, or as several with an index. Returns the checksums by file.
+
+    `share` picks the files that this process writes. The index goes with the first.
+    """
     split = split_state_dict_into_shards_factory(
         dict(tensors),
         get_storage_size=lambda tensor: tensor.nbytes,
@@ -45,10 +50,11 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
         max_shard_size=SHARD_BYTES,
     )
     checksums = {}
-    with console.progress("Writing tensors", len(tensors)) as advance:
-        for name, keys in split.filename_to_tensors.items():
+    ours = {name: split.filename_to_tensors[name] for name in share(split.filename_to_tensors)}
+    with console.progress("Writing tensors", sum(map(len, ours.values()))) as advance:
+        for name, keys in ours.items():
             checksums[name] = write_tensors(folder / name, {key: tensors[key] for key in keys}, advance)
-    if split.is_sharded:
+    if split.is_sharded and min(split.filename_to_tensors) in ours:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         text = json.dumps(index, indent=2, sort_keys=True)
         (folder / "model.safetensors.index.json").write_text(text + "\n", encoding="utf-8")

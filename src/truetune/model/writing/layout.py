@@ -15,6 +15,7 @@ from truetune.compat import kept_in_fp32, weights_not_saved, with_weight_convers
 from truetune.errors import InputError
 from truetune.model.weights.groups import Group, group_tensors
 from truetune.model.weights.lazy import LazyTensor, lazily, value_of
+from truetune.model.writing.team import ALONE, Team
 from truetune.notices import notice
 
 _PLAIN = (torch.float32, torch.bfloat16, torch.float16)
@@ -61,11 +62,14 @@ class Layout:
         changed: Collection[str],
         dtype: torch.dtype | None = None,
         cast_unchanged: bool = False,
+        same: Collection[str] | None = None,
     ) -> dict[str, Tensor]:
-        """Return what to store, by key. Weights outside `changed` are compared with the base's.
+        """Return what to store, by key. Weights outside `changed` are compared, unless `same` has the outcome.
 
         Changed weights take `dtype`. With `cast_unchanged`, so do the others that have the base's main type.
         """
+        if same is None:
+            same = self.same_as_base(weights, changed)
         exact = kept_exact(self._model, weights)
         main = main_dtype(self._stored)
 
@@ -77,10 +81,9 @@ class Layout:
         found: dict[str, Tensor] = {}
         for group in self._with_new_weights(weights):
             is_exact = not exact.isdisjoint(group.names)
-            may_be_unchanged = not any(name in changed for name in group.names)
             for key, value in self._as_stored(group, weights).items():
-                base = self._stored.get(key)
-                if may_be_unchanged and base is not None and _loads_as(base, value):
+                if key in same:
+                    base = self._stored[key]
                     found[key] = base if is_exact else unchanged(key, base)
                 else:
                     found[key] = value if is_exact else _cast(key, value, dtype)
@@ -96,6 +99,18 @@ class Layout:
         if not group.converted:
             return dict.fromkeys(group.keys, tensor)
         return dict(revert_weight_conversion(self._model, {name: tensor}))
+
+    def same_as_base(self, weights: Mapping[str, Tensor], changed: Collection[str], team: Team = ALONE) -> set[str]:
+        """Return the keys whose stored tensors give these weights, among this member's share of those not `changed`."""
+        groups = [
+            group for group in self._with_new_weights(weights) if not any(name in changed for name in group.names)
+        ]
+        same = set()
+        for group in team.share(groups):
+            for key, value in self._as_stored(group, weights).items():
+                if key in self._stored and _loads_as(self._stored[key], value):
+                    same.add(key)
+        return same
 
     def leave_out_unused(self, why: str) -> None:
         """Do not carry over the tensors that the model has no place for."""

@@ -18,6 +18,7 @@ from truetune.model.weights.lazy import value_of
 from truetune.model.weights.reader import StoredModel, put_weights, shell, zeros_like
 from truetune.model.weights.tensor_files import LoadsDifferently
 from truetune.model.writing.configs import ConfigValues, config_values
+from truetune.model.writing.team import ALONE, Team
 from truetune.notices import notice
 
 if TYPE_CHECKING:
@@ -30,8 +31,12 @@ def verify_model(
     weights: Mapping[str, Tensor],
     trust_remote_code: bool,
     dtype: torch.dtype | None = None,
+    team: Team = ALONE,
 ) -> StoredModel:
-    """Check that every weight loads as it is in `weights`, or as that rounds to `dtype`. Returns the loaded model."""
+    """Check that every weight loads as it is in `weights`, or as that rounds to `dtype`. Returns the loaded model.
+
+    A member of a `team` compares its share of them.
+    """
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         expanding = expanding_config(config) if stored_method(config) else None
@@ -39,7 +44,7 @@ def verify_model(
         lacking = [name for name in weights if name in stored.missing or name not in stored.weights]
         if lacking:
             raise LoadsDifferently(f"{len(lacking):,} weights are missing, such as {lacking[0]}")
-        saved = {name: value for name, value in weights.items() if name not in weights_not_saved(model)}
+        saved = {name: weights[name] for name in team.share(weights) if name not in weights_not_saved(model)}
         _compare(saved, stored.weights, dtype)
     except (InputError, OSError, ValueError) as error:
         raise LoadsDifferently(first_line(error)) from None

@@ -6,16 +6,18 @@ base with the changes made in it.
 
 import copy
 import errno
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from truetune import files
+from truetune import files, urls
 from truetune.errors import InputError, first_line
 from truetune.model.files import ModelFiles
 from truetune.model.saved_spec import write_spec
@@ -28,6 +30,7 @@ from truetune.model.weights.reader import StoredModel
 from truetune.model.weights.tensor_files import LoadsDifferently, open_tensors, write_shards, write_tensors
 from truetune.model.writing import configs
 from truetune.model.writing.layout import Layout, main_dtype
+from truetune.model.writing.team import ALONE, Team
 from truetune.model.writing.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from truetune.model.writing.verification import verify_adapter, verify_model
 from truetune.notices import notice
@@ -72,6 +75,7 @@ class WriteOptions:
         may_lack_base: Write what the model itself holds if the base's files are gone, so that training is never lost.
         base_name: What an adapter calls its base, if not what the spec does.
         packing: How some weights are stored, whose values the model has.
+        team: The ranks that share a whole model's files. All but the first call `write_share`, or `write_weights`.
     """
 
     changed: Collection[str] = ()
@@ -80,6 +84,7 @@ class WriteOptions:
     may_lack_base: bool = False
     base_name: str | None = None
     packing: Packing | None = None
+    team: Team = ALONE
 
 
 def write_model(
@@ -115,6 +120,11 @@ def write_model(
     return stored
 
 
+def write_share(folder: Path, model: PreTrainedModel, spec: ModelSpec, options: WriteOptions) -> None:
+    """Write and check this member's files of a whole model, while the team's first member is in `write_model`."""
+    _write_whole_and_verify(folder, model, spec, options)
+
+
 def write_weights(
     folder: Path, model: "PreTrainedModel | PeftModel", spec: ModelSpec, options: WriteOptions
 ) -> FileChecksums:
@@ -123,15 +133,23 @@ def write_weights(
         whole_tables = _needs_whole_tables(model.get_base_model(), spec)
         return write_adapter(folder, model, options.base_name or spec.base, whole_tables=whole_tables)
     if spec.from_scratch:
-        return write_whole(folder, model, weights_of(model))
+        return write_whole(folder, model, weights_of(model), options.team)
     return _write_on_base(folder, model, spec, options)
 
 
-def write_whole(folder: Path, model: PreTrainedModel, weights: Mapping[str, Tensor]) -> FileChecksums:
+def write_whole(
+    folder: Path, model: PreTrainedModel, weights: Mapping[str, Tensor], team: Team = ALONE
+) -> FileChecksums:
     """Write a model that has no base, in the layout that transformers gives its kind. `model` gives the names."""
-    checksums = write_shards(folder, Layout.of_new_model(model, weights).tensors(weights, changed=weights.keys()))
-    configs.write_new_config(folder, model, main_dtype(weights))
-    return checksums
+
+    def write() -> FileChecksums:
+        tensors = Layout.of_new_model(model, weights).tensors(weights, changed=weights.keys())
+        checksums = write_shards(folder, tensors, team.share)
+        if team.member == 0:
+            configs.write_new_config(folder, model, main_dtype(weights))
+        return checksums
+
+    return dict(ChainMap(*team.together(write)))
 
 
 def write_adapter(
@@ -152,7 +170,7 @@ def write_adapter(
     finally:
         model.peft_config[adapter_name] = own
     checksums = write_tensors(folder / _ADAPTER_FILE, with_head_names(with_short_names(tensors, base), base))
-    config.base_model_name_or_path = base_name
+    config.base_model_name_or_path = urls.as_url(base_name)
     config.inference_mode = True
     if config.task_type is None:  # then peft's auto classes find the base's class by its name
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
@@ -168,33 +186,62 @@ def weights_of(model: PreTrainedModel) -> dict[str, Tensor]:
 def _write_whole_and_verify(
     folder: Path, model: PreTrainedModel, spec: ModelSpec, options: WriteOptions
 ) -> tuple[FileChecksums, StoredModel]:
+    team = options.team
+    loaded = []
+
+    def verify() -> None:
+        loaded.append(verify_model(folder, model, weights_of(model), spec.trust_remote_code, options.dtype, team))
+
     try:
         checksums = write_weights(folder, model, spec, options)
-        return checksums, verify_model(folder, model, weights_of(model), spec.trust_remote_code, options.dtype)
+        team.together(verify)
+        return checksums, loaded[0]
     except Exception as error:  # whatever has become of the base
         disk_is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         if disk_is_full or spec.from_scratch or not options.may_lack_base:
             raise
         notice("base_not_followed", f"The result has only what the loaded model holds of its base: {first_line(error)}")
-    files.empty(folder)
+    if team.member == 0:
+        files.empty(folder)
+    team.together(lambda: None)  # the others wait for that
     return _write_whole_and_verify(folder, model, replace(spec, from_scratch=True), options)
 
 
 def _write_on_base(folder: Path, model: PreTrainedModel, spec: ModelSpec, options: WriteOptions) -> FileChecksums:
+    team = options.team
+    weights = weights_of(model)
+    base = cache(lambda: _open_base(model, spec))  # inside `together`, since it can fail on one machine alone
+    compared = team.together(lambda: base().layout.same_as_base(weights, options.changed, team))
+
+    def write() -> FileChecksums:
+        same = set().union(*compared)
+        tensors = base().layout.tensors(weights, options.changed, options.dtype, options.cast_unchanged, same)
+        packing = options.packing or Packing({}, {})
+        checksums = write_shards(folder, packing.applied(tensors), team.share)
+        if team.member == 0:
+            base().config.write_for(folder, model, packing.dtype or options.dtype or model.dtype, packing.config)
+            configs.copy_other_files(base().folder, folder, spec.base)
+        return checksums
+
+    return dict(ChainMap(*team.together(write)))
+
+
+class _Base(NamedTuple):
+    folder: Path
+    config: configs.BaseConfig
+    layout: Layout
+
+
+def _open_base(model: PreTrainedModel, spec: ModelSpec) -> _Base:
     stored = open_tensors(weight_files(spec.base, spec.revision, download=False))  # as they were loaded
-    base_folder = local_folder(spec.base, spec.revision)
-    if base_folder is None or not stored:
+    folder = local_folder(spec.base, spec.revision)
+    if folder is None or not stored:
         raise InputError(f"The files of {spec.base} are gone.")
-    base_config = configs.BaseConfig.read(base_folder, spec)
-    layout = Layout(model, stored, base_config.stored.get("quantization_config"))
-    if not base_config.has_the_layers_of(model.config):
+    config = configs.BaseConfig.read(folder, spec)
+    layout = Layout(model, stored, config.stored.get("quantization_config"))
+    if not config.has_the_layers_of(model.config):
         layout.leave_out_unused("the run changed the number of layers")
-    tensors = layout.tensors(weights_of(model), options.changed, options.dtype, options.cast_unchanged)
-    packing = options.packing or Packing({}, {})
-    checksums = write_shards(folder, packing.applied(tensors))
-    base_config.write_for(folder, model, packing.dtype or options.dtype or model.dtype, packing.config)
-    configs.copy_other_files(base_folder, folder, spec.base)
-    return checksums
+    return _Base(folder, config, layout)
 
 
 def _write_prompting(folder: Path, model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:

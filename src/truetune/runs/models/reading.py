@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from truetune import urls
 from truetune.compat import forget_outside_kernels
 from truetune.config import ModelSettings, RunConfig, combinations
 from truetune.core.prompting import Prompting
@@ -24,6 +25,7 @@ from truetune.notices import notice
 from truetune.objectives import objective_class
 from truetune.runs.models.images import attach_image_processor
 from truetune.runs.models.saved import check_runs_no_code, saved_spec_in
+from truetune.runs.results import result_trained_on
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 
@@ -40,6 +42,8 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
     if settings.from_scratch:
         return _new_model(config)
     files = locate(settings.name, settings.model_revision, moved_base)
+    if files.adapter and urls.is_copy(files.base):  # in a store, it names the run, which may have been extended
+        files = replace(files, base=result_trained_on(files.base, Path(files.adapter)))
     saved = _saved_spec(files, settings.trust_remote_code)
     changes = saved.config_changes | (settings.model_config or {})
     model_config = _read_config(files, settings, changes)

@@ -1,0 +1,21 @@
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truetune.distributed.engines.blocks import flat_blocks
+
+
+@given(st.lists(st.integers(1, 5), max_size=4), st.integers(1, 7))
+def test_the_stretches_of_a_flattened_tensor_tile_it_as_blocks(shape, ranks):
+    whole = torch.arange(1, math.prod(shape) + 1).view(shape)
+    length = -(-whole.numel() // ranks)
+    padded = torch.cat([whole.flatten(), torch.full([length * ranks - whole.numel()], -1)])
+    rebuilt = torch.zeros_like(whole)
+    for rank, stretch in enumerate(padded.split(length)):
+        blocks = flat_blocks("key", tuple(shape), rank * length, stretch)
+        assert len(blocks) <= max(2 * len(shape) - 1, 1)
+        for block, values in blocks.items():
+            rebuilt[tuple(slice(at, at + size) for at, size in zip(block.corner, block.size, strict=True))] += values
+    assert torch.equal(rebuilt, whole)
