@@ -9,6 +9,7 @@ from truetune import notices
 from truetune.config.groups.rewards import AGENT_OPTIONS, RewardSettings
 from truetune.config.rules import Excludes, Fact, IgnoredWith, IgnoredWithout, Known, Needs, Rule, TurnsOn, each
 from truetune.config.run_config import RunConfig
+from truetune.core.schemes import SCHEMES
 from truetune.errors import InputError
 from truetune.notices import Notice
 from truetune.objectives import OBJECTIVES
@@ -24,6 +25,7 @@ LORA_OPTIONS = (
 )
 FOUR_BIT_OPTIONS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 _QUANTIZED = ("load_in_4bit", "load_in_8bit")
+_QAT = tuple(f"qat={name}" for name in SCHEMES)
 _CHOSEN_WEIGHTS = ("trainable_layers", "trainable_parameters")
 _PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _AGENTS = ("agent", "agent_command")
@@ -103,6 +105,12 @@ RUN_RULES: tuple[Rule, ...] = (
     Excludes("context_parallel_size", ("packing=false", "fixed_shapes"), "it divides packed batches of any size"),
     Excludes(_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
     Excludes(Fact.STORED_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes(
+        _QAT, (*_QUANTIZED, "precision=fp8"), "the weights would be rounded twice", "Leave one out, or set `qat=off`."
+    ),
+    Excludes(_QAT, ("use_dora", "lora_dropout"), "it rounds the weight with the adapter merged in", when=Fact.TRAINING),
+    Excludes(_QAT, ("deepspeed", "tensor_parallel_size"), "it rounds whole matrices", _ALONE_OR_FSDP),
+    Excludes(_QAT, "vllm_server_base_url", "the server would sample from weights that are not rounded"),
     Excludes("optim=muon", "deepspeed", "it needs whole matrices", "Use `fsdp`, or `optim=adamw`."),
     Excludes(
         "precision=fp8",

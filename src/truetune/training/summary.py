@@ -47,6 +47,8 @@ def _parameters(setup: RunSetup, trainer: Trainer) -> str:
     bits = base_bits(setup.spec)
     if bits:
         method += f", {bits}-bit base"
+    if setup.spec.qat:
+        method += f", rounded as {setup.spec.qat}"
     return f"{trained:,} trained of {total:,} ({method})"
 
 
