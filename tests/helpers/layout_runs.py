@@ -145,17 +145,19 @@ def assert_same_run(found, expected, tolerance=FP32):
     assert_same_updates(saved_weights(found), saved_weights(expected), first_weights(expected), tolerance.updates)
     counts = [dict(json.loads((run.output_dir / "state.json").read_text())["summary"]) for run in (found, expected)]
     assert counts[0]["parameters"] == counts[1]["parameters"]
-    assert_same_verdict(found.verdict, expected.verdict, tolerance)
+    assert_same_verdict(found.verdict, expected.verdict, tolerance, with_kl=not found.settings.fixed_shapes)
 
 
-def assert_same_verdict(found, expected, tolerance=FP32):
+def assert_same_verdict(found, expected, tolerance=FP32, with_kl=True):
+    """A small fixed shape has no room for the general prompts, and so no KL."""
+
     def figures(verdict):
         loss = verdict["metrics"]["loss"]
         return [verdict["rows"], verdict["near_copies"]["rows"], loss["baseline"], loss["candidate"]]
 
     assert figures(found) == pytest.approx(figures(expected), rel=tolerance.metrics, abs=tolerance.metrics / 4)
-    kls = [verdict.get("general", {}).get("kl", 0) for verdict in (found, expected)]
-    assert kls[0] == pytest.approx(kls[1], rel=10 * tolerance.updates, abs=tolerance.metrics / 100)
+    kls = [verdict.get("general", {}).get("kl") for verdict in (found, expected)]
+    assert not with_kl or kls[0] == pytest.approx(kls[1], rel=10 * tolerance.updates, abs=tolerance.metrics / 100)
 
 
 def named(*layouts):
