@@ -15,7 +15,7 @@ NO_VERDICT = Notice(
     remedy="For one, train with `eval_fraction=0.1` or `eval_data`, or give other rows to truetune compare.",
 )
 
-_OUTCOMES = {"better": "Better than", "worse": "Worse than", "unclear": "Unclear: not shown to differ from"}
+_OUTCOMES = {"better": "Better than", "worse": "Worse than", "unclear": "Unclear whether it differs from"}
 _COLLAPSES: dict[Collapse, str] = {
     "empty": "empty",
     "cut": "cut short",
@@ -35,7 +35,7 @@ class Example(NamedTuple):
 
 def headline(verdict: Verdict, baseline: str = STARTING_MODEL) -> str:
     """Return the verdict in one sentence."""
-    kind = "a benchmark's" if verdict["metric"].startswith("tasks/") else "held-out"
+    kind = "benchmark" if verdict["metric"].startswith("tasks/") else "held-out"
     rows = f"{verdict['rows']:,} {kind} {'row' if verdict['rows'] == 1 else 'rows'}"
     sentence = f"{_OUTCOMES[verdict['verdict']]} {baseline} in {_name(verdict['metric'])}, on {rows}"
     if forgot(verdict):

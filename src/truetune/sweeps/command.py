@@ -174,7 +174,8 @@ def _record(folder: Path, base: RunConfig, space: list[Dimension], metric: str |
     ):
         if differs:
             raise InputError(f"{folder} holds a sweep that differs in its {what}.", remedy=remedy)
-    record.metric = metric or record.metric
+    if not record.ranked():  # an earlier start may have failed on its metric
+        record.metric = metric
     console.say(f"Resuming after {sum(trial.status != 'running' for trial in record.trials)} trials.")
     return record
 

@@ -27,6 +27,7 @@ from truetune.training.sources import held_out_steps
 _SHORT_ANSWER = 32  # tokens
 _LONG_ANSWER = 96
 _SECONDS_FOR_LONG_ANSWERS = 20
+_SECONDS_FOR_ROWS = 5
 _FEWEST_ROWS_ANSWERED = 8
 _MOST_ROWS_ANSWERED = 256
 _MOST_TOKENS_AT_ONCE = 1 << 14  # in the sampler's cache, so that it needs less memory than a step
@@ -53,6 +54,13 @@ class TimeLimit:
         return time.thread_time() >= self.start() + self.seconds
 
 
+def timed_evaluation(run: Run) -> tuple[Evaluation, float]:
+    """Evaluate the model, and return the seconds that a row took too."""
+    began = time.thread_time()
+    evaluation = run.evaluation()
+    return evaluation, (time.thread_time() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
+
+
 class Assessor:
     """Adds to an evaluation what else a comparison needs. Every rank makes each call."""
 
@@ -69,7 +77,7 @@ class Assessor:
         """
         assessment = self._assessment(name, evaluation)
         assessment.general.distributions = self._general.distributions()
-        affordable = min(limit.seconds / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
+        affordable = min(min(limit.seconds, _SECONDS_FOR_ROWS) / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
         count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
         is_long = self._run.world.any(limit.seconds >= _SECONDS_FOR_LONG_ANSWERS)
         assessment.general.answer_length = _LONG_ANSWER if is_long else _SHORT_ANSWER

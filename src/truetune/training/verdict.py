@@ -3,7 +3,6 @@
 The starting model's assessment is kept in the run's folder, so a resumed run has it and no second model is loaded.
 """
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,7 +16,7 @@ from truetune.notices import notice
 from truetune.reporting.verdict import NO_VERDICT, verdict_text
 from truetune.runs.folder import RunFolder
 from truetune.runs.verdicts import RESULT_SCORES, START_SCORES, VERDICT, write_verdict
-from truetune.training.assessing import Assessor, TimeLimit
+from truetune.training.assessing import Assessor, TimeLimit, timed_evaluation
 from truetune.training.run import Run
 
 _SHARE_OF_THE_RUN = 0.05
@@ -89,16 +88,14 @@ class RunVerdict:
 
     def _measure_start(self) -> Assessment | None:
         run = self._run
-        began = time.thread_time()
         try:
-            evaluation = run.evaluation()
+            evaluation, seconds_a_row = timed_evaluation(run)
         except RunError as error:
             if error.notice.code != NOTHING_SCORED:
                 raise
             notice("no_verdict", "The run gets no verdict: no reward function scored the starting model's answers.")
             return None
         plan = run.setup.plan
-        seconds_a_row = (time.thread_time() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
         limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * plan.batch_size * plan.total_steps))
         baseline = Assessor(run).as_baseline(urls.as_url(run.setup.config.model.name), evaluation, limit, seconds_a_row)
         if run.world.is_main:
