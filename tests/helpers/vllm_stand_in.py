@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 from tests.helpers.oracle import load
 
 CONTEXT = 512
+_ONE_AT_A_TIME = threading.Lock()  # for all servers, since transformers cannot load two models at once
 
 
 class Refusal(Exception):
@@ -49,7 +50,7 @@ class StandIn:
     ):
         self.folder, self.processed, self.offset, self.without = folder, processed, offset, without
         self.max_lora_rank, self.mixed_moe, self.busy_resets, self.took = max_lora_rank, mixed_moe, busy_resets, took
-        self.models, self.calls, self.lock = {"base": load(folder)}, [], threading.Lock()
+        self.models, self.calls, self.lock = {"base": load(folder)}, [], _ONE_AT_A_TIME
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.loaded = [self.models["base"]]
         self.resets_owed = 0

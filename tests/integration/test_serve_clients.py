@@ -212,5 +212,9 @@ def test_images_come_as_data_and_never_as_files(tmp_path):
         for url in (str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri()):
             with pytest.raises(openai.BadRequestError, match="must be a data URL"):
                 client.chat.completions.create(model="tiny", messages=showing(url))
+        coarse = showing(messages[0]["content"][0]["image_url"]["url"])
+        coarse[0]["content"][0]["image_url"]["detail"] = "low"
+        with pytest.raises(openai.BadRequestError, match="detail cannot be low"):
+            client.chat.completions.create(model="tiny", messages=coarse)
     assert answer.choices[0].message.content == seeing.answer(messages, max_new_tokens=6)
     assert answer.usage.prompt_tokens == len(seeing.encode(messages))

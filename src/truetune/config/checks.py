@@ -59,6 +59,11 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
     problem = url_problem(rewards.judge_base_url) if rewards.judge_base_url else None
     if problem:
         yield "judge_base_url", f"judge_base_url {problem}"
-    if rewards.vllm_server_base_url and not re.fullmatch(r"https?://[^\s@?#]+", rewards.vllm_server_base_url):
+    problem = url_problem(config.objective.teacher_base_url) if config.objective.teacher_base_url else None
+    if problem:
+        yield "teacher_base_url", f"teacher_base_url {problem}"
+    if len(set(rewards.vllm_server_base_url)) < len(rewards.vllm_server_base_url):
+        yield "vllm_server_base_url", "vllm_server_base_url names a server twice."
+    if any(map(url_problem, rewards.vllm_server_base_url)):
         text = "vllm_server_base_url must be an address such as http://localhost:8000. A key goes in VLLM_API_KEY."
         yield "vllm_server_base_url", text

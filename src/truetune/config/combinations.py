@@ -69,7 +69,8 @@ SETTING_RULES: tuple[Rule, ...] = (
     Excludes("batch_size", _PER_DEVICE),
     Excludes("batch_tokens", ("batch_size", *_PER_DEVICE)),
     Excludes(("eval_data", "split"), "eval_fraction"),
-    Excludes("streaming", ("eval_fraction", *_REWARDS, "lmbda", "teacher_top_k", "deduplicate")),
+    Excludes("streaming", ("eval_fraction", *_REWARDS, "lmbda", "deduplicate")),
+    Excludes("streaming", "teacher_top_k", unless="teacher_base_url"),
     Excludes("router_bias_update_rate", ("lora_r", "deepspeed")),
     Excludes(_CHOSEN_WEIGHTS, ("lora_r", "router_bias_update_rate", "from_scratch")),
     Excludes("from_scratch", ("lora_r", *_QUANTIZED)),
@@ -90,7 +91,13 @@ SETTING_RULES: tuple[Rule, ...] = (
         "it needs whole matrices",
         "Use `optim=adamw`.",
     ),
-    Excludes("teacher_top_k", "lmbda", "it scores the data before training, so it cannot score lmbda's samples"),
+    Excludes(
+        "teacher_top_k",
+        "lmbda",
+        "it scores the data before training, so it cannot score lmbda's samples",
+        unless="teacher_base_url",
+    ),
+    Excludes("teacher_base_url", ("teacher_model", "teacher_quantization"), "the server has the teacher"),
 )
 
 # These hold for a command that loads the model, and are applied before it does.
@@ -141,7 +148,15 @@ RUN_RULES: tuple[Rule, ...] = (
         "the vision tower does not run in that layout",
         _ALONE_OR_FSDP,
     ),
-    Excludes(Fact.IMAGES, "vllm_server_base_url", "they are not sent to a vLLM server"),
+    Excludes(Fact.IMAGES, ("vllm_server_base_url", "teacher_base_url"), "they are not sent to a server"),
+    Excludes("vllm_server_base_url", ("use_dora", "modules_to_save"), "vLLM loads only plain LoRA", when=Fact.TRAINING),
+    Excludes(
+        "teacher_base_url",
+        "temperature",
+        "a server's log-probs are at temperature 1",
+        when="objective=distill",
+        unless="temperature=1",
+    ),
     Excludes(Fact.SAMPLING, _CANNOT_SAMPLE, "the model cannot sample in that layout", _ALONE_OR_FSDP),
     Excludes("lmbda", _CANNOT_SAMPLE, "the student cannot sample in that layout", _ALONE_OR_FSDP, when=Fact.TRAINING),
     Excludes(
@@ -162,7 +177,13 @@ RUN_RULES: tuple[Rule, ...] = (
     ),
     Excludes("from_scratch", _CLASSIFYING, "a reward model starts from a language model"),
     Excludes("train_on=all", _COMPARING, "it compares answers only"),
-    Needs("objective=distill", "teacher_model", "the model to learn from", "Set `teacher_model`."),
+    Needs(
+        "objective=distill",
+        "teacher_model",
+        "the model to learn from",
+        "Set `teacher_model` or `teacher_base_url`.",
+        unless="teacher_base_url",
+    ),
     Excludes("temperature=0", "objective=distill", "it divides both models' logits", "Set `temperature` above 0."),
     Excludes(
         "num_generations=1",

@@ -118,10 +118,14 @@ class Grammars:
         """Return the grammar of a form. `chat_end` is the end of a chat's prompt, and None for plain text."""
         llguidance = require("llguidance", "serve", "Constrained output")
         rules = _Rules(self._template, self._tokenizer)
-        answer = self._answer(rules, form)
+        try:
+            answer = self._answer(rules, form)
+        except (AttributeError, TypeError, RecursionError, UnicodeError) as error:
+            raise InputError(f"The schema or grammar is malformed: {first_line(error)}.") from None
         if chat_end is not None:
             answer = f"{self._reasoning(rules, chat_end)} ({answer})"
         lark = "\n".join([f"start: {answer}", *rules.lines])
+        lark = lark.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
         start = llguidance.LLMatcher(self._tokenizer, lark, log_level=0)
         if start.is_error():
             cause = start.get_error().partition("\n")[0][:_LONGEST_ERROR].rstrip(".")

@@ -55,7 +55,7 @@ def implied_objective(is_classifier: bool, is_set: Callable[[str], object]) -> s
     if is_classifier:
         return next(objective.name for objective in OBJECTIVES.values() if objective.classifier)
     for objective in OBJECTIVES.values():
-        if objective.implied_by and is_set(objective.implied_by):
+        if any(map(is_set, objective.implied_by)):
             return objective.name
     return None
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from truetune.core.tree import Tree
 
 Share = Annotated[float, Ge(0), Le(1)]
+_SERVED_TOP_K = 20  # the most that vLLM gives, unless it is started otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +26,15 @@ class Distill(Objective):
     """The divergence from a teacher, on the data's answers or on the student's own."""
 
     teacher_model: str | None = setting(None, "The model to distil.", aliases=("teacher_model_name_or_path",))
+    teacher_base_url: str | None = setting(
+        None, "Distil the model that vLLM or `truetune serve` has at this address.", free=True
+    )
     teacher_quantization: Literal["4bit", "8bit"] | None = setting(None, "Keep the teacher's weights quantised.")
     teacher_top_k: PositiveInt | None = setting(
-        None, "Store the teacher's k likeliest tokens before training, and do not keep it in memory."
+        None,
+        "Store the teacher's k likeliest tokens before training, and do not keep it in memory. "
+        "A served teacher is asked for that many at each step.",
+        shown=f"all; {_SERVED_TOP_K} if served",
     )
     beta: NonNegativeFloat = setting(
         1.0, "Distillation: 0 is forward KL, 1 is reverse KL, and between them is their mixture."
@@ -41,7 +48,7 @@ class Distill(Objective):
     lesson = "The model will learn to predict each token as its teacher does."
     legend = "It learns to predict the highlighted text as its teacher does. It only reads the rest."
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
-    implied_by = "teacher_model"
+    implied_by = ("teacher_model", "teacher_base_url")
     frozen_setting = "teacher_model"
     imitates = True
     prefers = None
@@ -65,9 +72,10 @@ class Distill(Objective):
             role="teacher",
             setting=self.frozen_setting,
             model=self.teacher_model,
-            stored=bool(self.teacher_top_k),
+            stored=bool(self.teacher_top_k) and not self.teacher_base_url,
             quantization=self.teacher_quantization,
             head=self._teacher_head,
+            url=self.teacher_base_url,
         )
 
     def training_steps(self, sources: StepSources) -> "StepSource":
@@ -96,6 +104,6 @@ class Distill(Objective):
     def _teacher_head(self, shared_tokens: int) -> "Head":
         from truetune.objectives.divergence import TopKTeacher, WholeTeacher
 
-        if self.teacher_top_k:
-            return TopKTeacher(min(self.teacher_top_k, shared_tokens), self.temperature, shared_tokens)
+        if self.teacher_top_k or self.teacher_base_url:
+            return TopKTeacher(min(self.teacher_top_k or _SERVED_TOP_K, shared_tokens), self.temperature, shared_tokens)
         return WholeTeacher()

@@ -58,7 +58,7 @@ class GRPO(Objective):
     num_generations: int = 8
     max_completion_length: int = 512
     temperature: float = 1.0
-    vllm_server_base_url: str = ""
+    vllm_server_base_url: tuple[str, ...] = ()
 
     name = "grpo"
     title = "reinforcement learning (GRPO)"

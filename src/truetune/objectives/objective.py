@@ -49,7 +49,7 @@ class Objective:
     # Which rows it takes, and what chooses it.
     rows: ClassVar[tuple[str, ...]] = ()  # the kinds of row that it trains
     default_for: ClassVar[tuple[str, ...]] = ()  # the kinds that choose it
-    implied_by: ClassVar[str] = ""  # a setting that chooses it
+    implied_by: ClassVar[tuple[str, ...]] = ()  # the settings that choose it
     prefers: ClassVar[Literal["text", "chats"] | None] = "chats"  # how it reads a row that could be either
     has_labels: ClassVar[bool] = False  # a row's answer is one of a set, and an evaluation scores them all
     chosen_only: ClassVar[bool] = False  # of preference data, it reads the good answers alone

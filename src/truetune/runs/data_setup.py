@@ -118,7 +118,8 @@ def _rl_prompts(config: RunConfig, sets: PromptSets) -> RunData:
 
 
 def _with_answers(config: RunConfig, encoder: RowEncoder) -> RunData:
-    if config.value("teacher_model") and not config.data.streaming and _lacks_answers(encoder):
+    has_teacher = config.objective.teacher_model or config.objective.teacher_base_url
+    if has_teacher and not config.data.streaming and _lacks_answers(encoder):
         cause = why_no_loss(encoder.config.data[0], replace(encoder.config, bad_rows="error"), evaluation=False)
         raise InputError(
             f"The teacher has no answers to score: {cause}.",

@@ -90,7 +90,7 @@ def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunne
 def leave_result_on_servers(runner: EpisodeRunner) -> None:
     """Give the run's vLLM servers, if it has any, the weights that it has ended with."""
     if isinstance(runner.backend, ServerSampler):
-        runner.backend.server.leave_result(is_other_step=runner.config.evaluation.load_best_model_at_end)
+        runner.backend.server.leave_result()
 
 
 def rollout_steps(trainer: Trainer, runner: EpisodeRunner, grpo: GRPO, data: Examples) -> RolloutSteps:

@@ -103,6 +103,7 @@ def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:
         run.trainer.save(folder.path)
         state.last_step = progress.step
         loop.verdict.give(loop.ending())
+        run.hand_over()
 
 
 def _has_more_to_do(setup: RunSetup, folder: RunFolder, world: World) -> bool:

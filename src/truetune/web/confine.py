@@ -53,6 +53,7 @@ TREATMENT = {
         "agent",
         "agent_command",
         "vllm_server_base_url",
+        "teacher_base_url",
     ),
     "never opened or run": (
         "columns",

@@ -59,6 +59,7 @@ NOT_OFFERED = (
     *AGENT_OPTIONS,
     "vllm_server_base_url",
     "vllm_server_timeout",
+    "teacher_base_url",
     "eval_tasks",
     "judge_model",
     "judge_base_url",

@@ -127,7 +127,7 @@ def test_several_servers_share_the_prompts_and_all_end_with_the_result(policy, t
     monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0)
     servers = [StandIn(policy, busy_resets=1), Dropping(policy)]
     with serving(servers[0]) as one, serving(servers[1]) as other:
-        truetune.train(model=policy, output_dir=tmp_path, **RUN, max_steps=3, vllm_server_base_url=f"{one},{other}")
+        truetune.train(model=policy, output_dir=tmp_path, **RUN | {"max_steps": 3}, vllm_server_base_url=[one, other])
     result = load(tmp_path).state_dict()
     for server in servers:
         assert sum(bool(body and body.get("n") == RUN["num_generations"]) for _, body in server.calls) >= 2
@@ -148,7 +148,7 @@ def test_a_request_in_progress_keeps_its_adapter_and_holds_up_no_sync(policy, tm
     stand_in, answers = StandIn(policy), []
     with serving(stand_in) as url:
         trainer = Trainer(model=policy, lora_r=4, device="cpu", max_length=256)
-        config = trainer.config.updated(vllm_server_base_url=url, output_dir=str(tmp_path), max_completion_length=4)
+        config = trainer.config.updated(vllm_server_base_url=(url,), output_dir=str(tmp_path), max_completion_length=4)
         server = VLLMServer(TrainerPolicy(trainer), config, [5, 6], quantized=False)
         server.sync()
         slow = threading.Thread(target=lambda: answers.extend(server.complete(Prompt([7]), Sampling(2))))

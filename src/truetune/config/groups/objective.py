@@ -74,6 +74,7 @@ class ObjectiveSettings(Part):
     if TYPE_CHECKING:  # those that code outside the objectives reads
         ref_model: str | None = None
         teacher_model: str | None = None
+        teacher_base_url: str | None = None
         teacher_quantization: str | None = None
         teacher_top_k: int | None = None
         loss_type: str | None = None

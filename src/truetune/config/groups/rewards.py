@@ -55,7 +55,7 @@ class RewardSettings(Part):
     max_running_agents: PositiveInt | None = setting(
         None, "Agents that each worker runs at once.", shown="256 on a GPU, else 64", free=True
     )
-    vllm_server_base_url: str | None = setting(None, "Sample from the vLLM server at this address.", free=True)
+    vllm_server_base_url: tuple[str, ...] = setting((), "Sample from the vLLM servers at these addresses.", free=True)
     vllm_server_timeout: PositiveFloat = setting(1800.0, "Seconds that the server has for a request.", free=True)
     rollouts_log_mb: PositiveInt = setting(100, "Size of rollouts.jsonl, in MB, beyond which old steps go.", free=True)
 

@@ -135,6 +135,8 @@ class RequestReader:
         chat = chat_with_images(request.messages)
         if not all(isinstance(image, bytes) for image in chat.images):
             raise InputError("An image must be a data URL. The server reads no file for a client.")
+        if chat.images and any(_asks_low_detail(message) for message in request.messages):
+            raise InputError("An image's detail cannot be low: the model's own processor sizes it.")
         variables = dict(request.chat_template_kwargs)
         if request.reasoning_effort:
             variables.setdefault("reasoning_effort", request.reasoning_effort)
@@ -237,6 +239,12 @@ class RequestReader:
                 scores += prompt.count * len(prompt.ids) * (prompt_alternatives + 1)
         if scores > MOST_SCORES:
             raise InputError(f"A request can ask for {MOST_SCORES:,} log-probs at most, and this one has {scores:,}.")
+
+
+def _asks_low_detail(message: Json) -> bool:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    images = [part.get("image_url") for part in parts if isinstance(part, dict)]
+    return any(isinstance(image, dict) and image.get("detail") == "low" for image in images)
 
 
 def _offered_tools(request: ChatRequest) -> Tools:

@@ -50,7 +50,7 @@ class VLLMServer:
         self._world = policy.world
         self._stops = frozenset(policy.stop_token_ids)
         seconds = config.rewards.vllm_server_timeout
-        self._servers = [VLLMApi(url, seconds) for url in str(config.rewards.vllm_server_base_url).split(",")]
+        self._servers = [VLLMApi(url, seconds) for url in config.rewards.vllm_server_base_url]
         self._proofs = [SyncProof(server.url, quantized) for server in self._servers]
         limits = [policy.context_length, *(server.context for server in self._servers)]
         self._context = min(filter(None, limits), default=None)
@@ -112,12 +112,10 @@ class VLLMServer:
             self._sync_whole(weights)
         self._steps = self._policy.steps
 
-    def leave_result(self, is_other_step: bool) -> None:
-        """After training all weights, give the servers the run's result: the last step's, or another step's."""
+    def leave_result(self) -> None:
+        """After training all weights, give the servers the run's result, which no rollout has needed."""
         if self._adapter or self._steps is None:
             return
-        if is_other_step:
-            self._steps = None
         try:
             self.sync()
         except TruetuneError as error:  # the run itself is whole

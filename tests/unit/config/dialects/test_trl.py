@@ -55,7 +55,7 @@ def test_grpo_counts_prompts(read):
     config = {"reward_funcs": ["my.rewards.short"], "num_generations": 4, "gradient_accumulation_steps": 2}
     found = read(SFT | config | {"use_vllm": True, "vllm_gpu_memory_utilization": 0.5})
     assert_has(found, objective="grpo", per_device_train_batch_size=4, gradient_accumulation_steps=None)
-    assert_has(found, reward_funcs=(Code("my.rewards:short"),), vllm_server_base_url=None)
+    assert_has(found, reward_funcs=(Code("my.rewards:short"),), vllm_server_base_url=())
 
 
 def test_a_chat_is_trained_whole_and_a_completion_alone(read, tiny_llama):
