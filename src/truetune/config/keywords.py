@@ -228,10 +228,13 @@ class SettingKeywords(TypedDict, total=False):
     """The model to distil."""
     teacher_model_name_or_path: LocalPath | Loaded | None
     """Another name for `teacher_model`."""
+    teacher_base_url: str | None
+    """Distil the model that vLLM or `truetune serve` has at this address."""
     teacher_quantization: Literal["4bit", "8bit"] | None
     """Keep the teacher's weights quantised."""
     teacher_top_k: int | None
-    """Store the teacher's k likeliest tokens before training, and do not keep it in memory."""
+    """Store the teacher's k likeliest tokens before training, and do not keep it in memory. A served teacher is asked
+    for that many at each step."""
     lmbda: float | None
     """Distillation: the share of answers that the student samples."""
     reward_funcs: Function | Sequence[Function] | None
@@ -267,8 +270,8 @@ class SettingKeywords(TypedDict, total=False):
     """The share of a batch's rollouts whose agent may fail before the run ends."""
     max_running_agents: int | None
     """Agents that each worker runs at once."""
-    vllm_server_base_url: str | None
-    """Sample from the vLLM server at this address."""
+    vllm_server_base_url: Sequence[str] | str | None
+    """Sample from the vLLM servers at these addresses."""
     vllm_server_timeout: float | None
     """Seconds that the server has for a request."""
     rollouts_log_mb: int | None
