@@ -82,6 +82,8 @@ def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
             given = _with_unset(given, "eval_tasks")
         if earlier.rewards.judge_base_url and "judge_base_url" not in asked:
             given = _without_its_judge(earlier, given, asked)
+        if earlier.objective.teacher_base_url and "teacher_base_url" not in asked:
+            given = _without_its_teacher(earlier, given, asked)
     if "vllm_server_base_url" in asked:
         return _with_unset(given, "trust_remote_code")
     return _with_unset(given, "trust_remote_code", "vllm_server_base_url", "vllm_server_timeout")
@@ -103,6 +105,17 @@ def _without_its_judge(earlier: RunConfig, given: Mapping[str, Any], asked: Mapp
             remedy="Give `judge_base_url`, or if you trust the run, `trust_remote_code=true`.",
         )
     return _with_unset(given, "judge_base_url", "judge_model")
+
+
+def _without_its_teacher(earlier: RunConfig, given: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """As for a judge. Another teacher, or another objective, needs no server."""
+    if asked.keys().isdisjoint({"teacher_model", "objective"}):
+        raise InputError(
+            f"The run's teacher is at {earlier.objective.teacher_base_url}, and a folder's endpoint is not called "
+            "unasked.",
+            remedy="Give `teacher_base_url`, or if you trust the run, `trust_remote_code=true`.",
+        )
+    return _with_unset(given, "teacher_base_url", "teacher_top_k")
 
 
 def _with_unset(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
