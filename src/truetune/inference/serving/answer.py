@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Protocol
 
 from starlette.requests import Request as HttpRequest
@@ -30,6 +31,9 @@ _CLIENT_HAS_LEFT = 499
 class Writer(Protocol):
     """What samples for a request: the served model, or a rollout of a run that records what is sampled."""
 
+    def respelled(self, prompt: Prompt) -> Prompt:
+        """Return the prompt to sample from, which has the same text."""
+
     def submit(self, job: Job) -> None:
         """Start a job, whose `emit` gets each token."""
 
@@ -47,7 +51,9 @@ class Answer:
     """Collects the tokens of one request's choices."""
 
     def __init__(self, asked: Asked, model: str, writer: Writer) -> None:
-        self._asked = asked
+        self._asked = replace(asked, prompts=[writer.respelled(prompt) for prompt in asked.prompts])
+        for number, choice in enumerate(asked.choices):
+            choice.prompt = self._asked.prompts[number // asked.request.n].ids
         self._request = asked.request
         self._choices = asked.choices
         self._writer = writer

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import uvicorn
 from starlette.applications import Starlette
@@ -28,12 +28,13 @@ from truetune.inference.images import vision_of
 from truetune.inference.loaded_model import LoadedModel
 from truetune.inference.prompt_scores import score_prompt
 from truetune.inference.sampler import Sampler
-from truetune.inference.sampling import TokenScore
+from truetune.inference.sampling import Prompt, TokenScore
 from truetune.inference.serving.answer import Answer, Writer, error_body, json_response
 from truetune.inference.serving.batcher import Batcher, Job
 from truetune.inference.serving.choices import Choice
 from truetune.inference.serving.reader import Asked, RequestReader
 from truetune.inference.serving.requests import LARGEST_BODY
+from truetune.inference.serving.responses import chat_body, event_stream, response_of
 from truetune.notices import notice
 
 KEY_VARIABLE = "TRUETUNE_API_KEY"
@@ -84,6 +85,7 @@ class Api:
         routes = [
             self._route("POST", "/v1/chat/completions", self._answering(reader.chat)),
             self._route("POST", "/v1/completions", self._answering(reader.text)),
+            self._route("POST", "/v1/responses", self._respond),
             self._route("GET", "/v1/models", self._models),
             self._route("GET", "/v1/models/{name:path}", self._models),
             self._route("POST", "/tokenize", self._converting(reader.tokenize)),
@@ -117,6 +119,16 @@ class Api:
             return await Answer(await self._read(http, read), self._name, writer).response(http)
 
         return handler
+
+    async def _respond(self, http: HttpRequest, writer: Writer) -> Response:
+        request, asked = await self._read(http, lambda body: (cast(Json, body), self._reader.chat(chat_body(body))))
+        chat = await Answer(asked, self._name, writer).response(http)
+        if not chat.body:  # the client has left
+            return chat
+        response = response_of(json.loads(bytes(chat.body)), request)
+        if request.get("stream"):
+            return Response(event_stream(response), media_type="text/event-stream")
+        return json_response(response)
 
     def _converting(self, convert: Callable[[object], Json]) -> Handler:
         async def handler(http: HttpRequest, _: Writer) -> Response:
@@ -181,6 +193,9 @@ class _ModelWriter:
     def __init__(self, sampler: Sampler) -> None:
         self.batcher = Batcher(sampler)
         self._model = sampler.model
+
+    def respelled(self, prompt: Prompt) -> Prompt:
+        return prompt
 
     def submit(self, job: Job) -> None:
         self.batcher.submit(job)

@@ -116,6 +116,7 @@ class Task:
         lines = []
         if self.agent:
             lines.append(("agent", f"{self.agent.name}, which gets each whole row and makes its own prompts"))
+            lines.append(("its calls", "cannot be foreseen, so estimates of tokens and memory count one for a rollout"))
         if self.rewards.functions:
             lines.append(("rewards", ", ".join(each.label for each in self.rewards.functions)))
         if self.judge:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from truetune.core.step import StepBatch
-from truetune.core.tree import Examples, TokenPath, Tree, shared_length, trie_size
+from truetune.core.tree import Examples, TokenPath, Tree, depth_first, shared_length, trie_size
 from truetune.data.images.stored import images_as_text, with_images_from_text
 from truetune.data.order import Permutation
 from truetune.data.prompt_sets import PromptTree, prompts_of
@@ -22,6 +22,8 @@ from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_lef
 from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
 from truetune.rl.rollouts.log_lines import log_line
 from truetune.rl.rollouts.runner import EpisodeRunner, Started
+
+_LARGEST_WHOLE_TREE = 16384  # tokens
 
 
 class Log(Protocol):
@@ -181,8 +183,13 @@ class RolloutSteps:
                 "no_update", "Some steps make no update: no completion in them has an advantage and tokens to train."
             )
             return self._step_of([], [], metrics | {"clip_ratio": 0.0, "logprob_gap": 0.0})
-        trees = [_with_columns(episodes[at].tree(), advantage=advantages[at], weight=weights[at]) for at in kept]
-        origins = [episodes[at].origin for at in kept]
+        trees = []
+        origins = []
+        for at in kept:
+            tree = _with_columns(episodes[at].tree(), advantage=advantages[at], weight=weights[at])
+            parts = _parts(tree) if self._grpo.importance_sampling_level == "token" else [tree]
+            trees += parts
+            origins += [episodes[at].origin] * len(parts)
         columns = self._log_prob_columns(self._step_of(trees, origins, metrics))
         for at, tree in enumerate(trees):
             trees[at] = _with_columns(tree, **{name: values[at].numpy() for name, values in columns.items()})
@@ -241,6 +248,26 @@ def _batches_ahead(grpo: GRPO, server_overlaps: bool) -> int:
             remedy=f"`max_staleness={2 * grpo.num_iterations - 1}` is the least with which they do.",
         )
     return ahead
+
+
+def _parts(tree: Tree) -> list[Tree]:
+    """Divide a tree that is far larger than any of its contexts, since an example must fit in one pass.
+
+    Parts that a micro-batch has room for share their beginnings again.
+    """
+    limit = max(2 * tree.longest, _LARGEST_WHOLE_TREE)
+    if tree.size <= limit:
+        return [tree]
+    parts: list[list[TokenPath]] = [[]]
+    size = 0
+    for at, shared in depth_first([path.keys for path in tree.paths]):
+        path = tree.paths[at]
+        size += len(path) - shared
+        if size > limit:
+            parts.append([])
+            size = len(path)
+        parts[-1].append(path)
+    return [Tree(tuple(paths)) for paths in parts]
 
 
 def _with_columns(tree: Tree, **values: float | np.ndarray) -> Tree:

@@ -98,6 +98,11 @@ class Session:
         self._counted_until = now
         return self._own_seconds
 
+    def respelled(self, prompt: Prompt) -> Prompt:
+        if prompt.images:  # their places would move
+            return prompt
+        return replace(prompt, ids=self._spelling.respelled(prompt.ids))
+
     def submit(self, job: Job) -> None:
         if self._asked.total() + sum(prompt.count for prompt in job.prompts) > self._most_calls:
             self._stop(AgentFailed(f"made more than max_agent_calls, {self._most_calls:,} calls"))
@@ -132,8 +137,11 @@ class Session:
         if job not in self._under_way:
             return
         self._record(job, [len(choice.tokens) for choice in choices])
-        if any(choice.finish_reason == "length" for choice in choices):
-            self._live.episode.finished = False
+        own_limit = job.sampling.max_completion_length  # an agent that asks for less means its answers to end there
+        has_own_limit = own_limit < self._live.sampling.max_completion_length
+        for choice in choices:
+            if choice.finish_reason == "length" and not (has_own_limit and len(choice.tokens) == own_limit):
+                self._live.episode.finished = False
         whole = choices[0].whole()
         self.last_answer = whole.get("message") or {"content": whole["text"]}
 
@@ -149,13 +157,12 @@ class Session:
 
     def _own_prompt(self, prompt: Prompt, index: int) -> Prompt:
         """Give a completion draws of its own, which follow from what it asks and not from when."""
-        ids = prompt.ids if prompt.images else self._spelling.respelled(prompt.ids)
-        asked = hashlib.blake2b(repr([list(ids), prompt.images]).encode()).digest()
+        asked = hashlib.blake2b(repr([list(prompt.ids), prompt.images]).encode()).digest()
         self._asked[asked] += 1
         key = self._live.key
         digest = hashlib.blake2b(repr([key.seed, self._live.index, asked, self._asked[asked]]).encode(), digest_size=7)
         own_key = key._replace(seed=int.from_bytes(digest.digest()))
-        return replace(prompt, ids=ids, count=1, first_index=index, key=own_key)
+        return replace(prompt, count=1, first_index=index, key=own_key)
 
     def _record(self, job: Job, counts: list[int]) -> None:
         self.own_seconds()
