@@ -108,7 +108,8 @@ class Task:
         """Return how many prompts are sampled at once, at most, and the longest's tokens."""
         longest = max(tree.size for _, tree in self.sets.rows if tree)
         if config.trains and objective_class(config.objective.objective).learns_from_rewards:
-            return config.training.batch_size or len(self.held_out), longest
+            batches = 1 + (config.value("max_staleness") or 0)
+            return batches * (config.training.batch_size or len(self.held_out)), longest
         return len(self.held_out), longest
 
     def lines(self) -> list[tuple[str, str]]:
