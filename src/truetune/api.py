@@ -102,8 +102,10 @@ def evaluate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> dict[
     named = set(map(canonical, values))
     config, _ = read_given(base, values)
     config = reuse.without_training(config, named)
-    config.need("model", "data")
-    are_training_rows = reuse.scores_training_rows(config, base)
+    config.need("model")
+    if not config.evaluation.eval_tasks:
+        config.need("data")
+    are_training_rows = config.data.sources and reuse.scores_training_rows(config, base)
     if are_training_rows:
         notice(
             "scores_training_rows",
@@ -115,7 +117,7 @@ def evaluate(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> dict[
 
         metrics = run_evaluation(config, Hooks())
     if are_training_rows and "data" not in named:
-        return {re.sub("^eval_", "train_", name): value for name, value in metrics.items()}
+        return {re.sub("^eval_(?!tasks/)", "train_", name): value for name, value in metrics.items()}
     return metrics
 
 
@@ -195,6 +197,10 @@ def plan(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Plan":
         from truetune.planning.planner import make_plan
 
         planned = make_plan(config)
+        if config.evaluation.eval_tasks:
+            from truetune.evaluation.benchmarks.tasks import Benchmarks
+
+            Benchmarks(config)  # refuses what a run would
     return replace(planned, settings=Settings.from_config(planned.config))
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,6 +14,7 @@ from truetune.config.editors import takes_settings
 from truetune.config.keywords import SettingKeywords
 from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
+from truetune.objectives import objective_class
 from truetune.runs import reuse
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.given import read_given
@@ -111,7 +112,9 @@ def _side_by_side(
     if lead is None and "data" not in given:
         raise InputError("Neither model is a run, so no rows are held out.", remedy="Name the rows with `data`.")
     if _is_endpoint(baseline) or _is_endpoint(candidate):
-        given = _with_a_reward(lead, given)
+        if given.get("eval_tasks"):
+            raise InputError("eval_tasks needs both models' weights, so it cannot score an endpoint.")
+        given = _with_a_reward(lead, given) | {"eval_tasks": None}
     baseline_side = _Side(baseline, _config(baseline, lead, given), served_names[0])
     candidate_side = _Side(candidate, _candidate_config(candidate, lead, given), served_names[1])
     reference = baseline if not baseline_side.is_endpoint else None
@@ -123,8 +126,12 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
     from truetune.evaluation.assessment import Assessment
     from truetune.evaluation.comparison import compare_assessments
     from truetune.evaluation.endpoints import assess_endpoint
+    from truetune.evaluation.win_rate import mirror_win_rates
     from truetune.training.dispatch import run_assessment
 
+    rows = candidate.config.data
+    if objective_class(candidate.config.objective.objective).has_labels:  # both must choose among the same ones
+        baseline = replace(baseline, config=baseline.config.updated(data=rows.data, eval_data=rows.eval_data))
     assessments: list[Assessment] = []
     for role, side in (("baseline", baseline), ("candidate", candidate)):
         console.say(f"Scoring the {role}, {side.name}.")
@@ -136,6 +143,7 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
             assessment.name = side.name
         assessment.definitions = {}  # both were scored by the same settings
         assessments.append(assessment)
+    mirror_win_rates(assessments[0].evaluation, assessments[1].evaluation)  # a worker had only a copy of the first
     verdict = compare_assessments(*assessments)
     if verdict is None:
         raise InputError(

@@ -1,6 +1,7 @@
 """A judge's endpoint on loopback, whose replies a test writes."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -45,6 +46,14 @@ def judge_server(reply):
             yield f"http://127.0.0.1:{server.server_port}/v1", bodies
         finally:
             server.shutdown()
+
+
+def shown(body, tag="answer"):
+    """The text between a request's own tags."""
+    content = body["messages"][-1]["content"]
+    code = re.findall(r"with the code (\w+)", content)[-1]
+    (text,) = re.findall(rf"<{tag}-{code}>\n(.*?)\n</{tag}-{code}>", content, re.DOTALL)
+    return text
 
 
 def scored(entry, texts, row=None, tokenizer=None, **settings):

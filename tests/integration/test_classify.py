@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from tests.helpers.datakit import user
+from tests.helpers.judges import judge_server
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import sentence, write_jsonl
 
@@ -94,3 +95,13 @@ def test_a_run_that_began_on_the_text_alone_resumes_so(tiny_llama, tmp_path):
         result = truetune.train(**settings, max_steps=2)
     assert (result.steps, result.settings.objective) == (2, "pretrain")
     assert not any("classify" in line for line in said)
+
+
+def test_an_endpoint_is_asked_each_text_as_a_chat(run):
+    result, held_out = run
+    with judge_server(lambda _: "colour") as (url, bodies):
+        verdict = truetune.compare(url, result.output_dir, max_completion_length=16)
+    assert [user(held_out[0]["text"])] in [body["messages"] for body in bodies]
+    reward = verdict["metrics"]["reward"]
+    share = sum(row["label"] == "colour" for row in held_out) / 24
+    assert (reward["baseline"], reward["candidate"]) == pytest.approx((share, 23 / 24))

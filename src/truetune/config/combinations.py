@@ -175,6 +175,8 @@ RUN_RULES: tuple[Rule, ...] = (
         when=Fact.TRAINING,
         unless=_GRPO,
     ),
+    Excludes("eval_tasks", _CLASSIFYING, "tasks score a model's tokens, and a reward model predicts none"),
+    Excludes("train_on=all", "objective=classify", "it learns the label alone"),
     Excludes("from_scratch", _CLASSIFYING, "a reward model starts from a language model"),
     Excludes("train_on=all", _COMPARING, "it compares answers only"),
     Needs(
@@ -202,7 +204,9 @@ RUN_RULES: tuple[Rule, ...] = (
     Needs("ref_model", "beta", when=(_GRPO, Fact.TRAINING)),
     Excludes(("train_on", "split"), _GRPO, "it trains the tokens that the model samples", when=Fact.TRAINING),
     Excludes("batch_tokens", _GRPO, "its tokens are yet to be sampled", "Use `batch_size`.", when=Fact.TRAINING),
-    IgnoredWithout("eval_max_batches", (Fact.HELD_OUT, Fact.TEST_DATA), "there is no data to evaluate on"),
+    IgnoredWithout(
+        "eval_max_batches", (Fact.HELD_OUT, Fact.TEST_DATA, "eval_tasks"), "there is no data to evaluate on"
+    ),
     IgnoredWithout("hub_private_repo", "push_to_hub", "nothing is uploaded without push_to_hub"),
     IgnoredWith("output_prefix", Fact.TRAINING, "it is for truetune tokenize, and a run writes to output_dir"),
     IgnoredWith(("adam_beta1", "adam_epsilon"), "optim=adafactor", "optim is adafactor"),

@@ -1,5 +1,6 @@
 """Take a run's sources from their files to the token cache. The first rows settle the objective and the template."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -80,6 +81,17 @@ def load(encoder: RowEncoder) -> Loaded:
     if config.deduplicate:
         drop_repeats([part.store for part in parts[: len(train)]])
     return Loaded(objective, parts[: len(train)], parts[len(train) :], date)
+
+
+def objective_of_labels(encoder: RowEncoder) -> str | None:
+    """Return the objective with labels, if the settings name it or the rows would pick it."""
+    config = encoder.config
+    if config.objective:
+        return config.objective if objective_class(config.objective).has_labels else None
+    with suppress(InputError):  # rows that are prompts alone
+        if all(_has_labels(encoder, encoder.open(source)) for source in config.data):
+            return objectives_for(WITH_LABELS)[0]
+    return None
 
 
 def _has_labels(encoder: RowEncoder, opened: Opened) -> bool:

@@ -9,7 +9,7 @@ from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.general import GeneralResults, compare_general
 from truetune.evaluation.paired import Pair, compare_metric, scored_by_both
 from truetune.evaluation.scores import RowScores, lower_is_better
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import TASK_METRICS, RunFolder
 from truetune.runs.verdicts import FORMAT_VERSION, RESULT_SCORES, MetricComparison, NearCopies, RowComparison, Verdict
 
 _ROWS_SHOWN = 3  # of those that improved, and of those that got worse
@@ -149,7 +149,8 @@ def _metrics(pairs: Sequence[Pair], left_out: Iterable[str] = ()) -> dict[str, M
 
 def _whole_set_metrics(baseline: Assessment, candidate: Assessment) -> dict[str, MetricComparison]:
     compared = {}
-    for metric in _WITHOUT_ROWS:
+    of_tasks = [name.removeprefix("eval_") for name in candidate.evaluation.metrics if name.startswith(TASK_METRICS)]
+    for metric in (*_WITHOUT_ROWS, *of_tasks):
         before = baseline.evaluation.metrics.get(f"eval_{metric}", math.nan)
         after = candidate.evaluation.metrics.get(f"eval_{metric}", math.nan)
         if math.isfinite(after - before):

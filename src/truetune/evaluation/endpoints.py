@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 
+import torch
 from transformers import ByT5Tokenizer, TrainerState
 
 from truetune import console
@@ -14,11 +15,14 @@ from truetune.data.prompts import PromptRow
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Chat, Message
+from truetune.data.tokenized_sources import objective_of_labels
+from truetune.distributed.world import World
 from truetune.endpoint import Endpoint, EndpointError, Json
 from truetune.errors import InputError
 from truetune.evaluation.assessment import Assessment
 from truetune.evaluation.general import PROMPTS, GeneralResults, WrittenAnswer
 from truetune.evaluation.scores import Evaluation, prompt_group
+from truetune.evaluation.win_rate import add_win_rates
 from truetune.inference.sampling import sampling_of
 from truetune.notices import notice
 from truetune.objectives.grpo import GRPO
@@ -64,6 +68,9 @@ def assess_endpoint(
     if fmean(finished) < 0.5:
         text = f"Most of the {role}'s answers are cut at max_completion_length {sampling.max_completion_length:,}."
         notice("answers_cut", text, settings=["max_completion_length"])
+
+    if baseline:
+        add_win_rates(task, baseline.evaluation, evaluation, World(torch.device("cpu")))
 
     length = baseline.general.answer_length if baseline else _GENERAL_ANSWER_LENGTH
     system = [said("system", config.data.system_prompt)] if config.data.system_prompt else []
@@ -113,13 +120,18 @@ def _task(config: RunConfig) -> Task:
     if unusable:
         text = f"{unusable[0]} needs the model's weights, so it cannot score an endpoint."
         raise InputError(text, settings=unusable[:1])
+    given = config.objective.objective
     config = config.updated(objective=GRPO.name, max_length=_ANY_LENGTH, chat_template="plain", min_length=None)
     code = TaskCode.load(config, partial(RewardModel, config=config), partial(LocalJudge, config=config))
     for function in code.functions:
         if "completion_ids" in function.required and not function.is_built_in:
             text = f"The reward function {function.name} takes completion_ids, and an endpoint gives only text."
             raise InputError(text, settings=["reward_funcs"])
-    sets = PromptSets(RowEncoder.of(config, Prompting(ByT5Tokenizer(), system_prompt=config.data.system_prompt)))
+    encoder = RowEncoder.of(config, Prompting(ByT5Tokenizer(), system_prompt=config.data.system_prompt))
+    # A text with a label is asked as a user's message, as it is of a local model.
+    sets = PromptSets(
+        encoder.with_config(objective=objective_of_labels(encoder.with_config(objective=given)) or GRPO.name)
+    )
     data = sets.as_run_data(GRPO.name, 1, 0)
     examples = data.eval or data.train
     return Task.of(config, code, sets, list(prompts_of(examples, range(len(examples)))), None)

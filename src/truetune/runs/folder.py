@@ -32,6 +32,7 @@ ROLLOUTS = "rollouts.jsonl"
 CHECKPOINT_MODEL = "model"  # within a checkpoint, once someone has asked for it as a model
 _CHECKPOINTS = "checkpoints"
 _RESULTS = "results"
+TASK_METRICS = "eval_tasks/"  # how the names of benchmarks' scores begin
 _LOCK = ".lock"
 # What a run writes. A folder that has one of these, and no run, is somebody's work.
 _OUTPUTS = (
@@ -302,8 +303,17 @@ def saved_evaluation(metrics: list[Line], best: BestMetric | None) -> Line | Non
     evaluations = [line for line in evaluations if line["step"]] or evaluations  # the start is never the result
     ranked = [line for line in evaluations if best and best.name in line]
     if best and ranked:
-        return min(ranked, key=best.as_loss)
-    return max(evaluations, key=lambda line: line["step"], default=None)
+        return _with_task_scores(min(ranked, key=best.as_loss), metrics)
+    return _with_task_scores(max(evaluations, key=lambda line: line["step"], default={}), metrics) or None
+
+
+def _with_task_scores(evaluation: Line, metrics: list[Line]) -> Line:
+    """Add those of `eval_tasks`, which have a line of their own once the run's result is chosen."""
+    last_step = max((line["step"] for line in metrics), default=0)
+    for line in reversed(metrics):
+        if line["step"] == last_step and any(name.startswith(TASK_METRICS) for name in line):
+            return line | evaluation
+    return evaluation
 
 
 def best_metric_of(config: RunConfig) -> BestMetric | None:

@@ -94,6 +94,8 @@ def keep_reasoning_unread(config: RunConfig, earlier: RunConfig) -> RunConfig:
 
 def keep_labels_unread(config: RunConfig, earlier: RunConfig, summary: Mapping[str, str]) -> RunConfig:
     """Resume on the text alone if the run began so, as releases before `classify` read rows with a `label`."""
+    if config.data.columns == {"label": ""} and earlier.data.columns is None:  # TRL's dataset_text_field now hides it
+        config = config.updated(columns=None)
     if config.objective.objective or not _UNUSED_LABEL.match(summary.get("shape", "")):
         return config
     return config.updated(objective=earlier.objective.objective)

@@ -17,6 +17,7 @@ from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.comparison import extremes
 from truetune.evaluation.general import WrittenAnswer
 from truetune.evaluation.scores import Evaluation, answer_start
+from truetune.evaluation.win_rate import add_win_rates
 from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
 from truetune.notices import notice
@@ -88,6 +89,8 @@ class Assessor:
         self, name: str, evaluation: Evaluation, baseline: Assessment, limit: TimeLimit, trained: Iterable[int] | None
     ) -> Assessment:
         """Measure the model against a baseline. `trained` has the indices of its training examples, if it has any."""
+        if self._setup.task:
+            add_win_rates(self._setup.task, baseline.evaluation, evaluation, self._run.world)
         limit.start()
         assessment = self._assessment(name, evaluation)
         assessment.general.kl = self._general.kl_from(baseline.general.distributions)

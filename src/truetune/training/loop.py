@@ -20,7 +20,7 @@ from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.checkpoints import Progress
-from truetune.runs.folder import METRICS, RunFolder
+from truetune.runs.folder import METRICS, TASK_METRICS, RunFolder
 from truetune.training.hooks import Callback, asks_to_stop
 from truetune.training.run import Run
 from truetune.training.samples import record_samples
@@ -89,14 +89,17 @@ class Loop:
                 began = time.perf_counter()
 
     def ending(self) -> Ending:
-        """Describe the model that `train` has left in the Trainer."""
+        """Describe the model that `train` has left in the Trainer, and score it on `eval_tasks`."""
+        benchmarks = self.run.benchmark()
+        if benchmarks.metrics:
+            self._report(benchmarks.metrics)
         step = self.progress.step
         keeps_best = self.config.evaluation.load_best_model_at_end
         had_a_choice = any(0 < line["step"] < step and "loss" not in line for line in self.folder.metrics())
         if keeps_best and self.progress.best_step:
             step = self.progress.best_step
         was_chosen = (keeps_best and had_a_choice) or self._out_of_patience()
-        return Ending(step, self._evaluations.get(step), was_chosen)
+        return Ending(step, self._evaluations.get(step), was_chosen, benchmarks)
 
     def _start(self) -> None:
         self.run.score_starting_model(self.interrupted)
@@ -111,6 +114,8 @@ class Loop:
                 self.folder.uploads.jobs.add(self.folder.uploads.send_run)
         if self.config.evaluation.eval_on_start and self.plan.total_steps and not self.progress.step:
             self._report(at_start.metrics if at_start else self.run.evaluate())
+        elif at_start and self.config.evaluation.eval_tasks and not self.progress.step:
+            self._report({name: value for name, value in at_start.metrics.items() if name.startswith(TASK_METRICS)})
 
     def _resume(self) -> None:
         self.progress = self.trainer.load_checkpoint(self.folder)

@@ -8,6 +8,7 @@ from typing import cast
 
 from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
+from truetune.evaluation.benchmarks.tasks import Benchmarks
 from truetune.evaluation.labels import LabelEvaluator
 from truetune.evaluation.metrics import HeldOutSet, LossEvaluator
 from truetune.evaluation.rewards import evaluate_rewards
@@ -15,6 +16,7 @@ from truetune.evaluation.scores import Evaluation, Evaluator
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.runs.setup import RunSetup
+from truetune.training.benchmarking import run_benchmarks
 from truetune.training.frozen.model import FrozenModel
 from truetune.training.own_answers import OwnAnswers
 from truetune.training.rollouts import episode_runner, leave_result_on_servers, rollout_steps
@@ -33,6 +35,7 @@ class Run:
         self.world = world
         self._dataset = training_steps(setup, world.is_main)
         self._held_out = held_out_steps(setup)
+        self._benchmarks = Benchmarks(setup.config) if setup.config.evaluation.eval_tasks else None
         self.frozen = self._open_frozen_model(folder, resuming)
         rows = RowSteps(setup.config, setup.spec.prompting, world, setup.vocabulary)
         self.trainer = Trainer(TrainerConfig(setup, world, rows, self.frozen))
@@ -64,6 +67,12 @@ class Run:
         """Leave the result with the servers that the run sampled from. Call this once it is saved."""
         if self._episodes:
             leave_result_on_servers(self._episodes)
+
+    def benchmark(self) -> Evaluation:
+        """Return the scores on `eval_tasks`, which are too slow for every evaluation. Empty if there are none."""
+        if self._benchmarks is None:
+            return Evaluation()
+        return run_benchmarks(self._benchmarks, self.trainer)
 
     def close(self) -> None:
         if self._episodes:

@@ -22,6 +22,7 @@ def summarize(setup: RunSetup, trainer: Trainer) -> list[tuple[str, str]]:
         lines += setup.task.lines()
     if setup.data.eval:
         lines.append(("evaluation", f"{len(setup.data.eval):,} held-out examples"))
+    lines.append(("benchmarks", ", ".join(config.evaluation.eval_tasks)))
     if config.trains:
         lines.append(("steps", _steps(setup)))
     lines += [

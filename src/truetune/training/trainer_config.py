@@ -42,7 +42,11 @@ def open_without_data(given: RunConfig, loaded: PreTrainedModel | None = None) -
     workers = given.layout.nproc or 1
     if workers > 1 and find_place() is None:
         raise InputError(f"A Trainer starts no workers. Run the script with: torchrun --nproc_per_node {workers}")
-    world = join(given)
+    return settle_without_data(given, join(given), loaded)
+
+
+def settle_without_data(given: RunConfig, world: World, loaded: PreTrainedModel | None = None) -> TrainerConfig:
+    """Do the same, among ranks that have joined already."""
     _say_unused(given)
     given, spec = open_start(given, loaded)
     spec = for_images(spec, given, None)

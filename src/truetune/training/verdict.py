@@ -33,10 +33,11 @@ class Ending:
     step: int
     evaluation: Evaluation | None  # unless an earlier start of the run made it
     was_chosen: bool  # by the held-out rows, as the best checkpoint or by stopping early
+    benchmarks: Evaluation
 
 
 class RunVerdict:
-    """Every rank makes each call. A run that does not train, or holds no rows out, gets no verdict."""
+    """Every rank makes each call. A run that does not train, or has nothing to be scored on, gets no verdict."""
 
     def __init__(self, run: Run, folder: RunFolder) -> None:
         self._run = run
@@ -46,7 +47,8 @@ class RunVerdict:
     def assess_start(self) -> Evaluation | None:
         """Call this before any weight changes. Returns the starting model's evaluation, if it has one."""
         run = self._run
-        if not run.setup.plan.total_steps or not run.has_held_out():
+        has_scores = run.has_held_out() or run.setup.config.evaluation.eval_tasks
+        if not run.setup.plan.total_steps or not has_scores:
             return None
         stored = Assessment.read(self._folder.path / START_SCORES)
         if run.world.any(stored is None or stored.data_fingerprint != run.setup.data.fingerprint):
@@ -67,6 +69,7 @@ class RunVerdict:
                 console.say(str(NO_VERDICT))
             return
         evaluation = ending.evaluation or run.evaluation()
+        evaluation.update(ending.benchmarks)
         training_seconds = sum(line.get("seconds", 0) for line in self._folder.metrics())
         limit = TimeLimit(_allowance(training_seconds))
         baseline = _renamed_like(self._baseline, evaluation)
@@ -95,6 +98,7 @@ class RunVerdict:
                 raise
             notice("no_verdict", "The run gets no verdict: no reward function scored the starting model's answers.")
             return None
+        evaluation.update(run.benchmark())
         plan = run.setup.plan
         limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * plan.batch_size * plan.total_steps))
         baseline = Assessor(run).as_baseline(urls.as_url(run.setup.config.model.name), evaluation, limit, seconds_a_row)

@@ -24,6 +24,7 @@ from truetune.runs.given import fetched
 from truetune.runs.setup import RunSetup, open_run
 from truetune.runs.state import RunState
 from truetune.training.assessing import Assessor, TimeLimit
+from truetune.training.benchmarking import benchmark_alone
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.judging import held_against, judged_as_trained
 from truetune.training.loop import Loop
@@ -62,12 +63,14 @@ def evaluate(config: RunConfig, hooks: Hooks) -> dict[str, float]:
     """Evaluate `model` on `data`, or on its held-out part if the settings make one."""
     with recorded_notices(), joined(config) as world:
         config = fetched(config)
+        if not config.data.sources:
+            return {"step": 0} | benchmark_alone(config, world).metrics
         setup = judged_as_trained(_open_run(config, world, hooks), config)
         inputs.check_base(setup.spec)
         setup = on_device(setup, world)
         with closing(Run(setup, world)) as run:
             console.say(console.table(summarize(setup, run.trainer)))
-            return {"step": 0} | run.evaluate()
+            return {"step": 0} | run.evaluate() | run.benchmark().metrics
 
 
 def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Assessment | None) -> Assessment:
@@ -79,11 +82,13 @@ def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Ass
         with closing(Run(on_device(setup, world), world)) as run:
             assessor = Assessor(run)
             name = config.model.name
+            evaluation = run.evaluation()
+            evaluation.update(run.benchmark())
             if baseline is None:
-                return assessor.as_baseline(name, run.evaluation(), TimeLimit(math.inf))
+                return assessor.as_baseline(name, evaluation, TimeLimit(math.inf))
             is_of_its_run = run_behind(name) is not None and setup.data.eval is not None
             trained = range(len(setup.data.train)) if is_of_its_run else None
-            return assessor.as_candidate(name, run.evaluation(), baseline, TimeLimit(math.inf), trained)
+            return assessor.as_candidate(name, evaluation, baseline, TimeLimit(math.inf), trained)
 
 
 def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import truetune
-from tests.helpers.judges import judge_server
+from tests.helpers.judges import judge_server, shown
 from tests.helpers.rollouts import PROMPTS, SMALL, policy, rollouts  # noqa: F401
-from tests.helpers.tiny import save_model, write_jsonl
+from tests.helpers.tiny import save_model, sft_rows, write_jsonl
 from truetune.errors import InputError
 
 SOURCE = "def grade(sample, item):\n    return len(sample['output_text']) % item['modulus']"
@@ -70,3 +70,24 @@ def test_a_local_judge_is_held_to_the_form_of_its_reply(policy, tmp_path):  # no
     settings = {"reward_funcs": tmp_path / "kind.json", "judge_model": judge, "max_completion_length": 4}
     metrics = truetune.evaluate(model=policy, data=PROMPTS[:2], device="cpu", **settings)
     assert (metrics["eval_reward"], metrics["eval_logged/kind_unread"]) == (1, 0)
+
+
+def test_a_verdict_and_a_comparison_judge_each_pair_in_both_orders(policy, tmp_path):  # noqa: F811
+    def reply(body):
+        if "max_tokens" in body:  # asked as the candidate
+            return "long " * 40
+        if "answer-A" not in body["messages"][-1]["content"]:
+            return "0.5"
+        return "A" if len(shown(body, "answer-A")) >= len(shown(body, "answer-B")) - 100 else "B"
+
+    (tmp_path / "rubric.md").write_text("Far longer is better.")
+    with judge_server(reply) as (url, bodies):
+        settings = {"reward_funcs": f"judge:{tmp_path / 'rubric.md'}", "judge_base_url": url, "device": "cpu"}
+        settings["max_completion_length"] = 4
+        rows = {"data": sft_rows(16, seed=1), "eval_data": sft_rows(8)}
+        run = truetune.train(model=policy, objective="sft", **rows, lr=0.1, output_dir=tmp_path / "run", **settings)
+        assert any("answer-A" in body["messages"][-1]["content"] for body in bodies)
+        compared = truetune.compare(policy, url, data=PROMPTS[:8], **settings)["metrics"]["win_rate"]
+    first_place_only = json.loads((run.output_dir / "verdict.json").read_text())["metrics"]["win_rate"]
+    assert (first_place_only["candidate"], first_place_only["verdict"]) == (0.5, "unclear")
+    assert (compared["baseline"], compared["candidate"], compared["verdict"]) == (0, 1, "better")

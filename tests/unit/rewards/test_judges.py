@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.helpers.judges import judge_server, scored
+from tests.helpers.judges import judge_server, scored, shown
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import make_tokenizer
 from truetune.config import build_config
@@ -21,14 +21,6 @@ def rubric(tmp_path, monkeypatch):
     monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
     (tmp_path / "rubric.md").write_text("Longer is {better}.", encoding="utf-8-sig")
     return f"judge:{tmp_path / 'rubric.md'}"
-
-
-def shown(body, tag="answer"):
-    """The text between a request's own tags."""
-    content = body["messages"][-1]["content"]
-    code = re.findall(r"with the code (\w+)", content)[-1]
-    (text,) = re.findall(rf"<{tag}-{code}>\n(.*?)\n</{tag}-{code}>", content, re.DOTALL)
-    return text
 
 
 def by_length(body):

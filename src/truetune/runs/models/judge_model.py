@@ -20,6 +20,7 @@ from truetune.inference.steering import Rules, Steering
 from truetune.inference.tool_calls import ResponseParser
 from truetune.model.loading import skeleton
 from truetune.model.weights import fingerprints
+from truetune.notices import notice
 from truetune.rl.rewards.judges.judge import JudgeModel, NoReply, Question
 from truetune.runs.inputs import check_base
 from truetune.runs.models.reading import read_spec
@@ -123,6 +124,8 @@ def _bounded(schema: Mapping[str, object]) -> dict[str, object]:
 
 def _sampling(question: Question) -> Sampling:
     given = question.sampling
+    if "reasoning_effort" in given:
+        notice("settings_unused", "A grader's reasoning_effort has no effect on a local judge.")
     return Sampling(
         max_completion_length=int(str(given.get("max_completion_tokens", _MOST_NEW_TOKENS))),
         temperature=float(str(given.get("temperature", 0))),

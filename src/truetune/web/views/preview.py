@@ -69,6 +69,8 @@ def _counts(inspection: "Inspection") -> str:
     counts = {"rows": summary.rows, "kept": summary.kept, "cut short": summary.truncated, "held back": summary.held_out}
     if not objective_class(inspection.objective).learns_from_rewards:
         counts["trained tokens"] = summary.trained_tokens
+    if summary.labels:
+        counts["labels"] = len(summary.labels)
     if summary.images:
         counts["images"] = summary.images
     return markup.metric_cards((label, f"{count:,}") for label, count in counts.items())

@@ -117,7 +117,7 @@ class Judge:
         except (OSError, ValueError):  # half of a JSON string is never valid
             return None
         if key not in self._own_keys:
-            text = "Some of the judge's replies are taken from the cache, as it gave them to an earlier command."
+            text = "Some of the judge's replies are taken from the cache, since it has had the same questions before."
             notice("judge_cached", f"{text} If another model now has its name, run: truetune cache --clear")
         return read(reply)
 

@@ -1,0 +1,1 @@
+"""`eval_tasks`: lm-evaluation-harness, on the weights that are training."""
