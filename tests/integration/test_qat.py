@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import truetune
-from tests.helpers.tiny import pair_rows, save_model, sft_rows
+from tests.helpers.tiny import pair_rows, save_model, sft_rows, write_jsonl
+from tests.helpers.workers import train_on
 from tests.integration.test_quantized_exports import as_served
-from tests.unit.exporting.test_gain import exported, held_out_loss, loaded, train
+from tests.unit.exporting.test_gain import SYSTEM, exported, held_out_loss, loaded, train
 from truetune.model.schemes.arithmetic import KINDS
 from truetune.model.schemes.layers import TrainedLinear, Update, rounded_weight
 from truetune.notices import recorded_notices
@@ -125,3 +126,15 @@ def test_what_cannot_be_exported_as_it_trains_is_refused(tiny_llama, other):
 def test_a_mixture_is_refused(tmp_path):
     with pytest.raises(truetune.InputError, match="mixture's experts"):
         truetune.inspect(model=save_model(tmp_path, "mixtral"), data=sft_rows(2), qat="w4a16")
+
+
+@pytest.mark.on_request
+@pytest.mark.parametrize("rank", [4, None])
+def test_two_sharded_ranks_in_bf16_train_the_model_that_is_exported(runs, tmp_path, rank):
+    given = {"model": runs[0], "qat": "w4a16", "lora_r": rank, "fsdp": True, "precision": "bf16", "device": "cpu"}
+    given |= {"data": write_jsonl(tmp_path / "rows.jsonl", sft_rows(32)), "system_prompt": SYSTEM, "lr": 5e-3}
+    given |= {"eval_data": write_jsonl(tmp_path / "held.jsonl", sft_rows(8, seed=1)), "gradient_checkpointing": True}
+    run = train_on(2, **given, max_steps=4, batch_size=8, output_dir=str(tmp_path / "run")).output_dir
+    result = truetune.export(run, tmp_path / "out")
+    assert result.gain_kept == pytest.approx(1, abs=1e-2) and eval_loss(run) < held_out_loss(loaded(runs[0])) - 0.1
+    assert held_out_loss(as_served(result.path)) == pytest.approx(eval_loss(run), abs=5e-3)  # the run's is in bf16

@@ -1,8 +1,12 @@
 """Exports in compressed-tensors, as transformers loads them with that library."""
 
 import json
+import os
+import re
+import subprocess
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +16,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import truetune
-from tests.helpers.tiny import make_model, save_model, sft_rows, write_jsonl
+from tests.helpers import vision
+from tests.helpers.local_servers import program
+from tests.helpers.tiny import make_model, pair_rows, save_model, sft_rows, write_jsonl
 from tests.unit.exporting.test_gain import SYSTEM, exported, held_out_loss, loaded, share_kept, train
 from truetune.cli.main import main
 from truetune.core.schemes import SCHEMES
@@ -208,3 +214,56 @@ def test_a_wrong_request_writes_nothing(tuned, tmp_path, options, message):
 def test_a_model_that_the_format_cannot_hold_is_refused(tmp_path):
     with pytest.raises(truetune.InputError, match="gpt2 model cannot be held in fp8"):
         truetune.export(save_model(tmp_path / "base", "gpt2"), tmp_path / "out", quantize="fp8")
+
+
+@pytest.mark.on_request
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [("qwen3_5", "w4a16"), ("gemma3", "nvfp4"), ("qwen3_5_moe_text", "w4a16"), ("gemma4_text", "fp8")],
+)
+def test_other_families_load_as_they_were_scored(tmp_path, family, scheme):
+    base = tmp_path / "base"
+    if family in vision.FAMILIES:
+        vision.save_vision_model(base, family)
+    else:
+        from tests.helpers.gguf_models import saved_family
+
+        saved_family(base, family)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": row["completion"]} for row in sft_rows(64)])
+    result = truetune.export(base, tmp_path / "out", quantize=scheme, calibration_data=rows)
+    ours = truetune.Chat(result.path, device="cpu").model
+    theirs, report = type(ours).from_pretrained(result.path, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"] and 0 < result.drift.kl < 0.5
+    theirs.hf_quantizer.compressor.decompress_model(theirs)
+    ids = torch.arange(20, 32)[None]
+    torch.testing.assert_close(ours(ids).logits, torch.nn.Module.float(theirs)(ids).logits, atol=1e-3, rtol=0)
+
+
+def test_an_export_is_compared_and_trained_on(tuned, exports, tmp_path):
+    folder = exports["w8a8"].path
+    rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(8, seed=1))
+    verdict = truetune.compare(tuned[1], folder, data=rows, precision="fp32", device="cpu")
+    assert verdict["metrics"]["loss"]["candidate"] == pytest.approx(held_out_loss(as_served(folder)), abs=2e-4)
+    further = truetune.export(train(tmp_path, folder, lora_r=2, max_steps=2), tmp_path / "further")
+    assert further.gain_kept == pytest.approx(1, abs=1e-2)
+    assert "quantization_config" not in (further.path / "config.json").read_text()
+
+
+@pytest.mark.on_request
+def test_a_reward_model_is_quantised(tiny_llama, tmp_path):
+    run = train(tmp_path, tiny_llama, data=pair_rows(16), eval_data=None, objective="reward", lr=1e-2, max_steps=8)
+    result = truetune.export(run, tmp_path / "out", quantize="fp8")
+    assert result.gain_kept == pytest.approx(1, abs=0.1) and "margin" in dict(result.lines())
+
+
+def test_the_cards_command_for_llama_cpp_works_as_pasted(tuned, tmp_path):
+    pytest.importorskip("gguf")
+    programs = Path(program("llama-cli")).parent
+    folder = truetune.export(tuned[1], tmp_path / "out", "gguf").path
+    command = re.search("```sh\n(.*)", (folder / "README.md").read_text())[1]
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=environment, input="", text=True, errors="replace", capture_output=True
+    )
+    answer = truetune.Chat(tuned[1]).answer([{"role": "user", "content": "Hello"}], max_new_tokens=4)
+    assert done.returncode == 0 and answer.strip() and answer.strip() in done.stdout
