@@ -13,7 +13,9 @@ from typing import Any
 
 from benchmarks.measure import measure
 from benchmarks.options import new_parser
-from truetune.distributed.launch.launcher import open_store, worker_environment
+from truetune.distributed.launch.cluster import LOOPBACK, Place
+from truetune.distributed.launch.launcher import open_store
+from truetune.distributed.launch.workers import Attempt, worker_environment
 from truetune.runs.folder import RunFolder
 
 SETTINGS = {
@@ -42,8 +44,11 @@ def peaks(ranks: int, settings: dict[str, Any]) -> list[int]:
     flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in settings.items()]
     command = [sys.executable, "-m", "truetune", "train", *flags]
     _store, port = open_store()
+    shared = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    places = [Place(rank, ranks, rank, port=port, local_size=ranks) for rank in range(ranks)]
+    environments = [shared | worker_environment(place, Attempt("layouts", 1)) for place in places]
     with ThreadPoolExecutor(ranks) as pool:
-        started = [pool.submit(measure, command, env=worker_environment(rank, ranks, port)) for rank in range(ranks)]
+        started = [pool.submit(measure, command, env=environment) for environment in environments]
         return [future.result().peak_bytes for future in started]
 
 

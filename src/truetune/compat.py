@@ -153,6 +153,11 @@ def stdout_hidden() -> Iterator[None]:
         os.close(nowhere)
 
 
+def stop_heartbeats(rendezvous: Any) -> None:
+    """Leave a rendezvous of torch's elastic agents. Its public `shutdown` would close it for the other machines too."""
+    rendezvous._stop_heartbeats()
+
+
 def scan_models_once() -> None:
     """transformers reads all its models' source files as it is imported, and again when the first model is.
 

@@ -27,7 +27,7 @@ _SCRATCH_RATES = {"muon": 2e-3, "other": 6e-4}
 def for_objective(config: RunConfig, objective: ObjectiveName, data_ranks: int = 1, width: int = 0) -> RunConfig:
     """Fill in what follows from the objective. `width` is the model's hidden size."""
     check_declared(config.objective, objective)
-    config = _with_step_size(config.updated(objective=objective), data_ranks)
+    config = with_step_size(config.updated(objective=objective), step_size_per_device(config) * data_ranks)
     optim = config.training.optim or _default_optimizer(config, width)
     if config.model.from_scratch:
         rate = _SCRATCH_RATES.get(optim, _SCRATCH_RATES["other"])
@@ -45,18 +45,23 @@ def for_objective(config: RunConfig, objective: ObjectiveName, data_ranks: int =
     return config.with_defaults(optim=optim, **declared)
 
 
-def _with_step_size(config: RunConfig, data_ranks: int) -> RunConfig:
-    """Turn sizes for each device into `batch_size` or `batch_tokens`, which are over all devices."""
+def step_size_per_device(config: RunConfig) -> int:
+    """Return the examples or tokens of a step that the settings give for each device, or 0 if they give a total."""
     training = config.training
-    config = config.updated(per_device_train_batch_size=None, gradient_accumulation_steps=None)
-    if training.batch_tokens and training.batch_tokens_per_device:
-        return config.updated(batch_tokens=training.batch_tokens * data_ranks, batch_tokens_per_device=False)
     if training.batch_tokens:
-        return config
-    if training.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
-        per_device = training.per_device_train_batch_size or 8  # Hugging Face's default
-        return config.with_defaults(batch_size=per_device * (training.gradient_accumulation_steps or 1) * data_ranks)
-    return config.with_defaults(batch_size=DEFAULT_BATCH_SIZE)
+        return training.batch_tokens if training.batch_tokens_per_device else 0
+    if not training.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
+        return 0
+    per_device = training.per_device_train_batch_size or 8  # Hugging Face's default
+    return per_device * (training.gradient_accumulation_steps or 1)
+
+
+def with_step_size(config: RunConfig, total: int) -> RunConfig:
+    """Put `batch_size` or `batch_tokens`, which are over all devices, in the place of sizes for each device."""
+    config = config.updated(per_device_train_batch_size=None, gradient_accumulation_steps=None)
+    if not config.training.batch_tokens:
+        return config.with_defaults(batch_size=total or DEFAULT_BATCH_SIZE)
+    return config.updated(batch_tokens=total or config.training.batch_tokens, batch_tokens_per_device=False)
 
 
 def for_length(config: RunConfig, total_steps: int) -> RunConfig:

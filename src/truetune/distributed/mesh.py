@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,15 +24,22 @@ from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.collectives import all_to_all
 from truetune.distributed.deepspeed_config import check_agrees
 from truetune.distributed.launch import failures
-from truetune.distributed.launch.cluster import LOOPBACK, Place, claim_device, find_place, interface_towards
+from truetune.distributed.launch.cluster import (
+    LOOPBACK,
+    Place,
+    agree_on_round,
+    claim_device,
+    find_place,
+    interface_towards,
+    meet,
+)
 from truetune.distributed.rules import check_layout, group_size
 from truetune.distributed.world import Axis, Value, World, choose_device
-from truetune.errors import InputError, Interrupted, RunError, first_line, gpu_faults_explained
+from truetune.errors import InputError, Interrupted, RunError, gpu_faults_explained
 from truetune.notices import notice
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
-_MEETING_TIME = timedelta(minutes=10)
-# For a collective; at a barrier, since any rank last made progress. Deaths are found by `failures.Watch`, not by this.
+# For a collective; at a barrier, since any rank last made progress. `failures.Watch` finds deaths and stalls sooner.
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
@@ -208,12 +214,13 @@ def join(config: RunConfig) -> World:
 def joined(config: RunConfig) -> Iterator[World]:
     """Place this process among its peers. An error inside the block ends them all, and each raises the first cause."""
     place = _place_in_group(config)
+    failures.say_history()
     if place is None:
         with gpu_faults_explained():
             yield World(choose_device(config.layout.device))
         return
     store = _open_store(place)
-    watch = failures.Watch(store, place) if place.size > 1 else None
+    watch = failures.Watch(store, place, config.layout.seconds_stalled) if place.size > 1 else None
     try:
         with stdout_hidden():
             mesh = _init_mesh(config.layout, place, store, watch)
@@ -257,20 +264,11 @@ def _open_store(place: Place) -> Store:
     if place.size == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         return distributed.HashStore()
-    prefix = failures.store_prefix(next(_calls), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-    return distributed.PrefixStore(prefix, _meet(place))
-
-
-@cache
-def _meet(place: Place) -> Store:
-    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    try:
-        return distributed.TCPStore(place.address, place.port, place.size, hosts, _MEETING_TIME, multi_tenant=True)
-    except RuntimeError as error:
-        console.mute(False)
-        raise RunError(
-            f"The {place.size} workers could not meet at {place.address}:{place.port}: {first_line(error)}"
-        ) from None
+    store = meet(place)
+    attempt = os.environ.get(failures.LAUNCHED, "0")
+    if failures.LAUNCHED not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+        attempt = str(agree_on_round(store, place))
+    return distributed.PrefixStore(failures.store_prefix(next(_calls), attempt), store)
 
 
 def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failures.Watch | None) -> Mesh:

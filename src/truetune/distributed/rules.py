@@ -43,7 +43,7 @@ def _replica_size(layout: LayoutSettings) -> int:
 
 def process_count(layout: LayoutSettings) -> int:
     """Return the number of workers to start on this machine."""
-    count = layout.nproc or _gpu_count(layout) or fewest_processes(layout)
+    count = layout.nproc or gpu_count(layout) or fewest_processes(layout)
     if count == 1 or sys.platform != "win32":
         return count
     dividing = layout.changed(*_GROUPING, "expert_parallel_size", "fsdp_shard_size")
@@ -61,7 +61,7 @@ def check_machine(layout: LayoutSettings, processes: int) -> None:
     if processes > 1 and device.startswith(("cuda:", "mps")):
         text = f"device {device} is one device, for one process."
         raise InputError(text, remedy="Leave `device` out, or set `nproc=1`.")
-    gpus = _gpu_count(layout)
+    gpus = gpu_count(layout)
     if 0 < gpus < processes:
         text = f"nproc is {processes}, but there are {gpus} GPUs."
         raise InputError(text, remedy="Lower `nproc`, or use `device=cpu`.")
@@ -141,7 +141,8 @@ def _why_not_with(model: "PretrainedConfig", config: RunConfig) -> Notice | None
     return None
 
 
-def _gpu_count(layout: LayoutSettings) -> int:
+def gpu_count(layout: LayoutSettings) -> int:
+    """Return the number of this machine's GPUs that `device` allows."""
     if str(layout.device or "auto").lower() in ("auto", "cuda"):
         return torch.cuda.device_count()
     return 0

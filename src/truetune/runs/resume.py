@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from truetune.code_digest import Change, change_between
-from truetune.config import FIELDS, RunConfig
+from truetune.config import FIELDS, RunConfig, defaults
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.data.stamps import FileStamps
 from truetune.errors import InputError
@@ -34,6 +34,20 @@ def with_earlier_choices(config: RunConfig, folder: RunFolder) -> RunConfig:
     config = migrations.keep_reasoning_unread(config, earlier)
     config = migrations.keep_labels_unread(config, earlier, dict(folder.state().summary))
     return as_begun(inputs.as_started(config, folder), earlier)
+
+
+def with_first_step_size(config: RunConfig, folder: RunFolder, data_ranks: int) -> RunConfig:
+    """Keep a step as large as it was, where its size is given for each device and the number of devices has changed."""
+    per_device = defaults.step_size_per_device(config)
+    earlier = folder.config().training
+    total = earlier.batch_tokens or earlier.batch_size
+    is_same = per_device == folder.state().step_size_per_device
+    if not per_device or not is_same or not total or total == per_device * data_ranks:
+        return config
+    name = "batch_tokens" if earlier.batch_tokens else "batch_size"
+    text = f"The number of devices has changed. {name} stays {total:,} over all of them, so the steps stay the same."
+    notice("step_size_kept", text, settings=[name])
+    return defaults.with_step_size(config, total)
 
 
 def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> None:

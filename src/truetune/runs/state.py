@@ -30,6 +30,7 @@ class RunState:
         loss: The identity of the user's own loss.
         last_step: The step of the result, once there is one.
         code: A digest of each reward function and tool.
+        step_size_per_device: The examples or tokens, where the settings gave a step's size for each device.
         trained_in_format: The version of this file that the release which last trained the run wrote.
     """
 
@@ -46,6 +47,7 @@ class RunState:
     loss: str = ""
     last_step: int | None = None
     code: dict[str, str] = field(default_factory=dict)
+    step_size_per_device: int = 0
     trained_in_format: int = FORMAT_VERSION
 
     @property

@@ -7,8 +7,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 from truetune import console, urls
-from truetune.config import RunConfig
+from truetune.config import RunConfig, defaults
 from truetune.distributed.deepspeed_config import check_agrees
+from truetune.distributed.launch.signals import deferred_signals
 from truetune.distributed.mesh import joined
 from truetune.distributed.world import World
 from truetune.errors import InputError, RunError, first_line
@@ -29,7 +30,6 @@ from truetune.training.hooks import Callback, Hooks
 from truetune.training.judging import held_against, judged_as_trained
 from truetune.training.loop import Loop
 from truetune.training.run import Run
-from truetune.training.signals import deferred_signals
 from truetune.training.summary import summarize
 
 _SECONDS_TO_APPEAR = 10  # a network file system can lag
@@ -44,7 +44,9 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         folder = RunFolder(str(config.output.output_dir))
         _hold(folder, world, stack)
         resuming = folder.exists()
+        per_device = defaults.step_size_per_device(config)
         if resuming:
+            config = resume.with_first_step_size(config, folder, world.data_size)
             config = resume.with_earlier_choices(config, folder)
         setup = _open_run(config, world, hooks)
         if not config.trains:
@@ -55,7 +57,7 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         _check_workers_agree(setup, world)
         if not resuming or _has_more_to_do(setup, folder, world):
             run = stack.enter_context(closing(Run(setup, world, folder.path, resuming)))
-            _train(run, folder, _first_state(run, folder, notices), hooks)
+            _train(run, folder, _first_state(run, folder, notices, per_device), hooks)
     return world.is_main
 
 
@@ -128,7 +130,7 @@ def _has_more_to_do(setup: RunSetup, folder: RunFolder, world: World) -> bool:
     return False
 
 
-def _first_state(run: Run, folder: RunFolder, notices: list[Notice]) -> RunState:
+def _first_state(run: Run, folder: RunFolder, notices: list[Notice], step_size_per_device: int) -> RunState:
     setup = run.setup
     state = RunState(
         total_steps=setup.plan.total_steps,
@@ -137,9 +139,11 @@ def _first_state(run: Run, folder: RunFolder, notices: list[Notice]) -> RunState
         data_fingerprint=setup.data.fingerprint,
         data_stamps=[stamps.stored for stamps in resume.stamps_of(setup)],
         columns_fingerprint=setup.columns_fingerprint,
+        step_size_per_device=step_size_per_device,
     )
     if folder.exists():
         state.last_step = folder.state().last_step
+        state.step_size_per_device = step_size_per_device or folder.state().step_size_per_device
     if setup.loss:
         state.loss = setup.loss.identity
     if setup.task:

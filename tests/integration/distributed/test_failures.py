@@ -223,10 +223,10 @@ def sleepers(tmp_path):
     [("sleep refuse", truetune.InputError, "a bad row"), ("die sleep", truetune.RunError, "Worker 0 .* SIGKILL")],
 )
 def test_the_launcher_raises_the_cause_and_leaves_no_worker(sleepers, monkeypatch, words, kind, message):
-    from truetune.distributed.launch import launcher
+    from truetune.distributed.launch import launcher, workers
 
     monkeypatch.syspath_prepend(sleepers)
-    monkeypatch.setattr(launcher, "_GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(workers, "_GRACE_SECONDS", 0.5)
     before = set(psutil.Process().children())
     with pytest.raises(kind, match=message):
         launcher.launch("sleeper:work", RunConfig.of(run_name=words), 2)

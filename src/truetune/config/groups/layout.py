@@ -1,6 +1,7 @@
 """Settings for where and how a run computes. They change speed and memory, not the update."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from truetune.config.groups.part import Part
 from truetune.core.fields import NonNegativeInt, PositiveInt, setting
@@ -37,7 +38,9 @@ class LayoutSettings(Part):
     device: str | None = setting(
         None, "`cpu`, `cuda`, `cuda:N`, `mps` or `neuron`.", shown="a GPU, else the CPU", free=True
     )
-    nproc: PositiveInt | None = setting(None, "Worker processes on this machine.", shown="one for each GPU", free=True)
+    nproc: PositiveInt | None = setting(
+        None, "Workers on this machine; with Ray, in all.", shown="one for each GPU", free=True
+    )
     fsdp: bool = setting(False, "Shard weights, gradients and optimizer state with FSDP2.", free=True)
     fsdp_shard_size: PositiveInt | None = setting(
         None, "Shard within groups of so many devices, and replicate across them.", shown="auto", free=True
@@ -50,4 +53,18 @@ class LayoutSettings(Part):
         1, "Devices that divide the experts among them. Turns on `fsdp`.", free=True
     )
     deepspeed: str | None = setting(None, "A DeepSpeed JSON config.", free=True, path="read")
+    launcher: Literal["local", "ray"] = setting(
+        "local", "`ray` places a run's workers on the cluster at `RAY_ADDRESS`.", free=True
+    )
+    max_restarts: NonNegativeInt = setting(0, "Restarts after a worker or machine is lost.", free=True)
+    ddp_timeout: PositiveInt | None = setting(
+        None, "Seconds that workers wait for a stuck one.", shown="1,800; 600 with `max_restarts`", free=True
+    )
     gpu: str | None = setting(None, "For `truetune plan`: the GPU to plan for, as in `h100`.", free=True)
+
+    @property
+    def seconds_stalled(self) -> int:
+        """How long no worker may make progress. Where a restart follows, giving up costs less."""
+        if self.ddp_timeout is not None:
+            return self.ddp_timeout
+        return 600 if self.max_restarts else 1800

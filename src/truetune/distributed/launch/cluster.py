@@ -1,21 +1,26 @@
-"""Where a launcher has put this process: ours, torchrun or Slurm. Nothing here imports torch."""
+"""Where a launcher has put this process: ours, torchrun or Slurm. Importing this does not import torch."""
 
 import os
 import re
 import socket
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING
 
 import psutil
 
-from truetune.errors import InputError
+from truetune import console
+from truetune.errors import InputError, RunError, first_line
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_MEETING_TIME = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,46 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
         local_size = max(size // number("SLURM_STEP_NUM_NODES", size), 1)
         return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port), local_size)
     return None
+
+
+@cache
+def meet(place: Place) -> "Store":
+    """Connect to the store at which the processes meet. The first one opens it, unless their launcher has."""
+    from torch import distributed
+
+    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        return distributed.TCPStore(place.address, place.port, place.size, hosts, _MEETING_TIME, multi_tenant=True)
+    except RuntimeError as error:
+        console.mute(False)
+        raise RunError(
+            f"The {place.size} workers could not meet at {place.address}:{place.port}: {first_line(error)}",
+            code="lost_contact",
+        ) from None
+
+
+def agree_on_round(store: "Store", place: Place) -> int:
+    """Return a number that these workers share, and that no earlier start in the same store had.
+
+    torchrun keeps its store when it starts workers again, and its count of restarts differs between machines.
+    """
+    deadline = time.monotonic() + _MEETING_TIME.total_seconds()
+    joined = store.add("truetune/round", 1) if place.rank == 0 else 0
+    ticket = store.add(f"truetune/round {joined}/arrivals", 1) if joined else 0
+    while time.monotonic() < deadline:
+        latest = store.add("truetune/round", 0)
+        if latest != joined:
+            joined = latest
+            ticket = store.add(f"truetune/round {joined}/arrivals", 1)
+        if place.rank == 0 and store.add(f"truetune/round {joined}/arrivals", 0) >= place.size:
+            store.add(f"truetune/round {joined}/size", place.size)
+        if (
+            0 < ticket <= store.add(f"truetune/round {joined}/size", 0)
+        ):  # an earlier round was full before this one came
+            return joined
+        time.sleep(0.1)
+    console.mute(False)
+    raise RunError(f"Not all {place.size} workers came to {place.address}:{place.port}.", code="lost_contact")
 
 
 def first_host(hosts: str) -> str:

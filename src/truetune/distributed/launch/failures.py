@@ -4,6 +4,7 @@ Workers share a key-value store. A failing one posts its cause there. A thread i
 for the silence of its neighbour, because a worker that is blocked in a collective can notice neither.
 """
 
+import errno
 import json
 import math
 import os
@@ -11,25 +12,42 @@ import re
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 from truetune import console
 from truetune.distributed.launch.cluster import Place
-from truetune.distributed.launch.stalls import StallReporter
-from truetune.errors import InputError, Interrupted, RunError, TruetuneError, first_line, gpu_fault_error, lost_gpu
-from truetune.notices import Notice
+from truetune.distributed.launch.stalls import STALLED, StallReporter
+from truetune.errors import (
+    InputError,
+    Interrupted,
+    RunError,
+    TruetuneError,
+    first_line,
+    gpu_fault_error,
+    is_out_of_memory,
+    lost_gpu,
+)
+from truetune.notices import Notice, send
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-LAUNCHED = "TRUETUNE_WORKER"  # set by our launcher, which prints the cause itself
+LAUNCHED = "TRUETUNE_WORKER"  # the attempt's name, set by our launcher, which prints the cause itself
+HISTORY = "TRUETUNE_HISTORY"  # the launcher's notices of earlier attempts, as JSON
+RESUMES = "The same command resumes."
+WORKER_LOST = "worker_lost"
+LOST_CONTACT = "lost_contact"
+# The failures that a restart may mend. Any other would only come again.
+_MAY_PASS = (WORKER_LOST, LOST_CONTACT, STALLED, "gpu_fault", "machine_error")
+_OF_THE_MACHINE = ("NCCL", "CUDA error", "CUDA driver")
 _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 35
 _GRACE_SECONDS = 8.0  # for the main thread to meet the failure itself, and to tidy up
 _KEY = "failure"
 _KINDS = {kind.__name__: kind for kind in (Interrupted, InputError, RunError)}  # the most specific first
-_LOST_CONTACT = (
+_ECHOES = (
     "gloo",
     "remote process exited",
     "was aborted",
@@ -46,15 +64,15 @@ class Failure(NamedTuple):
     rank: int  # that posted it
 
 
-def store_prefix(call: int, restart: str = "0") -> str:
+def store_prefix(call: int, attempt: str = "0") -> str:
     """Return the prefix that keeps one call's keys apart from other calls' and restarts'."""
-    return f"truetune/{restart}/{call}"
+    return f"truetune/{attempt}/{call}"
 
 
 def is_lost_contact(error: BaseException) -> bool:
     """Return whether this is only the echo of something that happened to another worker."""
     library_error = isinstance(error, RuntimeError) and not isinstance(error, TruetuneError)
-    return library_error and any(words in str(error) for words in _LOST_CONTACT)
+    return library_error and any(words in str(error) for words in _ECHOES)
 
 
 def as_ours(error: BaseException, rank: int) -> TruetuneError:
@@ -66,14 +84,54 @@ def as_ours(error: BaseException, rank: int) -> TruetuneError:
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("Interrupted.")
     if is_lost_contact(error):
-        gist = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]  # without gloo's source line
-        return RunError(f"Worker {rank} lost contact with another ({gist}). The same command resumes.")
+        summary = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]  # without gloo's source line
+        return RunError(f"Worker {rank} lost contact with another ({summary}). {RESUMES}", code=LOST_CONTACT)
     detail = " ".join(str(error).partition("Last error:")[2].split())[:300]  # where NCCL gives its reason
     reason = f"{first_line(error)} {detail}".strip()
     return RunError(
         f"Worker {rank} failed with {type(error).__name__}: {reason}\n"
-        "The same command resumes. Set TRUETUNE_DEBUG=1 to see the traceback."
+        f"{RESUMES} Set TRUETUNE_DEBUG=1 to see the traceback.",
+        code="machine_error" if _is_of_the_machine(error) else "error",
     )
+
+
+def _is_of_the_machine(error: BaseException) -> bool:
+    """Return whether a device, the network or a file system has failed, and not the run's own code or data."""
+    from torch.distributed import DistError
+
+    if is_out_of_memory(error):
+        return False
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+        return True
+    if isinstance(error, DistError | ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OF_THE_MACHINE)
+
+
+def may_pass(cause: TruetuneError) -> bool:
+    """Return whether a restart can mend this failure."""
+    return cause.notice.code in _MAY_PASS
+
+
+def gist(cause: TruetuneError) -> str:
+    """Return what happened, without the advice."""
+    return cause.notice.text.partition(RESUMES)[0].strip()
+
+
+def last_word(cause: TruetuneError, max_restarts: int) -> TruetuneError:
+    """Return the error that ends a run, with the reason why no restart follows."""
+    if not max_restarts or isinstance(cause, InputError | Interrupted):
+        return cause
+    reason = "No restart is tried, since the error would come again."
+    if may_pass(cause):
+        reason = f"No restart is left: max_restarts is {max_restarts}."
+    return type(cause).from_notice(replace(cause.notice, text=f"{cause.notice.text} {reason}"))
+
+
+def say_history() -> None:
+    """In a worker, repeat why the launcher has started it again, so that the run's report has it too."""
+    for stored in json.loads(os.environ.pop(HISTORY, "[]")):
+        send(Notice.from_json(stored))
 
 
 def post(store: "Store", error: TruetuneError, rank: int) -> Failure:
@@ -97,14 +155,16 @@ def _decode(text: bytes) -> Failure:
 class Watch:
     """One worker's thread that looks out for the others' failures, and ends this process if it does not end itself."""
 
-    def __init__(self, store: "Store", place: Place) -> None:
+    def __init__(self, store: "Store", place: Place, seconds_stalled: float) -> None:
         self._store = store.clone()  # type: ignore[attr-defined]  # a connection that no collective can block
         self._store.set_timeout(timedelta(seconds=20))
         self._place = place
         self._ended = threading.Event()
         self._cause: TruetuneError | None = None
-        self.stalls = StallReporter(self._store, place.rank, place.size)
+        self.stalls = StallReporter(self._store, place.rank, place.size, seconds_stalled)
+        self._beats = 0
         threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._watch_the_watch, daemon=True).start()
 
     def end(self) -> None:
         self._ended.set()
@@ -145,7 +205,8 @@ class Watch:
             if time.monotonic() > deadline:
                 raise RunError(
                     f"Worker {self._place.rank} has waited {console.duration(patience.total_seconds())} for others "
-                    "that make no progress. The same command resumes."
+                    f"that make no progress. {RESUMES}",
+                    code=STALLED,
                 )
             pause = min(2 * pause, _BEAT_SECONDS / 4)
             time.sleep(pause)
@@ -160,12 +221,25 @@ class Watch:
         try:
             cause = self._wait_for_failure()
         except RuntimeError as error:
-            cause = RunError(
-                f"Lost contact with {self._place.address} ({first_line(error)}). The same command resumes."
-            )
-        if cause is None or self._ended.wait(_GRACE_SECONDS):
-            return
-        if self._place.local_rank == 0 and LAUNCHED not in os.environ:
+            cause = self._lost_store(first_line(error))
+        if cause is not None and not self._ended.wait(_GRACE_SECONDS):
+            self._exit(cause, says=LAUNCHED not in os.environ)
+
+    def _watch_the_watch(self) -> None:
+        """A call to the store has no time limit, so where the network is cut, the other thread waits in one."""
+        heard = 0
+        silent = 0
+        while not self._ended.wait(_BEAT_SECONDS):
+            silent = silent + 1 if self._beats == heard else 0
+            heard = self._beats
+            if silent >= _SILENT_BEATS + _GRACE_SECONDS / _BEAT_SECONDS:
+                self._exit(self._lost_store("it does not answer"), says=True)  # the launcher is cut off too
+
+    def _lost_store(self, reason: str) -> RunError:
+        return RunError(f"Lost contact with {self._place.address} ({reason}). {RESUMES}", code=LOST_CONTACT)
+
+    def _exit(self, cause: TruetuneError, says: bool) -> None:
+        if says and self._place.local_rank == 0:
             os.write(2, console.printable(f"error: {cause}\n").encode())
         os._exit(cause.exit_status)
 
@@ -183,12 +257,15 @@ class Watch:
             if console.last_progress != reported:
                 reported = console.last_progress
                 self._store.add("progress", 1)
-            self.stalls.beat(_BEAT_SECONDS)
+            stall = self.stalls.beat(_BEAT_SECONDS)
+            if stall is not None:
+                return post(self._store, stall, rank).cause
+            self._beats += 1
             self._store.add(f"beats/{rank}", 1)
             beats = self._read(f"beats/{neighbour}")
             silent = silent + 1 if beats and beats == heard else 0
             heard = beats
             if silent >= _SILENT_BEATS:
-                cause = RunError(f"Worker {neighbour} has stopped answering. The same command resumes.")
+                cause = RunError(f"Worker {neighbour} has stopped answering. {RESUMES}", code=WORKER_LOST)
                 return post(self._store, cause, rank).cause
         return None

@@ -1,213 +1,263 @@
-"""Starts workers on this machine, as new interpreters, so that the caller's script needs no `__main__` guard.
+"""Runs a task on workers, under torch's elastic agent: on this machine alone, or with an agent on each of several.
 
-A worker's task, which may hold the user's loss function, travels as a pickle in a temporary file that has no name. Only
-the launcher and that worker have it open, and it is gone when they end. Nothing pickled reaches a run's folder.
+The agent and its rendezvous decide who takes part and when to start again. This file adds what a run needs of them:
+an error that would recur is not retried, and workers save before they regroup.
 """
 
-import importlib
+import itertools
 import math
-import multiprocessing
 import os
-import pickle
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
-import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from multiprocessing.connection import Connection
-from typing import IO, TYPE_CHECKING, Any, NoReturn
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
 
-import cloudpickle
+import torch
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
+from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from truetune import console
+from truetune.compat import stop_heartbeats
 from truetune.config import RunConfig
 from truetune.distributed.launch import failures
-from truetune.distributed.launch.cluster import LOOPBACK
-from truetune.errors import Interrupted, RunError, TruetuneError
+from truetune.distributed.launch.cluster import LOOPBACK, Place, find_place, meet
+from truetune.distributed.launch.signals import forwarded_signals
+from truetune.distributed.launch.workers import Attempt, Task, Workers
+from truetune.distributed.rules import fewest_processes
+from truetune.errors import Interrupted, RunError, TruetuneError, first_line
+from truetune.notices import Notice
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
-
-_GRACE_SECONDS = 20.0  # from the first failure until the rest are killed
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ADDRESS = "127.0.0.1"
-
-
-class Relay:
-    """Lets a worker call a function in the launcher's process: it is sent `remote`."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-        self._near, self.far = multiprocessing.Pipe()
-        self.remote = partial(_call_launcher, self.far.fileno())
-
-    def serve(self, seconds: float) -> None:
-        if self._near.poll(seconds):
-            self._near.send(self._function(self._near.recv()))
-
-    def __enter__(self) -> "Relay":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._near.close()
-        self.far.close()
+_LAST_CALL_SECONDS = 3.0  # for other machines to join a start, and a little more for each
+_HEARTBEAT_SECONDS = 5  # a machine that misses three is left out
+_LINGER_SECONDS = 3.0  # for the other machines to read how the run ended, before its store goes
+_MOST_MACHINES = 1 << 16
+# Keys of the store: the first of the whole launch, the others of one attempt.
+_ENDED = "ended"
+_REGROUPING = "regrouping"
+_FINISHED = "finished"
+_launches = itertools.count()
 
 
-def _call_launcher(descriptor: int, argument: object) -> Any:
-    with Connection(os.dup(descriptor)) as launcher:
-        launcher.send(argument)
-        return launcher.recv()
+def launch(
+    function: str, config: RunConfig, count: int, *arguments: Any, relayed: Callable[[Any], Any] | None = None
+) -> Any:
+    """Call `module:function` with the config and `arguments` in `count` workers. Returns the first one's result.
 
-
-def launch(function: str, config: RunConfig, count: int, *arguments: Any, relay: Relay | None = None) -> Any:
-    """Call `module:function` with the config and `arguments` in `count` workers. Returns the first one's result."""
-    store, port = open_store()
-    with ExitStack() as stack:
-        task_files: list[IO[bytes]] = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
-        workers: list[subprocess.Popen[bytes]] = []
-        signals = stack.enter_context(_forwarding_signals(workers))
-        for rank, task_file in enumerate(task_files):
-            _write(task_file, (function, (config, *arguments)))
-            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({task_file.fileno()})"]
-            environment = worker_environment(rank, count, port)
-            shared = [task_file.fileno()]
-            if relay:
-                shared.append(relay.far.fileno())
-            worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=shared)
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        _wait(workers, task_files, store, signals, relay.serve if relay else time.sleep)
-        cause = failures.posted(store)
-        if cause:
-            raise cause
-        outcome = _read(task_files[0])
-    if isinstance(outcome, TruetuneError):
-        raise outcome
-    return outcome
-
-
-def serve(descriptor: int) -> NoReturn:
-    """Be the child process, until it ends.
-
-    A worker's whole life. The open file holds its task, and takes its outcome.
+    Where a cluster's launcher has started this process as one of several, their workers run together.
     """
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    task_file = os.fdopen(descriptor, "r+b")
-    status = 0
-    try:
-        function, arguments = _read(task_file)
-        _write(task_file, None)
-        module, _, name = function.partition(":")
-        with console.quiet_libraries():
-            outcome = getattr(importlib.import_module(module), name)(*arguments)
-    except BaseException as error:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if os.environ.get("TRUETUNE_DEBUG"):
-            traceback.print_exc()
-        outcome = failures.as_ours(error, int(os.environ["RANK"]))
-        status = outcome.exit_status
-    _write(task_file, outcome)
-    sys.stdout.flush()
-    os._exit(status)  # a device library can hang in its own tidying, once a peer has gone
+    place = find_place()
+    if place is None or place.size == 1:
+        store, port = open_store()
+        place = Place(port=port)
+    else:
+        store = meet(place)
+    agent = _Agent(Task(function, (config, *arguments)), config, count, place, store, relayed)
+    # Else torch opens a second store, on every interface, and does not tell a machine that joins later where it is.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    with forwarded_signals(agent.stop):
+        return agent.run_task()
 
 
-def _exit_with_launcher() -> None:
-    """The launcher never writes to this pipe, and the system closes it however the launcher ends."""
-    os.read(0, 1)
-    os._exit(1)
-
-
-def open_store() -> tuple["Store", int]:
-    """Start the key-value store that the workers meet at, on loopback. Returns it with its port."""
-    from torch import distributed
-
-    listener = socket.create_server((_ADDRESS, 0))  # left to itself, the store listens on every interface
+def open_store(address: str = "127.0.0.1") -> tuple[Store, int]:
+    """Start the key-value store that workers meet at, on one address alone. Returns it with its port."""
+    listener = socket.create_server((address, 0))  # left to itself, the store listens on every interface
     port = listener.getsockname()[1]
-    store = distributed.TCPStore(
-        _ADDRESS, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    return distributed.PrefixStore(failures.store_prefix(0), store), port
+    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()), port
 
 
-def worker_environment(rank: int, count: int, port: int) -> dict[str, str]:
-    """Return the environment of one of `count` workers on this machine."""
-    import torch
-
-    defaults = {
-        "OMP_NUM_THREADS": max(1, torch.get_num_threads() // count),
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_SOCKET_IFNAME": LOOPBACK,
-        "TORCH_CPP_LOG_LEVEL": "WARNING" if os.environ.get("TRUETUNE_DEBUG") else "ERROR",
-    }
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    meeting = {"MASTER_ADDR": _ADDRESS, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
-    ours = {
-        failures.LAUNCHED: 1,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-    }
-    return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting, **ours}.items()}
-
-
-@contextmanager
-def _forwarding_signals(workers: list[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        received.append(number)
-        for worker in workers:
-            worker.send_signal(number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, forward) for number in _SIGNALS if in_main_thread}
+def _wait_for_all_machines(store: Store, place: Place) -> None:
+    """A run begins with all that were asked for, since its step size may count them. Later it can do with fewer."""
+    if store.add("launchers", 1) >= place.size:
+        store.set("all arrived", "")
     try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        store.wait(["all arrived"])
+    except DistError:
+        arrived = store.add("launchers", 0)
+        raise RunError(f"Only {arrived} of {place.size} launchers came to {place.address}:{place.port}.") from None
 
 
-def _wait(
-    workers: list[subprocess.Popen[bytes]],
-    task_files: list[IO[bytes]],
-    store: "Store",
-    signals: list[int],
-    pause: Callable[[float], None],
-) -> None:
-    """Wait until all have ended, or the rest have had their time after one failed."""
-    running = set(range(len(workers)))
-    deadline = math.inf
-    while running and time.monotonic() < deadline:
-        pause(0.05)
-        for rank in [rank for rank in running if workers[rank].poll() is not None]:
-            running.remove(rank)
-            status = workers[rank].returncode
-            if status == 0:
-                continue
-            outcome = _read(task_files[rank]) if status > 0 else None
-            cause = outcome if isinstance(outcome, TruetuneError) else _death(rank, status, signals)
-            failures.post(store, cause, rank)
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+class _Agent(SimpleElasticAgent):
+    """Looks after this machine's workers. The methods with an underscore are those that torch asks a subclass for."""
 
+    def __init__(
+        self,
+        task: Task,
+        config: RunConfig,
+        count: int,
+        place: Place,
+        store: Store,
+        relayed: Callable[[Any], Any] | None,
+    ) -> None:
+        self.task = task
+        self.place = place
+        self.store = store
+        self.shared = PrefixStore(f"truetune/launch {next(_launches)}", store)  # the agents' own keys
+        _wait_for_all_machines(self.shared, place)
+        self.relayed = relayed
+        self.max_restarts = config.layout.max_restarts if config.trains else 0
+        self.restarts = 0
+        self.multiple = fewest_processes(config.layout)
+        self.job = self.shared.compare_set("job", "", uuid.uuid4().hex).decode()
+        self.keys = store  # those of the attempt in hand
+        self.workers: Workers | None = None
+        self.world_size = 0
+        self.cause: TruetuneError | None = None
+        self.history: list[Notice] = []
+        self.is_idle = False  # the layout has no use for this machine's workers
+        self.is_stopping = False
+        self.result: Any = None
+        last_call = timedelta(seconds=_LAST_CALL_SECONDS + place.size / 4)
+        self.rendezvous = DynamicRendezvousHandler.from_backend(
+            self.job,
+            store,
+            C10dRendezvousBackend(store, self.job),
+            min_nodes=math.ceil(self.multiple / count),
+            max_nodes=_MOST_MACHINES if place.size > 1 else 1,
+            local_addr=f"{place.rank:06}",  # only ranks are sorted by it, so the first machine stays first
+            keep_alive_interval=_HEARTBEAT_SECONDS,
+            timeout=RendezvousTimeout(last_call=last_call),
+        )
+        spec = WorkerSpec(
+            "worker",
+            count,
+            self.rendezvous,
+            entrypoint="truetune",
+            max_restarts=self.max_restarts,
+            monitor_interval=0.01,
+        )
+        super().__init__(spec, exit_barrier_timeout=60)
 
-def _death(rank: int, status: int, signals: list[int]) -> TruetuneError:
-    if -status in signals:
-        return Interrupted("Stopped. The same command resumes.")
-    how = f"exited with status {status}" if status > 0 else f"was ended by {signal.Signals(-status).name}"
-    hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-    return RunError(f"Worker {rank} {how}.{hint} The same command resumes.")
+    def run_task(self) -> Any:
+        """Return the result of this machine's first worker, or raise what ended the run."""
+        try:
+            self.run()
+        except (RendezvousError, DistError) as error:
+            if isinstance(self.cause, Interrupted):
+                raise self.cause from None
+            reason = first_line(error.__cause__ or error)
+            text = f"This machine could not go on with the others at {self.place.address} ({reason})."
+            raise RunError(f"{text} {failures.RESUMES}", code=failures.LOST_CONTACT) from None
+        except TruetuneError:
+            if self.place.rank == 0 and self.place.size > 1:
+                self.shared.set(_ENDED, "")
+                time.sleep(_LINGER_SECONDS)
+            raise
+        finally:
+            stop_heartbeats(self.rendezvous)
+        return self.result
 
+    def stop(self, number: int) -> None:
+        """Serve as the handler of a signal."""
+        self.is_stopping = True
+        if self.workers is None:
+            raise Interrupted(f"Stopped. {failures.RESUMES}")
+        self.workers.send_signal(number)
 
-def _write(task_file: IO[bytes], value: object) -> None:
-    """A pickle marks its own end, so the rest of an older, longer one does no harm."""
-    os.pwrite(task_file.fileno(), cloudpickle.dumps(value), 0)
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        group_store = worker_group.store
+        assert group_store is not None
+        if worker_group.group_rank == 0:
+            group_store.set("attempt", str(self.shared.add("attempts", 1)))
+        offered = worker_group.workers[0].world_size
+        size = offered - offered % self.multiple
+        self._note_size(size, offered)
+        attempt = Attempt(self.job, int(group_store.get("attempt")), tuple(self.history))
+        self.keys = attempt.keys_in(self.store)
 
+        count = len(worker_group.workers)
+        places = []
+        for worker in worker_group.workers:
+            local_rank = self.place.local_rank * count + worker.local_rank
+            local_size = self.place.local_size * count
+            if worker.global_rank < size:
+                places.append(
+                    replace(
+                        self.place, rank=worker.global_rank, size=size, local_rank=local_rank, local_size=local_size
+                    )
+                )
+        defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // (count * self.place.local_size)))}
+        if self.place.size == 1:
+            defaults |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+        self.workers = Workers(self.task, places, attempt, self.keys, self.relayed, defaults)
+        self.is_idle = not places
+        return {worker.local_rank: worker.global_rank for worker in worker_group.workers}
 
-def _read(task_file: IO[bytes]) -> Any:
-    return pickle.loads(os.pread(task_file.fileno(), os.fstat(task_file.fileno()).st_size, 0))
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        workers = self.workers
+        assert workers is not None
+        cause = self._follow(workers)
+        if cause is None and not self._has_finished(workers):
+            return RunResult(WorkerState.HEALTHY)
+        if cause is None:
+            self.result = workers.result
+            self.keys.set(_FINISHED, "")
+            return RunResult(WorkerState.SUCCEEDED, {worker.global_rank: None for worker in worker_group.workers})
+        self.cause = cause
+        if self.is_stopping or self.shared.check([_ENDED]):
+            raise cause
+        if isinstance(cause, Interrupted) and self.keys.check([_REGROUPING]):
+            return RunResult(WorkerState.HEALTHY)  # torch sees the machine that waits, and counts no restart
+        self.restarts += 1
+        is_lost = isinstance(cause, Interrupted) or failures.may_pass(cause)  # another machine was told to stop
+        if not is_lost or self.restarts > self.max_restarts:
+            raise failures.last_word(cause, self.max_restarts)
+        reason = "A machine was told to stop." if isinstance(cause, Interrupted) else failures.gist(cause)
+        text = f"{reason} This is restart {self.restarts} of {self.max_restarts}, from the last checkpoint."
+        self.history.append(Notice("restarted", text, ("max_restarts",)))
+        return RunResult(WorkerState.FAILED)
+
+    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+        """After a failure they have ended. Where a machine has come to join, they save first."""
+        workers = self.workers
+        if workers is not None and worker_group.state == WorkerState.HEALTHY:
+            self.keys.set(_REGROUPING, "")
+            workers.send_signal(signal.SIGTERM)
+            while not workers.have_ended():
+                self._follow(workers)
+        if self.is_stopping:
+            raise Interrupted(f"Stopped. {failures.RESUMES}")
+        self._shutdown()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
+        workers = self.workers
+        self.workers = None
+        if workers is not None:
+            workers.close()
+
+    def _follow(self, workers: Workers) -> TruetuneError | None:
+        """Look at the workers once. After a failure on any machine, wait for them to end, and return its cause."""
+        if self.is_stopping and self.place.rank == 0:
+            self.shared.set(_ENDED, "")
+        workers.have_ended()
+        cause = workers.cause
+        if cause is None and self.is_idle and self.is_stopping:
+            cause = Interrupted("Stopped.")
+        with suppress(DistError):
+            cause = cause or failures.posted(self.keys)
+        if cause is None:
+            return None
+        workers.give_up_soon(cause)
+        while not workers.have_ended():
+            pass
+        return cause
+
+    def _has_finished(self, workers: Workers) -> bool:
+        if self.is_idle:
+            return bool(self.keys.check([_FINISHED]))
+        return workers.have_ended(0) and workers.cause is None
+
+    def _note_size(self, size: int, offered: int) -> None:
+        if self.world_size and size != self.world_size:
+            text = f"The number of workers goes from {self.world_size:,} to {size:,}. The steps stay the same."
+            self.history.append(Notice("workers_changed", text))
+        if size < offered:
+            text = f"Only {size:,} of {offered:,} workers train, since the layout takes {self.multiple} at a time."
+            self.history.append(Notice("workers_idle", text))
+        self.world_size = size
