@@ -101,7 +101,8 @@ class _Cluster:
             while not set(self.second.folder.rglob("rank-1.tensors")) - before:
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
-            return fault()
+            fault()
+            return
         self.wire.action = lambda: (fault(), struck.set())
         self.wire.pattern = _REQUESTS[stage]
         assert struck.wait(300), f"no save came to its {stage}"

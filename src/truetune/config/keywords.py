@@ -395,7 +395,7 @@ class SettingKeywords(TypedDict, total=False):
     device: str | None
     """`cpu`, `cuda`, `cuda:N`, `mps` or `neuron`."""
     nproc: int | None
-    """Worker processes on this machine."""
+    """Workers on this machine; with Ray, in all."""
     fsdp: bool | None
     """Shard weights, gradients and optimizer state with FSDP2."""
     fsdp_shard_size: int | None
@@ -412,6 +412,12 @@ class SettingKeywords(TypedDict, total=False):
     """Devices that divide the experts among them. Turns on `fsdp`."""
     deepspeed: LocalPath | None
     """A DeepSpeed JSON config."""
+    launcher: Literal["local", "ray"] | None
+    """`ray` places a run's workers on the cluster at `RAY_ADDRESS`."""
+    max_restarts: int | None
+    """Restarts after a worker or machine is lost."""
+    ddp_timeout: int | None
+    """Seconds that workers wait for a stuck one."""
     gpu: str | None
     """For `truetune plan`: the GPU to plan for, as in `h100`."""
     output_dir: LocalPath | None
