@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -24,11 +25,13 @@ from tests.helpers.vllm_stand_in import StandIn, serving
 from tests.helpers.workers import train_on
 from truetune.cli.main import main
 from truetune.notices import recorded_notices
+from truetune.rl.rollouts import source
 
 pytest_plugins = ["tests.helpers.rollouts"]
 
 ROWS = [{"animal": animal} for animal in ("cat", "dog", "bird", "stone")]
 RUN = SMALL | {"data": ROWS, "batch_size": 2, "num_generations": 2, "max_completion_length": 6}
+PROMPTS_GIVEN = []
 HTTP = openai.DefaultHttpxClient()  # a new one costs more than a rollout
 
 
@@ -69,6 +72,8 @@ def busy(row, base_url, api_key):
     trimmed = ask([user("red"), *messages[3:]], max_tokens=3)
     with ThreadPoolExecutor() as pool:
         helpers = list(pool.map(ask, [[user("hill")], [user("hill")], messages]))
+    given = ask.client.chat.completions.create(model="", messages=messages, extra_body={"return_token_ids": True})
+    PROMPTS_GIVEN.append(given.prompt_token_ids)
     list(ask.client.chat.completions.create(model="", messages=[user("river")], stream=True, stop=list("aeiourst")))
     ask([user("slow")], extra_body={"structured_outputs": {"choice": ["#%&1", "#%&2"]}})
     return score(trimmed) + sum(map(score, helpers))
@@ -100,13 +105,13 @@ def busy_run(policy, tmp_path_factory):
 def test_the_gradient_is_that_of_a_plain_loop_over_the_calls(busy_run, policy):
     run, _ = busy_run
     logged, model = rollouts(run), load(policy)
-    assert [len(line["calls"]) for line in logged] == [10] * 4 and all(line["advantage"] for line in logged)
+    assert [len(line["calls"]) for line in logged] == [11] * 4 and all(line["advantage"] for line in logged)
     assert all(line["calls"][-1]["forced"] for line in logged)
     assert_step_matches(run, policy, plain_loss(model, logged), model)
     (line,) = step_lines(run)
     calls = [call for each in logged for call in each["calls"]]
     assert line["tokens"] < sum(len(call["prompt_ids"] + call["completion_ids"]) for call in calls) / 2
-    assert (line["agent_calls"], line["agent_failures"], line["rewards/agent"]) == (10, 0, line["reward"])
+    assert (line["agent_calls"], line["agent_failures"], line["rewards/agent"]) == (11, 0, line["reward"])
 
 
 def test_a_repeated_answer_keeps_its_ids_and_a_retry_is_a_new_sample(busy_run):
@@ -120,13 +125,39 @@ def test_a_repeated_answer_keeps_its_ids_and_a_retry_is_a_new_sample(busy_run):
         assert second["prompt_ids"] == third["prompt_ids"] == fourth["prompt_ids"]
         assert len({tuple(call["completion_ids"]) for call in (second, third, fourth)}) == 3
         assert len(trimmed["completion_ids"]) <= 3
-    assert respelled
+    assert respelled and all(line["calls"][-3]["prompt_ids"] in PROMPTS_GIVEN for line in rollouts(run))
     assert "agent's seed, temperature is not used" in "".join(each.text for each in notices)
+
+
+def test_a_tree_that_is_too_large_for_one_pass_has_the_same_gradient(busy_run, policy, tmp_path, monkeypatch):
+    divided, parts = [], source._parts
+    monkeypatch.setattr(source, "_LARGEST_WHOLE_TREE", 0)
+    monkeypatch.setattr(source, "_parts", lambda tree: divided.append(parts(tree)) or divided[-1])
+    truetune.train(model=policy, output_dir=tmp_path, agent=busy, micro_batch_tokens=1, **RUN)
+    assert max(map(len, divided)) > 1
+    torch.testing.assert_close(weights(tmp_path), weights(busy_run[0]), rtol=0, atol=1e-5)
+
+
+def test_an_agent_on_the_responses_api_makes_the_same_calls_as_on_chats(policy, tmp_path):
+    def agent(row, base_url, api_key):
+        client, items = asker(base_url, api_key).client, [user(row["animal"])]
+        first = client.responses.create(model="", input=row["animal"])
+        items += [*first.output, user(row["animal"])]
+        with client.responses.stream(model="", input=items) as stream:
+            deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        for refused in ({"previous_response_id": first.id}, {"tools": [{"type": "web_search"}]}, {"input": [1]}):
+            with pytest.raises(openai.BadRequestError):
+                client.responses.create(**{"model": "", "input": "cat"} | refused)
+        return sum(score(user(text)) for text in (row["animal"], first.output_text, row["animal"], *deltas))
+
+    truetune.train(model=policy, output_dir=tmp_path / "responses", agent=agent, **RUN)
+    truetune.train(model=policy, output_dir=tmp_path / "chats", agent=partial(chat, turns=2), **RUN)
+    assert choices(tmp_path / "responses") == choices(tmp_path / "chats")
 
 
 def test_the_report_shows_every_call(busy_run):
     page = (busy_run[0] / "report.html").read_text()
-    assert page.count("call 10") >= 4 and "river" in page and "&lt;|im_start|&gt;" in page
+    assert page.count("call 11") >= 4 and "river" in page and "&lt;|im_start|&gt;" in page
 
 
 LONG = RUN | {"agent": f"{__name__}:chat", "max_steps": 4, "num_iterations": 2, "learning_rate": 0.1, "lora_r": 4}

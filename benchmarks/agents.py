@@ -1,0 +1,148 @@
+"""Training an agent: its tree beside a plain loop over its calls, and `max_staleness` beside waiting.
+
+python -m benchmarks.agents tree --model HuggingFaceTB/SmolLM2-135M-Instruct
+python -m benchmarks.agents overlap --model Qwen/Qwen3-0.6B --set lora_r=16 vllm_server_base_url=http://127.0.0.1:8000
+
+`tree` runs an agent of ten turns. It times the second step's training, optimizer included, and then the forward and
+backward passes of transformers over the same calls, one by one, with logits for the completions alone. Both train all
+weights in fp32. A CPU's times are CPU seconds.
+
+`overlap` runs an agent of three turns, whose tool takes a log-normal time. It is rewarded for the share of letters in
+its answers. Each seed runs with `max_staleness` 0 and `--max_staleness`, and the times are on the wall clock.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import truetune
+from benchmarks.options import add_assignments
+from truetune.endpoint import Endpoint
+
+Json = dict[str, Any]
+_WORDS = "red green blue cat dog bird runs sleeps sings the a over under river hill stone".split()
+
+
+def converse(row: Json, base_url: str, turns: int, words: int, median: float, sigma: float) -> float:
+    """The agent. Its tool's result and delay follow from the conversation so far."""
+    endpoint = Endpoint(base_url, "base_url")
+    messages = [{"role": "user", "content": row["prompt"]}]
+    written = ""
+    for turn in range(turns):
+        chance = random.Random(json.dumps([row, turn, written]))
+        if turn:
+            time.sleep(median * chance.lognormvariate(0, sigma))
+            messages.append({"role": "user", "content": " ".join(chance.choices(_WORDS, k=words))})
+        answer = endpoint.post("chat/completions", {"messages": messages})["choices"][0]["message"]["content"]
+        messages.append({"role": "assistant", "content": answer})
+        written += answer
+    return sum(letter.isascii() and letter.isalpha() for letter in written) / max(len(written), 1)
+
+
+def _train(options: argparse.Namespace, agent: Callable[..., float], **settings: Any) -> tuple[list[Json], list[Json]]:
+    """Return the lines of a run's steps, and of its rollouts."""
+    rows = [{"prompt": f"Say something about the number {number}."} for number in range(1000)]
+    with tempfile.TemporaryDirectory() as folder:
+        common = {"model": options.model, "data": rows, "agent": agent, "output_dir": folder, "save_steps": 0}
+        truetune.train(**common | settings | dict(options.set))
+        metrics, rollouts = (
+            [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+            for name in ("metrics.jsonl", "rollouts.jsonl")
+        )
+    return [line for line in metrics if "loss" in line], rollouts
+
+
+def _clock() -> float:
+    if not torch.cuda.is_available():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def measure_tree(options: argparse.Namespace) -> Json:
+    """Return the seconds and the tokens of one step's training, as trees and as a plain loop."""
+    seconds = []
+    train_step = truetune.Trainer.train_step
+
+    def timed(*arguments: Any) -> Any:
+        began = _clock()
+        metrics = train_step(*arguments)
+        seconds.append(_clock() - began)
+        return metrics
+
+    agent = partial(converse, turns=10, words=options.words, median=0, sigma=0)
+    settings = {"batch_size": 1, "num_generations": 2, "max_steps": 2, "precision": "fp32", "optim": "sgd"}
+    with mock.patch.object(truetune.Trainer, "train_step", timed):
+        steps, rollouts = _train(options, agent, max_completion_length=options.max_completion_length, **settings)
+    calls = [(line["advantage"], call) for line in rollouts if line["step"] == 2 for call in line["calls"]]
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, device_map=device)
+
+    def backward(advantage: float, call: Json) -> None:
+        ids = torch.tensor([call["prompt_ids"] + call["completion_ids"]], device=device)
+        count = len(call["completion_ids"])
+        logits = model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0]
+        (advantage * torch.nn.functional.cross_entropy(logits, ids[0, -count:], reduction="sum")).backward()
+
+    backward(*calls[0])  # a warm-up
+    began = _clock()
+    for advantage, call in calls:
+        backward(advantage, call)
+    plain_seconds = _clock() - began
+    return {
+        "tree": {"seconds": seconds[-1], "tokens": steps[-1]["tokens"]},
+        "plain loop": {
+            "seconds": plain_seconds,
+            "tokens": sum(len(call["prompt_ids"]) + len(call["completion_ids"]) for _, call in calls),
+        },
+    }
+
+
+def measure_overlap(options: argparse.Namespace) -> Json:
+    """Return each run's seconds, idle seconds, and mean reward in its first step and its last quarter."""
+    agent = partial(converse, turns=3, words=4, median=options.median, sigma=options.sigma)
+    settings = {"batch_size": 2, "max_steps": options.max_steps, "max_completion_length": options.max_completion_length}
+    results = {}
+    for staleness in (0, options.max_staleness):
+        for seed in range(options.seeds):
+            steps, _ = _train(options, agent, max_staleness=staleness, seed=seed, **settings)
+            times = ("seconds", "sampler_idle_seconds", "trainer_idle_seconds")
+            results[f"max_staleness {staleness}, seed {seed}"] = {
+                **{name: sum(line[name] for line in steps) for name in times},
+                "first reward": steps[0]["reward"],
+                "last rewards": statistics.fmean(line["reward"] for line in steps[len(steps) * 3 // 4 :]),
+            }
+    return results
+
+
+def main(arguments: list[str] | None = None) -> Json:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["tree", "overlap"])
+    parser.add_argument("--model", required=True)
+    sizes = {"max_completion_length": 16, "words": 16, "max_steps": 24, "max_staleness": 3, "seeds": 3}
+    for name, default in (sizes | {"median": 0.2, "sigma": 1.2}).items():
+        parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+    add_assignments(parser, "--set", "settings of the run, such as lora_r or learning_rate")
+    options = parser.parse_args(arguments)
+    results = measure_tree(options) if options.what == "tree" else measure_overlap(options)
+    columns = list(next(iter(results.values())))
+    print(f"| | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for name, row in results.items():
+        print(f"| {name} | {' | '.join(f'{row[column]:,.4g}' for column in columns)} |")
+    return results
+
+
+if __name__ == "__main__":
+    main()
