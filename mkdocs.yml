@@ -34,7 +34,7 @@ nav:
   - index.md
   - tutorial.md
   - Data: [data.md, templates.md, streaming.md, images.md]
-  - Training: [training.md, adapters.md, models.md, pretraining.md, python.md, ui.md]
+  - Training: [training.md, verdict.md, adapters.md, models.md, pretraining.md, python.md, ui.md]
   - Rewards and teachers: [rewards.md, rl.md, reward-models.md, distillation.md]
   - The result: [generation.md, export.md, quantization.md, verify.md]
   - Hardware: [memory.md, gpu.md, cpu.md, scaling.md, performance.md]
