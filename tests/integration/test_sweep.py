@@ -65,6 +65,16 @@ def test_the_command_goes_on_after_a_trial_that_fails(settings, capsys):
 
 
 @pytest.mark.on_request
+def test_a_sweep_in_object_storage_goes_on_from_another_machine(settings, tmp_path, monkeypatch):
+    settings = settings | {"output_dir": (tmp_path / "bucket" / "sweep").as_uri(), "max_steps": 2}
+    first = truetune.sweep(over=RATES, trials=1, **settings)
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "another"))
+    second = truetune.sweep(over=RATES, trials=2, **settings)
+    assert second.trials[0] == first.trials[0] and "interval" in second.conclusion[2]
+    assert "runner-up" in (tmp_path / "bucket" / "sweep" / "report.html").read_text()
+
+
+@pytest.mark.on_request
 def test_trials_run_side_by_side_as_they_do_alone(settings, tmp_path):
     together = truetune.sweep(over=RATES, trials=2, parallel=2, **settings)
     alone = truetune.train(**settings | {"output_dir": tmp_path / "alone"}, **together.settings)

@@ -175,8 +175,9 @@ def test_compare_gives_a_runs_verdict_again(tuned, settings, capsys):
         ({"data": [row | {"label": at % 2 == 0} for at, row in enumerate(TRAINING[:32])]}, "loss"),
         ({"data": [{"text": row["completion"]} for row in TRAINING], "max_length": 16, "from_scratch": True}, "loss"),
         ({"data": TRAINING[:16], "reward_funcs": "regex:e", "max_completion_length": 8, "max_steps": 1}, "reward"),
+        ({"data": [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(TRAINING)]}, "accuracy"),
     ],
-    ids=["dpo", "reward", "kto", "pretrain", "grpo"],
+    ids=["dpo", "reward", "kto", "pretrain", "grpo", "classify"],
 )
 def test_each_objective_gets_a_verdict_that_compare_repeats(settings, tmp_path, more, leading):
     result = truetune.train(**settings | {"eval_data": None, "eval_fraction": 8, "output_dir": tmp_path} | more)
@@ -184,6 +185,8 @@ def test_each_objective_gets_a_verdict_that_compare_repeats(settings, tmp_path, 
     assert result.verdict["metric"] == leading and kept["candidate"] == pytest.approx(result.eval[f"eval_{leading}"])
     again = truetune.compare(tmp_path)["metrics"][leading]
     assert (again["baseline"], again["candidate"]) == pytest.approx((kept["baseline"], kept["candidate"]), rel=1e-4)
+    if result.settings.objective == "classify":
+        assert "<th>taken for b</th>" in (tmp_path / "report.html").read_text()
     if result.settings.objective == "dpo":
         assert kept["baseline"] == pytest.approx(math.log(2))
         assert result.verdict["metrics"]["accuracy"]["baseline"] == 0.5

@@ -23,6 +23,7 @@ _COLLAPSES: dict[Collapse, str] = {
     "no_stop": "without a stop token",
     "wrong": "no longer right",
 }
+_MOST_COLUMNS = 100  # of a confusion matrix; verdict.json has a larger one
 _MOST_ROWS_WORTH_NAMING = 1_000_000
 
 
@@ -101,7 +102,7 @@ def label_table(verdict: Verdict) -> list[list[str]]:
     confusion = verdict.get("confusion", {})
     if not labels:
         return []
-    predicted = list(labels) if confusion else []
+    predicted = list(labels) if confusion and len(labels) <= _MOST_COLUMNS else []
     table = [["label", "rows", "precision", "recall", *(f"taken for {label}" for label in predicted)]]
     for label, scores in labels.items():
         shares = [_share(scores.get("precision")), _share(scores.get("recall"))]

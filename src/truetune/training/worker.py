@@ -24,7 +24,7 @@ from truetune.runs.folder import SKIPPED, RunFolder, run_behind
 from truetune.runs.given import fetched
 from truetune.runs.setup import RunSetup, open_run
 from truetune.runs.state import RunState
-from truetune.training.assessing import Assessor, TimeLimit
+from truetune.training.assessing import Assessor, TimeLimit, timed_evaluation
 from truetune.training.benchmarking import benchmark_alone
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.judging import held_against, judged_as_trained
@@ -84,10 +84,10 @@ def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Ass
         with closing(Run(on_device(setup, world), world)) as run:
             assessor = Assessor(run)
             name = config.model.name
-            evaluation = run.evaluation()
+            evaluation, seconds_a_row = timed_evaluation(run)
             evaluation.update(run.benchmark())
             if baseline is None:
-                return assessor.as_baseline(name, evaluation, TimeLimit(math.inf))
+                return assessor.as_baseline(name, evaluation, TimeLimit(math.inf), seconds_a_row)
             is_of_its_run = run_behind(name) is not None and setup.data.eval is not None
             trained = range(len(setup.data.train)) if is_of_its_run else None
             return assessor.as_candidate(name, evaluation, baseline, TimeLimit(math.inf), trained)
