@@ -8,6 +8,7 @@ from pathlib import Path
 
 from truetune import api
 from truetune.config import RunConfig
+from truetune.distributed.launch.workers import call_launcher
 from truetune.errors import InputError
 from truetune.training.hooks import Callback, asks_to_stop
 
@@ -27,13 +28,15 @@ def places_for(config: RunConfig, parallel: int | None, trials: int) -> list[Pla
     """Divide the machine. A trial gets `nproc` GPUs; by default the fewest that keep all of them busy."""
     import torch
 
-    from truetune.distributed.rules import fewest_processes
+    from truetune.distributed.rules import fewest_processes, gpu_count
 
     layout = config.layout
-    gpus: list[str] = []
-    if str(layout.device or "auto").lower() in ("auto", "cuda"):
-        count = torch.cuda.device_count()
-        gpus = (os.environ.get(_VISIBLE) or ",".join(map(str, range(count)))).split(",")[:count]
+    if layout.launcher == "ray":
+        if parallel not in (None, 1):
+            raise InputError("Ray places one trial at a time.", remedy="Leave `parallel` out.")
+        parallel = 1
+    count = gpu_count(layout)
+    gpus = (os.environ.get(_VISIBLE) or ",".join(map(str, range(count)))).split(",")[:count]
     fewest = layout.nproc or fewest_processes(layout)
     if parallel is None:
         is_sharded = bool(layout.fsdp or layout.deepspeed) and not layout.nproc  # it may need all GPUs to fit
@@ -49,13 +52,12 @@ def places_for(config: RunConfig, parallel: int | None, trials: int) -> list[Pla
 
 def train_in_workers(config: RunConfig, place: Place, callback: Callback, log: Path) -> None:
     """Train at a place. The callback stays in this process, and what the run prints is added to `log`."""
-    from truetune.distributed.launch.launcher import Relay, launch
+    from truetune.distributed.launch.launcher import launch
 
-    with Relay(partial(asks_to_stop, [callback])) as relay:
-        launch(f"{__name__}:work", config, place.workers, place, relay.remote, log, relay=relay)
+    launch(f"{__name__}:work", config, place.workers, place, log, relayed=partial(asks_to_stop, [callback]))
 
 
-def work(config: RunConfig, place: Place, callback: Callback, log: Path) -> None:
+def work(config: RunConfig, place: Place, log: Path) -> None:
     """Be one of a trial's workers. CUDA reads its variable when it is first used, which is after this."""
     if place.gpus:
         os.environ[_VISIBLE] = ",".join(place.gpus)
@@ -65,4 +67,4 @@ def work(config: RunConfig, place: Place, callback: Callback, log: Path) -> None
     import torch
 
     torch.set_num_threads(place.threads)
-    api.train(config, callbacks=[callback])
+    api.train(config.updated(max_restarts=0), callbacks=[call_launcher])  # this worker's launcher restarts it
