@@ -89,15 +89,17 @@ def test_an_adapter_resumes_from_its_url_alone_and_every_command_takes_that(serv
     for command in (
         "chat s3://runs/lora --prompt cat --max_new_tokens 1",
         "eval s3://runs/lora/checkpoints/step-2",
+        "compare s3://runs/base s3://runs/lora --data s3://runs/data/rows.jsonl",
         "export s3://runs/lora --to s3://runs/merged",
-        f"generate --model s3://runs/merged --data {server.rows} --max_completion_length 1",
+        f"generate --model s3://runs/merged --data {server.rows} --max_completion_length 1 "
+        f"--output_file {tmp_path}/answers.jsonl",
     ):
         fresh_machine()
         assert main(command.split()) == 0, capsys.readouterr().err
     assert main("export s3://runs/lora --to s3://runs/merged".split()) == 2
 
 
-@pytest.mark.parametrize("file", ["rank-0.tensors", "progress.json"])
+@pytest.mark.parametrize("file", ["rank-0.tensors", pytest.param("progress.json", marks=pytest.mark.on_request)])
 def test_training_goes_on_through_an_outage_in_the_middle_of_a_save(server, unbroken, tmp_path, file):
     name = f"outage-{file}"
     server.relay.cut_at = f"PUT /runs/{name}/checkpoints/step-2/{file}".encode()
@@ -167,6 +169,7 @@ def test_a_writer_that_is_replaced_writes_no_more(server, monkeypatch):
     assert json.loads(server.client().cat("runs/taken/state.json"))["status"] == "running"
 
 
+@pytest.mark.on_request
 def test_the_store_decides_and_not_the_local_copy(server, unbroken, fresh_machine, tmp_path, capsys):
     truetune.train(**JOB | {"learning_rate": 1.0}, output_dir="s3://runs/again")
     server.client().rm("runs/again", recursive=True)
@@ -180,6 +183,7 @@ def test_the_store_decides_and_not_the_local_copy(server, unbroken, fresh_machin
     assert len(list(tmp_path.glob("checkpoints/damaged-step-2-*/rank-0.tensors"))) == 1
 
 
+@pytest.mark.on_request
 def test_an_extension_keeps_the_result_that_an_adapter_was_trained_on(server, fresh_machine):
     truetune.train(**JOB, max_steps=1, output_dir="s3://runs/first")
     truetune.train(**JOB | {"model": "s3://runs/first"}, max_steps=1, lora_r=2, output_dir="s3://runs/second")

@@ -5,12 +5,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from truetune import storage
 from truetune.config import FIELDS, DataSettings, ModelSettings, RunConfig
 from truetune.config.build import Base
 from truetune.config.code import Code
 from truetune.config.dialects.spelling import canonical
 from truetune.config.groups.rewards import CODE_SETTINGS
-from truetune.config.paths import is_task_file, refuse_urls
+from truetune.config.paths import is_task_file, refuse_other_urls, settings_file
 from truetune.config.values import convert
 from truetune.errors import InputError
 from truetune.notices import notice
@@ -27,8 +28,8 @@ def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict
     """Turn a run, its checkpoint or earlier result, or a model's folder into a file and overrides."""
     if not isinstance(file, str | Path):
         return file, dict(given)
-    refuse_urls(run=file)
-    folder = Path(file).expanduser().absolute()
+    refuse_other_urls(run=file)
+    folder = Path(storage.fetch(file)).expanduser().absolute()
     if not folder.is_dir():
         return file, dict(given)
     run = run_behind(folder.parents[1] if is_checkpoint(folder) else folder)
@@ -53,9 +54,12 @@ def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict
 
 def _run_of_file(file: Base) -> RunFolder | None:
     """Return the run that wrote `file`, if it is a run's own run.yaml."""
-    if not isinstance(file, str | Path) or Path(file).name != "run.yaml":
+    if not isinstance(file, str | Path):
         return None
-    run = RunFolder(Path(file).parent)
+    path = Path(settings_file(file))
+    if path.name != "run.yaml":
+        return None
+    run = RunFolder(path.parent)
     return run if run.exists() else None
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NotRequired, cast
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
-from truetune import files
+from truetune import files, urls
 from truetune.errors import InputError, check_version, first_line
 from truetune.notices import notice
 from truetune.runs.folder import RunFolder
@@ -122,7 +122,7 @@ def verdict_of(run: RunFolder) -> Verdict | None:
 
 def write_verdict(run: RunFolder, verdict: Verdict) -> None:
     """Keep a verdict in a run's folder."""
-    files.write_text(run.path / VERDICT, json.dumps(verdict, indent=1) + "\n")
+    files.write_text(run.path / VERDICT, urls.with_urls(json.dumps(verdict, indent=1)) + "\n")
 
 
 def _read(file: Path) -> Verdict:
