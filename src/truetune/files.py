@@ -9,11 +9,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from truetune.urls import cache_dir as cache_dir
-
 PARTIAL_PREFIX = ".partial-"
 WORKSPACE_VARIABLE = "TRUETUNE_WORKSPACE"  # set by the page: its runs leave models outside this folder as they are
 _PIECE_BYTES = 1 << 22
+
+
+def cache_dir() -> Path:
+    """Return the folder of token caches and compiled kernels."""
+    chosen = os.environ.get("TRUETUNE_CACHE")
+    if chosen:
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
 
 
 def is_outside_workspace(path: Path) -> bool:

@@ -8,6 +8,8 @@ import os
 import re
 from pathlib import Path
 
+from truetune.files import cache_dir
+
 # One slash is enough, since `Path` drops the second. A scheme has two letters or more, unlike a Windows drive.
 _URL = re.compile(r"\s*(?P<chain>(\w+::)*)(?P<scheme>[a-z][a-z0-9+.-]+):(?P<rest>[/\\].*)", re.IGNORECASE | re.DOTALL)
 _PASSWORD = re.compile(r"(?<=/)[^/]*:[^?]*@")
@@ -75,14 +77,6 @@ def with_urls(text: str) -> str:
         return text
     copy = re.escape(f"{copies_dir()}{os.sep}") + r"([a-z][a-z0-9+.-]+)[/\\]"
     return re.sub(copy, lambda match: _prefix(match[1]), text)
-
-
-def cache_dir() -> Path:
-    """Return the folder of token caches and compiled kernels."""
-    chosen = os.environ.get("TRUETUNE_CACHE")
-    if chosen:
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
 
 
 def copies_dir() -> Path:

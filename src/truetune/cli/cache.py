@@ -14,6 +14,7 @@ _KEPT = {
     "kernels": "compiled kernels, never cleared",
     "checks": "results of start-up checks and of screening, for this code and machine",
     JUDGE_REPLIES: "what judges have replied",
+    "storage": "local copies of URLs, which can be removed while no run uses them",
     "hub": "lists of Hub datasets' files for working offline, never cleared",
 }
 
