@@ -433,11 +433,12 @@ def multiply_all(tensors: list["Tensor"], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def copy_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
-    """Copy each value into its target, in as few kernels as torch can."""
+def add_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
+    """Add each value to its target, in as few kernels as torch can."""
     import torch
 
-    torch._foreach_copy_(targets, values)
+    if targets:
+        torch._foreach_add_(targets, values)
 
 
 def zero3_gradient_norms(optimizer: Any) -> list[float]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from truetune.compat import fp32_norms
+from truetune.compat import add_all, fp32_norms
 from truetune.core.batch import Batch, build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
@@ -24,6 +24,7 @@ from truetune.model.scorer import Scorer, Scores
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_step
 
 ZERO_FOLDER = "deepspeed"  # within a checkpoint of an earlier release
+_FEW_WEIGHTS = 0.01  # a share of the model whose gradients can be held twice
 # A micro-batch's share of the step's loss. It is called once for each batch that holds real examples.
 LossOf = Callable[[Batch, Scores], Tensor]
 Result = TypeVar("Result")
@@ -120,7 +121,27 @@ class Engine:
 
     def _train(self, batches: Sequence[Batch], loss_of: LossOf, last: bool) -> None:
         for batch in batches:
-            loss_of(batch, self.scorer(batch)).backward()
+            with self._added_at_once():
+                loss_of(batch, self.scorer(batch)).backward()
+
+    @contextmanager
+    def _added_at_once(self) -> Iterator[None]:
+        """Add a pass's gradients to the earlier ones in one launch. Autograd takes one for each small matrix."""
+        trained, total = self.parameter_counts
+        is_alone = self.world.control is None  # the other layouts keep gradients in places of their own
+        if not is_alone or self.world.device.type != "cuda" or trained > _FEW_WEIGHTS * total:
+            yield
+            return
+        earlier = {shard.parameter: shard.parameter.grad for shard in self.trained if shard.parameter.grad is not None}
+        for parameter in earlier:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            new = {parameter: parameter.grad for parameter in earlier if parameter.grad is not None}
+            add_all([earlier[parameter] for parameter in new], list(new.values()))
+            for parameter, gradient in earlier.items():
+                parameter.grad = gradient
 
     def _score(self, batches: Sequence[Batch], receive: Receive) -> None:
         for batch in batches:
