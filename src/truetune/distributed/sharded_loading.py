@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.modules import module as module_hooks
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
@@ -19,6 +19,7 @@ from transformers.initialization import no_init_weights
 from truetune.compat import loading_one_tensor_at_a_time, no_allocator_warmup
 from truetune.config import RunConfig
 from truetune.distributed.shards import ShardSpec
+from truetune.distributed.world import World
 from truetune.errors import RunError
 from truetune.model.layers.blocks import in_block
 from truetune.model.layers.init_weights import InitialValues
@@ -60,6 +61,9 @@ class ShardedLoader:
             return load_model(model_spec, config, _HOST, vocab_size, marker_token_ids)
         with self._setting_aside(spec_of):
             return load_model(model_spec, config, self._device, vocab_size, marker_token_ids)
+
+    def is_placeholder(self, parameter: nn.Parameter) -> bool:
+        return parameter.data_ptr() in self._parts
 
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:
@@ -110,6 +114,39 @@ class ShardedLoader:
         placeholder = torch.full((), value, dtype=parameter.dtype, device=self._device).expand(parameter.shape)
         self._parts[placeholder.data_ptr()] = placeholder, part
         parameter.data = placeholder
+
+
+class BlockLoader:
+    """For ZeRO 3, which shards whole matrices itself. Until it asks for them, the ranks hold the blocks in turn."""
+
+    def __init__(self, model_spec: ModelSpec, config: RunConfig, world: World) -> None:
+        self._world = world
+        self._loader = ShardedLoader(model_spec, config, world.device, world.device)
+
+    def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
+        """Return the whole model's modules. `whole` gives their weights."""
+        return self._loader.load(self._spec, vocab_size, marker_token_ids)
+
+    def whole(self, name: str, parameter: nn.Parameter) -> Tensor:
+        """Return a parameter's value on the device. Every rank calls this, once for each."""
+        device = self._world.device
+        spec = ShardSpec.whole(parameter.shape)
+        if not self._loader.is_placeholder(parameter):
+            return self._loader.part(name, parameter, spec, device)
+        if self._holder(name) == self._world.rank:
+            value = self._loader.part(name, parameter, spec, device).contiguous()
+        else:
+            value = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        distributed.broadcast(value, self._holder(name))
+        return value
+
+    def _holder(self, name: str) -> int:
+        block = in_block(name)
+        assert block is not None
+        return block.number % self._world.size
+
+    def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
+        return ShardSpec.whole(shape) if self._holder(name) == self._world.rank else None
 
 
 def empty_copy(model: Model) -> Model:

@@ -168,6 +168,7 @@ def test_data_tensor_and_pipeline_together(runs, data, model, objective, more):
         (3, False, "untied", "kto", {}),
         (3, False, "experts", "sft", {}),
         (3, False, "multimodal", "sft", {}),
+        (3, False, "gpt2", "pretrain", {"from_scratch": True}),
     ],
 )
 def test_deepspeed(runs, stage, offload, model, objective, more):

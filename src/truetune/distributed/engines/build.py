@@ -19,6 +19,7 @@ from truetune.distributed.engines.screening import screening_meanwhile
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.rules import check_layout, refusal_of
+from truetune.distributed.sharded_loading import BlockLoader
 from truetune.distributed.world import World
 from truetune.errors import InputError, gpu_faults_explained
 from truetune.kernels.config import KernelConfig, Passes
@@ -26,7 +27,6 @@ from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
-from truetune.notices import notice
 from truetune.optim.optimizers import OptimizerConfig
 
 # Options of glibc's mallopt.
@@ -96,13 +96,13 @@ class _Builder:
 
     def _with_deepspeed(self, mesh: Mesh, zero_config: str) -> Engine:
         start_deepspeed(mesh)  # if it is missing, say so before weights load
-        device = mesh.device
         if zero_stage(zero_config) == 3:
-            device = torch.device("cpu")
-            if mesh.size > 1:
-                text = "Each worker loads the whole model into host memory before ZeRO 3 shards it. fsdp does not."
-                notice("whole_model_on_host", text, settings=["deepspeed"])
-        engine = ZeroEngine(self.whole_scorer(mesh, device), OptimizerConfig.of(self.config), mesh)
+            loader = BlockLoader(self.spec, self.config, mesh)
+            model = loader.load(self.vocab_size, self.marker_token_ids)
+            engine = ZeroEngine(self._scorer(model, mesh), OptimizerConfig.of(self.config), mesh)
+            engine.partition(loader.whole)
+        else:
+            engine = ZeroEngine(self.whole_scorer(mesh, mesh.device), OptimizerConfig.of(self.config), mesh)
         engine.start()
         engine.scorer.sharded = True
         return engine

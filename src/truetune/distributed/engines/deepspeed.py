@@ -7,7 +7,7 @@ import math
 import os
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +38,7 @@ from truetune.distributed.engines.lending import lent_model, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.sharded_loading import empty_copy
 from truetune.errors import InputError, check_version, first_line, require
+from truetune.model.layers.blocks import block_lists
 from truetune.model.scorer import Scorer
 from truetune.model.weights.lazy import LazyTensor
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
@@ -119,17 +120,32 @@ class ZeroEngine(Engine):
     def optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self.scorer.model, self.config, self.world.device, shards={})
 
+    def partition(self, whole: Callable[[str, Parameter], Tensor]) -> None:
+        """Have stage 3 shard the model a block at a time. `whole` gives a parameter's value, on the device."""
+        scorer = self.scorer
+        waiting = {parameter: name for name, parameter in scorer.model.named_parameters()}
+        blocks = [block for blocks in block_lists(scorer.model) for block in blocks]
+        for module in [*blocks, scorer]:
+            for parameter in module.parameters():
+                if parameter in waiting:
+                    parameter.data = whole(waiting.pop(parameter), parameter).to(scorer.dtype)
+            with self._refusals_explained():
+                self._library.zero.Init(module=module, config_dict_or_path=self._config)
+        scorer.to(self.world.device)
+
     def start(self) -> None:
-        """Hand the model over. Stage 3 takes it from the host a parameter at a time."""
+        """Hand the model over."""
         scorer = self.scorer
         for parameter in scorer.parameters():
             parameter.data = parameter.data.to(scorer.dtype)  # DeepSpeed keeps fp32 copies of the trained ones
+        with self._refusals_explained():
+            self._engine, *_ = self._library.initialize(model=scorer, optimizer=self.optimizer, config=self._config)
+
+    @contextmanager
+    def _refusals_explained(self) -> Iterator[None]:
         try:
             with stdout_hidden():
-                if self.stage == 3:
-                    self._library.zero.Init(module=scorer, config_dict_or_path=self._config)
-                    scorer.to(self.world.device)
-                self._engine, *_ = self._library.initialize(model=scorer, optimizer=self.optimizer, config=self._config)
+                yield
         except (ValueError, AssertionError, TypeError) as error:
             reason = " ".join(str(error).split())[:300] or first_line(error)
             raise InputError(f"DeepSpeed refuses {self.world.config.deepspeed}: {reason}") from None
