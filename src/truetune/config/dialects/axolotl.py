@@ -260,7 +260,7 @@ TABLE: dict[str, Rule] = {
     "kto_undesirable_weight": "undesirable_weight",
     **keys("run_name", "wandb_name mlflow_run_name"),
     **keys(_in_environment, "wandb_project wandb_entity mlflow_tracking_uri mlflow_experiment_name"),
-    "fp8": differs("the run computes in bf16, which is more exact"),
+    "fp8": differs("the run computes in bf16, which is more exact. `precision=fp8` takes FP8 products"),
     "quantize_moe_experts": "quantize_experts",
     "min_sample_len": _min_sample_len,
     "use_dft": switch(loss_type="dft"),

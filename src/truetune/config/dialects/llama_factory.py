@@ -216,7 +216,7 @@ TABLE: dict[str, Rule] = {
     "use_muon": switch(optim="muon"),
     "early_stopping_steps": "early_stopping_patience",
     "moe_aux_loss_coef": "router_aux_loss_coef",
-    "fp8": differs("the run computes in bf16, which is more exact"),
+    "fp8": differs("the run computes in bf16, which is more exact. `precision=fp8` takes FP8 products"),
     "tool_format": differs("tools are written as the chat template writes them"),
     **keys(differs("images are sized by the model's own processor"), "image_max_pixels image_min_pixels"),
     **keys(differs("images are cut by the model's own processor"), "image_do_pan_and_scan crop_to_patches"),
