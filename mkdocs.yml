@@ -35,7 +35,7 @@ nav:
   - tutorial.md
   - Data: [data.md, templates.md, streaming.md, images.md]
   - Training: [training.md, verdict.md, adapters.md, models.md, pretraining.md, python.md, ui.md]
-  - Rewards and teachers: [rewards.md, scoring.md, rl.md, reward-models.md, distillation.md]
+  - Rewards and teachers: [rewards.md, scoring.md, rl.md, agents.md, reward-models.md, distillation.md]
   - The result: [generation.md, export.md, quantization.md, verify.md]
   - Hardware: [memory.md, gpu.md, cpu.md, scaling.md, storage.md, performance.md]
   - Reference: [settings.md, api.md, migrating.md, architecture.md]
