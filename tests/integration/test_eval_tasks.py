@@ -126,3 +126,16 @@ def test_a_wrong_task_is_refused_before_training(tiny_llama, tmp_path):
 def test_two_workers_give_the_same_scores(choice_task, tiny_llama):
     settings = {"model": tiny_llama, "eval_tasks": choice_task, **QUICK}
     assert truetune.evaluate(**settings, nproc=2) == truetune.evaluate(**settings)
+
+
+@pytest.mark.on_request
+def test_a_group_is_scored_as_one(tiny_llama, tmp_path):
+    rng = random.Random(0)
+    rows = [{"question": sentence(rng, 9), "choices": rng.sample(WORDS, 2), "right": 0} for _ in range(20)]
+    parts = [write_task(tmp_path, "one", rows[:8], **CHOICE), write_task(tmp_path, "two", rows[8:], **CHOICE)]
+    group = {"group": "both", "task": ["one", "two"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "both.yaml").write_text(yaml.safe_dump(group))
+    apart = truetune.evaluate(model=tiny_llama, eval_tasks=parts, **QUICK)
+    mean = (8 * apart["eval_tasks/one/acc"] + 12 * apart["eval_tasks/two/acc"]) / 20
+    together = truetune.evaluate(model=tiny_llama, eval_tasks=str(tmp_path / "both.yaml"), **QUICK)
+    assert together == pytest.approx({"step": 0, "eval_tasks/both/acc": mean})

@@ -29,7 +29,7 @@ OWN = Dialect(
     (*scripts.FINISH, *training_arguments.FINISH, trl.own_loss_type),
     blank_is_absent=False,
 )
-DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, llama_factory_v1.DIALECT, trl.DIALECT, openai_job.DIALECT)
+DIALECTS = (OWN, axolotl.DIALECT, llama_factory.DIALECT, llama_factory_v1.DIALECT, trl.DIALECT)  # of trainers
 
 
 def dialect_of(in_file: Collection[str], flags: Collection[str]) -> Dialect:

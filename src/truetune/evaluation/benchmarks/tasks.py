@@ -30,6 +30,7 @@ _PYTHON_SEED = 0  # these three are the defaults of `lm_eval --seed`
 _NUMPY_SEED = 1234
 _FEW_SHOT_SEED = 1234
 _NO_FILTER = "none"
+_GROUP = re.compile(r"""^group *: *["']?([^\s"']+)""", re.MULTILINE)
 
 
 class Benchmarks:
@@ -73,14 +74,15 @@ def _load(names: Sequence[str]) -> Any:
     """To list the harness's own tasks takes seconds, so that is done only where one may be named."""
     from lm_eval.tasks import TaskManager
 
-    files = [Path(name) for name in names if is_task_file(name)]
-    groups = [file for file in files if re.search(rb"^group\s*:", file.read_bytes(), re.MULTILINE)]
+    files = [name for name in names if is_task_file(name)]
+    found = {file: _GROUP.search(Path(file).read_text(encoding="utf-8")) for file in files}
+    groups = {file: group[1] for file, group in found.items() if group}  # the harness finds one only by its name
     needs_list = bool(groups) or len(files) < len(names)
-    manager = TaskManager(include_path=[file.parent for file in groups], include_defaults=needs_list)
+    manager = TaskManager(include_path=[Path(file).parent for file in groups], include_defaults=needs_list)
     for name in names:
         if not is_task_file(name) and name not in manager.all_tasks:
             raise _refusal(name, "is no YAML file, and no task that `lm_eval ls tasks` lists")
-    return manager.load(list(names))
+    return manager.load([groups.get(name, name) for name in names])
 
 
 def _refusal(name: str, problem: str) -> InputError:

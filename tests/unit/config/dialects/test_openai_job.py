@@ -1,11 +1,16 @@
 """OpenAI's fine-tuning jobs."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import HealthCheck, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 
+from tests.helpers.judges import scored
 from tests.helpers.notices import said_notices
 from tests.unit.config.dialects.checks import assert_has
 from truetune.cli.main import main
@@ -59,8 +64,6 @@ def test_dpo_with_flags_for_what_the_job_cannot_name(job):
 
 
 def test_a_reinforcement_job_converts_to_a_run_that_finds_its_grader(job, capsys):
-    from tests.helpers.judges import scored
-
     grader = {"type": "string_check", "input": "{{sample.output_text}}", "reference": "{{item.a}}", "operation": "eq"}
     tuning = {"grader": grader, "hyperparameters": {"eval_interval": 5, "reasoning_effort": "low"}}
     job({"method": {"type": "reinforcement", "reinforcement": tuning}})
@@ -82,3 +85,14 @@ def test_a_reinforcement_job_converts_to_a_run_that_finds_its_grader(job, capsys
 def test_a_wrong_job_is_refused(job, keys, message):
     with pytest.raises(InputError, match=message):
         job(keys)
+
+
+WORDS = st.sampled_from("model training_file method type dpo reinforcement grader graders hyperparameters beta".split())
+VALUES = st.recursive(WORDS | st.integers(-1, 2), lambda inner: st.lists(inner) | st.dictionaries(WORDS, inner))
+
+
+@hypothesis_settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@given(st.sampled_from(["model", "training_file", "method", "hyperparameters", "integrations"]), VALUES)
+def test_any_job_gives_settings_or_an_input_error(job, key, value):
+    with suppress(InputError):
+        assert job({key: value}).seed == 7
