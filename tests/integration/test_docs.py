@@ -27,7 +27,7 @@ def test_the_tutorial_runs(tiny_llama, tmp_path, monkeypatch):
             program, *arguments = shlex.split(command)
             assert (program, main(arguments)) == ("truetune", 0), command
     made = {path.parent.name for path in tmp_path.glob("runs/*/*.safetensors")}
-    assert made == {"pirate", "polite-pirate", "merged", "python"}
+    assert made == {"pirate", "polite-pirate", "merged"}
 
 
 def test_the_tutorials_notebook_runs(tiny_llama, tmp_path):
@@ -37,8 +37,8 @@ def test_the_tutorials_notebook_runs(tiny_llama, tmp_path):
     notebook = nbformat.reads(text, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     made = {path.parent.name for path in tmp_path.glob("runs/*/*.safetensors")}
-    assert made == {"pirate", "polite-pirate", "merged"}
-    assert "eval_accuracy" in str([cell.get("outputs") for cell in notebook.cells])
+    assert made == {"pirate", "merged"}
+    assert "'interval'" in str([cell.get("outputs") for cell in notebook.cells])
 
 
 def test_the_api_reference_has_every_public_name():

@@ -135,7 +135,7 @@ def _cautions(verdict: Verdict) -> list[str]:
     leading = verdict["metrics"][verdict["metric"]]
     lines = []
     if verdict["verdict"] == "unclear":
-        lines.append(_what_would_settle(leading))
+        lines.append(_what_would_settle(leading, verdict["rows"]))
     if "prompts" in verdict:
         lines.append(f"Rows that share a prompt count as one, which leaves {verdict['prompts']:,}.")
     left_out = verdict["rows"] - leading.get("rows", verdict["rows"]) + verdict.get("unpaired_rows", 0)
@@ -151,11 +151,13 @@ def _cautions(verdict: Verdict) -> list[str]:
     return lines
 
 
-def _what_would_settle(metric: MetricComparison) -> str:
+def _what_would_settle(metric: MetricComparison, rows: int) -> str:
     if "interval" not in metric:
         return "One prompt can settle nothing. Hold out a few dozen rows with different prompts."
     if metric.get("rows_needed", _MOST_ROWS_WORTH_NAMING) >= _MOST_ROWS_WORTH_NAMING:
-        return "The two score alike on these rows, so more rows may not settle it."
+        return (
+            f"The two score alike, so there may be nothing to settle. About {4 * rows:,} rows would halve the interval."
+        )
     return f"About {metric['rows_needed']:,} rows would settle a difference of this size."
 
 
