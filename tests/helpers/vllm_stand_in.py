@@ -127,6 +127,8 @@ class StandIn:
             raise Refusal(400, f"This model's maximum context length is {CONTEXT} tokens.")
         if max(body.get("logprobs") or 0, body.get("prompt_logprobs") or 0) > 20:
             raise Refusal(400, "Requested more logprobs, which is greater than max allowed: 20")
+        if body.get("prompt_logprobs") is not None and len(self.models) > 1:  # as 0.32 does on a CPU
+            raise Refusal(500, "EngineCore encountered an issue.")
         return {"choices": [self._choice(body, index) for index in range(body.get("n", 1))]}
 
     def _choice(self, body, index):

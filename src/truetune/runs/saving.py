@@ -102,13 +102,18 @@ def _save_as_main(
 
 
 def save_weights(setup: ModelSetup, engine: Engine, folder: Path) -> None:
-    """Write the weights and their config alone into a new folder, for a server to load. Every rank calls this."""
+    """Write the weights and their config alone into a new folder, for a server to load. Every rank calls this.
+
+    A run in bf16 computes with its weights rounded to that, so it sends them so, in half the bytes.
+    """
+    dtype = torch.bfloat16 if setup.config.training.precision == "bf16" else None
     try:
         if engine.world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
         with _shared_out(engine, folder) as (model, team):
             if model is not None:
-                write_weights(folder, model, setup.spec, WriteOptions(changed=_trained_names(model, setup), team=team))
+                options = WriteOptions(changed=_trained_names(model, setup), dtype=dtype, team=team)
+                write_weights(folder, model, setup.spec, options)
     except OSError as error:
         raise RunError(f"Could not write the weights to {folder}: {first_line(error)}") from None
 

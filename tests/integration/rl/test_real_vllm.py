@@ -1,6 +1,6 @@
 """Against a real vLLM server, which takes minutes to start.
 
-TRUETUNE_VLLM_PYTHON names the Python of an environment that has vLLM. The tests share one server, in this order.
+TRUETUNE_VLLM_PYTHON names the Python of an environment that has vLLM. The tests share their servers, in this order.
 """
 
 import json
@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -34,8 +34,6 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-    "VLLM_SERVER_DEV_MODE": "1",
 }
 
 
@@ -45,22 +43,47 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(model, tmp_path_factory):
+def urls(model, tmp_path_factory):
+    """Two servers, which start side by side, as the manual starts them."""
     python = os.environ.get("TRUETUNE_VLLM_PYTHON") or pytest.skip("needs TRUETUNE_VLLM_PYTHON")
+    logs = tmp_path_factory.mktemp("vllm")
+    lora = ["--enable-lora", "--max-loras", "2", "--max-lora-rank", "8"]
+    with (
+        started(python, model, lora, "VLLM_ALLOW_RUNTIME_LORA_UPDATING", logs / "lora.log") as wait_for_lora,
+        started(python, model, [], "VLLM_SERVER_DEV_MODE", logs / "whole.log") as wait_for_whole,
+    ):
+        yield {"lora": wait_for_lora(), "whole": wait_for_whole()}
+
+
+@pytest.fixture
+def url(urls):
+    return urls["whole"]
+
+
+@pytest.fixture
+def lora_url(urls):
+    return urls["lora"]
+
+
+@contextmanager
+def started(python, model, flags, variable, log):
     port = free_port()
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--enforce-eager", "--kv-cache-memory-bytes", "100000000"]
-    command += ["--enable-lora", "--max-loras", "2", "--max-lora-rank", "8"]
-    log = tmp_path_factory.mktemp("vllm") / "server.log"
+    command += ["--port", str(port), "--enforce-eager", "--kv-cache-memory-bytes", "100000000", *flags]
+    environment = os.environ | ENVIRONMENT | {variable: "1"}
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | ENVIRONMENT, process_group=0)
-    try:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, process_group=0)
+
+    def wait():
         server = Endpoint(f"http://127.0.0.1:{port}", "url", retries=0)
         deadline = time.monotonic() + 1200
         while not is_up(server):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")[-5000:]
             time.sleep(1)
-        yield server.root
+        return server.root
+
+    try:
+        yield wait
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -102,19 +125,23 @@ def test_an_agents_schema_and_log_probs(url):
     assert 0 < len(completion.forced) < len(completion.ids) == len(completion.scores)
 
 
-def test_lora(model, url, tmp_path):
-    train(model, url, tmp_path, lora_r=4, top_k=50)
+def test_lora(model, lora_url, tmp_path):
+    train(model, lora_url, tmp_path, lora_r=4, top_k=50)
     assert len(step_lines(tmp_path)) == 4
-    assert len(Endpoint(url, "url").models()) == 1
+    assert len(Endpoint(lora_url, "url").models()) == 1
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"temperature": 0.7}, "--logprobs-mode processed_logprobs"), ({"lora_r": 24}, "--max-lora-rank 32$")],
+    [
+        ({"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
+        ({"lora_r": 24}, "--max-lora-rank 32$"),
+        ({}, "VLLM_SERVER_DEV_MODE=1"),
+    ],
 )
-def test_a_wrong_start_is_explained(model, url, tmp_path, settings, message):
+def test_a_wrong_start_is_explained(model, lora_url, tmp_path, settings, message):
     with pytest.raises(truetune.TruetuneError, match=message):
-        train(model, url, tmp_path, **settings)
+        train(model, lora_url, tmp_path, **settings)
 
 
 def test_all_weights(model, url, tmp_path):

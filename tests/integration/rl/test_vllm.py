@@ -118,6 +118,13 @@ def test_the_proof_allows_for_rounding_and_finds_a_server_that_stands_still():
             own = own + random.normal(0, 0.01, 128)
 
 
+def test_a_run_in_bf16_sends_bf16_and_its_rounding_is_no_reason_to_refuse(policy, tmp_path):
+    server = StandIn(policy)
+    train(server, tmp_path, precision="bf16", max_steps=4, learning_rate=0.1)
+    result = load(tmp_path).bfloat16().float().state_dict()
+    torch.testing.assert_close(server.models["base"].state_dict(), result, rtol=0, atol=0)
+
+
 def test_several_servers_share_the_prompts_and_all_end_with_the_result(policy, tmp_path, monkeypatch):
     class Dropping(StandIn):
         def answer(self, route, body):

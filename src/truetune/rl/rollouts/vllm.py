@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,7 +30,9 @@ Result = TypeVar("Result")
 
 _MOST_REQUESTS = 256  # to each server, from each rank
 _REMEMBERED_PROMPTS = 1 << 14
-_PROBE_TOKENS = 128  # in all the answers that prove a sync
+_PROBE_TOKENS = 64  # in all the answers that prove a sync
+_PROBE_TOP_K = 3  # so that they stay among the alternatives
+_PROBE_ALTERNATIVES = 20  # the most that vLLM gives by default
 _MOST_PROBE_ANSWERS = 8
 _LONGEST_PROBE_PROMPT = 128
 
@@ -188,7 +191,7 @@ class VLLMServer:
         own = self._own_log_probs()
 
         def prove() -> None:
-            served = self._on_each(lambda server: self._served_log_probs(server, adapter or server.base))
+            served = self._on_each(lambda server: self._served_log_probs(server, adapter or server.base, own))
             for proof, log_probs in zip(self._proofs, served, strict=True):
                 proof.check(own, log_probs, self._policy.steps)
 
@@ -200,7 +203,7 @@ class VLLMServer:
         count = min(math.ceil(_PROBE_TOKENS / self._probe_length), _MOST_PROBE_ANSWERS)
         prompt = Prompt(self._prompt, count)
         length = Sampling(self._probe_length).limit_for(prompt, self._context and self._context - 1)
-        sampling = Sampling(max(length, 1), temperature=1, stop_token_ids=frozenset())
+        sampling = Sampling(max(length, 1), temperature=1, top_k=_PROBE_TOP_K, stop_token_ids=frozenset())
         answers = [each.ids for each in server.complete(adapter or server.base, prompt, sampling, self._stops)]
         if max(map(max, answers)) >= self._policy.vocabulary:
             raise InputError(f"The vLLM server at {server.url} has another vocabulary. Start it with the same model.")
@@ -212,11 +215,19 @@ class VLLMServer:
         step = StepBatch.of(trees, ["an answer that proves the server's weights"] * len(trees))
         return np.concatenate(self._policy.log_probs(step, None), dtype=np.float64)
 
-    def _served_log_probs(self, server: VLLMApi, model: str) -> LogProbs:
+    def _served_log_probs(self, server: VLLMApi, model: str, own: LogProbs) -> LogProbs:
+        """Ask as a rollout does, for one token at each place. That goes through the prefix cache too.
+
+        `prompt_logprobs` would pass the cache by, and it ends some builds that were started with --enable-lora.
+        """
+        sampling = Sampling(1, temperature=1, alternatives=_PROBE_ALTERNATIVES)
+        prompts = [Prompt(self._prompt + ids[:place]) for ids in self._probe for place in range(len(ids))]
+        asked = [server.endpoint.submit(server.complete, model, prompt, sampling, self._stops) for prompt in prompts]
         values = []
-        for ids in self._probe:
-            places = server.endpoint.prompt_log_probs(model, self._prompt + ids)
-            values += [place[token] for token, place in zip(ids, places[len(self._prompt) :], strict=True)]
+        for future, token, expected in zip(asked, chain(*self._probe), own, strict=True):
+            likeliest = dict(future.result()[0].scores[0].alternatives)
+            # Of a token that is no longer among them, it is known only that it is less likely than they are.
+            values.append(likeliest.get(token, min(expected, *likeliest.values())))
         return np.array(values)
 
     def _on_each(self, work: Callable[[VLLMApi], Result]) -> list[Result]:

@@ -48,9 +48,8 @@ class SyncProof:
             self._check_same_model(_distance(own, served))
             self._first = _Reading(own, served)
         else:
-            share = min(_SHARE_FOR_A_NAT * _distance(*self._first), _LARGEST_SHARE)
             for earlier in (self._previous, self._first):
-                self._check_change(earlier, _Reading(own, served), share, step)
+                self._check_change(earlier, _Reading(own, served), _distance(*self._first), step)
         self._previous = _Reading(own, served)
 
     def _check_same_model(self, gap: float) -> None:
@@ -64,8 +63,9 @@ class SyncProof:
             text += ", as where one side is quantised. Each token's loss is corrected for that."
             notice("server_differs", text, settings=["vllm_server_base_url"])
 
-    def _check_change(self, earlier: _Reading, now: _Reading, share: float, step: int) -> None:
-        noise = _NOISE_FACTOR * _distance(*earlier) + _LEAST_NOISE
+    def _check_change(self, earlier: _Reading, now: _Reading, first_gap: float, step: int) -> None:
+        noise = _NOISE_FACTOR * max(_distance(*earlier), first_gap) + _LEAST_NOISE
+        share = min(_SHARE_FOR_A_NAT * first_gap, _LARGEST_SHARE)
         change = _distance(now.own, earlier.own)
         missed = _distance(now.served - earlier.served, now.own - earlier.own)
         if not missed <= noise + share * change:
