@@ -138,6 +138,8 @@ def _count(weights: Iterable[Tensor]) -> int:
 def _size(config: PretrainedConfig, *names: str) -> int:
     """Return the first of these sizes that the config has, or 0. Where layers differ, the largest."""
     for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):  # as Gemma 4's heads are
+            return max(_size(layer, name) for layer in config.per_layer_config)
         value = getattr(config, name, None)
         if isinstance(value, list | tuple) and value:
             value = max(value)
