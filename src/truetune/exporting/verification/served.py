@@ -158,6 +158,8 @@ class ServedModel:
         body = {"model": self.name, "temperature": 0, **body}
         if self.engine in (VLLM, TRUETUNE):
             body["return_token_ids"] = True
+        if self.engine == LLAMA_CPP:
+            body["cache_prompt"] = False  # with a recurrent model, some versions crash on a prompt that they hold whole
         return self._endpoint.post("chat/completions" if "messages" in body else "completions", body)
 
     def _read(self, answer: Json) -> Reply:
