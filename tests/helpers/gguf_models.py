@@ -3,6 +3,7 @@
 import functools
 import io
 import random
+from importlib.resources import files
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 from transformers.tokenization_utils_base import generate_merges
 
 from tests.helpers.tiny import CHATML, WORDS, make_model, sentence
+from truetune.data.rendering.chat_templates import BUILT_IN
 
 gguf = pytest.importorskip("gguf")
 sentencepiece = pytest.importorskip("sentencepiece")
@@ -39,6 +41,11 @@ TURNS = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<done>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
+
+
+def real_template(name):
+    pytest.importorskip("trl")
+    return BUILT_IN.get(name) or (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
 def corpus():

@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 import truetune
 from tests.helpers.gguf_models import CHAT, EXACT_CACHE, assert_llama_cpp_follows, byte_tokenizer, gguf, saved_family
@@ -188,3 +189,17 @@ def test_a_whole_model_is_no_adapter(tmp_path):
     saved_family(tmp_path, "llama", byte_tokenizer(None))
     with pytest.raises(truetune.InputError, match="is a whole model"):
         truetune.export(tmp_path / "model", tmp_path / "out", "gguf_adapter")
+
+
+def test_a_model_that_sees_is_written_as_its_text_part(tmp_path):
+    text, tokenizer = saved_family(tmp_path, "qwen3_5_text")
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    whole = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text.config.to_dict(), vision_config=tower))
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    tokenizer.save_pretrained(tmp_path / "whole")
+    with said_notices() as notices:
+        file = truetune.export(tmp_path / "whole", tmp_path / "out", "gguf").path / "model-f16.gguf"
+    assert any("text part only" in notice for notice in notices)
+    with llama_server(file) as call:
+        assert_llama_cpp_follows(call, whole.eval(), tokenizer.encode("the red cat"), 0.02, steps=2)

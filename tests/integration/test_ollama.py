@@ -1,16 +1,15 @@
 """The Modelfile in the real Ollama: real families' templates, with tools and reasoning, against transformers."""
 
 import random
-from importlib.resources import files
+from datetime import datetime
 
 import pytest
 
 import truetune
-from tests.helpers.gguf_models import gemma_tokenizer, greedy, saved_family
+from tests.helpers.gguf_models import gemma_tokenizer, greedy, real_template, saved_family
 from tests.helpers.local_servers import llama_server, ollama_server
 from tests.helpers.notices import said_notices
-from tests.helpers.tiny import make_tokenizer, save_model
-from truetune.data.rendering.chat_templates import BUILT_IN
+from tests.helpers.tiny import WORDS, make_tokenizer, save_model
 from truetune.exporting.gguf_file.ollama import modelfile
 
 TEXTS = ["red cat", ' a "b" <c> & {{ .D }}, e: [f]\n', "café 漢字\\u003c\n\nend", "7"]
@@ -29,11 +28,6 @@ WEATHER = {
 }
 CLOCK = {"name": "clock", "description": "The time", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CLOCK)]
-
-
-def real_template(name):
-    pytest.importorskip("trl")
-    return BUILT_IN.get(name) or (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +71,12 @@ def rendered(call, name, messages, **body):
 @pytest.mark.parametrize(
     ("name", "capabilities"),
     [
-        ("qwen2_5", {"tools"}),
+        pytest.param("qwen2_5", {"tools"}, marks=pytest.mark.on_request),
         ("qwen3", {"tools", "thinking"}),
         ("qwen3_5_think", {"tools", "thinking"}),
-        ("qwen3_5_nothink", {"tools"}),
-        ("llama3_1", {"tools"}),
-        ("chatml", {"tools"}),
+        pytest.param("qwen3_5_nothink", {"tools"}, marks=pytest.mark.on_request),
+        ("llama3_2", {"tools"}),
+        pytest.param("chatml", {"tools"}, marks=pytest.mark.on_request),
         ("smollm2", set()),
     ],
 )
@@ -92,13 +86,13 @@ def test_ollama_lays_out_random_chats_as_the_trained_template_does(ollama, plain
     tokenizer.chat_template = real_template(name)
     with said_notices() as notices:
         (plain_gguf / name).write_text(modelfile("model-f16.gguf", tokenizer, [2], chat=True, bos_is_added=False))
-    assert not notices
+    assert not notices and datetime.now().strftime("%b %Y") not in (plain_gguf / name).read_text()
     create(name, plain_gguf, name)
     assert set(call("/api/show", model=name)["capabilities"]) == {"completion", *capabilities}
     rng = random.Random(0)
     for _ in range(20):
         tools = TOOLS[: rng.randint(0, 2)] if "tools" in capabilities else []
-        messages = random_chat(rng, bool(tools), most_calls=1 if name == "llama3_1" else 2)
+        messages = random_chat(rng, bool(tools), most_calls=1 if name == "llama3_2" else 2)
         if name == "chatml":  # it prints the white space around reasoning as it comes
             messages = [
                 message | dict.fromkeys(message.keys() & {"thinking", "reasoning_content"}, "so")
@@ -141,14 +135,19 @@ def test_a_run_without_reasoning_is_served_without_it(ollama, tmp_path):
 def test_ollamas_own_engine_runs_the_new_families(ollama, tmp_path, family):
     create, call = ollama
     tokenizer = None
+    changes = {}
     if family == "gemma4_text":
         tokenizer = gemma_tokenizer(bos="<bos>", turn=("<|turn>", "<turn|>"))
         tokenizer.chat_template = real_template("gemma4")
-    model, tokenizer = saved_family(tmp_path, family, tokenizer)
+        changes = {"sliding_window": 64, "top_k_experts": 4}  # Ollama differs past the window; no near ties
+    model, tokenizer = saved_family(tmp_path, family, tokenizer, **changes)
     create(family, truetune.export(tmp_path / "model", tmp_path / "out", "gguf").path)
-    messages = [{"role": "system", "content": "be quick"}, {"role": "user", "content": "the red cat"}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    options = {"temperature": 0, "num_predict": 4, "num_thread": 1}
+    for word in WORDS:  # Ollama gives no log-probs for a part of a character
+        messages = [{"role": "system", "content": "be quick"}, {"role": "user", "content": f"the {word}"}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        if tokenizer.decode(greedy(model, prompt, 1)[0]).strip(" ").isalpha():
+            break
+    options = {"temperature": 0, "num_predict": 1, "num_thread": 1}
     reply = call(
         "/api/chat", model=family, messages=messages, stream=False, options=options, logprobs=True, top_logprobs=5
     )

@@ -1,6 +1,7 @@
 """`truetune verify` against the real llama.cpp, Ollama and `truetune serve`: right exports, and planted faults."""
 
 import json
+import re
 import shutil
 import threading
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import pytest
 from tokenizers import processors
 
 import truetune
-from tests.helpers.gguf_models import gguf
+from tests.helpers.gguf_models import FAMILIES, gemma_tokenizer, gguf, real_template, saved_family
 from tests.helpers.local_servers import free_port, llama_server, ollama_server, program
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import CHATML, make_model, make_tokenizer, write_jsonl
@@ -309,3 +310,36 @@ def test_a_model_that_continues_text(tmp_path):
         result = truetune.verify(tmp_path / "run", call.url, max_new_tokens=12)
         assert result.passed and "of the run's change" in result.checks[-1].text, result.to_json()
         assert_found(truetune.verify(tmp_path / "run", of_base, max_new_tokens=12), "base_model")
+
+
+@pytest.mark.on_request
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "gemma4"])
+def test_calls_that_are_not_json_are_read_by_both_engines(ollama, tmp_path, name):
+    template = real_template(name)
+    if name == "gemma4":
+        family = "gemma4_unified_text"
+        tokenizer = gemma_tokenizer("<bos>", ("<|turn>", "<turn|>"))
+        marks = ["<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>']
+        tokenizer.add_tokens(marks, special_tokens=True)
+    else:
+        family = "qwen3_5_text"
+        tokenizer = FAMILIES[family][0]()
+        tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+        template = re.sub(r"If you choose to call.*</IMPORTANT>", "", template)  # it is most of a tiny model's context
+    tokenizer.chat_template = template
+    saved_family(tmp_path, family, tokenizer, vocab_size=416, hidden_size=64)
+    chats = rows()[3:] if name != "qwen3_5_think" else rows()
+    truetune.train(
+        model=tmp_path / "model",
+        data=write_jsonl(tmp_path / "rows.jsonl", chats),
+        output_dir=tmp_path / "run",
+        **{"max_steps": 80, "batch_size": 6, "learning_rate": 0.01, "precision": "fp32", "fast_paths": False},
+    )
+    out = truetune.export(tmp_path / "run", tmp_path / "out", "gguf").path
+    with (out / "Modelfile").open("a") as modelfile:
+        modelfile.write("PARAMETER num_thread 1\n")
+    ollama[0](name, out)
+    with llama_server(out / "model-f16.gguf") as llama:
+        for url, model in ((llama.url, None), (ollama[1].url, name)):
+            result = truetune.verify(tmp_path / "run", url, model=model, max_new_tokens=100)
+            assert result.passed and "1 calls were read alike" in result.checks[3].text, (url, model, result.checks)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -45,7 +46,7 @@ class GgufAdapterWriter(Writer):
         """Write the files. Returns the base's stored weights, with the adapter as its file holds it."""
         dtype = self.type_name(merged)
         file = folder / f"adapter-{dtype}.gguf"
-        base = merge(open_unmerged(replace(self.spec, adapter=None, quantization=None)))
+        base = merge(open_unmerged(replace(self.spec, adapter=None, quantization=None, qat=None)))
         weights = Weights(base.model, self._architecture)
         adapted = list(self._adapted(base, weights))
         # llama.cpp scales each product by alpha over that matrix's rank, where peft has a scale for each.
@@ -72,14 +73,15 @@ class GgufAdapterWriter(Writer):
         return self._chat.prompt
 
     def remedy(self) -> str:
-        if self.spec.quantization:
+        if self.spec.quantization or self.spec.qat:
             return "It was trained on a quantised base. `format=gguf` can merge it into those very values."
         return super().remedy()
 
     def _adapted(self, base: Merged, weights: Weights) -> Iterator[tuple[Entry, Factors]]:
         """Yield the tensors that the adapter acts on. Refuse one that is more than products of two matrices."""
         try:
-            learned = read_adapter(base.base.model(), replace(self.spec, quantization=None))
+            with torch.random.fork_rng([]):  # peft draws initial values as it loads
+                learned = read_adapter(base.base.model(), replace(self.spec, quantization=None, qat=None))
         except InputError:  # it has been loaded before, on a base that had room for its tokens
             raise _cannot_stand_alone("it is not plain LoRA, or it adds tokens") from None
         if learned.whole or learned.rows:

@@ -1,7 +1,9 @@
 """A layout as a template in Go's language, which is what Ollama runs. It is built as a list of actions, one a line."""
 
 import json
+import re
 from collections import defaultdict
+from datetime import datetime
 
 from truetune.exporting.gguf_file.layout import JsonCall, JsonStyle, Kind, Layout, Step, ToolForm
 
@@ -10,6 +12,9 @@ Actions = list[str]
 _OPENS_A_BLOCK = ("if ", "range ", "define ", "else")
 _BLANKS = r'" " "\n" "\t" "\r"'
 _HTML_ESCAPES = {"u003c": "<", "u003e": ">", "u0026": "&"}
+_MONTHS = "January February March April May June July August September October November December".split()
+_DATE_PART = re.compile(r"\ue000(\w)")  # stands for one of strftime's directives
+_DATE_DIGITS = {"Y": "0 4", "m": "5 7", "d": "8 10"}  # in Ollama's currentDate
 # Go's templates have no arithmetic, so the place of a text's last byte is the length of all but its first.
 _TRIM = [
     'define "trimmed"',
@@ -57,6 +62,27 @@ def go_template(
         definitions += [*_tool(), *_spaced_json("spaced tool", layout.tools.style)]
         definitions += _spaced_json("spaced arguments", arguments)
     return _declarations(reasoning_tags, call_tag if layout.tools else None) + _text(definitions + actions)
+
+
+def date_to_fill_in(form: str) -> str:
+    """Stand in for a template's `strftime_now`, so that Ollama prints each day's date, and not the export's."""
+    parts = re.split(r"%([YmdbB])", form)
+    return "".join(f"\ue000{part}" if at % 2 else datetime.now().strftime(part) for at, part in enumerate(parts))
+
+
+def _printed(text: str) -> Actions:
+    """Print a fixed text, with today's date where it has a place for one."""
+    actions = []
+    for at, part in enumerate(_DATE_PART.split(text)):
+        if at % 2 == 0:
+            actions.append(_literal(part))
+        elif part in _DATE_DIGITS:
+            actions.append(f"slice (currentDate) {_DATE_DIGITS[part]}")
+        else:
+            for number, month in enumerate(_MONTHS, 1):
+                name = month[:3] if part == "b" else month
+                actions += [f'if eq (slice (currentDate) {_DATE_DIGITS["m"]}) "{number:02}"', _literal(name), "end"]
+    return actions
 
 
 def _declarations(reasoning_tags: tuple[str, str] | None, call_tag: str | None) -> str:
@@ -132,7 +158,7 @@ def _heads(layout: Layout, added_bos: str) -> Actions:
             continue
         actions.append(f"else if {condition}" if actions else f"if {condition}")
         for index, (before, kind) in enumerate(layout.heads[key]):
-            actions.append(_literal(before if index else before.removeprefix(added_bos)))
+            actions += _printed(before if index else before.removeprefix(added_bos))
             if kind == "system":
                 actions.append(_content(layout, kind, ".System"))
             elif kind == "tools" and layout.tools:
@@ -158,7 +184,7 @@ def _gaps(layout: Layout, name: str) -> Actions:
             steps[gap].append(f'"{before}>{after}{" now" if now else ""}"')
     actions = [f'define "{name}"']
     for gap, names in steps.items():
-        actions += [f"if eq . {' '.join(sorted(names))}", _literal(gap), "end"]
+        actions += [f"if eq . {' '.join(sorted(names))}", *_printed(gap), "end"]
     return [*actions, "end"]
 
 

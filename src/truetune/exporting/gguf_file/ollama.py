@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from truetune.data.rendering.template import Template
 from truetune.data.tokenizers.encoder import TextEncoder
 from truetune.errors import first_line
-from truetune.exporting.gguf_file.go_template import go_template
+from truetune.exporting.gguf_file.go_template import date_to_fill_in, go_template
 from truetune.exporting.gguf_file.layout import JsonCall, Layout, learn_layout
 from truetune.inference.tool_calls import ResponseParser
 from truetune.notices import notice
@@ -65,11 +65,6 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def template_of(tokenizer: PreTrainedTokenizerBase) -> Template:
-    """Return the tokenizer's template as a program runs it that gives it no variables."""
-    return Template(TextEncoder(tokenizer), {}, datetime.now())
-
-
 def _can_be_quoted(text: str) -> bool:
     """A Modelfile has no escapes, so a text with these would end early, and the rest would be read as commands."""
     has_control_characters = not text.replace("\n", "").isprintable()
@@ -79,7 +74,7 @@ def _can_be_quoted(text: str) -> bool:
 def _prompting(tokenizer: PreTrainedTokenizerBase, architecture: str, added_bos: str, answers: str) -> list[str]:
     """Return the lines that say how chats are laid out, and how answers are read."""
     try:
-        template = template_of(tokenizer)
+        template = Template(TextEncoder(tokenizer), {"strftime_now": date_to_fill_in}, datetime.now())
         if architecture == "gemma4":
             return _gemma4(template)
         return _with_own_template(template, added_bos, answers)
