@@ -37,5 +37,5 @@ nav:
   - Training: [training.md, verdict.md, adapters.md, models.md, pretraining.md, python.md, ui.md]
   - Rewards and teachers: [rewards.md, scoring.md, rl.md, agents.md, reward-models.md, distillation.md]
   - The result: [generation.md, export.md, quantization.md, verify.md]
-  - Hardware: [memory.md, gpu.md, cpu.md, scaling.md, storage.md, performance.md]
+  - Hardware: [memory.md, gpu.md, cpu.md, scaling.md, clusters.md, storage.md, performance.md]
   - Reference: [settings.md, api.md, migrating.md, architecture.md]

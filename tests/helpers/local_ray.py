@@ -24,6 +24,7 @@ def environment(folder, scratch):
         "TPU_TOPOLOGY": "none",
         "RAY_TRAIN_METRICS_ENABLED": "0",
         "RAY_health_check_initial_delay_ms": "0",
+        "RAY_health_check_period_ms": "500",
     }
 
 

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -31,7 +32,8 @@ def run_isolated(function, folder, *arguments, environment=None, timeout=1500):
     own |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HF_HUB_OFFLINE": "1", **(environment or {})}
     with (folder / "log").open("w") as log:
         command = [*_UNSHARE, sys.executable, "-m", __name__, folder]
-        done = subprocess.run(command, env=own, stdout=log, stderr=log, timeout=timeout, check=False)
+        with subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stdout=log, stderr=log) as done:
+            done.wait(timeout)
     logs = [f"--- {file.name}\n{file.read_text()[-3000:]}" for file in sorted(folder.glob("*log"))]
     assert done.returncode == 0, "\n".join(logs)
     return pickle.loads((folder / "result").read_bytes())
@@ -102,6 +104,7 @@ def _ip(words, inside=()):
 
 def _serve(folder):
     assert os.getpid() == 1, "this changes mounts and links, so it runs only in namespaces of its own"
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()  # however the test ends
     hosts = [f"127.0.0.1 localhost {socket.gethostname()}", *(f"10.77.0.{n} machine-{n}" for n in (1, 2, 3, 254))]
     private = {"hosts": "\n".join(hosts), "nsswitch.conf": "hosts: files", "resolv.conf": "nameserver 127.0.0.1"}
     for name, text in private.items():

@@ -122,8 +122,8 @@ class _Cluster:
         print(f"outlived a {fault} at the {stage}: {self.committed()}", flush=True)
 
 
-def train_through(folder, settings, faults):
-    """Lose the second machine for each fault, and then the first. A third finishes, and the run is copied out."""
+def train_through(folder, settings, faults, last_stage):
+    """Lose the second machine for each fault, and then perhaps the first. The finished run is copied out."""
     (folder / "s3").mkdir()
     settings = settings | {"output_dir": f"s3://{RUN}", "max_restarts": len(faults)}
     with S3Server(folder / "s3") as server:
@@ -134,11 +134,15 @@ def train_through(folder, settings, faults):
         for fault in faults:
             cluster.lose_second(*fault)
 
-        cluster.strike("removal", cluster.first.kill)
-        assert cluster.second.process.wait(300) == 1
-        resumed_from = max(cluster.committed())
+        resumed_from = None
+        finishing = cluster.first
+        if last_stage is not None:
+            cluster.strike(last_stage, cluster.first.kill)
+            assert cluster.second.process.wait(300) == 1
+            resumed_from = max(cluster.committed())
+            finishing = cluster.fresh
+            finishing.start(cluster.command, cluster.environment)
         cluster.slow.unlink()
-        cluster.fresh.start(cluster.command, cluster.environment)
-        assert cluster.fresh.process.wait(600) == 0
+        assert finishing.process.wait(600) == 0
         cluster.store.get(f"{RUN}/", f"{folder}/copy/", recursive=True)
     return resumed_from

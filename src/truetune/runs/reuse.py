@@ -135,6 +135,9 @@ def without_training(config: RunConfig, overridden: Set[str]) -> RunConfig:
         dropped |= _OF_ROLLOUTS
     if "data" in overridden:
         dropped |= _OF_THE_DATA
+    dropped |= {"fsdp_shard_size", "launcher"}  # they describe the cluster that it trained on
+    if config.layout.launcher == "ray":
+        dropped.add("nproc")
     output_dir = config.output.output_dir
     if "model" in overridden and "from_scratch" not in overridden:
         dropped |= _OF_THE_MODEL

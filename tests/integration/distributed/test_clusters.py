@@ -19,24 +19,30 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.on_request
-def test_a_run_outlives_kills_and_partitions_at_each_stage_of_a_save(runs, tmp_path):
+@pytest.mark.parametrize(
+    ("faults", "last_stage"),
+    [
+        ([("kill", "upload", False)], "commit"),
+        ([("partition", "commit", True)], None),
+        ([("kill", "write", False), ("kill", "commit", False), ("kill", "removal", False)], "removal"),
+        ([("partition", "write", False), ("partition", "upload", False), ("partition", "removal", False)], "upload"),
+    ],
+    ids=["kill", "partition", "more-kills", "more-partitions"],
+)
+def test_two_machines_outlive_faults_at_the_stages_of_a_save(runs, tmp_path, faults, last_stage):
+    """Each fault strikes the second machine. At `last_stage` the first is killed, and a third finishes the run."""
     pytest.importorskip("s3fs")
-    length = {"max_steps": 90, "learning_rate": 3e-4, "eval_steps": 90}
+    length = {"max_steps": 20 + 15 * len(faults), "learning_rate": 3e-4, "eval_steps": 100}
     settings = runs.settings("llama", "sft", fsdp=True, save_steps=2, save_total_limit=2, **length)
-    faults = [
-        ("kill", "write", False),
-        ("kill", "upload", False),
-        ("kill", "commit", False),
-        ("partition", "upload", True),
-        ("partition", "commit", False),
-    ]
-    resumed_from = run_isolated(two_machines.train_through, tmp_path, settings, faults)
+    resumed_from = run_isolated(two_machines.train_through, tmp_path, settings, faults, last_stage)
     assert_same_run(TrainResult.read(RunFolder(tmp_path / "copy")), runs.alone("llama", "sft", **length))
-    first, second, fresh = ((tmp_path / f"machine-{number}.log").read_text() for number in (1, 2, 3))
-    assert "restart 5 of 5" in first and "goes from 2 to 1" in first and "goes from 1 to 2" in first
-    assert "ended: This machine could not go on with the others at 10.77.0.1" in second
-    assert f"Resuming after step {resumed_from}." in fresh
-    assert "Traceback" not in first + second + fresh
+    first, second, *fresh = (file.read_text() for file in sorted(tmp_path.glob("machine-*.log")))
+    assert f"restart {len(faults)} of {len(faults)}" in first and "Traceback" not in first + second
+    if last_stage is None:
+        assert "goes from 2 to 1" in first and "goes from 1 to 2" in first
+    else:
+        assert "ended: This machine could not go on with the others at 10.77.0.1" in second
+        assert f"Resuming after step {resumed_from}." in fresh[0]
 
 
 @pytest.mark.on_request

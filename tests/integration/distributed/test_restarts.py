@@ -155,7 +155,7 @@ def test_a_killed_worker_costs_only_the_steps_since_its_checkpoint(runs):
             steps.append("killed")
             while not folder.checkpoint_steps():
                 time.sleep(0.05)
-            (worker,) = [child for child in psutil.Process().children() if "serve" in child.cmdline()[-1]]
+            (worker,) = [child for child in psutil.Process().children() if "import serve" in " ".join(child.cmdline())]
             worker.kill()
 
     result = truetune.train(**settings, callbacks=[kill_once])

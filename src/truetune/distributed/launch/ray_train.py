@@ -102,7 +102,7 @@ def launch_on_ray(
                 name=f"truetune-{job.name[:8]}",
                 storage_path=scratch,  # for Ray's own records. Checkpoints are the run's.
                 failure_config=ray.train.FailureConfig(max_failures=layout.max_restarts),
-                logging_config=ray.train.LoggingConfig("INFO" if "TRUETUNE_DEBUG" in environment else "ERROR"),
+                logging_config=ray.train.LoggingConfig("INFO" if "TRUETUNE_DEBUG" in environment else "CRITICAL"),
             ),
         )
         outcome = _Driver(job, store, layout.max_restarts, relayed or bool).fit(trainer)
