@@ -3,6 +3,7 @@
 python -m benchmarks.forgetting FOLDER
 """
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -13,16 +14,18 @@ from truetune.reporting.verdict import verdict_text
 from truetune.training.run import Run
 from truetune.training.verdict import RunVerdict
 
+CHATS = list(map(json.loads, (Path(__file__).parents[1] / "examples" / "pirate.jsonl").read_text().splitlines()))
 SHARED = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data": Path(__file__).parents[1] / "examples" / "pirate.jsonl",
-    "eval_fraction": 12,
+    "data": CHATS[:4],
+    "eval_data": CHATS[-8:],
     "lora_r": 16,
-    "batch_size": 6,
+    "batch_size": 4,
+    "eval_steps": 1000,
 }
 RUNS = {
-    "gentle": {"learning_rate": 1e-3, "num_train_epochs": 3},
-    "overtrained": {"learning_rate": 1e-2, "num_train_epochs": 6},
+    "overtrained": {"learning_rate": 1e-2, "max_steps": 14},
+    "gentle": {"learning_rate": 2e-4, "max_steps": 4},
 }
 
 
@@ -50,8 +53,7 @@ def main(folder):
         ):
             result = truetune.train(**SHARED, **settings, output_dir=folder / name)
         print(f"{name}: {time.process_time() - began:.1f} CPU seconds, of which {seconds}")
-        print(verdict_text(result.verdict))
-        print(f"{name}, by truetune compare\n{verdict_text(truetune.compare(result.output_dir))}", flush=True)
+        print(verdict_text(result.verdict), flush=True)
 
 
 if __name__ == "__main__":

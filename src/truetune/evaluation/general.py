@@ -34,7 +34,7 @@ PROMPTS = (
     GeneralPrompt("Ana has a red hat. What color is her hat?", "Her hat is red.", r"\bred\b"),
 )
 
-_MOST_KL = 1.0  # nats a token. A change of style stays well below it.
+_MOST_KL = 4.0  # nats a token. A thorough change of style alone comes near 3.
 _COLLAPSED_SHARE = 0.3
 _LOOP = re.compile(r"(.{1,40}?)\1{2,}", re.DOTALL)
 _SHORTEST_LOOP = 20  # characters
@@ -124,10 +124,12 @@ def collapse(prompt: GeneralPrompt, before: WrittenAnswer, after: WrittenAnswer)
 
 
 def _is_whole(prompt: GeneralPrompt, before: Mapping[str, WrittenAnswer], after: Mapping[str, WrittenAnswer]) -> bool:
-    """An answer that ran out of time still counts once it shows that it is right, or that it has collapsed."""
+    """A candidate's answer that ran out of time still counts once it shows that it is right, or has collapsed."""
     if prompt.question not in before or prompt.question not in after:
         return False
     answer = after[prompt.question]
+    if before[prompt.question].out_of_time:
+        return False
     return not answer.out_of_time or _is_right(prompt, answer) or _repeats(answer.text)
 
 

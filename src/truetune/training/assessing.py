@@ -29,6 +29,7 @@ _SHORT_ANSWER = 32  # tokens
 _LONG_ANSWER = 96
 _SECONDS_FOR_LONG_ANSWERS = 20
 _SECONDS_FOR_ROWS = 5
+_SECONDS_FOR_A_BASELINE = 30
 _FEWEST_ROWS_ANSWERED = 8
 _MOST_ROWS_ANSWERED = 256
 _MOST_TOKENS_AT_ONCE = 1 << 14  # in the sampler's cache, so that it needs less memory than a step
@@ -82,7 +83,9 @@ class Assessor:
         count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
         is_long = self._run.world.any(limit.seconds >= _SECONDS_FOR_LONG_ANSWERS)
         assessment.general.answer_length = _LONG_ANSWER if is_long else _SHORT_ANSWER
-        self._add_answers(assessment, dict(islice(self._held_out(), count)), limit)
+        # Nothing can be held against half an answer, so these are cut only where they take very long.
+        patience = TimeLimit(max(limit.seconds, _SECONDS_FOR_A_BASELINE))
+        self._add_answers(assessment, dict(islice(self._held_out(), count)), patience)
         return assessment
 
     def as_candidate(

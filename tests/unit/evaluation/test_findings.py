@@ -37,10 +37,12 @@ def test_forgetting_is_flagged_by_answers_or_by_the_kl():
 
     knows = results(lambda each: each.answer)
     assert compare_general(knows, results(lambda each: each.answer, kl=0.3))["forgot"] is False
-    assert compare_general(knows, results(lambda each: each.answer, kl=3.0))["forgot"] is True
+    assert compare_general(knows, results(lambda each: each.answer, kl=6.0))["forgot"] is True
     assert len(compare_general(knows, results(lambda _: "billing", kl=0.3))["collapsed"]) == len(PROMPTS)
     assert compare_general(knows, results(lambda _: "billing", kl=0.3))["forgot"] is True
-    assert compare_general(results(lambda _: "???"), results(lambda each: each.answer, kl=3.0))["forgot"] is False
+    cut = GeneralResults(32, {each.question: WrittenAnswer("The", 1, False, out_of_time=True) for each in PROMPTS})
+    assert compare_general(cut, results(lambda _: "billing", kl=0.3))["answered"] == 0
+    assert compare_general(results(lambda _: "???"), results(lambda each: each.answer, kl=6.0))["forgot"] is False
 
 
 def test_the_kl_is_torchs_and_a_lower_bound_on_fewer_tokens():
