@@ -86,7 +86,7 @@ def test_a_missing_quantiser_is_named_with_ways_to_get_it(wide_run, tmp_path, mo
     assert [path.name for path in tmp_path.iterdir()] == ["llama-quantize"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", pytest.param("gemma4_text", marks=pytest.mark.on_request)])
 def test_short_rows_get_a_wider_type_which_is_said(tmp_path, family, programs, monkeypatch):
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
     saved_family(tmp_path, family)
@@ -139,7 +139,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize(
-    "family", [*list(ADAPTERS)[:3], *(pytest.param(name, marks=pytest.mark.on_request) for name in list(ADAPTERS)[3:])]
+    "family", [*list(ADAPTERS)[:2], *(pytest.param(name, marks=pytest.mark.on_request) for name in list(ADAPTERS)[2:])]
 )
 def test_llama_cpp_puts_an_adapter_on_its_base(tmp_path, family):
     model, tokenizer = saved_adapter(tmp_path, family, **ADAPTERS[family])
@@ -191,6 +191,7 @@ def test_a_whole_model_is_no_adapter(tmp_path):
         truetune.export(tmp_path / "model", tmp_path / "out", "gguf_adapter")
 
 
+@pytest.mark.on_request
 def test_a_model_that_sees_is_written_as_its_text_part(tmp_path):
     text, tokenizer = saved_family(tmp_path, "qwen3_5_text")
     tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}

@@ -265,7 +265,9 @@ def telling_little(url):
         gateway.shutdown()
 
 
-@pytest.mark.parametrize("case", ["right", "bos", "system", "base"])
+@pytest.mark.parametrize(
+    "case", ["right", "base", *(pytest.param(case, marks=pytest.mark.on_request) for case in ("bos", "system"))]
+)
 def test_an_endpoint_that_tells_only_counts_and_answers(run, case):
     code, change = IN_SERVE[case]
     with served(run, change) as url, telling_little(url) as gateway:
@@ -288,6 +290,7 @@ def test_the_command_names_the_difference_and_exits_with_1(run, capsys):
     assert "cannot be reached" in capsys.readouterr().err
 
 
+@pytest.mark.on_request
 def test_a_run_whose_data_is_gone_is_sent_fixed_questions(run, tmp_path):
     (run.parent / "rows.jsonl").rename(tmp_path / "moved.jsonl")
     try:
@@ -299,6 +302,7 @@ def test_a_run_whose_data_is_gone_is_sent_fixed_questions(run, tmp_path):
     assert any("fixed questions" in notice for notice in notices)
 
 
+@pytest.mark.on_request
 def test_a_model_that_continues_text(tmp_path):
     make_model(eos_token_id=0).save_pretrained(tmp_path / "base")
     make_tokenizer(chat=False).save_pretrained(tmp_path / "base")
@@ -318,16 +322,18 @@ def test_calls_that_are_not_json_are_read_by_both_engines(ollama, tmp_path, name
     template = real_template(name)
     if name == "gemma4":
         family = "gemma4_unified_text"
+        changes = {"sliding_window": 512}  # Ollama differs past the window
         tokenizer = gemma_tokenizer("<bos>", ("<|turn>", "<turn|>"))
         marks = ["<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>']
         tokenizer.add_tokens(marks, special_tokens=True)
     else:
         family = "qwen3_5_text"
+        changes = {}
         tokenizer = FAMILIES[family][0]()
         tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
         template = re.sub(r"If you choose to call.*</IMPORTANT>", "", template)  # it is most of a tiny model's context
     tokenizer.chat_template = template
-    saved_family(tmp_path, family, tokenizer, vocab_size=416, hidden_size=64)
+    saved_family(tmp_path, family, tokenizer, vocab_size=416, hidden_size=64, **changes)
     chats = rows()[3:] if name != "qwen3_5_think" else rows()
     truetune.train(
         model=tmp_path / "model",

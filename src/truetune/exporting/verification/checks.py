@@ -28,6 +28,7 @@ _REFUSALS = (400, 422, 500, 501)
 _SHORTER = (16, 8, 4, 2, 1)  # tokens
 _FORCED = 100  # the largest bias that OpenAI's API allows
 _NOT_THE_LIKELIEST = 0.02  # nats
+_WIDE_MARGIN = 0.3  # of the run's change
 _NEXT_TO_NOTHING = 0.15  # of the run's change
 
 
@@ -349,4 +350,7 @@ class Checks:
             return text
         if distances.agrees and distances.share_margin >= 1:
             return f"{text}; the run's change is smaller than that rounding, so its base would pass too"
-        return f"{text}; it has {round(100 * distances.share)}% of the run's change"
+        text += f"; it has {round(100 * distances.share)}% of the run's change"
+        if distances.agrees and distances.share_margin > _WIDE_MARGIN:
+            text += f", give or take {distances.share_margin:.0%} for that rounding, so a wrong scale may not show"
+        return text
