@@ -222,13 +222,13 @@ def test_a_model_that_the_format_cannot_hold_is_refused(tmp_path):
     [("qwen3_5", "w4a16"), ("gemma3", "nvfp4"), ("qwen3_5_moe_text", "w4a16"), ("gemma4_text", "fp8")],
 )
 def test_other_families_load_as_they_were_scored(tmp_path, family, scheme):
-    base = tmp_path / "base"
+    base = tmp_path / "model"
     if family in vision.FAMILIES:
         vision.save_vision_model(base, family)
     else:
         from tests.helpers.gguf_models import saved_family
 
-        saved_family(base, family)
+        saved_family(tmp_path, family)
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": row["completion"]} for row in sft_rows(64)])
     result = truetune.export(base, tmp_path / "out", quantize=scheme, calibration_data=rows)
     ours = truetune.Chat(result.path, device="cpu").model
@@ -239,6 +239,7 @@ def test_other_families_load_as_they_were_scored(tmp_path, family, scheme):
     torch.testing.assert_close(ours(ids).logits, torch.nn.Module.float(theirs)(ids).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.on_request
 def test_an_export_is_compared_and_trained_on(tuned, exports, tmp_path):
     folder = exports["w8a8"].path
     rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(8, seed=1))
