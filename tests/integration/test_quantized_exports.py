@@ -149,14 +149,16 @@ def test_the_walk_gives_each_block_what_the_model_does(family, monkeypatch):
     assert threading.active_count() <= threads
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("qwen3_moe", "w4a16"), ("mixtral", "fp8"), ("qwen3_moe", "w8a8")])
+@pytest.mark.parametrize(("family", "scheme"), [("qwen3_moe", "w4a16"), ("mixtral", "fp8")])
 def test_a_mixtures_experts(tmp_path, family, scheme):
     sizes = {"num_experts": 4, "moe_intermediate_size": 32, "head_dim": 8} if family == "qwen3_moe" else {}
     base = save_model(tmp_path / "base", family, num_experts_per_tok=2, **sizes)
     rows = write_jsonl(tmp_path / "rows.jsonl", sft_rows(64))
     result, said = exported(base, tmp_path / "out", quantize=scheme, calibration_data=rows)
     is_packed = any(".experts.3." in key and "scale" in key for key in load_file(result.path / "model.safetensors"))
-    assert is_packed == (scheme != "w8a8") == ("layers_unquantized" not in said)
+    assert is_packed and "layers_unquantized" not in said
+    with pytest.raises(truetune.InputError, match="cannot load a mixture's experts in w8a8"):
+        truetune.export(base, tmp_path / "other", quantize="w8a8")
     served, original = as_served(result.path), loaded(base)
     stacks = [model.model.layers[1].mlp.experts.down_proj for model in (served, original)]
     assert (stacks[0] - stacks[1]).norm() / stacks[1].norm() < 0.25
@@ -235,6 +237,8 @@ def test_other_families_load_as_they_were_scored(tmp_path, family, scheme):
     theirs, report = type(ours).from_pretrained(result.path, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"] and 0 < result.drift.kl < 0.5
     theirs.hf_quantizer.compressor.decompress_model(theirs)
+    loaded_weights = theirs.state_dict()
+    assert not [name for name, value in ours.state_dict().items() if not torch.equal(value, loaded_weights[name])]
     ids = torch.arange(20, 32)[None]
     torch.testing.assert_close(ours(ids).logits, torch.nn.Module.float(theirs)(ids).logits, atol=1e-3, rtol=0)
 

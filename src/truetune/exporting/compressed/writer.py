@@ -23,6 +23,7 @@ from truetune.exporting.merge import Merged
 from truetune.exporting.options import ExportOptions
 from truetune.exporting.rows import DEFAULT_TOKENS, Calibration, calibration_rows, find_probe
 from truetune.exporting.writer import Writer
+from truetune.model.experts.routed import is_experts
 from truetune.model.layers.blocks import in_block
 from truetune.model.loading import skeleton
 from truetune.model.precision import DTYPES
@@ -46,8 +47,10 @@ class CompressedWriter(Writer):
     def __init__(self, spec: ModelSpec, options: ExportOptions) -> None:
         super().__init__(spec, options)
         require_compressed_tensors()
-        self._coverage = coverage_of(skeleton(spec), str(options.quantize))
+        blank = skeleton(spec)
+        self._coverage = coverage_of(blank, str(options.quantize))
         self._scheme = self._coverage.scheme
+        self._check_experts(blank)
         self._device = choose_device(options.device, mps=False)
         self._is_trained_for = spec.qat == options.quantize
         self._calibrates = not self._is_trained_for and options.calibration_tokens != 0
@@ -108,6 +111,16 @@ class CompressedWriter(Writer):
         stored.round_inputs_as_stored(loaded, options.packing.config, written.tensors)
         return loaded
 
+    def _check_experts(self, model: PreTrainedModel) -> None:
+        """transformers cannot load plain experts from a quantised model's files, nor those of every scheme."""
+        name = self._scheme.name
+        if any(map(is_experts, model.modules())) and not self._scheme.packs_experts:
+            text = f"transformers cannot load a mixture's experts in {name}."
+            raise InputError(text, remedy="Use `quantize=w4a16` or `quantize=fp8`.")
+        for unfit in self._coverage.unfit:
+            if is_experts(model.get_submodule(unfit.rpartition(".")[0])):
+                raise InputError(f"The width of {unfit} does not suit {name}.", remedy="Use `quantize=fp8`.")
+
     def _choose_rows(self) -> Calibration | None:
         """nvfp4 needs to see some activations, even where its weights are not calibrated."""
         needs_activations = isinstance(self._scheme, Float4)
@@ -148,14 +161,11 @@ class CompressedWriter(Writer):
         weights = weights_of(model)
         sizes = [weights.get(name, weights.get(f"{name}.weight", torch.empty(0))).numel() for name in packer.left_out]
         share = sum(sizes) / sum(weight.numel() for weight in model.parameters())
-        text = f"{share:.0%} of the weights, such as {packer.left_out[0]}, are not quantised: "
-        if self._coverage.stacks and not self._scheme.packs_experts:
-            text += f"transformers cannot load experts in {self._scheme.name}."
-            notice("layers_unquantized", text, remedy="It can with `quantize=w4a16` and `quantize=fp8`.")
-        else:
-            notice(
-                "layers_unquantized", f"{text}their widths, or the way that they are stored, do not suit the format."
-            )
+        notice(
+            "layers_unquantized",
+            f"{share:.0%} of the weights, such as {packer.left_out[0]}, are not quantised: their widths, or the way "
+            "that they are stored, do not suit the format.",
+        )
 
     def _quantize(self, merged: Merged, names: list[str], scratch: Path) -> dict[str, Quantized]:
         """Return the weights by name, with their codes and scales in files."""
