@@ -183,9 +183,11 @@ def test_a_converters_file_is_read_back(talker, tmp_path):
             truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path)
     handed.write_bytes(right)
     assert truetune.export(talker, to=tmp_path / "out", format="gguf", converter=tmp_path).drift == own.drift
-    handed.write_bytes(right[:-4000] + bytes(4000))
+    # In 16 bits the export would try another rounding next, which this stand-in cannot follow.
+    eight_bits = truetune.export(talker, tmp_path / "q8", "gguf", dtype="q8_0").path / "model-q8_0.gguf"
+    handed.write_bytes(eight_bits.read_bytes()[:-4000] + bytes(4000))
     with said_notices() as notices:
-        assert truetune.export(talker, to=tmp_path / "torn", format="gguf", converter=tmp_path).drift.kl > 0.01
+        assert truetune.export(talker, tmp_path / "torn", "gguf", dtype="q8_0", converter=tmp_path).drift.kl > 0.01
     assert any("not found in the converter's file" in notice for notice in notices)
 
 
