@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections import Counter
+from collections import Counter, deque
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ def install():
     _replace_tensor_methods()
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Inductor needs a real card
     _profile_the_host()
+    _trace_without_streams()
     os.environ["TRUETUNE_NO_SCREENING"] = "1"  # it keeps the kernels that are faster, and nothing here has a speed
     use(H100)
 
@@ -103,6 +104,16 @@ def _set_fraction(fraction, device=None):
 def _set_sync_debug_mode(mode):
     _machine.sync_debug_mode = mode
     _native.refuse_waits(mode == "error")
+
+
+def _trace_without_streams():
+    """Dynamo would follow the current stream, and takes only torch's own class for one."""
+    from torch._dynamo.variables import streams
+
+    def start_with_none(state):
+        state.cur_stream_stack = deque()
+
+    streams.SymbolicStreamState.__init__ = start_with_none
 
 
 def _nothing(*arguments, **keywords):

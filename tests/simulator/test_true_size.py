@@ -121,7 +121,7 @@ def test_glm_flash_on_eight_cards(step_of):
 def test_the_plans_traffic_is_what_one_of_1024_ranks_counts(step_of, model, layout):
     rows = [tokenized(64, random.Random(seed)) for seed in range(1536)]
     settings = layout | {"batch_size": 1536, "micro_batch_tokens": 64}
-    step = step_of(H100, model, rows, settings, ranks=1024, steps=1)
+    step = step_of(H100, model, rows, settings, ranks=1024)
     assert len(step.passes) > 1
     assert_traffic_as_planned(step)
     assert not step.start_up["objects gathered"] and not step.counts["objects gathered"]

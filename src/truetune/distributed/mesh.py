@@ -161,8 +161,8 @@ class Mesh(World):
 
         Where passes are `collective`, a rank that fails alone has left its peers inside one, and cannot wait for them.
         """
-        count = torch.tensor(int(bool(problem)))
-        arrival = distributed.all_reduce(count, group=self.peers.group, async_op=True)
+        first = torch.tensor(self.rank if problem else self.size)
+        arrival = distributed.all_reduce(first, distributed.ReduceOp.MIN, self.peers.group, async_op=True)
         assert arrival is not None
         deadline = time.monotonic() + _SECONDS_TO_FAIL_ALIKE
         while problem and collective and not arrival.is_completed():
@@ -171,11 +171,11 @@ class Mesh(World):
                 raise RunError(text, remedy="Try `fast_paths=false`.")
             time.sleep(0.05)
         arrival.wait()
-        if not count:
+        if first == self.size:
             return None
-        found = [problem] * self.peers.size
-        distributed.all_gather_object(found, problem, self.peers.group)
-        return next(filter(None, found))
+        found = [problem]
+        distributed.broadcast_object_list(found, int(first), self.peers.group)
+        return found[0]
 
     def explain(self, error: BaseException) -> BaseException:
         if self.watch is None or isinstance(error, Interrupted):  # that is raised by all ranks together

@@ -128,8 +128,9 @@ class _Step:
         calls = 2 * self.passes * layer_runs
         stream = self.tokens * sizes.hidden * self.element
         attention = self.tokens * sizes.attention_width * self.element / tensor
-        routed = 2 * layer_runs * stream * sizes.experts_used
-        between_stages = self.directions * self.tokens * sizes.hidden * storage_dtype(self.config).itemsize
+        residual = self.tokens * sizes.hidden * storage_dtype(self.config).itemsize
+        routed = 2 * layer_runs * residual * sizes.experts_used
+        between_stages = self.directions * residual
         return [
             Exchange("activations", "all-reduce", 2 * layer_runs * stream, calls, tensor, 1),
             Exchange("activations", "all-to-all", layer_runs * attention, calls, layout.context_parallel_size, tensor),

@@ -105,7 +105,7 @@ class VLLMServer:
         if self._steps == self._policy.steps:
             return
         # vLLM's prefix cache tells adapters apart by name, so each gets a new one.
-        name = self._world.gather(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")[0]
+        name = self._world.broadcast(f"{files.PARTIAL_PREFIX}vllm-{uuid.uuid4().hex[:12]}")
         folder = self._parent / name
         self._policy.save_weights(folder)
         weights = self._on_main(lambda: Weights.read(folder))
@@ -242,7 +242,7 @@ class VLLMServer:
                 outcome = work()
             except TruetuneError as error:
                 outcome = error
-        result: Result | TruetuneError = self._world.gather(outcome)[0]  # type: ignore[assignment]
+        result: Result | TruetuneError = self._world.broadcast(outcome)  # type: ignore[assignment]
         if isinstance(result, TruetuneError):
             raise result
         return result
