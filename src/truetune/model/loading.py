@@ -250,7 +250,8 @@ def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
     if config.trains and quantizer is not None and not quantizer.is_trainable:
         raise InputError(f"{spec.base} is quantised in a format that has no backward pass. Name the original model.")
     # transformers leaves a bitsandbytes checkpoint's other weights as they are stored, and 5.17 expands MXFP4 to bf16.
-    if quantization.stored_method(spec.config) in ("bitsandbytes", "mxfp4"):
+    # It gives compressed experts the type of their scales.
+    if quantization.stored_method(spec.config) in ("bitsandbytes", "mxfp4", quantization.COMPRESSED_TENSORS):
         _cast_plain_weights(model, dtype)
     if quantization.stored_method(spec.config) == quantization.COMPRESSED_TENSORS:
         _settle_compressed(model, spec, config)
