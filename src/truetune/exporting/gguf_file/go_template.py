@@ -152,7 +152,7 @@ def _boolean(layout: Layout, kind: Kind, is_current: bool) -> str:
 def _heads(layout: Layout, added_bos: str) -> Actions:
     """All before the first question. Where the template takes no system message, one is left out."""
     conditions = {(True, True): "and .System .Tools", (False, True): ".Tools", (True, False): ".System"}
-    actions = []
+    actions: Actions = []
     for key, condition in [*conditions.items(), ((False, False), "true")]:
         if key not in layout.heads:
             continue

@@ -229,7 +229,7 @@ class _Learner:
 
     def _parts(self, message: Message, is_current: bool) -> Iterator[_Part]:
         calls = message.get("tool_calls", ())
-        kind = "answer" if message["role"] == "assistant" else message["role"]
+        kind: Kind = "answer" if message["role"] == "assistant" else message["role"]
         if "reasoning_content" in message:
             yield _Part("reasoning", message["reasoning_content"], is_current, is_optional=True)
         if self._layout.treatments[kind] == "as JSON":

@@ -138,7 +138,7 @@ def matrix_type(shape: Sequence[int], dtype: str) -> Type:
     """Return the type of a matrix in a file that truetune writes by itself."""
     if dtype == "q8_0" and shape[-1] % _Q8_BLOCK:
         return Type.F16
-    return Type[dtype.upper()]
+    return gguf.GGMLQuantizationType[dtype.upper()]
 
 
 def _type(entry: Entry, dtype: str) -> Type:

@@ -45,7 +45,7 @@ def read_answer(encoder: RowEncoder, question: Question, reply: Reply, stops: Co
     has_other_length = reply.length is not None and not 0 <= reply.length - len(ids) <= _UNTOLD_TOKENS
     if has_other_length or "\ufffd" in reply.message["content"]:
         return Answer(question, reply, [], {}, is_as_written=False)  # the model wrote it in another way
-    scores = {}
+    scores: dict[int, ScoredToken] = {}
     for at, start, size in SequenceMatcher(None, ids, told, autojunk=False).get_matching_blocks():
         if size >= min(_SURE_MATCH, len(told)):
             scores |= {at + step: reply.scored[start + step] for step in range(size)}
