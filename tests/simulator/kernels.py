@@ -195,12 +195,13 @@ def _dense_attention(
 class _Sequences:
     """Causal attention over `[tokens, heads, size]`, with each sequence's queries as the last of its keys."""
 
-    def __init__(self, query, key, value, bounds, scale, window=None, used_keys=None):
+    def __init__(self, query, key, value, bounds, scale, window=None, used_keys=None, causal=True):
         query_starts, key_starts, most_queries, most_keys = bounds
         assert query.dtype == key.dtype == value.dtype and query_starts.dtype == key_starts.dtype == torch.int32
         assert all(part.stride(-1) == 1 and part.shape[-1] % 4 == 0 for part in (query, key, value))
         self.inputs = (query, key, value)
         self.computes = _launch("attention", query, key, value, query_starts, key_starts)
+        self.causal = causal
         self.scale = scale or query.shape[-1] ** -0.5
         self.window = window if window is not None and window >= 0 else len(key)
         self.queries = [slice(*ends) for ends in pairwise(host(query_starts).tolist())]
@@ -214,14 +215,17 @@ class _Sequences:
     def forward(self):
         query = self.inputs[0]
         output = query.new_empty(query.shape)
-        for queries, _, _, _, value, weights in self._each():
-            host(output)[queries] = (weights @ value).transpose(0, 1)
-        return output, query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        log_sums = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        for queries, _, _, _, value, scores in self._each():
+            host(output)[queries] = (scores.softmax(-1).nan_to_num() @ value).transpose(0, 1)
+            host(log_sums)[:, queries] = scores.logsumexp(-1)
+        return output, log_sums
 
     def backward(self, upstream):
         gradients = [part.new_empty(part.shape) for part in self.inputs]
         by_query, by_key, by_value = map(host, gradients)
-        for queries, keys, query, key, value, weights in self._each():
+        for queries, keys, query, key, value, scores in self._each():
+            weights = scores.softmax(-1).nan_to_num()
             by_output = host(upstream)[queries].float().transpose(0, 1)
             by_weights = by_output @ value.mT
             by_scores = weights * (by_weights - (by_weights * weights).sum(-1, keepdim=True)) * self.scale
@@ -231,7 +235,7 @@ class _Sequences:
         return gradients
 
     def _each(self):
-        """Yield each sequence's rows, its inputs as `[heads, tokens, size]`, and its attention weights."""
+        """Yield each sequence's rows, its inputs as `[heads, tokens, size]`, and its masked scores."""
         if not self.computes:
             return
         query, key, value = (host(part).float().transpose(0, 1) for part in self.inputs)
@@ -240,16 +244,20 @@ class _Sequences:
             scores = query[:, queries] @ key[:, keys].mT * self.scale
             _, rows, columns = scores.shape
             behind = torch.arange(columns - rows, columns)[:, None] - torch.arange(columns)
-            weights = scores.masked_fill((behind < 0) | (behind > self.window), -torch.inf).softmax(-1).nan_to_num()
-            yield queries, keys, query[:, queries], key[:, keys], value[:, keys], weights
+            hidden = ((behind < 0) & self.causal) | (behind > self.window)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            yield queries, keys, query[:, queries], key[:, keys], value[:, keys], scores
 
 
 def _flash_forward(query, key, value, *arguments, scale=None, window_size_left=None, seqused_k=None, **options):
     if _generation() < 8 or query.dtype not in _HALF or query.shape[-1] > 256 or query.shape[-1] % 8:
         raise RuntimeError("FlashAttention takes Ampere or later, 16 bits, and heads of up to 256 in multiples of 8")
     *bounds, dropout, is_causal, _ = arguments
-    assert not dropout and (is_causal or options["window_size_right"] == 0)
-    results = _Sequences(query, key, value, bounds, scale, window_size_left, seqused_k).forward()
+    right = options.get("window_size_right")
+    assert not dropout and right in (None, -1, 0)
+    results = _Sequences(
+        query, key, value, bounds, scale, window_size_left, seqused_k, is_causal or right == 0
+    ).forward()
     return *results, *(query.new_empty(0) for _ in range(3))
 
 

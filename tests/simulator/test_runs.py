@@ -25,6 +25,7 @@ from tests.helpers.layout_runs import (
 from tests.helpers.tiny import make_tokenizer, save_model, sft_rows, step_lines, write_jsonl
 from tests.helpers.vision import image_rows, save_vision_model
 from tests.simulator.cards import A100, H100, RTX4090, T4
+from truetune.notices import recorded_notices
 
 TOLERANCES = {"fp32": FP32, "fp16": Tolerance(0.01, 0.1), "bf16": Tolerance(0.02, 0.3)}
 LORA = {"lora_r": 8}
@@ -160,7 +161,10 @@ def sample(model, settings):
 
     trainer = truetune.Trainer(model=model, **settings)
     prompts = [row["prompt"] for row in sft_rows(5)]
-    return trainer.sample(prompts, temperature=0, max_completion_length=8), device.counts()
+    with recorded_notices() as notices:
+        lines = trainer.sample(prompts, temperature=0, max_completion_length=8)
+    assert notices == []
+    return lines, device.counts()
 
 
 @pytest.mark.parametrize(("card", "precision"), [(T4, "fp32"), (H100, "fp16")], ids=["t4", "h100"])
