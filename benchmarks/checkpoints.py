@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output_dir", help="a new folder or URL; by default, a temporary folder")
     parser.add_argument("--cpu_seconds", action="store_true", help="on a busy machine: leave out the disk's time")
+    parser.add_argument("--unprepared", action="store_true", help="make the buffers within the first save")
     options = parser.parse_args()
     world = World(torch.device(options.device))
     state = random_state(options.gigabytes * 1e9, world.device)
@@ -52,6 +53,9 @@ def main() -> None:
         (folder.path / "metrics.jsonl").touch()
         writer = CheckpointWriter(folder, world)
         stack.enter_context(writer)
+        if not options.unprepared:  # as a run does, during the step before its first checkpoint
+            writer.prepare(lambda: state)
+            writer.finish()
         print("| save | the step waits, s | the write, s | share |\n|---|---|---|---|")
         for step in range(1, options.saves + 1):
             rotate = partial(checkpoints.rotate, folder, 1, None)

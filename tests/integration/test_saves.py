@@ -178,3 +178,11 @@ def test_the_next_step_runs_during_a_write_and_does_not_change_it(job, unbroken,
     assert "checkpoint_not_in_background" in [notice.code for notice in RunFolder(waited).state().notices]
     name = "checkpoints/step-1/rank-0.tensors"
     assert (tmp_path / name).read_bytes() == (waited / name).read_bytes()
+
+
+def test_the_memory_for_the_first_copy_is_made_a_step_ahead(job, unbroken, tmp_path, monkeypatch):
+    reserve, threads = host_copy.HostCopy.reserve, []
+    monkeypatch.setattr(host_copy.HostCopy, "reserve", lambda *a: threads.append(threading.get_ident()) or reserve(*a))
+    truetune.train(**job | {"save_steps": 2}, output_dir=tmp_path)
+    assert len(threads) == 2 and threads[0] != threading.get_ident()
+    assert_same_bits(tmp_path, unbroken)

@@ -129,7 +129,11 @@ class SettingsParser(Parser):
             options.operands = stray
             return options
         file = options.file
-        if file and file != arguments[0] and not (file.lower().endswith(_YAML) or Path(file).is_file()):
+        if (
+            file
+            and file != arguments[0]
+            and not (file.lower().endswith(_YAML) or "://" in file or Path(file).is_file())
+        ):
             stray.insert(0, file)
         if stray:
             raise InputError(f"Unexpected {stray[0]!r}. Give a setting as --key value or key=value.")

@@ -56,8 +56,18 @@ class CheckpointWriter:
         self._jobs = Background()
         self._patience = Patience()
         self._kept: deque[int] = deque()
+        self._is_prepared = False
         self._latest: _Save | None = None
         self._store = world.control.get_group_store() if world.control and world.size > 1 else None
+
+    def prepare(self, state: Callable[[], Blocks]) -> None:
+        """Have the memory for the first checkpoint's copy made while a step runs.
+
+        Not on a GPU, where memory that another thread pins would break the capture of a graph.
+        """
+        if not self._is_prepared and self._latest is None and self._world.device.type != "cuda":
+            self._is_prepared = True
+            self._jobs.add(partial(self._copy.reserve, self._copy.share(state())))
 
     def save(self, state: Blocks, progress: Progress, then: Callable[[], None], background: bool = True) -> None:
         """Begin the checkpoint of `progress.step`.
@@ -78,6 +88,7 @@ class CheckpointWriter:
             place = place.with_name(f"{files.PARTIAL_PREFIX}{place.name}")  # the same name on every rank
         text = json.dumps({"format_version": FORMAT_VERSION} | asdict(progress))
         self._latest = _Save(progress.step, place, text, self._copy.writers, then)
+        self.check()  # a failure to prepare
         copied = self._copy.copy(share) if background else None
         self._jobs.add(partial(self._write, self._latest, copied or share))
         if world.any(copied is None):

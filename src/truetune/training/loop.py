@@ -178,6 +178,8 @@ class Loop:
         self.checkpoints.check()
         if stopping or self._checkpoint_due(ending):
             self._save(best_before, background=not (ending or stopping))
+        elif not ending and self._checkpoint_is_near():
+            self.checkpoints.prepare(self.trainer.engine.state_blocks)
         if stopping:
             self.checkpoints.finish()
             raise Interrupted(f"Stopped after step {step:,} and saved. The same command resumes.")
@@ -200,6 +202,16 @@ class Loop:
             notice("checkpoints_left_out", "Checkpoints are left out while earlier ones are still on their way.")
             return False
         return is_due
+
+    def _checkpoint_is_near(self) -> bool:
+        """Return whether one is about to be written in the background. The last step's never is."""
+        save_steps = self.config.output.save_steps
+        following = self.progress.step + 1
+        if following == self.plan.total_steps:
+            return False
+        if save_steps is None:
+            return self.world.any(time.monotonic() - self.saved_at > 0.9 * SECONDS_BETWEEN_SAVES)
+        return bool(save_steps) and following % save_steps == 0
 
     def _stops_early(self) -> bool:
         if self.stopped_by_callback:

@@ -32,16 +32,22 @@ class HostCopy:
             self._buffers = {}
         return {block: held[block] for block in self._ours}
 
+    def reserve(self, share: Blocks) -> bool:
+        """Make the buffers, if the host has room. Memory that is new takes many times longer to write than a copy."""
+        if self._buffers:
+            return True
+        if sum(value.nbytes for value in share.values()) > host_bytes_free() * _SHARE_OF_FREE_MEMORY:
+            return False
+        for block, value in share.items():
+            self._buffers[block] = torch.empty(block.size, dtype=value.dtype, pin_memory=value.is_cuda).zero_()
+        return True
+
     def copy(self, share: Blocks) -> Blocks | None:
         """Copy a share over the last copy. None if the host has no room for it."""
-        if not self._buffers:
-            size = sum(value.nbytes for value in share.values())
-            if size > host_bytes_free() * _SHARE_OF_FREE_MEMORY:
-                text = "The host has no room for a copy of the state, so training waits for each checkpoint's write."
-                notice("checkpoint_not_in_background", text)
-                return None
-            for block, value in share.items():
-                self._buffers[block] = torch.empty(block.size, dtype=value.dtype, pin_memory=value.is_cuda)
+        if not self.reserve(share):
+            text = "The host has no room for a copy of the state, so training waits for each checkpoint's write."
+            notice("checkpoint_not_in_background", text)
+            return None
         for block, value in share.items():
             self._buffers[block].copy_(value, non_blocking=value.is_cuda)
         if self._world.device.type == "cuda":
