@@ -41,6 +41,7 @@ def find_files(source: Source, evaluation: bool = False) -> list[DataFile]:
         return sliced([DataFile(Path(source.path), source.path, rows=StreamedRows(source.rows))], source)
     if source.path == ITERABLE:
         raise InputError("This run streamed a Python iterable. To go on, call truetune.train with the same rows again.")
+    source = replace(source, path=urls.as_local(source.path))
     if urls.is_copy(source.path):
         in_place = _stored_files(source, evaluation) if source.streams else None
         if in_place:
