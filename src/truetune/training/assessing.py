@@ -29,6 +29,7 @@ _SHORT_ANSWER = 32  # tokens
 _LONG_ANSWER = 96
 _SECONDS_FOR_LONG_ANSWERS = 20
 _SECONDS_FOR_ROWS = 5
+_PASSES_FOR_ANSWERS = 4  # the least time that they need, in passes over the general prompts
 _SECONDS_FOR_A_BASELINE = 30
 _FEWEST_ROWS_ANSWERED = 8
 _MOST_ROWS_ANSWERED = 256
@@ -78,7 +79,10 @@ class Assessor:
         Nobody knows yet which rows will change most, so it answers as many as the time allows.
         """
         assessment = self._assessment(name, evaluation)
+        began = time.thread_time()
         assessment.general.distributions = self._general.distributions()
+        if self._run.world.any(_PASSES_FOR_ANSWERS * (time.thread_time() - began) > limit.seconds):
+            return assessment  # the candidate would have no time for its own answers
         affordable = min(min(limit.seconds, _SECONDS_FOR_ROWS) / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
         count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
         is_long = self._run.world.any(limit.seconds >= _SECONDS_FOR_LONG_ANSWERS)
@@ -96,7 +100,9 @@ class Assessor:
             add_win_rates(self._setup.task, baseline.evaluation, evaluation, self._run.world)
         limit.start()
         assessment = self._assessment(name, evaluation)
+        began = time.thread_time()
         assessment.general.kl = self._general.kl_from(baseline.general.distributions)
+        limit.seconds -= time.thread_time() - began  # reading the prompts takes as long, and cannot be cut
         assessment.general.answer_length = baseline.general.answer_length or _SHORT_ANSWER
         if trained is not None and evaluation.rows:
             assessment.near_copies = self._near_copies(trained, TimeLimit(limit.seconds * _NEAR_COPIES_SHARE))
