@@ -9,15 +9,14 @@ weights in fp32. A CPU's times are CPU seconds.
 
 `overlap` runs an agent of three turns, whose tool takes a log-normal time. It is rewarded for the share of letters in
 its answers. Each seed runs with `max_staleness` 0 and `--max_staleness`, and the times are on the wall clock.
+Its result is then sampled on held-out rows, since the rewards of a run's steps are those of older weights.
 """
 
 import argparse
 import json
 import random
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,16 +49,18 @@ def converse(row: Json, base_url: str, turns: int, words: int, median: float, si
     return sum(letter.isascii() and letter.isalpha() for letter in written) / max(len(written), 1)
 
 
-def _train(options: argparse.Namespace, agent: Callable[..., float], **settings: Any) -> tuple[list[Json], list[Json]]:
+def _rows(start: int, stop: int) -> list[Json]:
+    return [{"prompt": f"Say something about the number {number}."} for number in range(start, stop)]
+
+
+def _train(options: argparse.Namespace, folder: str, **settings: Any) -> tuple[list[Json], list[Json]]:
     """Return the lines of a run's steps, and of its rollouts."""
-    rows = [{"prompt": f"Say something about the number {number}."} for number in range(1000)]
-    with tempfile.TemporaryDirectory() as folder:
-        common = {"model": options.model, "data": rows, "agent": agent, "output_dir": folder, "save_steps": 0}
-        truetune.train(**common | settings | dict(options.set))
-        metrics, rollouts = (
-            [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
-            for name in ("metrics.jsonl", "rollouts.jsonl")
-        )
+    common = {"model": options.model, "data": _rows(0, 1000), "output_dir": folder, "save_steps": 0}
+    truetune.train(**common | settings | dict(options.set))
+    metrics, rollouts = (
+        [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+        for name in ("metrics.jsonl", "rollouts.jsonl")
+    )
     return [line for line in metrics if "loss" in line], rollouts
 
 
@@ -83,8 +84,9 @@ def measure_tree(options: argparse.Namespace) -> Json:
 
     agent = partial(converse, turns=10, words=options.words, median=0, sigma=0)
     settings = {"batch_size": 1, "num_generations": 2, "max_steps": 2, "precision": "fp32", "optim": "sgd"}
-    with mock.patch.object(truetune.Trainer, "train_step", timed):
-        steps, rollouts = _train(options, agent, max_completion_length=options.max_completion_length, **settings)
+    settings["max_completion_length"] = options.max_completion_length
+    with mock.patch.object(truetune.Trainer, "train_step", timed), tempfile.TemporaryDirectory() as folder:
+        steps, rollouts = _train(options, folder, agent=agent, **settings)
     calls = [(line["advantage"], call) for line in rollouts if line["step"] == 2 for call in line["calls"]]
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -111,18 +113,22 @@ def measure_tree(options: argparse.Namespace) -> Json:
 
 
 def measure_overlap(options: argparse.Namespace) -> Json:
-    """Return each run's seconds, idle seconds, and mean reward in its first step and its last quarter."""
+    """Return each run's seconds, idle seconds, the reward of its first step, and that of its result."""
     agent = partial(converse, turns=3, words=4, median=options.median, sigma=options.sigma)
     settings = {"batch_size": 2, "max_steps": options.max_steps, "max_completion_length": options.max_completion_length}
+    held_out = {"data": _rows(1000, 1008), "temperature": 1, "num_generations": 8}
+    held_out["max_completion_length"] = options.max_completion_length
     results = {}
     for staleness in (0, options.max_staleness):
         for seed in range(options.seeds):
-            steps, _ = _train(options, agent, max_staleness=staleness, seed=seed, **settings)
+            with tempfile.TemporaryDirectory() as folder:
+                steps, _ = _train(options, folder, agent=agent, max_staleness=staleness, seed=seed, **settings)
+                result = truetune.evaluate(model=folder, agent=partial(agent, median=0), **held_out)
             times = ("seconds", "sampler_idle_seconds", "trainer_idle_seconds")
             results[f"max_staleness {staleness}, seed {seed}"] = {
                 **{name: sum(line[name] for line in steps) for name in times},
                 "first reward": steps[0]["reward"],
-                "last rewards": statistics.fmean(line["reward"] for line in steps[len(steps) * 3 // 4 :]),
+                "held-out reward": result["eval_reward"],
             }
     return results
 
