@@ -14,6 +14,7 @@ from tests.helpers.rollouts import PROMPTS, SMALL, divisible, rollouts, scripted
 from tests.helpers.tiny import save_model, step_lines, write_jsonl
 from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Document
+from truetune.inference.sampling import Drawn
 from truetune.model.scorer import Scorer
 from truetune.rl.rewards.functions import RewardFunction
 from truetune.rl.rewards.scoring import Answer, Rewards
@@ -116,7 +117,7 @@ def test_a_cap_that_cuts_the_answers_is_named_before_the_first_update(tiny_llama
 
 def test_the_templates_end_of_turn_finishes_a_completion(tmp_path, monkeypatch):
     model = save_model(tmp_path / "base", chat=False)  # its end token is <|endoftext|>
-    monkeypatch.setattr("truetune.inference.sampler.draw", lambda logits, rows: [(2, -1.0, 1.0)] * len(rows))
+    monkeypatch.setattr("truetune.inference.sampler.draw", lambda logits, rows: [Drawn(2, -1.0, 1.0)] * len(rows))
     train(model, tmp_path / "run", given(1, 0), batch_size=1, num_generations=2, chat_template="chatml")
     assert [(line["completion_ids"], line["finished"]) for line in rollouts(tmp_path / "run")] == [([2], True)] * 2
     assert step_lines(tmp_path / "run")[0]["truncated"] == 0
