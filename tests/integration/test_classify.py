@@ -13,6 +13,7 @@ from tests.helpers.datakit import user
 from tests.helpers.judges import judge_server
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import sentence, write_jsonl
+from truetune.training.trainer import Trainer
 
 TOPICS = {"red": "colour", "cat": "small pet", "dog": "small pet, barks"}  # one label begins with another
 QUICK = {"device": "cpu", "fast_paths": False}
@@ -76,6 +77,17 @@ def test_many_labels_are_chosen_as_the_models_own_forward_would(tiny_llama):
     agreeing = [row | {"label": label} for row, label in zip(data, chosen, strict=True)]
     metrics = truetune.evaluate(model=tiny_llama, data=data, eval_data=agreeing, micro_batch_tokens=64, **QUICK)
     assert metrics["eval_accuracy"] == 1
+
+
+def test_the_labels_pass_gives_the_loss_too(tiny_llama, monkeypatch):
+    data = rows(12, seed=2)
+    chats = [{"messages": [user(row["text"]), {"role": "assistant", "content": row["label"]}]} for row in data]
+    expected = truetune.evaluate(model=tiny_llama, data=chats, **QUICK)
+    weighted = truetune.evaluate(model=tiny_llama, data=data, loss_type="dft", **QUICK)
+    assert weighted["eval_cross_entropy"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+    monkeypatch.setattr(Trainer, "measure", None)
+    found = truetune.evaluate(model=tiny_llama, data=data, **QUICK)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_result_is_a_chat_model_that_remembers_its_labels(run):

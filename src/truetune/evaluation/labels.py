@@ -1,7 +1,7 @@
 """Which label the model finds likeliest for each held-out row: accuracy, F1 and the confusion matrix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune import console
 from truetune.core.step import StepBatch
 from truetune.core.tree import TokenPath
 from truetune.data.row_encoder import RowEncoder
@@ -19,9 +18,11 @@ from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.sources.opening import row_error
 from truetune.data.wording import quoted
 from truetune.evaluation.choices import ScoringModel, branch_values
-from truetune.evaluation.metrics import HeldOutSet
+from truetune.evaluation.metrics import HeldOutSet, LossEvaluator, Measurement
 from truetune.evaluation.scores import Evaluation, answer_start, prompt_group
 from truetune.notices import notice
+from truetune.objectives.interfaces import Totals
+from truetune.objectives.likelihood import Classify
 
 _STAND_IN_TEXT = "Any text at all."
 _ANY_LENGTH = 1 << 30
@@ -72,34 +73,40 @@ class Confusion(Counter[tuple[str, str]]):
 class LabelEvaluator:
     """Scores every label after each row's prompt, with the end of its turn, and takes the likeliest.
 
+    The row's own label is among them, so the same pass gives the loss.
+
     Args:
         model: The Trainer.
         encoder: Its row encoder, whose `prompting` has the labels.
-        name: The prefix of the metrics of all the sets together.
-        sets: The held-out rows.
+        loss: Has the objective and the held-out rows.
         lists_labels: Whether each label's precision and recall are among the metrics too.
     """
 
-    def __init__(
-        self, model: ScoringModel, encoder: RowEncoder, name: str, sets: Sequence[HeldOutSet], lists_labels: bool
-    ) -> None:
+    def __init__(self, model: ScoringModel, encoder: RowEncoder, loss: LossEvaluator, lists_labels: bool) -> None:
         self._model = model
         self._encoder = encoder
-        self._name = name
-        self._sets = sets
+        self._loss = loss
+        self._name = loss.name
         self._lists_labels = lists_labels
         self._labels = encoder.prompting.labels
 
     def __call__(self) -> Evaluation:
-        evaluation = Evaluation(leading="accuracy")
+        choices = Evaluation(leading="accuracy")
         confusions: dict[str, Confusion] = defaultdict(Confusion)
-        with console.progress("classifying", sum(held_out.size for held_out in self._sets)) as advance:
-            for held_out in self._sets:
-                for step in held_out.steps():
-                    outcomes = list(self._classify(step, evaluation))
-                    for name in dict.fromkeys([self._name, held_out.name]):
-                        confusions[name].update(outcomes)
-                    advance(len(outcomes))
+
+        def measure(held_out: HeldOutSet, step: StepBatch, totals: Totals) -> Measurement:
+            origins = [step.origin(place) for place in range(len(step.trees))]
+            branches = [self._branches(tree.paths[0]) for tree in step.trees]
+            scored = branch_values(self._model, branches, origins)
+            log_probs = [[float(values.sum()) for values in of_row] for of_row in scored]
+            outcomes = list(self._choose(step, log_probs, choices))
+            for name in dict.fromkeys([self._name, held_out.name]):
+                confusions[name].update(outcomes)
+            measured = self._plain_loss(step, branches, log_probs)
+            return measured or self._loss.model.measure(step, self._loss.objective, totals)
+
+        evaluation = self._loss.measured_by(measure)
+        evaluation.update(choices)
         for name, confusion in confusions.items():
             evaluation.metrics |= {f"{name}_{metric}": value for metric, value in confusion.metrics().items()}
         by_label = confusions[self._name].by_label()
@@ -111,22 +118,36 @@ class LabelEvaluator:
                 evaluation.metrics[f"{self._name}_recall/{label}"] = scores.recall
         return evaluation
 
-    def _classify(self, step: StepBatch, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
-        """Yield each row's true label and the chosen one, and note them in `evaluation`."""
-        origins = [step.origin(place) for place in range(len(step.trees))]
-        branches = [self._branches(tree.paths[0]) for tree in step.trees]
-        scored = branch_values(self._model, branches, origins)
-        for tree, origin, log_probs in zip(step.trees, origins, scored, strict=True):
+    def _choose(self, step: StepBatch, log_probs: list[list[float]], choices: Evaluation) -> Iterator[tuple[str, str]]:
+        """Yield each row's true label and the chosen one, and note them in `choices`."""
+        for place, tree in enumerate(step.trees):
             path = tree.paths[0]
             truth = str(tree.label)
             self._check_answer(path, truth)
-            choice = self._labels[int(np.argmax([float(values.sum()) for values in log_probs]))]
-            row = evaluation.row(origin, prompt_group(path))
+            choice = self._labels[int(np.argmax(log_probs[place]))]
+            row = choices.row(step.origin(place), prompt_group(path))
             row.add({"accuracy": float(choice == truth)})
             row.prompt = self._text_of(path)
             row.answer = choice
             row.reference = truth
             yield truth, choice
+
+    def _plain_loss(
+        self, step: StepBatch, branches: list[list[TokenPath]], log_probs: list[list[float]]
+    ) -> Measurement | None:
+        """Return None where the loss is another, or where a row trains on other tokens than its label's branch has."""
+        objective = self._loss.objective
+        if not isinstance(objective, Classify) or objective.loss_type:
+            return None
+        losses = {}
+        for place, tree in enumerate(step.trees):
+            own = self._labels.index(str(tree.label))
+            path = tree.paths[0]
+            branch = branches[place][own]
+            if not np.array_equal(path.tokens, branch.tokens) or not np.array_equal(path.trained, branch.trained):
+                return None
+            losses[place] = {"loss": -log_probs[place][own]}
+        return Measurement(losses, sum(map(objective.count, step.trees)))
 
     def _branches(self, path: TokenPath) -> list[TokenPath]:
         start = answer_start(path)

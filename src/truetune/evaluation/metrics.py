@@ -1,7 +1,7 @@
 """An objective's loss and metrics over whole sets of examples. They do not depend on how a set is cut into steps."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -55,13 +55,17 @@ class LossEvaluator:
     sets: Sequence[HeldOutSet]
 
     def __call__(self) -> Evaluation:
+        return self.measured_by(lambda _, step, totals: self.model.measure(step, self.objective, totals))
+
+    def measured_by(self, measure: Callable[[HeldOutSet, StepBatch, Totals], Measurement]) -> Evaluation:
+        """Evaluate with another source of each step's sums, such as a pass that is made anyway."""
         evaluation = Evaluation(leading=self.objective.best_metric.name.removeprefix("eval_"))
         pools: dict[str, _Pool] = {}
         with console.progress("evaluating", sum(held_out.size for held_out in self.sets)) as advance:
             for held_out in self.sets:
                 totals = self._totals(held_out)
                 for step in held_out.steps():
-                    measured = self.model.measure(step, self.objective, totals)
+                    measured = measure(held_out, step, totals)
                     for name in dict.fromkeys([self.name, held_out.name]):
                         pools.setdefault(name, _Pool()).add(step, measured)
                     self._score_rows(evaluation, step, measured)

@@ -88,11 +88,12 @@ class Run:
             if source is not None:
                 sets.append(HeldOutSet(steps.name, source, steps.plan.total_steps, steps.plan.size))
         evaluators: list[Evaluator] = []
-        if sets:
-            evaluators.append(LossEvaluator(self.trainer, objective, name, sets))
+        loss = LossEvaluator(self.trainer, objective, name, sets)
         if sets and self.setup.data.labels:
             encoder = self.trainer.sampler.encoder
-            evaluators.append(LabelEvaluator(self.trainer, encoder, name, sets, not self.setup.config.trains))
+            evaluators.append(LabelEvaluator(self.trainer, encoder, loss, not self.setup.config.trains))
+        elif sets:
+            evaluators.append(loss)
         if self._episodes and name == "eval":
             evaluators.append(partial(evaluate_rewards, self._episodes, objective, self.setup.eval_plan))
         return evaluators
