@@ -17,7 +17,7 @@ from truetune.rl.rewards.graders.similarity import cosine_similarity, text_simil
 from truetune.rl.rewards.graders.templates import MissingValue, Namespaces, Template
 from truetune.rl.rewards.judges.judge import Question
 from truetune.rl.rewards.judges.opening import JudgeSource
-from truetune.rl.rewards.judges.quoting import without_control_tokens
+from truetune.rl.rewards.judges.quoting import IS_DATA, between_tags, code_for, without_control_tokens
 from truetune.rl.rewards.judges.remote import RemoteJudge
 from truetune.rl.rewards.judges.replies import read_label, read_score, reply_schema
 from truetune.rl.rewards.user_code import describe, run_source
@@ -126,9 +126,15 @@ class _Judged(_Templated[Question]):
             notice("judge_replaced", text, settings=["judge_model"])
 
     def _fill(self, case: Namespaces) -> Question:
+        """What the model wrote stands between tags, or it could pass for a part of the grader's own prompt."""
+        code = code_for(template.fill(case) for template in self.templates)
+        as_answer = partial(between_tags, "answer", code)
         messages = []
         for role, template in zip(self._roles, self.templates, strict=True):
-            messages.append({"role": role, "content": template.fill(case, without_control_tokens)})
+            messages.append({"role": role, "content": template.fill(case, without_control_tokens, as_answer)})
+        fenced = [message for message in messages if code in message["content"]]
+        if fenced:
+            fenced[-1]["content"] += f"\n\n{IS_DATA.format(code=code)}"
         return Question(messages, self._schema, self._model, self._sampling)
 
 

@@ -10,6 +10,7 @@ from truetune.errors import InputError
 
 SAMPLE_FIELDS = ("output_text", "output_json", "output_tools", "choices")
 Namespaces = Mapping[str, Mapping[str, object]]  # `item` and `sample`
+Quote = Callable[[str], str]
 
 _BRACES = re.compile(r"\{\{([^{}]*)\}\}")
 _NAMESPACE = re.compile(r"\s*([A-Za-z_]\w*)(.*?)\s*", re.DOTALL)
@@ -51,11 +52,15 @@ class Template:
             self._pieces.append(_variable(piece) if place % 2 else piece)
         self.variables = [piece for piece in self._pieces if isinstance(piece, Variable)]
 
-    def fill(self, namespaces: Namespaces, quote: Callable[[str], str] = str) -> str:
-        """Return the text, with each value passed through `quote`. Raises `MissingValue`."""
+    def fill(self, namespaces: Namespaces, of_item: Quote = str, of_sample: Quote = str) -> str:
+        """Return the text, with each value passed through its namespace's function. Raises `MissingValue`."""
+        quotes = {"item": of_item, "sample": of_sample}
         texts = []
         for piece in self._pieces:
-            texts.append(quote(_as_text(piece.value(namespaces))) if isinstance(piece, Variable) else piece)
+            if isinstance(piece, Variable):
+                texts.append(quotes[piece.namespace](_as_text(piece.value(namespaces))))
+            else:
+                texts.append(piece)
         return "".join(texts)
 
 
