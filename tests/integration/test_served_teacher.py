@@ -84,3 +84,16 @@ def test_a_teacher_with_another_tokenizer_is_refused(urls, tmp_path, server):
     tokenizer.save_pretrained(student)
     with pytest.raises(truetune.InputError, match="another tokenizer than the student"):
         truetune.train(model=student, teacher_base_url=urls[server], output_dir=tmp_path / "run", **RUN)
+
+
+def test_a_run_goes_on_with_its_teacher_at_any_address_and_with_no_other(tiny_llama, urls, tmp_path):
+    settings = RUN | {"model": tiny_llama, "output_dir": tmp_path, "save_steps": 1}
+    truetune.train(**settings, teacher_base_url=urls["vllm"])
+    settings["max_steps"] = 2
+    with (
+        vllm_stand_in.serving(StandIn(tiny_llama)) as other,
+        pytest.raises(truetune.InputError, match="another teacher than this run began with"),
+    ):
+        truetune.train(**settings, teacher_base_url=other)
+    truetune.train(**settings, teacher_base_url=urls["truetune"])
+    assert len(step_lines(tmp_path)) == 2

@@ -15,6 +15,7 @@ from truetune.model.stop_tokens import stop_token_ids
 from truetune.notices import notice
 from truetune.objectives import objective_class
 
+ROWS_FROZEN = "token_rows_frozen"  # the code of the notice
 _EMPTY_ROW = 0.05  # of the usual row's length
 _SAMPLED_ROWS = 256
 _TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head|word_embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
@@ -77,7 +78,7 @@ def _leave_rows_for_vllm(config: RunConfig, count: int) -> None:
     if not objective_class(config.objective.objective).learns_from_rewards:
         raise InputError(text, remedy="Leave `vllm_server_base_url` out.")
     notice(
-        "token_rows_frozen",
+        ROWS_FROZEN,
         f"{text} They stay as they are, so it may learn slowly to end its turn.",
         settings=["vllm_server_base_url"],
         remedy="To avoid that, start from a short SFT run's export.",

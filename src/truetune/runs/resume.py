@@ -7,8 +7,9 @@ from truetune.config import FIELDS, RunConfig, defaults
 from truetune.config.groups.layout import CHECKPOINTING
 from truetune.data.stamps import FileStamps
 from truetune.errors import InputError
+from truetune.model.vocabulary import ROWS_FROZEN
 from truetune.model.weights import checksums
-from truetune.notices import notice
+from truetune.notices import Notice, notice
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints, inputs, migrations
 from truetune.runs.folder import RunFolder
@@ -82,6 +83,20 @@ def check_same_run(setup: RunSetup, folder: RunFolder, trains: bool = True) -> N
     if trains and state.status == "finished":  # any other run compares with its checkpoint's
         for stamps, earlier in zip(stamps_of(setup), state.data_stamps, strict=False):
             stamps.check(earlier)
+
+
+def check_same_token_rows(config: RunConfig, folder: RunFolder, notices: list[Notice]) -> None:
+    """Refuse to turn vLLM on or off where that changes which weights train. `notices` are this start's."""
+    had_server = bool(folder.config().rewards.vllm_server_base_url)
+    if had_server == bool(config.rewards.vllm_server_base_url) or not folder.checkpoint_steps():
+        return
+    with_server = folder.state().notices if had_server else notices
+    if any(each.code == ROWS_FROZEN for each in with_server):
+        difference = (
+            f"it began {'with' if had_server else 'without'} vllm_server_base_url, "
+            "and the rows of this model's chat markers train only without it"
+        )
+        raise _another_run(folder, [difference])
 
 
 def stamps_of(setup: RunSetup) -> list[FileStamps]:

@@ -30,6 +30,7 @@ class RunState:
         loss: The identity of the user's own loss.
         last_step: The step of the result, once there is one.
         code: A digest of each reward function and tool.
+        teacher_probe: A served teacher's log-probs of a fixed text, as the run began.
         step_size_per_device: The examples or tokens, where the settings gave a step's size for each device.
         trained_in_format: The version of this file that the release which last trained the run wrote.
     """
@@ -47,6 +48,7 @@ class RunState:
     loss: str = ""
     last_step: int | None = None
     code: dict[str, str] = field(default_factory=dict)
+    teacher_probe: list[float] = field(default_factory=list)
     step_size_per_device: int = 0
     trained_in_format: int = FORMAT_VERSION
 

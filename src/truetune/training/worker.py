@@ -57,6 +57,8 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         _check_workers_agree(setup, world)
         if not resuming or _has_more_to_do(setup, folder, world):
             run = stack.enter_context(closing(Run(setup, world, folder.path, resuming)))
+            if resuming:
+                _check_loaded_alike(run, folder, notices)
             _train(run, folder, _first_state(run, folder, notices, per_device), hooks)
     return world.is_main
 
@@ -130,6 +132,13 @@ def _has_more_to_do(setup: RunSetup, folder: RunFolder, world: World) -> bool:
     return False
 
 
+def _check_loaded_alike(run: Run, folder: RunFolder, notices: list[Notice]) -> None:
+    """Refuse those differences from the folder's run that show only once its models are at hand."""
+    resume.check_same_token_rows(run.setup.config, folder, notices)
+    if run.frozen and run.frozen.served:
+        run.frozen.served.check_same_as(folder.state().teacher_probe)
+
+
 def _first_state(run: Run, folder: RunFolder, notices: list[Notice], step_size_per_device: int) -> RunState:
     setup = run.setup
     state = RunState(
@@ -144,6 +153,9 @@ def _first_state(run: Run, folder: RunFolder, notices: list[Notice], step_size_p
     if folder.exists():
         state.last_step = folder.state().last_step
         state.step_size_per_device = step_size_per_device or folder.state().step_size_per_device
+        state.teacher_probe = folder.state().teacher_probe
+    if run.frozen and run.frozen.served:
+        state.teacher_probe = state.teacher_probe or run.frozen.served.probe
     if setup.loss:
         state.loss = setup.loss.identity
     if setup.task:

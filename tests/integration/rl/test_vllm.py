@@ -178,6 +178,17 @@ def test_lora_on_a_base_model_leaves_the_rows_that_vllm_cannot_take(tmp_path):
     assert "whose rows vLLM cannot take. They stay as they are" in " ".join(notices)
 
 
+@pytest.mark.parametrize("began_on_vllm", [True, False])
+def test_a_base_models_lora_run_cannot_change_over_to_or_from_vllm(tmp_path, began_on_vllm):
+    base = save_model(tmp_path / "base", eos_token_id=0)
+    settings = RUN | {"model": base, "output_dir": tmp_path / "run", "lora_r": 4, "save_steps": 1}
+    with serving(StandIn(base)) as url:
+        first, second = (url, None) if began_on_vllm else (None, url)
+        truetune.train(**settings, vllm_server_base_url=first)
+        with pytest.raises(truetune.InputError, match="chat markers train only without it"):
+            truetune.train(**settings | {"max_steps": 2}, vllm_server_base_url=second)
+
+
 def test_lora_on_experts(tmp_path):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
     model = save_model(tmp_path / "model", "qwen3_moe", **sizes)

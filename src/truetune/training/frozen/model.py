@@ -64,11 +64,11 @@ class FrozenModel:
         self._named = setup.check_frozen(spec) if spec.model else None
         if spec.head and self._named:
             self.head = spec.head(min(setup.vocabulary, self._named.vocabulary))
-        self._served: ServedTeacher | None = None
+        self.served: ServedTeacher | None = None
         if spec.head and spec.url:
             self.head = spec.head(setup.vocabulary)
             assert isinstance(self.head, TopKTeacher)
-            self._served = ServedTeacher(spec.url, self.head, setup.tokenizer, setup.longest_example())
+            self.served = ServedTeacher(spec.url, self.head, setup.tokenizer, setup.longest_example())
 
     def attach(self, start: ModelAtStart) -> None:
         """Meet the trained model, once that has loaded."""
@@ -119,8 +119,8 @@ class FrozenModel:
 
     def own_values(self, step: StepBatch) -> dict[int, Tensor]:
         """Return what `head` gives for the examples that this rank computes, by their places in the step."""
-        if self._served:
-            return self._served.values(step, self._own_places(step))
+        if self.served:
+            return self.served.values(step, self._own_places(step))
         if self._store.holds(step):
             return {place: self._store.get(step, place) for place in self._own_places(step)}
         with self._live() as passes:
@@ -128,8 +128,8 @@ class FrozenModel:
 
     def prefetch(self, step: StepBatch) -> None:
         """Have a server score a step while the one before it trains. Another thread may call this."""
-        if self._served:
-            self._served.ask(step, self._own_places(step))
+        if self.served:
+            self.served.ask(step, self._own_places(step))
 
     def token_values(self, step: StepBatch, head: Head | None) -> list[Tensor]:
         """Return each example's targets' log-probs, or what `head` gives for them, on the host."""

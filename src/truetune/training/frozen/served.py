@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from http import HTTPStatus
 from itertools import islice
+from statistics import fmean
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,12 +21,22 @@ from truetune.objectives.divergence import TopKTeacher
 _SETTING = "teacher_base_url"
 _MOST_REQUESTS = 64
 _LEAST_REST = 1e-9  # of the probability outside the tokens that were given
+# Log-probs of this text are stored in state.json, so it must not change.
+_PROBE_TEXT = (
+    "The ferry left at noon with 37 passengers, two goats and a piano. Why did nobody count the crew? "
+    "def total(prices): return sum(prices) * 1.2. Wir warten noch auf eine Antwort."
+)
+_PROBE_TOKENS = 64
+_MOST_DRIFT = 0.1  # in nats a token. Rounding and other hardware move them by less.
 
 
 class ServedTeacher:
     """Gives what `head` would give in a teacher that is loaded.
 
     It refuses a server whose tokens are not the student's, or whose context is under `longest` tokens.
+
+    Attributes:
+        probe: Its log-probs of a fixed text, by which it is known again at any address and under any name.
     """
 
     def __init__(self, url: str, head: TopKTeacher, tokenizer: PreTrainedTokenizerBase, longest: int) -> None:
@@ -43,6 +54,22 @@ class ServedTeacher:
             raise self._refusal(reason, remedy=f"Set `max_length={context - 1}` or less.")
         self._check_tokens(tokenizer)
         self._check_alternatives()
+        ids = tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)[:_PROBE_TOKENS]
+        ids = ids[: context - 1] if context else ids
+        places = self._endpoint.prompt_log_probs(self._model, ids)
+        self.probe = [place[token] for place, token in zip(places[1:], ids[1:], strict=True)]
+
+    def check_same_as(self, earlier_probe: Sequence[float]) -> None:
+        """Refuse to resume a run that began with another teacher."""
+        if not earlier_probe:
+            return
+        drift = fmean(abs(now - then) for now, then in zip(self.probe, earlier_probe, strict=False))
+        if drift > _MOST_DRIFT:
+            raise self._refusal(
+                f"serves another teacher than this run began with: its log-probs differ by {drift:.2g} nats a token. "
+                "The run is left as it is.",
+                remedy="Serve that teacher again, or choose another `output_dir`.",
+            )
 
     def ask(self, step: StepBatch, places: Sequence[int]) -> dict[int, Future[Tensor]]:
         """Have the server start on these examples of a step. None is asked for twice."""
