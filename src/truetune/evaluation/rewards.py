@@ -61,6 +61,8 @@ def _score_row(evaluation: Evaluation, prompt: PromptTree, group: Group) -> None
     row = evaluation.row(origin, f"row {prompt.row.number}" if is_posed_elsewhere else prompt_group(prompt.paths[0]))
     for episode in group:
         row.add({"reward": episode.reward})
+        if episode.by_agent:  # a failed rollout has no reward, so failing on the hard rows would pass for a gain
+            row.add({"agent_failures": float(episode.failure is not None)})
         if len(episode.rewards) > 1:
             row.add({f"rewards/{name}": reward for name, reward in episode.rewards.items()})
     row.prompt = group[0].prompt

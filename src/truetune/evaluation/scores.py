@@ -94,7 +94,7 @@ class Evaluator(Protocol):
 
 def lower_is_better(metric: str) -> bool:
     """Tell a metric's direction from the end of its name."""
-    return metric.endswith(("loss", "cross_entropy", "perplexity"))
+    return metric.endswith(("loss", "cross_entropy", "perplexity", "agent_failures"))
 
 
 def answer_start(path: TokenPath) -> int:

@@ -129,6 +129,23 @@ def test_a_repeated_answer_keeps_its_ids_and_a_retry_is_a_new_sample(busy_run):
     assert "agent's seed, temperature is not used" in "".join(each.text for each in notices)
 
 
+def test_a_bias_forces_no_token_and_the_verdict_counts_failures(policy, tmp_path):
+    has_updated = threading.Event()
+
+    def agent(row, base_url, api_key):
+        options = {"logit_bias": {70: 100}, "store": True, "service_tier": "flex"}
+        answer = asker(base_url, api_key)([user(row["animal"])], **options)
+        assert not (has_updated.is_set() and row["animal"].startswith("hard"))
+        return score(answer)
+
+    held_out = [{"animal": f"{kind} {number}"} for kind in ("easy", "hard") for number in range(8)]
+    settings = RUN | {"eval_data": held_out, "callbacks": lambda _: has_updated.set()}
+    truetune.train(model=policy, output_dir=tmp_path, agent=agent, **settings)
+    assert all(set(line["completion_ids"]) != {70} for line in rollouts(tmp_path))
+    failures = json.loads((tmp_path / "verdict.json").read_text())["metrics"]["agent_failures"]
+    assert (failures["baseline"], failures["candidate"], failures["verdict"]) == (0, 0.5, "worse")
+
+
 def test_a_tree_that_is_too_large_for_one_pass_has_the_same_gradient(busy_run, policy, tmp_path, monkeypatch):
     divided, parts = [], source._parts
     monkeypatch.setattr(source, "_LARGEST_WHOLE_TREE", 0)

@@ -28,7 +28,16 @@ _SECONDS_TO_STOP = 10
 _SECONDS_KEPT_ALIVE = 3600  # longer than a client keeps a connection, which could otherwise close as it is used
 _OPEN_FILES = 10240  # macOS allows no more
 # Other fields that would make the samples differ from the model's, with the values that change nothing.
-_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "seed": None}
+_NEUTRAL: dict[str, object] = {
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "min_tokens": 0,
+    "seed": None,
+}
+_FOR_THE_PROVIDER = ("store", "service_tier")  # its records and its prices, which change no answer
 
 
 class AgentEndpoint:
@@ -117,7 +126,7 @@ class _RunsSampling(RequestReader):
                 f"The agent's {', '.join(overruled)} is not used: rollouts are sampled as the run's settings say.",
                 settings=["temperature", "top_p", "top_k"],
             )
-        return {name: value for name, value in body.items() if name not in self._runs}
+        return {name: value for name, value in body.items() if name not in (*self._runs, *_FOR_THE_PROVIDER)}
 
 
 def _allow_many_connections() -> None:

@@ -59,10 +59,11 @@ class AgentPlayer:
         if len(failed) > self._settings.max_agent_failures * len(episodes) or len(failed) == len(episodes):
             kind = Counter(map(_kind, failed)).most_common(1)[0][0]
             example = next(episode for episode in failed if _kind(episode) == kind)
+            or_allow = ", or raise `max_agent_failures`" if len(failed) < len(episodes) else ""
             raise RunError(
                 f"The agent failed in {len(failed):,} of {len(episodes):,} rollouts. {_described(example)}",
                 remedy="Mend that. If such failures are the model's doing, have the agent catch them and return a "
-                "low reward, or raise `max_agent_failures`.",
+                f"low reward{or_allow}.",
             )
         for episode in failed:
             if _kind(episode) not in self._kinds_said:
@@ -70,7 +71,7 @@ class AgentPlayer:
                 notice(
                     "agent_failed",
                     f"{_described(episode)} Such rollouts get no reward and are not trained. agent_failures is their "
-                    "share, and rollouts.jsonl has each cause.",
+                    "share, and rollouts.jsonl has the causes of those in training.",
                 )
 
     def close(self) -> None:
