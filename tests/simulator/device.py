@@ -143,7 +143,7 @@ def _replace_torch_cuda():
         "manual_seed_all": generator.manual_seed,
         "get_rng_state": lambda device=None: generator.get_state(),
         "set_rng_state": lambda state, device=None: generator.set_state(state),
-        "current_stream": _Stream,
+        "current_stream": lambda *_, **__: _Stream(),
         "CUDAGraph": graphs.Graph,
         "graph": graphs.capturing,
         "graph_pool_handle": object,
@@ -152,10 +152,10 @@ def _replace_torch_cuda():
     answers |= dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: _native.allocated())
     answers |= dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], lambda device=None: _native.peak())
     answers |= dict.fromkeys(["init", "_lazy_init", "empty_cache", "set_stream"], _nothing)
-    answers |= dict.fromkeys(["Stream", "Event"], _Stream)
+    answers |= {name: type(name, (_Stream,), {}) for name in ("Stream", "Event")}  # Dynamo wants each distinct
     answers |= dict.fromkeys(["device", "device_of", "stream"], _OnDevice)
     vars(torch.cuda).update(answers)
-    torch.accelerator.current_stream = _Stream
+    torch.accelerator.current_stream = lambda *_, **__: _Stream()
 
 
 def _replace_tensor_methods():

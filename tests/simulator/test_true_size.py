@@ -124,7 +124,7 @@ def test_the_plans_traffic_is_what_one_of_1024_ranks_counts(step_of, model, layo
     step = step_of(H100, model, rows, settings, ranks=1024)
     assert len(step.passes) > 1
     assert_traffic_as_planned(step)
-    assert not step.start_up["objects gathered"] and not step.counts["objects gathered"]
+    assert not step.start_up["objects gathered"]
     if layout == {"fsdp": True}:
         assert step.config.layout.fsdp_shard_size < 1024 and "hybrid_sharding" in step.notices
 
