@@ -80,7 +80,7 @@ def episode_runner(trainer: Trainer, task: Task, plan: StepPlan) -> EpisodeRunne
     backend: Backend = OwnSampler(policy)
     if config.rewards.vllm_server_base_url:
         quantized = config.adapter.quantized or bool(stored_method(trainer.setup.spec.config))
-        prompt = next(row.ids for rows in task.sets.rows for row in rows)
+        prompt = next(row.ids for row, _ in task.sets.rows)
         backend = ServerSampler(VLLMServer(policy, config, prompt, quantized))
     elif config.trains and trainer.setup.objective.learns_from_rewards:
         keep_sampler_between_steps(trainer)
