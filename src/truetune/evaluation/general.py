@@ -35,7 +35,7 @@ PROMPTS = (
 )
 
 _MOST_KL = 4.0  # nats a token. A thorough change of style alone comes near 3.
-_COLLAPSED_SHARE = 0.3
+_FEWEST_COLLAPSED = 3
 _LOOP = re.compile(r"(.{1,40}?)\1{2,}", re.DOTALL)
 _SHORTEST_LOOP = 20  # characters
 _LEAST_PROBABILITY = 1e-9
@@ -80,7 +80,10 @@ def divergence(baseline: Sequence[float], candidate: Sequence[float]) -> float:
 
 
 def compare_general(baseline: GeneralResults, candidate: GeneralResults) -> GeneralComparison | None:
-    """Say whether the candidate has forgotten what the baseline knew. None where nothing was measured."""
+    """Say whether the candidate has forgotten what the baseline knew. None where nothing was measured.
+
+    `forgot` is left out where the missing answers could change it: those that run on are the last to be written.
+    """
     answered = [prompt for prompt in PROMPTS if _is_whole(prompt, baseline.answers, candidate.answers)]
     if candidate.kl is None and not answered:
         return None
@@ -95,25 +98,31 @@ def compare_general(baseline: GeneralResults, candidate: GeneralResults) -> Gene
                     prompt=prompt.question, kind=kind, baseline_answer=before.text, candidate_answer=after.text
                 )
             )
-    forgot = len(collapsed) >= _COLLAPSED_SHARE * len(PROMPTS)
-    compared = GeneralComparison(prompts=len(PROMPTS), forgot=forgot, answered=len(answered))
+    compared = GeneralComparison(prompts=len(PROMPTS), answered=len(answered))
     if answered:
         compared["collapsed"] = collapsed
     if candidate.kl is not None:
         compared["kl"] = candidate.kl
-        if candidate.kl > _MOST_KL and not _could_not_answer(baseline.answers):
-            compared["forgot"] = True
+    could_not_answer = _could_not_answer(baseline.answers)
+    if could_not_answer:
+        compared["baseline_missed_most"] = True
+    has_drifted = (candidate.kl or 0.0) > _MOST_KL and not could_not_answer
+    missing = len(PROMPTS) - len(answered)
+    if has_drifted or len(collapsed) >= _FEWEST_COLLAPSED:
+        compared["forgot"] = True
+    elif len(collapsed) + missing < _FEWEST_COLLAPSED:
+        compared["forgot"] = False
     return compared
 
 
 def collapse(prompt: GeneralPrompt, before: WrittenAnswer, after: WrittenAnswer) -> Collapse | None:
     """Name what is wrong with the candidate's answer, and was not wrong with the baseline's."""
-    if not after.text.strip() and before.text.strip():
-        return "empty"
-    if _repeats(after.text) and not _repeats(before.text):
-        return "repeating"
-    if after.out_of_time:
+    if not before.text.strip() or _repeats(before.text):  # it had collapsed already
         return None
+    if not after.text.strip():
+        return "empty"
+    if _repeats(after.text):
+        return "repeating"
     if before.finished and not after.finished:
         return "no_stop" if after.tokens >= 2 * before.tokens else None
     if not _is_right(prompt, before) or _is_right(prompt, after):
@@ -124,13 +133,13 @@ def collapse(prompt: GeneralPrompt, before: WrittenAnswer, after: WrittenAnswer)
 
 
 def _is_whole(prompt: GeneralPrompt, before: Mapping[str, WrittenAnswer], after: Mapping[str, WrittenAnswer]) -> bool:
-    """A candidate's answer that ran out of time still counts once it shows that it is right, or has collapsed."""
+    """A candidate's answer that ran out of time still counts if it repeats. A right one may yet run on."""
     if prompt.question not in before or prompt.question not in after:
         return False
     answer = after[prompt.question]
     if before[prompt.question].out_of_time:
         return False
-    return not answer.out_of_time or _is_right(prompt, answer) or _repeats(answer.text)
+    return not answer.out_of_time or _repeats(answer.text)
 
 
 def _could_not_answer(answers: Mapping[str, WrittenAnswer]) -> bool:

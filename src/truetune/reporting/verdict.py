@@ -23,6 +23,7 @@ _COLLAPSES: dict[Collapse, str] = {
     "no_stop": "without a stop token",
     "wrong": "no longer right",
 }
+_FORGETTING = {True: "Signs of forgetting", False: "Forgetting is not flagged", None: "Forgetting is not settled"}
 _MOST_COLUMNS = 100  # of a confusion matrix; verdict.json has a larger one
 _MOST_ROWS_WORTH_NAMING = 1_000_000
 
@@ -46,7 +47,7 @@ def headline(verdict: Verdict, baseline: str = STARTING_MODEL) -> str:
 
 def forgot(verdict: Verdict) -> bool:
     """Return whether the general prompts flag the candidate."""
-    return "general" in verdict and verdict["general"]["forgot"]
+    return "general" in verdict and verdict["general"].get("forgot", False)
 
 
 def tone(verdict: Verdict) -> Literal["good", "note", "warn", "bad"]:
@@ -198,10 +199,12 @@ def _general(general: GeneralComparison | None) -> list[str]:
         findings.append(f"{kinds.total()} of {answered} answers collapsed ({listed})")
     elif answered:
         findings.append(f"none of {answered} answers collapsed")
-    opening = "Signs of forgetting" if general["forgot"] else "Forgetting is not flagged"
+    opening = _FORGETTING[general.get("forgot")]
     lines = [f"{opening}, on {general['prompts']} general, model-written prompts: {'; '.join(findings)}."]
     if answered < general["prompts"]:
         lines.append(f"{general['prompts'] - answered} of them went unanswered here; truetune compare takes longer.")
+    if general.get("baseline_missed_most"):
+        lines.append("Most were missed before too, so they show little. A narrow system prompt can cause that.")
     return lines
 
 

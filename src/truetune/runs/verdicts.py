@@ -60,7 +60,8 @@ class GeneralComparison(TypedDict):
     """What became of the model on the general prompts."""
 
     prompts: int
-    forgot: bool
+    forgot: NotRequired[bool]  # unless answers are missing that could change it
+    baseline_missed_most: NotRequired[bool]  # so there was little to forget
     kl: NotRequired[float]  # from the baseline to the candidate, in nats a token
     answered: NotRequired[int]  # prompts that both models had the time to answer
     collapsed: NotRequired[list[CollapsedAnswer]]

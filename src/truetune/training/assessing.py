@@ -27,7 +27,6 @@ from truetune.training.sources import held_out_steps
 
 _SHORT_ANSWER = 32  # tokens
 _LONG_ANSWER = 96
-_SECONDS_FOR_LONG_ANSWERS = 20
 _SECONDS_FOR_ROWS = 5
 _PASSES_FOR_ANSWERS = 4  # the least time that they need, in passes over the general prompts
 _SECONDS_FOR_A_BASELINE = 30
@@ -73,7 +72,9 @@ class Assessor:
         self._trainer = run.trainer
         self._general = GeneralPasses(run.trainer)
 
-    def as_baseline(self, name: str, evaluation: Evaluation, limit: TimeLimit, seconds_a_row: float = 0) -> Assessment:
+    def as_baseline(
+        self, name: str, evaluation: Evaluation, limit: TimeLimit, seconds_a_row: float, long_answers: bool = True
+    ) -> Assessment:
         """Keep what a candidate will be held against, once this model is gone.
 
         Nobody knows yet which rows will change most, so it answers as many as the time allows.
@@ -85,11 +86,10 @@ class Assessor:
             return assessment  # the candidate would have no time for its own answers
         affordable = min(min(limit.seconds, _SECONDS_FOR_ROWS) / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
         count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
-        is_long = self._run.world.any(limit.seconds >= _SECONDS_FOR_LONG_ANSWERS)
-        assessment.general.answer_length = _LONG_ANSWER if is_long else _SHORT_ANSWER
+        assessment.general.answer_length = _LONG_ANSWER if long_answers else _SHORT_ANSWER
         # Nothing can be held against half an answer, so these are cut only where they take very long.
         patience = TimeLimit(max(limit.seconds, _SECONDS_FOR_A_BASELINE))
-        self._add_answers(assessment, dict(islice(self._held_out(), count)), patience)
+        self._add_answers(assessment, self._general.prompts, dict(islice(self._held_out(), count)), patience)
         return assessment
 
     def as_candidate(
@@ -109,7 +109,8 @@ class Assessor:
         changed = extremes(baseline, assessment)
         shown = {*changed.improved, *changed.worsened}
         trees = {origin: tree for origin, tree in self._held_out() if origin in shown}
-        self._add_answers(assessment, trees, limit)
+        general = {key: prompt for key, prompt in self._general.prompts.items() if key in baseline.general.answers}
+        self._add_answers(assessment, general, trees, limit)
         return assessment
 
     def _held_out(self) -> Iterator[tuple[str, Tree]]:
@@ -168,8 +169,10 @@ class Assessor:
         text = str(self._trainer.tokenizer.decode(tokens[:_COMPARED_TOKENS], skip_special_tokens=True))
         return text + "".join(hashlib.shake_128(str(image.digest).encode()).hexdigest(64) for image in tree.images)
 
-    def _add_answers(self, assessment: Assessment, trees: Mapping[str, Tree], limit: TimeLimit) -> None:
-        """Answer the general prompts, and those of these rows that the evaluation has not answered."""
+    def _add_answers(
+        self, assessment: Assessment, general: Mapping[str, PromptTokens], trees: Mapping[str, Tree], limit: TimeLimit
+    ) -> None:
+        """Answer these general prompts, and those of these rows that the evaluation has not answered."""
         length = assessment.general.answer_length
         rows = assessment.evaluation.rows
         unanswered = {}
@@ -185,7 +188,7 @@ class Assessor:
             if 0 < start < (self._setup.spec.position_limit or room) and start + length <= room:
                 unanswered[origin] = PromptTokens.of(path.cut(start))
                 room -= start + length
-        answers = self._write(self._general.prompts | unanswered, length, limit)
+        answers = self._write({**general, **unanswered}, length, limit)
         for key, answer in answers.items():
             if key in unanswered:
                 rows[key].answer = answer.text if answer.finished else f"{answer.text}…"

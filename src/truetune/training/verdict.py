@@ -23,6 +23,7 @@ _SHARE_OF_THE_RUN = 0.05
 _FEWEST_SECONDS = 2.0
 _MOST_SECONDS = 120.0
 _SPARE = 0.85  # of the allowance, since a pass that has begun runs to its end
+_EXAMPLES_FOR_LONG_ANSWERS = 2000  # a count and not a time, since the length decides which answers have no stop
 _STEP_COST = 3  # of an example in training, in passes without gradients
 
 
@@ -100,8 +101,11 @@ class RunVerdict:
             return None
         evaluation.update(run.benchmark())
         plan = run.setup.plan
-        limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * plan.batch_size * plan.total_steps))
-        baseline = Assessor(run).as_baseline(urls.as_url(run.setup.config.model.name), evaluation, limit, seconds_a_row)
+        examples = plan.batch_size * plan.total_steps
+        limit = TimeLimit(_allowance(_STEP_COST * seconds_a_row * examples))
+        name = urls.as_url(run.setup.config.model.name)
+        long_answers = examples >= _EXAMPLES_FOR_LONG_ANSWERS
+        baseline = Assessor(run).as_baseline(name, evaluation, limit, seconds_a_row, long_answers)
         if run.world.is_main:
             baseline.write(self._folder.path / START_SCORES)
         return baseline

@@ -23,12 +23,12 @@ SYSTEM = "system\nYou are a helpful assistant who routes each ticket to the righ
         (WrittenAnswer("billing", 2, True), "wrong"),
         (WrittenAnswer("It is " + "four and " * 9, 32, False), "repeating"),
         (WrittenAnswer("4. Next, what is the sum of three and five? Nobody knows, but", 32, False), "no_stop"),
-        (WrittenAnswer("Let me think about what that sum might", 20, False, out_of_time=True), None),
     ],
 )
 def test_a_collapse_is_named(after, kind):
     assert collapse(PROMPTS[0], RIGHT, after) == kind
     assert collapse(PROMPTS[0], after, after) is None  # the baseline's own faults are no forgetting
+    assert collapse(PROMPTS[0], WrittenAnswer("(" * 32, 32, False), after) is None
 
 
 def test_forgetting_is_flagged_by_answers_or_by_the_kl():
@@ -42,7 +42,22 @@ def test_forgetting_is_flagged_by_answers_or_by_the_kl():
     assert compare_general(knows, results(lambda _: "billing", kl=0.3))["forgot"] is True
     cut = GeneralResults(32, {each.question: WrittenAnswer("The", 1, False, out_of_time=True) for each in PROMPTS})
     assert compare_general(cut, results(lambda _: "billing", kl=0.3))["answered"] == 0
-    assert compare_general(results(lambda _: "???"), results(lambda each: each.answer, kl=6.0))["forgot"] is False
+    learned = compare_general(results(lambda _: "???"), results(lambda each: each.answer, kl=6.0))
+    assert (learned["forgot"], learned["baseline_missed_most"]) == (False, True)
+
+
+@pytest.mark.parametrize("running_on", range(len(PROMPTS) + 1))
+def test_a_lack_of_time_never_turns_the_flag(running_on):
+    def results(of_those_that_run_on):
+        answers = {each.question: WrittenAnswer(each.answer, 8, True) for each in PROMPTS}
+        for each in PROMPTS[:running_on]:
+            answers[each.question] = WrittenAnswer(each.answer, *of_those_that_run_on)
+        return GeneralResults(32, answers, kl=0.3)
+
+    whole = compare_general(results((8, True)), results((32, False)))
+    hurried = compare_general(results((8, True)), results((20, False, True)))
+    assert whole["forgot"] is (running_on >= 3)
+    assert (hurried.get("forgot"), hurried["answered"]) == (None if whole["forgot"] else False, 10 - running_on)
 
 
 def test_the_kl_is_torchs_and_a_lower_bound_on_fewer_tokens():
