@@ -64,6 +64,15 @@ def test_the_command_goes_on_after_a_trial_that_fails(settings, capsys):
     assert "learning_rate=0.001" in said.out and "2 failed" in said.out and "every choice has been tried" in said.err
 
 
+def test_labels_are_ranked_by_accuracy_and_then_by_the_loss(settings, monkeypatch):
+    rows = [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(sft_rows(28))]
+    monkeypatch.setattr(search, "next_settings", lambda record, _: {"learning_rate": [1e-7, 1e-6][len(record.trials)]})
+    result = truetune.sweep(over=RATES, trials=2, max_steps=1, **settings | {"data": rows})
+    assert result.trials[0].value == result.trials[1].value
+    assert (result.metric, result.best.name) == ("eval_accuracy", "trial-2")
+    assert "trial-2: Unclear whether it differs from the starting model in accuracy" in result.conclusion[-2]
+
+
 @pytest.mark.on_request
 def test_a_sweep_in_object_storage_goes_on_from_another_machine(settings, tmp_path, monkeypatch):
     settings = settings | {"output_dir": (tmp_path / "bucket" / "sweep").as_uri(), "max_steps": 2}
@@ -119,6 +128,7 @@ def test_every_gpu_is_used(layout, trials, gpus, monkeypatch):
         ({"over": "lr"}, "gives no values"),
         ({"over": "lr=1,2 learning_rate=3,4"}, "twice"),
         ({"over": RATES, "eval_fraction": 0}, "held-out rows"),
+        ({"over": "seed=1,2"}, "which rows are held out"),
         ({"over": RATES, "trials": 0}, "1 or more"),
     ],
 )

@@ -25,6 +25,7 @@ class Trial:
         settings: Its values for the settings that vary.
         status: "running" is also what an interrupted sweep leaves.
         value: The sweep's metric, of the model that the run saved.
+        loss: Its `eval_loss`, which decides between equal values, as accuracies often are.
         curve: That metric at each evaluation.
         error: Why it failed.
     """
@@ -35,6 +36,7 @@ class Trial:
     value: float | None = None
     curve: list[float] = field(default_factory=list)
     error: str = ""
+    loss: float = 0.0
 
     @property
     def name(self) -> str:
@@ -60,7 +62,7 @@ class SweepRecord:
 
     def ranked(self) -> list[Trial]:
         """Return the trials that have a value, best first. Pruned ones follow those that ran to their ends."""
-        valued = [trial for trial in self.trials if trial.value is not None]
+        valued = sorted((trial for trial in self.trials if trial.value is not None), key=lambda trial: trial.loss)
         return sorted(valued, key=lambda trial: (trial.status != "finished", self.as_loss(trial.value or 0.0)))
 
     def as_loss(self, value: float) -> float:

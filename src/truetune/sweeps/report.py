@@ -8,7 +8,9 @@ from truetune import console, storage
 from truetune.reporting.charts import Dot, line_chart, scatter_chart
 from truetune.reporting.metrics import format_value
 from truetune.reporting.report import grid_card, write_page
+from truetune.reporting.verdict import headline
 from truetune.runs.folder import RunFolder
+from truetune.runs.verdicts import verdict_of
 from truetune.sweeps.record import SweepRecord, Trial
 from truetune.sweeps.space import Dimension
 
@@ -29,8 +31,13 @@ def conclusion(record: SweepRecord, folder: Path) -> list[str]:
         second = others[0]
         pruned = ", pruned" if second.status == "pruned" else ""
         lines.append(f"The runner-up is {second.name}{pruned}, with {format_value(second.value)}: {described(second)}.")
+        if (second.status, second.value) == (best.status, best.value) and second.loss > best.loss:
+            lines.append("The lower eval_loss decided between them.")
         lines.append(_is_it_worse(record, RunFolder(folder / second.name), RunFolder(folder / best.name)))
         lines.append("The best was chosen on these same rows, which flatters it a little.")
+    verdict = verdict_of(RunFolder(folder / best.name))
+    if verdict:
+        lines.append(f"{best.name}: {headline(verdict)}")
     return [*lines, f"Trials: {counts}."]
 
 
@@ -56,10 +63,12 @@ def _is_it_worse(record: SweepRecord, second: RunFolder, best: RunFolder) -> str
 
     verdict = compare_results(second, best, same_files=True)
     compared = verdict["metrics"].get(str(record.metric).removeprefix("eval_")) if verdict else None
-    if compared is None or "interval" not in compared:
+    if compared is not None and "interval" not in compared:
+        return f"Whether it is really worse is unclear: {record.metric} has no interval on these rows."
+    if compared is None:
         return "Whether it is really worse is unclear: the two have no scores of one kind on the same rows."
     low, high = compared["interval"]
-    measured = f"the difference is {compared['difference']:+.3g}, with a 95% interval of {low:+.3g} to {high:+.3g}"
+    measured = f"the best differs by {compared['difference']:+.3g}, with a 95% interval of {low:+.3g} to {high:+.3g}"
     if compared["verdict"] == "better":
         return f"It is really worse: {measured}."
     if compared["verdict"] == "worse":

@@ -117,7 +117,10 @@ class SweepRunner:
     def _default_metric(self, run: RunFolder, line: Line) -> str:
         if "eval_reward" in line:
             return "eval_reward"
-        own = run.config().objective_for().best_metric.name
+        objective = run.config().objective_for()
+        if objective.has_labels:
+            return "eval_accuracy"
+        own = objective.best_metric.name
         of_the_loss = [each.name for each in self._record.space if each.name in (*DECLARED, "objective")]
         if own != "eval_loss" or not of_the_loss:
             return own
@@ -134,9 +137,11 @@ class SweepRunner:
         with self._lock:
             self._read_curve(trial, run)
             metric = str(self._record.metric)
-            value = (result.eval or {}).get(metric, math.nan)
+            scores = result.eval or {}
+            value = scores.get(metric, math.nan)
             if math.isfinite(value):
                 trial.value = value
+                trial.loss = scores.get("eval_loss", 0.0)
                 trial.status = "pruned" if was_pruned else "finished"
             else:
                 trial.status = "failed"

@@ -16,6 +16,7 @@ _RANGE = re.compile(r"[\d.eE+-]*\d\.\.[\d.eE+-]+")
 _LOG_RATIO = 10  # a range this wide is searched on a log scale
 _EXAMPLE = "as in learning_rate=1e-5..1e-3 or lora_r=8,32"
 _THE_SAME_IN_ALL = ("output_dir", "run_name", "nproc", "device", "eval_data", "eval_fraction", "split")
+_CHOOSE_THE_HELD_OUT = ("seed", "data", "max_samples")  # where those rows are taken from `data`
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def read_space(over: Over, base: RunConfig) -> list[Dimension]:
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"over: {name} is named twice.")
+        if name in _CHOOSE_THE_HELD_OUT and not base.data.eval_data:
+            text = f"over: {name} changes which rows are held out, so the trials could not be compared."
+            raise InputError(text, remedy="Give them all the same rows with `eval_data`.")
     firsts = {dimension.name: dimension.values[0] for dimension in dimensions}
     for dimension in dimensions:
         for value in dimension.values:
