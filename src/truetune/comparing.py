@@ -18,6 +18,7 @@ from truetune.objectives import objective_class
 from truetune.runs import reuse
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.given import read_given
+from truetune.runs.opening import open_model
 from truetune.runs.verdicts import Verdict, verdict_of
 
 _OF_ITS_PROMPTING = ("system_prompt", "chat_template", "chat_template_kwargs")
@@ -129,6 +130,9 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
     from truetune.evaluation.win_rate import mirror_win_rates
     from truetune.training.dispatch import run_assessment
 
+    if not candidate.is_endpoint and not Path(candidate.name).exists():  # find a mistyped name before any scoring
+        model = candidate.config.model
+        open_model(candidate.name, model.trust_remote_code, revision=model.model_revision)
     rows = candidate.config.data
     if objective_class(candidate.config.objective.objective).has_labels:  # both must choose among the same ones
         baseline = replace(baseline, config=baseline.config.updated(data=rows.data, eval_data=rows.eval_data))

@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +26,14 @@ from truetune.web.views import run_views, verdicts
 TRAINING = sft_rows(48)
 HOSTILE = {"prompt": "<script>alert(1)</script> ${x}", "completion": "red red red red red red red"}
 HELD_OUT = [*sft_rows(12, seed=1), HOSTILE, *(row | {"prompt": row["prompt"].upper()} for row in TRAINING[:2])]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_a_clock():
+    """What a verdict has time for would depend on the machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assessing, "time", SimpleNamespace(thread_time=lambda: 0.0))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +155,8 @@ def test_with_no_time_it_writes_no_answers_and_says_so(settings, tmp_path, monke
     verdict = truetune.train(**settings | {"output_dir": tmp_path, "max_steps": 1}).verdict
     assert verdict["general"]["answered"] == 0 and verdict["general"]["kl"] > 0
     assert verdict["near_copies"]["training_rows"] == 12  # those of its one step
-    assert "unanswered" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "forgot" not in verdict["general"] and "Forgetting is not settled" in said and "unanswered" in said
 
 
 def test_with_no_held_out_rows_it_says_how_to_get_one(settings, tmp_path, capsys):
@@ -240,6 +250,12 @@ def test_endpoints_are_compared_by_their_answers(tuned):
     assert {answer["kind"] for answer in verdict["general"]["collapsed"]} == {"empty"} and verdict["general"]["forgot"]
     assert (mixed["rows"], list(mixed["metrics"]), mixed["verdict"]) == (16, ["reward"], "better")
     assert mixed["improved"][0]["candidate_answer"] == "word 0"
+
+
+def test_a_mistyped_candidate_is_found_before_the_baseline_is_scored(tuned, monkeypatch):
+    monkeypatch.setattr("truetune.training.dispatch.run_assessment", None)
+    with pytest.raises(truetune.InputError, match="tunned"):
+        truetune.compare(tuned.output_dir, tuned.output_dir.with_name("tunned"))
 
 
 @pytest.mark.parametrize(
