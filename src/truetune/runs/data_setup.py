@@ -16,7 +16,7 @@ from truetune.data.sources.opening import has_answers, why_no_loss
 from truetune.errors import InputError
 from truetune.inference.sampling import sampling_of
 from truetune.model.spec import ModelSpec
-from truetune.notices import notice, send
+from truetune.notices import Notice, notice, send
 from truetune.objectives import objective_class
 from truetune.objectives.distill import Distill
 from truetune.objectives.grpo import GRPO
@@ -63,6 +63,9 @@ def inspect_run(config: RunConfig, spec: ModelSpec) -> Inspection:
         task = open_data(config, spec)[1] if is_checked else None
     if task:
         inspection.notices.extend(task.findings)
+    if task and task.agent:
+        text = "The agent gets each whole row and makes its own prompts. Those shown here are not what is trained on."
+        inspection.notices.append(Notice("prompts_by_agent", text))
     return inspection
 
 

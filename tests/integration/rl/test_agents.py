@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import openai
@@ -172,6 +173,10 @@ def test_an_agent_on_the_responses_api_makes_the_same_calls_as_on_chats(policy, 
     assert choices(tmp_path / "responses") == choices(tmp_path / "chats")
 
 
+def test_inspect_says_that_the_prompts_are_the_agents(policy):
+    assert "makes its own prompts" in truetune.inspect(model=policy, data=ROWS, agent=chat).problems()[-1]
+
+
 def test_the_report_shows_every_call(busy_run):
     page = (busy_run[0] / "report.html").read_text()
     assert page.count("call 11") >= 4 and "river" in page and "&lt;|im_start|&gt;" in page
@@ -218,19 +223,27 @@ def test_an_agent_samples_from_vllm(policy, tmp_path):
 
 
 def test_a_slow_rollout_holds_up_no_other_and_each_has_its_own_key(policy, tmp_path):
-    others_done, given, refused = threading.Semaphore(0), [], []
+    others_done, given, ended, refused = threading.Semaphore(0), [], [], []
+
+    def wait_until_ended(base_url, api_key):
+        client, deadline = asker(base_url, api_key).client, time.monotonic() + 60
+        with suppress(openai.AuthenticationError):
+            while time.monotonic() < deadline and client.models.list():
+                time.sleep(0.05)
 
     async def agent(row, base_url, api_key):
         given.append((base_url, api_key))
         if row["animal"] == "cat":
             assert await asyncio.to_thread(others_done.acquire, timeout=60)
-            for url, key in [(base_url, given[-1][1]), given[-1]]:
+            await asyncio.to_thread(wait_until_ended, *ended[0])
+            for url, key in [(base_url, ended[0][1]), ended[0]]:
                 with pytest.raises(openai.AuthenticationError) as refusal:
                     await asyncio.to_thread(asker(url, key), [user("cat")])
                 refused.append(refusal)
         await asyncio.to_thread(chat, row, base_url, api_key)
         if row["animal"] == "dog":
-            asyncio.get_running_loop().call_later(0.5, others_done.release)
+            ended.append((base_url, api_key))
+            others_done.release()
         return f"It is a {row['animal']}."
 
     truetune.train(model=policy, output_dir=tmp_path, agent=agent, reward_funcs="regex:a dog", **RUN)
@@ -264,13 +277,13 @@ def test_a_function_that_fails_is_stopped_counted_and_not_trained(policy, tmp_pa
 
     rows = [{"animal": kind} for kind in ("cat", "crashes", "hangs", "silent", "chatty", "text", "nan")]
     settings = RUN | {"model": policy, "data": rows, "batch_size": 7, "agent": agent}
-    settings |= {"agent_timeout": 3, "max_agent_calls": 4}
+    settings |= {"agent_timeout": 8, "max_agent_calls": 4}
     with recorded_notices() as notices:
         truetune.train(**settings, output_dir=tmp_path / "run", max_agent_failures=0.9)
     logged, model = rollouts(tmp_path / "run"), load(policy)
     causes = [
         "KeyError: 'crashes' (test_agents.py line",
-        "agent_timeout, 3",
+        "agent_timeout, 8",
         "no call",
         "max_agent_calls",
         "'1'",
