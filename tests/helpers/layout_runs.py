@@ -157,7 +157,10 @@ def assert_same_verdict(found, expected, tolerance=FP32, with_kl=True):
 
     assert figures(found) == pytest.approx(figures(expected), rel=tolerance.metrics, abs=tolerance.metrics / 4)
     kls = [verdict.get("general", {}).get("kl") for verdict in (found, expected)]
-    assert not with_kl or kls[0] == pytest.approx(kls[1], rel=10 * tolerance.updates, abs=tolerance.metrics / 100)
+    if kls[1] is None:  # a new model has nothing to forget
+        assert kls[0] is None
+    elif with_kl:
+        assert kls[0] == pytest.approx(kls[1], rel=10 * tolerance.updates, abs=tolerance.metrics / 100)
 
 
 def named(*layouts):
