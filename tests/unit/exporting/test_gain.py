@@ -75,7 +75,8 @@ def test_bf16_keeps_a_small_update(gentle, tmp_path):
     assert dict(result.lines())["keeps"] == f"{result.gain_kept:.0%} of the run's gain, on 8 held-out rows"
     again = truetune.export(run, tmp_path / "b", dtype="bf16")
     assert (again.path / "model.safetensors").read_bytes() == (result.path / "model.safetensors").read_bytes()
-    assert "probe.jsonl" not in result.files
+    assert "held.jsonl" in (run / "verdict.json").read_text()  # it quotes rows, as the two files of tokens do
+    assert not {"probe.jsonl", "calibration.jsonl", "verdict.json"} & set(result.files)
 
 
 def test_fp32_files_come_with_what_an_engine_in_bf16_keeps(gentle, tmp_path):

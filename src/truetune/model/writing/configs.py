@@ -26,7 +26,7 @@ _WRITTEN_ANEW = (
     *(".*", "config.json", "generation_config.json", "adapter_config.json"),
     *(SPEC_FILE, checksums.FILE, *TOKENIZER_FILES),
 )
-_OF_A_RUN = ("run.yaml", "state.json", "report.html", "*.jsonl", "*.logprobs", fingerprints.FILE)
+_OF_A_RUN = ("run.yaml", "state.json", "report.html", "verdict.json", "*.jsonl", "*.logprobs", fingerprints.FILE)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _NOT_THE_MODELS = ("transformers_version", "quantization_config", "architectures", "use_cache", *_DTYPE_KEYS)
