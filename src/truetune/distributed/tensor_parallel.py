@@ -7,6 +7,7 @@ torch.distributed.tensor.parallel makes the weights DTensors, which Triton and C
 any module but `nn.Linear` and `nn.Embedding`, so also peft's layers and GPT-2's `Conv1D`.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ def why_not(model: PreTrainedModel, size: int) -> str | None:
     if not plan:
         return "transformers has no plan for it"
     for name in ("num_attention_heads", "num_key_value_heads"):
-        heads = getattr(config, name, None) or size
+        heads = _fewest_heads(config, name)
         if heads % size == 0:
             continue
         divisors = ", ".join(str(count) for count in range(2, heads + 1) if heads % count == 0)
@@ -90,6 +91,13 @@ def why_not(model: PreTrainedModel, size: int) -> str | None:
         if dim is not None and parameter.shape[dim] % size:
             return f"{found.path} has the shape {list(parameter.shape)}"
     return None
+
+
+def _fewest_heads(config: PretrainedConfig, name: str) -> int:
+    """Return a number of heads, or 0 if there is none. Where layers differ, as Gemma 4's do, their common divisor."""
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return math.gcd(*(getattr(layer, name) for layer in config.per_layer_config))
+    return getattr(config, name, None) or 0
 
 
 def _style_of(plan: dict[str, Style], path: str) -> tuple[Style | None, str]:

@@ -65,6 +65,16 @@ def test_the_usual_families_divide_both_ways(family):
     assert why_refused(RunConfig.of(**TENSOR, **PIPELINE, fsdp=True), make_model(family).config, 8) is None
 
 
+def test_layers_with_other_numbers_of_heads_must_each_divide():
+    def refusal(heads):
+        layers = {"layer_types": ["sliding_attention", "full_attention"], "attention_k_eq_v": True}
+        sizes = {"num_key_value_heads": 4, "num_global_key_value_heads": heads, "head_dim": 16, "global_head_dim": 32}
+        return why_refused(RunConfig.of(**TENSOR), make_model("gemma4_unified_text", **layers, **sizes).config, 2)
+
+    assert "num_key_value_heads is 1" in str(refusal(1))
+    assert refusal(2) is None
+
+
 def test_a_multimodal_model_is_sent_to_fsdp():
     assert "Use fsdp" in str(why_refused(RunConfig.of(**TENSOR), AutoConfig.for_model("gemma3"), 2))
 
