@@ -40,6 +40,11 @@ class EndpointError(RunError):
     status: int | None = None
     said: str = ""
 
+    @property
+    def is_garbled_answer(self) -> bool:
+        """Whether llama.cpp took the request, and then could not read what its model wrote, such as invalid UTF-8."""
+        return self.status == HTTPStatus.INTERNAL_SERVER_ERROR and "Failed to parse input" in self.said
+
 
 class Endpoint:
     """A server that speaks OpenAI's API. It can be used from many threads.

@@ -57,7 +57,11 @@ def _serving(command, port, ready, log, env=None):
         yield call
     finally:
         process.terminate()
-        process.wait(30)
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:  # llama.cpp's server can hang if it is stopped amid requests
+            process.kill()
+            process.wait()
 
 
 def llama_server(file, *options):

@@ -65,6 +65,7 @@ def assess_endpoint(
             _score(evaluation, task, batch, answers)
             finished += [answer.finished for answer in answers]
             advance(len(batch))
+    _say_if_garbled(client, role, f"{len(prompts):,} rows")
     if fmean(finished) < 0.5:
         text = f"Most of the {role}'s answers are cut at max_completion_length {sampling.max_completion_length:,}."
         notice("answers_cut", text, settings=["max_completion_length"])
@@ -76,6 +77,7 @@ def assess_endpoint(
     system = [said("system", config.data.system_prompt)] if config.data.system_prompt else []
     chats = [[*system, said("user", prompt.question)] for prompt in PROMPTS]
     answers = client.answers(chats, {"max_tokens": length, "temperature": 0})
+    _say_if_garbled(client, role, f"{len(chats):,} general prompts")
     general = GeneralResults(length, {prompt.question: each for prompt, each in zip(PROMPTS, answers, strict=True)})
     return Assessment(url, evaluation, general)
 
@@ -90,6 +92,7 @@ class _Client:
             text = f"{endpoint.url} serves several models: {', '.join(names):.400}."
             raise InputError(text, remedy=f"Choose one with `{role}_name`.")
         self._model = names[0]
+        self.garbled: list[str | list[Message]] = []  # the prompts whose answers the server could not read
 
     def answers(self, prompts: Sequence[str | list[Message]], options: Json) -> list[WrittenAnswer]:
         """Answer each chat, and continue each text, side by side."""
@@ -101,10 +104,16 @@ class _Client:
                 future.cancel()
 
     def _answer(self, prompt: str | list[Message], options: Json) -> WrittenAnswer:
-        if isinstance(prompt, str):
-            reply = self._endpoint.post("completions", {"model": self._model, "prompt": prompt, **options})
-        else:
-            reply = self._endpoint.post("chat/completions", {"model": self._model, "messages": prompt, **options})
+        try:
+            if isinstance(prompt, str):
+                reply = self._endpoint.post("completions", {"model": self._model, "prompt": prompt, **options})
+            else:
+                reply = self._endpoint.post("chat/completions", {"model": self._model, "messages": prompt, **options})
+        except EndpointError as error:
+            if not error.is_garbled_answer:
+                raise
+            self.garbled.append(prompt)
+            return WrittenAnswer("", 0, finished=False)
         try:
             choice = reply["choices"][0]
             text = choice["text"] if isinstance(prompt, str) else choice["message"]["content"] or ""
@@ -112,6 +121,13 @@ class _Client:
             return WrittenAnswer(str(text), int(tokens), finished=choice.get("finish_reason") != "length")
         except (LookupError, TypeError, ValueError, AttributeError):
             raise EndpointError(f"{self._endpoint.url} gave no answer in OpenAI's form.") from None
+
+
+def _say_if_garbled(client: _Client, role: str, asked: str) -> None:
+    if client.garbled:
+        text = f"The {role}'s server could not read its model's answer to {len(client.garbled):,} of {asked}."
+        notice("answers_garbled", f"{text} Those count as empty.")
+        client.garbled.clear()
 
 
 def _task(config: RunConfig) -> Task:
