@@ -19,6 +19,7 @@ from tests.helpers.tiny import CHATML, make_model, make_tokenizer, write_jsonl
 from truetune.cli.main import main
 from truetune.data.rendering.chat_templates import BUILT_IN
 from truetune.endpoint import Endpoint
+from truetune.inference.serving.reader import RequestReader
 from truetune.inference.serving.server import Server, listen
 
 SYSTEM = "be quick"
@@ -131,6 +132,11 @@ def test_llama_cpp(run, files, case, monkeypatch):
         assert_found(truetune.verify(run, call.url, max_new_tokens=48), code)
 
 
+def test_the_card_of_an_adapter_has_the_command_that_passes(run, files):
+    options = IN_LLAMA_CPP["adapter"][1].replace("trained.jinja", "chat_template.jinja")
+    assert f"llama-server -m {options} " in (run.parent / "alone" / "README.md").read_text()
+
+
 def test_a_four_bit_file_is_held_to_its_own_rounding(run, files, tmp_path):
     options = {"dtype": "q4_0", "llama_cpp": Path(program("llama-quantize")).parent}
     file = truetune.export(run, tmp_path / "small", "gguf", **options).path / "model-q4_0.gguf"
@@ -236,9 +242,23 @@ def test_truetune_serve(run, case):
         assert_found(truetune.verify(run, url, max_new_tokens=48), code)
 
 
+def test_truetune_serve_without_its_stop_token(run, monkeypatch):
+    class Endless(RequestReader):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.stop_token_ids = frozenset([0])
+
+    monkeypatch.setattr("truetune.inference.serving.server.RequestReader", Endless)
+    with served(run) as url:
+        assert_found(truetune.verify(run, url, max_new_tokens=48), "stop_token_missing")
+
+
 @contextmanager
-def telling_little(url):
-    """A gateway before that endpoint, which passes on answers and token counts, and no log-probs or ids."""
+def telling_little(url, garbled=None):
+    """A gateway before that endpoint, which passes on answers and token counts, and no log-probs or ids.
+
+    To the question `garbled`, it fails as llama.cpp does when its model writes invalid UTF-8.
+    """
     behind = Endpoint(url, "url")
 
     class Handler(BaseHTTPRequestHandler):
@@ -249,6 +269,8 @@ def telling_little(url):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if not self.path.startswith("/v1/") or body.keys() & {"logprobs", "logit_bias"}:
                 return self.send(400, {"error": {"message": "not supported"}})
+            if body["messages"][-1]["content"] == garbled:
+                return self.send(500, {"error": {"message": "Failed to parse input at pos 22: \ufffd"}})
             return self.send(200, behind.post(self.path.removeprefix("/v1/"), body))
 
         def send(self, status, value):
@@ -274,6 +296,14 @@ def test_an_endpoint_that_tells_only_counts_and_answers(run, case):
         result = truetune.verify(run, gateway, max_new_tokens=48)
     assert_found(result, code)
     assert code or "gives no log-probs" in result.checks[-1].text
+
+
+def test_compare_outlasts_an_answer_that_the_server_cannot_read(run, tmp_path):
+    data = write_jsonl(tmp_path / "asked.jsonl", [{"prompt": ask, "answer": ANSWERS[ask]} for ask in ANSWERS])
+    with served(run) as url, telling_little(url, garbled="stone") as gateway, said_notices() as notices:
+        reward = truetune.compare(url, gateway, data=data, max_completion_length=48)["metrics"]["reward"]
+    assert reward["difference"] == pytest.approx(-1 / 4)
+    assert any("could not read its model's answer to 1 of 4 rows" in notice for notice in notices)
 
 
 def test_the_command_names_the_difference_and_exits_with_1(run, capsys):

@@ -244,7 +244,10 @@ def _question(model: _Published) -> str:
 
 def _gguf_example(model: _Published) -> str:
     if model.gguf_file and model.gguf_file.startswith("adapter"):
-        return f"llama-server -m base.gguf --lora {model.gguf_file}  # base.gguf is the model that it adapts"
+        command = f"llama-server -m base.gguf --lora {model.gguf_file}"
+        if model.is_chat:  # the base's file has the base's template, without the run's system prompt
+            command += " --chat-template-file chat_template.jinja"
+        return f"{command}  # base.gguf is the model that it adapts"
     program = "llama-cli --single-turn" if model.is_chat else "llama-completion -no-cnv"
     return (
         f"{program} -m {model.gguf_file} --temp 0 -n 64 -p {shlex.quote(_question(model))}\n"
