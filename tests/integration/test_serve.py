@@ -95,6 +95,16 @@ def test_greedy_answers_are_those_of_generate(client, chat):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
 
 
+def test_reasoning_effort_turns_thinking_off_or_is_refused(client, tiny_llama):
+    def prompt_length(**fields):
+        return client.chat.completions.create(**ASK, max_tokens=1, **fields).usage.prompt_tokens
+
+    unreasoned = prompt_length(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert prompt_length(reasoning_effort="none") == unreasoned != prompt_length(reasoning_effort="high")
+    with serving(Chat(tiny_llama)) as plain, pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+        plain.chat.completions.create(**ASK, reasoning_effort="high")
+
+
 def test_reasoning_effort_reaches_the_template(tiny_llama):
     chat = Chat(tiny_llama)
     chat.tokenizer.chat_template = "{{ reasoning_effort }}" + chat.tokenizer.chat_template

@@ -137,9 +137,7 @@ class RequestReader:
             raise InputError("An image must be a data URL. The server reads no file for a client.")
         if chat.images and any(_asks_low_detail(message) for message in request.messages):
             raise InputError("An image's detail cannot be low: the model's own processor sizes it.")
-        variables = dict(request.chat_template_kwargs)
-        if request.reasoning_effort:
-            variables.setdefault("reasoning_effort", request.reasoning_effort)
+        variables = self._effort_variables(request.reasoning_effort) | request.chat_template_kwargs
 
         def encode(messages: list[Json], continues: bool = False) -> PromptTokens:
             return self.encoder.chat_prompt(messages, tools, variables, with_images=True, continues=continues)
@@ -152,6 +150,19 @@ class RequestReader:
         if not (last["content"].strip() or "reasoning_content" in last):
             return asking, len(asking.ids)
         return encode(request.messages, continues=True), len(asking.ids)
+
+    def _effort_variables(self, effort: str | None) -> Json:
+        """Return `reasoning_effort` in the template's own terms, or refuse it. Some can only turn reasoning off."""
+        if not effort:
+            return {}
+        source = self._tokenizer.get_chat_template()
+        if "reasoning_effort" in source:
+            return {"reasoning_effort": effort}
+        if "enable_thinking" in source:
+            return {"enable_thinking": effort != "none"}
+        if effort == "none" and "<think>" not in source:
+            return {}
+        raise InputError("reasoning_effort is not supported by this model's chat template. Leave it out.")
 
     def _text_prompt(self, given: str | list[int], add_special_tokens: bool) -> PromptTokens:
         if not isinstance(given, str):
