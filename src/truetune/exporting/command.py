@@ -10,6 +10,7 @@ from truetune.config.paths import refuse_other_urls, refuse_urls
 from truetune.errors import InputError, RunError, require
 from truetune.exporting import hub
 from truetune.exporting.formats import FORMATS
+from truetune.exporting.formats.gguf import GGUF
 from truetune.exporting.options import ExportOptions, Format
 from truetune.exporting.target import check_unused, new_folder
 from truetune.notices import notice, recorded_notices
@@ -157,6 +158,11 @@ def _checked_format(name: str, options: ExportOptions) -> Format:
     chosen = FORMATS.get(str(name).lower())
     if chosen is None:
         raise InputError(f"format must be {' or '.join(FORMATS)}; got {name!r}.", settings=["format"])
+    for option in ("dtype", "quantize"):
+        value = str(getattr(options, option)).lower()
+        if value in GGUF.dtypes and value.startswith(("q", "iq")) and (option, chosen) != ("dtype", GGUF):
+            text = f"{value} is a type of a whole model's GGUF."
+            raise InputError(text, remedy=f"Set `format=gguf` and `dtype={value}`.", settings=[option])
     for other in FORMATS.values():
         for option in other.takes:
             if option not in chosen.takes and getattr(options, option) is not None:

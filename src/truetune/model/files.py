@@ -105,7 +105,9 @@ def _check_folder(name: str) -> None:
     if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
         return
     message = f"model: {name} holds no config.json or adapter_config.json."
-    if (folder / "run.yaml").exists():
+    if any(folder.glob("*.gguf")):
+        message += " truetune does not open a GGUF: name the run that it was exported from."
+    elif (folder / "run.yaml").exists():
         message += f" Its run has not finished; resume it with: truetune train {folder / 'run.yaml'}"
     raise InputError(message)
 
