@@ -4,6 +4,7 @@ A kill is a copy of the disk, made at that moment from inside the call. `file://
 """
 
 import errno
+import os
 import re
 import shutil
 import threading
@@ -14,12 +15,12 @@ import pytest
 import truetune
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_resume import assert_same_bits
-from truetune import files
+from truetune import files, storage, urls
 from truetune.distributed.engines import host_copy
 from truetune.distributed.world import World
-from truetune.runs import checkpoint_writer, checkpoints, saving
+from truetune.runs import checkpoint_writer, checkpoints, remote, saving
 from truetune.runs.folder import RunFolder
-from truetune.storage import lease, objects
+from truetune.storage import StorageError, lease, objects
 
 # Each stage is a function, and the end of the path that it is called with there.
 IN_A_FOLDER = {
@@ -125,7 +126,7 @@ def test_a_kill_in_a_folder(folder_disk, unbroken, stage):
 def test_a_kill_that_takes_the_machine_with_it(url_disk, unbroken, stage, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path))
     monkeypatch.setattr(lease, "SECONDS", 0.2)
-    store = url_disk.with_name(stage) / "run"
+    store = shutil.copytree(url_disk.with_name(stage) / "run", tmp_path / "run")  # the next test needs it as it is
     truetune.train(f"file://{store}")
     step = {"rotation": 2, "sending the result": 3}.get(stage, 1)
     assert f"Resuming after step {step}" in capsys.readouterr().err
@@ -160,6 +161,71 @@ def test_a_full_disk(job, unbroken, stage, scheme, tmp_path):
     if stage in ("progress", "moving the result"):  # the others leave the same files
         truetune.train(**job, output_dir=f"{scheme}{tmp_path}")
         assert_same_bits(tmp_path, unbroken)
+
+
+def test_what_was_not_sent_outlasts_a_start_that_fails(job, unbroken, tmp_path, monkeypatch, capsys):
+    def fail():
+        raise StorageError("it is down.")
+
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    url = f"file://{tmp_path}/run"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(truetune.RunError, match="same command on this machine"):
+        patch.setattr(remote, "SECONDS_OF_OUTAGE", 0)
+        patch.setattr(objects, "upload", lambda _: fail())
+        truetune.train(**job, output_dir=url)
+    next((tmp_path / "run" / lease.FOLDER).iterdir()).write_bytes(b"")  # as seaweedfs leaves a write that is cut off
+    for _ in range(2):  # the store answers for just long enough to give the lease
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(StorageError):
+            at_stage(patch, (objects, "listing", "/run"), fail)
+            with remote.leased(RunFolder(url)):
+                pass
+    truetune.train(**job, output_dir=url)
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert_same_bits(tmp_path / "run", unbroken)
+
+
+def test_a_renewal_that_is_cut_off_is_no_takeover(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    run = RunFolder(f"file://{tmp_path}/run").path
+    held = lease.Lease(run, None)
+    held.release()
+    objects.write(run / lease.FOLDER / "000001", b"")
+    lease.check_held(run, held.holder)
+    objects.write(run / lease.FOLDER / "000002", b"")
+    with pytest.raises(truetune.RunError, match="has taken over"):
+        lease.check_held(run, held.holder)
+
+
+def test_a_checkpoint_is_not_committed_on_trust_in_another_machines_part(url_disk, monkeypatch):
+    shutil.rmtree(url_disk)
+    shutil.copytree(url_disk.with_name("commit"), url_disk)
+    monkeypatch.setenv("TRUETUNE_CACHE", str(url_disk / "cache"))
+    folder = RunFolder(f"file://{url_disk}/run")
+    (folder.checkpoint(2) / "rank-0.tensors").unlink()
+    (url_disk / "run/checkpoints/step-2/rank-0.tensors").write_bytes(b"")
+    with remote.leased(folder):
+        assert 2 not in folder.checkpoint_steps()
+
+
+def test_other_files_beside_a_run_are_never_removed_from_the_store(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "run").mkdir()
+    rows = write_jsonl(tmp_path / "run/rows.jsonl", sft_rows(2))
+    storage.fetch(f"file://{rows}")
+    shutil.rmtree(urls.copies_dir() / "file")
+    truetune.train(**job, max_steps=1, output_dir=f"file://{tmp_path}/run")
+    assert Path(rows).exists()
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_empty(tmp_path, monkeypatch):
+    def fail():
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data/more").mkdir(parents=True)
+    at_stage(monkeypatch, (os, "scandir", "data/more"), fail)
+    with pytest.raises(StorageError, match="Input/output error"):
+        storage.fetch(f"file://{tmp_path}/data")
 
 
 def test_the_next_step_runs_during_a_write_and_does_not_change_it(job, unbroken, tmp_path, monkeypatch):

@@ -41,6 +41,11 @@ _OUTPUTS = (
     *("probe.jsonl", "calibration.jsonl", "verdict.json", "scores/start.json", "scores/result.json"),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "*.safetensors"),
 )
+# What goes when a later result has no file of that name, since it would load in place of that result's.
+OF_AN_EARLIER_SAVE = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.(jinja|json)|additional_chat_templates"
+    r"|(added_tokens|special_tokens_map|tokenizer)\.json|(probe|calibration)\.jsonl"
+)
 
 Line = dict[str, Any]  # of one of the run's logs; it has a `step`
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 from truetune import console, files
 from truetune.errors import InputError, Interrupted, RunError
 from truetune.passed import INPUTS
-from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder
+from truetune.runs.folder import CHECKPOINT_MODEL, OF_AN_EARLIER_SAVE, RunFolder
 from truetune.storage import StorageError, copies, lease, objects, records
 from truetune.storage.copies import COMMIT, STATE
 from truetune.storage.waiting import Background, Patience
@@ -102,7 +102,7 @@ class Uploads:
             step = checkpoint.name.removeprefix("step-")
             if not step.isdecimal():
                 continue
-            if _is_whole(checkpoint, stored):
+            if _is_whole(checkpoint):
                 self.send(checkpoint.glob("*.tensors"))
                 self.commit(int(step))
             else:
@@ -132,7 +132,7 @@ class Uploads:
         """Remove the files of an earlier result that the new one does not have."""
         stored = self._call(objects.listing, self.folder.path)
         own = [file for file in stored if file.parent == self.folder.path and records.is_known(file)]
-        self._delete(file for file in own if not file.exists())
+        self._delete(file for file in own if OF_AN_EARLIER_SAVE.fullmatch(file.name) and not file.exists())
 
     def _delete(self, names: Iterable[Path]) -> None:
         for file in sorted(names, key=lambda file: file.name != COMMIT):
@@ -158,7 +158,7 @@ def leased(folder: RunFolder) -> Iterator[Uploads]:
         raise StorageError(f"output_dir: cannot write to {error}", remedy=remedy, code="storage") from None
     try:
         with copies.being_written(run), closing(Uploads(folder, held.holder)) as uploads:
-            records.note_own_lease(run, held.holder.token)
+            records.note_own_lease(run, held.holder.token, held.holder.number)
             stored = objects.listing(run)
             if run / STATE not in stored:
                 folder.refuse_foreign_files([file.relative_to(run).parts[0] for file in stored])
@@ -170,7 +170,7 @@ def leased(folder: RunFolder) -> Iterator[Uploads]:
                 folder.uploads = uploads
                 yield uploads
     finally:
-        held.release(leaves_trace=folder.exists())
+        held.release(leaves_trace=held.previous is not None or folder.exists())
 
 
 @contextmanager
@@ -225,10 +225,13 @@ def _to_send(entry: Path) -> list[Path]:
     return copies.unsent(entry)
 
 
-def _is_whole(checkpoint: Path, stored: Iterable[Path]) -> bool:
-    """Return whether each file of a checkpoint that was not committed is in the copy or in the store."""
+def _is_whole(checkpoint: Path) -> bool:
+    """Return whether each file of a checkpoint that was not committed is in the copy.
+
+    An object in the store proves nothing, since some stores keep what a dying machine had begun to send.
+    """
     try:
         names = json.loads((checkpoint / "checksums.json").read_bytes())
     except (OSError, ValueError):
         return False
-    return all((checkpoint / name).exists() or checkpoint / name in stored for name in names)
+    return all((checkpoint / name).exists() for name in names)

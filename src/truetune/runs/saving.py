@@ -3,7 +3,6 @@
 import errno
 import math
 import os
-import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,7 +30,7 @@ from truetune.model.writing.writer import WriteOptions, write_model, write_share
 from truetune.notices import notice
 from truetune.runs import probe, results
 from truetune.runs.checkpoints import check_finite
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import OF_AN_EARLIER_SAVE, RunFolder
 from truetune.runs.models.inheritance import as_trained
 from truetune.runs.setup import ModelSetup, RunSetup
 
@@ -40,10 +39,6 @@ if TYPE_CHECKING:
 
 _WHOLE_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
-_SAVED_BEFORE = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.(jinja|json)|additional_chat_templates"
-    r"|(added_tokens|special_tokens_map|tokenizer)\.json|(probe|calibration)\.jsonl"
-)
 _UNVERIFIED = "unverified"
 _ENOUGH_OF_THE_UPDATE = 0.9
 _BYTES_OF_A_WEIGHT = 4
@@ -222,7 +217,7 @@ def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:
 def _move_into(folder: Path, partial: Path) -> None:
     """Replace an earlier save, with its files that would load in place of these. A licence or a card stays."""
     for stale in [*folder.glob("model*.safetensors*"), *folder.glob("*.jsonl"), *tokenizer_files(folder)]:
-        if _SAVED_BEFORE.fullmatch(stale.name) and not (partial / stale.name).exists():
+        if OF_AN_EARLIER_SAVE.fullmatch(stale.name) and not (partial / stale.name).exists():
             files.remove(stale)
     # With its config in place the folder looks like a model, so that goes last.
     for file in sorted(partial.iterdir(), key=lambda file: file.name in (_WHOLE_CONFIG, _ADAPTER_CONFIG)):

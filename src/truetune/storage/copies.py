@@ -140,7 +140,7 @@ def pull(folder: Path, listing: Mapping[Path, Entry], wanted: Wanted, writer: st
     What was written here and not sent is kept, as long as the run's last `writer` is the one that this machine knows.
     """
     with records.turn(folder):
-        keeps_own = writer is not None and writer == records.writer_of(folder)
+        keeps_own = writer in records.writers_of(folder)
         inner_runs = _runs_in(folder, listing)
         for file in _local_files(folder):
             version = records.version_of(file)
@@ -263,16 +263,22 @@ def _refresh(file: Path) -> None:
     if entry is None:
         file.unlink(missing_ok=True)
     elif entry.version != version:
+        _check_room(file, entry.size)
         _download(file, entry)
+
+
+def _check_room(path: Path, size: int) -> None:
+    """A client reports a full disk as it does an outage, which would be waited out."""
+    free = shutil.disk_usage(urls.copies_dir()).free
+    if size > free:
+        raise _no_room(path, f"it takes {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 
 def _download_all(folder: Path, entries: Mapping[Path, Entry]) -> None:
     if not entries:
         return
     size = sum(entry.size for entry in entries.values())
-    free = shutil.disk_usage(urls.copies_dir()).free
-    if size > free:
-        raise _no_room(folder, f"it takes {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    _check_room(folder, size)
     if size < _ANNOUNCED_BYTES:
         _each(lambda file: _download(file, entries[file]), list(entries))
         return

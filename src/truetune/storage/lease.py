@@ -54,8 +54,9 @@ def latest_holder(run: Path) -> Holder | None:
     try:
         values = json.loads(content)
         version = values.pop("format_version")
-    except (ValueError, KeyError, TypeError, AttributeError):  # a store with folders shows it as it is made
-        return Holder(max(numbers), renewed=time.time())
+    except (ValueError, KeyError, TypeError, AttributeError):
+        # A store with folders shows it as it is made, and some leave it empty when a renewal is cut off.
+        return Holder(max(numbers), records.own_lease(run, max(numbers)) or "", renewed=time.time())
     check_version(str(file), version, FORMAT_VERSION)
     return Holder(**values)
 
@@ -69,7 +70,9 @@ def is_held_elsewhere(run: Path) -> bool:
 def check_held(run: Path, holder: Holder) -> None:
     """Raise if another writer has taken the run."""
     latest = latest_holder(run)
-    if latest and latest.number >= holder.number and latest.token != holder.token:
+    if latest is None or latest.number < holder.number:
+        return
+    if latest.number > holder.number or latest.token not in ("", holder.token):  # with none, a renewal was cut off
         raise RunError(
             f"Another run, on {latest.host or 'some machine'}, has taken over {run}, so this one writes no more there.",
             code="lease_lost",
@@ -96,6 +99,8 @@ class Lease:
         if self.previous and self.previous.token != dead_token and not self._restarts(self.previous):
             self._outwait(self.previous)
         self.holder = replace(self.holder, number=self.previous.number + 1 if self.previous else 1)
+        if self.previous:
+            records.note_next_writer(run, self.previous.token, self.holder.token)
         objects.create(_file(run, self.holder.number), self._content())
         latest = latest_holder(run)  # the answer may have been lost, and some stores ignore the condition
         if latest is None or latest.token != self.holder.token:

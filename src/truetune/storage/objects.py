@@ -50,7 +50,8 @@ def listing(path: Path) -> dict[Path, Entry]:
     """Return the object at this path, or all those below it."""
     found = {}
     with _reached(path) as (client, key), suppress(*_ABSENT):
-        for name, details in client.find(key, detail=True).items():
+        below = client.find(key, detail=True) if _scheme(path) in _FLAT else _walk(client, client.info(key))
+        for name, details in below.items():
             parts = PurePosixPath(name).relative_to(key).parts
             is_folder = details["type"] == "directory" or name.endswith("/") or not (parts or details["size"])
             if not is_folder and ".." not in parts:
@@ -144,6 +145,18 @@ def _replaced(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
         client.makedirs(str(folder), exist_ok=True)
         yield client, partial
         client.mv(partial, key)
+
+
+def _walk(client: "AbstractFileSystem", top: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Describe the files at or below `top`. fsspec's `find` would take a folder that it cannot read for empty."""
+    if top["type"] != "directory":
+        return {top["name"]: top}
+    found: dict[str, Mapping[str, Any]] = {}
+    with suppress(*_ABSENT):  # rotation has just removed it
+        for details in client.ls(top["name"], detail=True):
+            if details["name"].rstrip("/") != top["name"].rstrip("/"):
+                found |= _walk(client, details)
+    return found
 
 
 def _entry(details: Mapping[str, Any]) -> Entry:

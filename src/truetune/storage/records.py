@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from truetune import urls
+from truetune import files, urls
 
 
 def note_same(file: Path, version: str, stamp: list[int]) -> None:
@@ -40,21 +40,38 @@ def stamp_of(file: Path) -> list[int]:
 
 
 def note_writer(run: Path, token: str | None) -> None:
-    _write(_place("writers", run), token)
+    """Record that the copy has been brought in line with what this writer left."""
+    known = writers_of(run)
+    if token is None and known:
+        _place("writers", run).unlink(missing_ok=True)
+    elif token is not None and token not in known:
+        _write_writers(run, [token])
 
 
-def writer_of(run: Path) -> str | None:
-    """Return the token of the run's last writer, as of this machine's last look."""
-    return _read(_place("writers", run))
+def note_next_writer(run: Path, previous: str, token: str) -> None:
+    """Record a start on this machine before the store hears of it, since it may fail at any moment after that."""
+    if previous in writers_of(run):
+        _write_writers(run, [previous, token])
 
 
-def note_own_lease(run: Path, token: str) -> None:
-    _write(_place("leases", run), token)
+def writers_of(run: Path) -> list[str]:
+    """Return the tokens of the writers that have written nothing behind this copy's back."""
+    with suppress(OSError, ValueError, TypeError):
+        return list(json.loads(_place("writers", run).read_bytes()))
+    return []
 
 
-def own_lease(run: Path) -> str | None:
-    """Return the token of the last writer that ran in this copy."""
-    return _read(_place("leases", run))
+def note_own_lease(run: Path, token: str, number: int) -> None:
+    _write(_place("leases", run), [token, number])
+
+
+def own_lease(run: Path, number: int | None = None) -> str | None:
+    """Return the token of the last writer that ran in this copy. With `number`, only if its lease had that."""
+    with suppress(OSError, ValueError):
+        token, its_number = json.loads(_place("leases", run).read_bytes())
+        if number in (None, its_number):
+            return str(token)
+    return None
 
 
 def turn(path: Path) -> FileLock:
@@ -66,13 +83,14 @@ def _place(kind: str, path: Path) -> Path:
     return urls.copies_dir() / f".{kind}" / hashlib.sha256(bytes(path)).hexdigest()[:32]
 
 
+def _write_writers(run: Path, tokens: list[str]) -> None:
+    """This record is never torn: without it, what has not been sent would be taken for outdated."""
+    file = _place("writers", run)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(file, json.dumps(tokens))
+
+
 def _write(file: Path, value: object) -> None:
     """A record that a kill has torn counts as none, which costs a transfer."""
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(value), encoding="utf-8")
-
-
-def _read(file: Path) -> str | None:
-    with suppress(OSError, ValueError):
-        return json.loads(file.read_bytes())
-    return None
