@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,10 @@ import truetune
 from tests.helpers.tiny import pair_rows, sft_rows, step_lines, write_jsonl
 from truetune.distributed.engines.engine import Engine
 from truetune.model.scorer import Scorer
-from truetune.runs import checkpoint_writer
+from truetune.runs import checkpoint_writer, resume
 from truetune.runs.folder import RunFolder
 from truetune.settings import build_settings, dump_settings
+from truetune.training import worker
 
 
 @pytest.fixture
@@ -145,6 +147,19 @@ def test_a_second_run_into_one_folder_is_refused(job, monkeypatch):
     on_call(monkeypatch, Engine, "update", 2, start_another)
     assert truetune.train(**job).steps == 8
     assert len(refusals) == 1
+
+
+def test_what_the_planner_chose_for_some_machines_is_not_kept_for_fewer(job, monkeypatch):
+    def on_device(setup, world, choose=worker.on_device):
+        setup = choose(setup, world)
+        return replace(setup, config=setup.config.updated(fsdp_shard_size=1))
+
+    monkeypatch.setattr(worker, "on_device", on_device)
+    folder = RunFolder(truetune.train(**job, max_steps=1).output_dir)
+    assert folder.config().layout.fsdp_shard_size is None
+    given = folder.config().updated(micro_batch_tokens=None)
+    assert resume.with_earlier_choices(given, folder, ranks=1).layout.micro_batch_tokens
+    assert resume.with_earlier_choices(given, folder, ranks=2).layout.micro_batch_tokens is None
 
 
 def test_a_newer_format_is_refused(job):

@@ -22,14 +22,18 @@ _OFF_IF_UNSET = ("load_in_4bit", "load_in_8bit", "system_prompt")  # once the mo
 _OTHER_TOKENS = "the data's contents, or the tokenizer or template that reads them, have changed"
 # The last two may be shares of the length.
 _LENGTH = ("num_train_epochs", "max_steps", "early_stopping_patience", "warmup_steps", "eval_steps")
-_LAYOUT = ("device", "nproc", "fsdp", "deepspeed", "packing", *(name for name in FIELDS if "_parallel_" in name))
+_LAYOUT = (
+    *("device", "nproc", "fsdp", "fsdp_shard_size", "deepspeed", "packing"),
+    *(name for name in FIELDS if "_parallel_" in name),
+)
 
 
-def with_earlier_choices(config: RunConfig, folder: RunFolder) -> RunConfig:
+def with_earlier_choices(config: RunConfig, folder: RunFolder, ranks: int) -> RunConfig:
     """Keep what was chosen as the run began, for its machine too, so that a resumed run ends with the same bits."""
     earlier = folder.config()
     kept = ["precision", "quantize_experts"]
-    if all(config.value(name) == earlier.value(name) for name in _LAYOUT):
+    has_as_many_ranks = folder.state().ranks in (0, ranks)  # with fewer, a sharded run has less memory to spare
+    if has_as_many_ranks and all(config.value(name) == earlier.value(name) for name in _LAYOUT):
         kept += ["micro_batch_tokens", *CHECKPOINTING]
     config = config.with_defaults(**{name: earlier.value(name) for name in kept})
     config = migrations.keep_reasoning_unread(config, earlier)

@@ -32,6 +32,7 @@ class RunState:
         code: A digest of each reward function and tool.
         teacher_probe: A served teacher's log-probs of a fixed text, as the run began.
         step_size_per_device: The examples or tokens, where the settings gave a step's size for each device.
+        ranks: The number of workers of its latest start. 0 where an earlier release made that.
         trained_in_format: The version of this file that the release which last trained the run wrote.
     """
 
@@ -50,6 +51,7 @@ class RunState:
     code: dict[str, str] = field(default_factory=dict)
     teacher_probe: list[float] = field(default_factory=list)
     step_size_per_device: int = 0
+    ranks: int = 0
     trained_in_format: int = FORMAT_VERSION
 
     @property

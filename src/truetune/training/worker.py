@@ -47,7 +47,7 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         per_device = defaults.step_size_per_device(config)
         if resuming:
             config = resume.with_first_step_size(config, folder, world.data_size)
-            config = resume.with_earlier_choices(config, folder)
+            config = resume.with_earlier_choices(config, folder, world.size)
         setup = _open_run(config, world, hooks)
         if not config.trains:
             setup = judged_as_trained(setup, config)
@@ -59,7 +59,9 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
             run = stack.enter_context(closing(Run(setup, world, folder.path, resuming)))
             if resuming:
                 _check_loaded_alike(run, folder, notices)
-            _train(run, folder, _first_state(run, folder, notices, per_device), hooks)
+            # The planner's groups suit these machines alone. Stored, they would refuse a resume on fewer.
+            stored = run.setup.config.updated(fsdp_shard_size=config.layout.fsdp_shard_size)
+            _train(run, folder, stored, _first_state(run, folder, notices, per_device), hooks)
     return world.is_main
 
 
@@ -95,14 +97,14 @@ def assess(config: RunConfig, hooks: Hooks, reference: str | None, baseline: Ass
             return assessor.as_candidate(name, evaluation, baseline, TimeLimit(math.inf), trained)
 
 
-def _train(run: Run, folder: RunFolder, state: RunState, hooks: Hooks) -> None:
+def _train(run: Run, folder: RunFolder, stored: RunConfig, state: RunState, hooks: Hooks) -> None:
     world = run.world
     console.say(console.table([*state.summary, ("output", str(folder.path))]))
     with deferred_signals() as stop, ExitStack() as stack:
         callbacks: list[Callback] = []
         world.barrier()  # every rank has read the folder as it was
         if world.is_main:
-            stack.enter_context(_recorded(folder, run.setup, state, world))
+            stack.enter_context(_recorded(folder, run.setup, stored, state, world))
             trackers = stack.enter_context(Trackers(run.setup.config, folder.path))
             callbacks = [trackers.log, *hooks.callbacks]
         loop = Loop(run, folder, callbacks, interrupted=lambda: world.any(stop.is_set()))
@@ -149,6 +151,7 @@ def _first_state(run: Run, folder: RunFolder, notices: list[Notice], step_size_p
         data_stamps=[stamps.stored for stamps in resume.stamps_of(setup)],
         columns_fingerprint=setup.columns_fingerprint,
         step_size_per_device=step_size_per_device,
+        ranks=run.world.size,
     )
     if folder.exists():
         state.last_step = folder.state().last_step
@@ -226,10 +229,10 @@ def _check_workers_agree(setup: RunSetup, world: World) -> None:
 
 
 @contextmanager
-def _recorded(folder: RunFolder, setup: RunSetup, state: RunState, world: World) -> Iterator[None]:
-    """Start the run's folder, and note there how the run ends."""
+def _recorded(folder: RunFolder, setup: RunSetup, stored: RunConfig, state: RunState, world: World) -> Iterator[None]:
+    """Start the run's folder, with the settings that are `stored`, and note there how the run ends."""
     folder.write_state(state)
-    folder.write_config(setup.config.updated(output_dir=str(folder.path.resolve())))
+    folder.write_config(stored.updated(output_dir=str(folder.path.resolve())))
     inputs.record_inputs(folder, setup.config, setup.spec)
     if setup.data.skipped and not (setup.data.stream and (folder.path / SKIPPED).exists()):  # a stream adds to it
         folder.write_lines(SKIPPED, setup.data.skipped)
