@@ -104,8 +104,8 @@ class Estimator:
         """Return the bytes of checkpoints in the host's memory, for each rank."""
         return _Estimate(self, config).offloaded()
 
-    def checkpoint_bytes(self, config: RunConfig) -> tuple[int, int]:
-        """Return the size of a checkpoint, and of the part of it that one rank holds."""
+    def checkpoint_bytes(self, config: RunConfig) -> int:
+        """Return the size of a checkpoint, over all the ranks."""
         return _Estimate(self, config).checkpoint_bytes()
 
     def saved_by_quantization(self, config: RunConfig) -> float:
@@ -171,10 +171,9 @@ class _Estimate:
         each = self.tokens * self.sizes.hidden * self.residual
         return self.checkpointed * (1 << (each - 1).bit_length())  # torch pins memory in powers of two
 
-    def checkpoint_bytes(self) -> tuple[int, int]:
+    def checkpoint_bytes(self) -> int:
         weight = 2 if self.config.training.optim == "adamw_kahan" else 4
-        size = weight * self.sizes.trained + self._optimizer()
-        return int(size), int(self._share(size, sharded_from=1))
+        return int(weight * self.sizes.trained + self._optimizer())
 
     def _state(self) -> dict[str, float]:
         """Return what lasts from step to step, and the weights that a pass expands or gathers."""
