@@ -168,7 +168,8 @@ def test_generate_goes_on_with_its_file(workspace):
 def test_the_names_of_the_package_and_of_the_settings_stay():
     surface = FIGURES["surface"]
     assert all(callable(getattr(truetune, name)) for name in surface["package"])
-    assert set(surface["settings"]) <= set(to_plain(Settings()))
+    assert set(surface["settings"]) - set(to_plain(Settings())) == {"cuda_graphs"}
+    assert build_settings(cuda_graphs=True) == build_settings()  # it is still taken, with a notice
     assert build_settings(lr=0.5).learning_rate == 0.5 and surface["aliases"]["lr"] == "learning_rate"
 
 

@@ -111,7 +111,7 @@ def test_a_wrong_dense_kernel_is_turned_off_alone(monkeypatch):
 @pytest.mark.parametrize(("capability", "dense"), [((7, 5), False), ((9, 0), True)])
 def test_without_triton_torchs_kernels_stay_on_and_that_is_said(capability, dense, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(cuda, "triton_paths", lambda *_, **__: __import__("no_triton"))
+    monkeypatch.setattr(cuda, "why_no_triton", lambda: "it is not installed")
     names = [path.name for path in cuda.fast_paths(Scorer(make_model(), CPU, torch.float16))]
     assert names == ["attention", *["dense attention"] * dense, "adapters"]
     assert "The Triton kernels are off" in capsys.readouterr().err
