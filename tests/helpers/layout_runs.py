@@ -152,8 +152,8 @@ def assert_same_verdict(found, expected, tolerance=FP32, with_kl=True):
     """A small fixed shape has no room for the general prompts, and so no KL."""
 
     def figures(verdict):
-        loss = verdict["metrics"]["loss"]
-        return [verdict["rows"], verdict["near_copies"]["rows"], loss["baseline"], loss["candidate"]]
+        main = verdict["metrics"].get("loss") or verdict["metrics"]["reward"]
+        return [verdict["rows"], verdict["near_copies"]["rows"], main["baseline"], main["candidate"]]
 
     assert figures(found) == pytest.approx(figures(expected), rel=tolerance.metrics, abs=tolerance.metrics / 4)
     kls = [verdict.get("general", {}).get("kl") for verdict in (found, expected)]

@@ -71,7 +71,8 @@ def assert_kept_fast_paths(result, card):
     summary = dict(state["summary"])
     assert card.name in summary["device"]
     assert "attention" in summary["fast paths"] and summary["layout"].startswith("packed")
-    assert [notice["text"] for notice in state["notices"] if notice["code"] not in HARMLESS] == []
+    said = [notice["text"] for notice in state["notices"] if notice["code"] not in HARMLESS]
+    assert [text for text in said if "its recurrent layers keep a state" not in text] == []  # a hybrid's sampler
 
 
 def case(objective, card, precision, model, name, layout, **more):

@@ -139,8 +139,11 @@ def test_a_path_that_another_rank_rejects_is_off_here(screened_on_cpu, tiny_llam
     setup = started(model=tiny_llama, fast_paths=False)[0].setup
 
     class SecondRank(World):
-        def gather(self, value):
-            return [screening.Rejections(["first"]) if isinstance(value, screening.Rejections) else value, value]
+        def distinct(self, value):
+            return [screening.Rejections(["first"]), value] if isinstance(value, screening.Rejections) else [value]
+
+        def minimum(self, count):
+            return 0
 
     with screening.screening_meanwhile(setup.spec, setup.config, KernelConfig(), SecondRank(CPU, 1, 2)) as rejections:
         pass

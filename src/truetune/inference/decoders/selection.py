@@ -30,7 +30,7 @@ from truetune.model.layers.recurrence import is_recurrent
 # Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
 _EXACT = 1e-3
 _ROUNDED = 0.1
-_PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61), (31, 17, 58, 9, 12))
+_PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61), (31, 17, 9, 12))
 _TOKENS = 4
 
 
