@@ -49,7 +49,7 @@ class Simulator:
             from truetune.distributed.launch.launcher import open_store
 
             _store, port = open_store()
-            shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "TORCHELASTIC_USE_AGENT_STORE": True}
+            shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": min(ranks, 8), "TORCHELASTIC_USE_AGENT_STORE": True}
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
             places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks if computes else 1)]
             environments = [{name: str(value) for name, value in place.items()} for place in places]

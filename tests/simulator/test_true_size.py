@@ -101,7 +101,7 @@ def test_70b_lora_on_eight_cards_gathers_little(step_of):
 
 
 def test_glm_flash_on_eight_cards(step_of):
-    step = step_of(H100, "glm-4.7-flash", chats(64), recipe("glm_flash_sft"), ranks=8, steps=1)
+    step = step_of(H100, "glm-4.7-flash", chats(64), recipe("glm_flash_sft"), ranks=8)
     assert step.counts["operation aten::_grouped_mm"]
     assert_as_planned(step)
     assert_traffic_as_planned(step)
