@@ -93,6 +93,7 @@ def test_every_remedy_in_the_source_names_real_settings_and_no_flag_of_ours():
     known = {
         *FIELDS,
         *inspect.signature(truetune.export).parameters,
+        *inspect.signature(truetune.sweep).parameters,
         *inspect.signature(truetune.Chat.stream).parameters,
     }
     remedies = [
