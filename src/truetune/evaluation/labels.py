@@ -22,7 +22,6 @@ from truetune.evaluation.metrics import HeldOutSet, LossEvaluator, Measurement
 from truetune.evaluation.scores import Evaluation, answer_start, prompt_group
 from truetune.notices import notice
 from truetune.objectives.interfaces import Totals
-from truetune.objectives.likelihood import Classify
 
 _STAND_IN_TEXT = "Any text at all."
 _ANY_LENGTH = 1 << 30
@@ -137,7 +136,7 @@ class LabelEvaluator:
     ) -> Measurement | None:
         """Return None where the loss is another, or where a row trains on other tokens than its label's branch has."""
         objective = self._loss.objective
-        if not isinstance(objective, Classify) or objective.loss_type:
+        if not objective.is_cross_entropy:
             return None
         losses = {}
         for place, tree in enumerate(step.trees):

@@ -31,6 +31,10 @@ class _Likelihood(Objective):
         return self.loss_type != "dft"  # EAFT's weights are inside its head
 
     @property
+    def is_cross_entropy(self) -> bool:
+        return self.loss_type is None
+
+    @property
     def best_metric(self) -> BestMetric:
         """A weighted loss can rise as the model learns, so the plain one ranks."""
         return BestMetric("eval_cross_entropy" if self.loss_type else "eval_loss")

@@ -73,6 +73,11 @@ class Objective:
         return False
 
     @property
+    def is_cross_entropy(self) -> bool:
+        """Whether the loss is the plain sum of the trained tokens' negative log-probs."""
+        return False
+
+    @property
     def writes_answers(self) -> bool:
         """Whether it trains on the model's own samples, so that its examples are not known beforehand."""
         return self.learns_from_rewards
