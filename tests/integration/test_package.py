@@ -54,5 +54,5 @@ def test_an_installed_package_trains(checkout, tiny_llama, tmp_path, route):
     flags = ["--model", tiny_llama, "--data", data, "--lora_r", 2, "--output_dir", "run"]
     done = run(site / "bin/truetune", "train", *flags, **options)
     assert len(step_lines(tmp_path / "run")) == 1
-    own_lines = ("  ", "step ", "note: ")
+    own_lines = ("  ", "step ", "note: ", "No rows were held out")
     assert [line for line in done.stderr.splitlines() if not line.startswith(own_lines)] == []  # no library noise
