@@ -252,3 +252,15 @@ def test_the_memory_for_the_first_copy_is_made_a_step_ahead(job, unbroken, tmp_p
     truetune.train(**job | {"save_steps": 2}, output_dir=tmp_path)
     assert len(threads) == 2 and threads[0] != threading.get_ident()
     assert_same_bits(tmp_path, unbroken)
+
+
+def test_what_was_not_sent_outlasts_a_store_that_looks_empty(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    url = f"file://{tmp_path}/unmounted/run"
+    copy = Path(urls.as_local(url))
+    copy.mkdir(parents=True)
+    (copy / "model.safetensors").write_text("the only copy")
+    storage.records.note_writer(copy, "an earlier start")
+    storage.fetch(url)
+    (kept,) = (tmp_path / "cache" / "unsent").glob("*/model.safetensors")
+    assert kept.read_text() == "the only copy" and str(kept.parent) in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -141,6 +142,8 @@ def pull(folder: Path, listing: Mapping[Path, Entry], wanted: Wanted, writer: st
     """
     with records.turn(folder):
         keeps_own = writer in records.writers_of(folder)
+        if writer is None and records.writers_of(folder):
+            _set_aside_unsent(folder)
         inner_runs = _runs_in(folder, listing)
         for file in _local_files(folder):
             version = records.version_of(file)
@@ -253,6 +256,19 @@ def _is_ahead(file: Path) -> bool:
         return True
     entry = objects.entry(file)
     return records.version_of(file) != version or (entry is not None and entry.version == version)
+
+
+def _set_aside_unsent(run: Path) -> None:
+    """The run is gone from its store. It may have been deleted, but this may as well be the wrong store."""
+    names = unsent(run)
+    if not names:
+        return
+    aside = files.cache_dir() / "unsent" / f"{run.name}-{uuid.uuid4().hex[:8]}"
+    for file in names:
+        target = aside / file.relative_to(run)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, target)
+    notice("unsent_set_aside", f"The store no longer has {run}. What this machine had yet to send is in {aside}.")
 
 
 def _refresh(file: Path) -> None:
