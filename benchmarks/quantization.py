@@ -1,6 +1,6 @@
 """What a scheme loses of a fine-tune: rounded plainly, calibrated, and trained under with `qat`.
 
-    python -m benchmarks.quantization --data instruction-data.json --out /tmp/quantization
+    python -m benchmarks.quantization --data instruction-data.json --out DIR
 
 Both runs have the same settings and steps. Each export is also scored by transformers, from its files, on
 the held-out rows. What is in `--out` already is used again.
