@@ -155,7 +155,8 @@ def test_a_killed_worker_costs_only_the_steps_since_its_checkpoint(runs):
             steps.append("killed")
             while not folder.checkpoint_steps():
                 time.sleep(0.05)
-            (worker,) = [child for child in psutil.Process().children() if "import serve" in " ".join(child.cmdline())]
+            commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()}
+            (worker,) = [child for child, command in commands.items() if "import serve" in " ".join(command)]
             worker.kill()
 
     result = truetune.train(**settings, callbacks=[kill_once])
