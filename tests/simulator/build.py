@@ -1,4 +1,4 @@
-"""Compiles the simulated device, once for each version of its source and of torch."""
+"""Compiles the simulated device, once for each version of its source and each installed torch."""
 
 import hashlib
 import shutil
@@ -32,7 +32,8 @@ def why_not():
 
 def library():
     """Return the compiled file."""
-    digest = hashlib.sha256(_SOURCE.read_bytes() + version("torch").encode()).hexdigest()[:16]
+    torch = f"{version('torch')} {find_spec('torch').origin}"  # the file is linked to torch's libraries by their path
+    digest = hashlib.sha256(_SOURCE.read_bytes() + torch.encode()).hexdigest()[:16]
     target = cache_dir() / "kernels" / f"simulated-gpu-{digest}.so"
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
