@@ -105,3 +105,17 @@ def storage_dtype(config: RunConfig) -> torch.dtype:
     if is_frozen or config.training.optim == "adamw_kahan":
         return DTYPES[config.training.precision or "fp32"]
     return torch.float32
+
+
+def computed_value_bytes(config: RunConfig) -> int:
+    """Return the size of a value that a pass computes, once the run's precision is settled."""
+    if config.training.precision == "fp32":
+        return 4
+    return 2
+
+
+def trained_weight_bytes(config: RunConfig) -> int:
+    """Return the size of a trained weight, which is also that of its gradient."""
+    if config.training.optim == "adamw_kahan":
+        return 2
+    return 4

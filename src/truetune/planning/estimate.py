@@ -10,7 +10,7 @@ from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.world import World
 from truetune.model.layers.distributions import COPIES
 from truetune.model.layers.heads import chunk_rows
-from truetune.model.precision import storage_dtype
+from truetune.model.precision import computed_value_bytes, storage_dtype, trained_weight_bytes
 from truetune.objectives.grpo import GRPO
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.planning.hardware import GIB, GPUS_A_MACHINE, Speed, speed_of
@@ -121,7 +121,7 @@ class _Estimate:
         self.sizes = run.sizes
         self.config = config
         self.layout = layout = config.layout
-        self.element = 4 if config.training.precision == "fp32" else 2  # of a value that is computed
+        self.element = computed_value_bytes(config)
         self.residual = storage_dtype(config).itemsize  # of a value of the residual stream
         tokens = max(min(layout.micro_batch_tokens or 0, run.step_tokens), run.largest)
         self.tokens = -(-tokens // layout.context_parallel_size)  # of a pass, on one rank
@@ -172,13 +172,13 @@ class _Estimate:
         return self.checkpointed * (1 << (each - 1).bit_length())  # torch pins memory in powers of two
 
     def checkpoint_bytes(self) -> int:
-        weight = 2 if self.config.training.optim == "adamw_kahan" else 4
+        weight = trained_weight_bytes(self.config)
         return int(weight * self.sizes.trained + self._optimizer())
 
     def _state(self) -> dict[str, float]:
         """Return what lasts from step to step, and the weights that a pass expands or gathers."""
         sizes = self.sizes
-        trained = 2 if self.config.training.optim == "adamw_kahan" else 4  # a trained weight, and its gradient
+        trained = trained_weight_bytes(self.config)
         experts = sizes.experts / self.layout.expert_parallel_size  # those that a rank computes
         parts = {
             "weights": self._share(self._frozen_weights(trained) + trained * sizes.trained, sharded_from=3),

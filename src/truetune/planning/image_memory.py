@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from truetune.config import RunConfig
 from truetune.model.capabilities import tower_modules
 from truetune.model.loading import skeleton
+from truetune.model.precision import computed_value_bytes
 from truetune.model.vision import CACHE_BYTES
 from truetune.runs.setup import RunSetup
 
@@ -25,7 +26,7 @@ class ImageSizes:
 
     def parts(self, config: RunConfig, kind: str, ranks: int, tokens: int, hidden: int) -> dict[str, float]:
         """Return bytes by part, for passes of `tokens` through a language model of the width `hidden`."""
-        element = 4 if config.training.precision == "fp32" else 2
+        element = computed_value_bytes(config)
         adapter = config.adapter
         trains_tower = config.trains and not adapter.freeze_vision_tower
         per_rank = max(self.per_step / ranks, 1)

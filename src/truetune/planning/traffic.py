@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truetune.config import RunConfig
-from truetune.model.precision import storage_dtype
+from truetune.model.precision import computed_value_bytes, storage_dtype, trained_weight_bytes
 from truetune.planning.estimate import Estimator, zero_stage_of
 
 Kind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send"]
@@ -71,7 +71,7 @@ class _Step:
         self.layout = layout = config.layout
         self.passes = passes
         self.tokens = tokens
-        self.element = 4 if config.training.precision == "fp32" else 2
+        self.element = computed_value_bytes(config)
         self.layers = run.sizes.layers / layout.pipeline_parallel_size
         self.model_ranks = layout.tensor_parallel_size * layout.pipeline_parallel_size
         self.data_ranks = max(run.ranks // self.model_ranks, 1)
@@ -104,7 +104,7 @@ class _Step:
             return []
         stride = self.layout.tensor_parallel_size
         if self.zero_stage < 2:
-            size = self._trained * (2 if self.config.training.optim == "adamw_kahan" else 4)
+            size = self._trained * trained_weight_bytes(self.config)
             calls = max(min(size / _DDP_BUCKET_BYTES, 7 * self.layers), 1)
             return [Exchange("gradients", "all-reduce", size, calls, self.data_ranks, stride)]
         size = 4 * (self._trained + self._adapter_padding / self.model_ranks)
