@@ -22,7 +22,7 @@ LEGEND = (
     "Ratios are against TRL at its best, or against Unsloth where that alone ran. "
     "Useful arithmetic counts products with weights only, for every token of "
     "every example and a pair's prompt once; a prefix shared between examples can take the share past 100%. "
-    "DPO has no training speed-up: TRL's steps include the reference pass, and truetune runs it before them."
+    "DPO's training time includes the reference pass on both sides."
 )
 REUSED_LEGEND = "† Reused from an earlier run, at the time shown."
 _DISTURBING_CORES = 0.1
