@@ -9,7 +9,7 @@ from pathlib import Path
 
 import truetune
 from benchmarks.measure import measure
-from truetune.config.flags import to_command
+from truetune.config.build import to_command
 from truetune.planning.hardware import GIB
 from truetune.settings import build_settings
 

@@ -15,8 +15,7 @@ from truetune.core.prompting import PromptTokens
 from truetune.data.row_encoder import PROMPT_TOO_LONG, RowEncoder
 from truetune.data.schemas.messages import with_system
 from truetune.errors import InputError, RunError, first_line
-from truetune.inference.images import vision_of
-from truetune.inference.loaded_model import LoadedModel
+from truetune.inference.loaded_model import LoadedModel, vision_of
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Sampling, chat_sampling
 from truetune.inference.text import TextStream

@@ -127,7 +127,7 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
     from truetune.evaluation.assessment import Assessment
     from truetune.evaluation.comparison import compare_assessments
     from truetune.evaluation.endpoints import assess_endpoint
-    from truetune.evaluation.win_rate import mirror_win_rates
+    from truetune.evaluation.rewards import mirror_win_rates
     from truetune.training.dispatch import run_assessment
 
     if not candidate.is_endpoint and not Path(candidate.name).exists():  # find a mistyped name before any scoring

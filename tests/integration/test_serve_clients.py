@@ -15,7 +15,7 @@ from tests.helpers.tiny import make_model
 from tests.helpers.vision import picture, save_vision_model
 from tests.integration.test_serve import ASK, chat, client, script, serving, streamed  # noqa: F401
 from truetune.chat import Chat
-from truetune.inference import prompt_scores
+from truetune.inference import draw
 
 # ruff: noqa: F811
 TEXT = {"model": "tiny", "prompt": "the red cat"}
@@ -119,8 +119,8 @@ def test_echo_gives_the_prompt_with_its_log_probs(client, chat):
 def test_a_long_prompt_is_scored_in_chunks_with_the_models_own_cap(monkeypatch):
     model = make_model("gemma2", head_dim=8, final_logit_softcapping=0.5).eval()
     ids = list(range(10, 21))
-    monkeypatch.setattr(prompt_scores, "_LOGITS_AT_ONCE", 5 * 384)
-    scores, last = prompt_scores.score_prompt(model, ids, 0)
+    monkeypatch.setattr(draw, "_LOGITS_AT_ONCE", 5 * 384)
+    scores, last = draw.score_prompt(model, ids, 0)
     logits = model(torch.tensor([ids])).logits[0]
     expected = logits.log_softmax(1)[range(10), ids[1:]]
     assert [score.log_prob for score in scores] == pytest.approx(expected.tolist(), abs=1e-5)

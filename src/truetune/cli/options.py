@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from truetune.config.build import FLAG
 from truetune.config.dialects import DIALECTS, OWN
 from truetune.config.dialects.spelling import canonical, is_setting, plain_key
-from truetune.config.flags import FLAG
 from truetune.config.manual import default_text, help_text
 from truetune.config.run_config import FIELDS, GROUPS
 from truetune.config.values import kind

@@ -1,8 +1,11 @@
-"""Loose names and values to checked `Settings`, and back."""
+"""Loose names and values to checked settings, and those back to YAML or a command line."""
 
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +42,7 @@ _FORMS = (
     ({"eval_data"}, {"eval_fraction"}),
 )
 _LISTED_PROBLEMS = 40
+FLAG = re.compile(r"--|[A-Za-z][\w-]*=")  # how a flag starts, and so a bare value may not
 
 
 def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
@@ -173,6 +177,20 @@ def dump_config(config: RunConfig, only_changed: bool = False) -> str:
     """Return the text of a run.yaml."""
     values = {"format_version": FORMAT_VERSION} | config.to_plain(only_changed)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def to_command(config: RunConfig, command: str = "train") -> str:
+    """Return the shell command that gives these settings."""
+    words = ["truetune", command]
+    for name, value in config.to_plain(only_changed=True).items():
+        entries = value if isinstance(value, list) else [value]
+        for entry in entries:
+            text = entry if isinstance(entry, str) else dumps(entry)
+            if FLAG.match(text) or text == "-h":  # on its own, it would be read as a flag
+                words.append(f"--{name}={text}")
+            else:
+                words += [f"--{name}", text]
+    return shlex.join(words)
 
 
 def _read_file(file: str | Path) -> dict[str, Any]:

@@ -21,8 +21,8 @@ from truetune.endpoint import Endpoint, EndpointError, Json
 from truetune.errors import InputError
 from truetune.evaluation.assessment import Assessment
 from truetune.evaluation.general import PROMPTS, GeneralResults, WrittenAnswer
+from truetune.evaluation.rewards import add_win_rates
 from truetune.evaluation.scores import Evaluation, prompt_group
-from truetune.evaluation.win_rate import add_win_rates
 from truetune.inference.sampling import sampling_of
 from truetune.notices import notice
 from truetune.objectives.grpo import GRPO

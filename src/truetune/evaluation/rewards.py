@@ -1,4 +1,4 @@
-"""The mean rewards of the answers that the model writes for held-out prompts."""
+"""The rewards of the answers that a model writes for held-out prompts, and their win rates against another's."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,16 +8,20 @@ from truetune.config import RunConfig
 from truetune.data.order import StepPlan
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.schemas.prompt_shapes import is_blank
+from truetune.distributed.world import World
 from truetune.errors import RunError
 from truetune.evaluation.scores import Evaluation, prompt_group
 from truetune.inference.sampling import Sampling, sampling_of
 from truetune.notices import notice
 from truetune.objectives import Objective
+from truetune.rl.rewards.judges.rubric import conversation_of
+from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.episodes import Group, Scored, episode_metrics, episodes_of
 from truetune.rl.rollouts.runner import EpisodeRunner
 
 NOTHING_SCORED = "nothing_scored"  # the code of the error
 _COMPLETIONS_AT_ONCE = 256  # for each rank
+_WIN_RATE = "win_rate"
 
 
 def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Callable[[int], StepPlan]) -> Evaluation:
@@ -53,6 +57,38 @@ def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Cal
         )
     evaluation.metrics = metrics
     return evaluation
+
+
+def add_win_rates(task: Task, baseline: Evaluation, candidate: Evaluation, world: World) -> None:
+    """Give both models' rows their share of each pair's two judgements. Every rank makes the call."""
+    origins = []
+    prompts = {tree.row.origin: tree.row for tree in task.held_out}
+    for origin, row in candidate.rows.items():
+        earlier = baseline.rows.get(origin)
+        if origin in prompts and row.answer is not None and earlier and earlier.answer is not None:
+            origins.append(origin)
+    own = origins[world.rank :: world.size]
+    for rubric in task.rubrics:
+        metric = _WIN_RATE if len(task.rubrics) == 1 else f"{_WIN_RATE}/{rubric.name}"
+        shares = rubric.prefer(
+            [conversation_of(prompts[origin]) for origin in own],
+            [str(baseline.rows[origin].answer) for origin in own],
+            [str(candidate.rows[origin].answer) for origin in own],
+            [prompts[origin].reference for origin in own],
+        )
+        for of_rank in world.gather(dict(zip(own, shares, strict=True))):
+            for origin, share in of_rank.items():
+                if share is not None:
+                    candidate.rows[origin].add({metric: share})
+    mirror_win_rates(baseline, candidate)
+
+
+def mirror_win_rates(baseline: Evaluation, candidate: Evaluation) -> None:
+    """Give the baseline the share of each pair that the candidate did not win."""
+    for origin, row in candidate.rows.items():
+        for metric in [name for name in row.sums if name.startswith(_WIN_RATE)]:
+            baseline.rows[origin].sums[metric] = 1 - row.mean(metric)
+            baseline.rows[origin].weights[metric] = 1.0
 
 
 def _score_row(evaluation: Evaluation, prompt: PromptTree, group: Group) -> None:

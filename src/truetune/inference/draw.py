@@ -1,4 +1,4 @@
-"""The next token of each row, from its logits and a seed of its own.
+"""The next token of each row, from its logits and a seed of its own; and the scores of tokens that are given.
 
 A draw is the Gumbel-max trick in two levels: a block of the vocabulary, and then a token of that block. That needs few
 random numbers, and rounding in the logits almost never changes it, as it would a search of the cumulative sum.
@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from truetune.errors import RunError
 from truetune.inference.sampling import Drawn, Key, Rollout, Sampling, TokenScore
@@ -20,6 +21,7 @@ _BLOCK = 256
 _FAR = 1e4  # a score this far below the best has no weight
 _CACHED_LOGITS = 1 << 18  # a CPU takes this many at a time
 _FIRST_NUCLEUS = 128  # tokens looked at for top_p, before more are
+_LOGITS_AT_ONCE = 1 << 25
 
 
 def seed_of(key: Key, index: int) -> int:
@@ -59,6 +61,31 @@ def score_tokens(logits: Tensor, tokens: Sequence[int], alternatives: int) -> li
     top = log_probs.topk(min(alternatives, log_probs.shape[1]))
     rows = zip(own[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
     return [TokenScore(value, rank, list(zip(ids, values, strict=True))) for value, rank, ids, values in rows]
+
+
+@torch.no_grad()
+def score_prompt(model: PreTrainedModel, ids: Sequence[int], alternatives: int) -> tuple[list[TokenScore], Tensor]:
+    """Return the score of each token but the first, and the logits of the token after the last."""
+    rows = max(_LOGITS_AT_ONCE // model.config.get_text_config(decoder=True).vocab_size, 1)
+    chunks: list[Tensor] = []
+
+    def next_chunk(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if not chunks:
+            chunks.extend(inputs[0].split(rows, 1))
+        return chunks.pop(0), *inputs[1:]
+
+    scores: list[TokenScore] = []
+    with model.get_output_embeddings().register_forward_pre_hook(next_chunk):
+        for start in range(0, len(ids), rows):
+            # A later chunk rides on a pass of one token, and so gets what the model does after its head: a cap, say.
+            tokens = torch.tensor([ids[:1] if start else ids], device=model.device)
+            logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[0]
+            if logits.isnan().any():
+                raise RunError("Its logits are not finite. Its weights are broken, or it needs a wider precision.")
+            targets = ids[start + 1 : start + 1 + rows]
+            if targets:
+                scores += score_tokens(logits[: len(targets)], targets, alternatives)
+    return scores, logits[-1].clone()
 
 
 def _draw_rows(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Drawn]:

@@ -1,12 +1,12 @@
 """A model that is loaded to write text, with the way that it is prompted."""
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from truetune import console
 from truetune.config.groups.training import Precision
 from truetune.core.prompting import Prompting
-from truetune.data.images.processor import use_processor_template
+from truetune.data.images.processor import processor_of, use_processor_template
 from truetune.data.wording import quoted
 from truetune.distributed.world import choose_device
 from truetune.errors import InputError
@@ -14,6 +14,7 @@ from truetune.model.capabilities import position_limit
 from truetune.model.loading import load_for_inference
 from truetune.model.precision import choose_precision, inference_precision
 from truetune.model.spec import ModelSpec
+from truetune.model.vision import ImageUse, Vision
 from truetune.notices import notice
 
 
@@ -42,6 +43,15 @@ class LoadedModel:
     @property
     def prompting(self) -> Prompting:
         return self._spec.prompted(system_prompt=self.system_prompt, is_chat=self.has_template).prompting
+
+
+def vision_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Vision | None:
+    """Return the image encoder of a model that no scorer holds, if it takes images."""
+    processor = processor_of(tokenizer)
+    if processor is None:
+        return None
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return Vision(base, ImageUse(processor, required=True), base.device)
 
 
 def _precision(asked: Precision | None, device: torch.device, spec: ModelSpec) -> Precision:

@@ -10,13 +10,11 @@ from transformers import PreTrainedModel
 
 from truetune import console
 from truetune.errors import InputError
-from truetune.inference.batch_sizes import default_rows
 from truetune.inference.decoders.continuous import ContinuousDecoder
-from truetune.inference.decoders.decoder import Decoder
-from truetune.inference.decoders.selection import Choice, choose
+from truetune.inference.decoders.selection import Choice, Decoder, choose
 from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.draw import draw, seed_of
-from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling
+from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling, default_rows
 from truetune.model.capabilities import position_limit, rope_switch_length
 from truetune.model.schemes.layers import KeptWeights, exact_inputs, keeping_weights
 from truetune.model.vision import Vision

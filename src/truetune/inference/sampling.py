@@ -179,3 +179,13 @@ class Rollout:
         if self.prompt.is_done and self.prompt.is_done(completion.ids):
             return True
         return completion.finished or len(completion.ids) >= self.limit
+
+
+def default_rows(device_type: str) -> int:
+    """Return how many completions a device writes at once."""
+    return 256 if device_type == "cuda" else 64
+
+
+def prefill_tokens(device_type: str) -> int:
+    """Return the prompt tokens of one pass, unless a single prompt is longer."""
+    return 16384 if device_type == "cuda" else 1024

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from truetune.kernels.fast_path import FastPath, Undo
 from truetune.model.execution import ExecutionPlan
-from truetune.model.layers.distributions import DistributionLoss, distribution_head
-from truetune.model.layers.heads import HeadCall
+from truetune.model.layers.heads import DistributionLoss, HeadCall, distribution_head
 from truetune.model.scorer import Scorer
 from truetune.model.vocabulary import per_layer_embedding
 

@@ -17,12 +17,12 @@ from truetune.model.execution import ExecutionPlan
 from truetune.model.head_kinds import head_of
 from truetune.model.layers import attention
 from truetune.model.layers.blocks import checkpointed_blocks
-from truetune.model.layers.distributions import distribution_head
 from truetune.model.layers.dropout import KeyedDropout
 from truetune.model.layers.heads import (
     HeadCall,
     LogitTransform,
     OutputLayer,
+    distribution_head,
     module_head,
     pick,
     score_head,

@@ -8,8 +8,7 @@ import torch
 
 from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.world import World
-from truetune.model.layers.distributions import COPIES
-from truetune.model.layers.heads import chunk_rows
+from truetune.model.layers.heads import COPIES, chunk_rows
 from truetune.model.precision import computed_value_bytes, storage_dtype, trained_weight_bytes
 from truetune.objectives.grpo import GRPO
 from truetune.objectives.interfaces import FrozenSpec

@@ -1,6 +1,6 @@
 """What sampling needs beside the weights."""
 
-from truetune.inference.batch_sizes import default_rows, prefill_tokens
+from truetune.inference.sampling import default_rows, prefill_tokens
 from truetune.planning.model_sizes import ModelSizes
 
 _LOGIT_BYTES = {"cpu": 4, "cuda": 18}  # a GPU draws from all rows at once, through a few fp32 copies

@@ -16,8 +16,8 @@ from truetune.errors import TruetuneError, first_line
 from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.comparison import extremes
 from truetune.evaluation.general import WrittenAnswer
+from truetune.evaluation.rewards import add_win_rates
 from truetune.evaluation.scores import Evaluation, answer_start
-from truetune.evaluation.win_rate import add_win_rates
 from truetune.inference.sampling import Prompt, Sampling
 from truetune.inference.text import completion_text
 from truetune.notices import notice

@@ -37,8 +37,7 @@ from truetune.runs.checkpoints import Progress
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import read_given
 from truetune.runs.saving import save_result
-from truetune.training.frozen.model import FrozenModel
-from truetune.training.frozen.start import ModelAtStart
+from truetune.training.frozen.model import FrozenModel, ModelAtStart
 from truetune.training.gradients import StepGradients
 from truetune.training.micro_batches import MicroBatcher
 from truetune.training.passes import LossCall, PassRunner

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.helpers.flags import settings_from_flags
 from truetune import InputError
 from truetune.config import Source, defaults, manual
-from truetune.config.flags import to_command
+from truetune.config.build import to_command
 from truetune.settings import build_settings, dump_settings
 
 ROOT = Path(__file__).parents[3]

@@ -15,7 +15,7 @@ from truetune.config import RunConfig
 from truetune.inference.decoders import continuous, cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.cuda_graphs import GraphedStep
-from truetune.inference.decoders.passes import Passes
+from truetune.inference.decoders.passes import DecoderPasses
 from truetune.inference.decoders.selection import Choice
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
@@ -71,7 +71,7 @@ def assert_own_log_probs(sampler, prompts=None, tolerance=2e-4):
 
 
 def with_kernel(model, kernel, make_step=None):
-    sampler, passes = Sampler(model, STOPS, 4), Passes(model, plain_attention, kernel)
+    sampler, passes = Sampler(model, STOPS, 4), DecoderPasses(model, plain_attention, kernel)
     with torch.no_grad():
         step = partial(make_step, passes) if make_step else passes.eager_step
         sampler.choice = Choice("test", partial(continuous.ContinuousDecoder, passes, passes.layers(), step))

@@ -18,7 +18,7 @@ from tests.helpers.flags import settings_from_flags
 from truetune import console
 from truetune.cli.main import main
 from truetune.config import RunConfig, build_config
-from truetune.config.flags import to_command
+from truetune.config.build import to_command
 from truetune.errors import InputError
 from truetune.notices import Notice
 from truetune.runs.folder import METRICS, RunFolder

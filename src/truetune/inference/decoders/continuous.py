@@ -17,12 +17,10 @@ from torch import Tensor
 
 from truetune.core.batch import Indices
 from truetune.distributed.device_memory import device_bytes
-from truetune.inference.batch_sizes import prefill_tokens
 from truetune.inference.decoders.cuda_graphs import GraphedStep
-from truetune.inference.decoders.kv_cache import KVCache, Layer, Place
-from truetune.inference.decoders.passes import Passes, Reading, Step
-from truetune.inference.decoders.prefixes import Cached, Prefixes
-from truetune.inference.sampling import Rollout
+from truetune.inference.decoders.kv_cache import Cached, KVCache, Layer, Place, Prefixes
+from truetune.inference.decoders.passes import DecoderPasses, Reading, Step
+from truetune.inference.sampling import Rollout, prefill_tokens
 from truetune.notices import notice
 
 _SHARE_OF_FREE_MEMORY = 0.6
@@ -57,7 +55,7 @@ class ContinuousDecoder:
     """
 
     def __init__(
-        self, passes: Passes, layers: Sequence[Layer], make_step: Callable[[KVCache, int], Step], max_rows: int
+        self, passes: DecoderPasses, layers: Sequence[Layer], make_step: Callable[[KVCache, int], Step], max_rows: int
     ) -> None:
         self._passes = passes
         self._make_step = make_step

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from truetune.compat import has_forward_hooks
 from truetune.inference.decoders.attention import Rows, gathered_attention
 from truetune.inference.decoders.kv_cache import KVCache, Place
-from truetune.inference.decoders.passes import Passes, Step
+from truetune.inference.decoders.passes import DecoderPasses, Step
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.native import Matrix
 from truetune.kernels.cpu.projection import dense, supported
@@ -46,7 +46,7 @@ def _attention_arguments(cache: KVCache, layer: int, places: Tensor, call: Atten
     return cache.keys[layer].flatten(0, 1), cache.values[layer].flatten(0, 1), places, sinks, *options
 
 
-def fused_step(passes: Passes, cache: KVCache, max_rows: int) -> Step:
+def fused_step(passes: DecoderPasses, cache: KVCache, max_rows: int) -> Step:
     """Return a `FusedStep` where the model, as it is just now, allows it."""
     try:
         return FusedStep(passes.model, cache, max_rows)

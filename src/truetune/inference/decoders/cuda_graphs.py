@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truetune.compat import dispatch_mode, is_copy_operator
 from truetune.inference.decoders.attention import Rows
 from truetune.inference.decoders.kv_cache import PADDING, KVCache, Place
-from truetune.inference.decoders.passes import Passes, autocast_cache_off
+from truetune.inference.decoders.passes import DecoderPasses, autocast_cache_off
 from truetune.kernels.cuda import capture as capturing
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.notices import notice
@@ -71,7 +71,7 @@ class _Graph(NamedTuple):
 class GraphedStep:
     """Padding brings the rows to one of a few shapes, each with its graph. Running a step again does no harm."""
 
-    def __init__(self, passes: Passes, cache: KVCache, max_rows: int, capture: Capture = capture) -> None:
+    def __init__(self, passes: DecoderPasses, cache: KVCache, max_rows: int, capture: Capture = capture) -> None:
         self._passes = passes
         self._cache = cache
         self._max_rows = max_rows

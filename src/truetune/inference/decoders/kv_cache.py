@@ -1,15 +1,27 @@
-"""Keys and values, in slots. A prompt has one run of them, which its completions share, and each of those another."""
+"""Keys and values, in slots, and the token sequences that they belong to.
 
+A prompt has one run of slots, which its completions share, and each of those another.
+"""
+
+import bisect
 import math
 import mmap
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from truetune.core.batch import Indices
+from truetune.core.tree import shared_length
 from truetune.kernels.cpu.allocator import add_hole
 from truetune.model.layers.attention import AttentionCall
+
+_ORDER = attrgetter("order")
 
 
 class Layer(NamedTuple):
@@ -90,3 +102,37 @@ class KVCache:
         # Mapped pages cost memory only once they are written, and most completions end long before their limit.
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
         return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+@dataclass(eq=False)
+class Cached:
+    """A sequence from position 0, and the slot of each of its tokens."""
+
+    ids: Indices
+    slots: Indices
+
+    @cached_property
+    def order(self) -> bytes:
+        return self.ids.tobytes()
+
+
+class Prefixes:
+    """Sequences in sorted order, in which the one that shares most with any other is that one's neighbour."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Cached] = []
+
+    def add(self, cached: Cached) -> None:
+        bisect.insort(self._sorted, cached, key=_ORDER)
+
+    def remove(self, cached: Cached) -> None:
+        self._sorted.remove(cached)
+
+    def longest(self, ids: Indices) -> tuple[Cached | None, Indices]:
+        """Return the sequence that shares the longest beginning with `ids`, and the slots of that beginning."""
+        at = bisect.bisect(self._sorted, ids.tobytes(), key=_ORDER)
+        neighbours = self._sorted[max(at - 1, 0) : at + 1]
+        if not neighbours:
+            return None, np.zeros(0, np.int64)
+        best = max(neighbours, key=lambda cached: shared_length(cached.ids, ids))
+        return best, best.slots[: shared_length(best.ids, ids)]

@@ -43,7 +43,7 @@ def autocast_cache_off() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_on)
 
 
-class Passes:
+class DecoderPasses:
     """Runs a model over prompts, or over one new token a row."""
 
     def __init__(self, model: PreTrainedModel, prefill_kernel: Kernel, decode_kernel: DecodeKernel) -> None:

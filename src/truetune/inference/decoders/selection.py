@@ -1,8 +1,9 @@
-"""Choose the fastest decoder that gives the model's own logits, on the real weights."""
+"""What the sampler needs of a decoder, and the choice of the fastest that gives the model's own logits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,9 +15,8 @@ from truetune.inference.decoders import cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.continuous import ContinuousDecoder
 from truetune.inference.decoders.cuda_graphs import GraphedStep
-from truetune.inference.decoders.decoder import Decoder
 from truetune.inference.decoders.kv_cache import KVCache
-from truetune.inference.decoders.passes import Passes, Step
+from truetune.inference.decoders.passes import DecoderPasses, Step
 from truetune.inference.decoders.stock import StockDecoder
 from truetune.inference.sampling import Prompt, Rollout, Sampling
 from truetune.kernels.cpu import native
@@ -32,6 +32,16 @@ _EXACT = 1e-3
 _ROUNDED = 0.1
 _PROMPTS = ((31, 17, 58, 40), (31, 17, 58, 40), (23, 61), (31, 17, 9, 12))
 _TOKENS = 4
+
+
+class Decoder(Protocol):
+    """It forgets a rollout once that is `done`."""
+
+    def add(self, rollouts: list[Rollout]) -> None:
+        """Take on the rollouts of one prompt."""
+
+    def step(self) -> tuple[list[Rollout], Tensor]:
+        """Return some of its rollouts, and the logits of each one's next token. Those last until the next step."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +91,12 @@ def _can_pad(model: PreTrainedModel, probe: "_Probe") -> bool:
         return False
 
 
-def _candidates(model: PreTrainedModel) -> Iterator[tuple[str, Passes, Callable[[KVCache, int], Step]]]:
-    portable = Passes(model, plain_attention, gathered_attention)
+def _candidates(model: PreTrainedModel) -> Iterator[tuple[str, DecoderPasses, Callable[[KVCache, int], Step]]]:
+    portable = DecoderPasses(model, plain_attention, gathered_attention)
     device = portable.device
     dtype = _dtype(model)
     if device.type == "cpu" and dtype in native.DTYPES and _has_native_kernels():
-        passes = Passes(model, native_attention, cpu.native_decoding)
+        passes = DecoderPasses(model, native_attention, cpu.native_decoding)
         if beats_torch(dtype):
             yield "fused CPU kernels", passes, partial(cpu.fused_step, passes)
         yield "native attention", passes, passes.eager_step
@@ -95,7 +105,7 @@ def _candidates(model: PreTrainedModel) -> Iterator[tuple[str, Passes, Callable[
 
         sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
         if dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8:
-            passes = Passes(model, FusedAttention(), FlashDecoding())
+            passes = DecoderPasses(model, FusedAttention(), FlashDecoding())
             if not sharded:
                 yield "flash attention in CUDA graphs", passes, partial(GraphedStep, passes)
             yield "flash attention", passes, passes.eager_step

@@ -1,6 +1,7 @@
 """The model's own forward and cache, which work for every model that transformers can generate from."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from truetune import console
 from truetune.compat import next_generation_state
 from truetune.errors import is_out_of_memory
-from truetune.inference.images import image_inputs
-from truetune.inference.sampling import Rollout
+from truetune.inference.sampling import Prompt, Rollout
 from truetune.model.vision import Vision
 from truetune.notices import notice
 
@@ -127,3 +127,18 @@ class StockDecoder:
                 custom_generate=hand_over,
             )
         return prepared
+
+
+def image_inputs(vision: Vision, prompts: Sequence[Prompt], ids: Tensor) -> dict[str, Any]:
+    """Return the arguments of `generate` for these prompts, which `ids` hold with padding on the left."""
+    in_image = torch.zeros(ids.shape, dtype=torch.bool)
+    for row, prompt in zip(in_image, prompts, strict=True):
+        for start, end, _ in prompt.images:
+            row[len(row) - len(prompt.ids) :][start:end] = True
+    is_placeholder = ids == vision.use.processor.placeholder_id
+    marks = is_placeholder & in_image.to(ids.device)
+    inputs = vision.for_generation([span.image for prompt in prompts for span in prompt.images])
+    inputs["input_ids"] = ids.masked_fill(is_placeholder & ~marks, 0)  # one that an earlier turn sampled has no image
+    if vision.token_types:
+        inputs[vision.token_types] = marks.long()
+    return inputs

@@ -24,9 +24,8 @@ from truetune.data.row_encoder import RowEncoder
 from truetune.data.schemas.rows import BadRow, Dropped
 from truetune.endpoint import Json, is_loopback
 from truetune.errors import InputError, RunError
-from truetune.inference.images import vision_of
-from truetune.inference.loaded_model import LoadedModel
-from truetune.inference.prompt_scores import score_prompt
+from truetune.inference.draw import score_prompt
+from truetune.inference.loaded_model import LoadedModel, vision_of
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Prompt, TokenScore
 from truetune.inference.serving.answer import Answer, Writer, error_body, json_response

@@ -14,6 +14,7 @@ from truetune.core.batch import Batch
 from truetune.core.head import DistributionLoss, LastLayer
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 29}
+COPIES = 4  # of a chunk's logits, in a loss on distributions: two of those are held at once, with their terms
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,33 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
     return max(64, _CHUNK_LOGITS.get(device.type, 1 << 26) // vocabulary // 64 * 64)
 
 
+def distribution_head(
+    module: nn.Module,
+    logits: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    hidden: Tensor,
+    loss: DistributionLoss,
+    call: HeadCall,
+) -> Tensor:
+    """Compute `loss` for each row of `hidden`. `module` is the output layer, and `logits` calls it."""
+    rows = torch.arange(len(hidden), device=hidden.device)
+    kernel = partial(_through_transform, loss)
+    if type(module) is nn.Linear:
+        return linear_head(hidden, module.weight, module.bias, call._replace(targets=rows, copies=COPIES), kernel)
+
+    def chunk(states: Tensor, places: Tensor) -> Tensor:
+        raw = logits(states).float()
+        with torch.autocast(raw.device.type, enabled=False):
+            values, gradient = kernel(raw.detach().clone(), places, call.transform, raw.requires_grad)
+        if gradient is None:
+            return values
+        return values + ((raw - raw.detach()) * gradient).sum(1)  # adds zero, whose gradient is the known one
+
+    size = chunk_rows(vocabulary * COPIES, hidden.device)
+    pieces = zip(hidden.split(size), rows.split(size), strict=True)
+    return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
+
+
 class _LinearHead(torch.autograd.Function):
     """A log-prob's gradient by its hidden state is formed while its logits are at hand."""
 
@@ -211,3 +239,20 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += left @ right
+
+
+def _through_transform(
+    loss: DistributionLoss, raw: Tensor, rows: Tensor, transform: LogitTransform, wants_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    shaped = transform(raw.float())
+    steepness = None
+    if transform.cap and wants_gradient:  # now, since the loss may overwrite the logits
+        steepness = 1 - (shaped / transform.cap).square()
+    values, gradient = loss(shaped, rows, wants_gradient)
+    if gradient is None:
+        return values, None
+    if steepness is not None:
+        gradient *= steepness
+    if transform.scale != 1:
+        gradient *= transform.scale
+    return values, gradient.to(raw.dtype)

@@ -13,8 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from truetune.compat import kept_in_fp32, weights_not_saved, with_weight_conversions
 from truetune.errors import InputError
-from truetune.model.weights.groups import Group, group_tensors
 from truetune.model.weights.lazy import LazyTensor, lazily, value_of
+from truetune.model.weights.reader import Group, group_tensors
 from truetune.model.writing.team import ALONE, Team
 from truetune.notices import notice
 

@@ -17,6 +17,7 @@ from truetune.core.step import StepBatch
 from truetune.core.tree import BRANCHES
 from truetune.distributed import expert_parallel
 from truetune.distributed.engines.build import build_engine
+from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import skeleton
@@ -29,7 +30,6 @@ from truetune.objectives.interfaces import FrozenSpec
 from truetune.planning.passes import passes_of
 from truetune.runs.setup import ModelSetup
 from truetune.training.frozen.served import ServedTeacher
-from truetune.training.frozen.start import ModelAtStart
 from truetune.training.frozen.store import ValueStore
 from truetune.training.micro_batches import MicroBatcher
 from truetune.training.passes import PassRunner
@@ -47,6 +47,36 @@ _AS_IN_THE_RUN = (
     *QUANTIZATION_SETTINGS,
     *(field.name for field in fields(LayoutSettings)),
 )
+
+
+class ModelAtStart:
+    """An adapter is small, so its first values can be kept. Then the model stands in for its own reference."""
+
+    def __init__(self, passes: PassRunner, keeps_adapter: bool) -> None:
+        self.passes = passes
+        self.is_current = True  # no weight has changed yet
+        self._adapter: list[Tensor] | None = None
+        if keeps_adapter:
+            self._adapter = [weight.to("cpu", copy=True) for weight in self._trained_weights()]
+
+    @property
+    def can_be_restored(self) -> bool:
+        return self._adapter is not None
+
+    @contextmanager
+    def restored(self) -> Iterator[PassRunner]:
+        """Give the adapter its first values for the length of the block."""
+        assert self._adapter is not None
+        weights = self._trained_weights()
+        trained = [weight.clone() for weight in weights]
+        try:
+            _copy(weights, self._adapter)
+            yield self.passes
+        finally:
+            _copy(weights, trained)
+
+    def _trained_weights(self) -> list[Tensor]:
+        return [local(shard.parameter) for shard in self.passes.engine.trained]
 
 
 class FrozenModel:
@@ -225,3 +255,8 @@ def _check_logits_known(passes: PassRunner, name: str) -> None:
             f"{name} cannot take part in distillation: it changes its logits in a way that cannot be repeated a chunk "
             "at a time. Let the teacher write answers with `truetune generate`, and train on those by SFT."
         )
+
+
+def _copy(weights: list[Tensor], values: list[Tensor]) -> None:
+    for weight, value in zip(weights, values, strict=True):
+        weight.copy_(value)

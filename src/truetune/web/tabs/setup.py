@@ -8,8 +8,8 @@ import gradio as gr
 from gradio.components import Component
 
 from truetune.config import FIELDS, dump_config
+from truetune.config.build import to_command
 from truetune.config.code import BUILT_IN_REWARDS, REGEX
-from truetune.config.flags import to_command
 from truetune.config.manual import default_text
 from truetune.config.run_config import GROUPS
 from truetune.errors import InputError

@@ -11,8 +11,7 @@ from truetune.config import RunConfig
 from truetune.data.rendering.turns import END_THINK, THINK
 from truetune.data.schemas.messages import said
 from truetune.errors import RunError
-from truetune.inference.batch_sizes import default_rows
-from truetune.inference.sampling import sampling_of
+from truetune.inference.sampling import default_rows, sampling_of
 from truetune.notices import notice
 from truetune.rl.rewards.agent_programs import Agent, AgentFailed, Connection
 from truetune.rl.rewards.task import Task

@@ -7,7 +7,7 @@ from tests.helpers.tiny import make_model, sft_rows
 from truetune.core.prompting import Prompting, PromptTokens
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampler import Sampler
-from truetune.inference.samples import encode_prompts, write_samples
+from truetune.training.samples import encode_prompts, write_samples
 
 
 def greedy(model, ids, count):
