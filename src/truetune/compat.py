@@ -3,7 +3,9 @@
 Nothing heavy is imported with this module.
 """
 
+import builtins
 import copy
+import importlib
 import inspect
 import os
 import re
@@ -12,9 +14,10 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -158,7 +161,26 @@ def stop_heartbeats(rendezvous: Any) -> None:
     rendezvous._stop_heartbeats()
 
 
-def scan_models_once() -> None:
+def shorten_imports() -> None:
+    """From now on, spare transformers' imports the work that language models do not need. It loses no ability."""
+    if not any(isinstance(finder, _ShorterImports) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ShorterImports())
+
+
+class _ShorterImports:
+    """A finder for Python's import system, which runs each module of `_AROUND_IMPORT` inside its context."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _AROUND_IMPORT:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):  # each module has a loader of its own
+            vars(spec.loader)["exec_module"] = _AROUND_IMPORT[name]()(spec.loader.exec_module)
+        return spec
+
+
+@contextmanager
+def _first_scan_reused() -> Iterator[None]:
     """transformers reads all its models' source files as it is imported, and again when the first model is.
 
     The second scan misses the cache of the first, which named the folder where this one names its `__init__.py`.
@@ -166,16 +188,43 @@ def scan_models_once() -> None:
     from transformers.utils import import_utils
 
     own = import_utils.define_import_structure
-    if "transformers.models" in sys.modules or not hasattr(own, "cache_info"):  # scanned, or patched already
-        return
+    import_utils.define_import_structure = lambda file: own(Path(file).parent)
+    try:
+        yield
+    finally:
+        import_utils.define_import_structure = own
 
-    def define(module_path: str, *arguments: Any, **keywords: Any) -> Any:
-        if Path(module_path).parts[-3:] == ("transformers", "models", "__init__.py"):
-            import_utils.define_import_structure = own
-            return own(Path(module_path).parent, *arguments, **keywords)
-        return own(module_path, *arguments, **keywords)
 
-    import_utils.define_import_structure = define
+@contextmanager
+def _imported_when_called(module: str, function: str) -> Iterator[None]:
+    """Inside the block, `from module import function` gives a function that imports the module when it is called."""
+    own_import = builtins.__import__
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return getattr(importlib.import_module(module), function)(*arguments, **keywords)
+
+    def deferring_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if (name, fromlist, level) == (module, (function,), 0):
+            return SimpleNamespace(**{function: call})
+        return own_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = deferring_import
+    try:
+        yield
+    finally:
+        builtins.__import__ = own_import
+
+
+# Every model imports these modules of transformers.
+_AROUND_IMPORT = {
+    "transformers.models": _first_scan_reused,
+    # For the losses of object detection.
+    "transformers.loss.loss_utils": partial(_imported_when_called, "scipy.optimize", "linear_sum_assignment"),
+    # To save a model that torchao has quantised. Importing torchao also writes warnings.
+    "transformers.quantizers.quantizer_torchao": partial(
+        _imported_when_called, "torchao.prototype.safetensors.safetensors_support", "flatten_tensor_state_dict"
+    ),
+}
 
 
 def in_torch(function: Any) -> Any:

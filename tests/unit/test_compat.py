@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
-PROGRAM = """
+from truetune import compat
+
+SCAN = """
+from truetune.compat import shorten_imports
+
+shorten_imports()
 from transformers.utils import import_utils
-from truetune.compat import scan_models_once
 
 scan = import_utils.create_import_structure_from_path
-scan_models_once()
 scans = scan.cache_info().misses
 import transformers.models
 
@@ -24,4 +27,26 @@ assert scan.cache_info().misses > scans and found == expected and len(found) > 1
 
 
 def test_transformers_models_are_scanned_once_and_all_found():
-    subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+    subprocess.run([sys.executable, "-c", SCAN], check=True)
+
+
+def _package(folder, name, monkeypatch):
+    (folder / name / "inner").mkdir(parents=True)
+    (folder / name / "__init__.py").touch()
+    (folder / name / "inner" / "__init__.py").write_text("def double(x): return 2 * x\nOTHER = 3")
+    monkeypatch.syspath_prepend(folder)
+
+
+def test_a_deferred_function_imports_its_module_when_called(tmp_path, monkeypatch):
+    _package(tmp_path, "deferred_a", monkeypatch)
+    with compat._imported_when_called("deferred_a.inner", "double"):
+        from deferred_a.inner import double
+    assert not {"deferred_a", "deferred_a.inner"} & sys.modules.keys()
+    assert double(x=2) == 4
+
+
+def test_any_other_use_of_a_deferred_module_gets_the_real_one(tmp_path, monkeypatch):
+    _package(tmp_path, "deferred_b", monkeypatch)
+    with compat._imported_when_called("deferred_b.inner", "double"):
+        from deferred_b.inner import OTHER
+    assert OTHER == 3 and sys.modules["deferred_b.inner"].__file__

@@ -17,6 +17,7 @@ from truetune import console
 from truetune.cli.options import HelpShown
 from truetune.errors import FAILURE_FILE_VARIABLE, InputError, Interrupted, TruetuneError, notice_of
 from truetune.notices import worded_as_flags
+from truetune.process import hasten_start
 from truetune.version import __version__
 
 # A command is a line here, and a module beside this one with `main(arguments) -> int`.
@@ -45,8 +46,7 @@ def program() -> int:
     """Run `main` as a process of its own, which need not scan the libraries' million objects at start-up and exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(100_000, 50, 100)
-    gc.callbacks.append(_ImportedObjects().skip)
+    hasten_start()
     atexit.register(_hide_leak_report)  # first, so that it runs after the libraries' own
     status = main(sys.argv[1:])
     if status and {"RANK", "SLURM_PROCID"} & os.environ.keys():  # tearing down can wait for a peer that is gone
@@ -54,19 +54,6 @@ def program() -> int:
         os._exit(status)
     gc.freeze()
     return status
-
-
-class _ImportedObjects:
-    """What a library makes as it is imported lives on, so the collection of young objects need not look at it."""
-
-    def __init__(self) -> None:
-        self._modules = len(sys.modules)
-
-    def skip(self, phase: str, _details: dict[str, int]) -> None:
-        if phase == "start" and len(sys.modules) > self._modules + 100 and not gc.get_freeze_count():
-            self._modules = len(sys.modules)
-            gc.freeze()
-            gc.unfreeze()  # into the oldest generation, which a full collection still clears
 
 
 def _hide_leak_report() -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit  # scipy.stats takes longer to import than a verdict may
 
 from truetune.evaluation.scores import RowScores, lower_is_better
 from truetune.runs.verdicts import MetricComparison, Outcome
@@ -38,6 +37,8 @@ def compare_metric(pairs: Sequence[Pair], metric: str) -> MetricComparison:
         >>> compare_metric(scored_by_both(pairs, "reward"), "reward")["interval"]
         [0.33, 0.67]
     """
+    from scipy.special import stdtrit  # slow to import, and scipy.stats is slower still
+
     sums, weights = _by_group(pairs, metric)
     baseline, candidate = (sums.sum(0) / weights.sum(0)).tolist()
     difference = candidate - baseline

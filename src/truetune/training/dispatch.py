@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from truetune import console
-from truetune.compat import scan_models_once
+from truetune.compat import shorten_imports
 from truetune.config import RunConfig
 from truetune.config.paths import with_urls
 from truetune.distributed.launch.cluster import find_place
@@ -38,7 +38,7 @@ def run_training(config: RunConfig, hooks: Hooks) -> bool:
         count = _workers_to_start(config)
         if count > 1:
             return _train_in_workers(config, hooks, count)
-        scan_models_once()
+        shorten_imports()
         from truetune.training.worker import train
 
         return train(config, hooks)

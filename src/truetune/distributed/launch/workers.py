@@ -29,6 +29,7 @@ from truetune.distributed.launch import failures
 from truetune.distributed.launch.cluster import Place
 from truetune.errors import Interrupted, RunError, TruetuneError
 from truetune.notices import Notice
+from truetune.process import hasten_start
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -200,6 +201,7 @@ def serve(descriptor: int) -> NoReturn:
     """Be a worker, until it ends. The open file holds its task, and takes its outcome."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's warning reaches every process; the launcher acts on it
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    hasten_start()
     task_file = os.fdopen(descriptor, "r+b")
     status = 0
     try:

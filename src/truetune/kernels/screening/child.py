@@ -134,7 +134,11 @@ def _how_it_ended(status: int, output: IO[bytes]) -> str:
 
 
 # Libraries print as they are imported, so the pipe for events is set apart from stdout first.
-_SERVE = f"import os; events = os.dup(1); os.dup2(2, 1); from {__name__} import serve; serve(events)"
+_SERVE = (
+    "import os; events = os.dup(1); os.dup2(2, 1); "
+    "from truetune.process import hasten_start; hasten_start(); "
+    f"from {__name__} import serve; serve(events)"
+)
 
 
 def serve(descriptor: int) -> NoReturn:
