@@ -126,6 +126,27 @@ class Notice:
         return cls(stored["code"], stored["text"], tuple(stored.get("settings", ())), stored.get("remedy", ""))
 
 
+@dataclass
+class Tally:
+    """Counts something that can go wrong again and again. Its notice is due each time that the count has doubled.
+
+    Examples:
+        >>> cut = Tally()
+        >>> if cut.add(1, among=8):
+        ...     notice("chats_cut", f"{cut.count:,} of {cut.total:,} chats so far are cut.")
+    """
+
+    count: int = 0
+    total: int = 0
+
+    def add(self, count: int, among: int) -> bool:
+        """Add `among` cases, of which `count` went wrong. Return whether the notice is due."""
+        said_at = self.count.bit_length()
+        self.count += count
+        self.total += among
+        return self.count.bit_length() > said_at
+
+
 @dataclass(eq=False)
 class _Recording:
     thread: int

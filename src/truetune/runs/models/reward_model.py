@@ -16,7 +16,7 @@ from truetune.errors import InputError
 from truetune.model.loading import load_for_inference, skeleton
 from truetune.model.precision import inference_precision
 from truetune.model.weights import fingerprints
-from truetune.notices import notice
+from truetune.notices import Tally, notice
 from truetune.rl.rewards.functions import ModelReward
 from truetune.runs.inputs import check_base
 from truetune.runs.models.reading import read_spec
@@ -34,16 +34,11 @@ class RewardModel(ModelReward):
     """Scores each prompt with its completion.
 
     Its weights load at the first call, so `inspect` and `plan` read its config alone.
-
-    Attributes:
-        chats_read: How many chats it has scored.
-        chats_cut: How many of those were too long for it, and lost their middle.
     """
 
     def __init__(self, name: str, config: RunConfig) -> None:
         self.name = name
-        self.chats_read = 0
-        self.chats_cut = 0
+        self._cut = Tally()
         own = RunConfig.of(model=name, trust_remote_code=config.model.trust_remote_code, num_train_epochs=0)
         self._spec = read_spec(own)
         if self._spec.head.predicts_tokens or self._spec.config.num_labels != 1:
@@ -116,21 +111,18 @@ class RewardModel(ModelReward):
         return int(min(positions, stated))
 
     def _cut_to_fit(self, rows: list[Encoded]) -> list[Encoded]:
-        """Keep the start and the end of a chat that is too long. Say so each time that their count has doubled."""
+        """Keep the start and the end of a chat that is too long."""
         limit = self._limit
-        said_at = self.chats_cut.bit_length()
         fitted = []
         for row in rows:
             if len(row["input_ids"]) > limit:
-                self.chats_cut += 1
                 row = {name: values[: limit // 2] + values[limit // 2 - limit :] for name, values in row.items()}
             fitted.append(row)
-        self.chats_read += len(rows)
-        if self.chats_cut.bit_length() > said_at:
+        if self._cut.add(sum(len(row["input_ids"]) > limit for row in rows), among=len(rows)):
             notice(
                 "reward_chats_cut",
                 f"The reward model {self.name} reads {limit:,} tokens, so longer chats lose their middle: "
-                f"{self.chats_cut:,} of {self.chats_read:,} so far.",
+                f"{self._cut.count:,} of {self._cut.total:,} so far.",
                 settings=["reward_funcs"],
             )
         return fitted

@@ -12,7 +12,7 @@ from typing import TypeVar
 from truetune.data.cache.eviction import JUDGE_REPLIES
 from truetune.data.wording import quoted
 from truetune.files import cache_dir
-from truetune.notices import notice
+from truetune.notices import Tally, notice
 
 Value = TypeVar("Value")
 
@@ -74,17 +74,11 @@ class JudgeModel(ABC):
 
 
 class Judge:
-    """Asks a model, and counts what cannot be read.
-
-    Attributes:
-        asked: How many questions it has had.
-        unread: How many of them got no reply that could be read.
-    """
+    """Asks a model, and counts what cannot be read."""
 
     def __init__(self, model: JudgeModel) -> None:
         self.model = model
-        self.asked = 0
-        self.unread = 0
+        self._unread = Tally()
         self._own_keys: set[str] = set()
 
     def ask(self, questions: Sequence[Question], read: Callable[[str], Value | None]) -> list[Value | None]:
@@ -104,7 +98,13 @@ class Judge:
             else:
                 self._keep(key, reply)
         found = [values[key] for key in keys]
-        self._count(len(found), sum(value is None for value in found), cause)
+        if self._unread.add(sum(value is None for value in found), among=len(found)):
+            notice(
+                "judge_unread",
+                f"{self._unread.count:,} of the judge's {self._unread.total:,} replies so far cannot be read. Those "
+                f"answers get no score, and count in no mean. In one case, {cause}.",
+                settings=["judge_model"],
+            )
         return found
 
     def _key(self, question: Question) -> str:
@@ -127,19 +127,6 @@ class Judge:
         with suppress(OSError):  # it is only asked again
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(reply))
-
-    def _count(self, asked: int, unread: int, cause: str) -> None:
-        """Say how many are unread each time that their number has doubled."""
-        said_at = self.unread.bit_length()
-        self.asked += asked
-        self.unread += unread
-        if self.unread.bit_length() > said_at:
-            notice(
-                "judge_unread",
-                f"{self.unread:,} of the judge's {self.asked:,} replies so far cannot be read. Those answers get no "
-                f"score, and count in no mean. In one case, {cause}.",
-                settings=["judge_model"],
-            )
 
 
 def _file(key: str) -> Path:
