@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
 from truetune.notices import recorded_notices
-from truetune.rl.rewards import built_in
+from truetune.rl.rewards import built_in, math_judge
 from truetune.rl.rewards.built_in import math_answer
-from truetune.rl.rewards.math_judge import MathJudge
+from truetune.rl.rewards.math_judge import MathJudge, shared_judge
 from truetune.rl.rewards.math_text import MathText
 
 # A reference, the same value in another form, and another value. Model-written.
@@ -49,6 +48,8 @@ LATEX = [
 
 def advised(reference, completion):
     """The reference is LaTeX in delimiters, and the reply's box comes first."""
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+
     wanted = parse(f"${reference}$", [LatexExtractionConfig()], parsing_timeout=None)
     given = parse(
         completion, [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()], parsing_timeout=None
@@ -56,6 +57,13 @@ def advised(reference, completion):
     return float(verify(wanted, given, timeout_seconds=None))
 
 
+def test_latex_is_compared_by_value():
+    for reference, same, other in LATEX:
+        replies = [rf"After 3 steps we get $\boxed{{{same}}}$.", other, reference, ""]
+        assert math_answer(replies, [reference] * 4) == [1, 0, 1, 0], reference
+
+
+@pytest.mark.on_request
 def test_it_agrees_with_math_verify_on_latex():
     for reference, same, other in LATEX:
         replies = [rf"After 3 steps we get $\boxed{{{answer}}}$." for answer in (reference, same, other)]
@@ -64,10 +72,11 @@ def test_it_agrees_with_math_verify_on_latex():
         assert found == [1, 1, 0, 1, 0], reference
 
 
-def test_it_agrees_with_math_verify_on_gsm8k(shared_data):
-    """On every row of the test set. The replies are made from its worked solutions."""
+@pytest.mark.parametrize("every", [40, pytest.param(1, marks=pytest.mark.on_request)])
+def test_it_agrees_with_math_verify_on_gsm8k(shared_data, every):
+    """On the test set. The replies are made from its worked solutions."""
     solutions = [json.loads(line)["answer"] for line in (shared_data / "gsm8k_test.jsonl").read_text().splitlines()]
-    for solution in solutions:
+    for solution in solutions[::every]:
         work, _, number = solution.rpartition("#### ")
         wrong = int(number.replace(",", "")) + 1
         replies = [rf"{work}So it is \boxed{{{number}}}.", f"So she has {number}.", f"{work}The answer is {wrong}."]
@@ -109,6 +118,10 @@ def test_it_agrees_with_math_verify_on_gsm8k(shared_data):
         ("25", ["25th", "25 °C", r"25^{\circ}C", "x = 25cm"], ["25C"]),
         (r"x \text{ is even}", [r"x\text{ is even}"], [r"x \text{ is odd}"]),
         (r"20\% \text{ increase}", [r"20\%"], [r"20\% \text{ decrease}"]),
+        ("50", ["50%", "It is 50 percent."], ["0.5", "0.5%"]),
+        ("12.5", [r"\boxed{12.5\%}", "So it is 12.5%."], ["0.125", "12.6%"]),
+        (r"12.5\%", ["12.5", "0.125"], [r"0.125\%", r"1250\%"]),
+        ("0.5", ["50%"], ["0.5%", "50"]),
         ("2 n + 3 m", ["3m + 2n"], ["2n + 3"]),
         (r"3 + 2\mathbf{i}", ["2i + 3"], ["5"]),
         (r"3 \text{ cm}, 4 \text{ cm}", ["3, 4"], ["3", "4"]),
@@ -156,14 +169,18 @@ def test_the_marked_answer_counts_whatever_follows(mark):
 
 def test_a_time_out_is_counted_and_said_off_the_main_thread(monkeypatch):
     judge = MathJudge(seconds=1.5)
+    monkeypatch.setattr(math_judge, "_ATTEMPTS", 1)  # each starts a process
     monkeypatch.setattr(built_in, "shared_judge", lambda: judge)
     logged = []
     with recorded_notices() as notices, ThreadPoolExecutor(1) as pool:
-        replies = [r"\boxed{9^{9^{9^9}}}", "4"]
+        replies = ["4", r"\boxed{9^{9^{9^9}}}"]
         rewards = pool.submit(math_answer, replies, ["4", "4"], lambda *entry: logged.append(entry)).result()
-    assert rewards == [0, 1] and logged == [("math_timeouts", True), ("math_timeouts", False)]
+    assert rewards == [1, 0] and logged == [("math_timeouts", False), ("math_timeouts", True)]
     assert [each.code for each in notices] == ["math_timeouts"]
 
+
+def test_a_comparison_is_tried_again_in_a_new_process():
+    judge, pair = shared_judge(), (MathText("4", True), MathText("2 + 2", True))
+    assert judge.is_equal(*pair) is True
     psutil.Process(judge._process.pid).kill()  # as its time limit does after a pause of the machine
-    assert judge.is_equal(MathText("4", True), MathText("2 + 2", True)) is True
-    judge.close()
+    assert judge.is_equal(*pair) is True

@@ -26,7 +26,7 @@ def is_equal(reference: tuple[str, bool], answer: tuple[str, bool]) -> bool | No
         return None
     given = _parse(*answer)
     if not verify(wanted, given, timeout_seconds=None):
-        return bool(given) and _differ_by_rounding(wanted[0], given[0])
+        return bool(given) and (_differ_by_rounding(wanted[0], given[0]) or _differ_by_percent(wanted[0], given[0]))
     return _small_numbers_agree(wanted[0], given[0]) and _small_numbers_agree(given[0], wanted[0])
 
 
@@ -51,6 +51,24 @@ def _differ_by_rounding(one: Any, other: Any) -> bool:
         return False
     numbers = _numbers(one) + _numbers(other)
     return len(numbers) == 2 and _is_close(numbers[0], numbers[1], _ROUNDING)
+
+
+def _differ_by_percent(one: Any, other: Any) -> bool:
+    """Asked for a percentage, data sets leave the sign out, as they do a unit. math-verify allows that for integers.
+
+    Up to 1, the bare number may as well be a share: 0.5 is not 0.5%.
+    """
+    from math_verify import verify
+    from sympy import Expr, Rational, UnevaluatedExpr
+
+    percent = UnevaluatedExpr(Rational(1, 100))
+    pair = (one, other)
+    if not all(isinstance(each, Expr) for each in pair) or one.has(percent) == other.has(percent):
+        return False
+    bare = [each.subs(percent, 1).doit() for each in pair]
+    if not all(each.is_number and each.is_real and abs(each) > 1 for each in bare):
+        return False
+    return bool(verify(*bare, timeout_seconds=None))
 
 
 def _small_numbers_agree(one: Any, other: Any) -> bool:
