@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,13 +6,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers.tiny import make_tokenizer, save_model
+from tests.helpers.tiny import make_tokenizer, save_model, short_answers
 from truetune.files import cache_dir
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from threads, and tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(50_000, 10, 10)  # the libraries make a million objects as they are imported
 
 UNIT_TESTS = Path(__file__).with_name("unit")
 # Unit tests that are left out of the quick tier, as patterns under tests/unit.
@@ -34,6 +36,10 @@ SLOW = (
 )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_answers: in this file, a verdict's answers have their real length")
+
+
 def pytest_addoption(parser):
     parser.addoption("--on-request", action="store_true", help="also run the tests that take minutes")
 
@@ -46,6 +52,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("public_data")
         elif item.path.is_relative_to(UNIT_TESTS) and item.path not in slow:
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -61,6 +71,22 @@ def private_cache(tmp_path_factory):
     kernels.mkdir(parents=True, exist_ok=True)
     (cache / "kernels").symlink_to(kernels)  # named by their source, and slow to compile
     os.environ["TRUETUNE_CACHE"] = str(cache)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_are_not_scanned():
+    """What earlier files imported lives on, and each full collection would spend a second on it."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def length_of_answers(request):
+    if request.node.get_closest_marker("whole_answers"):
+        yield
+    else:
+        with short_answers():
+            yield
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -63,6 +64,11 @@ def save_model(folder, family="llama", chat=True, **overrides):
     make_model(family, **{"eos_token_id": tokenizer.eos_token_id} | overrides).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def short_answers():
+    """Cut the answers that a verdict writes. A random model never stops, so they are a third of a tiny run's time."""
+    return mock.patch("truetune.training.assessing._SHORT_ANSWER", 4)
 
 
 def sentence(rng, longest):

@@ -5,30 +5,28 @@ import multiprocessing
 import os
 import time
 import traceback
+from contextlib import chdir
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
 
 from torch import distributed
 
 import truetune
 from truetune.distributed.launch.launcher import open_store
+from truetune.files import cache_dir
 
-_PRELOADED = [
-    *(
-        "truetune.training.worker",
-        "truetune.api",
-        "truetune.exporting.hub",
-        "truetune.distributed.engines.checkpoint",
-        "truetune.distributed.fsdp",
-    ),
-    *("truetune.model.lora.adapters", "truetune.kernels.cpu.attention", "truetune.kernels.cpu.norms", "torch._dynamo"),
-    *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
-    *("transformers.models.auto.tokenization_auto", "truetune.data.cache.tokenizing", "pytest", "deepspeed"),
-]
+_ROOT = Path(__file__).parents[2]
+_ENVIRONMENT = dict(os.environ)  # before any test changes it
 
 
 @functools.cache
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["tests.helpers.warm_server"])
+    environment = _ENVIRONMENT | {"TRUETUNE_CACHE": str(cache_dir())}
+    with chdir(_ROOT), mock.patch.dict(os.environ, environment, clear=True):  # it imports from its working folder
+        forkserver.ensure_running()
     return context
 
 

@@ -23,6 +23,8 @@ from truetune.web.folders import Folders
 from truetune.web.runs import Runs
 from truetune.web.views import run_views, verdicts
 
+pytestmark = pytest.mark.whole_answers
+
 TRAINING = sft_rows(48)
 HOSTILE = {"prompt": "<script>alert(1)</script> ${x}", "completion": "red red red red red red red"}
 HELD_OUT = [*sft_rows(12, seed=1), HOSTILE, *(row | {"prompt": row["prompt"].upper()} for row in TRAINING[:2])]
