@@ -1,10 +1,11 @@
 """One setting's value, as it was typed or passed, to the type that the setting has."""
 
+import functools
 import os
 import shlex
 import types
 import typing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.config.code import Code, parse_code
 from truetune.config.dialects.spelling import PRECISION_FLAGS
@@ -12,6 +13,9 @@ from truetune.config.run_config import FIELDS
 from truetune.config.sources import Source, parse_sources
 from truetune.config.yaml_file import parse_value
 from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _FREE_TEXT_LISTS = ("sample_prompts", "new_tokens", "trainable_parameters")
 
@@ -91,12 +95,18 @@ def _as_mapping(name: str, text: str) -> Any:
 
 def validate(name: str, annotation: Any, value: Any) -> Any:
     """Return `value` as an `annotation`, or raise an `InputError` that begins with `name`."""
-    from pydantic import ConfigDict, TypeAdapter, ValidationError  # slow to import, and --help does without
+    from pydantic import ValidationError  # slow to import, and --help does without
 
     try:
-        config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-        return TypeAdapter(annotation, config=config).validate_python(value)
+        return _validator(annotation).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Input ").partition(", unable")[0]
         raise InputError(f"{name} {reason}; got {problem['input']!r:.80}.") from None
+
+
+@functools.cache
+def _validator(annotation: Any) -> "TypeAdapter[Any]":
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True))
