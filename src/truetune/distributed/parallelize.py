@@ -17,6 +17,7 @@ from truetune.distributed.tensor_parallel import TensorParallel
 from truetune.model.capabilities import output_layer, tower_modules
 from truetune.model.layers.blocks import in_block, parameter_places
 from truetune.model.loading import skeleton
+from truetune.model.quantization import is_quantized
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
 
@@ -34,11 +35,12 @@ class Parallelizer:
         if mesh.config.expert_parallel_size > 1:
             self.experts = ExpertParallel(skeleton(model_spec), mesh.expert)
         self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
-        self.loader = ShardedLoader(model_spec, config, mesh.device, self.home)
+        self.loader = ShardedLoader(model_spec, config, mesh, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
         self._towers: list[str] = []
         if model_spec.images:
             self._towers = [f".{name}." for name in tower_modules(skeleton(model_spec))]
+        self._has_dora = config.adapter.use_dora or bool(model_spec.adapter_config.get("use_dora"))
         self.link: Link | None = None
         self.whole: PreTrainedModel  # an empty copy of the model as it was loaded
         self._names: dict[nn.Parameter, str] = {}
@@ -133,6 +135,8 @@ class Parallelizer:
         for module, attribute in places:
             setattr(module, attribute, kept)
             _keep_quantization(module, attribute, parameter, self.mesh.device)
+            if self._has_dora and is_quantized(parameter):
+                _keep_class(module, attribute, parameter)
         self._kept.append((name, spec, places[0]))
 
     def _describe(self, name: str, parameter: nn.Parameter, spec: ShardSpec) -> ShardedParameter:
@@ -165,3 +169,16 @@ def _keep_quantization(module: nn.Module, attribute: str, original: nn.Parameter
             scales[name] = value if moved is None else moved
     if scales:
         module.register_forward_pre_hook(lambda module, _: vars(getattr(module, attribute)).update(scales))
+
+
+def _keep_class(module: nn.Module, attribute: str, original: nn.Parameter) -> None:
+    """FSDP2 gathers codes into a plain parameter, and peft's DoRA expands only those of bitsandbytes' classes."""
+    kind = type(original)
+    fields = dict(vars(original))
+
+    def restore(module: nn.Module, _inputs: object) -> None:
+        gathered = getattr(module, attribute)
+        vars(gathered).update(fields | vars(gathered))
+        gathered.__class__ = kind
+
+    module.register_forward_pre_hook(restore)

@@ -2,13 +2,14 @@
 
 The ordinary loader runs, so every layout starts from the same values. As each matrix of a block arrives, this
 rank's part is set aside, and a placeholder of the same shape, which takes no memory, is left in the model.
+To merge an adapter or to start DoRA, the ranks put their parts together again, for one layer at a time.
 """
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
@@ -26,24 +27,30 @@ from truetune.model.layers.init_weights import InitialValues
 from truetune.model.loading import load_model
 from truetune.model.precision import storage_dtype
 from truetune.model.spec import ModelSpec
-from truetune.notices import notice
+from truetune.model.weights.set_aside import gathering_with
 
 # This rank's part of a tensor, by its name and whole shape; None if it has none.
 ShardSpecOf = Callable[[str, torch.Size], ShardSpec | None]
 Model = TypeVar("Model", bound=nn.Module)
-_HOST = torch.device("cpu")
+
+
+class _SetAside(NamedTuple):
+    placeholder: Tensor
+    spec: ShardSpec | None
+    part: Tensor | None
 
 
 class ShardedLoader:
     """Reads a model's weights one at a time, and keeps this rank's part of each."""
 
-    def __init__(self, model_spec: ModelSpec, config: RunConfig, device: torch.device, home: torch.device) -> None:
+    def __init__(self, model_spec: ModelSpec, config: RunConfig, world: World, home: torch.device) -> None:
         """`home` is where the parts wait: the device, unless they are to be offloaded."""
         self._model_spec = model_spec
         self._config = config
-        self._device = device
+        self._world = world
+        self._device = world.device
         self._home = home
-        self._parts: dict[int, tuple[Tensor, Tensor | None]] = {}  # placeholder and part, by the placeholder's address
+        self._parts: dict[int, _SetAside] = {}  # by the placeholder's address
         self._initial_values: InitialValues | None = None
 
     def load(self, spec_of: ShardSpecOf, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
@@ -54,12 +61,7 @@ class ShardedLoader:
             seed = config.training.seed
             self._initial_values = InitialValues(model_spec.config, seed, model_spec.trust_remote_code)
             return _uninitialised(model_spec, seed)
-        reason = self._why_whole()
-        if reason:
-            text = f"Each rank loads the whole model into host memory before it is divided: {reason}."
-            notice("whole_model_on_host", text)
-            return load_model(model_spec, config, _HOST, vocab_size, marker_token_ids)
-        with self._setting_aside(spec_of):
+        with self._setting_aside(spec_of), gathering_with(self._gathered):
             return load_model(model_spec, config, self._device, vocab_size, marker_token_ids)
 
     def is_placeholder(self, parameter: nn.Parameter) -> bool:
@@ -68,26 +70,47 @@ class ShardedLoader:
     def part(self, name: str, parameter: nn.Parameter, spec: ShardSpec, device: torch.device) -> Tensor:
         if self._initial_values is not None:
             return spec.take(self._initial_values(name), device).to(storage_dtype(self._config))
-        _, part = self._parts.pop(parameter.data_ptr(), (None, None))
-        if part is not None:
-            return part.to(device)
+        kept = self._parts.pop(parameter.data_ptr(), None)
+        if kept is not None and kept.part is not None:
+            return kept.part.to(device)
         if parameter.numel() and parameter.flatten()[0].isnan():
             raise RunError(f"{name} is not a number after loading. If the model's files are sound, train it unsharded.")
         return spec.take(parameter.data, device)
 
-    def _why_whole(self) -> str | None:
-        adapter = self._config.adapter
-        if adapter.use_dora:
-            return "DoRA starts from whole matrices"
-        if self._model_spec.adapter and self._config.trains and not adapter.lora_r:
-            return "the adapter is merged first"
-        return None
+    @contextmanager
+    def _gathered(self, module: nn.Module) -> Iterator[None]:
+        """Put a module's own matrices together from all ranks' parts, and divide them again after the block."""
+        specs = {}
+        for parameter in filter(self.is_placeholder, module.parameters(recurse=False)):
+            kept = self._parts.pop(parameter.data_ptr())
+            specs[parameter] = kept.spec
+            parameter.data = self._whole(kept)
+        yield
+        for parameter in module.parameters(recurse=False):
+            if parameter in specs:  # one that took another's place was set aside as it came
+                self._keep_shard(parameter, specs[parameter])
+
+    def _whole(self, kept: _SetAside) -> Tensor:
+        """The largest of the ranks' values is exact for codes too, and however many of them hold the same part."""
+        blank = kept.placeholder
+        lowest = -math.inf if blank.is_floating_point() else torch.iinfo(blank.dtype).min
+        whole = blank.new_full(blank.shape, lowest)
+        if kept.spec is not None and kept.part is not None:
+            for outer, inner in kept.spec.blocks():
+                whole[outer] = kept.part[inner]
+        if self._world.size > 1:
+            distributed.all_reduce(whole, distributed.ReduceOp.MAX)
+        return whole
 
     @contextmanager
     def _setting_aside(self, spec_of: ShardSpecOf) -> Iterator[None]:
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         # These stay whole: adapters, and what peft copies.
-        whole = [".default", *(f".{name}." for name in self._config.adapter.modules_to_save)]
+        copied = [
+            *self._config.adapter.modules_to_save,
+            *(self._model_spec.adapter_config.get("modules_to_save") or ()),
+        ]
+        whole = [".default", *(f".{name}." for name in copied)]
 
         def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
             parents.setdefault(child, (parent, name))
@@ -96,7 +119,7 @@ class ShardedLoader:
             while module in parents:
                 module, outer = parents[module]
                 name = f"{outer}.{name}"
-            wanted = parameter.ndim > 1 and in_block(name) and not any(part in name for part in whole)
+            wanted = parameter.ndim > 1 and in_block(name) and not any(part in f".{name}" for part in whole)
             if wanted and not parameter.is_meta and parameter.data_ptr() not in self._parts:
                 self._keep_shard(parameter, spec_of(name, parameter.shape))
 
@@ -112,8 +135,10 @@ class ShardedLoader:
         part = None if spec is None else spec.take(parameter.data, self._home)
         value = math.nan if parameter.is_floating_point() else 0
         placeholder = torch.full((), value, dtype=parameter.dtype, device=self._device).expand(parameter.shape)
-        self._parts[placeholder.data_ptr()] = placeholder, part
+        self._parts[placeholder.data_ptr()] = _SetAside(placeholder, spec, part)
         parameter.data = placeholder
+        if hasattr(parameter, "CB"):  # bitsandbytes' second name for an 8-bit weight's codes
+            parameter.CB = None
 
 
 class BlockLoader:
@@ -121,7 +146,7 @@ class BlockLoader:
 
     def __init__(self, model_spec: ModelSpec, config: RunConfig, world: World) -> None:
         self._world = world
-        self._loader = ShardedLoader(model_spec, config, world.device, world.device)
+        self._loader = ShardedLoader(model_spec, config, world, world.device)
 
     def load(self, vocab_size: int, marker_token_ids: Sequence[int]) -> PreTrainedModel:
         """Return the whole model's modules. `whole` gives their weights."""

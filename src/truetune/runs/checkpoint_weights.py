@@ -87,13 +87,15 @@ def _trained_weights(checkpoint: Path, version: int) -> dict[str, torch.Tensor]:
 def _with_weights(setup: RunSetup, trained: dict[str, torch.Tensor]) -> "PreTrainedModel | PeftModel":
     """Load the run's model, holding only those frozen weights that the result has, and add the trained ones."""
     is_adapter = bool(setup.config.adapter.lora_r)
+    # An earlier adapter is merged into the base, or DoRA takes its lengths from it.
+    reads_base = bool(setup.spec.adapter) and (setup.config.adapter.use_dora or not is_adapter)
 
     def held(name: str, shape: torch.Size) -> ShardSpec | None:
-        if is_adapter or name in trained:
+        if not reads_base and (is_adapter or name in trained):
             return None
         return ShardSpec.whole(shape)
 
-    loader = ShardedLoader(replace(setup.spec, quantization=None), setup.config, _CPU, _CPU)
+    loader = ShardedLoader(replace(setup.spec, quantization=None), setup.config, World(_CPU), _CPU)
     with torch.random.fork_rng([]):
         model = loader.load(held, len(setup.tokenizer), setup.marker_token_ids)
     places = parameter_places(model)

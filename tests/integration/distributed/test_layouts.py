@@ -16,12 +16,13 @@ from tests.helpers.layout_runs import (
     TENSOR,
     Runs,
     Tolerance,
+    assert_same_run,
     assert_same_updates,
     first_weights,
     named,
     saved_weights,
 )
-from tests.helpers.workers import on_workers
+from tests.helpers.workers import on_workers, train_on
 from truetune.distributed.engines.engine import Engine
 from truetune.distributed.shards import local
 
@@ -77,8 +78,28 @@ def test_muon(runs, layout):
     runs.check(2, layout, "llama", "sft", optim="muon")
 
 
-def test_fsdp_with_dora(runs):
-    runs.check(2, FSDP, "llama", "sft", lora_r=4, use_dora=True)
+DORA = {"lora_r": 4, "use_dora": True}
+
+
+@pytest.mark.parametrize(
+    ("layout", "model", "earlier", "later"),
+    [
+        (FSDP, "gpt2", LORA, DORA),
+        (PIPELINE, "llama", DORA, {}),
+        (FSDP, "experts", {"lora_r": 4, "modules_to_save": ["o_proj"]}, {}),
+    ],
+    ids=["dora-after-lora", "merged-dora", "merged-experts"],
+)
+def test_what_starts_from_whole_matrices(runs, layout, model, earlier, later):
+    start = {"model": str(runs.alone(model, "sft", **earlier).output_dir)}
+    found = train_on(2, **runs.settings(model, "sft", **later, **layout) | start)
+    assert_same_run(found, truetune.train(**runs.settings(model, "sft", **later) | start))
+
+
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.on_request)])
+def test_fsdp_with_quantized_dora(runs, bits):
+    pytest.importorskip("bitsandbytes")
+    runs.check(2, FSDP, "wide", "sft", **DORA, **{f"load_in_{bits}bit": True})
 
 
 @pytest.mark.parametrize("layout", named("fsdp", "tensor"))

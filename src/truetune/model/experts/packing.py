@@ -14,6 +14,7 @@ from truetune.model.experts.formats import PackedFormat
 from truetune.model.experts.routed import Experts, is_experts, packed_formats, route_tokens
 from truetune.model.quantization import stored_method
 from truetune.model.saved_spec import Quantization
+from truetune.model.weights.set_aside import whole_weights
 
 
 def packed_kind(config: PretrainedConfig, quantization: Quantization | None, adapted: bool) -> str | None:
@@ -90,7 +91,8 @@ def shown_whole(model: nn.Module) -> Iterator[None]:
 def unpack_experts(model: nn.Module) -> None:
     """Give the experts the values that their codes stand for."""
     for experts, name, packed in list(packed_stacks(model)):
-        whole = _as_stored(experts, packed.expand(getattr(experts, name))).contiguous()
+        with whole_weights(experts):
+            whole = _as_stored(experts, packed.expand(getattr(experts, name))).contiguous()
         setattr(experts, name, nn.Parameter(whole, False))
         del experts.packed_formats[name]
 

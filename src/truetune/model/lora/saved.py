@@ -1,14 +1,18 @@
 """An adapter that an earlier run saved: load it, merge it, or carry what it learned into a new one."""
 
+import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
 from transformers import PreTrainedModel
 
 from truetune.compat import own_children, unless_imported
@@ -16,9 +20,11 @@ from truetune.errors import InputError, first_line
 from truetune.model.capabilities import output_layer
 from truetune.model.experts.packing import shown_whole, unpack_experts
 from truetune.model.head_kinds import TOKEN_LAYER
+from truetune.model.layers.blocks import in_block
 from truetune.model.lora.targets import Targets, table_names
 from truetune.model.lora.text_model_names import fit_to_model
 from truetune.model.spec import ModelSpec
+from truetune.model.weights.set_aside import whole_weights
 from truetune.notices import notice
 
 Wrapper = TypeVar("Wrapper")
@@ -52,8 +58,23 @@ def with_config(model: PreTrainedModel, config: peft.PeftConfig, spec: ModelSpec
     with (
         unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"),
         shown_whole(model),
+        _each_layer_whole() if getattr(config, "use_dora", False) else nullcontext(),
     ):
         return peft.get_peft_model(model, config, revision=spec.revision)
+
+
+@contextmanager
+def _each_layer_whole() -> Iterator[None]:
+    """Keep the layer that peft is wrapping whole until it takes the next. DoRA starts from its rows' lengths."""
+    with ExitStack() as latest:
+
+        def take_next(_wrapper: nn.Module, name: str, layer: nn.Module) -> None:
+            if name == "base_layer":
+                latest.close()
+                latest.enter_context(whole_weights(layer))
+
+        with module_hooks.register_module_module_registration_hook(take_next):
+            yield
 
 
 def load_adapter(model: PreTrainedModel, spec: ModelSpec) -> peft.PeftModel:
@@ -126,7 +147,12 @@ def merge_adapter(adapted: peft.PeftModel) -> PreTrainedModel:
     if tied:  # or what is merged into one would reach the other too
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     try:
-        model = adapted.merge_and_unload(safe_merge=True)
+        for name, layer in _wrappers(base, BaseTunerLayer).items():
+            if in_block(f"{name}.weight"):
+                with whole_weights(layer.get_base_layer()):
+                    layer.merge(safe_merge=True)
+        with warnings.catch_warnings(action="ignore"):  # of the layers that are merged already
+            model = adapted.merge_and_unload(safe_merge=True)
     except (ValueError, AttributeError, NotImplementedError) as error:
         raise InputError(f"This adapter cannot be merged: {first_line(error)}") from None
     if tied:
@@ -245,7 +271,8 @@ def _factors(layer: LoraLayer) -> tuple[Tensor, Tensor]:
 
 def _lengths(layer: LoraLayer) -> Tensor:
     """The DoRA magnitudes that leave a LoRA layer as it is."""
-    weight = dequantize_module_weight(layer.get_base_layer()).float()
+    with whole_weights(layer.get_base_layer()):
+        weight = dequantize_module_weight(layer.get_base_layer()).detach().float()
     weight = weight + layer.get_delta_weight("default").to(weight)
     return weight.norm(dim=0 if layer.fan_in_fan_out or "default" in layer.lora_embedding_A else 1)
 
