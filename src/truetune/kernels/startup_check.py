@@ -14,12 +14,14 @@ from truetune.kernels.fast_path import FastPath, forget_failures
 from truetune.kernels.findings import Findings, examine
 from truetune.kernels.fixed_shapes import dense_attention
 from truetune.kernels.image_check import ImageCheck
-from truetune.kernels.probe import local
+from truetune.kernels.probe import Outcome, Probe, local
+from truetune.kernels.reference import with_rounding_noise
 from truetune.kernels.remembered import CheckRecord
 from truetune.kernels.selection import fast_paths_for
+from truetune.kernels.tolerance import Expectation
 from truetune.kernels.trials import Agree, Candidate, Installation, Trials, alone, own_forward
 from truetune.model.capabilities import rope_switch_length, why_not_packed
-from truetune.model.checkpointing import CheckpointConfig
+from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
 from truetune.model.execution import ExecutionPlan
 from truetune.model.schemes.layers import exact_inputs
 from truetune.model.scorer import Scorer
@@ -57,6 +59,28 @@ def build_plan(
 
     shape = config.passes.packed_shape if plan.packing.packed else config.passes.padded_shape
     return replace(plan, packing=replace(plan.packing, fixed=shape))
+
+
+def add_memory_savings(scorer: Scorer, memory: CheckpointConfig, dropout: bool) -> str | None:
+    """Install savings that a run turns to after its check, unless they change its results. Returns how.
+
+    The probe runs by the adopted plan, before and after. The model must hold no gradients.
+    """
+    probe = Probe(scorer, trains=True, dropout=dropout, all_weights=True)
+
+    def outcome() -> Outcome:
+        with torch.random.fork_rng([scorer.device] if scorer.device.type == "cuda" else []):  # each pass draws alike
+            return probe.run(scorer.plan)
+
+    with adapters_in_use(scorer, trains=True), exact_inputs(scorer):
+        expected = Expectation(outcome(), None, scorer.dtype)
+        with with_rounding_noise(scorer):  # a GPU adds up in another order each time
+            expected.allow_noise(outcome())
+        undo = save_activation_memory(scorer, memory)
+        mismatch = expected.mismatch(outcome())
+    if mismatch is not None:
+        undo()
+    return mismatch
 
 
 class _PlanBuilder:

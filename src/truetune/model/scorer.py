@@ -99,8 +99,9 @@ class Scorer(nn.Module):
 
     @contextmanager
     def trying(self, plan: ExecutionPlan) -> Iterator[None]:
-        """Run by `plan` inside the block. This is for the start-up check, before a plan is adopted."""
-        self._check_not_frozen()
+        """Run by `plan` inside the block. Once a plan is adopted, it must be that one."""
+        if plan is not self._plan:
+            self._check_not_frozen()
         outer = self._plan
         self._plan = plan
         try:

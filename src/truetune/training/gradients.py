@@ -92,7 +92,8 @@ class StepGradients:
                 index += 1
                 continue
             self._engine.discard_gradients()
-            self._passes.micro_batches.use_less_memory(self.calls[index].step)
+            call = self.calls[index]
+            self._passes.micro_batches.use_less_memory(call.step, training=call.objective)
             index = 0
 
     def _try_backward(self, index: int, number: int, last: bool) -> bool:

@@ -14,9 +14,10 @@ from truetune.core.step import StepBatch
 from truetune.core.tree import BRANCHES, Tree
 from truetune.distributed.engines.engine import Engine
 from truetune.errors import InputError, RunError
-from truetune.model.checkpointing import CheckpointConfig, save_activation_memory
+from truetune.kernels.startup_check import add_memory_savings
+from truetune.model.checkpointing import CheckpointConfig
 from truetune.notices import notice
-from truetune.objectives import Inputs
+from truetune.objectives import Inputs, Objective
 from truetune.runs.setup import ModelSetup
 
 _SMALLEST_PIPELINE_BATCH = 128  # tokens; below that, a pass costs more than the idle time that it saves
@@ -61,8 +62,11 @@ class MicroBatcher:
             self._cuts[step] = cut
         return cut.micro_batches
 
-    def use_less_memory(self, step: StepBatch) -> None:
-        """After `step` ran out of memory, halve the micro-batches, or else recompute activations, or else give up."""
+    def use_less_memory(self, step: StepBatch, training: Objective | None = None) -> None:
+        """After `step` ran out of memory, halve the micro-batches, or else recompute activations, or else give up.
+
+        `training` is the objective, if the passes formed gradients. Those must have been discarded.
+        """
         if self._free_caches and self._free_caches():
             return
         scorer = self._engine.scorer
@@ -80,11 +84,8 @@ class MicroBatcher:
             self.budget = max(min(self.budget, max(divisible)) // 2, 1)
             text = f"Out of memory: the step is done again with micro_batch_tokens {self.budget:,}."
             notice("out_of_memory", text, settings=["micro_batch_tokens"])
-        elif not self._recomputes_every_layer and scorer.base.supports_gradient_checkpointing:
-            self._recomputes_every_layer = True
-            save_activation_memory(scorer, CheckpointConfig(True, offload_checkpoints=self._offloads))
-            text = "Out of memory: the step is done again with activation checkpointing, which is slower."
-            notice("out_of_memory", text, settings=["gradient_checkpointing"])
+        elif training and not self._recomputes_every_layer and scorer.base.supports_gradient_checkpointing:
+            self._recompute_every_layer(training)
         else:
             largest = max(range(len(step.trees)), key=lambda place: step.trees[place].size)
             raise RunError(
@@ -94,6 +95,19 @@ class MicroBatcher:
             )
         if self._world.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _recompute_every_layer(self, objective: Objective) -> None:
+        memory = CheckpointConfig(gradient_checkpointing=True, offload_checkpoints=self._offloads)
+        mismatch = add_memory_savings(self._engine.scorer, memory, objective.dropout)
+        if mismatch is not None:
+            raise RunError(
+                f"Out of memory, and with activation checkpointing the model gives other results: {mismatch}.",
+                remedy="The same command resumes with `gradient_checkpointing=true`, which finds the cause.",
+                code="out_of_memory",
+            )
+        self._recomputes_every_layer = True
+        text = "Out of memory: the step is done again with activation checkpointing, which is slower."
+        notice("out_of_memory", text, settings=["gradient_checkpointing"])
 
     def _cut(self, step: StepBatch, budget: int) -> list[MicroBatch]:
         packing = self._engine.scorer.packing

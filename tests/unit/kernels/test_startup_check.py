@@ -372,3 +372,26 @@ def test_the_summary_leaves_out_savings_that_the_model_cannot_take():
     assert config.in_effect(model).describe(2) == ["activation checkpointing", "checkpoints in host memory"]
     model.supports_gradient_checkpointing = False
     assert config.in_effect(model).describe(2) == []
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_checkpointing_that_a_run_turns_to_later_is_checked(wrong, tiny_gpt2, monkeypatch):
+    def cramped(module, inputs, output):
+        if output.shape[1] > 100 and not trainer.engine.scorer.base.is_gradient_checkpointing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return steeper_when_recomputed(module, inputs, output) if wrong else output
+
+    settings = {"model": tiny_gpt2, "precision": "fp32", "lora_r": 2, "gradient_checkpointing": False}
+    rows = [{"text": "red cat " * 60}]
+    roomy, trainer = truetune.Trainer(**settings), truetune.Trainer(**settings)
+    trainer.engine.scorer.base.transformer.h[0].mlp.c_fc.register_forward_hook(cramped)
+    if wrong:
+        for _ in range(2):  # a caller who goes on does not get what was refused
+            with pytest.raises(truetune.TruetuneError, match="with activation checkpointing the model gives other"):
+                trainer.forward_backward(rows)
+        return
+    for each in roomy, trainer:
+        each.forward_backward(rows)
+        each.optim_step(1e-3)
+    assert trainer.engine.scorer.base.is_gradient_checkpointing
+    torch.testing.assert_close(trainer.model.state_dict(), roomy.model.state_dict(), atol=1e-5, rtol=0)
