@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from tests.helpers.tiny import make_model
 from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
-from truetune.kernels.cuda import capture as capturing
+from truetune.kernels.cuda.capture import GraphRecorder
 from truetune.notices import recorded_notices
 
 pytestmark = pytest.mark.cuda
@@ -50,6 +50,19 @@ def test_kept_graphs_follow_the_weights(lora, monkeypatch):
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
     expected = sample(Sampler(model, (), 64))
-    monkeypatch.setattr(capturing, "capture", lambda *_: pytest.fail("it captured again"))
+    monkeypatch.setattr(GraphRecorder, "__call__", lambda *_: pytest.fail("it captured again"))
     assert kept.choice.name == "flash attention in CUDA graphs"
     assert sample(kept) == expected != before
+
+
+def test_graphs_outlast_those_of_another_sampler():
+    model = make_model("llama", hidden_size=2048, head_dim=64).to("cuda", torch.bfloat16).eval()
+    prompts = [Prompt(range(5, 20), 20)]
+    first, second = Sampler(model, (), 64), Sampler(model, (), 64)
+    first.kept_bytes = second.kept_bytes = 1 << 32
+    assert first.choice.name == second.choice.name == "flash attention in CUDA graphs"
+    expected = first.sample(prompts, Sampling(20))
+    second.sample(prompts, Sampling(20))
+    del first
+    torch.cuda.empty_cache()
+    assert second.sample(prompts, Sampling(20)) == expected

@@ -28,11 +28,8 @@ class _Recording(TorchDispatchMode):
                             old.copy_(new)
 
 
-def capture(stages, pool=None):
-    for stage in stages:
-        stage()
-    recordings = [_Recording() for _ in stages]
-    for stage, recording in zip(stages, recordings, strict=True):
-        with recording:
-            stage()
-    return [recording.replay for recording in recordings]
+def record(work):
+    work()
+    with _Recording() as recording:
+        result = work()
+    return lambda: recording.replay() or result

@@ -129,10 +129,7 @@ def _checkpoint(
         finally:
             block.training = training
 
-    on_gpu = scorer.device.type == "cuda"
-    if on_gpu and torch.cuda.is_current_stream_capturing():  # a generator's state cannot be read then
-        kwargs["preserve_rng_state"] = False
-    with save_on_cpu(pin_memory=on_gpu) if offload else nullcontext():
+    with save_on_cpu(pin_memory=scorer.device.type == "cuda") if offload else nullcontext():
         return own(run, *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from benchmarks import sampling as benchmark
 from tests.helpers import graph_stand_in
 from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune.config import RunConfig
-from truetune.inference.decoders import continuous, cpu
+from truetune.inference.decoders import continuous, cpu, cuda_graphs
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.cuda_graphs import GraphedStep
 from truetune.inference.decoders.passes import DecoderPasses
@@ -21,7 +21,6 @@ from truetune.inference.sampler import Sampler
 from truetune.inference.sampling import Key, Prompt, Sampling
 from truetune.kernels.cpu import native
 from truetune.kernels.cpu.product import beats_torch
-from truetune.kernels.cuda import capture as capturing
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
 from truetune.notices import recorded_notices
@@ -143,10 +142,11 @@ def uncapturable(run):
 
 
 @pytest.mark.parametrize(("family", "capture"), [("mistral", lambda run: run), ("llama4_text", uncapturable)])
-def test_the_gpus_arithmetic_on_a_cpu(family, capture):
+def test_the_gpus_arithmetic_on_a_cpu(family, capture, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "GraphRecorder", lambda _: capture)
     with recorded_notices() as notices:
         kernel = FlashDecoding(varlen_by_the_book)
-        assert_own_log_probs(with_kernel(tiny(family), kernel, partial(GraphedStep, capture=capture)))
+        assert_own_log_probs(with_kernel(tiny(family), kernel, GraphedStep))
     assert [notice.code == "sampler_not_graphed" for notice in notices] == [True] * (capture is uncapturable)
 
 
@@ -154,7 +154,12 @@ def test_the_gpus_arithmetic_on_a_cpu(family, capture):
 def test_the_cache_and_its_graphs_outlast_an_update(lora, monkeypatch):
     """In mixed precision, where a graph reads copies of the trained weights."""
     captures = []
-    monkeypatch.setattr(capturing, "capture", lambda stages: captures.append(1) or graph_stand_in.capture(stages))
+
+    def record(work):
+        captures.append(1)
+        return graph_stand_in.record(work)
+
+    monkeypatch.setattr(cuda_graphs, "GraphRecorder", lambda _: record)
     model = tiny("llama")
     if lora:
         get_peft_model(model, LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False))

@@ -1,7 +1,6 @@
 """A decoding step as a CUDA graph, since launching its kernels takes far longer than running them."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -13,26 +12,12 @@ from truetune.compat import dispatch_mode, is_copy_operator
 from truetune.inference.decoders.attention import Rows
 from truetune.inference.decoders.kv_cache import PADDING, KVCache, Place
 from truetune.inference.decoders.passes import DecoderPasses, autocast_cache_off
-from truetune.kernels.cuda import capture as capturing
-from truetune.kernels.cuda.capture import Uncapturable
+from truetune.kernels.cuda.capture import GraphRecorder, Uncapturable, Work
 from truetune.notices import notice
 
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 _FEWEST_ROWS = 32
 _NARROWEST = 512
 _LOGITS_A_GRAPH = 3  # its memory, in multiples of its result
-
-
-def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Return a function that does what `run` does to the same tensors, and overwrites its last result."""
-    last: deque[Tensor] = deque(maxlen=1)
-    (graph,) = capturing.capture([lambda: last.append(run())])
-
-    def replay() -> Tensor:
-        graph()
-        return last[0]
-
-    return replay
 
 
 class _WeightCasts:
@@ -65,17 +50,17 @@ class _WeightCasts:
 
 class _Graph(NamedTuple):
     places: Tensor
-    replay: Callable[[], Tensor]
+    replay: Work
 
 
 class GraphedStep:
     """Padding brings the rows to one of a few shapes, each with its graph. Running a step again does no harm."""
 
-    def __init__(self, passes: DecoderPasses, cache: KVCache, max_rows: int, capture: Capture = capture) -> None:
+    def __init__(self, passes: DecoderPasses, cache: KVCache, max_rows: int) -> None:
         self._passes = passes
         self._cache = cache
         self._max_rows = max_rows
-        self._capture = capture
+        self._record = GraphRecorder(passes.device)
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by rows and keys
         self._result_bytes: dict[tuple[int, int], int] = {}
         self._casts = _WeightCasts()
@@ -124,7 +109,7 @@ class GraphedStep:
             with autocast_cache_off(), casts.in_use():
                 return passes.decode(Rows(places, width), cache)
 
-        return _Graph(places, self._capture(decode))
+        return _Graph(places, self._record(decode))
 
 
 def _power_of_two(number: int, least: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from truetune.errors import first_line
+from truetune.errors import first_line, lost_gpu
 from truetune.inference.decoders import cpu
 from truetune.inference.decoders.attention import FlashDecoding, gathered_attention
 from truetune.inference.decoders.continuous import ContinuousDecoder
@@ -68,6 +68,8 @@ def choose(model: PreTrainedModel, packs: bool) -> Choice:
             decoder.remembered = 1
             reason = probe.mismatch(decoder)
         except Exception as error:  # a model's own code can raise anything
+            if lost_gpu(error):  # every other decoder would fail too
+                raise
             reason = first_line(error)
         if reason is None:
             return Choice(name, continuous, rejections=tuple(rejections))

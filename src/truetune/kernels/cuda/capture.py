@@ -1,44 +1,61 @@
 """Recording work on the device as CUDA graphs, which replay it with one launch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from truetune.errors import first_line
+from truetune.errors import first_line, lost_gpu
 
-Work = Callable[[], object]
-Pool = Any  # torch's handle, whose type is private
+Work = Callable[[], Tensor]
 
 
 class Uncapturable(RuntimeError):
     """The work cannot be recorded as a graph."""
 
 
-def capture(stages: Sequence[Work], pool: Pool | None = None) -> list[Work]:
-    """Return, for each stage, a function that does to the same tensors what it did. A `pool`'s graphs share memory."""
-    for stage in stages:  # libraries set themselves up, and autocast makes its copies, outside the graph
-        stage()
+class GraphRecorder:
+    """Records graphs that are dropped together.
+
+    Graphs of one stream share cuBLAS's workspace, and torch frees that as soon as the first is dropped. The others then
+    fault. So each recorder has a stream of its own, which also puts its graphs on the right card.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def __call__(self, work: Work) -> Work:
+        """Return a function that does what `work` does to the same tensors, and overwrites its last result."""
+        work()  # libraries set themselves up outside the graph
+        graph = torch.cuda.CUDAGraph()
+        usual_stream = torch.cuda.current_stream(self._device)
+        try:
+            _run_without_waits(work)
+            with (
+                torch.cuda.device(self._device),  # a server's thread starts on the first card
+                torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+            ):
+                result = work()
+        except RuntimeError as error:
+            if lost_gpu(error):
+                raise
+            raise Uncapturable(first_line(error)) from error
+        finally:
+            torch.cuda.set_stream(usual_stream)  # after a spoiled capture, torch stays on the graph's
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def _run_without_waits(work: Work) -> None:
+    """Fail here on a wait for the device, which inside a capture would spoil the stream."""
     mode = torch.cuda.get_sync_debug_mode()
-    stream = torch.cuda.current_stream()
-    replays: list[Work] = []
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        torch.cuda.set_sync_debug_mode("error")  # a wait for the device inside a capture would spoil the stream
-        for stage in stages:
-            stage()
-        torch.cuda.set_sync_debug_mode(mode)
-        for stage in stages:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                stage()
-            replays.append(graph.replay)
-    except RuntimeError as error:
-        raise Uncapturable(first_line(error)) from error
+        work()
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.set_stream(stream)  # after a spoiled capture torch stays on its side stream, beside the prefetching
-    return replays
-
-
-def new_pool() -> Pool:
-    return torch.cuda.graph_pool_handle()
