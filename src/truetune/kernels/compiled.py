@@ -33,8 +33,8 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
     return torch.compile(function, **options)
 
 
-def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Any:
-    """Compile `function`. A new shape can fail to compile long after the start-up check; then `plain` takes over."""
+def compiled_or_plain(name: str, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile `function`. A new shape can fail to compile long after the start-up check; then it runs as it is."""
     chosen = compile_function(function, **options)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
@@ -48,8 +48,8 @@ def compiled_or_plain(name: str, function: Callable[..., Any], plain: Callable[.
                 "compile_failed",
                 f"Compiling {name} failed, so its slower reference implementation is used: {first_line(error)}.",
             )
-            chosen = plain
-            return plain(*arguments, **keywords)
+            chosen = function
+            return function(*arguments, **keywords)
 
     return run
 
@@ -70,7 +70,7 @@ def _compile_blocks(scorer: Scorer) -> Undo:
 def _compile_block(scorer: Scorer, block: nn.Module) -> Undo:
     plain = block.forward
     was_replaced = "forward" in vars(block)
-    fast = checkpointed_as_own(block, compiled_or_plain("the model's blocks", plain, plain))
+    fast = checkpointed_as_own(block, compiled_or_plain("the model's blocks", plain))
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
         if scorer.batch is None:  # `generate`

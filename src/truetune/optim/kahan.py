@@ -25,7 +25,7 @@ class KahanAdamW(torch.optim.Optimizer):
         self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float, fuse: bool
     ) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
-        self._fused_update = compiled_or_plain("the optimizer", _update, _update, dynamic=True) if fuse else None
+        self._fused_update = compiled_or_plain("the optimizer", _update, dynamic=True) if fuse else None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -22,6 +22,6 @@ def test_a_backward_pass_that_fails_to_compile_gives_way_to_the_plain_code(monke
 
     x = torch.ones(3, requires_grad=True)
     with said_notices() as notices:
-        compiled_or_plain("a block", block, block)(x).sum().backward()
+        compiled_or_plain("a block", block)(x).sum().backward()
     torch.testing.assert_close(x.grad, x.cos())
     assert len(notices) == 1 and "Compiling a block failed" in notices[0]

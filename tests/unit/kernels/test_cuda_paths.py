@@ -155,7 +155,7 @@ def test_a_kernel_that_fails_to_compile_falls_back_with_a_notice(capsys):
     def broken_backend(graph, example_inputs):
         raise RuntimeError("no such instruction")
 
-    run = compiled.compiled_or_plain("a sine", lambda x: x.sin(), torch.sin, backend=broken_backend)
+    run = compiled.compiled_or_plain("a sine", lambda x: x.sin(), backend=broken_backend)
     assert run(torch.ones(2)).equal(torch.ones(2).sin())
     assert "Compiling a sine failed" in capsys.readouterr().err
 

@@ -39,7 +39,7 @@ class FusedAttention:
     traceable = True  # by torch.compile
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
-        if is_stock(query, value, call):
+        if _is_stock(query, value, call):
             plans = self.prepare(call.segments, query.device)
             if self.dense and _takes_dense(plans["dense"], query, value, call):
                 return dense_attention(query, key, value, call)
@@ -60,7 +60,7 @@ class FusedAttention:
         return segments.plans
 
 
-def is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
+def _is_stock(query: Tensor, value: Tensor, call: AttentionCall) -> bool:
     """Whether PyTorch's own kernels can take the call."""
     return call.plain_softmax and call.chunk is None and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD
 
