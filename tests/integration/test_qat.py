@@ -124,8 +124,8 @@ def test_what_cannot_be_exported_as_it_trains_is_refused(tiny_llama, other):
 
 
 def test_a_mixture_is_refused(tmp_path):
-    with pytest.raises(truetune.InputError, match="mixture's experts"):
-        truetune.inspect(model=save_model(tmp_path, "mixtral"), data=sft_rows(2), qat="w4a16")
+    with pytest.raises(truetune.InputError, match="stacked experts"):
+        truetune.plan(model=save_model(tmp_path, "mixtral"), data=sft_rows(2), qat="w4a16")
 
 
 @pytest.mark.on_request

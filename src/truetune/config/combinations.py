@@ -1,13 +1,25 @@
 """The table of what combines. The refusals, `plan`, the page and docs/settings.md all read it.
 
-What depends on a model's architecture or on the number of workers is judged in `distributed/rules.py`.
+`runs/facts.py` finds the facts that a model settles. Whether its sizes divide among the workers is judged in
+`distributed/rules.py`.
 """
 
 from dataclasses import fields
 
 from truetune import notices
 from truetune.config.groups.rewards import AGENT_OPTIONS, RewardSettings
-from truetune.config.rules import Excludes, Fact, IgnoredWith, IgnoredWithout, Known, Needs, Rule, TurnsOn, each
+from truetune.config.rules import (
+    Excludes,
+    Fact,
+    IgnoredWith,
+    IgnoredWithout,
+    Known,
+    Needs,
+    Rule,
+    SetsAside,
+    TurnsOn,
+    each,
+)
 from truetune.config.run_config import RunConfig
 from truetune.core.schemes import SCHEMES
 from truetune.errors import InputError
@@ -33,11 +45,13 @@ _REWARDS = ("reward_funcs", "environment_factory", *_AGENTS)
 _REWARD_OPTIONS = tuple(field.name for field in fields(RewardSettings) if field.name not in _REWARDS)
 _EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")
 _DIVIDED = ("tensor_parallel_size", "pipeline_parallel_size")
-_CANNOT_SAMPLE = (*_DIVIDED, "context_parallel_size", "expert_parallel_size", "deepspeed")
+_CANNOT_SAMPLE = (*_DIVIDED, "context_parallel_size")
 _COMPARING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.compares)
 _CLASSIFYING = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if objective.classifier)
 _WITH_REFERENCE = tuple(f"objective={name}" for name, each in OBJECTIVES.items() if each.frozen_setting == "ref_model")
+_NOT_ON_TEXT = tuple(f"objective={name}" for name, objective in OBJECTIVES.items() if not objective.continues_text)
 _GRPO = "objective=grpo"
+_VLLM = "vllm_server_base_url"
 _ALONE_OR_FSDP = "Use `nproc` alone, or with `fsdp`."
 _SET_EVAL_DATA = "Set `eval_data` or `eval_fraction`."
 
@@ -46,7 +60,7 @@ SETTING_RULES: tuple[Rule, ...] = (
     TurnsOn("expert_parallel_size", "fsdp", "it shards the weights outside the experts"),
     TurnsOn("fsdp_cpu_offload", "fsdp", "what is offloaded is its shards"),
     TurnsOn("fsdp_shard_size", "fsdp", "it is the size of FSDP2's groups"),
-    Needs(LORA_OPTIONS, "lora_r"),
+    Needs(LORA_OPTIONS, "lora_r", unless=_QUANTIZED),
     Needs(FOUR_BIT_OPTIONS, "load_in_4bit"),
     Needs("spread_trainable_layers", "trainable_layers"),
     Needs("batch_tokens_per_device", "batch_tokens"),
@@ -71,7 +85,7 @@ SETTING_RULES: tuple[Rule, ...] = (
     Excludes(("eval_data", "split"), "eval_fraction"),
     Excludes("streaming", ("eval_fraction", *_REWARDS, "lmbda", "deduplicate")),
     Excludes("streaming", "teacher_top_k", unless="teacher_base_url"),
-    Excludes("router_bias_update_rate", ("lora_r", "deepspeed")),
+    Excludes("router_bias_update_rate", "lora_r"),
     Excludes(_CHOSEN_WEIGHTS, ("lora_r", "router_bias_update_rate", "from_scratch")),
     Excludes("from_scratch", ("lora_r", *_QUANTIZED)),
     Excludes("num_train_epochs=0", "max_steps", "the one only evaluates, and the other asks for training"),
@@ -82,7 +96,7 @@ SETTING_RULES: tuple[Rule, ...] = (
     ),
     Excludes(
         "optim=adamw_kahan",
-        ("precision=fp32", "precision=fp16", "precision=fp8", "lora_r", "deepspeed"),
+        ("precision=fp32", "precision=fp16", "precision=fp8", "lora_r"),
         "it trains all weights in bf16",
     ),
     Excludes(
@@ -102,26 +116,35 @@ SETTING_RULES: tuple[Rule, ...] = (
 
 # These hold for a command that loads the model, and are applied before it does.
 RUN_RULES: tuple[Rule, ...] = (
-    Excludes(
-        "deepspeed",
-        (*_DIVIDED, "context_parallel_size", "expert_parallel_size", "fsdp"),
-        "it runs ZeRO and nothing else",
-        "Use `deepspeed` alone, or `fsdp` in its place.",
+    Excludes("deepspeed", "fsdp", "both shard the model", unless="expert_parallel_size"),
+    SetsAside((*_DIVIDED, "context_parallel_size", "expert_parallel_size"), "deepspeed", "it runs ZeRO alone"),
+    SetsAside((*_QUANTIZED, Fact.STORED_QUANTIZED), "deepspeed", "its engine takes no quantised weights"),
+    SetsAside((*_QAT, "optim=muon", "precision=fp8"), "deepspeed", "its engine cuts matrices up"),
+    SetsAside(("optim=adamw_kahan", "router_bias_update_rate"), "deepspeed", "its engine makes the update itself"),
+    SetsAside(Fact.IMAGES, "deepspeed", "its engine runs no vision tower"),
+    SetsAside("lmbda", "deepspeed", "its engine cannot sample"),
+    SetsAside(_REWARDS, "deepspeed", "its engine cannot sample", unless=_VLLM),
+    Excludes(Fact.SAMPLING, "deepspeed", "its engine cannot sample", _ALONE_OR_FSDP, when=Fact.TRAINING),
+    Excludes(_DIVIDED, Fact.MULTIMODAL, "it divides models of text alone", "Use `fsdp`, which shards any model."),
+    Needs(
+        "expert_parallel_size", Fact.STACKED_EXPERTS, "they are what it divides", "Use `fsdp`, which shards any model."
     ),
     Excludes("expert_parallel_size", _DIVIDED, "experts are divided among FSDP2's ranks"),
     Excludes("context_parallel_size", ("packing=false", "fixed_shapes"), "it divides packed batches of any size"),
-    Excludes(_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
-    Excludes(Fact.STORED_QUANTIZED, ("deepspeed", *_DIVIDED), "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes(_QUANTIZED, _DIVIDED, "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes(Fact.STORED_QUANTIZED, _DIVIDED, "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
     Excludes(
         _QAT, (*_QUANTIZED, "precision=fp8"), "the weights would be rounded twice", "Leave one out, or set `qat=off`."
     ),
     Excludes(_QAT, ("use_dora", "lora_dropout"), "it rounds the weight with the adapter merged in", when=Fact.TRAINING),
-    Excludes(_QAT, ("deepspeed", "tensor_parallel_size"), "it rounds whole matrices", _ALONE_OR_FSDP),
+    Excludes(_QAT, "tensor_parallel_size", "it rounds whole matrices", _ALONE_OR_FSDP),
+    Excludes(_QAT, Fact.STACKED_EXPERTS, "it cannot round them", "Leave `qat` out, and export with `quantize`."),
+    Excludes(_QAT, Fact.DORA_ADAPTER, "it rounds plain LoRA only", "Set `qat=off`.", unless=Fact.TRAINING),
+    Excludes(_QAT, Fact.STAYS_QUANTIZED, "it needs the original weights", "Name the original in `model`."),
     Excludes(_QAT, "vllm_server_base_url", "the server would sample from weights that are not rounded"),
-    Excludes("optim=muon", "deepspeed", "it needs whole matrices", "Use `fsdp`, or `optim=adamw`."),
     Excludes(
         "precision=fp8",
-        (*_QUANTIZED, "deepspeed", "tensor_parallel_size"),
+        (*_QUANTIZED, "tensor_parallel_size"),
         "it scales whole 16-bit matrices",
         "Use `precision=bf16`.",
     ),
@@ -133,23 +156,58 @@ RUN_RULES: tuple[Rule, ...] = (
     ),
     Excludes("use_dora", "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
     Excludes(Fact.DORA_ADAPTER, "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
-    Needs(
-        _QUANTIZED,
-        "lora_r",
-        "quantised weights cannot be trained",
-        "Add an adapter, with `lora_r=16`.",
+    Excludes(
+        "use_dora",
+        Fact.ADAPTED_EXPERTS,
+        "peft's format has no DoRA for them",
+        "Leave `use_dora` out, or the experts' layers out of `lora_target_modules`.",
         when=Fact.TRAINING,
     ),
+    TurnsOn(
+        (*_QUANTIZED, Fact.STAYS_QUANTIZED),
+        "lora_r",
+        "only an adapter can be trained on quantised weights",
+        when=Fact.TRAINING,
+        unless=_CHOSEN_WEIGHTS,
+    ),
+    Excludes(
+        _CHOSEN_WEIGHTS,
+        (*_QUANTIZED, Fact.STAYS_QUANTIZED),
+        "quantised weights cannot be trained",
+        "Train an adapter, with `lora_r=16`, or weights that are not quantised.",
+        when=Fact.TRAINING,
+    ),
+    Needs("router_bias_update_rate", Fact.ROUTER_BIAS, remedy="Leave it out.", when=Fact.TRAINING),
+    Needs(
+        "router_aux_loss_coef", Fact.ROUTERS, "a dense model has no balance loss", "Leave it out.", when=Fact.TRAINING
+    ),
+    Excludes(Fact.TOKEN_FILES, _NOT_ON_TEXT, "they hold plain text", "Leave `objective` out, or give rows as `data`."),
     Needs("streaming", "max_steps", "a stream has no known length", "Set `max_steps`.", when=Fact.TRAINING),
     Needs(_EVALUATION, Fact.HELD_OUT, "it acts at evaluations", _SET_EVAL_DATA, when=Fact.TRAINING),
     Excludes(
         Fact.IMAGES,
-        ("deepspeed", "context_parallel_size", "expert_parallel_size"),
+        ("context_parallel_size", "expert_parallel_size"),
         "the vision tower does not run in that layout",
         _ALONE_OR_FSDP,
     ),
     Excludes(Fact.IMAGES, ("vllm_server_base_url", "teacher_base_url"), "they are not sent to a server"),
-    Excludes("vllm_server_base_url", ("use_dora", "modules_to_save"), "vLLM loads only plain LoRA", when=Fact.TRAINING),
+    Excludes(Fact.IMAGES, _CLASSIFYING, "a reward model is trained on text alone", "Give rows with no images."),
+    Excludes(_VLLM, ("use_dora", "modules_to_save"), "vLLM loads only plain LoRA", when=Fact.TRAINING),
+    Excludes(
+        _VLLM,
+        Fact.NEW_ROWS,
+        "a vLLM server's embedding cannot grow",
+        "Train the new tokens first, and start both the server and this run from that run's export.",
+    ),
+    Excludes(
+        _VLLM,
+        Fact.EXTENDED_ADAPTER,
+        "vLLM loads only plain LoRA",
+        "Merge it with truetune export, and start both the server and this run from the export.",
+    ),
+    Excludes(
+        _VLLM, Fact.ADAPTED_HEAD, "vLLM would sample without it", "Leave that layer out of `lora_target_modules`."
+    ),
     Excludes(
         "teacher_base_url",
         "temperature",
@@ -224,6 +282,16 @@ def _apply(rules: tuple[Rule, ...], kinds: tuple[type[Rule], ...], config: RunCo
 def switches_needed(config: RunConfig) -> dict[str, Notice]:
     """Return the switches that other settings turn on, each with the notice that says so."""
     return {notice.settings[0]: notice for notice in _apply(SETTING_RULES, (TurnsOn,), config, {})}
+
+
+def needs_adapter(config: RunConfig, known: Known) -> Notice | None:
+    """Return the notice that turns `lora_r` on, if this model can be trained in no other way."""
+    return next(iter(_apply(RUN_RULES, (TurnsOn,), config, known)), None)
+
+
+def why_set_aside(config: RunConfig, known: Known) -> Notice | None:
+    """Return why DeepSpeed's engine cannot take this run, or None if it can or is not asked for."""
+    return next(iter(_apply(RUN_RULES, (SetsAside,), config, known)), None)
 
 
 def conflicts(config: RunConfig) -> list[Notice]:

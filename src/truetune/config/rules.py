@@ -1,6 +1,6 @@
 """The kinds of row in the table of what combines, and how one is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import ClassVar
@@ -17,11 +17,22 @@ class Fact(Enum):
     HELD_OUT = "data to evaluate on"
     TEST_DATA = "test data"
     IMAGES = "images"
+    TOKEN_FILES = "Megatron files"
     STORED_QUANTIZED = "a model that is stored quantised"
+    STAYS_QUANTIZED = "a model that is stored quantised and cannot be expanded"
+    MULTIMODAL = "a multimodal model"
+    ROUTERS = "a mixture of experts"
+    STACKED_EXPERTS = "stacked experts"
+    ROUTER_BIAS = "routers that have a bias"
+    NEW_ROWS = "tokens that the model lacks"
     DORA_ADAPTER = "a DoRA adapter"
+    EXTENDED_ADAPTER = "an adapter that holds DoRA's lengths, whole modules or token rows"
+    ADAPTED_EXPERTS = "an adapter on stacked experts"
+    ADAPTED_HEAD = "an adapter on the output layer"
 
 
-Known = Mapping[Fact, bool]
+# A fact that is costly to find is a function, which is called only if a rule's subject is in use.
+Known = Mapping[Fact, bool | Callable[[], bool]]
 # A fact, the name of a setting that is in use, or `name=value`.
 Feature = Fact | str
 Features = Feature | tuple[Feature, ...]
@@ -36,7 +47,8 @@ def each(features: Features) -> tuple[Feature, ...]:
 
 def _holds(feature: Feature, config: RunConfig, known: Known) -> bool:
     if isinstance(feature, Fact):
-        return known[feature]
+        found = known[feature]
+        return found() if callable(found) else found
     name, _, wanted = feature.partition("=")
     value = config.value(name)
     if wanted:
@@ -59,7 +71,7 @@ def _words(feature: Feature) -> str:
 def _opening(feature: Feature) -> str:
     """Word a feature for the start of a sentence. A setting keeps its case."""
     if isinstance(feature, Fact):
-        return feature.value.capitalize()
+        return feature.value[0].upper() + feature.value[1:]
     return _words(feature)
 
 
@@ -138,7 +150,7 @@ class Needs(Rule):
 
 
 class TurnsOn(Rule):
-    """A subject turns on the other, a switch that changes no result."""
+    """A subject turns on the other, which it cannot do without."""
 
     relation = "turns on"
 
@@ -148,6 +160,18 @@ class TurnsOn(Rule):
         (switch,) = each(self.others)
         text = f"{_words(switch)} is turned on for {_words(subject)}: {self.why}."
         return Notice("setting_turned_on", text, _setting_names(switch, subject))
+
+
+class SetsAside(Rule):
+    """A subject cannot run on the other, an engine. Another engine, which makes the same update, takes its place."""
+
+    relation = "sets aside"
+
+    def _notice(self, subject: Feature, other: Feature | None) -> Notice | None:
+        if other is None:
+            return None
+        text = f"{_words(other)} is set aside for {_words(subject)}: {self.why}."
+        return Notice("setting_set_aside", text, _setting_names(other, subject))
 
 
 class IgnoredWithout(Rule):

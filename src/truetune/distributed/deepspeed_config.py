@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.config import RunConfig
+from truetune.config import RunConfig, combinations
+from truetune.config.rules import Known
 from truetune.errors import InputError, first_line
+from truetune.notices import send
 
 # Values that are settings too, by their place in the config.
 _SETTINGS = {
@@ -88,6 +91,34 @@ def check_agrees(config: RunConfig, processes: int) -> None:
     steps = zero_config.get("gradient_accumulation_steps")
     if type(steps) is int:
         compare("train_micro_batch_size_per_gpu", "batch_size", lambda each, total: each * steps * processes == total)
+
+
+def with_able_engine(config: RunConfig, known: Known) -> RunConfig:
+    """Where DeepSpeed's engine cannot take a run, choose the layout that saves as much memory as its config asks for.
+
+    Below stage 3 the frozen weights stay whole, and an adapter's own state is too small to be worth sharding.
+    """
+    reason = combinations.why_set_aside(config, known)
+    if reason is None:
+        return config
+    zero_config = read_zero_config(str(config.layout.deepspeed))
+    for precision in ("bf16", "fp16"):  # no later check could tell that the machine's default contradicts it
+        if _value(zero_config, f"{precision}.enabled") is True:
+            config = config.with_defaults(precision=precision)
+    zero = zero_config["zero_optimization"]
+    has_large_state = config.trains and not config.adapter.lora_r
+    offloads_weights = zero["stage"] == 3 and _is_offloaded(zero, "offload_param")
+    offloads = offloads_weights or (has_large_state and _is_offloaded(zero, "offload_optimizer"))
+    shards = config.layout.fsdp or zero["stage"] == 3 or has_large_state
+    layout = "plain data parallel"
+    if shards:
+        layout = "FSDP2, with its shards in host memory" if offloads else "FSDP2"
+    send(replace(reason, text=f"{reason.text} In place of ZeRO {zero['stage']}, the same update is made by {layout}."))
+    return config.updated(deepspeed=None, fsdp=shards, fsdp_cpu_offload=offloads or config.layout.fsdp_cpu_offload)
+
+
+def _is_offloaded(zero: dict[str, Any], part: str) -> bool:
+    return _value(zero, f"{part}.device") in ("cpu", "nvme")
 
 
 def engine_config(path: str, precision: str, hidden_size: int) -> dict[str, Any]:

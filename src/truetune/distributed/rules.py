@@ -3,21 +3,21 @@
 What depends on the settings alone is in the table of what combines.
 """
 
-import copy
 import math
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from truetune.config import LayoutSettings, RunConfig, combinations
-from truetune.config.rules import Fact
+from truetune.config.rules import Fact, Known
 from truetune.distributed.deepspeed_config import read_zero_config
 from truetune.errors import InputError
 from truetune.notices import Notice, notice
 
 if TYPE_CHECKING:  # a launcher does without transformers, and so starts its workers sooner
-    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers import PretrainedConfig
 
 _GROUPING = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _USE_FSDP = "Use `fsdp`, which shards any model."
@@ -82,7 +82,11 @@ def why_refused(
     config: RunConfig, model: "PretrainedConfig | None", processes: int, dora: bool = False
 ) -> Notice | None:
     """Say why this run cannot take place on so many processes, and what can. Without `model`, that is not judged."""
-    known = {Fact.STORED_QUANTIZED: bool(getattr(model, "quantization_config", None)), Fact.DORA_ADAPTER: dora}
+    known: Known = {Fact.DORA_ADAPTER: dora}
+    if model is not None:
+        from truetune.model.facts import architecture_facts
+
+        known = {**known, **architecture_facts(model, config.model.trust_remote_code)}
     refusal = combinations.refusal(config, known) or _why_not_on(config.layout, processes)
     if refusal is None and model is not None:
         return _why_not_with(model, config)
@@ -121,17 +125,15 @@ def _why_not_with(model: "PretrainedConfig", config: RunConfig) -> Notice | None
     layout = config.layout
     if fewest_processes(layout) == 1:
         return None
-    dividing = layout.changed("tensor_parallel_size", "pipeline_parallel_size")
-    if dividing and model.get_text_config(decoder=True) is not model:
-        text = f"{dividing[0]} is for models of text alone, and {model.model_type} is multimodal."
-        return Notice("layout_refused", text, (dividing[0],), _USE_FSDP)
     from truetune.distributed import context_parallel, expert_parallel, pipeline_parallel, tensor_parallel
+    from truetune.model.facts import without_weights
 
+    skeleton = partial(without_weights, model, config.model.trust_remote_code)
     why_not = {
         "context_parallel_size": lambda size: context_parallel.why_not(model, size * layout.tensor_parallel_size),
-        "expert_parallel_size": lambda size: expert_parallel.why_not(_skeleton(model, config), size),
+        "expert_parallel_size": lambda size: expert_parallel.why_not(skeleton(), size),
         "pipeline_parallel_size": lambda size: pipeline_parallel.why_not(model, size),
-        "tensor_parallel_size": lambda size: tensor_parallel.why_not(_skeleton(model, config), size),
+        "tensor_parallel_size": lambda size: tensor_parallel.why_not(skeleton(), size),
     }
     for setting in layout.changed(*why_not):
         size = config.value(setting)
@@ -146,10 +148,3 @@ def gpu_count(layout: LayoutSettings) -> int:
     if str(layout.device or "auto").lower() in ("auto", "cuda"):
         return torch.cuda.device_count()
     return 0
-
-
-def _skeleton(model: "PretrainedConfig", config: RunConfig) -> "PreTrainedModel":
-    from truetune.model.capabilities import model_class
-
-    with torch.device("meta"):
-        return model_class(model).from_config(copy.deepcopy(model), trust_remote_code=config.model.trust_remote_code)

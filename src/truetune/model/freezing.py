@@ -15,6 +15,7 @@ from truetune.notices import notice
 _LAYER = re.compile(r"\.(\d+)\.")
 _LISTED_TOKENS = 8
 _LISTED_NAMES = 24
+_CANNOT_LEARN = "cannot be learned by a frozen embedding or head."
 
 
 def chosen_weights(model: PreTrainedModel, settings: AdapterSettings) -> set[nn.Parameter]:
@@ -40,21 +41,32 @@ def chosen_weights(model: PreTrainedModel, settings: AdapterSettings) -> set[nn.
     return chosen
 
 
+def check_new_tokens_can_learn(model: PreTrainedModel, config: RunConfig) -> None:
+    """Refuse `new_tokens` where the chosen weights leave out the embedding or the head. The model needs no weights."""
+    remedy = _to_train_tables(model, chosen_weights(model, config.adapter))
+    if remedy and config.model.new_tokens:
+        raise InputError(f"new_tokens {_CANNOT_LEARN}", settings=["new_tokens"], remedy=remedy)
+
+
 def freeze_others(model: PreTrainedModel, config: RunConfig, untrained: Sequence[int]) -> None:
     """Freeze all but the chosen weights. `untrained` are tokens of the data that the model has not learned."""
     chosen = chosen_weights(model, config.adapter)
-    tables = {table.weight for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table}
-    frozen_tables = [name for name, weight in model.named_parameters() if weight in tables - chosen]
-    if frozen_tables and untrained:
-        problem = "cannot be learned by a frozen embedding or head."
-        remedy = f"Add {' and '.join(frozen_tables)} to `trainable_parameters`."
-        if config.model.new_tokens:
-            raise InputError(f"new_tokens {problem}", settings=["new_tokens"], remedy=remedy)
+    remedy = _to_train_tables(model, chosen)
+    if remedy and untrained:
         ids = ", ".join(map(str, untrained[:_LISTED_TOKENS]))
-        notice("tokens_frozen", f"The tokens with ids {ids} are new to the model, and {problem}", remedy=remedy)
+        notice("tokens_frozen", f"The tokens with ids {ids} are new to the model, and {_CANNOT_LEARN}", remedy=remedy)
     for weight in model.parameters():
         if weight not in chosen:
             weight.requires_grad_(False)
+
+
+def _to_train_tables(model: PreTrainedModel, chosen: set[nn.Parameter]) -> str:
+    """Say what would train the embedding and the head. Empty if both are chosen."""
+    tables = {table.weight for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table}
+    frozen = [name for name, weight in model.named_parameters() if weight in tables - chosen]
+    if not frozen:
+        return ""
+    return f"Add {' and '.join(frozen)} to `trainable_parameters`."
 
 
 def _own_weights(modules: dict[str, nn.Module]) -> set[nn.Parameter]:

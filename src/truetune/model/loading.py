@@ -15,7 +15,7 @@ from truetune.model import quantization
 from truetune.model.capabilities import model_class, trainable_modules, why_not_trainable
 from truetune.model.experts.bias import train_biases
 from truetune.model.experts.packing import hidden_weights, packed_kind, packing_experts
-from truetune.model.freezing import freeze_others
+from truetune.model.freezing import check_new_tokens_can_learn, freeze_others
 from truetune.model.head_kinds import check_score_layer, start_score_layer
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
@@ -118,9 +118,11 @@ def check_can_run(spec: ModelSpec, config: RunConfig) -> None:
     reason = None if spec.from_scratch else why_not_trainable(spec.config)
     if reason:
         raise InputError(f"{spec.base} is not a causal language model: {reason}.")
-    quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
+    quantization.check_quantization(spec)
     if spec.qat:
         qat_coverage(skeleton(spec), spec.qat)
+    if config.trains and config.adapter.freezes and config.model.new_tokens:
+        check_new_tokens_can_learn(skeleton(spec), config)
 
 
 def quantization_options(
@@ -149,7 +151,7 @@ def _load_base(spec: ModelSpec, config: RunConfig, device: torch.device) -> PreT
         if not config.trains:
             dtype = torch.float32
         return new_model(spec.config, config.training.seed, spec.trust_remote_code, _first_home(device), dtype)
-    quantization.check_quantization(spec, trains_base=config.trains and not config.adapter.lora_r)
+    quantization.check_quantization(spec)
     check_base(spec)
     if spec.loaded is not None:
         if _trains_in_place(spec.loaded, spec, config):

@@ -65,16 +65,16 @@ def base_bits(spec: ModelSpec) -> int | None:
     return stored_bits(spec.config)
 
 
-def check_quantization(spec: ModelSpec, trains_base: bool) -> None:
-    """Refuse to train a checkpoint that is stored quantised, or to quantise it again."""
+def stays_quantized(config: PretrainedConfig) -> bool:
+    """Return whether a checkpoint is stored in a format that is not expanded as it loads, and so cannot be trained."""
+    return stored_method(config) not in (None, *_EXPANDABLE)
+
+
+def check_quantization(spec: ModelSpec) -> None:
+    """Refuse to quantise a checkpoint that is stored quantised."""
     method = stored_method(spec.config)
     if method is None:
         return
-    if trains_base and method not in _EXPANDABLE:
-        raise InputError(
-            f"{spec.base} is stored quantised ({method}), so its weights cannot be trained.",
-            remedy="Add an adapter (`lora_r=16`), or name the original model.",
-        )
     if spec.quantization and spec.quantization.bits != stored_bits(spec.config):
         raise InputError(
             f"{spec.base} is stored quantised ({method}) already.", remedy=f"Leave `{spec.quantization.setting}` out."

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from truetune.config import LayoutSettings, RunConfig
 from truetune.distributed.device_memory import device_bytes, host_bytes_free
+from truetune.distributed.rules import check_layout
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.checkpointing import CheckpointConfig
@@ -34,6 +35,7 @@ Setup = TypeVar("Setup", bound=ModelSetup)
 
 def on_device(setup: Setup, world: World) -> Setup:
     """Settle the settings that depend on the machine, the same on every rank."""
+    check_layout(setup.config, world.size, setup.spec.config)  # before a teacher or a reference model loads
     if world.device.type == "neuron":
         setup = replace(setup, config=setup.config.updated(fixed_shapes=True))
     return replace(setup, config=_fit_to_device(setup, world))

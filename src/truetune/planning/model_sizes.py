@@ -16,7 +16,7 @@ from truetune.model.experts.routed import is_experts
 from truetune.model.freezing import chosen_weights
 from truetune.model.head_kinds import head_of
 from truetune.model.loading import skeleton
-from truetune.model.lora.targets import ALL_LINEAR, FUSED, Targets, find_targets, find_whole
+from truetune.model.lora.targets import FUSED, Targets, adapter_targets, find_whole
 from truetune.model.quantization import stored_bits
 from truetune.model.saved_spec import Quantization
 from truetune.model.spec import ModelSpec
@@ -109,8 +109,7 @@ def _trained_count(model: PreTrainedModel, config: RunConfig) -> int:
 def _adapted(model: PreTrainedModel, adapter: AdapterSettings) -> tuple[Targets, set[str]]:
     """Return what gets an adapter, and the modules that are trained whole."""
     whole = find_whole(model, [*adapter.modules_to_save, *head_of(model.config).always_trained])
-    asked = adapter.lora_target_modules or (ALL_LINEAR,)
-    return find_targets(model, asked, whole, not adapter.freeze_vision_tower), whole
+    return adapter_targets(model, adapter, whole), whole
 
 
 def _adapter_inputs(model: PreTrainedModel, adapter: AdapterSettings) -> int:

@@ -10,6 +10,7 @@ from truetune.config import RunConfig, combinations, defaults
 from truetune.config.rules import Fact, Known
 from truetune.data.order import StepPlan, StreamPlan, TokenStepPlan, example_sizes
 from truetune.data.run_data import RunData
+from truetune.distributed.deepspeed_config import check_agrees, with_able_engine
 from truetune.errors import InputError
 from truetune.model.loading import check_can_run
 from truetune.model.scratch import fit_to_tokenizer
@@ -20,8 +21,8 @@ from truetune.objectives.custom import CustomLoss
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.rl.rewards.task import Task
-from truetune.rl.rollouts.vllm_limits import check_server_can_follow
 from truetune.runs.data_setup import open_data
+from truetune.runs.facts import facts_of
 from truetune.runs.frozen_checks import CheckedModel, check_frozen
 from truetune.runs.models.images import for_images
 from truetune.runs.models.inheritance import as_trained, with_default_system_prompt, with_inherited
@@ -217,13 +218,13 @@ def open_run(
     """
     config.need("model", "data")
     config, spec = open_start(config, loaded)
-    combinations.check(config)
+    facts = facts_of(spec, config)
+    combinations.check(config, facts)
 
     data, task = open_data(config, spec, loads_code)
-    known = {Fact.HELD_OUT: data.eval is not None, Fact.TEST_DATA: data.test is not None}
+    known = {**facts, Fact.HELD_OUT: data.eval is not None, Fact.TEST_DATA: data.test is not None}
     config = config.updated(objective=data.objective, template_date=data.template_date)
     combinations.check(config, known)
-    check_server_can_follow(config, spec)
     spec = for_images(spec, config, data.has_images)
     spec = with_default_system_prompt(spec, config, data.shared_system_text)
     config = defaults.for_objective(config, data.objective, data_ranks, getattr(spec.text_config, "hidden_size", 0))
@@ -232,6 +233,9 @@ def open_run(
     config = defaults.for_length(config, plan.total_steps)
     if config.trains:
         _check_training(config, plan, known)
+        if config.layout.deepspeed:
+            check_agrees(config.updated(max_steps=plan.total_steps), data_ranks)
+    config = with_able_engine(config, {**known, Fact.IMAGES: spec.images is not None})
 
     setup = RunSetup(
         config,

@@ -4,8 +4,10 @@ from dataclasses import dataclass, fields
 
 from transformers import PreTrainedModel
 
-from truetune.config import EvaluationSettings, OutputSettings, RewardSettings, RunConfig, defaults
+from truetune.config import EvaluationSettings, OutputSettings, RewardSettings, RunConfig, combinations, defaults
 from truetune.config.build import objectives_taking
+from truetune.config.rules import Fact
+from truetune.distributed.deepspeed_config import with_able_engine
 from truetune.distributed.launch.cluster import find_place
 from truetune.distributed.mesh import join
 from truetune.distributed.world import World
@@ -13,6 +15,7 @@ from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.objectives import objectives_for
 from truetune.planning.memory import on_device
+from truetune.runs.facts import facts_of
 from truetune.runs.models.images import for_images
 from truetune.runs.setup import ModelSetup, open_start
 from truetune.training.frozen.model import FrozenModel
@@ -49,7 +52,10 @@ def settle_without_data(given: RunConfig, world: World, loaded: PreTrainedModel 
     """Do the same, among ranks that have joined already."""
     _say_unused(given)
     given, spec = open_start(given, loaded)
+    facts = facts_of(spec, given)
+    combinations.check(given, facts)
     spec = for_images(spec, given, None)
+    given = with_able_engine(given, {**facts, Fact.IMAGES: spec.images is not None})
     rows = RowSteps(given, spec.prompting, world, spec.vocabulary)
     config = defaults.for_objective(given, _likely_objective(given))
     config = defaults.for_length(config, given.training.max_steps or 0)

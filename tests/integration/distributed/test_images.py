@@ -7,7 +7,7 @@ import truetune
 from tests.helpers.layout_runs import DDP, FSDP, assert_same_updates, saved_weights
 from tests.helpers.vision import image_rows, save_vision_model
 from tests.helpers.workers import train_on
-from truetune.errors import InputError, Interrupted
+from truetune.errors import Interrupted
 
 # In steps of two on two ranks: both have images, then neither has, then one has, then one has no row.
 IMAGES = ((4,), (1, 2), (), (), (0,), (), (3,))
@@ -39,11 +39,3 @@ def test_ranks_with_and_without_images_train_as_one_process_and_resume(layout, f
             output_dir=tmp_path / "run", callbacks=[lambda _: signal.raise_signal(signal.SIGTERM)], **settings
         )
     assert_same(train_on(2, output_dir=str(tmp_path / "run"), **settings | layout), alone, first)
-
-
-def test_deepspeed_is_refused_before_weights_load(tmp_path):
-    (config := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 3}}')
-    with pytest.raises(InputError, match="Images cannot be used with deepspeed"):
-        truetune.plan(
-            model=save_vision_model(tmp_path / "model", "gemma3"), data=image_rows(tmp_path)[0], deepspeed=config
-        )

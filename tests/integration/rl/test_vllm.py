@@ -218,7 +218,7 @@ def test_the_mode_is_told_although_two_tokens_tie(policy):
     [
         ({"lora_r": 4, "use_dora": True}, "use_dora"),
         ({"lora_r": 4, "modules_to_save": "norm"}, "modules_to_save"),
-        ({"lora_r": 4, "lora_target_modules": "q_proj,lm_head"}, "without the adapter on the output layer"),
+        ({"lora_r": 4, "lora_target_modules": "q_proj,lm_head"}, "an adapter on the output layer"),
         ({"new_tokens": [f"pear{number}" for number in range(100)]}, "embedding cannot grow"),
     ],
 )

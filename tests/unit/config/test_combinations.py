@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import truetune
@@ -27,15 +29,39 @@ def test_a_switch_that_a_setting_needs_is_turned_on_and_said(given):
     assert [(notice.code, notice.settings) for notice in said] == [("setting_turned_on", ("fsdp", *given))]
 
 
-def test_a_refusal_names_what_was_given_and_not_what_was_turned_on():
-    refusal = combinations.refusal(build_config(expert_parallel_size=2, deepspeed="zero.json"))
-    assert refusal.text.startswith("deepspeed cannot be used with expert_parallel_size")
-
-
 @pytest.mark.parametrize(
-    "layout",
-    [{f"{axis}_parallel_size": 2} for axis in ("tensor", "pipeline", "context", "expert")] + [{"deepspeed": "z.json"}],
+    ("zero", "given", "fsdp", "offload"),
+    [
+        ({"stage": 2, "offload_optimizer": {"device": "cpu"}}, {"load_in_4bit": True}, False, False),
+        ({"stage": 3}, {"load_in_4bit": True}, True, False),
+        ({"stage": 3, "offload_param": {"device": "cpu"}}, {"load_in_8bit": True}, True, True),
+        ({"stage": 2, "offload_optimizer": {"device": "none"}}, {"reward_funcs": "json"}, True, False),
+        ({"stage": 1, "offload_optimizer": {"device": "cpu"}}, {"optim": "muon"}, True, True),
+        ({"stage": 2}, {"context_parallel_size": 2, "lora_r": 2}, False, False),
+    ],
 )
+def test_another_engine_takes_what_deepspeeds_cannot(tiny_llama, tmp_path, zero, given, fsdp, offload):
+    file = tmp_path / "zero.json"
+    file.write_text(json.dumps({"zero_optimization": zero, "gradient_clipping": 1.0}))
+    given = given | {"model": tiny_llama, "data": sft_rows(2), "deepspeed": file, "device": "cpu"}
+    with recorded_notices() as said:
+        settings = truetune.plan(**given).settings
+    assert (settings.deepspeed, settings.fsdp, settings.fsdp_cpu_offload) == (None, fsdp, offload)
+    assert f"In place of ZeRO {zero['stage']}" in next(each.text for each in said if each.code == "setting_set_aside")
+    with pytest.raises(InputError, match="sets gradient_clipping to 1"):
+        truetune.plan(**given, max_grad_norm=2)
+
+
+def test_quantised_weights_get_an_adapter_only_to_train(tiny_llama):
+    given = {"model": tiny_llama, "data": sft_rows(2), "load_in_4bit": True}
+    with recorded_notices() as said:
+        settings = truetune.plan(**given, lora_alpha=8).settings
+    assert (settings.lora_r, settings.lora_alpha) == (16, 8)
+    assert ("setting_turned_on", ("lora_r", "load_in_4bit")) in [(each.code, each.settings) for each in said]
+    assert truetune.plan(**given, num_train_epochs=0).settings.lora_r is None
+
+
+@pytest.mark.parametrize("layout", [{f"{axis}_parallel_size": 2} for axis in ("tensor", "pipeline", "context")])
 def test_all_that_samples_is_refused_on_the_same_layouts(layout):
     (name,) = layout
     config = build_config(**layout)
@@ -85,7 +111,7 @@ PROMPTS = [{"prompt": "the red cat"}, {"prompt": "a dog"}]
         (sft_rows(2), {"streaming": True}, "streaming needs max_steps"),
         (sft_rows(2), {"objective": "sft", "reward_funcs": "json"}, "rewards only score evaluations"),
         (sft_rows(2), {"objective": "distill"}, "objective distill needs teacher_model"),
-        (sft_rows(2), {"load_in_8bit": True}, "load_in_8bit needs lora_r"),
+        (sft_rows(2), {"router_aux_loss_coef": 0.1}, "a dense model has no balance loss"),
         (pair_rows(2), {"objective": "reward", "reward_funcs": "json"}, "a reward model writes none"),
         (PROMPTS, {"reward_funcs": "json", "num_generations": 1}, "compares a prompt's completions"),
         (PROMPTS, {"reward_funcs": "json", "top_k": 1}, "completions that differ"),

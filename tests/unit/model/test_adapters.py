@@ -21,6 +21,7 @@ from truetune.core.batch import build_batch
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters, load_model, make_trainable, skeleton
 from truetune.model.quantization import import_bitsandbytes
+from truetune.runs.facts import facts_of
 from truetune.runs.models.reading import read_spec
 
 QUICK = {"precision": "fp32", "max_steps": 2, "learning_rate": 2e-2, "lr_scheduler_type": "constant"}
@@ -29,8 +30,9 @@ TOKENS = torch.arange(0, 384, 13)[None]
 
 def opened(model, vocabulary=384, markers=(), **given):
     config = RunConfig.of(**{"model": str(model), "precision": "fp32"} | given)
-    combinations.check(config)
-    return load_model(read_spec(config), config, torch.device("cpu"), vocabulary, markers).eval()
+    spec = read_spec(config)
+    combinations.check(config, facts_of(spec, config))
+    return load_model(spec, config, torch.device("cpu"), vocabulary, markers).eval()
 
 
 def by_peft(run, **options):
@@ -177,9 +179,9 @@ def test_trained_weights_are_fp32_on_a_bf16_base(models):
         ("llama", {"lora_target_modules": ("self_attn",)}, "no layer named 'self_attn'"),
         ("llama", {"modules_to_save": ("head",)}, "no module named 'head'"),
         ("mixtral", {"lora_target_modules": ("up_proj",)}, "Name both"),
-        ("mixtral", {"use_dora": True}, "DoRA cannot adapt the experts"),
-        ("llama", {"load_in_4bit": True, "lora_r": None}, "Add an adapter"),
-        ("llama", {"load_in_8bit": True, "lora_r": None}, "Add an adapter"),
+        ("mixtral", {"use_dora": True, "lora_target_modules": ("down_proj",)}, "has no DoRA for them"),
+        ("llama", {"load_in_4bit": True, "lora_r": None, "trainable_layers": 1}, "cannot be trained"),
+        ("llama", {"router_bias_update_rate": 0.1, "lora_r": None}, "no effect without routers that have a bias"),
     ],
 )
 def test_settings_that_would_be_ignored_are_refused(name, settings, message, models):
@@ -287,7 +289,8 @@ def test_a_checkpoint_stored_in_4_bits_takes_an_adapter_as_it_is(models, tmp_pat
     stored, fresh = opened(tmp_path, lora_r=2), opened(models["wide"], lora_r=2, load_in_4bit=True)
     torch.testing.assert_close(stored(TOKENS).logits, fresh(TOKENS).logits)
     with pytest.raises(InputError, match="stored quantised"):
-        opened(tmp_path)
+        opened(tmp_path, trainable_layers=1)
+    assert truetune.plan(model=tmp_path, data=sft_rows(2)).settings.lora_r == 16
 
 
 def test_a_qlora_adapter_continues_on_the_quantised_base(models, rows, tmp_path):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truetune.errors import InputError
 from truetune.model.experts.routed import is_experts
 from truetune.model.layers.balance import token_weights
 from truetune.model.scorer import Scorer
@@ -18,15 +17,14 @@ from truetune.model.scorer import Scorer
 _BIAS = "e_score_correction_bias"
 
 
+def biased_routers(model: nn.Module) -> list[nn.Module]:
+    """Return the routers that choose their experts with a bias."""
+    return [module for module in model.modules() if hasattr(module, _BIAS)]
+
+
 def train_biases(model: nn.Module) -> None:
     """Make each router's bias a parameter."""
-    routers = [module for module in model.modules() if hasattr(module, _BIAS)]
-    if not routers:
-        raise InputError(
-            "router_bias_update_rate has no effect: the model's routers have no bias. Leave it out.",
-            settings=["router_bias_update_rate"],
-        )
-    for router in routers:
+    for router in biased_routers(model):
         values = getattr(router, _BIAS).detach().float()
         delattr(router, _BIAS)
         setattr(router, _BIAS, nn.Parameter(values))

@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 
 from truetune.config import AdapterSettings, RunConfig
 from truetune.errors import InputError, first_line
+from truetune.model.experts.routed import is_experts
 from truetune.model.lora import saved
 from truetune.model.lora.targets import (
     FUSED,
     Targets,
-    find_targets,
+    adapter_targets,
     find_whole,
     is_tied,
     matching,
@@ -49,7 +50,7 @@ def attach_adapter(
     learned = saved.read_adapter(model, spec) if spec.adapter else saved.Learned()
     trained_whole = find_whole(model, [*settings.modules_to_save, *spec.head.always_trained])
     whole = trained_whole | set(learned.whole)
-    targets = find_targets(model, settings.lora_target_modules, whole, tower=not settings.freeze_vision_tower)
+    targets = adapter_targets(model, settings, whole)
     all_targets = targets | learned.targets
     learned_tokens = {token for name in table_names(model) for token in learned.rows.get(name, ())}
     trained_rows = _trained_rows(model, sorted({*tokens, *learned_tokens}), all_targets.modules | whole)
@@ -86,10 +87,11 @@ def _lora_config(
     whole: set[str],
     token_rows: dict[str, list[int]],
 ) -> peft.LoraConfig:
-    if targets.experts and settings.use_dora:
-        raise InputError(
-            "DoRA cannot adapt the experts' stacked weights.",
-            remedy="Leave `use_dora` out, or name the attention's layers alone in `lora_target_modules`.",
+    if settings.use_dora and any(map(is_experts, model.modules())):
+        notice(
+            "no_expert_dora",
+            "The experts get no adapter, since peft's format has no DoRA for stacked weights.",
+            remedy="To adapt them too, leave `use_dora` out.",
         )
     if targets.experts and settings.lora_dropout:
         notice(

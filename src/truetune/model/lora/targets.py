@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from truetune.config import AdapterSettings
 from truetune.errors import InputError
 from truetune.model.capabilities import output_layer, text_modules, trainable_modules
 from truetune.model.experts.routed import packed_formats
@@ -49,10 +50,23 @@ def shortest(wanted: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(wanted)
 
 
+def adapter_targets(model: PreTrainedModel, settings: AdapterSettings, trained_whole: Iterable[str] = ()) -> Targets:
+    """Return what these settings put an adapter on. DoRA's linear layers do not include stacked experts."""
+    tower = not settings.freeze_vision_tower
+    return find_targets(model, settings.lora_target_modules, trained_whole, tower, experts=not settings.use_dora)
+
+
 def find_targets(
-    model: PreTrainedModel, asked: Sequence[str], trained_whole: Iterable[str] = (), tower: bool = False
+    model: PreTrainedModel,
+    asked: Sequence[str],
+    trained_whole: Iterable[str] = (),
+    tower: bool = False,
+    experts: bool = True,
 ) -> Targets:
-    """What `lora_target_modules` names in the text model, and maybe the vision `tower`, outside `trained_whole`."""
+    """What `lora_target_modules` names in the text model, and maybe the vision `tower`, outside `trained_whole`.
+
+    `experts` says whether all linear layers include the stacked experts.
+    """
     inside = tuple(f"{name}." for name in trained_whole)
     modules = {
         name: module for name, module in trainable_modules(model, tower).items() if not f"{name}.".startswith(inside)
@@ -65,7 +79,7 @@ def find_targets(
     for name in asked or [ALL_LINEAR]:
         if name == ALL_LINEAR:
             usual = {layer for layer in layers if is_usual_target(model, layer)}
-            found |= Targets(frozenset(usual), frozenset(stacks))
+            found |= Targets(frozenset(usual), frozenset(stacks if experts else ()))
         else:
             found |= _named(name, layers, stacks, asked)
     return found

@@ -2,8 +2,6 @@
 
 from transformers import PreTrainedModel
 
-from truetune.errors import InputError
-from truetune.model.experts.routed import is_experts
 from truetune.model.schemes.coverage import Coverage, coverage_of
 from truetune.model.schemes.layers import TrainedLinear
 from truetune.notices import notice
@@ -11,13 +9,6 @@ from truetune.notices import notice
 
 def qat_coverage(model: PreTrainedModel, scheme_name: str) -> Coverage:
     """Return what `qat` rounds in a plain model, which needs no weights, or refuse the model."""
-    if any(map(is_experts, model.modules())):
-        raise InputError(
-            "qat cannot round a mixture's experts, which are most of its weights.",
-            remedy=f"Leave `qat` out, and export the run with --quantize {scheme_name}.",
-        )
-    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
-        raise InputError("qat needs the original weights, and this model is stored quantised.", settings=["qat"])
     coverage = coverage_of(model, scheme_name)
     if coverage.unfit:
         count = len(coverage.unfit)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truetune.config import RunConfig
+from truetune.config import RunConfig, combinations
 from truetune.data.preparation import uses_token_files
 from truetune.data.rendering.chat_templates import defaults_of
 from truetune.data.wording import quoted
@@ -11,10 +11,12 @@ from truetune.errors import InputError
 from truetune.model.head_kinds import TOKEN_LAYER
 from truetune.model.spec import ModelSpec
 from truetune.model.stop_tokens import stop_token_ids
-from truetune.notices import notice
+from truetune.notices import notice, send
 from truetune.objectives import objective_class
+from truetune.runs.facts import facts_of
 from truetune.runs.models.saved import prompt_formats, shared_system_prompts
 
+_USUAL_RANK = 16
 _PEFT_RANK = 8  # peft's defaults
 _PEFT_ALPHA = 8
 
@@ -83,15 +85,19 @@ def with_default_system_prompt(spec: ModelSpec, config: RunConfig, of_every_row:
 
 def _with_quantization(config: RunConfig, spec: ModelSpec) -> RunConfig:
     quantization = spec.quantization
-    if quantization is None or config.adapter.quantized:
+    if quantization is not None and not config.adapter.quantized:
+        text = f"Taken from the run in {spec.name}: {quantization.setting}."
+        notice("inherited", text, remedy=f"For the base's own weights, set `{quantization.setting}=false`.")
+        config = config.updated(**quantization.to_settings())
+    reason = combinations.needs_adapter(config, facts_of(spec, config))
+    if reason is None:
         return config
-    taken = quantization.to_settings()
-    text = f"Taken from the run in {spec.name}: {quantization.setting}."
-    if config.trains and not config.adapter.lora_r:  # only an adapter can be trained on quantised weights
-        taken["lora_r"] = spec.adapter_config.get("r", _PEFT_RANK)
-        text += f" Its adapter goes on training, with lora_r {taken['lora_r']}."
-    notice("inherited", text, remedy=f"For the base's own weights, set `{quantization.setting}=false`.")
-    return config.updated(**taken)
+    if not spec.adapter:
+        send(replace(reason, text=f"{reason.text} Its rank is {_USUAL_RANK}."))
+        return config.updated(lora_r=_USUAL_RANK)
+    rank = spec.adapter_config.get("r", _PEFT_RANK)
+    notice("inherited", f"The adapter in {spec.adapter} goes on training, with lora_r {rank}.", settings=["lora_r"])
+    return config.updated(lora_r=rank)
 
 
 def _with_system_prompt(config: RunConfig, spec: ModelSpec) -> RunConfig:
