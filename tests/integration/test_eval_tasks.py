@@ -112,6 +112,18 @@ def test_a_run_is_scored_before_and_after_with_no_held_out_rows(choice_task, tin
     assert any("not run unasked" in line for line in said)
 
 
+@pytest.mark.parametrize("metric", [None, "tasks/pick/acc"])
+def test_a_sweep_scores_its_trials_on_them(choice_task, tiny_llama, tmp_path, metric):
+    settings = {"model": tiny_llama, "data": sft_rows(8), "eval_fraction": 2, "max_steps": 2, **QUICK}
+    over = {"learning_rate": [1e-3, 1e-2]}
+    result = truetune.sweep(
+        over=over, trials=1, metric=metric, eval_tasks=choice_task, output_dir=tmp_path / "sweep", **settings
+    )
+    assert result.metric == f"eval_{metric or 'loss'}"
+    lines = map(json.loads, (result.best / "metrics.jsonl").read_text().splitlines())
+    assert result.value == [line[result.metric] for line in lines if result.metric in line][-1]
+
+
 def test_a_wrong_task_is_refused_before_training(tiny_llama, tmp_path):
     settings = {"model": tiny_llama, "data": sft_rows(2), "output_dir": tmp_path / "run", **QUICK}
     with pytest.raises(InputError, match=r"absent\.yaml cannot be loaded"):

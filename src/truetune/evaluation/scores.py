@@ -93,8 +93,10 @@ class Evaluator(Protocol):
 
 
 def lower_is_better(metric: str) -> bool:
-    """Tell a metric's direction from the end of its name."""
-    return metric.endswith(("loss", "cross_entropy", "perplexity", "agent_failures"))
+    """Tell a metric's direction from the end of its name. A reward is better higher, whatever the user calls it."""
+    if "rewards/" in metric:
+        return False
+    return metric.endswith(("loss", "cross_entropy", "perplexity", "bits_per_byte", "agent_failures"))
 
 
 def answer_start(path: TokenPath) -> int:

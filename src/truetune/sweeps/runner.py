@@ -13,7 +13,7 @@ from truetune.errors import InputError, Interrupted, TruetuneError
 from truetune.notices import notice
 from truetune.reporting.metrics import Line, format_value
 from truetune.results import TrainResult
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import TASK_METRICS, RunFolder
 from truetune.sweeps import search
 from truetune.sweeps.places import Place, train_in_workers
 from truetune.sweeps.record import SweepRecord, Trial
@@ -109,9 +109,9 @@ class SweepRunner:
         record = self._record
         lines = [line for line in run.metrics() if line["step"] and _is_evaluation(line)]
         record.metric = record.metric or self._default_metric(run, lines[-1])
-        if record.metric not in lines[-1]:
-            offered = ", ".join(name for name in lines[-1] if name != "step")
-            raise InputError(f"The trials give no {record.metric}. They give {offered}.", code="no_such_metric")
+        comes_at_the_end = record.metric.startswith(TASK_METRICS) and self._base.evaluation.eval_tasks
+        if not comes_at_the_end:
+            _check_given(record.metric, lines[-1])
         trial.curve = [line[record.metric] for line in lines if math.isfinite(line.get(record.metric, math.nan))]
 
     def _default_metric(self, run: RunFolder, line: Line) -> str:
@@ -138,7 +138,8 @@ class SweepRunner:
             self._read_curve(trial, run)
             metric = str(self._record.metric)
             scores = result.eval or {}
-            value = scores.get(metric, math.nan)
+            _check_given(metric, scores)
+            value = scores[metric]
             if math.isfinite(value):
                 trial.value = value
                 trial.loss = scores.get("eval_loss", 0.0)
@@ -161,4 +162,11 @@ class SweepRunner:
 
 
 def _is_evaluation(line: Line) -> bool:
-    return any(name.startswith("eval_") for name in line)
+    """Return whether a line has the held-out rows' metrics. Those of `eval_tasks` have a line of their own."""
+    return any(name.startswith("eval_") and not name.startswith(TASK_METRICS) for name in line)
+
+
+def _check_given(metric: str, evaluation: Line) -> None:
+    if metric not in evaluation:
+        offered = ", ".join(name for name in evaluation if name != "step")
+        raise InputError(f"The trials give no {metric}. They give {offered}.", code="no_such_metric")

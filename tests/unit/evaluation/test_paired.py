@@ -17,6 +17,14 @@ def test_with_equal_weights_it_is_the_paired_t_test():
     assert compare_metric(as_pairs(before, after, metric="reward"), "reward")["verdict"] == "worse"
 
 
+@pytest.mark.parametrize(
+    ("metric", "verdict"), [("rewards/no_data_loss", "worse"), ("tasks/wikitext/bits_per_byte", "better")]
+)
+def test_which_way_is_better(metric, verdict):
+    before, after = np.random.default_rng(0).normal([[2.0], [1.4]], 0.4, (2, 25))
+    assert compare_metric(as_pairs(before, after, metric=metric), metric)["verdict"] == verdict
+
+
 def test_a_mean_is_over_tokens():
     found = compare_metric(as_pairs([1.0, 3.0], [1.0, 2.0], weights=[9, 1]), "loss")
     assert (found["baseline"], found["candidate"]) == pytest.approx((1.2, 1.1))
