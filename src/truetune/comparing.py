@@ -197,8 +197,7 @@ def _for_evaluation(base: Base, values: dict[str, Any], named: set[str]) -> RunC
     config, _ = read_given(base, values)
     config = reuse.without_training(config.updated(output_dir=None), named)
     config.need("data")
-    data = config.data
-    if base is not None and "data" not in named and not (data.eval_data or data.eval_fraction or any(data.split[1:2])):
+    if base is not None and "data" not in named and not config.data.holds_rows_out:
         raise InputError("The run held no rows out.", remedy="Name rows that it has not seen with `data`.")
     if config.model.model and reuse.scores_training_rows(config, base):
         notice("scores_training_rows", "These are the rows that the run trained on, so they flatter it.")

@@ -8,9 +8,10 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from truetune.console import printable
 from truetune.errors import InputError, RunError, first_line
 
 Json = dict[str, Any]
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _OPENAI = "https://api.openai.com/v1"  # only to tell whom OPENAI_API_KEY is meant for
@@ -108,9 +110,17 @@ class Endpoint:
 
     def post_all(self, route: str, bodies: Iterable[Mapping[str, object]]) -> list[Json]:
         """Send many bodies side by side, and return their answers in order. The first failure is raised."""
-        futures = [self.submit(self.post, route, body) for body in bodies]
+        return list(self.map(partial(self.post, route), bodies))
+
+    def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Call a function that makes requests on each item, side by side, and yield the results in order.
+
+        The first failure is raised. Then, or when the caller stops early, the calls that have not begun are dropped.
+        """
+        futures = [self.submit(call, item) for item in items]
         try:
-            return [future.result() for future in futures]
+            for future in futures:
+                yield future.result()
         finally:
             for future in futures:
                 future.cancel()
@@ -137,6 +147,14 @@ class Endpoint:
         if not isinstance(listed, list) or not listed or not all(_has_id(model) for model in listed):
             raise InputError(f"{self._setting}: {self.url}/models lists no model.", settings=[self._setting])
         return listed
+
+    def only_model(self, remedy: str) -> Json:
+        """Return the one model that the server lists. `remedy` says what to do where it has several."""
+        listed = self.models()
+        if len(listed) > 1:
+            names = ", ".join(model["id"] for model in listed)
+            raise InputError(f"{self.url} serves several models: {names:.400}.", remedy=remedy)
+        return listed[0]
 
     def prompt_log_probs(self, model: str, ids: Sequence[int], alternatives: int = 0) -> list[dict[int, float]]:
         """Have vLLM or `truetune serve` score tokens.

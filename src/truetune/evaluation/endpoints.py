@@ -87,21 +87,12 @@ class _Client:
 
     def __init__(self, endpoint: Endpoint, role: str, served_name: str | None) -> None:
         self._endpoint = endpoint
-        names = [served_name] if served_name else [model["id"] for model in endpoint.models()]
-        if len(names) > 1:
-            text = f"{endpoint.url} serves several models: {', '.join(names):.400}."
-            raise InputError(text, remedy=f"Choose one with `{role}_name`.")
-        self._model = names[0]
+        self._model = served_name or endpoint.only_model(f"Choose one with `{role}_name`.")["id"]
         self.garbled: list[str | list[Message]] = []  # the prompts whose answers the server could not read
 
     def answers(self, prompts: Sequence[str | list[Message]], options: Json) -> list[WrittenAnswer]:
         """Answer each chat, and continue each text, side by side."""
-        futures = [self._endpoint.submit(self._answer, prompt, options) for prompt in prompts]
-        try:
-            return [future.result() for future in futures]
-        finally:
-            for future in futures:
-                future.cancel()
+        return list(self._endpoint.map(partial(self._answer, options=options), prompts))
 
     def _answer(self, prompt: str | list[Message], options: Json) -> WrittenAnswer:
         try:

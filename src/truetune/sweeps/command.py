@@ -111,8 +111,7 @@ def sweep(
 def _base(file: Base, settings: SettingKeywords) -> RunConfig:
     """Return the settings that all trials share."""
     config, _ = read_given(file, settings, resumes=True)
-    data = config.data
-    if not (data.eval_data or data.eval_fraction or any(data.split[1:2])):
+    if not config.data.holds_rows_out:
         text = "A sweep ranks its trials on held-out rows, and there are none."
         raise InputError(text, remedy="Set `eval_fraction=0.1`, or `eval_data`.")
     if not config.trains:

@@ -12,13 +12,15 @@ from truetune.runs.folder import RunFolder, run_behind
 from truetune.runs.inputs import as_started, changed_start
 from truetune.runs.setup import RunSetup
 
+_NAME_A_REFERENCE = "Name a copy with `ref_model`."
+
 
 def judged_as_trained(setup: RunSetup, given: RunConfig) -> RunSetup:
     """Take the loss and the frozen model from the model's run, where the user's own settings name no others."""
     run = run_behind(given.model.name)
     teacher = setup.config.value("teacher_model")
     if run and teacher and teacher == run.config().value("teacher_model"):
-        teacher = _as_it_was(run, "teacher_model", copy_setting="teacher_model")
+        teacher = _as_it_was(run, "teacher_model", "Name a copy with `teacher_model`.")
         return replace(setup, config=setup.config.updated(teacher_model=teacher))
     if not setup.objective.compares:
         return setup
@@ -41,12 +43,7 @@ def held_against(setup: RunSetup, reference: str | None) -> RunSetup:
 
 def starting_model_of(run: RunFolder) -> str:
     """Return where the model is that a run started from, or refuse if it has changed and was not kept."""
-    earlier = as_started(run.config(), run)
-    change = changed_start(run, "model", earlier)
-    if change:
-        text = f"The model that {run.path} started from is not as it was: {change}."
-        raise InputError(text, remedy="Name a copy of it first, as the baseline.")
-    return earlier.model.name
+    return _as_it_was(run, "model", "Name a copy of it first, as the baseline.")
 
 
 def _with_its_loss(setup: RunSetup, given: RunConfig, earlier: RunConfig) -> RunSetup:
@@ -63,23 +60,22 @@ def _reference_of(run: RunFolder) -> str | None:
     """Return the reference that a run trained against: the one that it named, or else the model that it began on."""
     config = run.config()
     if config.value("ref_model"):
-        return _as_it_was(run, "ref_model", copy_setting="ref_model")
+        return _as_it_was(run, "ref_model", _NAME_A_REFERENCE)
     start = config.model
     if start.from_scratch:
         return None
     if start.model_revision:
         text = f"The reference is {start.name} as it is now; the run used its revision {start.model_revision}."
         notice("reference_revision", text)
-    return _as_it_was(run, "model", copy_setting="ref_model")
+    return _as_it_was(run, "model", _NAME_A_REFERENCE)
 
 
-def _as_it_was(run: RunFolder, role: str, copy_setting: str) -> str:
+def _as_it_was(run: RunFolder, role: str, remedy: str) -> str:
     """Return where the model is that a run had in this role, or refuse if it has changed and was not kept."""
     earlier = as_started(run.config(), run)
     change = changed_start(run, role, earlier)
     if change:
-        text = f"The {role} of {run.path} is not as it was: {change}."
-        raise InputError(text, remedy=f"Name a copy with `{copy_setting}`.")
+        raise InputError(f"The {role} of {run.path} is not as it was: {change}.", remedy=remedy)
     return str(earlier.value(role))
 
 

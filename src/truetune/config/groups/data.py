@@ -72,3 +72,8 @@ class DataSettings(Part):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.data
+
+    @property
+    def holds_rows_out(self) -> bool:
+        """Whether the settings give rows to evaluate on, apart from those that are trained on."""
+        return bool(self.eval_data or self.eval_fraction or any(self.split[1:2]))

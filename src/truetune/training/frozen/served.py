@@ -43,12 +43,9 @@ class ServedTeacher:
         self._endpoint = Endpoint(url, _SETTING, key_variable="TEACHER_API_KEY", concurrency=_MOST_REQUESTS)
         self._head = head
         self._asked: WeakKeyDictionary[StepBatch, dict[int, Future[Tensor]]] = WeakKeyDictionary()
-        models = self._endpoint.models()
-        if len(models) > 1:
-            names = ", ".join(model["id"] for model in models)
-            raise self._refusal(f"serves several models ({names:.300}). Serve the teacher alone, merged.")
-        self._model = models[0]["id"]
-        context = models[0].get("max_model_len")
+        model = self._endpoint.only_model("Serve the teacher alone, merged.")
+        self._model = model["id"]
+        context = model.get("max_model_len")
         if context and longest >= context:
             reason = f"scores up to {context - 1:,} tokens, and examples reach {longest:,}."
             raise self._refusal(reason, remedy=f"Set `max_length={context - 1}` or less.")
