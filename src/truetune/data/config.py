@@ -6,36 +6,20 @@ from pathlib import Path
 
 import yaml
 
-from truetune.config import DataSettings, RunConfig, Source
+from truetune.config import DataSettings, RunConfig
 from truetune.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    """The fields are the settings of their names. How the model is prompted is apart, in `Prompting`."""
+class DataConfig(DataSettings):
+    """The data settings, with what other parts of a run mean for its rows.
 
-    data: tuple[Source, ...] = ()
-    eval_data: tuple[Source, ...] = ()
-    eval_fraction: float = 0.0
-    split: tuple[float, ...] = ()
-    dataset_config: str | None = None
-    dataset_split: str | None = None
-    dataset_revision: str | None = None
-    max_samples: int | None = None
-    streaming: bool = False
-    stream_buffer: int = DataSettings.stream_buffer
+    How the model is prompted is read from `Prompting`, which also has what the model brings.
+    """
+
     columns: dict[str, str] = field(default_factory=dict)
-    prompt_format: str | None = None
-    drop_system_message: bool = False
-    chat_template: str | None = None
-    train_on: str = DataSettings.train_on
     max_length: int = 2048
-    too_long: str = DataSettings.too_long
     min_length: int = 0
-    deduplicate: bool = False
-    bad_rows: str = DataSettings.bad_rows
-    document_attention: bool = DataSettings.document_attention
-    output_prefix: str | None = None
     objective: str | None = None  # None until the rows have chosen it
     shuffle: bool = True
     seed: int = 0
@@ -46,9 +30,8 @@ class DataConfig:
     @classmethod
     def of(cls, config: RunConfig) -> "DataConfig":
         """Take the settings from a run's. One that is still open gets the field's default."""
-        own = {each.name for each in fields(cls)}
         names = [each.name for each in fields(DataSettings)]
-        values = {name: config.value(name) for name in names if name in own and config.value(name) is not None}
+        values = {name: config.value(name) for name in names if config.value(name) is not None}
         values["streaming"] = config.data.streaming and config.trains
         return cls(
             **values,
