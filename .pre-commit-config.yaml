@@ -1,4 +1,4 @@
-# The checks of .ci/run that take seconds. They use the tools in .venv, so their versions are CI's.
+# The generated files, and the checks of .ci/run that take seconds. They use .venv's tools, so the versions are CI's.
 repos:
   - repo: local
     hooks:
@@ -12,6 +12,12 @@ repos:
         entry: .venv/bin/ruff check --fix --force-exclude
         language: system
         types_or: [python, jupyter]
+      - id: settings
+        name: the settings' reference and keywords
+        entry: .venv/bin/python -m truetune.config.manual
+        language: system
+        files: ^src/truetune/(config|objectives)/
+        pass_filenames: false
       - id: mypy
         name: mypy
         entry: .venv/bin/mypy

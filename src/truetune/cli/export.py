@@ -4,6 +4,7 @@ from truetune import console
 from truetune.cli.options import Parser
 from truetune.config.paths import refuse_other_urls
 from truetune.core.schemes import SCHEMES
+from truetune.exporting.formats import FORMATS
 
 
 def main(arguments: list[str]) -> int:
@@ -20,7 +21,8 @@ def _parser() -> Parser:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, a model's or adapter's folder, or a Hub id")
     parser.option("to", "a new or empty folder; without it, --push_to_hub pushes RUN_DIR as it is", metavar="DIR")
     parser.option("model", "where the run's base model is now, if it has moved", metavar="DIR")
-    parser.option("format", "merged (the default), gguf, or gguf_adapter for an adapter alone", default="merged")
+    formats = "; ".join(f"{name}: {each.summary}" for name, each in FORMATS.items())
+    parser.option("format", f"{formats} (default: %(default)s)", default="merged")
     parser.option(
         "dtype",
         "merged: fp32, bf16 or fp16 (default: the model's); gguf: f16 (default), bf16, q8_0, "

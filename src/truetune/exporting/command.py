@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from truetune import console, files, storage, urls
@@ -11,8 +10,10 @@ from truetune.errors import InputError, RunError, require
 from truetune.exporting import hub
 from truetune.exporting.formats import FORMATS
 from truetune.exporting.formats.gguf import GGUF
-from truetune.exporting.options import ExportOptions, Format
+from truetune.exporting.formats.merged import MERGED
+from truetune.exporting.options import ExportOptions
 from truetune.exporting.target import check_unused, new_folder
+from truetune.exporting.writer import Format, Writer
 from truetune.notices import notice, recorded_notices
 from truetune.reporting.card import card_text
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind, step_behind
@@ -20,7 +21,6 @@ from truetune.runs.opening import open_model
 
 if TYPE_CHECKING:
     from truetune.exporting.drift import Drift
-    from truetune.exporting.writer import Writer
     from truetune.model.spec import ModelSpec
 
 
@@ -129,10 +129,8 @@ def export(
     chosen = _checked_format(format, options)
     options = chosen.with_dtype(options)
     source = Path(storage.fetch(run_dir)).expanduser()
-    only_pushes = (
-        push_to_hub and chosen.name == "merged" and not (options != ExportOptions() or model or is_checkpoint(source))
-    )
-    if not to and not only_pushes:
+    is_as_it_lies = chosen is MERGED and options == ExportOptions() and not model and not is_checkpoint(source)
+    if not to and not (push_to_hub and is_as_it_lies):
         raise InputError("The export has no folder.", remedy="`to` is missing: name a new one.")
     repository = _repository(source, push_to_hub, hub_model_id)
 
@@ -203,14 +201,14 @@ def _open(source: Path, moved_base: str | Path | None, trust_remote_code: bool) 
     return spec
 
 
-def _writer(spec: "ModelSpec", chosen: Format, options: ExportOptions) -> "Writer":
+def _writer(spec: "ModelSpec", chosen: Format, options: ExportOptions) -> Writer:
     """Make the format's writer, which refuses a model that it cannot hold before any weights are read."""
     if chosen.extra:
         require(*chosen.extra, f"An export as {chosen.name}")
-    return resolve_name(chosen.writer)(spec, options)
+    return chosen.writer(spec, options)
 
 
-def _write(writer: "Writer", target: Path, repository: str | None) -> ExportResult:
+def _write(writer: Writer, target: Path, repository: str | None) -> ExportResult:
     from truetune.exporting.forms import write_best
     from truetune.exporting.measuring import check_template
     from truetune.model.weights.tensor_files import LoadsDifferently

@@ -1,14 +1,24 @@
-"""What a format does for an export. Merging, measuring, the card and the folder are the same for all."""
+"""What an export format is, and what it does. Merging, measuring, the card and the folder are the same for all.
+
+The command's help and the page list the formats, so a format imports torch only when it writes.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from transformers import AutoTokenizer, PreTrainedModel
-
-from truetune.exporting.merge import Merged
+from truetune.errors import InputError
 from truetune.exporting.options import ExportOptions
-from truetune.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from truetune.exporting.merge import Merged
+    from truetune.model.spec import ModelSpec
 
 Prompter = Callable[[list[dict[str, str]]], list[int]]  # from messages to the tokens that ask for an answer
 
@@ -39,9 +49,59 @@ class Writer(ABC):
 
     def prompter(self, folder: Path) -> Prompter:
         """Return how a program that has only the written files turns a chat into tokens."""
+        from transformers import AutoTokenizer
+
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.spec.trust_remote_code)
         return lambda chat: list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
 
     def remedy(self) -> str:
         """Say what to do where the rounding has lost much of the run's gain."""
         return "A wider `dtype` stays closer to the trained model."
+
+
+class Offer(NamedTuple):
+    """A format with some of its options, as the page lists it."""
+
+    label: str
+    dtype: str | None = None
+    quantize: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A kind of file that a model can be exported as.
+
+    Attributes:
+        name: The value of `format`.
+        summary: What the files are, in a few words for the command's help.
+        writer: Makes its `Writer`. That class itself will do.
+        extra: The package that the writer needs and the extra that installs it, if it needs one.
+        dtypes: The values of `dtype`.
+        default_dtype: None leaves the choice to the writer.
+        spellings: Other names for those values.
+        takes: The options that it reads, beside `dtype` and `dequantize`.
+        offers: The choices that the page lists for it. By default there is one, under its summary.
+        needs_adapter: Whether it holds an adapter alone, so that the page does not offer it for a whole model.
+    """
+
+    name: str
+    summary: str
+    writer: Callable[[ModelSpec, ExportOptions], Writer]
+    extra: tuple[str, str] | None = None
+    dtypes: tuple[str, ...]
+    default_dtype: str | None = None
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    takes: tuple[str, ...] = ()
+    offers: tuple[Offer, ...] = ()
+    needs_adapter: bool = False
+
+    def with_dtype(self, options: ExportOptions) -> ExportOptions:
+        """Return the options with `dtype` in this format's spelling, or refuse one that it lacks."""
+        if options.dtype is None:
+            return replace(options, dtype=self.default_dtype)
+        spelled = str(options.dtype).lower()
+        name = self.spellings.get(spelled, spelled)
+        if name not in self.dtypes:
+            text = f"With format {self.name}, dtype must be one of {', '.join(self.dtypes)}; got {options.dtype!r}."
+            raise InputError(text, settings=["dtype"])
+        return replace(options, dtype=name)

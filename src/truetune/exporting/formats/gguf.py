@@ -1,8 +1,14 @@
 """GGUF, for llama.cpp and Ollama: a whole model, or an adapter alone."""
 
-from truetune.exporting.options import Format
+from typing import TYPE_CHECKING
 
-WITHOUT_LLAMA_CPP = ("f16", "bf16", "f32", "q8_0")
+from truetune.exporting.gguf_file import WITHOUT_LLAMA_CPP
+from truetune.exporting.options import ExportOptions
+from truetune.exporting.writer import Format, Offer, Writer
+
+if TYPE_CHECKING:
+    from truetune.model.spec import ModelSpec
+
 _BY_LLAMA_CPP = (
     *("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0"),
     *("q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
@@ -11,20 +17,44 @@ _BY_LLAMA_CPP = (
 )
 _SPELLINGS = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32"}
 
+
+def _model_writer(spec: "ModelSpec", options: ExportOptions) -> Writer:
+    from truetune.exporting.gguf_file.writer import GgufWriter
+
+    return GgufWriter(spec, options)
+
+
+def _adapter_writer(spec: "ModelSpec", options: ExportOptions) -> Writer:
+    from truetune.exporting.gguf_file.adapter import GgufAdapterWriter
+
+    return GgufAdapterWriter(spec, options)
+
+
 GGUF = Format(
     name="gguf",
-    writer="truetune.exporting.gguf_file.writer:GgufWriter",
+    summary="GGUF, for Ollama, LM Studio or llama.cpp",
+    writer=_model_writer,
     extra=("gguf", "gguf"),
     dtypes=(*WITHOUT_LLAMA_CPP, *_BY_LLAMA_CPP),
     default_dtype="f16",
     spellings=_SPELLINGS | {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"},
     takes=("converter", "llama_cpp", "calibration_data", "calibration_tokens"),
+    offers=(
+        Offer("GGUF, for Ollama, LM Studio or llama.cpp", "f16"),
+        Offer("GGUF at half the size (8 bits)", "q8_0"),
+        Offer("GGUF in 6 bits (q6_k)", "q6_k"),
+        Offer("GGUF in 5 bits (q5_k_m)", "q5_k_m"),
+        Offer("GGUF in 4 bits (q4_k_m), the usual small one", "q4_k_m"),
+        Offer("GGUF in 3 bits (q3_k_m)", "q3_k_m"),
+    ),
 )
 GGUF_ADAPTER = Format(
     name="gguf_adapter",
-    writer="truetune.exporting.gguf_file.adapter:GgufAdapterWriter",
+    summary="GGUF of the adapter alone",
+    writer=_adapter_writer,
     extra=("gguf", "gguf"),
     dtypes=("f16", "bf16", "f32"),
     default_dtype="f16",
     spellings=_SPELLINGS,
+    needs_adapter=True,
 )

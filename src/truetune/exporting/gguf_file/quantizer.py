@@ -11,7 +11,7 @@ import torch
 
 from truetune import console
 from truetune.errors import InputError, RunError
-from truetune.exporting.formats.gguf import WITHOUT_LLAMA_CPP
+from truetune.exporting.gguf_file import WITHOUT_LLAMA_CPP
 from truetune.exporting.gguf_file.weights import Type
 from truetune.exporting.options import ExportOptions
 from truetune.exporting.rows import Calibration

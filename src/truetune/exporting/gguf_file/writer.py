@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.errors import InputError
-from truetune.exporting.formats.gguf import WITHOUT_LLAMA_CPP
-from truetune.exporting.gguf_file import converter
+from truetune.exporting.gguf_file import WITHOUT_LLAMA_CPP, converter
 from truetune.exporting.gguf_file.architecture import describe_architecture
 from truetune.exporting.gguf_file.chat import ChatFiles
 from truetune.exporting.gguf_file.quantizer import Quantizer
