@@ -79,8 +79,13 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     if name == "fp32":
         _say_if_engines_lose_it(merged, yardstick, unrounded)
     _say_if_rounding_lost(name, writer.remedy(), yardstick, unrounded, exported)
-    if spec.is_chat:
-        exported = _as_strangers_prompt_it(Stranger(spec, writer.prompter(folder)), as_written, yardstick, exported)
+    prompter = writer.prompter(folder) if spec.is_chat else None
+    if prompter:
+        exported = _as_strangers_prompt_it(Stranger(spec, prompter), as_written, yardstick, exported)
+    elif spec.is_chat:
+        notice(
+            "export_has_no_template", "The files hold no chat template, so they are scored on the run's own prompts."
+        )
     figures = {"rounding": writer.details(), **yardstick.figures(exported)}
     shown = {label: text for label, text in figures.items() if text}
     return Measured(name, yardstick.drift(exported), yardstick.gain_kept(exported), shown)

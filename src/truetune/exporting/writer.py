@@ -47,10 +47,12 @@ class Writer(ABC):
         """Say how the weights were rounded, in a few words that name no path. They are printed after the type."""
         return ""
 
-    def prompter(self, folder: Path) -> Prompter:
-        """Return how a program that has only the written files turns a chat into tokens."""
+    def prompter(self, folder: Path) -> Prompter | None:
+        """Return how a program that has only the written files turns a chat into tokens. None if it cannot."""
         from transformers import AutoTokenizer
 
+        if not (folder / "tokenizer_config.json").is_file():
+            return None
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.spec.trust_remote_code)
         return lambda chat: list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
 
