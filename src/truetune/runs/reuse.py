@@ -72,12 +72,14 @@ def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any
         named = {name: [code.name for code in earlier.value(name) if _runs_code(code)] for name in unasked}
         if earlier.rewards.agent_command and "agent_command" not in asked:
             named["agent_command"] = [earlier.rewards.agent_command]
-        for name, python in named.items():
-            if python:
-                raise InputError(
-                    f"The run's {name} names code, {python[0]}, and a folder's code is not run unasked.",
-                    remedy=f"Give `{name}`, or if you trust the run, `trust_remote_code=true`.",
-                )
+        with_code = [name for name in named if named[name]]
+        if with_code:
+            first = with_code[0]
+            needed = " and ".join(f"`{name}`" for name in with_code)
+            raise InputError(
+                f"The run's {first} names code, {named[first][0]}, and a folder's code is not run unasked.",
+                remedy=f"Give {needed}, or if you trust the run, `trust_remote_code=true`.",
+            )
         if any(map(is_task_file, earlier.evaluation.eval_tasks)) and "eval_tasks" not in asked:
             text = "The run's eval_tasks are left out: a task's file can name code, which is not run unasked."
             notice(
