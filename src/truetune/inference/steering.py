@@ -77,7 +77,7 @@ class Steering:
         if self._matcher:
             allowed = self._matcher.allowed(vocabulary)
             allowed[self._stops] = self._matcher.may_end
-            self.failure = self._matcher.failure
+            self.failure = self.failure or self._matcher.failure
         if self.rules.allowed_token_ids:
             listed = torch.zeros_like(allowed)
             listed[list(self.rules.allowed_token_ids)] = True
