@@ -261,15 +261,7 @@ class RowEncoder:
         """Return the tokens that ask for an answer to a question that has been read. Raises `BadRow` or `Dropped`."""
         limit = self.context or _ANY_LENGTH
         if isinstance(question, Chat):
-            if question.images:
-                self.use_image_template()
-            options = Options(max_length=limit, too_long="error", train_on="answers", chosen_only=False, vocabulary=0)
-            renderer = self._renderer(options, self.template)
-            if question.finished:
-                prompt = renderer.prompt(question)
-            else:  # it ends with the start of its answer, which gets the tokens that training gives one that was cut
-                (path,) = renderer.render(replace(question, start=len(question.messages) - 1)).tree.paths
-                prompt = PromptTokens(path.tokens.tolist(), path.images)
+            prompt = self._developer_or_system(question, limit)
         elif isinstance(question, Tokens):
             prompt = PromptTokens([int(token) for token in question.ids])
         else:
@@ -316,15 +308,26 @@ class RowEncoder:
             turns = with_system(chat.messages, self.prompting.system_prompt if adds_system else None)
             given = json.dumps(dict(variables)) if variables else None
             chat = replace(chat, messages=turns, tools=read_tools(tools), variables=given, finished=not continues)
-            return self._developer_or_system(chat)
-
-    def _developer_or_system(self, chat: Chat) -> PromptTokens:
-        """OpenAI's clients say `developer`, where most templates know only `system`."""
-        try:
             return self.prompt(chat)
+
+    def _developer_or_system(self, chat: Chat, limit: int) -> PromptTokens:
+        """OpenAI's clients and files say `developer`, where most templates know only `system`."""
+        try:
+            return self._rendered_prompt(chat, limit)
         except Dropped:
             known = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat.messages]
-            return self.prompt(replace(chat, messages=known))
+            return self._rendered_prompt(replace(chat, messages=known), limit)
+
+    def _rendered_prompt(self, chat: Chat, limit: int) -> PromptTokens:
+        if chat.images:
+            self.use_image_template()
+        options = Options(max_length=limit, too_long="error", train_on="answers", chosen_only=False, vocabulary=0)
+        renderer = self._renderer(options, self.template)
+        if chat.finished:
+            return renderer.prompt(chat)
+        # It ends with the start of its answer, which gets the tokens that training gives one that was cut.
+        (path,) = renderer.render(replace(chat, start=len(chat.messages) - 1)).tree.paths
+        return PromptTokens(path.tokens.tolist(), path.images)
 
     def _check_prompt(self, ids: list[int], limit: int) -> None:
         if not ids:
