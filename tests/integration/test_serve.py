@@ -95,14 +95,16 @@ def test_greedy_answers_are_those_of_generate(client, chat):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
 
 
-def test_reasoning_effort_turns_thinking_off_or_is_refused(client, tiny_llama):
+def test_reasoning_effort_turns_thinking_off_or_is_said_to_be_unused(client, tiny_llama, caplog):
     def prompt_length(**fields):
         return client.chat.completions.create(**ASK, max_tokens=1, **fields).usage.prompt_tokens
 
     unreasoned = prompt_length(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     assert prompt_length(reasoning_effort="none") == unreasoned != prompt_length(reasoning_effort="high")
-    with serving(Chat(tiny_llama)) as plain, pytest.raises(openai.BadRequestError, match="reasoning_effort"):
-        plain.chat.completions.create(**ASK, reasoning_effort="high")
+    with serving(Chat(tiny_llama)) as plain:
+        for _ in range(2):
+            plain.chat.completions.create(**ASK, max_tokens=1, reasoning_effort="high", verbosity="low", store=True)
+    assert [caplog.text.count(f"{name} is not used") for name in ("reasoning_effort", "verbosity")] == [1, 1]
 
 
 def test_reasoning_effort_reaches_the_template(tiny_llama):
@@ -231,7 +233,7 @@ def test_a_stop_string_is_never_sent(client, script):
         ({"extra_body": {"chat_template": "{{ messages }}"}}, "chat_template is not supported"),
         ({"extra_body": {"a_field_of_next_year": 1}}, "a_field_of_next_year is not supported"),
         ({"extra_body": {"structured_outputs": {"structural_tag": "a"}}}, "structural_tag is not supported"),
-        ({"store": True}, "store is not supported"),
+        ({"modalities": ["audio"]}, "modalities is not supported"),
         ({"extra_body": {"add_generation_prompt": False}}, "add_generation_prompt"),
         ({"extra_body": {"guided_regex": "a("}}, "cannot be enforced"),
         ({"extra_body": {"guided_regex": "a", "guided_choice": ["b"]}}, "one form"),

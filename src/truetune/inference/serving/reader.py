@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from truetune.core.prompting import PromptTokens
 from truetune.data.rendering.template import Tools
@@ -29,6 +30,9 @@ from truetune.inference.serving.requests import (
 from truetune.inference.steering import Rules, Steering
 from truetune.inference.text import completion_text
 from truetune.inference.tool_calls import ResponseParser
+from truetune.notices import notice
+
+SomeRequest = TypeVar("SomeRequest", bound=Request)
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,13 @@ class RequestReader:
         self._parser = ResponseParser(encoder.template)
         self._grammars = Grammars(encoder.template, self._parser, self.stop_token_ids)
         self._token_bytes = TokenBytes(encoder.tokenizer)
+        self._unused_said: set[str] = set()
 
     def chat(self, body: object) -> Asked:
         """Read the body of /v1/chat/completions."""
-        request = read_request(ChatRequest, body)
+        request = self._request(ChatRequest, body)
+        if request.verbosity != "medium":
+            self._say_unused("verbosity")
         max_tokens = request.max_completion_tokens or request.max_tokens or self._default_length
         request.check_size(1, max_tokens)
         tools = _offered_tools(request)
@@ -89,7 +96,7 @@ class RequestReader:
 
     def text(self, body: object) -> Asked:
         """Read the body of /v1/completions."""
-        request = read_request(TextRequest, body)
+        request = self._request(TextRequest, body)
         if not request.max_tokens and not request.echo:
             raise InputError("max_tokens must be at least 1, unless echo is true.")
         request.check_size(len(request.prompts), request.max_tokens)
@@ -130,6 +137,18 @@ class RequestReader:
         self._check_ids("tokens", tokens)
         return {"prompt": completion_text(self._tokenizer, [], tokens)}
 
+    def _request(self, kind: type[SomeRequest], body: object) -> SomeRequest:
+        request = read_request(kind, body)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self._check_ids(name, getattr(request, name))
+        return request
+
+    def _say_unused(self, field: str) -> None:
+        """A program that was written for another model sends its hints with every request, so this is said once."""
+        if field not in self._unused_said:
+            self._unused_said.add(field)
+            notice("request_field_unused", f"A request's {field} is not used: the chat template has no such control.")
+
     def _chat_prompt(self, request: ChatRequest, tools: Tools) -> tuple[PromptTokens, int]:
         """Return the prompt, and where in it the answer starts: before its end, if the request has begun it."""
         chat = chat_with_images(request.messages)
@@ -152,7 +171,7 @@ class RequestReader:
         return encode(request.messages, continues=True), len(asking.ids)
 
     def _effort_variables(self, effort: str | None) -> Json:
-        """Return `reasoning_effort` in the template's own terms, or refuse it. Some can only turn reasoning off."""
+        """Return `reasoning_effort` in the template's own terms. Some can only turn reasoning off."""
         if not effort:
             return {}
         source = self._tokenizer.get_chat_template()
@@ -160,9 +179,9 @@ class RequestReader:
             return {"reasoning_effort": effort}
         if "enable_thinking" in source:
             return {"enable_thinking": effort != "none"}
-        if effort == "none" and "<think>" not in source:
-            return {}
-        raise InputError("reasoning_effort is not supported by this model's chat template. Leave it out.")
+        if effort != "none" or "<think>" in source:
+            self._say_unused("reasoning_effort")
+        return {}
 
     def _text_prompt(self, given: str | list[int], add_special_tokens: bool) -> PromptTokens:
         if not isinstance(given, str):
@@ -208,8 +227,6 @@ class RequestReader:
         grammar: Grammar | None,
         prompt_alternatives: int | None,
     ) -> Asked:
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._check_ids(name, getattr(request, name))
         if request.stream and request.prompt_logprobs is not None:
             raise InputError("prompt_logprobs cannot be streamed.")
         if request.ignore_eos and grammar:

@@ -15,16 +15,17 @@ MOST_SCORES = 1 << 22  # log-probs in one answer
 # Fields that are not built, and the values with which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("functions", "bad_words", "documents"), ([],)),
-    **dict.fromkeys(("store", "use_beam_search"), (False,)),
+    "use_beam_search": (False,),
     **dict.fromkeys(("best_of", "length_penalty"), (1,)),
     "suffix": ("",),
     "priority": (0,),
     "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "verbosity": ("medium",),
 }
-# Names that a client gives its request. They ask nothing of the answer.
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "request_id")
+# Names that a client gives its request, and a provider's records and prices. They ask nothing of the answer.
+_LABELS = (
+    *("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "request_id"),
+    *("store", "service_tier", "prompt_cache_retention"),
+)
 _INSTEAD = {
     "functions": "Use tools.",
     "function_call": "Use tool_choice.",
@@ -182,6 +183,7 @@ class ChatRequest(Request):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    verbosity: str = "medium"
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: Literal[False] = False

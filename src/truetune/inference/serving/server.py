@@ -37,6 +37,7 @@ from truetune.inference.serving.responses import chat_body, event_stream, respon
 from truetune.notices import notice
 
 KEY_VARIABLE = "TRUETUNE_API_KEY"
+_SECONDS_KEPT_ALIVE = 600  # longer than a client keeps a connection, which could otherwise close as it is used
 Handler = Callable[[HttpRequest, Writer], Awaitable[Response]]
 Read = TypeVar("Read")
 
@@ -57,6 +58,7 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
 def http_server(app: Starlette) -> uvicorn.Server:
     """Return the server that runs an app on a socket from `listen`."""
     config = uvicorn.Config(app, ws="none", log_level="critical", timeout_graceful_shutdown=1, server_header=False)
+    config.timeout_keep_alive = _SECONDS_KEPT_ALIVE
     return uvicorn.Server(config)
 
 

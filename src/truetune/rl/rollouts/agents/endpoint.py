@@ -16,7 +16,7 @@ from starlette.routing import Mount
 
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampling import Sampling
-from truetune.inference.serving.reader import Asked, RequestReader
+from truetune.inference.serving.reader import RequestReader, SomeRequest
 from truetune.inference.serving.server import Api, bearer_key, http_server, listen
 from truetune.notices import notice
 from truetune.rl.rewards.agent_programs import Connection
@@ -25,7 +25,6 @@ from truetune.rl.rollouts.threads import RolloutLoop
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_STOP = 10
-_SECONDS_KEPT_ALIVE = 3600  # longer than a client keeps a connection, which could otherwise close as it is used
 _OPEN_FILES = 10240  # macOS allows no more
 # Other fields that would make the samples differ from the model's, with the values that change nothing.
 _NEUTRAL: dict[str, object] = {
@@ -37,7 +36,6 @@ _NEUTRAL: dict[str, object] = {
     "min_tokens": 0,
     "seed": None,
 }
-_FOR_THE_PROVIDER = ("store", "service_tier")  # its records and its prices, which change no answer
 
 
 class AgentEndpoint:
@@ -69,7 +67,6 @@ class AgentEndpoint:
         self._sessions: dict[str, tuple[Session, str | None]] = {}  # by path, each with the key that it asks for
         api = Api(_RunsSampling(own_encoder, stop_token_ids, sampling), model, self._session_for)
         self._http = http_server(Starlette(routes=[Mount("/rollouts/{rollout}", api.app)]))
-        self._http.config.timeout_keep_alive = _SECONDS_KEPT_ALIVE
         _allow_many_connections()
         _bypass_proxies()
         self._listener = listen(_HOST, 0, None)
@@ -104,29 +101,27 @@ class AgentEndpoint:
 
 
 class _RunsSampling(RequestReader):
-    """Reads requests less their own way of sampling: the gradient is right only for samples of the run's."""
+    """Reads requests less their own way of sampling: the gradient is right only for samples of the run's.
+
+    It takes nothing that `truetune serve` would refuse, so an agent that trains is also served.
+    """
 
     def __init__(self, encoder: RowEncoder, stop_token_ids: Iterable[int], sampling: Sampling) -> None:
         super().__init__(encoder, stop_token_ids, sampling.max_completion_length)
         self._runs = _NEUTRAL | {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
 
-    def chat(self, body: object) -> Asked:
-        return super().chat(self._without_sampling(body))
-
-    def text(self, body: object) -> Asked:
-        return super().text(self._without_sampling(body))
-
-    def _without_sampling(self, body: object) -> object:
-        if not isinstance(body, dict):
-            return body
-        overruled = [name for name, value in self._runs.items() if body.get(name) not in (None, value)]
+    def _request(self, kind: type[SomeRequest], body: object) -> SomeRequest:
+        request = super()._request(kind, body)
+        request.sampling(max_tokens=1)  # which checks its temperature and top_p
+        given = request.model_dump(exclude_unset=True, include=set(self._runs))
+        overruled = [name for name, value in self._runs.items() if given.get(name, value) != value]
         if overruled:
             notice(
                 "agent_sampling_overruled",
                 f"The agent's {', '.join(overruled)} is not used: rollouts are sampled as the run's settings say.",
                 settings=["temperature", "top_p", "top_k"],
             )
-        return {name: value for name, value in body.items() if name not in (*self._runs, *_FOR_THE_PROVIDER)}
+        return request.model_copy(update={name: kind.model_fields[name].default for name in given})
 
 
 def _allow_many_connections() -> None:
