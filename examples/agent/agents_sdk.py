@@ -4,18 +4,8 @@ truetune train --model Qwen/Qwen3-0.6B --data examples/sums.jsonl --lora_r 16 --
     --agent examples/agent/agents_sdk.py:solve --reward_funcs examples/sums.py:correct
 """
 
-from agents import (
-    Agent,
-    MaxTurnsExceeded,
-    ModelBehaviorError,
-    OpenAIResponsesModel,
-    Runner,
-    function_tool,
-    set_tracing_disabled,
-)
+from agents import Agent, MaxTurnsExceeded, ModelBehaviorError, OpenAIResponsesModel, Runner, function_tool
 from openai import AsyncOpenAI
-
-set_tracing_disabled(True)  # or the SDK sends every rollout to OpenAI
 
 
 @function_tool

@@ -1,10 +1,12 @@
 """examples/agent, each through its real library. Every server is on loopback."""
 
+import json
 import os
 import runpy
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import uvicorn
@@ -13,6 +15,7 @@ import truetune
 from benchmarks import agents as benchmark
 from tests.helpers.rollouts import SMALL, rollouts, scripted
 from tests.helpers.tiny import step_lines
+from tests.integration.rl.test_agents import asker, user
 from tests.integration.rl.test_tools import TOKENIZER, call, caller, turns  # noqa: F401 - a fixture
 from truetune.inference.serving.server import listen
 
@@ -52,13 +55,40 @@ def test_the_openai_client(tiny_llama, tmp_path, monkeypatch, as_command):
 
 
 def test_the_agents_sdk(caller, tmp_path, monkeypatch):  # noqa: F811
-    pytest.importorskip("agents")
+    """Traces go to a list here. The SDK has made one already, and so has read its variable."""
+    agents, traces = pytest.importorskip("agents"), []
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "")  # so that it is put back
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING")
+    agents.set_trace_processors([mock.Mock(on_trace_start=traces.append)])
+    agents.set_tracing_disabled(False)
+    with agents.trace("earlier"):
+        pass
     by_rollout(monkeypatch, [call("add", a=7, b=5), "It is 12."], ["13"])
     settings = RUN | {"agent": f"{EXAMPLES}/agents_sdk.py:solve", "reward_funcs": f"{ROOT}/examples/sums.py:correct"}
     truetune.train(model=caller, data=SUM, output_dir=tmp_path, **settings)
     assert sorted(played(tmp_path)) == [(1, 0), (2, 1)]
+    assert [trace.name for trace in traces] == ["earlier"] and os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
     first, second = max((line["calls"] for line in rollouts(tmp_path)), key=len)
     assert second["shared"] == len(first["prompt_ids"] + first["completion_ids"]) and "tool\n12" in second["prompt"]
+
+
+@pytest.mark.parametrize("turns_taken", [1, 2])
+def test_a_grader_gets_an_agents_tool_calls(caller, tmp_path, monkeypatch, turns_taken):  # noqa: F811
+    def agent(row, base_url, api_key):
+        client, messages = asker(base_url, api_key).client, [user(row["prompt"])]
+        tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+        for _ in range(turns_taken):
+            answer = client.chat.completions.create(model="", messages=messages, tools=tools).choices[0].message
+            messages += [answer, {"role": "tool", "content": "12"}]
+        return answer.content
+
+    by_rollout(monkeypatch, [call("add", a=7, b=5), "It is 12."], ["Hm, let me see. " + call("add", a=7), "13"])
+    grader = {"type": "string_check", "operation": "eq", "reference": '{"a": 7, "b": 5}'}
+    grader["input"] = "{{sample.output_tools[0].function.arguments}}"
+    (tmp_path / "grader.json").write_text(json.dumps(grader))
+    settings = RUN | {"agent": agent, "reward_funcs": str(tmp_path / "grader.json")}
+    truetune.train(model=caller, data=SUM, output_dir=tmp_path / "run", **settings)
+    assert sorted(played(tmp_path / "run")) == [(turns_taken, 0), (turns_taken, 1)]
 
 
 def test_openenv(tiny_llama, tmp_path, monkeypatch):

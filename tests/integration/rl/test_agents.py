@@ -255,6 +255,27 @@ def test_a_slow_rollout_holds_up_no_other_and_each_has_its_own_key(policy, tmp_p
     assert not any(key in file.read_text(errors="replace") for file in tmp_path.glob("*.*") for _, key in given)
 
 
+def test_slow_sync_tools_of_async_agents_all_run_at_once(policy, tmp_path):
+    everyone = threading.Barrier(34, timeout=60)  # asyncio's own pool has 32 threads at most
+
+    async def agent(row, base_url, api_key):
+        await asyncio.to_thread(everyone.wait)
+        return await asyncio.to_thread(chat, row, base_url, api_key, turns=1)
+
+    settings = RUN | {"batch_size": 1, "num_generations": 34, "max_completion_length": 1}
+    truetune.train(model=policy, output_dir=tmp_path, agent=agent, **settings)
+    assert step_lines(tmp_path)[0]["agent_failures"] == 0
+
+
+@pytest.mark.parametrize("field", [{"logit_bias": {100257: -100}}, {"temperature": -1}, {"presence_penalty": 3}])
+def test_what_serve_would_refuse_does_not_train(policy, tmp_path, field):
+    def agent(base_url, api_key):
+        return score(asker(base_url, api_key)([user("cat")], **field))
+
+    with pytest.raises(truetune.RunError, match=f"400 - {next(iter(field))}"):
+        truetune.train(model=policy, output_dir=tmp_path, agent=agent, **RUN)
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

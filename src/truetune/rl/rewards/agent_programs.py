@@ -10,6 +10,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -31,6 +32,7 @@ _ARGUMENTS = ("row", "base_url", "api_key", "model")
 _KEPT_BYTES = 4 << 20  # of the end of a command's output
 _LARGEST_SCRIPT = 1 << 20
 _SECONDS_TO_DRAIN = 5
+_NO_TRACES = "OPENAI_AGENTS_DISABLE_TRACING"
 
 
 class AgentFailed(Exception):
@@ -61,11 +63,20 @@ def load_agent(settings: RewardSettings) -> Agent | None:
     if settings.has_agent:
         for module in ("starlette", "uvicorn"):
             require(module, "serve", "An agent's endpoint")
+        _stop_traces()
     if settings.agent:
         return FunctionAgent(settings.agent[0])
     if settings.agent_command:
         return CommandAgent(settings.agent_command)
     return None
+
+
+def _stop_traces() -> None:
+    """The OpenAI Agents SDK would send each rollout to OpenAI. The user's own value of its variable stands."""
+    is_off = os.environ.setdefault(_NO_TRACES, "1").lower() in ("1", "true")
+    tracing = sys.modules.get("agents.tracing")
+    if is_off and tracing and hasattr(tracing, "set_tracing_disabled"):  # it reads the variable only once
+        tracing.set_tracing_disabled(True)
 
 
 class FunctionAgent:
@@ -157,7 +168,6 @@ class CommandAgent:
 
     async def run(self, row: dict[str, Any], connection: Connection) -> object:
         environment = {
-            "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or that SDK would send each rollout to OpenAI
             **os.environ,
             "OPENAI_BASE_URL": connection.base_url,
             "OPENAI_API_BASE": connection.base_url,  # the name that LangChain and LiteLLM read

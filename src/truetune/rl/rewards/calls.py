@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ _FAILURES = (Exception, SystemExit, asyncio.CancelledError, TimedOut)  # a tool 
 _LONGEST_LIMIT = 1e8  # seconds; timers overflow not far above it
 _GRACE_SECONDS = 1
 _SECONDS_BETWEEN_INTERRUPTS = 0.1
+_MOST_THREADS = 4096
 
 
 class Outcome(NamedTuple):
@@ -198,6 +199,8 @@ async def _await(result: Awaitable[object]) -> Outcome:
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    # Agents run their sync tools in it. asyncio's own has as few as five threads, which slow tools would fill.
+    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 

@@ -34,6 +34,7 @@ class Answer(NamedTuple):
     ids: list[int]
     environment: object
     last_turn: str  # with its reasoning, for the built-in rewards
+    tool_calls: Sequence[Message] = ()  # of all its turns
 
 
 @dataclass
@@ -135,7 +136,7 @@ class Rewards:
     def _lists(self, function: RewardFunction, answers: Sequence[Answer]) -> dict[str, Sequence[object]]:
         """Return the arguments that have a value for each answer."""
         if isinstance(function.function, RowReward):
-            return {"samples": [_as_sample(answer) for answer in answers]}
+            return {"samples": [Sample(answer.row, answer.last_turn, tuple(answer.tool_calls)) for answer in answers]}
         if function.is_built_in:
             return {
                 "completions": [answer.last_turn for answer in answers],
@@ -167,12 +168,6 @@ class Rewards:
             if isinstance(alone.error, TimedOut):
                 break
         return _error(function, answers, f"raised {describe(error)}")
-
-
-def _as_sample(answer: Answer) -> Sample:
-    messages = [] if isinstance(answer.completion, str) else answer.completion
-    calls = tuple(call for message in messages for call in message.get("tool_calls") or ())
-    return Sample(answer.row, answer.last_turn, calls)
 
 
 def _as_json(value: object) -> object:

@@ -27,6 +27,7 @@ class Live:
     environment: Environment = None
     messages: list[Message] = field(default_factory=list)  # what reward functions get as its completion
     last_turn: str = ""  # what the built-in rewards read
+    tool_calls: list[Message] = field(default_factory=list)  # of all its turns, for graders and judges
     own_reward: float | None = None  # that its agent gave
 
 

@@ -134,7 +134,10 @@ class EpisodeRunner:
             episode.rewards = {function.name: None for function in self.task.rewards.functions}
             if not episode.failure:
                 completion = episode.text if isinstance(prompt, str) else live.messages
-                answers.append(Answer(live.row, prompt, completion, episode.ids, live.environment, live.last_turn))
+                answer = Answer(
+                    live.row, prompt, completion, episode.ids, live.environment, live.last_turn, live.tool_calls
+                )
+                answers.append(answer)
                 to_score.append(live)
         done = self.policy.steps
         state = TrainerState(epoch=self.plan.epoch(done), global_step=done, max_steps=self.plan.total_steps)

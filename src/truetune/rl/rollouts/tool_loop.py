@@ -90,6 +90,7 @@ class ToolLoop:
         episode = live.episode
         turn = self._turns.read(live.row, list(prompt.ids), completion)
         live.messages.append(turn.message)
+        live.tool_calls += turn.message.get("tool_calls", ())
         live.last_turn = turn.for_built_ins
         if self._has_tools:
             episode.text = self._tokenizer.decode([*prompt.ids[len(live.row.ids) :], *completion.text_ids])

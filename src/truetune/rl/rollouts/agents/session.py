@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -144,6 +145,7 @@ class Session:
                 self._live.episode.finished = False
         whole = choices[0].whole()
         self.last_answer = whole.get("message") or {"content": whole["text"]}
+        self._live.tool_calls += map(_with_read_arguments, self.last_answer.get("tool_calls", ()))
 
     def score(self, ids: Sequence[int], alternatives: int) -> NoReturn:
         raise InputError("The log-probs of a prompt are not given while a model trains.")
@@ -178,3 +180,9 @@ class Session:
     def _stop(self, reason: BaseException) -> None:
         if not self.stopped.done():
             self.stopped.set_exception(reason)
+
+
+def _with_read_arguments(call: Json) -> Json:
+    """Return a call as a chat's message holds it. In an answer of the API, its arguments are text."""
+    function = call["function"]
+    return {"type": "function", "function": function | {"arguments": json.loads(function["arguments"])}}
