@@ -6,7 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import truetune
 from tests.helpers.s3_server import KEY, SECRET, S3Server
@@ -14,9 +16,12 @@ from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_resume import assert_same_bits
 from truetune import storage, urls
 from truetune.cli.main import main
+from truetune.data.sources.formats import readers
+from truetune.inference.serving.server import Server
 from truetune.runs import remote
 from truetune.runs.folder import RunFolder
 from truetune.storage import lease, objects
+from truetune.storage.waiting import Patience
 
 SIZES = {"batch_size": 2, "learning_rate": 1e-2, "sample_max_new_tokens": 1, "fast_paths": False, "save_steps": 1}
 JOB = {"model": "s3://runs/base", "data": "s3://runs/data/*.jsonl", **SIZES}
@@ -68,7 +73,9 @@ def fail_at(step):
     return callback
 
 
-def test_an_adapter_resumes_from_its_url_alone_and_every_command_takes_that(server, fresh_machine, tmp_path, capsys):
+def test_an_adapter_resumes_from_its_url_alone_and_every_command_takes_that(
+    server, fresh_machine, tmp_path, capsys, monkeypatch
+):
     with pytest.raises(KeyError):
         truetune.train(**JOB, lora_r=2, output_dir="s3://runs/lora", callbacks=fail_at(3))
     assert committed(server, "lora") == ["step-1", "step-2"]
@@ -97,6 +104,24 @@ def test_an_adapter_resumes_from_its_url_alone_and_every_command_takes_that(serv
         fresh_machine()
         assert main(command.split()) == 0, capsys.readouterr().err
     assert main("export s3://runs/lora --to s3://runs/merged".split()) == 2
+
+    serve = Server.run
+
+    def serve_for_verify(serving, listener):
+        thread = threading.Thread(target=serve, args=(serving, listener))
+        thread.start()
+        try:
+            fresh_machine()
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+            assert main(f"verify s3://runs/lora --url {url} --prompts 1 --max_new_tokens 4".split()) == 0
+        finally:
+            serving.http.should_exit = True
+            thread.join()
+
+    monkeypatch.setattr(Server, "run", serve_for_verify)
+    fresh_machine()
+    assert main("serve s3://runs/lora --port 0".split()) == 0
+    assert "Serving s3://runs/lora at" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("file", ["rank-0.tensors", pytest.param("progress.json", marks=pytest.mark.on_request)])
@@ -169,6 +194,38 @@ def test_a_writer_that_is_replaced_writes_no_more(server, monkeypatch):
     assert json.loads(server.client().cat("runs/taken/state.json"))["status"] == "running"
 
 
+@pytest.mark.parametrize("write", ["new", "replacing", "replacing in parts", "in a folder"])
+def test_a_write_that_outlasts_its_lease_does_not_land_on_the_successors(server, write, tmp_path, monkeypatch):
+    """The takeover, and the successor's write, come after the first writer has last looked at its lease."""
+    folder = RunFolder(f"file://{tmp_path}/run" if write == "in a folder" else f"s3://runs/late/{write}")
+    file = folder.path / "progress.json"
+    file.parent.mkdir(parents=True)
+    monkeypatch.setattr(objects, "_ONE_REQUEST_BYTES", 1 if "parts" in write else 1 << 20)
+    first = lease.Lease(folder.path, None)
+    uploads = remote.Uploads(folder, first.holder)
+    for content in ("one", "second") if "replacing" in write else ():
+        file.write_text(content)
+        uploads.send([file])
+        assert objects.read(file) == content.encode()
+    first.release()
+
+    def check_and_be_overtaken():
+        del uploads._check_held
+        uploads._check_held()
+        with monkeypatch.context() as patch:
+            patch.setattr(storage.copies, "pull", lambda *_: None)  # the successor has a copy of its own
+            patch.setattr(remote.Uploads, "send_run", lambda _: None)
+            with remote.leased(RunFolder(folder.path)):
+                objects.write(file, b"the successor's")
+
+    uploads._check_held = check_and_be_overtaken
+    file.write_text("too late")
+    with pytest.raises(truetune.RunError, match="has taken over"):
+        uploads.send([file])
+    uploads.close()
+    assert objects.read(file) == b"the successor's"
+
+
 @pytest.mark.on_request
 def test_the_store_decides_and_not_the_local_copy(server, unbroken, fresh_machine, tmp_path, capsys):
     truetune.train(**JOB | {"learning_rate": 1.0}, output_dir="s3://runs/again")
@@ -194,14 +251,22 @@ def test_an_extension_keeps_the_result_that_an_adapter_was_trained_on(server, fr
     assert truetune.evaluate("s3://runs/second") == before
 
 
-def test_a_stream_is_read_in_place(server, tiny_llama, tmp_path):
-    more = {"streaming": True, "max_steps": 2}
-    stored = truetune.train(**JOB | {"data": "s3://runs/data/r*"}, **more, output_dir=tmp_path / "stored").output_dir
-    assert not list(urls.copies_dir().rglob("*.jsonl"))
-    local = truetune.train(
-        model=tiny_llama, data=server.rows, **SIZES, **more, output_dir=tmp_path / "local"
-    ).output_dir
-    assert_same_bits(stored, local)
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_stream_is_read_in_place_and_through_an_outage(server, tiny_llama, tmp_path, monkeypatch, suffix):
+    rows = tmp_path / f"rows.{suffix}"
+    write_jsonl(rows, sft_rows(40))
+    if suffix == "parquet":
+        parquet.write_table(pyarrow.Table.from_pylist(sft_rows(40)), rows, row_group_size=8)
+    server.client().put(str(rows), f"runs/stream/{rows.name}")
+    monkeypatch.setattr(readers, "REMOTE_BLOCK_BYTES", 512)
+    monkeypatch.setattr(Patience, "pause", lambda *_: setattr(server.relay, "down", False))
+    server.relay.cut_at = b"bytes=1024-"
+    more = {"streaming": True, "max_steps": 2, "save_steps": 0}
+    stored = truetune.train(**JOB | more | {"data": f"s3://runs/stream/*.{suffix}"}, output_dir=tmp_path / "stored")
+    assert not list(urls.copies_dir().rglob(rows.name))
+    assert "storage_outage" in [notice.code for notice in RunFolder(stored.output_dir).state().notices]
+    local = truetune.train(model=tiny_llama, data=rows, **SIZES | more, output_dir=tmp_path / "local")
+    assert_same_bits(stored.output_dir, local.output_dir)
 
 
 def test_wrong_places_are_refused_and_left_as_they_are(server, monkeypatch):

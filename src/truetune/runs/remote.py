@@ -44,7 +44,7 @@ class Uploads:
         self.jobs.close()
 
     def send(self, names: Iterable[Path]) -> None:
-        copies.send_all(names, lambda file: self._call(copies.send, file))
+        copies.send_all(names, lambda file: self.patience.retry(partial(self._send, file)))
 
     def send_run(self) -> None:
         """Send all but the checkpoints. The state goes first while it says "running", and else last."""
@@ -139,9 +139,19 @@ class Uploads:
             self._call(objects.delete, file)
             records.forget(file)
 
+    def _send(self, file: Path) -> None:
+        try:
+            copies.send(file, self._check_held)
+        except StorageError:
+            self._check_held()  # it is no outage if the store has refused a writer that was replaced
+            raise
+
+    def _check_held(self) -> None:
+        lease.check_held(self.folder.path, self.holder)
+
     def _call(self, call: Callable[[Path], Result], path: Path) -> Result:
         def while_held() -> Result:
-            lease.check_held(self.folder.path, self.holder)
+            self._check_held()
             return call(path)
 
         return self.patience.retry(while_held)
@@ -159,6 +169,8 @@ def leased(folder: RunFolder) -> Iterator[Uploads]:
     try:
         with copies.being_written(run), closing(Uploads(folder, held.holder)) as uploads:
             records.note_own_lease(run, held.holder.token, held.holder.number)
+            if held.previous:
+                objects.cancel_uploads(run)
             stored = objects.listing(run)
             if run / STATE not in stored:
                 folder.refuse_foreign_files([file.relative_to(run).parts[0] for file in stored])

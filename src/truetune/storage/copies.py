@@ -14,14 +14,13 @@ from truetune.errors import InputError, RunError
 from truetune.notices import notice
 from truetune.storage import lease, objects, records
 from truetune.storage.objects import Entry, StorageError
-from truetune.storage.waiting import Patience
+from truetune.storage.waiting import SECONDS_OF_RETRIES, Patience
 
 STATE = "state.json"
 COMMIT = "progress.json"  # a checkpoint in a store exists once this does
 Wanted = Callable[[Path], bool]
 
 _CONNECTIONS = 8
-_SECONDS_OF_OUTAGE = 600  # that a command waits out, once it has work to lose
 _ANNOUNCED_BYTES = 1 << 26
 _PART_OF_A_RUN = re.compile(r"(.+)/(run\.yaml|checkpoints/step-\d+(/model)?|results/step-\d+)")
 _IN_A_CHECKPOINT = re.compile(r"checkpoints/(damaged-)?step-\d+[^/]*/(?P<name>.+)")
@@ -69,7 +68,7 @@ def fetch_file(file: Path) -> Path:
         return file
     try:
         with records.turn(file):
-            Patience(_SECONDS_OF_OUTAGE).retry(partial(_refresh, file))
+            Patience(SECONDS_OF_RETRIES).retry(partial(_refresh, file))
     except OSError as error:
         raise _no_room(file, str(error.strerror)) from None
     return file
@@ -78,7 +77,7 @@ def fetch_file(file: Path) -> Path:
 def fetch_files(checkpoint: Path) -> None:
     """Make all of a checkpoint's files present."""
     if urls.is_copy(checkpoint):
-        _each(fetch_file, list(Patience(_SECONDS_OF_OUTAGE).retry(partial(objects.listing, checkpoint))))
+        _each(fetch_file, list(Patience(SECONDS_OF_RETRIES).retry(partial(objects.listing, checkpoint))))
 
 
 def publish(name: urls.Name, replacing: str | None = None) -> None:
@@ -97,7 +96,7 @@ def publish(name: urls.Name, replacing: str | None = None) -> None:
     path = Path(urls.as_local(name))
     if not urls.is_copy(path) or any(map(path.is_relative_to, _being_written)):
         return
-    patience = Patience(_SECONDS_OF_OUTAGE)
+    patience = Patience(SECONDS_OF_RETRIES)
     try:
         send_all(unsent(path), lambda file: patience.retry(partial(send, file)))
         for file in objects.listing(path) if replacing else ():
@@ -107,15 +106,12 @@ def publish(name: urls.Name, replacing: str | None = None) -> None:
         raise StorageError(f"Cannot write {error}", code="storage") from None
 
 
-def send(file: Path) -> None:
-    """Upload one file, unless the store has it as it is."""
+def send(file: Path, check: objects.Check | None = None) -> None:
+    """Upload one file, unless the store has it as it is. `check` raises if the run has another writer."""
     if records.version_of(file) or not file.exists():
         return
     stamp = records.stamp_of(file)
-    if file.suffix == ".jsonl":  # a log grows as it is read
-        objects.write(file, file.read_bytes())
-    else:
-        objects.upload(file)
+    objects.upload(file, check)
     entry = objects.entry(file)
     if entry is None or entry.size < stamp[1]:
         raise StorageError(f"{file}: the store does not have what it was sent.", code="storage")

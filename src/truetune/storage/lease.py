@@ -2,7 +2,8 @@
 
 A writer creates the next numbered object in the run's `.writers/`, which the store lets only one do, and renews it as
 long as it lives. The highest number holds the run. A writer looks for a higher one before each write, so one that was
-cut off and replaced stops. A wrong clock can thus end a run early, but cannot give it two writers.
+cut off and replaced stops. A wrong clock can thus end a run early, but cannot give it two writers. What the replaced
+one has under way cannot land on its successor's objects: see `objects.upload`.
 """
 
 import json

@@ -1,7 +1,8 @@
 """The few calls that are made to a store. Each names its object by the path of the local copy."""
 
+import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +14,10 @@ from truetune.files import PARTIAL_PREFIX
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3")}
+Check = Callable[[], None]  # raises if this writer may no longer write
+
+_S3 = ("s3", "s3a")
+_ONE_REQUEST_BYTES = 1 << 26  # s3fs sends a larger file in parts
 # These have no folders, and an object appears whole or not at all. To make a "folder" there would make a bucket.
 _FLAT = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss", "tos", "lakefs", "memory"}
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -36,9 +40,8 @@ def filesystem(path: Path) -> "tuple[AbstractFileSystem, str]":
     from fsspec.core import url_to_fs
 
     url = urls.as_url(path)
-    scheme = _scheme(path)
-    if scheme in _EXTRAS:
-        require(*_EXTRAS[scheme], url)
+    if _scheme(path) in _S3:
+        require("s3fs", "s3", url)
     try:
         client, key = url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
@@ -95,10 +98,34 @@ def write(path: Path, content: bytes) -> None:
         client.pipe_file(key, content)
 
 
-def upload(path: Path) -> None:
-    """Write the local file as its object, whole or not at all."""
-    with _replaced(path) as (client, key):
-        client.put_file(str(path), key)
+def upload(path: Path, check: Check | None = None) -> None:
+    """Write the local file as its object, whole or not at all.
+
+    With `check`, the write fails if another writer has got in since that passed, however long it takes to arrive.
+    """
+    with _replaced(path, check) as (client, key):
+        condition = {}
+        if check and _scheme(path) in _FLAT:
+            condition = _unless_changed(path)
+            check()  # after the look, so that the version is never a successor's
+        if "IfMatch" in condition and path.stat().st_size >= _ONE_REQUEST_BYTES:
+            # `put_file` would drop this condition from an upload in parts.
+            with path.open("rb") as source, client.open(key, "wb", autocommit=False, **condition) as parts:
+                shutil.copyfileobj(source, parts)
+            parts.commit()
+        elif path.suffix == ".jsonl":  # a log grows as it is read
+            client.pipe_file(key, path.read_bytes(), **condition)
+        else:
+            client.put_file(str(path), key, **condition)
+
+
+def cancel_uploads(folder: Path) -> None:
+    """Remove the files that are on their way into a store with folders, so that they never get their names."""
+    if _scheme(folder) in _FLAT:
+        return
+    for file in listing(folder):
+        if file.name.startswith(PARTIAL_PREFIX):
+            delete(file)
 
 
 def download(path: Path, target: Path) -> None:
@@ -134,7 +161,7 @@ def _reached(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
 
 
 @contextmanager
-def _replaced(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
+def _replaced(path: Path, check: Check | None = None) -> "Iterator[tuple[AbstractFileSystem, str]]":
     """Yield the key to write to. A store with folders shows a file as it grows, so there it is renamed at the end."""
     with _reached(path) as (client, key):
         if _scheme(path) in _FLAT:
@@ -143,8 +170,28 @@ def _replaced(path: Path) -> "Iterator[tuple[AbstractFileSystem, str]]":
         folder = PurePosixPath(key).parent
         partial = str(folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}")
         client.makedirs(str(folder), exist_ok=True)
-        yield client, partial
-        client.mv(partial, key)
+        try:
+            yield client, partial
+            if check:
+                check()  # a writer that comes after this finds the file, and cancels it
+            client.mv(partial, key)
+        except Exception:
+            with suppress(OSError):
+                client.rm_file(partial)
+            raise
+
+
+def _unless_changed(path: Path) -> dict[str, str]:
+    """Return the options that make a write fail if the object is no longer as it is now.
+
+    fsspec has such an option for a new object. For one that is replaced, only S3's is known.
+    """
+    with _reached(path) as (client, key), suppress(*_ABSENT):
+        details = client.info(key)
+        if _scheme(path) in _S3 and details.get("ETag"):
+            return {"IfMatch": details["ETag"]}
+        return {}
+    return {"mode": "create"}
 
 
 def _walk(client: "AbstractFileSystem", top: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:

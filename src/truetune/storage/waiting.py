@@ -13,6 +13,7 @@ from truetune.notices import notice
 from truetune.storage.objects import StorageError
 
 Result = TypeVar("Result")
+SECONDS_OF_RETRIES = 600  # for a call that a command has to wait for, once it has work to lose
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 10.0
 

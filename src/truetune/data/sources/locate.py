@@ -86,7 +86,7 @@ def _stored_files(source: Source, evaluation: bool) -> list[DataFile] | None:
         _say_unused(source, path)
     found = []
     for file in (folder / name for name in listing.close()):
-        remote = Remote(*objects.filesystem(file), entries[file].size)
+        remote = Remote(*objects.filesystem(file), entries[file].size, in_object_storage=True)
         version = entries[file].version
         found.append(replace(_found(str(file), fixed), name=urls.as_url(file), remote=remote, version=version))
     return found

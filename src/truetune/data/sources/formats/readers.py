@@ -1,5 +1,6 @@
 """Read the rows of a data file of any format, one at a time."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from truetune.data.sources.formats.text_files import check_decoded, first_bytes,
 from truetune.data.sources.formats.xlsx_files import read_xlsx
 from truetune.errors import InputError, RunError, TruetuneError, first_line
 from truetune.notices import notice
+from truetune.storage.reading import PatientFile
 
 MAX_TEXT_FILE_CHARACTERS = 2**30
 REMOTE_BLOCK_BYTES = 4 << 20
@@ -52,6 +54,11 @@ class Remote:
     filesystem: AbstractFileSystem
     path: str
     size: int | None = None
+    in_object_storage: bool = False  # whose outages are waited out
+
+    def open(self) -> IO[bytes]:
+        cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": _REMOTE_BLOCKS}}
+        return self.filesystem.open(self.path, "rb", block_size=REMOTE_BLOCK_BYTES, size=self.size, **cache)
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,9 @@ class DataFile:
         remote = self.remote
         if remote is None:
             return self.path.open("rb")
-        cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": _REMOTE_BLOCKS}}
-        return remote.filesystem.open(remote.path, "rb", block_size=REMOTE_BLOCK_BYTES, size=remote.size, **cache)
+        if remote.in_object_storage and remote.size is not None:
+            return io.BufferedReader(PatientFile(self.name, remote.size, remote.open))
+        return remote.open()
 
     def place(self, number: int) -> str:
         """Name a row for the user, as "train.jsonl line 7"."""
