@@ -171,7 +171,7 @@ def test_what_was_not_sent_outlasts_a_start_that_fails(job, unbroken, tmp_path, 
     url = f"file://{tmp_path}/run"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(truetune.RunError, match="same command on this machine"):
         patch.setattr(remote, "SECONDS_OF_OUTAGE", 0)
-        patch.setattr(objects, "upload", lambda _: fail())
+        patch.setattr(objects, "upload", lambda *_: fail())
         truetune.train(**job, output_dir=url)
     next((tmp_path / "run" / lease.FOLDER).iterdir()).write_bytes(b"")  # as seaweedfs leaves a write that is cut off
     for _ in range(2):  # the store answers for just long enough to give the lease
@@ -250,7 +250,7 @@ def test_the_memory_for_the_first_copy_is_made_a_step_ahead(job, unbroken, tmp_p
     reserve, threads = host_copy.HostCopy.reserve, []
     monkeypatch.setattr(host_copy.HostCopy, "reserve", lambda *a: threads.append(threading.get_ident()) or reserve(*a))
     truetune.train(**job | {"save_steps": 2}, output_dir=tmp_path)
-    assert len(threads) == 2 and threads[0] != threading.get_ident()
+    assert len(threads) == 1 and threads[0] != threading.get_ident()
     assert_same_bits(tmp_path, unbroken)
 
 

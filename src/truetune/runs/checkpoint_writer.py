@@ -81,7 +81,6 @@ class CheckpointWriter:
         world = self._world
         self._wait_for(lambda: self._jobs.pending)
         share = self._copy.share(state)
-        check_finite(share, world)
         self._kept = self._folder.kept_steps  # listed before the first new one appears
         place = self._folder.checkpoint(progress.step)
         if not self._uploads:
@@ -167,6 +166,7 @@ class CheckpointWriter:
     # The rest runs in the threads.
 
     def _write(self, save: _Save, share: Blocks) -> None:
+        check_finite(share, World(self._world.device))  # this rank's alone; `check` tells the others
         file = save.place / file_name(self._world.rank)
         save.place.mkdir(parents=True, exist_ok=True)
         write_blocks(file, share)
