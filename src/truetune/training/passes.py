@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class PassRunner:
         self.engine = engine
         self.world = engine.world
         self.micro_batches = micro_batches
+        self._metric_names = ["loss"]  # those that any rank has had so far, in the same order on all
 
     def backward(self, call: LossCall, number: int, weight: float, last: bool) -> None:
         """Add the gradients of `weight` times the loss. `number` is the step's, and `last` says that it ends here."""
@@ -79,9 +81,21 @@ class PassRunner:
             values = torch.stack(list(call.sums.values())).tolist()  # one wait for the device
             for name, value in zip(call.sums, values, strict=True):
                 ours[name] += value
-        by_rank = self.world.gather_results(dict(ours))
-        names = dict.fromkeys(name for sums in by_rank for name in sums)
-        return {name: sum(sums.get(name, 0.0) for sums in by_rank) for name in names}
+        if self.world.size == 1:
+            return dict(ours)
+        return self._over_ranks(ours)
+
+    def _over_ranks(self, ours: dict[str, float]) -> dict[str, float]:
+        """Add up the ranks' sums in one reduction. A rank with no example, or a user's loss, can lack a metric."""
+        names = self._metric_names
+        has_new_name = not ours.keys() <= set(names)
+        rows = [[ours.get(name, 0.0), name in ours] for name in names]
+        rows.append([0.0, has_new_name])
+        *totals, (_, ranks_with_new_name) = self.world.all_reduce_sum(torch.tensor(rows, dtype=torch.float64)).tolist()
+        if ranks_with_new_name:
+            self._metric_names = list(dict.fromkeys(chain(names, *self.world.distinct(list(ours)))))
+            return self._over_ranks(ours)
+        return {name: total for name, (total, ranks) in zip(names, totals, strict=True) if ranks}
 
     def token_values(self, step: StepBatch, head: Head | None = None) -> list[Tensor]:
         """Return each example's targets' log-probs, or what `head` gives for them. On the host, on every rank."""
