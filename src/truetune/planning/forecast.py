@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from truetune.config import RunConfig
-from truetune.config.groups.output import SECONDS_BETWEEN_SAVES
 from truetune.planning.estimate import Estimator
 from truetune.planning.hardware import HOST_LINK, gibibytes
 from truetune.planning.step_time import step_time, tokens_of_a_rank
@@ -68,7 +67,7 @@ def make_forecast(run: Estimator, config: RunConfig, steps: int) -> Forecast:
     size = run.checkpoint_bytes(config)
     own_share = size // run.ranks  # ranks that hold the same tensors divide them too
     writing = size / (_STORAGE_BYTES_A_SECOND * math.ceil(run.ranks / run.machine_size))
-    interval = min(_seconds_between_saves(config, steps, step.seconds), training)
+    interval = _steps_between_saves(config, steps, step.seconds) * step.seconds
     saving = 0.0
     if config.output.save_steps != 0 and interval:
         # A step waits for the copy to the host, and for the save before if that is still being written.
@@ -90,15 +89,11 @@ def make_forecast(run: Estimator, config: RunConfig, steps: int) -> Forecast:
     )
 
 
-def _seconds_between_saves(config: RunConfig, steps: int, step_seconds: float) -> float:
-    save_steps = config.output.save_steps
-    if save_steps is None:
-        return max(SECONDS_BETWEEN_SAVES, step_seconds)
-    if save_steps == 0:
-        return math.inf
-    if save_steps < 1:
-        return math.ceil(save_steps * steps) * step_seconds
-    return save_steps * step_seconds
+def _steps_between_saves(config: RunConfig, steps: int, step_seconds: float) -> int:
+    for step in range(1, steps):
+        if config.output.is_save_due(step, step * step_seconds):
+            return step
+    return steps
 
 
 def _duration(seconds: float) -> str:

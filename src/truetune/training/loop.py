@@ -11,7 +11,6 @@ from functools import partial
 import torch
 
 from truetune import console
-from truetune.config.groups.output import SECONDS_BETWEEN_SAVES
 from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted
 from truetune.evaluation.scores import Evaluation
@@ -194,10 +193,7 @@ class Loop:
             return False
         if is_best or ending:
             return True
-        if save_steps is None:
-            is_due = self.world.any(time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES)
-        else:
-            is_due = self.progress.step % save_steps == 0
+        is_due = self.world.any(self.config.output.is_save_due(self.progress.step, time.monotonic() - self.saved_at))
         if is_due and self.checkpoints.is_behind(saves_by_time=save_steps is None):
             notice("checkpoints_left_out", "Checkpoints are left out while earlier ones are still on their way.")
             return False
@@ -205,13 +201,11 @@ class Loop:
 
     def _checkpoint_is_near(self) -> bool:
         """Return whether one is about to be written in the background. The last step's never is."""
-        save_steps = self.config.output.save_steps
         following = self.progress.step + 1
         if following == self.plan.total_steps:
             return False
-        if save_steps is None:
-            return self.world.any(time.monotonic() - self.saved_at > 0.9 * SECONDS_BETWEEN_SAVES)
-        return bool(save_steps) and following % save_steps == 0
+        soon = 1.1 * (time.monotonic() - self.saved_at)
+        return self.world.any(self.config.output.is_save_due(following, soon))
 
     def _stops_early(self) -> bool:
         if self.stopped_by_callback:

@@ -6,7 +6,7 @@ from typing import Literal
 from truetune.config.groups.part import Part
 from truetune.core.fields import NonNegativeFloat, PositiveInt, setting
 
-SECONDS_BETWEEN_SAVES = 600  # without `save_steps`
+_SECONDS_BETWEEN_SAVES = 600  # without `save_steps`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +30,9 @@ class OutputSettings(Part):
     push_to_hub: bool = setting(False, "Upload the result to `hub_model_id`.", free=True)
     hub_model_id: str | None = setting(None, "The Hub repository, as `owner/name`.", free=True)
     hub_private_repo: bool = setting(True, "Create the repository as private.", free=True)
+
+    def is_save_due(self, step: int, seconds: float) -> bool:
+        """Return whether a checkpoint follows `step`, which ends so many seconds after the last one."""
+        if self.save_steps is None:
+            return seconds > _SECONDS_BETWEEN_SAVES
+        return self.save_steps > 0 and step % self.save_steps == 0
