@@ -26,6 +26,16 @@ _LAYOUT = (
     *("device", "nproc", "fsdp", "fsdp_shard_size", "deepspeed", "packing"),
     *(name for name in FIELDS if "_parallel_" in name),
 )
+_FOR_MEMORY = ("micro_batch_tokens", *CHECKPOINTING)
+
+
+def left_to_the_planner(config: RunConfig, folder: RunFolder) -> list[str]:
+    """Return the settings for memory that the user has left open, though they may have come back from run.yaml."""
+    stored = {}
+    if folder.exists():
+        earlier = folder.config()
+        stored = {name: earlier.value(name) for name in folder.state().planned}
+    return [name for name in _FOR_MEMORY if config.value(name) in (None, stored.get(name))]
 
 
 def with_earlier_choices(config: RunConfig, folder: RunFolder, ranks: int) -> RunConfig:
@@ -34,7 +44,9 @@ def with_earlier_choices(config: RunConfig, folder: RunFolder, ranks: int) -> Ru
     kept = ["precision", "quantize_experts"]
     has_as_many_ranks = folder.state().ranks in (0, ranks)  # with fewer, a sharded run has less memory to spare
     if has_as_many_ranks and all(config.value(name) == earlier.value(name) for name in _LAYOUT):
-        kept += ["micro_batch_tokens", *CHECKPOINTING]
+        kept += _FOR_MEMORY
+    else:
+        config = config.updated(**dict.fromkeys(left_to_the_planner(config, folder)))
     config = config.with_defaults(**{name: earlier.value(name) for name in kept})
     config = migrations.keep_reasoning_unread(config, earlier)
     config = migrations.keep_labels_unread(config, earlier, dict(folder.state().summary))

@@ -33,6 +33,7 @@ class RunState:
         teacher_probe: A served teacher's log-probs of a fixed text, as the run began.
         step_size_per_device: The examples or tokens, where the settings gave a step's size for each device.
         ranks: The number of workers of its latest start. 0 where an earlier release made that.
+        planned: The settings for memory that run.yaml has because the planner chose them, and not the user.
         trained_in_format: The version of this file that the release which last trained the run wrote.
     """
 
@@ -52,6 +53,7 @@ class RunState:
     teacher_probe: list[float] = field(default_factory=list)
     step_size_per_device: int = 0
     ranks: int = 0
+    planned: list[str] = field(default_factory=list)
     trained_in_format: int = FORMAT_VERSION
 
     @property

@@ -45,6 +45,7 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
         _hold(folder, world, stack)
         resuming = folder.exists()
         per_device = defaults.step_size_per_device(config)
+        planned = resume.left_to_the_planner(config, folder)
         if resuming:
             config = resume.with_first_step_size(config, folder, world.data_size)
             config = resume.with_earlier_choices(config, folder, world.size)
@@ -61,7 +62,8 @@ def train(config: RunConfig, hooks: Hooks) -> bool:
                 _check_loaded_alike(run, folder, notices)
             # The planner's groups suit these machines alone. Stored, they would refuse a resume on fewer.
             stored = run.setup.config.updated(fsdp_shard_size=config.layout.fsdp_shard_size)
-            _train(run, folder, stored, _first_state(run, folder, notices, per_device), hooks)
+            state = replace(_first_state(run, folder, notices, per_device), planned=planned)
+            _train(run, folder, stored, state, hooks)
     return world.is_main
 
 
