@@ -266,7 +266,7 @@ def _open_store(place: Place) -> Store:
         return distributed.HashStore()
     store = meet(place)
     attempt = os.environ.get(failures.LAUNCHED, "0")
-    if failures.LAUNCHED not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+    if failures.LAUNCHED not in os.environ and (place.meets_outside or "TORCHELASTIC_RUN_ID" in os.environ):
         attempt = str(agree_on_round(store, place))
     return distributed.PrefixStore(failures.store_prefix(next(_calls), attempt), store)
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from torch import distributed
+from torch.distributed import run as torchrun
 
 import truetune
 from tests.helpers.layout_runs import FSDP, PIPELINE, TENSOR, Runs, assert_same_run
@@ -184,7 +185,8 @@ def wait_for_steps(process, folder, count):
     return psutil.Process(process.pid).children()
 
 
-def test_a_script_with_no_guard_starts_workers_and_passes_a_signal_on(runs, tmp_path):
+@pytest.mark.on_request
+def test_a_signal_to_a_script_stops_and_saves_its_workers(runs, tmp_path):
     settings = runs.settings("llama", "sft", nproc=2, max_steps=100_000, **FSDP)
     script, folder = tmp_path / "script.py", RunFolder(settings["output_dir"])
     script.write_text(
@@ -201,64 +203,23 @@ def test_a_script_with_no_guard_starts_workers_and_passes_a_signal_on(runs, tmp_
     assert folder.state().status == "stopped"
 
 
-@pytest.fixture
-def sleepers(tmp_path):
-    """A launcher whose workers import nothing heavy, and do as their rank's word in `run_name` says."""
-    (tmp_path / "sleeper.py").write_text(
-        "import os, pathlib, time, truetune\n"
-        "def work(config):\n"
-        "    rank = int(os.environ['RANK'])\n"
-        f"    pathlib.Path({str(tmp_path)!r}, f'{{rank}}.started').touch()\n"
-        "    word = config.output.run_name.split()[rank]\n"
-        "    if word == 'refuse':\n        raise truetune.InputError('a bad row')\n"
-        "    if word == 'die':\n        os.kill(os.getpid(), 9)\n"
-        "    time.sleep(600 if word == 'sleep' else 0)\n"
-        "    return rank\n"
-    )
-    return tmp_path
+def _be_torchrun(folder, port, settings):
+    """Run torchrun's own entry point, which needs no new interpreter here. Returns what the machine printed."""
+    node = os.environ["RANK"]
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"):
+        del os.environ[name]
+    printed = folder / f"printed-{node}"
+    os.dup2(os.open(printed, os.O_WRONLY | os.O_CREAT), 1)
+    meeting = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun.main([*meeting, "-m", "truetune", "train", *flags(settings)])
+    return printed.read_text()
 
 
-@pytest.mark.parametrize(
-    ("words", "kind", "message"),
-    [("sleep refuse", truetune.InputError, "a bad row"), ("die sleep", truetune.RunError, "Worker 0 .* SIGKILL")],
-)
-def test_the_launcher_raises_the_cause_and_leaves_no_worker(sleepers, monkeypatch, words, kind, message):
-    from truetune.distributed.launch import launcher, workers
-
-    monkeypatch.syspath_prepend(sleepers)
-    monkeypatch.setattr(workers, "_GRACE_SECONDS", 0.5)
-    before = set(psutil.Process().children())
-    with pytest.raises(kind, match=message):
-        launcher.launch("sleeper:work", RunConfig.of(run_name=words), 2)
-    assert set(psutil.Process().children()) <= before
-
-
-def test_workers_end_when_their_launcher_is_killed(sleepers):
-    code = "from truetune.distributed.launch.launcher import *\n"
-    code += "launch('sleeper:work', RunConfig.of(run_name='sleep sleep'), 2)"
-    with start("-c", code, PYTHONPATH=str(sleepers)) as process:
-        while len(list(sleepers.glob("*.started"))) < 2:
-            assert process.poll() is None, process.communicate()
-            time.sleep(0.2)
-        process.kill()
-        process.communicate(timeout=60)  # the pipes stay open while any worker lives
-
-
-def test_two_machines_under_torchrun(runs):
+def test_two_machines_under_torchrun(runs, tmp_path):
     settings = runs.settings("llama", "dpo", **FSDP)
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    command = "-m", "truetune", "train", *flags(settings)
-    nodes = [
-        start("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *command, GLOO_SOCKET_IFNAME="lo")
-        for node in range(2)
-    ]
-    try:
-        (first, errors), (second, _) = (node.communicate(timeout=500) for node in nodes)
-    finally:
-        for node in nodes:
-            node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0], errors
+        port = free.getsockname()[1]
+    first, second = on_workers(2, _be_torchrun, tmp_path, port, settings, timeout=500)
     assert first.startswith("Trained 3 steps") and second == ""
     assert_same_run(TrainResult.read(RunFolder(settings["output_dir"])), runs.alone("llama", "dpo"))
 

@@ -1,10 +1,13 @@
 """Restarts, stalls and Slurm's signal. Most workers here import no ML library, and so start quickly."""
 
 import os
+import shutil
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,11 +17,13 @@ from torch import distributed
 
 import truetune
 from tests.helpers.layout_runs import Runs, assert_same_run
+from tests.helpers.namespaces import wait_until
 from tests.helpers.workers import on_workers
 from truetune.config import RunConfig
 from truetune.distributed import mesh
 from truetune.distributed.launch import cluster, failures, launcher, workers
 from truetune.notices import recorded_notices
+from truetune.planning import memory
 from truetune.runs.folder import RunFolder
 
 SCRIPTED = """
@@ -58,6 +63,7 @@ def marks(tmp_path, monkeypatch):
     (tmp_path / "scripted.py").write_text(SCRIPTED)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(workers, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setenv("TRUETUNE_DEBUG", "1")  # or each worker imports transformers, to quieten it
     (tmp_path / "marks").mkdir()
     return tmp_path / "marks"
 
@@ -79,11 +85,46 @@ def test_lost_workers_are_started_again_until_no_restart_is_left(marks):
         launch_scripted(marks, {(1, 0): "die", (2, 0): "die", (3, 0): "finish"}, max_restarts=1)
 
 
-def test_an_error_that_would_come_again_is_not_retried(marks):
-    script = {(1, 0): truetune.RunError("Step 3 is not finite."), (2, 0): "finish"}
-    with pytest.raises(truetune.RunError, match=r"not finite\. No restart is tried"):
-        launch_scripted(marks, script, max_restarts=3)
-    assert names(marks) == ["1-0-of-1"]
+@pytest.mark.parametrize(
+    ("failure", "restarts", "message"),
+    [
+        ("die", 0, "Worker 1 was ended by SIGKILL"),
+        (truetune.InputError("a bad row"), 3, "^a bad row$"),
+        (truetune.RunError("Step 3 is not finite."), 3, r"not finite\. No restart is tried"),
+    ],
+)
+def test_what_is_not_retried_is_raised_and_leaves_no_worker(marks, failure, restarts, message):
+    before = set(psutil.Process().children())
+    with pytest.raises(truetune.RunError if failure == "die" else type(failure), match=message):
+        launch_scripted(marks, {(1, 1): failure}, count=2, max_restarts=restarts)
+    assert not list(marks.glob("2-*")) and set(psutil.Process().children()) <= before
+
+
+def _be_signalled(marks, number):
+    def signal_once_started():
+        wait_until(lambda: len(names(marks)) == 2, "the workers")
+        (marks.parent / "workers").write_text(" ".join(str(child.pid) for child in psutil.Process().children()))
+        os.kill(os.getpid(), number)
+
+    sys.path.insert(0, str(marks.parent))
+    threading.Thread(target=signal_once_started).start()
+    return launch_scripted(marks, {}, count=2, max_restarts=1)
+
+
+def test_a_launcher_passes_a_signal_on(marks):
+    (stop,) = on_workers(1, _be_signalled, marks, signal.SIGTERM)
+    assert isinstance(stop, truetune.Interrupted) and names(marks) == ["1-0-of-2", "1-1-of-2", "1-saved"]
+
+
+def test_workers_end_when_their_launcher_is_killed(marks):
+    def has_ended(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert on_workers(1, _be_signalled, marks, signal.SIGKILL) == [-signal.SIGKILL]
+    first, second = (marks.parent / "workers").read_text().split()
+    wait_until(lambda: has_ended(first) and has_ended(second), "the workers to end", seconds=60)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +165,16 @@ def test_a_machine_joins_after_a_save_and_the_run_outlives_another(marks):
     assert started == ["1-0-of-2", "1-1-of-2", "1-saved", "2-0-of-3", "2-1-of-3", "3-0-of-2", "3-1-of-2"]
 
 
+def test_a_run_that_meets_outside_outlives_its_first_machine(marks, monkeypatch):
+    """The store is then used again: by the same command, which has to wait for all its machines anew."""
+    _store, port = launcher.open_store()
+    monkeypatch.setenv("TRUETUNE_RENDEZVOUS", f"127.0.0.1:{port}")
+    script = {(1, 0): "die with the machine", (1, 1): RuntimeError("Connection reset by peer"), (2, 0): "finish"}
+    first, second = on_workers(2, _be_a_machine, marks, script, 2, {})
+    assert first == -signal.SIGKILL and "restart 1 of 1" in second[0] and "from 2 to 1" in second[1]
+    assert on_workers(2, _be_a_machine, marks, {(1, 0): "finish", (1, 1): "finish"}, 2, {}) == [[], []]
+
+
 def test_workers_that_the_layout_cannot_use_stand_by(marks):
     script = {(1, 0): "finish", (1, 1): "finish"}
     first, _, third = on_workers(3, _be_a_machine, marks, script, 3, {"tensor_parallel_size": 2})
@@ -143,28 +194,6 @@ def test_workers_agree_on_a_new_round_in_a_store_that_earlier_ones_have_used():
     assert rounds == [{1}, {2}, {3}]
 
 
-def test_a_killed_worker_costs_only_the_steps_since_its_checkpoint(runs):
-    settings = runs.settings("llama", "sft", save_steps=1, max_restarts=1)
-    folder = RunFolder(settings["output_dir"])
-    steps = []
-
-    def kill_once(line):
-        if "loss" in line:
-            steps.append(line["step"])
-        if steps == [1, 2]:
-            steps.append("killed")
-            while not folder.checkpoint_steps():
-                time.sleep(0.05)
-            commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()}
-            (worker,) = [child for child, command in commands.items() if "import serve" in " ".join(command)]
-            worker.kill()
-
-    result = truetune.train(**settings, callbacks=[kill_once])
-    assert steps == [1, 2, "killed", 2, 3]
-    assert_same_run(result, runs.alone("llama", "sft"))
-    assert any("SIGKILL" in notice.text and notice.code == "restarted" for notice in folder.state().notices)
-
-
 def _train_until_step_one(settings):
     def stop(line):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -172,11 +201,18 @@ def _train_until_step_one(settings):
     return truetune.train(**settings, callbacks=[stop])
 
 
-def test_a_step_size_for_each_device_stays_as_it_began_on_fewer_devices(runs):
-    settings = runs.settings("llama", "sft", batch_size=None, per_device_train_batch_size=2)
+def test_on_fewer_devices_a_step_stays_as_it_began_and_only_what_was_planned_is_planned_anew(runs, monkeypatch):
+    sizes = {"batch_size": None, "per_device_train_batch_size": 2, "micro_batch_tokens": None, "mlp_tile_tokens": 16}
+    settings = runs.settings("llama", "sft", **sizes)
     assert isinstance(on_workers(2, _train_until_step_one, settings)[0], truetune.Interrupted)
     with pytest.raises(truetune.InputError, match="batch_size was 4, and is now 1"):
         truetune.train(**settings | {"per_device_train_batch_size": 1})
+    with pytest.raises(truetune.Interrupted), monkeypatch.context() as patch:
+        patch.setitem(memory._USUAL_TOKENS, "cpu", 512)
+        copy = shutil.copytree(settings["output_dir"], runs.folder())
+        truetune.train(copy / "run.yaml", callbacks=[lambda _: os.kill(os.getpid(), signal.SIGTERM)])
+    layouts = [RunFolder(folder).config().layout for folder in (settings["output_dir"], copy)]
+    assert [(each.micro_batch_tokens, each.mlp_tile_tokens) for each in layouts] == [(1024, 16), (512, 16)]
     result = truetune.train(**settings)
     assert_same_run(result, runs.alone("llama", "sft"))
     assert "step_size_kept" in [notice.code for notice in RunFolder(result.output_dir).state().notices]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+RENDEZVOUS = "TRUETUNE_RENDEZVOUS"  # HOST:PORT of a store that is on none of the workers' machines
 _MEETING_TIME = timedelta(minutes=10)
 
 
@@ -33,6 +34,12 @@ class Place:
     address: str = "127.0.0.1"  # where the workers meet
     port: int = 0
     local_size: int = 1  # the workers on this machine
+    meets_outside: bool = False  # at RENDEZVOUS
+
+    @property
+    def is_host(self) -> bool:
+        """Whether the others meet at this one, and so cannot go on without it."""
+        return self.rank == 0 and not self.meets_outside
 
 
 def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
@@ -44,20 +51,36 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
             raise InputError(f"This process is one of several workers, but {name} is {text!r}. Set it to a number.")
         return int(text)
 
+    meets_outside = (
+        bool(environment.get(RENDEZVOUS)) and "TRUETUNE_WORKER" not in environment
+    )  # its launcher says where
+    if meets_outside:
+        host, outside_port = outside_address(environment)
+        environment = {**environment, "MASTER_ADDR": host, "MASTER_PORT": str(outside_port)}
     if "RANK" in environment and "WORLD_SIZE" in environment:
         if number("WORLD_SIZE") == 1 and "MASTER_PORT" not in environment:
             return None
         address = environment.get("MASTER_ADDR", "127.0.0.1")
         ranks = number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", 0)
-        return Place(*ranks, address, number("MASTER_PORT"), number("LOCAL_WORLD_SIZE", 1))
+        return Place(*ranks, address, number("MASTER_PORT"), number("LOCAL_WORLD_SIZE", 1), meets_outside)
     if number("SLURM_STEP_NUM_TASKS", 1) > 1:  # set by srun; a batch script alone is one process
         address = environment.get("MASTER_ADDR") or first_host(environment.get("SLURM_STEP_NODELIST", ""))
         port = 15000 + (number("SLURM_JOB_ID", 0) * 16 + number("SLURM_STEP_ID", 0)) % 15000
         rank = number("SLURM_PROCID")
         size = number("SLURM_STEP_NUM_TASKS")
         local_size = max(size // number("SLURM_STEP_NUM_NODES", size), 1)
-        return Place(rank, size, number("SLURM_LOCALID", 0), address, number("MASTER_PORT", port), local_size)
+        local_rank = number("SLURM_LOCALID", 0)
+        return Place(rank, size, local_rank, address, number("MASTER_PORT", port), local_size, meets_outside)
     return None
+
+
+def outside_address(environment: Mapping[str, str] = os.environ) -> tuple[str, int]:
+    """Return the host and the port that RENDEZVOUS names."""
+    text = environment.get(RENDEZVOUS, "")
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal():
+        raise InputError(f"{RENDEZVOUS} is {text!r}. Set it to HOST:PORT.")
+    return host, int(port)
 
 
 @cache
@@ -65,7 +88,7 @@ def meet(place: Place) -> "Store":
     """Connect to the store at which the processes meet. The first one opens it, unless their launcher has."""
     from torch import distributed
 
-    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts = place.is_host and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return distributed.TCPStore(place.address, place.port, place.size, hosts, _MEETING_TIME, multi_tenant=True)
     except RuntimeError as error:

@@ -9,10 +9,11 @@ import math
 import os
 import signal
 import socket
+import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -38,7 +39,8 @@ _LAST_CALL_SECONDS = 3.0  # for other machines to join a start, and a little mor
 _HEARTBEAT_SECONDS = 5  # a machine that misses three is left out
 _LINGER_SECONDS = 3.0  # for the other machines to read how the run ended, before its store goes
 _MOST_MACHINES = 1 << 16
-# Keys of the store: the first of the whole launch, the others of one attempt.
+# Keys of the store: the first two of the whole launch, the others of one attempt.
+_BEATS = "beats"
 _ENDED = "ended"
 _REGROUPING = "regrouping"
 _FINISHED = "finished"
@@ -58,18 +60,56 @@ def launch(
         place = Place(port=port)
     else:
         store = meet(place)
-    agent = _Agent(Task(function, (config, *arguments)), config, count, place, store, relayed)
     # Else torch opens a second store, on every interface, and does not tell a machine that joins later where it is.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    with forwarded_signals(agent.stop):
-        return agent.run_task()
+    with _launch_in(store, place) as shared:
+        agent = _Agent(Task(function, (config, *arguments)), config, count, place, store, shared, relayed)
+        with forwarded_signals(agent.stop):
+            return agent.run_task()
 
 
-def open_store(address: str = "127.0.0.1") -> tuple[Store, int]:
+def open_store(address: str = "127.0.0.1", port: int = 0) -> tuple[Store, int]:
     """Start the key-value store that workers meet at, on one address alone. Returns it with its port."""
-    listener = socket.create_server((address, 0))  # left to itself, the store listens on every interface
+    listener = socket.create_server((address, port))  # left to itself, the store listens on every interface
     port = listener.getsockname()[1]
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()), port
+
+
+@contextmanager
+def _launch_in(store: Store, place: Place) -> Iterator[Store]:
+    """Yield the keys of this launch's agents. A store outside outlasts launches, so there they show a sign of life."""
+    if not place.meets_outside:
+        yield PrefixStore(f"truetune/launch {next(_launches)}", store)
+        return
+    number = int(store.compare_set("truetune/launch", "", "0"))
+    while _is_over(PrefixStore(f"truetune/launch {number}", store)):
+        number = int(store.compare_set("truetune/launch", str(number), str(number + 1)))
+    shared = PrefixStore(f"truetune/launch {number}", store)
+    left = threading.Event()
+    own_connection = shared.clone()  # type: ignore[attr-defined]
+    threading.Thread(target=_beat, args=(own_connection, left), daemon=True).start()
+    try:
+        yield shared
+    finally:
+        left.set()
+
+
+def _beat(shared: Store, left: threading.Event) -> None:
+    with suppress(DistError):  # the agent reports it
+        while not left.is_set():
+            shared.add(_BEATS, 1)
+            left.wait(_HEARTBEAT_SECONDS / 5)
+
+
+def _is_over(shared: Store) -> bool:
+    """Return whether a launch has had agents, and none of them is heard any more."""
+    beats = shared.add(_BEATS, 0)
+    deadline = time.monotonic() + 3 * _HEARTBEAT_SECONDS
+    while beats and shared.add(_BEATS, 0) == beats:
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.1)
+    return False
 
 
 def _wait_for_all_machines(store: Store, place: Place) -> None:
@@ -93,12 +133,13 @@ class _Agent(SimpleElasticAgent):
         count: int,
         place: Place,
         store: Store,
+        shared: Store,
         relayed: Callable[[Any], Any] | None,
     ) -> None:
         self.task = task
         self.place = place
         self.store = store
-        self.shared = PrefixStore(f"truetune/launch {next(_launches)}", store)  # the agents' own keys
+        self.shared = shared  # the agents' own keys
         _wait_for_all_machines(self.shared, place)
         self.relayed = relayed
         self.max_restarts = config.layout.max_restarts if config.trains else 0
@@ -145,7 +186,7 @@ class _Agent(SimpleElasticAgent):
             text = f"This machine could not go on with the others at {self.place.address} ({reason})."
             raise RunError(f"{text} {failures.RESUMES}", code=failures.LOST_CONTACT) from None
         except TruetuneError:
-            if self.place.rank == 0 and self.place.size > 1:
+            if self.place.is_host and self.place.size > 1:
                 self.shared.set(_ENDED, "")
                 time.sleep(_LINGER_SECONDS)
             raise
@@ -233,7 +274,7 @@ class _Agent(SimpleElasticAgent):
 
     def _follow(self, workers: Workers) -> TruetuneError | None:
         """Look at the workers once. After a failure on any machine, wait for them to end, and return its cause."""
-        if self.is_stopping and self.place.rank == 0:
+        if self.is_stopping and self.place.is_host:
             self.shared.set(_ENDED, "")
         workers.have_ended()
         cause = workers.cause
