@@ -18,8 +18,11 @@ gc.set_threshold(50_000, 10, 10)  # the libraries make a million objects as they
 UNIT_TESTS = Path(__file__).with_name("unit")
 # Unit tests that are left out of the quick tier, as patterns under tests/unit.
 SLOW = (
+    "data/test_accounting.py",
     "data/test_preparation.py",
     "data/test_streams.py",
+    "data/test_templates.py",
+    "exporting/test_export.py",
     "exporting/test_g*.py",
     "exporting/test_carried_over.py",
     "exporting/test_hub.py",
@@ -32,6 +35,10 @@ SLOW = (
     "objectives/test_grpo.py",
     "objectives/test_reward.py",
     "optim/test_kahan.py",
+    "planning/test_layout_plans.py",
+    "rewards/test_math.py",
+    "test_editors.py",
+    "training/test_loop.py",
     "web/test_pitfalls.py",
 )
 
