@@ -180,8 +180,18 @@ class _ShorterImports:
 
 
 @contextmanager
+def _scan_shortened() -> Iterator[None]:
+    """transformers reads all its models' source files as it is imported, line by line, to find `__all__`."""
+    yield
+    import_utils = sys.modules["transformers.utils.import_utils"]
+    own = getattr(import_utils, "fetch__all__", None)
+    if own is not None:
+        vars(import_utils)["fetch__all__"] = wraps(own)(lambda source: own(source[source.find("\n__all__") + 1 :]))
+
+
+@contextmanager
 def _first_scan_reused() -> Iterator[None]:
-    """transformers reads all its models' source files as it is imported, and again when the first model is.
+    """transformers scans its models' source files again when the first model is imported.
 
     The second scan misses the cache of the first, which named the folder where this one names its `__init__.py`.
     """
@@ -217,6 +227,7 @@ def _imported_when_called(module: str, function: str) -> Iterator[None]:
 
 # Every model imports these modules of transformers.
 _AROUND_IMPORT = {
+    "transformers.utils.import_utils": _scan_shortened,
     "transformers.models": _first_scan_reused,
     # For the losses of object detection.
     "transformers.loss.loss_utils": partial(_imported_when_called, "scipy.optimize", "linear_sum_assignment"),

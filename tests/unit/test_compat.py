@@ -17,12 +17,14 @@ import transformers.models
 
 assert scan.cache_info().misses == scans
 found = {name: set(objects) for name, objects in transformers.models._import_structure.items()}
+import_utils.fetch__all__ = import_utils.fetch__all__.__wrapped__
+scan.cache_clear()
 structure = import_utils.define_import_structure(transformers.models.__file__)
 expected = {}
 for modules in structure.values():
     for name, objects in modules.items():
         expected.setdefault(name, set()).update(objects)
-assert scan.cache_info().misses > scans and found == expected and len(found) > 100
+assert scan.cache_info().misses and found == expected and len(found) > 100
 """
 
 

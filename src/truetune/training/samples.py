@@ -22,7 +22,9 @@ from truetune.training.trainer import Trainer
 _LONGEST_PROMPT = 4096  # of those from the data. A longer one's cache may need more memory than training did.
 _FEWEST_TOKENS = 8
 _TRAINING_SECONDS_A_TOKEN = 3
-_TOKENS_THAT_REPAY_THE_CHECK = 64  # on a GPU, where the fast decoder captures graphs first
+# Fewer tokens are written sooner by the model's own cache than the fast decoder is checked.
+_REPAYING_TOKENS_ON_CPU = 16
+_REPAYING_TOKENS_ON_GPU = 64  # it captures graphs first
 
 
 def record_samples(setup: RunSetup, trainer: Trainer, folder: RunFolder, step: int) -> None:
@@ -68,7 +70,8 @@ def write_samples(
 ) -> list[dict[str, str]]:
     """Return greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
-    repays_its_check = model.device.type == "cpu" or len(prompts) * max_new_tokens >= _TOKENS_THAT_REPAY_THE_CHECK
+    repaying_tokens = _REPAYING_TOKENS_ON_CPU if model.device.type == "cpu" else _REPAYING_TOKENS_ON_GPU
+    repays_its_check = len(prompts) * max_new_tokens >= repaying_tokens
     sampler = Sampler(model, stops, fast=fast and repays_its_check, vision=vision)
     fitted = [_fitted(prompt, max_new_tokens, sampler.context_length) for prompt in prompts]
     modes = {module: module.training for module in model.modules()}
