@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,16 @@ class ModelFiles:
 
     Attributes:
         base: Where the whole model is.
-        revision: The base's branch, tag or commit on the Hub.
+        revision: The base's commit on the Hub. All its files are read from that one, even if its branch moves on.
+        named_revision: The branch, tag or commit that the base was asked for by, which an adapter on it names.
         adapter: Where the adapter is, if there is one.
-        adapter_revision: The adapter's branch, tag or commit on the Hub.
+        adapter_revision: The adapter's commit on the Hub.
         adapter_config: The values of its adapter_config.json.
     """
 
     base: str
     revision: str | None = None
+    named_revision: str | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
     adapter_config: dict[str, Any] = field(default_factory=dict)
@@ -37,11 +39,13 @@ class ModelFiles:
         """What the user calls the model: its adapter if it has one, or else its base."""
         return self.adapter or self.base
 
+    def revision_of(self, source: str | None) -> str | None:
+        """Return the commit of the base or of the adapter, whichever `source` names."""
+        return {self.base: self.revision, self.adapter: self.adapter_revision}.get(source)
+
     def own_file(self, filename: str) -> Path | None:
         """Find a file in the folder or repository that `name` stands for."""
-        if self.adapter:
-            return find_file(self.adapter, filename, self.adapter_revision)
-        return find_file(self.base, filename, self.revision)
+        return find_file(self.name, filename, self.revision_of(self.name))
 
     def file(self, filename: str) -> Path | None:
         """Find a file with the adapter, or else with the base."""
@@ -58,25 +62,13 @@ def locate(name: str, revision: str | None = None, moved_base: str | None = None
     """
     name = storage.fetch(name, weights=False)
     _check_folder(name)
-    adapter_config = _read_adapter_config(name, revision)
-    if adapter_config is None:
-        return ModelFiles(base=name, revision=revision)
-    if moved_base:
-        moved = locate(moved_base)  # an adapter that this one continues stands for its own base
-        return ModelFiles(base=moved.base, adapter=name, adapter_revision=revision, adapter_config=adapter_config)
-    base = adapter_config.get("base_model_name_or_path")
-    if not base:
-        raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
-    base = storage.fetch(base, weights=False)
-    if Path(base).is_absolute() and not Path(base).exists():
-        base = _moved_with(name, base)
-    return ModelFiles(
-        base=base,
-        revision=adapter_config.get("revision"),
-        adapter=name,
-        adapter_revision=revision,
-        adapter_config=adapter_config,
-    )
+    own = _as_base(name, revision)
+    file = own.own_file("adapter_config.json")
+    if file is None:
+        return own
+    adapter_config = _read_adapter_config(file, name)
+    base = locate(moved_base) if moved_base else _base_of(name, adapter_config)  # a moved adapter stands for its base
+    return replace(base, adapter=name, adapter_revision=_commit_of(name, file), adapter_config=adapter_config)
 
 
 def find_file(name: str, filename: str, revision: str | None) -> Path | None:
@@ -88,6 +80,30 @@ def find_file(name: str, filename: str, revision: str | None) -> Path | None:
     except Exception:  # it is absent; or loading the config meets the same error, and reports it
         return None
     return Path(found) if found else None
+
+
+def _as_base(name: str, revision: str | None) -> ModelFiles:
+    """Ask the Hub where a branch or tag is now. What the cache holds of that commit then needs no request."""
+    config = find_file(name, "config.json", revision)
+    commit = revision if config is None else _commit_of(name, config)
+    return ModelFiles(base=name, revision=commit, named_revision=revision)
+
+
+def _commit_of(name: str, file: Path) -> str | None:
+    """The Hub's cache names a folder after each commit. A model's own folder has none."""
+    if Path(name).is_dir():
+        return None
+    return file.parent.name
+
+
+def _base_of(name: str, adapter_config: dict[str, Any]) -> ModelFiles:
+    base = adapter_config.get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{name} is an adapter that does not name its base model in adapter_config.json.")
+    base = storage.fetch(base, weights=False)
+    if Path(base).is_absolute() and not Path(base).exists():
+        base = _moved_with(name, base)
+    return _as_base(base, adapter_config.get("revision"))
 
 
 def _check_folder(name: str) -> None:
@@ -112,10 +128,7 @@ def _check_folder(name: str) -> None:
     raise InputError(message)
 
 
-def _read_adapter_config(name: str, revision: str | None) -> dict[str, Any] | None:
-    path = find_file(name, "adapter_config.json", revision)
-    if path is None:
-        return None
+def _read_adapter_config(path: Path, name: str) -> dict[str, Any]:
     try:
         values = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:

@@ -108,7 +108,7 @@ def _empty_rows(model: PreTrainedModel, markers: Sequence[int]) -> set[int]:
 
 def _unknown_to_own_tokenizer(spec: ModelSpec, config: RunConfig, vocab_size: int, markers: Sequence[int]) -> set[int]:
     """Find the tokens that the model's own tokenizer lacks, or that its own template never uses."""
-    revision = spec.adapter_revision if spec.tokenizer_source == spec.adapter else spec.revision
+    revision = spec.revision_of(spec.tokenizer_source)
     try:
         own = AutoTokenizer.from_pretrained(
             spec.tokenizer_source, revision=revision, trust_remote_code=spec.trust_remote_code

@@ -113,7 +113,7 @@ def relink(folder: RunFolder, config: RunConfig, model: ModelFiles) -> None:
         for file in folder.path.glob(pattern):
             named = urls.as_local(json.loads(file.read_bytes()).get("base_model_name_or_path") or "")
             if named not in (model.base, *map(str, RunFolder(model.base).kept_results())):
-                results.rename_base(file, results.lasting_base(model, folder), model.revision)
+                results.rename_base(file, results.lasting_base(model, folder), model.named_revision)
 
 
 def _models(config: RunConfig, model: ModelFiles) -> Iterator[tuple[str, ModelFiles]]:

@@ -18,13 +18,21 @@ _NAME_ONE = (
 _END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]")
 
 
-def load_tokenizer(settings: ModelSettings, model_source: str | None) -> "PreTrainedTokenizerBase":
-    """Load `settings.tokenizer` if it is given, else the model's, and add `settings.new_tokens`."""
+def load_tokenizer(
+    settings: ModelSettings, model_source: str | None, commit: str | None = None
+) -> "PreTrainedTokenizerBase":
+    """Load `settings.tokenizer` if it is given, else the model's, and add `settings.new_tokens`.
+
+    `commit` is that of `model_source` on the Hub, if it is known.
+    """
     source = settings.tokenizer or model_source
     if not source:
         raise InputError("No tokenizer is named, and the model brings none.", remedy=_NAME_ONE)
+    revision = settings.model_revision if source == settings.model else None
+    if commit and source == model_source:
+        revision = commit
     try:
-        tokenizer = _load(source, settings)
+        tokenizer = _load(source, revision, settings.trust_remote_code)
     except InputError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -41,7 +49,7 @@ def load_tokenizer(settings: ModelSettings, model_source: str | None) -> "PreTra
     return tokenizer
 
 
-def _load(source: str, settings: ModelSettings) -> "PreTrainedTokenizerBase":
+def _load(source: str, revision: str | None, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     path = Path(source).expanduser()
@@ -53,8 +61,7 @@ def _load(source: str, settings: ModelSettings) -> "PreTrainedTokenizerBase":
         source = str(path)
     elif source.startswith((".", "/", "~")) or path.suffix in (".json", ".txt", ".model"):
         raise InputError(f"The tokenizer {source} does not exist.", remedy=_NAME_ONE)
-    revision = settings.model_revision if source == settings.model else None
-    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=settings.trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
     return complete_tokenizer(tokenizer, source, revision)
 
 

@@ -57,10 +57,11 @@ def with_config(model: PreTrainedModel, config: peft.PeftConfig, spec: ModelSpec
     """Put a new adapter of this config on the model."""
     with (
         unless_imported("bitsandbytes", peft.tuners.lora.model, "is_bnb_available", "is_bnb_4bit_available"),
+        unless_imported("torchao", peft.tuners.lora.torchao, "is_torchao_available"),
         shown_whole(model),
         _each_layer_whole() if getattr(config, "use_dora", False) else nullcontext(),
     ):
-        return peft.get_peft_model(model, config, revision=spec.revision)
+        return peft.get_peft_model(model, config, revision=spec.named_revision)
 
 
 @contextmanager

@@ -255,8 +255,7 @@ def _write_prompting(folder: Path, model: PreTrainedModel, spec: ModelSpec, toke
 def _tokenizer_folder(model: ModelFiles, source: str | None) -> Path | None:
     if not source or Path(source).is_file():
         return None
-    revisions = {model.base: model.revision, model.adapter: model.adapter_revision}
-    return local_folder(source, revisions.get(source), TOKENIZER_FILES)
+    return local_folder(source, model.revision_of(source), TOKENIZER_FILES)
 
 
 def _needs_whole_tables(model: PreTrainedModel, spec: ModelSpec) -> bool:

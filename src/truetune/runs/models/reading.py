@@ -49,7 +49,7 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
     model_config = _read_config(files, settings, changes)
     has_own_tokenizer = files.own_file("tokenizer_config.json") is not None
     tokenizer_source = files.name if has_own_tokenizer else files.base
-    tokenizer = load_tokenizer(config.model, tokenizer_source)
+    tokenizer = load_tokenizer(config.model, tokenizer_source, files.revision_of(tokenizer_source))
     stops = stop_token_ids(_generation_config(files, model_config), tokenizer, first=saved.stop_token_ids)
     spec = ModelSpec(
         **vars(files),
