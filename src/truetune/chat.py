@@ -71,7 +71,10 @@ class Chat(LoadedModel):
         trust_remote_code: bool = False,
     ) -> None:
         with console.quiet_libraries():
-            spec = model if isinstance(model, ModelSpec) else open_model(model, trust_remote_code)
+            if isinstance(model, ModelSpec):
+                spec = model
+            else:
+                spec = open_model(model, trust_remote_code)
         super().__init__(spec, device, precision)
         vision = vision_of(self.model, self.tokenizer)
         self._sampler = Sampler(self.model, self.stop_token_ids, max_rows=1, vision=vision)

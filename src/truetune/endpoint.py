@@ -290,7 +290,9 @@ def _may_pass(error: Exception, statuses: tuple[int, ...]) -> bool:
 
 
 def _pause(error: Exception, attempt: int) -> float:
-    asked = error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
+    asked = ""
+    if isinstance(error, urllib.error.HTTPError):
+        asked = error.headers.get("Retry-After", "")
     if asked.isdecimal():
         return min(float(asked), _LONGEST_PAUSE)
     # A generator of its own, as a run's results must not depend on how many requests failed.

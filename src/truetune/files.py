@@ -54,7 +54,9 @@ def flush_to_disk(path: Path, with_contents: bool = True) -> None:
     """Make a file, or a folder and all in it, survive a power cut."""
     if os.name != "posix":
         return
-    inside = list(path.rglob("*")) if with_contents and path.is_dir() else []
+    inside = []
+    if with_contents and path.is_dir():
+        inside = list(path.rglob("*"))
     for entry in [*inside, path]:
         descriptor = os.open(entry, os.O_RDONLY)
         try:

@@ -38,7 +38,9 @@ def main(arguments: list[str]) -> int:
         set_seed(options.seed % 2**32)
     if options.system is not None:
         chat.system_prompt = None
-    opening = [{"role": "system", "content": options.system}] if options.system else []
+    opening = []
+    if options.system:
+        opening = [{"role": "system", "content": options.system}]
     if options.prompt is None:
         _converse(chat, opening, sampling, options.image)
     else:

@@ -53,7 +53,10 @@ def report(inspection: "Inspection", count: int, colour: bool) -> str:
 
     All that comes from the data goes through `printable`, so the only escapes are the colours.
     """
-    legend = f"{_GREEN}green{_RESET}" if colour else f"between {_OPEN} and {_CLOSE}"
+    if colour:
+        legend = f"{_GREEN}green{_RESET}"
+    else:
+        legend = f"between {_OPEN} and {_CLOSE}"
     count = min(count, len(inspection.train))
     sections = []
     if count and objective_class(inspection.objective).learns_from_rewards:

@@ -108,7 +108,10 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        if nearest:
+            hint = f"Did you mean {nearest[0]}?"
+        else:
+            hint = f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {name!r}. {hint}")
     return int(importlib.import_module(f"truetune.cli.{COMMANDS[name][0]}").main(rest))
 

@@ -123,7 +123,10 @@ class SettingsParser(Parser):
             self.option("config", "the YAML file: truetune's, Axolotl's, LLaMA-Factory's or TRL's", metavar="FILE")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        words = ["--help"] if {"-h", "--help"} & set(arguments) else list(self._respelled(deque(arguments)))
+        if {"-h", "--help"} & set(arguments):
+            words = ["--help"]
+        else:
+            words = list(self._respelled(deque(arguments)))
         options, stray = self.parse_known_args(words, argparse.Namespace(settings={}))
         if self._takes_operands:
             options.operands = stray

@@ -56,10 +56,14 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if len(rewards.environment_factory) > 1:
         text = "environment_factory takes one factory, or one dict of them for the rows to choose from."
         yield "environment_factory", text
-    problem = url_problem(rewards.judge_base_url) if rewards.judge_base_url else None
+    problem = None
+    if rewards.judge_base_url:
+        problem = url_problem(rewards.judge_base_url)
     if problem:
         yield "judge_base_url", f"judge_base_url {problem}"
-    problem = url_problem(config.objective.teacher_base_url) if config.objective.teacher_base_url else None
+    problem = None
+    if config.objective.teacher_base_url:
+        problem = url_problem(config.objective.teacher_base_url)
     if problem:
         yield "teacher_base_url", f"teacher_base_url {problem}"
     if len(set(rewards.vllm_server_base_url)) < len(rewards.vllm_server_base_url):

@@ -91,7 +91,10 @@ def parse_code(setting: str, value: object) -> tuple[Code, ...]:
             found.append(entry)
         elif isinstance(entry, str | os.PathLike):
             text = os.fspath(entry)
-            names = [text] if text.startswith(REGEX) else [part.strip() for part in text.split(",")]
+            if text.startswith(REGEX):
+                names = [text]
+            else:
+                names = [part.strip() for part in text.split(",")]
             found += [Code(name) for name in names if name]
         elif callable(entry) or (setting == "environment_factory" and isinstance(entry, Mapping)):
             found.append(Code(_name_of(entry), entry))

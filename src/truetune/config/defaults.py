@@ -49,7 +49,9 @@ def step_size_per_device(config: RunConfig) -> int:
     """Return the examples or tokens of a step that the settings give for each device, or 0 if they give a total."""
     training = config.training
     if training.batch_tokens:
-        return training.batch_tokens if training.batch_tokens_per_device else 0
+        if training.batch_tokens_per_device:
+            return training.batch_tokens
+        return 0
     if not training.changed("per_device_train_batch_size", "gradient_accumulation_steps"):
         return 0
     per_device = training.per_device_train_batch_size or 8  # Hugging Face's default
@@ -72,7 +74,10 @@ def for_length(config: RunConfig, total_steps: int) -> RunConfig:
     steps: dict[str, int | None] = {}
     for name in config.changed("warmup_steps", "eval_steps", "save_steps"):
         value = config.value(name)
-        steps[name] = math.ceil(round(value * total_steps, 9)) if value < 1 else int(value)
+        if value < 1:
+            steps[name] = math.ceil(round(value * total_steps, 9))
+        else:
+            steps[name] = int(value)
     steps["eval_steps"] = steps.get("eval_steps") or None
     return config.updated(**steps)
 

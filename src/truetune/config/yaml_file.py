@@ -88,7 +88,10 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         number = raw.count(b"\n", 0, error.position) + 1
         raise InputError(f"{path} line {number}: not UTF-8 text ({error.reason}). Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if error.problem_mark:
+            line = f" line {error.problem_mark.line + 1}"
+        else:
+            line = ""
         raise InputError(f"{path}{line}: {error.problem}.{_likely_cause(raw)}") from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply for a settings file.") from None

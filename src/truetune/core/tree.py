@@ -52,7 +52,10 @@ class TokenPath:
         `trained` marks the tokens to predict (default: all), but never the first, which has no context.
         """
         ids = np.asarray(tokens, dtype=np.int64)
-        marks = np.ones(len(ids), dtype=bool) if trained is None else np.array(trained, dtype=bool)
+        if trained is None:
+            marks = np.ones(len(ids), dtype=bool)
+        else:
+            marks = np.array(trained, dtype=bool)
         if marks.shape != ids.shape:
             raise ValueError(f"{len(ids)} tokens but {len(marks)} marks")
         marks[:1] = False

@@ -90,7 +90,10 @@ class StepPlan:
 
     def groups(self) -> list[list[int]]:
         """Return the examples of each step, until they begin to repeat."""
-        last = self.total_steps if self.endless else min(self.total_steps, self.steps_per_epoch)
+        if self.endless:
+            last = self.total_steps
+        else:
+            last = min(self.total_steps, self.steps_per_epoch)
         return [self.examples(step) for step in range(1, last + 1)]
 
 

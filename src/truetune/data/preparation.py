@@ -112,7 +112,9 @@ def _prepare_rows(loaded: Loaded, config: DataConfig, model_labels: Sequence[str
 
 def _streamed(first: RunData, parts: list[Part], config: DataConfig) -> RunData:
     """`first` holds the first chunk of each source. A later example may be longer, and have images or any prompt."""
-    paths = 2 if any(part.kind == "preference pairs" for part in parts) else 1
+    paths = 1
+    if any(part.kind == "preference pairs" for part in parts):
+        paths = 2
     largest = max(first.summary.largest, paths * config.max_length)
     summary = replace(first.summary, longest=config.max_length, largest=largest)
     has_images = first.has_images or None
@@ -152,7 +154,9 @@ def _fingerprint(train: list[Selection], held_out: list[Selection], config: Data
     digest = hashlib.sha256(str(len(train)).encode())
     for selection in train + held_out:
         part = selection.part
-        windows = (config.max_length, config.document_attention) if part.kind == "text" else None
+        windows = None
+        if part.kind == "text":
+            windows = (config.max_length, config.document_attention)
         digest.update(repr((part.store.facts["fingerprint"], part.source.weight, windows)).encode())
         digest.update((part.source.name or "").encode())
         digest.update(selection.indices.astype("<i8").tobytes())

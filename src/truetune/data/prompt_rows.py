@@ -117,7 +117,10 @@ def _prompt_rows(encoder: RowEncoder, values: Iterable[_PromptValue], can_skip: 
 def _prompt_row(encoder: RowEncoder, number: int, entry: _PromptValue) -> PromptRow:
     if isinstance(entry.value, BadRow):
         raise entry.value
-    columns = entry.value if isinstance(entry.value, dict) else {"messages": entry.value}
+    if isinstance(entry.value, dict):
+        columns = entry.value
+    else:
+        columns = {"messages": entry.value}
 
     def read(value: Any, prompt_is_optional: bool) -> PromptRow:
         question, reference = entry.finder.question(value, entry.folder, prompt_is_optional)

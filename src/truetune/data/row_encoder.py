@@ -86,7 +86,10 @@ class RowEncoder:
         self.context = context
         self.trained_stop_token_ids: set[int] = set()  # the tokens that have ended a turn in rows that were given
         self._vocabulary = vocabulary
-        self._today = datetime.fromisoformat(prompting.date) if prompting.date else datetime.now()
+        if prompting.date:
+            self._today = datetime.fromisoformat(prompting.date)
+        else:
+            self._today = datetime.now()
         self._has_chosen_template = False
         self._text: TextEncoder | None = None
         self._template: Template | None = None
@@ -154,7 +157,9 @@ class RowEncoder:
     @property
     def printed_date(self) -> str | None:
         """The day that the template prints, if it prints one."""
-        return self._today.date().isoformat() if "strftime_now" in str(self.tokenizer.chat_template) else None
+        if "strftime_now" in str(self.tokenizer.chat_template):
+            return self._today.date().isoformat()
+        return None
 
     @property
     def continues_text(self) -> bool:
@@ -298,7 +303,10 @@ class RowEncoder:
             InputError: With the code `PROMPT_TOO_LONG` where the prompt fills the model's context.
         """
         with _as_input_error("This conversation"):
-            chat = chat_with_images(messages) if with_images else Chat(read_messages(list(messages), "messages"))
+            if with_images:
+                chat = chat_with_images(messages)
+            else:
+                chat = Chat(read_messages(list(messages), "messages"))
             if not chat.messages:
                 raise BadRow("it has no messages")
             if self.continues_text:
@@ -333,7 +341,10 @@ class RowEncoder:
         if not ids:
             raise BadRow("its prompt has no tokens")
         if len(ids) >= limit:
-            size = f"{len(ids):,}" if self.text.is_whole(ids, limit) else f"at least {len(ids):,}"
+            if self.text.is_whole(ids, limit):
+                size = f"{len(ids):,}"
+            else:
+                size = f"at least {len(ids):,}"
             raise PromptTooLong(f"its prompt has {size} tokens, and the model's context is {limit:,}")
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocabulary:
@@ -356,6 +367,11 @@ def _as_input_error(subject: str) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        code = PROMPT_TOO_LONG if isinstance(error, PromptTooLong) else "bad_prompt"
-        cause = f"it is one {error}" if isinstance(error, Dropped) else str(error)
+        code = "bad_prompt"
+        if isinstance(error, PromptTooLong):
+            code = PROMPT_TOO_LONG
+        if isinstance(error, Dropped):
+            cause = f"it is one {error}"
+        else:
+            cause = str(error)
         raise InputError(f"{subject} cannot be used: {cause}.", code=code) from None

@@ -72,7 +72,10 @@ class _Source:
 
     def peek(self) -> Example:
         index = int(self._order[self.offset])
-        row = self.drawn if self.part.kind == "text" else self.chunk.rows[self._examples.row(index)]
+        if self.part.kind == "text":
+            row = self.drawn
+        else:
+            row = self.chunk.rows[self._examples.row(index)]
         return Example(self._examples[index], self._examples.origin(index), row)
 
     def state(self) -> dict[str, Any]:

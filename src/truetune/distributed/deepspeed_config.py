@@ -112,7 +112,9 @@ def with_able_engine(config: RunConfig, known: Known) -> RunConfig:
     shards = config.layout.fsdp or zero["stage"] == 3 or has_large_state
     layout = "plain data parallel"
     if shards:
-        layout = "FSDP2, with its shards in host memory" if offloads else "FSDP2"
+        layout = "FSDP2"
+        if offloads:
+            layout = "FSDP2, with its shards in host memory"
     send(replace(reason, text=f"{reason.text} In place of ZeRO {zero['stage']}, the same update is made by {layout}."))
     return config.updated(deepspeed=None, fsdp=shards, fsdp_cpu_offload=offloads or config.layout.fsdp_cpu_offload)
 

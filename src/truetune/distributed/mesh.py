@@ -137,7 +137,10 @@ class Mesh(World):
         return [each for share in shares for each in share]
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
-        values = values.clone() if self._has_results else torch.zeros_like(values)
+        if self._has_results:
+            values = values.clone()
+        else:
+            values = torch.zeros_like(values)
         distributed.all_reduce(values, group=self.control if values.is_cpu else None)
         return values
 
@@ -220,7 +223,9 @@ def joined(config: RunConfig) -> Iterator[World]:
             yield World(choose_device(config.layout.device))
         return
     store = _open_store(place)
-    watch = failures.Watch(store, place, config.layout.seconds_stalled) if place.size > 1 else None
+    watch = None
+    if place.size > 1:
+        watch = failures.Watch(store, place, config.layout.seconds_stalled)
     try:
         with stdout_hidden():
             mesh = _init_mesh(config.layout, place, store, watch)
@@ -304,7 +309,9 @@ def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failur
         ends=ends,
         peers=_own_axis(grid.flatten(1), 1, backend="gloo"),
     )
-    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    card = None
+    if device.type == "cuda":
+        card = str(torch.cuda.get_device_properties(device).uuid)
     problem = mesh.agree(claim_device(store, place.rank, device.type, card))
     if problem:
         raise InputError(problem)

@@ -34,7 +34,10 @@ class Parallelizer:
         self.experts: ExpertParallel | None = None
         if mesh.config.expert_parallel_size > 1:
             self.experts = ExpertParallel(skeleton(model_spec), mesh.expert)
-        self.home = torch.device("cpu") if mesh.config.fsdp_cpu_offload else mesh.device
+        if mesh.config.fsdp_cpu_offload:
+            self.home = torch.device("cpu")
+        else:
+            self.home = mesh.device
         self.loader = ShardedLoader(model_spec, config, mesh, self.home)
         # Ranks encode different numbers of images, so a vision tower can take part in no collective.
         self._towers: list[str] = []
@@ -103,7 +106,10 @@ class Parallelizer:
         spec = divider.spec(name, shape)
         if not self._is_sharded(name, shape):
             return spec
-        sharding = self.mesh.sharding if divider is self.tensor else self.mesh.expert_sharding
+        if divider is self.tensor:
+            sharding = self.mesh.sharding
+        else:
+            sharding = self.mesh.expert_sharding
         return spec.rows(sharding.shard.rank, sharding.shard.size)
 
     def _keep_stage(self, base: PreTrainedModel) -> None:

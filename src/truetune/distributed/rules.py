@@ -96,7 +96,10 @@ def why_refused(
 def refusal_of(setting: str, size: int, model: "PretrainedConfig", reason: str) -> Notice:
     """Word why this model cannot be divided as `setting` asks."""
     text = f"{setting} {size} cannot be used with this {model.model_type}: {reason}."
-    remedy = _FOR_LONG_SEQUENCES if setting == "context_parallel_size" else _USE_FSDP
+    if setting == "context_parallel_size":
+        remedy = _FOR_LONG_SEQUENCES
+    else:
+        remedy = _USE_FSDP
     return Notice("layout_refused", text, (setting,), remedy)
 
 

@@ -93,7 +93,10 @@ class ShardedLoader:
     def _whole(self, kept: _SetAside) -> Tensor:
         """The largest of the ranks' values is exact for codes too, and however many of them hold the same part."""
         blank = kept.placeholder
-        lowest = -math.inf if blank.is_floating_point() else torch.iinfo(blank.dtype).min
+        if blank.is_floating_point():
+            lowest = -math.inf
+        else:
+            lowest = torch.iinfo(blank.dtype).min
         whole = blank.new_full(blank.shape, lowest)
         if kept.spec is not None and kept.part is not None:
             for outer, inner in kept.spec.blocks():
@@ -171,7 +174,9 @@ class BlockLoader:
         return block.number % self._world.size
 
     def _spec(self, name: str, shape: torch.Size) -> ShardSpec | None:
-        return ShardSpec.whole(shape) if self._holder(name) == self._world.rank else None
+        if self._holder(name) == self._world.rank:
+            return ShardSpec.whole(shape)
+        return None
 
 
 def empty_copy(model: Model) -> Model:

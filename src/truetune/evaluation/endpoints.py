@@ -73,8 +73,14 @@ def assess_endpoint(
     if baseline:
         add_win_rates(task, baseline.evaluation, evaluation, World(torch.device("cpu")))
 
-    length = baseline.general.answer_length if baseline else _GENERAL_ANSWER_LENGTH
-    system = [said("system", config.data.system_prompt)] if config.data.system_prompt else []
+    if baseline:
+        length = baseline.general.answer_length
+    else:
+        length = _GENERAL_ANSWER_LENGTH
+    if config.data.system_prompt:
+        system = [said("system", config.data.system_prompt)]
+    else:
+        system = []
     chats = [[*system, said("user", prompt.question)] for prompt in PROMPTS]
     answers = client.answers(chats, {"max_tokens": length, "temperature": 0})
     _say_if_garbled(client, role, f"{len(chats):,} general prompts")
@@ -107,7 +113,10 @@ class _Client:
             return WrittenAnswer("", 0, finished=False)
         try:
             choice = reply["choices"][0]
-            text = choice["text"] if isinstance(prompt, str) else choice["message"]["content"] or ""
+            if isinstance(prompt, str):
+                text = choice["text"]
+            else:
+                text = choice["message"]["content"] or ""
             tokens = (reply.get("usage") or {}).get("completion_tokens") or len(text.split())
             return WrittenAnswer(str(text), int(tokens), finished=choice.get("finish_reason") != "length")
         except (LookupError, TypeError, ValueError, AttributeError):

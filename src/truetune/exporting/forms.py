@@ -118,7 +118,10 @@ def _better_merge(unmerged: Unmerged, yardstick: Yardstick, dequantize: bool | N
     on_original = merge(open_unmerged(replace(unmerged.spec, quantization=None)))
     predicted = yardstick.predict(on_original.model)
     kept = yardstick.gain_kept(predicted)
-    outcome = f"has a drift of {yardstick.drift(predicted)}" if kept is None else f"keeps {yardstick.describe(kept)}"
+    if kept is None:
+        outcome = f"has a drift of {yardstick.drift(predicted)}"
+    else:
+        outcome = f"keeps {yardstick.describe(kept)}"
     if dequantize is False or yardstick.merit(predicted) > yardstick.merit(yardstick.trained):
         notice(
             "merged_into_original",

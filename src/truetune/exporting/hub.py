@@ -53,7 +53,10 @@ def push(run_dir: str | Path, hub_model_id: str, private: bool = True) -> str:
             message = "Upload a model trained with truetune"
             HfApi().create_commit(repository, [*additions, *deletions], commit_message=message)
     except Exception as error:  # the client raises its own errors, those of its HTTP library, and OSError
-        cause = str(error) if isinstance(error, InputError) else f"Cannot push to {hub_model_id}: {_cause(error)}"
+        if isinstance(error, InputError):
+            cause = str(error)
+        else:
+            cause = f"Cannot push to {hub_model_id}: {_cause(error)}"
         again = ["truetune", "export", str(folder), "--push_to_hub", "--hub_model_id", hub_model_id]
         if not private:
             again += ["--hub_private_repo", "false"]
@@ -153,7 +156,10 @@ def _cause(error: BaseException) -> str:
             return f"the server did not answer within {_ANSWER_SECONDS} seconds."
         return first_line(error)
     said = server_message(error)
-    answer = f"the server answered {status}: {said.rstrip('.')}." if said else f"the server answered {status}."
+    if said:
+        answer = f"the server answered {status}: {said.rstrip('.')}."
+    else:
+        answer = f"the server answered {status}."
     if status == 401:
         return f"{answer} The token was refused. Set HF_TOKEN to a valid one, or run: hf auth login"
     if status == 403 and (not said or _ABOUT_RIGHTS.search(said)):

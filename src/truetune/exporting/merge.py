@@ -101,7 +101,10 @@ def open_unmerged(spec: ModelSpec) -> Unmerged:
     method = stored_method(spec.config)
     if method not in _READABLE:
         raise InputError(f"{spec.base} is stored as {method}, which cannot be expanded to plain weights.")
-    loaded_as = spec if quantized_by_run(spec) else replace(spec, quantization=None)
+    if quantized_by_run(spec):
+        loaded_as = spec
+    else:
+        loaded_as = replace(spec, quantization=None)
     blank = skeleton(loaded_as)
     quantization = quantization_options(loaded_as, torch.float32, "cpu").get("quantization_config")
     base = StoredModel(type(blank), spec.base, spec.revision, blank.config, quantization)

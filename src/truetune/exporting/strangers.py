@@ -27,7 +27,9 @@ class Stranger:
 
     def __init__(self, spec: ModelSpec, prompter: Prompter) -> None:
         run = run_behind(spec.name)
-        date = run.config().data.template_date if run and run.exists() else None
+        date = None
+        if run and run.exists():
+            date = run.config().data.template_date
         self._spec = spec
         self._prompter = prompter
         self._as_trained = RowEncoder(replace(spec.prompting, date=date))

@@ -36,7 +36,9 @@ def retyped_argument(value: object, name: str, parameters: Schema) -> object:
         return str(value)
     converted = _literal(value) if isinstance(value, str) else value
     converted = _whole_if_wanted(converted, allowed)
-    return converted if _JSON_TYPES.get(type(converted)) in allowed else value
+    if _JSON_TYPES.get(type(converted)) in allowed:
+        return converted
+    return value
 
 
 def _allowed_types(name: str, parameters: Schema) -> set[str]:

@@ -59,7 +59,10 @@ def learn_layout(template: Template, stop_token_ids: Set[int]) -> CallLayout:
         ending = rest[json_end:]
     both, is_parallel, _ = printed(probe, probe._replace(name=_OTHER_NAME)).partition(_OTHER_NAME)
     joint = both[len(lead + _NAME + rest) - len(ending) :]
-    closing = _common_start(template, ending, joint) if is_parallel else ending
+    if is_parallel:
+        closing = _common_start(template, ending, joint)
+    else:
+        closing = ending
     between = joint.removeprefix(closing) if is_parallel else None
     tail = ending.removeprefix(closing)
     if json_end:

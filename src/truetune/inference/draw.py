@@ -94,10 +94,16 @@ def _draw_rows(logits: Tensor, rollouts: Sequence[Rollout]) -> list[Drawn]:
         sampling = rollout.sampling
         alike[sampling.temperature, sampling.top_p, sampling.top_k, sampling.entropies, sampling.vocabulary].append(at)
     drawn: dict[int, Drawn] = {}
-    size = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
+    if logits.is_cpu:
+        size = max(_CACHED_LOGITS // logits.shape[1], 1)
+    else:
+        size = len(logits)
     for group in alike.values():
         for rows in (group[start : start + size] for start in range(0, len(group), size)):
-            part = logits[rows[0] : rows[-1] + 1] if len(alike) == 1 else logits[rows]
+            if len(alike) == 1:
+                part = logits[rows[0] : rows[-1] + 1]
+            else:
+                part = logits[rows]
             columns = [column.tolist() for column in _draw(part, [rollouts[at] for at in rows])]
             if not all(map(math.isfinite, columns[1])):
                 raise RunError(

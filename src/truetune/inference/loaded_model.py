@@ -50,7 +50,10 @@ def vision_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Vis
     processor = processor_of(tokenizer)
     if processor is None:
         return None
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if hasattr(model, "get_base_model"):
+        base = model.get_base_model()
+    else:
+        base = model
     return Vision(base, ImageUse(processor, required=True), base.device)
 
 

@@ -41,7 +41,10 @@ class Sampler:
         packs: bool = True,
         vision: Vision | None = None,
     ) -> None:
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if hasattr(model, "get_base_model"):
+            self.model = model.get_base_model()
+        else:
+            self.model = model
         self.stop_token_ids = frozenset(stop_token_ids)
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
         self.context_length = position_limit(model.config)

@@ -64,7 +64,10 @@ class ResponseParser:
     def parse(self, text: str, tools: Tools = None, prompt_end: str = "") -> Message:
         """Return the message in a completion, which is given without its stop token."""
         split = self.reasoning.split(text, prompt_end)
-        answer = split.answer if split.reasoning is None else split.answer.lstrip()
+        if split.reasoning is None:
+            answer = split.answer
+        else:
+            answer = split.answer.lstrip()
         content, calls = self.split_calls(answer, tools)
         message = said("assistant", content)
         if split.reasoning and split.reasoning.strip():

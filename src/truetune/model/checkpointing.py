@@ -49,7 +49,9 @@ class CheckpointConfig:
 
     def describe(self, layers: int) -> list[str]:
         """Word each saving that is on, for a model of so many layers."""
-        some = f" of {self.checkpointed_layers} of {layers} layers" if self.checkpointed_layers < layers else ""
+        some = ""
+        if self.checkpointed_layers < layers:
+            some = f" of {self.checkpointed_layers} of {layers} layers"
         parts = {
             f"activation checkpointing{some}": self.gradient_checkpointing,
             "checkpoints in host memory": self.offload_checkpoints,

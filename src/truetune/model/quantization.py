@@ -163,9 +163,15 @@ def _weight_only_class() -> type:
         result would then depend on its neighbours. This keeps the 8-bit weights, and leaves the inputs as they are."""
 
         def forward(self, x: Tensor) -> Tensor:
-            scales = self.weight.SCB if self.weight.SCB is not None else self.state.SCB
+            if self.weight.SCB is not None:
+                scales = self.weight.SCB
+            else:
+                scales = self.state.SCB
             kind = x.device.type
-            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+            if torch.is_autocast_enabled(kind):
+                dtype = torch.get_autocast_dtype(kind)
+            else:
+                dtype = x.dtype
             out = _EightBitProduct.apply(x.to(dtype), self.weight.data, scales)
             if self.bias is None:
                 return out

@@ -173,7 +173,10 @@ class Scorer(nn.Module):
             inputs = {"input_ids": batch.input_ids} | options | images
             if batch.segments is None:
                 return self.model(attention_mask=mask, **inputs)
-            kernel = vision.attention(self.plan.attention, batch) if vision else self.plan.attention
+            if vision:
+                kernel = vision.attention(self.plan.attention, batch)
+            else:
+                kernel = self.plan.attention
             with attention.attending(attention.TreeMask(batch.segments, kernel, self.dropout)):
                 return self.model(attention_mask=mask.bool(), **{"position_ids": batch.position_ids} | inputs)
 

@@ -131,7 +131,10 @@ class Vision:
         if frozen and image in self._cache:
             self._cache.move_to_end(image)
             return self._cache[image]
-        pixels = loading.result() if loading else self.use.processor.pixels(image)
+        if loading:
+            pixels = loading.result()
+        else:
+            pixels = self.use.processor.pixels(image)
         with _in_eval_mode(self._towers if frozen else []):
             on_device = {name: to_device(value, self.device) for name, value in pixels.items()}
             output = self.base.base_model.get_image_features(**on_device, return_dict=True)

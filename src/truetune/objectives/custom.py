@@ -41,7 +41,10 @@ class CustomLoss(Objective):
     def loss(self, log_probs: "Tensor", inputs: Inputs) -> Loss:
         total = self.function(log_probs, inputs)
         if getattr(total, "ndim", None) != 0:
-            found = f"the shape {list(total.shape)}" if hasattr(total, "shape") else repr(total)
+            if hasattr(total, "shape"):
+                found = f"the shape {list(total.shape)}"
+            else:
+                found = repr(total)
             raise InputError(f"The loss must return one number, a sum over its tokens, as a tensor; got {found:.80}.")
         if log_probs.requires_grad and not total.requires_grad:
             raise InputError("The loss does not depend on log_probs, so nothing would be learned.")

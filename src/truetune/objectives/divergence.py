@@ -123,7 +123,10 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, T
     if beta == 0:
         theirs = teacher.exp()
         return torch.linalg.vecdot(theirs, teacher.sub_(student)), student.exp_().sub_(theirs)
-    mixture = teacher if beta == 1 else torch.logaddexp(student + math.log(1 - beta), teacher + math.log(beta))
+    if beta == 1:
+        mixture = teacher
+    else:
+        mixture = torch.logaddexp(student + math.log(1 - beta), teacher + math.log(beta))
     ours = student.exp()
     gaps = student.sub_(mixture)
     values = torch.linalg.vecdot(ours, gaps)

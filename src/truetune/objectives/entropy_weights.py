@@ -21,7 +21,9 @@ def entropy_weighted(alpha: float, hidden: Tensor, layer: LastLayer, batch: Batc
         targets = batch.target_tokens[rows, None]
         losses = -log_probs.gather(1, targets)[:, 0]
         plain[rows] = losses
-        gradient = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights) if wants_gradient else None
+        gradient = None
+        if wants_gradient:
+            gradient = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights)
         return losses * weights[:, 0], gradient
 
     return torch.stack([layer.distribution_loss(hidden, loss), plain], 1)

@@ -121,7 +121,10 @@ class GRPO(Objective):
         """Return what each of a step's completions' tokens weigh in the loss, given their unmasked lengths."""
         if self.loss_type == "grpo":
             return [1 / (len(lengths) * max(length, 1)) for length in lengths]
-        total = len(lengths) * self.max_completion_length if self.loss_type == "dr_grpo" else sum(lengths)
+        if self.loss_type == "dr_grpo":
+            total = len(lengths) * self.max_completion_length
+        else:
+            total = sum(lengths)
         return [1 / max(total, 1)] * len(lengths)
 
     def count(self, tree: "Tree") -> int:

@@ -78,7 +78,10 @@ def _update(
     exact = weight.float() + compensation.float()
     exact = exact - exact * decay - step_size * first / (second.sqrt() / correction + epsilon)
     # By its bits, since a compiler may leave out a cast to bf16 and back.
-    rounded = _without_low_bits(exact, 0x8000) if weight.dtype == torch.bfloat16 else exact
+    if weight.dtype == torch.bfloat16:
+        rounded = _without_low_bits(exact, 0x8000)
+    else:
+        rounded = exact
     seed = (second.view(torch.int32).long() ^ (step.long() * 0x9E3779B1)) & 0x7FFFFFFF
     noise = ((seed * 0x5BD1E995) >> 24) & 0xFFFF
     weight.copy_(rounded)

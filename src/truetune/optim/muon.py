@@ -88,7 +88,10 @@ class Muon(torch.optim.Optimizer):
         size = group["lr"] * _ADAMW_RMS * math.sqrt(max(update.shape[-2:]))
         if shard:
             update = shard.take(update)
-        data = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        if hasattr(parameter, "to_local"):
+            data = parameter.to_local()
+        else:
+            data = parameter
         data.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-size)
 
     def _adamw_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:

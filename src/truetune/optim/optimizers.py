@@ -71,7 +71,9 @@ def build_optimizer(
         return Adafactor(groups, lr=config.learning_rate, scale_parameter=False, relative_step=False)
     betas = config.adam_beta1, config.adam_beta2
     adam: dict[str, Any] = {"lr": config.learning_rate, "betas": betas, "eps": config.adam_epsilon}
-    fused = True if device.type in _FUSED_DEVICES and config.fast_paths else None
+    fused = None
+    if device.type in _FUSED_DEVICES and config.fast_paths:
+        fused = True
     if name == "adamw_kahan":
         return KahanAdamW(groups, **adam, fuse=device.type == "cuda" and config.fast_paths)
     if name == "muon":
@@ -95,7 +97,10 @@ def scaled_step(optimizer: Any, gradients: list[torch.Tensor], factor: float) ->
     if isinstance(optimizer, KahanAdamW):
         optimizer.grad_scale = torch.tensor(1 / factor, dtype=torch.float64)
     elif optimizer.defaults.get("fused") and can_fuse:
-        optimizer.grad_scale = None if factor == 1 else gradients[0].new_full((), 1 / factor, dtype=torch.float32)
+        if factor == 1:
+            optimizer.grad_scale = None
+        else:
+            optimizer.grad_scale = gradients[0].new_full((), 1 / factor, dtype=torch.float32)
     elif factor != 1 and gradients:
         multiply_all(gradients, factor)
     optimizer.step()
@@ -151,7 +156,9 @@ def _bitsandbytes(
     bits, paged = _BITSANDBYTES[name]
     if paged and device.type != "cuda":
         paged = False
-        used = _INSTEAD if bits == 32 else "adamw_8bit, which is not paged, is used in its place."
+        used = "adamw_8bit, which is not paged, is used in its place."
+        if bits == 32:
+            used = _INSTEAD
         _say_replaced(f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}: {used}")
         if bits == 32:
             return None

@@ -63,7 +63,10 @@ def _cosine(progress: float) -> float:
 def _falling_steps(training: TrainingSettings, warmup: int, total_steps: int) -> int:
     given = training.decay_steps
     room = max(0, total_steps - warmup)
-    steps = int(given) if given >= 1 else math.ceil(round(given * total_steps, 6))
+    if given >= 1:
+        steps = int(given)
+    else:
+        steps = math.ceil(round(given * total_steps, 6))
     if steps > room > 0 and training.changed("decay_steps"):
         raise InputError(
             f"warmup_steps ({warmup}) and decay_steps ({steps}) do not fit in the run's {total_steps} steps.",

@@ -190,7 +190,10 @@ def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
 
 
 def _origin(config: RunConfig, model: _Published) -> str:
-    base = "a local model" if is_local(config.model.name) else _inline_code(config.model.name)
+    if is_local(config.model.name):
+        base = "a local model"
+    else:
+        base = _inline_code(config.model.name)
     if config.model.from_scratch:
         what = f"A language model with the architecture of {base}, trained from scratch"
     elif model.is_adapter:
@@ -231,7 +234,10 @@ def _use(model: _Published) -> list[str]:
         paragraphs.append(_code_block("sh", f"truetune export {shlex.quote(model.name)} --to exported"))
     if model.is_compressed:
         paragraphs.append("transformers needs the package `compressed-tensors` for it. `vllm serve` takes it as it is.")
-    lines = _scoring_example(model) if model.objective.classifier else _generating_example(model)
+    if model.objective.classifier:
+        lines = _scoring_example(model)
+    else:
+        lines = _generating_example(model)
     return [*paragraphs, _code_block("python", "\n".join(lines))]
 
 
@@ -248,7 +254,9 @@ def _gguf_example(model: _Published) -> str:
         if model.is_chat:  # the base's file has the base's template, without the run's system prompt
             command += " --chat-template-file chat_template.jinja"
         return f"{command}  # base.gguf is the model that it adapts"
-    program = "llama-cli --single-turn" if model.is_chat else "llama-completion -no-cnv"
+    program = "llama-completion -no-cnv"
+    if model.is_chat:
+        program = "llama-cli --single-turn"
     return (
         f"{program} -m {model.gguf_file} --temp 0 -n 64 -p {shlex.quote(_question(model))}\n"
         f"ollama create my-model -f Modelfile && ollama run my-model {shlex.quote(_question(model))}"

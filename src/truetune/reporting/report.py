@@ -100,7 +100,9 @@ def _metric_cards(metrics: list[Line], total_steps: int, best: BestMetric | None
 def _verdict(verdict: Verdict | None, metrics: list[Line]) -> str:
     if verdict is None:
         was_evaluated = len(training_steps(metrics)) < len(metrics)
-        return "" if was_evaluated else f'<div class="card">{_worded(NO_VERDICT)}</div>'
+        if was_evaluated:
+            return ""
+        return f'<div class="card">{_worded(NO_VERDICT)}</div>'
     headline, *findings = verdict_lines(verdict)
     items = "".join(f"<li>{_text(finding)}</li>" for finding in findings)
     cards = [f'<div class="card verdict {tone(verdict)}"><h3>{_text(headline)}</h3><ul>{items}</ul></div>']
@@ -185,7 +187,10 @@ def _rollouts(lines: list[Line]) -> str:
     cards = []
     for kind, chosen in best_and_worst(lines).items():
         for line in chosen:
-            outcome = "no reward" if line["reward"] is None else f"reward {format_value(line['reward'])}"
+            if line["reward"] is None:
+                outcome = "no reward"
+            else:
+                outcome = f"reward {format_value(line['reward'])}"
             title = f"{kind} of step {line['step']:,}: {outcome}, row {line['row']:,}"
             cards.append(f'<div class="card sample"><h3>{_text(title)}</h3>{_rollout(line)}</div>')
     return "".join(cards)

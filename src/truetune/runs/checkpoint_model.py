@@ -52,7 +52,9 @@ def _locked(checkpoint: Path) -> AcquireReturnProxy:
 
 def _say_if_outdated(run: RunFolder) -> None:
     with suppress(InputError):
-        step = run.state().outdated_step if run.exists() and run.has_result() else None
+        step = None
+        if run.exists() and run.has_result():
+            step = run.state().outdated_step
         if step:
             notice(
                 "extension_unfinished",

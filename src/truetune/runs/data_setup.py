@@ -103,7 +103,10 @@ def _student_answers_all(config: RunConfig, encoder: RowEncoder) -> bool:
 
 
 def _has_answers(encoder: RowEncoder, evaluation: bool) -> bool:
-    source = encoder.config.eval_data[0] if evaluation else encoder.config.data[0]
+    if evaluation:
+        source = encoder.config.eval_data[0]
+    else:
+        source = encoder.config.data[0]
     return is_token_file(source) or has_answers(source, encoder.config, evaluation=evaluation)
 
 
@@ -144,7 +147,10 @@ def _gives_a_loss(config: RunConfig, encoder: RowEncoder) -> bool:
         return True
     for evaluation, sources in [(False, encoder.config.data), (True, encoder.config.eval_data)]:
         for source in sources:
-            cause = None if is_token_file(source) else why_no_loss(source, encoder.config, evaluation)
+            if is_token_file(source):
+                cause = None
+            else:
+                cause = why_no_loss(source, encoder.config, evaluation)
             if cause:
                 notice("no_loss", f"The rows are read as prompts, so there is no loss. As rows with answers: {cause}.")
                 return False

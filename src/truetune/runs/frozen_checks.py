@@ -41,7 +41,10 @@ def check_frozen(frozen: FrozenSpec, trained: ModelSpec, longest: int) -> Checke
 
 def _check_tokens(frozen: FrozenSpec, theirs: dict[str, int], ours: dict[str, int], trained: str) -> None:
     """Log-probs can be compared although the trained model has more tokens. Whole distributions cannot."""
-    differing = theirs.items() ^ ours.items() if frozen.head else theirs.items() - ours.items()
+    if frozen.head:
+        differing = theirs.items() ^ ours.items()
+    else:
+        differing = theirs.items() - ours.items()
     if not differing:
         return
     token, index = min(differing, key=lambda entry: entry[1])

@@ -46,7 +46,10 @@ class Probe:
         kept: list[Tree] = []
         tokens = 0
         for tree in trees:
-            paths = tree.paths if whole_paths else tuple(_shortened(path) for path in tree.paths if len(path.targets))
+            if whole_paths:
+                paths = tree.paths
+            else:
+                paths = tuple(_shortened(path) for path in tree.paths if len(path.targets))
             if tree.images or not paths or max(map(len, paths)) > LONGEST_PATH:
                 continue
             kept.append(Tree(paths, tree.desirable))

@@ -203,7 +203,10 @@ def _judge_other_tokens(folder: RunFolder, trains: bool) -> None:
     if not trains:
         notice("data_changed", f"{cause} The checkpoint is saved with the tokenizer and template as they are now.")
         return
-    weights = [folder.path] if state.status == "finished" else folder.checkpoints()[-1:]
+    if state.status == "finished":
+        weights = [folder.path]
+    else:
+        weights = folder.checkpoints()[-1:]
     start = "".join(f", and `model={path}` to keep what it has learnt" for path in weights)
     raise InputError(
         f"{cause} The run is left as it is.",
@@ -218,7 +221,9 @@ def _changes_of_loss(setup: RunSetup, folder: RunFolder) -> list[str]:
     now = setup.loss.identity if setup.loss else ""
     change = change_between(before, now)
     if change is Change.CODE:
-        why = ": its code has changed, or a variable that it reads" if before and now else ""
+        why = ""
+        if before and now:
+            why = ": its code has changed, or a variable that it reads"
         return [f"the loss was {before or 'built in'}, and is now {now or 'built in'}{why}"]
     if change is Change.VALUES:
         notice("code_values_changed", "A list, dict or object that the loss reads has changed since the run began.")

@@ -49,7 +49,10 @@ def save_result(setup: ModelSetup, engine: Engine, folder: Path, turn_ends: Sequ
 
     `turn_ends` are the tokens that ended a turn in the rows, where the setup has no data to say so.
     """
-    other_kind = _WHOLE_CONFIG if hasattr(engine.scorer.model, "peft_config") else _ADAPTER_CONFIG
+    if hasattr(engine.scorer.model, "peft_config"):
+        other_kind = _WHOLE_CONFIG
+    else:
+        other_kind = _ADAPTER_CONFIG
     if (folder / other_kind).exists():
         raise InputError(f"{folder} holds {other_kind}, so it would not load as this model. Choose another folder.")
     partial = folder / f"{files.PARTIAL_PREFIX}result"
@@ -101,7 +104,9 @@ def save_weights(setup: ModelSetup, engine: Engine, folder: Path) -> None:
 
     A run in bf16 computes with its weights rounded to that, so it sends them so, in half the bytes.
     """
-    dtype = torch.bfloat16 if setup.config.training.precision == "bf16" else None
+    dtype = None
+    if setup.config.training.precision == "bf16":
+        dtype = torch.bfloat16
     try:
         if engine.world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
@@ -203,7 +208,10 @@ def _say_if_16_bits_undo_it(stored: StoredModel, spec: ModelSpec) -> None:
     with suppress(InputError):  # the base is gone
         base = open_tensors(weight_files(spec.base, spec.revision, download=False))
         dtype = main_dtype(base)
-        kept = None if dtype == torch.float32 else share_of_update_kept(base, stored.tensors, dtype)
+        if dtype == torch.float32:
+            kept = None
+        else:
+            kept = share_of_update_kept(base, stored.tensors, dtype)
         if kept is not None and kept < _ENOUGH_OF_THE_UPDATE:
             name = "bf16" if dtype == torch.bfloat16 else "fp16"
             notice(

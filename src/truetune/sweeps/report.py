@@ -62,7 +62,9 @@ def _is_it_worse(record: SweepRecord, second: RunFolder, best: RunFolder) -> str
     from truetune.evaluation.comparison import compare_results
 
     verdict = compare_results(second, best, same_files=True)
-    compared = verdict["metrics"].get(str(record.metric).removeprefix("eval_")) if verdict else None
+    compared = None
+    if verdict:
+        compared = verdict["metrics"].get(str(record.metric).removeprefix("eval_"))
     if compared is not None and "interval" not in compared:
         return f"Whether it is really worse is unclear: {record.metric} has no interval on these rows."
     if compared is None:
@@ -94,7 +96,10 @@ def _table(record: SweepRecord) -> list[list[str]]:
     table = [["run", *(dimension.name for dimension in record.space), str(record.metric), "status"]]
     for trial in [*record.ranked(), *(trial for trial in record.trials if trial.value is None)]:
         value = "" if trial.value is None else format_value(trial.value)
-        status = f"{trial.status}: {trial.error}" if trial.error else trial.status
+        if trial.error:
+            status = f"{trial.status}: {trial.error}"
+        else:
+            status = trial.status
         table.append([trial.name, *map(_shown, trial.settings.values()), value, status])
     return table
 

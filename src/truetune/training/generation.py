@@ -56,7 +56,9 @@ class _Wanted(NamedTuple):
 def generate(config: RunConfig) -> list[Line]:
     """Answer the prompts of `data`, and return a line for each completion."""
     config = fetched(config)
-    file = AnswersFile(config.sampling.output_file) if config.sampling.output_file else None
+    file = None
+    if config.sampling.output_file:
+        file = AnswersFile(config.sampling.output_file)
     with recorded_notices(), ExitStack() as stack:
         opened = _open(config, file)
         setup = opened.setup
@@ -68,7 +70,9 @@ def generate(config: RunConfig) -> list[Line]:
             text = f"The {count} completions of a prompt are all the same, since temperature is 0."
             notice("completions_the_same", text, settings=["temperature"])
         wanted = [_Wanted(row, index) for row in rows for index in range(count)]
-        lines = _earlier_lines(file, opened, wanted, sampling, stack) if file else []
+        lines = []
+        if file:
+            lines = _earlier_lines(file, opened, wanted, sampling, stack)
         if len(lines) < len(wanted):
             sampler = Trainer(opened).sampler
             writer = _Writer(sampler, wanted, lines, file if opened.world.is_main else None)

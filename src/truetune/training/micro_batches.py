@@ -46,7 +46,10 @@ class MicroBatcher:
         layout = setup.config.layout
         self.budget = int(layout.micro_batch_tokens or 0)
         # The loss's tensors follow the number of examples, so with fixed shapes they are kept off the device.
-        self.loss_device = torch.device("cpu") if layout.fixed_shapes else engine.world.device
+        if layout.fixed_shapes:
+            self.loss_device = torch.device("cpu")
+        else:
+            self.loss_device = engine.world.device
         self._engine = engine
         self._world = engine.world
         self._recomputes_every_layer = bool(layout.gradient_checkpointing) and not layout.checkpointed_layers

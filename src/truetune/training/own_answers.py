@@ -63,6 +63,9 @@ class OwnAnswers:
                 text = f"{step.origin(place)} has no prompt for the student to answer."
                 raise InputError(text, remedy="Leave `lmbda` out.")
         room = min(max(self._max_length - start, 1), self._sampling.max_completion_length)
-        key = Key(self._seed, 0, step.indices[place]) if self._held_out else Key(self._seed, number, place)
+        if self._held_out:
+            key = Key(self._seed, 0, step.indices[place])
+        else:
+            key = Key(self._seed, number, place)
         prompt = path.cut(start)
         return Prompt(prompt.tokens.tolist(), key=key, max_completion_length=room, images=prompt.images)

@@ -70,7 +70,10 @@ def write_samples(
 ) -> list[dict[str, str]]:
     """Return greedy answers. The model's modes and the random state are left as they were."""
     stops = model_stop_token_ids(model, tokenizer, stop_token_ids)
-    repaying_tokens = _REPAYING_TOKENS_ON_CPU if model.device.type == "cpu" else _REPAYING_TOKENS_ON_GPU
+    if model.device.type == "cpu":
+        repaying_tokens = _REPAYING_TOKENS_ON_CPU
+    else:
+        repaying_tokens = _REPAYING_TOKENS_ON_GPU
     repays_its_check = len(prompts) * max_new_tokens >= repaying_tokens
     sampler = Sampler(model, stops, fast=fast and repays_its_check, vision=vision)
     fitted = [_fitted(prompt, max_new_tokens, sampler.context_length) for prompt in prompts]

@@ -58,7 +58,10 @@ def _source(translation: Translation, name: str) -> dict[str, Any]:
     try:
         info = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else first_line(error)
+        if isinstance(error, OSError):
+            cause = error.strerror
+        else:
+            cause = first_line(error)
         raise InputError(f"{translation.key}: {name} is looked up in {file}, which cannot be read: {cause}.") from None
     entry = info.get(name)
     if not isinstance(entry, dict):

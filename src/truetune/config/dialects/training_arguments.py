@@ -68,7 +68,10 @@ def _fsdp(translation: Translation, value: Raw) -> None:
 
 
 def _fsdp_config(translation: Translation, value: Raw) -> None:
-    config = read_yaml(value) if isinstance(value, str) and not value.startswith("{") else mapping(translation, value)
+    if isinstance(value, str) and not value.startswith("{"):
+        config = read_yaml(value)
+    else:
+        config = mapping(translation, value)
     config = {key.removeprefix("fsdp_"): entry for key, entry in config.items()}
     if is_on(config.get("offload_params") or config.get("cpu_offload")):
         translation.set("fsdp_cpu_offload", True)

@@ -180,7 +180,9 @@ class Translation:
 
     def _unknown(self, key: str) -> None:
         name = meant(plain_key(key), [*FIELDS, *ALIASES, *self.dialect.table])
-        hint = f"Did you mean {name}?" if name else "See truetune train --help, and docs/migrating.md."
+        hint = "See truetune train --help, and docs/migrating.md."
+        if name:
+            hint = f"Did you mean {name}?"
         self._problem(f"Unknown setting {key!r:.80}. {hint}")
 
 
@@ -204,7 +206,10 @@ def words(value: Raw) -> list[str]:
 
 def by_commas(value: Raw) -> list[str]:
     """Read a list, or names joined by commas. A name may hold spaces."""
-    entries = value if isinstance(value, list | tuple) else str(value).split(",")
+    if isinstance(value, list | tuple):
+        entries = value
+    else:
+        entries = str(value).split(",")
     return [str(entry).strip() for entry in entries if str(entry).strip()]
 
 

@@ -56,7 +56,9 @@ def entries() -> list[Entry]:
     found = []
     for folder in (cache_dir() / "tokens").glob("*/"):
         with suppress(OSError):  # another process has just removed it
-            source = (folder / SOURCE).read_bytes().decode(errors="replace") if (folder / SOURCE).is_file() else ""
+            source = ""
+            if (folder / SOURCE).is_file():
+                source = (folder / SOURCE).read_bytes().decode(errors="replace")
             found.append(Entry(folder, size_of(folder), folder.stat().st_mtime, source or folder.name))
     return sorted(found, key=lambda entry: entry.used)
 

@@ -321,7 +321,10 @@ class TokenStore:
         records = self.paths[row["first_path"] :][: row["paths"]].tolist()
         paths = tuple(self._path(PathRecord(*record)) for record in records)
         desirable = None if row["desirable"] < 0 else bool(row["desirable"])
-        label = None if row["label"] < 0 else self.facts["labels"][row["label"]]
+        if row["label"] < 0:
+            label = None
+        else:
+            label = self.facts["labels"][row["label"]]
         tree = Tree(paths, desirable, label=label)
         return unpack_images(tree, self._images[row["images_start"] : row["images_end"]])
 

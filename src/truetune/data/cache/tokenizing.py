@@ -90,7 +90,9 @@ class TokenizeTask:
         block.image_files += file_stamps(row)
         kind = kind_of(row)
         if kind != self.kind and not (isinstance(row, Document) and self.options.whole_text):
-            remedy = "To mix text and chats, set `objective=sft`." if (self.kind, kind) == ("text", "chats") else ""
+            remedy = ""
+            if (self.kind, kind) == ("text", "chats"):
+                remedy = "To mix text and chats, set `objective=sft`."
             raise BadRow(f"its shape is {shape}, but the rows before it are {self.kind}", remedy)
         # The first rows needed no template, and it is too late to give the tokenizer one.
         if kind == "chats" and not self.encoder.tokenizer.chat_template:

@@ -48,7 +48,9 @@ class ChatImages:
 def described(span: ImageSpan) -> dict[str, Any]:
     """Return an image as `truetune inspect --json` lists it."""
     width, height = span.image.size
-    file = span.image.source if isinstance(span.image.source, str) else None
+    file = None
+    if isinstance(span.image.source, str):
+        file = span.image.source
     return {"start": span.start, "end": span.end, "file": file, "width": width, "height": height}
 
 
@@ -64,5 +66,7 @@ def with_captions(path: TokenPath, tokenizer: PreTrainedTokenizerBase) -> TokenP
 
 
 def _label(image: Image) -> str:
-    name = Path(image.source).name if isinstance(image.source, str) else "embedded"
+    name = "embedded"
+    if isinstance(image.source, str):
+        name = Path(image.source).name
     return f"image: {name}, {image.size[0]}x{image.size[1]}"

@@ -155,7 +155,9 @@ class ImageProcessor:
         picture = pillow.merge("RGB", [*bands, bands[0].rotate(180)])
         file = io.BytesIO()
         picture.save(file, "PNG")
-        whole = {"do_image_splitting": False} if hasattr(self.own.image_processor, "do_image_splitting") else {}
+        whole = {}
+        if hasattr(self.own.image_processor, "do_image_splitting"):
+            whole = {"do_image_splitting": False}
         try:
             made = self._process(picture, "a small picture", **whole)
         except BadRow as error:

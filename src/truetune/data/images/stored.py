@@ -45,7 +45,10 @@ def unpack_images(tree: Tree, stored: NDArray[np.uint8]) -> Tree:
     listed, spans = json.loads(file.readline())
     images = []
     for digest, (width, height), path_or_size in listed:
-        source = file.read(path_or_size) if isinstance(path_or_size, int) else path_or_size
+        if isinstance(path_or_size, int):
+            source = file.read(path_or_size)
+        else:
+            source = path_or_size
         images.append(Image(digest, (width, height), source))
     paths = (
         replace(path, images=tuple(ImageSpan(start, end, images[at]) for start, end, at in own))

@@ -105,7 +105,10 @@ def _map_index(index: Path) -> tuple[np.dtype[Any], NDArray[np.int32], NDArray[n
     if version != 1:
         raise InputError(f"{index} has format version {version}; only version 1 is known.")
     if code not in _DTYPES:
-        held = "floats" if code in (6, 7) else f"an unknown type (code {code})"
+        if code in (6, 7):
+            held = "floats"
+        else:
+            held = f"an unknown type (code {code})"
         raise InputError(f"{index} says that its .bin holds {held}, not token ids.")
     expected = _HEADER.size + 12 * sequences + 8 * entries
     found = index.stat().st_size
@@ -152,7 +155,9 @@ def _check_index(index: Path, sequences: int, entries: int, item_size: int, budg
 def _check_length(data: Path, index: Path, expected: int) -> None:
     found = data.stat().st_size
     if found != expected:
-        state = "is truncated, or does not match" if found < expected else "does not match"
+        state = "does not match"
+        if found < expected:
+            state = "is truncated, or does not match"
         raise InputError(f"{data} {state} {index.name}: it has {found:,} bytes, not {expected:,}. {_AGAIN}")
     if not found:
         raise InputError(f"{data} holds no tokens.")

@@ -106,7 +106,10 @@ def _prefixes(path: str) -> list[str]:
         return []
     if any(Path(path + suffix).is_file() for suffix in _SUFFIXES):
         return [path]
-    pattern = str(Path(glob.escape(path)) / "*") if Path(path).is_dir() else path
+    if Path(path).is_dir():
+        pattern = str(Path(glob.escape(path)) / "*")
+    else:
+        pattern = path
     found = {*glob.glob(pattern, recursive=True), *glob.glob(f"{pattern}.idx", recursive=True)}  # noqa: PTH207
     if not any(name.endswith(".idx") and _is_index(name) for name in found):
         return []

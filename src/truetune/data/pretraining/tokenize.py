@@ -125,7 +125,10 @@ def _documents(
         task = TokenizeTask(encoder, opened.files, opened.finder, "text", options)
         remarks = RemarkCounts()
         for block in build_blocks(task, Path(opened.source.path).name):
-            paths = _first_seen(block, seen) if encoder.config.deduplicate else block.paths
+            if encoder.config.deduplicate:
+                paths = _first_seen(block, seen)
+            else:
+                paths = block.paths
             dropped.add(task, block)
             remarks.update(block.remarks)
             kept += len(paths)

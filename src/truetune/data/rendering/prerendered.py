@@ -13,7 +13,10 @@ class Prerendered:
         before, self._after = template.frame
         bos = template.encoder.tokenizer.bos_token or ""
         # In some vocabularies BOS is the marker that opens every turn, and then it is no prefix to take off.
-        self._bos = bos if before.startswith(bos) and bos not in self._after else ""
+        if before.startswith(bos) and bos not in self._after:
+            self._bos = bos
+        else:
+            self._bos = ""
         before = before.removeprefix(self._bos)
         last = max((marker.start() for marker in self._markers.finditer(before)), default=0)
         self._user_header = before[last:].strip()

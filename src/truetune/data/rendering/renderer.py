@@ -96,7 +96,9 @@ class Renderer:
         chat = replace(question, messages=[*question.messages, _STAND_IN_ANSWER], start=len(question.messages))
         self._note_names(chat)
         made = Rendered()
-        images = ChatImages(self.encoder.tokenizer, chat) if chat.images else None
+        images = None
+        if chat.images:
+            images = ChatImages(self.encoder.tokenizer, chat)
         (turn,) = self._turn_texts(chat, made, images)
         ids, _ = self.encoder.encode_within(turn.prompt, "", self.options.max_length)
         _note_typed(made)
@@ -190,7 +192,9 @@ class Renderer:
         """Render each answer after the prompt that inference would show for it."""
         paths: list[TokenPath] = []
         limit = self.options.max_length
-        images = ChatImages(self.encoder.tokenizer, chat) if chat.images else None
+        images = None
+        if chat.images:
+            images = ChatImages(self.encoder.tokenizer, chat)
         for count, turn in enumerate(self._turn_texts(chat, made, images)):
             if count == long_chats.MOST_REWRITTEN:
                 raise _too_many_answers()
@@ -260,12 +264,16 @@ class Renderer:
 
     def _turn_texts(self, chat: Chat, made: Rendered, images: ChatImages | None) -> Iterator[_Turn]:
         answers = self._answers(chat)
-        prerendered = self._prerendered.prompt(chat.messages[-2]["content"]) if chat.bare_prompt else None
+        prerendered = None
+        if chat.bare_prompt:
+            prerendered = self._prerendered.prompt(chat.messages[-2]["content"])
         if prerendered:
             yield self._prerendered_turn(prerendered, chat, made)
             return
         chat = self._guard.as_text(chat, made.typed)
-        texts = self._rewritten_texts(chat, answers) if _is_long(chat) and len(answers) > 1 else None
+        texts = None
+        if _is_long(chat) and len(answers) > 1:
+            texts = self._rewritten_texts(chat, answers)
         if texts:
             for at, (prompt, answer) in zip(answers, texts, strict=False):
                 yield _Turn(prompt, answer, chat.messages[at - 1]["role"] == "user")

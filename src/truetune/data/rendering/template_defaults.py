@@ -112,7 +112,10 @@ def _default_line(name: str, value: object) -> str:
 
 
 def _system_lines(system_prompt: str, as_parts: bool) -> list[str]:
-    content = f"[{{'type': 'text', 'text': {_SYSTEM_VARIABLE}}}]" if as_parts else _SYSTEM_VARIABLE
+    if as_parts:
+        content = f"[{{'type': 'text', 'text': {_SYSTEM_VARIABLE}}}]"
+    else:
+        content = _SYSTEM_VARIABLE
     return [
         _default_line(_SYSTEM_VARIABLE, system_prompt),
         f"{{%- if {_SYSTEM_VARIABLE} and (not messages or messages[0]['role'] not in ['system', 'developer']) %}}",

@@ -36,7 +36,9 @@ def split_reasoning(message: Message) -> Message:
     if not content.startswith(THINK) or END_THINK not in content or "reasoning_content" in message:
         return message
     thought, _, rest = content.removeprefix(THINK).partition(END_THINK)
-    reasoning = {"reasoning_content": thought.strip("\n")} if thought.strip() else {}
+    reasoning = {}
+    if thought.strip():
+        reasoning = {"reasoning_content": thought.strip("\n")}
     return message | reasoning | {"content": rest.lstrip("\n")}
 
 
@@ -89,13 +91,22 @@ class Turns:
         adapted = template.adapt(messages)
         prompt = template.render(adapted[:-1], tools, prompt=True)
         whole = template.render(adapted, tools)
-        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._diverging_answer(messages, tools)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:
+            answer = self._diverging_answer(messages, tools)
         if prompt.rstrip().endswith(THINK) and END_THINK not in answer:
             # Inference opens a reasoning block, which this template prints for no finished answer.
             thought = split_reasoning(last).get("reasoning_content", "")
             answer = f"{thought}\n{END_THINK}\n\n{answer.lstrip()}"
-        ending = template.call_ending if "tool_calls" in last else template.ending
-        answer = answer.removesuffix(ending.surplus) if answer.endswith(ending.surplus) else answer.rstrip()
+        if "tool_calls" in last:
+            ending = template.call_ending
+        else:
+            ending = template.ending
+        if answer.endswith(ending.surplus):
+            answer = answer.removesuffix(ending.surplus)
+        else:
+            answer = answer.rstrip()
         return prompt, answer + ending.missing
 
     def _diverging_answer(self, messages: list[Message], tools: Tools) -> str:

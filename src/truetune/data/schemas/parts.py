@@ -129,7 +129,10 @@ def _result(part: Any) -> Message:
     """Return a tool's result that came as a part, as a message of its own."""
     with Fields(_object(part, "tool result"), "tool result") as fields:
         fields.take("type")
-        output = _json(fields.take("response")) if "response" in fields else fields.take("content", default="")
+        if "response" in fields:
+            output = _json(fields.take("response"))
+        else:
+            output = fields.take("content", default="")
         message = {"role": "tool", "content": read_content(output).text}
         if part.get("status", "success") == "success" and not part.get("is_error"):
             fields.take("status", "is_error")  # a result is taken for a success anyway

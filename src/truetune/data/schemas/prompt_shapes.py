@@ -85,7 +85,10 @@ class PromptFinder(ShapeFinder):
     def _find_reference(self, row: dict[str, Any], answer: str | None, answer_parts: list[str]) -> Reference | None:
         """`answer` is the last of the row's own chat, and `answer_parts` are the columns that SFT would train on."""
         verl = row.get("reward_model")
-        truth = verl.get("ground_truth") if isinstance(verl, dict) else row.get("ground_truth")
+        if isinstance(verl, dict):
+            truth = verl.get("ground_truth")
+        else:
+            truth = row.get("ground_truth")
         candidates = [row.get(name) for name in self._named_parts if name in answer_parts or name in _REFERENCES]
         candidates.append(truth)
         candidates += map(row.get, _REFERENCES)

@@ -128,7 +128,10 @@ class RemarkCounts:
                 text = f"In {rows} of {source}, {remark.text}. The first is {first}."
                 found[remark] = Notice("row_remark", text, remedy=remark.remedy)
             elif remark.about == FILE:
-                more = f" So it is in {tally.count - 1:,} more places." if tally.count > 1 else ""
+                if tally.count > 1:
+                    more = f" So it is in {tally.count - 1:,} more places."
+                else:
+                    more = ""
                 found[remark] = Notice("file_remark", f"{first}: {remark.text}.{more}", remedy=remark.remedy)
             else:
                 where = rows if remark.about == COLUMN else f"{rows}, first in {first}"

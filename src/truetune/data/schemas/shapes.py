@@ -128,7 +128,10 @@ def _prompt(shape: Shape, row: Columns) -> list[Message]:
 def _chat(row: Columns, prompt: list[Message], answer: list[Message], train_history: bool = False) -> Chat:
     """Join a prompt and its answer with the row's system text, history, tools and variables."""
     before = _history(row)
-    system = read_system(row["system"]) if isinstance(row.get("system"), list | dict) else _text(row, "system")
+    if isinstance(row.get("system"), list | dict):
+        system = read_system(row["system"])
+    else:
+        system = _text(row, "system")
     if system.strip():
         if not prompt or prompt[0]["role"] != "system":
             before.insert(0, said("system", system))
@@ -326,7 +329,10 @@ def _read_tokens(shape: Shape, row: Columns) -> Row:
 def token_columns(row: Columns, others: Columns) -> dict[str, list[float]]:
     """Return the columns of a token row that hold a number for each token, without its padding."""
     ids = _whole_numbers(row, "input_ids")
-    real = _whole_numbers(row, "attention_mask") if "attention_mask" in row else [1] * len(ids)
+    if "attention_mask" in row:
+        real = _whole_numbers(row, "attention_mask")
+    else:
+        real = [1] * len(ids)
     return {
         name: list(compress(values, real))
         for name, values in ({"input_ids": ids} | dict(others)).items()

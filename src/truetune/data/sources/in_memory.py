@@ -93,7 +93,9 @@ def _plain_rows(rows: Any) -> Iterator[Any]:
     if hasattr(rows, "iterrows"):  # a pandas DataFrame
         yield from _frame_rows(rows)
     elif hasattr(rows, "with_format"):
-        features = labelled_columns(rows.features.to_dict()) if rows.features else {}
+        features = {}
+        if rows.features:
+            features = labelled_columns(rows.features.to_dict())
         for row in _dataset_rows(rows):
             row = with_class_names(row, features)
             yield row | {name: _spelled_out(row[name]) for name in features if name in row} if features else row

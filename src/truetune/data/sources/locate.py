@@ -189,7 +189,9 @@ def _listed_in(path: Path, key: str) -> list[Any]:
 
 
 def _suggestion(path: Path) -> str:
-    names = [entry.name for entry in path.parent.glob("*")] if path.parent.is_dir() else []
+    names = []
+    if path.parent.is_dir():
+        names = [entry.name for entry in path.parent.glob("*")]
     close = difflib.get_close_matches(path.name, names, 1, 0.75)
     if close:
         return f" Did you mean {path.with_name(close[0])}?"

@@ -125,7 +125,9 @@ def why_no_loss(source: Source, config: DataConfig, evaluation: bool) -> str | N
             has_answer = has_answer or not isinstance(row, Chat) or any(map(_is_answer, row.messages))
         elif not config.skips_bad_rows:
             return f"{file.place(line)}: {row}"
-    return None if has_answer else f"no row of {source.path} has an answer"
+    if has_answer:
+        return None
+    return f"no row of {source.path} has an answer"
 
 
 def _is_answer(message: Message) -> bool:

@@ -28,11 +28,16 @@ def pick_split(source: Source, splits: list[str], evaluation: bool) -> str:
         wanted = [source.split]
     found = [split for name in wanted for split in splits if re.fullmatch(_spellings(name), split)]
     if not found and (source.split or len(splits) != 1):
-        remedy = "Give its entry in `eval_data` a split." if evaluation else "Choose one with `dataset_split`."
+        remedy = "Choose one with `dataset_split`."
+        if evaluation:
+            remedy = "Give its entry in `eval_data` a split."
         raise InputError(
             f"{source.path} has no split {wanted[0]!r}. Its splits are {', '.join(splits)}.", remedy=remedy
         )
-    split = source.split if source.split in splits else (found or splits)[0]
+    if source.split in splits:
+        split = source.split
+    else:
+        split = (found or splits)[0]
     if not source.split and (len(splits) > 1 or not found):
         notice("split_chosen", f"{source.path} has the splits {', '.join(splits)}. Using {split}.")
     return split

@@ -141,7 +141,10 @@ class TextEncoder:
         self._compare_with_file(text)
         (ids,) = encode_in_pieces(self._encode_many, [text])
         eos = [self.tokenizer.eos_token_id]
-        opening = [] if ids[: len(self.opening)].tolist() == self.opening else self.opening
+        if ids[: len(self.opening)].tolist() == self.opening:
+            opening = []
+        else:
+            opening = self.opening
         closing = [] if ids[-1:].tolist() == eos else eos
         return np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)])
 

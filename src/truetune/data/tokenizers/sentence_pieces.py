@@ -32,7 +32,9 @@ def convert(path: Path) -> PreTrainedTokenizerFast:
     tokenizer.normalizer = _normalizer(proto.normalizer_spec)
     if spec.split_by_whitespace and not spec.allow_whitespace_only_pieces:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(_SPACE, "merged_with_next")
-    strip = [decoders.Strip(" ", 1, 0)] if proto.normalizer_spec.add_dummy_prefix else []
+    strip = []
+    if proto.normalizer_spec.add_dummy_prefix:
+        strip = [decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
     )

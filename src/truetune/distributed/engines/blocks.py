@@ -31,7 +31,10 @@ def blocks_of(shard: ShardedParameter, key: str, value: Tensor) -> Blocks:
     """Return each block of a weight, or of an entry of its state, with a view of its values."""
     data = local(value)
     is_sharded_alike = value.shape == shard.parameter.shape
-    spec = shard.spec if is_sharded_alike else ShardSpec.whole(value.shape)
+    if is_sharded_alike:
+        spec = shard.spec
+    else:
+        spec = ShardSpec.whole(value.shape)
     found = {}
     for outer, inner in spec.blocks():
         view = data[inner]

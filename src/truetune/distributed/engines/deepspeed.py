@@ -160,7 +160,10 @@ class ZeroEngine(Engine):
     def gradient_norm(self) -> Tensor:
         """DeepSpeed takes the norm inside its step. The loop needs it before, to decide on that step."""
         zero = self._engine.optimizer
-        norms = zero3_gradient_norms(zero) if self.stage == 3 else [float(zero.scaled_global_norm())]
+        if self.stage == 3:
+            norms = zero3_gradient_norms(zero)
+        else:
+            norms = [float(zero.scaled_global_norm())]
         self._overflowed = not all(0 <= norm < math.inf for norm in norms)  # -1 stands for infinity there
         return torch.tensor(math.inf if self._overflowed else math.hypot(*norms))
 

@@ -108,7 +108,9 @@ class ShardedEngine(ReplicatedEngine):
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         in_parts = self.lockstep or self.world.tensor.size > 1
-        shards = {shard.parameter: shard for shard in self.parameters} if in_parts else None
+        shards = None
+        if in_parts:
+            shards = {shard.parameter: shard for shard in self.parameters}
         return build_optimizer(self.scorer.model, self.config, self.world.device, shards)
 
     def exchange_gradients(self) -> bool:

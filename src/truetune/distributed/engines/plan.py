@@ -24,11 +24,16 @@ def settle_plan(engine: Engine, spec: ModelSpec, config: RunConfig, kernels: Ker
     """Build the plan, and freeze it. Every rank calls this."""
     scorer = engine.scorer
     world = engine.world
-    vision = Vision(scorer.base, spec.images, world.device) if spec.images else None
+    vision = None
+    if spec.images:
+        vision = Vision(scorer.base, spec.images, world.device)
     identity = None
     if engine.parameter_counts[1] >= _REMEMBERED_FROM_WEIGHTS:
         identity = weights_identity(spec, config, world.rank, world.size)
-    fp8 = Fp8Layers(scorer) if config.training.precision == "fp8" and config.trains else None
+    if config.training.precision == "fp8" and config.trains:
+        fp8 = Fp8Layers(scorer)
+    else:
+        fp8 = None
 
     if isinstance(world, Mesh):
         plan = _build_together(scorer, kernels, vision, identity, world)

@@ -127,7 +127,9 @@ class _OwnScreening:
         for verdict in self._result.verdicts:
             if not verdict.is_rejected:
                 continue
-            code = "fast_path_slower" if verdict.result == "slower" else "fast_path_off"
+            code = "fast_path_off"
+            if verdict.result == "slower":
+                code = "fast_path_slower"
             record = Notice(code, f"The fast path for {verdict.path} is off on this GPU: {verdict.reason}.")
             if is_lasting:
                 record = replace(record, text=f"{record.text} To have it tried again, delete {file}.")

@@ -132,7 +132,10 @@ def _as_evaluation(results: Results) -> Evaluation:
     for name in [name for name in scored if name not in covered]:
         documents = _documents(results, name)
         for (metric, filter_name), value in scored[name].items():
-            steps = ["tasks", name, metric] if filter_name == _NO_FILTER else ["tasks", name, filter_name, metric]
+            if filter_name == _NO_FILTER:
+                steps = ["tasks", name, metric]
+            else:
+                steps = ["tasks", name, filter_name, metric]
             full_name = "/".join(steps)
             evaluation.metrics[f"eval_{full_name}"] = value
             direction = results["higher_is_better"].get(name, {}).get(metric)

@@ -210,5 +210,8 @@ def _describe_gemma(architecture: Architecture, config: PretrainedConfig) -> Non
         elif architecture.name == "gemma2":
             raise InputError(f"llama.cpp's gemma2 needs {key}.")
     is_27b = config.num_hidden_layers == _GEMMA_27B_LAYERS[architecture.name]
-    assumed = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
+    if is_27b:
+        assumed = config.hidden_size // config.num_attention_heads
+    else:
+        assumed = config.head_dim
     architecture.query_scale = (assumed / config.query_pre_attn_scalar) ** 0.5

@@ -58,7 +58,10 @@ def go_template(
     if "trimmed" in layout.treatments.values():
         definitions += _TRIM
     if layout.tools:
-        arguments = layout.tools.call.style if isinstance(layout.tools.call, JsonCall) else JsonStyle(", ", ": ")
+        if isinstance(layout.tools.call, JsonCall):
+            arguments = layout.tools.call.style
+        else:
+            arguments = JsonStyle(", ", ": ")
         definitions += [*_tool(), *_spaced_json("spaced tool", layout.tools.style)]
         definitions += _spaced_json("spaced arguments", arguments)
     return _declarations(reasoning_tags, call_tag if layout.tools else None) + _text(definitions + actions)
@@ -92,7 +95,9 @@ def _declarations(reasoning_tags: tuple[str, str] | None, call_tag: str | None) 
         declared += "{{ range .Messages }}" + "{{ .Thinking }}".join(reasoning_tags) + "{{ end }}"
     if call_tag is not None:
         declared += "{{ range .Messages }}{{ if .ToolCalls }}" + call_tag + "{{ end }}{{ end }}"
-    return "{{- if false }}" + declared + "{{ end }}\n" if declared else ""
+    if declared:
+        return "{{- if false }}" + declared + "{{ end }}\n"
+    return ""
 
 
 def _text(actions: Actions) -> str:

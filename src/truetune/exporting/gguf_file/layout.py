@@ -305,4 +305,6 @@ def _call_form(after_name: str) -> JsonCall | TaggedCall | None:
     to_first_key, after_key, to_second_key, _ = gaps.groups()
     before_key = os.path.commonprefix([to_first_key[::-1], to_second_key[::-1]])[::-1]  # noqa: RUF071
     call = TaggedCall(before_key, after_key, to_second_key.removesuffix(before_key))
-    return call if (_NAME + after_name).startswith(call.example()) else None
+    if (_NAME + after_name).startswith(call.example()):
+        return call
+    return None

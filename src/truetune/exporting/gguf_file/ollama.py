@@ -89,8 +89,12 @@ def _gemma4(template: Template) -> list[str]:
     if _GEMMA_TURN not in template.frame[0]:
         text = "Ollama gives every Gemma 4 that family's own chat template, and this model was trained with another."
         notice("modelfile_differs", f"{text} Serve it with llama.cpp.")
-    size = "large" if unreasoned.frame[1].endswith("<channel|>") else "small"
-    parser = "gemma4-no-thinking" if template.frame == unreasoned.frame else "gemma4"
+    size = "small"
+    if unreasoned.frame[1].endswith("<channel|>"):
+        size = "large"
+    parser = "gemma4"
+    if template.frame == unreasoned.frame:
+        parser = "gemma4-no-thinking"
     return [f"RENDERER gemma4-{size}", f"PARSER {parser}"]
 
 

@@ -41,7 +41,9 @@ class Quantizer:
             )
 
     def __str__(self) -> str:
-        return f"with an importance matrix from {self._rows}" if self._rows else "with no importance matrix"
+        if self._rows:
+            return f"with an importance matrix from {self._rows}"
+        return "with no importance matrix"
 
     def run(self, wide: Path, file: Path) -> None:
         """Write `file`. The programs run beside `wide`, as they would keep any longer path of theirs in the file."""

@@ -147,7 +147,10 @@ def _parts(entry: Entry, architecture: Architecture) -> list[Entry]:
 
 def _with_changes(entry: Entry, architecture: Architecture) -> Entry:
     family = architecture.name
-    kind = entry.name.split(".")[2] if entry.name.startswith("blk.") else entry.name.partition(".")[0]
+    if entry.name.startswith("blk."):
+        kind = entry.name.split(".")[2]
+    else:
+        kind = entry.name.partition(".")[0]
     # llama.cpp fixes Gemma's attention scale, so another one goes into the last weights that a query passes.
     if kind == ("attn_q_norm" if family == "gemma3" else "attn_q"):
         entry = replace(entry, scale=architecture.query_scale)

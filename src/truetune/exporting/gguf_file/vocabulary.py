@@ -119,7 +119,9 @@ def _chat_prompt(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def splitter_name(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return llama.cpp's name for the way that the tokenizer cuts text into words, found by trying each."""
     backend = tokenizer.backend_tokenizer
-    pieces = backend.pre_tokenizer.pre_tokenize_str(_SPLITTER_PROBE) if backend.pre_tokenizer else []
+    pieces = []
+    if backend.pre_tokenizer:
+        pieces = backend.pre_tokenizer.pre_tokenize_str(_SPLITTER_PROBE)
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     for name, patterns in SPLITTERS.items():
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
@@ -149,7 +151,9 @@ def _sentence_pieces(
     vocabulary = Vocabulary({"tokenizer_model": "llama", "token_scores": scores, "add_space_prefix": prefix})
     if at_start != after_special:
         exact = "a chat" if starts_special else "plain text"
-        other = "plain text" if starts_special else "text after a special token"
+        other = "text after a special token"
+        if starts_special:
+            other = "plain text"
         vocabulary.caveats.append(
             f"This tokenizer adds a space at a text's start only, which llama.cpp cannot do. It gives {exact} the "
             f"trained tokens; {other} may differ in its first one."

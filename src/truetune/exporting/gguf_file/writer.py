@@ -71,7 +71,9 @@ class GgufWriter(Writer):
         return self._chat.prompt
 
     def remedy(self) -> str:
-        wider = _WIDER.get(str(self.options.dtype).lstrip("iq")[0]) if self._quantizer else None
+        wider = None
+        if self._quantizer:
+            wider = _WIDER.get(str(self.options.dtype).lstrip("iq")[0])
         if wider:
             return f"A wider type keeps more: try `dtype={wider}`."
         return super().remedy()

@@ -73,7 +73,9 @@ class ContinuousDecoder:
     @property
     def held_bytes(self) -> int:
         """The memory of its cache and its graphs."""
-        graphs = self._step.held_bytes if isinstance(self._step, GraphedStep) else 0
+        graphs = 0
+        if isinstance(self._step, GraphedStep):
+            graphs = self._step.held_bytes
         return self._cache.slots * self._cache.slot_bytes + graphs
 
     def follow_weights(self) -> None:

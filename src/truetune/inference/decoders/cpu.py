@@ -41,7 +41,10 @@ def _takes(cache: KVCache, layer: int) -> bool:
 
 
 def _attention_arguments(cache: KVCache, layer: int, places: Tensor, call: AttentionCall) -> tuple[Any, ...]:
-    sinks = None if call.sinks is None else call.sinks.detach().float().contiguous()
+    if call.sinks is None:
+        sinks = None
+    else:
+        sinks = call.sinks.detach().float().contiguous()
     options = float(call.scale), float(call.softcap or 0), int(call.window or 0), int(call.chunk or 0)
     return cache.keys[layer].flatten(0, 1), cache.values[layer].flatten(0, 1), places, sinks, *options
 

@@ -147,7 +147,10 @@ class _Probe:
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True).logits
         self._expected = _centred([logits[row, len(p.ids) - 1 :][:_TOKENS] for row, p in enumerate(self.prompts)])
         exact = _dtype(model) == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-        self._tolerance = _EXACT if exact and not getattr(model, "is_quantized", False) else _ROUNDED
+        if exact and not getattr(model, "is_quantized", False):
+            self._tolerance = _EXACT
+        else:
+            self._tolerance = _ROUNDED
 
     def mismatch(self, decoder: Decoder) -> str | None:
         """Return how the decoder's logits differ from the model's own, if they do."""

@@ -190,7 +190,9 @@ def _head(request: Request, model: str) -> Json:
     kind = "text_completion"
     if isinstance(request, ChatRequest):
         prefix = "chatcmpl"
-        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        kind = "chat.completion"
+        if request.stream:
+            kind = "chat.completion.chunk"
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 

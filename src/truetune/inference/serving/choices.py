@@ -156,7 +156,10 @@ class ChatChoice(Choice):
     def whole(self) -> Json:
         message: Json = {"role": "assistant"}
         for field, text in self._sent.items():
-            new = text if self._reading.echoes else text[len(self._begun[field]) :]
+            if self._reading.echoes:
+                new = text
+            else:
+                new = text[len(self._begun[field]) :]
             if new:
                 message[field] = new
         if self._calls:
@@ -168,7 +171,10 @@ class ChatChoice(Choice):
     def _parts(self, ended: bool) -> dict[str, str]:
         reading = self._reading
         split = reading.parser.reasoning.split(reading.begun + self._written, reading.prompt_end, ended)
-        content = split.answer if split.reasoning is None else split.answer.lstrip()
+        if split.reasoning is None:
+            content = split.answer
+        else:
+            content = split.answer.lstrip()
         return {"reasoning_content": (split.reasoning or "").strip(), "content": content}
 
     def _piece(self) -> Json:

@@ -108,7 +108,10 @@ def _forward(
 ) -> Tensor:
     choices, weights = (*routing, *named.values())  # families pass these by place or by name
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    if torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    else:
+        dtype = hidden.dtype
     groups = Groups(choices, len(experts.down_proj), vars(experts).get("grouped_kernel"))
     x = hidden.flatten(0, -2).to(dtype).index_select(0, groups.order // choices.shape[-1])
     if experts.has_gate:

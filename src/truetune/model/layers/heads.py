@@ -107,7 +107,10 @@ def linear_head(
 def swept_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall, sweep: Sweep) -> Tensor:
     """Do as `linear_head` does, with another way through the chunks."""
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    if torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    else:
+        dtype = weight.dtype
     with torch.autocast(kind, enabled=False):
         return _LinearHead.apply(hidden.to(dtype), weight, bias, call, sweep, torch.is_grad_enabled())
 
@@ -215,8 +218,12 @@ def _sweep(
     offset = None if bias is None else bias.to(hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = torch.empty_like(hidden) if for_hidden else None
-    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None
-    by_bias = torch.zeros_like(bias, dtype=torch.float32) if for_head and bias is not None else None
+    by_weight = None
+    if for_head:
+        by_weight = torch.zeros_like(weight, dtype=torch.float32)
+    by_bias = None
+    if for_head and bias is not None:
+        by_bias = torch.zeros_like(bias, dtype=torch.float32)
     size = chunk_rows(len(weight) * call.copies, hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)

@@ -47,7 +47,10 @@ def attach_adapter(
         )
         return saved.merge_adapter(saved.load_adapter(model, spec)).requires_grad_(True)
 
-    learned = saved.read_adapter(model, spec) if spec.adapter else saved.Learned()
+    if spec.adapter:
+        learned = saved.read_adapter(model, spec)
+    else:
+        learned = saved.Learned()
     trained_whole = find_whole(model, [*settings.modules_to_save, *spec.head.always_trained])
     whole = trained_whole | set(learned.whole)
     targets = adapter_targets(model, settings, whole)
@@ -102,7 +105,9 @@ def _lora_config(
     rank = int(settings.lora_r or 0)
     alpha = settings.lora_alpha or 2.0 * rank
     # Two matrices in one get twice the rank, at the same scale. peft expects that when it loads the adapter.
-    doubled = [rf".*\.{re.escape(FUSED)}"] if matching(targets.experts, [FUSED]) else []
+    doubled = []
+    if matching(targets.experts, [FUSED]):
+        doubled = [rf".*\.{re.escape(FUSED)}"]
     doubled_alpha = alpha * (2**0.5 if settings.use_rslora else 2)
     task: str | None = spec.head.peft_task
     if spec.head.predicts_tokens and not spec.is_plain_causal_lm:

@@ -185,7 +185,9 @@ def read_adapter(model: PreTrainedModel, spec: ModelSpec) -> Learned:
         if layer.lora_variant and not config.use_dora:
             raise _not_continued(spec, "it is not plain LoRA or DoRA")
         a, b = _factors(layer)
-        magnitude = layer.lora_magnitude_vector["default"].weight.data if config.use_dora else None
+        magnitude = None
+        if config.use_dora:
+            magnitude = layer.lora_magnitude_vector["default"].weight.data
         learned.factors[name] = Factors(a, b * layer.scaling["default"], magnitude)
         names = frozenset([name])
         learned.targets |= Targets(experts=names) if hasattr(layer, "parameter_name") else Targets(modules=names)

@@ -83,7 +83,10 @@ def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
     names = before["tensors"].keys() | now["tensors"].keys()
     changed = sorted(name for name in names if before["tensors"].get(name) != now["tensors"].get(name))
     if changed:
-        listed = changed if len(changed) <= _NAMED else [*changed[:_NAMED], "..."]
+        if len(changed) <= _NAMED:
+            listed = changed
+        else:
+            listed = [*changed[:_NAMED], "..."]
         found.append(f"its weights in {len(changed):,} of {len(names):,} tensors have changed: {', '.join(listed)}")
     return found
 
@@ -95,7 +98,9 @@ def check_base(model: ModelFiles) -> None:
         return
     checksums.verify(model.adapter)
     recorded = read_fingerprints(Path(model.adapter)) or {}
-    changes = differences(recorded["model"], of_base(model)) if "model" in recorded else []
+    changes = []
+    if "model" in recorded:
+        changes = differences(recorded["model"], of_base(model))
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(

@@ -130,7 +130,10 @@ class StoredModel:
 
     def _find_weights(self) -> dict[str, Tensor]:
         own = self._model.state_dict(keep_vars=True)
-        plain = shell(self._kind, self._config).state_dict() if self._quantized else own
+        if self._quantized:
+            plain = shell(self._kind, self._config).state_dict()
+        else:
+            plain = own
         groups, _ = group_tensors(self._model, self.tensors, self._model.deferred.weight_mapping or ())
         stored: dict[str, Tensor] = {}
         for group in groups:

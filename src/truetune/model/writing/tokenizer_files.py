@@ -92,7 +92,9 @@ def _put_roles_and_template(folder: Path, tokenizer: PreTrainedTokenizerBase) ->
 
 def _put_vocabulary(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write new tokens. The original's keys stay, and its class, which older versions of transformers know."""
-    before = json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}
+    before = {}
+    if (folder / _CONFIG).is_file():
+        before = json.loads((folder / _CONFIG).read_bytes())
     files.remove(folder / "added_tokens.json")
     files.remove(folder / "special_tokens_map.json")
     tokenizer.save_pretrained(folder)
@@ -102,7 +104,10 @@ def _put_vocabulary(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         values["added_tokens_decoder"] = {str(index): token.__getstate__() for index, token in added}
     if isinstance(values.get("extra_special_tokens"), list):  # transformers 4 takes a list under this name alone
         values["additional_special_tokens"] = values.pop("extra_special_tokens")
-    own_class = _GENERIC if values["tokenizer_class"] == "TokenizersBackend" else values["tokenizer_class"]
+    if values["tokenizer_class"] == "TokenizersBackend":
+        own_class = _GENERIC
+    else:
+        own_class = values["tokenizer_class"]
     values["tokenizer_class"] = before.get("tokenizer_class") or own_class
     values.pop("is_local", None)
     values.pop("local_files_only", None)

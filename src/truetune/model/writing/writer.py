@@ -246,7 +246,10 @@ def _open_base(model: PreTrainedModel, spec: ModelSpec) -> _Base:
 
 def _write_prompting(folder: Path, model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write the generation config, the processor and the tokenizer. config.json, which has a say in those, is there."""
-    origin = None if spec.from_scratch else spec.file("generation_config.json")
+    if spec.from_scratch:
+        origin = None
+    else:
+        origin = spec.file("generation_config.json")
     configs.write_generation_config(folder, model.generation_config, origin)
     configs.write_processor(folder, spec)
     write_tokenizer(folder, tokenizer, _tokenizer_folder(spec, spec.tokenizer_source), spec.trust_remote_code)
@@ -273,7 +276,10 @@ def _settle_stop_tokens(model: PreTrainedModel, spec: ModelSpec, tokenizer: PreT
     known = stop_token_ids(generation, tokenizer)
     stops = stop_token_ids(generation, tokenizer, first=spec.prompting.stop_token_ids)
     if generation.pad_token_id is None:
-        generation.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id
+        if tokenizer.pad_token:
+            generation.pad_token_id = tokenizer.pad_token_id
+        else:
+            generation.pad_token_id = tokenizer.eos_token_id
     set_stop_tokens(generation, stops)
     model.generation_config = generation
     add_to_model_config(model, stops)

@@ -262,6 +262,9 @@ def _is_stored_at(model: PreTrainedModel, weights: dict[str, Tensor], name: str)
 
 def _weight_files(name: str) -> list[Path]:
     index = find_file(name, "model.safetensors.index.json", None)
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+    if index:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    else:
+        names = {"model.safetensors"}
     found = [find_file(name, each, None) for each in sorted(names)]
     return [file for file in found if file]

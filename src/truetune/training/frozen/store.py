@@ -105,7 +105,9 @@ class ValueStore:
 
     def open(self, steps: Sequence[StepBatch], resuming: bool) -> None:
         """Take in the files that an earlier start left for these steps."""
-        shards = self._read_folder(steps, resuming) if self._world.is_main else []
+        shards = []
+        if self._world.is_main:
+            shards = self._read_folder(steps, resuming)
         shards, self._next_file, self._bytes_in_memory = self._world.broadcast(
             (shards, self._next_file, self._bytes_in_memory)
         )

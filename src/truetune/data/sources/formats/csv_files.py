@@ -32,7 +32,9 @@ def read_csv(file: IO[bytes], knows: Knows, say: Say, tabs: bool) -> Iterator[tu
     header = replace(header, line=header.line + sum(name.count("\n") for name in header.names))
     if not header.line and head and _names_the_delimiter(head[0]):
         header = replace(header, line=1)
-    bad_quote = _first_bad_quote(file, header) if header.delimiter == "\t" else None
+    bad_quote = None
+    if header.delimiter == "\t":
+        bad_quote = _first_bad_quote(file, header)
     if bad_quote:
         say(bad_quote, "its quotes enclose no cell, so all quotes in the file are read as text")
         header = replace(header, quoted=False)

@@ -24,7 +24,10 @@ def read_json(file: IO[bytes], knows: Knows) -> Iterator[tuple[int, Any]]:
     first, _, rest = head.partition("\n")
     first = first.rstrip()
     object_follows = rest.lstrip().startswith("{")
-    wrapper = None if object_follows and first.endswith("}") else _WRAPPER.match(head)
+    if object_follows and first.endswith("}"):
+        wrapper = None
+    else:
+        wrapper = _WRAPPER.match(head)
     is_array = head.startswith("[") and not (object_follows and first.endswith("]"))
     with open_text(file) as stream:
         if _opens_a_chat(head, knows):  # each list is a row

@@ -130,7 +130,10 @@ def read_file(file: DataFile, knows: Knows, say: Say | None = None) -> Iterator[
     except Unreadable as error:
         raise InputError(f"{file.place(error.line)}: {error}.") from None
     except Exception as error:  # each decompressor, and each client, has classes of its own
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        if isinstance(error, OSError) and error.strerror:
+            cause = error.strerror
+        else:
+            cause = first_line(error)
         if file.remote:
             raise RunError(f"{file.name} cannot be read over the network: {cause}") from None
         raise InputError(f"{file.name} cannot be read: {cause}. Is it damaged or cut short?") from None

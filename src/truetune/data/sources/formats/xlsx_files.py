@@ -185,7 +185,10 @@ def _time(value: time | timedelta, number_format: str) -> str:
         value = timedelta(hours=value.hour, minutes=value.minute, seconds=value.second, microseconds=value.microsecond)
     minutes, seconds = divmod(value.total_seconds(), 60)
     hours, minutes = divmod(int(minutes), 60)
-    text = f"{hours:02}:{minutes:02}" if "hh" in number_format else f"{hours}:{minutes:02}"
+    if "hh" in number_format:
+        text = f"{hours:02}:{minutes:02}"
+    else:
+        text = f"{hours}:{minutes:02}"
     if seconds or "s" in number_format:
         text += f":{seconds:06.3f}".removesuffix(".000")
     return text
