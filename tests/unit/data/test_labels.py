@@ -40,6 +40,12 @@ def test_these_stay_text(rows, settings, tokenizer):
     assert (data.objective, data.labels) == ("pretrain", ())
 
 
+def test_renaming_the_text_keeps_its_label(tokenizer):
+    rows = [{"ticket": row["text"], "label": row["label"]} for row in ROWS]
+    data, _ = prepared(rows, tokenizer, columns={"text": "ticket"})
+    assert (data.objective, labels(data)) == ("classify", ["pet", "place", "pet"])
+
+
 def test_beside_plain_text_they_stay_text(tmp_path, tokenizer):
     (tmp_path / "a.csv").write_text("text,label\nred cat,pet\n")
     (tmp_path / "b.txt").write_text("blue dog")

@@ -59,7 +59,7 @@ _MEDIA = ("audio", "audios", "video", "videos")
 _QUOTED_PART = re.compile(r"(?<=`)\w+(?=`)")
 _NAME_THE_COLUMNS = (
     "Say which column plays each part, as in `columns=prompt=NAME,completion=NAME`, `columns=messages=NAME`, "
-    "`columns=chosen=NAME,rejected=NAME` or `columns=text=NAME`. "
+    "`columns=chosen=NAME,rejected=NAME`, `columns=text=NAME,label=NAME` or, for plain text, `columns=text=NAME`. "
     "A table with no header has numbers for names: `columns=prompt=1,completion=2`."
 )
 
@@ -286,7 +286,8 @@ class ShapeFinder:
             shapes = [shape for shape in shapes if (shape is TEXT) == wants_text or shape.rank] or shapes
         top_rank = max((shape.rank for shape in shapes), default=0)
         fits = [_fit(shape, parts, names) for shape in shapes if shape.rank == top_rank]
-        if not named:  # to name the text alone is to ask for text
+        only_renames_text = named == {"text"} and self._mapped["text"] != "text"  # text=text asks for the text alone
+        if not named or only_renames_text:
             fits = [replace(fit, label_column=parts.get("label")) for fit in fits]
         return [fit for fit in fits if not any({*fit.columns} < {*other.columns} for other in fits)]
 
