@@ -125,7 +125,15 @@ def _check_folder(name: str) -> None:
         message += " truetune does not open a GGUF: name the run that it was exported from."
     elif (folder / "run.yaml").exists():
         message += f" Its run has not finished; resume it with: truetune train {folder / 'run.yaml'}"
+    elif (folder / "sweep.json").exists():
+        message += f" It is a sweep, so name one of its trials{_best_trial(folder)}."
     raise InputError(message)
+
+
+def _best_trial(sweep: Path) -> str:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return f": the best is {sweep / json.loads((sweep / 'sweep.json').read_bytes())['best']}"
+    return ""
 
 
 def _read_adapter_config(path: Path, name: str) -> dict[str, Any]:

@@ -69,7 +69,9 @@ class SweepRecord:
         return self.ranking.as_loss({self.ranking.name: value})
 
     def write(self, folder: Path) -> None:
-        files.write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1) + "\n")
+        best = next((trial.name for trial in self.ranked()), None)  # for those who read the file
+        values = {"format_version": FORMAT_VERSION, "best": best} | asdict(self)
+        files.write_text(folder / FILE, json.dumps(values, indent=1) + "\n")
         storage.publish(folder / FILE)
 
     @classmethod
