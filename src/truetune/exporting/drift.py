@@ -54,11 +54,13 @@ class Predictions:
         signs: For each value, 1 if more is better, and -1 if it belongs to an answer to avoid.
         distributions: Log-probs of the whole vocabulary, at the first of those positions. A reward model's score s
             stands for a choice between two, with the odds e^s.
+        written: For each answer, whether greedy decoding writes it. A reward model writes none.
     """
 
     values: Tensor
     signs: Tensor
     distributions: Tensor
+    written: list[bool]
 
     @property
     def score(self) -> float:
@@ -74,12 +76,14 @@ class Yardstick:
         trained: The predictions of the model as it was trained.
         start: Those of the model that its run started from, if that is known and at hand.
         start_dtype: The number type of that model's files.
+        has_labels: Whether the probe's answers are labels.
     """
 
     probe: Probe
     trained: Predictions
     start: Predictions | None = None
     start_dtype: torch.dtype | None = None
+    has_labels: bool = False
 
     @property
     def gain(self) -> float | None:
@@ -128,6 +132,9 @@ class Yardstick:
             models = {"before the run": self.start, "as trained": self.trained, "as exported": exported}
             scores = {when: -each.score if is_loss else each.score for when, each in models.items() if each is not None}
             found["loss" if is_loss else "margin"] = ", ".join(f"{score:.4f} {when}" for when, score in scores.items())
+            if self.has_labels:  # most of such a run's gain is in the answer's form, which rounding seldom harms
+                right = f"{sum(self.trained.written)} as trained, {sum(exported.written)} as exported"
+                found["right labels"] = f"{right}, of {len(exported.written)}"
         return found
 
     def describe(self, kept: float) -> str:
@@ -143,6 +150,7 @@ def predict(model: PreTrainedModel, probe: Probe) -> Predictions:
     values = []
     signs = []
     distributions = []
+    written = []
     room = _WHOLE_DISTRIBUTIONS
     for group in _groups(probe):
         paths = [path for path, _ in group]
@@ -156,10 +164,12 @@ def predict(model: PreTrainedModel, probe: Probe) -> Predictions:
             targets = torch.cat([torch.from_numpy(path.tokens[path.targets]) for path in paths])
             values.append(log_probs.gather(1, targets[:, None])[:, 0])
             signs += [sign for path, sign in group for _ in path.targets]
+            is_likeliest = log_probs.argmax(-1) == targets
+            written += [bool(answer.all()) for answer in is_likeliest.split([len(path.targets) for path in paths])]
         distributions.append(log_probs[:room].clone())
         room -= len(distributions[-1])
         release()
-    return Predictions(torch.cat(values).double(), torch.tensor(signs), torch.cat(distributions))
+    return Predictions(torch.cat(values).double(), torch.tensor(signs), torch.cat(distributions), written)
 
 
 def _groups(probe: Probe) -> Iterator[list[tuple[TokenPath, int]]]:

@@ -34,10 +34,11 @@ def make_yardstick(unmerged: Unmerged, probe: Probe | None = None) -> Yardstick:
     if trained.distributions.isnan().any() or trained.values.isnan().any():
         raise InputError(f"{spec.name} predicts values that are not finite, so its weights are broken.")
     start = (unmerged.bare, main_dtype(unmerged.base.tensors)) if spec.adapter else _start_of_run(unmerged)
+    yardstick = Yardstick(probe, trained, has_labels=bool(spec.prompting.labels))
     if start is None:
-        return Yardstick(probe, trained)
+        return yardstick
     model, dtype = start
-    return Yardstick(probe, trained, predict(model, probe), dtype)
+    return replace(yardstick, start=predict(model, probe), start_dtype=dtype)
 
 
 def check_template(spec: ModelSpec) -> None:
