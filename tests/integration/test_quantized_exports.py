@@ -1,6 +1,7 @@
 """Exports in compressed-tensors, as transformers loads them with that library."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -18,8 +19,8 @@ from transformers import AutoModelForCausalLM
 import truetune
 from tests.helpers import vision
 from tests.helpers.local_servers import program
-from tests.helpers.tiny import make_model, pair_rows, save_model, sft_rows, write_jsonl
-from tests.unit.exporting.test_gain import SYSTEM, exported, held_out_loss, loaded, share_kept, train
+from tests.helpers.tiny import make_model, pair_rows, save_model, sft_rows, step_lines, write_jsonl
+from tests.unit.exporting.test_gain import QUICK, SYSTEM, exported, held_out_loss, loaded, share_kept, train
 from truetune.cli.main import main
 from truetune.core.schemes import SCHEMES
 from truetune.exporting.compressed import gptq, walk
@@ -80,6 +81,18 @@ def test_our_commands_compute_as_the_library_does(exports, scheme):
     ids = torch.tensor([chat.encode(question)])
     theirs = model.generate(ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
     assert chat.answer(question, max_new_tokens=3) == chat.tokenizer.decode(theirs, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("way", ["named", "copy", "evaluated"])
+def test_a_reference_rounds_activations_only_if_the_model_does(exports, tmp_path, way):
+    folder = exports["w8a8"].path
+    given = {"data": write_jsonl(tmp_path / "pairs.jsonl", pair_rows(16)), "eval_data": None}
+    if way == "evaluated":
+        losses = [truetune.evaluate(model=folder, ref_model=folder, **given, **QUICK)["eval_loss"]]
+    else:
+        given |= {"ref_model": folder} if way == "named" else {"streaming": True}
+        losses = [line["loss"] for line in step_lines(train(tmp_path, folder, **given, lr=1e-12, max_steps=2))]
+    assert losses == pytest.approx([math.log(2)] * len(losses), abs=1e-5)
 
 
 def test_layers_that_a_server_joins_share_their_global_scales(exports):

@@ -20,6 +20,7 @@ from truetune.model.head_kinds import check_score_layer, start_score_layer
 from truetune.model.lora.targets import find_whole
 from truetune.model.precision import storage_dtype
 from truetune.model.schemes import stored as stored_schemes
+from truetune.model.schemes.arithmetic import KINDS
 from truetune.model.schemes.qat import qat_coverage, round_layers
 from truetune.model.scratch import new_model
 from truetune.model.spec import ModelSpec
@@ -123,6 +124,14 @@ def check_can_run(spec: ModelSpec, config: RunConfig) -> None:
         qat_coverage(skeleton(spec), spec.qat)
     if config.trains and config.adapter.freezes and config.model.new_tokens:
         check_new_tokens_can_learn(skeleton(spec), config)
+
+
+def rounds_inputs(spec: ModelSpec, config: RunConfig) -> bool:
+    """Tell whether the loaded model rounds activations as its `qat` or its compressed files ask, if they do."""
+    if spec.qat:
+        return KINDS[spec.qat].rounds_inputs
+    is_compressed = quantization.stored_method(spec.config) == quantization.COMPRESSED_TENSORS
+    return is_compressed and not (config.trains or spec.adapter or spec.has_exact_inputs)
 
 
 def quantization_options(
@@ -274,7 +283,7 @@ def _settle_compressed(model: PreTrainedModel, spec: ModelSpec, config: RunConfi
     if config.trains:
         text = f"The weights of {spec.base} are expanded to be trained on, and the result is not quantised."
         notice("weights_expanded", text)
-    elif not spec.adapter and not spec.qat:
+    elif not spec.qat and rounds_inputs(spec, config):
         tensors = open_tensors(weight_files(spec.base, spec.revision))
         stored_schemes.round_inputs_as_stored(model, quantization.stored_quantization(spec.config), tensors)
 

@@ -33,6 +33,7 @@ class ModelSpec(ModelFiles):
         tokenizer_source: The folder or Hub id of the model's own tokenizer, if it has one.
         quantization: How the base's weights are rounded as they load.
         qat: The scheme under whose rounding it computes. Its files hold the weights before that rounding.
+        has_exact_inputs: Whether activations stay unrounded, though a server of its compressed files rounds them.
         config_changes: The values that were set in the base's config.
         precision: What the model was trained in, if that is known.
         prompt_formats: What made its prompts from columns in training. Other rows need not have those columns.
@@ -52,6 +53,7 @@ class ModelSpec(ModelFiles):
     tokenizer_source: str | None = None
     quantization: Quantization | None = None
     qat: SchemeName | None = None
+    has_exact_inputs: bool = False
     config_changes: dict[str, Any] = field(default_factory=dict)
     precision: Precision | None = None
     prompt_formats: tuple[str, ...] = ()

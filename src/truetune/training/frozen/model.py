@@ -20,7 +20,7 @@ from truetune.distributed.engines.build import build_engine
 from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError
-from truetune.model.loading import skeleton
+from truetune.model.loading import rounds_inputs, skeleton
 from truetune.model.saved_spec import QUANTIZATION_SETTINGS, Quantization
 from truetune.model.spec import ModelSpec
 from truetune.model.weights import fingerprints
@@ -170,6 +170,8 @@ class FrozenModel:
         """Load the weights, in the run's layout."""
         if self._loaded is None:
             model, config = self._to_load()
+            if self.spec.quantization == "same":
+                model = replace(model, has_exact_inputs=not rounds_inputs(self._setup.spec, self._setup.config))
             passes = replace(passes_of(self._setup), dropout=False)
             with console.quiet_libraries(), self._world.own_random_state():
                 engine = build_engine(model, config, self._world, len(self._setup.tokenizer), passes=passes)
