@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import openai
 import pytest
@@ -15,10 +15,13 @@ from tests.helpers.datakit import TRL_TEMPLATES, user
 from tests.helpers.limits import memory_cap
 from truetune.chat import Chat
 from truetune.cli.main import main
+from truetune.core.prompting import Prompting
 from truetune.data.row_encoder import RowEncoder
+from truetune.errors import InputError
 from truetune.inference import sampler
 from truetune.inference.sampling import Drawn, Key, Prompt, Sampling
 from truetune.inference.serving.batcher import Batcher, Job
+from truetune.inference.serving.reader import RequestReader
 from truetune.inference.serving.server import Server, listen
 
 WEIGH = {"name": "weigh", "description": "Weighs", "parameters": {"type": "object", "properties": {}}}
@@ -105,6 +108,28 @@ def test_reasoning_effort_turns_thinking_off_or_is_said_to_be_unused(client, tin
         for _ in range(2):
             plain.chat.completions.create(**ASK, max_tokens=1, reasoning_effort="high", verbosity="low", store=True)
     assert [caplog.text.count(f"{name} is not used") for name in ("reasoning_effort", "verbosity")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "variables", "is_taken"),
+    [
+        ("{{ mood }}", {"mood": "calm"}, True),
+        ("{{ mood }}", {"mod": "calm"}, False),
+        ("{% for mood in [1] %}{{ mood }}{% endfor %}", {"mood": "calm"}, False),
+        ("", {"add_generation_prompt": False}, False),
+        ("", {"enable_thinking": False, "thinking": False}, True),
+        ("", {"enable_thinking": True}, False),
+        ("<think>", {"enable_thinking": True}, True),
+        ("<think>", {"enable_thinking": False}, False),
+        ("{{ enable_thinking }}", {"enable_thinking": True, "thinking": True}, True),
+        ("{{ enable_thinking }}", {"thinking": False}, False),
+    ],
+)
+def test_a_template_variable_is_honoured_or_refused(tokenizer, ending, variables, is_taken):
+    tokenizer.chat_template += "{% if add_generation_prompt %}" + ending + "{% endif %}"
+    reader = RequestReader(RowEncoder(Prompting(tokenizer)), [], 8)
+    with nullcontext() if is_taken else pytest.raises(InputError, match=f"never reads '{next(iter(variables))}'"):
+        assert reader.chat(ASK | {"chat_template_kwargs": variables}).prompts
 
 
 def test_reasoning_effort_reaches_the_template(tiny_llama):

@@ -67,6 +67,8 @@ def load(encoder: RowEncoder) -> Loaded:
     has_chats = _settle_template(encoder, sources)
     objective = _settle_objective(encoder, given, train, sources)
     _check_settings(config, has_chats)
+    if has_chats:
+        _say_unread_variables(encoder)
     date = encoder.printed_date if has_chats else None
     prompting = [tokenizer_digest(encoder.tokenizer), dict(encoder.prompting.variables), date]
     parts = []
@@ -202,6 +204,13 @@ def _check_fits(opened: Opened, objective: str, chosen_by: str | None) -> None:
         which = "chosen" if kind == "preference pairs" else "desirable"
         text = f"{name} holds {kind}, and the objective is {objective}: only the {which} answers are trained."
         notice("good_answers_only", text, settings=["objective"])
+
+
+def _say_unread_variables(encoder: RowEncoder) -> None:
+    for name in encoder.config.chat_template_kwargs or ():
+        if name not in encoder.template.variable_names:
+            text = f"{name}, in chat_template_kwargs, has no effect: the chat template never reads it."
+            notice("setting_ignored", text, settings=["chat_template_kwargs"])
 
 
 def _check_settings(config: DataConfig, has_chats: bool) -> None:

@@ -51,6 +51,11 @@ def qwen3():
     return tokenizer
 
 
+def test_a_variable_that_the_template_never_reads_is_named():
+    _, said = prepared([QA], stock_tokenizer("qwen3"), chat_template_kwargs={"enable_thinking": False, "think": False})
+    assert "think, in chat_template_kwargs, has no effect" in said and "enable_thinking" not in said
+
+
 def test_every_route_gives_the_prompt_that_training_shows(tmp_path):
     tokenizer = stock_tokenizer("qwen3")
     variables = {"enable_thinking": False}

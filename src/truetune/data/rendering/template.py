@@ -10,6 +10,8 @@ from functools import cached_property
 from itertools import count, product
 from typing import Any
 
+from jinja2.meta import find_undeclared_variables
+
 from truetune.compat import compile_chat_template
 from truetune.data.schemas.images import MARK, with_parts
 from truetune.data.schemas.messages import NO_CONTENT, REASONING_KEYS, said
@@ -27,6 +29,7 @@ _ANSWER = "ProbeAnswer7"
 _AGAIN = "ProbeAgain7"
 _THOUGHT = "ProbeThought7"
 _VALUE = "ProbeValue7"
+_GIVEN_BY_THE_CHAT = frozenset({"messages", "tools", "add_generation_prompt"})
 _NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}
 
 
@@ -116,6 +119,14 @@ class Template:
         if self._takes_parts:
             return message | {"content": [{"type": "text", "text": text}]}
         return message
+
+    @cached_property
+    def variable_names(self) -> set[str]:
+        """The variables that the template reads, and that `chat_template_kwargs` can set."""
+        tokenizer = self.encoder.tokenizer
+        sources = {tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])}
+        names = [find_undeclared_variables(self._plain.environment.parse(source)) for source in sources]
+        return set().union(*names) - _GIVEN_BY_THE_CHAT
 
     @cached_property
     def shows_reasoning(self) -> bool:

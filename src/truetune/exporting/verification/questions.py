@@ -178,8 +178,15 @@ def _encoded(chats: Sequence[tuple[str, Chat]], encoder: RowEncoder) -> list[Que
     questions = []
     for origin, chat in chats:
         with suppress(RowError):  # it is too long, or the template takes it only with its tools
-            questions.append(Question(origin, chat, encoder.prompt(chat).ids))
+            questions.append(Question(origin, _without_unread_variables(chat, encoder), encoder.prompt(chat).ids))
     return [question for question in questions if len(question.ids) <= _LONGEST_PROMPT]
+
+
+def _without_unread_variables(chat: Chat, encoder: RowEncoder) -> Chat:
+    """They change no token, and a server may refuse them."""
+    given = json.loads(chat.variables or "{}")
+    read = {name: value for name, value in given.items() if name in encoder.template.variable_names}
+    return replace(chat, variables=json.dumps(read) if read else None)
 
 
 def _spread(questions: list[Question], most: int) -> list[Question]:
