@@ -92,6 +92,44 @@ def test_a_moved_run_stands_for_the_result_that_an_adapter_was_trained_on():
         torch.testing.assert_close(logits(truetune.export(source, f"out-{index}", model="moved").path), before)
 
 
+def _move_the_tree(runs):
+    return Path(shutil.move(runs, "elsewhere"))
+
+
+def _rename_what_was_built_on(runs):
+    (runs / "old").mkdir()
+    (runs / "first").rename(runs / "old/sft")
+    (runs / "adapter").rename(runs / "renamed")
+    return runs
+
+
+@pytest.mark.parametrize("move", [_move_the_tree, _rename_what_was_built_on])
+def test_runs_find_the_runs_that_they_started_from(tiny_llama, move):
+    train(tiny_llama, "runs/another", seed=1)  # of the same shapes, and met first
+    train("runs/first", "runs/adapter", lora_r=2)
+    pairs = write_jsonl("pairs.jsonl", pair_rows(4))
+    more = {"data": pairs, "eval_data": pairs, "lora_r": 2, "max_steps": 1, "save_steps": 1}
+    truetune.train(model="runs/adapter", output_dir="runs/dpo", **more | QUICK)
+    figures, before = truetune.evaluate("runs/dpo"), logits("runs/dpo")
+
+    run = move(Path("runs")) / "dpo"
+    with recorded_notices() as notices:
+        assert truetune.evaluate(run) == figures
+    assert "base_moved" in {notice.code for notice in notices}
+    torch.testing.assert_close(logits(truetune.export(run / "checkpoints/step-1", "out").path), before)
+    truetune.train(run / "run.yaml")  # as the notice advises
+    assert torch.equal(logits(run), before)
+    assert truetune.train(run / "run.yaml", max_steps=2).steps == 2
+
+
+def test_another_run_in_the_place_of_a_base_that_is_gone_is_not_taken_for_it(tiny_llama):
+    train("runs/first", "runs/adapter", lora_r=2)
+    train(tiny_llama, "runs/another", seed=1)
+    shutil.rmtree("runs/first")
+    with pytest.raises(InputError, match="does not exist"):
+        truetune.evaluate("runs/adapter")
+
+
 def test_preferences_are_judged_against_the_result_that_the_run_began_on():
     pairs = write_jsonl("pairs.jsonl", pair_rows(4))
     truetune.train(model="runs/first", data=pairs, output_dir="runs/dpo", max_steps=1, **QUICK)

@@ -1,5 +1,6 @@
 """Loose names and values to checked settings, and those back to YAML or a command line."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
@@ -200,18 +201,22 @@ def _read_file(file: str | Path) -> dict[str, Any]:
     check_version(str(file), int(version) if version.isdecimal() else version, FORMAT_VERSION)
     if Path(file).name == "run.yaml" and Path(file).with_name("state.json").is_file():
         folder = Path(file).parent  # the run may have been moved
-        before = Path(str(values.get("output_dir")), INPUTS)
-        values = _with_inputs_in(values, before, folder.absolute() / INPUTS)
+        values = _moved_along(values, Path(str(values.get("output_dir"))), folder.absolute())
         values["output_dir"] = str(folder)
     return values
 
 
-def _with_inputs_in(value: object, before: Path, now: Path) -> Any:
-    """Point the paths of what a run keeps in its own folder to where that folder is now."""
+def _moved_along(value: object, before: Path, now: Path) -> Any:
+    """Follow the paths of what moved with a run: what it keeps in its own folder, and its neighbours that are gone."""
     if isinstance(value, dict):
-        return {key: _with_inputs_in(entry, before, now) for key, entry in value.items()}
+        return {key: _moved_along(entry, before, now) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_with_inputs_in(entry, before, now) for entry in value]
-    if isinstance(value, str) and Path(value).parent == before:
-        return str(now / Path(value).name)
-    return value
+        return [_moved_along(entry, before, now) for entry in value]
+    if not isinstance(value, str) or not Path(value).is_absolute():
+        return value
+    if Path(value).parent == before / INPUTS:
+        return str(now / INPUTS / Path(value).name)
+    if before == now or before.anchor != Path(value).anchor or os.path.lexists(value):
+        return value
+    moved = os.path.normpath(now / os.path.relpath(value, before))
+    return moved if os.path.lexists(moved) else value

@@ -17,6 +17,8 @@ from truetune.notices import notice
 from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs.checkpoint_model import as_model
 from truetune.runs.folder import CHECKPOINT_MODEL, RunFolder, is_checkpoint
+from truetune.runs.moved import with_models_found
+from truetune.runs.reuse import run_of_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -40,7 +42,11 @@ def read_given(
         from truetune.runs.models.loaded import with_folders
 
         values = with_folders(values, loaded, resumes)
-    config = _with_paths(fetched(build_config(file, **values), weights))
+    config = build_config(file, **values)
+    run = run_of_file(file)
+    if run:
+        config = with_models_found(config, run)
+    config = _with_paths(fetched(config, weights))
     if resumes:
         for _, path in copies_read(config):
             if Path(path).name == CHECKPOINT_MODEL and is_checkpoint(Path(path).parent):

@@ -8,7 +8,7 @@ from pathlib import Path
 from truetune import passed, storage, urls
 from truetune.config import RunConfig
 from truetune.errors import InputError
-from truetune.model.files import ModelFiles, locate
+from truetune.model.files import ModelFiles
 from truetune.model.weights import fingerprints
 from truetune.model.weights.downloads import ADAPTER, weight_files
 from truetune.model.weights.fingerprints import Fingerprint
@@ -16,6 +16,7 @@ from truetune.notices import notice
 from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs import migrations, results
 from truetune.runs.folder import RunFolder
+from truetune.runs.moved import find_model, with_models_found
 
 MODEL_SETTINGS = ("model", "model_revision", *FROZEN_SETTINGS)
 _MOVABLE = (*MODEL_SETTINGS, "data", "eval_data", "tokenizer", "chat_template", "columns")
@@ -61,14 +62,15 @@ def changed_start(folder: RunFolder, role: str, config: RunConfig | None = None)
     if Path(name).is_absolute() and not Path(name).exists():
         return f"{name} does not exist"
     revision = config.model.model_revision if role == "model" else None
-    for part, part_name, now in _parts(role, locate(name, revision)):
+    for part, part_name, now in _parts(role, find_model(name, revision)):
         for change in fingerprints.differences(recorded.get(part, now), now):
             return f"{part_name}: {change}"
     return None
 
 
 def as_started(config: RunConfig, folder: RunFolder) -> RunConfig:
-    """Where a setting names a run that has been extended since this one began, name the result that it had then."""
+    """Name the models as this run began with them: one that has moved, and an extended run's result of that time."""
+    config = with_models_found(config, folder)
     for role in ("model", *FROZEN_SETTINGS):
         name = config.value(role)
         kept_results = RunFolder(name).kept_results() if name else []
@@ -122,7 +124,7 @@ def _models(config: RunConfig, model: ModelFiles) -> Iterator[tuple[str, ModelFi
         yield "model", model
     for role in FROZEN_SETTINGS:
         if config.value(role):
-            yield role, locate(config.value(role))
+            yield role, find_model(config.value(role))
 
 
 def _inputs(config: RunConfig, model: ModelFiles) -> Iterator[_Input]:

@@ -44,7 +44,7 @@ def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict
 
 def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict[str, Any]:
     """Return the overrides for a command that only looks at `file`, and so runs no code that a run's file names."""
-    run = _run_of_file(file)
+    run = run_of_file(file)
     if run is None:
         return dict(given)
     if loads_rewards:
@@ -52,7 +52,7 @@ def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict
     return _with_unset(given, "trust_remote_code")
 
 
-def _run_of_file(file: Base) -> RunFolder | None:
+def run_of_file(file: Base) -> RunFolder | None:
     """Return the run that wrote `file`, if it is a run's own run.yaml."""
     if not isinstance(file, str | Path):
         return None
@@ -159,7 +159,7 @@ def scores_training_rows(config: RunConfig, file: Base) -> bool:
     data = config.data
     if data.eval_data or data.eval_fraction or any(data.split[1:2]):
         return False
-    earlier = [run.config() for run in (run_behind(config.model.name), _run_of_file(file)) if run]
+    earlier = [run.config() for run in (run_behind(config.model.name), run_of_file(file)) if run]
     return any(run.trains and _places(data) <= _places(run.data) for run in earlier)
 
 

@@ -19,6 +19,7 @@ from truetune.files import WORKSPACE_VARIABLE
 from truetune.objectives import FROZEN_SETTINGS
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
 from truetune.runs.models.saved import saved_spec_in
+from truetune.runs.moved import new_base_of, with_models_found
 from truetune.web.folders import TRACKER_FOLDERS, Folders, read_json, strings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -102,7 +103,8 @@ def model(folders: Folders, what: str, name: str, revision: str | None = None, d
         return found
     config = _adapter_config(found, revision)
     if isinstance(config, dict) and config.get("base_model_name_or_path"):
-        model(folders, what_base, str(config["base_model_name_or_path"]), config.get("revision"), depth + 1)
+        base = new_base_of(found) or str(config["base_model_name_or_path"])
+        model(folders, what_base, base, config.get("revision"), depth + 1)
     return found
 
 
@@ -178,7 +180,7 @@ def _check_reference_model(folders: Folders, config: RunConfig) -> None:
 def _check_run_of_checkpoint(folders: Folders, what: str, checkpoint: Path, depth: int) -> None:
     """Check what is opened to make a model of a checkpoint. That model is written inside it."""
     run = RunFolder(folders.writable(what, checkpoint.parent.parent))
-    config = run.config()
+    config = with_models_found(run.config(), run)
     _check_model_config(config.model.model_config)
     model(folders, what, config.model.name, config.model.model_revision, depth + 1)
     if config.model.tokenizer:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from truetune import console
 from truetune.errors import InputError, TruetuneError
 from truetune.notices import Notice
+from truetune.runs.moved import with_models_found
 from truetune.runs.opening import open_model
 from truetune.web import confine
 from truetune.web.run import ResultKey, Run
@@ -79,7 +80,7 @@ class Models:
         """Open it prompted and rounded as the tuned model is, or the effect of that would pass for that of training."""
         from truetune.runs.inputs import as_started, changed_start
 
-        config = run.folder.config()
+        config = with_models_found(run.folder.config(), run.folder)
         if config.model.from_scratch:
             raise InputError("This run began from scratch.")
         confine.model(self.runs.folders, "model", config.model.name, config.model.model_revision)

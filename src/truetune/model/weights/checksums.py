@@ -81,6 +81,18 @@ def verify(folder: str | Path) -> None:
         _verify_description(folder, folder / name, recorded)
 
 
+def saved_with_others(folder: Path, tensors: TensorChecksums) -> bool:
+    """Return whether a folder's record shows other weights than these. Only its files' headers are read."""
+    record = _read_record(folder)
+    if record is None:
+        return False
+    for name, recorded in record["weights"].items():
+        header, _ = _read_header(folder / name)
+        if digest_of({key: tensors.get(key) for key in header}) != recorded:
+            return True
+    return False
+
+
 def tensor_checksums(weights: list[Path]) -> list[TensorChecksums]:
     """Return the checksums of each file's tensors. A large file is read once, and again only after it changes."""
     found = []

@@ -16,7 +16,7 @@ from truetune.data.tokenizers.loading import load_tokenizer
 from truetune.errors import InputError, first_line, server_message
 from truetune.model import scratch
 from truetune.model.capabilities import why_not_trainable
-from truetune.model.files import ModelFiles, locate
+from truetune.model.files import ModelFiles
 from truetune.model.head_kinds import SCORE_HEAD, give_score_head, head_of
 from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec, read_spec_file
 from truetune.model.spec import ModelSpec
@@ -25,6 +25,7 @@ from truetune.notices import notice
 from truetune.objectives import objective_class
 from truetune.runs.models.images import attach_image_processor
 from truetune.runs.models.saved import check_runs_no_code, saved_spec_in
+from truetune.runs.moved import find_model
 from truetune.runs.results import result_trained_on
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
@@ -41,7 +42,7 @@ def read_spec(config: RunConfig, loaded: PreTrainedModel | None = None, moved_ba
     settings = config.model
     if settings.from_scratch:
         return _new_model(config)
-    files = locate(settings.name, settings.model_revision, moved_base)
+    files = find_model(settings.name, settings.model_revision, moved_base)
     if files.adapter and urls.is_copy(files.base):  # in a store, it names the run, which may have been extended
         files = replace(files, base=result_trained_on(files.base, Path(files.adapter)))
     saved = _saved_spec(files, settings.trust_remote_code)
