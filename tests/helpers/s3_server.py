@@ -84,7 +84,8 @@ class S3Server:
         options |= {"filer.localSocket": "filer.sock", "s3.localSocket": "s3.sock"}
         with (self._folder / "log").open("w") as log:
             command = [_WEED, "server", *(f"-{name}={value}" for name, value in options.items())]
-            self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
+            environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # it waits 12 s for a second volume
+            self._process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         self.relay = Relay(self.port)
         self.environment = self.environment_for(self.relay)
         try:

@@ -80,12 +80,14 @@ def _train_in_workers(config: RunConfig, hooks: Hooks, count: int | None) -> boo
     is_first = place is None or place.rank == 0
     console.mute(not is_first)
     try:
-        return bool(_launch("train", config, hooks, count))
+        is_main = bool(_launch("train", config, hooks, count))
     except TruetuneError as error:
         console.mute(place is not None and place.local_rank > 0)  # one voice on each machine
         if is_first:
             _note_ending(RunFolder(str(config.output.output_dir)), error)
         raise
+    console.mute(not is_main)  # the first machine may have been lost
+    return is_main
 
 
 def _launch(function: str, config: RunConfig, hooks: Hooks, count: int | None) -> Any:

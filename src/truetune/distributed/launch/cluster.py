@@ -51,9 +51,7 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
             raise InputError(f"This process is one of several workers, but {name} is {text!r}. Set it to a number.")
         return int(text)
 
-    meets_outside = (
-        bool(environment.get(RENDEZVOUS)) and "TRUETUNE_WORKER" not in environment
-    )  # its launcher says where
+    meets_outside = bool(environment.get(RENDEZVOUS))
     if meets_outside:
         host, outside_port = outside_address(environment)
         environment = {**environment, "MASTER_ADDR": host, "MASTER_PORT": str(outside_port)}

@@ -26,7 +26,7 @@ import cloudpickle
 
 from truetune import console
 from truetune.distributed.launch import failures
-from truetune.distributed.launch.cluster import Place
+from truetune.distributed.launch.cluster import RENDEZVOUS, Place
 from truetune.errors import Interrupted, RunError, TruetuneError
 from truetune.notices import Notice
 from truetune.process import hasten_start
@@ -187,6 +187,7 @@ def worker_environment(place: Place, attempt: Attempt) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": place.local_size,
         "MASTER_ADDR": place.address,
         "MASTER_PORT": place.port,
+        RENDEZVOUS: "",  # the launcher may not have used it
         "TORCHELASTIC_USE_AGENT_STORE": True,
         failures.LAUNCHED: attempt.name,
         failures.HISTORY: json.dumps([record.to_json() for record in attempt.notices[-_MOST_NOTICES:]]),
