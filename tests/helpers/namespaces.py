@@ -47,12 +47,13 @@ def wait_until(condition, what, seconds=500):
 
 
 class Machine:
-    """A network namespace on the bridge, with a folder of its own for its cache and its working directory."""
+    """A network namespace on the bridge, with a small disk of its own for its cache and its working directory."""
 
     def __init__(self, number, root):
         self.address = f"10.77.0.{number}"
         self.folder = root / f"machine-{number}"
         self.folder.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "disk", self.folder], check=True)
         self.log = root / f"machine-{number}.log"
         self.process = None
         self._link = f"machine{number}"
@@ -89,6 +90,25 @@ class Machine:
                 with suppress(psutil.NoSuchProcess):
                     end(process)
         self.process.wait()
+
+    def fill_disk(self):
+        """Fill it now, and take any space that is freed until its command has ended. Then it has room again."""
+        filler = (self.folder / "filler").open("wb", buffering=0)
+
+        def fill():
+            with suppress(OSError):
+                while True:
+                    filler.write(bytes(1 << 16))
+
+        def keep_full(process):
+            while process.poll() is None:
+                fill()
+                time.sleep(0.005)
+            filler.close()
+
+        Path(filler.name).unlink()
+        fill()
+        threading.Thread(target=keep_full, args=(self.process,), daemon=True).start()
 
     def cut_off(self):
         """Its packets vanish, and no connection is closed."""

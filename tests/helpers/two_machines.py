@@ -4,13 +4,15 @@ This runs inside `namespaces.run_isolated`, and imports no ML library itself.
 """
 
 import json
+import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 import time
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from tests.helpers.namespaces import BRIDGE, Machine, wait_until
 from tests.helpers.s3_server import BUCKET, Relay, S3Server
@@ -22,15 +24,17 @@ _REQUESTS = {
     "commit": rb"PUT /\S+/progress\.json",
     "removal": rb"DELETE /\S+/checkpoints/|POST /\S+\?delete",
 }
+# The second machine has no part in the last two, so there the faults strike the first.
+STAGES = {"write": "second", "upload": "second", "commit": "first", "removal": "first"}
 _PROGRAM = """
 import json, pathlib, sys, time, truetune
 
 def pace(line):
     '''Leave steps for every fault.'''
-    time.sleep(1.5 * pathlib.Path(sys.argv[2]).exists())
+    time.sleep(2 * pathlib.Path(sys.argv[2]).exists())
 
 try:
-    truetune.train(**json.loads(sys.argv[1]), callbacks=[pace])
+    print("trained", truetune.train(**json.loads(sys.argv[1]), callbacks=[pace]).steps)
 except truetune.TruetuneError as error:
     sys.exit(f"ended: {error}")
 """
@@ -53,19 +57,29 @@ class _Tripwire(Relay):
 
 
 class _Cluster:
-    def __init__(self, folder, server, settings):
+    def __init__(self, folder, server, settings, meeting):
+        self.folder = folder
         self.store = server.client()
         self.wire = _Tripwire(server.port, BRIDGE)
         self.first, self.second, self.fresh = (Machine(number, folder) for number in (1, 2, 3))
         self.slow = folder / "slow"
         self.slow.touch()
         self.environment = server.environment_for(self.wire)
+        self.meeting = meeting
+        settings = settings | {"output_dir": f"s3://{RUN}", "max_restarts": len(STAGES)}
         self.command = [sys.executable, "-c", _PROGRAM, json.dumps(settings), str(self.slow)]
 
-    def start(self, machine):
-        place = {"RANK": str(int(machine is self.second)), "WORLD_SIZE": "2"}
-        meeting = {"MASTER_ADDR": self.first.address, "MASTER_PORT": "29500"}
-        machine.start(self.command, self.environment | place | meeting)
+    def start(self):
+        """Start those of the two that are not running, and wait for a checkpoint of both."""
+        for rank, machine in enumerate([self.first, self.second]):
+            if machine.process is None or machine.process.poll() is not None:
+                machine.start(self.command, self.environment | self.meeting | {"RANK": str(rank), "WORLD_SIZE": "2"})
+        self.wait_for_a_save(self.first, self.second)
+
+    def finish(self, machine):
+        self.slow.unlink()
+        assert machine.process.wait(600) == 0
+        self.store.get(f"{RUN}/", f"{self.folder}/copy/", recursive=True)
 
     def committed(self):
         """Return the number of ranks that wrote each checkpoint that the store has, after checking all its bytes."""
@@ -82,15 +96,16 @@ class _Cluster:
             ranks[int(checkpoint.rpartition("-")[2])] = sum(name.endswith(".tensors") for name in checksums)
         return ranks
 
-    def wait_for_a_save(self, ranks):
+    def wait_for_a_save(self, *machines):
         before = max(self.committed(), default=0)
 
         def is_saved():
-            assert self.first.process.poll() is None, "the run has ended"
-            time.sleep(1)
-            return any(step > before and count == ranks for step, count in self.committed().items())
+            assert all(machine.process.poll() is None for machine in machines), "the run has ended"
+            time.sleep(1.5)
+            return any(step > before and count == len(machines) for step, count in self.committed().items())
 
-        wait_until(is_saved, f"a checkpoint of {ranks} ranks")
+        wait_until(is_saved, f"a checkpoint of {len(machines)} ranks")
+        print(time.strftime("%X"), self.committed(), flush=True)
 
     def strike(self, stage, fault):
         """Do `fault` as the next save reaches `stage`."""
@@ -107,42 +122,56 @@ class _Cluster:
         self.wire.pattern = _REQUESTS[stage]
         assert struck.wait(300), f"no save came to its {stage}"
 
-    def lose_second(self, fault, stage, goes_on_alone):
-        last = max(self.committed())
-        (worker,) = self.first.workers()
-        self.strike(stage, self.second.kill if fault == "kill" else self.second.cut_off)
-        wait_until(lambda: worker not in self.first.workers(), "the first machine to notice")
-        assert max(self.committed()) >= last
-        if goes_on_alone:
-            self.wait_for_a_save(ranks=1)
-        self.second.connect()
-        if self.second.process.poll() is not None:
-            self.start(self.second)
-        self.wait_for_a_save(ranks=2)
-        print(f"outlived a {fault} at the {stage}: {self.committed()}", flush=True)
 
-
-def train_through(folder, settings, faults, last_stage):
-    """Lose the second machine for each fault, and then perhaps the first. The finished run is copied out."""
+@contextmanager
+def _cluster(folder, settings, meeting):
     (folder / "s3").mkdir()
-    settings = settings | {"output_dir": f"s3://{RUN}", "max_restarts": len(faults)}
     with S3Server(folder / "s3") as server:
-        cluster = _Cluster(folder, server, settings)
-        cluster.start(cluster.first)
-        cluster.start(cluster.second)
-        cluster.wait_for_a_save(ranks=2)
-        for fault in faults:
-            cluster.lose_second(*fault)
+        yield _Cluster(folder, server, settings, meeting)
 
-        resumed_from = None
-        finishing = cluster.first
-        if last_stage is not None:
-            cluster.strike(last_stage, cluster.first.kill)
-            assert cluster.second.process.wait(300) == 1
-            resumed_from = max(cluster.committed())
-            finishing = cluster.fresh
-            finishing.start(cluster.command, cluster.environment)
-        cluster.slow.unlink()
-        assert finishing.process.wait(600) == 0
-        cluster.store.get(f"{RUN}/", f"{folder}/copy/", recursive=True)
-    return resumed_from
+
+def lose_machines(folder, settings, fault):
+    """Do a fault at each stage. The machine comes back: at once, or for the commit after a while, and at last never."""
+    meeting = {"TRUETUNE_RENDEZVOUS": f"{BRIDGE}:29500"}
+    subprocess.Popen([sys.executable, "-m", "truetune.distributed.launch"], env=os.environ | meeting)
+    with _cluster(folder, settings, meeting) as cluster:
+        for stage, name in STAGES.items():
+            cluster.start()
+            lost = getattr(cluster, name)
+            other = cluster.second if lost is cluster.first else cluster.first
+            last = max(cluster.committed())
+            (worker,) = other.workers()
+            cluster.strike(stage, getattr(lost, fault))
+            print(time.strftime("%X"), fault, "at the", stage, flush=True)
+            wait_until(lambda: worker not in other.workers(), "the other machine to notice")  # noqa: B023
+            assert max(cluster.committed()) >= last
+            if stage == "commit":
+                cluster.wait_for_a_save(other)
+            if stage != "removal":
+                lost.connect()
+        cluster.finish(cluster.second)
+
+
+def fill_disks(folder, settings):
+    """Fill a disk at each stage, and then kill the machine at which they meet. A third resumes from the URL alone.
+
+    Returns the step of the last checkpoint before that.
+    """
+    with _cluster(folder, settings, {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}) as cluster:
+        for stage, name in STAGES.items():
+            cluster.start()
+            last = max(cluster.committed())
+            fill = getattr(cluster, name).fill_disk
+            if stage == "write":  # once the file is seen, it is too late
+                fill()
+            else:
+                cluster.strike(stage, fill)
+            assert [cluster.first.process.wait(300), cluster.second.process.wait(300)] == [1, 1]
+            assert max(cluster.committed()) >= last
+        cluster.start()
+        cluster.strike("upload", cluster.first.kill)
+        assert cluster.second.process.wait(300) == 1
+        last = max(cluster.committed())
+        cluster.fresh.start([sys.executable, "-m", "truetune", "train", f"s3://{RUN}"], cluster.environment)
+        cluster.finish(cluster.fresh)
+    return last

@@ -1,5 +1,6 @@
 """Whole clusters on this machine, in a network of their own: two machines with an S3 server, and Ray."""
 
+import re
 import sys
 import tempfile
 
@@ -12,37 +13,40 @@ from tests.helpers.namespaces import run_isolated
 from truetune.results import TrainResult
 from truetune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.whole_answers  # as in the processes that it starts
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     return Runs(tmp_path_factory.mktemp("clusters"))
 
 
-@pytest.mark.on_request
-@pytest.mark.parametrize(
-    ("faults", "last_stage"),
-    [
-        ([("kill", "upload", False)], "commit"),
-        ([("partition", "commit", True)], None),
-        ([("kill", "write", False), ("kill", "commit", False), ("kill", "removal", False)], "removal"),
-        ([("partition", "write", False), ("partition", "upload", False), ("partition", "removal", False)], "upload"),
-    ],
-    ids=["kill", "partition", "more-kills", "more-partitions"],
-)
-def test_two_machines_outlive_faults_at_the_stages_of_a_save(runs, tmp_path, faults, last_stage):
-    """Each fault strikes the second machine. At `last_stage` the first is killed, and a third finishes the run."""
+def on_two_machines(runs, folder, scenario, *arguments):
+    """Check that the run ends as one on a single process does. Returns the scenario's result and the machines' logs."""
     pytest.importorskip("s3fs")
-    length = {"max_steps": 20 + 15 * len(faults), "learning_rate": 3e-4, "eval_steps": 100}
-    settings = runs.settings("llama", "sft", fsdp=True, save_steps=2, save_total_limit=2, **length)
-    resumed_from = run_isolated(two_machines.train_through, tmp_path, settings, faults, last_stage)
-    assert_same_run(TrainResult.read(RunFolder(tmp_path / "copy")), runs.alone("llama", "sft", **length))
-    first, second, *fresh = (file.read_text() for file in sorted(tmp_path.glob("machine-*.log")))
-    assert f"restart {len(faults)} of {len(faults)}" in first and "Traceback" not in first + second
-    if last_stage is None:
-        assert "goes from 2 to 1" in first and "goes from 1 to 2" in first
-    else:
-        assert "ended: This machine could not go on with the others at 10.77.0.1" in second
-        assert f"Resuming after step {resumed_from}." in fresh[0]
+    length = {"max_steps": 45, "learning_rate": 3e-4, "eval_steps": 100}
+    settings = runs.settings("llama", "sft", fsdp=True, save_steps=1, save_total_limit=1, **length)
+    result = run_isolated(scenario, folder, settings, *arguments)
+    assert_same_run(TrainResult.read(RunFolder(folder / "copy")), runs.alone("llama", "sft", **length))
+    logs = [file.read_text() for file in sorted(folder.glob("machine-*.log"))]
+    assert not [log for log in logs if "Traceback" in log or "set aside" in log]
+    return result, logs
+
+
+@pytest.mark.on_request
+@pytest.mark.parametrize("fault", ["kill", "cut_off"])
+def test_two_machines_outlive_a_fault_at_each_stage_of_a_save(runs, tmp_path, fault):
+    _, (first, second) = on_two_machines(runs, tmp_path, two_machines.lose_machines, fault)
+    assert "restart 2 of 4" in first and "goes from 2 to 1" in second and second.endswith("trained 45\n")
+
+
+@pytest.mark.on_request
+def test_a_run_resumes_after_a_full_disk_at_each_stage_and_the_loss_of_its_meeting_place(runs, tmp_path):
+    last, (first, second, fresh) = on_two_machines(runs, tmp_path, two_machines.fill_disks)
+    for log in (first, second):
+        assert len(re.findall("ended: .*No space left.* No restart is tried", log)) == len(two_machines.STAGES)
+    assert "ended: This machine could not go on with the others at 10.77.0.1" in second
+    assert f"Resuming after step {last}." in fresh
 
 
 @pytest.mark.on_request
