@@ -66,7 +66,7 @@ class _Cluster:
         self.slow.touch()
         self.environment = server.environment_for(self.wire)
         self.meeting = meeting
-        settings = settings | {"output_dir": f"s3://{RUN}", "max_restarts": len(STAGES)}
+        settings = settings | {"output_dir": f"s3://{RUN}", "max_restarts": 2}
         self.command = [sys.executable, "-c", _PROGRAM, json.dumps(settings), str(self.slow)]
 
     def start(self):
@@ -130,26 +130,30 @@ def _cluster(folder, settings, meeting):
         yield _Cluster(folder, server, settings, meeting)
 
 
-def lose_machines(folder, settings, fault):
-    """Do a fault at each stage. The machine comes back: at once, or for the commit after a while, and at last never."""
+def lose_a_machine(folder, settings, fault, name):
+    """Do a fault at each of that machine's stages. It comes back after the first, and stays away after the second."""
     meeting = {"TRUETUNE_RENDEZVOUS": f"{BRIDGE}:29500"}
     subprocess.Popen([sys.executable, "-m", "truetune.distributed.launch"], env=os.environ | meeting)
     with _cluster(folder, settings, meeting) as cluster:
-        for stage, name in STAGES.items():
+        lost = getattr(cluster, name)
+        other = cluster.second if lost is cluster.first else cluster.first
+
+        def lose_at(stage):
             cluster.start()
-            lost = getattr(cluster, name)
-            other = cluster.second if lost is cluster.first else cluster.first
             last = max(cluster.committed())
             (worker,) = other.workers()
             cluster.strike(stage, getattr(lost, fault))
             print(time.strftime("%X"), fault, "at the", stage, flush=True)
-            wait_until(lambda: worker not in other.workers(), "the other machine to notice")  # noqa: B023
+            wait_until(lambda: worker not in other.workers(), "the other machine to notice")
             assert max(cluster.committed()) >= last
-            if stage == "commit":
-                cluster.wait_for_a_save(other)
-            if stage != "removal":
-                lost.connect()
-        cluster.finish(cluster.second)
+
+        earlier, later = (stage for stage in STAGES if STAGES[stage] == name)
+        lose_at(earlier)
+        if name == "first":  # the run passes to the other, and back
+            cluster.wait_for_a_save(other)
+        lost.connect()
+        lose_at(later)
+        cluster.finish(other)
 
 
 def fill_disks(folder, settings):

@@ -21,10 +21,10 @@ def runs(tmp_path_factory):
     return Runs(tmp_path_factory.mktemp("clusters"))
 
 
-def on_two_machines(runs, folder, scenario, *arguments):
+def on_two_machines(runs, folder, steps, scenario, *arguments):
     """Check that the run ends as one on a single process does. Returns the scenario's result and the machines' logs."""
     pytest.importorskip("s3fs")
-    length = {"max_steps": 45, "learning_rate": 3e-4, "eval_steps": 100}
+    length = {"max_steps": steps, "learning_rate": 3e-4, "eval_steps": 100}
     settings = runs.settings("llama", "sft", fsdp=True, save_steps=1, save_total_limit=1, **length)
     result = run_isolated(scenario, folder, settings, *arguments)
     assert_same_run(TrainResult.read(RunFolder(folder / "copy")), runs.alone("llama", "sft", **length))
@@ -34,15 +34,17 @@ def on_two_machines(runs, folder, scenario, *arguments):
 
 
 @pytest.mark.on_request
+@pytest.mark.parametrize("lost", ["first", "second"])
 @pytest.mark.parametrize("fault", ["kill", "cut_off"])
-def test_two_machines_outlive_a_fault_at_each_stage_of_a_save(runs, tmp_path, fault):
-    _, (first, second) = on_two_machines(runs, tmp_path, two_machines.lose_machines, fault)
-    assert "restart 2 of 4" in first and "goes from 2 to 1" in second and second.endswith("trained 45\n")
+def test_two_machines_outlive_a_fault_at_each_stage_of_a_save(runs, tmp_path, fault, lost):
+    _, (first, second) = on_two_machines(runs, tmp_path, 28, two_machines.lose_a_machine, fault, lost)
+    said = second if lost == "first" else first
+    assert "restart 2 of 2" in said and "goes from 2 to 1" in said and said.endswith("trained 28\n")
 
 
 @pytest.mark.on_request
 def test_a_run_resumes_after_a_full_disk_at_each_stage_and_the_loss_of_its_meeting_place(runs, tmp_path):
-    last, (first, second, fresh) = on_two_machines(runs, tmp_path, two_machines.fill_disks)
+    last, (first, second, fresh) = on_two_machines(runs, tmp_path, 45, two_machines.fill_disks)
     for log in (first, second):
         assert len(re.findall("ended: .*No space left.* No restart is tried", log)) == len(two_machines.STAGES)
     assert "ended: This machine could not go on with the others at 10.77.0.1" in second
