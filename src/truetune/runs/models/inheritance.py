@@ -66,6 +66,8 @@ def with_default_system_prompt(spec: ModelSpec, config: RunConfig, of_every_row:
     if not config.trains or objective_class(config.objective.objective).continues_text:
         return spec
     prompts = shared_system_prompts(config.data)
+    if config.rewards.has_agent:  # it writes its own prompts, and is served those that it trained on
+        of_every_row = None
     if of_every_row and prompts != {of_every_row} and config.data.system_prompt != "":
         notice(
             "system_prompt_of_rows",
