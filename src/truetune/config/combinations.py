@@ -40,6 +40,7 @@ _QUANTIZED = ("load_in_4bit", "load_in_8bit")
 _QAT = tuple(f"qat={name}" for name in SCHEMES)
 _CHOSEN_WEIGHTS = ("trainable_layers", "trainable_parameters")
 _PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_TOOL_OPTIONS = ("max_tool_calling_iterations", "tool_timeout", "max_running_tools")
 _AGENTS = ("agent", "agent_command")
 _REWARDS = ("reward_funcs", "environment_factory", *_AGENTS)
 _REWARD_OPTIONS = tuple(field.name for field in fields(RewardSettings) if field.name not in _REWARDS)
@@ -72,10 +73,10 @@ SETTING_RULES: tuple[Rule, ...] = (
     Needs("vllm_server_timeout", "vllm_server_base_url"),
     Needs(AGENT_OPTIONS, _AGENTS),
     Needs(_REWARD_OPTIONS, _REWARDS, unless="reward_weights"),
-    Needs(("max_tool_calling_iterations", "tool_timeout"), ("tools", "environment_factory"), when="reward_funcs"),
+    Needs(_TOOL_OPTIONS, ("tools", "environment_factory"), when="reward_funcs"),
     Excludes("agent", "agent_command"),
     Excludes(
-        ("tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout"),
+        ("tools", "environment_factory", *_TOOL_OPTIONS),
         _AGENTS,
         "an agent runs its own tools",
     ),

@@ -256,6 +256,8 @@ class SettingKeywords(TypedDict, total=False):
     """Rounds of tool calls in a rollout."""
     tool_timeout: float | None
     """Seconds that a tool call has."""
+    max_running_tools: int | None
+    """Sync tools that each worker runs at once. Above 1, they run in threads, and so must be thread-safe."""
     agent: Function | Sequence[Function] | None
     """A function that does a row's task through OpenAI's API, as `FILE.py:NAME` or `MODULE:NAME`. It gets those of
     `row`, `base_url`, `api_key` and `model` that it takes, and returns a reward, or a string to score."""

@@ -54,6 +54,7 @@ NOT_OFFERED = (
     "environment_factory",
     "max_tool_calling_iterations",
     "tool_timeout",
+    "max_running_tools",
     "agent",
     "agent_command",
     *AGENT_OPTIONS,

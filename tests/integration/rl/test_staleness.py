@@ -85,8 +85,8 @@ def test_no_rollout_is_older_than_allowed_and_a_resumed_run_loses_no_row(policy,
     assert [(line["step"], line["row"]) for line in rollouts(tmp_path)[::2]] == [(at, at) for at in range(1, 7)]
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_slow_tool_holds_up_only_its_own_rollout(caller, tmp_path, monkeypatch, is_async):  # noqa: F811
+@pytest.mark.parametrize("setting", ["async", "max_staleness", "max_running_tools"])
+def test_a_slow_tool_holds_up_only_its_own_rollout(caller, tmp_path, monkeypatch, setting):  # noqa: F811
     """One rollout's first call returns only once the other has made its second."""
     opened = threading.Event()
 
@@ -103,11 +103,11 @@ def test_a_slow_tool_holds_up_only_its_own_rollout(caller, tmp_path, monkeypatch
     async def async_door(action: str) -> str:
         return await asyncio.to_thread(door, action)
 
-    tool = functools.update_wrapper(async_door, door) if is_async else door
+    tool = functools.update_wrapper(async_door, door) if setting == "async" else door
     quick = [call("door", action="knock"), call("door", action="open"), "done"]
     scripted(monkeypatch, turns([call("door", action="wait"), "done"], quick))
     with recorded_notices() as notices:
-        settings = TOOL_RUN | {"max_staleness": None if is_async else 1}
+        settings = TOOL_RUN | ({} if setting == "async" else {setting: 2})
         truetune.train(model=caller, output_dir=tmp_path, tools=tool, reward_funcs="regex:done", **settings)
     assert "tool\nTrue" in rollouts(tmp_path)[0]["completion"]
-    assert ("tools_in_threads" in {each.code for each in notices}) != is_async
+    assert ("tools_in_threads" in {each.code for each in notices}) == (setting == "max_staleness")

@@ -35,6 +35,12 @@ class RewardSettings(Part):
         None, "Rounds of tool calls in a rollout.", shown="no limit"
     )
     tool_timeout: PositiveFloat = setting(60.0, "Seconds that a tool call has.", free=True)
+    max_running_tools: PositiveInt | None = setting(
+        None,
+        "Sync tools that each worker runs at once. Above 1, they run in threads, and so must be thread-safe.",
+        shown="1; no limit with `max_staleness`",
+        free=True,
+    )
     agent: tuple[Code, ...] = setting(
         (),
         "A function that does a row's task through OpenAI's API, as `FILE.py:NAME` or `MODULE:NAME`. It gets those of "

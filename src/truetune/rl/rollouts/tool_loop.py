@@ -1,6 +1,7 @@
 """A rollout with no agent: the model answers, and goes on from its tools' results until it calls none."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -36,10 +37,13 @@ class ToolLoop:
         self._tokenizer = task.sets.encoder.tokenizer
         self._has_tools = bool(task.toolbox and task.toolbox.schemas)
         self._turns = TurnReader(task.sets.encoder, self._has_tools)
-        self._uses_threads = bool(config.value("max_staleness"))  # the main thread is training
-        if self._uses_threads and task.toolbox:
+        most_tools = config.rewards.max_running_tools
+        by_staleness = most_tools is None and bool(config.value("max_staleness"))  # the main thread is training
+        self._uses_threads = by_staleness or (most_tools or 1) > 1
+        self._places = asyncio.Semaphore(most_tools or sys.maxsize)
+        if by_staleness and task.toolbox:
             text = "With max_staleness, the sync tools of different rollouts run at the same time, in threads."
-            notice("tools_in_threads", text, settings=["max_staleness"])
+            notice("tools_in_threads", text, remedy="If they are not thread-safe, set `max_running_tools=1`.")
 
     def start(self, group: list[Live]) -> list[Play]:
         for live in group:
@@ -130,9 +134,13 @@ class ToolLoop:
         return ids
 
     async def _offload(self, work: Callable[[], list[Outcome]]) -> list[Outcome]:
-        """Sync tools run in turn on the main thread, since signals, sqlite3 and a redirected stdout need that."""
+        """By default, sync tools run in turn on the main thread, as in TRL.
+
+        Signals and sqlite3 need that. In threads, tools that share stdout or a file would get each other's results.
+        """
         if self._uses_threads:
-            return await in_new_thread(work)
+            async with self._places:
+                return await in_new_thread(work)
 
         def timed() -> list[Outcome]:
             began = time.monotonic()
@@ -141,7 +149,7 @@ class ToolLoop:
                 notice(
                     "slow_sync_tool",
                     "Sync tools run in turn, and a slow one holds up every rollout.",
-                    remedy="Make it async, with asyncio.to_thread if need be, or set `max_staleness`.",
+                    remedy="If your tools are thread-safe, set `max_running_tools=64`.",
                 )
             return outcomes
 
