@@ -9,6 +9,7 @@ from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.general import GeneralResults, compare_general
 from truetune.evaluation.paired import Pair, compare_metric, scored_by_both
 from truetune.evaluation.scores import RowScores, lower_is_better
+from truetune.objectives.objective import FAILURE_REWARD
 from truetune.runs.folder import TASK_METRICS, RunFolder
 from truetune.runs.verdicts import FORMAT_VERSION, RESULT_SCORES, MetricComparison, NearCopies, RowComparison, Verdict
 
@@ -16,6 +17,7 @@ _ROWS_SHOWN = 3  # of those that improved, and of those that got worse
 _LONGEST_TEXT = 2000  # characters of a prompt or an answer
 _LEAST_CHANGE = 1e-6
 _ORIGINS_LISTED = 100
+_FAILURES = "agent_failures"
 _WITHOUT_ROWS = ("macro_f1",)  # metrics of a whole set
 
 
@@ -100,6 +102,8 @@ def _describe_rows(verdict: Verdict, baseline: Assessment, candidate: Assessment
     unpaired = len(baseline.evaluation.rows.keys() ^ candidate.evaluation.rows.keys())
     if unpaired:
         verdict["unpaired_rows"] = unpaired
+    if any(row.sums.get(_FAILURES) for pair in pairs.values() for row in pair):
+        verdict["failure_reward"] = _failure_reward(baseline, candidate)
     if "loss" in verdict["metrics"] and baseline.tokenizer != candidate.tokenizer:
         verdict["loss_in_baseline_tokens"] = True
     if candidate.near_copies:
@@ -116,10 +120,26 @@ def _paired(baseline: Mapping[str, RowScores], candidate: Mapping[str, RowScores
 
 
 def _pairs(baseline: Assessment, candidate: Assessment) -> dict[str, Pair]:
-    pairs = _paired(baseline.evaluation.rows, candidate.evaluation.rows)
+    lowest = _failure_reward(baseline, candidate)
+    pairs = _paired(_with_failures_at(lowest, baseline), _with_failures_at(lowest, candidate))
     if baseline.tokenizer == candidate.tokenizer:
         return pairs
     return {origin: (before, _in_tokens_of(before, after)) for origin, (before, after) in pairs.items()}
+
+
+def _failure_reward(*assessments: Assessment) -> float:
+    """Return what a rollout whose agent failed counts as: the worst of any of these models."""
+    return min(each.evaluation.metrics.get(FAILURE_REWARD, 0.0) for each in assessments)
+
+
+def _with_failures_at(reward: float, assessment: Assessment) -> dict[str, RowScores]:
+    change = reward - _failure_reward(assessment)
+    rows = dict(assessment.evaluation.rows)
+    for origin, row in rows.items():
+        if row.sums.get(_FAILURES) and "reward" in row.sums:
+            total = row.sums["reward"] + row.sums[_FAILURES] * change
+            rows[origin] = replace(row, sums=row.sums | {"reward": total})
+    return rows
 
 
 def _in_tokens_of(baseline: RowScores, candidate: RowScores) -> RowScores:

@@ -14,6 +14,7 @@ from truetune.evaluation.scores import Evaluation, prompt_group
 from truetune.inference.sampling import Sampling, sampling_of
 from truetune.notices import notice
 from truetune.objectives import Objective
+from truetune.objectives.objective import FAILURE_REWARD
 from truetune.rl.rewards.judges.rubric import conversation_of
 from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.episodes import Group, Scored, episode_metrics, episodes_of
@@ -30,21 +31,22 @@ def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Cal
     count, sampling = _how_to_sample(runner.config, objective)
     batch_size = max(_COMPLETIONS_AT_ONCE * runner.policy.world.size // count, 1)
     sets = _sets(runner.task.held_out, eval_plan)
-    every: list[Scored] = []
-    of_sets: dict[str, float] = {}
+    answered: dict[str, list[Scored]] = defaultdict(list)
     with console.progress("answering", sum(map(len, sets.values()))) as advance:
         for name, prompts in sets.items():
-            batches = []
             for start in range(0, len(prompts), batch_size):
-                batches.append(runner.finish(runner.start(prompts[start : start + batch_size], count, sampling, 0)))
-                advance(len(batches[-1].groups))
-            every += batches
-            groups = [group for batch in batches for group in batch.groups]
-            for prompt, group in zip(prompts, groups, strict=True):
-                _score_row(evaluation, prompt, group)
-            if name:
-                of_sets |= _named(f"eval_{name}", batches)
-    metrics = _named("eval", every) | of_sets
+                scored = runner.finish(runner.start(prompts[start : start + batch_size], count, sampling, 0))
+                answered[name].append(scored)
+                advance(len(scored.groups))
+    every = [batch for batches in answered.values() for batch in batches]
+    of_failures = {FAILURE_REWARD: _score_failures(every)} if runner.task.agent else {}
+    metrics = _named("eval", every) | of_failures
+    for name, batches in answered.items():
+        groups = [group for batch in batches for group in batch.groups]
+        for prompt, group in zip(sets[name], groups, strict=True):
+            _score_row(evaluation, prompt, group)
+        if name:
+            metrics |= _named(f"eval_{name}", batches)
     if "eval_reward" not in metrics:
         text = f"Every reward function gave None for all {metrics['eval_prompts']:,} evaluation prompts."
         raise RunError(text, code=NOTHING_SCORED)
@@ -91,13 +93,30 @@ def mirror_win_rates(baseline: Evaluation, candidate: Evaluation) -> None:
             baseline.rows[origin].weights[metric] = 1.0
 
 
+def _score_failures(batches: list[Scored]) -> float:
+    """Give failed rollouts the lowest reward of any, or 0, and return it. Failing must never pass for a gain."""
+    episodes = [episode for batch in batches for episode in episodes_of(batch.groups)]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    lowest = min([0.0, *rewards])
+    failed = [episode for episode in episodes if episode.failure]
+    if failed and rewards:
+        for episode in failed:
+            episode.reward = lowest
+        notice(
+            "failures_scored",
+            "An evaluation counts a rollout whose agent failed as its worst one, and as 0 at most. "
+            f"{FAILURE_REWARD} is that value, and eval_rewards/NAME leaves such rollouts out.",
+        )
+    return lowest
+
+
 def _score_row(evaluation: Evaluation, prompt: PromptTree, group: Group) -> None:
     origin = prompt.row.origin
     is_posed_elsewhere = is_blank(prompt.row.question)  # by an environment or an agent
     row = evaluation.row(origin, f"row {prompt.row.number}" if is_posed_elsewhere else prompt_group(prompt.paths[0]))
     for episode in group:
         row.add({"reward": episode.reward})
-        if episode.by_agent:  # a failed rollout has no reward, so failing on the hard rows would pass for a gain
+        if episode.by_agent:
             row.add({"agent_failures": float(episode.failure is not None)})
         if len(episode.rewards) > 1:
             row.add({f"rewards/{name}": reward for name, reward in episode.rewards.items()})
@@ -131,7 +150,7 @@ def _named(prefix: str, batches: list[Scored]) -> dict[str, float]:
 def _say_unscored(batches: list[Scored]) -> None:
     episodes = [episode for batch in batches for episode in episodes_of(batch.groups)]
     for name in episodes[0].rewards:
-        if any(episode.rewards[name] is None for episode in episodes):
+        if any(episode.rewards[name] is None for episode in episodes if not episode.failure):
             notice(
                 "reward_is_none",
                 f"The reward function {name} gave None for some evaluation rows. Its mean leaves them out.",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 from truetune.objectives.interfaces import FrozenSpec, Inputs, Loss, Passes, StepSources, Totals
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from truetune.core.head import Head
     from truetune.core.step import StepBatch, StepSource
     from truetune.core.tree import Tree
+
+FAILURE_REWARD = "eval_failure_reward"  # what a rollout whose agent failed counts as in `eval_reward`
+FAILURE_METRICS = ("eval_agent_failures", FAILURE_REWARD)
+Metrics = TypeVar("Metrics", bound=Mapping[str, float])
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,25 @@ class BestMetric:
         """Return the metric of an evaluation, with the sign that makes the best one the lowest."""
         value = float(metrics[self.name])
         return -value if self.higher_is_better else value
+
+    def best_of(self, evaluations: Sequence[Metrics]) -> Metrics:
+        """Return the evaluation that a run would have kept as its best."""
+        best = evaluations[0]
+        for later in evaluations[1:]:
+            if self.as_loss(later) + failure_handicap(later, best) < self.as_loss(best):
+                best = later
+        return best
+
+
+def failure_handicap(one: Mapping[str, float], other: Mapping[str, float]) -> float:
+    """Return how much of `one`'s lead in reward goes when both evaluations count a failed agent at the lower value.
+
+    Each has counted it as its own worst rollout, which flatters one that failed on the rows that score worst.
+    """
+    share, reward = (one.get(name, 0.0) for name in FAILURE_METRICS)
+    other_share, other_reward = (other.get(name, 0.0) for name in FAILURE_METRICS)
+    lowest = min(reward, other_reward)
+    return share * (reward - lowest) - other_share * (other_reward - lowest)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -142,6 +142,9 @@ def _cautions(verdict: Verdict) -> list[str]:
     left_out = verdict["rows"] - leading.get("rows", verdict["rows"]) + verdict.get("unpaired_rows", 0)
     if left_out:
         lines.append(f"Rows that are left out, since a model has no score for them: {left_out:,}.")
+    if "failure_reward" in verdict:
+        lowest = format_value(verdict["failure_reward"])
+        lines.append(f"Where the agent failed, the reward counts as {lowest}: the worst of both models, or 0.")
     if "chosen_step" in verdict:
         lines.append(
             f"The checkpoint of step {verdict['chosen_step']:,} was chosen on these same rows, which flatters it a "

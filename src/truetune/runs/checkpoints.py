@@ -33,6 +33,7 @@ class Progress:
     step: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    best_failures: dict[str, float] = field(default_factory=dict)  # with an agent, that evaluation's FAILURE_METRICS
     evaluations_since_best: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
     source: dict[str, Any] = field(default_factory=dict)  # the step source's state

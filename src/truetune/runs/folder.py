@@ -308,7 +308,7 @@ def saved_evaluation(metrics: list[Line], best: BestMetric | None) -> Line | Non
     evaluations = [line for line in evaluations if line["step"]] or evaluations  # the start is never the result
     ranked = [line for line in evaluations if best and best.name in line]
     if best and ranked:
-        return _with_task_scores(min(ranked, key=best.as_loss), metrics)
+        return _with_task_scores(best.best_of(ranked), metrics)
     return _with_task_scores(max(evaluations, key=lambda line: line["step"], default={}), metrics) or None
 
 

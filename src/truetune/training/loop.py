@@ -15,6 +15,7 @@ from truetune.core.step import StepBatch
 from truetune.errors import InputError, Interrupted
 from truetune.evaluation.scores import Evaluation
 from truetune.notices import notice
+from truetune.objectives.objective import FAILURE_METRICS, failure_handicap
 from truetune.optim.schedules import learning_rate_schedule
 from truetune.runs import checkpoints
 from truetune.runs.checkpoint_writer import CheckpointWriter
@@ -229,9 +230,11 @@ class Loop:
         self._evaluations = {step: kept for step, kept in self._evaluations.items() if step == progress.best_step}
         self._evaluations[progress.step] = evaluation
         loss = self.objective.best_metric.as_loss(metrics)
-        if math.isfinite(loss) and (progress.best_loss is None or loss < progress.best_loss):
+        handicap = failure_handicap(metrics, progress.best_failures)
+        if math.isfinite(loss) and (progress.best_loss is None or loss + handicap < progress.best_loss):
             progress.best_step = progress.step
             progress.best_loss = loss
+            progress.best_failures = {name: metrics[name] for name in FAILURE_METRICS if name in metrics}
             progress.evaluations_since_best = 0
         else:
             progress.evaluations_since_best += 1

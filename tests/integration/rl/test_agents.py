@@ -147,6 +147,40 @@ def test_a_bias_forces_no_token_and_the_verdict_counts_failures(policy, tmp_path
     assert (failures["baseline"], failures["candidate"], failures["verdict"]) == (0, 0.5, "worse")
 
 
+@pytest.mark.parametrize(("easy", "hard"), [(1.0, 0.5), (-1.0, -9.0)])
+def test_failing_on_the_hard_rows_is_no_gain(policy, tmp_path, easy, hard):
+    """The easy rows gain a little at each step. After steps 1 and 3, the agent crashes on the hard ones."""
+    steps = [0]
+
+    def agent(row, base_url, api_key):
+        answer = asker(base_url, api_key)([user(row["animal"])])
+        if row["animal"].startswith("hard"):
+            assert steps[-1] % 2 == 0
+            return hard + int(row["animal"][-1]) / 20
+        return easy + steps[-1] / 100 if row["animal"].startswith("easy") else score(answer)
+
+    def stop_once(line):
+        steps.append(line["step"])
+        return steps == [0, 1, 1, 2] and os.kill(os.getpid(), signal.SIGTERM)
+
+    held_out = [{"animal": f"{kind} {number}"} for kind in ("easy", "hard") for number in range(6)]
+    settings = RUN | {"model": policy, "agent": agent, "eval_data": held_out, "max_completion_length": 2}
+    settings |= {"eval_steps": 1, "callbacks": stop_once, "load_best_model_at_end": True, "max_steps": 3}
+    with pytest.raises(truetune.Interrupted):
+        truetune.train(**settings, output_dir=tmp_path / "best")
+    best = truetune.train(**settings, output_dir=tmp_path / "best")
+    assert best.eval["step"] == json.loads((tmp_path / "best/verdict.json").read_text())["chosen_step"] == 2
+
+    steps[:] = [0]
+    last = truetune.train(**settings | {"load_best_model_at_end": False, "max_steps": 1}, output_dir=tmp_path / "last")
+    verdict = json.loads((tmp_path / "last/verdict.json").read_text())
+    lowest = min(hard, 0)
+    assert verdict["failure_reward"] == lowest and verdict["metrics"]["reward"]["rows"] == 12
+    assert verdict["metrics"]["reward"]["candidate"] == pytest.approx((easy + 0.01 + lowest) / 2)
+    assert verdict["verdict"] != "better" and "Where the agent failed" in (tmp_path / "last/report.html").read_text()
+    assert last.eval["eval_rewards/agent"] == pytest.approx(easy + 0.01)
+
+
 def test_a_tree_that_is_too_large_for_one_pass_has_the_same_gradient(busy_run, policy, tmp_path, monkeypatch):
     divided, parts = [], source._parts
     monkeypatch.setattr(source, "_LARGEST_WHOLE_TREE", 0)

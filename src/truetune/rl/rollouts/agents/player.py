@@ -69,8 +69,8 @@ class AgentPlayer:
                 self._kinds_said.add(_kind(episode))
                 notice(
                     "agent_failed",
-                    f"{_described(episode)} Such rollouts get no reward and are not trained. agent_failures is their "
-                    "share, and rollouts.jsonl has the causes of those in training.",
+                    f"{_described(episode)} Such rollouts are not trained. agent_failures is their share, "
+                    "and rollouts.jsonl has the causes of those in training.",
                 )
 
     def close(self) -> None:
