@@ -55,6 +55,7 @@ class _Published:
     name: str  # what `from_pretrained` is given
     spec: SavedSpec
     objective: type[Objective]
+    has_config: bool  # transformers' or peft's
     is_adapter: bool
     is_chat: bool
     gguf_file: str | None
@@ -86,6 +87,7 @@ def card_text(
         name=repository or ".",
         spec=spec,
         objective=objective_class(config.objective.objective),
+        has_config=model_folder == folder.path or RunFolder(model_folder).has_result(),
         is_adapter=(model_folder / "adapter_config.json").is_file(),
         is_chat=spec.is_chat and (gguf_file is not None or (model_folder / "chat_template.jinja").is_file()),
         gguf_file=gguf_file,
@@ -99,7 +101,6 @@ def card_text(
         _origin(config, model),
         *(_verdict(folder) if step is None else ()),
         *_figures(figures or {}),
-        "## Use",
         *_use(model),
         *_prompting(model),
         "## Training",
@@ -222,9 +223,11 @@ def _prompting(model: _Published) -> list[str]:
 
 
 def _use(model: _Published) -> list[str]:
-    """Return an example that works as it is pasted, with what it needs."""
+    """Return an example that works as it is pasted, with what it needs. Another format's files get none."""
     if model.gguf_file:
-        return [_IN_FOLDER, _code_block("sh", _gguf_example(model))]
+        return ["## Use", _IN_FOLDER, _code_block("sh", _gguf_example(model))]
+    if not model.has_config:
+        return []
     paragraphs = [_IN_FOLDER] if model.name == "." else []
     if model.spec.qat:
         paragraphs.append(
@@ -238,7 +241,7 @@ def _use(model: _Published) -> list[str]:
         lines = _scoring_example(model)
     else:
         lines = _generating_example(model)
-    return [*paragraphs, _code_block("python", "\n".join(lines))]
+    return ["## Use", *paragraphs, _code_block("python", "\n".join(lines))]
 
 
 def _question(model: _Published) -> str:

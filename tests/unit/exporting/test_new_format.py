@@ -6,6 +6,7 @@ import torch
 
 import truetune
 from tests.helpers.notices import said_notices
+from tests.helpers.tiny import sft_rows
 from truetune.cli.main import main
 from truetune.exporting.formats import FORMATS
 from truetune.exporting.writer import Format, Writer
@@ -26,8 +27,10 @@ def test_a_registered_format_is_listed_written_and_measured(tiny_llama, tmp_path
     assert main(["export", "--help"]) == 0
     assert "npz: arrays" in " ".join(capsys.readouterr().out.split())
 
+    run = truetune.train(model=tiny_llama, data=sft_rows(2), output_dir=tmp_path / "run").output_dir
     with said_notices() as said:
-        result = truetune.export(tiny_llama, tmp_path / "arrays", "npz")
-    assert result.files == ("model.npz",)
+        result = truetune.export(run, tmp_path / "arrays", "npz")
+    assert result.files == ("README.md", "model.npz")
+    assert "## Use" in (run / "README.md").read_text() and "## Use" not in (result.path / "README.md").read_text()
     assert result.drift.kl == pytest.approx(0, abs=1e-6)
     assert any("no chat template" in line for line in said)
