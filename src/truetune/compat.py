@@ -22,8 +22,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
+    from bitsandbytes.optim import GlobalOptimManager
+    from bitsandbytes.optim.optimizer import Optimizer8bit
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+    from jinja2 import Template
     from torch import Tensor, nn
+    from torch._ops import OpOverload
     from transformers import PretrainedConfig, PreTrainedModel
+    from transformers.core_model_loading import WeightTransform
+    from transformers.modeling_layers import GradientCheckpointingLayer
+    from transformers.utils import ModelOutput
 
 
 @contextmanager
@@ -61,7 +69,7 @@ def no_hub_kernels() -> Iterator[None]:
             sys.modules["kernels"] = before
 
 
-def compile_chat_template(text: str) -> Any:
+def compile_chat_template(text: str) -> "Template":
     """Return a chat template in transformers' own sandbox, with its filters. No public function gives that."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -69,7 +77,7 @@ def compile_chat_template(text: str) -> Any:
 
 
 @contextmanager
-def processor_without_video() -> Iterator[dict[str, Any]]:
+def processor_without_video() -> Iterator[dict[str, bool]]:
     """Yield the arguments that load a processor without its video processor, which needs torchvision."""
     from transformers import ProcessorMixin
 
@@ -82,7 +90,7 @@ def processor_without_video() -> Iterator[dict[str, Any]]:
         ProcessorMixin.check_argument_for_proper_class = own
 
 
-def own_overrides(optimizer: Any) -> Any:
+def own_overrides(optimizer: "Optimizer8bit") -> "GlobalOptimManager":
     """bitsandbytes keeps overrides in one global manager, by position: it would carry them into the next run."""
     optimizer.mng = object.__new__(type(optimizer.mng))
     optimizer.mng.initialize()
@@ -128,12 +136,12 @@ def no_allocator_warmup() -> Iterator[None]:
         modeling_utils.caching_allocator_warmup = usual
 
 
-def forget_initialised(parameter: Any) -> None:
+def forget_initialised(parameter: "Tensor") -> None:
     """transformers passes a parameter's attributes to bitsandbytes' constructor, which in 0.48 refuses this one."""
     vars(parameter).pop("_is_hf_initialized", None)
 
 
-def skip_shared_memory_collective(deepspeed: Any) -> None:
+def skip_shared_memory_collective(deepspeed: ModuleType) -> None:
     """Keep DeepSpeed from building its shared-memory collective.
 
     On a CPU, DeepSpeed would spend a minute compiling a collective that only inference uses.
@@ -210,10 +218,12 @@ def _imported_when_called(module: str, function: str) -> Iterator[None]:
     """Inside the block, `from module import function` gives a function that imports the module when it is called."""
     own_import = builtins.__import__
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: object, **keywords: object) -> object:
         return getattr(importlib.import_module(module), function)(*arguments, **keywords)
 
-    def deferring_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def deferring_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> object:
         if (name, fromlist, level) == (module, (function,), 0):
             return SimpleNamespace(**{function: call})
         return own_import(name, globals, locals, fromlist, level)
@@ -362,7 +372,7 @@ def kept_in_fp32(model: "PreTrainedModel") -> Collection[str]:
     return model._keep_in_fp32_modules_strict or ()
 
 
-def with_weight_conversions(model: "PreTrainedModel", conversions: list[Any] | None) -> "PreTrainedModel":
+def with_weight_conversions(model: "PreTrainedModel", conversions: "list[WeightTransform] | None") -> "PreTrainedModel":
     """Return a shallow copy for which `revert_weight_conversion` undoes these. None stands for its kind's own."""
     changed = copy.copy(model)
     changed._weight_conversions = conversions
@@ -463,18 +473,26 @@ def norm_method(kind: type) -> Any:
     return getattr(kind, "_norm", None)
 
 
-def dispatch_mode(run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> AbstractContextManager[object]:
+def dispatch_mode(
+    run: "Callable[[OpOverload, Sequence[Any], dict[str, Any]], object]",
+) -> AbstractContextManager[object]:
     """Return a context in which `run(operator, arguments, keywords)` takes each operator's place, below autograd."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self,
+            func: "OpOverload",
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
             return run(func, args, kwargs or {})
 
     return Mode()
 
 
-def writes_to_arguments(operator: Any) -> bool:
+def writes_to_arguments(operator: "OpOverload") -> bool:
     """Return whether a torch operator changes one of its arguments in place."""
     return bool(operator._schema.is_mutable)
 
@@ -501,7 +519,7 @@ def add_all(targets: list["Tensor"], values: list["Tensor"]) -> None:
         torch._foreach_add_(targets, values)
 
 
-def zero3_gradient_norms(optimizer: Any) -> list[float]:
+def zero3_gradient_norms(optimizer: "DeepSpeedZeroOptimizer_Stage3") -> list[float]:
     """Return the norm of each group's gradients. ZeRO 3 offers them only after its step."""
     return [float(norm) for norm in optimizer._get_norm_groups()]
 
@@ -519,22 +537,22 @@ def zero_fragment(parameter: Any) -> "tuple[int, torch.Tensor]":
     return fragment.lp_fragment_address.start, fragment.hp_fragment
 
 
-def set_checkpoint_function(block: Any, function: Callable[..., Any]) -> None:
+def set_checkpoint_function(block: "GradientCheckpointingLayer", function: Callable[..., Any]) -> None:
     """Choose the function through which transformers checkpoints a block."""
     block._gradient_checkpointing_func = function
 
 
-def checkpoint_function(block: Any) -> Callable[..., Any]:
+def checkpoint_function(block: "GradientCheckpointingLayer") -> Callable[..., Any]:
     """Return the function through which one of transformers' blocks checkpoints itself."""
     return block._gradient_checkpointing_func
 
 
-def is_fused(optimizer: Any) -> bool:
+def is_fused(optimizer: "torch.optim.Optimizer") -> bool:
     """Return whether the optimizer updates in a fused kernel."""
     return bool(optimizer.defaults.get("fused") or getattr(optimizer, "_fused", None))
 
 
-def next_generation_state(model: "PreTrainedModel", output: Any, state: dict[str, Any]) -> dict[str, Any]:
+def next_generation_state(model: "PreTrainedModel", output: "ModelOutput", state: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of `generate`'s next pass, given the last pass's output."""
     return model._update_model_kwargs_for_generation(output, state)
 
@@ -546,7 +564,7 @@ def efficient_attention_operator(*arguments: Any, scale: float) -> Any:
     return torch.ops.aten._efficient_attention_forward(*arguments, scale=scale)
 
 
-def is_copy_operator(operator: Any) -> bool:
+def is_copy_operator(operator: "OpOverload") -> bool:
     """Tell whether this is the operator behind `Tensor.to`."""
     import torch
 
@@ -560,7 +578,7 @@ def tensor_without_data(kind: type[Any], shape: Sequence[int], dtype: "torch.dty
     return torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))
 
 
-def writes_first_argument(operation: Any) -> bool:
+def writes_first_argument(operation: "OpOverload") -> bool:
     """Return whether an operation that `__torch_dispatch__` is given works in place."""
     alias = operation._schema.arguments[0].alias_info
     return alias is not None and alias.is_write
@@ -584,7 +602,9 @@ def model_from_config(
 def deferring_class(kind: "type[PreTrainedModel]") -> "type[PreTrainedModel]":
     """Return the class with a `from_pretrained` that reads no weights. Its models keep how it would as `deferred`."""
 
-    def defer(model: Any, state_dict: Any, files: Any, load_config: Any, *_: Any, **__: Any) -> Any:
+    def defer(
+        model: "PreTrainedModel", state_dict: object, files: object, load_config: object, *_: object, **__: object
+    ) -> object:
         model.deferred = load_config
         report, index = kind._load_pretrained_model(model, {}, None, load_config)
         for parameter in model.state_dict(keep_vars=True).values():
@@ -621,11 +641,11 @@ def float8_product(config: Any) -> "Callable[[Tensor, Tensor], Tensor]":
     return linear
 
 
-_noted_processes: ContextVar[list["subprocess.Popen[Any]"] | None] = ContextVar("noted_processes", default=None)
+_noted_processes: ContextVar[list["subprocess.Popen[bytes]"] | None] = ContextVar("noted_processes", default=None)
 
 
 @contextmanager
-def noting_processes(processes: list["subprocess.Popen[Any]"]) -> Iterator[None]:
+def noting_processes(processes: list["subprocess.Popen[bytes]"]) -> Iterator[None]:
     """Add to a list each process that the block, or a task that it makes, starts through `subprocess` or asyncio.
 
     Agents share the training process, and nothing else tells whose child a process is.
@@ -643,7 +663,7 @@ def _patch_popen() -> None:
     start = subprocess.Popen.__init__
 
     @wraps(start)
-    def start_and_note(process: "subprocess.Popen[Any]", *arguments: Any, **keywords: Any) -> None:
+    def start_and_note(process: "subprocess.Popen[bytes]", *arguments: Any, **keywords: Any) -> None:
         start(process, *arguments, **keywords)
         processes = _noted_processes.get()
         if processes is not None:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from truetune.config.paths import with_urls
-from truetune.runs.folder import RunFolder, best_metric_of, saved_evaluation
+from truetune.runs.folder import Line, RunFolder, best_metric_of, saved_evaluation
 from truetune.runs.verdicts import Verdict, verdict_of
 from truetune.settings import Settings
 
@@ -33,8 +32,8 @@ class TrainResult:
     output_dir: Path
     steps: int
     loss: float | None
-    eval: dict[str, Any] | None
-    metrics: list[dict[str, Any]] = field(repr=False)
+    eval: Line | None
+    metrics: list[Line] = field(repr=False)
     settings: Settings = field(repr=False)
     hub_url: str | None = None
     verdict: Verdict | None = field(default=None, repr=False)
@@ -45,7 +44,7 @@ class TrainResult:
         config = folder.config()
         metrics = folder.metrics()
         step_lines = [line for line in metrics if "loss" in line]
-        last: dict[str, Any] = step_lines[-1] if step_lines else {"step": 0, "loss": None}
+        last: Line = step_lines[-1] if step_lines else {"step": 0, "loss": None}
         return cls(
             output_dir=folder.path,
             steps=last["step"],

@@ -89,19 +89,19 @@ def _checkpoint_blocks(scorer: Scorer, config: CheckpointConfig) -> None:
     scorer.eval().train(training, drops)  # the scorer sets its blocks' modes only when its own changes
 
 
-def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def checkpointed_as_own(block: nn.Module, forward: Callable[..., object]) -> Callable[..., object]:
     """Wrap a block's new `forward` so that it checkpoints. Newer transformers does that there, not in `__call__`."""
     if "__call__" in vars(GradientCheckpointingLayer) or not isinstance(block, GradientCheckpointingLayer):
         return forward
 
-    def once(*args: Any, **kwargs: Any) -> Any:
+    def once(*args: Any, **kwargs: Any) -> object:
         block.gradient_checkpointing = False  # `forward` may call the block's own
         try:
             return forward(*args, **kwargs)
         finally:
             block.gradient_checkpointing = True
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> object:
         if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
             return checkpoint_function(block)(partial(once, **kwargs), *args)
         return forward(*args, **kwargs)
@@ -112,17 +112,17 @@ def checkpointed_as_own(block: Any, forward: Callable[..., Any]) -> Callable[...
 def _checkpoint(
     scorer: Scorer,
     block: nn.Module,
-    own: Callable[..., Any],
+    own: Callable[..., object],
     offload: bool,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> object:
     """A block checkpoints only while it trains, and some also apply dropout by that flag."""
     batch = scorer.batch
     drops = scorer.drops
 
-    def run(*inputs: Any, **named: Any) -> Any:
+    def run(*inputs: Any, **named: Any) -> object:
         training = block.training
         block.training = drops
         try:

@@ -188,7 +188,7 @@ def _fails_on(kind: Any, device: torch.device) -> str | None:
     return None
 
 
-def _keep_embedding_state_exact(optimizer: Any, model: nn.Module) -> None:
+def _keep_embedding_state_exact(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     """Rare tokens' moments round to nothing in 8 bits, which makes training unstable."""
     overrides = own_overrides(optimizer)
     for module in model.modules():

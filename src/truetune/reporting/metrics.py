@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from truetune.objectives.objective import BestMetric
-from truetune.runs.folder import saved_evaluation
+from truetune.runs.folder import Line, saved_evaluation
 
-Line = dict[str, Any]  # one step's metrics, or one evaluation's
 Points = Sequence[tuple[float, float]]  # steps, each with its value
 
 NOTHING_LEARNED = "No step made an update, so the model is as it was before the run."

@@ -14,7 +14,7 @@ from truetune import console, files
 from truetune.config import RunConfig
 from truetune.errors import Interrupted, first_line, require
 from truetune.notices import notice
-from truetune.reporting.metrics import Line
+from truetune.runs.folder import Line
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

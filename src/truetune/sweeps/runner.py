@@ -11,9 +11,9 @@ from truetune.config import RunConfig, build_config
 from truetune.config.groups.objective import DECLARED
 from truetune.errors import InputError, Interrupted, TruetuneError
 from truetune.notices import notice
-from truetune.reporting.metrics import Line, format_value
+from truetune.reporting.metrics import format_value
 from truetune.results import TrainResult
-from truetune.runs.folder import TASK_METRICS, RunFolder
+from truetune.runs.folder import TASK_METRICS, Line, RunFolder
 from truetune.sweeps import search
 from truetune.sweeps.places import Place, train_in_workers
 from truetune.sweeps.record import SweepRecord, Trial

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from truetune.notices import Notice
 from truetune.objectives.custom import CustomLoss
+from truetune.runs.folder import Line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Callback = Callable[[dict[str, Any]], object]
+Callback = Callable[[Line], object]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Hooks:
     notices: Sequence[Notice] = ()  # given while the settings were read
 
 
-def asks_to_stop(callbacks: Sequence[Callback], line: dict[str, Any]) -> bool:
+def asks_to_stop(callbacks: Sequence[Callback], line: Line) -> bool:
     """Give the line to every callback, and return whether one asked to end the run."""
     answers = [callback(dict(line)) for callback in callbacks]
     return any(map(_is_true, answers))

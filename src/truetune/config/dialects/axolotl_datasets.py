@@ -1,7 +1,6 @@
 """The entries of Axolotl's `datasets`, `test_datasets` and `pretraining_dataset`."""
 
 from pathlib import Path
-from typing import Any
 
 from truetune.config.dialects.sources import (
     ALPACA_ALONE,
@@ -112,8 +111,8 @@ def datasets(translation: Translation) -> None:
 
 
 def _sources(
-    translation: Translation, key: str, setting: str, entry: dict[str, Any], formats: set[str]
-) -> list[dict[str, Any]]:
+    translation: Translation, key: str, setting: str, entry: dict[str, Raw], formats: set[str]
+) -> list[dict[str, Raw]]:
     """Return the sources of one entry, and add the format that it asks for to `formats`."""
     translation.key = key
     translation.section(key, entry, _ENTRY)
@@ -146,7 +145,7 @@ def _set_template(translation: Translation, templates: set[str]) -> None:
         named_template(translation, template, _TEMPLATES)
 
 
-def _read_type(translation: Translation, entry: dict[str, Any], usual: str) -> tuple[str, dict[str, Any]]:
+def _read_type(translation: Translation, entry: dict[str, Raw], usual: str) -> tuple[str, dict[str, Raw]]:
     """The chat template that an entry asks for, or "text", and how its columns are read."""
     kind = entry.get("type") or usual
     if isinstance(kind, dict):
@@ -172,14 +171,14 @@ def _read_type(translation: Translation, entry: dict[str, Any], usual: str) -> t
     return template, {"columns": columns, "drop_system_message": is_on(entry.get("drop_system_message"))}
 
 
-def _template(config: dict[str, Any]) -> str | None:
+def _template(config: dict[str, Raw]) -> str | None:
     named = config.get("chat_template")
     if named in (None, "jinja"):
         return config.get("chat_template_jinja")
     return str(named)
 
 
-def _own_format(translation: Translation, kind: dict[str, Any]) -> dict[str, Any]:
+def _own_format(translation: Translation, kind: dict[str, Raw]) -> dict[str, Raw]:
     """Formats name parts, such as `{instruction}`, where truetune's name columns."""
     if kind.keys() & {"prompt_format", "field_chosen", "field_completion"}:
         _refuse_answer_formats(translation, kind)
@@ -194,14 +193,14 @@ def _own_format(translation: Translation, kind: dict[str, Any]) -> dict[str, Any
     return {"prompt_format": forms, "columns": _UNREAD | {part: column for part, column in answers.items() if column}}
 
 
-def _refuse_answer_formats(translation: Translation, kind: dict[str, Any]) -> None:
+def _refuse_answer_formats(translation: Translation, kind: dict[str, Raw]) -> None:
     for part in ("chosen", "rejected", "completion"):
         bare = (_slot(part), _slot(kind.get(f"field_{part}")))
         if kind.get(f"{part}_format", _slot(part)).strip() not in bare:
             translation.refuse(f"{part}_format adds text to an answer, which only a chat template can", "data")
 
 
-def _instruction_forms(kind: dict[str, Any]) -> list[str]:
+def _instruction_forms(kind: dict[str, Raw]) -> list[str]:
     """Return the prompts for a row with and without a system text, each with and without an input."""
     forms = [kind.get("format") or "{instruction} {input} ", kind.get("no_input_format") or "{instruction} "]
     frame = kind.get("system_format") or "{system}"

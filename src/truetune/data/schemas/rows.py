@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+Cells = dict[str, Any]  # a row as its file has it: the value of each column
 Message = dict[str, Any]  # as chat templates take it: role, content, and maybe tool calls or reasoning
 Kind = Literal["chats", "preference pairs", "labelled answers", "texts with labels", "text", "tokens"]
 WITH_LABELS: Kind = "texts with labels"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune import passed
 from truetune.config.sources import Source
@@ -19,6 +19,10 @@ from truetune.data.sources.splits import pick_split
 from truetune.errors import InputError, first_line
 from truetune.files import PARTIAL_PREFIX, cache_dir
 from truetune.notices import notice
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from pandas import DataFrame
 
 ITERABLE = "<iterable>"  # in place of a path, for rows that are streamed from Python
 _BATCH_ROWS = 1000
@@ -103,7 +107,7 @@ def _plain_rows(rows: Any) -> Iterator[Any]:
         yield from rows
 
 
-def _frame_rows(frame: Any) -> list[Any]:
+def _frame_rows(frame: "DataFrame") -> list[Any]:
     """An index that has a name is a column. A narrow float gains no digits by being widened."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if named:
@@ -113,7 +117,7 @@ def _frame_rows(frame: Any) -> list[Any]:
     return list(frame.to_dict("records"))
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Any]:
+def _dataset_rows(dataset: "Dataset | IterableDataset") -> Iterator[Any]:
     """A `Dataset` is read from its tables, unless it has a transform, or is an `IterableDataset`."""
     if not hasattr(dataset, "__len__") or dataset.format["type"] == "custom":
         yield from dataset

@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from truetune.data.schemas import strict_json
-from truetune.data.schemas.rows import BadRow, Unreadable
+from truetune.data.schemas.rows import BadRow, Cells, Unreadable
 from truetune.data.sources.formats.class_labels import features_in_metadata, labelled_columns, with_class_names
 from truetune.data.sources.formats.null_arguments import ARGUMENT_KEYS, Struct, restore_null_arguments
 from truetune.data.sources.formats.tables import Say
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import FileMetaData
 
 Cleaner = Callable[[Any], Any]
 _BATCH_ROWS = 256
@@ -22,12 +25,12 @@ _READ_SIZE = 1 << 20
 _JOINED = "it is several {} files joined into one, and only one would be read. Keep them apart"
 
 
-def read_arrow(file: IO[bytes], say: Say, parquet: bool) -> Iterator[tuple[int, Any]]:
+def read_arrow(file: IO[bytes], say: Say, parquet: bool) -> Iterator[tuple[int, Cells | BadRow]]:
     """Yield each row's number, with its value or its error."""
     return rows_of(_parquet_batches(file) if parquet else _arrow_batches(file), say)
 
 
-def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[tuple[int, Any]]:
+def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[tuple[int, Cells | BadRow]]:
     """Yield the numbered rows of Arrow batches or tables, as they were before a schema was laid over them."""
     number = 0
     for batch in batches:
@@ -55,14 +58,14 @@ def rows_of(batches: Iterable[pa.RecordBatch | pa.Table], say: Say) -> Iterator[
                 yield number, row
 
 
-def _stored_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any] | BadRow]:
+def _stored_rows(batch: pa.RecordBatch | pa.Table) -> list[Cells | BadRow]:
     """Arrow can hold what Python cannot, such as a date past the year 9999, or text that is no UTF-8."""
     with suppress(OverflowError, ValueError):
         return list(batch.to_pylist())
     return [_stored_row(batch, index) for index in range(batch.num_rows)]
 
 
-def _stored_row(batch: pa.RecordBatch | pa.Table, index: int) -> dict[str, Any] | BadRow:
+def _stored_row(batch: pa.RecordBatch | pa.Table, index: int) -> Cells | BadRow:
     row = {}
     for name in batch.schema.names:
         try:
@@ -90,7 +93,7 @@ def _parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     return parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _is_joined(file: IO[bytes], metadata: Any) -> bool:
+def _is_joined(file: IO[bytes], metadata: "FileMetaData") -> bool:
     """Look for the end of one file and the start of another, where only indexes should be: before the footer."""
     position = 0
     if metadata.num_row_groups and metadata.num_columns:
@@ -169,9 +172,7 @@ def _clean_float(kind: type[np.floating], number: float) -> float | None:
     return float(str(kind(number)))
 
 
-def _clean_struct(
-    cleaners: dict[str, Cleaner | None], keys: list[str], never_filled: set[str], value: dict[str, Any]
-) -> Struct:
+def _clean_struct(cleaners: dict[str, Cleaner | None], keys: list[str], never_filled: set[str], value: Cells) -> Struct:
     struct = Struct((key, _apply(cleaners[key], item)) for key, item in value.items() if item is not None)
     struct.keys_in_schema = keys
     struct.never_filled = never_filled

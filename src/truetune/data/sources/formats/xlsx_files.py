@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from xml.etree.ElementTree import iterparse
 
-from truetune.data.schemas.rows import BadRow
+from truetune.data.schemas.rows import BadRow, Cells
 from truetune.data.sources.formats.tables import HEADER_WITHIN_LINES, Header, Knows, Say, choose_header, table_rows
 from truetune.errors import require
+
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
 
 Line = tuple[int, list[str]]  # a row's number, and its cells through the last that holds something
 _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
@@ -37,7 +40,7 @@ class _Layout:
     merged_down: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by first row: column and last row
 
 
-def read_xlsx(file: IO[bytes], knows: Knows, say: Say) -> Iterator[tuple[int, Any]]:
+def read_xlsx(file: IO[bytes], knows: Knows, say: Say) -> Iterator[tuple[int, Cells | BadRow]]:
     """Yield each row's number, with its cells by column or its error."""
     openpyxl = require("openpyxl", "xlsx", "An Excel workbook")
     results = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -78,7 +81,7 @@ def _below(header: Header, lines: Iterator[Line], say: Say) -> Iterator[Line]:
         yield number, _padded(cells[:width], len(header.names))
 
 
-def _checked(number: int, row: dict[str, Any], knows: Knows, say: Say) -> dict[str, Any] | BadRow:
+def _checked(number: int, row: Cells, knows: Knows, say: Say) -> Cells | BadRow:
     for column, cell in row.items():
         if not isinstance(cell, _NoValue):
             continue
@@ -135,7 +138,7 @@ def _lines(results: Any, formulas: Any, say: Say) -> Iterator[Line]:
         yield number, cells[: max((at + 1 for at, cell in enumerate(cells) if cell), default=0)]
 
 
-def _text(cell: Any, written: Any) -> str:
+def _text(cell: "ReadOnlyCell", written: "ReadOnlyCell") -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -162,7 +165,7 @@ def _stored(number: float) -> Decimal:
     return Decimal(number if isinstance(number, int) else f"{number:.15g}")
 
 
-def _as_shown(cell: Any) -> str | None:
+def _as_shown(cell: "ReadOnlyCell") -> str | None:
     """Return a number as a format such as `000`, `0.00` or `0%` shows it. None for others, or if it rounds."""
     number = _stored(cell.value)
     if cell.number_format in ("General", "@"):
