@@ -221,9 +221,7 @@ def _imported_when_called(module: str, function: str) -> Iterator[None]:
     def call(*arguments: object, **keywords: object) -> object:
         return getattr(importlib.import_module(module), function)(*arguments, **keywords)
 
-    def deferring_import(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
-    ) -> object:
+    def deferring_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if (name, fromlist, level) == (module, (function,), 0):
             return SimpleNamespace(**{function: call})
         return own_import(name, globals, locals, fromlist, level)
@@ -236,7 +234,7 @@ def _imported_when_called(module: str, function: str) -> Iterator[None]:
 
 
 # Every model imports these modules of transformers.
-_AROUND_IMPORT = {
+_AROUND_IMPORT: dict[str, Callable[[], Any]] = {
     "transformers.utils.import_utils": _scan_shortened,
     "transformers.models": _first_scan_reused,
     # For the losses of object detection.
@@ -557,7 +555,7 @@ def next_generation_state(model: "PreTrainedModel", output: "ModelOutput", state
     return model._update_model_kwargs_for_generation(output, state)
 
 
-def efficient_attention_operator(*arguments: Any, scale: float) -> Any:
+def efficient_attention_operator(*arguments: object, scale: float) -> Any:
     """Run torch's memory-efficient attention by its operator, which alone takes sequences of several lengths."""
     import torch
 
@@ -584,7 +582,7 @@ def writes_first_argument(operation: "OpOverload") -> bool:
     return alias is not None and alias.is_write
 
 
-def map_leaves(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
+def map_leaves(kind: type, change: Callable[[Any], Any], nested: object) -> Any:
     """Apply `change` to each value of this kind in nested tuples, lists and dicts."""
     from torch.utils._pytree import tree_map_only
 
@@ -627,7 +625,7 @@ def load_deferred(kind: "type[PreTrainedModel]", model: "PreTrainedModel", tenso
     return report
 
 
-def float8_product(config: Any) -> "Callable[[Tensor, Tensor], Tensor]":
+def float8_product(config: object) -> "Callable[[Tensor, Tensor], Tensor]":
     """Return torchao's FP8 `linear`. Its public call swaps the modules, and peft and the writers know them by type."""
     import torch
     from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args

@@ -35,18 +35,18 @@ class RunConfig:
     output: OutputSettings = OutputSettings()
 
     @classmethod
-    def of(cls, **values: Any) -> "RunConfig":
+    def of(cls, **values: object) -> "RunConfig":
         """Make a config from values of the right types, unchecked. What a user gives goes through `build_config`."""
         return cls().updated(**values)
 
-    def updated(self, **values: Any) -> "RunConfig":
+    def updated(self, **values: object) -> "RunConfig":
         """Return a copy with these values, unchecked."""
         by_part: dict[str, dict[str, Any]] = {}
         for name, value in values.items():
             by_part.setdefault(_PART_OF[name], {})[name] = value
         return replace(self, **{part: replace(getattr(self, part), **own) for part, own in by_part.items()})
 
-    def with_defaults(self, **defaults: Any) -> "RunConfig":
+    def with_defaults(self, **defaults: object) -> "RunConfig":
         """Return a copy in which the settings that are still open take these values."""
         return self.updated(**{name: value for name, value in defaults.items() if self.value(name) is None})
 

@@ -93,7 +93,7 @@ def _as_mapping(name: str, text: str) -> Any:
     return {key.strip(): parse_value(name, value) if typed else value.strip() for key, _, value in pairs}
 
 
-def validate(name: str, annotation: Any, value: Any) -> Any:
+def validate(name: str, annotation: object, value: object) -> Any:
     """Return `value` as an `annotation`, or raise an `InputError` that begins with `name`."""
     from pydantic import ValidationError  # slow to import, and --help does without
 

@@ -60,7 +60,7 @@ def read_prompts(
     return rows
 
 
-def _as_row(encoder: RowEncoder, value: Any) -> dict[str, Any] | BadRow:
+def _as_row(encoder: RowEncoder, value: object) -> dict[str, Any] | BadRow:
     if isinstance(value, dict | BadRow):
         return value
     if not isinstance(value, list):
@@ -122,7 +122,7 @@ def _prompt_row(encoder: RowEncoder, number: int, entry: _PromptValue) -> Prompt
     else:
         columns = {"messages": entry.value}
 
-    def read(value: Any, prompt_is_optional: bool) -> PromptRow:
+    def read(value: object, prompt_is_optional: bool) -> PromptRow:
         question, reference = entry.finder.question(value, entry.folder, prompt_is_optional)
         prompt = encoder.prompt(question)
         return PromptRow(number, entry.origin, prompt.ids, question, reference, columns, prompt.images)

@@ -227,7 +227,7 @@ class RowEncoder:
         )
 
     def encode_row(
-        self, value: Any, finder: ShapeFinder, options: Options, folder: Path, check: Callable[[Row, str], None]
+        self, value: object, finder: ShapeFinder, options: Options, folder: Path, check: Callable[[Row, str], None]
     ) -> EncodedRow:
         """Read one row and render it. `check` sees the row and its shape in between, and may refuse it."""
         with row_outcome() as encoded:
@@ -282,8 +282,8 @@ class RowEncoder:
     def chat_prompt(
         self,
         messages: Sequence[Mapping[str, Any]],
-        tools: Any = None,
-        variables: Mapping[str, Any] | None = None,
+        tools: object = None,
+        variables: Mapping[str, object] | None = None,
         *,
         adds_system: bool = True,
         with_images: bool = False,

@@ -107,7 +107,7 @@ class _Anchor(torch.autograd.Function):
     """A scalar whose backward pass reaches every parameter, and adds nothing to its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+    def forward(ctx: object, *parameters: Tensor) -> Tensor:
         return parameters[0].new_empty(())
 
     @staticmethod

@@ -89,19 +89,19 @@ def _checkpoint_blocks(scorer: Scorer, config: CheckpointConfig) -> None:
     scorer.eval().train(training, drops)  # the scorer sets its blocks' modes only when its own changes
 
 
-def checkpointed_as_own(block: nn.Module, forward: Callable[..., object]) -> Callable[..., object]:
+def checkpointed_as_own(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a block's new `forward` so that it checkpoints. Newer transformers does that there, not in `__call__`."""
     if "__call__" in vars(GradientCheckpointingLayer) or not isinstance(block, GradientCheckpointingLayer):
         return forward
 
-    def once(*args: Any, **kwargs: Any) -> object:
+    def once(*args: object, **kwargs: object) -> object:
         block.gradient_checkpointing = False  # `forward` may call the block's own
         try:
             return forward(*args, **kwargs)
         finally:
             block.gradient_checkpointing = True
 
-    def run(*args: Any, **kwargs: Any) -> object:
+    def run(*args: object, **kwargs: object) -> object:
         if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
             return checkpoint_function(block)(partial(once, **kwargs), *args)
         return forward(*args, **kwargs)
@@ -115,14 +115,14 @@ def _checkpoint(
     own: Callable[..., object],
     offload: bool,
     function: Callable[..., object],
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     """A block checkpoints only while it trains, and some also apply dropout by that flag."""
     batch = scorer.batch
     drops = scorer.drops
 
-    def run(*inputs: Any, **named: Any) -> object:
+    def run(*inputs: object, **named: object) -> object:
         training = block.training
         block.training = drops
         try:
@@ -161,7 +161,9 @@ def _tile_mlps(scorer: Scorer, tokens: int) -> Callable[[], None]:
     return undo
 
 
-def _tiled(scorer: Scorer, forward: Callable[..., Tensor], tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _tiled(
+    scorer: Scorer, forward: Callable[..., Tensor], tokens: int, x: Tensor, *args: object, **kwargs: object
+) -> Tensor:
     batch = scorer.batch
     if batch is None or args or kwargs or batch.tokens <= tokens or x.shape[:-1].numel() != batch.tokens:
         return forward(x, *args, **kwargs)

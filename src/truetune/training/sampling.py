@@ -115,7 +115,7 @@ class PolicySampler:
         """Join a pass that another rank needs under FSDP2, and return whether there was one."""
         return self._engine.lockstep and self._join_others(_WAITING) == _IN_A_PASS
 
-    def sample_given(self, prompts: Any, step: int, options: dict[str, Any]) -> list[dict[str, Any]]:
+    def sample_given(self, prompts: object, step: int, options: dict[str, Any]) -> list[dict[str, Any]]:
         """Do `Trainer.sample`. Prompts that differ between ranks are each rank's own."""
         config = self._with_options(options)
         rows = self._rows(prompts)
@@ -149,7 +149,7 @@ class PolicySampler:
         given = build_config(None, **options)
         return self._setup.config.updated(**{name: given.value(name) for name in names})
 
-    def _rows(self, prompts: Any) -> list[PromptRow]:
+    def _rows(self, prompts: object) -> list[PromptRow]:
         """Encode this rank's prompts. A mistake in any rank's is raised on all."""
         rows = []
         problem = None
@@ -210,7 +210,7 @@ class PolicySampler:
         return state
 
 
-def _check_several(prompts: Any) -> None:
+def _check_several(prompts: object) -> None:
     """One chat, or one list of ids, is a list too, and each of its entries would pass for a prompt."""
     given = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     first = given[0] if isinstance(given, list | tuple) and given else None

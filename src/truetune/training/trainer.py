@@ -184,7 +184,7 @@ class Trainer:
         step, _ = self._rows.step(rows)
         return self._rows.own(step, self._passes.token_values(step))
 
-    def sample(self, prompts: Any, **sampling: Any) -> list[dict[str, Any]]:
+    def sample(self, prompts: object, **sampling: object) -> list[dict[str, Any]]:
         """Write completions with the weights as they are now.
 
         Args:

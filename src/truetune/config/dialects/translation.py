@@ -43,11 +43,11 @@ class Dialect:
 class _Given(dict[str, Any]):
     """Knows which keys were asked for, so that one that no step reads is named as ignored."""
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
+    def __init__(self, entries: Mapping[str, Raw]) -> None:
         super().__init__(entries)
         self.asked: set[object] = set()
 
-    def get(self, key: str, default: Any = None, /) -> Any:
+    def get(self, key: str, default: Raw = None, /) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def __contains__(self, key: object) -> bool:
@@ -59,7 +59,7 @@ class Translation:
     """One config's keys as checked settings. `fixed` holds those that the command line has set, which stay."""
 
     def __init__(
-        self, dialect: Dialect, given: Mapping[str, Any], convert: Convert, fixed: Mapping[str, Any], file: Path
+        self, dialect: Dialect, given: Mapping[str, Raw], convert: Convert, fixed: Mapping[str, Raw], file: Path
     ) -> None:
         self.dialect = dialect
         self.file = file  # the config
@@ -104,14 +104,14 @@ class Translation:
             self._problem(f"{name} cannot be {self.given.get(plain_key(name), value)!r:.80}.")
         self.key = outer_key
 
-    def section(self, name: str, entry: Mapping[str, Any], table: Mapping[str, Rule]) -> None:
+    def section(self, name: str, entry: Mapping[str, Raw], table: Mapping[str, Rule]) -> None:
         """Translate a nested mapping by a table of its own."""
         for key, value in entry.items():
             if value is not None:
                 rule = table.get(key) or table.get("*") or refused("truetune has nothing like it", unless=())
                 self.apply(f"{name}.{key}", rule, value)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: Raw = None) -> Any:
         """Return a key as it was given. What is then set or refused is put down to it."""
         self.key = key
         return self.given.get(key, default)
@@ -137,7 +137,7 @@ class Translation:
             self.values.pop(name, None)
             self.set(name, raw)
 
-    def default(self, **defaults: Any) -> None:
+    def default(self, **defaults: object) -> None:
         """Take the other trainer's defaults, for what the config leaves open."""
         for name, value in defaults.items():
             if name not in self.values:
@@ -227,7 +227,7 @@ def later(translation: Translation, value: Raw) -> None:
     """Leave a key for one of the dialect's finishing steps to read."""
 
 
-def refused(why: str, unless: tuple[Any, ...] = (), setting: str = "") -> Rule:
+def refused(why: str, unless: tuple[object, ...] = (), setting: str = "") -> Rule:
     """Return a rule that refuses a key, except at one of the values `unless`, or with none named, when it is off."""
 
     def rule(translation: Translation, value: Raw) -> None:
@@ -267,7 +267,7 @@ def nested(table: Mapping[str, Rule]) -> Rule:
     return lambda translation, value: translation.section(translation.key, value, table)
 
 
-def switch(**settings: Any) -> Rule:
+def switch(**settings: object) -> Rule:
     """Return the rule of a key that, when true, stands for these settings."""
 
     def rule(translation: Translation, value: Raw) -> None:

@@ -191,7 +191,7 @@ class ImageProcessor:
             return False
         return bool(made["pixel_values"].equal(expected))
 
-    def _process(self, picture: "PIL.Image.Image", name: str, **options: Any) -> Any:
+    def _process(self, picture: "PIL.Image.Image", name: str, **options: object) -> Any:
         if picture.mode != "RGB" and not self._converts_to_rgb:
             picture = on_white(picture)
         if os.getpid() != self._process_id:  # OpenMP's threads do not survive a fork

@@ -32,7 +32,9 @@ class Reference(NamedTuple):
 class PromptFinder(ShapeFinder):
     """Finds the prompt, and any reference answer, in a source's rows."""
 
-    def question(self, value: Any, folder: Path = Path(), optional: bool = False) -> tuple[Question, Reference | None]:
+    def question(
+        self, value: object, folder: Path = Path(), optional: bool = False
+    ) -> tuple[Question, Reference | None]:
         """Return what is asked, and the row's own answer if it has one.
 
         It is `optional` where an environment can ask.
@@ -150,7 +152,7 @@ def _before_answer(chat: Chat) -> tuple[Chat, str]:
     return replace(chat, messages=chat.messages[:last]), chat.messages[last]["content"]
 
 
-def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
+def _reference(value: object, lists_numbers: bool = False) -> Reference | None:
     """Return None for a blank cell. A list of numbers is one answer, except with `lists_numbers`."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
@@ -177,7 +179,7 @@ def _reference(value: Any, lists_numbers: bool = False) -> Reference | None:
     return Reference(text, (*accepted, text) if may_be_one_answer else accepted)
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
         return str(read_messages(value, "answer")[-1]["content"])
     if isinstance(value, WrittenFloat | ClassIndex):

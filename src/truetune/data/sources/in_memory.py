@@ -31,7 +31,7 @@ _BATCH_ROWS = 1000
 class StreamedRows:
     """An iterable's rows as a file would give them. The first ones are read twice, since they settle the shape."""
 
-    def __init__(self, rows: Iterable[Any]) -> None:
+    def __init__(self, rows: Iterable[object]) -> None:
         self._rows = rows
         self._readings = 0
         self._first, self._second = tee(_json_lines(rows))
@@ -48,12 +48,12 @@ class StreamedRows:
         return read_rows(self._rows)
 
 
-def read_rows(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -> Iterator[Any]:
+def read_rows(rows: Iterable[object], columns: Mapping[str, str] | None = None) -> Iterator[Any]:
     """Yield each row of a list, a `Dataset` or a `DataFrame` as the reader of a file would, or its `BadRow`."""
     return map(_parse, _json_lines(rows, columns))
 
 
-def check_is_list(given: Any, what: str) -> None:
+def check_is_list(given: object, what: str) -> None:
     """Refuse one row or string in place of a list, whose keys or letters would be read as rows."""
     if isinstance(given, str | bytes | Mapping):
         raise InputError(f"Expected a list of {what}; got {given!r:.80}.")
@@ -88,7 +88,7 @@ def _parse(line: bytes) -> Any:
         return error
 
 
-def _json_lines(rows: Iterable[Any], columns: Mapping[str, str] | None = None) -> Iterator[bytes]:
+def _json_lines(rows: Iterable[object], columns: Mapping[str, str] | None = None) -> Iterator[bytes]:
     images = (columns or {}).get("images")
     return (_line(portable(row, images), number) for number, row in enumerate(_plain_rows(rows), 1))
 
@@ -136,7 +136,7 @@ def _dataset_rows(dataset: "Dataset | IterableDataset") -> Iterator[Any]:
     yield from (row for _, row in rows_of(tables, notice_once))
 
 
-def _spelled_out(cell: Any) -> Any:
+def _spelled_out(cell: object) -> Any:
     """JSON would keep a class's number alone."""
     if isinstance(cell, ClassIndex):
         return {strict_json.CLASS_KEY: [int(cell), cell.text]}
@@ -145,14 +145,14 @@ def _spelled_out(cell: Any) -> Any:
     return cell
 
 
-def _line(row: Any, number: int) -> bytes:
+def _line(row: object, number: int) -> bytes:
     try:
         return json.dumps(row, default=_plain).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"Row {number} of the data cannot be written as JSON: {first_line(error)}.") from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

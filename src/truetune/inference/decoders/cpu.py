@@ -163,12 +163,12 @@ class FusedStep:
         view = native.matrix(self._buffers[name, width].view(-1, width // parts))
         return self._views.setdefault((name, width, parts), view)
 
-    def _add(self, kernel: str, *arguments: Any) -> None:
+    def _add(self, kernel: str, *arguments: object) -> None:
         self._kept.append(arguments)
         self._calls.append(partial(getattr(native.library(), kernel), *map(_converted, arguments)))
 
 
-def _quantized_product(out: Matrix, x: Matrix, layer: Projection, rest: tuple[Any, ...]) -> None:
+def _quantized_product(out: Matrix, x: Matrix, layer: Projection, rest: tuple[object, ...]) -> None:
     native.call("thin_product", out, x, dense(layer, torch.float32), *rest)
 
 

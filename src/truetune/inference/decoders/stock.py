@@ -96,7 +96,7 @@ class StockDecoder:
             logits_processor: object,
             stopping_criteria: object,
             generation_config: object,
-            **state: Any,
+            **state: object,
         ) -> tuple[Tensor, dict[str, Any]]:
             return ids, state
 

@@ -104,7 +104,7 @@ class TreeRecurrence:
             return [swap for swap in self._swaps if swap.name == _DELTA_RULE]
         return self._swaps
 
-    def _call(self, ours: Callable[..., Any], own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def _call(self, ours: Callable[..., Any], own: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
         if self._batch is None or self._batch.segments is None:
             return own(*arguments, **keywords)
         return ours(own, self._batch.segments, *arguments, **keywords)
@@ -165,7 +165,7 @@ def tree_delta_rule(
     value: Tensor,
     g: Tensor,
     beta: Tensor,
-    **keywords: Any,
+    **keywords: object,
 ) -> tuple[Tensor, None]:
     """Return the gated delta rule over a tree, by a variable-length `kernel` if there is one, or else by `plain`."""
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": keywords.get("use_qk_l2norm_in_kernel", False)}

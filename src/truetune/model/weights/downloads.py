@@ -83,7 +83,9 @@ def _fetch(name: str, filename: str, revision: str | None, label: str, download:
 class _Bar(tqdm):
     """What the Hub client takes for a tqdm bar. It drives ours, which also shows in a log."""
 
-    def __init__(self, bars: ExitStack, label: str, total: int | None = None, initial: int = 0, **options: Any) -> None:
+    def __init__(
+        self, bars: ExitStack, label: str, total: int | None = None, initial: int = 0, **options: object
+    ) -> None:
         super().__init__(total=total, initial=initial, file=io.StringIO(), disable=True)
         self._bytes = initial
         self._advance: console.Advance | None = None

@@ -59,7 +59,7 @@ class RewardModel(ModelReward):
     def parameters(self) -> int:
         return skeleton(self._spec).num_parameters()
 
-    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: object) -> list[float]:
         encoded = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         rows = self._cut_to_fit(encoded)
         waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]["input_ids"]))

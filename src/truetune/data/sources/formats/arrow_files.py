@@ -179,7 +179,7 @@ def _clean_struct(cleaners: dict[str, Cleaner | None], keys: list[str], never_fi
     return struct
 
 
-def _apply(cleaner: Cleaner | None, value: Any) -> Any:
+def _apply(cleaner: Cleaner | None, value: object) -> Any:
     if cleaner is None or value is None:
         return value
     return cleaner(value)
