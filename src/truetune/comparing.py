@@ -16,7 +16,7 @@ from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
 from truetune.objectives import objective_class
 from truetune.runs import reuse
-from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
+from truetune.runs.folder import RunFolder, whole_run_behind
 from truetune.runs.given import read_given
 from truetune.runs.opening import open_model
 from truetune.runs.verdicts import Verdict, verdict_of
@@ -228,10 +228,7 @@ def _run_of(name: str) -> RunFolder | None:
     folder = Path(name)
     if _is_endpoint(name) or not folder.is_dir():
         return None
-    run = run_behind(folder.parents[1] if is_checkpoint(folder) else folder)
-    if run is None or not run.exists():
-        return None
-    return run
+    return whole_run_behind(folder)
 
 
 def _is_endpoint(name: str) -> bool:

@@ -41,7 +41,7 @@ from truetune.errors import InputError
 from truetune.objectives import objective_class
 
 PROMPT_TOO_LONG = "prompt_too_long"  # the code of the error for a prompt that fills the model's context
-_ANY_LENGTH = 1 << 30
+ANY_LENGTH = 1 << 30  # a max_length that cuts nothing
 _EXCHANGE = Chat([said("user", "Hello"), said("assistant", "Hello")])
 
 
@@ -188,7 +188,7 @@ class RowEncoder:
         self.use_chosen_template()
         if not self.tokenizer.chat_template:
             return ()
-        options = replace(self.options(self.config.objective), max_length=_ANY_LENGTH, min_length=0)
+        options = replace(self.options(self.config.objective), max_length=ANY_LENGTH, min_length=0)
         rendered = self._renderer(options, self.template).render(_EXCHANGE)
         self.trained_stop_token_ids |= rendered.stops
         return tuple(sorted(self.text.marker_id_set.intersection(rendered.tree.paths[0].tokens.tolist())))
@@ -264,7 +264,7 @@ class RowEncoder:
 
     def prompt(self, question: Question) -> PromptTokens:
         """Return the tokens that ask for an answer to a question that has been read. Raises `BadRow` or `Dropped`."""
-        limit = self.context or _ANY_LENGTH
+        limit = self.context or ANY_LENGTH
         if isinstance(question, Chat):
             prompt = self._developer_or_system(question, limit)
         elif isinstance(question, Tokens):

@@ -12,7 +12,7 @@ from truetune.config import RunConfig
 from truetune.core.prompting import Prompting
 from truetune.data.prompt_sets import PromptSets, PromptTree, prompts_of
 from truetune.data.prompts import PromptRow
-from truetune.data.row_encoder import RowEncoder
+from truetune.data.row_encoder import ANY_LENGTH, RowEncoder
 from truetune.data.schemas.messages import said
 from truetune.data.schemas.rows import Chat, Message
 from truetune.data.tokenized_sources import objective_of_labels
@@ -33,7 +33,6 @@ from truetune.runs.models.reward_model import RewardModel
 
 _ROWS_AT_ONCE = 64
 _GENERAL_ANSWER_LENGTH = 96
-_ANY_LENGTH = 1 << 30
 _NEED_THE_MODEL = ("tools", "environment_factory", "agent", "agent_command")
 
 
@@ -137,7 +136,7 @@ def _task(config: RunConfig) -> Task:
         text = f"{unusable[0]} needs the model's weights, so it cannot score an endpoint."
         raise InputError(text, settings=unusable[:1])
     given = config.objective.objective
-    config = config.updated(objective=GRPO.name, max_length=_ANY_LENGTH, chat_template="plain", min_length=None)
+    config = config.updated(objective=GRPO.name, max_length=ANY_LENGTH, chat_template="plain", min_length=None)
     code = TaskCode.load(config, partial(RewardModel, config=config), partial(LocalJudge, config=config))
     for function in code.functions:
         if "completion_ids" in function.required and not function.is_built_in:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from truetune.core.step import StepBatch
 from truetune.core.tree import TokenPath
-from truetune.data.row_encoder import RowEncoder
+from truetune.data.row_encoder import ANY_LENGTH, RowEncoder
 from truetune.data.schemas.columns import ShapeFinder
 from truetune.data.sources.opening import row_error
 from truetune.data.wording import quoted
@@ -24,7 +24,6 @@ from truetune.notices import notice
 from truetune.objectives.interfaces import Totals
 
 _STAND_IN_TEXT = "Any text at all."
-_ANY_LENGTH = 1 << 30
 
 
 class LabelScores(NamedTuple):
@@ -177,7 +176,7 @@ class LabelEvaluator:
         encoder = self._encoder
         objective = encoder.config.objective
         finder = ShapeFinder(objective=objective, system_prompt=encoder.prompting.system_prompt)
-        options = replace(encoder.options(objective), max_length=_ANY_LENGTH, min_length=0)
+        options = replace(encoder.options(objective), max_length=ANY_LENGTH, min_length=0)
         row = {"text": _STAND_IN_TEXT, "label": label}
         encoded = encoder.encode_row(row, finder, options, Path(), lambda *_: None)
         if encoded.error:

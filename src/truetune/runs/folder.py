@@ -285,6 +285,16 @@ def run_behind(model: str | Path | None) -> RunFolder | None:
     return None
 
 
+def whole_run_behind(folder: Path) -> RunFolder | None:
+    """Like `run_behind`, for a folder that a user names: it may be a checkpoint, and its run must have its state."""
+    if is_checkpoint(folder):
+        return RunFolder(folder.absolute().parents[1])
+    run = run_behind(folder)
+    if run is None or not run.exists():
+        return None
+    return run
+
+
 def step_behind(model: str | Path) -> int | None:
     """Return the step of a checkpoint's model or of an earlier result. None for any other folder."""
     folder = Path(model).absolute()

@@ -16,7 +16,7 @@ from truetune.config.values import convert
 from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.objectives import objective_class
-from truetune.runs.folder import RunFolder, is_checkpoint, run_behind
+from truetune.runs.folder import RunFolder, run_behind, whole_run_behind
 from truetune.runs.models.saved import shared_system_prompts
 
 _OF_ROLLOUTS = {"num_generations", "temperature", "top_p", "top_k"}
@@ -32,8 +32,8 @@ def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict
     folder = Path(storage.fetch(file)).expanduser().absolute()
     if not folder.is_dir():
         return file, dict(given)
-    run = run_behind(folder.parents[1] if is_checkpoint(folder) else folder)
-    if run is None or not run.exists():
+    run = whole_run_behind(folder)
+    if run is None:
         return None, {"model": folder, **given}
     overrides = _without_its_code(run, given)
     named = set(map(canonical, given))
@@ -157,7 +157,7 @@ def without_training(config: RunConfig, overridden: Set[str]) -> RunConfig:
 def scores_training_rows(config: RunConfig, file: Base) -> bool:
     """Tell whether nothing is held out of `data`, and it is what the run behind `model` or `file` trains on."""
     data = config.data
-    if data.eval_data or data.eval_fraction or any(data.split[1:2]):
+    if data.holds_rows_out:
         return False
     earlier = [run.config() for run in (run_behind(config.model.name), run_of_file(file)) if run]
     return any(run.trains and _places(data) <= _places(run.data) for run in earlier)
