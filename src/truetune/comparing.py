@@ -12,6 +12,7 @@ from truetune.config.build import Base
 from truetune.config.dialects.spelling import canonical
 from truetune.config.editors import takes_settings
 from truetune.config.keywords import SettingKeywords
+from truetune.config.paths import DATA_SETTINGS
 from truetune.errors import InputError
 from truetune.notices import notice, recorded_notices
 from truetune.objectives import objective_class
@@ -100,7 +101,7 @@ def _beside_its_start(name: str, given: dict[str, Any]) -> Verdict:
         raise InputError(f"{name} is not a run, so it has no starting model. Name a baseline and a candidate.")
     candidate = _Side(name, _candidate_config(name, name, given))
     start = _start_config(name, run, given)
-    return _judged(_Side(start.model.name, start), candidate, reference=start.model.name)
+    return _judged(_Side(start.model.name, start), candidate, start.model.name, given)
 
 
 def _side_by_side(
@@ -119,10 +120,10 @@ def _side_by_side(
     baseline_side = _Side(baseline, _config(baseline, lead, given), served_names[0])
     candidate_side = _Side(candidate, _candidate_config(candidate, lead, given), served_names[1])
     reference = baseline if not baseline_side.is_endpoint else None
-    return _judged(baseline_side, candidate_side, reference)
+    return _judged(baseline_side, candidate_side, reference, given)
 
 
-def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict:
+def _judged(baseline: _Side, candidate: _Side, reference: str | None, given: Mapping[str, Any]) -> Verdict:
     """`reference` is the model that both are held against on preferences, unless the settings name one."""
     from truetune.evaluation.assessment import Assessment
     from truetune.evaluation.comparison import compare_assessments
@@ -133,6 +134,10 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
     if not candidate.is_endpoint and not Path(candidate.name).exists():  # find a mistyped name before any scoring
         model = candidate.config.model
         open_model(candidate.name, model.trust_remote_code, revision=model.model_revision)
+    names_rows = not given.keys().isdisjoint(DATA_SETTINGS)
+    on_training_rows = names_rows and any(map(_trained_on_the_rows, (baseline, candidate)))
+    if on_training_rows:
+        notice("scores_training_rows", "These are the rows that the run trained on, so they flatter it.")
     rows = candidate.config.data
     if objective_class(candidate.config.objective.objective).has_labels:  # both must choose among the same ones
         baseline = replace(baseline, config=baseline.config.updated(data=rows.data, eval_data=rows.eval_data))
@@ -154,6 +159,8 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None) -> Verdict
             "The two models have no scored row in common. Text is cut into windows by each model's own tokenizer.",
             remedy="Give rows with prompts as `data`.",
         )
+    if on_training_rows:
+        verdict["on_training_rows"] = True
     return verdict
 
 
@@ -199,9 +206,14 @@ def _for_evaluation(base: Base, values: dict[str, Any], named: set[str]) -> RunC
     config.need("data")
     if base is not None and "data" not in named and not config.data.holds_rows_out:
         raise InputError("The run held no rows out.", remedy="Name rows that it has not seen with `data`.")
-    if config.model.model and reuse.scores_training_rows(config, base):
-        notice("scores_training_rows", "These are the rows that the run trained on, so they flatter it.")
     return config
+
+
+def _trained_on_the_rows(side: _Side) -> bool:
+    config = side.config
+    if config.data.eval_data:
+        config = config.updated(data=config.data.eval_data, eval_data=())
+    return bool(config.model.model) and reuse.scores_training_rows(config, None)
 
 
 def _with_a_reward(lead: str | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -179,6 +179,12 @@ def test_compare_gives_a_runs_verdict_again(tuned, settings, capsys):
     assert "Verdict: worse than the baseline in loss, on 15 held-out rows" in said and "Got worse: loss from" in said
 
 
+def test_compare_names_training_rows_as_such(tuned, settings, capsys):
+    assert main(["compare", str(tuned.output_dir), "--data", settings["data"], "--eval_max_batches", "1"]) == 0
+    (headline,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Verdict:")]
+    assert "training rows" in headline and "held-out" not in headline
+
+
 @pytest.mark.parametrize(
     ("more", "leading"),
     [

@@ -11,7 +11,6 @@ from truetune.errors import InputError, first_line
 from truetune.exporting.drift import Yardstick, predict
 from truetune.exporting.merge import Unmerged, merge, open_unmerged
 from truetune.exporting.rows import QUESTION, find_probe
-from truetune.model.files import locate
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.downloads import weight_files
 from truetune.model.writing.layout import main_dtype
@@ -19,6 +18,7 @@ from truetune.model.writing.writer import weights_of
 from truetune.runs import inputs
 from truetune.runs.folder import run_behind
 from truetune.runs.models.reading import read_spec
+from truetune.runs.moved import find_model
 from truetune.runs.probe import Probe
 
 _WEIGHTS_TIMES_TOKENS = 10**12  # of one pass over the probe, which runs on the CPU
@@ -65,7 +65,7 @@ def _start_of_run(unmerged: Unmerged) -> tuple[PreTrainedModel, torch.dtype] | N
         config = inputs.as_started(run.config(), run)
         if config.model.from_scratch:
             return None
-        files = locate(config.model.name, config.model.model_revision)
+        files = find_model(config.model.name, config.model.model_revision)
         if not weight_files(files.base, files.revision, download=False) or inputs.changed_start(run, "model", config):
             return None
         named = RunConfig.of(model=config.model.name, model_revision=config.model.model_revision, num_train_epochs=0)

@@ -37,7 +37,11 @@ class Example(NamedTuple):
 
 def headline(verdict: Verdict, baseline: str = STARTING_MODEL) -> str:
     """Return the verdict in one sentence."""
-    kind = "benchmark" if verdict["metric"].startswith("tasks/") else "held-out"
+    kind = "held-out"
+    if verdict["metric"].startswith("tasks/"):
+        kind = "benchmark"
+    elif verdict.get("on_training_rows"):
+        kind = "training"
     rows = f"{verdict['rows']:,} {kind} {'row' if verdict['rows'] == 1 else 'rows'}"
     sentence = f"{_OUTCOMES[verdict['verdict']]} {baseline} in {_name(verdict['metric'])}, on {rows}"
     if forgot(verdict):

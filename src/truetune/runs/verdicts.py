@@ -99,6 +99,7 @@ class Verdict(TypedDict):
     prompts: NotRequired[int]  # where rows share them
     unpaired_rows: NotRequired[int]  # that only one of the models was scored on
     failure_reward: NotRequired[float]  # what a rollout counts as, where an agent failed
+    on_training_rows: NotRequired[bool]  # one of the models trained on the rows that were named
     chosen_step: NotRequired[int]  # where these rows chose the checkpoint, or when to stop
     loss_in_baseline_tokens: NotRequired[bool]
     labels: NotRequired[dict[str, LabelScores]]
