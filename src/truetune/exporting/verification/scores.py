@@ -4,13 +4,15 @@ How far apart they may be is measured, not assumed: the run's weights are rounde
 have, and that model is scored on the same tokens. Weights stay in their files, so a GPU that serves is not needed.
 """
 
+import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -34,6 +36,8 @@ _KEPT_POSITIONS = 0.95  # at the others, an expert may have been chosen in a nea
 _TIMES_THE_ROUNDING = 2.5
 _ARITHMETIC = 0.08  # in nats: what an engine's 16-bit activations and logits add
 _SHARE_MARGIN = 0.1
+_LOST_CONFIDENCE = 0.35  # a share; 4 bits can take nearly so much from a model that is very sure of its answers
+_ERROR_QUANTILE = 0.99
 _LIKELY = -0.7  # a log-prob of about one half
 _UNLIKELY = -5.0
 
@@ -57,13 +61,15 @@ class Distances:
         rounding: That of the run with its weights rounded.
         change: That of the model that the run started from, if it is at hand and is another.
         share: How much of that change the endpoint has: 0 for the start, and 1 for the run.
+        share_error: How far the choice of prompts and tokens may have moved that share.
     """
 
     positions: int
     endpoint: float
     rounding: float
-    change: float | None
-    share: float | None
+    change: float | None = None
+    share: float | None = None
+    share_error: float = math.inf
 
     @property
     def allowed(self) -> float:
@@ -71,10 +77,16 @@ class Distances:
 
     @property
     def share_margin(self) -> float:
-        """How far rounding could move the share, if all of it went one way."""
-        if self.change is None:
-            return float("inf")
-        return _SHARE_MARGIN + self.rounding / self.change
+        """How far from 1 the share of a right export can be.
+
+        At worst, all of the rounding goes one way. But noise lowers the share only by about its square, and the
+        endpoint's own noise shows: it is the part of its distance that no share explains.
+        """
+        if self.change is None or self.share is None:
+            return math.inf
+        noise_squared = (self.endpoint / self.change) ** 2 - (1 - self.share) ** 2
+        for_its_noise = max(_SHARE_MARGIN + noise_squared + self.share_error, _LOST_CONFIDENCE)
+        return min(_SHARE_MARGIN + self.rounding / self.change, for_its_noise)
 
     @property
     def is_scaled(self) -> bool:
@@ -181,12 +193,27 @@ def _distances(
     served = {row: apart(torch.tensor(list(places[row].likeliest.values())), row) for row in rows}
     rows = sorted(rows, key=lambda row: _size(served[row]))[: max(round(_KEPT_POSITIONS * len(rows)), 1)]
     endpoint = torch.cat([served[row] for row in rows])
-    change = share = None
-    if start is not None and _size(of_model(start)) > 1e-4:
-        to_start = of_model(start)
-        change = _size(to_start)
-        share = 1 - float(endpoint @ to_start / (to_start @ to_start))
-    return Distances(len(served), _size(endpoint), _size(of_model(rounded)), change, share)
+    distances = Distances(len(served), _size(endpoint), _size(of_model(rounded)))
+    if start is None or _size(of_model(start)) <= 1e-4:
+        return distances
+    to_start = of_model(start)
+    # Rounding moves an answer's positions together, and a token alike in every answer.
+    by_answer = torch.tensor([places[row].answer for row in rows for _ in places[row].likeliest])
+    by_token = torch.tensor([token for row in rows for token in places[row].likeliest])
+    missing, error = _slope(endpoint, to_start, [by_answer, by_token])
+    return replace(distances, change=_size(to_start), share=1 - missing, share_error=error)
+
+
+def _slope(y: Tensor, x: Tensor, groupings: Sequence[Tensor]) -> tuple[float, float]:
+    """Fit `y = slope * x`. Returns the slope, and its widest margin by a jackknife over one of the groupings."""
+    slope = x @ y / (x @ x)
+    margins = []
+    for grouping in groupings:
+        groups = grouping.unique()
+        others = (grouping != groups[:, None]) * x
+        without_each = (others @ y) / (others @ x)
+        margins.append((without_each - slope).norm() * float(stdtrit(len(groups) - 1, _ERROR_QUANTILE)))
+    return float(slope), float(torch.stack(margins).nan_to_num(nan=math.inf).max())  # one group alone tells nothing
 
 
 def _size(differences: Tensor) -> float:
