@@ -207,7 +207,7 @@ def test_where_much_is_lost_it_says_what_to_do(tiny_llama, tmp_path):
     with truetune.notices.recorded_notices() as notices:
         result = truetune.export(run, tmp_path / "out", quantize="w4a16")
     remedies = [notice.remedy for notice in notices if notice.code in ("gain_lost", "gain_within_noise")]
-    assert abs(result.gain_kept - 1) > 0.1 and "`qat=w4a16`" in remedies[0]
+    assert abs(result.gain_kept - 1) > 0.1 and "`quantize=fp8`" in remedies[0]
 
 
 @pytest.mark.parametrize(

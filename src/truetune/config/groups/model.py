@@ -39,7 +39,9 @@ class ModelSettings(Part):
     num_attention_heads: PositiveInt | None = setting(None, "Attention heads of a new model.")
     model_config: dict[str, Any] | None = setting(None, "Values to set in the model's config.")
     qat: Literal[SchemeName, "off"] | None = setting(
-        None, "Train under the rounding of this `--quantize` scheme.", shown="as `model` was trained"
+        None,
+        "Train under the rounding of this `--quantize` scheme. A calibrated export can keep more.",
+        shown="as `model` was trained",
     )
 
     def qat_over(self, saved: SchemeName | None) -> SchemeName | None:

@@ -77,8 +77,6 @@ class CompressedWriter(Writer):
             ways.append("calibrate it, on the run's rows or on `calibration_data`")
         if self._scheme.name != "fp8":
             ways.append("use `quantize=fp8`, which rounds less")
-        if not self._coverage.stacks:
-            ways.append(f"train the run with `qat={self._scheme.name}`, so that it learns under this rounding")
         return f"To keep more, {'; or '.join(ways) or 'leave `quantize` out'}."
 
     def write(self, merged: Merged, folder: Path) -> PreTrainedModel:
