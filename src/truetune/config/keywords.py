@@ -57,7 +57,7 @@ class SettingKeywords(TypedDict, total=False):
     model_config: Mapping[str, Any] | str | None
     """Values to set in the model's config."""
     qat: Literal["w4a16", "w8a8", "fp8", "nvfp4", "off"] | None
-    """Train under the rounding of this `--quantize` scheme."""
+    """Train under the rounding of this `--quantize` scheme. A calibrated export can keep more."""
     data: Data | None
     """File, folder, glob, Hub dataset, `save_to_disk` folder or Megatron prefix; or a list of them."""
     dataset: Data | None
