@@ -156,23 +156,28 @@ def lose_a_machine(folder, settings, fault, name):
         cluster.finish(other)
 
 
-def fill_disks(folder, settings):
-    """Fill a disk at each stage, and then kill the machine at which they meet. A third resumes from the URL alone.
+def fill_a_disk(folder, settings, name):
+    """Fill it at each of that machine's stages, and start the same command again.
 
-    Returns the step of the last checkpoint before that.
+    After the first machine's stages, it is killed, though they meet there. A third then has only the run's URL.
+    Returns the step from which the run was last resumed.
     """
     with _cluster(folder, settings, {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}) as cluster:
-        for stage, name in STAGES.items():
+        machine = getattr(cluster, name)
+        for stage in (stage for stage in STAGES if STAGES[stage] == name):
             cluster.start()
             last = max(cluster.committed())
-            fill = getattr(cluster, name).fill_disk
             if stage == "write":  # once the file is seen, it is too late
-                fill()
+                machine.fill_disk()
             else:
-                cluster.strike(stage, fill)
+                cluster.strike(stage, machine.fill_disk)
             assert [cluster.first.process.wait(300), cluster.second.process.wait(300)] == [1, 1]
             assert max(cluster.committed()) >= last
+        last = max(cluster.committed())
         cluster.start()
+        if name == "second":
+            cluster.finish(cluster.first)
+            return last
         cluster.strike("upload", cluster.first.kill)
         assert cluster.second.process.wait(300) == 1
         last = max(cluster.committed())

@@ -43,12 +43,14 @@ def test_two_machines_outlive_a_fault_at_each_stage_of_a_save(runs, tmp_path, fa
 
 
 @pytest.mark.on_request
-def test_a_run_resumes_after_a_full_disk_at_each_stage_and_the_loss_of_its_meeting_place(runs, tmp_path):
-    last, (first, second, fresh) = on_two_machines(runs, tmp_path, 45, two_machines.fill_disks)
+@pytest.mark.parametrize("full", ["first", "second"])
+def test_a_run_resumes_after_a_full_disk_at_each_stage_of_a_save(runs, tmp_path, full):
+    last, (first, second, *fresh) = on_two_machines(runs, tmp_path, 20, two_machines.fill_a_disk, full)
     for log in (first, second):
-        assert len(re.findall("ended: .*No space left.* No restart is tried", log)) == len(two_machines.STAGES)
-    assert "ended: This machine could not go on with the others at 10.77.0.1" in second
-    assert f"Resuming after step {last}." in fresh
+        assert len(re.findall("ended: .*No space left.* No restart is tried", log)) == 2
+    assert f"Resuming after step {last}." in [first, *fresh][-1]
+    if full == "first":
+        assert "ended: This machine could not go on with the others at 10.77.0.1" in second
 
 
 @pytest.mark.on_request
