@@ -46,7 +46,8 @@ def deferred_signals() -> Iterator[threading.Event]:
             first_at = time.monotonic()
             stop.set()
             if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":  # print is not safe in a handler
-                os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to quit without saving.\n")
+                advice = b" Press Ctrl-C again to quit without saving." if number == signal.SIGINT else b""
+                os.write(2, b"\nStopping after this step, to save.%b\n" % advice)
         elif number == signal.SIGINT and time.monotonic() - first_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
