@@ -10,19 +10,25 @@ weights in fp32. A CPU's times are CPU seconds.
 `overlap` runs an agent of three turns, whose tool takes a log-normal time. It is rewarded for the share of letters in
 its answers. Each seed runs with `max_staleness` 0 and `--max_staleness`, and the times are on the wall clock.
 Its result is then sampled on held-out rows, since the rewards of a run's steps are those of older weights.
+Overlap learns "as well" if the 95% interval of its held-out reward less waiting's, paired by seed, lies above minus a
+tenth of what waiting gained. `--jobs` runs seeds side by side, for a tiny model whose runs mostly sleep.
 """
 
 import argparse
 import json
+import multiprocessing
 import random
+import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from scipy import stats
 from transformers import AutoModelForCausalLM
 
 import truetune
@@ -112,24 +118,43 @@ def measure_tree(options: argparse.Namespace) -> Json:
     }
 
 
-def measure_overlap(options: argparse.Namespace) -> Json:
-    """Return each run's seconds, idle seconds, the reward of its first step, and that of its result."""
-    agent = partial(converse, turns=3, words=4, median=options.median, sigma=options.sigma)
+def _agent(median: float, sigma: float) -> partial[float]:
+    return partial(converse, turns=3, words=4, median=median, sigma=sigma)
+
+
+def _held_out_reward(options: argparse.Namespace, model: str) -> float:
+    sampling = {"temperature": 1, "num_generations": 4, "max_completion_length": options.max_completion_length}
+    return truetune.evaluate(model=model, agent=_agent(0, 0), data=_rows(1000, 1032), **sampling)["eval_reward"]
+
+
+def _measure_seed(options: argparse.Namespace, seed: int) -> list[Json]:
+    """Return the figures of a run that waits, and of one that does not."""
     settings = {"batch_size": 2, "max_steps": options.max_steps, "max_completion_length": options.max_completion_length}
-    held_out = {"data": _rows(1000, 1008), "temperature": 1, "num_generations": 8}
-    held_out["max_completion_length"] = options.max_completion_length
-    results = {}
+    settings |= {"agent": _agent(options.median, options.sigma), "seed": seed}
+    figures = []
     for staleness in (0, options.max_staleness):
-        for seed in range(options.seeds):
-            with tempfile.TemporaryDirectory() as folder:
-                steps, _ = _train(options, folder, agent=agent, max_staleness=staleness, seed=seed, **settings)
-                result = truetune.evaluate(model=folder, agent=partial(agent, median=0), **held_out)
+        with tempfile.TemporaryDirectory() as folder:
+            steps, _ = _train(options, folder, max_staleness=staleness, **settings)
             times = ("seconds", "sampler_idle_seconds", "trainer_idle_seconds")
-            results[f"max_staleness {staleness}, seed {seed}"] = {
-                **{name: sum(line[name] for line in steps) for name in times},
-                "first reward": steps[0]["reward"],
-                "held-out reward": result["eval_reward"],
-            }
+            sums = {name: sum(line[name] for line in steps) for name in times}
+            figures.append(sums | {"held-out reward": _held_out_reward(options, folder)})
+    return figures
+
+
+def measure_overlap(options: argparse.Namespace) -> Json:
+    """Return each run's seconds, idle seconds and held-out reward, and print whether overlap learns as well."""
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        pairs = list(pool.map(partial(_measure_seed, options), range(options.seeds)))
+    start = _held_out_reward(options, options.model)
+    waiting, overlapping = ([run["held-out reward"] for run in runs] for runs in zip(*pairs, strict=True))
+    low, high = stats.ttest_rel(overlapping, waiting).confidence_interval()
+    margin = (statistics.fmean(waiting) - start) / 10
+    print(f"From {start:.3f} to {statistics.fmean(waiting):.3f} waiting, and to {statistics.fmean(overlapping):.3f}.")
+    print(f"The difference is {low:+.3f} to {high:+.3f}. As well, within {margin:.3f}: {low > -margin}.")
+    results = {}
+    for seed, pair in enumerate(pairs):
+        for staleness, figures in zip((0, options.max_staleness), pair, strict=True):
+            results[f"max_staleness {staleness}, seed {seed}"] = figures
     return results
 
 
@@ -137,7 +162,7 @@ def main(arguments: list[str] | None = None) -> Json:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["tree", "overlap"])
     parser.add_argument("--model", required=True)
-    sizes = {"max_completion_length": 16, "words": 16, "max_steps": 24, "max_staleness": 3, "seeds": 3}
+    sizes = {"max_completion_length": 16, "words": 16, "max_steps": 48, "max_staleness": 3, "seeds": 5, "jobs": 1}
     for name, default in (sizes | {"median": 0.2, "sigma": 1.2}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     add_assignments(parser, "--set", "settings of the run, such as lora_r or learning_rate")
