@@ -8,10 +8,11 @@ from itertools import count
 from pathlib import Path
 
 from truetune import files
-from truetune.core.schemes import SCHEMES
 from truetune.errors import InputError, check_version, notice_of
 from truetune.exporting import hub
 from truetune.exporting.command import export
+from truetune.exporting.formats import FORMATS
+from truetune.exporting.writer import Offer
 from truetune.model.weights import checksums
 from truetune.notices import Notice, recorded_notices
 from truetune.runs.models.saved import saved_spec_in
@@ -37,22 +38,23 @@ class Form:
         """What tells it from the other forms, for a folder's name."""
         return self.quantize or self.dtype or self.format
 
+    @property
+    def needs_adapter(self) -> bool:
+        return self.format is not None and FORMATS[self.format].needs_adapter
 
-MERGED = Form("One whole model, for transformers or vLLM", "merged")
-GGUF_ADAPTER = Form("GGUF of the adapter alone", "gguf_adapter")
+
+def _export_forms() -> list[Form]:
+    """List what the formats offer. The quantisation schemes, which few of the page's users need, come last."""
+    forms = []
+    for name, each in FORMATS.items():
+        for offer in each.offers or [Offer(each.summary)]:
+            forms.append(Form(offer.label, name, offer.dtype, offer.quantize))
+    return sorted(forms, key=lambda form: form.quantize is not None)
+
+
 AS_TRAINED = Form("As it was trained")
-FORMS = (
-    MERGED,
-    Form("GGUF, for Ollama, LM Studio or llama.cpp", "gguf", "f16"),
-    Form("GGUF at half the size (8 bits)", "gguf", "q8_0"),
-    Form("GGUF in 6 bits (q6_k)", "gguf", "q6_k"),
-    Form("GGUF in 5 bits (q5_k_m)", "gguf", "q5_k_m"),
-    Form("GGUF in 4 bits (q4_k_m), the usual small one", "gguf", "q4_k_m"),
-    Form("GGUF in 3 bits (q3_k_m)", "gguf", "q3_k_m"),
-    GGUF_ADAPTER,
-    *(Form(f"For vLLM, with {words} ({name})", "merged", quantize=name) for name, words in SCHEMES.items()),
-    AS_TRAINED,
-)
+FORMS = (*_export_forms(), AS_TRAINED)
+MERGED = FORMS[0]
 
 
 @dataclass(frozen=True)

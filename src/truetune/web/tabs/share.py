@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from truetune.web.exports import AS_TRAINED, FORMS, GGUF_ADAPTER, MERGED, Exports, Form, Request
+from truetune.web.exports import AS_TRAINED, FORMS, MERGED, Exports, Form, Request
 from truetune.web.run import Run
 from truetune.web.tabs.parts import IN_ORDER, Page, Updates, html, reveal_on
 from truetune.web.views import markup, run_views, sharing
@@ -107,7 +107,7 @@ def _forms_of(run: Run | None) -> list[Form]:
     if run.is_reward_model:
         return [MERGED, AS_TRAINED]
     is_whole = (run.folder.path / "config.json").is_file()
-    return [form for form in FORMS if not (is_whole and form == GGUF_ADAPTER)]
+    return [form for form in FORMS if not (is_whole and form.needs_adapter)]
 
 
 def _choose_form(visit: Visit, label: str) -> None:
