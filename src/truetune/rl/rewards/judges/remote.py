@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from truetune.config import RewardSettings
 from truetune.endpoint import Endpoint, EndpointError, Json
-from truetune.errors import InputError
 from truetune.notices import notice
 from truetune.rl.rewards.judges.judge import JudgeModel, NoReply, Question
 
@@ -50,24 +49,14 @@ class RemoteJudge(JudgeModel):
         return f"{self.endpoint.url} {self._model_for(question)}"
 
     def replies(self, questions: Sequence[Question]) -> Iterator[str | NoReply]:
-        futures = [self.endpoint.submit(self._reply, question) for question in questions]
-        try:
-            for future in futures:
-                yield future.result()
-        finally:
-            for future in futures:
-                future.cancel()
+        return self.endpoint.map(self._reply, questions)
 
     def _model_for(self, question: Question) -> str:
         return self._model or question.model or self._only_model
 
     @cached_property
     def _only_model(self) -> str:
-        names = [model["id"] for model in self.endpoint.models()]
-        if len(names) > 1:
-            text = f"{self.endpoint.url} has {len(names):,} models: {', '.join(names):.400}."
-            raise InputError(text, remedy="Name the judge with `judge_model`.")
-        return str(names[0])
+        return str(self.endpoint.only_model("Name the judge with `judge_model`.")["id"])
 
     def _reply(self, question: Question) -> str | NoReply:
         """A request that is refused in every form, such as one that is too long, costs its own answer's score alone."""
