@@ -20,7 +20,6 @@ from truetune.results import TrainResult
 from truetune.runs import reuse
 from truetune.runs.folder import RunFolder
 from truetune.runs.given import choose_output_dir, read_given
-from truetune.settings import Settings
 from truetune.training.hooks import Callback, Hooks
 
 if TYPE_CHECKING:
@@ -201,7 +200,7 @@ def plan(file: Base = None, /, **settings: Unpack[SettingKeywords]) -> "Plan":
             from truetune.evaluation.benchmarks.tasks import Benchmarks
 
             Benchmarks(config)  # refuses what a run would
-    return replace(planned, settings=Settings.from_config(planned.config))
+    return planned
 
 
 @takes_settings

@@ -1,4 +1,4 @@
-"""The flat, public form of the settings. Nothing here imports an ML library, and no code below `api` imports it."""
+"""The flat, public form of the settings. Nothing here imports an ML library, and no code below `api` reads it."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from truetune.config import RunConfig
 from truetune.config.groups.layout import CHECKPOINTING
@@ -20,6 +20,7 @@ from truetune.planning.hardware import Speed, gibibytes, gpu_bytes, gpu_has_bf16
 from truetune.planning.memory import HEADROOM, fastest_that_fits, fitted_to_fast_paths, savings_in_words
 from truetune.planning.passes import passes_of
 from truetune.runs.setup import RunSetup, open_run
+from truetune.settings import Settings
 
 _MOST_DEVICES = 1024
 _AUTOMATIC = ("micro_batch_tokens", *CHECKPOINTING)
@@ -45,7 +46,6 @@ class Plan:
         changes: If the run does not fit, the simplest change of each kind that does. `advice` has them as text.
         savings: The ways in which the run would save activation memory, in words.
         forecast: On GPUs, an estimate of the time, the traffic, and what checkpoints and failures cost.
-        settings: `config` as a flat `truetune.settings.Settings`.
 
     Examples:
         >>> plan = truetune.plan(model="Qwen/Qwen3-8B", data="chats.jsonl", gpu="24gb")
@@ -68,7 +68,11 @@ class Plan:
     changes: list[Notice] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
     forecast: Forecast | None = None
-    settings: Any = field(default=None, repr=False)  # `truetune.plan` adds them: no layer below it knows the class
+
+    @property
+    def settings(self) -> Settings:
+        """`config` in the flat, public form."""
+        return Settings.from_config(self.config)
 
     @property
     def advice(self) -> list[str]:
