@@ -16,7 +16,7 @@ import truetune
 from tests.helpers.tiny import sft_rows, write_jsonl
 from tests.integration.test_resume import assert_same_bits
 from truetune import files, storage, urls
-from truetune.distributed.engines import host_copy
+from truetune.distributed.engines import blocks
 from truetune.distributed.world import World
 from truetune.runs import checkpoint_writer, checkpoints, remote, saving
 from truetune.runs.folder import RunFolder
@@ -239,7 +239,7 @@ def test_the_next_step_runs_during_a_write_and_does_not_change_it(job, unbroken,
     settings = job | {"save_total_limit": None, "output_dir": tmp_path}
     truetune.train(**settings, callbacks=lambda line: line["step"] == 2 and stepped.set())
     assert waits == [True]
-    monkeypatch.setattr(host_copy, "host_bytes_free", lambda: 0)
+    monkeypatch.setattr(blocks, "host_bytes_free", lambda: 0)
     waited = truetune.train(**settings | {"output_dir": tmp_path / "waited"}).output_dir
     assert "checkpoint_not_in_background" in [notice.code for notice in RunFolder(waited).state().notices]
     name = "checkpoints/step-1/rank-0.tensors"
@@ -247,8 +247,8 @@ def test_the_next_step_runs_during_a_write_and_does_not_change_it(job, unbroken,
 
 
 def test_the_memory_for_the_first_copy_is_made_a_step_ahead(job, unbroken, tmp_path, monkeypatch):
-    reserve, threads = host_copy.HostCopy.reserve, []
-    monkeypatch.setattr(host_copy.HostCopy, "reserve", lambda *a: threads.append(threading.get_ident()) or reserve(*a))
+    reserve, threads = blocks.HostCopy.reserve, []
+    monkeypatch.setattr(blocks.HostCopy, "reserve", lambda *a: threads.append(threading.get_ident()) or reserve(*a))
     truetune.train(**job | {"save_steps": 2}, output_dir=tmp_path)
     assert len(threads) == 1 and threads[0] != threading.get_ident()
     assert_same_bits(tmp_path, unbroken)

@@ -11,9 +11,8 @@ from truetune.exporting import hub
 from truetune.exporting.formats import FORMATS
 from truetune.exporting.formats.gguf import GGUF
 from truetune.exporting.formats.merged import MERGED
-from truetune.exporting.options import ExportOptions
 from truetune.exporting.target import check_unused, new_folder
-from truetune.exporting.writer import Format, Writer
+from truetune.exporting.writer import ExportOptions, Format, Writer
 from truetune.notices import notice, recorded_notices
 from truetune.reporting.card import card_text
 from truetune.runs.folder import RunFolder, is_checkpoint, run_behind, step_behind

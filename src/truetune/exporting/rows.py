@@ -16,7 +16,7 @@ from truetune.data.preparation import prepare
 from truetune.data.row_encoder import RowEncoder
 from truetune.data.run_data import RunData
 from truetune.errors import InputError
-from truetune.exporting.options import ExportOptions
+from truetune.exporting.writer import ExportOptions
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 from truetune.runs import probe

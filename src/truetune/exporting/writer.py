@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from truetune.errors import InputError
-from truetune.exporting.options import ExportOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,6 +20,20 @@ if TYPE_CHECKING:
     from truetune.model.spec import ModelSpec
 
 Prompter = Callable[[list[dict[str, str]]], list[int]]  # from messages to the tokens that ask for an answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """The arguments of `truetune.export` that decide what the files hold. None leaves one open."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    dequantize: bool | None = None
+    calibration_data: str | Path | None = None
+    calibration_tokens: int | None = None
+    device: str | None = None
+    converter: str | Path | None = None
+    llama_cpp: str | Path | None = None
 
 
 class Writer(ABC):

@@ -20,9 +20,8 @@ from functools import partial
 from pathlib import Path
 
 from truetune import console, files
-from truetune.distributed.engines.blocks import Block, Blocks
+from truetune.distributed.engines.blocks import Block, Blocks, HostCopy
 from truetune.distributed.engines.checkpoint import INDEX, file_name, write_blocks, write_index
-from truetune.distributed.engines.host_copy import HostCopy
 from truetune.distributed.world import World
 from truetune.errors import RunError, TruetuneError, first_line
 from truetune.notices import Notice

@@ -19,9 +19,8 @@ from truetune.planning.memory import spare_bytes
 from truetune.rl.rewards.task import Task
 from truetune.rl.rollouts.backends import Backend, OwnSampler
 from truetune.rl.rollouts.runner import EpisodeRunner
-from truetune.rl.rollouts.server_sampler import ServerSampler
 from truetune.rl.rollouts.source import RolloutSteps
-from truetune.rl.rollouts.vllm import VLLMServer
+from truetune.rl.rollouts.vllm import ServerSampler, VLLMServer
 from truetune.runs.rollout_log import RolloutLog
 from truetune.runs.saving import save_weights
 from truetune.training.trainer import Trainer

@@ -20,9 +20,8 @@ from truetune.exporting.compressed.blocks import Quantized, quantize_block
 from truetune.exporting.compressed.packing import Packer
 from truetune.exporting.compressed.walk import Call, walk
 from truetune.exporting.merge import Merged
-from truetune.exporting.options import ExportOptions
 from truetune.exporting.rows import DEFAULT_TOKENS, Calibration, calibration_rows, find_probe
-from truetune.exporting.writer import Writer
+from truetune.exporting.writer import ExportOptions, Writer
 from truetune.model.experts.routed import is_experts
 from truetune.model.layers.blocks import in_block
 from truetune.model.loading import skeleton

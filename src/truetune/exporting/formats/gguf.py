@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from truetune.exporting.gguf_file import WITHOUT_LLAMA_CPP
-from truetune.exporting.options import ExportOptions
-from truetune.exporting.writer import Format, Offer, Writer
+from truetune.exporting.writer import ExportOptions, Format, Offer, Writer
 
 if TYPE_CHECKING:
     from truetune.model.spec import ModelSpec

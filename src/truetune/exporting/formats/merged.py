@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from truetune.core.schemes import SCHEMES
 from truetune.errors import InputError
-from truetune.exporting.options import ExportOptions
-from truetune.exporting.writer import Format, Offer, Writer
+from truetune.exporting.writer import ExportOptions, Format, Offer, Writer
 from truetune.notices import notice
 
 if TYPE_CHECKING:

@@ -14,8 +14,7 @@ from truetune.exporting.gguf_file.chat import ChatFiles
 from truetune.exporting.gguf_file.tensors import Entry
 from truetune.exporting.gguf_file.weights import FileTensor, Weights, matrix_type, read_tensor, tensors_in, write_file
 from truetune.exporting.merge import Merged, merge, open_unmerged
-from truetune.exporting.options import ExportOptions
-from truetune.exporting.writer import Prompter, Writer
+from truetune.exporting.writer import ExportOptions, Prompter, Writer
 from truetune.model.lora.saved import Factors, read_adapter
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.checksums import write_checksums

@@ -13,8 +13,8 @@ from truetune import console
 from truetune.errors import InputError, RunError
 from truetune.exporting.gguf_file import WITHOUT_LLAMA_CPP
 from truetune.exporting.gguf_file.weights import Type
-from truetune.exporting.options import ExportOptions
 from truetune.exporting.rows import Calibration
+from truetune.exporting.writer import ExportOptions
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 

@@ -16,9 +16,8 @@ from truetune.exporting.gguf_file.quantizer import Quantizer
 from truetune.exporting.gguf_file.vocabulary import Vocabulary, describe_stop_tokens, describe_vocabulary
 from truetune.exporting.gguf_file.weights import Weights, tensors_in, write_file
 from truetune.exporting.merge import Merged
-from truetune.exporting.options import ExportOptions
 from truetune.exporting.rows import calibration_rows
-from truetune.exporting.writer import Prompter, Writer
+from truetune.exporting.writer import ExportOptions, Prompter, Writer
 from truetune.model.spec import ModelSpec
 from truetune.model.weights.checksums import write_checksums
 from truetune.notices import notice

@@ -19,8 +19,7 @@ from truetune.inference.sampling import sampling_of
 from truetune.notices import notice
 from truetune.objectives.grpo import GRPO, has_zero_variance
 from truetune.rl.rollouts.diagnosis import diagnose_first_batch, say_what_is_left_out
-from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, rewards_of
-from truetune.rl.rollouts.log_lines import log_line
+from truetune.rl.rollouts.episodes import Episode, Group, Scored, episode_metrics, episodes_of, log_line, rewards_of
 from truetune.rl.rollouts.runner import EpisodeRunner, Started
 
 _LARGEST_WHOLE_TREE = 16384  # tokens
