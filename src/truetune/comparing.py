@@ -87,7 +87,10 @@ def compare(
             verdict = _beside_its_start(_located(baseline), given)
         else:
             verdict = _side_by_side(_located(baseline), _located(candidate), given, (baseline_name, candidate_name))
-        stored = None if given.keys() & {"data", "eval_data"} else verdict_of(RunFolder(verdict["candidate"]))
+        if given.keys() & {"data", "eval_data"}:
+            stored = None
+        else:
+            stored = verdict_of(RunFolder(verdict["candidate"]))
     verdict["baseline"] = urls.as_url(verdict["baseline"])
     verdict["candidate"] = urls.as_url(verdict["candidate"])
     if stored and "chosen_step" in stored:

@@ -89,7 +89,9 @@ def objective_of_labels(encoder: RowEncoder) -> str | None:
     """Return the objective with labels, if the settings name it or the rows would pick it."""
     config = encoder.config
     if config.objective:
-        return config.objective if objective_class(config.objective).has_labels else None
+        if objective_class(config.objective).has_labels:
+            return config.objective
+        return None
     with suppress(InputError):  # rows that are prompts alone
         if all(_has_labels(encoder, encoder.open(source)) for source in config.data):
             return objectives_for(WITH_LABELS)[0]

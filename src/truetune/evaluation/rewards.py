@@ -39,7 +39,9 @@ def evaluate_rewards(runner: EpisodeRunner, objective: Objective, eval_plan: Cal
                 answered[name].append(scored)
                 advance(len(scored.groups))
     every = [batch for batches in answered.values() for batch in batches]
-    of_failures = {FAILURE_REWARD: _score_failures(every)} if runner.task.agent else {}
+    of_failures = {}
+    if runner.task.agent:
+        of_failures = {FAILURE_REWARD: _score_failures(every)}
     metrics = _named("eval", every) | of_failures
     for name, batches in answered.items():
         groups = [group for batch in batches for group in batch.groups]
@@ -71,7 +73,10 @@ def add_win_rates(task: Task, baseline: Evaluation, candidate: Evaluation, world
             origins.append(origin)
     own = origins[world.rank :: world.size]
     for rubric in task.rubrics:
-        metric = _WIN_RATE if len(task.rubrics) == 1 else f"{_WIN_RATE}/{rubric.name}"
+        if len(task.rubrics) == 1:
+            metric = _WIN_RATE
+        else:
+            metric = f"{_WIN_RATE}/{rubric.name}"
         shares = rubric.prefer(
             [conversation_of(prompts[origin]) for origin in own],
             [str(baseline.rows[origin].answer) for origin in own],

@@ -118,7 +118,10 @@ class AttentionCheck:
         dtype = case.layer.dtype
         with exact_products():
             exact = inputs.through_reference(torch.float32)
-        own = exact if self._precision == torch.float32 else inputs.through_reference(dtype)
+        if self._precision == torch.float32:
+            own = exact
+        else:
+            own = inputs.through_reference(dtype)
         found = inputs.through(kernel)
 
         rounding = max(_FP32_ERROR, torch.finfo(dtype).eps, torch.finfo(self._precision).eps)
@@ -128,7 +131,10 @@ class AttentionCheck:
             own_error = float((plain - truth).norm() / size)
             floor = rounding * ERROR_FACTOR if truth.dim() == 1 else rounding  # the sinks are few, so chance counts
             if not error <= max(ERROR_FACTOR * own_error, floor):
-                where = "with dropout" if case.dropout else f"over {inputs.tokens:,} tokens"
+                if case.dropout:
+                    where = "with dropout"
+                else:
+                    where = f"over {inputs.tokens:,} tokens"
                 return f"{where}, its attention's {name} differs from the reference by {error:.2%}"
         return None
 

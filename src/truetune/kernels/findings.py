@@ -29,7 +29,10 @@ class Findings:
 
 def examine(scorer: Scorer, config: KernelConfig, sequence: Batch) -> Findings:
     """Run the model's own forward on one sequence."""
-    transform = find_transform(scorer, sequence) if scorer.head.predicts_tokens else LogitTransform()
+    if scorer.head.predicts_tokens:
+        transform = find_transform(scorer, sequence)
+    else:
+        transform = LogitTransform()
     asked = config.router_aux_loss_coef
     routes = has_experts(scorer.base)
     if not config.trains or asked == 0 or (asked is None and not routes):

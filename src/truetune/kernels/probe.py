@@ -211,7 +211,10 @@ def _head_both_ways(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
 
 def _projected(weight: Tensor, gradient: Tensor | None) -> Tensor:
     """Return randomly weighted sums of a gradient's rows and of its columns: few, and every value counts in them."""
-    values = torch.zeros_like(local(weight)) if gradient is None else local(gradient)
+    if gradient is None:
+        values = torch.zeros_like(local(weight))
+    else:
+        values = local(gradient)
     if values.dim() < 2 or not values.numel():
         return torch.cat([values.flatten().float().cpu(), torch.zeros(1)])  # a shard may be empty
     matrix = values.flatten(0, -2).float()

@@ -57,7 +57,10 @@ def build_plan(
     builder = _PlanBuilder(scorer, config, vision, agree)
     plan = builder.build(identity if vision is None else None)
 
-    shape = config.passes.packed_shape if plan.packing.packed else config.passes.padded_shape
+    if plan.packing.packed:
+        shape = config.passes.packed_shape
+    else:
+        shape = config.passes.padded_shape
     return replace(plan, packing=replace(plan.packing, fixed=shape))
 
 
@@ -93,7 +96,10 @@ class _PlanBuilder:
         self._padded = replace(scorer.plan, packing=_padded_packing(scorer, config), vision=vision)
         if config.fixed_shapes:
             self._padded = replace(self._padded, attention=dense_attention)
-        self._why_padded = why_not_packed(scorer.base) if config.packing else "packing is off"
+        if config.packing:
+            self._why_padded = why_not_packed(scorer.base)
+        else:
+            self._why_padded = "packing is off"
         self._at_full_size = True
 
     def build(self, identity: str | None) -> ExecutionPlan:

@@ -170,7 +170,10 @@ class Trials:
         # Two rows may round differently. One row, run twice, does so only by chance.
         moved = self._moved(self._reference, log_probs, "answer", probe.PROMPT_IN_CHOSEN)
         by_chance = self._moved(self._reference, log_probs, None, probe.PROMPT_IN_CHOSEN)
-        limit = _UNMOVED if self.probe.routing is None else CEILINGS[self.precision].value
+        if self.probe.routing is None:
+            limit = _UNMOVED
+        else:
+            limit = CEILINGS[self.precision].value
         return self._on_any_rank(moved > max(limit, ERROR_FACTOR * by_chance))
 
     def feels_padding(self) -> bool:

@@ -274,7 +274,9 @@ def _settle_quantized(model: PreTrainedModel, spec: ModelSpec, config: RunConfig
     ]
     if spec.quantization and stacks:
         share = sum(stack.numel() for stack in stacks) / count_parameters(model)[1]
-        reason = "their layer or size is unusual" if spec.quantization.experts else "quantize_experts is off"
+        reason = "quantize_experts is off"
+        if spec.quantization.experts:
+            reason = "their layer or size is unusual"
         notice("experts_unquantized", f"The experts, {share:.0%} of the weights, stay unquantised: {reason}.")
 
 

@@ -54,7 +54,9 @@ def speed_of(device: torch.device) -> Speed:
 
 
 def gpu_speed(name: str) -> Speed:
-    return FASTEST_GPUS if _plain_name(name).startswith(_HOPPER_OR_BLACKWELL) else OTHER_GPUS
+    if _plain_name(name).startswith(_HOPPER_OR_BLACKWELL):
+        return FASTEST_GPUS
+    return OTHER_GPUS
 
 
 def gibibytes(size: float) -> str:

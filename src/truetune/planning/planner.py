@@ -123,7 +123,10 @@ class _Devices(NamedTuple):
 
 
 def make_plan(config: RunConfig) -> Plan:
-    devices = _named_gpus(config, config.layout.gpu) if config.layout.gpu else _own_devices(config)
+    if config.layout.gpu:
+        devices = _named_gpus(config, config.layout.gpu)
+    else:
+        devices = _own_devices(config)
     data_ranks = max(devices.ranks // group_size(config.layout), 1)
     setup = open_run(config, data_ranks)
     precision = devices.precision
@@ -134,7 +137,10 @@ def make_plan(config: RunConfig) -> Plan:
     check_layout(setup.config, devices.ranks, setup.spec.config)
     estimator = Estimator.of(setup, devices.kind, devices.speed, devices.ranks)
     chosen = fastest_that_fits(estimator, setup.config, devices.available)
-    rejected = [] if config.layout.gpu else _rejected_here(replace(setup, config=chosen))
+    if config.layout.gpu:
+        rejected = []
+    else:
+        rejected = _rejected_here(replace(setup, config=chosen))
     if rejected:
         kept = tuple(PATHS_THAT_SAVE_MEMORY.difference(rejected))
         chosen = fitted_to_fast_paths(estimator, chosen, devices.available, kept)

@@ -87,7 +87,9 @@ def verdict_text(verdict: Verdict, baseline: str = STARTING_MODEL) -> str:
 
 def examples(verdict: Verdict) -> list[Example]:
     """Return the rows that improved most, those that got worse, and the general answers that collapsed."""
-    among = f", of {verdict['shown_from']:,} rows with both answers" if "shown_from" in verdict else ""
+    among = ""
+    if "shown_from" in verdict:
+        among = f", of {verdict['shown_from']:,} rows with both answers"
     found = [_example(f"Improved{among}", row, verdict["metric"]) for row in verdict.get("improved", [])]
     found += [_example(f"Got worse{among}", row, verdict["metric"]) for row in verdict.get("worsened", [])]
     if "general" in verdict:
@@ -107,7 +109,9 @@ def label_table(verdict: Verdict) -> list[list[str]]:
     confusion = verdict.get("confusion", {})
     if not labels:
         return []
-    predicted = list(labels) if confusion and len(labels) <= _MOST_COLUMNS else []
+    predicted = []
+    if confusion and len(labels) <= _MOST_COLUMNS:
+        predicted = list(labels)
     table = [["label", "rows", "precision", "recall", *(f"taken for {label}" for label in predicted)]]
     for label, scores in labels.items():
         shares = [_share(scores.get("precision")), _share(scores.get("recall"))]

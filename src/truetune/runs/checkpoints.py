@@ -45,7 +45,9 @@ class DamagedCheckpoint(InputError):
     def __init__(self, folder: RunFolder, step: int, cause: str) -> None:
         self.description = f"The checkpoint {folder.checkpoint(step)} cannot be read: {cause.rstrip('.')}."
         has_earlier = any(other < step for other in folder.checkpoint_steps())
-        outcome = "resume from the one before" if has_earlier else "go on without it"
+        outcome = "go on without it"
+        if has_earlier:
+            outcome = "resume from the one before"
         super().__init__(self.description, remedy=f"Restore it from a backup, or remove it to {outcome}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,7 +147,10 @@ def read_progress(folder: RunFolder, step: int) -> tuple[Progress, int]:
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        if isinstance(error, KeyError):
+            cause = f"it has no {error}"
+        else:
+            cause = first_line(error)
         raise DamagedCheckpoint(folder, step, f"{PROGRESS} is damaged: {cause}") from None
 
 

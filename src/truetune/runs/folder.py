@@ -106,7 +106,10 @@ class RunFolder:
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+            if isinstance(error, KeyError):
+                cause = f"it has no {error}"
+            else:
+                cause = first_line(error)
             raise InputError(f"{file} is not a run's state: {cause}. {self._way_past_lost_state()}") from None
 
     def write_state(self, state: RunState) -> None:
@@ -278,7 +281,8 @@ def run_behind(model: str | Path | None) -> RunFolder | None:
     if folder.name == CHECKPOINT_MODEL and is_checkpoint(folder.parent):
         folder = folder.parents[2]
     elif folder.parent.name == _RESULTS and folder in RunFolder(folder.parent.parent).kept_results():
-        folder = folder.parents[1] if RunFolder(folder.parents[1]).exists() else folder
+        if RunFolder(folder.parents[1]).exists():
+            folder = folder.parents[1]
     run = RunFolder(folder)
     if run.exists() or all((folder / name).is_file() for name in ("run.yaml", METRICS)):
         return run

@@ -88,7 +88,10 @@ def choose_output_dir(config: RunConfig, loss: str) -> Path:
     if config.output.output_dir:
         return Path(config.output.output_dir).expanduser()
     folder = Path(default_output_dir(config, loss))
-    other = None if folder.exists() else _same_but_for_length(config, loss, folder)
+    if folder.exists():
+        other = None
+    else:
+        other = _same_but_for_length(config, loss, folder)
     if other:
         text = f"{other} holds this run with another length."
         notice("run_of_other_length", text, remedy=f"To go on from it, add: `output_dir={other}`")

@@ -43,7 +43,9 @@ def new_base_of(adapter: str) -> str | None:
     run = run_behind(adapter)
     found = _find(Path(named), recorded.get("model"), run.path if run else Path(adapter))
     if found:
-        mend = f"truetune train {run.path / 'run.yaml'}" if run else "edit its adapter_config.json"
+        mend = "edit its adapter_config.json"
+        if run:
+            mend = f"truetune train {run.path / 'run.yaml'}"
         text = f"The base of {adapter} has moved to {found}. For peft and other programs to find it: {mend}"
         notice("base_moved", text)
     return found

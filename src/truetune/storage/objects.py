@@ -53,7 +53,10 @@ def listing(path: Path) -> dict[Path, Entry]:
     """Return the object at this path, or all those below it."""
     found = {}
     with _reached(path) as (client, key), suppress(*_ABSENT):
-        below = client.find(key, detail=True) if _scheme(path) in _FLAT else _walk(client, client.info(key))
+        if _scheme(path) in _FLAT:
+            below = client.find(key, detail=True)
+        else:
+            below = _walk(client, client.info(key))
         for name, details in below.items():
             parts = PurePosixPath(name).relative_to(key).parts
             is_folder = details["type"] == "directory" or name.endswith("/") or not (parts or details["size"])

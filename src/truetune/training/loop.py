@@ -166,10 +166,16 @@ class Loop:
         last = step == total or source_ended or self.stopped_by_callback
         best_before = self.progress.best_step
 
-        evaluation_due = step % evaluation.eval_steps == 0 if evaluation.eval_steps else self.plan.ends_epoch(step)
+        if evaluation.eval_steps:
+            evaluation_due = step % evaluation.eval_steps == 0
+        else:
+            evaluation_due = self.plan.ends_epoch(step)
         if self.run.has_held_out() and (evaluation_due or last):
             self._evaluate()
-        samples_due = step % evaluation.sample_steps == 0 if evaluation.sample_steps else evaluation_due
+        if evaluation.sample_steps:
+            samples_due = step % evaluation.sample_steps == 0
+        else:
+            samples_due = evaluation_due
         if evaluation.sample_prompts and samples_due and not last:
             record_samples(self.run.setup, self.trainer, self.folder, step)
 

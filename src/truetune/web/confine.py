@@ -97,7 +97,10 @@ def model(folders: Folders, what: str, name: str, revision: str | None = None, d
     if depth > _MOST_BASES:
         raise InputError(f"{what}: the base models go round in a circle.")
     found = _folder_or_hub_id(folders, what, name)
-    what_base = what if depth else f"{what}, the base model of {folders.short(name)}"
+    if depth:
+        what_base = what
+    else:
+        what_base = f"{what}, the base model of {folders.short(name)}"
     if is_checkpoint(Path(found)):
         _check_run_of_checkpoint(folders, what_base, Path(found), depth)
         return found

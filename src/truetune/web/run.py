@@ -78,7 +78,10 @@ class Run:
     @cached_property
     def stored_settings(self) -> dict[str, object]:
         """The settings as they are written, unchecked. Empty if they cannot be read."""
-        file = self.folder.path / "run.yaml" if self.folder.exists() else self.job.settings_file
+        if self.folder.exists():
+            file = self.folder.path / "run.yaml"
+        else:
+            file = self.job.settings_file
         try:
             return read_yaml(file)
         except InputError:
@@ -139,7 +142,9 @@ def look_at(id: str, folder: RunFolder, queue: Queue) -> Run | None:
             return None
         if has_supervisor:
             status = _supervised_status(job, state, is_active)
-            ahead = queue.ahead_of(job.record().ticket) if status == "waiting" else 0
+            ahead = 0
+            if status == "waiting":
+                ahead = queue.ahead_of(job.record().ticket)
             return Run(id, folder, job, status, state or RunState(), ahead=ahead)
         if state is not None and state.status == "running" and is_active:  # from a terminal
             return Run(id, folder, job, "training", state)
@@ -165,7 +170,9 @@ def _supervised_status(job: QueuedRun, state: RunState | None, is_active: bool) 
 
 def _ending(job: QueuedRun, folder: RunFolder, state: RunState | None) -> tuple[Status, Notice | None]:
     """Return how a run ended that no process is working on, and why if it failed."""
-    record = job.record() if job.exists() and not _taken_up_since(job, folder) else None
+    record = None
+    if job.exists() and not _taken_up_since(job, folder):
+        record = job.record()
     was_stopped = record is not None and (job.stop_file.exists() or not record.started)
     exited_with_error = record is not None and not was_stopped and (record.exit_status or 0) > 0  # a signal is below 0
     failure = job.failure() if exited_with_error else None

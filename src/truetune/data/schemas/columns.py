@@ -221,7 +221,9 @@ class ShapeFinder:
     def _no_shape(self, names: tuple[str, ...]) -> BadRow:
         """Name the missing column where the earlier rows, or this one's other columns, tell it."""
         columns = listed_columns(names)
-        missing = [name for name in self._last_fit.needed if name not in names] if self._last_fit else []
+        missing = []
+        if self._last_fit:
+            missing = [name for name in self._last_fit.needed if name not in names]
         if missing:
             lacking = " and no ".join(f"`{name:.60}`" for name in missing)
             return BadRow(f"it has no {lacking}, which earlier rows have. Its columns are {columns}")
@@ -309,7 +311,10 @@ def label_guess(row: Row, finder: ShapeFinder, objective: str | None) -> Remark 
     kind = kind_of(row)
     if kind != "labelled answers" or finder.names("label") or kind in objective_class(objective).default_for:
         return None
-    outcome = "" if objective else f", so the objective is {default_objective(row)}"
+    if objective:
+        outcome = ""
+    else:
+        outcome = f", so the objective is {default_objective(row)}"
     text = f"`label` is taken to say whether an answer is desirable{outcome}"
     return Remark(ROWS, text, "If it does not, hide it with `columns=label=`.")
 
@@ -351,7 +356,10 @@ def _with_token_columns(
 
 def _fit(shape: Shape, parts: dict[str, str], names: tuple[str, ...]) -> Fit:
     columns = {part: parts[part] for part in (*shape.needs, *shape.may_use) if part in parts}
-    title = "labelled answers" if "label" in columns and "label" in shape.may_use else shape.title
+    if "label" in columns and "label" in shape.may_use:
+        title = "labelled answers"
+    else:
+        title = shape.title
     others = tuple(name for name in names if name not in columns.values())
     return Fit(shape, columns, _described(title, columns, names), others)
 

@@ -104,7 +104,9 @@ def agree_on_round(store: "Store", place: Place) -> int:
     """
     deadline = time.monotonic() + _MEETING_TIME.total_seconds()
     joined = store.add("truetune/round", 1) if place.rank == 0 else 0
-    ticket = store.add(f"truetune/round {joined}/arrivals", 1) if joined else 0
+    ticket = 0
+    if joined:
+        ticket = store.add(f"truetune/round {joined}/arrivals", 1)
     while time.monotonic() < deadline:
         latest = store.add("truetune/round", 0)
         if latest != joined:

@@ -249,7 +249,10 @@ class _Agent(SimpleElasticAgent):
         is_lost = isinstance(cause, Interrupted) or failures.may_pass(cause)  # another machine was told to stop
         if not is_lost or self.restarts > self.max_restarts:
             raise failures.last_word(cause, self.max_restarts)
-        reason = "A machine was told to stop." if isinstance(cause, Interrupted) else failures.gist(cause)
+        if isinstance(cause, Interrupted):
+            reason = "A machine was told to stop."
+        else:
+            reason = failures.gist(cause)
         text = f"{reason} This is restart {self.restarts} of {self.max_restarts}, from the last checkpoint."
         self.history.append(Notice("restarted", text, ("max_restarts",)))
         return RunResult(WorkerState.FAILED)

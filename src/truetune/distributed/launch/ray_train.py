@@ -256,7 +256,9 @@ def _begin(job: _Job, store: Store, size: int) -> Attempt | None:
     history = json.loads(store.compare_set(_HISTORY, "", "[]"))
     if number > 1:
         cause = failures.posted(Attempt(job.name, number - 1).keys_in(store))
-        reason = failures.gist(cause) if cause else "The cluster's nodes have changed."
+        reason = "The cluster's nodes have changed."
+        if cause:
+            reason = failures.gist(cause)
         text = f"{reason} Ray starts the run again from its last checkpoint, on {size:,} of {job.count:,} workers."
         history.append(Notice("restarted", text, ("max_restarts",)).to_json())
         store.set(_HISTORY, json.dumps(history))

@@ -46,7 +46,9 @@ def deferred_signals() -> Iterator[threading.Event]:
             first_at = time.monotonic()
             stop.set()
             if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":  # print is not safe in a handler
-                advice = b" Press Ctrl-C again to quit without saving." if number == signal.SIGINT else b""
+                advice = b""
+                if number == signal.SIGINT:
+                    advice = b" Press Ctrl-C again to quit without saving."
                 os.write(2, b"\nStopping after this step, to save.%b\n" % advice)
         elif number == signal.SIGINT and time.monotonic() - first_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -74,7 +74,10 @@ class StallReporter:
         self._last = Position(counts, place, self._beats_in_place >= report_beat // 2)
         self._store.set(f"positions/{self._rank}", json.dumps(self._last))
 
-        self._beats_without_progress = self._beats_without_progress + 1 if progress == self._progress else 0
+        if progress == self._progress:
+            self._beats_without_progress = self._beats_without_progress + 1
+        else:
+            self._beats_without_progress = 0
         self._progress = progress
         beats = self._beats_without_progress
         is_over = beats >= last_beat and (beats - last_beat) % _BEATS_BETWEEN_LOOKS == 0

@@ -171,8 +171,13 @@ class Workers:
     def _death(self, rank: int, status: int) -> TruetuneError:
         if -status in self._signals:
             return Interrupted("Stopped. The same command resumes.")
-        how = f"exited with status {status}" if status > 0 else f"was ended by {signal.Signals(-status).name}"
-        hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+        if status > 0:
+            how = f"exited with status {status}"
+        else:
+            how = f"was ended by {signal.Signals(-status).name}"
+        hint = ""
+        if status == -signal.SIGKILL:
+            hint = " The system does that when memory runs out."
         return RunError(f"Worker {rank} {how}.{hint} {failures.RESUMES}", code=failures.WORKER_LOST)
 
 

@@ -131,9 +131,13 @@ def _quantize_stack(scheme: Scheme, experts: Experts, leaf: str, routed: list[tu
 
 def _hidden_units(experts: Experts, number: int, x: Tensor) -> Tensor:
     first = "gate_up_proj" if experts.has_gate else "up_proj"
-    bias = getattr(experts, f"{first}_bias")[number] if experts.has_bias else None
+    bias = None
+    if experts.has_bias:
+        bias = getattr(experts, f"{first}_bias")[number]
     projected = nn.functional.linear(x, getattr(experts, first)[number], bias)
-    return expert_gate(experts, projected) if experts.has_gate else experts.act_fn(projected)
+    if experts.has_gate:
+        return expert_gate(experts, projected)
+    return experts.act_fn(projected)
 
 
 def _with_global_scales(

@@ -59,7 +59,9 @@ class CompressedWriter(Writer):
         return self._scheme.name
 
     def details(self) -> str:
-        parts = [f"groups of {self._scheme.group}"] if self._scheme.group else []
+        parts = []
+        if self._scheme.group:
+            parts = [f"groups of {self._scheme.group}"]
         if self._is_trained_for:
             parts.append("the very codes that were trained")
         elif self._calibrates:
@@ -148,7 +150,9 @@ class CompressedWriter(Writer):
         own = DTYPES[merged.default_dtype()]
         if own != torch.float32 or self._is_trained_for:
             return own
-        return torch.float16 if merged.stored_dtype == torch.float16 else torch.bfloat16
+        if merged.stored_dtype == torch.float16:
+            return torch.float16
+        return torch.bfloat16
 
     def _say_left_out(self, model: PreTrainedModel, packer: Packer) -> None:
         if not packer.names:

@@ -60,4 +60,6 @@ def _encoded(encoder: RowEncoder, question: Question, reply: Reply) -> list[int]
             messages = [*question.asked.messages, reply.message]
             _, text = Turns(encoder.template).texts(messages, question.tools, reply.finished)
     prompt = encoder.tokenizer.decode(question.ids, clean_up_tokenization_spaces=False)
-    return encoder.text.extend(prompt, question.ids, text)[len(question.ids) :] if text else []
+    if text:
+        return encoder.text.extend(prompt, question.ids, text)[len(question.ids) :]
+    return []

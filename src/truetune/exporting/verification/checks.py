@@ -78,7 +78,9 @@ class Checks:
             except EndpointError as error:
                 if error.status not in _REFUSALS:
                     raise
-                code = "tools_differ" if name == result.TOOL_CALLS else "request_refused"
+                code = "request_refused"
+                if name == result.TOOL_CALLS:
+                    code = "tools_differ"
                 check = self._differs(name, code, f"It refuses a request that the run takes: {error.said:.300}")
             yield check
             if check.outcome == "differs":
@@ -96,12 +98,17 @@ class Checks:
             seen = self._served.prompt(question.body())
             difference = prompt_difference(self._spec.tokenizer, question.ids, seen)
             if difference:
-                code = "other_template" if difference.code == REORDERED else difference.code
+                if difference.code == REORDERED:
+                    code = "other_template"
+                else:
+                    code = difference.code
                 return self._differs(result.PROMPT, code, f"{difference.text} This is {question.origin}.")
             if seen.count is None and seen.text is None:
                 return Check(result.PROMPT, "not checked", "the endpoint does not count a prompt's tokens")
             if seen.ids is None:
-                told = "text and number of tokens" if seen.text else "number of tokens, which is all that it tells"
+                told = "number of tokens, which is all that it tells"
+                if seen.text:
+                    told = "text and number of tokens"
         return Check(result.PROMPT, "same", f"the {told}")
 
     def _system_prompt(self) -> Check:
@@ -138,7 +145,9 @@ class Checks:
 
     def _answer_within(self, question: Question, length: int) -> Answer | None:
         reply = self._served.reply(self._body(question) | {"max_tokens": length})
-        return read_answer(self._encoder, question, reply, self._stops) if reply else None
+        if reply:
+            return read_answer(self._encoder, question, reply, self._stops)
+        return None
 
     def _in_tokens(self, answer: Answer) -> Answer:
         """Return the answer, or if its tokens cannot be told, a shorter one whose tokens can."""
@@ -216,7 +225,9 @@ class Checks:
                 self._tool_answers.append(self._answer(question))
                 difference = self._calls_difference(self._tool_answers[-1])
             if difference:
-                code = difference.code if difference.code in ("prompt_cut", "stop_token_missing") else "tools_differ"
+                code = "tools_differ"
+                if difference.code in ("prompt_cut", "stop_token_missing"):
+                    code = difference.code
                 return self._differs(
                     result.TOOL_CALLS, code, f"With tools: {difference.text} This is {question.origin}."
                 )
@@ -224,7 +235,10 @@ class Checks:
         shown = (
             "the tools are shown alike, but for the order of their keys" if reordered else "the tools are shown alike"
         )
-        read = f"{calls} calls were read alike" if calls else "no answer had a call"
+        if calls:
+            read = f"{calls} calls were read alike"
+        else:
+            read = "no answer had a call"
         return Check(result.TOOL_CALLS, "same", f"{shown}; {read}")
 
     def _ids_of(self, text: str, like: list[int]) -> list[int]:
@@ -340,11 +354,16 @@ class Checks:
         if distances.share < _NEXT_TO_NOTHING:
             text = f"It serves the base model, and not the tuned one: {self._in_words(distances)}."
             return self._differs(result.ANSWERS, "base_model", text)
-        what = "the adapter at another scale" if self._spec.adapter else "the run's update at another size"
+        what = "the run's update at another size"
+        if self._spec.adapter:
+            what = "the adapter at another scale"
         return self._differs(result.ANSWERS, "other_scale", f"It seems to serve {what}: {self._in_words(distances)}.")
 
     def _in_words(self, distances: Distances) -> str:
-        rounding = "16 bits" if self._bits == SIXTEEN_BITS else f"about {self._bits:.0f} bits"
+        if self._bits == SIXTEEN_BITS:
+            rounding = "16 bits"
+        else:
+            rounding = f"about {self._bits:.0f} bits"
         text = f"log-probs are {distances.endpoint:.2g} nats apart, where {rounding} allow {distances.allowed:.2g}"
         if distances.share is None:
             return text

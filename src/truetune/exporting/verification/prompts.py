@@ -24,7 +24,10 @@ def prompt_difference(tokenizer: PreTrainedTokenizerBase, expected: list[int], s
     """Compare the tokens, or else the text and the number of tokens, or else the number alone."""
     bos = tokenizer.bos_token or ""
     ours = _decoded(tokenizer, expected)
-    theirs = seen.text if seen.ids is None else _decoded(tokenizer, seen.ids)
+    if seen.ids is None:
+        theirs = seen.text
+    else:
+        theirs = _decoded(tokenizer, seen.ids)
     if seen.ids == expected:
         return None
     if theirs is not None and _without(bos, theirs) != _without(bos, ours):
@@ -40,7 +43,9 @@ def prompt_difference(tokenizer: PreTrainedTokenizerBase, expected: list[int], s
         has_extra_bos = seen.ids == [tokenizer.bos_token_id, *expected]
     if has_extra_bos:
         surely = "" if theirs else "most likely "
-        which = "a doubled" if expected[0] == tokenizer.bos_token_id else "an extra"
+        which = "an extra"
+        if expected[0] == tokenizer.bos_token_id:
+            which = "a doubled"
         return Difference("doubled_bos", f"The prompt {surely}starts with {which} BOS token, {bos}: {counts}.")
     if theirs is None:
         return Difference("other_template", f"The prompt is another, which the endpoint does not show: {counts}.")
@@ -66,5 +71,7 @@ def _first_difference(theirs: str, ours: str, bos: str) -> str:
     theirs = _without(bos, theirs)
     ours = _without(bos, ours)
     at = len(os.path.commonprefix([theirs, ours]))  # noqa: RUF071
-    place = f"after {ours[max(at - _SHOWN_BEFORE, 0) : at]!r}" if at else "at the start"
+    place = "at the start"
+    if at:
+        place = f"after {ours[max(at - _SHOWN_BEFORE, 0) : at]!r}"
     return f"{place} it has {theirs[at : at + _SHOWN_AFTER]!r}, where the run has {ours[at : at + _SHOWN_AFTER]!r}"

@@ -51,7 +51,10 @@ class Question:
         """Return the fields of a request. A system message that says `leaving_out` is left to the endpoint."""
         if isinstance(self.asked, str):
             return {"prompt": self.asked}
-        messages = self.asked.messages[1:] if self.has_system(leaving_out) else self.asked.messages
+        if self.has_system(leaving_out):
+            messages = self.asked.messages[1:]
+        else:
+            messages = self.asked.messages
         body: Json = {"messages": [_as_sent(message) for message in messages]}
         if self.asked.tools:
             body["tools"] = self.asked.tools

@@ -192,7 +192,9 @@ class ServedModel:
 
     def _id(self, entry: Json) -> int | None:
         if isinstance(entry.get("id"), int):
-            return entry["id"] if 0 <= entry["id"] < len(self._tokenizer) else None
+            if 0 <= entry["id"] < len(self._tokenizer):
+                return entry["id"]
+            return None
         return self._ids_by_bytes.get(bytes(entry.get("bytes") or ()) or entry["token"].encode(errors="replace"))
 
     @cached_property

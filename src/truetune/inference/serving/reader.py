@@ -108,7 +108,10 @@ class RequestReader:
         for given, prompt in zip(request.prompts, prompts, strict=True):
             echo = None
             if request.echo:
-                echo = given if isinstance(given, str) else completion_text(self._tokenizer, [], given)
+                if isinstance(given, str):
+                    echo = given
+                else:
+                    echo = completion_text(self._tokenizer, [], given)
             choices += [TextChoice(len(choices) + at, prompt.ids, showing, echo) for at in range(request.n)]
         prompt_alternatives = request.prompt_logprobs
         if request.echo and request.logprobs is not None:
@@ -295,7 +298,9 @@ class RequestReader:
 
 
 def _asks_low_detail(message: Json) -> bool:
-    parts = message["content"] if isinstance(message.get("content"), list) else []
+    parts = []
+    if isinstance(message.get("content"), list):
+        parts = message["content"]
     images = [part.get("image_url") for part in parts if isinstance(part, dict)]
     return any(isinstance(image, dict) and image.get("detail") == "low" for image in images)
 

@@ -21,7 +21,9 @@ def fast_paths(scorer: Scorer) -> list[FastPath]:
         rotary,
     )
 
-    paths = [FastPath("memory reuse", allocator.reuse_memory)] if allocator.can_reuse_memory() else []
+    paths = []
+    if allocator.can_reuse_memory():
+        paths = [FastPath("memory reuse", allocator.reuse_memory)]
     if scorer.dtype not in native.DTYPES:
         return paths
     try:

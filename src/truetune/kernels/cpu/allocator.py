@@ -104,7 +104,10 @@ def can_reuse_memory() -> bool:
 
 def reuse_memory(owner: object) -> Undo:
     """Keep freed memory in the process, until this is undone or `owner` dies."""
-    region = _regions[0] if _regions else Region(psutil.virtual_memory().total // 2)
+    if _regions:
+        region = _regions[0]
+    else:
+        region = Region(psutil.virtual_memory().total // 2)
     _regions.append(region)
     for option in _USUAL:
         ctypes.CDLL(None).mallopt(option, _NEVER)

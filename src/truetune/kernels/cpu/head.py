@@ -53,7 +53,10 @@ def _sweep(
         if by_hidden is not None:
             product([(logits, weight)], dtype, out=by_hidden[rows])
         if for_head:
-            weights = log_probs.new_ones(len(logits), 1) if upstream is None else upstream[rows, None]
+            if upstream is None:
+                weights = log_probs.new_ones(len(logits), 1)
+            else:
+                weights = upstream[rows, None]
             by_weight = _add_product(by_weight, logits.T, (hidden[rows] * weights).to(dtype))
             if bias is not None:
                 by_bias = _add_product(by_bias, weights.T, logits)
@@ -70,5 +73,8 @@ def _logit_buffer(rows: int, vocabulary: int, dtype: torch.dtype) -> Tensor:
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    out = allocator.empty((len(a), b.shape[1]), torch.float32) if total is None else total
+    if total is None:
+        out = allocator.empty((len(a), b.shape[1]), torch.float32)
+    else:
+        out = total
     return product([(a, b)], b.dtype, out=out, start=total)

@@ -86,7 +86,9 @@ def expert_paths(scorer: Scorer) -> list[FastPath]:
     """Return the path for stacked experts, if the model has any."""
     from truetune.kernels.cuda import experts
 
-    return [FastPath("grouped experts", experts.install)] if any(map(is_experts, scorer.modules())) else []
+    if any(map(is_experts, scorer.modules())):
+        return [FastPath("grouped experts", experts.install)]
+    return []
 
 
 def triton_paths(scorer: Scorer) -> list[FastPath]:

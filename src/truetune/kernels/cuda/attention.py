@@ -75,7 +75,10 @@ def fast_path(name: str, **kernels: Any) -> FastPath:
     """Return the path that sets these fields of the plan's `FusedAttention`."""
 
     def with_kernels(plan: ExecutionPlan) -> ExecutionPlan:
-        fused = plan.attention if isinstance(plan.attention, FusedAttention) else FusedAttention(packed=False)
+        if isinstance(plan.attention, FusedAttention):
+            fused = plan.attention
+        else:
+            fused = FusedAttention(packed=False)
         return replace(plan, attention=replace(fused, **kernels))
 
     return FastPath(name, lambda scorer: scorer.register_forward_pre_hook(_prepare).remove, with_kernels)

@@ -71,8 +71,12 @@ def _sweep(
     offset = None if bias is None else _aligned(bias, hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = hidden.new_empty(hidden.shape) if for_hidden else None
-    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head else None
-    by_bias = torch.zeros_like(bias, dtype=torch.float32) if for_head and bias is not None else None
+    by_weight = None
+    if for_head:
+        by_weight = torch.zeros_like(weight, dtype=torch.float32)
+    by_bias = None
+    if for_head and bias is not None:
+        by_bias = torch.zeros_like(bias, dtype=torch.float32)
     size = chunk_rows(vocabulary, hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)

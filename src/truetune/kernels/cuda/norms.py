@@ -75,7 +75,9 @@ def _normalise(
 
 
 def _sum_dtype(x: Tensor, update: Tensor | None) -> torch.dtype:
-    return x.dtype if update is None else torch.promote_types(x.dtype, update.dtype)
+    if update is None:
+        return x.dtype
+    return torch.promote_types(x.dtype, update.dtype)
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
@@ -124,7 +126,10 @@ def norm_forward(
     count = x.numel() // x.shape[-1]
     constants = _launch_constants(x.shape[-1], norm)
     out = torch.empty_like(x, dtype=dtype)
-    total = x if update is None else torch.empty_like(x, dtype=_sum_dtype(x, update))
+    if update is None:
+        total = x
+    else:
+        total = torch.empty_like(x, dtype=_sum_dtype(x, update))
     grid = (tiles(count, constants["ROWS"]),)
     launch(kernels.norm_forward, grid, out, total, x, update, weight, bias, count, norm.epsilon, **constants)
     return out, total

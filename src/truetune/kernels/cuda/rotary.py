@@ -30,7 +30,9 @@ def rotate(
 def _fits(x: Tensor, cos: Tensor, rotary: Rotary) -> bool:
     if not takes(x) or x.dim() != 4 or cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[2]:
         return False
-    return cos.shape[2] <= x.shape[3] if rotary.partial else cos.shape[2] == x.shape[3]
+    if rotary.partial:
+        return cos.shape[2] <= x.shape[3]
+    return cos.shape[2] == x.shape[3]
 
 
 def _plain_rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:

@@ -58,7 +58,9 @@ class Cost(NamedTuple):
 def is_worth_it(without: Cost, with_path: Cost) -> bool:
     """Tell whether a path is no slower, or saves a larger share of memory than it costs in time."""
     time_ratio = with_path.seconds / without.seconds
-    memory_ratio = with_path.peak_bytes / without.peak_bytes if without.peak_bytes else 1.0
+    memory_ratio = 1.0
+    if without.peak_bytes:
+        memory_ratio = with_path.peak_bytes / without.peak_bytes
     return time_ratio * min(memory_ratio, 1.0) <= _NOISE
 
 

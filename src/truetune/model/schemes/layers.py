@@ -52,9 +52,14 @@ class TrainedLinear(SchemeLinear):
 
     def forward(self, x: Tensor, update: Update | None = None) -> Tensor:
         kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        if torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+        else:
+            dtype = x.dtype
         x = self.rounded_inputs(x).to(dtype)
-        kept = _kept.get() if x.is_cpu and not torch.compiler.is_compiling() else None
+        kept = None
+        if x.is_cpu and not torch.compiler.is_compiling():
+            kept = _kept.get()
         if kept is None:
             out = _RoundedProduct.apply(self.scheme, x, self.weight, *(update or ()))
         else:

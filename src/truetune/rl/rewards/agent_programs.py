@@ -218,7 +218,10 @@ class _Output(asyncio.SubprocessProtocol):
 
 def _result(status: int | None, output: _Output) -> object:
     if status:
-        how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+        if status > 0:
+            how = f"exited with status {status}"
+        else:
+            how = f"was ended by signal {-status}"
         raise AgentFailed(f"{how}: {output.last_line(2) or 'it gave no reason on stderr':.300}")
     line = output.last_line(1)
     if not line:

@@ -32,7 +32,9 @@ class TaskCode:
     @classmethod
     def load(cls, config: RunConfig, open_model: OpenModel, open_judge: OpenJudge) -> "TaskCode":
         settings = config.rewards
-        toolbox = Toolbox(settings) if settings.tools or settings.environment_factory else None
+        toolbox = None
+        if settings.tools or settings.environment_factory:
+            toolbox = Toolbox(settings)
         judges = JudgeSource(settings, open_judge)
         functions = load_reward_functions(settings, open_model, toolbox.reward_functions() if toolbox else [], judges)
         judges.say_if_unused()
@@ -70,7 +72,9 @@ class Task:
         for each in code.functions:
             if isinstance(each.function, RowReward):
                 each.function.prepare(rows, sets.encoder)
-        turns = ToolTurns(sets.encoder, code.toolbox.schemas, rows, context) if code.toolbox else None
+        turns = None
+        if code.toolbox:
+            turns = ToolTurns(sets.encoder, code.toolbox.schemas, rows, context)
         findings = check_built_in_rewards(code.functions, rows)
         for finding in findings:
             send(finding)

@@ -98,7 +98,9 @@ class Toolbox:
         if not self._pools:
             return None
         pool = self._pool(row)
-        return pool.idle.pop() if pool.idle else self._new_environment(pool.factory)
+        if pool.idle:
+            return pool.idle.pop()
+        return self._new_environment(pool.factory)
 
     async def reset(self, row: PromptRow, environment: Environment, offload: Offload) -> str:
         """Return the text that the environment adds to the prompt."""
@@ -124,7 +126,10 @@ class Toolbox:
             raise RunError(f"The environment's reset {self._why(outcome.error)} on {row.origin}.") from outcome.error
         if outcome.value is None:
             return ""
-        text = _joined(outcome.value) if _is_parts(outcome.value) else outcome.value
+        if _is_parts(outcome.value):
+            text = _joined(outcome.value)
+        else:
+            text = outcome.value
         if not isinstance(text, str):
             raise RunError(
                 f"The environment's reset returned {outcome.value!r:.60}, not text or None, on {row.origin}."

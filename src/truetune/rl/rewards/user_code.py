@@ -42,7 +42,10 @@ def load_named(setting: str, code: Code) -> object:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # as for a script, or for `python -m`
     try:
-        module = run_source(place, Path(place).read_bytes()) if is_file else importlib.import_module(place)
+        if is_file:
+            module = run_source(place, Path(place).read_bytes())
+        else:
+            module = importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{setting}: {place} cannot be imported: {describe(error)}") from error
     try:

@@ -48,7 +48,9 @@ def say_what_is_left_out(groups: Sequence[Group], grpo: GRPO) -> None:
     """
     episodes = episodes_of(groups)
     if any(has_zero_variance(rewards_of(group)) for group in groups):
-        effect = "only the KL term trains them" if grpo.beta else "they have no gradient and get no training pass"
+        effect = "they have no gradient and get no training pass"
+        if grpo.beta:
+            effect = "only the KL term trains them"
         notice("equal_rewards", f"Some groups have equal rewards, so {effect}. zero_variance_groups is their share.")
     if any(episode.reward is None and not episode.failure for episode in episodes):
         notice("reward_is_none", "Some completions got None from every reward function, and so have no advantage.")

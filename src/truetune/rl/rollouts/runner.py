@@ -111,7 +111,9 @@ class EpisodeRunner:
 
     def _wait_for(self, started: Started) -> TruetuneError | None:
         """Sample for all batches until this one has ended. An error is returned, since every rank must hear of it."""
-        remembered = _CONTEXTS_A_ROLLOUT * self._unfinished if self._player.has_several_turns else 0
+        remembered = 0
+        if self._player.has_several_turns:
+            remembered = _CONTEXTS_A_ROLLOUT * self._unfinished
         with self.backend.running(remembered) as advance:
             try:
                 while not started.ended.done():

@@ -186,7 +186,10 @@ class RolloutSteps:
         origins = []
         for at in kept:
             tree = _with_columns(episodes[at].tree(), advantage=advantages[at], weight=weights[at])
-            parts = _parts(tree) if self._grpo.importance_sampling_level == "token" else [tree]
+            if self._grpo.importance_sampling_level == "token":
+                parts = _parts(tree)
+            else:
+                parts = [tree]
             trees += parts
             origins += [episodes[at].origin] * len(parts)
         columns = self._log_prob_columns(self._step_of(trees, origins, metrics))

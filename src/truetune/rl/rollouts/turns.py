@@ -49,7 +49,10 @@ class TurnReader:
             return Turn(message, message["content"])
         if before.rstrip().endswith(THINK) and (END_THINK in written or not completion.finished):
             written = before[before.rindex(THINK) :] + written  # the template has opened the block
-        marks = self._chat_marks if isinstance(row.question, Chat) else ReasoningMarks(None)
+        if isinstance(row.question, Chat):
+            marks = self._chat_marks
+        else:
+            marks = ReasoningMarks(None)
         split = marks.split(written)
         if split.answer == written:
             return Turn(message, message["content"])

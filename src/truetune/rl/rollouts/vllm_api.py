@@ -64,7 +64,10 @@ class VLLMApi:
         """Return a prompt's completions, each of up to `sampling.max_completion_length` tokens."""
         guides = [guide for guide in prompt.guides.values() if isinstance(guide, Steering)]
         rules = guides[0].rules if guides else Rules()
-        own_stops = stops if sampling.stop_token_ids is None else sampling.stop_token_ids
+        if sampling.stop_token_ids is None:
+            own_stops = stops
+        else:
+            own_stops = sampling.stop_token_ids
         body = _rule_fields(rules) | {
             "model": model,
             "prompt": list(prompt.ids),

@@ -109,7 +109,10 @@ def _with_system_prompt(config: RunConfig, spec: ModelSpec) -> RunConfig:
     if prompt is None or config.data.system_prompt is not None:
         return config
     template = config.data.chat_template
-    origin = "the chat template" if defaults_of(template).system_prompt else f"the run in {spec.name}"
+    if defaults_of(template).system_prompt:
+        origin = "the chat template"
+    else:
+        origin = f"the run in {spec.name}"
     notice(
         "inherited",
         f"Taken from {origin}: system_prompt {quoted(prompt)}.",

@@ -157,7 +157,9 @@ def _read_config(files: ModelFiles, settings: ModelSettings, changes: dict[str, 
             raise InputError(
                 f"{name} comes with code of its own.", remedy="Read it, then pass `trust_remote_code=true`."
             ) from None
-        where = "" if Path(name).is_dir() else " It is not a folder here, nor a Hub model that can be reached."
+        where = " It is not a folder here, nor a Hub model that can be reached."
+        if Path(name).is_dir():
+            where = ""
         cause = server_message(error) or first_line(error)
         raise InputError(f"Cannot load the model {name!r}.{where} ({cause})") from None
     if not settings.trust_remote_code:
@@ -179,7 +181,10 @@ def _ignore_named_kernels(config: PretrainedConfig, name: str) -> None:
 
 def _change(config: PretrainedConfig, changes: dict[str, Any], name: str) -> None:
     for key, value in changes.items():
-        owner = config if hasattr(config, key) else config.get_text_config(decoder=True)
+        if hasattr(config, key):
+            owner = config
+        else:
+            owner = config.get_text_config(decoder=True)
         if not hasattr(owner, key):
             raise InputError(f"model_config: the config of {name} has no {key!r}.", settings=["model_config"])
         try:

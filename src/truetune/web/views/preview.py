@@ -60,7 +60,10 @@ def _verdict_and_plan(plan: "Plan", inspection: "Inspection", config: RunConfig,
     verdict = markup.message("warn", *_NO_LESSON)
     if config.trains:
         verdict = markup.message("good", objective_class(inspection.objective).lesson)
-    fit = "It should fit in memory" if plan.fits else "It should fit in memory, once the runs before it have ended"
+    if plan.fits:
+        fit = "It should fit in memory"
+    else:
+        fit = "It should fit in memory, once the runs before it have ended"
     return verdict, markup.message("good", fit, *gist) + in_full
 
 
@@ -93,7 +96,10 @@ def _legend(objective: type[Objective], has_avoided_text: bool) -> str:
     if objective.legend:
         html = re.sub(r"highlighted \w+", r"<mark>\g<0></mark>", markup.text(objective.legend))
     else:
-        avoided = ', and to avoid the <mark class="avoided">text that is struck out</mark>' if has_avoided_text else ""
+        if has_avoided_text:
+            avoided = ', and to avoid the <mark class="avoided">text that is struck out</mark>'
+        else:
+            avoided = ""
         html = f"It learns to write the <mark>highlighted text</mark>{avoided}. It only reads the rest."
     return f'<p class="hint">{html}</p>'
 

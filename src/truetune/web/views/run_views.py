@@ -104,7 +104,9 @@ def _state(run: Run, folders: Folders) -> str:
     if run.status in _PASSING_STATES:
         return markup.message("note", *_PASSING_STATES[run.status])
     if run.status == "waiting":
-        turn = f"{run.ahead} ahead of it in the queue." if run.ahead else "Another run is using the device."
+        turn = "Another run is using the device."
+        if run.ahead:
+            turn = f"{run.ahead} ahead of it in the queue."
         return markup.message(
             "note", "Waiting for its turn", f"{turn} It starts by itself, even if you close this page."
         )

@@ -116,7 +116,10 @@ class _Judged(_Templated[Question]):
         self._roles = [message.role.replace("developer", "system") for message in grader.input]
         self._schema = reply_schema(steps=_STEPS, result=result)
         self._model = grader.model
-        self._sampling = grader.sampling_params.model_dump(exclude_none=True) if grader.sampling_params else {}
+        if grader.sampling_params:
+            self._sampling = grader.sampling_params.model_dump(exclude_none=True)
+        else:
+            self._sampling = {}
         if "max_completions_tokens" in self._sampling:
             self._sampling["max_completion_tokens"] = self._sampling.pop("max_completions_tokens")
         self.judge = judges.judge_for(name)

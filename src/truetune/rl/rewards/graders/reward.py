@@ -68,7 +68,10 @@ class GraderReward(RowReward):
         cases: list[Namespaces] = [{"item": each.row.columns, "sample": self._fields(each)} for each in samples]
         by_part = {}
         for key, part in self._parts.items():
-            name = f"{self.name}/{_metric_name(key)}" if self._formula else self.name
+            if self._formula:
+                name = f"{self.name}/{_metric_name(key)}"
+            else:
+                name = self.name
             by_part[key] = self._as_scores(name, part.grade(cases), part.lowest, samples, log_metric)
             if self._formula:
                 _log_scores(name, by_part[key], log_metric)

@@ -52,7 +52,10 @@ class InputMessage(_Fields):
 
     def text(self) -> str:
         """Return its parts as one template."""
-        parts = self.content if isinstance(self.content, list) else [self.content]
+        if isinstance(self.content, list):
+            parts = self.content
+        else:
+            parts = [self.content]
         texts = []
         for part in parts:
             if isinstance(part, str):

@@ -57,7 +57,9 @@ def _conclusion(reply: str) -> object:
             found = json.loads(text[start.start() :])
             return next((found[key] for key in _KEYS if key in found), None)
     lines = text.replace("**", "").splitlines()
-    stated = _LAST_LINE.fullmatch(lines[-1].strip(_DECORATION)) if lines else None
+    stated = None
+    if lines:
+        stated = _LAST_LINE.fullmatch(lines[-1].strip(_DECORATION))
     if stated:
         return stated[1].removesuffix(".").strip(_DECORATION)
     if len(lines) == 1:

@@ -58,7 +58,9 @@ class AgentPlayer:
         if len(failed) > self._settings.max_agent_failures * len(episodes) or len(failed) == len(episodes):
             kind = Counter(map(_kind, failed)).most_common(1)[0][0]
             example = next(episode for episode in failed if _kind(episode) == kind)
-            or_allow = ", or raise `max_agent_failures`" if len(failed) < len(episodes) else ""
+            or_allow = ""
+            if len(failed) < len(episodes):
+                or_allow = ", or raise `max_agent_failures`"
             raise RunError(
                 f"The agent failed in {len(failed):,} of {len(episodes):,} rollouts. {_described(example)}",
                 remedy="Mend that. If such failures are the model's doing, have the agent catch them and return a "
@@ -119,7 +121,10 @@ class AgentPlayer:
             raise AgentFailed(f"returned {result!r:.60}, which is neither a finite number nor a string")
         elif not self._has_reward_funcs:
             raise AgentFailed(f"returned {result!r:.60}, which is no number, and the run has no reward_funcs")
-        answer = {"content": result} if isinstance(result, str) else session.last_answer
+        if isinstance(result, str):
+            answer = {"content": result}
+        else:
+            answer = session.last_answer
         text = (answer.get("content") or "").encode(errors="replace").decode()
         live.episode.text = text
         live.messages = [said("assistant", text)]
@@ -131,7 +136,9 @@ class AgentPlayer:
 def _kind(episode: Episode) -> str:
     """Return how a failure begins, such as "raised KeyError". What follows can differ in every rollout."""
     first, second, *_ = str(episode.failure).split()
-    return first if first in ("returned", "printed") else f"{first} {second}"
+    if first in ("returned", "printed"):
+        return first
+    return f"{first} {second}"
 
 
 def _described(episode: Episode) -> str:
