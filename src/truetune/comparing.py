@@ -126,7 +126,7 @@ def _side_by_side(
     return _judged(baseline_side, candidate_side, reference, given)
 
 
-def _judged(baseline: _Side, candidate: _Side, reference: str | None, given: Mapping[str, Any]) -> Verdict:
+def _judged(baseline: _Side, candidate: _Side, reference: str | None, given: Mapping[str, object]) -> Verdict:
     """`reference` is the model that both are held against on preferences, unless the settings name one."""
     from truetune.evaluation.assessment import Assessment
     from truetune.evaluation.comparison import compare_assessments
@@ -167,7 +167,7 @@ def _judged(baseline: _Side, candidate: _Side, reference: str | None, given: Map
     return verdict
 
 
-def _config(model: str, lead: str | None, given: Mapping[str, Any]) -> RunConfig:
+def _config(model: str, lead: str | None, given: Mapping[str, object]) -> RunConfig:
     """Return the settings that score `model` as the leading run does. Another run is prompted as it was trained."""
     values = dict(given)
     if model != lead and not _is_endpoint(model):
@@ -180,7 +180,7 @@ def _config(model: str, lead: str | None, given: Mapping[str, Any]) -> RunConfig
     return _for_evaluation(base, values, named=set(values))
 
 
-def _candidate_config(name: str, lead: str | None, given: Mapping[str, Any]) -> RunConfig:
+def _candidate_config(name: str, lead: str | None, given: Mapping[str, object]) -> RunConfig:
     """Where a run's training rows are at hand, they stay in the settings, so that near copies can be found."""
     run = _run_of(name)
     config = _config(name, lead, given)
@@ -192,7 +192,7 @@ def _candidate_config(name: str, lead: str | None, given: Mapping[str, Any]) -> 
     return config.updated(data=trained.data, eval_data=config.data.data)
 
 
-def _start_config(name: str, run: RunFolder, given: Mapping[str, Any]) -> RunConfig:
+def _start_config(name: str, run: RunFolder, given: Mapping[str, object]) -> RunConfig:
     from truetune.training.judging import starting_model_of
 
     base, values = reuse.folder_as_settings(name, given)

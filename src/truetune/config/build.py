@@ -46,7 +46,7 @@ _LISTED_PROBLEMS = 40
 FLAG = re.compile(r"--|[A-Za-z][\w-]*=")  # how a flag starts, and so a bare value may not
 
 
-def build_config(base: Base = None, /, **overrides: Any) -> RunConfig:
+def build_config(base: Base = None, /, **overrides: object) -> RunConfig:
     """Read and check a YAML file, truetune's or another trainer's, or other settings, with `overrides` on top."""
     path = None if isinstance(base, RunConfig | Part) else base
     in_file = {} if path is None else _read_file(path)

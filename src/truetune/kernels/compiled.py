@@ -33,11 +33,11 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
     return torch.compile(function, **options)
 
 
-def compiled_or_plain(name: str, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled_or_plain(name: str, function: Callable[..., Any], **options: object) -> Callable[..., Any]:
     """Compile `function`. A new shape can fail to compile long after the start-up check; then it runs as it is."""
     chosen = compile_function(function, **options)
 
-    def run(*arguments: Any, **keywords: Any) -> Any:
+    def run(*arguments: object, **keywords: object) -> Any:
         nonlocal chosen
         try:
             return chosen(*arguments, **keywords)
@@ -72,7 +72,7 @@ def _compile_block(scorer: Scorer, block: nn.Module) -> Undo:
     was_replaced = "forward" in vars(block)
     fast = checkpointed_as_own(block, compiled_or_plain("the model's blocks", plain))
 
-    def forward(*arguments: Any, **keywords: Any) -> Any:
+    def forward(*arguments: object, **keywords: object) -> Any:
         if scorer.batch is None:  # `generate`
             return plain(*arguments, **keywords)
         return fast(*arguments, **keywords)

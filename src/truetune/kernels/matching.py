@@ -297,7 +297,7 @@ def _rebound(kind: type[nn.Module], kernel_for: Callable[[Rotary], Any]) -> Call
     rebound = FunctionType(forward.__code__, names | {_ROTARY: rotate}, None, forward.__defaults__, forward.__closure__)
     rebound.__kwdefaults__ = forward.__kwdefaults__
 
-    def choose(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def choose(module: nn.Module, *args: object, **kwargs: object) -> Any:
         # The compiler fuses the rotation itself, and would look the copied names up in the class's own module.
         # The decorators that were unwrapped rename the arguments of a key-value cache.
         if torch.compiler.is_compiling() or has_cache(kwargs):

@@ -116,7 +116,9 @@ class PinnedRouting(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     @torch.compiler.disable
-    def _top_k(self, func: Callable[..., Any], input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    def _top_k(
+        self, func: Callable[..., Any], input: Tensor, k: int, dim: int = -1, *args: object, **kwargs: object
+    ) -> Any:
         own = func(input, k, dim, *args, **kwargs)
         by_token = self._tokens in (input.shape[:1].numel(), input.shape[:-1].numel())
         if input.dim() < 2 or dim % input.dim() != input.dim() - 1 or not by_token:

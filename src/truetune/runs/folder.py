@@ -281,8 +281,9 @@ def run_behind(model: str | Path | None) -> RunFolder | None:
     if folder.name == CHECKPOINT_MODEL and is_checkpoint(folder.parent):
         folder = folder.parents[2]
     elif folder.parent.name == _RESULTS and folder in RunFolder(folder.parent.parent).kept_results():
-        if RunFolder(folder.parents[1]).exists():
-            folder = folder.parents[1]
+        run_folder = folder.parents[1]
+        if RunFolder(run_folder).exists():
+            folder = run_folder
     run = RunFolder(folder)
     if run.exists() or all((folder / name).is_file() for name in ("run.yaml", METRICS)):
         return run

@@ -24,7 +24,7 @@ _OF_THE_DATA = {"eval_data", "eval_fraction", "split"}
 _OF_THE_MODEL = {field.name for field in fields(ModelSettings)} - {"trust_remote_code"}
 
 
-def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict[str, Any]]:
+def folder_as_settings(file: Base, given: Mapping[str, object]) -> tuple[Base, dict[str, Any]]:
     """Turn a run, its checkpoint or earlier result, or a model's folder into a file and overrides."""
     if not isinstance(file, str | Path):
         return file, dict(given)
@@ -42,7 +42,7 @@ def folder_as_settings(file: Base, given: Mapping[str, Any]) -> tuple[Base, dict
     return run.path / "run.yaml", {"model": folder, **overrides}
 
 
-def untrusted(file: Base, given: Mapping[str, Any], loads_rewards: bool) -> dict[str, Any]:
+def untrusted(file: Base, given: Mapping[str, object], loads_rewards: bool) -> dict[str, Any]:
     """Return the overrides for a command that only looks at `file`, and so runs no code that a run's file names."""
     run = run_of_file(file)
     if run is None:
@@ -63,7 +63,7 @@ def run_of_file(file: Base) -> RunFolder | None:
     return run if run.exists() else None
 
 
-def _without_its_code(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+def _without_its_code(run: RunFolder, given: Mapping[str, object]) -> dict[str, Any]:
     """Return `given` with the overrides that keep a run's files from running code or calling a server unasked."""
     asked = {canonical(key): value for key, value in given.items()}
     if not convert("trust_remote_code", asked.get("trust_remote_code")):
@@ -103,7 +103,7 @@ def _runs_code(code: Code) -> bool:
     return runs_python(read_grader(code.name))
 
 
-def _without_its_judge(earlier: RunConfig, given: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+def _without_its_judge(earlier: RunConfig, given: Mapping[str, object], asked: Mapping[str, object]) -> dict[str, Any]:
     """Rows and a key go to no address that only a folder names. Other rewards, or another judge, need none."""
     if asked.keys().isdisjoint({"reward_funcs", "judge_model"}):
         raise InputError(
@@ -113,7 +113,9 @@ def _without_its_judge(earlier: RunConfig, given: Mapping[str, Any], asked: Mapp
     return _with_unset(given, "judge_base_url", "judge_model")
 
 
-def _without_its_teacher(earlier: RunConfig, given: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+def _without_its_teacher(
+    earlier: RunConfig, given: Mapping[str, object], asked: Mapping[str, object]
+) -> dict[str, Any]:
     """As for a judge. Another teacher, or another objective, needs no server."""
     if asked.keys().isdisjoint({"teacher_model", "objective"}):
         raise InputError(
@@ -124,7 +126,7 @@ def _without_its_teacher(earlier: RunConfig, given: Mapping[str, Any], asked: Ma
     return _with_unset(given, "teacher_base_url", "teacher_top_k")
 
 
-def _with_unset(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _with_unset(given: Mapping[str, object], *names: str) -> dict[str, Any]:
     """Add overrides that put `names` back to their defaults, unless the caller has given them."""
     asked = set(map(canonical, given))
     return {name: None for name in names if name not in asked} | dict(given)

@@ -48,7 +48,7 @@ _launches = itertools.count()
 
 
 def launch(
-    function: str, config: RunConfig, count: int, *arguments: Any, relayed: Callable[[Any], Any] | None = None
+    function: str, config: RunConfig, count: int, *arguments: object, relayed: Callable[[Any], Any] | None = None
 ) -> Any:
     """Call `module:function` with the config and `arguments` in `count` workers. Returns the first one's result.
 

@@ -77,7 +77,7 @@ class _SharingConfig(BackendConfig):
 
 
 def launch_on_ray(
-    function: str, config: RunConfig, *arguments: Any, relayed: Callable[[Any], Any] | None = None
+    function: str, config: RunConfig, *arguments: object, relayed: Callable[[Any], Any] | None = None
 ) -> Any:
     """Do as `launch` does, with workers on the Ray cluster at RAY_ADDRESS."""
     layout = config.layout

@@ -112,7 +112,7 @@ class _Pass(threading.Thread):
         self.start()
         return self._next_call()
 
-    def resume(self, result: Any) -> Call | None:
+    def resume(self, result: object) -> Call | None:
         """Give the model a block's result. Returns its next call, or None after the last block."""
         self.replies.put(result)
         return self._next_call()
@@ -140,7 +140,7 @@ class _Pass(threading.Thread):
 
 
 def _handing_over(block: str) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: object, **kwargs: object) -> Any:
         own = threading.current_thread()
         assert isinstance(own, _Pass)
         own.requests.put(Call(block, args, kwargs, own.is_real))

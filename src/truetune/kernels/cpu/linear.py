@@ -18,7 +18,7 @@ def install(model: nn.Module) -> Undo:
     return replace_forwards((module, _forward) for module in model.modules() if is_linear(module))
 
 
-def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(module: nn.Module, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     if not args and not kwargs and takes(x) and product_dtype(x) in native.DTYPES:
         layer = read_projection(module)
         if supported(layer):

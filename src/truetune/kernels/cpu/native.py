@@ -69,7 +69,7 @@ class _Queue(threading.local):
 _queue = _Queue()
 
 
-def call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: object) -> None:
     """Run a kernel. A tensor of floats is passed as a `Matrix`, None as an empty one, and integers by address.
 
     A list of tensors is passed as an array of matrices, which may be transposed.
@@ -81,7 +81,7 @@ def call(name: str, *arguments: Any) -> None:
         _queue.calls.append((name, arguments, converted))
 
 
-def run(name: str, _arguments: tuple[Any, ...], converted: list[object]) -> None:
+def run(name: str, _arguments: tuple[object, ...], converted: list[object]) -> None:
     """Call the C function. `_arguments` own the memory that `converted` points to."""
     getattr(library(), name)(*converted)
 

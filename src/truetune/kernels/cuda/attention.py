@@ -84,7 +84,7 @@ def fast_path(name: str, **kernels: Any) -> FastPath:
     return FastPath(name, lambda scorer: scorer.register_forward_pre_hook(_prepare).remove, with_kernels)
 
 
-def _prepare(scorer: Scorer, arguments: tuple[Any, ...]) -> None:
+def _prepare(scorer: Scorer, arguments: tuple[object, ...]) -> None:
     """Build a batch's index tensors before the model runs, and so outside any compiled block."""
     segments = getattr(arguments[0], "segments", None)
     if segments is not None and isinstance(scorer.plan.attention, FusedAttention):

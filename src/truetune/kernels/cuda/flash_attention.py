@@ -6,7 +6,7 @@ the process, such as the sampler's and a vision tower's, which no check has comp
 
 import importlib
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,7 +45,13 @@ def _is_installed(release: Release) -> bool:
 
 def _kernel(release: Release) -> Kernel:
     def as_torchs(
-        query: Tensor, key: Tensor, value: Tensor, *bounds: Any, scale: float, window_size: tuple[int, int], **_: Any
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *bounds: object,
+        scale: float,
+        window_size: tuple[int, int],
+        **_: object,
     ) -> Tensor:
         query_starts, key_starts, most_queries, most_keys = bounds
         left, _right = window_size

@@ -41,7 +41,7 @@ def packed(scheme: Scheme, codes: Tensor, scales: Tensor, global_scale: float | 
     return dict(BaseCompressor.get_value_from_registry(scheme.file_format).compress(state, _described(scheme)))
 
 
-def round_inputs_as_stored(model: nn.Module, stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def round_inputs_as_stored(model: nn.Module, stored: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
     """Make a model whose weights have been expanded round its layers' inputs, as its files say that a server does.
 
     Args:
@@ -67,7 +67,7 @@ def round_inputs_as_stored(model: nn.Module, stored: Mapping[str, Any], tensors:
                 SchemeLinear.adopt(layer, scheme, scales.get(in_block(f"{name}.{INPUT_SCALE}")))
 
 
-def _scheme_that_rounds(inputs: Any) -> Scheme | None:
+def _scheme_that_rounds(inputs: object) -> Scheme | None:
     for kind in KINDS.values():
         scheme = kind(kind.groups[0])
         ours = _described(scheme).input_activations

@@ -36,7 +36,7 @@ class ModelReward(ABC):
         """Their number, from its config alone."""
 
     @abstractmethod
-    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]: ...
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: object) -> list[float]: ...
 
 
 OpenModel = Callable[[str], ModelReward]

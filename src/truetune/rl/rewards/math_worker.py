@@ -71,7 +71,7 @@ def _differ_by_percent(one: Any, other: Any) -> bool:
     return bool(verify(*bare, timeout_seconds=None))
 
 
-def _small_numbers_agree(one: Any, other: Any) -> bool:
+def _small_numbers_agree(one: object, other: object) -> bool:
     """math-verify rounds to six decimals, so that to it all tiny numbers are equal."""
     small = [number for number in _numbers(one) if 0 < abs(number) < _SMALL]
     others = _numbers(other) if small else []
