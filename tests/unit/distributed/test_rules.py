@@ -215,4 +215,4 @@ def test_only_cuda_copies_without_blocking():
         assert ("non_blocking" in str(tensor.mock_calls)) == (kind == "cuda")
     sources = Path(truetune.__file__).parent.rglob("*.py")
     copying = {file.name for file in sources if "non_blocking" in file.read_text(encoding="utf-8")}
-    assert copying == {"batch.py", "host_copy.py"}
+    assert copying == {"batch.py", "blocks.py"}
