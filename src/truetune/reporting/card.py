@@ -22,6 +22,8 @@ from truetune.version import __version__
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
+_TEMPLATE_IN_CONFIG = re.compile(rb'"chat_template":\s*["\[]')
+_ADAPTERS_BASE = re.compile(r'"base_model_name_or_path":\s*"([^"]+)"')
 _IN_FOLDER = "Run this in the folder that holds the model's files."
 _SHOWN_SETTINGS = (
     "objective",
@@ -53,6 +55,7 @@ class _Published:
     """The model that a card describes."""
 
     name: str  # what `from_pretrained` is given
+    base: str  # the model that the run started from, or the Hub model under the adapter that it started from
     spec: SavedSpec
     objective: type[Objective]
     has_config: bool  # transformers' or peft's
@@ -85,11 +88,12 @@ def card_text(
     gguf_file = min((path.name for path in model_folder.glob("*.gguf")), default=None)
     model = _Published(
         name=repository or ".",
+        base=_base(folder, config),
         spec=spec,
         objective=objective_class(config.objective.objective),
         has_config=model_folder == folder.path or RunFolder(model_folder).has_result(),
         is_adapter=(model_folder / "adapter_config.json").is_file(),
-        is_chat=spec.is_chat and (gguf_file is not None or (model_folder / "chat_template.jinja").is_file()),
+        is_chat=spec.is_chat and (gguf_file is not None or _has_template(model_folder)),
         gguf_file=gguf_file,
         is_compressed=_is_compressed(model_folder),
     )
@@ -141,6 +145,24 @@ def _results(folder: RunFolder, config: RunConfig, step: int | None) -> dict[str
     return final_metrics([line for line in until_then if "loss" in line or line["step"] == step])
 
 
+def _base(folder: RunFolder, config: RunConfig) -> str:
+    name = config.model.name
+    file = folder.path / "adapter_config.json"
+    if is_local(name) and file.is_file():
+        stored = _ADAPTERS_BASE.search(file.read_text(encoding="utf-8", errors="replace"))
+        if stored and not is_local(stored[1]):
+            return stored[1]
+    return name
+
+
+def _has_template(model_folder: Path) -> bool:
+    """A tokenizer that a run left unchanged keeps its template where it was, which is often in its config."""
+    if (model_folder / "chat_template.jinja").is_file():
+        return True
+    config = model_folder / "tokenizer_config.json"
+    return config.is_file() and bool(_TEMPLATE_IN_CONFIG.search(config.read_bytes()))
+
+
 def _is_compressed(model_folder: Path) -> bool:
     config = model_folder / "config.json"
     return config.is_file() and b'"compressed-tensors"' in config.read_bytes()
@@ -179,9 +201,8 @@ def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
         "pipeline_tag": "text-classification" if model.objective.classifier else "text-generation",
         "tags": tags,
     }
-    base = config.model.model
-    if base and not config.model.from_scratch and not is_local(base):
-        metadata["base_model"] = base
+    if model.base and not config.model.from_scratch and not is_local(model.base):
+        metadata["base_model"] = model.base
     # The first part of a Megatron prefix such as data/corpus is a folder, though the whole names no file.
     paths = [source.path for source in config.data.data if not Path(source.path.partition("/")[0]).exists()]
     datasets = [path for path in paths if path and not is_local(path)]
@@ -191,10 +212,10 @@ def _metadata(config: RunConfig, model: _Published) -> dict[str, object]:
 
 
 def _origin(config: RunConfig, model: _Published) -> str:
-    if is_local(config.model.name):
+    if is_local(model.base):
         base = "a local model"
     else:
-        base = _inline_code(config.model.name)
+        base = _inline_code(model.base)
     if config.model.from_scratch:
         what = f"A language model with the architecture of {base}, trained from scratch"
     elif model.is_adapter:
@@ -204,7 +225,10 @@ def _origin(config: RunConfig, model: _Published) -> str:
     method = model.objective.title or model.objective.name.upper()
     if method:
         what += f" by {method}"
-    return f"{what} with truetune {__version__}."
+    text = f"{what} with truetune {__version__}."
+    if model.base != config.model.name:
+        text += " It goes on from the adapter of an earlier run, which this card does not describe."
+    return text
 
 
 def _prompting(model: _Published) -> list[str]:

@@ -110,6 +110,26 @@ def test_the_card_names_hub_sources_and_no_local_ones(tmp_path, monkeypatch):
     assert "payroll" not in (tmp_path / "README.md").read_text()
 
 
+def test_a_continued_adapter_s_card_names_its_hub_base(tmp_path):
+    folder = made_up_run(tmp_path / "second", model=str(tmp_path / "first"))
+    for base, named in (("owner/base", "owner/base"), (str(tmp_path / "payroll"), None)):
+        (folder.path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+        write_card(folder)
+        card = ModelCard((folder.path / "README.md").read_text())
+        assert card.data.base_model == named and "payroll" not in card.content
+        assert ("an earlier run" in card.text) == bool(named)
+
+
+@pytest.mark.parametrize(
+    "template", [CHATML, [{"name": "default", "template": CHATML}], None], ids=["one", "named", "none"]
+)
+def test_the_cards_example_is_a_chat_where_the_template_is_in_the_tokenizer_s_config(tmp_path, template):
+    folder = made_up_run(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    write_card(folder)
+    assert ("'role': 'user'" in (tmp_path / "README.md").read_text()) == (template is not None)
+
+
 @pytest.mark.parametrize("method", [{}, {"lora_r": 2}, {"lora_r": 2, "load_in_4bit": True}])
 def test_the_cards_example_runs_and_is_prompted_as_in_training(tmp_path_factory, tmp_path, monkeypatch, capsys, method):
     if "load_in_4bit" in method:
