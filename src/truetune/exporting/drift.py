@@ -140,7 +140,9 @@ class Yardstick:
     def describe(self, kept: float) -> str:
         """Word a value of `gain_kept`."""
         what = "change in log-probs" if self.gain is None else "gain"
-        return f"{kept:.0%} of the run's {what}, on {len(self.probe.trees)} {self.probe.kind}"
+        count = len(self.probe.trees)
+        rows = self.probe.kind.replace("rows", "row") if count == 1 else self.probe.kind
+        return f"{kept:.0%} of the run's {what}, on {count} {rows}"
 
 
 @torch.no_grad()
