@@ -91,6 +91,10 @@ class Folders:
                     found.add(self.short(file.parent))
         return sorted(found)
 
+    def run_folders(self) -> list[Path]:
+        """Return the folders that may hold a run: those in runs/, and the trials of the sweeps among them."""
+        return [*self.runs.glob("[!.]*"), *self.runs.glob("[!.]*/trial-*")]
+
     def relative(self, path: Path) -> str:
         return path.relative_to(self.workspace).as_posix()
 

@@ -10,6 +10,7 @@ from truetune.config import RunConfig, build_config, dump_config
 from truetune.errors import InputError
 from truetune.notices import recorded_notices
 from truetune.runs.folder import RunFolder
+from truetune.sweeps.record import FILE as SWEEP_FILE
 from truetune.web.confine import confine, images_inside, job_environment
 from truetune.web.folders import Folders, strings
 from truetune.web.jobs import Queue
@@ -31,9 +32,10 @@ class Runs:
     def all(self) -> list[Run]:
         """Return the runs, newest first. Those that were started from a terminal, into runs/, are among them."""
         began = {record.output_dir: record.ticket for _, record in self.queue.records()}
-        for file in self.folders.runs.glob("[!.]*/run.yaml"):
-            if not file.parent.is_symlink() and file.is_file():
-                began.setdefault(self.folders.relative(file.parent), file.stat().st_mtime_ns)
+        for folder in self.folders.run_folders():
+            file = folder / "run.yaml"
+            if not folder.is_symlink() and file.is_file():
+                began.setdefault(self.folders.relative(folder), file.stat().st_mtime_ns)
         runs = [self._look_at(id) for id in sorted(began, key=began.__getitem__, reverse=True)]
         return [run for run in runs if run is not None]
 
@@ -120,6 +122,9 @@ class Runs:
         folder = run.folder.path
         if run.is_busy or run.folder.is_active():
             raise InputError(f"{run.name} is {run.status}. Stop it first.")
+        if (folder.parent / SWEEP_FILE).is_file():
+            sweep = self.folders.relative(folder.parent)
+            raise InputError(f"{run.name} is a trial, which its sweep needs. To remove the sweep, delete {sweep}.")
         if not run.folder.exists() or folder.resolve().parent != self.folders.runs:
             return None
         for other in self.all():

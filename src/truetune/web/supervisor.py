@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from truetune.errors import FAILURE_FILE_VARIABLE
 from truetune.runs.folder import RunFolder
+from truetune.web.folders import Folders
 from truetune.web.jobs import PYTHON, Queue, QueuedRun, Record
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -37,8 +38,8 @@ def supervise(job: QueuedRun, record: Record) -> None:
 
 def _device_in_use(queue: Queue) -> bool:
     """Look for a run with no supervisor: one started from a terminal, or one whose supervisor was killed."""
-    folders = {*queue.workspace.glob("runs/*"), *(queue.workspace / record.output_dir for _, record in queue.records())}
-    for folder in folders:
+    queued = [queue.workspace / record.output_dir for _, record in queue.records()]
+    for folder in {*Folders(queue.workspace).run_folders(), *queued}:
         with suppress(OSError):
             if RunFolder(folder).is_active():
                 return True

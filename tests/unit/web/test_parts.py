@@ -23,7 +23,7 @@ from truetune.errors import InputError
 from truetune.notices import Notice
 from truetune.runs.folder import METRICS, RunFolder
 from truetune.runs.state import RunState
-from truetune.web import form
+from truetune.web import form, supervisor
 from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
 from truetune.web.jobs import Record
@@ -152,6 +152,21 @@ def test_progress_time_left_and_rewards(runs):
     plant(runs, "other", "stopped").write_lines(METRICS, [{"step": 1, "loss": 2.0}])
     margins = curves.comparison([runs.get("other"), run]).partition("Reward margin: &lt;b&gt;")[2]
     assert "series-1" in margins and "series-0" not in margins
+
+
+def test_a_sweep_s_trials_are_listed_and_hold_the_device(runs):
+    trials = [plant(runs, f"search/trial-{number}", status) for number, status in ((1, "finished"), (2, "running"))]
+    (runs.folders.runs / "search/sweep.json").write_text("{}")
+    with trials[1].claimed():
+        assert {run.name: run.status for run in runs.all()} == {
+            "search/trial-1": "finished",
+            "search/trial-2": "training",
+        }
+        assert supervisor._device_in_use(runs.queue)
+    assert not supervisor._device_in_use(runs.queue)
+    with pytest.raises(InputError, match="delete runs/search"):
+        runs.remove("search/trial-1")
+    assert trials[0].exists()
 
 
 def test_a_job_of_a_newer_version_is_refused(runs):
