@@ -173,14 +173,23 @@ class Exports:
             if earlier is not None and self._serves(earlier, request):
                 return earlier
             source = confine.model(self.folders, "run", run.id)
-            if saved_spec_in(run.folder.path).quantization and self.runs.device_is_wanted():
+            is_qlora = saved_spec_in(run.folder.path).quantization is not None
+            if is_qlora and self.runs.device_is_wanted():
                 raise InputError("Exporting a quantised run needs the device, and a run is using it. Try again later.")
             folder = self.folders.writable("Folder", request.folder or self._unused_folder(run, request.form))
             form = request.form
             device = "cpu" if form.quantize and self.runs.device_is_wanted() else None  # a run has the GPU
+            # Chat answered with the quantised weights. Merged into the original ones, it would be another model.
+            dequantize = True if is_qlora and form != GGUF_ADAPTER else None
             with recorded_notices() as notices:
                 result = export(
-                    source, folder, str(form.format), dtype=form.dtype, quantize=form.quantize, device=device
+                    source,
+                    folder,
+                    str(form.format),
+                    dtype=form.dtype,
+                    quantize=form.quantize,
+                    dequantize=dequantize,
+                    device=device,
                 )
             return self._record(run, request.form, folder, result.lines(), notices)
 

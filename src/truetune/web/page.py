@@ -22,8 +22,8 @@ def build(runs: Runs) -> gr.Blocks:
         html(_HEADER)
         page = Page(runs, blocks)
         with page.tabs:
-            with page.tab("1. Set up", "setup"):
-                setup = SetupTab(page)
+            with page.tab("1. Set up", "setup") as tab:
+                setup = SetupTab(page, tab)
             with page.tab("2. Watch", "watch") as tab:
                 WatchTab(page, tab, setup)
             with page.tab("3. Chat", "chat") as tab:

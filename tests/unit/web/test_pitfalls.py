@@ -64,7 +64,8 @@ def tabs(workspace):
     with gr.Blocks(analytics_enabled=False) as blocks:
         page = Page(Runs(Folders(workspace)), blocks)
         with page.tabs, page.tab("All", "all") as tab:
-            made = {"setup": setup.SetupTab(page), "chat": chat.ChatTab(page, tab), "share": share.ShareTab(page, tab)}
+            kinds = {"setup": setup.SetupTab, "chat": chat.ChatTab, "share": share.ShareTab}
+            made = {name: kind(page, tab) for name, kind in kinds.items()}
     return SimpleNamespace(page=page, runs=page.runs, **made)
 
 

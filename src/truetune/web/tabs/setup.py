@@ -37,7 +37,7 @@ _CHOSEN_ABOVE = ("lora_r", "load_in_4bit", "eval_fraction", "output_dir")
 class SetupTab:
     """Builds the tab's controls, and answers their events."""
 
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: Page, tab: gr.Tab) -> None:
         self.page = page
         self.folders = page.folders
         self.fields: dict[str, Component] = {}
@@ -62,7 +62,7 @@ class SetupTab:
 
         self.inputs = list(self.fields.values())
         self.edited = [*self.inputs, self.message, self.preview, self.checked, page.tabs]  # what `edit` updates
-        self._listen()
+        self._listen(tab)
 
     def edit(self, run: Run, values: Sequence[object]) -> Updates:
         """Fill the form from a run, and open this tab. `values` are those that `inputs` have now."""
@@ -97,7 +97,7 @@ class SetupTab:
         self.fields["model"] = gr.Dropdown(
             list(form.SUGGESTED_MODELS),
             label=form.LABELS["model"],
-            info="Pick one, or type a Hugging Face name or a folder. The first is small enough for a laptop.",
+            info="Pick one or an earlier run, or type a Hugging Face name or a folder. The first suits a laptop.",
             **TYPED,
         )
         html(markup.heading("Add your data", "Questions and answers, chats, preferred answers, or plain text."))
@@ -125,7 +125,8 @@ class SetupTab:
 
     def _lay_out_goal(self) -> None:
         goals = list(form.GOALS)
-        self.goal = gr.Radio(goals, value=goals[0], label=form.GOAL_LABEL)
+        info = "Answers are learned as they are (SFT), and chosen ones over rejected ones (DPO)."
+        self.goal = gr.Radio(goals, value=goals[0], label=form.GOAL_LABEL, info=info)
         self.fields["goal"] = self.goal
         self.fields["teacher_model"] = gr.Dropdown(
             [],
@@ -154,7 +155,7 @@ class SetupTab:
                     if field.name in form.FOLDED:
                         self.fields[field.name] = _control(field.name)
 
-    def _listen(self) -> None:
+    def _listen(self, tab: gr.Tab) -> None:
         page = self.page
         inputs = set(self.inputs)
         describe = (self._describe, inputs | {self.checked}, [self.command, self.yaml, self.stale])
@@ -166,14 +167,19 @@ class SetupTab:
         self.upload.upload(self._keep_upload, self.upload, [self.upload, self.fields["data"], self.message], **QUIET)
         for_goal = [self.fields[name] for name in form.FOR_GOAL]
         self.goal.input(_shown_for, self.goal, for_goal, trigger_mode="always_last", **QUIET)
-        page.blocks.load(self._offer_models, None, [self.fields["model"], self.fields["teacher_model"]], **QUIET)
+        offered = gr.State()
+        choosers = [self.fields["model"], self.fields["teacher_model"]]
+        gr.on([page.blocks.load, tab.select], self._offer_models, offered, [offered, *choosers], **QUIET)
 
     def _filled(self, values: Updates) -> Filled:
         return {name: values[field] for name, field in self.fields.items()}
 
-    def _offer_models(self) -> list[dict[str, Any]]:
+    def _offer_models(self, offered: list[str] | None) -> list[object] | dict[str, Any]:
+        """List the models, with the runs that have finished since. A list that has not changed could undo typing."""
         names = [*form.SUGGESTED_MODELS, *self.folders.local_models()]
-        return [gr.update(choices=names), gr.update(choices=names)]
+        if names == offered:
+            return gr.skip()
+        return [names, gr.update(choices=names), gr.update(choices=names)]
 
     def _keep_upload(self, file: str) -> Updates:
         try:
