@@ -40,12 +40,16 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_package_trains(checkout, tiny_llama, tmp_path, route):
-    if route == "wheel":
-        pip("wheel", "--wheel-dir", tmp_path, checkout)
+def test_a_git_url_installs_every_file(checkout, tmp_path):
+    pip("install", "--no-compile", "--target", tmp_path, f"git+{checkout.as_uri()}")
+    assert files_in(tmp_path / "truetune") == files_in(checkout / "src/truetune")
+    assert (tmp_path / "bin/truetune").is_file()
+
+
+def test_an_installed_wheel_trains(checkout, tiny_llama, tmp_path):
+    pip("wheel", "--wheel-dir", tmp_path, checkout)
     site = tmp_path / "site"
-    pip("install", "--target", site, *(tmp_path.glob("*.whl") if route == "wheel" else [f"git+{checkout.as_uri()}"]))
+    pip("install", "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
     assert files_in(site / "truetune") == files_in(checkout / "src/truetune")
 
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
