@@ -180,7 +180,7 @@ class Exports:
             form = request.form
             device = "cpu" if form.quantize and self.runs.device_is_wanted() else None  # a run has the GPU
             # Chat answered with the quantised weights. Merged into the original ones, it would be another model.
-            dequantize = True if is_qlora and form != GGUF_ADAPTER else None
+            dequantize = True if is_qlora and not form.needs_adapter else None
             with recorded_notices() as notices:
                 result = export(
                     source,
