@@ -230,6 +230,9 @@ class FrozenModel:
         model = self._named.spec
         if config.adapter.quantized:
             model = replace(model, quantization=Quantization.of(config.adapter))
+        elif self.spec.quantization == "same" and setup.spec.qat:  # or the rounding would pass for what was learned
+            model = replace(model, quantization=None, qat=setup.spec.qat)
+            config = config.updated(qat=setup.spec.qat)
         elif model.quantization:  # it is loaded as it was trained
             config = config.updated(**model.quantization.to_settings())
             text = f"Taken from the run in {model.name}: {model.quantization.setting}."
@@ -247,6 +250,8 @@ class FrozenModel:
         if quantization == "same":
             quantization = [config.value(name) for name in QUANTIZATION_SETTINGS]
         rounding = [quantization, config.training.precision, config.adapter.bnb_4bit_quant_type]
+        if self._setup.spec.qat:
+            rounding.append(self._setup.spec.qat)
         return fingerprints.digest_of([weights, rounding, repr(self.head), data_fingerprint])
 
 
