@@ -282,7 +282,7 @@ class _Estimate:
         head_weights = sizes.vocabulary * sizes.hidden if trains_base else 0
         parts["head"] += 4 * head_weights  # a copy in 16 bits, and a chunk's product
         if self.run.kind == "cuda":  # all that is free again before a layer's backward pass needs its room
-            later = self.tokens * self._in_a_layer(copies) * _LAYER_AT_WORK
+            later = self.tokens * self._at_work(copies)
             if self.gathers and trains_base:
                 later += self._two_layers() * 6
             parts["head"] = max(parts["head"] - later, 0)
@@ -318,11 +318,29 @@ class _Estimate:
         inner = (sizes.attention_width + sizes.mlp_width * tiled) / layout.tensor_parallel_size
         return copies * (2 * sizes.hidden * self.residual + (2 * sizes.hidden + inner) * self.element)
 
+    def _at_work(self, copies: float) -> float:
+        """Return the most that a GPU holds of one token for the layer that it computes."""
+        usual = self._in_a_layer(copies) * _LAYER_AT_WORK
+        if not self.config.trains:
+            return usual
+        return max(usual, self._in_attentions_backward())
+
+    def _in_attentions_backward(self) -> float:
+        """Return what a layer holds of one token there. It is the peak once the MLP is in tiles."""
+        sizes = self.sizes
+        queries = (sizes.attention_width - sizes.kv_width) / 2
+        with_gradients = 2 * sizes.attention_width * self.element
+        scratch = 4 * queries  # the kernel sums their gradient in fp32
+        if sizes.kv_width < 2 * queries:  # and forms those of keys and values for each query head
+            scratch += 2 * queries * self.element
+        stream = sizes.hidden * (2 * self.residual + self.element)  # the input, its gradient and its norm
+        return stream + (with_gradients + scratch) / self.layout.tensor_parallel_size
+
     def _activations_of_a_token(self, copies: float) -> float:
         sizes = self.sizes
         layout = self.layout
         in_a_layer = self._in_a_layer(copies)
-        size = in_a_layer * (_LAYER_AT_WORK if self.run.kind == "cuda" else 2)
+        size = self._at_work(copies) if self.run.kind == "cuda" else 2 * in_a_layer
         if self.config.trains:
             # A pipeline's first stage has fewer layers, but as many more micro-batches in flight.
             size += (sizes.layers - self.checkpointed) * in_a_layer
