@@ -13,6 +13,7 @@ from truetune.evaluation.labels import LabelEvaluator
 from truetune.evaluation.metrics import HeldOutSet, LossEvaluator
 from truetune.evaluation.rewards import evaluate_rewards
 from truetune.evaluation.scores import Evaluation, Evaluator
+from truetune.kernels import tf32
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rollouts.runner import EpisodeRunner
 from truetune.runs.setup import RunSetup
@@ -77,6 +78,8 @@ class Run:
     def close(self) -> None:
         if self._episodes:
             self._episodes.close()
+        if tf32.FAST_PATH.name in self.trainer.engine.scorer.plan.fast_paths:
+            tf32.turn_off()  # it holds for the whole process, and the next model's rotary angles are not guarded
 
     def _evaluators(self, name: str) -> list[Evaluator]:
         objective = self.setup.objective
