@@ -34,6 +34,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llama with LoRA": _GATED,
     "llama with QLoRA": _GATED,
     "gemma2": _GATED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "mixtral": _GATED | {"num_local_experts": 4},
     "gpt2": {"vocab_size": 509},
     "glm": _GATED | {"pad_token_id": 0},
     "phi3": {"intermediate_size": 256, "hidden_act": "gelu", "partial_rotary_factor": 0.5, "pad_token_id": 0},
@@ -103,12 +104,11 @@ def screenings(device: torch.device, compile: bool = False) -> Iterator[Screenin
         return
     child = ChildScreening(listed)
     try:
-        child.wait()
+        for number in child.as_they_end():
+            if child.verdicts[number]:
+                yield Screening(listed[number].title, child.verdicts[number])
     finally:
         child.cancel()
-    for subject, verdicts in zip(listed, child.verdicts, strict=True):
-        if verdicts:
-            yield Screening(subject.title, verdicts)
     if child.failure is not None:
         raise RunError(f"The fast paths could not all be tried: {child.failure}.")
 

@@ -11,9 +11,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from queue import SimpleQueue
 from typing import IO, NoReturn
 
 import cloudpickle
@@ -42,11 +43,16 @@ class ChildScreening:
         self._current = 0  # the subject
         self._process: subprocess.Popen[bytes] | None = None
         self._cancelled = False
+        self._ended: SimpleQueue[int | None] = SimpleQueue()  # each subject's number, and at last None
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
         self._thread.join()
+
+    def as_they_end(self) -> Iterator[int]:
+        """Yield each subject's number once no more of its verdicts will come."""
+        return iter(self._ended.get, None)
 
     def cancel(self) -> None:
         """End the child, if it still runs."""
@@ -60,6 +66,9 @@ class ChildScreening:
                 self._run_child()
         except Exception as error:  # no process can be started, or a subject cannot be pickled
             self.failure = first_line(error)
+        if self._current < len(self._subjects):
+            self._ended.put(self._current)
+        self._ended.put(None)
 
     def _run_child(self) -> None:
         """Run one child until it ends. If that is in the middle of a path, the path has crashed."""
@@ -111,6 +120,7 @@ class ChildScreening:
                 self.verdicts[self._current].append(Verdict(**value))
                 path = None
             elif kind == "done":
+                self._ended.put(self._current)
                 self._current += 1
             else:
                 reason = value
@@ -142,10 +152,7 @@ _SERVE = (
 
 
 def serve(descriptor: int) -> NoReturn:
-    """Be the child process, until it ends.
-
-    The child's whole life. Its task comes on stdin, and it writes a line of JSON for each event.
-    """
+    """Be the child process, until it ends. Its task comes on stdin, and it writes a line of JSON for each event."""
     events = os.fdopen(descriptor, "w")
 
     def tell(kind: str, value: object = None) -> None:
