@@ -1,19 +1,21 @@
 """Gives this process the simulated device, and a `torch.cuda` that answers for it. This cannot be undone."""
 
 import functools
+import itertools
 import os
 from collections import Counter, deque
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
-from tests.simulator import collectives, graphs, kernels
+from tests.simulator import build, collectives, graphs, kernels
 from tests.simulator.cards import CONTEXT_BYTES, H100
 
 _native = torch.ops.simulator
-_machine = SimpleNamespace(card=H100, count=1, fraction=1.0, sync_debug_mode=0)
+_machine = SimpleNamespace(card=H100, count=1, computes=True, fraction=1.0, sync_debug_mode=0)
 
 
 def install():
@@ -25,7 +27,7 @@ def install():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Inductor needs a real card
     _profile_the_host()
     _trace_without_streams()
-    os.environ["TRUETUNE_NO_SCREENING"] = "1"  # it keeps the kernels that are faster, and nothing here has a speed
+    os.environ["TRUETUNE_NO_SCREENING"] = "1"  # its child pays for all the imports again
     use(H100)
 
 
@@ -33,8 +35,31 @@ def use(card, count=1, computes=True):
     """Put `count` such cards in the machine. Unless it `computes`, operators on large tensors leave zeros."""
     _machine.card = card
     _machine.count = count
+    _machine.computes = computes
     _native.set_capacity(card.bytes - CONTEXT_BYTES)
     _native.set_computes(computes)
+
+
+def screen_kernels(then="pass"):
+    """Turn screening on. Its child gets the same card, and then runs the statement `then`."""
+    from truetune.kernels.screening import child
+
+    del os.environ["TRUETUNE_NO_SCREENING"]
+    get_card = (
+        f"import ctypes; ctypes.CDLL({str(build.library())!r}); "
+        f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+        "from tests.simulator import device; from tests.simulator.cards import Card; device.install(); "
+        f"device.use({_machine.card!r}, computes={_machine.computes}); device.stop_the_clock(); {then}; "
+    )
+    child._SERVE = child._SERVE.replace("from truetune.kernels", f"{get_card}from truetune.kernels")
+
+
+def stop_the_clock():
+    """Nothing here has a speed, so every pass that screening times takes a second."""
+    from truetune.kernels.screening import bench
+
+    bench.time = SimpleNamespace(perf_counter=itertools.count().__next__)
+    bench._PASSES = 1
 
 
 def counts():
@@ -146,7 +171,6 @@ def _replace_torch_cuda():
         "current_stream": lambda *_, **__: _Stream(),
         "CUDAGraph": graphs.Graph,
         "graph": graphs.capturing,
-        "graph_pool_handle": object,
         "is_current_stream_capturing": graphs.is_capturing,
     }
     answers |= dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: _native.allocated())
@@ -156,6 +180,7 @@ def _replace_torch_cuda():
     answers |= dict.fromkeys(["device", "device_of", "stream"], _OnDevice)
     vars(torch.cuda).update(answers)
     torch.accelerator.current_stream = lambda *_, **__: _Stream()
+    torch.accelerator.synchronize = lambda device=None: _native.wait_for_device()
 
 
 def _replace_tensor_methods():

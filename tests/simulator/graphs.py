@@ -38,7 +38,7 @@ def _fill(outputs, values):
 
 
 @contextmanager
-def capturing(graph, pool=None, **options):
+def capturing(graph, **options):
     _native.count("graph captures", 1)
     _open_graphs.append(graph)
     try:

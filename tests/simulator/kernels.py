@@ -21,7 +21,9 @@ _WHOLE = (
     *("aten::logsumexp", "aten::logsumexp.out", "aten::convolution", "aten::convolution_backward"),
     *("bitsandbytes::quantize_4bit", "bitsandbytes::dequantize_4bit"),
     *("bitsandbytes::quantize_blockwise", "bitsandbytes::dequantize_blockwise"),
+    *("bitsandbytes::int8_vectorwise_quant", "bitsandbytes::int8_vectorwise_dequant"),
 )
+_LARGE = torch.empty(1 << 30, device="meta")
 _interpreter_lock = threading.Lock()
 
 
@@ -64,6 +66,11 @@ def _launch(name, *tensors):
     return not any(map(_native.is_left_out, tensors))
 
 
+def _computes():
+    """With no arithmetic, the few small tensors are zeros too, and the interpreter would take minutes over them."""
+    return not _native.is_left_out(_LARGE)
+
+
 def _generation():
     return torch.cuda.get_device_capability()[0]
 
@@ -82,7 +89,7 @@ def _interpret_triton():
         def run(self, *arguments, **options):
             with _disable_current_modes():
                 tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-                if _launch(f"triton {self.fn.__name__}", *tensors):
+                if _launch(f"triton {self.fn.__name__}", *tensors) and _computes():
                     work = functools.partial(_interpret, super().run, arguments, options)
                     work()
                     graphs.record(work)
@@ -100,9 +107,38 @@ def _interpret_triton():
     patched = set()
     patch_language = interpreter._patch_lang
     interpreter._patch_lang = patch_language_for_good
+    _remember_types(triton.language.core, interpreter)
     triton.jit = jit
     triton.runtime.driver.set_active(mock.Mock())  # the real one builds a launcher against CUDA's library
     triton.knobs.runtime.interpret = False
+
+
+def _remember_types(language, interpreter):
+    """Half of the interpreter's time goes on working out the same few types again, for every value."""
+    new_type, new_tensor, numpy_type = language.block_type.__init__, language.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_types = {}, {}, {}
+
+    def known_type(self, element_ty, shape):
+        key = (element_ty.name, *map(int, shape))
+        if key not in types:
+            new_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def known_tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    language.block_type.__init__ = known_type
+    language.tensor.__init__ = known_tensor
+    interpreter._get_np_dtype = known_numpy_type
 
 
 def _interpret(run, arguments, options):

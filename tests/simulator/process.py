@@ -1,5 +1,6 @@
 """Runs functions where there is a simulated GPU. One child pays for the imports, and forks itself for each call."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -7,9 +8,11 @@ import subprocess
 import sys
 import traceback
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from unittest import mock
 
 from tests.simulator import build
 from tests.simulator.cards import Card
@@ -22,6 +25,8 @@ _PRELOADED = (
     *("truetune.kernels.cuda.attention", "truetune.kernels.cuda.feed_forward", "truetune.kernels.cuda.norms"),
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto", "pytest"),
     *("transformers.models.qwen3.modeling_qwen3", "transformers.models.mixtral.modeling_mixtral"),
+    *("truetune.evaluation.near_copies", "peft.tuners.lora.bnb", "torch.testing._internal.distributed.fake_pg"),
+    *("truetune.cli.main", "tests.simulator.test_runs", "tests.simulator.test_true_size"),
 )
 
 
@@ -63,7 +68,19 @@ class Simulator:
         self._server.wait()
 
 
+def brief_verdicts():
+    """Cut a verdict to one general prompt and short answers, until the result is closed. Ten outweigh a tiny run."""
+    from tests.helpers.tiny import short_answers
+    from truetune.training import forgetting
+
+    patches = ExitStack()
+    patches.enter_context(short_answers())
+    patches.enter_context(mock.patch.object(forgetting, "PROMPTS", forgetting.PROMPTS[:1]))
+    return patches
+
+
 def serve(descriptor):
+    gc.set_threshold(50_000, 10, 10)
     import torch._dynamo  # noqa: F401
 
     from tests.simulator import device
@@ -72,6 +89,9 @@ def serve(descriptor):
         device.install()
     for name in _PRELOADED:
         importlib.import_module(name)
+    _lasting = brief_verdicts()
+    gc.collect()
+    gc.freeze()
     pipe = Connection(descriptor)
     while True:
         try:

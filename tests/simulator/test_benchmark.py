@@ -10,8 +10,9 @@ from tests.simulator.cards import H100
 
 # Each trial is a process of its own. It computes nothing: Triton's interpreter is too slow for a real vocabulary.
 START_UP = """
-import ctypes, sys
+import ctypes, select, sys
 if "benchmarks.gpu_trainers" in sys.orig_argv:
+    select.select([sys.stdin], [], [])  # a worker that gets no trial need not pay for its imports
     ctypes.CDLL({library!r})
     sys.path.insert(0, "")
     from tests.simulator import cards, device

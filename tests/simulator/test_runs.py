@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM
 
 import truetune
@@ -25,6 +26,7 @@ from tests.helpers.layout_runs import (
 from tests.helpers.tiny import make_tokenizer, save_model, sft_rows, step_lines, write_jsonl
 from tests.helpers.vision import image_rows, save_vision_model
 from tests.simulator.cards import A100, H100, RTX4090, T4
+from tests.simulator.process import brief_verdicts
 from truetune.notices import recorded_notices
 
 TOLERANCES = {"fp32": FP32, "fp16": Tolerance(0.01, 0.1), "bf16": Tolerance(0.02, 0.3)}
@@ -38,19 +40,25 @@ HARMLESS |= {"completions_cut", "answers_cut", "equal_rewards", "result_not_best
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("simulated"))
+    with brief_verdicts():
+        yield Runs(tmp_path_factory.mktemp("simulated"))
 
 
 def train(settings):
     from tests.simulator import device
 
-    return truetune.train(**settings), device.counts()
+    result = truetune.train(**settings)
+    assert torch.get_float32_matmul_precision() == "highest", "the run left TF32 on"
+    counts = device.counts()
+    counts["compiled graphs"] = counters["stats"]["unique_graphs"]
+    counts["graph breaks"] = counters["graph_break"].total()
+    return result, counts
 
 
 def compare(simulator, runs, card, settings, precision, layout=None, ranks=1):
     """Train on the card and on the CPU. Returns what the card counted."""
     settings = settings | {"micro_batch_tokens": 128}
-    if settings.get("load_in_4bit"):
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         settings["model"] = in_bf16(settings["model"], runs.folder())
     on_card = settings | (layout or {}) | {"device": "cuda", "precision": precision, "output_dir": str(runs.folder())}
     found, counts = simulator.call(card, train, on_card, ranks=ranks)
@@ -60,7 +68,7 @@ def compare(simulator, runs, card, settings, precision, layout=None, ranks=1):
 
 
 def in_bf16(model, folder):
-    """Copy a model with its weights rounded, as real ones are. They then get the same 4-bit codes in any precision."""
+    """Copy a model with its weights rounded, as real ones are. They then get the same codes in any precision."""
     AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
@@ -119,8 +127,24 @@ def test_sft_takes_the_triton_kernels(simulator, runs):
     assert all(counts[f"operation triton {name}"] for name in ("norm_forward", "rotate", "activate", "softmax"))
 
 
-def test_distillation(simulator, runs):
-    compare(simulator, runs, T4, runs.settings("untied", "distill", teacher_model=runs.model("wide")), "fp16")
+@pytest.mark.on_request
+def test_sinks_take_flex_attention_while_the_check_pins_the_experts(simulator, runs):
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 6}
+    model = save_model(runs.folder(), "gpt_oss", **sizes)
+    counts = compare(simulator, runs, RTX4090, runs.settings("wide", "sft", **LORA) | {"model": model}, "bf16")
+    assert counts["compiled graphs"] and counts["operation triton grouped_product"]
+
+
+def test_distillation_into_an_adapter_on_8_bit_weights(simulator, runs):
+    settings = runs.settings("untied", "distill", teacher_model=runs.model("wide"), load_in_8bit=True, **LORA)
+    assert compare(simulator, runs, T4, settings, "fp16")["operation bitsandbytes::int8_vectorwise_quant"]
+
+
+def test_compiled_blocks_are_traced_whole_with_their_attention(simulator, runs):
+    model = save_model(runs.folder(), hidden_size=64, num_hidden_layers=1)
+    settings = runs.settings("wide", "sft", **LORA) | {"model": model}
+    counts = compare(simulator, runs, A100, settings, "fp16", {"compile": True} | RECOMPUTING)
+    assert counts["compiled graphs"] and not counts["graph breaks"]
 
 
 def test_a_hybrid(simulator, runs):

@@ -7,11 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from tests.helpers.tiny import WORDS, write_jsonl
 from tests.simulator.cards import GIB, H100, RTX4090
-from tests.simulator.true_size import chats, take_steps, tokenized, write_model
+from tests.simulator.true_size import chats, read_no_weights, take_steps, tokenized, write_model
+from truetune.distributed import mesh
+from truetune.distributed.parallelize import Parallelizer
+from truetune.kernels.findings import Findings
+from truetune.kernels.remembered import CheckRecord
+from truetune.kernels.screening.verdicts import latest_records
+from truetune.model.layers.heads import LogitTransform
+from truetune.model.loading import make_trainable, skeleton
+from truetune.runs.given import read_given
+from truetune.runs.models.reading import read_spec
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 LORA = {"lora_r": 16}
@@ -19,13 +29,13 @@ QLORA = {"lora_r": 16, "load_in_4bit": True}
 
 
 @pytest.fixture(scope="module")
-def step_of(simulator, tmp_path_factory):
+def folder_of(tmp_path_factory):
     root = tmp_path_factory.mktemp("true-size")
+    return functools.cache(lambda model: write_model(root / model, model))
 
-    @functools.cache
-    def folder_of(model):
-        return write_model(root / model, model)
 
+@pytest.fixture(scope="module")
+def step_of(simulator, folder_of, tmp_path_factory):
     def step_of(card, model, rows, settings, ranks=1, steps=2, function=take_steps):
         data = write_jsonl(tmp_path_factory.mktemp("rows") / "rows.jsonl", rows)
         settings = {"max_length": 2048} | settings | {"model": folder_of(model), "data": data, "max_steps": steps}
@@ -40,16 +50,29 @@ def step_of(simulator, tmp_path_factory):
     return step_of
 
 
+def take_steps_after_an_earlier_check(settings, steps):
+    CheckRecord.read = lambda record: Findings(LogitTransform())
+    return take_steps(settings, steps)
+
+
+@pytest.fixture
+def long_step_of(step_of, request):
+    """For runs whose start-up check takes several times as long as their step. It is made only on request."""
+    if request.config.getoption("--on-request"):
+        return step_of
+    return functools.partial(step_of, function=take_steps_after_an_earlier_check)
+
+
 def recipe(name):
     """Return its settings, less those of where its results go, and of an optimizer that only a real card has."""
     settings = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
     return {key: value for key, value in settings.items() if "hub" not in key and key not in ("report_to", "optim")}
 
 
-def assert_as_planned(step):
+def assert_as_planned(step, within=0.1):
     """The plan's `runtime` is its reserve for CUDA's context and the allocator's waste, which no tensor is part of."""
     planned = sum(step.planned.values()) - step.planned["runtime"]
-    assert planned == pytest.approx(step.peak, rel=0.1)
+    assert planned == pytest.approx(step.peak, rel=within)
 
 
 def assert_traffic_as_planned(step):
@@ -64,8 +87,21 @@ def assert_traffic_as_planned(step):
     assert planned == pytest.approx(counted, rel=0.05, abs=0.001 * sum(counted.values()))
 
 
-def test_8b_lora_launches_little(step_of):
-    step = step_of(H100, "llama-8b", chats(32), LORA)
+def take_steps_after_screening(settings, steps):
+    from tests.simulator import device
+
+    device.screen_kernels(then="from tests.simulator import true_size; true_size.read_no_weights()")
+    return take_steps(settings, steps)
+
+
+def test_8b_lora_is_screened_and_launches_little(step_of):
+    step = step_of(H100, "llama-8b", chats(32), LORA, function=take_steps_after_screening)
+    (screened,) = latest_records(1)
+    assert "1 of 32 blocks" in screened.title and "screening_failed" not in step.notices
+    timed = {verdict.path: verdict.peak_bytes for verdict in screened.verdicts[1:] if verdict.result == "kept"}
+    assert ("TF32", *timed) == step.fast_paths
+    assert timed["feed-forward blocks"][1] < timed["feed-forward blocks"][0]
+
     assert sum(step.passes) > 6000
     assert step.operations <= 4500
     assert step.copies <= 308
@@ -92,16 +128,42 @@ def test_8b_in_full_on_eight_cards_takes_two_passes_at_most(step_of):
     assert_as_planned(step)
 
 
-def test_70b_lora_on_eight_cards_gathers_little(step_of):
-    step = step_of(H100, "llama-70b", chats(64), LORA | {"fsdp": True, "batch_size": 64}, ranks=8, steps=1)
+def test_70b_lora_on_eight_cards_gathers_little(long_step_of):
+    step = long_step_of(H100, "llama-70b", chats(64), LORA | {"fsdp": True, "batch_size": 64}, ranks=8, steps=1)
     assert sum(step.passes) > 3500
     assert 140e9 < step.counts["bytes gathered"] <= 839e9 / 2
     assert_traffic_as_planned(step)
     assert_as_planned(step)
 
 
-def test_glm_flash_on_eight_cards(step_of):
-    step = step_of(H100, "glm-4.7-flash", chats(64), recipe("glm_flash_sft"), ranks=8)
+def load_a_share(settings):
+    read_no_weights()
+    torch.isfinite = lambda values: torch.tensor(True)  # peft asks this of merged weights, which are not computed
+    config, _ = read_given(None, settings | {"fsdp": True, "precision": "bf16"})
+    model = Parallelizer(read_spec(config), config, mesh.join(config).in_layout(config.layout)).load(0, ())
+    assert all(weight.is_cuda for weight in model.parameters())
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize(
+    ("settings", "most_gib"),
+    [({}, 9), (LORA | {"use_dora": True}, 5), (LORA | {"load_in_8bit": True}, 4)],
+    ids=["merged", "dora", "8-bit"],
+)
+def test_no_rank_ever_holds_the_whole_model(simulator, folder_of, tmp_path, settings, most_gib):
+    """Whole, it takes 30 GiB in fp32, 15 in bf16 and 8.5 in 8 bits. The embedding and the head are divided last."""
+    model = folder_of("llama-8b")
+    if not settings:
+        config, _ = read_given(None, {"model": model, "lora_r": 1})
+        spec = read_spec(config)
+        make_trainable(skeleton(spec), spec, config, 0).save_pretrained(tmp_path)
+        model = str(tmp_path)
+    peak = simulator.call(H100, load_a_share, settings | {"model": model}, ranks=8, computes=False)
+    assert peak < most_gib * GIB
+
+
+def test_glm_flash_on_eight_cards(long_step_of):
+    step = long_step_of(H100, "glm-4.7-flash", chats(64), recipe("glm_flash_sft"), ranks=8)
     assert step.counts["operation aten::_grouped_mm"]
     assert_as_planned(step)
     assert_traffic_as_planned(step)
@@ -146,10 +208,10 @@ def test_gemma_7b_qlora_dpo_fits_in_15_gib(step_of):
     assert_as_planned(step)
 
 
-def test_128k_tokens_fit_in_23_gib(step_of):
+def test_128k_tokens_fit_in_23_gib(long_step_of):
     rows = [tokenized(1 << 17, random.Random(0))]
-    step = step_of(
+    step = long_step_of(
         replace(RTX4090, gib=23), "llama-8b", rows, QLORA | {"batch_size": 1, "max_length": 1 << 17}, steps=1
     )
     assert step.passes == [1 << 17] and step.peak < 22 * GIB
-    assert_as_planned(step)
+    assert_as_planned(step, within=0.03)  # the card is nearly full

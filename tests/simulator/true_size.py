@@ -100,7 +100,7 @@ def take_steps(settings, steps=2):
     """Start a run as `truetune train` does, with its plan and its start-up check. This runs on the simulator."""
     from tests.simulator import device
 
-    _read_no_weights()
+    read_no_weights()
     with recorded_notices() as notices, truetune.console.quiet_libraries():
         config, _ = read_given(None, settings)
         world = mesh.join(config)
@@ -173,6 +173,6 @@ class _UnreadTensor:
         return torch.empty(self.shape, dtype=torch.bfloat16, device="cuda")[part]
 
 
-def _read_no_weights():
+def read_no_weights():
     safetensors.safe_open = _Unread
     transformers.modeling_utils.safe_open = _Unread

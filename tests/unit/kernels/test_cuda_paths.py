@@ -28,6 +28,7 @@ from truetune.kernels.cuda.attention import FusedAttention, varlen_attention
 from truetune.kernels.cuda.indexing import block_plan
 from truetune.model.layers.attention import plain_attention
 from truetune.model.scorer import Scorer
+from truetune.planning import doctor
 
 CPU, BLOCK = torch.device("cpu"), 64
 
@@ -160,6 +161,7 @@ def test_a_kernel_that_fails_to_compile_falls_back_with_a_notice(capsys):
     assert "Compiling a sine failed" in capsys.readouterr().err
 
 
+@pytest.mark.on_request  # the simulated GPU compares a compiled run too
 def test_compiled_blocks_give_the_same_curve_and_weights(tiny_llama, tmp_path, monkeypatch, capsys):
     graphs, real_compile = [], torch.compile
 
@@ -201,6 +203,7 @@ def test_doctor_tries_each_path_and_reports_a_wrong_one(monkeypatch, capsys):
         "truetune.kernels.cpu.fast_paths",
         lambda *_: [fast_path.FastPath.kernel("blind attention", attention=blind)],
     )
+    monkeypatch.setattr(doctor, "_MODELS", {"llama": doctor._MODELS["llama"]})
     assert main(["doctor"]) == 1
     assert re.search("blind attention +wrong +its log-probs differ", capsys.readouterr().out)
 

@@ -1,9 +1,7 @@
 """Fast paths are screened in a child process. Here it runs on the CPU, with planted kernels."""
 
-import os
-import signal
-import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,11 +40,13 @@ def planted(*_):
     def fault(_):
         raise RuntimeError(FAULT)
 
+    def slow(_):
+        bench.time.passed += 1
+
     return [
         FastPath("first"),
         after_the_norm("wrong", lambda output: output * 1.5),
-        after_the_norm("slow", lambda output: time.sleep(0.4) if output.shape[1] > 300 else None),
-        after_the_norm("deadly", lambda _: os.kill(os.getpid(), signal.SIGTERM)),
+        after_the_norm("slow", slow),
         after_the_norm("faulting", fault),
         FastPath("last"),
     ]
@@ -90,32 +90,36 @@ def test_a_wrong_a_slow_and_a_deadly_kernel_each_cost_only_themselves(screened_o
         paths = planted()
 
         def offered(*_):
-            bench._NOISE = 3  # in the child. A busy machine must not make a sound path look slow.
+            def now():
+                bench.time.passed += 1
+                return bench.time.passed
+
+            bench.time = SimpleNamespace(passed=0, perf_counter=now)  # in the child, so that no load sways a timing
             return paths
 
         return replace(subject(blocks, share), paths_for=offered)
 
     monkeypatch.setattr(first_blocks.FirstBlocks, "subject", with_planted)
-    monkeypatch.setattr(first_blocks, "_MOST_TIMED_TOKENS", 512)
-    trainer, notices = started(model=tiny_llama, max_length=128, micro_batch_tokens=512)
+    monkeypatch.setattr(first_blocks, "_FEWEST_TOKENS", 64)
+    trainer, notices = started(model=tiny_llama, max_length=64, micro_batch_tokens=128)
     assert trainer.engine.scorer.plan.fast_paths == ("first", "last")
     assert trainer.forward_backward(sft_rows(2))["loss"] > 0
 
     (record,) = verdicts.latest_records(5)
     assert "llama, 1 of 2 blocks" in record.title
     found = {verdict.path: verdict for verdict in record.verdicts}
-    assert [verdict.result for verdict in found.values()] == "kept kept wrong slower crashed crashed kept".split()
-    assert "SIGTERM" in found["deadly"].reason and "illegal memory access" in found["faulting"].reason
-    assert found["slow"].seconds[1] > 0.4 and found["last"].gradient_error < 1e-3
+    assert [verdict.result for verdict in found.values()] == "kept kept wrong slower crashed kept".split()
+    assert "illegal memory access" in found["faulting"].reason
+    assert found["slow"].seconds == [1, 2] and found["last"].gradient_error < 1e-3
     said = [notice for notice in notices if notice.code.startswith("fast_path")]
-    assert [notice.code for notice in said] == ["fast_path_off", "fast_path_slower", "fast_path_off", "fast_path_off"]
+    assert [notice.code for notice in said] == ["fast_path_off", "fast_path_slower", "fast_path_off"]
 
     monkeypatch.setattr(screening, "ChildScreening", None)  # the result is remembered
-    again, notices = started(model=tiny_llama, max_length=100, micro_batch_tokens=500, learning_rate=0.1)
+    again, notices = started(model=tiny_llama, max_length=50, micro_batch_tokens=120, learning_rate=0.1)
     assert again.engine.scorer.plan.fast_paths == ("first", "last")
     assert [notice for notice in notices if notice.code.startswith("fast_path")] == said
     rejected = screening.remembered_rejections(again.setup.spec, again.config, passes_of(again.setup), CPU)
-    assert rejected == ["wrong", "slow", "deadly", "faulting"]
+    assert rejected == ["wrong", "slow", "faulting"]
 
 
 @pytest.mark.parametrize("change", [{"precision": "bf16"}, {"lora_r": 4}, {"gradient_checkpointing": True}], ids=str)
@@ -161,18 +165,20 @@ def test_a_cpu_run_starts_no_child(tiny_llama, monkeypatch):
     ("script", "crashed", "failure"),
     [
         ("""print('["trying", "stuck"]', flush=True); import time; time.sleep(60)""", "did not finish", None),
+        ("""print('["trying", "deadly"]', flush=True); import os; os.kill(os.getpid(), 15)""", "SIGTERM", None),
         ("import sys; sys.exit('no room')", None, "status 1 (no room)"),
     ],
 )
-def test_a_child_that_hangs_or_cannot_start(script, crashed, failure, monkeypatch):
+def test_a_child_that_hangs_dies_or_cannot_start(script, crashed, failure, monkeypatch):
     finish = """import sys, pickle; pickle.load(sys.stdin.buffer)[1] and sys.exit(print('["done", null]'))"""
     monkeypatch.setattr(child, "_SERVE", f"{finish}\n{script}")
     monkeypatch.setattr(child, "_SECONDS_A_PATH", 3)
     screened = child.ChildScreening(["a subject"])
-    screened.wait()
+    assert list(screened.as_they_end()) == [0]
     if crashed:
         (verdict,) = screened.verdicts[0]
-        assert crashed in verdict.reason and verdict.is_rejected and verdict.may_not_recur and not screened.failure
+        assert crashed in verdict.reason and verdict.is_rejected and not screened.failure
+        assert verdict.may_not_recur == (verdict.path == "stuck")
     else:
         assert failure in screened.failure and not screened.verdicts[0]
 

@@ -10,7 +10,7 @@ import torch
 import truetune
 from tests.helpers.architectures import save_family
 from tests.helpers.notices import said_notices
-from tests.helpers.tiny import make_model, sft_rows
+from tests.helpers.tiny import make_model
 from tests.helpers.workers import on_workers
 from truetune.config import RunConfig
 from truetune.core.batch import build_batch
@@ -181,16 +181,16 @@ def test_the_fp32_reference_of_16_bit_weights_is_exact_and_keeps_no_copy(monkeyp
     torch.testing.assert_close(logits, model.float()(ids).logits)
 
 
-def _train_with_a_steep_head(settings):
+def _start_with_a_steep_head(settings):
     with pytest.MonkeyPatch.context() as patch, said_notices() as notices:
         faulty_paths(patch, setting("head_kernel", lambda h, w, b, call: linear_head(steeper(h, 0.15), w, b, call)))
-        truetune.train(**settings)
+        truetune.Trainer(**settings)
     return " ".join(notices)
 
 
-def test_gradients_are_checked_in_a_sharded_run(tiny_llama, tmp_path):
-    settings = {"model": tiny_llama, "data": sft_rows(4), "output_dir": str(tmp_path), "max_steps": 1}
-    notices, _ = on_workers(2, _train_with_a_steep_head, settings | {"fsdp": True, "precision": "bf16"})
+def test_gradients_are_checked_in_a_sharded_run(tiny_llama):
+    settings = {"model": tiny_llama, "max_length": 64, "micro_batch_tokens": 64}
+    notices, _ = on_workers(2, _start_with_a_steep_head, settings | {"fsdp": True, "precision": "bf16"})
     assert "for faulty is off" in notices and "its gradients for" in notices and "for sound" not in notices
 
 
@@ -201,12 +201,13 @@ def test_a_sound_model_costs_five_short_passes():
     assert len(passes) <= 5 and sum(passes) < 128
 
 
-LONG = Passes(longest=2300, pass_tokens=2400)
+LONG = Passes(longest=2300, pass_tokens=2300)
 CHECKPOINTING = CheckpointConfig(gradient_checkpointing=True)
 
 
-def long_model(family="llama"):
-    return make_model(family, max_position_embeddings=4096)
+def long_model():
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    return make_model(max_position_embeddings=4096, **sizes)
 
 
 def rounded_positions(scorer):
@@ -279,14 +280,14 @@ def bound_rotation(rotary):
     return partial(lambda kind, *arguments, **keywords: kind.own(*arguments, **keywords), rotary)
 
 
-@pytest.mark.parametrize(("wrong", "packing"), [(False, True), (False, False), (True, True)])
+@pytest.mark.parametrize(("wrong", "packing"), [(False, True), (True, False)])
 def test_compiled_blocks_are_checked_as_they_will_run(wrong, packing, monkeypatch):
-    """Padded, a block is traced whole, as it is with a GPU's attention."""
+    """Packed, a CPU's attention divides a block's graph. The simulated GPU's is traced with it."""
     graphs = []
 
     def backend(graph, _):
         graphs.append(graph)
-        return lambda *inputs: [each * 1.1 if wrong and torch.is_tensor(each) else each for each in graph(*inputs)]
+        return lambda *inputs: [each + 0.1 if wrong and torch.is_tensor(each) else each for each in graph(*inputs)]
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
@@ -295,7 +296,7 @@ def test_compiled_blocks_are_checked_as_they_will_run(wrong, packing, monkeypatc
     config = {"compile": True, "packing": packing, "memory": CHECKPOINTING, "passes": Passes(60, 100, dropout=True)}
     scorer, notices = checked(make_model(num_hidden_layers=1), "fp32", **config)
     assert scorer.plan.fast_paths == (("rotary",) if wrong else ("rotary", "compiled blocks"))
-    assert graphs and ("blocks is off" in notices) == wrong
+    assert graphs and ("blocks is off" in notices) == ("differ from" in notices) == wrong
 
     graphs.clear()
     batch = build_batch([Tree((TokenPath.of(range(start, 40)),)) for start in range(5)], scorer.packing)
