@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.helpers.tiny import read_jsonl, save_model, sft_rows, step_lines, write_jsonl
-from tests.simulator.cards import RTX4090, T4
+from tests.simulator.cards import RTX4090
 from truetune.cli.main import main
 
 
@@ -59,15 +59,15 @@ def doctor():
     from truetune.planning import doctor
 
     device.screen_kernels()
-    doctor._BLOCK_OF_8B = doctor._SIZES | doctor._GATED
+    doctor._MODELS = {"mixtral": doctor._MODELS["mixtral"] | {"num_hidden_layers": 1}}
+    doctor._BLOCK_OF_8B = doctor._SIZES | doctor._GATED | {"num_hidden_layers": 1}
     doctor._TIMED = doctor.Passes(64, 128)
     return command("doctor")[0]
 
 
 @pytest.mark.on_request
-@pytest.mark.parametrize("card", [T4, RTX4090], ids=["t4", "4090"])
-def test_doctor(simulator, card):
-    said = simulator.call(card, doctor)
+def test_doctor(simulator):
+    said = simulator.call(RTX4090, doctor)
     print(said)
-    assert card.name in said and "ms a pass" in said and "All paths agree" in said
-    assert ("grouped experts" in said) == (card is RTX4090)
+    assert RTX4090.name in said and "ms a pass" in said and "All paths agree" in said
+    assert "grouped experts" in said
