@@ -33,7 +33,7 @@ from truetune.config import RunConfig
 from truetune.core.batch import build_batch, split
 from truetune.core.tree import REJECTED, TokenPath, Tree
 from truetune.errors import InputError, first_line
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.kernels.startup_check import build_plan
 from truetune.model.capabilities import model_class
 from truetune.model.loading import load_model
@@ -45,7 +45,7 @@ from truetune.runs.models.reading import read_spec
 SECONDS, BYTES = 60, 2 << 30
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 CPU = torch.device("cpu")
-PASSES = Passes(longest=48, pass_tokens=200, dropout=True)
+PASSES = PassShapes(longest=48, pass_tokens=200, dropout=True)
 _ORDER = ("WRONG", "packed", "padded", "refused", "not tried")
 
 

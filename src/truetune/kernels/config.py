@@ -9,7 +9,7 @@ from truetune.model.checkpointing import CheckpointConfig
 
 
 @dataclass(frozen=True)
-class Passes:
+class PassShapes:
     """The passes that a run will make. With the defaults, only short sequences are checked."""
 
     longest: int = 0  # tokens in the longest sequence
@@ -34,11 +34,11 @@ class KernelConfig:
     router_aux_loss_coef: float | None = None  # None: the model's own
     whole_examples: bool = False  # something counts each example's tokens, so examples must share none
     memory: CheckpointConfig = CheckpointConfig()
-    passes: Passes = Passes()
+    passes: PassShapes = PassShapes()
     rejected: tuple[str, ...] = ()  # the fast paths that failed their screening
 
     @classmethod
-    def of(cls, config: RunConfig, passes: Passes) -> "KernelConfig":
+    def of(cls, config: RunConfig, passes: PassShapes) -> "KernelConfig":
         layout = config.layout
         tf32 = layout.tf32
         if tf32 is None:

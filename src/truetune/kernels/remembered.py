@@ -18,7 +18,7 @@ from torch import nn
 
 from truetune import files
 from truetune.config import RunConfig
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.kernels.fast_path import FastPath
 from truetune.kernels.findings import Findings
 from truetune.model.layers.balance import Balance
@@ -65,7 +65,7 @@ class CheckRecord:
     def __init__(self, identity: str, scorer: Scorer, config: KernelConfig, paths: Sequence[FastPath]) -> None:
         """`identity` stands for the values of the weights, and for how they are divided among ranks."""
         self._passes = config.passes
-        any_size = replace(config, model="", max_length=0, passes=Passes(dropout=config.passes.dropout))
+        any_size = replace(config, model="", max_length=0, passes=PassShapes(dropout=config.passes.dropout))
         key = {
             "version": FORMAT_VERSION,
             "weights": identity,

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from truetune.errors import RunError
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.kernels.cuda import why_no_triton
 from truetune.kernels.screening.bench import Subject, screen
 from truetune.kernels.screening.child import ChildScreening
@@ -48,7 +48,7 @@ _BLOCK_OF_8B = {
     "num_key_value_heads": 8,
     "initializer_range": 0.01,
 }
-_TIMED = Passes(longest=2048, pass_tokens=4096)
+_TIMED = PassShapes(longest=2048, pass_tokens=4096)
 
 
 def machine(device: torch.device) -> list[tuple[str, str]]:

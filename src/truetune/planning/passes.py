@@ -1,19 +1,19 @@
 """The passes that a run will make, for the start-up check to make them first."""
 
 from truetune.core.batch import Fixed
-from truetune.kernels.config import Passes
+from truetune.kernels.config import PassShapes
 from truetune.runs.setup import ModelSetup
 
 _FIXED_WIDTH_STEP = 128
 
 
-def passes_of(setup: ModelSetup) -> Passes:
+def passes_of(setup: ModelSetup) -> PassShapes:
     """Describe the run's passes. `micro_batch_tokens` must be settled."""
     workload = setup.workload
     layout = setup.config.layout
     budget = layout.micro_batch_tokens or 0
     tokens = max(min(budget, workload.step_tokens), workload.largest)
-    return Passes(
+    return PassShapes(
         longest=workload.longest,
         pass_tokens=-(-tokens // layout.context_parallel_size),
         dropout=setup.objective.dropout,

@@ -17,7 +17,7 @@ from truetune.core.batch import build_batch
 from truetune.core.tree import TokenPath, Tree
 from truetune.errors import InputError
 from truetune.kernels import compiled, matching, reference, startup_check, tf32, tolerance
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.kernels.fast_path import FastPath, falls_back_to
 from truetune.model import checkpointing
 from truetune.model.checkpointing import CheckpointConfig
@@ -201,7 +201,7 @@ def test_a_sound_model_costs_five_short_passes():
     assert len(passes) <= 5 and sum(passes) < 128
 
 
-LONG = Passes(longest=2300, pass_tokens=2300)
+LONG = PassShapes(longest=2300, pass_tokens=2300)
 CHECKPOINTING = CheckpointConfig(gradient_checkpointing=True)
 
 
@@ -242,7 +242,7 @@ def test_a_fault_past_2048_tokens_is_caught_in_runs_that_reach_it(fault, monkeyp
     model = long_model()
     for layer in model.model.layers:  # attention as sharp as a trained model's, so that positions matter
         layer.self_attn.q_proj.weight.data *= 3
-    assert checked(deepcopy(model), "bf16", passes=Passes(500, 600))[0].plan.fast_paths == ("faulty", "sound")
+    assert checked(deepcopy(model), "bf16", passes=PassShapes(500, 600))[0].plan.fast_paths == ("faulty", "sound")
     scorer, notices = checked(model, "bf16", passes=LONG)
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed and "for faulty is off" in notices
 
@@ -266,12 +266,12 @@ def test_wrong_tiles_are_refused(monkeypatch):
     tiled = checkpointing._tiled
     monkeypatch.setattr(checkpointing, "_tiled", lambda *a: tiled(*a) * (1.5 if a[3].shape[:-1].numel() > a[2] else 1))
     with pytest.raises(InputError, match="other results with the MLP in tiles"):
-        checked(make_model(), "fp32", memory=CheckpointConfig(mlp_tile_tokens=64), passes=Passes(100, 200))
+        checked(make_model(), "fp32", memory=CheckpointConfig(mlp_tile_tokens=64), passes=PassShapes(100, 200))
 
 
 def test_a_fault_in_training_mode_alone_is_caught(monkeypatch):
     faulty_paths(monkeypatch, setting("dropout_kernel", lambda values, *_: values))
-    scorer, _ = checked(make_model("gpt2"), "fp32", passes=Passes(dropout=True))
+    scorer, _ = checked(make_model("gpt2"), "fp32", passes=PassShapes(dropout=True))
     assert scorer.plan.fast_paths == ("sound",) and scorer.packing.packed
 
 
@@ -293,7 +293,7 @@ def test_compiled_blocks_are_checked_as_they_will_run(wrong, packing, monkeypatc
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     rotary = FastPath("rotary", lambda scorer: matching.replace_rotary(scorer.model, bound_rotation))
     monkeypatch.setattr(startup_check, "fast_paths_for", lambda *_: [rotary, compiled.FAST_PATH])
-    config = {"compile": True, "packing": packing, "memory": CHECKPOINTING, "passes": Passes(60, 100, dropout=True)}
+    config = {"compile": True, "packing": packing, "memory": CHECKPOINTING, "passes": PassShapes(60, 100, dropout=True)}
     scorer, notices = checked(make_model(num_hidden_layers=1), "fp32", **config)
     assert scorer.plan.fast_paths == (("rotary",) if wrong else ("rotary", "compiled blocks"))
     assert graphs and ("blocks is off" in notices) == ("differ from" in notices) == wrong
@@ -308,7 +308,7 @@ def test_compiled_blocks_are_checked_as_they_will_run(wrong, packing, monkeypatc
 @pytest.mark.parametrize("packing", [True, False])
 def test_a_runs_own_size_and_savings_raise_no_false_alarm(family, packing, tmp_path):
     memory = CheckpointConfig(gradient_checkpointing=True, offload_checkpoints=True, mlp_tile_tokens=64)
-    passes = Passes(100, 300, dropout=True)
+    passes = PassShapes(100, 300, dropout=True)
     scorer, notices = checked(save_family(tmp_path, family)[1], "bf16", memory=memory, passes=passes, packing=packing)
     assert scorer.packing.packed == packing and "is off:" not in notices.replace("packing is off", "")
     assert "fast path" not in notices and "start-up check" not in notices
@@ -320,7 +320,7 @@ def test_running_out_of_memory_is_no_mismatch(monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     faulty_paths(monkeypatch, hooking("mlp", crowded))
-    scorer, notices = checked(make_model(), "fp32", passes=Passes(100, 1200))
+    scorer, notices = checked(make_model(), "fp32", passes=PassShapes(100, 1200))
     assert scorer.plan.fast_paths == ("faulty", "sound") and scorer.packing.packed
     assert "ran out of memory on a pass of 1,200 tokens, so it was made on 300" in notices
 

@@ -22,7 +22,7 @@ from truetune.distributed.rules import check_layout, refusal_of
 from truetune.distributed.sharded_loading import BlockLoader
 from truetune.distributed.world import World
 from truetune.errors import InputError, gpu_faults_explained
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
@@ -41,13 +41,13 @@ def build_engine(
     world: World,
     vocab_size: int,
     marker_token_ids: Sequence[int] = (),
-    passes: Passes | None = None,
+    passes: PassShapes | None = None,
 ) -> Engine:
     """Load the model, and give its scorer a plan that is checked for the run's `passes`."""
     check_layout(config, world.size, spec.config, bool(spec.adapter_config.get("use_dora")))
     use_expandable_segments(world.device)
     builder = _Builder(spec, config, vocab_size, marker_token_ids)
-    kernels = KernelConfig.of(config, passes or Passes())
+    kernels = KernelConfig.of(config, passes or PassShapes())
     with screening_meanwhile(spec, config, kernels, world) as rejections:
         if isinstance(world, Mesh):
             engine = builder.on_mesh(world.in_layout(_layout_in_use(config)))

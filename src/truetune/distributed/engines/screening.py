@@ -11,7 +11,7 @@ from truetune import console
 from truetune.config import RunConfig
 from truetune.distributed.world import World
 from truetune.errors import first_line
-from truetune.kernels.config import KernelConfig, Passes
+from truetune.kernels.config import KernelConfig, PassShapes
 from truetune.kernels.screening.child import ChildScreening
 from truetune.kernels.screening.first_blocks import FirstBlocks
 from truetune.kernels.screening.verdicts import Screening, read_record, record_file, write_record
@@ -61,7 +61,7 @@ def screening_meanwhile(
         send(record)
 
 
-def remembered_rejections(spec: ModelSpec, config: RunConfig, passes: Passes, device: torch.device) -> list[str]:
+def remembered_rejections(spec: ModelSpec, config: RunConfig, passes: PassShapes, device: torch.device) -> list[str]:
     """Name the paths that a run with these passes will not use, if it has been screened here. No weights load."""
     kernels = KernelConfig.of(config, passes)
     if device.type not in _SCREENED_DEVICES or not kernels.fast_paths or os.environ.get(OFF_VARIABLE):
