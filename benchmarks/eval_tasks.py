@@ -23,7 +23,7 @@ from lm_eval.tasks import TaskManager
 
 import truetune
 from truetune.evaluation.benchmarks.tasks import Benchmarks
-from truetune.training.benchmarking import run_benchmarks
+from truetune.training.run import run_benchmarks
 
 Scores = dict[str, float]
 _MEAN = {"aggregation": "mean", "higher_is_better": True}

@@ -14,8 +14,7 @@ from truetune.objectives.grpo import GRPO
 from truetune.objectives.interfaces import FrozenSpec
 from truetune.planning.hardware import GIB, GPUS_A_MACHINE, Speed, speed_of
 from truetune.planning.image_memory import ImageSizes, measure_images
-from truetune.planning.model_sizes import ModelSizes, measure_model
-from truetune.planning.sampler_memory import sampler_bytes
+from truetune.planning.model_sizes import ModelSizes, measure_model, sampler_bytes
 from truetune.runs.setup import ModelSetup, RunSetup
 
 _RUNTIME_BYTES = {"cpu": 0.5 * GIB, "cuda": 1.0 * GIB}  # Python and the libraries; CUDA's context

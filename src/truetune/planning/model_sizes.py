@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.config import AdapterSettings, RunConfig
 from truetune.errors import InputError, first_line
+from truetune.inference.sampling import default_rows, prefill_tokens
 from truetune.model.capabilities import output_layer, why_not_packed
 from truetune.model.experts.formats import BYTES_A_WEIGHT
 from truetune.model.experts.packing import packed_kind
@@ -20,6 +21,8 @@ from truetune.model.lora.targets import FUSED, Targets, adapter_targets, find_wh
 from truetune.model.quantization import stored_bits
 from truetune.model.saved_spec import Quantization
 from truetune.model.spec import ModelSpec
+
+_LOGIT_BYTES = {"cpu": 4, "cuda": 18}  # a GPU draws from all rows at once, through a few fp32 copies
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,30 @@ def measure_model(spec: ModelSpec, config: RunConfig) -> ModelSizes:
         expert_count=max((len(stack) for stack in stacks), default=0),
         adapter_inputs=_adapter_inputs(model, config.adapter),
     )
+
+
+def sampler_bytes(
+    sizes: ModelSizes,
+    device_type: str,
+    element: int,
+    *,
+    prompts: int,
+    num_generations: int,
+    prompt_length: int,
+    max_completion_length: int,
+    max_rows: int | None = None,
+) -> int:
+    """The most that one rank takes for `prompts` of its own, with `element` bytes a number.
+
+    With less memory than this, the sampler writes fewer completions at once.
+    """
+    rows = min(prompts * num_generations, max_rows or default_rows(device_type))
+    slots = min(prompts, rows) * prompt_length + rows * max_completion_length
+    tokens = max(min(prompts * prompt_length, prefill_tokens(device_type)), prompt_length)
+    activations = 2 * tokens * (4 * sizes.hidden + sizes.attention_width + sizes.mlp_width) * element
+    casts = sizes.parameters * element if element < 4 and sizes.trained == sizes.parameters else 0  # autocast's
+    logits = rows * sizes.vocabulary * _LOGIT_BYTES.get(device_type, _LOGIT_BYTES["cuda"])
+    return slots * sizes.layers * sizes.kv_width * element + activations + logits + casts
 
 
 def _mlp_width(model: PreTrainedModel, text: PretrainedConfig, hidden: int) -> int:

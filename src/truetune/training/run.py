@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
+from truetune.config import RunConfig, combinations
 from truetune.core.step import StepBatch, StepSource
 from truetune.distributed.world import World
 from truetune.evaluation.benchmarks.tasks import Benchmarks
@@ -16,15 +17,15 @@ from truetune.evaluation.scores import Evaluation, Evaluator
 from truetune.kernels import tf32
 from truetune.objectives.grpo import GRPO
 from truetune.rl.rollouts.runner import EpisodeRunner
+from truetune.runs.inputs import check_base
 from truetune.runs.setup import RunSetup
-from truetune.training.benchmarking import run_benchmarks
 from truetune.training.frozen.model import FrozenModel
 from truetune.training.own_answers import OwnAnswers
 from truetune.training.rollouts import episode_runner, leave_result_on_servers, rollout_steps
 from truetune.training.row_steps import RowSteps
 from truetune.training.sources import DatasetSteps, StreamSteps, held_out_steps, training_steps
 from truetune.training.trainer import Trainer
-from truetune.training.trainer_config import TrainerConfig
+from truetune.training.trainer_config import TrainerConfig, settle_without_data
 
 
 class Run:
@@ -134,6 +135,25 @@ class Run:
     @cached_property
     def _distinct_steps(self) -> list[StepBatch]:
         return self._dataset.distinct_steps()
+
+
+def run_benchmarks(benchmarks: Benchmarks, trainer: Trainer) -> Evaluation:
+    """Score the weights as they are now. Every rank makes the call."""
+    from truetune.evaluation.benchmarks.model import HarnessModel  # it needs the extra
+
+    # The harness's `hf` model follows this even where it decodes greedily.
+    penalty = getattr(trainer.engine.scorer.base.generation_config, "repetition_penalty", None) or 1.0
+    seed = trainer.config.training.seed
+    return benchmarks.evaluate(HarnessModel(trainer, trainer.sampler.sample, trainer.setup.spec, seed, penalty))
+
+
+def benchmark_alone(config: RunConfig, world: World) -> Evaluation:
+    """Load a model and score it, for an evaluation that has no data."""
+    opened = settle_without_data(config, world)
+    combinations.check(opened.setup.config)
+    check_base(opened.setup.spec)
+    benchmarks = Benchmarks(config)
+    return run_benchmarks(benchmarks, Trainer(opened))
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,10 @@ from truetune.runs.given import fetched
 from truetune.runs.setup import RunSetup, open_run
 from truetune.runs.state import RunState
 from truetune.training.assessing import Assessor, TimeLimit, timed_evaluation
-from truetune.training.benchmarking import benchmark_alone
 from truetune.training.hooks import Callback, Hooks
 from truetune.training.judging import held_against, judged_as_trained
 from truetune.training.loop import Loop
-from truetune.training.run import Run
+from truetune.training.run import Run, benchmark_alone
 from truetune.training.summary import summarize
 
 _SECONDS_TO_APPEAR = 10  # a network file system can lag

@@ -1,6 +1,10 @@
 """The workspace's runs: listing, starting, stopping, resuming and removing them."""
 
 import re
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,10 +19,33 @@ from truetune.web.confine import confine, images_inside, job_environment
 from truetune.web.folders import Folders, strings
 from truetune.web.jobs import Queue
 from truetune.web.run import Run, look_at
-from truetune.web.turns import Turns
 
 if TYPE_CHECKING:
     from truetune.planning.planner import Plan
+
+
+class Turns:
+    """A lock that is given in the order of asking. A plain one would let a long answer keep it, word after word."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting: deque[object] = deque()
+        self.holder: str | None = None  # what is being done now, as in "an export"
+
+    @contextmanager
+    def take(self, work: str) -> Iterator[None]:
+        place = object()
+        with self._changed:
+            self._waiting.append(place)
+            self._changed.wait_for(lambda: self._waiting[0] is place)
+            self.holder = work
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.holder = None
+                self._waiting.popleft()
+                self._changed.notify_all()
 
 
 class Runs:

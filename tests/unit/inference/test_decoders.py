@@ -24,8 +24,7 @@ from truetune.kernels.cpu.product import beats_torch
 from truetune.kernels.cuda.capture import Uncapturable
 from truetune.model.layers.attention import plain_attention
 from truetune.notices import recorded_notices
-from truetune.planning.model_sizes import measure_model
-from truetune.planning.sampler_memory import sampler_bytes
+from truetune.planning.model_sizes import measure_model, sampler_bytes
 from truetune.runs.models.reading import read_spec
 
 STOPS, SAMPLING = range(20, 50), Sampling(10, 1.0)
