@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.core.batch import Segments
-from truetune.model.layers.attention import AttentionCall, visible
+from truetune.model.layers.attention import AttentionCall, attention_weights, visible
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
@@ -21,13 +21,7 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, call: AttentionCa
     if call.plain_softmax:
         return nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=call.scale).transpose(1, 2)
 
-    logits = (query @ key.transpose(2, 3)).float() * call.scale
-    if call.softcap:
-        logits = call.softcap * torch.tanh(logits / call.softcap)
-    logits = logits.masked_fill(~seen, -torch.inf)
-    if call.sinks is not None:
-        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, tokens, 1)], dim=3)
-    weights = logits.softmax(3)[..., :tokens]
+    weights = attention_weights(query, key, seen, call)
     if call.dropout:
         probability, pool, offsets = call.dropout
         weights = weights * pool[offsets[:, :, None] + positions] / (1 - probability)

@@ -34,3 +34,11 @@ def test_a_registered_format_is_listed_written_and_measured(tiny_llama, tmp_path
     assert "## Use" in (run / "README.md").read_text() and "## Use" not in (result.path / "README.md").read_text()
     assert result.drift.kl == pytest.approx(0, abs=1e-6)
     assert any("no chat template" in line for line in said)
+
+
+def test_the_page_offers_it(monkeypatch):
+    pytest.importorskip("gradio")
+    from truetune.web import exports
+
+    monkeypatch.setitem(FORMATS, "npz", Format(name="npz", summary="arrays", writer=ArrayWriter, dtypes=("fp32",)))
+    assert exports.Form("arrays", "npz") in exports._export_forms()

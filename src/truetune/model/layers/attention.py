@@ -108,6 +108,17 @@ def _segment(query: Tensor, key: Tensor, value: Tensor, start: int, call: Attent
     return torch.cat([*blocks], 2)
 
 
+def attention_weights(query: Tensor, key: Tensor, seen: Tensor, call: AttentionCall) -> Tensor:
+    """Return each query's weights over the keys that it has `seen`, in fp32, with the model's soft cap and sinks."""
+    logits = (query @ key.transpose(2, 3)).float() * call.scale
+    if call.softcap:
+        logits = call.softcap * torch.tanh(logits / call.softcap)
+    logits = logits.masked_fill(~seen, -torch.inf)
+    if call.sinks is not None:
+        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, query.shape[2], 1)], dim=3)
+    return logits.softmax(3)[..., : key.shape[2]]
+
+
 def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, call: AttentionCall) -> Tensor:
     """The first query is at `position` among the keys, and at `start` in the batch."""
     queries = query.shape[2]
@@ -117,13 +128,7 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, position: int, start: int, 
     if call.plain_softmax:
         return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=seen, scale=call.scale)
 
-    logits = (query @ key.transpose(2, 3)).float() * call.scale
-    if call.softcap:
-        logits = call.softcap * torch.tanh(logits / call.softcap)
-    logits = logits.masked_fill(~seen, -torch.inf)
-    if call.sinks is not None:
-        logits = torch.cat([logits, call.sinks.float().view(1, -1, 1, 1).expand(1, -1, queries, 1)], dim=3)
-    weights = logits.softmax(3)[..., :keys]
+    weights = attention_weights(query, key, seen, call)
     if call.dropout:
         probability, pool, offsets = call.dropout
         weights = weights * pool.unfold(0, keys, 1)[offsets[:, start : start + queries]] / (1 - probability)
