@@ -140,8 +140,12 @@ class HostCopy:
         if self._world.device.type != "cuda":
             self._buffers = _in_huge_pages(share)
             return True
-        for block, value in share.items():
-            self._buffers[block] = torch.empty(block.size, dtype=value.dtype, pin_memory=value.is_cuda)
+        try:
+            for block, value in share.items():
+                self._buffers[block] = torch.empty(block.size, dtype=value.dtype, pin_memory=value.is_cuda)
+        except RuntimeError:  # WSL and some virtual machines pin less than is free
+            self._buffers = {}
+            return False
         return True
 
 
