@@ -352,6 +352,8 @@ def _loading(model: _Published, loader: str, *arguments: str) -> list[str]:
     if model.spec.quantization:
         lines.append(f"quantization = {_quantization_config(model.spec.quantization)}  # as in training")
         arguments = (*arguments, "quantization_config=quantization")
+    if model.spec.precision == "fp32":  # else the base loads in its stored type, which changes some answers
+        arguments = (*arguments, 'dtype="float32"')
     if model.spec.config_changes:
         arguments = (*arguments, f"**{model.spec.config_changes!r}")
     return [*lines, f"model = {loader}.from_pretrained({', '.join(['name', *arguments])})"]

@@ -110,6 +110,15 @@ def test_the_card_names_hub_sources_and_no_local_ones(tmp_path, monkeypatch):
     assert "payroll" not in (tmp_path / "README.md").read_text()
 
 
+def test_the_card_loads_a_bf16_base_in_the_precision_of_its_adapter_s_run(tmp_path, monkeypatch):
+    base = save_model(tmp_path / "base", dtype="bfloat16")
+    truetune.train(model=base, data=pair_rows(2), lora_r=2, precision="fp32", output_dir=tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run")
+    example = re.search("```python\n(.*?)generate = ", (tmp_path / "run/README.md").read_text(), re.DOTALL)[1]
+    exec(example, names := {})
+    assert "bfloat16" in (tmp_path / "base/config.json").read_text() and str(names["model"].dtype) == "torch.float32"
+
+
 def test_a_continued_adapter_s_card_names_its_hub_base(tmp_path):
     folder = made_up_run(tmp_path / "second", model=str(tmp_path / "first"))
     for base, named in (("owner/base", "owner/base"), (str(tmp_path / "payroll"), None)):
