@@ -140,7 +140,7 @@ class StandIn:
         while len(ids) < body["max_tokens"] and not stopped:
             raw = model(torch.tensor([body["prompt"] + ids])).logits[0, -1]
             if matcher:  # the mask comes before even the raw log-probs
-                raw[torch.tensor(list(matcher.compute_logit_bias()))[: len(raw)] == 0] = -torch.inf
+                raw[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
             logits, top_k = raw / (temperature or 1), body.get("top_k") if temperature else 1
             if "allowed_token_ids" in body:
                 logits[[token not in body["allowed_token_ids"] for token in range(len(raw))]] = -torch.inf
@@ -164,7 +164,8 @@ class StandIn:
         if "structured_outputs" not in body:
             return None
         grammar = llguidance.grammar_from("grammar", body["structured_outputs"]["grammar"])
-        return llguidance.LLMatcher(llguidance.hf.from_tokenizer(self.tokenizer), grammar)
+        tokenizer = llguidance.hf.from_tokenizer(self.tokenizer, self.models["base"].config.vocab_size)
+        return llguidance.LLMatcher(tokenizer, grammar)
 
     def _prompt_log_probs(self, model, body):
         if body.get("prompt_logprobs") is None:

@@ -11,12 +11,16 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
+import torch
 
 import truetune
 from tests.helpers.local_servers import free_port
-from tests.helpers.oracle import ONE_SGD_STEP
-from tests.helpers.rollouts import PROMPTS, SMALL, divisible
+from tests.helpers.oracle import ONE_SGD_STEP, load
+from tests.helpers.rollouts import PROMPTS, SMALL, divisible, rollouts
 from tests.helpers.tiny import make_tokenizer, save_model, sft_rows, step_lines
+from tests.helpers.vllm_stand_in import StandIn, serving
+from tests.integration.rl import test_agents
+from tests.integration.rl.test_staleness import token_log_probs
 from truetune.core.prompting import Prompting
 from truetune.data.row_encoder import RowEncoder
 from truetune.endpoint import Endpoint, EndpointError
@@ -147,6 +151,40 @@ def test_a_wrong_start_is_explained(model, lora_url, tmp_path, settings, message
 def test_all_weights(model, url, tmp_path):
     train(model, url, tmp_path, learning_rate=0.3)
     assert len(step_lines(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("max_staleness", [0, 2])
+@pytest.mark.parametrize("server", ["stand-in", "lora", "whole"])
+def test_an_agent(model, request, tmp_path, server, max_staleness):
+    """It makes every kind of call. The stand-in has to pass the same checks."""
+    settings = test_agents.RUN | {"agent": test_agents.busy, "max_staleness": max_staleness, "max_steps": 4}
+    settings |= {"batch_size": 1, "learning_rate": 0.3, "eval_data": [{"animal": "river"}]}
+    if server == "lora":
+        settings |= {"lora_r": 4, "learning_rate": 3.0}
+    with serving(StandIn(model)) as url:
+        if server != "stand-in":
+            url = request.getfixturevalue("urls")[server]
+        result = truetune.train(model=model, vllm_server_base_url=url, output_dir=tmp_path, **settings)
+    lines, logged, start = step_lines(tmp_path), rollouts(tmp_path), load(model)
+    assert [(line["agent_calls"], line["agent_failures"]) for line in lines] == [(11, 0)] * 4
+    assert [line["staleness"] <= max_staleness for line in lines] == [True] * 4
+    assert result.eval["eval_agent_failures"] == 0
+
+    def distance_from_start(step):
+        free = [call for line in logged if line["step"] == step for call in line["calls"][:-1]]
+        gaps = [token_log_probs(start, call) - torch.tensor(call["log_probs"]) for call in free]
+        return torch.cat(gaps).abs().mean().item()
+
+    assert distance_from_start(1) < 0.02 < 0.3 < distance_from_start(4)  # the server rounds to 16 bits
+    assert max_staleness or max(line["logprob_gap"] for line in lines) < 0.2  # most of it is the grammar's
+    for line in logged:
+        first, second, *_, streamed, constrained = line["calls"]
+        kept = first["prompt_ids"] + first["completion_ids"][:-1]
+        assert second["prompt_ids"][: len(kept)] == kept
+        assert not set("aeiourst") & set(make_tokenizer().decode(streamed["completion_ids"][:-1]))
+        assert make_tokenizer().decode(constrained["completion_ids"], skip_special_tokens=True) in ("#%&1", "#%&2")
+        # The grammar's mask comes before even the raw log-probs.
+        assert constrained["forced"] and all(constrained["log_probs"][at] > -1e-3 for at in constrained["forced"])
 
 
 def test_a_sync_that_does_not_take(model, url, tmp_path, monkeypatch):
