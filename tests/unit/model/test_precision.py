@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from truetune.config import RunConfig
+from truetune.model.layers.heads import HeadCall, LogitTransform, linear_head
 from truetune.model.precision import choose_precision, inference_precision, why_not_fp16
 
 
@@ -25,3 +26,15 @@ def test_a_run_takes_the_fastest_precision_that_suits_its_card_and_model(monkeyp
 
 def test_fp16_is_no_default_under_deepspeed():
     assert "DeepSpeed" in why_not_fp16(RunConfig.of(deepspeed="zero.json"), "llama")
+
+
+def test_a_low_loss_scale_keeps_an_fp16_heads_gradient_finite():
+    hidden = torch.full((1000, 4), 200.0)  # as large as GPT-2's last states, and all before one unlikely token
+    targets = torch.zeros(1000, dtype=torch.long)
+    weight = torch.zeros(8, 4, requires_grad=True)
+    (expected,) = torch.autograd.grad((hidden @ weight.T).log_softmax(1)[:, 0].sum() / 16, weight)
+
+    with torch.autocast("cpu", torch.float16):
+        log_probs = linear_head(hidden, weight, None, HeadCall(targets, LogitTransform(), equal_weights=True))
+    (gradient,) = torch.autograd.grad(log_probs.sum() / 16, weight)
+    torch.testing.assert_close(gradient, expected, rtol=2e-3, atol=0)

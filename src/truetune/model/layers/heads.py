@@ -177,7 +177,8 @@ class _LinearHead(torch.autograd.Function):
         recording: bool,
     ) -> Tensor:
         trained = recording and any(ctx.needs_input_grad[1:3])
-        ctx.redo = trained and not call.equal_weights
+        # In fp16 the sum over the targets can overflow, so it waits for the loss scale, which can then be lowered.
+        ctx.redo = trained and (not call.equal_weights or hidden.dtype == torch.float16)
         if ctx.redo:
             ctx.call = call
             ctx.sweep = sweep
