@@ -54,6 +54,12 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     yardstick = make_yardstick(unmerged)
     merged, unrounded = _better_merge(unmerged, yardstick, dequantize if writer.merges else True)
     name = writer.type_name(merged)
+    if yardstick.start is None and _is_fine_tuned(spec):
+        notice(
+            "gain_not_measured",
+            f"The share of the run's gain that is kept is not measured: the model that {spec.name} started from is "
+            "not on this machine, or has changed.",
+        )
 
     as_written = merged.model
 
@@ -68,11 +74,7 @@ def write_best(writer: Writer, folder: Path) -> Measured:
     if can_lose_update and yardstick.start is not None:
         exported = _with_better_rounding(merged, name, yardstick, unrounded, written)
     elif can_lose_update and _is_fine_tuned(spec):
-        notice(
-            "gain_not_measured",
-            f"The model that {spec.name} started from is not at hand, so the share of the run's gain that {name} keeps "
-            "is not measured. Weights are rounded up or down at random, which keeps a small update on average.",
-        )
+        notice("rounded_at_random", "Weights are rounded up or down at random, which keeps a small update on average.")
         exported = written(_at_random(merged, name))
     else:
         exported = written(merged)

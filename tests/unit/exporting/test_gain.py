@@ -99,6 +99,7 @@ def test_with_no_base_to_measure_by_the_rounding_is_still_unbiased(gentle, tmp_p
     (alone / "run.yaml").write_text((run / "run.yaml").read_text().replace(str(base), str(tmp_path / "gone")))
     result, said = exported(alone, tmp_path / "out", dtype="bf16")
     assert result.gain_kept is None and "gain_not_measured" in said
+    assert "gain_not_measured" in exported(alone, tmp_path / "unrounded")[1]
     assert share_kept(loaded(base), loaded(run), loaded(result.path)) == pytest.approx(1, abs=0.15)
 
 
