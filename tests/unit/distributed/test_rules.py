@@ -193,7 +193,7 @@ def test_a_rank_loads_half_of_the_blocks(tiny_llama, axis):
     parallelizer = Parallelizer(read_spec(settings), settings, mesh)
     matrices = [p for p in parallelizer.load(384, ()).model.layers.parameters() if p.ndim > 1]
     assert {p.untyped_storage().nbytes() for p in matrices} == {4}
-    aside = [part for _, part in parallelizer.loader._parts.values() if part is not None]
+    aside = [kept.part for kept in parallelizer.loader._parts.values() if kept.part is not None]
     assert 2 * sum(part.untyped_storage().nbytes() for part in aside) == sum(4 * p.numel() for p in matrices)
 
 
