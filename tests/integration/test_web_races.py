@@ -194,6 +194,19 @@ def test_a_running_run_s_curve_grows_in_compare(site, page):
     site.runs.remove("live")
 
 
+# Gradio applies an event's result only once its request has returned, so a slow request's comes after a later one's.
+_HOLD_A_DRAWING = """() => {
+    const own = window.fetch;
+    window.fetch = async (...request) => {
+        if (!String(request[0]).includes("queue/join")) return own(...request);
+        window.fetch = own;
+        const response = await own(...request);
+        await new Promise(resolve => window.release = resolve);
+        return response;
+    };
+}"""
+
+
 def test_a_long_answer_stays_with_its_run_outlasts_a_reload_and_stops(page, monkeypatch):
     def endless(*_):
         while not threading.Event().wait(0.05):
@@ -211,8 +224,13 @@ def test_a_long_answer_stays_with_its_run_outlasts_a_reload_and_stops(page, monk
     expect(answer).not_to_have_text(answer.inner_text())
     assert page.evaluate("getSelection().toString()").strip() == "my question"  # it has not been drawn anew
 
+    page.evaluate(_HOLD_A_DRAWING)
+    page.wait_for_function("() => Boolean(window.release)")
     choose(page, "#chat-run", "a-2")
     expect(page.locator(".bubble")).to_have_count(0)
+    page.evaluate("window.release()")
+    page.wait_for_timeout(500)
+    expect(page.locator(".bubble")).to_have_count(0, timeout=8000)
     choose(page, "#chat-run", "a")
     expect(answer).to_contain_text("more")
     page.reload()

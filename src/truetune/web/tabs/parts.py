@@ -30,6 +30,8 @@ IN_ORDER: dict[str, Any] = QUIET | {"concurrency_id": "visit", "concurrency_limi
 TYPED: dict[str, Any] = {"allow_custom_value": True, "interactive": True, "elem_classes": "typed"}
 
 _SECONDS_BETWEEN_LOOKS = 2
+# The browser can apply an earlier drawing after a later one. So the text that an event changed is sent some more times.
+_REPEATS = 5
 
 
 class View:
@@ -46,6 +48,9 @@ class View:
             if visit.drawn.get(component) != value:
                 visit.drawn[component] = copy(value)  # Gradio takes an update apart
                 changed[component] = value
+            elif visit.repeats.get(component):
+                visit.repeats[component] -= 1
+                changed[component] = value
         return changed or {self.components[0]: gr.skip()}
 
     def on(
@@ -59,7 +64,9 @@ class View:
 
         def handle(visit: Visit, *values: object) -> Updates:
             own = change(visit, *values) or {}
-            return self.updates(visit) | own
+            changed = self.updates(visit)
+            visit.repeats |= {component: _REPEATS for component in changed if isinstance(component, gr.HTML)}
+            return changed | own
 
         all_outputs = [*self.components, *outputs]
         return gr.on(triggers, handle, [self._visit, *inputs], all_outputs, trigger_mode="multiple", **IN_ORDER)
