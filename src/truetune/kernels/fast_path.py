@@ -7,7 +7,6 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from truetune.compat import ends_recomputation
 from truetune.errors import first_line, lost_gpu
@@ -49,13 +48,6 @@ def assign(owner: object, name: str, value: object) -> Undo:
     before = getattr(owner, name)
     setattr(owner, name, value)
     return lambda: setattr(owner, name, before)
-
-
-def product_dtype(x: Tensor) -> torch.dtype:
-    """Return the type in which a matrix product of `x` is computed just now."""
-    if torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return x.dtype
 
 
 @contextmanager

@@ -107,6 +107,13 @@ def storage_dtype(config: RunConfig) -> torch.dtype:
     return torch.float32
 
 
+def product_dtype(x: torch.Tensor) -> torch.dtype:
+    """Return the type in which a matrix product of `x` is computed just now."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
 def computed_value_bytes(config: RunConfig) -> int:
     """Return the size of a value that a pass computes, once the run's precision is settled."""
     if config.training.precision == "fp32":

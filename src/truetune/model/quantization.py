@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from truetune.compat import no_hub_kernels
 from truetune.errors import InputError, require
+from truetune.model.precision import product_dtype
 from truetune.model.spec import ModelSpec
 from truetune.notices import notice
 
@@ -167,11 +168,7 @@ def _weight_only_class() -> type:
                 scales = self.weight.SCB
             else:
                 scales = self.state.SCB
-            kind = x.device.type
-            if torch.is_autocast_enabled(kind):
-                dtype = torch.get_autocast_dtype(kind)
-            else:
-                dtype = x.dtype
+            dtype = product_dtype(x)
             out = _EightBitProduct.apply(x.to(dtype), self.weight.data, scales)
             if self.bias is None:
                 return out

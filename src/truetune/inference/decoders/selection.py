@@ -26,6 +26,7 @@ from truetune.kernels.cpu.product import beats_torch
 from truetune.model.capabilities import why_not_packed
 from truetune.model.layers.attention import plain_attention
 from truetune.model.layers.recurrence import is_recurrent
+from truetune.model.precision import product_dtype
 
 # Of the logits' spread. Rounding gives about a hundredth of the first, and a fifth of the second.
 _EXACT = 1e-3
@@ -125,11 +126,7 @@ def _has_native_kernels() -> bool:
 
 
 def _dtype(model: PreTrainedModel) -> torch.dtype:
-    weight = model.get_input_embeddings().weight
-    kind = weight.device.type
-    if torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return weight.dtype
+    return product_dtype(model.get_input_embeddings().weight)
 
 
 class _Probe:

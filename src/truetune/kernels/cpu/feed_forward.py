@@ -10,7 +10,7 @@ from truetune.kernels.cpu import allocator, native
 from truetune.kernels.cpu.patching import takes
 from truetune.kernels.cpu.product import product
 from truetune.kernels.cpu.projection import Backward, project, supported
-from truetune.kernels.fast_path import Undo, product_dtype
+from truetune.kernels.fast_path import Undo
 from truetune.kernels.matching import (
     FeedForward,
     activation_curve,
@@ -20,6 +20,7 @@ from truetune.kernels.matching import (
     replace_forwards,
     restored,
 )
+from truetune.model.precision import product_dtype
 
 
 def install(model: nn.Module) -> Undo:

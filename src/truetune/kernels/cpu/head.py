@@ -7,8 +7,8 @@ from torch import Tensor
 
 from truetune.kernels.cpu import allocator, native
 from truetune.kernels.cpu.product import product
-from truetune.kernels.fast_path import product_dtype
 from truetune.model.layers.heads import HeadCall, linear_head, swept_head
+from truetune.model.precision import product_dtype
 
 _CHUNK_BYTES = 64 << 20
 _FEWEST_ROWS = 192  # each chunk reads the whole weight, so small ones wait for memory

@@ -9,8 +9,9 @@ from truetune.kernels.cpu import native
 from truetune.kernels.cpu.patching import takes
 from truetune.kernels.cpu.product import product
 from truetune.kernels.cpu.projection import Backward, project, supported
-from truetune.kernels.fast_path import Undo, product_dtype
+from truetune.kernels.fast_path import Undo
 from truetune.kernels.matching import TENSORS, Projection, is_linear, read_projection, replace_forwards
+from truetune.model.precision import product_dtype
 
 
 def install(model: nn.Module) -> Undo:

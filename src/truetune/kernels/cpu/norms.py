@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 
 from truetune.kernels.cpu import allocator, native
 from truetune.kernels.cpu.patching import takes
-from truetune.kernels.fast_path import Undo, product_dtype
+from truetune.kernels.fast_path import Undo
 from truetune.kernels.matching import norms, replace_forwards
+from truetune.model.precision import product_dtype
 
 
 def install(model: PreTrainedModel) -> Undo:

@@ -10,8 +10,9 @@ from truetune.kernels.cuda.adapter_casts import AdapterCasts
 from truetune.kernels.cuda.jit import pointwise
 from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
 from truetune.kernels.cuda.projection import LayerGroup, can_group
-from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
+from truetune.kernels.fast_path import Undo, falls_back_to
 from truetune.kernels.matching import FeedForward, activation_kind, feed_forwards, read_inner, replace_forwards
+from truetune.model.precision import product_dtype
 from truetune.model.scorer import Scorer
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {

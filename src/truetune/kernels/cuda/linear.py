@@ -10,7 +10,7 @@ from truetune.kernels.cuda import adapters
 from truetune.kernels.cuda.adapter_casts import AdapterCasts
 from truetune.kernels.cuda.jit.launch import takes
 from truetune.kernels.cuda.projection import LayerGroup, can_group
-from truetune.kernels.fast_path import Undo, product_dtype
+from truetune.kernels.fast_path import Undo
 from truetune.kernels.matching import (
     Projection,
     attention_inputs,
@@ -19,6 +19,7 @@ from truetune.kernels.matching import (
     read_projection,
     replace_forwards,
 )
+from truetune.model.precision import product_dtype
 from truetune.model.scorer import Scorer
 
 Forward = Callable[..., Tensor]

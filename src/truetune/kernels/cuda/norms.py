@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from truetune.kernels.cuda.jit import norms as kernels
 from truetune.kernels.cuda.jit.launch import TILE, launch, power_of_two, takes, tiles
-from truetune.kernels.fast_path import Undo, falls_back_to, product_dtype
+from truetune.kernels.fast_path import Undo, falls_back_to
 from truetune.kernels.matching import Norm, can_bypass, has_cache, is_pre_norm_block, norms, read_norm, replace_forwards
 from truetune.model.checkpointing import checkpointed_as_own
+from truetune.model.precision import product_dtype
 
 _WIDEST = 16384  # a row must fit in a program's registers
 _MOST_SUMS = 512  # programs that each sum a share of the weight's gradient

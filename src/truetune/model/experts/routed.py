@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from truetune.compat import expert_gate, expert_norm, has_expert_gate
 from truetune.model.experts.formats import PackedFormat
+from truetune.model.precision import product_dtype
 
 # Modules whose attributes are made at run time.
 Experts = Any  # follows transformers' interface for experts
@@ -107,11 +108,7 @@ def _forward(
     experts: Experts, hidden: Tensor, *routing: Tensor, adapters: Sequence[Wrapper] = (), **named: Tensor
 ) -> Tensor:
     choices, weights = (*routing, *named.values())  # families pass these by place or by name
-    kind = hidden.device.type
-    if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-    else:
-        dtype = hidden.dtype
+    dtype = product_dtype(hidden)
     groups = Groups(choices, len(experts.down_proj), vars(experts).get("grouped_kernel"))
     x = hidden.flatten(0, -2).to(dtype).index_select(0, groups.order // choices.shape[-1])
     if experts.has_gate:

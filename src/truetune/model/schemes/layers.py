@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from truetune.model.precision import product_dtype
 from truetune.model.schemes.arithmetic import Scheme
 
 _VALUES_AT_ONCE = 1 << 24
@@ -51,11 +52,7 @@ class TrainedLinear(SchemeLinear):
     """A layer of a run with `qat`. It holds the weight that is trained, and computes with that weight rounded."""
 
     def forward(self, x: Tensor, update: Update | None = None) -> Tensor:
-        kind = x.device.type
-        if torch.is_autocast_enabled(kind):
-            dtype = torch.get_autocast_dtype(kind)
-        else:
-            dtype = x.dtype
+        dtype = product_dtype(x)
         x = self.rounded_inputs(x).to(dtype)
         kept = None
         if x.is_cpu and not torch.compiler.is_compiling():
