@@ -6,7 +6,7 @@ from torch import Tensor
 from truetune.kernels.cuda.jit import softmax as kernels
 from truetune.kernels.cuda.jit.launch import launch, power_of_two
 from truetune.kernels.fast_path import falls_back_to
-from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, plain_softmax, swept_head
+from truetune.model.layers.heads import HeadCall, LogitTransform, chunk_rows, plain_softmax, swept_head, zero_gradients
 
 _ALIGNED = 64  # an odd vocabulary, such as GPT-2's, sends all three products to kernels several times slower
 _MOST_COLUMNS = 8192
@@ -71,12 +71,7 @@ def _sweep(
     offset = None if bias is None else _aligned(bias, hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = hidden.new_empty(hidden.shape) if for_hidden else None
-    by_weight = None
-    if for_head:
-        by_weight = torch.zeros_like(weight, dtype=torch.float32)
-    by_bias = None
-    if for_head and bias is not None:
-        by_bias = torch.zeros_like(bias, dtype=torch.float32)
+    by_weight, by_bias = zero_gradients(weight, bias, for_head)
     size = chunk_rows(vocabulary, hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)

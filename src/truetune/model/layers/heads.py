@@ -136,6 +136,16 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
     return max(64, _CHUNK_LOGITS.get(device.type, 1 << 26) // vocabulary // 64 * 64)
 
 
+def zero_gradients(weight: Tensor, bias: Tensor | None, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Return fp32 zeros in which the chunks add up the gradients of a head's weight and bias, if those are wanted."""
+    if not wanted:
+        return None, None
+    by_weight = torch.zeros_like(weight, dtype=torch.float32)
+    if bias is None:
+        return by_weight, None
+    return by_weight, torch.zeros_like(bias, dtype=torch.float32)
+
+
 def distribution_head(
     module: nn.Module,
     logits: Callable[[Tensor], Tensor],
@@ -219,12 +229,7 @@ def _sweep(
     offset = None if bias is None else bias.to(hidden.dtype)
     log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
     by_hidden = torch.empty_like(hidden) if for_hidden else None
-    by_weight = None
-    if for_head:
-        by_weight = torch.zeros_like(weight, dtype=torch.float32)
-    by_bias = None
-    if for_head and bias is not None:
-        by_bias = torch.zeros_like(bias, dtype=torch.float32)
+    by_weight, by_bias = zero_gradients(weight, bias, for_head)
     size = chunk_rows(len(weight) * call.copies, hidden.device)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
