@@ -20,6 +20,7 @@ from truetune.model.loading import skeleton
 from truetune.model.quantization import is_quantized
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
+from truetune.model.wrappers import without_peft
 
 _QUANTIZATION = ("quant_state", "SCB")  # what bitsandbytes keeps on a weight
 
@@ -60,7 +61,7 @@ class Parallelizer:
         self.whole = empty_copy(model)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         if self.mesh.stage.size > 1:
-            self._keep_stage(model.get_base_model() if hasattr(model, "get_base_model") else model)
+            self._keep_stage(without_peft(model))
         places = parameter_places(model)
         for parameter, name in self._names.items():  # in the same order on every rank
             if parameter in places:

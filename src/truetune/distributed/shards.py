@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 
+from truetune.model.wrappers import local
+
 
 @dataclass(frozen=True)
 class ShardSpec:
@@ -91,11 +93,3 @@ class ShardedParameter:
         if whole.ndim == 3:
             return whole
         return self.spec.take(whole, local(self.parameter).device)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Return the data itself, whether or not FSDP2 has wrapped it."""
-    data = tensor.detach()
-    if hasattr(data, "to_local"):
-        return data.to_local()
-    return data

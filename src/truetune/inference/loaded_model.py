@@ -15,6 +15,7 @@ from truetune.model.loading import load_for_inference
 from truetune.model.precision import choose_precision, inference_precision
 from truetune.model.spec import ModelSpec
 from truetune.model.vision import ImageUse, Vision
+from truetune.model.wrappers import without_peft
 from truetune.notices import notice
 
 
@@ -50,10 +51,7 @@ def vision_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Vis
     processor = processor_of(tokenizer)
     if processor is None:
         return None
-    if hasattr(model, "get_base_model"):
-        base = model.get_base_model()
-    else:
-        base = model
+    base = without_peft(model)
     return Vision(base, ImageUse(processor, required=True), base.device)
 
 

@@ -18,6 +18,7 @@ from truetune.inference.sampling import Completion, Prompt, Rollout, Sampling, d
 from truetune.model.capabilities import position_limit, rope_switch_length
 from truetune.model.schemes.layers import KeptWeights, exact_inputs, keeping_weights
 from truetune.model.vision import Vision
+from truetune.model.wrappers import without_peft
 from truetune.notices import notice
 
 
@@ -41,10 +42,7 @@ class Sampler:
         packs: bool = True,
         vision: Vision | None = None,
     ) -> None:
-        if hasattr(model, "get_base_model"):
-            self.model = model.get_base_model()
-        else:
-            self.model = model
+        self.model = without_peft(model)
         self.stop_token_ids = frozenset(stop_token_ids)
         self.max_rows = max_rows or default_rows(next(model.parameters()).device.type)
         self.context_length = position_limit(model.config)

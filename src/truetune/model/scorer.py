@@ -29,6 +29,7 @@ from truetune.model.layers.heads import (
     vocabulary_head,
 )
 from truetune.model.layers.recurrence import TreeRecurrence
+from truetune.model.wrappers import without_peft
 from truetune.notices import notice
 
 if TYPE_CHECKING:
@@ -79,9 +80,7 @@ class Scorer(nn.Module):
     @property
     def base(self) -> PreTrainedModel:
         """The transformers model, without peft's wrapper."""
-        if hasattr(self.model, "get_base_model"):
-            return self.model.get_base_model()
-        return self.model
+        return without_peft(self.model)
 
     @property
     def plan(self) -> ExecutionPlan:

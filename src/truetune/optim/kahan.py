@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truetune.kernels.compiled import compiled_or_plain
+from truetune.model.wrappers import local
 
 _STATE = ("exp_avg", "exp_avg_sq", "compensation")
 _PIECE = 1 << 20  # values at a time where the update is not fused, so that its fp32 copies stay in the cache
@@ -55,8 +56,7 @@ class KahanAdamW(torch.optim.Optimizer):
 
 def _flat(tensor: Tensor) -> Tensor:
     """Return this rank's values, as a view."""
-    own: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor.detach()
-    return own.reshape(-1)
+    return local(tensor).reshape(-1)
 
 
 def _scalars(group: dict[str, Any], step: int, gradient_factor: float) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from truetune.model.wrappers import local
+
 MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients
 _ITERATIONS = 5
@@ -88,11 +90,7 @@ class Muon(torch.optim.Optimizer):
         size = group["lr"] * _ADAMW_RMS * math.sqrt(max(update.shape[-2:]))
         if shard:
             update = shard.take(update)
-        if hasattr(parameter, "to_local"):
-            data = parameter.to_local()
-        else:
-            data = parameter
-        data.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-size)
+        local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-size)
 
     def _adamw_step(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]

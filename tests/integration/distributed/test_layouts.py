@@ -24,7 +24,7 @@ from tests.helpers.layout_runs import (
 )
 from tests.helpers.workers import on_workers, train_on
 from truetune.distributed.engines.engine import Engine
-from truetune.distributed.shards import local
+from truetune.model.wrappers import local
 
 
 @pytest.fixture(scope="module")

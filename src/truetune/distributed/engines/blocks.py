@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, distributed
 
 from truetune.distributed.device_memory import host_bytes_free
-from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.world import World
+from truetune.model.wrappers import local
 from truetune.notices import notice
 
 WEIGHT = "weight"  # a key is `parameter name/weight`, or `parameter name/the optimizer's key`

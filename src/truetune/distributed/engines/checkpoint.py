@@ -20,10 +20,11 @@ from torch import Tensor
 from truetune import files, storage
 from truetune.compat import is_fused
 from truetune.distributed.engines.blocks import WEIGHT, Block, Blocks, Position, blocks_of
-from truetune.distributed.shards import ShardedParameter, local
+from truetune.distributed.shards import ShardedParameter
 from truetune.distributed.world import World
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.model.weights.tensor_files import write_tensors
+from truetune.model.wrappers import local
 
 INDEX = "tensors.json"
 

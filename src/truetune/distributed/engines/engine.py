@@ -16,11 +16,12 @@ from truetune.core.tree import TokenPath, Tree
 from truetune.distributed.context_parallel import ContextParallel
 from truetune.distributed.engines.blocks import Blocks, weight_blocks
 from truetune.distributed.engines.checkpoint import StateReader, load_state, read_state, state_blocks
-from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import count_parameters
 from truetune.model.scorer import Scorer, Scores
+from truetune.model.wrappers import local
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer, scaled_step
 
 ZERO_FOLDER = "deepspeed"  # within a checkpoint of an earlier release

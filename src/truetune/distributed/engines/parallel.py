@@ -17,8 +17,9 @@ from truetune.distributed.engines.lending import lent_model, saved_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.parallelize import Parallelizer
 from truetune.distributed.pipeline_parallel import Pipeline
-from truetune.distributed.shards import ShardedParameter, ShardSpec, local
+from truetune.distributed.shards import ShardedParameter, ShardSpec
 from truetune.model.scorer import Scorer
+from truetune.model.wrappers import local
 from truetune.optim.optimizers import OptimizerConfig, build_optimizer
 
 _BATCHES_A_STAGE = 4  # then a pipeline idles for under a fifth of the step

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from truetune.distributed.engines.engine import Engine
-from truetune.distributed.shards import local
 from truetune.errors import InputError
+from truetune.model.wrappers import local
 
 _STEP = "step"
 

@@ -17,13 +17,13 @@ from truetune.core.step import StepBatch
 from truetune.core.tree import BRANCHES
 from truetune.distributed import expert_parallel
 from truetune.distributed.engines.build import build_engine
-from truetune.distributed.shards import local
 from truetune.distributed.world import World
 from truetune.errors import InputError
 from truetune.model.loading import rounds_inputs, skeleton
 from truetune.model.saved_spec import QUANTIZATION_SETTINGS, Quantization
 from truetune.model.spec import ModelSpec
 from truetune.model.weights import fingerprints
+from truetune.model.wrappers import local
 from truetune.notices import notice
 from truetune.objectives.divergence import TopKTeacher
 from truetune.objectives.interfaces import FrozenSpec
