@@ -7,6 +7,7 @@ from truetune import console
 from truetune.cli.options import Parser
 from truetune.config.paths import refuse_other_urls
 from truetune.errors import InputError, require
+from truetune.listening import url_of
 
 
 def main(arguments: list[str]) -> int:
@@ -32,8 +33,7 @@ def main(arguments: list[str]) -> int:
         )
         name = options.served_model_name or options.model
         server = Server(chat, name, key, options.max_completion_length, options.max_num_seqs)
-        host, port = listener.getsockname()[:2]
-        console.result(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        console.result(f"Serving {name} at {url_of(options.host, listener)}/v1")
         server.run(listener)
     return 0
 

@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 
+from truetune.endpoint import is_loopback
 from truetune.errors import InputError
 
 PASSWORD_VARIABLE = "TRUETUNE_UI_PASSWORD"
@@ -24,7 +25,7 @@ class Access:
     """
 
     def __init__(self, host: str = "127.0.0.1", password: str | None = None, names: Sequence[str] = ()) -> None:
-        if not password and (names or not _is_loopback(host)):
+        if not password and (names or not is_loopback(host)):
             raise InputError(
                 f"Other computers could reach the page at {names[0] if names else host}, so it needs a password. "
                 f"Set {PASSWORD_VARIABLE} in the environment."
@@ -46,9 +47,9 @@ class Access:
         if match is None:
             return False
         name = match["ipv6"] or match["name"]
-        if _is_loopback(name) or name in self._names:
+        if is_loopback(name) or name in self._names:
             return True
-        if _is_loopback(self.host):
+        if is_loopback(self.host):
             return False
         return name in (self.host.lower(), socket.gethostname().lower()) or _address(name) is not None
 
@@ -89,8 +90,3 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(name)
     except ValueError:
         return None
-
-
-def _is_loopback(name: str) -> bool:
-    address = _address(name)
-    return name == "localhost" or (address is not None and address.is_loopback)

@@ -1,13 +1,13 @@
 """Serves the page."""
 
 import os
-import socket
 import webbrowser
 from typing import TYPE_CHECKING
 
 from truetune import console
 from truetune.errors import InputError, require
 from truetune.files import WORKSPACE_VARIABLE
+from truetune.listening import http_server, open_socket, url_of
 from truetune.notices import worded_as_flags
 from truetune.web.access import PASSWORD_VARIABLE, Access
 from truetune.web.folders import Folders
@@ -16,20 +16,17 @@ from truetune.web.runs import Runs
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-DEFAULT_PORT = 7860
-_PORTS_TRIED = 20
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_USUAL_PORTS = range(7860, 7880)
 
 
 def serve(folders: Folders, access: Access, port: int | None = None, open_browser: bool = False) -> None:
     """Serve the page until Ctrl-C. Its runs go on after that."""
     _enter_workspace(folders)
-    with _listen(access.host, port) as listener, worded_as_flags(False):
+    ports = _USUAL_PORTS if port is None else [port]
+    with open_socket(access.host, ports) as listener, worded_as_flags(False):
         require("gradio", "ui", "truetune ui")
         app = build_app(Runs(folders), access)
-        import uvicorn
-
-        address = _address(access.host, listener.getsockname()[1])
+        address = url_of(access.host, listener)
         console.say(f"Runs, uploads and exports go in {folders.workspace}. Ctrl-C closes the page; runs go on.")
         if access.token:
             console.result(f"Open {address}/?token={access.token}")
@@ -37,15 +34,7 @@ def serve(folders: Folders, access: Access, port: int | None = None, open_browse
             console.result(f"Open {address}")
         if open_browser:
             webbrowser.open(f"{address}/?token={access.new_single_use_token()}" if access.token else address)
-        config = uvicorn.Config(
-            app,
-            log_level="info" if os.environ.get("TRUETUNE_DEBUG") else "critical",
-            access_log=False,  # it would hold the token
-            timeout_graceful_shutdown=1,  # an open tab keeps a connection for ever
-            ws="none",
-            server_header=False,
-        )
-        uvicorn.Server(config).run([listener])
+        http_server(app).run([listener])
 
 
 def _enter_workspace(folders: Folders) -> None:
@@ -65,26 +54,6 @@ def _enter_workspace(folders: Folders) -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ["GRADIO_TEMP_DIR"] = str(folders.incoming)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
-
-def _listen(host: str, port: int | None) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    ports = range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED) if port is None else [port]
-    for number in ports:
-        try:
-            return socket.create_server((host, number), family=family)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-        except OverflowError:
-            cause = "a port is between 0 and 65535"
-    raise InputError(f"Cannot listen on {host}, port {number}: {cause}. Choose another --port or --host.")
-
-
-def _address(host: str, port: int) -> str:
-    host = _LOOPBACK_OF.get(host, host)
-    if ":" in host:
-        return f"http://[{host}]:{port}"
-    return f"http://{host}:{port}"
 
 
 def build_app(runs: Runs, access: Access) -> "ASGIApp":

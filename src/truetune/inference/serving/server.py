@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
@@ -34,10 +33,10 @@ from truetune.inference.serving.choices import Choice
 from truetune.inference.serving.reader import Asked, RequestReader
 from truetune.inference.serving.requests import LARGEST_BODY
 from truetune.inference.serving.responses import chat_body, event_stream, response_of
+from truetune.listening import http_server, open_socket
 from truetune.notices import notice
 
 KEY_VARIABLE = "TRUETUNE_API_KEY"
-_SECONDS_KEPT_ALIVE = 600  # longer than a client keeps a connection, which could otherwise close as it is used
 Handler = Callable[[HttpRequest, Writer], Awaitable[Response]]
 Read = TypeVar("Read")
 
@@ -48,18 +47,7 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
         raise InputError(
             f"Other computers could reach {host}, so it needs a key. Set {KEY_VARIABLE} in the environment."
         )
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        cause = str(error).partition(" (while")[0]
-        raise InputError(f"Cannot listen on {host} port {port}: {cause}.", remedy="Choose another --port.") from None
-
-
-def http_server(app: Starlette) -> uvicorn.Server:
-    """Return the server that runs an app on a socket from `listen`."""
-    config = uvicorn.Config(app, ws="none", log_level="critical", timeout_graceful_shutdown=1, server_header=False)
-    config.timeout_keep_alive = _SECONDS_KEPT_ALIVE
-    return uvicorn.Server(config)
+    return open_socket(host, [port])
 
 
 def bearer_key(http: HttpRequest) -> bytes:

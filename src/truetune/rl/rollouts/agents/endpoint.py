@@ -17,7 +17,8 @@ from starlette.routing import Mount
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampling import Sampling
 from truetune.inference.serving.reader import RequestReader, SomeRequest
-from truetune.inference.serving.server import Api, bearer_key, http_server, listen
+from truetune.inference.serving.server import Api, bearer_key
+from truetune.listening import http_server, open_socket, url_of
 from truetune.notices import notice
 from truetune.rl.rewards.agent_programs import Connection
 from truetune.rl.rollouts.agents.session import Session
@@ -69,9 +70,9 @@ class AgentEndpoint:
         self._http = http_server(Starlette(routes=[Mount("/rollouts/{rollout}", api.app)]))
         _allow_many_connections()
         _bypass_proxies()
-        self._listener = listen(_HOST, 0, None)
+        self._listener = open_socket(_HOST, [0])
         self._serving = loop.start(self._http.serve([self._listener]))
-        self._url = f"http://{_HOST}:{self._listener.getsockname()[1]}"
+        self._url = url_of(_HOST, self._listener)
 
     @contextmanager
     def connected(self, session: Session, asks_key: bool) -> Iterator[Connection]:
