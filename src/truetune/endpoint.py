@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 
 _OPENAI = "https://api.openai.com/v1"  # only to tell whom OPENAI_API_KEY is meant for
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
+_NO_LIST_STATUSES = (403, 404, 405)
 _FIRST_PAUSE = 0.5  # seconds; it doubles with each retry
 _LONGEST_PAUSE = 60.0
 _LONGEST_MESSAGE = 8000  # characters: more than any server's error, and less than a proxy's web page
@@ -152,9 +153,23 @@ class Endpoint:
         """Return the one model that the server lists. `remedy` says what to do where it has several."""
         listed = self.models()
         if len(listed) > 1:
-            names = ", ".join(model["id"] for model in listed)
-            raise InputError(f"{self.url} serves several models: {names:.400}.", remedy=remedy)
+            raise InputError(f"{self.url} serves several models: {_names(listed)}.", remedy=remedy)
         return listed[0]
+
+    def model(self, name: str | None, setting: str) -> Json:
+        """Return the model that `setting` names, or else the only one. A server that shows no list is believed."""
+        if not name:
+            return self.only_model(f"Choose one with `{setting}`.")
+        try:
+            listed = self.models()
+        except EndpointError as error:
+            if error.status not in _NO_LIST_STATUSES:
+                raise
+            return {"id": name}
+        for model in listed:
+            if model["id"] in (name, f"{name}:latest"):  # Ollama adds the tag
+                return model
+        raise InputError(f"{self.url} has no model {name}. It has {_names(listed)}.", settings=[setting])
 
     def prompt_log_probs(self, model: str, ids: Sequence[int], alternatives: int = 0) -> list[dict[int, float]]:
         """Have vLLM or `truetune serve` score tokens.
@@ -277,6 +292,10 @@ def _origin(url: str) -> tuple[str, str | None, int]:
 
 def _has_id(model: object) -> bool:
     return isinstance(model, dict) and isinstance(model.get("id"), str)
+
+
+def _names(models: Sequence[Json]) -> str:
+    return ", ".join(model["id"] for model in models)[:400]
 
 
 def _timed_out(error: Exception) -> bool:

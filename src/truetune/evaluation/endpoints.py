@@ -92,7 +92,7 @@ class _Client:
 
     def __init__(self, endpoint: Endpoint, role: str, served_name: str | None) -> None:
         self._endpoint = endpoint
-        self._model = served_name or endpoint.only_model(f"Choose one with `{role}_name`.")["id"]
+        self._model = endpoint.model(served_name, f"{role}_name")["id"]
         self.garbled: list[str | list[Message]] = []  # the prompts whose answers the server could not read
 
     def answers(self, prompts: Sequence[str | list[Message]], options: Json) -> list[WrittenAnswer]:

@@ -76,7 +76,10 @@ class ServedModel:
         self._endpoint = endpoint
         self._tokenizer = tokenizer
         self._asks_for_log_probs = True
-        self._listing = _listing_of(endpoint, name)
+        try:
+            self._listing = endpoint.model(name, "model")
+        except EndpointError as error:  # no such endpoint is bad input, and not a difference
+            raise InputError.from_notice(error.notice) from None
         self.name = str(self._listing["id"])
         self.engine = _OWNERS.get(str(self._listing.get("owned_by")), UNKNOWN)
         self._details: Json = {}
@@ -111,7 +114,7 @@ class ServedModel:
         try:
             answer = self._complete(body | {"max_tokens": 1})
         except EndpointError as error:
-            if not self._is_garbled(error):
+            if not error.is_garbled_answer:
                 raise
             answer = {"choices": [{}]}
         count = (answer.get("usage") or {}).get("prompt_tokens") or None
@@ -132,13 +135,9 @@ class ServedModel:
         try:
             return self._reply(body)
         except EndpointError as error:
-            if not self._is_garbled(error):
+            if not error.is_garbled_answer:
                 raise
         return None
-
-    def _is_garbled(self, error: EndpointError) -> bool:
-        """Whether llama.cpp took the request, and then could not read what the model wrote."""
-        return self.engine == LLAMA_CPP and error.status == HTTPStatus.INTERNAL_SERVER_ERROR and "parse" in error.said
 
     def _reply(self, body: Json) -> Reply:
         if self._asks_for_log_probs:
@@ -205,24 +204,6 @@ class ServedModel:
         pieces = sorted(vocabulary, key=lambda piece: not piece.startswith("<0x"))
         found = {token_bytes.of(vocabulary[piece]): vocabulary[piece] for piece in pieces}
         return {key: id for key, id in found.items() if key and "\ufffd".encode() not in key}
-
-
-def _listing_of(endpoint: Endpoint, name: str | None) -> Json:
-    try:
-        listed = endpoint.models()
-    except EndpointError as error:
-        if name and error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-            return {"id": name}
-        raise InputError.from_notice(error.notice) from None
-    names = ", ".join(model["id"] for model in listed[:20])
-    if name is None:
-        if len(listed) == 1:
-            return listed[0]
-        raise InputError(f"{endpoint.url} has several models: {names}.", remedy="Choose one with `model`.")
-    for model in listed:
-        if model["id"] in (name, f"{name}:latest"):
-            return model
-    raise InputError(f"{endpoint.url} has no model {name}. It has {names}.", settings=["model"])
 
 
 def _choice(answer: Json) -> Json:
