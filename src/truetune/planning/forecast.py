@@ -67,7 +67,7 @@ def make_forecast(run: Estimator, config: RunConfig, steps: int) -> Forecast:
     size = run.checkpoint_bytes(config)
     own_share = size // run.ranks  # ranks that hold the same tensors divide them too
     writing = size / (_STORAGE_BYTES_A_SECOND * math.ceil(run.ranks / run.machine_size))
-    interval = _steps_between_saves(config, steps, step.seconds) * step.seconds
+    interval = min(config.output.steps_between_saves(step.seconds), steps) * step.seconds
     saving = 0.0
     if config.output.save_steps != 0 and interval:
         # A step waits for the copy to the host, and for the save before if that is still being written.
@@ -87,13 +87,6 @@ def make_forecast(run: Estimator, config: RunConfig, steps: int) -> Forecast:
         lost_to_failures=failing / total,
         seconds=total,
     )
-
-
-def _steps_between_saves(config: RunConfig, steps: int, step_seconds: float) -> int:
-    for step in range(1, steps):
-        if config.output.is_save_due(step, step * step_seconds):
-            return step
-    return steps
 
 
 def _duration(seconds: float) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +23,6 @@ from truetune.version import __version__
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
-_TEMPLATE_IN_CONFIG = re.compile(rb'"chat_template":\s*["\[]')
-_ADAPTERS_BASE = re.compile(r'"base_model_name_or_path":\s*"([^"]+)"')
 _IN_FOLDER = "Run this in the folder that holds the model's files."
 _SHOWN_SETTINGS = (
     "objective",
@@ -147,11 +146,9 @@ def _results(folder: RunFolder, config: RunConfig, step: int | None) -> dict[str
 
 def _base(folder: RunFolder, config: RunConfig) -> str:
     name = config.model.name
-    file = folder.path / "adapter_config.json"
-    if is_local(name) and file.is_file():
-        stored = _ADAPTERS_BASE.search(file.read_text(encoding="utf-8", errors="replace"))
-        if stored and not is_local(stored[1]):
-            return stored[1]
+    adapters_base = _stored(folder.path / "adapter_config.json", "base_model_name_or_path")
+    if is_local(name) and adapters_base and not is_local(str(adapters_base)):
+        return str(adapters_base)
     return name
 
 
@@ -159,13 +156,21 @@ def _has_template(model_folder: Path) -> bool:
     """A tokenizer that a run left unchanged keeps its template where it was, which is often in its config."""
     if (model_folder / "chat_template.jinja").is_file():
         return True
-    config = model_folder / "tokenizer_config.json"
-    return config.is_file() and bool(_TEMPLATE_IN_CONFIG.search(config.read_bytes()))
+    return bool(_stored(model_folder / "tokenizer_config.json", "chat_template"))
 
 
 def _is_compressed(model_folder: Path) -> bool:
-    config = model_folder / "config.json"
-    return config.is_file() and b'"compressed-tensors"' in config.read_bytes()
+    return _stored(model_folder / "config.json", "quantization_config", "quant_method") == "compressed-tensors"
+
+
+def _stored(file: Path, *keys: str) -> object:
+    """Return the value under these nested keys of a JSON file, or None. A damaged file is reported when it loads."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        value = json.loads(file.read_bytes())
+        for key in keys:
+            value = value[key]
+        return value
+    return None
 
 
 def _verdict(folder: RunFolder) -> list[str]:

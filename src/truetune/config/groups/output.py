@@ -1,5 +1,6 @@
 """Settings for what a run saves and shares."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,3 +37,9 @@ class OutputSettings(Part):
         if self.save_steps is None:
             return seconds > _SECONDS_BETWEEN_SAVES
         return self.save_steps > 0 and step % self.save_steps == 0
+
+    def steps_between_saves(self, step_seconds: float) -> float:
+        """Return how often `is_save_due` holds, where every step takes so long. Infinite if it never does."""
+        if self.save_steps is None:
+            return _SECONDS_BETWEEN_SAVES // step_seconds + 1
+        return self.save_steps or math.inf
