@@ -132,8 +132,7 @@ RUN_RULES: tuple[Rule, ...] = (
     ),
     Excludes("expert_parallel_size", _DIVIDED, "experts are divided among FSDP2's ranks"),
     Excludes("context_parallel_size", ("packing=false", "fixed_shapes"), "it divides packed batches of any size"),
-    Excludes(_QUANTIZED, _DIVIDED, "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
-    Excludes(Fact.STORED_QUANTIZED, _DIVIDED, "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
+    Excludes((*_QUANTIZED, Fact.STORED_QUANTIZED), _DIVIDED, "only FSDP2 divides quantised weights", _ALONE_OR_FSDP),
     Excludes(
         _QAT, (*_QUANTIZED, "precision=fp8"), "the weights would be rounded twice", "Leave one out, or set `qat=off`."
     ),
@@ -155,8 +154,7 @@ RUN_RULES: tuple[Rule, ...] = (
         "its rounding would be taken for a change from the reference model",
         "Use `precision=bf16`.",
     ),
-    Excludes("use_dora", "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
-    Excludes(Fact.DORA_ADAPTER, "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
+    Excludes(("use_dora", Fact.DORA_ADAPTER), "tensor_parallel_size", "it needs whole matrices", "Use `fsdp`."),
     Excludes(
         "use_dora",
         Fact.ADAPTED_EXPERTS,

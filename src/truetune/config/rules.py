@@ -10,7 +10,7 @@ from truetune.notices import Notice
 
 
 class Fact(Enum):
-    """Something about a run that is no setting. A rule that names one waits until it is known."""
+    """Something about a run that is no setting. What a rule says of one waits until it is known."""
 
     TRAINING = "training"
     SAMPLING = "sampling"
@@ -43,6 +43,10 @@ def each(features: Features) -> tuple[Feature, ...]:
     if isinstance(features, tuple):
         return features
     return (features,)
+
+
+def _is_known(feature: Feature, known: Known) -> bool:
+    return not isinstance(feature, Fact) or feature in known
 
 
 def _holds(feature: Feature, config: RunConfig, known: Known) -> bool:
@@ -105,11 +109,13 @@ class Rule:
 
     def apply(self, config: RunConfig, known: Known) -> Notice | None:
         """Return what is to be said, if the row concerns this run."""
-        if any(isinstance(feature, Fact) and feature not in known for feature in self.features):
+        conditions = (*each(self.others), *each(self.when), *each(self.unless))
+        if not all(_is_known(feature, known) for feature in conditions):
             return None
         if not all(_holds(feature, config, known) for feature in each(self.when)):
             return None
-        subject = _first_held(self.subjects, config, known)
+        subjects = tuple(feature for feature in each(self.subjects) if _is_known(feature, known))
+        subject = _first_held(subjects, config, known)
         if subject is None or _first_held(self.unless, config, known):
             return None
         return self._notice(subject, _first_held(self.others, config, known))
