@@ -46,6 +46,7 @@ class Distill(Objective):
     name = "distill"
     title = "distillation"
     lesson = "The model will learn to predict each token as its teacher does."
+    goal = "To imitate a teacher (distillation)"
     legend = "It learns to predict the highlighted text as its teacher does. It only reads the rest."
     rows = ("chats", "text", "tokens", "preference pairs", "labelled answers")
     implied_by = ("teacher_model", "teacher_base_url")

@@ -63,6 +63,7 @@ class GRPO(Objective):
     name = "grpo"
     title = "reinforcement learning (GRPO)"
     lesson = "The model will answer each prompt several times, and learn from its better answers."
+    goal = "To earn rewards (GRPO)"
     legend = "These are the prompts. It learns from the answers that it writes to them."
     learns_from_rewards = True
     frozen_setting = "ref_model"

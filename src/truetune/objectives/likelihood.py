@@ -68,6 +68,7 @@ class Pretrain(_Likelihood):
     name = "pretrain"
     title = "next-token prediction"
     lesson = "The model will learn to continue text like yours."
+    goal = "To continue text (pre-training)"
     prefers = "text"
     continues_text = True
     rows = ("text", "tokens")
@@ -93,6 +94,7 @@ class Classify(_Likelihood):
     name = "classify"
     title = "fine-tuning to classify"
     lesson = "The model will learn to answer each text with its label."
+    goal = "To pick a label (classification)"
     rows = ("texts with labels",)
     default_for = ("texts with labels",)
     has_labels = True

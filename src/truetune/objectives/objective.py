@@ -67,6 +67,7 @@ class Objective:
     name: ClassVar[str] = ""  # the value of the setting `objective`
     title: ClassVar[str] = ""
     lesson: ClassVar[str] = ""  # what the model will learn, in a sentence for a newcomer
+    goal: ClassVar[str] = ""  # the page offers it in these words, beside "What my data shows"
     legend: ClassVar[str] = ""  # what becomes of a preview's highlighted tokens, unless they are learned or avoided
 
     # Which rows it takes, and what chooses it.

@@ -23,6 +23,7 @@ class Reward(Objective):
     name = "reward"
     title = "reward modelling"
     lesson = "The model will learn to score the chosen answers above the rejected ones."
+    goal = "To score answers (a reward model)"
     legend = "It reads each chat, and gives its score at the highlighted token."
     rows = ("preference pairs",)
     learning_rates = (1e-5, 1e-4)

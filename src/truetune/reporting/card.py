@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import yaml
 
 from truetune import files
-from truetune.config import RunConfig
+from truetune.config import FIELDS, RunConfig
+from truetune.config.values import kind
 from truetune.model.saved_spec import SPEC_FILE, Quantization, SavedSpec
 from truetune.objectives import Objective, objective_class
 from truetune.reporting.metrics import final_metrics, format_value
@@ -24,29 +26,6 @@ from truetune.version import __version__
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|arrow|bin|idx|gz|zst|model)$", re.IGNORECASE)
 _IN_FOLDER = "Run this in the folder that holds the model's files."
-_SHOWN_SETTINGS = (
-    "objective",
-    "beta",
-    "lora_r",
-    "lora_alpha",
-    "use_dora",
-    "use_rslora",
-    "load_in_4bit",
-    "load_in_8bit",
-    "qat",
-    "max_length",
-    "batch_size",
-    "learning_rate",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "optim",
-    "weight_decay",
-    "num_generations",
-    "max_completion_length",
-    "temperature",
-    "precision",
-    "seed",
-)
 
 
 @dataclass(frozen=True)
@@ -97,7 +76,6 @@ def card_text(
         is_compressed=_is_compressed(model_folder),
     )
     header = yaml.safe_dump(_metadata(config, model), sort_keys=False, allow_unicode=True)
-    settings = {name: config.value(name) for name in _SHOWN_SETTINGS}
     sections = [
         f"---\n{header}---",
         f"# {_inline_code(repository or folder.path.resolve().name)}",
@@ -107,9 +85,8 @@ def card_text(
         *_use(model),
         *_prompting(model),
         "## Training",
-        _table(
-            "setting", {name: value for name, value in settings.items() if value is not None and value is not False}
-        ),
+        _table("setting", _settings(config)),
+        "Other numbers and choices had their defaults.",
     ]
     results = _results(folder, config, step)
     if results:
@@ -135,6 +112,18 @@ def is_local(name: str) -> bool:
 def public_name(name: str) -> str:
     """Return a Hub id as it is, and of a path the last part only."""
     return Path(name).name if is_local(name) else name
+
+
+def _settings(config: RunConfig) -> dict[str, object]:
+    """Return the settings that shaped the result: those that were given or worked out, and are fixed for a run."""
+    shown = {}
+    for name in config.changed(*FIELDS):
+        value = config.value(name)
+        is_public = isinstance(value, int | float) or kind(name) is Literal  # any other can hold a path or a text
+        is_off = value is False and FIELDS[name].default is None
+        if is_public and not FIELDS[name].metadata["free"] and not is_off:
+            shown[name] = value
+    return shown
 
 
 def _results(folder: RunFolder, config: RunConfig, step: int | None) -> dict[str, float]:

@@ -11,6 +11,7 @@ from truetune.config.values import kind
 from truetune.data.rendering.chat_templates import is_inline
 from truetune.errors import InputError
 from truetune.notices import notice
+from truetune.objectives import OBJECTIVES
 from truetune.runs.models.saved import saved_spec_in
 from truetune.web.folders import Folders
 
@@ -24,11 +25,7 @@ METHODS: dict[str, dict[str, object]] = {
 }
 GOALS: dict[str, str | None] = {
     "What my data shows": None,
-    "To pick a label (classification)": "classify",
-    "To continue text (pre-training)": "pretrain",
-    "To score answers (a reward model)": "reward",
-    "To imitate a teacher (distillation)": "distill",
-    "To earn rewards (GRPO)": "grpo",
+    **{objective.goal: name for name, objective in OBJECTIVES.items() if objective.goal},
 }
 FOR_GOAL = {"teacher_model": "distill", "reward_funcs": "grpo"}  # each is shown, and read, with that goal only
 METHOD_LABEL = "What to train"
