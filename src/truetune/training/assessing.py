@@ -5,22 +5,18 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from truetune.config import combinations
-from truetune.config.rules import Fact
 from truetune.core.prompting import PromptTokens
 from truetune.core.tree import CHOSEN, TokenPath, Tree
 from truetune.data.images.placing import with_captions
 from truetune.data.prompt_sets import PromptTree
 from truetune.data.schemas.prompt_shapes import is_blank
-from truetune.errors import TruetuneError, first_line
 from truetune.evaluation.assessment import Assessment, FoundCopies
 from truetune.evaluation.comparison import extremes
 from truetune.evaluation.general import WrittenAnswer
 from truetune.evaluation.rewards import add_win_rates
 from truetune.evaluation.scores import Evaluation, answer_start
-from truetune.inference.sampling import Prompt, Sampling
+from truetune.inference.sampling import Prompt
 from truetune.inference.text import completion_text
-from truetune.notices import notice
 from truetune.training.forgetting import GeneralPasses
 from truetune.training.run import Run
 from truetune.training.sources import held_out_steps
@@ -199,23 +195,17 @@ class Assessor:
         return str(self._trainer.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
     def _write(self, prompts: Mapping[str, PromptTokens], length: int, limit: TimeLimit) -> dict[str, WrittenAnswer]:
-        """Return greedy answers to the prompts that there was time for. A failure is not worth the training."""
-        setup = self._trainer.setup
-        if not prompts or not setup.spec.head.predicts_tokens or combinations.why_not(Fact.SAMPLING, setup.config):
+        """Return greedy answers to the prompts that there was time for."""
+        sampler = self._trainer.sampler
+        if not prompts or sampler.why_not():
             return {}
         asked = [Prompt(prompt.ids, images=prompt.images) for prompt in prompts.values()]
-        try:
-            groups = self._trainer.sampler.sample(asked, Sampling(length), should_stop=limit.is_over)
-        except (RuntimeError, MemoryError, TruetuneError) as error:
-            if self._trainer.engine.lockstep and not isinstance(error, TruetuneError):  # the others wait inside a pass
-                raise
-            notice("no_samples", f"No answers were written for the verdict: {first_line(error)}")
-            return {}
+        completions = sampler.answers_to_show(asked, length, "No answers were written for the verdict", limit.is_over)
         answers = {}
-        for key, prompt, (completion,) in zip(prompts, asked, groups, strict=True):
+        for key, prompt, completion in zip(prompts, asked, completions, strict=False):
             tokens = len(completion.ids)
             if tokens:
-                text = completion_text(setup.tokenizer, prompt.ids, completion.text_ids)
+                text = completion_text(self._trainer.tokenizer, prompt.ids, completion.text_ids)
                 is_short = tokens < length and not completion.finished
                 answers[key] = WrittenAnswer(text, tokens, completion.finished, out_of_time=is_short)
         return answers

@@ -15,11 +15,12 @@ from truetune.data.prompt_rows import given_prompts
 from truetune.data.prompts import PromptRow
 from truetune.data.row_encoder import RowEncoder
 from truetune.distributed.engines.engine import Engine
-from truetune.errors import InputError, TruetuneError
+from truetune.errors import InputError, TruetuneError, first_line
 from truetune.inference.sampler import Queue, Sampler
 from truetune.inference.sampling import Completion, Key, Prompt, Rollout, Sampling, sampling_of
 from truetune.inference.text import completion_text
 from truetune.model.stop_tokens import model_stop_token_ids
+from truetune.notices import Notice, notice
 from truetune.runs.setup import ModelSetup
 
 _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"output_file", "max_num_seqs"}
@@ -27,6 +28,9 @@ _OF_A_CALL = {"seed", *(field.name for field in fields(SamplingSettings))} - {"o
 _FINISHED = 0
 _WAITING = 1
 _IN_A_PASS = 2
+# Fewer tokens are written sooner by the model's own cache than the fast decoder is checked.
+_REPAYING_TOKENS_ON_CPU = 16
+_REPAYING_TOKENS_ON_GPU = 64  # it captures graphs first
 
 
 def check_can_sample(config: RunConfig) -> None:
@@ -43,15 +47,7 @@ class PolicySampler:
         self._setup = setup
         self._engine = engine
         self._world = engine.world
-        scorer = engine.scorer
-        self._sampler = Sampler(
-            scorer.base,
-            stop_token_ids=(),
-            max_rows=setup.config.sampling.max_num_seqs,
-            fast=setup.config.layout.fast_paths,
-            packs=scorer.packing.packed or not engine.lockstep,  # FSDP2 cannot fail within a pass
-            vision=scorer.plan.vision,
-        )
+        self._sampler = self._new_sampler(fast=setup.config.layout.fast_paths)
         self.max_rows = self._sampler.max_rows
         self._has_sampled = False
         self._is_joining = False  # another rank's pass
@@ -65,6 +61,12 @@ class PolicySampler:
     def stop_token_ids(self) -> list[int]:
         trained = [*self._setup.stop_token_ids, *self.encoder.stop_token_ids]
         return model_stop_token_ids(self._sampler.model, self._setup.tokenizer, trained)
+
+    def why_not(self) -> Notice | None:
+        """Return why this model cannot sample in its layout, or None if it can."""
+        if not self._setup.spec.head.predicts_tokens:
+            return Notice("writes_no_text", "A reward model scores text, and cannot write any.")
+        return combinations.why_not(Fact.SAMPLING, self._setup.config)
 
     def keep_between_steps(self, spare_bytes: int) -> None:
         """Keep the cache and the CUDA graphs from call to call, where they fit in what training leaves spare."""
@@ -87,28 +89,32 @@ class PolicySampler:
         Every rank gives the same prompts, and gets the completions of all. `on_done` hears of this rank's own, and
         `should_stop` can cut them short.
         """
-        world = self._world
-        share: list[list[Completion]] | Exception
-        with self._ready():
-            try:
-                share = self._sampler.sample(prompts[world.rank :: world.size], sampling, on_done, should_stop)
-            except TruetuneError as error:  # every rank must hear of it, or the others would wait
-                share = error
-            except (RuntimeError, MemoryError) as error:
-                if world.size == 1 or self._engine.lockstep:  # in lockstep, the others wait inside a pass
-                    raise
-                share = error
-        groups: list[list[Completion]] = [[] for _ in prompts]
-        for rank, theirs in enumerate(world.gather(share)):
-            if isinstance(theirs, Exception):
-                raise theirs
-            groups[rank :: world.size] = theirs
-        return groups
+        return self._sample(self._sampler, prompts, sampling, on_done, should_stop)
+
+    def answers_to_show(
+        self, prompts: Sequence[Prompt], length: int, failure: str, should_stop: Callable[[], bool] = lambda: False
+    ) -> list[Completion]:
+        """Return a greedy answer to each prompt, as `sample` does, for a reader.
+
+        These are not worth the training. So an error gives no answers, and a notice that starts with `failure`.
+        """
+        sampler = self._sampler
+        repaying = _REPAYING_TOKENS_ON_CPU if self._world.device.type == "cpu" else _REPAYING_TOKENS_ON_GPU
+        if not self._has_sampled and len(prompts) * length < repaying:
+            sampler = self._new_sampler(fast=False)
+        try:
+            groups = self._sample(sampler, prompts, Sampling(length), None, should_stop)
+        except (RuntimeError, MemoryError, TruetuneError) as error:
+            if self._engine.lockstep and not isinstance(error, TruetuneError):  # the others wait inside a pass
+                raise
+            notice("no_samples", f"{failure}: {first_line(error)}")
+            return []
+        return [completion for (completion,) in groups]
 
     @contextmanager
     def queue(self, remembered: int) -> Iterator[Queue]:
         """Give this rank's batch, which prompts can join at any time. While it is empty, call `keep_in_step`."""
-        with self._ready(), self._sampler.kept_queue(remembered) as queue:
+        with self._ready(self._sampler), self._sampler.kept_queue(remembered) as queue:
             yield queue
 
     def keep_in_step(self) -> bool:
@@ -141,6 +147,43 @@ class PolicySampler:
         text = completion_text(self._setup.tokenizer, prompt_ids, completion.text_ids)
         return {"completion": text, "completion_ids": completion.ids, "finished": completion.finished}
 
+    def _sample(
+        self,
+        sampler: Sampler,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        on_done: Callable[[Rollout], object] | None,
+        should_stop: Callable[[], bool],
+    ) -> list[list[Completion]]:
+        world = self._world
+        share: list[list[Completion]] | Exception
+        with self._ready(sampler):
+            try:
+                share = sampler.sample(prompts[world.rank :: world.size], sampling, on_done, should_stop)
+            except TruetuneError as error:  # every rank must hear of it, or the others would wait
+                share = error
+            except (RuntimeError, MemoryError) as error:
+                if world.size == 1 or self._engine.lockstep:  # in lockstep, the others wait inside a pass
+                    raise
+                share = error
+        groups: list[list[Completion]] = [[] for _ in prompts]
+        for rank, theirs in enumerate(world.gather(share)):
+            if isinstance(theirs, Exception):
+                raise theirs
+            groups[rank :: world.size] = theirs
+        return groups
+
+    def _new_sampler(self, fast: bool) -> Sampler:
+        scorer = self._engine.scorer
+        return Sampler(
+            scorer.base,
+            stop_token_ids=(),
+            max_rows=self._setup.config.sampling.max_num_seqs,
+            fast=fast,
+            packs=scorer.packing.packed or not self._engine.lockstep,  # FSDP2 cannot fail within a pass
+            vision=scorer.plan.vision,
+        )
+
     def _with_options(self, options: dict[str, Any]) -> RunConfig:
         names = {canonical(key) for key in options}
         unknown = names - _OF_A_CALL
@@ -164,14 +207,14 @@ class PolicySampler:
         return rows
 
     @contextmanager
-    def _ready(self) -> Iterator[None]:
+    def _ready(self, sampler: Sampler) -> Iterator[None]:
         """Set the model up to sample. Every rank enters this."""
-        check_can_sample(self._setup.config)
-        if not self._setup.spec.head.predicts_tokens:
-            raise InputError("A reward model scores text, and cannot write any.")
-        self._sampler.stop_token_ids = frozenset(self.stop_token_ids)
+        reason = self.why_not()
+        if reason:
+            raise InputError.from_notice(reason)
+        sampler.stop_token_ids = frozenset(self.stop_token_ids)
         with self._engine.scorer.plain_model(), torch.no_grad(), self._in_lockstep():
-            if not self._has_sampled:
+            if sampler is self._sampler and not self._has_sampled:
                 self._has_sampled = True
                 self._sampler.say_if_slow()
             yield

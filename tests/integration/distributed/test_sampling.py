@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import truetune
-from tests.helpers.tiny import save_model, sft_rows
-from tests.helpers.workers import on_workers
+from tests.helpers.tiny import read_jsonl, save_model, sft_rows, write_jsonl
+from tests.helpers.workers import on_workers, train_on
 
 PROMPTS = ["red cat", [{"role": "user", "content": "the big dog runs"}], [7, 8, 9]]
 
@@ -60,3 +60,14 @@ def test_every_layout_gives_the_same_samples(alone, model, layout):
     assert isinstance(first, tuple), first
     assert first[0] == second[0] == alone[1]
     assert first[1] + second[1] == alone[2]
+
+
+def test_a_sharded_run_writes_the_samples_of_one_process(tiny_llama, tmp_path):
+    run = {"model": tiny_llama, "data": write_jsonl(tmp_path / "rows.jsonl", sft_rows(4)), "precision": "fp32"}
+    run |= {"max_steps": 2, "optim": "sgd", "learning_rate": 0.5, "save_steps": 0, "fast_paths": False}
+    run |= {"sample_prompts": ["red cat", "the big dog", "runs"], "sample_steps": 1, "sample_max_new_tokens": 4}
+    truetune.train(**run, output_dir=tmp_path / "alone")
+    train_on(2, **run, output_dir=tmp_path / "sharded", fsdp=True)
+    samples = read_jsonl(tmp_path / "sharded" / "samples.jsonl")
+    assert [sample["step"] for sample in samples] == [1, 1, 1, 2, 2, 2]
+    assert samples == read_jsonl(tmp_path / "alone" / "samples.jsonl")

@@ -3,11 +3,13 @@ from unittest.mock import Mock
 import torch
 
 import truetune
-from tests.helpers.tiny import make_model, sft_rows
+from tests.helpers.tiny import make_model, save_model, sft_rows
 from truetune.core.prompting import Prompting, PromptTokens
 from truetune.data.row_encoder import RowEncoder
 from truetune.inference.sampler import Sampler
 from truetune.training.samples import encode_prompts, write_samples
+
+PLAIN = {"precision": "fp32", "fast_paths": False}
 
 
 def greedy(model, ids, count):
@@ -16,26 +18,28 @@ def greedy(model, ids, count):
     return ids[-count:]
 
 
-def test_samples_are_greedy_and_leave_training_as_it_was(tokenizer):
+def test_samples_are_greedy_and_leave_training_as_it_was(tokenizer, tmp_path):
     model = make_model("gpt2", tie_word_embeddings=False).eval()
     (prompt,) = encode_prompts(RowEncoder(Prompting(tokenizer, is_chat=False)), ["the red cat"])
     expected = greedy(model, prompt.ids, 6)
-    model.train().transformer.drop.eval()
     model.generation_config.update(do_sample=True, repetition_penalty=5.0)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    trainer = truetune.Trainer(model=tmp_path, **PLAIN)
+    scorer = trainer.engine.scorer.train()
     state = torch.get_rng_state()
-    samples = write_samples(model, tokenizer, [prompt], 6, ())
-    assert samples == [{"prompt": "the red cat", "answer": tokenizer.decode(expected)}]
-    assert model.training
-    assert not model.transformer.drop.training
+    assert write_samples(trainer, [prompt], 6) == [{"prompt": "the red cat", "answer": tokenizer.decode(expected)}]
+    assert scorer.model.training
     assert torch.equal(torch.get_rng_state(), state)
-    (stopped,) = write_samples(model, tokenizer, [prompt], 6, expected[-1:])
+    scorer.base.generation_config.eos_token_id = expected[-1]
+    (stopped,) = write_samples(trainer, [prompt], 6)
     assert stopped["answer"] == tokenizer.decode(expected[: expected.index(expected[-1])])
 
 
-def test_a_sample_stays_within_the_models_positions(tokenizer):
-    model = make_model("gpt2", max_position_embeddings=8)
-    samples = write_samples(model, tokenizer, [PromptTokens([40] * 3), PromptTokens([40] * 20)], 64, ())
-    assert all(sample["answer"] for sample in samples)
+def test_a_sample_stays_within_the_models_positions(tmp_path):
+    trainer = truetune.Trainer(model=save_model(tmp_path, "gpt2", max_position_embeddings=32), **PLAIN)
+    short, long = write_samples(trainer, [PromptTokens([40] * 3), PromptTokens([40] * 50)], 64)
+    assert short["answer"] and long["answer"]
 
 
 def test_prompts_get_the_template_or_a_start(tokenizer):
