@@ -56,16 +56,10 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if len(rewards.environment_factory) > 1:
         text = "environment_factory takes one factory, or one dict of them for the rows to choose from."
         yield "environment_factory", text
-    problem = None
-    if rewards.judge_base_url:
-        problem = url_problem(rewards.judge_base_url)
-    if problem:
-        yield "judge_base_url", f"judge_base_url {problem}"
-    problem = None
-    if config.objective.teacher_base_url:
-        problem = url_problem(config.objective.teacher_base_url)
-    if problem:
-        yield "teacher_base_url", f"teacher_base_url {problem}"
+    for name in ("judge_base_url", "teacher_base_url"):
+        url = config.value(name)
+        if url and url_problem(url):
+            yield name, f"{name} {url_problem(url)}"
     if len(set(rewards.vllm_server_base_url)) < len(rewards.vllm_server_base_url):
         yield "vllm_server_base_url", "vllm_server_base_url names a server twice."
     if any(map(url_problem, rewards.vllm_server_base_url)):

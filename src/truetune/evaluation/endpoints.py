@@ -72,10 +72,7 @@ def assess_endpoint(
     if baseline:
         add_win_rates(task, baseline.evaluation, evaluation, World(torch.device("cpu")))
 
-    if baseline:
-        length = baseline.general.answer_length
-    else:
-        length = _GENERAL_ANSWER_LENGTH
+    length = baseline.general.answer_length if baseline else _GENERAL_ANSWER_LENGTH
     if config.data.system_prompt:
         system = [said("system", config.data.system_prompt)]
     else:

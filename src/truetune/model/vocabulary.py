@@ -86,9 +86,9 @@ def _leave_rows_for_vllm(config: RunConfig, count: int) -> None:
 
 
 def _rows_in_adapter(spec: ModelSpec) -> int | None:
-    file = None
-    if spec.adapter:
-        file = spec.own_file("adapter_model.safetensors")
+    if not spec.adapter:
+        return None
+    file = spec.own_file("adapter_model.safetensors")
     if file is None:
         return None
     try:

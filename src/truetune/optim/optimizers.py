@@ -156,12 +156,11 @@ def _bitsandbytes(
     bits, paged = _BITSANDBYTES[name]
     if paged and device.type != "cuda":
         paged = False
-        used = "adamw_8bit, which is not paged, is used in its place."
+        why = f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}"
         if bits == 32:
-            used = _INSTEAD
-        _say_replaced(f"optim {name} pages its state out of an NVIDIA GPU, and this run is on {device.type}: {used}")
-        if bits == 32:
+            _say_replaced(f"{why}: {_INSTEAD}")
             return None
+        _say_replaced(f"{why}: adamw_8bit, which is not paged, is used in its place.")
     library = require("bitsandbytes", "quantize", f"optim {name}").optim
     kind = getattr(library, f"{'Paged' if paged else ''}AdamW{bits}bit")
     problem = _fails_on(kind, device)

@@ -52,9 +52,9 @@ def _locked(checkpoint: Path) -> AcquireReturnProxy:
 
 def _say_if_outdated(run: RunFolder) -> None:
     with suppress(InputError):
-        step = None
-        if run.exists() and run.has_result():
-            step = run.state().outdated_step
+        if not run.exists() or not run.has_result():
+            return
+        step = run.state().outdated_step
         if step:
             notice(
                 "extension_unfinished",

@@ -148,9 +148,8 @@ def _gives_a_loss(config: RunConfig, encoder: RowEncoder) -> bool:
     for evaluation, sources in [(False, encoder.config.data), (True, encoder.config.eval_data)]:
         for source in sources:
             if is_token_file(source):
-                cause = None
-            else:
-                cause = why_no_loss(source, encoder.config, evaluation)
+                continue
+            cause = why_no_loss(source, encoder.config, evaluation)
             if cause:
                 notice("no_loss", f"The rows are read as prompts, so there is no loss. As rows with answers: {cause}.")
                 return False

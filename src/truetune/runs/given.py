@@ -89,9 +89,8 @@ def choose_output_dir(config: RunConfig, loss: str) -> Path:
         return Path(config.output.output_dir).expanduser()
     folder = Path(default_output_dir(config, loss))
     if folder.exists():
-        other = None
-    else:
-        other = _same_but_for_length(config, loss, folder)
+        return folder
+    other = _same_but_for_length(config, loss, folder)
     if other:
         text = f"{other} holds this run with another length."
         notice("run_of_other_length", text, remedy=f"To go on from it, add: `output_dir={other}`")

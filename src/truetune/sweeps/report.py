@@ -65,10 +65,10 @@ def _is_it_worse(record: SweepRecord, second: RunFolder, best: RunFolder) -> str
     compared = None
     if verdict:
         compared = verdict["metrics"].get(str(record.metric).removeprefix("eval_"))
-    if compared is not None and "interval" not in compared:
-        return f"Whether it is really worse is unclear: {record.metric} has no interval on these rows."
     if compared is None:
         return "Whether it is really worse is unclear: the two have no scores of one kind on the same rows."
+    if "interval" not in compared:
+        return f"Whether it is really worse is unclear: {record.metric} has no interval on these rows."
     low, high = compared["interval"]
     measured = f"the best differs by {compared['difference']:+.3g}, with a 95% interval of {low:+.3g} to {high:+.3g}"
     if compared["verdict"] == "better":

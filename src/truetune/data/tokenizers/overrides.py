@@ -44,17 +44,15 @@ def complete_tokenizer(
     """Take a template that only a processor would read, and see whether the class has kept tokenizer.json's rules."""
     for name in ("chat_template.json", "processor_config.json"):
         if tokenizer.chat_template:
-            file = None
-        else:
-            file = find_file(source, name, revision)
+            break
+        file = find_file(source, name, revision)
         if file:
             tokenizer.chat_template = _template_in(file)
     rebuilds = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer).__name__ != "TokenizersBackend"
-    file = None
     if rebuilds:
         file = find_file(source, "tokenizer.json", revision)
-    if file:
-        _compare_rules(tokenizer, file, source)
+        if file:
+            _compare_rules(tokenizer, file, source)
     return tokenizer
 
 

@@ -75,7 +75,7 @@ class StallReporter:
         self._store.set(f"positions/{self._rank}", json.dumps(self._last))
 
         if progress == self._progress:
-            self._beats_without_progress = self._beats_without_progress + 1
+            self._beats_without_progress += 1
         else:
             self._beats_without_progress = 0
         self._progress = progress

@@ -98,9 +98,9 @@ def check_base(model: ModelFiles) -> None:
         return
     checksums.verify(model.adapter)
     recorded = read_fingerprints(Path(model.adapter)) or {}
-    changes = []
-    if "model" in recorded:
-        changes = differences(recorded["model"], of_base(model))
+    if "model" not in recorded:
+        return
+    changes = differences(recorded["model"], of_base(model))
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(

@@ -80,9 +80,9 @@ def other_work(exports: Exports, run: Run | None, form: Form) -> str:
 def local_base(run: Run) -> str | None:
     """Return the base model of a run's adapter, if that is a folder of this machine."""
     config = read_json(run.folder.path / "adapter_config.json")
-    base = None
-    if isinstance(config, dict):
-        base = config.get("base_model_name_or_path")
+    if not isinstance(config, dict):
+        return None
+    base = config.get("base_model_name_or_path")
     if isinstance(base, str) and is_local(base):
         return base
     return None

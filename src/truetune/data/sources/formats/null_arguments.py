@@ -70,9 +70,8 @@ def _restore(value: object, schema: object, tool: str) -> Iterator[str]:
             yield from _restore(item, schema.get("items"), tool)
     if not isinstance(value, Struct):
         return
-    if isinstance(schema.get("properties"), dict):
-        properties = schema.get("properties")
-    else:
+    properties = schema.get("properties")
+    if not isinstance(properties, dict):
         properties = None
     nulls = [key for key in value.keys_in_schema if key not in value and (properties is None or key in properties)]
     filled = dict(value)
