@@ -250,6 +250,8 @@ def test_endpoints_are_compared_by_their_answers(tuned):
         url = f"http://127.0.0.1:{server.server_port}/v1"
         with pytest.raises(truetune.InputError, match="serves several models: parrot, mute"):
             truetune.compare(url, url, data=rows)
+        with pytest.raises(truetune.InputError, match=r"has no model parot\. It has parrot, mute"):
+            truetune.compare(url, url, data=rows, baseline_name="parot", candidate_name="mute")
         verdict = truetune.compare(url, url, data=rows, baseline_name="parrot", candidate_name="mute")
         mixed = truetune.compare(tuned.output_dir, url, data=rows, candidate_name="parrot", max_completion_length=4)
         server.shutdown()

@@ -21,6 +21,16 @@ def test_the_table_names_only_settings_and_values_that_exist():
                     convert(name, value)
 
 
+@pytest.mark.parametrize(
+    ("setting", "fact"), [("load_in_4bit", Fact.STORED_QUANTIZED), ("use_dora", Fact.DORA_ADAPTER)]
+)
+def test_a_setting_is_refused_before_the_fact_beside_it_is_known(setting, fact):
+    divided = RunConfig.of(tensor_parallel_size=2, lora_r=2)
+    assert combinations.refusal(divided) is None
+    assert combinations.refusal(divided, {fact: True}).settings[0] == "tensor_parallel_size"
+    assert combinations.refusal(divided.updated(**{setting: True})).settings[:2] == (setting, "tensor_parallel_size")
+
+
 @pytest.mark.parametrize("given", [{"expert_parallel_size": 2}, {"fsdp_cpu_offload": True}])
 def test_a_switch_that_a_setting_needs_is_turned_on_and_said(given):
     with recorded_notices() as said:

@@ -99,6 +99,14 @@ def test_every_point_lies_inside_its_chart(values):
     assert all(0 < x < 480 and 0 < y < 220 for x, y in line)
 
 
+def test_the_card_has_the_numbers_and_choices_that_shaped_the_result_and_no_text(tmp_path):
+    given = {"objective": "simpo", "simpo_gamma": 0.7, "shuffle": False, "load_in_4bit": False, "save_steps": 5}
+    write_card(made_up_run(tmp_path, system_prompt="payroll", tokenizer="/srv/payroll", **given))
+    card = (tmp_path / "README.md").read_text()
+    rows = dict(re.findall(r"^\| (\w+) \| (.+) \|$", card, re.MULTILINE))
+    assert rows == {"setting": "value", "objective": "simpo", "simpo_gamma": "0.7", "shuffle": "false"}
+
+
 def test_the_card_names_hub_sources_and_no_local_ones(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "payroll").mkdir()
