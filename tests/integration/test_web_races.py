@@ -230,7 +230,7 @@ def test_a_long_answer_stays_with_its_run_outlasts_a_reload_and_stops(page, monk
     expect(page.locator(".bubble")).to_have_count(0)
     page.evaluate("window.release()")
     page.wait_for_timeout(500)
-    expect(page.locator(".bubble")).to_have_count(0, timeout=8000)
+    assert page.locator(".bubble").count() == 0
     choose(page, "#chat-run", "a")
     expect(answer).to_contain_text("more")
     page.reload()

@@ -12,7 +12,20 @@ window.truetune ??= (() => {
     movedToSuggestion = ["ArrowDown", "ArrowUp"].includes(event.key);
   }, true);
 
+  const drawings = new Map();
+
   return {
+    // Gradio applies an event's result when its request returns, which can be after a later event's.
+    newest(html) {
+      const mark = /^<!--(\d+) ([\d.]+)-->/.exec(html);
+      if (!mark) return html;
+      const [whole, place, time] = mark;
+      if (Number(time) > (drawings.get(place)?.time ?? -1)) {
+        drawings.set(place, {time: Number(time), html: html.slice(whole.length)});
+      }
+      return drawings.get(place).html;
+    },
+
     // Names this browser tab to the server. It outlasts a reload.
     visitKey() {
       sessionStorage.truetuneVisit ??= crypto.getRandomValues(new Uint32Array(4)).join("-");

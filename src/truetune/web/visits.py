@@ -25,7 +25,6 @@ class Visit:
     messages: dict[str, str] = field(default_factory=dict)  # what became of Watch's buttons: HTML, by the run's name
     conversations: dict[ResultKey, Conversation] = field(default_factory=dict)
     drawn: dict[object, object] = field(default_factory=dict)  # what the browser has been sent, by component
-    repeats: dict[object, int] = field(default_factory=dict)  # how many more times each is sent, though unchanged
 
 
 class Visits:

@@ -1,5 +1,6 @@
 """What the tabs share: the visit, and the views that are drawn from it."""
 
+import time
 from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
@@ -30,8 +31,6 @@ IN_ORDER: dict[str, Any] = QUIET | {"concurrency_id": "visit", "concurrency_limi
 TYPED: dict[str, Any] = {"allow_custom_value": True, "interactive": True, "elem_classes": "typed"}
 
 _SECONDS_BETWEEN_LOOKS = 2
-# The browser can apply an earlier drawing after a later one. So the text that an event changed is sent some more times.
-_REPEATS = 5
 
 
 class View:
@@ -47,10 +46,7 @@ class View:
         for component, value in self._draw(visit).items():
             if visit.drawn.get(component) != value:
                 visit.drawn[component] = copy(value)  # Gradio takes an update apart
-                changed[component] = value
-            elif visit.repeats.get(component):
-                visit.repeats[component] -= 1
-                changed[component] = value
+                changed[component] = _dated(component, value)
         return changed or {self.components[0]: gr.skip()}
 
     def on(
@@ -64,9 +60,7 @@ class View:
 
         def handle(visit: Visit, *values: object) -> Updates:
             own = change(visit, *values) or {}
-            changed = self.updates(visit)
-            visit.repeats |= {component: _REPEATS for component in changed if isinstance(component, gr.HTML)}
-            return changed | own
+            return self.updates(visit) | own
 
         all_outputs = [*self.components, *outputs]
         return gr.on(triggers, handle, [self._visit, *inputs], all_outputs, trigger_mode="multiple", **IN_ORDER)
@@ -74,6 +68,13 @@ class View:
     def draw_on(self, trigger: Trigger) -> None:
         """Draw on this event, unless the last such drawing is still on its way."""
         trigger(self.updates, self._visit, self.components, **IN_ORDER)
+
+
+def _dated(component: Block, value: object) -> object:
+    """Mark HTML with its place and time. The browser can get an earlier drawing last, and page.js then drops it."""
+    if isinstance(component, gr.HTML):
+        return f"<!--{id(component)} {time.monotonic()}-->{value}"
+    return value
 
 
 class Page:
@@ -163,7 +164,8 @@ class Page:
 
 def html(value: str = "", elem_id: str | None = None, js_on_load: str | None = None, **options: Any) -> gr.HTML:
     """Make a place for the HTML of `views/`."""
-    return gr.HTML(value, elem_id=elem_id, elem_classes="tt", apply_default_css=False, js_on_load=js_on_load, **options)
+    options |= {"html_template": "${truetune.newest(value)}", "apply_default_css": False}
+    return gr.HTML(value, elem_id=elem_id, elem_classes="tt", js_on_load=js_on_load, **options)
 
 
 def reveal_on(triggers: Sequence[Trigger], elem_id: str) -> None:
