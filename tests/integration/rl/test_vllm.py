@@ -84,6 +84,18 @@ def test_a_server_that_was_started_wrongly_is_explained(policy, tmp_path, server
         train(StandIn(policy, **server), tmp_path, **settings)
 
 
+def test_a_later_turn_does_not_repeat_the_draws_of_the_first(tiny_llama):
+    flat = Sampling(4, temperature=1e6)  # so the draws alone decide the tokens
+    with serving(StandIn(tiny_llama)) as url:
+        server = VLLMApi(url, 60)
+
+        def answer(ids):
+            return server.complete(server.base, Prompt(ids), flat, frozenset())[0].ids
+
+        first = answer([5, 6])
+        assert answer([5, 6]) == first != answer([5, 6, *first, 7])
+
+
 def test_a_server_with_another_model_is_refused(policy, tmp_path):
     with pytest.raises(truetune.InputError, match="does not sample from the weights that are training"):
         train(StandIn(save_model(tmp_path / "other", seed=1)), tmp_path / "run", model=policy, lora_r=4)

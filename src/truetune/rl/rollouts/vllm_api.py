@@ -72,7 +72,7 @@ class VLLMApi:
             "model": model,
             "prompt": list(prompt.ids),
             "n": prompt.count,
-            "seed": seed_of(prompt.key, prompt.first_index) >> 2,
+            "seed": _seed(prompt),
             "max_tokens": sampling.max_completion_length,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -149,6 +149,12 @@ class VLLMApi:
         """The server declines, with status 200, while a request holds any of the cache. Older ones answer nothing."""
         answer = self.endpoint.send("/reset_prefix_cache", {})
         return not answer or bool(json.loads(answer).get("success"))
+
+
+def _seed(prompt: Prompt) -> int:
+    """vLLM starts each request's draws anew from its seed, so a later turn would repeat the luck of the first."""
+    of_the_rollout = seed_of(prompt.key, prompt.first_index)
+    return seed_of(prompt.key._replace(seed=of_the_rollout), len(prompt.ids)) >> 2
 
 
 def _rule_fields(rules: Rules) -> Json:
