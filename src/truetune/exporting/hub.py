@@ -20,11 +20,14 @@ from truetune.runs.folder import RunFolder
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(model|adapter)-\w+\.gguf")
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", SPEC_FILE)
-_OTHERS = re.compile(
-    r"README\.md|Modelfile|generation_config\.json|chat_template\.jinja|additional_chat_templates/\w+\.jinja"
+# transformers reads these wherever it finds them.
+_PROMPTING = re.compile(
+    r"generation_config\.json|chat_template\.(jinja|json)|additional_chat_templates/\w+\.jinja"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|tekken)\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model"
-    r"|(configuration|modeling|tokenization)_\w+\.py|((video_)?pre)?processor_config\.json|chat_template\.json"
-    r"|(LICENSE|NOTICE|USE_POLICY)(\.md|\.txt)?"
+    r"|((video_)?pre)?processor_config\.json"
+)
+_OTHERS = re.compile(
+    r"README\.md|Modelfile|(configuration|modeling|tokenization)_\w+\.py|(LICENSE|NOTICE|USE_POLICY)(\.md|\.txt)?"
 )
 _ANSWER_SECONDS = 300
 _PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path", "tokenizer_file", "vocab_file")
@@ -78,7 +81,7 @@ def shareable_files(folder: Path) -> list[str]:
     """List the weights, configs, tokenizer and card. Never data, samples, settings, logs or checkpoints."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     names = sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    return [name for name in names if name in _CONFIGS or _WEIGHTS.fullmatch(name) or _OTHERS.fullmatch(name)]
+    return [name for name in names if _is_loaded(name) or _WEIGHTS.fullmatch(name) or _OTHERS.fullmatch(name)]
 
 
 def shared_content(path: Path, repository: str | None = None) -> Path | bytes:
@@ -182,12 +185,18 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _is_loaded(name: str) -> bool:
+    """Return whether `from_pretrained` would take a file of this name for a part of the model."""
+    if _WEIGHTS.fullmatch(name):
+        return "safetensors" in name
+    return name in _CONFIGS or bool(_PROMPTING.fullmatch(name))
+
+
 def _superseded(present: list[str], pushed: list[str]) -> list[str]:
     """List an earlier model's files, which `from_pretrained` would load in place of the new ones or on top of them."""
     if not any(name.endswith(".safetensors") for name in pushed):
         return []
-    loaded = [name for name in present if name in _CONFIGS or (_WEIGHTS.fullmatch(name) and "safetensors" in name)]
-    stale = sorted(set(loaded) - set(pushed))
+    stale = sorted(set(filter(_is_loaded, present)) - set(pushed))
     if stale:
         notice("hub_replaced", f"The new model replaces {', '.join(stale)}, which stay in the repository's history.")
     return stale

@@ -96,6 +96,8 @@ def test_a_merged_model_replaces_the_adapter_that_would_load_on_top_of_it(hub, p
     truetune.train(**pushing)
     files = hub.repos["me/tuned"]["files"]
     files["LICENSE"] = b"mine"
+    for name in ("additional_chat_templates/tool_use.jinja", "special_tokens_map.json", "preprocessor_config.json"):
+        files[name] = b"an earlier model's"
     assert "adapter_config.json" in files
     truetune.export(pushing["output_dir"], to=tmp_path / "out", push_to_hub=True)
     assert set(files) == MODEL_FILES | {"config.json", "model.safetensors", "LICENSE"}
