@@ -20,7 +20,7 @@ from truetune.data.sources.formats import readers
 from truetune.inference.serving.server import Server
 from truetune.runs import remote
 from truetune.runs.folder import RunFolder
-from truetune.storage import lease, objects
+from truetune.storage import lease, objects, records
 from truetune.storage.waiting import Patience
 
 SIZES = {"batch_size": 2, "learning_rate": 1e-2, "sample_max_new_tokens": 1, "fast_paths": False, "save_steps": 1}
@@ -157,6 +157,27 @@ def test_what_an_outage_outlasts_is_sent_by_the_same_command(server, unbroken, t
     truetune.train(**JOB, output_dir="s3://runs/long")
     assert "Resuming after step 4" in capsys.readouterr().err
     assert_same_bits(downloaded(server, "long", tmp_path), unbroken)
+
+
+def test_reading_a_part_of_a_run_loses_nothing_that_is_yet_to_be_sent(tmp_path):
+    url = f"file://{tmp_path}/run"
+    run = Path(urls.as_local(url))
+    held = lease.Lease(run, None)
+    records.note_writer(run, held.holder.token)
+    (run / "checkpoints/step-1").mkdir(parents=True)
+    log = run / "rollouts.jsonl"
+    log.write_text("sent")
+    storage.publish(log)
+    log.write_text("sent, and more")
+    (run / "checkpoints/step-1/progress.json").write_text("{}")
+    storage.fetch(f"{url}/rollouts.jsonl")
+    storage.fetch(f"{url}/checkpoints")
+    assert log.read_text() == "sent, and more" and (run / "checkpoints/step-1/progress.json").exists()
+
+    held.release()
+    (tmp_path / "run/.writers/000002").write_text('{"format_version": 1, "number": 2, "token": "of another machine"}')
+    storage.fetch(f"{url}/rollouts.jsonl")
+    assert log.read_text() == "sent"
 
 
 def test_of_writers_that_start_together_one_gets_the_run(server, monkeypatch):

@@ -137,7 +137,7 @@ def pull(folder: Path, listing: Mapping[Path, Entry], wanted: Wanted, writer: st
     What was written here and not sent is kept, as long as the run's last `writer` is the one that this machine knows.
     """
     with records.turn(folder):
-        keeps_own = writer in records.writers_of(folder)
+        keeps_own = writer in records.writers_of(folder) or _is_in_own_run(folder)
         if writer is None and records.writers_of(folder):
             _set_aside_unsent(folder)
         inner_runs = _runs_in(folder, listing)
@@ -243,6 +243,16 @@ def _glob(path: Path) -> tuple[Path, Wanted]:
 def _runs_in(folder: Path, listing: Iterable[Path]) -> set[Path]:
     """Return the runs below a folder. Each has a writer of its own, and so is pulled by itself."""
     return {file.parents[1] for file in listing if file.parent.name == lease.FOLDER} - {folder}
+
+
+def _is_in_own_run(path: Path) -> bool:
+    """Return whether a path lies within a run whose last writer is the one that this machine knows."""
+    for run in path.parents:
+        known = records.writers_of(run)
+        if known:
+            holder = lease.latest_holder(run)
+            return holder is not None and holder.token in known
+    return False
 
 
 def _is_ahead(file: Path) -> bool:
