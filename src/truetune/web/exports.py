@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -191,7 +191,8 @@ class Exports:
                     dequantize=dequantize,
                     device=device,
                 )
-            return self._record(run, request.form, folder, result.lines(), notices)
+            in_the_zip = replace(result, files=tuple(hub.shareable_files(folder)))
+            return self._record(run, request.form, folder, in_the_zip.lines(), notices)
 
     def _serves(self, earlier: Export, request: Request) -> bool:
         """Return whether an export can be used again. A push takes one whose card or config has been edited, too."""

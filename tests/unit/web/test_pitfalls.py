@@ -321,6 +321,8 @@ def test_an_export_outlasts_a_restart_and_an_edit(tabs, workspace, monkeypatch):
     monkeypatch.setattr(tabs.share, "exports", Exports(tabs.runs))
     shown = lambda: tabs.share._draw(Visit(run_name="first"))[tabs.share.outcome]  # noqa: E731
     assert "Download kept.zip" in shown() and "edited" not in shown()
+    zipped = ", ".join(name.removeprefix("kept/") for name in downloaded(tabs, link).namelist())
+    assert dict(tabs.share.exports.latest(tabs.runs.named("first"), MERGED).lines)["files"] == zipped
     (workspace / "kept/README.md").write_text("My own card")
     assert downloaded(tabs, link).read("kept/README.md") == b"My own card" and "edited" in shown()
     (workspace / "kept/model.safetensors").write_bytes(b"other weights")
