@@ -7,7 +7,7 @@ import atexit
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import Store
+from torch.distributed import ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from truetune import console
@@ -43,6 +43,9 @@ _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "neuron": "neuron"}
 _PATIENCE = timedelta(hours=6)
 _SECONDS_TO_FAIL_ALIKE = 25
 _calls = itertools.count()
+# A process's runs share their groups, since each holds threads, sockets and NCCL's buffers. None can be destroyed:
+# torch would give its name, and with it its addresses in the store, to a later one.
+_groups: dict[Hashable, ProcessGroup] = {}
 
 
 class Sharding(NamedTuple):
@@ -86,14 +89,15 @@ class Mesh(World):
         if shard_size == self.data.size:
             sharding = self._sharding(grid, self.data, Axis(0, (self.rank,)))
         else:
-            sharding = self._sharding(grid, _own_axis(grid, 1), _own_axis(grid, 0))
+            sharding = self._sharding(grid, _own_axis("shard", grid, 1), _own_axis("replica", grid, 0))
         mesh = replace(self, sharding=sharding)
         axes = {"shard": sharding.shard, "replica": sharding.replica}
         if expert_size > 1:
             grid = grid.view(len(grid), -1, expert_size)
-            expert = _own_axis(grid, 2)
+            expert = _own_axis("expert", grid, 2)
             same_experts = grid[:, :, expert.rank]
-            expert_sharding = self._sharding(same_experts, _own_axis(same_experts, 1), sharding.replica)
+            expert_shard = _own_axis("expert shard", same_experts, 1)
+            expert_sharding = self._sharding(same_experts, expert_shard, sharding.replica)
             mesh = replace(mesh, expert=expert, expert_sharding=expert_sharding)
             axes |= {"expert": expert, "expert shard": expert_sharding.shard}
         self.open_groups({f"{name} of {shard_size}/{expert_size}": axis for name, axis in axes.items()})
@@ -236,6 +240,7 @@ def joined(config: RunConfig) -> Iterator[World]:
             raise
         mesh.barrier()
     except BaseException as error:
+        _groups.clear()  # some rank may have left a collective unfinished
         if watch is None or isinstance(error, Interrupted):
             raise
         cause = watch.blame(error)
@@ -283,15 +288,15 @@ def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failur
     # Tensor ranks talk most, so they are neighbours; stages talk least, so they span the machines.
     stages = layout.pipeline_parallel_size
     grid = torch.arange(place.size).view(stages, -1, layout.tensor_parallel_size)
-    stage = _own_axis(grid, 0)
-    data = _own_axis(grid, 1)
+    stage = _own_axis("stage", grid, 0)
+    data = _own_axis("data", grid, 1)
     ends = stage
     if stages > 2:
         is_end = stage.rank == 0 or stage.is_last
-        ends = _axis([stage.members[0], stage.members[-1]] if is_end else [place.rank])
+        ends = _axis(f"ends of {stages}", [stage.members[0], stage.members[-1]] if is_end else [place.rank])
     context = Axis()
     if layout.context_parallel_size > 1:
-        context = _own_axis(torch.tensor(data.members).view(data_size, -1), 1)
+        context = _own_axis("context", torch.tensor(data.members).view(data_size, -1), 1)
     mesh = Mesh(
         device=device,
         rank=place.rank,
@@ -299,15 +304,15 @@ def _init_mesh(layout: LayoutSettings, place: Place, store: Store, watch: failur
         data_rank=data.rank // layout.context_parallel_size,
         data_size=data_size,
         machine_size=place.local_size,
-        control=distributed.new_group(backend="gloo", timeout=_PATIENCE),
+        control=_control_group(),
         watch=watch,
         config=layout,
         stage=stage,
         data=data,
-        tensor=_own_axis(grid, 2),
+        tensor=_own_axis("tensor", grid, 2),
         context=context,
         ends=ends,
-        peers=_own_axis(grid.flatten(1), 1, backend="gloo"),
+        peers=_own_axis("peers", grid.flatten(1), 1, backend="gloo"),
     )
     card = None
     if device.type == "cuda":
@@ -338,19 +343,29 @@ def _init_process_group(device: torch.device, place: Place, store: Store) -> Non
         atexit.register(_leave)
 
 
-def _own_axis(grid: Tensor, dim: int, backend: str | None = None) -> Axis:
-    """Make the group of the ranks that lie along one dimension of the grid with this one."""
+def _control_group() -> ProcessGroup:
+    key = (distributed.group.WORLD, "control")
+    if key not in _groups:
+        _groups[key] = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    return _groups[key]
+
+
+def _own_axis(name: str, grid: Tensor, dim: int, backend: str | None = None) -> Axis:
+    """Return the group of the ranks that lie along one dimension of the grid with this one."""
     lines = grid.movedim(dim, -1).reshape(-1, grid.shape[dim])
     (members,) = lines[(lines == distributed.get_rank()).any(1)].tolist()
-    return _axis(members, backend)
+    return _axis(name, members, backend)
 
 
-def _axis(members: list[int], backend: str | None = None) -> Axis:
+def _axis(name: str, members: list[int], backend: str | None = None) -> Axis:
     """torch names such a group by its members and the count of groups so far, so all ranks must make as many."""
-    group = distributed.new_group(members, _PATIENCE, backend, use_local_synchronization=True)
-    return Axis(members.index(distributed.get_rank()), tuple(members), group)
+    key = (distributed.group.WORLD, name, *members)
+    if key not in _groups:
+        _groups[key] = distributed.new_group(members, _PATIENCE, backend, use_local_synchronization=True)
+    return Axis(members.index(distributed.get_rank()), tuple(members), _groups[key])
 
 
 def _leave() -> None:
+    _groups.clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()

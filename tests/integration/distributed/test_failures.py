@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from unittest import mock
 
@@ -153,6 +154,26 @@ def _groups_used_at_the_start():
 
 def test_each_group_communicates_before_memory_fills():
     assert on_workers(4, _groups_used_at_the_start) == [[True] * 3] * 4
+
+
+def _groups_made_by_each_run():
+    made = []
+    for layout in (FSDP, TENSOR, FSDP, TENSOR, FSDP):
+        config = RunConfig.of(device="cpu", **layout)
+        with (
+            mock.patch.object(distributed, "new_group", wraps=distributed.new_group) as new_group,
+            suppress(truetune.InputError),
+            mesh.joined(config) as world,
+        ):
+            assert world.in_layout(config.layout).gather(world.rank) == [0, 1]
+            if len(made) == 3:
+                raise truetune.InputError("This run fails.")
+        made.append(new_group.call_count)
+    return made
+
+
+def test_a_workers_runs_share_their_groups_until_one_fails():
+    assert on_workers(2, _groups_made_by_each_run) == [[5, 2, 0, 0, 5]] * 2
 
 
 def _train_with_own_seed(settings):
