@@ -30,6 +30,7 @@ _AGAIN = "ProbeAgain7"
 _THOUGHT = "ProbeThought7"
 _VALUE = "ProbeValue7"
 _GIVEN_BY_THE_CHAT = frozenset({"messages", "tools", "add_generation_prompt"})
+_REASONING_SWITCHES = frozenset({"enable_thinking", "thinking"})
 _NO_TEXT: dict[str, Message] = {"absent": {}, "empty": {"content": ""}, "null": {"content": None}}
 
 
@@ -127,6 +128,27 @@ class Template:
         sources = {tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[probe_tool("f")])}
         names = [find_undeclared_variables(self._plain.environment.parse(source)) for source in sources]
         return set().union(*names) - _GIVEN_BY_THE_CHAT
+
+    def unheeded(self, variables: Mapping[str, object]) -> list[str]:
+        """Name the variables that the template never reads, unless the model does as they ask all the same."""
+        names = []
+        for name, value in variables.items():
+            if name in self.variable_names or value is None:
+                continue
+            if name not in _REASONING_SWITCHES or not self._reasons_as_asked(bool(value), variables):
+                names.append(name)
+        return names
+
+    def _reasons_as_asked(self, asked: bool, variables: Mapping[str, object]) -> bool:
+        """Clients send these switches to any model, and often under each family's name at once."""
+        own_switches = self.variable_names & _REASONING_SWITCHES
+        if own_switches:
+            return all(variables.get(name) == asked for name in own_switches)
+        answer_start = self.frame[1]
+        opens_reasoning = "<think>" in answer_start and "</think>" not in answer_start
+        if opens_reasoning or "reasoning_effort" in self.variable_names:
+            return asked
+        return not asked or self.shows_reasoning
 
     @cached_property
     def shows_reasoning(self) -> bool:

@@ -34,8 +34,6 @@ from truetune.notices import notice
 
 SomeRequest = TypeVar("SomeRequest", bound=Request)
 
-_REASONING_SWITCHES = frozenset({"enable_thinking", "thinking"})
-
 
 @dataclass(frozen=True)
 class Asked:
@@ -162,7 +160,10 @@ class RequestReader:
         if chat.images and any(_asks_low_detail(message) for message in request.messages):
             raise InputError("An image's detail cannot be low: the model's own processor sizes it.")
         variables = self._effort_variables(request.reasoning_effort) | request.chat_template_kwargs
-        self._check_variables(variables)
+        unheeded = self.encoder.template.unheeded(variables)
+        if unheeded:
+            text = f"chat_template_kwargs: this model's chat template never reads {unheeded[0]!r:.60}. Leave it out."
+            raise InputError(text)
 
         def encode(messages: list[Json], continues: bool = False) -> PromptTokens:
             return self.encoder.chat_prompt(messages, tools, variables, with_images=True, continues=continues)
@@ -175,28 +176,6 @@ class RequestReader:
         if not (last["content"].strip() or "reasoning_content" in last):
             return asking, len(asking.ids)
         return encode(request.messages, continues=True), len(asking.ids)
-
-    def _check_variables(self, variables: Json) -> None:
-        """Refuse a variable that the template never reads, unless the model does as it asks all the same."""
-        read = self.encoder.template.variable_names
-        for name, value in variables.items():
-            if name in read or value is None:
-                continue
-            if name not in _REASONING_SWITCHES or not self._reasons_as_asked(bool(value), variables):
-                text = f"chat_template_kwargs: this model's chat template never reads {name!r:.60}. Leave it out."
-                raise InputError(text)
-
-    def _reasons_as_asked(self, asked: bool, variables: Json) -> bool:
-        """Clients send these switches to any model, and often under each family's name at once."""
-        template = self.encoder.template
-        own_switches = template.variable_names & _REASONING_SWITCHES
-        if own_switches:
-            return all(variables.get(name) == asked for name in own_switches)
-        answer_start = template.frame[1]
-        opens_reasoning = "<think>" in answer_start and "</think>" not in answer_start
-        if opens_reasoning or "reasoning_effort" in template.variable_names:
-            return asked
-        return not asked or template.shows_reasoning
 
     def _effort_variables(self, effort: str | None) -> Json:
         """Return `reasoning_effort` in the template's own terms. Some can only turn reasoning off."""
