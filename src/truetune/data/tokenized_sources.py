@@ -209,10 +209,9 @@ def _check_fits(opened: Opened, objective: str, chosen_by: str | None) -> None:
 
 
 def _say_unread_variables(encoder: RowEncoder) -> None:
-    for name in encoder.config.chat_template_kwargs or ():
-        if name not in encoder.template.variable_names:
-            text = f"{name}, in chat_template_kwargs, has no effect: the chat template never reads it."
-            notice("setting_ignored", text, settings=["chat_template_kwargs"])
+    for name in encoder.template.unheeded(encoder.config.chat_template_kwargs or {}):
+        text = f"{name}, in chat_template_kwargs, has no effect: the chat template never reads it."
+        notice("setting_ignored", text, settings=["chat_template_kwargs"])
 
 
 def _check_settings(config: DataConfig, has_chats: bool) -> None:

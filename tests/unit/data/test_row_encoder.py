@@ -20,6 +20,7 @@ from tests.helpers.datakit import (
     tree_of,
     user,
 )
+from tests.helpers.notices import said_notices
 from tests.helpers.tiny import save_model, write_jsonl
 from truetune.cli.inspect import report
 from truetune.core.prompting import Prompting
@@ -54,6 +55,17 @@ def qwen3():
 def test_a_variable_that_the_template_never_reads_is_named():
     _, said = prepared([QA], stock_tokenizer("qwen3"), chat_template_kwargs={"enable_thinking": False, "think": False})
     assert "think, in chat_template_kwargs, has no effect" in said and "enable_thinking" not in said
+
+
+def test_a_rows_own_variable_that_the_template_never_reads_is_named(tmp_path):
+    tokenizer = stock_tokenizer("qwen3")
+    row = QA | {"chat_template_kwargs": {"enable_thinking": False, "thinking": False, "mood": "calm"}}
+    file = write_jsonl(tmp_path / "rows.jsonl", [QA, row, row])
+    _, in_training = prepared(file, tokenizer)
+    with said_notices() as of_prompts:
+        given_prompts(encoder_for(file, tokenizer), [QA, row, row])
+    for said in (in_training, " ".join(of_prompts)):
+        assert "the chat_template_kwargs key `mood` (2 rows, first in" in said and "thinking`" not in said
 
 
 def test_every_route_gives_the_prompt_that_training_shows(tmp_path):

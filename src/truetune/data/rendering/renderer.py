@@ -18,7 +18,7 @@ from truetune.data.rendering.special_tokens import Guard
 from truetune.data.rendering.template import Template
 from truetune.data.rendering.turns import Turns
 from truetune.data.schemas.messages import check_size, said, system_text
-from truetune.data.schemas.remarks import note
+from truetune.data.schemas.remarks import note, unused
 from truetune.data.schemas.rows import BadRow, Chat, Document, Dropped, Message, Pair, Row, Tokens, TooLong
 from truetune.data.tokenizers.encoder import TextEncoder
 
@@ -68,7 +68,7 @@ class Renderer:
         self.encoder = encoder
         self.template = template
         self.options = options
-        self._variant = lru_cache(64)(self._with_variables)
+        self._variants = lru_cache(64)(self._with_variables)
 
     def render(self, row: Row) -> Rendered:
         """Return a row's tree. Raises a `RowError`, and states guesses through `remarks.note`."""
@@ -116,6 +116,11 @@ class Renderer:
     @cached_property
     def _prerendered(self) -> Prerendered:
         return Prerendered(self._turns.template)
+
+    def _variant(self, variables: str) -> "Renderer":
+        """Return the renderer for a row's own variables, and name those that have no effect."""
+        unused("chat_template_kwargs key", self._turns.template.unheeded(json.loads(variables)))
+        return self._variants(variables)
 
     def _with_variables(self, variables: str) -> "Renderer":
         return Renderer(self.encoder, self._turns.template.with_variables(json.loads(variables)), self.options)
