@@ -173,11 +173,23 @@ def _config(model: str, lead: str | None, given: Mapping[str, object]) -> RunCon
     if model != lead and not _is_endpoint(model):
         values["model"] = model
         if _run_of(model):
-            values = dict.fromkeys(_OF_ITS_PROMPTING) | values
+            values = dict.fromkeys(_OF_ITS_PROMPTING) | _own_prompt_format(model, lead) | values
     base, values = reuse.folder_as_settings(lead, values)
     if lead and model != lead and not _run_of(model) and "system_prompt" not in given:
         values.pop("system_prompt", None)  # it is part of the task, so a model with none of its own gets the run's
     return _for_evaluation(base, values, named=set(values))
+
+
+def _own_prompt_format(model: str, lead: str | None) -> dict[str, object]:
+    """Return a run's `prompt_format` as an override, if it trained on the leading run's data, which has its columns."""
+    run = _run_of(model)
+    leading = _run_of(lead) if lead else None
+    if run is None or leading is None:
+        return {}
+    own = run.config().data
+    if own.prompt_format and reuse.has_same_rows(own, leading.config().data):
+        return {"prompt_format": own.prompt_format}
+    return {}
 
 
 def _candidate_config(name: str, lead: str | None, given: Mapping[str, object]) -> RunConfig:

@@ -150,3 +150,17 @@ def test_a_prompt_format_is_named_wherever_it_is_not_applied(tiny_llama, tmp_pat
     assert is_said(Chat, exported)
     assert is_said(truetune.generate, model=folder, data=rows, max_completion_length=1, fast_paths=False)
     assert not is_said(truetune.evaluate, folder)
+    assert is_said(open_run, build_config(model=folder, data=rows, prompt_format="Mail: {prompt}"))
+    formatted = [{"path": str(rows), "prompt_format": "Ticket: {prompt}"}]
+    assert is_said(open_run, build_config(model=tiny_llama, data=formatted, eval_data=rows))
+    assert not is_said(open_run, build_config(model=folder, data=formatted, eval_data=formatted))
+
+
+def test_two_runs_on_the_same_rows_are_compared_each_in_its_own_prompt_format(tiny_llama, tmp_path):
+    rows = {"data": write_jsonl(tmp_path / "rows.jsonl", sft_rows(4)), "eval_fraction": 0.5}
+    first, second = (
+        truetune.train(model=tiny_llama, **rows, prompt_format=form, output_dir=tmp_path / form[:3], **QUICK)
+        for form in ("red {prompt}", "dog sleeps {prompt} cat")
+    )
+    loss = truetune.compare(first.output_dir, second.output_dir)["metrics"]["loss"]
+    assert [loss["baseline"], loss["candidate"]] == pytest.approx([first.eval["eval_loss"], second.eval["eval_loss"]])

@@ -165,6 +165,11 @@ def scores_training_rows(config: RunConfig, file: Base) -> bool:
     return any(run.trains and _places(data) <= _places(run.data) for run in earlier)
 
 
+def has_same_rows(one: DataSettings, other: DataSettings) -> bool:
+    """Tell whether two runs take their rows from the same places."""
+    return _places(one) == _places(other)
+
+
 def _places(data: DataSettings) -> set[tuple[str, str | None, str | None]]:
     """Return where the rows come from. Rows that were passed from Python are named by their content, wherever kept."""
     places = set()

@@ -29,8 +29,7 @@ def with_inherited(config: RunConfig, spec: ModelSpec) -> RunConfig:
         notice("inherited", text, remedy="For its weights before that rounding, set `qat=off`.")
         config = config.updated(qat=spec.qat)
     config = _with_system_prompt(config, spec)
-    if not prompt_formats(config.data):
-        spec.say_prompt_formats(remedy="If the rows are not in that form, give it as `prompt_format`.")
+    _say_missing_formats(config, spec)
     taken = config.updated(
         model_config=spec.config_changes or config.model.model_config,
         chat_template_kwargs=dict(spec.prompting.variables) or config.data.chat_template_kwargs,
@@ -100,6 +99,20 @@ def _with_quantization(config: RunConfig, spec: ModelSpec) -> RunConfig:
     rank = spec.adapter_config.get("r", _PEFT_RANK)
     notice("inherited", f"The adapter in {spec.adapter} goes on training, with lora_r {rank}.", settings=["lora_r"])
     return config.updated(lora_r=rank)
+
+
+def _say_missing_formats(config: RunConfig, spec: ModelSpec) -> None:
+    """Say so where rows lack the model's `prompt_format`, or held-out rows lack that of the training rows."""
+    formats = prompt_formats(config.data)
+    if set(formats).isdisjoint(spec.prompt_formats):
+        spec.say_prompt_formats(remedy="If the rows are not in that form, give it as `prompt_format`.")
+    held_out = config.data.eval_data
+    if formats and held_out and not prompt_formats(replace(config.data, data=held_out)):
+        notice(
+            "prompt_format_unused",
+            f"The training prompts have the form {quoted(formats[0])}, which is not applied to the held-out rows.",
+            remedy="If those are not in that form, give it as `prompt_format`.",
+        )
 
 
 def _with_system_prompt(config: RunConfig, spec: ModelSpec) -> RunConfig:
