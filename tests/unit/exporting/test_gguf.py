@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from tokenizers import normalizers
 
 import truetune
 from tests.helpers.export_runs import EXCHANGES, conversation
@@ -22,6 +23,7 @@ from tests.helpers.local_servers import llama_server, ollama_server
 from tests.helpers.notices import said_notices
 from tests.helpers.tiny import CHATML, make_tokenizer
 from truetune import Chat
+from truetune.exporting.gguf_file.vocabulary import describe_vocabulary
 
 pytest_plugins = ["tests.helpers.export_runs"]
 
@@ -134,6 +136,17 @@ def test_rows_that_q8_0_cannot_hold_stay_f16_and_are_counted(tmp_path):
     with said_notices() as notices:
         truetune.export(tmp_path / "model", to=tmp_path / "out", format="gguf", dtype="Q8_0")
     assert any(notice.startswith("2 tensors stay F16") for notice in notices)
+
+
+def test_a_tokenizer_that_changes_text_as_llama_cpp_does_not_is_said():
+    def is_said(tokenizer, normalizer=None):
+        tokenizer.backend_tokenizer.normalizer = normalizer or tokenizer.backend_tokenizer.normalizer
+        caveats = describe_vocabulary(tokenizer, len(tokenizer), chat=False, architecture="llama").caveats
+        return any("case, spaces or characters" in caveat for caveat in caveats)
+
+    assert is_said(byte_tokenizer(None), normalizers.Lowercase()) and is_said(mistral_tokenizer(), normalizers.NFKC())
+    assert not is_said(byte_tokenizer(None), normalizers.NFC())
+    assert not is_said(mistral_tokenizer()) and not is_said(gemma_tokenizer())
 
 
 def converter_script(folder, text):

@@ -35,6 +35,8 @@ SPLITTERS = {
 }
 _SPLITTER_PROBE = "He's I'LL camelCase 1234567 a1.5 (x)\n/y!\r\n\n  z \t\n w  Привет 漢字かな नमस्ते e\u0301 🙂🙂 $%  "
 
+_NORMALIZER_PROBE = "A  \ufb01ne\tcaf\u00e9\nx"  # in NFC, which most text is in already
+
 
 @dataclass
 class Vocabulary:
@@ -79,6 +81,11 @@ def describe_vocabulary(
     else:
         splitter = splitter_name(tokenizer)
         vocabulary = Vocabulary({"tokenizer_model": "gpt2", "tokenizer_pre": splitter, "token_merges": merges})
+    if _normalizes(tokenizer):
+        vocabulary.caveats.append(
+            "This tokenizer changes a text's case, spaces or characters before it cuts it, which llama.cpp does not. "
+            "Such text gets other tokens there."
+        )
     beyond = [token for index, token in by_id.items() if index >= rows]
     if beyond:
         vocabulary.caveats.append(f"The model has no weights for {len(beyond)} of its tokens, such as {beyond[0]}.")
@@ -159,6 +166,15 @@ def _sentence_pieces(
             f"trained tokens; {other} may differ in its first one."
         )
     return vocabulary
+
+
+def _normalizes(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer changes more in a text than how its spaces are written."""
+    normalizer = tokenizer.backend_tokenizer.normalizer
+    if normalizer is None:
+        return False
+    normalized: str = normalizer.normalize_str(_NORMALIZER_PROBE)
+    return normalized.replace(_SPACE, " ").strip() != _NORMALIZER_PROBE
 
 
 def _gains_space(tokenizer: PreTrainedTokenizerBase, before: str) -> bool:
