@@ -181,12 +181,12 @@ class RequestReader:
         """Return `reasoning_effort` in the template's own terms. Some can only turn reasoning off."""
         if not effort:
             return {}
-        source = self._tokenizer.get_chat_template()
-        if "reasoning_effort" in source:
+        read = self.encoder.template.variable_names
+        if "reasoning_effort" in read:
             return {"reasoning_effort": effort}
-        if "enable_thinking" in source:
+        if "enable_thinking" in read:
             return {"enable_thinking": effort != "none"}
-        if effort != "none" or "<think>" in source:
+        if effort != "none" or "<think>" in self._tokenizer.get_chat_template():
             self._say_unused("reasoning_effort")
         return {}
 
