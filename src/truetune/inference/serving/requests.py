@@ -211,11 +211,10 @@ class TextRequest(Request):
     @property
     def prompts(self) -> list[str | list[int]]:
         """Each is a string or a list of token ids."""
-        prompt: Any = self.prompt
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        if is_one:
-            return [prompt]
-        return list(prompt)
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        several = [each for each in self.prompt if not isinstance(each, int)]
+        return several or [[each for each in self.prompt if isinstance(each, int)]]
 
 
 class TokensRequest(Body):

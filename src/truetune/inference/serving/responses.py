@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 from truetune.endpoint import Json
 from truetune.errors import InputError
@@ -150,7 +149,7 @@ def event_stream(response: Json) -> str:
     return "".join(lines)
 
 
-def _events(response: Json) -> Iterator[tuple[str, dict[str, Any]]]:
+def _events(response: Json) -> Iterator[tuple[str, Json]]:
     yield "created", {"response": response | {"status": "in_progress", "output": [], "usage": None}}
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
