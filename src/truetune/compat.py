@@ -436,6 +436,15 @@ def allow_recompilations(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
+def watch_compilations(on_start: Callable[[object], None], on_end: Callable[[object], None]) -> None:
+    """Have `torch.compile` call these around each compilation, in the thread that compiles."""
+    from torch._dynamo import callback_handler
+
+    if on_start not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(on_start)
+        callback_handler.register_end_callback(on_end)
+
+
 def compile_backward_with_forward() -> None:
     """Torch would compile a backward pass when it first runs, where an error has no caller that can fall back."""
     from torch._functorch import config

@@ -1,6 +1,8 @@
 """`torch.compile`, a block at a time: the blocks are alike, so one compilation serves them all."""
 
 import os
+import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.compat import allow_recompilations, block_classes, compile_backward_with_forward, is_compiler_error
+from truetune.compat import (
+    allow_recompilations,
+    block_classes,
+    compile_backward_with_forward,
+    is_compiler_error,
+    watch_compilations,
+)
 from truetune.errors import first_line
 from truetune.files import cache_dir
 from truetune.kernels.fast_path import FastPath, Undo, assign, fallbacks_allowed
@@ -23,6 +31,27 @@ _RECOMPILE_LIMIT = 64
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
+class _CompileTime(threading.local):
+    """The CPU time that a thread has spent compiling."""
+
+    seconds = 0.0
+    _began = 0.0
+
+    def start(self, _: object) -> None:
+        self._began = time.thread_time()
+
+    def end(self, _: object) -> None:
+        self.seconds += time.thread_time() - self._began
+
+
+_compile_time = _CompileTime()
+
+
+def seconds_compiling() -> float:
+    """Return how much of this thread's CPU time has gone into `torch.compile`."""
+    return _compile_time.seconds
+
+
 def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Call `torch.compile`, with a cache that lasts. A backward pass that cannot be built fails with its forward."""
     cache = os.environ.get(_CACHE_VARIABLE)
@@ -30,6 +59,7 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
         os.environ[_CACHE_VARIABLE] = str(cache_dir() / "compiled")
     allow_recompilations(_RECOMPILE_LIMIT)
     compile_backward_with_forward()
+    watch_compilations(_compile_time.start, _compile_time.end)
     return torch.compile(function, **options)
 
 

@@ -17,6 +17,7 @@ from truetune.evaluation.rewards import add_win_rates
 from truetune.evaluation.scores import Evaluation, answer_start
 from truetune.inference.sampling import Prompt
 from truetune.inference.text import completion_text
+from truetune.kernels.compiled import seconds_compiling
 from truetune.training.forgetting import GeneralPasses
 from truetune.training.run import Run
 from truetune.training.sources import held_out_steps
@@ -35,6 +36,11 @@ _VOCABULARY_PROBES = 256
 _NEAR_COPIES_SHARE = 0.4  # of the time
 
 
+def _clock() -> float:
+    """Return this thread's CPU time, less that of compiling: one new shape can take longer than a whole verdict."""
+    return time.thread_time() - seconds_compiling()
+
+
 class TimeLimit:
     """Counts this thread's CPU time. That is the time that passes, unless other programs crowd the machine."""
 
@@ -45,18 +51,18 @@ class TimeLimit:
 
     def start(self) -> float:
         if self._began is None:
-            self._began = time.thread_time()
+            self._began = _clock()
         return self._began
 
     def is_over(self) -> bool:
-        return time.thread_time() >= self.start() + self.seconds
+        return _clock() >= self.start() + self.seconds
 
 
 def timed_evaluation(run: Run) -> tuple[Evaluation, float]:
     """Evaluate the model, and return the seconds that a row took too."""
-    began = time.thread_time()
+    began = _clock()
     evaluation = run.evaluation()
-    return evaluation, (time.thread_time() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
+    return evaluation, (_clock() - began) / max(len(evaluation.rows) + len(evaluation.benchmark_rows), 1)
 
 
 class Assessor:
@@ -76,9 +82,9 @@ class Assessor:
         Nobody knows yet which rows will change most, so it answers as many as the time allows.
         """
         assessment = self._assessment(name, evaluation)
-        began = time.thread_time()
+        began = _clock()
         assessment.general.distributions = self._general.distributions()
-        if self._run.world.any(_PASSES_FOR_ANSWERS * (time.thread_time() - began) > limit.seconds):
+        if self._run.world.any(_PASSES_FOR_ANSWERS * (_clock() - began) > limit.seconds):
             return assessment  # the candidate would have no time for its own answers
         affordable = min(min(limit.seconds, _SECONDS_FOR_ROWS) / max(seconds_a_row, 1e-9), _MOST_ROWS_ANSWERED)
         count = self._run.world.all_reduce_max(int(max(affordable, _FEWEST_ROWS_ANSWERED)))
@@ -96,9 +102,9 @@ class Assessor:
             add_win_rates(self._setup.task, baseline.evaluation, evaluation, self._run.world)
         limit.start()
         assessment = self._assessment(name, evaluation)
-        began = time.thread_time()
+        began = _clock()
         assessment.general.kl = self._general.kl_from(baseline.general.distributions)
-        limit.seconds -= time.thread_time() - began  # reading the prompts takes as long, and cannot be cut
+        limit.seconds -= _clock() - began  # reading the prompts takes as long, and cannot be cut
         assessment.general.answer_length = baseline.general.answer_length or _SHORT_ANSWER
         if trained is not None and evaluation.rows:
             assessment.near_copies = self._near_copies(trained, TimeLimit(limit.seconds * _NEAR_COPIES_SHARE))
