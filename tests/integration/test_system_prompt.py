@@ -16,6 +16,7 @@ from truetune.inference.sampler import Sampler
 from truetune.notices import recorded_notices
 from truetune.runs.models.saved import as_begun, shared_system_prompts
 from truetune.runs.setup import open_run
+from truetune.training.assessing import TimeLimit
 
 ASKED = user("red cat")
 QUICK = {"max_steps": 1, "precision": "fp32", "fast_paths": False, "sample_max_new_tokens": 1}
@@ -156,7 +157,8 @@ def test_a_prompt_format_is_named_wherever_it_is_not_applied(tiny_llama, tmp_pat
     assert not is_said(open_run, build_config(model=folder, data=formatted, eval_data=formatted))
 
 
-def test_two_runs_on_the_same_rows_are_compared_each_in_its_own_prompt_format(tiny_llama, tmp_path):
+def test_two_runs_on_the_same_rows_are_compared_each_in_its_own_prompt_format(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(TimeLimit, "is_over", lambda _: True)  # no answers are needed
     rows = {"data": write_jsonl(tmp_path / "rows.jsonl", sft_rows(4)), "eval_fraction": 0.5}
     first, second = (
         truetune.train(model=tiny_llama, **rows, prompt_format=form, output_dir=tmp_path / form[:3], **QUICK)
