@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 import yaml
@@ -73,7 +74,12 @@ def _stored_date(output_dir: str | None) -> str | None:
     if not output_dir:
         return None
     try:
-        date = yaml.safe_load(Path(output_dir, "run.yaml").expanduser().read_bytes())["template_date"]
+        return _date_in(Path(output_dir, "run.yaml").expanduser().read_bytes())
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return None
+
+
+@lru_cache(maxsize=1)  # each of a run's encoders asks, and YAML is slow to parse
+def _date_in(settings: bytes) -> str | None:
+    date = yaml.safe_load(settings)["template_date"]
     return str(date) if date else None
