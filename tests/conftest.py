@@ -1,12 +1,14 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers.tiny import make_tokenizer, save_model, short_answers
+from tests.helpers.tiny import make_tokenizer, no_waiting_for_the_disk, save_model, short_answers
+from truetune.evaluation.general import PROMPTS
 from truetune.files import cache_dir
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -84,6 +86,12 @@ def private_cache(tmp_path_factory):
     os.environ["TRUETUNE_CACHE"] = str(cache)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def unflushed_files():
+    with no_waiting_for_the_disk():
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def libraries_are_not_scanned():
     """What earlier files imported lives on, and each full collection would spend a second on it."""
@@ -98,6 +106,13 @@ def length_of_answers(request):
     else:
         with short_answers():
             yield
+
+
+@pytest.fixture(scope="module")
+def few_general_prompts():
+    """Cut a verdict to three of them, here and in forked workers. In small passes, ten outweigh a tiny run's steps."""
+    with mock.patch("truetune.training.forgetting.PROMPTS", PROMPTS[:3]):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,11 @@ def short_answers():
     return mock.patch("truetune.training.assessing._SHORT_ANSWER", 4)
 
 
+def no_waiting_for_the_disk():
+    """No test cuts the power, and a tiny run flushes some twenty files. New interpreters still do."""
+    return mock.patch("os.fsync", lambda _: None)
+
+
 def sentence(rng, longest):
     return " ".join(rng.choices(WORDS, k=rng.randint(1, longest)))
 

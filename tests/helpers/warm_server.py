@@ -19,9 +19,10 @@ _MODULES = (
 
 def _warm_up():
     import truetune
-    from tests.helpers.tiny import save_model, sft_rows, short_answers, write_jsonl
+    from tests.helpers.tiny import no_waiting_for_the_disk, save_model, sft_rows, short_answers, write_jsonl
 
     short_answers().start()
+    no_waiting_for_the_disk().start()
     for name in _MODULES:
         with suppress(ImportError):  # of an extra
             importlib.import_module(name)

@@ -3,9 +3,10 @@
 import functools
 import multiprocessing
 import os
+import sys
 import time
 import traceback
-from contextlib import chdir
+from contextlib import chdir, suppress
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ from torch import distributed
 import truetune
 from truetune.distributed.launch.launcher import open_store
 from truetune.files import cache_dir
+from truetune.training import forgetting
 
 _ROOT = Path(__file__).parents[2]
 _ENVIRONMENT = dict(os.environ)  # before any test changes it
@@ -30,8 +32,17 @@ def _context():
     return context
 
 
-def _work(environment, pipe, function, arguments):
+def take_turns():
+    """Let no thread that wakes interrupt another. On busy cores, gloo's would spin on a lock that the other holds."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may refuse, which only costs time
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _work(environment, general_prompts, pipe, function, arguments):
     os.environ.update(environment)
+    forgetting.PROMPTS = general_prompts
+    take_turns()
     try:
         pipe.send(function(*arguments))
     except truetune.TruetuneError as error:
@@ -51,7 +62,7 @@ def on_workers(count, function, *arguments, awaited=None, timeout=300):
     for rank in range(count):
         environment = {**os.environ, **{k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}}
         receiving, sending = _context().Pipe(duplex=False)
-        process = _context().Process(target=_work, args=(environment, sending, function, arguments))
+        process = _context().Process(target=_work, args=(environment, forgetting.PROMPTS, sending, function, arguments))
         process.start()
         sending.close()
         workers.append((process, receiving))

@@ -23,6 +23,8 @@ from tests.helpers.workers import train_on
 from truetune.model.freezing import chosen_weights
 from truetune.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
 PLAIN = {"batch_size": 4, "max_steps": 3, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_grad_norm": 0}
 PLAIN |= {"precision": "fp32", "adam_epsilon": 1e-4, "device": "cpu"}
 

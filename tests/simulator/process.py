@@ -130,9 +130,11 @@ def _answer(call):
 
 
 def _work(call, environment, pipe):
+    from tests.helpers.workers import take_turns
     from tests.simulator import collectives, device
 
     os.environ.update(environment)
+    take_turns()
     device.use(call.card, int(environment.get("WORLD_SIZE", 1)), call.computes)
     if not call.computes:
         collectives.imagine_peers()

@@ -12,6 +12,8 @@ from tests.helpers.tiny import pair_rows
 from tests.helpers.workers import on_workers
 from truetune.objectives import Loss, Objective
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):

@@ -16,6 +16,8 @@ from truetune.distributed.data_parallel import GradientReducer
 from truetune.distributed.rules import why_refused
 from truetune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
 HYBRID = {"fsdp_shard_size": 2}
 
 

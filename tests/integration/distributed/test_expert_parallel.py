@@ -8,6 +8,9 @@ from tests.helpers.workers import train_on
 from tests.integration.distributed.test_resume import assert_resumed, cut_short
 
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     return Runs(tmp_path_factory.mktemp("experts"))

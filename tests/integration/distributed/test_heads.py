@@ -8,6 +8,9 @@ from tests.helpers.tiny import pair_rows, write_jsonl
 from tests.helpers.workers import train_on
 
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     return Runs(tmp_path_factory.mktemp("heads"))

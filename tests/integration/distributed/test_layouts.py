@@ -26,6 +26,8 @@ from tests.helpers.workers import on_workers, train_on
 from truetune.distributed.engines.engine import Engine
 from truetune.model.wrappers import local
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):

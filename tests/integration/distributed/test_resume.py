@@ -33,6 +33,8 @@ from truetune.runs import checkpoint_writer
 from truetune.runs.folder import RunFolder
 from truetune.storage import objects
 
+pytestmark = pytest.mark.usefixtures("few_general_prompts")
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
