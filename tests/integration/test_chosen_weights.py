@@ -107,8 +107,19 @@ def stop(line):
     assert line["step"] < 2, "stopped"
 
 
-@pytest.mark.parametrize("layout", [DDP, FSDP, TENSOR, PIPELINE, "zero"], ids=str)
-@pytest.mark.parametrize("more", [{"trainable_layers": 1}, {"lora_r": 4, "loraplus_lr_ratio": 4}], ids=["last", "plus"])
+LAST = {"trainable_layers": 1}
+PLUS = {"lora_r": 4, "loraplus_lr_ratio": 4}
+
+
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        *((layout, LAST) for layout in (DDP, FSDP, TENSOR, PIPELINE, "zero")),
+        *((layout, PLUS) for layout in (FSDP, "zero")),
+        *(pytest.param(layout, PLUS, marks=pytest.mark.on_request) for layout in (DDP, TENSOR, PIPELINE)),
+    ],
+    ids=str,
+)
 def test_two_ranks_give_the_same_run(runs, layout, more):
     settings = runs.settings("llama", "sft", **more, save_steps=1)
     if layout == "zero":

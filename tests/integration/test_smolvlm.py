@@ -19,6 +19,7 @@ def folder():
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
 
 
+@pytest.mark.on_request
 def test_smolvlm_scores_as_its_own_forward_and_learns(folder, tmp_path):
     rows = [json.loads(line) for line in write_rows(tmp_path, "train", 2).read_text().splitlines()]
     trainer = truetune.Trainer(model=folder, processor_kwargs=one_tile(128), precision="fp32", lora_r=4, device="cpu")

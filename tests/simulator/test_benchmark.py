@@ -5,6 +5,8 @@ import io
 import os
 import sys
 
+import pytest
+
 from tests.simulator import build
 from tests.simulator.cards import H100
 
@@ -35,6 +37,7 @@ def benchmark(folder, *arguments):
     return said.getvalue()
 
 
+@pytest.mark.on_request
 def test_the_benchmark_runs_stops_and_goes_on(simulator, shared_data, tmp_path):
     def run(*arguments):
         return simulator.call(H100, benchmark, tmp_path, "--data", str(shared_data), *arguments)

@@ -207,7 +207,9 @@ def share_of_even_tokens(completion_ids, **_):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
-@pytest.mark.parametrize(("layout", "ranks"), [({}, 1), (FSDP, 2)], ids=["alone", "fsdp"])
+@pytest.mark.parametrize(
+    ("layout", "ranks"), [pytest.param({}, 1, marks=pytest.mark.on_request), (FSDP, 2)], ids=["alone", "fsdp"]
+)
 def test_grpo(simulator, runs, layout, ranks):
     prompts = write_jsonl(runs.root / "prompts.jsonl", [{"prompt": row["prompt"]} for row in sft_rows(6)])
     held_out = write_jsonl(runs.root / "held-out.jsonl", [{"prompt": "the small bird sings over a stone"}])

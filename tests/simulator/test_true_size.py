@@ -128,6 +128,7 @@ def test_8b_in_full_on_eight_cards_takes_two_passes_at_most(step_of):
     assert_as_planned(step)
 
 
+@pytest.mark.on_request
 def test_70b_lora_on_eight_cards_gathers_little(long_step_of):
     step = long_step_of(H100, "llama-70b", chats(64), LORA | {"fsdp": True, "batch_size": 64}, ranks=8, steps=1)
     assert sum(step.passes) > 3500

@@ -27,7 +27,7 @@ def runs(tmp_path_factory):
         (4, CONTEXT | FSDP, "fused", "dpo", LORA),
         (3, {"context_parallel_size": 3}, "sinks", "sft", {}),  # the heads do not divide evenly
         (4, CONTEXT | TENSOR, "llama", "sft", {}),
-        (4, CONTEXT | PIPELINE, "gpt2", "dpo", {}),
+        pytest.param(4, CONTEXT | PIPELINE, "gpt2", "dpo", {}, marks=pytest.mark.on_request),
     ],
     ids=["dropout", "fsdp-window", "sinks-experts", "tensor", "pipeline"],
 )

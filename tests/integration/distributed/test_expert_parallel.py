@@ -7,7 +7,6 @@ from tests.helpers.layout_runs import CONTEXT, EXPERTS, RECOMPUTING, Runs, asser
 from tests.helpers.workers import train_on
 from tests.integration.distributed.test_resume import assert_resumed, cut_short
 
-
 pytestmark = pytest.mark.usefixtures("few_general_prompts")
 
 
@@ -20,7 +19,9 @@ def runs(tmp_path_factory):
     ("count", "layout", "model", "objective", "more"),
     [
         (2, EXPERTS | RECOMPUTING, "sparse", "sft", {}),
-        (4, EXPERTS | CONTEXT, "sinks", "dpo", {"lora_r": 2, "optim": "muon"}),
+        pytest.param(
+            4, EXPERTS | CONTEXT, "sinks", "dpo", {"lora_r": 2, "optim": "muon"}, marks=pytest.mark.on_request
+        ),
         (4, EXPERTS | {"expert_parallel_size": 4}, "sparse", "sft", {"lora_r": 2, "load_in_4bit": True}),
     ],
     ids=["full", "context-lora", "one-each-qlora"],

@@ -7,7 +7,6 @@ from tests.helpers.layout_runs import CONTEXT, DDP, FSDP, PIPELINE, Runs, assert
 from tests.helpers.tiny import pair_rows, write_jsonl
 from tests.helpers.workers import train_on
 
-
 pytestmark = pytest.mark.usefixtures("few_general_prompts")
 
 
@@ -23,7 +22,7 @@ def stop(line):
 @pytest.mark.parametrize(
     ("objective", "layout", "more"),
     [
-        ("reward", DDP, {}),
+        pytest.param("reward", DDP, {}, marks=pytest.mark.on_request),
         ("reward", FSDP, {"lora_r": 4}),
         ("reward", PIPELINE, {}),
         ("distill", DDP, {"teacher_top_k": 8}),
@@ -31,7 +30,7 @@ def stop(line):
         ("distill", PIPELINE, {}),
         ("sft", FSDP, {"loss_type": "eaft"}),
         ("sft", CONTEXT, {"loss_type": "eaft"}),
-        ("sft", PIPELINE, {"loss_type": "eaft"}),
+        pytest.param("sft", PIPELINE, {"loss_type": "eaft"}, marks=pytest.mark.on_request),
     ],
     ids=str,
 )

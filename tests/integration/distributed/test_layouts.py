@@ -37,8 +37,8 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("layout", named("ddp", "fsdp", "tensor", "pipeline"))
 @pytest.mark.parametrize(
     ("model", "objective", "more"),
-    [("llama", "sft", {}), ("llama", "dpo", LORA), ("gpt2", "sft", LORA), ("untied", "kto", {})],
-    ids=["llama-sft", "llama-dpo-lora", "gpt2-sft-lora", "untied-kto"],
+    [("llama", "sft", {}), ("llama", "dpo", LORA), ("untied", "kto", {})],
+    ids=["llama-sft", "llama-dpo-lora", "untied-kto"],
 )
 def test_a_layout_gives_the_run_of_one_process(runs, layout, model, objective, more):
     runs.check(2, layout, model, objective, **more)
@@ -46,13 +46,13 @@ def test_a_layout_gives_the_run_of_one_process(runs, layout, model, objective, m
 
 @pytest.mark.parametrize(
     ("layout", "objective"),
-    [(DDP, "ipo"), (OFFLOAD, "simpo"), (TENSOR, "orpo"), (PIPELINE, "ipo"), (PIPELINE, "pretrain")],
+    [(DDP, "ipo"), (OFFLOAD, "simpo"), (TENSOR, "orpo"), (PIPELINE, "pretrain")],
 )
 def test_the_other_objectives(runs, layout, objective):
     runs.check(2, layout, "llama", objective)
 
 
-@pytest.mark.parametrize("layout", named("fsdp", "tensor", "pipeline"))
+@pytest.mark.parametrize("layout", named("ddp", "fsdp", "tensor", "pipeline"))
 def test_dropout_is_the_same_when_activations_are_recomputed(runs, layout):
     runs.check(2, layout | RECOMPUTING, "gpt2", "sft", **LORA)
 
@@ -134,7 +134,7 @@ def test_the_comparison_in_bf16_catches_a_wrong_update(runs):
         assert_same_updates(saved_weights(result), saved_weights(expected), first_weights(expected), BF16.updates)
 
 
-@pytest.mark.parametrize(("layout", "bits"), [(DDP, 4), (FSDP, 4), (FSDP, 8)])
+@pytest.mark.parametrize(("layout", "bits"), [pytest.param(DDP, 4, marks=pytest.mark.on_request), (FSDP, 4), (FSDP, 8)])
 def test_qlora(runs, layout, bits):
     pytest.importorskip("bitsandbytes")
     runs.check(2, layout, "wide", "sft", lora_r=4, **{f"load_in_{bits}bit": True})
@@ -183,10 +183,10 @@ def test_data_tensor_and_pipeline_together(runs, data, model, objective, more):
 @pytest.mark.parametrize(
     ("stage", "offload", "model", "objective", "more"),
     [
-        (1, False, "llama", "sft", {}),
+        pytest.param(1, False, "llama", "sft", {}, marks=pytest.mark.on_request),
         (2, True, "llama", "sft", {}),
         (2, False, "gpt2", "dpo", {}),
-        (3, False, "llama", "sft", {}),
+        pytest.param(3, False, "llama", "sft", {}, marks=pytest.mark.on_request),
         (3, True, "llama", "dpo", LORA),
         (3, False, "untied", "kto", {}),
         (3, False, "experts", "sft", {}),

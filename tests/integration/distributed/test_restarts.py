@@ -165,6 +165,7 @@ def test_a_machine_joins_after_a_save_and_the_run_outlives_another(marks):
     assert started == ["1-0-of-2", "1-1-of-2", "1-saved", "2-0-of-3", "2-1-of-3", "3-0-of-2", "3-1-of-2"]
 
 
+@pytest.mark.on_request
 def test_a_run_that_meets_outside_outlives_its_first_machine(marks, monkeypatch):
     """The store is then used again: by the same command, which has to wait for all its machines anew."""
     _store, port = launcher.open_store()
