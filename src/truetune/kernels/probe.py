@@ -17,6 +17,7 @@ from truetune.model.capabilities import has_experts
 from truetune.model.execution import ExecutionPlan
 from truetune.model.layers.heads import HeadCall, OutputLayer
 from truetune.model.scorer import Scorer
+from truetune.model.wrappers import local
 
 Part = Literal["sequence", "answer"]
 
@@ -180,14 +181,6 @@ class Probe:
             gradients = torch.autograd.grad(loss, weights, allow_unused=True)
         projections = iter([_projected(weight, gradient) for weight, gradient in zip(weights, gradients, strict=True)])
         return {kind: torch.cat([next(projections) for _ in kept]) for kind, kept in self._sampled.items()}
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Return this rank's values of a tensor that may be sharded."""
-    data = tensor.detach()
-    if hasattr(data, "to_local"):
-        return data.to_local()
-    return data
 
 
 def _trained_by_kind(model: nn.Module) -> dict[str, list[nn.Parameter]]:

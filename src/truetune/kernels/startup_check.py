@@ -14,7 +14,7 @@ from truetune.kernels.fast_path import FastPath, forget_failures
 from truetune.kernels.findings import Findings, examine
 from truetune.kernels.fixed_shapes import dense_attention
 from truetune.kernels.image_check import ImageCheck
-from truetune.kernels.probe import Outcome, Probe, local
+from truetune.kernels.probe import Outcome, Probe
 from truetune.kernels.reference import with_rounding_noise
 from truetune.kernels.remembered import CheckRecord
 from truetune.kernels.selection import fast_paths_for
@@ -26,6 +26,7 @@ from truetune.model.execution import ExecutionPlan
 from truetune.model.schemes.layers import exact_inputs
 from truetune.model.scorer import Scorer
 from truetune.model.vision import Vision
+from truetune.model.wrappers import local
 from truetune.notices import notice
 
 
