@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, ValuesView
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
-
-from transformers import TrainerState
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetune.data.prompts import PromptRow
 from truetune.data.schemas.rows import Message
@@ -18,6 +16,9 @@ from truetune.rl.rewards.calls import Call, TimedOut, call_all
 from truetune.rl.rewards.functions import ModelReward, RewardFunction
 from truetune.rl.rewards.row_rewards import RowReward, Sample
 from truetune.rl.rewards.user_code import describe
+
+if TYPE_CHECKING:  # it imports peft, which is slow
+    from transformers import TrainerState
 
 _OF_ONE_ANSWER = ("prompt", "completion", "completion_ids")
 _ANSWER_LISTS = ("prompts", "completions", "completion_ids")
@@ -91,7 +92,7 @@ class Rewards:
                 weighted.append(reward * function.weight)
         return math.fsum(weighted) if weighted else None
 
-    def score(self, answers: Sequence[Answer], state: TrainerState) -> Scores:
+    def score(self, answers: Sequence[Answer], state: "TrainerState") -> Scores:
         scores = Scores([{} for _ in answers], [{} for _ in answers])
         if not answers:
             return scores
@@ -121,7 +122,7 @@ class Rewards:
         offered = ", ".join([*_ANSWER_LISTS, *self._columns])
         return InputError(f"The reward function {function.name} {problem}. It can take {offered:.400}.", remedy=remedy)
 
-    def _call(self, function: RewardFunction, answers: Sequence[Answer], state: TrainerState, log: Scores) -> Call:
+    def _call(self, function: RewardFunction, answers: Sequence[Answer], state: "TrainerState", log: Scores) -> Call:
         arguments: dict[str, object] = {
             name: [deepcopy(value) for value in values]  # a function may change what it gets
             for name, values in self._lists(function, answers).items()
@@ -155,7 +156,7 @@ class Rewards:
         return lists
 
     def _failure(
-        self, function: RewardFunction, answers: Sequence[Answer], state: TrainerState, error: BaseException
+        self, function: RewardFunction, answers: Sequence[Answer], state: "TrainerState", error: BaseException
     ) -> RunError:
         if isinstance(error, TimedOut):
             return _error(function, answers, f"took more than reward_timeout, {self._seconds:g} seconds,")

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
-from transformers import TrainerState
+import transformers  # its TrainerState imports peft, which only some runs need
 
 from truetune.config import RunConfig
 from truetune.data.order import StepPlan
@@ -142,7 +142,9 @@ class EpisodeRunner:
                 answers.append(answer)
                 to_score.append(live)
         done = self.policy.steps
-        state = TrainerState(epoch=self.plan.epoch(done), global_step=done, max_steps=self.plan.total_steps)
+        state = transformers.TrainerState(
+            epoch=self.plan.epoch(done), global_step=done, max_steps=self.plan.total_steps
+        )
         state.is_world_process_zero = self._world.is_main
         scores = self.task.rewards.score(answers, state)
         for live, rewards, extra in zip(to_score, scores.rewards, scores.extra, strict=True):
