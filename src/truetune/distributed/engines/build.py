@@ -1,7 +1,5 @@
 """Loads the model into the layout that the settings ask for."""
 
-import ctypes
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -23,15 +21,12 @@ from truetune.distributed.sharded_loading import BlockLoader
 from truetune.distributed.world import World
 from truetune.errors import InputError, gpu_faults_explained
 from truetune.kernels.config import KernelConfig, PassShapes
+from truetune.kernels.cpu.allocator import return_freed_memory
 from truetune.model.loading import count_parameters, load_model
 from truetune.model.precision import DTYPES
 from truetune.model.scorer import Scorer
 from truetune.model.spec import ModelSpec
 from truetune.optim.optimizers import OptimizerConfig
-
-# Options of glibc's mallopt.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 @gpu_faults_explained()
@@ -53,10 +48,9 @@ def build_engine(
             engine = builder.on_mesh(world.in_layout(_layout_in_use(config)))
         else:
             engine = Engine(builder.whole_scorer(world, world.device), OptimizerConfig.of(config), world)
-    gathers_weights = engine.scorer.sharded
+    if engine.scorer.sharded and world.device.type == "cpu":
+        return_freed_memory()  # before the check, whose passes would fragment the heap for good
     settle_plan(engine, spec, config, replace(kernels, rejected=tuple(rejections.paths)))
-    if gathers_weights and world.device.type == "cpu":
-        _return_freed_memory()
     if isinstance(engine, ShardedEngine):
         engine.scorer.sharded = True
     if engine.context is not None:
@@ -120,12 +114,3 @@ class _Builder:
     def _scorer(self, model: PreTrainedModel, world: World) -> Scorer:
         training = self.config.training
         return Scorer(model, world.device, DTYPES[training.precision or "fp32"], training.seed)
-
-
-def _return_freed_memory() -> None:
-    """Gathered weights come and go in many sizes. Kept on glibc's heap, they would outweigh what sharding saves."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            libc.mallopt(option, 1 << 20)
-        libc.malloc_trim(0)

@@ -22,7 +22,7 @@ def fast_paths(scorer: Scorer) -> list[FastPath]:
     )
 
     paths = []
-    if allocator.can_reuse_memory():
+    if allocator.can_reuse_memory() and not scorer.sharded:
         paths = [FastPath("memory reuse", allocator.reuse_memory)]
     if scorer.dtype not in native.DTYPES:
         return paths

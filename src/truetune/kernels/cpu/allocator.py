@@ -28,6 +28,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _USUAL = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}  # where glibc's own adjustment ends up
 _NEVER = 2**31 - 1
+_LARGEST_KEPT_WHEN_SHARDED = 1 << 20
 
 
 class _Block(NamedTuple):
@@ -114,6 +115,15 @@ def reuse_memory(owner: object) -> Undo:
     finalizer = weakref.finalize(owner, _let_go)
     finalizer.atexit = False
     return finalizer
+
+
+def return_freed_memory() -> None:
+    """Keep no large block. Gathered weights come and go in many sizes, and would outweigh what sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option in _USUAL:
+            libc.mallopt(option, _LARGEST_KEPT_WHEN_SHARDED)
+        libc.malloc_trim(0)
 
 
 def _let_go() -> None:
