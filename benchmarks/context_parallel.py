@@ -1,4 +1,4 @@
-"""A rank's activation memory on one long sequence, by `context_parallel_size`, on CPU processes.
+"""A rank's memory on one long sequence, by `context_parallel_size`, on CPU processes.
 
 python -m benchmarks.context_parallel
 python -m benchmarks.context_parallel --tokens 16384 --sizes 1 2 4 8
@@ -19,12 +19,11 @@ SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, 
 
 
 def one_step(config: RunConfig, tokens: int) -> tuple[float, float, float]:
-    """The most that any rank grows by, in MiB, and the step's loss and gradient norm."""
-    trainer = truetune.Trainer(config)
-    row = [3 + at * 7 % 300 for at in range(tokens)]
-    trainer.forward_backward([{"input_ids": row[:64]}])  # the gradients and the libraries' buffers are not counted
-    trainer.optim_step(0.0)
+    """Return the most MiB that any rank grows by, from loading to the end of a step, and the loss and gradient norm."""
+    make_trainer = truetune.Trainer  # the libraries that this imports are not counted
     before = psutil.Process().memory_info().rss
+    trainer = make_trainer(config)
+    row = [3 + at * 7 % 300 for at in range(tokens)]
     trainer.forward_backward([{"input_ids": row}])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     line = trainer.optim_step(0.0)
@@ -38,7 +37,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="the sequence's length (default: %(default)s)")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4], help="ranks (default: %(default)s)")
     options = parser.parse_args()
-    print("| ranks | activations of a rank, MiB | loss | gradient norm |\n|---|---|---|---|")
+    print("| ranks | growth of a rank, MiB | loss | gradient norm |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, **SIZES, num_key_value_heads=8, max_position_embeddings=options.tokens)
         common = {"device": "cpu", "precision": "fp32", "max_length": options.tokens, "gradient_checkpointing": False}
