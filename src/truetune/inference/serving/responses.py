@@ -33,16 +33,24 @@ def _translated(chat: Json) -> Json:
     if "instructions" in chat:
         chat["messages"].insert(0, {"role": "system", "content": chat.pop("instructions")})
     chat["max_completion_tokens"] = chat.pop("max_output_tokens", None)
-    chat["reasoning_effort"] = chat.pop("reasoning", {}).get("effort")
+    reasoning = chat.pop("reasoning", {})
+    chat["reasoning_effort"] = reasoning.get("effort")
+    chat |= _untranslated("reasoning", reasoning, ("effort",))
     chat["tools"] = [_function(tool) for tool in chat.get("tools", ())]
     if isinstance(chat.get("tool_choice"), dict):
         chat["tool_choice"] = _function(chat["tool_choice"])
     text = chat.pop("text", {})
+    chat |= _untranslated("text", text, ("verbosity", "format"))
     chat["verbosity"] = text.get("verbosity")
     chat["response_format"] = text.get("format")
     if text.get("format", {}).get("type") == "json_schema":
         chat["response_format"] = {"type": "json_schema", "json_schema": _less_type(text["format"])}
     return chat
+
+
+def _untranslated(name: str, options: Json, translated: tuple[str, ...]) -> Json:
+    """Return the other options by their whole names. `auto` leaves the choice to the server, so it asks for nothing."""
+    return {f"{name}.{key}": value for key, value in options.items() if key not in translated and value != "auto"}
 
 
 def _function(tool: Json) -> Json:
@@ -94,7 +102,8 @@ def _content(given: str | list[Json]) -> str | list[Json]:
         if part["type"] in _TEXT_PARTS:
             parts.append({"type": "text", "text": part["text"]})
         elif part["type"] == "input_image":
-            parts.append({"type": "image_url", "image_url": {"url": part["image_url"]}})
+            image = {"url": part["image_url"], "detail": part.get("detail") or "auto"}
+            parts.append({"type": "image_url", "image_url": image})
         else:
             raise InputError(f"input: a part of type {part['type']!r:.40} cannot be read.")
     return parts
