@@ -2,13 +2,11 @@
 
     python -m benchmarks.quantization --data instruction-data.json --out DIR
 
-Both runs have the same settings and steps. Each export is also scored by transformers, from its files, on
+Both runs have the same settings and steps. Each export is scored by transformers, from its files, on
 the held-out rows. What is in `--out` already is used again.
 """
 
 import argparse
-import json
-import time
 from pathlib import Path
 
 import torch
@@ -19,8 +17,8 @@ from truetune.runs.probe import read_probe
 
 
 @torch.no_grad()
-def held_out_loss(model_name: str | Path, run: Path) -> float:
-    """Return a model's mean loss on the answers of the rows that `run` held out."""
+def held_out_losses(model_name: str | Path, run: Path) -> list[torch.Tensor]:
+    """Return a model's loss on each token of the answers, for each row that `run` held out."""
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     if hasattr(model, "hf_quantizer"):
         model.hf_quantizer.compressor.decompress_model(model)
@@ -33,7 +31,16 @@ def held_out_loss(model_name: str | Path, run: Path) -> float:
         targets = torch.from_numpy(path.targets)
         logits = model(ids[None], logits_to_keep=targets - 1).logits[0]
         losses.append(torch.nn.functional.cross_entropy(logits, ids[targets], reduction="none"))
-    return float(torch.cat(losses).mean())
+    return losses
+
+
+def difference(losses: list[torch.Tensor], others: list[torch.Tensor]) -> str:
+    """Return how much higher the first mean loss is, with a 95% interval from resampling the rows."""
+    gaps = torch.stack([(own - other).sum() for own, other in zip(losses, others, strict=True)])
+    tokens = torch.tensor([len(own) for own in losses])
+    drawn = torch.randint(len(gaps), (10_000, len(gaps)), generator=torch.Generator().manual_seed(0))
+    low, high = (gaps[drawn].sum(1) / tokens[drawn].sum(1)).quantile(torch.tensor([0.025, 0.975]))
+    return f"{gaps.sum() / tokens.sum():+.4f} ({low:+.4f} to {high:+.4f})"
 
 
 def main() -> None:
@@ -49,18 +56,19 @@ def main() -> None:
     settings |= {"lora_r": 16, "learning_rate": 1e-3, "batch_size": 16, "sample_max_new_tokens": 1}
     run = truetune.train(**settings, output_dir=options.out / "run").output_dir
 
+    losses = {}
     for way in options.ways:
         folder = options.out / f"{options.scheme}-{way}"
-        if folder.exists():
-            continue
-        started = time.process_time()
-        source = run
-        if way == "qat":
-            source = truetune.train(**settings, qat=options.scheme, output_dir=f"{folder}-run").output_dir
-        tokens = 0 if way == "plain" else None
-        result = truetune.export(source, folder, quantize=options.scheme, calibration_tokens=tokens)
-        line = {"way": way, "cpu_seconds": round(time.process_time() - started), **dict(result.lines())}
-        print(json.dumps(line | {"loss_in_transformers": held_out_loss(folder, run)}), flush=True)
+        if not folder.exists():
+            source = run
+            if way == "qat":
+                source = truetune.train(**settings, qat=options.scheme, output_dir=f"{folder}-run").output_dir
+            tokens = 0 if way == "plain" else None
+            truetune.export(source, folder, quantize=options.scheme, calibration_tokens=tokens)
+        losses[way] = held_out_losses(folder, run)
+        print(f"{way}: {torch.cat(losses[way]).mean():.4f}", flush=True)
+    if "qat" in losses and "calibrated" in losses:
+        print(f"qat less calibrated: {difference(losses['qat'], losses['calibrated'])}")
 
 
 if __name__ == "__main__":
