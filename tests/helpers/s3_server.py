@@ -96,9 +96,12 @@ class S3Server:
         return self
 
     def __exit__(self, *_):
+        import s3fs
+
         self._process.kill()
         self._process.wait()
         self.relay.close()
+        s3fs.S3FileSystem.clear_instance_cache()  # a kept client would go on asking this server's address
 
     def environment_for(self, relay):
         return {
