@@ -58,8 +58,11 @@ def _lists_and_texts(config: RunConfig) -> Iterator[tuple[str, str]]:
         yield "environment_factory", text
     for name in ("judge_base_url", "teacher_base_url"):
         url = config.value(name)
-        if url and url_problem(url):
-            yield name, f"{name} {url_problem(url)}"
+        if not url:
+            continue
+        problem = url_problem(url)
+        if problem:
+            yield name, f"{name} {problem}"
     if len(set(rewards.vllm_server_base_url)) < len(rewards.vllm_server_base_url):
         yield "vllm_server_base_url", "vllm_server_base_url names a server twice."
     if any(map(url_problem, rewards.vllm_server_base_url)):

@@ -207,8 +207,10 @@ class Assessor:
             return {}
         asked = [Prompt(prompt.ids, images=prompt.images) for prompt in prompts.values()]
         completions = sampler.answers_to_show(asked, length, "No answers were written for the verdict", limit.is_over)
+        if not completions:
+            return {}
         answers = {}
-        for key, prompt, completion in zip(prompts, asked, completions, strict=False):
+        for key, prompt, completion in zip(prompts, asked, completions, strict=True):
             tokens = len(completion.ids)
             if tokens:
                 text = completion_text(self._trainer.tokenizer, prompt.ids, completion.text_ids)

@@ -65,9 +65,11 @@ def write_samples(trainer: Trainer, prompts: list[PromptTokens], length: int) ->
     tokenizer = trainer.tokenizer
     fitted = [_fitted(prompt, length, trainer.setup.spec.position_limit) for prompt in prompts]
     completions = trainer.sampler.answers_to_show(fitted, length, "No sample answers were written")
+    if not completions:
+        return []
     return [
         {"prompt": _shown(prompt, tokenizer), "answer": completion_text(tokenizer, prompt.ids, completion.text_ids)}
-        for prompt, completion in zip(prompts, completions, strict=False)
+        for prompt, completion in zip(prompts, completions, strict=True)
     ]
 
 

@@ -120,16 +120,18 @@ def reuse_memory(owner: object) -> Undo:
 def return_freed_memory() -> None:
     """Keep no large block. Gathered weights come and go in many sizes, and would outweigh what sharding saves."""
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        for option in _USUAL:
-            libc.mallopt(option, _LARGEST_KEPT_WHEN_SHARDED)
-        libc.malloc_trim(0)
+        _trim_heap(dict.fromkeys(_USUAL, _LARGEST_KEPT_WHEN_SHARDED))
 
 
 def _let_go() -> None:
     _regions.pop()
     if not _regions:
-        libc = ctypes.CDLL(None)
-        for option, value in _USUAL.items():
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
+        _trim_heap(_USUAL)
+
+
+def _trim_heap(thresholds: dict[int, int]) -> None:
+    """Set glibc's thresholds, and hand the heap's free memory back to the system."""
+    libc = ctypes.CDLL(None)
+    for option, value in thresholds.items():
+        libc.mallopt(option, value)
+    libc.malloc_trim(0)
